@@ -1,0 +1,2 @@
+"""prunelab"""
+__version__ = "0.1.0"

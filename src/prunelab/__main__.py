@@ -1,0 +1,3 @@
+from prunelab.cli.app import main
+
+main()

@@ -1,0 +1,239 @@
+"""Repair without training: the consumer of the removed channels is refitted in closed form."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from prunelab.errors import RunError
+from prunelab.models.channels import ChannelGroup, Cut, Tensors, apply_cuts, install, shift_target
+from prunelab.models.devices import precise_device, storage_for
+from prunelab.models.kernels import matmul
+from prunelab.models.replay import Stream
+from prunelab.models.structure import channel_axis, weight_of
+
+RIDGE = 1e-4  # as a share of the mean variance
+MAX_POSITIONS = 256  # of an image, for a convolution's statistics
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A model and its unlabelled calibration inputs."""
+
+    forward: Callable[[Tensor], Tensor]
+    groups: Sequence[ChannelGroup]
+    batches: Sequence[Tensor]
+    device: torch.device
+    after_batch: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of a consumer's inputs x and the outputs y wanted of it. Centred where a constant can be added to y."""
+
+    gram: Tensor  # E[x xᵀ]
+    cross: Tensor  # E[x yᵀ]
+    x_mean: Tensor
+    y_mean: Tensor
+    dense: Tensor  # the consumer's weight; a convolution has several inputs for each channel
+
+    @property
+    def taps(self) -> int:
+        return self.dense[0, 0].numel()
+
+    def regularised(self) -> tuple[Tensor, Tensor]:
+        """Gram and cross moments with a ridge that pulls towards the dense weight, not towards zero."""
+        ridge = RIDGE * self.gram.diagonal().mean().clamp(min=1e-30)
+        gram = self.gram.clone()
+        gram.diagonal().add_(ridge)
+        return gram, self.cross + ridge * self.dense.flatten(1).T.to(gram)
+
+
+class MomentSums:
+    def __init__(self, group: ChannelGroup) -> None:
+        self.group, self.sums = group, list[Tensor]()
+
+    def add(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> None:
+        root = torch.ones_like(x[:, :1]) if weights is None else weights.to(x.device)[:, None].sqrt()
+        x, y = x * root, y * root
+        columns = x.T.contiguous()
+        parts = [root.square().sum(), matmul(columns, x), matmul(columns, y), columns @ root[:, 0], y.T @ root[:, 0]]
+        parts = [part.to(precise_device(x.device), torch.float64) for part in parts]
+        self.sums = [total.add_(part) for total, part in zip(self.sums, parts, strict=True)] if self.sums else parts
+
+    def moments(self) -> Moments:
+        gram, cross, x_mean, y_mean = (total / self.sums[0] for total in self.sums[1:])
+        if not (gram.isfinite().all() and cross.isfinite().all()):
+            raise RunError(f"The activations at {self.group.name} are not finite. Try --dtype float32.")
+        dense = weight_of(self.group.consumer)
+        if shift_target(self.group) is None:
+            return Moments(gram, cross, x_mean * 0, y_mean * 0, dense)
+        return Moments(gram - x_mean.outer(x_mean), cross - x_mean.outer(y_mean), x_mean, y_mean, dense)
+
+
+def output_rows(module: nn.Module, output: Tensor) -> Tensor:
+    """A row for each token or position; for a convolution, for an even spread of its positions."""
+    rows = output.movedim(channel_axis(module), -1)
+    if isinstance(module, nn.Conv2d):
+        rows = rows.flatten(1, 2)[:, :: _stride(rows.shape[1] * rows.shape[2])]
+    return rows.flatten(0, -2).float()
+
+
+def input_rows(module: nn.Module, hidden: Tensor) -> Tensor:
+    """What the layer multiplies by its weight to get `output_rows`."""
+    if isinstance(module, nn.Conv2d):
+        assert not isinstance(module.padding, str)
+        patches = functional.unfold(hidden, module.kernel_size, module.dilation, module.padding, module.stride)
+        hidden = patches[..., :: _stride(patches.shape[-1])].mT
+    return hidden.flatten(0, -2).float()
+
+
+def _stride(positions: int) -> int:
+    stride = -(-positions // MAX_POSITIONS)
+    while stride > 1 and positions % stride == 0:  # a divisor would pick the same columns in every row
+        stride += 1
+    return stride
+
+
+def _without_bias(module: nn.Module, rows: Tensor) -> Tensor:
+    bias = getattr(module, "bias", None)
+    return rows if bias is None else rows - bias.float()
+
+
+def least_squares(moments: Moments, kept: Tensor) -> Cut:
+    gram, cross = moments.regularised()
+    inputs = (kept[:, None] * moments.taps + torch.arange(moments.taps)).flatten().to(gram.device)
+    weight = torch.linalg.solve(gram[inputs][:, inputs], cross[inputs]).T
+    shift = moments.y_mean - weight @ moments.x_mean[inputs]
+    return Cut(kept, weight.float().reshape(len(weight), len(kept), *moments.dense.shape[2:]), shift.float())
+
+
+def mean_repair(group: ChannelGroup, means: Tensor, kept: Tensor) -> Cut:
+    """The removed channels' mean output goes into the bias."""
+    weight = weight_of(group.consumer).float()
+    removed = means.to(weight.device).index_fill(0, kept.to(weight.device), 0)
+    return Cut(kept, shift=weight.reshape(len(weight), group.width, -1).sum(-1) @ removed)
+
+
+@torch.no_grad()
+def dense_moments(calibration: Calibration, weights: Sequence[Sequence[Tensor]] | None = None) -> list[Moments]:
+    """Every group's moments in the dense model, from one pass. `weights` has one for each row of each batch."""
+    sums = [MomentSums(group) for group in calibration.groups]
+
+    def record(index: int, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        wanted = _without_bias(module, output_rows(module, output))
+        sums[index].add(input_rows(module, args[0]), wanted, weights[index][batch] if weights else None)
+
+    with ExitStack() as hooks:
+        for index, group in enumerate(calibration.groups):
+            hooks.enter_context(group.consumer.register_forward_hook(partial(record, index)))
+        for batch in range(len(calibration.batches)):
+            calibration.forward(calibration.batches[batch].to(calibration.device))
+            calibration.after_batch()
+    return [each.moments() for each in sums]
+
+
+@torch.no_grad()
+def refit_in_order(
+    calibration: Calibration,
+    choose: Callable[[int, Moments], Tensor],
+    weights: Sequence[Sequence[Tensor]] | None = None,
+    on_group: Callable[[int, float], None] = lambda index, error: None,
+) -> list[Cut]:
+    """Group by group: `choose` the channels, then fit so that the pruned stream, with its earlier errors, lands on
+    the dense block's output. The model is left as it was."""
+    groups, device = calibration.groups, calibration.device
+    blocks = list(dict.fromkeys(group.block for group in groups))
+    storage = storage_for(8 * sum(batch.nbytes for batch in calibration.batches), device)
+    dense, pruned = (Stream(calibration.forward, blocks, calibration.batches, device, storage) for _ in range(2))
+    cuts: list[Cut] = []
+    undo: Tensors = []
+    try:
+        for _, members in groupby(groups, key=lambda group: group.block):
+            inside = list(members)
+            gain = _residual_gain(pruned, inside[-1])
+            targets = _advance_recording(dense, inside[:-1] if gain is not None else inside, calibration, storage)
+            for group in inside:
+                sums = MomentSums(group)
+                for batch in range(len(pruned)):
+                    x, y, block_output = _observe(pruned, batch, group.consumer)
+                    if gain is not None and group is inside[-1]:
+                        missing = dense.hidden[batch].to(device).float() - block_output.float()
+                        wanted = y + _block_rows(group.consumer, missing, len(gain)) * gain / (gain**2 + 1e-12)
+                    else:
+                        wanted = targets[group.consumer][batch].to(device)
+                    row_weights = weights[len(cuts)][batch] if weights else None
+                    sums.add(x, _without_bias(group.consumer, wanted), row_weights)
+                    calibration.after_batch()
+                moments = sums.moments()
+                cuts.append(least_squares(moments, choose(len(cuts), moments)))
+                undo = apply_cuts([group], cuts[-1:]) + undo
+            pruned.advance(calibration.after_batch)
+            error = (pruned.hidden[0] - dense.hidden[0]).float().norm() / dense.hidden[0].float().norm()
+            on_group(len(cuts) - 1, float(error))
+    finally:
+        install(undo)
+    return cuts
+
+
+def _advance_recording(
+    stream: Stream, groups: Sequence[ChannelGroup], calibration: Calibration, storage: torch.device
+) -> dict[nn.Module, list[Tensor]]:
+    outputs: dict[nn.Module, list[Tensor]] = {group.consumer: [] for group in groups}
+
+    def record(module: nn.Module, args: Any, output: Tensor) -> None:
+        outputs[module].append(output_rows(module, output).to(storage, copy=True))
+
+    with ExitStack() as hooks:
+        for consumer in outputs:
+            hooks.enter_context(consumer.register_forward_hook(record))
+        stream.advance(calibration.after_batch)
+    return outputs
+
+
+def _observe(stream: Stream, batch: int, consumer: nn.Module) -> tuple[Tensor, Tensor, Tensor]:
+    seen = []
+
+    def record(module: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+        seen.extend([input_rows(module, args[0]), output_rows(module, output).clone()])
+
+    with consumer.register_forward_hook(record):
+        block_output = stream.output(batch)
+    return seen[0], seen[1], block_output
+
+
+def _block_rows(consumer: nn.Module, block_output: Tensor, width: int) -> Tensor:
+    # ConvNeXt's blocks put the channels first again after a channels-last MLP.
+    if not isinstance(consumer, nn.Conv2d) and block_output.shape[-1] != width:
+        block_output = block_output.movedim(1, -1)
+    return output_rows(consumer, block_output)
+
+
+def _residual_gain(stream: Stream, group: ChannelGroup) -> Tensor | None:
+    """g, if the block's output is something plus g times the consumer's, channel by channel; else None.
+
+    A layer scale gives such a gain. A ReLU or norm after the sum does not, and then the consumer's own dense
+    output is the target.
+    """
+    consumer, nudges = group.consumer, []
+
+    def nudge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        signs = torch.randint(2, output.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+        nudges.append(signs.to(output) * 64 * output.abs().max())  # large, to stand clear of rounding
+        return output + nudges[0]
+
+    plain = stream.output(0).float()
+    with consumer.register_forward_hook(nudge):
+        response = stream.output(0).float() - plain
+    given = output_rows(consumer, nudges[0])
+    if response.numel() != nudges[0].numel():
+        return None
+    got = _block_rows(consumer, response, given.shape[1])
+    gain = (got * given).sum(0) / given.square().sum(0)
+    return gain if (got - gain * given).norm() <= 0.05 * got.norm() else None

@@ -1,0 +1,59 @@
+"""Which images train, calibrate, guide a search and judge the result. No image has two roles."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from prunelab.data.images import ImageData, Split
+from prunelab.errors import InputError
+from prunelab.files import Json, seed_from
+
+RESERVE_SHARE = 0.25
+RESERVE_LIMIT = 4096
+LEAST_IMAGES = 4
+
+
+def training_images(data: ImageData, size: int | None) -> Split:
+    """The first of the shuffled split; by default all but a reserve that a later study can calibrate on."""
+    reserve = min(int(len(data.train) * RESERVE_SHARE), RESERVE_LIMIT)
+    return data.train.take(slice(size or len(data.train) - reserve))
+
+
+@dataclass(frozen=True)
+class Roles:
+    held_out: Split
+    calibration: Split
+    proxy_pool: Split
+    proxy_size: int
+    notes: list[str]
+
+    def proxy(self, seed: int) -> Split:
+        order = np.random.default_rng(seed_from("proxy", seed)).permutation(len(self.proxy_pool))
+        return self.proxy_pool.take(order[: self.proxy_size])
+
+
+def assign_roles(data: ImageData, training: Json | None, test_size: int, calibration: int, proxy: int) -> Roles:
+    """`training` is the model's record of its fine-tuning, if it has one."""
+    held_out, spare_test = data.test.take(slice(test_size)), data.test.take(slice(test_size, None))
+    wanted, notes = calibration + proxy, []
+    if training and training["data_fingerprint"] == data.fingerprint:
+        unseen = data.train.take(slice(training["train_size"], None))
+        pool = unseen if len(unseen) >= wanted else max(unseen, spare_test, key=len)
+    elif len(spare_test) >= wanted:
+        pool = spare_test
+    else:
+        pool = data.train
+        notes.append(
+            "Calibration and proxy images come from the training split, which the model may have seen. "
+            "A smaller --test-size would leave unseen ones."
+        )
+    if len(pool) < min(wanted, LEAST_IMAGES):
+        raise InputError(
+            f"{data.name} has {len(pool)} images left that were neither trained on nor held out. "
+            "Lower --test-size, or fine-tune with a smaller --train-size."
+        )
+    if len(pool) < wanted:
+        proxy = min(proxy, len(pool) // 2)
+        calibration = min(calibration, len(pool) - proxy)
+        notes.append(f"Only {len(pool)} images are free: {calibration} calibrate and {proxy} guide the search.")
+    return Roles(held_out, pool.take(slice(calibration)), pool.take(slice(calibration, None)), proxy, notes)

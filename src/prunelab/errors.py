@@ -1,0 +1,29 @@
+"""The errors that users see. Each message names the cause and the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Something that the user gave cannot be used. Exit code 2."""
+
+
+class SpecError(InputError):
+    """A spec is invalid; `problems` maps each key to what is wrong with it."""
+
+    def __init__(self, problems: dict[str, str]) -> None:
+        super().__init__("\n".join(f"{key}: {text}" if key else text for key, text in problems.items()))
+        self.problems = problems
+
+
+class RunError(RuntimeError):
+    """The work failed for a known reason. Exit code 1."""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
+    """A message for a mistyped name that offers the nearest real one."""
+    by_folded = {each.casefold(): each for each in known}
+    nearest = get_close_matches(name.casefold(), by_folded, n=1)
+    if nearest:
+        return f"unknown {what} {name!r}. Did you mean {by_folded[nearest[0]]!r}?"
+    return f"unknown {what} {name!r}. Choose from: {', '.join(by_folded.values()) or 'none'}."

@@ -1,0 +1,1 @@
+"""The feature classes over channel rank, their fusion into a selection, and the κ meter."""

@@ -1,0 +1,1 @@
+"""The four jobs: a spec in, events and results out."""

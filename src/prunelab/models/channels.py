@@ -1,0 +1,216 @@
+"""A model's prunable channels: finding them by following the data, and cutting them out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.errors import InputError
+from prunelab.models.structure import channel_axis, is_layer, is_transposed, weight_of
+
+Tensors = list[tuple[nn.Module, str, Tensor]]
+
+
+@dataclass(frozen=True)
+class ChannelGroup:
+    """Channels that `producers` make, `norms` rescale one by one, and `consumer` alone reads."""
+
+    name: str  # the consumer's
+    producers: tuple[nn.Module, ...]
+    norms: tuple[nn.Module, ...]
+    consumer: nn.Module
+    block: nn.Module
+
+    @property
+    def width(self) -> int:
+        return weight_of(self.consumer).shape[1]
+
+    @property
+    def parameters_per_channel(self) -> int:
+        owned = [each for module in (*self.producers, *self.norms) for each in module.parameters()]
+        return (sum(each.numel() for each in owned) + weight_of(self.consumer).numel()) // self.width
+
+    def per_channel(self, tensor: Tensor) -> Tensor:
+        """A producer's weight or gradient with a row for each channel. A fused gate and up layer holds each twice."""
+        return tensor.reshape(len(tensor) // self.width, self.width, -1).transpose(0, 1).flatten(1)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What is left of one group: its kept channels and, if it was repaired, the consumer's new weight."""
+
+    kept: Tensor
+    weight: Tensor | None = None  # (outputs, kept, ...)
+    shift: Tensor | None = None  # to add to the consumer's output
+
+
+def find_channel_groups(model: nn.Module, run: Callable[[], object]) -> list[ChannelGroup]:
+    """The inner channels of every block, in the order that `run`, a small forward pass, computes them."""
+    names = {module: name for name, module in model.named_modules()}
+    with torch.enable_grad():
+        inputs, outputs = _trace(model, run)
+        made_by = {id(output): module for module, output in outputs.items()}
+        sources = {module: _layers_behind(tensor, made_by) for module, tensor in inputs.items()}
+        readers = Counter(source for module in outputs for source in sources[module])
+        groups = []
+        for consumer in outputs:
+            producers = [module for module in outputs if module in sources[consumer]]
+            between = [module for module in inputs if module not in outputs and sources[module] & sources[consumer]]
+            block = _block_around(model, names[consumer])
+            if (
+                block is not None
+                and 1 <= len(producers) <= 2
+                and all(readers[module] == 1 and module in set(block.modules()) for module in producers)
+                and all(isinstance(module, nn.BatchNorm2d) for module in between)
+                and _is_one_to_one(consumer, inputs[consumer], {module: outputs[module] for module in producers})
+            ):
+                groups.append(ChannelGroup(names[consumer], tuple(producers), tuple(between), consumer, block))
+    if not groups:
+        raise InputError(
+            f"{type(model).__name__} has no channels that can be removed alone: a norm, a grouped convolution or "
+            "an expert router couples those of its MLPs. For a language model, use --structure weights."
+        )
+    return groups
+
+
+def _trace(model: nn.Module, run: Callable[[], object]) -> tuple[dict[nn.Module, Tensor], dict[nn.Module, Tensor]]:
+    """The input of each module that has parameters, and each layer's output as a leaf of the autograd graph."""
+    inputs: dict[nn.Module, Tensor] = {}
+    outputs: dict[nn.Module, Tensor] = {}
+
+    def record(module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        if not args or not isinstance(args[0], Tensor):
+            return None
+        inputs[module] = args[0]
+        if not is_layer(module):
+            return None
+        outputs[module] = output.detach().requires_grad_()
+        return outputs[module].clone()  # an in-place activation may follow
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if any(True for _ in module.parameters(recurse=False)):
+                hooks.enter_context(module.register_forward_hook(record))
+        run()
+    return inputs, outputs
+
+
+def _layers_behind(tensor: Tensor, made_by: dict[int, nn.Module]) -> set[nn.Module]:
+    found, seen, waiting = set(), set(), [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if (leaf := id(getattr(node, "variable", None))) in made_by:
+            found.add(made_by[leaf])
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def _block_around(model: nn.Module, name: str) -> nn.Module | None:
+    """The innermost numbered ancestor that holds more than this one layer."""
+    parts = name.split(".")
+    for end in range(len(parts) - 1, 0, -1):
+        ancestor = model.get_submodule(".".join(parts[:end]))
+        if parts[end - 1].isdigit() and sum(map(is_layer, ancestor.modules())) > 1:
+            return ancestor
+    return None
+
+
+def _is_one_to_one(consumer: nn.Module, hidden: Tensor, outputs: dict[nn.Module, Tensor]) -> bool:
+    """Whether each channel that the consumer reads depends on the same channel of the producers, and no other."""
+    width = weight_of(consumer).shape[1]
+    if any(len(weight_of(producer)) not in (width, 2 * width) for producer in outputs):
+        return False
+    if hidden.is_meta:
+        return True
+    chosen = torch.rand(width, generator=torch.Generator().manual_seed(0)).to(hidden.device) < 0.5
+    total = hidden.movedim(channel_axis(consumer), -1)[..., chosen].sum()
+    gradients = torch.autograd.grad(total, list(outputs.values()), retain_graph=True)
+    return not any(
+        gradient.movedim(channel_axis(producer), -1).reshape(-1, width)[:, ~chosen].any()
+        for producer, gradient in zip(outputs, gradients, strict=True)
+    )
+
+
+def cut_tensors(group: ChannelGroup, cut: Cut) -> Tensors:
+    """The tensors that take the place of the group's own. The consumer's weight comes last."""
+    consumer, dense = group.consumer, weight_of(group.consumer)
+    kept = cut.kept.to(dense.device)
+    tensors: Tensors = []
+    for module in (*group.producers, *group.norms):
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            if (tensor := getattr(module, name, None)) is not None:
+                axis = int(name == "weight" and is_transposed(module))
+                rows = kept if tensor.shape[axis] == group.width else torch.cat([kept, kept + group.width])
+                tensors.append((module, name, tensor.detach().index_select(axis, rows)))
+    if cut.shift is not None and (target := shift_target(group)):
+        module, name, sign = target
+        tensor = getattr(module, name).detach()
+        tensors.append((module, name, (tensor + sign * cut.shift.to(tensor.device)).to(tensor.dtype)))
+    weight = _columns(dense, kept) if cut.weight is None else cut.weight.to(dense)
+    return [*tensors, (consumer, "weight", (weight.T if is_transposed(consumer) else weight).contiguous())]
+
+
+def _columns(weight: Tensor, kept: Tensor) -> Tensor:
+    # On the CPU, gather is several times faster than index_select along the last axis.
+    return weight.gather(1, kept.expand(len(weight), -1)) if weight.dim() == 2 else weight.index_select(1, kept)
+
+
+def shift_target(group: ChannelGroup) -> tuple[nn.Module, str, int] | None:
+    """Where a constant can be added to the consumer's output: its bias, or the mean of the batch norm after it."""
+    if getattr(group.consumer, "bias", None) is not None:
+        return group.consumer, "bias", 1
+    modules = list(group.block.modules())
+    following = modules[modules.index(group.consumer) + 1 :][:1]
+    return (following[0], "running_mean", -1) if following and isinstance(following[0], nn.BatchNorm2d) else None
+
+
+def install(tensors: Tensors) -> Tensors:
+    """Put the tensors in their modules. Returns those that they replace, in the order that restores them."""
+    replaced: Tensors = []
+    for module, name, tensor in tensors:
+        old = getattr(module, name)
+        replaced.insert(0, (module, name, old))
+        needs_wrapping = isinstance(old, nn.Parameter) and not isinstance(tensor, nn.Parameter)
+        setattr(module, name, nn.Parameter(tensor, requires_grad=False) if needs_wrapping else tensor)
+    return replaced
+
+
+def apply_cuts(groups: Sequence[ChannelGroup], cuts: Sequence[Cut]) -> Tensors:
+    """Shrink the model in place. Returns what `install` needs to undo it."""
+    undo: Tensors = []
+    try:
+        # In order, each from the model as it then is: a bottleneck's middle layer is in two groups.
+        for group, cut in zip(groups, cuts, strict=True):
+            undo = install(cut_tensors(group, cut)) + undo
+    except BaseException:
+        install(undo)
+        raise
+    return undo
+
+
+@contextmanager
+def with_cuts(groups: Sequence[ChannelGroup], cuts: Sequence[Cut]) -> Iterator[None]:
+    undo = apply_cuts(groups, cuts)
+    try:
+        yield
+    finally:
+        install(undo)
+
+
+def settle_sizes(model: nn.Module) -> None:
+    """Make each module's size attributes agree with its tensors again."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.out_features, module.in_features = module.weight.shape
+        elif isinstance(module, nn.Conv2d) and module.groups == 1:
+            module.out_channels, module.in_channels = module.weight.shape[:2]
+        elif isinstance(module, nn.BatchNorm2d) and module.running_mean is not None:
+            module.num_features = len(module.running_mean)
+        elif is_transposed(module):
+            module.__dict__["nf"], module.__dict__["nx"] = weight_of(module).shape

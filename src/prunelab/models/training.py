@@ -1,0 +1,112 @@
+"""Fine-tuning an image classifier: AdamW under one cycle, resumable at any checkpoint."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+
+from prunelab.errors import InputError, RunError
+from prunelab.files import seed_from, staged
+from prunelab.models.image import ImageModel
+from prunelab.specs.jobs import Training
+
+CHECKPOINT_STEPS = 100
+WEIGHT_DECAY = 0.05
+
+
+@dataclass
+class Batches(Dataset):
+    """Batch number `step` of a training run, the same whenever it is asked for."""
+
+    load: Callable[[np.ndarray], tuple[Tensor, Tensor]]
+    count: int
+    size: int
+    seed: int
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(self.count / self.size)
+
+    def __getitem__(self, step: int) -> tuple[Tensor, Tensor] | str:
+        epoch, place = divmod(step, self.per_epoch)
+        order = np.random.default_rng(seed_from(self.seed, epoch)).permutation(self.count)
+        try:
+            return self.load(order[place * self.size : (place + 1) * self.size])
+        except InputError as error:
+            return str(error)  # a loader process would bury the message in a traceback
+
+
+def train(
+    model: ImageModel, batches: Batches, settings: Training, dtype: torch.dtype, checkpoint: Path, micro_batch: int
+) -> Iterator[tuple[int, int, float]]:
+    """Yields (steps done, steps in all, loss). The weights stay in float32; `dtype` is that of the arithmetic."""
+    module, device = model.module.train().requires_grad_(True), model.device
+    head = model.head_parameters()
+    body = [each for each in module.parameters() if not any(each is other for other in head)]
+    optimizer = torch.optim.AdamW([{"params": body}, {"params": head}], weight_decay=WEIGHT_DECAY, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+    steps = settings.epochs * batches.per_epoch
+    start = _restore(checkpoint, module, optimizer) if checkpoint.exists() else 0
+    workers = min(8, (os.cpu_count() or 1) - 1) if device.type == "cuda" else 0
+    loader = DataLoader(batches, batch_size=None, sampler=range(start, steps), num_workers=workers)
+    autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
+    for step, batch in enumerate(loader, start):
+        if isinstance(batch, str):
+            raise InputError(batch)
+        torch.manual_seed(seed_from(batches.seed, "dropout", step))
+        for group, peak in zip(optimizer.param_groups, (settings.learning_rate, settings.head_learning_rate), strict=True):
+            group["lr"] = peak * one_cycle((step + 0.5) / steps)
+        optimizer.zero_grad()
+        total = 0.0
+        for pixels, labels in zip(*(tensor.split(micro_batch) for tensor in batch), strict=True):
+            with autocast():
+                logits = model.logits(pixels)
+            loss = functional.cross_entropy(logits.float(), labels.to(device), reduction="sum") / len(batch[1])
+            scaler.scale(loss).backward()
+            total += loss.item()
+        if not math.isfinite(total):
+            raise RunError(f"The loss is not finite at step {step + 1}. Lower --learning-rate, or use --dtype float32.")
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        if (step + 1) % CHECKPOINT_STEPS == 0:
+            _save(checkpoint, step + 1, module, optimizer)
+        yield step + 1, steps, total
+    module.eval().requires_grad_(False).zero_grad()
+
+
+def one_cycle(progress: float, warm_up: float = 0.15) -> float:
+    """The share of the peak rate. A function of the step alone, so a checkpoint needs no scheduler state."""
+    if progress < warm_up:
+        return progress / warm_up
+    return (1 + math.cos(math.pi * (progress - warm_up) / (1 - warm_up))) / 2
+
+
+def _save(path: Path, step: int, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    tensors = {f"model/{name}": tensor for name, tensor in module.state_dict().items()}
+    for index, state in optimizer.state_dict()["state"].items():
+        tensors |= {f"adam/{index}/{name}": tensor for name, tensor in state.items()}
+    with staged(path) as draft:
+        save_file({name: each.cpu().contiguous() for name, each in tensors.items()} | {"step": torch.tensor(step)}, draft)
+
+
+def _restore(path: Path, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    tensors = load_file(path)
+    module.load_state_dict({name[6:]: each for name, each in tensors.items() if name.startswith("model/")})
+    state: dict[int, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if name.startswith("adam/"):
+            _, index, field = name.split("/")
+            state.setdefault(int(index), {})[field] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return int(tensors["step"])

@@ -1,0 +1,1 @@
+"""Asking a language model the same question in several formats."""

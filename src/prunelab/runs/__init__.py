@@ -1,0 +1,1 @@
+"""Run folders, their events, and the async engine that starts, follows, stops and resumes them."""

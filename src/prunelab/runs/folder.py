@@ -1,0 +1,204 @@
+"""A run folder: the one interface between the workers and whoever watches them. docs/runs.md gives the format."""
+
+import os
+import shutil
+import time
+import tomllib
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from prunelab.errors import InputError
+from prunelab.files import Json, read_json, staged, write_json
+from prunelab.runs import presence, slurm
+from prunelab.specs.jobs import FORMAT, Spec
+from prunelab.specs.load import to_toml, validate
+
+ACTIVE = ("queued", "running")
+BALLAST_BYTES = 1 << 16
+
+
+def runs_dir(given: str | Path | None = None) -> Path:
+    chosen = given or os.environ.get("PRUNELAB_RUNS") or platformdirs.user_data_path("prunelab") / "runs"
+    return Path(chosen).expanduser().resolve()
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start or resume of a run."""
+
+    path: Path
+
+    @property
+    def run(self) -> "Run":
+        return Run(self.path.parents[1])
+
+    @property
+    def request(self) -> Json:
+        return read_json(self.path / "request.json")
+
+    @property
+    def stop_requested(self) -> bool:
+        return (self.path / "stop").exists()
+
+    @property
+    def failure(self) -> Json | None:
+        path = self.path / "failure.json"
+        return read_json(path) if path.exists() else None
+
+    @property
+    def slurm_job(self) -> str | None:
+        path = self.path / "slurm.json"
+        return read_json(path)["job"] if path.exists() else None
+
+    def request_stop(self) -> None:
+        (self.path / "stop").touch()
+
+    def record_failure(self, message: str, *, bad_input: bool = False) -> None:
+        (self.path / "ballast").unlink(missing_ok=True)  # makes room for the message on a full disk
+        write_json(self.path / "failure.json", {"message": message, "bad_input": bad_input})
+
+    def worker_file(self, name: str) -> Path:
+        return self.path / "workers" / name
+
+    def awaited_queues(self) -> list[str]:
+        """The device queues whose worker has not come yet."""
+        return [queue for queue in self.request["queues"] if not self.worker_file(queue).exists()]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A handle on a run folder. Every property reads the folder anew."""
+
+    path: Path
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def spec(self) -> Spec:
+        try:
+            return validate(tomllib.loads((self.path / "spec.toml").read_text(encoding="utf-8")))
+        except (OSError, ValueError) as error:
+            raise InputError(f"Run {self.id} cannot be read: {error}") from error
+
+    @property
+    def result(self) -> Json | None:
+        return self._optional("result.json")
+
+    @property
+    def provenance(self) -> Json:
+        return self._optional("provenance.json") or {}
+
+    @property
+    def log_path(self) -> Path:
+        return self.path / "worker.log"
+
+    @property
+    def attempt(self) -> Attempt:
+        attempts = sorted((self.path / "attempts").glob("[0-9]*"))
+        if not attempts:
+            raise InputError(f"Run {self.id} is damaged: its attempts folder is gone. Remove it with `prunelab rm`.")
+        return Attempt(attempts[-1])
+
+    @property
+    def status(self) -> str:
+        """queued, running, done, stopped, interrupted or failed."""
+        attempt = self.attempt
+        # In the order that a worker changes them, so that no step of its life is missed between two looks.
+        awaited = attempt.awaited_queues()
+        if any(presence.is_alive(path) for path in (attempt.path / "workers").glob("[!.]*")):
+            return "running"
+        if (self.path / "result.json").exists():
+            return "done"
+        if attempt.stop_requested:
+            return "stopped"
+        if attempt.failure and len(awaited) in (0, len(attempt.request["queues"])):
+            return "failed"
+        if awaited or (attempt.request["slurm"] and slurm.is_waiting(attempt.slurm_job, attempt.request["time"])):
+            return "queued"
+        return "interrupted"
+
+    def cell(self, key: str) -> Json:
+        return read_json(self.path / "cells" / f"{key}.json")
+
+    def summary(self) -> Json:
+        """The keys that every JSON result starts with."""
+        spec, status = self.spec, self.status
+        failure = self.attempt.failure if status == "failed" else None
+        head = {"run": self.id, "path": str(self.path), "status": status, "kind": spec.kind, "model": spec.model}
+        return head | ({"error": failure["message"]} if failure else {})
+
+    def document(self) -> Json:
+        """What `--json` prints."""
+        return self.summary() | (self.result or {})
+
+    def _optional(self, name: str) -> Json | None:
+        try:
+            return read_json(self.path / name)
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise InputError(f"Run {self.id} is damaged: {name} is not JSON. Delete that file and resume.") from error
+
+
+def create_run(root: Path, spec: Spec, queues: list[str]) -> Run:
+    now = time.time()
+    # Milliseconds keep runs that start together in order.
+    stamp = time.strftime("%y%m%d-%H%M%S", time.gmtime(now)) + f"-{int(now % 1 * 1000):03d}{uuid.uuid4().hex[:3]}"
+    with staged(root / stamp) as draft:
+        draft.mkdir()
+        (draft / "spec.toml").write_text(to_toml(spec), encoding="utf-8")
+        add_attempt(Run(draft), 1, queues, on_slurm=spec.slurm)
+    return Run(root / stamp)
+
+
+def add_attempt(run: Run, number: int, queues: list[str], *, on_slurm: bool) -> None:
+    """Raises OSError if that attempt exists: of two resumes at once, one wins."""
+    with staged(run.path / "attempts" / f"{number:04d}") as draft:
+        (draft / "workers").mkdir(parents=True)
+        (draft / "ballast").write_bytes(os.urandom(BALLAST_BYTES))
+        request = {"format": FORMAT, "time": time.time(), "cwd": str(Path.cwd()), "queues": queues, "slurm": on_slurm}
+        write_json(draft / "request.json", request)
+
+
+def all_runs(root: Path) -> list[Run]:
+    """Newest first."""
+    return [Run(path) for path in sorted(root.glob("[0-9]*"), reverse=True) if path.is_dir()]
+
+
+def list_runs(root: Path) -> list[Json]:
+    summaries = []
+    for run in all_runs(root):
+        try:
+            summaries.append(run.summary())
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            head = {"run": run.id, "path": str(run.path), "status": "failed", "kind": None, "model": None}
+            summaries.append(head | {"error": str(error)})
+    return summaries
+
+
+def find_run(name: str | Path, root: Path) -> Run:
+    """The run with this id, unique prefix or folder, or the newest for `last`."""
+    runs = all_runs(root)
+    matches = runs[:1] if name == "last" else [run for run in runs if name and run.id.startswith(str(name))]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise InputError(f"{name} starts {len(matches)} runs, such as {matches[0].id} and {matches[1].id}. Type more.")
+    if (Path(name) / "spec.toml").is_file():
+        return Run(Path(name).resolve())
+    raise InputError(f"There is no run {name} in {root}. `prunelab runs` lists them.")
+
+
+def remove_run(run: Run) -> None:
+    try:
+        active = run.status in ACTIVE
+    except (OSError, ValueError, KeyError):
+        active = False  # a damaged run must be removable
+    if active:
+        raise InputError(f"Run {run.id} is {run.status}. Stop it first.")
+    shutil.rmtree(run.path)

@@ -1,0 +1,87 @@
+"""Placement: each device has an inbox in the runs folder, and at most one detached worker that empties it."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from prunelab.runs import presence
+from prunelab.runs.folder import Attempt
+from prunelab.runs.gpus import visible_gpus
+
+
+@dataclass(frozen=True)
+class Inbox:
+    path: Path
+
+    @property
+    def queue(self) -> str:
+        return self.path.name
+
+    @property
+    def lock_path(self) -> Path:
+        return self.path / "worker.lock"
+
+    @property
+    def device(self) -> str:
+        """The torch device of this queue. `auto` is left to the worker, which has torch."""
+        slot = self.queue.rpartition("@")[0]
+        return "cpu" if slot.startswith("cpu") else slot.partition("=")[0].replace("-", ":")
+
+    def post(self, attempt: Attempt) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / f"{attempt.run.id}.{attempt.path.name}.ticket").touch()
+
+    def tickets(self) -> list[tuple[Path, Attempt]]:
+        """Oldest first."""
+        named = [(ticket, *ticket.stem.rsplit(".", 1)) for ticket in sorted(self.path.glob("*.ticket"))]
+        return [(ticket, Attempt(self.path.parents[1] / run / "attempts" / number)) for ticket, run, number in named]
+
+
+def inbox_of(root: Path, queue: str) -> Inbox:
+    return Inbox(root / "inbox" / queue)
+
+
+def queues_for(devices: str) -> list[str]:
+    """The queue of each device. `auto` and `cuda:0` are one GPU, so they must be one queue."""
+    gpus = visible_gpus()
+    if devices in ("auto", "all"):
+        every = [f"cuda:{index}" for index in range(len(gpus))] or ["auto" if sys.platform == "darwin" else "cpu"]
+        names = every if devices == "all" else every[:1]
+    else:
+        names = devices.split(",")
+    slots = []
+    for place, name in enumerate(names):
+        kind, _, number = name.partition(":")
+        index = int(number or (names[:place].count(name) if kind == "cpu" else 0))
+        # Shells with different CUDA_VISIBLE_DEVICES mean different GPUs by cuda:0.
+        card = f"={gpus[index].replace('/', '_')}" if kind == "cuda" and index < len(gpus) else ""
+        slots.append(f"{kind}-{index}{card}" if kind in ("cpu", "cuda") else kind)
+    return [f"{slot}@{presence.host()}" for slot in dict.fromkeys(slots)]
+
+
+def wake_workers(attempt: Attempt, linger: float = 0) -> None:
+    """Put the attempt in this host's inboxes that still owe it a worker, and start the workers that are absent."""
+    cpu_workers = sum(queue.startswith("cpu") for queue in attempt.request["queues"])
+    environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # the driver's order, which the screen shows
+    if cpu_workers > 1:
+        environment["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // cpu_workers))
+    for queue in attempt.awaited_queues():
+        if not queue.endswith(f"@{presence.host()}"):
+            continue
+        inbox = inbox_of(attempt.run.path.parent, queue)
+        inbox.post(attempt)
+        if presence.is_locked(inbox.lock_path):
+            continue
+        with (inbox.path / "worker.log").open("ab") as log:
+            # The launcher forks and exits, so that the worker belongs to no terminal and to no parent.
+            subprocess.run(
+                [sys.executable, "-P", "-m", "prunelab.worker", str(inbox.path), str(linger)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                env=environment | dict(os.environ),
+                check=True,
+            )

@@ -1,0 +1,89 @@
+"""Submitting a run's workers as a Slurm job array, and asking Slurm about it. Neither needs `sacct`."""
+
+import importlib.util
+import shutil
+import subprocess
+import time
+from functools import lru_cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from prunelab.errors import InputError
+from prunelab.specs.jobs import Spec
+
+ASK_EVERY_SECONDS = 5
+SUBMISSION_SECONDS = 60
+MAX_REQUEUES = 1000
+
+
+class ArrayTask:
+    """What each task of the array runs: a worker that takes the run's next free cell."""
+
+    def __call__(self, attempt: str, index: int) -> None:
+        import_module("prunelab.worker").serve_on_slurm(Path(attempt), index)
+
+    def checkpoint(self, attempt: str, index: int) -> Any:
+        # Called on pre-emption or near the time limit. The work so far is already in the run folder.
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, attempt, index)
+
+
+def require_slurm() -> None:
+    if importlib.util.find_spec("submitit") is None:
+        raise InputError("--slurm needs submitit. Install it with `pip install submitit`.")
+    if shutil.which("sbatch") is None:
+        raise InputError("--slurm needs sbatch, which is not on PATH. Run this on the cluster's login node.")
+
+
+def submit(attempt: Path, spec: Spec) -> str:
+    """Returns the array's job id."""
+    import submitit
+
+    executor = submitit.SlurmExecutor(folder=attempt / "slurm", max_num_timeout=MAX_REQUEUES)
+    wishes = {
+        "partition": spec.slurm_partition,
+        "gpus_per_node": spec.slurm_gpus,
+        "mem": spec.slurm_memory and f"{spec.slurm_memory}G",
+    }
+    executor.update_parameters(
+        job_name="prunelab",
+        time=spec.slurm_time,
+        cpus_per_task=spec.slurm_cpus,
+        signal_delay_s=min(90, spec.slurm_time * 10),
+        array_parallelism=spec.slurm_width,
+        additional_parameters={"requeue": True},
+        wckey=None,
+        **{key: value for key, value in wishes.items() if value},
+    )
+    try:
+        jobs = executor.map_array(ArrayTask(), [str(attempt)] * spec.slurm_width, range(spec.slurm_width))
+    except submitit.core.utils.FailedJobError as error:
+        raise InputError(f"Slurm refused the job: {str(error).strip()}\nCheck the --slurm-* options.") from error
+    return str(jobs[0].job_id).partition("_")[0]
+
+
+def cancel_waiting(job: str) -> None:
+    """Running tasks see the stop request themselves, and save first."""
+    if shutil.which("scancel"):
+        subprocess.run(["scancel", "--state=PENDING", job], capture_output=True, check=False)
+
+
+def is_waiting(job: str | None, requested: float) -> bool:
+    """Whether Slurm still holds a task of this job."""
+    if job is None:
+        return time.time() - requested < SUBMISSION_SECONDS
+    return _in_queue(job, int(time.time() / ASK_EVERY_SECONDS))
+
+
+@lru_cache(maxsize=64)
+def _in_queue(job: str, period: int) -> bool:
+    try:
+        reply = subprocess.run(["squeue", "-h", "-j", job, "-o", "%T"], capture_output=True, text=True, timeout=20)
+    except FileNotFoundError:
+        return False
+    except subprocess.TimeoutExpired:
+        return True
+    # A controller that does not answer has not said that the job is gone.
+    return bool(reply.stdout.strip()) if reply.returncode == 0 else "Invalid job id" not in reply.stderr

@@ -1,0 +1,92 @@
+"""The one fold from events to state, shared by the screen, the progress bars and the Python API."""
+
+from dataclasses import dataclass, field
+
+from prunelab.files import Json
+from prunelab.runs.events import Event
+
+
+@dataclass
+class RunState:
+    status: str = "queued"
+    error: str | None = None
+    device: str = ""
+    stage: str = ""
+    done: int = 0
+    total: int = 0
+    planned: int = 0
+    label: str = ""  # of the cell in hand
+    cells: dict[str, Json] = field(default_factory=dict)
+    search: list[Json] = field(default_factory=list)  # the steps of the latest search
+    blocks: dict[int, float] = field(default_factory=dict)  # relative error of each pruned block
+    losses: list[float] = field(default_factory=list)
+    tallies: dict[tuple[str, str], Json] = field(default_factory=dict)  # by (model, language)
+    notes: list[str] = field(default_factory=list)
+    _searches: dict[str, list[Json]] = field(default_factory=dict)
+    _now: float = 0.0
+    _stage_start: tuple[float, int] = (0.0, 0)
+    _plan_start: float = 0.0
+    _effort: dict[str, float] = field(default_factory=dict)  # of the planned cells
+    _effort_spent: float = 0.0
+
+    def apply(self, event: Event) -> None:
+        """Unknown events are passed over, so that a later release may add some."""
+        self._now = event["time"]
+        match event["event"]:
+            case "status":
+                self.status, self.error = event["status"], event.get("error")
+            case "started":
+                self.device = event["device"]
+            case "progress":
+                if event["stage"] != self.stage or event["done"] < self.done:
+                    self._stage_start = (self._now, event["done"])
+                self.stage, self.done, self.total = event["stage"], event["done"], event["total"]
+            case "plan":
+                self._effort, self.planned = event["effort"], len(event["effort"])
+                self._plan_start, self._effort_spent = self._now, 0.0
+            case "cell_started":
+                self.label = event["label"]
+            case "cell":
+                if not event["reused"]:
+                    self._effort_spent += self._effort.get(event["key"], 0)
+                self.cells[event["key"]] = event["summary"]
+            case "search":
+                self.search = self._searches.setdefault(event["label"], [])
+                self.search[event["step"] :] = [event]
+            case "block":
+                if event["block"] == 0:
+                    self.blocks = {}
+                self.blocks[event["block"]] = event["error"]
+            case "loss":
+                self.losses.append(event["loss"])
+            case "tally":
+                self.tallies[event["model"], event["language"]] = event
+            case "note" if event["text"] not in self.notes:
+                self.notes.append(event["text"])
+
+    @property
+    def finished_cells(self) -> int:
+        return sum(key in self.cells for key in self._effort)
+
+    @property
+    def stage_seconds_left(self) -> float | None:
+        since, done_then = self._stage_start
+        if self.done <= done_then:
+            return None
+        return (self._now - since) / (self.done - done_then) * (self.total - self.done)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """For the whole run once a cell has been timed, and until then for the stage in hand."""
+        if not self._effort_spent:
+            return self.stage_seconds_left
+        left = sum(effort for key, effort in self._effort.items() if key not in self.cells)
+        return (self._now - self._plan_start) / self._effort_spent * left
+
+
+def time_left(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if seconds < 90:
+        return f"{seconds:.0f} s left"
+    return f"{seconds / 60:.0f} min left" if seconds < 5400 else f"{seconds / 3600:.1f} h left"

@@ -1,0 +1,1 @@
+"""Optimizers in ask/tell form."""

@@ -1,0 +1,71 @@
+"""The names that a spec can use, each with its line of help."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Feature:
+    kappa: int | None  # None for a control
+    help: str
+
+
+FEATURES = {
+    "V1a": Feature(0, "Smoothed peak of the logistic map; the plateau's anchor"),
+    "V1d": Feature(0, "Smoothed range of the logistic map"),
+    "RandomSpline": Feature(0, "A monotone spline through sorted random knots"),
+    "V1b": Feature(1, "Smoothed variance of the logistic map"),
+    "V1": Feature(1, "Smoothed peak, variance, range and mean"),
+    "A5_Log6_smooth": Feature(1, "V1's four, Lyapunov exponent and entropy, smoothed"),
+    "A5": Feature(2, "Raw peak, variance, range and mean"),
+    "A5_Log6": Feature(2, "A5's four, Lyapunov exponent and entropy, raw"),
+    "PureMag4": Feature(None, "Four non-monotone functions of the magnitude's value"),
+    "NL_sin": Feature(None, "Four low-frequency sines of the rank"),
+    "Weier4": Feature(None, "Four partial Weierstrass sums"),
+    "Bump": Feature(None, "A Gaussian centred on the keep boundary"),
+    "Noise": Feature(None, "Four random indicators: what scrambling the ranking gains"),
+}
+
+CHANNEL_SCORERS = {
+    "random": "A seeded random choice",
+    "magnitude": "L2 norm of the weights that produce the channel",
+    "gradient": "L2 norm of the loss gradient of those weights",
+    "taylor": "First-order change in loss when the channel is removed",
+    "fisher": "Diagonal Fisher estimate of the Hessian in the channel's gate",
+    "variance": "Variance of the channel's activation",
+}
+
+CHANNEL_METHODS = CHANNEL_SCORERS | {
+    "reconstruct": "Keep the channels that explain the dense output; needs no labels",
+    "auto": "Try the κ classes, reconstruction and searched widths; keep the simplest that wins",
+}
+
+WEIGHT_METHODS = {
+    "magnitude": "Zero the smallest weights of each matrix",
+    "wanda": "Zero by weight times input norm, row by row",
+    "sparsegpt": "Zero by second-order saliency, and update the rest",
+    "auto": "Prune for what the model can say, on its own answers",
+}
+
+LANGUAGES = {
+    "ar": "arabic", "bn": "bengali", "de": "german", "el": "greek", "en": "english", "es": "spanish",
+    "fi": "finnish", "hi": "hindi", "id": "indonesian", "ko": "korean", "ro": "romanian", "ru": "russian",
+    "sw": "swahili", "te": "telugu", "th": "thai", "tr": "turkish", "vi": "vietnamese", "zh": "chinese",
+}  # fmt: skip
+
+QUESTION_SETS = {
+    "xquad": ("ar", "de", "el", "en", "es", "hi", "ro", "ru", "th", "tr", "vi", "zh"),
+    "tydiqa": ("ar", "bn", "en", "fi", "id", "ko", "ru", "sw", "te"),
+}
+
+DIGITS_MODEL = "digits-vit"
+DIGITS_DATA = "digits"
+BUILT_IN = "builtin"
+TEXT_SETS = ("c4", "wikitext2")
+
+KAPPA_THRESHOLDS = (0.65, 0.75)
+PAPER_GRID = (0.5, 0.6, 0.7, 0.8)
+
+
+def predicted_kappa(sparsity: float) -> int:
+    """The least complexity that Li and Li predict is needed to escape the plateau."""
+    return sum(sparsity > threshold for threshold in KAPPA_THRESHOLDS)

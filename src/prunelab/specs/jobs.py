@@ -1,0 +1,324 @@
+"""The four kinds of spec. Each field is also a flag of its command, and its description is that flag's help."""
+
+from string import Formatter
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from prunelab.errors import SpecError, unknown_name
+from prunelab.specs import values
+from prunelab.specs.catalogue import CHANNEL_METHODS, CHANNEL_SCORERS, PAPER_GRID, WEIGHT_METHODS
+from prunelab.specs.values import Count, Distinct, Listed, Name, Share, Sources, Sparsity, kept_of_each, one_of
+
+FORMAT = 1
+MAX_CELLS = 10_000
+
+Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
+Role = Annotated[str, one_of("column role", "id", "passage", "question", "answer", "options", "language")]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Job(Table):
+    model: Name
+    """A timm or transformers hub id, or a folder."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Seed of every random choice."""
+    device: Annotated[str, BeforeValidator(values.parse_devices)] = "auto"
+    """auto, cpu, mps, cuda:0, a list such as cuda:0,cuda:1, or all."""
+    dtype: Annotated[str, one_of("dtype", "auto", "float32", "bfloat16", "float16")] = "auto"
+    """auto, float32, bfloat16 or float16."""
+    allow_pickle: bool = False
+    """Load weights that are not safetensors."""
+    trust_remote_code: bool = False
+    """Run code that comes with the model."""
+    slurm: bool = False
+    """Submit the cells as a Slurm job array."""
+    slurm_partition: Name | None = None
+    """Partition to submit to."""
+    slurm_gpus: int = Field(1, ge=0)
+    """GPUs for each array task."""
+    slurm_cpus: Count = 4
+    """CPU cores for each array task."""
+    slurm_memory: Count | None = None
+    """GiB of memory for each array task."""
+    slurm_time: int = Field(240, ge=1)
+    """Minutes before a task saves and requeues."""
+    slurm_width: int = Field(1, ge=1, le=1000)
+    """Array tasks that share the cells."""
+
+
+class Training(Table):
+    image_size: int | None = Field(None, ge=8, le=4096)
+    """Side of the input in pixels; the model's own by default."""
+    train_size: Count | None = None
+    """Training images; by default all but a reserve for proxy and calibration sets."""
+    epochs: Count = 3
+    """Passes over the training images."""
+    batch_size: Count = 64
+    """Images a step."""
+    learning_rate: float = Field(4e-5, gt=0)
+    """Peak rate for the body."""
+    head_learning_rate: float = Field(1e-3, gt=0)
+    """Peak rate for the head."""
+
+
+class FinetuneSpec(Training, Job):
+    kind: Literal["finetune"] = "finetune"
+    data: Name
+    """Images: a hub id, a parquet file or folder, class folders, or digits."""
+    out: Name
+    """Folder for the fitted model."""
+    test_size: Count = 2000
+    """Held-out images."""
+    overwrite: bool = False
+    """Replace the model in --out."""
+
+
+class ChannelSettings(Table):
+    finetune: Training | None = None
+    test_size: Count = 2000
+    """Held-out images."""
+    proxy_size: Count = 256
+    """Images that a search scores its candidates on."""
+    population: int = Field(10, ge=4, le=10_000)
+    """Beetles in a search."""
+    iterations: int = Field(10, ge=1, le=100_000)
+    """Steps of a search."""
+    least_width: Share = 0.05
+    """Share of its channels that every block keeps when widths are uneven."""
+
+
+class StudySpec(ChannelSettings, Job):
+    kind: Literal["study"] = "study"
+    data: Name
+    """Images: a hub id, a parquet file or folder, class folders, or digits."""
+    features: Annotated[list[Annotated[str, BeforeValidator(values.parse_feature)]], Listed, Distinct] = Field(
+        ["V1a", "RandomSpline", "V1b", "A5", "Noise"], min_length=1
+    )
+    """Feature classes, or your own as module:function."""
+    sparsity: Annotated[list[float] | Literal["auto"], BeforeValidator(values.parse_grid)] = Field(list(PAPER_GRID))
+    """Shares of channels to remove, or auto to find where the plateau falls."""
+    seeds: Count = 3
+    """Searches for each class and sparsity."""
+    repair: Repair = "none"
+    """none, mean or least-squares."""
+    calibration_size: Count = 256
+    """Images for scorers and repair."""
+    signal: Annotated[str, one_of("signal", "magnitude", "taylor", "variance")] = "magnitude"
+    """What ranks the channels: magnitude, taylor or variance."""
+    weights: Annotated[str, one_of("weights", "shared", "per-block")] = "shared"
+    """Fusion weights: shared, or per-block with a global Top-K."""
+    racing: bool = True
+    """Drop a clear loser before it has seen the whole proxy set."""
+    baselines: Annotated[list[Annotated[str, one_of("baseline", *CHANNEL_SCORERS)]], Listed, Distinct] = Field(
+        list(CHANNEL_SCORERS)
+    )
+    """Plain scorers to run beside the classes."""
+    controls: Annotated[list[Annotated[str, one_of("control", "random-search", "equal-weights")]], Listed, Distinct] = (
+        Field([])
+    )
+    """Also fit each class by random-search, equal-weights or both."""
+    mechanism: bool = False
+    """Measure the Taylor terms of each mask and the Hessian's leading eigenvalues."""
+    margin: Share = 0.01
+    """The smallest difference in accuracy that matters."""
+    level: float = Field(0.05, gt=0, lt=0.5)
+    """Error rate of the tests."""
+    batch_size: Count | None = None
+    """Images a forward pass."""
+
+    @property
+    def cell_count(self) -> int:
+        grid = len(PAPER_GRID if self.sparsity == "auto" else self.sparsity)
+        return len(self.features) * grid * self.seeds
+
+
+class WeightSettings(Table):
+    pattern: Annotated[str, BeforeValidator(values.parse_pattern)] = "unstructured"
+    """unstructured, or N:M to keep N of each M weights."""
+    calibration: Name = "c4"
+    """c4, wikitext2, builtin, a text or JSON Lines file, or a hub id."""
+    calibration_samples: Count = 128
+    """Calibration windows."""
+    calibration_order: Annotated[str, one_of("order", "random", "first")] = "random"
+    """random draws the windows by --seed; first takes them from the start."""
+    window: int | None = Field(None, ge=2, le=1_048_576)
+    """Tokens a window; by default 2048, or the model's limit if less."""
+    allocation: Annotated[str, one_of("allocation", "uniform", "owl", "search")] = "uniform"
+    """Sparsity over blocks: uniform, owl, or search (method auto)."""
+    block_sparsity: Annotated[list[Sparsity], Listed] = Field([])
+    """One sparsity for each block."""
+    include: Annotated[list[Name], Listed] = Field([])
+    """Prune only layers that match these patterns, such as *mlp*."""
+    skip: Annotated[list[Name], Listed] = Field([])
+    """Leave layers that match these patterns dense."""
+    damping: float = Field(0.01, ge=0, le=1)
+    """SparseGPT's damping, as a share of the Hessian's mean diagonal."""
+    calibration_questions: Sources = Field([])
+    """Questions whose dense answers calibrate method auto."""
+    refit: bool = True
+    """Method auto: refit the kept weights towards the dense outputs."""
+    encoding: Annotated[str, AfterValidator(values.known_encoding)] = "utf-8"
+    """Encoding of your text and question files."""
+    columns: Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)] = Field({})
+    """Your names for the columns of questions, such as question=Frage,answer=Antwort."""
+
+    def _settle(self, given: list[float]) -> list[float]:
+        """The sparsities to run: a pattern or per-block list implies one, which a given one must agree with."""
+        groups = kept_of_each(self.pattern)
+        if groups and (self.block_sparsity or self.allocation != "uniform"):
+            raise SpecError({"pattern": "N:M fixes every block's sparsity. Drop the pattern or the allocation."})
+        if self.block_sparsity and self.allocation != "uniform":
+            raise SpecError({"allocation": "give either an allocation or block_sparsity."})
+        if not groups and not self.block_sparsity:
+            return given
+        implied = 1 - groups[0] / groups[1] if groups else sum(self.block_sparsity) / len(self.block_sparsity)
+        if any(abs(each - implied) > 0.005 for each in given):
+            source = f"pattern {self.pattern}" if groups else "block_sparsity"
+            raise SpecError({"sparsity": f"{source} means a sparsity of {implied:.3g}. Give that, or none."})
+        return [round(implied, 10)]
+
+
+class PruneSpec(WeightSettings, ChannelSettings, Job):
+    kind: Literal["prune"] = "prune"
+    method: Annotated[str, one_of("method", *CHANNEL_METHODS, *WEIGHT_METHODS)]
+    """Weights: magnitude, wanda, sparsegpt, auto. Channels: reconstruct, auto, magnitude, taylor and other scorers."""
+    sparsity: Sparsity | None = None
+    """Share to remove, such as 0.5 or 50%."""
+    max_drop: Share | None = None
+    """Image models, method auto: find the smallest model that loses at most this much accuracy."""
+    structure: Annotated[str, one_of("structure", "weights", "channels")] | None = None
+    """weights or channels; channels for image models and weights for language models by default."""
+    out: Name | None = None
+    """Folder to export the pruned model to."""
+    overwrite: bool = False
+    """Replace the model in --out."""
+    data: Name | None = None
+    """Images to calibrate and test an image model on."""
+    repair: Repair | None = None
+    """none, mean or least-squares; least-squares for reconstruct and auto by default."""
+    calibration_size: Count = 2048
+    """Images for scorers and repair, at most."""
+    widths: Annotated[str, one_of("widths", "uniform", "uneven")] | None = None
+    """uniform or uneven over blocks; uneven for reconstruct and auto on image models by default."""
+    round_to: Count = 1
+    """Round the kept widths to a multiple of this."""
+    pad: bool = False
+    """Pad the widths with zeros up to one that the stock library can load."""
+    onnx: bool = False
+    """Also export an image model as ONNX."""
+    perplexity: Name | None = None
+    """Text to measure perplexity on: wikitext2, c4, a file or a hub id."""
+    perplexity_windows: Count | None = None
+    """Windows of that text, from its start; all by default."""
+    batch_size: Count | None = None
+    """Images or windows a forward pass."""
+
+    @property
+    def target(self) -> float | None:
+        return next(iter(self._settle([] if self.sparsity is None else [self.sparsity])), None)
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.target is None) == (self.max_drop is None):
+            raise SpecError({"sparsity": "give a sparsity such as 0.5, or max_drop with method auto, but not both."})
+        if self.max_drop is not None and self.method != "auto":
+            raise SpecError({"max_drop": "needs method auto."})
+        if self.allocation == "search" and self.method != "auto":
+            raise SpecError({"allocation": "search needs method auto."})
+        if (self.onnx or self.pad) and not self.out:
+            raise SpecError({"out": "onnx and pad change the export, so they need a folder."})
+        return self
+
+
+class Prompts(Table):
+    """How a question is put. The passage comes first, so that the questions on it share its tokens."""
+
+    instruction: str = "Answer the question in a few words."
+    passage: str = "Passage: {passage}"
+    question: str = "Question: {question}"
+    candidates: str = "Candidates: {candidates}"
+    reply: str = 'The answer is "'
+
+    @model_validator(mode="after")
+    def _has_its_slot(self) -> Self:
+        for name in ("passage", "question", "candidates"):
+            if {slot for _, slot, _, _ in Formatter().parse(getattr(self, name)) if slot is not None} != {name}:
+                raise ValueError(f"{name} must hold {{{name}}} and no other braces.")
+        return self
+
+
+class ProbeSpec(WeightSettings, Job):
+    kind: Literal["probe"] = "probe"
+    data: Sources = Field(min_length=1)
+    """Questions: xquad:en,de, tydiqa:sw, builtin, a hub id, or a JSON, JSON Lines, CSV or TSV file. Repeatable."""
+    pruned: Name | None = None
+    """A compressed model to compare with, in place of --method."""
+    method: Annotated[list[Annotated[str, one_of("method", *WEIGHT_METHODS)]], Listed, Distinct] = Field([])
+    """Methods to sweep: magnitude, wanda, sparsegpt, auto."""
+    sparsity: Annotated[list[Sparsity], Listed, Distinct] = Field([])
+    """Sparsities to sweep."""
+    limit: Count | None = None
+    """Questions a language, as a seeded sample of whole passages."""
+    language: Name | None = None
+    """Language code of files that do not say theirs."""
+    batch_size: Count | None = None
+    """Questions a batch."""
+    recovery: bool = True
+    """Also try beams, samples and one in-context example."""
+    beams: int = Field(5, ge=2, le=100)
+    """Beams in recovery."""
+    samples: int = Field(10, ge=1, le=1000)
+    """Nucleus samples in recovery."""
+    top_p: float = Field(0.95, gt=0, le=1)
+    """Mass of the nucleus."""
+    max_new_tokens: int | None = Field(None, ge=1, le=4096)
+    """Output budget; by default it follows the language's gold answers."""
+    choice_score: Annotated[str, one_of("score", "mean", "sum")] = "mean"
+    """An option's log-likelihood: mean per token, or sum."""
+    demotion_rank: Count = 10
+    """A lost answer is demoted, not erased, if each of its tokens ranks at least this high."""
+    max_dissociation: Share | None = None
+    """Exit with 3 above this dissociation."""
+    max_open_drop: Share | None = None
+    """Exit with 3 above this drop in open accuracy."""
+    prompts: dict[str, Prompts] = Field({})
+
+    @property
+    def sweep(self) -> list[tuple[str, float]]:
+        return [(method, sparsity) for method in self.method for sparsity in self._settle(self.sparsity)]
+
+    def prompts_for(self, language: str) -> Prompts:
+        return self.prompts.get(language) or self.prompts.get("default") or Prompts()
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.pruned and (self.method or self.sparsity):
+            raise SpecError({"pruned": "give either a pruned model, or a method and sparsity."})
+        if not self.pruned and not self.sweep:
+            key = "sparsity" if self.method else "method"
+            raise SpecError({key: "give a method and a sparsity (wanda, 0.5), or a pruned model."})
+        if self.allocation == "search" and self.method != ["auto"]:
+            raise SpecError({"allocation": "search needs method auto alone."})
+        return self
+
+
+Spec = FinetuneSpec | StudySpec | PruneSpec | ProbeSpec
+KINDS: dict[str, type[Spec]] = {"finetune": FinetuneSpec, "study": StudySpec, "prune": PruneSpec, "probe": ProbeSpec}
+TABLE_KEYS = ("kind", "finetune", "prompts")  # set with --set, not with a flag of their own
+
+
+def cell_count(spec: Spec) -> int:
+    if isinstance(spec, StudySpec):
+        return spec.cell_count
+    return max(len(spec.sweep), 1) if isinstance(spec, ProbeSpec) else 1
+
+
+def spec_class(kind: object) -> type[Spec]:
+    if (found := KINDS.get(str(kind).casefold())) is None:
+        problem = unknown_name("kind", str(kind), KINDS) if kind else f"missing. Write one of {', '.join(KINDS)}."
+        raise SpecError({"kind": problem})
+    return found

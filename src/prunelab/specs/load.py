@@ -1,0 +1,211 @@
+"""From a preset, a TOML file or plain values to a validated spec, and back."""
+
+import os
+import shlex
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import tomli_w
+from pydantic import ValidationError
+
+from prunelab.errors import InputError, SpecError, unknown_name
+from prunelab.files import Json, read_text
+from prunelab.specs import catalogue
+from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Prompts, Spec, Training, cell_count, spec_class
+
+MAX_SPEC_MIB = 1
+MAX_NESTING = 8
+SOURCE_KEYS = ("model", "pruned", "data", "calibration", "calibration_questions", "perplexity")
+REPEATED_KEYS = ("data", "calibration_questions")
+FILE_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".md")
+OWN_NAMES = (catalogue.BUILT_IN, catalogue.DIGITS_DATA, catalogue.DIGITS_MODEL, *catalogue.TEXT_SETS)
+
+
+def user_presets_dir() -> Path:
+    return Path(os.environ.get("PRUNELAB_PRESETS") or platformdirs.user_config_path("prunelab") / "presets")
+
+
+def presets() -> dict[str, Path]:
+    """The shipped presets and the user's own, by name."""
+    package = Path(__file__).parents[1]
+    shipped = package / "presets" if (package / "presets").is_dir() else package.parents[1] / "presets"
+    return {path.stem: path for folder in (shipped, user_presets_dir()) for path in sorted(folder.glob("*.toml"))}
+
+
+def preset_summary(path: Path) -> str:
+    """The comment on a preset's first line."""
+    first = path.read_text(encoding="utf-8", errors="replace").partition("\n")[0]
+    return first.removeprefix("#").strip() if first.startswith("#") else ""
+
+
+def read_values(source: str | Path) -> Json:
+    """What a preset or TOML file says. Its paths are taken from the file's folder where they exist there."""
+    known = presets()
+    path = Path(source).expanduser()
+    if not path.is_file():
+        if str(source) not in known and (path.suffix or len(path.parts) > 1):
+            raise InputError(f"There is no spec file {source}.")
+        if str(source) not in known:
+            raise InputError(unknown_name("preset", str(source), known))
+        path = known[str(source)]
+    try:
+        values = _tidy(tomllib.loads(read_text(path, MAX_SPEC_MIB)))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+    except RecursionError:
+        raise InputError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.") from None
+    return _anchored(values, path.absolute().parent)
+
+
+def load_spec(source: str | Path | Mapping[str, Any], /, **overrides: Any) -> Spec:
+    """A validated spec from a preset's name, a TOML file or a mapping, with `overrides` on top."""
+    values = dict(source) if isinstance(source, Mapping) else read_values(source)
+    overrides = {key: str(value) if isinstance(value, Path) else value for key, value in overrides.items()}
+    values = _anchored(values | overrides, Path.cwd())
+    if isinstance(values.get("out"), str) and values["out"]:
+        values["out"] = str(Path(values["out"]).expanduser().resolve())
+    spec = validate(values)
+    missing = {key: name for key in SOURCE_KEYS for name in _names(values.get(key)) if _is_missing_path(name)}
+    if missing:
+        raise SpecError({key: f"there is no file or folder {name}." for key, name in missing.items()})
+    return spec
+
+
+def validate(values: Mapping[str, Any]) -> Spec:
+    """A spec from values whose paths are already settled."""
+    fields = dict(values)
+    if (version := fields.pop("format", FORMAT)) != FORMAT:
+        raise SpecError({"format": f"this prunelab reads format {FORMAT}, not {version!r}. Upgrade prunelab."})
+    kind = spec_class(fields.pop("kind", None))
+    try:
+        spec = kind(**fields)
+    except ValidationError as error:
+        raise SpecError(_problems(error, kind)) from None
+    if cell_count(spec) > MAX_CELLS:
+        raise SpecError({"": f"{cell_count(spec):,} cells are over the limit of {MAX_CELLS:,}. Split the run."})
+    return spec
+
+
+def with_settings(values: Json, settings: Iterable[str]) -> Json:
+    """`values` changed by KEY=VALUE settings. A dotted key reaches into a table."""
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, not {setting!r}.")
+        *tables, last = _key(key).split(".")
+        if len(tables) > MAX_NESTING:
+            raise InputError(f"--set {key[:40]}... is nested deeper than the limit of {MAX_NESTING} levels.")
+        table = values
+        for name in tables:
+            if not isinstance(table.get(name), dict):
+                table[name] = {}
+            table = table[name]
+        table[last] = _setting_value(text)
+    return values
+
+
+def _setting_value(text: str) -> Any:
+    # Other values stay text, which the spec's own fields read: `out=007` must not become 7.
+    if text.startswith(("[", "{", '"', "'")):
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except (tomllib.TOMLDecodeError, RecursionError):
+            pass
+    return text or None
+
+
+def to_toml(spec: Spec, *, complete: bool = True) -> str:
+    fields = spec.model_dump(exclude_none=True, exclude_defaults=not complete)
+    return tomli_w.dumps({"format": FORMAT, "kind": spec.kind} | fields)
+
+
+def to_command(spec: Spec) -> str:
+    """The shell command that runs this spec."""
+    words = ["prunelab", spec.kind]
+    for key, value in spec.model_dump(exclude_defaults=True).items():
+        flag = key.replace("_", "-")
+        if key in TABLE_KEYS:
+            words += [word for setting in _dotted(key, value) for word in ("--set", setting)]
+        elif isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif key in REPEATED_KEYS:
+            words += [word for name in _names(value) for word in (f"--{flag}", name)]
+        else:
+            words += [f"--{flag}", as_text(value)]
+    return shlex.join(words)
+
+
+def as_text(value: Any) -> str:
+    """A value as it is typed after a flag or into a field."""
+    if isinstance(value, dict):
+        return ",".join(f"{key}={each}" for key, each in value.items())
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def _dotted(key: str, value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [each for name, inner in value.items() for each in _dotted(f"{key}.{name}", inner)] or [f"{key}={{}}"]
+    return [f"{key}={tomli_w.dumps({'v': value}).removeprefix('v = ').strip()}"]
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold().replace("-", "_")
+
+
+def _tidy(value: Any, depth: int = 0) -> Any:
+    """Keys spelt as flags are (`proxy-size`, any case) mean the same."""
+    if depth > MAX_NESTING:
+        raise RecursionError
+    if isinstance(value, list):
+        return [_tidy(each, depth + 1) for each in value]
+    if not isinstance(value, dict):
+        return value
+    tidy = {_key(key): _tidy(each, depth + 1) for key, each in value.items()}
+    if len(tidy) < len(value):
+        raise InputError(f"One of the keys {', '.join(value)} is given twice, in different spellings. Keep one.")
+    return tidy
+
+
+def _names(value: Any) -> list[str]:
+    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, str)]
+
+
+def _anchored(values: Json, folder: Path) -> Json:
+    """Paths made absolute, since the worker may run elsewhere."""
+
+    def anchor(name: Any) -> Any:
+        if isinstance(name, list | tuple):
+            return [anchor(each) for each in name]
+        if not isinstance(name, str | Path) or not name or name in OWN_NAMES:
+            return name
+        path = folder / Path(name).expanduser()
+        return str(path.resolve()) if os.path.exists(path) else str(name)  # noqa: PTH110 (never raises)
+
+    return {key: anchor(value) if key in SOURCE_KEYS else value for key, value in values.items()}
+
+
+def _is_missing_path(name: str) -> bool:
+    is_path = name.startswith(("/", ".", "~")) or name.casefold().endswith(FILE_ENDINGS) or name.count("/") > 1
+    return is_path and not os.path.exists(name)  # noqa: PTH110
+
+
+def _problems(error: ValidationError, kind: type[Spec]) -> dict[str, str]:
+    problems: dict[str, str] = {}
+    for each in error.errors():
+        place = [part for part in each["loc"] if isinstance(part, str) and "[" not in part]
+        key, cause = ".".join(place), each.get("ctx", {}).get("error")
+        if isinstance(cause, SpecError):
+            problems |= cause.problems
+        elif each["type"] == "extra_forbidden":
+            table = kind if len(place) == 1 else Training if place[0] == "finetune" else Prompts
+            problems[key] = unknown_name("key", place[-1], table.model_fields)
+        elif each["type"] == "missing":
+            problems[key] = f"missing. {kind.model_fields[place[0]].description}"
+        else:
+            problems.setdefault(key, str(cause) if cause else f"{each['msg']}, not {str(each['input'])[:60]!r}.")
+    return problems

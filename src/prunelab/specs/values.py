@@ -1,0 +1,122 @@
+"""The kinds of value in a spec, read the same from TOML, a flag or a field on the screen."""
+
+import codecs
+import re
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from prunelab.errors import unknown_name
+from prunelab.specs.catalogue import FEATURES
+
+
+def parse_share(value: Any) -> float:
+    """0.7 from `0.7` or `70%`."""
+    text = str(value).strip()
+    try:
+        share = round(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1), 10)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a share. Write it as 0.7 or 70%.") from None
+    if 1 < share < 100 and not text.endswith("%"):
+        raise ValueError(f"{text} is above 1. Did you mean {share / 100:g} or {share:g}%?")
+    if not 0 <= share <= 1:
+        raise ValueError(f"{text} is not between 0 and 1. Write it as 0.7 or 70%.")
+    return share
+
+
+def parse_sparsity(value: Any) -> float:
+    share = parse_share(value)
+    if share == 1:
+        raise ValueError("a sparsity of 1 leaves nothing. Give one below 1, such as 0.7.")
+    return share
+
+
+def as_list(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def distinct(values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
+
+
+def named(what: str, known: Iterable[str]) -> Callable[[Any], str]:
+    """A reader of one of the `known` names, in any letter case."""
+    names = {name.casefold(): name for name in known}
+
+    def read(value: Any) -> str:
+        if (found := names.get(str(value).strip().casefold())) is None:
+            raise ValueError(unknown_name(what, str(value), names.values()))
+        return found
+
+    return read
+
+
+def one_of(what: str, *known: str) -> BeforeValidator:
+    return BeforeValidator(named(what, known))
+
+
+def parse_feature(value: Any) -> str:
+    if re.fullmatch(r"[\w.]+:\w+", str(value)):
+        return str(value)
+    return named("feature", FEATURES)(value)
+
+
+def parse_grid(value: Any) -> list[float] | str:
+    values = as_list(value)
+    if [str(each).casefold() for each in values] == ["auto"]:
+        return "auto"
+    if not values:
+        raise ValueError("give at least one sparsity, or auto.")
+    return sorted({parse_sparsity(each) for each in values})
+
+
+def parse_pattern(value: Any) -> str:
+    text = str(value).replace(" ", "").casefold()
+    match = re.fullmatch(r"(\d+):(\d+)", text)
+    if text != "unstructured" and not (match and 0 < int(match[1]) < int(match[2])):
+        raise ValueError(f"{value!r} is not a pattern. Write unstructured, or N:M to keep N of each M, such as 2:4.")
+    return text
+
+
+def kept_of_each(pattern: str) -> tuple[int, int] | None:
+    """(N, M) of an N:M pattern; None when unstructured."""
+    kept, _, group = pattern.partition(":")
+    return (int(kept), int(group)) if group else None
+
+
+def parse_devices(value: Any) -> str:
+    names = [str(each).casefold() for each in as_list(value)]
+    known = all(re.fullmatch(r"(cpu|cuda)(:\d+)?|mps", name) for name in names)
+    if not names or not (known or names in (["auto"], ["all"])):
+        raise ValueError(f"{value!r} is not a device. Write auto, all, cpu, mps, cuda:0 or a list like cuda:0,cuda:1.")
+    return ",".join(names)
+
+
+def known_encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"unknown encoding {name!r}. Try utf-8, utf-16 or cp1252.") from None
+
+
+def parse_pairs(value: Any) -> Any:
+    """A table from `question=Frage,answer=Antwort`."""
+    if not isinstance(value, str):
+        return value
+    pairs = [part.partition("=") for part in as_list(value)]
+    if not all(name for _, _, name in pairs):
+        raise ValueError("write pairs such as question=Frage,answer=Antwort.")
+    return {role.strip(): name.strip() for role, _, name in pairs}
+
+
+Listed = BeforeValidator(as_list)
+Distinct = AfterValidator(distinct)
+Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, le=100_000_000)]
+Share = Annotated[float, BeforeValidator(parse_share)]
+Sparsity = Annotated[float, BeforeValidator(parse_sparsity)]
+# Not split at commas: `xquad:en,de` is one source.
+Sources = Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Distinct]

@@ -1,0 +1,98 @@
+"""Intervals and paired tests, on SciPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from prunelab.files import Json
+
+RESAMPLES = 1000
+PERMUTATIONS = 9999
+
+
+def rate(count: int, total: int) -> Json:
+    """A share with its counts and Wilson's 95% interval. Without a denominator it is None."""
+    if total == 0:
+        return {"count": 0, "total": 0, "rate": None, "low": None, "high": None}
+    low, high = stats.binomtest(count, total).proportion_ci(method="wilson")
+    return {"count": count, "total": total, "rate": count / total, "low": float(low), "high": float(high)}
+
+
+def rate_of(flags: Sequence[bool]) -> Json:
+    return rate(int(sum(flags)), len(flags))
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A mean difference with its standard error."""
+
+    mean: float
+    error: float
+    freedom: float
+
+    @property
+    def p(self) -> float:
+        if self.error == 0:
+            return float(self.mean == 0)
+        return float(2 * stats.t.sf(abs(self.mean) / self.error, self.freedom))
+
+    def summary(self, level: float) -> Json:
+        reach = float(stats.t.isf(level / 2, self.freedom)) * self.error
+        return {"mean": self.mean, "low": self.mean - reach, "high": self.mean + reach, "p": self.p}
+
+
+def _bootstrap_variance(values: np.ndarray) -> float:
+    if np.ptp(values) == 0:
+        return 0.0
+    result = stats.bootstrap((values,), np.mean, n_resamples=RESAMPLES, batch=100, method="percentile", rng=0)
+    # Resampling n values understates the variance of their mean by (n - 1) / n, which matters for three seeds.
+    return float(result.standard_error**2 * len(values) / (len(values) - 1))
+
+
+def crossed_effect(differences: np.ndarray) -> Effect:
+    """The mean of a (seeds, images) table, with its error from a bootstrap over each axis.
+
+    A percentile interval from a handful of seeds is far too narrow. So the two bootstrap variances are added, and
+    read against Student's t with Satterthwaite's degrees of freedom.
+    """
+    margins = [each for each in (differences.mean(1), differences.mean(0)) if len(each) > 1]
+    variances = [_bootstrap_variance(each) for each in margins]
+    spread = sum(variance**2 / (len(each) - 1) for variance, each in zip(variances, margins, strict=True))
+    return Effect(float(differences.mean()), sum(variances) ** 0.5, sum(variances) ** 2 / spread if spread else 1.0)
+
+
+def holm(effects: Sequence[Effect], level: float) -> list[Json]:
+    """Each effect at its step of Holm's procedure, so that an interval excludes 0 just when the test rejects."""
+    summaries: dict[int, Json] = {}
+    adjusted, step_level = 0.0, level
+    for rank, index in enumerate(np.argsort([effect.p for effect in effects], kind="stable")):
+        left = len(effects) - rank
+        if adjusted < level:
+            step_level = level / left
+        adjusted = max(adjusted, min(1.0, left * effects[index].p))
+        summaries[index] = effects[index].summary(step_level) | {"p": adjusted}
+    return [summaries[index] for index in range(len(effects))]
+
+
+def clustered_difference(differences: Sequence[float] | np.ndarray, clusters: Sequence[object]) -> Json:
+    """The mean of paired differences, where those in one cluster (questions on one passage) may go together.
+
+    The interval resamples whole clusters, and the p-value flips their signs.
+    """
+    if not len(differences):
+        return {"mean": None, "low": None, "high": None, "p": None, "total": 0}
+    members = np.unique([str(each) for each in clusters], return_inverse=True)[1]
+    sums, sizes = np.bincount(members, np.asarray(differences, dtype=float)), np.bincount(members)
+    head = {"mean": float(sums.sum() / sizes.sum()), "total": int(sizes.sum())}
+    if len(sums) < 2:
+        return head | {"low": None, "high": None, "p": None}
+
+    def ratio(sums: np.ndarray, sizes: np.ndarray, axis: int) -> np.ndarray:
+        return sums.sum(axis) / sizes.sum(axis)
+
+    options = {"n_resamples": PERMUTATIONS, "batch": 500, "rng": 0}
+    low, high = stats.bootstrap((sums, sizes), ratio, paired=True, method="percentile", **options).confidence_interval
+    p = stats.permutation_test((sums,), np.sum, permutation_type="samples", **options).pvalue
+    return head | {"low": float(low), "high": float(high), "p": float(p)}

@@ -1,0 +1,1 @@
+"""From per-image and per-question results to intervals and verdicts."""

@@ -1,0 +1,113 @@
+"""What a study's cells say at each sparsity: escapes, margins over Noise, and the measured κ(S)."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+
+from prunelab.files import Json
+from prunelab.specs.catalogue import predicted_kappa
+from prunelab.specs.jobs import StudySpec
+from prunelab.stats import crossed_effect, holm, rate
+from prunelab.verdicts.bits import unpack
+from prunelab.verdicts.plateau_claims import Evidence, judge_claims
+
+NOISE = "Noise"
+
+
+def study_verdict(results: Sequence[Json], chance: float, spec: StudySpec, mechanism: Json | None = None) -> Json:
+    evidence = Evidence(results, spec)
+    classes, sparsities = [], []
+    for sparsity in evidence.grid:
+        rows = _class_rows(evidence, sparsity)
+        classes += rows
+        sparsities.append(_sparsity_row(evidence, sparsity, rows, chance))
+    claims = judge_claims(evidence, sparsities, classes, mechanism)
+    return {"summary": _summary(sparsities, classes, claims), "sparsities": sparsities, "classes": classes, "claims": claims}
+
+
+def _class_rows(evidence: Evidence, sparsity: float) -> list[Json]:
+    spec, plateau = evidence.spec, evidence.correct("plateau", sparsity)
+    correct = {name: evidence.correct(name, sparsity) for name in spec.features}
+    escapes = holm([crossed_effect(each - plateau) for each in correct.values()], spec.level)
+    rivals = [name for name in correct if name != NOISE] if NOISE in correct else []
+    over_noise = holm([crossed_effect(correct[name] - correct[NOISE]) for name in rivals], spec.level)
+    rows = []
+    for (name, table), escape in zip(correct.items(), escapes, strict=True):
+        cells = evidence.cells(name, sparsity)
+        proxy = float(np.mean([cell["proxy_accuracy"] for cell in cells]))
+        finding = "escapes" if escape["low"] > 0 else "no escape" if escape["high"] < spec.margin else "unclear"
+        controls = {
+            control: crossed_effect(table - evidence.correct(name, sparsity, control)).summary(spec.level)
+            for control in spec.controls
+        }
+        rows.append({
+            "feature": name,
+            "kappa": cells[0]["kappa"],
+            "sparsity": sparsity,
+            "accuracy": float(table.mean()),
+            "escape": escape,
+            "finding": finding,
+            "over_noise": over_noise[rivals.index(name)] if name in rivals else None,
+            "over_controls": controls,
+            "proxy_accuracy": proxy,
+            "proxy_gap": proxy - float(table.mean()),
+            "seed_agreement": seed_agreement([unpack(cell["detail"]["kept"]) for cell in cells]),
+        })  # fmt: skip
+    return rows
+
+
+def seed_agreement(masks: Sequence[np.ndarray]) -> float | None:
+    """The mean overlap of two seeds' selections: 1 if identical, 0 if no more than chance gives at this sparsity."""
+    kept = float(np.mean(masks))
+    if len(masks) < 2 or kept == 1:
+        return None
+    return float(np.mean([((a & b).mean() / kept - kept) / (1 - kept) for a, b in combinations(masks, 2)]))
+
+
+def _sparsity_row(evidence: Evidence, sparsity: float, rows: list[Json], chance: float) -> Json:
+    spec, correct = evidence.spec, evidence.correct("plateau", sparsity)
+    plateau = rate(int(correct.sum()), correct.size)
+    room = crossed_effect(evidence.correct("dense") - correct).summary(spec.level)
+    at_chance, no_room = plateau["low"] <= chance + spec.margin, room["low"] <= spec.margin
+    flags = ["at chance"] * at_chance + ["no room under dense"] * no_room
+    if "random" in spec.baselines:
+        lead = crossed_effect(evidence.correct("random", sparsity) - correct).summary(spec.level)
+        flags += ["below random"] * (lead["low"] > 0)
+    informative = not (at_chance or no_room)
+    classed = [row for row in rows if row["kappa"] is not None and row["over_noise"]]
+    winners = [row["kappa"] for row in classed if row["escape"]["low"] > 0 and row["over_noise"]["low"] > 0]
+    possible = {row["kappa"] for row in classed if min(row["escape"]["high"], row["over_noise"]["high"]) >= spec.margin}
+    searched = [row["seed_agreement"] for row in rows if row["kappa"] and row["seed_agreement"] is not None]
+    measurable = informative and any(row["kappa"] for row in classed)
+    return {
+        "sparsity": sparsity,
+        "plateau": plateau["rate"],
+        "interval": [plateau["low"], plateau["high"]],
+        "flags": flags,
+        "informative": informative,
+        "predicted_kappa": predicted_kappa(sparsity),
+        "measured_kappa": min(winners, default=0) if measurable else None,
+        "ruled_out": sorted({row["kappa"] for row in classed} - possible - set(winners)),
+        "seed_agreement": float(np.mean(searched)) if searched else None,
+    }
+
+
+def _summary(sparsities: list[Json], classes: list[Json], claims: list[Json]) -> list[str]:
+    sentences = []
+    for row in sparsities:
+        head = f"At S={row['sparsity']:g} the plateau is {row['plateau']:.3f}"
+        if not row["informative"]:
+            sentences.append(f"{head}: {', '.join(row['flags'])}, so it supports nothing.")
+            continue
+        here = [each for each in classes if each["sparsity"] == row["sparsity"]]
+        escaping = [each["feature"] for each in here if each["finding"] == "escapes"]
+        beyond = [each["feature"] for each in here if each["over_noise"] and each["over_noise"]["low"] > 0]
+        parts = [head + (", below random selection" if row["flags"] else "")]
+        parts.append(f"escaped by {', '.join(escaping)}" if escaping else "no class is shown to escape")
+        if any(each["over_noise"] for each in here):
+            parts.append(f"Noise is beaten by {', '.join(beyond)}" if beyond else "no class is shown to beat Noise")
+        sentences.append("; ".join(parts) + ".")
+    outcomes = [claim["outcome"] for claim in claims]
+    counts = ", ".join(f"{outcomes.count(each)} {each}" for each in ("supported", "contradicted", "inconclusive"))
+    return [*sentences, f"Of the paper's {len(claims)} claims: {counts}."]

@@ -1,0 +1,1 @@
+"""Weight pruning: magnitude, Wanda, SparseGPT."""
