@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from prunelab.errors import RunError
 from prunelab.models.channels import ChannelGroup, Cut, Tensors, apply_cuts, install, shift_target
 from prunelab.models.devices import precise_device, storage_for
 from prunelab.models.kernels import matmul
 from prunelab.models.replay import Stream
-from prunelab.models.structure import channel_axis, weight_of
+from prunelab.models.rows import input_rows, output_rows, residual_gain, through_gain
+from prunelab.models.structure import weight_of
 
 RIDGE = 1e-4  # as a share of the mean variance
-MAX_POSITIONS = 256  # of an image, for a convolution's statistics
 
 
 @dataclass(frozen=True)
@@ -75,30 +74,6 @@ class MomentSums:
         if shift_target(self.group) is None:
             return Moments(gram, cross, x_mean * 0, y_mean * 0, dense)
         return Moments(gram - x_mean.outer(x_mean), cross - x_mean.outer(y_mean), x_mean, y_mean, dense)
-
-
-def output_rows(module: nn.Module, output: Tensor) -> Tensor:
-    """A row for each token or position; for a convolution, for an even spread of its positions."""
-    rows = output.movedim(channel_axis(module), -1)
-    if isinstance(module, nn.Conv2d):
-        rows = rows.flatten(1, 2)[:, :: _stride(rows.shape[1] * rows.shape[2])]
-    return rows.flatten(0, -2).float()
-
-
-def input_rows(module: nn.Module, hidden: Tensor) -> Tensor:
-    """What the layer multiplies by its weight to get `output_rows`."""
-    if isinstance(module, nn.Conv2d):
-        assert not isinstance(module.padding, str)
-        patches = functional.unfold(hidden, module.kernel_size, module.dilation, module.padding, module.stride)
-        hidden = patches[..., :: _stride(patches.shape[-1])].mT
-    return hidden.flatten(0, -2).float()
-
-
-def _stride(positions: int) -> int:
-    stride = -(-positions // MAX_POSITIONS)
-    while stride > 1 and positions % stride == 0:  # a divisor would pick the same columns in every row
-        stride += 1
-    return stride
 
 
 def _without_bias(module: nn.Module, rows: Tensor) -> Tensor:
@@ -157,7 +132,7 @@ def refit_in_order(
     try:
         for _, members in groupby(groups, key=lambda group: group.block):
             inside = list(members)
-            gain = _residual_gain(pruned, inside[-1])
+            gain = residual_gain(pruned, inside[-1].consumer)
             targets = _advance_recording(dense, inside[:-1] if gain is not None else inside, calibration, storage)
             for group in inside:
                 sums = MomentSums(group)
@@ -165,7 +140,7 @@ def refit_in_order(
                     x, y, block_output = _observe(pruned, batch, group.consumer)
                     if gain is not None and group is inside[-1]:
                         missing = dense.hidden[batch].to(device).float() - block_output.float()
-                        wanted = y + _block_rows(group.consumer, missing, len(gain)) * gain / (gain**2 + 1e-12)
+                        wanted = y + through_gain(group.consumer, missing, gain)
                     else:
                         wanted = targets[group.consumer][batch].to(device)
                     row_weights = weights[len(cuts)][batch] if weights else None
@@ -206,34 +181,3 @@ def _observe(stream: Stream, batch: int, consumer: nn.Module) -> tuple[Tensor, T
     with consumer.register_forward_hook(record):
         block_output = stream.output(batch)
     return seen[0], seen[1], block_output
-
-
-def _block_rows(consumer: nn.Module, block_output: Tensor, width: int) -> Tensor:
-    # ConvNeXt's blocks put the channels first again after a channels-last MLP.
-    if not isinstance(consumer, nn.Conv2d) and block_output.shape[-1] != width:
-        block_output = block_output.movedim(1, -1)
-    return output_rows(consumer, block_output)
-
-
-def _residual_gain(stream: Stream, group: ChannelGroup) -> Tensor | None:
-    """g, if the block's output is something plus g times the consumer's, channel by channel; else None.
-
-    A layer scale gives such a gain. A ReLU or norm after the sum does not, and then the consumer's own dense
-    output is the target.
-    """
-    consumer, nudges = group.consumer, []
-
-    def nudge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        signs = torch.randint(2, output.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-        nudges.append(signs.to(output) * 64 * output.abs().max())  # large, to stand clear of rounding
-        return output + nudges[0]
-
-    plain = stream.output(0).float()
-    with consumer.register_forward_hook(nudge):
-        response = stream.output(0).float() - plain
-    given = output_rows(consumer, nudges[0])
-    if response.numel() != nudges[0].numel():
-        return None
-    got = _block_rows(consumer, response, given.shape[1])
-    gain = (got * given).sum(0) / given.square().sum(0)
-    return gain if (got - gain * given).norm() <= 0.05 * got.norm() else None

@@ -5,6 +5,7 @@ torch sends them to MKL, which leaves AVX-512 unused on AMD processors. PRUNELAB
 
 import os
 import platform
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,12 +28,33 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and x.numel() * len(weight) >= WORTHWHILE
-        and (weight.is_contiguous() or weight.T.is_contiguous())
-        and not torch.is_grad_enabled()
         and not torch.is_autocast_enabled("cpu")
     ):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return (_Differentiable.apply if torch.is_grad_enabled() else _product)(x, weight, bias)
     return functional.linear(x, weight, bias)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), dense, bias, "none", [], "")
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = gradients[0].reshape(-1, len(weight))
+        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+        return (
+            matmul(gradients[0], weight) if wants_x else None,
+            matmul(rows.T, x.reshape(len(rows), -1)) if wants_weight else None,
+            rows.sum(0) if wants_bias else None,
+        )
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -10,6 +10,11 @@ from prunelab.runs import presence
 from prunelab.runs.folder import Attempt
 from prunelab.runs.gpus import visible_gpus
 
+WORKER_DEFAULTS = {
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the driver's order, which the screen shows
+    "GOMP_SPINCOUNT": "3000",  # with OpenMP's long default spin, a busy neighbour slows small models tenfold
+}
+
 
 @dataclass(frozen=True)
 class Inbox:
@@ -64,7 +69,7 @@ def queues_for(devices: str) -> list[str]:
 def wake_workers(attempt: Attempt, linger: float = 0) -> None:
     """Put the attempt in this host's inboxes that still owe it a worker, and start the workers that are absent."""
     cpu_workers = sum(queue.startswith("cpu") for queue in attempt.request["queues"])
-    environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # the driver's order, which the screen shows
+    environment = dict(WORKER_DEFAULTS)
     if cpu_workers > 1:
         environment["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // cpu_workers))
     for queue in attempt.awaited_queues():

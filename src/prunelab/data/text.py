@@ -1,0 +1,97 @@
+"""Calibration and perplexity text, cut into windows of tokens."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prunelab.data.hub import reaching
+from prunelab.data.records import json_records
+from prunelab.errors import InputError
+from prunelab.files import read_text
+from prunelab.specs.catalogue import BUILT_IN
+
+BUILT_IN_TEXT = Path(__file__).parent / "builtin" / "calibration.txt"
+MAX_TEXT_MIB = 1024
+PIECE_CHARS = 4_000_000  # tokenised at a time; WikiText-2's test split is one piece
+POOL = 8  # random windows are drawn from this many times as many
+STREAMED_WINDOWS = 256  # of an endless set, for perplexity, as the papers take of C4
+TEXT_KEYS = ("text", "content", "document")
+# (hub id, config, split for calibration, split for perplexity)
+HUB_SETS = {
+    "c4": ("allenai/c4", "en", "train", "validation"),
+    "wikitext2": ("Salesforce/wikitext", "wikitext-2-raw-v1", "train", "test"),
+}
+
+
+def token_windows(
+    source: str,
+    tokenizer: Any,
+    window: int,
+    count: int | None,
+    *,
+    seed: int | None = None,
+    held_out: bool = False,
+    encoding: str = "utf-8",
+) -> np.ndarray:
+    """At most `count` windows that do not overlap: drawn by `seed`, or the first ones without it."""
+    path = BUILT_IN_TEXT if source == BUILT_IN else Path(source)
+    if path.is_absolute() or path.is_file():
+        pieces: Iterable[str] = _file_pieces(path, tokenizer, "utf-8" if source == BUILT_IN else encoding, seed)
+    else:
+        count = count or (None if source == "wikitext2" else STREAMED_WINDOWS)
+        pieces = _hub_pieces(source, tokenizer, held_out, min(PIECE_CHARS, (count or PIECE_CHARS) * window * 4))
+    wanted = count and count * window * (1 if seed is None else POOL)
+    tokens: list[int] = []
+    for piece in pieces:
+        tokens += tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+        if wanted and len(tokens) >= wanted:
+            break
+    if len(tokens) < window:
+        raise InputError(
+            f"{source} has {len(tokens)} tokens, less than one window of {window}. Give more text or a smaller --window."
+        )
+    windows = np.array(tokens[: len(tokens) // window * window]).reshape(-1, window)
+    if seed is None:
+        return windows[:count]
+    return windows[np.sort(np.random.default_rng(seed).permutation(len(windows))[:count])]
+
+
+def _file_pieces(path: Path, tokenizer: Any, encoding: str, seed: int | None) -> list[str]:
+    text = read_text(path, MAX_TEXT_MIB, encoding)
+    if path.suffix.casefold() in (".jsonl", ".ndjson", ".json"):
+        text = "\n\n".join(_document(record, tokenizer, place) for place, record in json_records(text, path))
+    pieces = [text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS)]
+    return pieces if seed is None else [pieces[index] for index in np.random.default_rng(seed).permutation(len(pieces))]
+
+
+def _hub_pieces(source: str, tokenizer: Any, held_out: bool, piece_chars: int) -> Iterator[str]:
+    import datasets
+
+    name, config, calibration_split, test_split = HUB_SETS.get(source, (source, None, "train", "test"))
+    with reaching(name):
+        splits = datasets.load_dataset(name, config, streaming=True)
+        usual = [test_split, "validation"] if held_out else [calibration_split]
+        documents, size = [], 0
+        for number, row in enumerate(splits[next(each for each in [*usual, *splits] if each in splits)], 1):
+            documents.append(_document(row, tokenizer, f"{name}, row {number}"))
+            if (size := size + len(documents[-1])) >= piece_chars:
+                yield "\n\n".join(documents)
+                documents, size = [""], 0
+        yield "\n\n".join(documents)
+
+
+def _document(record: Any, tokenizer: Any, place: str) -> str:
+    fields = {key.strip().casefold(): value for key, value in record.items()} if isinstance(record, dict) else {}
+    messages = record if isinstance(record, list) else fields.get("messages")
+    if messages is None:
+        text = record if isinstance(record, str) else next((fields[key] for key in TEXT_KEYS if key in fields), None)
+        if not isinstance(text, str):
+            raise InputError(f'{place}: expected {{"text": ...}} or {{"messages": [...]}}.')
+        return text
+    if not isinstance(messages, list) or not all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in messages):
+        raise InputError(f'{place}: each message needs a "role" and a "content".')
+    if not tokenizer.chat_template:
+        raise InputError(f"{place} holds chat messages, but the model has no chat template. Give plain text.")
+    return tokenizer.apply_chat_template(messages, tokenize=False)

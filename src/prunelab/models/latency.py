@@ -1,0 +1,64 @@
+"""Measured cost of a forward pass: time and arithmetic."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from prunelab.models.channels import install
+from prunelab.models.devices import synchronize
+from prunelab.models.kernels import use_fast_linears
+
+REPEATS = 5
+
+
+@contextmanager
+def stock_kernels(module: nn.Module) -> Iterator[None]:
+    """The model as it runs after export, without prunelab."""
+    use_fast_linears(module, False)
+    try:
+        yield
+    finally:
+        use_fast_linears(module)
+
+
+@torch.no_grad()
+def milliseconds(module: nn.Module, run: Callable[[], object], device: torch.device) -> float:
+    """The median of a few passes, after one to warm up."""
+    times = []
+    with stock_kernels(module):
+        for _ in range(REPEATS + 1):
+            synchronize(device)
+            start = time.perf_counter()
+            run()
+            synchronize(device)
+            times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times[1:])
+
+
+@torch.no_grad()
+def flops(module: nn.Module, run: Callable[[], object]) -> int:
+    # The counter does not know the CPU's fused attention.
+    with stock_kernels(module), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        run()
+    return counter.get_total_flops()
+
+
+def has_sparse_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 and dtype.itemsize == 2
+
+
+@contextmanager
+def semi_structured(layers: list[nn.Module]) -> Iterator[None]:
+    """These 2:4 layers in the form that torch's sparse tensor-core kernels take."""
+    sparse = torch.sparse.to_sparse_semi_structured
+    undo = install([(layer, "weight", sparse(layer.get_parameter("weight").detach())) for layer in layers])
+    try:
+        yield
+    finally:
+        install(undo)

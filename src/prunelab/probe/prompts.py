@@ -1,0 +1,91 @@
+"""The text and tokens that put a question to one model."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from prunelab.data.questions import Question
+from prunelab.specs.jobs import Prompts
+
+BUDGET_PERCENTILE = 95
+BUDGET_SLACK = 4
+MAX_BUDGET = 256
+ENDS_OF_ANSWER = '"\n'
+
+
+def common_length(sequences: Sequence[Sequence[int]]) -> int:
+    """How many tokens they all begin with."""
+    first, last = min(sequences), max(sequences)  # type: ignore[type-var]
+    return next((place for place, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, wording: Prompts) -> None:
+        self.tokenizer, self.wording = tokenizer, wording
+
+    def text(self, question: Question, candidates: Sequence[str] = (), example: Question | None = None) -> str:
+        """The prompt, up to where the answer begins."""
+        turns = [self.request(example), f"{self.wording.reply}{example.answers[0]}{self.closing}"] if example else []
+        return self.conversation([*turns, self.request(question, candidates)]) + self.wording.reply
+
+    @property
+    def closing(self) -> str:
+        return '"' * self.wording.reply.endswith('"')
+
+    def request(self, question: Question, candidates: Sequence[str] = ()) -> str:
+        wording = self.wording
+        asked = wording.question.format(question=question.question)
+        if candidates:
+            asked += "\n" + wording.candidates.format(candidates=", ".join(f'"{each}"' for each in candidates))
+        passage = question.passage and wording.passage.format(passage=question.passage)
+        return "\n\n".join(filter(None, [wording.instruction, passage, asked]))
+
+    def conversation(self, turns: Sequence[str]) -> str:
+        """The user's and the model's turns in alternation, and then the start of the model's next one."""
+        if not self.tokenizer.chat_template:
+            return "".join(turn + ("\n\n" if place % 2 else "\n") for place, turn in enumerate(turns))
+        messages = [{"role": ("user", "assistant")[place % 2], "content": turn} for place, turn in enumerate(turns)]
+        text = self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        # Some templates open a thinking block whatever they are told.
+        return text + "\n</think>\n\n" if text.rstrip().endswith("<think>") else text
+
+    @cached_property
+    def _start(self) -> list[int]:
+        bos = self.tokenizer.bos_token_id
+        return [bos] if bos is not None and self.tokenizer("a")["input_ids"][0] == bos else []
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """With one BOS if the model uses one, whether the template or the tokenizer adds it."""
+        rows = self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        return [row if row[:1] == self._start else self._start + row for row in rows]
+
+    def joined(self, prompt: str, answer: str) -> str:
+        """The prompt continued by an answer, with the space that a reply such as `Answer:` needs."""
+        last = prompt[-1]
+        return prompt + " " * (last.isascii() and (last.isalnum() or last in ":,.")) + answer
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """An output, up to its closing quote or line end."""
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        return text[: min([text.index(end) for end in ENDS_OF_ANSWER if end in text], default=None)].strip()
+
+    def lengths(self, texts: Sequence[str]) -> list[int]:
+        return [len(row) for row in self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]]
+
+    def budget(self, questions: Sequence[Question]) -> int:
+        """Enough tokens for nearly every gold answer of a language, and too few to copy out the passage."""
+        lengths = self.lengths([question.answers[0] for question in questions])
+        return min(MAX_BUDGET, int(np.percentile(lengths, BUDGET_PERCENTILE, method="higher")) + BUDGET_SLACK)
+
+
+def stop_tokens(tokenizer: Any, model: Any) -> list[int]:
+    """End-of-text tokens, and every token that holds a quote or a line end."""
+    pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+    ends = getattr(model.generation_config, "eos_token_id", None)
+    declared = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+    closing = [token for token, piece in enumerate(pieces) if any(end in piece for end in ENDS_OF_ANSWER)]
+    return sorted({token for token in declared if token is not None} | set(closing))
