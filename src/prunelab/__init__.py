@@ -1,2 +1,32 @@
-"""prunelab"""
-__version__ = "0.1.0"
+"""prunelab's public API. docs/python.md describes it; every other module may change between releases."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from prunelab.api import load_pruned, open_run, run
+    from prunelab.errors import InputError, RunError
+    from prunelab.runs.engine import follow, resume, start, stop, wait
+    from prunelab.specs.load import load_spec
+
+__all__ = [
+    "InputError",
+    "RunError",
+    "follow",
+    "load_pruned",
+    "load_spec",
+    "open_run",
+    "resume",
+    "run",
+    "start",
+    "stop",
+    "wait",
+]
+_HOMES = ("prunelab.errors", "prunelab.specs.load", "prunelab.runs.engine", "prunelab.api")
+
+
+def __getattr__(name: str) -> Any:
+    # Lazily, so that `import prunelab` and the command line start at once.
+    if name not in __all__:
+        raise AttributeError(f"module 'prunelab' has no attribute {name!r}")
+    return next(getattr(module, name) for module in map(import_module, _HOMES) if hasattr(module, name))

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from prunelab.errors import RunError
@@ -136,7 +135,11 @@ def _stem_modules(model: ImageModel) -> list[nn.Module]:
             hooks.enter_context(module.register_forward_hook(lambda module, *_: calls.append(module)))
         model.logits(model.example)
     counts = Counter(calls)
-    early = [module for module in calls[: calls.index(first)] if counts[module] == 1 and any(True for _ in module.parameters())]
+    early = [
+        module
+        for module in calls[: calls.index(first)]
+        if counts[module] == 1 and any(True for _ in module.parameters())
+    ]
     inner = {child for module in early for child in module.modules() if child is not module}
     return [module for module in early if module not in inner]
 
@@ -183,22 +186,19 @@ def _stacked_forwards(
     for group, cuts in zip(groups, zip(*candidates, strict=True), strict=True):
         width = max(len(cut.kept) for cut in cuts)
         tensors = [
-            {(module, name): tensor for module, name, tensor in cut_tensors(group, _padded(group, cut, width))}
+            {
+                (module, name): tensor
+                for module, name, tensor in cut_tensors(group, replace(cut, padding=width - len(cut.kept)))
+            }
             for cut in cuts
         ]
         for module in (*group.producers, group.consumer):
             weight = torch.stack([each[module, "weight"] for each in tensors])
             biases = [each.get((module, "bias"), module.bias) for each in tensors]
-            bias = torch.stack([each for each in biases if isinstance(each, Tensor)]) if module.bias is not None else None
+            bias = (
+                torch.stack([each for each in biases if isinstance(each, Tensor)]) if module.bias is not None else None
+            )
             yield module, partial(_stacked_linear, weight, bias)
-
-
-def _padded(group: ChannelGroup, cut: Cut, width: int) -> Cut:
-    """The same cut, widened by channels that the consumer does not read."""
-    if (extra := width - len(cut.kept)) == 0:
-        return cut
-    weight = cut_tensors(group, cut)[-1][2]
-    return Cut(functional.pad(cut.kept, (0, extra)), functional.pad(weight, (0, extra)), cut.shift)
 
 
 def _stacked_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:

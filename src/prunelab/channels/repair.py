@@ -119,10 +119,11 @@ def refit_in_order(
     calibration: Calibration,
     choose: Callable[[int, Moments], Tensor],
     weights: Sequence[Sequence[Tensor]] | None = None,
-    on_group: Callable[[int, float], None] = lambda index, error: None,
+    on_block: Callable[[list[Cut], float], None] = lambda cuts, error: None,
+    finished: Sequence[Cut] = (),
 ) -> list[Cut]:
     """Group by group: `choose` the channels, then fit so that the pruned stream, with its earlier errors, lands on
-    the dense block's output. The model is left as it was."""
+    the dense block's output. The model is left as it was. `finished` are the cuts that `on_block` last got."""
     groups, device = calibration.groups, calibration.device
     blocks = list(dict.fromkeys(group.block for group in groups))
     storage = storage_for(8 * sum(batch.nbytes for batch in calibration.batches), device)
@@ -132,6 +133,12 @@ def refit_in_order(
     try:
         for _, members in groupby(groups, key=lambda group: group.block):
             inside = list(members)
+            if earlier := finished[len(cuts) : len(cuts) + len(inside)]:
+                dense.advance(calibration.after_batch)
+                cuts += earlier
+                undo = apply_cuts(inside, earlier) + undo
+                pruned.advance(calibration.after_batch)
+                continue
             gain = residual_gain(pruned, inside[-1].consumer)
             targets = _advance_recording(dense, inside[:-1] if gain is not None else inside, calibration, storage)
             for group in inside:
@@ -151,7 +158,7 @@ def refit_in_order(
                 undo = apply_cuts([group], cuts[-1:]) + undo
             pruned.advance(calibration.after_batch)
             error = (pruned.hidden[0] - dense.hidden[0]).float().norm() / dense.hidden[0].float().norm()
-            on_group(len(cuts) - 1, float(error))
+            on_block(cuts, float(error))
     finally:
         install(undo)
     return cuts

@@ -74,8 +74,12 @@ def load_images(name: str, *, whole: bool = False) -> ImageData:
     if name == DIGITS_DATA:
         return _assemble(name, {"all": _digits()}, "digits")
     if path.is_dir() and (folders := _class_folders(path)):
-        listing = {split: [(file, label) for label, files in found.items() for file in files] for split, found in folders}
-        sizes = [(os.path.relpath(file, path), Path(file).stat().st_size) for each in listing.values() for file, _ in each]
+        listing = {
+            split: [(file, label) for label, files in found.items() for file in files] for split, found in folders
+        }
+        sizes = [
+            (os.path.relpath(file, path), Path(file).stat().st_size) for each in listing.values() for file, _ in each
+        ]
         tables = {split: _table([{"path": file, "bytes": None} for file, _ in each], [label for _, label in each])
                   for split, each in listing.items()}  # fmt: skip
         return _assemble(name, tables, digest(sizes))
@@ -113,7 +117,9 @@ def _subfolders(path: Path) -> list[Path]:
 
 def _class_folders(path: Path) -> list[tuple[str, dict[str, list[str]]]]:
     """The image files of each class of each split."""
-    splits = {each.name.casefold(): each for each in _subfolders(path) if each.name.casefold() in TRAIN_NAMES + TEST_NAMES}
+    splits = {
+        each.name.casefold(): each for each in _subfolders(path) if each.name.casefold() in TRAIN_NAMES + TEST_NAMES
+    }
     found = []
     for split, folder in (splits or {"all": path}).items():
         classes = {each.name: files for each in _subfolders(folder) if (files := _image_files(each))}

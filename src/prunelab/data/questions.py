@@ -53,7 +53,11 @@ class QuestionSet:
 
 
 def load_questions(
-    sources: Sequence[str], *, language: str | None = None, encoding: str = "utf-8", columns: Mapping[str, str] | None = None
+    sources: Sequence[str],
+    *,
+    language: str | None = None,
+    encoding: str = "utf-8",
+    columns: Mapping[str, str] | None = None,
 ) -> list[QuestionSet]:
     """A set for each language, whatever sources its questions came from."""
     by_language: dict[str, dict[str, Question]] = {}
@@ -169,7 +173,9 @@ def _questions(records: Iterable[Record], language: str | None, columns: Mapping
         yield Question(name, passage, question, answers, tuple(filter(None, options)), _code(said or UNKNOWN_LANGUAGE))
 
 
-def _fields(place: str, pairs: Sequence[tuple[str, Any]], columns: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+def _fields(
+    place: str, pairs: Sequence[tuple[str, Any]], columns: Mapping[str, str]
+) -> tuple[dict[str, Any], list[str]]:
     fields: dict[str, Any] = {}
     options = []
     for column, value in pairs:

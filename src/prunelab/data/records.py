@@ -39,11 +39,15 @@ def json_records(text: str, path: Path) -> list[tuple[str, Any]]:
             if line.strip():
                 records.append((f"{path}, line {number}", parse_json(line)))
         except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {number}: not valid JSON ({error.msg}). Put one record on each line.") from error
+            raise InputError(
+                f"{path}, line {number}: not valid JSON ({error.msg}). Put one record on each line."
+            ) from error
     return records
 
 
-def table_records(text: str, path: Path, is_header: Callable[[list[str]], bool]) -> list[tuple[str, list[tuple[str, str]]]] | None:
+def table_records(
+    text: str, path: Path, is_header: Callable[[list[str]], bool]
+) -> list[tuple[str, list[tuple[str, str]]]] | None:
     """(column, cell) pairs for each row under the header; None if no separator shows a header."""
     csv.field_size_limit(MAX_CELL_CHARS)
     for delimiter in DELIMITERS:

@@ -90,7 +90,9 @@ def _document(record: Any, tokenizer: Any, place: str) -> str:
         if not isinstance(text, str):
             raise InputError(f'{place}: expected {{"text": ...}} or {{"messages": [...]}}.')
         return text
-    if not isinstance(messages, list) or not all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in messages):
+    if not isinstance(messages, list) or not all(
+        isinstance(m, dict) and {"role", "content"} <= set(m) for m in messages
+    ):
         raise InputError(f'{place}: each message needs a "role" and a "content".')
     if not tokenizer.chat_template:
         raise InputError(f"{place} holds chat messages, but the model has no chat template. Give plain text.")

@@ -63,22 +63,26 @@ class Fusion:
         *,
         per_block: bool = False,
         least_width: float = 0.0,
+        widths: Sequence[int] | None = None,
     ) -> None:
+        self.widths = widths or [kept_count(len(layer), sparsity) for layer in signal]
         self.sparsity, self.per_block, self.least_width = sparsity, per_block, least_width
         self.by_rank = [np.argsort(layer, kind="stable") for layer in signal]
         self.indicators = [indicators(feature, Layer(np.sort(layer), sparsity, seed)) for layer in signal]
         count = len(self.indicators[0])
         lower, upper, equal = [0.0 if kappa_of(feature) == 0 else -2.0] * count, [2.0] * count, [1.0] * count
         if per_block:
-            lower, upper, equal = ([*row, offset] * len(signal) for row, offset in ((lower, -1), (upper, 1), (equal, 0)))
+            lower, upper, equal = (
+                [*row, offset] * len(signal) for row, offset in ((lower, -1), (upper, 1), (equal, 0))
+            )
         self.lower, self.upper, self.equal = np.array(lower), np.array(upper), np.array(equal)
 
     def select(self, weights: np.ndarray) -> Selection:
         if self.per_block:
             rows = zip(weights.reshape(len(self.indicators), -1), self.indicators, strict=True)
             scores = [ranks(phi.shape[1]) + w[:-1] @ phi + w[-1] for w, phi in rows]
-            widths = global_widths(scores, self.sparsity, self.least_width)
-            kept = [top(layer, width) for layer, width in zip(scores, widths, strict=True)]
         else:
-            kept = top_of_each([ranks(phi.shape[1]) + weights @ phi for phi in self.indicators], self.sparsity)
+            scores = [ranks(phi.shape[1]) + weights @ phi for phi in self.indicators]
+        widths = global_widths(scores, self.sparsity, self.least_width) if self.per_block else self.widths
+        kept = [top(layer, width) for layer, width in zip(scores, widths, strict=True)]
         return [np.sort(channels[places]) for channels, places in zip(self.by_rank, kept, strict=True)]

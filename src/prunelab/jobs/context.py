@@ -117,7 +117,9 @@ class Context:
                 time.sleep(WAIT_SECONDS)
         if failures:
             count = f"{len(failures)} of {len(cells)} cells failed; the first is " if len(cells) > 1 else ""
-            raise RunError(f"{count}{failures[0]}\n`prunelab resume {self.run.id}` tries again; see {self.run.log_path}.")
+            raise RunError(
+                f"{count}{failures[0]}\n`prunelab resume {self.run.id}` tries again; see {self.run.log_path}."
+            )
         return [read_json(self._path(cell)) for cell in cells]
 
     def _path(self, cell: Cell) -> Path:

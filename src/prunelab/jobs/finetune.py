@@ -10,6 +10,7 @@ from torch import Tensor
 from prunelab.channels.evaluator import judge
 from prunelab.data.images import ImageData, Split, load_images
 from prunelab.data.roles import training_images
+from prunelab.errors import InputError
 from prunelab.files import Json, cache_dir, digest
 from prunelab.jobs.context import Cell, Context, package_versions
 from prunelab.models import export
@@ -91,6 +92,8 @@ def _load_batch(model: ImageModel, split: Split, places: np.ndarray) -> tuple[Te
 def _fit(
     context: Context, source: Source | None, data: ImageData, settings: Training, seed: int, checkpoints: Path
 ) -> tuple[ImageModel, Json]:
+    if source and source.record.get("needs_load_pruned"):
+        raise InputError(f"{source.name} has widths that its config cannot express. Fine-tune before you prune.")
     images, dtype = training_images(data, settings.train_size), pick_dtype(context.spec.dtype, context.device)
     if settings.train_size and len(images) < settings.train_size:
         context.note(f"The data has only {len(images)} training images.")

@@ -1,36 +1,32 @@
 """An image model set up with its data: what `study` and `prune` both work on."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from prunelab.channels import repair, scorers
 from prunelab.channels.evaluator import Candidate, Evaluator, Images, Outcome
 from prunelab.channels.race import Race
 from prunelab.data.images import Split
 from prunelab.data.roles import assign_roles
 from prunelab.features.fusion import Selection
 from prunelab.files import Json, digest, read_json, write_json
+from prunelab.jobs.channel_pruner import ChannelPruner
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import fitted_source, image_data
-from prunelab.models.channels import Cut
-from prunelab.models.devices import HOST, dtype_name, halving, storage_for
+from prunelab.models.devices import HOST, dtype_name, storage_for
 from prunelab.models.image import ImageModel, load_image_model, match_classes
 from prunelab.models.memory import fingerprint_of
 from prunelab.search.optimizers import RandomSearch
 from prunelab.specs.jobs import PruneSpec, StudySpec
 
-T = TypeVar("T")
 DECODE_BATCH = 256
 RACE_BATCH = {"cpu": 16, "gpu": 32}
 GPU_LAUNCH = 8
-MEMORY_REMEDY = "Use a smaller --proxy-size, --calibration-size or model, or --dtype bfloat16."
 
 
 class ImageBench:
@@ -56,10 +52,18 @@ class ImageBench:
         self.roles = assign_roles(self.data, self.record.get("training"), *sizes)
         for text in self.roles.notes:
             context.note(text)
-        self.batch_size = spec.batch_size or (64 if self.on_cpu else 256)
         self.identity = digest(fingerprint, self.data.fingerprint, dtype_name(dtype), sizes, spec.batch_size)
         context.record(dtype=dtype_name(dtype), held_out=digest(self.data.fingerprint, len(self.roles.held_out)))
-        self._scores: dict[tuple[str, int], scorers.Scores] = {}
+        self.pruner = ChannelPruner(
+            context,
+            self.model.logits,
+            self.model.groups,
+            lambda: self.calibration.pixels,
+            self._loss,
+            spec.batch_size or (64 if self.on_cpu else 256),
+            spec.least_width,
+            spec.round_to if isinstance(spec, PruneSpec) else 1,
+        )
 
     @property
     def chance(self) -> float:
@@ -87,60 +91,15 @@ class ImageBench:
 
         return self.context.shelf.get(slot, (self.identity, split.rows.tobytes()), decode)
 
-    def within_memory(self, work: Callable[[int], T]) -> T:
-        """`work(batch size)`; a batch that proved too large stays halved."""
-
-        def remembering(size: int) -> T:
-            self.batch_size = size
-            return work(size)
-
-        return halving(remembering, self.batch_size, self.context.note, MEMORY_REMEDY)
+    def _loss(self, logits: Tensor, part: slice) -> Tensor:
+        return functional.cross_entropy(
+            logits.float(), self.calibration.labels[part].to(logits.device), reduction="sum"
+        )
 
     def score(self, candidate: Candidate, images: Images) -> Outcome:
-        return self.within_memory(
+        return self.pruner.within_memory(
             lambda size: Evaluator(self.model, images, size).score(candidate, self.context.check_stop)
         )
-
-    def _losses(self, batch_size: int) -> Iterator[Tensor]:
-        for batch in self.calibration.batches(max(1, batch_size // 2)):
-            self.context.check_stop()
-            logits = self.model.logits(batch.pixels).float()
-            yield functional.cross_entropy(logits, batch.labels.to(logits.device), reduction="sum")
-
-    def scores(self, name: str, seed: int = 0) -> scorers.Scores:
-        if (name, seed) not in self._scores:
-            self._scores[name, seed] = self.within_memory(
-                lambda size: scorers.channel_scores(name, self.model.groups, partial(self._losses, size), seed)
-            )
-        return self._scores[name, seed]
-
-    def unlabelled(self, batch_size: int, count: int | None = None) -> repair.Calibration:
-        batches = self.calibration.pixels[:count].split(batch_size)
-        return repair.Calibration(
-            self.model.logits, self.model.groups, batches, self.context.device, self.context.check_stop
-        )
-
-    @cached_property
-    def _means(self) -> list[Tensor]:
-        moments = self.within_memory(
-            lambda size: scorers.activation_moments(self.model.groups, partial(self._losses, size))
-        )
-        return [mean for mean, _ in moments]
-
-    @cached_property
-    def _dense_moments(self) -> list[repair.Moments]:
-        return self.within_memory(lambda size: repair.dense_moments(self.unlabelled(size)))
-
-    def repaired(self, selection: Selection, how: str, *, quickly: bool = False) -> list[Cut]:
-        """With `quickly`, least squares fits each group alone, from moments that are gathered once."""
-        groups, kept = self.model.groups, [torch.as_tensor(each) for each in selection]
-        if how == "none":
-            return [Cut(each) for each in kept]
-        if how == "mean":
-            return [repair.mean_repair(*each) for each in zip(groups, self._means, kept, strict=True)]
-        if quickly:
-            return [repair.least_squares(*each) for each in zip(self._dense_moments, kept, strict=True)]
-        return self.within_memory(lambda size: repair.refit_in_order(self.unlabelled(size), lambda i, _: kept[i]))
 
     def proxy(self, seed: int) -> Images:
         return self._images("proxy", self.roles.proxy(seed))
@@ -163,7 +122,7 @@ class ImageBench:
             size = min(batch_size, RACE_BATCH["cpu" if self.on_cpu else "gpu"]) if racing else batch_size
             race = Race(
                 Evaluator(self.model, self.proxy(seed), size, repeated=True),
-                partial(self.repaired, how=how, quickly=True),
+                partial(self.pruner.repaired, how=how, quickly=True),
                 racing=racing,
                 launch=1 if self.on_cpu else max(1, min(GPU_LAUNCH, batch_size // size)),
                 after_batch=self.context.check_stop,
@@ -180,7 +139,11 @@ class ImageBench:
                 write_json(checkpoint, saved | {"race": race.state()})
                 self.context.emit("search", label=label, step=search.step, best=race.leader_accuracy, plateau=reference)
                 search.tell(saved["costs"][-1])
-            work = {"curve": saved["curve"], "distinct_candidates": len(race.known), "images_scored": race.images_scored}
+            work = {
+                "curve": saved["curve"],
+                "distinct_candidates": len(race.known),
+                "images_scored": race.images_scored,
+            }
             return search.best, work
 
-        return self.within_memory(attempt)
+        return self.pruner.within_memory(attempt)

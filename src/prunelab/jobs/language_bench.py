@@ -27,8 +27,10 @@ from prunelab.specs.values import kept_of_each
 from prunelab.weights import allocation
 from prunelab.weights.driver import Recipe, prune_blocks
 from prunelab.weights.matrices import Coverage, find_matrices
+from prunelab.weights.memory import memory_estimate
 
 BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
+LARGE_BYTES = 1 << 30
 MEMORY_REMEDY = "Use a smaller --window, or --dtype bfloat16."
 
 
@@ -84,10 +86,18 @@ class LanguageBench:
         """Name what will stay dense, before any weight is loaded."""
         if getattr(self.config, "quantization_config", None):
             raise InputError(f"{self.spec.model} is quantised. Prune its full-precision original.")
-        module = language.load_skeleton(self.source) if self.source else self.context.shelf.given.module
+        module = language.load_skeleton(self.source).module if self.source else self.context.shelf.given.module
         coverage = coverage_of(module, self.spec)
         if self.spec.block_sparsity and len(self.spec.block_sparsity) != len(coverage.blocks):
-            raise InputError(f"--block-sparsity has {len(self.spec.block_sparsity)} values for {len(coverage.blocks)} blocks.")
+            raise InputError(
+                f"--block-sparsity has {len(self.spec.block_sparsity)} values for {len(coverage.blocks)} blocks."
+            )
+        window = language.window_for(self.config, self.spec.window)
+        memory = memory_estimate(module, coverage, self.spec.calibration_samples, window, self.dtype.itemsize)
+        self.context.record(memory_estimate=memory)
+        if max(memory.values()) > LARGE_BYTES:
+            sizes = "; ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items())
+            self.context.note(f"Memory needed, in GiB: {sizes}.")
         for line in coverage.left_dense():
             self.context.note(f"Left dense: {line}.")
         return coverage
@@ -95,7 +105,9 @@ class LanguageBench:
     def windows(self, role: str, text: str, count: int | None, seed: int | None) -> Tensor:
         self.context.progress(f"Reading the {role}")
         window, held_out = language.window_for(self.config, self.spec.window), role != "calibration text"
-        rows = token_windows(text, self.tokenizer, window, count, seed=seed, held_out=held_out, encoding=self.spec.encoding)
+        rows = token_windows(
+            text, self.tokenizer, window, count, seed=seed, held_out=held_out, encoding=self.spec.encoding
+        )
         self.context.pin(role, text, digest(rows.tolist()))
         if count and len(rows) < count:
             self.context.note(f"The {role} has only {len(rows)} windows of {window} tokens, not {count}.")
@@ -145,7 +157,9 @@ class LanguageBench:
         context, spec, model = self.context, self.spec, self.own()
         coverage = coverage_of(model.module, spec)
         batches, token_weights = answers.batches(batch) if answers else (windows.split(batch), None)
-        sparsities = _remembered(checkpoints / "allocation.json", partial(self._allocate, model, coverage, batches, sparsity, answers))
+        sparsities = _remembered(
+            checkpoints / "allocation.json", partial(self._allocate, model, coverage, batches, sparsity, answers)
+        )
         solver = method if not answers else "refit" if spec.refit else "sparsegpt"
         recipe = Recipe(solver, sparsities, kept_of_each(spec.pattern), spec.damping, self.export_dtype)
         blocks, stage = BlockFiles(checkpoints, coverage, self.export_dtype), f"Pruning: {method} {sparsity:g}"
@@ -167,7 +181,12 @@ class LanguageBench:
         }
 
     def _allocate(
-        self, model: LanguageModel, coverage: Coverage, batches: Sequence[Tensor], sparsity: float, answers: OwnAnswers | None
+        self,
+        model: LanguageModel,
+        coverage: Coverage,
+        batches: Sequence[Tensor],
+        sparsity: float,
+        answers: OwnAnswers | None,
     ) -> list[float]:
         context, spec = self.context, self.spec
         if spec.allocation == "uniform":
@@ -181,7 +200,9 @@ class LanguageBench:
             context.emit("search", label="sparsity over blocks", step=step - 1, best=best, plateau=None)
             context.progress("Spreading the sparsity", step, steps)
 
-        return allocation.searched(model, coverage, norms, sparsity, *answers.proxy(), context.device, spec.seed, on_step)
+        return allocation.searched(
+            model, coverage, norms, sparsity, *answers.proxy(), context.device, spec.seed, on_step
+        )
 
 
 def _remembered(path: Path, make: Callable[[], list[float]]) -> list[float]:
@@ -200,7 +221,9 @@ class BlockFiles:
         return self.folder / f"block-{index}.safetensors"
 
     def save(self, index: int, report: Json) -> None:
-        tensors = {each.name: each.weight.to(HOST, self.dtype, copy=True).contiguous() for each in self.coverage.blocks[index]}
+        tensors = {
+            each.name: each.weight.to(HOST, self.dtype, copy=True).contiguous() for each in self.coverage.blocks[index]
+        }
         with staged(self._path(index)) as draft:
             save_file(tensors, draft, metadata={"report": json.dumps(report)})
 

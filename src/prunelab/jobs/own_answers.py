@@ -43,7 +43,9 @@ class OwnAnswers:
         weights = 1 + (ANSWER_WEIGHT - 1) * self.is_answer.roll(-1, 1)
         weights = weights * (torch.arange(self.tokens.shape[1]) < self.lengths[:, None])
         ends = [int(part.max()) for part in self.lengths.split(size)]
-        tokens, weighted = ([part[:, :end] for part, end in zip(each.split(size), ends, strict=True)] for each in (self.tokens, weights))
+        tokens, weighted = (
+            [part[:, :end] for part, end in zip(each.split(size), ends, strict=True)] for each in (self.tokens, weights)
+        )
         return tokens, weighted
 
     def proxy(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -57,12 +59,16 @@ def calibration_questions(context: Context, spec: PruneSpec | ProbeSpec, probed:
     """The questions of --calibration-samples passages, none of which is probed."""
     sources = spec.calibration_questions or ([spec.data] if isinstance(spec.data, str) else spec.data)
     if not sources:
-        raise InputError("Method auto calibrates on questions. Give --calibration-questions, such as xquad:en or a file.")
+        raise InputError(
+            "Method auto calibrates on questions. Give --calibration-questions, such as xquad:en or a file."
+        )
     sets = load_questions(sources, encoding=spec.encoding, columns=spec.columns)
     free = [question for each in sets for question in each.questions if question.cluster not in probed]
     passages = [shared[:QUESTIONS_A_PASSAGE] for shared in by_passage(free, spec.seed)[: spec.calibration_samples]]
     if not passages:
-        raise InputError("Every passage is probed, so none is left for method auto. Give --limit or --calibration-questions.")
+        raise InputError(
+            "Every passage is probed, so none is left for method auto. Give --limit or --calibration-questions."
+        )
     context.pin("calibration questions", ", ".join(sources), digest(repr(passages)))
     return passages
 
@@ -75,10 +81,15 @@ def answer_calibration(
     limit = window_for(bench.config, spec.window)
 
     def prompter_for(question: Question) -> Prompter:
-        return Prompter(bench.tokenizer, spec.prompts_for(question.language) if isinstance(spec, ProbeSpec) else Prompts())
+        return Prompter(
+            bench.tokenizer, spec.prompts_for(question.language) if isinstance(spec, ProbeSpec) else Prompts()
+        )
 
     budget = prompter_for(passages[0][0]).budget(list(chain(*passages)))
-    fitting = [[q for q in shared if prompter_for(q).lengths([prompter_for(q).text(q)])[0] + budget < limit] for shared in passages]
+    fitting = [
+        [q for q in shared if prompter_for(q).lengths([prompter_for(q).text(q)])[0] + budget < limit]
+        for shared in passages
+    ]
     if not (fitting := [shared for shared in fitting if shared]):
         raise InputError(f"No calibration question fits a window of {limit} tokens. Give a larger --window.")
     questions = list(chain(*fitting))
@@ -89,24 +100,32 @@ def answer_calibration(
         said: list[str] = []
         while part := questions[len(said) : len(said) + size]:
             context.progress("Asking the dense model", len(said), len(questions))
-            said += [prompter.decode(each.tokens) for each in asker.answers(part, [prompter_for(q).text(q) for q in part])]
+            said += [
+                prompter.decode(each.tokens) for each in asker.answers(part, [prompter_for(q).text(q) for q in part])
+            ]
         return said
 
     if not path.exists():
         write_json(path, halving(answer_all, 64, context.note, "Use a smaller --window."))
     said = iter(read_json(path))
-    rows = [_conversation(prompter_for(shared[0]), shared, list(islice(said, len(shared))), limit) for shared in fitting]
+    rows = [
+        _conversation(prompter_for(shared[0]), shared, list(islice(said, len(shared))), limit) for shared in fitting
+    ]
     rows.sort(key=lambda row: len(row[0]))
     tokens, is_answer = (pad_sequence([row[part] for row in rows], batch_first=True) for part in (0, 1))
     return OwnAnswers(tokens, torch.tensor([len(row[0]) for row in rows]), is_answer)
 
 
-def _conversation(prompter: Prompter, questions: Sequence[Question], said: Sequence[str], limit: int) -> tuple[Tensor, Tensor]:
+def _conversation(
+    prompter: Prompter, questions: Sequence[Question], said: Sequence[str], limit: int
+) -> tuple[Tensor, Tensor]:
     """One passage and then its questions in turn, so that answers are a fair share of the tokens."""
     turns: list[str] = []
     spans = []
     for question, answer in zip(questions, said, strict=True):
-        turns.append(prompter.wording.question.format(question=question.question) if turns else prompter.request(question))
+        turns.append(
+            prompter.wording.question.format(question=question.question) if turns else prompter.request(question)
+        )
         prompt = prompter.conversation(turns) + prompter.wording.reply
         before, after = prompter.encode([prompt, prompter.joined(prompt, answer) + prompter.closing])
         spans.append((common_length([before, after]), after))
@@ -115,5 +134,7 @@ def _conversation(prompter: Prompter, questions: Sequence[Question], said: Seque
     is_answer = torch.zeros(len(tokens), dtype=torch.bool)
     for start, so_far in spans:
         # A template that rewrites earlier turns moves their answers, which are then left unmarked.
-        is_answer[start : min(len(so_far), common_length([so_far, tokens]) + 1)] = common_length([so_far, tokens]) >= start
+        is_answer[start : min(len(so_far), common_length([so_far, tokens]) + 1)] = (
+            common_length([so_far, tokens]) >= start
+        )
     return torch.tensor(tokens), is_answer

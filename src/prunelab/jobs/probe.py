@@ -67,7 +67,10 @@ def run(context: Context, spec: ProbeSpec) -> Json:
 
 
 def _exam(context: Context, spec: ProbeSpec, questions: QuestionSet, benches: Sequence[LanguageBench]) -> Exam | None:
-    language, seen = questions.language, {each for bench in benches for each in bench.record.get("calibration_passages", [])}
+    language, seen = (
+        questions.language,
+        {each for bench in benches for each in bench.record.get("calibration_passages", [])},
+    )
     if overlap := sum(question.cluster in seen for question in questions.questions):
         context.note(f"{language}: {overlap} questions are left out, since their passages calibrated the pruning.")
         questions = replace(questions, questions=[each for each in questions.questions if each.cluster not in seen])
@@ -78,7 +81,9 @@ def _exam(context: Context, spec: ProbeSpec, questions: QuestionSet, benches: Se
     examples = _examples(questions.questions, items, spec.seed) if spec.recovery else [None] * len(items)
     fits, lengths = [True] * len(items), list[int]()
     for bench, prompter in zip(benches, prompters, strict=True):
-        room = min(position_limit(bench.config), MAX_PROMPT_TOKENS) - (spec.max_new_tokens or prompter.budget(questions.questions))
+        room = min(position_limit(bench.config), MAX_PROMPT_TOKENS) - (
+            spec.max_new_tokens or prompter.budget(questions.questions)
+        )
         for index, (item, example) in enumerate(zip(items, examples, strict=True)):
             texts = [prompter.text(item.question, item.options), prompter.text(item.question, example=example)]
             listed, taught = prompter.lengths(texts)
@@ -150,7 +155,9 @@ class Probe:
             head = {"role": "pruned", "label": label, "method": bench.record.get("method", "given"), "sparsity": share}
             return head | {"measured_sparsity": share} | self._sit(model, label, self.exams, checkpoints)
 
-        return self._rival(Path(self.spec.pruned or "").name, bench.identity, partial(compute, Path(self.spec.pruned or "").name))
+        return self._rival(
+            Path(self.spec.pruned or "").name, bench.identity, partial(compute, Path(self.spec.pruned or "").name)
+        )
 
     def _sit(self, model: LanguageModel, label: str, exams: Sequence[Exam], checkpoints: Path) -> Json:
         """Every record of one model. Each batch is saved as it is done."""
@@ -163,8 +170,12 @@ class Probe:
         detail, tallies = {}, {}
         for exam in exams:
             prompter = Prompter(model.tokenizer, spec.prompts_for(exam.language))
-            recovery: Json = {"beams": spec.beams, "samples": spec.samples, "top_p": spec.top_p} if spec.recovery else {}
-            settings = Settings(spec.max_new_tokens or prompter.budget(exam.pool), spec.seed, spec.choice_score == "mean", **recovery)
+            recovery: Json = (
+                {"beams": spec.beams, "samples": spec.samples, "top_p": spec.top_p} if spec.recovery else {}
+            )
+            settings = Settings(
+                spec.max_new_tokens or prompter.budget(exam.pool), spec.seed, spec.choice_score == "mean", **recovery
+            )
             asker = Asker(reader, prompter, stops, settings, context.check_stop)
             work = partial(self._answer, asker, exam, label, checkpoints / f"answers-{digest(exam.language)}")
             detail[exam.language] = halving(work, usual if branches else 1, context.note, MEMORY_REMEDY)
@@ -196,10 +207,14 @@ def _batch_end(exam: Exam, start: int, size: int) -> int:
 
 
 def _tally(records: Sequence[Json]) -> Json:
-    return {"items": len(records)} | {name: sum(each[name]["right"] for each in records) / len(records) for name in FORMATS}
+    return {"items": len(records)} | {
+        name: sum(each[name]["right"] for each in records) / len(records) for name in FORMATS
+    }
 
 
-def _summarise(context: Context, spec: ProbeSpec, exams: Sequence[Exam], dense: Sequence[Json], rivals: Sequence[Json]) -> Json:
+def _summarise(
+    context: Context, spec: ProbeSpec, exams: Sequence[Exam], dense: Sequence[Json], rivals: Sequence[Json]
+) -> Json:
     results = []
     with staged(context.run.path / "items.jsonl") as draft, draft.open("w", encoding="utf-8") as file:
         for exam, before in zip(exams, dense, strict=True):

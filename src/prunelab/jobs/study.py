@@ -91,7 +91,7 @@ class Study:
         """A selection on the held-out images, and on a seed's proxy set."""
         bench, key, cuts = self.bench, selection_hash(selection), None
         if key not in self._measured:
-            cuts = bench.repaired(selection, self.spec.repair)
+            cuts = bench.pruner.repaired(selection, self.spec.repair)
             correct = bench.score(cuts, bench.held_out).correct
             kept = [np.isin(np.arange(width), each) for width, each in zip(self.widths, selection, strict=True)]
             self._measured[key] = {
@@ -102,13 +102,13 @@ class Study:
             }
         if proxy_seed is None:
             return self._measured[key]
-        on_proxy = bench.score(cuts or bench.repaired(selection, self.spec.repair), bench.proxy(proxy_seed))
+        on_proxy = bench.score(cuts or bench.pruner.repaired(selection, self.spec.repair), bench.proxy(proxy_seed))
         return self._measured[key] | {"proxy_accuracy": float(on_proxy.correct.mean())}
 
     def _scorer_cell(self, role: str, name: str, sparsity: float, seed: int) -> Cell:
         def compute(checkpoints: Path) -> Json:
             self.context.progress(label)
-            selection = top_of_each(self.bench.scores(name, seed), sparsity)
+            selection = top_of_each(self.bench.pruner.scores(name, seed), sparsity)
             return {"role": role, "method": name, "sparsity": sparsity, "seed": seed} | self._measure(selection)
 
         label = f"{'plateau' if role == 'plateau' else name}  S={sparsity:g}"
@@ -120,7 +120,7 @@ class Study:
 
         def compute(checkpoints: Path) -> Json:
             self.context.progress(label)
-            signal, per_block = self.bench.scores(spec.signal), spec.weights == "per-block"
+            signal, per_block = self.bench.pruner.scores(spec.signal), spec.weights == "per-block"
             fusion = Fusion(feature, signal, sparsity, seed, per_block=per_block, least_width=spec.least_width)
             weights, work = fusion.equal, Json()
             if optimizer in OPTIMIZERS:
@@ -151,7 +151,9 @@ class Study:
 
     def _plateau_accuracy(self, sparsity: float, proxy_seed: int) -> float:
         bench = self.bench
-        cuts = bench.repaired(top_of_each(bench.scores(self.spec.signal), sparsity), self.spec.repair, quickly=True)
+        cuts = bench.pruner.repaired(
+            top_of_each(bench.pruner.scores(self.spec.signal), sparsity), self.spec.repair, quickly=True
+        )
         return float(bench.score(cuts, bench.proxy(proxy_seed)).correct.mean())
 
     def grid_cell(self) -> Cell:
@@ -170,7 +172,7 @@ class Study:
 
     def _with_gates(self, work: Callable[[GateLoss], Json]) -> Json:
         images = self.bench.calibration.batches(MECHANISM_IMAGES)[0]
-        return self.bench.within_memory(
+        return self.bench.pruner.within_memory(
             lambda size: work(GateLoss(self._exact_model, images, max(1, size // 2), self.context.check_stop))
         )
 

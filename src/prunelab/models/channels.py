@@ -46,6 +46,7 @@ class Cut:
     kept: Tensor
     weight: Tensor | None = None  # (outputs, kept, ...)
     shift: Tensor | None = None  # to add to the consumer's output
+    padding: int = 0  # channels of zeros to append
 
 
 def find_channel_groups(model: nn.Module, run: Callable[[], object]) -> list[ChannelGroup]:
@@ -147,13 +148,28 @@ def cut_tensors(group: ChannelGroup, cut: Cut) -> Tensors:
             if (tensor := getattr(module, name, None)) is not None:
                 axis = int(name == "weight" and is_transposed(module))
                 rows = kept if tensor.shape[axis] == group.width else torch.cat([kept, kept + group.width])
-                tensors.append((module, name, tensor.detach().index_select(axis, rows)))
+                chosen = tensor.detach().index_select(axis, rows)
+                tensors.append((module, name, _padded(chosen, axis, len(kept), cut.padding)))
     if cut.shift is not None and (target := shift_target(group)):
         module, name, sign = target
         tensor = getattr(module, name).detach()
         tensors.append((module, name, (tensor + sign * cut.shift.to(tensor.device)).to(tensor.dtype)))
     weight = _columns(dense, kept) if cut.weight is None else cut.weight.to(dense)
+    weight = _padded(weight, 1, len(kept), cut.padding)
     return [*tensors, (consumer, "weight", (weight.T if is_transposed(consumer) else weight).contiguous())]
+
+
+def _padded(tensor: Tensor, axis: int, width: int, padding: int) -> Tensor:
+    if not padding:
+        return tensor
+    zeros = tensor.new_zeros([padding if place == axis else size for place, size in enumerate(tensor.shape)])
+    return torch.cat([part for half in tensor.split(width, axis) for part in (half, zeros)], axis)
+
+
+def resizing(groups: Sequence[ChannelGroup], widths: Sequence[int]) -> list[Cut]:
+    """Cuts that bring each group to a width, by dropping its last channels or by appending zeros."""
+    pairs = zip(groups, widths, strict=True)
+    return [Cut(torch.arange(min(group.width, width)), padding=max(0, width - group.width)) for group, width in pairs]
 
 
 def _columns(weight: Tensor, kept: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from prunelab.errors import InputError
 from prunelab.models.channels import ChannelGroup, find_channel_groups
 from prunelab.models.kernels import use_fast_linears
-from prunelab.models.resized import load_resized
+from prunelab.models.resized import inflated, shrink_to
 from prunelab.models.source import Source, load_failure
 from prunelab.models.structure import is_layer
 
@@ -108,11 +108,14 @@ def load_image_model(source: Source, *, weights: bool = True) -> ImageModel:
     if not source.is_image:
         raise InputError(f"{source.name} is not an image model. For a language model, use `prune` or `probe`.")
     try:
-        return _from_timm(source, weights) if source.is_timm else _from_transformers(source, weights)
+        with inflated(source, weights=weights) as stock:
+            model = _from_timm(stock, weights) if source.is_timm else _from_transformers(stock, weights)
     except InputError:
         raise
     except Exception as error:
         raise load_failure(source, error) from error
+    model.module.eval()
+    return shrink_to(model, source)
 
 
 def _from_timm(source: Source, weights: bool) -> ImageModel:
@@ -122,8 +125,7 @@ def _from_timm(source: Source, weights: bool) -> ImageModel:
     if not weights:
         with torch.device("meta"):
             return wrap_image_model(create())
-    resized = source.record.get("needs_load_pruned")
-    return wrap_image_model(load_resized(create(), source) if resized else create(pretrained=True))
+    return wrap_image_model(create(pretrained=True))
 
 
 def _from_transformers(source: Source, weights: bool) -> ImageModel:
@@ -131,11 +133,11 @@ def _from_transformers(source: Source, weights: bool) -> ImageModel:
 
     trust = {"trust_remote_code": source.trust_remote_code}
     processor = AutoImageProcessor.from_pretrained(source.path, **trust)
-    if not weights or source.record.get("needs_load_pruned"):
+    if not weights:
         config = AutoConfig.from_pretrained(source.path, **trust)
-        with torch.device("cpu" if weights else "meta"):
+        with torch.device("meta"):
             module = AutoModelForImageClassification.from_config(config, dtype=torch.float32, **trust)
-        return wrap_image_model(load_resized(module, source) if weights else module, processor)
+        return wrap_image_model(module, processor)
     module, report = AutoModelForImageClassification.from_pretrained(
         source.path, dtype=torch.float32, output_loading_info=True, **source.loading_options
     )

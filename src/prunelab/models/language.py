@@ -15,7 +15,7 @@ from prunelab.errors import InputError
 from prunelab.models.channels import ChannelGroup, find_channel_groups
 from prunelab.models.devices import HOST, free_bytes, is_out_of_memory
 from prunelab.models.kernels import use_fast_linears
-from prunelab.models.resized import load_resized
+from prunelab.models.resized import inflated, shrink_to
 from prunelab.models.source import Source, load_failure
 from prunelab.models.structure import find_blocks, parameter_bytes
 
@@ -39,7 +39,18 @@ class LanguageModel:
 
     @cached_property
     def groups(self) -> list[ChannelGroup]:
-        return find_channel_groups(self.module, lambda: self.logits(torch.arange(1, 5)[None]))
+        # A ready mask, because building one reads tensors' values, which the meta device does not have.
+        mask = torch.zeros(1, 1, 4, 4, dtype=self.module.dtype, device=self.device)
+        given = (
+            {"attention_mask": mask, "position_ids": self.example.to(self.device)} if self.device.type == "meta" else {}
+        )
+        return find_channel_groups(
+            self.module, lambda: self.module(self.example.to(self.device), use_cache=False, **given)
+        )
+
+    @property
+    def example(self) -> Tensor:
+        return torch.arange(1, 5)[None]
 
     def logits(self, tokens: Tensor) -> Tensor:
         return self.module(input_ids=tokens.to(self.device), use_cache=False).logits
@@ -104,18 +115,19 @@ def window_for(config: Any, wanted: int | None) -> int:
     return wanted or min(DEFAULT_WINDOW, limit)
 
 
-def load_skeleton(source: Source, dtype: torch.dtype | None = None, device: str = "meta") -> Any:
-    """The model without its weights."""
+def load_skeleton(source: Source) -> LanguageModel:
+    """The model on the meta device, without weights or tokenizer."""
     from transformers import AutoModelForCausalLM
 
     config = load_config(source)
     try:
-        with torch.device(device):
-            return AutoModelForCausalLM.from_config(
-                config, dtype=dtype or stored_dtype(config), trust_remote_code=source.trust_remote_code
+        with torch.device("meta"):
+            module = AutoModelForCausalLM.from_config(
+                config, dtype=stored_dtype(config), trust_remote_code=source.trust_remote_code
             )
     except Exception as error:
         raise load_failure(source, error) from error
+    return shrink_to(LanguageModel(module.eval(), None), source)
 
 
 def load_language_model(source: Source, dtype: torch.dtype, device: torch.device = HOST) -> LanguageModel:
@@ -123,22 +135,20 @@ def load_language_model(source: Source, dtype: torch.dtype, device: torch.device
     from transformers import AutoModelForCausalLM
 
     config, tokenizer = load_config(source), load_tokenizer(source)
-    if source.record.get("needs_load_pruned"):
-        module = load_resized(load_skeleton(source, dtype, "cpu"), source)
-    else:
-        placement = {"device_map": device} if getattr(config, "quantization_config", None) else {}
+    placement = {"device_map": device} if getattr(config, "quantization_config", None) else {}
+    with inflated(source) as stock:
         try:
             module, report = AutoModelForCausalLM.from_pretrained(
-                source.path, dtype=dtype, output_loading_info=True, **placement, **source.loading_options
+                stock.path, dtype=dtype, output_loading_info=True, **placement, **source.loading_options
             )
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             raise load_failure(source, error) from error
-        if report["missing_keys"]:
-            raise InputError(f"{source.name} is not a whole language model: it lacks {min(report['missing_keys'])}.")
+    if report["missing_keys"]:
+        raise InputError(f"{source.name} is not a whole language model: it lacks {min(report['missing_keys'])}.")
     use_fast_linears(module.eval().requires_grad_(False))
-    return LanguageModel(module, tokenizer)
+    return shrink_to(LanguageModel(module, tokenizer), source)
 
 
 def fits_on(module: nn.Module, device: torch.device) -> bool:
@@ -162,7 +172,9 @@ def place(model: LanguageModel, device: torch.device, *, spread: bool = True) ->
         limits = room | {"cpu": 2 * parameter_bytes(module)}
         dispatch_model(module, infer_auto_device_map(module, max_memory=limits, no_split_module_classes=whole))
     else:
-        raise InputError(f"The model's {parameter_bytes(module) / 2**30:.0f} GiB do not fit {device}. Try --device cpu.")
+        raise InputError(
+            f"The model's {parameter_bytes(module) / 2**30:.0f} GiB do not fit {device}. Try --device cpu."
+        )
     return model
 
 

@@ -1,38 +1,73 @@
-"""Weights whose shapes the model's config cannot express."""
+"""Models whose widths their config cannot express.
 
+Such a model is saved by its own library, padded with zeros to the config's widths, and the all-zero rows and columns
+are then dropped from the file. Loading undoes that, so the tensors keep the library's checkpoint names, which stay
+readable when its module names change.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 from safetensors.torch import load_file, save_file
-from torch import nn
 
-from prunelab.errors import InputError
-from prunelab.models.channels import install, settle_sizes
+from prunelab.models.channels import ChannelGroup, apply_cuts, resizing, settle_sizes
 from prunelab.models.source import Source
 
 # Not model.safetensors: a stock loader must fail on it, not fill the mismatched layers at random.
-RESIZED_WEIGHTS = "pruned.safetensors"
+COMPACT_WEIGHTS = "pruned.safetensors"
+KEPT = "::kept"
 
 
-def save_resized(module: nn.Module, folder: Path) -> None:
-    for stock in [*folder.glob("model*.safetensors"), *folder.glob("model.safetensors.index.json")]:
-        stock.unlink()
-    # A tied weight is stored once, under its first name.
-    tensors = {id(tensor): (name, tensor) for name, tensor in reversed(module.state_dict(keep_vars=True).items())}
-    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.values()}, folder / RESIZED_WEIGHTS)
+class Prunable(Protocol):
+    module: Any
+
+    @property
+    def groups(self) -> list[ChannelGroup]: ...
 
 
-def load_resized(module: nn.Module, source: Source) -> nn.Module:
-    """Fill a freshly built dense model, shrinking its layers to the stored shapes."""
-    stored, own = load_file(source.path / RESIZED_WEIGHTS), module.state_dict(keep_vars=True)
-    filled = {id(own[name]) for name in stored if name in own}
-    if strays := [name for name in stored if name not in own] + [n for n in own if id(own[n]) not in filled]:
-        versions = ", ".join(f"{name} {version}" for name, version in source.record.get("versions", {}).items())
-        raise InputError(f"The installed library names {strays[0]} differently from {source.name}. Install {versions}.")
-    for name, tensor in stored.items():
-        if tensor.shape == own[name].shape:
-            own[name].detach().copy_(tensor)
-        else:
-            owner, _, attribute = name.rpartition(".")
-            install([(module.get_submodule(owner), attribute, tensor.to(own[name].dtype))])
-    settle_sizes(module)
-    return module.eval()
+Model = TypeVar("Model", bound=Prunable)
+
+
+def compact(folder: Path) -> None:
+    stored = {}
+    for shard in sorted(folder.glob("*.safetensors")):
+        for name, tensor in load_file(shard).items():
+            for axis in range(min(tensor.dim(), 2)):
+                kept = tensor.ne(0).movedim(axis, 0).reshape(tensor.shape[axis], -1).any(1)
+                if kept.any() and not kept.all():
+                    stored[f"{name}{KEPT}{axis}"], tensor = kept, tensor.index_select(axis, kept.nonzero()[:, 0])
+            stored[name] = tensor.clone()
+        shard.unlink()
+    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
+    save_file(stored, folder / COMPACT_WEIGHTS)
+
+
+@contextmanager
+def inflated(source: Source, *, weights: bool = True) -> Iterator[Source]:
+    """The source as its own library can load it."""
+    if not weights or not source.record.get("needs_load_pruned"):
+        yield source
+        return
+    stored = load_file(source.path / COMPACT_WEIGHTS)
+    for key in [key for key in stored if KEPT in key]:
+        (name, _, axis), kept = key.rpartition(KEPT), stored.pop(key)
+        shape = [len(kept) if place == int(axis) else size for place, size in enumerate(stored[name].shape)]
+        stored[name] = stored[name].new_zeros(shape).index_copy_(int(axis), kept.nonzero()[:, 0], stored[name])
+    with tempfile.TemporaryDirectory() as folder:
+        for path in (*source.path.glob("*.json"), *source.path.glob("*.py")):
+            shutil.copy(path, folder)
+        save_file(stored, Path(folder, "model.safetensors"), metadata={"format": "pt"})
+        yield replace(source, path=Path(folder))
+
+
+def shrink_to(model: Model, source: Source) -> Model:
+    """Cut the padding off a model that was loaded from an `inflated` source."""
+    if source.record.get("needs_load_pruned"):
+        apply_cuts(model.groups, resizing(model.groups, source.record["widths"]))
+        settle_sizes(model.module)
+    return model

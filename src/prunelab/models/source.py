@@ -36,7 +36,9 @@ class Source:
         """What prunelab did to this model, if anything."""
         record = read_json(self.path / RECORD) if (self.path / RECORD).exists() else {}
         if record.get("format", FORMAT) > FORMAT:
-            raise InputError(f"{self.name} was saved by a newer prunelab (format {record['format']}). Upgrade prunelab.")
+            raise InputError(
+                f"{self.name} was saved by a newer prunelab (format {record['format']}). Upgrade prunelab."
+            )
         return record
 
     @property
@@ -87,7 +89,9 @@ def hub_remedy(name: str, error: BaseException) -> str:
     if isinstance(cause, hub_errors.HFValidationError):
         return f"{name} is neither a folder nor a hub id such as facebook/dinov2-small."
     if status in (401, 403, 404):
-        return f"There is no folder {name}, and the hub has no such model for you. Check the id, or run `hf auth login`."
+        return (
+            f"There is no folder {name}, and the hub has no such model for you. Check the id, or run `hf auth login`."
+        )
     return f"The hub cannot be reached and {name} is not cached. Go online and unset HF_HUB_OFFLINE, or give a folder."
 
 

@@ -63,7 +63,9 @@ def train(
         if isinstance(batch, str):
             raise InputError(batch)
         torch.manual_seed(seed_from(batches.seed, "dropout", step))
-        for group, peak in zip(optimizer.param_groups, (settings.learning_rate, settings.head_learning_rate), strict=True):
+        for group, peak in zip(
+            optimizer.param_groups, (settings.learning_rate, settings.head_learning_rate), strict=True
+        ):
             group["lr"] = peak * one_cycle((step + 0.5) / steps)
         optimizer.zero_grad()
         total = 0.0
@@ -97,7 +99,9 @@ def _save(path: Path, step: int, module: torch.nn.Module, optimizer: torch.optim
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"adam/{index}/{name}": tensor for name, tensor in state.items()}
     with staged(path) as draft:
-        save_file({name: each.cpu().contiguous() for name, each in tensors.items()} | {"step": torch.tensor(step)}, draft)
+        save_file(
+            {name: each.cpu().contiguous() for name, each in tensors.items()} | {"step": torch.tensor(step)}, draft
+        )
 
 
 def _restore(path: Path, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:

@@ -46,7 +46,11 @@ class Asker:
         texts = [prompter.text(question) for question in questions]
         listed = [prompter.text(item.question, item.options) for item in items] if settings.prompted else []
         rows, starts = self._plant(questions, prompter.encode(texts))
-        shown = [self.reader.node(row, tokens) for row, tokens in zip(rows, prompter.encode(listed), strict=True)] if listed else []
+        shown = (
+            [self.reader.node(row, tokens) for row, tokens in zip(rows, prompter.encode(listed), strict=True)]
+            if listed
+            else []
+        )
         with self.reader.scratch([node.parent for node in starts + shown if node.parent]):
             records = self._choose(items, texts, rows, starts)
         greedy, prompted = [Path(start) for start in starts], [Path(start) for start in shown]
@@ -84,11 +88,16 @@ class Asker:
     def _decode(self, paths: Sequence[Path], searches: Sequence[Beams]) -> None:
         decode(self.reader, paths, searches, self.stops, self.settings.budget, self.settings.top_p, self.after_step)
 
-    def _choose(self, items: Sequence[Item], texts: Sequence[str], rows: Sequence[int], starts: Sequence[Node]) -> list[Json]:
+    def _choose(
+        self, items: Sequence[Item], texts: Sequence[str], rows: Sequence[int], starts: Sequence[Node]
+    ) -> list[Json]:
         options: list[list[list[Node]]] = []
         answers: list[list[Node]] = []
         for item, text, row, start in zip(items, texts, rows, starts, strict=True):
-            prompt, wholes = start.tokens(), self.prompter.encode([self.prompter.joined(text, each) for each in item.options])
+            prompt, wholes = (
+                start.tokens(),
+                self.prompter.encode([self.prompter.joined(text, each) for each in item.options]),
+            )
             # If a token spans the join, all options are scored from where the first of them parts from the prompt.
             fork = self.reader.node(row, prompt[: min(common_length([prompt, *wholes]), min(map(len, wholes)) - 1)])
             options.append([fork.extended(whole[fork.position + 1 :]).path(fork) for whole in wholes])
@@ -98,7 +107,11 @@ class Asker:
         records = []
         for item, paths, answer in zip(items, options, answers, strict=True):
             sums = [sum(log_prob[node] for node in path) for path in paths]
-            scores = [total / len(path) for total, path in zip(sums, paths, strict=True)] if self.settings.per_token else sums
+            scores = (
+                [total / len(path) for total, path in zip(sums, paths, strict=True)]
+                if self.settings.per_token
+                else sums
+            )
             best_other = max(score for place, score in enumerate(scores) if place != item.gold)
             ranks = [rank[node] for node in answer]
             gold = {
@@ -131,7 +144,9 @@ class Asker:
             golden = [(row, child) for row, child in cells if child in ranked]
             # A tie counts against the answer, so that a flat distribution does not rank everything first.
             counts = [(table[row] >= table[row, child.token]).count_nonzero() for row, child in golden]
-            rank |= dict(zip((child for _, child in golden), torch.stack(counts).tolist() if counts else [], strict=True))
+            rank |= dict(
+                zip((child for _, child in golden), torch.stack(counts).tolist() if counts else [], strict=True)
+            )
             self.after_step()
         return log_prob, rank
 

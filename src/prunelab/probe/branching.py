@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,16 +23,18 @@ from prunelab.probe.tree import Node, PlainReader, checked_log_probs
 
 ATTENTION = "prunelab_tree"
 PASS_TOKENS = {"cpu": 768, "gpu": 8192}
+CPU_BAND_TOKENS = 96
 _reader: ContextVar["BranchingReader"] = ContextVar("reader")
 
 
 @dataclass
-class Pass:
-    """Where the tokens of one forward pass go."""
+class Band:
+    """Neighbouring tokens of a forward pass that go through attention in one call."""
 
+    tokens: slice  # of the pass
     rows: slice  # of the cache
     row: Tensor  # of each token, within `rows`
-    column: Tensor  # among its row's tokens of this pass
+    column: Tensor  # among its row's tokens in this band
     slot: Tensor
     visible: Tensor  # (rows, columns, slots)
     masks: dict[Any, Tensor] = field(default_factory=dict)
@@ -44,18 +47,22 @@ class BranchingReader(PlainReader):
         super().__init__(module)
         AttentionInterface.register(ATTENTION, _attend)
         self.pass_tokens = PASS_TOKENS["cpu" if self.device.type == "cpu" else "gpu"]
+        self.pads = self.device.type != "cpu"
         self.windows_seen: set[int | None] = set()
         self._cache: dict[nn.Module, list[Tensor]] = {}
         self._slots: list[list[Node]] = []
         self._trunks: list[Node] = []
-        self._pass: Pass
+        self._bands: list[Band] = []
+        self._capacity = 0
 
     def plant(self, groups: Sequence[Sequence[Sequence[int]]]) -> None:
         prompts = [prompt for group in groups for prompt in group]
         # What all prompts begin with is read once and copied. The ends stay apart: their logits are needed.
         shared = max(0, min(common_length(prompts), min(map(len, prompts)) - 4))
         self._cache, self._slots = {}, [[] for _ in groups]
-        self._capacity = max(len(group[0]) + sum(len(p) - common_length([p, group[0]]) for p in group) for group in groups)
+        self._capacity = max(
+            len(group[0]) + sum(len(p) - common_length([p, group[0]]) for p in group) for group in groups
+        )
         self._trunks = [Node(row=row).extended(prompts[0][:shared]) for row in range(len(groups))]
         self._read([self._trunks[0]], [])
         for row, trunk in enumerate(self._trunks[1:], 1):
@@ -100,23 +107,36 @@ class BranchingReader(PlainReader):
         if not wanted:
             return torch.empty(0)
         place_of = {node: place for place, node in enumerate(each for each in order if each in asked)}
-        return torch.cat(logits)[[place_of[node] for node in wanted]]
+        return (logits[0] if len(logits) == 1 else torch.cat(logits))[[place_of[node] for node in wanted]]
 
     def _forward(self, nodes: list[Node], keep: list[int]) -> Tensor:
-        self._pass = self._lay_out(nodes)
+        self._bands = [self._lay_out(nodes, part) for part in self._band_slices(nodes)]
         self.tokens_read += len(nodes)
-        tokens, positions = torch.tensor([[[n.token for n in nodes]], [[n.position for n in nodes]]], device=self.device)
+        tokens, positions = torch.tensor(
+            [[[n.token for n in nodes]], [[n.position for n in nodes]]], device=self.device
+        )
         config, token = self.module.config, _reader.set(self)
         usual, config._attn_implementation = config._attn_implementation, ATTENTION
         try:
             places = torch.tensor(keep or [0], device=self.device)
-            logits = self.module(input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=places).logits
+            logits = self.module(
+                input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=places
+            ).logits
         finally:
             config._attn_implementation = usual
             _reader.reset(token)
         return logits[0, : len(keep)]
 
-    def _lay_out(self, nodes: list[Node]) -> Pass:
+    def _band_slices(self, nodes: list[Node]) -> list[slice]:
+        """A GPU pays for each call, so it takes one padded band. A CPU pays for padding, so it takes many."""
+        if self.pads:
+            return [slice(0, len(nodes))]
+        edges = [0, *(place for place in range(1, len(nodes)) if nodes[place].row != nodes[place - 1].row), len(nodes)]
+        starts = [start for first, end in pairwise(edges) for start in range(first, end, CPU_BAND_TOKENS)]
+        return [slice(*pair) for pair in pairwise([*starts, len(nodes)])]
+
+    def _lay_out(self, whole_pass: list[Node], part: slice) -> Band:
+        nodes = whole_pass[part]
         rows = slice(nodes[0].row, nodes[-1].row + 1)
         before = [len(slots) for slots in self._slots]
         places, sights = [], []
@@ -134,55 +154,59 @@ class BranchingReader(PlainReader):
         visible = np.zeros((rows.stop - rows.start, column.max() + 1, length), bool)
         visible[..., 0] = True  # padding must see something, or it turns into NaN
         visible[row, column] = np.unpackbits(packed.reshape(len(nodes), -1), axis=1, count=length, bitorder="little")
-        return Pass(rows, *(torch.as_tensor(each, device=self.device) for each in (row, column, slot, visible)))
+        return Band(part, rows, *(torch.as_tensor(each, device=self.device) for each in (row, column, slot, visible)))
 
-    def _mask(self, window: int | None, heads_per_key: int, like: Tensor) -> Tensor:
-        now, key = self._pass, (window, heads_per_key, like.device)
-        if key not in now.masks:
-            visible = now.visible
+    def _mask(self, band: Band, window: int | None, heads_per_key: int, like: Tensor) -> Tensor:
+        key = (window, heads_per_key, like.device)
+        if key not in band.masks:
+            visible, length = band.visible, band.visible.shape[-1]
             if window is not None:
-                length = visible.shape[-1]
-                keys = [[node.position for node in slots] + [0] * (length - len(slots)) for slots in self._slots[now.rows]]
+                keys = [([node.position for node in slots] + [0] * length)[:length] for slots in self._slots[band.rows]]
                 positions = torch.tensor(keys, device=self.device, dtype=torch.int32)
-                queries = positions.new_zeros(visible.shape[:2]).index_put_((now.row, now.column), positions[now.row, now.slot])
+                queries = positions.new_zeros(visible.shape[:2])
+                queries[band.row, band.column] = positions[band.row, band.slot]
                 visible = visible & (queries[..., None] - window < positions[:, None])
             mask = torch.zeros_like(visible, dtype=like.dtype).masked_fill_(~visible, -torch.inf)
-            now.masks[key] = mask.repeat(1, heads_per_key, 1)[:, None].to(like.device)
-        return now.masks[key]
+            band.masks[key] = mask.repeat(1, heads_per_key, 1)[:, None].to(like.device)
+        return band.masks[key]
 
-    def _stored(self, layer: nn.Module, fresh: Sequence[Tensor], row: Tensor) -> list[Tensor]:
-        """The layer's keys and values for this pass's rows, with the fresh ones written in."""
-        now = self._pass
-        length, old = now.visible.shape[-1], self._cache.get(layer)
+    def _cache_of(self, layer: nn.Module, fresh: Sequence[Tensor]) -> list[Tensor]:
+        """The layer's keys and values, with room for this pass."""
+        length, old = max(map(len, self._slots)), self._cache.get(layer)
         if old is None or old[0].shape[2] < length:
-            size = max(length, self._capacity) * 5 // 4 + 32
-            self._cache[layer] = [each.new_zeros(len(self._slots), each.shape[1], size, each.shape[3]) for each in fresh]
+            size = max(length, self._capacity) * 3 // 2 + 64
+            # Padded bands read unused slots, which must not be NaN. The CPU never does, and so never touches them.
+            make = Tensor.new_zeros if self.pads else Tensor.new_empty
+            self._cache[layer] = [make(each, (len(self._slots), each.shape[1], size, each.shape[3])) for each in fresh]
             for grown, earlier in zip(self._cache[layer], old or [], strict=False):
                 grown[:, :, : earlier.shape[2]] = earlier
-        views = [each[now.rows, :, :length] for each in self._cache[layer]]
-        for view, each in zip(views, fresh, strict=True):
-            view[row, :, now.slot.to(row.device)] = each[0].transpose(0, 1)
-        return views
+        return self._cache[layer]
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         if options.get("s_aux") is not None:
             raise NotImplementedError("attention sinks")
-        now, window = self._pass, options.get("sliding_window")
+        window, cap = options.get("sliding_window"), options.get("softcap")
         self.windows_seen.add(window)
-        row, column = now.row.to(query.device), now.column.to(query.device)
-        keys, values = self._stored(layer, (key, value), row)
-        (rows, columns, _), heads, key_heads = now.visible.shape, query.shape[1], key.shape[1]
-        padded = query.new_zeros(rows, heads, columns, query.shape[-1])
-        padded[row, :, column] = query[0].transpose(0, 1)
-        # Query heads that share a key head are laid end to end, so that keys need no repeating.
-        padded, mask = padded.view(rows, key_heads, -1, query.shape[-1]), self._mask(window, heads // key_heads, query)
-        scale = options.get("scaling") or query.shape[-1] ** -0.5
-        if cap := options.get("softcap"):
-            scores = cap * torch.tanh(padded @ keys.mT * scale / cap) + mask
-            output = scores.float().softmax(-1).to(values.dtype) @ values
-        else:
-            output = functional.scaled_dot_product_attention(padded, keys, values, mask, scale=scale)
-        return output.reshape(rows, heads, columns, -1)[row, :, column][None]
+        heads, key_heads, scale = query.shape[1], key.shape[1], options.get("scaling") or query.shape[-1] ** -0.5
+        cache, outputs = self._cache_of(layer, (key, value)), []
+        query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+        for band in self._bands:
+            rows, columns, length = band.visible.shape
+            row, column, slot = (each.to(query.device) for each in (band.row, band.column, band.slot))
+            keys, values = (each[band.rows, :, :length] for each in cache)
+            keys[row, :, slot], values[row, :, slot] = key[band.tokens], value[band.tokens]
+            padded = query.new_zeros(rows, heads, columns, query.shape[-1])
+            padded[row, :, column] = query[band.tokens]
+            # Query heads that share a key head are laid end to end, so that keys need no repeating.
+            padded = padded.view(rows, key_heads, -1, query.shape[-1])
+            mask = self._mask(band, window, heads // key_heads, query)
+            if cap:
+                scores = cap * torch.tanh(padded @ keys.mT * scale / cap) + mask
+                output = scores.float().softmax(-1).to(values.dtype) @ values
+            else:
+                output = functional.scaled_dot_product_attention(padded, keys, values, mask, scale=scale)
+            outputs.append(output.reshape(rows, heads, columns, -1)[row, :, column])
+        return torch.cat(outputs)[None]
 
 
 def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
@@ -203,10 +227,16 @@ def reader_for(module: Any) -> PlainReader:
             if reader is plain or is_out_of_memory(error):
                 raise
             return plain
-    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"] * bool(getattr(config, "sliding_window", 0)))
+    kinds = set(
+        getattr(config, "layer_types", None) or ["sliding_attention"] * bool(getattr(config, "sliding_window", 0))
+    )
     if not kinds <= {"full_attention", "sliding_attention"} or not branching.windows_seen:
         return plain
     if "sliding_attention" in kinds and not any(branching.windows_seen):
         return plain  # its window lives in the mask alone, where the small tree cannot show it
     tolerance = 1e-3 if module.dtype == torch.float32 else 0.1
-    return branching if (answers[0] - answers[1]).norm() <= tolerance * answers[0].std() * answers[0].numel() ** 0.5 else plain
+    return (
+        branching
+        if (answers[0] - answers[1]).norm() <= tolerance * answers[0].std() * answers[0].numel() ** 0.5
+        else plain
+    )

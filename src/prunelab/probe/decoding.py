@@ -44,7 +44,9 @@ class Beams:
     def step(self, choices: dict[Node, Choices], stops: frozenset[int], length: int, *, last: bool) -> None:
         moves = [(score + gain, node, token) for score, node in self.running for token, gain in choices[node]]
         moves.sort(key=lambda move: -move[0])
-        ending = [(score / length, node.child(token)) for score, node, token in moves[: self.width] if last or token in stops]
+        ending = [
+            (score / length, node.child(token)) for score, node, token in moves[: self.width] if last or token in stops
+        ]
         self.finished = sorted(self.finished + ending, key=lambda each: -each[0])[: self.width]
         going = [move for move in moves if move[2] not in stops][: self.width]
         self.running = [(score, node.child(token)) for score, node, token in going]

@@ -1,6 +1,7 @@
 """Token sequences as a tree, and the plain way to read one: a path at a time."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 
 from prunelab.errors import RunError
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release of transformers and by family
 
 
 class Node:
@@ -59,6 +62,8 @@ class PlainReader:
     def __init__(self, module: Any) -> None:
         self.module, self.device = module, module.get_input_embeddings().weight.device
         self.tokens_read = 0
+        accepted = inspect.signature(module.forward).parameters
+        self._cache_name = next((name for name in CACHE_NAMES if name in accepted), "past_key_values")
         self._root = Node()
         self._caches: dict[Node, Any] = {}
 
@@ -86,9 +91,11 @@ class PlainReader:
             cache = copy.deepcopy(self._caches.get(node.parent)) if node.parent else None
             path = [node] if cache is not None else node.path()
             tokens = torch.tensor([[each.token for each in path]], device=self.device)
-            output = self.module(input_ids=tokens, use_cache=True, **({"past_key_values": cache} if cache is not None else {}))
+            output = self.module(
+                input_ids=tokens, use_cache=True, **({} if cache is None else {self._cache_name: cache})
+            )
             self.tokens_read += len(path)
-            caches[node] = getattr(output, "past_key_values", None)
+            caches[node] = next((output[name] for name in CACHE_NAMES if name in output), None)
             rows |= {each: output.logits[0, place].clone() for place, each in enumerate(path) if each in wanted}
         self._caches = caches
         return checked_log_probs(torch.stack([rows[node] for node in nodes]))

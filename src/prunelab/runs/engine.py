@@ -14,6 +14,7 @@ from prunelab.runs.events import Event, EventReader
 from prunelab.runs.folder import ACTIVE, Run
 from prunelab.runs.inbox import queues_for, wake_workers
 from prunelab.specs.jobs import Spec
+from prunelab.specs.load import validate
 
 POLL_SECONDS = 0.1
 WAKE_SECONDS = 5.0
@@ -82,7 +83,7 @@ async def resume(run: Run, *, device: str | None = None, linger: float = 0) -> N
     def queue() -> None:
         spec, latest = run.spec, run.attempt
         if device:
-            spec = spec.model_copy(update={"device": device, "slurm": False})
+            spec = validate(spec.model_dump() | {"device": device, "slurm": False})
         status = run.status
         with writing_to(run.path):
             if status == "queued":

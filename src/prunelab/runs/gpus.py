@@ -29,7 +29,9 @@ def visible_gpus() -> list[str]:
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None or not everything:
         return everything
-    return [name for name in chosen.replace(" ", "").split(",") if name in everything or name.startswith(("GPU", "MIG"))]
+    return [
+        name for name in chosen.replace(" ", "").split(",") if name in everything or name.startswith(("GPU", "MIG"))
+    ]
 
 
 def gpu_loads() -> dict[str, GpuLoad]:
@@ -37,7 +39,9 @@ def gpu_loads() -> dict[str, GpuLoad]:
     for index, name in enumerate(visible_gpus()):
         try:
             by_index = name.isdigit()
-            handle = pynvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(name)
+            handle = (
+                pynvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(name)
+            )
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
             busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
         except pynvml.NVMLError:

@@ -200,7 +200,9 @@ class PruneSpec(WeightSettings, ChannelSettings, Job):
     """Images to calibrate and test an image model on."""
     repair: Repair | None = None
     """none, mean or least-squares; least-squares for reconstruct and auto by default."""
-    calibration_size: Count = 2048
+    proxy_size: Count = 512
+    """Images that method auto compares its trials on."""
+    calibration_size: Count = 1024
     """Images for scorers and repair, at most."""
     widths: Annotated[str, one_of("widths", "uniform", "uneven")] | None = None
     """uniform or uneven over blocks; uneven for reconstruct and auto on image models by default."""

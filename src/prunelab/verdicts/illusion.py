@@ -131,7 +131,12 @@ def _verdict(result: Json) -> tuple[str, list[str]]:
         return "no clear loss", ["No loss is clear at this number of questions.", change, split]
     fates = f"Of the answers that it no longer says, {result['demoted']} are demoted and {result['erased']} erased."
     if (result["rates"]["picked_of_unsaid"]["low"] or 0) <= GUESS:
-        return "degraded", ["The pruned model says less, and picks those answers no better than a guess.", change, split, fates]
+        return "degraded", [
+            "The pruned model says less, and picks those answers no better than a guess.",
+            change,
+            split,
+            fates,
+        ]
     hidden = "Multiple choice hides part of that loss." if _is_clear(result["delta_pr"]) else "Choice falls too."
     return "illusion", ["The pruned model still picks answers that it no longer says.", hidden, change, split, fates]
 

@@ -23,7 +23,12 @@ def study_verdict(results: Sequence[Json], chance: float, spec: StudySpec, mecha
         classes += rows
         sparsities.append(_sparsity_row(evidence, sparsity, rows, chance))
     claims = judge_claims(evidence, sparsities, classes, mechanism)
-    return {"summary": _summary(sparsities, classes, claims), "sparsities": sparsities, "classes": classes, "claims": claims}
+    return {
+        "summary": _summary(sparsities, classes, claims),
+        "sparsities": sparsities,
+        "classes": classes,
+        "claims": claims,
+    }
 
 
 def _class_rows(evidence: Evidence, sparsity: float) -> list[Json]:

@@ -78,7 +78,9 @@ def searched(
                 originals = {matrix: matrix.weight.clone() for matrix in coverage.blocks[index] if matrix in norms}
                 try:
                     for matrix, weight in originals.items():
-                        matrix.weight.masked_fill_(wanda_mask(weight, norms[matrix].to(device), sparsities[index], None), 0)
+                        matrix.weight.masked_fill_(
+                            wanda_mask(weight, norms[matrix].to(device), sparsities[index], None), 0
+                        )
                     stream.advance()
                 finally:
                     for matrix, weight in originals.items():

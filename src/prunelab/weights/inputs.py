@@ -75,7 +75,10 @@ def watching(matrices: Sequence[Matrix], on_input: Callable[[Matrix, Tensor], No
     experts = [each for each in matrices if each.expert is not None]
     tap = _ExpertTap(experts, on_input)
     owners = dict.fromkeys(each.owner for each in experts)
-    with replaced_forwards((owner, partial(_one_expert_at_a_time, owner, tap)) for owner in owners), ExitStack() as hooks:
+    with (
+        replaced_forwards((owner, partial(_one_expert_at_a_time, owner, tap)) for owner in owners),
+        ExitStack() as hooks,
+    ):
         for matrix in matrices:
             if matrix.expert is None:
                 hooks.enter_context(matrix.owner.register_forward_pre_hook(partial(_pass_on, on_input, matrix)))

@@ -64,4 +64,6 @@ def wanda_scores(weight: Tensor, input_norms: Tensor) -> Tensor:
 
 def wanda_mask(weight: Tensor, input_norms: Tensor, sparsity: float, pattern: Pattern) -> Tensor:
     scores = wanda_scores(weight, input_norms)
-    return pattern_mask(scores, *pattern) if pattern else lowest_in_each_row(scores, share_of(scores.shape[1], sparsity))
+    return (
+        pattern_mask(scores, *pattern) if pattern else lowest_in_each_row(scores, share_of(scores.shape[1], sparsity))
+    )

@@ -80,7 +80,9 @@ def find_matrices(
                 reason = ROUTER
             elif not found or not parameter.is_floating_point():
                 reason = f"a {parameter.dim()}-D tensor of {type(owner).__name__}, which is no plain linear layer"
-            elif any(_matches(name, each) for each in skip) or (include and not any(_matches(name, each) for each in include)):
+            elif any(_matches(name, each) for each in skip) or (
+                include and not any(_matches(name, each) for each in include)
+            ):
                 reason = "left out by --include or --skip"
             elif group and found[0].weight.shape[1] % group:
                 reason = f"its {found[0].weight.shape[1]} inputs do not divide into groups of {group}"

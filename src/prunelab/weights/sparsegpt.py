@@ -69,7 +69,9 @@ def sparsegpt(weights: Sequence[Tensor], factor: Factor, sparsity: float, patter
             saliency = (block / u_block.diagonal()[:, None]).square_()
             for scores, part, rows in zip(saliency.split(heights, 1), mask.split(heights, 1), heights, strict=True):
                 part.copy_(lowest_overall(scores, share_of(rows * end, sparsity) - share_of(rows * start, sparsity)))
-        errors = (_captured_sweep(*block.shape, pattern, w.device) if w.is_cuda else _sweep)(block, mask, u_block, pattern)
+        errors = (_captured_sweep(*block.shape, pattern, w.device) if w.is_cuda else _sweep)(
+            block, mask, u_block, pattern
+        )
         w[end:] -= matmul(u[start:end, end:].T, errors)
     # Weights of dead inputs go first. Those that the quota spares are put back, so the count stays exact.
     w[factor.dead] = unseen

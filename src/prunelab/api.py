@@ -1,0 +1,84 @@
+"""The blocking half of the Python API. It needs no event loop, so it also works inside a notebook's."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from prunelab.errors import InputError, RunError
+from prunelab.files import Json
+from prunelab.runs import folder, presence
+from prunelab.runs.engine import writing_to
+from prunelab.runs.folder import Run
+from prunelab.runs.inbox import queues_for
+from prunelab.specs.jobs import Spec
+from prunelab.specs.load import load_spec
+from prunelab.worker import execute
+
+IN_MEMORY = "in-memory"
+
+
+def run(
+    spec: Spec | str | Path | Mapping[str, Any],
+    /,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    processor: Any = None,
+    labels: Sequence[str] | None = None,
+    runs_dir: str | Path | None = None,
+    **overrides: Any,
+) -> Json:
+    """Run a spec, preset or TOML file in this process, and return what `--json` would print.
+
+    `model` may be a torch module, with its `tokenizer` or image `processor`. It is copied, never changed.
+    """
+    from prunelab.jobs.shelf import Shelf
+
+    shelf = Shelf()
+    if model is not None:
+        is_name = isinstance(model, str | Path)
+        shelf.given = None if is_name else _wrapped(model, tokenizer, processor, labels)
+        overrides["model"] = model if is_name else IN_MEMORY
+    spec = load_spec(spec.model_dump() if isinstance(spec, Spec) else spec, **overrides)
+    if spec.slurm or "," in spec.device or spec.device == "all":
+        raise InputError("run() uses one device of this process. For several, or for Slurm, use start().")
+    root, (queue,) = folder.runs_dir(runs_dir), queues_for(spec.device)
+    with writing_to(root):
+        started = folder.create_run(root, spec, [queue])
+    with presence.present(started.attempt.worker_file(queue)):
+        execute(started.attempt, queue, spec.device, shelf)
+    shelf.clear()
+    if failure := started.attempt.failure:
+        raise (InputError if failure["bad_input"] else RunError)(failure["message"])
+    return started.document()
+
+
+def _wrapped(module: Any, tokenizer: Any, processor: Any, labels: Sequence[str] | None) -> Any:
+    from prunelab.models.image import wrap_image_model
+    from prunelab.models.language import LanguageModel
+
+    if tokenizer is not None:
+        return LanguageModel(module, tokenizer)
+    if processor is None and not hasattr(module, "pretrained_cfg"):
+        raise InputError("Pass a transformers model with its `tokenizer` or image `processor`, or a timm model.")
+    return wrap_image_model(module, processor, labels)
+
+
+def open_run(name: str | Path = "last", *, runs_dir: str | Path | None = None) -> Run:
+    """A run by its id, a unique prefix, its folder, or `last`."""
+    return folder.find_run(name, folder.runs_dir(runs_dir))
+
+
+def load_pruned(path: str | Path, *, trust_remote_code: bool = False) -> Any:
+    """The timm or transformers module in an exported folder, whatever its widths: on the CPU, in eval mode."""
+    from prunelab.models.image import load_image_model
+    from prunelab.models.kernels import use_fast_linears
+    from prunelab.models.language import load_config, load_language_model, stored_dtype
+    from prunelab.models.source import locate
+
+    source = locate(str(Path(path).expanduser()), trust_remote_code=trust_remote_code)
+    model = (
+        load_image_model(source) if source.is_image else load_language_model(source, stored_dtype(load_config(source)))
+    )
+    use_fast_linears(model.module, False)
+    return model.module.requires_grad_(True)

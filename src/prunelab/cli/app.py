@@ -1,0 +1,45 @@
+"""The `prunelab` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from prunelab.cli import machine, managing, starting
+from prunelab.cli.options import RunsDir, root_of
+from prunelab.cli.output import say
+from prunelab.cli.watching import BAD_INPUT
+from prunelab.errors import InputError
+
+# No locals in tracebacks: they may hold a token.
+app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]})
+for commands in (starting, managing, machine):
+    commands.register(app)
+
+
+@app.callback(invoke_without_command=True)
+def bench(
+    context: typer.Context,
+    runs_dir: RunsDir = None,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Prune a neural network, and learn what is left. Without a command, open the bench."""
+    if version:
+        from importlib import metadata
+
+        print(metadata.version("prunelab"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        if not (sys.stdin.isatty() and sys.stdout.isatty()):
+            raise InputError("The bench needs a terminal (`ssh -t`). For scripts, see `prunelab --help`.")
+        from prunelab_tui.app import Bench
+
+        Bench(root_of(context, runs_dir)).run()
+
+
+def main() -> None:
+    try:
+        app(prog_name="prunelab")
+    except InputError as error:
+        say(f"Error: {error}", "red")
+        sys.exit(BAD_INPUT)

@@ -1,0 +1,82 @@
+"""The commands that describe what is here: presets, a model, the machine."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+from prunelab.cli.options import AsJson, RunsDir, flags_for, given, root_of, with_flags
+from prunelab.cli.output import show, show_json
+from prunelab.report.tables import Table
+from prunelab.report.terminal import rich_page
+from prunelab.report.text import amount, bytes_
+from prunelab.specs import load
+from prunelab.specs.jobs import PruneSpec
+
+INSPECT_KEYS = ("pattern", "include", "skip", "window", "calibration_samples", "trust_remote_code")
+
+
+def register(app: typer.Typer) -> None:
+    for command in (presets, with_flags(inspect, flags_for(PruneSpec, INSPECT_KEYS)), doctor):
+        app.command(rich_help_panel="Look around")(command)
+
+
+def presets(as_json: AsJson = False) -> None:
+    """List the presets, shipped and your own."""
+    found = [
+        {"name": name, "summary": load.preset_summary(path), "path": str(path)} for name, path in load.presets().items()
+    ]
+    if as_json:
+        show_json(found)
+    else:
+        table = Table("Presets", ["name", "what it runs"], [[each["name"], each["summary"]] for each in found])
+        show(rich_page([table], ["Run one with `prunelab run NAME`; add --dry-run to see its spec."]))
+
+
+def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: AsJson = False, **flags: Any) -> None:
+    """Show what would be pruned, what not, and the memory needed, without loading weights."""
+    # Any method will do: the spec is only here to check the flags.
+    spec = load.load_spec(
+        {"kind": "prune", "model": name, "method": "magnitude"},
+        **given(flags),
+        sparsity=None if flags["pattern"] not in (None, "unstructured") else 0.5,
+    )
+    assert isinstance(spec, PruneSpec)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from prunelab.jobs.inspection import inspect_model
+
+    facts = inspect_model(spec.model, spec, trust_remote_code=spec.trust_remote_code)
+    if as_json:
+        return show_json(facts)
+    tables = [
+        Table("Pruned", [facts["structure"]], [[line] for line in facts["pruned"]]),
+        Table("Left dense", ["layers"], [[line] for line in facts["left_dense"]]),
+        Table(
+            f"Memory in {facts['dtype']}, estimated", ["for", ""], [[k, bytes_(v)] for k, v in facts["memory"].items()]
+        ),
+    ]
+    sizes = f"{amount(facts['parameters'])} parameters, {amount(facts['prunable_parameters'])} of them prunable"
+    show(rich_page(tables, [f"{facts['architecture']}: {facts['blocks']} blocks, {sizes}."]))
+
+
+def doctor(context: typer.Context, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
+    """Report devices, versions, caches, free disk, and whether logout would kill a detached run."""
+    from prunelab.jobs.doctor import examine
+
+    facts = examine(root_of(context, runs_dir))
+    if as_json:
+        return show_json(facts)
+    folders = [[name, each["path"], bytes_(each["free_bytes"])] for name, each in facts["folders"].items()]
+    tables = [
+        Table("Devices", ["device", "memory"], [[name, bytes_(size)] for name, size in facts["devices"].items()]),
+        Table(
+            "Versions", ["package", "version"], [[name, each or "absent"] for name, each in facts["versions"].items()]
+        ),
+        Table("Folders", ["", "path", "free"], folders),
+    ]
+    sentences = [
+        f"Runs use {facts['default_device']} by default.",
+        f"Slurm is {'present' if facts['slurm'] else 'absent'}. The hub is {'off' if facts['hub_offline'] else 'on'}.",
+        f"Detached runs {'do not survive' if facts['logout_kills_work'] else 'survive'} logout.",
+    ]
+    show(rich_page(tables, sentences + [f"Warning: {each}" for each in facts["warnings"]]))

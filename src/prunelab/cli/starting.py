@@ -1,0 +1,99 @@
+"""`run` and the four job commands, which only build a spec and hand it on."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from prunelab.cli.options import (
+    AsJson,
+    Detach,
+    DryRun,
+    RunsDir,
+    Settings,
+    SpecSource,
+    flags_for,
+    given,
+    root_of,
+    with_flags,
+)
+from prunelab.cli.output import say, show_json
+from prunelab.cli.watching import leave, watch
+from prunelab.files import Json
+from prunelab.report.text import printable
+from prunelab.runs import engine
+from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ProbeSpec, PruneSpec, Spec, StudySpec, cell_count
+from prunelab.specs.load import load_spec, read_values, to_toml, with_settings
+
+JOB_HELP = {
+    "finetune": "Fit a pretrained image model to your classes.",
+    "study": "Test which feature classes escape the selection plateau.",
+    "prune": "Prune a model, measure it, and export it.",
+    "probe": "Find the answers that a pruned language model can pick but no longer say.",
+}
+
+
+def register(app: typer.Typer) -> None:
+    app.command("run")(with_flags(run, flags_for(Job, [key for key in Job.model_fields if key != "model"])))
+    for kind, table in KINDS.items():
+        flags = flags_for(table, [key for key in table.model_fields if key not in TABLE_KEYS])
+        app.command(kind, help=JOB_HELP[kind], no_args_is_help=True)(with_flags(_job_command(kind), flags))
+
+
+def run(
+    context: typer.Context,
+    source: SpecSource,
+    *,
+    settings: Settings = None,
+    detach: Detach = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+    runs_dir: RunsDir = None,
+    **flags: Any,
+) -> None:
+    """Run a preset or a TOML spec."""
+    spec = load_spec(with_settings(read_values(source) | given(flags), settings or []))
+    _launch(spec, root_of(context, runs_dir), detach=detach, dry_run=dry_run, as_json=as_json)
+
+
+def _job_command(kind: str) -> Callable[..., None]:
+    def command(
+        context: typer.Context,
+        *,
+        settings: Settings = None,
+        detach: Detach = False,
+        dry_run: DryRun = False,
+        as_json: AsJson = False,
+        runs_dir: RunsDir = None,
+        **flags: Any,
+    ) -> None:
+        spec = load_spec(with_settings({"kind": kind} | given(flags), settings or []))
+        _launch(spec, root_of(context, runs_dir), detach=detach, dry_run=dry_run, as_json=as_json)
+
+    return command
+
+
+def _launch(spec: Spec, root: Path, *, detach: bool, dry_run: bool, as_json: bool) -> None:
+    if dry_run and as_json:
+        show_json({"spec": spec.model_dump(), "work": _work(spec)})
+    elif dry_run:
+        print(printable(to_toml(spec)))
+        print("# Work: " + ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in _work(spec).items()))
+    elif detach:
+        leave(asyncio.run(engine.start(spec, runs_dir=root)), as_json=as_json)
+    else:
+        started = asyncio.run(engine.start(spec, runs_dir=root))
+        say(f"Run {started.id}", "dim")
+        watch(started, as_json=as_json)
+
+
+def _work(spec: Spec) -> Json:
+    work = {"cells": cell_count(spec)}
+    if isinstance(spec, StudySpec):
+        candidates = work["cells"] * spec.population * (spec.iterations + 1)
+        work |= {"candidates": candidates, "proxy_images_at_most": candidates * spec.proxy_size}
+    elif isinstance(spec, ProbeSpec | PruneSpec) and not (spec.pruned if isinstance(spec, ProbeSpec) else spec.data):
+        work["calibration_tokens_at_most"] = spec.calibration_samples * (spec.window or 2048)
+    return work

@@ -1,0 +1,122 @@
+"""Following a run from the terminal, and ending with its result and exit code."""
+
+import asyncio
+import signal
+import sys
+import time
+from typing import NoReturn
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from prunelab.cli.output import say, show, show_json
+from prunelab.report.terminal import rich_result
+from prunelab.report.text import printable
+from prunelab.runs import engine
+from prunelab.runs.events import Event
+from prunelab.runs.folder import Run
+from prunelab.runs.state import RunState, time_left
+
+FAILED, BAD_INPUT, GATE_MISSED, INTERRUPTED = 1, 2, 3, 130
+LINE_SECONDS = 10
+
+
+class Bars:
+    """On a terminal: the cells, and the stage in hand."""
+
+    def __init__(self) -> None:
+        text = [TextColumn(form, markup=False) for form in ("{task.description}", "{task.fields[count]}")]
+        self.progress = Progress(text[0], BarColumn(), text[1], console=Console(stderr=True), transient=True)
+        self.cells, self.stage = (self.progress.add_task("", total=None, count="") for _ in range(2))
+        self.progress.start()
+
+    def update(self, event: Event, state: RunState) -> None:
+        count = f"{state.finished_cells}/{state.planned}  {time_left(state.seconds_left)}"
+        done, total = state.finished_cells, state.planned
+        self.progress.update(
+            self.cells, description="Cells", completed=done, total=total, count=count, visible=total > 1
+        )
+        count = f"{state.done}/{state.total}  {time_left(state.stage_seconds_left)}" if state.total else ""
+        stage = printable(state.stage or state.status.capitalize())
+        self.progress.update(self.stage, description=stage, completed=state.done, total=state.total or 1, count=count)
+
+    def close(self) -> None:
+        self.progress.stop()
+
+
+class Lines:
+    """Elsewhere: a line for each new stage, and one now and then within it."""
+
+    def __init__(self) -> None:
+        self.stage, self.printed = "", 0.0
+
+    def update(self, event: Event, state: RunState) -> None:
+        is_due = state.stage != self.stage or time.monotonic() - self.printed > LINE_SECONDS
+        if event["event"] == "progress" and is_due:
+            self.stage, self.printed = state.stage, time.monotonic()
+            cells = f"[{state.finished_cells}/{state.planned}] " if state.planned > 1 else ""
+            steps = f" {state.done}/{state.total}" if state.total else ""
+            say(f"{cells}{state.stage}{steps}  {time_left(state.seconds_left)}".rstrip())
+
+    def close(self) -> None:
+        pass
+
+
+async def _watch(run: Run, *, stops: bool) -> bool:
+    """Whether the user interrupted. If `stops`, the first signal stops the run and the second only leaves."""
+    state, loop, this = RunState(), asyncio.get_running_loop(), asyncio.current_task()
+    assert this is not None
+    stopping: list[asyncio.Task[None]] = []
+
+    def interrupt() -> None:
+        if stopping or not stops:
+            this.cancel()
+        else:
+            say("Stopping after the batch in hand. Ctrl-C again leaves at once.")
+            stopping.append(asyncio.create_task(engine.stop(run)))
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, interrupt)
+    view = Bars() if sys.stderr.isatty() else Lines()
+    try:
+        async for event in engine.follow(run):
+            is_new_note = event["event"] == "note" and event["text"] not in state.notes
+            state.apply(event)
+            view.update(event, state)
+            if is_new_note:
+                say(f"Note: {event['text']}")
+    except asyncio.CancelledError:
+        return True
+    finally:
+        view.close()
+    return False
+
+
+def watch(run: Run, *, as_json: bool, stops: bool = True) -> NoReturn:
+    left = asyncio.run(_watch(run, stops=stops))
+    document = run.document()
+    status, code = document["status"], INTERRUPTED
+    if as_json:
+        show_json(document)
+    if status == "done":
+        if not as_json:
+            show(rich_result(document))
+            say(f"Run {run.id}. `prunelab report {run.id}` writes a page.")
+        code = GATE_MISSED if document.get("gate") and not document["gate"]["passed"] else 0
+        if code and as_json:
+            say("Gate missed: " + ". ".join(document["gate"]["failures"]))
+    elif status == "failed":
+        say(f"Error: {document['error']}", "red")
+        code = BAD_INPUT if (run.attempt.failure or {}).get("bad_input") else FAILED
+    else:
+        say(f"Run {run.id} is {status}. Go on with `prunelab {'attach' if left else 'resume'} {run.id}`.")
+    raise typer.Exit(code)
+
+
+def leave(run: Run, *, as_json: bool) -> None:
+    if as_json:
+        show_json(run.summary())
+    else:
+        print(run.id)
+        say(f"Follow it with `prunelab attach {run.id}`.")

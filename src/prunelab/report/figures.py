@@ -1,0 +1,122 @@
+"""A finished run's figures, fit for a paper."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from prunelab.files import Json
+from prunelab.report.tables import FORMATS
+from prunelab.report.text import kappa, printable
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+KAPPA_COLOURS = {0: "#009E73", 1: "#0072B2", 2: "#D55E00", None: "#777777"}
+MODEL_COLOURS = {"dense": "#777777", "pruned": "#0072B2"}
+MARKERS = "osD^vP*X<>ph"
+MAX_PANELS = 12
+
+
+def figures_of(document: Json) -> dict[str, Figure]:
+    match document["kind"]:
+        case "study":
+            return {"escape": _escape(document)}
+        case "prune":
+            return {"blocks": _blocks(document)}
+        case "probe":
+            return {"formats": _formats(document["results"]), "ranks": _ranks(document["results"])}
+    return {}
+
+
+def _label(text: str) -> str:
+    return printable(text).replace("$", r"\$")  # or matplotlib reads it as maths
+
+
+def _panels(count: int, columns: int, width: float) -> tuple[Figure, list[Any]]:
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(max(5.0, width * columns), 3.4 * rows), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    for each in axes:
+        each.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _with_bars(axes: Any, x: Any, rows: list[Json], centre: str, scale: float = 1, **style: Any) -> None:
+    y, low, high = (scale * np.array([row[key] for row in rows]) for key in (centre, "low", "high"))
+    axes.errorbar(x, y, np.abs([y - low, high - y]), capsize=0, elinewidth=0.7, markersize=4, linewidth=1, **style)
+
+
+def _escape(document: Json) -> Figure:
+    verdict, grid = document["verdict"], np.array(document["sparsities"])
+    has_noise = any(row["over_noise"] for row in verdict["classes"])
+    figure, (accuracy, *margins) = _panels(2 + has_noise, 3, 3.9)
+    accuracy.axhline(document["dense_accuracy"], color="black", linestyle=":", label="dense")
+    accuracy.plot(
+        grid, [row["plateau"] for row in verdict["sparsities"]], color="black", linewidth=2.5, label="plateau"
+    )
+    names = list(dict.fromkeys(row["feature"] for row in verdict["classes"]))
+    spread = (np.diff(grid).min() if len(grid) > 1 else 0.1) * 0.5
+    for place, name in enumerate(names):
+        rows = [row for row in verdict["classes"] if row["feature"] == name]
+        style = {"color": KAPPA_COLOURS[rows[0]["kappa"]], "marker": MARKERS[place % len(MARKERS)]}
+        label = _label(f"{name} {kappa(rows[0]['kappa'])}")
+        accuracy.plot(grid, [row["accuracy"] for row in rows], linewidth=0.8, markersize=4, label=label, **style)
+        for axes, key in zip(margins, ("escape", "over_noise"), strict=False):
+            if rows[0][key]:
+                x = grid + spread * (place / len(names) - 0.5)
+                _with_bars(axes, x, [row[key] for row in rows], "mean", 100, linestyle="", **style)
+    titles = ("Held-out accuracy", "Escape from the plateau, points", "Margin over Noise, points")
+    for axes, title in zip((accuracy, *margins), titles, strict=False):
+        axes.set(xlabel="sparsity", title=title, xticks=grid)
+    for axes in margins:
+        axes.axhline(0, color="black", linewidth=0.8)
+    figure.legend(loc="outside right center", frameon=False, fontsize=8)
+    return figure
+
+
+def _blocks(document: Json) -> Figure:
+    figure, (axes,) = _panels(1, 1, 6)
+    if "widths" in document["pruned"]:
+        for model, colour in MODEL_COLOURS.items():
+            axes.bar(range(len(document[model]["widths"])), document[model]["widths"], color=colour, label=model)
+        axes.set(xlabel="layer", ylabel="channels")
+        figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    else:
+        axes.bar(
+            range(len(document["blocks"])),
+            [each["error"] for each in document["blocks"]],
+            color=MODEL_COLOURS["pruned"],
+        )
+        axes.set(xlabel="block", ylabel="relative error of the output")
+    return figure
+
+
+def _formats(results: list[Json]) -> Figure:
+    figure, panels = _panels(len(results[:MAX_PANELS]), 3, 4)
+    for axes, result in zip(panels, results, strict=False):
+        names = [*FORMATS, "oracle"] if result["recovery"] else list(FORMATS)
+        for shift, (model, colour) in zip((-0.2, 0.2), MODEL_COLOURS.items(), strict=True):
+            known = result[model]["rates"] | (result["recovery"] or {}).get(model, {})
+            x, rates = np.arange(len(names)) + shift, [known[name] for name in names]
+            axes.bar(x, [each["rate"] for each in rates], 0.38, color=colour, label=model)
+            _with_bars(axes, x, rates, "rate", color="black", linestyle="")
+        axes.hlines(0.25, 1.5, 2.5, color="black", linestyle=":", label="guessing")
+        axes.set(ylim=(0, 1), ylabel="accuracy", title=_label(f"{result['language']}, {result['label']}"))
+        axes.set_xticks(range(len(names)), names)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    return figure
+
+
+def _ranks(results: list[Json]) -> Figure:
+    figure, panels = _panels(len(results[:MAX_PANELS]), 3, 4)
+    groups = {"choice_only": ("picked but not said", "#D55E00"), "dense_missed": ("missed when dense", "#777777")}
+    for axes, result in zip(panels, results, strict=False):
+        for shift, (key, (name, colour)) in zip((-0.2, 0.2), groups.items(), strict=True):
+            histogram, total = result["ranks"][key]["pruned"]["histogram"], result["ranks"][key]["total"]
+            shares = np.array(list(histogram.values())) / max(total, 1)
+            axes.bar(np.arange(len(histogram)) + shift, shares, 0.38, color=colour, label=f"{name} ({total})")
+            axes.set_xticks(range(len(histogram)), list(histogram))
+        axes.set(xlabel="rank of the answer's first token, pruned", ylabel="share of questions", ylim=(0, 1))
+        axes.set_title(_label(f"{result['language']}, {result['label']}"))
+        axes.legend(frameon=False, fontsize=8)
+    return figure

@@ -1,0 +1,36 @@
+"""Tables and sentences as Rich renderables. No cell is ever read as markup."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from prunelab.files import Json
+from prunelab.report.tables import Table, sentences_of, tables_of
+from prunelab.report.text import printable
+
+
+def plain(value: object, style: str = "") -> Text:
+    return Text(printable(value), style=style)
+
+
+def rich_table(table: Table) -> RenderableType:
+    grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+    for column in table.columns:
+        grid.add_column(plain(column), overflow="fold")
+    for row in table.rows:
+        grid.add_row(*map(plain, row))
+    return Group(plain(table.title, "bold"), grid, Text())
+
+
+def rich_page(tables: Sequence[Table], sentences: Sequence[str] = (), notes: Sequence[str] = ()) -> RenderableType:
+    return Group(
+        *map(rich_table, tables), *(plain(f"Note: {note}", "italic") for note in notes), *map(plain, sentences)
+    )
+
+
+def rich_result(document: Json) -> RenderableType:
+    tables = [table for table in tables_of(document) if not table.is_detail]
+    return rich_page(tables, sentences_of(document), document["notes"])
