@@ -76,6 +76,14 @@ def attending(attempt: Attempt, name: str) -> Iterator[None]:
             yield
         finally:
             sys.path.remove(attempt.request["cwd"])
+            _forget_modules_in(Path(attempt.request["cwd"]))
+
+
+def _forget_modules_in(folder: Path) -> None:
+    """A lingering worker must see the user's next edit of their feature."""
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder / name.partition(".")[0])):
+            del sys.modules[name]
 
 
 def is_wanted(attempt: Attempt) -> bool:

@@ -50,7 +50,7 @@ def token_windows(
             break
     if len(tokens) < window:
         raise InputError(
-            f"{source} has {len(tokens)} tokens, less than one window of {window}. Give more text or a smaller --window."
+            f"{source} has {len(tokens)} tokens, less than a window of {window}. Give more text or a smaller --window."
         )
     windows = np.array(tokens[: len(tokens) // window * window]).reshape(-1, window)
     if seed is None:

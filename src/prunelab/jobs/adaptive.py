@@ -37,9 +37,7 @@ class AdaptivePruner:
         else:
             floor = float(self.bench.score([], self.bench.proxy(spec.seed)).correct.mean()) - spec.max_drop
             sparsity = self._highest_sparsity(floor)
-            reasons = [
-                f"{sparsity:g} is the highest sparsity found within {spec.max_drop:g} of dense on the proxy set."
-            ]
+            reasons = [f"{sparsity:g} is the highest sparsity within {spec.max_drop:g} of dense on the proxy set."]
         # The predicted class runs first; the choice is still made from the simplest up.
         names = [*KAPPA_CLASSES, *self._reconstructions]
         order = sorted(names, key=lambda name: name != KAPPA_CLASSES[predicted_kappa(sparsity)])
@@ -53,7 +51,7 @@ class AdaptivePruner:
             f"{name} {results[name]['proxy_accuracy']:.3f}" for name in names if results[name] is not winner
         )
         reasons.append(
-            f"Chose {winner['trial']}, at {winner['proxy_accuracy']:.3f} on {self.bench.roles.proxy_size} proxy images: "
+            f"Chose {winner['trial']}, at {winner['proxy_accuracy']:.3f} on the proxy set: "
             f"it is the simplest trial that no later one clearly beat ({others}). "
             f"The predicted κ was {predicted_kappa(sparsity)}."
         )
@@ -82,7 +80,7 @@ class AdaptivePruner:
     def _trial(self, name: str, sparsity: float) -> Cell:
         def compute(checkpoints: Path) -> Json:
             self.context.progress(label)
-            trial = {"role": "trial", "trial": name, "sparsity": sparsity} | self._design(
+            trial: Json = {"role": "trial", "trial": name, "sparsity": sparsity} | self._design(
                 name, sparsity, label, checkpoints
             )
             outcome = self.bench.score(self.cuts_of(trial, checkpoints), self.bench.proxy(self.spec.seed))

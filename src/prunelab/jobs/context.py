@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ class Cell:
         return digest(self.identity)
 
 
+@cache
 def package_versions() -> dict[str, str]:
     return {name: version(name) for name in PACKAGES}
 

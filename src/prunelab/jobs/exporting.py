@@ -40,7 +40,8 @@ def _loading_advice(record: Json, library: str) -> str:
     if not record["needs_load_pruned"]:
         return f"It opens with stock {library}, and with `prunelab.load_pruned(path)`."
     return (
-        f"It opens with `prunelab.load_pruned(path)`. The {library} config cannot express these widths: a config has one "
-        "width for all blocks, if any, and Dinov2's must be a whole multiple of the hidden size. For stock loading use "
-        f"--widths uniform, and --pad to add zeros up to the next width that it can express ({max(record['stock_widths'])})."
+        f"It opens with `prunelab.load_pruned(path)`. The {library} config cannot express these widths: a config has "
+        "one width for all blocks, if any, and Dinov2's must be a whole multiple of the hidden size. For stock "
+        "loading use --widths uniform, and --pad to add zeros up to the next width that it can express "
+        f"({max(record['stock_widths'])} for this export)."
     )

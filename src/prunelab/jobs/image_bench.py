@@ -128,7 +128,9 @@ class ImageBench:
                 after_batch=self.context.check_stop,
             )
             search = optimizer()
-            saved = read_json(checkpoint) if checkpoint.exists() else {"costs": [], "curve": [], "race": race.state()}
+            saved: Json = (
+                read_json(checkpoint) if checkpoint.exists() else {"costs": [], "curve": [], "race": race.state()}
+            )
             race.restore(saved["race"])
             for costs in saved["costs"]:
                 search.tell(costs)

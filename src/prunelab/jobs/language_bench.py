@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from prunelab.data.questions import Question
 from prunelab.data.text import token_windows
 from prunelab.errors import InputError
 from prunelab.files import Json, digest, read_json, staged, write_json
@@ -21,7 +22,7 @@ from prunelab.models.devices import HOST, dtype_name, halving, pick_dtype, relea
 from prunelab.models.language import LanguageModel
 from prunelab.models.memory import fingerprint_of
 from prunelab.models.source import Source
-from prunelab.specs.catalogue import BUILT_IN
+from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, WeightSettings
 from prunelab.specs.values import kept_of_each
 from prunelab.weights import allocation
@@ -120,15 +121,22 @@ class LanguageBench:
         return self.windows("calibration text", spec.calibration, spec.calibration_samples, seed)
 
     @cached_property
-    def questions(self) -> list[Any]:
+    def questions(self) -> list[list[Question]]:
         return calibration_questions(self.context, self.spec, self.probed_passages)
+
+    @cached_property
+    def _answers(self) -> OwnAnswers:
+        return answer_calibration(self.context, self, self.questions)
+
+    def answers_for(self, method: str) -> OwnAnswers | None:
+        return self._answers if method == "auto" or self.spec.calibration == OWN_ANSWERS else None
 
     def pruning_identity(self, method: str, sparsity: float) -> list[Any]:
         """All that decides the pruned weights. Reads the calibration data, so that bad input is met early."""
         spec = self.spec
         settings = spec.model_dump(include={"pattern", "allocation", "block_sparsity", "include", "skip", "damping"})
-        if method == "auto":
-            data: Any = [repr(self.questions), spec.refit, spec.seed, repr(getattr(spec, "prompts", None))]
+        if answers := self.answers_for(method):
+            data: Any = [answers.tokens.tolist(), spec.refit, spec.seed]
         else:
             data = self.calibration.tolist() if method != "magnitude" or spec.allocation != "uniform" else None
         return [self.identity, dtype_name(self.export_dtype), method, sparsity, settings, digest(data)]
@@ -139,8 +147,7 @@ class LanguageBench:
 
     def pruned(self, method: str, sparsity: float, checkpoints: Path) -> tuple[LanguageModel, Json]:
         """The pruned model and its report. Each finished block is saved, so a stop or a smaller batch loses none."""
-        answers = answer_calibration(self.context, self, self.questions, checkpoints) if method == "auto" else None
-        if answers:
+        if answers := self.answers_for(method):
             windows = answers.tokens
         elif method == "magnitude" and self.spec.allocation == "uniform":
             # It needs no data; one short window of ours gives each block's error.
@@ -156,11 +163,14 @@ class LanguageBench:
     ) -> tuple[LanguageModel, Json]:
         context, spec, model = self.context, self.spec, self.own()
         coverage = coverage_of(model.module, spec)
-        batches, token_weights = answers.batches(batch) if answers else (windows.split(batch), None)
+        solver = method if method != "auto" else "refit" if spec.refit else "sparsegpt"
+        # Only the refit can give padding no weight, so the others take one conversation at a time.
+        batches, token_weights = (
+            answers.batches(batch if solver == "refit" else 1) if answers else (windows.split(batch), None)
+        )
         sparsities = _remembered(
             checkpoints / "allocation.json", partial(self._allocate, model, coverage, batches, sparsity, answers)
         )
-        solver = method if not answers else "refit" if spec.refit else "sparsegpt"
         recipe = Recipe(solver, sparsities, kept_of_each(spec.pattern), spec.damping, self.export_dtype)
         blocks, stage = BlockFiles(checkpoints, coverage, self.export_dtype), f"Pruning: {method} {sparsity:g}"
         context.progress(stage, 0, len(sparsities))

@@ -1,4 +1,4 @@
-"""Calibration data for method `auto`: the dense model's own answers, in its chat format."""
+"""Calibration data for method `auto`, or `--calibration answers`: the dense model's own answers, in its chat format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from prunelab.data.questions import Question, load_questions
 from prunelab.errors import InputError
-from prunelab.files import digest, read_json, write_json
-from prunelab.jobs.context import Context
+from prunelab.files import Json, digest
+from prunelab.jobs.context import Cell, Context
 from prunelab.models.devices import halving
 from prunelab.models.language import place, window_for
 from prunelab.probe.asking import Asker, Settings
@@ -64,7 +64,8 @@ def calibration_questions(context: Context, spec: PruneSpec | ProbeSpec, probed:
         )
     sets = load_questions(sources, encoding=spec.encoding, columns=spec.columns)
     free = [question for each in sets for question in each.questions if question.cluster not in probed]
-    passages = [shared[:QUESTIONS_A_PASSAGE] for shared in by_passage(free, spec.seed)[: spec.calibration_samples]]
+    # From the far end of the order that a probe's --limit samples from, so that a later probe loses few questions.
+    passages = [shared[:QUESTIONS_A_PASSAGE] for shared in by_passage(free, spec.seed)[-spec.calibration_samples :]]
     if not passages:
         raise InputError(
             "Every passage is probed, so none is left for method auto. Give --limit or --calibration-questions."
@@ -73,11 +74,9 @@ def calibration_questions(context: Context, spec: PruneSpec | ProbeSpec, probed:
     return passages
 
 
-def answer_calibration(
-    context: Context, bench: "LanguageBench", passages: Sequence[Sequence[Question]], checkpoints: Path
-) -> OwnAnswers:
+def answer_calibration(context: Context, bench: "LanguageBench", passages: Sequence[Sequence[Question]]) -> OwnAnswers:
     """Gold answers only set the output budget."""
-    spec, path = bench.spec, checkpoints / "answers.json"
+    spec = bench.spec
     limit = window_for(bench.config, spec.window)
 
     def prompter_for(question: Question) -> Prompter:
@@ -105,9 +104,11 @@ def answer_calibration(
             ]
         return said
 
-    if not path.exists():
-        write_json(path, halving(answer_all, 64, context.note, "Use a smaller --window."))
-    said = iter(read_json(path))
+    def compute(checkpoints: Path) -> Json:
+        return {"role": "answers", "detail": halving(answer_all, 64, context.note, "Use a smaller --window.")}
+
+    identity = [bench.identity, "answers", budget, [prompter_for(each).text(each) for each in questions]]
+    said = iter(context.complete([Cell("the dense model's answers", identity, compute)])[0]["detail"])
     rows = [
         _conversation(prompter_for(shared[0]), shared, list(islice(said, len(shared))), limit) for shared in fitting
     ]

@@ -78,7 +78,7 @@ def _exam(context: Context, spec: ProbeSpec, questions: QuestionSet, benches: Se
         return None
     items = make_items(questions, spec.limit, spec.seed)
     prompters = [Prompter(bench.tokenizer, spec.prompts_for(language)) for bench in benches]
-    examples = _examples(questions.questions, items, spec.seed) if spec.recovery else [None] * len(items)
+    examples = _examples(questions.questions if spec.recovery else [], items, spec.seed)
     fits, lengths = [True] * len(items), list[int]()
     for bench, prompter in zip(benches, prompters, strict=True):
         room = min(position_limit(bench.config), MAX_PROMPT_TOKENS) - (

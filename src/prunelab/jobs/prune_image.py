@@ -45,7 +45,7 @@ def prune_image(context: Context, spec: PruneSpec) -> Json:
         pruned = bench.model.copy()
         apply_cuts(pruned.groups, cuts)
         settle_sizes(pruned.module)
-        sides = {
+        sides: Json = {
             name: {"accuracy": float(right.mean()), "rate": rate(int(right.sum()), len(right))} | _costs(bench, model)
             for name, model, right in (("dense", bench.model, before), ("pruned", pruned, after))
         }
@@ -59,7 +59,9 @@ def prune_image(context: Context, spec: PruneSpec) -> Json:
             "trials": choice["trials"],
         }
         if spec.out:
-            summary = f"{sparsity:.1%} of the inner channels removed. Accuracy {before.mean():.3f} dense, {after.mean():.3f} pruned."
+            summary = (
+                f"{sparsity:.1%} of the inner channels removed. Accuracy {before.mean():.3f} → {after.mean():.3f}."
+            )
             result |= export_model(
                 context, spec, pruned, bench.record, {"structure": "channels", "sparsity": sparsity}, summary
             )

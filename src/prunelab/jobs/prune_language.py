@@ -45,7 +45,7 @@ def prune_language(context: Context, spec: PruneSpec, structure: str) -> Json:
             result["notes"] += ["The pruned model has collapsed. Try a lower sparsity or another method."]
         if spec.out:
             cast_weights(model.module, bench.export_dtype)
-            passages = [shared[0].cluster for shared in bench.questions] if spec.method == "auto" else []
+            passages = [shared[0].cluster for shared in bench.questions] if bench.answers_for(spec.method) else []
             record = {"structure": structure, "sparsity": report["sparsity"], "calibration_passages": passages}
             result |= export_model(context, spec, model, bench.record, record, _summary(result))
         return result

@@ -55,8 +55,8 @@ def write_card(folder: Path, base: str, summary: str, recipe: str, loading: str)
     """The model card. A base that is a local folder is named without its path."""
     on_hub = not Path(base).is_absolute() and "/" in base
     header = "---\n" + (f"base_model: {base}\n" if on_hub else "") + "tags:\n- prunelab\n---\n"
-    body = f"# {Path(base).name}, by prunelab\n\n{summary}\n\n## Loading\n\n{loading}\n\n## Recipe\n\n````toml\n{recipe}````\n"
-    (folder / "README.md").write_text(header + "\n" + body, encoding="utf-8")
+    parts = [header, f"# {Path(base).name}, by prunelab", summary, "## Loading", loading, "## Recipe"]
+    (folder / "README.md").write_text("\n\n".join([*parts, f"````toml\n{recipe}````\n"]), encoding="utf-8")
 
 
 def folder_bytes(folder: Path) -> int:

@@ -18,8 +18,8 @@ from prunelab.models.kernels import use_fast_linears
 from prunelab.models.resized import inflated, shrink_to
 from prunelab.models.source import Source, load_failure
 from prunelab.models.structure import is_layer
+from prunelab.specs.catalogue import DIGITS_VIT
 
-DIGITS_VIT = {"img_size": 8, "patch_size": 2, "embed_dim": 64, "depth": 4, "num_heads": 4}
 DIGITS_PREPROCESSING = {"input_size": (3, 8, 8), "crop_pct": 1.0}
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -54,7 +54,7 @@ def has_sparse_kernels(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @contextmanager
-def semi_structured(layers: list[nn.Module]) -> Iterator[None]:
+def semi_structured(layers: Sequence[nn.Module]) -> Iterator[None]:
     """These 2:4 layers in the form that torch's sparse tensor-core kernels take."""
     sparse = torch.sparse.to_sparse_semi_structured
     undo = install([(layer, "weight", sparse(layer.get_parameter("weight").detach())) for layer in layers])

@@ -45,7 +45,7 @@ class Asker:
         settings, prompter, questions = self.settings, self.prompter, [item.question for item in items]
         texts = [prompter.text(question) for question in questions]
         listed = [prompter.text(item.question, item.options) for item in items] if settings.prompted else []
-        rows, starts = self._plant(questions, prompter.encode(texts))
+        rows, starts = self.plant(questions, prompter.encode(texts))
         shown = (
             [self.reader.node(row, tokens) for row, tokens in zip(rows, prompter.encode(listed), strict=True)]
             if listed
@@ -72,11 +72,11 @@ class Asker:
 
     def answers(self, questions: Sequence[Question], texts: Sequence[str]) -> list[Path]:
         """The greedy output after each text."""
-        paths = [Path(start) for start in self._plant(questions, self.prompter.encode(texts))[1]]
+        paths = [Path(start) for start in self.plant(questions, self.prompter.encode(texts))[1]]
         self._decode(paths, [])
         return paths
 
-    def _plant(self, questions: Sequence[Question], prompts: Sequence[list[int]]) -> tuple[list[int], list[Node]]:
+    def plant(self, questions: Sequence[Question], prompts: Sequence[list[int]]) -> tuple[list[int], list[Node]]:
         groups: list[list[list[int]]] = []
         for _, members in groupby(zip(questions, prompts, strict=True), key=lambda pair: pair[0].passage):
             shared = [prompt for _, prompt in members]
@@ -175,7 +175,7 @@ class Asker:
         answers, language = item.question.answers, item.question.language
         beams = [self.prompter.decode(tokens) for tokens in search.outputs]
         samples = [self.prompter.decode(path.tokens) for path in paths]
-        example = taught and self.prompter.decode(taught.tokens)
+        example = self.prompter.decode(taught.tokens) if taught else None
         votes = Counter(matching.units(text, language) for text in samples)
         majority = max(samples, key=lambda text: votes[matching.units(text, language)], default="")
 

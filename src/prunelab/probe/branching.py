@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -154,7 +155,8 @@ class BranchingReader(PlainReader):
         visible = np.zeros((rows.stop - rows.start, column.max() + 1, length), bool)
         visible[..., 0] = True  # padding must see something, or it turns into NaN
         visible[row, column] = np.unpackbits(packed.reshape(len(nodes), -1), axis=1, count=length, bitorder="little")
-        return Band(part, rows, *(torch.as_tensor(each, device=self.device) for each in (row, column, slot, visible)))
+        here = partial(torch.as_tensor, device=self.device)
+        return Band(part, rows, here(row), here(column), here(slot), here(visible))
 
     def _mask(self, band: Band, window: int | None, heads_per_key: int, like: Tensor) -> Tensor:
         key = (window, heads_per_key, like.device)

@@ -40,7 +40,8 @@ class Prompter:
         if candidates:
             asked += "\n" + wording.candidates.format(candidates=", ".join(f'"{each}"' for each in candidates))
         passage = question.passage and wording.passage.format(passage=question.passage)
-        return "\n\n".join(filter(None, [wording.instruction, passage, asked]))
+        instruction = wording.instruction if passage else wording.closed_book_instruction
+        return "\n\n".join(filter(None, [instruction, passage, asked]))
 
     def conversation(self, turns: Sequence[str]) -> str:
         """The user's and the model's turns in alternation, and then the start of the model's next one."""

@@ -146,7 +146,7 @@ def _records(run: Run, document: Json) -> list[Json]:
             return [cell for key in ("cells", "plateau", "baselines", "controls") for cell in document[key]]
         case "prune":
             head = {key: document[key] for key in ("method", "sparsity")}
-            return [{"model": model} | head | dict(_flat(document[model])) for model in ("dense", "pruned")]  # type: ignore[arg-type]
+            return [{"model": model} | head | dict(_flat(document[model])) for model in ("dense", "pruned")]
     return [{key: document[key] for key in ("model", "accuracy", "train_size", "test_size")}]
 
 

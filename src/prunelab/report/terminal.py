@@ -16,13 +16,13 @@ def plain(value: object, style: str = "") -> Text:
     return Text(printable(value), style=style)
 
 
-def rich_table(table: Table) -> RenderableType:
+def rich_table(table: Table, *, titled: bool = True) -> RenderableType:
     grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
     for column in table.columns:
         grid.add_column(plain(column), overflow="fold")
     for row in table.rows:
         grid.add_row(*map(plain, row))
-    return Group(plain(table.title, "bold"), grid, Text())
+    return Group(plain(table.title, "bold"), grid, Text()) if titled else grid
 
 
 def rich_page(tables: Sequence[Table], sentences: Sequence[str] = (), notes: Sequence[str] = ()) -> RenderableType:

@@ -40,8 +40,8 @@ class Inbox:
 
     def tickets(self) -> list[tuple[Path, Attempt]]:
         """Oldest first."""
-        named = [(ticket, *ticket.stem.rsplit(".", 1)) for ticket in sorted(self.path.glob("*.ticket"))]
-        return [(ticket, Attempt(self.path.parents[1] / run / "attempts" / number)) for ticket, run, number in named]
+        named = [(ticket, ticket.stem.rsplit(".", 1)) for ticket in sorted(self.path.glob("*.ticket"))]
+        return [(ticket, Attempt(self.path.parents[1] / run / "attempts" / number)) for ticket, (run, number) in named]
 
 
 def inbox_of(root: Path, queue: str) -> Inbox:

@@ -58,8 +58,10 @@ QUESTION_SETS = {
 }
 
 DIGITS_MODEL = "digits-vit"
+DIGITS_VIT = {"img_size": 8, "patch_size": 2, "embed_dim": 64, "depth": 4, "num_heads": 4}
 DIGITS_DATA = "digits"
 BUILT_IN = "builtin"
+OWN_ANSWERS = "answers"
 TEXT_SETS = ("c4", "wikitext2")
 
 KAPPA_THRESHOLDS = (0.65, 0.75)

@@ -51,7 +51,7 @@ class Job(Table):
 
 
 class Training(Table):
-    image_size: int | None = Field(None, ge=8, le=4096)
+    image_size: int | None = Field(default=None, ge=8, le=4096)
     """Side of the input in pixels; the model's own by default."""
     train_size: Count | None = None
     """Training images; by default all but a reserve for proxy and calibration sets."""
@@ -140,9 +140,9 @@ class WeightSettings(Table):
     pattern: Annotated[str, BeforeValidator(values.parse_pattern)] = "unstructured"
     """unstructured, or N:M to keep N of each M weights."""
     calibration: Name = "c4"
-    """c4, wikitext2, builtin, a text or JSON Lines file, or a hub id."""
+    """c4, wikitext2, builtin, a text or JSON Lines file, a hub id, or answers (the dense model's own)."""
     calibration_samples: Count = 128
-    """Calibration windows."""
+    """Calibration windows, or passages of questions."""
     calibration_order: Annotated[str, one_of("order", "random", "first")] = "random"
     """random draws the windows by --seed; first takes them from the start."""
     window: int | None = Field(None, ge=2, le=1_048_576)
@@ -239,7 +239,8 @@ class PruneSpec(WeightSettings, ChannelSettings, Job):
 class Prompts(Table):
     """How a question is put. The passage comes first, so that the questions on it share its tokens."""
 
-    instruction: str = "Answer the question in a few words."
+    instruction: str = "Read the passage and answer the question with a few words from it."
+    closed_book_instruction: str = "Answer the question in a few words."
     passage: str = "Passage: {passage}"
     question: str = "Question: {question}"
     candidates: str = "Candidates: {candidates}"

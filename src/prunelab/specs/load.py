@@ -21,7 +21,13 @@ MAX_NESTING = 8
 SOURCE_KEYS = ("model", "pruned", "data", "calibration", "calibration_questions", "perplexity")
 REPEATED_KEYS = ("data", "calibration_questions")
 FILE_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".md")
-OWN_NAMES = (catalogue.BUILT_IN, catalogue.DIGITS_DATA, catalogue.DIGITS_MODEL, *catalogue.TEXT_SETS)
+OWN_NAMES = (
+    catalogue.BUILT_IN,
+    catalogue.OWN_ANSWERS,
+    catalogue.DIGITS_DATA,
+    catalogue.DIGITS_MODEL,
+    *catalogue.TEXT_SETS,
+)
 
 
 def user_presets_dir() -> Path:

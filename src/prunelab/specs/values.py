@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -42,26 +42,28 @@ def distinct(values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
 
 
-def named(what: str, known: Iterable[str]) -> Callable[[Any], str]:
-    """A reader of one of the `known` names, in any letter case."""
-    names = {name.casefold(): name for name in known}
+@dataclass(frozen=True)
+class Named:
+    """Reads one of the `known` names, in any letter case."""
 
-    def read(value: Any) -> str:
-        if (found := names.get(str(value).strip().casefold())) is None:
-            raise ValueError(unknown_name(what, str(value), names.values()))
-        return found
+    what: str
+    known: tuple[str, ...]
 
-    return read
+    def __call__(self, value: Any) -> str:
+        for name in self.known:
+            if name.casefold() == str(value).strip().casefold():
+                return name
+        raise ValueError(unknown_name(self.what, str(value), self.known))
 
 
 def one_of(what: str, *known: str) -> BeforeValidator:
-    return BeforeValidator(named(what, known))
+    return BeforeValidator(Named(what, tuple(dict.fromkeys(known))))
 
 
 def parse_feature(value: Any) -> str:
     if re.fullmatch(r"[\w.]+:\w+", str(value)):
         return str(value)
-    return named("feature", FEATURES)(value)
+    return Named("feature", tuple(FEATURES))(value)
 
 
 def parse_grid(value: Any) -> list[float] | str:

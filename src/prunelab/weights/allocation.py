@@ -23,7 +23,7 @@ SEARCH_BUDGET = (5, 3)  # beetles, steps
 def dense_input_norms(
     model: LanguageModel, coverage: Coverage, batches: Sequence[Tensor], device: torch.device, tick: Callable[[], None]
 ) -> dict[Matrix, Tensor]:
-    norms = {}
+    norms: dict[Matrix, Tensor] = {}
     with streams(model, batches, device, before_batch=tick) as (stream,):
         for index, _ in each_block(model, device):
             for shared in sum_inputs(stream, coverage.blocks[index], full=False)[0]:

@@ -1,0 +1,63 @@
+"""Method auto for a language model, beside Wanda and SparseGPT, and what each of its steps adds.
+
+python benchmarks/answers.py --data DATA --work DIR [--only NAME ...]
+"""
+
+import argparse
+from pathlib import Path
+
+import prunelab
+from prunelab.report.compare import compare_runs
+from prunelab.report.text import points
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", type=Path, required=True, help="holds text/, xquad/ and tydiqa/")
+parser.add_argument("--work", type=Path, required=True, help="for the models and runs; finished ones are reused")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--only", nargs="*")
+args = parser.parse_args()
+
+XQUAD, TYDIQA = str(args.data / "xquad/xquad.en.json"), str(args.data / "tydiqa/tydiqa-goldp-dev-english.json")
+C4 = {"calibration": str(args.data / "text/c4-sample.txt"), "calibration_samples": 32}
+OWN = {"calibration": "answers", "calibration_questions": XQUAD, "calibration_samples": 48}
+VARIANTS = {
+    "wanda-c4": {"method": "wanda"} | C4,
+    "sparsegpt-c4": {"method": "sparsegpt"} | C4,
+    "wanda-answers": {"method": "wanda"} | OWN,
+    "sparsegpt-answers": {"method": "sparsegpt"} | OWN,
+    "auto": {"method": "auto"} | OWN,
+    "auto-search": {"method": "auto", "allocation": "search"} | OWN,
+}
+STEPS = [("wanda-c4", "wanda-answers"), ("sparsegpt-c4", "sparsegpt-answers"), ("sparsegpt-answers", "auto")]
+STEPS += [("auto", "auto-search"), ("wanda-c4", "auto"), ("sparsegpt-c4", "auto")]
+SETS = {"xquad": (XQUAD, 300), "tydiqa": (TYDIQA, 100)}
+
+
+def run(**spec):
+    spec = prunelab.load_spec(spec, model=args.model)
+    done = [each for each in map(prunelab.open_run, args.work.glob("runs/[0-9]*")) if each.status == "done"]
+    earlier = [each.document() for each in done if each.spec == spec]
+    return earlier[0] if earlier else prunelab.run(spec, runs_dir=args.work / "runs")
+
+
+probes = {}
+for name in args.only or VARIANTS:
+    text = {"perplexity": str(args.data / "text/wikitext2-test.txt"), "perplexity_windows": 8, "window": 512}
+    pruned = run(kind="prune", sparsity=0.5, out=str(args.work / name), **text, **VARIANTS[name])
+    print(f"{name}: perplexity {pruned['dense']['perplexity']:.1f} → {pruned['pruned']['perplexity']:.1f}")
+    for label, (data, limit) in SETS.items():
+        # One budget for all, since a model's calibration passages are left out of the set that it follows.
+        asked = {"data": data, "limit": limit, "recovery": False, "max_new_tokens": 16}
+        probes[name, label] = run(kind="probe", pruned=pruned["out"], **asked)
+        (result,) = probes[name, label]["results"]
+        for key in ("open", "f1", "choice"):
+            figures = f"{result['dense'][key]:.3f} → {result['pruned'][key]:.3f}"
+            print(f"  {label} {key}: {figures}, drop {points(result['drops'][key])}", flush=True)
+
+for before, after in STEPS:
+    for label in SETS:
+        if (before, label) in probes and (after, label) in probes:
+            pair = (prunelab.open_run(probes[name, label]["path"]) for name in (before, after))
+            rows = compare_runs(*pair)["differences"]
+            gains = ", ".join(f"{row['what'].rpartition(' ')[2]} {points(row['paired'])}" for row in rows)
+            print(f"{after} over {before}, {label}: {gains}")

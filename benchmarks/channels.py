@@ -1,0 +1,44 @@
+"""Method reconstruct beside Torch-Pruning's magnitude and Taylor importance, on the same layers and images.
+
+pip install torch-pruning
+python benchmarks/channels.py --model FINE_TUNED_DIR --data cifar10
+"""
+
+import argparse
+import tempfile
+import time
+
+from images import open_bench
+from peers import prune_by, right_answers
+
+import prunelab
+from prunelab.models.kernels import use_fast_linears
+from prunelab.report.text import points
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", required=True)
+parser.add_argument("--data", required=True)
+parser.add_argument("--sparsity", default="0.5,0.7,0.8")
+parser.add_argument("--widths", default="uneven")
+parser.add_argument("--sides", default="prunelab,peer")
+args = parser.parse_args()
+
+for sparsity in map(float, args.sparsity.split(",")):
+    if "prunelab" in args.sides:
+        with tempfile.TemporaryDirectory() as runs:
+            spec, start = {"kind": "prune", "method": "reconstruct", "widths": args.widths}, time.perf_counter()
+            result = prunelab.run(spec, model=args.model, data=args.data, sparsity=sparsity, runs_dir=runs)
+        dense, pruned = result["dense"], result["pruned"]
+        print(
+            f"S={sparsity} reconstruct: {dense['accuracy']:.4f} → {pruned['accuracy']:.4f}, drop {points(result['drop'])};"
+            f" {pruned['parameters'] / dense['parameters']:.0%} of the parameters, {pruned['flops'] / dense['flops']:.0%} of"
+            f" the FLOPs, {dense['latency_ms'] / pruned['latency_ms']:.2f}× as fast; took {time.perf_counter() - start:.0f} s",
+            flush=True,
+        )
+    if "peer" in args.sides:
+        model, roles, decoded = open_bench(args.model, args.data)
+        held_out, calibration = decoded(roles.held_out), decoded(roles.calibration)
+        for importance in ("magnitude", "taylor"):
+            twin = prune_by(model, importance, sparsity, calibration)
+            use_fast_linears(twin.module)  # only its accuracy is compared
+            print(f"S={sparsity} Torch-Pruning {importance}: {right_answers(twin, held_out).mean():.4f}", flush=True)

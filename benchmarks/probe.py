@@ -1,0 +1,114 @@
+"""The probe beside lm-eval's Hugging Face backend and transformers' `generate`, on the same prompts.
+
+pip install lm-eval
+python benchmarks/probe.py --questions xquad.en.json [--parts formats,recovery,growth]
+"""
+
+import argparse
+import resource
+import time
+
+import numpy as np
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+from prunelab.data.questions import load_questions
+from prunelab.models.devices import pick_device, release_memory
+from prunelab.models.language import load_language_model
+from prunelab.models.latency import stock_kernels
+from prunelab.models.source import locate
+from prunelab.probe.asking import Asker, Settings
+from prunelab.probe.branching import reader_for
+from prunelab.probe.decoding import Beams, Path, decode
+from prunelab.probe.items import make_items
+from prunelab.probe.prompts import Prompter, stop_tokens
+from prunelab.specs.jobs import Prompts
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--questions", required=True)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--limit", type=int, default=40)
+parser.add_argument("--recovery-limit", type=int, default=5)
+parser.add_argument("--batch-sizes", default="1,4,16", help="that lm-eval may choose from")
+parser.add_argument("--parts", default="formats,recovery")
+args = parser.parse_args()
+
+device = pick_device("auto")
+model = load_language_model(locate(args.model), torch.float32)
+module, prompter = model.module.to(device), Prompter(model.tokenizer, Prompts())
+(questions,) = load_questions([args.questions])
+items, budget = make_items(questions, args.limit, 0), prompter.budget(questions.questions)
+stops, reader = stop_tokens(model.tokenizer, module), reader_for(module)
+asker = Asker(reader, prompter, frozenset(stops), Settings(budget, prompted=False))
+
+
+def timed(work):
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def formats():
+    before = reader.tokens_read
+    records, ours = timed(lambda: asker.ask(items))
+    print(f"prunelab: {ours:.1f} s, {reader.tokens_read - before} tokens, {len(items)} questions")
+    prompts = [record["prompt"] for record in records]
+    choices = [
+        Instance("loglikelihood", {}, (p, each), 0)
+        for p, item in zip(prompts, items, strict=True)
+        for each in item.options
+    ]
+    options = {"until": ['"', "\n"], "max_gen_toks": budget, "do_sample": False}
+    opens = [Instance("generate_until", {}, (prompt, options), 0) for prompt in prompts]
+    times = []
+    with stock_kernels(module):
+        for size in map(int, args.batch_sizes.split(",")):
+            peer = HFLM(module, tokenizer=model.tokenizer, batch_size=size)
+            scores, choosing = timed(lambda peer=peer: peer.loglikelihood(choices, disable_tqdm=True))
+            texts, saying = timed(lambda peer=peer: peer.generate_until(opens, disable_tqdm=True))
+            times.append((choosing, saying))
+            print(f"lm-eval, batch {size}: choice {choosing:.1f} s, open {saying:.1f} s", flush=True)
+    gaps = np.abs(np.ravel([record["choice"]["sums"] for record in records]) - [score for score, _ in scores])
+    same = sum(text.strip() == record["open"]["text"] for text, record in zip(texts, records, strict=True))
+    print(f"{(gaps < 1e-3).sum()} of {gaps.size} scores within 1e-3; {same} of {len(items)} outputs equal")
+    print(f"open + choice: {np.min(times, axis=0).sum() / ours:.1f}× as fast as lm-eval's best batch size for each")
+
+
+def recovery():
+    prompts = prompter.encode([prompter.text(item.question) for item in items[: args.recovery_limit]])
+
+    def branch():
+        starts = asker.plant([item.question for item in items[: args.recovery_limit]], prompts)[1]
+        searches = [Beams(start, 5) for start in starts]
+        samples = [Path(start, np.random.default_rng(seed)) for start in starts for seed in range(10)]
+        decode(reader, samples, searches, frozenset(stops), budget, 0.95)
+        return [search.outputs[0] for search in searches]
+
+    def generate(prompt):
+        tokens, options = torch.tensor([prompt], device=device), {"max_new_tokens": budget, "eos_token_id": stops}
+        module.generate(tokens, do_sample=True, top_p=0.95, top_k=0, num_return_sequences=10, **options)
+        return module.generate(tokens, do_sample=False, num_beams=5, num_return_sequences=5, **options)[
+            0, len(prompt) :
+        ]
+
+    beams, ours = timed(branch)
+    with stock_kernels(module):
+        expected, theirs = timed(lambda: [generate(prompt).tolist() for prompt in prompts])
+    same = sum(mine == other[: len(mine)] for mine, other in zip(beams, expected, strict=True))
+    print(
+        f"beams and samples: {ours:.1f} s against {theirs:.1f} s, {theirs / ours:.1f}×; {same} of {len(beams)} top beams equal"
+    )
+
+
+def growth():
+    for count in (args.limit, 10 * args.limit):
+        many, start, before = make_items(questions, count, 0), time.perf_counter(), reader.tokens_read
+        for first in range(0, count, args.limit):
+            asker.ask(many[first : first + args.limit])
+            release_memory()
+        peak, tokens = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, reader.tokens_read - before
+        print(f"{count} questions: {time.perf_counter() - start:.1f} s, {tokens} tokens, peak {peak:.0f} MiB")
+
+
+for part in args.parts.split(","):
+    {"formats": formats, "recovery": recovery, "growth": growth}[part]()

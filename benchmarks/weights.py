@@ -1,0 +1,112 @@
+"""Wanda and SparseGPT beside llm-compressor: time, peak memory and perplexity, on the same model and tokens.
+
+python -m venv peer && peer/bin/pip install llmcompressor
+python benchmarks/weights.py --data DATA --peer peer/bin/python
+
+Each side runs in a process of its own. The clock covers the pruning call, with the model already loaded.
+"""
+
+import argparse
+import json
+import math
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", type=Path, required=True, help="holds text/c4-sample.txt and text/wikitext2-test.txt")
+parser.add_argument("--peer", help="a Python that has llmcompressor; without it only prunelab runs")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--methods", default="wanda,sparsegpt", help="also dense and magnitude")
+parser.add_argument("--pattern", default="0:0", help="2:4, or 0:0 for unstructured")
+parser.add_argument("--windows", type=int, default=16)
+parser.add_argument("--window", type=int, default=512)
+parser.add_argument("--no-perplexity", action="store_true")
+parser.add_argument("--side", help=argparse.SUPPRESS)
+args = parser.parse_args()
+
+
+def windows_of(tokenizer, name, count):
+    import torch
+
+    text = (args.data / "text" / name).read_text(encoding="utf-8")
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    return torch.tensor(tokens[: count * args.window]).view(count, args.window)
+
+
+def prepare_ours(model, tokenizer, windows, method, device):
+    from prunelab.jobs.language_bench import BATCH_TOKENS
+    from prunelab.models.kernels import use_fast_linears
+    from prunelab.models.language import LanguageModel
+    from prunelab.specs.values import kept_of_each
+    from prunelab.weights.driver import Recipe, prune_blocks
+    from prunelab.weights.matrices import find_matrices
+
+    def prune():
+        use_fast_linears(model.requires_grad_(False))
+        coverage, pattern = find_matrices(model), None if args.pattern == "0:0" else kept_of_each(args.pattern)
+        batches = windows.split(max(1, BATCH_TOKENS["cpu" if device.type == "cpu" else "gpu"] // args.window))
+        recipe = Recipe(method, [0.5 * (method != "dense")] * len(coverage.blocks), pattern)
+        list(prune_blocks(LanguageModel(model, tokenizer), coverage, batches, recipe, device))
+
+    return prune
+
+
+def prepare_peer(model, tokenizer, windows, method, device):
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.pruning import SparseGPTModifier, WandaPruningModifier
+
+    modifier = {"wanda": WandaPruningModifier, "sparsegpt": SparseGPTModifier}[method]
+    recipe = modifier(sparsity=0.5, mask_structure=args.pattern, targets=["Linear"], ignore=["re:.*lm_head"])
+    data = Dataset.from_dict({"input_ids": windows.tolist(), "attention_mask": (windows >= 0).long().tolist()})
+    sizes = {"num_calibration_samples": len(windows), "max_seq_length": args.window}
+    return lambda: oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe, **sizes)
+
+
+def measure(side, method):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    calibration, test = (
+        windows_of(tokenizer, "c4-sample.txt", args.windows),
+        windows_of(tokenizer, "wikitext2-test.txt", 16),
+    )
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
+    prune = {"prunelab": prepare_ours, "llm-compressor": prepare_peer}[side](
+        model, tokenizer, calibration, method, device
+    )
+    start = time.perf_counter()
+    prune()
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    weights = [each for name, each in model.named_parameters() if ".layers." in name and each.dim() == 2]
+    zeros = sum(int((each == 0).sum()) for each in weights) / sum(each.numel() for each in weights)
+    figures = {"seconds": round(seconds, 1), "peak_mib": round(peak), "zeros": zeros}
+    if not args.no_perplexity:
+        with torch.no_grad():
+            losses = [float(model.to(device)(row[None], labels=row[None]).loss) for row in test.to(device)]
+        figures["perplexity"] = round(math.exp(sum(losses) / len(losses)), 2)
+    return figures
+
+
+def in_own_process(python, side, method):
+    command = [python, __file__, *sys.argv[1:], "--side", side, "--methods", method]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr[-3000:])
+    figures = json.loads(done.stdout.splitlines()[-1])
+    print(f"{method} {args.pattern} {side}: {figures}", flush=True)
+    return figures
+
+
+if args.side:
+    print(json.dumps(measure(args.side, args.methods)))
+else:
+    for name in args.methods.split(","):
+        ours = in_own_process(sys.executable, "prunelab", name)
+        if args.peer:
+            print(f"  {in_own_process(args.peer, 'llm-compressor', name)['seconds'] / ours['seconds']:.2f}× as fast")

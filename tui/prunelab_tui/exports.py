@@ -1,0 +1,29 @@
+"""What the export key offers, and the spec that exports a run's model."""
+
+from prunelab.errors import InputError
+from prunelab.specs.jobs import ChannelSettings, Job, ProbeSpec, PruneSpec, Spec, StudySpec, WeightSettings
+from prunelab.specs.load import load_spec
+
+OFFERS = {
+    "html": "report: one page with figures",
+    "md": "report as Markdown",
+    "csv": "a row for each cell or question",
+    "json": "the result with its provenance",
+    "png": "the figures",
+    "pdf": "the figures, for a paper",
+    "model": "prune with these settings and save the model",
+}
+
+
+def exporting_spec(spec: Spec, sparsity: float, out: str) -> Spec:
+    """A prune that saves what `spec` looked at. From a sweep it takes the first method, at `sparsity`."""
+    if isinstance(spec, PruneSpec):
+        return load_spec(spec.model_dump(), out=out)
+    shared = spec.model_dump(include={*Job.model_fields, *WeightSettings.model_fields, *ChannelSettings.model_fields})
+    if isinstance(spec, StudySpec):
+        return load_spec(shared, kind="prune", data=spec.data, method="auto", sparsity=sparsity, out=out)
+    if not isinstance(spec, ProbeSpec) or not spec.sweep:
+        raise InputError("This job's model is already a folder, so there is nothing to export.")
+    method, swept = min(spec.sweep, key=lambda pair: abs(pair[1] - sparsity))
+    questions = spec.calibration_questions or (spec.data if method == "auto" else [])
+    return load_spec(shared, kind="prune", method=method, sparsity=swept, calibration_questions=questions, out=out)

@@ -1,0 +1,129 @@
+"""The models and data at hand, and a model's size as its files state it. Nothing here loads torch."""
+
+import json
+import math
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from prunelab.errors import InputError
+from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, DIGITS_VIT, QUESTION_SETS, TEXT_SETS
+from prunelab.specs.load import FILE_ENDINGS, presets, read_values
+from prunelab.specs.values import as_list
+
+MAX_ENTRIES = 300
+BLOCK = re.compile(r"^(.*?\.\d+\.(?:blocks\.\d+\.)?)")
+MLP = re.compile(r"mlp|ffn|intermediate|fc[12]|\d\.output\.dense")
+
+
+@dataclass(frozen=True)
+class Size:
+    is_image: bool
+    parameters: int
+    weight_bytes: int
+    blocks: int
+    channels: int  # of the widest MLP; 0 if none was recognised
+    mlp_weights: int
+    block_weights: int
+
+
+def _hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)
+
+
+def _folder_of(name: str) -> Path | None:
+    if os.path.isdir(folder := Path(name).expanduser()):  # noqa: PTH112 (never raises)
+        return folder
+    repository = _hub_cache() / f"models--{name.replace('/', '--')}"
+    with suppress(OSError, ValueError):
+        return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+    return None
+
+
+def size_of(name: str) -> Size | None:
+    """None for a model that is not on this machine."""
+    if name == DIGITS_MODEL:
+        depth, square = DIGITS_VIT["depth"], DIGITS_VIT["embed_dim"] ** 2
+        total = depth * (12 * square + 13 * DIGITS_VIT["embed_dim"])
+        return Size(True, total, 4 * total, depth, 4 * DIGITS_VIT["embed_dim"], 8 * depth * square, 12 * depth * square)
+    folder = _folder_of(name)
+    files = tuple((path, path.stat().st_mtime) for path in sorted(folder.glob("*.safetensors"))) if folder else ()
+    try:
+        return _measure(files) if files else None
+    except Exception:  # a damaged file; the run itself will say what is wrong
+        return None
+
+
+@lru_cache(maxsize=32)
+def _measure(files: tuple[tuple[Path, float], ...]) -> Size:
+    from safetensors import safe_open
+
+    shapes: dict[str, list[int]] = {}
+    for path, _ in files:
+        with safe_open(path, "numpy") as file:
+            names = file.keys()
+            shapes |= {name: file.get_slice(name).get_shape() for name in names if not name.endswith(".attn.bias")}
+    config = json.loads((files[0][0].parent / "config.json").read_bytes())
+    inside = {name: shape for name, shape in shapes.items() if BLOCK.match(name) and len(shape) > 1}
+    mlp = {name: shape for name, shape in inside.items() if MLP.search(name) and "gate_up" not in name}
+    return Size(
+        is_image="vocab_size" not in config and "text_config" not in config,
+        parameters=sum(map(math.prod, shapes.values())),
+        weight_bytes=sum(path.stat().st_size for path, _ in files),
+        blocks=len({match[1] for name in inside if (match := BLOCK.match(name))}),
+        channels=max((max(shape) for shape in mlp.values()), default=0),
+        mlp_weights=sum(math.prod(shape) for name, shape in inside.items() if MLP.search(name)),
+        block_weights=sum(map(math.prod, inside.values())),
+    )
+
+
+def suggestions(key: str, kind: str, typed: str = "") -> dict[str, str]:
+    """Values for a field, each with where it was found. Paths are listed from the folder typed so far."""
+    is_model = key in ("model", "pruned")
+    found: dict[str, str] = {}
+    if is_model:
+        found[DIGITS_MODEL] = "built in"
+        cached = sorted(path.name.removeprefix("models--") for path in _hub_cache().glob("models--*"))
+        found |= {name.replace("--", "/"): "downloaded" for name in cached}
+    elif key in ("calibration", "perplexity"):
+        found = {BUILT_IN: "model-written, small"} | dict.fromkeys(TEXT_SETS, "hub")
+    elif kind == "probe" or key == "calibration_questions":
+        found[BUILT_IN] = "model-written, small"
+        found |= {
+            f"{name}:{code}": "hub; join languages with commas"
+            for name, codes in QUESTION_SETS.items()
+            for code in codes
+        }
+    else:
+        found[DIGITS_DATA] = "built in"
+    for name, path in presets().items():
+        with suppress(InputError):
+            values = read_values(path)
+            if is_model or (values.get("kind") == "probe") == (kind == "probe"):
+                value = values.get("model" if is_model else key, [])
+                for each in [value] if isinstance(value, str) else as_list(value):
+                    found.setdefault(str(each), f"preset {name}")
+    return (
+        _paths(typed[: typed.rfind("/") + 1], is_model=is_model) | found
+        if "/" in typed
+        else found | _paths("", is_model=is_model)
+    )
+
+
+def _paths(prefix: str, *, is_model: bool) -> dict[str, str]:
+    found = {}
+    with suppress(OSError, RuntimeError, ValueError):
+        for path in sorted(Path(prefix or ".").expanduser().iterdir())[:MAX_ENTRIES]:
+            if path.name.startswith("."):
+                continue
+            if path.is_dir():
+                has_model = os.path.exists(path / "config.json")  # noqa: PTH110 (never raises)
+                found[f"{prefix}{path.name}" + "/" * (not has_model)] = "model folder" if has_model else "folder"
+            elif not is_model and path.suffix.casefold() in FILE_ENDINGS:
+                found[f"{prefix}{path.name}"] = "file"
+    return found

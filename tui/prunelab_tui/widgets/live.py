@@ -1,0 +1,141 @@
+"""The live metrics of the run in view."""
+
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.widgets import Static
+
+from prunelab.report.tables import FORMATS, Table, tables_of
+from prunelab.report.terminal import plain, rich_table
+from prunelab.report.text import kappa
+from prunelab.runs.folder import ACTIVE
+from prunelab.runs.state import RunState, time_left
+from prunelab_tui.watched import Curves, Watched, curves
+from prunelab_tui.widgets.chart import Chart, Series, bar
+
+WELCOME = """Nothing is running.
+
+  r   run what the bench is set to
+  p   load a preset; the two demos need no data of yours
+  ?   all the keys
+
+Then move the slider or change a feature, and press r again:
+the new point joins the earlier ones."""
+AFTERWARDS = {
+    "done": "Done. v shows the results; r runs your next tweak.",
+    "stopped": "Stopped. Resume it from the Runs tab: l, then u.",
+    "interrupted": "Its worker died. Resume it from the Runs tab: l, then u.",
+    "queued": "Queued: its worker is starting, or the device is busy.",
+}
+TITLES = {"study": "Escape from the plateau, points", "probe": "Right so far", "prune": "Result", "finetune": "Result"}
+
+
+class LivePanel(Vertical, can_focus=True):
+    def compose(self) -> ComposeResult:
+        with Vertical(id="progress-panel", classes="panel"):
+            yield Static(WELCOME, id="progress", markup=False)
+            with Horizontal(id="charts"):
+                yield Chart(id="step-chart")
+                yield Chart(id="sweep-chart")
+        with VerticalScroll(id="figures-panel", classes="panel"):
+            yield Static(id="figures")
+
+    def on_mount(self) -> None:
+        self.query_one("#progress-panel").border_title = "4 Live"
+        self.query_one("#figures-panel").display = False
+        self._figures: object = None
+
+    async def show(self, watched: Watched, history: Sequence[Watched], waiting: int) -> None:
+        state, kind, panel = watched.state, watched.spec.kind, self.query_one("#progress-panel")
+        cells = f", {state.finished_cells} of {state.planned} cells" if state.planned > 1 else ""
+        panel.border_title = plain(f"4 Live: {kind} {state.status}{cells}" + f", {waiting} queued" * bool(waiting))
+        panel.border_subtitle = plain(time_left(state.seconds_left) if state.status == "running" else watched.run.id)
+        self.query_one("#progress", Static).update(_progress(state))
+        drawn = curves(history)
+        measure = "perplexity" if getattr(watched.spec, "perplexity", None) else "accuracy"
+        await self.query_one("#step-chart", Chart).draw(*_steps(state, kind))
+        sweep = self.query_one("#sweep-chart", Chart)
+        sweep.display = kind != "finetune"
+        await sweep.draw(f"{measure} over sparsity", [Series(*each) for each in drawn.items()], "after the first cell")
+        self._show_figures(watched, history, drawn)
+
+    def _show_figures(self, watched: Watched, history: Sequence[Watched], drawn: Curves) -> None:
+        state, kind, panel = watched.state, watched.spec.kind, self.query_one("#figures-panel")
+        shown = (watched.run, len(state.cells), dict(state.tallies), len(state.notes), drawn, self.size.width)
+        if shown == self._figures:
+            return
+        self._figures = shown
+        if kind == "study":
+            parts = _escape_grid(drawn, history)
+        elif kind == "probe":
+            parts = _bars(state, max(6, (self.size.width - 40) // 3))
+        else:
+            results = [cell for cell in state.cells.values() if "pruned" in cell or "interval" in cell]
+            parts = [rich_table(tables_of(each | {"kind": kind})[0], titled=False) for each in results]
+        parts += [plain(f"Note: {note}", "italic") for note in state.notes]
+        panel.display, panel.border_title = bool(parts), TITLES[kind]
+        self.query_one("#figures", Static).update(Group(*parts))
+
+
+def _progress(state: RunState) -> Text:
+    if state.status == "failed":
+        return plain(f"✗ {state.error}", "bold #d75f5f")
+    if state.status != "running":
+        return plain(AFTERWARDS[state.status], "dim" if state.status in ACTIVE else "")
+    within = state.done / state.total if state.total else 0
+    share = (state.finished_cells + within % 1) / state.planned if state.planned > 2 else within
+    steps = f"  {state.done}/{state.total}" if state.total else "…"
+    line = Text(bar(share, 24), "#0087d7") + plain(f"  {state.stage or 'Starting the worker'}{steps}")
+    line.no_wrap, line.overflow = True, "ellipsis"
+    return line
+
+
+def _steps(state: RunState, kind: str) -> tuple[str, list[Series], str]:
+    if state.blocks:
+        return "relative error per block", [Series("", dict(state.blocks), marked=False)], ""  # type: ignore[arg-type]
+    if state.search:
+        plateau = {each["step"]: each["plateau"] for each in state.search if each["plateau"] is not None}
+        best = {each["step"]: each["best"] for each in state.search}
+        return (
+            f"DBO on proxy: {state.search[-1]['label']}",
+            [Series("plateau", plateau, marked=False), Series("best", best)],
+            "",
+        )
+    if state.losses:
+        return "training loss", [Series("", dict(enumerate(state.losses)), marked=False)], ""
+    title = {"study": "DBO on the proxy", "finetune": "training loss"}.get(kind, "relative error per block")
+    return title, [], "nothing yet" if state.status in ACTIVE else "nothing was computed anew"
+
+
+def _escape_grid(drawn: Curves, history: Sequence[Watched]) -> list[RenderableType]:
+    if not (plateau := drawn.get("plateau")):
+        return []
+    kappas = {
+        cell["feature"]: cell["kappa"] for each in history for cell in each.state.cells.values() if "feature" in cell
+    }
+    grid = sorted(plateau)
+
+    def escape(accuracy: float | None, sparsity: float) -> str:
+        return "…" if accuracy is None else f"{100 * (accuracy - plateau[sparsity]):+.1f}"
+
+    rows = [["plateau, %", *(f"{100 * plateau[each]:.1f}" for each in grid)]]
+    rows += [
+        [f"{name} {kappa(kappas[name])}", *(escape(curve.get(each), each) for each in grid)]
+        for name, curve in drawn.items()
+        if name != "plateau"
+    ]
+    return [rich_table(Table("", ["", *(f"S={each:g}" for each in grid)], rows), titled=False)]
+
+
+def _bars(state: RunState, width: int) -> list[RenderableType]:
+    tallies = dict(state.tallies)
+    for cell in state.cells.values():  # a reused cell sent no tallies of its own
+        tallies |= {(cell["label"], language): each for language, each in cell.get("tallies", {}).items()}
+    rows = [
+        [f"{language} {model}", *(f"{bar(each[name], width)} {each[name]:.2f}" for name in FORMATS)]
+        for (model, language), each in sorted(tallies.items(), key=lambda pair: (pair[0][1], pair[0][0] != "dense"))
+    ]
+    return [rich_table(Table("", ["", *FORMATS], rows), titled=False)] if rows else []

@@ -1,0 +1,51 @@
+"""The tabs, and the GPUs' load."""
+
+import asyncio
+
+from rich.text import Text
+from textual.widget import Widget
+
+from prunelab.report.terminal import plain
+from prunelab.runs.gpus import GpuLoad, gpu_loads
+from prunelab_tui.widgets.chart import bar
+
+TABS = {"bench": "b", "live": "4", "results": "v", "items": "i", "runs": "l"}
+GPU_SECONDS = 2
+
+
+class TopBar(Widget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tab, self.is_narrow, self.device = "bench", False, ""
+        self.loads: dict[str, GpuLoad] = {}
+
+    def on_mount(self) -> None:
+        self.run_worker(self._watch_gpus())
+
+    async def _watch_gpus(self) -> None:
+        while loads := await asyncio.to_thread(gpu_loads):
+            self.loads = loads
+            self.refresh()
+            await asyncio.sleep(GPU_SECONDS)
+
+    def render(self) -> Text:
+        line = Text(" prunelab ", "bold", no_wrap=True, overflow="ellipsis")
+        current = "bench" if self.tab == "live" and not self.is_narrow else self.tab
+        for tab, key in TABS.items():
+            if tab != "live" or self.is_narrow:
+                label = Text(f" {key} {tab.capitalize()} ", "bold reverse" if tab == current else "not bold")
+                line += label.on(click=f"app.tab('{tab}')")
+        machine = self._machine()
+        return line + Text(" " * max(1, self.size.width - line.cell_len - machine.cell_len - 1)) + machine
+
+    def _machine(self) -> Text:
+        if not self.loads:
+            return plain(self.device or "no NVIDIA GPU", "dim not bold")
+        name = next((each for each in self.loads if self.device.partition(" ")[0] == each), next(iter(self.loads)))
+        load = self.loads[name]
+        busy = (
+            f"{load.utilisation:.0%}"
+            if self.is_narrow
+            else f"util {bar(load.utilisation, 6)} {load.utilisation:.0%}  mem"
+        )
+        return plain(f"{name} {busy} {load.used_bytes / 2**30:.0f}/{load.total_bytes / 2**30:.0f}G", "not bold")
