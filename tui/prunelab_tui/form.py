@@ -6,7 +6,7 @@ from typing import Any, get_args
 from prunelab.errors import SpecError
 from prunelab.files import Json
 from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL
-from prunelab.specs.jobs import KINDS, Spec, Training
+from prunelab.specs.jobs import KINDS, Prompts, Spec, Training
 from prunelab.specs.load import REPEATED_KEYS, as_text, load_spec, read_values
 from prunelab.specs.values import Named, as_list
 
@@ -93,14 +93,16 @@ class Form:
         return {}
 
     def field(self, key: str) -> Any:
-        table, _, inner = key.partition(".")
-        return Training.model_fields[inner] if inner else KINDS[self.kind].model_fields[table]
+        *tables, name = key.split(".")
+        return (Prompts if tables[1:] else Training if tables else KINDS[self.kind]).model_fields[name]
 
     def get(self, key: str) -> Any:
-        table, _, inner = key.partition(".")
-        if inner:
-            return (self.values.get(table) or {}).get(inner)
-        return self.values.get(key, None if self.field(key).is_required() else self.field(key).default)
+        *tables, name = key.split(".")
+        table, field = self.values, self.field(key)
+        for each in tables:
+            table = table.get(each, {})
+        # A default shown under `finetune` would suggest that fine-tuning is on.
+        return table.get(name, None if field.is_required() or tables == ["finetune"] else field.default)
 
     def text(self, key: str) -> str:
         value = self.get(key)
@@ -114,14 +116,7 @@ class Form:
             return self.switch(value)
         if isinstance(value, str) and key in REPEATED_KEYS and self.is_list(key):
             value = [each.strip() for each in value.split(SEPARATOR) if each.strip()] or ""
-        table, _, inner = key.partition(".")
-        target = dict(self.values.get(table) or {}) if inner else self.values
-        if value == "":
-            target.pop(inner or key, None)
-        else:
-            target[inner or key] = value
-        if inner:
-            self.set(table, target or "")
+        self.values = _with(self.values, key.split("."), value)
 
     def is_list(self, key: str) -> bool:
         return "list" in str(self.field(key).annotation)
@@ -143,7 +138,9 @@ class Form:
         own = [key for key in fields if key not in ("kind", "model", "data", "sparsity", "prompts", "finetune")]
         machine = [key for key in own if key.startswith(("slurm", "allow", "trust"))]
         training = [f"finetune.{key}" for key in Training.model_fields] if "finetune" in fields else []
-        return [key for key in own if key not in machine] + training + machine
+        languages = ["default", *self.values.get("prompts", {})] if "prompts" in fields else []
+        prompts = [f"prompts.{each}.{key}" for each in dict.fromkeys(languages) for key in Prompts.model_fields]
+        return [key for key in own if key not in machine] + training + prompts + machine
 
     def panel_keys(self, *, is_image: bool) -> tuple[str, ...]:
         return IMAGE_PRUNE_KEYS if self.kind == "prune" and is_image else PANEL_KEYS[self.kind]
@@ -154,6 +151,11 @@ class Form:
             stale = ("data", *IMAGE_PRUNE_KEYS) if not is_image else PANEL_KEYS["prune"]
             self.values = {key: value for key, value in self.values.items() if key not in stale}
             self.values |= {"method": "reconstruct"} if is_image else {"method": "wanda"}
+
+
+def _with(table: Json, path: list[str], value: Any) -> Json:
+    inner = (_with(table.get(path[0], {}), path[1:], value) or "") if path[1:] else value
+    return {key: each for key, each in (table | {path[0]: inner}).items() if each != ""}
 
 
 def _names_in(parts: Iterable[Any]) -> tuple[str, ...]:

@@ -78,7 +78,9 @@ class Subset:
     def swapped(self) -> Tensor:
         """The channels after rounds of adding some and dropping as many, for as long as that explains more."""
         best, most = self.inside.clone(), self.explained
-        for _ in range(SWAP_ROUNDS if (count := min(self._stride, int((~self.inside).sum()))) else 0):
+        # With one at a time, the newcomer is mostly the first to go again.
+        count = min(max(2, self._stride), int((~self.inside).sum()))
+        for _ in range(SWAP_ROUNDS if count else 0):
             self.move(count, adding=True)
             self.move(count, adding=False)
             if self.explained <= most * (1 + 1e-9):

@@ -9,7 +9,7 @@ from prunelab.jobs.adaptive import AdaptivePruner
 from prunelab.jobs.context import Cell, Context
 from prunelab.jobs.exporting import export_model
 from prunelab.jobs.image_bench import ImageBench
-from prunelab.models.channels import apply_cuts, settle_sizes
+from prunelab.models.channels import apply_cuts
 from prunelab.models.devices import pick_dtype
 from prunelab.models.image import ImageModel
 from prunelab.models.latency import flops, milliseconds
@@ -44,7 +44,6 @@ def prune_image(context: Context, spec: PruneSpec) -> Json:
         before, after = (bench.score(each, bench.held_out).correct for each in ([], cuts))
         pruned = bench.model.copy()
         apply_cuts(pruned.groups, cuts)
-        settle_sizes(pruned.module)
         sides: Json = {
             name: {"accuracy": float(right.mean()), "rate": rate(int(right.sum()), len(right))} | _costs(bench, model)
             for name, model, right in (("dense", bench.model, before), ("pruned", pruned, after))

@@ -12,7 +12,7 @@ from prunelab.jobs.context import Cell, Context
 from prunelab.jobs.exporting import ZEROS_SAVE_NOTHING, export_model
 from prunelab.jobs.language_bench import LanguageBench, coverage_of
 from prunelab.models import latency
-from prunelab.models.channels import apply_cuts, settle_sizes
+from prunelab.models.channels import apply_cuts
 from prunelab.models.devices import HOST
 from prunelab.models.language import LanguageModel, cast_weights, fits_on, place, position_limit, visiting
 from prunelab.models.structure import parameter_count
@@ -84,7 +84,6 @@ def _without_channels(
         model.groups,
         pruner.pruned(spec.method, spec.target or 0.0, repair, uneven=spec.widths == "uneven", saves=checkpoints),
     )
-    settle_sizes(model.module)
     # What is measured must be what is exported.
     cast_weights(cast_weights(model.module, bench.export_dtype), bench.dtype).to(HOST)
     return model, {

@@ -1,5 +1,6 @@
 """A model's prunable channels: finding them by following the data, and cutting them out."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -100,16 +101,19 @@ def _trace(model: nn.Module, run: Callable[[], object]) -> tuple[dict[nn.Module,
     return inputs, outputs
 
 
-def _layers_behind(tensor: Tensor, made_by: dict[int, nn.Module]) -> set[nn.Module]:
-    found, seen, waiting = set(), set(), [tensor.grad_fn]
+def _graph_behind(tensor: Tensor) -> set[Any]:
+    """The autograd nodes between this tensor and the outputs of the layers before it."""
+    seen, waiting = set(), [tensor.grad_fn]
     while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        if (leaf := id(getattr(node, "variable", None))) in made_by:
-            found.add(made_by[leaf])
-        waiting += [earlier for earlier, _ in node.next_functions]
-    return found
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return seen
+
+
+def _layers_behind(tensor: Tensor, made_by: dict[int, nn.Module]) -> set[nn.Module]:
+    leaves = (id(getattr(node, "variable", None)) for node in _graph_behind(tensor))
+    return {made_by[leaf] for leaf in leaves if leaf in made_by}
 
 
 def _block_around(model: nn.Module, name: str) -> nn.Module | None:
@@ -127,8 +131,8 @@ def _is_one_to_one(consumer: nn.Module, hidden: Tensor, outputs: dict[nn.Module,
     width = weight_of(consumer).shape[1]
     if any(len(weight_of(producer)) not in (width, 2 * width) for producer in outputs):
         return False
-    if hidden.is_meta:
-        return True
+    if hidden.is_meta:  # it has no values to test with, so go by the operations on the way
+        return not any(re.search("Softmax|Attention|mm|Norm|Mean", node.name()) for node in _graph_behind(hidden))
     chosen = torch.rand(width, generator=torch.Generator().manual_seed(0)).to(hidden.device) < 0.5
     total = hidden.movedim(channel_axis(consumer), -1)[..., chosen].sum()
     gradients = torch.autograd.grad(total, list(outputs.values()), retain_graph=True)
@@ -194,6 +198,7 @@ def install(tensors: Tensors) -> Tensors:
         replaced.insert(0, (module, name, old))
         needs_wrapping = isinstance(old, nn.Parameter) and not isinstance(tensor, nn.Parameter)
         setattr(module, name, nn.Parameter(tensor, requires_grad=False) if needs_wrapping else tensor)
+        _settle_sizes(module)
     return replaced
 
 
@@ -219,14 +224,13 @@ def with_cuts(groups: Sequence[ChannelGroup], cuts: Sequence[Cut]) -> Iterator[N
         install(undo)
 
 
-def settle_sizes(model: nn.Module) -> None:
-    """Make each module's size attributes agree with its tensors again."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            module.out_features, module.in_features = module.weight.shape
-        elif isinstance(module, nn.Conv2d) and module.groups == 1:
-            module.out_channels, module.in_channels = module.weight.shape[:2]
-        elif isinstance(module, nn.BatchNorm2d) and module.running_mean is not None:
-            module.num_features = len(module.running_mean)
-        elif is_transposed(module):
-            module.__dict__["nf"], module.__dict__["nx"] = weight_of(module).shape
+def _settle_sizes(module: nn.Module) -> None:
+    """Make the module's size attributes agree with its tensors again."""
+    if isinstance(module, nn.Linear):
+        module.out_features, module.in_features = module.weight.shape
+    elif isinstance(module, nn.Conv2d):
+        module.out_channels, module.in_channels = module.weight.shape[:2]
+    elif isinstance(module, nn.BatchNorm2d) and module.running_mean is not None:
+        module.num_features = len(module.running_mean)
+    elif is_transposed(module):
+        module.__dict__["nf"], module.__dict__["nx"] = weight_of(module).shape

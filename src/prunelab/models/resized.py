@@ -15,7 +15,7 @@ from typing import Any, Protocol, TypeVar
 
 from safetensors.torch import load_file, save_file
 
-from prunelab.models.channels import ChannelGroup, apply_cuts, resizing, settle_sizes
+from prunelab.models.channels import ChannelGroup, apply_cuts, resizing
 from prunelab.models.source import Source
 
 # Not model.safetensors: a stock loader must fail on it, not fill the mismatched layers at random.
@@ -69,5 +69,4 @@ def shrink_to(model: Model, source: Source) -> Model:
     """Cut the padding off a model that was loaded from an `inflated` source."""
     if source.record.get("needs_load_pruned"):
         apply_cuts(model.groups, resizing(model.groups, source.record["widths"]))
-        settle_sizes(model.module)
     return model

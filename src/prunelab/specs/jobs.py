@@ -240,11 +240,17 @@ class Prompts(Table):
     """How a question is put. The passage comes first, so that the questions on it share its tokens."""
 
     instruction: str = "Read the passage and answer the question with a few words from it."
+    """What comes before the passage."""
     closed_book_instruction: str = "Answer the question in a few words."
+    """What comes before a question that has no passage."""
     passage: str = "Passage: {passage}"
+    """How the passage is shown."""
     question: str = "Question: {question}"
+    """How the question is shown."""
     candidates: str = "Candidates: {candidates}"
+    """How the prompted format lists the options."""
     reply: str = 'The answer is "'
+    """How the model's reply is begun. It ends at a quote or a line end."""
 
     @model_validator(mode="after")
     def _has_its_slot(self) -> Self:

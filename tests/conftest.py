@@ -1,0 +1,72 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Before torch is imported, here and in the workers that tests start: two test processes share the machine.
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["PRUNELAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRUNELAB_RUNS", str(tmp_path / "runs"))
+    monkeypatch.setenv("PRUNELAB_PRESETS", str(tmp_path / "presets"))
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path / "runs"
+    from tests.processes import kill_workers
+
+    kill_workers(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("PRUNELAB_DATA", "/nonexistent"))
+    if not folder.is_dir():
+        pytest.skip("set PRUNELAB_DATA to a folder with xquad/, tydiqa/, text/ and cifar10/")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests import tiny
+
+    tiny.language_model(num_hidden_layers=4).save(folder := tmp_path_factory.mktemp("llama"))
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def vit(tmp_path_factory):
+    """A small ViT that has really learnt the digits."""
+    import prunelab
+
+    folder = tmp_path_factory.mktemp("vit")
+    rates = {"learning_rate": 2e-3, "head_learning_rate": 2e-3}
+    spec = {"kind": "finetune", "model": "digits-vit", "data": "digits", "train_size": 900, "epochs": 10} | rates
+    assert prunelab.run(spec, out=folder / "model", device="cpu", runs_dir=folder / "runs")["accuracy"] > 0.6
+    return str(folder / "model")
+
+
+@pytest.fixture
+def study_spec(vit):
+    sizes = {"population": 4, "iterations": 2, "proxy_size": 48, "calibration_size": 32, "test_size": 120}
+    chosen = {"features": ["V1a", "A5", "Noise"], "sparsity": [0.8], "seeds": 2, "baselines": ["random"]}
+    return {"kind": "study", "model": vit, "data": "digits", "device": "cpu"} | sizes | chosen
+
+
+@pytest.fixture
+def prune_spec(llama):
+    text = {"calibration": "builtin", "calibration_samples": 4, "window": 64}
+    return {"kind": "prune", "model": llama, "method": "sparsegpt", "sparsity": 0.5, "device": "cpu"} | text
+
+
+@pytest.fixture
+def probe_spec(prune_spec):
+    return prune_spec | {"kind": "probe", "method": "wanda", "data": "builtin", "limit": 10, "max_new_tokens": 4}

@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+from PIL import Image
+
+from prunelab import InputError
+from prunelab.data import images
+from prunelab.data.images import load_images
+from prunelab.data.roles import assign_roles, training_images
+
+
+def save(name, image=None, **options):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    (image or Image.new("RGB", (9, 7), (200, 200, 200))).save(name, **options)
+
+
+def test_class_folders_as_they_come():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    save("set/Train/cat/grey.PNG", Image.new("L", (5, 5), 200))
+    save("set/Train/cat/deep.png", Image.fromarray(np.full((4, 4), 200 << 8, np.uint16)))
+    save("set/Train/dog/alpha.png", Image.new("RGBA", (6, 8), (200, 200, 200, 255)))
+    save("set/Train/dog/print.JPG", Image.new("RGB", (8, 8), (200, 200, 200)).convert("CMYK"))
+    save("set/val/Dog/turned.jpeg", exif=exif)
+    save("set/Train/.ipynb_checkpoints/stray.png")
+    Path("set/Train/cat/._grey.PNG").write_bytes(b"resource fork")
+    Path("set/Train/cat/Thumbs.db").write_bytes(b"x")
+    data = load_images("set")
+    assert (data.classes, sorted(data.train.labels), list(data.test.labels)) == (["cat", "dog"], [0, 0, 1, 1], [1])
+    assert all(image.mode == "RGB" and abs(np.asarray(image).mean() - 200) < 3 for image in data.train.images())
+    assert data.test.images()[0].size == (7, 9)
+
+
+def test_without_splits_a_balanced_fifth_is_held_out_and_only_what_is_used_is_decoded():
+    for number in range(20):
+        save(f"set/{'ab'[number % 2]}/{number}.png")
+    data = load_images("set")
+    assert (sorted(data.test.labels), len({*data.train.rows, *data.test.rows})) == ([0, 0, 1, 1], 20)
+    Path("set/a/0.png").write_bytes(b"not a picture")
+    data = load_images("set")
+    with pytest.raises(InputError, match=r"Cannot read .*a/0\.png"):
+        data.train.images(), data.test.images()
+
+
+def test_an_image_past_the_limit_is_named(monkeypatch):
+    monkeypatch.setattr(images, "MAX_PIXELS", 50)
+    save("big.png")
+    with pytest.raises(InputError, match=r"big\.png.*over the limit"):
+        images.open_image({"path": "big.png", "bytes": None}, 0)
+
+
+def test_of_many_parquet_shards_in_the_hubs_schema_only_some_are_read(monkeypatch, tmp_path):
+    features = datasets.Features({"img": datasets.Image(), "label": datasets.ClassLabel(names=["zebra", "ant"])})
+    table = datasets.Dataset.from_dict({"img": [Image.new("RGB", (4, 4))] * 6, "label": [0, 1] * 3}, features=features)
+    for name in [f"train-0000{n}-of-00005" for n in range(5)] + ["test-00000-of-00001"]:
+        table.to_parquet(tmp_path / f"set/data/{name}.parquet")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(images, "SAMPLED_BYTES", 2 * (tmp_path / "set/data/test-00000-of-00001.parquet").stat().st_size)
+    sampled, whole = load_images(str(tmp_path / "set")), load_images(str(tmp_path / "set"), whole=True)
+    assert (len(sampled.train), len(whole.train), sampled.classes) == (12, 30, ["zebra", "ant"])
+    assert len(load_images(str(tmp_path / "set/data/test-00000-of-00001.parquet")).train) == 4
+
+
+@pytest.mark.parametrize(("train_size", "test_size"), [(None, 2000), (1437, 100), (1400, 2000)])
+def test_no_image_has_two_roles(train_size, test_size):
+    data = load_images("digits")
+    training = training_images(data, train_size)
+    roles = assign_roles(data, {"data_fingerprint": data.fingerprint, "train_size": len(training)}, test_size, 64, 64)
+    rows = np.concatenate([each.rows for each in (training, roles.calibration, roles.proxy(0), roles.held_out)])
+    assert len(set(rows)) == len(rows)
+    assert list(roles.proxy(0).rows) != list(roles.proxy(1).rows)
+
+
+def test_cifar(real_data):
+    data = load_images(str(real_data / "cifar10"))
+    assert (len(data.train), len(data.test), data.classes[0]) == (20000, 5000, "airplane")

@@ -1,0 +1,57 @@
+import json
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+
+from prunelab import InputError
+from prunelab.data.text import BUILT_IN_TEXT, token_windows
+from tests import tiny
+
+TEXT = BUILT_IN_TEXT.read_text()
+PARAGRAPHS = TEXT.split("\n\n")
+
+
+def windows(source, count=3, **options):
+    return token_windows(str(source), tiny.tokenizer(), 32, count, **options)
+
+
+def test_the_first_windows_are_the_texts_first_tokens_however_it_was_saved():
+    Path("windows.txt").write_bytes(("\ufeff" + TEXT.replace("\n", "\r\n")).encode())
+    Path("lines.jsonl").write_text("\n".join(json.dumps({"Text": each}) for each in PARAGRAPHS))
+    expected = tiny.tokenizer()(TEXT, add_special_tokens=False)["input_ids"][:320]
+    assert windows("windows.txt", 10).ravel().tolist() == windows("lines.jsonl", 10).ravel().tolist() == expected
+
+
+def test_a_seed_draws_windows_that_do_not_overlap():
+    everything = windows("builtin", None).tolist()
+    places = [[everything.index(row) for row in windows("builtin", seed=seed).tolist()] for seed in (0, 0, 1)]
+    assert places[0] == places[1] != places[2]
+    assert len(set(places[0])) == 3
+
+
+def test_chat_messages_go_through_the_template():
+    Path("chat.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": TEXT}]}))
+    assert tiny.tokenizer().decode(windows("chat.jsonl")[0]).startswith("<s>user: This text")
+
+
+def test_text_shorter_than_a_window_is_refused():
+    Path("short.txt").write_text("Too short.")
+    with pytest.raises(InputError, match="less than a window of 32"):
+        windows("short.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "hub_id"), [("c4", ("allenai/c4", "en")), ("wikitext2", ("Salesforce/wikitext", "wikitext-2-raw-v1"))]
+)
+def test_hub_text_is_streamed_and_joined_by_blank_lines(monkeypatch, name, hub_id):
+    datasets.Dataset.from_dict({"text": PARAGRAPHS}).to_parquet("rows.parquet")
+    real = datasets.load_dataset
+
+    def from_local_files(*args, streaming):
+        assert (args, streaming) == (hub_id, True)
+        return real("parquet", data_files={"train": "rows.parquet"}, streaming=True)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_local_files)
+    assert np.array_equal(windows(name, 12), windows("builtin", 12))

@@ -1,0 +1,169 @@
+import asyncio
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import prunelab
+from prunelab import InputError
+from prunelab.data.images import load_images
+from prunelab.jobs.inspection import inspect_model
+from prunelab.models.image import wrap_image_model
+from prunelab.specs.jobs import WeightSettings
+from tests import tiny
+
+
+def test_the_export_opens_with_stock_transformers_tied_and_in_its_own_dtype(prune_spec):
+    model = tiny.language_model()
+    model.module.bfloat16()
+    model.save(Path("dense"))
+    result = prunelab.run(
+        prune_spec, model="dense", pattern="2:4", out="out", perplexity="builtin", perplexity_windows=2
+    )
+    loaded, tokenizer = AutoModelForCausalLM.from_pretrained("out"), AutoTokenizer.from_pretrained("out")
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert torch.equal(loaded.lm_head.weight, model.module.lm_head.weight)
+    assert "lm_head.weight" not in load_file("out/model.safetensors")
+    assert ((loaded.model.layers[1].mlp.down_proj.weight.view(-1, 4) == 0).sum(1) == 2).all()
+    assert (result["sparsity"], loaded.dtype, tokenizer.chat_template) == (0.5, torch.bfloat16, tiny.TEMPLATE)
+    assert result["pruned"]["bytes"] == result["dense"]["bytes"]
+    assert "save neither" in result["notes"][-1]
+    assert 'pattern = "2:4"' in Path("out/README.md").read_text()
+    again = prunelab.run(prune_spec, model="out", sparsity=0, perplexity="builtin", perplexity_windows=2)
+    assert again["dense"]["perplexity"] == pytest.approx(result["pruned"]["perplexity"], rel=1e-5)
+
+
+def test_an_existing_folder_is_never_replaced_unasked(prune_spec, monkeypatch):
+    Path("mine").mkdir()
+    Path("mine/thesis.tex").write_text("precious")
+    for overwrite, message in ((False, "already exists"), (True, "not a model folder")):
+        with pytest.raises(InputError, match=message):
+            prunelab.run(prune_spec, out="mine", overwrite=overwrite)
+    prunelab.run(prune_spec, out="out")
+    first = Path("out/model.safetensors").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr("prunelab.models.saving._check_reload", lambda *_: 1 / 0)
+        with pytest.raises(prunelab.RunError):
+            prunelab.run(prune_spec, out="out", overwrite=True, method="wanda")
+    assert Path("out/model.safetensors").read_bytes() == first
+    prunelab.run(prune_spec, out="out", overwrite=True, method="wanda")
+    assert Path("out/model.safetensors").read_bytes() != first
+    assert sorted(path.name for path in Path().iterdir()) == ["mine", "out", "runs"]
+
+
+def test_a_mixture_of_experts_exports_and_names_its_router(prune_spec):
+    tiny.language_model("qwen3_moe").save(Path("moe"))
+    result = prunelab.run(prune_spec, model="moe", out="out")
+    assert (result["sparsity"], result["notes"][0]) == (0.5, "Left dense: model.layers.*.mlp.gate: an expert router.")
+    assert (
+        AutoModelForCausalLM.from_pretrained("out").model.layers[0].mlp.experts.down_proj == 0
+    ).float().mean() == 0.5
+
+
+def test_sparsity_over_blocks_and_skipped_layers_are_measured(prune_spec):
+    listed = prunelab.run(prune_spec, sparsity=None, block_sparsity="0,0.25,0.5,0.75", method="magnitude")
+    assert (listed["sparsity"], listed["blocks"][0]["error"]) == (0.375, 0)
+    assert prunelab.run(prune_spec, skip="self_attn")["sparsity"] == pytest.approx(1 / 3)
+    owl = prunelab.run(prune_spec, allocation="owl")
+    assert (owl["sparsity"], len({each["sparsity"] for each in owl["blocks"]}) > 1) == (
+        pytest.approx(0.5, abs=1e-3),
+        True,
+    )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"refit": False}, {"allocation": "search", "method": "auto"}, {"method": "wanda", "calibration": "answers"}],
+)
+def test_passages_that_calibrated_a_model_are_never_probed(prune_spec, probe_spec, changes):
+    settings = {
+        "method": "auto",
+        "calibration_questions": "builtin",
+        "window": 1024,
+        "calibration_samples": 2,
+    } | changes
+    assert prunelab.run(prune_spec | settings, out="out")["sparsity"] == pytest.approx(0.5, abs=2e-3)
+    probed = prunelab.run(
+        probe_spec, method=[], sparsity=[], pruned="out", limit=None, recovery=False, max_new_tokens=1
+    )
+    assert (probed["results"][0]["items"], "10 questions are left out" in probed["notes"][0]) == (50, True)
+
+
+@pytest.mark.parametrize(("method", "repair"), [("reconstruct", None), ("taylor", "mean")])
+def test_a_language_models_channels(prune_spec, method, repair):
+    result = prunelab.run(prune_spec, structure="channels", method=method, repair=repair, out="out")
+    loaded = AutoModelForCausalLM.from_pretrained("out")
+    assert (loaded.config.intermediate_size, loaded.num_parameters()) == (32, result["pruned"]["parameters"])
+    assert result["dense"]["flops"] - result["pruned"]["flops"] == 4 * 2 * 3 * 32 * 32
+
+
+@pytest.fixture
+def image_spec(vit):
+    return {
+        "kind": "prune",
+        "model": vit,
+        "data": "digits",
+        "method": "reconstruct",
+        "sparsity": 0.95,
+        "calibration_size": 256,
+    }
+
+
+def test_reconstruction_keeps_the_model_usable_and_the_export_is_what_was_measured(image_spec):
+    result, plain = prunelab.run(image_spec, out="out", round_to=4), prunelab.run(image_spec, method="magnitude")
+    assert result["pruned"]["accuracy"] > max(plain["pruned"]["accuracy"], result["dense"]["accuracy"] - 0.05)
+    assert all(width % 4 == 0 for width in result["pruned"]["widths"])
+    model, test = wrap_image_model(prunelab.load_pruned("out")), load_images("digits").test
+    assert (model.logits(model.preprocess(test.images())).argmax(1).numpy() == test.labels).mean() == result["pruned"][
+        "accuracy"
+    ]
+    assert sum(each.numel() for each in model.module.parameters()) == result["pruned"]["parameters"]
+    prunelab.run(image_spec, out="even", widths="uniform")
+    assert timm.create_model("local-dir:even", pretrained=True).blocks[0].mlp.fc1.out_features == 13
+
+
+def test_auto_finds_a_small_model_within_a_drop_and_says_why(image_spec):
+    search = {"population": 4, "iterations": 1, "proxy_size": 200, "calibration_size": 128}
+    result = prunelab.run(image_spec, method="auto", sparsity=None, max_drop=0.03, **search)
+    assert (len(result["auto"]["trials"]), result["auto"]["chose"] in result["auto"]["reason"]) == (6, True)
+    assert result["sparsity"] > 0.7
+    assert result["drop"]["mean"] < 0.08
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"window": 4096}, "--window 1024"),
+        ({"method": "taylor"}, "--structure channels"),
+        ({"repair": "mean"}, "does not apply"),
+    ],
+)
+def test_settings_that_do_not_fit_the_model_are_refused(prune_spec, changes, message):
+    with pytest.raises(InputError, match=message):
+        prunelab.run(prune_spec | changes)
+
+
+async def test_a_model_in_memory_inside_a_running_event_loop(prune_spec, image_spec):
+    assert asyncio.get_running_loop().is_running()
+    model, image = tiny.language_model(), tiny.image_model()
+    assert prunelab.run(prune_spec, model=model.module, tokenizer=model.tokenizer, out="out")["sparsity"] == 0.5
+    assert all(each.all() for each in model.module.model.layers.parameters())
+    result = prunelab.run(image_spec, model=image.module, sparsity=0.5, out="small")
+    assert (result["sparsity"], [group.width for group in image.groups]) == (0.5, [64] * 3)
+
+
+def test_inspect_needs_no_weights():
+    model = tiny.language_model(max_position_embeddings=131072)
+    model.module.config.save_pretrained("config-only")
+    facts = inspect_model("config-only", WeightSettings(skip=["o_proj"]))
+    assert (facts["parameters"], facts["window"], facts["mlp_widths"]) == (
+        model.module.num_parameters(),
+        2048,
+        [64, 64],
+    )
+    assert facts["prunable_parameters"] == 2 * (32 * 32 + 2 * 16 * 32 + 3 * 32 * 64)
+    assert facts["memory"]["activations"] == 4 * 128 * 2048 * 32
+    assert "o_proj" in facts["left_dense"][1]

@@ -1,0 +1,67 @@
+"""Real commands and real workers."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+from prunelab.runs.events import EventReader
+
+PATIENCE = 180
+VARYING = ("run", "path", "out", "latency_ms", "export")
+
+
+def command(*words, prefix=(), **options):
+    line = [*prefix, sys.executable, "-m", "prunelab", *map(str, words)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=PATIENCE, check=False, **options)
+
+
+def json_of(*words, **options):
+    done = command(*words, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def flags(spec):
+    pairs = [(key, ",".join(map(str, value)) if isinstance(value, list) else value) for key, value in spec.items()]
+    return [
+        spec["kind"],
+        *(word for key, value in pairs if key != "kind" for word in (f"--{key.replace('_', '-')}", value)),
+    ]
+
+
+def until(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.005)
+    return result
+
+
+def events(run, kind=None):
+    return [each for each in EventReader(run.path / "events").read() if kind in (None, each["event"])]
+
+
+def worker_pids(run):
+    texts = [path.read_text().split() for path in sorted((run.attempt.path / "workers").glob("[!.]*"))]
+    return [int(text[1]) for text in texts if text]
+
+
+def kill_workers(folder):
+    """Those of the runs folders under `folder`, and no others."""
+    if any(folder.glob("*/inbox")):
+        for process in psutil.process_iter(["cmdline"]):
+            words = process.info["cmdline"] or []
+            if "prunelab.worker" in words and any(word.startswith(f"{folder}/") for word in words):
+                with suppress(psutil.Error):
+                    process.kill()
+
+
+def figures(value):
+    """A result without what differs between equal runs."""
+    if isinstance(value, dict):
+        return {key: figures(each) for key, each in value.items() if key not in VARYING}
+    return [figures(each) for each in value] if isinstance(value, list) else value

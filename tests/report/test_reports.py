@@ -1,0 +1,82 @@
+import csv
+import json
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+import prunelab
+from prunelab.report.compare import compare_runs
+from prunelab.report.formats import FORMATS, write_report
+from tests.hostile import hostile_probe
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self.sources = set(), "", []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def finished(spec, **changes):
+    return prunelab.open_run(prunelab.run(spec, **changes)["path"])
+
+
+def test_other_peoples_text_stays_text(probe_spec, monkeypatch, tmp_path):
+    run = hostile_probe(probe_spec, monkeypatch, tmp_path)
+    html, markdown, table = (write_report(run, form=form)[0].read_text("utf-8-sig") for form in ("html", "md", "csv"))
+    assert "\x1b" not in html + markdown + table
+    for page in (Parsed(html), Parsed(MarkdownIt().enable("table").render(markdown))):
+        assert "<script>x</script> | ![i](u) $a$" in page.text
+        assert not page.tags & {"script", "i", "a"}
+        assert all(source.startswith("data:image/png") for source in page.sources)
+    rows = list(csv.DictReader(table.splitlines()))
+    assert (len(rows), {row["pruned_output"][:5] for row in rows}) == (8, {"'=1+1"})
+
+
+@pytest.mark.parametrize("name", ["study_spec", "prune_spec", "probe_spec"])
+def test_every_format_for_every_job(request, name):
+    run = finished(request.getfixturevalue(name))
+    written = {form: write_report(run, Path(f"out.{form}"))[0].read_bytes() for form in FORMATS}
+    assert (written["png"][:4], written["pdf"][:4]) == (b"\x89PNG", b"%PDF")
+    assert json.loads(written["json"]) == run.document() | {"provenance": run.provenance}
+    page = Parsed(written["html"].decode())
+    assert (f"prunelab {run.spec.kind} --model" in page.text, "versions.torch" in page.text, bool(page.sources)) == (
+        True,
+    ) * 3
+    with pytest.raises(prunelab.InputError, match="already exists"):
+        write_report(run, Path("out.html"))
+
+
+def test_compare_pairs_images(study_spec):
+    plain, repaired = finished(study_spec), finished(study_spec, repair="mean")
+    comparison = compare_runs(plain, repaired)
+    rows = {row["what"]: row for row in comparison["differences"]}
+    change = repaired.result["plateau"][0]["accuracy"] - plain.result["plateau"][0]["accuracy"]
+    assert (rows["plateau S=0.8"]["paired"]["mean"], rows["dense"]["paired"]["high"]) == pytest.approx((change, 0))
+    assert comparison["warnings"] == []
+    other_images = compare_runs(plain, finished(study_spec, test_size=100))
+    assert (other_images["differences"][0]["paired"], "test_size" in other_images["warnings"][0]) == (None, True)
+
+
+def test_compare_warns_where_text_windows_or_prompts_differ(prune_spec, probe_spec):
+    first, second = (finished(prune_spec, perplexity="builtin", window=window) for window in (32, 64))
+    assert {"The runs differ in their perplexity text.", "The runs differ in window: 32 and 64."} <= set(
+        compare_runs(first, second)["warnings"]
+    )
+    usual = finished(probe_spec, recovery=False)
+    comparison = compare_runs(
+        usual, finished(probe_spec, recovery=False, method="magnitude", prompts={"en": {"reply": "A:"}})
+    )
+    assert comparison["warnings"] == ["The runs differ in their prompts."]
+    assert [row["paired"]["total"] for row in comparison["differences"]] == [10] * 4
+    with pytest.raises(prunelab.InputError, match="no figures in common"):
+        compare_runs(first, usual)

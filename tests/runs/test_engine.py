@@ -1,0 +1,70 @@
+import pytest
+
+import prunelab
+from prunelab.runs import inbox
+from prunelab.runs.folder import find_run, list_runs
+from prunelab.runs.state import RunState
+from tests.processes import events, figures, until, worker_pids
+
+
+async def test_start_follow_stop_and_resume(study_spec, tmp_path):
+    spec = prunelab.load_spec(study_spec, iterations=30)
+    run, state = await prunelab.start(spec), RunState()
+    async for event in prunelab.follow(run):
+        state.apply(event)
+        if event["event"] == "search" and event["label"].startswith("A5"):
+            await prunelab.stop(run)
+    assert (state.status, run.result) == ("stopped", None)
+    assert 0 < state.finished_cells < state.planned
+    await prunelab.resume(run)
+    assert figures(await prunelab.wait(run)) == figures(prunelab.run(spec, runs_dir=tmp_path / "clean"))
+    assert {"versions", "device", "dtype", "seed", "inputs"} <= set(run.provenance)
+    assert not any((run.path / "checkpoints").iterdir())
+
+
+async def test_runs_queue_for_one_worker_which_lingers_with_its_model(study_spec):
+    first, second, third = [
+        await prunelab.start(prunelab.load_spec(study_spec, seed=10 * n), linger=60) for n in range(3)
+    ]
+    (pid,) = until(lambda: worker_pids(first))
+    assert (first.status, second.status) == ("running", "queued")
+    await prunelab.stop(second)
+    assert (await prunelab.wait(third))["status"] == "done"
+    assert (second.status, events(second)) == ("stopped", [])
+    later = await prunelab.start(prunelab.load_spec(study_spec, seed=99))
+    assert until(lambda: worker_pids(later)) == [pid]
+
+
+def test_a_damaged_or_newer_run_does_not_break_the_list(prune_spec, runs):
+    damaged, newer, whole = (prunelab.open_run(prunelab.run(prune_spec, method="magnitude")["run"]) for _ in range(3))
+    (damaged.path / "spec.toml").write_bytes(b"\xff\x00")
+    (newer.path / "spec.toml").write_text((newer.path / "spec.toml").read_text().replace("format = 1", "format = 9"))
+    listed = list_runs(runs)
+    assert [(each["run"], each["status"]) for each in listed] == [
+        (whole.id, "done"),
+        (newer.id, "failed"),
+        (damaged.id, "failed"),
+    ]
+    assert "Upgrade prunelab" in listed[1]["error"]
+    assert find_run("last", runs) == find_run(whole.id[:-1], runs) == whole
+    with pytest.raises(prunelab.InputError, match="starts 3 runs"):
+        find_run(whole.id[:2], runs)
+
+
+def test_one_gpu_has_one_queue_whatever_it_is_called(monkeypatch):
+    monkeypatch.setattr(inbox, "visible_gpus", lambda: ["2", "5"])
+    assert inbox.queues_for("auto") == inbox.queues_for("cuda") == inbox.queues_for("all")[:1]
+    assert [inbox.inbox_of(prunelab.runs.folder.runs_dir(), each).device for each in inbox.queues_for("all")] == [
+        "cuda:0",
+        "cuda:1",
+    ]
+    assert len(inbox.queues_for("cpu,cpu")) == 2
+
+
+def test_time_left_follows_the_effort_of_the_cells_that_remain():
+    state = RunState()
+    state.apply({"event": "plan", "time": 0, "effort": {"a": 1, "b": 1, "c": 6}})
+    state.apply({"event": "cell", "time": 0, "key": "a", "reused": True, "summary": {}})
+    state.apply({"event": "cell", "time": 10, "key": "b", "reused": False, "summary": {}})
+    state.apply({"event": "of a later release", "time": 10})
+    assert (state.finished_cells, state.seconds_left) == (2, 60)

@@ -1,0 +1,150 @@
+"""What happens on shared machines, with real processes."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import prunelab
+from prunelab.jobs.doctor import logout_kills_work
+from prunelab.probe.asking import Asker
+from prunelab.runs import presence
+from tests import tiny
+from tests.processes import command, events, figures, flags, json_of, until, worker_pids
+from tests.runs import kills
+
+LONG = {"iterations": 40, "features": "A5,Noise"}
+needs_namespaces = pytest.mark.skipif(
+    not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode != 0,
+    reason="needs a mount namespace for a tiny or read-only disk",
+)
+
+
+@pytest.mark.parametrize("kind", kills.KINDS)
+def test_sigkill_then_resume_equals_an_uninterrupted_run(kind, vit, tmp_path):
+    tiny.language_model(num_hidden_layers=8).save(tmp_path / "llama")
+    spec = kills.spec_for(kind, vit, str(tmp_path / "llama"))
+    assert kills.kill_and_resume(spec, kills.uninterrupted(spec, tmp_path / "clean"), tmp_path, seed=1, kills=2) >= 1
+
+
+def test_a_stopped_probe_resumes_at_its_batch(probe_spec, monkeypatch):
+    from prunelab.runs.folder import add_attempt
+    from prunelab.worker import execute
+
+    real, asked = Asker.ask, []
+
+    def ask_then_stop(self, items, examples):
+        records = real(self, items, examples)
+        asked.append(items[0].question.id)
+        if len(asked) == 3:
+            prunelab.open_run().attempt.request_stop()
+        return records
+
+    monkeypatch.setattr(Asker, "ask", ask_then_stop)
+    assert prunelab.run(probe_spec, batch_size=5)["status"] == "stopped"
+    add_attempt(run := prunelab.open_run(), 2, ["here"], on_slurm=False)
+    with presence.present(run.attempt.worker_file("here")):
+        execute(run.attempt, "here", "cpu")
+    assert (run.status, len(asked)) == ("done", 4)
+
+
+def started_in_a_shell(spec, runs):
+    line = [sys.executable, "-m", "prunelab", *map(str, flags(spec)), "--json"]
+    shell = subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True)
+    run = prunelab.open_run(until(lambda: next(runs.glob("[0-9]*"), None)))
+    until(lambda: events(run, "search"))
+    return shell, run
+
+
+def test_ctrl_c_stops_sigterm_stops_and_a_closed_terminal_does_not(study_spec, runs):
+    shell, run = started_in_a_shell(study_spec | LONG | {"iterations": 80}, runs)
+    os.killpg(shell.pid, signal.SIGINT)
+    assert (json.load(shell.stdout)["status"], shell.wait()) == ("stopped", 130)
+    json_of("resume", "last", "--detach")
+    os.kill(until(lambda: worker_pids(run))[0], signal.SIGTERM)
+    until(lambda: run.status == "stopped")
+    shell = subprocess.Popen([sys.executable, "-m", "prunelab", "resume", "last"], start_new_session=True)
+    until(lambda: run.status == "running")
+    os.killpg(shell.pid, signal.SIGHUP)
+    assert (shell.wait(), json_of("attach", "last")["status"]) == (-signal.SIGHUP, "done")
+
+
+async def test_a_torn_event_and_two_resumes_at_once(study_spec):
+    run = await prunelab.start(prunelab.load_spec(study_spec | LONG))
+    until(lambda: events(run, "search"))
+    await prunelab.stop(run)
+    assert (await prunelab.wait(run))["status"] == "stopped"
+    with next((run.path / "events").iterdir()).open("a") as file:
+        file.write('{"event": "cell", "ti')
+    line = [sys.executable, "-m", "prunelab", "resume", run.id, "--json"]
+    shells = [subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) for _ in range(2)]
+    results = [json.loads(shell.communicate()[0]) for shell in shells]
+    assert (results[0] == results[1], results[0]["status"], len(events(run, "started"))) == (True, "done", 2)
+
+
+async def test_two_workers_give_the_cells_of_one_also_when_one_dies(study_spec, tmp_path):
+    spec = study_spec | LONG | {"seeds": 4}
+    run = await prunelab.start(prunelab.load_spec(spec, device="cpu:0,cpu:1"))
+    until(lambda: sum('"search"' in path.read_text() for path in (run.path / "events").glob("*")) == 2)
+    os.kill(worker_pids(run)[0], signal.SIGKILL)
+    assert figures(await prunelab.wait(run)) == figures(prunelab.run(spec, runs_dir=tmp_path / "alone"))
+
+
+@pytest.mark.parametrize("role", ["model", "calibration text"])
+async def test_resuming_with_changed_inputs_is_refused_by_name(prune_spec, role):
+    tiny.language_model().save(Path("model"))
+    Path("text.txt").write_text("Rain falls on a hillside. " * 100)
+    prunelab.run(prune_spec, model="model", calibration="text.txt")
+    (run := prunelab.open_run()).path.joinpath("result.json").unlink()
+    tiny.language_model(seed=role == "model").save(Path("model"))
+    Path("text.txt").write_text("Snow falls on a hillside. " * 100)
+    done = command("resume", run.id)
+    assert (done.returncode, f"The {role} (" in done.stderr, "has changed" in done.stderr) == (2, True, True)
+
+
+def on_a_small_disk(script, spec):
+    Path("disk").mkdir()
+    run = " ".join([sys.executable, "-m", "prunelab", *map(str, flags(spec))])
+    lines = f"mount -t tmpfs -o size=8m tmpfs disk; export PRUNELAB_RUNS=$PWD/disk/runs; {script.format(run=run, python=sys.executable)}"
+    return subprocess.run(
+        ["unshare", "-rm", "bash", "-c", lines], capture_output=True, text=True, timeout=180, check=False
+    )
+
+
+@needs_namespaces
+def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(study_spec, tmp_path):
+    script = (
+        "{run} --detach >/dev/null; until grep -qs '\"search\"' disk/runs/*/events/*; do sleep .02; done; "
+        "cat /dev/zero > disk/filler; {python} -m prunelab attach last; echo exit $? >&2; rm disk/filler; "
+        "{python} -m prunelab resume last --json"
+    )
+    done = on_a_small_disk(script, study_spec | LONG)
+    assert ("The disk is full" in done.stderr, "exit 1" in done.stderr) == (True, True), done.stderr
+    assert figures(json.loads(done.stdout)) == figures(prunelab.run(study_spec | LONG))
+
+
+@needs_namespaces
+def test_a_read_only_folder_is_named(study_spec):
+    done = on_a_small_disk("mount -o remount,ro disk; {run}", study_spec)
+    assert (done.returncode, "Read-only file system" in done.stderr, "--runs-dir" in done.stderr) == (2, True, True)
+
+
+def test_a_worker_on_another_host_is_known_by_its_heartbeat(tmp_path):
+    (path := tmp_path / "worker").write_text(f"elsewhere\n{os.getpid()}\n")
+    assert presence.is_alive(path)
+    os.utime(path, (0, 0))
+    assert not presence.is_alive(path)
+
+
+def test_doctor_reads_whether_logout_kills(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "user")
+    (tmp_path / "etc/systemd/logind.conf.d").mkdir(parents=True)
+    (tmp_path / "etc/systemd/logind.conf").write_text("[Login]\n#KillUserProcesses=yes\n")
+    assert not logout_kills_work(tmp_path)
+    (tmp_path / "etc/systemd/logind.conf.d/site.conf").write_text("[Login]\nKillUserProcesses=yes\n")
+    assert logout_kills_work(tmp_path)

@@ -1,0 +1,132 @@
+"""Tiny random models of real families, and small files."""
+
+from functools import cache
+
+import timm
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.models.image import wrap_image_model
+from prunelab.models.language import LanguageModel
+
+VOCABULARY = 600
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SHAPE | {"num_key_value_heads": 2}
+MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
+FAMILIES = {
+    "llama": GROUPED | {"tie_word_embeddings": True},
+    "qwen3": GROUPED | {"head_dim": 16},
+    "mistral": GROUPED | {"sliding_window": 6},
+    "phi3": GROUPED,
+    "gemma3_text": GROUPED | MIXED,
+    "gemma2": GROUPED | MIXED | {"attn_logit_softcapping": 2.0, "attn_implementation": "eager"},
+    "opt": {
+        "hidden_size": 32,
+        "ffn_dim": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "word_embed_proj_dim": 32,
+    },
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "gpt_neox": SHAPE,
+    "qwen3_moe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
+}
+
+
+@cache
+def _trained_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=["<pad>", "<s>", "</s>"], initial_alphabet=alphabet
+    )
+    tokenizer.train([str(BUILT_IN_TEXT)], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer.to_str()
+
+
+def tokenizer(template=TEMPLATE):
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(_trained_tokenizer()), chat_template=template, **special
+    )
+
+
+def language_model(family="llama", seed=0, **changes):
+    ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    settings = ids | {"max_position_embeddings": 1024} | FAMILIES[family] | changes
+    torch.manual_seed(seed)
+    module = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
+    for parameter in module.parameters():
+        if parameter.dim() > 1:  # wider than the usual start, so that outputs depend on the context
+            torch.nn.init.normal_(parameter, std=0.2)
+    return LanguageModel(module.eval().requires_grad_(False), tokenizer())
+
+
+def tokens(rows=4, length=24, seed=0):
+    return torch.randint(3, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+VIT = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "depth": 3, "num_heads": 2}
+HF_VIT = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+IMAGE_FAMILIES = {
+    "timm-vit": ("vit_tiny_patch16_224", VIT),
+    "timm-deit": ("deit_tiny_distilled_patch16_224", VIT),
+    "timm-swiglu": ("vit_giant_patch14_dinov2", VIT | {"mlp_ratio": 4, "init_values": 0.5}),
+    "timm-swin": (
+        "swin_tiny_patch4_window7_224",
+        {"img_size": 16, "patch_size": 2, "window_size": 4, "embed_dim": 8, "depths": (2, 1), "num_heads": (1, 2)},
+    ),
+    "timm-convnext": ("convnext_atto", {"dims": (8, 8, 16, 16), "depths": (1, 1, 1, 1), "ls_init_value": 0.5}),
+    "timm-resnet": ("resnet18", {"channels": (8, 8, 16, 16), "layers": (1, 2, 1, 1), "zero_init_last": False}),
+    "timm-bottleneck": ("resnet50", {"channels": (8, 8, 8, 8), "layers": (1, 1, 1, 1), "zero_init_last": False}),
+    "vit": HF_VIT | {"intermediate_size": 48},
+    "deit": HF_VIT | {"intermediate_size": 48, "architectures": ["DeiTForImageClassificationWithTeacher"]},
+    "dinov2": HF_VIT,
+    "dinov2-swiglu": HF_VIT | {"use_swiglu_ffn": True},
+    "swin": {
+        "image_size": 16,
+        "patch_size": 2,
+        "embed_dim": 8,
+        "depths": [2, 1],
+        "num_heads": [1, 2],
+        "window_size": 4,
+    },
+    "convnext": {"hidden_sizes": [8, 16], "depths": [1, 2], "num_stages": 2, "layer_scale_init_value": 0.5},
+    "resnet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2], "layer_type": "basic"},
+}
+DIGITS = list("0123456789")
+
+
+def image_model(family="timm-vit", seed=0):
+    torch.manual_seed(seed)
+    if family.startswith("timm"):
+        name, settings = IMAGE_FAMILIES[family]
+        side = settings.get("img_size", 32)
+        module = timm.create_model(
+            name, num_classes=10, pretrained_cfg_overlay={"input_size": (3, side, side)}, **settings
+        )
+        model = wrap_image_model(module, labels=DIGITS)
+    else:
+        config = transformers.AutoConfig.for_model(
+            family.partition("-")[0], id2label=dict(enumerate(DIGITS)), **IMAGE_FAMILIES[family]
+        )
+        processor = transformers.ViTImageProcessor(size={"height": 16, "width": 16})
+        model = wrap_image_model(transformers.AutoModelForImageClassification.from_config(config), processor)
+    for parameter in model.module.parameters():
+        if parameter.dim() == 2:
+            torch.nn.init.normal_(parameter, std=0.3)
+    return model.ready(torch.device("cpu"), torch.float32)
+
+
+def pixels(model, count=32, seed=0):
+    return torch.randn(count, *model.example.shape[1:], generator=torch.Generator().manual_seed(seed))
