@@ -29,10 +29,11 @@ for sparsity in map(float, args.sparsity.split(",")):
             spec, start = {"kind": "prune", "method": "reconstruct", "widths": args.widths}, time.perf_counter()
             result = prunelab.run(spec, model=args.model, data=args.data, sparsity=sparsity, runs_dir=runs)
         dense, pruned = result["dense"], result["pruned"]
+        left = {key: pruned[key] / dense[key] for key in ("parameters", "flops", "latency_ms")}
         print(
-            f"S={sparsity} reconstruct: {dense['accuracy']:.4f} → {pruned['accuracy']:.4f}, drop {points(result['drop'])};"
-            f" {pruned['parameters'] / dense['parameters']:.0%} of the parameters, {pruned['flops'] / dense['flops']:.0%} of"
-            f" the FLOPs, {dense['latency_ms'] / pruned['latency_ms']:.2f}× as fast; took {time.perf_counter() - start:.0f} s",
+            f"S={sparsity} reconstruct: {dense['accuracy']:.4f} → {pruned['accuracy']:.4f}, "
+            f"drop {points(result['drop'])}; {left['parameters']:.0%} of the parameters, {left['flops']:.0%} of the "
+            f"FLOPs, {1 / left['latency_ms']:.2f}× as fast; took {time.perf_counter() - start:.0f} s",
             flush=True,
         )
     if "peer" in args.sides:

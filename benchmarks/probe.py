@@ -95,9 +95,8 @@ def recovery():
     with stock_kernels(module):
         expected, theirs = timed(lambda: [generate(prompt).tolist() for prompt in prompts])
     same = sum(mine == other[: len(mine)] for mine, other in zip(beams, expected, strict=True))
-    print(
-        f"beams and samples: {ours:.1f} s against {theirs:.1f} s, {theirs / ours:.1f}×; {same} of {len(beams)} top beams equal"
-    )
+    print(f"beams and samples: {ours:.1f} s against {theirs:.1f} s, {theirs / ours:.1f}×")
+    print(f"{same} of {len(beams)} top beams equal")
 
 
 def growth():

@@ -1,6 +1,6 @@
 """Wanda and SparseGPT beside llm-compressor: time, peak memory and perplexity, on the same model and tokens.
 
-python -m venv peer && peer/bin/pip install llmcompressor
+python -m venv peer && peer/bin/pip install "llmcompressor<0.15"  # later releases have neither method
 python benchmarks/weights.py --data DATA --peer peer/bin/python
 
 Each side runs in a process of its own. The clock covers the pruning call, with the model already loaded.

@@ -26,7 +26,7 @@ def test_forward_selection_equals_refitting_for_each_candidate_and_swaps_only_he
     for seed in range(30):
         (x, y), chosen = regression(taps, seed), []
         for _ in range(4):
-            chosen.append(max(set(range(12)) - set(chosen), key=lambda each: explained(x, y, [*chosen, each], taps)))  # noqa: B023
+            chosen.append(max(set(range(12)) - set(chosen), key=lambda each: explained(x, y, [*chosen, each], taps)))
         subset = Subset(torch.cat([x.T @ x, x.T @ y], 1), taps)
         order, steps = subset.grow(4)
         assert (order, sum(steps)) == (chosen, pytest.approx(explained(x, y, chosen, taps)))

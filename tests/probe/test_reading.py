@@ -60,7 +60,7 @@ def test_greedy_and_beam_outputs_equal_generate(family, pads):
     groups = [
         [prompts[0] + prompts[1][:5], prompts[0] + prompts[2][:9]],
         [prompts[0][:7] + prompts[3]],
-        [prompts[0][:7] + [5, 6]],
+        [[*prompts[0][:7], 5, 6]],
     ]
     reader, stops = reader_for(model.module), list(range(2, 600, 4))  # many, so that beams end at different lengths
     reader.pads, reader.pass_tokens = pads, 16

@@ -110,7 +110,8 @@ async def test_resuming_with_changed_inputs_is_refused_by_name(prune_spec, role)
 def on_a_small_disk(script, spec):
     Path("disk").mkdir()
     run = " ".join([sys.executable, "-m", "prunelab", *map(str, flags(spec))])
-    lines = f"mount -t tmpfs -o size=8m tmpfs disk; export PRUNELAB_RUNS=$PWD/disk/runs; {script.format(run=run, python=sys.executable)}"
+    lines = "mount -t tmpfs -o size=8m tmpfs disk; export PRUNELAB_RUNS=$PWD/disk/runs; "
+    lines += script.format(run=run, python=sys.executable)
     return subprocess.run(
         ["unshare", "-rm", "bash", "-c", lines], capture_output=True, text=True, timeout=180, check=False
     )

@@ -60,7 +60,8 @@ def test_bad_input_names_cause_and_remedy(values, message):
 
 def test_a_spec_as_people_save_it(tmp_path):
     (tmp_path / "deep" / "pictures").mkdir(parents=True)
-    text = '\ufeffKind = "Study"\r\n\r\nmodel = "digits-vit"\r\ndata = "pictures"\r\nProxy-Size = 7\r\nfeatures = "v1B"\r\n'
+    text = '\ufeffKind = "Study"\r\n\r\nmodel = "digits-vit"\r\ndata = "pictures"\r\n'
+    text += 'Proxy-Size = 7\r\nfeatures = "v1B"\r\n'
     (tmp_path / "deep" / "mine.toml").write_bytes(text.encode())
     spec = load_spec("deep/mine.toml")
     assert (spec.proxy_size, spec.features, spec.data) == (7, ["V1b"], str(tmp_path / "deep" / "pictures"))

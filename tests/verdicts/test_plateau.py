@@ -22,7 +22,7 @@ def simulate(
     features=FEATURES,
     random=None,
 ):
-    """The verdict on per-image results. `gains` maps (class, sparsity) to a planted escape; seeds differ by `wobble`."""
+    """The verdict on simulated results. `gains` plants an escape at (class, sparsity); seeds differ by `wobble`."""
     rng = np.random.default_rng(seed)
     difficulty = rng.random(images)
 

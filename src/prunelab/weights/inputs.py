@@ -113,7 +113,7 @@ def sum_inputs(
     with watching(matrices, on_input):
         first_output = stream.output(0)
         # Which experts run depends on the batch, so only a block of plain layers can be cut short.
-        if 0 < len(calls) == len(matrices) and all(each.expert is None and "expert" not in each.name for each in matrices):
+        if 0 < len(calls) == len(matrices) and not any(each.is_routed for each in matrices):
             last_needed = calls[-1]
         for batch in range(1, batches or len(stream)):
             stream.peek(batch)

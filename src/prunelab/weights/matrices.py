@@ -22,6 +22,11 @@ class Matrix:
     expert: int | None = None  # its index in a 3-D tensor
 
     @property
+    def is_routed(self) -> bool:
+        """Whether a router decides which tokens reach it."""
+        return self.expert is not None or "expert" in self.name
+
+    @property
     def weight(self) -> Tensor:
         """A writable view as (outputs, inputs)."""
         stored = self.owner.get_parameter(self.attribute).detach()

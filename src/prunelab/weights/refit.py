@@ -27,7 +27,7 @@ def refit_block(
     restore: Callable[[], bool],
 ) -> bool:
     """Advances `dense`, then prunes the block input by input. False if `restore` supplied its weights instead."""
-    if any(matrix.expert is not None or "expert" in matrix.name for matrix in matrices):
+    if any(matrix.is_routed for matrix in matrices):
         raise InputError("The refit cannot follow tokens through an expert router. Add --no-refit.")
     readers = [each.matrices for each in sum_inputs(dense, matrices, full=False, batches=1)[0]]
     dense_inputs: dict[Matrix, list[Tensor]] = {shared[0]: [] for shared in readers}
