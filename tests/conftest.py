@@ -48,8 +48,8 @@ def vit(tmp_path_factory):
     import prunelab
 
     folder = tmp_path_factory.mktemp("vit")
-    rates = {"learning_rate": 2e-3, "head_learning_rate": 2e-3}
-    spec = {"kind": "finetune", "model": "digits-vit", "data": "digits", "train_size": 900, "epochs": 10} | rates
+    rates = {"learning_rate": 3e-3, "head_learning_rate": 3e-3}
+    spec = {"kind": "finetune", "model": "digits-vit", "data": "digits", "train_size": 900, "epochs": 20} | rates
     assert prunelab.run(spec, out=folder / "model", device="cpu", runs_dir=folder / "runs")["accuracy"] > 0.6
     return str(folder / "model")
 
