@@ -39,7 +39,9 @@ def test_running_out_of_memory_halves_the_batch_or_says_what_to_change():
         devices.halving(lambda size: work(4), 4, notes.append, "Use less.")
 
 
-def test_the_onednn_product_and_two_of_its_derivatives_equal_torchs():
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_the_onednn_product_and_two_of_its_derivatives_equal_torchs(monkeypatch):
+    monkeypatch.setattr(kernels, "USE_ONEDNN", True)
     torch.manual_seed(0)
     inputs = [(0.1 * torch.randn(shape)).requires_grad_() for shape in ((4, 64, 128), (256, 128), (256,))]
 

@@ -1,19 +1,18 @@
-"""Float32 matrix products on x86 CPUs through oneDNN.
+"""Float32 matrix products on AMD CPUs through oneDNN.
 
-torch sends them to MKL, which leaves AVX-512 unused on AMD processors. PRUNELAB_ONEDNN=0 switches this off.
+torch sends them to MKL, which is the faster on Intel but leaves AVX-512 unused on AMD. PRUNELAB_ONEDNN=0 or 1 overrules.
 """
 
 import os
-import platform
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+ON_AMD = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
 USE_ONEDNN = (
-    os.environ.get("PRUNELAB_ONEDNN") != "0"
-    and platform.machine() == "x86_64"
+    os.environ.get("PRUNELAB_ONEDNN", "1" if ON_AMD else "0") == "1"
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
