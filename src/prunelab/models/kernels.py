@@ -1,6 +1,7 @@
 """Float32 matrix products on AMD CPUs through oneDNN.
 
-torch sends them to MKL, which is the faster on Intel but leaves AVX-512 unused on AMD. PRUNELAB_ONEDNN=0 or 1 overrules.
+torch sends them to MKL, which is the faster on Intel but leaves AVX-512 unused on AMD.
+PRUNELAB_ONEDNN=0 or 1 overrules that choice.
 """
 
 import os
