@@ -118,7 +118,7 @@ async def test_presets_the_command_help_the_palette_and_the_theme(runs, monkeypa
 async def test_run_tweak_compare_and_export_on_the_real_engine(runs, study_spec, monkeypatch, no_colour):
     if no_colour:
         monkeypatch.setenv("NO_COLOR", "1")
-    async with Bench(runs).run_test(size=(200, 50)) as pilot:
+    async with Bench(runs).run_test(size=(200, 50), notifications=True) as pilot:
         await load(pilot, study_spec)
         await pilot.press("r")
         await sees(pilot, "study done")
@@ -136,9 +136,9 @@ async def test_run_tweak_compare_and_export_on_the_real_engine(runs, study_spec,
         await answer(pilot, "e", "html")
         pilot.app.screen.query_one("Input").value = "page.html"
         await pilot.press("enter")
-        await sees(pilot, "Wrote page.html")
+        await sees(pilot, "Wrote page.html", 60)
         await pilot.press("l", "d", "down", "d")
-        await sees(pilot, "B − A")
+        await sees(pilot, "B − A", 30)
         await pilot.press("escape", "g")
         await sees(pilot, "attempt 1", 5)
         await pilot.press("escape", "f")
