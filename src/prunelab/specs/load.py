@@ -69,8 +69,8 @@ def read_values(source: str | Path) -> Json:
 def load_spec(source: str | Path | Mapping[str, Any], /, **overrides: Any) -> Spec:
     """A validated spec from a preset's name, a TOML file or a mapping, with `overrides` on top."""
     values = dict(source) if isinstance(source, Mapping) else read_values(source)
-    overrides = {key: str(value) if isinstance(value, Path) else value for key, value in overrides.items()}
-    values = _anchored(values | overrides, Path.cwd())
+    values = {key: str(value) if isinstance(value, Path) else value for key, value in (values | overrides).items()}
+    values = _anchored(values, Path.cwd())
     if isinstance(values.get("out"), str) and values["out"]:
         values["out"] = str(Path(values["out"]).expanduser().resolve())
     spec = validate(values)

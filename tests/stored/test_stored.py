@@ -1,0 +1,62 @@
+"""What an earlier release stored must open whole."""
+
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import prunelab
+from prunelab.report.formats import write_report
+from prunelab.runs.folder import all_runs
+from prunelab.specs.jobs import FORMAT
+from tests.processes import events
+from tests.stored.make import PLACEHOLDER, outputs
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request, tmp_path):
+    folder = shutil.copytree(
+        Path(__file__).parent / f"format-{request.param}", tmp_path, symlinks=True, dirs_exist_ok=True
+    )
+    for path in [*folder.rglob("spec.toml"), *folder.rglob("request.json")]:
+        path.write_text(path.read_text().replace(PLACEHOLDER, str(folder)))
+    return folder
+
+
+async def test_finished_runs_give_their_results_events_and_reports(stored):
+    finished = [run for run in all_runs(stored / "runs") if run.status == "done"]
+    assert sorted(run.spec.kind for run in finished) == ["finetune", "probe", "prune", "prune", "study"]
+    for run in finished:
+        assert json.loads((run.path / "result.json").read_text()).items() <= run.document().items()
+        lines = [line for path in run.path.glob("events/*") for line in path.read_text().splitlines()]
+        assert len([each async for each in prunelab.follow(run) if each["event"] != "status"]) == len(lines)
+        write_report(run, stored / f"{run.id}.html", "html")
+        assert run.id in (stored / f"{run.id}.html").read_text()
+
+
+async def test_a_stopped_run_goes_on_from_its_checkpoint(stored):
+    (run,) = [run for run in all_runs(stored / "runs") if run.status == "stopped"]
+    await prunelab.resume(run)
+    assert (await prunelab.wait(run))["status"] == "done"
+    steps = [each["step"] for each in events(run, "search") if each["label"].startswith("A5")]
+    assert steps == list(range(run.spec.iterations + 1))
+
+
+def test_a_spec_keeps_its_values(stored):
+    written = tomllib.loads((stored / "spec.toml").read_text())
+    del written["format"]
+    assert written.items() <= prunelab.load_spec(stored / "spec.toml").model_dump().items()
+
+
+def test_exported_models_give_the_outputs_that_they_gave(stored):
+    torch.testing.assert_close(outputs(stored), load_file(stored / "outputs.safetensors"), atol=1e-4, rtol=1e-4)
+
+
+def test_a_fitted_model_can_be_pruned(stored):
+    spec = {"kind": "prune", "method": "taylor", "sparsity": 0.5, "data": "digits", "test_size": 40}
+    (fitting,) = [run for run in all_runs(stored / "runs") if run.spec.kind == "finetune"]
+    assert prunelab.run(spec, model=stored / "fitted-vit")["dense"]["accuracy"] == fitting.result["accuracy"]
