@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A two-node Slurm cluster on loopback, with all its state in $1. Run it as root inside `unshare -n`.
+# A two-node Slurm cluster on loopback, with all its state in $1. Run it as root inside `unshare --net`.
 set -euo pipefail
 dir=$1
 ip link set lo up

@@ -110,7 +110,7 @@ async def test_resuming_with_changed_inputs_is_refused_by_name(prune_spec, role)
 def on_a_small_disk(script, spec):
     Path("disk").mkdir()
     run = " ".join([sys.executable, "-m", "prunelab", *map(str, flags(spec))])
-    lines = "mount -t tmpfs -o size=8m tmpfs disk; export PRUNELAB_RUNS=$PWD/disk/runs; "
+    lines = "mount -t tmpfs -o size=8m tmpfs disk || exit; export PRUNELAB_RUNS=$PWD/disk/runs; "
     lines += script.format(run=run, python=sys.executable)
     return subprocess.run(
         ["unshare", "-rm", "bash", "-c", lines], capture_output=True, text=True, timeout=180, check=False
@@ -121,7 +121,7 @@ def on_a_small_disk(script, spec):
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(study_spec, tmp_path):
     script = (
         "{run} --detach >/dev/null; until grep -qs '\"search\"' disk/runs/*/events/*; do sleep .02; done; "
-        "cat /dev/zero > disk/filler; {python} -m prunelab attach last; echo exit $? >&2; rm disk/filler; "
+        "head -c 9M /dev/zero > disk/filler; {python} -m prunelab attach last; echo exit $? >&2; rm disk/filler; "
         "{python} -m prunelab resume last --json"
     )
     done = on_a_small_disk(script, study_spec | LONG)

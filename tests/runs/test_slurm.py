@@ -1,14 +1,12 @@
-"""Against a real two-node Slurm, in a network namespace of its own."""
+"""Against a real two-node Slurm, in namespaces of its own."""
 
 import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import psutil
 import pytest
 
 import prunelab
@@ -19,6 +17,8 @@ HAS_SLURM = os.geteuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", 
 pytestmark = pytest.mark.skipif(
     not HAS_SLURM and not os.environ.get("PRUNELAB_REQUIRE_SLURM"), reason="needs root, and Slurm's and munge's daemons"
 )
+# With process ids of their own, Slurm's daemons can signal nothing else on the machine, and all end together.
+APART = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
 SLURM = ["--slurm", "--slurm-gpus", 0, "--slurm-cpus", 1, "--slurm-width", 2]
 
 
@@ -27,7 +27,7 @@ def on_login_node(monkeypatch):
     """The words that run a command inside the cluster's network."""
     with tempfile.TemporaryDirectory() as folder:  # a short path, for munge's socket
         monkeypatch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
-        daemons = subprocess.Popen(["unshare", "-n", "bash", Path(__file__).with_name("cluster.sh"), folder])
+        daemons = subprocess.Popen([*APART, "bash", Path(__file__).with_name("cluster.sh"), folder])
         prefix = ["nsenter", "-t", str(daemons.pid), "-n"]
         try:
             until(Path(folder, "munge.sock").exists, 30)
@@ -35,9 +35,7 @@ def on_login_node(monkeypatch):
             yield prefix
             slurm(prefix, "scancel", "--name", "prunelab")
         finally:
-            for process in [*psutil.Process(daemons.pid).children(recursive=True), daemons]:
-                with suppress(psutil.Error):
-                    process.kill()
+            daemons.kill()
             daemons.wait()
 
 
