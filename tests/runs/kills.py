@@ -15,7 +15,7 @@ from prunelab.models.training import CHECKPOINT_STEPS
 from tests import tiny
 from tests.processes import events, figures, until, worker_pids
 
-KINDS = ("finetune", "study", "prune", "channels", "probe")
+KINDS = ("finetune", "study", "prune", "channels", "probe", "answers")
 WORK = ("loss", "search", "block", "tally")
 
 
@@ -27,6 +27,9 @@ def spec_for(kind, vit, llama):
         "study": images
         | {"kind": "study", "features": "A5,Noise", "sparsity": 0.8, "seeds": 1, "iterations": 6, "baselines": []},
         "prune": text | {"kind": "prune", "batch_size": 1, "perplexity": "builtin"},
+        "answers": text
+        | {"kind": "prune", "method": "auto", "calibration_questions": "builtin", "window": 1024}
+        | {"calibration_samples": 4, "distil_epochs": 4},
         "channels": images | {"kind": "prune", "method": "reconstruct", "sparsity": 0.8},
         "probe": text | {"kind": "probe", "data": "builtin", "limit": 25, "batch_size": 5, "max_new_tokens": 3},
     }[kind] | {"device": "cpu"}
@@ -71,7 +74,9 @@ def kill_and_resume(spec, clean, folder, seed, kills):
     done = Counter(
         (e["event"], e.get("label"), e.get("step"), e.get("block")) for e in events(run) if e["event"] in WORK[:3]
     )
-    allowed = CHECKPOINT_STEPS // (steps[1]["step"] - steps[0]["step"]) + 1 if spec["kind"] == "finetune" else 1
+    allowed = 2 if "distil_epochs" in spec else 1  # an epoch of four conversations is two steps
+    if spec["kind"] == "finetune":
+        allowed = CHECKPOINT_STEPS // (steps[1]["step"] - steps[0]["step"]) + 1
     assert done.total() - len(done) <= landed * allowed
     return landed
 

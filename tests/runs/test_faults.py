@@ -68,7 +68,11 @@ def test_ctrl_c_stops_sigterm_stops_and_a_closed_terminal_does_not(study_spec, r
     json_of("resume", "last", "--detach")
     os.kill(until(lambda: worker_pids(run))[0], signal.SIGTERM)
     until(lambda: run.status == "stopped")
-    shell = subprocess.Popen([sys.executable, "-m", "prunelab", "resume", "last"], start_new_session=True)
+    shell = subprocess.Popen(
+        [sys.executable, "-m", "prunelab", "resume", "last"],
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # the tests may run under nohup
+    )
     until(lambda: run.status == "running")
     os.killpg(shell.pid, signal.SIGHUP)
     assert (shell.wait(), json_of("attach", "last")["status"]) == (-signal.SIGHUP, "done")

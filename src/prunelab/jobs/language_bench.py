@@ -16,6 +16,7 @@ from prunelab.data.text import token_windows
 from prunelab.errors import InputError
 from prunelab.files import Json, digest, read_json, staged, write_json
 from prunelab.jobs.context import Context
+from prunelab.jobs.distilling import check_room, lessons_of, teach
 from prunelab.jobs.own_answers import OwnAnswers, answer_calibration, calibration_questions
 from prunelab.models import language
 from prunelab.models.devices import HOST, dtype_name, halving, pick_dtype, release_memory
@@ -27,8 +28,9 @@ from prunelab.specs.jobs import ProbeSpec, PruneSpec, WeightSettings
 from prunelab.specs.values import kept_of_each
 from prunelab.weights import allocation
 from prunelab.weights.driver import Recipe, prune_blocks
+from prunelab.weights.masks import rounded
 from prunelab.weights.matrices import Coverage, find_matrices
-from prunelab.weights.memory import memory_estimate
+from prunelab.weights.memory import distillation_bytes, memory_estimate
 
 BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
 LARGE_BYTES = 1 << 30
@@ -136,7 +138,7 @@ class LanguageBench:
         spec = self.spec
         settings = spec.model_dump(include={"pattern", "allocation", "block_sparsity", "include", "skip", "damping"})
         if answers := self.answers_for(method):
-            data: Any = [answers.tokens.tolist(), spec.refit, spec.seed]
+            data: Any = [answers.tokens.tolist(), spec.refit, spec.distil_epochs, spec.seed]
         else:
             data = self.calibration.tolist() if method != "magnitude" or spec.allocation != "uniform" else None
         return [self.identity, dtype_name(self.export_dtype), method, sparsity, settings, digest(data)]
@@ -163,6 +165,10 @@ class LanguageBench:
     ) -> tuple[LanguageModel, Json]:
         context, spec, model = self.context, self.spec, self.own()
         coverage = coverage_of(model.module, spec)
+        lessons = []
+        if answers and method == "auto" and spec.distil_epochs:
+            check_room(distillation_bytes(model.module, coverage, self.dtype.itemsize), context.device)
+            lessons = lessons_of(context, model, answers)
         solver = method if method != "auto" else "refit" if spec.refit else "sparsegpt"
         # Only the refit can give padding no weight, so the others take one conversation at a time.
         batches, token_weights = (
@@ -179,6 +185,10 @@ class LanguageBench:
             blocks.save(report.index, {"error": report.error, "notes": report.notes})
             context.emit("block", block=report.index, error=report.error)
             context.progress(stage, report.index + 1, len(sparsities))
+        if lessons:
+            teach(context, model, coverage, lessons, spec.distil_epochs, checkpoints)
+            for matrix in coverage.matrices:  # what is measured must be what is exported
+                matrix.weight.copy_(rounded(matrix.weight, self.export_dtype))
         reports = [blocks.report(index) for index in range(len(sparsities))]
         zeros, size = coverage.zero_counts()
         return model, {

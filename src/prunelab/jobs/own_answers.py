@@ -38,9 +38,9 @@ class OwnAnswers:
     lengths: Tensor
     is_answer: Tensor
 
-    def batches(self, size: int) -> tuple[list[Tensor], list[Tensor]]:
+    def batches(self, size: int, answer_weight: float = ANSWER_WEIGHT) -> tuple[list[Tensor], list[Tensor]]:
         """Tokens, and a weight for each position."""
-        weights = 1 + (ANSWER_WEIGHT - 1) * self.is_answer.roll(-1, 1)
+        weights = 1 + (answer_weight - 1) * self.is_answer.roll(-1, 1)
         weights = weights * (torch.arange(self.tokens.shape[1]) < self.lengths[:, None])
         ends = [int(part.max()) for part in self.lengths.split(size)]
         tokens, weighted = (

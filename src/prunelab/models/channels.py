@@ -14,6 +14,7 @@ from prunelab.errors import InputError
 from prunelab.models.structure import channel_axis, is_layer, is_transposed, weight_of
 
 Tensors = list[tuple[nn.Module, str, Tensor]]
+MIXES_CHANNELS = re.compile("Softmax|Attention|mm|(?<!Batch)Norm|Mean")  # in the names of autograd nodes
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def _is_one_to_one(consumer: nn.Module, hidden: Tensor, outputs: dict[nn.Module,
     if any(len(weight_of(producer)) not in (width, 2 * width) for producer in outputs):
         return False
     if hidden.is_meta:  # it has no values to test with, so go by the operations on the way
-        return not any(re.search("Softmax|Attention|mm|Norm|Mean", node.name()) for node in _graph_behind(hidden))
+        return not any(MIXES_CHANNELS.search(node.name()) for node in _graph_behind(hidden))
     chosen = torch.rand(width, generator=torch.Generator().manual_seed(0)).to(hidden.device) < 0.5
     total = hidden.movedim(channel_axis(consumer), -1)[..., chosen].sum()
     gradients = torch.autograd.grad(total, list(outputs.values()), retain_graph=True)

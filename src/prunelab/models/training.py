@@ -55,7 +55,7 @@ def train(
     optimizer = torch.optim.AdamW([{"params": body}, {"params": head}], weight_decay=WEIGHT_DECAY, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     steps = settings.epochs * batches.per_epoch
-    start = _restore(checkpoint, module, optimizer) if checkpoint.exists() else 0
+    start = restore_training(checkpoint, module, optimizer) if checkpoint.exists() else 0
     workers = min(8, (os.cpu_count() or 1) - 1) if device.type == "cuda" else 0
     loader = DataLoader(batches, batch_size=None, sampler=range(start, steps), num_workers=workers)
     autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
@@ -82,7 +82,7 @@ def train(
         scaler.step(optimizer)
         scaler.update()
         if (step + 1) % CHECKPOINT_STEPS == 0:
-            _save(checkpoint, step + 1, module, optimizer)
+            save_training(checkpoint, step + 1, module, optimizer)
         yield step + 1, steps, total
     module.eval().requires_grad_(False).zero_grad()
 
@@ -94,7 +94,7 @@ def one_cycle(progress: float, warm_up: float = 0.15) -> float:
     return (1 + math.cos(math.pi * (progress - warm_up) / (1 - warm_up))) / 2
 
 
-def _save(path: Path, step: int, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+def save_training(path: Path, step: int, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
     tensors = {f"model/{name}": tensor for name, tensor in module.state_dict().items()}
     for index, state in optimizer.state_dict()["state"].items():
         tensors |= {f"adam/{index}/{name}": tensor for name, tensor in state.items()}
@@ -104,7 +104,7 @@ def _save(path: Path, step: int, module: torch.nn.Module, optimizer: torch.optim
         )
 
 
-def _restore(path: Path, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
+def restore_training(path: Path, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
     tensors = load_file(path)
     module.load_state_dict({name[6:]: each for name, each in tensors.items() if name.startswith("model/")})
     state: dict[int, dict[str, Tensor]] = {}

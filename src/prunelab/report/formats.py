@@ -69,7 +69,7 @@ def _contents(run: Run, document: Json, form: str) -> dict[str, bytes]:
         "tables": [
             *tables_of(document),
             *_failed_questions(run),
-            Table("Provenance", ["", ""], list(_flat(run.provenance))),
+            Table("Provenance", ["", ""], list(_flat({"run": run.id} | run.provenance))),
         ],
         "command": to_command(spec),
     }

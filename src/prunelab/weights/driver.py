@@ -12,7 +12,7 @@ from prunelab.models.devices import storage_for
 from prunelab.models.language import LanguageModel, shell_on, visiting
 from prunelab.models.replay import Stream
 from prunelab.weights.inputs import sum_inputs
-from prunelab.weights.masks import Pattern, magnitude_mask, wanda_mask
+from prunelab.weights.masks import Pattern, magnitude_mask, rounded, wanda_mask
 from prunelab.weights.matrices import Coverage, Matrix, any_index
 from prunelab.weights.refit import refit_block
 from prunelab.weights.sparsegpt import factorise, sparsegpt
@@ -159,8 +159,4 @@ def _prune_block(stream: Stream, matrices: list[Matrix], sparsity: float, recipe
 
 
 def _store(matrix: Matrix, weight: Tensor, recipe: Recipe) -> None:
-    dtype = recipe.precision or matrix.weight.dtype
-    rounded = weight.to(dtype)
-    if dtype == torch.float16:  # a kept weight must not underflow into one more zero
-        rounded = torch.where((rounded == 0) & (weight != 0), 2.0**-24, rounded)
-    matrix.weight.copy_(rounded)
+    matrix.weight.copy_(rounded(weight, recipe.precision or matrix.weight.dtype))

@@ -15,6 +15,12 @@ def share_of(size: int, sparsity: float) -> int:
     return math.floor(size * Fraction(str(sparsity)))
 
 
+def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """In `dtype`, with no kept weight underflowing into one more zero."""
+    cast = weight.to(dtype)
+    return torch.where((cast == 0) & (weight != 0), 2.0**-24, cast) if dtype == torch.float16 else cast
+
+
 def lowest_in_each_row(scores: Tensor, count: int) -> Tensor:
     """Mask of exactly `count` entries a row; of tied ones, the first."""
     if count == 0:

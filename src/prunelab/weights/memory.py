@@ -6,6 +6,13 @@ from prunelab.models.structure import find_blocks, parameter_bytes, parameter_co
 from prunelab.weights.matrices import Coverage
 
 SOLVER_COPIES = 4  # of the widest Hessian or matrix, while it is factored and solved
+TRAINING_BYTES = 17  # for a weight: a float32 copy and gradient, Adam's two moments and the mask
+
+
+def distillation_bytes(module: Any, coverage: Coverage, itemsize: int) -> int:
+    """On the device, before activations."""
+    trained = sum(matrix.weight.numel() for matrix in coverage.matrices)
+    return itemsize * parameter_count(module) + (TRAINING_BYTES + itemsize) * trained
 
 
 def memory_estimate(

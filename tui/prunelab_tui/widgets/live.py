@@ -94,6 +94,8 @@ def _progress(state: RunState) -> Text:
 
 
 def _steps(state: RunState, kind: str) -> tuple[str, list[Series], str]:
+    if state.losses and state.stage == "Distilling":
+        return "distillation loss", [Series("", dict(enumerate(state.losses)), marked=False)], ""
     if state.blocks:
         return "relative error per block", [Series("", dict(state.blocks), marked=False)], ""  # type: ignore[arg-type]
     if state.search:

@@ -1,0 +1,53 @@
+from itertools import islice
+
+import pytest
+import torch
+from torch.nn import functional
+
+from prunelab import InputError
+from prunelab.jobs.distilling import check_room
+from prunelab.weights import distil
+from prunelab.weights.driver import Recipe, prune_blocks
+from prunelab.weights.matrices import find_matrices
+from tests import tiny
+
+CPU, TOKENS = torch.device("cpu"), tiny.tokens(8, 32)
+
+
+def pupil(family="llama"):
+    model = tiny.language_model(family)
+    lessons = [distil.lesson_from(model.logits(rows), rows, torch.ones(rows.shape)) for rows in TOKENS.split(2)]
+    coverage = find_matrices(model.module)
+    list(prune_blocks(model, coverage, [TOKENS], Recipe("magnitude", [0.5, 0.5]), CPU))
+    return model, coverage, lessons
+
+
+def test_the_loss_is_torchs_divergence_when_every_token_is_kept():
+    dense, pruned = torch.randn(2, 3, 5, distil.LIKELIEST + 1, generator=torch.Generator().manual_seed(0))
+    weights = torch.arange(15.0).view(3, 5)
+    each = functional.kl_div(pruned.log_softmax(-1), dense.softmax(-1), reduction="none").sum(-1)
+    loss = distil.divergence(pruned, distil.lesson_from(dense, TOKENS, weights))
+    torch.testing.assert_close(loss, (each * weights).sum() / weights.sum())
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", *(name for name in tiny.FAMILIES if "moe" in name)])
+def test_it_nears_the_dense_model_and_keeps_each_zero(family, tmp_path):
+    model, coverage, lessons = pupil(family)
+    zeros = [matrix.weight == 0 for matrix in coverage.matrices]
+    before = distil.divergence(model.logits(lessons[0].tokens), lessons[0])
+    list(distil.distil(model, coverage, lessons, 3, 0, tmp_path / "state"))
+    assert distil.divergence(model.logits(lessons[0].tokens), lessons[0]) < before
+    assert all(torch.equal(matrix.weight == 0, old) for matrix, old in zip(coverage.matrices, zeros, strict=True))
+
+
+def test_it_resumes_at_its_epoch_to_the_same_weights(tmp_path):
+    whole, cut, resumed = pupil(), pupil(), pupil()
+    list(distil.distil(*whole, 3, 0, tmp_path / "whole"))
+    list(islice(distil.distil(*cut, 3, 0, tmp_path / "cut"), 6))
+    assert [step for step, _, _ in distil.distil(*resumed, 3, 0, tmp_path / "cut")] == list(range(5, 13))
+    torch.testing.assert_close(resumed[0].module.state_dict(), whole[0].module.state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_too_large_to_train_gets_the_remedy():
+    with pytest.raises(InputError, match="--distil-epochs 0"):
+        check_room(2**50, CPU)
