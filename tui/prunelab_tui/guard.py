@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any
 
 from textual.app import App
+from textual.css.query import NoMatches
 from textual.widget import Widget
 
 from prunelab.errors import InputError
@@ -22,5 +23,8 @@ def guarded(action: Callable[..., Awaitable[None]]) -> Callable[..., Any]:
             await action(node, *args)
         except (InputError, OSError) as error:
             tell(node, error, is_error=True)
+        except NoMatches:
+            if node.app.is_running:  # while the app quits, a timer may find its widgets gone
+                raise
 
     return guarding

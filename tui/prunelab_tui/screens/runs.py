@@ -57,6 +57,7 @@ class RunsTab(Vertical):
         row = self.query_one(DataTable).cursor_row
         return Run(Path(self.summaries[row]["path"])) if row < len(self.summaries) else None
 
+    @guarded
     async def show(self, _: object = None) -> None:
         if not self.display:
             return

@@ -54,7 +54,7 @@ class Chart(Vertical):
             return
         self.drawn = (title + empty, series)
         self.query_one(".title", Label).update(plain(title, "bold"))
-        legend = plain("" if series else empty, "dim")
+        legend = Text() if series else plain(empty, "dim")
         if self._plot is None and series:
             from textual_plot import PlotWidget  # it brings NumPy, which the first paint must not wait for
 

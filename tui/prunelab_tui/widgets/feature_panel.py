@@ -21,7 +21,7 @@ from prunelab_tui.form import Form
 from prunelab_tui.widgets.fields import Fields, FormChanged
 
 LEVELS = " ▁▂▃▄▅▆▇█"
-MAX_SHAPE_ROWS = 10
+MAX_SHAPE_ROWS = 14
 
 
 class FeatureList(OptionList):
@@ -46,8 +46,12 @@ class Shape(Static):
         for row in reversed(range(rows)):
             line = "".join(LEVELS[int(min(8, max(0, column - 8 * row)))] for column in columns)
             text += Text.assemble((line[:cut], "#8a8a8a"), "┊", (line[cut + 1 :], "#0087d7"), "\n")
-        left, right = "← removed "[-cut:] if cut else "", " kept →"[: width - cut - 1]
+        left, right = _fitting(cut, "← removed ", "← "), _fitting(width - cut - 1, " kept →", " kept", "→")
         return text + Text(f"{left:>{cut}}┊{right}", "dim")
+
+
+def _fitting(room: int, *labels: str) -> str:
+    return next((label for label in labels if len(label) <= room), "")
 
 
 @lru_cache(maxsize=64)

@@ -1,6 +1,7 @@
 """The live metrics of the run in view."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -51,7 +52,8 @@ class LivePanel(Vertical, can_focus=True):
     async def show(self, watched: Watched, history: Sequence[Watched], waiting: int) -> None:
         state, kind, panel = watched.state, watched.spec.kind, self.query_one("#progress-panel")
         cells = f", {state.finished_cells} of {state.planned} cells" if state.planned > 1 else ""
-        panel.border_title = plain(f"4 Live: {kind} {state.status}{cells}" + f", {waiting} queued" * bool(waiting))
+        queued, model = f", {waiting} queued" * bool(waiting), Path(watched.spec.model).name
+        panel.border_title = plain(f"4 Live: {kind} {state.status}{cells}{queued} · {model}")
         panel.border_subtitle = plain(time_left(state.seconds_left) if state.status == "running" else watched.run.id)
         self.query_one("#progress", Static).update(_progress(state))
         drawn = curves(history)

@@ -52,10 +52,10 @@ class SparsitySlider(Widget, can_focus=True):
 
         track = ["━" if cell < place(form.cursor) else "─" for cell in range(width)]
         zones = KAPPA_THRESHOLDS if form.kind == "study" else ()
-        for marks, symbol in ((zones, "┿"), (form.sparsities, "◆"), ([form.cursor], "●")):
+        is_auto = form.auto and form.kind == "study"
+        for marks, symbol in ((zones, "┿"), (() if is_auto else form.sparsities, "◆"), ([form.cursor], "●")):
             for each in marks:
                 track[place(each)] = symbol
-        is_auto = form.auto and form.kind == "study"
         sweep = "auto: where the plateau falls" if is_auto else ", ".join(f"{each:g}" for each in form.sparsities)
         zone = f" · predicted κ{predicted_kappa(form.cursor)} zone" if zones else ""
         lines = [
