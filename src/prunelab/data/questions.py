@@ -11,12 +11,11 @@ from prunelab.data.hub import reaching
 from prunelab.data.records import json_records, parse_json, table_records
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import digest, read_text
-from prunelab.specs.catalogue import BUILT_IN, LANGUAGES, QUESTION_SETS
+from prunelab.specs.catalogue import BUILT_IN, LANGUAGES, QUESTION_SETS, UNKNOWN_LANGUAGE
 
 BUILT_IN_QUESTIONS = Path(__file__).parent / "builtin" / "questions.json"
 MAX_FILE_MIB = 256
 MAX_PASSAGE_CHARS = 200_000
-UNKNOWN_LANGUAGE = "und"
 USUAL_NAMES = {
     "id": ("id", "qid", "questionid"),
     "passage": ("passage", "context", "paragraph"),

@@ -17,6 +17,7 @@ from prunelab.probe.asking import Asker, Settings
 from prunelab.probe.branching import BranchingReader, reader_for
 from prunelab.probe.items import Item, by_passage, make_items
 from prunelab.probe.prompts import Prompter, stop_tokens
+from prunelab.specs.catalogue import in_language
 from prunelab.specs.jobs import ProbeSpec
 from prunelab.verdicts.illusion import FORMATS, classify, diagnose, gate
 from prunelab.weights.matrices import find_matrices
@@ -185,7 +186,7 @@ class Probe:
     def _answer(self, asker: Asker, exam: Exam, label: str, folder: Path, batch_size: int) -> list[Json]:
         records: list[Json] = []
         while (start := len(records)) < len(exam.items):
-            self.context.progress(f"Asking: {label}, {exam.language}", start, len(exam.items))
+            self.context.progress(f"Asking: {in_language(exam.language, label)}", start, len(exam.items))
             if not (path := folder / f"{start}.json").exists():
                 part = slice(start, _batch_end(exam, start, batch_size))
                 write_json(path, asker.ask(exam.items[part], exam.examples[part]))

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from prunelab.files import Json
 from prunelab.report.tables import FORMATS
 from prunelab.report.text import kappa, printable
+from prunelab.specs.catalogue import in_language
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 KAPPA_COLOURS = {0: "#009E73", 1: "#0072B2", 2: "#D55E00", None: "#777777"}
@@ -101,7 +102,7 @@ def _formats(results: list[Json]) -> Figure:
             axes.bar(x, [each["rate"] for each in rates], 0.38, color=colour, label=model)
             _with_bars(axes, x, rates, "rate", color="black", linestyle="")
         axes.hlines(0.25, 1.5, 2.5, color="black", linestyle=":", label="guessing")
-        axes.set(ylim=(0, 1), ylabel="accuracy", title=_label(f"{result['language']}, {result['label']}"))
+        axes.set(ylim=(0, 1), ylabel="accuracy", title=_label(in_language(result["language"], result["label"])))
         axes.set_xticks(range(len(names)), names)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure
@@ -117,6 +118,6 @@ def _ranks(results: list[Json]) -> Figure:
             axes.bar(np.arange(len(histogram)) + shift, shares, 0.38, color=colour, label=f"{name} ({total})")
             axes.set_xticks(range(len(histogram)), list(histogram))
         axes.set(xlabel="rank of the answer's first token, pruned", ylabel="share of questions", ylim=(0, 1))
-        axes.set_title(_label(f"{result['language']}, {result['label']}"))
+        axes.set_title(_label(in_language(result["language"], result["label"])))
         axes.legend(frameon=False, fontsize=8)
     return figure

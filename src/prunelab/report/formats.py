@@ -15,6 +15,7 @@ from prunelab.report.items import flat_item, read_items, recovered_by
 from prunelab.report.tables import Table, sentences_of, tables_of
 from prunelab.report.text import printable
 from prunelab.runs.folder import Run
+from prunelab.specs.catalogue import in_language
 from prunelab.specs.load import to_command
 
 FORMATS = ("html", "md", "csv", "json", "png", "pdf")
@@ -93,7 +94,7 @@ def _failed_questions(run: Run) -> list[Table]:
     failed = sorted((item for item in read_items(run) if item["fate"]), key=lambda item: item["outcome"])
     rows = [
         [
-            f"{item['language']}, {item['label']}",
+            in_language(item["language"], item["label"]),
             item["question"],
             item["answers"][0],
             item["pruned"]["open"]["text"],

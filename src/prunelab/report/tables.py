@@ -6,6 +6,7 @@ from statistics import fmean
 
 from prunelab.files import Json
 from prunelab.report.text import NOTHING, amount, bytes_, counted, kappa, number, points
+from prunelab.specs.catalogue import in_language
 
 FORMATS = ("open", "prompted", "choice")
 RECOVERY_NAMES = {
@@ -43,7 +44,7 @@ def sentences_of(document: Json) -> list[str]:
             chosen = [document["auto"]["reason"]] if document.get("auto") else []
             saved = [f"Saved in {document['out']}. {document['export']['loading']}"] if "export" in document else []
             return [f"Measured sparsity is {document['sparsity']:.4f} of the {document['structure']}.", *chosen, *saved]
-    sentences = [f"{each['language']}, {each['label']}: {each['verdict']}" for each in document["results"]]
+    sentences = [f"{in_language(each['language'], each['label'])}: {each['verdict']}" for each in document["results"]]
     if gate := document["gate"]:
         outcome = "passed" if gate["passed"] else f"MISSED ({'. '.join(gate['failures'])})"
         sentences.append(f"Gate {outcome}. {gate['lost']} of {gate['paired']} paired questions are lost both ways.")
@@ -160,7 +161,7 @@ def _probe(document: Json) -> list[Table]:
 
 
 def _probe_result(result: Json) -> list[Table]:
-    name, rates = f"{result['language']}, {result['label']}", result["rates"]
+    name, rates = in_language(result["language"], result["label"]), result["rates"]
 
     def both(key: str) -> list[str]:
         return [counted(result[model]["rates"][key]) for model in ("dense", "pruned")]

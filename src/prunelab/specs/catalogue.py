@@ -71,3 +71,11 @@ PAPER_GRID = (0.5, 0.6, 0.7, 0.8)
 def predicted_kappa(sparsity: float) -> int:
     """The least complexity that Li and Li predict is needed to escape the plateau."""
     return sum(sparsity > threshold for threshold in KAPPA_THRESHOLDS)
+
+
+UNKNOWN_LANGUAGE = "und"
+
+
+def in_language(language: str, label: str, separator: str = ", ") -> str:
+    """A label with its language before it, unless the file named none."""
+    return label if language == UNKNOWN_LANGUAGE else f"{language}{separator}{label}"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean, median
 
 from prunelab.files import Json
+from prunelab.specs.catalogue import in_language
 from prunelab.stats import clustered_difference, rate, rate_of
 
 FORMATS = ("open", "prompted", "choice")
@@ -156,6 +157,6 @@ def gate(results: Sequence[Json], max_dissociation: float | None, max_open_drop:
         if max_open_drop is not None and (drop := result["drops"]["open"]["mean"]) > max_open_drop + 1e-12:
             reasons.append(f"open accuracy dropped by {drop:.3f}, more than {max_open_drop:g}")
         if reasons:
-            failures.append(f"{result['language']}, {result['label']}: {'; '.join(reasons)}")
+            failures.append(f"{in_language(result['language'], result['label'])}: {'; '.join(reasons)}")
     lost, paired = (sum(result[key] for result in results) for key in ("lost", "paired"))
     return {"passed": not failures, "failures": failures, "lost": lost, "paired": paired}

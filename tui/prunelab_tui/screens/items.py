@@ -17,6 +17,7 @@ from textual.widgets.option_list import Option
 from prunelab.files import Json
 from prunelab.report.items import read_items, recovered_by
 from prunelab.report.terminal import plain
+from prunelab.specs.catalogue import in_language
 from prunelab_tui.watched import Watched
 
 FILTERS = {"outcome": "f", "language": "g", "label": "m"}
@@ -25,9 +26,9 @@ NO_ITEMS = "No questions to show. Finish a probe (p, illusion-demo, r), or pick 
 
 class ItemsTab(Vertical):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("f", "filter('outcome')", "Outcome"),
-        Binding("g", "filter('language')", "Language"),
-        Binding("m", "filter('label')", "Model"),
+        Binding("f", "filter('outcome')", "Filter by outcome", show=False),
+        Binding("g", "filter('language')", "Filter by language", show=False),
+        Binding("m", "filter('label')", "Filter by model", show=False),
     ]
 
     def __init__(self) -> None:
@@ -64,7 +65,7 @@ class ItemsTab(Vertical):
             plain(f"{len(self.listed)} of {len(self.items)}   {said}" if self.items else NO_ITEMS)
         )
         rows = [
-            plain(f"{item['outcome']:<13}{item['language']:<4}{' '.join(item['question'].split())}")
+            plain(f"{item['outcome']:<13}{in_language(item['language'], ' '.join(item['question'].split()), '  ')}")
             for item in self.listed
         ]
         self.query_one(OptionList).set_options(map(Option, rows)).highlighted = 0 if rows else None

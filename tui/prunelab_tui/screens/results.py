@@ -11,6 +11,7 @@ from textual.widgets import Static
 from prunelab.files import Json
 from prunelab.report.tables import Table, sentences_of, tables_of
 from prunelab.report.terminal import plain, rich_page
+from prunelab.specs.catalogue import in_language
 from prunelab_tui.watched import Watched
 from prunelab_tui.widgets.chart import Chart, Series, bar
 
@@ -67,7 +68,10 @@ def _series(document: Json) -> Iterator[Series]:
     for result in document.get("results", []):
         for name in ("open", "choice") if result["sparsity"] is not None else ():
             for sparsity, model in ((0, "dense"), (result["sparsity"], "pruned")):
-                rate, label = result[model]["rates"][name], f"{result['language']} {result['method']} {name}"
+                rate, label = (
+                    result[model]["rates"][name],
+                    f"{in_language(result['language'], result['method'], ' ')} {name}",
+                )
                 rows.setdefault(label, {})[sparsity] = (rate["rate"], rate["low"], rate["high"])
     if "drop" in document:
         rates = {0: document["dense"]["rate"], document["sparsity"]: document["pruned"]["rate"]}
@@ -98,5 +102,5 @@ def _bar_tables(document: Json) -> Iterator[Table]:
             [name, *(f"{bar(each[name] / total, BAR_WIDTH)} {each[name]}" for each, total in counts)]
             for name in counts[0][0]
         ]
-        title = f"{result['language']}, {result['label']}: rank of the answer's first token after pruning"
+        title = f"{in_language(result['language'], result['label'])}: rank of the answer's first token after pruning"
         yield Table(title, ["rank", "choice only", "missed when dense"], rows)

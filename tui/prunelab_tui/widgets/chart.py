@@ -17,6 +17,7 @@ from prunelab.report.terminal import plain
 
 if TYPE_CHECKING:
     from textual_plot import PlotWidget
+    from textual_plot.axis_formatter import AxisFormatter
 
 MARKERS = "●◆▲■✚▼★○◇△□x"
 COLOURS = ("#8a8a8a", "#0087d7", "#d75f00", "#00af5f", "#af5fd7", "#af8700")  # legible on dark and on light
@@ -93,8 +94,19 @@ class Chart(Vertical):
             plot.set_xlimits(*_with_margin(xs))
             stride = -(-len(set(xs)) // max(2, (self.size.width - 10) // 8))
             plot.set_xticks(sorted(set(xs))[::stride])  # its own ticks run together in a narrow plot
+            plot.set_x_formatter(_exact_labels())
             plot.set_ylimits(*_with_margin(ys))
         return legend
+
+
+def _exact_labels() -> "AxisFormatter":
+    from textual_plot.axis_formatter import NumericAxisFormatter
+
+    class Exact(NumericAxisFormatter):
+        def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
+            return [f"{tick:g}" for tick in ticks]  # the usual ones round by the first gap, so 0.65 would read 0.7
+
+    return Exact()
 
 
 def _with_margin(values: list[float]) -> tuple[float, float]:

@@ -14,6 +14,7 @@ from prunelab.report.terminal import plain, rich_table
 from prunelab.report.text import kappa
 from prunelab.runs.folder import ACTIVE
 from prunelab.runs.state import RunState, time_left
+from prunelab.specs.catalogue import in_language
 from prunelab_tui.watched import Curves, Watched, curves
 from prunelab_tui.widgets.chart import Chart, Series, bar
 
@@ -111,7 +112,7 @@ def _steps(state: RunState, kind: str) -> tuple[str, list[Series], str]:
     if state.losses:
         return "training loss", [Series("", dict(enumerate(state.losses)), marked=False)], ""
     title = {"study": "DBO on the proxy", "finetune": "training loss"}.get(kind, "relative error per block")
-    return title, [], "nothing yet" if state.status in ACTIVE else "nothing was computed anew"
+    return title, [], "nothing yet" if state.status in ACTIVE else "none in this run"
 
 
 def _escape_grid(drawn: Curves, history: Sequence[Watched]) -> list[RenderableType]:
@@ -139,7 +140,7 @@ def _bars(state: RunState, width: int) -> list[RenderableType]:
     for cell in state.cells.values():  # a reused cell sent no tallies of its own
         tallies |= {(cell["label"], language): each for language, each in cell.get("tallies", {}).items()}
     rows = [
-        [f"{language} {model}", *(f"{bar(each[name], width)} {each[name]:.2f}" for name in FORMATS)]
+        [in_language(language, model, " "), *(f"{bar(each[name], width)} {each[name]:.2f}" for name in FORMATS)]
         for (model, language), each in sorted(tallies.items(), key=lambda pair: (pair[0][1], pair[0][0] != "dense"))
     ]
     return [rich_table(Table("", ["", *FORMATS], rows), titled=False)] if rows else []

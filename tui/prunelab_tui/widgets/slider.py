@@ -26,7 +26,7 @@ class SparsitySlider(Widget, can_focus=True):
         Binding("right", "move(0.01)", "More by 0.01", show=False),
         Binding("down,shift+left,pagedown", "move(-0.1)", "Less by 0.1", show=False),
         Binding("up,shift+right,pageup", "move(0.1)", "More by 0.1", show=False),
-        Binding("enter,0,full_stop", "type", "Type values", key_display="enter"),
+        Binding("enter,0,full_stop", "type", "Type", tooltip="Type values", key_display="enter"),
         Binding("space", "pin", "Pin"),
         Binding("x", "unpin", "Clear the pins", show=False),
         Binding("a", "auto", "Let a study find the range", show=False),
