@@ -14,27 +14,29 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, required=True, help="holds text/, xquad/ and tydiqa/")
 parser.add_argument("--work", type=Path, required=True, help="for the models and runs; finished ones are reused")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--dtype", default="auto")
 parser.add_argument("--only", nargs="*")
 args = parser.parse_args()
 
 XQUAD, TYDIQA = str(args.data / "xquad/xquad.en.json"), str(args.data / "tydiqa/tydiqa-goldp-dev-english.json")
-C4 = {"calibration": str(args.data / "text/c4-sample.txt"), "calibration_samples": 32}
-OWN = {"calibration": "answers", "calibration_questions": XQUAD, "calibration_samples": 48}
+C4 = {"calibration": str(args.data / "text/c4-sample.txt"), "calibration_samples": 90}  # as many tokens as OWN
+OWN = {"calibration": "answers", "calibration_questions": XQUAD, "calibration_samples": 128}
 VARIANTS = {
     "wanda-c4": {"method": "wanda"} | C4,
     "sparsegpt-c4": {"method": "sparsegpt"} | C4,
     "wanda-answers": {"method": "wanda"} | OWN,
     "sparsegpt-answers": {"method": "sparsegpt"} | OWN,
+    "search": {"method": "auto", "allocation": "search", "refit": False, "distil_epochs": 0} | OWN,
+    "refit": {"method": "auto", "distil_epochs": 0} | OWN,
     "auto": {"method": "auto"} | OWN,
-    "auto-search": {"method": "auto", "allocation": "search"} | OWN,
 }
-STEPS = [("wanda-c4", "wanda-answers"), ("sparsegpt-c4", "sparsegpt-answers"), ("sparsegpt-answers", "auto")]
-STEPS += [("auto", "auto-search"), ("wanda-c4", "auto"), ("sparsegpt-c4", "auto")]
+STEPS = [("wanda-c4", "wanda-answers"), ("sparsegpt-c4", "sparsegpt-answers"), ("sparsegpt-answers", "search")]
+STEPS += [("sparsegpt-answers", "refit"), ("refit", "auto"), ("wanda-c4", "auto"), ("sparsegpt-c4", "auto")]
 SETS = {"xquad": (XQUAD, 300), "tydiqa": (TYDIQA, 100)}
 
 
 def run(**spec):
-    spec = prunelab.load_spec(spec, model=args.model)
+    spec = prunelab.load_spec(spec, model=args.model, dtype=args.dtype)
     done = [each for each in map(prunelab.open_run, args.work.glob("runs/[0-9]*")) if each.status == "done"]
     earlier = [each.document() for each in done if each.spec == spec]
     return earlier[0] if earlier else prunelab.run(spec, runs_dir=args.work / "runs")

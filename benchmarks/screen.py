@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import pty
+import random
 import re
 import select
 import statistics
@@ -80,10 +81,10 @@ def in_use(runs):
     with bench(runs) as terminal:
         terminal.seconds_until("3 Sparsity")
         terminal.seconds_until("A5  S=0.7", "3r")
-        keys = []
-        for value, key in [("0.89", "\x1b[D"), ("0.9 ", "\x1b[C")] * 15:
+        keys, pauses = [], random.Random(0)
+        for value, key in [("0.89", "\x1b[D"), ("0.9 ", "\x1b[C")] * 10:
             keys.append(terminal.seconds_until(f"─ {value}", key))
-            terminal.drain(0.11)
+            terminal.drain(pauses.uniform(0.05, 0.5))
         assert all_runs(runs)[0].status == "running"
         report("a key while a run streams", keys)
         terminal.seconds_until("study done")

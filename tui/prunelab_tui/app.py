@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,8 @@ from prunelab_tui.widgets.top_bar import TopBar
 
 LINGER_SECONDS = 300
 REDRAW_SECONDS = 0.25
+TYPING_SECONDS = 0.4  # after an edit, the plots give way to the next key
+STALEST_SECONDS = 2
 TWO_COLUMNS_FROM = 120
 ENTRY = {"results": "#results", "items": "#items OptionList", "runs": "#runs DataTable"}
 
@@ -78,6 +81,7 @@ class Bench(App[None]):
         self.top_bar, self.bench = TopBar(), BenchTab(self.form)
         self.tabs = ContentSwitcher(self.bench, initial="bench")
         self._is_stale = False
+        self._edited_at = self._drawn_at = 0.0
 
     def compose(self) -> ComposeResult:
         yield self.top_bar
@@ -109,6 +113,7 @@ class Bench(App[None]):
         return not (self.tabs.current == "runs" and action in ("settings", "export"))
 
     def on_form_changed(self) -> None:
+        self._edited_at = time.monotonic()
         self.bench.show_form(edited=True)
 
     @property
@@ -122,7 +127,10 @@ class Bench(App[None]):
     async def _redraw_if_stale(self) -> None:
         if not self._is_stale or not (watched := self.in_view):
             return
-        self._is_stale, self.top_bar.device = False, watched.state.device
+        now = time.monotonic()
+        if now < self._edited_at + TYPING_SECONDS and now < self._drawn_at + STALEST_SECONDS:
+            return
+        self._is_stale, self._drawn_at, self.top_bar.device = False, now, watched.state.device
         self.top_bar.refresh()
         if isinstance(tab := self.tabs.visible_content, ResultsTab | ItemsTab):
             await tab.show(watched)

@@ -1,5 +1,6 @@
 """The `prunelab` command."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -34,6 +35,9 @@ def bench(
             raise InputError("The bench needs a terminal (`ssh -t`). For scripts, see `prunelab --help`.")
         from prunelab_tui.app import Bench
 
+        # Textual makes thousands of short-lived strips a frame; at the usual threshold, keys wait on the collector.
+        gc.freeze()
+        gc.set_threshold(50_000)
         Bench(root_of(context, runs_dir)).run()
 
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from scipy.interpolate import PchipInterpolator
 from scipy.ndimage import gaussian_filter1d
-from scipy.stats import entropy
+from scipy.special import entr
 
 from prunelab.errors import InputError
 from prunelab.files import seed_from
@@ -49,7 +48,8 @@ def orbit_statistics(channels: int) -> np.ndarray:
     orbit = np.array(steps[200:])
     lyapunov = np.log(np.maximum(np.abs(r * (1 - 2 * orbit)), 1e-12)).mean(0)
     counts = (np.minimum(orbit * 32, 31).astype(int)[..., None] == np.arange(32)).sum(0)
-    return np.stack([orbit.max(0), orbit.var(0), np.ptp(orbit, axis=0), orbit.mean(0), lyapunov, entropy(counts.T)])
+    entropy = entr(counts / counts.sum(1, keepdims=True)).sum(1)
+    return np.stack([orbit.max(0), orbit.var(0), np.ptp(orbit, axis=0), orbit.mean(0), lyapunov, entropy])
 
 
 def chaos(*statistics: int, smooth: bool) -> Callable[[Layer], np.ndarray]:
@@ -61,6 +61,8 @@ def chaos(*statistics: int, smooth: bool) -> Callable[[Layer], np.ndarray]:
 
 
 def random_spline(layer: Layer) -> np.ndarray:
+    from scipy.interpolate import PchipInterpolator  # slow to import, and the bench draws these shapes
+
     return PchipInterpolator(np.linspace(0, 1, 8), np.sort(layer.rng("spline").random(8)))(layer.u)
 
 

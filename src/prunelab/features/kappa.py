@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.fft import dct
-from scipy.stats import spearmanr
 
 LOW_FREQUENCIES = 24  # half-waves over the whole rank; the classes' smoothing passes fewer
 ROUGH_SHARE = 0.01
@@ -32,8 +31,11 @@ def shape_of(indicator: np.ndarray) -> Shape:
     steps = np.diff(indicator)
     signs = np.sign(steps[np.abs(steps) > 1e-12 * np.ptp(indicator)])
     energy = dct(indicator, norm="ortho")[1:] ** 2
+    # Spearman's, by hand: importing scipy.stats would stall the bench for a second.
+    _, place, ties = np.unique(indicator, return_inverse=True, return_counts=True)
+    ranks = (ties.cumsum() - ties / 2)[place]
     return Shape(
-        rank_correlation=float(spearmanr(np.arange(len(indicator)), indicator).statistic),
+        rank_correlation=float(np.corrcoef(np.arange(len(indicator)), ranks)[0, 1]),
         turning_points=int(np.count_nonzero(np.diff(signs))),
         high_frequency_share=float(energy[LOW_FREQUENCIES:].sum() / energy.sum()),
     )

@@ -14,6 +14,7 @@ from textual.filter import LineFilter
 from textual.widgets import Label
 
 from prunelab.report.terminal import plain
+from prunelab_tui.widgets.labels import update
 
 if TYPE_CHECKING:
     from textual_plot import PlotWidget
@@ -54,7 +55,7 @@ class Chart(Vertical):
         if self.drawn == (title + empty, series):
             return
         self.drawn = (title + empty, series)
-        self.query_one(".title", Label).update(plain(title, "bold"))
+        update(self.query_one(".title", Label), plain(title, "bold"))
         legend = Text() if series else plain(empty, "dim")
         if self._plot is None and series:
             from textual_plot import PlotWidget  # it brings NumPy, which the first paint must not wait for
@@ -66,7 +67,7 @@ class Chart(Vertical):
         if self._plot is not None:
             self._plot.display = bool(series)
             legend += self._fill(self._plot, series)
-        self.query_one(".legend", Label).update(legend)
+        update(self.query_one(".legend", Label), legend)
 
     def _fill(self, plot: "PlotWidget", series: Sequence[Series]) -> Text:
         from textual_plot import HiResMode

@@ -19,6 +19,7 @@ from prunelab.specs.catalogue import FEATURES
 from prunelab.specs.values import as_list
 from prunelab_tui.form import Form
 from prunelab_tui.widgets.fields import Fields, FormChanged
+from prunelab_tui.widgets.labels import update
 
 LEVELS = " ▁▂▃▄▅▆▇█"
 MAX_SHAPE_ROWS = 14
@@ -124,12 +125,12 @@ class FeaturePanel(Vertical):
             if self._stray
             else plain(self.form.field(key).description if key else "", "dim")
         )
-        self.query_one("#field-help", Label).update(below)
+        update(self.query_one("#field-help", Label), below)
         self.query_one("#field-help").display = bool(below)
         if self.form.kind == "study":
             name = self.names[self.query_one(FeatureList).highlighted or 0]
             about = FEATURES[name].help if name in FEATURES else "Your own; the meter classes it during the run"
-            self.query_one("#feature-help", Label).update(plain(about, "dim"))
+            update(self.query_one("#feature-help", Label), plain(about, "dim"))
             self.call_after_refresh(self._draw_shape, name)
 
     @work(exclusive=True)

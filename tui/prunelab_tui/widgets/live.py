@@ -17,6 +17,7 @@ from prunelab.runs.state import RunState, time_left
 from prunelab.specs.catalogue import in_language
 from prunelab_tui.watched import Curves, Watched, curves
 from prunelab_tui.widgets.chart import Chart, Series, bar
+from prunelab_tui.widgets.labels import update
 
 WELCOME = """Nothing is running.
 
@@ -56,7 +57,7 @@ class LivePanel(Vertical, can_focus=True):
         queued, model = f", {waiting} queued" * bool(waiting), Path(watched.spec.model).name
         panel.border_title = plain(f"4 Live: {kind} {state.status}{cells}{queued} · {model}")
         panel.border_subtitle = plain(time_left(state.seconds_left) if state.status == "running" else watched.run.id)
-        self.query_one("#progress", Static).update(_progress(state))
+        update(self.query_one("#progress", Static), _progress(state))
         drawn = curves(history)
         measure = "perplexity" if getattr(watched.spec, "perplexity", None) else "accuracy"
         await self.query_one("#step-chart", Chart).draw(*_steps(state, kind))

@@ -9,6 +9,7 @@ from prunelab.report.text import amount, bytes_
 from prunelab_tui.form import Form
 from prunelab_tui.library import Size
 from prunelab_tui.widgets.fields import Fields
+from prunelab_tui.widgets.labels import update
 
 
 class ModelPanel(Vertical):
@@ -24,7 +25,7 @@ class ModelPanel(Vertical):
 
     def show(self, size: Size | None, problems: dict[str, str]) -> None:
         self.query_one(Fields).show(["kind", "model", "data"], problems)
-        self.query_one(Label).update(plain(self._describe(size), "dim"))
+        update(self.query_one(Label), plain(self._describe(size), "dim"))
 
     def _describe(self, size: Size | None) -> str:
         if size is None:
