@@ -23,6 +23,7 @@ parser.add_argument("--methods", default="wanda,sparsegpt", help="also dense and
 parser.add_argument("--pattern", default="0:0", help="2:4, or 0:0 for unstructured")
 parser.add_argument("--windows", type=int, default=16)
 parser.add_argument("--window", type=int, default=512)
+parser.add_argument("--polish-steps", type=int)
 parser.add_argument("--no-perplexity", action="store_true")
 parser.add_argument("--side", help=argparse.SUPPRESS)
 args = parser.parse_args()
@@ -40,15 +41,18 @@ def prepare_ours(model, tokenizer, windows, method, device):
     from prunelab.jobs.language_bench import BATCH_TOKENS
     from prunelab.models.kernels import use_fast_linears
     from prunelab.models.language import LanguageModel
+    from prunelab.specs.jobs import POLISH_STEPS
     from prunelab.specs.values import kept_of_each
     from prunelab.weights.driver import Recipe, prune_blocks
     from prunelab.weights.matrices import find_matrices
+
+    steps = POLISH_STEPS if args.polish_steps is None else args.polish_steps
 
     def prune():
         use_fast_linears(model.requires_grad_(False))
         coverage, pattern = find_matrices(model), None if args.pattern == "0:0" else kept_of_each(args.pattern)
         batches = windows.split(max(1, BATCH_TOKENS["cpu" if device.type == "cpu" else "gpu"] // args.window))
-        recipe = Recipe(method, [0.5 * (method != "dense")] * len(coverage.blocks), pattern)
+        recipe = Recipe(method, [0.5 * (method != "dense")] * len(coverage.blocks), pattern, polish_steps=steps)
         list(prune_blocks(LanguageModel(model, tokenizer), coverage, batches, recipe, device))
 
     return prune

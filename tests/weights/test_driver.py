@@ -127,3 +127,14 @@ def test_owl_spares_the_block_with_outliers_and_keeps_the_total():
 def test_perplexity_equals_the_models_own_loss():
     model = tiny.language_model("mistral")
     assert perplexity(model, TOKENS, CPU) == pytest.approx(math.exp(model.module(TOKENS, labels=TOKENS).loss), rel=1e-4)
+
+
+def test_polish_lowers_each_blocks_error_and_keeps_the_count():
+    errors = []
+    for steps in (0, 6):
+        model = tiny.language_model()
+        coverage, recipe = find_matrices(model.module), Recipe("sparsegpt", [0.5, 0.5], polish_steps=steps)
+        errors.append([report.error for report in prune_blocks(model, coverage, [TOKENS], recipe, CPU)])
+        zeros, size = coverage.zero_counts()
+        assert zeros * 2 == size
+    assert np.less(errors[1], errors[0]).all()

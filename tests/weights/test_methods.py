@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from prunelab.weights import masks
 from prunelab.weights.inputs import InputSums
-from prunelab.weights.refit import nearest_on_mask
+from prunelab.weights.polish import nearest_on_mask
 from prunelab.weights.sparsegpt import factorise, sparsegpt
 from tests.weights import plain
 

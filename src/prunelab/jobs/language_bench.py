@@ -136,7 +136,9 @@ class LanguageBench:
     def pruning_identity(self, method: str, sparsity: float) -> list[Any]:
         """All that decides the pruned weights. Reads the calibration data, so that bad input is met early."""
         spec = self.spec
-        settings = spec.model_dump(include={"pattern", "allocation", "block_sparsity", "include", "skip", "damping"})
+        settings = spec.model_dump(
+            include={"pattern", "allocation", "block_sparsity", "include", "skip", "damping", "polish_steps"}
+        )
         if answers := self.answers_for(method):
             data: Any = [answers.tokens.tolist(), spec.refit, spec.distil_epochs, spec.seed]
         else:
@@ -177,7 +179,9 @@ class LanguageBench:
         sparsities = _remembered(
             checkpoints / "allocation.json", partial(self._allocate, model, coverage, batches, sparsity, answers)
         )
-        recipe = Recipe(solver, sparsities, kept_of_each(spec.pattern), spec.damping, self.export_dtype)
+        recipe = Recipe(
+            solver, sparsities, kept_of_each(spec.pattern), spec.damping, self.export_dtype, spec.polish_steps
+        )
         blocks, stage = BlockFiles(checkpoints, coverage, self.export_dtype), f"Pruning: {method} {sparsity:g}"
         context.progress(stage, 0, len(sparsities))
         options: Json = {"token_weights": token_weights, "restore": blocks.restore, "before_batch": context.check_stop}

@@ -12,6 +12,7 @@ from prunelab.specs.values import Count, Distinct, Listed, Name, Share, Sources,
 
 FORMAT = 1
 MAX_CELLS = 10_000
+POLISH_STEPS = 6
 
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
 Role = Annotated[str, one_of("column role", "id", "passage", "question", "answer", "options", "language")]
@@ -157,6 +158,8 @@ class WeightSettings(Table):
     """Leave layers that match these patterns dense."""
     damping: float = Field(0.01, ge=0, le=1)
     """SparseGPT's damping, as a share of the Hessian's mean diagonal."""
+    polish_steps: int = Field(POLISH_STEPS, ge=0, le=1000)
+    """Conjugate-gradient steps on the weights that SparseGPT keeps; 0 gives the paper's method exactly."""
     calibration_questions: Sources = Field([])
     """Questions whose dense answers calibrate method auto."""
     refit: bool = True

@@ -14,6 +14,7 @@ from prunelab.models.replay import Stream
 from prunelab.weights.inputs import sum_inputs
 from prunelab.weights.masks import Pattern, magnitude_mask, rounded, wanda_mask
 from prunelab.weights.matrices import Coverage, Matrix, any_index
+from prunelab.weights.polish import polished
 from prunelab.weights.refit import refit_block
 from prunelab.weights.sparsegpt import factorise, sparsegpt
 
@@ -27,6 +28,7 @@ class Recipe:
     pattern: Pattern = None
     damping: float = 0.01
     precision: torch.dtype | None = None  # to round updated weights to, as the export will
+    polish_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -143,10 +145,13 @@ def _prune_block(stream: Stream, matrices: list[Matrix], sparsity: float, recipe
             for matrix in shared.matrices:
                 matrix.weight.masked_fill_(wanda_mask(matrix.weight, norms, sparsity, recipe.pattern), 0)
         else:
-            factor = factorise(shared.result(), recipe.damping, shared.matrices[0].name)
+            hessian, weights = shared.result(), [matrix.weight for matrix in shared.matrices]
+            factor = factorise(hessian, recipe.damping, shared.matrices[0].name)
             if factor.damping != recipe.damping:
                 notes.append(f"{shared.matrices[0].name} needed a damping of {factor.damping:g}.")
-            pruned = sparsegpt([matrix.weight for matrix in shared.matrices], factor, sparsity, recipe.pattern)
+            pruned: Sequence[Tensor] = sparsegpt(weights, factor, sparsity, recipe.pattern)
+            if recipe.polish_steps:
+                pruned = polished(pruned, weights, hessian, factor.damping, recipe.polish_steps)
             for matrix, weight in zip(shared.matrices, pruned, strict=True):
                 _store(matrix, weight, recipe)
         for matrix in shared.matrices:

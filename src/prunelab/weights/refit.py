@@ -11,6 +11,7 @@ from prunelab.models.replay import EnoughSeen, Stream
 from prunelab.models.rows import residual_gain, through_gain
 from prunelab.weights.inputs import InputSums, sum_inputs, watching
 from prunelab.weights.matrices import Matrix
+from prunelab.weights.polish import damp, nearest_on_mask
 
 GRADIENT_STEPS = 12
 Solver = Callable[[Sequence[Tensor], Tensor, str], list[Tensor]]
@@ -38,17 +39,19 @@ def refit_block(
     for shared in readers:
         gain = residual_gain(stream, shared[0].owner) if shared is readers[-1] and len(shared) == 1 else None
         weight = torch.cat([matrix.weight for matrix in shared]).float()
-        sums, cross, recorded = InputSums(True, shared), torch.zeros_like(weight), dense_inputs.pop(shared[0])
+        sums, recorded = InputSums(True, shared), dense_inputs.pop(shared[0])
+        cross = weight.new_zeros(weight.shape[1] if gain is None else len(weight), weight.shape[1])
         for batch in range(len(stream)):
             x, output = _input_and_output(stream, batch, shared[0], to_the_end=gain is not None)
             # What the layer's output lacks: the dense model's, or all that the block's output lacks if it can add that.
             if gain is None or output is None:
-                lacking = matmul(recorded[batch].to(x).reshape(x.shape) - x, weight.T)
+                lacking = recorded[batch].to(x).reshape(x.shape) - x  # goes through the weights once, after the sum
             else:
                 lacking = through_gain(shared[0].owner, dense.hidden[batch].to(x) - output.float(), gain)
             root = token_weights[batch].to(x).reshape(-1, 1).sqrt() if token_weights else x.new_ones(1, 1)
             sums.add(x * root)
             cross += matmul(lacking.T, x * root.square())
+        cross = matmul(weight, cross) if gain is None else cross
         for matrix, fitted in zip(shared, _fit(shared, weight, sums.result(), cross, solve, damping), strict=True):
             matrix.weight.copy_(fitted)
     return True
@@ -70,25 +73,7 @@ def _input_and_output(stream: Stream, batch: int, matrix: Matrix, *, to_the_end:
 def _fit(
     shared: Sequence[Matrix], weight: Tensor, hessian: Tensor, cross: Tensor, solve: Solver, damping: float
 ) -> Sequence[Tensor]:
-    heights, damped = [len(matrix.weight) for matrix in shared], hessian.clone()
-    damped.diagonal().add_(max(damping, 1e-4) * hessian.diagonal().mean())
+    heights, damped = [len(matrix.weight) for matrix in shared], damp(hessian.clone(), damping)
     ideal = weight + torch.cholesky_solve(cross.T, torch.linalg.cholesky(damped)).T
     sparse = torch.cat(solve(ideal.split(heights), hessian, shared[0].name))
-    return nearest_on_mask(sparse, ideal, damped).split(heights)
-
-
-def nearest_on_mask(start: Tensor, ideal: Tensor, hessian: Tensor, steps: int = GRADIENT_STEPS) -> Tensor:
-    """Minimises (W − ideal) H (W − ideal)ᵀ over the non-zeros of `start`: conjugate gradients, each row its own."""
-    kept, weight = start != 0, start.clone()
-    residual = matmul(ideal - weight, hessian) * kept
-    direction = residual / hessian.diagonal()
-    size = (residual * direction).sum(1, keepdim=True)
-    for _ in range(steps):
-        curved = matmul(direction, hessian) * kept
-        step = size / (direction * curved).sum(1, keepdim=True).clamp(min=1e-30)
-        weight += step * direction
-        residual -= step * curved
-        scaled = residual / hessian.diagonal()
-        size, earlier = (residual * scaled).sum(1, keepdim=True), size
-        direction = scaled + size / earlier.clamp(min=1e-30) * direction
-    return weight
+    return nearest_on_mask(sparse, ideal, damped, GRADIENT_STEPS).split(heights)
