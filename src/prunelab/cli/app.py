@@ -42,6 +42,7 @@ def bench(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every terminal can show a Δ
     try:
         app(prog_name="prunelab")
     except InputError as error:
