@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-ON_AMD = "AMD" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+ON_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 USE_ONEDNN = (
     os.environ.get("PRUNELAB_ONEDNN", "1" if ON_AMD else "0") == "1"
     and torch.backends.mkldnn.is_available()
