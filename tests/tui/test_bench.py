@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import re
 import shutil
 import subprocess
 import sys
@@ -28,7 +29,8 @@ def screen(app):
 
 async def sees(pilot, text, patience=120):
     deadline = time.monotonic() + patience
-    while text not in screen(pilot.app):
+    # A long path folds inside its panel, at a place that depends on the temporary folder's name.
+    while text not in re.sub(r" *│\n│ *", "", screen(pilot.app)):
         assert time.monotonic() < deadline, f"{text!r} is not on the screen:\n{screen(pilot.app)}"
         await asyncio.sleep(0.05)
 
