@@ -1,8 +1,8 @@
 """Each flow, by keys alone."""
 
 import asyncio
-import shlex
 import re
+import shlex
 import shutil
 import subprocess
 import sys
