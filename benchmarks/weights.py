@@ -1,15 +1,16 @@
 """Wanda and SparseGPT beside llm-compressor: time, peak memory and perplexity, on the same model and tokens.
 
-python -m venv peer && peer/bin/pip install "llmcompressor<0.15"  # later releases have neither method
+python -m venv peer && peer/bin/pip install "llmcompressor==0.14.*"  # later releases have neither method
 python benchmarks/weights.py --data DATA --peer peer/bin/python
 
 Each side runs in a process of its own. The clock covers the pruning call, with the model already loaded.
+Memory is given for the whole process and for that call, since loading alone can set the first. It needs Linux.
 """
 
 import argparse
 import json
 import math
-import resource
+import re
 import subprocess
 import sys
 import time
@@ -70,6 +71,13 @@ def prepare_peer(model, tokenizer, windows, method, device):
     return lambda: oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe, **sizes)
 
 
+def take_peak_mib():
+    """The peak of resident memory since the last call."""
+    peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]
+    Path("/proc/self/clear_refs").write_text("5")
+    return round(int(peak) / 1024)
+
+
 def measure(side, method):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -84,12 +92,12 @@ def measure(side, method):
     prune = {"prunelab": prepare_ours, "llm-compressor": prepare_peer}[side](
         model, tokenizer, calibration, method, device
     )
-    start = time.perf_counter()
+    loading, start = take_peak_mib(), time.perf_counter()
     prune()
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    seconds, pruning = time.perf_counter() - start, take_peak_mib()
     weights = [each for name, each in model.named_parameters() if ".layers." in name and each.dim() == 2]
     zeros = sum(int((each == 0).sum()) for each in weights) / sum(each.numel() for each in weights)
-    figures = {"seconds": round(seconds, 1), "peak_mib": round(peak), "zeros": zeros}
+    figures = {"seconds": round(seconds, 1), "peak_mib": max(loading, pruning), "pruning_mib": pruning, "zeros": zeros}
     if not args.no_perplexity:
         with torch.no_grad():
             losses = [float(model.to(device)(row[None], labels=row[None]).loss) for row in test.to(device)]
