@@ -31,6 +31,7 @@ def test_the_export_opens_with_stock_transformers_tied_and_in_its_own_dtype(prun
     assert (result["sparsity"], loaded.dtype, tokenizer.chat_template) == (0.5, torch.bfloat16, tiny.TEMPLATE)
     assert result["pruned"]["bytes"] == result["dense"]["bytes"]
     assert "save neither" in result["notes"][-1]
+    assert Path("out/model.safetensors").stat().st_mode == Path("out/config.json").stat().st_mode
     assert 'pattern = "2:4"' in Path("out/README.md").read_text()
     again = prunelab.run(prune_spec, model="out", sparsity=0, perplexity="builtin", perplexity_windows=2)
     assert again["dense"]["perplexity"] == pytest.approx(result["pruned"]["perplexity"], rel=1e-5)
