@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from prunelab.errors import RunError
 from prunelab.models.channels import ChannelGroup, Cut, Tensors, apply_cuts, install, shift_target
 from prunelab.models.devices import precise_device, storage_for
+from prunelab.models.gram import add_upper_gram, mirrored
 from prunelab.models.kernels import matmul
 from prunelab.models.replay import Stream
 from prunelab.models.rows import input_rows, output_rows, residual_gain, through_gain
@@ -46,12 +47,12 @@ class Moments:
     def taps(self) -> int:
         return self.dense[0, 0].numel()
 
-    def regularised(self) -> tuple[Tensor, Tensor]:
-        """Gram and cross moments with a ridge that pulls towards the dense weight, not towards zero."""
-        ridge = RIDGE * self.gram.diagonal().mean().clamp(min=1e-30)
-        gram = self.gram.clone()
+    def regularised(self, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Gram and cross moments of these inputs, with a ridge that pulls towards the dense weight, not to zero."""
+        ridge, rows = RIDGE * self.gram.diagonal().mean().clamp(min=1e-30), slice(None) if inputs is None else inputs
+        gram = self.gram.clone() if inputs is None else self.gram[inputs[:, None], inputs]
         gram.diagonal().add_(ridge)
-        return gram, self.cross + ridge * self.dense.flatten(1).T.to(gram)
+        return gram, self.cross[rows] + ridge * self.dense.flatten(1).T.to(gram)[rows]
 
 
 class MomentSums:
@@ -61,13 +62,19 @@ class MomentSums:
     def add(self, x: Tensor, y: Tensor, weights: Tensor | None = None) -> None:
         root = torch.ones_like(x[:, :1]) if weights is None else weights.to(x.device)[:, None].sqrt()
         x, y = x * root, y * root
-        columns = x.T.contiguous()
-        parts = [root.square().sum(), matmul(columns, x), matmul(columns, y), columns @ root[:, 0], y.T @ root[:, 0]]
-        parts = [part.to(precise_device(x.device), torch.float64) for part in parts]
-        self.sums = [total.add_(part) for total, part in zip(self.sums, parts, strict=True)] if self.sums else parts
+        if not self.sums:
+            inputs, outputs = x.shape[1], y.shape[1]
+            shapes = [(), (inputs, inputs), (inputs, outputs), (inputs,), (outputs,)]
+            self.sums = [torch.zeros(shape, dtype=torch.float64, device=precise_device(x.device)) for shape in shapes]
+        weight, gram, *others = self.sums
+        add_upper_gram(gram, x)
+        parts = [root.square().sum(), matmul(x.T, y), root[:, 0] @ x, root[:, 0] @ y]
+        for total, part in zip((weight, *others), parts, strict=True):
+            total += part.to(total)
 
     def moments(self) -> Moments:
-        gram, cross, x_mean, y_mean = (total / self.sums[0] for total in self.sums[1:])
+        upper, cross, x_mean, y_mean = (total / self.sums[0] for total in self.sums[1:])
+        gram = mirrored(upper)
         if not (gram.isfinite().all() and cross.isfinite().all()):
             raise RunError(f"The activations at {self.group.name} are not finite. Try --dtype float32.")
         dense = weight_of(self.group.consumer)
@@ -82,9 +89,8 @@ def _without_bias(module: nn.Module, rows: Tensor) -> Tensor:
 
 
 def least_squares(moments: Moments, kept: Tensor) -> Cut:
-    gram, cross = moments.regularised()
-    inputs = (kept[:, None] * moments.taps + torch.arange(moments.taps)).flatten().to(gram.device)
-    weight = torch.linalg.solve(gram[inputs][:, inputs], cross[inputs]).T
+    inputs = (kept[:, None] * moments.taps + torch.arange(moments.taps)).flatten().to(moments.gram.device)
+    weight = torch.linalg.solve(*moments.regularised(inputs)).T
     shift = moments.y_mean - weight @ moments.x_mean[inputs]
     return Cut(kept, weight.float().reshape(len(weight), len(kept), *moments.dense.shape[2:]), shift.float())
 

@@ -15,24 +15,13 @@ class Subset:
     drop. A channel of a convolution is `taps` columns.
     """
 
-    def __init__(self, table: Tensor, taps: int, inside: Tensor | None = None) -> None:
+    def __init__(self, table: Tensor, taps: int) -> None:
         self.table, self.taps = table, taps  # [XᵀX, XᵀY]
-        self.inside = (
-            torch.zeros(len(table) // taps, dtype=torch.bool, device=table.device) if inside is None else inside
-        )
+        self.inside = torch.zeros(len(table) // taps, dtype=torch.bool, device=table.device)
         self.explained = 0.0
 
     def _columns(self, channels: Tensor) -> Tensor:
         return (channels[:, None] * self.taps + torch.arange(self.taps, device=channels.device)).flatten()
-
-    def worth(self) -> Tensor:
-        size, count = len(self.table), len(self.inside)
-        cross = self.table[:, size:]
-        if self.taps == 1:
-            return cross.square().sum(1) / self.table.diagonal().abs()
-        blocks = self.table[:, :size].unflatten(1, (count, -1)).unflatten(0, (count, -1)).diagonal(0, 0, 2)
-        cross = cross.unflatten(0, (count, -1))
-        return (cross * torch.linalg.solve(blocks.permute(2, 0, 1), cross)).sum((1, 2)).abs()
 
     def sweep(self, channels: Tensor) -> None:
         """Move channels that are all absent in, or all present out."""
@@ -47,23 +36,22 @@ class Subset:
         self.table[at[:, None], at] = -inverse
         self.inside[channels] = sign > 0
 
-    def _ranked(self, *, adding: bool) -> Tensor:
-        worth = self.worth()
-        return (-worth if adding else worth).masked_fill(self.inside == adding, torch.inf).argsort(stable=True)
-
     def move(self, count: int, *, adding: bool) -> tuple[list[int], list[float]]:
         """Add the best channels or drop the cheapest, one by one within a shortlist, so that twins are seen as such."""
-        shortlist = self._ranked(adding=adding)[: min(SHORTLIST * count, int((self.inside != adding).sum()))]
+        sign, barred = 1 if adding else -1, self.inside == adding
+        ranked = (-sign * _worth(self.table, self.taps)).masked_fill(barred, torch.inf).argsort(stable=True)
+        shortlist = ranked[: min(SHORTLIST * count, int((~barred).sum()))]
         at = self._columns(shortlist)
         rows = self.table[at]
-        small = Subset(torch.cat([rows[:, at], rows[:, len(self.table) :]], 1), self.taps, self.inside[shortlist])
+        small, taken = torch.cat([rows[:, at], rows[:, len(self.table) :]], 1), barred[shortlist]
         places, changes = [], []
         for _ in range(count):
-            before = small.explained
-            small.sweep(place := small._ranked(adding=adding)[:1])
-            places.append(place)
-            changes.append(small.explained - before)
-        self.sweep(moved := shortlist[torch.cat(places)])
+            change, place = (sign * _worth(small, self.taps)).masked_fill_(taken, -torch.inf).max(0)
+            places.append(int(place))
+            changes.append(float(change))
+            taken[places[-1]] = True
+            _eliminate(small, slice(places[-1] * self.taps, (places[-1] + 1) * self.taps))
+        self.sweep(moved := shortlist[places])
         return moved.tolist(), changes
 
     def grow(self, count: int) -> tuple[list[int], list[float]]:
@@ -91,3 +79,21 @@ class Subset:
     @property
     def _stride(self) -> int:
         return max(1, len(self.inside) // STEPS)
+
+
+def _worth(table: Tensor, taps: int) -> Tensor:
+    size, count = len(table), len(table) // taps
+    cross = table[:, size:]
+    if taps == 1:
+        return cross.norm(dim=1).square() / table.diagonal().abs()
+    blocks = table[:, :size].unflatten(1, (count, -1)).unflatten(0, (count, -1)).diagonal(0, 0, 2)
+    cross = cross.unflatten(0, (count, -1))
+    return (cross * torch.linalg.solve(blocks.permute(2, 0, 1), cross)).sum((1, 2)).abs()
+
+
+def _eliminate(table: Tensor, at: slice) -> None:
+    """A sweep that is right only for the other channels, which is enough where none moves twice."""
+    rows = table[at].clone()
+    solved = rows / rows[:, at] if len(rows) == 1 else torch.linalg.solve(rows[:, at], rows)
+    table.addmm_(rows[:, : len(table)].T, solved, alpha=-1)
+    table[at, at] = rows[:, at]  # or its block would be singular

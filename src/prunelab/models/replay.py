@@ -77,8 +77,10 @@ class Stream:
     def finish(self, batch: int) -> Tensor:
         """The model's output, computing only what comes after the finished blocks."""
         stubs = [(self.blocks[index], partial(self._stand_in, index, batch)) for index in range(len(self._forms))]
+        inputs = self.batches[batch]
+        # Later blocks need nothing from the pixels, so one image will do. Tokens also size the attention masks.
         with replaced_forwards(stubs):
-            return self.forward(self.batches[batch].to(self.device))
+            return self.forward((inputs[:1] if stubs and inputs.is_floating_point() else inputs).to(self.device))
 
     def _stand_in(self, index: int, batch: int, *args: Any, **kwargs: Any) -> Any:
         shape, extras = self._forms[index]

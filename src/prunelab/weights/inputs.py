@@ -11,13 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from prunelab.errors import RunError
-from prunelab.models.kernels import matmul
+from prunelab.models.gram import add_upper_gram, mirrored
 from prunelab.models.replay import EnoughSeen, Stream
 from prunelab.models.structure import replaced_forwards
 from prunelab.weights.matrices import Matrix
 
 PRODUCTS = (nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
-STRIPS = 4
 
 
 @dataclass
@@ -32,20 +31,17 @@ class InputSums:
         x = x.reshape(-1, x.shape[-1]).float()
         if self.total is None:
             self.total = x.new_zeros((x.shape[1],) * (1 + self.full))
-        if not self.full:
+        if self.full:
+            add_upper_gram(self.total, x)
+        else:
             self.total += x.square().sum(0)
-            return
-        # XᵀX is symmetric, so only the strips on and above the diagonal are computed.
-        columns, strip = x.T.contiguous(), max(128, -(-x.shape[1] // STRIPS))
-        for start in range(0, len(columns), strip):
-            self.total[start : start + strip, start:] += matmul(columns[start : start + strip], columns[start:].T)
 
     def result(self) -> Tensor:
         """The Hessian if `full`, else the norm of each input."""
         assert self.total is not None
         if not (self.total.diagonal() if self.full else self.total).isfinite().all():
             raise RunError(f"The input of {self.matrices[0].name} is not finite. Try --dtype bfloat16 or float32.")
-        return self.total.triu_().add_(self.total.triu(1).T) if self.full else self.total.sqrt()
+        return mirrored(self.total) if self.full else self.total.sqrt()
 
 
 class _ExpertTap(TorchFunctionMode):

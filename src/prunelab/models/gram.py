@@ -1,0 +1,18 @@
+"""Sums of XᵀX. It is symmetric, so only the strips on and above the diagonal are computed."""
+
+from torch import Tensor
+
+from prunelab.models.kernels import matmul
+
+STRIPS = 4
+
+
+def add_upper_gram(total: Tensor, x: Tensor) -> None:
+    columns, strip = x.T.contiguous(), max(128, -(-x.shape[1] // STRIPS))
+    for start in range(0, len(columns), strip):
+        total[start : start + strip, start:] += matmul(columns[start : start + strip], columns[start:].T).to(total)
+
+
+def mirrored(total: Tensor) -> Tensor:
+    """The whole matrix, in place."""
+    return total.triu_().add_(total.triu(1).T)
