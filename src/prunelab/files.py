@@ -29,6 +29,9 @@ def staged(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield draft
+        # safetensors ignores the umask, which locks colleagues out of an export or a checkpoint.
+        for weights in [draft] if target.suffix == ".safetensors" and draft.is_file() else draft.glob("*.safetensors"):
+            weights.chmod(weights.parent.stat().st_mode & 0o666)
         draft.replace(target)
     finally:
         if draft.is_dir():

@@ -9,9 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import prunelab
+from prunelab.jobs.channel_pruner import save_cuts
 from prunelab.jobs.doctor import logout_kills_work
+from prunelab.models.channels import Cut
 from prunelab.probe.asking import Asker
 from prunelab.runs import presence
 from tests import tiny
@@ -137,6 +140,13 @@ def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(study_spec,
 def test_a_read_only_folder_is_named(study_spec):
     done = on_a_small_disk("mount -o remount,ro disk; {run}", study_spec)
     assert (done.returncode, "Read-only file system" in done.stderr, "--runs-dir" in done.stderr) == (2, True, True)
+
+
+def test_a_checkpoint_is_as_readable_to_colleagues_as_any_other_file(tmp_path):
+    folder = tmp_path / "checkpoints"
+    save_cuts([Cut(torch.arange(2), torch.ones(1, 2), torch.ones(1))], folder, 0)
+    (folder / "plain").touch()
+    assert (folder / "cuts-0000.safetensors").stat().st_mode == (folder / "plain").stat().st_mode
 
 
 def test_a_worker_on_another_host_is_known_by_its_heartbeat(tmp_path):

@@ -41,8 +41,6 @@ def exporting(out: Path, run: str, *, overwrite: bool) -> Iterator[Path]:
     with staged(out) as draft:
         draft.mkdir()
         yield draft
-        for weights in draft.glob("*.safetensors"):  # safetensors ignores the umask, which locks colleagues out
-            weights.chmod(draft.stat().st_mode & 0o666)
         check_destination(out, run, overwrite=overwrite)
         if out.exists():
             out.rename(old)
