@@ -80,3 +80,10 @@ def test_compare_warns_where_text_windows_or_prompts_differ(prune_spec, probe_sp
     assert [row["paired"]["total"] for row in comparison["differences"]] == [10] * 4
     with pytest.raises(prunelab.InputError, match="no figures in common"):
         compare_runs(first, usual)
+
+
+def test_compare_pairs_a_question_that_is_asked_twice(probe_spec, tmp_path):
+    rows = [f"w1 w2 w3 w4 w5 w{n // 2},w6 w7,w{n}" for n in range(6)]
+    (questions := tmp_path / "twice.csv").write_text("\n".join(["passage,question,answer", *rows]))
+    runs = [finished(probe_spec, data=str(questions), recovery=False, method=name) for name in ("wanda", "magnitude")]
+    assert [row["paired"]["total"] for row in compare_runs(*runs)["differences"]] == [6] * 4

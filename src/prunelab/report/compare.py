@@ -1,6 +1,6 @@
 """`compare`: run B minus run A, paired on the same images or questions wherever both have them."""
 
-from itertools import product
+from itertools import count, product
 
 import numpy as np
 
@@ -91,11 +91,18 @@ def _images(first: Run, second: Run) -> list[Json]:
     return rows
 
 
+def _by_model(items: list[Json]) -> dict[tuple[str, str], dict[tuple[str, str, int], Json]]:
+    """Keyed by text, since ids differ between files; a passage may ask the same question twice."""
+    tables: dict[tuple[str, str], dict[tuple[str, str, int], Json]] = {}
+    for item in items:
+        table = tables.setdefault((item["language"], item["label"]), {})
+        keys = ((item["cluster"], item["question"], repeat) for repeat in count())
+        table[next(key for key in keys if key not in table)] = item
+    return tables
+
+
 def _questions(first: list[Json], second: list[Json]) -> list[Json]:
-    sides: list[dict[tuple[str, str], dict[tuple[str, str], Json]]] = [{}, {}]
-    for side, items in zip(sides, (first, second), strict=True):
-        for item in items:
-            side.setdefault((item["language"], item["label"]), {})[item["cluster"], item["question"]] = item
+    sides = [_by_model(first), _by_model(second)]
     pairs = [(a, b) for a, b in product(*sides) if a[0] == b[0]]
     rows = []
     # Like with like where both runs have it; otherwise each of A's models with each of B's.
@@ -109,7 +116,7 @@ def _questions(first: list[Json], second: list[Json]) -> list[Json]:
                 np.array([table[each]["pruned"][part][key] for each in shared], float)
                 for table in (sides[0][a], sides[1][b])
             )
-            paired = clustered_difference(theirs - ours, [cluster for cluster, _ in shared])
+            paired = clustered_difference(theirs - ours, [cluster for cluster, *_ in shared])
             rows.append(
                 {
                     "what": f"{a[0]}, {label}: {name}",
