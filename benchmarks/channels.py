@@ -7,6 +7,7 @@ python benchmarks/channels.py --model FINE_TUNED_DIR --data cifar10
 import argparse
 import tempfile
 import time
+from pathlib import Path
 
 from images import open_bench
 from peers import prune_by, right_answers
@@ -14,6 +15,7 @@ from peers import prune_by, right_answers
 import prunelab
 from prunelab.models.kernels import use_fast_linears
 from prunelab.report.text import points
+from prunelab.runs.events import EventReader
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", required=True)
@@ -26,14 +28,17 @@ args = parser.parse_args()
 for sparsity in map(float, args.sparsity.split(",")):
     if "prunelab" in args.sides:
         with tempfile.TemporaryDirectory() as runs:
-            spec, start = {"kind": "prune", "method": "reconstruct", "widths": args.widths}, time.perf_counter()
+            spec, start = {"kind": "prune", "method": "reconstruct", "widths": args.widths}, time.time()
             result = prunelab.run(spec, model=args.model, data=args.data, sparsity=sparsity, runs_dir=runs)
+            events = EventReader(Path(result["path"]) / "events").read()
+        pruning = next(event["time"] for event in events if event.get("stage") == "Testing") - start
         dense, pruned = result["dense"], result["pruned"]
         left = {key: pruned[key] / dense[key] for key in ("parameters", "flops", "latency_ms")}
         print(
             f"S={sparsity} reconstruct: {dense['accuracy']:.4f} → {pruned['accuracy']:.4f}, "
             f"drop {points(result['drop'])}; {left['parameters']:.0%} of the parameters, {left['flops']:.0%} of the "
-            f"FLOPs, {1 / left['latency_ms']:.2f}× as fast; took {time.perf_counter() - start:.0f} s",
+            f"FLOPs, {1 / left['latency_ms']:.2f}× as fast; "
+            f"pruned after {pruning:.0f} s, tested after {time.time() - start:.0f} s",
             flush=True,
         )
     if "peer" in args.sides:

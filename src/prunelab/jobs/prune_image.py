@@ -1,6 +1,7 @@
 """`prune` for an image model."""
 
 import importlib.util
+from functools import partial
 from pathlib import Path
 
 from prunelab.errors import InputError
@@ -12,7 +13,7 @@ from prunelab.jobs.image_bench import ImageBench
 from prunelab.models.channels import apply_cuts
 from prunelab.models.devices import pick_dtype
 from prunelab.models.image import ImageModel
-from prunelab.models.latency import flops, milliseconds
+from prunelab.models.latency import flops, milliseconds_in_turns
 from prunelab.models.structure import parameter_bytes, parameter_count
 from prunelab.specs.jobs import PruneSpec
 from prunelab.stats import crossed_effect, rate
@@ -44,9 +45,10 @@ def prune_image(context: Context, spec: PruneSpec) -> Json:
         before, after = (bench.score(each, bench.held_out).correct for each in ([], cuts))
         pruned = bench.model.copy()
         apply_cuts(pruned.groups, cuts)
+        costs = _costs(bench, [bench.model, pruned])
         sides: Json = {
-            name: {"accuracy": float(right.mean()), "rate": rate(int(right.sum()), len(right))} | _costs(bench, model)
-            for name, model, right in (("dense", bench.model, before), ("pruned", pruned, after))
+            name: {"accuracy": float(right.mean()), "rate": rate(int(right.sum()), len(right))} | cost
+            for name, cost, right in zip(("dense", "pruned"), costs, (before, after), strict=True)
         }
         sparsity = 1 - sum(sides["pruned"]["widths"]) / sum(sides["dense"]["widths"])
         drop = crossed_effect((before.astype(float) - after)[None]).summary(0.05)
@@ -70,16 +72,21 @@ def prune_image(context: Context, spec: PruneSpec) -> Json:
     return {key: value for key, value in result.items() if key != "detail"}
 
 
-def _costs(bench: ImageBench, model: ImageModel) -> Json:
-    module, pixels = model.module, bench.held_out.pixels[: min(LATENCY_BATCH, bench.pruner.batch_size)].to(model.device)
-    return {
-        "parameters": parameter_count(module),
-        "bytes": parameter_bytes(module),
-        "flops": flops(module, lambda: model.logits(model.example)),
-        "latency_ms": milliseconds(module, lambda: model.logits(pixels), model.device),
-        "latency_of": f"{len(pixels)} images",
-        "widths": [group.width for group in model.groups],
-    }
+def _costs(bench: ImageBench, models: list[ImageModel]) -> list[Json]:
+    device = bench.model.device
+    pixels = bench.held_out.pixels[: min(LATENCY_BATCH, bench.pruner.batch_size)].to(device)
+    latencies = milliseconds_in_turns([(model.module, partial(model.logits, pixels)) for model in models], device)
+    return [
+        {
+            "parameters": parameter_count(model.module),
+            "bytes": parameter_bytes(model.module),
+            "flops": flops(model.module, partial(model.logits, model.example)),
+            "latency_ms": latency,
+            "latency_of": f"{len(pixels)} images",
+            "widths": [group.width for group in model.groups],
+        }
+        for model, latency in zip(models, latencies, strict=True)
+    ]
 
 
 def _warnings(spec: PruneSpec, bench: ImageBench, sides: Json, drop: Json) -> list[str]:

@@ -27,18 +27,26 @@ def stock_kernels(module: nn.Module) -> Iterator[None]:
         use_fast_linears(module)
 
 
-@torch.no_grad()
 def milliseconds(module: nn.Module, run: Callable[[], object], device: torch.device) -> float:
-    """The median of a few passes, after one to warm up."""
-    times = []
+    return milliseconds_in_turns([(module, run)], device)[0]
+
+
+def milliseconds_in_turns(
+    passes: Sequence[tuple[nn.Module, Callable[[], object]]], device: torch.device
+) -> list[float]:
+    """Each one's median of a few passes, after one to warm up. In turns, so that a busy spell slows them alike."""
+    rounds = [[_seconds(module, run, device) for module, run in passes] for _ in range(REPEATS + 1)]
+    return [1000 * statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+
+
+@torch.no_grad()
+def _seconds(module: nn.Module, run: Callable[[], object], device: torch.device) -> float:
     with stock_kernels(module):
-        for _ in range(REPEATS + 1):
-            synchronize(device)
-            start = time.perf_counter()
-            run()
-            synchronize(device)
-            times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times[1:])
+        synchronize(device)
+        start = time.perf_counter()
+        run()
+        synchronize(device)
+        return time.perf_counter() - start
 
 
 @torch.no_grad()
