@@ -1,12 +1,15 @@
 """Method auto for a language model, beside Wanda and SparseGPT, and what each of its steps adds.
 
-python benchmarks/answers.py --data DATA --work DIR [--only NAME ...]
+python benchmarks/answers.py --data DATA --work DIR [--only NAME ...] [--development]
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import prunelab
+from prunelab.data.questions import load_questions
+from prunelab.probe.items import make_items
 from prunelab.report.compare import compare_runs
 from prunelab.report.text import points
 
@@ -16,6 +19,7 @@ parser.add_argument("--work", type=Path, required=True, help="for the models and
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--dtype", default="auto")
 parser.add_argument("--only", nargs="*")
+parser.add_argument("--development", action="store_true", help="probe the questions that the final sets leave over")
 args = parser.parse_args()
 
 XQUAD, TYDIQA = str(args.data / "xquad/xquad.en.json"), str(args.data / "tydiqa/tydiqa-goldp-dev-english.json")
@@ -42,12 +46,29 @@ def run(**spec):
     return earlier[0] if earlier else prunelab.run(spec, runs_dir=args.work / "runs")
 
 
+def left_over():
+    """A file of the questions whose passages are in no final set. The probe then drops the calibration's too."""
+    lines = []
+    for data, limit in SETS.values():
+        (questions,) = load_questions([data])
+        final = {item.question.cluster for item in make_items(questions, limit, seed=0)}
+        lines += [
+            json.dumps({"id": each.id, "passage": each.passage, "question": each.question, "answers": each.answers})
+            for each in questions.questions
+            if each.cluster not in final
+        ]
+    args.work.mkdir(parents=True, exist_ok=True)
+    (path := args.work / "development.en.jsonl").write_text("\n".join(lines))
+    return str(path)
+
+
+sets = {"development": (left_over(), None)} if args.development else SETS
 probes = {}
 for name in args.only or VARIANTS:
     text = {"perplexity": str(args.data / "text/wikitext2-test.txt"), "perplexity_windows": 8, "window": 512}
     pruned = run(kind="prune", sparsity=0.5, out=str(args.work / name), **text, **VARIANTS[name])
     print(f"{name}: perplexity {pruned['dense']['perplexity']:.1f} → {pruned['pruned']['perplexity']:.1f}")
-    for label, (data, limit) in SETS.items():
+    for label, (data, limit) in sets.items():
         # One budget for all, since a model's calibration passages are left out of the set that it follows.
         asked = {"data": data, "limit": limit, "recovery": False, "max_new_tokens": 16}
         probes[name, label] = run(kind="probe", pruned=pruned["out"], **asked)
@@ -57,7 +78,7 @@ for name in args.only or VARIANTS:
             print(f"  {label} {key}: {figures}, drop {points(result['drops'][key])}", flush=True)
 
 for before, after in STEPS:
-    for label in SETS:
+    for label in sets:
         if (before, label) in probes and (after, label) in probes:
             pair = (prunelab.open_run(probes[name, label]["path"]) for name in (before, after))
             rows = compare_runs(*pair)["differences"]
