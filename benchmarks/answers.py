@@ -30,12 +30,12 @@ VARIANTS = {
     "sparsegpt-c4": {"method": "sparsegpt"} | C4,
     "wanda-answers": {"method": "wanda"} | OWN,
     "sparsegpt-answers": {"method": "sparsegpt"} | OWN,
-    "search": {"method": "auto", "allocation": "search", "refit": False, "distil_epochs": 0} | OWN,
-    "refit": {"method": "auto", "distil_epochs": 0} | OWN,
+    "search": {"method": "auto", "allocation": "search", "refit": False} | OWN,
     "auto": {"method": "auto"} | OWN,
+    "distilled": {"method": "auto", "distil_epochs": 2} | OWN,
 }
 STEPS = [("wanda-c4", "wanda-answers"), ("sparsegpt-c4", "sparsegpt-answers"), ("sparsegpt-answers", "search")]
-STEPS += [("sparsegpt-answers", "refit"), ("refit", "auto"), ("wanda-c4", "auto"), ("sparsegpt-c4", "auto")]
+STEPS += [("sparsegpt-answers", "auto"), ("auto", "distilled"), ("wanda-c4", "auto"), ("sparsegpt-c4", "auto")]
 SETS = {"xquad": (XQUAD, 300), "tydiqa": (TYDIQA, 100)}
 
 

@@ -77,7 +77,13 @@ def test_sparsity_over_blocks_and_skipped_layers_are_measured(prune_spec):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"refit": False}, {"allocation": "search", "method": "auto"}, {"method": "wanda", "calibration": "answers"}],
+    [
+        {},
+        {"refit": False},
+        {"distil_epochs": 1},
+        {"allocation": "search"},
+        {"method": "wanda", "calibration": "answers"},
+    ],
 )
 def test_passages_that_calibrated_a_model_are_never_probed(prune_spec, probe_spec, changes):
     settings = {

@@ -1,4 +1,4 @@
-"""The last step of method `auto`: the pruned model learns the dense one's predictions on its own answers."""
+"""An optional last step of `auto`: the pruned model learns the dense one's predictions on its own answers."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def check_room(needed: int, device: torch.device) -> None:
     if needed > free:
         raise InputError(
             f"Method auto's distillation needs {needed / 2**30:.1f} GiB on {device}, where {free / 2**30:.1f} are "
-            "free. Add --distil-epochs 0 to prune one block at a time without it."
+            "free. Use --distil-epochs 0 to prune one block at a time without it."
         )
 
 

@@ -164,7 +164,7 @@ class WeightSettings(Table):
     """Questions whose dense answers calibrate method auto."""
     refit: bool = True
     """Method auto: refit the kept weights towards the dense outputs."""
-    distil_epochs: int = Field(2, ge=0, le=1000)
+    distil_epochs: int = Field(0, ge=0, le=1000)
     """Method auto: passes of gradient descent on the kept weights, with the whole model on the device; 0 for none."""
     encoding: Annotated[str, AfterValidator(values.known_encoding)] = "utf-8"
     """Encoding of your text and question files."""
