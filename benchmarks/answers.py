@@ -9,9 +9,10 @@ from pathlib import Path
 
 import prunelab
 from prunelab.data.questions import load_questions
-from prunelab.probe.items import make_items
+from prunelab.probe.suites.items import make_items
 from prunelab.report.compare import compare_runs
 from prunelab.report.text import points
+from prunelab.results.base import ClusteredDifference
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, required=True, help="holds text/, xquad/ and tydiqa/")
@@ -75,12 +76,12 @@ for name in args.only or VARIANTS:
         (result,) = probes[name, label]["results"]
         for key in ("open", "f1", "choice"):
             figures = f"{result['dense'][key]:.3f} → {result['pruned'][key]:.3f}"
-            print(f"  {label} {key}: {figures}, drop {points(result['drops'][key])}", flush=True)
+            print(f"  {label} {key}: {figures}, drop {points(ClusteredDifference(**result['drops'][key]))}", flush=True)
 
 for before, after in STEPS:
     for label in sets:
         if (before, label) in probes and (after, label) in probes:
             pair = (prunelab.open_run(probes[name, label]["path"]) for name in (before, after))
-            rows = compare_runs(*pair)["differences"]
-            gains = ", ".join(f"{row['what'].rpartition(' ')[2]} {points(row['paired'])}" for row in rows)
+            rows = compare_runs(*pair).differences
+            gains = ", ".join(f"{row.what.rpartition(' ')[2]} {points(row.paired)}" for row in rows)
             print(f"{after} over {before}, {label}: {gains}")

@@ -15,6 +15,7 @@ from peers import prune_by, right_answers
 import prunelab
 from prunelab.models.kernels import use_fast_linears
 from prunelab.report.text import points
+from prunelab.results.base import Difference
 from prunelab.runs.events import EventReader
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -32,11 +33,11 @@ for sparsity in map(float, args.sparsity.split(",")):
             result = prunelab.run(spec, model=args.model, data=args.data, sparsity=sparsity, runs_dir=runs)
             events = EventReader(Path(result["path"]) / "events").read()
         pruning = next(event["time"] for event in events if event.get("stage") == "Testing") - start
-        dense, pruned = result["dense"], result["pruned"]
+        dense, pruned, drop = result["dense"], result["pruned"], points(Difference(**result["drop"]))
         left = {key: pruned[key] / dense[key] for key in ("parameters", "flops", "latency_ms")}
         print(
             f"S={sparsity} reconstruct: {dense['accuracy']:.4f} → {pruned['accuracy']:.4f}, "
-            f"drop {points(result['drop'])}; {left['parameters']:.0%} of the parameters, {left['flops']:.0%} of the "
+            f"drop {drop}; {left['parameters']:.0%} of the parameters, {left['flops']:.0%} of the "
             f"FLOPs, {1 / left['latency_ms']:.2f}× as fast; "
             f"pruned after {pruning:.0f} s, tested after {time.time() - start:.0f} s",
             flush=True,

@@ -7,6 +7,7 @@ python benchmarks/probe.py --questions xquad.en.json [--parts formats,recovery,g
 import argparse
 import resource
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,11 +19,12 @@ from prunelab.models.devices import pick_device, release_memory
 from prunelab.models.language import load_language_model
 from prunelab.models.latency import stock_kernels
 from prunelab.models.source import locate
-from prunelab.probe.asking import Asker, Settings
-from prunelab.probe.branching import reader_for
-from prunelab.probe.decoding import Beams, Path, decode
-from prunelab.probe.items import make_items
+from prunelab.probe.backends.base import Decoding
+from prunelab.probe.backends.decoding import Beams, Path, decode
+from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter, stop_tokens
+from prunelab.probe.suites.items import make_items
+from prunelab.probe.suites.short_answers import Asker
 from prunelab.specs.jobs import Prompts
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -39,8 +41,13 @@ model = load_language_model(locate(args.model), torch.float32)
 module, prompter = model.module.to(device), Prompter(model.tokenizer, Prompts())
 (questions,) = load_questions([args.questions])
 items, budget = make_items(questions, args.limit, 0), prompter.budget(questions.questions)
-stops, reader = stop_tokens(model.tokenizer, module), reader_for(module)
-asker = Asker(reader, prompter, frozenset(stops), Settings(budget, prompted=False))
+stops, backend = stop_tokens(model.tokenizer, module), InProcess(model)
+reader, asker = backend.reader, Asker(backend, prompter, Decoding(budget))
+
+
+def open_and_choice(part):
+    """The two formats that the peer has too."""
+    return backend.answer([replace(asker.query(item), listed=None) for item in part], prompter, asker.decoding)
 
 
 def timed(work):
@@ -50,9 +57,9 @@ def timed(work):
 
 def formats():
     before = reader.tokens_read
-    records, ours = timed(lambda: asker.ask(items))
+    replies, ours = timed(lambda: open_and_choice(items))
     print(f"prunelab: {ours:.1f} s, {reader.tokens_read - before} tokens, {len(items)} questions")
-    prompts = [record["prompt"] for record in records]
+    prompts = [prompter.text(item.question) for item in items]
     choices = [
         Instance("loglikelihood", {}, (p, each), 0)
         for p, item in zip(prompts, items, strict=True)
@@ -68,8 +75,8 @@ def formats():
             texts, saying = timed(lambda peer=peer: peer.generate_until(opens, disable_tqdm=True))
             times.append((choosing, saying))
             print(f"lm-eval, batch {size}: choice {choosing:.1f} s, open {saying:.1f} s", flush=True)
-    gaps = np.abs(np.ravel([record["choice"]["sums"] for record in records]) - [score for score, _ in scores])
-    same = sum(text.strip() == record["open"]["text"] for text, record in zip(texts, records, strict=True))
+    gaps = np.abs(np.ravel([reply.scores.sums for reply in replies]) - [score for score, _ in scores])
+    same = sum(text.strip() == reply.greedy.text for text, reply in zip(texts, replies, strict=True))
     print(f"{(gaps < 1e-3).sum()} of {gaps.size} scores within 1e-3; {same} of {len(items)} outputs equal")
     print(f"open + choice: {np.min(times, axis=0).sum() / ours:.1f}× as fast as lm-eval's best batch size for each")
 
@@ -78,7 +85,7 @@ def recovery():
     prompts = prompter.encode([prompter.text(item.question) for item in items[: args.recovery_limit]])
 
     def branch():
-        starts = asker.plant([item.question for item in items[: args.recovery_limit]], prompts)[1]
+        starts = backend.begin(list(map(asker.query, items[: args.recovery_limit])), prompts)[1]
         searches = [Beams(start, 5) for start in starts]
         samples = [Path(start, np.random.default_rng(seed)) for start in starts for seed in range(10)]
         decode(reader, samples, searches, frozenset(stops), budget, 0.95)
@@ -103,7 +110,7 @@ def growth():
     for count in (args.limit, 10 * args.limit):
         many, start, before = make_items(questions, count, 0), time.perf_counter(), reader.tokens_read
         for first in range(0, count, args.limit):
-            asker.ask(many[first : first + args.limit])
+            open_and_choice(many[first : first + args.limit])
             release_memory()
         peak, tokens = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, reader.tokens_read - before
         print(f"{count} questions: {time.perf_counter() - start:.1f} s, {tokens} tokens, peak {peak:.0f} MiB")

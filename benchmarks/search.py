@@ -13,13 +13,13 @@ import torch
 from images import open_bench
 from peers import prune_to, right_answers
 
-from prunelab.channels.evaluator import Evaluator
-from prunelab.channels.race import Race
-from prunelab.channels.scorers import channel_scores
 from prunelab.features.fusion import Fusion, selection_hash
-from prunelab.jobs.image_bench import GPU_LAUNCH, RACE_BATCH
 from prunelab.models.channels import Cut
 from prunelab.search.optimizers import DungBeetles
+from prunelab.steps.channels.scorers import channel_scores
+from prunelab.study.race import Race
+from prunelab.study.search import GPU_LAUNCH, RACE_BATCH
+from prunelab.tasks.evaluator import Evaluator
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", required=True)

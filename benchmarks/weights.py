@@ -39,22 +39,24 @@ def windows_of(tokenizer, name, count):
 
 
 def prepare_ours(model, tokenizer, windows, method, device):
-    from prunelab.jobs.language_bench import BATCH_TOKENS
+    from prunelab.calibration.batches import Calibration
     from prunelab.models.kernels import use_fast_linears
     from prunelab.models.language import LanguageModel
-    from prunelab.specs.jobs import POLISH_STEPS
-    from prunelab.specs.values import kept_of_each
-    from prunelab.weights.driver import Recipe, prune_blocks
-    from prunelab.weights.matrices import find_matrices
+    from prunelab.specs.steps import ZerosSpec
+    from prunelab.steps.base import Inputs
+    from prunelab.steps.zeros import Zeros
+    from prunelab.tasks.language import BATCH_TOKENS
 
-    steps = POLISH_STEPS if args.polish_steps is None else args.polish_steps
+    settings = {"method": "magnitude", "sparsity": 0} if method == "dense" else {"method": method, "sparsity": 0.5}
+    settings |= {} if args.pattern == "0:0" or method == "dense" else {"pattern": args.pattern}
+    settings |= {} if args.polish_steps is None else {"polish_steps": args.polish_steps}
+    batch_size = max(1, BATCH_TOKENS["cpu" if device.type == "cpu" else "gpu"] // args.window)
 
     def prune():
         use_fast_linears(model.requires_grad_(False))
-        coverage, pattern = find_matrices(model), None if args.pattern == "0:0" else kept_of_each(args.pattern)
-        batches = windows.split(max(1, BATCH_TOKENS["cpu" if device.type == "cpu" else "gpu"] // args.window))
-        recipe = Recipe(method, [0.5 * (method != "dense")] * len(coverage.blocks), pattern, polish_steps=steps)
-        list(prune_blocks(LanguageModel(model, tokenizer), coverage, batches, recipe, device))
+        ours = LanguageModel(model, tokenizer)
+        step = Zeros(ZerosSpec(**settings), Inputs(lambda: Calibration(windows, batch_size), device))
+        step.apply(ours, step.check(ours, set()).tensors)
 
     return prune
 

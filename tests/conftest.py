@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -24,6 +25,13 @@ def runs(tmp_path, monkeypatch):
     from tests.processes import kill_workers
 
     kill_workers(tmp_path)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each run collects garbage, and would look through all that the libraries have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

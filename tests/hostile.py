@@ -26,15 +26,15 @@ def hostile_probe(probe_spec, monkeypatch, tmp_path):
     tiny.language_model(seed=1).save(other)
     with monkeypatch.context() as patch:
         # The dense model, asked first, says every answer; the pruned one says the nasty text.
-        sit = Probe._sit
+        ask = Probe._ask
 
         def scripted(self, model, label, *args):
             patch.setattr(
                 Prompter, "decode", lambda *_: " ".join(f"w{n}" for n in range(8)) if label == "dense" else NASTY
             )
-            return sit(self, model, label, *args)
+            return ask(self, model, label, *args)
 
-        patch.setattr(Probe, "_sit", scripted)
+        patch.setattr(Probe, "_ask", scripted)
         result = prunelab.run(
             probe_spec, data=str(questions), method=[], sparsity=[], pruned=str(other), beams=2, samples=2
         )

@@ -1,17 +1,27 @@
 """Real commands and real workers."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+import pytest
 
+from prunelab.runs import presence
 from prunelab.runs.events import EventReader
+from prunelab.runs.folder import add_attempt
+from prunelab.worker import execute
 
 PATIENCE = 180
 VARYING = ("run", "path", "out", "latency_ms", "export")
+needs_namespaces = pytest.mark.skipif(
+    not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode != 0,
+    reason="needs a mount namespace for a tiny or read-only disk",
+)
 
 
 def command(*words, prefix=(), **options):
@@ -33,6 +43,16 @@ def flags(spec):
     ]
 
 
+def on_a_small_disk(script, spec):
+    Path("disk").mkdir()
+    run = " ".join([sys.executable, "-m", "prunelab", *map(str, flags(spec))])
+    lines = "mount -t tmpfs -o size=8m tmpfs disk || exit; export PRUNELAB_RUNS=$PWD/disk/runs; "
+    lines += script.format(run=run, python=sys.executable)
+    return subprocess.run(
+        ["unshare", "-rm", "bash", "-c", lines], capture_output=True, text=True, timeout=180, check=False
+    )
+
+
 def until(condition, patience=PATIENCE):
     deadline = time.monotonic() + patience
     while not (result := condition()):
@@ -43,6 +63,14 @@ def until(condition, patience=PATIENCE):
 
 def events(run, kind=None):
     return [each for each in EventReader(run.path / "events").read() if kind in (None, each["event"])]
+
+
+def resume_here(run):
+    """In this process, where a test's patches hold."""
+    add_attempt(run, int(run.attempt.path.name) + 1, ["here"], on_slurm=False)
+    with presence.present(run.attempt.worker_file("here")):
+        execute(run.attempt, "here", "cpu")
+    return run.document()
 
 
 def worker_pids(run):

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import typer
 import prunelab
 from prunelab.cli.app import app
 from prunelab.specs.load import presets, read_values, validate
+from prunelab.specs.steps import STEPS
 from prunelab_tui.app import Bench
 
 ROOT = Path(__file__).parents[1]
@@ -46,6 +48,11 @@ def test_every_command_in_the_docs_has_the_flags_that_it_is_shown_with():
 def test_every_preset_is_valid(name):
     assert presets()[name].read_text().startswith("# ")
     assert validate(read_values(name)).model
+
+
+def test_the_spec_with_steps_is_valid():
+    (text,) = re.findall(r"<!-- spec -->\n```toml\n(.*?)```", PAGES["docs/pruning.md"], re.DOTALL)
+    assert [step.name for step in validate(tomllib.loads(text)).listed_recipes()[0].steps] == list(STEPS)
 
 
 def test_links_lead_somewhere():

@@ -5,7 +5,7 @@ import torch
 
 import prunelab
 from prunelab.report.items import read_items
-from prunelab.weights.sparsegpt import factorise, sparsegpt
+from prunelab.solvers.sparsegpt import factorise, sparsegpt
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -47,8 +47,8 @@ def test_2_4_is_timed_on_the_sparse_kernels(prune_spec, tmp_path):
 def test_the_probe(probe_spec):
     cpu, gpu = (read_items(prunelab.open_run(each["path"])) for each in on_both(probe_spec, method="magnitude"))
     for ours, theirs in zip(gpu, cpu, strict=True):
-        assert ours["pruned"]["choice"]["sums"] == pytest.approx(theirs["pruned"]["choice"]["sums"], abs=1e-3)
-        assert ours["pruned"]["open"]["text"] == theirs["pruned"]["open"]["text"]
+        assert ours.pruned.choice.sums == pytest.approx(theirs.pruned.choice.sums, abs=1e-3)
+        assert ours.pruned.open.text == theirs.pruned.open.text
 
 
 @pytest.mark.parametrize("repair", ["none", "least-squares"])

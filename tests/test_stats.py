@@ -2,19 +2,19 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from prunelab.stats import Effect, clustered_difference, crossed_effect, holm, rate
+from prunelab.stats import Effect, clustered_difference, crossed_effect, holm, rate, rate_or_empty
 
 
 def test_wilsons_interval_on_newcombes_example():
-    assert [round(rate(81, 263)[end], 4) for end in ("low", "high")] == [0.2553, 0.3662]
-    assert rate(0, 0)["rate"] is None
+    assert [round(getattr(rate(81, 263), end), 4) for end in ("low", "high")] == [0.2553, 0.3662]
+    assert rate_or_empty(0, 0).rate is None
 
 
 def test_holm_on_a_worked_example():
     effects = [Effect(stats.t.isf(p / 2, 50), 1, 50) for p in (0.01, 0.04, 0.03, 0.005)]
     rows = holm(effects, 0.05)
-    assert [row["p"] for row in rows] == pytest.approx([0.03, 0.06, 0.06, 0.02])
-    assert [row["low"] > 0 for row in rows] == [True, False, False, True]
+    assert [row.p for row in rows] == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert [row.low > 0 for row in rows] == [True, False, False, True]
 
 
 def test_with_one_seed_it_is_the_paired_t_test():
@@ -23,12 +23,10 @@ def test_with_one_seed_it_is_the_paired_t_test():
         stats.ttest_1samp(differences, 0).confidence_interval(),
         crossed_effect(differences[None]).summary(0.05),
     )
-    assert (got["low"], got["high"]) == pytest.approx(tuple(expected), abs=0.005)
+    assert (got.low, got.high) == pytest.approx(tuple(expected), abs=0.005)
 
 
 def test_questions_on_one_passage_count_as_one_witness():
     differences = np.repeat([1, 1, 1, 1, -1, 0], 20)
-    assert clustered_difference(differences, range(120))["p"] < 0.001
-    assert clustered_difference(differences, np.repeat(range(6), 20))["p"] == pytest.approx(
-        12 / 32
-    )  # by counting signs
+    assert clustered_difference(differences, range(120)).p < 0.001
+    assert clustered_difference(differences, np.repeat(range(6), 20)).p == pytest.approx(12 / 32)  # by counting signs

@@ -7,9 +7,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from prunelab.calibration.batches import Calibration
 from prunelab.data.text import BUILT_IN_TEXT
 from prunelab.models.image import wrap_image_model
 from prunelab.models.language import LanguageModel
+from prunelab.steps.base import Inputs
 
 VOCABULARY = 600
 TEMPLATE = (
@@ -70,6 +72,11 @@ def language_model(family="llama", seed=0, **changes):
         if parameter.dim() > 1:  # wider than the usual start, so that outputs depend on the context
             torch.nn.init.normal_(parameter, std=0.2)
     return LanguageModel(module.eval().requires_grad_(False), tokenizer())
+
+
+def inputs(rows, batch_size=5, device="cpu", **others):
+    """What a step is given, to calibrate on these tokens."""
+    return Inputs(lambda: Calibration(rows, batch_size), torch.device(device), **others)
 
 
 def tokens(rows=4, length=24, seed=0):

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from prunelab.api import load_pruned, open_run, run
+    from prunelab.engine import follow, resume, start, stop, wait
     from prunelab.errors import InputError, RunError
-    from prunelab.runs.engine import follow, resume, start, stop, wait
     from prunelab.specs.load import load_spec
 
 __all__ = [
@@ -22,7 +22,7 @@ __all__ = [
     "stop",
     "wait",
 ]
-_HOMES = ("prunelab.errors", "prunelab.specs.load", "prunelab.runs.engine", "prunelab.api")
+_HOMES = ("prunelab.errors", "prunelab.specs.load", "prunelab.engine", "prunelab.api")
 
 
 def __getattr__(name: str) -> Any:

@@ -4,17 +4,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from prunelab.engine import writing_to
 from prunelab.errors import InputError, RunError
 from prunelab.files import Json
 from prunelab.runs import folder, presence
-from prunelab.runs.engine import writing_to
 from prunelab.runs.folder import Run
 from prunelab.runs.inbox import queues_for
+from prunelab.specs.catalogue import IN_MEMORY
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import load_spec
 from prunelab.worker import execute
-
-IN_MEMORY = "in-memory"
 
 
 def run(
@@ -32,12 +31,12 @@ def run(
 
     `model` may be a torch module, with its `tokenizer` or image `processor`. It is copied, never changed.
     """
-    from prunelab.jobs.shelf import Shelf
+    from prunelab.tasks.cache import WorkerCache
 
-    shelf = Shelf()
+    cache = WorkerCache()
     if model is not None:
         is_name = isinstance(model, str | Path)
-        shelf.given = None if is_name else _wrapped(model, tokenizer, processor, labels)
+        cache.given = None if is_name else _wrapped(model, tokenizer, processor, labels)
         overrides["model"] = model if is_name else IN_MEMORY
     spec = load_spec(spec.model_dump() if isinstance(spec, Spec) else spec, **overrides)
     if spec.slurm or "," in spec.device or spec.device == "all":
@@ -46,8 +45,8 @@ def run(
     with writing_to(root):
         started = folder.create_run(root, spec, [queue])
     with presence.present(started.attempt.worker_file(queue)):
-        execute(started.attempt, queue, spec.device, shelf)
-    shelf.clear()
+        execute(started.attempt, queue, spec.device, cache)
+    cache.clear()
     if failure := started.attempt.failure:
         raise (InputError if failure["bad_input"] else RunError)(failure["message"])
     return started.document()
@@ -71,14 +70,12 @@ def open_run(name: str | Path = "last", *, runs_dir: str | Path | None = None) -
 
 def load_pruned(path: str | Path, *, trust_remote_code: bool = False) -> Any:
     """The timm or transformers module in an exported folder, whatever its widths: on the CPU, in eval mode."""
-    from prunelab.models.image import load_image_model
     from prunelab.models.kernels import use_fast_linears
-    from prunelab.models.language import load_config, load_language_model, stored_dtype
+    from prunelab.models.kinds import task_of
     from prunelab.models.source import locate
+    from prunelab.tasks.table import TASKS
 
     source = locate(str(Path(path).expanduser()), trust_remote_code=trust_remote_code)
-    model = (
-        load_image_model(source) if source.is_image else load_language_model(source, stored_dtype(load_config(source)))
-    )
+    model = TASKS[task_of(source)].open(source)
     use_fast_linears(model.module, False)
     return model.module.requires_grad_(True)

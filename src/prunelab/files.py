@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,18 @@ import platformdirs
 from prunelab.errors import InputError
 
 Json = dict[str, Any]
+RECORD = "prunelab.json"  # in an export: what prunelab did to the model
 
 
 def cache_dir() -> Path:
     return Path(os.environ.get("PRUNELAB_CACHE") or platformdirs.user_cache_dir("prunelab")).absolute()
+
+
+def working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise InputError("The working folder has been deleted. Change to one that exists, and try again.") from None
 
 
 @contextmanager
@@ -29,9 +37,8 @@ def staged(target: Path) -> Iterator[Path]:
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield draft
-        # safetensors ignores the umask, which locks colleagues out of an export or a checkpoint.
-        for weights in [draft] if target.suffix == ".safetensors" and draft.is_file() else draft.glob("*.safetensors"):
-            weights.chmod(weights.parent.stat().st_mode & 0o666)
+        if target.suffix == ".safetensors":
+            open_to_colleagues(draft)
         draft.replace(target)
     finally:
         if draft.is_dir():
@@ -40,9 +47,19 @@ def staged(target: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def open_to_colleagues(weights: Path) -> None:
+    """safetensors ignores the umask, which locks others out of an export or a checkpoint."""
+    weights.chmod(weights.parent.stat().st_mode & 0o666)
+
+
+def is_card(path: Path) -> bool:
+    """Whether this is a model card that prunelab wrote."""
+    return path.name.startswith("README") and path.is_file() and b"tags:\n- prunelab\n---" in path.read_bytes()[:1000]
+
+
+def write_json(path: Path, value: Any, *, allow_nan: bool = False) -> None:
     with staged(path) as draft:
-        draft.write_text(json.dumps(value, allow_nan=False), encoding="utf-8")
+        draft.write_text(json.dumps(value, allow_nan=allow_nan), encoding="utf-8")
 
 
 def read_json(path: Path) -> Any:
@@ -79,6 +96,12 @@ def seed_from(*values: Any) -> int:
 def digest_files(paths: Iterable[Path]) -> str:
     """A hash of the files' contents, which survives copying and moving them."""
     return digest(*(_digest_file(path, path.stat().st_mtime_ns, path.stat().st_size) for path in sorted(paths)))
+
+
+@cache
+def code_fingerprint() -> str:
+    """Of prunelab's own source, which can change under one version number."""
+    return digest_files(Path(__file__).parent.rglob("*.py"))
 
 
 @lru_cache(maxsize=1024)

@@ -6,22 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from prunelab.files import Json
+from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate
 
 RESAMPLES = 1000
 PERMUTATIONS = 9999
 
 
-def rate(count: int, total: int) -> Json:
-    """A share with its counts and Wilson's 95% interval. Without a denominator it is None."""
-    if total == 0:
-        return {"count": 0, "total": 0, "rate": None, "low": None, "high": None}
+def rate(count: int, total: int) -> Rate:
+    """With Wilson's 95% interval."""
     low, high = stats.binomtest(count, total).proportion_ci(method="wilson")
-    return {"count": count, "total": total, "rate": count / total, "low": float(low), "high": float(high)}
+    return Rate(count=count, total=total, rate=count / total, low=float(low), high=float(high))
 
 
-def rate_of(flags: Sequence[bool]) -> Json:
-    return rate(int(sum(flags)), len(flags))
+def rate_or_empty(count: int, total: int) -> Rate | EmptyRate:
+    return rate(count, total) if total else EmptyRate()
 
 
 @dataclass(frozen=True)
@@ -38,9 +36,9 @@ class Effect:
             return float(self.mean == 0)
         return float(2 * stats.t.sf(abs(self.mean) / self.error, self.freedom))
 
-    def summary(self, level: float) -> Json:
+    def summary(self, level: float) -> Difference:
         reach = float(stats.t.isf(level / 2, self.freedom)) * self.error
-        return {"mean": self.mean, "low": self.mean - reach, "high": self.mean + reach, "p": self.p}
+        return Difference(mean=self.mean, low=self.mean - reach, high=self.mean + reach, p=self.p)
 
 
 def _bootstrap_variance(values: np.ndarray) -> float:
@@ -63,31 +61,29 @@ def crossed_effect(differences: np.ndarray) -> Effect:
     return Effect(float(differences.mean()), sum(variances) ** 0.5, sum(variances) ** 2 / spread if spread else 1.0)
 
 
-def holm(effects: Sequence[Effect], level: float) -> list[Json]:
+def holm(effects: Sequence[Effect], level: float) -> list[Difference]:
     """Each effect at its step of Holm's procedure, so that an interval excludes 0 just when the test rejects."""
-    summaries: dict[int, Json] = {}
+    summaries: dict[int, Difference] = {}
     adjusted, step_level = 0.0, level
     for rank, index in enumerate(np.argsort([effect.p for effect in effects], kind="stable")):
         left = len(effects) - rank
         if adjusted < level:
             step_level = level / left
         adjusted = max(adjusted, min(1.0, left * effects[index].p))
-        summaries[index] = effects[index].summary(step_level) | {"p": adjusted}
+        summaries[index] = effects[index].summary(step_level).model_copy(update={"p": adjusted})
     return [summaries[index] for index in range(len(effects))]
 
 
-def clustered_difference(differences: Sequence[float] | np.ndarray, clusters: Sequence[object]) -> Json:
+def clustered_difference(differences: Sequence[float] | np.ndarray, clusters: Sequence[object]) -> ClusteredDifference:
     """The mean of paired differences, where those in one cluster (questions on one passage) may go together.
 
     The interval resamples whole clusters, and the p-value flips their signs.
     """
-    if not len(differences):
-        return {"mean": None, "low": None, "high": None, "p": None, "total": 0}
     members = np.unique([str(each) for each in clusters], return_inverse=True)[1]
     sums, sizes = np.bincount(members, np.asarray(differences, dtype=float)), np.bincount(members)
-    head = {"mean": float(sums.sum() / sizes.sum()), "total": int(sizes.sum())}
+    mean, total = float(sums.sum() / sizes.sum()), int(sizes.sum())
     if len(sums) < 2:
-        return head | {"low": None, "high": None, "p": None}
+        return ClusteredDifference(mean=mean, total=total, low=None, high=None, p=None)
 
     def ratio(sums: np.ndarray, sizes: np.ndarray, axis: int) -> np.ndarray:
         return sums.sum(axis) / sizes.sum(axis)
@@ -95,4 +91,4 @@ def clustered_difference(differences: Sequence[float] | np.ndarray, clusters: Se
     options = {"n_resamples": PERMUTATIONS, "batch": 500, "rng": 0}
     low, high = stats.bootstrap((sums, sizes), ratio, paired=True, method="percentile", **options).confidence_interval
     p = stats.permutation_test((sums,), np.sum, permutation_type="samples", **options).pvalue
-    return head | {"low": float(low), "high": float(high), "p": float(p)}
+    return ClusteredDifference(mean=mean, total=total, low=float(low), high=float(high), p=float(p))

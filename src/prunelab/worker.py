@@ -2,45 +2,50 @@
 
 import errno
 import fcntl
+import gc
 import os
 import re
 import signal
+import site
 import sys
+import sysconfig
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from prunelab.errors import InputError, RunError
 from prunelab.files import write_json
 from prunelab.runs import presence
+from prunelab.runs.environment import environment_fingerprint
 from prunelab.runs.folder import Attempt
 from prunelab.runs.inbox import Inbox
 
 if TYPE_CHECKING:
-    from prunelab.jobs.shelf import Shelf
+    from prunelab.tasks.cache import WorkerCache
 
 IDLE_POLL_SECONDS = 0.05
-LOCK_TRIES = 10
+TURN_POLL_SECONDS = 0.2
 
 
-def execute(attempt: Attempt, name: str, device: str, shelf: "Shelf | None" = None) -> "Shelf | None":
-    """Do this worker's share of a run, and record how it ended. Returns the shelf with the loaded model."""
+def execute(attempt: Attempt, name: str, device: str, cache: "WorkerCache | None" = None) -> "WorkerCache | None":
+    """Do this worker's share of a run, and record how it ended. Returns the cache with the loaded model."""
     try:
         from prunelab.jobs.context import Context, Stopped
         from prunelab.jobs.dispatch import run_job
-        from prunelab.jobs.shelf import Shelf
+        from prunelab.tasks.cache import WorkerCache
 
-        shelf = shelf or Shelf()
+        cache = cache or WorkerCache()
         with suppress(Stopped):
-            write_json(attempt.run.path / "result.json", run_job(Context(attempt, name, device, shelf)))
+            write_json(attempt.run.path / "result.json", run_job(Context(attempt, name, device, cache)).model_dump())
+            attempt.run.kept_result.unlink(missing_ok=True)
     except Exception as error:
         attempt.record_failure(explain(error, attempt), bad_input=isinstance(error, InputError))
         with suppress(OSError), attempt.run.log_path.open("a", encoding="utf-8") as log:
             log.write(without_tokens(traceback.format_exc()))
-    return shelf
+    return cache
 
 
 def explain(error: Exception, attempt: Attempt) -> str:
@@ -50,6 +55,10 @@ def explain(error: Exception, attempt: Attempt) -> str:
         message = str(error)
     elif os.strerror(errno.ENOSPC) in str(error) or os.strerror(errno.EDQUOT) in str(error):
         message = f"The disk is full. Free some space, then {resume}."
+    elif isinstance(error, FileNotFoundError) and not Path(attempt.request["cwd"]).is_dir():
+        message = (
+            f"The run was started in {attempt.request['cwd']}, which has been deleted. From another folder, {resume}."
+        )
     elif isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
         message = f"Cannot use {error.filename}: {error.strerror}. Mend its permissions, then {resume}."
     else:
@@ -71,37 +80,65 @@ def attending(attempt: Attempt, name: str) -> Iterator[None]:
             stream.flush()
             os.dup2(log.fileno(), stream.fileno())
         print(time.strftime("%Y-%m-%d %H:%M:%S"), f"worker {name}, attempt {int(attempt.path.name)}", flush=True)
-        sys.path.append(attempt.request["cwd"])  # for features given as module:function
+        started_in = Path(attempt.request["cwd"])
+        if not started_in.is_dir():
+            print(f"{started_in} has been deleted, so the run works in its own folder.", flush=True)
+        os.chdir(started_in if started_in.is_dir() else attempt.run.path)
+        sys.path.append(str(started_in))  # for features given as module:function
         try:
             yield
         finally:
-            sys.path.remove(attempt.request["cwd"])
-            _forget_modules_in(Path(attempt.request["cwd"]))
+            sys.path.remove(str(started_in))
+            forget_user_modules(started_in, getattr(attempt.run.spec, "features", []))
 
 
-def _forget_modules_in(folder: Path) -> None:
-    """A lingering worker must see the user's next edit of their feature."""
+def forget_user_modules(folder: Path, features: list[str]) -> None:
+    """A lingering worker must see the user's next edit of their feature, and of what it imports from their folder."""
+    named = {feature.partition(":")[0].partition(".")[0] for feature in features if ":" in feature}
+    installed = [
+        Path(each) for each in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+    ]
     for name, module in list(sys.modules.items()):
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder / name.partition(".")[0])):
+        top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        if not isinstance(file, str) or top in ("prunelab", "__main__"):
+            continue
+        parts = name.split(".")
+        is_local = Path(file) in (folder.joinpath(*parts).with_suffix(".py"), folder.joinpath(*parts, "__init__.py"))
+        if (is_local or top in named) and not any(map(Path(file).is_relative_to, installed)):
             del sys.modules[name]
 
 
 def is_wanted(attempt: Attempt) -> bool:
-    return attempt.path.is_dir() and not attempt.stop_requested and not (attempt.run.path / "result.json").exists()
+    return (
+        attempt.path.is_dir()
+        and attempt == attempt.run.attempt
+        and not attempt.stop_requested
+        and not (attempt.run.path / "result.json").exists()
+    )
 
 
-def serve_on_slurm(path: Path, index: int) -> None:
-    attempt = Attempt(path)
-    name = f"slurm-{index}-{os.environ.get('SLURM_RESTART_COUNT', 0)}@{presence.host()}"
-    if is_wanted(attempt):
-        with attending(attempt, name):
-            execute(attempt, name, "cpu" if attempt.run.spec.device == "cpu" else "auto")
+class ArrayTask:
+    """What each task of a Slurm array runs: a worker that takes the run's next free cell."""
+
+    def __call__(self, path: str, index: int) -> None:
+        name = f"slurm-{index}-{os.environ.get('SLURM_RESTART_COUNT', 0)}@{presence.host()}"
+        if is_wanted(attempt := Attempt(Path(path))):
+            with attending(attempt, name):
+                execute(attempt, name, "cpu" if attempt.run.spec.device == "cpu" else "auto")
+
+    def checkpoint(self, path: str, index: int) -> Any:
+        # Called on pre-emption or near the time limit. The work so far is already in the run folder.
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self, path, index)
 
 
 class Worker:
-    def __init__(self, inbox: Inbox, linger: float) -> None:
-        self.inbox, self.linger = inbox, linger
-        self.shelf: Shelf | None = None
+    """It takes the runs of its own environment. Workers of several environments take turns, oldest run first."""
+
+    def __init__(self, inbox: Inbox, linger: float, environment: str) -> None:
+        self.inbox, self.linger, self.environment = inbox, linger, environment
+        self.cache: WorkerCache | None = None
         self.attempt: Attempt | None = None
         self.terminated = False
 
@@ -110,33 +147,65 @@ class Worker:
         if self.attempt:
             self.attempt.request_stop()
 
-    def serve(self) -> None:
-        # A ticket posted while we were leaving saw our lock, and so started no other worker: look once more.
-        while self.inbox.tickets() and not self.terminated:
-            with self.inbox.lock_path.open("a") as lock:
-                if not _acquire(lock.fileno()):
-                    return
-                self._empty_inbox()
+    def serve(self, on_present: Callable[[], object]) -> None:
+        path, variables, folder = self.inbox.presence_of(self.environment), dict(os.environ), Path.cwd()
 
-    def _empty_inbox(self) -> None:
-        idle_since = time.monotonic()
-        while not self.terminated and self.inbox.path.is_dir():
-            if tickets := self.inbox.tickets():
-                self._take(*tickets[0])
-                idle_since = time.monotonic()
-            elif time.monotonic() - idle_since >= self.linger:
-                return
-            else:
-                time.sleep(IDLE_POLL_SECONDS)
+        def hand_over() -> bool:
+            """A fresh process waits for the next turn, so that this one's model leaves the device."""
+            if has_work := self._has_work():
+                self.inbox.start_worker(self.environment, self.linger, variables, folder if folder.is_dir() else None)
+            return has_work
+
+        with presence.present(path):
+            on_present()
+            self._work_through_inbox()
+            handed_over = hand_over()
+        path.unlink(missing_ok=True)
+        if not handed_over:  # a ticket posted while we were leaving saw us, and so started no other worker
+            hand_over()
+
+    def _is_mine(self, attempt: Attempt) -> bool:
+        return attempt.environment in (None, self.environment)
+
+    def _waiting(self) -> list[tuple[Path, Attempt]]:
+        """The tickets that a live worker will take. Those that are taken or no longer wanted are removed."""
+        waiting, queue = [], self.inbox.queue
+        for ticket, attempt in self.inbox.tickets():
+            with suppress(OSError, InputError):  # the run was removed just now
+                if not is_wanted(attempt) or queue not in attempt.awaited_queues():
+                    ticket.unlink(missing_ok=True)
+                elif self._is_mine(attempt) or attempt.workers_of(queue):
+                    waiting.append((ticket, attempt))
+        return waiting
+
+    def _has_work(self) -> bool:
+        return not self.terminated and any(self._is_mine(attempt) for _, attempt in self._waiting())
+
+    def _work_through_inbox(self) -> None:
+        """Until it has been idle for long enough, or another environment's run is next."""
+        with self.inbox.lock_path.open("a") as lock:
+            while not ((waiting := self._waiting()) and self._is_mine(waiting[0][1]) and _acquire(lock.fileno())):
+                if not self._has_work():
+                    return
+                time.sleep(TURN_POLL_SECONDS)
+            idle_since = time.monotonic()
+            while not self.terminated and self.inbox.path.is_dir():
+                if not (waiting := self._waiting()):
+                    if time.monotonic() - idle_since >= self.linger:
+                        return
+                    time.sleep(IDLE_POLL_SECONDS)
+                elif self._is_mine(waiting[0][1]):
+                    self._take(*waiting[0])
+                    idle_since = time.monotonic()
+                else:
+                    return
 
     def _take(self, ticket: Path, attempt: Attempt) -> None:
-        name = self.inbox.queue
+        name, self.attempt = self.inbox.queue, attempt
         try:
-            if is_wanted(attempt) and name in attempt.awaited_queues():
-                self.attempt = attempt
-                with attending(attempt, name):
-                    self.shelf = execute(attempt, name, self.inbox.device, self.shelf)
-        except OSError as error:
+            with attending(attempt, name):
+                self.cache = execute(attempt, name, self.inbox.device, self.cache)
+        except (OSError, InputError) as error:
             with suppress(OSError):
                 attempt.record_failure(explain(error, attempt))
         finally:
@@ -145,19 +214,25 @@ class Worker:
 
 
 def _acquire(descriptor: int) -> bool:
-    for _ in range(LOCK_TRIES):  # a watcher's look holds the lock for an instant
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.02)
-        else:
-            return True
-    return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def main(inbox: str, linger: str, environment: str = "") -> None:
+    reading, writing = os.pipe()
+    if os.fork():  # the launcher leaves once the worker can be seen
+        os.close(writing)
+        os._exit(0 if os.read(reading, 1) else 1)
+    worker = Worker(Inbox(Path(inbox)), float(linger), environment or environment_fingerprint())
+    signal.signal(signal.SIGTERM, worker.terminate)
+    gc.set_threshold(100_000)  # at the usual one, a tenth of torch's import goes into collecting
+    worker.serve(lambda: os.write(writing, b"."))
+    sys.stdout.flush()
+    os._exit(0)  # taking the libraries down takes seconds, in which the next worker would find the device full
 
 
 if __name__ == "__main__":
-    if os.fork():
-        os._exit(0)
-    worker = Worker(Inbox(Path(sys.argv[1])), float(sys.argv[2]))
-    signal.signal(signal.SIGTERM, worker.terminate)
-    worker.serve()
+    main(*sys.argv[1:])

@@ -17,10 +17,8 @@ def test_a_sweep_asks_the_dense_model_once_and_stores_every_question(probe_spec)
     ]
     assert [each["label"] for each in events(run, "cell_started")].count("dense  en") == 1
     items = read_items(run)
-    assert all((item["dense"] == item["pruned"]) == (item["sparsity"] == 0) for item in items)
-    assert {
-        (len(each["pruned"]["recovery"]["beams"]), len(each["pruned"]["recovery"]["samples"])) for each in items
-    } == {(5, 10)}
+    assert all((item.dense == item.pruned) == (item.sparsity == 0) for item in items)
+    assert {(len(each.pruned.recovery.beams), len(each.pruned.recovery.samples)) for each in items} == {(5, 10)}
     assert (len(items), result["results"][0]["finding"], result["results"][0]["dissociation"]) == (
         40,
         "inconclusive",
@@ -33,7 +31,7 @@ def test_an_exported_model_probes_like_one_pruned_on_the_spot(probe_spec, prune_
     prunelab.run(probe_spec, recovery=False)
     on_the_spot = read_items(prunelab.open_run())
     result = prunelab.run(probe_spec, method=[], sparsity=[], pruned="out", recovery=False)
-    assert [each["pruned"] for each in read_items(prunelab.open_run())] == [each["pruned"] for each in on_the_spot]
+    assert [each.pruned for each in read_items(prunelab.open_run())] == [each.pruned for each in on_the_spot]
     assert (result["results"][0]["method"], result["results"][0]["sparsity"], result["results"][0]["recovery"]) == (
         "wanda",
         0.5,
@@ -63,7 +61,7 @@ def test_another_family_languages_own_prompts_and_a_passage_too_long(probe_spec)
         ("de", 4, 0),
         ("en", 1, 1),
     ]
-    assert [item["dense"]["prompt"].endswith('Die Antwort ist "') for item in read_items(prunelab.open_run())] == [
+    assert [item.dense.prompt.endswith('Die Antwort ist "') for item in read_items(prunelab.open_run())] == [
         True
     ] * 4 + [False]
     assert any("cannot be branched" in note for note in result["notes"])
@@ -76,12 +74,12 @@ def test_auto_needs_passages_that_are_not_probed(probe_spec):
 
 def test_the_example_never_comes_from_the_questions_own_passage():
     from prunelab.data.questions import load_questions
-    from prunelab.jobs.probe import _examples
-    from prunelab.probe.items import make_items
+    from prunelab.probe.suites.items import make_items
+    from prunelab.probe.suites.sets import examples_for
 
     (questions,) = load_questions(["builtin"])
     items = make_items(questions, None, 0)
     assert all(
         example.passage != item.question.passage
-        for example, item in zip(_examples(questions.questions, items, 0), items, strict=True)
+        for example, item in zip(examples_for(questions.questions, items, 0), items, strict=True)
     )

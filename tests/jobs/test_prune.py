@@ -1,6 +1,7 @@
 import asyncio
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -12,8 +13,11 @@ from prunelab import InputError
 from prunelab.data.images import load_images
 from prunelab.jobs.inspection import inspect_model
 from prunelab.models.image import wrap_image_model
-from prunelab.specs.jobs import WeightSettings
+from prunelab.recipes.auto import AutoSearch
+from prunelab.results.prune import TrialCell
+from prunelab.specs.steps import ChannelsSpec
 from tests import tiny
+from tests.processes import events
 
 
 def test_the_export_opens_with_stock_transformers_tied_and_in_its_own_dtype(prune_spec):
@@ -37,24 +41,6 @@ def test_the_export_opens_with_stock_transformers_tied_and_in_its_own_dtype(prun
     assert again["dense"]["perplexity"] == pytest.approx(result["pruned"]["perplexity"], rel=1e-5)
 
 
-def test_an_existing_folder_is_never_replaced_unasked(prune_spec, monkeypatch):
-    Path("mine").mkdir()
-    Path("mine/thesis.tex").write_text("precious")
-    for overwrite, message in ((False, "already exists"), (True, "not a model folder")):
-        with pytest.raises(InputError, match=message):
-            prunelab.run(prune_spec, out="mine", overwrite=overwrite)
-    prunelab.run(prune_spec, out="out")
-    first = Path("out/model.safetensors").read_bytes()
-    with monkeypatch.context() as patch:
-        patch.setattr("prunelab.models.saving._check_reload", lambda *_: 1 / 0)
-        with pytest.raises(prunelab.RunError):
-            prunelab.run(prune_spec, out="out", overwrite=True, method="wanda")
-    assert Path("out/model.safetensors").read_bytes() == first
-    prunelab.run(prune_spec, out="out", overwrite=True, method="wanda")
-    assert Path("out/model.safetensors").read_bytes() != first
-    assert sorted(path.name for path in Path().iterdir()) == ["mine", "out", "runs"]
-
-
 def test_a_mixture_of_experts_exports_and_names_its_router(prune_spec):
     tiny.language_model("qwen3_moe").save(Path("moe"))
     result = prunelab.run(prune_spec, model="moe", out="out")
@@ -75,23 +61,40 @@ def test_sparsity_over_blocks_and_skipped_layers_are_measured(prune_spec):
     )
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"refit": False},
-        {"distil_epochs": 1},
-        {"allocation": "search"},
-        {"method": "wanda", "calibration": "answers"},
-    ],
-)
+ANSWERS = {"method": "auto", "calibration_questions": "builtin", "window": 1024, "calibration_samples": 2}
+
+
+def test_each_option_of_auto_does_its_work(prune_spec):
+    options = {
+        "auto": {},
+        "plain": {"refit": False},
+        "sparsegpt": {"method": "sparsegpt", "calibration": "answers"},
+        "distilled": {"distil_epochs": 2},
+        "searched": {"allocation": "search"},
+    }
+    results = {name: prunelab.run(prune_spec | ANSWERS | changes, out=name) for name, changes in options.items()}
+    auto, plain, sparsegpt, distilled, searched = (
+        load_file(f"{name}/model.safetensors")["model.layers.3.mlp.down_proj.weight"] for name in options
+    )
+    assert all(each["sparsity"] == pytest.approx(0.5, abs=2e-3) for each in results.values())
+    assert torch.equal(plain, sparsegpt)
+    assert not torch.equal(auto == 0, plain == 0)
+    assert torch.equal(auto == 0, distilled == 0)
+    assert not torch.equal(auto, distilled)
+    assert len({block["sparsity"] for block in results["searched"]["blocks"]}) > 1
+    assert (searched == 0).float().mean() == pytest.approx(results["searched"]["blocks"][3]["sparsity"], abs=1e-3)
+
+
+@pytest.mark.parametrize("allocation", ["owl", "search"])
+def test_the_allocation_does_not_depend_on_the_batch_size(prune_spec, allocation):
+    spec = prune_spec | ANSWERS | {"allocation": allocation, "calibration_samples": 4}
+    alone, padded = ([each["sparsity"] for each in prunelab.run(spec, batch_size=size)["blocks"]] for size in (1, 4))
+    assert (alone, len(set(alone)) > 1) == (padded, True)
+
+
+@pytest.mark.parametrize("changes", [{}, {"structure": "channels", "method": "reconstruct", "calibration": "answers"}])
 def test_passages_that_calibrated_a_model_are_never_probed(prune_spec, probe_spec, changes):
-    settings = {
-        "method": "auto",
-        "calibration_questions": "builtin",
-        "window": 1024,
-        "calibration_samples": 2,
-    } | changes
+    settings = ANSWERS | changes
     assert prunelab.run(prune_spec | settings, out="out")["sparsity"] == pytest.approx(0.5, abs=2e-3)
     probed = prunelab.run(
         probe_spec, method=[], sparsity=[], pruned="out", limit=None, recovery=False, max_new_tokens=1
@@ -132,10 +135,37 @@ def test_reconstruction_keeps_the_model_usable_and_the_export_is_what_was_measur
     assert timm.create_model("local-dir:even", pretrained=True).blocks[0].mlp.fc1.out_features == 13
 
 
+def test_auto_takes_a_later_trial_only_if_it_clearly_wins():
+    def chosen(lead, noise):
+        def trial(name, sparsity):
+            is_later = name == "reconstruct, uniform widths"
+            probabilities = 0.5 + is_later * (lead + noise * np.resize([1, -1], 100))
+            detail = {"probabilities": probabilities.tolist()}
+            return TrialCell(trial=name, sparsity=sparsity, proxy_accuracy=0.8, widths=[len(name)], detail=detail)
+
+        search = AutoSearch.__new__(AutoSearch)
+        search.spec = ChannelsSpec(method="auto", sparsity=0.5)
+        step, choice = search.choose(lambda names, sparsity: [trial(name, sparsity) for name in names])
+        assert step.counts == [len(choice.chose)]
+        return choice.chose
+
+    assert (chosen(0.01, 0.2), chosen(0.05, 0.2)) == ("V1a", "reconstruct, uniform widths")
+
+
 def test_auto_finds_a_small_model_within_a_drop_and_says_why(image_spec):
     search = {"population": 4, "iterations": 1, "proxy_size": 200, "calibration_size": 128}
     result = prunelab.run(image_spec, method="auto", sparsity=None, max_drop=0.03, **search)
-    assert (len(result["auto"]["trials"]), result["auto"]["chose"] in result["auto"]["reason"]) == (6, True)
+    trials = {trial["trial"]: trial for trial in result["auto"]["trials"]}
+    assert (len(trials), result["pruned"]["widths"]) == (6, trials[result["auto"]["chose"]]["widths"])
+    # The bisection ends between a sparsity that keeps the accuracy on the proxy set and the next, which does not.
+    tried = {
+        each["summary"]["sparsity"]: each["summary"]["proxy_accuracy"]
+        for each in events(prunelab.open_run(), "cell")
+        if each["summary"].get("trial") == "reconstruct, widths by gain"
+    }
+    chosen = min(tried, key=lambda sparsity: abs(sparsity - result["sparsity"]))
+    above = round(chosen + 0.02, 2)
+    assert above == 1 or tried[above] < min(tried[chosen], trials[result["auto"]["chose"]]["proxy_accuracy"])
     assert result["sparsity"] > 0.7
     assert result["drop"]["mean"] < 0.08
 
@@ -162,10 +192,21 @@ async def test_a_model_in_memory_inside_a_running_event_loop(prune_spec, image_s
     assert (result["sparsity"], [group.width for group in image.groups]) == (0.5, [64] * 3)
 
 
-def test_inspect_needs_no_weights():
+@pytest.mark.parametrize("changes", [{}, {"structure": "channels", "method": "reconstruct"}])
+def test_a_half_precision_model_in_memory_is_exported_in_its_dtype(prune_spec, changes):
+    model = tiny.language_model()
+    result = prunelab.run(prune_spec | changes, model=model.module.bfloat16(), tokenizer=model.tokenizer, out="out")
+    loaded = AutoModelForCausalLM.from_pretrained("out")
+    assert (loaded.dtype, loaded.config.architectures) == (torch.bfloat16, ["LlamaForCausalLM"])
+    assert sum(each.nbytes for each in load_file("out/model.safetensors").values()) == result["pruned"]["bytes"]
+
+
+def test_inspect_needs_no_weights(prune_spec):
     model = tiny.language_model(max_position_embeddings=131072)
     model.module.config.save_pretrained("config-only")
-    facts = inspect_model("config-only", WeightSettings(skip=["o_proj"]))
+    facts = inspect_model(
+        prunelab.load_spec(prune_spec, model="config-only", skip="o_proj", window=None, calibration_samples=128)
+    ).model_dump()
     assert (facts["parameters"], facts["window"], facts["mlp_widths"]) == (
         model.module.num_parameters(),
         2048,

@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 import prunelab
-from prunelab.channels.race import Race
-from prunelab.jobs.image_bench import ImageBench
-from prunelab.jobs.study import falling_range
+from prunelab.study.experiment import falling_range
+from prunelab.study.race import Race
+from prunelab.study.search import ProxySearch
 from tests.processes import events, figures
 
 
@@ -61,10 +61,10 @@ def test_the_automatic_grid_lies_where_the_plateau_falls():
 
 
 async def test_a_failed_cell_is_recorded_the_others_finish_and_resume_retries_it(study_spec, monkeypatch, tmp_path):
-    real = ImageBench.search
+    real = ProxySearch.run
     monkeypatch.setattr(
-        ImageBench,
-        "search",
+        ProxySearch,
+        "run",
         lambda self, label, *a, **k: 1 / 0 if label.startswith("A5") else real(self, label, *a, **k),
     )
     with pytest.raises(prunelab.RunError, match=r"2 of 10 cells failed.*ZeroDivisionError"):

@@ -3,11 +3,13 @@ import timm
 import torch
 
 import prunelab
-from prunelab.channels.scorers import gated
+from prunelab.exports.formats import export
+from prunelab.files import read_json
+from prunelab.jobs import exporting
 from prunelab.models.channels import Cut, apply_cuts, with_cuts
 from prunelab.models.image import wrap_image_model
-from prunelab.models.saving import save_onnx, save_pruned
-from prunelab.models.structure import parameter_count
+from prunelab.models.layers import parameter_count
+from prunelab.steps.channels.scorers import gated
 from tests import tiny
 
 LANGUAGES = ["llama", "qwen3", "phi3", "gemma3_text", "opt", "gpt2"]
@@ -57,11 +59,13 @@ def test_channels_that_a_norm_couples_are_refused():
         _ = model.groups
 
 
-def exported(family, folder, shares, pad=False):
+def exported(family, folder, shares, pad=False, formats=("safetensors",)):
     model, inputs = model_and_input(family)
     apply_cuts(model.groups, random_cuts(model, shares))
-    record = save_pruned(model, folder, {}, resized=True, pad=pad, trust=False)
-    return model, inputs, record
+    if pad:
+        exporting.pad(model)
+    export(model, formats, folder, torch.float32, {})
+    return model, inputs, read_json(folder / "prunelab.json")
 
 
 def logits(module, inputs):
@@ -105,7 +109,6 @@ def test_dinov2_takes_only_whole_multiples(tmp_path):
 @pytest.mark.parametrize("family", ["timm-vit", "dinov2"])
 def test_onnx_agrees_with_torch_at_another_batch_size(family, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    model, inputs, _ = exported(family, tmp_path, [0.25, 0.5])
-    save_onnx(model, tmp_path / "model.onnx")
+    model, inputs, _ = exported(family, tmp_path, [0.25, 0.5], formats=("safetensors", "onnx"))
     (got,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"pixels": inputs.numpy()})
     torch.testing.assert_close(torch.from_numpy(got), model.logits(inputs), atol=1e-4, rtol=1e-4)

@@ -2,8 +2,8 @@ import pytest
 
 from prunelab import InputError
 from prunelab.data.questions import Question, QuestionSet, load_questions
-from prunelab.probe.items import make_items
-from prunelab.probe.matching import contains, exact_match, f1, overlaps
+from prunelab.probe.suites.items import make_items
+from prunelab.probe.suites.matching import contains, exact_match, f1, overlaps
 
 
 @pytest.mark.parametrize(

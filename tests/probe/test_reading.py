@@ -7,12 +7,14 @@ from scipy.stats import chisquare
 
 from prunelab import RunError
 from prunelab.data.questions import Question, load_questions
-from prunelab.probe.asking import Asker, Settings
-from prunelab.probe.branching import BranchingReader, reader_for
-from prunelab.probe.decoding import Beams, Path, decode
-from prunelab.probe.items import Item, make_items
-from prunelab.probe.prompts import Prompter, stop_tokens
-from prunelab.probe.tree import PlainReader
+from prunelab.probe.backends.base import Decoding
+from prunelab.probe.backends.branching import BranchingReader, reader_for
+from prunelab.probe.backends.decoding import Beams, Path, decode
+from prunelab.probe.backends.in_process import InProcess
+from prunelab.probe.backends.tree import PlainReader
+from prunelab.probe.prompts import Prompter
+from prunelab.probe.suites.items import Item, make_items
+from prunelab.probe.suites.short_answers import Asker
 from prunelab.specs.jobs import Prompts
 from tests import tiny
 
@@ -20,13 +22,9 @@ ITEMS = make_items(load_questions(["builtin"])[0], 12, 0)[3:]
 UNBRANCHABLE = ("bloom", "lfm2")
 
 
-def asker_for(model, reader=None, wording=None, **settings):
-    stops = frozenset(stop_tokens(model.tokenizer, model.module))
+def asker_for(model, reader=None, wording=None, per_token=True, **decoding):
     return Asker(
-        reader or reader_for(model.module),
-        Prompter(model.tokenizer, wording or Prompts()),
-        stops,
-        Settings(5, **settings),
+        InProcess(model, reader), Prompter(model.tokenizer, wording or Prompts()), Decoding(5, **decoding), per_token
     )
 
 
@@ -39,18 +37,18 @@ def plain_log_probs(model, tokens, start):
 def test_scores_and_ranks_equal_a_plain_forward_pass(family):
     model = tiny.language_model(family)
     asker = asker_for(model)
-    assert isinstance(asker.reader, BranchingReader) == (family not in UNBRANCHABLE)
+    assert isinstance(asker.backend.reader, BranchingReader) == (family not in UNBRANCHABLE)
     for item, record in zip(ITEMS[:4], asker.ask(ITEMS[:4]), strict=True):
-        start = len(asker.prompter.encode([record["prompt"]])[0])
+        start = len(asker.prompter.encode([record.prompt])[0])
         scored = [
             plain_log_probs(model, each, start)
-            for each in asker.prompter.encode([record["prompt"] + o for o in item.options])
+            for each in asker.prompter.encode([record.prompt + o for o in item.options])
         ]
-        assert record["choice"]["sums"] == pytest.approx([float(own.sum()) for _, own in scored], abs=1e-3)
-        assert record["choice"]["right"] == (np.argmax([own.mean() for _, own in scored]) == item.gold)
+        assert record.choice.sums == pytest.approx([float(own.sum()) for _, own in scored], abs=1e-3)
+        assert record.choice.right == (np.argmax([own.mean() for _, own in scored]) == item.gold)
         rows, own = scored[item.gold]
         ranks = (rows >= own[:, None]).sum(1)
-        assert (record["gold"]["first_rank"], record["gold"]["worst_rank"]) == (ranks[0], ranks.max())
+        assert (record.gold.first_rank, record.gold.worst_rank) == (ranks[0], ranks.max())
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -64,7 +62,7 @@ def test_greedy_and_beam_outputs_equal_generate(family, pads):
     ]
     reader, stops = reader_for(model.module), list(range(2, 600, 4))  # many, so that beams end at different lengths
     reader.pads, reader.pass_tokens = pads, 16
-    reader.plant(groups)
+    reader.begin(groups)
     starts = [reader.node(row, prompt) for row, group in enumerate(groups) for prompt in group]
     paths, searches = [Path(start) for start in starts], [Beams(start, 4) for start in starts]
     decode(reader, paths, searches, frozenset(stops), 8)
@@ -85,7 +83,7 @@ def test_samples_follow_the_nucleus():
     model = tiny.language_model()
     model.module.model.norm.weight *= 4
     reader, prompt = reader_for(model.module), [1, 7, 8, 9]
-    reader.plant([[prompt]])
+    reader.begin([[prompt]])
     paths = [Path(reader.node(0, prompt), np.random.default_rng(seed)) for seed in range(3000)]
     decode(reader, paths, [], frozenset(), 1, top_p=0.8)
     probabilities, tokens = model.logits(torch.tensor([prompt]))[0, -1].double().softmax(0).sort(descending=True)
@@ -107,16 +105,16 @@ def test_records_depend_on_neither_batch_size_nor_reader_and_passages_are_read_o
     )
 
     def texts(records):
-        return [(each["open"], each["prompted"], each["recovery"], each["choice"]["right"]) for each in records]
+        return [(each.open, each.prompted, each.recovery, each.choice.right) for each in records]
 
     expected = texts(together.ask(ITEMS[:4], examples))
-    read = together.reader.tokens_read
+    read = together.backend.reader.tokens_read
     assert (
         texts([together.ask([item], examples[:1])[0] for item in ITEMS[:4]])
         == expected
         == texts(plain.ask(ITEMS[:4], examples))
     )
-    assert 3 * read < plain.reader.tokens_read
+    assert 3 * read < plain.backend.reader.tokens_read
 
 
 def test_a_token_that_spans_the_join_is_scored_from_before_it():
@@ -124,9 +122,9 @@ def test_a_token_that_spans_the_join_is_scored_from_before_it():
     asker = asker_for(model, wording=Prompts(reply="It is "), per_token=False)
     item = Item(Question("1", "", "What?", ("the water",)), ("the water", "野马", "a", "1874"), 0)
     (record,) = asker.ask([item])
-    prompt, *wholes = asker.prompter.encode([record["prompt"] + each for each in ("", *item.options)])
+    prompt, *wholes = asker.prompter.encode([record.prompt + each for each in ("", *item.options)])
     assert wholes[0][: len(prompt)] != prompt
-    assert record["choice"]["scores"] == pytest.approx(
+    assert record.choice.scores == pytest.approx(
         [float(plain_log_probs(model, each, len(prompt) - 1)[1].sum()) for each in wholes], abs=1e-3
     )
 
@@ -135,7 +133,7 @@ def test_a_tie_is_not_a_win_and_nan_is_an_error():
     model = tiny.language_model()
     model.module.model.norm.weight.zero_()
     records = asker_for(model, BranchingReader(model.module)).ask(ITEMS)
-    assert not any(record["choice"]["right"] or record["gold"]["first_rank"] == 1 for record in records)
+    assert not any(record.choice.right or record.gold.first_rank == 1 for record in records)
     model.module.model.norm.weight[0] = torch.nan
     with pytest.raises(RunError, match="not finite"):
         asker_for(model).ask(ITEMS)

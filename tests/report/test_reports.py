@@ -59,25 +59,25 @@ def test_every_format_for_every_job(request, name):
 def test_compare_pairs_images(study_spec):
     plain, repaired = finished(study_spec), finished(study_spec, repair="mean")
     comparison = compare_runs(plain, repaired)
-    rows = {row["what"]: row for row in comparison["differences"]}
+    rows = {row.what: row for row in comparison.differences}
     change = repaired.result["plateau"][0]["accuracy"] - plain.result["plateau"][0]["accuracy"]
-    assert (rows["plateau S=0.8"]["paired"]["mean"], rows["dense"]["paired"]["high"]) == pytest.approx((change, 0))
-    assert comparison["warnings"] == []
+    assert (rows["plateau S=0.8"].paired.mean, rows["dense"].paired.high) == pytest.approx((change, 0))
+    assert comparison.warnings == []
     other_images = compare_runs(plain, finished(study_spec, test_size=100))
-    assert (other_images["differences"][0]["paired"], "test_size" in other_images["warnings"][0]) == (None, True)
+    assert (other_images.differences[0].paired, "test_size" in other_images.warnings[0]) == (None, True)
 
 
 def test_compare_warns_where_text_windows_or_prompts_differ(prune_spec, probe_spec):
     first, second = (finished(prune_spec, perplexity="builtin", window=window) for window in (32, 64))
     assert {"The runs differ in their perplexity text.", "The runs differ in window: 32 and 64."} <= set(
-        compare_runs(first, second)["warnings"]
+        compare_runs(first, second).warnings
     )
     usual = finished(probe_spec, recovery=False)
     comparison = compare_runs(
         usual, finished(probe_spec, recovery=False, method="magnitude", prompts={"en": {"reply": "A:"}})
     )
-    assert comparison["warnings"] == ["The runs differ in their prompts."]
-    assert [row["paired"]["total"] for row in comparison["differences"]] == [10] * 4
+    assert comparison.warnings == ["The runs differ in their prompts."]
+    assert [row.paired.total for row in comparison.differences] == [10] * 4
     with pytest.raises(prunelab.InputError, match="no figures in common"):
         compare_runs(first, usual)
 
@@ -86,4 +86,4 @@ def test_compare_pairs_a_question_that_is_asked_twice(probe_spec, tmp_path):
     rows = [f"w1 w2 w3 w4 w5 w{n // 2},w6 w7,w{n}" for n in range(6)]
     (questions := tmp_path / "twice.csv").write_text("\n".join(["passage,question,answer", *rows]))
     runs = [finished(probe_spec, data=str(questions), recovery=False, method=name) for name in ("wanda", "magnitude")]
-    assert [row["paired"]["total"] for row in compare_runs(*runs)["differences"]] == [6] * 4
+    assert [row.paired.total for row in compare_runs(*runs).differences] == [6] * 4

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,20 +11,26 @@ import pytest
 import torch
 
 import prunelab
-from prunelab.jobs.channel_pruner import save_cuts
+from prunelab.checkpoints import Checkpoints
 from prunelab.jobs.doctor import logout_kills_work
-from prunelab.models.channels import Cut
-from prunelab.probe.asking import Asker
+from prunelab.probe.suites.short_answers import Asker
 from prunelab.runs import presence
 from tests import tiny
-from tests.processes import command, events, figures, flags, json_of, until, worker_pids
+from tests.processes import (
+    command,
+    events,
+    figures,
+    flags,
+    json_of,
+    needs_namespaces,
+    on_a_small_disk,
+    resume_here,
+    until,
+    worker_pids,
+)
 from tests.runs import kills
 
 LONG = {"iterations": 40, "features": "A5,Noise"}
-needs_namespaces = pytest.mark.skipif(
-    not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode != 0,
-    reason="needs a mount namespace for a tiny or read-only disk",
-)
 
 
 @pytest.mark.parametrize("kind", kills.KINDS)
@@ -36,9 +41,6 @@ def test_sigkill_then_resume_equals_an_uninterrupted_run(kind, vit, tmp_path):
 
 
 def test_a_stopped_probe_resumes_at_its_batch(probe_spec, monkeypatch):
-    from prunelab.runs.folder import add_attempt
-    from prunelab.worker import execute
-
     real, asked = Asker.ask, []
 
     def ask_then_stop(self, items, examples):
@@ -50,10 +52,7 @@ def test_a_stopped_probe_resumes_at_its_batch(probe_spec, monkeypatch):
 
     monkeypatch.setattr(Asker, "ask", ask_then_stop)
     assert prunelab.run(probe_spec, batch_size=5)["status"] == "stopped"
-    add_attempt(run := prunelab.open_run(), 2, ["here"], on_slurm=False)
-    with presence.present(run.attempt.worker_file("here")):
-        execute(run.attempt, "here", "cpu")
-    assert (run.status, len(asked)) == ("done", 4)
+    assert (resume_here(prunelab.open_run())["status"], len(asked)) == ("done", 4)
 
 
 def started_in_a_shell(spec, runs):
@@ -114,16 +113,6 @@ async def test_resuming_with_changed_inputs_is_refused_by_name(prune_spec, role)
     assert (done.returncode, f"The {role} (" in done.stderr, "has changed" in done.stderr) == (2, True, True)
 
 
-def on_a_small_disk(script, spec):
-    Path("disk").mkdir()
-    run = " ".join([sys.executable, "-m", "prunelab", *map(str, flags(spec))])
-    lines = "mount -t tmpfs -o size=8m tmpfs disk || exit; export PRUNELAB_RUNS=$PWD/disk/runs; "
-    lines += script.format(run=run, python=sys.executable)
-    return subprocess.run(
-        ["unshare", "-rm", "bash", "-c", lines], capture_output=True, text=True, timeout=180, check=False
-    )
-
-
 @needs_namespaces
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(study_spec, tmp_path):
     script = (
@@ -144,7 +133,7 @@ def test_a_read_only_folder_is_named(study_spec):
 
 def test_a_checkpoint_is_as_readable_to_colleagues_as_any_other_file(tmp_path):
     folder = tmp_path / "checkpoints"
-    save_cuts([Cut(torch.arange(2), torch.ones(1, 2), torch.ones(1))], folder, 0)
+    Checkpoints(folder).save_tensors("cuts-0000", {"kept": torch.arange(2)})
     (folder / "plain").touch()
     assert (folder / "cuts-0000.safetensors").stat().st_mode == (folder / "plain").stat().st_mode
 

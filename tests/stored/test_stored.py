@@ -11,9 +11,11 @@ from safetensors.torch import load_file
 
 import prunelab
 from prunelab.report.formats import write_report
+from prunelab.report.items import read_items
 from prunelab.runs.folder import all_runs
 from prunelab.specs.jobs import FORMAT
 from tests.processes import events
+from tests.release.record import leaves
 from tests.stored.make import PLACEHOLDER, outputs
 
 
@@ -22,6 +24,10 @@ def stored(request, tmp_path):
     folder = shutil.copytree(
         Path(__file__).parent / f"format-{request.param}", tmp_path, symlinks=True, dirs_exist_ok=True
     )
+    return at_home(folder)
+
+
+def at_home(folder):
     for path in [*folder.rglob("spec.toml"), *folder.rglob("request.json")]:
         path.write_text(path.read_text().replace(PLACEHOLDER, str(folder)))
     return folder
@@ -31,7 +37,14 @@ async def test_finished_runs_give_their_results_events_and_reports(stored):
     finished = [run for run in all_runs(stored / "runs") if run.status == "done"]
     assert sorted(run.spec.kind for run in finished) == ["finetune", "probe", "prune", "prune", "study"]
     for run in finished:
-        assert json.loads((run.path / "result.json").read_text()).items() <= run.document().items()
+        written, read = (
+            leaves(json.loads((run.path / "result.json").read_text())),
+            leaves(run.typed_result().model_dump()),
+        )
+        assert written.items() <= read.items()
+        if run.spec.kind == "probe":
+            rows = [json.loads(line) for line in (run.path / "items.jsonl").read_text().splitlines()]
+            assert [item.model_dump() for item in read_items(run)] == rows != []
         lines = [line for path in run.path.glob("events/*") for line in path.read_text().splitlines()]
         assert len([each async for each in prunelab.follow(run) if each["event"] != "status"]) == len(lines)
         write_report(run, stored / f"{run.id}.html", "html")
@@ -44,6 +57,21 @@ async def test_a_stopped_run_goes_on_from_its_checkpoint(stored):
     assert (await prunelab.wait(run))["status"] == "done"
     steps = [each["step"] for each in events(run, "search") if each["label"].startswith("A5")]
     assert steps == list(range(run.spec.iterations + 1))
+
+
+async def test_prunes_and_a_sweep_that_were_stopped_midway_redo_no_block(tmp_path):
+    for name in ("vit", "llama"):
+        shutil.copytree(Path(__file__).parent / "format-1" / name, tmp_path / name)
+    shutil.copytree(Path(__file__).parent / "format-1-midway", tmp_path, symlinks=True, dirs_exist_ok=True)
+    runs = all_runs(at_home(tmp_path) / "runs")
+    for run in runs:
+        await prunelab.resume(run)
+    for run in runs:
+        resumed, fresh = await prunelab.wait(run), prunelab.run(run.spec, runs_dir=tmp_path / "fresh")
+        blocks = [[each["block"] for each in events(each, "block")] for each in (run, prunelab.open_run(fresh["path"]))]
+        assert (resumed["status"], blocks[0]) == ("done", blocks[1])
+        assert resumed.get("sparsity") == fresh.get("sparsity")
+    assert len(runs) == 3
 
 
 def test_a_spec_keeps_its_values(stored):

@@ -89,6 +89,7 @@ async def test_every_flag_of_a_command_is_a_field(runs, kind):
         keys = pilot.app.screen.query_one("Fields").keys
         assert set(KINDS[kind].model_fields) - {key.partition(".")[0] for key in keys} <= {
             "kind",
+            "steps",  # no flag: they come from a spec file
             "model",
             "data",
             "sparsity",

@@ -3,7 +3,8 @@ import pytest
 
 from prunelab import load_spec
 from prunelab.features.fusion import kappa_of
-from prunelab.verdicts.bits import pack
+from prunelab.results.bits import pack
+from prunelab.results.study import DenseCell, FeatureCell, ScorerCell
 from prunelab.verdicts.plateau import study_verdict
 
 FEATURES = ["V1a", "V1b", "A5", "Noise"]
@@ -29,35 +30,36 @@ def simulate(
     def right(accuracy):
         return np.where(rng.random(images) < 0.05, rng.random(images), difficulty) < accuracy
 
-    def cell(correct, **fields):
+    def cell(kind, correct, **fields):
         detail = {"correct": pack(correct), "kept": pack(rng.permutation(40) < 12)}
-        return {"detail": detail, "selection_hash": pack(correct), "proxy_accuracy": 0.7} | fields
+        unread = {"accuracy": 0, "widths": [], "seed": 0, "measured_kappa": 0, "weights": [], "optimizer": "dbo"}
+        return kind(detail=detail, selection_hash=pack(correct), proxy_accuracy=0.7, **unread, **fields)
 
-    cells = [cell(right(dense), role="dense")]
+    cells = [cell(DenseCell, right(dense))]
     for sparsity in grid:
-        cells.append(cell(base := right(plateau), role="plateau", sparsity=sparsity))
+        cells.append(cell(ScorerCell, base := right(plateau), role="plateau", method="magnitude", sparsity=sparsity))
         cells += [
-            cell(right(random), role="baseline", method="random", sparsity=sparsity)
+            cell(ScorerCell, right(random), role="baseline", method="random", sparsity=sparsity)
             for _ in range(seeds if random else 0)
         ]
         for name in features * seeds:
             correct = (
                 base if kappa_of(name) == 0 else right(plateau + gains.get((name, sparsity), 0) + rng.normal(0, wobble))
             )
-            cells.append(cell(correct, role="feature", feature=name, kappa=kappa_of(name), sparsity=sparsity))
+            cells.append(cell(FeatureCell, correct, feature=name, kappa=kappa_of(name), sparsity=sparsity))
     spec = load_spec("plateau-demo", features=features, seeds=seeds, baselines=["random"] if random else [])
     return study_verdict(cells, 0.1, spec)
 
 
 def outcome(verdict, number):
-    return verdict["claims"][number - 1]["outcome"]
+    return verdict.claims[number - 1].outcome
 
 
 def test_a_planted_escape_is_detected():
     verdict = simulate({("V1b", 0.7): 0.066})
-    assert [row["feature"] for row in verdict["classes"] if row["finding"] == "escapes"] == ["V1b"]
-    assert verdict["classes"][1]["escape"]["low"] < 0.066 < verdict["classes"][1]["escape"]["high"]
-    assert (verdict["sparsities"][0]["measured_kappa"], outcome(verdict, 1), outcome(verdict, 2)) == (
+    assert [row.feature for row in verdict.classes if row.finding == "escapes"] == ["V1b"]
+    assert verdict.classes[1].escape.low < 0.066 < verdict.classes[1].escape.high
+    assert (verdict.sparsities[0].measured_kappa, outcome(verdict, 1), outcome(verdict, 2)) == (
         1,
         "supported",
         "supported",
@@ -67,13 +69,13 @@ def test_a_planted_escape_is_detected():
 @pytest.mark.parametrize("wobble", [0.0, 0.03])
 def test_a_null_is_called_an_escape_no_more_often_than_the_level_allows(wobble):
     verdicts = [simulate({}, images=300, seed=seed, wobble=wobble, features=["V1b", "V1", "A5"]) for seed in range(120)]
-    assert np.mean([any(row["finding"] == "escapes" for row in each["classes"]) for each in verdicts]) <= 0.05
+    assert np.mean([any(row.finding == "escapes" for row in each.classes) for each in verdicts]) <= 0.05
 
 
 def test_an_escape_that_noise_matches_is_no_evidence_for_kappa():
     verdict = simulate({(name, 0.7): 0.1 for name in FEATURES}, random=0.68)
-    assert verdict["classes"][1]["finding"] == "escapes"
-    assert (verdict["sparsities"][0]["measured_kappa"], verdict["sparsities"][0]["flags"]) == (0, ["below random"])
+    assert verdict.classes[1].finding == "escapes"
+    assert (verdict.sparsities[0].measured_kappa, verdict.sparsities[0].flags) == (0, ["below random"])
     assert outcome(verdict, 2) != "supported"
 
 
@@ -91,8 +93,8 @@ def test_off_the_papers_grid_only_the_order_is_judged():
 @pytest.mark.parametrize(("plateau", "flag"), [(0.1, "at chance"), (0.895, "no room under dense")])
 def test_an_empty_plateau_supports_nothing(plateau, flag):
     verdict = simulate({("V1b", 0.7): 0.09}, plateau=plateau)
-    assert (verdict["sparsities"][0]["flags"], verdict["sparsities"][0]["measured_kappa"]) == ([flag], None)
-    assert {claim["outcome"] for claim in verdict["claims"][1:]} == {"inconclusive"}
+    assert (verdict.sparsities[0].flags, verdict.sparsities[0].measured_kappa) == ([flag], None)
+    assert {claim.outcome for claim in verdict.claims[1:]} == {"inconclusive"}
 
 
 @pytest.mark.parametrize(("gain", "expected"), [(-0.06, "supported"), (0.06, "contradicted")])

@@ -15,19 +15,19 @@ from textual.filter import LineFilter
 from textual.screen import Screen
 from textual.widgets import ContentSwitcher, Footer
 
+from prunelab import engine
 from prunelab.errors import InputError
 from prunelab.files import staged
 from prunelab.report.formats import write_report
 from prunelab.report.terminal import plain
-from prunelab.runs import engine
 from prunelab.runs.folder import ACTIVE, Run
 from prunelab.specs import load
 from prunelab.specs.jobs import Spec
+from prunelab_tui.dialogs import Ask, Confirm, Page
 from prunelab_tui.exports import OFFERS, exporting_spec
 from prunelab_tui.form import Form
 from prunelab_tui.guard import guarded, tell
 from prunelab_tui.screens.bench import BenchTab
-from prunelab_tui.screens.dialogs import Ask, Confirm, Page
 from prunelab_tui.screens.help import help_page
 from prunelab_tui.screens.items import ItemsTab
 from prunelab_tui.screens.results import ResultsTab

@@ -1,8 +1,10 @@
 """What the export key offers, and the spec that exports a run's model."""
 
 from prunelab.errors import InputError
-from prunelab.specs.jobs import ChannelSettings, Job, ProbeSpec, PruneSpec, Spec, StudySpec, WeightSettings
+from prunelab.specs.catalogue import OWN_ANSWERS
+from prunelab.specs.jobs import ImageSettings, Job, ProbeSpec, PruneSpec, RecipeSettings, Spec, StudySpec
 from prunelab.specs.load import load_spec
+from prunelab.specs.steps import SearchSettings
 
 OFFERS = {
     "html": "report: one page with figures",
@@ -19,9 +21,19 @@ def exporting_spec(spec: Spec, sparsity: float, out: str) -> Spec:
     """A prune that saves what `spec` looked at. From a sweep it takes the first method, at `sparsity`."""
     if isinstance(spec, PruneSpec):
         return load_spec(spec.model_dump(), out=out)
-    shared = spec.model_dump(include={*Job.model_fields, *WeightSettings.model_fields, *ChannelSettings.model_fields})
+    shared = spec.model_dump(
+        include={key for table in (Job, RecipeSettings, ImageSettings, SearchSettings) for key in table.model_fields}
+    )
     if isinstance(spec, StudySpec):
         return load_spec(shared, kind="prune", data=spec.data, method="auto", sparsity=sparsity, out=out)
+    if isinstance(spec, ProbeSpec) and spec.steps:
+        recipes = spec.listed_recipes()
+        recipe = min(recipes, key=lambda each: abs((each.pruning[-1].target or 0) - sparsity))
+        answers = any(
+            OWN_ANSWERS in (step.calibration, step.usual_calibration, spec.calibration) for step in recipe.steps
+        )
+        questions = spec.calibration_questions or (spec.data if answers else [])
+        return load_spec(shared, kind="prune", steps=recipe.tables(), calibration_questions=questions, out=out)
     if not isinstance(spec, ProbeSpec) or not spec.sweep:
         raise InputError("This job's model is already a folder, so there is nothing to export.")
     method, swept = min(spec.sweep, key=lambda pair: abs(pair[1] - sparsity))

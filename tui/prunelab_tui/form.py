@@ -48,7 +48,7 @@ class Form:
     def load(self, values: Json) -> None:
         self.values = {key: value for key, value in values.items() if key != "format" and value is not None}
         given = self.values.pop("sparsity", [])
-        self.auto = given == "auto"
+        self.auto, self._steps_take_slider = given == "auto", bool(given)
         if sparsities := [] if self.auto else as_list(given):
             self.cursor, self.pins = sparsities[-1], set(sparsities[:-1])
 
@@ -67,6 +67,8 @@ class Form:
         """Why the slider has no say, if it has none."""
         if self.kind == "finetune":
             return "fine-tuning prunes nothing"
+        if self.values.get("steps") and not self._steps_take_slider:
+            return "set by steps"
         pattern = str(self.values.get("pattern", ""))
         if ":" in pattern:
             return f"set by pattern {pattern}"
@@ -135,7 +137,9 @@ class Form:
 
     def all_keys(self) -> list[str]:
         fields = KINDS[self.kind].model_fields
-        own = [key for key in fields if key not in ("kind", "model", "data", "sparsity", "prompts", "finetune")]
+        own = [
+            key for key in fields if key not in ("kind", "model", "data", "sparsity", "prompts", "finetune", "steps")
+        ]
         machine = [key for key in own if key.startswith(("slurm", "allow", "trust"))]
         training = [f"finetune.{key}" for key in Training.model_fields] if "finetune" in fields else []
         languages = ["default", *self.values.get("prompts", {})] if "prompts" in fields else []
@@ -150,7 +154,8 @@ class Form:
         if self.kind == "prune":
             stale = ("data", *IMAGE_PRUNE_KEYS) if not is_image else PANEL_KEYS["prune"]
             self.values = {key: value for key, value in self.values.items() if key not in stale}
-            self.values |= {"method": "reconstruct"} if is_image else {"method": "wanda"}
+            if not self.values.get("steps"):
+                self.values |= {"method": "reconstruct"} if is_image else {"method": "wanda"}
 
 
 def _with(table: Json, path: list[str], value: Any) -> Json:

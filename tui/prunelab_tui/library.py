@@ -72,7 +72,8 @@ def _measure(files: tuple[tuple[Path, float], ...]) -> Size:
     inside = {name: shape for name, shape in shapes.items() if BLOCK.match(name) and len(shape) > 1}
     mlp = {name: shape for name, shape in inside.items() if MLP.search(name) and "gate_up" not in name}
     return Size(
-        is_image="vocab_size" not in config and "text_config" not in config,
+        is_image="ForImageClassification" in str(config.get("architectures"))
+        or not {"vocab_size", "text_config"} & set(config),
         parameters=sum(map(math.prod, shapes.values())),
         weight_bytes=sum(path.stat().st_size for path, _ in files),
         blocks=len({match[1] for name in inside if (match := BLOCK.match(name))}),

@@ -4,7 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from prunelab.files import Json
+from prunelab.results.jobs import CellSummary
+from prunelab.results.probe import PrunedAnswered
+from prunelab.results.prune import PruneResult
+from prunelab.results.study import FeatureSummary, ScorerSummary
 from prunelab.runs.folder import Run
 from prunelab.runs.state import RunState
 from prunelab.specs.jobs import Spec
@@ -41,26 +44,25 @@ def curves(runs: Iterable[Watched]) -> Curves:
     for each in runs:
         samples: dict[tuple[str, float], list[float]] = {}
         for cell in each.state.cells.values():
-            for name, value in _points(cell):
-                samples.setdefault((name, round(cell["sparsity"], 3)), []).append(value)
+            for name, sparsity, value in _points(cell):
+                samples.setdefault((name, round(sparsity, 3)), []).append(value)
         for (name, sparsity), values in samples.items():
             drawn.setdefault(name, {})[sparsity] = fmean(values)
     return drawn
 
 
-def _points(cell: Json) -> list[tuple[str, float]]:
-    if cell.get("sparsity") is None:
-        return []
-    match cell.get("role"):
-        case "plateau":
-            return [("plateau", cell["accuracy"])]
-        case "feature" if cell["optimizer"] == "dbo":
-            return [(cell["feature"], cell["accuracy"])]
-        case "pruned":
-            tallies = cell["tallies"].values()
-            return [(f"{cell['method']} {name}", fmean(each[name] for each in tallies)) for name in ("open", "choice")]
-        case None:
+def _points(cell: CellSummary | None) -> list[tuple[str, float, float]]:
+    """Each with the name of its curve, and its sparsity."""
+    match cell:
+        case ScorerSummary(role="plateau"):
+            return [("plateau", cell.sparsity, cell.accuracy)]
+        case FeatureSummary(optimizer="dbo"):
+            return [(cell.feature, cell.sparsity, cell.accuracy)]
+        case PrunedAnswered() if cell.sparsity is not None:
+            means = {name: fmean(each[name] for each in cell.tallies.values()) for name in ("open", "choice")}
+            return [(f"{cell.method} {name}", cell.sparsity, mean) for name, mean in means.items()]
+        case PruneResult(pruned=pruned):
             return [
-                (cell["method"], cell["pruned"][key]) for key in ("accuracy", "perplexity") if key in cell["pruned"]
+                (cell.method, cell.sparsity, each) for each in (pruned.accuracy, pruned.perplexity) if each is not None
             ]
     return []

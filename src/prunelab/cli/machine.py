@@ -13,7 +13,7 @@ from prunelab.report.text import amount, bytes_
 from prunelab.specs import load
 from prunelab.specs.jobs import PruneSpec
 
-INSPECT_KEYS = ("pattern", "include", "skip", "window", "calibration_samples", "trust_remote_code")
+INSPECT_KEYS = ("pattern", "include", "skip", "window", "calibration_samples", "revision", "trust_remote_code")
 
 
 def register(app: typer.Typer) -> None:
@@ -45,18 +45,16 @@ def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: A
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from prunelab.jobs.inspection import inspect_model
 
-    facts = inspect_model(spec.model, spec, trust_remote_code=spec.trust_remote_code)
+    facts = inspect_model(spec)
     if as_json:
-        return show_json(facts)
+        return show_json(facts.model_dump())
     tables = [
-        Table("Pruned", [facts["structure"]], [[line] for line in facts["pruned"]]),
-        Table("Left dense", ["layers"], [[line] for line in facts["left_dense"]]),
-        Table(
-            f"Memory in {facts['dtype']}, estimated", ["for", ""], [[k, bytes_(v)] for k, v in facts["memory"].items()]
-        ),
+        Table("Pruned", [facts.structure], [[line] for line in facts.pruned]),
+        Table("Left dense", ["layers"], [[line] for line in facts.left_dense]),
+        Table(f"Memory in {facts.dtype}, estimated", ["for", ""], [[k, bytes_(v)] for k, v in facts.memory.items()]),
     ]
-    sizes = f"{amount(facts['parameters'])} parameters, {amount(facts['prunable_parameters'])} of them prunable"
-    show(rich_page(tables, [f"{facts['architecture']}: {facts['blocks']} blocks, {sizes}."]))
+    sizes = f"{amount(facts.parameters)} parameters, {amount(facts.prunable_parameters)} of them prunable"
+    show(rich_page(tables, [f"{facts.architecture}: {facts.blocks} blocks, {sizes}."]))
 
 
 def doctor(context: typer.Context, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:

@@ -1,21 +1,27 @@
 """The commands that work on existing runs."""
 
 import asyncio
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from prunelab import engine
 from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, root_of
 from prunelab.cli.output import say, show, show_json
-from prunelab.cli.watching import leave, watch
+from prunelab.cli.watching import FAILED, leave, watch
 from prunelab.errors import InputError
 from prunelab.report.formats import FORMATS, write_report
+from prunelab.report.items import is_torn, read_items, torn_note
 from prunelab.report.tables import Table
 from prunelab.report.terminal import rich_page, rich_table
 from prunelab.report.text import printable
-from prunelab.runs import engine
-from prunelab.runs.folder import find_run, list_runs, remove_run
+from prunelab.runs import presence
+from prunelab.runs.folder import ACTIVE, Run, find_run, list_runs, remove_run
+
+PATIENCE_SECONDS = 5
+INTERRUPTED = "Its worker died. `prunelab resume` goes on."
 
 
 def register(app: typer.Typer) -> None:
@@ -37,7 +43,7 @@ def runs(context: typer.Context, as_json: AsJson = False, runs_dir: RunsDir = No
                 each["status"],
                 each["kind"] or "?",
                 Path(each["model"] or "?").name,
-                each.get("error", "")[:90],
+                each.get("error", INTERRUPTED * (each["status"] == "interrupted"))[:90],
             ]
             for each in summaries
         ]
@@ -55,11 +61,39 @@ def stop(context: typer.Context, name: RunName, as_json: AsJson = False, runs_di
     """Stop a run after the batch in hand, and wait until it has."""
     run = find_run(name, root_of(context, runs_dir))
     asyncio.run(engine.stop(run))
-    status = asyncio.run(engine.wait(run))["status"]
+    _await_stop(run)
     if as_json:
         show_json(run.summary())
     else:
-        say(f"Run {run.id} is {status}.")
+        say(f"Run {run.id} is {run.status}.")
+
+
+def _await_stop(run: Run) -> None:
+    started, has_said = time.monotonic(), False
+    while run.status in ACTIVE:
+        if frozen := next(filter(None, map(presence.frozen_process, run.attempt.live_workers())), None):
+            say(
+                f"The worker of run {run.id} is frozen, so it cannot stop. `kill -CONT {frozen}` lets it save and "
+                f"stop; `kill -KILL {frozen}` ends it at its last checkpoint.",
+                "red",
+            )
+            raise typer.Exit(FAILED)
+        if not has_said and time.monotonic() - started > PATIENCE_SECONDS:
+            has_said = True
+            workers = "; ".join(" process ".join(path.read_text().split()) for path in run.attempt.live_workers())
+            say(f"Waiting for the batch in hand ({workers}). If it hangs, kill that process and resume.")
+        time.sleep(engine.POLL_SECONDS)
+
+
+def _whole(run: Run) -> Run:
+    """The run, with its questions made anew if their file is torn."""
+    if is_torn(run):
+        say(f"Note: items.jsonl of run {run.id} is damaged, so it is made anew from the saved answers.")
+        asyncio.run(engine.resume(run))
+        asyncio.run(engine.wait(run))
+        for note in torn_note(run, read_items(run)):
+            say(f"Note: that failed ({(run.attempt.failure or {}).get('message', 'it was stopped')}) {note}")
+    return run
 
 
 def resume(
@@ -72,6 +106,8 @@ def resume(
 ) -> None:
     """Go on with a stopped, interrupted or failed run."""
     run = find_run(name, root_of(context, runs_dir))
+    if run.status == "done" and engine.is_damaged(run):
+        say(f"Note: the result of run {run.id} is damaged, so it is made anew from its saved cells.")
     asyncio.run(engine.resume(run, device=device))
     (leave if detach else watch)(run, as_json=as_json)
 
@@ -89,7 +125,7 @@ def report(
 ) -> None:
     """Write a run's report: one self-contained page, or tables and figures."""
     run = find_run(name, root_of(context, runs_dir))
-    files = [str(path) for path in write_report(run, out, form, overwrite=overwrite)]
+    files = [str(path) for path in write_report(_whole(run), out, form, overwrite=overwrite)]
     if as_json:
         show_json(run.summary() | {"files": files})
     else:
@@ -101,11 +137,11 @@ def compare(context: typer.Context, a: RunName, b: RunName, as_json: AsJson = Fa
     from prunelab.report.compare import compare_runs, comparison_table  # SciPy is slow to import
 
     root = root_of(context, runs_dir)
-    comparison = compare_runs(find_run(a, root), find_run(b, root))
+    comparison = compare_runs(_whole(find_run(a, root)), _whole(find_run(b, root)))
     if as_json:
-        show_json(comparison)
+        show_json(comparison.model_dump())
     else:
-        show(rich_page([comparison_table(comparison)], [f"Warning: {each}" for each in comparison["warnings"]]))
+        show(rich_page([comparison_table(comparison)], [f"Warning: {each}" for each in comparison.warnings]))
 
 
 def rm(

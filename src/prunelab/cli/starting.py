@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from prunelab import engine
 from prunelab.cli.options import (
     AsJson,
     Detach,
@@ -23,7 +24,6 @@ from prunelab.cli.output import say, show_json
 from prunelab.cli.watching import leave, watch
 from prunelab.files import Json
 from prunelab.report.text import printable
-from prunelab.runs import engine
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ProbeSpec, PruneSpec, Spec, StudySpec, cell_count
 from prunelab.specs.load import load_spec, read_values, to_toml, with_settings
 

@@ -10,11 +10,12 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from prunelab import engine
 from prunelab.cli.output import say, show, show_json
 from prunelab.report.terminal import rich_result
 from prunelab.report.text import printable
-from prunelab.runs import engine
-from prunelab.runs.events import Event
+from prunelab.results.events import Event
+from prunelab.results.probe import ProbeResult
 from prunelab.runs.folder import Run
 from prunelab.runs.state import RunState, time_left
 
@@ -81,11 +82,11 @@ async def _watch(run: Run, *, stops: bool) -> bool:
     view = Bars() if sys.stderr.isatty() else Lines()
     try:
         async for event in engine.follow(run):
-            is_new_note = event["event"] == "note" and event["text"] not in state.notes
+            known_notes = len(state.notes)
             state.apply(event)
             view.update(event, state)
-            if is_new_note:
-                say(f"Note: {event['text']}")
+            for note in state.notes[known_notes:]:
+                say(f"Note: {note}")
     except asyncio.CancelledError:
         return True
     finally:
@@ -100,17 +101,20 @@ def watch(run: Run, *, as_json: bool, stops: bool = True) -> NoReturn:
     if as_json:
         show_json(document)
     if status == "done":
+        result = run.typed_result()
         if not as_json:
-            show(rich_result(document))
+            show(rich_result(result))
             say(f"Run {run.id}. `prunelab report {run.id}` writes a page.")
-        code = GATE_MISSED if document.get("gate") and not document["gate"]["passed"] else 0
-        if code and as_json:
-            say("Gate missed: " + ". ".join(document["gate"]["failures"]))
+        failures = result.gate.failures if isinstance(result, ProbeResult) and result.gate else []
+        code = GATE_MISSED if failures else 0
+        if failures and as_json:
+            say("Gate missed: " + ". ".join(failures))
     elif status == "failed":
         say(f"Error: {document['error']}", "red")
         code = BAD_INPUT if (run.attempt.failure or {}).get("bad_input") else FAILED
     else:
-        say(f"Run {run.id} is {status}. Go on with `prunelab {'attach' if left else 'resume'} {run.id}`.")
+        why = ": its worker has died" * (status == "interrupted")
+        say(f"Run {run.id} is {status}{why}. Go on with `prunelab {'attach' if left else 'resume'} {run.id}`.")
     raise typer.Exit(code)
 
 

@@ -99,8 +99,8 @@ def _from_hub(source: str, language: str | None, columns: Mapping[str, str]) -> 
         yield from _questions(_hub_records(source.partition(":")[0], listed or None), language, columns)
         return
     codes = [_code(each.strip()) for each in (listed or "en").split(",")]
-    if strangers := [code for code in codes if code not in QUESTION_SETS[name]]:
-        raise InputError(f"{name} has no language {strangers[0]!r}. It has {', '.join(QUESTION_SETS[name])}.")
+    if unknown := [code for code in codes if code not in QUESTION_SETS[name]]:
+        raise InputError(f"{name} has no language {unknown[0]!r}. It has {', '.join(QUESTION_SETS[name])}.")
     if name == "xquad":
         for code in codes:
             yield from _questions(_hub_records("google/xquad", f"xquad.{code}"), code, {})

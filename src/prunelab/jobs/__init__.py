@@ -1,1 +1,1 @@
-"""The four jobs: a spec in, events and results out."""
+"""Wiring only: each job as cells, with their progress and checkpoints."""

@@ -2,11 +2,12 @@
 
 from importlib import import_module
 
-from prunelab.files import Json
 from prunelab.jobs.context import Context
+from prunelab.results.jobs import RESULTS, JobResult
 
 
-def run_job(context: Context) -> Json:
+def run_job(context: Context) -> JobResult:
     # By name, so that a study on a timm model does not wait for the language half's imports.
     result = import_module(f"prunelab.jobs.{context.spec.kind}").run(context, context.spec)
-    return result | {"notes": list(dict.fromkeys(context.notes + result.get("notes", [])))}
+    notes = list(dict.fromkeys(context.progress.notes + result.notes))
+    return RESULTS[context.spec.kind].model_validate(result.model_dump() | {"notes": notes})

@@ -1,47 +1,114 @@
-"""The last step of `prune`: the model, its record and its card, in the user's folder."""
+"""The way of a job's model into the user's folder: a checked draft, published once its result is saved."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
-from prunelab.files import Json
+from prunelab.checkpoints import Checkpoints
+from prunelab.exports.formats import EXPORTS, export
+from prunelab.exports.widths import stock_shape
+from prunelab.files import RECORD, Json, read_json
+from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
-from prunelab.models import export
+from prunelab.models.base import Model
+from prunelab.models.channels import apply_cuts, resizing
 from prunelab.models.devices import HOST
-from prunelab.models.image import ImageModel
-from prunelab.models.saving import Model, save_onnx, save_pruned
-from prunelab.specs.jobs import PruneSpec
-from prunelab.specs.load import to_toml
+from prunelab.report.card import loading_advice, pruning_summary, write_card
+from prunelab.results.finetune import FinetuneResult
+from prunelab.results.prune import ExportResult, PruneCell, PruneResult, Published
+from prunelab.runs.destination import Destination
+from prunelab.specs.jobs import FinetuneSpec, PruneSpec
+from prunelab.specs.recipes import Recipe
+from prunelab.tasks.base import Task
 
-ZEROS_SAVE_NOTHING = (
-    "Zeros alone save neither bytes nor time: the matrices keep their size, and dense kernels multiply them."
-)
+R = TypeVar("R", PruneCell, FinetuneResult)
 
 
-def export_model(context: Context, spec: PruneSpec, model: Model, earlier: Json, record: Json, summary: str) -> Json:
-    """`earlier` is the dense model's own record; what it says of seen data stays true of the pruned one."""
+def destination_of(context: Context, spec: PruneSpec | FinetuneSpec) -> Destination:
     assert spec.out is not None
-    context.progress("Exporting")
+    return Destination(Path(spec.out), context.run.id, spec.overwrite)
+
+
+def exported(
+    context: Context, spec: PruneSpec | FinetuneSpec, identity: str, kind: type[R], prepare: Callable[[], Cell[R]]
+) -> R:
+    """The result of the cell that `prepare` makes, whose `identity` is known beforehand, with its draft published."""
+    if not spec.out:
+        return context.cells.complete([prepare()])[0]
+    destination, cells = destination_of(context, spec), context.cells
+
+    def publish(_: Checkpoints) -> Published:
+        for note in destination.publish():
+            context.progress.note(note)
+        return Published()
+
+    # Looked for before the model is opened, since publishing may have begun to replace that very model.
+    stored = Cell(identity, identity, kind, lambda checkpoints: prepare().compute(checkpoints), reusable=False)
+    publishing = Cell("export", "publish", Published, publish, reusable=False)
+    result = cells.find(stored)
+    if result is not None and not destination.is_written and cells.find(publishing) is None:
+        cells.forget(stored)  # its draft has been deleted
+        result = None
+    if result is None:
+        destination.check()
+        if Path(spec.model) == destination.out:
+            context.progress.note(f"The export will replace the source model in {spec.out}. Stop the run to keep it.")
+        cell = prepare()
+
+        def with_notes(checkpoints: Checkpoints) -> R:
+            """An attempt that only publishes will not come across them again."""
+            computed = cell.compute(checkpoints)
+            return computed.model_copy(update={"notes": context.progress.notes + computed.notes})
+
+        (result,) = cells.complete([replace(cell, compute=with_notes)])
+    cells.complete([publishing])
+    return result
+
+
+def _formats(spec: PruneSpec) -> list[str]:
+    return ["safetensors", *["onnx"] * spec.onnx] if spec.out else []
+
+
+def check_formats(context: Context, spec: PruneSpec, model: Model, tensors: set[str]) -> None:
+    for name in _formats(spec):
+        for note in EXPORTS[name].check(model, tensors):
+            context.progress.note(note)
+
+
+def pad(model: Model) -> list[str]:
+    """Add channels of zeros up to the widths that the config can express. Returns a note if any were needed."""
+    own = [group.width for group in model.groups]
+    if (stock := stock_shape(model).widths or own) == own:
+        return []
+    apply_cuts(model.groups, resizing(model.groups, stock))
+    return [
+        f"--pad added {sum(stock) - sum(own):,} channels of zeros to the {sum(own):,} kept. The figures count them."
+    ]
+
+
+def write_pruned(
+    context: Context, spec: PruneSpec, task: Task, recipe: Recipe, model: Model, result: PruneResult, quality: str
+) -> ExportResult:
+    context.progress.stage("Exporting")
+    # What the dense model's own record says of seen data stays true of the pruned one.
+    seen = [
+        passage for step in recipe.steps if step.calibration for passage in task.calibration(step.calibration).passages
+    ]
+    record: Json = {
+        "structure": result.structure,
+        "sparsity": result.sparsity,
+        "method": result.method,
+        "run": context.run.id,
+        "versions": package_versions(),
+        "training": task.record.get("training", {}),
+        "calibration_passages": list(dict.fromkeys(task.record.get("calibration_passages", []) + seen)),
+    }
     model.module.to(HOST)
-    resized = record["structure"] == "channels" or bool(earlier.get("needs_load_pruned"))
-    seen = earlier.get("calibration_passages", []) + record.get("calibration_passages", [])
-    record = record | {"run": context.run.id, "method": spec.method, "versions": package_versions()}
-    record |= {"training": earlier.get("training", {}), "calibration_passages": seen}
-    with export.exporting(Path(spec.out), context.run.id, overwrite=spec.overwrite) as draft:
-        record = save_pruned(model, draft, record, resized=resized, pad=spec.pad, trust=spec.trust_remote_code)
-        if spec.onnx and isinstance(model, ImageModel):
-            save_onnx(model, draft / "model.onnx")
-        library = "timm" if isinstance(model, ImageModel) and model.processor is None else "transformers"
-        loading = _loading_advice(record, library)
-        export.write_card(draft, spec.model, summary, to_toml(spec, complete=False), loading)
-        size = export.folder_bytes(draft)
-    return {"out": spec.out, "export": {"bytes": size, "stock": not record["needs_load_pruned"], "loading": loading}}
-
-
-def _loading_advice(record: Json, library: str) -> str:
-    if not record["needs_load_pruned"]:
-        return f"It opens with stock {library}, and with `prunelab.load_pruned(path)`."
-    return (
-        f"It opens with `prunelab.load_pruned(path)`. The {library} config cannot express these widths: a config has "
-        "one width for all blocks, if any, and Dinov2's must be a whole multiple of the hidden size. For stock "
-        "loading use --widths uniform, and --pad to add zeros up to the next width that it can express "
-        f"({max(record['stock_widths'])} for this export)."
-    )
+    with destination_of(context, spec).drafting() as draft:
+        export(model, _formats(spec), draft, task.export_dtype, record)
+        saved = read_json(draft / RECORD)
+        loading = loading_advice(model.library, saved["stock_widths"] if saved["needs_load_pruned"] else None)
+        write_card(draft, spec, pruning_summary(result, quality), loading)
+        size = sum(path.stat().st_size for path in draft.glob("*.safetensors"))
+    return ExportResult(bytes=size, stock=not saved["needs_load_pruned"], loading=loading)

@@ -1,54 +1,113 @@
 """`prune`: one pruned model, measured beside the dense one, and exported on request."""
 
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import partial
 
-from prunelab.errors import InputError, unknown_name
-from prunelab.files import Json
+from prunelab.checkpoints import Checkpoints
+from prunelab.jobs import exporting
+from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
-from prunelab.models.export import check_destination
-from prunelab.models.image import ImageModel
-from prunelab.specs.catalogue import CHANNEL_METHODS, DIGITS_MODEL, WEIGHT_METHODS
+from prunelab.jobs.finetune import base_source, fitted_source
+from prunelab.jobs.recipes import announce, read_calibration
+from prunelab.models.kinds import task_of
+from prunelab.recipes.auto import AutoSearch, trial_label
+from prunelab.recipes.run import run_recipe
+from prunelab.results.prune import AutoChoice, Measurement, Part, PruneCell, StepDetails, TrialCell
+from prunelab.specs.idle import idle_warnings
 from prunelab.specs.jobs import PruneSpec
-
-IMAGE_ONLY = ("max_drop", "onnx", "finetune")
-LANGUAGE_ONLY = ("perplexity", "calibration_questions")
-WEIGHTS_ONLY = ("pattern", "allocation", "block_sparsity", "include", "skip")
-CHANNELS_ONLY = ("repair", "widths", "round_to", "pad")
-
-
-def run(context: Context, spec: PruneSpec) -> Json:
-    if spec.out:
-        check_destination(Path(spec.out), context.run.id, overwrite=spec.overwrite)
-    if context.shelf.given:
-        is_image = isinstance(context.shelf.given, ImageModel)
-    else:
-        is_image = spec.model == DIGITS_MODEL or context.locate(spec.model).is_image
-    structure = spec.structure or ("channels" if is_image else "weights")
-    _check_fit(spec, structure, is_image=is_image)
-    if is_image:
-        from prunelab.jobs.prune_image import prune_image
-
-        return prune_image(context, spec)
-    from prunelab.jobs.prune_language import prune_language
-
-    return prune_language(context, spec, structure)
+from prunelab.specs.recipes import Recipe, table_of
+from prunelab.specs.steps import ChannelsSpec
+from prunelab.specs.sugar import recipes_of
+from prunelab.specs.tasks import TASK_RULES
+from prunelab.tasks.base import Task
+from prunelab.tasks.image import ImageTask
+from prunelab.tasks.table import TASKS
 
 
-def _check_fit(spec: PruneSpec, structure: str, *, is_image: bool) -> None:
-    """A setting that would have no effect is refused, not ignored."""
-    what = f"the {structure} of {'an image' if is_image else 'a language'} model"
-    if is_image and structure == "weights":
-        raise InputError("Image models are pruned by channels. Drop --structure weights.")
-    methods = list(WEIGHT_METHODS if structure == "weights" else CHANNEL_METHODS)
-    methods = [name for name in methods if is_image or structure == "weights" or name != "auto"]
-    if spec.method not in methods:
-        other = " Or add --structure channels." if structure == "weights" else ""
-        raise InputError(f"For {what}: {unknown_name('method', spec.method, methods)}{other}")
-    idle = (LANGUAGE_ONLY if is_image else IMAGE_ONLY) + (CHANNELS_ONLY if structure == "weights" else WEIGHTS_ONLY)
-    given = spec.model_dump(exclude_defaults=True)
-    if spec.data and not is_image and spec.method != "auto":
-        raise InputError("A language model is calibrated on --calibration text, not on --data.")
-    if unused := [key for key in idle if key in given]:
-        raise InputError(f"--{unused[0].replace('_', '-')} does not apply to {what}. Drop it.")
-    if is_image and not spec.data:
-        raise InputError("An image model needs --data: images to calibrate and test it on.")
+def run(context: Context, spec: PruneSpec) -> PruneCell:
+    return exporting.exported(context, spec, "prune", PruneCell, partial(_pruning_cell, context, spec))
+
+
+def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
+    task, recipe = _open(context, spec)
+    tensors, whole = announce(context, task, recipe)
+    exporting.check_formats(context, spec, task.dense(), tensors)
+    for warning in idle_warnings(spec, [recipe], task.rules):
+        context.progress.note(warning)
+    read_calibration(context, task, recipe)
+    recipe, choice = _searched(context, task, recipe) if recipe.searches else (recipe, None)
+    (dense,) = context.cells.complete(
+        [Cell("dense", "dense", Measurement, lambda _: task.measure_dense(recipe), reusable=False)]
+    )
+    pruning = Pruning(context, spec, task, recipe, dense, choice, whole)
+    return Cell(recipe.method, "prune", PruneCell, pruning.compute, reusable=False)
+
+
+def _open(context: Context, spec: PruneSpec) -> tuple[Task, Recipe]:
+    base, given = base_source(context), context.cache.given
+    name = task_of(base, any_head=spec.finetune is not None) if base else given.task if given else "image"
+    rules = TASK_RULES[name]
+    (recipe,) = recipes_of(spec, rules)
+    return TASKS[rules.name](context, spec, fitted_source(context, base, spec)), recipe
+
+
+def _searched(context: Context, task: Task, recipe: Recipe) -> tuple[Recipe, AutoChoice]:
+    step, seed = recipe.steps[0], context.spec.seed
+    assert isinstance(task, ImageTask) and isinstance(step, ChannelsSpec)
+    search = AutoSearch(task, step, seed)
+    # The budget decides which trials run, not what one gives.
+    settings = table_of(step.model_copy(update={"sparsity": None, "max_drop": None}))
+
+    def cell(name: str, sparsity: float) -> Cell[TrialCell]:
+        label = trial_label(name, sparsity)
+        return Cell(
+            label,
+            [task.identity, label, settings, seed],
+            TrialCell,
+            partial(search.trial, name, sparsity),
+            rekeyed=True,
+        )
+
+    chosen, choice = search.choose(
+        lambda names, sparsity: context.cells.complete([cell(each, sparsity) for each in names])
+    )
+    return replace(recipe, steps=(chosen, *recipe.steps[1:])), choice
+
+
+@dataclass(frozen=True)
+class Pruning:
+    context: Context
+    spec: PruneSpec
+    task: Task
+    recipe: Recipe
+    dense: Measurement
+    choice: AutoChoice | None
+    whole: list[Part]
+
+    def compute(self, checkpoints: Checkpoints) -> PruneCell:
+        spec, recipe = self.spec, self.recipe
+        pruned = run_recipe(recipe, self.task, spec.seed, checkpoints)
+        padding = exporting.pad(pruned.model) if spec.pad else []  # first, so that the figures are the saved model's
+        outcome = self.task.compare(self.dense, pruned.model, recipe)
+        details = self.task.usual_details
+        for step in pruned.steps:
+            details = details | step.model_dump(include=set(StepDetails.model_fields))
+        result = PruneCell(
+            structure="+".join(recipe.structures),
+            method=recipe.method,
+            sparsity=pruned.sparsity,
+            dense=outcome.dense,
+            pruned=outcome.pruned,
+            drop=outcome.drop,
+            test_size=outcome.test_size,
+            auto=self.choice,
+            steps=pruned.steps,
+            left_whole=self.whole,
+            notes=[*(note for step in pruned.steps for note in step.notes), *padding, *outcome.notes],
+            detail=outcome.per_example,
+            **details,
+        )
+        if not spec.out:
+            return result
+        written = exporting.write_pruned(self.context, spec, self.task, recipe, pruned.model, result, outcome.summary)
+        return result.model_copy(update={"out": spec.out, "export": written})

@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
-from prunelab.models.structure import channel_axis, is_layer, is_transposed, weight_of
+from prunelab.models.devices import is_out_of_memory
+from prunelab.models.layers import any_index, channel_axis, is_layer, is_transposed, weight_of
 
 Tensors = list[tuple[nn.Module, str, Tensor]]
 MIXES_CHANNELS = re.compile("Softmax|Attention|mm|(?<!Batch)Norm|Mean")  # in the names of autograd nodes
@@ -26,6 +27,10 @@ class ChannelGroup:
     norms: tuple[nn.Module, ...]
     consumer: nn.Module
     block: nn.Module
+
+    @property
+    def modules(self) -> tuple[nn.Module, ...]:
+        return (*self.producers, *self.norms, self.consumer)
 
     @property
     def width(self) -> int:
@@ -72,12 +77,41 @@ def find_channel_groups(model: nn.Module, run: Callable[[], object]) -> list[Cha
                 and _is_one_to_one(consumer, inputs[consumer], {module: outputs[module] for module in producers})
             ):
                 groups.append(ChannelGroup(names[consumer], tuple(producers), tuple(between), consumer, block))
+    groups = _that_run_narrower(groups, run)
     if not groups:
         raise InputError(
-            f"{type(model).__name__} has no channels that can be removed alone: a norm, a grouped convolution or "
-            "an expert router couples those of its MLPs. For a language model, use --structure weights."
+            f"{type(model).__name__} has no channels that can be removed alone: a norm, a grouped convolution, an "
+            "expert router or a learnt activation is tied to those of its MLPs. A language model can still take "
+            "--structure weights."
         )
-    return groups
+    return _in_outermost_blocks(groups)
+
+
+def _in_outermost_blocks(groups: list[ChannelGroup]) -> list[ChannelGroup]:
+    """Blocks are replayed one after another, so none may lie inside another."""
+    members = {group.block: set(group.block.modules()) for group in groups}
+    largest_first = sorted(members, key=lambda block: -len(members[block]))
+    return [
+        replace(each, block=next(block for block in largest_first if each.block in members[block])) for each in groups
+    ]
+
+
+@torch.no_grad()
+def _that_run_narrower(groups: list[ChannelGroup], run: Callable[[], object]) -> list[ChannelGroup]:
+    """Tried on one group of each name: a trace shows neither a fixed size in the code nor a second use of a layer."""
+    runs: dict[str, bool] = {}
+    for group in groups:
+        if any_index(group.name) not in runs:
+            try:
+                with with_cuts([group], resizing([group], [max(1, group.width - 1)])):
+                    run()
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
+                runs[any_index(group.name)] = False
+            else:
+                runs[any_index(group.name)] = True
+    return [group for group in groups if runs[any_index(group.name)]]
 
 
 def _trace(model: nn.Module, run: Callable[[], object]) -> tuple[dict[nn.Module, Tensor], dict[nn.Module, Tensor]]:
@@ -89,7 +123,7 @@ def _trace(model: nn.Module, run: Callable[[], object]) -> tuple[dict[nn.Module,
         if not args or not isinstance(args[0], Tensor):
             return None
         inputs[module] = args[0]
-        if not is_layer(module):
+        if not is_layer(module) or not isinstance(output, Tensor):  # some routers are linear layers that do more
             return None
         outputs[module] = output.detach().requires_grad_()
         return outputs[module].clone()  # an in-place activation may follow

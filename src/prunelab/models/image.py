@@ -3,42 +3,50 @@
 import copy
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from PIL import Image
-from torch import Tensor
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from prunelab.errors import InputError
+from prunelab.files import Json
+from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup, find_channel_groups
+from prunelab.models.devices import HOST
 from prunelab.models.kernels import use_fast_linears
-from prunelab.models.resized import inflated, shrink_to
-from prunelab.models.source import Source, load_failure
-from prunelab.models.structure import is_layer
+from prunelab.models.kinds import kind_of, model_class, task_of
+from prunelab.models.layers import is_layer
+from prunelab.models.loading import completed, fingerprint_of, loading, without_weights
+from prunelab.models.source import Source
+from prunelab.models.stored import as_stock
 from prunelab.specs.catalogue import DIGITS_VIT
 
 DIGITS_PREPROCESSING = {"input_size": (3, 8, 8), "crop_pct": 1.0}
 
 
 @dataclass(eq=False)
-class ImageModel:
-    module: Any
+class ImageModel(Model):
+    task = "image"
+
     labels: list[str] | None  # None where the head is absent or untrained
     processor: Any = None  # of a transformers model; timm keeps its preprocessing in the module
+    unused: list[str] = field(default_factory=list, kw_only=True)  # stored tensors that the classifier has no place for
+
+    @property
+    def library(self) -> str:
+        return "timm" if self.processor is None else "transformers"
 
     @property
     def device(self) -> torch.device:
         return next(self.module.parameters()).device
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(self.module.parameters()).dtype
-
-    def logits(self, pixels: Tensor) -> Tensor:
-        output = self.module(pixels.to(self.device, self.dtype))
+    def logits(self, inputs: Tensor) -> Tensor:
+        output = self.module(inputs.to(self.device, self.dtype))
         return output if isinstance(output, Tensor) else output.logits
 
     @cached_property
@@ -61,11 +69,22 @@ class ImageModel:
     def groups(self) -> list[ChannelGroup]:
         return find_channel_groups(self.module, lambda: self.logits(self.example))
 
+    @property
+    def blocks(self) -> dict[str, nn.Module]:
+        holding = {group.block for group in self.groups}
+        return {name: module for name, module in self.module.named_modules() if module in holding}
+
+    def activation_bytes(self, batches: Sequence[Tensor]) -> int:
+        return 4 * sum(batch.nbytes for batch in batches)
+
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.module, self.labels, self.processor or self.module.pretrained_cfg)
+
     def head_parameters(self) -> list[Tensor]:
         return list([module for module in self.module.modules() if is_layer(module)][-1].parameters())
 
     def copy(self) -> "ImageModel":
-        return ImageModel(copy.deepcopy(self.module), self.labels, self.processor)
+        return replace(self, module=copy.deepcopy(self.module), changed=set(self.changed))
 
     def ready(self, device: torch.device, dtype: torch.dtype) -> "ImageModel":
         use_fast_linears(self.module.to(device, dtype).eval().requires_grad_(False))
@@ -73,13 +92,30 @@ class ImageModel:
 
     def save(self, folder: Path) -> None:
         if self.processor is None:
-            from timm.models import save_for_hf
-
-            config = {"label_names": self.labels} if self.labels else {}
-            save_for_hf(self.module, folder, model_config=config, safe_serialization=True)
+            folder.mkdir(parents=True, exist_ok=True)
+            self.save_config(folder)
+            # Copies, since safetensors refuses the tensors that some families share between blocks.
+            tensors = {name: each.contiguous().clone() for name, each in self.module.state_dict().items()}
+            save_file(tensors, folder / "model.safetensors")
         else:
             self.module.save_pretrained(folder)
             self.processor.save_pretrained(folder)
+
+    def reopened(self, source: Source) -> Self:
+        return load_image_model(source).ready(HOST, self.dtype)  # type: ignore[return-value]
+
+    def save_config(self, folder: Path) -> None:
+        if self.processor is not None:
+            return super().save_config(folder)
+        from timm.models._hub import save_config_for_hf
+
+        save_config_for_hf(self.module, folder / "config.json", {"label_names": self.labels} if self.labels else {})
+
+    def settings(self) -> Json:
+        return {} if self.processor is None else super().settings()
+
+    def built_from(self, folder: Path) -> nn.Module:
+        return _timm_skeleton(folder) if self.processor is None else super().built_from(folder)
 
 
 def _with_processor(processor: Any, images: Sequence[Image.Image]) -> Tensor:
@@ -103,46 +139,43 @@ def wrap_image_model(module: Any, processor: Any = None, labels: Sequence[str] |
     return ImageModel(module, list(labels or (name for _, name in sorted(module.config.id2label.items()))), processor)
 
 
-def load_image_model(source: Source, *, weights: bool = True) -> ImageModel:
-    """In float32 on the host; without `weights`, on the meta device."""
-    if not source.is_image:
-        raise InputError(f"{source.name} is not an image model. For a language model, use `prune` or `probe`.")
-    try:
-        with inflated(source, weights=weights) as stock:
-            model = _from_timm(stock, weights) if source.is_timm else _from_transformers(stock, weights)
-    except InputError:
-        raise
-    except Exception as error:
-        raise load_failure(source, error) from error
-    model.module.eval()
-    return shrink_to(model, source)
+def load_image_model(source: Source, *, weights: bool = True, any_head: bool = False) -> ImageModel:
+    """In float32 on the host; without `weights`, on the meta device. With `any_head`, a classifier replaces another."""
+    if task_of(source, any_head=any_head) != "image":
+        raise InputError(f"{source.name} is {kind_of(source).words}, not an image model. Use `prune` or `probe`.")
+    with loading(source), as_stock(source, weights=weights) as stock:
+        model = _from_timm(stock, weights) if source.is_timm else _from_transformers(stock, weights)
+    return completed(model, source)
+
+
+def _timm_skeleton(folder: Path) -> nn.Module:
+    import timm
+
+    with torch.device("meta"):
+        return timm.create_model(f"local-dir:{folder}")
 
 
 def _from_timm(source: Source, weights: bool) -> ImageModel:
     import timm
 
-    create = partial(timm.create_model, f"local-dir:{source.path}")
-    if not weights:
-        with torch.device("meta"):
-            return wrap_image_model(create())
-    return wrap_image_model(create(pretrained=True))
+    module = timm.create_model(f"local-dir:{source.path}", pretrained=True) if weights else _timm_skeleton(source.path)
+    return wrap_image_model(module)
 
 
 def _from_transformers(source: Source, weights: bool) -> ImageModel:
-    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
+    from transformers import AutoConfig, AutoImageProcessor
 
     trust = {"trust_remote_code": source.trust_remote_code}
+    classifier = model_class(kind_of(source), "AutoModelForImageClassification")
     processor = AutoImageProcessor.from_pretrained(source.path, **trust)
     if not weights:
         config = AutoConfig.from_pretrained(source.path, **trust)
-        with torch.device("meta"):
-            module = AutoModelForImageClassification.from_config(config, dtype=torch.float32, **trust)
-        return wrap_image_model(module, processor)
-    module, report = AutoModelForImageClassification.from_pretrained(
+        return wrap_image_model(without_weights(classifier, config, torch.float32, source), processor)
+    module, report = classifier.from_pretrained(
         source.path, dtype=torch.float32, output_loading_info=True, **source.loading_options
     )
-    model = wrap_image_model(module, processor)
-    return ImageModel(module, None, processor) if report["missing_keys"] else model
+    labels = None if report["missing_keys"] else wrap_image_model(module, processor).labels
+    return ImageModel(module, labels, processor, unused=sorted(report["unexpected_keys"]))
 
 
 def new_digits_vit(classes: list[str]) -> ImageModel:
@@ -152,56 +185,6 @@ def new_digits_vit(classes: list[str]) -> ImageModel:
         "vit_tiny_patch16_224", num_classes=len(classes), pretrained_cfg_overlay=DIGITS_PREPROCESSING, **DIGITS_VIT
     )
     return ImageModel(module, classes)
-
-
-def refitted(model: ImageModel, classes: list[str], image_size: int | None) -> ImageModel:
-    """The model with a head for these classes, and with its positions and preprocessing for this size."""
-    if model.processor is None:
-        module = model.module
-        if model.labels != classes:
-            module.reset_classifier(len(classes))
-        if image_size:
-            if hasattr(module, "set_input_size"):
-                _check_patches(image_size, module.patch_embed.patch_size[0])
-                module.set_input_size(img_size=(image_size, image_size))
-            module.pretrained_cfg["input_size"] = (module.pretrained_cfg["input_size"][0], image_size, image_size)
-            module.pretrained_cfg.pop("test_input_size", None)
-        return ImageModel(module, classes)
-    config, own_size = copy.deepcopy(model.module.config), model.example.shape[-1]
-    config.id2label, config.label2id = dict(enumerate(classes)), {name: index for index, name in enumerate(classes)}
-    config.image_size = image_size or own_size
-    _check_patches(config.image_size, getattr(config, "patch_size", 1))
-    module = type(model.module)(config)
-    old_head = {id(each) for each in model.head_parameters()} if model.labels != classes else set()
-    fresh = module.state_dict()
-    carried = {name: each for name, each in model.module.state_dict(keep_vars=True).items() if id(each) not in old_head}
-    module.load_state_dict({name: _resampled(name, each, fresh[name]) for name, each in carried.items()}, strict=False)
-    return ImageModel(module, classes, _scaled_processor(model.processor, config.image_size / own_size))
-
-
-def _check_patches(image_size: int, patch: int) -> None:
-    if image_size % patch:
-        nearest = max(1, round(image_size / patch)) * patch
-        raise InputError(f"--image-size must be a multiple of this model's patch size, {patch}. Try {nearest}.")
-
-
-def _resampled(name: str, old: Tensor, like: Tensor) -> Tensor:
-    from timm.layers import resample_abs_pos_embed
-
-    if old.shape == like.shape:
-        return old
-    if old.dim() != 3 or len(old) != 1:
-        raise InputError(f"The shape of {name} does not fit this size. Fine-tune the dense model at its own size.")
-    side = int(like.shape[1] ** 0.5)
-    return resample_abs_pos_embed(old, [side, side], num_prefix_tokens=like.shape[1] - side**2)
-
-
-def _scaled_processor(processor: Any, factor: float) -> Any:
-    settings = processor.to_dict()
-    for key in ("size", "crop_size"):
-        if settings.get(key):
-            settings[key] = {side: round(length * factor) for side, length in dict(settings[key]).items() if length}
-    return type(processor).from_dict(settings)
 
 
 def match_classes(model: ImageModel, classes: Sequence[str], name: str) -> tuple[list[int], bool]:

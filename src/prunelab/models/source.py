@@ -1,19 +1,22 @@
 """Finding a model's files, in a folder or on the hub, and saying what to do when that fails."""
 
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from prunelab.errors import InputError
-from prunelab.files import Json, digest_files, read_json
+from prunelab.files import RECORD, Json, digest_files, read_json
 from prunelab.specs.jobs import FORMAT
 
-RECORD = "prunelab.json"
+ADAPTER_CONFIG = "adapter_config.json"
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 OTHER_COPIES = ["*/*", "consolidated*", "training_args.bin"]
+# No model needs these to load, but its export must have them.
+SIDE_FILES = ["LICEN[CS]E*", "NOTICE*", "*_POLICY*", "*.py", "*.spm", "additional_chat_templates/*"]
 
 
 @dataclass(frozen=True)
@@ -23,18 +26,17 @@ class Source:
     fingerprint: str  # the hub's commit, or a hash of the folder's files
     allow_pickle: bool = False
     trust_remote_code: bool = False
+    adapter: Path | None = None  # the folder of a peft adapter, to be merged into the weights at `path`
 
     @property
     def config(self) -> Json:
-        try:
-            return read_json(self.path / "config.json")
-        except (OSError, ValueError) as error:
-            raise InputError(f"{self.name} has no readable config.json. Give a timm or transformers model.") from error
+        return _table_in(self.path / "config.json", f"{self.name} has no readable config.json.")
 
     @property
     def record(self) -> Json:
         """What prunelab did to this model, if anything."""
-        record = read_json(self.path / RECORD) if (self.path / RECORD).exists() else {}
+        path = self.path / RECORD
+        record = _table_in(path, f"The {RECORD} of {self.name} is damaged.") if path.exists() else {}
         if record.get("format", FORMAT) > FORMAT:
             raise InputError(
                 f"{self.name} was saved by a newer prunelab (format {record['format']}). Upgrade prunelab."
@@ -46,16 +48,27 @@ class Source:
         return "pretrained_cfg" in self.config or "architecture" in self.config
 
     @property
-    def is_image(self) -> bool:
-        return self.is_timm or ("num_channels" in self.config and "vocab_size" not in self.config)
-
-    @property
     def loading_options(self) -> Json:
         return {"use_safetensors": None if self.allow_pickle else True, "trust_remote_code": self.trust_remote_code}
 
 
-def locate(name: str, *, allow_pickle: bool = False, trust_remote_code: bool = False, weights: bool = True) -> Source:
-    """The model's local folder, downloaded if need be."""
+def _table_in(path: Path, problem: str) -> Json:
+    with suppress(OSError, ValueError):
+        if isinstance(table := read_json(path), dict):
+            return table
+    raise InputError(f"{problem} Give a timm or transformers model.")
+
+
+def locate(
+    name: str,
+    *,
+    revision: str | None = None,
+    allow_pickle: bool = False,
+    trust_remote_code: bool = False,
+    weights: bool = True,
+) -> Source:
+    """The model's local folder, downloaded if need be. A `revision` may also be the fingerprint of an earlier call."""
+    own_revision, _, base_revision = (revision or "").partition("+")
     path = Path(name)
     if path.is_dir():
         endings = (".json", ".safetensors", ".bin", ".jinja", ".model")
@@ -63,22 +76,72 @@ def locate(name: str, *, allow_pickle: bool = False, trust_remote_code: bool = F
     elif path.is_absolute():
         raise InputError(f"{name} is not a folder. Give the folder that holds the model's config.json.")
     else:
-        wanted = SMALL_FILES + ["*.safetensors"] * weights + ["*.py"] * trust_remote_code
-        path = _download(name, wanted)
+        path = _download(
+            name, own_revision or None, SMALL_FILES + ["*.safetensors"] * weights + ["*.py"] * trust_remote_code
+        )
         if weights and allow_pickle and not any(path.glob("*.safetensors")):
-            path = _download(name, ["*.bin"])
+            _download(name, path.name, ["*.bin"])
         fingerprint = path.name
-    source = Source(name, path, fingerprint, allow_pickle, trust_remote_code)
-    if source.config and weights and not any(path.glob("*.safetensors")) and not allow_pickle:
+    adapter = path if (path / ADAPTER_CONFIG).exists() else None
+    source = Source(name, path, fingerprint, allow_pickle, trust_remote_code, adapter)
+    if adapter and weights and not allow_pickle and not (adapter / "adapter_model.safetensors").exists():
+        raise InputError(f"The adapter in {name} has no safetensors weights. If you trust it, add --allow-pickle.")
+    own_weights = [each for each in path.glob("*.safetensors") if not each.name.startswith("adapter_model")]
+    if adapter and not (
+        (path / "config.json").exists() and (own_weights or any(path.glob("pytorch_model*")) or not weights)
+    ):
+        return _on_its_base(source, base_revision, weights)
+    if source.config and weights and not own_weights and not allow_pickle:
         raise InputError(f"{name} has no safetensors weights. If you trust its pickle files, add --allow-pickle.")
     return source
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _on_its_base(adapter: Source, revision: str, weights: bool) -> Source:
+    settings = _table_in(adapter.path / ADAPTER_CONFIG, f"The {ADAPTER_CONFIG} of {adapter.name} is damaged.")
+    name = settings.get("base_model_name_or_path") or ""
+    folder = next((each for each in (Path(name), adapter.path.parent / name) if name and each.is_dir()), None)
+    advice = (
+        f"{adapter.name} is an adapter, and its base model is needed too: base_model_name_or_path in {ADAPTER_CONFIG}"
+    )
+    if not name or (folder and (folder / ADAPTER_CONFIG).exists()):
+        raise InputError(f"{advice} must name one that has no adapter of its own.")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=OTHER_COPIES))
+        base = locate(
+            str(folder.resolve()) if folder else name,
+            revision=revision or settings.get("revision"),
+            allow_pickle=adapter.allow_pickle,
+            trust_remote_code=adapter.trust_remote_code,
+            weights=weights,
+        )
+    except InputError as error:
+        raise InputError(f"{advice} names {name}. {error}") from error
+    return replace(adapter, path=base.path, fingerprint=f"{adapter.fingerprint}+{base.fingerprint}")
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_COPIES
+            )
+        )
+    except hub_errors.RevisionNotFoundError as error:
+        raise InputError(f"{name} has no revision {revision}. Give --revision a branch, tag or commit.") from error
     except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError, hub_errors.HFValidationError) as error:
         raise InputError(hub_remedy(name, error)) from error
+
+
+def fetch_side_files(source: Source) -> bool:
+    """For a hub model, get what only an export needs. False if the hub could not be asked."""
+    repository = source.path.parents[1].name if source.path.parent.name == "snapshots" else ""
+    if not repository.startswith("models--") or Path(source.name) == source.path:
+        return True
+    name = repository.removeprefix("models--").replace("--", "/")
+    try:
+        huggingface_hub.snapshot_download(name, revision=source.path.name, allow_patterns=SIDE_FILES)
+    except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError):
+        return False
+    return True
 
 
 def hub_remedy(name: str, error: BaseException) -> str:

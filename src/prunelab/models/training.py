@@ -5,17 +5,16 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
+from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, RunError
-from prunelab.files import seed_from, staged
+from prunelab.files import seed_from
 from prunelab.models.image import ImageModel
 from prunelab.specs.jobs import Training
 
@@ -46,7 +45,12 @@ class Batches(Dataset):
 
 
 def train(
-    model: ImageModel, batches: Batches, settings: Training, dtype: torch.dtype, checkpoint: Path, micro_batch: int
+    model: ImageModel,
+    batches: Batches,
+    settings: Training,
+    dtype: torch.dtype,
+    checkpoints: Checkpoints,
+    micro_batch: int,
 ) -> Iterator[tuple[int, int, float]]:
     """Yields (steps done, steps in all, loss). The weights stay in float32; `dtype` is that of the arithmetic."""
     module, device = model.module.train().requires_grad_(True), model.device
@@ -55,7 +59,7 @@ def train(
     optimizer = torch.optim.AdamW([{"params": body}, {"params": head}], weight_decay=WEIGHT_DECAY, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     steps = settings.epochs * batches.per_epoch
-    start = restore_training(checkpoint, module, optimizer) if checkpoint.exists() else 0
+    start = restore_training(checkpoints, "state", module, optimizer)
     workers = min(8, (os.cpu_count() or 1) - 1) if device.type == "cuda" else 0
     loader = DataLoader(batches, batch_size=None, sampler=range(start, steps), num_workers=workers)
     autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
@@ -82,7 +86,7 @@ def train(
         scaler.step(optimizer)
         scaler.update()
         if (step + 1) % CHECKPOINT_STEPS == 0:
-            save_training(checkpoint, step + 1, module, optimizer)
+            save_training(checkpoints, "state", step + 1, module, optimizer)
         yield step + 1, steps, total
     module.eval().requires_grad_(False).zero_grad()
 
@@ -94,23 +98,27 @@ def one_cycle(progress: float, warm_up: float = 0.15) -> float:
     return (1 + math.cos(math.pi * (progress - warm_up) / (1 - warm_up))) / 2
 
 
-def save_training(path: Path, step: int, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    tensors = {f"model/{name}": tensor for name, tensor in module.state_dict().items()}
+def save_training(
+    checkpoints: Checkpoints, name: str, step: int, module: torch.nn.Module, optimizer: torch.optim.Optimizer
+) -> None:
+    tensors = {f"model/{key}": tensor for key, tensor in module.state_dict().items()}
     for index, state in optimizer.state_dict()["state"].items():
-        tensors |= {f"adam/{index}/{name}": tensor for name, tensor in state.items()}
-    with staged(path) as draft:
-        save_file(
-            {name: each.cpu().contiguous() for name, each in tensors.items()} | {"step": torch.tensor(step)}, draft
-        )
+        tensors |= {f"adam/{index}/{key}": tensor for key, tensor in state.items()}
+    checkpoints.save_tensors(name, tensors | {"step": torch.tensor(step)})
 
 
-def restore_training(path: Path, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    tensors = load_file(path)
-    module.load_state_dict({name[6:]: each for name, each in tensors.items() if name.startswith("model/")})
+def restore_training(
+    checkpoints: Checkpoints, name: str, module: torch.nn.Module, optimizer: torch.optim.Optimizer
+) -> int:
+    """The steps that were done; 0 without a checkpoint."""
+    if not (saved := checkpoints.load_tensors(name)):
+        return 0
+    tensors = saved[0]
+    module.load_state_dict({key[6:]: each for key, each in tensors.items() if key.startswith("model/")})
     state: dict[int, dict[str, Tensor]] = {}
-    for name, tensor in tensors.items():
-        if name.startswith("adam/"):
-            _, index, field = name.split("/")
+    for key, tensor in tensors.items():
+        if key.startswith("adam/"):
+            _, index, field = key.split("/")
             state.setdefault(int(index), {})[field] = tensor
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
     return int(tensors["step"])

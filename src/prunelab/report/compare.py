@@ -1,40 +1,49 @@
 """`compare`: run B minus run A, paired on the same images or questions wherever both have them."""
 
+from contextlib import suppress
 from itertools import count, product
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from prunelab.errors import InputError
-from prunelab.files import Json, read_json
-from prunelab.report.formats import finished_document
-from prunelab.report.items import read_items
-from prunelab.report.tables import FORMATS, Table
+from prunelab.files import read_json
+from prunelab.report.items import read_items, torn_note
+from prunelab.report.tables import Table
 from prunelab.report.text import NOTHING, points
+from prunelab.results.bits import unpack
+from prunelab.results.comparison import ComparedFigure, Comparison
+from prunelab.results.finetune import FinetuneResult
+from prunelab.results.jobs import JobResult
+from prunelab.results.probe import FORMATS, ItemRow, ProbeResult
+from prunelab.results.prune import PruneCell, PruneResult
+from prunelab.results.study import DenseCell, FeatureCell, StudyCell, curve_name
 from prunelab.runs.folder import Run
 from prunelab.stats import clustered_difference, crossed_effect
-from prunelab.verdicts.bits import unpack
 
 COMPARABLE_SETTINGS = ("window", "test_size", "perplexity_windows", "max_new_tokens", "choice_score")
 
 
-def compare_runs(first: Run, second: Run) -> Json:
-    a, b = finished_document(first), finished_document(second)
-    if a["kind"] != b["kind"]:
-        raise InputError(f"A {a['kind']} run and a {b['kind']} run have no figures in common. Give two of one kind.")
-    if a["kind"] == "probe":
-        rows = _questions(read_items(first), read_items(second))
+def compare_runs(first: Run, second: Run) -> Comparison:
+    a, b, kind = first.typed_result(), second.typed_result(), first.spec.kind
+    if type(a) is not type(b):
+        raise InputError(f"A {kind} run and a {second.spec.kind} run have no figures in common. Give two of one kind.")
+    warnings = _warnings(first, second)
+    if isinstance(a, ProbeResult):
+        items = read_items(first), read_items(second)
+        rows, warnings = _questions(*items), warnings + torn_note(first, items[0]) + torn_note(second, items[1])
     else:
-        rows = _images(first, second) + _single_figures(a, b)
-    warnings = _warnings(first, second) + ["The runs have no cell or question in common."] * (not rows)
-    return {"a": first.id, "b": second.id, "kind": a["kind"], "differences": rows, "warnings": warnings}
+        rows = _images(first, second, warnings) + _single_figures(a, b)
+    warnings += ["The runs have no cell or question in common."] * (not rows)
+    return Comparison(a=first.id, b=second.id, kind=kind, differences=rows, warnings=warnings)
 
 
-def comparison_table(comparison: Json) -> Table:
+def comparison_table(comparison: Comparison) -> Table:
     rows = [
-        [row["what"], f"{row['a']:.4g}", f"{row['b']:.4g}", points(row["paired"]) if row["paired"] else NOTHING]
-        for row in comparison["differences"]
+        [row.what, f"{row.a:.4g}", f"{row.b:.4g}", points(row.paired) if row.paired else NOTHING]
+        for row in comparison.differences
     ]
-    return Table(f"A = {comparison['a']}, B = {comparison['b']}", ["", "A", "B", "B − A, paired points"], rows)
+    return Table(f"A = {comparison.a}, B = {comparison.b}", ["", "A", "B", "B − A, paired points"], rows)
 
 
 def _warnings(first: Run, second: Run) -> list[str]:
@@ -56,52 +65,67 @@ def _warnings(first: Run, second: Run) -> list[str]:
     ]
 
 
-def _single_figures(a: Json, b: Json) -> list[Json]:
-    ours, theirs = a.get("pruned", a), b.get("pruned", b)
-    keys = ("accuracy",) if a["kind"] == "finetune" else ("perplexity", "parameters", "flops", "bytes", "latency_ms")
-    shared = [key for key in keys if a["kind"] != "study" and ours.get(key) is not None and theirs.get(key) is not None]
-    return [{"what": key, "a": ours[key], "b": theirs[key], "paired": None} for key in shared]
-
-
-def _per_image(run: Run) -> dict[str, np.ndarray]:
-    """(seeds, images) for each thing that was measured."""
-    cells = [
-        cell for path in (run.path / "cells").glob("*.json") if "correct" in (cell := read_json(path)).get("detail", {})
+def _single_figures(a: JobResult, b: JobResult) -> list[ComparedFigure]:
+    pairs = {}
+    if isinstance(a, FinetuneResult) and isinstance(b, FinetuneResult):
+        pairs["accuracy"] = (a.accuracy, b.accuracy)
+    if isinstance(a, PruneResult) and isinstance(b, PruneResult):
+        keys = ("perplexity", "parameters", "flops", "bytes", "latency_ms")
+        pairs = {key: (getattr(a.pruned, key), getattr(b.pruned, key)) for key in keys}
+    return [
+        ComparedFigure(what=key, a=pair[0], b=pair[1], paired=None) for key, pair in pairs.items() if None not in pair
     ]
+
+
+def _per_image(run: Run, warnings: list[str]) -> dict[str, np.ndarray]:
+    """(seeds, images) for each thing that was measured."""
+    reader: TypeAdapter[StudyCell | PruneCell] = TypeAdapter(StudyCell | PruneCell)
+    cells = []
+    for path in (run.path / "cells").glob("*.json"):
+        try:
+            fields = read_json(path)
+        except ValueError:
+            warnings.append(f"The cell {path.name} of run {run.id} is damaged, and left out.")
+            continue
+        with suppress(ValueError):  # other kinds of cell hold no images
+            cells.append(reader.validate_python(fields))
     tables: dict[str, list[np.ndarray]] = {}
-    for cell in sorted(cells, key=lambda cell: cell.get("seed", 0)):
-        name = {"feature": cell.get("feature"), "baseline": cell.get("method")}.get(cell.get("role")) or cell.get(
-            "role"
-        )
-        control = "" if cell.get("optimizer", "dbo") == "dbo" else f" {cell['optimizer']}"
-        where = f" S={cell['sparsity']:g}" if name and "sparsity" in cell else ""
-        tables.setdefault(f"{name or 'accuracy'}{control}{where}", []).append(unpack(cell["detail"]["correct"]))
+    for cell in sorted(cells, key=lambda cell: getattr(cell, "seed", 0)):
+        if cell.detail:
+            tables.setdefault(_name_of(cell), []).append(unpack(cell.detail.correct))
     return {name: np.array(rows, float) for name, rows in sorted(tables.items())}
 
 
-def _images(first: Run, second: Run) -> list[Json]:
-    a, b = _per_image(first), _per_image(second)
+def _name_of(cell: StudyCell | PruneCell) -> str:
+    if isinstance(cell, PruneCell | DenseCell):
+        return "accuracy" if isinstance(cell, PruneCell) else "dense"
+    control = f" {cell.optimizer}" if isinstance(cell, FeatureCell) and cell.optimizer != "dbo" else ""
+    return f"{curve_name(cell)}{control} S={cell.sparsity:g}"
+
+
+def _images(first: Run, second: Run, warnings: list[str]) -> list[ComparedFigure]:
+    a, b = _per_image(first, warnings), _per_image(second, warnings)
     same_images = first.provenance.get("held_out") == second.provenance.get("held_out")
     rows = []
     for name in [name for name in a if name in b]:
         seeds = min(len(a[name]), len(b[name]))
         ours, theirs = a[name][:seeds], b[name][:seeds]
         paired = crossed_effect(theirs - ours).summary(0.05) if same_images else None
-        rows.append({"what": name, "a": float(ours.mean()), "b": float(theirs.mean()), "paired": paired})
+        rows.append(ComparedFigure(what=name, a=float(ours.mean()), b=float(theirs.mean()), paired=paired))
     return rows
 
 
-def _by_model(items: list[Json]) -> dict[tuple[str, str], dict[tuple[str, str, int], Json]]:
+def _by_model(items: list[ItemRow]) -> dict[tuple[str, str], dict[tuple[str, str, int], ItemRow]]:
     """Keyed by text, since ids differ between files; a passage may ask the same question twice."""
-    tables: dict[tuple[str, str], dict[tuple[str, str, int], Json]] = {}
+    tables: dict[tuple[str, str], dict[tuple[str, str, int], ItemRow]] = {}
     for item in items:
-        table = tables.setdefault((item["language"], item["label"]), {})
-        keys = ((item["cluster"], item["question"], repeat) for repeat in count())
+        table = tables.setdefault((item.language, item.label), {})
+        keys = ((item.cluster, item.question, repeat) for repeat in count())
         table[next(key for key in keys if key not in table)] = item
     return tables
 
 
-def _questions(first: list[Json], second: list[Json]) -> list[Json]:
+def _questions(first: list[ItemRow], second: list[ItemRow]) -> list[ComparedFigure]:
     sides = [_by_model(first), _by_model(second)]
     pairs = [(a, b) for a, b in product(*sides) if a[0] == b[0]]
     rows = []
@@ -109,20 +133,15 @@ def _questions(first: list[Json], second: list[Json]) -> list[Json]:
     for a, b in [(a, b) for a, b in pairs if a == b] or pairs:
         shared = [key for key in sides[0][a] if key in sides[1][b]]
         label = a[1] if a == b else f"{a[1]} → {b[1]}"
-        for name, (part, key) in (
-            ({name: (name, "right") for name in FORMATS} | {"F1": ("open", "f1")}).items() if shared else ()
-        ):
+        for name in (*FORMATS, "F1") if shared else ():
             ours, theirs = (
-                np.array([table[each]["pruned"][part][key] for each in shared], float)
-                for table in (sides[0][a], sides[1][b])
+                np.array([_score(table[each], name) for each in shared]) for table in (sides[0][a], sides[1][b])
             )
             paired = clustered_difference(theirs - ours, [cluster for cluster, *_ in shared])
-            rows.append(
-                {
-                    "what": f"{a[0]}, {label}: {name}",
-                    "a": float(ours.mean()),
-                    "b": float(theirs.mean()),
-                    "paired": paired,
-                }
-            )
+            what = f"{a[0]}, {label}: {name}"
+            rows.append(ComparedFigure(what=what, a=float(ours.mean()), b=float(theirs.mean()), paired=paired))
     return rows
+
+
+def _score(item: ItemRow, name: str) -> float:
+    return item.pruned.open.f1 if name == "F1" else float(item.pruned.is_right(name))

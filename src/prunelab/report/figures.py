@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from prunelab.files import Json
-from prunelab.report.tables import FORMATS
 from prunelab.report.text import kappa, printable
+from prunelab.results.jobs import JobResult
+from prunelab.results.probe import FORMATS, ProbedModel, ProbeResult
+from prunelab.results.prune import PruneResult
+from prunelab.results.study import StudyResult
 from prunelab.specs.catalogue import in_language
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -17,14 +19,14 @@ MARKERS = "osD^vP*X<>ph"
 MAX_PANELS = 12
 
 
-def figures_of(document: Json) -> dict[str, Figure]:
-    match document["kind"]:
-        case "study":
-            return {"escape": _escape(document)}
-        case "prune":
-            return {"blocks": _blocks(document)}
-        case "probe":
-            return {"formats": _formats(document["results"]), "ranks": _ranks(document["results"])}
+def figures_of(result: JobResult) -> dict[str, Figure]:
+    match result:
+        case StudyResult():
+            return {"escape": _escape(result)}
+        case PruneResult():
+            return {"blocks": _blocks(result)}
+        case ProbeResult():
+            return {"formats": _formats(result.results), "ranks": _ranks(result.results)}
     return {}
 
 
@@ -42,30 +44,28 @@ def _panels(count: int, columns: int, width: float) -> tuple[Figure, list[Any]]:
     return figure, axes
 
 
-def _with_bars(axes: Any, x: Any, rows: list[Json], centre: str, scale: float = 1, **style: Any) -> None:
-    y, low, high = (scale * np.array([row[key] for row in rows]) for key in (centre, "low", "high"))
+def _with_bars(axes: Any, x: Any, rows: list[Any], centre: str, scale: float = 1, **style: Any) -> None:
+    y, low, high = (scale * np.array([getattr(row, key) for row in rows]) for key in (centre, "low", "high"))
     axes.errorbar(x, y, np.abs([y - low, high - y]), capsize=0, elinewidth=0.7, markersize=4, linewidth=1, **style)
 
 
-def _escape(document: Json) -> Figure:
-    verdict, grid = document["verdict"], np.array(document["sparsities"])
-    has_noise = any(row["over_noise"] for row in verdict["classes"])
+def _escape(result: StudyResult) -> Figure:
+    verdict, grid = result.verdict, np.array(result.sparsities)
+    has_noise = any(row.over_noise for row in verdict.classes)
     figure, (accuracy, *margins) = _panels(2 + has_noise, 3, 3.9)
-    accuracy.axhline(document["dense_accuracy"], color="black", linestyle=":", label="dense")
-    accuracy.plot(
-        grid, [row["plateau"] for row in verdict["sparsities"]], color="black", linewidth=2.5, label="plateau"
-    )
-    names = list(dict.fromkeys(row["feature"] for row in verdict["classes"]))
+    accuracy.axhline(result.dense_accuracy, color="black", linestyle=":", label="dense")
+    accuracy.plot(grid, [row.plateau for row in verdict.sparsities], color="black", linewidth=2.5, label="plateau")
+    names = list(dict.fromkeys(row.feature for row in verdict.classes))
     spread = (np.diff(grid).min() if len(grid) > 1 else 0.1) * 0.5
     for place, name in enumerate(names):
-        rows = [row for row in verdict["classes"] if row["feature"] == name]
-        style = {"color": KAPPA_COLOURS[rows[0]["kappa"]], "marker": MARKERS[place % len(MARKERS)]}
-        label = _label(f"{name} {kappa(rows[0]['kappa'])}")
-        accuracy.plot(grid, [row["accuracy"] for row in rows], linewidth=0.8, markersize=4, label=label, **style)
+        rows = [row for row in verdict.classes if row.feature == name]
+        style = {"color": KAPPA_COLOURS[rows[0].kappa], "marker": MARKERS[place % len(MARKERS)]}
+        label = _label(f"{name} {kappa(rows[0].kappa)}")
+        accuracy.plot(grid, [row.accuracy for row in rows], linewidth=0.8, markersize=4, label=label, **style)
         for axes, key in zip(margins, ("escape", "over_noise"), strict=False):
-            if rows[0][key]:
+            if getattr(rows[0], key):
                 x = grid + spread * (place / len(names) - 0.5)
-                _with_bars(axes, x, [row[key] for row in rows], "mean", 100, linestyle="", **style)
+                _with_bars(axes, x, [getattr(row, key) for row in rows], "mean", 100, linestyle="", **style)
     titles = ("Held-out accuracy", "Escape from the plateau, points", "Margin over Noise, points")
     for axes, title in zip((accuracy, *margins), titles, strict=False):
         axes.set(xlabel="sparsity", title=title, xticks=grid)
@@ -75,49 +75,48 @@ def _escape(document: Json) -> Figure:
     return figure
 
 
-def _blocks(document: Json) -> Figure:
+def _blocks(result: PruneResult) -> Figure:
     figure, (axes,) = _panels(1, 1, 6)
-    if "widths" in document["pruned"]:
-        for model, colour in MODEL_COLOURS.items():
-            axes.bar(range(len(document[model]["widths"])), document[model]["widths"], color=colour, label=model)
+    if result.pruned.widths and result.dense.widths:
+        for (model, colour), widths in zip(
+            MODEL_COLOURS.items(), (result.dense.widths, result.pruned.widths), strict=True
+        ):
+            axes.bar(range(len(widths)), widths, color=colour, label=model)
         axes.set(xlabel="layer", ylabel="channels")
         figure.legend(loc="outside upper center", ncols=2, frameon=False)
     else:
-        axes.bar(
-            range(len(document["blocks"])),
-            [each["error"] for each in document["blocks"]],
-            color=MODEL_COLOURS["pruned"],
-        )
+        errors = [each.error for each in result.blocks or []]
+        axes.bar(range(len(errors)), errors, color=MODEL_COLOURS["pruned"])
         axes.set(xlabel="block", ylabel="relative error of the output")
     return figure
 
 
-def _formats(results: list[Json]) -> Figure:
+def _formats(results: list[ProbedModel]) -> Figure:
     figure, panels = _panels(len(results[:MAX_PANELS]), 3, 4)
     for axes, result in zip(panels, results, strict=False):
-        names = [*FORMATS, "oracle"] if result["recovery"] else list(FORMATS)
+        names = [*FORMATS, "oracle"] if result.recovery else list(FORMATS)
         for shift, (model, colour) in zip((-0.2, 0.2), MODEL_COLOURS.items(), strict=True):
-            known = result[model]["rates"] | (result["recovery"] or {}).get(model, {})
+            known = getattr(result, model).rates | getattr(result.recovery, model, {})
             x, rates = np.arange(len(names)) + shift, [known[name] for name in names]
-            axes.bar(x, [each["rate"] for each in rates], 0.38, color=colour, label=model)
+            axes.bar(x, [each.rate for each in rates], 0.38, color=colour, label=model)
             _with_bars(axes, x, rates, "rate", color="black", linestyle="")
         axes.hlines(0.25, 1.5, 2.5, color="black", linestyle=":", label="guessing")
-        axes.set(ylim=(0, 1), ylabel="accuracy", title=_label(in_language(result["language"], result["label"])))
+        axes.set(ylim=(0, 1), ylabel="accuracy", title=_label(in_language(result.language, result.label)))
         axes.set_xticks(range(len(names)), names)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
-def _ranks(results: list[Json]) -> Figure:
+def _ranks(results: list[ProbedModel]) -> Figure:
     figure, panels = _panels(len(results[:MAX_PANELS]), 3, 4)
     groups = {"choice_only": ("picked but not said", "#D55E00"), "dense_missed": ("missed when dense", "#777777")}
     for axes, result in zip(panels, results, strict=False):
         for shift, (key, (name, colour)) in zip((-0.2, 0.2), groups.items(), strict=True):
-            histogram, total = result["ranks"][key]["pruned"]["histogram"], result["ranks"][key]["total"]
+            histogram, total = result.ranks[key].pruned.histogram, result.ranks[key].total
             shares = np.array(list(histogram.values())) / max(total, 1)
             axes.bar(np.arange(len(histogram)) + shift, shares, 0.38, color=colour, label=f"{name} ({total})")
             axes.set_xticks(range(len(histogram)), list(histogram))
         axes.set(xlabel="rank of the answer's first token, pruned", ylabel="share of questions", ylim=(0, 1))
-        axes.set_title(_label(in_language(result["language"], result["label"])))
+        axes.set_title(_label(in_language(result.language, result.label)))
         axes.legend(frameon=False, fontsize=8)
     return figure

@@ -4,29 +4,25 @@ import base64
 import csv
 import io
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import Json, staged
-from prunelab.report.items import flat_item, read_items, recovered_by
+from prunelab.report.items import flat_item, read_items, recovered_by, torn_note
 from prunelab.report.tables import Table, sentences_of, tables_of
-from prunelab.report.text import printable
+from prunelab.report.text import as_markdown, printable
+from prunelab.results.jobs import JobResult
+from prunelab.results.probe import ItemRow, ProbeResult
+from prunelab.results.prune import PruneResult
+from prunelab.results.study import StudyResult
 from prunelab.runs.folder import Run
 from prunelab.specs.catalogue import in_language
 from prunelab.specs.load import to_command
 
 FORMATS = ("html", "md", "csv", "json", "png", "pdf")
 MAX_QUESTIONS = 300  # on a page; the CSV has them all
-
-
-def finished_document(run: Run) -> Json:
-    document = run.document()
-    if document["status"] != "done":
-        raise InputError(f"Run {run.id} is {document['status']}, so it has no result yet. Attach to it or resume it.")
-    return document
 
 
 def write_report(run: Run, out: Path | None = None, form: str | None = None, *, overwrite: bool = False) -> list[Path]:
@@ -36,7 +32,7 @@ def write_report(run: Run, out: Path | None = None, form: str | None = None, *, 
     if form not in FORMATS:
         raise InputError(unknown_name("format", form, FORMATS))
     target = (out or run.path) / f"report.{form}" if out is None or is_folder else out
-    contents = _contents(run, finished_document(run), form)
+    contents = _contents(run, run.typed_result(), form)
     if not contents:
         raise InputError("A fine-tuning run has no figures. Choose html, md, csv or json.")
     first = next(iter(contents))
@@ -54,51 +50,52 @@ def write_report(run: Run, out: Path | None = None, form: str | None = None, *, 
     return list(files)
 
 
-def _contents(run: Run, document: Json, form: str) -> dict[str, bytes]:
+def _contents(run: Run, result: JobResult, form: str) -> dict[str, bytes]:
     if form in ("png", "pdf"):
-        return _drawn(document, form)
+        return _drawn(result, form)
     if form == "json":
-        return {"report": json.dumps(document | {"provenance": run.provenance}, indent=1).encode()}
+        return {"report": json.dumps(run.document() | {"provenance": run.provenance}, indent=1).encode()}
+    items = read_items(run)
     if form == "csv":
         # With a byte-order mark, or Excel misreads every other script.
-        return {"report": _csv(_records(run, document)).encode("utf-8-sig")}
+        return {"report": _csv(_records(run, result, items)).encode("utf-8-sig")}
     spec = run.spec
     page: Json = {
         "title": f"prunelab {spec.kind}: {Path(spec.model).name}",
-        "sentences": sentences_of(document),
-        "notes": document["notes"],
+        "sentences": sentences_of(result),
+        "notes": result.notes + torn_note(run, items),
         "tables": [
-            *tables_of(document),
-            *_failed_questions(run),
+            *tables_of(result),
+            *_failed_questions(items),
             Table("Provenance", ["", ""], list(_flat({"run": run.id} | run.provenance))),
         ],
         "command": to_command(spec),
     }
-    return {"report": (_html(page, _drawn(document, "png")) if form == "html" else _markdown(page)).encode()}
+    return {"report": (_html(page, _drawn(result, "png")) if form == "html" else _markdown(page)).encode()}
 
 
-def _drawn(document: Json, form: str) -> dict[str, bytes]:
+def _drawn(result: JobResult, form: str) -> dict[str, bytes]:
     import matplotlib
 
     from prunelab.report.figures import figures_of
 
     drawn = {}
     with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse the default Type 3 fonts
-        for name, figure in figures_of(document).items():
+        for name, figure in figures_of(result).items():
             figure.savefig(file := io.BytesIO(), format=form, dpi=160)
             drawn[name] = file.getvalue()
     return drawn
 
 
-def _failed_questions(run: Run) -> list[Table]:
-    failed = sorted((item for item in read_items(run) if item["fate"]), key=lambda item: item["outcome"])
+def _failed_questions(items: list[ItemRow]) -> list[Table]:
+    failed = sorted((item for item in items if item.fate), key=lambda item: item.outcome)
     rows = [
         [
-            in_language(item["language"], item["label"]),
-            item["question"],
-            item["answers"][0],
-            item["pruned"]["open"]["text"],
-            f"{item['outcome'].replace('_', ' ')}, {item['fate']}",
+            in_language(item.language, item.label),
+            item.question,
+            item.answers[0],
+            item.pruned.open.text,
+            f"{item.outcome.replace('_', ' ')}, {item.fate}",
             ", ".join(recovered_by(item)),
         ]
         for item in failed[:MAX_QUESTIONS]
@@ -124,9 +121,7 @@ def _html(page: Json, images: dict[str, bytes]) -> str:
 
 
 def _markdown(page: Json) -> str:
-    def text(value: object) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~$#!@]|:(?=//)|(?<=www)\.)", r"\\\1", printable(value).replace("\n", " "))
-
+    text = as_markdown
     parts = [
         f"# {text(page['title'])}",
         *map(text, page["sentences"]),
@@ -139,16 +134,19 @@ def _markdown(page: Json) -> str:
     return "\n\n".join([*parts, "## To repeat it", command]) + "\n"
 
 
-def _records(run: Run, document: Json) -> list[Json]:
-    match document["kind"]:
-        case "probe":
-            return [flat_item(item) for item in read_items(run)]
-        case "study":
-            return [cell for key in ("cells", "plateau", "baselines", "controls") for cell in document[key]]
-        case "prune":
-            head = {key: document[key] for key in ("method", "sparsity")}
-            return [{"model": model} | head | dict(_flat(document[model])) for model in ("dense", "pruned")]
-    return [{key: document[key] for key in ("model", "accuracy", "train_size", "test_size")}]
+def _records(run: Run, result: JobResult, items: list[ItemRow]) -> list[Json]:
+    match result:
+        case ProbeResult():
+            return list(map(flat_item, items))
+        case StudyResult():
+            return [cell.model_dump() for cell in (*result.cells, *result.plateau, *result.baselines, *result.controls)]
+        case PruneResult():
+            head, sides = (
+                {"method": result.method, "sparsity": result.sparsity},
+                {"dense": result.dense, "pruned": result.pruned},
+            )
+            return [{"model": model} | head | dict(_flat(side.model_dump())) for model, side in sides.items()]
+    return [{"model": run.spec.model} | result.model_dump(include={"accuracy", "train_size", "test_size"})]
 
 
 def _csv(records: list[Json]) -> str:

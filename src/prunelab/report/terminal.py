@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from prunelab.files import Json
 from prunelab.report.tables import Table, sentences_of, tables_of
 from prunelab.report.text import printable
+from prunelab.results.jobs import JobResult
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -31,6 +31,6 @@ def rich_page(tables: Sequence[Table], sentences: Sequence[str] = (), notes: Seq
     )
 
 
-def rich_result(document: Json) -> RenderableType:
-    tables = [table for table in tables_of(document) if not table.is_detail]
-    return rich_page(tables, sentences_of(document), document["notes"])
+def rich_result(result: JobResult) -> RenderableType:
+    tables = [table for table in tables_of(result) if not table.is_detail]
+    return rich_page(tables, sentences_of(result), result.notes)

@@ -1,8 +1,8 @@
 """Figures as words, and other people's text made harmless."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+
+from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate
 
 NOTHING = "–"
 # Control characters, and the marks that override the direction of the text around them.
@@ -15,22 +15,29 @@ def printable(value: object) -> str:
     return UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def as_markdown(value: object) -> str:
+    """One line that no renderer takes for markup, a link or a mention."""
+    return re.sub(r"([\\`*_\[\]<>|&~$#!@]|:(?=//)|(?<=www)\.)", r"\\\1", printable(value).replace("\n", " "))
+
+
 def number(value: float | None, digits: int = 3) -> str:
     return NOTHING if value is None else f"{value:.{digits}f}"
 
 
-def points(difference: Mapping[str, Any] | None) -> str:
+def points(difference: Difference | ClusteredDifference | None) -> str:
     """A difference in accuracy, in percentage points, with its interval."""
-    if not difference or difference["mean"] is None:
+    if difference is None:
         return NOTHING
-    low, high = difference["low"], difference["high"]
-    return f"{100 * difference['mean']:+.1f}" + ("" if low is None else f" [{100 * low:+.1f}, {100 * high:+.1f}]")
+    low, high = difference.low, difference.high
+    return f"{100 * difference.mean:+.1f}" + (
+        "" if low is None or high is None else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
+    )
 
 
-def counted(rate: Mapping[str, Any]) -> str:
-    if rate["rate"] is None:
+def counted(rate: Rate | EmptyRate) -> str:
+    if isinstance(rate, EmptyRate):
         return NOTHING
-    return f"{rate['rate']:.2f} [{rate['low']:.2f}, {rate['high']:.2f}] {rate['count']}/{rate['total']}"
+    return f"{rate.rate:.2f} [{rate.low:.2f}, {rate.high:.2f}] {rate.count}/{rate.total}"
 
 
 def amount(count: float | None) -> str:

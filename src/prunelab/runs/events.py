@@ -5,9 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from prunelab.files import Json
-
-Event = Json
+from prunelab.results.events import Event
 
 
 class EventWriter:
@@ -15,10 +13,12 @@ class EventWriter:
         path.parent.mkdir(exist_ok=True)
         self.path = path
 
-    def emit(self, kind: str, /, **fields: Any) -> None:
+    def write(self, event: Event) -> None:
         # Opened each time: closing is what makes a line visible to other hosts on NFS.
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"event": kind, "time": round(time.time(), 3)} | fields, allow_nan=False) + "\n")
+            file.write(
+                json.dumps({"event": event["event"], "time": round(time.time(), 3), **event}, allow_nan=False) + "\n"
+            )
 
 
 class EventReader:
@@ -41,7 +41,7 @@ class EventReader:
 
 
 def _parse(data: bytes) -> list[Event]:
-    events = []
+    events: list[Any] = []
     for line in data.decode(errors="replace").split("\n")[:-1]:
         try:
             event = json.loads(line)

@@ -5,24 +5,31 @@ import shutil
 import time
 import tomllib
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
+from pydantic import ValidationError
 
 from prunelab.errors import InputError
-from prunelab.files import Json, read_json, staged, write_json
+from prunelab.files import Json, read_json, staged, working_folder, write_json
+from prunelab.results.jobs import RESULTS, JobResult
 from prunelab.runs import presence, slurm
+from prunelab.runs.destination import Destination
+from prunelab.runs.environment import environment_fingerprint
 from prunelab.specs.jobs import FORMAT, Spec
 from prunelab.specs.load import to_toml, validate
 
 ACTIVE = ("queued", "running")
 BALLAST_BYTES = 1 << 16
+PLACING_SECONDS = 60  # for a starter to find or start a worker
 
 
 def runs_dir(given: str | Path | None = None) -> Path:
     chosen = given or os.environ.get("PRUNELAB_RUNS") or platformdirs.user_data_path("prunelab") / "runs"
-    return Path(chosen).expanduser().resolve()
+    path = Path(chosen).expanduser()
+    return (path if path.is_absolute() else working_folder() / path).resolve()
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,11 @@ class Attempt:
     @property
     def request(self) -> Json:
         return read_json(self.path / "request.json")
+
+    @property
+    def environment(self) -> str | None:
+        """The fingerprint of its starter's. Any worker may serve an attempt that has none."""
+        return self.request.get("environment")
 
     @property
     def stop_requested(self) -> bool:
@@ -59,6 +71,8 @@ class Attempt:
     def record_failure(self, message: str, *, bad_input: bool = False) -> None:
         (self.path / "ballast").unlink(missing_ok=True)  # makes room for the message on a full disk
         write_json(self.path / "failure.json", {"message": message, "bad_input": bad_input})
+        with suppress(FileNotFoundError):
+            self.run.kept_result.rename(self.run.path / "result.json")
 
     def worker_file(self, name: str) -> Path:
         return self.path / "workers" / name
@@ -66,6 +80,20 @@ class Attempt:
     def awaited_queues(self) -> list[str]:
         """The device queues whose worker has not come yet."""
         return [queue for queue in self.request["queues"] if not self.worker_file(queue).exists()]
+
+    def workers_of(self, queue: str) -> list[Path]:
+        """The presence files of the live workers at this queue that could take the attempt."""
+        folder = self.run.path.parent / "inbox" / queue / "workers"
+        return [path for path in folder.glob(f"{self.environment or '[!.]*'}.*") if presence.is_alive(path)]
+
+    def abandoned_queues(self) -> list[str]:
+        """Those awaited whose worker has died, so that nothing will take the attempt."""
+        if not (self.path / "placed").exists() and time.time() - self.request["time"] < PLACING_SECONDS:
+            return []
+        return [queue for queue in self.awaited_queues() if not self.workers_of(queue)]
+
+    def live_workers(self) -> list[Path]:
+        return [path for path in (self.path / "workers").glob("[!.]*") if presence.is_alive(path)]
 
 
 @dataclass(frozen=True)
@@ -94,6 +122,11 @@ class Run:
         return self._optional("provenance.json") or {}
 
     @property
+    def kept_result(self) -> Path:
+        """Where a sound result waits while torn items are made anew. It comes back if that fails."""
+        return self.path / "result.kept.json"
+
+    @property
     def log_path(self) -> Path:
         return self.path / "worker.log"
 
@@ -109,8 +142,9 @@ class Run:
         """queued, running, done, stopped, interrupted or failed."""
         attempt = self.attempt
         # In the order that a worker changes them, so that no step of its life is missed between two looks.
-        awaited = attempt.awaited_queues()
-        if any(presence.is_alive(path) for path in (attempt.path / "workers").glob("[!.]*")):
+        awaited, abandoned = attempt.awaited_queues(), attempt.abandoned_queues()
+        awaited = [queue for queue in awaited if queue not in abandoned]
+        if attempt.live_workers():
             return "running"
         if (self.path / "result.json").exists():
             return "done"
@@ -122,8 +156,19 @@ class Run:
             return "queued"
         return "interrupted"
 
-    def cell(self, key: str) -> Json:
-        return read_json(self.path / "cells" / f"{key}.json")
+    def typed_result(self) -> JobResult:
+        if (status := self.status) != "done":
+            raise InputError(f"Run {self.id} is {status}, so it has no result yet. Attach to it or resume it.")
+        try:
+            return RESULTS[self.spec.kind].model_validate(self.result)
+        except ValidationError as error:
+            raise self._damaged("result.json") from error
+
+    def _damaged(self, name: str) -> InputError:
+        remedy = (
+            f"`prunelab resume {self.id}` makes it anew" if name == "result.json" else "Delete that file and resume"
+        )
+        return InputError(f"Run {self.id} is damaged: its {name} cannot be read. {remedy}.")
 
     def summary(self) -> Json:
         """The keys that every JSON result starts with."""
@@ -142,7 +187,7 @@ class Run:
         except FileNotFoundError:
             return None
         except ValueError as error:
-            raise InputError(f"Run {self.id} is damaged: {name} is not JSON. Delete that file and resume.") from error
+            raise self._damaged(name) from error
 
 
 def create_run(root: Path, spec: Spec, queues: list[str]) -> Run:
@@ -161,8 +206,14 @@ def add_attempt(run: Run, number: int, queues: list[str], *, on_slurm: bool) -> 
     with staged(run.path / "attempts" / f"{number:04d}") as draft:
         (draft / "workers").mkdir(parents=True)
         (draft / "ballast").write_bytes(os.urandom(BALLAST_BYTES))
-        request = {"format": FORMAT, "time": time.time(), "cwd": str(Path.cwd()), "queues": queues, "slurm": on_slurm}
-        write_json(draft / "request.json", request)
+        request = {
+            "format": FORMAT,
+            "time": time.time(),
+            "cwd": str(working_folder()),
+            "queues": queues,
+            "slurm": on_slurm,
+        }
+        write_json(draft / "request.json", request | {"environment": environment_fingerprint()})
 
 
 def all_runs(root: Path) -> list[Run]:
@@ -201,4 +252,7 @@ def remove_run(run: Run) -> None:
         active = False  # a damaged run must be removable
     if active:
         raise InputError(f"Run {run.id} is {run.status}. Stop it first.")
+    with suppress(InputError):
+        if out := getattr(run.spec, "out", None):
+            Destination(Path(out), run.id).discard()
     shutil.rmtree(run.path)

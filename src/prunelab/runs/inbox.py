@@ -1,4 +1,4 @@
-"""Placement: each device has an inbox in the runs folder, and at most one detached worker that empties it."""
+"""Placement: each device has an inbox in the runs folder, which detached workers empty, one at a time."""
 
 import os
 import subprocess
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prunelab.runs import presence
+from prunelab.runs.environment import environment_fingerprint
 from prunelab.runs.folder import Attempt
 from prunelab.runs.gpus import visible_gpus
 
@@ -37,6 +38,28 @@ class Inbox:
     def post(self, attempt: Attempt) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / f"{attempt.run.id}.{attempt.path.name}.ticket").touch()
+
+    def presence_of(self, environment: str) -> Path:
+        return self.path / "workers" / f"{environment}.{os.getpid()}"
+
+    def start_worker(
+        self, environment: str, linger: float, variables: dict[str, str], folder: Path | None = None
+    ) -> None:
+        """It returns once the worker can be seen. The launcher forks, so that one belongs to no terminal or parent."""
+        for path in (self.path / "workers").glob("[!.]*"):
+            if not presence.is_alive(path):
+                path.unlink(missing_ok=True)
+        with (self.path / "worker.log").open("ab") as log:
+            subprocess.run(
+                [sys.executable, "-P", "-m", "prunelab.worker", str(self.path), str(linger), environment],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                env=variables,
+                cwd=folder,
+                check=True,
+            )
 
     def tickets(self) -> list[tuple[Path, Attempt]]:
         """Oldest first."""
@@ -69,24 +92,14 @@ def queues_for(devices: str) -> list[str]:
 def wake_workers(attempt: Attempt, linger: float = 0) -> None:
     """Put the attempt in this host's inboxes that still owe it a worker, and start the workers that are absent."""
     cpu_workers = sum(queue.startswith("cpu") for queue in attempt.request["queues"])
-    environment = dict(WORKER_DEFAULTS)
+    variables = dict(WORKER_DEFAULTS)
     if cpu_workers > 1:
-        environment["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // cpu_workers))
+        variables["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // cpu_workers))
     for queue in attempt.awaited_queues():
         if not queue.endswith(f"@{presence.host()}"):
             continue
         inbox = inbox_of(attempt.run.path.parent, queue)
         inbox.post(attempt)
-        if presence.is_locked(inbox.lock_path):
-            continue
-        with (inbox.path / "worker.log").open("ab") as log:
-            # The launcher forks and exits, so that the worker belongs to no terminal and to no parent.
-            subprocess.run(
-                [sys.executable, "-P", "-m", "prunelab.worker", str(inbox.path), str(linger)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                env=environment | dict(os.environ),
-                check=True,
-            )
+        if not attempt.workers_of(queue):
+            inbox.start_worker(environment_fingerprint(), linger, variables | dict(os.environ))
+    (attempt.path / "placed").touch()

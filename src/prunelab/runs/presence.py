@@ -57,6 +57,20 @@ def present(path: Path) -> Iterator[None]:
             file.truncate(0)
 
 
+def frozen_process(path: Path) -> int | None:
+    """The id of the live worker at `path`, if it is on this host and a signal or a debugger has suspended it."""
+    import psutil
+
+    with suppress(OSError, ValueError, psutil.Error):
+        its_host, pid = path.read_text(encoding="utf-8").split()
+        if its_host == host() and psutil.Process(int(pid)).status() in (
+            psutil.STATUS_STOPPED,
+            psutil.STATUS_TRACING_STOP,
+        ):
+            return int(pid)
+    return None
+
+
 def is_alive(path: Path) -> bool:
     try:
         its_host = path.read_text(encoding="utf-8").partition("\n")[0]

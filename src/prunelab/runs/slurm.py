@@ -4,10 +4,9 @@ import importlib.util
 import shutil
 import subprocess
 import time
+from collections.abc import Callable
 from functools import lru_cache
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 from prunelab.errors import InputError
 from prunelab.specs.jobs import Spec
@@ -17,19 +16,6 @@ SUBMISSION_SECONDS = 60
 MAX_REQUEUES = 1000
 
 
-class ArrayTask:
-    """What each task of the array runs: a worker that takes the run's next free cell."""
-
-    def __call__(self, attempt: str, index: int) -> None:
-        import_module("prunelab.worker").serve_on_slurm(Path(attempt), index)
-
-    def checkpoint(self, attempt: str, index: int) -> Any:
-        # Called on pre-emption or near the time limit. The work so far is already in the run folder.
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self, attempt, index)
-
-
 def require_slurm() -> None:
     if importlib.util.find_spec("submitit") is None:
         raise InputError("--slurm needs submitit. Install it with `pip install submitit`.")
@@ -37,7 +23,7 @@ def require_slurm() -> None:
         raise InputError("--slurm needs sbatch, which is not on PATH. Run this on the cluster's login node.")
 
 
-def submit(attempt: Path, spec: Spec) -> str:
+def submit(task: Callable[[str, int], None], attempt: Path, spec: Spec) -> str:
     """Returns the array's job id."""
     import submitit
 
@@ -58,7 +44,7 @@ def submit(attempt: Path, spec: Spec) -> str:
         **{key: value for key, value in wishes.items() if value},
     )
     try:
-        jobs = executor.map_array(ArrayTask(), [str(attempt)] * spec.slurm_width, range(spec.slurm_width))
+        jobs = executor.map_array(task, [str(attempt)] * spec.slurm_width, range(spec.slurm_width))
     except submitit.core.utils.FailedJobError as error:
         raise InputError(f"Slurm refused the job: {str(error).strip()}\nCheck the --slurm-* options.") from error
     return str(jobs[0].job_id).partition("_")[0]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from prunelab.files import Json
-from prunelab.runs.events import Event
+from prunelab.results.events import Event, SearchStep, Tally
+from prunelab.results.jobs import CellSummary, cell_summary
 
 
 @dataclass
@@ -16,13 +16,13 @@ class RunState:
     total: int = 0
     planned: int = 0
     label: str = ""  # of the cell in hand
-    cells: dict[str, Json] = field(default_factory=dict)
-    search: list[Json] = field(default_factory=list)  # the steps of the latest search
+    cells: dict[str, CellSummary | None] = field(default_factory=dict)
+    search: list[SearchStep] = field(default_factory=list)  # the steps of the latest search
     blocks: dict[int, float] = field(default_factory=dict)  # relative error of each pruned block
     losses: list[float] = field(default_factory=list)
-    tallies: dict[tuple[str, str], Json] = field(default_factory=dict)  # by (model, language)
+    tallies: dict[tuple[str, str], Tally] = field(default_factory=dict)  # by (model, language)
     notes: list[str] = field(default_factory=list)
-    _searches: dict[str, list[Json]] = field(default_factory=dict)
+    _searches: dict[str, list[SearchStep]] = field(default_factory=dict)
     _now: float = 0.0
     _stage_start: tuple[float, int] = (0.0, 0)
     _plan_start: float = 0.0
@@ -49,7 +49,7 @@ class RunState:
             case "cell":
                 if not event["reused"]:
                     self._effort_spent += self._effort.get(event["key"], 0)
-                self.cells[event["key"]] = event["summary"]
+                self.cells[event["key"]] = cell_summary(event["summary"])
             case "search":
                 self.search = self._searches.setdefault(event["label"], [])
                 self.search[event["step"] :] = [event]

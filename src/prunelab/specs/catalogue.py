@@ -60,6 +60,7 @@ QUESTION_SETS = {
 DIGITS_MODEL = "digits-vit"
 DIGITS_VIT = {"img_size": 8, "patch_size": 2, "embed_dim": 64, "depth": 4, "num_heads": 4}
 DIGITS_DATA = "digits"
+IN_MEMORY = "in-memory"  # stands for a caller's model
 BUILT_IN = "builtin"
 OWN_ANSWERS = "answers"
 TEXT_SETS = ("c4", "wikitext2")

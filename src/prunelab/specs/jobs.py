@@ -1,30 +1,29 @@
 """The four kinds of spec. Each field is also a flag of its command, and its description is that flag's help."""
 
 from string import Formatter
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.specs import values
 from prunelab.specs.catalogue import CHANNEL_METHODS, CHANNEL_SCORERS, PAPER_GRID, WEIGHT_METHODS
-from prunelab.specs.values import Count, Distinct, Listed, Name, Share, Sources, Sparsity, kept_of_each, one_of
+from prunelab.specs.recipes import Recipe, listed_recipes
+from prunelab.specs.steps import ChannelsSettings, Repair, SearchSettings, ZerosSettings
+from prunelab.specs.values import Count, Distinct, Listed, Name, Share, Sources, Sparsity, Table, one_of
 
 FORMAT = 1
 MAX_CELLS = 10_000
-POLISH_STEPS = 6
+MAX_STEPS = 32
 
-Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
 Role = Annotated[str, one_of("column role", "id", "passage", "question", "answer", "options", "language")]
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class Job(Table):
     model: Name
     """A timm or transformers hub id, or a folder."""
+    revision: Name | None = None
+    """Branch, tag or commit of a hub model; main by default."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Seed of every random choice."""
     device: Annotated[str, BeforeValidator(values.parse_devices)] = "auto"
@@ -78,21 +77,26 @@ class FinetuneSpec(Training, Job):
     """Replace the model in --out."""
 
 
-class ChannelSettings(Table):
+class ImageSettings(Table):
     finetune: Training | None = None
     test_size: Count = 2000
     """Held-out images."""
     proxy_size: Count = 256
     """Images that a search scores its candidates on."""
-    population: int = Field(10, ge=4, le=10_000)
-    """Beetles in a search."""
-    iterations: int = Field(10, ge=1, le=100_000)
-    """Steps of a search."""
-    least_width: Share = 0.05
-    """Share of its channels that every block keeps when widths are uneven."""
 
 
-class StudySpec(ChannelSettings, Job):
+class FusionSettings(SearchSettings):
+    """All that decides how a study fits one feature class."""
+
+    signal: Annotated[str, one_of("signal", "magnitude", "taylor", "variance")] = "magnitude"
+    """What ranks the channels: magnitude, taylor or variance."""
+    weights: Annotated[str, one_of("weights", "shared", "per-block")] = "shared"
+    """Fusion weights: shared, or per-block with a global Top-K."""
+    racing: bool = True
+    """Drop a clear loser before it has seen the whole proxy set."""
+
+
+class StudySpec(FusionSettings, ImageSettings, Job):
     kind: Literal["study"] = "study"
     data: Name
     """Images: a hub id, a parquet file or folder, class folders, or digits."""
@@ -108,12 +112,6 @@ class StudySpec(ChannelSettings, Job):
     """none, mean or least-squares."""
     calibration_size: Count = 256
     """Images for scorers and repair."""
-    signal: Annotated[str, one_of("signal", "magnitude", "taylor", "variance")] = "magnitude"
-    """What ranks the channels: magnitude, taylor or variance."""
-    weights: Annotated[str, one_of("weights", "shared", "per-block")] = "shared"
-    """Fusion weights: shared, or per-block with a global Top-K."""
-    racing: bool = True
-    """Drop a clear loser before it has seen the whole proxy set."""
     baselines: Annotated[list[Annotated[str, one_of("baseline", *CHANNEL_SCORERS)]], Listed, Distinct] = Field(
         list(CHANNEL_SCORERS)
     )
@@ -137,9 +135,7 @@ class StudySpec(ChannelSettings, Job):
         return len(self.features) * grid * self.seeds
 
 
-class WeightSettings(Table):
-    pattern: Annotated[str, BeforeValidator(values.parse_pattern)] = "unstructured"
-    """unstructured, or N:M to keep N of each M weights."""
+class TextSettings(Table):
     calibration: Name = "c4"
     """c4, wikitext2, builtin, a text or JSON Lines file, a hub id, or answers (the dense model's own)."""
     calibration_samples: Count = 128
@@ -148,53 +144,34 @@ class WeightSettings(Table):
     """random draws the windows by --seed; first takes them from the start."""
     window: int | None = Field(None, ge=2, le=1_048_576)
     """Tokens a window; by default 2048, or the model's limit if less."""
-    allocation: Annotated[str, one_of("allocation", "uniform", "owl", "search")] = "uniform"
-    """Sparsity over blocks: uniform, owl, or search (method auto)."""
-    block_sparsity: Annotated[list[Sparsity], Listed] = Field([])
-    """One sparsity for each block."""
-    include: Annotated[list[Name], Listed] = Field([])
-    """Prune only layers that match these patterns, such as *mlp*."""
-    skip: Annotated[list[Name], Listed] = Field([])
-    """Leave layers that match these patterns dense."""
-    damping: float = Field(0.01, ge=0, le=1)
-    """SparseGPT's damping, as a share of the Hessian's mean diagonal."""
-    polish_steps: int = Field(POLISH_STEPS, ge=0, le=1000)
-    """Conjugate-gradient steps on the weights that SparseGPT keeps; 0 gives the paper's method exactly."""
     calibration_questions: Sources = Field([])
-    """Questions whose dense answers calibrate method auto."""
-    refit: bool = True
-    """Method auto: refit the kept weights towards the dense outputs."""
-    distil_epochs: int = Field(0, ge=0, le=1000)
-    """Method auto: passes of gradient descent on the kept weights, with the whole model on the device; 0 for none."""
+    """Questions whose dense answers calibrate method auto, or --calibration answers."""
     encoding: Annotated[str, AfterValidator(values.known_encoding)] = "utf-8"
     """Encoding of your text and question files."""
     columns: Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)] = Field({})
     """Your names for the columns of questions, such as question=Frage,answer=Antwort."""
 
-    def _settle(self, given: list[float]) -> list[float]:
-        """The sparsities to run: a pattern or per-block list implies one, which a given one must agree with."""
-        groups = kept_of_each(self.pattern)
-        if groups and (self.block_sparsity or self.allocation != "uniform"):
-            raise SpecError({"pattern": "N:M fixes every block's sparsity. Drop the pattern or the allocation."})
-        if self.block_sparsity and self.allocation != "uniform":
-            raise SpecError({"allocation": "give either an allocation or block_sparsity."})
-        if not groups and not self.block_sparsity:
-            return given
-        implied = 1 - groups[0] / groups[1] if groups else sum(self.block_sparsity) / len(self.block_sparsity)
-        if any(abs(each - implied) > 0.005 for each in given):
-            source = f"pattern {self.pattern}" if groups else "block_sparsity"
-            raise SpecError({"sparsity": f"{source} means a sparsity of {implied:.3g}. Give that, or none."})
-        return [round(implied, 10)]
+
+class RecipeSettings(ZerosSettings, TextSettings):
+    """The steps of `prune` or `probe`: listed, or as flat keys, which specs/sugar.py turns into steps."""
+
+    distil_epochs: int = Field(0, ge=0, le=1000)
+    """Method auto: passes of gradient descent on the kept weights, with the whole model on the device; 0 for none."""
+    steps: list[dict[str, Any]] = Field([], max_length=MAX_STEPS)
+    """Steps to run in order, in place of a method."""
+
+    def _refuse_flat_keys(self) -> None:
+        flat = {"method", "structure", "distil_epochs", *ZerosSettings.model_fields, *ChannelsSettings.model_fields}
+        if given := list(self.model_dump(include=flat, exclude_defaults=True)):
+            raise SpecError(dict.fromkeys(given, "with [[steps]], each step has its own settings. Move it into one."))
 
 
-class PruneSpec(WeightSettings, ChannelSettings, Job):
+class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     kind: Literal["prune"] = "prune"
-    method: Annotated[str, one_of("method", *CHANNEL_METHODS, *WEIGHT_METHODS)]
+    method: Annotated[str, one_of("method", *CHANNEL_METHODS, *WEIGHT_METHODS)] | None = None
     """Weights: magnitude, wanda, sparsegpt, auto. Channels: reconstruct, auto, magnitude, taylor and other scorers."""
     sparsity: Sparsity | None = None
     """Share to remove, such as 0.5 or 50%."""
-    max_drop: Share | None = None
-    """Image models, method auto: find the smallest model that loses at most this much accuracy."""
     structure: Annotated[str, one_of("structure", "weights", "channels")] | None = None
     """weights or channels; channels for image models and weights for language models by default."""
     out: Name | None = None
@@ -203,16 +180,10 @@ class PruneSpec(WeightSettings, ChannelSettings, Job):
     """Replace the model in --out."""
     data: Name | None = None
     """Images to calibrate and test an image model on."""
-    repair: Repair | None = None
-    """none, mean or least-squares; least-squares for reconstruct and auto by default."""
     proxy_size: Count = 512
     """Images that method auto compares its trials on."""
     calibration_size: Count = 1024
     """Images for scorers and repair, at most."""
-    widths: Annotated[str, one_of("widths", "uniform", "uneven")] | None = None
-    """uniform or uneven over blocks; uneven for reconstruct and auto on image models by default."""
-    round_to: Count = 1
-    """Round the kept widths to a multiple of this."""
     pad: bool = False
     """Pad the widths with zeros up to one that the stock library can load."""
     onnx: bool = False
@@ -225,19 +196,32 @@ class PruneSpec(WeightSettings, ChannelSettings, Job):
     """Images or windows a forward pass."""
 
     @property
+    def sparsities(self) -> list[float]:
+        return [] if self.sparsity is None else [self.sparsity]
+
+    def listed_recipes(self) -> list[Recipe]:
+        return listed_recipes(self.steps, self.sparsities, sweeps=False)
+
+    @property
     def target(self) -> float | None:
-        return next(iter(self._settle([] if self.sparsity is None else [self.sparsity])), None)
+        return next(iter(self.settled(self.sparsities)), None)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
+        if (self.onnx or self.pad) and not self.out:
+            raise SpecError({"out": "onnx and pad change the export, so they need a folder."})
+        if self.steps:
+            self._refuse_flat_keys()
+            self.listed_recipes()
+            return self
+        if self.method is None:
+            raise SpecError({"method": f"missing. {PruneSpec.model_fields['method'].description}"})
         if (self.target is None) == (self.max_drop is None):
             raise SpecError({"sparsity": "give a sparsity such as 0.5, or max_drop with method auto, but not both."})
         if self.max_drop is not None and self.method != "auto":
             raise SpecError({"max_drop": "needs method auto."})
         if self.allocation == "search" and self.method != "auto":
             raise SpecError({"allocation": "search needs method auto."})
-        if (self.onnx or self.pad) and not self.out:
-            raise SpecError({"out": "onnx and pad change the export, so they need a folder."})
         return self
 
 
@@ -265,20 +249,9 @@ class Prompts(Table):
         return self
 
 
-class ProbeSpec(WeightSettings, Job):
-    kind: Literal["probe"] = "probe"
-    data: Sources = Field(min_length=1)
-    """Questions: xquad:en,de, tydiqa:sw, builtin, a hub id, or a JSON, JSON Lines, CSV or TSV file. Repeatable."""
-    pruned: Name | None = None
-    """A compressed model to compare with, in place of --method."""
-    method: Annotated[list[Annotated[str, one_of("method", *WEIGHT_METHODS)]], Listed, Distinct] = Field([])
-    """Methods to sweep: magnitude, wanda, sparsegpt, auto."""
-    sparsity: Annotated[list[Sparsity], Listed, Distinct] = Field([])
-    """Sparsities to sweep."""
-    limit: Count | None = None
-    """Questions a language, as a seeded sample of whole passages."""
-    language: Name | None = None
-    """Language code of files that do not say theirs."""
+class AskingSettings(Table):
+    """All that decides what a model answers to a set of questions, but for the seed and the wording."""
+
     batch_size: Count | None = None
     """Questions a batch."""
     recovery: bool = True
@@ -293,6 +266,22 @@ class ProbeSpec(WeightSettings, Job):
     """Output budget; by default it follows the language's gold answers."""
     choice_score: Annotated[str, one_of("score", "mean", "sum")] = "mean"
     """An option's log-likelihood: mean per token, or sum."""
+
+
+class ProbeSpec(AskingSettings, RecipeSettings, Job):
+    kind: Literal["probe"] = "probe"
+    data: Sources = Field(min_length=1)
+    """Questions: xquad:en,de, tydiqa:sw, builtin, a hub id, or a JSON, JSON Lines, CSV or TSV file. Repeatable."""
+    pruned: Name | None = None
+    """A compressed model to compare with, in place of --method."""
+    method: Annotated[list[Annotated[str, one_of("method", *WEIGHT_METHODS)]], Listed, Distinct] = Field([])
+    """Methods to sweep: magnitude, wanda, sparsegpt, auto."""
+    sparsity: Annotated[list[Sparsity], Listed, Distinct] = Field([])
+    """Sparsities to sweep."""
+    limit: Count | None = None
+    """Questions a language, as a seeded sample of whole passages."""
+    language: Name | None = None
+    """Language code of files that do not say theirs."""
     demotion_rank: Count = 10
     """A lost answer is demoted, not erased, if each of its tokens ranks at least this high."""
     max_dissociation: Share | None = None
@@ -303,15 +292,22 @@ class ProbeSpec(WeightSettings, Job):
 
     @property
     def sweep(self) -> list[tuple[str, float]]:
-        return [(method, sparsity) for method in self.method for sparsity in self._settle(self.sparsity)]
+        return [(method, sparsity) for method in self.method for sparsity in self.settled(self.sparsity)]
+
+    def listed_recipes(self) -> list[Recipe]:
+        return listed_recipes(self.steps, self.sparsity, sweeps=True)
 
     def prompts_for(self, language: str) -> Prompts:
         return self.prompts.get(language) or self.prompts.get("default") or Prompts()
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.pruned and (self.method or self.sparsity):
-            raise SpecError({"pruned": "give either a pruned model, or a method and sparsity."})
+        if self.pruned and (self.method or self.sparsity or self.steps):
+            raise SpecError({"pruned": "give either a pruned model, or a method and sparsity, or steps."})
+        if self.steps:
+            self._refuse_flat_keys()
+            self.listed_recipes()
+            return self
         if not self.pruned and not self.sweep:
             key = "sparsity" if self.method else "method"
             raise SpecError({key: "give a method and a sparsity (wanda, 0.5), or a pruned model."})
@@ -322,12 +318,14 @@ class ProbeSpec(WeightSettings, Job):
 
 Spec = FinetuneSpec | StudySpec | PruneSpec | ProbeSpec
 KINDS: dict[str, type[Spec]] = {"finetune": FinetuneSpec, "study": StudySpec, "prune": PruneSpec, "probe": ProbeSpec}
-TABLE_KEYS = ("kind", "finetune", "prompts")  # set with --set, not with a flag of their own
+TABLE_KEYS = ("kind", "finetune", "prompts", "steps")  # set with --set, not with a flag of their own
 
 
 def cell_count(spec: Spec) -> int:
     if isinstance(spec, StudySpec):
         return spec.cell_count
+    if isinstance(spec, ProbeSpec) and spec.steps:
+        return len(spec.listed_recipes())
     return max(len(spec.sweep), 1) if isinstance(spec, ProbeSpec) else 1
 
 

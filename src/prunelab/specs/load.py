@@ -12,9 +12,10 @@ import tomli_w
 from pydantic import ValidationError
 
 from prunelab.errors import InputError, SpecError, unknown_name
-from prunelab.files import Json, read_text
+from prunelab.files import Json, read_text, working_folder
 from prunelab.specs import catalogue
 from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Prompts, Spec, Training, cell_count, spec_class
+from prunelab.specs.problems import problems_of
 
 MAX_SPEC_MIB = 1
 MAX_NESTING = 8
@@ -63,18 +64,19 @@ def read_values(source: str | Path) -> Json:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except RecursionError:
         raise InputError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.") from None
-    return _anchored(values, path.absolute().parent)
+    return _anchored(values, (working_folder() / path).parent)
 
 
 def load_spec(source: str | Path | Mapping[str, Any], /, **overrides: Any) -> Spec:
     """A validated spec from a preset's name, a TOML file or a mapping, with `overrides` on top."""
     values = dict(source) if isinstance(source, Mapping) else read_values(source)
     values = {key: str(value) if isinstance(value, Path) else value for key, value in (values | overrides).items()}
-    values = _anchored(values, Path.cwd())
+    values = _anchored(values, working_folder())
     if isinstance(values.get("out"), str) and values["out"]:
         values["out"] = str(Path(values["out"]).expanduser().resolve())
     spec = validate(values)
-    missing = {key: name for key in SOURCE_KEYS for name in _names(values.get(key)) if _is_missing_path(name)}
+    named = [(key, table.get(key)) for table in (values, *getattr(spec, "steps", [])) for key in SOURCE_KEYS]
+    missing = {key: name for key, value in named for name in _names(value) if _is_missing_path(name)}
     if missing:
         raise SpecError({key: f"there is no file or folder {name}." for key, name in missing.items()})
     return spec
@@ -89,7 +91,7 @@ def validate(values: Mapping[str, Any]) -> Spec:
     try:
         spec = kind(**fields)
     except ValidationError as error:
-        raise SpecError(_problems(error, kind)) from None
+        raise SpecError(problems_of(error, kind, {"finetune": Training, "prompts": Prompts})) from None
     if cell_count(spec) > MAX_CELLS:
         raise SpecError({"": f"{cell_count(spec):,} cells are over the limit of {MAX_CELLS:,}. Split the run."})
     return spec
@@ -105,12 +107,22 @@ def with_settings(values: Json, settings: Iterable[str]) -> Json:
         if len(tables) > MAX_NESTING:
             raise InputError(f"--set {key[:40]}... is nested deeper than the limit of {MAX_NESTING} levels.")
         table = values
+        if tables[:1] == ["steps"]:
+            table, tables = _numbered_step(values, tables[1:]), []
         for name in tables:
             if not isinstance(table.get(name), dict):
                 table[name] = {}
             table = table[name]
         table[last] = _setting_value(text)
     return values
+
+
+def _numbered_step(values: Json, path: list[str]) -> Json:
+    steps = values.get("steps")
+    numbered = {str(number): step for number, step in enumerate(steps if isinstance(steps, list) else [], 1)}
+    if not isinstance(step := numbered.get(".".join(path)), dict):
+        raise InputError(f"--set takes steps.NUMBER.KEY, counting from 1. This spec has {len(numbered)} steps.")
+    return step
 
 
 def _setting_value(text: str) -> Any:
@@ -123,9 +135,12 @@ def _setting_value(text: str) -> Any:
     return text or None
 
 
+def spec_fields(spec: Spec, *, complete: bool = True) -> Json:
+    return {"format": FORMAT, "kind": spec.kind} | spec.model_dump(exclude_none=True, exclude_defaults=not complete)
+
+
 def to_toml(spec: Spec, *, complete: bool = True) -> str:
-    fields = spec.model_dump(exclude_none=True, exclude_defaults=not complete)
-    return tomli_w.dumps({"format": FORMAT, "kind": spec.kind} | fields)
+    return tomli_w.dumps(spec_fields(spec, complete=complete))
 
 
 def to_command(spec: Spec) -> str:
@@ -156,7 +171,15 @@ def as_text(value: Any) -> str:
 def _dotted(key: str, value: Any) -> list[str]:
     if isinstance(value, dict):
         return [each for name, inner in value.items() for each in _dotted(f"{key}.{name}", inner)] or [f"{key}={{}}"]
-    return [f"{key}={tomli_w.dumps({'v': value}).removeprefix('v = ').strip()}"]
+    return [f"{key}={_inline(value)}"]
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {_inline(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").strip()
 
 
 def _key(name: str) -> str:
@@ -167,7 +190,7 @@ def _tidy(value: Any, depth: int = 0) -> Any:
     """Keys spelt as flags are (`proxy-size`, any case) mean the same."""
     if depth > MAX_NESTING:
         raise RecursionError
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_tidy(each, depth + 1) for each in value]
     if not isinstance(value, dict):
         return value
@@ -192,26 +215,19 @@ def _anchored(values: Json, folder: Path) -> Json:
         path = folder / Path(name).expanduser()
         return str(path.resolve()) if os.path.exists(path) else str(name)  # noqa: PTH110 (never raises)
 
-    return {key: anchor(value) if key in SOURCE_KEYS else value for key, value in values.items()}
+    anchored = {key: anchor(value) if key in SOURCE_KEYS else value for key, value in values.items()}
+    if isinstance(steps := values.get("steps"), list | tuple):
+        tables = [{key: each for key, each in _tidy(step).items() if each is not None} for step in _tables(steps)]
+        anchored["steps"] = [_anchored(table, folder) for table in tables]
+    return anchored
+
+
+def _tables(steps: Iterable[Any]) -> list[Json]:
+    if not all(isinstance(step, Mapping) for step in steps):
+        raise SpecError({"steps": 'each step is a table, such as {step = "zeros", sparsity = 0.5}.'})
+    return [dict(step) for step in steps]
 
 
 def _is_missing_path(name: str) -> bool:
     is_path = name.startswith(("/", ".", "~")) or name.casefold().endswith(FILE_ENDINGS) or name.count("/") > 1
     return is_path and not os.path.exists(name)  # noqa: PTH110
-
-
-def _problems(error: ValidationError, kind: type[Spec]) -> dict[str, str]:
-    problems: dict[str, str] = {}
-    for each in error.errors():
-        place = [part for part in each["loc"] if isinstance(part, str) and "[" not in part]
-        key, cause = ".".join(place), each.get("ctx", {}).get("error")
-        if isinstance(cause, SpecError):
-            problems |= cause.problems
-        elif each["type"] == "extra_forbidden":
-            table = kind if len(place) == 1 else Training if place[0] == "finetune" else Prompts
-            problems[key] = unknown_name("key", place[-1], table.model_fields)
-        elif each["type"] == "missing":
-            problems[key] = f"missing. {kind.model_fields[place[0]].description}"
-        else:
-            problems.setdefault(key, str(cause) if cause else f"{each['msg']}, not {str(each['input'])[:60]!r}.")
-    return problems

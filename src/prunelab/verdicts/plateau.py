@@ -5,17 +5,19 @@ from itertools import combinations
 
 import numpy as np
 
-from prunelab.files import Json
+from prunelab.results.bits import unpack
+from prunelab.results.study import Claim, ClassRow, Mechanism, SparsityRow, StudyCell, StudyVerdict
 from prunelab.specs.catalogue import predicted_kappa
 from prunelab.specs.jobs import StudySpec
 from prunelab.stats import crossed_effect, holm, rate
-from prunelab.verdicts.bits import unpack
 from prunelab.verdicts.plateau_claims import Evidence, judge_claims
 
 NOISE = "Noise"
 
 
-def study_verdict(results: Sequence[Json], chance: float, spec: StudySpec, mechanism: Json | None = None) -> Json:
+def study_verdict(
+    results: Sequence[StudyCell], chance: float, spec: StudySpec, mechanism: Mechanism | None = None
+) -> StudyVerdict:
     evidence = Evidence(results, spec)
     classes, sparsities = [], []
     for sparsity in evidence.grid:
@@ -23,42 +25,41 @@ def study_verdict(results: Sequence[Json], chance: float, spec: StudySpec, mecha
         classes += rows
         sparsities.append(_sparsity_row(evidence, sparsity, rows, chance))
     claims = judge_claims(evidence, sparsities, classes, mechanism)
-    return {
-        "summary": _summary(sparsities, classes, claims),
-        "sparsities": sparsities,
-        "classes": classes,
-        "claims": claims,
-    }
+    return StudyVerdict(
+        summary=_summary(sparsities, classes, claims), sparsities=sparsities, classes=classes, claims=claims
+    )
 
 
-def _class_rows(evidence: Evidence, sparsity: float) -> list[Json]:
+def _class_rows(evidence: Evidence, sparsity: float) -> list[ClassRow]:
     spec, plateau = evidence.spec, evidence.correct("plateau", sparsity)
     correct = {name: evidence.correct(name, sparsity) for name in spec.features}
     escapes = holm([crossed_effect(each - plateau) for each in correct.values()], spec.level)
-    rivals = [name for name in correct if name != NOISE] if NOISE in correct else []
-    over_noise = holm([crossed_effect(correct[name] - correct[NOISE]) for name in rivals], spec.level)
+    others = [name for name in correct if name != NOISE] if NOISE in correct else []
+    over_noise = holm([crossed_effect(correct[name] - correct[NOISE]) for name in others], spec.level)
     rows = []
     for (name, table), escape in zip(correct.items(), escapes, strict=True):
-        cells = evidence.cells(name, sparsity)
-        proxy = float(np.mean([cell["proxy_accuracy"] for cell in cells]))
-        finding = "escapes" if escape["low"] > 0 else "no escape" if escape["high"] < spec.margin else "unclear"
+        cells = evidence.fits(name, sparsity)
+        proxy = float(np.mean([cell.proxy_accuracy for cell in cells]))
+        finding = "escapes" if escape.low > 0 else "no escape" if escape.high < spec.margin else "unclear"
         controls = {
             control: crossed_effect(table - evidence.correct(name, sparsity, control)).summary(spec.level)
             for control in spec.controls
         }
-        rows.append({
-            "feature": name,
-            "kappa": cells[0]["kappa"],
-            "sparsity": sparsity,
-            "accuracy": float(table.mean()),
-            "escape": escape,
-            "finding": finding,
-            "over_noise": over_noise[rivals.index(name)] if name in rivals else None,
-            "over_controls": controls,
-            "proxy_accuracy": proxy,
-            "proxy_gap": proxy - float(table.mean()),
-            "seed_agreement": seed_agreement([unpack(cell["detail"]["kept"]) for cell in cells]),
-        })  # fmt: skip
+        rows.append(
+            ClassRow(
+                feature=name,
+                kappa=cells[0].kappa,
+                sparsity=sparsity,
+                accuracy=float(table.mean()),
+                escape=escape,
+                finding=finding,
+                over_noise=over_noise[others.index(name)] if name in others else None,
+                over_controls=controls,
+                proxy_accuracy=proxy,
+                proxy_gap=proxy - float(table.mean()),
+                seed_agreement=seed_agreement([unpack(cell.detail.kept) for cell in cells]),
+            )
+        )
     return rows
 
 
@@ -70,49 +71,50 @@ def seed_agreement(masks: Sequence[np.ndarray]) -> float | None:
     return float(np.mean([((a & b).mean() / kept - kept) / (1 - kept) for a, b in combinations(masks, 2)]))
 
 
-def _sparsity_row(evidence: Evidence, sparsity: float, rows: list[Json], chance: float) -> Json:
+def _sparsity_row(evidence: Evidence, sparsity: float, rows: list[ClassRow], chance: float) -> SparsityRow:
     spec, correct = evidence.spec, evidence.correct("plateau", sparsity)
     plateau = rate(int(correct.sum()), correct.size)
     room = crossed_effect(evidence.correct("dense") - correct).summary(spec.level)
-    at_chance, no_room = plateau["low"] <= chance + spec.margin, room["low"] <= spec.margin
+    at_chance, no_room = plateau.low <= chance + spec.margin, room.low <= spec.margin
     flags = ["at chance"] * at_chance + ["no room under dense"] * no_room
     if "random" in spec.baselines:
         lead = crossed_effect(evidence.correct("random", sparsity) - correct).summary(spec.level)
-        flags += ["below random"] * (lead["low"] > 0)
+        flags += ["below random"] * (lead.low > 0)
     informative = not (at_chance or no_room)
-    classed = [row for row in rows if row["kappa"] is not None and row["over_noise"]]
-    winners = [row["kappa"] for row in classed if row["escape"]["low"] > 0 and row["over_noise"]["low"] > 0]
-    possible = {row["kappa"] for row in classed if min(row["escape"]["high"], row["over_noise"]["high"]) >= spec.margin}
-    searched = [row["seed_agreement"] for row in rows if row["kappa"] and row["seed_agreement"] is not None]
-    measurable = informative and any(row["kappa"] for row in classed)
-    return {
-        "sparsity": sparsity,
-        "plateau": plateau["rate"],
-        "interval": [plateau["low"], plateau["high"]],
-        "flags": flags,
-        "informative": informative,
-        "predicted_kappa": predicted_kappa(sparsity),
-        "measured_kappa": min(winners, default=0) if measurable else None,
-        "ruled_out": sorted({row["kappa"] for row in classed} - possible - set(winners)),
-        "seed_agreement": float(np.mean(searched)) if searched else None,
-    }
+    classed = [(row.kappa, row.escape, row.over_noise) for row in rows if row.kappa is not None and row.over_noise]
+    winners = [kappa for kappa, escape, over_noise in classed if escape.low > 0 and over_noise.low > 0]
+    possible = {kappa for kappa, escape, over_noise in classed if min(escape.high, over_noise.high) >= spec.margin}
+    kappas = {kappa for kappa, _, _ in classed}
+    searched = [row.seed_agreement for row in rows if row.kappa and row.seed_agreement is not None]
+    measurable = informative and any(kappas)
+    return SparsityRow(
+        sparsity=sparsity,
+        plateau=plateau.rate,
+        interval=[plateau.low, plateau.high],
+        flags=flags,
+        informative=informative,
+        predicted_kappa=predicted_kappa(sparsity),
+        measured_kappa=min(winners, default=0) if measurable else None,
+        ruled_out=sorted(kappas - possible - set(winners)),
+        seed_agreement=float(np.mean(searched)) if searched else None,
+    )
 
 
-def _summary(sparsities: list[Json], classes: list[Json], claims: list[Json]) -> list[str]:
+def _summary(sparsities: list[SparsityRow], classes: list[ClassRow], claims: list[Claim]) -> list[str]:
     sentences = []
     for row in sparsities:
-        head = f"At S={row['sparsity']:g} the plateau is {row['plateau']:.3f}"
-        if not row["informative"]:
-            sentences.append(f"{head}: {', '.join(row['flags'])}, so it supports nothing.")
+        head = f"At S={row.sparsity:g} the plateau is {row.plateau:.3f}"
+        if not row.informative:
+            sentences.append(f"{head}: {', '.join(row.flags)}, so it supports nothing.")
             continue
-        here = [each for each in classes if each["sparsity"] == row["sparsity"]]
-        escaping = [each["feature"] for each in here if each["finding"] == "escapes"]
-        beyond = [each["feature"] for each in here if each["over_noise"] and each["over_noise"]["low"] > 0]
-        parts = [head + (", below random selection" if row["flags"] else "")]
+        here = [each for each in classes if each.sparsity == row.sparsity]
+        escaping = [each.feature for each in here if each.finding == "escapes"]
+        beyond = [each.feature for each in here if each.over_noise and each.over_noise.low > 0]
+        parts = [head + (", below random selection" if row.flags else "")]
         parts.append(f"escaped by {', '.join(escaping)}" if escaping else "no class is shown to escape")
-        if any(each["over_noise"] for each in here):
+        if any(each.over_noise for each in here):
             parts.append(f"Noise is beaten by {', '.join(beyond)}" if beyond else "no class is shown to beat Noise")
         sentences.append("; ".join(parts) + ".")
-    outcomes = [claim["outcome"] for claim in claims]
+    outcomes = [claim.outcome for claim in claims]
     counts = ", ".join(f"{outcomes.count(each)} {each}" for each in ("supported", "contradicted", "inconclusive"))
     return [*sentences, f"Of the paper's {len(claims)} claims: {counts}."]

@@ -5,11 +5,20 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
-from prunelab.files import Json
+from prunelab.results.bits import unpack
+from prunelab.results.study import (
+    Claim,
+    ClassRow,
+    FeatureCell,
+    Mechanism,
+    ScorerCell,
+    SparsityRow,
+    StudyCell,
+    curve_name,
+)
 from prunelab.specs.catalogue import PAPER_GRID
 from prunelab.specs.jobs import StudySpec
 from prunelab.stats import crossed_effect
-from prunelab.verdicts.bits import unpack
 
 SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
 ORDERS = ("first_order", "second_order", "higher_orders")
@@ -21,24 +30,33 @@ ONE_SEED: Ruling = (INCONCLUSIVE, "needs at least 2 seeds")
 class Evidence:
     """A study's cells, by class or scorer and sparsity."""
 
-    def __init__(self, results: Sequence[Json], spec: StudySpec) -> None:
+    def __init__(self, cells: Sequence[StudyCell], spec: StudySpec) -> None:
         self.spec = spec
-        self._cells: dict[tuple[str, float | None, str], list[Json]] = {}
-        for cell in results:
-            name = {"feature": cell.get("feature"), "baseline": cell.get("method")}.get(cell["role"]) or cell["role"]
-            self._cells.setdefault((name, cell.get("sparsity"), cell.get("optimizer", "dbo")), []).append(cell)
-        self.grid = [cell["sparsity"] for cell in results if cell["role"] == "plateau"]
+        self._cells: dict[tuple[str, float | None, str], list[StudyCell]] = {}
+        for cell in cells:
+            key = (curve_name(cell), getattr(cell, "sparsity", None), getattr(cell, "optimizer", "dbo"))
+            self._cells.setdefault(key, []).append(cell)
+        self.plateau = {
+            cell.sparsity: cell for cell in cells if isinstance(cell, ScorerCell) and cell.role == "plateau"
+        }
+        self.grid = list(self.plateau)
 
-    def cells(self, name: str, sparsity: float | None = None, optimizer: str = "dbo") -> list[Json]:
+    def cells(self, name: str, sparsity: float | None = None, optimizer: str = "dbo") -> list[StudyCell]:
         return self._cells.get((name, sparsity, optimizer), [])
+
+    def fits(self, feature: str, sparsity: float) -> list[FeatureCell]:
+        """A feature class's searches, one for each seed."""
+        return [cell for cell in self.cells(feature, sparsity) if isinstance(cell, FeatureCell)]
 
     def correct(self, name: str, sparsity: float | None = None, optimizer: str = "dbo") -> np.ndarray:
         """(seeds, images)"""
-        return np.array([unpack(cell["detail"]["correct"]) for cell in self.cells(name, sparsity, optimizer)], float)
+        return np.array([unpack(cell.detail.correct) for cell in self.cells(name, sparsity, optimizer)], float)
 
 
-def judge_claims(evidence: Evidence, sparsities: list[Json], classes: list[Json], mechanism: Json | None) -> list[Json]:
-    usable = [row for row in sparsities if row["informative"]]
+def judge_claims(
+    evidence: Evidence, sparsities: list[SparsityRow], classes: list[ClassRow], mechanism: Mechanism | None
+) -> list[Claim]:
+    usable = [row for row in sparsities if row.informative]
     rulings = {
         "Monotone scorers keep the same channels (Lemma 1)": _lemma(evidence),
         "Escape needs a complexity κ(S) that rises with S": _spectrum(evidence, usable),
@@ -49,7 +67,7 @@ def judge_claims(evidence: Evidence, sparsities: list[Json], classes: list[Json]
         "Higher Taylor orders take over as S rises": _orders(evidence, usable, mechanism),
     }
     return [
-        {"number": number, "claim": claim, "outcome": outcome, "figure": figure}
+        Claim(number=number, claim=claim, outcome=outcome, figure=figure)
         for number, (claim, (outcome, figure)) in enumerate(rulings.items(), 1)
     ]
 
@@ -62,30 +80,30 @@ def _lemma(evidence: Evidence) -> Ruling:
     if evidence.spec.weights != "shared":
         return INCONCLUSIVE, "per-block offsets change the widths, which the lemma holds fixed"
     same = [
-        cell["selection_hash"] == evidence.cells("plateau", sparsity)[0]["selection_hash"]
+        cell.selection_hash == evidence.plateau[sparsity].selection_hash
         for sparsity in evidence.grid
         for name in evidence.spec.features
-        for cell in evidence.cells(name, sparsity)
-        if cell["kappa"] == 0
+        for cell in evidence.fits(name, sparsity)
+        if cell.kappa == 0
     ]
     if not same:
         return INCONCLUSIVE, "needs a κ=0 class"
     return SUPPORTED if all(same) else CONTRADICTED, f"{sum(same)} of {len(same)} κ=0 selections equal the plateau's"
 
 
-def _spectrum(evidence: Evidence, usable: list[Json]) -> Ruling:
+def _spectrum(evidence: Evidence, usable: list[SparsityRow]) -> Ruling:
     if not usable:
         return NO_GROUND
     if evidence.spec.seeds < 2:
         return ONE_SEED
-    if any(row["measured_kappa"] is None for row in usable):
+    if any(row.measured_kappa is None for row in usable):
         return INCONCLUSIVE, "needs Noise and a class with κ of 1 or 2"
-    measured = [row["measured_kappa"] for row in usable]
-    figure = f"measured κ(S) = {_listed(measured)} at S = {_listed([row['sparsity'] for row in usable])}"
+    measured = [row.measured_kappa or 0 for row in usable]
+    figure = f"measured κ(S) = {_listed(measured)} at S = {_listed([row.sparsity for row in usable])}"
     if _on_paper_grid(evidence):
         fits = [_fits_prediction(row) for row in usable]
-        figure += f"; predicted {_listed([row['predicted_kappa'] for row in usable])}"
-        tested_a_rise = any(row["predicted_kappa"] for row in usable)
+        figure += f"; predicted {_listed([row.predicted_kappa for row in usable])}"
+        tested_a_rise = any(row.predicted_kappa for row in usable)
         return CONTRADICTED if False in fits else SUPPORTED if all(fits) and tested_a_rise else INCONCLUSIVE, figure
     if any(_clearly_falls(*pair) for pair in combinations(usable, 2)):
         return CONTRADICTED, figure
@@ -94,63 +112,63 @@ def _spectrum(evidence: Evidence, usable: list[Json]) -> Ruling:
     return SUPPORTED if in_order and rises else INCONCLUSIVE, figure
 
 
-def _fits_prediction(row: Json) -> bool | None:
+def _fits_prediction(row: SparsityRow) -> bool | None:
     """None where the intervals leave it open."""
-    predicted, measured = row["predicted_kappa"], row["measured_kappa"]
-    if (measured and (predicted == 0 or measured < predicted)) or (predicted and predicted in row["ruled_out"]):
+    predicted, measured = row.predicted_kappa, row.measured_kappa
+    if (measured and (predicted == 0 or measured < predicted)) or (predicted and predicted in row.ruled_out):
         return False
     return True if measured == predicted and _is_exact(row) else None
 
 
-def _is_exact(row: Json) -> bool:
+def _is_exact(row: SparsityRow) -> bool:
     """Whether each κ that would change the measured one is ruled out, and not merely undetected."""
-    return set(range(1, row["measured_kappa"] or 3)) <= set(row["ruled_out"])
+    return set(range(1, row.measured_kappa or 3)) <= set(row.ruled_out)
 
 
-def _clearly_falls(first: Json, second: Json) -> bool:
-    high, low = first["measured_kappa"], second["measured_kappa"]
+def _clearly_falls(first: SparsityRow, second: SparsityRow) -> bool:
+    high, low = first.measured_kappa or 0, second.measured_kappa or 0
     return high > low and _is_exact(first if low else second)
 
 
-def _below(evidence: Evidence, usable: list[Json], worse: str, better: str) -> Ruling:
+def _below(evidence: Evidence, usable: list[SparsityRow], worse: str, better: str) -> Ruling:
     spec = evidence.spec
     if absent := [name for name in (worse, better) if name not in spec.features + spec.baselines]:
         return INCONCLUSIVE, f"needs {' and '.join(absent)}"
     if not usable or spec.seeds < 2:
         return ONE_SEED if usable else NO_GROUND
-    tables = [evidence.correct(worse, row["sparsity"]) - evidence.correct(better, row["sparsity"]) for row in usable]
+    tables = [evidence.correct(worse, row.sparsity) - evidence.correct(better, row.sparsity) for row in usable]
     gap = crossed_effect(np.mean(tables, axis=0)).summary(spec.level)
-    outcome = SUPPORTED if gap["high"] < 0 else CONTRADICTED if gap["low"] > -spec.margin else INCONCLUSIVE
-    return outcome, f"{worse} − {better} = {gap['mean']:+.3f} [{gap['low']:+.3f}, {gap['high']:+.3f}]"
+    outcome = SUPPORTED if gap.high < 0 else CONTRADICTED if gap.low > -spec.margin else INCONCLUSIVE
+    return outcome, f"{worse} − {better} = {gap.mean:+.3f} [{gap.low:+.3f}, {gap.high:+.3f}]"
 
 
-def _agreement(evidence: Evidence, usable: list[Json], classes: list[Json]) -> Ruling:
+def _agreement(evidence: Evidence, usable: list[SparsityRow], classes: list[ClassRow]) -> Ruling:
     if not usable or evidence.spec.seeds < 2:
         return ONE_SEED if usable else NO_GROUND
     zone_key = "predicted_kappa" if _on_paper_grid(evidence) else "measured_kappa"
-    zones = [[row["sparsity"] for row in usable if row[zone_key] == kappa] for kappa in (0, 1)]
-    overlap = {(row["feature"], row["sparsity"]): row["seed_agreement"] for row in classes if row["kappa"]}
+    zones = [[row.sparsity for row in usable if getattr(row, zone_key) == kappa] for kappa in (0, 1)]
+    overlap = {(row.feature, row.sparsity): row.seed_agreement or 0.0 for row in classes if row.kappa}
     searched = sorted({name for name, _ in overlap})
     if not all(zones) or len(searched) < 2:
         return INCONCLUSIVE, "needs both zones on the grid, and 2 classes with κ of 1 or 2"
     calm, wild = (np.array([np.mean([overlap[name, each] for each in zone]) for name in searched]) for zone in zones)
     gap = crossed_effect((calm - wild)[None]).summary(evidence.spec.level)
-    outcome = SUPPORTED if gap["low"] > 0 else CONTRADICTED if gap["high"] <= 0 else INCONCLUSIVE
-    return outcome, f"overlap {calm.mean():.2f} against {wild.mean():.2f}; gap [{gap['low']:+.2f}, {gap['high']:+.2f}]"
+    outcome = SUPPORTED if gap.low > 0 else CONTRADICTED if gap.high <= 0 else INCONCLUSIVE
+    return outcome, f"overlap {calm.mean():.2f} against {wild.mean():.2f}; gap [{gap.low:+.2f}, {gap.high:+.2f}]"
 
 
-def _orders(evidence: Evidence, usable: list[Json], mechanism: Json | None) -> Ruling:
+def _orders(evidence: Evidence, usable: list[SparsityRow], mechanism: Mechanism | None) -> Ruling:
     if mechanism is None:
         return INCONCLUSIVE, "needs --mechanism"
     if not usable:
         return NO_GROUND
     leading = []
     for row in usable:
-        masks = [mask for mask in mechanism["masks"] if mask["sparsity"] == row["sparsity"]]
-        leading.append(1 + int(np.argmax([np.mean([abs(mask[order]) for mask in masks]) for order in ORDERS])))
-    figure = f"largest order {_listed(leading)} at S = {_listed([row['sparsity'] for row in usable])} (3: all higher)"
+        masks = [mask for mask in mechanism.masks if mask.sparsity == row.sparsity]
+        leading.append(1 + int(np.argmax([np.mean([abs(getattr(mask, order)) for mask in masks]) for order in ORDERS])))
+    figure = f"largest order {_listed(leading)} at S = {_listed([row.sparsity for row in usable])} (3: all higher)"
     if _on_paper_grid(evidence):
-        return SUPPORTED if leading == [row["predicted_kappa"] + 1 for row in usable] else CONTRADICTED, figure
+        return SUPPORTED if leading == [row.predicted_kappa + 1 for row in usable] else CONTRADICTED, figure
     if leading != sorted(leading):
         return CONTRADICTED, figure
     return SUPPORTED if leading[0] == 1 < leading[-1] else INCONCLUSIVE, figure

@@ -7,7 +7,7 @@ from textual.dom import DOMNode
 
 from prunelab.report.tables import Table
 from prunelab.report.terminal import rich_page
-from prunelab_tui.screens.dialogs import Page
+from prunelab_tui.dialogs import Page
 from prunelab_tui.screens.items import ItemsTab
 from prunelab_tui.screens.runs import RunsTab
 from prunelab_tui.widgets.feature_panel import FeatureList

@@ -1,6 +1,7 @@
 """The Results tab: the verdict in words, a plot, and the tables of the run in view."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from statistics import fmean
 
 from rich.console import Group
@@ -8,9 +9,13 @@ from textual.app import ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import Static
 
-from prunelab.files import Json
 from prunelab.report.tables import Table, sentences_of, tables_of
 from prunelab.report.terminal import plain, rich_page
+from prunelab.results.base import Rate
+from prunelab.results.jobs import JobResult
+from prunelab.results.probe import ProbedModel, ProbeResult
+from prunelab.results.prune import PruneResult
+from prunelab.results.study import StudyResult
 from prunelab.specs.catalogue import in_language
 from prunelab_tui.watched import Watched
 from prunelab_tui.widgets.chart import Chart, Series, bar
@@ -34,19 +39,19 @@ class ResultsTab(VerticalScroll):
             return
         self._shown = now
         verdict, chart = self.query_one("#verdict", Static), self.query_one(Chart)
-        document = watched.run.document() if watched and watched.state.status == "done" else None
+        result = watched.run.typed_result() if watched and watched.state.status == "done" else None
         verdict.border_title = plain(f"Verdict of {watched.run.id}" if watched else "Verdict")
-        series = list(_series(document)) if document else []
+        series = list(_series(result)) if result else []
         chart.display = bool(series)
         await chart.draw("accuracy over sparsity, with intervals", series)
-        if document:
-            verdict.update(Group(*map(plain, sentences_of(document))))
+        if result:
+            verdict.update(Group(*map(plain, sentences_of(result))))
         else:
             verdict.update(
                 plain(f"This run is {watched.state.status}. {watched.state.error or ''}" if watched else NO_RESULT)
             )
-        tables = [*tables_of(document), *_bar_tables(document)] if document else []
-        self.query_one("#tables", Static).update(rich_page(tables, notes=document["notes"] if document else []))
+        tables = [*tables_of(result), *_bar_tables(result)] if result else []
+        self.query_one("#tables", Static).update(rich_page(tables, notes=result.notes if result else []))
         self.scroll_home(animate=False)
 
 
@@ -56,51 +61,58 @@ def _with_intervals(name: str, rows: dict[float, tuple[float, float, float]]) ->
     )
 
 
-def _series(document: Json) -> Iterator[Series]:
+def _point(rate: Rate) -> tuple[float, float, float]:
+    return rate.rate, rate.low, rate.high
+
+
+def _series(result: JobResult) -> Iterator[Series]:
     rows: dict[str, dict[float, tuple[float, float, float]]] = {}
-    if document["kind"] == "study":
-        verdict = document["verdict"]
-        rows["plateau"] = {each["sparsity"]: (each["plateau"], *each["interval"]) for each in verdict["sparsities"]}
-        for each in verdict["classes"]:
-            if each["kappa"] != 0:  # those lie on the plateau, and would hide it
-                point = (each["accuracy"], each["escape"]["low"], each["escape"]["high"])
-                rows.setdefault(each["feature"], {})[each["sparsity"]] = point
-    for result in document.get("results", []):
-        for name in ("open", "choice") if result["sparsity"] is not None else ():
-            for sparsity, model in ((0, "dense"), (result["sparsity"], "pruned")):
-                rate, label = (
-                    result[model]["rates"][name],
-                    f"{in_language(result['language'], result['method'], ' ')} {name}",
-                )
-                rows.setdefault(label, {})[sparsity] = (rate["rate"], rate["low"], rate["high"])
-    if "drop" in document:
-        rates = {0: document["dense"]["rate"], document["sparsity"]: document["pruned"]["rate"]}
-        rows[document["method"]] = {x: (each["rate"], each["low"], each["high"]) for x, each in rates.items()}
+    match result:
+        case StudyResult(verdict=verdict):
+            rows["plateau"] = {
+                row.sparsity: (row.plateau, row.interval[0], row.interval[1]) for row in verdict.sparsities
+            }
+            for row in verdict.classes:
+                if row.kappa != 0:  # those lie on the plateau, and would hide it
+                    rows.setdefault(row.feature, {})[row.sparsity] = (row.accuracy, row.escape.low, row.escape.high)
+        case ProbeResult():
+            for each, name in product(result.results, ("open", "choice")):
+                if each.sparsity is not None:
+                    points = rows.setdefault(f"{in_language(each.language, each.method, ' ')} {name}", {})
+                    points |= {0: _point(each.dense.rates[name]), each.sparsity: _point(each.pruned.rates[name])}
+        case PruneResult() if result.dense.rate and result.pruned.rate:
+            rows[result.method] = {0: _point(result.dense.rate), result.sparsity: _point(result.pruned.rate)}
     return (_with_intervals(name, points) for name, points in rows.items())
 
 
-def _bar_tables(document: Json) -> Iterator[Table]:
-    kept = {}
-    if document["kind"] == "study":
-        full = document["widths"]
-        for sparsity in document["sparsities"][-4:]:
-            cells = [cell["widths"] for cell in document["cells"] if cell["sparsity"] == sparsity]
-            kept[f"S={sparsity:g}"] = [fmean(block) for block in zip(*cells, strict=True)]
-    elif full := document.get("dense", {}).get("widths"):
-        kept["kept"] = document["pruned"]["widths"]
-    if kept:
-        width = BAR_WIDTH * 2 // len(kept)
-        rows = [
-            [str(n), *(f"{bar(each[n] / size, width)} {each[n]:.0f}" for each in kept.values())]
-            for n, size in enumerate(full)
-        ]
-        yield Table("Kept channels per block", ["block", *kept], rows)
-    for result in document.get("results", []):
-        groups = [result["ranks"][name] for name in ("choice_only", "dense_missed")]
-        counts = [(group["pruned"]["histogram"], max(1, group["total"])) for group in groups]
-        rows = [
-            [name, *(f"{bar(each[name] / total, BAR_WIDTH)} {each[name]}" for each, total in counts)]
-            for name in counts[0][0]
-        ]
-        title = f"{in_language(result['language'], result['label'])}: rank of the answer's first token after pruning"
-        yield Table(title, ["rank", "choice only", "missed when dense"], rows)
+def _bar_tables(result: JobResult) -> Iterator[Table]:
+    match result:
+        case StudyResult():
+            cells = {s: [cell.widths for cell in result.cells if cell.sparsity == s] for s in result.sparsities[-4:]}
+            yield _kept_channels(
+                result.widths, {f"S={s:g}": list(map(fmean, zip(*each, strict=True))) for s, each in cells.items()}
+            )
+        case PruneResult() if result.dense.widths and result.pruned.widths:
+            yield _kept_channels(result.dense.widths, {"kept": result.pruned.widths})
+        case ProbeResult():
+            yield from map(_first_ranks, result.results)
+
+
+def _kept_channels(full: list[int], kept: Mapping[str, Sequence[float]]) -> Table:
+    width = BAR_WIDTH * 2 // len(kept)
+    rows = [
+        [str(n), *(f"{bar(each[n] / size, width)} {each[n]:.0f}" for each in kept.values())]
+        for n, size in enumerate(full)
+    ]
+    return Table("Kept channels per block", ["block", *kept], rows)
+
+
+def _first_ranks(probed: ProbedModel) -> Table:
+    groups = [probed.ranks[name] for name in ("choice_only", "dense_missed")]
+    counts = [(group.pruned.histogram, max(1, group.total)) for group in groups]
+    rows = [
+        [name, *(f"{bar(each[name] / total, BAR_WIDTH)} {each[name]}" for each, total in counts)]
+        for name in counts[0][0]
+    ]
+    title = f"{in_language(probed.language, probed.label)}: rank of the answer's first token after pruning"
+    return Table(title, ["rank", "choice only", "missed when dense"], rows)

@@ -15,8 +15,8 @@ from prunelab.files import Json
 from prunelab.report.terminal import plain, rich_page
 from prunelab.runs.folder import Run, list_runs, remove_run
 from prunelab.specs.load import to_command
+from prunelab_tui.dialogs import Confirm, Page
 from prunelab_tui.guard import guarded
-from prunelab_tui.screens.dialogs import Confirm, Page
 
 REFRESH_SECONDS = 2
 LOG_BYTES = 50_000
@@ -122,4 +122,4 @@ def _comparison(first: Run, second: Run) -> RenderableType:
     from prunelab.report.compare import compare_runs, comparison_table  # SciPy is slow to import
 
     comparison = compare_runs(first, second)
-    return rich_page([comparison_table(comparison)], [f"Warning: {each}" for each in comparison["warnings"]])
+    return rich_page([comparison_table(comparison)], [f"Warning: {each}" for each in comparison.warnings])

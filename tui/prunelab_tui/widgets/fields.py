@@ -12,9 +12,9 @@ from textual.widgets.option_list import Option
 from prunelab.report.terminal import plain
 from prunelab.report.text import printable
 from prunelab.specs.load import SOURCE_KEYS
+from prunelab_tui.dialogs import Ask
 from prunelab_tui.form import Form
 from prunelab_tui.library import suggestions
-from prunelab_tui.screens.dialogs import Ask
 
 LABELS = {"kind": "job"}
 

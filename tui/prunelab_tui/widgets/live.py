@@ -1,7 +1,8 @@
 """The live metrics of the run in view."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -9,9 +10,13 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.widgets import Static
 
-from prunelab.report.tables import FORMATS, Table, tables_of
+from prunelab.report.tables import Table, tables_of
 from prunelab.report.terminal import plain, rich_table
 from prunelab.report.text import kappa
+from prunelab.results.finetune import FinetuneResult
+from prunelab.results.probe import FORMATS, Answered
+from prunelab.results.prune import PruneResult
+from prunelab.results.study import FeatureSummary
 from prunelab.runs.folder import ACTIVE
 from prunelab.runs.state import RunState, time_left
 from prunelab.specs.catalogue import in_language
@@ -77,8 +82,8 @@ class LivePanel(Vertical, can_focus=True):
         elif kind == "probe":
             parts = _bars(state, max(6, (self.size.width - 40) // 3))
         else:
-            results = [cell for cell in state.cells.values() if "pruned" in cell or "interval" in cell]
-            parts = [rich_table(tables_of(each | {"kind": kind})[0], titled=False) for each in results]
+            results = [cell for cell in state.cells.values() if isinstance(cell, PruneResult | FinetuneResult)]
+            parts = [rich_table(tables_of(each)[0], titled=False) for each in results]
         parts += [plain(f"Note: {note}", "italic") for note in state.notes]
         panel.display, panel.border_title = bool(parts), TITLES[kind]
         self.query_one("#figures", Static).update(Group(*parts))
@@ -103,8 +108,8 @@ def _steps(state: RunState, kind: str) -> tuple[str, list[Series], str]:
     if state.blocks:
         return "relative error per block", [Series("", dict(state.blocks), marked=False)], ""  # type: ignore[arg-type]
     if state.search:
-        plateau = {each["step"]: each["plateau"] for each in state.search if each["plateau"] is not None}
-        best = {each["step"]: each["best"] for each in state.search}
+        plateau = {float(each["step"]): each["plateau"] for each in state.search if each["plateau"] is not None}
+        best = {float(each["step"]): each["best"] for each in state.search}
         return (
             f"DBO on proxy: {state.search[-1]['label']}",
             [Series("plateau", plateau, marked=False), Series("best", best)],
@@ -120,7 +125,10 @@ def _escape_grid(drawn: Curves, history: Sequence[Watched]) -> list[RenderableTy
     if not (plateau := drawn.get("plateau")):
         return []
     kappas = {
-        cell["feature"]: cell["kappa"] for each in history for cell in each.state.cells.values() if "feature" in cell
+        cell.feature: cell.kappa
+        for each in history
+        for cell in each.state.cells.values()
+        if isinstance(cell, FeatureSummary)
     }
     grid = sorted(plateau)
 
@@ -137,9 +145,10 @@ def _escape_grid(drawn: Curves, history: Sequence[Watched]) -> list[RenderableTy
 
 
 def _bars(state: RunState, width: int) -> list[RenderableType]:
-    tallies = dict(state.tallies)
+    tallies: dict[tuple[str, str], Mapping[str, Any]] = dict(state.tallies)
     for cell in state.cells.values():  # a reused cell sent no tallies of its own
-        tallies |= {(cell["label"], language): each for language, each in cell.get("tallies", {}).items()}
+        if isinstance(cell, Answered):
+            tallies |= {(cell.label, language): each for language, each in cell.tallies.items()}
     rows = [
         [in_language(language, model, " "), *(f"{bar(each[name], width)} {each[name]:.2f}" for name in FORMATS)]
         for (model, language), each in sorted(tallies.items(), key=lambda pair: (pair[0][1], pair[0][0] != "dense"))

@@ -11,9 +11,9 @@ from prunelab.report.terminal import plain
 from prunelab.report.text import amount
 from prunelab.specs.catalogue import KAPPA_THRESHOLDS, predicted_kappa
 from prunelab.specs.values import parse_grid
+from prunelab_tui.dialogs import Ask
 from prunelab_tui.form import SWEEPING, Form
 from prunelab_tui.library import Size
-from prunelab_tui.screens.dialogs import Ask
 from prunelab_tui.widgets.fields import FormChanged
 
 VALUE_WIDTH = 6

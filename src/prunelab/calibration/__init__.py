@@ -1,0 +1,1 @@
+"""Batches, replay and moments: one engine for dense and pruned streams."""

@@ -1,0 +1,75 @@
+"""The one way to save unfinished work. What cannot be read back counts as not saved, and a note says so."""
+
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from pydantic import TypeAdapter
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from prunelab.files import Json, staged, write_json
+from prunelab.progress import SILENT, Progress
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path | None = None  # None keeps nothing
+    progress: Progress = SILENT
+
+    def within(self, name: str) -> "Checkpoints":
+        return replace(self, folder=self.folder and self.folder / name)
+
+    def save(self, name: str, value: Any) -> None:
+        if self.folder:
+            write_json(self.folder / f"{name}.json", TypeAdapter(Any).dump_python(value))
+
+    def load(self, name: str, kind: type[T]) -> T | None:
+        return self._read(f"{name}.json", lambda path: TypeAdapter(kind).validate_json(path.read_bytes()))
+
+    def remembered(self, name: str, kind: type[T], compute: Callable[[], T]) -> T:
+        if (value := self.load(name, kind)) is None:
+            self.save(name, value := compute())
+        return value
+
+    def save_tensors(self, name: str, tensors: dict[str, Tensor], report: Json | None = None) -> None:
+        if self.folder:
+            own = {key: each.detach().to("cpu", copy=True).contiguous() for key, each in tensors.items()}
+            with staged(self.folder / f"{name}.safetensors") as draft:
+                save_file(own, draft, metadata={"report": json.dumps(report or {}), "checksum": _checksum(own)})
+
+    def load_tensors(self, name: str) -> tuple[dict[str, Tensor], Json] | None:
+        """The tensors, and the report that was saved with them."""
+        return self._read(f"{name}.safetensors", _read_tensors)
+
+    def _read(self, name: str, read: Callable[[Path], T]) -> T | None:
+        if not self.folder or not (path := self.folder / name).exists():
+            return None
+        try:
+            return read(path)
+        except (ValueError, SafetensorError):
+            self.progress.note(f"The checkpoint {name} was damaged, so that part is done again.")
+            return None
+
+
+NOT_KEPT = Checkpoints()
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
+    return str(sum(zlib.crc32(each.flatten().view(torch.uint8).numpy().data) for each in tensors.values()))
+
+
+def _read_tensors(path: Path) -> tuple[dict[str, Tensor], Json]:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    tensors = load_file(path)
+    if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):  # the first release wrote none
+        raise ValueError(f"{path} fails its checksum.")
+    return tensors, json.loads(metadata.get("report", "{}"))

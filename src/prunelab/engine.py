@@ -1,0 +1,160 @@
+"""The engine's async face: start a spec, follow its events, stop it, resume it."""
+
+import asyncio
+import errno
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from prunelab.errors import InputError
+from prunelab.files import Json, write_json
+from prunelab.report.items import is_torn
+from prunelab.results.events import Event
+from prunelab.runs import folder, slurm
+from prunelab.runs.environment import environment_fingerprint
+from prunelab.runs.events import EventReader
+from prunelab.runs.folder import ACTIVE, Run
+from prunelab.runs.inbox import queues_for, wake_workers
+from prunelab.specs.jobs import Spec
+from prunelab.specs.load import validate
+from prunelab.worker import ArrayTask
+
+POLL_SECONDS = 0.1
+EVENTS_AT_A_TIME = 2000
+
+
+async def start(spec: Spec, *, runs_dir: str | Path | None = None, linger: float = 0) -> Run:
+    """Queue a run for detached workers, which stay `linger` idle seconds with their model loaded."""
+
+    def queue() -> Run:
+        root = folder.runs_dir(runs_dir)
+        with writing_to(root):
+            run = folder.create_run(root, spec, _queues(spec))
+            _place(run, linger)
+        return run
+
+    return await asyncio.to_thread(queue)
+
+
+async def follow(run: Run) -> AsyncIterator[Event]:
+    """Every event of the run from its beginning, and a `status` event at each change. Ends when the run does."""
+    reader, known = EventReader(run.path / "events"), None
+    while True:
+        # Status first: once it is final, the events read after it are all that there will be.
+        status, events = await asyncio.to_thread(lambda: (_revived_status(run), reader.read()))
+        for count, event in enumerate(events, 1):
+            yield event
+            if count % EVENTS_AT_A_TIME == 0:
+                await asyncio.sleep(0)
+        if status != known:
+            failure = run.attempt.failure if status == "failed" else None
+            yield {
+                "event": "status",
+                "time": time.time(),
+                "status": status,
+                "error": failure["message"] if failure else None,
+            }
+        if (known := status) not in ACTIVE:
+            return
+        await asyncio.sleep(POLL_SECONDS)
+
+
+def _revived_status(run: Run) -> str:
+    """If the worker ahead of the run has died, a watcher with the starter's environment starts another."""
+    if (status := run.status) != "interrupted" or not (attempt := run.attempt).abandoned_queues():
+        return status
+    if attempt.environment in (None, environment_fingerprint()):
+        with suppress(OSError):  # a watcher without write access can still watch
+            wake_workers(attempt)
+    return run.status
+
+
+async def wait(run: Run) -> Json:
+    """The run's JSON result, once it has ended in any way."""
+    async for _ in follow(run):
+        pass
+    return run.document()
+
+
+async def stop(run: Run) -> None:
+    """Ask the workers to stop after the batch in hand. `wait` tells when they have."""
+
+    def request() -> None:
+        if run.status not in ACTIVE and not (run.status == "interrupted" and run.attempt.abandoned_queues()):
+            return
+        with writing_to(run.path):
+            run.attempt.request_stop()
+        if job := run.attempt.slurm_job:
+            slurm.cancel_waiting(job)
+
+    await asyncio.to_thread(request)
+
+
+async def resume(run: Run, *, device: str | None = None, linger: float = 0) -> None:
+    """Go on from the run's last checkpoint, on `device` if given.
+
+    A run that is active is left as it is, and so is one that is done, unless its result or items are damaged.
+    """
+
+    def queue() -> None:
+        spec, latest = run.spec, run.attempt
+        if device:
+            spec = validate(spec.model_dump() | {"device": device, "slurm": False})
+        status = run.status
+        with writing_to(run.path):
+            if status in ACTIVE or (status == "done" and not is_damaged(run)):
+                return
+            if status == "done" and _has_sound_result(run):
+                (run.path / "result.json").rename(run.kept_result)
+            (run.path / "result.json").unlink(missing_ok=True)
+            try:
+                folder.add_attempt(run, int(latest.path.name) + 1, _queues(spec), on_slurm=spec.slurm)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+                return  # another resume won
+            _place(run, linger)
+
+    await asyncio.to_thread(queue)
+
+
+def is_damaged(run: Run) -> bool:
+    """Whether a finished run's result or items are torn. Its cells can make both anew."""
+    return not _has_sound_result(run) or is_torn(run)
+
+
+def _has_sound_result(run: Run) -> bool:
+    try:
+        run.typed_result()
+    except InputError:
+        return False
+    return True
+
+
+def _queues(spec: Spec) -> list[str]:
+    if spec.slurm:
+        slurm.require_slurm()
+    return [] if spec.slurm else queues_for(spec.device)
+
+
+def _place(run: Run, linger: float) -> None:
+    attempt = run.attempt
+    try:
+        if attempt.request["slurm"]:
+            write_json(attempt.path / "slurm.json", {"job": slurm.submit(ArrayTask(), attempt.path, run.spec)})
+        else:
+            wake_workers(attempt, linger)
+    except Exception as error:
+        attempt.record_failure(str(error), bad_input=True)
+        raise
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {path}: {error.strerror}. Free space or mend its permissions, or give another --runs-dir."
+        ) from error

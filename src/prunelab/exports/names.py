@@ -1,0 +1,59 @@
+"""A model's tensors as its checkpoint stores them, which may be under other names, fused or split."""
+
+from collections import Counter
+from collections.abc import Container, Iterator
+
+from torch import Tensor
+
+from prunelab.models.base import Model
+
+
+class NotStored(LookupError):
+    """The checkpoint has this tensor in a form that cannot be traced."""
+
+
+def stored_form(model: Model, names: set[str], stored: Container[str]) -> Iterator[tuple[str, Tensor]]:
+    """These tensors, and their neighbours, which a checkpoint may fuse with them. One module's at a time."""
+    state = model.module.state_dict(keep_vars=True)
+    chosen, uses = {id(state[name]) for name in names}, Counter(map(id, state.values()))
+    by_module: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in state.items():
+        by_module.setdefault(name.rsplit(".", 2)[0], {})[name] = tensor
+    for members in by_module.values():
+        if not any(id(each) in chosen for each in members.values()):
+            continue
+        for name in [name for name, each in members.items() if uses[id(each)] > 1]:
+            # Of tied tensors a checkpoint may hold any one.
+            yield from _matched(model, {name: members.pop(name).detach()}, stored) or []
+        if (matched := _matched(model, {name: each.detach() for name, each in members.items()}, stored)) is None:
+            raise NotStored(next(iter(members)))
+        yield from matched
+
+
+def loaded_names(model: Model, stored: Container[str]) -> set[str]:
+    """The stored tensors that the model was loaded from."""
+    state = {name: each.to("meta") for name, each in model.module.state_dict().items()}
+    return {found for form in _forms(model, state) for name in form if (found := _stored_name(model, name, stored))}
+
+
+def _matched(model: Model, tensors: dict[str, Tensor], stored: Container[str]) -> list[tuple[str, Tensor]] | None:
+    for form in _forms(model, tensors):
+        found = [(_stored_name(model, name, stored), tensor) for name, tensor in form.items()]
+        if all(name for name, _ in found):
+            return found
+    return None
+
+
+def _forms(model: Model, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """As the library would save them, and as they are."""
+    if model.library != "transformers":
+        return [tensors]
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return [revert_weight_conversion(model.module, dict(tensors)), tensors]
+
+
+def _stored_name(model: Model, name: str, stored: Container[str]) -> str:
+    # The checkpoint of a bare body lacks the prefix that its tensors have under a head, and the other way round.
+    prefix = f"{getattr(model.module, 'base_model_prefix', '')}."
+    return next((each for each in (name, name.removeprefix(prefix), prefix + name) if each in stored), "")

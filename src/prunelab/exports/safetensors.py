@@ -1,0 +1,185 @@
+"""The source's own format. Its files are copied as they are, and only what a step changed is patched."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from prunelab.errors import InputError, RunError
+from prunelab.exports.names import NotStored, loaded_names, stored_form
+from prunelab.exports.side_files import copy_side_files, side_files
+from prunelab.exports.widths import StockShape, edited, stock_shape
+from prunelab.files import RECORD, Json, read_json, write_json
+from prunelab.models.base import Model
+from prunelab.models.channels import resizing, with_cuts
+from prunelab.models.devices import dtype_name
+from prunelab.models.layers import cast_weights
+from prunelab.models.resized import compact
+from prunelab.models.source import Source, fetch_side_files
+from prunelab.models.stored import (
+    INDEXES,
+    as_stock,
+    file_metadata,
+    read_tensors,
+    stored_tensors,
+    weight_files,
+    weights_dtype,
+)
+from prunelab.specs.jobs import FORMAT
+
+
+def check(model: Model, tensors: set[str]) -> list[str]:
+    if not (source := model.source):
+        return []
+    notes = [] if fetch_side_files(source) else ["The hub cannot be reached, so the export may lack its licence file."]
+    with as_stock(source) as stock:
+        if left := side_files(stock)[1]:
+            notes.append(f"Not copied into the export: {', '.join(left[:8])}{', and more' * (len(left) > 8)}.")
+        return notes + _check_tensors(model, source, tensors, stored_tensors(stock))
+
+
+def _check_tensors(model: Model, source: Source, tensors: set[str], stored: dict[str, Tensor]) -> list[str]:
+    name, state = type(model.module).__name__, model.module.state_dict(keep_vars=True)
+    try:
+        forms = stored_form(model, tensors - model.changed, stored)
+        altered = next((key for key, ours in forms if _is_altered(ours, stored[key])), None)
+    except NotStored as error:
+        if sum(map(torch.numel, stored.values())) > sum(map(torch.numel, state.values())):
+            raise InputError(
+                f"Cannot tell where {source.name} keeps {error}, so an export would lose tensors."
+            ) from None
+        return [f"The export's tensors get the names that {model.library} gives them today."]
+    if altered:
+        raise InputError(f"{name} changes its own weights as it runs, such as {altered}, so it cannot be exported.")
+    unloaded = sorted(set(stored) - loaded_names(model, stored))
+    if not (unloaded := [key for key in unloaded if key.endswith("weight")]):  # not masks and other old buffers
+        return []
+    return [f"{name} does not load {len(unloaded)} stored weights, such as {unloaded[0]}. They are copied unpruned."]
+
+
+def _is_altered(ours: Tensor, stored: Tensor) -> bool:
+    return ours.shape == stored.shape and not _same(ours, stored)
+
+
+def _same(ours: Tensor, stored: Tensor) -> bool:
+    """Whether `ours` is the stored tensor as loading gives it."""
+    return torch.equal(ours.cpu(), stored.to(ours.dtype))
+
+
+def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
+    shape, casts = stock_shape(model), model.source is not None and dtype != weights_dtype(model.source)
+    own = [group.width for group in model.groups] if shape.widths else None
+    free = set(model.module.state_dict()) if casts else set(model.changed)
+    with ExitStack() as stack:
+        if shape.widths:
+            stack.enter_context(with_cuts(model.groups, resizing(model.groups, shape.widths)))
+            free |= model.tensor_names([each for group in model.groups for each in group.modules])
+        source, patched = model.source and stack.enter_context(as_stock(model.source)), None
+        with suppress(NotStored):
+            patched = _write_patched(model, source, draft, free, casts) if source else None
+        if patched is None:
+            with _in_dtype(model, dtype):
+                model.save(draft)
+        if source:
+            copy_side_files(source, draft)
+    _patch_config(draft, shape, dtype if casts else None)
+    if own != shape.widths:
+        shards = weight_files(Source(draft.name, draft, ""))
+        compact(shards, {name for shard in shards for name in read_tensors(shard)} if patched is None else patched)
+    widths = {"widths": own, "stock_widths": shape.widths} if own else {}
+    write_json(draft / RECORD, record | widths | {"needs_load_pruned": own != shape.widths, "format": FORMAT})
+
+
+@contextmanager
+def _in_dtype(model: Model, dtype: torch.dtype) -> Iterator[None]:
+    """Nothing is lost on the way back, since the weights were rounded to `dtype` before they were measured."""
+    working = model.dtype
+    cast_weights(model.module, dtype)
+    try:
+        yield
+    finally:
+        cast_weights(model.module, working)
+
+
+def _write_patched(model: Model, source: Source, draft: Path, free: set[str], casts: bool) -> set[str]:
+    """Shard for shard. Only the model's `free` tensors may change; it returns their stored names."""
+    stored, shards = stored_tensors(source), weight_files(source)
+    ours, places = dict(stored_form(model, free, stored)), dict[str, str]()
+    for number, shard in enumerate(shards, 1):
+        tensors = {name: _patched(ours.get(name), each, casts) for name, each in read_tensors(shard).items()}
+        file = _file_name(shard, number, len(shards))
+        save_file(dict(_unshared(tensors)), draft / file, metadata=file_metadata(shard))
+        places |= dict.fromkeys(tensors, file)
+    written = {name: each for file in set(places.values()) for name, each in read_tensors(draft / file).items()}
+    _check_against_source(stored, written, set(ours))
+    if len(shards) > 1:
+        _write_index(source.path / INDEXES[0], draft / INDEXES[0], places, list(written.values()))
+    return set(ours)
+
+
+def _write_index(original: Path, path: Path, places: dict[str, str], tensors: list[Tensor]) -> None:
+    sizes = {"total_parameters": sum(map(torch.numel, tensors)), "total_size": sum(each.nbytes for each in tensors)}
+    if original.exists() and read_json(original).get("metadata", {}).get("total_size") == sizes["total_size"]:
+        shutil.copyfile(original, path)
+    else:
+        path.write_text(json.dumps({"metadata": sizes, "weight_map": places}, indent=2), encoding="utf-8")
+
+
+def _file_name(shard: Path, number: int, count: int) -> str:
+    if count == 1:
+        return "model.safetensors"
+    return shard.name if shard.suffix == ".safetensors" else f"model-{number:05d}-of-{count:05d}.safetensors"
+
+
+def _patched(ours: Tensor | None, stored: Tensor, casts: bool) -> Tensor:
+    if ours is None or (not casts and _same(ours, stored)):
+        return stored
+    cast = ours.to(stored.dtype)
+    return ours if casts or not torch.equal(cast.to(ours.dtype), ours) else cast
+
+
+def _unshared(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """safetensors refuses two names for one piece of memory, as tied weights have."""
+    seen = set()
+    for name, tensor in tensors.items():
+        yield (
+            name,
+            tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() in seen else tensor.contiguous(),
+        )
+        seen.add(tensor.data_ptr())
+
+
+def _check_against_source(source: dict[str, Tensor], written: dict[str, Tensor], changed: set[str]) -> None:
+    def bits(tensor: Tensor) -> Tensor:
+        return tensor.flatten().contiguous().view(torch.uint8)
+
+    for name, tensor in source.items():
+        if name not in written or not (name in changed or torch.equal(bits(tensor), bits(written[name]))):
+            raise RunError(f"The export lacks the source's {name}, so it was not kept. Please report this.")
+
+
+def _patch_config(draft: Path, shape: StockShape, dtype: torch.dtype | None) -> None:
+    def cast(table: Json, name: str) -> Json:
+        inner = {key: cast(each, name) if isinstance(each, dict) else each for key, each in table.items()}
+        return inner | {key: name for key in ("dtype", "torch_dtype") if table.get(key)}
+
+    original = read_json(path := draft / "config.json")
+    config = edited(cast(original, dtype_name(dtype)) if dtype else original, shape.edits)
+    config.pop("transformers_weights", None)  # the weights have their usual name now
+    if config != original:
+        path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def open(model: Model, draft: Path) -> Callable[[Tensor], Tensor]:
+    # The code of a caller's own model has run already.
+    trusted = model.source.trust_remote_code if model.source else bool(getattr(model.module, "_auto_class", None))
+    again = model.reopened(Source(draft.name, draft, "", trust_remote_code=trusted))
+    ours, theirs = model.module.state_dict(), again.module.state_dict()
+    if not all(name in theirs and _same(each, theirs[name]) for name, each in ours.items()):
+        raise RunError("The saved model does not load back as it was, so it was not kept. Please report this.")
+    return again.logits

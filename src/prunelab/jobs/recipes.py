@@ -1,0 +1,39 @@
+"""What `prune` and `probe` both do with their recipes before any work."""
+
+from collections.abc import Sequence
+
+from prunelab.jobs.context import Context
+from prunelab.models.structures import left_whole
+from prunelab.recipes.run import check_recipe, memory_needed
+from prunelab.results.prune import Part
+from prunelab.specs.recipes import Recipe
+from prunelab.tasks.base import Task
+
+LARGE_BYTES = 1 << 30
+PARTS_NAMED = 3
+
+
+def announce(context: Context, task: Task, recipe: Recipe) -> tuple[set[str], list[Part]]:
+    """Refuse what cannot work, and say what will stay as it is. Returns the tensors that may change, and the rest."""
+    scope = check_recipe(recipe, task)
+    parts = left_whole(task.dense(), scope.tensors)
+    for note in [*scope.notes, _left_whole_note(parts)]:
+        context.progress.note(note)
+    return scope.tensors, parts
+
+
+def read_calibration(context: Context, task: Task, recipe: Recipe) -> None:
+    """Now, so that bad data is met before any work, and the memory that the steps need is known."""
+    if not (memory := memory_needed(recipe, task)):
+        return
+    context.record(memory_estimate=memory)
+    if max(memory.values()) > LARGE_BYTES:
+        sizes = "; ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items())
+        context.progress.note(f"Memory needed, in GiB: {sizes}.")
+
+
+def _left_whole_note(parts: Sequence[Part]) -> str:
+    named = [part for place, part in enumerate(parts) if part.share >= (0.01 if place < PARTS_NAMED else 0.05)]
+    listed = ", ".join(f"{part.name} ({part.share:.0%})" for part in named)
+    total = f"{sum(part.share for part in parts):.0%} of the parameters are left whole"
+    return f"{total}, such as {listed}." if listed else f"{total}."

@@ -1,0 +1,126 @@
+"""What a checkpoint is, by the class that it declares."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from prunelab.errors import InputError
+from prunelab.models.source import Source
+
+# By a part of the class's name; the first that fits counts.
+WORDS = {
+    "ObjectDetection": "an object detector",
+    "Segmentation": "an image segmentation model",
+    "DepthEstimation": "a depth estimator",
+    "VideoClassification": "a video classifier",
+    "ForCTC": "a speech recognition model",
+    "AudioClassification": "an audio classifier",
+    "SequenceClassification": "a text classifier",
+    "TokenClassification": "a token classifier",
+    "QuestionAnswering": "a question-answering model",
+    "MaskedImageModeling": "an image encoder",
+}
+# By a table of transformers that lists the family.
+FAMILY_WORDS = {
+    "SPEECH_SEQ_2_SEQ": "a speech recognition model",
+    "ZERO_SHOT_IMAGE_CLASSIFICATION": "an image-and-text embedding model",
+    "AUDIO_CLASSIFICATION": "an audio model",
+    "MASKED_LM": "a text encoder",
+    "IMAGE": "an image encoder",
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    task: str | None  # a key of the tables of tasks; None if no step handles it
+    words: str
+    class_name: str | None = None  # in transformers; None leaves the choice to its Auto class
+    has_classifier: bool = False  # whether its family has an image classifier, which `finetune` could fit
+    has_other_head: bool = False  # a decoder that does not predict tokens
+
+
+def _table(name: str) -> dict[str, Any]:
+    from transformers.models.auto import modeling_auto
+
+    return getattr(modeling_auto, f"MODEL_FOR_{name}_MAPPING_NAMES")
+
+
+def _listed(table: str, declared: str) -> bool:
+    return any(declared in ((each,) if isinstance(each, str) else each) for each in _table(table).values())
+
+
+def kind_of(source: Source) -> Kind:
+    if source.is_timm:  # before transformers is imported, which takes seconds
+        return Kind("image", "an image model", has_classifier=True)
+    import transformers
+
+    config = source.config
+    family, declared = config.get("model_type", ""), next(iter(config.get("architectures") or []), "")
+    has_classifier = family in _table("IMAGE_CLASSIFICATION")
+    model_class: Any = getattr(transformers, declared, None)
+    configs = transformers.CONFIG_MAPPING
+    is_of_family = family in configs and getattr(model_class, "config_class", None) is configs[family]
+    if not is_of_family or (source.trust_remote_code and config.get("auto_map")):
+        return _undeclared(source, family, has_classifier)
+    is_bare = declared == transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES.get(family)
+    if _listed("IMAGE_CLASSIFICATION", declared):
+        return Kind("image", "an image model", declared, True)
+    if has_classifier and is_bare and "text_config" not in config:
+        return Kind("image", "an image model", None, True)  # a backbone, whose head is still to be fitted
+    if _listed("CAUSAL_LM", declared):
+        return Kind("language", "a language model", declared)
+    has_encoder = config.get("is_encoder_decoder", getattr(model_class.config_class, "is_encoder_decoder", False))
+    is_decoder = family in _table("CAUSAL_LM") and (family not in _table("MASKED_LM") or config.get("is_decoder"))
+    has_decoder = family in _table("MULTIMODAL_LM") or "text_config" in config
+    if not has_encoder and has_decoder and model_class.can_generate():
+        return Kind("language", "a language model", declared)
+    if not has_encoder and is_decoder:
+        # Without a head of its own, a decoder that ties its embeddings is a whole language model all the same.
+        is_tied = config.get("tie_word_embeddings", getattr(model_class.config_class, "tie_word_embeddings", False))
+        if is_bare and is_tied:
+            return Kind("language", "a language model")
+        return Kind("language", "a language model", declared, has_other_head=True)
+    return Kind(None, f"{describe(declared, family, has_encoder)} ({declared})", has_classifier=has_classifier)
+
+
+def _undeclared(source: Source, family: str, has_classifier: bool) -> Kind:
+    """For a config that names no class of its family that transformers has, or one that comes with its own code."""
+    config = source.config
+    offered = config.get("auto_map") or {}
+    if "AutoModelForImageClassification" in offered or (has_classifier and "text_config" not in config):
+        return Kind("image", "an image model", None, True)
+    is_decoder = family in _table("CAUSAL_LM") and (family not in _table("MASKED_LM") or config.get("is_decoder"))
+    if "AutoModelForCausalLM" in offered or (is_decoder and not config.get("is_encoder_decoder")):
+        return Kind("language", "a language model")
+    if family in _table("MULTIMODAL_LM") and not config.get("is_encoder_decoder"):
+        return Kind("language", "a language model", _table("MULTIMODAL_LM")[family])
+    return Kind(None, describe("", family, bool(config.get("is_encoder_decoder"))), has_classifier=has_classifier)
+
+
+def describe(declared: str, family: str, has_encoder: bool = False) -> str:
+    by_class = [words for part, words in WORDS.items() if part in declared]
+    by_family = [words for table, words in FAMILY_WORDS.items() if family in _table(table)]
+    if by_family[:1] == ["an audio model"]:  # its classifiers are named like those of text
+        by_class = [words for words in by_class if "text" not in words]
+    if has_encoder and by_family[:1] != ["a speech recognition model"]:
+        by_family = ["an encoder-decoder model"]
+    return next(iter(by_class + by_family), f"a model of family {family!r}")
+
+
+def task_of(source: Source, *, any_head: bool = False) -> str:
+    """With `any_head`, a model counts as an image model if its family has a classifier to fit."""
+    kind = kind_of(source)
+    if kind.task is None and any_head and kind.has_classifier:
+        return "image"
+    if kind.task is None:
+        hint = " `prunelab finetune` can make a classifier of it." * kind.has_classifier
+        raise InputError(
+            f"{source.name} is {kind.words}. prunelab takes image classifiers and language models that write text "
+            f"with a decoder alone, also those that see images.{hint}"
+        )
+    return kind.task
+
+
+def model_class(kind: Kind, auto: str) -> Any:
+    import transformers
+
+    return getattr(transformers, kind.class_name or auto)

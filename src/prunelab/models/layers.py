@@ -1,0 +1,87 @@
+"""Finding a model's blocks and layers by structure, since their names change between libraries and releases."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.errors import InputError
+
+
+def parameter_count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def parameter_bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+def cast_weights(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Parameters only: `Module.to` would also round the rotary frequencies."""
+    for parameter in module.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    return module
+
+
+def any_index(name: str) -> str:
+    """The name with * for each number of a block or expert."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)|(?<=\[)\d+(?=\])", "*", name)
+
+
+def find_blocks(model: Any) -> dict[str, nn.Module]:
+    """The members of the heaviest list of modules in the model's text decoder, by name."""
+    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList) and module}
+    if not lists:
+        raise InputError(f"{type(model).__name__} has no list of blocks, so it cannot be pruned block by block.")
+    # A tower for images or sound may be heavier than the decoder, but has a config of another type.
+    text = type(model.config.get_text_config())
+    name = max(lists, key=lambda name: (isinstance(_config_over(model, name), text), parameter_count(lists[name])))
+    # Blocks that attend to an image are passed over when there is none, so text cannot calibrate them.
+    idle = getattr(model.config.get_text_config(), "cross_attention_layers", None) or ()
+    return {f"{name}.{index}": block for index, block in enumerate(lists[name]) if index not in idle}
+
+
+def _config_over(model: nn.Module, name: str) -> object:
+    while not hasattr(module := model.get_submodule(name), "config"):
+        name = name.rpartition(".")[0]
+    return module.config
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that stores its weight as (inputs, outputs)."""
+    return type(module).__name__ == "Conv1D"
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether the module mixes all its input channels into each output."""
+    dense_convolution = isinstance(module, nn.Conv2d) and module.groups == 1
+    return isinstance(module, nn.Linear) or dense_convolution or is_transposed(module)
+
+
+def weight_of(module: nn.Module) -> Tensor:
+    """A view of a layer's weight as (outputs, inputs, ...)."""
+    weight = module.get_parameter("weight").detach()
+    return weight.T if is_transposed(module) else weight
+
+
+def channel_axis(module: nn.Module) -> int:
+    return 1 if isinstance(module, nn.Conv2d) else -1
+
+
+@contextmanager
+def replaced_forwards(forwards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+    pairs = list(forwards)
+    before = [module.__dict__.get("forward") for module, _ in pairs]
+    for module, forward in pairs:
+        module.__dict__["forward"] = forward
+    try:
+        yield
+    finally:
+        for (module, _), original in zip(pairs, before, strict=True):
+            del module.__dict__["forward"]
+            if original:
+                module.__dict__["forward"] = original

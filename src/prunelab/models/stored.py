@@ -1,0 +1,89 @@
+"""A checkpoint's files: which hold its weights, and the folder as its own library can load it."""
+
+import tempfile
+import zipfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from prunelab.errors import InputError
+from prunelab.files import RECORD, read_json
+from prunelab.models.resized import COMPACT_WEIGHTS, inflate
+from prunelab.models.source import Source
+
+INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def weight_files(source: Source) -> list[Path]:
+    """Those that its library reads, in the library's order of preference."""
+    folder = source.path
+    if (named := folder / source.config.get("transformers_weights", "")).suffix == ".safetensors" and named.exists():
+        return [named]
+    for name in (COMPACT_WEIGHTS, "model.safetensors", INDEXES[0], "*.safetensors", INDEXES[1], "*.bin", "*.pth"):
+        found = [path for path in sorted(folder.glob(name)) if not path.name.startswith(("adapter_", "training_args"))]
+        if name == COMPACT_WEIGHTS and not source.record.get("needs_load_pruned"):
+            continue
+        if name == "*.safetensors" and not source.is_timm:
+            continue
+        if found and name in INDEXES:
+            return [folder / each for each in sorted(set(read_json(found[0])["weight_map"].values()))]
+        if found:
+            return found[:1]
+    raise InputError(f"{source.name} has no weights that its library would load.")
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """Mapped, not read. A pickle is only ever named after --allow-pickle."""
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return stored.get("state_dict", stored)
+
+
+def stored_tensors(source: Source) -> dict[str, Tensor]:
+    return {name: tensor for path in weight_files(source) for name, tensor in read_tensors(path).items()}
+
+
+def file_metadata(path: Path) -> dict[str, str] | None:
+    if path.suffix != ".safetensors":
+        return {"format": "pt"}
+    with safe_open(path, "pt") as file:
+        return file.metadata()
+
+
+def weights_dtype(source: Source) -> torch.dtype:
+    """That of most of the stored values, whatever the config says."""
+    counts: Counter[torch.dtype] = Counter()
+    for name, tensor in stored_tensors(source).items():
+        if tensor.dtype in FLOATS.values() and not name.endswith(".attn.bias"):  # old GPT-2 files store their masks
+            counts[tensor.dtype] += tensor.numel()
+    return next(iter(dict(counts.most_common(1))), torch.float32)
+
+
+@contextmanager
+def as_stock(source: Source, *, weights: bool = True) -> Iterator[Source]:
+    """The source with its compact weights padded again, and without the adapter, which is merged after loading."""
+    is_compact = weights and source.record.get("needs_load_pruned")
+    if not is_compact and not source.adapter:
+        yield source
+        return
+    files = {path.name: path for path in source.path.iterdir()}
+    if source.adapter and source.adapter != source.path:  # its tokenizer and template are those that it learnt with
+        own = [path for path in source.adapter.iterdir() if path.is_file() and path.name != "config.json"]
+        files |= {path.name: path for path in own if not path.name.startswith(("model.", "model-"))}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, path in files.items():
+            if not name.startswith("adapter_") and name not in (COMPACT_WEIGHTS, RECORD):
+                Path(folder, name).symlink_to(path.absolute())
+        if is_compact:
+            Path(folder, "model.safetensors").unlink(missing_ok=True)
+            inflate(source.path / COMPACT_WEIGHTS, Path(folder, "model.safetensors"))
+        yield replace(source, path=Path(folder), adapter=None)

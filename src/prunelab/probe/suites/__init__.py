@@ -1,0 +1,1 @@
+"""What a probe asks, and how it is judged."""

@@ -1,0 +1,113 @@
+"""One language's questions, made ready for the models that will be asked."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import asdict, dataclass, replace
+
+from prunelab.data.questions import Question, QuestionSet
+from prunelab.files import digest
+from prunelab.probe.prompts import Prompter
+from prunelab.probe.suites.items import Item, by_passage, make_items
+from prunelab.results.probe import ItemRow, QuestionFacts, Record, Subject
+from prunelab.specs.jobs import AskingSettings
+
+MAX_PROMPT_TOKENS = 16_384
+BATCH_TOKENS_A_QUESTION = 256  # long passages make smaller batches, so that the cache stays the same size
+
+
+@dataclass(frozen=True)
+class ItemSet:
+    """Shortest passage first."""
+
+    language: str
+    items: list[Item]
+    lengths: list[int]  # of each prompt, in the dense model's tokens
+    examples: list[Question | None]
+    facts: QuestionFacts
+    pool: list[Question]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([asdict(item) for item in self.items], repr(self.examples))
+
+    def batch_end(self, start: int, size: int) -> int:
+        """Where the batch ends: between two passages if it can, and before its cache grows too large."""
+        boundary, rows = None, 1
+        for end in range(start + 1, len(self.items)):
+            if self.items[end].question.passage != self.items[end - 1].question.passage:
+                boundary, rows = end, rows + 1
+            if end - start >= size or (boundary == end and rows * self.lengths[end] > size * BATCH_TOKENS_A_QUESTION):
+                return boundary or end
+        return len(self.items)
+
+
+def item_set(
+    questions: QuestionSet,
+    models: Sequence[tuple[Prompter, int]],
+    settings: AskingSettings,
+    limit: int | None,
+    seed: int,
+    calibrated_on: Container[str],
+    note: Callable[[str], None],
+) -> ItemSet | None:
+    """`models` has each one's prompter and limit of positions, the dense one first. None if no question is left."""
+    language, dense = questions.language, models[0][0]
+    if overlap := sum(question.cluster in calibrated_on for question in questions.questions):
+        note(f"{language}: {overlap} questions are left out, since their passages calibrated the pruning.")
+        questions = replace(
+            questions, questions=[each for each in questions.questions if each.cluster not in calibrated_on]
+        )
+    if not questions.questions:
+        return None
+    items = make_items(questions, limit, seed)
+    examples = examples_for(questions.questions if settings.recovery else [], items, seed)
+    fits, lengths = [True] * len(items), list[int]()
+    for prompter, positions in models:
+        room = min(positions, MAX_PROMPT_TOKENS) - (settings.max_new_tokens or prompter.budget(questions.questions))
+        for index, (item, example) in enumerate(zip(items, examples, strict=True)):
+            texts = [prompter.text(item.question, item.options), prompter.text(item.question, example=example)]
+            listed, taught = prompter.lengths(texts)
+            fits[index], examples[index] = fits[index] and listed < room, example if taught < room else None
+            lengths.append(listed)
+    if not all(fits):
+        note(f"{language}: {fits.count(False)} questions are left out, since they are too long for the model.")
+    texts = [item.question.passage or item.question.question for item in items]
+    facts = QuestionFacts(
+        too_long=fits.count(False),
+        unanswerable=questions.unanswerable,
+        token_budget=settings.max_new_tokens or dense.budget(questions.questions),
+        tokens_per_character=sum(dense.lengths(texts)) / sum(map(len, texts)),
+    )
+    order = [index for index in range(len(items)) if fits[index]]
+    order.sort(key=lambda index: (len(items[index].question.passage), items[index].question.passage))
+    chosen = [items[i] for i in order], [lengths[i] for i in order], [examples[i] for i in order]
+    return ItemSet(language, *chosen, facts, questions.questions) if order else None
+
+
+def examples_for(questions: Sequence[Question], items: Sequence[Item], seed: int) -> list[Question | None]:
+    """A short solved question for each item: from another passage, and with another answer."""
+    passages = by_passage(questions, seed)[::-1][:16]  # from the far end, which a --limit does not reach
+    pool = sorted((shared[0] for shared in passages), key=lambda question: len(question.passage))
+
+    def suits(example: Question, question: Question) -> bool:
+        return example.cluster != question.cluster and not set(example.answers) & set(question.answers)
+
+    return [next((each for each in pool if suits(each, item.question)), None) for item in items]
+
+
+def item_row(subject: Subject, item: Item, dense: Record, pruned: Record, outcome: str, fate: str | None) -> ItemRow:
+    question = item.question
+    return ItemRow(
+        **dict(subject),
+        id=question.id,
+        passage=question.passage,
+        question=question.question,
+        answers=list(question.answers),
+        options=list(item.options),
+        gold=item.gold,
+        shortcut=item.shortcut,
+        cluster=question.cluster,
+        outcome=outcome,
+        fate=fate,
+        dense=dense,
+        pruned=pruned,
+    )

@@ -1,0 +1,93 @@
+"""Short answers: putting a batch of items to one model in every format, and marking what it says."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from prunelab.data.questions import Question
+from prunelab.probe.backends.base import Backend, Completion, Decoding, Query, Reply
+from prunelab.probe.prompts import Prompter
+from prunelab.probe.suites import matching
+from prunelab.probe.suites.items import Item
+from prunelab.results.probe import Choice, OpenAnswer, PromptedAnswer, Record, Recovery
+
+TIE = 1e-5  # scores closer than float32's noise are a tie, and a tie is not a win
+
+
+@dataclass(frozen=True)
+class Asker:
+    backend: Backend
+    prompter: Prompter
+    decoding: Decoding  # with beams, it also tries to recover each answer
+    per_token: bool = True
+    after_step: Callable[[], None] = lambda: None
+
+    def ask(self, items: Sequence[Item], examples: Sequence[Question | None] = ()) -> list[Record]:
+        """Items on one passage should be neighbours."""
+        queries = list(map(self.query, items))
+        replies = self.backend.answer(queries, self.prompter, self.decoding, self.after_step)
+        taught = self._after_examples(items, examples) if self.decoding.beams else [None for _ in items]
+        return [self._mark(*each) for each in zip(items, queries, replies, taught, strict=True)]
+
+    def query(self, item: Item) -> Query:
+        question, text = item.question, self.prompter.text
+        return Query(
+            question.id, question.passage, text(question), item.options, item.gold, text(question, item.options)
+        )
+
+    def _after_examples(self, items: Sequence[Item], examples: Sequence[Question | None]) -> list[str | None]:
+        pairs = [(item.question, example) for item, example in zip(items, examples, strict=True) if example]
+        queries = [Query(each.id, each.passage, self.prompter.text(each, example=example)) for each, example in pairs]
+        greedy = Decoding(self.decoding.budget)
+        replies = iter(self.backend.answer(queries, self.prompter, greedy, self.after_step) if queries else [])
+        return [next(replies).greedy.text if example else None for example in examples]
+
+    def _mark(self, item: Item, query: Query, reply: Reply, taught: str | None) -> Record:
+        assert reply.scores and reply.listed and query.listed
+        sums, listed = reply.scores.sums, _mark_open(item, reply.listed)
+        scores = [total / n for total, n in zip(sums, reply.scores.lengths, strict=True)] if self.per_token else sums
+        best_other = max(score for place, score in enumerate(scores) if place != item.gold)
+        return Record(
+            id=item.question.id,
+            prompt=query.prompt,
+            open=_mark_open(item, reply.greedy),
+            prompted=PromptedAnswer(
+                text=listed.text, right=listed.right and not listed.says_distractor, prompt=query.listed
+            ),
+            choice=Choice(scores=scores, sums=sums, right=scores[item.gold] > best_other + TIE),
+            gold=reply.scores.gold,
+            recovery=_mark_recovery(item, reply.beams, reply.samples, taught) if self.decoding.beams else None,
+        )
+
+
+def _mark_open(item: Item, said: Completion) -> OpenAnswer:
+    text, answers, language = said.text, item.question.answers, item.question.language
+    return OpenAnswer(
+        text=text,
+        right=matching.says_any(text, answers, language),
+        exact=matching.exact_match(text, answers, language),
+        f1=matching.f1(text, answers, language),
+        cut=not said.ended,
+        says_distractor=matching.says_any(text, item.distractors, language),
+    )
+
+
+def _mark_recovery(item: Item, beams: list[str], samples: list[str], example: str | None) -> Recovery:
+    answers, language = item.question.answers, item.question.language
+    votes = Counter(matching.units(text, language) for text in samples)
+    majority = max(samples, key=lambda text: votes[matching.units(text, language)], default="")
+
+    def any_says(texts: Sequence[str], wanted: Sequence[str] = answers) -> bool:
+        return any(matching.says_any(text, wanted, language) for text in texts)
+
+    right = {
+        "any_beam": any_says(beams),
+        "any_sample": any_says(samples),
+        "oracle": any_says(beams + samples),
+        "top_beam": any_says(beams[:1]),
+        "majority": any_says([majority]),
+        "example": None if example is None else any_says([example]),
+        # The same test of one wrong option: what luck gives with this many tries.
+        "oracle_distractor": any_says(beams + samples, item.distractors[:1]),
+    }
+    return Recovery(beams=beams, samples=samples, example=example, right=right)

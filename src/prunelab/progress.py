@@ -1,0 +1,31 @@
+"""How work reports on itself, and learns that it should stop."""
+
+from prunelab.results.events import Event
+
+
+class Progress:
+    """This one reports to nobody. A run's own writes to its events."""
+
+    def emit(self, event: Event) -> None:
+        pass
+
+    def check_stop(self) -> None:
+        pass
+
+    def stage(self, name: str, done: int = 0, total: int = 0) -> None:
+        pass
+
+    def note(self, text: str) -> None:
+        pass
+
+    def block(self, index: int, error: float) -> None:
+        self.emit({"event": "block", "block": index, "error": error})
+
+    def loss(self, step: int, loss: float) -> None:
+        self.emit({"event": "loss", "step": step, "loss": loss})
+
+    def search(self, label: str, step: int, best: float, plateau: float | None = None) -> None:
+        self.emit({"event": "search", "label": label, "step": step, "best": best, "plateau": plateau})
+
+
+SILENT = Progress()

@@ -1,0 +1,1 @@
+"""Steps in order, and the search that method auto makes for its step."""

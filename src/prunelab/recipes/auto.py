@@ -1,0 +1,127 @@
+"""Method `auto` for image models: try the κ classes and reconstruction, and keep the simplest that wins."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from scipy.stats import sem
+
+from prunelab.checkpoints import Checkpoints
+from prunelab.errors import RunError
+from prunelab.features.fusion import Fusion, Selection, top
+from prunelab.files import seed_from
+from prunelab.results.prune import AutoChoice, TrialCell, TrialDetail
+from prunelab.search.optimizers import DungBeetles
+from prunelab.specs.catalogue import predicted_kappa
+from prunelab.specs.steps import ChannelsSpec
+from prunelab.steps.channels import ChosenChannels
+from prunelab.study.search import ProxySearch, pruner_for
+from prunelab.tasks.image import ImageTask
+
+KAPPA_CLASSES = ("V1a", "V1b", "A5")
+RECONSTRUCTIONS = ("reconstruct, uniform widths", "reconstruct, widths by gain", "reconstruct, searched widths")
+WIDTH_REACH = 1.5  # a block's gains may be scaled by up to e to this power
+WIN_BY = 1.0  # standard errors
+SPARSITY_STEP = 0.02
+RunTrials = Callable[[Sequence[str], float], list[TrialCell]]  # these trials at one sparsity, wherever they run
+
+
+def trial_label(name: str, sparsity: float) -> str:
+    return f"{name}  S={sparsity:g}"
+
+
+class AutoSearch:
+    def __init__(self, task: ImageTask, spec: ChannelsSpec, seed: int) -> None:
+        self.task, self.spec, self.seed = task, spec, seed
+        self.pruner = pruner_for(task, seed, spec.least_width, spec.round_to)
+
+    def choose(self, run_trials: RunTrials) -> tuple[ChosenChannels, AutoChoice]:
+        """The step that won, and why."""
+        spec, floor = self.spec, -1.0
+        if spec.max_drop is None:
+            sparsity, reasons = spec.sparsity or 0.0, []
+        else:
+            floor = float(self.task.score([], self.task.proxy(self.seed)).correct.mean()) - spec.max_drop
+            sparsity = self._highest_sparsity(floor, run_trials)
+            reasons = [f"{sparsity:g} is the highest sparsity within {spec.max_drop:g} of dense on the proxy set."]
+        # The predicted class runs first; the choice is still made from the simplest up.
+        names = [*KAPPA_CLASSES, *self._reconstructions]
+        order = sorted(names, key=lambda name: name != KAPPA_CLASSES[predicted_kappa(sparsity)])
+        trials = sorted(run_trials(order, sparsity), key=lambda trial: names.index(trial.trial))
+        winner, *later = [trial for trial in trials if trial.proxy_accuracy >= floor]
+        for trial in later:
+            lead = np.array(trial.detail.probabilities) - winner.detail.probabilities
+            if lead.mean() > WIN_BY * sem(lead) and trial.proxy_accuracy >= winner.proxy_accuracy:
+                winner = trial
+        others = ", ".join(f"{trial.trial} {trial.proxy_accuracy:.3f}" for trial in trials if trial is not winner)
+        reasons.append(
+            f"Chose {winner.trial}, at {winner.proxy_accuracy:.3f} on the proxy set: "
+            f"it is the simplest trial that no later one clearly beat ({others}). "
+            f"The predicted κ was {predicted_kappa(sparsity)}."
+        )
+        step = ChosenChannels(**dict(spec), counts=winner.widths, kept=winner.detail.kept)
+        return step, AutoChoice(chose=winner.trial, reason=" ".join(reasons), trials=list(trials))
+
+    @property
+    def _reconstructions(self) -> tuple[str, ...]:
+        return RECONSTRUCTIONS[:1] if self.spec.widths == "uniform" else RECONSTRUCTIONS
+
+    def _highest_sparsity(self, floor: float, run_trials: RunTrials) -> float:
+        low, high, name = 0, round(1 / SPARSITY_STEP), self._reconstructions[:2][-1]
+        while high - low > 1:
+            middle = (low + high) // 2
+            (trial,) = run_trials([name], round(middle * SPARSITY_STEP, 4))
+            low, high = (middle, high) if trial.proxy_accuracy >= floor else (low, middle)
+        if low == 0:
+            raise RunError(f"Even a sparsity of {SPARSITY_STEP} loses more than --max-drop. Allow a larger drop.")
+        return round(low * SPARSITY_STEP, 4)
+
+    def trial(self, name: str, sparsity: float, checkpoints: Checkpoints) -> TrialCell:
+        self.task.workspace.progress.stage(trial_label(name, sparsity))
+        pruner, repair, kept = self.pruner, self.spec.chosen_repair, None
+        search = partial(self._search, trial_label(name, sparsity), checkpoints)
+        if name in KAPPA_CLASSES:
+            fusion = Fusion(name, pruner.scores("magnitude"), sparsity, self.seed, widths=pruner.widths(sparsity))
+            selection = fusion.select(search(fusion.lower, fusion.upper, fusion.select))
+            cuts, kept = (
+                pruner.repaired(selection, repair, checkpoints=checkpoints),
+                [each.tolist() for each in selection],
+            )
+        else:
+            cuts = pruner.reconstructed(self._widths(name, sparsity, search), repair, checkpoints)
+        scored = self.task.score(cuts, self.task.proxy(self.seed))
+        return TrialCell(
+            trial=name,
+            sparsity=sparsity,
+            widths=[len(cut.kept) for cut in cuts],
+            proxy_accuracy=float(scored.correct.mean()),
+            detail=TrialDetail(probabilities=np.exp(scored.log_likelihood).tolist(), kept=kept),
+        )
+
+    def _widths(self, name: str, sparsity: float, search: Callable[..., np.ndarray]) -> list[int]:
+        pruner = self.pruner
+        if name == RECONSTRUCTIONS[0]:
+            return pruner.widths(sparsity)
+        gains = pruner.gains(sparsity)
+
+        def select(tilts: np.ndarray) -> Selection:
+            widths = pruner.widths(sparsity, [each * np.exp(tilt) for each, tilt in zip(gains, tilts, strict=True)])
+            return [top(*pair) for pair in zip(gains, widths, strict=True)]
+
+        reach = np.full(len(gains), WIDTH_REACH)
+        tilts = search(-reach, reach, select) if name == RECONSTRUCTIONS[2] else 0 * reach
+        return [len(kept) for kept in select(tilts)]
+
+    def _search(
+        self,
+        label: str,
+        checkpoints: Checkpoints,
+        lower: np.ndarray,
+        upper: np.ndarray,
+        select: Callable[[np.ndarray], Selection],
+    ) -> np.ndarray:
+        spec = self.spec
+        beetles = partial(DungBeetles, lower, upper, spec.population, spec.iterations, seed_from(label, self.seed))
+        return ProxySearch(self.task, self.pruner, spec.chosen_repair).run(
+            label, beetles, select, self.seed, checkpoints
+        )[0]

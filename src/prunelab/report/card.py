@@ -1,0 +1,52 @@
+"""The model card of an export. It names files, and gives away no path."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from prunelab.report.text import amount, as_markdown, printable
+from prunelab.results.prune import PruneResult
+from prunelab.specs.jobs import FinetuneSpec, PruneSpec
+from prunelab.specs.load import SOURCE_KEYS, spec_fields
+
+
+def pruning_summary(result: PruneResult, quality: str) -> str:
+    dense, pruned = result.dense.parameters, result.pruned.parameters
+    sentences = [step.summary for step in result.steps]
+    if "channels" in result.structure:
+        sentences.append(f"It has {1 - pruned / dense:.1%} fewer parameters: {amount(pruned)}, from {amount(dense)}.")
+    sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
+    return " ".join(filter(None, [*sentences, quality, *result.notes]))
+
+
+def loading_advice(library: str, stock_widths: list[int] | None) -> str:
+    """`stock_widths` are given if only prunelab can open the export."""
+    if not stock_widths:
+        return f"It opens with stock {library}, and with `prunelab.load_pruned(path)`."
+    return (
+        f"It opens with `prunelab.load_pruned(path)`. The {library} config cannot express these widths: a config has "
+        "one width for all blocks, if any, and Dinov2's must be a whole multiple of the hidden size. For stock "
+        "loading use --widths uniform, and --pad to add zeros up to the next width that it can express "
+        f"({max(stock_widths)} for this export)."
+    )
+
+
+def write_card(folder: Path, spec: PruneSpec | FinetuneSpec, summary: str, loading: str) -> None:
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", spec.model)
+    header = "---\n" + (f"base_model: {spec.model}\n" if on_hub else "") + "tags:\n- prunelab\n---\n"
+    recipe = printable(tomli_w.dumps(_without_paths(spec_fields(spec, complete=False))))
+    fence = "`" * (1 + max(3, *map(len, re.findall("`*", recipe))))
+    title = f"# {as_markdown(Path(spec.model).name)}, by prunelab"
+    parts = [header, title, as_markdown(summary), "## Loading", loading, "## Recipe", f"{fence}toml\n{recipe}{fence}\n"]
+    (folder / "README.md").write_text("\n\n".join(parts), encoding="utf-8")
+
+
+def _without_paths(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_paths(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(each, key) for each in value]
+    is_path = key in (*SOURCE_KEYS, "out") and isinstance(value, str) and Path(value).is_absolute()
+    return Path(value).name if is_path else value

@@ -1,0 +1,54 @@
+"""The base of all results, and the figures that several share."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Result(BaseModel):
+    # Built on first use, so that a command pays only for the results that it reads.
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+def optional() -> Any:
+    """A field whose key is left out of the JSON where it does not apply."""
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
+class Rate(Result):
+    """A share with its counts and 95% interval."""
+
+    count: int
+    total: int
+    rate: float
+    low: float
+    high: float
+
+
+class EmptyRate(Result):
+    """A share of nothing."""
+
+    count: int = 0
+    total: int = 0
+    rate: None = None
+    low: None = None
+    high: None = None
+
+
+class Difference(Result):
+    """A mean paired difference with its interval."""
+
+    mean: float
+    low: float
+    high: float
+    p: float
+
+
+class ClusteredDifference(Result):
+    """The same over questions that share passages. One passage alone gives no interval."""
+
+    mean: float
+    total: int
+    low: float | None
+    high: float | None
+    p: float | None

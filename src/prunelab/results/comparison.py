@@ -1,0 +1,18 @@
+"""What `compare` returns."""
+
+from prunelab.results.base import ClusteredDifference, Difference, Result
+
+
+class ComparedFigure(Result):
+    what: str
+    a: int | float
+    b: int | float
+    paired: Difference | ClusteredDifference | None
+
+
+class Comparison(Result):
+    a: str
+    b: str
+    kind: str
+    differences: list[ComparedFigure]
+    warnings: list[str]

@@ -1,0 +1,33 @@
+"""The table of results by kind of job, and the cells that a screen can draw."""
+
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from prunelab.results.finetune import FinetuneResult
+from prunelab.results.probe import Answered, ProbeResult, PrunedAnswered
+from prunelab.results.prune import PruneResult
+from prunelab.results.study import FeatureSummary, ScorerSummary, StudyResult
+
+JobResult = FinetuneResult | StudyResult | PruneResult | ProbeResult
+RESULTS: dict[str, type[JobResult]] = {
+    "finetune": FinetuneResult,
+    "study": StudyResult,
+    "prune": PruneResult,
+    "probe": ProbeResult,
+}
+CellSummary = FeatureSummary | ScorerSummary | PrunedAnswered | Answered | PruneResult | FinetuneResult
+
+
+@cache
+def _summaries() -> TypeAdapter[CellSummary]:
+    return TypeAdapter(CellSummary)
+
+
+def cell_summary(fields: dict[str, Any]) -> CellSummary | None:
+    """The summary in a `cell` event; None for a cell that has no figure to show."""
+    try:
+        return _summaries().validate_python(fields)
+    except ValidationError:
+        return None

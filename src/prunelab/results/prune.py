@@ -1,0 +1,118 @@
+"""What `prune` and each of its steps return."""
+
+from typing import Any, Literal
+
+from prunelab.results.base import Difference, Rate, Result, optional
+
+
+class Figures(Result):
+    """One model's size, speed and quality."""
+
+    accuracy: float | None = optional()
+    rate: Rate | None = optional()
+    perplexity: float | None = optional()
+    parameters: int
+    bytes: int
+    flops: int | None = optional()
+    latency_ms: float | None
+    latency_of: str
+    sparse_kernel_latency_ms: float | None = optional()
+    widths: list[int] | None = optional()
+
+
+class Correct(Result):
+    correct: str  # packed: whether each held-out image was named rightly
+
+
+class Measurement(Figures):
+    per_example: Correct | None = optional()
+
+
+class BlockError(Result):
+    sparsity: float
+    error: float
+
+
+class StepDetails(Result):
+    """What only some steps report. A prune repeats these at its top level."""
+
+    repair: str | None = optional()
+    pattern: str | None = optional()
+    zeros: int | None = optional()
+    block_weights: int | None = optional()
+    blocks: list[BlockError] | None = optional()
+    left_dense: list[str] | None = optional()
+
+
+class StepResult(StepDetails):
+    step: str
+    settings: dict[str, Any]
+    summary: str
+    sparsity: float | None = optional()
+    notes: list[str] = []
+
+
+class Part(Result):
+    """A part of the model that no step changed."""
+
+    name: str
+    parameters: int
+    share: float
+
+
+class Trial(Result):
+    trial: str
+    proxy_accuracy: float
+    widths: list[int]
+
+
+class TrialDetail(Result):
+    probabilities: list[float]  # of each proxy image's true class
+    kept: list[list[int]] | None = optional()
+
+
+class TrialCell(Trial):
+    role: Literal["trial"] = "trial"
+    sparsity: float
+    detail: TrialDetail
+
+
+class AutoChoice(Result):
+    chose: str
+    reason: str
+    trials: list[Trial]
+
+
+class OwnAnswers(Result):
+    role: Literal["answers"] = "answers"
+    detail: list[str]
+
+
+class ExportResult(Result):
+    bytes: int
+    stock: bool
+    loading: str
+
+
+class Published(Result):
+    role: Literal["published"] = "published"
+
+
+class PruneResult(StepDetails):
+    structure: str
+    method: str
+    sparsity: float
+    dense: Figures
+    pruned: Figures
+    drop: Difference | None = optional()
+    test_size: int | None = optional()
+    auto: AutoChoice | None = None
+    steps: list[StepResult] = []
+    left_whole: list[Part] = []
+    out: str | None = optional()
+    export: ExportResult | None = optional()
+    notes: list[str] = []
+
+
+class PruneCell(PruneResult):
+    detail: Correct | None = optional()

@@ -1,0 +1,160 @@
+"""What `study` returns, and the cells that it is made from."""
+
+from typing import Literal
+
+from prunelab.results.base import Difference, Result, optional
+from prunelab.results.prune import Correct
+
+
+class MaskDetail(Correct):
+    kept: str  # packed: whether each channel was kept
+
+
+class Selected(Result):
+    """A selection of channels on the held-out images."""
+
+    accuracy: float
+    selection_hash: str
+    widths: list[int]
+
+
+class MeasuredSelection(Selected):
+    detail: MaskDetail
+
+
+class ScorerSummary(Selected):
+    role: Literal["plateau", "baseline"]
+    method: str
+    sparsity: float
+    seed: int
+
+
+class FeatureSummary(Selected):
+    role: Literal["feature"] = "feature"
+    feature: str
+    kappa: int | None
+    sparsity: float
+    seed: int
+    optimizer: str
+    measured_kappa: int
+    weights: list[float]
+    curve: list[float] | None = optional()
+    distinct_candidates: int | None = optional()
+    images_scored: int | None = optional()
+    proxy_accuracy: float
+
+
+class ScorerCell(ScorerSummary):
+    detail: MaskDetail
+
+
+class FeatureCell(FeatureSummary):
+    detail: MaskDetail
+
+
+class DenseCell(Result):
+    role: Literal["dense"] = "dense"
+    accuracy: float
+    detail: Correct
+
+
+StudyCell = DenseCell | ScorerCell | FeatureCell
+
+
+def curve_name(cell: StudyCell) -> str:
+    """What the cell is a point of: dense, plateau, a scorer or a feature class."""
+    if isinstance(cell, FeatureCell):
+        return cell.feature
+    return cell.method if isinstance(cell, ScorerCell) and cell.role == "baseline" else cell.role
+
+
+class GridCell(Result):
+    role: Literal["grid"] = "grid"
+    grid: list[float]
+
+
+class Eigenvectors(Result):
+    vectors: list[list[float]]
+
+
+class SpectrumCell(Result):
+    role: Literal["spectrum"] = "spectrum"
+    eigenvalues: list[float]
+    detail: Eigenvectors
+
+
+class TaylorTerms(Result):
+    role: Literal["terms"] = "terms"
+    loss_change: float
+    first_order: float
+    second_order: float
+    higher_orders: float
+    low_rank_second_order: float
+
+
+class MaskTerms(TaylorTerms):
+    feature: str
+    sparsity: float
+
+
+class Mechanism(Result):
+    eigenvalues: list[float]
+    images: int
+    masks: list[MaskTerms]
+
+
+class ClassRow(Result):
+    feature: str
+    kappa: int | None
+    sparsity: float
+    accuracy: float
+    escape: Difference
+    finding: str
+    over_noise: Difference | None
+    over_controls: dict[str, Difference]
+    proxy_accuracy: float
+    proxy_gap: float
+    seed_agreement: float | None
+
+
+class SparsityRow(Result):
+    sparsity: float
+    plateau: float
+    interval: list[float]
+    flags: list[str]
+    informative: bool
+    predicted_kappa: int
+    measured_kappa: int | None
+    ruled_out: list[int]
+    seed_agreement: float | None
+
+
+class Claim(Result):
+    number: int
+    claim: str
+    outcome: str
+    figure: str
+
+
+class StudyVerdict(Result):
+    summary: list[str]
+    sparsities: list[SparsityRow]
+    classes: list[ClassRow]
+    claims: list[Claim]
+
+
+class StudyResult(Result):
+    dense_accuracy: float
+    chance: float
+    test_size: int
+    proxy_size: int
+    parameters: int
+    widths: list[int]
+    sparsities: list[float]
+    cells: list[FeatureSummary]
+    plateau: list[ScorerSummary]
+    baselines: list[ScorerSummary]
+    controls: list[FeatureSummary]
+    mechanism: Mechanism | None
+    verdict: StudyVerdict
+    notes: list[str] = []

@@ -1,0 +1,1 @@
+"""The maths of pruning: tensors in, tensors out."""

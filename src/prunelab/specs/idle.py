@@ -1,0 +1,81 @@
+"""Flags and flat keys that were given but would change nothing. Released scripts must run on, so they get a warning."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from prunelab.specs.catalogue import DIGITS_MODEL, IN_MEMORY, OWN_ANSWERS
+from prunelab.specs.jobs import Job, ProbeSpec, PruneSpec, RecipeSettings, Spec, StudySpec, TextSettings
+from prunelab.specs.recipes import Recipe
+from prunelab.specs.steps import ChannelsSettings, DistilSpec, ZerosSettings
+from prunelab.specs.tasks import TaskRules
+
+Needs = dict[str, str]  # by key, what it would take for the setting to have an effect
+
+
+def idle_warnings(spec: Spec, recipes: Sequence[Recipe] = (), rules: TaskRules | None = None) -> list[str]:
+    needs = _of_any_job(spec)
+    if isinstance(spec, PruneSpec | ProbeSpec) and rules:
+        needs |= _of_steps(recipes) | _of_data(spec, recipes, rules)
+    if isinstance(spec, ProbeSpec) and spec.pruned:
+        needs |= {
+            key: "--method, since --pruned is probed as it is" for key in needs if key in RecipeSettings.model_fields
+        }
+    flags: dict[str, list[str]] = {}
+    for key, value in spec.model_dump(include=set(needs), exclude_defaults=True).items():
+        flags.setdefault(needs[key], []).append(f"--{'no-' * (value is False)}{key.replace('_', '-')}")
+    return [f"Ignored: {', '.join(names)}. To have an effect, that needs {need}." for need, names in flags.items()]
+
+
+def _unless(applies: object, need: str, *keys: str) -> Needs:
+    return {} if applies else dict.fromkeys(keys, need)
+
+
+def _of_any_job(spec: Spec) -> Needs:
+    needs = _unless(spec.slurm, "--slurm", *(key for key in Job.model_fields if key.startswith("slurm_")))
+    needs |= _unless(
+        spec.model not in (DIGITS_MODEL, IN_MEMORY) and not Path(spec.model).is_absolute(),
+        "a model from the hub",
+        "revision",
+    )
+    match spec:
+        case StudySpec():
+            needs |= _unless(spec.weights == "per-block", "--weights per-block", "least_width")
+        case PruneSpec():
+            needs |= _unless(spec.out, "--out", "overwrite")
+            needs |= _unless(spec.perplexity, "--perplexity", "perplexity_windows")
+        case ProbeSpec():
+            needs |= _unless(spec.recovery, "--recovery", "beams", "samples", "top_p")
+    return needs
+
+
+def _of_steps(recipes: Sequence[Recipe]) -> Needs:
+    steps = [step for recipe in recipes for step in recipe.steps]
+    needs = dict.fromkeys(ZerosSettings.model_fields, "a language model's weights")
+    needs |= dict.fromkeys(ChannelsSettings.model_fields, "channels to remove")
+    for step in steps:
+        needs |= {key: need for key, need in step.idle().items() if key in needs}
+    read = {key for step in steps for key in type(step).model_fields if key not in step.idle()}
+    distils = any(isinstance(step, DistilSpec) for step in steps)
+    return {key: need for key, need in needs.items() if key not in read} | _unless(
+        distils, 'method auto on a language model, or step = "distil" in [[steps]]', "distil_epochs"
+    )
+
+
+def _of_data(spec: PruneSpec | ProbeSpec, recipes: Sequence[Recipe], rules: TaskRules) -> Needs:
+    if not rules.calibrates_on_text:
+        searches = any(recipe.searches for recipe in recipes)
+        return dict.fromkeys(TextSettings.model_fields, "a language model") | _unless(
+            searches, "method auto", "proxy_size"
+        )
+    names = {step.calibration for recipe in recipes for step in recipe.steps if step.calibration}
+    text, answers = names - {OWN_ANSWERS}, OWN_ANSWERS in names
+    on_text, on_answers = "a method that calibrates on text", "method auto or --calibration answers"
+    needs = _unless(spec.calibration in names, on_text, "calibration")
+    needs |= _unless(text, on_text, "calibration_order") | _unless(answers, on_answers, "calibration_questions")
+    needs |= _unless(names, "a method that reads data", "calibration_samples")
+    if isinstance(spec, ProbeSpec):
+        return needs | _unless(names, "a method that reads data", "window")
+    needs |= _unless(names or spec.perplexity, "a method that reads data, or --perplexity", "window", "encoding")
+    needs |= _unless(answers, on_answers, "columns")
+    needs |= _unless(not spec.calibration_questions, "no --calibration-questions, which take its place", "data")
+    return needs | dict.fromkeys(("test_size", "proxy_size", "calibration_size"), "an image model")

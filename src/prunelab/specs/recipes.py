@@ -1,0 +1,137 @@
+"""A recipe is a list of steps. This reads `[[steps]]`, where a probe may give any setting as a list to sweep."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import product
+from typing import get_origin
+
+from pydantic import ValidationError
+
+from prunelab.errors import SpecError, unknown_name
+from prunelab.files import Json
+from prunelab.specs.problems import problems_of
+from prunelab.specs.steps import STEPS, ChannelsSpec, PruningSpec, StepSpec
+from prunelab.specs.values import as_list
+
+MAX_RECIPES = 10_000
+NAMED_BY_LABEL = ("method", "sparsity")
+SETS_SPARSITY = ("sparsity", "block_sparsity", "max_drop")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: tuple[StepSpec, ...]
+    label: str
+
+    @property
+    def pruning(self) -> list[PruningSpec]:
+        return [step for step in self.steps if isinstance(step, PruningSpec)]
+
+    @property
+    def method(self) -> str:
+        return "+".join(step.method for step in self.pruning) or self.label
+
+    @property
+    def structures(self) -> list[str]:
+        return list(dict.fromkeys(step.structure for step in self.steps if step.structure))
+
+    @property
+    def searches(self) -> bool:
+        """Whether its first step must be searched for, on proxy images."""
+        return isinstance(self.steps[0], ChannelsSpec) and self.steps[0].method == "auto"
+
+    def outline(self) -> list[Json]:
+        """Its tables without their sparsities, which decide nothing about what it can handle."""
+        return [{key: each for key, each in table.items() if key != "sparsity"} for table in self.tables()]
+
+    def tables(self) -> list[Json]:
+        return [table_of(step) for step in self.steps]
+
+
+def table_of(step: StepSpec) -> Json:
+    """The step as `[[steps]]` would list it, with every setting that has an effect."""
+    return {"step": step.name} | step.model_dump(exclude=set(step.idle()), exclude_none=True)
+
+
+def listed_recipes(tables: Sequence[Json], sparsities: Sequence[float], *, sweeps: bool) -> list[Recipe]:
+    """One recipe for each combination of the swept values. `sparsities` serve the steps that set none."""
+    choices = []
+    for number, table in enumerate(tables, 1):
+        with _in_step(number):
+            choices.append(_choices(table, sweeps=sweeps))
+    takers = [_takes_sparsity(kind, options) for kind, options in choices]
+    if sparsities and not any(takers):
+        raise SpecError({"sparsity": "every step sets its own, so this one would do nothing. Drop it."})
+    count = math.prod(len(each) for _, options in choices for each in options.values()) * max(1, len(sparsities))
+    if count > MAX_RECIPES:
+        raise SpecError({"steps": f"{count:,} combinations are over the limit of {MAX_RECIPES:,}. Split the run."})
+    recipes: dict[str, Recipe] = {}
+    shares: list[dict[str, list[object]]] = [{"sparsity": [each]} for each in sparsities]
+    for shared in shares or [{}]:
+        variants = []
+        for number, ((kind, options), takes) in enumerate(zip(choices, takers, strict=True), 1):
+            with _in_step(number):
+                variants.append(_variants(kind, options | (shared if takes else {})))
+        for combination in product(*variants):
+            steps = [step for step, _ in combination]
+            for place, step in enumerate(steps):
+                with _in_step(place + 1):
+                    step.check_order(steps[:place])
+            label = " + ".join(name for _, name in combination)
+            recipes[label] = Recipe(tuple(steps), label)
+    return list(recipes.values())
+
+
+@contextmanager
+def _in_step(number: int) -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        raise SpecError({f"steps.{number}.{key}": text for key, text in error.problems.items()}) from None
+
+
+def _choices(table: Json, *, sweeps: bool) -> tuple[type[StepSpec], dict[str, list[object]]]:
+    """The step's kind, and the values to try for each of its settings."""
+    if "step" not in table:
+        raise SpecError({"step": f"missing. Write one of {', '.join(STEPS)}."})
+    if (kind := STEPS.get(str(table["step"]).strip().casefold())) is None:
+        raise SpecError({"step": unknown_name("step", str(table["step"]), STEPS)})
+    options = {}
+    for key, value in table.items():
+        if key == "step":
+            continue
+        if key not in kind.model_fields:
+            raise SpecError({key: f"step {kind.name} has an " + unknown_name("key", key, kind.model_fields)})
+        is_swept = isinstance(value, list) and get_origin(kind.model_fields[key].annotation) is not list
+        options[key] = as_list(value) if is_swept or key in NAMED_BY_LABEL else [value]
+        if not options[key] or (len(options[key]) > 1 and not sweeps):
+            raise SpecError({key: "give one value. Only `probe` sweeps a list."})
+    return kind, options
+
+
+def _takes_sparsity(kind: type[StepSpec], options: dict[str, list[object]]) -> bool:
+    has_pattern = any(":" in str(each) for each in options.get("pattern", []))
+    return issubclass(kind, PruningSpec) and not has_pattern and not any(key in options for key in SETS_SPARSITY)
+
+
+def _variants(kind: type[StepSpec], options: dict[str, list[object]]) -> list[tuple[StepSpec, str]]:
+    """Each with a label that tells it from the others."""
+    try:
+        steps = [kind.model_validate(dict(zip(options, each, strict=True))) for each in product(*options.values())]
+    except ValidationError as error:
+        raise SpecError(problems_of(error, kind, {})) from None
+    refuse_idle(steps)
+    swept = [key for key, each in options.items() if len(each) > 1 and key not in NAMED_BY_LABEL]
+    return [
+        (step, " ".join([step.label, *(f"{key}={getattr(step, key)}" for key in swept if key not in step.idle())]))
+        for step in steps
+    ]
+
+
+def refuse_idle(variants: Sequence[StepSpec]) -> None:
+    given = variants[0].model_fields_set
+    idle = {key: need for key, need in variants[0].idle().items() if key in given}
+    if idle := {key: need for key, need in idle.items() if all(key in step.idle() for step in variants)}:
+        raise SpecError({key: f"would do nothing: it needs {need}. Drop it." for key, need in idle.items()})

@@ -1,0 +1,208 @@
+"""A spec for each step, with just the settings that it reads, and the table of steps."""
+
+from typing import Annotated, ClassVar, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from prunelab.errors import SpecError
+from prunelab.specs import values
+from prunelab.specs.catalogue import CHANNEL_METHODS, OWN_ANSWERS, WEIGHT_METHODS
+from prunelab.specs.values import Count, Listed, Name, Share, Sparsity, Table, kept_of_each, one_of
+
+POLISH_STEPS = 6
+Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
+
+
+class StepSpec(Table):
+    name: ClassVar[str]  # also that of its module in prunelab.steps
+    structure: ClassVar[str | None] = None  # what it removes
+    tasks: ClassVar[tuple[str, ...]] = ("language",)  # the kinds of model that it takes
+
+    calibration: Name | None = None
+    """This step's own calibration, in place of the job's."""
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    @property
+    def reads_data(self) -> bool:
+        return True
+
+    @property
+    def usual_calibration(self) -> str | None:
+        """What it reads in place of the job's calibration, unless it names its own."""
+        return None
+
+    def idle(self) -> dict[str, str]:
+        """The settings that would change nothing, each with what it needs."""
+        return {} if self.reads_data else {"calibration": "a method that reads data"}
+
+    def check_order(self, earlier: list["StepSpec"]) -> None:
+        pass
+
+
+class PruningSpec(StepSpec):
+    method: str
+    sparsity: Sparsity | None = None
+    """Share to remove, such as 0.5 or 50%."""
+
+    @property
+    def target(self) -> float | None:
+        return self.sparsity
+
+
+class SearchSettings(Table):
+    population: int = Field(10, ge=4, le=10_000)
+    """Beetles in a search."""
+    iterations: int = Field(10, ge=1, le=100_000)
+    """Steps of a search."""
+    least_width: Share = 0.05
+    """Share of its channels that every block keeps when widths are uneven."""
+
+
+class ChannelsSettings(SearchSettings):
+    max_drop: Share | None = None
+    """Image models, method auto: find the smallest model that loses at most this much accuracy."""
+    repair: Repair | None = None
+    """none, mean or least-squares; least-squares for reconstruct and auto by default."""
+    widths: Annotated[str, one_of("widths", "uniform", "uneven")] | None = None
+    """uniform or uneven over blocks; uneven for reconstruct and auto on image models by default."""
+    round_to: Count = 1
+    """Round the kept widths to a multiple of this."""
+
+
+class ChannelsSpec(ChannelsSettings, PruningSpec):
+    name = "channels"
+    structure = "channels"
+    tasks = ("image", "language")
+
+    method: Annotated[str, one_of("method", *CHANNEL_METHODS)] = "reconstruct"
+
+    @property
+    def reconstructs(self) -> bool:
+        return self.method in ("reconstruct", "auto")
+
+    @property
+    def chosen_repair(self) -> str:
+        return self.repair or ("least-squares" if self.reconstructs else "none")
+
+    @property
+    def label(self) -> str:
+        return f"channels {self.method} {self.sparsity or 0:g}"
+
+    @property
+    def reads_data(self) -> bool:
+        return self.method not in ("random", "magnitude") or self.chosen_repair != "none"
+
+    def idle(self) -> dict[str, str]:
+        idle = super().idle()
+        if self.method != "auto":
+            idle |= dict.fromkeys(("population", "iterations"), "method auto on an image model")
+        return idle | ({"least_width": "uneven widths"} if self.widths == "uniform" else {})
+
+    def check_order(self, earlier: list[StepSpec]) -> None:
+        if any(step.structure == "weights" for step in earlier):
+            raise SpecError({"step": "removing channels would undo the zeros of an earlier step. Put channels first."})
+        if earlier and self.method == "auto":
+            raise SpecError({"method": "auto searches on the dense model, so it must be the first step."})
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.sparsity is None) == (self.max_drop is None):
+            raise SpecError({"sparsity": "give a sparsity such as 0.5, or max_drop with method auto, but not both."})
+        if self.max_drop is not None and self.method != "auto":
+            raise SpecError({"max_drop": "needs method auto."})
+        return self
+
+
+class ZerosSettings(Table):
+    pattern: Annotated[str, BeforeValidator(values.parse_pattern)] = "unstructured"
+    """unstructured, or N:M to keep N of each M weights."""
+    allocation: Annotated[str, one_of("allocation", "uniform", "owl", "search")] = "uniform"
+    """Sparsity over blocks: uniform, owl, or search (method auto)."""
+    block_sparsity: Annotated[list[Sparsity], Listed] = Field([])
+    """One sparsity for each block."""
+    include: Annotated[list[Name], Listed] = Field([])
+    """Prune only layers that match these patterns, such as *mlp*."""
+    skip: Annotated[list[Name], Listed] = Field([])
+    """Leave layers that match these patterns dense."""
+    damping: float = Field(0.01, ge=0, le=1)
+    """SparseGPT's damping, as a share of the Hessian's mean diagonal."""
+    polish_steps: int = Field(POLISH_STEPS, ge=0, le=1000)
+    """Conjugate-gradient steps on the weights that SparseGPT keeps; 0 gives the paper's method exactly."""
+    refit: bool = True
+    """Method auto: refit the kept weights towards the dense outputs."""
+
+    def settled(self, given: list[float]) -> list[float]:
+        """The sparsities to run: a pattern or per-block list implies one, which a given one must agree with."""
+        groups = kept_of_each(self.pattern)
+        if groups and (self.block_sparsity or self.allocation != "uniform"):
+            raise SpecError({"pattern": "N:M fixes every block's sparsity. Drop the pattern or the allocation."})
+        if self.block_sparsity and self.allocation != "uniform":
+            raise SpecError({"allocation": "give either an allocation or block_sparsity."})
+        if not groups and not self.block_sparsity:
+            return given
+        implied = 1 - groups[0] / groups[1] if groups else sum(self.block_sparsity) / len(self.block_sparsity)
+        if any(abs(each - implied) > 0.005 for each in given):
+            source = f"pattern {self.pattern}" if groups else "block_sparsity"
+            raise SpecError({"sparsity": f"{source} means a sparsity of {implied:.3g}. Give that, or none."})
+        return [round(implied, 10)]
+
+
+class ZerosSpec(ZerosSettings, PruningSpec):
+    name = "zeros"
+    structure = "weights"
+
+    method: Annotated[str, one_of("method", *WEIGHT_METHODS)] = "sparsegpt"
+
+    @property
+    def target(self) -> float | None:
+        return next(iter(self.settled([] if self.sparsity is None else [self.sparsity])), None)
+
+    @property
+    def solver(self) -> str:
+        """magnitude, wanda, sparsegpt, or refit: SparseGPT towards the dense model's outputs."""
+        return self.method if self.method != "auto" else "refit" if self.refit else "sparsegpt"
+
+    @property
+    def label(self) -> str:
+        return f"{self.method} {self.target:g}" if self.pattern == "unstructured" else f"{self.method} {self.pattern}"
+
+    @property
+    def reads_data(self) -> bool:
+        return self.method != "magnitude" or self.allocation != "uniform"
+
+    @property
+    def usual_calibration(self) -> str | None:
+        return OWN_ANSWERS if self.method == "auto" else None
+
+    def idle(self) -> dict[str, str]:
+        idle = super().idle()
+        if self.method != "auto":
+            idle["refit"] = "method auto on a language model"
+        if self.solver != "sparsegpt":
+            idle["polish_steps"] = "method sparsegpt, or auto without its refit"
+        if self.solver in ("magnitude", "wanda"):
+            idle["damping"] = "method sparsegpt or auto"
+        return idle
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.target is None:
+            raise SpecError({"sparsity": "give a sparsity such as 0.5, or a pattern such as 2:4."})
+        return self
+
+
+class DistilSpec(StepSpec):
+    name = "distil"
+
+    epochs: int = Field(2, ge=1, le=1000)
+    """Passes of gradient descent on the weights that earlier steps changed."""
+
+    def check_order(self, earlier: list[StepSpec]) -> None:
+        if not earlier:
+            raise SpecError({"step": "distil trains what earlier steps changed. Put channels or zeros before it."})
+
+
+STEPS: dict[str, type[StepSpec]] = {step.name: step for step in (ChannelsSpec, ZerosSpec, DistilSpec)}

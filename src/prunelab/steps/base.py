@@ -1,0 +1,61 @@
+"""What a step is given, and what it must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from prunelab.calibration.batches import Calibration
+from prunelab.checkpoints import NOT_KEPT, Checkpoints
+from prunelab.models.base import Model
+from prunelab.progress import SILENT, Progress
+from prunelab.results.prune import StepResult
+from prunelab.specs.recipes import table_of
+from prunelab.specs.steps import StepSpec
+
+AnySpec = TypeVar("AnySpec", bound=StepSpec)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    calibration: Callable[[], Calibration]  # read when first needed
+    device: torch.device
+    precision: torch.dtype = torch.float32  # of the export, which new weights are rounded to
+    seed: int = 0
+    progress: Progress = SILENT
+    checkpoints: Checkpoints = NOT_KEPT
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a step will do to a model, known before any work."""
+
+    tensors: set[str]  # that it may change
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Step(ABC, Generic[AnySpec]):
+    spec: AnySpec
+    inputs: Inputs
+
+    @abstractmethod
+    def check(self, model: Model, earlier: set[str]) -> Scope:
+        """Refuse a model that it cannot handle. `earlier` names the tensors that the steps before it change."""
+
+    def memory(self, model: Model) -> dict[str, int]:
+        """The bytes that it will need, by purpose, where it can tell."""
+        return {}
+
+    def prepare(self, dense: Model) -> None:
+        """Take what it needs of the dense model, before any step has changed that."""
+        return
+
+    @abstractmethod
+    def apply(self, model: Model, tensors: set[str]) -> StepResult:
+        """Edit the model in place. `tensors` are those of its scope."""
+
+    def result(self, summary: str, **figures: Any) -> StepResult:
+        return StepResult(step=self.spec.name, settings=table_of(self.spec), summary=summary, **figures)

@@ -1,0 +1,100 @@
+"""Method `reconstruct`: keep the channels that explain what the head reads of the dense output. It needs no labels."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from prunelab.calibration.moments import RowWeights
+from prunelab.calibration.rows import output_rows
+from prunelab.models.kernels import matmul
+from prunelab.solvers.least_squares import Regression
+from prunelab.solvers.subset import Subset
+from prunelab.steps.channels.repair import Pass, consumer_of, dense_regressions
+
+EVEN_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
+RANKING_ROWS = 16_000  # tokens that are enough to rank the channels
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """How much the logits depend on each group's output."""
+
+    token_weights: RowWeights  # their mean is 1
+    metrics: list[Tensor]  # R for each group: an error e in its output costs ‖eR‖²
+
+
+def sensitivity(data: Pass) -> Sensitivity:
+    """From the gradient of a random projection of the logits, which needs no labels."""
+    groups, outputs = data.model.groups, dict[nn.Module, Tensor]()
+    weights: list[list[Tensor]] = [[] for _ in groups]
+    products: list[Any] = [0] * len(groups)
+
+    def expose(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        outputs[module] = output if output.requires_grad else output.requires_grad_()
+        return output.clone()
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for group in groups:
+            hooks.enter_context(group.consumer.register_forward_hook(expose))
+        generator = torch.Generator().manual_seed(0)
+        for batch in data.batches:
+            data.before_batch()
+            logits = data.model.logits(batch).float()
+            # Softened, so that the likely alternatives to a confident answer count too.
+            likely = (logits.detach() / 4).softmax(-1)
+            direction = likely.sqrt() * torch.randn(logits.shape, generator=generator).to(logits)
+            direction -= likely * direction.sum(-1, keepdim=True)
+            gradients = torch.autograd.grad(
+                (logits * direction).sum(), [outputs[group.consumer] for group in groups], materialize_grads=True
+            )
+            with torch.no_grad():
+                for index, (group, gradient) in enumerate(zip(groups, gradients, strict=True)):
+                    rows = output_rows(group.consumer, gradient)
+                    weights[index].append(rows.norm(dim=1))
+                    products[index] += matmul(rows.T.contiguous(), rows)
+    means = [torch.cat(each).mean().clamp(min=1e-30) for each in weights]
+    scaled = {
+        consumer_of(group): [EVEN_SHARE + (1 - EVEN_SHARE) * part / mean for part in each]
+        for group, each, mean in zip(groups, weights, means, strict=True)
+    }
+    return Sensitivity(scaled, [_root(product.cpu().double()) for product in products])
+
+
+def _root(product: Tensor) -> Tensor:
+    product.diagonal().add_(EVEN_SHARE * product.diagonal().mean() + 1e-30)
+    return torch.linalg.cholesky(product)
+
+
+def _subset(regression: Regression, metric: Tensor) -> Subset:
+    gram, cross = regression.regularised()
+    return Subset(torch.cat([gram, cross @ metric.to(cross)], 1), regression.taps)
+
+
+def best_channels(regression: Regression, metric: Tensor, count: int) -> Tensor:
+    subset = _subset(regression, metric)
+    subset.grow(count)
+    return subset.swapped()
+
+
+def channel_gains(data: Pass, sensitive: Sensitivity, depth: float = 1.0) -> list[np.ndarray]:
+    """Each channel's worth when forward selection reaches it in the dense model, comparable across groups.
+
+    Only the first `depth` of each group's channels are ranked; the rest get 0.
+    """
+    enough = -(-RANKING_ROWS // min(len(each[0]) for each in sensitive.token_weights.values()))
+    regressions = dense_regressions(replace(data, batches=data.batches[:enough]), sensitive.token_weights)
+    scores = []
+    for group, regression, metric in zip(data.model.groups, regressions, sensitive.metrics, strict=True):
+        order, gains = _subset(regression, metric).grow(min(group.width, max(1, round(depth * group.width))))
+        scores.append(np.zeros(group.width))
+        scores[-1][order] = np.sort(gains)[::-1]
+    return scores
+
+
+def rounded(widths: Sequence[int], full: Sequence[int], multiple: int) -> list[int]:
+    return [min(limit, multiple * max(1, round(width / multiple))) for width, limit in zip(widths, full, strict=True)]

@@ -1,0 +1,1 @@
+"""The selection plateau: searching fusion weights, racing candidates, and the mechanism behind an escape."""

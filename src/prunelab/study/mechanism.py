@@ -1,0 +1,79 @@
+"""Why a mask costs what it does: the loss as a function of the channel gates, expanded around the dense model."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import LinearOperator, eigsh
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from prunelab.features.fusion import Selection
+from prunelab.models.image import ImageModel
+from prunelab.results.study import TaylorTerms
+from prunelab.steps.channels.scorers import gated
+from prunelab.tasks.evaluator import Images
+
+EIGENVALUES = 5
+
+
+class GateLoss:
+    """Mean cross-entropy on some images, as a function of one gate for each channel. Use a float32 model."""
+
+    def __init__(
+        self, model: ImageModel, images: Images, batch_size: int, after_batch: Callable[[], None] = lambda: None
+    ) -> None:
+        self.model, self.batches, self.count = model, images.batches(batch_size), len(images)
+        self.widths, self.after_batch = [group.width for group in model.groups], after_batch
+        self.size = sum(self.widths)
+
+    def _tensor(self, vector: np.ndarray) -> Tensor:
+        return torch.tensor(vector.ravel(), dtype=self.model.dtype, device=self.model.device)
+
+    def _loss(self, gates: Tensor, batch: Images) -> Tensor:
+        self.after_batch()
+        layers = gates.split(self.widths)
+        # The fused attention kernels have no second derivative.
+        with sdpa_kernel(SDPBackend.MATH), gated(self.model.groups, lambda index, _: layers[index][None]):
+            logits = self.model.logits(batch.pixels)
+        return functional.cross_entropy(logits, batch.labels.to(logits.device), reduction="sum") / self.count
+
+    @torch.no_grad()
+    def value(self, gates: np.ndarray) -> float:
+        return sum(float(self._loss(self._tensor(gates), batch)) for batch in self.batches)
+
+    @torch.enable_grad()
+    def derivatives(self, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient, and the Hessian times `direction`, with every gate open."""
+        gradient, product = np.zeros(self.size), np.zeros(self.size)
+        for batch in self.batches:
+            gates = self._tensor(np.ones(self.size)).requires_grad_()
+            (first,) = torch.autograd.grad(self._loss(gates, batch), gates, create_graph=True)
+            (second,) = torch.autograd.grad(first @ self._tensor(direction), gates)
+            gradient += first.detach().cpu().numpy()
+            product += second.cpu().numpy()
+        return gradient, product
+
+    def leading_eigenpairs(self, count: int = EIGENVALUES) -> tuple[np.ndarray, np.ndarray]:
+        """Largest in size first; the vectors are rows."""
+        hessian = LinearOperator((self.size,) * 2, matvec=lambda vector: self.derivatives(vector)[1], dtype=float)
+        start = np.random.default_rng(0).normal(size=self.size)
+        values, vectors = eigsh(hessian, k=min(count, self.size - 1), v0=start, tol=1e-2)
+        order = np.argsort(-np.abs(values))
+        return values[order], vectors.T[order]
+
+    def expansion(self, selection: Selection, eigenvalues: np.ndarray, eigenvectors: np.ndarray) -> TaylorTerms:
+        """The true change in loss under a mask, beside its Taylor terms."""
+        mask = np.concatenate([np.isin(np.arange(n), kept) for n, kept in zip(self.widths, selection, strict=True)])
+        step = mask - 1.0
+        gradient, product = self.derivatives(step)
+        change = self.value(mask) - self.value(np.ones(self.size))
+        first, second = float(gradient @ step), float(step @ product / 2)
+        return TaylorTerms(
+            loss_change=change,
+            first_order=first,
+            second_order=second,
+            higher_orders=change - first - second,
+            low_rank_second_order=float(eigenvalues @ (eigenvectors @ step) ** 2 / 2),
+        )

@@ -1,0 +1,98 @@
+"""The seam for kinds of model, and what a task needs of the run that it works in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import torch
+
+from prunelab.calibration.batches import Calibration
+from prunelab.files import Json
+from prunelab.models.base import Model
+from prunelab.models.source import Source
+from prunelab.models.stored import weights_dtype
+from prunelab.progress import Progress
+from prunelab.results.base import Difference, Result
+from prunelab.results.prune import Correct, Figures, Measurement
+from prunelab.specs.jobs import RecipeSettings
+from prunelab.specs.recipes import Recipe
+from prunelab.specs.tasks import TaskRules
+from prunelab.tasks.cache import WorkerCache
+
+R = TypeVar("R", bound=Result)
+
+
+class Workspace(Protocol):
+    device: torch.device
+    cache: WorkerCache
+
+    @property
+    def progress(self) -> Progress: ...
+
+    def record(self, **facts: Any) -> None:
+        """Add to the run's provenance."""
+
+    def pin(self, role: str, name: str, fingerprint: str) -> None:
+        """Record an input, and refuse to go on if it has changed since the run began."""
+
+    def remembered(self, label: str, identity: Any, kind: type[R], compute: Callable[[], R]) -> R:
+        """A result that is computed once for this identity, also across runs."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A pruned model beside the dense one."""
+
+    dense: Figures
+    pruned: Figures
+    summary: str = ""  # the change in quality, for the model card
+    notes: list[str] = field(default_factory=list)
+    drop: Difference | None = None
+    test_size: int | None = None
+    per_example: Correct | None = None
+
+
+class Task(ABC):
+    rules: TaskRules
+    usual_details: ClassVar[Json] = {}  # keys that its prunes report whatever the steps
+
+    def __init__(self, workspace: Workspace, source: Source | None, dtype: torch.dtype, *, casts: bool) -> None:
+        """Without a `source`, the model is the caller's own. With `casts`, the export takes `dtype` too."""
+        self.workspace, self.source, self.dtype = workspace, source, dtype
+        self.fingerprint: str = source.fingerprint if source else workspace.cache.given.fingerprint()
+        self.record = source.record if source else {}
+        self.stored_dtype: torch.dtype = weights_dtype(source) if source else workspace.cache.given.dtype
+        self.export_dtype = dtype if casts else self.stored_dtype
+
+    @staticmethod
+    @abstractmethod
+    def open(source: Source) -> Model:
+        """As it is stored, on the host."""
+
+    @staticmethod
+    @abstractmethod
+    def inspect(source: Source | None, settings: RecipeSettings) -> tuple[Model, Json]:
+        """The model without its weights, and the fields of its `Inspection` that depend on its kind."""
+
+    @abstractmethod
+    def dense(self) -> Model:
+        """The model that stays in the worker's cache, and must not be changed."""
+
+    @abstractmethod
+    def own(self) -> Model:
+        """The dense model, to change."""
+
+    @abstractmethod
+    def calibration(self, name: str | None) -> Calibration:
+        """The data that a step names."""
+
+    def check(self, model: Model) -> None:
+        """Refuse, before any work, what cannot be pruned or measured."""
+        return
+
+    @abstractmethod
+    def measure_dense(self, recipe: Recipe) -> Measurement: ...
+
+    @abstractmethod
+    def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome: ...

@@ -1,0 +1,83 @@
+"""Fitting an image model to labelled images."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.checkpoints import Checkpoints
+from prunelab.data.images import ImageData, Split
+from prunelab.data.roles import training_images
+from prunelab.errors import InputError
+from prunelab.files import Json
+from prunelab.models.devices import dtype_name, halving
+from prunelab.models.head import with_head
+from prunelab.models.image import ImageModel, load_image_model, new_digits_vit
+from prunelab.models.source import Source
+from prunelab.models.training import Batches, train
+from prunelab.progress import Progress
+from prunelab.results.base import Rate
+from prunelab.specs.jobs import Training
+from prunelab.stats import rate
+from prunelab.tasks.base import Workspace
+from prunelab.tasks.evaluator import judge
+
+MEMORY_REMEDY = "Use a smaller --image-size or model."
+
+
+def _load_batch(model: ImageModel, split: Split, places: np.ndarray) -> tuple[Tensor, Tensor]:
+    part = split.take(places)
+    return model.preprocess(part.images()), torch.as_tensor(part.labels)
+
+
+def fit(
+    workspace: Workspace,
+    source: Source | None,
+    data: ImageData,
+    settings: Training,
+    dtype: torch.dtype,
+    seed: int,
+    checkpoints: Checkpoints,
+) -> tuple[ImageModel, Json]:
+    """The model, and the record of the images that it has now seen."""
+    if source and source.record.get("needs_load_pruned"):
+        raise InputError(f"{source.name} has widths that its config cannot express. Fine-tune before you prune.")
+    images, progress, given = training_images(data, settings.train_size), workspace.progress, workspace.cache.given
+    if settings.train_size and len(images) < settings.train_size:
+        progress.note(f"The data has only {len(images)} training images.")
+    workspace.record(dtype=dtype_name(dtype))
+
+    def attempt(micro_batch: int) -> ImageModel:
+        progress.stage("Loading the model")
+        base = load_image_model(source, any_head=True) if source else given and given.copy()
+        if base and base.unused:
+            parts = ", ".join(dict.fromkeys(name.partition(".")[0] for name in base.unused))
+            progress.note(f"A classifier has no place for {len(base.unused)} of the model's tensors, in {parts}.")
+        torch.manual_seed(seed)
+        model = with_head(base or new_digits_vit(data.classes), data.classes, settings.image_size)
+        model.ready(workspace.device, torch.float32)
+        batches = Batches(partial(_load_batch, model, images), len(images), settings.batch_size, seed)
+        for step, steps, loss in train(model, batches, settings, dtype, checkpoints, micro_batch):
+            if step % max(1, steps // 100) == 0:
+                progress.loss(step, loss)
+            progress.stage("Fine-tuning", step, steps)
+        return model
+
+    model = halving(attempt, settings.batch_size, progress.note, MEMORY_REMEDY)
+    earlier = source.record.get("training", {}) if source else {}
+    seen = max(len(images), earlier["train_size"] if earlier.get("data_fingerprint") == data.fingerprint else 0)
+    return model, {"data_fingerprint": data.fingerprint, "train_size": seen}
+
+
+def accuracy_of(model: ImageModel, images: Split, batch_size: int, progress: Progress) -> Rate:
+    @torch.no_grad()
+    def attempt(size: int) -> Rate:
+        right = 0
+        for start in range(0, len(images), size):
+            progress.stage("Testing", start, len(images))
+            pixels, labels = _load_batch(model, images, np.arange(start, min(start + size, len(images))))
+            right += int(judge(model.logits(pixels), labels).correct.sum())
+        return rate(right, len(images))
+
+    return halving(attempt, batch_size, progress.note, MEMORY_REMEDY)

@@ -1,0 +1,55 @@
+"""What would be pruned of each kind of model, and the memory that it takes, from shapes alone."""
+
+from collections import Counter
+
+from prunelab.errors import InputError
+from prunelab.files import Json
+from prunelab.models.channels import ChannelGroup
+from prunelab.models.image import ImageModel
+from prunelab.models.language import LanguageModel, window_for
+from prunelab.models.layers import any_index, is_layer, parameter_bytes, parameter_count
+from prunelab.models.matrices import find_matrices
+from prunelab.models.memory import memory_estimate
+from prunelab.specs.jobs import RecipeSettings
+from prunelab.specs.values import kept_of_each
+
+
+def _channel_parameters(groups: list[ChannelGroup]) -> int:
+    owned = {module for group in groups for module in group.modules}
+    return sum(parameter_count(module) for module in owned)
+
+
+def image_facts(model: ImageModel) -> Json:
+    groups, size = model.groups, parameter_bytes(model.module)
+    touched = {module for group in groups for module in (*group.producers, group.consumer)}
+    others = (any_index(name) for name, each in model.module.named_modules() if is_layer(each) and each not in touched)
+    kinds = Counter((any_index(group.name), group.width) for group in groups)
+    return {
+        "structure": "channels",
+        "blocks": len({group.block for group in groups}),
+        "prunable_parameters": _channel_parameters(groups),
+        "pruned": [f"{count} × {width} input channels of {name}" for (name, width), count in kinds.items()],
+        "left_dense": [f"{name}: attention, residual stream or head" for name in dict.fromkeys(others)],
+        "memory": {"weights": size, "fine-tuning": 4 * size, "1,000 images": 1000 * model.example.nbytes},
+    }
+
+
+def language_facts(model: LanguageModel, settings: RecipeSettings) -> Json:
+    pattern = kept_of_each(settings.pattern)
+    coverage = find_matrices(model.module, settings.include, settings.skip, pattern[1] if pattern else None)
+    kinds = Counter((any_index(each.name), *each.weight.shape) for each in coverage.matrices)
+    window = window_for(model.module.config, settings.window)
+    try:
+        widths = [group.width for group in model.groups]
+    except (InputError, RuntimeError, NotImplementedError, TypeError, ValueError, AttributeError):
+        widths = []  # expert routing, and some masks, cannot run without values
+    return {
+        "structure": "weights",
+        "blocks": len(coverage.blocks),
+        "prunable_parameters": sum(each.weight.numel() for each in coverage.matrices),
+        "pruned": [f"{count} × {name} ({rows} × {columns})" for (name, rows, columns), count in kinds.items()],
+        "left_dense": ["embeddings, head, norms and biases", *coverage.left_dense()],
+        "mlp_widths": widths,
+        "window": window,
+        "memory": memory_estimate(model.module, coverage, settings.calibration_samples, window),
+    }

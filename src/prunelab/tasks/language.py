@@ -1,0 +1,235 @@
+"""Language models: calibrated on text, chat or their own answers, and scored by perplexity."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.calibration import answers
+from prunelab.calibration.batches import Calibration
+from prunelab.data.text import token_windows
+from prunelab.errors import InputError
+from prunelab.files import Json, digest
+from prunelab.models import language, latency
+from prunelab.models.base import Model
+from prunelab.models.devices import HOST, dtype_name, halving, is_out_of_memory, pick_dtype, release_memory
+from prunelab.models.kinds import kind_of
+from prunelab.models.language import LanguageModel
+from prunelab.models.layers import parameter_count
+from prunelab.models.loading import completed
+from prunelab.models.matrices import find_matrices
+from prunelab.models.placement import fits_on, is_spread, place, visiting
+from prunelab.models.source import Source
+from prunelab.probe.backends.table import backend_for
+from prunelab.probe.prompts import Prompter
+from prunelab.results.prune import Measurement, OwnAnswers
+from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
+from prunelab.specs.jobs import ProbeSpec, Prompts, PruneSpec, RecipeSettings
+from prunelab.specs.recipes import Recipe
+from prunelab.specs.steps import ZerosSpec
+from prunelab.specs.tasks import TASK_RULES
+from prunelab.tasks.base import Outcome, Task, Workspace
+from prunelab.tasks.inspection import language_facts
+from prunelab.tasks.perplexity import perplexity
+
+BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
+LATENCY_TOKENS = {"cpu": 64, "gpu": 2048}
+SAMPLE_TOKENS = 256  # for a step that reads no data, but reports each block's error
+ANSWERS_BATCH = 64
+COLLAPSE = 20  # times the dense perplexity
+ZEROS_SAVE_NOTHING = (
+    "Zeros alone save neither bytes nor time: the matrices keep their size, and dense kernels multiply them."
+)
+
+
+class LanguageTask(Task):
+    rules = TASK_RULES["language"]
+    usual_details: ClassVar[Json] = {"pattern": "unstructured"}
+
+    def __init__(self, workspace: Workspace, spec: PruneSpec | ProbeSpec, source: Source | None) -> None:
+        self.spec, self.hardware = spec, "cpu" if workspace.device.type == "cpu" else "gpu"
+        self.config = language.load_config(source) if source else workspace.cache.given.module.config
+        declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
+        dtype = pick_dtype(spec.dtype, workspace.device, declared)
+        super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
+        self.identity = [self.fingerprint, dtype_name(dtype)]
+        self.probed_passages: set[str] = set()
+        self._calibrations: dict[str | None, Calibration] = {}
+
+    @staticmethod
+    def open(source: Source) -> LanguageModel:
+        return language.load_language_model(source, language.declared_dtype(language.load_config(source)))
+
+    @staticmethod
+    def inspect(source: Source | None, settings: RecipeSettings) -> tuple[Model, Json]:
+        assert source is not None
+        model = completed(language.load_skeleton(source), source)
+        return model, language_facts(model, settings)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return language.load_tokenizer(self.source) if self.source else self.workspace.cache.given.tokenizer
+
+    @property
+    def window(self) -> int:
+        return language.window_for(self.config, self.spec.window)
+
+    def _load(self) -> LanguageModel:
+        self.workspace.progress.stage("Loading the model")
+        if self.source:
+            return language.load_language_model(self.source, self.dtype, self.workspace.device)
+        return self.workspace.cache.given.copy(self.dtype)
+
+    def require_token_head(self, what: str) -> None:
+        """As `Model.require_token_head`, before any weight is loaded."""
+        if not self.source:
+            self.workspace.cache.given.require_token_head(what)
+        elif kind_of(self.source).has_other_head:
+            language.load_skeleton(self.source).require_token_head(what)
+
+    def cached(self) -> LanguageModel:
+        """The dense model, wherever it was last placed."""
+        return self.workspace.cache.get("model", (*self.identity, self.workspace.device), self._load)
+
+    def dense(self) -> LanguageModel:
+        """On the host, where steps take it."""
+        if getattr(self.config, "quantization_config", None):
+            raise InputError(f"{self.spec.model} is quantised. Prune its full-precision original.")
+        if is_spread(self.cached()):  # which cannot be undone
+            self.workspace.cache.forget("model")
+            release_memory()
+        model = self.cached()
+        model.module.to(HOST)
+        model.source = self.source  # the cached model may have come from a copy of these files
+        return model
+
+    def own(self) -> LanguageModel:
+        model = self.dense()
+        self.workspace.cache.forget("model")
+        return model
+
+    def check(self, model: Model) -> None:
+        self.workspace.record(dtype=dtype_name(self.dtype))
+        try:
+            with torch.no_grad():
+                is_text = model.logits(model.example).shape[:-1] == model.example.shape
+        except Exception as error:  # the model's own complaint, of any type
+            if is_out_of_memory(error):
+                raise
+            name, cause = type(model.module).__name__, str(error).partition("\n")[0]
+            raise InputError(f"{name} needs more than text to run, so text cannot calibrate it: {cause}") from error
+        if not is_text:
+            raise InputError(f"{type(model.module).__name__} predicts several streams of tokens, not one text.")
+        if self._perplexity_text is not None:
+            model.require_token_head("--perplexity")
+
+    def _windows(self, role: str, text: str, count: int | None, seed: int | None) -> Tensor:
+        progress, held_out = self.workspace.progress, role == "perplexity text"
+        progress.stage(f"Reading the {role}")
+        rows = token_windows(
+            text, self.tokenizer, self.window, count, seed=seed, held_out=held_out, encoding=self.spec.encoding
+        )
+        self.workspace.pin(role, text, digest(rows.tolist()))
+        if count and len(rows) < count:
+            progress.note(f"The {role} has only {len(rows)} windows of {self.window} tokens, not {count}.")
+        return torch.from_numpy(rows)
+
+    def calibration(self, name: str | None) -> Calibration:
+        if name not in self._calibrations:
+            self._calibrations[name] = self._sized(self._read(name))
+        return self._calibrations[name]
+
+    def _read(self, name: str | None) -> Calibration:
+        spec = self.spec
+        if name == OWN_ANSWERS:
+            return self._own_answers()
+        if name is None:
+            window = min(SAMPLE_TOKENS, language.position_limit(self.config))
+            return Calibration(torch.from_numpy(token_windows(BUILT_IN, self.tokenizer, window, 1)))
+        role = "calibration text" if name == spec.calibration else f"calibration text {name}"
+        seed = spec.seed if spec.calibration_order == "random" else None
+        return Calibration(self._windows(role, name, spec.calibration_samples, seed))
+
+    def _sized(self, calibration: Calibration) -> Calibration:
+        given = self.spec.batch_size if isinstance(self.spec, PruneSpec) else None  # a probe's counts questions
+        usual = max(1, BATCH_TOKENS[self.hardware] // calibration.inputs.shape[1])
+        return replace(calibration, batch_size=given or usual, gradient_batch_size=given or 1)
+
+    def _own_answers(self) -> Calibration:
+        spec, workspace = self.spec, self.workspace
+        sources = spec.calibration_questions or ([spec.data] if isinstance(spec.data, str) else spec.data or [])
+        passages = answers.calibration_passages(sources, spec, spec.seed, self.probed_passages)
+        workspace.pin("calibration questions", ", ".join(sources), digest(repr(passages)))
+
+        def prompter_for(code: str) -> Prompter:
+            return Prompter(self.tokenizer, spec.prompts_for(code) if isinstance(spec, ProbeSpec) else Prompts())
+
+        questions = answers.CalibrationQuestions(passages, prompter_for, self.window)
+
+        def answer(size: int) -> list[str]:
+            (model := self.cached()).require_token_head("calibration on its own answers")
+            place(model, workspace.device)
+            return questions.answers_of(backend_for(model), size, workspace.progress)
+
+        def compute() -> OwnAnswers:
+            return OwnAnswers(detail=halving(answer, ANSWERS_BATCH, workspace.progress.note, "Use a smaller --window."))
+
+        identity = [self.identity, "answers", questions.budget, questions.prompts]
+        return questions.calibration(
+            workspace.remembered("the dense model's answers", identity, OwnAnswers, compute).detail
+        )
+
+    @cached_property
+    def _perplexity_text(self) -> Tensor | None:
+        if not isinstance(spec := self.spec, PruneSpec) or not spec.perplexity:
+            return None
+        return self._windows("perplexity text", spec.perplexity, spec.perplexity_windows, None)
+
+    def measure_dense(self, recipe: Recipe) -> Measurement:
+        return self._measure("dense", self.dense(), recipe)
+
+    def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
+        measured, summary = self._measure("pruned", pruned, recipe), ""
+        notes = [ZEROS_SAVE_NOTHING] * ("weights" in recipe.structures)
+        if dense.perplexity and measured.perplexity:
+            summary = f"Perplexity {dense.perplexity:.2f} dense, {measured.perplexity:.2f} pruned."
+            if measured.perplexity > COLLAPSE * dense.perplexity:
+                notes.append("The pruned model has collapsed. Try a lower sparsity or another method.")
+        sparse = self._sparse_kernel_latency(pruned, recipe)
+        return Outcome(dense, measured.model_copy(update={"sparse_kernel_latency_ms": sparse}), summary, notes)
+
+    @property
+    def _latency_tokens(self) -> Tensor:
+        count = min(LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
+        return torch.arange(count)[None] % len(self.tokenizer)
+
+    def _measure(self, name: str, model: Model, recipe: Recipe) -> Measurement:
+        module, tokens, text = model.module, self._latency_tokens, self._perplexity_text
+        device, progress, count = self.workspace.device, self.workspace.progress, parameter_count(model.module)
+        figures: dict[str, Any] = {"latency_ms": None, "latency_of": f"{tokens.numel()} tokens"}
+        if text is not None:
+            figures["perplexity"] = perplexity(model, text, device, progress, f"Perplexity, {name}")
+        if "channels" in recipe.structures:
+            figures["flops"] = latency.flops(module, lambda: model.logits(tokens[:, :64])) // tokens[:, :64].numel()
+            figures["widths"] = [group.width for group in model.groups]
+        if fits_on(module, device):
+            progress.stage(f"Latency, {name}")
+            with visiting(module, device):
+                figures["latency_ms"] = latency.milliseconds(module, lambda: model.logits(tokens), device)
+        return Measurement(parameters=count, bytes=count * self.export_dtype.itemsize, **figures)
+
+    def _sparse_kernel_latency(self, model: Model, recipe: Recipe) -> float | None:
+        device, tokens = self.workspace.device, self._latency_tokens
+        steps = [step for step in recipe.steps if isinstance(step, ZerosSpec) and step.pattern == "2:4"]
+        if not steps or not latency.has_sparse_kernels(device, self.dtype) or not fits_on(model.module, device):
+            return None
+        matrices = [each for step in steps for each in find_matrices(model.module, step.include, step.skip, 4).matrices]
+        layers = list(dict.fromkeys(each.owner for each in matrices if isinstance(each.owner, nn.Linear)))
+        try:
+            with visiting(model.module, device), latency.semi_structured(layers):
+                return latency.milliseconds(model.module, lambda: model.logits(tokens), device)
+        except (RuntimeError, NotImplementedError) as error:
+            self.workspace.progress.note(f"torch's 2:4 kernels did not take this model: {str(error).splitlines()[0]}")
+            return None

@@ -1,1 +1,0 @@
-"""Weight pruning: magnitude, Wanda, SparseGPT."""
