@@ -34,6 +34,7 @@ def read_calibration(context: Context, task: Task, recipe: Recipe) -> None:
 
 def _left_whole_note(parts: Sequence[Part]) -> str:
     named = [part for place, part in enumerate(parts) if part.share >= (0.01 if place < PARTS_NAMED else 0.05)]
-    listed = ", ".join(f"{part.name} ({part.share:.0%})" for part in named)
-    total = f"{sum(part.share for part in parts):.0%} of the parameters are left whole"
-    return f"{total}, such as {listed}." if listed else f"{total}."
+    total = sum(part.share for part in parts)
+    listed = [f"{part.name} {part.share:.0%}" for part in named]
+    listed += ["smaller parts"] * (not named or total - sum(part.share for part in named) >= 0.01)
+    return f"{total:.0%} of the parameters are left whole: {', '.join(listed)}."
