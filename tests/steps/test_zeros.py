@@ -107,6 +107,7 @@ def test_each_layer_runs_on_the_device_and_only_its_own_block_is_there(monkeypat
 
 def test_statistics_stop_at_the_last_input():
     model, ends = tiny.language_model(), []
+    assert can_replay(model, list(model.blocks.values()))  # tried once, so its passes are not counted below
     model.module.model.layers[0].mlp.down_proj.register_forward_hook(lambda *_: ends.append(1))
     prune(model, "sparsegpt")
     assert len(ends) == 1 + 4  # the first batch, for the error; then the four on their way to the next block
