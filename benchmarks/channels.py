@@ -32,7 +32,9 @@ for sparsity in map(float, args.sparsity.split(",")):
             spec, start = {"kind": "prune", "method": "reconstruct", "widths": args.widths}, time.time()
             result = prunelab.run(spec, model=args.model, data=args.data, sparsity=sparsity, runs_dir=runs)
             events = EventReader(Path(result["path"]) / "events").read()
-        pruning = next(event["time"] for event in events if event.get("stage") == "Testing") - start
+        tested = {event["label"]: event["time"] for event in events if event["event"] == "cell"}
+        begun = {event["stage"]: event["time"] for event in reversed(events) if "stage" in event}
+        pruning = begun["Testing"] - start - (tested["dense"] - begun["Testing the dense model"])
         dense, pruned, drop = result["dense"], result["pruned"], points(Difference(**result["drop"]))
         left = {key: pruned[key] / dense[key] for key in ("parameters", "flops", "latency_ms")}
         print(
