@@ -1,11 +1,12 @@
 import asyncio
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import timm
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prunelab
@@ -133,6 +134,15 @@ def test_reconstruction_keeps_the_model_usable_and_the_export_is_what_was_measur
     assert sum(each.numel() for each in model.module.parameters()) == result["pruned"]["parameters"]
     prunelab.run(image_spec, out="even", widths="uniform")
     assert timm.create_model("local-dir:even", pretrained=True).blocks[0].mlp.fc1.out_features == 13
+
+
+@pytest.mark.parametrize(("method", "advice"), [("magnitude", ", or --method reconstruct"), ("reconstruct", "")])
+def test_a_model_at_chance_is_not_sent_to_the_method_that_made_it(image_spec, method, advice):
+    shutil.copytree(image_spec["model"], "blind")
+    weights = load_file(Path(image_spec["model"], "model.safetensors"))
+    save_file(weights | {"head.weight": torch.zeros_like(weights["head.weight"])}, "blind/model.safetensors")
+    notes = prunelab.run(image_spec, model="blind", method=method)["notes"]
+    assert f"The pruned model is at chance. Try a lower sparsity{advice}." in notes
 
 
 def test_auto_takes_a_later_trial_only_if_it_clearly_wins():

@@ -22,6 +22,7 @@ from prunelab.results.prune import Correct, Figures, Measurement
 from prunelab.specs.catalogue import DIGITS_DATA
 from prunelab.specs.jobs import PruneSpec, RecipeSettings, StudySpec
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.steps import ChannelsSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.stats import crossed_effect, rate
@@ -168,7 +169,9 @@ class ImageTask(Task):
         before, after = unpack(dense.per_example.correct), unpack(measured.per_example.correct)
         drop, notes = crossed_effect((before.astype(float) - after)[None]).summary(0.05), []
         if measured.rate.low <= self.chance + 0.01:
-            notes.append("The pruned model is at chance. Try a lower sparsity, or --method reconstruct.")
+            reconstructed = any(isinstance(step, ChannelsSpec) and step.reconstructs for step in recipe.steps)
+            other_method = "" if reconstructed else ", or --method reconstruct"
+            notes.append(f"The pruned model is at chance. Try a lower sparsity{other_method}.")
         if (most := getattr(recipe.steps[0], "max_drop", None)) is not None and drop.mean > most:
             notes.append(
                 f"On held-out images the drop is {drop.mean:.3f}, above --max-drop. Try a larger --proxy-size."
