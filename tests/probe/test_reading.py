@@ -1,4 +1,6 @@
 from collections import Counter
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -8,10 +10,14 @@ from scipy.stats import chisquare
 from prunelab import RunError
 from prunelab.data.questions import Question, load_questions
 from prunelab.probe.backends.base import Decoding
-from prunelab.probe.backends.branching import BranchingReader, reader_for
-from prunelab.probe.backends.decoding import Beams, Path, decode
+from prunelab.probe.backends.branching import BranchingReader
+from prunelab.probe.backends.cache import TreeCache
+from prunelab.probe.backends.decoding import decode
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.backends.tree import PlainReader
+from prunelab.probe.backends.plain import PlainReader
+from prunelab.probe.backends.readers import reader_for
+from prunelab.probe.backends.shapes import ExactShapes, FixedShapes
+from prunelab.probe.backends.tree import Node
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites.items import Item, make_items
 from prunelab.probe.suites.short_answers import Asker
@@ -20,6 +26,21 @@ from tests import tiny
 
 ITEMS = make_items(load_questions(["builtin"])[0], 12, 0)[3:]
 UNBRANCHABLE = ("bloom", "lfm2")
+# Small, so that these short prompts take several passes and calls, and fill their rows.
+SHAPES = {
+    "exact": ExactShapes(16, 5),
+    "fixed": FixedShapes(call_slots=128, least_slots=32, prompt_columns=8, pass_tokens=16),
+}
+
+
+def decoded(reader, groups, stops, decoding, seeds):
+    roots = [Node(group=number) for number in range(len(groups))]
+    starts = [root.extended(prompt) for root, group in zip(roots, groups, strict=True) for prompt in group]
+    after = {
+        node: row for nodes, logits in reader.read(starts, starts) for node, row in zip(nodes, logits, strict=True)
+    }
+    logits = torch.stack([after[start] for start in starts])
+    return decode(reader, logits, frozenset(stops), decoding, dict.fromkeys(range(len(starts)), seeds))
 
 
 def asker_for(model, reader=None, wording=None, per_token=True, **decoding):
@@ -52,49 +73,48 @@ def test_scores_and_ranks_equal_a_plain_forward_pass(family):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("pads", [False, True], ids=["bands", "padded as on a GPU"])
-def test_greedy_and_beam_outputs_equal_generate(family, pads):
+@pytest.mark.parametrize("shapes", SHAPES)
+def test_greedy_and_beam_outputs_equal_generate(family, shapes):
     model, prompts = tiny.language_model(family), tiny.tokens(5, 20).tolist()
     groups = [
         [prompts[0] + prompts[1][:5], prompts[0] + prompts[2][:9]],
         [prompts[0][:7] + prompts[3]],
         [[*prompts[0][:7], 5, 6]],
     ]
-    reader, stops = reader_for(model.module), list(range(2, 600, 4))  # many, so that beams end at different lengths
-    reader.pads, reader.pass_tokens = pads, 16
-    reader.begin(groups)
-    starts = [reader.node(row, prompt) for row, group in enumerate(groups) for prompt in group]
-    paths, searches = [Path(start) for start in starts], [Beams(start, 4) for start in starts]
-    decode(reader, paths, searches, frozenset(stops), 8)
-    for start, path, search in zip(starts, paths, searches, strict=True):
-        prompt, options = (
-            torch.tensor([start.tokens()]),
-            {"max_new_tokens": 8, "eos_token_id": stops, "do_sample": False},
-        )
-        assert path.tokens == model.module.generate(prompt, **options)[0, prompt.shape[1] :].tolist()
-        beams = model.module.generate(prompt, num_beams=4, num_return_sequences=4, **options)[
-            :, prompt.shape[1] :
-        ].tolist()
-        assert search.outputs == [row[: len(mine)] for row, mine in zip(beams, search.outputs, strict=True)]
-        assert all(len(mine) == 8 or mine[-1] in stops for mine in search.outputs)
+    reader = PlainReader(model.module) if family in UNBRANCHABLE else BranchingReader(model.module, SHAPES[shapes])
+    stops = list(range(2, 600, 4))  # many, so that beams end at different lengths
+    outputs = decoded(reader, groups, stops, Decoding(8, beams=4), [])
+    options = {"max_new_tokens": 8, "eos_token_id": stops, "do_sample": False}
+    for prompt, greedy, beams in zip(chain(*groups), outputs.greedy, outputs.beams, strict=True):
+        generate = partial(model.module.generate, torch.tensor([prompt]), **options)
+        assert greedy == generate()[0, len(prompt) :].tolist()
+        expected = generate(num_beams=4, num_return_sequences=4)[:, len(prompt) :].tolist()
+        assert beams == [row[: len(mine)] for row, mine in zip(expected, beams, strict=True)]
+        assert all(len(mine) == 8 or mine[-1] in stops for mine in beams)
+
+
+@pytest.mark.parametrize("shapes", SHAPES)
+@pytest.mark.parametrize("seed", range(3))
+def test_compacting_the_cache_changes_no_output(shapes, seed, monkeypatch):
+    model, rng, compactions = tiny.language_model("gemma3_text"), np.random.default_rng(seed), []
+    compacted = TreeCache.compacted
+    monkeypatch.setattr(TreeCache, "compacted", lambda *args: compactions.append(1) or compacted(*args))
+    passages = [[1, 4, *rng.integers(3, 600, rng.integers(1, 20)).tolist()] for _ in range(3)]
+    groups = [[each + rng.integers(3, 600, 3).tolist() for _ in range(rng.integers(1, 3))] for each in passages]
+    work = (groups, range(2, 600, 20), Decoding(20, beams=2, samples=9), list(range(9)))
+    assert decoded(BranchingReader(model.module, SHAPES[shapes]), *work) == decoded(PlainReader(model.module), *work)
+    assert compactions
 
 
 def test_samples_follow_the_nucleus():
-    model = tiny.language_model()
+    model, prompt = tiny.language_model(), [1, 7, 8, 9]
     model.module.model.norm.weight *= 4
-    reader, prompt = reader_for(model.module), [1, 7, 8, 9]
-    reader.begin([[prompt]])
-    paths = [Path(reader.node(0, prompt), np.random.default_rng(seed)) for seed in range(3000)]
-    decode(reader, paths, [], frozenset(), 1, top_p=0.8)
+    outputs = decoded(reader_for(model.module), [[prompt]], [], Decoding(1, samples=3000, top_p=0.8), list(range(3000)))
     probabilities, tokens = model.logits(torch.tensor([prompt]))[0, -1].double().softmax(0).sort(descending=True)
-    size, counts = int((probabilities.cumsum(0) < 0.8).sum()) + 1, Counter(path.tokens[0] for path in paths)
+    size, counts = int((probabilities.cumsum(0) < 0.8).sum()) + 1, Counter(path[0] for path in outputs.samples[0])
     assert set(counts) == set(tokens[:size].tolist())
-    assert (
-        chisquare(
-            [counts[each] for each in tokens[:size].tolist()], 3000 * probabilities[:size] / probabilities[:size].sum()
-        ).pvalue
-        > 0.01
-    )
+    expected = 3000 * probabilities[:size] / probabilities[:size].sum()
+    assert chisquare([counts[each] for each in tokens[:size].tolist()], expected).pvalue > 0.01
 
 
 def test_records_depend_on_neither_batch_size_nor_reader_and_passages_are_read_once():
@@ -132,7 +152,7 @@ def test_a_token_that_spans_the_join_is_scored_from_before_it():
 def test_a_tie_is_not_a_win_and_nan_is_an_error():
     model = tiny.language_model()
     model.module.model.norm.weight.zero_()
-    records = asker_for(model, BranchingReader(model.module)).ask(ITEMS)
+    records = asker_for(model, BranchingReader(model.module, ExactShapes())).ask(ITEMS)
     assert not any(record.choice.right or record.gold.first_rank == 1 for record in records)
     model.module.model.norm.weight[0] = torch.nan
     with pytest.raises(RunError, match="not finite"):

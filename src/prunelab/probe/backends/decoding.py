@@ -1,110 +1,184 @@
-"""Greedy, beam and nucleus decoding in lockstep, so that one forward pass a step serves them all."""
+"""Greedy, beam and nucleus decoding in lockstep, so that one forward pass a step serves them all.
+
+Tokens, stop flags and beams stay on the device. The host learns only how many sequences go on.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.probe.backends.tree import Node, PlainReader
+from prunelab.errors import RunError
+from prunelab.models.devices import upload
+from prunelab.probe.backends.base import Decoding
+from prunelab.probe.backends.tree import Reader
 
-Choices = list[tuple[int, float]]  # tokens with their log-probabilities, best first
+ROWS_AT_A_TIME = 128  # of logits, which are copied in float32
+NO_TOKEN = -1
 
 
-@dataclass
-class Path:
-    """One greedy output, or one sample if it has an `rng`."""
+class Choices(NamedTuple):
+    """What may follow each sequence of the frontier."""
 
-    start: Node
-    rng: np.random.Generator | None = None
-    tokens: list[int] = field(default_factory=list)
-    ended: bool = False
+    is_finite: Tensor
+    greedy: Tensor
+    drawn: Tensor  # for each sample of its prompt
+    best_gains: Tensor  # log-probabilities, for as many tokens as there are beams
+    best_tokens: Tensor
+    going_gains: Tensor  # the same among the tokens that do not stop
+    going_tokens: Tensor
 
-    def __post_init__(self) -> None:
-        self.node = self.start
 
-    def take(self, token: int, stops: frozenset[int]) -> None:
-        self.tokens.append(token)
-        self.node, self.ended = self.node.child(token), token in stops
+class Paths:
+    """Outputs that take one token a step: (prompts, paths of each)."""
+
+    def __init__(self, starts: Tensor, count: int, budget: int) -> None:
+        self.parent = starts[:, None].repeat(1, count)  # in the frontier
+        self.live = torch.ones_like(self.parent, dtype=torch.bool)
+        self.tokens = starts.new_full((len(starts), count, budget), NO_TOKEN)
+
+    def take(self, tokens: Tensor, is_stop: Tensor, step: int) -> None:
+        """`tokens` has a column for each path of a prompt."""
+        own = tokens.gather(0, self.parent)
+        self.tokens[..., step] = own.masked_fill(~self.live, NO_TOKEN)
+        self.live &= ~is_stop[own]
 
 
 class Beams:
     """Beam search by the rules of transformers' `generate`: length penalty 1, no early stopping."""
 
-    def __init__(self, start: Node, width: int) -> None:
-        self.start, self.width = start, width
-        self.running: list[tuple[float, Node]] = [(0.0, start)]
-        self.finished: list[tuple[float, Node]] = []
+    def __init__(self, starts: Tensor, width: int, budget: int) -> None:
+        self.running, self.width, self.budget = Paths(starts, width, budget), width, budget
+        self.finished = self.running.tokens.clone()
+        self.finished_scores = torch.full_like(self.running.parent, -torch.inf, dtype=torch.float32)
+        self.scores = self.finished_scores.masked_fill(torch.arange(width, device=starts.device) == 0, 0)
 
-    @property
-    def outputs(self) -> list[list[int]]:
-        return [node.tokens(self.start) for _, node in self.finished]
+    def step(self, choices: Choices, is_stop: Tensor, step: int) -> None:
+        running, length = self.running, step + 1
+        scores, _, tokens = self._best_moves(choices.best_gains, choices.best_tokens, step)
+        ending = (scores / length).masked_fill(~is_stop[tokens[..., step]] & (length < self.budget), -torch.inf)
+        self.finished_scores, places = self._best(torch.cat([self.finished_scores, ending], 1))
+        self.finished = torch.cat([self.finished, tokens], 1).take_along_dim(places[..., None], 1)
+        scores, running.parent, running.tokens = self._best_moves(choices.going_gains, choices.going_tokens, step)
+        self.scores = scores.masked_fill(scores[:, :1] / length <= self.finished_scores[:, -1:], -torch.inf)
+        running.live = self.scores > -torch.inf
 
-    def step(self, choices: dict[Node, Choices], stops: frozenset[int], length: int, *, last: bool) -> None:
-        moves = [(score + gain, node, token) for score, node in self.running for token, gain in choices[node]]
-        moves.sort(key=lambda move: -move[0])
-        ending = [
-            (score / length, node.child(token)) for score, node, token in moves[: self.width] if last or token in stops
-        ]
-        self.finished = sorted(self.finished + ending, key=lambda each: -each[0])[: self.width]
-        going = [move for move in moves if move[2] not in stops][: self.width]
-        self.running = [(score, node.child(token)) for score, node, token in going]
-        if len(self.finished) == self.width and going and going[0][0] / length <= self.finished[-1][0]:
-            self.running = []
+    def _best_moves(self, gains: Tensor, tokens: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Their scores, their parents in the frontier, and all their tokens."""
+        parents = self.running.parent
+        scores, places = self._best((self.scores[..., None] + gains[parents]).flatten(1))
+        beams = places // gains.shape[1]
+        so_far = self.running.tokens.take_along_dim(beams[..., None], 1)
+        so_far[..., step] = tokens[parents].flatten(1).gather(1, places)
+        return scores, parents.gather(1, beams), so_far
+
+    def _best(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        ordered, places = scores.sort(dim=1, descending=True, stable=True)
+        return ordered[:, : self.width], places[:, : self.width]
+
+    def outputs(self) -> Tensor:
+        return self.finished.masked_fill(self.finished_scores.isinf()[..., None], NO_TOKEN)
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """Tokens, with the one that stopped them."""
+
+    greedy: list[list[int]]  # of each start
+    beams: list[list[list[int]]]  # of each start that has seeds; best first
+    samples: list[list[list[int]]]
 
 
 def decode(
-    reader: PlainReader,
-    paths: Sequence[Path],
-    searches: Sequence[Beams],
+    reader: Reader,
+    logits: Tensor,
     stops: frozenset[int],
-    budget: int,
-    top_p: float = 1.0,
+    decoding: Decoding,
+    seeds: dict[int, list[int]],
     after_step: Callable[[], None] = lambda: None,
-) -> None:
-    """Advance them all until each has stopped or has `budget` tokens."""
-    for length in range(1, budget + 1):
-        live = [path for path in paths if not path.ended]
-        beam_nodes = list(dict.fromkeys(node for search in searches for _, node in search.running))
-        nodes = list(dict.fromkeys(beam_nodes + [path.node for path in live]))
-        if not nodes:
-            return
-        log_probs, row_of = reader.log_probs(nodes), {node: row for row, node in enumerate(nodes)}
-        greedy, sampled = [p for p in live if p.rng is None], [p for p in live if p.rng is not None]
-        tokens = log_probs[[row_of[path.node] for path in greedy]].argmax(1).tolist() if greedy else []
-        tokens += _from_nucleus(log_probs, [row_of[path.node] for path in sampled], sampled, top_p)
-        for path, token in zip(greedy + sampled, tokens, strict=True):
-            path.take(token, stops)
-        if beam_nodes:
-            best = _best_choices(log_probs[: len(beam_nodes)], stops, max(search.width for search in searches))
-            choices = dict(zip(beam_nodes, best, strict=True))
-            for search in searches:
-                search.step(choices, stops, length, last=length == budget)
+) -> Outputs:
+    """Go on from the reader's frontier, whose `logits` these are, until each output stops or fills the budget.
+
+    Each start gets a greedy output. Those numbered in `seeds` also get beams, and a sample for each seed.
+    """
+    device, budget, (starts, vocabulary) = logits.device, decoding.budget, logits.shape
+    is_stop = upload(np.isin(np.arange(vocabulary), list(stops)), device)
+    uniforms = np.zeros((budget, starts, decoding.samples), np.float32)
+    for start, own in seeds.items():
+        for sample, seed in enumerate(own):
+            uniforms[:, start, sample] = np.random.default_rng(seed).random(budget)
+    draws, searched = upload(uniforms, device), upload(np.array(list(seeds), int), device)
+    origin, is_finite = torch.arange(starts, device=device), torch.ones((), dtype=torch.bool, device=device)
+    greedy, samples = Paths(origin, 1, budget), Paths(searched, decoding.samples, budget)
+    beams, passes = Beams(searched, decoding.beams, budget), iter([logits])
+    for step in range(budget):
+        parts, done = [], 0
+        for part in (part for each in passes for part in each.split(ROWS_AT_A_TIME)):
+            parts.append(_choices(part, is_stop, draws[step, origin[done : done + len(part)]], decoding))
+            done += len(part)
+        if not parts:
+            break
+        choices = Choices(*(torch.cat(each) for each in zip(*parts, strict=True)))
+        is_finite &= choices.is_finite.all()
+        greedy.take(choices.greedy, is_stop, step)
+        if decoding.samples:
+            samples.take(choices.drawn, is_stop, step)
+        if decoding.beams:
+            beams.step(choices, is_stop, step)
         after_step()
+        parents, tokens, live = _merge([greedy, samples, beams.running], step, vocabulary)
+        origin, passes = origin[parents], reader.extend(parents, tokens, live)
+    require_finite(is_finite)
+    said = [each[0] for each in _listed(greedy.tokens)]
+    return Outputs(said, [list(filter(None, each)) for each in _listed(beams.outputs())], _listed(samples.tokens))
 
 
-def _best_choices(log_probs: Tensor, stops: frozenset[int], width: int) -> list[Choices]:
-    """Each row's best tokens, down far enough to hold `width` that do not stop."""
-    count = 4 * width
-    while True:
-        top = log_probs.topk(min(count, log_probs.shape[1]))
-        tokens, gains = top.indices.tolist(), top.values.tolist()
-        if count >= log_probs.shape[1] or all(sum(token not in stops for token in row) >= width for row in tokens):
-            return [list(zip(*pair, strict=True)) for pair in zip(tokens, gains, strict=True)]
-        count *= 4
+def require_finite(is_finite: Tensor) -> None:
+    if not is_finite.all():
+        raise RunError("The model's scores are not finite. Try --dtype bfloat16 or float32.")
 
 
-def _from_nucleus(log_probs: Tensor, rows: list[int], paths: Sequence[Path], top_p: float) -> list[int]:
-    """By rejection, which needs no sort: a draw is in the nucleus if the likelier tokens hold less than top_p."""
-    tokens, waiting = [0] * len(rows), list(range(len(rows)))
-    while waiting:
-        probabilities = log_probs[[rows[place] for place in waiting]].exp_()
-        cumulative = probabilities.cumsum(1)
-        uniform = torch.tensor([[paths[place].rng.random()] for place in waiting]).to(cumulative)  # type: ignore[union-attr]
-        drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp_(max=log_probs.shape[1] - 1)
-        likelier = probabilities.masked_fill_(probabilities <= probabilities.gather(1, drawn), 0).sum(1)
-        for place, token in zip(waiting, drawn[:, 0].tolist(), strict=True):
-            tokens[place] = token
-        waiting = [place for place, mass in zip(waiting, likelier.tolist(), strict=True) if mass >= top_p]
-    return tokens
+def _listed(tokens: Tensor) -> list[list[list[int]]]:
+    return [[[token for token in path if token != NO_TOKEN] for path in paths] for paths in tokens.tolist()]
+
+
+def _choices(logits: Tensor, is_stop: Tensor, uniforms: Tensor, decoding: Decoding) -> Choices:
+    top, greedy = logits.max(1, keepdim=True)
+    log_probs = logits.float().log_softmax(1) if decoding.beams or decoding.samples else logits
+    drawn = _from_nucleus(log_probs.exp(), uniforms, decoding.top_p) if decoding.samples else greedy
+    width = min(decoding.beams, logits.shape[1])
+    if not width:
+        return Choices(top.isfinite(), greedy, drawn, top, greedy, top, greedy)
+    best = log_probs.topk(width)
+    return Choices(top.isfinite(), greedy, drawn, *best, *log_probs.masked_fill_(is_stop, -torch.inf).topk(width))
+
+
+def _from_nucleus(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
+    """A token is in the nucleus if the likelier ones hold less than top_p."""
+    last = probabilities.shape[1] - 1
+    # NumPy sorts with vector instructions, many times faster than torch.
+    rising = torch.from_numpy(np.sort(probabilities.numpy())) if probabilities.is_cpu else probabilities.sort().values
+    below = rising.cumsum(1)
+    least = rising.gather(1, torch.searchsorted(below, (1 - top_p) * below[:, -1:], right=True).clamp_(max=last))
+    cumulative = probabilities.masked_fill_(probabilities < least, 0).cumsum_(1)
+    return torch.searchsorted(cumulative, (1 - uniforms).clamp_(min=1e-7) * cumulative[:, -1:]).clamp_(max=last)
+
+
+def _merge(all_paths: Sequence[Paths], step: int, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The next frontier, where live paths with the same tokens share a place. Each path is pointed at its own."""
+    parents, tokens, live = (
+        torch.cat([each.flatten() for each in kind])
+        for kind in zip(*((paths.parent, paths.tokens[..., step], paths.live) for paths in all_paths), strict=True)
+    )
+    dead = torch.iinfo(torch.int64).max
+    keys, order = (parents * vocabulary + tokens).masked_fill(~live, dead).sort()
+    ranks = (keys.diff(prepend=keys[:1]) > 0).cumsum(0)
+    places = torch.empty_like(ranks).scatter_(0, order, ranks).masked_fill_(~live, 0)
+    for paths, own in zip(all_paths, places.split([each.parent.numel() for each in all_paths]), strict=True):
+        paths.parent = own.view_as(paths.parent)
+    distinct = torch.full_like(keys, dead).scatter_(0, ranks, keys)
+    going = distinct < dead
+    return (distinct // vocabulary).masked_fill_(~going, 0), distinct % vocabulary, going

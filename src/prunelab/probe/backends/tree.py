@@ -1,40 +1,29 @@
-"""Token sequences as a tree, and the plain way to read one: a path at a time."""
+"""Token sequences as trees, and what a reader of them does."""
 
-import copy
-import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
-
-from prunelab.errors import RunError
-
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release of transformers and by family
 
 
 class Node:
     """One token, after those of its ancestors. Whatever begins the same way shares nodes, and so is read once."""
 
-    __slots__ = ("children", "parent", "position", "row", "token", "visible")
+    __slots__ = ("children", "group", "parent", "position", "token")
 
-    def __init__(self, parent: "Node | None" = None, token: int = -1, row: int = 0) -> None:
-        self.parent, self.token, self.row = parent, token, row
+    def __init__(self, parent: "Node | None" = None, token: int = -1, group: int = 0) -> None:
+        """Each group of prompts has a root of its own, which holds no token."""
+        self.parent, self.token, self.group = parent, token, group
         self.position: int = parent.position + 1 if parent else -1
         self.children: dict[int, Node] = {}
-        # Once read into a cache: a bit for each slot that this token may attend to.
-        self.visible: int | None = None if parent else 0
-
-    def child(self, token: int) -> "Node":
-        if token not in self.children:
-            self.children[token] = Node(self, token, self.row)
-        return self.children[token]
 
     def extended(self, tokens: Sequence[int]) -> "Node":
         node = self
         for token in tokens:
-            node = node.child(token)
+            if token not in node.children:
+                node.children[token] = Node(node, token, self.group)
+            node = node.children[token]
         return node
 
     def path(self, after: "Node | None" = None) -> list["Node"]:
@@ -45,57 +34,44 @@ class Node:
             node = node.parent
         return nodes[::-1]
 
-    def tokens(self, after: "Node | None" = None) -> list[int]:
-        return [node.token for node in self.path(after)]
+    def tokens(self) -> list[int]:
+        return [node.token for node in self.path()]
 
 
-def checked_log_probs(logits: Tensor) -> Tensor:
-    log_probs = logits.float().log_softmax(-1)
-    if log_probs[:, 0].isnan().any():  # one NaN or infinite logit makes its whole row NaN
-        raise RunError("The model's scores are not finite. Try --dtype bfloat16 or float32.")
-    return log_probs
+def depth_first(wanted: Sequence[Node]) -> dict[Node, int]:
+    """These nodes and their ancestors, group by group, each just before those below it and with their number."""
+    below: dict[Node | None, list[Node]] = {}
+    for start in wanted:
+        node: Node | None = start
+        last = list[Node]()
+        while node is not None and node not in below:
+            below[node], last, node = last, [node], node.parent
+        below.setdefault(node, []).extend(last)
+    order, waiting = [], sorted(below[None], key=lambda root: -root.group)
+    while waiting:
+        order.append(waiting.pop())
+        waiting += below[order[-1]]
+    counts = dict.fromkeys(order, 0)
+    for each in reversed(order):
+        if each.parent:
+            counts[each.parent] += counts[each] + 1
+    return {each: count for each, count in counts.items() if each.parent}
 
 
-class PlainReader:
-    """For any model, through its own cache where it has one. Slow, and the reference for the branching reader."""
+class Reader(Protocol):
+    """It holds a frontier: the sequences that decoding may go on from."""
 
-    def __init__(self, module: Any) -> None:
-        self.module, self.device = module, module.get_input_embeddings().weight.device
-        self.tokens_read = 0
-        accepted = inspect.signature(module.forward).parameters
-        self._cache_name = next((name for name in CACHE_NAMES if name in accepted), "past_key_values")
-        self._root = Node()
-        self._caches: dict[Node, Any] = {}
+    device: torch.device
+    tokens_read: int
 
-    def begin(self, groups: Sequence[Sequence[Sequence[int]]]) -> None:
-        """Start afresh, with prompts in groups that share a passage."""
-        self._root, self._caches = Node(), {}
+    def read(self, wanted: Sequence[Node], starts: Sequence[Node]) -> Iterator[tuple[list[Node], Tensor]]:
+        """Start afresh, and yield the logits after the `wanted` nodes, some at a time.
 
-    def node(self, group: int, tokens: Sequence[int]) -> Node:
-        return self._root.extended(tokens)
+        The `starts`, which are among them and in the order of their groups, become the frontier.
+        """
 
-    @contextmanager
-    def scratch(self, keep: Sequence[Node]) -> Iterator[None]:
-        """What is read inside, beyond the nodes to `keep`, is not needed afterwards."""
-        yield
-        self._caches = {}
+    def extend(self, parents: Tensor, tokens: Tensor, live: Tensor) -> Iterator[Tensor]:
+        """Make the frontier these members of it, each with one more token, and yield the logits after them.
 
-    @torch.no_grad()
-    def log_probs(self, nodes: Sequence[Node]) -> Tensor:
-        """The distribution of the token after each node."""
-        rows: dict[Node, Tensor] = {}
-        caches, wanted = {}, set(nodes)
-        for node in sorted(wanted, key=lambda each: -each.position):
-            if node in rows:
-                continue
-            cache = copy.deepcopy(self._caches.get(node.parent)) if node.parent else None
-            path = [node] if cache is not None else node.path()
-            tokens = torch.tensor([[each.token for each in path]], device=self.device)
-            output = self.module(
-                input_ids=tokens, use_cache=True, **({} if cache is None else {self._cache_name: cache})
-            )
-            self.tokens_read += len(path)
-            caches[node] = next((output[name] for name in CACHE_NAMES if name in output), None)
-            rows |= {each: output.logits[0, place].clone() for place, each in enumerate(path) if each in wanted}
-        self._caches = caches
-        return checked_log_probs(torch.stack([rows[node] for node in nodes]))
+        Only the `live` count. They come first, in the order of their parents. It waits for the device once.
+        """

@@ -1,0 +1,80 @@
+"""The log-probabilities of given continuations, gathered on the device as the reader passes them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.models.devices import upload
+from prunelab.probe.backends.base import OptionScores, Query
+from prunelab.probe.backends.decoding import ROWS_AT_A_TIME, require_finite
+from prunelab.probe.backends.tree import Node
+from prunelab.probe.prompts import Prompter, common_length
+from prunelab.results.probe import GoldRanks
+
+
+class OptionScorer:
+    def __init__(self, queries: Sequence[Query], starts: Sequence[Node], prompter: Prompter) -> None:
+        self.prompter = prompter
+        self.options: list[list[list[Node]]] = []
+        self.answers: list[list[Node]] = []  # the gold option's own tokens
+        for query, start in zip(queries, starts, strict=True):
+            if query.options:
+                self._add(query, start)
+        self.children: dict[Node, list[Node]] = {}  # by the node whose logits score them
+        for node in dict.fromkeys(node for each in self.options for option in each for node in option):
+            assert node.parent is not None
+            self.children.setdefault(node.parent, []).append(node)
+        self._ranked = {node for answer in self.answers for node in answer}
+        self._log_probs: list[tuple[list[Node], Tensor]] = []
+        self._ranks: list[tuple[list[Node], Tensor]] = []
+
+    def _add(self, query: Query, start: Node) -> None:
+        prompt = start.tokens()
+        wholes = self.prompter.encode([self.prompter.joined(query.prompt, each) for each in query.options])
+        # If a token spans the join, all options are scored from where the first of them parts from the prompt.
+        fork = start.path()[min(common_length([prompt, *wholes]), min(map(len, wholes)) - 1) - 1]
+        self.options.append([fork.extended(whole[fork.position + 1 :]).path(fork) for whole in wholes])
+        own_start, gold = common_length([prompt, wholes[query.gold]]) - fork.position - 1, self.options[-1][query.gold]
+        self.answers.append(gold[own_start:] or gold[-1:])
+
+    def take(self, parents: Sequence[Node], logits: Tensor) -> None:
+        """From the logits after these nodes."""
+        for start in range(0, len(parents), ROWS_AT_A_TIME):
+            part = slice(start, start + ROWS_AT_A_TIME)
+            cells = [(row, child) for row, each in enumerate(parents[part]) for child in self.children.get(each, [])]
+            if not cells:
+                continue
+            cells.sort(key=lambda cell: cell[1] not in self._ranked)
+            nodes, golden = [child for _, child in cells], sum(child in self._ranked for _, child in cells)
+            rows, tokens = upload([(row, child.token) for row, child in cells], logits.device).T
+            table = logits[part].float().log_softmax(-1)
+            own = table[rows, tokens]
+            self._log_probs.append((nodes, own.clamp(min=-1e30)))
+            # A tie counts against the answer, so that a flat distribution does not rank everything first.
+            self._ranks.append((nodes[:golden], (table[rows[:golden]] >= own[:golden, None]).count_nonzero(1)))
+
+    def scores(self) -> list[OptionScores]:
+        if not self.options:
+            return []
+        require_finite(torch.cat([values for _, values in self._log_probs]).isfinite())
+        log_prob, rank, scores = _on_host(self._log_probs), _on_host(self._ranks), []
+        for paths, answer in zip(self.options, self.answers, strict=True):
+            ranks = [int(rank[node]) for node in answer]
+            gold = GoldRanks(
+                first_token=self.prompter.tokenizer.decode([answer[0].token]),
+                first_rank=ranks[0],
+                first_probability=float(np.exp(log_prob[answer[0]])),
+                parting_rank=next((each for each in ranks if each > 1), 1),
+                worst_rank=max(ranks),
+                log_probability=sum(log_prob[node] for node in answer),
+            )
+            sums = [sum(log_prob[node] for node in path) for path in paths]
+            scores.append(OptionScores(sums, [len(path) for path in paths], gold))
+        return scores
+
+
+def _on_host(parts: Sequence[tuple[list[Node], Tensor]]) -> dict[Node, float]:
+    nodes = (node for each, _ in parts for node in each)
+    return dict(zip(nodes, torch.cat([values for _, values in parts]).tolist(), strict=True))

@@ -1,0 +1,166 @@
+"""The shapes that the tree's cache and attention take.
+
+A CPU pays for padding, so it gets exact shapes and many calls. A GPU pays for each call and each new shape, so it
+gets few of both.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of queries, keys, values and an additive mask
+Attention = Callable[[Kernel, Tensor, Tensor, Tensor], Tensor]  # of a pass's queries, and a layer's keys and values
+
+
+@dataclass(frozen=True)
+class Placement:
+    rows: int
+    slots: int  # in each row
+    row: np.ndarray  # of each group
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The tokens of one forward pass, and their places in the cache."""
+
+    token: Tensor
+    position: Tensor
+    row: Tensor
+    slot: Tensor
+    column: Tensor  # among its row's tokens in this pass
+    visible: Tensor  # (tokens, slots of its row)
+    counts: np.ndarray  # tokens in each row
+
+    def padded_to(self, size: int) -> "Pass":
+        """With the last token repeated, which writes the same keys to the same slot."""
+        if size == len(self.token):
+            return self
+        at = torch.arange(size, device=self.token.device).clamp_(max=len(self.token) - 1)
+        each = (self.token, self.position, self.row, self.slot, self.column, self.visible)
+        token, position, row, slot, column, visible = (tensor[at] for tensor in each)
+        return Pass(token, position, row, slot, column, visible, self.counts)
+
+
+class Shapes(Protocol):
+    @property
+    def pass_tokens(self) -> int: ...
+
+    @property
+    def reads_unused_slots(self) -> bool: ...
+
+    def place(self, needs: np.ndarray) -> Placement:
+        """Rows with room for each group's need of slots."""
+
+    def passes(self, row: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
+        """These tokens' numbers, split into passes that read each row from left to right."""
+
+    def padded(self, tokens: int) -> int:
+        """The size of a pass with this many."""
+
+    def attention(self, tokens: Pass, mask: Tensor, heads_per_key: int) -> Attention:
+        """Queries and outputs are (tokens, key heads, heads per key, size), so that keys need no repeating."""
+
+
+def _in_parts(numbers: np.ndarray, size: int) -> list[np.ndarray]:
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
+
+
+def next_power(base: int, least: int) -> int:
+    power = 1
+    while power < least:
+        power *= base
+    return power
+
+
+@dataclass(frozen=True)
+class ExactShapes:
+    """A row for each group. Slots that are never touched take no memory, so rows are generous."""
+
+    pass_tokens: int = 768
+    call_tokens: int = 96  # few, so that a call reads little past its own tokens
+    reads_unused_slots: bool = False
+
+    def place(self, needs: np.ndarray) -> Placement:
+        return Placement(len(needs), int(needs.max()) * 3 // 2 + 64, np.arange(len(needs)))
+
+    def passes(self, row: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
+        return _in_parts(np.lexsort((slot, row)), self.pass_tokens)
+
+    def padded(self, tokens: int) -> int:
+        return tokens
+
+    def attention(self, tokens: Pass, mask: Tensor, heads_per_key: int) -> Attention:
+        calls, slots = [], tokens.slot.tolist()
+        for row, (first, last) in enumerate(pairwise([0, *tokens.counts.cumsum().tolist()])):
+            for start, end in pairwise([*range(first, last, self.call_tokens), last]):
+                length = slots[end - 1] + 1
+                own_mask = mask[start:end, :length].repeat_interleave(heads_per_key, 0)
+                calls.append((slice(row, row + 1), length, own_mask))
+
+        def attend(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            parts = query.transpose(0, 1).flatten(1, 2)[None].split([len(own) for _, _, own in calls], 2)
+            outputs = [
+                kernel(part, keys[row, :, :length], values[row, :, :length], own_mask)
+                for part, (row, length, own_mask) in zip(parts, calls, strict=True)
+            ]
+            return torch.cat(outputs, 2)[0].unflatten(1, (-1, heads_per_key)).transpose(0, 1)
+
+        return attend
+
+
+@dataclass(frozen=True)
+class FixedShapes:
+    """Groups share rows. A call's shape follows from the rows' length and its columns, which take few values."""
+
+    call_slots: int = 16384
+    least_slots: int = 1024
+    prompt_columns: int = 256
+    pass_tokens: int = 4096
+    reads_unused_slots: bool = True
+
+    def place(self, needs: np.ndarray) -> Placement:
+        slots = max(self.least_slots, next_power(2, needs.max()))
+        used, row = np.zeros(len(needs), int), np.zeros(len(needs), int)
+        for group in np.argsort(-needs, kind="stable"):  # first fit, largest first
+            row[group] = np.argmax(used + needs[group] <= slots)
+            used[row[group]] += needs[group]
+        return Placement(max(int(row.max()) + 1, self._call_rows(slots)), slots, row)
+
+    def _call_rows(self, slots: int) -> int:
+        return max(1, self.call_slots // slots)
+
+    def passes(self, row: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
+        order, strip = np.lexsort((slot, row)), slot // self.prompt_columns
+        return [part for each in np.unique(strip) for part in _in_parts(order[strip[order] == each], self.pass_tokens)]
+
+    def padded(self, tokens: int) -> int:
+        step = min(256, next_power(2, max(16, tokens)))
+        return -(-tokens // step) * step
+
+    def attention(self, tokens: Pass, mask: Tensor, heads_per_key: int) -> Attention:
+        rows, slots = len(tokens.counts), mask.shape[1]
+        columns, size = next_power(4, max(16, tokens.counts.max())), self._call_rows(slots)
+        # The last call steps back over rows that are done, so that it has the shape of the others.
+        starts = [
+            min(start, rows - size) for start in range(0, rows, size) if tokens.counts[start : start + size].any()
+        ]
+        row, column = tokens.row.to(mask.device), tokens.column.to(mask.device)
+        masks = mask.new_zeros(rows, columns, heads_per_key, slots)  # padding must see something, or it turns into NaN
+        masks[row, column] = mask[:, None]
+        masks = masks.flatten(1, 2)[:, None]
+
+        def attend(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            queries = query.new_zeros(rows, query.shape[1], columns, *query.shape[2:])
+            queries[row, :, column] = query
+            outputs = query.new_empty(*queries.shape[:-1], values.shape[-1])
+            for part in (slice(start, start + size) for start in starts):
+                output = kernel(queries[part].flatten(2, 3), keys[part], values[part], masks[part])
+                outputs[part] = output.unflatten(2, (columns, -1))
+            return outputs[row, :, column]
+
+        return attend
