@@ -31,7 +31,7 @@ def test_forward_selection_equals_refitting_for_each_candidate_and_swaps_only_he
             chosen.append(max(set(range(12)) - set(chosen), key=lambda each: explained(x, y, [*chosen, each], taps)))
         subset = Subset(torch.cat([x.T @ x, x.T @ y], 1), taps)
         order, steps = subset.grow(4)
-        assert (order, sum(steps)) == (chosen, pytest.approx(explained(x, y, chosen, taps)))
+        assert (order.tolist(), float(steps.sum())) == (chosen, pytest.approx(explained(x, y, chosen, taps)))
         kept = subset.swapped()
         gains.append(explained(x, y, kept, taps) / sum(steps))
         assert len(kept) == 4
@@ -40,7 +40,7 @@ def test_forward_selection_equals_refitting_for_each_candidate_and_swaps_only_he
 
 
 def calibration_of(model, count=128):
-    return repair.Pass(model, tiny.pixels(model, count).split(32))
+    return repair.Pass(model, tiny.pixels(model, count).split(32), model.device)
 
 
 def test_least_squares_equals_lstsq():

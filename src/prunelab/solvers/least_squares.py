@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from prunelab.models.devices import converted, upload
 from prunelab.solvers.polish import damp, nearest_on_mask
 
 RIDGE = 1e-4  # as a share of the mean variance
@@ -33,14 +34,14 @@ class Regression:
         ridge = ridge.maximum(ROUNDING * self.x_mean.square().mean())
         gram = self.gram.clone() if inputs is None else self.gram[inputs[:, None], inputs]
         gram.diagonal().add_(ridge)
-        return gram, self.cross[rows] + ridge * self.dense.flatten(1).T.to(gram)[rows]
+        return gram, self.cross[rows] + ridge * converted(self.dense.flatten(1).T, gram)[rows]
 
 
 def fit_channels(regression: Regression, kept: Tensor) -> tuple[Tensor, Tensor]:
     """The weight over the `kept` channels, and the constant to add to the output."""
     taps = regression.taps
-    inputs = (kept[:, None] * taps + torch.arange(taps)).flatten().to(regression.gram.device)
-    weight = torch.linalg.solve(*regression.regularised(inputs)).T
+    inputs = upload((kept[:, None] * taps + torch.arange(taps)).flatten(), regression.gram.device)
+    weight = torch.linalg.solve_ex(*regression.regularised(inputs)).result.T  # the ridge rules out a failure
     shift = regression.y_mean - weight @ regression.x_mean[inputs]
     return weight.float().reshape(len(weight), len(kept), *regression.dense.shape[2:]), shift.float()
 

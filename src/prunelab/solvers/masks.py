@@ -32,7 +32,7 @@ def lowest_in_each_row(scores: Tensor, count: int) -> Tensor:
     else:  # a GPU's kthvalue gives one long row a single thread block
         threshold = scores.sort().values[:, count - 1 : count]
     mask = scores <= threshold
-    if int(mask.count_nonzero()) == count * len(scores):
+    if scores.is_cpu and int(mask.count_nonzero()) == count * len(scores):  # a GPU would have to be waited for
         return mask
     # A threshold alone takes too many when scores tie, as they do in bf16.
     tied = scores == threshold

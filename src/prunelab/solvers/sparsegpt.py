@@ -46,7 +46,7 @@ def _inverse_of_upper(upper: Tensor) -> Tensor:
     """By halves, which turns most of the work into matrix products."""
     size, half = len(upper), len(upper) // 2
     if size <= SMALL_TRIANGLE:
-        return torch.linalg.solve_triangular(upper, torch.eye(size).to(upper), upper=True)
+        return torch.linalg.solve_triangular(upper, torch.eye(size, dtype=upper.dtype, device=upper.device), upper=True)
     inverse = upper.new_zeros(size, size)
     inverse[:half, :half] = first = _inverse_of_upper(upper[:half, :half])
     inverse[half:, half:] = second = _inverse_of_upper(upper[half:, half:])
@@ -58,8 +58,9 @@ def sparsegpt(weights: Sequence[Tensor], factor: Factor, sparsity: float, patter
     """The pruned and updated weights, in float32. Each has exactly floor(size × sparsity) zeros."""
     heights, u = [len(weight) for weight in weights], factor.upper
     w = torch.cat([weight.T for weight in weights], dim=1).float().contiguous()
-    unseen = w[factor.dead]
-    w[factor.dead] = 0
+    dead = factor.dead.nonzero()[:, 0]
+    unseen = w[dead]
+    w.index_fill_(0, dead, 0)
     removed = torch.zeros_like(w, dtype=torch.bool)
     width = max(1, BLOCK // pattern[1]) * pattern[1] if pattern else BLOCK
     for start in range(0, len(w), width):
@@ -74,7 +75,7 @@ def sparsegpt(weights: Sequence[Tensor], factor: Factor, sparsity: float, patter
         )
         w[end:] -= matmul(u[start:end, end:].T, errors)
     # Weights of dead inputs go first. Those that the quota spares are put back, so the count stays exact.
-    w[factor.dead] = unseen
+    w[dead] = unseen
     return [part.T for part in w.masked_fill_(removed, 0).split(heights, 1)]
 
 
@@ -100,9 +101,14 @@ def _captured_sweep(columns: int, rows: int, pattern: Pattern, device: torch.dev
     """`_sweep` as one CUDA graph, since launching its hundreds of tiny kernels takes longer than running them."""
     own_w, own_u = torch.zeros(columns, rows, device=device), torch.eye(columns, device=device)
     own_mask = torch.zeros_like(own_w, dtype=torch.bool)
-    _sweep(own_w, own_mask, own_u, pattern)  # cuBLAS cannot start up during a capture
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        errors = _sweep(own_w, own_mask, own_u, pattern)
+    # Left to itself, torch captures on one stream of the process, which belongs to the first card that it used.
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.device(device):
+        with torch.cuda.stream(stream):
+            _sweep(own_w, own_mask, own_u, pattern)  # cuBLAS cannot start up during a capture
+        with torch.cuda.graph(graph, stream=stream):
+            errors = _sweep(own_w, own_mask, own_u, pattern)
 
     def replay(w: Tensor, mask: Tensor, u: Tensor, pattern: Pattern) -> Tensor:
         for own, given in ((own_w, w), (own_mask, mask), (own_u, u)):

@@ -12,69 +12,66 @@ class Subset:
     """A regression on some of the channels, kept up to date by the sweep operator (Goodnight, 1979).
 
     In the swept table, one formula gives both what an absent channel would add and what a present one would cost to
-    drop. A channel of a convolution is `taps` columns.
+    drop. A channel of a convolution is `taps` columns. Choices stay on the device, so none of them is waited for.
     """
 
     def __init__(self, table: Tensor, taps: int) -> None:
         self.table, self.taps = table, taps  # [XᵀX, XᵀY]
-        self.inside = torch.zeros(len(table) // taps, dtype=torch.bool, device=table.device)
-        self.explained = 0.0
+        self.inside, self.count = torch.zeros(len(table) // taps, dtype=torch.bool, device=table.device), 0
+        self.explained, self._offsets = table.new_zeros(()), torch.arange(taps, device=table.device)
 
     def _columns(self, channels: Tensor) -> Tensor:
-        return (channels[:, None] * self.taps + torch.arange(self.taps, device=channels.device)).flatten()
+        return channels if self.taps == 1 else (channels[:, None] * self.taps + self._offsets).flatten()
 
-    def sweep(self, channels: Tensor) -> None:
+    def sweep(self, channels: Tensor, *, adding: bool) -> None:
         """Move channels that are all absent in, or all present out."""
-        at, size, sign = self._columns(channels), len(self.table), -1 if self.inside[channels[0]] else 1
+        at, size, sign = self._columns(channels), len(self.table), 1 if adding else -1
         rows = self.table[at]
-        inverse = torch.linalg.inv(rows[:, at])
+        inverse = torch.linalg.inv_ex(rows[:, at]).inverse
         solved = inverse @ rows
-        self.explained += float((rows[:, size:] * solved[:, size:]).sum())
+        self.explained = self.explained + (rows[:, size:] * solved[:, size:]).sum()
         self.table.addmm_(rows[:, :size].T, solved, alpha=-1)
         self.table[at] = sign * solved
         self.table[:, at] = sign * solved[:, :size].T
         self.table[at[:, None], at] = -inverse
-        self.inside[channels] = sign > 0
+        self.inside.index_fill_(0, channels, adding)
+        self.count += sign * len(channels)
 
-    def move(self, count: int, *, adding: bool) -> tuple[list[int], list[float]]:
+    def move(self, count: int, *, adding: bool) -> tuple[Tensor, Tensor]:
         """Add the best channels or drop the cheapest, one by one within a shortlist, so that twins are seen as such."""
         sign, barred = 1 if adding else -1, self.inside == adding
         ranked = (-sign * _worth(self.table, self.taps)).masked_fill(barred, torch.inf).argsort(stable=True)
-        shortlist = ranked[: min(SHORTLIST * count, int((~barred).sum()))]
+        shortlist = ranked[: min(SHORTLIST * count, len(self.inside) - self.count if adding else self.count)]
         at = self._columns(shortlist)
         rows = self.table[at]
         small, taken = torch.cat([rows[:, at], rows[:, len(self.table) :]], 1), barred[shortlist]
         places, changes = [], []
         for _ in range(count):
-            change, place = (sign * _worth(small, self.taps)).masked_fill_(taken, -torch.inf).max(0)
-            places.append(int(place))
-            changes.append(float(change))
-            taken[places[-1]] = True
-            _eliminate(small, slice(places[-1] * self.taps, (places[-1] + 1) * self.taps))
-        self.sweep(moved := shortlist[places])
-        return moved.tolist(), changes
+            change, place = (sign * _worth(small, self.taps)).masked_fill_(taken, -torch.inf).max(0, keepdim=True)
+            places.append(place)
+            changes.append(change)
+            taken.index_fill_(0, place, True)
+            _eliminate(small, self._columns(place))
+        self.sweep(moved := shortlist[torch.cat(places)], adding=adding)
+        return moved, torch.cat(changes)
 
-    def grow(self, count: int) -> tuple[list[int], list[float]]:
+    def grow(self, count: int) -> tuple[Tensor, Tensor]:
         """The channels in the order that they were added, and what each explained."""
-        order: list[int] = []
-        gains: list[float] = []
-        while len(order) < count:
-            channels, changes = self.move(min(self._stride, count - len(order)), adding=True)
-            order, gains = order + channels, gains + changes
-        return order, gains
+        moves = [self.move(min(self._stride, count - done), adding=True) for done in range(0, count, self._stride)]
+        return torch.cat([channels for channels, _ in moves]), torch.cat([gains for _, gains in moves])
 
     def swapped(self) -> Tensor:
         """The channels after rounds of adding some and dropping as many, for as long as that explains more."""
         best, most = self.inside.clone(), self.explained
         # With one at a time, the newcomer is mostly the first to go again.
-        count = min(max(2, self._stride), int((~self.inside).sum()))
+        count = min(max(2, self._stride), len(self.inside) - self.count)
         for _ in range(SWAP_ROUNDS if count else 0):
             self.move(count, adding=True)
             self.move(count, adding=False)
             if self.explained <= most * (1 + 1e-9):
                 break
             best, most = self.inside.clone(), self.explained
-        return best.nonzero()[:, 0].cpu()
+        return best.cpu().nonzero()[:, 0]
 
     @property
     def _stride(self) -> int:
@@ -88,12 +85,12 @@ def _worth(table: Tensor, taps: int) -> Tensor:
         return cross.norm(dim=1).square() / table.diagonal().abs()
     blocks = table[:, :size].unflatten(1, (count, -1)).unflatten(0, (count, -1)).diagonal(0, 0, 2)
     cross = cross.unflatten(0, (count, -1))
-    return (cross * torch.linalg.solve(blocks.permute(2, 0, 1), cross)).sum((1, 2)).abs()
+    return (cross * torch.linalg.solve_ex(blocks.permute(2, 0, 1), cross).result).sum((1, 2)).abs()
 
 
-def _eliminate(table: Tensor, at: slice) -> None:
+def _eliminate(table: Tensor, at: Tensor) -> None:
     """A sweep that is right only for the other channels, which is enough where none moves twice."""
-    rows = table[at].clone()
-    solved = rows / rows[:, at] if len(rows) == 1 else torch.linalg.solve(rows[:, at], rows)
+    rows = table.index_select(0, at)
+    pivot = rows.index_select(1, at)
+    solved = rows / pivot if len(rows) == 1 else torch.linalg.solve_ex(pivot, rows).result
     table.addmm_(rows[:, : len(table)].T, solved, alpha=-1)
-    table[at, at] = rows[:, at]  # or its block would be singular
