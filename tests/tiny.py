@@ -1,23 +1,20 @@
 """Tiny random models of real families, and small files."""
 
+import copy
 from functools import cache
 
 import timm
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.text import BUILT_IN_TEXT
 from prunelab.models.image import wrap_image_model
 from prunelab.models.language import LanguageModel
+from prunelab.models.random_weights import TEMPLATE, trained_tokenizer
 from prunelab.steps.base import Inputs
 
 VOCABULARY = 600
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
-)
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = SHAPE | {"num_key_value_heads": 2}
 MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 8}
@@ -45,22 +42,13 @@ FAMILIES = {
 
 @cache
 def _trained_tokenizer():
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY, special_tokens=["<pad>", "<s>", "</s>"], initial_alphabet=alphabet
-    )
-    tokenizer.train([str(BUILT_IN_TEXT)], trainer)
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    return tokenizer.to_str()
+    return trained_tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8"), VOCABULARY)
 
 
 def tokenizer(template=TEMPLATE):
-    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(_trained_tokenizer()), chat_template=template, **special
-    )
+    fresh = copy.deepcopy(_trained_tokenizer())
+    fresh.chat_template = template
+    return fresh
 
 
 def language_model(family="llama", seed=0, **changes):

@@ -108,3 +108,8 @@ def code_fingerprint() -> str:
 def _digest_file(path: Path, modified: int, size: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def free_disk(path: Path) -> int:
+    """Bytes, on the disk that holds this path or would hold it."""
+    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free

@@ -18,6 +18,7 @@ from tests.processes import command
 def test_auto_prefers_cuda_then_mps(monkeypatch, gpus, mps, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    monkeypatch.setattr(devices, "gpu_problem", lambda index: None)
     assert str(devices.pick_device("auto")) == expected
     with pytest.raises(InputError, match="no device cuda:5"):
         devices.pick_device("cuda:5")

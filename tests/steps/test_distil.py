@@ -52,4 +52,4 @@ def test_it_resumes_at_its_epoch_to_the_same_weights(tmp_path):
 
 def test_a_model_too_large_to_train_gets_the_remedy():
     with pytest.raises(InputError, match="--distil-epochs 0"):
-        distil.check_room(2**50, CPU)
+        distil.check_room(0, 2**50, CPU)

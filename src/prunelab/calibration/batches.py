@@ -7,9 +7,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from prunelab.files import digest
+from prunelab.models.devices import upload
+from prunelab.models.gradients import summed_in_parts
 
 ANSWER_WEIGHT = 4.0  # of a position that predicts an answer's token, against any other
 PROXY_ROWS = 8
+NO_TARGET = -100  # cross_entropy passes over it
+BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
+
+
+def windows_a_batch(hardware: str, window: int) -> int:
+    return max(1, BATCH_TOKENS[hardware] // window)
 
 
 @dataclass(frozen=True)
@@ -19,11 +27,12 @@ class Batch:
 
     def loss(self, logits: Tensor) -> Tensor:
         """Summed over the batch."""
-        if self.labels is None:
-            logits, targets = logits[:, :-1].flatten(0, 1), self.inputs[:, 1:].flatten()
-        else:
-            targets = self.labels
-        return functional.cross_entropy(logits.float(), targets.to(logits.device), reduction="sum")
+        if self.labels is not None:
+            return functional.cross_entropy(logits.float(), upload(self.labels, logits.device), reduction="sum")
+        targets = upload(functional.pad(self.inputs[:, 1:], (0, 1), value=NO_TARGET).flatten(), logits.device)
+        return summed_in_parts(
+            logits, lambda rows, part: functional.cross_entropy(rows, targets[part], reduction="sum")
+        )
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from prunelab.models.devices import converted
 from prunelab.models.kernels import matmul
 
 STRIPS = 4
@@ -10,7 +11,8 @@ STRIPS = 4
 def add_upper_gram(total: Tensor, x: Tensor) -> None:
     columns, strip = x.T.contiguous(), max(128, -(-x.shape[1] // STRIPS))
     for start in range(0, len(columns), strip):
-        total[start : start + strip, start:] += matmul(columns[start : start + strip], columns[start:].T).to(total)
+        part = matmul(columns[start : start + strip], columns[start:].T)
+        total[start : start + strip, start:].add_(converted(part, total))
 
 
 def mirrored(total: Tensor) -> Tensor:

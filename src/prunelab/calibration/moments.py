@@ -12,7 +12,7 @@ from prunelab.calibration.replay import EnoughSeen, Stream
 from prunelab.calibration.rows import input_rows, output_rows, residual_gain, through_gain
 from prunelab.calibration.taps import watching
 from prunelab.errors import RunError
-from prunelab.models.devices import precise_device
+from prunelab.models.devices import converted, precise_device, upload
 from prunelab.models.kernels import matmul
 from prunelab.models.matrices import Matrix
 
@@ -34,7 +34,7 @@ class Moments:
     sums: dict[str, Tensor] = field(default_factory=dict)
 
     def add(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None) -> None:
-        root = None if weights is None else weights.to(x.device).reshape(-1, 1).sqrt()
+        root = None if weights is None else upload(weights, x.device).reshape(-1, 1).sqrt()
         if root is not None:
             x, y = x * root, None if y is None else y * root
         if self.need is Need.NORMS:
@@ -58,7 +58,7 @@ class Moments:
     def _add(self, name: str, part: Tensor) -> None:
         if name not in self.sums:
             self.sums[name] = self._zeros(part.shape, part)
-        self.sums[name] += part.to(self.sums[name])
+        self.sums[name] += converted(part, self.sums[name])
 
     def _finite(self, total: Tensor) -> Tensor:
         if not total.isfinite().all():
@@ -136,25 +136,31 @@ def moments_towards_dense(
     last = readers[-1][0] if readers and len(readers[-1]) == 1 else None
     gain = residual_gain(pruned, last.owner) if last else None
     recorded = _advance_recording(dense, [each[0] for each in readers if gain is None or each[0] is not last], need)
-    for layers in readers:
+
+    def gathered(layers: list[Matrix], gain: Tensor | None) -> Moments:
         layer, moments = layers[0], Moments(need, layers)
-        mends_block = gain is not None and layer is last
-        if mends_block and len(readers) > 1 and (anew := residual_gain(pruned, layer.owner)) is not None:
-            gain = anew  # the layers before it have changed
         for batch in range(len(pruned)):
-            x, own, block_output = _observe(pruned, batch, layer, to_the_end=mends_block)
-            if gain is not None and own is not None and block_output is not None:
-                y = through_gain(layer.owner, dense.hidden[batch].to(x.device).float() - block_output.float(), gain)
-                y = own + y if need is Need.REGRESSION else y
-            else:
-                y = recorded[layer].pop(batch).to(x.device).float()
-                y = y if need is Need.REGRESSION else y - x
-            y = _without_bias(layer.owner, y) if need is Need.REGRESSION else y
-            moments.add(x, y, weights[layer][batch] if weights else None)
-        if need is Need.HESSIAN and not mends_block:  # what the input lacks goes through the weights once, here
+            moments.add(*inputs_and_targets(layer, batch, gain), weights[layer][batch] if weights else None)
+        if need is Need.HESSIAN and gain is None:  # what the input lacks goes through the weights once, here
             weight = torch.cat([each.weight for each in layers]).float()
             moments.sums["cross"] = matmul(weight, moments.sums["cross"].T.contiguous()).T
-        yield moments
+        return moments
+
+    def inputs_and_targets(layer: Matrix, batch: int, gain: Tensor | None) -> tuple[Tensor, Tensor]:
+        x, own, block_output = _observe(pruned, batch, layer, to_the_end=gain is not None)
+        if gain is not None and own is not None and block_output is not None:
+            y = through_gain(layer.owner, dense.hidden[batch].to(x.device).float() - block_output.float(), gain)
+            y = own + y if need is Need.REGRESSION else y
+        else:
+            y = recorded[layer].pop(batch).to(x.device).float()
+            y = y if need is Need.REGRESSION else y - x
+        return x, _without_bias(layer.owner, y) if need is Need.REGRESSION else y
+
+    for layers in readers:
+        mends_block = gain is not None and layers[0] is last
+        if mends_block and len(readers) > 1 and (anew := residual_gain(pruned, layers[0].owner)) is not None:
+            gain = anew  # the layers before it have changed
+        yield gathered(layers, gain if mends_block else None)
 
 
 def _advance_recording(dense: Stream, layers: Sequence[Matrix], need: Need) -> dict[Matrix, dict[int, Tensor]]:

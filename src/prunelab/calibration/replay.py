@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.models.devices import upload
 from prunelab.models.layers import replaced_forwards
 
 
@@ -88,7 +89,7 @@ class Stream:
         if stubs and inputs.is_floating_point() and not self.keeps_all:
             inputs = inputs[:1]
         with replaced_forwards(stubs):
-            return self.forward(inputs.to(self.device))
+            return self.forward(upload(inputs, self.device))
 
     def _stand_in(self, index: int, batch: int, *args: Any, **kwargs: Any) -> Any:
         shape, extras = self._forms[index]

@@ -52,8 +52,8 @@ def residual_gain(stream: Stream, consumer: nn.Module) -> Tensor | None:
     nudges = []
 
     def nudge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        signs = torch.randint(2, output.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-        nudges.append(signs.to(output) * 64 * output.abs().max())  # large, to stand clear of rounding
+        signs = torch.empty_like(output).random_(2, generator=torch.Generator(output.device).manual_seed(0)) * 2 - 1
+        nudges.append(signs * 64 * output.abs().max())  # large, to stand clear of rounding
         return output + nudges[0]
 
     plain = stream.output(0).float()

@@ -21,8 +21,12 @@ def streams(
     device: torch.device,
     count: int = 1,
     before_batch: Callable[[], None] = lambda: None,
+    recordings: int = 0,
 ) -> Iterator[list[Stream]]:
-    """With the model's shell on the device, and the activations on the host if need be."""
+    """With the model's shell on the device, and the activations on the host if need be.
+
+    `recordings` is how many more sets of activations the caller keeps beside them.
+    """
 
     def forward(inputs: Tensor) -> Tensor:
         before_batch()
@@ -30,7 +34,8 @@ def streams(
 
     keeps_all = _must_keep_all(model, blocks) is True
     with shell_on(model, blocks, device):
-        storage = storage_for(count * model.activation_bytes(batches) * (len(blocks) if keeps_all else 1), device)
+        copies = count * (len(blocks) if keeps_all else 1) + recordings
+        storage = storage_for(copies * model.activation_bytes(batches), device)
         yield [Stream(forward, blocks, batches, device, storage, keeps_all=keeps_all) for _ in range(count)]
 
 

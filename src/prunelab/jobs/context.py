@@ -66,7 +66,8 @@ class RunProgress(Progress):
 class Context:
     def __init__(self, attempt: Attempt, worker: str, device: str, cache: WorkerCache) -> None:
         self.run, self.spec, self.cache = attempt.run, attempt.run.spec, cache
-        self.progress, self.device = RunProgress(attempt, worker), pick_device(device)
+        self.progress = RunProgress(attempt, worker)
+        self.device = pick_device(device, self.progress.note)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         software = digest(package_versions(), code_fingerprint(), self.device.type)

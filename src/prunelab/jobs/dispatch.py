@@ -3,11 +3,14 @@
 from importlib import import_module
 
 from prunelab.jobs.context import Context
+from prunelab.models.devices import without_cudnn_attention
 from prunelab.results.jobs import RESULTS, JobResult
 
 
 def run_job(context: Context) -> JobResult:
     # By name, so that a study on a timm model does not wait for the language half's imports.
-    result = import_module(f"prunelab.jobs.{context.spec.kind}").run(context, context.spec)
+    job = import_module(f"prunelab.jobs.{context.spec.kind}")
+    with without_cudnn_attention():
+        result = job.run(context, context.spec)
     notes = list(dict.fromkeys(context.progress.notes + result.notes))
     return RESULTS[context.spec.kind].model_validate(result.model_dump() | {"notes": notes})

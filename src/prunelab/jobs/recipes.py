@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+from prunelab.errors import InputError
+from prunelab.files import free_disk
 from prunelab.jobs.context import Context
 from prunelab.models.structures import left_whole
 from prunelab.recipes.run import check_recipe, memory_needed
+from prunelab.report.text import bytes_
 from prunelab.results.prune import Part
 from prunelab.specs.recipes import Recipe
 from prunelab.tasks.base import Task
@@ -23,13 +26,23 @@ def announce(context: Context, task: Task, recipe: Recipe) -> tuple[set[str], li
 
 
 def read_calibration(context: Context, task: Task, recipe: Recipe) -> None:
-    """Now, so that bad data is met before any work, and the memory that the steps need is known."""
-    if not (memory := memory_needed(recipe, task)):
-        return
-    context.record(memory_estimate=memory)
-    if max(memory.values()) > LARGE_BYTES:
-        sizes = "; ".join(f"{name} {size / 2**30:.1f}" for name, size in memory.items())
-        context.progress.note(f"Memory needed, in GiB: {sizes}.")
+    """Now, so that bad data and a lack of disk are met before any work."""
+    memory = memory_needed(recipe, task)
+    _require_disk(context, memory.get("disk", 0))
+    if memory:
+        context.record(memory_estimate=memory)
+    if max(memory.get("device", 0), memory.get("disk", 0)) > LARGE_BYTES:
+        sizes = f"{bytes_(memory['device'])} on {context.device}, and {bytes_(memory['disk'])} of disk until it is done"
+        context.progress.note(f"Pruning takes about {sizes}.")
+
+
+def _require_disk(context: Context, checkpoints: int) -> None:
+    saved = sum(path.stat().st_size for path in (context.run.path / "checkpoints").rglob("*.safetensors"))
+    if (needed := checkpoints - saved) > (free := free_disk(context.run.path)):
+        raise InputError(
+            f"The checkpoints need {bytes_(needed)} in {context.run.path.parent}, where {bytes_(free)} are free. "
+            "Free some space, or give another --runs-dir."
+        )
 
 
 def _left_whole_note(parts: Sequence[Part]) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
-from prunelab.models.devices import is_out_of_memory
+from prunelab.models.devices import is_out_of_memory, upload
 from prunelab.models.layers import any_index, channel_axis, is_layer, is_transposed, weight_of
 
 Tensors = list[tuple[nn.Module, str, Tensor]]
@@ -54,6 +54,10 @@ class Cut:
     weight: Tensor | None = None  # (outputs, kept, ...)
     shift: Tensor | None = None  # to add to the consumer's output
     padding: int = 0  # channels of zeros to append
+
+    def to(self, device: torch.device) -> "Cut":
+        weight, shift = (None if each is None else each.to(device) for each in (self.weight, self.shift))
+        return replace(self, weight=weight, shift=shift)
 
 
 def find_channel_groups(model: nn.Module, run: Callable[[], object]) -> list[ChannelGroup]:
@@ -180,7 +184,7 @@ def _is_one_to_one(consumer: nn.Module, hidden: Tensor, outputs: dict[nn.Module,
 def cut_tensors(group: ChannelGroup, cut: Cut) -> Tensors:
     """The tensors that take the place of the group's own. The consumer's weight comes last."""
     consumer, dense = group.consumer, weight_of(group.consumer)
-    kept = cut.kept.to(dense.device)
+    kept = upload(cut.kept, dense.device)
     tensors: Tensors = []
     for module in (*group.producers, *group.norms):
         for name in ("weight", "bias", "running_mean", "running_var"):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from prunelab.errors import InputError
 from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup, find_channel_groups
-from prunelab.models.devices import HOST
+from prunelab.models.devices import HOST, upload
 from prunelab.models.kernels import use_fast_linears
 from prunelab.models.kinds import describe, kind_of, model_class, task_of
 from prunelab.models.layers import cast_weights, find_blocks
@@ -68,7 +68,7 @@ class LanguageModel(Model):
     def logits(self, inputs: Tensor, **given: Tensor) -> Tensor:
         """For a decoder with another head, or none, its last hidden states."""
         module = self.module if self.predicts_tokens else self.module.base_model
-        output = module(input_ids=inputs.to(self.device), use_cache=False, **given)
+        output = module(input_ids=upload(inputs, self.device), use_cache=False, **given)
         return output.logits if self.predicts_tokens else output[0]
 
     def activation_bytes(self, batches: Sequence[Tensor]) -> int:

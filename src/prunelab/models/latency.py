@@ -15,6 +15,7 @@ from prunelab.models.devices import synchronize
 from prunelab.models.kernels import use_fast_linears
 
 REPEATS = 5
+LATENCY_TOKENS = {"cpu": 64, "gpu": 2048}
 
 
 @contextmanager

@@ -1,22 +1,26 @@
 """A model's place in memory: whole on a device, spread over several, or a block at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from prunelab.errors import InputError
 from prunelab.models.base import Model
-from prunelab.models.devices import free_bytes
-from prunelab.models.layers import parameter_bytes
+from prunelab.models.devices import free_bytes, has_own_memory
+from prunelab.models.layers import parameter_bytes, replaced_forwards
 
 ROOM_TO_WORK = 0.8  # share of a GPU's free memory that weights may take
 
+ROOM_FOR_GRADIENTS = 0.7  # the same, where a backward pass follows
 
-def fits_on(module: nn.Module, device: torch.device) -> bool:
+
+def fits_on(module: nn.Module, device: torch.device, share: float = ROOM_TO_WORK) -> bool:
     elsewhere = sum(each.nbytes for each in module.parameters() if each.device != device)
-    return device.type != "cuda" or elsewhere < ROOM_TO_WORK * free_bytes(device)
+    return not has_own_memory(device) or elsewhere < share * free_bytes(device)
 
 
 def is_spread(model: Model) -> bool:
@@ -33,17 +37,60 @@ def place(model: Model, device: torch.device) -> None:
         return
     from accelerate import dispatch_model, infer_auto_device_map
 
-    gpus = sorted(range(torch.cuda.device_count()), key=lambda index: index != device.index)
-    room = {index: int(ROOM_TO_WORK * free_bytes(torch.device("cuda", index))) for index in gpus}
+    gpus = sorted(range(torch.get_device_module(device).device_count()), key=lambda index: index != device.index)
+    cards = {index: torch.device(device.type, index) for index in gpus}
+    room = {index: int(ROOM_TO_WORK * free_bytes(card)) for index, card in cards.items()}
     whole = list({type(block).__name__ for block in model.blocks.values()})
     limits = room | {"cpu": 2 * parameter_bytes(module)}
-    dispatch_model(module, infer_auto_device_map(module, max_memory=limits, no_split_module_classes=whole))
+    places = infer_auto_device_map(module, max_memory=limits, no_split_module_classes=whole)
+    dispatch_model(module, {name: str(cards.get(place, place)) for name, place in places.items()}, str(device))
 
 
-def require_room(model: Model, device: torch.device) -> None:
-    if not fits_on(model.module, device):
-        size = parameter_bytes(model.module) / 2**30
-        raise InputError(f"The model's {size:.0f} GiB do not fit {device}. Try --device cpu.")
+@contextmanager
+def whole_on(model: Model, device: torch.device) -> Iterator[None]:
+    """For passes through all of a model that lives on the host, forward and backward.
+
+    A backward pass computes each block anew, and so needs the activations of one. If the weights do not fit, each
+    block is copied over whenever it runs.
+    """
+    if model.device == device:
+        yield
+        return
+    blocks, stays = list(model.blocks.values()), fits_on(model.module, device, ROOM_FOR_GRADIENTS)
+    with (
+        visiting(model.module, device) if stays else shell_on(model, blocks, device),
+        replaced_forwards((block, partial(_recomputed, block, block.forward, device)) for block in blocks),
+    ):
+        yield
+
+
+def _recomputed(block: nn.Module, forward: Callable[..., Any], device: torch.device, *args: Any, **kwargs: Any) -> Any:
+    def run(*args: Any) -> Any:
+        with _borrowed(block, device):
+            # A block may write into its input, which must last until it runs again.
+            return forward(
+                *(each.clone() if isinstance(each, Tensor) else each for each in args[:1]), *args[1:], **kwargs
+            )
+
+    return (
+        checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False) if torch.is_grad_enabled() else run(*args)
+    )
+
+
+@contextmanager
+def _borrowed(block: nn.Module, device: torch.device) -> Iterator[None]:
+    """With copies on the device in place of its tensors. Gradients flow back to the originals."""
+    tables: list[dict[str, Any]] = [
+        each for module in block.modules() for each in (module._parameters, module._buffers)
+    ]
+    originals = [dict(table) for table in tables]
+    try:
+        for table in tables:
+            table.update({name: each.to(device) for name, each in table.items() if each is not None})
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            table.update(original)
 
 
 def visiting(module: nn.Module, device: torch.device) -> AbstractContextManager[None]:

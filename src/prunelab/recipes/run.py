@@ -67,12 +67,14 @@ def check_recipe(recipe: Recipe, task: Task) -> Scope:
 
 
 def memory_needed(recipe: Recipe, task: Task) -> dict[str, int]:
-    """Bytes by purpose, for the step that needs most of each. It reads every step's calibration."""
-    needed: dict[str, int] = {}
-    for step in _steps(recipe, task, 0, NOT_KEPT, None):
+    """Bytes by purpose: of disk for all steps, else for the step that needs most. It reads their calibration."""
+    needed, steps = Counter[str](), _steps(recipe, task, 0, NOT_KEPT, None)
+    for step in steps:
         step.inputs.calibration()
-        needed |= {purpose: max(size, needed.get(purpose, 0)) for purpose, size in step.memory(task.dense()).items()}
-    return needed
+    for step, scope in zip(steps, _scopes(steps, task.dense()), strict=True):
+        for purpose, size in step.memory(task.dense(), scope.tensors).items():
+            needed[purpose] = needed[purpose] + size if purpose == "disk" else max(needed[purpose], size)
+    return dict(needed)
 
 
 def run_recipe(recipe: Recipe, task: Task, seed: int, checkpoints: Checkpoints) -> Pruned:

@@ -10,6 +10,8 @@ import torch
 from prunelab.calibration.batches import Calibration
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
+from prunelab.models.matrices import find_matrices
+from prunelab.models.memory import Footprint
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import StepResult
 from prunelab.specs.recipes import table_of
@@ -45,9 +47,18 @@ class Step(ABC, Generic[AnySpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         """Refuse a model that it cannot handle. `earlier` names the tensors that the steps before it change."""
 
-    def memory(self, model: Model) -> dict[str, int]:
-        """The bytes that it will need, by purpose, where it can tell."""
+    def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
+        """The bytes that it will need, by purpose, where it can tell: among them `device` and `disk`."""
         return {}
+
+    def language_memory(self, model: Model, like: str, disk: int) -> dict[str, int]:
+        """For a step that needs as much of the device as the method `like`."""
+        calibration, coverage = self.inputs.calibration(), find_matrices(model.module)
+        windows, window = calibration.inputs.shape
+        sizes = Footprint(
+            model.module, coverage, model.dtype.itemsize, windows, window, calibration.batch_size
+        ).estimate()
+        return sizes | {"device": sizes[f"device, {like}"], "disk": disk}
 
     def prepare(self, dense: Model) -> None:
         """Take what it needs of the dense model, before any step has changed that."""

@@ -51,9 +51,10 @@ class PerImage:
 
 
 def judge(logits: Tensor, labels: Tensor) -> PerImage:
+    logits = logits.cpu()
     if not logits.isfinite().all():
         raise RunError("The model's outputs are not finite. Try --dtype float32 or bfloat16.")
-    log_probs = logits.float().log_softmax(-1).cpu()
+    log_probs = logits.float().log_softmax(-1)
     truth = labels.cpu().expand(log_probs.shape[:-1])[..., None]
     own = log_probs.gather(-1, truth)[..., 0]
     # Strictly above the rest: a tie is not a win for the first class.

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from prunelab.calibration.batches import windows_a_batch
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.channels import ChannelGroup
@@ -9,7 +10,7 @@ from prunelab.models.image import ImageModel
 from prunelab.models.language import LanguageModel, window_for
 from prunelab.models.layers import any_index, is_layer, parameter_bytes, parameter_count
 from prunelab.models.matrices import find_matrices
-from prunelab.models.memory import memory_estimate
+from prunelab.models.memory import Footprint
 from prunelab.specs.jobs import RecipeSettings
 from prunelab.specs.values import kept_of_each
 
@@ -39,6 +40,7 @@ def language_facts(model: LanguageModel, settings: RecipeSettings) -> Json:
     coverage = find_matrices(model.module, settings.include, settings.skip, pattern[1] if pattern else None)
     kinds = Counter((any_index(each.name), *each.weight.shape) for each in coverage.matrices)
     window = window_for(model.module.config, settings.window)
+    windows = (settings.calibration_samples, window, windows_a_batch("gpu", window))
     try:
         widths = [group.width for group in model.groups]
     except (InputError, RuntimeError, NotImplementedError, TypeError, ValueError, AttributeError):
@@ -51,5 +53,5 @@ def language_facts(model: LanguageModel, settings: RecipeSettings) -> Json:
         "left_dense": ["embeddings, head, norms and biases", *coverage.left_dense()],
         "mlp_widths": widths,
         "window": window,
-        "memory": memory_estimate(model.module, coverage, settings.calibration_samples, window),
+        "memory": Footprint(model.module, coverage, model.dtype.itemsize, *windows).estimate(),
     }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.calibration import answers
-from prunelab.calibration.batches import Calibration
+from prunelab.calibration.batches import Calibration, windows_a_batch
 from prunelab.data.text import token_windows
 from prunelab.errors import InputError
 from prunelab.files import Json, digest
@@ -34,8 +34,6 @@ from prunelab.tasks.base import Outcome, Task, Workspace
 from prunelab.tasks.inspection import language_facts
 from prunelab.tasks.perplexity import perplexity
 
-BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
-LATENCY_TOKENS = {"cpu": 64, "gpu": 2048}
 SAMPLE_TOKENS = 256  # for a step that reads no data, but reports each block's error
 ANSWERS_BATCH = 64
 COLLAPSE = 20  # times the dense perplexity
@@ -154,7 +152,7 @@ class LanguageTask(Task):
 
     def _sized(self, calibration: Calibration) -> Calibration:
         given = self.spec.batch_size if isinstance(self.spec, PruneSpec) else None  # a probe's counts questions
-        usual = max(1, BATCH_TOKENS[self.hardware] // calibration.inputs.shape[1])
+        usual = windows_a_batch(self.hardware, calibration.inputs.shape[1])
         return replace(calibration, batch_size=given or usual, gradient_batch_size=given or 1)
 
     def _own_answers(self) -> Calibration:
@@ -202,7 +200,7 @@ class LanguageTask(Task):
 
     @property
     def _latency_tokens(self) -> Tensor:
-        count = min(LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
+        count = min(latency.LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
         return torch.arange(count)[None] % len(self.tokenizer)
 
     def _measure(self, name: str, model: Model, recipe: Recipe) -> Measurement:

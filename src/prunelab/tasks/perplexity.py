@@ -9,7 +9,7 @@ from prunelab.calibration.batches import Batch
 from prunelab.calibration.streams import can_replay, each_block, streams
 from prunelab.errors import RunError
 from prunelab.models.base import Model
-from prunelab.models.placement import require_room, visiting
+from prunelab.models.placement import whole_on
 from prunelab.progress import SILENT, Progress
 
 
@@ -26,8 +26,7 @@ def perplexity(
                 stream.advance()
             total = sum(float(Batch(row).loss(stream.finish(place))) for place, row in enumerate(rows))
     else:
-        require_room(model, device)
-        with visiting(model.module, device):
+        with whole_on(model, device):
             for place, row in enumerate(rows):
                 progress.stage(stage, place, len(rows))
                 total += float(Batch(row).loss(model.logits(row)))

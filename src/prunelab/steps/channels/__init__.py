@@ -6,7 +6,8 @@ from pydantic import Field
 from prunelab.calibration.streams import require_replay
 from prunelab.models.base import Model
 from prunelab.models.channels import Cut, apply_cuts, shift_target
-from prunelab.models.placement import require_room, visiting
+from prunelab.models.language import LanguageModel
+from prunelab.models.layers import weight_of
 from prunelab.models.structures import STRUCTURES, routed_channels
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import ChannelsSpec
@@ -27,7 +28,6 @@ class ChosenChannels(ChannelsSpec):
 class Channels(Step[ChannelsSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         spec, groups = self.spec, STRUCTURES["channels"].find(model)
-        require_room(model, self.inputs.device)
         if spec.method in NEEDS_LOSS:
             model.require_token_head(f"--method {spec.method}")
         if spec.reconstructs or spec.chosen_repair == "least-squares":
@@ -42,10 +42,17 @@ class Channels(Step[ChannelsSpec]):
         changed += [target[0] for group in groups if spec.chosen_repair != "none" and (target := shift_target(group))]
         return Scope(model.tensor_names(changed), notes)
 
+    def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
+        spec = self.spec
+        if not isinstance(model, LanguageModel) or not spec.reads_data:
+            return {}
+        fits = spec.reconstructs or spec.chosen_repair == "least-squares"
+        kept = (1 - (spec.sparsity or 0)) * sum(weight_of(group.consumer).numel() for group in model.groups)
+        return self.language_memory(model, "reconstruct" if fits else "taylor", int(4 * kept) * fits)
+
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         before = STRUCTURES["channels"].count(model)[0]
-        with visiting(model.module, self.inputs.device):
-            apply_cuts(model.groups, self._cuts(model))
+        apply_cuts(model.groups, self._cuts(model))
         sparsity = 1 - STRUCTURES["channels"].count(model)[0] / before
         summary = f"{sparsity:.1%} of the inner channels were removed, by {self.spec.method}."
         return self.result(summary, sparsity=sparsity, repair=self.spec.chosen_repair)

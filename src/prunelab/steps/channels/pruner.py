@@ -1,4 +1,4 @@
-"""One method, sparsity and repair applied to the channels of a model that is on its device."""
+"""One method, sparsity and repair applied to the channels of a model."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from prunelab.features.fusion import Selection, global_widths, kept_count, top
 from prunelab.models.base import Model
 from prunelab.models.channels import Cut
 from prunelab.models.devices import halving
+from prunelab.models.placement import whole_on
 from prunelab.solvers.least_squares import Regression
 from prunelab.steps.base import Inputs
 from prunelab.steps.channels import reconstruct, repair, scorers
@@ -46,6 +47,10 @@ class ChannelPruner:
         size = self._batch_size or self.inputs.calibration().gradient_batch_size
         return halving(remembering, size, self.progress.note, MEMORY_REMEDY)
 
+    def _on_whole_model(self, work: Callable[[int], T]) -> T:
+        with whole_on(self.model, self.inputs.device):
+            return self._within_memory(work)
+
     def _losses(self, size: int) -> Iterator[Tensor]:
         for batch in self.inputs.calibration().batches(size):
             self.progress.check_stop()
@@ -57,7 +62,9 @@ class ChannelPruner:
             yield self.model.logits(batch)
 
     def _pass(self, size: int) -> repair.Pass:
-        return repair.Pass(self.model, self.inputs.calibration().plain(size), self.progress.check_stop)
+        return repair.Pass(
+            self.model, self.inputs.calibration().plain(size), self.inputs.device, self.progress.check_stop
+        )
 
     def scores(self, name: str, seed: int = 0) -> scorers.Scores:
         def score(size: int) -> scorers.Scores:
@@ -65,12 +72,12 @@ class ChannelPruner:
             return scorers.channel_scores(name, self.groups, passes, seed)
 
         if (name, seed) not in self._scores:
-            self._scores[name, seed] = score(1) if name in scorers.WITHOUT_DATA else self._within_memory(score)
+            self._scores[name, seed] = score(1) if name in scorers.WITHOUT_DATA else self._on_whole_model(score)
         return self._scores[name, seed]
 
     @cached_property
     def _means(self) -> list[Tensor]:
-        moments = self._within_memory(
+        moments = self._on_whole_model(
             lambda size: scorers.activation_moments(self.groups, partial(self._outputs, size))
         )
         return [mean for mean, _ in moments]
@@ -103,7 +110,8 @@ class ChannelPruner:
     def _sensitivity(self, size: int) -> reconstruct.Sensitivity:
         if size not in self._sensitivities:
             self.progress.stage("Measuring what the head reads")
-            self._sensitivities = {size: reconstruct.sensitivity(self._pass(size))}
+            with whole_on(self.model, self.inputs.device):
+                self._sensitivities = {size: reconstruct.sensitivity(self._pass(size))}
         return self._sensitivities[size]
 
     def gains(self, sparsity: float) -> scorers.Scores:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from prunelab.calibration.moments import RowWeights
 from prunelab.calibration.rows import output_rows
+from prunelab.models.gradients import row_parts
 from prunelab.models.kernels import matmul
 from prunelab.solvers.least_squares import Regression
 from prunelab.solvers.subset import Subset
@@ -35,34 +36,43 @@ def sensitivity(data: Pass) -> Sensitivity:
     products: list[Any] = [0] * len(groups)
 
     def expose(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        outputs[module] = output if output.requires_grad else output.requires_grad_()
+        # The first time only: a block that is computed anew in the backward pass would else be kept alive.
+        outputs.setdefault(module, output.requires_grad_())
         return output.clone()
+
+    def gradients_of(batch: Tensor) -> Sequence[Tensor]:
+        logits = data.model.logits(batch)
+        direction, exposed = _random_direction(logits.detach(), generator), [outputs[each.consumer] for each in groups]
+        return torch.autograd.grad(logits, exposed, direction, materialize_grads=True)
 
     with ExitStack() as hooks, torch.enable_grad():
         for group in groups:
             hooks.enter_context(group.consumer.register_forward_hook(expose))
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator(data.device).manual_seed(0)
         for batch in data.batches:
             data.before_batch()
-            logits = data.model.logits(batch).float()
-            # Softened, so that the likely alternatives to a confident answer count too.
-            likely = (logits.detach() / 4).softmax(-1)
-            direction = likely.sqrt() * torch.randn(logits.shape, generator=generator).to(logits)
-            direction -= likely * direction.sum(-1, keepdim=True)
-            gradients = torch.autograd.grad(
-                (logits * direction).sum(), [outputs[group.consumer] for group in groups], materialize_grads=True
-            )
-            with torch.no_grad():
-                for index, (group, gradient) in enumerate(zip(groups, gradients, strict=True)):
-                    rows = output_rows(group.consumer, gradient)
-                    weights[index].append(rows.norm(dim=1))
-                    products[index] += matmul(rows.T.contiguous(), rows)
+            for index, (group, gradient) in enumerate(zip(groups, gradients_of(batch), strict=True)):
+                rows = output_rows(group.consumer, gradient)
+                weights[index].append(rows.norm(dim=1))
+                products[index] += matmul(rows.T.contiguous(), rows)
+            outputs.clear()
     means = [torch.cat(each).mean().clamp(min=1e-30) for each in weights]
     scaled = {
         consumer_of(group): [EVEN_SHARE + (1 - EVEN_SHARE) * part / mean for part in each]
         for group, each, mean in zip(groups, weights, means, strict=True)
     }
     return Sensitivity(scaled, [_root(product.cpu().double()) for product in products])
+
+
+def _random_direction(logits: Tensor, generator: torch.Generator) -> Tensor:
+    rows = logits.flatten(0, -2)
+    direction = torch.empty_like(rows)
+    for part in row_parts(len(rows)) if logits.dim() > 2 else [slice(None)]:
+        # Softened, so that the likely alternatives to a confident answer count too.
+        likely = (rows[part].float() / 4).softmax(-1)
+        noise = likely.sqrt() * torch.empty_like(likely).normal_(generator=generator)
+        direction[part] = noise - likely * noise.sum(-1, keepdim=True)
+    return direction.view_as(logits)
 
 
 def _root(product: Tensor) -> Tensor:
@@ -88,12 +98,16 @@ def channel_gains(data: Pass, sensitive: Sensitivity, depth: float = 1.0) -> lis
     """
     enough = -(-RANKING_ROWS // min(len(each[0]) for each in sensitive.token_weights.values()))
     regressions = dense_regressions(replace(data, batches=data.batches[:enough]), sensitive.token_weights)
-    scores = []
-    for group, regression, metric in zip(data.model.groups, regressions, sensitive.metrics, strict=True):
-        order, gains = _subset(regression, metric).grow(min(group.width, max(1, round(depth * group.width))))
-        scores.append(np.zeros(group.width))
-        scores[-1][order] = np.sort(gains)[::-1]
-    return scores
+
+    def ranked(regression: Regression, metric: Tensor) -> np.ndarray:
+        subset = _subset(regression, metric)
+        scores = np.zeros(len(subset.inside))
+        order, gains = subset.grow(min(len(scores), max(1, round(depth * len(scores)))))
+        scores[order.cpu()] = np.sort(gains.cpu())[::-1]
+        return scores
+
+    # Not a loop, whose variable would keep one block's moments while the next block's are gathered.
+    return list(map(ranked, regressions, sensitive.metrics))
 
 
 def rounded(widths: Sequence[int], full: Sequence[int], multiple: int) -> list[int]:

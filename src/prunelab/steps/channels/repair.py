@@ -1,6 +1,7 @@
 """Repair without training: the consumer of the removed channels is refitted in closed form."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,8 @@ from prunelab.calibration.moments import Moments, Need, RowWeights, moments_as_i
 from prunelab.calibration.streams import each_block, streams
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
-from prunelab.models.channels import ChannelGroup, Cut, Tensors, apply_cuts, install, shift_target
+from prunelab.models.channels import ChannelGroup, Cut, shift_target, with_cuts
+from prunelab.models.devices import upload
 from prunelab.models.layers import weight_of
 from prunelab.models.matrices import Matrix
 from prunelab.solvers.least_squares import Regression, fit_channels
@@ -20,10 +22,11 @@ CUT_PARTS = ("kept", "weight", "shift")
 
 @dataclass(frozen=True)
 class Pass:
-    """A model on its device, and the unlabelled batches to pass through it."""
+    """A model, and the unlabelled batches to pass through it on a device."""
 
     model: Model
     batches: Sequence[Tensor]
+    device: torch.device
     before_batch: Callable[[], None] = lambda: None
 
 
@@ -36,14 +39,16 @@ def consumer_of(group: ChannelGroup) -> Matrix:
 
 
 def _regression(group: ChannelGroup, moments: Moments) -> Regression:
-    total = moments.sums["weight"]
+    """It takes the sums over, and changes them."""
     gram, cross, x_mean, y_mean = (
-        each / total for each in (moments.gram(), moments.cross(), moments.sums["x"], moments.sums["y"])
+        each.div_(moments.sums["weight"])
+        for each in (moments.gram(), moments.cross(), moments.sums["x"], moments.sums["y"])
     )
+    moments.sums.clear()
     dense = weight_of(group.consumer)
     if shift_target(group) is None:
         return Regression(gram, cross, x_mean * 0, y_mean * 0, dense)
-    return Regression(gram - x_mean.outer(x_mean), cross - x_mean.outer(y_mean), x_mean, y_mean, dense)
+    return Regression(gram.sub_(x_mean.outer(x_mean)), cross.sub_(x_mean.outer(y_mean)), x_mean, y_mean, dense)
 
 
 def least_squares(regression: Regression, kept: Tensor) -> Cut:
@@ -53,14 +58,14 @@ def least_squares(regression: Regression, kept: Tensor) -> Cut:
 def mean_repair(group: ChannelGroup, means: Tensor, kept: Tensor) -> Cut:
     """The removed channels' mean output goes into the bias."""
     weight = weight_of(group.consumer).float()
-    removed = means.to(weight.device).index_fill(0, kept.to(weight.device), 0)
+    removed = means.to(weight.device).index_fill(0, upload(kept, weight.device), 0)
     return Cut(kept, shift=weight.reshape(len(weight), group.width, -1).sum(-1) @ removed)
 
 
 def dense_regressions(data: Pass, weights: RowWeights | None = None) -> Iterator[Regression]:
     """Of each group in the dense model, one block at a time."""
     model, blocks = data.model, blocks_of(data.model.groups)
-    with streams(model, blocks, data.batches, model.device, 1, data.before_batch) as (stream,):
+    with streams(model, blocks, data.batches, data.device, 1, data.before_batch) as (stream,):
         for index in each_block(stream):
             inside = {consumer_of(group): group for group in model.groups if group.block is blocks[index]}
             found, _ = moments_as_is(stream, list(inside), Need.REGRESSION, weights=weights, advance=True)
@@ -78,33 +83,35 @@ def repair_in_order(
     """Group by group: `choose` the channels, then fit so that the pruned stream, with its earlier errors, lands on
     the dense block's output. The model is left as it was. Each block is saved, and reported to the same progress."""
     model, blocks, progress = data.model, blocks_of(data.model.groups), checkpoints.progress
-    cuts: list[Cut] = []
-    undo: Tensors = []
+    cuts, home = list[Cut](), model.device
+
+    def fitted(group: ChannelGroup, moments: Moments) -> Cut:
+        regression = _regression(group, moments)
+        return least_squares(regression, choose(len(cuts), regression)).to(home)
+
     progress.stage("Repairing", 0, len(blocks))
-    with streams(model, blocks, data.batches, model.device, 2, data.before_batch) as (dense, pruned):
-        try:
-            for index in each_block(pruned):
-                inside = [group for group in model.groups if group.block is blocks[index]]
-                if saved := load_cuts(checkpoints, index):
-                    dense.advance()
-                    cuts, undo = cuts + saved, apply_cuts(inside, saved) + undo
+    with streams(model, blocks, data.batches, data.device, 2, data.before_batch) as (dense, pruned):
+        for index in each_block(pruned):
+            inside = [group for group in model.groups if group.block is blocks[index]]
+            if saved := load_cuts(checkpoints, index):
+                dense.advance()
+                with with_cuts(inside, saved):
                     pruned.advance()
-                    continue
-                readers = [[consumer_of(group)] for group in inside]
-                gathered = moments_towards_dense(pruned, dense, readers, Need.REGRESSION, weights)
+                cuts += saved
+                continue
+            readers = [[consumer_of(group)] for group in inside]
+            gathered = moments_towards_dense(pruned, dense, readers, Need.REGRESSION, weights)
+            with ExitStack() as undo:
                 for group, moments in zip(inside, gathered, strict=True):
-                    regression = _regression(group, moments)
-                    cuts.append(least_squares(regression, choose(len(cuts), regression)))
-                    undo = apply_cuts([group], cuts[-1:]) + undo
+                    cuts.append(fitted(group, moments))
+                    undo.enter_context(with_cuts([group], cuts[-1:]))
                 pruned.advance()
-                save_cuts(checkpoints, index, cuts[-len(inside) :])
-                error = (pruned.hidden[0] - dense.hidden[0]).float().norm() / dense.hidden[0].float().norm().clamp(
-                    min=1e-30
-                )
-                progress.block(index, float(error))
-                progress.stage("Repairing", index + 1, len(blocks))
-        finally:
-            install(undo)
+            save_cuts(checkpoints, index, cuts[-len(inside) :])
+            error = (pruned.hidden[0] - dense.hidden[0]).float().norm() / dense.hidden[0].float().norm().clamp(
+                min=1e-30
+            )
+            progress.block(index, float(error))
+            progress.stage("Repairing", index + 1, len(blocks))
     return cuts
 
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from prunelab.errors import RunError
 from prunelab.models.channels import ChannelGroup
+from prunelab.models.devices import storage_for
+from prunelab.models.gradients import each_gradient
 from prunelab.models.layers import channel_axis, is_transposed, weight_of
 
 Scores = list[np.ndarray]
@@ -35,21 +37,16 @@ def magnitude(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
 
 def gradient(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
     weights = {module: module.get_parameter("weight") for group in groups for module in group.producers}
-    totals = {module: torch.zeros_like(weight, dtype=torch.float32) for module, weight in weights.items()}
-    try:
-        for weight in weights.values():
-            weight.requires_grad_(True)
-        with torch.enable_grad():
-            for loss in losses():
-                for total, part in zip(
-                    totals.values(),
-                    torch.autograd.grad(loss, list(weights.values()), materialize_grads=True),
-                    strict=True,
-                ):
-                    total += part
-    finally:
-        for weight in weights.values():
-            weight.requires_grad_(False)
+    storage = storage_for(sum(4 * each.numel() for each in weights.values()), next(iter(weights.values())).device)
+    sums = [torch.zeros(each.shape, device=storage) for each in weights.values()]
+
+    def add(number: int, part: Tensor) -> None:
+        sums[number] += part.to(sums[number].device)
+
+    with each_gradient(list(weights.values()), add):
+        for loss in losses():
+            loss.backward()
+    totals = dict(zip(weights, sums, strict=True))
     upright = {module: total.T if is_transposed(module) else total for module, total in totals.items()}
     return [_row_norms(group, [upright[module] for module in group.producers]) for group in groups]
 
@@ -118,13 +115,11 @@ def _summed_over_examples(
         gates[index] = torch.ones(len(hidden), hidden.shape[-1], device=hidden.device, requires_grad=True)
         return gates[index]
 
-    totals = [torch.zeros(group.width) for group in groups]
+    totals: list[Any] = [0] * len(groups)
     with torch.enable_grad(), gated(groups, fresh_gate):
         for loss in losses():
-            for total, part in zip(
-                totals, torch.autograd.grad(loss, list(gates.values()), materialize_grads=True), strict=True
-            ):
-                total += transform(part).sum(0).cpu()
+            parts = torch.autograd.grad(loss, list(gates.values()), materialize_grads=True)
+            totals = [total + transform(part).sum(0) for total, part in zip(totals, parts, strict=True)]
     return totals
 
 

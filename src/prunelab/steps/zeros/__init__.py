@@ -5,13 +5,14 @@ from prunelab.calibration.streams import require_replay
 from prunelab.errors import InputError
 from prunelab.models.base import Model
 from prunelab.models.matrices import Coverage, find_matrices
-from prunelab.models.memory import memory_estimate
 from prunelab.results.prune import BlockError, StepResult
 from prunelab.specs.steps import ZerosSpec
 from prunelab.specs.values import kept_of_each
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.zeros import allocation
 from prunelab.steps.zeros.blocks import prune_blocks
+
+MEMORY_LIKE = {"magnitude": "Wanda", "wanda": "Wanda", "sparsegpt": "SparseGPT", "refit": "auto"}
 
 
 def coverage_of(model: Model, spec: ZerosSpec) -> Coverage:
@@ -34,9 +35,9 @@ class Zeros(Step[ZerosSpec]):
         tensors = {matrix.tensor_name for matrix in coverage.matrices}
         return Scope(tensors, [f"Left dense: {line}." for line in coverage.left_dense()])
 
-    def memory(self, model: Model) -> dict[str, int]:
-        windows, window = self.inputs.calibration().inputs.shape
-        return memory_estimate(model.module, coverage_of(model, self.spec), windows, window, model.dtype.itemsize)
+    def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
+        weights = sum(each.weight.numel() for each in coverage_of(model, self.spec).matrices)
+        return self.language_memory(model, MEMORY_LIKE[self.spec.solver], weights * self.inputs.precision.itemsize)
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         spec, inputs = self.spec, self.inputs

@@ -13,6 +13,7 @@ from prunelab.errors import RunError
 from prunelab.models.base import Model
 from prunelab.models.layers import any_index
 from prunelab.models.matrices import Coverage, Matrix
+from prunelab.models.memory import REFIT_RECORDINGS
 from prunelab.solvers.least_squares import fit_sparse
 from prunelab.solvers.masks import Pattern, magnitude_mask, rounded, wanda_mask
 from prunelab.solvers.polish import polished
@@ -40,7 +41,11 @@ def prune_blocks(
     )
     blocks, stage, reports = list(model.blocks.values()), f"Pruning: {spec.label}", []
     progress.stage(stage, 0, len(blocks))
-    with streams(model, blocks, batches, inputs.device, 1 + refits, progress.check_stop) as (stream, *dense):
+    recordings = REFIT_RECORDINGS * refits
+    with streams(model, blocks, batches, inputs.device, 1 + refits, progress.check_stop, recordings) as (
+        stream,
+        *dense,
+    ):
         for index in each_block(stream):
             matrices = coverage.blocks[index]
             if saved := inputs.checkpoints.load_tensors(f"block-{index}"):
@@ -100,6 +105,7 @@ class BlockPruner:
         by_layer = dict.fromkeys(self.matrices, weights)
         for moments in moments_towards_dense(stream, dense, readers, Need.HESSIAN, by_layer):
             self._refit(moments)
+            del moments  # or it would stay while the next are gathered
         for matrix in self.matrices:
             self._store(matrix, matrix.weight)
         self._where_unreached(readers)
