@@ -9,6 +9,7 @@ demo: .venv/.runtime
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal tests/on_device
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from hypothesis import settings
 
 # Before torch is imported, here and in the workers that tests start: two test processes share the machine.
 os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+collect_ignore = ["on_device"]  # they need a process of their own
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
