@@ -109,7 +109,8 @@ async def resume(run: Run, *, device: str | None = None, linger: float = 0) -> N
                 (run.path / "result.json").rename(run.kept_result)
             (run.path / "result.json").unlink(missing_ok=True)
             try:
-                folder.add_attempt(run, int(latest.path.name) + 1, _queues(spec), on_slurm=spec.slurm)
+                number = int(latest.path.name) + 1
+                folder.add_attempt(run, number, _queues(spec), on_slurm=spec.slurm, device=spec.device)
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise

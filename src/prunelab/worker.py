@@ -1,7 +1,6 @@
 """The process that executes runs on one device. It answers its inbox before it imports torch."""
 
 import errno
-import fcntl
 import gc
 import os
 import re
@@ -16,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError
 from prunelab.files import write_json
 from prunelab.runs import presence
@@ -123,6 +123,7 @@ class ArrayTask:
     def __call__(self, path: str, index: int) -> None:
         name = f"slurm-{index}-{os.environ.get('SLURM_RESTART_COUNT', 0)}@{presence.host()}"
         if is_wanted(attempt := Attempt(Path(path))):
+            os.environ.setdefault("OMP_NUM_THREADS", str(allotted_cores()))
             with attending(attempt, name):
                 execute(attempt, name, "cpu" if attempt.run.spec.device == "cpu" else "auto")
 
@@ -183,8 +184,8 @@ class Worker:
 
     def _work_through_inbox(self) -> None:
         """Until it has been idle for long enough, or another environment's run is next."""
-        with self.inbox.lock_path.open("a") as lock:
-            while not ((waiting := self._waiting()) and self._is_mine(waiting[0][1]) and _acquire(lock.fileno())):
+        with presence.turn_at(self.inbox.lock_path) as take_turn:
+            while not ((waiting := self._waiting()) and self._is_mine(waiting[0][1]) and take_turn()):
                 if not self._has_work():
                     return
                 time.sleep(TURN_POLL_SECONDS)
@@ -204,7 +205,7 @@ class Worker:
         name, self.attempt = self.inbox.queue, attempt
         try:
             with attending(attempt, name):
-                self.cache = execute(attempt, name, self.inbox.device, self.cache)
+                self.cache = execute(attempt, name, self.inbox.device_for(attempt), self.cache)
         except (OSError, InputError) as error:
             with suppress(OSError):
                 attempt.record_failure(explain(error, attempt))
@@ -213,23 +214,16 @@ class Worker:
             ticket.unlink(missing_ok=True)
 
 
-def _acquire(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def main(inbox: str, linger: str, environment: str = "", pipe: str = "") -> None:
+    def tell_starter() -> None:
+        if pipe:
+            with suppress(BrokenPipeError), os.fdopen(int(pipe), "w") as starter:
+                starter.write(".")
 
-
-def main(inbox: str, linger: str, environment: str = "") -> None:
-    reading, writing = os.pipe()
-    if os.fork():  # the launcher leaves once the worker can be seen
-        os.close(writing)
-        os._exit(0 if os.read(reading, 1) else 1)
     worker = Worker(Inbox(Path(inbox)), float(linger), environment or environment_fingerprint())
     signal.signal(signal.SIGTERM, worker.terminate)
     gc.set_threshold(100_000)  # at the usual one, a tenth of torch's import goes into collecting
-    worker.serve(lambda: os.write(writing, b"."))
+    worker.serve(tell_starter)
     sys.stdout.flush()
     os._exit(0)  # taking the libraries down takes seconds, in which the next worker would find the device full
 

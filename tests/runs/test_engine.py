@@ -1,7 +1,6 @@
 import pytest
 
 import prunelab
-from prunelab.runs import inbox
 from prunelab.runs.folder import find_run, list_runs
 from prunelab.runs.state import RunState
 from tests.processes import events, figures, until, worker_pids
@@ -49,16 +48,6 @@ def test_a_damaged_or_newer_run_does_not_break_the_list(prune_spec, runs):
     assert find_run("last", runs) == find_run(whole.id[:-1], runs) == whole
     with pytest.raises(prunelab.InputError, match="starts 3 runs"):
         find_run(whole.id[:2], runs)
-
-
-def test_one_gpu_has_one_queue_whatever_it_is_called(monkeypatch):
-    monkeypatch.setattr(inbox, "visible_gpus", lambda: ["2", "5"])
-    assert inbox.queues_for("auto") == inbox.queues_for("cuda") == inbox.queues_for("all")[:1]
-    assert [inbox.inbox_of(prunelab.runs.folder.runs_dir(), each).device for each in inbox.queues_for("all")] == [
-        "cuda:0",
-        "cuda:1",
-    ]
-    assert len(inbox.queues_for("cpu,cpu")) == 2
 
 
 def test_time_left_follows_the_effort_of_the_cells_that_remain():

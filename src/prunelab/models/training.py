@@ -1,7 +1,6 @@
 """Fine-tuning an image classifier: AdamW under one cycle, resumable at any checkpoint."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 from prunelab.checkpoints import Checkpoints
+from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError
 from prunelab.files import seed_from
 from prunelab.models.image import ImageModel
@@ -60,7 +60,7 @@ def train(
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     steps = settings.epochs * batches.per_epoch
     start = restore_training(checkpoints, "state", module, optimizer)
-    workers = min(8, (os.cpu_count() or 1) - 1) if device.type == "cuda" else 0
+    workers = min(8, allotted_cores() - 1) if device.type == "cuda" else 0
     loader = DataLoader(batches, batch_size=None, sampler=range(start, steps), num_workers=workers)
     autocast = partial(torch.autocast, device.type, dtype, enabled=dtype != torch.float32)
     for step, batch in enumerate(loader, start):

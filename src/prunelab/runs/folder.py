@@ -197,11 +197,11 @@ def create_run(root: Path, spec: Spec, queues: list[str]) -> Run:
     with staged(root / stamp) as draft:
         draft.mkdir()
         (draft / "spec.toml").write_text(to_toml(spec), encoding="utf-8")
-        add_attempt(Run(draft), 1, queues, on_slurm=spec.slurm)
+        add_attempt(Run(draft), 1, queues, on_slurm=spec.slurm, device=spec.device)
     return Run(root / stamp)
 
 
-def add_attempt(run: Run, number: int, queues: list[str], *, on_slurm: bool) -> None:
+def add_attempt(run: Run, number: int, queues: list[str], *, on_slurm: bool, device: str | None = None) -> None:
     """Raises OSError if that attempt exists: of two resumes at once, one wins."""
     with staged(run.path / "attempts" / f"{number:04d}") as draft:
         (draft / "workers").mkdir(parents=True)
@@ -210,6 +210,7 @@ def add_attempt(run: Run, number: int, queues: list[str], *, on_slurm: bool) -> 
             "format": FORMAT,
             "time": time.time(),
             "cwd": str(working_folder()),
+            "device": device,
             "queues": queues,
             "slurm": on_slurm,
         }

@@ -1,10 +1,23 @@
-"""The NVIDIA GPUs of this machine, as the driver sees them, without torch."""
+"""The GPUs of this machine, without importing torch."""
 
+import importlib.util
 import os
+import runpy
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import pynvml
+
+from prunelab.errors import InputError
+from prunelab.files import Json
+
+# Of ROCm, NVIDIA, WSL and Jetson: signs of a card that NVML may not list.
+DRIVER_FILES = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg", "/dev/nvmap")
+CHOOSING_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+COUNTING = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
 
 
 @dataclass(frozen=True)
@@ -24,7 +37,7 @@ def _driver_count() -> int:
 
 
 def visible_gpus() -> list[str]:
-    """The driver's index or UUID of cuda:0, cuda:1, ..."""
+    """NVIDIA's index or UUID of cuda:0, cuda:1, ..."""
     everything = [str(index) for index in range(_driver_count())]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
     if chosen is None or not everything:
@@ -32,6 +45,46 @@ def visible_gpus() -> list[str]:
     return [
         name for name in chosen.replace(" ", "").split(",") if name in everything or name.startswith(("GPU", "MIG"))
     ]
+
+
+def card_names() -> list[str]:
+    """What tells this shell's cuda:0, cuda:1, ... from another shell's."""
+    chosen = next(filter(None, map(os.environ.get, CHOOSING_VARIABLES)), "")
+    return visible_gpus() or chosen.replace(",", " ").split()
+
+
+def usable_gpu_count() -> int:
+    """Asking torch takes seconds, so NVML's word is taken where its driver is new enough for torch."""
+    build, cards = _torch_build(), visible_gpus()
+    if not build.get("cuda") and not build.get("hip"):
+        return 0
+    if cards and build.get("cuda") and _driver_cuda_major() >= int(build["cuda"].partition(".")[0]):
+        return len(cards)
+    if cards or any(Path(each).exists() for each in DRIVER_FILES):
+        return _counted_by_torch(tuple(map(os.environ.get, CHOOSING_VARIABLES)))
+    return 0
+
+
+def _torch_build() -> Json:
+    package = importlib.util.find_spec("torch")
+    assert package and package.origin
+    return runpy.run_path(str(Path(package.origin).with_name("version.py")))
+
+
+def _driver_cuda_major() -> int:
+    try:
+        return int(pynvml.nvmlSystemGetCudaDriverVersion()) // 1000
+    except pynvml.NVMLError:
+        return 0
+
+
+@cache
+def _counted_by_torch(chosen: tuple[str | None, ...]) -> int:
+    done = subprocess.run([sys.executable, "-P", "-c", COUNTING], capture_output=True, text=True, check=False)
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2] or "it crashed"
+        raise InputError(f"torch cannot count the GPUs ({cause}). Mend its driver, or give --device cpu.")
+    return int(done.stdout.split()[-1])
 
 
 def gpu_loads() -> dict[str, GpuLoad]:

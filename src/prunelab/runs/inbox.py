@@ -6,15 +6,19 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from prunelab.cores import allotted_cores
+from prunelab.errors import InputError
 from prunelab.runs import presence
 from prunelab.runs.environment import environment_fingerprint
 from prunelab.runs.folder import Attempt
-from prunelab.runs.gpus import visible_gpus
+from prunelab.runs.gpus import card_names, usable_gpu_count
 
 WORKER_DEFAULTS = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the driver's order, which the screen shows
     "GOMP_SPINCOUNT": "3000",  # with OpenMP's long default spin, a busy neighbour slows small models tenfold
 }
+# It leaves at once, so that the worker is nobody's child. A fork without exec would break MPS on macOS.
+LAUNCHER = "import os, sys; os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ)"
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,14 @@ class Inbox:
 
     @property
     def device(self) -> str:
-        """The torch device of this queue. `auto` is left to the worker, which has torch."""
+        """The torch device of this queue."""
         slot = self.queue.rpartition("@")[0]
         return "cpu" if slot.startswith("cpu") else slot.partition("=")[0].replace("-", ":")
+
+    def device_for(self, attempt: Attempt) -> str:
+        """`auto` is left to the worker, since only torch can tell whether a card works, and why not."""
+        request = attempt.request
+        return "auto" if request.get("device") in ("auto", "all") and len(request["queues"]) == 1 else self.device
 
     def post(self, attempt: Attempt) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
@@ -45,21 +54,27 @@ class Inbox:
     def start_worker(
         self, environment: str, linger: float, variables: dict[str, str], folder: Path | None = None
     ) -> None:
-        """It returns once the worker can be seen. The launcher forks, so that one belongs to no terminal or parent."""
+        """It returns once the worker can be seen. That one belongs to no terminal or parent."""
         for path in (self.path / "workers").glob("[!.]*"):
             if not presence.is_alive(path):
                 path.unlink(missing_ok=True)
-        with (self.path / "worker.log").open("ab") as log:
-            subprocess.run(
-                [sys.executable, "-P", "-m", "prunelab.worker", str(self.path), str(linger), environment],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                env=variables,
-                cwd=folder,
-                check=True,
-            )
+        log_path, (reading, writing) = self.path / "worker.log", os.pipe()
+        worker = [sys.executable, "-P", "-m", "prunelab.worker", str(self.path), str(linger), environment, str(writing)]
+        with os.fdopen(reading, "rb") as news:
+            with os.fdopen(writing, "wb"), log_path.open("ab") as log:
+                subprocess.run(
+                    [sys.executable, "-I", "-S", "-c", LAUNCHER, *worker],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[writing],
+                    start_new_session=True,
+                    env=variables,
+                    cwd=folder,
+                    check=False,
+                )
+            if not news.read(1):
+                raise InputError(f"The worker did not start. Mend what {log_path} shows, then resume the run.")
 
     def tickets(self) -> list[tuple[Path, Attempt]]:
         """Oldest first."""
@@ -73,9 +88,11 @@ def inbox_of(root: Path, queue: str) -> Inbox:
 
 def queues_for(devices: str) -> list[str]:
     """The queue of each device. `auto` and `cuda:0` are one GPU, so they must be one queue."""
-    gpus = visible_gpus()
+    gpus = card_names()
     if devices in ("auto", "all"):
-        every = [f"cuda:{index}" for index in range(len(gpus))] or ["auto" if sys.platform == "darwin" else "cpu"]
+        every = [f"cuda:{index}" for index in range(usable_gpu_count())] or [
+            "mps" if sys.platform == "darwin" else "cpu"
+        ]
         names = every if devices == "all" else every[:1]
     else:
         names = devices.split(",")
@@ -94,7 +111,7 @@ def wake_workers(attempt: Attempt, linger: float = 0) -> None:
     cpu_workers = sum(queue.startswith("cpu") for queue in attempt.request["queues"])
     variables = dict(WORKER_DEFAULTS)
     if cpu_workers > 1:
-        variables["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // cpu_workers))
+        variables["OMP_NUM_THREADS"] = str(max(1, allotted_cores() // cpu_workers))
     for queue in attempt.awaited_queues():
         if not queue.endswith(f"@{presence.host()}"):
             continue

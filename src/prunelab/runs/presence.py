@@ -1,13 +1,14 @@
-"""Whether a worker is alive: a file lock on its own host, a heartbeat from any other."""
+"""Whether a worker is alive: a file lock on its own host; a heartbeat from any other, or where locks fail."""
 
 import fcntl
 import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 from prunelab.files import staged
 
@@ -20,16 +21,33 @@ def host() -> str:
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
-def is_locked(path: Path) -> bool:
-    # A shared lock on a read-only descriptor: two watchers never mistake each other for a worker.
+def try_lock(file: IO[Any], kind: int) -> bool | None:
+    """Whether it was had. None on a file system without locks, as some clusters have."""
     try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
-    return False
+        return False
+    except OSError:
+        return None
+    return True
+
+
+@contextmanager
+def turn_at(path: Path) -> Iterator[Callable[[], bool]]:
+    """Gives a function that tries to take the turn. One process of a host has it, until the block or process ends."""
+    with path.open("a") as file, ExitStack() as held:
+
+        def take() -> bool:
+            if (had := try_lock(file, fcntl.LOCK_EX)) is not None:
+                return had
+            import filelock
+
+            with suppress(filelock.Timeout):
+                held.enter_context(filelock.SoftFileLock(path.with_suffix(".pid"), blocking=False))
+                return True
+            return False
+
+        yield take
 
 
 @contextmanager
@@ -39,8 +57,7 @@ def present(path: Path) -> Iterator[None]:
         file = draft.open("w", encoding="utf-8")
         file.write(f"{host()}\n{os.getpid()}\n")
         file.flush()
-        with suppress(OSError):  # some cluster file systems have no locks; other hosts go by the heartbeat
-            fcntl.flock(file, fcntl.LOCK_EX)
+        try_lock(file, fcntl.LOCK_EX)
     leaving = threading.Event()
 
     def beat() -> None:
@@ -73,9 +90,11 @@ def frozen_process(path: Path) -> int | None:
 
 def is_alive(path: Path) -> bool:
     try:
-        its_host = path.read_text(encoding="utf-8").partition("\n")[0]
-        if its_host == host():
-            return is_locked(path)
+        with path.open(encoding="utf-8") as file:
+            its_host = file.readline().strip()
+            # A shared lock on a read-only descriptor: two watchers never mistake each other for a worker.
+            if its_host == host() and (is_free := try_lock(file, fcntl.LOCK_SH)) is not None:
+                return not is_free
         return bool(its_host) and time.time() - path.stat().st_mtime < SILENCE_SECONDS
     except FileNotFoundError:
         return False

@@ -1,0 +1,152 @@
+"""Machines unlike this one: without file locks, with a share of the cores, and with GPUs that NVML misreports."""
+
+import errno
+import fcntl
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import joblib
+import psutil
+import pytest
+
+import prunelab
+from prunelab import worker
+from prunelab.cores import allotted_cores
+from prunelab.runs import folder, gpus, inbox, presence
+from prunelab.runs.environment import environment_fingerprint
+
+
+@pytest.fixture
+def no_locks(monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+
+
+def serve_here(run, monkeypatch):
+    """The device that each of the run's workers would ask torch for."""
+    devices = []
+
+    def execute(attempt, name, device, cache):
+        devices.append(device)
+
+    monkeypatch.setattr(worker, "execute", execute)
+    monkeypatch.setattr(os, "dup2", lambda *_: None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    for queue in run.attempt.awaited_queues():
+        box = inbox.inbox_of(run.path.parent, queue)
+        box.post(run.attempt)
+        worker.Worker(box, 0, run.attempt.environment).serve(lambda: None)
+    return devices
+
+
+def queued(device):
+    spec = prunelab.load_spec("plateau-demo", device=device)
+    return folder.create_run(folder.runs_dir(), spec, inbox.queues_for(device))
+
+
+def test_without_locks_a_worker_is_alive_while_its_heart_beats(no_locks):
+    with presence.present(path := Path("worker")):
+        assert presence.is_alive(path)
+        os.utime(path, (0, 0))
+        assert not presence.is_alive(path)
+        path.touch()
+    assert not presence.is_alive(path)
+
+
+def test_without_locks_workers_still_take_turns_and_a_dead_one_keeps_none(no_locks, monkeypatch):
+    dying = "import filelock, os; (lock := filelock.SoftFileLock('worker.pid')).acquire(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", dying], check=True)
+    with presence.turn_at(Path("worker.lock")) as second:
+        with presence.turn_at(Path("worker.lock")) as first:
+            assert (first() or first(), second()) == (True, False)
+        assert second()
+    assert serve_here(queued("cpu"), monkeypatch) == ["cpu"]
+
+
+def test_cpu_workers_share_the_allotted_cores(monkeypatch):
+    threads = []
+    monkeypatch.setattr(inbox.Inbox, "start_worker", lambda *given: threads.append(given[-1]["OMP_NUM_THREADS"]))
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 64)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "6")
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    inbox.wake_workers(queued("cpu,cpu").attempt)
+    assert threads == ["3", "3"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
+def test_the_allotment_stays_within_the_affinity(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5})
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "6")
+    assert allotted_cores() == 1
+
+
+def test_a_worker_is_spawned_apart_and_can_be_seen_at_once(runs, tmp_path):
+    Path("sitecustomize.py").write_text("import os\nos.fork = None\n")
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    box = inbox.inbox_of(runs, "cpu-0@here")
+    box.path.mkdir(parents=True)
+    with presence.turn_at(box.lock_path) as take_turn:  # so that the worker waits
+        assert take_turn()
+        box.post((run := queued("cpu")).attempt)
+        request = run.attempt.request | {"queues": [box.queue]}
+        folder.write_json(run.attempt.path / "request.json", request)
+        box.start_worker(environment_fingerprint(), 0, variables)
+        (path,) = run.attempt.workers_of(box.queue)
+        process = psutil.Process(int(path.suffix[1:]))
+        assert (process.ppid() == os.getpid(), os.getsid(process.pid) == os.getsid(0)) == (False, False)
+        process.kill()
+    Path("sitecustomize.py").write_text("import os\nos._exit(1)\n")
+    with pytest.raises(prunelab.InputError, match=r"did not start.*worker\.log"):
+        box.start_worker(environment_fingerprint(), 0, variables)
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    def pretend(build, listed, driver, counting):
+        monkeypatch.setattr(gpus, "_torch_build", lambda: build)
+        monkeypatch.setattr(gpus, "visible_gpus", lambda: listed)
+        monkeypatch.setattr(gpus, "_driver_cuda_major", lambda: driver)
+        monkeypatch.setattr(gpus, "DRIVER_FILES", [tmp_path])
+        monkeypatch.setattr(gpus, "COUNTING", counting)
+        monkeypatch.setattr(sys, "platform", "linux")
+
+    gpus._counted_by_torch.cache_clear()
+    yield pretend
+    gpus._counted_by_torch.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("facts", "first", "every"),
+    [
+        pytest.param(({"cuda": "13.0"}, ["2", "5"], 13, "1 / 0"), "cuda", ["cuda:0", "cuda:1"], id="NVIDIA"),
+        pytest.param(({"hip": "7.1"}, [], 0, "print(2)"), "cuda", ["cuda:0", "cuda:1"], id="ROCm"),
+        pytest.param(({"cuda": "13.0"}, ["0", "1"], 12, "print(0)"), "cpu", ["auto"], id="old driver"),
+        pytest.param(({"cuda": None}, ["0", "1"], 13, "1 / 0"), "cpu", ["auto"], id="torch for the CPU"),
+    ],
+)
+def test_auto_waits_in_the_queue_of_the_device_that_torch_will_pick(machine, monkeypatch, facts, first, every):
+    machine(*facts)
+    assert inbox.queues_for("auto") == inbox.queues_for(first) == inbox.queues_for("all")[:1]
+    assert [serve_here(queued(each), monkeypatch) for each in ("auto", "all", "cuda")] == [["auto"], every, ["cuda:0"]]
+
+
+def test_a_torch_that_cannot_count_its_cards_is_not_taken_for_one_without(machine):
+    machine({"hip": "7.1"}, [], 0, "raise OSError('no libamdhip64')")
+    with pytest.raises(prunelab.InputError, match=r"no libamdhip64.*--device cpu"):
+        inbox.queues_for("all")
+
+
+def test_on_a_mac_auto_and_mps_are_one_queue(machine, monkeypatch):
+    machine({"cuda": None}, [], 0, "")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert inbox.queues_for("auto") == inbox.queues_for("mps")
+
+
+def test_the_build_is_read_without_importing_torch():
+    import torch
+
+    assert (gpus._torch_build()["cuda"], gpus._torch_build()["hip"]) == (torch.version.cuda, torch.version.hip)
