@@ -8,7 +8,7 @@ import torch
 import prunelab
 from prunelab import InputError, RunError
 from prunelab.models import devices, kernels
-from prunelab.models.image import load_image_model, match_classes
+from prunelab.models.image import load_image_model
 from prunelab.models.source import locate
 from tests import tiny
 from tests.processes import command
@@ -53,14 +53,6 @@ def test_the_onednn_product_and_two_of_its_derivatives_equal_torchs(monkeypatch)
     torch.testing.assert_close(
         derivatives(kernels.linear), derivatives(torch.nn.functional.linear), atol=1e-3, rtol=1e-3
     )
-
-
-def test_classes_are_matched_by_name_not_by_order():
-    model = tiny.image_model()
-    model.labels = ["tabby, Cat", "sea lion", "dog"]
-    assert match_classes(model, ["dog", "cat", "Sea_Lion"], "m") == ([2, 0, 1], False)
-    with pytest.raises(InputError, match="prunelab finetune"):
-        match_classes(model, ["ant", "bee", "fly"], "m")
 
 
 def test_a_backbone_without_a_head_points_to_finetune(tmp_path):

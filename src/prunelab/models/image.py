@@ -1,7 +1,6 @@
 """Image classifiers from timm or transformers, each with its own preprocessing."""
 
 import copy
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -17,6 +16,7 @@ from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup, find_channel_groups
+from prunelab.models.classes import numbered_labels
 from prunelab.models.devices import HOST
 from prunelab.models.kernels import use_fast_linears
 from prunelab.models.kinds import kind_of, model_class, task_of
@@ -126,10 +126,6 @@ def _with_transform(transform: Any, mode: str, images: Sequence[Image.Image]) ->
     return torch.stack([transform(image.convert(mode)) for image in images])
 
 
-def numbered_labels(count: int) -> list[str]:
-    return [f"LABEL_{index}" for index in range(count)]
-
-
 def wrap_image_model(module: Any, processor: Any = None, labels: Sequence[str] | None = None) -> ImageModel:
     if hasattr(module, "pretrained_cfg"):
         names = labels or module.pretrained_cfg.get("label_names") or numbered_labels(module.num_classes)
@@ -185,28 +181,3 @@ def new_digits_vit(classes: list[str]) -> ImageModel:
         "vit_tiny_patch16_224", num_classes=len(classes), pretrained_cfg_overlay=DIGITS_PREPROCESSING, **DIGITS_VIT
     )
     return ImageModel(module, classes)
-
-
-def match_classes(model: ImageModel, classes: Sequence[str], name: str) -> tuple[list[int], bool]:
-    """The head's output for each of the data's classes, and whether they had to be taken in order."""
-
-    def plain(text: str) -> str:
-        return re.sub(r"[\s_-]+", " ", text.casefold()).strip()
-
-    labels = model.labels or []
-    synonyms = {plain(word): index for index, label in enumerate(labels) for word in label.split(",")}
-    by_name = synonyms | {plain(label): index for index, label in enumerate(labels)}
-    outputs = [by_name[plain(each)] for each in classes if plain(each) in by_name]
-    if len(set(outputs)) == len(classes):
-        return outputs, False
-    if all(each.isdecimal() for each in classes) and sorted(map(int, classes)) == list(range(len(labels))):
-        return [int(each) for each in classes], True
-    nameless = labels == numbered_labels(len(labels)) or all(re.fullmatch(r"n\d{8}", each) for each in classes)
-    if len(labels) == len(classes) and nameless:
-        return list(range(len(classes))), True
-    unknown = next((each for each in classes if plain(each) not in by_name), classes[0])
-    head = f"has {len(labels)} outputs, and none of its own for class {unknown!r}" if labels else "is untrained"
-    raise InputError(
-        f"The head of {name} {head}, so it does not fit the data's {len(classes)} classes. "
-        "Fit it first: `prunelab finetune --model MODEL --data DATA --out DIR`."
-    )

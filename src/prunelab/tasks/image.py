@@ -12,8 +12,9 @@ from prunelab.data.images import ImageData, Split, load_images
 from prunelab.data.roles import assign_roles
 from prunelab.files import Json, digest
 from prunelab.models.base import Model
+from prunelab.models.classes import match_classes
 from prunelab.models.devices import HOST, dtype_name, halving, pick_dtype, storage_for
-from prunelab.models.image import ImageModel, load_image_model, match_classes, new_digits_vit
+from prunelab.models.image import ImageModel, load_image_model, new_digits_vit
 from prunelab.models.latency import flops, milliseconds_in_turns
 from prunelab.models.layers import parameter_count
 from prunelab.models.source import Source
@@ -60,12 +61,10 @@ class ImageTask(Task):
         self.model.source = source  # the cached model may have come from a copy of these files
         self.data = image_data(workspace, spec.data)
         workspace.pin("data", spec.data, self.data.fingerprint)
-        self.outputs, by_order = match_classes(self.model, self.data.classes, spec.model)
-        if by_order:
-            progress.note("The model's outputs and the data's classes share no names, so they are paired in order.")
+        self.outputs, guesses = match_classes(self.model.labels or [], self.data.classes, spec.model)
         sizes = (spec.test_size, spec.calibration_size, spec.proxy_size * searches)
         self.roles = assign_roles(self.data, self.record.get("training"), *sizes)
-        for text in self.roles.notes:
+        for text in guesses + self.roles.notes:
             progress.note(text)
         self.identity = digest(self.fingerprint, self.data.fingerprint, dtype_name(dtype), sizes, spec.batch_size)
         workspace.record(dtype=dtype_name(dtype), held_out=digest(self.data.fingerprint, len(self.roles.held_out)))
