@@ -78,21 +78,22 @@ def _conversation(
     prompter: Prompter, questions: Sequence[Question], said: Sequence[str], limit: int
 ) -> tuple[Tensor, Tensor]:
     """One passage and then its questions in turn, so that answers are a fair share of the tokens."""
-    turns: list[str] = []
-    spans = []
+    reply, turns = prompter.wording.reply, list[str]()
     for question, answer in zip(questions, said, strict=True):
         turns.append(
             prompter.wording.question.format(question=question.question) if turns else prompter.request(question)
         )
-        prompt = prompter.conversation(turns) + prompter.wording.reply
-        before, after = prompter.encode([prompt, prompter.joined(prompt, answer) + prompter.closing])
-        spans.append((common_length([before, after]), after))
-        turns.append(prompter.joined(prompter.wording.reply or " ", answer).lstrip() + prompter.closing)
+        turns.append(prompter.joined(reply or " ", answer).lstrip() + prompter.closing)
+    turns.pop()  # the row ends with the last answer, not with the end of its turn
+    prompts = [prompter.before_turn(turns, place) + reply.lstrip() for place in range(1, len(turns), 2)]
+    prompts.append(prompter.conversation(turns) + reply)
+    spans = [
+        prompter.encode([prompt, prompter.joined(prompt, answer) + prompter.closing])
+        for prompt, answer in zip(prompts, said, strict=True)
+    ]
     tokens = spans[-1][1][:limit]
     is_answer = torch.zeros(len(tokens), dtype=torch.bool)
-    for start, so_far in spans:
-        # A template that rewrites earlier turns moves their answers, which are then left unmarked.
-        is_answer[start : min(len(so_far), common_length([so_far, tokens]) + 1)] = (
-            common_length([so_far, tokens]) >= start
-        )
+    for before, after in spans:
+        # One past what they share, since an answer's last token may merge with what follows it.
+        is_answer[common_length([before, after]) : min(len(after), common_length([after, tokens]) + 1)] = True
     return torch.tensor(tokens), is_answer

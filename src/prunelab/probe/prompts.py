@@ -13,6 +13,7 @@ BUDGET_PERCENTILE = 95
 BUDGET_SLACK = 4
 MAX_BUDGET = 256
 ENDS_OF_ANSWER = '"\n'
+STAND_IN = "PrunelabStandIn"  # for a turn's text, to find where a template puts it
 
 
 def common_length(sequences: Sequence[Sequence[int]]) -> int:
@@ -45,14 +46,33 @@ class Prompter:
 
     def conversation(self, turns: Sequence[str]) -> str:
         """The user's and the model's turns in alternation, and then the start of the model's next one."""
+        # A space belongs to the word after it, which is the answer's own where no reply is begun.
+        return self._opened(turns) + (self._opening if self.wording.reply[:1].strip() else self._opening.rstrip(" "))
+
+    def before_turn(self, turns: Sequence[str], place: int) -> str:
+        """The text of that conversation up to one of its turns. Some templates rewrite a turn once another follows."""
+        return self.conversation([*turns[:place], STAND_IN, *turns[place + 1 :]]).partition(STAND_IN)[0]
+
+    def _opened(self, turns: Sequence[str]) -> str:
         if not self.tokenizer.chat_template:
             return "".join(turn + ("\n\n" if place % 2 else "\n") for place, turn in enumerate(turns))
-        messages = [{"role": ("user", "assistant")[place % 2], "content": turn} for place, turn in enumerate(turns)]
-        text = self.tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
+        text = self._templated(turns)
         # Some templates open a thinking block whatever they are told.
         return text + "\n</think>\n\n" if text.rstrip().endswith("<think>") else text
+
+    def _templated(self, turns: Sequence[str]) -> str:
+        messages = [{"role": ("user", "assistant")[place % 2], "content": turn} for place, turn in enumerate(turns)]
+        return self.tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=len(turns) % 2 == 1, enable_thinking=False
+        )
+
+    @cached_property
+    def _opening(self) -> str:
+        """What a template writes before an assistant's words, but leaves out of a prompt: a space, or a channel."""
+        if not self.tokenizer.chat_template:
+            return ""
+        prompt, (written, found, _) = self._opened(["?"]), self._templated(["?", STAND_IN]).partition(STAND_IN)
+        return written.removeprefix(prompt) if found and written.startswith(prompt) else ""
 
     @cached_property
     def _start(self) -> list[int]:
@@ -67,7 +87,9 @@ class Prompter:
     def joined(self, prompt: str, answer: str) -> str:
         """The prompt continued by an answer, with the space that a reply such as `Answer:` needs."""
         last = prompt[-1]
-        return prompt + " " * (last.isascii() and (last.isalnum() or last in ":,.")) + answer
+        follows_word = last.isascii() and (last.isalnum() or last in ":,.")
+        begins_turn = not self.wording.reply and self._opening.endswith(" ") and last != " "
+        return prompt + " " * (follows_word or begins_turn) + answer
 
     def decode(self, tokens: Sequence[int]) -> str:
         """An output, up to its closing quote or line end."""
