@@ -63,9 +63,11 @@ def test_every_answer_is_marked_and_nothing_else(prompter):
     calibration = CalibrationQuestions([QUESTIONS], lambda _: prompter, 512).calibration(ANSWERS)
     tokens, marks = calibration.inputs[0].tolist(), calibration.is_answer[0].tolist()
     assert tokens == as_the_template_writes(prompter, QUESTIONS, ANSWERS)
-    runs = [
-        [token for token, _ in run]
-        for marked, run in groupby(zip(tokens, marks, strict=True), lambda pair: pair[1])
-        if marked
-    ]
+    stretches = groupby(range(len(tokens)), marks.__getitem__)
+    runs = [[tokens[place] for place in places] for is_marked, places in stretches if is_marked]
     assert [re.sub(r'^ |"$', "", prompter.tokenizer.decode(run)) for run in runs] == ANSWERS
+
+
+def test_a_template_that_takes_questions_only_still_asks():
+    template = "{{ raise_exception('one turn only') if messages | length > 1 }}" + tiny.TEMPLATE
+    assert Prompter(tiny.tokenizer(template), Prompts()).text(QUESTIONS[0]).endswith('assistant: The answer is "')

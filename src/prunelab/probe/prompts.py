@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import jinja2
 import numpy as np
 
 from prunelab.data.questions import Question
@@ -71,7 +72,10 @@ class Prompter:
         """What a template writes before an assistant's words, but leaves out of a prompt: a space, or a channel."""
         if not self.tokenizer.chat_template:
             return ""
-        prompt, (written, found, _) = self._opened(["?"]), self._templated(["?", STAND_IN]).partition(STAND_IN)
+        try:
+            prompt, (written, found, _) = self._opened(["?"]), self._templated(["?", STAND_IN]).partition(STAND_IN)
+        except jinja2.TemplateError:  # it takes questions only
+            return ""
         return written.removeprefix(prompt) if found and written.startswith(prompt) else ""
 
     @cached_property
