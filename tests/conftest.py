@@ -43,6 +43,13 @@ def real_data():
     return folder
 
 
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.hub import serving
+
+    yield from serving(tmp_path, monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     from tests import tiny
