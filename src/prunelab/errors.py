@@ -1,11 +1,18 @@
 """The errors that users see. Each message names the cause and the remedy."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+FETCH_FIRST = "Go online and run `prunelab fetch SPEC` first"
 
 
 class InputError(ValueError):
     """Something that the user gave cannot be used. Exit code 2."""
+
+
+class NotFetchedError(InputError):
+    """The hub did not give something here. It might on another machine."""
 
 
 class SpecError(InputError):
@@ -18,6 +25,10 @@ class SpecError(InputError):
 
 class RunError(RuntimeError):
     """The work failed for a known reason. Exit code 1."""
+
+
+def without_tokens(text: str) -> str:
+    return re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+", "[token]", text)
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:

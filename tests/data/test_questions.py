@@ -108,22 +108,17 @@ def test_what_is_ambiguous_or_broken_gets_its_line_and_a_remedy(name, text, mess
         read(name, text)
 
 
-def test_hub_sets_by_name_in_the_hubs_schema(monkeypatch):
+def test_hub_sets_by_name_in_the_hubs_schema(hub):
     def row(name):
         return {"id": name, "context": "c", "question": name, "answers": {"text": ["a", "b"], "answer_start": [0, 0]}}
 
-    hub = {
+    sets = {
         ("google/xquad", "xquad.en"): [row("1")],
         ("google/xquad", "xquad.de"): [row("2")],
         ("google-research-datasets/tydiqa", "secondary_task"): [row("swahili-1-0"), row("telugu-2-0")],
     }
-    real = datasets.load_dataset
-
-    def from_local_files(name, config):
-        datasets.Dataset.from_list(hub[name, config]).to_parquet(f"{config}.parquet")
-        return real("parquet", data_files={"validation": f"{config}.parquet"}, cache_dir="cache")
-
-    monkeypatch.setattr(datasets, "load_dataset", from_local_files)
+    for (name, config), rows in sets.items():
+        hub.put(name, {"validation": [datasets.Dataset.from_list(rows).to_dict()]}, config=config)
     found = [
         (each.language, each.questions[0].id, each.questions[0].answers)
         for each in load_questions(["xquad:en,de", "tydiqa:sw"])

@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pytest
 
@@ -45,13 +44,6 @@ def test_text_shorter_than_a_window_is_refused():
 @pytest.mark.parametrize(
     ("name", "hub_id"), [("c4", ("allenai/c4", "en")), ("wikitext2", ("Salesforce/wikitext", "wikitext-2-raw-v1"))]
 )
-def test_hub_text_is_streamed_and_joined_by_blank_lines(monkeypatch, name, hub_id):
-    datasets.Dataset.from_dict({"text": PARAGRAPHS}).to_parquet("rows.parquet")
-    real = datasets.load_dataset
-
-    def from_local_files(*args, streaming):
-        assert (args, streaming) == (hub_id, True)
-        return real("parquet", data_files={"train": "rows.parquet"}, streaming=True)
-
-    monkeypatch.setattr(datasets, "load_dataset", from_local_files)
+def test_hub_text_is_streamed_and_joined_by_blank_lines(hub, name, hub_id):
+    hub.put(hub_id[0], {"train": [{"text": PARAGRAPHS}]}, config=hub_id[1])
     assert np.array_equal(windows(name, 12), windows("builtin", 12))

@@ -14,10 +14,14 @@ from prunelab.probe.backends.base import Backend, Decoding, Query
 from prunelab.probe.prompts import Prompter, common_length
 from prunelab.probe.suites.items import by_passage
 from prunelab.progress import Progress
-from prunelab.specs.jobs import TextSettings
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, TextSettings
 
 QUESTIONS_A_PASSAGE = 6
 Passages = list[list[Question]]
+
+
+def question_sources(spec: PruneSpec | ProbeSpec) -> list[str]:
+    return spec.calibration_questions or ([spec.data] if isinstance(spec.data, str) else spec.data or [])
 
 
 def calibration_passages(sources: list[str], settings: TextSettings, seed: int, probed: Container[str]) -> Passages:

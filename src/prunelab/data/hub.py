@@ -1,10 +1,23 @@
-"""Saying what to do when a data set does not load."""
+"""Data sets on the hub: keeping what was drawn for a machine with no internet, and saying what to do on a failure."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from prunelab.errors import InputError
+import huggingface_hub
+
+from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
+from prunelab.files import cache_dir, digest, read_json, write_json
+
+ASKING_SECONDS = 10
+
+
+def data_cache() -> Path:
+    return cache_dir() / "data"
 
 
 @contextmanager
@@ -17,9 +30,64 @@ def reaching(name: str) -> Iterator[None]:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         if Path(name).exists() or "No space left" in cause:
             raise InputError(f"Cannot read the data in {name}: {cause}") from error
+        if huggingface_hub.is_offline_mode():
+            raise NotFetchedError(
+                f"HF_HUB_OFFLINE is set, and what this run needs of {name} is not cached. {FETCH_FIRST}."
+            ) from error
         if "gated" in str(error):
             raise InputError(f"The data set {name} is gated. Accept its terms, then run `hf auth login`.") from error
-        raise InputError(
+        raise NotFetchedError(
             f"{name} is no file or folder, and the hub did not give it ({cause[:160]}). "
-            "Check the name and the network, or give a local file."
+            f"Check the name, or give a local file. No internet here? {FETCH_FIRST}."
         ) from error
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What was drawn from a data set. It holds until the hub is seen to have another commit."""
+
+    name: str
+    part: Any  # JSON of what else decides it
+
+    @property
+    def path(self) -> Path:
+        return data_cache() / f"{Path(self.name).name}-{digest(self.name, self.part)}.json"
+
+    @cached_property
+    def _commit(self) -> str | None:
+        with suppress(Exception):  # whatever keeps the hub away is reported when the data is asked for
+            return huggingface_hub.dataset_info(self.name, timeout=ASKING_SECONDS, expand=["sha"]).sha
+        return None
+
+    def read(self) -> Any:
+        """None if it must be drawn anew."""
+        commit = self._commit  # asked before the drawing, so that old data is never kept under a new commit
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if commit in (None, (kept := read_json(self.path))["commit"]):
+                return kept["value"]
+        return None
+
+    def write(self, value: Any) -> None:
+        try:
+            write_json(self.path, {"commit": self._commit, "value": value})
+        except (OSError, TypeError) as error:  # the run has its data all the same
+            warnings.warn(f"{self.name} is not kept for offline runs: {error}. Set PRUNELAB_CACHE.", stacklevel=1)
+
+
+def kept_tables(name: str, part: Any, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """The splits that `load` gives. Offline, `datasets` itself finds no sample, and may take one config for another."""
+    import datasets
+
+    with reaching(name):
+        if Path(name).exists():
+            return load()
+        kept = Kept(name, part)
+        if files := kept.read():
+            with suppress(OSError, ValueError):  # the cache of `datasets` has been cleared
+                return {
+                    split: datasets.concatenate_datasets(list(map(datasets.Dataset.from_file, paths)))
+                    for split, paths in files.items()
+                }
+        tables = load()
+    kept.write({split: [each["filename"] for each in table.cache_files] for split, table in tables.items()})
+    return tables

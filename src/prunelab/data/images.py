@@ -4,13 +4,14 @@ import io
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from prunelab.data.hub import reaching
+from prunelab.data.hub import kept_tables
 from prunelab.errors import InputError
 from prunelab.files import digest
 from prunelab.specs.catalogue import DIGITS_DATA
@@ -22,6 +23,7 @@ TEST_NAMES = ("test", "testing", "val", "valid", "validation", "dev")
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category")
 ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".jfif")
 HELD_OUT_SHARE = 0.2
+Sampling = Literal["whole", "classes", "shards"]
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,11 @@ def open_image(cell: dict[str, Any] | None, row: int) -> Image.Image:
         raise InputError(f"Cannot read {name}: {error}. Remove or replace it.") from error
 
 
-def load_images(name: str, *, whole: bool = False) -> ImageData:
-    """Unless `whole`, a very large set of parquet shards is cut to a seeded sample of them."""
+def load_images(name: str, *, whole: bool = False, pinned: str | None = None) -> ImageData:
+    """Unless `whole`, a very large set of parquet shards is cut to a seeded sample of them.
+
+    `pinned` is the fingerprint that a run began with. The first release sampled with no regard to classes.
+    """
     path = Path(name)
     if name == DIGITS_DATA:
         return _assemble(name, {"all": _digits()}, "digits")
@@ -85,8 +90,14 @@ def load_images(name: str, *, whole: bool = False) -> ImageData:
         return _assemble(name, tables, digest(sizes))
     if path.is_file() and path.suffix.casefold() != ".parquet":
         raise InputError(f"{name} is not image data. Give a parquet file, a folder of class folders, or a hub id.")
-    with reaching(name):
-        tables = _stored_tables(name, whole)
+    data = _stored(name, "whole" if whole else "classes")
+    if pinned in (None, data.fingerprint) or whole:
+        return data
+    return _stored(name, "shards")
+
+
+def _stored(name: str, sampling: Sampling) -> ImageData:
+    tables = kept_tables(name, ["images", sampling, SAMPLED_BYTES], partial(_stored_tables, name, sampling))
     tables = {split: _with_usual_columns(name, table) for split, table in tables.items()}
     return _assemble(name, tables, digest([_content(table) for table in tables.values()]))
 
@@ -138,37 +149,41 @@ def _image_files(folder: Path) -> list[str]:
     return sorted(files)
 
 
-def _stored_tables(name: str, whole: bool) -> dict[str, Any]:
+def _stored_tables(name: str, sampling: Sampling) -> dict[str, Any]:
     import datasets
+
+    from prunelab.data.shards import sampled_split, stored_features
 
     if Path(name).is_file():
         return {"all": datasets.Dataset.from_parquet(name)}
     builder = datasets.load_dataset_builder(name)
-    shards = {str(split): list(files) for split, files in (builder.config.data_files or {}).items()}
-    shards = {split: files for split, files in shards.items() if split.casefold() in TRAIN_NAMES + TEST_NAMES}
-    if whole or builder.name != "parquet" or all(len(files) == 1 for files in shards.values()):
+    shards = {str(split).casefold(): files for split, files in (builder.config.data_files or {}).items()}
+    shards = {split: files for split, files in shards.items() if split in TRAIN_NAMES + TEST_NAMES}
+    if sampling == "whole" or builder.name != "parquet" or all(len(files) == 1 for files in shards.values()):
         return {str(split).casefold(): table for split, table in datasets.load_dataset(name).items()}
-    chosen = {split.casefold(): _sampled_shards(files) for split, files in shards.items()}
-    return dict(datasets.load_dataset("parquet", data_files=chosen, features=builder.info.features))
+    features = builder.info.features or stored_features(next(iter(shards.values()))[0])
+    label = _columns(name, features)[1] if sampling == "classes" else None
+    return {split: sampled_split(files, features, label, SAMPLED_BYTES) for split, files in shards.items()}
 
 
-def _sampled_shards(files: list[str]) -> list[str]:
-    from datasets.utils.file_utils import xgetsize
+def _columns(name: str, features: Any) -> tuple[str, str]:
+    """Those of the images and of their labels."""
+    import datasets
 
-    count = max(1, SAMPLED_BYTES // max(1, xgetsize(files[0])))
-    return [files[index] for index in sorted(np.random.default_rng(0).permutation(len(files))[:count])]
+    images = [key for key, kind in features.items() if isinstance(kind, datasets.Image)]
+    images += [key for key, kind in features.items() if isinstance(kind, dict) and "bytes" in kind]
+    labels = [key for usual in LABEL_COLUMNS for key in features if key.casefold() == usual]
+    labels += [key for key, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
+    if not images or not labels:
+        raise InputError(f"{name} needs an image column and a label column, but has {', '.join(features)}.")
+    return images[0], labels[0]
 
 
 def _with_usual_columns(name: str, table: Any) -> Any:
     import datasets
 
-    images = [key for key, kind in table.features.items() if isinstance(kind, datasets.Image)]
-    images += [key for key, kind in table.features.items() if isinstance(kind, dict) and "bytes" in kind]
-    labels = [key for usual in LABEL_COLUMNS for key in table.features if key.casefold() == usual]
-    labels += [key for key, kind in table.features.items() if isinstance(kind, datasets.ClassLabel)]
-    if not images or not labels:
-        raise InputError(f"{name} needs an image column and a label column, but has {', '.join(table.features)}.")
-    table = table.select_columns([images[0], labels[0]]).rename_columns({images[0]: "image", labels[0]: "label"})
+    image, label = _columns(name, table.features)
+    table = table.select_columns([image, label]).rename_columns({image: "image", label: "label"})
     return table.cast_column("image", datasets.Image(decode=False))
 
 
@@ -194,11 +209,12 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str) -> ImageData:
     classes = declared or sorted(spellings.values(), key=lambda each: (int(each) if each.isdecimal() else -1, each))
     if len(spellings) < 2:
         raise InputError(f"{name} has fewer than two classes with labelled images.")
-    number = {each.casefold(): index for index, each in enumerate(classes)}
+    # As spelt first, since ImageNet declares both a Cardigan and a cardigan.
+    number = {spelt(each): index for spelt in (str.casefold, str) for index, each in enumerate(classes)}
     splits = []
     for split in used:
         rows = np.flatnonzero([each is not None for each in labelled[split]])
-        labels = np.array([number[each.casefold()] for each in labelled[split] if each is not None])
+        labels = np.array([number.get(each, number[each.casefold()]) for each in labelled[split] if each is not None])
         # One fixed shuffle, so that the first n rows are always a fair sample, and always the same one.
         splits.append(Split(tables[split], rows, labels).take(np.random.default_rng(0).permutation(len(rows))))
     if len(splits) == 1:

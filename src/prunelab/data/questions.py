@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from prunelab.data.hub import reaching
+from prunelab.data.hub import kept_tables
 from prunelab.data.records import json_records, parse_json, table_records
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import digest, read_text
@@ -112,10 +112,12 @@ def _from_hub(source: str, language: str | None, columns: Mapping[str, str]) -> 
 def _hub_records(name: str, config: str | None) -> list[Record]:
     import datasets
 
-    with reaching(name):
+    def load() -> dict[str, Any]:
         splits = datasets.load_dataset(name, config)
-    split = next(each for each in ("validation", "test", *splits) if each in splits)
-    return [(f"{name}, row {number}", list(row.items())) for number, row in enumerate(splits[split], 1)]
+        return {"asked": splits[next(each for each in ("validation", "test", *splits) if each in splits)]}
+
+    rows = kept_tables(name, ["questions", config], load)["asked"]
+    return [(f"{name}, row {number}", list(row.items())) for number, row in enumerate(rows, 1)]
 
 
 def _file_records(path: Path, encoding: str, columns: Mapping[str, str]) -> Sequence[Record]:

@@ -1,16 +1,19 @@
 """Calibration and perplexity text, cut into windows of tokens."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from prunelab.data.hub import reaching
+from prunelab.data.hub import Kept, reaching
 from prunelab.data.records import json_records
 from prunelab.errors import InputError
-from prunelab.files import read_text
+from prunelab.files import Json, read_text
 from prunelab.specs.catalogue import BUILT_IN
+from prunelab.specs.jobs import ProbeSpec, PruneSpec
 
 BUILT_IN_TEXT = Path(__file__).parent / "builtin" / "calibration.txt"
 MAX_TEXT_MIB = 1024
@@ -25,6 +28,35 @@ HUB_SETS = {
 }
 
 
+@dataclass(frozen=True)
+class WantedText:
+    """What a spec reads of one text."""
+
+    role: str
+    source: str
+    count: int | None
+    encoding: str
+    seed: int | None = None
+    held_out: bool = False
+
+    def windows(self, tokenizer: Any, window: int) -> np.ndarray:
+        return token_windows(
+            self.source, tokenizer, window, self.count, seed=self.seed, held_out=self.held_out, encoding=self.encoding
+        )
+
+
+def calibration_text(spec: PruneSpec | ProbeSpec, name: str) -> WantedText:
+    role = "calibration text" if name == spec.calibration else f"calibration text {name}"
+    seed = spec.seed if spec.calibration_order == "random" else None
+    return WantedText(role, name, spec.calibration_samples, spec.encoding, seed)
+
+
+def perplexity_text(spec: PruneSpec | ProbeSpec) -> WantedText | None:
+    if not isinstance(spec, PruneSpec) or not spec.perplexity:
+        return None
+    return WantedText("perplexity text", spec.perplexity, spec.perplexity_windows, spec.encoding, held_out=True)
+
+
 def token_windows(
     source: str,
     tokenizer: Any,
@@ -37,17 +69,17 @@ def token_windows(
 ) -> np.ndarray:
     """At most `count` windows that do not overlap: drawn by `seed`, or the first ones without it."""
     path = BUILT_IN_TEXT if source == BUILT_IN else Path(source)
-    if path.is_absolute() or path.is_file():
-        pieces: Iterable[str] = _file_pieces(path, tokenizer, "utf-8" if source == BUILT_IN else encoding, seed)
-    else:
-        count = count or (None if source == "wikitext2" else STREAMED_WINDOWS)
-        pieces = _hub_pieces(source, tokenizer, held_out, min(PIECE_CHARS, (count or PIECE_CHARS) * window * 4))
+    is_file = path.is_absolute() or path.is_file()
+    count = count or (None if is_file or source == "wikitext2" else STREAMED_WINDOWS)
     wanted = count and count * window * (1 if seed is None else POOL)
-    tokens: list[int] = []
-    for piece in pieces:
-        tokens += tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
-        if wanted and len(tokens) >= wanted:
-            break
+    if is_file:
+        pieces = _file_pieces(path, tokenizer, "utf-8" if source == BUILT_IN else encoding, seed)
+        tokens = _tokens(pieces, tokenizer, wanted)
+    else:
+        piece_chars = min(PIECE_CHARS, (count or PIECE_CHARS) * window * 4)
+        tokens = _from_hub(
+            source, held_out, lambda rows: _tokens(_pieces(rows, tokenizer, source, piece_chars), tokenizer, wanted)
+        )
     if len(tokens) < window:
         raise InputError(
             f"{source} has {len(tokens)} tokens, less than a window of {window}. Give more text or a smaller --window."
@@ -58,6 +90,15 @@ def token_windows(
     return windows[np.sort(np.random.default_rng(seed).permutation(len(windows))[:count])]
 
 
+def _tokens(pieces: Iterable[str], tokenizer: Any, wanted: int | None) -> list[int]:
+    tokens: list[int] = []
+    for piece in pieces:
+        tokens += tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]
+        if wanted and len(tokens) >= wanted:
+            break
+    return tokens
+
+
 def _file_pieces(path: Path, tokenizer: Any, encoding: str, seed: int | None) -> list[str]:
     text = read_text(path, MAX_TEXT_MIB, encoding)
     if path.suffix.casefold() in (".jsonl", ".ndjson", ".json"):
@@ -66,20 +107,46 @@ def _file_pieces(path: Path, tokenizer: Any, encoding: str, seed: int | None) ->
     return pieces if seed is None else [pieces[index] for index in np.random.default_rng(seed).permutation(len(pieces))]
 
 
-def _hub_pieces(source: str, tokenizer: Any, held_out: bool, piece_chars: int) -> Iterator[str]:
+def _from_hub(source: str, held_out: bool, tokens_of: Callable[[Iterable[Json]], list[int]]) -> list[int]:
+    """The rows that were read are kept, so that they serve any seed or tokenizer that needs no more of them."""
+    name, config, calibration_split, test_split = HUB_SETS.get(source, (source, None, "train", "test"))
+    usual = [test_split, "validation"] if held_out else [calibration_split]
+    kept = Kept(name, ["text", config, usual])
+    if rows := kept.read():
+        with suppress(EOFError):
+            return tokens_of(_replayed(rows))
+    rows = []
+    with reaching(name):
+        tokens = tokens_of(_streamed(name, config, usual, rows))
+    kept.write(rows)
+    return tokens
+
+
+def _streamed(name: str, config: str | None, usual: list[str], read: list[Json | None]) -> Iterator[Json]:
+    """Each row is also added to `read`, and None at the end of the split."""
     import datasets
 
-    name, config, calibration_split, test_split = HUB_SETS.get(source, (source, None, "train", "test"))
-    with reaching(name):
-        splits = datasets.load_dataset(name, config, streaming=True)
-        usual = [test_split, "validation"] if held_out else [calibration_split]
-        documents, size = [], 0
-        for number, row in enumerate(splits[next(each for each in [*usual, *splits] if each in splits)], 1):
-            documents.append(_document(row, tokenizer, f"{name}, row {number}"))
-            if (size := size + len(documents[-1])) >= piece_chars:
-                yield "\n\n".join(documents)
-                documents, size = [""], 0
-        yield "\n\n".join(documents)
+    splits = datasets.load_dataset(name, config, streaming=True)
+    for row in splits[next(each for each in [*usual, *splits] if each in splits)]:
+        read.append({key: each for key, each in row.items() if key.strip().casefold() in (*TEXT_KEYS, "messages")})
+        yield row
+    read.append(None)
+
+
+def _replayed(rows: list[Json | None]) -> Iterator[Json]:
+    yield from (row for row in rows if row is not None)
+    if rows[-1] is not None:
+        raise EOFError
+
+
+def _pieces(rows: Iterable[Json], tokenizer: Any, name: str, piece_chars: int) -> Iterator[str]:
+    documents, size = [], 0
+    for number, row in enumerate(rows, 1):
+        documents.append(_document(row, tokenizer, f"{name}, row {number}"))
+        if (size := size + len(documents[-1])) >= piece_chars:
+            yield "\n\n".join(documents)
+            documents, size = [""], 0
+    yield "\n\n".join(documents)
 
 
 def _document(record: Any, tokenizer: Any, place: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from prunelab.errors import InputError
+from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
 from prunelab.files import RECORD, Json, digest_files, read_json
 from prunelab.specs.jobs import FORMAT
 
@@ -42,6 +42,14 @@ class Source:
                 f"{self.name} was saved by a newer prunelab (format {record['format']}). Upgrade prunelab."
             )
         return record
+
+    @property
+    def repository(self) -> str | None:
+        """The hub id of the weights at `path`, unless the user gave them as a folder."""
+        folder = self.path.parents[1].name if self.path.parent.name == "snapshots" else ""
+        if not folder.startswith("models--") or Path(self.name) == self.path:
+            return None
+        return folder.removeprefix("models--").replace("--", "/")
 
     @property
     def is_timm(self) -> bool:
@@ -114,7 +122,7 @@ def _on_its_base(adapter: Source, revision: str, weights: bool) -> Source:
             weights=weights,
         )
     except InputError as error:
-        raise InputError(f"{advice} names {name}. {error}") from error
+        raise type(error)(f"{advice} names {name}. {error}") from error
     return replace(adapter, path=base.path, fingerprint=f"{adapter.fingerprint}+{base.fingerprint}")
 
 
@@ -128,15 +136,13 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     except hub_errors.RevisionNotFoundError as error:
         raise InputError(f"{name} has no revision {revision}. Give --revision a branch, tag or commit.") from error
     except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError, hub_errors.HFValidationError) as error:
-        raise InputError(hub_remedy(name, error)) from error
+        raise hub_failure(name, error) from error
 
 
 def fetch_side_files(source: Source) -> bool:
     """For a hub model, get what only an export needs. False if the hub could not be asked."""
-    repository = source.path.parents[1].name if source.path.parent.name == "snapshots" else ""
-    if not repository.startswith("models--") or Path(source.name) == source.path:
+    if not (name := source.repository):
         return True
-    name = repository.removeprefix("models--").replace("--", "/")
     try:
         huggingface_hub.snapshot_download(name, revision=source.path.name, allow_patterns=SIDE_FILES)
     except (hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError):
@@ -144,18 +150,21 @@ def fetch_side_files(source: Source) -> bool:
     return True
 
 
-def hub_remedy(name: str, error: BaseException) -> str:
+def hub_failure(name: str, error: BaseException) -> InputError:
     cause = error.__cause__ if isinstance(error.__cause__, hub_errors.HfHubHTTPError) else error
     status = getattr(getattr(cause, "response", None), "status_code", None)
     if isinstance(cause, hub_errors.GatedRepoError):
-        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        return InputError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
+        )
     if isinstance(cause, hub_errors.HFValidationError):
-        return f"{name} is neither a folder nor a hub id such as facebook/dinov2-small."
+        return InputError(f"{name} is neither a folder nor a hub id such as facebook/dinov2-small.")
     if status in (401, 403, 404):
-        return (
+        return InputError(
             f"There is no folder {name}, and the hub has no such model for you. Check the id, or run `hf auth login`."
         )
-    return f"The hub cannot be reached and {name} is not cached. Go online and unset HF_HUB_OFFLINE, or give a folder."
+    why = "HF_HUB_OFFLINE is set" if huggingface_hub.is_offline_mode() else "The hub cannot be reached"
+    return NotFetchedError(f"{why}, and {name} is not cached. {FETCH_FIRST}, or give a folder.")
 
 
 def load_failure(source: Source, error: Exception) -> InputError:

@@ -65,6 +65,11 @@ class Attempt:
         path = self.path / "slurm.json"
         return read_json(path)["job"] if path.exists() else None
 
+    @property
+    def slurm_notes(self) -> list[str]:
+        """What there was to say as it was submitted."""
+        return read_json(self.path / "slurm.json").get("notes", []) if self.slurm_job else []
+
     def request_stop(self) -> None:
         (self.path / "stop").touch()
 
@@ -120,6 +125,11 @@ class Run:
     @property
     def provenance(self) -> Json:
         return self._optional("provenance.json") or {}
+
+    @property
+    def pinned(self) -> dict[str, str]:
+        """The fingerprint of each input that the run has read, by its role."""
+        return {role: each["fingerprint"] for role, each in self.provenance.get("inputs", {}).items()}
 
     @property
     def kept_result(self) -> Path:

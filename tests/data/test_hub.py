@@ -1,0 +1,99 @@
+"""Data sets on the hub: what is sampled of them, and what is kept."""
+
+import io
+from collections import Counter
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+from PIL import Image
+
+from prunelab import InputError
+from prunelab.data import images
+from prunelab.data.images import load_images
+from prunelab.data.questions import load_questions
+from prunelab.data.text import BUILT_IN_TEXT, token_windows
+from tests import tiny
+
+PARAGRAPHS = BUILT_IN_TEXT.read_text().split("\n\n")
+SORTED = [label for label in range(10) for _ in range(10 + 30 * (label == 3))]
+
+
+def windows(source, count=3, window=8, **options):
+    return token_windows(source, tiny.tokenizer(), window, count, **options).tolist()
+
+
+def put_images(hub, labels, shards, names="abcdefghij"):
+    def picture(number):
+        Image.new("L", (2, 2), number).save(file := io.BytesIO(), "BMP")
+        return {"bytes": file.getvalue(), "path": None}
+
+    features = datasets.Features({"img": datasets.Image(), "label": datasets.ClassLabel(names=list(names))})
+    parts = np.array_split(np.arange(len(labels)), shards)
+    tables = [{"img": [picture(int(n)) for n in part], "label": [labels[n] for n in part]} for part in parts]
+    hub.put("org/photos", {"train": tables, "test": tables[:1]}, features)
+    return next(hub.folder("org/photos").glob("*/train-00000*")).stat().st_size
+
+
+def test_text_that_was_drawn_serves_any_seed_offline_and_more_names_the_remedy(hub):
+    hub.put("allenai/c4", {"train": [{"text": PARAGRAPHS}], "validation": [{"text": PARAGRAPHS[5:]}]}, config="en")
+    assert windows("c4") == windows("builtin")
+    drawn, other_seed, held_out = windows("c4", seed=0), windows("c4", seed=1), windows("c4", held_out=True)
+    assert drawn != other_seed and held_out != windows("c4")
+    hub.go_offline()
+    assert [windows("c4", seed=0), windows("c4", seed=1), windows("c4", held_out=True)] == [drawn, other_seed, held_out]
+    for source, count in (("c4", 200), ("wikitext2", 1)):
+        with pytest.raises(InputError, match=r"HF_HUB_OFFLINE is set.*prunelab fetch"):
+            windows(source, count)
+
+
+def test_a_whole_split_is_kept_until_the_hub_changes_or_the_copy_is_damaged(hub):
+    hub.put("Salesforce/wikitext", {"test": [{"text": PARAGRAPHS}]}, config="wikitext-2-raw-v1")
+    assert windows("wikitext2", None, held_out=True) == windows("builtin", None)
+    hub.downloads.clear()
+    assert (windows("wikitext2", None, held_out=True), hub.downloads) == (windows("builtin", None), [])
+    hub.put("Salesforce/wikitext", {"test": [{"text": PARAGRAPHS[1:]}]}, config="wikitext-2-raw-v1")
+    assert (changed := windows("wikitext2", None, held_out=True)) != windows("builtin", None)
+    next(Path("cache/prunelab/data").iterdir()).write_text('{"commit')
+    assert windows("wikitext2", None, held_out=True) == changed
+
+
+def test_questions_are_kept_by_their_config(hub):
+    for code in ("en", "de"):
+        hub.put("google/xquad", {"validation": [{"question": [code], "answer": ["a"]}]}, config=f"xquad.{code}")
+    hub.put("org/quiz", {"test": [{"question": ["usual"], "answer": ["a"]}]})
+    hub.put("org/quiz", {"test": [{"question": ["harder"], "answer": ["a"]}]}, config="hard")
+    online = load_questions(sources := ["xquad:en", "org/quiz", "org/quiz:hard"])
+    hub.go_offline()
+    assert load_questions(sources) == online
+    assert [each.question for found in online for each in found.questions] == ["en", "usual", "harder"]
+    with pytest.raises(InputError, match="prunelab fetch"):
+        load_questions(["xquad:de"])
+
+
+def test_sorted_shards_give_every_class_in_proportion_also_offline(hub, monkeypatch):
+    monkeypatch.setattr(images, "SAMPLED_BYTES", 2 * put_images(hub, SORTED, 5))
+    data = load_images("org/photos")
+    assert Counter(data.train.labels.tolist()) == {label: 16 if label == 3 else 4 for label in range(10)}
+    assert [SORTED[image.getpixel((0, 0))[0]] for image in data.train.images()] == data.train.labels.tolist()
+    hub.go_offline()
+    again = load_images("org/photos")
+    assert (again.fingerprint, again.train.images()) == (data.fingerprint, data.train.images())
+    with pytest.raises(InputError, match="prunelab fetch"):
+        load_images("org/photos", whole=True)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_run_of_the_first_release_finds_its_sample(hub, monkeypatch, is_sorted):
+    labels = SORTED if is_sorted else np.random.default_rng(0).permutation(SORTED).tolist()
+    monkeypatch.setattr(images, "SAMPLED_BYTES", 3 * put_images(hub, labels, 5))
+    then = {False: "10fccf89fd50c651", True: "609aeeb42b01d293"}[is_sorted]
+    assert (load_images("org/photos").fingerprint == then) != is_sorted
+    assert len({path for path in hub.downloads if "train" in path}) == (5 if is_sorted else 3)
+    assert load_images("org/photos", pinned=then).fingerprint == then
+
+
+def test_declared_classes_that_differ_in_case_stay_apart(hub):
+    put_images(hub, [0, 1, 2, 1], 1, names=["Cardigan", "cardigan", "crane"])
+    assert sorted(load_images("org/photos").train.labels) == [0, 1, 1, 2]
