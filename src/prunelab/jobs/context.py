@@ -86,10 +86,13 @@ class Context:
             raise InputError(f"The {role} ({name}) has changed since this run began. Restore it, or start a new run.")
         self.record(inputs=inputs | {role: {"name": name, "fingerprint": fingerprint}})
 
+    def pinned(self, role: str) -> str | None:
+        return self.run.pinned.get(role)
+
     def locate(self, name: str, role: str = "model") -> Source:
         """A hub model stays at the commit that the run first saw."""
         self.progress.stage(f"Fetching {Path(name).name}")
-        spec, pinned = self.spec, self.run.provenance.get("inputs", {}).get(role, {}).get("fingerprint")
+        spec, pinned = self.spec, self.pinned(role)
         revision = pinned or (spec.revision if role == "model" else None)
         source = locate(
             name, revision=revision, allow_pickle=spec.allow_pickle, trust_remote_code=spec.trust_remote_code

@@ -36,6 +36,9 @@ class Workspace(Protocol):
     def pin(self, role: str, name: str, fingerprint: str) -> None:
         """Record an input, and refuse to go on if it has changed since the run began."""
 
+    def pinned(self, role: str) -> str | None:
+        """The fingerprint that an earlier attempt recorded."""
+
     def remembered(self, label: str, identity: Any, kind: type[R], compute: Callable[[], R]) -> R:
         """A result that is computed once for this identity, also across runs."""
 

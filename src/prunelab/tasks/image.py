@@ -41,7 +41,7 @@ def image_data(workspace: Workspace, name: str, *, whole: bool = False) -> Image
     workspace.progress.stage("Reading the images")
     if name == DIGITS_DATA:
         return workspace.cache.get("digits", name, partial(load_images, name))
-    return load_images(name, whole=whole)
+    return load_images(name, whole=whole, pinned=workspace.pinned("data"))
 
 
 class ImageTask(Task):

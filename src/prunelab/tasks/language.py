@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from prunelab.calibration import answers
 from prunelab.calibration.batches import Calibration, windows_a_batch
-from prunelab.data.text import token_windows
+from prunelab.data.text import WantedText, calibration_text, perplexity_text, token_windows
 from prunelab.errors import InputError
 from prunelab.files import Json, digest
 from prunelab.models import language, latency
@@ -123,13 +123,11 @@ class LanguageTask(Task):
         if self._perplexity_text is not None:
             model.require_token_head("--perplexity")
 
-    def _windows(self, role: str, text: str, count: int | None, seed: int | None) -> Tensor:
-        progress, held_out = self.workspace.progress, role == "perplexity text"
+    def _windows(self, text: WantedText) -> Tensor:
+        progress, role, count = self.workspace.progress, text.role, text.count
         progress.stage(f"Reading the {role}")
-        rows = token_windows(
-            text, self.tokenizer, self.window, count, seed=seed, held_out=held_out, encoding=self.spec.encoding
-        )
-        self.workspace.pin(role, text, digest(rows.tolist()))
+        rows = text.windows(self.tokenizer, self.window)
+        self.workspace.pin(role, text.source, digest(rows.tolist()))
         if count and len(rows) < count:
             progress.note(f"The {role} has only {len(rows)} windows of {self.window} tokens, not {count}.")
         return torch.from_numpy(rows)
@@ -146,9 +144,7 @@ class LanguageTask(Task):
         if name is None:
             window = min(SAMPLE_TOKENS, language.position_limit(self.config))
             return Calibration(torch.from_numpy(token_windows(BUILT_IN, self.tokenizer, window, 1)))
-        role = "calibration text" if name == spec.calibration else f"calibration text {name}"
-        seed = spec.seed if spec.calibration_order == "random" else None
-        return Calibration(self._windows(role, name, spec.calibration_samples, seed))
+        return Calibration(self._windows(calibration_text(spec, name)))
 
     def _sized(self, calibration: Calibration) -> Calibration:
         given = self.spec.batch_size if isinstance(self.spec, PruneSpec) else None  # a probe's counts questions
@@ -157,7 +153,7 @@ class LanguageTask(Task):
 
     def _own_answers(self) -> Calibration:
         spec, workspace = self.spec, self.workspace
-        sources = spec.calibration_questions or ([spec.data] if isinstance(spec.data, str) else spec.data or [])
+        sources = answers.question_sources(spec)
         passages = answers.calibration_passages(sources, spec, spec.seed, self.probed_passages)
         workspace.pin("calibration questions", ", ".join(sources), digest(repr(passages)))
 
@@ -181,9 +177,7 @@ class LanguageTask(Task):
 
     @cached_property
     def _perplexity_text(self) -> Tensor | None:
-        if not isinstance(spec := self.spec, PruneSpec) or not spec.perplexity:
-            return None
-        return self._windows("perplexity text", spec.perplexity, spec.perplexity_windows, None)
+        return self._windows(text) if (text := perplexity_text(self.spec)) else None
 
     def measure_dense(self, recipe: Recipe) -> Measurement:
         return self._measure("dense", self.dense(), recipe)
