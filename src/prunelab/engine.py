@@ -11,11 +11,13 @@ from prunelab.errors import InputError
 from prunelab.files import Json, write_json
 from prunelab.report.items import is_torn
 from prunelab.results.events import Event
+from prunelab.results.fetch import Prepared
 from prunelab.runs import folder, slurm
 from prunelab.runs.environment import environment_fingerprint
-from prunelab.runs.events import EventReader
+from prunelab.runs.events import EventReader, EventWriter
 from prunelab.runs.folder import ACTIVE, Run
 from prunelab.runs.inbox import queues_for, wake_workers
+from prunelab.runs.login import prepare
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import validate
 from prunelab.worker import ArrayTask
@@ -29,9 +31,10 @@ async def start(spec: Spec, *, runs_dir: str | Path | None = None, linger: float
 
     def queue() -> Run:
         root = folder.runs_dir(runs_dir)
+        queues, prepared = _queues(spec), prepare(spec)
         with writing_to(root):
-            run = folder.create_run(root, spec, _queues(spec))
-            _place(run, linger)
+            run = folder.create_run(root, spec, queues)
+            _place(run, linger, prepared)
         return run
 
     return await asyncio.to_thread(queue)
@@ -102,20 +105,23 @@ async def resume(run: Run, *, device: str | None = None, linger: float = 0) -> N
         if device:
             spec = validate(spec.model_dump() | {"device": device, "slurm": False})
         status = run.status
+        if status in ACTIVE or (status == "done" and not is_damaged(run)):
+            return
+        queues, prepared = _queues(spec), prepare(spec, run)
+        if run.attempt != latest:
+            return  # another resume won while this one fetched
         with writing_to(run.path):
-            if status in ACTIVE or (status == "done" and not is_damaged(run)):
-                return
             if status == "done" and _has_sound_result(run):
                 (run.path / "result.json").rename(run.kept_result)
             (run.path / "result.json").unlink(missing_ok=True)
             try:
                 number = int(latest.path.name) + 1
-                folder.add_attempt(run, number, _queues(spec), on_slurm=spec.slurm, device=spec.device)
+                folder.add_attempt(run, number, queues, on_slurm=spec.slurm, device=spec.device)
             except OSError as error:
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                     raise
                 return  # another resume won
-            _place(run, linger)
+            _place(run, linger, prepared)
 
     await asyncio.to_thread(queue)
 
@@ -139,11 +145,15 @@ def _queues(spec: Spec) -> list[str]:
     return [] if spec.slurm else queues_for(spec.device)
 
 
-def _place(run: Run, linger: float) -> None:
+def _place(run: Run, linger: float, prepared: Prepared) -> None:
     attempt = run.attempt
     try:
         if attempt.request["slurm"]:
-            write_json(attempt.path / "slurm.json", {"job": slurm.submit(ArrayTask(), attempt.path, run.spec)})
+            job, notes = slurm.submit(ArrayTask(prepared.caches), attempt.path, run.spec, prepared.memory)
+            write_json(attempt.path / "slurm.json", {"job": job, "notes": prepared.notes + notes})
+            events = EventWriter(run.path / "events" / f"{attempt.path.name}-login.jsonl")
+            for note in attempt.slurm_notes:
+                events.write({"event": "note", "text": note})
         else:
             wake_workers(attempt, linger)
     except Exception as error:

@@ -3,20 +3,20 @@
 import errno
 import gc
 import os
-import re
 import signal
 import site
 import sys
 import sysconfig
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from prunelab.cores import allotted_cores
-from prunelab.errors import InputError, RunError
+from prunelab.errors import InputError, RunError, without_tokens
 from prunelab.files import write_json
 from prunelab.runs import presence
 from prunelab.runs.environment import environment_fingerprint
@@ -66,10 +66,6 @@ def explain(error: Exception, attempt: Attempt) -> str:
     return without_tokens(message)
 
 
-def without_tokens(text: str) -> str:
-    return re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+", "[token]", text)
-
-
 @contextmanager
 def attending(attempt: Attempt, name: str) -> Iterator[None]:
     """Be this run's worker: alive in its folder, printing to its log, and importing from where it was started."""
@@ -117,13 +113,18 @@ def is_wanted(attempt: Attempt) -> bool:
     )
 
 
+@dataclass
 class ArrayTask:
     """What each task of a Slurm array runs: a worker that takes the run's next free cell."""
+
+    caches: Sequence[str] = ()  # where the login node put all that the run needs from the hub
 
     def __call__(self, path: str, index: int) -> None:
         name = f"slurm-{index}-{os.environ.get('SLURM_RESTART_COUNT', 0)}@{presence.host()}"
         if is_wanted(attempt := Attempt(Path(path))):
             os.environ.setdefault("OMP_NUM_THREADS", str(allotted_cores()))
+            if self.caches and all(Path(each).exists() for each in self.caches):
+                os.environ.setdefault("HF_HUB_OFFLINE", "1")  # behind a firewall, asking the hub may hang
             with attending(attempt, name):
                 execute(attempt, name, "cpu" if attempt.run.spec.device == "cpu" else "auto")
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # A two-node Slurm cluster on loopback, with all its state in $1. Run it as root inside `unshare --net`.
+# A third node declares no memory, and only queues jobs.
 set -euo pipefail
 dir=$1
 ip link set lo up
@@ -23,9 +24,11 @@ MailProg=/bin/true
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 KillWait=2
-NodeName=n1 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17001 CPUs=1
-NodeName=n2 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17002 CPUs=1
+NodeName=n1 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17001 CPUs=1 RealMemory=64000
+NodeName=n2 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17002 CPUs=1 RealMemory=64000
+NodeName=n3 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 Port=17003 CPUs=1 State=DRAIN
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
+PartitionName=no-memory Nodes=n3 State=UP
 CONF
 export SLURM_CONF=$dir/slurm.conf
 munged -F -f -S "$dir/munge.sock" --key-file "$dir/munge.key" --pid-file "$dir/munge.pid" --seed-file "$dir/munge.seed" &

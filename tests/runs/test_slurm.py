@@ -1,6 +1,7 @@
 """Against a real two-node Slurm, in namespaces of its own."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 
 import prunelab
+from prunelab import engine
+from prunelab.results.fetch import Prepared
 from tests import processes
 from tests.processes import events, figures, flags, until
 
@@ -22,10 +25,11 @@ APART = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
 SLURM = ["--slurm", "--slurm-gpus", 0, "--slurm-cpus", 1, "--slurm-width", 2]
 
 
-@pytest.fixture
-def on_login_node(monkeypatch):
+@pytest.fixture(scope="module")
+def on_login_node():
     """The words that run a command inside the cluster's network."""
-    with tempfile.TemporaryDirectory() as folder:  # a short path, for munge's socket
+    # A short path, for munge's socket.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
         daemons = subprocess.Popen([*APART, "bash", Path(__file__).with_name("cluster.sh"), folder])
         prefix = ["nsenter", "-t", str(daemons.pid), "-n"]
@@ -45,10 +49,9 @@ def slurm(prefix, *words):
 
 def test_two_nodes_through_a_stop_and_a_pre_emption_give_the_cells_of_one_worker(on_login_node, study_spec, tmp_path):
     json_of, spec = partial(processes.json_of, prefix=on_login_node), study_spec | {"iterations": 100, "seeds": 4}
-    refused = processes.command(*flags(spec), *SLURM, "--slurm-partition", "absent", prefix=on_login_node)
-    assert (refused.returncode, "Slurm refused" in refused.stderr) == (2, True)
-
     run = prunelab.open_run(json_of(*flags(spec), *SLURM, "--detach")["path"])
+    assert "GiB of memory, an estimate" in events(run, "note")[0]["text"]
+    assert re.search(r"MinMemoryNode=\d+G", slurm(on_login_node, "scontrol", "show", "job", run.attempt.slurm_job))
     until(lambda: events(run, "search"))
     assert json_of("runs")[0]["status"] == "running"
     assert json_of("stop", run.id)["status"] == "stopped"
@@ -62,3 +65,22 @@ def test_two_nodes_through_a_stop_and_a_pre_emption_give_the_cells_of_one_worker
 
     assert figures(json_of("attach", run.id)) == figures(prunelab.run(spec, runs_dir=tmp_path / "alone"))
     assert {each["host"] for each in events(run, "started")} == {"n1", "n2"}
+
+
+async def test_memory_that_no_node_has(on_login_node, monkeypatch, tmp_path):
+    for name in ("sbatch", "squeue", "scancel"):
+        (tmp_path / name).write_text(f'#!/bin/sh\nexec {" ".join(on_login_node)} {shutil.which(name)} "$@"\n')
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(engine, "prepare", lambda *_: Prepared(memory=5 << 30))
+    spec = partial(prunelab.load_spec, "plateau-demo", slurm=True, slurm_gpus=0, slurm_cpus=1)
+
+    run = await prunelab.start(spec(slurm_partition="no-memory"))
+    (note,) = events(run, "note")
+    assert (run.status, "no node for the estimated 5 GiB" in note["text"]) == ("queued", True)
+    assert "--slurm-memory" in note["text"]
+    await prunelab.stop(run)
+    with pytest.raises(prunelab.InputError, match=r"(?s)Slurm refused.*the 100 GiB of --slurm-memory"):
+        await prunelab.start(spec(slurm_memory=100))
+    with pytest.raises(prunelab.InputError, match=r"(?s)Slurm refused.*partition.*Check the --slurm-\* options"):
+        await prunelab.start(spec(slurm_partition="absent"))

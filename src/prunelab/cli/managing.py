@@ -10,7 +10,7 @@ import typer
 from prunelab import engine
 from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, root_of
 from prunelab.cli.output import say, show, show_json
-from prunelab.cli.watching import FAILED, leave, watch
+from prunelab.cli.watching import FAILED, announce_fetching, leave, watch
 from prunelab.errors import InputError
 from prunelab.report.formats import FORMATS, write_report
 from prunelab.report.items import is_torn, read_items, torn_note
@@ -108,6 +108,8 @@ def resume(
     run = find_run(name, root_of(context, runs_dir))
     if run.status == "done" and engine.is_damaged(run):
         say(f"Note: the result of run {run.id} is damaged, so it is made anew from its saved cells.")
+    if not device and run.status not in (*ACTIVE, "done"):
+        announce_fetching(run.spec)
     asyncio.run(engine.resume(run, device=device))
     (leave if detach else watch)(run, as_json=as_json)
 

@@ -21,7 +21,7 @@ from prunelab.cli.options import (
     with_flags,
 )
 from prunelab.cli.output import say, show_json
-from prunelab.cli.watching import leave, watch
+from prunelab.cli.watching import announce_fetching, leave, watch
 from prunelab.files import Json
 from prunelab.report.text import printable
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ProbeSpec, PruneSpec, Spec, StudySpec, cell_count
@@ -81,10 +81,11 @@ def _launch(spec: Spec, root: Path, *, detach: bool, dry_run: bool, as_json: boo
     elif dry_run:
         print(printable(to_toml(spec)))
         print("# Work: " + ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in _work(spec).items()))
-    elif detach:
-        leave(asyncio.run(engine.start(spec, runs_dir=root)), as_json=as_json)
     else:
+        announce_fetching(spec)
         started = asyncio.run(engine.start(spec, runs_dir=root))
+        if detach:
+            return leave(started, as_json=as_json)
         say(f"Run {started.id}", "dim")
         watch(started, as_json=as_json)
 

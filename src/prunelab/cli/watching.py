@@ -18,6 +18,7 @@ from prunelab.results.events import Event
 from prunelab.results.probe import ProbeResult
 from prunelab.runs.folder import Run
 from prunelab.runs.state import RunState, time_left
+from prunelab.specs.jobs import Spec
 
 FAILED, BAD_INPUT, GATE_MISSED, INTERRUPTED = 1, 2, 3, 130
 LINE_SECONDS = 10
@@ -118,7 +119,14 @@ def watch(run: Run, *, as_json: bool, stops: bool = True) -> NoReturn:
     raise typer.Exit(code)
 
 
+def announce_fetching(spec: Spec) -> None:
+    if spec.slurm:
+        say("Fetching what the run needs, before it goes to Slurm.", "dim")
+
+
 def leave(run: Run, *, as_json: bool) -> None:
+    for note in run.attempt.slurm_notes:
+        say(f"Note: {note}")
     if as_json:
         show_json(run.summary())
     else:

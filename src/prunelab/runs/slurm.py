@@ -1,10 +1,12 @@
 """Submitting a run's workers as a Slurm job array, and asking Slurm about it. Neither needs `sacct`."""
 
 import importlib.util
+import math
 import shutil
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -23,15 +25,30 @@ def require_slurm() -> None:
         raise InputError("--slurm needs sbatch, which is not on PATH. Run this on the cluster's login node.")
 
 
-def submit(task: Callable[[str, int], None], attempt: Path, spec: Spec) -> str:
-    """Returns the array's job id."""
+def submit(task: Callable[[str, int], None], attempt: Path, spec: Spec, estimate: int | None) -> tuple[str, list[str]]:
+    """Returns the array's job id, and a note on its memory. The `estimate` is in bytes."""
+    if spec.slurm_memory or not estimate:
+        return _submit(task, attempt, spec, spec.slurm_memory), []
+    size = math.ceil(estimate / 2**30)
+    with suppress(InputError):
+        return _submit(task, attempt, spec, size), [
+            f"Each task asks for {size} GiB of memory, an estimate. --slurm-memory sets another amount."
+        ]
+    # The estimate may be high, and some clusters declare no memory. Any other cause is met again here.
+    return _submit(task, attempt, spec, None), [
+        f"Slurm has no node for the estimated {size} GiB of memory, so each task gets the cluster's default. "
+        "If that runs out, give --slurm-memory or another --slurm-partition."
+    ]
+
+
+def _submit(task: Callable[[str, int], None], attempt: Path, spec: Spec, memory_gib: int | None) -> str:
     import submitit
 
     executor = submitit.SlurmExecutor(folder=attempt / "slurm", max_num_timeout=MAX_REQUEUES)
     wishes = {
         "partition": spec.slurm_partition,
         "gpus_per_node": spec.slurm_gpus,
-        "mem": spec.slurm_memory and f"{spec.slurm_memory}G",
+        "mem": memory_gib and f"{memory_gib}G",
     }
     executor.update_parameters(
         job_name="prunelab",
@@ -46,7 +63,10 @@ def submit(task: Callable[[str, int], None], attempt: Path, spec: Spec) -> str:
     try:
         jobs = executor.map_array(task, [str(attempt)] * spec.slurm_width, range(spec.slurm_width))
     except submitit.core.utils.FailedJobError as error:
-        raise InputError(f"Slurm refused the job: {str(error).strip()}\nCheck the --slurm-* options.") from error
+        memory = f"that a node has the {memory_gib} GiB of --slurm-memory, and " if memory_gib else ""
+        raise InputError(
+            f"Slurm refused the job: {str(error).strip()}\nCheck {memory}the --slurm-* options."
+        ) from error
     return str(jobs[0].job_id).partition("_")[0]
 
 

@@ -1,0 +1,119 @@
+"""`fetch`: get all that a spec reads, so that it runs and resumes with no internet. No weight is loaded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from prunelab.calibration.answers import question_sources
+from prunelab.data.hub import data_cache
+from prunelab.data.images import load_images
+from prunelab.data.questions import load_questions
+from prunelab.data.text import calibration_text, perplexity_text
+from prunelab.errors import InputError, NotFetchedError, without_tokens
+from prunelab.models import language
+from prunelab.models.image import load_image_model
+from prunelab.models.kinds import task_of
+from prunelab.models.source import Source, fetch_side_files, locate
+from prunelab.report.text import bytes_
+from prunelab.results.fetch import Fetched, FetchResult
+from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, OWN_ANSWERS
+from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, Spec
+from prunelab.specs.sugar import recipes_of
+from prunelab.specs.tasks import TASK_RULES
+
+
+def fetch(spec: Spec, pinned: Mapping[str, str], on_each: Callable[[Fetched], None] = lambda _: None) -> FetchResult:
+    """`pinned` has the fingerprints of a run that has begun, by role."""
+    fetching = Fetching(spec, pinned, on_each)
+    try:
+        fetching.everything()
+    except OSError as error:
+        raise NotFetchedError(
+            without_tokens(f"Fetching stopped: {error}. Check the network, and the room in HF_HOME and PRUNELAB_CACHE.")
+        ) from error
+    return FetchResult(fetched=fetching.fetched, notes=fetching.notes)
+
+
+@dataclass
+class Fetching:
+    spec: Spec
+    pinned: Mapping[str, str]
+    on_each: Callable[[Fetched], None]
+    fetched: list[Fetched] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def everything(self) -> None:
+        spec = self.spec
+        fits = isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
+        source = None if spec.model == DIGITS_MODEL else self._model("model", spec.model, spec.revision)
+        task = task_of(source, any_head=fits) if source else "image"
+        if source and (fits or getattr(spec, "out", None)) and not fetch_side_files(source):
+            self.notes.append("The hub cannot be reached, so the export may lack its licence file.")
+        if source and spec.trust_remote_code and task == "image":  # its code may lie in another repository
+            load_image_model(source, weights=False, any_head=fits)
+        if isinstance(spec, ProbeSpec) or (isinstance(spec, PruneSpec) and task == "language"):
+            if source is None:
+                raise InputError(f"{spec.model} is an image model. Use `study`, or `prune` with --data.")
+            return self._for_language(spec, source)
+        if isinstance(spec, PruneSpec):
+            recipes_of(spec, TASK_RULES[task])  # refuses one without data
+        assert spec.data is not None
+        if fits:
+            self._images("training images", spec.data, whole=True)
+        if not isinstance(spec, FinetuneSpec):
+            self._images("images", spec.data, whole=False)
+
+    def _for_language(self, spec: PruneSpec | ProbeSpec, source: Source) -> None:
+        sources = [source]
+        if isinstance(spec, ProbeSpec):
+            sources += [self._model("pruned model", spec.pruned, None)] if spec.pruned else []
+            self._questions("questions", spec.data, spec)
+        for each in sources if spec.trust_remote_code else []:  # its code may lie in another repository
+            language.load_skeleton(each)
+            language.load_tokenizer(each)
+        recipes = recipes_of(spec, TASK_RULES["language"])
+        names = dict.fromkeys(step.calibration for recipe in recipes for step in recipe.steps if step.calibration)
+        if OWN_ANSWERS in names:
+            self._questions("calibration questions", question_sources(spec), spec)
+        window = language.window_for(language.load_config(source), spec.window)
+        texts = [*(calibration_text(spec, name) for name in names if name != OWN_ANSWERS), perplexity_text(spec)]
+        for text in filter(None, texts):
+            rows = text.windows(language.load_tokenizer(source), window)
+            role = text.role.removesuffix(f" {text.source}")
+            self._add_data(role, text.source, f"{len(rows):,} windows of {window:,} tokens")
+
+    def _model(self, role: str, name: str, revision: str | None) -> Source:
+        source = locate(
+            name,
+            revision=self.pinned.get(role, revision),
+            allow_pickle=self.spec.allow_pickle,
+            trust_remote_code=self.spec.trust_remote_code,
+        )
+        if source.adapter and source.adapter != source.path:
+            self._add_folder(role, name, source.adapter)
+            role, name = f"base of the {role}", source.repository or str(source.path)
+        self._add_folder(role, name, source.path)
+        return source
+
+    def _questions(self, role: str, names: Sequence[str], spec: PruneSpec | ProbeSpec) -> None:
+        for name in names:
+            sets = load_questions([name], encoding=spec.encoding, columns=spec.columns)
+            self._add_data(role, name, f"{sum(len(each.questions) for each in sets):,} questions")
+
+    def _images(self, role: str, name: str, *, whole: bool) -> None:
+        data = load_images(name, whole=whole, pinned=self.pinned.get("data"))
+        self._add_data(role, name, f"{len(data.train) + len(data.test):,} images of {len(data.classes):,} classes")
+
+    def _add_folder(self, role: str, name: str, folder: Path) -> None:
+        size = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+        self._add(
+            Fetched(role=role, name=name, summary=bytes_(size), cache=None if Path(name).exists() else str(folder))
+        )
+
+    def _add_data(self, role: str, name: str, summary: str) -> None:
+        is_local = Path(name).exists() or name in (BUILT_IN, DIGITS_DATA)
+        self._add(Fetched(role=role, name=name, summary=summary, cache=None if is_local else str(data_cache())))
+
+    def _add(self, thing: Fetched) -> None:
+        self.fetched.append(thing)
+        self.on_each(thing)
