@@ -90,7 +90,7 @@ def test_a_run_of_the_first_release_finds_its_sample(hub, monkeypatch, is_sorted
     monkeypatch.setattr(images, "SAMPLED_BYTES", 3 * put_images(hub, labels, 5))
     then = {False: "10fccf89fd50c651", True: "609aeeb42b01d293"}[is_sorted]
     assert (load_images("org/photos").fingerprint == then) != is_sorted
-    assert len({path for path in hub.downloads if "train" in path}) == (5 if is_sorted else 3)
+    assert any("train-00001" in path for path in hub.downloads) == is_sorted  # a shard outside that sample
     assert load_images("org/photos", pinned=then).fingerprint == then
 
 

@@ -48,7 +48,7 @@ class Prompter:
     def conversation(self, turns: Sequence[str]) -> str:
         """The user's and the model's turns in alternation, and then the start of the model's next one."""
         # A space belongs to the word after it, which is the answer's own where no reply is begun.
-        return self._opened(turns) + (self._opening if self.wording.reply[:1].strip() else self._opening.rstrip(" "))
+        return self._opened(turns) + (self.opening if self.wording.reply[:1].strip() else self.opening.rstrip(" "))
 
     def before_turn(self, turns: Sequence[str], place: int) -> str:
         """The text of that conversation up to one of its turns. Some templates rewrite a turn once another follows."""
@@ -68,7 +68,7 @@ class Prompter:
         )
 
     @cached_property
-    def _opening(self) -> str:
+    def opening(self) -> str:
         """What a template writes before an assistant's words, but leaves out of a prompt: a space, or a channel."""
         if not self.tokenizer.chat_template:
             return ""
@@ -92,7 +92,7 @@ class Prompter:
         """The prompt continued by an answer, with the space that a reply such as `Answer:` needs."""
         last = prompt[-1]
         follows_word = last.isascii() and (last.isalnum() or last in ":,.")
-        begins_turn = not self.wording.reply and self._opening.endswith(" ") and last != " "
+        begins_turn = not self.wording.reply and self.opening.endswith(" ") and last != " "
         return prompt + " " * (follows_word or begins_turn) + answer
 
     def decode(self, tokens: Sequence[int]) -> str:
