@@ -48,7 +48,8 @@ def run(context: Context, spec: ProbeSpec) -> ProbeResult:
     chat = bool(dense.tokenizer.chat_template)
     context.record(dtype=dtype_name(dense.dtype), prompts=wording, thinking="off", chat_template=chat)
     dense.probed_passages = {item.question.cluster for each in sets for item in each.items}
-    probe, recipes = Probe(context, spec, sets), recipes_of(spec, dense.rules)
+    openings = [text for prompter, _ in models if (text := prompter.opening)]
+    probe, recipes = Probe(context, spec, sets, openings), recipes_of(spec, dense.rules)
     for task in tasks:
         task.require_token_head("a probe")
     for recipe in {repr(each.outline()): each for each in recipes}.values():
@@ -72,6 +73,7 @@ class Probe:
     context: Context
     spec: ProbeSpec
     sets: list[ItemSet]
+    openings: list[str]  # which earlier releases left out of a prompt, so that their answers must not be mixed in
 
     def _identity(self, items: ItemSet) -> list[object]:
         settings = self.spec.model_dump(include={"seed", *AskingSettings.model_fields})
@@ -80,6 +82,7 @@ class Probe:
             items.facts.token_budget,
             self.spec.prompts_for(items.language).model_dump(),
             settings,
+            *self.openings,
         ]
 
     def _ask(
@@ -113,7 +116,7 @@ class Probe:
 
         data = [task.calibration(step.calibration).fingerprint for step in recipe.steps]
         identity = [task.identity, dtype_name(task.export_dtype), recipe.tables(), data]
-        return self._cell(recipe.label, identity, compute, rekeyed=True)
+        return self._cell(recipe.label, identity, compute, rekeyed=not self.openings)
 
     def given_cell(self, task: LanguageTask) -> Cell[PrunedAnswersCell]:
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
