@@ -2,6 +2,8 @@
 
 pip install lm-eval
 python benchmarks/probe.py --questions xquad.en.json [--parts formats,recovery,growth]
+
+Both sides use torch's own matrix library.
 """
 
 import argparse
@@ -16,13 +18,13 @@ from lm_eval.models.huggingface import HFLM
 
 from prunelab.data.questions import load_questions
 from prunelab.models.devices import pick_device, release_memory
+from prunelab.models.kernels import use_fast_linears
 from prunelab.models.language import load_language_model
-from prunelab.models.latency import stock_kernels
 from prunelab.models.source import locate
 from prunelab.probe.backends.base import Decoding
-from prunelab.probe.backends.decoding import Beams, Path, decode
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter, stop_tokens
+from prunelab.probe.suites.asking import BATCH_QUESTIONS
 from prunelab.probe.suites.items import make_items
 from prunelab.probe.suites.short_answers import Asker
 from prunelab.specs.jobs import Prompts
@@ -39,15 +41,19 @@ args = parser.parse_args()
 device = pick_device("auto")
 model = load_language_model(locate(args.model), torch.float32)
 module, prompter = model.module.to(device), Prompter(model.tokenizer, Prompts())
+use_fast_linears(module, False)
 (questions,) = load_questions([args.questions])
 items, budget = make_items(questions, args.limit, 0), prompter.budget(questions.questions)
 stops, backend = stop_tokens(model.tokenizer, module), InProcess(model)
 reader, asker = backend.reader, Asker(backend, prompter, Decoding(budget))
+batch_size = BATCH_QUESTIONS["cpu" if device.type == "cpu" else "gpu"]
 
 
 def open_and_choice(part):
     """The two formats that the peer has too."""
-    return backend.answer([replace(asker.query(item), listed=None) for item in part], prompter, asker.decoding)
+    queries = [replace(asker.query(item), listed=None) for item in part]
+    batches = [queries[start : start + batch_size] for start in range(0, len(queries), batch_size)]
+    return [reply for batch in batches for reply in backend.answer(batch, prompter, asker.decoding)]
 
 
 def timed(work):
@@ -68,13 +74,12 @@ def formats():
     options = {"until": ['"', "\n"], "max_gen_toks": budget, "do_sample": False}
     opens = [Instance("generate_until", {}, (prompt, options), 0) for prompt in prompts]
     times = []
-    with stock_kernels(module):
-        for size in map(int, args.batch_sizes.split(",")):
-            peer = HFLM(module, tokenizer=model.tokenizer, batch_size=size)
-            scores, choosing = timed(lambda peer=peer: peer.loglikelihood(choices, disable_tqdm=True))
-            texts, saying = timed(lambda peer=peer: peer.generate_until(opens, disable_tqdm=True))
-            times.append((choosing, saying))
-            print(f"lm-eval, batch {size}: choice {choosing:.1f} s, open {saying:.1f} s", flush=True)
+    for size in map(int, args.batch_sizes.split(",")):
+        peer = HFLM(module, tokenizer=model.tokenizer, batch_size=size)
+        scores, choosing = timed(lambda peer=peer: peer.loglikelihood(choices, disable_tqdm=True))
+        texts, saying = timed(lambda peer=peer: peer.generate_until(opens, disable_tqdm=True))
+        times.append((choosing, saying))
+        print(f"lm-eval, batch {size}: choice {choosing:.1f} s, open {saying:.1f} s", flush=True)
     gaps = np.abs(np.ravel([reply.scores.sums for reply in replies]) - [score for score, _ in scores])
     same = sum(text.strip() == reply.greedy.text for text, reply in zip(texts, replies, strict=True))
     print(f"{(gaps < 1e-3).sum()} of {gaps.size} scores within 1e-3; {same} of {len(items)} outputs equal")
@@ -82,14 +87,12 @@ def formats():
 
 
 def recovery():
-    prompts = prompter.encode([prompter.text(item.question) for item in items[: args.recovery_limit]])
+    part = items[: args.recovery_limit]
+    queries = [replace(asker.query(item), listed=None, options=()) for item in part]
+    prompts = prompter.encode([query.prompt for query in queries])
 
     def branch():
-        starts = backend.begin(list(map(asker.query, items[: args.recovery_limit])), prompts)[1]
-        searches = [Beams(start, 5) for start in starts]
-        samples = [Path(start, np.random.default_rng(seed)) for start in starts for seed in range(10)]
-        decode(reader, samples, searches, frozenset(stops), budget, 0.95)
-        return [search.outputs[0] for search in searches]
+        return [reply.beams[0] for reply in backend.answer(queries, prompter, Decoding(budget, beams=5, samples=10))]
 
     def generate(prompt):
         tokens, options = torch.tensor([prompt], device=device), {"max_new_tokens": budget, "eos_token_id": stops}
@@ -99,9 +102,8 @@ def recovery():
         ]
 
     beams, ours = timed(branch)
-    with stock_kernels(module):
-        expected, theirs = timed(lambda: [generate(prompt).tolist() for prompt in prompts])
-    same = sum(mine == other[: len(mine)] for mine, other in zip(beams, expected, strict=True))
+    expected, theirs = timed(lambda: [generate(prompt).tolist() for prompt in prompts])
+    same = sum(mine == prompter.decode(other) for mine, other in zip(beams, expected, strict=True))
     print(f"beams and samples: {ours:.1f} s against {theirs:.1f} s, {theirs / ours:.1f}×")
     print(f"{same} of {len(beams)} top beams equal")
 

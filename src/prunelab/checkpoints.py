@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -41,7 +42,12 @@ class Checkpoints:
 
     def save_tensors(self, name: str, tensors: dict[str, Tensor], report: Json | None = None) -> None:
         if self.folder:
-            own = {key: each.detach().to("cpu", copy=True).contiguous() for key, each in tensors.items()}
+            # safetensors refuses tensors that share memory. Copying all would double a large optimiser's state.
+            users = Counter(each.untyped_storage().data_ptr() for each in tensors.values())
+            own = {
+                key: each.detach().to("cpu", copy=users[each.untyped_storage().data_ptr()] > 1).contiguous()
+                for key, each in tensors.items()
+            }
             with staged(self.folder / f"{name}.safetensors") as draft:
                 save_file(own, draft, metadata={"report": json.dumps(report or {}), "checksum": _checksum(own)})
 

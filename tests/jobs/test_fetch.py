@@ -113,7 +113,7 @@ async def test_slurm_is_given_a_run_that_needs_no_internet(hub, hub_llama, monke
     run = await prunelab.start(spec.model_copy(update={"slurm": True}))
     shutil.rmtree("cache/prunelab")
     await prunelab.resume(run)
-    assert [memory for _, memory in submitted] == [5, 5]
+    assert [memory for _, memory in submitted] == [9, 9]
     assert "5 GiB" in events(run, "note")[0]["text"]
     hub.go_offline()
     assert prunelab.run(spec)["status"] == "done"

@@ -10,7 +10,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten, HOST_KEYS = torch.ops.aten, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -52,6 +51,9 @@ card = Card()
 class Backend(_DummyBackendModule):
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
+
+    def get_device_capability(self, device):
+        return 9, 0
 
     def mem_get_info(self, device):
         return card.capacity - card.used, card.capacity
@@ -105,13 +107,13 @@ def _count_copy(target, source, non_blocking=False):
         card.launches += 1
 
 
-def _count(op, name, args, leaves):
-    strays = [each for each in leaves if isinstance(each, torch.Tensor) and each.is_cpu and each.dim()]
+def _count(op, name, args, kwargs, tensors):
+    strays = [each for each in tensors if each.is_cpu and each.dim()]
     indices = [each for each in args[1] if each is not None] if name in INDEXING else []
     writes_to_host = name.endswith("_") and isinstance(args[0], torch.Tensor) and args[0].is_cpu
     if writes_to_host or any(all(each is not index for index in indices) for each in strays):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} found gpu:0 and cpu")
-    if any(isinstance(each, HostGenerator) and each._cdata not in _generators for each in leaves):
+    if kwargs.get("generator") and kwargs["generator"]._cdata not in _generators:
         raise RuntimeError(f"Expected a 'gpu' device type for generator in {op}")
     if strays or name in WAITING or any(each.dtype == torch.bool for each in indices):
         card.waits[_caller()] += 1
@@ -119,26 +121,43 @@ def _count(op, name, args, leaves):
         card.launches += 1
 
 
+def _mapped(change, value):
+    """With each tensor changed. torch's own tree_map would take most of the device's time."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(change, each) for each in value])
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
 def _kernel(op):
     name = op.overloadpacket.__name__
+    takes_tensor = [str(each.type) == "Tensor" for each in op._schema.arguments]
 
     def run(*args, **kwargs):
-        leaves = tree_leaves((args, kwargs))
+        originals = {}
+
+        def aliased(tensor):
+            alias = _on_host(tensor)
+            originals[id(alias)] = (tensor, alias)
+            return alias
+
+        given, named = _mapped(aliased, args), {key: _mapped(aliased, each) for key, each in kwargs.items()}
         if name in COPIES:
             _count_copy(*args, **kwargs)
         else:
-            _count(op, name, args, leaves)
-        tensors = {id(each): each for each in leaves if isinstance(each, torch.Tensor)}
-        aliases = {key: _on_host(each) for key, each in tensors.items()}
-        given, named = tree_map_only(torch.Tensor, lambda each: aliases[id(each)], (args, kwargs))
+            _count(op, name, args, kwargs, [tensor for tensor, _ in originals.values()])
         if name == "histc":  # experts count their tokens with it, in integers that only a card takes
             return _on_device(op(given[0].float(), *given[1:], **named).to(given[0].dtype))
-        result = op(*given, **(named | ({"device": torch.device("cpu")} if "device" in named else {})))
-        for key, each in tensors.items():  # an `out` that was resized
-            if not each.is_cpu and (each.shape, each.data_ptr()) != (aliases[key].shape, aliases[key].data_ptr()):
-                _on_device(aliases[key], each)
-        originals = {id(aliases[key]): each for key, each in tensors.items()}
-        return tree_map_only(torch.Tensor, lambda t: originals[id(t)] if id(t) in originals else _on_device(t), result)
+        # A number that stood for a tensor comes here as a number, which only another overload may take.
+        has_number = any(
+            wanted and isinstance(each, int | float) for wanted, each in zip(takes_tensor, args, strict=False)
+        )
+        result = (op.overloadpacket if has_number else op)(
+            *given, **named | ({"device": "cpu"} if "device" in named else {})
+        )
+        for tensor, alias in originals.values() if op._schema.is_mutable else ():  # an `out` that was resized
+            if not tensor.is_cpu and (tensor.shape, tensor.data_ptr()) != (alias.shape, alias.data_ptr()):
+                _on_device(alias, tensor)
+        return _mapped(lambda each: originals[id(each)][0] if id(each) in originals else _on_device(each), result)
 
     return run
 
@@ -160,7 +179,7 @@ def _lowered(op):
     def run(*args, **kwargs):
         dtype = torch.get_autocast_dtype("gpu")
         with torch.autocast("gpu", enabled=False):
-            return op(*tree_map_only(torch.Tensor, lambda each: each.to(dtype), args), **kwargs)
+            return op(*_mapped(lambda each: each.to(dtype), args), **kwargs)
 
     return run
 
@@ -190,10 +209,14 @@ HostGenerator, _generators, _deepcopy = torch.Generator, {}, torch.Tensor.__deep
 
 class Generator(HostGenerator):
     def __new__(cls, device="cpu"):
-        made = HostGenerator()
-        if torch.device(device).type == DEVICE.type:
-            _generators[made._cdata] = made
+        if torch.device(device).type == "cpu":
+            return HostGenerator()
+        made = HostGenerator.__new__(cls)
+        _generators[made._cdata] = made
         return made
+
+    def manual_seed(self, seed):
+        return super().manual_seed(seed + 1)  # a card draws other numbers than the host
 
 
 _kernels, _fallbacks = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
@@ -209,10 +232,11 @@ torch.Tensor.__deepcopy__ = lambda self, memo: self.detach().clone() if self.dev
 
 def stand_in(monkeypatch):
     """Be the device of every run in this process that does not ask for the CPU."""
-    from prunelab.jobs import context
+    from prunelab.jobs import context, doctor
     from prunelab.models import devices
 
-    monkeypatch.setattr(context, "pick_device", lambda name, note=None: devices.HOST if name == "cpu" else DEVICE)
+    for module in (context, doctor):
+        monkeypatch.setattr(module, "pick_device", lambda name, note=None: devices.HOST if name == "cpu" else DEVICE)
     devices.precise_device.cache_clear()
     devices.release_memory()
     card.reset()

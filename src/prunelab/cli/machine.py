@@ -1,11 +1,11 @@
-"""The commands that describe what is here: presets, a model, the machine."""
+"""The commands that describe what is here: presets, and a model."""
 
 import os
 from typing import Annotated, Any
 
 import typer
 
-from prunelab.cli.options import AsJson, RunsDir, flags_for, given, root_of, with_flags
+from prunelab.cli.options import AsJson, flags_for, given, with_flags
 from prunelab.cli.output import show, show_json
 from prunelab.report.tables import Table
 from prunelab.report.terminal import rich_page
@@ -17,7 +17,7 @@ INSPECT_KEYS = ("pattern", "include", "skip", "window", "calibration_samples", "
 
 
 def register(app: typer.Typer) -> None:
-    for command in (presets, with_flags(inspect, flags_for(PruneSpec, INSPECT_KEYS)), doctor):
+    for command in (presets, with_flags(inspect, flags_for(PruneSpec, INSPECT_KEYS))):
         app.command(rich_help_panel="Look around")(command)
 
 
@@ -54,27 +54,10 @@ def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: A
         Table(f"Memory in {facts.dtype}, estimated", ["for", ""], [[k, bytes_(v)] for k, v in facts.memory.items()]),
     ]
     sizes = f"{amount(facts.parameters)} parameters, {amount(facts.prunable_parameters)} of them prunable"
-    show(rich_page(tables, [f"{facts.architecture}: {facts.blocks} blocks, {sizes}."]))
-
-
-def doctor(context: typer.Context, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
-    """Report devices, versions, caches, free disk, and whether logout would kill a detached run."""
-    from prunelab.jobs.doctor import examine
-
-    facts = examine(root_of(context, runs_dir))
-    if as_json:
-        return show_json(facts)
-    folders = [[name, each["path"], bytes_(each["free_bytes"])] for name, each in facts["folders"].items()]
-    tables = [
-        Table("Devices", ["device", "memory"], [[name, bytes_(size)] for name, size in facts["devices"].items()]),
-        Table(
-            "Versions", ["package", "version"], [[name, each or "absent"] for name, each in facts["versions"].items()]
-        ),
-        Table("Folders", ["", "path", "free"], folders),
-    ]
-    sentences = [
-        f"Runs use {facts['default_device']} by default.",
-        f"Slurm is {'present' if facts['slurm'] else 'absent'}. The hub is {'off' if facts['hub_offline'] else 'on'}.",
-        f"Detached runs {'do not survive' if facts['logout_kills_work'] else 'survive'} logout.",
-    ]
-    show(rich_page(tables, sentences + [f"Warning: {each}" for each in facts["warnings"]]))
+    sentences = [f"{facts.architecture}: {facts.blocks} blocks, {sizes}."]
+    if facts.window:
+        sentences.append(
+            f"The device's figures are each method's peak on a GPU, for {spec.calibration_samples} windows of "
+            f"{facts.window:,} tokens. On a smaller card, part of that stays on the host."
+        )
+    show(rich_page(tables, sentences))

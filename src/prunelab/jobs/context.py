@@ -21,9 +21,11 @@ from prunelab.results.events import Event
 from prunelab.runs import presence
 from prunelab.runs.events import EventWriter
 from prunelab.runs.folder import Attempt
+from prunelab.runs.gpus import visible_gpus
 from prunelab.tasks.cache import WorkerCache
 
 PACKAGES = ("prunelab", "torch", "transformers", "timm", "datasets", "numpy", "scipy")
+UNSEEN_GPU = "The driver has a GPU that this build of torch cannot use. Install a matching CUDA build."
 PROGRESS_SECONDS = 0.2
 R = TypeVar("R", bound=Result)
 
@@ -68,6 +70,8 @@ class Context:
         self.run, self.spec, self.cache = attempt.run, attempt.run.spec, cache
         self.progress = RunProgress(attempt, worker)
         self.device = pick_device(device, self.progress.note)
+        if device == "auto" and visible_gpus() and not torch.cuda.device_count():
+            self.progress.note(f"The run uses the CPU. {UNSEEN_GPU}")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         software = digest(package_versions(), code_fingerprint(), self.device.type)

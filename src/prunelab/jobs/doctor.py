@@ -3,6 +3,7 @@
 import configparser
 import getpass
 import platform
+import re
 import shutil
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
@@ -12,52 +13,63 @@ import psutil
 import torch
 from huggingface_hub import constants
 
-from prunelab.files import Json, cache_dir
-from prunelab.jobs.context import PACKAGES
-from prunelab.models.devices import device_name, dtype_name, pick_device, pick_dtype
-from prunelab.runs.gpus import visible_gpus
+from prunelab.cores import allotted_cores
+from prunelab.errors import InputError
+from prunelab.files import cache_dir, free_disk
+from prunelab.jobs.context import PACKAGES, UNSEEN_GPU
+from prunelab.models.devices import device_name, dtype_name, gpu_problem, pick_device, pick_dtype, unusable
+from prunelab.results.doctor import Folder, Machine
+from prunelab.runs.gpus import driver_version, visible_gpus
 
 EXTRAS = ("textual", "submitit", "onnxruntime")
 LOW_DISK_BYTES = 5 << 30
 
 
-def examine(runs: Path) -> Json:
-    default = pick_device("auto")
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+def examine(runs: Path) -> Machine:
+    default, cards = pick_device("auto"), range(torch.cuda.device_count())
+    gpus = [torch.device("cuda", index) for index in cards if not gpu_problem(index)]
     devices = {device_name(gpu): torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus}
-    folders = {"runs": runs, "prunelab cache": cache_dir(), "hub cache": Path(constants.HF_HUB_CACHE)}
-    disks: Json = {name: {"path": str(path), "free_bytes": _free_bytes(path)} for name, path in folders.items()}
-    kills = logout_kills_work()
+    paths = {"runs": runs, "prunelab cache": cache_dir(), "hub cache": Path(constants.HF_HUB_CACHE)}
+    folders = {name: Folder(path=str(path), free_bytes=free_disk(path)) for name, path in paths.items()}
     warnings = [
-        f"The disk of the {name} has under 5 GiB free." for name in disks if disks[name]["free_bytes"] < LOW_DISK_BYTES
+        f"The disk of the {name} has under 5 GiB free." for name in folders if folders[name].free_bytes < LOW_DISK_BYTES
     ]
-    if kills:
+    if kills := logout_kills_work():
         warnings.append(
             "This machine kills a user's processes at logout. Run `loginctl enable-linger`, and start runs under "
             "`systemd-run --user --scope`."
         )
-    if visible_gpus() and not gpus:
-        warnings.append("The driver has a GPU that this build of torch cannot use. Install a matching CUDA build.")
-    return {
-        "default_device": f"{device_name(default)}, {dtype_name(pick_dtype('auto', default))}",
-        "devices": devices | {f"cpu ({psutil.cpu_count()} threads)": psutil.virtual_memory().total},
-        "versions": {"python": platform.python_version()} | {name: _version(name) for name in PACKAGES + EXTRAS},
-        "folders": disks,
-        "hub_offline": bool(constants.HF_HUB_OFFLINE),
-        "slurm": shutil.which("sbatch") is not None,
-        "logout_kills_work": kills,
-        "warnings": warnings,
-    }
+    warnings += [unusable(index) for index in cards if gpu_problem(index)]
+    if visible_gpus() and not cards:
+        warnings.append(UNSEEN_GPU)
+    system = {"system": platform.platform(), "python": platform.python_version()}
+    builds = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip, "NVIDIA driver": driver_version()}
+    return Machine(
+        default_device=f"{device_name(default)}, {dtype_name(pick_dtype('auto', default))}",
+        devices=devices | {f"cpu ({allotted_cores()} threads)": psutil.virtual_memory().total},
+        versions=system
+        | {name: _version(name) for name in PACKAGES + EXTRAS}
+        | {name: each for name, each in builds.items() if each},
+        folders=folders,
+        hub_offline=bool(constants.HF_HUB_OFFLINE),
+        slurm=shutil.which("sbatch") is not None,
+        logout_kills_work=kills,
+        warnings=warnings,
+    )
+
+
+def checked_device(name: str) -> str | None:
+    """In words; None for the CPU, which is what the others are checked against."""
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
+        raise InputError(f"--check tries one device, and {name} is none. Give one such as --device cuda:1.")
+    device = pick_device(name)
+    return None if device.type == "cpu" else device_name(device)
 
 
 def _version(package: str) -> str | None:
     with suppress(PackageNotFoundError):
         return version(package)
     return None
-
-
-def _free_bytes(path: Path) -> int:
-    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
 
 
 def logout_kills_work(root: Path = Path("/")) -> bool:

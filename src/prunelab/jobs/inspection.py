@@ -3,11 +3,17 @@
 from prunelab.models.devices import dtype_name
 from prunelab.models.kinds import task_of
 from prunelab.models.layers import parameter_count
+from prunelab.models.memory import REFIT_RECORDINGS
 from prunelab.models.source import locate
 from prunelab.results.inspection import Inspection
 from prunelab.specs.catalogue import DIGITS_MODEL
-from prunelab.specs.jobs import PruneSpec, RecipeSettings, Spec
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec
+from prunelab.specs.steps import DistilSpec
+from prunelab.specs.sugar import recipes_of
+from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.table import TASKS
+
+WORKING_BYTES = 8 << 30  # the libraries, and a batch on its way
 
 
 def inspect_model(spec: PruneSpec) -> Inspection:
@@ -25,10 +31,13 @@ def host_memory(spec: Spec) -> int:
     """Bytes that one worker needs on its host, at a generous guess."""
     shared = {"model", "revision", "trust_remote_code", "window", "calibration_samples"}
     memory = inspect_model(PruneSpec(method="magnitude", sparsity=0.5, **spec.model_dump(include=shared))).memory
-    libraries = 4 << 30
-    if "activations" in memory:
-        assert isinstance(spec, RecipeSettings)
-        # A dense and a pruned copy of each, and float32 on the CPU for weights stored in half that.
-        return libraries + 4 * (memory["weights"] + memory["activations"])
-    images = sum(getattr(spec, key, 0) for key in ("test_size", "calibration_size", "proxy_size"))
-    return libraries + 2 * memory["fine-tuning"] + 2 * memory["1,000 images"] * images // 1000
+    if "activations" not in memory:
+        images = sum(getattr(spec, key, 0) for key in ("test_size", "calibration_size", "proxy_size"))
+        return WORKING_BYTES + 2 * memory["fine-tuning"] + 2 * memory["1,000 images"] * images // 1000
+    assert isinstance(spec, PruneSpec | ProbeSpec)
+    # An export is checked beside the pruned model and its source. Activations come here when the card is full.
+    size = 3 * memory["weights"] + (2 + REFIT_RECORDINGS) * memory["activations"]
+    if spec.device == "cpu" or not spec.slurm_gpus:  # it works in float32, on weights that may be stored in half that
+        size = 2 * (size + memory["device, SparseGPT"])
+    steps = [step for recipe in recipes_of(spec, TASK_RULES["language"]) for step in recipe.steps]
+    return WORKING_BYTES + size + memory["distil's optimiser"] * any(isinstance(step, DistilSpec) for step in steps)

@@ -56,7 +56,7 @@ def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None = Non
         return getattr(torch, name)
     if device.type == "cpu":
         return torch.float32
-    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    has_bf16 = has_own_memory(device) and torch.get_device_module(device).get_device_capability(device)[0] >= 8
     return stored or (torch.bfloat16 if has_bf16 else torch.float32)
 
 

@@ -36,6 +36,10 @@ def _driver_count() -> int:
         return 0
 
 
+def driver_version() -> str | None:
+    return pynvml.nvmlSystemGetDriverVersion() if _driver_count() else None
+
+
 def visible_gpus() -> list[str]:
     """NVIDIA's index or UUID of cuda:0, cuda:1, ..."""
     everything = [str(index) for index in range(_driver_count())]

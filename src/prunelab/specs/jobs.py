@@ -43,7 +43,7 @@ class Job(Table):
     slurm_cpus: Count = 4
     """CPU cores for each array task."""
     slurm_memory: Count | None = None
-    """GiB of memory for each array task."""
+    """GiB of memory for each array task; an estimate by default."""
     slurm_time: int = Field(240, ge=1)
     """Minutes before a task saves and requeues."""
     slurm_width: int = Field(1, ge=1, le=1000)

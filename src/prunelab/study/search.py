@@ -53,7 +53,8 @@ class ProxySearch:
         task, progress, on_cpu = self.task, self.task.workspace.progress, self.task.workspace.device.type == "cpu"
 
         def attempt(batch_size: int) -> tuple[np.ndarray, SearchState]:
-            size = min(batch_size, RACE_BATCH["cpu" if on_cpu else "gpu"]) if self.racing else batch_size
+            # A GPU fills its batch with several candidates, so that changing the weights costs less for each.
+            size = batch_size if on_cpu and not self.racing else min(batch_size, RACE_BATCH["cpu" if on_cpu else "gpu"])
             race = Race(
                 Evaluator(task.model, task.proxy(seed), size, repeated=True),
                 partial(self.pruner.repaired, how=self.repair, quickly=True),

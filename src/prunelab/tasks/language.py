@@ -1,5 +1,6 @@
 """Language models: calibrated on text, chat or their own answers, and scored by perplexity."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -200,17 +201,23 @@ class LanguageTask(Task):
     def _measure(self, name: str, model: Model, recipe: Recipe) -> Measurement:
         module, tokens, text = model.module, self._latency_tokens, self._perplexity_text
         device, progress, count = self.workspace.device, self.workspace.progress, parameter_count(model.module)
-        figures: dict[str, Any] = {"latency_ms": None, "latency_of": f"{tokens.numel()} tokens"}
+        figures: dict[str, Any] = {"latency_of": f"{tokens.numel()} tokens"}
         if text is not None:
             figures["perplexity"] = perplexity(model, text, device, progress, f"Perplexity, {name}")
         if "channels" in recipe.structures:
             figures["flops"] = latency.flops(module, lambda: model.logits(tokens[:, :64])) // tokens[:, :64].numel()
             figures["widths"] = [group.width for group in model.groups]
-        if fits_on(module, device):
-            progress.stage(f"Latency, {name}")
-            with visiting(module, device):
-                figures["latency_ms"] = latency.milliseconds(module, lambda: model.logits(tokens), device)
+        figures["latency_ms"] = self._latency(name, model)
         return Measurement(parameters=count, bytes=count * self.export_dtype.itemsize, **figures)
+
+    def _latency(self, name: str, model: Model) -> float | None:
+        device, progress, tokens = self.workspace.device, self.workspace.progress, self._latency_tokens
+        if fits_on(model.module, device):
+            progress.stage(f"Latency, {name}")
+            with suppress(torch.OutOfMemoryError), visiting(model.module, device):
+                return latency.milliseconds(model.module, lambda: model.logits(tokens), device)
+        progress.note(f"The {name} model does not fit {device} whole, so it was not timed.")
+        return None
 
     def _sparse_kernel_latency(self, model: Model, recipe: Recipe) -> float | None:
         device, tokens = self.workspace.device, self._latency_tokens

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from prunelab.calibration.moments import RowWeights
 from prunelab.calibration.rows import output_rows
+from prunelab.models.devices import storage_for
 from prunelab.models.gradients import row_parts
 from prunelab.models.kernels import matmul
+from prunelab.models.layers import weight_of
 from prunelab.solvers.least_squares import Regression
 from prunelab.solvers.subset import Subset
 from prunelab.steps.channels.repair import Pass, consumer_of, dense_regressions
@@ -33,7 +35,9 @@ def sensitivity(data: Pass) -> Sensitivity:
     """From the gradient of a random projection of the logits, which needs no labels."""
     groups, outputs = data.model.groups, dict[nn.Module, Tensor]()
     weights: list[list[Tensor]] = [[] for _ in groups]
-    products: list[Any] = [0] * len(groups)
+    sizes = [len(weight_of(group.consumer)) for group in groups]
+    storage = storage_for(sum(4 * size**2 for size in sizes), data.device)
+    products = [torch.zeros(size, size, device=storage) for size in sizes]
 
     def expose(module: nn.Module, args: Any, output: Tensor) -> Tensor:
         # The first time only: a block that is computed anew in the backward pass would else be kept alive.
@@ -54,7 +58,7 @@ def sensitivity(data: Pass) -> Sensitivity:
             for index, (group, gradient) in enumerate(zip(groups, gradients_of(batch), strict=True)):
                 rows = output_rows(group.consumer, gradient)
                 weights[index].append(rows.norm(dim=1))
-                products[index] += matmul(rows.T.contiguous(), rows)
+                products[index] += matmul(rows.T.contiguous(), rows).to(storage)
             outputs.clear()
     means = [torch.cat(each).mean().clamp(min=1e-30) for each in weights]
     scaled = {

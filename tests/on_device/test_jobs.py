@@ -1,0 +1,108 @@
+"""Every job and step runs on the second device, and gives what the CPU gives."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import prunelab
+from prunelab import selfcheck
+from prunelab.cli.app import app
+from prunelab.models.random_weights import random_decoder
+from prunelab.report.items import read_items
+from prunelab.selfcheck import CHECKS, Models, run_check
+from prunelab.solvers import sparsegpt
+from prunelab.specs.jobs import KINDS
+from prunelab.specs.steps import STEPS
+from prunelab.specs.sugar import recipes_of
+from prunelab.specs.tasks import TASK_RULES
+from tests import tiny
+
+DEEP = {"num_hidden_layers": 16, "hidden_size": 768, "intermediate_size": 256, "head_dim": 8, "num_attention_heads": 2}
+BY_NAME = {check.name: check for check in CHECKS}
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return Models(tmp_path_factory.mktemp("check"))
+
+
+@pytest.mark.parametrize("name", [check.name for check in CHECKS if not check.detached])
+def test_doctors_check_passes(name, models, card):
+    result = run_check(BY_NAME[name], models, "auto")
+    assert (result.error, result.passed) == (None, True), result
+    assert result.difference is not None
+
+
+def test_doctor_checks_every_job_and_step():
+    specs = [
+        prunelab.load_spec(check.spec | {"out": "out"} if check.spec["kind"] == "finetune" else check.spec)
+        for check in CHECKS
+    ]
+    decoders = [spec for spec in specs if spec.model == "decoder"]
+    steps = {step.name for spec in decoders for each in recipes_of(spec, TASK_RULES["language"]) for step in each.steps}
+    assert ({spec.kind for spec in specs}, steps) == (set(KINDS), set(STEPS))
+
+
+def test_doctor_finds_a_wrong_kernel_and_a_crash_and_goes_on(monkeypatch):
+    sweep = sparsegpt._sweep
+
+    def faulty(w, mask, u, pattern):
+        if not w.is_cpu and pattern:
+            return w + torch.ones(w.shape)
+        return sweep(w, mask, u, pattern) if w.is_cpu else torch.zeros_like(w)
+
+    monkeypatch.setattr(sparsegpt, "_sweep", faulty)
+    names = ["zeros by SparseGPT", "zeros by SparseGPT, 2:4, 16-bit", "zeros by Wanda"]
+    monkeypatch.setattr(selfcheck, "CHECKS", [BY_NAME[name] for name in names])
+    done = CliRunner().invoke(app, ["doctor", "--check", "--json"])
+    wrong, crashed, right = (machine := json.loads(done.stdout))["checks"]
+    assert (done.exit_code, wrong["passed"], crashed["passed"], right["passed"]) == (1, False, False, True)
+    assert wrong["difference"] > wrong["allowed"]
+    assert all(words in machine["bug_report"] for words in ("1 of 3 passed", "same device", "solvers/sparsegpt.py:"))
+
+
+@pytest.mark.parametrize("name", ["decoder's channels by taylor", "ViT's channels by reconstruct"])
+def test_a_device_without_float64(name, models, card):
+    card.has_float64 = False
+    result = run_check(BY_NAME[name], models, "auto")
+    assert (result.error, result.passed, card.launches > 0) == (None, True, True)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"method": "auto", "calibration_questions": "builtin", "window": 256, "calibration_samples": 2},
+        {"structure": "channels", "method": "gradient", "repair": "mean"},
+        {
+            "method": None,
+            "sparsity": None,
+            "steps": [{"step": "channels", "sparsity": 0.3}, {"step": "distil", "epochs": 1}],
+        },
+    ],
+    ids=["auto", "gradient", "reconstruct and distil"],
+)
+def test_a_model_larger_than_the_card(changes, prune_spec, card, tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.Generator, "manual_seed")  # the host's noise, so that the results can be equal
+    model = random_decoder(selfcheck.DECODER | DEEP, tiny.tokenizer())
+    model.save(tmp_path / "deep")
+    text = {"calibration_samples": 2, "window": 96, "perplexity": "builtin", "perplexity_windows": 2}
+    spec = prune_spec | text | {"model": tmp_path / "deep"} | changes
+    card.reset(capacity=model.module.num_parameters() * 4 * 9 // 10)
+    ours, expected = (prunelab.run(spec, device=device) for device in ("auto", "cpu"))
+    assert "The dense model does not fit gpu:0 whole, so it was not timed." in ours["notes"]
+    assert ours["pruned"]["perplexity"] == pytest.approx(expected["pruned"]["perplexity"], rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "lfm2"])
+def test_experts_windows_and_a_cache_that_cannot_branch(family, probe_spec, card, tmp_path):
+    tiny.language_model(family).save(tmp_path / "model")
+    spec = probe_spec | {"model": tmp_path / "model", "method": "sparsegpt", "limit": 2, "beams": 2, "samples": 2}
+    ours, expected = (
+        read_items(prunelab.open_run(prunelab.run(spec, device=each)["path"])) for each in ("auto", "cpu")
+    )
+    assert card.launches > 0
+    for mine, other in zip(ours, expected, strict=True):
+        assert mine.pruned.choice.sums == pytest.approx(other.pruned.choice.sums, abs=1e-2)
+        assert (mine.pruned.open, mine.pruned.recovery) == (other.pruned.open, other.pruned.recovery)

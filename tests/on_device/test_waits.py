@@ -1,0 +1,108 @@
+"""How often the host waits for the second device, and how many shapes attention takes."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+import prunelab
+from prunelab.data.questions import load_questions
+from prunelab.probe.backends.base import Decoding
+from prunelab.probe.backends.branching import BranchingReader
+from prunelab.probe.backends.in_process import InProcess
+from prunelab.probe.backends.shapes import FixedShapes
+from prunelab.probe.prompts import Prompter
+from prunelab.probe.suites.items import make_items
+from prunelab.probe.suites.short_answers import Asker
+from prunelab.solvers.sparsegpt import factorise, sparsegpt
+from prunelab.solvers.subset import Subset
+from prunelab.specs.jobs import Prompts
+from prunelab.tasks.evaluator import Evaluator
+from tests import tiny
+from tests.on_device.device import DEVICE
+from tests.on_device.shapes import measured
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_decoding_pass_waits_once_and_a_pass_of_prompts_never(family, card, monkeypatch):
+    model = tiny.language_model(family)
+    model.module.to(DEVICE)
+    reader, passes = BranchingReader(model.module, FixedShapes(call_slots=1024, least_slots=256)), []
+    forward = reader._forward
+
+    def counted(tokens, keep=None):
+        passes.append(
+            {"decodes": keep is None, "waits": card.waits.total(), "uploads": card.uploads, "cache": reader.cache}
+        )
+        return forward(tokens, keep)
+
+    monkeypatch.setattr(reader, "_forward", counted)
+    asker = Asker(InProcess(model, reader), Prompter(model.tokenizer, Prompts()), Decoding(12, beams=3, samples=4))
+    asker.ask(make_items(load_questions(["builtin"])[0], 6, 0), [None] * 6)
+    assert sum(each["decodes"] for each in passes) == 11
+    for before, after in pairwise(passes):
+        assert after["waits"] - before["waits"] == after["decodes"]
+        if before["decodes"] and before["cache"] is after["cache"]:
+            assert after["uploads"] == before["uploads"]
+    assert passes[0]["cache"] is not passes[-1]["cache"]  # so a compaction was among them
+
+
+def test_the_papers_preset_takes_few_shapes_and_fills_its_cache(real_data, monkeypatch):
+    figures = measured(monkeypatch, real_data, limit=12, max_new_tokens=4)
+    assert figures["attention shapes"] <= 30
+    assert figures["waits a decoding pass"] == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_hold_their_groups_with_little_to_spare(seed):
+    needs = np.random.default_rng(seed).lognormal(6, 0.6, 96).astype(int)
+    placed = FixedShapes().place(needs)
+    assert np.bincount(placed.row, needs).max() <= placed.slots
+    assert needs.sum() > 0.85 * placed.rows * placed.slots
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_choosing_channels_does_not_wait(taps, card):
+    x = torch.randn(2000, 200 * taps + 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    table = x[:, :-8].T @ x
+    ours, expected = Subset(table.to(DEVICE), taps), Subset(table.clone(), taps)
+    card.reset()
+    order, _ = ours.grow(100)
+    assert card.waits.total() == 0
+    kept = ours.swapped()
+    assert card.waits.total() <= 7  # after each round of swaps, and for the result
+    assert (order.tolist(), kept.tolist()) == (expected.grow(100)[0].tolist(), expected.swapped().tolist())
+
+
+def test_sparsegpts_waits_do_not_grow_with_the_columns(card):
+    def waits(columns):
+        weight, x = torch.randn(8, columns).to(DEVICE), torch.randn(2 * columns, columns).to(DEVICE)
+        card.reset()
+        sparsegpt([weight], factorise(x.T @ x, 0.01, "layer"), 0.5, None)
+        return card.waits.total()
+
+    assert waits(128) == waits(640) <= 3
+
+
+@pytest.mark.parametrize("racing", [True, False])
+@pytest.mark.parametrize("repair", ["none", "least-squares"])
+def test_the_search_scores_several_candidates_for_each_wait(racing, repair, study_spec, card, monkeypatch):
+    from prunelab.study.race import Race
+
+    costs, score, launches, waits = Race.costs, Evaluator._score_batch, [], []
+
+    def watched_costs(self, selections):
+        self.to_candidate(selections[0])  # the moments are gathered once, for the first
+        before, earlier = card.waits.total(), len(launches)
+        with monkeypatch.context() as inside:
+            inside.setattr(Evaluator, "_score_batch", lambda *args: launches.append(args[1]) or score(*args))
+            result = costs(self, selections)
+        waits.append((card.waits.total() - before, len(launches) - earlier))
+        return result
+
+    monkeypatch.setattr(Race, "costs", watched_costs)
+    settings = {"features": "A5", "seeds": 1, "population": 8, "iterations": 1, "racing": racing, "repair": repair}
+    prunelab.run(study_spec | settings, device="auto", dtype="float32")
+    assert max(launches) >= 6
+    assert all(count == launched for count, launched in waits[1:])
