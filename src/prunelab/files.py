@@ -110,6 +110,10 @@ def _digest_file(path: Path, modified: int, size: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
 def free_disk(path: Path) -> int:
     """Bytes, on the disk that holds this path or would hold it."""
-    return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
+    return shutil.disk_usage(nearest_existing(path)).free

@@ -87,6 +87,19 @@ def test_doctor_and_inspect(llama):
     assert "4 × model.layers.*.mlp.down_proj (32 × 64)" in command("inspect", llama).stdout
 
 
+def test_doctors_check_has_a_line_for_each_job_and_ends_with_the_bug_report(monkeypatch):
+    from typer.testing import CliRunner
+
+    from prunelab import selfcheck
+    from prunelab.cli.app import app
+
+    monkeypatch.setattr(selfcheck, "CHECKS", [each for each in selfcheck.CHECKS if each.detached])
+    done = CliRunner().invoke(app, ["doctor", "--check", "--device", "cpu"])
+    _, line, _, heading, _, verdict, versions, *_ = done.stdout.splitlines()
+    assert (done.exit_code, line, heading) == (0, "ok     a run in the background", "For a bug report, paste this:")
+    assert (verdict, "torch" in versions) == ("prunelab doctor --check on the CPU: 1 of 1 passed", True)
+
+
 def test_the_shell_completes_presets():
     asking = {"_PRUNELAB_COMPLETE": "complete_bash", "COMP_WORDS": "prunelab run plateau-d", "COMP_CWORD": "2"}
     assert command(env=os.environ | asking).stdout.split() == ["plateau-demo"]

@@ -24,6 +24,31 @@ def test_auto_prefers_cuda_then_mps(monkeypatch, gpus, mps, expected):
         devices.pick_device("cuda:5")
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a card that torch cannot use")
+def test_a_card_that_torch_counts_but_cannot_use(monkeypatch, prune_spec, tmp_path):
+    from prunelab.jobs.doctor import examine
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # as with an old driver
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    result = prunelab.run(prune_spec, device="auto", method="magnitude")
+    assert result["notes"][0].startswith("The run uses the CPU, since torch cannot use cuda:0")
+    assert any("Update the driver" in warning for warning in examine(tmp_path).warnings)
+    with pytest.raises(InputError, match=r"Update the driver.*--device cpu"):
+        devices.pick_device("cuda:0")
+
+
+def test_a_job_keeps_clear_of_cudnn_attention_and_leaves_the_setting_as_it_was(monkeypatch, prune_spec):
+    attend, seen = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def watched(*args, **kwargs):
+        seen.add((torch.backends.cuda.cudnn_sdp_enabled(), torch.backends.cuda.mem_efficient_sdp_enabled()))
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    prunelab.run(prune_spec, method="wanda")
+    assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ({(False, True)}, True)
+
+
 @pytest.mark.parametrize(("capability", "expected"), [((9, 0), torch.bfloat16), ((7, 5), torch.float32)])
 def test_bfloat16_only_where_the_gpu_has_it(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)

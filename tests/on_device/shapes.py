@@ -2,7 +2,8 @@
 
 python -m tests.on_device.shapes DATA_FOLDER
 
-The model is tiny and random, so it seldom stops by itself. Each token is therefore given a chance to stop it.
+The model is tiny and random, and its tokenizer is trained on the passages. It would never stop by itself, so every
+sixth token of the vocabulary is made a stop.
 """
 
 import os
@@ -36,26 +37,30 @@ def measured(monkeypatch, data, **changes):
     tokenizer = trained_tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8") + passages, VOCABULARY)
     random_decoder(DECODER | HEADS | {"vocab_size": VOCABULARY}, tokenizer).save(Path("model"))
     monkeypatch.setattr(in_process, "stop_tokens", lambda *_: range(0, VOCABULARY, STOP_EVERY))
-    passes, forward = [], BranchingReader._forward
+    passes, forward, read = [], BranchingReader._forward, BranchingReader.read
+    last = {"waits": 0}
+
+    def begun(*args):
+        last["waits"] = card.waits.total()
+        return read(*args)
 
     def counted(reader, tokens, keep=None):
-        cache = reader.cache
-        passes.append((keep is None, card.waits.total(), cache.used.sum(), cache.rows * cache.slots, len(tokens.token)))
+        cache, waits = reader.cache, card.waits.total()
+        passes.append((waits - last["waits"], cache.used.sum() / (cache.rows * cache.slots), len(tokens.token)))
+        last["waits"] = waits
         return forward(reader, tokens, keep)
 
+    monkeypatch.setattr(BranchingReader, "read", begun)
     monkeypatch.setattr(BranchingReader, "_forward", counted)
     text = {"calibration": data / "text/c4-sample.txt", "calibration_samples": 8}
     prunelab.run("illusion-paper", model="model", data=list(map(str, files)), **text | changes)
-    decodes, waits, used, slots, tokens = np.array(passes).T
-    in_a_row = (decodes[1:] & decodes[:-1]).astype(bool)
-    waited, counts = np.unique(np.diff(waits)[in_a_row], return_counts=True)
+    waits, in_use, tokens = np.array(passes).T
     return {
         "attention shapes": len(card.attention_shapes),
         "passes": len(passes),
-        "waits a decoding pass": int(waited[counts.argmax()]),
-        "slots in use, by token": float(np.average(used / slots, weights=tokens)),
-        "slots in use, by pass": float(np.mean(used / slots)),
-        "most slots": int(slots.max()),
+        "most waits in a pass": int(waits.max()),
+        "slots in use, by token": float(np.average(in_use, weights=tokens)),
+        "slots in use, by pass": float(np.mean(in_use)),
     }
 
 

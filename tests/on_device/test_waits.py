@@ -18,6 +18,7 @@ from prunelab.probe.suites.short_answers import Asker
 from prunelab.solvers.sparsegpt import factorise, sparsegpt
 from prunelab.solvers.subset import Subset
 from prunelab.specs.jobs import Prompts
+from prunelab.study.race import Race
 from prunelab.tasks.evaluator import Evaluator
 from tests import tiny
 from tests.on_device.device import DEVICE
@@ -48,10 +49,10 @@ def test_a_decoding_pass_waits_once_and_a_pass_of_prompts_never(family, card, mo
     assert passes[0]["cache"] is not passes[-1]["cache"]  # so a compaction was among them
 
 
-def test_the_papers_preset_takes_few_shapes_and_fills_its_cache(real_data, monkeypatch):
+def test_the_papers_preset_takes_few_shapes(real_data, monkeypatch):
     figures = measured(monkeypatch, real_data, limit=12, max_new_tokens=4)
     assert figures["attention shapes"] <= 30
-    assert figures["waits a decoding pass"] == 1
+    assert figures["most waits in a pass"] == 1
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -88,8 +89,6 @@ def test_sparsegpts_waits_do_not_grow_with_the_columns(card):
 @pytest.mark.parametrize("racing", [True, False])
 @pytest.mark.parametrize("repair", ["none", "least-squares"])
 def test_the_search_scores_several_candidates_for_each_wait(racing, repair, study_spec, card, monkeypatch):
-    from prunelab.study.race import Race
-
     costs, score, launches, waits = Race.costs, Evaluator._score_batch, [], []
 
     def watched_costs(self, selections):

@@ -125,6 +125,16 @@ def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(study_spec,
     assert figures(json.loads(done.stdout)) == figures(prunelab.run(study_spec | LONG))
 
 
+@pytest.mark.parametrize(("free", "flag"), [(100_000, "--runs-dir"), (200_000, "--out")])
+def test_a_lack_of_disk_is_met_before_any_work(free, flag, prune_spec, monkeypatch):
+    from prunelab.jobs import recipes
+
+    monkeypatch.setattr(recipes, "free_disk", lambda path: free)  # the checkpoints take 147 kB, and the export 225
+    with pytest.raises(prunelab.InputError, match=f"give another {flag}"):
+        prunelab.run(prune_spec, out="small")
+    assert not (prunelab.open_run().path / "cells").exists()
+
+
 @needs_namespaces
 def test_a_read_only_folder_is_named(study_spec):
     done = on_a_small_disk("mount -o remount,ro disk; {run}", study_spec)

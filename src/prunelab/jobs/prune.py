@@ -10,6 +10,7 @@ from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.recipes import announce, read_calibration
 from prunelab.models.kinds import task_of
+from prunelab.models.layers import parameter_count
 from prunelab.recipes.auto import AutoSearch, trial_label
 from prunelab.recipes.run import run_recipe
 from prunelab.results.prune import AutoChoice, Measurement, Part, PruneCell, StepDetails, TrialCell
@@ -34,7 +35,13 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     exporting.check_formats(context, spec, task.dense(), tensors)
     for warning in idle_warnings(spec, [recipe], task.rules):
         context.progress.note(warning)
-    read_calibration(context, task, recipe)
+    # The export's least size: how many channels will stay is not always known yet.
+    kept = (
+        sum(part.parameters for part in whole)
+        if "channels" in recipe.structures
+        else parameter_count(task.dense().module)
+    )
+    read_calibration(context, task, recipe, kept * task.export_dtype.itemsize if spec.out else 0)
     recipe, choice = _searched(context, task, recipe) if recipe.searches else (recipe, None)
     (dense,) = context.cells.complete(
         [Cell("dense", "dense", Measurement, lambda _: task.measure_dense(recipe), reusable=False)]

@@ -1,9 +1,10 @@
 """What `prune` and `probe` both do with their recipes before any work."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from prunelab.errors import InputError
-from prunelab.files import free_disk
+from prunelab.files import free_disk, nearest_existing
 from prunelab.jobs.context import Context
 from prunelab.models.structures import left_whole
 from prunelab.recipes.run import check_recipe, memory_needed
@@ -25,10 +26,10 @@ def announce(context: Context, task: Task, recipe: Recipe) -> tuple[set[str], li
     return scope.tensors, parts
 
 
-def read_calibration(context: Context, task: Task, recipe: Recipe) -> None:
+def read_calibration(context: Context, task: Task, recipe: Recipe, export_bytes: int = 0) -> None:
     """Now, so that bad data and a lack of disk are met before any work."""
     memory = memory_needed(recipe, task)
-    _require_disk(context, memory.get("disk", 0))
+    _require_disk(context, memory.get("disk", 0), export_bytes)
     if memory:
         context.record(memory_estimate=memory)
     if max(memory.get("device", 0), memory.get("disk", 0)) > LARGE_BYTES:
@@ -36,13 +37,16 @@ def read_calibration(context: Context, task: Task, recipe: Recipe) -> None:
         context.progress.note(f"Pruning takes about {sizes}.")
 
 
-def _require_disk(context: Context, checkpoints: int) -> None:
-    saved = sum(path.stat().st_size for path in (context.run.path / "checkpoints").rglob("*.safetensors"))
-    if (needed := checkpoints - saved) > (free := free_disk(context.run.path)):
-        raise InputError(
-            f"The checkpoints need {bytes_(needed)} in {context.run.path.parent}, where {bytes_(free)} are free. "
-            "Free some space, or give another --runs-dir."
-        )
+def _require_disk(context: Context, checkpoints: int, export: int) -> None:
+    run, out = context.run.path, Path(getattr(context.spec, "out", None) or context.run.path)
+    checkpoints -= sum(path.stat().st_size for path in (run / "checkpoints").rglob("*.safetensors"))
+    export += checkpoints * (nearest_existing(out).stat().st_dev == run.stat().st_dev)
+    for folder, needed, flag in ((run.parent, checkpoints, "--runs-dir"), (out, export, "--out")):
+        if needed > (free := free_disk(folder)):
+            raise InputError(
+                f"The run needs {bytes_(needed)} on the disk of {folder}, which has {bytes_(free)} free. "
+                f"Free some space, or give another {flag}."
+            )
 
 
 def _left_whole_note(parts: Sequence[Part]) -> str:
