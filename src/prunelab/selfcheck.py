@@ -146,13 +146,13 @@ CHECKS = (
     Check(
         "decoder's channels by reconstruct, 16-bit",
         HALF | {"structure": "channels", "method": "reconstruct"} | USUAL_PRECISION,
-        0.1,
+        0.03,
     ),
     Check("probe's scores", PROBE, 0.001, option_scores),
     Check("probe's answers, beams and samples", PROBE, 0.05, outputs),
     Check("probe's scores, 16-bit", PROBE | USUAL_PRECISION, 0.02, option_scores),
     Check("finetune", IMAGES | TRAINING, 0.05),
-    Check("finetune, 16-bit", IMAGES | TRAINING | USUAL_PRECISION, 0.25),
+    Check("finetune, 16-bit", IMAGES | TRAINING | USUAL_PRECISION, 0.1),
     Check("study", STUDY | {"mechanism": True}, 0.05, accuracies),
     Check("study's eigenvalues", STUDY | {"mechanism": True}, 0.05, eigenvalues),
     Check(
@@ -162,7 +162,7 @@ CHECKS = (
         accuracies,
     ),
     Check("ViT's channels by reconstruct", CHANNELS | {"method": "reconstruct"}, 0.25),
-    Check("ViT's channels by auto", CHANNELS | SEARCH | {"method": "auto"}, 0.4),
+    Check("ViT's channels by auto", CHANNELS | SEARCH | {"method": "auto"}, 0.25),
 )
 
 

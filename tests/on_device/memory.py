@@ -1,11 +1,12 @@
 """Each step's peak on the second device, scaled up to an 8B decoder, beside what `inspect` says.
 
-python -m tests.on_device.memory
+python -m tests.on_device.memory [METHOD ...]
 
 Every width and the window are divided by one factor, so every matrix and activation is its square smaller.
 """
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -72,17 +73,17 @@ def peaks(monkeypatch, spec, capacity):
     return prunelab.run(spec), max(during_steps), max(*before, card.peak)
 
 
-def main():
+def main(names):
     print("GB for Qwen3-8B on 128 windows of 2,048 tokens, on an 80 GB card: inspect / step's peak / run's peak")
-    for name, steps in STEPS.items():
+    for name in names or STEPS:
         with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as monkeypatch:
             monkeypatch.chdir(folder)
             monkeypatch.setitem(os.environ, "PRUNELAB_RUNS", f"{folder}/runs")
             stand_in(monkeypatch)
-            spec = scaled_spec(monkeypatch, QWEN3_8B, steps, 128)
+            spec = scaled_spec(monkeypatch, QWEN3_8B, STEPS[name], 128)
             sizes = (inspect_model(spec).memory[f"device, {name}"], *peaks(monkeypatch, spec, 80e9 / FACTOR**2)[1:])
             print(f"{name:12}", *(f"{size * FACTOR**2 / 1e9:6.1f}" for size in sizes), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -10,6 +10,7 @@ from tests.on_device.memory import FACTOR, STEPS, peaks, scaled_spec
 
 CARD = 24e9
 WIDE_MLP = QWEN3_8B | {"intermediate_size": 14336, "vocab_size": 32768}
+NARROW = QWEN3_8B | {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8, "num_hidden_layers": 2}
 
 
 def estimate_for(spec, name):
@@ -22,6 +23,7 @@ def estimate_for(spec, name):
         # These hold one block, so few blocks will do, but enough windows for two batches.
         *((name, QWEN3_8B | {"num_hidden_layers": 2}, 16) for name in ("Wanda", "SparseGPT", "auto")),
         *((name, WIDE_MLP | {"num_hidden_layers": 2}, 4) for name in ("Wanda", "SparseGPT", "auto", "reconstruct")),
+        *((name, NARROW, 32) for name in ("Wanda", "auto")),
         # These hold the whole model, and one or two windows at a time.
         ("taylor", QWEN3_8B, 2),
         ("distil", QWEN3_8B, 2),

@@ -57,7 +57,7 @@ def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: A
     sentences = [f"{facts.architecture}: {facts.blocks} blocks, {sizes}."]
     if facts.window:
         sentences.append(
-            f"The device's figures are each method's peak on a GPU, for {spec.calibration_samples} windows of "
-            f"{facts.window:,} tokens. On a smaller card, part of that stays on the host."
+            f"Each device row is a peak on a GPU, for {spec.calibration_samples} windows of {facts.window:,} tokens. "
+            "What does not fit stays on the host."
         )
     show(rich_page(tables, sentences))

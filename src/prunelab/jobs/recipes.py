@@ -32,9 +32,10 @@ def read_calibration(context: Context, task: Task, recipe: Recipe, export_bytes:
     _require_disk(context, memory.get("disk", 0), export_bytes)
     if memory:
         context.record(memory_estimate=memory)
-    if max(memory.get("device", 0), memory.get("disk", 0)) > LARGE_BYTES:
-        sizes = f"{bytes_(memory['device'])} on {context.device}, and {bytes_(memory['disk'])} of disk until it is done"
-        context.progress.note(f"Pruning takes about {sizes}.")
+    if memory.get("device", 0) > LARGE_BYTES and context.device.type != "cpu":
+        context.progress.note(f"Pruning takes up to {bytes_(memory['device'])} on {context.device}.")
+    if memory.get("disk", 0) > LARGE_BYTES:
+        context.progress.note(f"Checkpoints take {bytes_(memory['disk'])} of disk until the run is done.")
 
 
 def _require_disk(context: Context, checkpoints: int, export: int) -> None:

@@ -19,9 +19,9 @@ from prunelab.models.matrices import Coverage
 
 REFIT_RECORDINGS = 3  # dense inputs that the refit keeps: of attention, of its output layer, and of the MLP
 DISTIL_ROWS = 2  # a step; not the batch size, which differs between devices and would change the result
-HIDDEN_COPIES = 8  # of a batch's hidden states, while it passes through a block
+HIDDEN_COPIES = 6  # of a batch's hidden states, while it passes through a block
 FACTOR_COPIES = 4.75  # of a Hessian, while it is factored
-POLISH_COPIES = 11.25  # of a matrix in float32, during conjugate gradients
+POLISH_COPIES = 10.25  # of a matrix in float32, during conjugate gradients
 
 
 def optimiser_bytes(weights: Iterable[Tensor]) -> int:
@@ -114,16 +114,17 @@ class Footprint:
 
     def _refit(self) -> float:
         tokens = self._batch_tokens
-        passing = HIDDEN_COPIES * self._hidden(tokens) + 3 * self.itemsize * tokens * self._widest
-        gathering = self._gathering() + 4 * self._widest**2 + 4 * tokens * self._widest
+        passing = (HIDDEN_COPIES - 1) * self._hidden(tokens) + 3 * self.itemsize * tokens * self._widest
+        gathering = 4 * self._widest**2 + tokens * (12 * self._widest + 10 * self._embedding[1])
         solving = 4 * max(
             max(
                 (2 + FACTOR_COPIES) * inputs**2 + 3 * inputs * outputs, 2 * inputs**2 + POLISH_COPIES * inputs * outputs
             )
             for inputs, outputs in self._readers
         )
-        held = 4 * self._hidden(tokens)
-        return self._block_in_hand(2) + max(REFIT_RECORDINGS * self._activations + passing, gathering, solving + held)
+        return self._block_in_hand(2) + max(
+            REFIT_RECORDINGS * self._activations + passing, gathering, solving + self._hidden(tokens)
+        )
 
     def _selection(self) -> int:
         """In float64: the moments, their regularised copy, and the table that is swept."""
@@ -140,8 +141,9 @@ class Footprint:
         head = 2 * self._logits(tokens) + 16 * tokens * self._embedding[0] / LOGIT_PARTS
         return self._weights + len(self._blocks) * self._hidden(tokens) + max(head, self._block_backward(tokens))
 
-    def _sensitivity(self) -> int:
-        """For each block: its input, its MLP's output, that one's gradient, and the sum of their products."""
-        of_a_block = 2 * self._hidden(self.window) + 4 * self._embedding[1] ** 2
-        passing = 2 * self._logits(self.window) + self._block_backward(self.window)
-        return self._weights + len(self._blocks) * of_a_block + passing
+    def _sensitivity(self) -> float:
+        """For each block: its input, its MLP's output, the products of that one's gradient, and a weight a token."""
+        tokens, (vocabulary, hidden), blocks = self.window, self._embedding, len(self._blocks)
+        of_a_block = 2 * self._hidden(tokens) + 4 * hidden**2 + 4 * self.windows * tokens
+        head, backward = 20 * tokens * vocabulary / LOGIT_PARTS, self._block_backward(tokens)
+        return self._weights + blocks * of_a_block + 2 * self._logits(tokens) + max(head, backward)

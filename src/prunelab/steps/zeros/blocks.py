@@ -60,11 +60,15 @@ def prune_blocks(
             before = block.refit(stream, dense[0], weights) if refits else block.prune(stream)
             stream.advance()
             reports.append(BlockReport(_error(before, stream.hidden[0], index), list(dict.fromkeys(block.notes))))
-            tensors = {matrix.name: matrix.weight.to(inputs.precision) for matrix in matrices}
-            inputs.checkpoints.save_tensors(f"block-{index}", tensors, asdict(reports[-1]))
+            _save_block(index, matrices, reports[-1], inputs)
             progress.block(index, reports[-1].error)
             progress.stage(stage, index + 1, len(blocks))
     return reports
+
+
+def _save_block(index: int, matrices: Sequence[Matrix], report: BlockReport, inputs: Inputs) -> None:
+    tensors = {matrix.name: matrix.weight.to(inputs.precision) for matrix in matrices}
+    inputs.checkpoints.save_tensors(f"block-{index}", tensors, asdict(report))
 
 
 def _error(before: Tensor, after: Tensor, index: int) -> float:
