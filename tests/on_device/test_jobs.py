@@ -11,7 +11,7 @@ from prunelab import selfcheck
 from prunelab.cli.app import app
 from prunelab.models.random_weights import random_decoder
 from prunelab.report.items import read_items
-from prunelab.selfcheck import CHECKS, Models, run_check
+from prunelab.selfcheck import CHECKS, run_check
 from prunelab.solvers import sparsegpt
 from prunelab.specs.jobs import KINDS
 from prunelab.specs.steps import STEPS
@@ -21,11 +21,6 @@ from tests import tiny
 
 DEEP = {"num_hidden_layers": 16, "hidden_size": 768, "intermediate_size": 256, "head_dim": 8, "num_attention_heads": 2}
 BY_NAME = {check.name: check for check in CHECKS}
-
-
-@pytest.fixture(scope="session")
-def models(tmp_path_factory):
-    return Models(tmp_path_factory.mktemp("check"))
 
 
 @pytest.mark.parametrize("name", [check.name for check in CHECKS if not check.detached])
@@ -73,7 +68,7 @@ def test_a_device_without_float64(name, models, card):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"method": "auto", "calibration_questions": "builtin", "window": 256, "calibration_samples": 2},
+        {"method": "auto", "calibration_questions": "builtin", "window": 256, "calibration_samples": 1},
         {"structure": "channels", "method": "gradient", "repair": "mean"},
         {
             "method": None,

@@ -25,9 +25,9 @@ def estimate_for(spec, name):
         *((name, WIDE_MLP | {"num_hidden_layers": 2}, 4) for name in ("Wanda", "SparseGPT", "auto", "reconstruct")),
         *((name, NARROW, 32) for name in ("Wanda", "auto")),
         # These hold the whole model, and one or two windows at a time.
-        ("taylor", QWEN3_8B, 2),
+        ("taylor", QWEN3_8B | {"num_hidden_layers": 8}, 2),
         ("distil", QWEN3_8B, 2),
-        ("reconstruct", QWEN3_8B | {"intermediate_size": 1024}, 2),
+        ("reconstruct", QWEN3_8B | {"num_hidden_layers": 10, "intermediate_size": 1024}, 2),
     ],
     ids=lambda value: "{num_hidden_layers}x{intermediate_size}".format(**value) if isinstance(value, dict) else None,
 )

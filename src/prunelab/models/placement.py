@@ -53,7 +53,7 @@ def whole_on(model: Model, device: torch.device) -> Iterator[None]:
     A backward pass computes each block anew, and so needs the activations of one. If the weights do not fit, each
     block is copied over whenever it runs.
     """
-    if model.device == device:
+    if model.device.type == device.type:
         yield
         return
     blocks, stays = list(model.blocks.values()), fits_on(model.module, device, ROOM_FOR_GRADIENTS)
