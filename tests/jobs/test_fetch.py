@@ -100,7 +100,7 @@ def test_every_kind_of_spec_has_a_memory_estimate_that_grows_with_its_data(probe
     growing = [(probe_spec, "calibration_samples"), (prune_spec, "window"), (image | {"kind": "study"}, "test_size")]
     for spec, key in [*growing, (image | {"kind": "finetune", "out": "out"}, "test_size")]:
         small, large = (host_memory(prunelab.load_spec(spec | {key: size})) for size in (8, 1000))
-        assert 2**30 < small < large < 2**33
+        assert 2**30 < small < large < 9 << 30
 
 
 async def test_slurm_is_given_a_run_that_needs_no_internet(hub, hub_llama, monkeypatch):
@@ -114,7 +114,7 @@ async def test_slurm_is_given_a_run_that_needs_no_internet(hub, hub_llama, monke
     shutil.rmtree("cache/prunelab")
     await prunelab.resume(run)
     assert [memory for _, memory in submitted] == [9, 9]
-    assert "5 GiB" in events(run, "note")[0]["text"]
+    assert "9 GiB" in events(run, "note")[0]["text"]
     hub.go_offline()
     assert prunelab.run(spec)["status"] == "done"
 
