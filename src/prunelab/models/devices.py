@@ -79,9 +79,7 @@ def precise_device(device: torch.device) -> torch.device:
 
 
 def converted(tensor: Tensor, like: Tensor) -> Tensor:
-    """On the device and in the dtype of `like`. MPS cannot do both in one call if either dtype is float64."""
-    if tensor.dtype == torch.float64:
-        return tensor.to(like.dtype).to(like.device)
+    """On the device and in the dtype of `like`. MPS cannot move a tensor and make it float64 in one call."""
     return tensor.to(like.device).to(like.dtype)
 
 
@@ -100,7 +98,7 @@ def without_cudnn_attention() -> AbstractContextManager[Any]:
 
 
 def free_bytes(device: torch.device) -> int:
-    if device.type in ("cpu", "mps"):  # they share the host's memory
+    if not has_own_memory(device):
         return psutil.virtual_memory().available
     backend = torch.get_device_module(device)
     return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)

@@ -14,7 +14,7 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, RunError
 from prunelab.files import seed_from
 from prunelab.models.base import Model
-from prunelab.models.devices import HOST, free_bytes, has_own_memory, upload
+from prunelab.models.devices import HOST, free_bytes, upload
 from prunelab.models.gradients import each_gradient, row_parts, summed_in_parts
 from prunelab.models.layers import parameter_bytes
 from prunelab.models.memory import DISTIL_ROWS, optimiser_bytes
@@ -26,6 +26,7 @@ from prunelab.specs.steps import DistilSpec
 from prunelab.steps.base import Scope, Step
 
 ANSWER_WEIGHT = 16.0
+CHECKPOINT_BYTES = 12  # for a weight: its float32 copy and Adam's two moments
 LIKELIEST = 32  # tokens kept of each dense prediction; all others count as one
 PEAK_RATE = 1e-3  # of a matrix's root mean square, so that it suits models of any scale
 
@@ -39,9 +40,9 @@ class Distil(Step[DistilSpec]):
         return Scope(set(trained))
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
-        optimiser = optimiser_bytes(each for name, each in model.module.named_parameters() if name in tensors)
+        trained = sum(each.numel() for name, each in model.module.named_parameters() if name in tensors)
         # An epoch's checkpoint is written before the last one is removed.
-        return self.language_memory(model, "distil", min(2, self.spec.epochs) * optimiser * 12 // 13)
+        return self.language_memory(model, "distil", min(2, self.spec.epochs) * CHECKPOINT_BYTES * trained)
 
     def prepare(self, dense: Model) -> None:
         device, progress, blocks = self.inputs.device, self.inputs.progress, list(dense.blocks.values())
@@ -66,7 +67,7 @@ STEP = Distil
 
 
 def check_room(weights: int, optimiser: int, device: torch.device) -> None:
-    if has_own_memory(device) and weights + optimiser < ROOM_FOR_GRADIENTS * free_bytes(device):
+    if weights + optimiser < ROOM_FOR_GRADIENTS * free_bytes(device):
         return
     if optimiser > (free := free_bytes(HOST)):
         raise InputError(
@@ -118,23 +119,23 @@ def distil(
     checkpoints: Checkpoints,
 ) -> Iterator[tuple[int, int, float]]:
     """Changes the model in place, and yields (steps done, steps in all, loss). It saves after each epoch."""
-    training, steps = Training(weights), epochs * len(batches)
-    start = restore_training(checkpoints, "distillation", training.exact, training.optimizer)
-    training.publish(range(len(weights)))
+    adam, steps = MaskedAdam(weights), epochs * len(batches)
+    start = restore_training(checkpoints, "distillation", adam.exact, adam.optimizer)
+    adam.publish(range(len(weights)))
     for step in range(start, steps):
         epoch, place = divmod(step, len(batches))
         batch = batches[np.random.default_rng(seed_from(seed, epoch)).permutation(len(batches))[place]]
-        with training.stepping(one_cycle((step + 0.5) / steps)):
+        with adam.stepping(one_cycle((step + 0.5) / steps)):
             loss = divergence(model.logits(batch.tokens), batch)
             if not math.isfinite(value := loss.item()):
                 raise RunError(f"The loss is not finite at step {step + 1} of the distillation. Try --dtype bfloat16.")
             loss.backward()
         if place == len(batches) - 1:
-            save_training(checkpoints, "distillation", step + 1, training.exact, training.optimizer)
+            save_training(checkpoints, "distillation", step + 1, adam.exact, adam.optimizer)
         yield step + 1, steps, value
 
 
-class Training:
+class MaskedAdam:
     """Adam on float32 copies of the weights, which stay on the host unless the device has room for them."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
