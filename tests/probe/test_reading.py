@@ -9,6 +9,7 @@ from scipy.stats import chisquare
 
 from prunelab import RunError
 from prunelab.data.questions import Question, load_questions
+from prunelab.probe.backends import attention
 from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.branching import BranchingReader
 from prunelab.probe.backends.cache import TreeCache
@@ -104,6 +105,24 @@ def test_compacting_the_cache_changes_no_output(shapes, seed, monkeypatch):
     work = (groups, range(2, 600, 20), Decoding(20, beams=2, samples=9), list(range(9)))
     assert decoded(BranchingReader(model.module, SHAPES[shapes]), *work) == decoded(PlainReader(model.module), *work)
     assert compactions
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_neighbours_share_calls_of_attention_on_a_cpu_and_finished_ones_leave_no_gap(seed, monkeypatch):
+    model, rng, rows = tiny.language_model(), np.random.default_rng(seed), []
+    kernel = attention._kernel
+    monkeypatch.setattr(attention, "_kernel", lambda *args: rows.append(len(args[2])) or kernel(*args))
+    groups = [[rng.integers(3, 600, length).tolist()] for length in sorted(rng.integers(2, 30, 12))]
+    work = (groups, range(2, 600, 15), Decoding(40), [])
+    reader = BranchingReader(model.module, ExactShapes(call_padding=8))
+    assert decoded(reader, *work) == decoded(PlainReader(model.module), *work)
+    assert 1 < max(rows) < len(groups)
+    assert reader.cache.rows < len(groups)
+
+
+def test_a_cache_too_large_to_map_counts_as_a_lack_of_memory():
+    with pytest.raises(MemoryError):
+        ExactShapes().zeros(torch.empty(0), (1 << 30, 1 << 30))
 
 
 def test_samples_follow_the_nucleus():

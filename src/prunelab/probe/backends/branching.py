@@ -21,6 +21,7 @@ from prunelab.probe.backends.shapes import Pass, Shapes
 from prunelab.probe.backends.tree import Node
 
 ROOM_FOR_PASSES = 8  # that a compacted cache is left with
+READS_A_MOVE = 10  # on a CPU, moving a slot takes about as long as reading it so many times
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class BranchingReader:
             return
         parents, tokens = parents[:total], tokens[:total]
         new = Frontier(old.group[parents], old.position[parents] + 1, old.visible[parents])
+        self.cache.wasted += int(self.cache.used.sum() - sizes.sum())
         if self._must_compact(fresh, sizes):
             self.cache, visible = self.cache.compacted(needed, sizes, ROOM_FOR_PASSES * fresh, new.group, new.visible)
             new = replace(new, visible=visible)
@@ -81,12 +83,12 @@ class BranchingReader:
             yield self._forward(Pass(tokens[part], new.position[part], row, slot, column, visible, counts))
 
     def _must_compact(self, fresh: np.ndarray, sizes: np.ndarray) -> bool:
-        """When a row is full, or when attention would read twice the slots that it must."""
+        """When a row is full, or when attention reads too many slots in vain."""
         cache = self.cache
         if (cache.used + cache.counts(fresh)).max() > cache.slots:
             return True
-        if not self.shapes.reads_unused_slots:
-            return False
+        if not self.shapes.reads_whole_rows:
+            return cache.wasted > READS_A_MOVE * int(sizes.sum())
         smaller = self.shapes.place(sizes + ROOM_FOR_PASSES * fresh)
         return 2 * smaller.rows * smaller.slots <= cache.rows * cache.slots
 

@@ -26,6 +26,7 @@ class TreeCache:
         self.owners, self.positions = self.table(upload(group, device), len(sizes)), torch.empty(0)
         self._row_of, self._used = upload(self.row_of, device), upload(self.used, device)
         self.layers: dict[nn.Module, list[Tensor]] = {}
+        self.wasted = 0  # the slots that no live sequence saw, summed over the passes
 
     def table(self, values: Tensor, elsewhere: int = 0) -> Tensor:
         """A value for each slot, from those of the slots that were in use from the start."""
@@ -48,8 +49,9 @@ class TreeCache:
     def store(self, layer: nn.Module, row: Tensor, slot: Tensor, fresh: list[Tensor]) -> list[Tensor]:
         """Write the layer's keys and values, each (tokens, heads, size). Returns all that it has."""
         if layer not in self.layers:
-            make = Tensor.new_zeros if self.shapes.reads_unused_slots else Tensor.new_empty
-            self.layers[layer] = [make(each, (self.rows, each.shape[1], self.slots, each.shape[2])) for each in fresh]
+            self.layers[layer] = [
+                self.shapes.zeros(each, (self.rows, each.shape[1], self.slots, each.shape[2])) for each in fresh
+            ]
         for kept, each in zip(self.layers[layer], fresh, strict=True):
             kept[row.to(kept.device), :, slot.to(kept.device)] = each
         return self.layers[layer]

@@ -1,13 +1,15 @@
 """The shapes that the tree's cache and attention take.
 
-A CPU pays for padding, so it gets exact shapes and many calls. A GPU pays for each call and each new shape, so it
-gets few of both.
+A CPU pays for padding, so it gets nearly exact shapes and many calls. A GPU pays for each call and each new shape,
+so it gets few of both.
 """
 
-from collections.abc import Callable
+import math
+import mmap
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -51,7 +53,10 @@ class Shapes(Protocol):
     def pass_tokens(self) -> int: ...
 
     @property
-    def reads_unused_slots(self) -> bool: ...
+    def reads_whole_rows(self) -> bool: ...
+
+    def zeros(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """For keys or values. Attention reads some unused slots, and its mask would not hide a NaN there."""
 
     def place(self, needs: np.ndarray) -> Placement:
         """Rows with room for each group's need of slots."""
@@ -77,16 +82,37 @@ def next_power(base: int, least: int) -> int:
     return power
 
 
+class Call(NamedTuple):
+    """One call of attention, over neighbouring rows that have equally many tokens in it."""
+
+    rows: slice
+    tokens: slice
+    length: int  # the slots that it reads of each row
+
+
+def _size(part: slice) -> int:
+    return part.stop - part.start
+
+
 @dataclass(frozen=True)
 class ExactShapes:
-    """A row for each group. Slots that are never touched take no memory, so rows are generous."""
+    """A row for each group. Slots that are never written take no memory, so rows are generous."""
 
     pass_tokens: int = 768
     call_tokens: int = 96  # few, so that a call reads little past its own tokens
-    reads_unused_slots: bool = False
+    call_padding: int = 64  # the unused slots that a row's tokens may read between them, to save a call
+    reads_whole_rows: bool = False
+
+    def zeros(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        try:  # torch's own zeros would write every page
+            pages = mmap.mmap(-1, math.prod(shape) * like.itemsize, mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError from error
+        return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
     def place(self, needs: np.ndarray) -> Placement:
-        return Placement(len(needs), int(needs.max()) * 3 // 2 + 64, np.arange(len(needs)))
+        row = np.maximum((needs > 0).cumsum() - 1, 0)  # a finished group leaves no gap between its neighbours
+        return Placement(int(row[-1]) + 1, int(needs.max()) * 3 // 2 + 64, row)
 
     def passes(self, row: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
         return _in_parts(np.lexsort((slot, row)), self.pass_tokens)
@@ -95,22 +121,36 @@ class ExactShapes:
         return tokens
 
     def attention(self, tokens: Pass, mask: Tensor, heads_per_key: int) -> Attention:
-        calls, slots = [], tokens.slot.tolist()
+        calls, masks = list(self._calls(tokens)), []
+        for rows, own, length in calls:
+            masks.append(mask[own, :length].repeat_interleave(heads_per_key, 0).view(_size(rows), 1, -1, length))
+
+        def attend(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            output = query.new_empty(*query.shape[:-1], values.shape[-1])
+            for (rows, own, length), own_mask in zip(calls, masks, strict=True):
+                given, into = (each[own].unflatten(0, (_size(rows), -1)).transpose(1, 2) for each in (query, output))
+                found = kernel(given.flatten(2, 3), keys[rows, :, :length], values[rows, :, :length], own_mask)
+                into.copy_(found.unflatten(2, (-1, heads_per_key)))
+            return output
+
+        return attend
+
+    def _calls(self, tokens: Pass) -> Iterator[Call]:
+        """In decoding a row has a token or a few, and a call for each row would cost more than its arithmetic."""
+        slots, call, shortest = tokens.slot.tolist(), None, 0
         for row, (first, last) in enumerate(pairwise([0, *tokens.counts.cumsum().tolist()])):
             for start, end in pairwise([*range(first, last, self.call_tokens), last]):
                 length = slots[end - 1] + 1
-                own_mask = mask[start:end, :length].repeat_interleave(heads_per_key, 0)
-                calls.append((slice(row, row + 1), length, own_mask))
-
-        def attend(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            parts = query.transpose(0, 1).flatten(1, 2)[None].split([len(own) for _, _, own in calls], 2)
-            outputs = [
-                kernel(part, keys[row, :, :length], values[row, :, :length], own_mask)
-                for part, (row, length, own_mask) in zip(parts, calls, strict=True)
-            ]
-            return torch.cat(outputs, 2)[0].unflatten(1, (-1, heads_per_key)).transpose(0, 1)
-
-        return attend
+                if call and call.rows.stop == row and _size(call.tokens) == _size(call.rows) * (end - start):
+                    shortest, longest = min(shortest, length), max(call.length, length)
+                    if (longest - shortest) * (end - start) <= self.call_padding:
+                        call = Call(slice(call.rows.start, row + 1), slice(call.tokens.start, end), longest)
+                        continue
+                if call:
+                    yield call
+                call, shortest = Call(slice(row, row + 1), slice(start, end), length), length
+        if call:
+            yield call
 
 
 @dataclass(frozen=True)
@@ -121,7 +161,10 @@ class FixedShapes:
     least_slots: int = 1024
     prompt_columns: int = 256
     pass_tokens: int = 4096
-    reads_unused_slots: bool = True
+    reads_whole_rows: bool = True
+
+    def zeros(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return like.new_zeros(shape)
 
     def place(self, needs: np.ndarray) -> Placement:
         slots = max(self.least_slots, next_power(2, needs.max()))
