@@ -58,7 +58,7 @@ def test_another_template_and_tokenizer_are_noted(opened):
     model.tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
     with listening(vllm(model, most=2048)) as server, opened(server.url) as (_, notes):
         assert "own tokenizer differs" in notes[0]
-        assert "own chat template differs" in notes[1] and "[INST] Hello?" in notes[1]
+        assert "own chat template writes" in notes[1] and "[INST] Hello?" in notes[1]
 
 
 def test_a_completions_server_with_too_little_context(opened):

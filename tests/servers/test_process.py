@@ -43,8 +43,9 @@ def test_what_is_served():
     assert not any(map(is_served, ["org/model-GGUF", "folder"]))
 
 
-def test_a_file_is_known_by_all_its_parts(monkeypatch):
-    Path("llama-server").touch(0o755)
+def test_a_file_is_known_by_all_its_parts_and_by_the_release_that_runs_it(monkeypatch):
+    (program := Path("llama-server")).touch(0o755)
+    program.write_text('#!/bin/sh\necho "found 2 devices" >&2; echo "version: 7 (abc)" >&2')
     monkeypatch.setenv("PRUNELAB_LLAMA_CPP", ".")
     first, second = (Path(f"m-0000{part}-of-00002.gguf") for part in (1, 2))
     first.write_bytes(b"GGUF one")
@@ -55,6 +56,10 @@ def test_a_file_is_known_by_all_its_parts(monkeypatch):
     assert (served.label, served.method, served.reusable) == (first.name, "gguf", True)
     second.write_bytes(b"GGUF another")
     assert describe(first.name, SETTINGS).fingerprint != served.fingerprint
+    assert served.runtime == "version: 7 (abc)"
+    program.write_bytes(b"for another processor")
+    with pytest.raises(InputError, match=r"Cannot run .*llama-server"):
+        describe(first.name, SETTINGS)
 
 
 @pytest.mark.parametrize(
@@ -156,7 +161,7 @@ def test_its_own_template_is_noted_but_not_used(opened):
     with opened("own.gguf") as (backend, notes):
         (reply,) = backend.answer([query], plain.prompter(), Decoding(4))
     assert reply.greedy == plain.completion(model, query.prompt, 4)
-    assert any("chat template differs" in each and "[INST] Hello?" in each for each in notes)
+    assert any("own chat template writes" in each and "[INST] Hello?" in each for each in notes)
 
 
 @needs_llama_cpp

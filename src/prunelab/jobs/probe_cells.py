@@ -160,8 +160,10 @@ class Probe:
                 method=served.method, sparsity=None, measured_sparsity=None, notes=notes, **answers
             )
 
-        # It is sent the dense model's prompts.
-        return replace(self._cell(label, [served.fingerprint, self.dense.identity], compute), reusable=served.reusable)
+        identity = [served.fingerprint, self.dense.identity]  # it is sent the dense model's prompts
+        if served.runtime:
+            identity.append(served.runtime)
+        return replace(self._cell(label, identity, compute), reusable=served.reusable)
 
     def _cell(
         self, label: str, identity: object, compute: Callable[[Checkpoints], PrunedAnswersCell]

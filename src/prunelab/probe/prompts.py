@@ -15,7 +15,7 @@ BUDGET_PERCENTILE = 95
 BUDGET_SLACK = 4
 MAX_BUDGET = 256
 ENDS_OF_ANSWER = '"\n'
-SHOWN_CHARACTERS = 60
+SHOWN_CHARACTERS, SHOWN_BEFORE = 100, 20  # of two prompts, around where they part
 STAND_IN = "PrunelabStandIn"  # for a turn's text, to find where a template puts it
 
 
@@ -23,6 +23,10 @@ def common_length(sequences: Sequence[Sequence[Any]]) -> int:
     """How many tokens, or characters, they all begin with."""
     first, last = min(sequences), max(sequences)  # type: ignore[type-var]
     return next((place for place, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+
+
+def end_of_answer(text: str, ends: str = ENDS_OF_ANSWER) -> int | None:
+    return min((text.index(each) for each in ends if each in text), default=None)
 
 
 def is_yes_or_no(question: Question) -> bool:
@@ -137,7 +141,7 @@ class Prompter:
     def decode(self, tokens: Sequence[int]) -> str:
         """An output, up to its closing quote or line end."""
         text = self.decode_whole(tokens)
-        return text[: min([text.index(end) for end in ENDS_OF_ANSWER if end in text], default=None)].strip()
+        return text[: end_of_answer(text)].strip()
 
     def decode_whole(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True)
@@ -165,13 +169,19 @@ def stop_tokens(tokenizer: Any, model: Any) -> list[int]:
     return sorted({*end_tokens(tokenizer, model), *closing})
 
 
+def text_difference(dense: str, own: str) -> str | None:
+    if dense == own:
+        return None
+    start = max(0, common_length([dense, own]) - SHOWN_BEFORE)
+    theirs, its = (repr(each[start : start + SHOWN_CHARACTERS]) for each in (dense, own))
+    return f"writes {its} where the dense model's writes {theirs}"
+
+
 def difference(dense: Prompter, other: Prompter, messages: Sequence[Message]) -> str | None:
     """How two models' prompts for the same messages differ, if they do."""
     texts = [each.rendered(messages) for each in (dense, other)]
-    if texts[0] != texts[1]:
-        start = common_length(texts)
-        first, second = (repr(each[start : start + SHOWN_CHARACTERS]) for each in texts)
-        return f"its chat template writes {second} where the dense model's writes {first}"
+    if how := text_difference(*texts):
+        return f"its chat template {how}"
     first_tokens, second_tokens = (each.encode(texts[:1])[0] for each in (dense, other))
     if first_tokens != second_tokens:
         return (

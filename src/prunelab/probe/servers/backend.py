@@ -19,7 +19,7 @@ from prunelab.probe.backends.base import (
     Reply,
 )
 from prunelab.probe.distributions import Distributions, TokenGaps
-from prunelab.probe.prompts import ENDS_OF_ANSWER, Prompter, common_length
+from prunelab.probe.prompts import ENDS_OF_ANSWER, Prompter, common_length, end_of_answer
 from prunelab.probe.servers.client import Client, in_lanes
 from prunelab.probe.servers.dialect import Continuation, Dialect, Prompt, Sampling
 from prunelab.probe.servers.vocabulary import Vocabulary
@@ -114,8 +114,7 @@ class ServerBackend:
 
 
 def short_answer(text: str, ended: bool, ends: str = ENDS_OF_ANSWER) -> Completion:
-    """Cut as `Prompter.decode` cuts."""
-    end = min((text.index(each) for each in ends if each in text), default=None)
+    end = end_of_answer(text, ends)
     return Completion(text[:end].strip(), ended or end is not None)
 
 

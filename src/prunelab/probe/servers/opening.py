@@ -16,7 +16,7 @@ from prunelab.probe.servers.address import check_key, client_for, locate
 from prunelab.probe.servers.chat import ChatBackend
 from prunelab.probe.servers.discovery import discover
 from prunelab.probe.servers.gguf import parts_of
-from prunelab.probe.servers.process import find_server, launch_notes, llama_server
+from prunelab.probe.servers.process import launch_notes, llama_server, server_version
 from prunelab.specs.catalogue import is_url
 from prunelab.specs.jobs import ServerSettings
 
@@ -31,14 +31,16 @@ class Served:
     fingerprint: str
     method: Literal["gguf", "server"]
     reusable: bool  # whether its results may be kept for another run; the model behind a URL can change
+    runtime: str = ""  # llama.cpp's version, since another may round otherwise
 
 
 def describe(name: str, settings: ServerSettings) -> Served:
     """Raises InputError for whatever can be found wrong without running the model."""
     if not is_url(name):
         parts = parts_of(name)
-        find_server()
-        return Served(parts[0].name, digest_files(parts), "gguf", reusable=True)
+        return Served(
+            parts[0].name, runtime=server_version(), fingerprint=digest_files(parts), method="gguf", reusable=True
+        )
     brisk = settings.model_copy(update={"timeout": min(settings.timeout, LIST_TIMEOUT)})
     with client_for(name, brisk) as client:
         try:

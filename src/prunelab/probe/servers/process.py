@@ -52,6 +52,15 @@ def find_server() -> str:
     )
 
 
+def server_version() -> str:
+    """Its release and its compiler, without the lines about this machine's devices."""
+    try:
+        said = subprocess.run([find_server(), "--version"], capture_output=True, text=True, check=False).stderr
+    except OSError as error:
+        raise InputError(f"Cannot run {find_server()}: {error.strerror}. Install llama.cpp again.") from error
+    return " ".join(re.findall(r"(?m)^(?:version:|built with) .*", said))
+
+
 def launch_notes(device: torch.device) -> list[str]:
     notes = []
     if ignored := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):

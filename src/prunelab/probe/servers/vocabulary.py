@@ -9,7 +9,7 @@ import numpy as np
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
-from prunelab.probe.prompts import Prompter, common_length
+from prunelab.probe.prompts import Prompter, common_length, text_difference
 from prunelab.probe.servers.dialect import Dialect, Prompt
 
 SPELLED = 200  # tokens, from all over the vocabulary; a cut or foreign one moves nearly all of them
@@ -41,8 +41,8 @@ class Vocabulary:
             )
         if difference := await _template_difference(dialect, prompter):
             note(
-                f"The server's own chat template differs from the dense model's: {difference}. It is sent the dense "
-                "model's prompt, so it may answer otherwise in everyday use."
+                f"The server's own chat template {difference}. It is sent the dense model's prompt, so it may answer "
+                "otherwise in everyday use."
             )
         return vocabulary
 
@@ -109,8 +109,4 @@ async def _template_difference(dialect: Dialect, prompter: Prompter) -> str | No
     if dense is None or (own := await dialect.templated(CHAT)) is None:
         return None
     # llama.cpp leaves the BOS to its tokenizer.
-    dense, own = (each.removeprefix(prompter.tokenizer.bos_token or "") for each in (dense, own))
-    if dense == own:
-        return None
-    place = max(0, common_length([dense, own]) - 20)
-    return f"it writes {own[place : place + 100]!r} where the dense one writes {dense[place : place + 100]!r}"
+    return text_difference(*(each.removeprefix(prompter.tokenizer.bos_token or "") for each in (dense, own)))
