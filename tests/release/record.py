@@ -73,6 +73,11 @@ JOBS = {
     "probe": PROBE | {"method": "wanda,sparsegpt", "sparsity": "0.3,0.6", "max_open_drop": 0.5},
     "probe-auto": PROBE | {"method": "auto", "calibration": "c4", "window": 1024, "recovery": False},
     "probe-given": {"kind": "probe", "model": "llama", "pruned": "half", "data": "builtin", "limit": 4},
+    "probe-suites": PROBE | {"method": "wanda", "data": ["sums.jsonl", "prompts.txt"], "max_kl": 0.5},
+}
+FILES = {
+    "sums.jsonl": json.dumps({"question": "What is 6 and 6?", "answer": "Twice 6.\n#### 12"}),
+    "prompts.txt": "Write about bees.\nWhy is salt white?\nName two rivers.",
 }
 VARYING = {"run", "path", "out", "latency_ms"}
 
@@ -94,10 +99,14 @@ def make_models(folder):
         transformers.AutoModelForImageClassification.from_config(config).save_pretrained(folder / name)
         transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder / name)
     shutil.copytree(STORED / "fitted-vit", folder / "vit")
+    for name, text in FILES.items():
+        (folder / name).write_text(text)
 
 
 def run_job(name, models, folder):
     spec = {key: str(models / value) if key in ("model", "pruned") else value for key, value in JOBS[name].items()}
+    if isinstance(spec.get("data"), list):
+        spec["data"] = [str(models / each) for each in spec["data"]]
     out = {"out": folder / name} if spec["kind"] in ("prune", "finetune") else {}
     result = prunelab.run(spec, device="cpu", runs_dir=folder / "runs", **out)
     items = Path(result["path"], "items.jsonl")
@@ -145,7 +154,7 @@ def record(work, name):
     (folder / "results.json").write_text(json.dumps(results))
     keys = {
         job: " ".join(keys_of(results[job]))
-        for job in ("finetune", "study", "image-auto", "wanda", "channels", "probe")
+        for job in ("finetune", "study", "image-auto", "wanda", "channels", "probe", "probe-suites")
     }
     interface = {"names": prunelab.__all__, "flags": {name: " ".join(each) for name, each in flags().items()}}
     (folder / "interface.json").write_text(json.dumps(interface | {"specs": spec_defaults(), "keys": keys}, indent=1))

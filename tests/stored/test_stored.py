@@ -36,10 +36,13 @@ def at_home(folder):
 async def test_finished_runs_give_their_results_events_and_reports(stored):
     finished = [run for run in all_runs(stored / "runs") if run.status == "done"]
     assert sorted(run.spec.kind for run in finished) == ["finetune", "probe", "prune", "prune", "study"]
-    for run in finished:
+    shutil.copytree(Path(__file__).parent / "format-1-suites", stored / "later", symlinks=True)
+    (on_prompts,) = all_runs(at_home(stored / "later") / "runs")
+    assert [each["suite"] for each in on_prompts.result["results"]] == ["reasoning", "prompts"]
+    for run in [*finished, on_prompts]:
         written, read = (
             leaves(json.loads((run.path / "result.json").read_text())),
-            leaves(run.typed_result().model_dump()),
+            leaves(run.typed_result().model_dump(mode="json")),
         )
         assert written.items() <= read.items()
         if run.spec.kind == "probe":
