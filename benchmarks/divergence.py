@@ -35,8 +35,8 @@ parser.add_argument("--pruned", required=True)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--limit", type=int, default=100)
 parser.add_argument("--max-new-tokens", type=int, default=128)
-parser.add_argument("--batch-sizes", default="4,8,16", help="that the plain loop may choose from")
-parser.add_argument("--sorted-batch-sizes", default="16,32", help="the same, with the prompts sorted by length")
+parser.add_argument("--batch-sizes", default="16,32,64", help="that the plain loop may choose from")
+parser.add_argument("--sorted-batch-sizes", default="32", help="the same, with the prompts sorted by length")
 parser.add_argument("--parts", default="speed")
 args = parser.parse_args()
 
@@ -121,7 +121,7 @@ def speed():
 def growth():
     """Copies of the same prompts, each with a number of its own, so that every batch is alike."""
     first = chosen(args.limit)
-    for copies in (1, 8):
+    for copies in (1, 4):
         many = [
             replace(each, id=f"{each.id}/{copy}", messages=({"role": "system", "content": str(copy)}, *each.messages))
             for copy in range(copies)

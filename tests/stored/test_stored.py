@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import prunelab
 from prunelab.report.formats import write_report
-from prunelab.report.items import read_items
+from prunelab.report.items import read_rows
 from prunelab.runs.folder import all_runs
 from prunelab.specs.jobs import FORMAT
 from tests.processes import events
@@ -47,7 +47,7 @@ async def test_finished_runs_give_their_results_events_and_reports(stored):
         assert written.items() <= read.items()
         if run.spec.kind == "probe":
             rows = [json.loads(line) for line in (run.path / "items.jsonl").read_text().splitlines()]
-            assert [item.model_dump(exclude_unset=True) for item in read_items(run)] == rows != []
+            assert [each.model_dump(mode="json", exclude_unset=True) for each in read_rows(run)] == rows != []
         lines = [line for path in run.path.glob("events/*") for line in path.read_text().splitlines()]
         assert len([each async for each in prunelab.follow(run) if each["event"] != "status"]) == len(lines)
         write_report(run, stored / f"{run.id}.html", "html")
