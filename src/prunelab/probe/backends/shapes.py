@@ -94,6 +94,14 @@ def _size(part: slice) -> int:
     return part.stop - part.start
 
 
+def _by_rows(kernel: Kernel, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """The queries and the outputs of all the rows lie end to end."""
+    if (rows := keys.shape[0]) == 1:  # the usual case, where even views would show in the time
+        return kernel(queries, keys, values, mask)
+    outputs = kernel(queries[0].unflatten(1, (rows, -1)).transpose(0, 1), keys, values, mask)
+    return outputs.transpose(0, 1).flatten(1, 2)[None]
+
+
 @dataclass(frozen=True)
 class ExactShapes:
     """A row for each group. Slots that are never written take no memory, so rows are generous."""
@@ -122,16 +130,17 @@ class ExactShapes:
 
     def attention(self, tokens: Pass, mask: Tensor, heads_per_key: int) -> Attention:
         calls, masks = list(self._calls(tokens)), []
+        sizes = [_size(each.tokens) * heads_per_key for each in calls]
         for rows, own, length in calls:
             masks.append(mask[own, :length].repeat_interleave(heads_per_key, 0).view(_size(rows), 1, -1, length))
 
         def attend(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            output = query.new_empty(*query.shape[:-1], values.shape[-1])
-            for (rows, own, length), own_mask in zip(calls, masks, strict=True):
-                given, into = (each[own].unflatten(0, (_size(rows), -1)).transpose(1, 2) for each in (query, output))
-                found = kernel(given.flatten(2, 3), keys[rows, :, :length], values[rows, :, :length], own_mask)
-                into.copy_(found.unflatten(2, (-1, heads_per_key)))
-            return output
+            parts = query.transpose(0, 1).flatten(1, 2)[None].split(sizes, 2)
+            outputs = [
+                _by_rows(kernel, part, keys[rows, :, :length], values[rows, :, :length], own_mask)
+                for part, (rows, _, length), own_mask in zip(parts, calls, masks, strict=True)
+            ]
+            return torch.cat(outputs, 2)[0].unflatten(1, (-1, heads_per_key)).transpose(0, 1)
 
         return attend
 
