@@ -161,7 +161,7 @@ class Probe:
             )
 
         identity = [served.fingerprint, self.dense.identity]  # it is sent the dense model's prompts
-        if served.runtime:
+        if served.runtime:  # a URL has none, and keeps the key that its stopped runs resume by
             identity.append(served.runtime)
         return replace(self._cell(label, identity, compute), reusable=served.reusable)
 
