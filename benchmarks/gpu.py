@@ -23,7 +23,7 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions import load_questions
 from prunelab.data.text import BUILT_IN_TEXT
 from prunelab.features.fusion import Fusion, selection_hash
-from prunelab.models.channels import Cut
+from prunelab.models.cuts import Cut
 from prunelab.models.devices import (
     device_name,
     pick_device,

@@ -14,7 +14,7 @@ from images import open_bench
 from peers import prune_to, right_answers
 
 from prunelab.features.fusion import Fusion, selection_hash
-from prunelab.models.channels import Cut
+from prunelab.models.cuts import Cut
 from prunelab.search.optimizers import DungBeetles
 from prunelab.steps.channels.scorers import channel_scores
 from prunelab.study.race import Race

@@ -6,7 +6,7 @@ import prunelab
 from prunelab.exports.formats import export
 from prunelab.files import read_json
 from prunelab.jobs import exporting
-from prunelab.models.channels import Cut, apply_cuts, with_cuts
+from prunelab.models.cuts import Cut, apply_cuts, with_cuts
 from prunelab.models.image import wrap_image_model
 from prunelab.models.layers import parameter_count
 from prunelab.steps.channels.scorers import gated

@@ -2,7 +2,7 @@ import pytest
 import timm
 import torch
 
-from prunelab.models.channels import Cut, with_cuts
+from prunelab.models.cuts import Cut, with_cuts
 from prunelab.models.image import wrap_image_model
 from prunelab.solvers.subset import Subset
 from prunelab.steps.channels import reconstruct, repair

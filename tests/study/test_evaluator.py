@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 from prunelab import RunError
-from prunelab.models.channels import Cut
+from prunelab.models.cuts import Cut
 from prunelab.steps.channels.scorers import channel_scores, gated
 from prunelab.study.mechanism import GateLoss
 from prunelab.study.race import Race

@@ -1,14 +1,18 @@
 """The data that a step calibrates on: images, windows of text or chat, or a model's own answers."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from prunelab.files import digest
 from prunelab.models.devices import upload
 from prunelab.models.gradients import summed_in_parts
+from prunelab.models.inputs import Input, same_shapes, stacked
+from prunelab.models.spelling import Spelling
 
 ANSWER_WEIGHT = 4.0  # of a position that predicts an answer's token, against any other
 PROXY_ROWS = 8
@@ -20,16 +24,21 @@ def windows_a_batch(hardware: str, window: int) -> int:
     return max(1, BATCH_TOKENS[hardware] // window)
 
 
+def predicting(inputs: Input) -> Tensor:
+    """The tokens after each of which the model predicts the next."""
+    return inputs if isinstance(inputs, Tensor) else inputs["decoder_input_ids"]
+
+
 @dataclass(frozen=True)
 class Batch:
-    inputs: Tensor
+    inputs: Input
     labels: Tensor | None = None  # None for tokens, which are their own labels
 
     def loss(self, logits: Tensor) -> Tensor:
         """Summed over the batch."""
         if self.labels is not None:
             return functional.cross_entropy(logits.float(), upload(self.labels, logits.device), reduction="sum")
-        targets = upload(functional.pad(self.inputs[:, 1:], (0, 1), value=NO_TARGET).flatten(), logits.device)
+        targets = upload(functional.pad(predicting(self.inputs)[:, 1:], (0, 1), value=NO_TARGET).flatten(), logits.device)
         return summed_in_parts(
             logits, lambda rows, part: functional.cross_entropy(rows, targets[part], reduction="sum")
         )
@@ -37,7 +46,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Calibration:
-    inputs: Tensor  # an image or a row of tokens each
+    inputs: Any  # a tensor with an image or a row of tokens each, or a list of examples, each a dict of tensors
     batch_size: int = 1  # for one block at a time
     gradient_batch_size: int = 1  # for the whole model and its gradients
     labels: Tensor | None = None
@@ -51,16 +60,58 @@ class Calibration:
         return digest(self.inputs.tolist(), marks)
 
     def limited(self, batch_size: int) -> "Calibration":
-        return replace(self, batch_size=min(self.batch_size, batch_size))
+        sizes = {name: min(getattr(self, name), batch_size) for name in ("batch_size", "gradient_batch_size")}
+        return replace(self, **sizes)
+
+    def example(self, place: int) -> Input:
+        return self.inputs[place] if self.lengths is None else self.inputs[place, : self.lengths[place]]
+
+    def places(self, size: int) -> list[list[int]]:
+        """Of each batch's examples. It has no padding, so that no statistic depends on `size`: conversations go one
+        by one, and texts by their lengths."""
+        if not isinstance(self.inputs, Tensor):
+            return same_shapes(self.inputs, size)
+        return [each.tolist() for each in torch.arange(len(self.inputs)).split(size if self.lengths is None else 1)]
 
     def batches(self, size: int) -> list[Batch]:
-        """Free of padding, so that no statistic depends on `size`: conversations go one by one."""
-        if self.lengths is not None:
-            return [Batch(row[None, :length]) for row, length in zip(self.inputs, self.lengths.tolist(), strict=True)]
-        parts = [slice(start, start + size) for start in range(0, len(self.inputs), size)]
-        return [Batch(self.inputs[part], None if self.labels is None else self.labels[part]) for part in parts]
+        return [Batch(self._joined(each), None if self.labels is None else self.labels[each]) for each in self.places(size)]
 
-    def plain(self, size: int) -> list[Tensor]:
+    def _joined(self, places: list[int]) -> Input:
+        if not isinstance(self.inputs, Tensor):
+            return stacked([self.inputs[place] for place in places])
+        return self.inputs[places[0] : places[-1] + 1] if self.lengths is None else self.example(places[0])[None]
+
+    def position_weights(self, place: int, answer_weight: float) -> Tensor:
+        """For an example whose tokens the model predicts."""
+        weights = torch.ones(len(predicting(self.example(place))))
+        if self.is_answer is None:
+            return weights
+        return weights + (answer_weight - 1) * self.is_answer[place].roll(-1)[: len(weights)]
+
+    def emphasis(self) -> list[Tensor]:
+        """For each batch, how much each position's prediction counts; none where they all count alike."""
+        rows = range(0 if self.is_answer is None else len(self.inputs))
+        return [self.position_weights(place, ANSWER_WEIGHT)[None] for place in rows]
+
+    def token_rows(self) -> list[Tensor]:
+        examples = map(self.example, range(len(self.inputs)))
+        if isinstance(self.inputs, Tensor):
+            return list(examples)
+        return [row for example in examples for name, row in example.items() if name.endswith("input_ids")]
+
+    def spelled(self, spelling: Spelling, limit: int) -> "Calibration":
+        """For a model that has lost tokens, and reads at most `limit`. Windows keep their size."""
+        if not isinstance(self.inputs, Tensor):
+            return replace(self, inputs=[spelling.example(each, limit) for each in self.inputs])
+        rows = [spelling.row(row) for row in self.token_rows()]
+        if self.is_answer is None:
+            return replace(self, inputs=torch.stack([tokens[: self.inputs.shape[1]] for tokens, _ in rows]))
+        marks = [each[origins[:limit]] for each, (_, origins) in zip(self.is_answer, rows, strict=True)]
+        tokens = pad_sequence([tokens[:limit] for tokens, _ in rows], batch_first=True)
+        lengths = torch.tensor(list(map(len, marks)))
+        return replace(self, inputs=tokens, lengths=lengths, is_answer=pad_sequence(marks, batch_first=True))
+
+    def plain(self, size: int) -> list[Input]:
         return [batch.inputs for batch in self.batches(size)]
 
     def weighted(self, size: int, answer_weight: float = ANSWER_WEIGHT) -> tuple[list[Tensor], list[Tensor]]:

@@ -9,14 +9,18 @@ from torch import Tensor, nn
 
 from prunelab.calibration.gram import add_upper_gram, mirrored
 from prunelab.calibration.replay import EnoughSeen, Stream
-from prunelab.calibration.rows import input_rows, output_rows, residual_gain, through_gain
+from prunelab.calibration.rows import input_rows, output_rows
 from prunelab.calibration.taps import watching
+from prunelab.calibration.targets import Targets, landing_of
 from prunelab.errors import RunError
 from prunelab.models.devices import converted, precise_device, upload
+from prunelab.models.inputs import example_count
 from prunelab.models.kernels import matmul
 from prunelab.models.matrices import Matrix
 
-RowWeights = Mapping[Matrix, Sequence[Tensor]]  # by layer and batch
+RowWeights = Mapping[nn.Module, Sequence[Tensor]]  # by layer and batch
+HELD_BACK_EVERY = 5  # examples, or fewer where that would hold back more than
+HELD_BACK_ROWS = 2  # for each of a layer's inputs
 
 
 class Need(Enum):
@@ -32,11 +36,17 @@ class Moments:
     need: Need
     layers: list[Matrix] = field(default_factory=list)
     sums: dict[str, Tensor] = field(default_factory=dict)
+    examples: int = 0  # in all, where some are to be held back
+    _held: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+    _seen: int = 0
+    _every: int = 0
 
-    def add(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None) -> None:
+    def add(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None, examples: int = 1) -> None:
         root = None if weights is None else upload(weights, x.device).reshape(-1, 1).sqrt()
         if root is not None:
             x, y = x * root, None if y is None else y * root
+        if self.examples and y is not None:
+            self._hold_back((x, y, torch.ones_like(x[:, :1]) if root is None else root), examples)
         if self.need is Need.NORMS:
             return self._add("squares", x.square().sum(0))
         if "gram" not in self.sums:
@@ -49,6 +59,33 @@ class Moments:
             self._add("weight", root.square().sum())
             self._add("x", root[:, 0] @ x)
             self._add("y", root[:, 0] @ y)
+
+    def _hold_back(self, rows: tuple[Tensor, Tensor, Tensor], examples: int) -> None:
+        """Whole examples, evenly spread: the tokens of one are too alike to test a fit on each other."""
+        count, width = rows[0].shape
+        if self.examples == 1:  # then its last part
+            self._held.append(tuple(each[count - count // HELD_BACK_EVERY :].clone() for each in rows))  # type: ignore[arg-type]
+            return
+        length = count // examples
+        sparse = min(self.examples * length // (HELD_BACK_ROWS * width), self.examples // 2)
+        self._every = self._every or min(self.examples, max(HELD_BACK_EVERY, sparse))
+        chosen = slice((self._every // 2 - self._seen) % self._every, None, self._every)
+        x, y, root = (each.unflatten(0, (examples, length))[chosen].flatten(0, 1).clone() for each in rows)
+        self._held.append((x, y, root))
+        self._seen += examples
+
+    def through(self, weight: Tensor) -> None:
+        """Take y through a layer."""
+        self.sums["cross"] = matmul(weight, self.sums["cross"].T.contiguous()).T
+        self._held = [(x, y @ weight.T, root) for x, y, root in self._held]
+
+    def held_back(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        """x, y and the roots of their weights, by which both are scaled. The sums include these rows."""
+        held, self._held = self._held, []
+        if not sum(len(x) for x, _, _ in held):
+            return None
+        x, y, root = map(torch.cat, zip(*held, strict=True))
+        return x, y, root
 
     def _zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
         if self.need is Need.REGRESSION:
@@ -94,14 +131,14 @@ def moments_as_is(
     found: dict[Matrix, Moments] = {}
     calls: list[Matrix] = []
     latest: tuple[Tensor, Moments] | None = None
-    last_needed = None
+    last_needed, examples = None, stream.example_count if need is Need.REGRESSION else 0
 
     def on_call(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
         nonlocal latest
         if latest is None or x is not latest[0] or output is not None:
-            latest = (x, found.get(layer) or Moments(need))
+            latest = (x, found.get(layer) or Moments(need, examples=examples))
             y = None if output is None else _without_bias(layer.owner, output_rows(layer.owner, output))
-            latest[1].add(input_rows(layer.owner, x), y, weights[layer][stream.batch] if weights else None)
+            _add_batch(latest[1], stream, layer, input_rows(layer.owner, x), y, weights)
         if layer not in found:
             found[layer] = latest[1]
             latest[1].layers.append(layer)
@@ -123,73 +160,68 @@ def moments_as_is(
     return list({id(each): each for each in found.values()}.values()), first_output
 
 
+def _add_batch(
+    moments: Moments, stream: Stream, layer: Matrix, x: Tensor, y: Tensor | None, weights: RowWeights | None
+) -> None:
+    examples = example_count(stream.batches[stream.batch])
+    moments.add(x, y, weights[layer.owner][stream.batch] if weights else None, 1 if len(x) % examples else examples)
+
+
 @torch.no_grad()
-def moments_towards_dense(
-    pruned: Stream, dense: Stream, readers: Sequence[list[Matrix]], need: Need, weights: RowWeights | None = None
+def moments_towards(targets: Targets, layer: Matrix, need: Need, weights: RowWeights | None = None) -> Moments:
+    """Of a layer's inputs in the pruned stream, with the output that is wanted; for a Hessian, with what it lacks."""
+    stream = targets.pruned
+    moments = Moments(need, [layer], examples=stream.example_count)
+    for batch in range(len(stream)):
+        seen, y = targets.lacking(layer.owner, batch)
+        y = _without_bias(layer.owner, seen.output + y) if need is Need.REGRESSION else y
+        x = input_rows(layer.owner, seen.arguments[0])
+        del seen
+        _add_batch(moments, stream, layer, x, y, weights)
+    return moments
+
+
+@torch.no_grad()
+def hessians_towards_dense(
+    pruned: Stream, dense: Stream, readers: Sequence[list[Matrix]], weights: RowWeights | None = None
 ) -> Iterator[Moments]:
-    """For each set of `readers` of one input in turn, with a target that also mends the errors made before it.
+    """For each set of `readers` of one input in turn, with what their outputs lack of the dense model's.
 
     It advances `dense`. The caller changes the layers after each result, and the next is gathered with that change.
-    The target is the dense layer's output; for the last layer, if it can add to the block's output, all that the
-    block's output lacks.
+    The last layer, if it adds to the stream, is also to mend the errors made before it.
     """
     last = readers[-1][0] if readers and len(readers[-1]) == 1 else None
-    gain = residual_gain(pruned, last.owner) if last else None
-    recorded = _advance_recording(dense, [each[0] for each in readers if gain is None or each[0] is not last], need)
-
-    def gathered(layers: list[Matrix], gain: Tensor | None) -> Moments:
-        layer, moments = layers[0], Moments(need, layers)
-        for batch in range(len(pruned)):
-            moments.add(*inputs_and_targets(layer, batch, gain), weights[layer][batch] if weights else None)
-        if need is Need.HESSIAN and gain is None:  # what the input lacks goes through the weights once, here
-            weight = torch.cat([each.weight for each in layers]).float()
-            moments.sums["cross"] = matmul(weight, moments.sums["cross"].T.contiguous()).T
-        return moments
-
-    def inputs_and_targets(layer: Matrix, batch: int, gain: Tensor | None) -> tuple[Tensor, Tensor]:
-        x, own, block_output = _observe(pruned, batch, layer, to_the_end=gain is not None)
-        if gain is not None and own is not None and block_output is not None:
-            y = through_gain(layer.owner, dense.hidden[batch].to(x.device).float() - block_output.float(), gain)
-            y = own + y if need is Need.REGRESSION else y
-        else:
-            y = recorded[layer].pop(batch).to(x.device).float()
-            y = y if need is Need.REGRESSION else y - x
-        return x, _without_bias(layer.owner, y) if need is Need.REGRESSION else y
-
-    for layers in readers:
-        mends_block = gain is not None and layers[0] is last
-        if mends_block and len(readers) > 1 and (anew := residual_gain(pruned, layers[0].owner)) is not None:
-            gain = anew  # the layers before it have changed
-        yield gathered(layers, gain if mends_block else None)
-
-
-def _advance_recording(dense: Stream, layers: Sequence[Matrix], need: Need) -> dict[Matrix, dict[int, Tensor]]:
-    """A regression records outputs, since its inputs are the wide side; a Hessian's layers share one input."""
-    recorded: dict[Matrix, dict[int, Tensor]] = {layer: {} for layer in layers}
+    landing = landing_of(pruned, last.owner, is_last=True) if last else None
+    recorded: dict[Matrix, dict[int, Tensor]] = {each[0]: {} for each in readers if not landing or each[0] is not last}
 
     def record(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
-        rows = x.flatten(0, -2) if output is None else output_rows(layer.owner, output)
-        recorded[layer].setdefault(dense.batch, rows.to(dense.storage, copy=True))
+        recorded[layer].setdefault(dense.batch, x.flatten(0, -2).to(dense.storage, copy=True))
 
-    with watching(layers, record, outputs=need is Need.REGRESSION):
-        dense.advance()
-    return recorded
+    # Inputs, since layers share them. What an input lacks then goes through the weights once.
+    with watching(list(recorded), record):
+        targets = Targets(pruned, dense, {last.owner: landing} if last and landing else {})
+    for layers in readers:
+        if layers[0] in recorded:
+            yield _towards_inputs(pruned, layers, recorded.pop(layers[0]), weights)
+        else:
+            yield moments_towards(targets, layers[0], Need.HESSIAN, weights)
 
 
-def _observe(
-    stream: Stream, batch: int, layer: Matrix, *, to_the_end: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The layer's input as rows; with `to_the_end`, also its output as rows and the block's output."""
-    seen: list[tuple[Tensor, Tensor | None]] = []
+def _towards_inputs(
+    stream: Stream, layers: list[Matrix], wanted: dict[int, Tensor], weights: RowWeights | None
+) -> Moments:
+    moments = Moments(Need.HESSIAN, layers, examples=stream.example_count)
 
-    def record(_: Matrix, x: Tensor, output: Tensor | None) -> None:
-        seen.append((input_rows(layer.owner, x), None if output is None else output_rows(layer.owner, output).clone()))
-        if not to_the_end:
-            raise EnoughSeen
+    def add(layer: Matrix, given: Tensor, output: Tensor | None) -> None:
+        x = input_rows(layer.owner, given)
+        _add_batch(moments, stream, layer, x, wanted.pop(stream.batch).to(x.device).float() - x, weights)
+        raise EnoughSeen
 
-    with watching([layer], record, outputs=to_the_end):
-        block_output = stream.peek(batch)
-    return *seen[0], block_output
+    with watching(layers[:1], add):
+        for batch in range(len(stream)):
+            stream.peek(batch)
+    moments.through(torch.cat([each.weight for each in layers]).float())
+    return moments
 
 
 def _without_bias(module: nn.Module, rows: Tensor) -> Tensor:

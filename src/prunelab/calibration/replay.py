@@ -4,7 +4,7 @@ The model's own forward pass runs each time, with the finished blocks replaced b
 short after the block in hand. So every block gets its own mask and rotary angles, whatever the model's family.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.models.devices import upload
+from prunelab.models.inputs import Input, example_count, uploaded
 from prunelab.models.layers import replaced_forwards
 
 
@@ -25,25 +25,35 @@ class Stream:
 
     def __init__(
         self,
-        forward: Callable[[Tensor], Tensor],
+        forward: Callable[[Input], Tensor],
         blocks: Sequence[nn.Module],
-        batches: Sequence[Tensor],
+        batches: Sequence[Input],
         device: torch.device,
         storage: torch.device | None = None,
         *,
-        keeps_all: bool = False,
+        keeps: Container[int] = (),
     ) -> None:
-        """`keeps_all` is for a model that reads more of what came before than the last block's output."""
-        self.keeps_all, self._earlier = keeps_all, list[list[Tensor]]()
+        """`keeps` has the blocks whose outputs the model reads again, as a decoder does its encoder's."""
+        self.keeps, self._earlier = keeps, dict[int, list[Tensor]]()
         self.forward, self.blocks, self.batches = forward, blocks, batches
         self.device, self.storage = device, storage or device
         self.hidden: list[Tensor] = []  # each batch after the last finished block
         self._forms: list[tuple[torch.Size, int]] = []  # of each finished block's output: shape, and tuple length
-        self._extras = 0
+        self._extras: list[list[Any]] = []  # for each batch, what else that block passed on; kept only with `keeps`
+        self._latest: list[Any] | None = None  # the same of the latest pass, if it gave a tuple
         self.batch = 0  # the one that is passing through, for hooks
 
     def __len__(self) -> int:
         return len(self.batches)
+
+    @property
+    def block(self) -> nn.Module:
+        """The one in hand."""
+        return self.blocks[len(self._forms)]
+
+    @property
+    def example_count(self) -> int:
+        return sum(map(example_count, self.batches))
 
     @torch.no_grad()
     def peek(self, batch: int) -> Tensor | None:
@@ -51,12 +61,12 @@ class Stream:
         outputs = []
 
         def capture(module: nn.Module, args: Any, output: Any) -> None:
-            self._extras = len(output) if isinstance(output, tuple | list) else 0
-            outputs.append(output[0] if self._extras else output)
+            self._latest = list(output[1:]) if isinstance(output, tuple | list) else None
+            outputs.append(output if self._latest is None else output[0])
             raise EnoughSeen
 
         with ExitStack() as stack:
-            stack.enter_context(self.blocks[len(self._forms)].register_forward_hook(capture))
+            stack.enter_context(self.block.register_forward_hook(capture))
             try:
                 self.finish(batch)
             except EnoughSeen:
@@ -70,15 +80,24 @@ class Stream:
 
     def advance(self) -> None:
         """Pass every batch through the block in hand."""
-        if self.keeps_all and self._forms:
-            self._earlier.append([each.clone() for each in self.hidden])
+        if (last := len(self._forms) - 1) in self.keeps:
+            self._earlier[last] = [each.clone() for each in self.hidden]
         for batch in range(len(self)):
             output = self.output(batch).to(self.storage)
             if self.hidden[batch:] and self.hidden[batch].shape == output.shape:
                 self.hidden[batch].copy_(output)  # in place, so that the heap does not fragment
             else:
                 self.hidden[batch : batch + 1] = [output.clone()]
-        self._forms.append((self.hidden[0].shape[1:], self._extras))
+            if self.keeps:  # T5's blocks hand on their bias for positions
+                self._extras[batch : batch + 1] = [_moved(self._latest or [], self.storage)]
+        self._forms.append((self.hidden[0].shape[1:], 0 if self._latest is None else 1 + len(self._latest)))
+        self._latest = None
+
+    def skip(self) -> None:
+        """Pass over the block in hand, as if it were not there."""
+        if (last := len(self._forms) - 1) in self.keeps:
+            self._earlier[last] = [each.clone() for each in self.hidden]
+        self._forms.append(self._forms[-1])
 
     @torch.no_grad()
     def finish(self, batch: int) -> Tensor:
@@ -86,18 +105,24 @@ class Stream:
         stubs = [(self.blocks[index], partial(self._stand_in, index, batch)) for index in range(len(self._forms))]
         self.batch, inputs = batch, self.batches[batch]
         # Later blocks need nothing from the pixels, so one image will do. Tokens also size the attention masks.
-        if stubs and inputs.is_floating_point() and not self.keeps_all:
+        if stubs and isinstance(inputs, Tensor) and inputs.is_floating_point() and not self.keeps:
             inputs = inputs[:1]
         with replaced_forwards(stubs):
-            return self.forward(upload(inputs, self.device))
+            return self.forward(uploaded(inputs, self.device))
 
     def _stand_in(self, index: int, batch: int, *args: Any, **kwargs: Any) -> Any:
         shape, extras = self._forms[index]
         if index == len(self._forms) - 1:
             output = self.hidden[batch].to(self.device, copy=True)  # the next block may write into its input
-        elif self.keeps_all:
+            if extras and self.keeps:
+                return (output, *_moved(self._extras[batch], self.device))
+        elif index in self._earlier:
             output = self._earlier[index][batch].to(self.device, copy=True)
         else:
             given = args[0] if args else kwargs["hidden_states"]
             output = given if given.shape[1:] == shape else given.new_zeros(len(given), *shape)
         return (output, *[None] * (extras - 1)) if extras else output
+
+
+def _moved(values: list[Any], device: torch.device) -> list[Any]:
+    return [each.to(device) if isinstance(each, Tensor) else None for each in values]

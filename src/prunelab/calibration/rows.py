@@ -1,12 +1,8 @@
-"""A layer's inputs and outputs as the rows of a regression, and how its output reaches its block's."""
+"""A layer's inputs and outputs as the rows of a regression."""
 
-from typing import Any
-
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prunelab.calibration.replay import Stream
 from prunelab.models.layers import channel_axis
 
 MAX_POSITIONS = 256  # of an image, for a convolution's statistics
@@ -36,39 +32,9 @@ def _stride(positions: int) -> int:
     return stride
 
 
-def _block_rows(consumer: nn.Module, block_output: Tensor, width: int) -> Tensor:
+def stream_rows(consumer: nn.Module, hidden: Tensor) -> Tensor:
+    """Of the stream that a layer adds to, in the order of that layer's own rows."""
     # ConvNeXt's blocks put the channels first again after a channels-last MLP.
-    if not isinstance(consumer, nn.Conv2d) and block_output.shape[-1] != width:
-        block_output = block_output.movedim(1, -1)
-    return output_rows(consumer, block_output)
-
-
-def residual_gain(stream: Stream, consumer: nn.Module) -> Tensor | None:
-    """g, if the block's output is something plus g times the consumer's, channel by channel; else None.
-
-    A layer scale gives such a gain. A ReLU or norm after the sum does not, and then the consumer's own dense
-    output is the target.
-    """
-    nudges = []
-
-    def nudge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        signs = torch.empty_like(output).random_(2, generator=torch.Generator(output.device).manual_seed(0)) * 2 - 1
-        nudges.append(signs * 64 * output.abs().max())  # large, to stand clear of rounding
-        return output + nudges[0]
-
-    plain = stream.output(0).float()
-    with consumer.register_forward_hook(nudge):
-        response = stream.output(0).float() - plain
-    given = output_rows(consumer, nudges[0])
-    if response.numel() != nudges[0].numel():
-        return None
-    got = _block_rows(consumer, response, given.shape[1])
-    if got.shape != given.shape:  # as many values by chance
-        return None
-    gain = (got * given).sum(0) / given.square().sum(0)
-    return gain if (got - gain * given).norm() <= 0.05 * got.norm() else None
-
-
-def through_gain(consumer: nn.Module, block_change: Tensor, gain: Tensor) -> Tensor:
-    """The rows to add to the consumer's output so that the block's output moves by `block_change`."""
-    return _block_rows(consumer, block_change, len(gain)) * gain / (gain**2 + 1e-12)
+    if isinstance(consumer, nn.Linear) and hidden.shape[-1] != consumer.out_features:
+        hidden = hidden.movedim(1, -1)
+    return output_rows(consumer, hidden)

@@ -1,7 +1,8 @@
 """Calibration batches on their way through a model, with one block on the device at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +11,30 @@ from prunelab.calibration.replay import Stream
 from prunelab.errors import InputError
 from prunelab.models.base import Model
 from prunelab.models.devices import is_out_of_memory, storage_for
+from prunelab.models.inputs import Input
 from prunelab.models.placement import shell_on, visiting
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A model, and the unlabelled batches to pass through its blocks on a device."""
+
+    model: Model
+    blocks: Sequence[nn.Module]
+    batches: Sequence[Input]
+    device: torch.device
+    before_batch: Callable[[], None] = lambda: None
+    emphasis: Sequence[Tensor] = ()  # for each batch, how much the output at each position counts
+
+    def streams(self, count: int) -> AbstractContextManager[list[Stream]]:
+        return streams(self.model, self.blocks, self.batches, self.device, count, self.before_batch)
 
 
 @contextmanager
 def streams(
     model: Model,
     blocks: Sequence[nn.Module],
-    batches: Sequence[Tensor],
+    batches: Sequence[Input],
     device: torch.device,
     count: int = 1,
     before_batch: Callable[[], None] = lambda: None,
@@ -28,15 +45,15 @@ def streams(
     `recordings` is how many more sets of activations the caller keeps beside them.
     """
 
-    def forward(inputs: Tensor) -> Tensor:
+    def forward(inputs: Input) -> Tensor:
         before_batch()
         return model.logits(inputs)
 
-    keeps_all = _must_keep_all(model, blocks) is True
+    keeps = _outputs_to_keep(model, blocks) or frozenset()
     with shell_on(model, blocks, device):
-        copies = count * (len(blocks) if keeps_all else 1) + recordings
+        copies = count * (1 + len(keeps)) + recordings
         storage = storage_for(copies * model.activation_bytes(batches), device)
-        yield [Stream(forward, blocks, batches, device, storage, keeps_all=keeps_all) for _ in range(count)]
+        yield [Stream(forward, blocks, batches, device, storage, keeps=keeps) for _ in range(count)]
 
 
 def each_block(stream: Stream) -> Iterator[int]:
@@ -48,21 +65,23 @@ def each_block(stream: Stream) -> Iterator[int]:
 
 def can_replay(model: Model, blocks: Sequence[nn.Module]) -> bool:
     """False for a model whose blocks pass more to each other than their outputs."""
-    return _must_keep_all(model, blocks) is not None
+    return _outputs_to_keep(model, blocks) is not None
 
 
-def _must_keep_all(model: Model, blocks: Sequence[nn.Module]) -> bool | None:
-    """The first kind of stream that gives the model's own output; None if neither does."""
+def _outputs_to_keep(model: Model, blocks: Sequence[nn.Module]) -> frozenset[int] | None:
+    """The fewest with which a stream gives the model's own output; None if even all do not."""
     if (key := tuple(blocks)) not in model.replays:
-        model.replays[key] = next((each for each in (False, True) if _replay_agrees(model, blocks, each)), None)
+        ends = frozenset(blocks.index(each[-1]) for each in model.stacks if model.has_towers and each[-1] in blocks)
+        ways = (ends, frozenset(range(len(blocks))))
+        model.replays[key] = next((each for each in ways if _replay_agrees(model, blocks, each)), None)
     return model.replays[key]
 
 
 @torch.no_grad()
-def _replay_agrees(model: Model, blocks: Sequence[nn.Module], keeps_all: bool) -> bool:
-    inputs = torch.cat([model.example, model.example.flip(-1)])
+def _replay_agrees(model: Model, blocks: Sequence[nn.Module], keeps: frozenset[int]) -> bool:
+    inputs = model.examples
     expected = model.logits(inputs).float()
-    stream = Stream(model.logits, blocks, [inputs], model.device, keeps_all=keeps_all)
+    stream = Stream(model.logits, blocks, [inputs], model.device, keeps=keeps)
     try:
         for _ in blocks:
             stream.advance()

@@ -21,6 +21,7 @@ BUILT_IN_TEXT = Path(__file__).parent / "builtin" / "calibration.txt"
 MAX_TEXT_MIB = 1024
 PIECE_CHARS = 4_000_000  # tokenised at a time; WikiText-2's test split is one piece
 POOL = 8  # random windows are drawn from this many times as many
+COUNTED_TOKENS = 4_000_000
 STREAMED_WINDOWS = 256  # of an endless set, for perplexity, as the papers take of C4
 TEXT_KEYS = ("text", "content", "document")
 KEPT_KEYS = (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction", *chat.SYSTEM_KEYS, *chat.INPUT_KEYS, *chat.OUTPUT_KEYS)
@@ -48,10 +49,16 @@ class WantedText:
         )
 
 
-def calibration_text(spec: PruneSpec | ProbeSpec, name: str) -> WantedText:
-    role = "calibration text" if name == spec.calibration else f"calibration text {name}"
+def calibration_text(spec: PruneSpec | ProbeSpec, name: str, samples: int | None = None) -> WantedText:
+    """`samples` is a step's own number of windows."""
+    role = ("calibration text" if name == spec.calibration else f"calibration text {name}") + f" ({samples})" * bool(samples)
     seed = spec.seed if spec.calibration_order == "random" else None
-    return WantedText(role, name, spec.calibration_samples, spec.encoding, seed)
+    return WantedText(role, name, samples or spec.calibration_samples, spec.encoding, seed)
+
+
+def counted_text(spec: PruneSpec | ProbeSpec, name: str) -> WantedText:
+    """To choose a vocabulary by, in windows of one token."""
+    return WantedText(f"vocabulary's text {name}", name, COUNTED_TOKENS, spec.encoding)
 
 
 def perplexity_text(spec: PruneSpec | ProbeSpec) -> WantedText | None:

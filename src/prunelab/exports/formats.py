@@ -30,7 +30,7 @@ EXPORTS: dict[str, Export] = {"safetensors": safetensors, "onnx": onnx}
 @torch.no_grad()
 def export(model: Model, formats: Sequence[str], draft: Path, dtype: torch.dtype, record: Json) -> None:
     """Each format is opened again, and must give the outputs of the model, which is on the host."""
-    inputs = torch.cat([model.example, model.example.flip(-1), model.example.roll(1, -1)])
+    inputs = model.examples
     expected = _seeded(model.logits, inputs)
     tolerance = (1e-3 if model.dtype == torch.float32 else 2e-2) * max(1.0, float(expected.abs().max()))
     for name in formats:

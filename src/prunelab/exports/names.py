@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunelab.models.base import Model
 
@@ -15,7 +15,7 @@ class NotStored(LookupError):
 def stored_form(model: Model, names: set[str], stored: Container[str]) -> Iterator[tuple[str, Tensor]]:
     """These tensors, and their neighbours, which a checkpoint may fuse with them. One module's at a time."""
     state = model.module.state_dict(keep_vars=True)
-    chosen, uses = {id(state[name]) for name in names}, Counter(map(id, state.values()))
+    chosen, uses = {id(state[name]) for name in names if name in state}, Counter(map(id, state.values()))
     by_module: dict[str, dict[str, Tensor]] = {}
     for name, tensor in state.items():
         by_module.setdefault(name.rsplit(".", 2)[0], {})[name] = tensor
@@ -30,9 +30,9 @@ def stored_form(model: Model, names: set[str], stored: Container[str]) -> Iterat
         yield from matched
 
 
-def loaded_names(model: Model, stored: Container[str]) -> set[str]:
-    """The stored tensors that the model was loaded from."""
-    state = {name: each.to("meta") for name, each in model.module.state_dict().items()}
+def loaded_names(model: Model, stored: Container[str], module: nn.Module | None = None) -> set[str]:
+    """The stored tensors that the model is loaded from, or another `module` of its class."""
+    state = {name: each.to("meta") for name, each in (module or model.module).state_dict().items()}
     return {found for form in _forms(model, state) for name in form if (found := _stored_name(model, name, stored))}
 
 

@@ -1,6 +1,7 @@
 """The source's own format. Its files are copied as they are, and only what a step changed is patched."""
 
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,15 +12,18 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from prunelab.errors import InputError, RunError
+from prunelab.exports.heads import head_edits
 from prunelab.exports.names import NotStored, loaded_names, stored_form
 from prunelab.exports.side_files import copy_side_files, side_files
-from prunelab.exports.widths import StockShape, edited, stock_shape
+from prunelab.exports.widths import stock_shape
 from prunelab.files import RECORD, Json, read_json, write_json
 from prunelab.models.base import Model
-from prunelab.models.channels import resizing, with_cuts
+from prunelab.models.configs import Edits, edited
+from prunelab.models.cuts import installed, resizing, with_cuts
 from prunelab.models.devices import dtype_name
 from prunelab.models.layers import cast_weights
 from prunelab.models.resized import compact
+from prunelab.models.shapes import shape_of
 from prunelab.models.source import Source, fetch_side_files
 from prunelab.models.stored import (
     INDEXES,
@@ -72,13 +76,19 @@ def _same(ours: Tensor, stored: Tensor) -> bool:
 
 
 def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
-    shape, casts = stock_shape(model), model.source is not None and dtype != weights_dtype(model.source)
-    own = [group.width for group in model.groups] if shape.widths else None
-    free = set(model.module.state_dict()) if casts else set(model.changed)
+    casts, own = model.source is not None and dtype != weights_dtype(model.source), shape_of(model)
+    free, cut_heads = set(model.module.state_dict()) if casts else set(model.changed), model.cut_heads
     with ExitStack() as stack:
+        if (edits := head_edits(model) if cut_heads else {}) is None:
+            for group in cut_heads:
+                stack.enter_context(installed(group.restored()))
+        else:
+            own.pop("heads", None)
+        shape = stock_shape(model, edits)
         if shape.widths:
-            stack.enter_context(with_cuts(model.groups, resizing(model.groups, shape.widths)))
-            free |= model.tensor_names([each for group in model.groups for each in group.modules])
+            stack.enter_context(with_cuts(model.resizable, resizing(model.resizable, shape.widths)))
+        resized = [*cut_heads, *(model.resizable if shape.widths else [])]
+        free |= model.tensor_names([module for group in resized for module in group.modules])
         source, patched = model.source and stack.enter_context(as_stock(model.source)), None
         with suppress(NotStored):
             patched = _write_patched(model, source, draft, free, casts) if source else None
@@ -87,12 +97,13 @@ def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
                 model.save(draft)
         if source:
             copy_side_files(source, draft)
-    _patch_config(draft, shape, dtype if casts else None)
-    if own != shape.widths:
+    _patch_config(draft, model.config_edits | shape.edits, dtype if casts else None)
+    is_stock = "heads" not in own and "merging" not in own and shape.widths in (None, own.get("channels"))
+    if not is_stock:
         shards = weight_files(Source(draft.name, draft, ""))
         compact(shards, {name for shard in shards for name in read_tensors(shard)} if patched is None else patched)
-    widths = {"widths": own, "stock_widths": shape.widths} if own else {}
-    write_json(draft / RECORD, record | widths | {"needs_load_pruned": own != shape.widths, "format": FORMAT})
+    widths = {"widths": own["channels"], "stock_widths": shape.widths} if shape.widths else {}
+    write_json(draft / RECORD, record | widths | ({} if is_stock else own) | {"needs_load_pruned": not is_stock, "format": FORMAT})
 
 
 @contextmanager
@@ -110,8 +121,12 @@ def _write_patched(model: Model, source: Source, draft: Path, free: set[str], ca
     """Shard for shard. Only the model's `free` tensors may change; it returns their stored names."""
     stored, shards = stored_tensors(source), weight_files(source)
     ours, places = dict(stored_form(model, free, stored)), dict[str, str]()
+    gone = _gone(model, source, stored)
+    stored = {name: each for name, each in stored.items() if name not in gone}
     for number, shard in enumerate(shards, 1):
-        tensors = {name: _patched(ours.get(name), each, casts) for name, each in read_tensors(shard).items()}
+        tensors = {name: _patched(ours.get(name), each, casts) for name, each in read_tensors(shard).items() if name not in gone}
+        if not tensors:
+            continue
         file = _file_name(shard, number, len(shards))
         save_file(dict(_unshared(tensors)), draft / file, metadata=file_metadata(shard))
         places |= dict.fromkeys(tensors, file)
@@ -120,6 +135,17 @@ def _write_patched(model: Model, source: Source, draft: Path, free: set[str], ca
     if len(shards) > 1:
         _write_index(source.path / INDEXES[0], draft / INDEXES[0], places, list(written.values()))
     return set(ours)
+
+
+def _gone(model: Model, source: Source, stored: dict[str, Tensor]) -> set[str]:
+    """The stored names that lie past the blocks and experts that are left, which have moved up."""
+    if not model.config_edits:
+        return set()
+    left = loaded_names(model, stored)
+    gone = loaded_names(model, stored, model.built({}, source.config)) - left
+    numbered = re.compile(r".*?\.\d+\.")
+    blocks, blocks_left = ({found[0] for name in names if (found := numbered.match(name))} for names in (gone, left))
+    return gone | {name for name in stored if name.startswith(tuple(blocks - blocks_left))}  # old masks, say
 
 
 def _write_index(original: Path, path: Path, places: dict[str, str], tensors: list[Tensor]) -> None:
@@ -163,13 +189,13 @@ def _check_against_source(source: dict[str, Tensor], written: dict[str, Tensor],
             raise RunError(f"The export lacks the source's {name}, so it was not kept. Please report this.")
 
 
-def _patch_config(draft: Path, shape: StockShape, dtype: torch.dtype | None) -> None:
+def _patch_config(draft: Path, edits: Edits, dtype: torch.dtype | None) -> None:
     def cast(table: Json, name: str) -> Json:
         inner = {key: cast(each, name) if isinstance(each, dict) else each for key, each in table.items()}
         return inner | {key: name for key in ("dtype", "torch_dtype") if table.get(key)}
 
     original = read_json(path := draft / "config.json")
-    config = edited(cast(original, dtype_name(dtype)) if dtype else original, shape.edits)
+    config = edited(cast(original, dtype_name(dtype)) if dtype else original, edits)
     config.pop("transformers_weights", None)  # the weights have their usual name now
     if config != original:
         path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -7,12 +7,13 @@ from typing import TypeVar
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.exports.formats import EXPORTS, export
+from prunelab.exports.heads import head_edits
 from prunelab.exports.widths import stock_shape
 from prunelab.files import RECORD, Json, read_json
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
-from prunelab.models.channels import apply_cuts, resizing
+from prunelab.models.cuts import apply_cuts, install, resizing
 from prunelab.models.devices import HOST
 from prunelab.report.card import loading_advice, pruning_summary, write_card
 from prunelab.results.finetune import FinetuneResult
@@ -20,6 +21,7 @@ from prunelab.results.prune import ExportResult, PruneCell, PruneResult, Publish
 from prunelab.runs.destination import Destination
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec
 from prunelab.specs.recipes import Recipe
+from prunelab.steps.base import Scope
 from prunelab.tasks.base import Task
 
 R = TypeVar("R", PruneCell, FinetuneResult)
@@ -70,21 +72,28 @@ def _formats(spec: PruneSpec) -> list[str]:
     return ["safetensors", *["onnx"] * spec.onnx] if spec.out else []
 
 
-def check_formats(context: Context, spec: PruneSpec, model: Model, tensors: set[str]) -> None:
+def check_formats(context: Context, spec: PruneSpec, model: Model, scope: Scope) -> None:
     for name in _formats(spec):
-        for note in EXPORTS[name].check(model, tensors):
+        for note in EXPORTS[name].check(model, scope.tensors):
             context.progress.note(note)
+    if spec.out:
+        how = f"stock {model.library}" if scope.is_stock or spec.pad else f"prunelab.load_pruned, not with stock {model.library}"
+        context.progress.note(f"The export will open with {how}.")
 
 
 def pad(model: Model) -> list[str]:
-    """Add channels of zeros up to the widths that the config can express. Returns a note if any were needed."""
-    own = [group.width for group in model.groups]
-    if (stock := stock_shape(model).widths or own) == own:
-        return []
-    apply_cuts(model.groups, resizing(model.groups, stock))
-    return [
-        f"--pad added {sum(stock) - sum(own):,} channels of zeros to the {sum(own):,} kept. The figures count them."
-    ]
+    """Add heads and channels of zeros up to what the config can express. Returns a note if any were needed."""
+    notes = []
+    if (edits := head_edits(model) if model.cut_heads else {}) is None:
+        notes.append("--pad put heads of zeros in place of those removed, so they save nothing. The figures count them.")
+        for group in model.cut_heads:
+            install(group.restored())
+    own = [group.width for group in model.resizable]
+    if (stock := stock_shape(model, edits).widths or own) != own:
+        apply_cuts(model.resizable, resizing(model.resizable, stock))
+        added = sum(stock) - sum(own)
+        notes.append(f"--pad added {added:,} channels of zeros to the {sum(own):,} kept. The figures count them.")
+    return notes
 
 
 def write_pruned(
@@ -93,7 +102,7 @@ def write_pruned(
     context.progress.stage("Exporting")
     # What the dense model's own record says of seen data stays true of the pruned one.
     seen = [
-        passage for step in recipe.steps if step.calibration for passage in task.calibration(step.calibration).passages
+        passage for step in recipe.steps if step.calibration for passage in task.calibration_for(step).passages
     ]
     record: Json = {
         "structure": result.structure,
@@ -108,7 +117,7 @@ def write_pruned(
     with destination_of(context, spec).drafting() as draft:
         export(model, _formats(spec), draft, task.export_dtype, record)
         saved = read_json(draft / RECORD)
-        loading = loading_advice(model.library, saved["stock_widths"] if saved["needs_load_pruned"] else None)
+        loading = loading_advice(model.library, saved)
         write_card(draft, spec, pruning_summary(result, quality), loading)
         size = sum(path.stat().st_size for path in draft.glob("*.safetensors"))
     return ExportResult(bytes=size, stock=not saved["needs_load_pruned"], loading=loading)

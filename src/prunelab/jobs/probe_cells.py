@@ -105,7 +105,7 @@ class Probe:
             )
 
         task = self.dense
-        data = [task.calibration(step.calibration).fingerprint for step in recipe.steps]
+        data = [task.calibration_for(step).fingerprint for step in recipe.steps]
         identity = [task.identity, dtype_name(task.export_dtype), recipe.tables(), data]
         return replace(self._cell(recipe.label, identity, compute), rekeyed=not self._openings)
 

@@ -31,14 +31,14 @@ def run(context: Context, spec: PruneSpec) -> PruneCell:
 
 def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     task, recipe = _open(context, spec)
-    tensors, whole = announce(context, task, recipe)
-    exporting.check_formats(context, spec, task.dense(), tensors)
+    scope, whole = announce(context, task, recipe)
+    exporting.check_formats(context, spec, task.dense(), scope)
     for warning in idle_warnings(spec, [recipe], task.rules):
         context.progress.note(warning)
     # The export's least size: how many channels will stay is not always known yet.
     kept = (
         sum(part.parameters for part in whole)
-        if "channels" in recipe.structures
+        if recipe.structures != ["weights"]
         else parameter_count(task.dense().module)
     )
     read_calibration(context, task, recipe, kept * task.export_dtype.itemsize if spec.out else 0)

@@ -11,19 +11,20 @@ from prunelab.recipes.run import check_recipe, memory_needed
 from prunelab.report.text import bytes_
 from prunelab.results.prune import Part
 from prunelab.specs.recipes import Recipe
+from prunelab.steps.base import Scope
 from prunelab.tasks.base import Task
 
 LARGE_BYTES = 1 << 30
 PARTS_NAMED = 3
 
 
-def announce(context: Context, task: Task, recipe: Recipe) -> tuple[set[str], list[Part]]:
-    """Refuse what cannot work, and say what will stay as it is. Returns the tensors that may change, and the rest."""
+def announce(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, list[Part]]:
+    """Refuse what cannot work, and say what will stay as it is. Returns what may change, and the rest."""
     scope = check_recipe(recipe, task)
     parts = left_whole(task.dense(), scope.tensors)
     for note in [*scope.notes, _left_whole_note(parts)]:
         context.progress.note(note)
-    return scope.tensors, parts
+    return scope, parts
 
 
 def read_calibration(context: Context, task: Task, recipe: Recipe, export_bytes: int = 0) -> None:

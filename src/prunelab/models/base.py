@@ -1,27 +1,45 @@
 """What steps and exports need of a model, whatever its kind."""
 
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from prunelab.files import Json
-from prunelab.models.channels import ChannelGroup
+from prunelab.errors import InputError
+from prunelab.files import Json, read_json, write_json
+from prunelab.models.attention import find_head_groups
+from prunelab.models.channels import ChannelGroup, find_channel_groups
+from prunelab.models.configs import Edits, edited
+from prunelab.models.cuts import Group
+from prunelab.models.experts import Mixture, find_mixtures
+from prunelab.models.fidelity import Output
+from prunelab.models.heads import STATE, HeadGroup
+from prunelab.models.inputs import Input
 from prunelab.models.source import Source
+from prunelab.models.spelling import Spelling
+
+FOUND = ("blocks", "groups", "_attentions", "mixtures")  # cached until blocks go
 
 
 @dataclass(eq=False)
 class Model(ABC):
     task: ClassVar[str]  # its key in the tables of tasks
+    has_towers: ClassVar[bool] = False  # whether the output of each stack of blocks is read again, as an encoder's is
 
     module: Any
     source: Source | None = field(default=None, kw_only=True)  # None for one that a caller built
     changed: set[str] = field(default_factory=set, kw_only=True)  # tensors that may differ from the source's
-    replays: dict[tuple[nn.Module, ...], bool | None] = field(default_factory=dict, init=False)  # as found, by blocks
+    config_edits: Edits = field(default_factory=dict, init=False)  # for the blocks, experts and tokens that are gone
+    spelling: Spelling | None = field(default=None, init=False)  # once it has lost tokens
+    replays: dict[tuple[nn.Module, ...], frozenset[int] | None] = field(default_factory=dict, init=False)  # by blocks
 
     @property
     @abstractmethod
@@ -38,22 +56,101 @@ class Model(ABC):
 
     @property
     @abstractmethod
-    def example(self) -> Tensor:
+    def output(self) -> Output: ...
+
+    @property
+    @abstractmethod
+    def example(self) -> Input:
         """A small input."""
 
     @property
+    def examples(self) -> Input:
+        """A small batch of different inputs."""
+        return torch.cat([self.example, self.example.flip(-1), self.example.roll(1, -1)])
+
     @abstractmethod
-    def blocks(self) -> dict[str, nn.Module]: ...
+    def logits(self, inputs: Input) -> Tensor:
+        """Or the embeddings or scores, as `output` says."""
+
+    def traced_pass(self) -> Tensor:
+        return self.logits(self.example)
 
     @property
     @abstractmethod
-    def groups(self) -> list[ChannelGroup]: ...
+    def blocks(self) -> dict[str, nn.Module]:
+        """By name, in the order that they run."""
+
+    @property
+    def stacks(self) -> list[list[nn.Module]]:
+        """The blocks, by the list that holds them."""
+        named = groupby(self.blocks.items(), key=lambda each: each[0].rpartition(".")[0])
+        return [[block for _, block in members] for _, members in named]
+
+    @property
+    def image_blocks(self) -> list[nn.Module]:
+        """Those whose tokens are an image's patches."""
+        return []
+
+    @cached_property
+    def groups(self) -> list[ChannelGroup]:
+        return find_channel_groups(self.module, self.traced_pass)
+
+    def require_channels(self) -> None:
+        if not any(group.width for group in self.groups):
+            raise InputError(
+                f"{type(self.module).__name__} has no channels that can be removed alone: a norm, a grouped "
+                "convolution, an expert router or a learnt activation is tied to those of its MLPs. A language model "
+                "can still take --structure weights."
+            )
+
+    @cached_property
+    def _attentions(self) -> tuple[list[HeadGroup], list[str]]:
+        return find_head_groups(self.module, self.traced_pass, list(self.blocks.values()))
+
+    @property
+    def heads(self) -> list[HeadGroup]:
+        return self._attentions[0]
+
+    @property
+    def fixed_heads(self) -> list[str]:
+        """The attentions whose heads cannot be removed, with * for a block's number."""
+        return self._attentions[1]
+
+    @property
+    def cut_heads(self) -> list[HeadGroup]:
+        """The attentions that have fewer heads than the config gives them."""
+        is_cut = any(hasattr(module, STATE) for module in self.module.modules())
+        return [group for group in self.heads if hasattr(group.consumer, STATE)] if is_cut else []
+
+    @cached_property
+    def mixtures(self) -> list[Mixture]:
+        return find_mixtures(self.module, list(self.blocks.values()))
+
+    @property
+    def resizable(self) -> list[Group]:
+        """All that has channels."""
+        return [*self.groups, *self.mixtures]
+
+    @property
+    @torch.no_grad()
+    def sublayers(self) -> list[Group]:
+        """The attentions and MLPs of its blocks that still have units, in the order that they run."""
+        inside = {module for block in self.blocks.values() for module in block.modules()}
+        groups = {each.consumer: each for each in (*self.heads, *self.groups) if each.width and each.consumer in inside}
+        called: list[nn.Module] = []
+        with ExitStack() as hooks:
+            for consumer in groups:
+                hooks.enter_context(consumer.register_forward_hook(lambda module, *_: called.append(module)))
+            self.traced_pass()
+        return [groups[consumer] for consumer in dict.fromkeys(called)]
+
+    def forget_structure(self) -> None:
+        for name in FOUND:
+            vars(self).pop(name, None)
+        self.replays.clear()
 
     @abstractmethod
-    def logits(self, inputs: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def activation_bytes(self, batches: Sequence[Tensor]) -> int:
+    def activation_bytes(self, batches: Sequence[Input]) -> int:
         """About how much these batches take between two blocks."""
 
     @abstractmethod
@@ -71,6 +168,27 @@ class Model(ABC):
         """All of its config, with the defaults that the file leaves out."""
         return self.module.config.to_dict()
 
+    def stock_config(self) -> Json:
+        """Its config.json. That still has the source's widths and heads."""
+        if self.source:
+            return edited(self.source.config, self.config_edits)
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_config(Path(folder))
+            return edited(read_json(Path(folder, "config.json")), self.config_edits)
+
+    def edit_config(self, edits: Edits) -> None:
+        """For the export, and for the model as it runs here."""
+        self.config_edits |= edits
+        for (*tables, name), value in edits.items() if self.library == "transformers" else []:
+            if value is not None:
+                setattr(reduce(getattr, tables, self.module.config), name, value)
+
+    def built(self, edits: Edits, config: Json | None = None) -> nn.Module:
+        """A module of this class without weights, from its config or another, with these edits."""
+        with tempfile.TemporaryDirectory() as folder:
+            write_json(Path(folder, "config.json"), edited(config or self.stock_config(), edits), allow_nan=True)
+            return self.built_from(Path(folder))
+
     def built_from(self, folder: Path) -> nn.Module:
         """A module of this class without weights, from the config.json in `folder`."""
         config = type(self.module.config).from_pretrained(folder)
@@ -82,6 +200,11 @@ class Model(ABC):
         chosen = set(modules)
         prefixes = {name for name, module in self.module.named_modules(remove_duplicate=False) if module in chosen}
         return {name for name in self.module.state_dict() if name.rpartition(".")[0] in prefixes}
+
+    @property
+    def position_limit(self) -> int:
+        """The most tokens of text that it reads."""
+        raise NotImplementedError
 
     def require_token_head(self, what: str) -> None:
         """Refuse `what` if it needs next-token predictions that this language model does not make."""

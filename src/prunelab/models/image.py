@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.base import Model
-from prunelab.models.channels import ChannelGroup, find_channel_groups
 from prunelab.models.classes import numbered_labels
 from prunelab.models.devices import HOST
+from prunelab.models.fidelity import Output
 from prunelab.models.kernels import use_fast_linears
 from prunelab.models.kinds import kind_of, model_class, task_of
 from prunelab.models.layers import is_layer
@@ -65,11 +65,15 @@ class ImageModel(Model):
         shape = self.preprocess([Image.new("RGB", (64, 64))]).shape
         return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
-    @cached_property
-    def groups(self) -> list[ChannelGroup]:
-        return find_channel_groups(self.module, lambda: self.logits(self.example))
+    @property
+    def output(self) -> Output:
+        return "classes"
 
     @property
+    def image_blocks(self) -> list[nn.Module]:
+        return list(self.blocks.values())
+
+    @cached_property
     def blocks(self) -> dict[str, nn.Module]:
         holding = {group.block for group in self.groups}
         return {name: module for name, module in self.module.named_modules() if module in holding}

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from prunelab.errors import InputError
 from prunelab.models.base import Model
-from prunelab.models.channels import ChannelGroup, find_channel_groups
 from prunelab.models.devices import HOST, upload
+from prunelab.models.fidelity import Output
 from prunelab.models.kernels import use_fast_linears
 from prunelab.models.kinds import describe, kind_of, model_class, task_of
 from prunelab.models.layers import cast_weights, find_blocks
@@ -43,13 +43,16 @@ class LanguageModel(Model):
     def blocks(self) -> dict[str, nn.Module]:
         return find_blocks(self.module)
 
-    @cached_property
-    def groups(self) -> list[ChannelGroup]:
+    @property
+    def output(self) -> Output:
+        return "tokens" if self.predicts_tokens else "vector"
+
+    def traced_pass(self) -> Tensor:
         tokens = self.example.to(self.device)
         # A ready mask, because building one reads tensors' values, which the meta device does not have.
         mask = torch.zeros(1, 1, EXAMPLE_TOKENS, EXAMPLE_TOKENS, dtype=self.module.dtype, device=self.device)
         given = {"attention_mask": mask, "position_ids": tokens} if self.device.type == "meta" else {}
-        return find_channel_groups(self.module, lambda: self.logits(tokens, **given))
+        return self.logits(tokens, **given)
 
     @property
     def example(self) -> Tensor:
@@ -58,6 +61,10 @@ class LanguageModel(Model):
     @cached_property
     def predicts_tokens(self) -> bool:
         return self.module.can_generate() or self.module.get_output_embeddings() is not None
+
+    @property
+    def position_limit(self) -> int:
+        return position_limit(self.module.config)
 
     def require_token_head(self, what: str) -> None:
         if not self.predicts_tokens:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from prunelab.models.channels import install
+from prunelab.models.cuts import install
 from prunelab.models.devices import synchronize
 from prunelab.models.kernels import use_fast_linears
 

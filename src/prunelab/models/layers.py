@@ -62,6 +62,14 @@ def is_layer(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or dense_convolution or is_transposed(module)
 
 
+def is_depthwise(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv2d) and module.groups == module.in_channels == module.out_channels > 1
+
+
+def is_norm(module: nn.Module) -> bool:
+    return "Norm" in type(module).__name__
+
+
 def weight_of(module: nn.Module) -> Tensor:
     """A view of a layer's weight as (outputs, inputs, ...)."""
     weight = module.get_parameter("weight").detach()

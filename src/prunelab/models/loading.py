@@ -12,8 +12,8 @@ from torch import nn
 
 from prunelab.errors import InputError
 from prunelab.models.base import Model
-from prunelab.models.channels import apply_cuts, resizing
 from prunelab.models.devices import is_out_of_memory
+from prunelab.models.shapes import restore_shape
 from prunelab.models.source import Source, load_failure
 
 AnyModel = TypeVar("AnyModel", bound=Model)
@@ -42,7 +42,7 @@ def completed(model: AnyModel, source: Source) -> AnyModel:
     model.source = source
     model.module.eval().requires_grad_(False)
     if source.record.get("needs_load_pruned"):
-        apply_cuts(model.groups, resizing(model.groups, source.record["widths"]))
+        restore_shape(model, source.record)
     if source.adapter and model.device.type != "meta":
         with loading(source):
             model.module = _merged(model.module, source.adapter, source.name)

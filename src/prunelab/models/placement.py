@@ -47,13 +47,13 @@ def place(model: Model, device: torch.device) -> None:
 
 
 @contextmanager
-def whole_on(model: Model, device: torch.device) -> Iterator[None]:
+def whole_on(model: Model, device: torch.device, *, recompute: bool = False) -> Iterator[None]:
     """For passes through all of a model that lives on the host, forward and backward.
 
     A backward pass computes each block anew, and so needs the activations of one. If the weights do not fit, each
-    block is copied over whenever it runs.
+    block is copied over whenever it runs. A model that is on the device already is left alone, but for `recompute`.
     """
-    if model.device.type == device.type:
+    if model.device.type == device.type and not recompute:
         yield
         return
     blocks, stays = list(model.blocks.values()), fits_on(model.module, device, ROOM_FOR_GRADIENTS)

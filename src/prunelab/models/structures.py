@@ -8,7 +8,9 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from prunelab.models.base import Model
-from prunelab.models.channels import ChannelGroup, Cut, apply_cuts, install
+from prunelab.models.channels import ChannelGroup
+from prunelab.models.cuts import Cut, install
+from prunelab.models.experts import routed_channels
 from prunelab.models.layers import any_index, parameter_count
 from prunelab.models.matrices import Matrix, find_matrices
 from prunelab.results.prune import Part
@@ -32,10 +34,10 @@ class Channels:
         return model.groups
 
     def cut(self, group: ChannelGroup, kept: Tensor) -> Undo:
-        return partial(install, apply_cuts([group], [Cut(kept)]))
+        return partial(install, install(group.changes(Cut(kept))))
 
     def count(self, model: Model) -> tuple[int, int]:
-        total = sum(group.width for group in self.find(model)) + routed_channels(model)
+        total = sum(group.width for group in self.find(model)) + routed_channels(model.module)
         return total, total
 
 
@@ -54,15 +56,6 @@ class Weights:
 
 
 STRUCTURES: dict[str, Structure] = {"channels": Channels(), "weights": Weights()}
-
-
-def routed_channels(model: Model) -> int:
-    """The inner channels of experts that are stored as one tensor, which no group holds."""
-    total = 0
-    for module in model.module.modules():
-        if isinstance(down := getattr(module, "down_proj", None), Tensor) and down.dim() == 3:
-            total += len(down) * down.shape[1 if getattr(module, "is_transposed", True) else 2]
-    return total
 
 
 def left_whole(model: Model, touched: set[str]) -> list[Part]:

@@ -1,8 +1,9 @@
 """Checking a recipe against a model, and then running its steps in order."""
 
+import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -13,14 +14,17 @@ from prunelab.calibration.batches import Calibration
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
 from prunelab.models.devices import halving
+from prunelab.models.merging import merging_lifted
 from prunelab.models.structures import STRUCTURES
 from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import rounded
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.steps import DistilSpec, StepSpec
 from prunelab.steps.base import Inputs, Scope, Step
 from prunelab.tasks.base import Task
 
 MEMORY_REMEDY = "Use a smaller --window, or --dtype bfloat16."
+SHARE_A_FOLDER = ("channels", "zeros", "distil")  # of checkpoints, where stopped runs of format 1 have theirs
 
 
 @dataclass(frozen=True)
@@ -32,47 +36,59 @@ class Pruned:
 
     @property
     def sparsity(self) -> float:
-        """Measured on the model as it is now: the share of the dense model's units that is gone."""
-        if not self.structure:
-            return 0.0
-        return (self.dense_units - STRUCTURES[self.structure].count(self.model)[0]) / self.dense_units
+        """The share of the dense model's units that is gone. Channels and weights also go with other steps, so they
+        are counted on the model as it is now."""
+        if self.structure in STRUCTURES:
+            return (self.dense_units - STRUCTURES[self.structure].count(self.model)[0]) / self.dense_units
+        return 1 - math.prod(1 - (step.sparsity or 0) for step in self.steps if step.step == self.structure)
 
 
-def _steps(recipe: Recipe, task: Task, seed: int, checkpoints: Checkpoints, batch_size: int | None) -> list[Step[Any]]:
-    def calibration(name: str | None) -> Calibration:
-        return task.calibration(name).limited(batch_size) if batch_size else task.calibration(name)
+def _steps(
+    recipe: Recipe, task: Task, model: Model, seed: int, checkpoints: Checkpoints, batch_size: int | None
+) -> list[Step[Any]]:
+    def calibration(spec: StepSpec) -> Calibration:
+        data = task.calibration_for(spec)
+        data = data.spelled(model.spelling, model.position_limit) if model.spelling else data
+        return data.limited(batch_size) if batch_size else data
 
     steps, seen, workspace = [], Counter[str](), task.workspace
-    for spec in recipe.steps:
+    for place, spec in enumerate(recipe.steps):
         seen[spec.name] += 1
         own = checkpoints if seen[spec.name] == 1 else checkpoints.within(f"{spec.name}-{seen[spec.name]}")
-        data: Callable[[], Calibration] = partial(calibration, spec.calibration)
-        inputs = Inputs(data, workspace.device, task.export_dtype, seed, workspace.progress, own)
+        own = own if spec.name in SHARE_A_FOLDER else checkpoints.within(f"step-{place + 1}")
+        inputs = Inputs(partial(calibration, spec), workspace.device, task.export_dtype, seed, workspace.progress, own)
         steps.append(import_module(f"prunelab.steps.{spec.name}").STEP(spec, inputs))
     return steps
+
+
+def _as_it_takes(step: Step[Any], model: Model) -> AbstractContextManager[None]:
+    """Only distillation works on merged tokens."""
+    return nullcontext() if isinstance(step.spec, DistilSpec) else merging_lifted(lambda: model.image_blocks)
 
 
 def _scopes(steps: list[Step[Any]], model: Model) -> list[Scope]:
     scopes: list[Scope] = []
     for step in steps:
-        scopes.append(step.check(model, {name for scope in scopes for name in scope.tensors}))
+        with _as_it_takes(step, model):
+            scopes.append(step.check(model, {name for scope in scopes for name in scope.tensors}))
     return scopes
 
 
 def check_recipe(recipe: Recipe, task: Task) -> Scope:
     """Refuse what a step cannot handle, before any of them works. Returns what they will do together."""
     task.check(model := task.dense())
-    scopes = _scopes(_steps(recipe, task, 0, NOT_KEPT, None), model)
-    return Scope({name for scope in scopes for name in scope.tensors}, [note for each in scopes for note in each.notes])
+    scopes = _scopes(_steps(recipe, task, model, 0, NOT_KEPT, None), model)
+    tensors, notes = {name for each in scopes for name in each.tensors}, [note for each in scopes for note in each.notes]
+    return Scope(tensors, notes, all(scope.is_stock for scope in scopes) and not task.record.get("needs_load_pruned"))
 
 
 def memory_needed(recipe: Recipe, task: Task) -> dict[str, int]:
     """Bytes by purpose: of disk for all steps, else for the step that needs most. It reads their calibration."""
-    needed, steps = Counter[str](), _steps(recipe, task, 0, NOT_KEPT, None)
-    for step in steps:
-        step.inputs.calibration()
-    for step, scope in zip(steps, _scopes(steps, task.dense()), strict=True):
-        for purpose, size in step.memory(task.dense(), scope.tensors).items():
+    for spec in recipe.steps:
+        task.calibration_for(spec)
+    needed, steps = Counter[str](), _steps(recipe, task, model := task.dense(), 0, NOT_KEPT, None)
+    for step, scope in zip(steps, _scopes(steps, model), strict=True):
+        for purpose, size in step.memory(model, scope.tensors).items():
             needed[purpose] = needed[purpose] + size if purpose == "disk" else max(needed[purpose], size)
     return dict(needed)
 
@@ -81,19 +97,21 @@ def run_recipe(recipe: Recipe, task: Task, seed: int, checkpoints: Checkpoints) 
     """If memory runs out, it starts again from the checkpoints with half the batch."""
 
     def attempt(batch_size: int) -> Pruned:
-        model, steps = task.own(), _steps(recipe, task, seed, checkpoints, batch_size)
+        steps = _steps(recipe, task, model := task.own(), seed, checkpoints, batch_size)
         structure = recipe.structures[-1] if recipe.structures else None
-        units, scopes, results = STRUCTURES[structure].count(model)[1] if structure else 0, _scopes(steps, model), []
+        units = STRUCTURES[structure].count(model)[1] if structure in STRUCTURES else 0
+        scopes, results = _scopes(steps, model), []
         _round(model, model.changed, task.export_dtype)  # what an adapter added
         for step in steps:
             step.prepare(model)
         for step, scope in zip(steps, scopes, strict=True):
-            results.append(step.apply(model, scope.tensors))
+            with _as_it_takes(step, model):
+                results.append(step.apply(model, scope.tensors))
             model.changed |= scope.tensors
             _round(model, scope.tensors, task.export_dtype)
         return Pruned(model, results, structure, units)
 
-    largest = max(task.calibration(step.calibration).batch_size for step in recipe.steps)
+    largest = max(task.calibration_for(step).batch_size for step in recipe.steps)
     return halving(attempt, largest, task.workspace.progress.note, MEMORY_REMEDY)
 
 

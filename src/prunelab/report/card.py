@@ -6,6 +6,7 @@ from typing import Any
 
 import tomli_w
 
+from prunelab.files import Json
 from prunelab.report.text import amount, as_markdown, printable
 from prunelab.results.prune import PruneResult
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec
@@ -15,21 +16,25 @@ from prunelab.specs.load import SOURCE_KEYS, spec_fields
 def pruning_summary(result: PruneResult, quality: str) -> str:
     dense, pruned = result.dense.parameters, result.pruned.parameters
     sentences = [step.summary for step in result.steps]
-    if "channels" in result.structure:
+    if pruned < dense:
         sentences.append(f"It has {1 - pruned / dense:.1%} fewer parameters: {amount(pruned)}, from {amount(dense)}.")
     sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
     return " ".join(filter(None, [*sentences, quality, *result.notes]))
 
 
-def loading_advice(library: str, stock_widths: list[int] | None) -> str:
-    """`stock_widths` are given if only prunelab can open the export."""
-    if not stock_widths:
+def loading_advice(library: str, record: Json) -> str:
+    """From an export's own record."""
+    if not record["needs_load_pruned"]:
         return f"It opens with stock {library}, and with `prunelab.load_pruned(path)`."
+    if "merging" in record:
+        return f"It opens with `prunelab.load_pruned(path)`, since {library} does not merge tokens. --onnx needs no prunelab."
+    if "heads" in record or 0 in record["widths"]:
+        return f"It opens with `prunelab.load_pruned(path)`, since the {library} config cannot express these heads and sublayers."
     return (
         f"It opens with `prunelab.load_pruned(path)`. The {library} config cannot express these widths: a config has "
         "one width for all blocks, if any, and Dinov2's must be a whole multiple of the hidden size. For stock "
         "loading use --widths uniform, and --pad to add zeros up to the next width that it can express "
-        f"({max(stock_widths)} for this export)."
+        f"({max(record['stock_widths'])} for this export)."
     )
 
 

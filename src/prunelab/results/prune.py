@@ -11,6 +11,13 @@ class Figures(Result):
     accuracy: float | None = optional()
     rate: Rate | None = optional()
     perplexity: float | None = optional()
+    bits_per_byte: float | None = optional()
+    spearman: float | None = optional()
+    chrf: float | None = optional()
+    word_error_rate: float | None = optional()
+    agreement: float | None = optional()  # with the dense model: the same top prediction, or the embeddings' cosine
+    agreement_of: str | None = optional()
+    kl: float | None = optional()
     parameters: int
     bytes: int
     flops: int | None = optional()
@@ -18,6 +25,7 @@ class Figures(Result):
     latency_of: str
     sparse_kernel_latency_ms: float | None = optional()
     widths: list[int] | None = optional()
+    heads: list[int] | None = optional()
 
 
 class Correct(Result):
@@ -42,6 +50,9 @@ class StepDetails(Result):
     block_weights: int | None = optional()
     blocks: list[BlockError] | None = optional()
     left_dense: list[str] | None = optional()
+    removed: list[str] | None = optional()
+    token_growth: float | None = optional()
+    development_loss: list[float] | None = optional()  # of distillation: at the start, and after each epoch
 
 
 class StepResult(StepDetails):

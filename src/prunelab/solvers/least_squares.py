@@ -8,8 +8,9 @@ from torch import Tensor
 
 from prunelab.models.devices import converted, upload
 from prunelab.solvers.polish import damp, nearest_on_mask
+from prunelab.solvers.ridge import HeldBack, best_ridge, some_outputs
 
-RIDGE = 1e-4  # as a share of the mean variance
+RIDGE = 1e-4  # the least, as a share of the mean variance
 ROUNDING = 1e-6  # of the squared mean: where the inputs hardly vary, centring leaves errors of this size
 GRADIENT_STEPS = 12
 
@@ -23,6 +24,7 @@ class Regression:
     x_mean: Tensor
     y_mean: Tensor
     dense: Tensor  # the layer's weight; a convolution has several inputs for each channel
+    held_back: HeldBack | None = None
 
     @property
     def taps(self) -> int:
@@ -41,9 +43,46 @@ def fit_channels(regression: Regression, kept: Tensor) -> tuple[Tensor, Tensor]:
     """The weight over the `kept` channels, and the constant to add to the output."""
     taps = regression.taps
     inputs = upload((kept[:, None] * taps + torch.arange(taps)).flatten(), regression.gram.device)
-    weight = torch.linalg.solve_ex(*regression.regularised(inputs)).result.T  # the ridge rules out a failure
+    gram, cross = regression.regularised(inputs)
+    if (held := regression.held_back) is not None:
+        dense, some = converted(regression.dense.flatten(1).T, gram)[inputs], some_outputs(cross.shape[1])
+        rows = HeldBack(held.x[:, inputs], held.y[:, some])
+        ridge = best_ridge(gram, cross[:, some], rows, lambda a, b, ridge: _solved(a, b + ridge * dense[:, some]))
+        gram.diagonal().add_(ridge)
+        cross += ridge * dense
+    weight = torch.linalg.solve_ex(gram, cross).result.T  # the ridge rules out a failure
     shift = regression.y_mean - weight @ regression.x_mean[inputs]
     return weight.float().reshape(len(weight), len(kept), *regression.dense.shape[2:]), shift.float()
+
+
+def _solved(gram: Tensor, cross: Tensor) -> Tensor:
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    half = torch.linalg.solve_triangular(factor, cross, upper=False)
+    return torch.linalg.solve_triangular(factor.T, half, upper=True).masked_fill_(failed != 0, torch.nan)
+
+
+def fit_change(gram: Tensor, lacking: Tensor, held: HeldBack | None) -> Tensor:
+    """What to add to a weight, as (outputs, inputs). `lacking` is Xᵀ times what the output lacks. Changes `gram`."""
+    gram.diagonal().add_(RIDGE * gram.diagonal().mean().clamp(min=1e-30))
+    if held is not None:
+        some = some_outputs(lacking.shape[1])
+        rows = HeldBack(held.x, held.y[:, some])
+        gram.diagonal().add_(best_ridge(gram, lacking[:, some], rows, lambda a, b, _: _solved(a, b)))
+    return torch.linalg.solve_ex(gram, lacking).result.T
+
+
+def sparse_ridge(
+    weight: Tensor, hessian: Tensor, lacking: Tensor, held: HeldBack, removed: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The ridge for `fit_sparse`, tried on a few outputs under the mask that `removed` gives them."""
+    some = some_outputs(len(weight))
+    dense = weight[some]
+    start = dense.masked_fill(removed(dense), 0)
+
+    def change(gram: Tensor, cross: Tensor, _: Tensor) -> Tensor:
+        return (nearest_on_mask(start, dense, gram, GRADIENT_STEPS, cross.T) - dense).T
+
+    return best_ridge(hessian, lacking[:, some], HeldBack(held.x, held.y[:, some]), change)
 
 
 def fit_sparse(

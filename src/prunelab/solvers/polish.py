@@ -22,10 +22,13 @@ def damp(hessian: Tensor, damping: float) -> Tensor:
     return hessian
 
 
-def nearest_on_mask(start: Tensor, ideal: Tensor, hessian: Tensor, steps: int) -> Tensor:
-    """Minimises (W − ideal) H (W − ideal)ᵀ over the non-zeros of `start`: conjugate gradients, each row its own."""
+def nearest_on_mask(start: Tensor, ideal: Tensor, hessian: Tensor, steps: int, lacking: Tensor | None = None) -> Tensor:
+    """Minimises (W − ideal) H (W − ideal)ᵀ over the non-zeros of `start`: conjugate gradients, each row its own.
+
+    With `lacking`, the ideal is moved by that times H⁻¹.
+    """
     kept, weight = start != 0, start.clone()
-    residual = matmul(ideal - weight, hessian) * kept
+    residual = matmul(ideal - weight, hessian).add_(0 if lacking is None else lacking) * kept
     direction = residual / hessian.diagonal()
     size = (residual * direction).sum(1, keepdim=True)
     for _ in range(steps):

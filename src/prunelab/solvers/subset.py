@@ -37,9 +37,16 @@ class Subset:
         self.inside.index_fill_(0, channels, adding)
         self.count += sign * len(channels)
 
-    def move(self, count: int, *, adding: bool) -> tuple[Tensor, Tensor]:
+    def coarser(self, size: int) -> "Subset":
+        """On the same table, with each `size` neighbours as one channel. They are all present or all absent."""
+        subset = Subset(self.table, size * self.taps)
+        subset.inside, subset.count = self.inside[::size].clone(), self.count // size
+        return subset
+
+    def move(self, count: int, *, adding: bool, spared: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Add the best channels or drop the cheapest, one by one within a shortlist, so that twins are seen as such."""
         sign, barred = 1 if adding else -1, self.inside == adding
+        barred = barred if spared is None else barred | spared
         ranked = (-sign * _worth(self.table, self.taps)).masked_fill(barred, torch.inf).argsort(stable=True)
         shortlist = ranked[: min(SHORTLIST * count, len(self.inside) - self.count if adding else self.count)]
         at = self._columns(shortlist)

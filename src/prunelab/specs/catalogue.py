@@ -47,6 +47,29 @@ WEIGHT_METHODS = {
     "auto": "Prune for what the model can say, on its own answers",
 }
 
+# By structure. The first is the default.
+METHODS = {
+    "weights": {"sparsegpt": WEIGHT_METHODS["sparsegpt"]} | WEIGHT_METHODS,
+    "channels": {"reconstruct": CHANNEL_METHODS["reconstruct"]} | CHANNEL_METHODS,
+    "heads": {
+        "reconstruct": "Keep the heads that explain the dense output",
+        "magnitude": "L2 norm of the weights that read the head",
+        "random": "A seeded random choice",
+    },
+    "blocks": {
+        "reconstruct": "Remove those whose work the layer before can best take on",
+        "last": "Remove the last ones",
+    },
+    "vocabulary": {"frequency": "Keep the tokens that your text uses most"},
+    "experts": {
+        "reconstruct": "Keep the experts that explain most of the mixture's output",
+        "reap": "Mean of gate times output norm, over the tokens routed there",
+        "random": "A seeded random choice",
+    },
+    "tokens": {"merge": "Merge the tokens whose keys are most alike"},
+}
+UNITS = {"heads": ("queries", "groups"), "blocks": ("blocks", "sublayers", "attention", "mlp")}
+
 LANGUAGES = {
     "ar": "arabic", "bn": "bengali", "de": "german", "el": "greek", "en": "english", "es": "spanish",
     "fi": "finnish", "hi": "hindi", "id": "indonesian", "ko": "korean", "ro": "romanian", "ru": "russian",

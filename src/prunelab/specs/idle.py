@@ -65,17 +65,17 @@ def _of_steps(recipes: Sequence[Recipe]) -> Needs:
         needs |= {key: need for key, need in step.idle().items() if key in needs}
     read = {key for step in steps for key in type(step).model_fields if key not in step.idle()}
     distils = any(isinstance(step, DistilSpec) for step in steps)
-    return {key: need for key, need in needs.items() if key not in read} | _unless(
-        distils, 'method auto on a language model, or step = "distil" in [[steps]]', "distil_epochs"
-    )
+    needs = {key: need for key, need in needs.items() if key not in read}
+    return needs | _unless(distils, "--distil-epochs", "distil_samples") | _unless(steps, "a method", "distil_epochs")
 
 
 def _of_data(spec: PruneSpec | ProbeSpec, recipes: Sequence[Recipe], rules: TaskRules) -> Needs:
     if not rules.calibrates_on_text:
         searches = any(recipe.searches for recipe in recipes)
-        return dict.fromkeys(TextSettings.model_fields, "a language model") | _unless(
-            searches, "method auto", "proxy_size"
-        )
+        read = {"encoding", "columns"} if rules.reads_tables or rules.data == "recordings" else set()
+        read |= {"calibration"} if rules.reads_tables else set()
+        needs = dict.fromkeys(TextSettings.model_fields.keys() - read, "a language model")
+        return needs | _unless(searches, "method auto", "proxy_size")
     names = {step.calibration for recipe in recipes for step in recipe.steps if step.calibration}
     text, answers = names - {OWN_ANSWERS}, OWN_ANSWERS in names
     on_text, on_answers = "a method that calibrates on text", "method auto or --calibration answers"

@@ -1,5 +1,6 @@
 """The four kinds of spec. Each field is also a flag of its command, and its description is that flag's help."""
 
+from itertools import chain
 from string import Formatter
 from typing import Annotated, Any, Literal, Self
 
@@ -7,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.specs import values
-from prunelab.specs.catalogue import CHANNEL_METHODS, CHANNEL_SCORERS, PAPER_GRID, WEIGHT_METHODS, is_served, is_url
+from prunelab.specs.catalogue import CHANNEL_SCORERS, METHODS, PAPER_GRID, UNITS, WEIGHT_METHODS, is_served, is_url
 from prunelab.specs.recipes import Recipe, listed_recipes
 from prunelab.specs.steps import ChannelsSettings, Repair, SearchSettings, ZerosSettings
 from prunelab.specs.urls import check_url
@@ -17,7 +18,8 @@ FORMAT = 1
 MAX_CELLS = 10_000
 MAX_STEPS = 32
 
-Role = Annotated[str, one_of("column role", "id", "passage", "question", "answer", "options", "language", "prompt")]
+QUESTION_ROLES = ("id", "passage", "question", "answer", "options", "language", "prompt")
+Role = Annotated[str, one_of("column role", *QUESTION_ROLES, "text", "second", "gold")]
 
 
 class Job(Table):
@@ -159,34 +161,39 @@ class RecipeSettings(ZerosSettings, TextSettings):
     """The steps of `prune` or `probe`: listed, or as flat keys, which specs/sugar.py turns into steps."""
 
     distil_epochs: int = Field(0, ge=0, le=1000)
-    """Method auto: passes of gradient descent on the kept weights, with the whole model on the device; 0 for none."""
+    """Passes of gradient descent towards the dense model after pruning, at most. It needs no labels."""
+    distil_samples: Count | None = None
+    """Windows, passages, images or texts to distil on; by default a language model's calibration, or 8 times another's."""
     steps: list[dict[str, Any]] = Field([], max_length=MAX_STEPS)
     """Steps to run in order, in place of a method."""
 
     def _refuse_flat_keys(self) -> None:
-        flat = {"method", "structure", "distil_epochs", *ZerosSettings.model_fields, *ChannelsSettings.model_fields}
+        flat = {"method", "structure", "unit", "distil_epochs", "distil_samples"}
+        flat |= {*ZerosSettings.model_fields, *ChannelsSettings.model_fields}
         if given := list(self.model_dump(include=flat, exclude_defaults=True)):
             raise SpecError(dict.fromkeys(given, "with [[steps]], each step has its own settings. Move it into one."))
 
 
 class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     kind: Literal["prune"] = "prune"
-    method: Annotated[str, one_of("method", *CHANNEL_METHODS, *WEIGHT_METHODS)] | None = None
-    """Weights: magnitude, wanda, sparsegpt, auto. Channels: reconstruct, auto, magnitude, taylor and other scorers."""
+    method: Annotated[str, one_of("method", *chain(*METHODS.values()))] | None = None
+    """How to choose what goes; by default sparsegpt for weights, and reconstruct or the only one for the rest."""
     sparsity: Sparsity | None = None
     """Share to remove, such as 0.5 or 50%."""
-    structure: Annotated[str, one_of("structure", "weights", "channels")] | None = None
-    """weights or channels; channels for image models and weights for language models by default."""
+    structure: Annotated[str, one_of("structure", *METHODS)] | None = None
+    """channels, heads, blocks, vocabulary, experts, tokens or weights; by default channels, or a language model's weights."""
+    unit: Annotated[str, one_of("unit", *chain(*UNITS.values()))] | None = None
+    """Of heads: queries, or key-value groups. Of blocks: blocks, or the sublayers attention, mlp, or sublayers for both."""
     out: Name | None = None
     """Folder to export the pruned model to."""
     overwrite: bool = False
     """Replace the model in --out."""
     data: Name | None = None
-    """Images to calibrate and test an image model on."""
+    """Images, texts or recordings to calibrate and test on, with or without labels; not for a language model."""
     proxy_size: Count = 512
     """Images that method auto compares its trials on."""
     calibration_size: Count = 1024
-    """Images for scorers and repair, at most."""
+    """Images, texts or recordings for scorers and repair, at most."""
     pad: bool = False
     """Pad the widths with zeros up to one that the stock library can load."""
     onnx: bool = False
@@ -217,8 +224,6 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
             self._refuse_flat_keys()
             self.listed_recipes()
             return self
-        if self.method is None:
-            raise SpecError({"method": f"missing. {PruneSpec.model_fields['method'].description}"})
         if (self.target is None) == (self.max_drop is None):
             raise SpecError({"sparsity": "give a sparsity such as 0.5, or max_drop with method auto, but not both."})
         if self.max_drop is not None and self.method != "auto":

@@ -6,20 +6,23 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError
 from prunelab.specs import values
-from prunelab.specs.catalogue import CHANNEL_METHODS, OWN_ANSWERS, WEIGHT_METHODS
+from prunelab.specs.catalogue import CHANNEL_METHODS, METHODS, OWN_ANSWERS, UNITS, WEIGHT_METHODS
 from prunelab.specs.values import Count, Listed, Name, Share, Sparsity, Table, kept_of_each, one_of
 
 POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
+ChannelRepair = Annotated[str, one_of("repair", "none", "mean", "least-squares", "all")]
+Widths = Annotated[str, one_of("widths", "uniform", "uneven")]
 
 
 class StepSpec(Table):
     name: ClassVar[str]  # also that of its module in prunelab.steps
     structure: ClassVar[str | None] = None  # what it removes
-    tasks: ClassVar[tuple[str, ...]] = ("language",)  # the kinds of model that it takes
 
     calibration: Name | None = None
     """This step's own calibration, in place of the job's."""
+    samples: Count | None = None
+    """How many windows, passages, images or texts of it to read, in place of the job's number."""
 
     @property
     def label(self) -> str:
@@ -36,7 +39,7 @@ class StepSpec(Table):
 
     def idle(self) -> dict[str, str]:
         """The settings that would change nothing, each with what it needs."""
-        return {} if self.reads_data else {"calibration": "a method that reads data"}
+        return {} if self.reads_data else dict.fromkeys(("calibration", "samples"), "a method that reads data")
 
     def check_order(self, earlier: list["StepSpec"]) -> None:
         pass
@@ -52,6 +55,12 @@ class PruningSpec(StepSpec):
         return self.sparsity
 
 
+def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:
+    if any(each.structure == "weights" for each in earlier):
+        problem = f"removing {step.structure} would undo the zeros of an earlier step. Put {step.name} first."
+        raise SpecError({"step": problem})
+
+
 class SearchSettings(Table):
     population: int = Field(10, ge=4, le=10_000)
     """Beetles in a search."""
@@ -64,9 +73,9 @@ class SearchSettings(Table):
 class ChannelsSettings(SearchSettings):
     max_drop: Share | None = None
     """Image models, method auto: find the smallest model that loses at most this much accuracy."""
-    repair: Repair | None = None
+    repair: ChannelRepair | None = None
     """none, mean or least-squares; least-squares for reconstruct and auto by default."""
-    widths: Annotated[str, one_of("widths", "uniform", "uneven")] | None = None
+    widths: Widths | None = None
     """uniform or uneven over blocks; uneven for reconstruct and auto on image models by default."""
     round_to: Count = 1
     """Round the kept widths to a multiple of this."""
@@ -75,7 +84,6 @@ class ChannelsSettings(SearchSettings):
 class ChannelsSpec(ChannelsSettings, PruningSpec):
     name = "channels"
     structure = "channels"
-    tasks = ("image", "language")
 
     method: Annotated[str, one_of("method", *CHANNEL_METHODS)] = "reconstruct"
 
@@ -86,6 +94,10 @@ class ChannelsSpec(ChannelsSettings, PruningSpec):
     @property
     def chosen_repair(self) -> str:
         return self.repair or ("least-squares" if self.reconstructs else "none")
+
+    @property
+    def refits(self) -> bool:
+        return self.chosen_repair in ("least-squares", "all")
 
     @property
     def label(self) -> str:
@@ -102,8 +114,7 @@ class ChannelsSpec(ChannelsSettings, PruningSpec):
         return idle | ({"least_width": "uneven widths"} if self.widths == "uniform" else {})
 
     def check_order(self, earlier: list[StepSpec]) -> None:
-        if any(step.structure == "weights" for step in earlier):
-            raise SpecError({"step": "removing channels would undo the zeros of an earlier step. Put channels first."})
+        _refuse_after_zeros(self, earlier)
         if earlier and self.method == "auto":
             raise SpecError({"method": "auto searches on the dense model, so it must be the first step."})
 
@@ -114,6 +125,78 @@ class ChannelsSpec(ChannelsSettings, PruningSpec):
         if self.max_drop is not None and self.method != "auto":
             raise SpecError({"max_drop": "needs method auto."})
         return self
+
+
+class RemovalSpec(PruningSpec):
+    """A step that needs a sparsity, and no more."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.method} {self.sparsity or 0:g}"
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.sparsity is None:
+            raise SpecError({"sparsity": f"give the share of the {self.structure} to remove, such as 0.25."})
+        return self
+
+
+class RepairedSpec(RemovalSpec):
+    repair: Annotated[str, one_of("repair", "none", "least-squares")] | None = None
+    """none or least-squares; least-squares for reconstruct by default."""
+
+    @property
+    def refits(self) -> bool:
+        return self.repair == "least-squares" if self.repair else self.method == "reconstruct"
+
+    @property
+    def reads_data(self) -> bool:
+        return self.method in ("reconstruct", "reap") or self.refits
+
+    def check_order(self, earlier: list[StepSpec]) -> None:
+        if self.refits:
+            _refuse_after_zeros(self, earlier)
+
+
+class HeadsSpec(RepairedSpec):
+    name = "heads"
+    structure = "heads"
+
+    method: Annotated[str, one_of("method", *METHODS["heads"])] = "reconstruct"
+    unit: Annotated[str, one_of("unit", *UNITS["heads"])] | None = None
+    """queries, or whole key-value groups, which shrinks the cache; by default whichever fits the sparsity."""
+    widths: Widths | None = None
+    """uniform or uneven over blocks; by default uniform if the stock library can then load the model."""
+
+
+class BlocksSpec(RepairedSpec):
+    name = "blocks"
+    structure = "blocks"
+
+    method: Annotated[str, one_of("method", *METHODS["blocks"])] = "reconstruct"
+    unit: Annotated[str, one_of("unit", *UNITS["blocks"])] = "blocks"
+    """blocks, or single sublayers: attention, mlp, or sublayers for either."""
+
+
+class ExpertsSpec(RepairedSpec):
+    name = "experts"
+    structure = "experts"
+
+    method: Annotated[str, one_of("method", *METHODS["experts"])] = "reconstruct"
+
+
+class VocabularySpec(RemovalSpec):
+    name = "vocabulary"
+    structure = "vocabulary"
+
+    method: Annotated[str, one_of("method", *METHODS["vocabulary"])] = "frequency"
+
+
+class TokensSpec(RemovalSpec):
+    name = "tokens"
+    structure = "tokens"
+
+    method: Annotated[str, one_of("method", *METHODS["tokens"])] = "merge"
 
 
 class ZerosSettings(Table):
@@ -198,11 +281,18 @@ class DistilSpec(StepSpec):
     name = "distil"
 
     epochs: int = Field(2, ge=1, le=1000)
-    """Passes of gradient descent on the weights that earlier steps changed."""
+    """Passes of gradient descent, at most."""
+    trains: Annotated[str, one_of("trains", "changed", "blocks")] | None = None
+    """The matrices that earlier steps changed, or those and all the blocks' tensors; changed after zeros by default."""
+    learning_rate: float | None = Field(None, gt=0, le=1)
+    """The peak rate, as a share of each tensor's root mean square."""
 
     def check_order(self, earlier: list[StepSpec]) -> None:
         if not earlier:
-            raise SpecError({"step": "distil trains what earlier steps changed. Put channels or zeros before it."})
+            raise SpecError({"step": "distil wins back what earlier steps lost. Put a step such as channels before it."})
 
 
-STEPS: dict[str, type[StepSpec]] = {step.name: step for step in (ChannelsSpec, ZerosSpec, DistilSpec)}
+STEPS: dict[str, type[StepSpec]] = {
+    step.name: step
+    for step in (ChannelsSpec, HeadsSpec, BlocksSpec, VocabularySpec, ExpertsSpec, TokensSpec, ZerosSpec, DistilSpec)
+}

@@ -1,18 +1,26 @@
 """From a job's spec to its recipes. Flat flags and keys are sugar for a list of steps."""
 
 from dataclasses import replace
+from itertools import chain
+
+from pydantic import ValidationError
 
 from prunelab.errors import InputError, SpecError, unknown_name
-from prunelab.specs.catalogue import CHANNEL_METHODS, OWN_ANSWERS, WEIGHT_METHODS
-from prunelab.specs.jobs import ProbeSpec, PruneSpec
+from prunelab.specs.catalogue import METHODS, OWN_ANSWERS
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, TextSettings
+from prunelab.specs.problems import problems_of
 from prunelab.specs.recipes import Recipe, refuse_idle
-from prunelab.specs.steps import ChannelsSettings, ChannelsSpec, DistilSpec, StepSpec, ZerosSettings, ZerosSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, PruningSpec, StepSpec, ZerosSettings, ZerosSpec
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 
-# Refused with the other structure. Any other idle setting is only warned of, since released scripts must run on.
+DISTIL_FACTOR = 8  # times the calibration's images or texts
+# Refused with any other structure. Any other idle setting is only warned of, since released scripts must run on.
 OWN_KEYS = {
     "weights": ("pattern", "allocation", "block_sparsity", "include", "skip"),
     "channels": ("repair", "widths", "round_to", "pad"),
+    "heads": ("repair", "widths", "unit", "pad"),
+    "blocks": ("repair", "unit", "pad"),
+    "experts": ("repair",),
 }
 
 
@@ -24,7 +32,7 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
         recipes = [_zeros(spec, method, sparsity) for method, sparsity in spec.sweep]
     else:
         recipes = [_flat(spec, rules)]
-    recipes = [replace(each, steps=tuple(_completed(step, spec, rules) for step in each.steps)) for each in recipes]
+    recipes = [replace(each, steps=tuple(_completed(step, each, spec, rules) for step in each.steps)) for each in recipes]
     if spec.steps:
         for variants in zip(*(recipe.steps for recipe in recipes), strict=True):
             refuse_idle(variants)
@@ -34,53 +42,68 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
 
 
 def _flat(spec: PruneSpec, rules: TaskRules) -> Recipe:
-    assert spec.method is not None
     structure = spec.structure or rules.structures[0]
     if structure not in rules.structures:
-        raise InputError(
-            f"{rules.words.capitalize()} is pruned by {rules.structures[0]}. Drop --structure {structure}."
-        )
-    methods = list(WEIGHT_METHODS if structure == "weights" else CHANNEL_METHODS)
-    if structure == "channels" and rules.calibrates_on_text:
-        methods.remove("auto")
-    if spec.method not in methods:
-        other = " Or add --structure channels." if structure == "weights" else ""
-        raise InputError(f"For the {structure} of {rules.words}: {unknown_name('method', spec.method, methods)}{other}")
+        raise InputError(f"{_is_pruned_by(rules)} Drop --structure {structure}.")
+    methods = [each for each in METHODS[structure] if (structure, each) != ("channels", "auto") or rules.name == "image"]
+    if (method := spec.method or methods[0]) not in methods:
+        others = [each for each in rules.structures if method in METHODS[each] and each != structure]
+        hint = f" Or add --structure {others[0]}." if others else ""
+        raise InputError(f"For the {structure} of {rules.words}: {unknown_name('method', method, methods)}{hint}")
     if structure == "weights":
-        return _zeros(spec, spec.method, spec.target or 0.0)
-    settings = spec.model_dump(include=set(ChannelsSettings.model_fields))
-    step = ChannelsSpec(method=spec.method, sparsity=spec.target, **settings)
-    return Recipe((step,), step.label)
+        return _zeros(spec, method, spec.target or 0.0)
+    kind = STEPS[structure]
+    settings = spec.model_dump(include=set(kind.model_fields) - {"calibration"}, exclude_none=True)
+    try:
+        return _distilled(kind.model_validate(settings | {"method": method, "sparsity": spec.target}), spec)
+    except ValidationError as error:
+        raise SpecError(problems_of(error, kind, {})) from None
+
+
+def _is_pruned_by(rules: TaskRules) -> str:
+    return f"{rules.words.capitalize()} is pruned by {', '.join(rules.structures[:-1])} or {rules.structures[-1]}."
 
 
 def _zeros(spec: PruneSpec | ProbeSpec, method: str, sparsity: float) -> Recipe:
-    step = ZerosSpec(method=method, sparsity=sparsity, **spec.model_dump(include=set(ZerosSettings.model_fields)))
-    distils = method == "auto" and spec.distil_epochs
-    return Recipe(
-        (step, DistilSpec(epochs=spec.distil_epochs, calibration=OWN_ANSWERS)) if distils else (step,), step.label
-    )
+    settings = spec.model_dump(include=set(ZerosSettings.model_fields))
+    return _distilled(ZerosSpec(method=method, sparsity=sparsity, **settings), spec)
 
 
-def _completed(step: StepSpec, spec: PruneSpec | ProbeSpec, rules: TaskRules) -> StepSpec:
-    filled: dict[str, str] = {}
-    if rules.name not in step.tasks:
-        raise InputError(f"Step {step.name} does not take {rules.words}, which is pruned by {rules.structures[0]}.")
+def _distilled(step: StepSpec, spec: PruneSpec | ProbeSpec) -> Recipe:
+    if not spec.distil_epochs:
+        return Recipe((step,), step.label)
+    distil = DistilSpec(epochs=spec.distil_epochs, calibration=step.usual_calibration, samples=spec.distil_samples)
+    return Recipe((step, distil), step.label)
+
+
+def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rules: TaskRules) -> StepSpec:
+    filled: dict[str, object] = {}
+    if isinstance(step, PruningSpec) and step.structure not in rules.structures:
+        raise InputError(f"Step {step.name} does not take {rules.words}. {_is_pruned_by(rules)}")
     if isinstance(step, ChannelsSpec):
-        if step.method == "auto" and rules.calibrates_on_text:
+        if step.method == "auto" and rules.name != "image":
             raise InputError(f"Method auto of step channels compares accuracy on images, and this is {rules.words}.")
         usual = rules.reconstructed_widths if step.reconstructs else "uniform"
         filled |= {"widths": step.widths or usual, "repair": step.chosen_repair}
-    if not rules.calibrates_on_text:
-        if step.calibration:
-            raise SpecError({"calibration": f"{rules.words} is calibrated on its data. Drop it from step {step.name}."})
-    elif step.reads_data:
-        filled["calibration"] = step.calibration or step.usual_calibration or spec.calibration
+    if isinstance(step, DistilSpec):
+        filled["trains"] = step.trains or ("changed" if "weights" in recipe.structures else "blocks")
+        if isinstance(spec, PruneSpec) and not rules.calibrates_on_text:
+            filled["samples"] = step.samples or DISTIL_FACTOR * spec.calibration_size
+    if rules.calibrates_on_text:
+        if step.reads_data:
+            filled["calibration"] = step.calibration or step.usual_calibration or spec.calibration
+    elif rules.reads_tables:
+        if step.reads_data and spec.calibration != TextSettings().calibration:
+            filled["calibration"] = step.calibration or spec.calibration
+    elif step.calibration:
+        raise SpecError({"calibration": f"{rules.words} is calibrated on its data. Drop it from step {step.name}."})
     return step.model_copy(update=filled)
 
 
 def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
-    foreign = [key for other in TASK_RULES.values() if other != rules for key in other.own_keys]
-    foreign += [key for structure, keys in OWN_KEYS.items() if structure not in recipe.structures for key in keys]
+    own = {*rules.own_keys, *(key for structure in recipe.structures for key in OWN_KEYS.get(structure, ()))}
+    keys = [*(key for other in TASK_RULES.values() for key in other.own_keys), *chain(*OWN_KEYS.values())]
+    foreign = [key for key in keys if key not in own]
     given = spec.model_dump(exclude_defaults=True)
     if spec.data and rules.calibrates_on_text and all(step.calibration != OWN_ANSWERS for step in recipe.steps):
         raise InputError("A language model is calibrated on --calibration text, not on --data.")
@@ -88,4 +111,6 @@ def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
         what = f"the {' and '.join(recipe.structures)} of {rules.words}"
         raise InputError(f"--{unused[0].replace('_', '-')} does not apply to {what}. Drop it.")
     if not spec.data and not rules.calibrates_on_text:
-        raise InputError("An image model needs --data: images to calibrate and test it on.")
+        raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")
+    if spec.pad and "tokens" in recipe.structures:
+        raise InputError("--pad is for stock loading, which no model with merged tokens has. Drop it.")

@@ -2,25 +2,38 @@
 
 from dataclasses import dataclass
 
+IN_BLOCKS = ("channels", "heads", "blocks")
+
 
 @dataclass(frozen=True)
 class TaskRules:
     name: str
     words: str
     structures: tuple[str, ...]  # that can be removed; the first is the default
-    own_keys: tuple[str, ...]  # refused for any other kind
-    reconstructed_widths: str  # the default
-    calibrates_on_text: bool
+    data: str | None  # what --data holds; None where --calibration text takes its place
+    own_keys: tuple[str, ...] = ()  # refused for any kind that does not list them
+    reconstructed_widths: str = "uniform"  # the default
+    reads_tables: bool = False  # of texts, from --data or --calibration
+
+    @property
+    def calibrates_on_text(self) -> bool:
+        return self.data is None
 
 
-TASK_RULES = {
-    "image": TaskRules("image", "an image model", ("channels",), ("max_drop", "onnx", "finetune"), "uneven", False),
-    "language": TaskRules(
+RULES = (
+    TaskRules("image", "an image model", (*IN_BLOCKS, "tokens"), "images", ("max_drop", "onnx", "finetune"), "uneven"),
+    TaskRules("backbone", "an image backbone", (*IN_BLOCKS, "tokens"), "images", ("onnx",), "uneven"),
+    TaskRules(
         "language",
         "a language model",
-        ("weights", "channels"),
+        ("weights", *IN_BLOCKS, "vocabulary", "experts"),
+        None,
         ("perplexity", "calibration_questions"),
-        "uniform",
-        True,
     ),
-}
+    TaskRules("classifier", "a text classifier", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True),
+    TaskRules("embedder", "a sentence embedder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True),
+    TaskRules("image_text", "an image-and-text model", (*IN_BLOCKS, "tokens"), "images", reads_tables=True),
+    TaskRules("text_to_text", "an encoder-decoder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True),
+    TaskRules("speech", "a speech recognition model", IN_BLOCKS, "recordings"),
+)
+TASK_RULES = {rules.name: rules for rules in RULES}

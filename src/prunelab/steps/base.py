@@ -1,15 +1,19 @@
 """What a step is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import nn
 
 from prunelab.calibration.batches import Calibration
+from prunelab.calibration.streams import Pass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
+from prunelab.models.cuts import Group
+from prunelab.models.language import LanguageModel
 from prunelab.models.matrices import find_matrices
 from prunelab.models.memory import Footprint
 from prunelab.progress import SILENT, Progress
@@ -29,6 +33,13 @@ class Inputs:
     progress: Progress = SILENT
     checkpoints: Checkpoints = NOT_KEPT
 
+    def through(self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()) -> Pass:
+        """The calibration on its way through the model's blocks; by default in batches that suit a backward pass."""
+        calibration = self.calibration()
+        size = batch_size or calibration.gradient_batch_size
+        blocks = blocks or list(model.blocks.values())
+        return Pass(model, blocks, calibration.plain(size), self.device, self.progress.check_stop, calibration.emphasis())
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -36,6 +47,7 @@ class Scope:
 
     tensors: set[str]  # that it may change
     notes: list[str] = field(default_factory=list)
+    is_stock: bool = True  # whether the library's config can express what it leaves
 
 
 @dataclass
@@ -59,6 +71,11 @@ class Step(ABC, Generic[AnySpec]):
             model.module, coverage, model.dtype.itemsize, windows, window, calibration.batch_size
         ).estimate()
         return sizes | {"device": sizes[f"device, {like}"], "disk": disk}
+
+    def repair_memory(self, model: Model, groups: Sequence[Group], kept: float = 1.0) -> dict[str, int]:
+        """For a step that refits these groups, and saves that share of their consumers' weights."""
+        disk = int(4 * kept * sum(group.weight.numel() for group in groups))
+        return self.language_memory(model, "reconstruct", disk) if isinstance(model, LanguageModel) else {}
 
     def prepare(self, dense: Model) -> None:
         """Take what it needs of the dense model, before any step has changed that."""

@@ -12,7 +12,7 @@ from prunelab.errors import InputError
 from prunelab.features.fusion import Fusion, Selection, kappa_of, reference_indicators, selection_hash, top_of_each
 from prunelab.features.kappa import measure_kappa
 from prunelab.files import seed_from
-from prunelab.models.channels import Cut
+from prunelab.models.cuts import Cut
 from prunelab.models.image import ImageModel
 from prunelab.results.bits import pack, unpack
 from prunelab.results.prune import Correct

@@ -17,6 +17,7 @@ from prunelab.results.base import Difference, Result
 from prunelab.results.prune import Correct, Figures, Measurement
 from prunelab.specs.jobs import RecipeSettings
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.steps import StepSpec
 from prunelab.specs.tasks import TaskRules
 from prunelab.tasks.cache import WorkerCache
 
@@ -87,8 +88,17 @@ class Task(ABC):
         """The dense model, to change."""
 
     @abstractmethod
-    def calibration(self, name: str | None) -> Calibration:
-        """The data that a step names."""
+    def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
+        """The data that a step names, and by default as much of it as the job says."""
+
+    def all_text(self, name: str | None) -> Calibration:
+        """As much of that data as is quick to count tokens in."""
+        return self.calibration(name)
+
+    def calibration_for(self, step: StepSpec) -> Calibration:
+        if step.structure == "vocabulary" and not step.samples:
+            return self.all_text(step.calibration)
+        return self.calibration(step.calibration, step.samples)
 
     def check(self, model: Model) -> None:
         """Refuse, before any work, what cannot be pruned or measured."""

@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from prunelab.errors import RunError
 from prunelab.models.base import Model
-from prunelab.models.channels import ChannelGroup, Cut, cut_tensors, with_cuts
+from prunelab.models.channels import ChannelGroup
+from prunelab.models.cuts import Cut, with_cuts
 from prunelab.models.layers import replaced_forwards
 
 Candidate = Sequence[Cut]  # a cut for each group; none at all for the dense model
@@ -192,7 +193,7 @@ def _stacked_forwards(
         tensors = [
             {
                 (module, name): tensor
-                for module, name, tensor in cut_tensors(group, replace(cut, padding=width - len(cut.kept)))
+                for module, name, tensor in group.changes(replace(cut, padding=width - len(cut.kept)))
             }
             for cut in cuts
         ]

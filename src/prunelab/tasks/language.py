@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from prunelab.calibration import answers
 from prunelab.calibration.batches import Calibration, windows_a_batch
-from prunelab.data.text import WantedText, calibration_text, perplexity_text, token_windows
+from prunelab.data.text import WantedText, calibration_text, counted_text, perplexity_text, token_windows
 from prunelab.errors import InputError
 from prunelab.files import Json, digest
 from prunelab.models import language, latency
@@ -55,7 +55,7 @@ class LanguageTask(Task):
         super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
         self.identity = [self.fingerprint, dtype_name(dtype)]
         self.probed_passages: set[str] = set()
-        self._calibrations: dict[str | None, Calibration] = {}
+        self._calibrations: dict[tuple[str | None, int | None], Calibration] = {}
 
     @staticmethod
     def open(source: Source) -> LanguageModel:
@@ -124,39 +124,45 @@ class LanguageTask(Task):
         if self._perplexity_text is not None:
             model.require_token_head("--perplexity")
 
-    def _windows(self, text: WantedText) -> Tensor:
+    def _windows(self, text: WantedText, window: int | None = None) -> Tensor:
         progress, role, count = self.workspace.progress, text.role, text.count
         progress.stage(f"Reading the {role}")
-        rows = text.windows(self.tokenizer, self.window)
+        rows = text.windows(self.tokenizer, window or self.window)
         self.workspace.pin(role, text.source, digest(rows.tolist()))
-        if count and len(rows) < count:
+        if count and len(rows) < count and not window:
             progress.note(f"The {role} has only {len(rows)} windows of {self.window} tokens, not {count}.")
         return torch.from_numpy(rows)
 
-    def calibration(self, name: str | None) -> Calibration:
-        if name not in self._calibrations:
-            self._calibrations[name] = self._sized(self._read(name))
-        return self._calibrations[name]
+    def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
+        if (name, samples) not in self._calibrations:
+            self._calibrations[name, samples] = self._sized(self._read(name, samples))
+        return self._calibrations[name, samples]
 
-    def _read(self, name: str | None) -> Calibration:
-        spec = self.spec
+    def all_text(self, name: str | None) -> Calibration:
+        if name is None or name == OWN_ANSWERS:
+            return self.calibration(name)
+        if (name, 0) not in self._calibrations:
+            self._calibrations[name, 0] = Calibration(self._windows(counted_text(self.spec, name), 1).T)
+        return self._calibrations[name, 0]
+
+    def _read(self, name: str | None, samples: int | None) -> Calibration:
         if name == OWN_ANSWERS:
-            return self._own_answers()
+            return self._own_answers(samples)
         if name is None:
             window = min(SAMPLE_TOKENS, language.position_limit(self.config))
             return Calibration(torch.from_numpy(token_windows(BUILT_IN, self.tokenizer, window, 1)))
-        return Calibration(self._windows(calibration_text(spec, name)))
+        return Calibration(self._windows(calibration_text(self.spec, name, samples)))
 
     def _sized(self, calibration: Calibration) -> Calibration:
         given = self.spec.batch_size if isinstance(self.spec, PruneSpec) else None  # a probe's counts questions
         usual = windows_a_batch(self.hardware, calibration.inputs.shape[1])
         return replace(calibration, batch_size=given or usual, gradient_batch_size=given or 1)
 
-    def _own_answers(self) -> Calibration:
-        spec, workspace = self.spec, self.workspace
+    def _own_answers(self, samples: int | None) -> Calibration:
+        spec, workspace = self.spec.model_copy(update={"calibration_samples": samples} if samples else {}), self.workspace
         sources = answers.question_sources(spec)
         passages = answers.calibration_passages(sources, spec, spec.seed, self.probed_passages, workspace.progress.note)
-        workspace.pin("calibration questions", ", ".join(sources), digest(repr(passages)))
+        workspace.pin("calibration questions" + f" ({samples})" * bool(samples), ", ".join(sources), digest(repr(passages)))
 
         def prompter_for(code: str) -> Prompter:
             return Prompter(self.tokenizer, spec.prompts_for(code) if isinstance(spec, ProbeSpec) else Prompts())

@@ -1,19 +1,26 @@
 """Step `channels`: remove the inner channels of MLPs and residual blocks, and repair what read them."""
 
+from dataclasses import replace
+
 import numpy as np
 from pydantic import Field
 
 from prunelab.calibration.streams import require_replay
+from prunelab.errors import InputError
+from prunelab.exports.widths import stock_shape
+from prunelab.features.fusion import kept_count
 from prunelab.models.base import Model
-from prunelab.models.channels import Cut, apply_cuts, shift_target
+from prunelab.models.cuts import Cut, apply_cuts, shift_target
+from prunelab.models.experts import Mixture, routed_channels
 from prunelab.models.language import LanguageModel
-from prunelab.models.layers import weight_of
-from prunelab.models.structures import STRUCTURES, routed_channels
+from prunelab.models.structures import STRUCTURES
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.steps.base import Scope, Step
+from prunelab.steps.channels import experts
 from prunelab.steps.channels.pruner import ChannelPruner
-from prunelab.steps.channels.repair import blocks_of
+from prunelab.steps.channels.reconstruct import rounded
+from prunelab.steps.repair import blocks_of, repaired_tensors
 
 NEEDS_LOSS = ("gradient", "taylor", "fisher")
 
@@ -27,44 +34,73 @@ class ChosenChannels(ChannelsSpec):
 
 class Channels(Step[ChannelsSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        spec, groups = self.spec, STRUCTURES["channels"].find(model)
+        spec, groups, mixtures, notes = self.spec, model.groups, self._mixtures(model), []
+        if not mixtures:
+            model.require_channels()
         if spec.method in NEEDS_LOSS:
             model.require_token_head(f"--method {spec.method}")
-        if spec.reconstructs or spec.chosen_repair == "least-squares":
-            require_replay(model, blocks_of(groups), "Use a method such as taylor, with --repair mean or none.")
-        notes = []
-        if spec.chosen_repair == "mean" and not all(map(shift_target, groups)):
+            if model.output != "tokens" and self.inputs.calibration().labels is None:
+                raise InputError(f"--method {spec.method} needs labelled classes. Use reconstruct, which needs no labels.")
+        if spec.reconstructs or spec.refits:
+            for blocks in filter(None, (blocks_of(groups), list(model.blocks.values()) * bool(mixtures))):
+                require_replay(model, blocks, "Use a method such as taylor, with --repair mean or none.")
+        if spec.chosen_repair == "mean" and (mixtures or not all(map(shift_target, groups))):
             notes.append("This model's MLPs have no bias to hold the mean, so that repair changed nothing.")
-        if routed := routed_channels(model):
-            share = routed / STRUCTURES["channels"].count(model)[0]
-            notes.append(f"The routed experts are left whole. They hold {share:.0%} of the channels.")
-        changed = [module for group in groups for module in group.modules]
-        changed += [target[0] for group in groups if spec.chosen_repair != "none" and (target := shift_target(group))]
-        return Scope(model.tensor_names(changed), notes)
+        if left := routed_channels(model.module) - sum(each.count * each.width for each in mixtures):
+            share, remedy = left / STRUCTURES["channels"].count(model)[0], " Method reconstruct cuts them." * bool(model.mixtures)
+            notes.append(f"The routed experts are left whole. They hold {share:.0%} of the channels.{remedy}")
+        tensors = model.tensor_names([module for group in (*groups, *mixtures) for module in group.modules])
+        if spec.chosen_repair != "none":
+            tensors |= repaired_tensors(model, [*groups, *(model.heads if self._refits_attention else [])])
+        return Scope(tensors, notes, self._is_stock(model))
+
+    @property
+    def _refits_attention(self) -> bool:
+        return self.spec.chosen_repair == "all"
+
+    def _mixtures(self, model: Model) -> list[Mixture]:
+        return model.mixtures if self.spec.method in experts.METHODS else []
+
+    def _even_widths(self, full: list[int]) -> list[int]:
+        return rounded([kept_count(each, self.spec.sparsity or 0) for each in full], full, self.spec.round_to)
+
+    def _is_stock(self, model: Model) -> bool:
+        if self.spec.widths == "uneven" or self.spec.sparsity is None:
+            return self.spec.sparsity == 0
+        widths = self._even_widths([group.width for group in (*model.groups, *self._mixtures(model))])
+        widths += [group.width for group in model.resizable[len(widths) :]]
+        return stock_shape(model, needed=widths).widths == widths
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         spec = self.spec
         if not isinstance(model, LanguageModel) or not spec.reads_data:
             return {}
-        fits = spec.reconstructs or spec.chosen_repair == "least-squares"
-        kept = (1 - (spec.sparsity or 0)) * sum(weight_of(group.consumer).numel() for group in model.groups)
-        return self.language_memory(model, "reconstruct" if fits else "taylor", int(4 * kept) * fits)
+        if spec.reconstructs or spec.refits:
+            return self.repair_memory(model, model.resizable, 1 - (spec.sparsity or 0))
+        return self.language_memory(model, "taylor", 0)
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        before = STRUCTURES["channels"].count(model)[0]
-        apply_cuts(model.groups, self._cuts(model))
+        spec, before = self.spec, STRUCTURES["channels"].count(model)[0]
+        if groups := [group for group in model.groups if group.width]:
+            if cuts := self._cuts(model):
+                apply_cuts(groups, cuts)
+        if mixtures := self._mixtures(model):
+            widths = self._even_widths([each.width for each in mixtures])
+            experts.cut_expert_channels(model, self.inputs, spec.method, widths, refits=spec.refits)
         sparsity = 1 - STRUCTURES["channels"].count(model)[0] / before
-        summary = f"{sparsity:.1%} of the inner channels were removed, by {self.spec.method}."
-        return self.result(summary, sparsity=sparsity, repair=self.spec.chosen_repair)
+        summary = f"{sparsity:.1%} of the inner channels were removed, by {spec.method}."
+        return self.result(summary, sparsity=sparsity, repair=spec.chosen_repair)
 
     def _cuts(self, model: Model) -> list[Cut]:
-        spec, repair = self.spec, self.spec.chosen_repair
-        pruner = ChannelPruner(model, self.inputs, spec.least_width, spec.round_to)
+        spec, inputs, repair = self.spec, self.inputs, "least-squares" if self.spec.refits else self.spec.chosen_repair
+        if not all(group.is_plain for group in model.groups):  # a run that stopped before these were found has fewer
+            inputs = replace(inputs, checkpoints=inputs.checkpoints.within("depthwise"))
+        pruner = ChannelPruner(model, inputs, spec.least_width, spec.round_to, spec.refits, self._refits_attention)
         if not isinstance(spec, ChosenChannels):
             return pruner.pruned(spec.method, spec.sparsity or 0.0, repair, uneven=spec.widths == "uneven")
         if spec.kept is None:
-            return pruner.reconstructed(spec.counts, repair, self.inputs.checkpoints)
-        return pruner.repaired([np.array(each) for each in spec.kept], repair, checkpoints=self.inputs.checkpoints)
+            return pruner.reconstructed(spec.counts, repair, inputs.checkpoints)
+        return pruner.repaired([np.array(each) for each in spec.kept], repair, checkpoints=inputs.checkpoints)
 
 
 STEP = Channels

@@ -1,6 +1,6 @@
 """One method, sparsity and repair applied to the channels of a model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TypeVar
@@ -9,15 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prunelab.calibration.moments import RowWeights
+from prunelab.calibration.streams import Pass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.features.fusion import Selection, global_widths, kept_count, top
 from prunelab.models.base import Model
-from prunelab.models.channels import Cut
+from prunelab.models.cuts import Cut, Group
 from prunelab.models.devices import halving
 from prunelab.models.placement import whole_on
 from prunelab.solvers.least_squares import Regression
+from prunelab.steps import repair
 from prunelab.steps.base import Inputs
-from prunelab.steps.channels import reconstruct, repair, scorers
+from prunelab.steps.channels import reconstruct, scorers
+from prunelab.steps.sensitivity import Sensitivity, sensitivity
 
 T = TypeVar("T")
 MEMORY_REMEDY = "Use less calibration data or a smaller model, or --dtype bfloat16."
@@ -29,12 +33,14 @@ class ChannelPruner:
     inputs: Inputs
     least_width: float = 0.0
     round_to: int = 1
+    in_place: bool = False  # then a refit changes the model as it goes, and leaves no cuts to make
+    refits_attention: bool = False
 
     def __post_init__(self) -> None:
-        self.groups, self.progress = self.model.groups, self.inputs.progress
+        self.groups, self.progress = [group for group in self.model.groups if group.width], self.inputs.progress
         self._batch_size = 0
         self._scores: dict[tuple[str, int], scorers.Scores] = {}
-        self._sensitivities: dict[int, reconstruct.Sensitivity] = {}
+        self._sensitivities: dict[int, Sensitivity] = {}
         self._gains: tuple[float, scorers.Scores] = (0.0, [])
 
     def _within_memory(self, work: Callable[[int], T]) -> T:
@@ -61,10 +67,27 @@ class ChannelPruner:
             self.progress.check_stop()
             yield self.model.logits(batch)
 
-    def _pass(self, size: int) -> repair.Pass:
-        return repair.Pass(
-            self.model, self.inputs.calibration().plain(size), self.inputs.device, self.progress.check_stop
-        )
+    def _pass(self, size: int) -> Pass:
+        return self.inputs.through(self.model, size, repair.blocks_of(self.groups))
+
+    @cached_property
+    def _refitted(self) -> Sequence[Group]:
+        if not self.refits_attention:
+            return self.groups
+        inside = {module for block in repair.blocks_of(self.groups) for module in block.modules()}
+        ordered = [group for group in self.model.sublayers if group.consumer in inside]
+        return ordered if set(self.groups) <= set(ordered) else self.groups
+
+    def _in_order(self, choose: Callable[[int], tuple[repair.Choose, RowWeights | None]], checkpoints: Checkpoints) -> list[Cut]:
+        """`choose(batch size)` gives the choice of channels, and the tokens' weights."""
+
+        def prepared(size: int) -> repair.Repair:
+            return repair.Repair(self._pass(size), self._refitted, *choose(size), checkpoints)
+
+        if not self.in_place:
+            return self._within_memory(lambda size: prepared(size).cuts())
+        self._within_memory(prepared).apply()  # if memory runs out halfway, the whole recipe starts again
+        return []
 
     def scores(self, name: str, seed: int = 0) -> scorers.Scores:
         def score(size: int) -> scorers.Scores:
@@ -84,7 +107,7 @@ class ChannelPruner:
 
     @cached_property
     def _dense_regressions(self) -> list[Regression]:
-        return self._within_memory(lambda size: list(repair.dense_regressions(self._pass(size))))
+        return self._within_memory(lambda size: list(repair.dense_regressions(self._pass(size), self.groups)))
 
     def repaired(
         self, selection: Selection, how: str, *, quickly: bool = False, checkpoints: Checkpoints = NOT_KEPT
@@ -97,21 +120,21 @@ class ChannelPruner:
             return [repair.mean_repair(*each) for each in zip(self.groups, self._means, kept, strict=True)]
         if quickly:
             return [repair.least_squares(*each) for each in zip(self._dense_regressions, kept, strict=True)]
-        return self._within_memory(
-            lambda size: repair.repair_in_order(self._pass(size), lambda index, _: kept[index], None, checkpoints)
-        )
+        by_group: dict[Group, Tensor] = dict(zip(self.groups, kept, strict=True))
+        return self._in_order(lambda _: (lambda group, _: by_group.get(group, torch.arange(group.width)), None), checkpoints)
 
     def widths(self, sparsity: float, scores: scorers.Scores | None = None) -> list[int]:
         """Uniform, or by one Top-K over `scores`."""
         full = [group.width for group in self.groups]
         exact = global_widths(scores, sparsity, self.least_width) if scores else [kept_count(n, sparsity) for n in full]
+        # A depthwise convolution of one channel could not be told from a plain one.
+        exact = [max(count, 1 if group.is_plain else 2) for count, group in zip(exact, self.groups, strict=True)]
         return reconstruct.rounded(exact, full, self.round_to)
 
-    def _sensitivity(self, size: int) -> reconstruct.Sensitivity:
+    def _sensitivity(self, size: int) -> Sensitivity:
         if size not in self._sensitivities:
             self.progress.stage("Measuring what the head reads")
-            with whole_on(self.model, self.inputs.device):
-                self._sensitivities = {size: reconstruct.sensitivity(self._pass(size))}
+            self._sensitivities = {size: sensitivity(self._pass(size), [group.consumer for group in self._refitted])}
         return self._sensitivities[size]
 
     def gains(self, sparsity: float) -> scorers.Scores:
@@ -120,22 +143,26 @@ class ChannelPruner:
         def rank(size: int) -> scorers.Scores:
             sensitive = self._sensitivity(size)
             self.progress.stage("Ranking the channels")
-            return reconstruct.channel_gains(self._pass(size), sensitive, depth)
+            return reconstruct.channel_gains(self._pass(size), self.groups, sensitive, depth)
 
         if self._gains[0] != (depth := min(1.0, 3 * (1 - sparsity))):
             self._gains = (depth, self._within_memory(rank))
         return self._gains[1]
 
     def reconstructed(self, widths: list[int], how: str, checkpoints: Checkpoints = NOT_KEPT) -> list[Cut]:
-        def attempt(size: int) -> list[Cut]:
+        counts: dict[Group, int] = dict(zip(self.groups, widths, strict=True))
+
+        def choice(size: int) -> tuple[repair.Choose, RowWeights]:
             sensitive = self._sensitivity(size)
 
-            def choose(index: int, regression: Regression) -> Tensor:
-                return reconstruct.best_channels(regression, sensitive.metrics[index], widths[index])
+            def choose(group: Group, regression: Regression) -> Tensor:
+                if group not in counts:
+                    return torch.arange(group.width)
+                return reconstruct.best_channels(regression, sensitive.metric(group.consumer), counts[group])
 
-            return repair.repair_in_order(self._pass(size), choose, sensitive.token_weights, checkpoints)
+            return choose, sensitive.token_weights
 
-        cuts = self._within_memory(attempt)
+        cuts = self._in_order(choice, checkpoints)
         return cuts if how == "least-squares" else self.repaired([cut.kept.numpy() for cut in cuts], how)
 
     def pruned(self, method: str, sparsity: float, how: str, *, uneven: bool) -> list[Cut]:

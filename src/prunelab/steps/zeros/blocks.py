@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from prunelab.calibration.moments import Moments, Need, moments_as_is, moments_towards_dense
+from prunelab.calibration.moments import Moments, Need, hessians_towards_dense, moments_as_is
 from prunelab.calibration.replay import Stream
 from prunelab.calibration.streams import each_block, streams
 from prunelab.errors import RunError
@@ -14,9 +15,10 @@ from prunelab.models.base import Model
 from prunelab.models.layers import any_index
 from prunelab.models.matrices import Coverage, Matrix
 from prunelab.models.memory import REFIT_RECORDINGS
-from prunelab.solvers.least_squares import fit_sparse
+from prunelab.solvers.least_squares import fit_sparse, sparse_ridge
 from prunelab.solvers.masks import Pattern, magnitude_mask, rounded, wanda_mask
 from prunelab.solvers.polish import polished
+from prunelab.solvers.ridge import HeldBack
 from prunelab.solvers.sparsegpt import factorise, sparsegpt
 from prunelab.specs.steps import ZerosSpec
 from prunelab.specs.values import kept_of_each
@@ -106,8 +108,8 @@ class BlockPruner:
 
     def refit(self, stream: Stream, dense: Stream, weights: Sequence[Tensor]) -> Tensor:
         readers = [each.layers for each in moments_as_is(dense, self.matrices, Need.NORMS, batches=1)[0]]
-        by_layer = dict.fromkeys(self.matrices, weights)
-        for moments in moments_towards_dense(stream, dense, readers, Need.HESSIAN, by_layer):
+        by_layer = {matrix.owner: weights for matrix in self.matrices}
+        for moments in hessians_towards_dense(stream, dense, readers, by_layer):
             self._refit(moments)
             del moments  # or it would stay while the next are gathered
         for matrix in self.matrices:
@@ -151,6 +153,10 @@ class BlockPruner:
         def sparsify(ideal: Tensor) -> Tensor:
             return torch.cat(list(self._sweep(ideal.split(heights), hessian, layers[0].name)[0]))
 
+        if held := moments.held_back():
+            removed = partial(wanda_mask, input_norms=hessian.diagonal().sqrt(), sparsity=self.sparsity, pattern=self.pattern)
+            hessian.diagonal().add_(sparse_ridge(weight, hessian, moments.cross(), HeldBack(*held[:2]), removed))
+        del held
         fitted = fit_sparse(weight, hessian, moments.cross(), self.spec.damping, sparsify)
         for matrix, part in zip(layers, fitted.split(heights), strict=True):
             matrix.weight.copy_(part)

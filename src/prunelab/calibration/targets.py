@@ -1,0 +1,150 @@
+"""What a layer should give, so that the pruned stream, with the errors that it has gathered, lands on the dense one."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.calibration.replay import EnoughSeen, Stream
+from prunelab.calibration.rows import output_rows, stream_rows
+from prunelab.models.layers import is_norm
+from prunelab.models.placement import visiting
+
+
+@dataclass(frozen=True)
+class Landing:
+    """Where the stream is something plus `gain` times a layer's output, channel by channel."""
+
+    norm: nn.Module | None  # whose input that is; None for the block's output
+    gain: Tensor  # 1, or a layer scale
+    ends_block: bool = True  # False where a mixture of experts, say, is still to come
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One batch at one layer."""
+
+    arguments: tuple[Any, ...]
+    output: Tensor  # as rows
+    landed: Tensor | None = None
+
+
+def landing_of(stream: Stream, layer: nn.Module, *, is_last: bool) -> Landing | None:
+    """The next norm's input or, for a block's last layer, the block's output. None if a ReLU, say, comes first."""
+    nudges = []
+
+    def nudge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        signs = torch.empty_like(output).random_(2, generator=torch.Generator(output.device).manual_seed(0)) * 2 - 1
+        nudges.append(signs * 64 * output.abs().max().clamp(min=1e-3))  # large, to stand clear of rounding
+        return output + nudges[-1]
+
+    plain, is_final = _after(stream, layer)
+    with layer.register_forward_hook(nudge):
+        nudged, _ = _after(stream, layer)
+    given = output_rows(layer, nudges[0])
+    for norm in [norm for norm in plain if norm is not None or is_last]:
+        response = nudged[norm].float() - plain[norm].float()
+        if response.numel() != nudges[0].numel():
+            continue
+        got = stream_rows(layer, response)
+        if got.shape == given.shape:  # else it has as many values by chance
+            gain = (got * given).sum(0) / given.square().sum(0)
+            if (got - gain * given).norm() < 0.05 * got.norm():
+                return Landing(norm, gain, norm is None or is_final)
+    return None
+
+
+def _after(stream: Stream, layer: nn.Module) -> tuple[dict[nn.Module | None, Tensor], bool]:
+    """For the first batch: the input of the first norm after this layer, and the block's output. Also whether that
+    norm gives the block's output."""
+    found: dict[nn.Module | None, Tensor] = {}
+    outputs: list[Tensor] = []
+
+    def note(module: nn.Module, args: Any, output: Tensor) -> None:
+        if module is layer:
+            outputs.append(output)
+        elif outputs and not found and args:
+            found[module] = args[0].clone()
+            outputs.append(output)
+
+    with ExitStack() as hooks:
+        for module in stream.block.modules():
+            if module is layer or (is_norm(module) and not isinstance(module, nn.BatchNorm2d)):  # which is linear
+                hooks.enter_context(module.register_forward_hook(note))
+        found[None] = stream.output(0)
+    return found, outputs[-1] is found[None]
+
+
+@torch.no_grad()
+def observe(stream: Stream, batch: int, layer: nn.Module, landing: Landing | None = None) -> Seen:
+    """It computes the block only as far as it must."""
+    seen: list[Any] = []
+
+    def at_layer(module: nn.Module, args: Any, output: Tensor) -> None:
+        seen.extend([args, output_rows(layer, output).clone()])
+        if landing is None:
+            raise EnoughSeen
+
+    def at_norm(module: nn.Module, args: Any) -> None:
+        if seen:
+            seen.append(args[0])
+            raise EnoughSeen
+
+    with ExitStack() as hooks:
+        hooks.enter_context(layer.register_forward_hook(at_layer))
+        if landing and landing.norm is not None:
+            hooks.enter_context(landing.norm.register_forward_pre_hook(at_norm))
+        output = stream.peek(batch)
+    return Seen(seen[0], seen[1], seen[2] if seen[2:] else output)
+
+
+class Targets:
+    """For the layers of the block in hand. Making it advances the dense stream, and records what they need of that.
+
+    A layer with a landing is to supply all that the stream lacks there, and any other its own dense output. The
+    blocks in `beyond` are being removed, so the last layer is to supply what they add too.
+    """
+
+    def __init__(
+        self,
+        pruned: Stream,
+        dense: Stream,
+        landings: Mapping[nn.Module, Landing | None],
+        beyond: Sequence[nn.Module] = (),
+    ) -> None:
+        self.pruned, self.dense, self.landings = pruned, dense, landings
+        self._recorded: dict[nn.Module, dict[int, Tensor]] = {layer: {} for layer in landings}
+        places = {layer: landing and landing.norm for layer, landing in landings.items()}
+        self.norm_taken_over: tuple[nn.Module, nn.Module] | None = None  # one that ends the block, and its twin
+        for layer, landing in landings.items() if beyond else []:
+            if landing and landing.ends_block and landing.norm is not None:
+                name = next(name for name, module in dense.block.named_modules() if module is landing.norm)
+                places[layer] = twin = beyond[-1].get_submodule(name)
+                self.norm_taken_over = landing.norm, twin
+        with ExitStack() as hooks:
+            for layer, norm in places.items():
+                if norm is not None or landings[layer] is None:
+                    hooks.enter_context((norm or layer).register_forward_hook(partial(self._record, layer)))
+            dense.advance()
+            for block in beyond:
+                with visiting(block, dense.device):
+                    dense.advance()
+
+    def _record(self, layer: nn.Module, module: nn.Module, args: Any, output: Tensor) -> None:
+        kept = output_rows(layer, output) if module is layer else args[0]
+        self._recorded[layer].setdefault(self.dense.batch, kept.to(self.dense.storage, copy=True))
+
+    def lacking(self, layer: nn.Module, batch: int) -> tuple[Seen, Tensor]:
+        """The layer in the pruned stream as that is now, and the rows to add to its output. Once for each batch."""
+        landing = self.landings[layer]
+        seen = observe(self.pruned, batch, layer, landing)
+        wanted = self.dense.hidden[batch] if landing and landing.norm is None else self._recorded[layer].pop(batch)
+        wanted = wanted.to(seen.output.device).float()
+        if landing is None or seen.landed is None:
+            return seen, wanted - seen.output
+        gain = landing.gain
+        return seen, stream_rows(layer, wanted - seen.landed.float()) * gain / (gain**2 + 1e-12)

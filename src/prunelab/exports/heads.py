@@ -1,0 +1,46 @@
+"""Whether a model's config can express fewer heads, found by building the model from it."""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from prunelab.models.base import Model
+from prunelab.models.configs import Edits, edited, settings_named, shapes_of
+from prunelab.models.heads import OF_KEYS, HeadGroup
+
+COUNTS_HEADS = re.compile(r"^(n|num)_(attention_|query_|key_value_|kv_)?heads?$")
+
+
+def head_edits(model: Model, kept: Sequence[Tensor] | None = None) -> Edits | None:
+    """For the heads that each attention has left, or would with `kept`. None if no config builds them."""
+    groups = model.heads
+    kept = kept or [torch.arange(group.width) for group in groups]
+    counts = {(_counts(group, each), group.found.whole.counts) for group, each in zip(groups, kept, strict=True)}
+    if all(new == old for new, old in counts):
+        return {}
+    if len(counts) > 1 or model.library == "timm":  # a config has one count, and timm's decides the heads' size too
+        return None
+    ((new, old),) = counts
+    names = {module: name for name, module in model.module.named_modules()}
+    wanted = shapes_of(model.built({})) | {
+        f"{names[module]}.{name}": shape
+        for group, each in zip(groups, kept, strict=True)
+        for (module, name), shape in group.shapes(each).items()
+    }
+    found = dict(settings_named(edited(model.settings(), model.config_edits), COUNTS_HEADS))
+    for table in dict.fromkeys(key[:-1] for key in found):
+        sides = {key: int(bool(OF_KEYS.search(key[-1]))) for key in found if key[:-1] == table}
+        edits: Edits = {key: new[side] for key, side in sides.items() if found[key] == old[side]}
+        for candidate in (edits, edits | {(*table, "head_dim"): groups[0].found.size}):
+            try:
+                if shapes_of(model.built(candidate)) == wanted:
+                    return candidate
+            except Exception:  # the library refuses the value, each in its own way
+                continue
+    return None
+
+
+def _counts(group: HeadGroup, kept: Tensor) -> tuple[int, int]:
+    return len(kept), len(group.families[kept].unique())

@@ -1,0 +1,142 @@
+"""Removing whole blocks, so that the library builds the rest from the config as they were."""
+
+import re
+from collections.abc import Container, Sequence
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from prunelab.models.base import Model
+from prunelab.models.configs import Edits, Key, edited, settings_named, shapes_of
+
+COUNTS_BLOCKS = re.compile("layer|depth|blocks")
+FOR_EACH_BLOCK = re.compile("layer|block|types|size|heads|pattern|window|ratio|theta")
+NAMES_STAGES = ("stage_names", "out_features", "out_indices")  # of a backbone; the library works them out again
+BLOCK_NUMBER = re.compile(r"(layer|block)_?(id|idx|index|number|num)$|^idx$")
+TIMM_LISTS = ("depths", "layers")
+
+
+class Depth:
+    def __init__(self, model: Model) -> None:
+        self.model, self.stacks = model, model.stacks
+        names = {block: name for name, block in model.blocks.items()}
+        self.paths = [names[stack[0]].rpartition(".")[0] for stack in self.stacks]
+
+    @cached_property
+    def _before(self) -> nn.Module:
+        return self.model.built({})
+
+    @cached_property
+    def _settings(self) -> dict[Key, Any]:
+        tables = (self.model.stock_config(), edited(self.model.settings(), self.model.config_edits))
+        return {key: value for table in tables for key, value in settings_named(table, re.compile(""))}
+
+    def _lengths(self, built: nn.Module) -> list[int]:
+        return [len(built.get_submodule(path)._modules) for path in self.paths]
+
+    def _try(self, edits: Edits) -> nn.Module | None:
+        try:
+            built = self.model.built(edits)
+            self._lengths(built)
+        except Exception:  # the library refuses the value, each in its own way
+            return None
+        return built
+
+    def _with_count(self, key: Key, places: Sequence[int], total: int) -> Edits:
+        """The count, and the settings beside it that have a value for each block."""
+        edits: Edits = {key: len(places)}
+        for other, value in self._settings.items():
+            if other[:-1] == key[:-1] and other[-1] in NAMES_STAGES:
+                edits[other] = None
+            elif other[:-1] == key[:-1] and FOR_EACH_BLOCK.search(other[-1]) and "token" not in other[-1]:
+                if isinstance(value, list) and len(value) == total:
+                    edits[other] = [value[place] for place in places]
+                elif isinstance(value, str) and len(value) == total and "pattern" in other[-1]:
+                    edits[other] = "".join(value[place] for place in places)
+        return edits
+
+    @cached_property
+    def _counts(self) -> Edits:
+        """All settings that may count blocks. Each is written out, since one may follow another unless it is set."""
+        lengths = list(map(len, self.stacks))
+        if self.model.library == "timm":
+            return {("model_args", "depth"): lengths[0]}
+        found = self._settings.items()
+        return {key: n for key, n in found if COUNTS_BLOCKS.search(key[-1]) and type(n) is int and n in lengths}
+
+    @cached_property
+    def _count_keys(self) -> list[list[Key]]:
+        """For each stack, the settings that shorten it alone."""
+        keys: list[list[Key]] = [[] for _ in self.stacks]
+        for key, total in self._counts.items():
+            if built := self._try(self._counts | self._with_count(key, range(total - 1), total)):
+                lengths = zip(self._lengths(built), self.stacks, strict=True)
+                if len(shorter := [n for n, (length, stack) in enumerate(lengths) if length != len(stack)]) == 1:
+                    keys[shorter[0]].append(key)
+        return keys
+
+    def _candidates(self, kept: list[list[int]]) -> list[Edits]:
+        by_counts = dict(self._counts)
+        for keys, places, stack in zip(self._count_keys, kept, self.stacks, strict=True):
+            for key in keys if len(places) < len(stack) else []:
+                by_counts |= self._with_count(key, places, len(stack))
+        lists = [key for key, value in self._settings.items() if value == list(map(len, self.stacks))]
+        lists += [("model_args", name) for name in TIMM_LISTS if self.model.library == "timm"]
+        return [by_counts, *({key: list(map(len, kept))} for key in lists)]
+
+    def without(self, removed: Container[nn.Module]) -> tuple[Edits, nn.Module] | None:
+        """The config's edits and the model that they build. None if a block would not be built as it was, as when
+        its place decides its window."""
+        kept = [[place for place, block in enumerate(stack) if block not in removed] for stack in self.stacks]
+        if self._lengths(self._before) != list(map(len, self.stacks)):
+            return None
+        for edits in self._candidates(kept):
+            if (built := self._try(edits)) and self._lengths(built) == list(map(len, kept)):
+                old = [self._blocks(self._before, path)[n] for path, ns in zip(self.paths, kept, strict=True) for n in ns]
+                new = [block for path in self.paths for block in self._blocks(built, path)]
+                if all(map(_are_alike, old, new)) and self._outside(built) == self._outside(self._before):
+                    return self._agreeing(edits, built), built
+        return None
+
+    def _agreeing(self, edits: Edits, built: Any) -> Edits:
+        """Where two names mean one count, both get the value that the library took."""
+        taken = dict(settings_named(built.config.to_dict(), COUNTS_BLOCKS)) if self.model.library != "timm" else {}
+        return {key: taken.get(key, value) if key in self._counts else value for key, value in edits.items()}
+
+    @staticmethod
+    def _blocks(module: nn.Module, path: str) -> list[nn.Module]:
+        return list(module.get_submodule(path).children())
+
+    def _outside(self, built: nn.Module) -> dict[str, tuple[int, ...]]:
+        inside = tuple(f"{path}." for path in self.paths)
+        return {name: shape for name, shape in shapes_of(built).items() if not name.startswith(inside)}
+
+    def remove(self, removed: Container[nn.Module]) -> None:
+        found = self.without(removed)
+        assert found is not None
+        edits, built = found
+        for path, stack in zip(self.paths, self.stacks, strict=True):
+            holder, kept = self.model.module.get_submodule(path), [block for block in stack if block not in removed]
+            holder._modules = {str(place): block for place, block in enumerate(kept)}
+            for block, twin in zip(kept, self._blocks(built, path), strict=True):
+                for name, module in twin.named_modules():
+                    numbers = {key: value for key, value in vars(module).items() if BLOCK_NUMBER.search(key)}
+                    if numbers:  # its place in the key-value cache
+                        vars(block.get_submodule(name)).update(numbers)
+        self.model.edit_config(edits)
+        self.model.forget_structure()
+
+
+def _are_alike(old: nn.Module, new: nn.Module) -> bool:
+    return shapes_of(old) == shapes_of(new) and _plain_attributes(old) == _plain_attributes(new)
+
+
+def _plain_attributes(block: nn.Module) -> dict[tuple[str, str], Any]:
+    """Those that can change what it computes. Rates of dropout grow with depth, but only act in training."""
+    return {
+        (path, name): value
+        for path, module in block.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str | tuple) and "drop" not in f"{path}.{name}" and not BLOCK_NUMBER.search(name)
+    }

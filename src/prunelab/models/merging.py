@@ -1,0 +1,107 @@
+"""Merging a ViT's tokens as its blocks go (ToMe: Bolya et al., 2023)."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+
+@dataclass
+class Merger:
+    """What the blocks of one model share during a forward pass."""
+
+    counts: list[int]  # of tokens that go after each block
+    prefix: int  # class and register tokens, which stay
+    sizes: dict[int, Tensor] = field(default_factory=dict)  # before each block: how many patches a token stands for
+    places: dict[int, Tensor] = field(default_factory=dict)  # and where each of the first block's tokens now is
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Merger":
+        return Merger(list(self.counts), self.prefix)
+
+
+class _WeightedAttention(TorchFunctionMode):
+    """A token draws as much attention as the patches that it stands for would. It also notes the keys."""
+
+    def __init__(self, sizes: Tensor | None) -> None:
+        super().__init__()
+        self.sizes, self.keys = sizes, list[Tensor]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            self.keys.append(args[1].detach().mean(1))
+            if self.sizes is not None:
+                bias, mask = self.sizes.log()[:, None, None].to(args[0].dtype), kwargs.get("attn_mask")
+                kwargs = kwargs | {"attn_mask": bias if mask is None else mask + bias}
+        return func(*args, **kwargs)
+
+
+def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    sizes, places = (each.get(index) if any(merger.counts[:index]) else None for each in (merger.sizes, merger.places))
+    with _WeightedAttention(sizes) as attention:
+        output = type(block).forward(block, *args, **kwargs)
+    hidden = output[0] if isinstance(output, tuple) else output
+    if count := merger.counts[index]:
+        # A block that has lost its attention has no keys.
+        likeness = attention.keys[0] if attention.keys else hidden.detach()
+        hidden, sizes, moves = merged(hidden, sizes, likeness, count, merger.prefix)
+        places = moves if places is None else moves.gather(1, places)
+    if sizes is not None and places is not None:
+        merger.sizes[index + 1], merger.places[index + 1] = sizes, places
+        if index == len(merger.counts) - 1:  # so that any pooling or dense head finds a token for each patch
+            hidden = hidden.gather(1, places[..., None].expand(-1, -1, hidden.shape[-1]))
+    return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+
+
+def merged(hidden: Tensor, sizes: Tensor | None, keys: Tensor, count: int, prefix: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Every other token looks for the most alike among the rest, and the `count` best pairs become their means.
+
+    Returns the new tokens, their sizes, and each old token's new place.
+    """
+    sizes = torch.ones_like(hidden[..., 0], dtype=torch.float32) if sizes is None else sizes
+    keys, length = functional.normalize(keys.float(), dim=-1), hidden.shape[1]
+    likeness, partners = (keys[:, prefix::2] @ keys[:, prefix + 1 :: 2].mT).max(-1)
+    chosen = likeness.topk(count).indices
+    leaving, joined = prefix + 2 * chosen, prefix + 1 + 2 * partners.gather(1, chosen)
+    moves = torch.ones_like(sizes, dtype=torch.long).scatter(1, leaving, torch.zeros_like(leaving)).cumsum(1) - 1
+    moves = moves.scatter(1, leaving, moves.gather(1, joined))
+    totals = torch.zeros_like(sizes[:, : length - count]).scatter_add(1, moves, sizes)
+    shares = (sizes / totals.gather(1, moves)).to(hidden.dtype)
+    index = moves[..., None].expand_as(hidden)
+    return torch.zeros_like(hidden[:, : length - count]).scatter_add(1, index, hidden * shares[..., None]), totals, moves
+
+
+def merger_of(blocks: Sequence[nn.Module]) -> Merger | None:
+    forward = blocks[0].__dict__.get("forward") if blocks else None
+    return forward.args[0] if isinstance(forward, partial) and forward.func is _merging_forward else None
+
+
+def set_merging(blocks: Sequence[nn.Module], counts: Sequence[int], prefix: int) -> None:
+    """Counts of zero take it off."""
+    merger = Merger(list(counts), prefix)
+    for index, block in enumerate(blocks):
+        block.__dict__.pop("forward", None)
+        if any(counts):
+            block.__dict__["forward"] = partial(_merging_forward, merger, index, block)
+
+
+@contextmanager
+def merging_lifted(blocks_of: Callable[[], Sequence[nn.Module]]) -> Iterator[None]:
+    """For work that sets two models' tokens side by side. `blocks_of()` may give fewer blocks afterwards."""
+    blocks = blocks_of()
+    if (merger := merger_of(blocks)) is None:
+        yield
+        return
+    counts = dict(zip(blocks, merger.counts, strict=True))
+    set_merging(blocks, [], 0)
+    try:
+        yield
+    finally:
+        if merger_of(blocks := blocks_of()) is None:
+            set_merging(blocks, [counts[block] for block in blocks], merger.prefix)

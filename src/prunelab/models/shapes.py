@@ -1,0 +1,31 @@
+"""A model's shape where its config cannot express it: as an export records it, and giving it to a model again."""
+
+import torch
+
+from prunelab.files import Json
+from prunelab.models.base import Model
+from prunelab.models.cuts import Cut, apply_cuts, resizing
+from prunelab.models.merging import merger_of, set_merging
+
+
+def shape_of(model: Model) -> Json:
+    merger = merger_of(model.image_blocks)
+    shape = {
+        "channels": [group.width for group in model.resizable],
+        "heads": [group.heads.kept.tolist() for group in model.heads] if model.cut_heads else [],
+        "merging": {"counts": merger.counts, "prefix": merger.prefix} if merger else {},
+    }
+    return {key: value for key, value in shape.items() if value}
+
+
+def restore_shape(model: Model, record: Json) -> None:
+    """Of a model that has its config's shapes, with zeros for what was removed."""
+    # In order, since transformers renames modules between releases. A record's `widths` alone are of plain channels.
+    groups = model.resizable if "channels" in record else [group for group in model.groups if group.is_plain]
+    widths = record.get("channels", record.get("widths"))
+    heads = model.heads if record.get("heads") else []
+    if widths:
+        apply_cuts(groups, resizing(groups, widths))
+    apply_cuts(heads, [Cut(torch.tensor(kept, dtype=torch.long)) for kept in record.get("heads", [])])
+    if merging := record.get("merging"):
+        set_merging(model.image_blocks, merging["counts"], merging["prefix"])

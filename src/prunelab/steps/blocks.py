@@ -1,0 +1,200 @@
+"""Step `blocks`: remove whole blocks, or single attention or MLP sublayers, and fold what they added into the rest."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.calibration.moments import Moments, Need
+from prunelab.calibration.replay import Stream
+from prunelab.calibration.rows import input_rows, stream_rows
+from prunelab.calibration.streams import Pass, each_block, require_replay
+from prunelab.errors import InputError
+from prunelab.models.attention import cut_equals_mask
+from prunelab.models.base import Model
+from prunelab.models.cuts import Group, apply_cuts
+from prunelab.models.depth import Depth
+from prunelab.models.heads import HeadGroup
+from prunelab.models.layers import any_index
+from prunelab.models.matrices import Matrix
+from prunelab.results.prune import StepResult
+from prunelab.solvers.least_squares import RIDGE
+from prunelab.specs.steps import BlocksSpec
+from prunelab.steps.base import Scope, Step
+from prunelab.steps.repair import NOTHING, Repair, repaired_tensors
+from prunelab.steps.sensitivity import Sensitivity, ranking_part, sensitivity
+
+WORDS = {"blocks": "blocks", "sublayers": "sublayers", "attention": "attention sublayers", "mlp": "MLPs"}
+Rows = dict[int, Tensor]  # by batch
+
+
+class Blocks(Step[BlocksSpec]):
+    def check(self, model: Model, earlier: set[str]) -> Scope:
+        spec = self.spec
+        if spec.reads_data:
+            require_replay(model, list(model.blocks.values()), "Use --method last, with --repair none.")
+        self._chosen(model, None)
+        if spec.unit == "blocks":  # those after a removed one move up
+            return Scope(model.tensor_names([module for block in model.blocks.values() for module in block.modules()]))
+        tensors = model.tensor_names([module for group in self._sublayers(model) for module in group.modules])
+        return Scope(tensors | (repaired_tensors(model, model.sublayers) if spec.refits else set()), is_stock=False)
+
+    def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
+        return self.repair_memory(model, model.sublayers) if self.spec.reads_data else {}
+
+    def apply(self, model: Model, tensors: set[str]) -> StepResult:
+        spec, inputs, total = self.spec, self.inputs, self._total(model)
+        modules = {name: module for name, module in model.module.named_modules()}
+
+        def choose() -> list[str]:
+            chosen = self._chosen(model, self._costs(model) if spec.method == "reconstruct" else None)
+            return [name for name, module in modules.items() if module in chosen]
+
+        names = inputs.checkpoints.remembered("removed", list[str], choose)
+        removed = {modules[name] for name in names}
+        emptied = [group for group in model.sublayers if group.consumer in removed]
+        if spec.refits and removed:
+            data = inputs.through(model)
+            Repair(data, model.sublayers, checkpoints=inputs.checkpoints, emptied=emptied, skipped=removed).apply()
+        else:
+            apply_cuts(emptied, [NOTHING] * len(emptied))
+        if spec.unit == "blocks" and removed:
+            Depth(model).remove(removed)
+        summary = f"{len(removed)} of the {total} {WORDS[spec.unit]} were removed, by {spec.method}."
+        return self.result(summary, sparsity=len(removed) / total, removed=names)
+
+    def _sublayers(self, model: Model) -> list[Group]:
+        unit = self.spec.unit
+        wanted = [each for each in model.sublayers if unit == "sublayers" or isinstance(each, HeadGroup) == (unit != "mlp")]
+        return [group for group in wanted if not isinstance(group.consumer, nn.Conv2d)]
+
+    def _total(self, model: Model) -> int:
+        return len(model.blocks) if self.spec.unit == "blocks" else len(self._sublayers(model))
+
+    def _candidates(self, model: Model) -> list[nn.Module]:
+        """Blocks or consumers. The first block of a stack has none before it to take on its work."""
+        firsts = [stack[0] for stack in model.stacks]
+        if self.spec.unit == "blocks":
+            return [block for block in model.blocks.values() if block not in firsts]
+        can_go, candidates, kinds = dict[str, bool](), [], set()
+        for group in self._sublayers(model):
+            if isinstance(group, HeadGroup):
+                # The key-value cache takes its length from the first attention of each kind.
+                kind = (any_index(group.name), getattr(group.attention, "sliding_window", None))
+                if kind not in kinds:
+                    kinds.add(kind)
+                    continue
+                if kind[0] not in can_go:
+                    can_go[kind[0]] = cut_equals_mask(group, NOTHING.kept, model.traced_pass)
+            if can_go.get(any_index(group.name), True):
+                candidates.append(group.consumer)
+        return candidates
+
+    def _chosen(self, model: Model, costs: dict[nn.Module, float] | None) -> set[nn.Module]:
+        """The cheapest that can go together; without `costs`, the last."""
+        spec, total, name = self.spec, self._total(model), type(model.module).__name__
+        count, words = round((spec.sparsity or 0) * total), WORDS[spec.unit]
+        if spec.sparsity and not count and total:
+            raise InputError(f"A sparsity of {spec.sparsity:g} is not one of the {total} {words}. Give at least {1 / total:.3g}.")
+        order = self._last_first(model)
+        order = sorted(order, key=costs.__getitem__) if costs else order
+        chosen = set(order[:count]) if spec.unit != "blocks" else _expressible(Depth(model), order, count)
+        if len(chosen) < count and costs:  # cheap ones may bar the way, where the last ones did not
+            return self._chosen(model, None)
+        if len(chosen) < count or not total:
+            why = "its config cannot express fewer, and the first of a stack must stay" if spec.unit == "blocks" else "the rest cannot go"
+            raise InputError(f"{name} can lose {len(chosen)} of its {total} {words}, not {max(count, 1)}: {why}.")
+        return chosen
+
+    def _last_first(self, model: Model) -> list[nn.Module]:
+        """From all stacks in step."""
+        depths = {
+            module: (place + 1) / len(stack)
+            for stack in model.stacks
+            for place, block in enumerate(stack)
+            for module in block.modules()
+        }
+        return sorted(self._candidates(model), key=depths.__getitem__)[::-1]
+
+    def _costs(self, model: Model) -> dict[nn.Module, float]:
+        data, candidates = self.inputs.through(model), self._candidates(model)
+        lasts = {group.block: group.consumer for group in model.sublayers}
+        layers = [lasts.get(module, module) for module in candidates]
+        self.inputs.progress.stage("Measuring what the head reads")
+        sensitive = sensitivity(data, candidates, layers)
+        self.inputs.progress.stage(f"Ranking the {WORDS[self.spec.unit]}")
+        return dict(_removal_costs(ranking_part(data, sensitive), dict(zip(candidates, layers, strict=True)), sensitive))
+
+
+STEP = Blocks
+
+
+def _expressible(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn.Module]:
+    chosen = set(order[:count])
+    if not chosen or depth.without(chosen):
+        return chosen
+    chosen = set()
+    while len(chosen) < count:
+        more = next((each for each in order if each not in chosen and depth.without(chosen | {each})), None)
+        if more is None:
+            break
+        chosen.add(more)
+    return chosen
+
+
+def _removal_costs(
+    data: Pass, layers: dict[nn.Module, nn.Module], sensitive: Sensitivity
+) -> Iterator[tuple[nn.Module, float]]:
+    """Of what each block or sublayer adds, the part that the layer before it cannot supply, as the head feels it."""
+    consumers, before = [group.consumer for group in data.model.sublayers], Rows()
+    with data.streams(1) as (stream,):
+        for _ in each_block(stream):
+            block, inside = stream.block, [each for each in consumers if each in set(stream.block.modules())]
+            entering = [each.clone() for each in stream.hidden] if block in layers else []
+            given, added = _advance_recording(stream, inside, layers)
+            if block in layers:
+                change = {n: (after - entering[n]) for n, after in enumerate(stream.hidden) if after.shape == entering[n].shape}
+                yield block, _left_over(block, layers[block], before, change, sensitive, data.device)
+            for consumer in inside:
+                if consumer in layers:
+                    yield consumer, _left_over(consumer, consumer, before, added[consumer], sensitive, data.device)
+                before = given[consumer]
+
+
+def _advance_recording(
+    stream: Stream, consumers: Sequence[nn.Module], wanted: dict[nn.Module, nn.Module]
+) -> tuple[dict[nn.Module, Rows], dict[nn.Module, Rows]]:
+    """Each consumer's inputs, and the outputs of those `wanted`."""
+    given, added = ({consumer: Rows() for consumer in consumers} for _ in range(2))
+
+    def record(consumer: nn.Module, args: Any, output: Tensor) -> None:
+        given[consumer][stream.batch] = input_rows(consumer, args[0]).to(stream.storage)
+        if consumer in wanted:
+            added[consumer][stream.batch] = output.to(stream.storage, copy=True)
+
+    with ExitStack() as hooks:
+        for consumer in consumers:
+            hooks.enter_context(consumer.register_forward_hook(record))
+        stream.advance()
+    return given, added
+
+
+def _left_over(
+    unit: nn.Module, layer: nn.Module, given: Rows, added: Rows, sensitive: Sensitivity, device: torch.device
+) -> float:
+    if not added:  # it changes the stream's shape
+        return torch.inf
+    metric, moments = sensitive.metric(unit).float().to(device), Moments(Need.REGRESSION, [Matrix("a block", layer)])
+    total = torch.zeros((), device=device)
+    for batch, output in added.items():
+        y, weights = stream_rows(layer, output.to(device)) @ metric, sensitive.token_weights[unit][batch]
+        total += weights @ y.square().sum(1)
+        if batch in given and len(given[batch]) == len(y):
+            moments.add(given[batch].to(device), y, weights)
+    if not moments.sums:
+        return float(total)
+    gram, cross = moments.gram(), moments.cross()
+    gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-30)
+    return float(total) - float((cross * torch.linalg.solve_ex(gram, cross).result).sum())

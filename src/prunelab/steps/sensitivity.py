@@ -1,0 +1,98 @@
+"""How much the model's outputs depend on a layer's, token by token and direction by direction. It needs no labels."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.calibration.rows import stream_rows
+from prunelab.calibration.streams import Pass
+from prunelab.models.devices import storage_for, upload
+from prunelab.models.gradients import row_parts
+from prunelab.models.kernels import matmul
+from prunelab.models.placement import whole_on
+
+EVEN_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
+RANKING_ROWS = 16_000
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    token_weights: dict[nn.Module, list[Tensor]]  # by batch; their mean is 1
+    products: dict[nn.Module, Tensor]  # of the gradients with themselves
+
+    def metric(self, module: nn.Module) -> Tensor:
+        """R, where an error e in this module's output costs ‖eR‖²."""
+        product = self.products[module].cpu().double()
+        product.diagonal().add_(EVEN_SHARE * product.diagonal().mean() + 1e-30)
+        return torch.linalg.cholesky(product)
+
+
+def sensitivity(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Module] | None = None) -> Sensitivity:
+    """From the gradient of a random projection of the outputs. `layers` say how each module's output makes rows."""
+    weights: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
+    products: dict[nn.Module, Tensor] = {}
+    layer_of, exposed = dict(zip(modules, layers or modules, strict=True)), dict[nn.Module, torch.Size]()
+    start = torch.zeros((), device=data.device, requires_grad=True)
+
+    def add(module: nn.Module, gradient: Tensor) -> None:
+        rows = stream_rows(layer_of[module], gradient)
+        if module not in products:
+            size = rows.shape[1]
+            products[module] = torch.zeros(size, size, device=storage_for(4 * len(modules) * size**2, data.device))
+        weights[module].append(rows.norm(dim=1))
+        products[module] += matmul(rows.T.contiguous(), rows).to(products[module].device)
+
+    def expose(module: nn.Module, args: Any, output: Any) -> Any:
+        first = (output[0] if isinstance(output, tuple) else output) + start
+        if module not in exposed:  # a block is computed anew in the backward pass
+            exposed[module] = first.shape
+            first.register_hook(partial(add, module))
+        return (first.clone(), *output[1:]) if isinstance(output, tuple) else first.clone()
+
+    with ExitStack() as hooks, whole_on(data.model, data.device, recompute=True), torch.enable_grad():
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(expose))
+        generator = torch.Generator(data.device).manual_seed(0)
+        for number, batch in enumerate(data.batches):
+            data.before_batch()
+            outputs = data.model.logits(batch)
+            direction = _random_direction(outputs.detach(), generator, is_vector=data.model.output == "vector")
+            if data.emphasis:
+                direction *= upload(data.emphasis[number], data.device)[..., None]
+            torch.autograd.grad(outputs, start, direction, allow_unused=True)
+            for module in [module for module in modules if len(weights[module]) == number]:  # the head does not read it
+                add(module, torch.zeros(exposed[module], device=data.device))
+            del outputs, direction
+            exposed.clear()
+    means = {module: torch.cat(each).mean().clamp(min=1e-30) for module, each in weights.items()}
+    scaled = {
+        module: [EVEN_SHARE + (1 - EVEN_SHARE) * part / means[module] for part in each]
+        for module, each in weights.items()
+    }
+    return Sensitivity(scaled, products)
+
+
+def _random_direction(outputs: Tensor, generator: torch.Generator, *, is_vector: bool) -> Tensor:
+    if is_vector:
+        return torch.empty_like(outputs).normal_(generator=generator)
+    rows = outputs.flatten(0, -2)
+    direction = torch.empty_like(rows)
+    for part in row_parts(len(rows)) if outputs.dim() > 2 else [slice(None)]:
+        # Softened, so that the likely alternatives to a confident answer count too.
+        likely = (rows[part].float() / 4).softmax(-1)
+        noise = likely.sqrt() * torch.empty_like(likely).normal_(generator=generator)
+        direction[part] = noise - likely * noise.sum(-1, keepdim=True)
+    return direction.view_as(outputs)
+
+
+def ranking_part(data: Pass, sensitive: Sensitivity) -> Pass:
+    """The first batches, with enough tokens to rank units by."""
+    rows = min(([len(part) for part in each] for each in sensitive.token_weights.values()), key=sum)
+    enough = next((count for count, total in enumerate(accumulate(rows), 1) if total >= RANKING_ROWS), len(rows))
+    return replace(data, batches=data.batches[:enough])
