@@ -76,3 +76,36 @@ def test_no_image_has_two_roles(train_size, test_size):
 def test_cifar(real_data):
     data = load_images(str(real_data / "cifar10"))
     assert (len(data.train), len(data.test), data.classes[0]) == (20000, 5000, "airplane")
+
+
+@pytest.mark.parametrize(
+    ("folders", "sizes"), [([""], (8, 2)), (["only"], (8, 2)), (["Train", "val"], (10, 10)), (["test"], (8, 2))]
+)
+def test_images_without_classes_are_read_only_if_asked_for(folders, sizes):
+    for name in (f"set/{folder}/{number}.png" for folder in folders for number in range(10)):
+        save(name)
+    data = load_images("set", unlabelled=True)
+    assert (data.classes, len(data.train), len(data.test.images())) == ([], *sizes)
+    assert not data.train.labels.any() and not data.test.labels.any()
+    with pytest.raises(InputError, match="class"):
+        load_images("set")
+
+
+def test_a_hub_set_with_no_label_column(hub):
+    shard, features = {"img": [Image.new("RGB", (4, 4))] * 5}, datasets.Features({"img": datasets.Image()})
+    hub.put("org/photos", {"train": [shard, shard]}, features)
+    with pytest.raises(InputError, match="a label column"):
+        load_images("org/photos")
+    data = load_images("org/photos", unlabelled=True)
+    assert (data.classes, len(data.train), len(data.test.images())) == ([], 8, 2)
+    hub.go_offline()
+    assert load_images("org/photos", unlabelled=True).fingerprint == data.fingerprint
+
+
+def test_allowing_unlabelled_images_changes_nothing_for_labelled_ones():
+    for number in range(10):
+        save(f"set/train/{'ab'[number % 2]}/{number}.png")
+    save("set/test/hidden.png")
+    both = [load_images("set", unlabelled=each) for each in (False, True)]
+    first, second = [(each.fingerprint, each.classes, [*each.train.rows], [*each.test.rows]) for each in both]
+    assert first == second

@@ -1,4 +1,4 @@
-"""Labelled images from the hub, parquet files or class folders. Only the images that are used are decoded."""
+"""Images from the hub, parquet files or folders. Only the images that are used are decoded."""
 
 import io
 import os
@@ -48,7 +48,7 @@ class Split:
 @dataclass(frozen=True)
 class ImageData:
     name: str
-    classes: list[str]
+    classes: list[str]  # none if the images are unlabelled, and then every label is 0
     train: Split
     test: Split
     fingerprint: str
@@ -70,15 +70,16 @@ def open_image(cell: dict[str, Any] | None, row: int) -> Image.Image:
         raise InputError(f"Cannot read {name}: {error}. Remove or replace it.") from error
 
 
-def load_images(name: str, *, whole: bool = False, pinned: str | None = None) -> ImageData:
+def load_images(name: str, *, whole: bool = False, pinned: str | None = None, unlabelled: bool = False) -> ImageData:
     """Unless `whole`, a very large set of parquet shards is cut to a seeded sample of them.
 
     `pinned` is the fingerprint that a run began with. The first release sampled with no regard to classes.
+    With `unlabelled`, images that have fewer than two classes are read as having none, instead of being refused.
     """
     path = Path(name)
     if name == DIGITS_DATA:
         return _assemble(name, {"all": _digits()}, "digits")
-    if path.is_dir() and (folders := _class_folders(path)):
+    if path.is_dir() and (folders := _folders(path, unlabelled)):
         listing = {
             split: [(file, label) for label, files in found.items() for file in files] for split, found in folders
         }
@@ -87,19 +88,19 @@ def load_images(name: str, *, whole: bool = False, pinned: str | None = None) ->
         ]
         tables = {split: _table([{"path": file, "bytes": None} for file, _ in each], [label for _, label in each])
                   for split, each in listing.items()}  # fmt: skip
-        return _assemble(name, tables, digest(sizes))
+        return _assemble(name, tables, digest(sizes), unlabelled)
     if path.is_file() and path.suffix.casefold() != ".parquet":
         raise InputError(f"{name} is not image data. Give a parquet file, a folder of class folders, or a hub id.")
-    data = _stored(name, "whole" if whole else "classes")
+    data = _stored(name, "whole" if whole else "classes", unlabelled)
     if pinned in (None, data.fingerprint) or whole:
         return data
-    return _stored(name, "shards")
+    return _stored(name, "shards", unlabelled)
 
 
-def _stored(name: str, sampling: Sampling) -> ImageData:
-    tables = kept_tables(name, ["images", sampling, SAMPLED_BYTES], partial(_stored_tables, name, sampling))
-    tables = {split: _with_usual_columns(name, table) for split, table in tables.items()}
-    return _assemble(name, tables, digest([_content(table) for table in tables.values()]))
+def _stored(name: str, sampling: Sampling, unlabelled: bool) -> ImageData:
+    tables = kept_tables(name, ["images", sampling, SAMPLED_BYTES], partial(_stored_tables, name, sampling, unlabelled))
+    tables = {split: _with_usual_columns(name, table, unlabelled) for split, table in tables.items()}
+    return _assemble(name, tables, digest([_content(table) for table in tables.values()]), unlabelled)
 
 
 def _table(cells: list[dict[str, Any]], labels: Sequence[str]) -> Any:
@@ -118,16 +119,16 @@ def _digits() -> Any:
     return _table(cells, [str(label) for label in digits.target])
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith((".", "__MACOSX", "@eaDir"))
 
 
 def _subfolders(path: Path) -> list[Path]:
-    return sorted(each for each in path.iterdir() if each.is_dir() and not _is_hidden(each.name))
+    return sorted(each for each in path.iterdir() if each.is_dir() and not is_hidden(each.name))
 
 
-def _class_folders(path: Path) -> list[tuple[str, dict[str, list[str]]]]:
-    """The image files of each class of each split."""
+def _folders(path: Path, unlabelled: bool) -> list[tuple[str, dict[str, list[str]]]]:
+    """The image files of each class of each split, or nothing for a folder of parquet files."""
     splits = {
         each.name.casefold(): each for each in _subfolders(path) if each.name.casefold() in TRAIN_NAMES + TEST_NAMES
     }
@@ -136,7 +137,15 @@ def _class_folders(path: Path) -> list[tuple[str, dict[str, list[str]]]]:
         classes = {each.name: files for each in _subfolders(folder) if (files := _image_files(each))}
         if classes:
             found.append((split, classes))
-    if not found and not any(path.rglob("*.parquet")):
+    if not found and any(path.rglob("*.parquet")):
+        return []
+    if unlabelled and len({label.casefold() for _, classes in found for label in classes}) < 2:
+        found = [
+            (split, {"": files}) for split, each in (splits or {"all": path}).items() if (files := _image_files(each))
+        ]
+        if not found:
+            raise InputError(f"{path} holds no images and no parquet files.")
+    if not found:
         raise InputError(f"{path} holds no parquet files and no class folders. Lay it out as {path.name}/CLASS/*.jpg.")
     return found
 
@@ -144,12 +153,12 @@ def _class_folders(path: Path) -> list[tuple[str, dict[str, list[str]]]]:
 def _image_files(folder: Path) -> list[str]:
     files = []
     for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not _is_hidden(name)]
-        files += [f"{parent}/{name}" for name in names if name.casefold().endswith(ENDINGS) and not _is_hidden(name)]
+        folders[:] = [name for name in folders if not is_hidden(name)]
+        files += [f"{parent}/{name}" for name in names if name.casefold().endswith(ENDINGS) and not is_hidden(name)]
     return sorted(files)
 
 
-def _stored_tables(name: str, sampling: Sampling) -> dict[str, Any]:
+def _stored_tables(name: str, sampling: Sampling, unlabelled: bool) -> dict[str, Any]:
     import datasets
 
     from prunelab.data.shards import sampled_split, stored_features
@@ -162,11 +171,11 @@ def _stored_tables(name: str, sampling: Sampling) -> dict[str, Any]:
     if sampling == "whole" or builder.name != "parquet" or all(len(files) == 1 for files in shards.values()):
         return {str(split).casefold(): table for split, table in datasets.load_dataset(name).items()}
     features = builder.info.features or stored_features(next(iter(shards.values()))[0])
-    label = _columns(name, features)[1] if sampling == "classes" else None
+    label = _columns(name, features, unlabelled)[1] if sampling == "classes" else None
     return {split: sampled_split(files, features, label, SAMPLED_BYTES) for split, files in shards.items()}
 
 
-def _columns(name: str, features: Any) -> tuple[str, str]:
+def _columns(name: str, features: Any, unlabelled: bool) -> tuple[str, str | None]:
     """Those of the images and of their labels."""
     import datasets
 
@@ -174,16 +183,18 @@ def _columns(name: str, features: Any) -> tuple[str, str]:
     images += [key for key, kind in features.items() if isinstance(kind, dict) and "bytes" in kind]
     labels = [key for usual in LABEL_COLUMNS for key in features if key.casefold() == usual]
     labels += [key for key, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
-    if not images or not labels:
-        raise InputError(f"{name} needs an image column and a label column, but has {', '.join(features)}.")
-    return images[0], labels[0]
+    if not images or not (labels or unlabelled):
+        needed = "an image column" if unlabelled else "an image column and a label column"
+        raise InputError(f"{name} needs {needed}, but has {', '.join(features)}.")
+    return images[0], next(iter(labels), None)
 
 
-def _with_usual_columns(name: str, table: Any) -> Any:
+def _with_usual_columns(name: str, table: Any, unlabelled: bool) -> Any:
     import datasets
 
-    image, label = _columns(name, table.features)
-    table = table.select_columns([image, label]).rename_columns({image: "image", label: "label"})
+    image, label = _columns(name, table.features, unlabelled)
+    names = {image: "image"} | ({label: "label"} if label else {})
+    table = table.select_columns(list(names)).rename_columns(names)
     return table.cast_column("image", datasets.Image(decode=False))
 
 
@@ -195,11 +206,13 @@ def _content(table: Any) -> str:
 
 def _label_names(table: Any) -> list[str | None]:
     """None for a row without a label, as in the test splits of contests."""
+    if "label" not in table.features:
+        return [None] * len(table)
     values, names = table.data.column("label").to_pylist(), getattr(table.features["label"], "names", None)
     return [None if value in (None, -1) else names[value] if names else str(value) for value in values]
 
 
-def _assemble(name: str, tables: dict[str, Any], fingerprint: str) -> ImageData:
+def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: bool = False) -> ImageData:
     labelled = {split: names for split, table in tables.items() if any(names := _label_names(table))}
     train = next((split for split in TRAIN_NAMES if split in labelled), None)
     test = next((split for split in TEST_NAMES if split in labelled), None)
@@ -207,6 +220,8 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str) -> ImageData:
     spellings = {each.casefold(): each for split in reversed(used) for each in set(labelled[split]) if each}
     declared = getattr(tables[used[0]].features["label"], "names", None) if used else None
     classes = declared or sorted(spellings.values(), key=lambda each: (int(each) if each.isdecimal() else -1, each))
+    if len(spellings) < 2 and unlabelled:
+        return _without_classes(name, tables, fingerprint)
     if len(spellings) < 2:
         raise InputError(f"{name} has fewer than two classes with labelled images.")
     # As spelt first, since ImageNet declares both a Cardigan and a cardigan.
@@ -215,11 +230,26 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str) -> ImageData:
     for split in used:
         rows = np.flatnonzero([each is not None for each in labelled[split]])
         labels = np.array([number.get(each, number[each.casefold()]) for each in labelled[split] if each is not None])
-        # One fixed shuffle, so that the first n rows are always a fair sample, and always the same one.
-        splits.append(Split(tables[split], rows, labels).take(np.random.default_rng(0).permutation(len(rows))))
+        splits.append(_shuffled(Split(tables[split], rows, labels)))
     if len(splits) == 1:
         splits = _divide(splits[0], len(classes))
     return ImageData(name, list(classes), splits[0], splits[1], fingerprint)
+
+
+def _without_classes(name: str, tables: dict[str, Any], fingerprint: str) -> ImageData:
+    filled = {split: table for split, table in tables.items() if len(table)}
+    named = [next((filled[each] for each in names if each in filled), None) for names in (TRAIN_NAMES, TEST_NAMES)]
+    used = [table for table in named if table is not None] or list(filled.values())[:1]
+    if sum(map(len, used)) < 2:
+        raise InputError(f"{name} has fewer than two images.")
+    splits = [_shuffled(Split(table, np.arange(len(table)), np.zeros(len(table), int))) for table in used]
+    train, test = splits if len(splits) == 2 else _divide(splits[0], 1)
+    return ImageData(name, [], train, test, fingerprint)
+
+
+def _shuffled(split: Split) -> Split:
+    """One fixed shuffle, so that the first n rows are always a fair sample, and always the same one."""
+    return split.take(np.random.default_rng(0).permutation(len(split)))
 
 
 def _divide(everything: Split, classes: int) -> list[Split]:
