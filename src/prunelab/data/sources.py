@@ -150,12 +150,16 @@ def _cached_tables(name: str, part: Any) -> dict[str, Any]:
     raise NotCachedError(f"{name} is no file, and is not cached.")
 
 
+def refuse_other_workbooks(path: Path) -> None:
+    if (ending := ending_of(path)) in (".xls", ".ods", ".numbers"):
+        raise InputError(f"{path}: {ending} files are not read. Save it as .xlsx or as CSV.")
+
+
 def _file_records(path: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> list[Record]:
     ending = ending_of(path)
     if ending == ".parquet":
         return parquet_records(path)
-    if ending in (".xls", ".ods", ".numbers"):
-        raise InputError(f"{path}: {ending} files are not read. Save it as .xlsx or as CSV.")
+    refuse_other_workbooks(path)
     if ending in WORKBOOK_ENDINGS:
         records = _table_records(sheet_tables(path, notes), columns, notes, surely=True)
     else:
