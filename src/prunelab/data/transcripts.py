@@ -1,0 +1,118 @@
+"""Which recordings a folder or a table holds, and what is said in each."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from prunelab.data.fields import RECORD_ENDINGS, chosen_roles, file_records, shown, texts_by_role, usual_roles
+from prunelab.data.notes import NAMED_ROWS, BrokenRowError, Notes, UnusableRowError, listed
+from prunelab.data.records import columns_of, ending_of, plain
+from prunelab.errors import InputError
+from prunelab.files import read_text
+
+ENDINGS = (".wav", ".flac", ".ogg", ".mp3")
+MAX_TRANSCRIPT_MIB = 16
+# `text` and `gold` are what --columns calls these roles for other data.
+ROLES = {"audio": "audio", "transcript": "transcript", "text": "transcript", "gold": "transcript"}
+FILE_NAMES = (("filename",), ("audio", "audiopath", "audiofile", "audiofilepath", "file", "filepath", "path", "wav"))
+TRANSCRIPT_NAMES = (("transcription", "transcript", "text", "sentence"), ("normalizedtext", "rawtranscription"))
+Transcripts = dict[Path, str | None]
+
+
+def table_transcripts(table: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> Transcripts:
+    """In the table's order. Its paths start from its own folder."""
+    chosen = {ROLES[role]: name for role, name in columns.items()}
+    files = {name for names in FILE_NAMES for name in names} | set(map(plain, chosen.values()))
+    records = file_records(table, encoding, [lambda row: bool(files & set(map(plain, row)))], notes)
+    remedy = "Name yours with --columns audio=NAME,transcript=NAME."
+    if records is None:
+        raise InputError(f"{notes.source}: found no header such as file_name,transcription. {remedy}")
+    names, roles = columns_of(records), dict[str, str]()
+    if names:
+        roles |= chosen_roles(names, chosen, notes.source)
+        roles |= usual_roles(names, roles, "audio", FILE_NAMES, notes.source)
+        roles |= usual_roles(names, roles, "transcript", TRANSCRIPT_NAMES, notes.source)
+        if "audio" not in roles.values():
+            raise InputError(f"{notes.source} has no file names among its columns {shown(names)}. {remedy}")
+    notes.unused([each for each in names if each not in roles])
+    found: Transcripts = {}
+    for record in records:
+        with notes.reading(record.row):
+            texts = texts_by_role(record, roles)
+            if (file := _listed_file(table.parent, texts.get("audio"))) in found:
+                raise UnusableRowError("an earlier row names the same file", "Remove one.")
+            found[file] = texts.get("transcript")
+    notes.refuse_if_too_few(len(found))
+    if not found:
+        raise InputError(f"{notes.source} lists no recordings.")
+    return found
+
+
+def _listed_file(folder: Path, name: str | None) -> Path:
+    if not name:
+        raise UnusableRowError("the file name is empty", "Fill it in, or remove the row.")
+    if not name.casefold().endswith(ENDINGS):
+        raise BrokenRowError(f"the file is none of {', '.join(ENDINGS)}", f"Convert {name[:200]}, or add its ending.")
+    for start in (folder, folder / "clips"):  # the second is Common Voice's
+        if _has_content(file := Path(os.path.normpath(start / name.replace("\\", "/")))):
+            return file
+    raise BrokenRowError("the file is missing or empty", f"Put {name[:200]} in {folder}, or mend the row.")
+
+
+def _has_content(file: Path) -> bool:
+    try:
+        return file.is_file() and file.stat().st_size > 0
+    except OSError:  # such as a name that is too long
+        return False
+
+
+def folder_transcripts(
+    root: Path, files: Sequence[Path], encoding: str, columns: Mapping[str, str], notes: Notes
+) -> tuple[Transcripts, list[str]]:
+    """From metadata tables, or else LibriSpeech's lists, or else NAME.txt; and the notes on the tables."""
+    tables = [
+        each for each in files if each.name.casefold().startswith("metadata.") and ending_of(each) in RECORD_ENDINGS
+    ]
+    if columns and not tables:
+        raise InputError(f"--columns is given, but {notes.source} holds no metadata.csv. Give the table itself.")
+    found: Transcripts = {}
+    sentences = []
+    for table in tables:
+        own = Notes(str(table), f"{notes.name}/{table.relative_to(root)}")
+        for file, transcript in table_transcripts(table, encoding, columns, own).items():
+            if found.setdefault(file, transcript) != transcript:
+                raise InputError(f"{table} and another table differ on {file.name}. Remove one, or give one itself.")
+        sentences += own.sentences()
+    sounds = [each for each in files if each.suffix.casefold() in ENDINGS and _has_content(each)]
+    found |= {each: None for each in sounds if each not in found}
+    texts = {(each.parent, each.name.casefold()): each for each in files if each.suffix.casefold() == ".txt"}
+    lists = [each for (_, name), each in texts.items() if name.endswith(".trans.txt")]
+    said = {(each.parent, name): text for each in lists for name, text in _listed_texts(each, encoding)}
+    used = {*tables, *lists, *found}
+    for file in [each for each, transcript in found.items() if not transcript]:
+        names = (f"{file.stem}.txt", f"{file.name}.txt")
+        beside = next((texts[key] for name in names if (key := (file.parent, name.casefold())) in texts), None)
+        found[file] = said.get((file.parent, file.stem))
+        if beside and not found[file]:
+            found[file] = " ".join(read_text(beside, MAX_TRANSCRIPT_MIB, encoding).split()) or None
+            used.add(beside)
+    skipped = [each for each in files if each not in used]
+    if not found:
+        held = f", only {_names(skipped, root)}" if skipped else ""
+        raise InputError(f"{notes.source} holds no recordings ({', '.join(ENDINGS)}){held}.")
+    note_skipped(skipped, "they are empty, or no recording or transcript of one", root, notes)
+    return found, sentences
+
+
+def _listed_texts(file: Path, encoding: str) -> list[tuple[str, str]]:
+    lines = (line.split() for line in read_text(file, MAX_TRANSCRIPT_MIB, encoding).split("\n"))
+    return [(words[0], " ".join(words[1:])) for words in lines if len(words) > 1]
+
+
+def note_skipped(files: Sequence[Path], cause: str, root: Path, notes: Notes) -> None:
+    if files:
+        notes.add(f"files that are skipped, since {cause}: {_names(files, root)}")
+
+
+def _names(files: Sequence[Path], root: Path) -> str:
+    return listed([os.path.relpath(each, root) for each in files], 2 * NAMED_ROWS)
