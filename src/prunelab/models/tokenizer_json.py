@@ -47,7 +47,7 @@ def inserted_ids(description: Json) -> set[int]:
 
 def with_model(description: Json, model: Json, new_ids: Mapping[int, int]) -> Json:
     """The same pipeline around a cut model."""
-    changed = copy.deepcopy(description | {"model": None}) | {"model": model}
+    changed: Json = copy.deepcopy(description | {"model": None}) | {"model": model}
     for holder, key in _insertions(changed):
         holder[key] = new_ids[holder[key]]
     for token in changed["added_tokens"]:
