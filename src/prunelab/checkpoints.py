@@ -55,6 +55,10 @@ class Checkpoints:
         """The tensors, and the report that was saved with them."""
         return self._read(f"{name}.safetensors", _read_tensors)
 
+    def discard(self, name: str) -> None:
+        if self.folder:
+            (self.folder / f"{name}.safetensors").unlink(missing_ok=True)
+
     def _read(self, name: str, read: Callable[[Path], T]) -> T | None:
         if not self.folder or not (path := self.folder / name).exists():
             return None

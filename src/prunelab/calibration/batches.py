@@ -99,15 +99,15 @@ class Calibration:
             return list(examples)
         return [row for example in examples for name, row in example.items() if name.endswith("input_ids")]
 
-    def spelled(self, spelling: Spelling, limit: int) -> "Calibration":
-        """For a model that has lost tokens, and reads at most `limit`. Windows keep their size."""
+    def spelled(self, spelling: Spelling) -> "Calibration":
+        """For a model that has lost tokens. Windows keep their size."""
         if not isinstance(self.inputs, Tensor):
-            return replace(self, inputs=[spelling.example(each, limit) for each in self.inputs])
+            return replace(self, inputs=[spelling.example(each) for each in self.inputs])
         rows = [spelling.row(row) for row in self.token_rows()]
         if self.is_answer is None:
             return replace(self, inputs=torch.stack([tokens[: self.inputs.shape[1]] for tokens, _ in rows]))
-        marks = [each[origins[:limit]] for each, (_, origins) in zip(self.is_answer, rows, strict=True)]
-        tokens = pad_sequence([tokens[:limit] for tokens, _ in rows], batch_first=True)
+        marks = [each[origins[: spelling.limit]] for each, (_, origins) in zip(self.is_answer, rows, strict=True)]
+        tokens = pad_sequence([tokens[: spelling.limit] for tokens, _ in rows], batch_first=True)
         lengths = torch.tensor(list(map(len, marks)))
         return replace(self, inputs=tokens, lengths=lengths, is_answer=pad_sequence(marks, batch_first=True))
 

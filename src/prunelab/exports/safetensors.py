@@ -15,9 +15,10 @@ from prunelab.errors import InputError, RunError
 from prunelab.exports.heads import head_edits
 from prunelab.exports.names import NotStored, loaded_names, stored_form
 from prunelab.exports.side_files import copy_side_files, side_files
+from prunelab.exports.tokenizer import renumbered, write_tokenizer
 from prunelab.exports.widths import stock_shape
 from prunelab.files import RECORD, Json, read_json, write_json
-from prunelab.models.base import Model
+from prunelab.models.base import Model, ReadsText
 from prunelab.models.configs import Edits, edited
 from prunelab.models.cuts import installed, resizing, with_cuts
 from prunelab.models.devices import dtype_name
@@ -97,6 +98,7 @@ def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
                 model.save(draft)
         if source:
             copy_side_files(source, draft)
+            _patch_tokens(model, draft)
     _patch_config(draft, model.config_edits | shape.edits, dtype if casts else None)
     is_stock = "heads" not in own and "merging" not in own and shape.widths in (None, own.get("channels"))
     if not is_stock:
@@ -187,6 +189,14 @@ def _check_against_source(source: dict[str, Tensor], written: dict[str, Tensor],
     for name, tensor in source.items():
         if name not in written or not (name in changed or torch.equal(bits(tensor), bits(written[name]))):
             raise RunError(f"The export lacks the source's {name}, so it was not kept. Please report this.")
+
+
+def _patch_tokens(model: Model, draft: Path) -> None:
+    if isinstance(model, ReadsText) and model.spelling:
+        write_tokenizer(model.tokenizer, draft)
+        if (path := draft / "generation_config.json").exists():
+            new_ids = {old: new for new, old in enumerate(model.spelling.kept.tolist())}
+            write_json(path, renumbered(read_json(path), new_ids))
 
 
 def _patch_config(draft: Path, edits: Edits, dtype: torch.dtype | None) -> None:

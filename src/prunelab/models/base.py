@@ -201,11 +201,20 @@ class Model(ABC):
         prefixes = {name for name, module in self.module.named_modules(remove_duplicate=False) if module in chosen}
         return {name for name in self.module.state_dict() if name.rpartition(".")[0] in prefixes}
 
-    @property
-    def position_limit(self) -> int:
-        """The most tokens of text that it reads."""
-        raise NotImplementedError
-
     def require_token_head(self, what: str) -> None:
         """Refuse `what` if it needs next-token predictions that this language model does not make."""
         return
+
+
+@dataclass(eq=False)
+class ReadsText(Model):
+    tokenizer: Any
+
+    @property
+    def library(self) -> str:
+        return "transformers"
+
+    @property
+    @abstractmethod
+    def position_limit(self) -> int:
+        """The most tokens that it reads."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
-from prunelab.models.base import Model
+from prunelab.models.base import ReadsText
 from prunelab.models.devices import HOST, upload
 from prunelab.models.fidelity import Output
 from prunelab.models.kernels import use_fast_linears
@@ -26,14 +26,8 @@ EXAMPLE_TOKENS = 8
 
 
 @dataclass(eq=False)
-class LanguageModel(Model):
+class LanguageModel(ReadsText):
     task = "language"
-
-    tokenizer: Any
-
-    @property
-    def library(self) -> str:
-        return "transformers"
 
     @property
     def device(self) -> torch.device:

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from prunelab.models.cuts import install
 from prunelab.models.devices import synchronize
+from prunelab.models.experts import holds_experts
 from prunelab.models.kernels import use_fast_linears
 
 REPEATS = 5
@@ -52,10 +54,23 @@ def _seconds(module: nn.Module, run: Callable[[], object], device: torch.device)
 
 @torch.no_grad()
 def flops(module: nn.Module, run: Callable[[], object]) -> int:
-    # The counter does not know the CPU's fused attention.
-    with stock_kernels(module), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    # The counter does not know the CPU's fused attention, nor grouped products.
+    with stock_kernels(module), _plain_experts(module), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         run()
     return counter.get_total_flops()
+
+
+@contextmanager
+def _plain_experts(module: nn.Module) -> Iterator[None]:
+    holders: list[Any] = [each for each in module.modules() if holds_experts(each) and hasattr(each, "config")]
+    usual = [each.config._experts_implementation for each in holders]
+    try:
+        for each in holders:
+            each.config._experts_implementation = "eager"
+        yield
+    finally:
+        for each, name in zip(holders, usual, strict=True):
+            each.config._experts_implementation = name
 
 
 def has_sparse_kernels(device: torch.device, dtype: torch.dtype) -> bool:

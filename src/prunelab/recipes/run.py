@@ -48,7 +48,7 @@ def _steps(
 ) -> list[Step[Any]]:
     def calibration(spec: StepSpec) -> Calibration:
         data = task.calibration_for(spec)
-        data = data.spelled(model.spelling, model.position_limit) if model.spelling else data
+        data = data.spelled(model.spelling) if model.spelling else data
         return data.limited(batch_size) if batch_size else data
 
     steps, seen, workspace = [], Counter[str](), task.workspace

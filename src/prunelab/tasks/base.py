@@ -57,6 +57,12 @@ class Outcome:
     per_example: Correct | None = None
 
 
+def unit_counts(model: Model, recipe: Recipe) -> Json:
+    """The fields of `Figures` that list each layer's units."""
+    counts = {"widths": [group.width for group in model.resizable]}
+    return counts | ({"heads": [group.width for group in model.heads]} if "heads" in recipe.structures else {})
+
+
 class Task(ABC):
     rules: TaskRules
     usual_details: ClassVar[Json] = {}  # keys that its prunes report whatever the steps

@@ -31,9 +31,9 @@ from prunelab.specs.jobs import ProbeSpec, Prompts, PruneSpec, RecipeSettings
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import ZerosSpec
 from prunelab.specs.tasks import TASK_RULES
-from prunelab.tasks.base import Outcome, Task, Workspace
+from prunelab.tasks.base import Outcome, Task, Workspace, unit_counts
 from prunelab.tasks.inspection import language_facts
-from prunelab.tasks.perplexity import perplexity
+from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss
 
 SAMPLE_TOKENS = 256  # for a step that reads no data, but reports each block's error
 ANSWERS_BATCH = 64
@@ -196,28 +196,35 @@ class LanguageTask(Task):
             summary = f"Perplexity {dense.perplexity:.2f} dense, {measured.perplexity:.2f} pruned."
             if measured.perplexity > COLLAPSE * dense.perplexity:
                 notes.append("The pruned model has collapsed. Try a lower sparsity or another method.")
+        elif dense.bits_per_byte and measured.bits_per_byte:
+            summary = f"Bits a byte {dense.bits_per_byte:.3f} dense, {measured.bits_per_byte:.3f} pruned."
         sparse = self._sparse_kernel_latency(pruned, recipe)
         return Outcome(dense, measured.model_copy(update={"sparse_kernel_latency_ms": sparse}), summary, notes)
 
-    @property
-    def _latency_tokens(self) -> Tensor:
+    def _latency_tokens(self, model: Model) -> Tensor:
         count = min(latency.LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
-        return torch.arange(count)[None] % len(self.tokenizer)
+        return torch.arange(count)[None] % (len(model.spelling.kept) if model.spelling else len(self.tokenizer))
 
     def _measure(self, name: str, model: Model, recipe: Recipe) -> Measurement:
-        module, tokens, text = model.module, self._latency_tokens, self._perplexity_text
+        module, tokens, text = model.module, self._latency_tokens(model), self._perplexity_text
         device, progress, count = self.workspace.device, self.workspace.progress, parameter_count(model.module)
         figures: dict[str, Any] = {"latency_of": f"{tokens.numel()} tokens"}
         if text is not None:
-            figures["perplexity"] = perplexity(model, text, device, progress, f"Perplexity, {name}")
-        if "channels" in recipe.structures:
+            assert isinstance(model, LanguageModel)
+            rows = retokenised(text, self.tokenizer, model) if model.spelling else text.split(1)
+            loss = total_loss(model, rows, device, progress, f"Perplexity, {name}")
+            if "vocabulary" in recipe.structures:  # perplexities of other tokens cannot be compared
+                figures["bits_per_byte"] = bits_per_byte(loss, text, self.tokenizer)
+            else:
+                figures["perplexity"] = perplexity_from(loss, text)
+        if set(recipe.structures) - {"weights"}:
             figures["flops"] = latency.flops(module, lambda: model.logits(tokens[:, :64])) // tokens[:, :64].numel()
-            figures["widths"] = [group.width for group in model.groups]
+            figures |= unit_counts(model, recipe)
         figures["latency_ms"] = self._latency(name, model)
         return Measurement(parameters=count, bytes=count * self.export_dtype.itemsize, **figures)
 
     def _latency(self, name: str, model: Model) -> float | None:
-        device, progress, tokens = self.workspace.device, self.workspace.progress, self._latency_tokens
+        device, progress, tokens = self.workspace.device, self.workspace.progress, self._latency_tokens(model)
         if fits_on(model.module, device):
             progress.stage(f"Latency, {name}")
             with suppress(torch.OutOfMemoryError), visiting(model.module, device):
@@ -226,7 +233,7 @@ class LanguageTask(Task):
         return None
 
     def _sparse_kernel_latency(self, model: Model, recipe: Recipe) -> float | None:
-        device, tokens = self.workspace.device, self._latency_tokens
+        device, tokens = self.workspace.device, self._latency_tokens(model)
         steps = [step for step in recipe.steps if isinstance(step, ZerosSpec) and step.pattern == "2:4"]
         if not steps or not latency.has_sparse_kernels(device, self.dtype) or not fits_on(model.module, device):
             return None

@@ -1,0 +1,80 @@
+"""Step `distil`: gradient steps towards the dense model's outputs, for any kind of model. Zeros stay."""
+
+import torch
+
+from prunelab.calibration.streams import require_replay
+from prunelab.errors import InputError
+from prunelab.models.base import Model
+from prunelab.models.devices import HOST, free_bytes
+from prunelab.models.language import LanguageModel
+from prunelab.models.layers import parameter_bytes
+from prunelab.models.memory import DISTIL_ROWS, optimiser_bytes
+from prunelab.models.placement import ROOM_FOR_GRADIENTS, whole_on
+from prunelab.results.prune import StepResult
+from prunelab.specs.steps import DistilSpec
+from prunelab.steps.base import Scope, Step
+from prunelab.steps.distil.teacher import batched, spelled, taught
+from prunelab.steps.distil.training import Distillation
+
+CHECKPOINT_BYTES = 16  # for a weight: its float32 copy, Adam's two moments, and its best value
+DEVELOPMENT_EVERY = 10  # examples
+# Examples a step, and the peak rate as a share of a tensor's root mean square, so that it suits any scale.
+BATCH = {"tokens": DISTIL_ROWS, "classes": 32, "vector": 32}
+PEAK_RATE = {"tokens": 1e-3, "classes": 3e-3, "vector": 3e-3}
+
+
+class Distil(Step[DistilSpec]):
+    def check(self, model: Model, earlier: set[str]) -> Scope:
+        if model.device.type != self.inputs.device.type:
+            require_replay(model, list(model.blocks.values()))
+        parameters = dict(model.module.named_parameters())
+        names = {name for name in earlier if name in parameters and parameters[name].dim() > 1}
+        if self.spec.trains == "blocks":
+            names |= model.tensor_names([module for block in model.blocks.values() for module in block.modules()])
+        trained = {name: each for name, each in parameters.items() if name in names and each.is_floating_point()}
+        check_room(parameter_bytes(model.module), optimiser_bytes(trained.values()), self.inputs.device)
+        return Scope(set(trained))
+
+    def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
+        trained = sum(each.numel() for name, each in model.module.named_parameters() if name in tensors)
+        disk = min(2, self.spec.epochs) * CHECKPOINT_BYTES * trained  # an epoch's is written before the last one goes
+        return self.language_memory(model, "distil", disk) if isinstance(model, LanguageModel) else {"disk": disk}
+
+    def _batch_size(self, model: Model) -> int:
+        return DISTIL_ROWS if isinstance(model, LanguageModel) else BATCH[model.output]
+
+    def prepare(self, dense: Model) -> None:
+        inputs = self.inputs
+        self.examples = taught(dense, inputs.calibration(), self._batch_size(dense), inputs.device, inputs.progress)
+
+    def apply(self, model: Model, tensors: set[str]) -> StepResult:
+        spec, inputs, size, notes = self.spec, self.inputs, self._batch_size(model), []
+        examples = [spelled(each, model.spelling) for each in self.examples] if model.spelling else self.examples
+        every = min(DEVELOPMENT_EVERY, len(examples))
+        development = examples[every // 2 :: every]
+        if not (training := [each for place, each in enumerate(examples) if place % every != every // 2]):
+            training, notes = development, ["Distillation had one example, and so none to test itself on. Give more."]
+        with whole_on(model, inputs.device):
+            weights = [each for name, each in model.module.named_parameters() if name in tensors and each.numel()]
+            work = Distillation(model, weights, batched(training, size), batched(development, size), inputs.checkpoints)
+            for step, steps, loss in work.run(spec.epochs, spec.learning_rate or PEAK_RATE[model.output], inputs.seed):
+                inputs.progress.loss(step, loss)
+                inputs.progress.stage("Distilling", step, steps)
+        losses, best = work.losses, work.best_epoch
+        summary = f"Distillation cut the gap to the dense model's outputs by {1 - losses[best] / (losses[0] or 1):.0%}, on examples that it did not train on (epoch {best} of {len(losses) - 1})."
+        if not best:
+            summary = "Distillation came no nearer to the dense model on examples that it did not train on, so it was undone."
+        return self.result(summary, development_loss=losses, notes=notes)
+
+
+STEP = Distil
+
+
+def check_room(weights: int, optimiser: int, device: torch.device) -> None:
+    if weights + optimiser < ROOM_FOR_GRADIENTS * free_bytes(device):
+        return
+    if optimiser > (free := free_bytes(HOST)):
+        raise InputError(
+            f"Distillation needs {optimiser / 2**30:.1f} GiB of the host's memory, where {free / 2**30:.1f} are free. "
+            "Leave it out, as --distil-epochs 0 does, to prune one block at a time."
+        )

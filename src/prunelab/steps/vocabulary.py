@@ -1,0 +1,161 @@
+"""Step `vocabulary`: tokens that the user's text does not need leave the embeddings, the head and the tokenizer."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from prunelab.errors import InputError
+from prunelab.exports.tokenizer import named_ids, renumbered, stale_files
+from prunelab.files import Json
+from prunelab.models.base import Model, ReadsText
+from prunelab.models.configs import Edits, Key, edited, settings_named
+from prunelab.models.cuts import Changes, install, installed
+from prunelab.models.devices import is_out_of_memory, upload
+from prunelab.models.spelling import Spelling
+from prunelab.models.vocabulary import Vocabulary
+from prunelab.results.prune import StepResult
+from prunelab.specs.steps import VocabularySpec
+from prunelab.steps.base import Scope, Step
+
+SIZE_KEY = re.compile("^vocab_size$")
+ROUND_TO = 64  # rows of a large vocabulary, for faster kernels
+HELD_BACK = 10  # the growth in tokens is measured on the last of this many parts of the text
+
+
+class CutVocabulary(Step[VocabularySpec]):
+    def check(self, model: Model, earlier: set[str]) -> Scope:
+        assert isinstance(model, ReadsText)
+        model.require_token_head("step vocabulary")
+        vocabulary, rows = Vocabulary(model.tokenizer), _rows(model)
+        least = np.array(sorted(vocabulary.required(_named_ids(model))))
+        if self._count(model) < len(least):
+            raise InputError(
+                f"{len(least):,} of the {rows:,} tokens must stay, so that any text can be spelt. "
+                f"Give a sparsity of {int(100 * (1 - len(least) / rows)) / 100:g} or less."
+            )
+        vocabulary.cut(least)
+        if not _cut_equals_dense(model, torch.from_numpy(least)):
+            raise InputError(f"{type(model.module).__name__} uses its tokens' ids in more than its embeddings and head, so they must stay.")
+        stale = stale_files(model.source.path) if model.source else []
+        notes = [f"The export will lack {', '.join(stale)}, since only tokenizer.json can be cut."] * bool(stale)
+        return Scope(set(_token_axes(model)), notes)
+
+    def _count(self, model: ReadsText) -> int:
+        rows = _rows(model)
+        step = ROUND_TO if rows >= 100 * ROUND_TO and self.spec.sparsity else 1
+        return step * round((1 - (self.spec.sparsity or 0)) * rows / step)
+
+    def apply(self, model: Model, tensors: set[str]) -> StepResult:
+        assert isinstance(model, ReadsText)
+        self.inputs.progress.stage("Choosing the tokens")
+        vocabulary, rows, named = Vocabulary(model.tokenizer), _rows(model), _named_ids(model)
+        text = torch.cat(self.inputs.calibration().token_rows())
+
+        def chosen(tokens: Tensor) -> np.ndarray:
+            return vocabulary.choose(tokens.bincount(minlength=vocabulary.size).numpy(), self._count(model), named)
+
+        split = len(text) - max(1, len(text) // HELD_BACK)
+        growth = float(torch.tensor(list(map(len, vocabulary.pieces(chosen(text[:split])))))[text[split:]].float().mean()) - 1
+        kept = chosen(text)
+        changes, edits = _changes(model, torch.from_numpy(kept))
+        install(changes)
+        model.edit_config(edits)
+        if generation := _generation(model):
+            for name, value in renumbered(generation, _new_ids(kept)).items():
+                if value != generation[name]:
+                    setattr(model.module.generation_config, name, value)
+        spelling = Spelling.of(vocabulary.pieces(kept), torch.from_numpy(kept), model.position_limit)
+        model.spelling = model.spelling.then(spelling) if model.spelling else spelling
+        model.tokenizer = vocabulary.cut(kept)
+        summary = f"{len(kept):,} of the {rows:,} tokens stay. New text like yours takes {growth:.1%} more tokens."
+        return self.result(summary, sparsity=1 - len(kept) / rows, token_growth=growth)
+
+
+STEP = CutVocabulary
+
+
+def _rows(model: Model) -> int:
+    """Of the embeddings, which may have spare ones."""
+    return len(next(model.module.get_input_embeddings().parameters()))
+
+
+def _settings(model: Model) -> Json:
+    return edited(model.settings(), model.config_edits)
+
+
+def _generation(model: Model) -> Json:
+    config = getattr(model.module, "generation_config", None)
+    return config.to_dict() if config else {}
+
+
+def _named_ids(model: Model) -> set[int]:
+    return named_ids(_settings(model)) | named_ids(_generation(model))
+
+
+def _new_ids(kept: Any) -> dict[int, int]:
+    return {old: new for new, old in enumerate(kept.tolist())}
+
+
+def _size_edits(model: Model, size: int) -> Edits:
+    return {key: size for key, value in settings_named(_settings(model), SIZE_KEY) if value == _rows(model)}
+
+
+def _token_axes(model: Model) -> dict[str, int]:
+    """The tensors that grow with the vocabulary, each with that axis."""
+    before, after = (model.built(edits).state_dict() for edits in ({}, _size_edits(model, _rows(model) + 1)))
+    return {
+        name: axis for name, each in before.items() for axis, size in enumerate(after[name].shape) if size != each.shape[axis]
+    }
+
+
+def _differences(old: Json, new: Json, under: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in new.items():
+        if isinstance(value, dict) and name.endswith("config"):
+            yield from _differences(old[name], value, (*under, name))
+        elif value != old[name]:
+            yield (*under, name), value
+
+
+def _changes(model: Model, kept: Tensor) -> tuple[Changes, Edits]:
+    new_ids, state, changes = _new_ids(kept), model.module.state_dict(keep_vars=True), Changes()
+    made: dict[int, Tensor] = {}  # so that tied tensors stay tied
+    for path, axis in _token_axes(model).items():
+        owner, _, name = path.rpartition(".")
+        module, old = model.module.get_submodule(owner), state[path]
+        if id(old) not in made:
+            rows = old.detach().index_select(axis, upload(kept, old.device))
+            made[id(old)] = nn.Parameter(rows, requires_grad=False) if isinstance(old, nn.Parameter) else rows
+        if isinstance(module, nn.Embedding):
+            changes.append((module, "padding_idx", new_ids.get(module.padding_idx)))  # type: ignore[arg-type]
+        changes.append((module, name, made[id(old)]))
+    sized = [module for module in model.module.modules() if vars(module).get("vocab_size") == _rows(model)]
+    changes += [(module, "vocab_size", len(kept)) for module in sized]
+    settings = _settings(model)
+    return changes, dict(_differences(settings, renumbered(settings, new_ids))) | _size_edits(model, len(kept))
+
+
+@torch.no_grad()
+def _cut_equals_dense(model: Model, kept: Tensor) -> bool:
+    """On a text of tokens that stay, from the end of the vocabulary so that their ids change."""
+
+    def text(ids: Tensor) -> Any:
+        if isinstance(example := model.example, Tensor):
+            return ids[None, -example.shape[1] :]
+        return example | {name: ids[None, -each.shape[1] :] for name, each in example.items() if name.endswith("input_ids")}
+
+    named = _named_ids(model)
+    ordinary = torch.tensor([new for old, new in _new_ids(kept).items() if old not in named][-64:])
+    dense = model.logits(text(kept[ordinary])).float()
+    dense = dense[..., upload(kept, dense.device)] if model.output == "tokens" else dense
+    try:
+        with installed(_changes(model, kept)[0]):
+            cut = model.logits(text(ordinary)).float()
+    except (RuntimeError, IndexError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return cut.shape == dense.shape and bool((cut - dense).norm() <= 2e-2 * dense.norm())
