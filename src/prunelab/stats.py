@@ -41,14 +41,17 @@ def resampled_interval(statistic: Callable[[np.ndarray], float], size: int) -> t
     """
     if size < 2:
         return None
+    found = resampled_effect(statistic, size).summary(0.05)
+    return found.low, found.high
 
+
+def resampled_effect(statistic: Callable[[np.ndarray], float], size: int) -> "Effect":
     def of_sample(units: np.ndarray) -> float:
         return statistic(np.bincount(units.astype(int), minlength=size))
 
     options = {"n_resamples": RESAMPLES, "batch": 50, "method": "percentile", "vectorized": False, "rng": 0}
     error = stats.bootstrap((np.arange(size),), of_sample, **options).standard_error * (size / (size - 1)) ** 0.5
-    centre, reach = statistic(np.ones(size)), float(stats.t.isf(0.025, size - 1) * error)
-    return centre - reach, centre + reach
+    return Effect(statistic(np.ones(size, int)), float(error), size - 1)
 
 
 @dataclass(frozen=True)

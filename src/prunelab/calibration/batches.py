@@ -1,5 +1,6 @@
 """The data that a step calibrates on: images, windows of text or chat, or a model's own answers."""
 
+import zlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from prunelab.files import digest
 from prunelab.models.devices import upload
 from prunelab.models.gradients import summed_in_parts
-from prunelab.models.inputs import Input, same_shapes, stacked
+from prunelab.models.inputs import Input, same_shapes, stacked, tensors_of
 from prunelab.models.spelling import Spelling
 
 ANSWER_WEIGHT = 4.0  # of a position that predicts an answer's token, against any other
@@ -65,6 +66,11 @@ class Calibration:
 
     def example(self, place: int) -> Input:
         return self.inputs[place] if self.lengths is None else self.inputs[place, : self.lengths[place]]
+
+    def checksums(self) -> list[int]:
+        """For each example."""
+        examples = (tensors_of(self.example(place))[0] for place in range(len(self.inputs)))
+        return [zlib.crc32(each.cpu().contiguous().flatten().view(torch.uint8).numpy().data) for each in examples]
 
     def places(self, size: int) -> list[list[int]]:
         """Of each batch's examples. It has no padding, so that no statistic depends on `size`: conversations go one

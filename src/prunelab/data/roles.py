@@ -27,6 +27,12 @@ class Roles:
     proxy_size: int
     notes: list[str]
 
+    def for_calibration(self, count: int) -> Split:
+        """The usual images first, and then those that no other role needs."""
+        usual, more = self.calibration, self.proxy_pool
+        joined = Split(usual.table, np.concatenate([usual.rows, more.rows]), np.concatenate([usual.labels, more.labels]))
+        return joined.take(slice(count))
+
     def proxy(self, seed: int) -> Split:
         order = np.random.default_rng(seed_from("proxy", seed)).permutation(len(self.proxy_pool))
         return self.proxy_pool.take(order[: self.proxy_size])

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from prunelab.calibration.answers import question_sources
+from prunelab.data.audio import load_audio
+from prunelab.data.examples import load_examples
 from prunelab.data.hub import data_cache
 from prunelab.data.images import load_images
 from prunelab.data.probe import read_source, settings_of
 from prunelab.data.sources import ReadSettings
-from prunelab.data.text import calibration_text, perplexity_text
+from prunelab.data.text import calibration_text, counted_text, perplexity_text
 from prunelab.errors import InputError, NotFetchedError, without_tokens
 from prunelab.models import language
 from prunelab.models.image import load_image_model
@@ -47,7 +49,7 @@ class Fetching:
         spec = self.spec
         fits = isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
         source = None if spec.model == DIGITS_MODEL else self._model("model", spec.model, spec.revision)
-        task = task_of(source, any_head=fits) if source else "image"
+        task = task_of(source, any_head=fits, has_data=isinstance(spec, PruneSpec) and bool(spec.data)) if source else "image"
         if source and (fits or getattr(spec, "out", None)) and not fetch_side_files(source):
             self.notes.append("The hub cannot be reached, so the export may lack its licence file.")
         if source and spec.trust_remote_code and task == "image":  # its code may lie in another repository
@@ -57,12 +59,27 @@ class Fetching:
                 raise InputError(f"{spec.model} is an image model. Use `study`, or `prune` with --data.")
             return self._for_language(spec, source)
         if isinstance(spec, PruneSpec):
-            recipes_of(spec, TASK_RULES[task])  # refuses one without data
-        assert spec.data is not None
+            return self._for_other(spec, task, fits)
         if fits:
             self._images("training images", spec.data, whole=True)
         if not isinstance(spec, FinetuneSpec):
             self._images("images", spec.data, whole=False)
+
+    def _for_other(self, spec: PruneSpec, task: str, fits: bool) -> None:
+        (recipe,), kind = recipes_of(spec, TASK_RULES[task]), TASK_RULES[task].data  # it refuses one without data
+        assert spec.data is not None
+        if fits:
+            self._images("training images", spec.data, whole=True)
+        if kind == "images":
+            self._images("images", spec.data, whole=False, unlabelled=not recipe.searches)
+        elif kind == "recordings":
+            audio = load_audio(spec.data, spec.encoding, spec.columns)
+            self._add_data(kind, spec.data, f"{len(audio.train) + len(audio.test):,} recordings")
+        named = [spec.data] * (kind == "texts") + [step.calibration for step in recipe.steps if step.calibration]
+        for name in dict.fromkeys(named):
+            columns = spec.columns if name == spec.data or kind != "texts" else {}
+            texts = load_examples(name, "target" if task == "text_to_text" else "label", spec.encoding, columns)
+            self._add_data("texts", name, f"{len(texts.train) + len(texts.test):,} texts")
 
     def _for_language(self, spec: PruneSpec | ProbeSpec, source: Source) -> None:
         sources = [source]
@@ -77,17 +94,20 @@ class Fetching:
             language.load_skeleton(each)
             language.load_tokenizer(each)
         recipes = recipes_of(spec, TASK_RULES["language"])
-        names = dict.fromkeys(step.calibration for recipe in recipes for step in recipe.steps if step.calibration)
-        if OWN_ANSWERS in names:
+        steps = [step for recipe in recipes for step in recipe.steps if step.calibration]
+        if any(step.calibration == OWN_ANSWERS for step in steps):
             self._asked(
                 "calibration ", question_sources(spec), ReadSettings(None, spec.encoding, spec.columns, spec.answer_key)
             )
-        window = language.window_for(language.load_config(source), spec.window)
-        texts = [*(calibration_text(spec, name) for name in names if name != OWN_ANSWERS), perplexity_text(spec)]
-        for text in filter(None, texts):
-            rows = text.windows(language.load_tokenizer(source), window)
-            role = text.role.removesuffix(f" {text.source}")
-            self._add_data(role, text.source, f"{len(rows):,} windows of {window:,} tokens")
+        window, texts = language.window_for(language.load_config(source), spec.window), {}
+        for step in steps:
+            if step.calibration and step.calibration != OWN_ANSWERS and step.counts_all_text:
+                texts[counted_text(spec, step.calibration)] = 1
+            elif step.calibration and step.calibration != OWN_ANSWERS:
+                texts[calibration_text(spec, step.calibration, step.samples)] = window
+        for text, size in (texts | dict.fromkeys(filter(None, [perplexity_text(spec)]), window)).items():
+            rows, role = text.windows(language.load_tokenizer(source), size), text.role.replace(f" {text.source}", "")
+            self._add_data(role, text.source, f"{len(rows):,} " + (f"windows of {size:,} tokens" if size > 1 else "tokens"))
 
     def _model(self, role: str, name: str, revision: str | None) -> Source:
         source = locate(
@@ -110,8 +130,8 @@ class Fetching:
                 if count:
                     self._add_data(purpose + kind, name, f"{count:,} {kind}")
 
-    def _images(self, role: str, name: str, *, whole: bool) -> None:
-        data = load_images(name, whole=whole, pinned=self.pinned.get("data"))
+    def _images(self, role: str, name: str, *, whole: bool, unlabelled: bool = False) -> None:
+        data = load_images(name, whole=whole, pinned=self.pinned.get("data"), unlabelled=unlabelled)
         self._add_data(role, name, f"{len(data.train) + len(data.test):,} images of {len(data.classes):,} classes")
 
     def _add_folder(self, role: str, name: str, folder: Path) -> None:

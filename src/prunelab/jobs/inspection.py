@@ -1,10 +1,11 @@
-"""`inspect`: what would be pruned, what not, and the memory that it takes. No weight is loaded."""
+"""`inspect`: what would be pruned, what not, and the memory that it takes. Only an export of cut heads is loaded."""
 
 from prunelab.models.devices import dtype_name
 from prunelab.models.kinds import task_of
 from prunelab.models.layers import parameter_count
 from prunelab.models.memory import REFIT_RECORDINGS
 from prunelab.models.source import locate
+from prunelab.models.towers import Towers
 from prunelab.results.inspection import Inspection
 from prunelab.specs.catalogue import DIGITS_MODEL
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec
@@ -14,6 +15,7 @@ from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.table import TASKS
 
 WORKING_BYTES = 8 << 30  # the libraries, and a batch on its way
+USUAL_THOUSAND = 1 << 30  # examples of another kind: as much as the features of recordings
 
 
 def inspect_model(spec: PruneSpec) -> Inspection:
@@ -21,6 +23,8 @@ def inspect_model(spec: PruneSpec) -> Inspection:
     if spec.model != DIGITS_MODEL:
         source = locate(spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code, weights=False)
     model, facts = TASKS[task_of(source) if source else "image"].inspect(source, spec)
+    if source and source.record.get("needs_load_pruned") and (source.record.get("heads") or isinstance(model, Towers)):
+        model = TASKS[task_of(source)].open(locate(spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code))
     architecture, parameters = type(model.module).__name__, parameter_count(model.module)
     return Inspection(
         model=spec.model, architecture=architecture, parameters=parameters, dtype=dtype_name(model.dtype), **facts
@@ -33,7 +37,7 @@ def host_memory(spec: Spec) -> int:
     memory = inspect_model(PruneSpec(method="magnitude", sparsity=0.5, **spec.model_dump(include=shared))).memory
     if "activations" not in memory:
         images = sum(getattr(spec, key, 0) for key in ("test_size", "calibration_size", "proxy_size"))
-        return WORKING_BYTES + 2 * memory["fine-tuning"] + 2 * memory["1,000 images"] * images // 1000
+        return WORKING_BYTES + 2 * memory["fine-tuning"] + 2 * memory.get("1,000 images", USUAL_THOUSAND) * images // 1000
     assert isinstance(spec, PruneSpec | ProbeSpec)
     # An export is checked beside the pruned model and its source. Activations come here when the card is full.
     size = 3 * memory["weights"] + (2 + REFIT_RECORDINGS) * memory["activations"]

@@ -32,7 +32,6 @@ FOUND = ("blocks", "groups", "_attentions", "mixtures")  # cached until blocks g
 @dataclass(eq=False)
 class Model(ABC):
     task: ClassVar[str]  # its key in the tables of tasks
-    has_towers: ClassVar[bool] = False  # whether the output of each stack of blocks is read again, as an encoder's is
 
     module: Any
     source: Source | None = field(default=None, kw_only=True)  # None for one that a caller built
@@ -85,6 +84,11 @@ class Model(ABC):
         """The blocks, by the list that holds them."""
         named = groupby(self.blocks.items(), key=lambda each: each[0].rpartition(".")[0])
         return [[block for _, block in members] for _, members in named]
+
+    @property
+    def has_towers(self) -> bool:
+        """Whether the output of each stack is read again later, as an encoder's is."""
+        return False
 
     @property
     def image_blocks(self) -> list[nn.Module]:

@@ -7,10 +7,14 @@ from torch import Tensor
 
 from prunelab.errors import InputError
 from prunelab.models.image import ImageModel
+from prunelab.models.merging import merger_of
+from prunelab.models.shapes import restore_shape
 
 
 def with_head(model: ImageModel, classes: list[str], image_size: int | None) -> ImageModel:
     """The model with a head for these classes, and with its positions and preprocessing for this size."""
+    if image_size and image_size != model.example.shape[-1] and merger_of(model.image_blocks):
+        raise InputError(f"This model merges its tokens as they come at {model.example.shape[-1]} pixels. Drop --image-size.")
     if model.processor is None:
         module = model.module
         if model.labels != classes:
@@ -26,12 +30,15 @@ def with_head(model: ImageModel, classes: list[str], image_size: int | None) -> 
     config.id2label, config.label2id = dict(enumerate(classes)), {name: index for index, name in enumerate(classes)}
     config.image_size = image_size or own_size
     _check_patches(config.image_size, getattr(config, "patch_size", 1))
-    module = type(model.module)(config)
+    processor = _scaled_processor(model.processor, config.image_size / own_size)
+    fitted = ImageModel(module := type(model.module)(config).eval(), classes, processor)
+    if model.source and model.source.record.get("needs_load_pruned"):
+        restore_shape(fitted, model.source.record)
     old_head = {id(each) for each in model.head_parameters()} if model.labels != classes else set()
     fresh = module.state_dict()
     carried = {name: each for name, each in model.module.state_dict(keep_vars=True).items() if id(each) not in old_head}
     module.load_state_dict({name: _resampled(name, each, fresh[name]) for name, each in carried.items()}, strict=False)
-    return ImageModel(module, classes, _scaled_processor(model.processor, config.image_size / own_size))
+    return fitted
 
 
 def _check_patches(image_size: int, patch: int) -> None:

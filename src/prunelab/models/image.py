@@ -21,7 +21,7 @@ from prunelab.models.fidelity import Output
 from prunelab.models.kernels import use_fast_linears
 from prunelab.models.kinds import kind_of, model_class, task_of
 from prunelab.models.layers import is_layer
-from prunelab.models.loading import completed, fingerprint_of, loading, without_weights
+from prunelab.models.loading import completed, fingerprint_of, loading, pretrained, without_weights
 from prunelab.models.source import Source
 from prunelab.models.stored import as_stock
 from prunelab.specs.catalogue import DIGITS_VIT
@@ -87,7 +87,7 @@ class ImageModel(Model):
     def head_parameters(self) -> list[Tensor]:
         return list([module for module in self.module.modules() if is_layer(module)][-1].parameters())
 
-    def copy(self) -> "ImageModel":
+    def copy(self) -> Self:
         return replace(self, module=copy.deepcopy(self.module), changed=set(self.changed))
 
     def ready(self, device: torch.device, dtype: torch.dtype) -> "ImageModel":
@@ -141,7 +141,7 @@ def wrap_image_model(module: Any, processor: Any = None, labels: Sequence[str] |
 
 def load_image_model(source: Source, *, weights: bool = True, any_head: bool = False) -> ImageModel:
     """In float32 on the host; without `weights`, on the meta device. With `any_head`, a classifier replaces another."""
-    if task_of(source, any_head=any_head) != "image":
+    if task_of(source, any_head=any_head or kind_of(source).task == "backbone") != "image":
         raise InputError(f"{source.name} is {kind_of(source).words}, not an image model. Use `prune` or `probe`.")
     with loading(source), as_stock(source, weights=weights) as stock:
         model = _from_timm(stock, weights) if source.is_timm else _from_transformers(stock, weights)
@@ -163,10 +163,11 @@ def _from_timm(source: Source, weights: bool) -> ImageModel:
 
 
 def _from_transformers(source: Source, weights: bool) -> ImageModel:
-    from transformers import AutoConfig, AutoImageProcessor
+    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
 
     trust = {"trust_remote_code": source.trust_remote_code}
-    classifier = model_class(kind_of(source), "AutoModelForImageClassification")
+    kind = kind_of(source)
+    classifier = model_class(kind, "AutoModelForImageClassification") if kind.task in ("image", None) else AutoModelForImageClassification
     processor = AutoImageProcessor.from_pretrained(source.path, **trust)
     if not weights:
         config = AutoConfig.from_pretrained(source.path, **trust)
@@ -176,6 +177,49 @@ def _from_transformers(source: Source, weights: bool) -> ImageModel:
     )
     labels = None if report["missing_keys"] else wrap_image_model(module, processor).labels
     return ImageModel(module, labels, processor, unused=sorted(report["unexpected_keys"]))
+
+
+@dataclass(eq=False)
+class Backbone(ImageModel):
+    """An image model without a head."""
+
+    task = "backbone"
+
+    has_pooler: bool = field(default=True, kw_only=True)
+
+    @property
+    def output(self) -> Output:
+        return "vector"
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        output = self.module(inputs.to(self.device, self.dtype))
+        if isinstance(output, Tensor):
+            return output.flatten(1)
+        pooled = output.get("image_embeds", output.get("pooler_output") if self.has_pooler else None)
+        if pooled is not None:
+            return pooled.flatten(1)
+        return output[0].mean((2, 3)) if output[0].dim() == 4 else output[0][:, 0]
+
+    def reopened(self, source: Source) -> Self:
+        return load_backbone(source).ready(HOST, self.dtype)  # type: ignore[return-value]
+
+
+def load_backbone(source: Source, *, weights: bool = True) -> Backbone:
+    with loading(source), as_stock(source, weights=weights) as stock:
+        model = Backbone(_from_timm(stock, weights).module, None) if source.is_timm else _bare(stock, weights)
+    return completed(model, source)
+
+
+def _bare(source: Source, weights: bool) -> Backbone:
+    from transformers import AutoConfig, AutoImageProcessor
+
+    trust, declared = {"trust_remote_code": source.trust_remote_code}, model_class(kind_of(source), "AutoModel")
+    processor = AutoImageProcessor.from_pretrained(source.path, **trust)
+    if not weights:
+        config = AutoConfig.from_pretrained(source.path, **trust)
+        return Backbone(without_weights(declared, config, torch.float32, source), None, processor)
+    module, has_pooler = pretrained(declared, source)
+    return Backbone(module, None, processor, has_pooler=has_pooler)
 
 
 def new_digits_vit(classes: list[str]) -> ImageModel:

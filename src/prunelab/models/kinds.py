@@ -5,6 +5,7 @@ from typing import Any
 
 from prunelab.errors import InputError
 from prunelab.models.source import Source
+from prunelab.specs.tasks import TASK_RULES
 
 # By a part of the class's name; the first that fits counts.
 WORDS = {
@@ -50,7 +51,8 @@ def _listed(table: str, declared: str) -> bool:
 
 def kind_of(source: Source) -> Kind:
     if source.is_timm:  # before transformers is imported, which takes seconds
-        return Kind("image", "an image model", has_classifier=True)
+        classes = source.config.get("model_args", {}).get("num_classes", source.config.get("num_classes"))
+        return _known("backbone" if classes == 0 else "image", has_classifier=True)
     import transformers
 
     config = source.config
@@ -65,7 +67,7 @@ def kind_of(source: Source) -> Kind:
     if _listed("IMAGE_CLASSIFICATION", declared):
         return Kind("image", "an image model", declared, True)
     if has_classifier and is_bare and "text_config" not in config:
-        return Kind("image", "an image model", None, True)  # a backbone, whose head is still to be fitted
+        return _known("backbone", declared, has_classifier=True)
     if _listed("CAUSAL_LM", declared):
         return Kind("language", "a language model", declared)
     has_encoder = config.get("is_encoder_decoder", getattr(model_class.config_class, "is_encoder_decoder", False))
@@ -79,7 +81,34 @@ def kind_of(source: Source) -> Kind:
         if is_bare and is_tied:
             return Kind("language", "a language model")
         return Kind("language", "a language model", declared, has_other_head=True)
+    if task := _other_task(model_class, family, has_encoder):
+        return _known(task, declared, has_classifier)
     return Kind(None, f"{describe(declared, family, has_encoder)} ({declared})", has_classifier=has_classifier)
+
+
+def _known(task: str, class_name: str | None = None, has_classifier: bool = False) -> Kind:
+    return Kind(task, TASK_RULES[task].words, class_name, has_classifier)
+
+
+def _other_task(model_class: Any, family: str, has_encoder: bool) -> str | None:
+    name, reads = model_class.__name__, model_class.main_input_name
+    if _listed("SPEECH_SEQ_2_SEQ", name):
+        return "speech"
+    if _listed("ZERO_SHOT_IMAGE_CLASSIFICATION", name) and hasattr(model_class, "get_text_features"):
+        return "image_text"
+    if reads == "pixel_values":
+        is_encoder = family in _table("IMAGE") or "vision" in family
+        return "backbone" if is_encoder and name.endswith(("Model", "ModelWithProjection")) and not has_encoder else None
+    if reads != "input_ids":
+        return None
+    if _listed("SEQUENCE_CLASSIFICATION", name):
+        return "classifier"
+    if _listed("SEQ_TO_SEQ_CAUSAL_LM", name):
+        return "text_to_text"
+    is_encoder = not has_encoder and (family in _table("MASKED_LM") or family in _table("TEXT_ENCODING"))
+    if name.endswith("EncoderModel") or (is_encoder and name.endswith(("Model", "ForMaskedLM", "ForPreTraining"))):
+        return "embedder"
+    return None
 
 
 def _undeclared(source: Source, family: str, has_classifier: bool) -> Kind:
@@ -106,16 +135,22 @@ def describe(declared: str, family: str, has_encoder: bool = False) -> str:
     return next(iter(by_class + by_family), f"a model of family {family!r}")
 
 
-def task_of(source: Source, *, any_head: bool = False) -> str:
-    """With `any_head`, a model counts as an image model if its family has a classifier to fit."""
+def task_of(source: Source, *, any_head: bool = False, has_data: bool = False) -> str:
+    """With `any_head`, a model counts as an image model if its family has a classifier to fit. With `has_data`, a
+    decoder that classifies or embeds is judged as such."""
     kind = kind_of(source)
-    if kind.task is None and any_head and kind.has_classifier:
+    if any_head and kind.has_classifier and kind.task != "language":
         return "image"
+    if has_data and kind.task == "language":
+        if _listed("SEQUENCE_CLASSIFICATION", kind.class_name or ""):
+            return "classifier"
+        if (source.path / "modules.json").exists():
+            return "embedder"
     if kind.task is None:
         hint = " `prunelab finetune` can make a classifier of it." * kind.has_classifier
         raise InputError(
-            f"{source.name} is {kind.words}. prunelab takes image classifiers and language models that write text "
-            f"with a decoder alone, also those that see images.{hint}"
+            f"{source.name} is {kind.words}. prunelab takes language models, encoder-decoders of text or speech, "
+            f"classifiers and embedders of images or texts, and models like CLIP.{hint}"
         )
     return kind.task
 

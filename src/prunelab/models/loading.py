@@ -37,6 +37,18 @@ def without_weights(model_class: Any, config: Any, dtype: torch.dtype, source: S
         return model_class._from_config(config, dtype=dtype)
 
 
+def pretrained(model_class: Any, source: Source) -> tuple[Any, bool]:
+    """In float32, and whether it has its pooler. Many checkpoints leave that out; it then holds zeros."""
+    module, report = model_class.from_pretrained(
+        source.path, dtype=torch.float32, output_loading_info=True, **source.loading_options
+    )
+    for name in sorted(report["missing_keys"]):
+        if "pooler" not in name:
+            raise InputError(f"{source.name} is not a whole {type(module).__name__}: it lacks {name}.")
+        module.get_parameter(name).detach().zero_()
+    return module, not report["missing_keys"]
+
+
 def completed(model: AnyModel, source: Source) -> AnyModel:
     """The model that `source` stands for, from the one that its library loaded."""
     model.source = source

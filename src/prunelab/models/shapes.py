@@ -23,9 +23,9 @@ def restore_shape(model: Model, record: Json) -> None:
     # In order, since transformers renames modules between releases. A record's `widths` alone are of plain channels.
     groups = model.resizable if "channels" in record else [group for group in model.groups if group.is_plain]
     widths = record.get("channels", record.get("widths"))
-    heads = model.heads if record.get("heads") else []
+    heads = model.heads if record.get("heads") and model.device.type != "meta" else []  # finding them takes values
     if widths:
         apply_cuts(groups, resizing(groups, widths))
-    apply_cuts(heads, [Cut(torch.tensor(kept, dtype=torch.long)) for kept in record.get("heads", [])])
+    apply_cuts(heads, [Cut(torch.tensor(kept, dtype=torch.long)) for kept in record.get("heads", [])[: len(heads)]])
     if merging := record.get("merging"):
         set_merging(model.image_blocks, merging["counts"], merging["prefix"])

@@ -89,6 +89,8 @@ def locate(
         )
         if weights and allow_pickle and not any(path.glob("*.safetensors")):
             _download(name, path.name, ["*.bin"])
+        if (path / "modules.json").exists():  # sentence-transformers keeps its pooling in numbered folders
+            _download(name, path.name, ["[0-9]_*/*.json", *["[0-9]_*/*.safetensors"] * weights], [])
         fingerprint = path.name
     adapter = path if (path / ADAPTER_CONFIG).exists() else None
     source = Source(name, path, fingerprint, allow_pickle, trust_remote_code, adapter)
@@ -126,11 +128,11 @@ def _on_its_base(adapter: Source, revision: str, weights: bool) -> Source:
     return replace(adapter, path=base.path, fingerprint=f"{adapter.fingerprint}+{base.fingerprint}")
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], ignored: list[str] = OTHER_COPIES) -> Path:
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=OTHER_COPIES
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
             )
         )
     except hub_errors.RevisionNotFoundError as error:

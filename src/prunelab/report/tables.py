@@ -9,7 +9,7 @@ from prunelab.report.text import NOTHING, amount, bytes_, kappa, number, points
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbeResult
-from prunelab.results.prune import PruneResult
+from prunelab.results.prune import MEASURES, PruneResult
 from prunelab.results.study import ClassRow, Mechanism, SparsityRow, StudyResult
 
 
@@ -36,7 +36,7 @@ def sentences_of(result: JobResult) -> list[str]:
         case PruneResult():
             chosen = [result.auto.reason] if result.auto else []
             saved = [f"Saved in {result.out}. {result.export.loading}"] if result.export else []
-            if len(result.structure.split("+")) > 1:
+            if len(result.steps) > 1 or (result.steps and result.structure not in ("channels", "weights")):
                 return [*(step.summary for step in result.steps), *chosen, *saved]
             return [f"Measured sparsity is {result.sparsity:.4f} of the {result.structure}.", *chosen, *saved]
     return probe_sentences(result)
@@ -115,9 +115,12 @@ def _prune(result: PruneResult) -> list[Table]:
     dense, pruned = result.dense, result.pruned
     shown: dict[str, tuple[str, Callable[..., str]]] = {
         "rate": ("accuracy", lambda rate: f"{rate.rate:.3f} [{rate.low:.3f}, {rate.high:.3f}]"),
+        **{key: (name, number) for key, name in MEASURES.items() if key != "accuracy"},
+        "bits_per_byte": ("bits a byte", number),
+        "agreement": (f"agreement with dense: {pruned.agreement_of}", number),
         "perplexity": ("perplexity", lambda value: number(value, 2)),
         "parameters": ("parameters", amount),
-        "flops": ("FLOPs an image or token", amount),
+        "flops": ("FLOPs an example or token", amount),
         "bytes": ("size", bytes_),
         "latency_ms": (f"ms for {dense.latency_of}", lambda value: number(value, 1)),
         "sparse_kernel_latency_ms": ("ms with 2:4 kernels", lambda value: number(value, 1)),
@@ -128,15 +131,19 @@ def _prune(result: PruneResult) -> list[Table]:
         if getattr(pruned, key) is not None
     ]
     if result.drop:
-        rows.insert(1, ["drop, points", "", points(result.drop)])
+        rows.insert(1, ["loss, points" if pruned.word_error_rate is not None else "drop, points", "", points(result.drop)])
     blocks = [[str(n), number(each.sparsity), number(each.error)] for n, each in enumerate(result.blocks or [])]
-    widths = [
-        [str(n), str(a), str(b)] for n, (a, b) in enumerate(zip(dense.widths or [], pruned.widths or [], strict=True))
-    ]
+    widths, heads = (
+        [[str(n), str(a), str(b)] for n, (a, b) in enumerate(zip(before or [], after or [], strict=True))]
+        if len(before or []) == len(after or [])  # else blocks have gone
+        else [[str(n), NOTHING, str(b)] for n, b in enumerate(after or [])]
+        for before, after in ((dense.widths, pruned.widths), (dense.heads, pruned.heads))
+    )
     whole = [[part.name, amount(part.parameters), f"{part.share:.1%}"] for part in result.left_whole]
     return [
         Table(f"{result.method} at {result.sparsity:.3g}", ["", "dense", "pruned"], rows),
         Table("Blocks", ["block", "sparsity", "relative error"], blocks, is_detail=True),
         Table("Channels", ["layer", "dense", "kept"], widths, is_detail=True),
+        Table("Heads", ["layer", "dense", "kept"], heads, is_detail=True),
         Table("Left whole", ["part", "parameters", "share"], whole, is_detail=True),
     ]

@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 from prunelab.results.base import Difference, Rate, Result, optional
 
+# The keys of `Figures` that score a model against labels, each with its name.
+MEASURES = {"accuracy": "accuracy", "spearman": "Spearman's ρ", "chrf": "chrF", "word_error_rate": "word error rate"}
+
 
 class Figures(Result):
     """One model's size, speed and quality."""
@@ -15,7 +18,7 @@ class Figures(Result):
     spearman: float | None = optional()
     chrf: float | None = optional()
     word_error_rate: float | None = optional()
-    agreement: float | None = optional()  # with the dense model: the same top prediction, or the embeddings' cosine
+    agreement: float | None = optional()  # with the dense model: as `agreement_of` says
     agreement_of: str | None = optional()
     kl: float | None = optional()
     parameters: int

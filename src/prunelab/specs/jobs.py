@@ -19,7 +19,7 @@ MAX_CELLS = 10_000
 MAX_STEPS = 32
 
 QUESTION_ROLES = ("id", "passage", "question", "answer", "options", "language", "prompt")
-Role = Annotated[str, one_of("column role", *QUESTION_ROLES, "text", "second", "gold")]
+Role = Annotated[str, one_of("column role", *QUESTION_ROLES, "text", "second", "gold", "audio", "transcript")]
 
 
 class Job(Table):
@@ -163,7 +163,7 @@ class RecipeSettings(ZerosSettings, TextSettings):
     distil_epochs: int = Field(0, ge=0, le=1000)
     """Passes of gradient descent towards the dense model after pruning, at most. It needs no labels."""
     distil_samples: Count | None = None
-    """Windows, passages, images or texts to distil on; by default a language model's calibration, or 8 times another's."""
+    """Windows, passages, images or texts to distil on; by default 8 times the calibration, or a language model's and an eighth."""
     steps: list[dict[str, Any]] = Field([], max_length=MAX_STEPS)
     """Steps to run in order, in place of a method."""
 

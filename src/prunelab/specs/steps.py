@@ -37,6 +37,11 @@ class StepSpec(Table):
         """What it reads in place of the job's calibration, unless it names its own."""
         return None
 
+    @property
+    def counts_all_text(self) -> bool:
+        """Whether it reads all of its calibration, and not a sample."""
+        return self.structure == "vocabulary" and not self.samples
+
     def idle(self) -> dict[str, str]:
         """The settings that would change nothing, each with what it needs."""
         return {} if self.reads_data else dict.fromkeys(("calibration", "samples"), "a method that reads data")

@@ -41,6 +41,11 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
     return recipes
 
 
+def calibration_size(spec: PruneSpec, rules: TaskRules) -> int:
+    is_default = spec.calibration_size == PruneSpec.model_fields["calibration_size"].default
+    return rules.calibration_size if is_default and rules.calibration_size else spec.calibration_size
+
+
 def _flat(spec: PruneSpec, rules: TaskRules) -> Recipe:
     structure = spec.structure or rules.structures[0]
     if structure not in rules.structures:
@@ -88,7 +93,9 @@ def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rule
     if isinstance(step, DistilSpec):
         filled["trains"] = step.trains or ("changed" if "weights" in recipe.structures else "blocks")
         if isinstance(spec, PruneSpec) and not rules.calibrates_on_text:
-            filled["samples"] = step.samples or DISTIL_FACTOR * spec.calibration_size
+            filled["samples"] = step.samples or DISTIL_FACTOR * calibration_size(spec, rules)
+        else:  # some more than the other steps read, for its development split
+            filled["samples"] = step.samples or spec.calibration_samples + -(-spec.calibration_samples // 8)
     if rules.calibrates_on_text:
         if step.reads_data:
             filled["calibration"] = step.calibration or step.usual_calibration or spec.calibration

@@ -14,6 +14,7 @@ class TaskRules:
     own_keys: tuple[str, ...] = ()  # refused for any kind that does not list them
     reconstructed_widths: str = "uniform"  # the default
     reads_tables: bool = False  # of texts, from --data or --calibration
+    calibration_size: int | None = None  # its own default, where an example is large
 
     @property
     def calibrates_on_text(self) -> bool:
@@ -34,6 +35,6 @@ RULES = (
     TaskRules("embedder", "a sentence embedder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True),
     TaskRules("image_text", "an image-and-text model", (*IN_BLOCKS, "tokens"), "images", reads_tables=True),
     TaskRules("text_to_text", "an encoder-decoder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True),
-    TaskRules("speech", "a speech recognition model", IN_BLOCKS, "recordings"),
+    TaskRules("speech", "a speech recognition model", IN_BLOCKS, "recordings", calibration_size=128),
 )
 TASK_RULES = {rules.name: rules for rules in RULES}

@@ -71,6 +71,7 @@ class CutVocabulary(Step[VocabularySpec]):
         spelling = Spelling.of(vocabulary.pieces(kept), torch.from_numpy(kept), model.position_limit)
         model.spelling = model.spelling.then(spelling) if model.spelling else spelling
         model.tokenizer = vocabulary.cut(kept)
+        vars(model).pop("example", None)  # which may be cached in the old tokens
         summary = f"{len(kept):,} of the {rows:,} tokens stay. New text like yours takes {growth:.1%} more tokens."
         return self.result(summary, sparsity=1 - len(kept) / rows, token_growth=growth)
 

@@ -102,7 +102,7 @@ class Task(ABC):
         return self.calibration(name)
 
     def calibration_for(self, step: StepSpec) -> Calibration:
-        if step.structure == "vocabulary" and not step.samples:
+        if step.counts_all_text:
             return self.all_text(step.calibration)
         return self.calibration(step.calibration, step.samples)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.images import ImageData, Split
 from prunelab.data.roles import training_images
-from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.devices import dtype_name, halving
 from prunelab.models.head import with_head
@@ -41,8 +40,6 @@ def fit(
     checkpoints: Checkpoints,
 ) -> tuple[ImageModel, Json]:
     """The model, and the record of the images that it has now seen."""
-    if source and source.record.get("needs_load_pruned"):
-        raise InputError(f"{source.name} has widths that its config cannot express. Fine-tune before you prune.")
     images, progress, given = training_images(data, settings.train_size), workspace.progress, workspace.cache.given
     if settings.train_size and len(images) < settings.train_size:
         progress.note(f"The data has only {len(images)} training images.")

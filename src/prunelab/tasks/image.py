@@ -1,11 +1,13 @@
-"""Image classifiers: calibrated on images, and scored by accuracy on held-out ones."""
+"""Image classifiers and backbones: calibrated on images, and scored by accuracy on held-out ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
+from PIL.Image import Image
+from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.images import ImageData, Split, load_images
@@ -13,39 +15,47 @@ from prunelab.data.roles import assign_roles
 from prunelab.files import Json, digest
 from prunelab.models.base import Model
 from prunelab.models.classes import match_classes
-from prunelab.models.devices import HOST, dtype_name, halving, pick_dtype, storage_for
-from prunelab.models.image import ImageModel, load_image_model, new_digits_vit
-from prunelab.models.latency import flops, milliseconds_in_turns
-from prunelab.models.layers import parameter_count
+from prunelab.models.devices import dtype_name, pick_dtype, storage_for
+from prunelab.models.image import ImageModel, load_backbone, load_image_model, new_digits_vit
+from prunelab.models.inputs import Input
+from prunelab.models.latency import flops
 from prunelab.models.source import Source
-from prunelab.results.bits import pack, unpack
-from prunelab.results.prune import Correct, Figures, Measurement
+from prunelab.progress import Progress
+from prunelab.results.prune import Measurement
 from prunelab.specs.catalogue import DIGITS_DATA
 from prunelab.specs.jobs import PruneSpec, RecipeSettings, StudySpec
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.steps import ChannelsSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
-from prunelab.stats import crossed_effect, rate
-from prunelab.tasks.base import Outcome, Task, Workspace
-from prunelab.tasks.evaluator import Candidate, Evaluator, Images, PerImage
+from prunelab.tasks.base import Outcome, Workspace
+from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, Judged
+from prunelab.tasks.evaluator import Candidate, Evaluator, Images, PerImage, judge
 from prunelab.tasks.inspection import image_facts
 
-T = TypeVar("T")
 DECODE_BATCH = 256
-LATENCY_BATCH = 32
-MEMORY_REMEDY = "Use fewer images or a smaller model, or --dtype bfloat16."
+NEIGHBOURS = 10  # that vote on the class of a backbone's embedding
 
 
-def image_data(workspace: Workspace, name: str, *, whole: bool = False) -> ImageData:
+def image_data(workspace: Workspace, name: str, *, whole: bool = False, unlabelled: bool = False) -> ImageData:
     workspace.progress.stage("Reading the images")
     if name == DIGITS_DATA:
         return workspace.cache.get("digits", name, partial(load_images, name))
-    return load_images(name, whole=whole, pinned=workspace.pinned("data"))
+    return load_images(name, whole=whole, pinned=workspace.pinned("data"), unlabelled=unlabelled)
 
 
-class ImageTask(Task):
-    rules = TASK_RULES["image"]
+def decoded(
+    split: Split, preprocess: Callable[[Sequence[Image]], Tensor], dtype: torch.dtype, progress: Progress
+) -> Tensor:
+    pixels = torch.empty((len(split), *preprocess(split.take(slice(1)).images()).shape[1:]), dtype=dtype)
+    for start in range(0, len(split), DECODE_BATCH):
+        progress.check_stop()
+        part = slice(start, start + DECODE_BATCH)
+        pixels[part] = preprocess(split.take(part).images())
+    return pixels
+
+
+class ImageTask(ComparedTask):
+    rules, noun = TASK_RULES["image"], "images"
 
     def __init__(self, workspace: Workspace, spec: StudySpec | PruneSpec, source: Source | None) -> None:
         assert spec.data is not None
@@ -57,11 +67,13 @@ class ImageTask(Task):
             searches = recipes_of(spec, self.rules)[0].searches
         super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
         progress.stage("Loading the model")
-        self.model: ImageModel = workspace.cache.get("model", (self.fingerprint, dtype, device), self._load)
+        self.model: ImageModel = workspace.cache.get("model", (self.fingerprint, dtype, device, self.rules.name), self._load)
         self.model.source = source  # the cached model may have come from a copy of these files
-        self.data = image_data(workspace, spec.data)
+        if isinstance(spec, StudySpec):
+            self.model.require_channels()
+        self.data = image_data(workspace, spec.data, unlabelled=not searches)
         workspace.pin("data", spec.data, self.data.fingerprint)
-        self.outputs, guesses = match_classes(self.model.labels or [], self.data.classes, spec.model)
+        self.head_outputs, guesses = self._matched_classes(spec.model)
         sizes = (spec.test_size, spec.calibration_size, spec.proxy_size * searches)
         self.roles = assign_roles(self.data, self.record.get("training"), *sizes)
         for text in guesses + self.roles.notes:
@@ -80,14 +92,14 @@ class ImageTask(Task):
         return model, image_facts(model)
 
     def _load(self) -> ImageModel:
-        model = load_image_model(self.source) if self.source else self.workspace.cache.given.copy()
+        model = self.open(self.source) if self.source else self.workspace.cache.given.copy()
         return model.ready(self.workspace.device, self.dtype)
 
-    def dense(self) -> ImageModel:
-        return self.model
-
-    def own(self) -> ImageModel:
-        return self.model.copy()
+    def _matched_classes(self, name: str) -> tuple[list[int], list[str]]:
+        """The head's output for each class of the data, and notes on that."""
+        if not self.data.classes and self.model.labels:
+            return [0], ["The images have no classes, so only agreement with the dense model is measured."]
+        return match_classes(self.model.labels or [], self.data.classes or ["any"], name)
 
     @property
     def chance(self) -> float:
@@ -105,75 +117,79 @@ class ImageTask(Task):
     def proxy(self, seed: int) -> Images:
         return self._images("proxy", self.roles.proxy(seed))
 
-    def calibration(self, name: str | None = None) -> Calibration:
-        images = self.calibration_images
-        return Calibration(images.pixels, self.batch_size, self.batch_size, images.labels)
+    def calibration(self, name: str | None = None, samples: int | None = None) -> Calibration:
+        images = self._images(f"{samples} images", self.roles.for_calibration(samples)) if samples else self.calibration_images
+        return Calibration(images.pixels, self.batch_size, self.batch_size, images.labels if self._has_head_and_classes else None)
+
+    @property
+    def _has_head_and_classes(self) -> bool:
+        return bool(self.data.classes) and self.model.output == "classes"
 
     def _images(self, slot: str, split: Split) -> Images:
         def decode() -> Images:
-            pixels = torch.empty((len(split), *self.model.example.shape[1:]), dtype=self.dtype, device=HOST)
-            for start in range(0, len(split), DECODE_BATCH):
-                self.workspace.progress.check_stop()
-                part = slice(start, start + DECODE_BATCH)
-                pixels[part] = self.model.preprocess(split.take(part).images())
-            labels = torch.tensor(self.outputs)[torch.as_tensor(split.labels)]
+            pixels = decoded(split, self.model.preprocess, self.dtype, self.workspace.progress)
+            labels = torch.tensor(self.head_outputs)[torch.as_tensor(split.labels)]
             return Images(pixels.to(storage_for(pixels.nbytes, self.workspace.device)), labels)
 
         return self.workspace.cache.get(slot, (self.identity, split.rows.tobytes()), decode)
-
-    def within_memory(self, work: Callable[[int], T]) -> T:
-        """`work(batch size)`; a batch that proved too large stays halved."""
-
-        def remembering(size: int) -> T:
-            self.batch_size = size
-            return work(size)
-
-        return halving(remembering, self.batch_size, self.workspace.progress.note, MEMORY_REMEDY)
 
     def score(self, candidate: Candidate, images: Images, model: Model | None = None) -> PerImage:
         """Of the dense model under the candidate's cuts, unless another `model` is given."""
         tick = self.workspace.progress.check_stop
         return self.within_memory(lambda size: Evaluator(model or self.model, images, size).score(candidate, tick))
 
-    def measure_dense(self, recipe: Recipe) -> Measurement:
-        self.workspace.progress.stage("Testing the dense model")
-        return self._measure(self.model)
+    @property
+    def test_size(self) -> int:
+        return len(self.roles.held_out)
 
-    def _measure(self, model: Model) -> Measurement:
-        correct, count = self.score([], self.held_out, model).correct, parameter_count(model.module)
-        return Measurement(
-            accuracy=float(correct.mean()),
-            rate=rate(int(correct.sum()), len(correct)),
-            parameters=count,
-            bytes=count * self.export_dtype.itemsize,
-            flops=flops(model.module, partial(model.logits, model.example)),
-            latency_ms=None,
-            latency_of="",
-            widths=[group.width for group in model.groups],
-            per_example=Correct(correct=pack(correct)),
-        )
+    def judge(self, model: Model) -> Judged:
+        outputs = self.outputs(model.logits, self.held_out.pixels)
+        return Judged(outputs, judge(outputs, self.held_out.labels).correct if self.data.classes else None)
+
+    def timed_batches(self, model: Model) -> list[Input]:
+        return [self.held_out.pixels[: min(TIMED_EXAMPLES, self.batch_size)].to(self.workspace.device)]
+
+    def flops(self, model: Model) -> int:
+        return flops(model.module, model.traced_pass)
 
     def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
-        self.workspace.progress.stage("Testing")
-        device, measured = self.workspace.device, self._measure(pruned)
-        pixels = self.held_out.pixels[: min(LATENCY_BATCH, self.batch_size)].to(device)
-        times = milliseconds_in_turns(
-            [(each.module, partial(each.logits, pixels)) for each in (self.model, pruned)], device
-        )
-        sides: list[Figures] = [
-            side.model_copy(update={"latency_ms": time, "latency_of": f"{len(pixels)} images"})
-            for side, time in zip((dense, measured), times, strict=True)
-        ]
-        assert dense.per_example and measured.per_example and measured.rate
-        before, after = unpack(dense.per_example.correct), unpack(measured.per_example.correct)
-        drop, notes = crossed_effect((before.astype(float) - after)[None]).summary(0.05), []
-        if measured.rate.low <= self.chance + 0.01:
-            reconstructed = any(isinstance(step, ChannelsSpec) and step.reconstructs for step in recipe.steps)
-            other_method = "" if reconstructed else ", or --method reconstruct"
-            notes.append(f"The pruned model is at chance. Try a lower sparsity{other_method}.")
-        if (most := getattr(recipe.steps[0], "max_drop", None)) is not None and drop.mean > most:
+        outcome, notes = super().compare(dense, pruned, recipe), []
+        if outcome.pruned.rate and outcome.pruned.rate.low <= self.chance + 0.01:
+            is_scored = all(step.method not in ("reconstruct", "auto", "merge") for step in recipe.pruning)
+            notes.append(f"The pruned model is at chance. Try a lower sparsity{', or --method reconstruct' * is_scored}.")
+        most = getattr(recipe.steps[0], "max_drop", None)
+        if most is not None and outcome.drop and outcome.drop.mean > most:
             notes.append(
-                f"On held-out images the drop is {drop.mean:.3f}, above --max-drop. Try a larger --proxy-size."
+                f"On held-out images the drop is {outcome.drop.mean:.3f}, above --max-drop. Try a larger --proxy-size."
             )
-        summary = f"Accuracy {before.mean():.3f} → {after.mean():.3f}."
-        return Outcome(sides[0], sides[1], summary, notes, drop, len(after), measured.per_example)
+        return replace(outcome, notes=notes)
+
+
+class BackboneTask(ImageTask):
+    """Where the images have classes, a held-out one gets that of its nearest calibration images."""
+
+    rules = TASK_RULES["backbone"]
+
+    @staticmethod
+    def open(source: Source) -> ImageModel:
+        return load_backbone(source)
+
+    @staticmethod
+    def inspect(source: Source | None, settings: RecipeSettings) -> tuple[Model, Json]:
+        assert source is not None
+        return (model := load_backbone(source, weights=False)), image_facts(model)
+
+    def _matched_classes(self, name: str) -> tuple[list[int], list[str]]:
+        note = f"The model has no head, so accuracy is that of a vote among the {NEIGHBOURS} nearest calibration images."
+        return list(range(len(self.data.classes) or 1)), [note] * bool(self.data.classes)
+
+    def judge(self, model: Model) -> Judged:
+        outputs = self.outputs(model.logits, self.held_out.pixels)
+        if not self.data.classes:
+            return Judged(outputs)
+        from sklearn.neighbors import KNeighborsClassifier
+
+        known = self.calibration_images
+        voters = KNeighborsClassifier(min(NEIGHBOURS, len(known)), metric="cosine", weights="distance")
+        voters.fit(self.outputs(model.logits, known.pixels).numpy(), known.labels.numpy())
+        return Judged(outputs, voters.predict(outputs.numpy()) == self.held_out.labels.numpy())

@@ -5,13 +5,15 @@ from collections import Counter
 from prunelab.calibration.batches import windows_a_batch
 from prunelab.errors import InputError
 from prunelab.files import Json
+from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup
 from prunelab.models.image import ImageModel
 from prunelab.models.language import LanguageModel, window_for
-from prunelab.models.layers import any_index, is_layer, parameter_bytes, parameter_count
+from prunelab.models.layers import any_index, is_layer, parameter_bytes, parameter_count, weight_of
 from prunelab.models.matrices import find_matrices
 from prunelab.models.memory import Footprint
 from prunelab.specs.jobs import RecipeSettings
+from prunelab.specs.tasks import TaskRules
 from prunelab.specs.values import kept_of_each
 
 
@@ -21,6 +23,7 @@ def _channel_parameters(groups: list[ChannelGroup]) -> int:
 
 
 def image_facts(model: ImageModel) -> Json:
+    model.require_channels()
     groups, size = model.groups, parameter_bytes(model.module)
     touched = {module for group in groups for module in (*group.producers, group.consumer)}
     others = (any_index(name) for name, each in model.module.named_modules() if is_layer(each) and each not in touched)
@@ -32,6 +35,21 @@ def image_facts(model: ImageModel) -> Json:
         "pruned": [f"{count} × {width} input channels of {name}" for (name, width), count in kinds.items()],
         "left_dense": [f"{name}: attention, residual stream or head" for name in dict.fromkeys(others)],
         "memory": {"weights": size, "fine-tuning": 4 * size, "1,000 images": 1000 * model.example.nbytes},
+    }
+
+
+def block_facts(model: Model, rules: TaskRules) -> Json:
+    layers = [
+        (any_index(name), each) for prefix, block in model.blocks.items() for name, each in block.named_modules(prefix=prefix)
+    ]
+    kinds = Counter((name, *weight_of(each).shape[:2]) for name, each in layers if is_layer(each))
+    return {
+        "structure": ", ".join(rules.structures),
+        "blocks": len(model.blocks),
+        "prunable_parameters": sum(map(parameter_count, model.blocks.values())),
+        "pruned": [f"{count} × {name} ({rows} × {columns})" for (name, rows, columns), count in kinds.items()],
+        "left_dense": ["all outside the blocks" + ", but for --structure vocabulary" * ("vocabulary" in rules.structures)],
+        "memory": {"weights": parameter_bytes(model.module), "fine-tuning": 4 * parameter_bytes(model.module)},
     }
 
 

@@ -18,6 +18,7 @@ from prunelab.steps.distil.training import Distillation
 
 CHECKPOINT_BYTES = 16  # for a weight: its float32 copy, Adam's two moments, and its best value
 DEVELOPMENT_EVERY = 10  # examples
+NOTHING_FRESH = "Distillation had no unseen example to test itself on. Give it more data than the steps before it."
 # Examples a step, and the peak rate as a share of a tensor's root mean square, so that it suits any scale.
 BATCH = {"tokens": DISTIL_ROWS, "classes": 32, "vector": 32}
 PEAK_RATE = {"tokens": 1e-3, "classes": 3e-3, "vector": 3e-3}
@@ -44,16 +45,20 @@ class Distil(Step[DistilSpec]):
         return DISTIL_ROWS if isinstance(model, LanguageModel) else BATCH[model.output]
 
     def prepare(self, dense: Model) -> None:
-        inputs = self.inputs
-        self.examples = taught(dense, inputs.calibration(), self._batch_size(dense), inputs.device, inputs.progress)
+        inputs, calibration = self.inputs, self.inputs.calibration()
+        self.examples = taught(dense, calibration, self._batch_size(dense), inputs.device, inputs.progress)
+        # An example that an earlier step was fitted on would flatter the start.
+        seen = {each for earlier in inputs.seen() for each in earlier.checksums()}
+        self.fresh = [place for place, each in enumerate(calibration.checksums()) if each not in seen]
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        spec, inputs, size, notes = self.spec, self.inputs, self._batch_size(model), []
+        spec, inputs, size = self.spec, self.inputs, self._batch_size(model)
         examples = [spelled(each, model.spelling) for each in self.examples] if model.spelling else self.examples
-        every = min(DEVELOPMENT_EVERY, len(examples))
-        development = examples[every // 2 :: every]
-        if not (training := [each for place, each in enumerate(examples) if place % every != every // 2]):
-            training, notes = development, ["Distillation had one example, and so none to test itself on. Give more."]
+        pool, count = self.fresh or range(len(examples)), -(-len(examples) // DEVELOPMENT_EVERY)
+        held = {pool[place * len(pool) // count] for place in range(count)}
+        development = [examples[place] for place in sorted(held)]
+        training = [each for place, each in enumerate(examples) if place not in held] or development
+        notes = [NOTHING_FRESH] * (not self.fresh or len(examples) == 1)
         with whole_on(model, inputs.device):
             weights = [each for name, each in model.module.named_parameters() if name in tensors and each.numel()]
             work = Distillation(model, weights, batched(training, size), batched(development, size), inputs.checkpoints)

@@ -1,0 +1,81 @@
+"""CLIP and its kin: both towers are calibrated, and scored by naming the classes that they were never fitted to."""
+
+import re
+from functools import cached_property
+from itertools import cycle, islice
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from prunelab.data.images import Split
+from prunelab.data.roles import assign_roles
+from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.files import Json
+from prunelab.models.image_text import ImageTextModel
+from prunelab.models.inputs import Input
+from prunelab.specs.sugar import calibration_size
+from prunelab.specs.tasks import TASK_RULES
+from prunelab.tasks.compared import TIMED_EXAMPLES, Judged
+from prunelab.tasks.evaluator import judge
+from prunelab.tasks.image import decoded, image_data
+from prunelab.tasks.towers import TowersTask
+
+PROMPT = "a photo of a {}."
+HELD_OUT_SENTENCES = 16  # of the built-in text, where the images have no classes to name
+
+
+class ImageTextTask(TowersTask):
+    rules, model_class, noun = TASK_RULES["image_text"], ImageTextModel, "images"
+    usual_batch: ClassVar[dict[str, int]] = {"cpu": 16, "gpu": 64}
+
+    def read_data(self) -> None:
+        self.data = image_data(self.workspace, self.data_name, unlabelled=True)
+        self.workspace.pin("data", self.data_name, self.data.fingerprint)
+        self.roles = assign_roles(self.data, None, self.spec.test_size, calibration_size(self.spec, self.rules), 0)
+        for note in self.roles.notes:
+            self.workspace.progress.note(note)
+        self.sentences = re.split(r"(?<=[.?!])\s+", BUILT_IN_TEXT.read_text(encoding="utf-8").strip())
+        self.prompts = [PROMPT.format(name.replace("_", " ")) for name in self.data.classes]
+
+    def _pixels(self, split: Split) -> Tensor:
+        return decoded(split, self.model.pixels, self.dtype, self.workspace.progress)
+
+    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], None]:
+        if name:
+            texts = [each.text for each in self.other_texts(name, "label")]
+        else:
+            texts = [*self.prompts, *self.sentences[HELD_OUT_SENTENCES:]]
+            self.workspace.progress.note(
+                f"The text tower is calibrated on {'the class names and ' * bool(self.prompts)}a built-in text. "
+                "Give --calibration a file of your own captions or queries."
+            )
+        pixels = self._pixels(self.roles.for_calibration(count))
+        tokens = self.model.tokens(list(islice(cycle(texts), len(pixels))))
+        return [{"pixel_values": image, "input_ids": text} for image, text in zip(pixels, tokens, strict=True)], None
+
+    @cached_property
+    def _held_out(self) -> tuple[Tensor, Tensor]:
+        return self._pixels(self.roles.held_out), self.model.tokens(self.prompts or self.sentences[:HELD_OUT_SENTENCES])
+
+    @property
+    def test_size(self) -> int:
+        return len(self.roles.held_out)
+
+    def timed_batches(self, model: ImageTextModel) -> list[Input]:
+        """An image and a text each."""
+        pixels, tokens = self._held_out
+        pixels = pixels[: min(TIMED_EXAMPLES, self.batch_size)]
+        return [{"pixel_values": pixels, "input_ids": tokens[torch.arange(len(pixels)) % len(tokens)]}]
+
+    def judge(self, model: ImageTextModel) -> Judged:
+        pixels, tokens = self._held_out
+        images = self.outputs(lambda batch: model.embeddings({"pixel_values": batch, "input_ids": tokens[:1]})[0], pixels)
+        texts = self.outputs(lambda batch: model.embeddings({"pixel_values": pixels[:1], "input_ids": batch})[1], tokens)
+        labels = torch.as_tensor(self.roles.held_out.labels)
+        return Judged((images, texts), judge(images @ texts.T, labels).correct if self.prompts else None)
+
+    def agreement(self, dense: tuple[Tensor, Tensor], pruned: tuple[Tensor, Tensor]) -> Json:
+        """That of the tower that changed more."""
+        towers = [TowersTask.agreement(self, *pair) for pair in zip(dense, pruned, strict=True)]
+        return min(towers, key=lambda each: each["agreement"])

@@ -1,0 +1,149 @@
+"""Text classifiers, scored by accuracy, and sentence embedders, scored by Spearman's ρ on pairs."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from scipy.stats import spearmanr
+from torch import Tensor
+
+from prunelab.calibration.batches import Calibration
+from prunelab.data.example_columns import Gold
+from prunelab.data.examples import Example
+from prunelab.errors import InputError
+from prunelab.models.classes import match_classes
+from prunelab.models.encoders import Embedder, TextClassifier
+from prunelab.models.inputs import Input
+from prunelab.models.towers import Towers
+from prunelab.specs.tasks import TASK_RULES
+from prunelab.tasks.compared import TIMED_EXAMPLES, Judged
+from prunelab.tasks.evaluator import judge
+from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, divided, in_batches
+
+
+def _spearman(said: Tensor, examples: Sequence[Example], counts: np.ndarray) -> float:
+    golds = np.array([float(each.gold or 0) for each in examples])
+    return float(np.nan_to_num(spearmanr(said.numpy().repeat(counts), golds.repeat(counts)).statistic))
+
+
+class TextTask(TowersTask):
+    noun = "texts"
+
+    @property
+    def gold(self) -> Gold:
+        return "score"
+
+    def read_data(self) -> None:
+        data = self.texts_in(self.data_name, self.gold, "data")
+        roles = divided(data.train, data.test, self.spec.test_size, spares_some=self.calibrates_on_data)
+        self.held_out, self.spare = roles.held_out, roles.spare
+        rows = self.encoded(self.model, self.as_read(self.held_out))
+        if full := sum(len(each["input_ids"]) >= self.model.position_limit for each in rows):
+            self.workspace.progress.note(f"{full:,} held-out texts reach the model's limit of {self.model.position_limit:,} tokens, and are cut there.")
+
+    def as_read(self, examples: Sequence[Example]) -> list[Example]:
+        """One for each of the model's inputs."""
+        return list(examples)
+
+    @staticmethod
+    def encoded(model: Towers, examples: Sequence[Example]) -> list[dict[str, Tensor]]:
+        seconds = [each.second or "" for each in examples] if any(each.second for each in examples) else None
+        return model.encoded([each.text for each in examples], seconds)
+
+    def free(self, name: str | None) -> list[Example]:
+        spare = self.as_read(self.other_texts(name, self.gold) if name else self.spare)
+        free = self.unseen(spare, self.as_read(self.held_out), lambda each: (each.text, each.second))
+        return free or self.as_read(self.held_out)[:1]  # for a step that reads no data
+
+    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
+        return self.encoded(self.model, self.free(name)[:count]), None
+
+    def all_text(self, name: str | None) -> Calibration:
+        if (name, 0) not in self._calibrations:
+            self._calibrations[name, 0] = Calibration(self.encoded(self.model, self.free(name)[:COUNTED_TEXTS]))
+        return self._calibrations[name, 0]
+
+    @property
+    def test_size(self) -> int:
+        return len(self.held_out)
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.held_out[0].gold is not None
+
+    def timed_batches(self, model: Towers) -> list[Input]:
+        return in_batches(self.encoded(model, self.as_read(self.held_out)[:TIMED_EXAMPLES]), self.batch_size)
+
+    def held_out_outputs(self, model: Towers) -> Tensor:
+        return self.outputs(model.logits, self.encoded(model, self.as_read(self.held_out)))
+
+
+class ClassifierTask(TextTask):
+    rules, model_class = TASK_RULES["classifier"], TextClassifier
+
+    @property
+    def gold(self) -> Gold:
+        return "score" if len(self.model.labels) == 1 else "label"
+
+    def read_data(self) -> None:
+        super().read_data()
+        labels, self.classes = self.model.labels, dict[str | None, int]()
+        if getattr(self.model.module.config, "pad_token_id", None) is None:  # a decoder then takes one text at a time
+            self.batch_size = 1
+        if self.is_labelled and self.model.output == "classes":
+            names = sorted({each.gold for each in (*self.held_out, *self.spare) if each.gold is not None})
+            try:
+                outputs, guesses = match_classes(labels, names, self.spec.model)
+            except InputError:
+                raise InputError(
+                    f"The labels in {self.data_name} ({', '.join(names[:8])}) are not the model's ({', '.join(labels[:8])}). "
+                    "Write the model's names, or their numbers from 0."
+                ) from None
+            self.classes = dict(zip(names, outputs, strict=True))
+            for note in guesses:
+                self.workspace.progress.note(note)
+        elif self.is_labelled and len(labels) > 1:
+            self.workspace.progress.note("The model gives several labels a text, so only its agreement is measured.")
+
+    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
+        examples = self.free(name)[:count]
+        return self.encoded(self.model, examples), self._labels(examples)
+
+    def _labels(self, examples: Sequence[Example]) -> Tensor | None:
+        if all(each.gold in self.classes for each in examples):
+            return torch.tensor([self.classes[each.gold] for each in examples])
+        return None
+
+    def judge(self, model: Towers) -> Judged:
+        outputs = self.held_out_outputs(model)
+        if (labels := self._labels(self.held_out)) is not None:
+            return Judged(outputs, judge(outputs, labels).correct)
+        if self.is_labelled and outputs.shape[1] == 1:
+            return Judged(outputs, None, "spearman", partial(_spearman, outputs[:, 0], self.held_out))
+        return Judged(outputs)
+
+
+class EmbedderTask(TextTask):
+    rules, model_class = TASK_RULES["embedder"], Embedder
+
+    def read_data(self) -> None:
+        super().read_data()
+        if self.model.pooling is None:
+            self.workspace.progress.note("The model has no modules.json, so a text's embedding is taken as its tokens' mean.")
+        if self.is_labelled and not self._is_scored:
+            self.workspace.progress.note("The scores are not of pairs of texts, so only agreement is measured.")
+
+    @property
+    def _is_scored(self) -> bool:
+        return self.is_labelled and all(each.second is not None for each in self.held_out)
+
+    def as_read(self, examples: Sequence[Example]) -> list[Example]:
+        return [Example(text) for each in examples for text in (each.text, each.second) if text is not None]
+
+    def judge(self, model: Towers) -> Judged:
+        outputs = self.held_out_outputs(model)
+        if not self._is_scored:
+            return Judged(outputs)
+        cosines = torch.cosine_similarity(outputs[::2], outputs[1::2])
+        return Judged(outputs, None, "spearman", partial(_spearman, cosines, self.held_out))

@@ -1,0 +1,116 @@
+"""What the tasks share whose models take several named tensors: loading, and which examples have which role."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from prunelab.calibration.batches import Calibration
+from prunelab.data.examples import Example, ExampleData, load_examples
+from prunelab.errors import InputError
+from prunelab.files import Json
+from prunelab.models.base import Model
+from prunelab.models.devices import dtype_name, pick_dtype
+from prunelab.models.inputs import Input, same_shapes, stacked
+from prunelab.models.source import Source
+from prunelab.models.towers import Towers
+from prunelab.specs.jobs import PruneSpec, RecipeSettings
+from prunelab.specs.sugar import calibration_size, recipes_of
+from prunelab.tasks.base import Workspace
+from prunelab.tasks.compared import ComparedTask
+from prunelab.tasks.inspection import block_facts
+
+T = TypeVar("T")
+COUNTED_TEXTS = 100_000  # to choose a vocabulary by
+
+
+@dataclass(frozen=True)
+class Divided(Generic[T]):
+    held_out: list[T]
+    spare: list[T]  # to calibrate on, in a fixed random order
+
+
+def divided(train: Sequence[T], test: Sequence[T], test_size: int, *, spares_some: bool) -> Divided[T]:
+    """Without a training split, up to half of the rest is held out if some must be spare."""
+    train, test = ([each[place] for place in np.random.default_rng(0).permutation(len(each))] for each in (train, test))
+    count = min(test_size, -(-len(test) // 2) if spares_some and not train else len(test))
+    return Divided(test[:count], train or test[count:])
+
+
+class TowersTask(ComparedTask):
+    model_class: ClassVar[type[Towers]]
+    usual_batch: ClassVar[dict[str, int]] = {"cpu": 32, "gpu": 128}
+
+    def __init__(self, workspace: Workspace, spec: PruneSpec, source: Source | None) -> None:
+        assert source is not None and spec.data is not None
+        self.spec, self.data_name, device = spec, spec.data, workspace.device
+        dtype = pick_dtype("float32" if spec.dtype == "auto" else spec.dtype, device)
+        super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
+        workspace.progress.stage("Loading the model")
+        key = (self.fingerprint, dtype, device, self.rules.name)
+        self.model = workspace.cache.get("model", key, lambda: self.model_class.load(source).ready(device, dtype))
+        self.model.source = source  # the cached model may have come from a copy of these files
+        self.batch_size = spec.batch_size or self.usual_batch["cpu" if device.type == "cpu" else "gpu"]
+        self._calibrations: dict[tuple[str | None, int], Calibration] = {}
+        workspace.record(dtype=dtype_name(dtype))
+        workspace.progress.stage(f"Reading the {self.noun}")
+        self.read_data()
+
+    def read_data(self) -> None:
+        raise NotImplementedError
+
+    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
+        """Examples, and their classes if they have any."""
+        raise NotImplementedError
+
+    @classmethod
+    def open(cls, source: Source) -> Model:
+        return cls.model_class.load(source)
+
+    @classmethod
+    def inspect(cls, source: Source | None, settings: RecipeSettings) -> tuple[Model, Json]:
+        assert source is not None
+        model = cls.model_class.load(source, weights=False)
+        return model, block_facts(model, cls.rules)
+
+    @cached_property
+    def calibrates_on_data(self) -> bool:
+        return any(step.reads_data and not step.calibration for step in recipes_of(self.spec, self.rules)[0].steps)
+
+    def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
+        if (key := (name, samples or calibration_size(self.spec, self.rules))) not in self._calibrations:
+            examples, labels = self.read_calibration(*key)
+            if len(examples) < key[1] and not samples and (name or self.calibrates_on_data):
+                self.workspace.progress.note(f"Only {len(examples):,} {self.noun} are free to calibrate on.")
+            self._calibrations[key] = Calibration(examples, self.batch_size, self.batch_size, labels)
+        return self._calibrations[key]
+
+    def texts_in(self, name: str, gold: Any, role: str) -> ExampleData:
+        # --columns names those of --data, unless that holds no texts.
+        columns = self.spec.columns if name == self.data_name or self.rules.data != "texts" else {}
+        data = load_examples(name, gold, self.spec.encoding, columns)
+        self.workspace.pin(role, name, data.fingerprint)
+        for note in data.notes:
+            self.workspace.progress.note(note)
+        return data
+
+    def other_texts(self, name: str, gold: Any) -> list[Example]:
+        data = self.texts_in(name, gold, f"calibration texts {name}")
+        return divided(data.train or data.test, [], 0, spares_some=False).spare
+
+    def unseen(self, spare: Sequence[T], held_out: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
+        """Those that repeat no held-out example."""
+        seen = set(map(key, held_out))
+        free = [each for each in spare if key(each) not in seen]
+        if repeats := len(spare) - len(free):
+            self.workspace.progress.note(f"{repeats:,} {self.noun} repeat held-out ones, and so do not calibrate.")
+        if not free and (spare or self.calibrates_on_data):
+            raise InputError(f"No {self.noun} are left to calibrate on. Give more, or lower --test-size.")
+        return free
+
+
+def in_batches(examples: Sequence[dict[str, Tensor]], size: int) -> list[Input]:
+    return [stacked([examples[place] for place in each]) for each in same_shapes(examples, size)]

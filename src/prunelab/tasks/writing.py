@@ -1,0 +1,152 @@
+"""Encoder-decoders, calibrated on their own replies: text is scored by chrF, and speech by its word error rate."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from prunelab.calibration.batches import Calibration
+from prunelab.data.audio import Recording, load_audio
+from prunelab.data.example_columns import Gold
+from prunelab.data.examples import Example
+from prunelab.errors import InputError
+from prunelab.files import Json
+from prunelab.models.encoder_decoders import EncoderDecoder, SpeechModel
+from prunelab.models.inputs import Input, same_shapes
+from prunelab.specs.tasks import TASK_RULES
+from prunelab.tasks.compared import Judged
+from prunelab.tasks.text import TextTask
+from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, divided, in_batches
+
+TIMED_REPLIES = 8
+
+
+def chrf_of_each(said: Sequence[str], golds: Sequence[str]) -> np.ndarray:
+    """From 0 to 1 (Popović, 2015)."""
+    from sacrebleu.metrics import CHRF
+
+    metric, pairs = CHRF(), zip(said, golds, strict=True)
+    return np.array([1.0 if text == gold else metric.sentence_score(text, [gold]).score / 100 for text, gold in pairs])
+
+
+def word_errors(said: Sequence[str], golds: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """For each transcript its errors and its words, in lower case and without punctuation."""
+    import jiwer
+
+    plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
+    found = [jiwer.process_words(" ".join(plain(gold).split()), " ".join(plain(text).split())) for text, gold in zip(said, golds, strict=True)]
+    errors = [each.substitutions + each.deletions + each.insertions for each in found]
+    return np.array(errors), np.array([each.hits + each.substitutions + each.deletions for each in found])
+
+
+class WritingTask(TowersTask):
+    held_out: list[Any]
+
+    def sources(self, model: Any, examples: Sequence[Any]) -> list[dict[str, Tensor]]:
+        """What the encoder is given."""
+        raise NotImplementedError
+
+    def batches_of(self, sources: Sequence[dict[str, Tensor]], size: int) -> list[list[int]]:
+        return same_shapes(sources, size)
+
+    def answered(self, model: EncoderDecoder, examples: Sequence[Any], stage: str) -> list[dict[str, Tensor]]:
+        """With the model's own reply for the decoder."""
+        sources = self.sources(model, examples)
+
+        def attempt(size: int) -> dict[int, Tensor]:
+            replies: dict[int, Tensor] = {}
+            for places in self.batches_of(sources, size):
+                self.workspace.progress.stage(stage, len(replies), len(sources))
+                replies |= zip(places, model.replies([sources[place] for place in places]), strict=True)
+            return replies
+
+        replies = self.within_memory(attempt)
+        return [source | {"decoder_input_ids": replies[place]} for place, source in enumerate(sources)]
+
+    def said(self, model: EncoderDecoder) -> list[str]:
+        rows, part = [], 8 * self.batch_size  # in parts, since the features of a recording are large
+        for start in range(0, len(self.held_out), part):
+            answered = self.answered(model, self.held_out[start : start + part], f"Testing from {start + 1:,} on")
+            rows += [each["decoder_input_ids"] for each in answered]
+        return [text.strip() for text in model.tokenizer.batch_decode(rows, skip_special_tokens=True)]
+
+    @cached_property
+    def _timed(self) -> list[dict[str, Tensor]]:
+        return self.answered(self.model, self.held_out[:TIMED_REPLIES], "Asking the dense model")
+
+    def timed_batches(self, model: Any) -> list[Input]:
+        """Both read the dense model's replies, so that a shorter reply does not pass for speed."""
+        return in_batches(list(map(model.spelling.example, self._timed)) if model.spelling else self._timed, self.batch_size)
+
+    def agreement(self, dense: Sequence[str], pruned: Sequence[str]) -> Json:
+        return {"agreement": float(chrf_of_each(pruned, dense).mean()), "agreement_of": "chrF"}
+
+    @property
+    def test_size(self) -> int:
+        return len(self.held_out)
+
+
+class TextToTextTask(WritingTask, TextTask):
+    rules, model_class = TASK_RULES["text_to_text"], EncoderDecoder
+
+    @property
+    def gold(self) -> Gold:
+        return "target"
+
+    def sources(self, model: Any, examples: Sequence[Example]) -> list[dict[str, Tensor]]:
+        return [{"input_ids": each["input_ids"]} for each in self.encoded(model, examples)]
+
+    def batches_of(self, sources: Sequence[dict[str, Tensor]], size: int) -> list[list[int]]:
+        order = sorted(range(len(sources)), key=lambda place: len(sources[place]["input_ids"]))
+        return [order[start : start + size] for start in range(0, len(order), size)]
+
+    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], None]:
+        return self.answered(self.model, self.free(name)[:count], "Asking the dense model"), None
+
+    def all_text(self, name: str | None) -> Calibration:
+        """The sources and the gold targets, and the model's own replies to some."""
+        if (name, 0) not in self._calibrations:
+            examples = self.free(name)[:COUNTED_TEXTS]
+            texts = [*examples, *(Example(each.gold) for each in examples if each.gold)]
+            self._calibrations[name, 0] = Calibration([*self.calibration(name).inputs, *self.sources(self.model, texts)])
+        return self._calibrations[name, 0]
+
+    def judge(self, model: Any) -> Judged:
+        said = self.said(model)
+        if not self.is_labelled:
+            return Judged(said)
+        scores = chrf_of_each(said, [each.gold for each in self.held_out])
+        return Judged(said, None, "chrf", lambda counts: float(np.average(scores, weights=counts)))
+
+
+class SpeechTask(WritingTask):
+    rules, model_class, noun = TASK_RULES["speech"], SpeechModel, "recordings"
+    usual_batch: ClassVar[dict[str, int]] = {"cpu": 4, "gpu": 16}
+
+    def read_data(self) -> None:
+        data, note, limit = load_audio(self.data_name, self.spec.encoding, self.spec.columns), self.workspace.progress.note, self.model.longest_seconds
+        self.workspace.pin("data", self.data_name, data.fingerprint)
+        train, test = ([each for each in split if each.seconds <= limit] for split in (data.train, data.test))
+        for text in data.notes:
+            note(text)
+        if long := len(data.train) + len(data.test) - len(train) - len(test):
+            note(f"{long:,} recordings are left out, since the model hears at most {limit:g} seconds at once.")
+        if not test:
+            raise InputError(f"{self.data_name} has no recording of at most {limit:g} seconds to test on. Split them.")
+        roles = divided(train, test, self.spec.test_size, spares_some=self.calibrates_on_data)
+        self.held_out, self.spare = roles.held_out, self.unseen(roles.spare, roles.held_out, lambda each: each.path)
+
+    def sources(self, model: Any, examples: Sequence[Recording]) -> list[dict[str, Tensor]]:
+        return [model.features(each.samples(model.processor.sampling_rate)) for each in examples]
+
+    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], None]:
+        return self.answered(self.model, self.spare[:count] or self.held_out[:1], "Asking the dense model"), None
+
+    def judge(self, model: Any) -> Judged:
+        said = self.said(model)
+        if self.held_out[0].transcript is None:
+            return Judged(said)
+        errors, words = word_errors(said, [each.transcript for each in self.held_out])
+        return Judged(said, None, "word_error_rate", lambda counts: float(counts @ errors / max(1, counts @ words)))
