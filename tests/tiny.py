@@ -53,7 +53,7 @@ def tokenizer(template=TEMPLATE):
 
 def language_model(family="llama", seed=0, **changes):
     ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    settings = ids | {"max_position_embeddings": 1024} | FAMILIES[family] | changes
+    settings = ids | {"max_position_embeddings": 1024} | FAMILIES.get(family, GROUPED | {"head_dim": 8}) | changes
     torch.manual_seed(seed)
     module = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     for parameter in module.parameters():

@@ -4,6 +4,7 @@ A new step gets an entry in CHECKS; a test sees to that.
 """
 
 import asyncio
+import copy
 import io
 import re
 import tempfile
@@ -28,6 +29,7 @@ from prunelab.models.image import ImageModel
 from prunelab.models.kinds import task_of
 from prunelab.models.random_weights import random_decoder, trained_tokenizer
 from prunelab.models.source import locate
+from prunelab.models.towers import Towers
 from prunelab.report.items import read_items
 from prunelab.results.doctor import CheckResult
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL
@@ -43,6 +45,8 @@ DECODER = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
+MIXTURE = DECODER | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ENCODER_DECODER = {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_heads": 4, "num_layers": 2, "decoder_start_token_id": 0}
 WINDOWS, WINDOW = 16, 64
 TEXT = {"calibration": BUILT_IN, "calibration_samples": WINDOWS, "window": WINDOW, "calibration_order": "first"}
 LANGUAGE = {"kind": "prune", "model": "decoder", "dtype": "float32"} | TEXT
@@ -55,6 +59,7 @@ CHANNELS = IMAGES | {"kind": "prune", "sparsity": 0.8, "calibration_size": 128}
 STUDY = IMAGES | SEARCH | {"kind": "study", "features": "A5", "sparsity": 0.7, "seeds": 1, "racing": False}
 TRAINING = {"kind": "finetune", "train_size": 128, "epochs": 1, "learning_rate": 1e-3}
 VIT_TRAINING = {"train_size": 900, "epochs": 12, "learning_rate": 3e-3, "head_learning_rate": 3e-3}
+TEXTS = {"kind": "prune", "model": "encoder_decoder", "data": str(BUILT_IN_TEXT), "test_size": 2, "calibration_size": 6}
 USUAL_PRECISION = {"dtype": "auto"}
 
 
@@ -66,9 +71,29 @@ class Models:
 
     @cached_property
     def decoder(self) -> Path:
-        tokenizer = trained_tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8"), DECODER["vocab_size"])
-        random_decoder(DECODER, tokenizer, torch.bfloat16).save(self.folder / "decoder")
+        random_decoder(DECODER, self._tokenizer, torch.bfloat16).save(self.folder / "decoder")
         return self.folder / "decoder"
+
+    @cached_property
+    def mixture(self) -> Path:
+        random_decoder(MIXTURE, self._tokenizer, torch.bfloat16, "qwen3_moe").save(self.folder / "mixture")
+        return self.folder / "mixture"
+
+    @cached_property
+    def encoder_decoder(self) -> Path:
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        torch.manual_seed(0)
+        module = T5ForConditionalGeneration(T5Config(vocab_size=DECODER["vocab_size"], **ENCODER_DECODER))
+        module.save_pretrained(folder := self.folder / "encoder-decoder")
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.model_max_length = 12  # which keeps its replies short too
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return trained_tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8"), DECODER["vocab_size"])
 
     @cached_property
     def vit(self) -> Path:
@@ -83,6 +108,8 @@ def _logits(folder: Path) -> torch.Tensor:
     source = locate(str(folder))
     model: Any = TASKS[task_of(source)].open(source)
     model.module.float()
+    if isinstance(model, Towers):
+        return model.logits(model.examples)
     if isinstance(model, ImageModel):
         return model.logits(model.preprocess(load_images(DIGITS_DATA).test.images()))
     return model.logits(torch.from_numpy(token_windows(BUILT_IN, model.tokenizer, WINDOW, WINDOWS)))
@@ -95,6 +122,14 @@ def export_change(result: Json, source: Path) -> list[float]:
 
 def perplexities(result: Json, source: Path) -> list[float]:
     return [result[side]["perplexity"] for side in ("dense", "pruned")]
+
+
+def bits_per_byte(result: Json, source: Path) -> list[float]:
+    return [result[side]["bits_per_byte"] for side in ("dense", "pruned")]
+
+
+def steps(*names: str, **shared: Any) -> Json:
+    return {"steps": [{"step": name} | (shared if name != "distil" else {"epochs": 1}) for name in names]}
 
 
 def accuracies(result: Json, source: Path) -> list[float]:
@@ -153,6 +188,20 @@ CHECKS = (
         HALF | {"structure": "channels", "method": "reconstruct"} | USUAL_PRECISION,
         0.03,
     ),
+    Check(
+        "decoder's vocabulary, heads and blocks",
+        LANGUAGE
+        | steps("vocabulary", "heads", "blocks", "distil", sparsity=0.5)
+        | {"perplexity": BUILT_IN, "perplexity_windows": 4},
+        0.02,
+        bits_per_byte,
+    ),
+    Check(
+        "experts, and their channels",
+        LANGUAGE | {"model": "mixture"} | steps("experts", "channels", sparsity=0.25),
+        0.03,
+    ),
+    Check("encoder-decoder's heads", TEXTS | {"structure": "heads", "sparsity": 0.5, "distil_epochs": 1}, 0.25),
     Check("probe's scores", PROBE, 0.001, option_scores),
     Check("probe's answers, beams and samples", PROBE, 0.05, outputs),
     Check("probe's scores, 16-bit", PROBE | USUAL_PRECISION, 0.02, option_scores),
@@ -168,6 +217,11 @@ CHECKS = (
         accuracies,
     ),
     Check("ViT's channels by reconstruct", CHANNELS | {"method": "reconstruct"}, 0.25),
+    Check(
+        "ViT's heads and tokens",
+        IMAGES | {"kind": "prune", "calibration_size": 32} | steps("heads", "tokens", "distil", sparsity=0.25),
+        0.25,
+    ),
     Check("ViT's channels by auto", CHANNELS | SEARCH | {"method": "auto"}, 0.25),
 )
 

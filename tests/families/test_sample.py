@@ -5,20 +5,24 @@ import pytest
 from tests.families.sweep import try_family
 
 WHOLE, REFUSED = "whole", "refused"
+CHANNELS = ("sparsegpt", "reconstruct", "magnitude channels")
 SAMPLE = {
-    "gpt_neox": [WHOLE, WHOLE, WHOLE],
-    "deepseek_v3": [WHOLE, WHOLE, WHOLE],  # experts that are fused as they load
-    "mixtral": [WHOLE, REFUSED, REFUSED],
-    "llama4_text": [WHOLE, WHOLE, WHOLE],  # its router is a linear layer that returns a pair
-    "gemma3": [WHOLE, WHOLE, WHOLE],  # with a vision tower
-    "gemma3n_text": [REFUSED, REFUSED, WHOLE],  # its blocks share keys and values
-    "musicgen": [REFUSED, REFUSED, REFUSED],
-    "timm-vision_transformer": [WHOLE, WHOLE],
-    "timm-resnet": [WHOLE, WHOLE],
+    "gpt_neox": dict.fromkeys((*CHANNELS, "heads"), WHOLE),
+    "deepseek_v3": dict.fromkeys((*CHANNELS, "heads", "blocks", "experts"), WHOLE),  # experts fused as they load
+    "mixtral": dict.fromkeys((*CHANNELS, "experts"), WHOLE),
+    "llama4_text": dict.fromkeys(CHANNELS, WHOLE) | {"experts": REFUSED},  # its router is a layer that returns a pair
+    "gemma3": dict.fromkeys((*CHANNELS, "blocks", "vocabulary"), WHOLE),  # with a vision tower
+    "gemma3n_text": dict(zip(CHANNELS, (REFUSED, REFUSED, WHOLE), strict=True)),  # its blocks share keys and values
+    "musicgen": dict.fromkeys(CHANNELS, REFUSED),
+    "timm-vision_transformer": dict.fromkeys(("reconstruct", "magnitude channels"), WHOLE),
+    "timm-resnet": {"reconstruct": WHOLE, "magnitude channels": WHOLE, "tokens": REFUSED},
+    "T5ForConditionalGeneration": {"heads": WHOLE, "blocks": WHOLE},  # its blocks share a bias
+    "BertForMaskedLM": {"vocabulary": WHOLE},
+    "SiglipModel": {"tokens": WHOLE},
 }
 
 
 @pytest.mark.parametrize("family", SAMPLE)
 def test_a_whole_export_or_a_clear_refusal(family, tmp_path):
-    outcomes = try_family(family, tmp_path / "model")
-    assert [outcome for outcome, _ in outcomes.values()] == SAMPLE[family], outcomes
+    outcomes = try_family(family, tmp_path / "model", SAMPLE[family])
+    assert {name: outcome for name, (outcome, _) in outcomes.items()} == SAMPLE[family], outcomes

@@ -35,8 +35,11 @@ def test_doctor_checks_every_job_and_step():
         prunelab.load_spec(check.spec | {"out": "out"} if check.spec["kind"] == "finetune" else check.spec)
         for check in CHECKS
     ]
-    decoders = [spec for spec in specs if spec.model == "decoder"]
-    steps = {step.name for spec in decoders for each in recipes_of(spec, TASK_RULES["language"]) for step in each.steps}
+    rules = {"decoder": "language", "mixture": "language", "vit": "image", "encoder_decoder": "text_to_text"}
+    recipes = [
+        each for spec in specs if spec.kind == "prune" for each in recipes_of(spec, TASK_RULES[rules[spec.model]])
+    ]
+    steps = {step.name for recipe in recipes for step in recipe.steps}
     assert ({spec.kind for spec in specs}, steps) == (set(KINDS), set(STEPS))
 
 

@@ -1,12 +1,17 @@
+from dataclasses import replace
+
 import pytest
 import timm
 import torch
 
+from prunelab.calibration.streams import Pass
 from prunelab.models.cuts import Cut, with_cuts
 from prunelab.models.image import wrap_image_model
 from prunelab.solvers.subset import Subset
-from prunelab.steps.channels import reconstruct, repair
+from prunelab.steps import repair
+from prunelab.steps.channels import reconstruct
 from prunelab.steps.channels.scorers import activation_moments
+from prunelab.steps.sensitivity import sensitivity
 from tests import tiny
 
 
@@ -40,7 +45,7 @@ def test_forward_selection_equals_refitting_for_each_candidate_and_swaps_only_he
 
 
 def calibration_of(model, count=128):
-    return repair.Pass(model, tiny.pixels(model, count).split(32), model.device)
+    return Pass(model, list(model.blocks.values()), tiny.pixels(model, count).split(32), model.device)
 
 
 def test_least_squares_equals_lstsq():
@@ -48,7 +53,7 @@ def test_least_squares_equals_lstsq():
     calibration, kept = calibration_of(model), torch.arange(0, 64, 3)
     with model.groups[0].consumer.register_forward_hook(lambda _, args, output: seen.append((args[0], output))):
         model.logits(torch.cat(calibration.batches))
-    cut = repair.least_squares(next(repair.dense_regressions(calibration)), kept)
+    cut = repair.least_squares(replace(next(repair.dense_regressions(calibration, model.groups)), held_back=None), kept)
     x, y = (torch.cat(each).flatten(0, 1).double() for each in zip(*seen, strict=True))
     solution = torch.linalg.lstsq(torch.nn.functional.pad(x[:, kept], (0, 1), value=1), y).solution.float()
     torch.testing.assert_close(cut.weight, solution[:-1].T, atol=5e-3, rtol=0)
@@ -70,14 +75,16 @@ def test_repair_and_reconstruction_come_nearer_to_the_dense_model_on_fresh_image
         model.groups,
     )
     kept, before = [torch.arange(group.width // 2) for group in groups], model.logits(fresh)
-    sensitive = reconstruct.sensitivity(calibration)
+    sensitive = sensitivity(calibration, [group.consumer for group in groups])
 
-    def choose(index, moments):
-        return reconstruct.best_channels(moments, sensitive.metrics[index], len(kept[index]))
+    def choose(group, moments):
+        return reconstruct.best_channels(moments, sensitive.metric(group.consumer), group.width // 2)
 
     plain = error(model, [Cut(each) for each in kept], fresh)
-    refitted = error(model, repair.repair_in_order(calibration, lambda index, _: kept[index]), fresh)
-    rebuilt = error(model, repair.repair_in_order(calibration, choose, sensitive.token_weights), fresh)
+    refitted = error(
+        model, repair.Repair(calibration, groups, lambda group, _: kept[groups.index(group)]).cuts(), fresh
+    )
+    rebuilt = error(model, repair.Repair(calibration, groups, choose, sensitive.token_weights).cuts(), fresh)
     assert max(refitted, rebuilt) < plain
     assert rebuilt < refitted or "vit" not in family
     assert torch.equal(model.logits(fresh), before)
@@ -87,9 +94,9 @@ def test_repair_and_reconstruction_come_nearer_to_the_dense_model_on_fresh_image
 def test_a_constant_channel_is_repaired_by_its_mean(family):
     model = tiny.image_model(family)
     group, pixels = model.groups[0], tiny.pixels(model)
-    maker = (group.norms or group.producers)[0]
+    maker = (group.between or group.producers)[0]
     maker.weight[0], maker.bias[0] = 0, 2
-    if group.norms:  # zero padding would make the channel's edge differ from its mean
+    if group.between:  # zero padding would make the channel's edge differ from its mean
         group.consumer.padding_mode = "replicate"
     means = activation_moments(model.groups, lambda: [model.logits(pixels)])[0][0]
     rest, kept = [Cut(torch.arange(each.width)) for each in model.groups[1:]], torch.arange(1, group.width)
@@ -110,13 +117,16 @@ def test_a_model_that_reads_earlier_blocks_again_is_replayed_rightly():
     model.example, seen = torch.randn(1, 3, 32, 32), []
     with model.groups[-1].consumer.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         model.logits(tiny.pixels(model, 128))
-    *_, last = repair.dense_regressions(calibration_of(model))
+    *_, last = repair.dense_regressions(calibration_of(model), model.groups)
     torch.testing.assert_close(last.x_mean.float(), seen[0].mean((0, 1)), atol=1e-4, rtol=1e-4)
 
 
 def test_a_later_block_mends_an_earlier_ones_error():
     model = tiny.image_model("dinov2")
     calibration, kept = calibration_of(model), [torch.arange(8), torch.arange(64), torch.arange(64)]
-    alone = [repair.least_squares(*each) for each in zip(repair.dense_regressions(calibration), kept, strict=True)]
-    in_order = repair.repair_in_order(calibration, lambda index, _: kept[index])
+    alone = [
+        repair.least_squares(*each)
+        for each in zip(repair.dense_regressions(calibration, model.groups), kept, strict=True)
+    ]
+    in_order = repair.Repair(calibration, model.groups, lambda group, _: kept[model.groups.index(group)]).cuts()
     assert error(model, in_order, tiny.pixels(model, 64, 1)) < 0.9 * error(model, alone, tiny.pixels(model, 64, 1))

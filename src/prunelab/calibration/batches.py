@@ -39,7 +39,9 @@ class Batch:
         """Summed over the batch."""
         if self.labels is not None:
             return functional.cross_entropy(logits.float(), upload(self.labels, logits.device), reduction="sum")
-        targets = upload(functional.pad(predicting(self.inputs)[:, 1:], (0, 1), value=NO_TARGET).flatten(), logits.device)
+        targets = upload(
+            functional.pad(predicting(self.inputs)[:, 1:], (0, 1), value=NO_TARGET).flatten(), logits.device
+        )
         return summed_in_parts(
             logits, lambda rows, part: functional.cross_entropy(rows, targets[part], reduction="sum")
         )
@@ -80,7 +82,9 @@ class Calibration:
         return [each.tolist() for each in torch.arange(len(self.inputs)).split(size if self.lengths is None else 1)]
 
     def batches(self, size: int) -> list[Batch]:
-        return [Batch(self._joined(each), None if self.labels is None else self.labels[each]) for each in self.places(size)]
+        return [
+            Batch(self._joined(each), None if self.labels is None else self.labels[each]) for each in self.places(size)
+        ]
 
     def _joined(self, places: list[int]) -> Input:
         if not isinstance(self.inputs, Tensor):

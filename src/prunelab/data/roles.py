@@ -30,7 +30,9 @@ class Roles:
     def for_calibration(self, count: int) -> Split:
         """The usual images first, and then those that no other role needs."""
         usual, more = self.calibration, self.proxy_pool
-        joined = Split(usual.table, np.concatenate([usual.rows, more.rows]), np.concatenate([usual.labels, more.labels]))
+        joined = Split(
+            usual.table, np.concatenate([usual.rows, more.rows]), np.concatenate([usual.labels, more.labels])
+        )
         return joined.take(slice(count))
 
     def proxy(self, seed: int) -> Split:

@@ -51,7 +51,9 @@ class WantedText:
 
 def calibration_text(spec: PruneSpec | ProbeSpec, name: str, samples: int | None = None) -> WantedText:
     """`samples` is a step's own number of windows."""
-    role = ("calibration text" if name == spec.calibration else f"calibration text {name}") + f" ({samples})" * bool(samples)
+    role = ("calibration text" if name == spec.calibration else f"calibration text {name}") + f" ({samples})" * bool(
+        samples
+    )
     seed = spec.seed if spec.calibration_order == "random" else None
     return WantedText(role, name, samples or spec.calibration_samples, spec.encoding, seed)
 

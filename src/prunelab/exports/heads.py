@@ -20,8 +20,8 @@ def head_edits(model: Model, kept: Sequence[Tensor] | None = None) -> Edits | No
     counts = {(_counts(group, each), group.found.whole.counts) for group, each in zip(groups, kept, strict=True)}
     if all(new == old for new, old in counts):
         return {}
-    if len(counts) > 1 or model.library == "timm":  # a config has one count, and timm's decides the heads' size too
-        return None
+    if len(counts) > 1 or model.library == "timm" or groups[0].found.habit == "shares a bias":
+        return None  # a config has one count for all, and timm's decides the heads' size too
     ((new, old),) = counts
     names = {module: name for name, module in model.module.named_modules()}
     wanted = shapes_of(model.built({})) | {

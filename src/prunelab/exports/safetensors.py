@@ -105,7 +105,10 @@ def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
         shards = weight_files(Source(draft.name, draft, ""))
         compact(shards, {name for shard in shards for name in read_tensors(shard)} if patched is None else patched)
     widths = {"widths": own["channels"], "stock_widths": shape.widths} if shape.widths else {}
-    write_json(draft / RECORD, record | widths | ({} if is_stock else own) | {"needs_load_pruned": not is_stock, "format": FORMAT})
+    write_json(
+        draft / RECORD,
+        record | widths | ({} if is_stock else own) | {"needs_load_pruned": not is_stock, "format": FORMAT},
+    )
 
 
 @contextmanager
@@ -126,7 +129,11 @@ def _write_patched(model: Model, source: Source, draft: Path, free: set[str], ca
     gone = _gone(model, source, stored)
     stored = {name: each for name, each in stored.items() if name not in gone}
     for number, shard in enumerate(shards, 1):
-        tensors = {name: _patched(ours.get(name), each, casts) for name, each in read_tensors(shard).items() if name not in gone}
+        tensors = {
+            name: _patched(ours.get(name), each, casts)
+            for name, each in read_tensors(shard).items()
+            if name not in gone
+        }
         if not tensors:
             continue
         file = _file_name(shard, number, len(shards))

@@ -77,7 +77,11 @@ def check_formats(context: Context, spec: PruneSpec, model: Model, scope: Scope)
         for note in EXPORTS[name].check(model, scope.tensors):
             context.progress.note(note)
     if spec.out:
-        how = f"stock {model.library}" if scope.is_stock or spec.pad else f"prunelab.load_pruned, not with stock {model.library}"
+        how = (
+            f"stock {model.library}"
+            if scope.is_stock or spec.pad
+            else f"prunelab.load_pruned, not with stock {model.library}"
+        )
         context.progress.note(f"The export will open with {how}.")
 
 
@@ -85,7 +89,9 @@ def pad(model: Model) -> list[str]:
     """Add heads and channels of zeros up to what the config can express. Returns a note if any were needed."""
     notes = []
     if (edits := head_edits(model) if model.cut_heads else {}) is None:
-        notes.append("--pad put heads of zeros in place of those removed, so they save nothing. The figures count them.")
+        notes.append(
+            "--pad put heads of zeros in place of those removed, so they save nothing. The figures count them."
+        )
         for group in model.cut_heads:
             install(group.restored())
     own = [group.width for group in model.resizable]
@@ -101,9 +107,7 @@ def write_pruned(
 ) -> ExportResult:
     context.progress.stage("Exporting")
     # What the dense model's own record says of seen data stays true of the pruned one.
-    seen = [
-        passage for step in recipe.steps if step.calibration for passage in task.calibration_for(step).passages
-    ]
+    seen = [passage for step in recipe.steps if step.calibration for passage in task.calibration_for(step).passages]
     record: Json = {
         "structure": result.structure,
         "sparsity": result.sparsity,

@@ -49,7 +49,11 @@ class Fetching:
         spec = self.spec
         fits = isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
         source = None if spec.model == DIGITS_MODEL else self._model("model", spec.model, spec.revision)
-        task = task_of(source, any_head=fits, has_data=isinstance(spec, PruneSpec) and bool(spec.data)) if source else "image"
+        task = (
+            task_of(source, any_head=fits, has_data=isinstance(spec, PruneSpec) and bool(spec.data))
+            if source
+            else "image"
+        )
         if source and (fits or getattr(spec, "out", None)) and not fetch_side_files(source):
             self.notes.append("The hub cannot be reached, so the export may lack its licence file.")
         if source and spec.trust_remote_code and task == "image":  # its code may lie in another repository
@@ -107,7 +111,9 @@ class Fetching:
                 texts[calibration_text(spec, step.calibration, step.samples)] = window
         for text, size in (texts | dict.fromkeys(filter(None, [perplexity_text(spec)]), window)).items():
             rows, role = text.windows(language.load_tokenizer(source), size), text.role.replace(f" {text.source}", "")
-            self._add_data(role, text.source, f"{len(rows):,} " + (f"windows of {size:,} tokens" if size > 1 else "tokens"))
+            self._add_data(
+                role, text.source, f"{len(rows):,} " + (f"windows of {size:,} tokens" if size > 1 else "tokens")
+            )
 
     def _model(self, role: str, name: str, revision: str | None) -> Source:
         source = locate(

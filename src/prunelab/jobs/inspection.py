@@ -24,7 +24,9 @@ def inspect_model(spec: PruneSpec) -> Inspection:
         source = locate(spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code, weights=False)
     model, facts = TASKS[task_of(source) if source else "image"].inspect(source, spec)
     if source and source.record.get("needs_load_pruned") and (source.record.get("heads") or isinstance(model, Towers)):
-        model = TASKS[task_of(source)].open(locate(spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code))
+        model = TASKS[task_of(source)].open(
+            locate(spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
+        )
     architecture, parameters = type(model.module).__name__, parameter_count(model.module)
     return Inspection(
         model=spec.model, architecture=architecture, parameters=parameters, dtype=dtype_name(model.dtype), **facts
@@ -37,7 +39,9 @@ def host_memory(spec: Spec) -> int:
     memory = inspect_model(PruneSpec(method="magnitude", sparsity=0.5, **spec.model_dump(include=shared))).memory
     if "activations" not in memory:
         images = sum(getattr(spec, key, 0) for key in ("test_size", "calibration_size", "proxy_size"))
-        return WORKING_BYTES + 2 * memory["fine-tuning"] + 2 * memory.get("1,000 images", USUAL_THOUSAND) * images // 1000
+        return (
+            WORKING_BYTES + 2 * memory["fine-tuning"] + 2 * memory.get("1,000 images", USUAL_THOUSAND) * images // 1000
+        )
     assert isinstance(spec, PruneSpec | ProbeSpec)
     # An export is checked beside the pruned model and its source. Activations come here when the card is full.
     size = 3 * memory["weights"] + (2 + REFIT_RECORDINGS) * memory["activations"]

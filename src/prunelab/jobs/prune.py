@@ -52,7 +52,13 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
 
 def _open(context: Context, spec: PruneSpec) -> tuple[Task, Recipe]:
     base, given = base_source(context), context.cache.given
-    name = task_of(base, any_head=spec.finetune is not None, has_data=bool(spec.data)) if base else given.task if given else "image"
+    name = (
+        task_of(base, any_head=spec.finetune is not None, has_data=bool(spec.data))
+        if base
+        else given.task
+        if given
+        else "image"
+    )
     rules = TASK_RULES[name]
     (recipe,) = recipes_of(spec, rules)
     return TASKS[rules.name](context, spec, fitted_source(context, base, spec)), recipe

@@ -1,19 +1,19 @@
 """Finding attention heads by their gradients, whatever the layout of queries, keys and values."""
 
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from itertools import takewhile
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
 from prunelab.models.cuts import Cut, installed, with_cuts
 from prunelab.models.devices import is_out_of_memory
-from prunelab.models.heads import STATE, HeadGroup, Heads, Rows
+from prunelab.models.heads import STATE, Habit, HeadGroup, Heads, Rows
 from prunelab.models.layers import any_index, is_layer, is_transposed
 from prunelab.models.tracing import Trace, graph_behind, trace
 
@@ -40,7 +40,8 @@ def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) ->
                         others.append(names[consumer])
                 if heads is not None:
                     groups.append(HeadGroup(names[consumer], consumer, block, heads))
-    return groups, list(dict.fromkeys(map(any_index, others)))
+    partly = {any_index(group.name) for group in groups}
+    return groups, list(dict.fromkeys(name if any_index(name) in partly else any_index(name) for name in others))
 
 
 @contextmanager
@@ -87,7 +88,9 @@ def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, t
 
     def reached(columns: slice) -> list[Tensor]:
         total = (hidden * signs)[..., columns].sum()
-        return [each.ne(0).cpu() for each in torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)]
+        return [
+            each.ne(0).cpu() for each in torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
+        ]
 
     @cache
     def rows_of_column(column: int) -> Tensor:
@@ -124,7 +127,8 @@ def _along(mask: Tensor, axis: int) -> Tensor:
 
 
 def _common_owner(names: list[str]) -> str:
-    return ".".join(os.path.commonprefix([name.split(".")[:-1] for name in names]))
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _families(rows: Sequence[Rows]) -> Tensor:
@@ -150,8 +154,8 @@ def _verified(group: HeadGroup, run: Run) -> Heads | None:
         return None
     is_first = torch.cat([torch.ones(1, dtype=torch.bool), families[1:] != families[:-1]])
     trials = [mask.nonzero()[:, 0] for mask in (families > 0, ~is_first) if mask.any()]
-    for reads_config in (False, True):
-        heads = replace(group.found, extras=forms[0], reads_config=reads_config)
+    for habit in get_args(Habit):
+        heads = replace(group.found, extras=forms[0], habit=habit)
         if all(cut_equals_mask(replace(group, found=heads), kept, run) for kept in trials):
             return heads
     return None
@@ -173,4 +177,6 @@ def cut_equals_mask(group: HeadGroup, kept: Tensor, run: Run) -> bool:
             return False
     half, tolerance = len(outputs) // 2, 1e-3 if group.weight.dtype == torch.float32 else 1e-1
     pairs = list(zip(outputs[:half], outputs[half:], strict=False))
-    return len(outputs) % 2 == 0 and all(a.shape == b.shape and (a - b).norm() <= tolerance * a.norm() for a, b in pairs)
+    return len(outputs) % 2 == 0 and all(
+        a.shape == b.shape and (a - b).norm() <= tolerance * a.norm() for a, b in pairs
+    )

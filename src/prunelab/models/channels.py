@@ -57,9 +57,7 @@ class ChannelGroup(Group):
         if self.squeeze is not None:
             changes += self.squeezing.changes(replace(cut.gate or Cut(cut.kept), padding=cut.padding))
         weight = _columns(self.weight, kept) if cut.weight is None else cut.weight.to(self.weight)
-        weight = padded(weight, 1, 1, cut.padding)
-        weight = (weight.T if is_transposed(self.consumer) else weight).contiguous()
-        return [*changes, *self.shifted(cut.shift), (self.consumer, "weight", weight)]
+        return [*changes, *self.shifted(cut.shift), *self.reading(padded(weight, 1, 1, cut.padding))]
 
     def _parts(self, module: nn.Module) -> int:
         """2 for a fused gate and up layer."""
@@ -120,7 +118,11 @@ def _group_of(group: ChannelGroup, traced: Trace, readers: dict[nn.Module, set[n
     else:
         return None
     group = replace(group, between=tuple(between))
-    return group if _is_one_to_one(group, traced.inputs[consumer], {each: traced.outputs[each] for each in makers}) else None
+    return (
+        group
+        if _is_one_to_one(group, traced.inputs[consumer], {each: traced.outputs[each] for each in makers})
+        else None
+    )
 
 
 def _in_outermost_blocks(groups: list[ChannelGroup]) -> list[ChannelGroup]:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,12 +54,23 @@ class Group(ABC):
     @abstractmethod
     def changes(self, cut: Cut) -> Changes: ...
 
+    def reading(self, weight: Tensor) -> Changes:
+        """Those that give the consumer this weight, of (outputs, inputs, ...)."""
+        if not is_transposed(self.consumer):
+            return [(self.consumer, "weight", weight.contiguous())]
+        forward = ABSENT if weight.numel() else partial(_only_bias, self.consumer)  # GPT-2's layer fails on no input
+        return [(self.consumer, "forward", forward), (self.consumer, "weight", weight.T.contiguous())]
+
     def shifted(self, shift: Tensor | None) -> Changes:
         if shift is None or not (target := shift_target(self)):
             return []
         module, name, sign = target
         tensor = getattr(module, name).detach()
         return [(module, name, (tensor + sign * shift.to(tensor.device)).to(tensor.dtype))]
+
+
+def _only_bias(layer: Any, x: Tensor) -> Tensor:
+    return layer.bias.expand(*x.shape[:-1], -1).clone()
 
 
 def shift_target(group: Group) -> tuple[nn.Module, str, int] | None:

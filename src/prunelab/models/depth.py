@@ -93,11 +93,19 @@ class Depth:
             return None
         for edits in self._candidates(kept):
             if (built := self._try(edits)) and self._lengths(built) == list(map(len, kept)):
-                old = [self._blocks(self._before, path)[n] for path, ns in zip(self.paths, kept, strict=True) for n in ns]
+                old = [
+                    self._blocks(self._before, path)[n] for path, ns in zip(self.paths, kept, strict=True) for n in ns
+                ]
                 new = [block for path in self.paths for block in self._blocks(built, path)]
-                if all(map(_are_alike, old, new)) and self._outside(built) == self._outside(self._before):
+                is_same = all(map(_are_alike, old, new)) and self._outside(built) == self._outside(self._before)
+                if is_same and self._cache_fits(built, len(kept[-1])):
                     return self._agreeing(edits, built), built
         return None
+
+    def _cache_fits(self, built: Any, decoder_blocks: int) -> bool:
+        """transformers sizes T5's key-value cache by the encoder's blocks."""
+        is_decoder = self.model.has_towers and self.model.output == "tokens"
+        return not is_decoder or built.config.get_text_config(decoder=True).num_hidden_layers >= decoder_blocks
 
     def _agreeing(self, edits: Edits, built: Any) -> Edits:
         """Where two names mean one count, both get the value that the library took."""
@@ -138,5 +146,7 @@ def _plain_attributes(block: nn.Module) -> dict[tuple[str, str], Any]:
         (path, name): value
         for path, module in block.named_modules()
         for name, value in vars(module).items()
-        if isinstance(value, int | float | str | tuple) and "drop" not in f"{path}.{name}" and not BLOCK_NUMBER.search(name)
+        if isinstance(value, int | float | str | tuple)
+        and "drop" not in f"{path}.{name}"
+        and not BLOCK_NUMBER.search(name)
     }

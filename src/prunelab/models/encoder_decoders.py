@@ -47,7 +47,9 @@ class EncoderDecoder(Towers):
     def replies(self, sources: Sequence[dict[str, Tensor]]) -> list[Tensor]:
         """Greedy, each from the decoder's first token up to its end."""
         greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": self._budget(sources), "max_length": None}
-        rows = self.module.generate(**self.given(self._batch(sources)), **greedy, return_dict_in_generate=True)["sequences"].cpu()
+        rows = self.module.generate(**self.given(self._batch(sources)), **greedy, return_dict_in_generate=True)[
+            "sequences"
+        ].cpu()
         ends = torch.isin(rows[:, 1:], torch.tensor(self.module.generation_config.eos_token_id or -1))
         return [row[: 2 + int(end.byte().argmax())] if end.any() else row for row, end in zip(rows, ends, strict=True)]
 
@@ -60,7 +62,9 @@ class SpeechModel(EncoderDecoder):
     def parts_in(cls, source: Source) -> dict[str, Any]:
         from transformers import AutoFeatureExtractor
 
-        return {"processor": AutoFeatureExtractor.from_pretrained(source.path, trust_remote_code=source.trust_remote_code)}
+        return {
+            "processor": AutoFeatureExtractor.from_pretrained(source.path, trust_remote_code=source.trust_remote_code)
+        }
 
     @property
     def longest_seconds(self) -> float:

@@ -38,7 +38,11 @@ class TextClassifier(Towers):
     def output(self) -> Output:
         """A single score, as of a reranker, or several labels at once, are no choice between classes."""
         config = self.module.config
-        return "classes" if config.num_labels > 1 and config.problem_type in (None, "single_label_classification") else "vector"
+        return (
+            "classes"
+            if config.num_labels > 1 and config.problem_type in (None, "single_label_classification")
+            else "vector"
+        )
 
     def logits(self, inputs: Input) -> Tensor:
         return self.module(**self.given(inputs), **_without_cache(self.module)).logits
@@ -49,7 +53,9 @@ def _without_cache(module: Any) -> dict[str, bool]:
 
 
 def _is_encoder(module: Any) -> bool:
-    return not module.config.is_encoder_decoder and not any(getattr(each, "is_causal", False) for each in module.modules())
+    return not module.config.is_encoder_decoder and not any(
+        getattr(each, "is_causal", False) for each in module.modules()
+    )
 
 
 @dataclass(frozen=True)
@@ -75,16 +81,23 @@ class Pooling:
                 activation = read_json(own / "config.json")["activation_function"].rpartition(".")[2]
                 dense.append((load_file(own / "model.safetensors"), activation))
             elif kind not in ("Transformer", "Normalize"):
-                raise InputError(f"The embedder has a module {kind} that cannot be read. Those that can are Pooling, Normalize, and Dense as safetensors.")
+                raise InputError(
+                    f"The embedder has a module {kind} that cannot be read. Those that can are Pooling, "
+                    "Normalize, and Dense as safetensors."
+                )
         if unknown := [*(set(modes) - set(POOLINGS)), *({name for _, name in dense} - set(ACTIVATIONS))]:
-            raise InputError(f"The embedder ends in {unknown[0]}. Those that are known are {', '.join([*POOLINGS, *ACTIVATIONS])}.")
+            raise InputError(
+                f"The embedder ends in {unknown[0]}. Those that are known are {', '.join([*POOLINGS, *ACTIVATIONS])}."
+            )
         settings = read_json(path) if (path := folder / "sentence_bert_config.json").exists() else {}
         return Pooling(tuple(modes), tuple(dense), "Normalize" in kinds, settings.get("max_seq_length"))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         vectors = torch.cat([POOLINGS[mode](hidden) for mode in self.modes], -1)
         for tensors, activation in self.dense:
-            weight, bias = (tensors[name].to(vectors) if name in tensors else None for name in ("linear.weight", "linear.bias"))
+            weight, bias = (
+                tensors[name].to(vectors) if name in tensors else None for name in ("linear.weight", "linear.bias")
+            )
             assert weight is not None
             vectors = ACTIVATIONS[activation](functional.linear(vectors, weight, bias))
         return functional.normalize(vectors, dim=-1) if self.normalises else vectors
@@ -93,8 +106,12 @@ class Pooling:
 def _pooling_modes(config: dict[str, Any]) -> list[str]:
     if named := config.get("pooling_mode"):
         return [named] if isinstance(named, str) else named
-    chosen = [key.removeprefix("pooling_mode_") for key, value in config.items() if key.startswith("pooling_mode_") and value]
-    return sorted((each.removesuffix("_tokens").removesuffix("_token") for each in chosen), key=lambda each: each == "mean")
+    chosen = [
+        key.removeprefix("pooling_mode_") for key, value in config.items() if key.startswith("pooling_mode_") and value
+    ]
+    return sorted(
+        (each.removesuffix("_tokens").removesuffix("_token") for each in chosen), key=lambda each: each == "mean"
+    )
 
 
 @dataclass(eq=False)

@@ -14,7 +14,9 @@ from prunelab.models.shapes import restore_shape
 def with_head(model: ImageModel, classes: list[str], image_size: int | None) -> ImageModel:
     """The model with a head for these classes, and with its positions and preprocessing for this size."""
     if image_size and image_size != model.example.shape[-1] and merger_of(model.image_blocks):
-        raise InputError(f"This model merges its tokens as they come at {model.example.shape[-1]} pixels. Drop --image-size.")
+        raise InputError(
+            f"This model merges its tokens as they come at {model.example.shape[-1]} pixels. Drop --image-size."
+        )
     if model.processor is None:
         module = model.module
         if model.labels != classes:

@@ -1,10 +1,11 @@
 """Attention heads: which rows of which tensors each one owns, and cutting them out."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,8 @@ from prunelab.models.layers import is_transposed, weight_of
 STATE = "pruned_heads"  # the attribute of an output projection that holds its `Heads`, once some are cut
 OF_KEYS = re.compile("kv|key_value")
 ALL_HEADS_SIZE = re.compile("all_head|(inner|attn|embed|q|kv)_?(dim|size)|split_size|hidden_size|^dim$")
+# Some attentions take their count of heads from the config as they run. T5's are given one bias for all blocks.
+Habit = Literal["plain", "reads the config", "shares a bias"]
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Heads:
     extras: int  # the length of the mixer's tuple of outputs, or 0 for a tensor
     attributes: dict[str, dict[str, int]]  # the whole numbers of each module that is no layer
     kept: Tensor
-    reads_config: bool = False  # whether it takes its count of heads from the config as it runs
+    habit: Habit = "plain"
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -123,20 +126,22 @@ class HeadGroup(Group):
 
     def _becoming(self, new: Heads, weight: Tensor) -> Changes:
         """The consumer's weight, and all but the tensors."""
-        weight, mixer = weight.flatten(1), self.attention.get_submodule(new.mixer)
-        changes: Changes = [(self.consumer, "weight", (weight.T if is_transposed(self.consumer) else weight).contiguous())]
+        changes, mixer = self.reading(weight.flatten(1)), self.attention.get_submodule(new.mixer)
         is_whole, whole = len(new.kept) == len(new.families), new.whole
         changes.append((self.consumer, STATE, ABSENT if is_whole else new))
         if not len(new.kept):
             inner = self.consumer if self.consumer in set(mixer.modules()) else None
             return [*changes, (mixer, "forward", partial(_without_heads, inner, new.extras))]
-        changes += [(mixer, "forward", ABSENT)] * (not len(self.heads.kept))
+        slices_bias = new.habit == "shares a bias" and not is_whole
+        changes.append((mixer, "forward", partial(_on_own_bias, mixer, new.kept) if slices_bias else ABSENT))
         for path, attributes in new.attributes.items():
             module = self.attention.get_submodule(path)
             changes += [(module, name, size) for name, size in _sizes(attributes, whole, new).items()]
-            if new.reads_config and (config := getattr(module, "config", None)) is not None:
+            if new.habit == "reads the config" and (config := getattr(module, "config", None)) is not None:
                 config = config.shared if isinstance(config, _OwnConfig) else config
-                changes.append((module, "config", config if is_whole else _OwnConfig(config, _sizes(vars(config), whole, new))))
+                changes.append(
+                    (module, "config", config if is_whole else _OwnConfig(config, _sizes(vars(config), whole, new)))
+                )
         return changes
 
 
@@ -168,6 +173,13 @@ class _OwnConfig:
         if name == "shared" or name.startswith("__"):  # asked of an empty instance while it is copied
             raise AttributeError(name)
         return getattr(self.shared, name)
+
+
+def _on_own_bias(mixer: nn.Module, kept: Tensor, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(type(mixer).forward).bind(mixer, *args, **kwargs)
+    whole = given.arguments["position_bias"]
+    given.arguments["position_bias"] = own = whole[:, upload(kept, whole.device)]
+    return tuple(whole if each is own else each for each in type(mixer).forward(*given.args, **given.kwargs))
 
 
 def _without_heads(consumer: nn.Module | None, extras: int, *args: Any, **kwargs: Any) -> Any:

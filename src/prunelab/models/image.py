@@ -167,7 +167,11 @@ def _from_transformers(source: Source, weights: bool) -> ImageModel:
 
     trust = {"trust_remote_code": source.trust_remote_code}
     kind = kind_of(source)
-    classifier = model_class(kind, "AutoModelForImageClassification") if kind.task in ("image", None) else AutoModelForImageClassification
+    classifier = (
+        model_class(kind, "AutoModelForImageClassification")
+        if kind.task in ("image", None)
+        else AutoModelForImageClassification
+    )
     processor = AutoImageProcessor.from_pretrained(source.path, **trust)
     if not weights:
         config = AutoConfig.from_pretrained(source.path, **trust)

@@ -23,7 +23,9 @@ class ImageTextModel(Towers):
     def parts_in(cls, source: Source) -> dict[str, Any]:
         from transformers import AutoImageProcessor
 
-        return {"processor": AutoImageProcessor.from_pretrained(source.path, trust_remote_code=source.trust_remote_code)}
+        return {
+            "processor": AutoImageProcessor.from_pretrained(source.path, trust_remote_code=source.trust_remote_code)
+        }
 
     @property
     def output(self) -> Output:

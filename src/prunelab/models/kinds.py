@@ -98,7 +98,9 @@ def _other_task(model_class: Any, family: str, has_encoder: bool) -> str | None:
         return "image_text"
     if reads == "pixel_values":
         is_encoder = family in _table("IMAGE") or "vision" in family
-        return "backbone" if is_encoder and name.endswith(("Model", "ModelWithProjection")) and not has_encoder else None
+        return (
+            "backbone" if is_encoder and name.endswith(("Model", "ModelWithProjection")) and not has_encoder else None
+        )
     if reads != "input_ids":
         return None
     if _listed("SEQUENCE_CLASSIFICATION", name):

@@ -55,7 +55,12 @@ def _seconds(module: nn.Module, run: Callable[[], object], device: torch.device)
 @torch.no_grad()
 def flops(module: nn.Module, run: Callable[[], object]) -> int:
     # The counter does not know the CPU's fused attention, nor grouped products.
-    with stock_kernels(module), _plain_experts(module), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with (
+        stock_kernels(module),
+        _plain_experts(module),
+        sdpa_kernel(SDPBackend.MATH),
+        FlopCounterMode(display=False) as counter,
+    ):
         run()
     return counter.get_total_flops()
 

@@ -59,7 +59,9 @@ def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, *
     return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
 
-def merged(hidden: Tensor, sizes: Tensor | None, keys: Tensor, count: int, prefix: int) -> tuple[Tensor, Tensor, Tensor]:
+def merged(
+    hidden: Tensor, sizes: Tensor | None, keys: Tensor, count: int, prefix: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """Every other token looks for the most alike among the rest, and the `count` best pairs become their means.
 
     Returns the new tokens, their sizes, and each old token's new place.
@@ -74,7 +76,11 @@ def merged(hidden: Tensor, sizes: Tensor | None, keys: Tensor, count: int, prefi
     totals = torch.zeros_like(sizes[:, : length - count]).scatter_add(1, moves, sizes)
     shares = (sizes / totals.gather(1, moves)).to(hidden.dtype)
     index = moves[..., None].expand_as(hidden)
-    return torch.zeros_like(hidden[:, : length - count]).scatter_add(1, index, hidden * shares[..., None]), totals, moves
+    return (
+        torch.zeros_like(hidden[:, : length - count]).scatter_add(1, index, hidden * shares[..., None]),
+        totals,
+        moves,
+    )
 
 
 def merger_of(blocks: Sequence[nn.Module]) -> Merger | None:

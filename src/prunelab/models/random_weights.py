@@ -42,11 +42,13 @@ def trained_tokenizer(text: str, size: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **special)
 
 
-def random_decoder(shape: dict[str, Any], tokenizer: Any, dtype: torch.dtype = torch.float32) -> LanguageModel:
-    """A Qwen3 on the default device. Its weights are wide enough that outputs depend on the context."""
+def random_decoder(
+    shape: dict[str, Any], tokenizer: Any, dtype: torch.dtype = torch.float32, family: str = "qwen3"
+) -> LanguageModel:
+    """On the default device. Its weights are wide enough that outputs depend on the context."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     ids = {name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
-    config = AutoConfig.for_model("qwen3", initializer_range=shape["hidden_size"] ** -0.5, **ids, **shape)
+    config = AutoConfig.for_model(family, initializer_range=shape["hidden_size"] ** -0.5, **ids, **shape)
     torch.manual_seed(0)
     return LanguageModel(AutoModelForCausalLM.from_config(config, dtype=dtype).eval().requires_grad_(False), tokenizer)

@@ -131,9 +131,7 @@ def _on_its_base(adapter: Source, revision: str, weights: bool) -> Source:
 def _download(name: str, revision: str | None, patterns: list[str], ignored: list[str] = OTHER_COPIES) -> Path:
     try:
         return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
-            )
+            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored)
         )
     except hub_errors.RevisionNotFoundError as error:
         raise InputError(f"{name} has no revision {revision}. Give --revision a branch, tag or commit.") from error

@@ -47,4 +47,6 @@ class Spelling:
     def then(self, later: "Spelling") -> "Spelling":
         pieces, origins = later.row(self.pieces)
         owners = torch.arange(len(self.lengths)).repeat_interleave(self.lengths)
-        return Spelling(pieces, owners[origins].bincount(minlength=len(self.lengths)), self.kept[later.kept], self.limit)
+        return Spelling(
+            pieces, owners[origins].bincount(minlength=len(self.lengths)), self.kept[later.kept], self.limit
+        )

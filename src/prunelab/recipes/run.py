@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -83,7 +83,10 @@ def check_recipe(recipe: Recipe, task: Task) -> Scope:
     """Refuse what a step cannot handle, before any of them works. Returns what they will do together."""
     task.check(model := task.dense())
     scopes = _scopes(_steps(recipe, task, model, 0, NOT_KEPT, None), model)
-    tensors, notes = {name for each in scopes for name in each.tensors}, [note for each in scopes for note in each.notes]
+    tensors, notes = (
+        {name for each in scopes for name in each.tensors},
+        [note for each in scopes for note in each.notes],
+    )
     return Scope(tensors, notes, all(scope.is_stock for scope in scopes) and not task.record.get("needs_load_pruned"))
 
 

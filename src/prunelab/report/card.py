@@ -26,12 +26,13 @@ def loading_advice(library: str, record: Json) -> str:
     """From an export's own record."""
     if not record["needs_load_pruned"]:
         return f"It opens with stock {library}, and with `prunelab.load_pruned(path)`."
+    only = "It opens with `prunelab.load_pruned(path)`"
     if "merging" in record:
-        return f"It opens with `prunelab.load_pruned(path)`, since {library} does not merge tokens. --onnx needs no prunelab."
+        return f"{only}, since {library} does not merge tokens."
     if "heads" in record or 0 in record["widths"]:
-        return f"It opens with `prunelab.load_pruned(path)`, since the {library} config cannot express these heads and sublayers."
+        return f"{only}, since the {library} config cannot express these heads and sublayers."
     return (
-        f"It opens with `prunelab.load_pruned(path)`. The {library} config cannot express these widths: a config has "
+        f"{only}. The {library} config cannot express these widths: a config has "
         "one width for all blocks, if any, and Dinov2's must be a whole multiple of the hidden size. For stock "
         "loading use --widths uniform, and --pad to add zeros up to the next width that it can express "
         f"({max(record['stock_widths'])} for this export)."

@@ -131,7 +131,9 @@ def _prune(result: PruneResult) -> list[Table]:
         if getattr(pruned, key) is not None
     ]
     if result.drop:
-        rows.insert(1, ["loss, points" if pruned.word_error_rate is not None else "drop, points", "", points(result.drop)])
+        rows.insert(
+            1, ["loss, points" if pruned.word_error_rate is not None else "drop, points", "", points(result.drop)]
+        )
     blocks = [[str(n), number(each.sparsity), number(each.error)] for n, each in enumerate(result.blocks or [])]
     widths, heads = (
         [[str(n), str(a), str(b)] for n, (a, b) in enumerate(zip(before or [], after or [], strict=True))]

@@ -163,7 +163,7 @@ class RecipeSettings(ZerosSettings, TextSettings):
     distil_epochs: int = Field(0, ge=0, le=1000)
     """Passes of gradient descent towards the dense model after pruning, at most. It needs no labels."""
     distil_samples: Count | None = None
-    """Windows, passages, images or texts to distil on; by default 8 times the calibration, or a language model's and an eighth."""
+    """Examples to distil on; by default 8 times the calibration's, or for a language model an eighth more."""
     steps: list[dict[str, Any]] = Field([], max_length=MAX_STEPS)
     """Steps to run in order, in place of a method."""
 
@@ -181,9 +181,9 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     sparsity: Sparsity | None = None
     """Share to remove, such as 0.5 or 50%."""
     structure: Annotated[str, one_of("structure", *METHODS)] | None = None
-    """channels, heads, blocks, vocabulary, experts, tokens or weights; by default channels, or a language model's weights."""
+    """channels, heads, blocks, vocabulary, experts, tokens, or weights (a language model's default)."""
     unit: Annotated[str, one_of("unit", *chain(*UNITS.values()))] | None = None
-    """Of heads: queries, or key-value groups. Of blocks: blocks, or the sublayers attention, mlp, or sublayers for both."""
+    """Of heads: queries, or key-value groups. Of blocks: blocks, attention, mlp, or sublayers for either."""
     out: Name | None = None
     """Folder to export the pruned model to."""
     overwrite: bool = False

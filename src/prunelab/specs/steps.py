@@ -294,7 +294,9 @@ class DistilSpec(StepSpec):
 
     def check_order(self, earlier: list[StepSpec]) -> None:
         if not earlier:
-            raise SpecError({"step": "distil wins back what earlier steps lost. Put a step such as channels before it."})
+            raise SpecError(
+                {"step": "distil wins back what earlier steps lost. Put a step such as channels before it."}
+            )
 
 
 STEPS: dict[str, type[StepSpec]] = {

@@ -32,7 +32,9 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
         recipes = [_zeros(spec, method, sparsity) for method, sparsity in spec.sweep]
     else:
         recipes = [_flat(spec, rules)]
-    recipes = [replace(each, steps=tuple(_completed(step, each, spec, rules) for step in each.steps)) for each in recipes]
+    recipes = [
+        replace(each, steps=tuple(_completed(step, each, spec, rules) for step in each.steps)) for each in recipes
+    ]
     if spec.steps:
         for variants in zip(*(recipe.steps for recipe in recipes), strict=True):
             refuse_idle(variants)
@@ -50,7 +52,9 @@ def _flat(spec: PruneSpec, rules: TaskRules) -> Recipe:
     structure = spec.structure or rules.structures[0]
     if structure not in rules.structures:
         raise InputError(f"{_is_pruned_by(rules)} Drop --structure {structure}.")
-    methods = [each for each in METHODS[structure] if (structure, each) != ("channels", "auto") or rules.name == "image"]
+    methods = [
+        each for each in METHODS[structure] if (structure, each) != ("channels", "auto") or rules.name == "image"
+    ]
     if (method := spec.method or methods[0]) not in methods:
         others = [each for each in rules.structures if method in METHODS[each] and each != structure]
         hint = f" Or add --structure {others[0]}." if others else ""

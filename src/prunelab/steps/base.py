@@ -39,7 +39,9 @@ class Inputs:
         calibration = self.calibration()
         size = batch_size or calibration.gradient_batch_size
         blocks = blocks or list(model.blocks.values())
-        return Pass(model, blocks, calibration.plain(size), self.device, self.progress.check_stop, calibration.emphasis())
+        return Pass(
+            model, blocks, calibration.plain(size), self.device, self.progress.check_stop, calibration.emphasis()
+        )
 
 
 @dataclass(frozen=True)

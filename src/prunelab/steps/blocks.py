@@ -46,7 +46,7 @@ class Blocks(Step[BlocksSpec]):
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         spec, inputs, total = self.spec, self.inputs, self._total(model)
-        modules = {name: module for name, module in model.module.named_modules()}
+        modules = dict(model.module.named_modules())
 
         def choose() -> list[str]:
             chosen = self._chosen(model, self._costs(model) if spec.method == "reconstruct" else None)
@@ -67,7 +67,9 @@ class Blocks(Step[BlocksSpec]):
 
     def _sublayers(self, model: Model) -> list[Group]:
         unit = self.spec.unit
-        wanted = [each for each in model.sublayers if unit == "sublayers" or isinstance(each, HeadGroup) == (unit != "mlp")]
+        wanted = [
+            each for each in model.sublayers if unit == "sublayers" or isinstance(each, HeadGroup) == (unit != "mlp")
+        ]
         return [group for group in wanted if not isinstance(group.consumer, nn.Conv2d)]
 
     def _total(self, model: Model) -> int:
@@ -78,12 +80,14 @@ class Blocks(Step[BlocksSpec]):
         firsts = [stack[0] for stack in model.stacks]
         if self.spec.unit == "blocks":
             return [block for block in model.blocks.values() if block not in firsts]
+        # Generation reads the cache of every attention in an encoder-decoder.
+        decoder = model.stacks[-1] if model.has_towers and model.output == "tokens" else []
         can_go, candidates, kinds = dict[str, bool](), [], set()
         for group in self._sublayers(model):
             if isinstance(group, HeadGroup):
                 # The key-value cache takes its length from the first attention of each kind.
                 kind = (any_index(group.name), getattr(group.attention, "sliding_window", None))
-                if kind not in kinds:
+                if kind not in kinds or group.block in decoder:
                     kinds.add(kind)
                     continue
                 if kind[0] not in can_go:
@@ -97,14 +101,20 @@ class Blocks(Step[BlocksSpec]):
         spec, total, name = self.spec, self._total(model), type(model.module).__name__
         count, words = round((spec.sparsity or 0) * total), WORDS[spec.unit]
         if spec.sparsity and not count and total:
-            raise InputError(f"A sparsity of {spec.sparsity:g} is not one of the {total} {words}. Give at least {1 / total:.3g}.")
+            raise InputError(
+                f"A sparsity of {spec.sparsity:g} is not one of the {total} {words}. Give at least {1 / total:.3g}."
+            )
         order = self._last_first(model)
         order = sorted(order, key=costs.__getitem__) if costs else order
         chosen = set(order[:count]) if spec.unit != "blocks" else _expressible(Depth(model), order, count)
         if len(chosen) < count and costs:  # cheap ones may bar the way, where the last ones did not
             return self._chosen(model, None)
         if len(chosen) < count or not total:
-            why = "its config cannot express fewer, and the first of a stack must stay" if spec.unit == "blocks" else "the rest cannot go"
+            why = (
+                "its config cannot express fewer, and the first of a stack must stay"
+                if spec.unit == "blocks"
+                else "the rest cannot go"
+            )
             raise InputError(f"{name} can lose {len(chosen)} of its {total} {words}, not {max(count, 1)}: {why}.")
         return chosen
 
@@ -125,7 +135,9 @@ class Blocks(Step[BlocksSpec]):
         self.inputs.progress.stage("Measuring what the head reads")
         sensitive = sensitivity(data, candidates, layers)
         self.inputs.progress.stage(f"Ranking the {WORDS[self.spec.unit]}")
-        return dict(_removal_costs(ranking_part(data, sensitive), dict(zip(candidates, layers, strict=True)), sensitive))
+        return dict(
+            _removal_costs(ranking_part(data, sensitive), dict(zip(candidates, layers, strict=True)), sensitive)
+        )
 
 
 STEP = Blocks
@@ -155,7 +167,11 @@ def _removal_costs(
             entering = [each.clone() for each in stream.hidden] if block in layers else []
             given, added = _advance_recording(stream, inside, layers)
             if block in layers:
-                change = {n: (after - entering[n]) for n, after in enumerate(stream.hidden) if after.shape == entering[n].shape}
+                change = {
+                    n: (after - entering[n])
+                    for n, after in enumerate(stream.hidden)
+                    if after.shape == entering[n].shape
+                }
                 yield block, _left_over(block, layers[block], before, change, sensitive, data.device)
             for consumer in inside:
                 if consumer in layers:

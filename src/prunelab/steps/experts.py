@@ -37,7 +37,9 @@ class Experts(Step[ExpertsSpec]):
             require_replay(model, list(model.blocks.values()), "Use --method random, with --repair none.")
         count = self._count(model)
         if self._edits(model, count) is None or not self._runs(model, count):
-            raise InputError(f"{name} does not run with {count} of its {mixtures[0].count} experts. Try a lower sparsity.")
+            raise InputError(
+                f"{name} does not run with {count} of its {mixtures[0].count} experts. Try a lower sparsity."
+            )
         routers = [module for each in mixtures for module, _, _ in each.routing_tensors()]
         return Scope(model.tensor_names([*routers, *(each.consumer for each in mixtures)]))
 
@@ -78,7 +80,9 @@ class Experts(Step[ExpertsSpec]):
         groups, before, sparsity = self._router_groups(model), model.mixtures[0].count, self.spec.sparsity or 0
         count = groups * max(1, round((1 - sparsity) * before / groups))
         if sparsity and count == before:
-            raise InputError(f"A sparsity of {sparsity:g} removes none of the {before} experts. Give at least {groups / before:.3g}.")
+            raise InputError(
+                f"A sparsity of {sparsity:g} removes none of the {before} experts. Give at least {groups / before:.3g}."
+            )
         return count
 
     def _best(self, model: Model, scores: Tensor, count: int) -> Tensor:

@@ -37,7 +37,7 @@ def first_heads(group: HeadGroup, shape: Shape) -> Tensor:
 
 
 def dropping(subset: Subset, full: Shape, shape: Shape) -> tuple[Tensor, list[Tensor]]:
-    """Backward elimination, of whole groups and then of a head from each in rounds. The kept heads, and each move's cost."""
+    """Backward elimination: whole groups, then rounds of a head from each. The kept heads, and each move's cost."""
     everything, costs = torch.arange(full[0] * full[1], device=subset.table.device), []
     subset.sweep(everything, adding=True)
     by_group = subset.coarser(full[1])
@@ -119,7 +119,9 @@ class Heads(Step[HeadsSpec]):
     def _scored(self, group: HeadGroup) -> Subset:
         """A regression in which each head explains its score, and no other's."""
         if self.spec.method == "random":
-            scores = torch.from_numpy(np.random.default_rng(seed_from(self.inputs.seed, group.name)).random(group.width))
+            scores = torch.from_numpy(
+                np.random.default_rng(seed_from(self.inputs.seed, group.name)).random(group.width)
+            )
         else:
             scores = group.weight.float().square().sum((0, 2)).sqrt().cpu().double()
         return Subset(torch.cat([torch.eye(group.width), scores.diag()], 1), 1)

@@ -39,7 +39,12 @@ class Routed:
         counts = self.choices.flatten().bincount(minlength=mixture.count).tolist()
         for expert, picks in enumerate(order.split(counts)[: mixture.count]):
             if len(picks):
-                yield expert, picks // top, self.gates.flatten()[picks, None], mixture.channels(expert, self.x[picks // top])
+                yield (
+                    expert,
+                    picks // top,
+                    self.gates.flatten()[picks, None],
+                    mixture.channels(expert, self.x[picks // top]),
+                )
 
 
 def routed(stream: Stream, mixture: Mixture) -> Routed:
@@ -72,7 +77,9 @@ def cut_in_order(
             saved, _ = checkpoints.load_tensors(f"experts-{index:04d}") or ({}, {})
             landings: dict[torch.nn.Module, Landing | None] = {}
             if refits and not saved:
-                landings = {each.consumer: landing_of(pruned, each.consumer, is_last=each is inside[-1]) for each in inside}
+                landings = {
+                    each.consumer: landing_of(pruned, each.consumer, is_last=each is inside[-1]) for each in inside
+                }
             targets, made = [Targets(pruned, each, landings) for each in dense], {}
             for place, mixture in enumerate(inside):
                 kept = saved[f"{place}.kept"] if saved else choose(mixture, routed(pruned, mixture))

@@ -57,7 +57,9 @@ def regression_of(moments: Moments, weight: Tensor, *, centred: bool) -> Regress
         x, y, roots = (each.to(gram.device) for each in held)
         scale = total.rsqrt().float()
         rows = HeldBack((x - roots * x_mean.float()).mul_(scale), (y - roots * y_mean.float()).mul_(scale))
-    return Regression(gram.addr_(x_mean, x_mean, alpha=-1), cross.addr_(x_mean, y_mean, alpha=-1), x_mean, y_mean, weight, rows)
+    return Regression(
+        gram.addr_(x_mean, x_mean, alpha=-1), cross.addr_(x_mean, y_mean, alpha=-1), x_mean, y_mean, weight, rows
+    )
 
 
 def _regression(group: Group, moments: Moments) -> Regression:

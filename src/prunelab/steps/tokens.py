@@ -47,7 +47,9 @@ class Tokens(Step[TokensSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         blocks, (patches, prefix), sparsity = model.image_blocks, _token_counts(model), self.spec.sparsity or 0
         if (most := share_gone(schedule(patches, len(blocks), 1, 0), patches)) < sparsity:
-            raise InputError(f"At most half of the tokens merge after a block, so give a sparsity of {most:.2f} or less.")
+            raise InputError(
+                f"At most half of the tokens merge after a block, so give a sparsity of {most:.2f} or less."
+            )
         try:
             set_merging(blocks, schedule(patches, len(blocks), sparsity, 0), prefix)
             with torch.no_grad():
@@ -76,11 +78,15 @@ class Tokens(Step[TokensSpec]):
         def best() -> list[int]:
             inputs.progress.stage("Choosing where to merge")
             whole = outputs([])
-            return min(map(list, tried), key=lambda counts: float(distance(model.output, whole, outputs(counts)).mean()))
+            return min(
+                map(list, tried), key=lambda counts: float(distance(model.output, whole, outputs(counts)).mean())
+            )
 
         set_merging(blocks, counts := inputs.checkpoints.remembered("merges", list[int], best), prefix)
         share, left = share_gone(counts, patches), patches - sum(counts)
-        return self.result(f"The blocks see {share:.1%} fewer tokens: {patches} are merged down to {left}.", sparsity=share)
+        return self.result(
+            f"The blocks see {share:.1%} fewer tokens: {patches} are merged down to {left}.", sparsity=share
+        )
 
 
 STEP = Tokens
@@ -106,9 +112,17 @@ def _token_counts(model: Model) -> tuple[int, int]:
             if isinstance(module, nn.Conv2d):
                 hooks.enter_context(module.register_forward_hook(note_grid))
         for block in model.image_blocks:
-            hooks.enter_context(block.register_forward_pre_hook(lambda _, args: shapes.add(args[0].shape if args else ())))
+            hooks.enter_context(
+                block.register_forward_pre_hook(lambda _, args: shapes.add(args[0].shape if args else ()))
+            )
         model.traced_pass()
     attends = {group.block for group in model.heads}.intersection(model.image_blocks)
-    if len(shapes) != 1 or len(shape := shapes.pop()) != 3 or not grids or not 2 <= grids[-1] <= shape[1] or not attends:
+    if (
+        len(shapes) != 1
+        or len(shape := shapes.pop()) != 3
+        or not grids
+        or not 2 <= grids[-1] <= shape[1]
+        or not attends
+    ):
         raise _refusal(model)
     return grids[-1], shape[1] - grids[-1]

@@ -39,7 +39,9 @@ class CutVocabulary(Step[VocabularySpec]):
             )
         vocabulary.cut(least)
         if not _cut_equals_dense(model, torch.from_numpy(least)):
-            raise InputError(f"{type(model.module).__name__} uses its tokens' ids in more than its embeddings and head, so they must stay.")
+            raise InputError(
+                f"{type(model.module).__name__} reads tokens' ids beyond its embeddings, so they must stay."
+            )
         stale = stale_files(model.source.path) if model.source else []
         notes = [f"The export will lack {', '.join(stale)}, since only tokenizer.json can be cut."] * bool(stale)
         return Scope(set(_token_axes(model)), notes)
@@ -59,7 +61,10 @@ class CutVocabulary(Step[VocabularySpec]):
             return vocabulary.choose(tokens.bincount(minlength=vocabulary.size).numpy(), self._count(model), named)
 
         split = len(text) - max(1, len(text) // HELD_BACK)
-        growth = float(torch.tensor(list(map(len, vocabulary.pieces(chosen(text[:split])))))[text[split:]].float().mean()) - 1
+        growth = (
+            float(torch.tensor(list(map(len, vocabulary.pieces(chosen(text[:split])))))[text[split:]].float().mean())
+            - 1
+        )
         kept = chosen(text)
         changes, edits = _changes(model, torch.from_numpy(kept))
         install(changes)
@@ -109,7 +114,10 @@ def _token_axes(model: Model) -> dict[str, int]:
     """The tensors that grow with the vocabulary, each with that axis."""
     before, after = (model.built(edits).state_dict() for edits in ({}, _size_edits(model, _rows(model) + 1)))
     return {
-        name: axis for name, each in before.items() for axis, size in enumerate(after[name].shape) if size != each.shape[axis]
+        name: axis
+        for name, each in before.items()
+        for axis, size in enumerate(after[name].shape)
+        if size != each.shape[axis]
     }
 
 
@@ -140,21 +148,24 @@ def _changes(model: Model, kept: Tensor) -> tuple[Changes, Edits]:
 
 
 @torch.no_grad()
-def _cut_equals_dense(model: Model, kept: Tensor) -> bool:
+def _cut_equals_dense(model: ReadsText, kept: Tensor) -> bool:
     """On a text of tokens that stay, from the end of the vocabulary so that their ids change."""
 
     def text(ids: Tensor) -> Any:
         if isinstance(example := model.example, Tensor):
             return ids[None, -example.shape[1] :]
-        return example | {name: ids[None, -each.shape[1] :] for name, each in example.items() if name.endswith("input_ids")}
+        return example | {
+            name: ids[None, -each.shape[1] :] for name, each in example.items() if name.endswith("input_ids")
+        }
 
-    named = _named_ids(model)
-    ordinary = torch.tensor([new for old, new in _new_ids(kept).items() if old not in named][-64:])
+    named, new_ids = _named_ids(model), _new_ids(kept)
+    ordinary = [new for old, new in new_ids.items() if old not in named][-64:]
+    ordinary += [new_ids[end]] if (end := model.tokenizer.eos_token_id) in new_ids else []  # some heads read it
     dense = model.logits(text(kept[ordinary])).float()
     dense = dense[..., upload(kept, dense.device)] if model.output == "tokens" else dense
     try:
         with installed(_changes(model, kept)[0]):
-            cut = model.logits(text(ordinary)).float()
+            cut = model.logits(text(torch.tensor(ordinary))).float()
     except (RuntimeError, IndexError, ValueError) as error:
         if is_out_of_memory(error):
             raise

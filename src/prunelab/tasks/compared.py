@@ -121,20 +121,29 @@ class ComparedTask(Task):
         elif judged.measure:
             figures[judged.measure] = judged.value(np.ones(self.test_size, int))
         size = count * self.export_dtype.itemsize
-        return Measurement(parameters=count, bytes=size, flops=self.flops(model), latency_ms=None, latency_of="", **figures)
+        return Measurement(
+            parameters=count, bytes=size, flops=self.flops(model), latency_ms=None, latency_of="", **figures
+        )
 
     def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
         self.workspace.progress.stage("Testing")
         before, after = self._dense_judged, self.judge(pruned)
-        measured, batches = self._measure(pruned, after, recipe), [self.timed_batches(each) for each in (self.model, pruned)]
-        passes = [(model.module, partial(_through, model, own)) for model, own in zip((self.model, pruned), batches, strict=True)]
+        measured, batches = (
+            self._measure(pruned, after, recipe),
+            [self.timed_batches(each) for each in (self.model, pruned)],
+        )
+        passes = [
+            (model.module, partial(_through, model, own))
+            for model, own in zip((self.model, pruned), batches, strict=True)
+        ]
         timed = {"latency_of": f"{sum(map(example_count, batches[0]))} {self.noun}"}
         dense, measured = (
             side.model_copy(update=timed | {"latency_ms": time})
             for side, time in zip((dense, measured), milliseconds_in_turns(passes, self.workspace.device), strict=True)
         )
         if key := "accuracy" if after.correct is not None else after.measure:
-            summary = f"{MEASURES[key][0].upper()}{MEASURES[key][1:]} {getattr(dense, key):.3f} → {getattr(measured, key):.3f}."
+            name = MEASURES[key].replace("accuracy", "Accuracy").replace("word", "Word")
+            summary = f"{name} {getattr(dense, key):.3f} → {getattr(measured, key):.3f}."
         else:
             summary = f"Agreement with the dense model ({measured.agreement_of}): {measured.agreement:.3f}."
         return Outcome(dense, measured, summary, [], self._drop(before, after), self.test_size, measured.per_example)

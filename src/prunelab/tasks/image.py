@@ -67,7 +67,9 @@ class ImageTask(ComparedTask):
             searches = recipes_of(spec, self.rules)[0].searches
         super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
         progress.stage("Loading the model")
-        self.model: ImageModel = workspace.cache.get("model", (self.fingerprint, dtype, device, self.rules.name), self._load)
+        self.model: ImageModel = workspace.cache.get(
+            "model", (self.fingerprint, dtype, device, self.rules.name), self._load
+        )
         self.model.source = source  # the cached model may have come from a copy of these files
         if isinstance(spec, StudySpec):
             self.model.require_channels()
@@ -118,8 +120,14 @@ class ImageTask(ComparedTask):
         return self._images("proxy", self.roles.proxy(seed))
 
     def calibration(self, name: str | None = None, samples: int | None = None) -> Calibration:
-        images = self._images(f"{samples} images", self.roles.for_calibration(samples)) if samples else self.calibration_images
-        return Calibration(images.pixels, self.batch_size, self.batch_size, images.labels if self._has_head_and_classes else None)
+        images = (
+            self._images(f"{samples} images", self.roles.for_calibration(samples))
+            if samples
+            else self.calibration_images
+        )
+        return Calibration(
+            images.pixels, self.batch_size, self.batch_size, images.labels if self._has_head_and_classes else None
+        )
 
     @property
     def _has_head_and_classes(self) -> bool:
@@ -156,7 +164,9 @@ class ImageTask(ComparedTask):
         outcome, notes = super().compare(dense, pruned, recipe), []
         if outcome.pruned.rate and outcome.pruned.rate.low <= self.chance + 0.01:
             is_scored = all(step.method not in ("reconstruct", "auto", "merge") for step in recipe.pruning)
-            notes.append(f"The pruned model is at chance. Try a lower sparsity{', or --method reconstruct' * is_scored}.")
+            notes.append(
+                f"The pruned model is at chance. Try a lower sparsity{', or --method reconstruct' * is_scored}."
+            )
         most = getattr(recipe.steps[0], "max_drop", None)
         if most is not None and outcome.drop and outcome.drop.mean > most:
             notes.append(
@@ -180,7 +190,9 @@ class BackboneTask(ImageTask):
         return (model := load_backbone(source, weights=False)), image_facts(model)
 
     def _matched_classes(self, name: str) -> tuple[list[int], list[str]]:
-        note = f"The model has no head, so accuracy is that of a vote among the {NEIGHBOURS} nearest calibration images."
+        note = (
+            f"The model has no head, so accuracy is that of a vote among the {NEIGHBOURS} nearest calibration images."
+        )
         return list(range(len(self.data.classes) or 1)), [note] * bool(self.data.classes)
 
     def judge(self, model: Model) -> Judged:

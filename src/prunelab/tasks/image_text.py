@@ -70,8 +70,12 @@ class ImageTextTask(TowersTask):
 
     def judge(self, model: ImageTextModel) -> Judged:
         pixels, tokens = self._held_out
-        images = self.outputs(lambda batch: model.embeddings({"pixel_values": batch, "input_ids": tokens[:1]})[0], pixels)
-        texts = self.outputs(lambda batch: model.embeddings({"pixel_values": pixels[:1], "input_ids": batch})[1], tokens)
+        images = self.outputs(
+            lambda batch: model.embeddings({"pixel_values": batch, "input_ids": tokens[:1]})[0], pixels
+        )
+        texts = self.outputs(
+            lambda batch: model.embeddings({"pixel_values": pixels[:1], "input_ids": batch})[1], tokens
+        )
         labels = torch.as_tensor(self.roles.held_out.labels)
         return Judged((images, texts), judge(images @ texts.T, labels).correct if self.prompts else None)
 

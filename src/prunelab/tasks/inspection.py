@@ -40,7 +40,9 @@ def image_facts(model: ImageModel) -> Json:
 
 def block_facts(model: Model, rules: TaskRules) -> Json:
     layers = [
-        (any_index(name), each) for prefix, block in model.blocks.items() for name, each in block.named_modules(prefix=prefix)
+        (any_index(name), each)
+        for prefix, block in model.blocks.items()
+        for name, each in block.named_modules(prefix=prefix)
     ]
     kinds = Counter((name, *weight_of(each).shape[:2]) for name, each in layers if is_layer(each))
     return {
@@ -48,7 +50,9 @@ def block_facts(model: Model, rules: TaskRules) -> Json:
         "blocks": len(model.blocks),
         "prunable_parameters": sum(map(parameter_count, model.blocks.values())),
         "pruned": [f"{count} × {name} ({rows} × {columns})" for (name, rows, columns), count in kinds.items()],
-        "left_dense": ["all outside the blocks" + ", but for --structure vocabulary" * ("vocabulary" in rules.structures)],
+        "left_dense": [
+            "all outside the blocks" + ", but for --structure vocabulary" * ("vocabulary" in rules.structures)
+        ],
         "memory": {"weights": parameter_bytes(model.module), "fine-tuning": 4 * parameter_bytes(model.module)},
     }
 

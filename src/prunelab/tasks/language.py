@@ -159,10 +159,15 @@ class LanguageTask(Task):
         return replace(calibration, batch_size=given or usual, gradient_batch_size=given or 1)
 
     def _own_answers(self, samples: int | None) -> Calibration:
-        spec, workspace = self.spec.model_copy(update={"calibration_samples": samples} if samples else {}), self.workspace
+        spec, workspace = (
+            self.spec.model_copy(update={"calibration_samples": samples} if samples else {}),
+            self.workspace,
+        )
         sources = answers.question_sources(spec)
         passages = answers.calibration_passages(sources, spec, spec.seed, self.probed_passages, workspace.progress.note)
-        workspace.pin("calibration questions" + f" ({samples})" * bool(samples), ", ".join(sources), digest(repr(passages)))
+        workspace.pin(
+            "calibration questions" + f" ({samples})" * bool(samples), ", ".join(sources), digest(repr(passages))
+        )
 
         def prompter_for(code: str) -> Prompter:
             return Prompter(self.tokenizer, spec.prompts_for(code) if isinstance(spec, ProbeSpec) else Prompts())

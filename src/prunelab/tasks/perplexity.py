@@ -27,7 +27,9 @@ def perplexity_from(loss: float, windows: Tensor) -> float:
 
 def bits_per_byte(loss: float, windows: Tensor, tokenizer: Any) -> float:
     """Of the text that `windows` hold by this tokenizer, but for each one's first token, which is given."""
-    size = sum(len(text.encode()) for text in tokenizer.batch_decode(windows[:, 1:], clean_up_tokenization_spaces=False))
+    size = sum(
+        len(text.encode()) for text in tokenizer.batch_decode(windows[:, 1:], clean_up_tokenization_spaces=False)
+    )
     return loss / math.log(2) / size
 
 

@@ -40,7 +40,9 @@ class TextTask(TowersTask):
         self.held_out, self.spare = roles.held_out, roles.spare
         rows = self.encoded(self.model, self.as_read(self.held_out))
         if full := sum(len(each["input_ids"]) >= self.model.position_limit for each in rows):
-            self.workspace.progress.note(f"{full:,} held-out texts reach the model's limit of {self.model.position_limit:,} tokens, and are cut there.")
+            self.workspace.progress.note(
+                f"{full:,} held-out texts are cut at the model's limit of {self.model.position_limit:,} tokens."
+            )
 
     def as_read(self, examples: Sequence[Example]) -> list[Example]:
         """One for each of the model's inputs."""
@@ -97,8 +99,8 @@ class ClassifierTask(TextTask):
                 outputs, guesses = match_classes(labels, names, self.spec.model)
             except InputError:
                 raise InputError(
-                    f"The labels in {self.data_name} ({', '.join(names[:8])}) are not the model's ({', '.join(labels[:8])}). "
-                    "Write the model's names, or their numbers from 0."
+                    f"The labels in {self.data_name} ({', '.join(names[:8])}) are not the model's "
+                    f"({', '.join(labels[:8])}). Write the model's names, or their numbers from 0."
                 ) from None
             self.classes = dict(zip(names, outputs, strict=True))
             for note in guesses:
@@ -130,7 +132,9 @@ class EmbedderTask(TextTask):
     def read_data(self) -> None:
         super().read_data()
         if self.model.pooling is None:
-            self.workspace.progress.note("The model has no modules.json, so a text's embedding is taken as its tokens' mean.")
+            self.workspace.progress.note(
+                "The model has no modules.json, so a text's embedding is taken as its tokens' mean."
+            )
         if self.is_labelled and not self._is_scored:
             self.workspace.progress.note("The scores are not of pairs of texts, so only agreement is measured.")
 

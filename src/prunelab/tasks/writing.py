@@ -36,7 +36,10 @@ def word_errors(said: Sequence[str], golds: Sequence[str]) -> tuple[np.ndarray, 
     import jiwer
 
     plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
-    found = [jiwer.process_words(" ".join(plain(gold).split()), " ".join(plain(text).split())) for text, gold in zip(said, golds, strict=True)]
+    found = [
+        jiwer.process_words(" ".join(plain(gold).split()), " ".join(plain(text).split()))
+        for text, gold in zip(said, golds, strict=True)
+    ]
     errors = [each.substitutions + each.deletions + each.insertions for each in found]
     return np.array(errors), np.array([each.hits + each.substitutions + each.deletions for each in found])
 
@@ -78,7 +81,9 @@ class WritingTask(TowersTask):
 
     def timed_batches(self, model: Any) -> list[Input]:
         """Both read the dense model's replies, so that a shorter reply does not pass for speed."""
-        return in_batches(list(map(model.spelling.example, self._timed)) if model.spelling else self._timed, self.batch_size)
+        return in_batches(
+            list(map(model.spelling.example, self._timed)) if model.spelling else self._timed, self.batch_size
+        )
 
     def agreement(self, dense: Sequence[str], pruned: Sequence[str]) -> Json:
         return {"agreement": float(chrf_of_each(pruned, dense).mean()), "agreement_of": "chrF"}
@@ -110,7 +115,9 @@ class TextToTextTask(WritingTask, TextTask):
         if (name, 0) not in self._calibrations:
             examples = self.free(name)[:COUNTED_TEXTS]
             texts = [*examples, *(Example(each.gold) for each in examples if each.gold)]
-            self._calibrations[name, 0] = Calibration([*self.calibration(name).inputs, *self.sources(self.model, texts)])
+            self._calibrations[name, 0] = Calibration(
+                [*self.calibration(name).inputs, *self.sources(self.model, texts)]
+            )
         return self._calibrations[name, 0]
 
     def judge(self, model: Any) -> Judged:
@@ -126,7 +133,11 @@ class SpeechTask(WritingTask):
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 4, "gpu": 16}
 
     def read_data(self) -> None:
-        data, note, limit = load_audio(self.data_name, self.spec.encoding, self.spec.columns), self.workspace.progress.note, self.model.longest_seconds
+        data, note, limit = (
+            load_audio(self.data_name, self.spec.encoding, self.spec.columns),
+            self.workspace.progress.note,
+            self.model.longest_seconds,
+        )
         self.workspace.pin("data", self.data_name, data.fingerprint)
         train, test = ([each for each in split if each.seconds <= limit] for split in (data.train, data.test))
         for text in data.notes:

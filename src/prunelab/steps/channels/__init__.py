@@ -40,14 +40,19 @@ class Channels(Step[ChannelsSpec]):
         if spec.method in NEEDS_LOSS:
             model.require_token_head(f"--method {spec.method}")
             if model.output != "tokens" and self.inputs.calibration().labels is None:
-                raise InputError(f"--method {spec.method} needs labelled classes. Use reconstruct, which needs no labels.")
+                raise InputError(
+                    f"--method {spec.method} needs labelled classes. Use reconstruct, which needs no labels."
+                )
         if spec.reconstructs or spec.refits:
             for blocks in filter(None, (blocks_of(groups), list(model.blocks.values()) * bool(mixtures))):
                 require_replay(model, blocks, "Use a method such as taylor, with --repair mean or none.")
         if spec.chosen_repair == "mean" and (mixtures or not all(map(shift_target, groups))):
             notes.append("This model's MLPs have no bias to hold the mean, so that repair changed nothing.")
         if left := routed_channels(model.module) - sum(each.count * each.width for each in mixtures):
-            share, remedy = left / STRUCTURES["channels"].count(model)[0], " Method reconstruct cuts them." * bool(model.mixtures)
+            share, remedy = (
+                left / STRUCTURES["channels"].count(model)[0],
+                " Method reconstruct cuts them." * bool(model.mixtures),
+            )
             notes.append(f"The routed experts are left whole. They hold {share:.0%} of the channels.{remedy}")
         tensors = model.tensor_names([module for group in (*groups, *mixtures) for module in group.modules])
         if spec.chosen_repair != "none":
@@ -81,9 +86,9 @@ class Channels(Step[ChannelsSpec]):
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         spec, before = self.spec, STRUCTURES["channels"].count(model)[0]
-        if groups := [group for group in model.groups if group.width]:
-            if cuts := self._cuts(model):
-                apply_cuts(groups, cuts)
+        groups = [group for group in model.groups if group.width]
+        if groups and (cuts := self._cuts(model)):
+            apply_cuts(groups, cuts)
         if mixtures := self._mixtures(model):
             widths = self._even_widths([each.width for each in mixtures])
             experts.cut_expert_channels(model, self.inputs, spec.method, widths, refits=spec.refits)

@@ -42,7 +42,9 @@ def cut_expert_channels(model: Model, inputs: Inputs, method: str, widths: list[
 
 def _scores(mixture: Mixture, method: str, seed: int) -> Tensor:
     if method == "random":
-        return torch.from_numpy(np.random.default_rng(seed_from(seed, mixture.name)).random((mixture.count, mixture.width)))
+        return torch.from_numpy(
+            np.random.default_rng(seed_from(seed, mixture.name)).random((mixture.count, mixture.width))
+        )
     rows = mixture.rows_of(torch.arange(mixture.width)[:, None])
     squares = torch.stack([mixture.first_weight(each).float().square().sum(1) for each in range(mixture.count)])
     return squares.cpu()[:, rows].sum(-1)

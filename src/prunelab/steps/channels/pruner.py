@@ -78,7 +78,9 @@ class ChannelPruner:
         ordered = [group for group in self.model.sublayers if group.consumer in inside]
         return ordered if set(self.groups) <= set(ordered) else self.groups
 
-    def _in_order(self, choose: Callable[[int], tuple[repair.Choose, RowWeights | None]], checkpoints: Checkpoints) -> list[Cut]:
+    def _in_order(
+        self, choose: Callable[[int], tuple[repair.Choose, RowWeights | None]], checkpoints: Checkpoints
+    ) -> list[Cut]:
         """`choose(batch size)` gives the choice of channels, and the tokens' weights."""
 
         def prepared(size: int) -> repair.Repair:
@@ -121,7 +123,9 @@ class ChannelPruner:
         if quickly:
             return [repair.least_squares(*each) for each in zip(self._dense_regressions, kept, strict=True)]
         by_group: dict[Group, Tensor] = dict(zip(self.groups, kept, strict=True))
-        return self._in_order(lambda _: (lambda group, _: by_group.get(group, torch.arange(group.width)), None), checkpoints)
+        return self._in_order(
+            lambda _: (lambda group, _: by_group.get(group, torch.arange(group.width)), None), checkpoints
+        )
 
     def widths(self, sparsity: float, scores: scorers.Scores | None = None) -> list[int]:
         """Uniform, or by one Top-K over `scores`."""

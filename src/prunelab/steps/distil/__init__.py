@@ -65,14 +65,19 @@ class Distil(Step[DistilSpec]):
             for step, steps, loss in work.run(spec.epochs, spec.learning_rate or PEAK_RATE[model.output], inputs.seed):
                 inputs.progress.loss(step, loss)
                 inputs.progress.stage("Distilling", step, steps)
-        losses, best = work.losses, work.best_epoch
-        summary = f"Distillation cut the gap to the dense model's outputs by {1 - losses[best] / (losses[0] or 1):.0%}, on examples that it did not train on (epoch {best} of {len(losses) - 1})."
-        if not best:
-            summary = "Distillation came no nearer to the dense model on examples that it did not train on, so it was undone."
-        return self.result(summary, development_loss=losses, notes=notes)
+        return self.result(_summary(work.losses, work.best_epoch), development_loss=work.losses, notes=notes)
 
 
 STEP = Distil
+
+
+def _summary(losses: list[float], best: int) -> str:
+    if not best:
+        return "Distillation came no nearer to the dense model on examples that it did not train on, so it was undone."
+    return (
+        f"Distillation closed {1 - losses[best] / losses[0]:.0%} of the gap to the dense model, on examples that it "
+        f"did not train on (epoch {best} of {len(losses) - 1})."
+    )
 
 
 def check_room(weights: int, optimiser: int, device: torch.device) -> None:

@@ -50,7 +50,9 @@ def _head_inputs(model: Model) -> Iterator[list[Tensor]]:
 def prediction(logits: Tensor) -> dict[str, Tensor]:
     rows, count = logits.flatten(0, -2), min(LIKELIEST, logits.shape[-1] - 1)
     parts = [rows[part].float().softmax(-1).topk(count) for part in row_parts(len(rows))]
-    probabilities, likeliest = (torch.cat(each).cpu().view(*logits.shape[:-1], count) for each in zip(*parts, strict=True))
+    probabilities, likeliest = (
+        torch.cat(each).cpu().view(*logits.shape[:-1], count) for each in zip(*parts, strict=True)
+    )
     return {"likeliest": likeliest, "probabilities": probabilities}
 
 
@@ -63,7 +65,9 @@ def taught(model: Model, calibration: Calibration, size: int, device: torch.devi
             targets |= {"vector": read.pop().float().cpu()} if read else {}
             del output
             for row, place in enumerate(own):
-                examples[place] = Taught(calibration.example(place), {name: each[row] for name, each in targets.items()})
+                examples[place] = Taught(
+                    calibration.example(place), {name: each[row] for name, each in targets.items()}
+                )
                 if model.output == "tokens":
                     examples[place].targets["weights"] = calibration.position_weights(place, ANSWER_WEIGHT)
     return [examples[place] for place in sorted(examples)]
@@ -98,7 +102,9 @@ def spelled(example: Taught, spelling: Spelling) -> Taught:
     inside = (origins[:-1] == origins[1:]).nonzero()[:, 0]
     likeliest[inside, 0], probabilities[inside] = tokens[inside + 1], torch.eye(likeliest.shape[1])[0]
     origins[inside] = (origins[inside] - 1).clamp(min=0)  # it weighs as much as predicting that token did
-    return Taught(inputs, {"likeliest": likeliest, "probabilities": probabilities, "weights": targets["weights"][origins]})
+    return Taught(
+        inputs, {"likeliest": likeliest, "probabilities": probabilities, "weights": targets["weights"][origins]}
+    )
 
 
 def batched(examples: Sequence[Taught], size: int) -> list[Taught]:
@@ -137,7 +143,9 @@ def relative_error(given: Tensor, wanted: Tensor) -> Tensor:
 def divergence(logits: Tensor, targets: dict[str, Tensor]) -> Tensor:
     """Kullback-Leibler, from the dense prediction, as a weighted mean over the positions."""
     weights = targets.get("weights", torch.ones(logits.shape[:-1])).flatten()
-    probabilities, likeliest = (upload(targets[name].flatten(0, -2), logits.device) for name in ("probabilities", "likeliest"))
+    probabilities, likeliest = (
+        upload(targets[name].flatten(0, -2), logits.device) for name in ("probabilities", "likeliest")
+    )
     shares = upload(weights / weights.sum(), logits.device)
 
     def of_rows(rows: Tensor, part: slice) -> Tensor:

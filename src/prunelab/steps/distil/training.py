@@ -53,7 +53,9 @@ class Distillation:
                 with adam.stepping(one_cycle((step + 0.5) / (epochs * count))):
                     loss = loss_of(self.model, self.training[place])
                     if not math.isfinite(value := loss.item()):
-                        raise RunError(f"The loss is not finite at step {step + 1} of the distillation. Try --dtype bfloat16.")
+                        raise RunError(
+                            f"The loss is not finite at step {step + 1} of the distillation. Try --dtype bfloat16."
+                        )
                     loss.backward()
                 yield step + 1, epochs * count, value
             earlier = self.best_epoch

@@ -154,7 +154,9 @@ class BlockPruner:
             return torch.cat(list(self._sweep(ideal.split(heights), hessian, layers[0].name)[0]))
 
         if held := moments.held_back():
-            removed = partial(wanda_mask, input_norms=hessian.diagonal().sqrt(), sparsity=self.sparsity, pattern=self.pattern)
+            removed = partial(
+                wanda_mask, input_norms=hessian.diagonal().sqrt(), sparsity=self.sparsity, pattern=self.pattern
+            )
             hessian.diagonal().add_(sparse_ridge(weight, hessian, moments.cross(), HeldBack(*held[:2]), removed))
         del held
         fitted = fit_sparse(weight, hessian, moments.cross(), self.spec.damping, sparsify)
