@@ -187,15 +187,9 @@ def test_an_adapter_is_merged(prune, place):
 @pytest.mark.parametrize(
     ("declared", "family", "words"),
     [
-        ("WhisperForConditionalGeneration", "whisper", "a speech recognition model"),
-        ("T5ForConditionalGeneration", "t5", "an encoder-decoder model"),
-        ("BartForConditionalGeneration", "bart", "an encoder-decoder model"),
-        ("BertForMaskedLM", "bert", "a text encoder"),
-        ("BertModel", "bert", "a text encoder"),
-        ("RobertaForSequenceClassification", "roberta", "a text classifier"),
+        ("BertForTokenClassification", "bert", "a token classifier"),
         ("DetrForObjectDetection", "detr", "an object detector"),
         ("SegformerForSemanticSegmentation", "segformer", "an image segmentation model"),
-        ("CLIPModel", "clip", "an image-and-text embedding model"),
         ("Wav2Vec2ForCTC", "wav2vec2", "a speech recognition model"),
     ],
 )
@@ -222,7 +216,7 @@ def test_blocks_that_share_state_still_get_a_perplexity(prune):
 
 def test_what_stays_whole_is_named_with_its_share(prune):
     language.store("deepseek_v3", Path("model"))
-    result = prune(structure="channels", method="magnitude")
+    result = prune(structure="channels", method="variance")
     stored = tensors("model")
     experts = sum(each.numel() for name, each in stored.items() if ".experts." in name)
     channels = {name: each.shape[1] for name, each in stored.items() if "down_proj" in name}
@@ -262,14 +256,20 @@ def test_a_two_tower_familys_classifier_is_an_image_model(family):
     assert (type(loaded), len(loaded.vision_model.encoder.layers[0].mlp.fc1.weight)) == (classifier, 24)
 
 
-def test_a_model_that_barely_shrinks_says_so():
+def test_a_mobilenet_shrinks_and_says_what_stays_whole():
     module = timm.create_model(
         "mobilenetv4_conv_small", num_classes=10, pretrained_cfg_overlay={"input_size": (3, 32, 32)}
     )
     timm.models.save_for_hf(module, "model", {"label_names": tiny.DIGITS}, safe_serialization=True)
-    notes = prunelab.run(IMAGES, method="magnitude")["notes"]
-    assert any(note.startswith("95% of the parameters are left whole") for note in notes)
-    assert "2.4% fewer parameters" in Path("out/README.md").read_text()
+    result = prunelab.run(IMAGES, method="magnitude")
+    whole, fewer = (
+        sum(each["share"] for each in result["left_whole"]),
+        1 - result["pruned"]["parameters"] / result["dense"]["parameters"],
+    )
+    assert any(note.startswith(f"{whole:.0%} of the parameters are left whole") for note in result["notes"])
+    assert f"{fewer:.1%} fewer parameters" in Path("out/README.md").read_text()
+    assert fewer == pytest.approx((1 - whole) / 2, abs=0.01)
+    assert fewer > 0.2
 
 
 def test_the_figures_of_a_padded_half_precision_model_are_the_saved_ones():

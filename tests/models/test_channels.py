@@ -56,7 +56,7 @@ def test_channels_that_a_norm_couples_are_refused():
     model = wrap_image_model(timm.create_model("vit_tiny_patch16_224", scale_mlp_norm=True, **tiny.VIT))
     model.example = torch.randn(1, 3, 16, 16)
     with pytest.raises(prunelab.InputError, match="no channels that can be removed alone"):
-        _ = model.groups
+        model.require_channels()
 
 
 def exported(family, folder, shares, pad=False, formats=("safetensors",)):

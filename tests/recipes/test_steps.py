@@ -112,7 +112,7 @@ def test_any_calibration_works_with_any_step(prune_spec, steps):
         ([ZEROS | {"sparsity": 50}], {}, "Did you mean 0.5"),
         ([ZEROS | {"calibration": "absent.txt"}], {}, "no file or folder"),
         ([ZEROS, CHANNELS], {}, "Put channels first"),
-        ([{"step": "distil"}], {}, "Put channels or zeros before it"),
+        ([{"step": "distil"}], {}, "Put a step such as channels before it"),
         ([ZEROS], {"pattern": "2:4"}, "pattern: with .*steps.* each step has its own"),
         ([ZEROS], {"sparsity": 0.3}, "every step sets its own"),
         (["zeros"], {}, "each step is a table"),
@@ -130,8 +130,8 @@ def test_a_step_that_cannot_work_as_written_is_refused(prune_spec, steps, others
         ("prune_spec", {}, []),
         (
             "prune_spec",
-            {"method": "wanda", "distil_epochs": 2, "refit": False, "damping": 0.1},
-            ["--damping", "--distil-epochs", "--no-refit"],
+            {"method": "wanda", "distil_samples": 2, "refit": False, "damping": 0.1},
+            ["--damping", "--distil-samples", "--no-refit"],
         ),
         (
             "prune_spec",

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from prunelab.errors import SpecError
 from prunelab.files import Json
-from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL
+from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL, METHODS
 from prunelab.specs.jobs import KINDS, Prompts, Spec, Training
 from prunelab.specs.load import REPEATED_KEYS, as_text, load_spec, read_values
 from prunelab.specs.values import Named, as_list
@@ -23,11 +23,11 @@ STARTING_POINTS: dict[str, str | Json] = {
         "epochs": 1,
     },
 }
-IMAGE_PRUNE_KEYS = ("method", "repair", "widths", "round_to", "max_drop", "out")
+DATA_PRUNE_KEYS = ("method", "structure", "repair", "widths", "round_to", "max_drop", "distil_epochs", "out")
 LANGUAGE_KEYS = ("method", "pattern", "calibration", "calibration_samples", "window")
 PANEL_KEYS = {
     "finetune": ("out", "image_size", "train_size", "epochs", "learning_rate"),
-    "prune": (*LANGUAGE_KEYS, "structure", "allocation", "perplexity", "out"),
+    "prune": (*LANGUAGE_KEYS, "structure", "allocation", "perplexity", "distil_epochs", "out"),
     "probe": (*LANGUAGE_KEYS, "pruned", "language", "limit", "recovery"),
     "study": (),
 }
@@ -119,6 +119,8 @@ class Form:
         if isinstance(value, str) and key in REPEATED_KEYS and self.is_list(key):
             value = [each.strip() for each in value.split(SEPARATOR) if each.strip()] or ""
         self.values = _with(self.values, key.split("."), value)
+        if key == "structure" and value in METHODS and self.values.get("method") not in METHODS[value]:
+            self.values["method"] = next(iter(METHODS[value]))
 
     def is_list(self, key: str) -> bool:
         return "list" in str(self.field(key).annotation)
@@ -132,6 +134,8 @@ class Form:
             return [True, False]
         if key == "pattern":
             return ["unstructured", "2:4", "4:8"]
+        if key == "method" and self.kind == "prune" and self.values.get("structure") in METHODS:
+            return list(METHODS[self.values["structure"]])
         known = [] if key == "columns" else list(_names_in([*field.metadata, field.annotation]))
         return ["", *known] if known and field.default is None else known
 
@@ -146,16 +150,16 @@ class Form:
         prompts = [f"prompts.{each}.{key}" for each in dict.fromkeys(languages) for key in Prompts.model_fields]
         return [key for key in own if key not in machine] + training + prompts + machine
 
-    def panel_keys(self, *, is_image: bool) -> tuple[str, ...]:
-        return IMAGE_PRUNE_KEYS if self.kind == "prune" and is_image else PANEL_KEYS[self.kind]
+    def panel_keys(self, *, takes_data: bool) -> tuple[str, ...]:
+        return DATA_PRUNE_KEYS if self.kind == "prune" and takes_data else PANEL_KEYS[self.kind]
 
-    def adopt(self, *, is_image: bool) -> None:
+    def adopt(self, *, takes_data: bool) -> None:
         """Drop what a prune of the other sort of model was set to."""
         if self.kind == "prune":
-            stale = ("data", *IMAGE_PRUNE_KEYS) if not is_image else PANEL_KEYS["prune"]
+            stale = ("data", *DATA_PRUNE_KEYS) if not takes_data else PANEL_KEYS["prune"]
             self.values = {key: value for key, value in self.values.items() if key not in stale}
             if not self.values.get("steps"):
-                self.values |= {"method": "reconstruct"} if is_image else {"method": "wanda"}
+                self.values |= {"method": "reconstruct"} if takes_data else {"method": "wanda"}
 
 
 def _with(table: Json, path: list[str], value: Any) -> Json:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from prunelab.errors import InputError
+from prunelab.files import Json
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, DIGITS_VIT, QUESTION_SETS, TEXT_SETS
 from prunelab.specs.load import DATA_ENDINGS, presets, read_values
 from prunelab.specs.values import as_list
@@ -21,7 +22,7 @@ MLP = re.compile(r"mlp|ffn|intermediate|fc[12]|\d\.output\.dense")
 
 @dataclass(frozen=True)
 class Size:
-    is_image: bool
+    takes_data: bool  # any but a language model, which takes calibration text
     parameters: int
     weight_bytes: int
     blocks: int
@@ -72,14 +73,23 @@ def _measure(files: tuple[tuple[Path, float], ...]) -> Size:
     inside = {name: shape for name, shape in shapes.items() if BLOCK.match(name) and len(shape) > 1}
     mlp = {name: shape for name, shape in inside.items() if MLP.search(name) and "gate_up" not in name}
     return Size(
-        is_image="ForImageClassification" in str(config.get("architectures"))
-        or not {"vocab_size", "text_config"} & set(config),
+        takes_data=_takes_data(config),
         parameters=sum(map(math.prod, shapes.values())),
         weight_bytes=sum(path.stat().st_size for path, _ in files),
         blocks=len({match[1] for name in inside if (match := BLOCK.match(name))}),
         channels=max((max(shape) for shape in mlp.values()), default=0),
         mlp_weights=sum(math.prod(shape) for name, shape in inside.items() if MLP.search(name)),
         block_weights=sum(map(math.prod, inside.values())),
+    )
+
+
+def _takes_data(config: Json) -> bool:
+    """A guess that needs no library. The run itself goes by the class."""
+    if config.get("is_encoder_decoder") or not {"vocab_size", "text_config"} & set(config):
+        return True
+    declared = str(config.get("architectures"))
+    return bool(
+        re.search(r"Classification|MaskedLM|EncoderModel|(bert|clip|siglip2?|mpnet|roberta)Model", declared, re.I)
     )
 
 

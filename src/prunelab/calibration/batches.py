@@ -63,8 +63,8 @@ class Calibration:
         return digest(self.inputs.tolist(), marks)
 
     def limited(self, batch_size: int) -> "Calibration":
-        sizes = {name: min(getattr(self, name), batch_size) for name in ("batch_size", "gradient_batch_size")}
-        return replace(self, **sizes)
+        size, gradient_size = min(self.batch_size, batch_size), min(self.gradient_batch_size, batch_size)
+        return replace(self, batch_size=size, gradient_batch_size=gradient_size)
 
     def example(self, place: int) -> Input:
         return self.inputs[place] if self.lengths is None else self.inputs[place, : self.lengths[place]]

@@ -1,5 +1,6 @@
 """Text classifiers and sentence embedders."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,13 @@ from prunelab.models.kinds import kind_of
 from prunelab.models.source import Source
 from prunelab.models.towers import Towers
 
-POOLINGS = {
+POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": lambda hidden: hidden.mean(1),
     "cls": lambda hidden: hidden[:, 0],
     "max": lambda hidden: hidden.amax(1),
     "lasttoken": lambda hidden: hidden[:, -1],
 }
-ACTIVATIONS = {"Tanh": torch.tanh, "Identity": torch.clone}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"Tanh": torch.tanh, "Identity": torch.clone}
 
 
 @dataclass(eq=False)

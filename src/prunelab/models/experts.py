@@ -129,7 +129,7 @@ def holds_experts(module: nn.Module) -> bool:
 
 def routed_channels(model: nn.Module) -> int:
     """The inner channels of all experts that are stored as one tensor."""
+    holders: list[Any] = list(filter(holds_experts, model.modules()))
     return sum(
-        len(module.down_proj) * module.down_proj.shape[1 if getattr(module, "is_transposed", True) else 2]  # type: ignore[arg-type, index]
-        for module in filter(holds_experts, model.modules())
+        len(each.down_proj) * each.down_proj.shape[1 if getattr(each, "is_transposed", True) else 2] for each in holders
     )

@@ -73,7 +73,18 @@ def _single_figures(a: JobResult, b: JobResult) -> list[ComparedFigure]:
     if isinstance(a, FinetuneResult) and isinstance(b, FinetuneResult):
         pairs["accuracy"] = (a.accuracy, b.accuracy)
     if isinstance(a, PruneResult) and isinstance(b, PruneResult):
-        keys = ("perplexity", "parameters", "flops", "bytes", "latency_ms")
+        keys = (
+            "perplexity",
+            "bits_per_byte",
+            "spearman",
+            "chrf",
+            "word_error_rate",
+            "agreement",
+            "parameters",
+            "flops",
+            "bytes",
+            "latency_ms",
+        )
         pairs = {key: (getattr(a.pruned, key), getattr(b.pruned, key)) for key in keys}
     return [
         ComparedFigure(what=key, a=pair[0], b=pair[1], paired=None) for key, pair in pairs.items() if None not in pair

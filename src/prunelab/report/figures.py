@@ -80,12 +80,11 @@ def _escape(result: StudyResult) -> Figure:
 
 def _blocks(result: PruneResult) -> Figure:
     figure, (axes,) = _panels(1, 1, 6)
-    if result.pruned.widths and result.dense.widths:
-        for (model, colour), widths in zip(
-            MODEL_COLOURS.items(), (result.dense.widths, result.pruned.widths), strict=True
-        ):
+    unit, key = ("heads", "heads") if result.structure == "heads" else ("channels", "widths")
+    if all(counts := [getattr(side, key) for side in (result.dense, result.pruned)]):
+        for (model, colour), widths in zip(MODEL_COLOURS.items(), counts, strict=True):
             axes.bar(range(len(widths)), widths, color=colour, label=model)
-        axes.set(xlabel="layer", ylabel="channels")
+        axes.set(xlabel="layer", ylabel=unit)
         figure.legend(loc="outside upper center", ncols=2, frameon=False)
     else:
         errors = [each.error for each in result.blocks or []]

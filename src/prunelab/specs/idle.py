@@ -87,4 +87,4 @@ def _of_data(spec: PruneSpec | ProbeSpec, recipes: Sequence[Recipe], rules: Task
     needs |= _unless(names or spec.perplexity, "a method that reads data, or --perplexity", "window", "encoding")
     needs |= _unless(answers, on_answers, "columns", "answer_key")
     needs |= _unless(not spec.calibration_questions, "no --calibration-questions, which take its place", "data")
-    return needs | dict.fromkeys(("test_size", "proxy_size", "calibration_size"), "an image model")
+    return needs | dict.fromkeys(("test_size", "proxy_size", "calibration_size"), "a model that takes --data")

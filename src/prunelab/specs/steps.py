@@ -289,7 +289,7 @@ class DistilSpec(StepSpec):
     """Passes of gradient descent, at most."""
     trains: Annotated[str, one_of("trains", "changed", "blocks")] | None = None
     """The matrices that earlier steps changed, or those and all the blocks' tensors; changed after zeros by default."""
-    learning_rate: float | None = Field(None, gt=0, le=1)
+    learning_rate: float | None = Field(default=None, gt=0, le=1)
     """The peak rate, as a share of each tensor's root mean square."""
 
     def check_order(self, earlier: list[StepSpec]) -> None:

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.specs.catalogue import METHODS, OWN_ANSWERS
-from prunelab.specs.jobs import ProbeSpec, PruneSpec, TextSettings
+from prunelab.specs.jobs import ProbeSpec, PruneSpec
 from prunelab.specs.problems import problems_of
 from prunelab.specs.recipes import Recipe, refuse_idle
 from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, PruningSpec, StepSpec, ZerosSettings, ZerosSpec
@@ -104,7 +104,7 @@ def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rule
         if step.reads_data:
             filled["calibration"] = step.calibration or step.usual_calibration or spec.calibration
     elif rules.reads_tables:
-        if step.reads_data and spec.calibration != TextSettings().calibration:
+        if step.reads_data and spec.calibration != PruneSpec.model_fields["calibration"].default:
             filled["calibration"] = step.calibration or spec.calibration
     elif step.calibration:
         raise SpecError({"calibration": f"{rules.words} is calibrated on its data. Drop it from step {step.name}."})

@@ -109,7 +109,7 @@ class Heads(Step[HeadsSpec]):
             return dropping(subset(group, regression), shape_of(group), shapes[group])[0]
 
         if data and spec.refits:
-            Repair(data, refitted, choose, sensitive and sensitive.token_weights, inputs.checkpoints).apply()
+            Repair(data, refitted, choose, sensitive.token_weights if sensitive else None, inputs.checkpoints).apply()
         else:
             apply_cuts(groups, [Cut(kept) for kept in map(choose, groups, regressions())])
         heads, keys = 1 - np.sum([group.heads.counts for group in groups], 0) / before

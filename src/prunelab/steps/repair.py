@@ -108,9 +108,9 @@ class Repair:
 
     def cuts(self) -> list[Cut]:
         """The model is left as it was."""
-        self._cuts = cuts = []
+        self._cuts = []
         self._run()
-        return cuts
+        return self._cuts
 
     def apply(self) -> None:
         """In place, so that no more than one block's new weights lie beside the model."""

@@ -67,8 +67,8 @@ class Tokens(Step[TokensSpec]):
         blocks, (patches, prefix), inputs = model.image_blocks, _token_counts(model), self.inputs
         calibration, sparsity = inputs.calibration(), self.spec.sparsity or 0
         batches = calibration.plain(calibration.batch_size)[: -(-TRIED_ON // calibration.batch_size)]
-        tried = [schedule(patches, len(blocks), sparsity, tilt) for tilt in TILTS]
-        tried = [each for each in dict.fromkeys(map(tuple, tried)) if share_gone(list(each), patches) >= sparsity]
+        schedules = dict.fromkeys(tuple(schedule(patches, len(blocks), sparsity, tilt)) for tilt in TILTS)
+        tried = [each for each in map(list, schedules) if share_gone(each, patches) >= sparsity]
 
         def outputs(counts: list[int]) -> Tensor:
             set_merging(blocks, counts, prefix)
@@ -78,9 +78,7 @@ class Tokens(Step[TokensSpec]):
         def best() -> list[int]:
             inputs.progress.stage("Choosing where to merge")
             whole = outputs([])
-            return min(
-                map(list, tried), key=lambda counts: float(distance(model.output, whole, outputs(counts)).mean())
-            )
+            return min(tried, key=lambda counts: float(distance(model.output, whole, outputs(counts)).mean()))
 
         set_merging(blocks, counts := inputs.checkpoints.remembered("merges", list[int], best), prefix)
         share, left = share_gone(counts, patches), patches - sum(counts)
@@ -102,7 +100,7 @@ def _refusal(model: Model) -> InputError:
 @torch.no_grad()
 def _token_counts(model: Model) -> tuple[int, int]:
     """Of patches, and of the class and register tokens before them."""
-    grids, shapes = [], set()
+    grids, shapes = list[int](), set[Any]()
 
     def note_grid(module: nn.Module, args: Any, output: Tensor) -> None:
         grids.append(output[0, 0].numel())

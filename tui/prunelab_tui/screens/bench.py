@@ -32,11 +32,11 @@ class BenchTab(Horizontal):
         if (form.kind, form.text("model")) != (kind, name):
             earlier, size = size, size_of(form.text("model"))
             self._model = (form.kind, form.text("model"), size)
-            if edited and kind == form.kind and earlier and size and earlier.is_image != size.is_image:
-                form.adopt(is_image=size.is_image)
+            if edited and kind == form.kind and earlier and size and earlier.takes_data != size.takes_data:
+                form.adopt(takes_data=size.takes_data)
         problems = form.problems()
         self.query_one(ModelPanel).show(size, problems)
         self.query_one(FeaturePanel).show(
-            form.panel_keys(is_image=size.is_image if size else "data" in form.values), problems
+            form.panel_keys(takes_data=size.takes_data if size else "data" in form.values), problems
         )
         self.query_one(SparsitySlider).show(size, problems)

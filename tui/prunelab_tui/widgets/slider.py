@@ -69,7 +69,10 @@ class SparsitySlider(Widget, can_focus=True):
         size, sparsity = self.model, self.form.cursor
         if size is None:
             return ""
-        if not size.is_image and self.form.values.get("structure") != "channels":
+        structure = self.form.values.get("structure") or ("channels" if size.takes_data else "weights")
+        if structure not in ("channels", "weights"):
+            return f"keeps {1 - sparsity:.0%} of the {structure}"
+        if structure == "weights":
             return f"{amount(size.parameters - sparsity * size.block_weights)} non-zero params · dense FLOPs stay 100%"
         if not size.channels:
             return f"keeps {1 - sparsity:.0%} of the inner channels"

@@ -1,0 +1,24 @@
+"""Runs that a benchmark finds again when it is started anew."""
+
+import json
+from pathlib import Path
+
+import prunelab
+
+
+def run(work, **spec):
+    spec = prunelab.load_spec(spec)
+    done = [each for each in map(prunelab.open_run, Path(work).glob("runs/[0-9]*")) if each.status == "done"]
+    earlier = [each.document() for each in done if each.spec == spec]
+    return earlier[0] if earlier else prunelab.run(spec, runs_dir=Path(work) / "runs")
+
+
+def remembered(work, name, compute):
+    if not (path := Path(work) / f"{name}.json").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(compute()))
+    return json.loads(path.read_text())
+
+
+def step(name, sparsity=None, **settings):
+    return {"step": name} | ({} if sparsity is None else {"sparsity": sparsity}) | settings
