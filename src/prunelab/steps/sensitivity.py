@@ -15,10 +15,12 @@ from prunelab.calibration.streams import Pass
 from prunelab.models.devices import storage_for, upload
 from prunelab.models.gradients import row_parts
 from prunelab.models.kernels import matmul
+from prunelab.models.language import LanguageModel
 from prunelab.models.placement import whole_on
 
 EVEN_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
 RANKING_ROWS = 16_000
+SAMPLE_ROWS = 8  # tokens for each channel of a language model's stream
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,41 @@ class Sensitivity:
 
 
 def sensitivity(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Module] | None = None) -> Sensitivity:
-    """From the gradient of a random projection of the outputs. `layers` say how each module's output makes rows."""
+    """From the gradient of a random projection of the outputs. `layers` say how each module's output makes rows.
+
+    A language model's backward passes cost as much as all the rest of a step, so they take a sample of its text.
+    """
+    if not isinstance(data.model, LanguageModel):
+        return _measured(data, modules, layers or modules)
+    enough = SAMPLE_ROWS * data.model.module.config.get_text_config().hidden_size
+    every = max(1, sum(batch.numel() for batch in data.batches) // enough)
+    found = _measured(
+        replace(data, batches=data.batches[::every], emphasis=data.emphasis[::every]), modules, layers or modules
+    )
+    marks = [each.flatten() > 1 for each in data.emphasis] or [
+        torch.zeros(each.numel(), dtype=torch.bool) for each in data.batches
+    ]
+    marks = [upload(each, data.device) for each in marks]
+    weights = {module: _extended(own, marks, every) for module, own in found.token_weights.items()}
+    return replace(found, token_weights=weights)
+
+
+def _extended(sample: list[Tensor], is_answer: list[Tensor], every: int) -> list[Tensor]:
+    """A token outside the sample weighs what its like do there on average: those of answers, or the others."""
+    if every == 1:
+        return sample
+    weights, marks = torch.cat(sample), torch.cat(is_answer[::every])
+    answer, other = ((weights * each).sum() / each.sum().clamp(min=1) for each in (marks, ~marks))
+    return [
+        torch.where(own, answer, other) if number % every else sample[number // every]
+        for number, own in enumerate(is_answer)
+    ]
+
+
+def _measured(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Sensitivity:
     weights: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
     products: dict[nn.Module, Tensor] = {}
-    layer_of, exposed = dict(zip(modules, layers or modules, strict=True)), dict[nn.Module, torch.Size]()
+    layer_of, exposed = dict(zip(modules, layers, strict=True)), dict[nn.Module, torch.Size]()
     start = torch.zeros((), device=data.device, requires_grad=True)
 
     def add(module: nn.Module, gradient: Tensor) -> None:
