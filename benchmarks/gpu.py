@@ -61,6 +61,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("parts", nargs="*", help="all by default")
 parser.add_argument("--device", default="auto")
 parser.add_argument("--seconds", type=float, default=180, help="for each side of a part")
+parser.add_argument("--blocks", type=int, default=QWEN3_8B["num_hidden_layers"], help="of the decoder")
 parser.add_argument(
     "--smaller", type=int, default=1, help="divide the sizes by this, up to 32, to try the script itself"
 )
@@ -122,8 +123,9 @@ def compare(unit, ours, theirs):
 
 def decoder(home):
     tokenizer = trained_tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8"), 1000)
+    shape = narrowed(QWEN3_8B, args.smaller) | {"num_hidden_layers": args.blocks}
     with device:  # drawing 8B weights on the host takes minutes
-        model = random_decoder(narrowed(QWEN3_8B, args.smaller), tokenizer, dtype)
+        model = random_decoder(shape, tokenizer, dtype)
     model.module.to(home)
     return model
 
