@@ -19,6 +19,10 @@ def kept_count(channels: int, sparsity: float) -> int:
 
 def top(scores: np.ndarray, count: int) -> np.ndarray:
     """The `count` best entries; of tied ones, the later."""
+    if 0 < count <= len(scores):  # without a tie at the edge, no sort is needed
+        best = np.flatnonzero(~(scores < np.partition(scores, -count)[-count]))
+        if len(best) == count:
+            return best
     return np.sort(np.argsort(scores, kind="stable")[len(scores) - count :])
 
 
