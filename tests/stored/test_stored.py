@@ -16,7 +16,7 @@ from prunelab.runs.folder import all_runs
 from prunelab.specs.jobs import FORMAT
 from tests.processes import events
 from tests.release.record import leaves
-from tests.stored.make import PLACEHOLDER, outputs
+from tests.stored.make import PIXELS, PLACEHOLDER, TOKENS, outputs
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
@@ -91,3 +91,13 @@ def test_a_fitted_model_can_be_pruned(stored):
     spec = {"kind": "prune", "method": "taylor", "sparsity": 0.5, "data": "digits", "test_size": 40}
     (fitting,) = [run for run in all_runs(stored / "runs") if run.spec.kind == "finetune"]
     assert prunelab.run(spec, model=stored / "fitted-vit")["dense"]["accuracy"] == fitting.result["accuracy"]
+
+
+@pytest.mark.parametrize("name", ["plain-channels-efficientnet", "merging-vit", "uneven-llama"])
+@torch.no_grad()
+def test_exports_that_no_config_expresses_give_their_outputs(name):
+    """The first lists only the widths of channels that pass through no depthwise convolution."""
+    folder = Path(__file__).parent / "format-1-structures"
+    module = prunelab.load_pruned(folder / name)
+    got = module(TOKENS).logits[0, -1] if "llama" in name else module(PIXELS)
+    torch.testing.assert_close(got, load_file(folder / f"{name}.safetensors")["outputs"], atol=1e-4, rtol=1e-4)
