@@ -13,6 +13,7 @@ from prunelab.models.base import Model
 from prunelab.models.devices import is_out_of_memory, storage_for
 from prunelab.models.inputs import Input
 from prunelab.models.placement import shell_on, visiting
+from prunelab.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,23 @@ def each_block(stream: Stream) -> Iterator[int]:
     for index, block in enumerate(stream.blocks):
         with visiting(block, stream.device):
             yield index
+
+
+def outputs_of(
+    model: Model, batches: Sequence[Input], device: torch.device, progress: Progress, stage: str
+) -> Iterator[Tensor]:
+    """A model that lives on the host goes to the device a block at a time."""
+    if model.device.type == device.type:
+        for number, batch in enumerate(batches):
+            progress.stage(stage, number, len(batches))
+            yield model.logits(batch)
+        return
+    blocks = list(model.blocks.values())
+    with streams(model, blocks, batches, device, before_batch=progress.check_stop) as (stream,):
+        for index in each_block(stream):
+            progress.stage(stage, index, len(blocks))
+            stream.advance()
+        yield from map(stream.finish, range(len(stream)))
 
 
 def can_replay(model: Model, blocks: Sequence[nn.Module]) -> bool:

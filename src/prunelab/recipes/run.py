@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -52,16 +52,21 @@ def _steps(
         data = data.spelled(model.spelling) if model.spelling else data
         return data.limited(batch_size) if batch_size else data
 
-    def fitted_on(specs: Sequence[StepSpec]) -> list[Calibration]:
+    def seen_by(specs: Sequence[StepSpec]) -> list[Calibration]:
         return [task.calibration_for(spec) for spec in specs if spec.reads_data and not spec.counts_all_text]
+
+    def read_by(specs: Sequence[StepSpec]) -> list[Calibration]:
+        return [calibration(spec) for spec in specs if spec.reads_data]
 
     steps, seen, workspace = [], Counter[str](), task.workspace
     for place, spec in enumerate(recipe.steps):
         seen[spec.name] += 1
         own = checkpoints if seen[spec.name] == 1 else checkpoints.within(f"{spec.name}-{seen[spec.name]}")
         own = own if spec.name in SHARE_A_FOLDER else checkpoints.within(f"step-{place + 1}")
-        data, earlier = partial(calibration, spec), partial(fitted_on, recipe.steps[:place])
-        inputs = Inputs(data, workspace.device, task.export_dtype, seed, workspace.progress, own, earlier)
+        inputs = Inputs(partial(calibration, spec), workspace.device, task.export_dtype, seed, workspace.progress, own)
+        inputs = replace(
+            inputs, seen=partial(seen_by, recipe.steps[:place]), later=partial(read_by, recipe.steps[place + 1 :])
+        )
         steps.append(import_module(f"prunelab.steps.{spec.name}").STEP(spec, inputs))
     return steps
 

@@ -33,6 +33,7 @@ class Inputs:
     progress: Progress = SILENT
     checkpoints: Checkpoints = NOT_KEPT
     seen: Callable[[], list[Calibration]] = list  # by the steps before it, in the dense model's tokens
+    later: Callable[[], list[Calibration]] = list  # of the steps after it
 
     def through(self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()) -> Pass:
         """The calibration on its way through the model's blocks; by default in batches that suit a backward pass."""

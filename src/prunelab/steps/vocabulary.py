@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.batches import Calibration
+from prunelab.calibration.streams import can_replay, outputs_of
 from prunelab.errors import InputError
 from prunelab.exports.tokenizer import named_ids, renumbered, stale_files
 from prunelab.files import Json
@@ -15,6 +17,7 @@ from prunelab.models.base import Model, ReadsText
 from prunelab.models.configs import Edits, Key, edited, settings_named
 from prunelab.models.cuts import Changes, install, installed
 from prunelab.models.devices import is_out_of_memory, upload
+from prunelab.models.language import LanguageModel
 from prunelab.models.spelling import Spelling
 from prunelab.models.vocabulary import Vocabulary
 from prunelab.results.prune import StepResult
@@ -23,6 +26,8 @@ from prunelab.steps.base import Scope, Step
 
 SIZE_KEY = re.compile("^vocab_size$")
 ROUND_TO = 64  # rows of a large vocabulary, for faster kernels
+PREDICTED_TOKENS, PREDICTED_WINDOW = 8192, 128
+ANSWER_WEIGHT = 16.0
 HELD_BACK = 10  # the growth in tokens is measured on the last of this many parts of the text
 
 
@@ -57,15 +62,16 @@ class CutVocabulary(Step[VocabularySpec]):
         vocabulary, rows, named = Vocabulary(model.tokenizer), _rows(model), _named_ids(model)
         text = torch.cat(self.inputs.calibration().token_rows())
 
-        def chosen(tokens: Tensor) -> np.ndarray:
-            return vocabulary.choose(tokens.bincount(minlength=vocabulary.size).numpy(), self._count(model), named)
-
         split = len(text) - max(1, len(text) // HELD_BACK)
-        growth = (
-            float(torch.tensor(list(map(len, vocabulary.pieces(chosen(text[:split])))))[text[split:]].float().mean())
-            - 1
-        )
-        kept = chosen(text)
+        expected = self._expected(model, text[:split]) if isinstance(model, LanguageModel) else torch.zeros(rows)
+
+        def chosen(tokens: Tensor) -> np.ndarray:
+            counts = tokens.bincount(minlength=rows) + len(tokens) * expected
+            return vocabulary.choose(counts.numpy(), self._count(model), named)
+
+        lengths = torch.tensor(list(map(len, vocabulary.pieces(chosen(text[:split])))))
+        growth = float(lengths[text[split:]].float().mean()) - 1
+        kept = np.array(self.inputs.checkpoints.remembered("kept", list[int], lambda: chosen(text).tolist()))
         changes, edits = _changes(model, torch.from_numpy(kept))
         install(changes)
         model.edit_config(edits)
@@ -79,6 +85,27 @@ class CutVocabulary(Step[VocabularySpec]):
         vars(model).pop("example", None)  # which may be cached in the old tokens
         summary = f"{len(kept):,} of the {rows:,} tokens stay. New text like yours takes {growth:.1%} more tokens."
         return self.result(summary, sparsity=1 - len(kept) / rows, token_growth=growth)
+
+    @torch.no_grad()
+    def _expected(self, model: LanguageModel, text: Tensor) -> Tensor:
+        """Each token's share of what the model would say: in its own answers, if the recipe has any, or else in the
+        text. That keeps the openings of names, say, which a text spells otherwise than a reply does."""
+        inputs, blocks = self.inputs, list(model.blocks.values())
+        if model.device.type != inputs.device.type and not can_replay(model, blocks):
+            return torch.zeros(_rows(model))
+        window = max(1, min(PREDICTED_WINDOW, len(text)))
+        windows = Calibration(text[: len(text) // window * window].view(-1, window))
+        data = next((each for each in (inputs.calibration(), *inputs.later()) if each.is_answer is not None), windows)
+        rows = data.plain(1)
+        places = range(0, len(rows), max(1, sum(map(torch.numel, rows)) // PREDICTED_TOKENS))
+        outputs = outputs_of(
+            model, [rows[place] for place in places], inputs.device, inputs.progress, "Asking the model"
+        )
+        total = torch.zeros(_rows(model))
+        for place, logits in zip(places, outputs, strict=True):
+            weights = upload(data.position_weights(place, ANSWER_WEIGHT), logits.device)
+            total[: logits.shape[-1]] += (weights @ logits[0].float().softmax(-1)).cpu()
+        return total / total.sum().clamp(min=1e-30)
 
 
 STEP = CutVocabulary

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prunelab.calibration.batches import Calibration, predicting
-from prunelab.calibration.streams import each_block, streams
+from prunelab.calibration.streams import outputs_of
 from prunelab.models.base import Model
 from prunelab.models.devices import upload
 from prunelab.models.gradients import row_parts, summed_in_parts
@@ -60,7 +60,9 @@ def prediction(logits: Tensor) -> dict[str, Tensor]:
 def taught(model: Model, calibration: Calibration, size: int, device: torch.device, progress: Progress) -> list[Taught]:
     places, examples = calibration.places(size), {}
     with _head_inputs(model) as read:
-        for own, output in zip(places, _outputs(model, calibration.plain(size), device, progress), strict=True):
+        for own, output in zip(
+            places, outputs_of(model, calibration.plain(size), device, progress, STAGE), strict=True
+        ):
             targets = {"vector": output.float().cpu()} if model.output == "vector" else prediction(output)
             targets |= {"vector": read.pop().float().cpu()} if read else {}
             del output
@@ -71,21 +73,6 @@ def taught(model: Model, calibration: Calibration, size: int, device: torch.devi
                 if model.output == "tokens":
                     examples[place].targets["weights"] = calibration.position_weights(place, ANSWER_WEIGHT)
     return [examples[place] for place in sorted(examples)]
-
-
-def _outputs(model: Model, batches: Sequence[Input], device: torch.device, progress: Progress) -> Iterator[Tensor]:
-    """A model that lives on the host goes to the device a block at a time."""
-    if model.device.type == device.type:
-        for number, batch in enumerate(batches):
-            progress.stage(STAGE, number, len(batches))
-            yield model.logits(batch)
-        return
-    blocks = list(model.blocks.values())
-    with streams(model, blocks, batches, device, before_batch=progress.check_stop) as (stream,):
-        for index in each_block(stream):
-            progress.stage(STAGE, index, len(blocks))
-            stream.advance()
-        yield from map(stream.finish, range(len(stream)))
 
 
 def spelled(example: Taught, spelling: Spelling) -> Taught:
