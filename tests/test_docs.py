@@ -52,7 +52,8 @@ def test_every_preset_is_valid(name):
 
 def test_the_spec_with_steps_is_valid():
     (text,) = re.findall(r"<!-- spec -->\n```toml\n(.*?)```", PAGES["docs/pruning.md"], re.DOTALL)
-    assert [step.name for step in validate(tomllib.loads(text)).listed_recipes()[0].steps] == list(STEPS)
+    assert len(validate(tomllib.loads(text)).listed_recipes()[0].steps) == text.count("[[steps]]")
+    assert [name for name in STEPS if not re.search(rf"(?m)^\| [^|]*`{name}`", PAGES["docs/pruning.md"])] == []
 
 
 def test_links_lead_somewhere():
