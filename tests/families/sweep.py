@@ -80,9 +80,8 @@ def open_with_its_library(folder):
 def check_whole(source, out, result):
     """By the libraries and the files alone."""
     dense, structure = open_with_its_library(source), result["structure"]
-    assert any(
-        f"will open with {'stock' if result['export']['stock'] else 'prunelab'}" in each for each in result["notes"]
-    )
+    (promise,) = [each for each in result["notes"] if each.startswith("The export will open with")]
+    assert result["export"]["stock"] or "load_pruned" in promise
     pruned = open_with_its_library(out) if result["export"]["stock"] else prunelab.load_pruned(out)
     assert type(pruned) is type(dense)
     assert sum(each.numel() for each in pruned.parameters()) == result["pruned"]["parameters"]

@@ -1,15 +1,26 @@
 """A model's tensors as its checkpoint stores them, which may be under other names, fused or split."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from torch import Tensor, nn
 
 from prunelab.models.base import Model
+from prunelab.models.layers import any_index
 
 
 class NotStored(LookupError):
     """The checkpoint has this tensor in a form that cannot be traced."""
+
+
+class AnyNumber(Container[str]):
+    """Stored names under any block's number, for when blocks have moved up."""
+
+    def __init__(self, stored: Iterable[str]) -> None:
+        self.like = {any_index(name): name for name in stored}
+
+    def __contains__(self, name: object) -> bool:
+        return any_index(str(name)) in self.like
 
 
 def stored_form(model: Model, names: set[str], stored: Container[str]) -> Iterator[tuple[str, Tensor]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from prunelab.errors import InputError, RunError
 from prunelab.exports.heads import head_edits
-from prunelab.exports.names import NotStored, loaded_names, stored_form
+from prunelab.exports.names import AnyNumber, NotStored, loaded_names, stored_form
 from prunelab.exports.side_files import copy_side_files, side_files
 from prunelab.exports.tokenizer import renumbered, write_tokenizer
 from prunelab.exports.widths import stock_shape
@@ -22,7 +22,7 @@ from prunelab.models.base import Model, ReadsText
 from prunelab.models.configs import Edits, edited
 from prunelab.models.cuts import installed, resizing, with_cuts
 from prunelab.models.devices import dtype_name
-from prunelab.models.layers import cast_weights
+from prunelab.models.layers import any_index, cast_weights
 from prunelab.models.resized import compact
 from prunelab.models.shapes import shape_of
 from prunelab.models.source import Source, fetch_side_files
@@ -125,7 +125,13 @@ def _in_dtype(model: Model, dtype: torch.dtype) -> Iterator[None]:
 def _write_patched(model: Model, source: Source, draft: Path, free: set[str], casts: bool) -> set[str]:
     """Shard for shard. Only the model's `free` tensors may change; it returns their stored names."""
     stored, shards = stored_tensors(source), weight_files(source)
-    ours, places = dict(stored_form(model, free, stored)), dict[str, str]()
+    moved = AnyNumber(stored)
+    ours, places = dict(stored_form(model, free, moved if model.config_edits else stored)), dict[str, str]()
+    new = {
+        name: _patched(each, stored[moved.like[any_index(name)]], casts)
+        for name, each in ours.items()
+        if name not in stored
+    }
     gone = _gone(model, source, stored)
     stored = {name: each for name, each in stored.items() if name not in gone}
     for number, shard in enumerate(shards, 1):
@@ -134,6 +140,7 @@ def _write_patched(model: Model, source: Source, draft: Path, free: set[str], ca
             for name, each in read_tensors(shard).items()
             if name not in gone
         }
+        tensors |= new if number == len(shards) else {}
         if not tensors:
             continue
         file = _file_name(shard, number, len(shards))

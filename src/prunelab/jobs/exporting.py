@@ -80,7 +80,7 @@ def check_formats(context: Context, spec: PruneSpec, model: Model, scope: Scope)
         how = (
             f"stock {model.library}"
             if scope.is_stock or spec.pad
-            else f"prunelab.load_pruned, not with stock {model.library}"
+            else f"prunelab.load_pruned, and is unlikely to with stock {model.library}"
         )
         context.progress.note(f"The export will open with {how}.")
 

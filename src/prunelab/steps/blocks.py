@@ -37,7 +37,7 @@ class Blocks(Step[BlocksSpec]):
             require_replay(model, list(model.blocks.values()), "Use --method last, with --repair none.")
         self._chosen(model, None)
         if spec.unit == "blocks":  # those after a removed one move up
-            return Scope(model.tensor_names([module for block in model.blocks.values() for module in block.modules()]))
+            return Scope(self._of_blocks(model))
         tensors = model.tensor_names([module for group in self._sublayers(model) for module in group.modules])
         return Scope(tensors | (repaired_tensors(model, model.sublayers) if spec.refits else set()), is_stock=False)
 
@@ -62,15 +62,24 @@ class Blocks(Step[BlocksSpec]):
             apply_cuts(emptied, [NOTHING] * len(emptied))
         if spec.unit == "blocks" and removed:
             Depth(model).remove(removed)
+            model.changed |= self._of_blocks(model)  # a place may now hold another kind of block
         summary = f"{len(removed)} of the {total} {WORDS[spec.unit]} were removed, by {spec.method}."
         return self.result(summary, sparsity=len(removed) / total, removed=names)
 
+    @staticmethod
+    def _of_blocks(model: Model) -> set[str]:
+        return model.tensor_names([module for block in model.blocks.values() for module in block.modules()])
+
     def _sublayers(self, model: Model) -> list[Group]:
-        unit = self.spec.unit
-        wanted = [
-            each for each in model.sublayers if unit == "sublayers" or isinstance(each, HeadGroup) == (unit != "mlp")
+        """Not a block's inner convolutions, nor the second half of a projection that is stored as two."""
+        unit, groups = self.spec.unit, model.sublayers
+        consumers = {group.consumer for group in groups}
+        return [
+            group
+            for group in groups
+            if unit == "sublayers" or isinstance(group, HeadGroup) == (unit != "mlp")
+            if not isinstance(group.consumer, nn.Conv2d) and consumers.isdisjoint(group.modules[:-1])
         ]
-        return [group for group in wanted if not isinstance(group.consumer, nn.Conv2d)]
 
     def _total(self, model: Model) -> int:
         return len(model.blocks) if self.spec.unit == "blocks" else len(self._sublayers(model))

@@ -42,7 +42,7 @@ def sensitivity(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Mo
     """
     if not isinstance(data.model, LanguageModel):
         return _measured(data, modules, layers or modules)
-    enough = SAMPLE_ROWS * data.model.module.config.get_text_config().hidden_size
+    enough = SAMPLE_ROWS * next(data.model.module.get_input_embeddings().parameters()).shape[1]
     every = max(1, sum(batch.numel() for batch in data.batches) // enough)
     found = _measured(
         replace(data, batches=data.batches[::every], emphasis=data.emphasis[::every]), modules, layers or modules
@@ -85,7 +85,8 @@ def _measured(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Modu
         first = (output[0] if isinstance(output, tuple) else output) + start
         if module not in exposed:  # a block is computed anew in the backward pass
             exposed[module] = first.shape
-            first.register_hook(partial(add, module))
+            if first.requires_grad:  # some models run their first rounds without gradients
+                first.register_hook(partial(add, module))
         return (first.clone(), *output[1:]) if isinstance(output, tuple) else first.clone()
 
     with ExitStack() as hooks, whole_on(data.model, data.device, recompute=True), torch.enable_grad():

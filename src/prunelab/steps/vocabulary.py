@@ -24,7 +24,8 @@ from prunelab.results.prune import StepResult
 from prunelab.specs.steps import VocabularySpec
 from prunelab.steps.base import Scope, Step
 
-SIZE_KEY = re.compile("^vocab_size$")
+SIZE_KEY = re.compile("^vocab_size(_per_layer_input)?$")
+OTHER_TOWER = re.compile("vision|audio|vq")
 ROUND_TO = 64  # rows of a large vocabulary, for faster kernels
 PREDICTED_TOKENS, PREDICTED_WINDOW = 8192, 128
 ANSWER_WEIGHT = 16.0
@@ -134,7 +135,8 @@ def _new_ids(kept: Any) -> dict[int, int]:
 
 
 def _size_edits(model: Model, size: int) -> Edits:
-    return {key: size for key, value in settings_named(_settings(model), SIZE_KEY) if value == _rows(model)}
+    found = settings_named(_settings(model), SIZE_KEY)
+    return {key: size for key, value in found if value == _rows(model) and not OTHER_TOWER.search(key[0])}
 
 
 def _token_axes(model: Model) -> dict[str, int]:
@@ -197,4 +199,5 @@ def _cut_equals_dense(model: ReadsText, kept: Tensor) -> bool:
         if is_out_of_memory(error):
             raise
         return False
-    return cut.shape == dense.shape and bool((cut - dense).norm() <= 2e-2 * dense.norm())
+    tolerance = 1e-5 if model.dtype == torch.float32 else 2e-2
+    return cut.shape == dense.shape and bool((cut - dense).norm() <= tolerance * dense.norm())
