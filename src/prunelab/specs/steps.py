@@ -275,6 +275,10 @@ class ZerosSpec(ZerosSettings, PruningSpec):
             idle["damping"] = "method sparsegpt or auto"
         return idle
 
+    def check_order(self, earlier: list[StepSpec]) -> None:
+        if self.block_sparsity and any(step.structure == "blocks" for step in earlier):
+            raise SpecError({"block_sparsity": "an earlier step decides which blocks stay. Give one sparsity for all."})
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if self.target is None:

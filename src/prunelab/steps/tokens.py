@@ -68,7 +68,9 @@ class Tokens(Step[TokensSpec]):
         calibration, sparsity = inputs.calibration(), self.spec.sparsity or 0
         batches = calibration.plain(calibration.batch_size)[: -(-TRIED_ON // calibration.batch_size)]
         schedules = dict.fromkeys(tuple(schedule(patches, len(blocks), sparsity, tilt)) for tilt in TILTS)
-        tried = [each for each in map(list, schedules) if share_gone(each, patches) >= sparsity]
+        # After a step that removed blocks, none may reach the sparsity. The summary then says what was reached.
+        reach = min(sparsity, max(share_gone(list(each), patches) for each in schedules))
+        tried = [each for each in map(list, schedules) if share_gone(each, patches) >= reach]
 
         def outputs(counts: list[int]) -> Tensor:
             set_merging(blocks, counts, prefix)
