@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import prunelab
 from prunelab import selfcheck
 from prunelab.cli.app import app
+from prunelab.models import kernels
 from prunelab.models.random_weights import random_decoder
 from prunelab.report.items import read_items
 from prunelab.selfcheck import CHECKS, run_check
@@ -83,6 +84,7 @@ def test_a_device_without_float64(name, models, card):
 )
 def test_a_model_larger_than_the_card(changes, prune_spec, card, tmp_path, monkeypatch):
     monkeypatch.delattr(torch.Generator, "manual_seed")  # the host's noise, so that the results can be equal
+    monkeypatch.setattr(kernels, "USE_ONEDNN", False)  # and its rounding: with so few tokens, that picks the channels
     model = random_decoder(selfcheck.DECODER | DEEP, tiny.tokenizer())
     model.save(tmp_path / "deep")
     text = {"calibration_samples": 2, "window": 96, "perplexity": "builtin", "perplexity_windows": 2}
@@ -90,7 +92,7 @@ def test_a_model_larger_than_the_card(changes, prune_spec, card, tmp_path, monke
     card.reset(capacity=model.module.num_parameters() * 4 * 9 // 10)
     ours, expected = (prunelab.run(spec, device=device) for device in ("auto", "cpu"))
     assert "The dense model does not fit gpu:0 whole, so it was not timed." in ours["notes"]
-    assert ours["pruned"]["perplexity"] == pytest.approx(expected["pruned"]["perplexity"], rel=0.02)
+    assert ours["pruned"]["perplexity"] == pytest.approx(expected["pruned"]["perplexity"], rel=0.005)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "lfm2"])

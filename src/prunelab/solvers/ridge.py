@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from prunelab.models.devices import upload
+
 # Shares of the median variance of the inputs: a few huge activations own the mean.
 RIDGES = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 TRIED_OUTPUTS = 64  # that a ridge is judged on
@@ -29,7 +31,10 @@ def best_ridge(gram: Tensor, cross: Tensor, held: HeldBack, fit: Callable[[Tenso
     `fit(gram, cross, ridge)` gives a weight of (inputs, outputs); the ridge is on that Gram's diagonal already.
     """
     x, y, variances = held.x.to(gram.dtype), held.y.to(gram.dtype), gram.diagonal()
-    ridges, errors = variances.sort().values[len(variances) // 2] * variances.new_tensor(RIDGES), []
+    ridges, errors = (
+        variances.sort().values[len(variances) // 2] * upload(RIDGES, variances.device).to(variances.dtype),
+        [],
+    )
     gram, cross = torch.addmm(gram, x.T, x, alpha=-1), cross - x.T @ y
     variances = gram.diagonal().clone()
     for ridge in ridges:

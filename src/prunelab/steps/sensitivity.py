@@ -82,12 +82,12 @@ def _measured(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Modu
         products[module] += matmul(rows.T.contiguous(), rows).to(products[module].device)
 
     def expose(module: nn.Module, args: Any, output: Any) -> Any:
-        first = (output[0] if isinstance(output, tuple) else output) + start
+        first = (output if isinstance(output, Tensor) else output[0]) + start
         if module not in exposed:  # a block is computed anew in the backward pass
             exposed[module] = first.shape
             if first.requires_grad:  # some models run their first rounds without gradients
                 first.register_hook(partial(add, module))
-        return (first.clone(), *output[1:]) if isinstance(output, tuple) else first.clone()
+        return first.clone() if isinstance(output, Tensor) else (first.clone(), *output[1:])
 
     with ExitStack() as hooks, whole_on(data.model, data.device, recompute=True), torch.enable_grad():
         for module in modules:

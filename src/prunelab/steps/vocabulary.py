@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from prunelab.calibration.batches import Calibration
 from prunelab.calibration.streams import can_replay, outputs_of
@@ -44,7 +45,7 @@ class CutVocabulary(Step[VocabularySpec]):
                 f"Give a sparsity of {int(100 * (1 - len(least) / rows)) / 100:g} or less."
             )
         vocabulary.cut(least)
-        if not _cut_equals_dense(model, torch.from_numpy(least)):
+        if not _cut_equals_dense(model, torch.from_numpy(least[least < rows])):
             raise InputError(
                 f"{type(model.module).__name__} reads tokens' ids beyond its embeddings, so they must stay."
             )
@@ -66,14 +67,16 @@ class CutVocabulary(Step[VocabularySpec]):
         split = len(text) - max(1, len(text) // HELD_BACK)
         expected = self._expected(model, text[:split]) if isinstance(model, LanguageModel) else torch.zeros(rows)
 
+        spare = max(0, vocabulary.size - rows)  # special tokens without a row, as Gemma 3's for images. They stay last
+
         def chosen(tokens: Tensor) -> np.ndarray:
-            counts = tokens.bincount(minlength=rows) + len(tokens) * expected
-            return vocabulary.choose(counts.numpy(), self._count(model), named)
+            counts = functional.pad(tokens.bincount(minlength=rows) + len(tokens) * expected, (0, spare))
+            return vocabulary.choose(counts.numpy(), self._count(model) + spare, named)
 
         lengths = torch.tensor(list(map(len, vocabulary.pieces(chosen(text[:split])))))
         growth = float(lengths[text[split:]].float().mean()) - 1
         kept = np.array(self.inputs.checkpoints.remembered("kept", list[int], lambda: chosen(text).tolist()))
-        changes, edits = _changes(model, torch.from_numpy(kept))
+        changes, edits = _changes(model, torch.from_numpy(kept[kept < rows]))
         install(changes)
         model.edit_config(edits)
         if generation := _generation(model):
@@ -84,8 +87,8 @@ class CutVocabulary(Step[VocabularySpec]):
         model.spelling = model.spelling.then(spelling) if model.spelling else spelling
         model.tokenizer = vocabulary.cut(kept)
         vars(model).pop("example", None)  # which may be cached in the old tokens
-        summary = f"{len(kept):,} of the {rows:,} tokens stay. New text like yours takes {growth:.1%} more tokens."
-        return self.result(summary, sparsity=1 - len(kept) / rows, token_growth=growth)
+        summary = f"{_rows(model):,} of the {rows:,} tokens stay. New text like yours takes {growth:.1%} more tokens."
+        return self.result(summary, sparsity=1 - _rows(model) / rows, token_growth=growth)
 
     @torch.no_grad()
     def _expected(self, model: LanguageModel, text: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """One method, sparsity and repair applied to the channels of a model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -109,7 +109,12 @@ class ChannelPruner:
 
     @cached_property
     def _dense_regressions(self) -> list[Regression]:
-        return self._within_memory(lambda size: list(repair.dense_regressions(self._pass(size), self.groups)))
+        """Without held-back rows: a search cannot afford to try each ridge for each candidate."""
+
+        def gather(size: int) -> list[Regression]:
+            return [replace(each, held_back=None) for each in repair.dense_regressions(self._pass(size), self.groups)]
+
+        return self._within_memory(gather)
 
     def repaired(
         self, selection: Selection, how: str, *, quickly: bool = False, checkpoints: Checkpoints = NOT_KEPT
