@@ -25,8 +25,8 @@ from prunelab.results.base import Difference
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-CLASSIFIER_STEPS = [step("heads", 0.4), step("channels", 0.56, widths="uneven", repair="all")]
-EMBEDDER_STEPS = [step("vocabulary", 0.6), step("channels", 0.62, repair="all")]
+CLASSIFIER_STEPS = [step("heads", 0.4), step("channels", 0.56, widths="uneven")]
+EMBEDDER_STEPS = [step("vocabulary", 0.6), step("channels", 0.62), step("distil", epochs=2)]
 CALIBRATION = 512
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

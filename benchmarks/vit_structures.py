@@ -32,8 +32,8 @@ from prunelab.steps.distil import Distil
 CALIBRATION, DEVELOPMENT = 1024, 1000
 DISTIL = {"epochs": 2, "samples": 6400}
 RECIPES = {
-    0.4: [step("heads", 0.25), step("channels", 0.65, repair="all"), step("tokens", 0.17)],
-    0.3: [step("heads", 0.33), step("channels", 0.72, repair="all"), step("tokens", 0.25), step("distil", **DISTIL)],
+    0.4: [step("heads", 0.25), step("channels", 0.65), step("tokens", 0.17)],
+    0.3: [step("heads", 0.33), step("channels", 0.72), step("tokens", 0.25), step("distil", **DISTIL)],
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

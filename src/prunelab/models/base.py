@@ -107,6 +107,13 @@ class Model(ABC):
                 "can still take --structure weights."
             )
 
+    def require_own_weights(self, what: str) -> None:
+        weights = [id(each) for block in self.blocks.values() for each in block.parameters() if each.dim() > 1]
+        if len(set(weights)) < len(weights):
+            raise InputError(
+                f"The blocks of {type(self.module).__name__} share their weights, so none can lose {what} alone."
+            )
+
     @cached_property
     def _attentions(self) -> tuple[list[HeadGroup], list[str]]:
         return find_head_groups(self.module, self.traced_pass, list(self.blocks.values()))

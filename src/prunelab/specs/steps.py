@@ -11,7 +11,6 @@ from prunelab.specs.values import Count, Listed, Name, Share, Sparsity, Table, k
 
 POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
-ChannelRepair = Annotated[str, one_of("repair", "none", "mean", "least-squares", "all")]
 Widths = Annotated[str, one_of("widths", "uniform", "uneven")]
 
 
@@ -78,7 +77,7 @@ class SearchSettings(Table):
 class ChannelsSettings(SearchSettings):
     max_drop: Share | None = None
     """Image models, method auto: find the smallest model that loses at most this much accuracy."""
-    repair: ChannelRepair | None = None
+    repair: Repair | None = None
     """none, mean or least-squares; least-squares for reconstruct and auto by default."""
     widths: Widths | None = None
     """uniform or uneven over blocks; uneven for reconstruct and auto on image models by default."""
@@ -102,7 +101,7 @@ class ChannelsSpec(ChannelsSettings, PruningSpec):
 
     @property
     def refits(self) -> bool:
-        return self.chosen_repair in ("least-squares", "all")
+        return self.chosen_repair == "least-squares"
 
     @property
     def label(self) -> str:

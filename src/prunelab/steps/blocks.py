@@ -33,6 +33,7 @@ Rows = dict[int, Tensor]  # by batch
 class Blocks(Step[BlocksSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         spec = self.spec
+        model.require_own_weights("anything")
         if spec.reads_data:
             require_replay(model, list(model.blocks.values()), "Use --method last, with --repair none.")
         self._chosen(model, None)
@@ -157,6 +158,9 @@ def _expressible(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn
     if not chosen or depth.without(chosen):
         return chosen
     chosen = set()
+    # Each try builds the model, so a stack that cannot lose even its last block is passed over.
+    can_go = {block for stack in depth.stacks if len(stack) > 1 and depth.without({stack[-1]}) for block in stack}
+    order = [block for block in order if block in can_go]
     while len(chosen) < count:
         more = next((each for each in order if each not in chosen and depth.without(chosen | {each})), None)
         if more is None:

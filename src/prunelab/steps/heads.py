@@ -57,6 +57,7 @@ class Heads(Step[HeadsSpec]):
         return [group for group in model.heads if group.width]
 
     def check(self, model: Model, earlier: set[str]) -> Scope:
+        model.require_own_weights("heads")
         groups, name = self._groups(model), type(model.module).__name__
         if not any(group.width > 1 for group in groups):
             raise InputError(

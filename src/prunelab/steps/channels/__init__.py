@@ -56,12 +56,8 @@ class Channels(Step[ChannelsSpec]):
             notes.append(f"The routed experts are left whole. They hold {share:.0%} of the channels.{remedy}")
         tensors = model.tensor_names([module for group in (*groups, *mixtures) for module in group.modules])
         if spec.chosen_repair != "none":
-            tensors |= repaired_tensors(model, [*groups, *(model.heads if self._refits_attention else [])])
+            tensors |= repaired_tensors(model, groups)
         return Scope(tensors, notes, self._is_stock(model))
-
-    @property
-    def _refits_attention(self) -> bool:
-        return self.spec.chosen_repair == "all"
 
     def _mixtures(self, model: Model) -> list[Mixture]:
         return model.mixtures if self.spec.method in experts.METHODS else []
@@ -97,10 +93,10 @@ class Channels(Step[ChannelsSpec]):
         return self.result(summary, sparsity=sparsity, repair=spec.chosen_repair)
 
     def _cuts(self, model: Model) -> list[Cut]:
-        spec, inputs, repair = self.spec, self.inputs, "least-squares" if self.spec.refits else self.spec.chosen_repair
+        spec, inputs, repair = self.spec, self.inputs, self.spec.chosen_repair
         if not all(group.is_plain for group in model.groups):  # a run that stopped before these were found has fewer
             inputs = replace(inputs, checkpoints=inputs.checkpoints.within("depthwise"))
-        pruner = ChannelPruner(model, inputs, spec.least_width, spec.round_to, spec.refits, self._refits_attention)
+        pruner = ChannelPruner(model, inputs, spec.least_width, spec.round_to, in_place=spec.refits)
         if not isinstance(spec, ChosenChannels):
             return pruner.pruned(spec.method, spec.sparsity or 0.0, repair, uneven=spec.widths == "uneven")
         if spec.kept is None:

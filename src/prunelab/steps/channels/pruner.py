@@ -1,6 +1,6 @@
 """One method, sparsity and repair applied to the channels of a model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -34,7 +34,6 @@ class ChannelPruner:
     least_width: float = 0.0
     round_to: int = 1
     in_place: bool = False  # then a refit changes the model as it goes, and leaves no cuts to make
-    refits_attention: bool = False
 
     def __post_init__(self) -> None:
         self.groups, self.progress = [group for group in self.model.groups if group.width], self.inputs.progress
@@ -70,21 +69,13 @@ class ChannelPruner:
     def _pass(self, size: int) -> Pass:
         return self.inputs.through(self.model, size, repair.blocks_of(self.groups))
 
-    @cached_property
-    def _refitted(self) -> Sequence[Group]:
-        if not self.refits_attention:
-            return self.groups
-        inside = {module for block in repair.blocks_of(self.groups) for module in block.modules()}
-        ordered = [group for group in self.model.sublayers if group.consumer in inside]
-        return ordered if set(self.groups) <= set(ordered) else self.groups
-
     def _in_order(
         self, choose: Callable[[int], tuple[repair.Choose, RowWeights | None]], checkpoints: Checkpoints
     ) -> list[Cut]:
         """`choose(batch size)` gives the choice of channels, and the tokens' weights."""
 
         def prepared(size: int) -> repair.Repair:
-            return repair.Repair(self._pass(size), self._refitted, *choose(size), checkpoints)
+            return repair.Repair(self._pass(size), self.groups, *choose(size), checkpoints)
 
         if not self.in_place:
             return self._within_memory(lambda size: prepared(size).cuts())
@@ -128,9 +119,7 @@ class ChannelPruner:
         if quickly:
             return [repair.least_squares(*each) for each in zip(self._dense_regressions, kept, strict=True)]
         by_group: dict[Group, Tensor] = dict(zip(self.groups, kept, strict=True))
-        return self._in_order(
-            lambda _: (lambda group, _: by_group.get(group, torch.arange(group.width)), None), checkpoints
-        )
+        return self._in_order(lambda _: (lambda group, _: by_group[group], None), checkpoints)
 
     def widths(self, sparsity: float, scores: scorers.Scores | None = None) -> list[int]:
         """Uniform, or by one Top-K over `scores`."""
@@ -143,7 +132,7 @@ class ChannelPruner:
     def _sensitivity(self, size: int) -> Sensitivity:
         if size not in self._sensitivities:
             self.progress.stage("Measuring what the head reads")
-            self._sensitivities = {size: sensitivity(self._pass(size), [group.consumer for group in self._refitted])}
+            self._sensitivities = {size: sensitivity(self._pass(size), [group.consumer for group in self.groups])}
         return self._sensitivities[size]
 
     def gains(self, sparsity: float) -> scorers.Scores:
@@ -165,8 +154,6 @@ class ChannelPruner:
             sensitive = self._sensitivity(size)
 
             def choose(group: Group, regression: Regression) -> Tensor:
-                if group not in counts:
-                    return torch.arange(group.width)
                 return reconstruct.best_channels(regression, sensitive.metric(group.consumer), counts[group])
 
             return choose, sensitive.token_weights
