@@ -130,3 +130,19 @@ def test_a_later_block_mends_an_earlier_ones_error():
     ]
     in_order = repair.Repair(calibration, model.groups, lambda group, _: kept[model.groups.index(group)]).cuts()
     assert error(model, in_order, tiny.pixels(model, 64, 1)) < 0.9 * error(model, alone, tiny.pixels(model, 64, 1))
+
+
+def test_channels_behind_a_squeeze_excitation_are_repaired_with_their_gates():
+    torch.manual_seed(0)
+    module = timm.create_model("test_efficientnet", num_classes=10, pretrained_cfg_overlay={"input_size": (3, 32, 32)})
+    model = wrap_image_model(module.requires_grad_(False))
+    for each in module.modules():
+        if isinstance(each, torch.nn.BatchNorm2d):
+            each.momentum = 1  # so that one pass gives statistics under which the signal survives
+    module.train()(tiny.pixels(model, 64))
+    module.eval()
+    calibration, fresh = calibration_of(model, 256), tiny.pixels(model, 64, 1)
+    kept = {group: torch.arange(group.width // (2 if group.squeeze else 1)) for group in model.groups}
+    cuts = repair.Repair(calibration, model.groups, lambda group, _: kept[group]).cuts()
+    without_gates, plain = [replace(cut, gate=None) for cut in cuts], list(map(Cut, kept.values()))
+    assert error(model, cuts, fresh) < error(model, without_gates, fresh) < error(model, plain, fresh)

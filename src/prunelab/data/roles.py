@@ -63,5 +63,6 @@ def assign_roles(data: ImageData, training: Json | None, test_size: int, calibra
     if len(pool) < wanted:
         proxy = min(proxy, len(pool) // 2)
         calibration = min(calibration, len(pool) - proxy)
-        notes.append(f"Only {len(pool)} images are free: {calibration} calibrate and {proxy} guide the search.")
+        uses = f": {calibration} calibrate and {proxy} guide the search" if proxy else " to calibrate on"
+        notes.append(f"Only {len(pool)} images are free{uses}.")
     return Roles(held_out, pool.take(slice(calibration)), pool.take(slice(calibration, None)), proxy, notes)

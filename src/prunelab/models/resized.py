@@ -21,11 +21,11 @@ def compact(shards: list[Path], padded: Container[str]) -> None:
     for shard in shards:
         for name, tensor in load_file(shard).items():
             for axis in range((3 if tensor.dim() == 3 else min(tensor.dim(), 2)) * (name in padded)):
+                if not tensor.numel():
+                    break
                 kept = tensor.ne(0).movedim(axis, 0).reshape(tensor.shape[axis], -1).any(1)
                 if not kept.all():
                     stored[f"{name}{KEPT}{axis}"], tensor = kept, tensor.index_select(axis, kept.nonzero()[:, 0])
-                if not tensor.numel():
-                    break
             stored[name] = tensor.clone()
         shard.unlink()
     (folder / "model.safetensors.index.json").unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from prunelab.files import seed_from
 from prunelab.models.base import Model
 from prunelab.models.cuts import Cut, Group, apply_cuts
 from prunelab.models.heads import HeadGroup
+from prunelab.models.language import LanguageModel
 from prunelab.results.prune import StepResult
 from prunelab.solvers.least_squares import Regression
 from prunelab.solvers.subset import Subset
@@ -114,7 +115,7 @@ class Heads(Step[HeadsSpec]):
         else:
             apply_cuts(groups, [Cut(kept) for kept in map(choose, groups, regressions())])
         heads, keys = 1 - np.sum([group.heads.counts for group in groups], 0) / before
-        cache = f" The key-value cache is {keys:.0%} smaller." * bool(keys and model.output == "tokens")
+        cache = f" The key-value cache is {keys:.0%} smaller." * bool(keys and isinstance(model, LanguageModel))
         return self.result(f"{heads:.1%} of the attention heads were removed, by {spec.method}.{cache}", sparsity=heads)
 
     def _scored(self, group: HeadGroup) -> Subset:

@@ -71,7 +71,11 @@ class WritingTask(TowersTask):
     def said(self, model: EncoderDecoder) -> list[str]:
         rows, part = [], 8 * self.batch_size  # in parts, since the features of a recording are large
         for start in range(0, len(self.held_out), part):
-            answered = self.answered(model, self.held_out[start : start + part], f"Testing from {start + 1:,} on")
+            answered = self.answered(
+                model,
+                self.held_out[start : start + part],
+                f"Testing, part {start // part + 1} of {-(-len(self.held_out) // part)}",
+            )
             rows += [each["decoder_input_ids"] for each in answered]
         return [text.strip() for text in model.tokenizer.batch_decode(rows, skip_special_tokens=True)]
 
