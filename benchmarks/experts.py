@@ -76,9 +76,7 @@ if "prunelab" in args.sides:
     spec = {"kind": "prune", "model": args.model, "structure": "experts", "sparsity": SPARSITY} | sizes
     result = run(args.work, **spec, **{key: str(path) for key, path in texts.items()}, out=str(args.work / "experts"))
     dense, pruned = result["dense"], result["pruned"]
-    print(
-        f"prunelab: perplexity {dense['perplexity']:.2f} → {pruned['perplexity']:.2f}, with {pruned['parameters'] / dense['parameters']:.1%} of the parameters",
-        flush=True,
-    )
+    left = f"{pruned['parameters'] / dense['parameters']:.1%} of the parameters"
+    print(f"prunelab: perplexity {dense['perplexity']:.2f} → {pruned['perplexity']:.2f}, with {left}", flush=True)
 if "peer" in args.sides:
     print(f"REAP: perplexity {remembered(args.work, 'reap', reap):.2f}")
