@@ -1,4 +1,4 @@
-"""Each kind of model through `prune`, with its figures worked out again from the export by its library alone."""
+"""Each kind of model through `prune`, with its figures worked out again from the export itself."""
 
 import csv
 import json
@@ -121,8 +121,14 @@ def test_siglip_loses_channels_in_both_towers_and_names_classes(pruned, tmp_path
     for split in ("train", "test"):
         kinds.data("images", tmp_path / "split" / split)
     result = pruned("SiglipModel", data=tmp_path / "split", test_size=40)
-    module = transformers.SiglipModel.from_pretrained(tmp_path / "out")
-    assert (module.config.text_config.intermediate_size, module.config.vision_config.intermediate_size) == (32, 24)
+    # The MLP of its pooling head stays whole, and has the same key in the config as those of the blocks.
+    assert (result["export"]["stock"], any("unlikely to with stock" in note for note in result["notes"])) == (
+        False,
+        True,
+    )
+    module = prunelab.load_pruned(tmp_path / "out")
+    towers = (module.text_model, module.vision_model)
+    assert [{block.mlp.fc2.in_features for block in tower.encoder.layers} for tower in towers] == [{32}, {24}]
     files = sorted((tmp_path / "split/test").glob("*/*.png"))
     pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path / "out")(
         list(map(Image.open, files)), return_tensors="pt"
