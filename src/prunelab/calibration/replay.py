@@ -93,6 +93,11 @@ class Stream:
         self._forms.append((self.hidden[0].shape[1:], 0 if self._latest is None else 1 + len(self._latest)))
         self._latest = None
 
+    def error_beside(self, dense: "Stream") -> float:
+        """Of the first batch after the last finished block, relative to the dense one."""
+        wanted = dense.hidden[0].float()
+        return float((self.hidden[0] - wanted).norm() / wanted.norm().clamp(min=1e-30))
+
     def skip(self) -> None:
         """Pass over the block in hand, as if it were not there."""
         if (last := len(self._forms) - 1) in self.keeps:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from prunelab.models.experts import one_at_a_time
 from prunelab.models.layers import replaced_forwards
 from prunelab.models.matrices import Matrix
 
@@ -30,12 +31,8 @@ class _ExpertTap(TorchFunctionMode):
 
 
 def _one_expert_at_a_time(owner: Any, tap: _ExpertTap, *args: Any, **kwargs: Any) -> Any:
-    usual, owner.config._experts_implementation = owner.config._experts_implementation, "eager"
-    try:
-        with tap:
-            return type(owner).forward(owner, *args, **kwargs)
-    finally:
-        owner.config._experts_implementation = usual
+    with one_at_a_time(owner), tap:
+        return type(owner).forward(owner, *args, **kwargs)
 
 
 @contextmanager

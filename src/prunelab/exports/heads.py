@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prunelab.models.base import Model
-from prunelab.models.configs import Edits, edited, settings_named, shapes_of
+from prunelab.models.configs import Edits, settings_named, shapes_of
 from prunelab.models.heads import OF_KEYS, HeadGroup
 
 COUNTS_HEADS = re.compile(r"^(n|num)_(attention_|query_|key_value_|kv_)?heads?$")
@@ -15,6 +15,8 @@ COUNTS_HEADS = re.compile(r"^(n|num)_(attention_|query_|key_value_|kv_)?heads?$"
 
 def head_edits(model: Model, kept: Sequence[Tensor] | None = None) -> Edits | None:
     """For the heads that each attention has left, or would with `kept`. None if no config builds them."""
+    if not kept and not model.cut_heads:  # which spares the search for heads
+        return {}
     groups = model.heads
     kept = kept or [torch.arange(group.width) for group in groups]
     counts = {(_counts(group, each), group.found.whole.counts) for group, each in zip(groups, kept, strict=True)}
@@ -29,7 +31,7 @@ def head_edits(model: Model, kept: Sequence[Tensor] | None = None) -> Edits | No
         for group, each in zip(groups, kept, strict=True)
         for (module, name), shape in group.shapes(each).items()
     }
-    found = dict(settings_named(edited(model.settings(), model.config_edits), COUNTS_HEADS))
+    found = dict(settings_named(model.edited_settings(), COUNTS_HEADS))
     for table in dict.fromkeys(key[:-1] for key in found):
         sides = {key: int(bool(OF_KEYS.search(key[-1]))) for key in found if key[:-1] == table}
         edits: Edits = {key: new[side] for key, side in sides.items() if found[key] == old[side]}

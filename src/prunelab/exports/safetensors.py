@@ -80,7 +80,7 @@ def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
     casts, own = model.source is not None and dtype != weights_dtype(model.source), shape_of(model)
     free, cut_heads = set(model.module.state_dict()) if casts else set(model.changed), model.cut_heads
     with ExitStack() as stack:
-        if (edits := head_edits(model) if cut_heads else {}) is None:
+        if (edits := head_edits(model)) is None:
             for group in cut_heads:
                 stack.enter_context(installed(group.restored()))
         else:

@@ -10,7 +10,7 @@ from torch import nn
 
 from prunelab.errors import RunError
 from prunelab.models.base import Model
-from prunelab.models.configs import Edits, Key, edited, settings_named, shapes_of
+from prunelab.models.configs import Edits, Key, settings_named, shapes_of
 
 WIDTH_KEY = re.compile("intermediate|ffn|inner|d_?ff|mlp|feed_forward|laurel_rank|^hidden_dim$")
 UNSET_WIDTHS = (
@@ -69,7 +69,7 @@ def _candidates(model: Model, needed: Sequence[int], full: Sequence[int]) -> Ite
     ratios = [each if each.is_integer() else each + 1e-9 for each in (ratio, 2 * ratio)]
     if model.library == "timm":
         yield from ((("model_args", "mlp_ratio"), each) for each in ratios)
-    for key, value in settings_named(edited(model.settings(), model.config_edits), WIDTH_KEY):
+    for key, value in settings_named(model.edited_settings(), WIDTH_KEY):
         if key[-1] == "mlp_ratio" and isinstance(value, int):  # Dinov2 takes only whole multiples of the hidden size
             yield from ((key, each) for each in range(math.ceil(ratio), value))
         elif key[-1] == "mlp_ratio":

@@ -88,7 +88,7 @@ def check_formats(context: Context, spec: PruneSpec, model: Model, scope: Scope)
 def pad(model: Model) -> list[str]:
     """Add heads and channels of zeros up to what the config can express. Returns a note if any were needed."""
     notes = []
-    if (edits := head_edits(model) if model.cut_heads else {}) is None:
+    if (edits := head_edits(model)) is None:
         notes.append(
             "--pad put heads of zeros in place of those removed, so they save nothing. The figures count them."
         )

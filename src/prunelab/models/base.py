@@ -179,6 +179,9 @@ class Model(ABC):
         """All of its config, with the defaults that the file leaves out."""
         return self.module.config.to_dict()
 
+    def edited_settings(self) -> Json:
+        return edited(self.settings(), self.config_edits)
+
     def stock_config(self) -> Json:
         """Its config.json. That still has the source's widths and heads."""
         if self.source:
@@ -211,6 +214,9 @@ class Model(ABC):
         chosen = set(modules)
         prefixes = {name for name, module in self.module.named_modules(remove_duplicate=False) if module in chosen}
         return {name for name in self.module.state_dict() if name.rpartition(".")[0] in prefixes}
+
+    def block_tensor_names(self) -> set[str]:
+        return self.tensor_names([module for block in self.blocks.values() for module in block.modules()])
 
     def require_token_head(self, what: str) -> None:
         """Refuse `what` if it needs next-token predictions that this language model does not make."""

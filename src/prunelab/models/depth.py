@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from prunelab.models.base import Model
-from prunelab.models.configs import Edits, Key, edited, settings_named, shapes_of
+from prunelab.models.configs import Edits, Key, settings_named, shapes_of
 
 COUNTS_BLOCKS = re.compile("layer|depth|blocks")
 FOR_EACH_BLOCK = re.compile("layer|block|types|size|heads|pattern|window|ratio|theta")
@@ -29,7 +29,7 @@ class Depth:
 
     @cached_property
     def _settings(self) -> dict[Key, Any]:
-        tables = (self.model.stock_config(), edited(self.model.settings(), self.model.config_edits))
+        tables = (self.model.stock_config(), self.model.edited_settings())
         return {key: value for table in tables for key, value in settings_named(table, re.compile(""))}
 
     def _lengths(self, built: nn.Module) -> list[int]:

@@ -1,7 +1,8 @@
 """Mixtures of experts: removing experts with their rows of the router, and the channels inside them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -125,6 +126,16 @@ def find_mixtures(model: nn.Module, blocks: Sequence[nn.Module]) -> list[Mixture
 
 def holds_experts(module: nn.Module) -> bool:
     return isinstance(down := getattr(module, "down_proj", None), Tensor) and down.dim() == 3
+
+
+@contextmanager
+def one_at_a_time(experts: Any) -> Iterator[None]:
+    """With a plain product for each expert, in place of a grouped one."""
+    usual, experts.config._experts_implementation = experts.config._experts_implementation, "eager"
+    try:
+        yield
+    finally:
+        experts.config._experts_implementation = usual
 
 
 def routed_channels(model: nn.Module) -> int:

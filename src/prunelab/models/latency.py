@@ -3,8 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import nn
@@ -13,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from prunelab.models.cuts import install
 from prunelab.models.devices import synchronize
-from prunelab.models.experts import holds_experts
+from prunelab.models.experts import holds_experts, one_at_a_time
 from prunelab.models.kernels import use_fast_linears
 
 REPEATS = 5
@@ -67,15 +66,11 @@ def flops(module: nn.Module, run: Callable[[], object]) -> int:
 
 @contextmanager
 def _plain_experts(module: nn.Module) -> Iterator[None]:
-    holders: list[Any] = [each for each in module.modules() if holds_experts(each) and hasattr(each, "config")]
-    usual = [each.config._experts_implementation for each in holders]
-    try:
-        for each in holders:
-            each.config._experts_implementation = "eager"
+    with ExitStack() as stack:
+        for each in module.modules():
+            if holds_experts(each) and hasattr(each, "config"):
+                stack.enter_context(one_at_a_time(each))
         yield
-    finally:
-        for each, name in zip(holders, usual, strict=True):
-            each.config._experts_implementation = name
 
 
 def has_sparse_kernels(device: torch.device, dtype: torch.dtype) -> bool:

@@ -23,7 +23,7 @@ from prunelab.results.prune import StepResult
 from prunelab.solvers.least_squares import RIDGE
 from prunelab.specs.steps import BlocksSpec
 from prunelab.steps.base import Scope, Step
-from prunelab.steps.repair import NOTHING, Repair, repaired_tensors
+from prunelab.steps.repair import NOTHING, Repair, groups_in, repaired_tensors
 from prunelab.steps.sensitivity import Sensitivity, ranking_part, sensitivity
 
 WORDS = {"blocks": "blocks", "sublayers": "sublayers", "attention": "attention sublayers", "mlp": "MLPs"}
@@ -38,7 +38,7 @@ class Blocks(Step[BlocksSpec]):
             require_replay(model, list(model.blocks.values()), "Use --method last, with --repair none.")
         self._chosen(model, None)
         if spec.unit == "blocks":  # those after a removed one move up
-            return Scope(self._of_blocks(model))
+            return Scope(model.block_tensor_names())
         tensors = model.tensor_names([module for group in self._sublayers(model) for module in group.modules])
         return Scope(tensors | (repaired_tensors(model, model.sublayers) if spec.refits else set()), is_stock=False)
 
@@ -63,13 +63,9 @@ class Blocks(Step[BlocksSpec]):
             apply_cuts(emptied, [NOTHING] * len(emptied))
         if spec.unit == "blocks" and removed:
             Depth(model).remove(removed)
-            model.changed |= self._of_blocks(model)  # a place may now hold another kind of block
+            model.changed |= model.block_tensor_names()  # a place may now hold another kind of block
         summary = f"{len(removed)} of the {total} {WORDS[spec.unit]} were removed, by {spec.method}."
         return self.result(summary, sparsity=len(removed) / total, removed=names)
-
-    @staticmethod
-    def _of_blocks(model: Model) -> set[str]:
-        return model.tensor_names([module for block in model.blocks.values() for module in block.modules()])
 
     def _sublayers(self, model: Model) -> list[Group]:
         """Not a block's inner convolutions, nor the second half of a projection that is stored as two."""
@@ -173,10 +169,10 @@ def _removal_costs(
     data: Pass, layers: dict[nn.Module, nn.Module], sensitive: Sensitivity
 ) -> Iterator[tuple[nn.Module, float]]:
     """Of what each block or sublayer adds, the part that the layer before it cannot supply, as the head feels it."""
-    consumers, before = [group.consumer for group in data.model.sublayers], Rows()
+    groups, before = data.model.sublayers, Rows()
     with data.streams(1) as (stream,):
         for _ in each_block(stream):
-            block, inside = stream.block, [each for each in consumers if each in set(stream.block.modules())]
+            block, inside = stream.block, [group.consumer for group in groups_in(stream.block, groups)]
             entering = [each.clone() for each in stream.hidden] if block in layers else []
             given, added = _advance_recording(stream, inside, layers)
             if block in layers:

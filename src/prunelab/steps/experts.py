@@ -8,7 +8,7 @@ from prunelab.calibration.streams import require_replay
 from prunelab.errors import InputError
 from prunelab.files import seed_from
 from prunelab.models.base import Model
-from prunelab.models.configs import Edits, edited, settings_named, shapes_of
+from prunelab.models.configs import Edits, settings_named, shapes_of
 from prunelab.models.cuts import install, installed
 from prunelab.models.devices import is_out_of_memory
 from prunelab.models.experts import COUNTS_EXPERTS, Mixture
@@ -94,7 +94,7 @@ class Experts(Step[ExpertsSpec]):
     def _edits(model: Model, count: int) -> Edits | None:
         """None unless the config then builds the very tensors that a cut leaves."""
         mixtures, names = model.mixtures, {module: name for name, module in model.module.named_modules()}
-        tables = (model.stock_config(), edited(model.settings(), model.config_edits))
+        tables = (model.stock_config(), model.edited_settings())
         found = [pair for table in tables for pair in settings_named(table, COUNTS_EXPERTS)]
         edits: Edits = {key: count for key, value in found if value == mixtures[0].count}
         wanted = shapes_of(model.built({}))

@@ -94,8 +94,7 @@ def cut_in_order(
             if made and not saved:
                 checkpoints.save_tensors(f"experts-{index:04d}", made)
             if dense and not saved:
-                wanted = dense[0].hidden[0].float()
-                progress.block(index, float((pruned.hidden[0] - wanted).norm() / wanted.norm().clamp(min=1e-30)))
+                progress.block(index, pruned.error_beside(dense[0]))
             progress.stage("Pruning the experts", index + 1, total)
 
 

@@ -43,14 +43,14 @@ def keep_all(group: Group, regression: Regression) -> Tensor:
     return torch.arange(group.width)
 
 
-def regression_of(moments: Moments, weight: Tensor, *, centred: bool) -> Regression:
+def _regression(group: Group, moments: Moments) -> Regression:
     """It takes the sums over, and changes them."""
     total, held = moments.sums["weight"], moments.held_back()
     gram, cross, x_mean, y_mean = (
         each.div_(total) for each in (moments.gram(), moments.cross(), moments.sums["x"], moments.sums["y"])
     )
     moments.sums.clear()
-    if not centred:
+    if shift_target(group) is None:
         x_mean, y_mean = x_mean * 0, y_mean * 0
     rows = None
     if held is not None:
@@ -58,12 +58,8 @@ def regression_of(moments: Moments, weight: Tensor, *, centred: bool) -> Regress
         scale = total.rsqrt().float()
         rows = HeldBack((x - roots * x_mean.float()).mul_(scale), (y - roots * y_mean.float()).mul_(scale))
     return Regression(
-        gram.addr_(x_mean, x_mean, alpha=-1), cross.addr_(x_mean, y_mean, alpha=-1), x_mean, y_mean, weight, rows
+        gram.addr_(x_mean, x_mean, alpha=-1), cross.addr_(x_mean, y_mean, alpha=-1), x_mean, y_mean, group.weight, rows
     )
-
-
-def _regression(group: Group, moments: Moments) -> Regression:
-    return regression_of(moments, group.weight, centred=shift_target(group) is not None)
 
 
 def least_squares(regression: Regression, kept: Tensor) -> Cut:
@@ -81,13 +77,13 @@ def dense_regressions(data: Pass, groups: Sequence[Group], weights: RowWeights |
     """Of each group in the model as it is, one block at a time."""
     with data.streams(1) as (stream,):
         for _ in each_block(stream):
-            inside = {consumer_of(group): group for group in _inside(stream.block, groups)}
+            inside = {consumer_of(group): group for group in groups_in(stream.block, groups)}
             found, _ = moments_as_is(stream, list(inside), Need.REGRESSION, weights=weights, advance=True)
             while found:
                 yield _regression(inside[found[0].layers[0]], found.pop(0))
 
 
-def _inside(block: nn.Module, groups: Sequence[Group]) -> list[Group]:
+def groups_in(block: nn.Module, groups: Sequence[Group]) -> list[Group]:
     modules = set(block.modules())
     return [group for group in groups if group.consumer in modules]
 
@@ -126,7 +122,7 @@ class Repair:
                 if blocks[index] in self.skipped:
                     pruned.skip()
                     continue
-                inside = _inside(blocks[index], self.groups)
+                inside = groups_in(blocks[index], self.groups)
                 beyond = list(takewhile(lambda block: block in self.skipped, blocks[index + 1 :]))
                 saved = _load_cuts(self.checkpoints, index, inside)
                 with ExitStack() as undo:
@@ -136,8 +132,7 @@ class Repair:
                     self._cuts += [cut.to(home) for cut in cuts]
                 if saved is None:
                     _save_cuts(self.checkpoints, index, cuts)
-                    wanted = dense.hidden[0].float()
-                    progress.block(index, float((pruned.hidden[0] - wanted).norm() / wanted.norm().clamp(min=1e-30)))
+                    progress.block(index, pruned.error_beside(dense))
                 progress.stage("Repairing", index + 1, len(blocks))
 
     def _block(

@@ -15,7 +15,7 @@ from prunelab.errors import InputError
 from prunelab.exports.tokenizer import named_ids, renumbered, stale_files
 from prunelab.files import Json
 from prunelab.models.base import Model, ReadsText
-from prunelab.models.configs import Edits, Key, edited, settings_named
+from prunelab.models.configs import Edits, Key, settings_named
 from prunelab.models.cuts import Changes, install, installed
 from prunelab.models.devices import is_out_of_memory, upload
 from prunelab.models.language import LanguageModel
@@ -120,17 +120,13 @@ def _rows(model: Model) -> int:
     return len(next(model.module.get_input_embeddings().parameters()))
 
 
-def _settings(model: Model) -> Json:
-    return edited(model.settings(), model.config_edits)
-
-
 def _generation(model: Model) -> Json:
     config = getattr(model.module, "generation_config", None)
     return config.to_dict() if config else {}
 
 
 def _named_ids(model: Model) -> set[int]:
-    return named_ids(_settings(model)) | named_ids(_generation(model))
+    return named_ids(model.edited_settings()) | named_ids(_generation(model))
 
 
 def _new_ids(kept: Any) -> dict[int, int]:
@@ -138,7 +134,7 @@ def _new_ids(kept: Any) -> dict[int, int]:
 
 
 def _size_edits(model: Model, size: int) -> Edits:
-    found = settings_named(_settings(model), SIZE_KEY)
+    found = settings_named(model.edited_settings(), SIZE_KEY)
     return {key: size for key, value in found if value == _rows(model) and not OTHER_TOWER.search(key[0])}
 
 
@@ -175,7 +171,7 @@ def _changes(model: Model, kept: Tensor) -> tuple[Changes, Edits]:
         changes.append((module, name, made[id(old)]))
     sized = [module for module in model.module.modules() if vars(module).get("vocab_size") == _rows(model)]
     changes += [(module, "vocab_size", len(kept)) for module in sized]
-    settings = _settings(model)
+    settings = model.edited_settings()
     return changes, dict(_differences(settings, renumbered(settings, new_ids))) | _size_edits(model, len(kept))
 
 

@@ -31,7 +31,7 @@ class Distil(Step[DistilSpec]):
         parameters = dict(model.module.named_parameters())
         names = {name for name in earlier if name in parameters and parameters[name].dim() > 1}
         if self.spec.trains == "blocks":
-            names |= model.tensor_names([module for block in model.blocks.values() for module in block.modules()])
+            names |= model.block_tensor_names()
         trained = {name: each for name, each in parameters.items() if name in names and each.is_floating_point()}
         check_room(parameter_bytes(model.module), optimiser_bytes(trained.values()), self.inputs.device)
         return Scope(set(trained))
