@@ -169,13 +169,17 @@ def test_channels_through_depthwise_convolutions_and_gates_equal_masked_ones(nam
     torch.testing.assert_close(module(pixels), masked(pixels), atol=2e-3, rtol=1e-2)
 
 
-def plain_merge(hidden, sizes, keys, count, prefix):
-    cosine = lambda a, b: float(torch.cosine_similarity(keys[a], keys[b], 0))  # noqa: E731
+def plain_merge(hidden, sizes, traits, worth, count, prefix):
+    def cost(a, b):
+        return float(
+            (1 - torch.cosine_similarity(traits[a], traits[b], 0)) * worth[a] * worth[b] / (worth[a] + worth[b])
+        )
+
     pairs = [
-        (a, max(range(prefix + 1, len(hidden), 2), key=lambda b: cosine(a, b))) for a in range(prefix, len(hidden), 2)
+        (a, min(range(prefix + 1, len(hidden), 2), key=lambda b: cost(a, b))) for a in range(prefix, len(hidden), 2)
     ]
     members = {place: [place] for place in range(len(hidden))}
-    for a, b in sorted(pairs, key=lambda pair: -cosine(*pair))[:count]:
+    for a, b in sorted(pairs, key=lambda pair: cost(*pair))[:count]:
         members[b] += members.pop(a)
     return torch.stack([sizes[each] @ hidden[each] / sizes[each].sum() for each in members.values()])
 
@@ -183,9 +187,10 @@ def plain_merge(hidden, sizes, keys, count, prefix):
 @pytest.mark.parametrize("seed", range(5))
 def test_merging_equals_a_plain_loop(seed):
     torch.manual_seed(seed)
-    hidden, keys, sizes = torch.randn(2, 12, 5), torch.randn(2, 12, 3), torch.randint(1, 4, (2, 12)).float()
-    got, totals, _ = merged(hidden, sizes, keys, seed + 1, seed % 3)
-    close(got, torch.stack([plain_merge(*each, seed + 1, seed % 3) for each in zip(hidden, sizes, keys, strict=True)]))
+    sizes = torch.randint(1, 4, (2, 12)).float()
+    given = torch.randn(2, 12, 5), sizes, torch.randn(2, 12, 3), torch.rand(2, 12)
+    got, totals, _ = merged(*given, seed + 1, seed % 3)
+    close(got, torch.stack([plain_merge(*each, seed + 1, seed % 3) for each in zip(*given, strict=True)]))
     close(totals.sum(1), sizes.sum(1))
 
 

@@ -26,16 +26,16 @@ class Merger:
 
 
 class _WeightedAttention(TorchFunctionMode):
-    """A token draws as much attention as the patches that it stands for would. It also notes the keys."""
+    """A token draws as much attention as the patches that it stands for would. It also notes what it is given."""
 
     def __init__(self, sizes: Tensor | None) -> None:
         super().__init__()
-        self.sizes, self.keys = sizes, list[Tensor]()
+        self.sizes, self.given = sizes, list[Tensor]()  # queries, keys and values
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
-            self.keys.append(args[1].detach().mean(1))
+            self.given += [each.detach() for each in args[:3]]
             if self.sizes is not None:
                 bias, mask = self.sizes.log()[:, None, None].to(args[0].dtype), kwargs.get("attn_mask")
                 kwargs = kwargs | {"attn_mask": bias if mask is None else mask + bias}
@@ -48,9 +48,11 @@ def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, *
         output = type(block).forward(block, *args, **kwargs)
     hidden = output[0] if isinstance(output, tuple) else output
     if count := merger.counts[index]:
-        # A block that has lost its attention has no keys.
-        likeness = attention.keys[0] if attention.keys else hidden.detach()
-        hidden, sizes, moves = merged(hidden, sizes, likeness, count, merger.prefix)
+        sizes = torch.ones_like(hidden[..., 0], dtype=torch.float32) if sizes is None else sizes
+        traits, worth = hidden.detach(), sizes
+        if attention.given:  # a block may have lost its attention
+            traits, worth = _as_attention_sees(attention.given, sizes, merger.prefix)
+        hidden, sizes, moves = merged(hidden, sizes, traits, worth, count, merger.prefix)
         places = moves if places is None else moves.gather(1, places)
     if sizes is not None and places is not None:
         merger.sizes[index + 1], merger.places[index + 1] = sizes, places
@@ -59,17 +61,28 @@ def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, *
     return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
 
-def merged(
-    hidden: Tensor, sizes: Tensor | None, keys: Tensor, count: int, prefix: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Every other token looks for the most alike among the rest, and the `count` best pairs become their means.
+def _as_attention_sees(given: list[Tensor], sizes: Tensor, prefix: int) -> tuple[Tensor, Tensor]:
+    """Each token's keys and values, and its worth: the geometric mean of its size and the class token's attention."""
+    queries, keys, values = given[:3]
+    traits = torch.cat([keys, values], 1).transpose(1, 2).flatten(2)
+    if not prefix:
+        return traits, sizes
+    scores = (queries[:, :, :1] @ keys.mT)[:, :, 0].float() * keys.shape[-1] ** -0.5
+    return traits, ((scores + sizes.log()[:, None]).softmax(-1).mean(1) * sizes + 1e-12).sqrt()
 
-    Returns the new tokens, their sizes, and each old token's new place.
+
+def merged(
+    hidden: Tensor, sizes: Tensor, traits: Tensor, worth: Tensor, count: int, prefix: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Every other token looks for its cheapest partner among the rest, and the `count` best pairs become their means.
+
+    A pair costs the cosine distance of its traits, weighted by worth as in Ward's clustering. Returns the new tokens,
+    their sizes, and each old token's new place.
     """
-    sizes = torch.ones_like(hidden[..., 0], dtype=torch.float32) if sizes is None else sizes
-    keys, length = functional.normalize(keys.float(), dim=-1), hidden.shape[1]
-    likeness, partners = (keys[:, prefix::2] @ keys[:, prefix + 1 :: 2].mT).max(-1)
-    chosen = likeness.topk(count).indices
+    traits, length = functional.normalize(traits.float(), dim=-1), hidden.shape[1]
+    distances = 1 - traits[:, prefix::2] @ traits[:, prefix + 1 :: 2].mT
+    costs, partners = (distances / (1 / worth[:, prefix::2, None] + 1 / worth[:, None, prefix + 1 :: 2])).min(-1)
+    chosen = costs.topk(count, largest=False).indices
     leaving, joined = prefix + 2 * chosen, prefix + 1 + 2 * partners.gather(1, chosen)
     moves = torch.ones_like(sizes, dtype=torch.long).scatter(1, leaving, torch.zeros_like(leaving)).cumsum(1) - 1
     moves = moves.scatter(1, leaving, moves.gather(1, joined))
