@@ -234,3 +234,12 @@ def test_configs_are_renumbered():
     assert renumbered(gone, new_ids) == {"pad_token_id": None, "suppress_tokens": [1], "bad_words_ids": [[2]]}
     with pytest.raises(ValueError, match="eos_token_id"):
         renumbered({"eos_token_id": 15}, new_ids)
+
+
+def test_where_room_is_scarce_a_word_seen_once_does_not_displace_a_common_one():
+    _, vocabulary, _, _ = case("bert")
+    optional = sorted(set(range(vocabulary.size)) - vocabulary.required())
+    counts = np.zeros(vocabulary.size)
+    counts[optional[-60:]], counts[optional[-1]] = 1, 500
+    kept = vocabulary.choose(counts, len(vocabulary.required()) + 60)
+    assert {optional[0], optional[-1]} <= set(kept)

@@ -105,17 +105,16 @@ class Vocabulary:
         return kept
 
     def _by_removing(self, required: set[int], optional: np.ndarray, counts: np.ndarray, room: int) -> set[int]:
-        """Removes the rarest tokens in rounds, unseen ones first.
+        """Removes the rarest tokens in rounds, by their counts and as much again by the tokenizer's own order.
 
         A removed token's uses pass to the pieces that now spell it. That keeps those that unseen words will need.
         """
-        seen, uses = counts > 0, counts.copy()
-        # The prior follows Zipf's law, and weighs as much as the rarest seen tokens together (Good-Turing).
-        zipf = 1 / (np.arange(len(optional)) + ZIPF_OFFSET)
-        unseen_uses = counts[counts == counts[seen].min()].sum() if seen.any() else 1.0
-        uses[optional] += unseen_uses * zipf / zipf.sum()
+        uses, zipf = counts.copy(), 1 / (np.arange(len(optional)) + ZIPF_OFFSET)
+        uses[optional] += max(1, counts[optional].sum()) * zipf / zipf.sum()
+        # Where room is scarce, a word that was seen once must not displace a common one that was not.
+        spared = (counts > 0) & (2 * np.count_nonzero(counts[optional]) <= room)
         for size in np.geomspace(len(optional), room, ROUNDS + 1)[1:].round().astype(int):
-            optional, removed = np.split(optional[np.lexsort((-uses[optional], ~seen[optional]))], [size])
+            optional, removed = np.split(optional[np.lexsort((-uses[optional], ~spared[optional]))], [size])
             if size == room:
                 break
             spellings = self._subwords.spell(removed, required.union(optional.tolist()))
