@@ -1,9 +1,12 @@
 """Step `zeros`: set weights to zero by magnitude, Wanda or SparseGPT, one block at a time."""
 
+from dataclasses import replace
+
 from prunelab.calibration.batches import Calibration
 from prunelab.calibration.streams import require_replay
+from prunelab.calibration.variations import copies_for, varied
 from prunelab.errors import InputError
-from prunelab.models.base import Model
+from prunelab.models.base import Model, ReadsText
 from prunelab.models.matrices import Coverage, find_matrices
 from prunelab.results.prune import BlockError, StepResult
 from prunelab.specs.steps import ZerosSpec
@@ -45,6 +48,11 @@ class Zeros(Step[ZerosSpec]):
         sparsities = inputs.checkpoints.remembered(
             "allocation", list[float], lambda: self._allocate(model, coverage, calibration)
         )
+        notes = []
+        if spec.solver == "refit" and isinstance(model, ReadsText) and (copies := copies_for(calibration)):
+            more, rows = varied(calibration, model.tokenizer, inputs.seed), len(calibration.inputs)
+            inputs = replace(inputs, calibration=lambda: more)
+            notes.append(f"{rows} passages are few, so the refit also read {copies * rows} copies with words swapped.")
         reports = prune_blocks(model, coverage, spec, sparsities, inputs)
         zeros, size = coverage.zero_counts()
         return self.result(
@@ -55,7 +63,7 @@ class Zeros(Step[ZerosSpec]):
             block_weights=size,
             blocks=[BlockError(sparsity=each, error=r.error) for each, r in zip(sparsities, reports, strict=True)],
             left_dense=coverage.left_dense(),
-            notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
+            notes=notes + list(dict.fromkeys(note for report in reports for note in report.notes)),
         )
 
     def _allocate(self, model: Model, coverage: Coverage, calibration: Calibration) -> list[float]:
