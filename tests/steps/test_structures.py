@@ -1,5 +1,6 @@
 """The steps that remove heads, blocks, experts and tokens: what they choose, and that their repair helps."""
 
+import weakref
 from itertools import combinations
 
 import pytest
@@ -8,16 +9,21 @@ from hypothesis import given, strategies
 
 from prunelab import InputError
 from prunelab.calibration.batches import Calibration
+from prunelab.calibration.streams import Pass
 from prunelab.checkpoints import Checkpoints
+from prunelab.models.depth import Depth
 from prunelab.models.encoders import Embedder
+from prunelab.models.parked import Parked
 from prunelab.models.source import locate
 from prunelab.models.spelling import Spelling
+from prunelab.progress import Progress
 from prunelab.solvers.least_squares import Regression, fit_channels
 from prunelab.solvers.ridge import HeldBack
 from prunelab.solvers.subset import Subset
 from prunelab.specs.steps import BlocksSpec, ChannelsSpec, ExpertsSpec, HeadsSpec, VocabularySpec
+from prunelab.steps import sensitivity
 from prunelab.steps.base import Inputs
-from prunelab.steps.blocks import Blocks
+from prunelab.steps.blocks import LAST_INSTEAD, Blocks
 from prunelab.steps.channels import Channels
 from prunelab.steps.experts import Experts, expert_scores
 from prunelab.steps.heads import Heads, dropping
@@ -183,3 +189,36 @@ def test_two_spellings_in_a_row_are_one():
         == second.row(first.row(tokens)[0])[0].tolist()
         == [1, 1, 0, 1, 0, 1, 1]
     )
+
+
+def test_blocks_say_when_the_last_go_in_place_of_the_cheapest(monkeypatch):
+    model, notes, progress = four_blocks(), [], Progress()
+    layers, progress.note = list(model.module.model.layers), notes.append
+    for layer in (layers[1].self_attn.o_proj, layers[1].mlp.down_proj):
+        layer.weight *= 1e-3
+    # As where a block's place decides its window: the cheapest can go, but then no other.
+    allowed, without = [{layers[1]}, {layers[3]}, set(layers[2:])], Depth.without
+    monkeypatch.setattr(Depth, "without", lambda self, gone: without(self, gone) if gone in allowed else None)
+    result = applied(BlocksSpec(sparsity=0.5), model, progress=progress)
+    assert (result.removed, notes) == (["model.layers.2", "model.layers.3"], [LAST_INSTEAD])
+
+
+def test_images_beyond_the_sample_weigh_as_its_tokens_do_by_place(monkeypatch):
+    model = tiny.image_model()
+    data = Pass(model, model.image_blocks, tiny.pixels(model, 18).split(4), model.device)
+    layer = model.groups[0].consumer
+    whole = torch.cat(sensitivity.sensitivity(data, [layer]).token_weights[layer]).view(18, -1)
+    monkeypatch.setattr(sensitivity, "SAMPLE_IMAGES", 8)
+    sampled = torch.cat(sensitivity.sensitivity(data, [layer]).token_weights[layer]).view(18, -1)
+    torch.testing.assert_close(sampled[8:16], sampled[:8].mean(0).expand(8, -1))
+    assert torch.corrcoef(torch.stack([sampled[:8].flatten(), whole[:8].flatten()]))[0, 1] > 0.999
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.long])
+def test_a_parked_tensor_comes_back_and_is_not_held(dtype):
+    tensor = torch.arange(12).view(3, 4).T.to(dtype).clone()
+    parked, expected, alive = Parked(tensor), tensor.clone(), weakref.ref(tensor)
+    del tensor
+    assert alive() is None
+    for _ in range(2):
+        torch.testing.assert_close(parked.fetched(), expected)

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from prunelab.models.base import Model
 from prunelab.models.devices import free_bytes, has_own_memory
 from prunelab.models.layers import parameter_bytes, replaced_forwards
+from prunelab.models.parked import Parked
 
 ROOM_TO_WORK = 0.8  # share of a GPU's free memory that weights may take
 
@@ -72,9 +74,10 @@ def _recomputed(block: nn.Module, forward: Callable[..., Any], device: torch.dev
                 *(each.clone() if isinstance(each, Tensor) else each for each in args[:1]), *args[1:], **kwargs
             )
 
-    return (
-        checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False) if torch.is_grad_enabled() else run(*args)
-    )
+    if not torch.is_grad_enabled():
+        return run(*args)
+    with saved_tensors_hooks(Parked, Parked.fetched):  # of the block's input, which is all that a checkpoint saves
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager

@@ -27,6 +27,7 @@ from prunelab.steps.repair import NOTHING, Repair, groups_in, repaired_tensors
 from prunelab.steps.sensitivity import Sensitivity, ranking_part, sensitivity
 
 WORDS = {"blocks": "blocks", "sublayers": "sublayers", "attention": "attention sublayers", "mlp": "MLPs"}
+LAST_INSTEAD = "The config cannot express the model without its least useful blocks, so the last ones went instead."
 Rows = dict[int, Tensor]  # by batch
 
 
@@ -36,7 +37,7 @@ class Blocks(Step[BlocksSpec]):
         model.require_own_weights("anything")
         if spec.reads_data:
             require_replay(model, list(model.blocks.values()), "Use --method last, with --repair none.")
-        self._chosen(model, None)
+        self._last(model)
         if spec.unit == "blocks":  # those after a removed one move up
             return Scope(model.block_tensor_names())
         tensors = model.tensor_names([module for group in self._sublayers(model) for module in group.modules])
@@ -50,7 +51,11 @@ class Blocks(Step[BlocksSpec]):
         modules = dict(model.module.named_modules())
 
         def choose() -> list[str]:
-            chosen = self._chosen(model, self._costs(model) if spec.method == "reconstruct" else None)
+            last = self._last(model)
+            chosen = self._first_of(model, self._cheapest_first(model)) if spec.method == "reconstruct" else last
+            if len(chosen) < len(last):  # cheap ones may bar the way, where the last ones did not
+                inputs.progress.note(LAST_INSTEAD)
+                chosen = last
             return [name for name, module in modules.items() if module in chosen]
 
         names = inputs.checkpoints.remembered("removed", list[str], choose)
@@ -102,19 +107,22 @@ class Blocks(Step[BlocksSpec]):
                 candidates.append(group.consumer)
         return candidates
 
-    def _chosen(self, model: Model, costs: dict[nn.Module, float] | None) -> set[nn.Module]:
-        """The cheapest that can go together; without `costs`, the last."""
+    def _count(self, model: Model) -> int:
+        return round((self.spec.sparsity or 0) * self._total(model))
+
+    def _first_of(self, model: Model, order: list[nn.Module]) -> set[nn.Module]:
+        """That can go together. They may be too few."""
+        count = self._count(model)
+        return _expressible(Depth(model), order, count) if self.spec.unit == "blocks" else set(order[:count])
+
+    def _last(self, model: Model) -> set[nn.Module]:
         spec, total, name = self.spec, self._total(model), type(model.module).__name__
-        count, words = round((spec.sparsity or 0) * total), WORDS[spec.unit]
+        count, words = self._count(model), WORDS[spec.unit]
         if spec.sparsity and not count and total:
             raise InputError(
                 f"A sparsity of {spec.sparsity:g} is not one of the {total} {words}. Give at least {1 / total:.3g}."
             )
-        order = self._last_first(model)
-        order = sorted(order, key=costs.__getitem__) if costs else order
-        chosen = set(order[:count]) if spec.unit != "blocks" else _expressible(Depth(model), order, count)
-        if len(chosen) < count and costs:  # cheap ones may bar the way, where the last ones did not
-            return self._chosen(model, None)
+        chosen = self._first_of(model, self._last_first(model))
         if len(chosen) < count or not total:
             why = (
                 "its config cannot express fewer, and the first of a stack must stay"
@@ -134,16 +142,17 @@ class Blocks(Step[BlocksSpec]):
         }
         return sorted(self._candidates(model), key=depths.__getitem__)[::-1]
 
-    def _costs(self, model: Model) -> dict[nn.Module, float]:
+    def _cheapest_first(self, model: Model) -> list[nn.Module]:
         data, candidates = self.inputs.through(model), self._candidates(model)
         lasts = {group.block: group.consumer for group in model.sublayers}
         layers = [lasts.get(module, module) for module in candidates]
         self.inputs.progress.stage("Measuring what the head reads")
         sensitive = sensitivity(data, candidates, layers)
         self.inputs.progress.stage(f"Ranking the {WORDS[self.spec.unit]}")
-        return dict(
+        costs = dict(
             _removal_costs(ranking_part(data, sensitive), dict(zip(candidates, layers, strict=True)), sensitive)
         )
+        return sorted(self._last_first(model), key=costs.__getitem__)
 
 
 STEP = Blocks

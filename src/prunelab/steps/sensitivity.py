@@ -16,21 +16,23 @@ from prunelab.models.devices import storage_for, upload
 from prunelab.models.gradients import row_parts
 from prunelab.models.kernels import matmul
 from prunelab.models.language import LanguageModel
+from prunelab.models.parked import Parked
 from prunelab.models.placement import whole_on
 
 EVEN_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
 RANKING_ROWS = 16_000
 SAMPLE_ROWS = 8  # tokens for each channel of a language model's stream
+SAMPLE_IMAGES = 512  # of a calibration with more than twice as many
 
 
 @dataclass(frozen=True)
 class Sensitivity:
     token_weights: dict[nn.Module, list[Tensor]]  # by batch; their mean is 1
-    products: dict[nn.Module, Tensor]  # of the gradients with themselves
+    products: dict[nn.Module, Parked]  # of the gradients with themselves
 
     def metric(self, module: nn.Module) -> Tensor:
         """R, where an error e in this module's output costs ‖eR‖²."""
-        product = self.products[module].cpu().double()
+        product = self.products[module].fetched().cpu().double()
         product.diagonal().add_(EVEN_SHARE * product.diagonal().mean() + 1e-30)
         return torch.linalg.cholesky(product)
 
@@ -38,15 +40,35 @@ class Sensitivity:
 def sensitivity(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Module] | None = None) -> Sensitivity:
     """From the gradient of a random projection of the outputs. `layers` say how each module's output makes rows.
 
-    A language model's backward passes cost as much as all the rest of a step, so they take a sample of its text.
+    The backward passes cost as much as all the rest of a step, so they take a sample of text, or of many images.
     """
-    if not isinstance(data.model, LanguageModel):
-        return _measured(data, modules, layers or modules)
+    if isinstance(data.model, LanguageModel):
+        return _on_some_text(data, modules, layers or modules)
+    if isinstance(data.batches[0], Tensor) and sum(map(len, data.batches)) > 2 * SAMPLE_IMAGES:
+        return _on_some_images(data, modules, layers or modules)
+    return _measured(data, modules, layers or modules)
+
+
+def _on_some_images(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Sensitivity:
+    """A token outside the sample weighs what those in its place do there on average."""
+    *full, last = data.batches  # which may be shorter, so it is measured too
+    size = len(data.batches[0])
+    sample = full[: max(1, SAMPLE_IMAGES // size)]
+    found = _measured(replace(data, batches=[*sample, last]), modules, layers)
+
+    def extended(measured: list[Tensor]) -> list[Tensor]:
+        mean = torch.stack(measured[: len(sample) or 1]).mean(0)
+        if len(mean) % size == 0:  # else the layer reads no image, as one that makes a bias for positions
+            mean = mean.view(size, -1).mean(0).repeat(size)
+        return [*measured[:-1], *[mean] * (len(full) - len(sample)), measured[-1]]
+
+    return replace(found, token_weights={module: extended(own) for module, own in found.token_weights.items()})
+
+
+def _on_some_text(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Sensitivity:
     enough = SAMPLE_ROWS * next(data.model.module.get_input_embeddings().parameters()).shape[1]
     every = max(1, sum(batch.numel() for batch in data.batches) // enough)
-    found = _measured(
-        replace(data, batches=data.batches[::every], emphasis=data.emphasis[::every]), modules, layers or modules
-    )
+    found = _measured(replace(data, batches=data.batches[::every], emphasis=data.emphasis[::every]), modules, layers)
     marks = [each.flatten() > 1 for each in data.emphasis] or [
         torch.zeros(each.numel(), dtype=torch.bool) for each in data.batches
     ]
@@ -69,17 +91,19 @@ def _extended(sample: list[Tensor], is_answer: list[Tensor], every: int) -> list
 
 def _measured(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Sensitivity:
     weights: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
-    products: dict[nn.Module, Tensor] = {}
+    products: dict[nn.Module, Parked] = {}
     layer_of, exposed = dict(zip(modules, layers, strict=True)), dict[nn.Module, torch.Size]()
     start = torch.zeros((), device=data.device, requires_grad=True)
 
     def add(module: nn.Module, gradient: Tensor) -> None:
         rows = stream_rows(layer_of[module], gradient)
-        if module not in products:
-            size = rows.shape[1]
-            products[module] = torch.zeros(size, size, device=storage_for(4 * len(modules) * size**2, data.device))
         weights[module].append(rows.norm(dim=1))
-        products[module] += matmul(rows.T.contiguous(), rows).to(products[module].device)
+        product = matmul(rows.T.contiguous(), rows)
+        if module in products:
+            total = products[module].fetched()
+            products[module] = Parked(total.add_(product.to(total.device)))
+        else:
+            products[module] = Parked(product.to(storage_for(len(modules) * product.nbytes, data.device)))
 
     def expose(module: nn.Module, args: Any, output: Any) -> Any:
         first = (output if isinstance(output, Tensor) else output[0]) + start

@@ -1,0 +1,24 @@
+"""Tensors that are kept for every block, and so would make the host's memory grow with a model's depth."""
+
+import tempfile
+import weakref
+
+from safetensors.torch import load, save
+from torch import Tensor
+
+
+class Parked:
+    """One on the host waits in a temporary file. One on a device stays there, where it is not waited for."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._on_device = None if tensor.is_cpu else tensor
+        if tensor.is_cpu:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            self._file.write(save({"tensor": tensor.detach().contiguous()}))
+
+    def fetched(self) -> Tensor:
+        if self._on_device is not None:
+            return self._on_device
+        self._file.seek(0)
+        return load(self._file.read())["tensor"]
