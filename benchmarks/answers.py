@@ -7,6 +7,8 @@ import argparse
 import json
 from pathlib import Path
 
+from resumable import run
+
 import prunelab
 from prunelab.data.questions import load_questions
 from prunelab.probe.suites.items import make_items
@@ -23,6 +25,7 @@ parser.add_argument("--only", nargs="*")
 parser.add_argument("--development", action="store_true", help="probe the questions that the final sets leave over")
 args = parser.parse_args()
 
+MODEL = {"model": args.model, "dtype": args.dtype}
 XQUAD, TYDIQA = str(args.data / "xquad/xquad.en.json"), str(args.data / "tydiqa/tydiqa-goldp-dev-english.json")
 C4 = {"calibration": str(args.data / "text/c4-sample.txt"), "calibration_samples": 90}  # as many tokens as OWN
 OWN = {"calibration": "answers", "calibration_questions": XQUAD, "calibration_samples": 128}
@@ -32,19 +35,13 @@ VARIANTS = {
     "wanda-answers": {"method": "wanda"} | OWN,
     "sparsegpt-answers": {"method": "sparsegpt"} | OWN,
     "search": {"method": "auto", "allocation": "search", "refit": False} | OWN,
+    "auto-16": {"method": "auto"} | OWN | {"calibration_samples": 16},
     "auto": {"method": "auto"} | OWN,
     "distilled": {"method": "auto", "distil_epochs": 2} | OWN,
 }
 STEPS = [("wanda-c4", "wanda-answers"), ("sparsegpt-c4", "sparsegpt-answers"), ("sparsegpt-answers", "search")]
 STEPS += [("sparsegpt-answers", "auto"), ("auto", "distilled"), ("wanda-c4", "auto"), ("sparsegpt-c4", "auto")]
-SETS = {"xquad": (XQUAD, 300), "tydiqa": (TYDIQA, 100)}
-
-
-def run(**spec):
-    spec = prunelab.load_spec(spec, model=args.model, dtype=args.dtype)
-    done = [each for each in map(prunelab.open_run, args.work.glob("runs/[0-9]*")) if each.status == "done"]
-    earlier = [each.document() for each in done if each.spec == spec]
-    return earlier[0] if earlier else prunelab.run(spec, runs_dir=args.work / "runs")
+SETS = {"xquad": (XQUAD, 300), "tydiqa": (TYDIQA, None)}
 
 
 def left_over():
@@ -67,12 +64,12 @@ sets = {"development": (left_over(), None)} if args.development else SETS
 probes = {}
 for name in args.only or VARIANTS:
     text = {"perplexity": str(args.data / "text/wikitext2-test.txt"), "perplexity_windows": 8, "window": 512}
-    pruned = run(kind="prune", sparsity=0.5, out=str(args.work / name), **text, **VARIANTS[name])
+    pruned = run(args.work, **MODEL, kind="prune", sparsity=0.5, out=str(args.work / name), **text, **VARIANTS[name])
     print(f"{name}: perplexity {pruned['dense']['perplexity']:.1f} → {pruned['pruned']['perplexity']:.1f}")
     for label, (data, limit) in sets.items():
         # One budget for all, since a model's calibration passages are left out of the set that it follows.
         asked = {"data": data, "limit": limit, "recovery": False, "max_new_tokens": 16}
-        probes[name, label] = run(kind="probe", pruned=pruned["out"], **asked)
+        probes[name, label] = run(args.work, **MODEL, kind="probe", pruned=pruned["out"], **asked)
         (result,) = probes[name, label]["results"]
         for key in ("open", "f1", "choice"):
             figures = f"{result['dense'][key]:.3f} → {result['pruned'][key]:.3f}"

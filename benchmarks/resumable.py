@@ -1,6 +1,8 @@
 """Runs that a benchmark finds again when it is started anew."""
 
 import json
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import prunelab
@@ -18,6 +20,16 @@ def remembered(work, name, compute):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(compute()))
     return json.loads(path.read_text())
+
+
+def stage_seconds(result):
+    """How long a run's stages took, for those of over five seconds."""
+    events = [json.loads(line) for path in sorted(Path(result["path"]).glob("events/*")) for line in path.open()]
+    seconds, stage = Counter(), None
+    for event, later in pairwise(events):
+        stage = event.get("stage", stage)
+        seconds[stage] += later["time"] - event["time"]
+    return ", ".join(f"{name} {each:.0f} s" for name, each in seconds.items() if each > 5)
 
 
 def step(name, sparsity=None, **settings):

@@ -26,8 +26,9 @@ from prunelab.results.base import Difference
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CLASSIFIER_STEPS = [step("heads", 0.4), step("channels", 0.56, widths="uneven")]
-EMBEDDER_STEPS = [step("vocabulary", 0.6), step("channels", 0.62), step("distil", epochs=2)]
-CALIBRATION = 512
+EMBEDDER_STEPS = [step("vocabulary", 0.5), step("channels", 0.63, samples=3072), step("heads", 0.31, samples=3072)]
+EMBEDDER_STEPS += [step("distil", epochs=2)]
+CALIBRATION, WEB_SENTENCES = 512, 6000
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("parts", nargs="*", default=["classifier", "embedder"])
@@ -86,7 +87,10 @@ def embedder():
         header, *rows = csv.reader(file)
     rows = [rows[place] for place in np.random.default_rng(0).permutation(len(rows))]
     web = re.split(r"(?<=[.?!])\s+|\n", (args.data / "text/c4-sample.txt").read_text(encoding="utf-8"))
-    texts = [*(text for row in rows[750:] for text in row[:2]), *(each for each in web if 20 < len(each) < 200)]
+    texts = [
+        *(text for row in rows[750:] for text in row[:2]),
+        *[each for each in web if 20 < len(each) < 200][:WEB_SENTENCES],
+    ]
     args.work.mkdir(parents=True, exist_ok=True)
     (calibration := args.work / "sentences.txt").write_text("\n".join(texts), encoding="utf-8")
     with (test := args.work / "stsb-half.csv").open("w", encoding="utf-8", newline="") as file:

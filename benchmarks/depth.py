@@ -1,0 +1,56 @@
+"""The memory that each step needs beyond the model's, at two depths of a random model as wide as SmolLM2-135M.
+
+MALLOC_MMAP_THRESHOLD_=65536 python benchmarks/depth.py
+
+That setting makes glibc hand back what is freed. Linux only.
+"""
+
+import argparse
+import re
+from importlib import import_module
+from pathlib import Path
+
+import torch
+import transformers
+
+from prunelab.calibration.batches import Calibration
+from prunelab.models.devices import HOST
+from prunelab.models.language import LanguageModel
+from prunelab.models.layers import parameter_bytes
+from prunelab.specs.steps import STEPS
+from prunelab.steps.base import Inputs
+
+MODEL, WINDOWS, WINDOW, MIB = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 256, 2**20
+SPARSITIES = {"channels": 0.25, "heads": 0.33, "blocks": 0.25, "vocabulary": 0.25}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("steps", nargs="*", default=list(SPARSITIES))
+parser.add_argument("--depths", type=int, nargs=2, default=[4, 16])
+args = parser.parse_args()
+
+
+def resident(key):
+    return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+@torch.no_grad()
+def measured(name, depth):
+    """MiB of the weights, and of the step's peak above them."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=depth)
+    module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
+    model = LanguageModel(module, transformers.AutoTokenizer.from_pretrained(MODEL))
+    data = Calibration(torch.randint(config.vocab_size, (WINDOWS, WINDOW)))
+    step = import_module(f"prunelab.steps.{name}").STEP(
+        STEPS[name](sparsity=SPARSITIES[name]), Inputs(lambda: data, HOST)
+    )
+    weights, before = parameter_bytes(module) / MIB, resident("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    step.apply(model, step.check(model, set()).tensors)
+    return weights, resident("VmHWM") - before
+
+
+for name in args.steps:
+    measured(name, 4)  # for what is loaded once
+    (light, low), (heavy, high) = (measured(name, depth) for depth in args.depths)
+    print(f"{name}: {low:.0f} MiB beyond {light:.0f} of weights, and {high:.0f} beyond {heavy:.0f}", flush=True)
