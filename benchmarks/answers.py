@@ -7,14 +7,13 @@ import argparse
 import json
 from pathlib import Path
 
-from resumable import run
+from resumable import answer_figures, run
 
 import prunelab
 from prunelab.data.questions import load_questions
 from prunelab.probe.suites.items import make_items
 from prunelab.report.compare import compare_runs
 from prunelab.report.text import points
-from prunelab.results.base import ClusteredDifference
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, required=True, help="holds text/, xquad/ and tydiqa/")
@@ -22,7 +21,7 @@ parser.add_argument("--work", type=Path, required=True, help="for the models and
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--dtype", default="auto")
 parser.add_argument("--only", nargs="*")
-parser.add_argument("--development", action="store_true", help="probe the questions that the final sets leave over")
+parser.add_argument("--development", action="store_true", help="probe the XQuAD questions that are left over")
 args = parser.parse_args()
 
 MODEL = {"model": args.model, "dtype": args.dtype}
@@ -45,16 +44,15 @@ SETS = {"xquad": (XQUAD, 300), "tydiqa": (TYDIQA, None)}
 
 
 def left_over():
-    """A file of the questions whose passages are in no final set. The probe then drops the calibration's too."""
-    lines = []
-    for data, limit in SETS.values():
-        (questions,) = load_questions([data])
-        final = {item.question.cluster for item in make_items(questions, limit, seed=0)}
-        lines += [
-            json.dumps({"id": each.id, "passage": each.passage, "question": each.question, "answers": each.answers})
-            for each in questions.questions
-            if each.cluster not in final
-        ]
+    """A file of the XQuAD questions whose passages the final set lacks. The probe then drops the calibration's too."""
+    data, limit = SETS["xquad"]
+    (questions,) = load_questions([data])
+    final = {item.question.cluster for item in make_items(questions, limit, seed=0)}
+    lines = [
+        json.dumps({"id": each.id, "passage": each.passage, "question": each.question, "answers": each.answers})
+        for each in questions.questions
+        if each.cluster not in final
+    ]
     args.work.mkdir(parents=True, exist_ok=True)
     (path := args.work / "development.en.jsonl").write_text("\n".join(lines))
     return str(path)
@@ -71,9 +69,8 @@ for name in args.only or VARIANTS:
         asked = {"data": data, "limit": limit, "recovery": False, "max_new_tokens": 16}
         probes[name, label] = run(args.work, **MODEL, kind="probe", pruned=pruned["out"], **asked)
         (result,) = probes[name, label]["results"]
-        for key in ("open", "f1", "choice"):
-            figures = f"{result['dense'][key]:.3f} → {result['pruned'][key]:.3f}"
-            print(f"  {label} {key}: {figures}, drop {points(ClusteredDifference(**result['drops'][key]))}", flush=True)
+        for line in answer_figures(result):
+            print(f"  {label} {line}", flush=True)
 
 for before, after in STEPS:
     for label in sets:

@@ -6,12 +6,11 @@ That setting makes glibc hand back what is freed. Linux only.
 """
 
 import argparse
-import re
 from importlib import import_module
-from pathlib import Path
 
 import torch
 import transformers
+from resident import resident_mib, take_peak_mib
 
 from prunelab.calibration.batches import Calibration
 from prunelab.models.devices import HOST
@@ -21,7 +20,9 @@ from prunelab.specs.steps import STEPS
 from prunelab.steps.base import Inputs
 
 MODEL, WINDOWS, WINDOW, MIB = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 256, 2**20
-SPARSITIES = {"channels": 0.25, "heads": 0.33, "blocks": 0.25, "vocabulary": 0.25}
+SPARSITIES = {"channels": 0.25, "heads": 0.33, "blocks": 0.25, "vocabulary": 0.25, "experts": 0.25}
+SHARED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+MIXTURE = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 192}
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("steps", nargs="*", default=list(SPARSITIES))
@@ -29,25 +30,23 @@ parser.add_argument("--depths", type=int, nargs=2, default=[4, 16])
 args = parser.parse_args()
 
 
-def resident(key):
-    return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 @torch.no_grad()
 def measured(name, depth):
     """MiB of the weights, and of the step's peak above them."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=depth)
+    if name == "experts":
+        config = transformers.MixtralConfig(**{key: getattr(config, key) for key in SHARED}, **MIXTURE)
     module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
     model = LanguageModel(module, transformers.AutoTokenizer.from_pretrained(MODEL))
     data = Calibration(torch.randint(config.vocab_size, (WINDOWS, WINDOW)))
     step = import_module(f"prunelab.steps.{name}").STEP(
         STEPS[name](sparsity=SPARSITIES[name]), Inputs(lambda: data, HOST)
     )
-    weights, before = parameter_bytes(module) / MIB, resident("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")
+    weights, before = parameter_bytes(module) / MIB, resident_mib()
+    take_peak_mib()
     step.apply(model, step.check(model, set()).tensors)
-    return weights, resident("VmHWM") - before
+    return weights, take_peak_mib() - before
 
 
 for name in args.steps:

@@ -11,10 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from resumable import run, stage_seconds, step
-
-from prunelab.report.text import points
-from prunelab.results.base import ClusteredDifference
+from resumable import answer_figures, run, stage_seconds, step
 
 MODEL, LEFT = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.75
 
@@ -60,6 +57,5 @@ for name in args.only:
     left = stock(out).num_parameters() / stock(MODEL).num_parameters()
     (result,) = run(args.work, kind="probe", model=MODEL, pruned=str(out), **TYDIQA)["results"]
     print(f"{name}: {left:.1%} of the parameters keep {result['pruned']['open'] / result['dense']['open']:.1%} of open")
-    for key in ("open", "f1", "choice"):
-        figures = f"{result['dense'][key]:.3f} → {result['pruned'][key]:.3f}"
-        print(f"  {key}: {figures}, drop {points(ClusteredDifference(**result['drops'][key]))}", flush=True)
+    for line in answer_figures(result):
+        print(f"  {line}", flush=True)

@@ -1,4 +1,4 @@
-"""Runs that a benchmark finds again when it is started anew."""
+"""Runs that a benchmark finds again when it is started anew, and what it prints of them."""
 
 import json
 from collections import Counter
@@ -6,6 +6,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import prunelab
+from prunelab.report.text import points
+from prunelab.results.base import ClusteredDifference
 
 
 def run(work, **spec):
@@ -30,6 +32,13 @@ def stage_seconds(result):
         stage = event.get("stage", stage)
         seconds[stage] += later["time"] - event["time"]
     return ", ".join(f"{name} {each:.0f} s" for name, each in seconds.items() if each > 5)
+
+
+def answer_figures(result):
+    """A line for each of a probe's main measures."""
+    for key in ("open", "f1", "choice"):
+        drop = points(ClusteredDifference(**result["drops"][key]))
+        yield f"{key}: {result['dense'][key]:.3f} → {result['pruned'][key]:.3f}, drop {drop}"
 
 
 def step(name, sparsity=None, **settings):

@@ -10,11 +10,12 @@ Memory is given for the whole process and for that call, since loading alone can
 import argparse
 import json
 import math
-import re
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from resident import take_peak_mib
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, required=True, help="holds text/c4-sample.txt and text/wikitext2-test.txt")
@@ -71,13 +72,6 @@ def prepare_peer(model, tokenizer, windows, method, device):
     data = Dataset.from_dict({"input_ids": windows.tolist(), "attention_mask": (windows >= 0).long().tolist()})
     sizes = {"num_calibration_samples": len(windows), "max_seq_length": args.window}
     return lambda: oneshot(model=model, processor=tokenizer, dataset=data, recipe=recipe, **sizes)
-
-
-def take_peak_mib():
-    """The peak of resident memory since the last call."""
-    peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]
-    Path("/proc/self/clear_refs").write_text("5")
-    return round(int(peak) / 1024)
 
 
 def measure(side, method):
