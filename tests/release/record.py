@@ -42,6 +42,12 @@ IMAGES = {"kind": "prune", "model": "vit", "data": "digits", "test_size": 60, "c
 SEARCH = {"population": 4, "iterations": 2, "proxy_size": 48}
 PROBE = TEXT | {"kind": "probe", "data": "builtin", "limit": 6, "max_new_tokens": 3}
 STUDY = IMAGES | SEARCH | {"kind": "study", "features": "V1a,A5,Noise", "seeds": 2}
+IMAGE_STEPS = [
+    {"step": "heads", "sparsity": 0.5},
+    {"step": "tokens", "sparsity": 0.1},
+    {"step": "distil", "epochs": 1, "samples": 128},
+]
+TEXT_STEPS = [{"step": "vocabulary", "sparsity": 0.2}, {"step": "blocks", "sparsity": 0.33}]
 JOBS = {
     "finetune": {"kind": "finetune", "model": "vit", "data": "digits", "train_size": 128, "epochs": 1, "test_size": 60},
     "study": STUDY | {"mechanism": True, "controls": "random-search,equal-weights", "calibration_size": 16},
@@ -70,6 +76,10 @@ JOBS = {
     "channels": CHANNELS | MEASURED | {"method": "reconstruct"},
     "channels-uneven": CHANNELS | {"model": "half", "method": "reconstruct", "widths": "uneven"},
     "channels-gradient": CHANNELS | {"model": "gpt2", "method": "gradient", "repair": "mean"},
+    "image-structures": {key: each for key, each in IMAGES.items() if key != "sparsity"} | {"steps": IMAGE_STEPS},
+    "language-structures": {key: each for key, each in TEXT.items() if key != "sparsity"}
+    | MEASURED
+    | {"steps": TEXT_STEPS},
     "probe": PROBE | {"method": "wanda,sparsegpt", "sparsity": "0.3,0.6", "max_open_drop": 0.5},
     "probe-auto": PROBE | {"method": "auto", "calibration": "c4", "window": 1024, "recovery": False},
     "probe-given": {"kind": "probe", "model": "llama", "pruned": "half", "data": "builtin", "limit": 4},
@@ -154,7 +164,17 @@ def record(work, name):
     (folder / "results.json").write_text(json.dumps(results))
     keys = {
         job: " ".join(keys_of(results[job]))
-        for job in ("finetune", "study", "image-auto", "wanda", "channels", "probe", "probe-suites")
+        for job in (
+            "finetune",
+            "study",
+            "image-auto",
+            "wanda",
+            "channels",
+            "image-structures",
+            "language-structures",
+            "probe",
+            "probe-suites",
+        )
     }
     interface = {"names": prunelab.__all__, "flags": {name: " ".join(each) for name, each in flags().items()}}
     (folder / "interface.json").write_text(json.dumps(interface | {"specs": spec_defaults(), "keys": keys}, indent=1))

@@ -101,3 +101,11 @@ def test_exports_that_no_config_expresses_give_their_outputs(name):
     module = prunelab.load_pruned(folder / name)
     got = module(TOKENS).logits[0, -1] if "llama" in name else module(PIXELS)
     torch.testing.assert_close(got, load_file(folder / f"{name}.safetensors")["outputs"], atol=1e-4, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_a_merging_export_still_merges_the_same_tokens():
+    folder = Path(__file__).parent / "format-1-structures"
+    stored = load_file(folder / "merging-vit.safetensors")
+    tokens = prunelab.load_pruned(folder / "merging-vit").forward_features(stored["noise"])
+    torch.testing.assert_close(tokens, stored["tokens"], atol=1e-4, rtol=1e-4)
