@@ -19,7 +19,7 @@ from prunelab.jobs.inspection import host_memory
 from prunelab.jobs.preparation import prepared
 from prunelab.results.fetch import Prepared
 from prunelab.runs import folder, login, slurm
-from tests import tiny
+from tests import kinds, tiny
 from tests.data.test_hub import PARAGRAPHS, SORTED, put_images
 from tests.processes import events, resume_here
 
@@ -93,6 +93,15 @@ def test_a_prune_that_fine_tunes_first_gets_whole_splits_and_the_sample(hub, mon
     ]
     hub.go_offline()
     assert prunelab.run(spec)["status"] == "done"
+
+
+@pytest.mark.parametrize(("name", "rows"), [("BertModel", 30), ("BartForConditionalGeneration", 24)])
+def test_texts_are_fetched_with_their_kinds_gold(name, rows):
+    kinds.store(name, Path("model"))
+    data = kinds.data(kinds.data_kind(name), Path("data"))
+    with data.open("a") as file:
+        file.write("It has no gold" + "," * data.read_text().splitlines()[0].count(",") + "\n")
+    assert f"{rows} texts" in fetch({"kind": "prune", "model": "model", "data": str(data), "sparsity": 0.5})
 
 
 def test_every_kind_of_spec_has_a_memory_estimate_that_grows_with_its_data(probe_spec, prune_spec):

@@ -24,10 +24,8 @@ def copies_for(calibration: Calibration) -> int:
     return 0 if calibration.is_answer is None or rows < 2 else min(MOST_COPIES, (ENOUGH_ROWS - 1) // rows)
 
 
-def varied(calibration: Calibration, tokenizer: Any, seed: int) -> Calibration:
+def varied(calibration: Calibration, copies: int, tokenizer: Any, seed: int) -> Calibration:
     """Each conversation, and then its copies."""
-    if not (copies := copies_for(calibration)):
-        return calibration
     assert calibration.lengths is not None
     assert calibration.is_answer is not None
     rows, alike, generator = calibration.token_rows(), _alike_tokens(tokenizer), np.random.default_rng(seed)

@@ -1,14 +1,13 @@
 """Which columns hold an example's text, its second text and its gold, from their names."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 from prunelab.data.fields import Tiers, ambiguous, chosen_roles, shown, usual_roles
 from prunelab.data.records import plain
 from prunelab.data.tables import IsHeader
 from prunelab.errors import InputError
+from prunelab.specs.tasks import Gold
 
-Gold = Literal["label", "score", "target"]
 ROLES = ("text", "second", "gold")
 PAIRS = (
     *((stem + a, stem + b) for stem in ("sentence", "sent", "text", "question") for a, b in ("12", "ab")),

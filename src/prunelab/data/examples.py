@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
-from prunelab.data.example_columns import ROLES, Gold, header_tests, roles_of
+from prunelab.data.example_columns import ROLES, header_tests, roles_of
 from prunelab.data.fields import RECORD_ENDINGS, file_records, refuse_unknown_roles, texts_by_role
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.records import (
@@ -25,6 +25,7 @@ from prunelab.data.sources import is_file
 from prunelab.data.splits import chosen_splits, folder_splits, hub_records, hub_splits
 from prunelab.errors import InputError
 from prunelab.files import digest
+from prunelab.specs.tasks import Gold
 
 HIDDEN = "-1"  # every gold of GLUE's test splits
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from prunelab.calibration.answers import question_sources
 from prunelab.data.audio import load_audio
-from prunelab.data.example_columns import Gold
 from prunelab.data.examples import load_examples
 from prunelab.data.hub import data_cache
 from prunelab.data.images import load_images
@@ -24,8 +23,6 @@ from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, OWN_AN
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, Spec
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
-
-GOLDS: dict[str, Gold] = {"text_to_text": "target", "embedder": "score"}
 
 
 def fetch(spec: Spec, pinned: Mapping[str, str], on_each: Callable[[Fetched], None] = lambda _: None) -> FetchResult:
@@ -85,7 +82,7 @@ class Fetching:
         named = [spec.data] * (kind == "texts") + [step.calibration for step in recipe.steps if step.calibration]
         for name in dict.fromkeys(named):
             columns = spec.columns if name == spec.data or kind != "texts" else {}
-            texts = load_examples(name, GOLDS.get(task, "label"), spec.encoding, columns)
+            texts = load_examples(name, TASK_RULES[task].gold, spec.encoding, columns)
             self._add_data("texts", name, f"{len(texts.train) + len(texts.test):,} texts")
 
     def _for_language(self, spec: PruneSpec | ProbeSpec, source: Source) -> None:

@@ -1,7 +1,9 @@
 """What each kind of model takes in a spec. prunelab.tasks has what each one does."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+Gold = Literal["label", "score", "target"]
 IN_BLOCKS = ("channels", "heads", "blocks")
 
 
@@ -15,6 +17,7 @@ class TaskRules:
     reconstructed_widths: str = "uniform"  # the default
     reads_tables: bool = False  # of texts, from --data or --calibration
     calibration_size: int | None = None  # its own default, where an example is large
+    gold: Gold = "label"  # what its texts are scored against
 
     @property
     def calibrates_on_text(self) -> bool:
@@ -32,9 +35,11 @@ RULES = (
         ("perplexity", "calibration_questions"),
     ),
     TaskRules("classifier", "a text classifier", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True),
-    TaskRules("embedder", "a sentence embedder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True),
+    TaskRules("embedder", "a sentence embedder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True, gold="score"),
     TaskRules("image_text", "an image-and-text model", (*IN_BLOCKS, "tokens"), "images", reads_tables=True),
-    TaskRules("text_to_text", "an encoder-decoder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True),
+    TaskRules(
+        "text_to_text", "an encoder-decoder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True, gold="target"
+    ),
     TaskRules("speech", "a speech recognition model", IN_BLOCKS, "recordings", calibration_size=128),
 )
 TASK_RULES = {rules.name: rules for rules in RULES}

@@ -67,12 +67,12 @@ class Step(ABC, Generic[AnySpec]):
         """The bytes that it will need, by purpose, where it can tell: among them `device` and `disk`."""
         return {}
 
-    def language_memory(self, model: Model, like: str, disk: int) -> dict[str, int]:
-        """For a step that needs as much of the device as the method `like`."""
+    def language_memory(self, model: Model, like: str, disk: int, copies: int = 0) -> dict[str, int]:
+        """For a step that needs as much of the device as the method `like`, and reads `copies` more of each row."""
         calibration, coverage = self.inputs.calibration(), find_matrices(model.module)
         windows, window = calibration.inputs.shape
         sizes = Footprint(
-            model.module, coverage, model.dtype.itemsize, windows, window, calibration.batch_size
+            model.module, coverage, model.dtype.itemsize, windows * (1 + copies), window, calibration.batch_size
         ).estimate()
         return sizes | {"device": sizes[f"device, {like}"], "disk": disk}
 

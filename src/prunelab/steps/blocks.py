@@ -51,11 +51,11 @@ class Blocks(Step[BlocksSpec]):
         modules = dict(model.module.named_modules())
 
         def choose() -> list[str]:
-            last = self._last(model)
-            chosen = self._first_of(model, self._cheapest_first(model)) if spec.method == "reconstruct" else last
-            if len(chosen) < len(last):  # cheap ones may bar the way, where the last ones did not
+            is_ranked = spec.method == "reconstruct"
+            chosen = self._first_of(model, self._cheapest_first(model)) if is_ranked else self._last(model)
+            if len(chosen) < self._count(model):  # cheap ones may bar the way, where the last ones did not
                 inputs.progress.note(LAST_INSTEAD)
-                chosen = last
+                chosen = self._last(model)
             return [name for name, module in modules.items() if module in chosen]
 
         names = inputs.checkpoints.remembered("removed", list[str], choose)

@@ -9,14 +9,13 @@ from scipy.stats import spearmanr
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.example_columns import Gold
 from prunelab.data.examples import Example
 from prunelab.errors import InputError
 from prunelab.models.classes import match_classes
 from prunelab.models.encoders import Embedder, TextClassifier
 from prunelab.models.inputs import Input
 from prunelab.models.towers import Towers
-from prunelab.specs.tasks import TASK_RULES
+from prunelab.specs.tasks import TASK_RULES, Gold
 from prunelab.tasks.compared import TIMED_EXAMPLES, Judged
 from prunelab.tasks.evaluator import judge
 from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, divided, in_batches
@@ -32,7 +31,7 @@ class TextTask(TowersTask):
 
     @property
     def gold(self) -> Gold:
-        return "score"
+        return self.rules.gold
 
     def read_data(self) -> None:
         data = self.texts_in(self.data_name, self.gold, "data")

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.audio import Recording, load_audio
-from prunelab.data.example_columns import Gold
 from prunelab.data.examples import Example
 from prunelab.errors import InputError
 from prunelab.files import Json
@@ -99,10 +98,6 @@ class WritingTask(TowersTask):
 
 class TextToTextTask(WritingTask, TextTask):
     rules, model_class = TASK_RULES["text_to_text"], EncoderDecoder
-
-    @property
-    def gold(self) -> Gold:
-        return "target"
 
     def sources(self, model: Any, examples: Sequence[Example]) -> list[dict[str, Tensor]]:
         return [{"input_ids": each["input_ids"]} for each in self.encoded(model, examples)]

@@ -40,7 +40,12 @@ class Zeros(Step[ZerosSpec]):
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         weights = sum(each.weight.numel() for each in coverage_of(model, self.spec).matrices)
-        return self.language_memory(model, MEMORY_LIKE[self.spec.solver], weights * self.inputs.precision.itemsize)
+        disk = weights * self.inputs.precision.itemsize
+        return self.language_memory(model, MEMORY_LIKE[self.spec.solver], disk, self._copies())
+
+    def _copies(self) -> int:
+        """Of each calibration row, with words swapped."""
+        return copies_for(self.inputs.calibration()) if self.spec.solver == "refit" else 0
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         spec, inputs = self.spec, self.inputs
@@ -49,8 +54,8 @@ class Zeros(Step[ZerosSpec]):
             "allocation", list[float], lambda: self._allocate(model, coverage, calibration)
         )
         notes = []
-        if spec.solver == "refit" and isinstance(model, ReadsText) and (copies := copies_for(calibration)):
-            more, rows = varied(calibration, model.tokenizer, inputs.seed), len(calibration.inputs)
+        if isinstance(model, ReadsText) and (copies := self._copies()):
+            more, rows = varied(calibration, copies, model.tokenizer, inputs.seed), len(calibration.inputs)
             inputs = replace(inputs, calibration=lambda: more)
             notes.append(f"{rows} passages are few, so the refit also read {copies * rows} copies with words swapped.")
         reports = prune_blocks(model, coverage, spec, sparsities, inputs)
