@@ -21,7 +21,7 @@ DEVELOPMENT_EVERY = 10  # examples
 NOTHING_FRESH = "Distillation had no unseen example to test itself on. Give it more data than the steps before it."
 # Examples a step, and the peak rate as a share of a tensor's root mean square, so that it suits any scale.
 BATCH = {"tokens": DISTIL_ROWS, "classes": 32, "vector": 32}
-PEAK_RATE = {"tokens": 1e-3, "classes": 3e-3, "vector": 3e-3}
+PEAK_RATE = {"tokens": 1e-3, "classes": 1e-3, "vector": 3e-3}
 
 
 class Distil(Step[DistilSpec]):

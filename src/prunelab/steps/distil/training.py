@@ -108,9 +108,8 @@ class MaskedAdam:
 
         def update(number: int, gradient: Tensor) -> None:
             exact = self.exact[number]
-            self.optimizer.param_groups[number]["lr"] = rate * self.peaks[number]
             exact.grad = (gradient.to(exact.device) * self.masks[number]).float()
-            self.optimizer.step()
+            self._step_one(number, rate * self.peaks[number])
             exact.grad = None
             self.publish([number])
             waiting.remove(number)
@@ -119,6 +118,13 @@ class MaskedAdam:
             yield
         for number in sorted(waiting):  # no token reached them, but they have momentum
             update(number, torch.zeros_like(self.exact[number]))
+
+    def _step_one(self, number: int, rate: float) -> None:
+        """The optimiser would otherwise visit every weight's group, for every weight."""
+        groups = self.optimizer.param_groups
+        self.optimizer.param_groups = [groups[number] | {"lr": rate}]
+        self.optimizer.step()
+        self.optimizer.param_groups = groups
 
     @torch.no_grad()
     def publish(self, numbers: Iterable[int]) -> None:
