@@ -30,13 +30,17 @@ from prunelab.steps.base import Inputs
 from prunelab.steps.distil import Distil
 
 CALIBRATION, DEVELOPMENT = 1024, 1000
-DISTIL = {"epochs": 2, "samples": 6400}
+DISTIL = {"epochs": 2, "samples": 13600}
 RECIPES = {
-    0.4: [step("channels", 0.685, samples=3072), step("tokens", 0.315)],
+    0.4: [
+        step("channels", 0.62, samples=2560),
+        step("heads", 0.17, widths="uneven", samples=2048),
+        step("tokens", 0.3),
+    ],
     0.3: [
-        step("channels", 0.755),
-        step("heads", 0.25, widths="uneven"),
-        step("tokens", 0.34),
+        step("channels", 0.69),
+        step("heads", 0.21, widths="uneven"),
+        step("tokens", 0.435),
         step("distil", **DISTIL),
     ],
 }
