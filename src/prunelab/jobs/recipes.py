@@ -52,8 +52,9 @@ def _require_disk(context: Context, checkpoints: int, export: int) -> None:
 
 
 def _left_whole_note(parts: Sequence[Part]) -> str:
+    if (total := sum(part.share for part in parts)) < 0.01:
+        return "Under 1% of the parameters are left whole."
     named = [part for place, part in enumerate(parts) if part.share >= (0.01 if place < PARTS_NAMED else 0.05)]
-    total = sum(part.share for part in parts)
     listed = [f"{part.name} {part.share:.0%}" for part in named]
     listed += ["smaller parts"] * (not named or total - sum(part.share for part in named) >= 0.01)
     return f"{total:.0%} of the parameters are left whole: {', '.join(listed)}."
