@@ -32,11 +32,7 @@ from prunelab.steps.distil import Distil
 CALIBRATION, DEVELOPMENT = 1024, 1000
 DISTIL = {"epochs": 2, "samples": 13600}
 RECIPES = {
-    0.4: [
-        step("channels", 0.62, samples=2560),
-        step("heads", 0.17, widths="uneven", samples=2048),
-        step("tokens", 0.3),
-    ],
+    0.4: [step("channels", 0.685, samples=3072), step("tokens", 0.315)],
     0.3: [
         step("channels", 0.69),
         step("heads", 0.21, widths="uneven"),

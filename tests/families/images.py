@@ -8,7 +8,7 @@ import torch
 from prunelab.models.image import wrap_image_model
 from tests import tiny
 
-SIDES = (32, 64, 96, 128)
+SIDES = (32, 64, 96, 128, 126)  # the last for patches of 14
 # Tried in turn, for the families whose smallest member is still large.
 SMALLER = ({"depth": 2}, {"depths": (1, 1, 1, 1)}, {"layers": (1, 1, 1, 1)}, {})
 SMALL_WORDS = ("test", "atto", "femto", "pico", "nano", "xxs", "xs", "tiny", "micro", "mini", "small", "b0", "18", "26")
