@@ -16,6 +16,9 @@ SAMPLE = {
     "musicgen": dict.fromkeys(CHANNELS, REFUSED),
     "timm-vision_transformer": dict.fromkeys(("reconstruct", "magnitude channels"), WHOLE),
     "timm-resnet": {"reconstruct": WHOLE, "magnitude channels": WHOLE, "tokens": REFUSED},
+    "timm-pvt_v2": {"sublayers": WHOLE},  # its MLPs hold a depthwise convolution
+    "timm-tnt": {"blocks": WHOLE},  # the head does not read its last block's first output
+    "timm-selecsls": {"tokens": REFUSED},  # its blocks take lists
     "T5ForConditionalGeneration": {"heads": WHOLE, "blocks": WHOLE},  # its blocks share a bias
     "BertForMaskedLM": {"vocabulary": WHOLE},
     "SiglipModel": {"tokens": WHOLE},

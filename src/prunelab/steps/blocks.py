@@ -17,7 +17,7 @@ from prunelab.models.base import Model
 from prunelab.models.cuts import Group, apply_cuts
 from prunelab.models.depth import Depth
 from prunelab.models.heads import HeadGroup
-from prunelab.models.layers import any_index
+from prunelab.models.layers import any_index, is_depthwise
 from prunelab.models.matrices import Matrix
 from prunelab.results.prune import StepResult
 from prunelab.solvers.least_squares import RIDGE
@@ -103,7 +103,8 @@ class Blocks(Step[BlocksSpec]):
                     continue
                 if kind[0] not in can_go:
                     can_go[kind[0]] = cut_equals_mask(group, NOTHING.kept, model.traced_pass)
-            if can_go.get(any_index(group.name), True):
+            # A depthwise convolution cannot run on no channels.
+            if can_go.get(any_index(group.name), True) and not any(map(is_depthwise, group.modules)):
                 candidates.append(group.consumer)
         return candidates
 

@@ -123,7 +123,8 @@ def _measured(data: Pass, modules: Sequence[nn.Module], layers: Sequence[nn.Modu
             direction = _random_direction(outputs.detach(), generator, is_vector=data.model.output == "vector")
             if data.emphasis:
                 direction *= upload(data.emphasis[number], data.device)[..., None]
-            torch.autograd.grad(outputs, start, direction, allow_unused=True)
+            if outputs.requires_grad:
+                torch.autograd.grad(outputs, start, direction, allow_unused=True)
             for module in [module for module in modules if len(weights[module]) == number]:  # the head does not read it
                 add(module, torch.zeros(exposed[module], device=data.device))
             del outputs, direction

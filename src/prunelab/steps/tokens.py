@@ -107,14 +107,15 @@ def _token_counts(model: Model) -> tuple[int, int]:
     def note_grid(module: nn.Module, args: Any, output: Tensor) -> None:
         grids.append(output[0, 0].numel())
 
+    def note_shape(block: nn.Module, args: Any) -> None:
+        shapes.add(args[0].shape if args and isinstance(args[0], Tensor) else ())
+
     with ExitStack() as hooks:
         for module in model.module.modules():
             if isinstance(module, nn.Conv2d):
                 hooks.enter_context(module.register_forward_hook(note_grid))
         for block in model.image_blocks:
-            hooks.enter_context(
-                block.register_forward_pre_hook(lambda _, args: shapes.add(args[0].shape if args else ()))
-            )
+            hooks.enter_context(block.register_forward_pre_hook(note_shape))
         model.traced_pass()
     attends = {group.block for group in model.heads}.intersection(model.image_blocks)
     if (
