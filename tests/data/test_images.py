@@ -73,6 +73,27 @@ def test_no_image_has_two_roles(train_size, test_size):
     assert list(roles.proxy(0).rows) != list(roles.proxy(1).rows)
 
 
+@pytest.mark.parametrize("fitted_on", [None, 2, 11])
+def test_more_images_than_are_unseen_come_from_the_training_split(fitted_on, tmp_path):
+    for split, shades in {"train": range(12), "test": range(100, 110)}.items():
+        for shade in shades:
+            (folder := tmp_path / split / str(shade % 2)).mkdir(parents=True, exist_ok=True)
+            Image.new("L", (2, 2), shade).save(folder / f"{shade}.png")
+    data = load_images(str(tmp_path))
+    roles = assign_roles(data, fitted_on and {"data_fingerprint": data.fingerprint, "train_size": fitted_on}, 4, 4, 0)
+
+    def shades_of(split):
+        return [each.getpixel((0, 0))[0] for each in split.images()]
+
+    unseen, everything = shades_of(roles.calibration) + shades_of(roles.proxy_pool), roles.for_calibration(1000)
+    shades = shades_of(everything)
+    assert sorted(shades) == sorted({*range(12), *unseen})
+    assert shades[: len(unseen)] == unseen
+    assert set(shades).isdisjoint(shades_of(roles.held_out))
+    assert everything.labels.tolist() == [each % 2 for each in shades]
+    assert all(shades_of(roles.for_calibration(count)) == shades[:count] for count in (3, len(unseen) + 1))
+
+
 def test_cifar(real_data):
     data = load_images(str(real_data / "cifar10"))
     assert (len(data.train), len(data.test), data.classes[0]) == (20000, 5000, "airplane")

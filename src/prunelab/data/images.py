@@ -40,6 +40,18 @@ class Split:
     def take(self, places: Any) -> "Split":
         return Split(self.table, self.rows[places], self.labels[places])
 
+    def followed_by(self, other: "Split") -> "Split":
+        import datasets
+
+        table, offset = self.table, 0
+        if len(other) and other.table is not table:
+            table, offset = (
+                datasets.concatenate_datasets([each.table.select_columns("image") for each in (self, other)]),
+                len(table),
+            )
+        rows, labels = np.concatenate([self.rows, other.rows + offset]), np.concatenate([self.labels, other.labels])
+        return Split(table, rows, labels)
+
     def images(self) -> list[Image.Image]:
         rows = self.rows.tolist()
         return [open_image(cell, row) for cell, row in zip(self.table[rows]["image"], rows, strict=True)]

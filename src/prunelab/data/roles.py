@@ -1,4 +1,4 @@
-"""Which images train, calibrate, guide a search and judge the result. No image has two roles."""
+"""Which images train, calibrate, guide a search and judge the result. No held-out image has another role."""
 
 from dataclasses import dataclass
 
@@ -25,15 +25,13 @@ class Roles:
     calibration: Split
     proxy_pool: Split
     proxy_size: int
+    other_training: Split  # which the model may have seen
     notes: list[str]
 
     def for_calibration(self, count: int) -> Split:
-        """The usual images first, and then those that no other role needs."""
-        usual, more = self.calibration, self.proxy_pool
-        joined = Split(
-            usual.table, np.concatenate([usual.rows, more.rows]), np.concatenate([usual.labels, more.labels])
-        )
-        return joined.take(slice(count))
+        """The usual images first, then the other unseen ones, and last the rest of the training split."""
+        unseen = self.calibration.followed_by(self.proxy_pool).take(slice(count))
+        return unseen.followed_by(self.other_training.take(slice(count - len(unseen))))
 
     def proxy(self, seed: int) -> Split:
         order = np.random.default_rng(seed_from("proxy", seed)).permutation(len(self.proxy_pool))
@@ -65,4 +63,5 @@ def assign_roles(data: ImageData, training: Json | None, test_size: int, calibra
         calibration = min(calibration, len(pool) - proxy)
         uses = f": {calibration} calibrate and {proxy} guide the search" if proxy else " to calibrate on"
         notes.append(f"Only {len(pool)} images are free{uses}.")
-    return Roles(held_out, pool.take(slice(calibration)), pool.take(slice(calibration, None)), proxy, notes)
+    other = data.train if pool is spare_test else data.train.take(~np.isin(data.train.rows, pool.rows))
+    return Roles(held_out, pool.take(slice(calibration)), pool.take(slice(calibration, None)), proxy, other, notes)

@@ -17,7 +17,7 @@ from prunelab.steps.distil.teacher import batched, spelled, taught
 from prunelab.steps.distil.training import Distillation
 
 CHECKPOINT_BYTES = 16  # for a weight: its float32 copy, Adam's two moments, and its best value
-DEVELOPMENT_EVERY = 10  # examples
+DEVELOPMENT_EVERY, DEVELOPMENT_LIMIT = 10, 1000  # examples
 NOTHING_FRESH = "Distillation had no unseen example to test itself on. Give it more data than the steps before it."
 # Examples a step, and the peak rate as a share of a tensor's root mean square, so that it suits any scale.
 BATCH = {"tokens": DISTIL_ROWS, "classes": 32, "vector": 32}
@@ -54,7 +54,8 @@ class Distil(Step[DistilSpec]):
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         spec, inputs, size = self.spec, self.inputs, self._batch_size(model)
         examples = [spelled(each, model.spelling) for each in self.examples] if model.spelling else self.examples
-        pool, count = self.fresh or range(len(examples)), -(-len(examples) // DEVELOPMENT_EVERY)
+        pool = self.fresh or range(len(examples))
+        count = min(-(-len(examples) // DEVELOPMENT_EVERY), DEVELOPMENT_LIMIT)
         held = {pool[place * len(pool) // count] for place in range(count)}
         development = [examples[place] for place in sorted(held)]
         training = [each for place, each in enumerate(examples) if place not in held] or development
@@ -65,18 +66,19 @@ class Distil(Step[DistilSpec]):
             for step, steps, loss in work.run(spec.epochs, spec.learning_rate or PEAK_RATE[model.output], inputs.seed):
                 inputs.progress.loss(step, loss)
                 inputs.progress.stage("Distilling", step, steps)
-        return self.result(_summary(work.losses, work.best_epoch), development_loss=work.losses, notes=notes)
+        summary = _summary(len(training), work.losses, work.best_epoch)
+        return self.result(summary, development_loss=work.losses, notes=notes)
 
 
 STEP = Distil
 
 
-def _summary(losses: list[float], best: int) -> str:
+def _summary(trained: int, losses: list[float], best: int) -> str:
     if not best:
         return "Distillation came no nearer to the dense model on examples that it did not train on, so it was undone."
     return (
-        f"Distillation closed {1 - losses[best] / losses[0]:.0%} of the gap to the dense model, on examples that it "
-        f"did not train on (epoch {best} of {len(losses) - 1})."
+        f"Distillation on {trained:,} examples closed {1 - losses[best] / losses[0]:.0%} of the gap to the dense "
+        f"model, on others that it did not train on (epoch {best} of {len(losses) - 1})."
     )
 
 
