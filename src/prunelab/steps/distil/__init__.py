@@ -17,7 +17,7 @@ from prunelab.steps.distil.teacher import batched, spelled, taught
 from prunelab.steps.distil.training import Distillation
 
 CHECKPOINT_BYTES = 16  # for a weight: its float32 copy, Adam's two moments, and its best value
-DEVELOPMENT_EVERY, DEVELOPMENT_LIMIT = 10, 1000  # examples
+DEVELOPMENT_EVERY = 10  # examples
 NOTHING_FRESH = "Distillation had no unseen example to test itself on. Give it more data than the steps before it."
 # Examples a step, and the peak rate as a share of a tensor's root mean square, so that it suits any scale.
 BATCH = {"tokens": DISTIL_ROWS, "classes": 32, "vector": 32}
@@ -54,8 +54,7 @@ class Distil(Step[DistilSpec]):
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         spec, inputs, size = self.spec, self.inputs, self._batch_size(model)
         examples = [spelled(each, model.spelling) for each in self.examples] if model.spelling else self.examples
-        pool = self.fresh or range(len(examples))
-        count = min(-(-len(examples) // DEVELOPMENT_EVERY), DEVELOPMENT_LIMIT)
+        pool, count = self.fresh or range(len(examples)), -(-len(examples) // DEVELOPMENT_EVERY)
         held = {pool[place * len(pool) // count] for place in range(count)}
         development = [examples[place] for place in sorted(held)]
         training = [each for place, each in enumerate(examples) if place not in held] or development
