@@ -44,6 +44,7 @@ class Batches(Dataset):
             return str(error)  # a loader process would bury the message in a traceback
 
 
+@torch.enable_grad()
 def train(
     model: ImageModel,
     batches: Batches,
