@@ -6,6 +6,7 @@ That setting makes glibc hand back what is freed. Linux only.
 """
 
 import argparse
+import gc
 from importlib import import_module
 
 import torch
@@ -43,6 +44,7 @@ def measured(name, depth):
     step = import_module(f"prunelab.steps.{name}").STEP(
         STEPS[name](sparsity=SPARSITIES[name]), Inputs(lambda: data, HOST)
     )
+    gc.collect()  # or the model of the last call would be freed meanwhile
     weights, before = parameter_bytes(module) / MIB, resident_mib()
     take_peak_mib()
     step.apply(model, step.check(model, set()).tensors)

@@ -32,11 +32,15 @@ from prunelab.steps.distil import Distil
 CALIBRATION, DEVELOPMENT = 1024, 1000
 DISTIL = {"epochs": 2, "samples": 13600}
 RECIPES = {
-    0.4: [step("channels", 0.685, samples=3072), step("tokens", 0.315)],
+    0.4: [
+        step("heads", 0.375, unit="channels", samples=2048),
+        step("channels", 0.55, samples=2560),
+        step("tokens", 0.28),
+    ],
     0.3: [
-        step("channels", 0.69),
-        step("heads", 0.21, widths="uneven"),
-        step("tokens", 0.435),
+        step("heads", 0.5, unit="channels"),
+        step("channels", 0.64),
+        step("tokens", 0.36),
         step("distil", **DISTIL),
     ],
 }

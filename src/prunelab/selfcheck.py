@@ -222,6 +222,11 @@ CHECKS = (
         IMAGES | {"kind": "prune", "calibration_size": 32} | steps("heads", "tokens", "distil", sparsity=0.25),
         0.25,
     ),
+    Check(
+        "channels inside a ViT's heads",
+        IMAGES | {"kind": "prune", "calibration_size": 32} | steps("heads", unit="channels", sparsity=0.25),
+        0.25,
+    ),
     Check("ViT's channels by auto", CHANNELS | SEARCH | {"method": "auto"}, 0.25),
 )
 

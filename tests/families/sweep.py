@@ -29,6 +29,7 @@ TEXT = {"calibration": "builtin", "calibration_samples": 2, "window": 32, "spars
 IMAGES = {"data": "digits", "test_size": 2, "calibration_size": 4, "sparsity": 0.5}
 STRUCTURES = {
     "heads": {"structure": "heads"},
+    "head channels": {"structure": "heads", "unit": "channels"},
     "blocks": {"structure": "blocks", "sparsity": 0.3},
     "sublayers": {"structure": "blocks", "unit": "sublayers", "sparsity": 0.3},
 }

@@ -63,7 +63,7 @@ def exported(family, folder, shares, pad=False, formats=("safetensors",)):
     model, inputs = model_and_input(family)
     apply_cuts(model.groups, random_cuts(model, shares))
     if pad:
-        exporting.pad(model)
+        exporting.pad(model, torch.float32)
     export(model, formats, folder, torch.float32, {})
     return model, inputs, read_json(folder / "prunelab.json")
 

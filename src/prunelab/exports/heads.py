@@ -1,4 +1,4 @@
-"""Whether a model's config can express fewer heads, found by building the model from it."""
+"""Whether a model's config can express fewer or smaller heads, found by building the model from it."""
 
 import re
 from collections.abc import Sequence
@@ -9,18 +9,20 @@ from torch import Tensor
 from prunelab.models.base import Model
 from prunelab.models.configs import Edits, settings_named, shapes_of
 from prunelab.models.heads import OF_KEYS, HeadGroup
+from prunelab.models.layers import weight_of
 
 COUNTS_HEADS = re.compile(r"^(n|num)_(attention_|query_|key_value_|kv_)?heads?$")
 
 
 def head_edits(model: Model, kept: Sequence[Tensor] | None = None) -> Edits | None:
     """For the heads that each attention has left, or would with `kept`. None if no config builds them."""
-    if not kept and not model.cut_heads:  # which spares the search for heads
+    is_narrow = bool(model.narrow_heads)
+    if not kept and not model.cut_heads and not is_narrow:  # which spares the search for heads
         return {}
     groups = model.heads
     kept = kept or [torch.arange(group.width) for group in groups]
     counts = {(_counts(group, each), group.found.whole.counts) for group, each in zip(groups, kept, strict=True)}
-    if all(new == old for new, old in counts):
+    if all(new == old for new, old in counts) and not is_narrow:
         return {}
     if len(counts) > 1 or model.library == "timm" or groups[0].found.habit == "shares a bias":
         return None  # a config has one count for all, and timm's decides the heads' size too
@@ -42,6 +44,18 @@ def head_edits(model: Model, kept: Sequence[Tensor] | None = None) -> Edits | No
             except Exception:  # the library refuses the value, each in its own way
                 continue
     return None
+
+
+def expresses_head_size(model: Model, size: int) -> bool:
+    """Whether one key of its config gives all its heads that size."""
+    tables = {key[:-1] for key, _ in settings_named(model.edited_settings(), COUNTS_HEADS)}
+    if model.library == "timm" or len(tables) != 1:
+        return False
+    try:
+        built = model.built({(*tables.pop(), "head_dim"): size})
+    except Exception:  # the library refuses the value, each in its own way
+        return False
+    return all(weight_of(built.get_submodule(group.name)).shape[1] == group.width * size for group in model.heads)
 
 
 def _counts(group: HeadGroup, kept: Tensor) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from prunelab.models.base import Model, ReadsText
 from prunelab.models.configs import Edits, edited
 from prunelab.models.cuts import installed, resizing, with_cuts
 from prunelab.models.devices import dtype_name
+from prunelab.models.head_sizes import FULL_SIZE, found_again
 from prunelab.models.layers import any_index, cast_weights
 from prunelab.models.resized import compact
 from prunelab.models.shapes import shape_of
@@ -78,17 +79,21 @@ def _same(ours: Tensor, stored: Tensor) -> bool:
 
 def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
     casts, own = model.source is not None and dtype != weights_dtype(model.source), shape_of(model)
-    free, cut_heads = set(model.module.state_dict()) if casts else set(model.changed), model.cut_heads
+    free = set(model.module.state_dict()) if casts else set(model.changed)
+    cut_heads, narrow_heads = model.cut_heads, model.narrow_heads
     with ExitStack() as stack:
         if (edits := head_edits(model)) is None:
             for group in cut_heads:
                 stack.enter_context(installed(group.restored()))
+            for group in narrow_heads:  # not rescaled, so that loading gives the same bits
+                full = getattr(group.consumer, FULL_SIZE)
+                stack.enter_context(installed(found_again(group, model.traced_pass).resized(full)))
         else:
-            own.pop("heads", None)
+            own = {key: value for key, value in own.items() if key not in ("heads", "head_sizes")}
         shape = stock_shape(model, edits)
         if shape.widths:
             stack.enter_context(with_cuts(model.resizable, resizing(model.resizable, shape.widths)))
-        resized = [*cut_heads, *(model.resizable if shape.widths else [])]
+        resized = [*cut_heads, *narrow_heads, *(model.resizable if shape.widths else [])]
         free |= model.tensor_names([module for group in resized for module in group.modules])
         source, patched = model.source and stack.enter_context(as_stock(model.source)), None
         with suppress(NotStored):
@@ -100,7 +105,7 @@ def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
             copy_side_files(source, draft)
             _patch_tokens(model, draft)
     _patch_config(draft, model.config_edits | shape.edits, dtype if casts else None)
-    is_stock = "heads" not in own and "merging" not in own and shape.widths in (None, own.get("channels"))
+    is_stock = own.keys() <= {"channels"} and shape.widths in (None, own.get("channels"))
     if not is_stock:
         shards = weight_files(Source(draft.name, draft, ""))
         compact(shards, {name for shard in shards for name in read_tensors(shard)} if patched is None else patched)

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+import torch
+
 from prunelab.checkpoints import Checkpoints
 from prunelab.exports.formats import EXPORTS, export
 from prunelab.exports.heads import head_edits
@@ -15,10 +17,12 @@ from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
 from prunelab.models.cuts import apply_cuts, install, resizing
 from prunelab.models.devices import HOST
+from prunelab.models.head_sizes import FULL_SIZE, found_again
 from prunelab.report.card import loading_advice, pruning_summary, write_card
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.prune import ExportResult, PruneCell, PruneResult, Published
 from prunelab.runs.destination import Destination
+from prunelab.solvers.masks import rounded
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.steps.base import Scope
@@ -85,15 +89,20 @@ def check_formats(context: Context, spec: PruneSpec, model: Model, scope: Scope)
         context.progress.note(f"The export will open with {how}.")
 
 
-def pad(model: Model) -> list[str]:
+def pad(model: Model, dtype: torch.dtype) -> list[str]:
     """Add heads and channels of zeros up to what the config can express. Returns a note if any were needed."""
     notes = []
     if (edits := head_edits(model)) is None:
-        notes.append(
-            "--pad put heads of zeros in place of those removed, so they save nothing. The figures count them."
-        )
+        notes.append("--pad put zeros in place of what the heads lost, so that saves nothing. The figures count them.")
         for group in model.cut_heads:
             install(group.restored())
+        if narrow := model.narrow_heads:
+            for group in narrow:
+                projections, full = found_again(group, model.traced_pass), getattr(group.consumer, FULL_SIZE)
+                install([(layer, name, rounded(each, dtype)) for layer, name, each in projections.scaled_for(full)])
+                install(projections.resized(full))
+            model.changed |= model.tensor_names([module for group in narrow for module in group.modules])
+            model.forget_structure()
     own = [group.width for group in model.resizable]
     if (stock := stock_shape(model, edits).widths or own) != own:
         apply_cuts(model.resizable, resizing(model.resizable, stock))

@@ -23,7 +23,12 @@ def inspect_model(spec: PruneSpec) -> Inspection:
     if spec.model != DIGITS_MODEL:
         source = locate(spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code, weights=False)
     model, facts = TASKS[task_of(source) if source else "image"].inspect(source, spec)
-    if source and source.record.get("needs_load_pruned") and (source.record.get("heads") or isinstance(model, Towers)):
+    record = source.record if source else {}
+    if (
+        source
+        and record.get("needs_load_pruned")
+        and (record.keys() & {"heads", "head_sizes"} or isinstance(model, Towers))
+    ):
         model = TASKS[task_of(source)].open(
             locate(spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
         )

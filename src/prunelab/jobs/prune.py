@@ -100,7 +100,8 @@ class Pruning:
     def compute(self, checkpoints: Checkpoints) -> PruneCell:
         spec, recipe = self.spec, self.recipe
         pruned = run_recipe(recipe, self.task, spec.seed, checkpoints)
-        padding = exporting.pad(pruned.model) if spec.pad else []  # first, so that the figures are the saved model's
+        # First, so that the figures are the saved model's.
+        padding = exporting.pad(pruned.model, self.task.export_dtype) if spec.pad else []
         outcome = self.task.compare(self.dense, pruned.model, recipe)
         details = self.task.usual_details
         for step in pruned.steps:

@@ -21,6 +21,7 @@ from prunelab.models.configs import Edits, edited
 from prunelab.models.cuts import Group
 from prunelab.models.experts import Mixture, find_mixtures
 from prunelab.models.fidelity import Output
+from prunelab.models.head_sizes import FULL_SIZE
 from prunelab.models.heads import STATE, HeadGroup
 from prunelab.models.inputs import Input
 from prunelab.models.source import Source
@@ -132,6 +133,12 @@ class Model(ABC):
         """The attentions that have fewer heads than the config gives them."""
         is_cut = any(hasattr(module, STATE) for module in self.module.modules())
         return [group for group in self.heads if hasattr(group.consumer, STATE)] if is_cut else []
+
+    @property
+    def narrow_heads(self) -> list[HeadGroup]:
+        """The attentions whose heads are smaller than the config makes them."""
+        is_narrow = any(hasattr(module, FULL_SIZE) for module in self.module.modules())
+        return [group for group in self.heads if hasattr(group.consumer, FULL_SIZE)] if is_narrow else []
 
     @cached_property
     def mixtures(self) -> list[Mixture]:

@@ -4,7 +4,8 @@ import torch
 
 from prunelab.files import Json
 from prunelab.models.base import Model
-from prunelab.models.cuts import Cut, apply_cuts, resizing
+from prunelab.models.cuts import Cut, apply_cuts, install, resizing
+from prunelab.models.head_sizes import found_again
 from prunelab.models.merging import merger_of, set_merging
 
 
@@ -13,6 +14,7 @@ def shape_of(model: Model) -> Json:
     shape = {
         "channels": [group.width for group in model.resizable],
         "heads": [group.heads.kept.tolist() for group in model.heads] if model.cut_heads else [],
+        "head_sizes": [group.found.size for group in model.heads] if model.narrow_heads else [],
         "merging": {"counts": merger.counts, "prefix": merger.prefix} if merger else {},
     }
     return {key: value for key, value in shape.items() if value}
@@ -20,10 +22,15 @@ def shape_of(model: Model) -> Json:
 
 def restore_shape(model: Model, record: Json) -> None:
     """Of a model that has its config's shapes, with zeros for what was removed."""
+    if (sizes := record.get("head_sizes")) and model.device.type != "meta":  # finding heads takes values
+        for group, size in zip(model.heads, sizes, strict=True):
+            if size != group.found.size:
+                install(found_again(group, model.traced_pass).resized(size))
+        model.forget_structure()
     # In order, since transformers renames modules between releases. A record's `widths` alone are of plain channels.
     groups = model.resizable if "channels" in record else [group for group in model.groups if group.is_plain]
     widths = record.get("channels", record.get("widths"))
-    heads = model.heads if record.get("heads") and model.device.type != "meta" else []  # finding them takes values
+    heads = model.heads if record.get("heads") and model.device.type != "meta" else []
     if widths:
         apply_cuts(groups, resizing(groups, widths))
     apply_cuts(heads, [Cut(torch.tensor(kept, dtype=torch.long)) for kept in record.get("heads", [])[: len(heads)]])

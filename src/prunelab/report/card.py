@@ -29,7 +29,7 @@ def loading_advice(library: str, record: Json) -> str:
     only = "It opens with `prunelab.load_pruned(path)`"
     if "merging" in record:
         return f"{only}, since {library} does not merge tokens."
-    if "heads" in record or 0 in record["widths"]:
+    if "heads" in record or "head_sizes" in record or 0 in record["widths"]:
         return f"{only}, since the {library} config cannot express these heads and sublayers."
     return (
         f"{only}. The {library} config cannot express these widths: a config has "

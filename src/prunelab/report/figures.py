@@ -81,7 +81,8 @@ def _escape(result: StudyResult) -> Figure:
 def _blocks(result: PruneResult) -> Figure:
     figure, (axes,) = _panels(1, 1, 6)
     unit, key = ("heads", "heads") if result.structure == "heads" else ("channels", "widths")
-    if all(counts := [getattr(side, key) for side in (result.dense, result.pruned)]):
+    counts = [getattr(side, key) for side in (result.dense, result.pruned)]
+    if all(counts) and (unit != "heads" or counts[0] != counts[1]):  # heads may have lost only channels
         for (model, colour), widths in zip(MODEL_COLOURS.items(), counts, strict=True):
             axes.bar(range(len(widths)), widths, color=colour, label=model)
         axes.set(xlabel="layer", ylabel=unit)

@@ -68,7 +68,7 @@ METHODS = {
     },
     "tokens": {"merge": "Merge the tokens whose keys are most alike"},
 }
-UNITS = {"heads": ("queries", "groups"), "blocks": ("blocks", "sublayers", "attention", "mlp")}
+UNITS = {"heads": ("queries", "groups", "channels"), "blocks": ("blocks", "sublayers", "attention", "mlp")}
 
 LANGUAGES = {
     "ar": "arabic", "bn": "bengali", "de": "german", "el": "greek", "en": "english", "es": "spanish",

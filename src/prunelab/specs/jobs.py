@@ -183,7 +183,7 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     structure: Annotated[str, one_of("structure", *METHODS)] | None = None
     """channels, heads, blocks, vocabulary, experts, tokens, or weights (a language model's default)."""
     unit: Annotated[str, one_of("unit", *chain(*UNITS.values()))] | None = None
-    """Of heads: queries, or key-value groups. Of blocks: blocks, attention, mlp, or sublayers for either."""
+    """Of heads: queries, key-value groups, or the channels inside. Of blocks: blocks, attention, mlp or sublayers."""
     out: Name | None = None
     """Folder to export the pruned model to."""
     overwrite: bool = False

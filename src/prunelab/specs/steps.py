@@ -168,9 +168,20 @@ class HeadsSpec(RepairedSpec):
 
     method: Annotated[str, one_of("method", *METHODS["heads"])] = "reconstruct"
     unit: Annotated[str, one_of("unit", *UNITS["heads"])] | None = None
-    """queries, or whole key-value groups, which shrinks the cache; by default whichever fits the sparsity."""
+    """queries or whole key-value groups, by default whichever fits the sparsity; or the channels inside every head."""
     widths: Widths | None = None
     """uniform or uneven over blocks; by default uniform if the stock library can then load the model."""
+
+    def check_order(self, earlier: list[StepSpec]) -> None:
+        super().check_order(earlier)
+        if self.unit == "channels" and any(isinstance(each, HeadsSpec) and each.unit != "channels" for each in earlier):
+            raise SpecError({"unit": "an attention that has lost heads keeps its channels. Put this step first."})
+
+    @model_validator(mode="after")
+    def _channels_are_refitted(self) -> Self:
+        if self.unit == "channels" and not (self.method == "reconstruct" and self.refits):
+            raise SpecError({"unit": "channels takes only method reconstruct, with its repair."})
+        return self
 
 
 class BlocksSpec(RepairedSpec):

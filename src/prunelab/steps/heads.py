@@ -19,8 +19,9 @@ from prunelab.results.prune import StepResult
 from prunelab.solvers.least_squares import Regression
 from prunelab.solvers.subset import Subset
 from prunelab.specs.steps import HeadsSpec
-from prunelab.steps.base import Scope, Step
+from prunelab.steps.base import Inputs, Scope, Step
 from prunelab.steps.channels.reconstruct import subset_of
+from prunelab.steps.head_channels import HeadChannels
 from prunelab.steps.repair import Repair, dense_regressions, repaired_tensors
 from prunelab.steps.sensitivity import Sensitivity, ranking_part, sensitivity
 
@@ -178,4 +179,8 @@ class Heads(Step[HeadsSpec]):
         return shapes
 
 
-STEP = Heads
+def _step(spec: HeadsSpec, inputs: Inputs) -> Step[HeadsSpec]:
+    return (HeadChannels if spec.unit == "channels" else Heads)(spec, inputs)
+
+
+STEP = _step

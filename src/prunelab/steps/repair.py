@@ -43,7 +43,7 @@ def keep_all(group: Group, regression: Regression) -> Tensor:
     return torch.arange(group.width)
 
 
-def _regression(group: Group, moments: Moments) -> Regression:
+def regression_of(group: Group, moments: Moments) -> Regression:
     """It takes the sums over, and changes them."""
     total, held = moments.sums["weight"], moments.held_back()
     gram, cross, x_mean, y_mean = (
@@ -80,7 +80,7 @@ def dense_regressions(data: Pass, groups: Sequence[Group], weights: RowWeights |
             inside = {consumer_of(group): group for group in groups_in(stream.block, groups)}
             found, _ = moments_as_is(stream, list(inside), Need.REGRESSION, weights=weights, advance=True)
             while found:
-                yield _regression(inside[found[0].layers[0]], found.pop(0))
+                yield regression_of(inside[found[0].layers[0]], found.pop(0))
 
 
 def groups_in(block: nn.Module, groups: Sequence[Group]) -> list[Group]:
@@ -100,6 +100,7 @@ class Repair:
     checkpoints: Checkpoints = NOT_KEPT
     emptied: Container[Group] = ()  # sublayers that go whole
     skipped: Container[nn.Module] = ()  # blocks that the caller will remove
+    first: Callable[[Stream], None] = lambda _: None  # changes the block in hand for good, once its targets are known
     _cuts: list[Cut] | None = field(default=None, init=False)
 
     def cuts(self) -> list[Cut]:
@@ -152,6 +153,7 @@ class Repair:
         targets = Targets(pruned, dense, landings, beyond)
         if targets.norm_taken_over:  # it is now given what the last removed block's was
             targets.norm_taken_over[0].load_state_dict(targets.norm_taken_over[1].state_dict())
+        self.first(pruned)
         if saved is not None:
             return [make(*each) for each in zip(inside, saved, strict=True)]
         gone = {group.consumer: make(group, NOTHING) for group in inside if group in self.emptied}
@@ -164,13 +166,13 @@ class Repair:
         return {group.consumer: each for group, each in zip(inside, found, strict=True) if group not in self.emptied}
 
     def _fitted(self, group: Group, targets: Targets) -> Cut:
-        regression = _regression(group, moments_towards(targets, consumer_of(group), Need.REGRESSION, self.weights))
+        regression = regression_of(group, moments_towards(targets, consumer_of(group), Need.REGRESSION, self.weights))
         cut = least_squares(regression, self.choose(group, regression))
         if not isinstance(group, ChannelGroup) or group.squeeze is None:
             return cut
         # The gates stay about as they were, so that the consumer's fit holds.
         (moments,), _ = moments_as_is(targets.pruned, [consumer_of(group.squeezing)], Need.REGRESSION)
-        return replace(cut, gate=least_squares(_regression(group.squeezing, moments), cut.kept))
+        return replace(cut, gate=least_squares(regression_of(group.squeezing, moments), cut.kept))
 
 
 def _save_cuts(checkpoints: Checkpoints, block: int, cuts: Sequence[Cut]) -> None:

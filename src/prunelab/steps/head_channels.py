@@ -1,0 +1,192 @@
+"""Step `heads` with unit `channels`: every head stays, with fewer channels for its queries, keys and values."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from prunelab.calibration.moments import Need, moments_as_is
+from prunelab.calibration.replay import Stream
+from prunelab.calibration.streams import require_replay
+from prunelab.checkpoints import Checkpoints
+from prunelab.errors import InputError
+from prunelab.exports.heads import expresses_head_size
+from prunelab.models.base import Model
+from prunelab.models.channels import ChannelGroup
+from prunelab.models.cuts import Group, install
+from prunelab.models.devices import converted, upload
+from prunelab.models.head_sizes import Projections, narrower_equals_mask, projections_of
+from prunelab.models.layers import any_index, weight_of
+from prunelab.results.prune import StepResult
+from prunelab.solvers.least_squares import Regression
+from prunelab.solvers.low_rank import score_bases, value_bases, value_gains
+from prunelab.specs.steps import HeadsSpec
+from prunelab.steps.base import Scope, Step
+from prunelab.steps.repair import Repair, consumer_of, dense_regressions, regression_of, repaired_tensors
+from prunelab.steps.sensitivity import Sensitivity, ranking_part, sensitivity
+
+MULTIPLE = 8  # of a head's size, which the GPU's attention kernels want; less for heads smaller than 32
+
+
+class HeadChannels(Step[HeadsSpec]):
+    def check(self, model: Model, earlier: set[str]) -> Scope:
+        model.require_own_weights("channels")
+        if not (found := _narrowable(model)):
+            raise InputError(
+                f"The heads of {type(model.module).__name__} cannot lose channels: that takes plain attention with all "
+                "its heads, and with no rotary positions, shared keys or norm of its queries. Drop --unit channels."
+            )
+        require_replay(model, list(model.blocks.values()))
+        narrowed = [each.group for each in found]
+        tensors = model.tensor_names([module for group in narrowed for module in group.modules])
+        left = dict.fromkeys(
+            [*(any_index(each.name) for each in model.heads if each not in narrowed), *model.fixed_heads]
+        )
+        notes = [f"The heads of {each} keep their channels." for each in left]
+        return Scope(tensors | repaired_tensors(model, model.sublayers), notes, self._is_stock(model, found))
+
+    def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
+        return self.repair_memory(model, model.sublayers)
+
+    def apply(self, model: Model, tensors: set[str]) -> StepResult:
+        inputs, found = self.inputs, _narrowable(model)
+        data, before = inputs.through(model), sum(each.group.weight[0].numel() for each in found)
+        consumers = {each.group.consumer for each in found}
+        groups = [_as_channels(group) if group.consumer in consumers else group for group in model.sublayers]
+        inputs.progress.stage("Measuring what the head reads")
+        sensitive = sensitivity(data, [group.consumer for group in groups])
+        ranking = ranking_part(data, sensitive)
+
+        def planned() -> list[int]:
+            if self.spec.widths == "uniform" or self._is_stock(model, found):
+                return self._even_sizes(found)
+            inputs.progress.stage("Ranking the channels")
+            regressions = dense_regressions(ranking, [each.group for each in found], sensitive.token_weights)
+            return self._uneven_sizes(found, regressions, sensitive)
+
+        sizes = inputs.checkpoints.remembered("sizes", list[int], planned)
+        narrowing = Narrowing(list(zip(found, sizes, strict=True)), sensitive, len(ranking.batches), inputs.checkpoints)
+        Repair(
+            data, groups, weights=sensitive.token_weights, checkpoints=inputs.checkpoints, first=narrowing.of
+        ).apply()
+        model.forget_structure()
+        share = 1 - sum(weight_of(each).shape[1] for each in consumers) / max(before, 1)
+        return self.result(f"{share:.1%} of the channels inside attention heads were removed.", sparsity=share)
+
+    def _even_sizes(self, found: list[Projections]) -> list[int]:
+        left = 1 - (self.spec.sparsity or 0)
+        return [min(_sizes(each), key=lambda size, own=each: abs(size - left * own.size)) for each in found]  # type: ignore[misc]
+
+    def _is_stock(self, model: Model, found: list[Projections]) -> bool:
+        sizes = set(self._even_sizes(found))
+        is_even = self.spec.widths != "uneven" and len(found) == len(model.heads) and len(sizes) == 1
+        return is_even and expresses_head_size(model, sizes.pop())
+
+    def _uneven_sizes(
+        self, found: list[Projections], regressions: Iterable[Regression], sensitive: Sensitivity
+    ) -> list[int]:
+        """The channels whose values explain least go, from any attention. Queries and keys lose less by as many."""
+
+        def gains_of(each: Projections, regression: Regression) -> Tensor:
+            gram, cross = regression.regularised()
+            return value_gains(gram, cross @ sensitive.metric(each.group.consumer).to(cross), each.group.width).cpu()
+
+        moves = []
+        for place, gains in enumerate(map(gains_of, found, regressions)):
+            heads, options = found[place].group.width, _sizes(found[place])
+            moves += [
+                (float(gains[small:large].mean()) / heads, place, small, heads * (large - small))
+                for large, small in pairwise(options)
+            ]
+        sizes = [each.size for each in found]
+        wanted = (self.spec.sparsity or 0) * sum(each.group.width * each.size for each in found)
+        for _, place, size, channels in sorted(moves, key=lambda move: (move[0], -move[2])):
+            if channels / 2 > wanted:
+                break
+            sizes[place], wanted = size, wanted - channels
+        return sizes
+
+
+def _sizes(projections: Projections) -> list[int]:
+    """That its heads may have, the largest first."""
+    multiple = MULTIPLE if projections.size >= 4 * MULTIPLE else max(2, projections.size // 4)
+    return [projections.size, *range(multiple, projections.size, multiple)[::-1]]
+
+
+def _narrowable(model: Model) -> list[Projections]:
+    works: dict[str, bool] = {}
+    found = []
+    for group in model.heads:
+        if each := projections_of(group, model.traced_pass):
+            if (kind := any_index(group.name)) not in works:
+                works[kind] = narrower_equals_mask(each, model.traced_pass)
+            found += [each] * works[kind]
+    return found
+
+
+def _as_channels(group: Group) -> ChannelGroup:
+    """All that the output projection reads, however wide that is by then."""
+    return ChannelGroup(group.name, group.consumer, group.block, ())
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    sizes: list[tuple[Projections, int]]
+    sensitive: Sensitivity
+    batches: int  # that the directions are chosen on
+    checkpoints: Checkpoints
+
+    def of(self, stream: Stream) -> None:
+        """Narrow the heads of the block in hand."""
+        for place, (projections, size) in enumerate(self.sizes):
+            if projections.group.block is not stream.block or size == projections.size:
+                continue
+            chosen, _ = self.checkpoints.load_tensors(name := f"directions-{place:04d}") or ({}, {})
+            if not chosen:
+                self.checkpoints.save_tensors(name, chosen := self._directions(stream, projections, size))
+            install(projections.mixed(functional.pad(chosen["bases"], (0, projections.size - size))))
+            install(projections.scaled_for(size))
+            install(projections.resized(size))
+            group = projections.group
+            install(group.reading(chosen["weight"].to(weight_of(group.consumer))))
+
+    def _directions(self, stream: Stream, projections: Projections, size: int) -> dict[str, Tensor]:
+        """Of queries, keys and values, and the weight that best reads the new values."""
+        group, weights = projections.group, self.sensitive.token_weights
+        products: list[Any] = [0, 0]
+
+        def add(layer: nn.Module, args: Any, output: Tensor) -> None:
+            if (queries := projections.outputs_in(layer, output, 0)) is not None:
+                roots = upload(weights[group.consumer][stream.batch], output.device).sqrt()
+                products[0] += _products(queries.flatten(0, -3) * roots[:, None, None])
+            if (keys := projections.outputs_in(layer, output, 1)) is not None:
+                keys = keys.float().flatten(1, -3)
+                products[1] += _products((keys - keys.mean(1, keepdim=True)).flatten(0, 1))  # softmax ignores the mean
+
+        with ExitStack() as hooks:
+            for layer in projections.layers:
+                hooks.enter_context(layer.register_forward_hook(add))
+            (moments,), _ = moments_as_is(
+                stream, [consumer_of(group)], Need.REGRESSION, weights=weights, batches=self.batches
+            )
+        gram, cross = regression_of(_as_channels(group), moments).regularised()
+        values = value_bases(gram, cross @ self.sensitive.metric(group.consumer).to(cross), len(products[0]), size)
+        queries, keys = (
+            converted(each / each.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30), gram) for each in products
+        )
+        kept = torch.block_diag(*values)
+        return {
+            "bases": torch.stack([*score_bases(queries, keys, size), values]).float(),
+            "weight": torch.linalg.solve(kept.T @ gram @ kept, kept.T @ cross).T.float(),
+        }
+
+
+def _products(rows: Tensor) -> Tensor:
+    """By head, of (rows, heads, size)."""
+    by_head = rows.float().transpose(0, 1)
+    return by_head.mT @ by_head
