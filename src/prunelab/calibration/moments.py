@@ -21,6 +21,7 @@ from prunelab.models.matrices import Matrix
 RowWeights = Mapping[nn.Module, Sequence[Tensor]]  # by layer and batch
 HELD_BACK_EVERY = 5  # examples, or fewer where that would hold back more than
 HELD_BACK_ROWS = 2  # for each of a layer's inputs
+ROWS_AT_ONCE = 1024  # at least, on the CPU: for fewer, adding to a float64 sum costs about as much as the product
 
 
 class Need(Enum):
@@ -38,6 +39,7 @@ class Moments:
     sums: dict[str, Tensor] = field(default_factory=dict)
     examples: int = 0  # in all, where some are to be held back
     _held: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
+    _waiting: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _seen: int = 0
     _every: int = 0
 
@@ -49,16 +51,30 @@ class Moments:
             self._hold_back((x, y, torch.ones_like(x[:, :1]) if root is None else root), examples)
         if self.need is Need.NORMS:
             return self._add("squares", x.square().sum(0))
+        if y is None or self.need is not Need.REGRESSION:
+            return self._add_products(x, y)
+        root = torch.ones_like(x[:, :1]) if root is None else root
+        self._add("weight", root.square().sum())
+        self._add("x", root[:, 0] @ x)
+        self._add("y", root[:, 0] @ y)
+        if not x.is_cpu or len(x) >= ROWS_AT_ONCE:
+            return self._add_products(x, y)
+        self._waiting.append((x.clone(), y.clone()))
+        if sum(len(each) for each, _ in self._waiting) >= ROWS_AT_ONCE:
+            self._add_waiting()
+
+    def _add_products(self, x: Tensor, y: Tensor | None) -> None:
         if "gram" not in self.sums:
             self.sums["gram"] = self._zeros((x.shape[1], x.shape[1]), x)
         add_upper_gram(self.sums["gram"], x)
         if y is not None:
             self._add("cross", matmul(x.T, y))
-        if y is not None and self.need is Need.REGRESSION:
-            root = torch.ones_like(x[:, :1]) if root is None else root
-            self._add("weight", root.square().sum())
-            self._add("x", root[:, 0] @ x)
-            self._add("y", root[:, 0] @ y)
+
+    def _add_waiting(self) -> None:
+        if self._waiting:
+            x, y = map(torch.cat, zip(*self._waiting, strict=True))
+            self._waiting = []
+            self._add_products(x, y)
 
     def _hold_back(self, rows: tuple[Tensor, Tensor, Tensor], examples: int) -> None:
         """Whole examples, evenly spread: the tokens of one are too alike to test a fit on each other."""
@@ -107,10 +123,12 @@ class Moments:
 
     def gram(self) -> Tensor:
         """The sum itself, for the caller to keep and change."""
+        self._add_waiting()
         self._finite(self.sums["gram"].diagonal())
         return mirrored(self.sums["gram"])
 
     def cross(self) -> Tensor:
+        self._add_waiting()
         return self._finite(self.sums["cross"])
 
 

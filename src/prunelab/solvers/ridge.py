@@ -30,15 +30,13 @@ def best_ridge(gram: Tensor, cross: Tensor, held: HeldBack, fit: Callable[[Tenso
 
     `fit(gram, cross, ridge)` gives a weight of (inputs, outputs); the ridge is on that Gram's diagonal already.
     """
-    x, y, variances = held.x.to(gram.dtype), held.y.to(gram.dtype), gram.diagonal()
-    ridges, errors = (
-        variances.sort().values[len(variances) // 2] * upload(RIDGES, variances.device).to(variances.dtype),
-        [],
-    )
-    gram, cross = torch.addmm(gram, x.T, x, alpha=-1), cross - x.T @ y
-    variances = gram.diagonal().clone()
+    x, y, variances = held.x, held.y, gram.diagonal()
+    ridges = variances.sort().values[len(variances) // 2] * upload(RIDGES, variances.device).to(variances.dtype)
+    # In the rows' own precision, in which their products were added.
+    gram, cross = (x.T @ x).to(gram.dtype).neg_().add_(gram), cross - x.T @ y
+    variances, errors = gram.diagonal().clone(), []
     for ridge in ridges:
         gram.diagonal().copy_(variances + ridge)
-        errors.append((x @ fit(gram, cross, ridge) - y).square().sum())
+        errors.append((x @ fit(gram, cross, ridge).to(x.dtype) - y).square().sum())
     # A fit that fails counts as the worst. No value comes to the host, so the device is not waited for.
     return ridges.gather(0, torch.stack(errors).nan_to_num(torch.inf).argmin(0, keepdim=True))[0]
