@@ -21,7 +21,8 @@ from prunelab.specs.steps import STEPS
 from prunelab.steps.base import Inputs
 
 MODEL, WINDOWS, WINDOW, MIB = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 256, 2**20
-SPARSITIES = {"channels": 0.25, "heads": 0.33, "blocks": 0.25, "vocabulary": 0.25, "experts": 0.25}
+SPARSITIES = {"channels": 0.25, "heads": 0.33, "head-channels": 0.25, "blocks": 0.25, "vocabulary": 0.25}
+SPARSITIES |= {"experts": 0.25}
 SHARED = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 MIXTURE = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 192}
 
@@ -38,12 +39,14 @@ def measured(name, depth):
     config = transformers.AutoConfig.from_pretrained(MODEL, num_hidden_layers=depth)
     if name == "experts":
         config = transformers.MixtralConfig(**{key: getattr(config, key) for key in SHARED}, **MIXTURE)
+    settings = {"sparsity": SPARSITIES[name]}
+    if name == "head-channels":  # which takes no rotary positions
+        config = transformers.GPT2Config(**{key: getattr(config, key) for key in SHARED[:-1]})
+        name, settings = "heads", settings | {"unit": "channels"}
     module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
     model = LanguageModel(module, transformers.AutoTokenizer.from_pretrained(MODEL))
     data = Calibration(torch.randint(config.vocab_size, (WINDOWS, WINDOW)))
-    step = import_module(f"prunelab.steps.{name}").STEP(
-        STEPS[name](sparsity=SPARSITIES[name]), Inputs(lambda: data, HOST)
-    )
+    step = import_module(f"prunelab.steps.{name}").STEP(STEPS[name](**settings), Inputs(lambda: data, HOST))
     gc.collect()  # or the model of the last call would be freed meanwhile
     weights, before = parameter_bytes(module) / MIB, resident_mib()
     take_peak_mib()

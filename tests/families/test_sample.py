@@ -19,9 +19,10 @@ SAMPLE = {
     "timm-pvt_v2": {"sublayers": WHOLE},  # its MLPs hold a depthwise convolution
     "timm-tnt": {"blocks": WHOLE},  # the head does not read its last block's first output
     "timm-selecsls": {"tokens": REFUSED},  # its blocks take lists
+    "timm-pit": {"head channels": WHOLE},  # at random, its attention's outputs hardly vary
     "T5ForConditionalGeneration": {"heads": WHOLE, "blocks": WHOLE},  # its blocks share a bias
     "BertForMaskedLM": {"vocabulary": WHOLE},
-    "SiglipModel": {"tokens": WHOLE},
+    "SiglipModel": {"tokens": WHOLE, "head channels": WHOLE},
 }
 
 

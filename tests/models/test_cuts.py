@@ -10,8 +10,10 @@ from torch import nn
 from prunelab.models.cuts import Cut, apply_cuts, install, installed, with_cuts
 from prunelab.models.depth import Depth
 from prunelab.models.image import wrap_image_model
+from prunelab.models.image_text import ImageTextModel
 from prunelab.models.merging import merged, set_merging
-from tests import tiny
+from prunelab.models.source import locate
+from tests import kinds, tiny
 
 TOKENS = tiny.tokens(2, 12)
 EXPERTS = ("qwen3_moe", "granitemoe", "gpt_oss")
@@ -58,6 +60,11 @@ def test_a_whole_group_shrinks_the_cache_and_a_query_head_does_not():
     apply_cuts(model.heads, [Cut(torch.tensor([0, 3])), Cut(torch.tensor([2, 3]))])
     cache = next(each for name, each in model.module(TOKENS, use_cache=True).items() if name != "logits")
     assert [layer.keys.shape[1] for layer in cache.layers] == [2, 1]
+
+
+def test_two_towers_of_one_width_keep_their_own_heads(tmp_path):
+    model = ImageTextModel.load(locate(str(kinds.store("CLIPModel", tmp_path))))
+    assert {(group.name.partition("_")[0], group.width) for group in model.heads} == {("vision", 2), ("text", 4)}
 
 
 def test_heads_whose_place_gives_them_a_slope_are_not_offered():

@@ -33,7 +33,9 @@ def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) ->
             for consumer in filter(is_layer, inside):
                 if (heads := getattr(consumer, STATE, None)) is None and _attends(consumer, traced):
                     producers = [each for each in traced.outputs if each in traced.sources[consumer]]
-                    kind = (inside[consumer], *(each.weight.shape for each in (*producers, consumer)), len(inside))
+                    # By its full name, since two towers of one width may have other heads.
+                    shapes = (each.weight.shape for each in (*producers, consumer))
+                    kind = (any_index(names[consumer]), *shapes, len(inside))
                     if kind not in layouts and (found := _layout(consumer, producers, block, traced)):
                         layouts[kind] = _verified(HeadGroup(names[consumer], consumer, block, found), run)
                     if (heads := layouts.setdefault(kind, None)) is None:

@@ -106,10 +106,12 @@ class _Numbering(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.layers, self.given = list[nn.Module](), list[Tensor]()
+        self.token_counts: set[int] = set()
 
     def number(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         start = sum(len(weight_of(each)) for each in self.layers)
         self.layers.append(layer)
+        self.token_counts.add(output[..., 0].numel())
         return torch.arange(start, start + output.shape[-1], device=output.device).float().expand(output.shape).clone()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,7 +127,7 @@ def _stop(module: nn.Module, args: Any) -> None:
 
 @torch.no_grad()
 def projections_of(group: HeadGroup, run: Run) -> Projections | None:
-    """None if heads were cut or share keys, or if a norm or rotation comes between the layers and the attention."""
+    """None if heads were cut or share keys, or if a norm, rotation or pooling comes before the attention."""
     if hasattr(group.consumer, STATE):
         return None
     numbering = _Numbering()
@@ -149,6 +151,7 @@ def projections_of(group: HeadGroup, run: Run) -> Projections | None:
     runs = torch.stack([each[0, :, 0, 0].long() // size for each in given])
     numbers = (size * runs[..., None] + torch.arange(size))[:, :, None]
     is_plain = all((each == own).all() for each, own in zip(given, numbers, strict=True))
+    is_plain &= given[0][:, 0, :, 0].numel() in numbering.token_counts
     return Projections(group, numbering.layers, runs) if is_plain and len(runs.unique()) == 3 * heads else None
 
 

@@ -7,30 +7,26 @@ FLOOR = 1e-4  # of the mean eigenvalue, so that directions which the calibration
 SWEEPS = 2
 
 
-def _root(moments: Tensor) -> Tensor:
-    """L, where the moments are L Lᵀ."""
-    mean = moments.diagonal(dim1=-2, dim2=-1).mean(-1)[..., None, None]
-    eye = torch.eye(moments.shape[-1], dtype=moments.dtype, device=moments.device)
-    return torch.linalg.cholesky(moments + (FLOOR * mean + 1e-30) * eye)
+def _roots(moments: Tensor) -> tuple[Tensor, Tensor]:
+    """The square root and its inverse. Where the inputs hardly vary, rounding leaves eigenvalues below zero."""
+    values, vectors = torch.linalg.eigh(moments)
+    roots = (values.clamp(min=0) + FLOOR * values.abs().mean(-1, keepdim=True) + 1e-30).sqrt()[..., None, :]
+    return vectors * roots @ vectors.mT, vectors / roots @ vectors.mT
 
 
 def score_bases(queries: Tensor, keys: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """A and B, of `size` columns, for which (qA)·(kB) is nearest to q·k, given the second moments of q and of k."""
-    query_root, key_root = _root(queries), _root(keys)
-    left, values, right = torch.linalg.svd(query_root.mT @ key_root)
-    roots = values[..., None, :size].sqrt()
-    return (
-        torch.linalg.solve_triangular(query_root.mT, left[..., :size] * roots, upper=True),
-        torch.linalg.solve_triangular(key_root.mT, right.mT[..., :size] * roots, upper=True),
-    )
+    (query_root, query_inverse), (key_root, key_inverse) = _roots(queries), _roots(keys)
+    left, values, right = torch.linalg.svd(query_root @ key_root)
+    scale = values[..., None, :size].sqrt()
+    return query_inverse @ left[..., :size] * scale, key_inverse @ right.mT[..., :size] * scale
 
 
 def _directions(gram: Tensor, cross: Tensor) -> tuple[Tensor, Tensor]:
     """Reduced-rank regression: directions of x, the best first, and how much of y each explains."""
-    root = _root(gram)
-    whitened = torch.linalg.solve_triangular(root, cross, upper=False)
-    gains, vectors = torch.linalg.eigh(whitened @ whitened.mT)
-    return torch.linalg.solve_triangular(root.mT, vectors.flip(-1), upper=True), gains.flip(-1)
+    whitened = (inverse := _roots(gram)[1]) @ cross
+    gains, vectors = torch.linalg.eigh(whitened @ whitened.T)
+    return inverse @ vectors.flip(-1), gains.flip(-1)
 
 
 def _beside(gram: Tensor, cross: Tensor, bases: list[Tensor], head: int, size: int) -> tuple[Tensor, Tensor]:

@@ -44,10 +44,9 @@ class HeadChannels(Step[HeadsSpec]):
         require_replay(model, list(model.blocks.values()))
         narrowed = [each.group for each in found]
         tensors = model.tensor_names([module for group in narrowed for module in group.modules])
-        left = dict.fromkeys(
-            [*(any_index(each.name) for each in model.heads if each not in narrowed), *model.fixed_heads]
-        )
-        notes = [f"The heads of {each} keep their channels." for each in left]
+        notes = [f"The heads of {each} are tied together, and stay." for each in model.fixed_heads]
+        if whole := len(model.heads) - len(found):
+            notes.append(f"{whole} of the {len(model.heads)} attentions cannot lose channels, and stay whole.")
         return Scope(tensors | repaired_tensors(model, model.sublayers), notes, self._is_stock(model, found))
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
