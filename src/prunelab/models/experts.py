@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from prunelab.models.cuts import Changes, Cut, Group, padded
 from prunelab.models.devices import upload
-from prunelab.models.kernels import linear
 
 ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)|correction_bias")
 COUNTS_EXPERTS = re.compile(r"^(n|num|moe_num)_(local_|routed_)?experts$")
@@ -53,12 +53,12 @@ class Mixture(Group):
     def channels(self, expert: int, x: Tensor) -> Tensor:
         """What one expert's last layer is given."""
         bias = getattr(self.experts, f"{self._first}_bias", None)
-        made = linear(x, self.first_weight(expert), None if bias is None else bias[expert])
+        made = functional.linear(x, self.first_weight(expert), None if bias is None else bias[expert])
         return self.experts.act_fn(made) if self._first == "up_proj" else self.experts._apply_gate(made)
 
     def output(self, expert: int, channels: Tensor) -> Tensor:
         bias = getattr(self.experts, "down_proj_bias", None)
-        return linear(channels, self.weight[..., expert], None if bias is None else bias[expert])
+        return functional.linear(channels, self.weight[..., expert], None if bias is None else bias[expert])
 
     def rows_of(self, channels: Tensor) -> Tensor:
         """Of the first layer, which may hold a gate's row and another for each channel."""

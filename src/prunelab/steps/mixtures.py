@@ -1,4 +1,8 @@
-"""Mixtures of experts under calibration: what each expert adds, and refitting those that stay."""
+"""Mixtures of experts under calibration: what each expert adds, and refitting those that stay.
+
+Its products do not go through models.kernels: each expert has its own count of tokens, and oneDNN keeps memory for
+every shape that it has met.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,7 +10,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prunelab.calibration.gram import add_upper_gram, mirrored
 from prunelab.calibration.moments import HELD_BACK_EVERY
 from prunelab.calibration.replay import Stream
 from prunelab.calibration.streams import Pass, each_block
@@ -15,7 +18,6 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.models.devices import precise_device
 from prunelab.models.experts import Mixture
 from prunelab.models.inputs import example_count
-from prunelab.models.kernels import matmul
 from prunelab.solvers.least_squares import fit_change
 from prunelab.solvers.ridge import HeldBack
 
@@ -52,9 +54,7 @@ def routed(stream: Stream, mixture: Mixture) -> Routed:
 
 
 def gram_of(x: Tensor) -> Tensor:
-    gram = torch.zeros(x.shape[1], x.shape[1], dtype=torch.float64, device=precise_device(x.device))
-    add_upper_gram(gram, x)
-    return mirrored(gram)
+    return (x.T @ x).to(precise_device(x.device)).double()
 
 
 @torch.no_grad()
@@ -111,9 +111,9 @@ def _refit(mixture: Mixture, targets: Targets) -> None:
             continue
         gram = gram_of(x)
         held_back = HeldBack(x[held].to(gram.device), y[held].to(gram.device))
-        change = fit_change(gram, matmul(x.T, y).to(gram.device).double(), held_back).float().to(x.device)
+        change = fit_change(gram, (x.T @ y).to(gram.device).double(), held_back).float().to(x.device)
         mixture.weight[..., expert] += change.to(mixture.weight.dtype)
-        lacking[rows] = y - matmul(x, change.T)
+        lacking[rows] = y - x @ change.T
 
 
 def _held_back(examples: Sequence[int], rows: Sequence[int]) -> Tensor:
