@@ -81,6 +81,11 @@ def test_heads_of_low_rank_are_found_and_lose_nothing():
     assert (model.logits(fresh) - dense).norm() < 0.01 * dense.norm()
 
 
+def test_a_small_even_share_still_removes_something():
+    model = tiny.image_model()
+    assert applied(model, tiny.pixels(model), "uniform", 0.05).sparsity == 0.25
+
+
 def test_a_second_attempt_reads_its_checkpoints(tmp_path):
     first, second = tiny.image_model(), tiny.image_model()
     for seed, model in enumerate((first, second)):
@@ -111,6 +116,13 @@ def test_an_export_that_also_lost_heads_is_reopened_padded_and_fine_tuned(tmp_pa
     prunelab.run({"kind": "finetune", "train_size": 32, "epochs": 1} | IMAGES, model=tmp_path / "small", out="fitted")
     before, after = (json.loads((tmp_path / name / "prunelab.json").read_text()) for name in ("small", "fitted"))
     assert (after["head_sizes"], after["heads"]) == (before["head_sizes"], before["heads"])
+
+
+def test_heads_are_still_found_once_tokens_merge(tmp_path):
+    tiny.image_model().save(tmp_path / "vit")
+    steps = [{"step": "tokens", "sparsity": 0.3}, NARROW]
+    spec = {"kind": "prune", "model": tmp_path / "vit", "calibration_size": 16, "steps": steps} | IMAGES
+    assert prunelab.run(spec, out="small")["pruned"]["heads"] == [2, 2, 2]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])

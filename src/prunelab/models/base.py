@@ -24,6 +24,7 @@ from prunelab.models.fidelity import Output
 from prunelab.models.head_sizes import FULL_SIZE
 from prunelab.models.heads import STATE, HeadGroup
 from prunelab.models.inputs import Input
+from prunelab.models.merging import merging_lifted
 from prunelab.models.source import Source
 from prunelab.models.spelling import Spelling
 
@@ -117,7 +118,8 @@ class Model(ABC):
 
     @cached_property
     def _attentions(self) -> tuple[list[HeadGroup], list[str]]:
-        return find_head_groups(self.module, self.traced_pass, list(self.blocks.values()))
+        with merging_lifted(lambda: self.image_blocks):  # a trial cut would change which tokens merge
+            return find_head_groups(self.module, self.traced_pass, list(self.blocks.values()))
 
     @property
     def heads(self) -> list[HeadGroup]:

@@ -47,7 +47,8 @@ def value_bases(gram: Tensor, cross: Tensor, heads: int, size: int) -> Tensor:
     bases = [torch.eye(full, dtype=gram.dtype, device=gram.device)] * heads
     for head in [*range(heads)] * SWEEPS:
         bases[head] = torch.linalg.qr(_directions(*_beside(gram, cross, bases, head, full))[0][:, :size]).Q
-    return torch.stack(bases)
+    stacked = torch.stack(bases)
+    return torch.where(stacked.sum(1, keepdim=True) < 0, -stacked, stacked)  # the same signs on any device
 
 
 def value_gains(gram: Tensor, cross: Tensor, heads: int) -> Tensor:

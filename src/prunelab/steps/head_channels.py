@@ -78,8 +78,12 @@ class HeadChannels(Step[HeadsSpec]):
         return self.result(f"{share:.1%} of the channels inside attention heads were removed.", sparsity=share)
 
     def _even_sizes(self, found: list[Projections]) -> list[int]:
-        left = 1 - (self.spec.sparsity or 0)
-        return [min(_sizes(each), key=lambda size, own=each: abs(size - left * own.size)) for each in found]  # type: ignore[misc]
+        def nearest(each: Projections) -> int:
+            options = _sizes(each)[1:] if self.spec.sparsity else []
+            wanted = (1 - (self.spec.sparsity or 0)) * each.size
+            return min(options, key=lambda size: abs(size - wanted), default=each.size)
+
+        return list(map(nearest, found))
 
     def _is_stock(self, model: Model, found: list[Projections]) -> bool:
         sizes = set(self._even_sizes(found))
@@ -89,7 +93,7 @@ class HeadChannels(Step[HeadsSpec]):
     def _uneven_sizes(
         self, found: list[Projections], regressions: Iterable[Regression], sensitive: Sensitivity
     ) -> list[int]:
-        """The channels whose values explain least go, from any attention. Queries and keys lose less by as many."""
+        """The channels whose values explain least go, from any attention. Queries and keys lose as many."""
 
         def gains_of(each: Projections, regression: Regression) -> Tensor:
             gram, cross = regression.regularised()
@@ -157,7 +161,7 @@ class Narrowing:
     def _directions(self, stream: Stream, projections: Projections, size: int) -> dict[str, Tensor]:
         """Of queries, keys and values, and the weight that best reads the new values."""
         group, weights = projections.group, self.sensitive.token_weights
-        products: list[Any] = [0, 0]
+        products: list[Any] = [0, 0]  # of queries, and of keys
 
         def add(layer: nn.Module, args: Any, output: Tensor) -> None:
             if (queries := projections.outputs_in(layer, output, 0)) is not None:
