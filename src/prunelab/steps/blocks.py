@@ -24,10 +24,11 @@ from prunelab.solvers.least_squares import RIDGE
 from prunelab.specs.steps import BlocksSpec
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.repair import NOTHING, Repair, groups_in, repaired_tensors
-from prunelab.steps.sensitivity import Sensitivity, ranking_part, sensitivity
+from prunelab.steps.sensitivity import RANKING_ROWS, Sensitivity, ranking_part, sensitivity
 
 WORDS = {"blocks": "blocks", "sublayers": "sublayers", "attention": "attention sublayers", "mlp": "MLPs"}
 LAST_INSTEAD = "The config cannot express the model without its least useful blocks, so the last ones went instead."
+ROWS_AN_INPUT = 5  # of the layer that takes on a block's work: enough to rank so few candidates by
 Rows = dict[int, Tensor]  # by batch
 
 
@@ -62,8 +63,8 @@ class Blocks(Step[BlocksSpec]):
         removed = {modules[name] for name in names}
         emptied = [group for group in model.sublayers if group.consumer in removed]
         if spec.refits and removed:
-            data = inputs.through(model)
-            Repair(data, model.sublayers, checkpoints=inputs.checkpoints, emptied=emptied, skipped=removed).apply()
+            data, groups = inputs.through(model), _affected(model, removed)
+            Repair(data, groups, checkpoints=inputs.checkpoints, emptied=emptied, skipped=removed).apply()
         else:
             apply_cuts(emptied, [NOTHING] * len(emptied))
         if spec.unit == "blocks" and removed:
@@ -150,13 +151,21 @@ class Blocks(Step[BlocksSpec]):
         self.inputs.progress.stage("Measuring what the head reads")
         sensitive = sensitivity(data, candidates, layers)
         self.inputs.progress.stage(f"Ranking the {WORDS[self.spec.unit]}")
-        costs = dict(
-            _removal_costs(ranking_part(data, sensitive), dict(zip(candidates, layers, strict=True)), sensitive)
-        )
+        widest = max((group.weight[0].numel() for group in model.sublayers), default=RANKING_ROWS)
+        part = ranking_part(data, sensitive, min(RANKING_ROWS, ROWS_AN_INPUT * widest))
+        costs = dict(_removal_costs(part, dict(zip(candidates, layers, strict=True)), sensitive))
         return sorted(self._last_first(model), key=costs.__getitem__)
 
 
 STEP = Blocks
+
+
+def _affected(model: Model, removed: set[nn.Module]) -> list[Group]:
+    """The sublayers from the block before the first removal on. Earlier ones have nothing to make up for."""
+    blocks = list(model.blocks.values())
+    first = next(place for place, block in enumerate(blocks) if not removed.isdisjoint(block.modules()))
+    later = {module for block in blocks[max(0, first - 1) :] for module in block.modules()}
+    return [group for group in model.sublayers if group.consumer in later]
 
 
 def _expressible(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn.Module]:

@@ -150,8 +150,8 @@ def _random_direction(outputs: Tensor, generator: torch.Generator, *, is_vector:
     return direction.view_as(outputs)
 
 
-def ranking_part(data: Pass, sensitive: Sensitivity) -> Pass:
+def ranking_part(data: Pass, sensitive: Sensitivity, tokens: int = RANKING_ROWS) -> Pass:
     """The first batches, with enough tokens to rank units by."""
     rows = min(([len(part) for part in each] for each in sensitive.token_weights.values()), key=sum)
-    enough = next((count for count, total in enumerate(accumulate(rows), 1) if total >= RANKING_ROWS), len(rows))
+    enough = next((count for count, total in enumerate(accumulate(rows), 1) if total >= tokens), len(rows))
     return replace(data, batches=data.batches[:enough])
