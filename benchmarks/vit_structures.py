@@ -5,7 +5,7 @@ prunelab finetune --model timm/vit_small_patch16_224.augreg_in21k_ft_in1k --data
     --train-size 6400 --epochs 1 --learning-rate 1e-4 --out vit
 python benchmarks/vit_structures.py --model vit --data DATA/cifar10 --work DIR
 
-The recipes' shares and the peer's variant were chosen on development images. The figures are from the last 3,000 test images.
+The recipes and the peer's variant were chosen on development images. The figures are from the last 3,000 test images.
 """
 
 import argparse
