@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from prunelab.errors import RunError
+from prunelab.models.attention import Run
 from prunelab.models.cuts import ABSENT, Changes, installed
 from prunelab.models.devices import is_out_of_memory, upload
 from prunelab.models.heads import ALL_HEADS_SIZE, STATE, HeadGroup
@@ -20,7 +21,6 @@ from prunelab.models.layers import is_layer, is_transposed, weight_of
 
 FULL_SIZE = "full_head_size"  # the attribute of an output projection that holds the config's size, while it has less
 ONE_HEADS_SIZE = re.compile("head.*(dim|size)|(dim|size).*head")
-Run = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
