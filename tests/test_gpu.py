@@ -5,7 +5,8 @@ import torch
 
 import prunelab
 from prunelab.selfcheck import CHECKS, Models, run_check
-from prunelab.solvers.sparsegpt import factorise, sparsegpt
+from prunelab.solvers.sparsegpt import sparsegpt
+from prunelab.solvers.sweep import factorise
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

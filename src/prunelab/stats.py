@@ -73,6 +73,13 @@ class Effect:
         return Difference(mean=self.mean, low=self.mean - reach, high=self.mean + reach, p=self.p)
 
 
+def paired_ratio(values: np.ndarray, others: np.ndarray) -> tuple[float, float, float]:
+    """The geometric mean of the pairs' ratios, and the ends of its 95% interval."""
+    logs = np.log(values / others)
+    found = Effect(float(logs.mean()), float(stats.sem(logs)), len(logs) - 1).summary(0.05)
+    return float(np.exp(found.mean)), float(np.exp(found.low)), float(np.exp(found.high))
+
+
 def _bootstrap_variance(values: np.ndarray) -> float:
     if np.ptp(values) == 0:
         return 0.0

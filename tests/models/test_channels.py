@@ -5,7 +5,6 @@ import torch
 import prunelab
 from prunelab.exports.formats import export
 from prunelab.files import read_json
-from prunelab.jobs import exporting
 from prunelab.models.cuts import Cut, apply_cuts, with_cuts
 from prunelab.models.image import wrap_image_model
 from prunelab.models.layers import parameter_count
@@ -63,7 +62,7 @@ def exported(family, folder, shares, pad=False, formats=("safetensors",)):
     model, inputs = model_and_input(family)
     apply_cuts(model.groups, random_cuts(model, shares))
     if pad:
-        exporting.pad(model, torch.float32)
+        pad(model, torch.float32)
     export(model, formats, folder, torch.float32, {})
     return model, inputs, read_json(folder / "prunelab.json")
 

@@ -15,8 +15,9 @@ from prunelab.probe.backends.shapes import FixedShapes
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites.items import make_items
 from prunelab.probe.suites.short_answers import Asker
-from prunelab.solvers.sparsegpt import factorise, sparsegpt
+from prunelab.solvers.sparsegpt import sparsegpt
 from prunelab.solvers.subset import Subset
+from prunelab.solvers.sweep import factorise
 from prunelab.specs.jobs import Prompts
 from prunelab.study.race import Race
 from prunelab.tasks.evaluator import Evaluator

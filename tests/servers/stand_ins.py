@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import torch
 
-from prunelab.probe.servers.process import find_server
+from prunelab.probe.servers.process import find_program
 from tests.processes import until
 from tests.servers import plain
 
@@ -62,7 +62,10 @@ def users_llama_server(file):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     flags = f"--port {port} --api-key {KEY} -np 2 -c 512 -t 1 --repeat-penalty 2 --temp 2 --top-k 2 --mirostat 2"
-    line, url = [find_server(), "-m", file, "--host", "127.0.0.1", *flags.split()], f"http://127.0.0.1:{port}"
+    line, url = (
+        [find_program("llama-server"), "-m", file, "--host", "127.0.0.1", *flags.split()],
+        f"http://127.0.0.1:{port}",
+    )
 
     def is_ready():
         assert process.poll() is None

@@ -76,9 +76,9 @@ def test_what_cannot_be_run_is_refused_at_once(content, message, monkeypatch):
 
 def test_the_chosen_card_is_the_only_one_that_it_sees(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
-    assert process._environment(torch.device("cuda:1"))["CUDA_VISIBLE_DEVICES"] == "6"
+    assert process.environment_for(torch.device("cuda:1"))["CUDA_VISIBLE_DEVICES"] == "6"
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert process._environment(torch.device("cuda:1"))["CUDA_VISIBLE_DEVICES"] == "1"
+    assert process.environment_for(torch.device("cuda:1"))["CUDA_VISIBLE_DEVICES"] == "1"
 
 
 @needs_llama_cpp

@@ -46,6 +46,10 @@ class Stream:
     def __len__(self) -> int:
         return len(self.batches)
 
+    def beside(self, batches: Sequence[Input]) -> "Stream":
+        """Other batches, at the start of the same way."""
+        return Stream(self.forward, self.blocks, batches, self.device, keeps=self.keeps)
+
     @property
     def block(self) -> nn.Module:
         """The one in hand."""

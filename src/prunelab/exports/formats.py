@@ -5,41 +5,54 @@ from pathlib import Path
 from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from prunelab.errors import RunError
-from prunelab.exports import onnx, safetensors
-from prunelab.files import Json
+from prunelab.exports import compressed_tensors, gguf, onnx, safetensors
+from prunelab.exports.base import Planned, Setting
+from prunelab.files import RECORD, Json, write_json
 from prunelab.models.base import Model
+from prunelab.results.prune import RuntimeCheck, Speed
+from prunelab.specs.jobs import FORMAT
 
 
 class Export(Protocol):
-    def check(self, model: Model, tensors: set[str]) -> list[str]:
-        """Before any work: refuse a model that it cannot write once these tensors change, or return notes."""
+    FILE: str  # its name in a folder, if the format is a single file
 
-    def write(self, model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
-        """`dtype` is that of the saved weights, and `record` says what prunelab did."""
+    def check(self, model: Model, planned: Planned) -> list[str]:
+        """Before any work: refuse a model that it cannot write once the steps are done, or return notes."""
 
-    def open(self, model: Model, draft: Path) -> Callable[[Tensor], Tensor]:
-        """What was written for `model`, as its runtime computes it."""
+    def write(self, model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
+        """To a file or a folder. `dtype` is that of the weights that are not quantised."""
+
+    def verify(self, model: Model, path: Path, setting: Setting) -> RuntimeCheck:
+        """Open it in its runtime, and raise RunError unless that gives the model's outputs."""
+
+    def speeds(self, dense: Callable[[], Model], model: Model, path: Path, setting: Setting) -> list[Speed]:
+        """In its runtime, beside the dense model in the same format."""
 
 
-EXPORTS: dict[str, Export] = {"safetensors": safetensors, "onnx": onnx}
+EXPORTS: dict[str, Export] = {
+    "safetensors": safetensors,
+    "onnx": onnx,
+    "gguf": gguf,
+    "compressed-tensors": compressed_tensors,
+}
 
 
 @torch.no_grad()
-def export(model: Model, formats: Sequence[str], draft: Path, dtype: torch.dtype, record: Json) -> None:
-    """Each format is opened again, and must give the outputs of the model, which is on the host."""
-    inputs = model.examples
-    expected = _seeded(model.logits, inputs)
-    tolerance = (1e-3 if model.dtype == torch.float32 else 2e-2) * max(1.0, float(expected.abs().max()))
+def export(
+    model: Model,
+    formats: Sequence[str],
+    draft: Path,
+    dtype: torch.dtype,
+    record: Json,
+    setting: Setting | None = None,
+    file_name: str | None = None,
+) -> RuntimeCheck:
+    """Of a model on the host, with the `record` of what prunelab did. Each format is opened again, and the check of
+    the last one is returned."""
     for name in formats:
-        EXPORTS[name].write(model, draft, dtype, record)
-        if not (_seeded(EXPORTS[name].open(model, draft), inputs) - expected).abs().max() <= tolerance:
-            raise RunError(f"The {name} export does not give the pruned model's outputs, so nothing was kept.")
-
-
-def _seeded(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-    with torch.random.fork_rng([]):  # some kinds of attention draw their buckets
-        torch.manual_seed(0)
-        return forward(inputs).float().clamp(min=-1e4)  # some heads bar tokens with the lowest float
+        EXPORTS[name].write(model, path := draft / (file_name or EXPORTS[name].FILE), dtype, record)
+        found = EXPORTS[name].verify(model, path, setting or Setting())
+    if not (draft / RECORD).exists():
+        write_json(draft / RECORD, record | {"export": formats[0], "format": FORMAT})
+    return found

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from prunelab.errors import InputError, RunError
+from prunelab.exports.base import Planned, Setting, require_outputs
 from prunelab.exports.heads import head_edits
 from prunelab.exports.names import AnyNumber, NotStored, loaded_names, stored_form
 from prunelab.exports.side_files import copy_side_files, side_files
@@ -36,17 +37,20 @@ from prunelab.models.stored import (
     weight_files,
     weights_dtype,
 )
+from prunelab.results.prune import RuntimeCheck, Speed
 from prunelab.specs.jobs import FORMAT
 
+FILE = ""
 
-def check(model: Model, tensors: set[str]) -> list[str]:
+
+def check(model: Model, planned: Planned) -> list[str]:
     if not (source := model.source):
         return []
     notes = [] if fetch_side_files(source) else ["The hub cannot be reached, so the export may lack its licence file."]
     with as_stock(source) as stock:
         if left := side_files(stock)[1]:
             notes.append(f"Not copied into the export: {', '.join(left[:8])}{', and more' * (len(left) > 8)}.")
-        return notes + _check_tensors(model, source, tensors, stored_tensors(stock))
+        return notes + _check_tensors(model, source, planned.tensors, stored_tensors(stock))
 
 
 def _check_tensors(model: Model, source: Source, tensors: set[str], stored: dict[str, Tensor]) -> list[str]:
@@ -154,7 +158,7 @@ def _write_patched(model: Model, source: Source, draft: Path, free: set[str], ca
     written = {name: each for file in set(places.values()) for name, each in read_tensors(draft / file).items()}
     _check_against_source(stored, written, set(ours))
     if len(shards) > 1:
-        _write_index(source.path / INDEXES[0], draft / INDEXES[0], places, list(written.values()))
+        write_index(draft / INDEXES[0], places, list(written.values()), source.path / INDEXES[0])
     return set(ours)
 
 
@@ -169,9 +173,13 @@ def _gone(model: Model, source: Source, stored: dict[str, Tensor]) -> set[str]:
     return gone | {name for name in stored if name.startswith(tuple(blocks - blocks_left))}  # old masks, say
 
 
-def _write_index(original: Path, path: Path, places: dict[str, str], tensors: list[Tensor]) -> None:
+def write_index(path: Path, places: dict[str, str], tensors: list[Tensor], original: Path | None = None) -> None:
     sizes = {"total_parameters": sum(map(torch.numel, tensors)), "total_size": sum(each.nbytes for each in tensors)}
-    if original.exists() and read_json(original).get("metadata", {}).get("total_size") == sizes["total_size"]:
+    if (
+        original
+        and original.exists()
+        and read_json(original).get("metadata", {}).get("total_size") == sizes["total_size"]
+    ):
         shutil.copyfile(original, path)
     else:
         path.write_text(json.dumps({"metadata": sizes, "weight_map": places}, indent=2), encoding="utf-8")
@@ -230,11 +238,21 @@ def _patch_config(draft: Path, edits: Edits, dtype: torch.dtype | None) -> None:
         path.write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def open(model: Model, draft: Path) -> Callable[[Tensor], Tensor]:
+def reopened(model: Model, draft: Path) -> Model:
     # The code of a caller's own model has run already.
     trusted = model.source.trust_remote_code if model.source else bool(getattr(model.module, "_auto_class", None))
-    again = model.reopened(Source(draft.name, draft, "", trust_remote_code=trusted))
+    return model.reopened(Source(draft.name, draft, "", trust_remote_code=trusted))
+
+
+def verify(model: Model, draft: Path, setting: Setting) -> RuntimeCheck:
+    again = reopened(model, draft)
     ours, theirs = model.module.state_dict(), again.module.state_dict()
     if not all(name in theirs and _same(each, theirs[name]) for name, each in ours.items()):
         raise RunError("The saved model does not load back as it was, so it was not kept. Please report this.")
-    return again.logits
+    require_outputs("safetensors", model, again.logits, model.examples)
+    return RuntimeCheck(runtime=model.library)
+
+
+def speeds(dense: Callable[[], Model], model: Model, draft: Path, setting: Setting) -> list[Speed]:
+    """None of its own: its runtime is the one that the model was timed in already."""
+    return []

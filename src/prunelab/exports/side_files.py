@@ -45,6 +45,12 @@ def _model_folders(source: Source) -> set[str]:
     }
 
 
+def copy_licences(source: Source, draft: Path) -> None:
+    for path in side_files(source)[0]:
+        if path.name.upper().startswith(("LICEN", "NOTICE", "USE_POLICY")):
+            shutil.copyfile(path, draft / path.name)
+
+
 def copy_side_files(source: Source, draft: Path, *, replace: bool = True) -> None:
     for path in side_files(source)[0]:
         name = path.relative_to(source.path)

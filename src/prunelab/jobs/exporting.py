@@ -5,26 +5,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-import torch
-
 from prunelab.checkpoints import Checkpoints
+from prunelab.exports.base import Planned, Setting
 from prunelab.exports.formats import EXPORTS, export
-from prunelab.exports.heads import head_edits
-from prunelab.exports.widths import stock_shape
+from prunelab.exports.side_files import copy_licences
 from prunelab.files import RECORD, Json, read_json
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
-from prunelab.models.cuts import apply_cuts, install, resizing
 from prunelab.models.devices import HOST
-from prunelab.models.head_sizes import FULL_SIZE, found_again
-from prunelab.report.card import loading_advice, pruning_summary, write_card
+from prunelab.report.card import RUNTIME_ADVICE, loading_advice, pruning_summary, write_card
 from prunelab.results.finetune import FinetuneResult
-from prunelab.results.prune import ExportResult, PruneCell, PruneResult, Published
+from prunelab.results.prune import ExportResult, PruneCell, Published
 from prunelab.runs.destination import Destination
-from prunelab.solvers.masks import rounded
+from prunelab.runs.single_file import SingleFile
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.sugar import format_of
 from prunelab.steps.base import Scope
 from prunelab.tasks.base import Task
 
@@ -33,7 +30,8 @@ R = TypeVar("R", PruneCell, FinetuneResult)
 
 def destination_of(context: Context, spec: PruneSpec | FinetuneSpec) -> Destination:
     assert spec.out is not None
-    return Destination(Path(spec.out), context.run.id, spec.overwrite)
+    kind = SingleFile if isinstance(spec, PruneSpec) and spec.file_format else Destination
+    return kind(Path(spec.out), context.run.id, spec.overwrite)
 
 
 def exported(
@@ -72,48 +70,28 @@ def exported(
     return result
 
 
-def _formats(spec: PruneSpec) -> list[str]:
-    return ["safetensors", *["onnx"] * spec.onnx] if spec.out else []
+def _formats(spec: PruneSpec, recipe: Recipe) -> list[str]:
+    return [format_of(spec, recipe), *["onnx"] * spec.onnx] if spec.out else []
 
 
-def check_formats(context: Context, spec: PruneSpec, model: Model, scope: Scope) -> None:
-    for name in _formats(spec):
-        for note in EXPORTS[name].check(model, scope.tensors):
+def check_formats(context: Context, spec: PruneSpec, recipe: Recipe, model: Model, scope: Scope) -> None:
+    planned, formats = Planned(scope.tensors, recipe.structures, scope.is_stock or spec.pad), _formats(spec, recipe)
+    for name in formats:
+        for note in EXPORTS[name].check(model, planned):
             context.progress.note(note)
-    if spec.out:
+    if "safetensors" in formats:
         how = (
             f"stock {model.library}"
-            if scope.is_stock or spec.pad
+            if planned.is_stock
             else f"prunelab.load_pruned, and is unlikely to with stock {model.library}"
         )
         context.progress.note(f"The export will open with {how}.")
 
 
-def pad(model: Model, dtype: torch.dtype) -> list[str]:
-    """Add heads and channels of zeros up to what the config can express. Returns a note if any were needed."""
-    notes = []
-    if (edits := head_edits(model)) is None:
-        notes.append("--pad put zeros in place of what the heads lost, so that saves nothing. The figures count them.")
-        for group in model.cut_heads:
-            install(group.restored())
-        if narrow := model.narrow_heads:
-            for group in narrow:
-                projections, full = found_again(group, model.traced_pass), getattr(group.consumer, FULL_SIZE)
-                install([(layer, name, rounded(each, dtype)) for layer, name, each in projections.scaled_for(full)])
-                install(projections.resized(full))
-            model.changed |= model.tensor_names([module for group in narrow for module in group.modules])
-            model.forget_structure()
-    own = [group.width for group in model.resizable]
-    if (stock := stock_shape(model, edits).widths or own) != own:
-        apply_cuts(model.resizable, resizing(model.resizable, stock))
-        added = sum(stock) - sum(own)
-        notes.append(f"--pad added {added:,} channels of zeros to the {sum(own):,} kept. The figures count them.")
-    return notes
-
-
 def write_pruned(
-    context: Context, spec: PruneSpec, task: Task, recipe: Recipe, model: Model, result: PruneResult, quality: str
-) -> ExportResult:
+    context: Context, spec: PruneSpec, task: Task, recipe: Recipe, model: Model, result: PruneCell, quality: str
+) -> PruneCell:
+    """Returns the result with its export."""
     context.progress.stage("Exporting")
     # What the dense model's own record says of seen data stays true of the pruned one.
     seen = [passage for step in recipe.steps if step.calibration for passage in task.calibration_for(step).passages]
@@ -126,11 +104,31 @@ def write_pruned(
         "training": task.record.get("training", {}),
         "calibration_passages": list(dict.fromkeys(task.record.get("calibration_passages", []) + seen)),
     }
+    formats, file_name = _formats(spec, recipe), Path(spec.out or "").name if spec.file_format else None
+    setting, chosen = Setting(context.device, context.progress, task.timed_batches), EXPORTS[formats[-1]]
     model.module.to(HOST)
     with destination_of(context, spec).drafting() as draft:
-        export(model, _formats(spec), draft, task.export_dtype, record)
-        saved = read_json(draft / RECORD)
-        loading = loading_advice(model.library, saved)
-        write_card(draft, spec, pruning_summary(result, quality), loading)
-        size = sum(path.stat().st_size for path in draft.glob("*.safetensors"))
-    return ExportResult(bytes=size, stock=not saved["needs_load_pruned"], loading=loading)
+        check = export(model, formats, draft, task.export_dtype, record, setting, file_name)
+        saved, path = read_json(draft / RECORD), draft / (file_name or chosen.FILE)
+        is_one_file = bool(EXPORTS[formats[0]].FILE)
+        if is_one_file and model.source:
+            copy_licences(model.source, draft)
+        # Past 2 GB, ONNX keeps its weights in a second file.
+        weights = [path, path.with_name(f"{path.name}.data")] if is_one_file else draft.glob("*.safetensors")
+        written = ExportResult(
+            bytes=sum(each.stat().st_size for each in weights if each.exists()),
+            stock=not saved.get("needs_load_pruned"),
+            loading=loading_advice(model.library, saved) if formats[0] == "safetensors" else RUNTIME_ADVICE[formats[0]],
+            format=formats[0],
+            checked=check.runtime is not None,
+            check=check,
+            speeds=chosen.speeds(task.dense, model, path, setting) or None,
+        )
+        pruned = (
+            result.pruned if formats[0] == "safetensors" else result.pruned.model_copy(update={"bytes": written.bytes})
+        )
+        result = result.model_copy(
+            update={"out": spec.out, "export": written, "pruned": pruned, "notes": result.notes + check.notes}
+        )
+        write_card(draft, spec, pruning_summary(result, quality), written.loading)
+    return result

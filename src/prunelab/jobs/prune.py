@@ -32,7 +32,7 @@ def run(context: Context, spec: PruneSpec) -> PruneCell:
 def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     task, recipe = _open(context, spec)
     scope, whole = announce(context, task, recipe)
-    exporting.check_formats(context, spec, task.dense(), scope)
+    exporting.check_formats(context, spec, recipe, task.dense(), scope)
     for warning in idle_warnings(spec, [recipe], task.rules):
         context.progress.note(warning)
     # The export's least size: how many channels will stay is not always known yet.
@@ -99,9 +99,7 @@ class Pruning:
 
     def compute(self, checkpoints: Checkpoints) -> PruneCell:
         spec, recipe = self.spec, self.recipe
-        pruned = run_recipe(recipe, self.task, spec.seed, checkpoints)
-        # First, so that the figures are the saved model's.
-        padding = exporting.pad(pruned.model, self.task.export_dtype) if spec.pad else []
+        pruned = run_recipe(recipe, self.task, spec.seed, checkpoints, pads=spec.pad)
         outcome = self.task.compare(self.dense, pruned.model, recipe)
         details = self.task.usual_details
         for step in pruned.steps:
@@ -117,11 +115,10 @@ class Pruning:
             auto=self.choice,
             steps=pruned.steps,
             left_whole=self.whole,
-            notes=[*(note for step in pruned.steps for note in step.notes), *padding, *outcome.notes],
+            notes=[*(note for step in pruned.steps for note in step.notes), *pruned.notes, *outcome.notes],
             detail=outcome.per_example,
             **details,
         )
         if not spec.out:
             return result
-        written = exporting.write_pruned(self.context, spec, self.task, recipe, pruned.model, result, outcome.summary)
-        return result.model_copy(update={"out": spec.out, "export": written})
+        return exporting.write_pruned(self.context, spec, self.task, recipe, pruned.model, result, outcome.summary)

@@ -21,6 +21,7 @@ from prunelab.models.configs import Edits, edited
 from prunelab.models.cuts import Group
 from prunelab.models.experts import Mixture, find_mixtures
 from prunelab.models.fidelity import Output
+from prunelab.models.grids import Quantised
 from prunelab.models.head_sizes import FULL_SIZE
 from prunelab.models.heads import STATE, HeadGroup
 from prunelab.models.inputs import Input
@@ -40,6 +41,7 @@ class Model(ABC):
     changed: set[str] = field(default_factory=set, kw_only=True)  # tensors that may differ from the source's
     config_edits: Edits = field(default_factory=dict, init=False)  # for the blocks, experts and tokens that are gone
     spelling: Spelling | None = field(default=None, init=False)  # once it has lost tokens
+    quantised: dict[str, Quantised] = field(default_factory=dict, init=False)  # by tensor, on the host
     replays: dict[tuple[nn.Module, ...], frozenset[int] | None] = field(default_factory=dict, init=False)  # by blocks
 
     @property

@@ -18,11 +18,12 @@ from prunelab.models.kinds import kind_of
 from prunelab.models.source import Source
 from prunelab.models.towers import Towers
 
-POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": lambda hidden: hidden.mean(1),
-    "cls": lambda hidden: hidden[:, 0],
-    "max": lambda hidden: hidden.amax(1),
-    "lasttoken": lambda hidden: hidden[:, -1],
+# Of hidden states, and of a mask that is 1 for a token and 0 for padding on either side.
+POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": lambda hidden, mask: (hidden * mask).sum(1) / mask.sum(1),
+    "cls": lambda hidden, mask: (hidden * mask * (mask.float().cumsum(1) == 1)).sum(1),
+    "max": lambda hidden, mask: hidden.masked_fill(mask == 0, -torch.inf).amax(1),
+    "lasttoken": lambda hidden, mask: (hidden * mask * (mask.flip(1).float().cumsum(1).flip(1) == 1)).sum(1),
 }
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"Tanh": torch.tanh, "Identity": torch.clone}
 
@@ -93,8 +94,9 @@ class Pooling:
         settings = read_json(path) if (path := folder / "sentence_bert_config.json").exists() else {}
         return Pooling(tuple(modes), tuple(dense), "Normalize" in kinds, settings.get("max_seq_length"))
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        vectors = torch.cat([POOLINGS[mode](hidden) for mode in self.modes], -1)
+    def __call__(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
+        mask = torch.ones_like(hidden[..., :1]) if mask is None else mask[..., None].to(hidden)
+        vectors = torch.cat([POOLINGS[mode](hidden, mask) for mode in self.modes], -1)
         for tensors, activation in self.dense:
             weight, bias = (
                 tensors[name].to(vectors) if name in tensors else None for name in ("linear.weight", "linear.bias")
@@ -141,4 +143,4 @@ class Embedder(Towers):
 
     def logits(self, inputs: Input) -> Tensor:
         hidden = self.module.base_model(**self.given(inputs), **_without_cache(self.module))[0]
-        return (self.pooling or Pooling())(hidden)
+        return (self.pooling or Pooling())(hidden, inputs.get("attention_mask"))

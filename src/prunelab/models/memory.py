@@ -18,6 +18,7 @@ from prunelab.models.layers import find_blocks, parameter_count
 from prunelab.models.matrices import Coverage
 
 REFIT_RECORDINGS = 3  # dense inputs that the refit keeps: of attention, of its output layer, and of the MLP
+QUANTISE_RECORDINGS = 8  # those, attention's output, and the MLP's channels, which are up to four times as many
 DISTIL_ROWS = 2  # a step; not the batch size, which differs between devices and would change the result
 HIDDEN_COPIES = 6  # of a batch's hidden states, while it passes through a block
 FACTOR_COPIES = 4.75  # of a Hessian, while it is factored
@@ -47,6 +48,7 @@ class Footprint:
             "device, Wanda": self._block_in_hand(1) + self._gathering(),
             "device, SparseGPT": self._block_in_hand(1) + self._sparsegpt(),
             "device, auto": self._refit(),
+            "device, quantise": self._refit() + (QUANTISE_RECORDINGS - REFIT_RECORDINGS) * self._activations,
             "device, reconstruct": max(self._sensitivity(), self._selection()),
             "device, taylor": self._backward(1),
             "device, distil": self._backward(DISTIL_ROWS),

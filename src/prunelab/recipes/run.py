@@ -13,6 +13,7 @@ import torch
 
 from prunelab.calibration.batches import Calibration
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
+from prunelab.exports.padding import pad
 from prunelab.models.base import Model
 from prunelab.models.devices import halving
 from prunelab.models.merging import merging_lifted
@@ -20,7 +21,7 @@ from prunelab.models.structures import STRUCTURES
 from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import rounded
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.steps import DistilSpec, StepSpec
+from prunelab.specs.steps import DistilSpec, QuantiseSpec, StepSpec
 from prunelab.steps.base import Inputs, Scope, Step
 from prunelab.tasks.base import Task
 
@@ -34,6 +35,7 @@ class Pruned:
     steps: list[StepResult]
     structure: str | None  # the last that a step removed, in whose units the sparsity is counted
     dense_units: int
+    notes: list[str]
 
     @property
     def sparsity(self) -> float:
@@ -67,6 +69,7 @@ def _steps(
         inputs = replace(
             inputs, seen=partial(seen_by, recipe.steps[:place]), later=partial(read_by, recipe.steps[place + 1 :])
         )
+        inputs = replace(inputs, keeps_zeros=any(each.structure == "weights" for each in recipe.steps[:place]))
         steps.append(import_module(f"prunelab.steps.{spec.name}").STEP(spec, inputs))
     return steps
 
@@ -106,8 +109,8 @@ def memory_needed(recipe: Recipe, task: Task) -> dict[str, int]:
     return dict(needed)
 
 
-def run_recipe(recipe: Recipe, task: Task, seed: int, checkpoints: Checkpoints) -> Pruned:
-    """If memory runs out, it starts again from the checkpoints with half the batch."""
+def run_recipe(recipe: Recipe, task: Task, seed: int, checkpoints: Checkpoints, *, pads: bool = False) -> Pruned:
+    """If memory runs out, it starts again from the checkpoints with half the batch. `pads` is --pad."""
 
     def attempt(batch_size: int) -> Pruned:
         steps = _steps(recipe, task, model := task.own(), seed, checkpoints, batch_size)
@@ -117,20 +120,32 @@ def run_recipe(recipe: Recipe, task: Task, seed: int, checkpoints: Checkpoints) 
         _round(model, model.changed, task.export_dtype)  # what an adapter added
         for step in steps:
             step.prepare(model)
+        notes = []
         for step, scope in zip(steps, scopes, strict=True):
+            if pads and isinstance(step.spec, QuantiseSpec):  # after which no shape may change
+                notes = pad(model, task.export_dtype)
             with _as_it_takes(step, model):
                 results.append(step.apply(model, scope.tensors))
             model.changed |= scope.tensors
             _round(model, scope.tensors, task.export_dtype)
-        return Pruned(model, results, structure, units)
+        if pads and not recipe.quantising:
+            notes = pad(model, task.export_dtype)
+        return Pruned(model, results, structure, units, notes)
 
-    largest = max(task.calibration_for(step).batch_size for step in recipe.steps)
+    largest = max((task.calibration_for(step).batch_size for step in recipe.steps), default=1)
     return halving(attempt, largest, task.workspace.progress.note, MEMORY_REMEDY)
 
 
 @torch.no_grad()
 def _round(model: Model, names: set[str], dtype: torch.dtype) -> None:
     """What is measured must be what is exported."""
-    for name, tensor in model.module.state_dict().items():
-        if name in names and tensor.is_floating_point() and tensor.dtype != dtype:
+    state = model.module.state_dict()
+    on_a_grid = {state[name].data_ptr() for name in model.quantised}  # under any name, as a tied head has two
+    for name, tensor in state.items():
+        if (
+            name in names
+            and tensor.data_ptr() not in on_a_grid
+            and tensor.is_floating_point()
+            and tensor.dtype != dtype
+        ):
             tensor.copy_(rounded(tensor, dtype))

@@ -8,9 +8,15 @@ import tomli_w
 
 from prunelab.files import Json
 from prunelab.report.text import amount, as_markdown, printable
-from prunelab.results.prune import PruneResult
+from prunelab.results.prune import ExportResult, PruneResult
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec
 from prunelab.specs.load import SOURCE_KEYS, spec_fields
+
+RUNTIME_ADVICE = {
+    "gguf": "It opens with `llama-server -m FILE`, and with Ollama through its Modelfile.",
+    "compressed-tensors": "It opens with `vllm serve FOLDER`, and with transformers once compressed-tensors is installed.",
+    "onnx": "It opens with `onnxruntime.InferenceSession(FILE)`.",
+}
 
 
 def pruning_summary(result: PruneResult, quality: str) -> str:
@@ -18,8 +24,17 @@ def pruning_summary(result: PruneResult, quality: str) -> str:
     sentences = [step.summary for step in result.steps]
     if pruned < dense:
         sentences.append(f"It has {1 - pruned / dense:.1%} fewer parameters: {amount(pruned)}, from {amount(dense)}.")
-    sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
-    return " ".join(filter(None, [*sentences, quality, *result.notes]))
+    if result.structure and all(step.step != "quantise" for step in result.steps):
+        sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
+    return " ".join(filter(None, [*sentences, quality, *runtime_sentences(result.export), *result.notes]))
+
+
+def runtime_sentences(export: ExportResult | None) -> list[str]:
+    """What the export's own runtime made of it."""
+    if not export or not export.check or not export.speeds:
+        return []
+    speeds = [f"{each.speedup:.2f}× [{each.low:.2f}, {each.high:.2f}] the {each.of}" for each in export.speeds]
+    return [f"In {export.check.runtime} it matches the measured model, and gives {' and '.join(speeds)} a second."]
 
 
 def loading_advice(library: str, record: Json) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from statistics import fmean
 
+from prunelab.report.card import runtime_sentences
 from prunelab.report.probe_tables import probe_sentences, probe_tables
 from prunelab.report.table import Table
 from prunelab.report.text import NOTHING, amount, bytes_, kappa, number, points
@@ -36,7 +37,12 @@ def sentences_of(result: JobResult) -> list[str]:
         case PruneResult():
             chosen = [result.auto.reason] if result.auto else []
             saved = [f"Saved in {result.out}. {result.export.loading}"] if result.export else []
-            if len(result.steps) > 1 or (result.steps and result.structure not in ("channels", "weights")):
+            saved[:0] = runtime_sentences(result.export)
+            if (
+                len(result.steps) > 1
+                or not result.structure
+                or (result.steps and result.structure not in ("channels", "weights"))
+            ):
                 return [*(step.summary for step in result.steps), *chosen, *saved]
             return [f"Measured sparsity is {result.sparsity:.4f} of the {result.structure}.", *chosen, *saved]
     return probe_sentences(result)
@@ -130,6 +136,9 @@ def _prune(result: PruneResult) -> list[Table]:
         for key, (name, show) in shown.items()
         if getattr(pruned, key) is not None
     ]
+    if (export := result.export) and export.check:
+        for speed in export.speeds or []:
+            rows.append([f"{speed.of} a second in {export.check.runtime}", amount(speed.dense), amount(speed.pruned)])
     if result.drop:
         rows.insert(
             1, ["loss, points" if pruned.word_error_rate is not None else "drop, points", "", points(result.drop)]
@@ -141,9 +150,11 @@ def _prune(result: PruneResult) -> list[Table]:
         else [[str(n), NOTHING, str(b)] for n, b in enumerate(after or [])]
         for before, after in ((dense.widths, pruned.widths), (dense.heads, pruned.heads))
     )
+    types = [list(pair) for step in result.steps for pair in (step.types or {}).items()]
     whole = [[part.name, amount(part.parameters), f"{part.share:.1%}"] for part in result.left_whole]
     return [
-        Table(f"{result.method} at {result.sparsity:.3g}", ["", "dense", "pruned"], rows),
+        Table(result.method + f" at {result.sparsity:.3g}" * bool(result.structure), ["", "dense", "pruned"], rows),
+        Table("Types", ["tensor", "type"], types, is_detail=True),
         Table("Blocks", ["block", "sparsity", "relative error"], blocks, is_detail=True),
         Table("Channels", ["layer", "dense", "kept"], widths, is_detail=True),
         Table("Heads", ["layer", "dense", "kept"], heads, is_detail=True),

@@ -63,6 +63,7 @@ class StepResult(StepDetails):
     settings: dict[str, Any]
     summary: str
     sparsity: float | None = optional()
+    types: dict[str, str] | None = optional()  # of each tensor that was quantised
     notes: list[str] = []
 
 
@@ -102,10 +103,33 @@ class OwnAnswers(Result):
     detail: list[str]
 
 
+class RuntimeCheck(Result):
+    """An export in its runtime, beside the model in memory."""
+
+    runtime: str | None  # None if that is not installed, so that nothing was checked
+    kl: float | None = optional()
+    relative_error: float | None = optional()
+    same_tokens: bool | None = optional()
+    notes: list[str] = []
+
+
+class Speed(Result):
+    of: str  # what `dense` and `pruned` count in a second
+    dense: float
+    pruned: float
+    speedup: float
+    low: float
+    high: float
+
+
 class ExportResult(Result):
     bytes: int
     stock: bool
     loading: str
+    format: str | None = optional()
+    checked: bool | None = optional()
+    check: RuntimeCheck | None = optional()
+    speeds: list[Speed] | None = optional()
 
 
 class Published(Result):

@@ -24,9 +24,10 @@ MODEL_FILES = (
 # These may also be the user's, so they go only to make way for the new model's file of that name.
 REPLACEABLE = (
     *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "*.spm", "tekken.json"),
-    *("model.onnx", "model.onnx.data", "*.safetensors"),
+    *("model.onnx", "model.onnx.data", "model.gguf", "*.safetensors"),
     *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "processing_*.py", "image_processing_*.py"),
 )
+OWN_FILES = {"onnx": ("model.onnx", "model.onnx.data"), "gguf": ("model.gguf", "Modelfile")}  # where a record says so
 MODEL_KEYS = ("model_type", "architectures", "architecture", "pretrained_cfg")
 OTHER_CARD = "README.prunelab.md"
 MANIFEST = ".files.json"
@@ -59,8 +60,12 @@ class Destination:
         return next((draft for draft in self._drafts() if (draft / MANIFEST).exists()), None)
 
     @property
+    def record(self) -> Path:
+        return self.out / RECORD
+
+    @property
     def _is_published(self) -> bool:
-        return _table_in(self.out / RECORD).get("run") == self.run
+        return self.out.exists() and _table_in(self.record).get("run") == self.run
 
     @property
     def is_written(self) -> bool:
@@ -86,7 +91,11 @@ class Destination:
         if not self.overwrite:
             raise InputError(f"{out} already exists. Choose another --out, or add --overwrite.")
         is_adapter = "adapter_config.json" in names and "config.json" not in names
-        if not is_adapter and not any(key in _table_in(out / "config.json") for key in MODEL_KEYS):
+        if (
+            not is_adapter
+            and "export" not in _table_in(self.record)
+            and not any(key in _table_in(out / "config.json") for key in MODEL_KEYS)
+        ):
             raise InputError(f"{out} is not a model folder, so --overwrite will not write to it. Choose another --out.")
 
     def _new_draft(self) -> Path:
@@ -120,21 +129,24 @@ class Destination:
         """Move the draft in. After a kill it goes on where it was. Returns notes on files that were in the way."""
         notes = []
         if draft := self._finished_draft:
-            if not self.out.exists():
-                draft.rename(self.out)
-            else:
-                if (draft / "config.json").exists():  # no file has been moved yet
-                    self._check_contents()
-                notes = self._move_files(draft)
+            notes = self._move_in(draft)
         elif not self._is_published:
             raise InputError(f"The draft of {self.out} was deleted. Resume the run to make it again.")
-        (self.out / MANIFEST).unlink(missing_ok=True)
+        if self.out.is_dir():
+            (self.out / MANIFEST).unlink(missing_ok=True)
         self.discard()
         return notes
 
-    def _move_files(self, draft: Path) -> list[str]:
-        out, names, notes = self.out, read_json(draft / MANIFEST), []
-        ours = (*MODEL_FILES, "model.onnx", "model.onnx.data") if _onnx_is_ours(out) else MODEL_FILES
+    def _move_in(self, draft: Path) -> list[str]:
+        out, names, notes = self.out, read_json(draft / MANIFEST), list[str]()
+        if not out.exists():
+            draft.rename(out)
+            return notes
+        if all((draft / name).exists() for name in names):  # no file has been moved yet
+            self._check_contents()
+        ours = MODEL_FILES + OWN_FILES.get(
+            "onnx" if _onnx_is_ours(out) else str(_table_in(self.record).get("export")), ()
+        )
         for path in [path for pattern in ours for path in out.glob(pattern)]:
             if str(path.relative_to(out)) not in names:
                 path.unlink()
@@ -143,7 +155,7 @@ class Destination:
             new, target = draft / name, out / name
             if not new.exists():
                 continue
-            if target.exists() and not _matches(name, MODEL_FILES + REPLACEABLE) and not is_card(target):
+            if target.exists() and not _matches(name, ours + REPLACEABLE) and not is_card(target):
                 if name != "README.md":
                     notes += [f"{name} in {out} is not the model's, so it is kept."] * (
                         not filecmp.cmp(new, target, shallow=False)

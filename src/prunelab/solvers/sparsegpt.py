@@ -1,57 +1,16 @@
-"""SparseGPT (Frantar and Alistarh, 2023), for all the layers that read one input at once.
-
-Weights are held transposed, so that each of the paper's columns is contiguous.
-"""
+"""SparseGPT (Frantar and Alistarh, 2023), for all the layers that read one input at once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from prunelab.errors import RunError
 from prunelab.models.kernels import matmul
 from prunelab.solvers.masks import Pattern, lowest_of_group, lowest_overall, share_of
+from prunelab.solvers.sweep import BLOCK, Factor, columns_in_turn
 
-BLOCK = 128
 STRIDE = 8  # columns that are brought up to date by one matrix product
-MAX_DAMPING = 10.0
-SMALL_TRIANGLE = 256
-
-
-@dataclass(frozen=True)
-class Factor:
-    upper: Tensor  # U, with UᵀU = H⁻¹
-    dead: Tensor  # inputs that were always zero
-    damping: float  # what it took
-
-
-def factorise(hessian: Tensor, damping: float, name: str) -> Factor:
-    """Tries ten times the damping until H is positive definite."""
-    dead = hessian.diagonal() == 0
-    diagonal = hessian.diagonal().masked_fill(dead, 1)
-    # With its axes reversed, one Cholesky step gives H = RRᵀ for an upper R, and then U = R⁻¹.
-    flipped = hessian.flip(0, 1)
-    while damping <= MAX_DAMPING:
-        flipped.diagonal().copy_((diagonal + damping * diagonal.mean()).flip(0))
-        lower, failed = torch.linalg.cholesky_ex(flipped)
-        if not failed and (upper := _inverse_of_upper(lower.flip(0, 1))).sum().isfinite():
-            return Factor(upper, dead, damping)
-        damping = max(10 * damping, 1e-4)
-    raise RunError(f"The Hessian of {name} cannot be factored at any damping. Try --dtype float32.")
-
-
-def _inverse_of_upper(upper: Tensor) -> Tensor:
-    """By halves, which turns most of the work into matrix products."""
-    size, half = len(upper), len(upper) // 2
-    if size <= SMALL_TRIANGLE:
-        return torch.linalg.solve_triangular(upper, torch.eye(size, dtype=upper.dtype, device=upper.device), upper=True)
-    inverse = upper.new_zeros(size, size)
-    inverse[:half, :half] = first = _inverse_of_upper(upper[:half, :half])
-    inverse[half:, half:] = second = _inverse_of_upper(upper[half:, half:])
-    inverse[:half, half:] = -matmul(matmul(first, upper[:half, half:]), second)
-    return inverse
 
 
 def sparsegpt(weights: Sequence[Tensor], factor: Factor, sparsity: float, pattern: Pattern) -> list[Tensor]:
@@ -83,16 +42,13 @@ def _sweep(w: Tensor, mask: Tensor, u: Tensor, pattern: Pattern) -> Tensor:
     """Left to right through one block, in place: each column's error is spread over the later ones."""
     errors, scale = torch.empty_like(w), 1 / u.diagonal()[:, None]
     stride = pattern[1] if pattern else STRIDE
-    for start in range(0, len(w), stride):
-        part = slice(start, start + stride)
-        columns, local = w[part], u[part, part]
-        if start:
-            columns.addmm_(u[:start, part].T, errors[:start], alpha=-1)
-        if pattern:
-            mask[part] = lowest_of_group((columns * scale[part]).abs_(), pattern[1] - pattern[0])
-        # Row i of U is zero before i, so this update leaves the finished columns alone and zeroes what is removed.
-        for column, error, share, row in zip(columns, errors[part], mask[part] * scale[part], local, strict=True):
-            columns.addr_(row, torch.mul(column, share, out=error), alpha=-1)
+    for number, column, error in columns_in_turn(w, u, errors, stride):
+        if number % stride == 0:
+            part = slice(number, number + stride)
+            if pattern:
+                mask[part] = lowest_of_group((w[part] * scale[part]).abs_(), pattern[1] - pattern[0])
+            shares = (mask[part] * scale[part]).unbind()
+        torch.mul(column, shares[number % stride], out=error)
     return errors
 
 

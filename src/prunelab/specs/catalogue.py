@@ -70,6 +70,15 @@ METHODS = {
 }
 UNITS = {"heads": ("queries", "groups", "channels"), "blocks": ("blocks", "sublayers", "attention", "mlp")}
 
+# By format, in its runtime's own names.
+QUANTISED_TYPES = {
+    "gguf": ("F16", "Q8_0", "Q6_K", "Q5_0", "Q4_K", "IQ4_NL", "Q4_0"),
+    "compressed-tensors": ("W8A16", "W4A16"),
+    "onnx": ("int8",),
+}
+FORMATS = ("safetensors", *QUANTISED_TYPES)
+SINGLE_FILES = {".gguf": "gguf", ".onnx": "onnx"}  # endings of an --out that is no folder
+
 LANGUAGES = {
     "ar": "arabic", "bn": "bengali", "de": "german", "el": "greek", "en": "english", "es": "spanish",
     "fi": "finnish", "hi": "hindi", "id": "indonesian", "ko": "korean", "ro": "romanian", "ru": "russian",

@@ -1,6 +1,7 @@
 """The four kinds of spec. Each field is also a flag of its command, and its description is that flag's help."""
 
 from itertools import chain
+from pathlib import Path
 from string import Formatter
 from typing import Annotated, Any, Literal, Self
 
@@ -8,11 +9,21 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.specs import values
-from prunelab.specs.catalogue import CHANNEL_SCORERS, METHODS, PAPER_GRID, UNITS, WEIGHT_METHODS, is_served, is_url
+from prunelab.specs.catalogue import (
+    CHANNEL_SCORERS,
+    FORMATS,
+    METHODS,
+    PAPER_GRID,
+    SINGLE_FILES,
+    UNITS,
+    WEIGHT_METHODS,
+    is_served,
+    is_url,
+)
 from prunelab.specs.recipes import Recipe, listed_recipes
-from prunelab.specs.steps import ChannelsSettings, Repair, SearchSettings, ZerosSettings
+from prunelab.specs.steps import ChannelsSettings, QuantisedType, Repair, SearchSettings, ZerosSettings
 from prunelab.specs.urls import check_url
-from prunelab.specs.values import Count, Distinct, Listed, Name, Share, Sources, Sparsity, Table, one_of
+from prunelab.specs.values import Count, Distinct, Listed, Name, Share, Size, Sources, Sparsity, Table, one_of
 
 FORMAT = 1
 MAX_CELLS = 10_000
@@ -185,7 +196,13 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     unit: Annotated[str, one_of("unit", *chain(*UNITS.values()))] | None = None
     """Of heads: queries, key-value groups, or the channels inside. Of blocks: blocks, attention, mlp or sublayers."""
     out: Name | None = None
-    """Folder to export the pruned model to."""
+    """Folder to export the pruned model to, or a file that ends in .gguf or .onnx."""
+    format: Annotated[str, one_of("format", *FORMATS)] | None = None
+    """safetensors, gguf, compressed-tensors or onnx; by default as --out or --quantise implies."""
+    quantise: QuantisedType | None = None
+    """For gguf F16, Q8_0, Q6_K, Q5_0, Q4_K, IQ4_NL or Q4_0; for vLLM W8A16 or W4A16; for onnx int8."""
+    size: Size | None = None
+    """In place of --quantise: the most that the GGUF file may take, such as 80MB or 35%."""
     overwrite: bool = False
     """Replace the model in --out."""
     data: Name | None = None
@@ -197,7 +214,7 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     pad: bool = False
     """Pad the widths with zeros up to one that the stock library can load."""
     onnx: bool = False
-    """Also export an image model as ONNX."""
+    """Export as ONNX too, beside the safetensors."""
     perplexity: Name | None = None
     """Text to measure perplexity on: wikitext2, c4, a file or a hub id."""
     perplexity_windows: Count | None = None
@@ -216,10 +233,30 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     def target(self) -> float | None:
         return next(iter(self.settled(self.sparsities)), None)
 
+    @property
+    def file_format(self) -> str | None:
+        """If --out is a single file. With --onnx it is a folder whatever its name, as is one that exists."""
+        if not self.out or self.onnx or Path(self.out).is_dir():
+            return None
+        return SINGLE_FILES.get(Path(self.out).suffix.casefold())
+
+    @property
+    def prunes(self) -> bool:
+        """False if it only quantises or converts."""
+        converts = self.quantise or self.size or self.file_format or self.format not in (None, "safetensors")
+        chosen = (self.target, self.max_drop, self.method, self.structure)
+        return bool(self.steps) or not converts or any(each is not None for each in chosen)
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if (self.onnx or self.pad) and not self.out:
             raise SpecError({"out": "onnx and pad change the export, so they need a folder."})
+        if self.format and not self.out:
+            raise SpecError({"out": "a format needs a file or folder to export to."})
+        if self.quantise and self.size:
+            raise SpecError({"size": "it gives each tensor its own type. Give either size or quantise."})
+        if not self.prunes:
+            return self
         if self.steps:
             self._refuse_flat_keys()
             self.listed_recipes()

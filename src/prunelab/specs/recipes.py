@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import Json
 from prunelab.specs.problems import problems_of
-from prunelab.specs.steps import STEPS, ChannelsSpec, PruningSpec, StepSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec, PruningSpec, QuantiseSpec, StepSpec
 from prunelab.specs.values import as_list
 
 MAX_RECIPES = 10_000
@@ -38,9 +38,13 @@ class Recipe:
         return list(dict.fromkeys(step.structure for step in self.steps if step.structure))
 
     @property
+    def quantising(self) -> QuantiseSpec | None:
+        return next((step for step in self.steps if isinstance(step, QuantiseSpec)), None)
+
+    @property
     def searches(self) -> bool:
         """Whether its first step must be searched for, on proxy images."""
-        return isinstance(self.steps[0], ChannelsSpec) and self.steps[0].method == "auto"
+        return any(isinstance(step, ChannelsSpec) and step.method == "auto" for step in self.steps[:1])
 
     def outline(self) -> list[Json]:
         """Its tables without their sparsities, which decide nothing about what it can handle."""
@@ -78,10 +82,18 @@ def listed_recipes(tables: Sequence[Json], sparsities: Sequence[float], *, sweep
             steps = [step for step, _ in combination]
             for place, step in enumerate(steps):
                 with _in_step(place + 1):
-                    step.check_order(steps[:place])
+                    check_order(step, steps[:place])
             label = " + ".join(name for _, name in combination)
             recipes[label] = Recipe(tuple(steps), label)
     return list(recipes.values())
+
+
+def check_order(step: StepSpec, earlier: Sequence[StepSpec]) -> None:
+    if any(isinstance(each, QuantiseSpec) for each in earlier):
+        raise SpecError(
+            {"step": f"{step.name} would move the quantised weights off their grid. Quantise once, and last."}
+        )
+    step.check_order(list(earlier))
 
 
 @contextmanager

@@ -1,17 +1,19 @@
 """A spec for each step, with just the settings that it reads, and the table of steps."""
 
+from itertools import chain
 from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError
 from prunelab.specs import values
-from prunelab.specs.catalogue import CHANNEL_METHODS, METHODS, OWN_ANSWERS, UNITS, WEIGHT_METHODS
-from prunelab.specs.values import Count, Listed, Name, Share, Sparsity, Table, kept_of_each, one_of
+from prunelab.specs.catalogue import CHANNEL_METHODS, METHODS, OWN_ANSWERS, QUANTISED_TYPES, UNITS, WEIGHT_METHODS
+from prunelab.specs.values import Count, Listed, Name, Share, Size, Sparsity, Table, kept_of_each, one_of
 
 POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
 Widths = Annotated[str, one_of("widths", "uniform", "uneven")]
+QuantisedType = Annotated[str, one_of("type", *chain(*QUANTISED_TYPES.values()))]
 
 
 class StepSpec(Table):
@@ -230,7 +232,7 @@ class ZerosSettings(Table):
     polish_steps: int = Field(POLISH_STEPS, ge=0, le=1000)
     """Conjugate-gradient steps on the weights that SparseGPT keeps; 0 gives the paper's method exactly."""
     refit: bool = True
-    """Method auto: refit the kept weights towards the dense outputs."""
+    """Method auto, and --quantise: refit the weights towards the dense outputs."""
 
     def settled(self, given: list[float]) -> list[float]:
         """The sparsities to run: a pattern or per-block list implies one, which a given one must agree with."""
@@ -313,7 +315,69 @@ class DistilSpec(StepSpec):
             )
 
 
+class QuantiseSpec(StepSpec):
+    name = "quantise"
+
+    type: QuantisedType | None = None
+    """In the runtime's own name, such as Q4_0, W4A16 or int8."""
+    size: Size | None = None
+    """In place of a type: the most that the GGUF file may take, such as 80MB or 35%. Each tensor gets its own type."""
+    refit: bool | None = None
+    """Let each layer make up for what the earlier ones lost, in twice the time. On by default, but for W4A16."""
+
+    @property
+    def format(self) -> str:
+        return next((name for name, types in QUANTISED_TYPES.items() if self.type in types), "gguf")
+
+    @property
+    def is_coarse(self) -> bool:
+        return self.type not in ("F16", "Q8_0", "W8A16", "int8")
+
+    @property
+    def refits(self) -> bool:
+        return self.is_coarse and (self.type != "W4A16" if self.refit is None else self.refit)
+
+    @property
+    def width_multiple(self) -> int:
+        """That its type, or its runtime's fast kernels, want of an MLP."""
+        if self.type in ("F16", "int8"):
+            return 1
+        return 256 if self.type in ("Q4_K", "Q6_K") else 32 if self.format == "gguf" else 128
+
+    @property
+    def label(self) -> str:
+        size = self.size or 0
+        return f"quantise {self.type or (f'{size / 1e6:g}MB' if size > 1 else f'{size:.0%}')}"
+
+    @property
+    def reads_data(self) -> bool:
+        return self.type != "F16"
+
+    def idle(self) -> dict[str, str]:
+        return super().idle() | ({} if self.is_coarse else {"refit": "a type of under 8 bits"})
+
+    def check_order(self, earlier: list[StepSpec]) -> None:
+        if self.type in ("IQ4_NL", "Q4_K") and any(each.structure == "weights" for each in earlier):
+            raise SpecError({"type": f"{self.type} has no level for zero, so it would undo the zeros. Use Q4_0."})
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.type is None) == (self.size is None):
+            raise SpecError({"type": "give a type such as Q4_0, or a size such as 80MB, but not both."})
+        return self
+
+
 STEPS: dict[str, type[StepSpec]] = {
     step.name: step
-    for step in (ChannelsSpec, HeadsSpec, BlocksSpec, VocabularySpec, ExpertsSpec, TokensSpec, ZerosSpec, DistilSpec)
+    for step in (
+        ChannelsSpec,
+        HeadsSpec,
+        BlocksSpec,
+        VocabularySpec,
+        ExpertsSpec,
+        TokensSpec,
+        ZerosSpec,
+        DistilSpec,
+        QuantiseSpec,
+    )
 }

@@ -2,15 +2,25 @@
 
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 from pydantic import ValidationError
 
 from prunelab.errors import InputError, SpecError, unknown_name
-from prunelab.specs.catalogue import METHODS, OWN_ANSWERS
+from prunelab.specs.catalogue import METHODS, OWN_ANSWERS, QUANTISED_TYPES
 from prunelab.specs.jobs import ProbeSpec, PruneSpec
 from prunelab.specs.problems import problems_of
-from prunelab.specs.recipes import Recipe, refuse_idle
-from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, PruningSpec, StepSpec, ZerosSettings, ZerosSpec
+from prunelab.specs.recipes import Recipe, check_order, refuse_idle
+from prunelab.specs.steps import (
+    STEPS,
+    ChannelsSpec,
+    DistilSpec,
+    PruningSpec,
+    QuantiseSpec,
+    StepSpec,
+    ZerosSettings,
+    ZerosSpec,
+)
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 
 DISTIL_FACTOR = 8  # times the calibration's images or texts
@@ -31,7 +41,9 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
     elif isinstance(spec, ProbeSpec):
         recipes = [_zeros(spec, method, sparsity) for method, sparsity in spec.sweep]
     else:
-        recipes = [_flat(spec, rules)]
+        recipes = [_flat(spec, rules) if spec.prunes else Recipe((), "")]
+    if isinstance(spec, PruneSpec):
+        recipes = [_quantised(recipes[0], spec, rules)]
     recipes = [
         replace(each, steps=tuple(_completed(step, each, spec, rules) for step in each.steps)) for each in recipes
     ]
@@ -46,6 +58,50 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
 def calibration_size(spec: PruneSpec, rules: TaskRules) -> int:
     is_default = spec.calibration_size == PruneSpec.model_fields["calibration_size"].default
     return rules.calibration_size if is_default and rules.calibration_size else spec.calibration_size
+
+
+def format_of(spec: PruneSpec, recipe: Recipe) -> str:
+    """All that names or implies one must agree."""
+    quantising = recipe.quantising
+    named = {
+        f"--format {spec.format}": spec.format,
+        f"--out {Path(spec.out or '').name}": spec.file_format,
+        f"--quantise {quantising.type}" if quantising and quantising.type else "--size": quantising
+        and quantising.format,
+        "--onnx": "safetensors" if spec.onnx else None,
+    }
+    (first, chosen), *others = [(flag, str(name)) for flag, name in named.items() if name] or [("", "safetensors")]
+    for flag, name in others:
+        if name != chosen:
+            types = (
+                f" The types of {chosen} are {', '.join(QUANTISED_TYPES[chosen])}." if chosen in QUANTISED_TYPES else ""
+            )
+            remedy = " Use --format onnx in place of --onnx." if flag == "--onnx" else types
+            raise InputError(f"{first} is for {chosen}, but {flag} is for {name}.{remedy}")
+    return chosen
+
+
+def _quantised(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:
+    """With the step that the flags ask for. A GGUF file is in F16 unless they ask for less."""
+    step = QuantiseSpec(type=spec.quantise, size=spec.size) if spec.quantise or spec.size else None
+    if step:
+        step = step.model_copy(update={"refit": False} if step.is_coarse and not spec.refit else {})
+        check_order(step, recipe.steps)
+    steps = (*recipe.steps, *filter(None, [step]))
+    _require_format(name := format_of(spec, replace(recipe, steps=steps)), rules)
+    if not any(isinstance(each, QuantiseSpec) for each in steps):
+        if name == "compressed-tensors":
+            raise InputError("compressed-tensors holds quantised weights. Add --quantise W4A16 or W8A16.")
+        steps += (QuantiseSpec(type="F16"),) * (name == "gguf")
+    return Recipe(steps, recipe.label or (steps[0].label if steps else "unpruned"))
+
+
+def _require_format(name: str, rules: TaskRules) -> None:
+    if name not in ("safetensors", *rules.formats):
+        others = [f"{each} ({', '.join(QUANTISED_TYPES[each])})" for each in rules.formats]
+        raise InputError(
+            f"{rules.words.capitalize()} cannot go into {name}. Use {' or '.join([*others, 'safetensors'])}."
+        )
 
 
 def _flat(spec: PruneSpec, rules: TaskRules) -> Recipe:
@@ -94,6 +150,10 @@ def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rule
             raise InputError(f"Method auto of step channels compares accuracy on images, and this is {rules.words}.")
         usual = rules.reconstructed_widths if step.reconstructs else "uniform"
         filled |= {"widths": step.widths or usual, "repair": step.chosen_repair}
+        if recipe.quantising and step.round_to == 1:
+            filled["round_to"] = recipe.quantising.width_multiple
+    if isinstance(step, QuantiseSpec):
+        _require_format(step.format, rules)
     if isinstance(step, DistilSpec):
         filled["trains"] = step.trains or ("changed" if "weights" in recipe.structures else "blocks")
         if isinstance(spec, PruneSpec) and not rules.calibrates_on_text:
@@ -119,7 +179,11 @@ def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
     if spec.data and rules.calibrates_on_text and all(step.calibration != OWN_ANSWERS for step in recipe.steps):
         raise InputError("A language model is calibrated on --calibration text, not on --data.")
     if unused := [key for key in foreign if key in given]:
-        what = f"the {' and '.join(recipe.structures)} of {rules.words}"
+        what = (
+            f"the {' and '.join(recipe.structures)} of {rules.words}"
+            if recipe.structures
+            else "a model that is not pruned"
+        )
         raise InputError(f"--{unused[0].replace('_', '-')} does not apply to {what}. Drop it.")
     if not spec.data and not rules.calibrates_on_text:
         raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")

@@ -5,6 +5,7 @@ from typing import Literal
 
 Gold = Literal["label", "score", "target"]
 IN_BLOCKS = ("channels", "heads", "blocks")
+ONNX = ("onnx",)
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class TaskRules:
     reads_tables: bool = False  # of texts, from --data or --calibration
     calibration_size: int | None = None  # its own default, where an example is large
     gold: Gold = "label"  # what its texts are scored against
+    formats: tuple[str, ...] = ()  # besides safetensors
 
     @property
     def calibrates_on_text(self) -> bool:
@@ -25,17 +27,43 @@ class TaskRules:
 
 
 RULES = (
-    TaskRules("image", "an image model", (*IN_BLOCKS, "tokens"), "images", ("max_drop", "onnx", "finetune"), "uneven"),
-    TaskRules("backbone", "an image backbone", (*IN_BLOCKS, "tokens"), "images", ("onnx",), "uneven"),
+    TaskRules(
+        "image",
+        "an image model",
+        (*IN_BLOCKS, "tokens"),
+        "images",
+        ("max_drop", "onnx", "finetune"),
+        "uneven",
+        formats=ONNX,
+    ),
+    TaskRules("backbone", "an image backbone", (*IN_BLOCKS, "tokens"), "images", ("onnx",), "uneven", formats=ONNX),
     TaskRules(
         "language",
         "a language model",
         ("weights", *IN_BLOCKS, "vocabulary", "experts"),
         None,
         ("perplexity", "calibration_questions"),
+        formats=("gguf", "compressed-tensors"),
     ),
-    TaskRules("classifier", "a text classifier", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True),
-    TaskRules("embedder", "a sentence embedder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True, gold="score"),
+    TaskRules(
+        "classifier",
+        "a text classifier",
+        (*IN_BLOCKS, "vocabulary"),
+        "texts",
+        ("onnx",),
+        reads_tables=True,
+        formats=ONNX,
+    ),
+    TaskRules(
+        "embedder",
+        "a sentence embedder",
+        (*IN_BLOCKS, "vocabulary"),
+        "texts",
+        ("onnx",),
+        reads_tables=True,
+        gold="score",
+        formats=ONNX,
+    ),
     TaskRules("image_text", "an image-and-text model", (*IN_BLOCKS, "tokens"), "images", reads_tables=True),
     TaskRules(
         "text_to_text", "an encoder-decoder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True, gold="target"

@@ -36,6 +36,23 @@ def parse_sparsity(value: Any) -> float:
     return share
 
 
+def parse_size(value: Any) -> int | float:
+    """Bytes from `80MB` or `1.5 GiB`, or a share from `70%`."""
+    text = str(value).strip()
+    if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%|[kmgt]i?b|[kmgtb])?", text.casefold())):
+        raise ValueError(f"{text!r} is not a size. Write it as 80MB, 1.5GB or 70%.")
+    number, unit = float(match[1]), match[2] or ""
+    if unit == "%" or (not unit and number <= 1):
+        size: float = parse_share(text)
+    elif not unit and number < 10_000:
+        raise ValueError(f"{text} has no unit. Did you mean {text}MB or {text}%?")
+    else:
+        size = round(number * (1024 if "i" in unit else 1000) ** ("kmgt".find(unit[:1] or "b") + 1))
+    if not size:
+        raise ValueError("a size of 0 leaves nothing. Give one such as 80MB or 70%.")
+    return size
+
+
 def as_list(value: Any) -> list[Any]:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
@@ -130,6 +147,7 @@ Distinct = AfterValidator(distinct)
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=100_000_000)]
 Share = Annotated[float, BeforeValidator(parse_share)]
+Size = Annotated[int | float, BeforeValidator(parse_size)]
 Sparsity = Annotated[float, BeforeValidator(parse_sparsity)]
 # Not split at commas: `xquad:en,de` is one source.
 Sources = Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Distinct]

@@ -34,6 +34,7 @@ class Inputs:
     checkpoints: Checkpoints = NOT_KEPT
     seen: Callable[[], list[Calibration]] = list  # by the steps before it, in the dense model's tokens
     later: Callable[[], list[Calibration]] = list  # of the steps after it
+    keeps_zeros: bool = False  # that a step before it made
 
     def through(self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()) -> Pass:
         """The calibration on its way through the model's blocks; by default in batches that suit a backward pass."""

@@ -10,6 +10,7 @@ import torch
 from prunelab.calibration.batches import Calibration
 from prunelab.files import Json
 from prunelab.models.base import Model
+from prunelab.models.inputs import Input
 from prunelab.models.source import Source
 from prunelab.models.stored import weights_dtype
 from prunelab.progress import Progress
@@ -109,6 +110,15 @@ class Task(ABC):
     def check(self, model: Model) -> None:
         """Refuse, before any work, what cannot be pruned or measured."""
         return
+
+    def timed_batches(self, model: Any) -> list[Input]:
+        """A few examples, as this model reads them."""
+        return [model.examples]
+
+    def bytes_of(self, model: Model) -> int:
+        """Of its tensors, as an export holds them."""
+        sizes = {name: each.numel() * self.export_dtype.itemsize for name, each in model.module.named_parameters()}
+        return sum((sizes | {name: each.nbytes for name, each in model.quantised.items()}).values())
 
     @abstractmethod
     def measure_dense(self, recipe: Recipe) -> Measurement: ...

@@ -120,9 +120,13 @@ class ComparedTask(Task):
             figures["per_example"] = Correct(correct=pack(correct))
         elif judged.measure:
             figures[judged.measure] = judged.value(np.ones(self.test_size, int))
-        size = count * self.export_dtype.itemsize
         return Measurement(
-            parameters=count, bytes=size, flops=self.flops(model), latency_ms=None, latency_of="", **figures
+            parameters=count,
+            bytes=self.bytes_of(model),
+            flops=self.flops(model),
+            latency_ms=None,
+            latency_of="",
+            **figures,
         )
 
     def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
@@ -137,9 +141,11 @@ class ComparedTask(Task):
             for model, own in zip((self.model, pruned), batches, strict=True)
         ]
         timed = {"latency_of": f"{sum(map(example_count, batches[0]))} {self.noun}"}
+        # torch only imitates int8, so its runtime alone can time that.
+        times = [None, None] if recipe.quantising else milliseconds_in_turns(passes, self.workspace.device)
         dense, measured = (
             side.model_copy(update=timed | {"latency_ms": time})
-            for side, time in zip((dense, measured), milliseconds_in_turns(passes, self.workspace.device), strict=True)
+            for side, time in zip((dense, measured), times, strict=True)
         )
         if key := "accuracy" if after.correct is not None else after.measure:
             name = MEASURES[key].replace("accuracy", "Accuracy").replace("word", "Word")

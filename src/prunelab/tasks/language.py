@@ -225,8 +225,9 @@ class LanguageTask(Task):
         if set(recipe.structures) - {"weights"}:
             figures["flops"] = latency.flops(module, lambda: model.logits(tokens[:, :64])) // tokens[:, :64].numel()
             figures |= unit_counts(model, recipe)
-        figures["latency_ms"] = self._latency(name, model)
-        return Measurement(parameters=count, bytes=count * self.export_dtype.itemsize, **figures)
+        # torch multiplies quantised weights as floats, so only their runtime can time them.
+        figures["latency_ms"] = None if recipe.quantising else self._latency(name, model)
+        return Measurement(parameters=count, bytes=self.bytes_of(model), **figures)
 
     def _latency(self, name: str, model: Model) -> float | None:
         device, progress, tokens = self.workspace.device, self.workspace.progress, self._latency_tokens(model)

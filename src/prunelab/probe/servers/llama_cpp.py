@@ -116,7 +116,7 @@ class LlamaCpp:
         tokens: list[int] = []  # the OpenAI route left out the parts of a character
         while len(tokens) < budget:
             step = await self._complete(prompt + tokens, 1, lane, {"n_probs": 1})
-            tokens += step.generated.tokens or [int((await self._listing(prompt + tokens, 1, lane)).tokens[0])]
+            tokens += step.generated.tokens or [int((await self.listing(prompt + tokens, 1, lane)).tokens[0])]
             if step.generated.ended:
                 return tokens, True
         return tokens, False
@@ -127,7 +127,7 @@ class LlamaCpp:
     async def ends_turn(self, prompt: list[int], token: int, lane: int) -> bool:
         return (await self._forced(prompt, token, 0, lane)).generated.ended
 
-    async def _listing(self, prompt: list[int], width: int, lane: int) -> Listing:
+    async def listing(self, prompt: list[int], width: int, lane: int) -> Listing:
         output = await self._forced(prompt, LETTER, width, lane)
         with understood(self.client.origin):
             return _listing_of(output.places[0])
@@ -138,7 +138,7 @@ class LlamaCpp:
 
     async def _gaps_at(self, prompt: list[int], dense: Distributions, lane: int) -> TokenGaps:
         for width in sorted({min(MOST, FEWEST + int(PER_TAIL * dense.tail.item())), MOST}):
-            gaps = (await self._listing(prompt, width, lane)).gaps(dense)
+            gaps = (await self.listing(prompt, width, lane)).gaps(dense)
             if gaps.unseen.item() <= UNSEEN:
                 break
         return gaps
@@ -165,7 +165,7 @@ class LlamaCpp:
                     return Scored(checked(places[0]["logprob"])), _listing_of(places[0])
         # A rank, or a token that ends inside a character, can only be read from a listing that reaches it.
         for width in WIDTHS:
-            listing = await self._listing(prompt, width, lane)
+            listing = await self.listing(prompt, width, lane)
             if scored := _find(listing, token, ranked, width):
                 return scored, listing
         raise RefusedError(f"{self.client.origin} has no token {token}. Check that it still serves this model.", 200)

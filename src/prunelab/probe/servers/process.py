@@ -40,13 +40,13 @@ OPTIONS = {
 }
 
 
-def find_server() -> str:
+def find_program(name: str) -> str:
     folder = os.environ.get(FOLDER_VARIABLE)
-    if found := shutil.which("llama-server", path=Path(folder).expanduser() if folder else None):
+    if found := shutil.which(name, path=Path(folder).expanduser() if folder else None):
         return str(Path(found).absolute())
     where = f"in {folder}, which {FOLDER_VARIABLE} names" if folder else "on PATH"
     raise InputError(
-        f"A GGUF file is run by llama.cpp, and there is no llama-server {where}. Install it, with "
+        f"A GGUF file is run by llama.cpp, and there is no {name} {where}. Install it, with "
         "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`, "
         f"or set {FOLDER_VARIABLE} to the folder that holds it."
     )
@@ -55,9 +55,11 @@ def find_server() -> str:
 def server_version() -> str:
     """Its release and its compiler, without the lines about this machine's devices."""
     try:
-        said = subprocess.run([find_server(), "--version"], capture_output=True, text=True, check=False).stderr
+        said = subprocess.run(
+            [find_program("llama-server"), "--version"], capture_output=True, text=True, check=False
+        ).stderr
     except OSError as error:
-        raise InputError(f"Cannot run {find_server()}: {error.strerror}. Install llama.cpp again.") from error
+        raise InputError(f"Cannot run llama-server: {error.strerror}. Install llama.cpp again.") from error
     return " ".join(re.findall(r"(?m)^(?:version:|built with) .*", said))
 
 
@@ -66,8 +68,8 @@ def launch_notes(device: torch.device) -> list[str]:
     if ignored := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
         notes.append(f"llama-server ignores {', '.join(ignored)} here. To set it up yourself, give its URL instead.")
     if device.type != "cpu":
-        line = [find_server(), "--list-devices"]
-        listed = subprocess.run(line, env=_environment(device), capture_output=True, text=True, check=False).stdout
+        line = [find_program("llama-server"), "--list-devices"]
+        listed = subprocess.run(line, env=environment_for(device), capture_output=True, text=True, check=False).stdout
         if not re.search(r"(?m)^\s+(?!BLAS|CPU)\w+: ", listed):
             notes.append(f"This build of llama.cpp cannot use {device}, so the GGUF file runs on the CPU.")
     return notes
@@ -87,7 +89,7 @@ def llama_server(
         output = log or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "llama-server.log"
         output.parent.mkdir(parents=True, exist_ok=True)
         for tries_left in reversed(range(PORTS_TO_TRY)):
-            server = _Server(_command(model, settings.concurrency, device, context), _environment(device), output)
+            server = _Server(_command(model, settings.concurrency, device, context), environment_for(device), output)
             stack.callback(server.end)
             if server.wait_until_ready(settings.timeout, after_step):
                 break
@@ -160,15 +162,17 @@ class _Server:
             self.process.wait()
 
 
-def _command(model: Path, slots: int, device: torch.device, context: int) -> list[str]:
+def device_flags(device: torch.device) -> dict[str, object]:
     threads = min(allotted_cores(), torch.get_num_threads())  # torch's count is this worker's share
-    flags = {"--model": model, "--parallel": slots, "--ctx-size": slots * context, "--threads": threads}
-    if device.type == "cpu":
-        flags |= {"--device": "none", "--n-gpu-layers": 0}
-    return [find_server(), *(str(word) for flag in flags.items() for word in flag)]
+    return {"--threads": threads} | ({"--device": "none", "--n-gpu-layers": 0} if device.type == "cpu" else {})
 
 
-def _environment(device: torch.device) -> dict[str, str]:
+def _command(model: Path, slots: int, device: torch.device, context: int) -> list[str]:
+    flags = {"--model": model, "--parallel": slots, "--ctx-size": slots * context} | device_flags(device)
+    return [find_program("llama-server"), *(str(word) for flag in flags.items() for word in flag)]
+
+
+def environment_for(device: torch.device) -> dict[str, str]:
     """Without llama.cpp's own variables, which could open the server to others or change its answers."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     for name in KEY_VARIABLES:

@@ -19,7 +19,8 @@ from prunelab.solvers.least_squares import fit_sparse, sparse_ridge
 from prunelab.solvers.masks import Pattern, magnitude_mask, rounded, wanda_mask
 from prunelab.solvers.polish import polished
 from prunelab.solvers.ridge import HeldBack
-from prunelab.solvers.sparsegpt import factorise, sparsegpt
+from prunelab.solvers.sparsegpt import sparsegpt
+from prunelab.solvers.sweep import factorise
 from prunelab.specs.steps import ZerosSpec
 from prunelab.specs.values import kept_of_each
 from prunelab.steps.base import Inputs

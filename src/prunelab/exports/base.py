@@ -1,0 +1,87 @@
+"""What every format is given, and how two files are timed."""
+
+import importlib.util
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.errors import InputError, RunError
+from prunelab.models.base import Model
+from prunelab.models.devices import HOST
+from prunelab.models.inputs import Input
+from prunelab.progress import SILENT, Progress
+from prunelab.results.prune import Speed
+from prunelab.stats import paired_ratio
+
+ROUNDS = 5
+Rates = Mapping[str, float]  # a second, by what is counted
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What the steps will do to a model, known before any work."""
+
+    tensors: set[str] = field(default_factory=set)  # that may change
+    structures: Sequence[str] = ()
+    is_stock: bool = True  # whether the library's config can express what they leave
+
+
+@dataclass(frozen=True)
+class Setting:
+    """In which an export is opened and timed."""
+
+    device: torch.device = HOST
+    progress: Progress = SILENT
+    batches: Callable[[Model], Sequence[Input]] = lambda model: [model.examples]  # to time a model on
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if not all(map(importlib.util.find_spec, modules)):
+        raise InputError(
+            f"This export needs prunelab's extra {extra}. Install it with `pip install {' '.join(modules).replace('_', '-')}`."
+        )
+
+
+def require_outputs(name: str, model: Model, opened: Callable[[Input], Tensor], inputs: Input) -> None:
+    """For a runtime that computes as the model does."""
+    expected, got = (seeded(forward, inputs) for forward in (model.logits, opened))
+    tolerance = (1e-3 if model.dtype == torch.float32 else 2e-2) * max(1.0, float(expected.abs().max()))
+    if not (got - expected).abs().max() <= tolerance:
+        raise mismatch(name)
+
+
+def mismatch(name: str) -> RunError:
+    return RunError(f"The {name} export does not give the pruned model's outputs, so nothing was kept.")
+
+
+def seeded(forward: Callable[[Input], Tensor], inputs: Input) -> Tensor:
+    with torch.random.fork_rng([]):  # some kinds of attention draw their buckets
+        torch.manual_seed(0)
+        return forward(inputs).float().clamp(min=-1e4)  # some heads bar tokens with the lowest float
+
+
+def rate_of(count: int, work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return count / (time.perf_counter() - start)
+
+
+def in_turns(
+    dense: Callable[[], Rates], pruned: Callable[[], Rates], progress: Progress, warm: bool = False
+) -> list[Speed]:
+    """So that a busy spell slows both alike. Unless they are `warm`, a first round does not count."""
+    rounds = []
+    for number in range(total := ROUNDS + (not warm)):
+        progress.stage("Timing the export", number, total)
+        rounds.append((dense(), pruned()))
+    speeds = []
+    for counted in rounds[0][0]:
+        before, after = np.array([[side[counted] for side in each] for each in rounds[-ROUNDS:]]).T
+        speedup, low, high = paired_ratio(after, before)
+        means = {name: float(np.exp(np.log(each).mean())) for name, each in (("dense", before), ("pruned", after))}
+        speeds.append(Speed(of=counted, speedup=speedup, low=low, high=high, **means))
+    return speeds

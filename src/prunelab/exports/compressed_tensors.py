@@ -1,0 +1,139 @@
+"""A transformers folder whose linear layers are packed integers, as vLLM reads them."""
+
+import io
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from prunelab.errors import InputError, RunError
+from prunelab.exports import safetensors
+from prunelab.exports.base import Planned, Rates, Setting, in_turns, rate_of, require_extra, require_outputs
+from prunelab.exports.names import stored_form
+from prunelab.files import RECORD, Json, read_json
+from prunelab.models.base import Model
+from prunelab.models.devices import synchronize
+from prunelab.models.grids import Grid, Quantised
+from prunelab.models.language import LanguageModel
+from prunelab.models.latency import stock_kernels
+from prunelab.models.matrices import find_matrices
+from prunelab.models.placement import fits_on, visiting
+from prunelab.models.source import Source
+from prunelab.models.stored import INDEXES, file_metadata, read_tensors, stored_tensors, weight_files
+from prunelab.results.prune import RuntimeCheck, Speed
+
+FILE = ""
+BITS = {"W4A16": 4, "W8A16": 8}
+READ, WRITTEN = 128, 8  # tokens that are timed
+UNPACKED = "transformers unpacks the weights as it loads them, so it gains no speed. vLLM does, and was not timed."
+
+
+def check(model: Model, planned: Planned) -> list[str]:
+    require_extra("vllm", "compressed_tensors")
+    if odd := next(
+        (each for each in find_matrices(model.module).matrices if not isinstance(each.owner, nn.Linear)), None
+    ):
+        raise InputError(
+            f"prunelab packs plain linear layers for vLLM, and {odd.tensor_name} is none. "
+            "Use a type of GGUF, such as --quantise Q4_0, if that holds this family."
+        )
+    if not planned.is_stock:
+        raise InputError(
+            "vLLM builds a model from its config, which cannot express what these steps leave. "
+            "Use --widths uniform and whole blocks, or --pad."
+        )
+    return safetensors.check(model, planned)
+
+
+def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
+    safetensors.write(model, draft, dtype, record)
+    if read_json(draft / RECORD)["needs_load_pruned"]:
+        raise RunError("The config cannot express this model's shapes, so vLLM could not load it. Add --pad.")
+    written, state = Source(draft.name, draft, ""), model.module.state_dict()
+    by_address = {state[name].data_ptr(): each for name, each in model.quantised.items()}
+    forms = stored_form(model, set(model.quantised), stored_tensors(written))
+    rounded = {name: by_address[each.data_ptr()] for name, each in forms if each.data_ptr() in by_address}
+    if len(rounded) < len(by_address):
+        raise RunError("This checkpoint stores its layers fused or split, so they cannot be packed one by one.")
+    places = {}
+    for shard in (shards := weight_files(written)):
+        tensors, metadata = {}, file_metadata(shard)
+        for name, tensor in load_file(shard).items():
+            tensors |= _packed(name, rounded[name]) if name in rounded else {name: tensor.clone()}
+        shard.unlink()
+        save_file(tensors, shard, metadata=metadata)
+        places |= dict.fromkeys(tensors, shard.name)
+    if (index := draft / INDEXES[0]).exists():
+        safetensors.write_index(index, places, [each for shard in shards for each in read_tensors(shard).values()])
+    _add_to_config(model, draft, next(iter(rounded.values())).grid)
+
+
+def _packed(name: str, rounded: Quantised) -> dict[str, Tensor]:
+    from compressed_tensors.compressors import pack_to_int32
+
+    return {
+        f"{name}_packed": pack_to_int32(rounded.levels, BITS[rounded.grid.name]).contiguous(),
+        f"{name}_scale": rounded.scales[..., 0].contiguous(),
+        f"{name}_shape": torch.tensor(rounded.levels.shape),
+    }
+
+
+def _add_to_config(model: Model, draft: Path, grid: Grid) -> None:
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+
+    layers = [name for name, module in model.module.named_modules() if isinstance(module, nn.Linear)]
+    strategy = "group" if grid.group else "channel"
+    weights = QuantizationArgs(num_bits=BITS[grid.name], symmetric=True, strategy=strategy, group_size=grid.group)
+    config = QuantizationConfig(
+        config_groups={"group_0": QuantizationScheme(targets=["Linear"], weights=weights, format="pack-quantized")},
+        format="pack-quantized",
+        quantization_status="compressed",
+        ignore=[name for name in layers if f"{name}.weight" not in model.quantised],
+    )
+    ModelCompressor(quantization_config=config).update_config(str(draft))
+
+
+def _reopened(model: Model, draft: Path) -> Model:
+    with redirect_stderr(io.StringIO()):  # the library's progress bars
+        (again := safetensors.reopened(model, draft)).logits(model.example)  # which unpacks it
+    return again
+
+
+def verify(model: Model, draft: Path, setting: Setting) -> RuntimeCheck:
+    require_outputs("compressed-tensors", model, _reopened(model, draft).logits, model.examples)
+    return RuntimeCheck(runtime="transformers", notes=[UNPACKED])
+
+
+@torch.no_grad()
+def speeds(dense: Callable[[], Model], model: Model, draft: Path, setting: Setting) -> list[Speed]:
+    sides = [dense(), _reopened(model, draft)]
+    if not all(fits_on(each.module, setting.device) for each in sides):
+        setting.progress.note(f"The model does not fit {setting.device} whole, so the export was not timed.")
+        return []
+    return in_turns(
+        partial(_rates, sides[0], setting.device), partial(_rates, sides[1], setting.device), setting.progress
+    )
+
+
+def _rates(model: Model, device: torch.device) -> Rates:
+    assert isinstance(model, LanguageModel)
+    tokens = (torch.arange(min(READ, model.position_limit - WRITTEN)) % len(model.tokenizer))[None]
+
+    def read() -> None:
+        model.logits(tokens)
+        synchronize(device)
+
+    def written() -> None:
+        start = tokens[:, 3:4].to(device)
+        options = {"min_new_tokens": WRITTEN, "max_new_tokens": WRITTEN, "do_sample": False, "pad_token_id": 0}
+        model.module.generate(start, attention_mask=torch.ones_like(start), **options)
+        synchronize(device)
+
+    with visiting(model.module, device), stock_kernels(model.module):
+        rates = {"tokens read": rate_of(tokens.numel(), read)}
+        return rates | ({"tokens written": rate_of(WRITTEN, written)} if model.module.can_generate() else {})

@@ -1,0 +1,231 @@
+"""Which of llama.cpp's architectures holds a model, what it cannot express, and the settings that it reads."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prunelab.errors import InputError
+from prunelab.exports.base import Planned
+from prunelab.files import Json
+from prunelab.models.language import LanguageModel
+
+ARCHITECTURES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "phi3": "phi3",
+    "gemma3_text": "gemma3",
+    "granite": "granite",
+    "granitemoe": "granitemoe",
+}
+LIKE_LLAMA = ("llama", "qwen2")  # `deci` is Llama with widths and heads by block
+ROTATES_NEIGHBOURS = ("llama", "deci", "granite", "granitemoe")  # transformers rotates a head's two halves
+STAND_IN_WIDTH = 32  # of zeros, for a lost MLP: llama.cpp would drop that block's attention with it
+GEMMA_27B_BLOCKS = 62
+OTHER_FORMAT = "Use --quantise W4A16 for vLLM, or export safetensors and convert that with llama.cpp's own script."
+
+
+@dataclass(frozen=True)
+class Architecture:
+    model: LanguageModel
+
+    @cached_property
+    def config(self) -> Any:
+        return self.model.module.config.get_text_config()
+
+    @cached_property
+    def blocks(self) -> list[Any]:
+        return list(self.model.blocks.values())
+
+    @cached_property
+    def family(self) -> str:
+        if self.config.model_type not in ARCHITECTURES:
+            raise InputError(
+                f"prunelab writes GGUF for Llama, Mistral, Qwen2, Qwen3, Phi-3, Gemma-3 and Granite, and this model is "
+                f"{self.config.model_type}. {OTHER_FORMAT}"
+            )
+        return ARCHITECTURES[self.config.model_type]
+
+    @property
+    def head_size(self) -> int:
+        return self.blocks[0].self_attn.head_dim
+
+    @cached_property
+    def heads(self) -> list[tuple[int, int]]:
+        """Of queries, and of keys. llama.cpp sizes all heads by the first block, so that keeps one of zeros."""
+        counts = []
+        for place, attention in enumerate(block.self_attn for block in self.blocks):
+            queries = attention.o_proj.in_features // self.head_size
+            fused = getattr(attention, "qkv_proj", None)
+            keys = (
+                (fused.out_features // self.head_size - queries) // 2
+                if fused
+                else attention.k_proj.out_features // self.head_size
+            )
+            counts.append((queries, keys) if queries or (place and attention.o_proj.bias is None) else (1, 1))
+        return counts
+
+    @cached_property
+    def widths(self) -> list[int]:
+        if self.family == "granitemoe":
+            return [mixture.width for mixture in self.model.mixtures]
+        return [block.mlp.down_proj.in_features or STAND_IN_WIDTH for block in self.blocks]
+
+    @cached_property
+    def name(self) -> str:
+        is_even, fills = (
+            len({*zip(self.heads, self.widths, strict=True)}) == 1,
+            self.heads[0][0] * self.head_size == self.config.hidden_size,
+        )
+        if self.family in LIKE_LLAMA:
+            return "deci" if not is_even else self.family if fills else "llama"
+        if not is_even:
+            raise self._uneven()
+        if self.family == "phi3" and not fills:
+            raise self._refusal("have fewer heads", "Remove channels or blocks instead.")
+        return self.family
+
+    def _refusal(self, what: str, remedy: str = OTHER_FORMAT) -> InputError:
+        return InputError(f"In GGUF a {self.family} model cannot {what}. {remedy}")
+
+    def _uneven(self) -> InputError:
+        return self._refusal(
+            "have other widths or heads in each block", "Use --widths uniform and whole blocks, or --pad."
+        )
+
+    def check(self, planned: Planned) -> list[str]:
+        config, family = self.config, self.family
+        if family not in LIKE_LLAMA and not planned.is_stock:
+            raise self._uneven()
+        if family == "phi3" and "heads" in planned.structures:
+            raise self._refusal("have fewer heads", "Remove channels or blocks instead.")
+        activation = config.hidden_activation if family == "gemma3" else config.hidden_act
+        if activation != ("gelu_pytorch_tanh" if family == "gemma3" else "silu"):
+            raise self._refusal(f"use the activation {activation}")
+        if family == "granitemoe" and not self.model.mixtures:
+            raise self._refusal("come from this release of transformers", "Run `pip install -U transformers`.")
+        self._check_rope()
+        if family == "gemma3":
+            if getattr(config, "use_bidirectional_attention", False):
+                raise self._refusal("attend to later tokens")
+            if self._window_period() not in (1, len(self.blocks) + 1) and "blocks" in planned.structures:
+                raise self._refusal(
+                    "lose blocks, since its sliding windows must recur evenly", "Remove channels instead."
+                )
+            return []
+        window, kinds = (
+            getattr(config, "sliding_window", None),
+            getattr(config, "layer_types", None) or ["sliding_attention"],
+        )
+        if window and window < config.max_position_embeddings and "sliding_attention" in kinds:
+            return [f"llama.cpp has no sliding window for this family, so its outputs differ past {window:,} tokens."]
+        return []
+
+    @property
+    def rope(self) -> Json:
+        return self.config.rope_parameters.get("full_attention", self.config.rope_parameters)
+
+    @property
+    def rotated(self) -> int:
+        """Of a head's channels."""
+        return (
+            int(self.head_size * self.rope.get("partial_rotary_factor", 1)) if self.family == "phi3" else self.head_size
+        )
+
+    def _check_rope(self) -> None:
+        kind = self.rope["rope_type"]
+        # Within the model's own length, a dynamic scaling changes nothing.
+        known = {"default", "dynamic", "linear", "yarn"} | {"llama": {"llama3"}, "phi3": {"longrope"}}.get(
+            self.family, set()
+        )
+        usual = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+        is_unusual = kind == "yarn" and any(self.rope.get(key) not in (None, each) for key, each in usual.items())
+        local = self.config.rope_parameters.get("sliding_attention", {}).get("rope_type", "default")
+        if kind not in known or is_unusual or local != "default":
+            raise self._refusal(f"scale its positions by this form of {kind}")
+
+    def _window_period(self) -> int:
+        """Gemma-3 attends to the whole text in every so many blocks."""
+        is_whole = [each == "full_attention" for each in self.config.layer_types]
+        period = [*is_whole, True].index(True) + 1
+        if is_whole != [(place + 1) % period == 0 for place in range(len(is_whole))]:
+            raise self._refusal("have sliding windows that do not recur evenly")
+        return period
+
+    @property
+    def query_gain(self) -> float:
+        """Gemma-3's scale of attention, over the one that llama.cpp guesses from the count of blocks."""
+        guessed = (
+            self.config.hidden_size // self.heads[0][0] if len(self.blocks) == GEMMA_27B_BLOCKS else self.head_size
+        )
+        return math.sqrt(guessed / self.config.query_pre_attn_scalar)
+
+    def rope_tensors(self) -> dict[str, Tensor]:
+        if self.rope["rope_type"] == "longrope":
+            return {
+                f"rope_factors_{each}.weight": torch.tensor(self.rope[f"{each}_factor"]) for each in ("long", "short")
+            }
+        if self.rope["rope_type"] != "llama3":
+            return {}
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        plain = self.rope["rope_theta"] ** -(torch.arange(0, self.head_size, 2) / self.head_size)
+        return {"rope_freqs.weight": plain / ROPE_INIT_FUNCTIONS["llama3"](self.config)[0]}
+
+    def add_settings(self, writer: Any) -> None:
+        config, (queries, keys) = self.config, zip(*self.heads, strict=True)
+        writer.add_vocab_size(len(self.model.module.get_input_embeddings().weight))
+        writer.add_context_length(config.max_position_embeddings)
+        writer.add_embedding_length(config.hidden_size)
+        writer.add_block_count(len(self.blocks))
+        for add, counts in (
+            (writer.add_feed_forward_length, self.widths),
+            (writer.add_head_count, queries),
+            (writer.add_head_count_kv, keys),
+        ):
+            add(list(counts) if self.name == "deci" else counts[0])
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+        self._add_rope(writer)
+        if self.family == "gemma3":
+            self._add_gemma(writer)
+        if self.family == "phi3":
+            writer.add_sliding_window(config.sliding_window or 0)
+        if self.family in ("granite", "granitemoe"):
+            writer.add_attention_scale(config.attention_multiplier)
+            writer.add_embedding_scale(config.embedding_multiplier)
+            writer.add_residual_scale(config.residual_multiplier)
+            writer.add_logit_scale(config.logits_scaling)
+        if self.family == "granitemoe":
+            writer.add_expert_count(self.model.mixtures[0].count)
+            writer.add_expert_used_count(config.num_experts_per_tok)
+
+    def _add_rope(self, writer: Any) -> None:
+        import gguf
+
+        rope, kind = self.rope, self.rope["rope_type"]
+        writer.add_rope_dimension_count(self.rotated)
+        writer.add_rope_freq_base(rope["rope_theta"])
+        if kind in ("linear", "yarn"):
+            writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
+            writer.add_rope_scaling_factor(rope["factor"])
+        if kind in ("yarn", "longrope"):
+            writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        if kind == "longrope":
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+            writer.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](self.config)[1])
+
+    def _add_gemma(self, writer: Any) -> None:
+        if (period := self._window_period()) > 1:
+            writer.add_sliding_window(self.config.sliding_window)
+            writer.add_sliding_window_pattern(period)
+            writer.add_rope_freq_base_swa(self.config.rope_parameters["sliding_attention"]["rope_theta"])
+        if self.config.final_logit_softcapping:
+            writer.add_final_logit_softcapping(self.config.final_logit_softcapping)

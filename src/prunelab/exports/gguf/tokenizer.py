@@ -1,0 +1,151 @@
+"""A transformers tokenizer in the terms of llama.cpp, which has its own code for each way of splitting text."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from prunelab.errors import InputError
+from prunelab.files import Json
+from prunelab.models.language import LanguageModel
+from prunelab.models.tokenizer_json import all_tokens, described, model_tokens
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's kinds of token
+SPACE = "▁"
+UNMERGED = -1e9  # the score of a token that no merge makes
+ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+GPT2, DIGIT = "GPT-2's own", r"\p{N}"
+
+
+def _by_letters(digits: str) -> str:
+    return ENDINGS + r"|[^\r\n\p{L}\p{N}]?\p{L}+|" + digits + r"| ?[^\s\p{L}\p{N}]+[\r\n]*" + SPACES
+
+
+def _by_case(digits: str, endings: str) -> str:
+    start, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{start}{upper}*{lower}+{endings}|{start}{upper}+{lower}*{endings}|"
+    return words + digits + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + SPACES
+
+
+# llama.cpp's name, by the patterns that split a text and by whether a word that is a token skips the merges.
+PRE_TOKENIZERS = {
+    ((GPT2,), False): "gpt-2",
+    ((DIGIT, GPT2), False): "smollm",
+    ((_by_letters(DIGIT),), False): "qwen2",
+    ((_by_letters(DIGIT + "{1,3}"),), True): "llama-bpe",
+    ((_by_letters(DIGIT + "{1,3}"),), False): "dbrx",
+    ((_by_case(DIGIT, ""),), True): "tekken",
+    ((_by_case(DIGIT + "{1,3}", ENDINGS + "?"),), False): "gpt-4o",
+}
+
+
+def _stages(part: Json | None) -> Iterator[Json]:
+    if part and part["type"] == "Sequence":
+        for inner in part.get("pretokenizers") or part.get("normalizers") or []:
+            yield from _stages(inner)
+    elif part:
+        yield part
+
+
+def _patterns(stage: Json) -> list[str]:
+    match stage:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return [GPT2] * stage["use_regex"]
+        case {"type": "Digits", "individual_digits": True}:
+            return [DIGIT]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
+            return [pattern]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Removed", "invert": True}:
+            return [pattern]
+    return [stage["type"]]
+
+
+def pre_tokenizer_of(tokenizer: Any) -> str | None:
+    """None for SentencePiece's kind. It follows from the rules, not from the tokens, so a cut vocabulary keeps it."""
+    if tokenizer.is_fast and (description := described(tokenizer))["model"]["type"] == "BPE":
+        model, stages = description["model"], list(_stages(description["pre_tokenizer"]))
+        normalisers = {each["type"] for each in _stages(description["normalizer"])}
+        if model["byte_fallback"] and normalisers <= {"Prepend", "Replace"}:
+            if all(each["type"] == "Metaspace" or each.get("pattern") == {"String": " "} for each in stages):
+                return None
+        elif normalisers <= {"NFC"} and any(each["type"] == "ByteLevel" for each in stages):
+            patterns = tuple(pattern for stage in stages for pattern in _patterns(stage))
+            if name := PRE_TOKENIZERS.get((patterns, bool(model["ignore_merges"]))):
+                return name
+    raise InputError(
+        "GGUF cannot hold this tokenizer: it splits text in another way than those of GPT-2, Llama, Mistral, Qwen, "
+        "Phi, Gemma and Granite. Use --quantise W4A16, whose folder keeps the tokenizer as it is."
+    )
+
+
+def adds(tokenizer: Any, token: int | None, place: int) -> bool:
+    """Whether it puts that token at that end of a text."""
+    return token is not None and tokenizer("a")["input_ids"][place] == token
+
+
+def add_tokenizer(writer: Any, model: LanguageModel) -> None:
+    tokenizer, size = model.tokenizer, len(model.module.get_input_embeddings().weight)
+    description, splitting = described(tokenizer), pre_tokenizer_of(tokenizer)
+    known, merges = all_tokens(description), description["model"]["merges"]
+    tokens = [known.get(token, f"[PAD{token}]") for token in range(size)]
+    writer.add_tokenizer_model("gpt2" if splitting else "llama")
+    writer.add_tokenizer_pre(splitting or "default")
+    writer.add_token_list(tokens)
+    writer.add_token_types(_kinds(description, size, is_byte_level=bool(splitting)))
+    if splitting:
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    else:  # llama.cpp joins the pair whose token scores highest, which is the one with the earliest merge
+        scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([scores.get(token, UNMERGED) for token in tokens])
+        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(SPACE))
+        if any(each["rstrip"] for each in description["added_tokens"]) and {
+            "<unk>",
+            "<s>",
+            "</s>",
+            "<|endoftext|>",
+        } <= {*tokens}:
+            writer.add_name("phi3")  # only by this name does llama.cpp drop the space after a special token
+    _add_special_tokens(writer, model, size)
+    if template := tokenizer.chat_template:
+        named = isinstance(template, dict)
+        writer.add_chat_template(
+            [{"name": key, "template": each} for key, each in template.items()] if named else template
+        )
+
+
+def _kinds(description: Json, size: int, *, is_byte_level: bool) -> list[int]:
+    own = model_tokens(description["model"])
+    kinds = {
+        token: BYTE if not is_byte_level and re.fullmatch("<0x[0-9A-F]{2}>", text) else NORMAL
+        for token, text in own.items()
+    }
+    for added in description["added_tokens"]:
+        if added["special"]:
+            kinds[added["id"]] = (
+                UNKNOWN if added["content"] == description["model"]["unk_token"] and not is_byte_level else CONTROL
+            )
+        elif SPACE not in added["content"] or added["id"] not in own:  # Gemma's runs of spaces come from merges
+            kinds[added["id"]] = USER_DEFINED
+    return [kinds.get(token, UNUSED) for token in range(size)]
+
+
+def _add_special_tokens(writer: Any, model: LanguageModel, size: int) -> None:
+    tokenizer, stops = model.tokenizer, getattr(model.module.generation_config, "eos_token_id", None)
+    ends = [tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
+    ends = [each for each in dict.fromkeys(ends) if each is not None and each < size]
+    for add, token in zip(
+        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
+    ):
+        add(token)
+    # Left out, it would be llama.cpp's default, which is an ordinary token.
+    start = next(iter(ends), None) if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    others = {
+        writer.add_bos_token_id: start,
+        writer.add_unk_token_id: tokenizer.unk_token_id,
+        writer.add_pad_token_id: tokenizer.pad_token_id,
+    }
+    for add, token in others.items():
+        if token is not None and token < size:
+            add(token)
+    writer.add_add_bos_token(adds(tokenizer, tokenizer.bos_token_id, 0))
+    writer.add_add_eos_token(adds(tokenizer, tokenizer.eos_token_id, -1))

@@ -1,0 +1,126 @@
+"""An image model, a text classifier or an embedder as ONNX, with a free batch size and length."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prunelab.errors import InputError, RunError
+from prunelab.exports.base import Planned, Rates, Setting, in_turns, mismatch, rate_of, require_extra, require_outputs
+from prunelab.exports.onnx.int8 import integer_layers
+from prunelab.files import Json
+from prunelab.models.base import Model
+from prunelab.models.devices import HOST, is_out_of_memory
+from prunelab.models.encoders import Embedder
+from prunelab.models.inputs import Input, example_count, uploaded
+from prunelab.models.latency import stock_kernels
+from prunelab.models.placement import visiting
+from prunelab.models.towers import Towers
+from prunelab.results.prune import RuntimeCheck, Speed
+
+FILE = "model.onnx"
+MOST_INT8_ERROR = 0.3  # of the outputs' size: a rounding that falls otherwise in one layer spreads to the later ones
+
+
+def check(model: Model, planned: Planned) -> list[str]:
+    require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
+    if model.dtype != torch.float32:
+        raise InputError("ONNX is exported from float32. Drop --dtype.")
+    return []
+
+
+def _named(inputs: Input) -> dict[str, Tensor]:
+    if isinstance(inputs, Tensor):
+        return {"pixels": inputs}
+    return {"input_ids": inputs["input_ids"], "attention_mask": torch.ones_like(inputs["input_ids"])} | inputs
+
+
+def write_file(model: Model, path: Path) -> None:
+    from onnxscript import optimizer
+
+    examples = _named(model.examples if isinstance(model, Towers) else torch.cat([model.example] * 2))
+
+    class Graph(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.inner = model.module
+
+        def forward(self, given: list[Tensor]) -> Tensor:
+            return model.logits(given[0] if "pixels" in examples else dict(zip(examples, given, strict=True)))
+
+    axes = {0: "batch"} if "pixels" in examples else {0: "batch", 1: "tokens"}
+    options: Json = {"input_names": list(examples), "dynamic_shapes": ([axes] * len(examples),), "verbose": False}
+    options["output_names"] = ["embeddings" if isinstance(model, Embedder) else "logits"]
+    try:
+        with stock_kernels(model.module), integer_layers(model):
+            program = torch.onnx.export(Graph().eval(), (list(examples.values()),), optimize=False, **options)
+    except torch.onnx.OnnxExporterError as error:
+        if is_out_of_memory(error):
+            raise
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RunError(f"torch cannot write {type(model.module).__name__} as ONNX: {cause}") from error
+    assert program is not None
+    optimizer.optimize_ir(program.model, should_fold=_keeps_integers)
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    program.save(path)
+
+
+def _keeps_integers(node: Any) -> bool | None:
+    """Folded, a quantised weight would be saved as floats. None leaves the choice to the library."""
+    return False if node.op_type == "Cast" and str(node.inputs[0].dtype) == "INT8" else None
+
+
+def write(model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
+    write_file(model, path)
+    if not path.with_name("config.json").exists():  # what it takes to prepare an input and to name a class
+        model.save_config(path.parent)
+        for part in filter(None, (getattr(model, name, None) for name in ("tokenizer", "processor"))):
+            part.save_pretrained(path.parent)
+
+
+def opened(path: Path) -> Callable[[Input], Tensor]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow what is timed next
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda inputs: torch.from_numpy(
+        session.run(None, {name: each.numpy() for name, each in _named(inputs).items()})[0]
+    )
+
+
+def _batches(model: Model, setting: Setting) -> list[Input]:
+    return [uploaded(each, HOST) for each in setting.batches(model)]
+
+
+def verify(model: Model, path: Path, setting: Setting) -> RuntimeCheck:
+    run = opened(path)
+    if not model.quantised:
+        require_outputs("onnx", model, run, model.examples)
+    batches = _batches(model, setting)
+    expected, got = (torch.cat([forward(each) for each in batches]) for forward in (model.logits, run))
+    if not (error := float((got - expected).norm() / expected.norm().clamp(min=1e-30))) <= MOST_INT8_ERROR:
+        raise mismatch("onnx")
+    return RuntimeCheck(runtime="onnxruntime", relative_error=error)
+
+
+@torch.no_grad()
+def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: Setting) -> list[Speed]:
+    """On the CPU, beside the dense model in float32."""
+    counted = "texts" if isinstance(model, Towers) else "images"
+
+    def rates(run: Callable[[Input], Tensor], batches: Sequence[Input]) -> Rates:
+        return {counted: rate_of(sum(map(example_count, batches)), lambda: list(map(run, batches)))}
+
+    original = dense()
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with visiting(original.module, HOST):
+            write_file(original, Path(folder, FILE))
+        before = partial(rates, opened(Path(folder, FILE)), _batches(original, setting))
+        return in_turns(before, partial(rates, opened(path), _batches(model, setting)), setting.progress)

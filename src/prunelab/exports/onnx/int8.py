@@ -1,0 +1,65 @@
+"""Quantised layers as ONNX's own operators, with our integers as their weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from prunelab.models.base import Model
+from prunelab.models.int8 import Int8Linear
+from prunelab.models.layers import replaced_forwards
+
+BUFFERS = ("int8_levels", "int8_steps")
+
+
+def _product(layer: Any, x: Tensor) -> Tensor:
+    """In the form that onnxruntime fuses into one integer kernel."""
+    ops = torch.onnx.ops
+    rounded, step, zero = ops.symbolic_multi_out(
+        "DynamicQuantizeLinear", [x], dtypes=[torch.uint8, torch.float32, torch.uint8], shapes=[x.shape, [], []]
+    )
+    shape = (*x.shape[:-1], layer.out_features)
+    sums = ops.symbolic("MatMulInteger", [rounded, layer.int8_levels, zero], dtype=torch.int32, shape=shape)
+    output = sums.float() * (step * layer.int8_steps)
+    return output if layer.bias is None else output + layer.bias
+
+
+def _lookup(layer: Any, tokens: Tensor) -> Tensor:
+    return functional.embedding(tokens, layer.int8_levels).float() * functional.embedding(tokens, layer.int8_steps)
+
+
+def _in_float(layer: Any, x: Tensor) -> Tensor:
+    """onnxruntime computes the weight once, as it loads."""
+    weight = layer.int8_levels.float() * layer.int8_steps
+    return (
+        layer._conv_forward(x, weight, layer.bias)
+        if isinstance(layer, nn.Conv2d)
+        else functional.linear(x, weight, layer.bias)
+    )
+
+
+@contextmanager
+def integer_layers(model: Model) -> Iterator[None]:
+    forwards = []
+    for name, rounded in model.quantised.items():
+        layer: Any = model.module.get_submodule(name.removesuffix(".weight"))
+        levels, steps = rounded.levels.view(layer.weight.shape), rounded.scales.flatten()
+        if isinstance(layer, Int8Linear):
+            forward, tensors = _product, (levels.T.contiguous(), steps)
+        else:
+            forward = _lookup if isinstance(layer, nn.Embedding) else _in_float
+            tensors = levels, steps.view(-1, *[1] * (levels.dim() - 1))
+        for buffer, tensor in zip(BUFFERS, tensors, strict=True):
+            layer.register_buffer(buffer, tensor)
+        forwards.append((layer, partial(forward, layer)))
+    try:
+        with replaced_forwards(forwards):
+            yield
+    finally:
+        for layer, _ in forwards:
+            for buffer in BUFFERS:
+                delattr(layer, buffer)
