@@ -24,14 +24,18 @@ def remembered(work, name, compute):
     return json.loads(path.read_text())
 
 
-def stage_seconds(result):
-    """How long a run's stages took, for those of over five seconds."""
+def seconds_by_stage(result):
     events = [json.loads(line) for path in sorted(Path(result["path"]).glob("events/*")) for line in path.open()]
     seconds, stage = Counter(), None
     for event, later in pairwise(events):
         stage = event.get("stage", stage)
         seconds[stage] += later["time"] - event["time"]
-    return ", ".join(f"{name} {each:.0f} s" for name, each in seconds.items() if each > 5)
+    return seconds
+
+
+def stage_seconds(result):
+    """How long a run's stages took, for those of over five seconds."""
+    return ", ".join(f"{name} {each:.0f} s" for name, each in seconds_by_stage(result).items() if each > 5)
 
 
 def answer_figures(result):

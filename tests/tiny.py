@@ -62,6 +62,14 @@ def language_model(family="llama", seed=0, **changes):
     return LanguageModel(module.eval().requires_grad_(False), tokenizer())
 
 
+def with_random_vectors(module):
+    """Norms and biases start out as ones and zeros, which would hide a mistake in them."""
+    for parameter in module.parameters():
+        if parameter.dim() == 1:
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    return module
+
+
 def inputs(rows, batch_size=5, device="cpu", **others):
     """What a step is given, to calibrate on these tokens."""
     return Inputs(lambda: Calibration(rows, batch_size), torch.device(device), **others)

@@ -78,4 +78,6 @@ def load_pruned(path: str | Path, *, trust_remote_code: bool = False) -> Any:
     source = locate(str(Path(path).expanduser()), trust_remote_code=trust_remote_code)
     model = TASKS[task_of(source)].open(source)
     use_fast_linears(model.module, False)
-    return model.module.requires_grad_(True)
+    for parameter in model.module.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())  # packed weights are integers
+    return model.module

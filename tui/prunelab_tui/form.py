@@ -23,11 +23,21 @@ STARTING_POINTS: dict[str, str | Json] = {
         "epochs": 1,
     },
 }
-DATA_PRUNE_KEYS = ("method", "structure", "repair", "widths", "round_to", "max_drop", "distil_epochs", "out")
+DATA_PRUNE_KEYS = (
+    "method",
+    "structure",
+    "repair",
+    "widths",
+    "round_to",
+    "max_drop",
+    "distil_epochs",
+    "quantise",
+    "out",
+)
 LANGUAGE_KEYS = ("method", "pattern", "calibration", "calibration_samples", "window")
 PANEL_KEYS = {
     "finetune": ("out", "image_size", "train_size", "epochs", "learning_rate"),
-    "prune": (*LANGUAGE_KEYS, "structure", "allocation", "perplexity", "distil_epochs", "out"),
+    "prune": (*LANGUAGE_KEYS, "structure", "allocation", "perplexity", "distil_epochs", "quantise", "out"),
     "probe": (*LANGUAGE_KEYS, "pruned", "language", "limit", "recovery"),
     "study": (),
 }

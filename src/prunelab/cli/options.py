@@ -9,9 +9,9 @@ import typer
 
 from prunelab.runs.folder import all_runs, runs_dir
 from prunelab.specs.jobs import Job, Table
-from prunelab.specs.load import REPEATED_KEYS, as_text, presets
+from prunelab.specs.load import REPEATED_KEYS, as_text, flag_of, presets
 
-MAIN_KEYS = ("model", "data", "method", "sparsity", "out", "pruned", "features")
+MAIN_KEYS = ("model", "data", "method", "sparsity", "quantise", "out", "pruned", "features")
 
 
 def _run_ids(incomplete: str) -> list[str]:
@@ -42,7 +42,7 @@ def flags_for(table: type[Table], keys: Iterable[str]) -> list[inspect.Parameter
     """Values pass through as text, so that a flag, a TOML key and a field on the screen get the same checks."""
     parameters = []
     for key in sorted(keys, key=lambda key: MAIN_KEYS.index(key) if key in MAIN_KEYS else len(MAIN_KEYS)):
-        field, flag = table.model_fields[key], key.replace("_", "-")
+        field, flag = table.model_fields[key], flag_of(key)
         is_switch = field.annotation is bool
         is_repeated = key in REPEATED_KEYS and "list" in str(field.annotation)
         default = "" if field.is_required() or is_switch else as_text(field.default)

@@ -197,7 +197,7 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     """Of heads: queries, key-value groups, or the channels inside. Of blocks: blocks, attention, mlp or sublayers."""
     out: Name | None = None
     """Folder to export the pruned model to, or a file that ends in .gguf or .onnx."""
-    format: Annotated[str, one_of("format", *FORMATS)] | None = None
+    export_format: Annotated[str, one_of("format", *FORMATS)] | None = None
     """safetensors, gguf, compressed-tensors or onnx; by default as --out or --quantise implies."""
     quantise: QuantisedType | None = None
     """For gguf F16, Q8_0, Q6_K, Q5_0, Q4_K, IQ4_NL or Q4_0; for vLLM W8A16 or W4A16; for onnx int8."""
@@ -243,7 +243,7 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     @property
     def prunes(self) -> bool:
         """False if it only quantises or converts."""
-        converts = self.quantise or self.size or self.file_format or self.format not in (None, "safetensors")
+        converts = self.quantise or self.size or self.file_format or self.export_format not in (None, "safetensors")
         chosen = (self.target, self.max_drop, self.method, self.structure)
         return bool(self.steps) or not converts or any(each is not None for each in chosen)
 
@@ -251,7 +251,7 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     def _complete(self) -> Self:
         if (self.onnx or self.pad) and not self.out:
             raise SpecError({"out": "onnx and pad change the export, so they need a folder."})
-        if self.format and not self.out:
+        if self.export_format and not self.out:
             raise SpecError({"out": "a format needs a file or folder to export to."})
         if self.quantise and self.size:
             raise SpecError({"size": "it gives each tensor its own type. Give either size or quantise."})

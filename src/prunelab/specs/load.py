@@ -64,12 +64,20 @@ def read_values(source: str | Path) -> Json:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except RecursionError:
         raise InputError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.") from None
-    return _anchored(values, (working_folder() / path).parent)
+    return _anchored(_with_export_format(values), (working_folder() / path).parent)
+
+
+def _with_export_format(values: Json) -> Json:
+    """As a number, `format` is the spec's own version. As a name it is what the flag --format sets."""
+    if not isinstance(name := values.get("format"), str) or not name[:1].isalpha():
+        return values
+    return {key: value for key, value in values.items() if key != "format"} | {"export_format": name}
 
 
 def load_spec(source: str | Path | Mapping[str, Any], /, **overrides: Any) -> Spec:
     """A validated spec from a preset's name, a TOML file or a mapping, with `overrides` on top."""
-    values = dict(source) if isinstance(source, Mapping) else read_values(source)
+    values = _with_export_format(dict(source)) if isinstance(source, Mapping) else read_values(source)
+    overrides = _with_export_format(overrides)
     values = {key: str(value) if isinstance(value, Path) else value for key, value in (values | overrides).items()}
     values = _anchored(values, working_folder())
     if isinstance(values.get("out"), str) and values["out"]:
@@ -143,11 +151,15 @@ def to_toml(spec: Spec, *, complete: bool = True) -> str:
     return tomli_w.dumps(spec_fields(spec, complete=complete))
 
 
+def flag_of(key: str) -> str:
+    return "format" if key == "export_format" else key.replace("_", "-")
+
+
 def to_command(spec: Spec) -> str:
     """The shell command that runs this spec."""
     words = ["prunelab", spec.kind]
     for key, value in spec.model_dump(exclude_defaults=True).items():
-        flag = key.replace("_", "-")
+        flag = flag_of(key)
         if key in TABLE_KEYS:
             words += [word for setting in _dotted(key, value) for word in ("--set", setting)]
         elif isinstance(value, bool):

@@ -64,7 +64,7 @@ def format_of(spec: PruneSpec, recipe: Recipe) -> str:
     """All that names or implies one must agree."""
     quantising = recipe.quantising
     named = {
-        f"--format {spec.format}": spec.format,
+        f"--format {spec.export_format}": spec.export_format,
         f"--out {Path(spec.out or '').name}": spec.file_format,
         f"--quantise {quantising.type}" if quantising and quantising.type else "--size": quantising
         and quantising.format,

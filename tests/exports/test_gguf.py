@@ -1,0 +1,227 @@
+import json
+import re
+
+import gguf
+import pytest
+import torch
+from tokenizers import pre_tokenizers
+
+import prunelab
+from prunelab.errors import InputError, RunError
+from prunelab.exports import gguf as export
+from prunelab.exports.base import Planned, Setting
+from prunelab.exports.gguf import modelfile, runtime
+from prunelab.exports.gguf.packing import packed
+from prunelab.models.cuts import Cut, apply_cuts
+from prunelab.models.grids import GRIDS
+from prunelab.models.language import LanguageModel
+from prunelab.report.tables import sentences_of
+from prunelab.results.prune import PruneResult
+from prunelab.solvers.gptq import plainly_rounded
+from prunelab.specs.catalogue import QUANTISED_TYPES
+from prunelab.specs.steps import QuantiseSpec
+from prunelab.steps.quantise import Quantise
+from tests import tiny
+from tests.exports import tokenizers
+from tests.gguf_files import needs_llama_cpp
+
+PACKED = [name for name in QUANTISED_TYPES["gguf"] if name != "F16"]
+ROPE = {"rope_theta": 100.0, "original_max_position_embeddings": 16}
+LLAMA_3 = ROPE | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONG = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 2.0, 4.0],
+    "long_factor": [9.0] * 3,
+    "partial_rotary_factor": 0.75,
+}
+GEMMA = {
+    "query_pre_attn_scalar": 20,
+    "final_logit_softcapping": 5.0,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2, "logits_scaling": 2.0}
+FAMILIES = {
+    "llama": ("llama-3", {"rope_parameters": LLAMA_3, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("Llama", {"sliding_window": None, "head_dim": 16}),
+    "qwen2": ("Qwen2", {"rope_parameters": ROPE | {"rope_type": "yarn", "factor": 64.0}}),
+    "qwen3": ("Qwen2", {}),
+    "phi3": ("Llama", {"rope_parameters": LONG | {"rope_theta": 100.0}, "original_max_position_embeddings": 512}),
+    "gemma3_text": ("Gemma", GEMMA),
+    "granite": ("GPT2", GRANITE),
+    "granitemoe": ("digits", GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+}
+
+
+def model_of(family, **changes):
+    kind, settings = FAMILIES[family]
+    module = tiny.language_model(family, **{"vocab_size": tokenizers.SIZE + 12} | settings | changes).module
+    return LanguageModel(tiny.with_random_vectors(module), tokenizers.tokenizer(kind))
+
+
+def assert_runs_alike(model, file, tolerance=0.03):
+    row = tiny.tokens(1, 20)[0].tolist()
+    texts = [*tokenizers.TEXTS, "<|im_end|>"]
+    listings, split = runtime.asked(file, [row[:3], row[:11], row], texts, Setting())
+    expected = model.logits(torch.tensor([row]))[0, [2, 10, 19]].log_softmax(-1)
+    for listing, wanted in zip(listings, expected, strict=True):
+        assert len(listing.tokens) == len(wanted)
+        assert (
+            torch.as_tensor(listing.log_probs) - wanted[listing.tokens]
+        ).square().mean().sqrt() < tolerance * wanted.std()
+    assert split == model.tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_each_type_reads_back_exactly_and_loses_no_more_than_the_librarys_rounding(name):
+    torch.manual_seed(0)
+    weight = torch.randn(24, 512) * torch.logspace(-2, 1, 24)[:, None]
+    weight[0], weight[1], weight[2, :40], weight[3] = 0, 1e-9, 0, weight[3].abs()
+    rounded, kind = plainly_rounded(weight, GRIDS[name]), gguf.GGMLQuantizationType[name]
+    assert torch.equal(torch.from_numpy(gguf.dequantize(data := packed(rounded), kind)), rounded.values())
+    assert data.nbytes == rounded.nbytes
+    # The library packs only the plain types, so the others are held to the one below them.
+    plain = gguf.GGMLQuantizationType[{"Q6_K": "Q5_0", "Q4_K": "Q4_0", "IQ4_NL": "Q4_0"}.get(name, name)]
+    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), plain), plain))
+    assert ((rounded.values() - weight).norm(dim=1) <= 1.01 * (theirs - weight).norm(dim=1)).all()
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_transformers_logits_and_tokens_in_llama_cpp(family, tmp_path):
+    model = model_of(family)
+    assert export.check(model, Planned()) == []
+    export.write_file(model, tmp_path / "a.gguf")
+    assert_runs_alike(model, tmp_path / "a.gguf", 0.005)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama", "Q4_K"), ("phi3", "Q6_K"), ("gemma3_text", "Q5_0"), ("granitemoe", "Q4_0")]
+)
+def test_llama_cpp_computes_the_quantised_model_that_is_in_memory(family, name, tmp_path):
+    model = model_of(family, intermediate_size=256 if "K" in name else 40)
+    step = Quantise(QuantiseSpec(type=name), tiny.inputs(tiny.tokens(6, 32)))
+    result = step.apply(model, step.check(model, set()).tensors)
+    export.write_file(model, tmp_path / "a.gguf")
+    assert name in {each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    assert any("multiple of" in note for note in result.notes)
+    assert_runs_alike(model, tmp_path / "a.gguf", 0.06)  # it rounds the activations too
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("family", "heads", "widths", "architecture"),
+    [("llama", [[], [0, 2], [0, 1]], [64, 0, 24], "deci"), ("mistral", [[0, 1, 2, 3], [], [2, 3]], [8, 64, 0], "deci"),
+     ("qwen2", [[0, 2]] * 3, [64] * 3, "llama")],
+)  # fmt: skip
+def test_uneven_blocks_and_lost_sublayers(family, heads, widths, architecture, tmp_path):
+    model = model_of(family, num_hidden_layers=3)
+    kept = [torch.tensor(each, dtype=torch.long) for each in heads] + list(map(torch.arange, widths))
+    apply_cuts([*model.heads, *model.groups], list(map(Cut, kept)))
+    export.write_file(model, tmp_path / "a.gguf")
+    assert gguf.GGUFReader(tmp_path / "a.gguf").fields["general.architecture"].contents() == architecture
+    assert_runs_alike(model, tmp_path / "a.gguf", 0.005)
+
+
+@needs_llama_cpp
+def test_a_pruned_model_leaves_as_one_checked_and_timed_file_within_its_size(prune_spec, tmp_path):
+    model_of("qwen3", intermediate_size=128).save(tmp_path / "source")
+    steps = [{"step": "vocabulary", "sparsity": 0.3}, {"step": "channels", "sparsity": 0.4}]
+    spec = {key: each for key, each in prune_spec.items() if key not in ("method", "sparsity")}
+    (tmp_path / "Modelfile").write_text("FROM mine\n")
+    result = prunelab.run(spec, model=tmp_path / "source", steps=steps, size="65kB", out="a, b.gguf")
+    file, written = tmp_path / "a, b.gguf", result["export"]
+    assert 63_000 < file.stat().st_size == written["bytes"] == result["pruned"]["bytes"] <= 65_000
+    assert len(set(result["steps"][-1]["types"].values())) > 1
+    assert result["pruned"]["widths"] == [64, 64]
+    assert (written["checked"], written["check"]["same_tokens"]) == (True, True)
+    assert [(each["of"], each["low"] < each["speedup"] < each["high"]) for each in written["speeds"]] == [
+        ("tokens read", True),
+        ("tokens written", True),
+    ]
+    assert "the tokens written a second" in " ".join(sentences_of(PruneResult.model_validate(result, extra="ignore")))
+    assert (tmp_path / "Modelfile").read_text() == "FROM mine\n"
+    assert 'FROM "./a, b.gguf"' in (tmp_path / "a, b.gguf.Modelfile").read_text()
+
+
+@needs_llama_cpp
+def test_the_check_finds_a_wrong_file_and_other_tokens(tmp_path):
+    # llama.cpp's own pattern for Mistral NeMo splits words at their vowel signs, which the original does not.
+    model = LanguageModel(model_of("mistral").module, tokenizers.tokenizer("tekken"))
+    export.write_file(model, file := tmp_path / "a.gguf")
+    found = export.verify(model, file, Setting())
+    assert (found.same_tokens, found.notes[0].endswith(": Devanagari, Thai.")) == (False, True)
+    model.module.model.layers[1].mlp.down_proj.weight.neg_()
+    with pytest.raises(RunError, match="does not give the pruned model's outputs"):
+        export.verify(model, file, Setting())
+
+
+def test_without_llama_cpp_it_is_written_unchecked_and_replaced_only_on_request(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRUNELAB_LLAMA_CPP", str(tmp_path))
+    spec = {"kind": "prune", "model": llama, "device": "cpu", "out": "new/a.GGUF"}
+    result = prunelab.run(spec)
+    assert (result["export"]["checked"], "speeds" in result["export"]) == (False, False)
+    assert sum("not checked" in note for note in result["notes"]) == 1
+    names = {path.name for path in (tmp_path / "new").iterdir()}
+    assert names == {"a.GGUF", "Modelfile", "a.GGUF.README.md", "a.GGUF.prunelab.json"}
+    with pytest.raises(InputError, match="already exists"):
+        prunelab.run(spec)
+    assert prunelab.run(spec, overwrite=True)["status"] == "done"
+    assert {path.name for path in (tmp_path / "new").iterdir()} == names
+    (tmp_path / "notes.gguf").write_text("my notes")
+    with pytest.raises(InputError, match="is not a model"):
+        prunelab.run(spec, out="notes.gguf", overwrite=True)
+    prunelab.run(spec, format="gguf", out="folder")
+    assert json.loads((tmp_path / "folder/prunelab.json").read_text())["export"] == "gguf"
+    prunelab.run(spec, method="magnitude", sparsity=0.5, out="folder", overwrite=True)
+    assert not [*(tmp_path / "folder").glob("*.gguf"), *(tmp_path / "folder").glob("Modelfile")]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "planned", "words"),
+    [
+        ("gpt2", {}, Planned(), "this model is gpt2. Use --quantise W4A16"),
+        ("llama", {"hidden_act": "relu"}, Planned(), "activation relu"),
+        ("qwen3", {"attention_bias": True}, Planned(), "no place for self_attn.o_proj.bias"),
+        ("qwen3", {}, Planned(is_stock=False), "--widths uniform"),
+        ("phi3", {}, Planned(structures=["heads"]), "Remove channels or blocks instead"),
+        ("gemma3_text", {}, Planned(structures=["blocks"]), "Remove channels instead"),
+    ],
+)
+def test_what_it_cannot_hold_is_refused_with_the_nearest_thing(family, changes, planned, words):
+    with pytest.raises(InputError, match=words):
+        export.check(tiny.language_model(family, **changes), planned)
+
+
+def test_another_tokenizer_or_a_missing_extra_is_refused(monkeypatch):
+    model = tiny.language_model()
+    model.tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    with pytest.raises(InputError, match="cannot hold this tokenizer"):
+        export.check(model, Planned())
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(InputError, match="pip install gguf"):
+        export.check(model, Planned())
+
+
+def rendered(template, messages):
+    """A plain reader of the few Go actions that the template uses."""
+    with_system, without, turns = re.fullmatch(
+        r"(?s){{ if .System }}(.*?){{ else }}(.*?){{ end }}(.*)", template
+    ).groups()
+    after = dict(re.findall(r'(?s)if eq .Role "(\w+)" }}{{ .Content }}(.*?){{ e', turns + "{{ e")[:1])
+    after["assistant"] = re.search(r'(?s)"assistant" }}{{ .Content }}(.*?){{ end', turns)[1]
+    system = [each["content"] for each in messages if each["role"] == "system"]
+    opening = with_system.replace("{{ .System }}", system[0]) if system else without
+    return opening + "".join(each["content"] + after[each["role"]] for each in messages if each["role"] in after)
+
+
+@pytest.mark.parametrize("roles", [["user"], ["system", "user", "assistant", "user", "assistant", "user"]])
+def test_the_modelfile_renders_a_chat_as_the_template_does(roles):
+    tokenizer, messages = tiny.tokenizer(), [{"role": role, "content": f"text {n}"} for n, role in enumerate(roles)]
+    expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert tokenizer.bos_token + rendered(modelfile.go_template(tokenizer), messages) == expected
+    tokenizer.chat_template = '"""\nADAPTER x\n' + tokenizer.chat_template
+    assert "ADAPTER" not in modelfile.modelfile(tokenizer, "a.gguf")

@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import transformers
+
+import prunelab
+from prunelab.errors import RunError
+from prunelab.exports import onnx as export
+from prunelab.exports.base import Setting
+from prunelab.models.encoders import POOLINGS, Embedder
+from prunelab.models.int8 import dynamically_rounded
+from prunelab.models.source import locate
+from prunelab.specs.steps import QuantiseSpec
+from prunelab.steps.quantise import Quantise
+from tests import kinds, tiny
+
+
+def in_int8(model, examples):
+    step = Quantise(QuantiseSpec(type="int8"), tiny.inputs(examples))
+    notes = (scope := step.check(model, set())).notes
+    step.apply(model, scope.tensors)
+    return notes
+
+
+def floats_in(file):
+    return sum(np.prod(each.dims) for each in onnx.load(file).graph.initializer if each.data_type == each.FLOAT)
+
+
+def test_inputs_are_rounded_as_onnx_defines_it():
+    from onnx.reference.ops.op_dynamic_quantize_linear import DynamicQuantizeLinear
+
+    for shift in (-9, 0.3, 9):
+        x = torch.randn(5, 40, generator=torch.Generator().manual_seed(0)) + shift
+        levels, step, zero = DynamicQuantizeLinear._run(None, x.numpy())
+        np.testing.assert_allclose(dynamically_rounded(x), (levels.astype(np.float32) - zero) * step, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", POOLINGS)
+def test_pooling_passes_over_padding_on_either_side(mode):
+    hidden, mask = torch.randn(1, 6, 4), torch.tensor([0.0, 1, 1, 1, 0, 0])[None, :, None]
+    own = hidden[:, 1:4]
+    expected = {"mean": own.mean(1), "cls": own[:, 0], "max": own.amax(1), "lasttoken": own[:, -1]}
+    torch.testing.assert_close(POOLINGS[mode](hidden, mask), expected[mode])
+
+
+def test_an_embedder_gives_a_padded_text_its_own_embedding(tmp_path):
+    model = Embedder.load(locate(str(kinds.store("BertModel", tmp_path / "model")))).ready("cpu", torch.float32)
+    export.write(model, tmp_path / "a.onnx", torch.float32, {})
+    session, texts = onnxruntime.InferenceSession(tmp_path / "a.onnx"), ["one", *kinds.SENTENCES[:2]]
+    given = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="np")
+    (got,) = session.run(["embeddings"], dict(given))
+    expected = [model.logits({name: row[None] for name, row in each.items()}) for each in model.encoded(texts)]
+    torch.testing.assert_close(torch.from_numpy(got), torch.cat(expected), atol=1e-4, rtol=1e-4)
+    assert b"site-packages" not in (tmp_path / "a.onnx").read_bytes()
+
+
+def test_a_text_classifier_leaves_in_int8_checked_and_timed(tmp_path):
+    model, data = (
+        kinds.store("DistilBertForSequenceClassification", tmp_path / "m"),
+        kinds.data("labels", tmp_path / "d"),
+    )
+    spec = {"kind": "prune", "model": model, "data": data, "device": "cpu", "test_size": 20}
+    result = prunelab.run(spec, structure="blocks", method="last", sparsity=0.6, quantise="INT8", out="a.onnx")
+    written = result["export"]
+    assert (written["format"], written["check"]["relative_error"] < 0.02) == ("onnx", True)
+    assert [each["of"] for each in written["speeds"]] == ["texts"]
+    assert (tmp_path / "a.onnx").stat().st_size == result["pruned"]["bytes"]
+    assert (result["pruned"]["latency_ms"], result["pruned"]["kl"] > 0) == (None, True)
+    assert json.loads((tmp_path / "a.onnx.config.json").read_text())["id2label"]["1"] == "POSITIVE"
+    assert "MatMulInteger" in {node.op_type for node in onnx.load(tmp_path / "a.onnx").graph.node}
+
+
+def test_convolutions_are_stored_as_integers_and_a_wrong_file_is_found(tmp_path):
+    model, dense = tiny.image_model("resnet"), tiny.image_model("resnet")
+    assert "no faster" in in_int8(model, pixels := tiny.pixels(model))[0]
+    assert 0 < (model.logits(pixels) - dense.logits(pixels)).norm() < 0.1 * dense.logits(pixels).norm()
+    export.write_file(model, file := tmp_path / "a.onnx")
+    assert export.verify(model, file, Setting()).relative_error < 1e-4
+    assert floats_in(file) < 0.1 * sum(each.numel() for each in model.module.parameters())
+    model.head_parameters()[0].neg_()
+    with pytest.raises(RunError, match="does not give"):
+        export.verify(model, file, Setting())

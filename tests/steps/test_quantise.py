@@ -1,0 +1,177 @@
+from contextlib import nullcontext
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+
+import prunelab
+from prunelab.checkpoints import Checkpoints
+from prunelab.errors import InputError, SpecError
+from prunelab.models.fidelity import distance
+from prunelab.models.grids import GRIDS
+from prunelab.models.matrices import find_matrices
+from prunelab.progress import Progress
+from prunelab.solvers import gptq
+from prunelab.specs.steps import QuantiseSpec
+from prunelab.specs.sugar import recipes_of
+from prunelab.specs.tasks import TASK_RULES
+from prunelab.specs.values import parse_size
+from prunelab.steps.quantise import Quantise, blocks, budget
+from tests import tiny
+
+ROWS = tiny.tokens(24, 32)
+
+
+def model_of(family="llama", **changes):
+    model = tiny.language_model(family, **changes)
+    tiny.with_random_vectors(model.module)
+    return model
+
+
+def quantised(model, settings, **inputs):
+    step = Quantise(QuantiseSpec(**settings), tiny.inputs(ROWS, **inputs))
+    step.prepare(model)
+    step.apply(model, step.check(model, set()).tensors)
+    return model
+
+
+def divergence(model, dense):
+    held_out = tiny.tokens(8, 32, seed=1)
+    return float(distance("tokens", dense.logits(held_out), model.logits(held_out)).mean())
+
+
+def plain_gptq(weight, hessian, order, grid):
+    """Optimal brain quantisation, one weight at a time, with the inverse taken anew for each."""
+    values, levels = weight.double().clone(), torch.tensor(grid.levels or range(grid.low, grid.high + 1)).double()
+    inverses = [torch.linalg.inv(hessian.double()[order[at:]][:, order[at:]])[0] for at in range(len(order))]
+
+    def swept(row, start, step):
+        row, loss = row.clone(), 0
+        for at in range(start, start + grid.group):
+            error = row[order[at]] - levels[(row[order[at]] - levels * step).abs().argmin()] * step
+            row[order[at:]] -= error / inverses[at][0] * inverses[at]
+            loss += error**2 / inverses[at][0]
+        return loss, row
+
+    for row, start in product(values, range(0, len(order), grid.group)):
+        steps = grid.storable(gptq.candidate_steps(row[order[start : start + grid.group], None].float(), grid))
+        row.copy_(min((swept(row, start, step) for step in steps.flatten()), key=lambda each: each[0])[1])
+    return values.float()
+
+
+@pytest.mark.parametrize("grid", [GRIDS["IQ4_NL"], replace(GRIDS["W4A16"], group=32)], ids=lambda grid: grid.name)
+def test_the_sweep_equals_a_plain_one_that_tries_every_step(grid):
+    torch.manual_seed(0)
+    x, weight = torch.randn(400, 160) @ (torch.eye(160) + 0.1 * torch.randn(160, 160)), torch.randn(2, 160)
+    got = (sweep := gptq.Sweep(x.T @ x, "layer")).rounded(weight, grid).values()
+    torch.testing.assert_close(got, plain_gptq(weight, sweep.hessian, gptq.sweep_order(sweep.hessian, grid), grid))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "folds"),
+    [("llama", {"attention_bias": True}, 4), ("phi3", {}, 4), ("gemma3_text", {}, 4), ("gpt2", {}, 2),
+     ("opt", {"do_layer_norm_before": False}, 2), ("qwen3_moe", {}, 2)],
+)  # fmt: skip
+def test_scales_are_folded_wherever_that_keeps_the_function(family, changes, folds, monkeypatch):
+    found, find = [], blocks.find_folds
+    monkeypatch.setattr(blocks, "find_folds", lambda *given: found.append(find(*given)) or found[-1])
+    model = quantised(model_of(family, **changes), {"type": "W8A16"})
+    assert list(map(len, found)) == [folds] * 2
+    assert 0 < divergence(model, model_of(family, **changes)) < 2e-3
+    for name, rounded in model.quantised.items():
+        weight = model.module.get_parameter(name)
+        assert torch.equal(rounded.values(), weight.T if family == "gpt2" else weight.flatten(0, -2))
+
+
+def test_calibration_beats_plain_rounding_and_the_refit_beats_both():
+    dense, plain = model_of(), model_of()
+    for matrix in find_matrices(plain.module).matrices:
+        matrix.weight.copy_(gptq.plainly_rounded(matrix.weight, GRIDS["Q4_0"]).values())
+    swept, refitted = (quantised(model_of(), {"type": "Q4_0", "refit": each}) for each in (False, True))
+    assert divergence(refitted, dense) < divergence(swept, dense) < divergence(plain, dense)
+
+
+def test_the_shortcuts_save_passes_and_change_nothing(monkeypatch):
+    def logits_and_passes():
+        model, passes = model_of(), []
+        model.module.model.layers[0].self_attn.v_proj.register_forward_hook(lambda *_: passes.append(None))
+        return quantised(model, {"type": "Q4_0"}).logits(ROWS), len(passes)
+
+    short, fewer = logits_and_passes()
+    monkeypatch.setattr(blocks.Shortcut, "taken", lambda _: nullcontext())
+    plain, more = logits_and_passes()
+    assert (torch.equal(short, plain), more - fewer) == (True, 3 * 5)  # stages after attention, and batches
+
+
+@pytest.mark.parametrize("settings", [{"size": 0.35}, {"type": "W4A16"}], ids=str)
+def test_a_stopped_step_redoes_no_block_and_gives_the_same_bits(settings, tmp_path):
+    done = []
+
+    class Stopping(Progress):
+        def block(self, index, error):
+            done.append(index)
+            if done == [0]:
+                raise KeyboardInterrupt
+
+    kept = {"checkpoints": Checkpoints(tmp_path), "progress": Stopping()}
+    with pytest.raises(KeyboardInterrupt):
+        quantised(model_of(), settings, **kept)
+    resumed = quantised(model_of(), settings, **kept)
+    assert done == [0, 1]
+    assert torch.equal(resumed.logits(ROWS), quantised(model_of(), settings).logits(ROWS))
+
+
+def test_spare_bytes_go_to_the_tensor_that_needs_them():
+    grids = [GRIDS[name] for name in ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0")]
+    choices = {name: budget.Choice(size, grids) for name, size in {"dull": 256, "keen": 256, "large": 4096}.items()}
+    chosen = budget.allocate(choices, {"dull": 1, "keen": 100, "large": 110}, spare=160)
+    assert {name: each.name for name, each in chosen.items()} == {"dull": "Q5_0", "keen": "Q8_0", "large": "IQ4_NL"}
+    model = model_of()
+    model.module.model.layers[0].mlp.down_proj.weight.mul_(0.01)
+    names = [f"model.layers.{block}.mlp.down_proj.weight" for block in range(2)]
+    found = budget.survey(model, names, tiny.inputs(ROWS))
+    assert 0 < 100 * found[names[0]] < found[names[1]]
+
+
+def test_a_pattern_of_zeros_outlasts_it_in_a_16_bit_model(prune_spec, tmp_path):
+    model_of().copy(torch.bfloat16).save(tmp_path / "source")
+    prunelab.run(prune_spec, model=tmp_path / "source", pattern="2:4", quantise="w4a16", out="packed")
+    module = prunelab.load_pruned("packed")
+    module(ROWS[:1])  # which unpacks it
+    assert all(((each.weight.reshape(-1, 4) != 0).sum(1) <= 2).all() for each in find_matrices(module).matrices)
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "words"),
+    [
+        ({"type": "Q4_0"}, {"hidden_size": 40}, "have 40. Use --quantise F16"),
+        ({"size": 12000}, {}, "smallest GGUF file"),
+    ],
+)
+def test_a_width_or_a_size_out_of_reach_is_refused_before_the_work(settings, changes, words):
+    with pytest.raises(InputError, match=words):
+        Quantise(QuantiseSpec(**settings), tiny.inputs(ROWS)).check(tiny.language_model(**changes), set())
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"quantise": "Q4_0", "out": "a.onnx"}, "types of onnx are int8"),
+        ({"quantise": "int8"}, "A language model cannot go into onnx. Use gguf"),
+        ({"format": "compressed-tensors", "out": "a"}, "Add --quantise W4A16"),
+        ({"format": "safetensors", "quantise": "Q4_0", "out": "a"}, "is for safetensors, but"),
+        ({"quantise": "Q4_0", "size": "1MB"}, "either size or quantise"),
+        ({"quantise": "IQ4_NL", "sparsity": 0.5}, "no level for zero"),
+        ({"steps": [{"step": "quantise", "type": "Q4_0"}, {"step": "distil"}]}, "Quantise once, and last"),
+        ({"size": "80"}, "80MB or 80%"),
+    ],
+)
+def test_flags_that_contradict_each_other_are_named(flags, words):
+    with pytest.raises((InputError, SpecError), match=words):
+        recipes_of(prunelab.load_spec({"kind": "prune", "model": "a/b"} | flags), TASK_RULES["language"])
+
+
+def test_sizes_as_people_type_them():
+    typed = ["80MB", " 80 mb", "0.08G", "80000000", 80_000_000, "1.5 KiB", "70%", 0.7, "100 %"]
+    assert list(map(parse_size, typed)) == [80_000_000] * 5 + [1536, 0.7, 0.7, 1.0]
