@@ -1,6 +1,6 @@
 """How often a GGUF file, through llama.cpp, gives the greedy answer of the transformers model that it was made from.
 
-python -m tests.gguf_files HuggingFaceTB/SmolLM2-135M-Instruct f16.gguf
+prunelab prune --model HuggingFaceTB/SmolLM2-135M-Instruct --out f16.gguf
 python benchmarks/gguf_answers.py --gguf f16.gguf --questions xquad.en.json
 """
 

@@ -98,6 +98,7 @@ for side in args.sides.split(","):
         from prunelab.stats import paired_ratio
 
         ratio, low, high = paired_ratio(np.exp(own["losses"]), np.exp(found["peer"]["losses"]))
-        line += f"; {found['peer']['seconds'] / own['seconds']:.2f}× as fast, {ratio:.3f}× [{low:.3f}, {high:.3f}] the perplexity"
+        line += f"; {found['peer']['seconds'] / own['seconds']:.2f}× as fast"
+        line += f", {ratio:.3f}× [{low:.3f}, {high:.3f}] the perplexity"
     print(line, flush=True)
 print(f"dense: perplexity {np.exp(np.mean(remembered(work, 'w4a16-dense', lambda: losses(args.model)))):.2f}")

@@ -1,18 +1,15 @@
 """A plain GGUF writer for Llama models with a byte-level BPE tokenizer, and what tests need to run llama.cpp.
 
-python -m tests.gguf_files MODEL OUT.gguf [--pre-tokenizer smollm] [--type f16]
+It writes float32, as prunelab does not, so that a server can be held to transformers' very answers.
 """
 
-import argparse
 import json
 import os
 import shutil
-from pathlib import Path
 
 import gguf
 import pytest
 import torch
-import transformers
 
 # A required llama.cpp that is missing fails the tests that need it, with the product's own message.
 needs_llama_cpp = pytest.mark.skipif(
@@ -80,16 +77,3 @@ def _add_tokenizer(writer, tokenizer, size, pre_tokenizer):
     writer.add_add_bos_token(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a transformers folder or hub id")
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--pre-tokenizer", default="smollm", help="llama.cpp's name for how the text is split")
-    parser.add_argument("--type", choices=["f16", "f32"], default="f16")
-    given = parser.parse_args()
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(given.model)
-    write_gguf(
-        loaded, transformers.AutoTokenizer.from_pretrained(given.model), given.out, given.pre_tokenizer, given.type
-    )

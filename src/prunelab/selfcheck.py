@@ -52,6 +52,7 @@ TEXT = {"calibration": BUILT_IN, "calibration_samples": WINDOWS, "window": WINDO
 LANGUAGE = {"kind": "prune", "model": "decoder", "dtype": "float32"} | TEXT
 HALF = LANGUAGE | {"sparsity": 0.5}
 PROBE = {"kind": "probe", "model": "decoder", "dtype": "float32", "data": BUILT_IN, "limit": 16, "max_new_tokens": 6}
+PROMPTS = PROBE | {"suite": "prompts", "limit": 8}
 PROBE |= {"method": "magnitude", "sparsity": 0.5}
 IMAGES = {"model": "vit", "data": DIGITS_DATA, "dtype": "float32", "test_size": 200}
 SEARCH = {"population": 4, "iterations": 1, "proxy_size": 64, "calibration_size": 128}
@@ -149,6 +150,10 @@ def divergences(result: Json, source: Path) -> list[float]:
     return [result["results"][0]["divergence"][key] for key in ("kl", "same_top")]
 
 
+def divergence_from_dense(result: Json, source: Path) -> list[float]:
+    return [(result["results"][0]["divergence"] if result["kind"] == "probe" else result["pruned"])["kl"]]
+
+
 def outputs(result: Json, source: Path) -> list[str]:
     records = [row.pruned for row in read_items(api.open_run(result["path"]))]
     tries = [text for each in records if each.recovery for text in (*each.recovery.beams, *each.recovery.samples)]
@@ -200,6 +205,13 @@ CHECKS = (
         "experts, and their channels",
         LANGUAGE | {"model": "mixture"} | steps("experts", "channels", sparsity=0.25),
         0.03,
+    ),
+    Check("decoder in 4 bits", PROMPTS | TEXT | steps("quantise", type="Q4_0"), 0.25, divergence_from_dense),
+    Check(
+        "ViT in int8",
+        IMAGES | {"kind": "prune", "calibration_size": 32, "quantise": "int8"},
+        0.5,
+        divergence_from_dense,
     ),
     Check("encoder-decoder's heads", TEXTS | {"structure": "heads", "sparsity": 0.5, "distil_epochs": 1}, 0.25),
     Check("probe's scores", PROBE, 0.001, option_scores),
@@ -260,7 +272,8 @@ def _place_in(trace: str) -> str:
 
 def _figures(check: Check, models: Models, device: str) -> Sequence[Any]:
     source, runs = getattr(models, check.spec["model"]), models.folder / "runs"
-    out = {"out": tempfile.mkdtemp(dir=models.folder)} if check.spec["kind"] in ("prune", "finetune") else {}
+    exports = check.spec["kind"] in ("prune", "finetune") and "quantise" not in check.spec  # which would need an extra
+    out = {"out": tempfile.mkdtemp(dir=models.folder)} if exports else {}
     spec = load_spec(check.spec | {"model": source, "device": device} | out)
 
     async def in_the_background() -> Json:

@@ -6,12 +6,12 @@ import transformers
 from safetensors.torch import load_file
 
 import prunelab
+from prunelab.data.text import token_windows
 from prunelab.errors import InputError
 from prunelab.exports import compressed_tensors
 from prunelab.exports.base import Planned
-from prunelab.tasks.perplexity import perplexity
-from prunelab.data.text import token_windows
 from prunelab.models.language import LanguageModel
+from prunelab.tasks.perplexity import perplexity
 from tests import tiny
 
 

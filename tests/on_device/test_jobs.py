@@ -95,6 +95,15 @@ def test_a_model_larger_than_the_card(changes, prune_spec, card, tmp_path, monke
     assert ours["pruned"]["perplexity"] == pytest.approx(expected["pruned"]["perplexity"], rel=0.005)
 
 
+def test_types_are_chosen_on_the_device_and_saved_from_the_host(prune_spec, card, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRUNELAB_LLAMA_CPP", str(tmp_path))  # which cannot use this device
+    tiny.language_model().save(tmp_path / "model")
+    spec = prune_spec | {"model": tmp_path / "model", "method": None, "sparsity": None, "size": "48kB"}
+    ours, expected = (prunelab.run(spec, device=each, out=f"{each}.gguf") for each in ("auto", "cpu"))
+    assert card.launches > 0
+    assert ours["steps"][0]["types"] == expected["steps"][0]["types"]
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "lfm2"])
 def test_experts_windows_and_a_cache_that_cannot_branch(family, probe_spec, card, tmp_path):
     tiny.language_model(family).save(tmp_path / "model")

@@ -28,7 +28,9 @@ def exporting_spec(spec: Spec, sparsity: float, out: str) -> Spec:
         return load_spec(shared, kind="prune", data=spec.data, method="auto", sparsity=sparsity, out=out)
     if isinstance(spec, ProbeSpec) and spec.steps:
         recipes = spec.listed_recipes()
-        recipe = min(recipes, key=lambda each: abs((each.pruning[-1].target or 0) - sparsity))
+        recipe = min(
+            recipes, key=lambda each: abs(next((step.target or 0 for step in each.pruning[::-1]), 0) - sparsity)
+        )
         answers = any(
             OWN_ANSWERS in (step.calibration, step.usual_calibration, spec.calibration) for step in recipe.steps
         )

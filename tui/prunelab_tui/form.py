@@ -68,7 +68,10 @@ class Form:
     def switch(self, kind: str) -> None:
         """Each kind of job comes back as it was left."""
         if self.values:
-            self._left_as[self.kind] = self.values | {"sparsity": "auto" if self.auto else [*self.pins, self.cursor]}
+            slider = {"sparsity": "auto" if self.auto else [*self.pins, self.cursor]}
+            self._left_as[self.kind] = self.values | (
+                {} if self.fixed_sparsity and not self._steps_take_slider else slider
+            )
         start = self._left_as.get(kind) or STARTING_POINTS[kind]
         self.load(read_values(start) if isinstance(start, str) else start)
 
@@ -79,6 +82,9 @@ class Form:
             return "fine-tuning prunes nothing"
         if self.values.get("steps") and not self._steps_take_slider:
             return "set by steps"
+        chosen = {key for key, value in self.values.items() if value}
+        if chosen & {"quantise", "size"} and not chosen & {"method", "structure"} and not self._steps_take_slider:
+            return "it is only quantised"
         pattern = str(self.values.get("pattern", ""))
         if ":" in pattern:
             return f"set by pattern {pattern}"

@@ -41,9 +41,8 @@ class Setting:
 
 def require_extra(extra: str, *modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
-        raise InputError(
-            f"This export needs prunelab's extra {extra}. Install it with `pip install {' '.join(modules).replace('_', '-')}`."
-        )
+        packages = " ".join(modules).replace("_", "-")
+        raise InputError(f"This export needs prunelab's extra {extra}. Install it with `pip install {packages}`.")
 
 
 def require_outputs(name: str, model: Model, opened: Callable[[Input], Tensor], inputs: Input) -> None:

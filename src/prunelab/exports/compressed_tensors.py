@@ -59,9 +59,9 @@ def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
     rounded = {name: by_address[each.data_ptr()] for name, each in forms if each.data_ptr() in by_address}
     if len(rounded) < len(by_address):
         raise RunError("This checkpoint stores its layers fused or split, so they cannot be packed one by one.")
-    places = {}
+    places: dict[str, str] = {}
     for shard in (shards := weight_files(written)):
-        tensors, metadata = {}, file_metadata(shard)
+        tensors, metadata = dict[str, Tensor](), file_metadata(shard)
         for name, tensor in load_file(shard).items():
             tensors |= _packed(name, rounded[name]) if name in rounded else {name: tensor.clone()}
         shard.unlink()

@@ -22,7 +22,8 @@ def announce(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, list[
     """Refuse what cannot work, and say what will stay as it is. Returns what may change, and the rest."""
     scope = check_recipe(recipe, task)
     parts = left_whole(task.dense(), scope.tensors)
-    for note in [*scope.notes, _left_whole_note(parts)]:
+    is_worth_saying = bool(recipe.structures or (recipe.steps and sum(part.share for part in parts) >= 0.01))
+    for note in [*scope.notes, *[_left_whole_note(parts)] * is_worth_saying]:
         context.progress.note(note)
     return scope, parts
 

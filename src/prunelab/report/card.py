@@ -14,7 +14,7 @@ from prunelab.specs.load import SOURCE_KEYS, spec_fields
 
 RUNTIME_ADVICE = {
     "gguf": "It opens with `llama-server -m FILE`, and with Ollama through its Modelfile.",
-    "compressed-tensors": "It opens with `vllm serve FOLDER`, and with transformers once compressed-tensors is installed.",
+    "compressed-tensors": "It opens with `vllm serve FOLDER`, and with transformers and compressed-tensors.",
     "onnx": "It opens with `onnxruntime.InferenceSession(FILE)`.",
 }
 

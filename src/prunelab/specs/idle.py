@@ -66,7 +66,7 @@ def _of_steps(recipes: Sequence[Recipe]) -> Needs:
     read = {key for step in steps for key in type(step).model_fields if key not in step.idle()}
     distils = any(isinstance(step, DistilSpec) for step in steps)
     needs = {key: need for key, need in needs.items() if key not in read}
-    return needs | _unless(distils, "--distil-epochs", "distil_samples") | _unless(steps, "a method", "distil_epochs")
+    return needs | _unless(distils, "--distil-epochs", "distil_samples") | _unless(distils, "a method", "distil_epochs")
 
 
 def _of_data(spec: PruneSpec | ProbeSpec, recipes: Sequence[Recipe], rules: TaskRules) -> Needs:

@@ -172,7 +172,11 @@ def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rule
 
 
 def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
-    own = {*rules.own_keys, *(key for structure in recipe.structures for key in OWN_KEYS.get(structure, ()))}
+    own = {
+        *rules.own_keys,
+        *["pad"] * bool(recipe.quantising),
+        *(key for structure in recipe.structures for key in OWN_KEYS.get(structure, ())),
+    }
     keys = [*(key for other in TASK_RULES.values() for key in other.own_keys), *chain(*OWN_KEYS.values())]
     foreign = [key for key in keys if key not in own]
     given = spec.model_dump(exclude_defaults=True)

@@ -10,7 +10,7 @@ def packed(rounded: Quantised) -> np.ndarray:
     grid = rounded.grid
     levels = rounded.levels.numpy().reshape(-1, grid.multiple)
     scales = rounded.scales.contiguous().numpy().reshape(len(levels), -1).view(np.uint8)
-    factors = np.empty(0) if rounded.factors is None else rounded.factors.numpy().view(np.uint8)
+    factors = np.empty(0, np.uint8) if rounded.factors is None else rounded.factors.numpy().view(np.uint8)
     codes = (np.searchsorted(IQ4_LEVELS, levels) if grid.levels else levels.astype(np.int16) - grid.low).astype(
         np.uint8
     )

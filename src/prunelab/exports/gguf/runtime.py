@@ -33,6 +33,7 @@ CHAT = "the chat template"
 COMPARED_TOKENS, EVERY = 48, 4
 LISTED = 1024  # tokens of each prediction; all others count as one
 MOST_KL = 0.1  # llama.cpp rounds its activations, which costs about a fiftieth of this
+ONE_SLOT = ServerSettings.model_validate({"concurrency": 1})
 READ, WRITTEN = 128, 32  # tokens that are timed
 
 
@@ -41,9 +42,7 @@ def asked(
 ) -> tuple[list[Listing], list[Any]]:
     """The prediction after each prompt, and the tokens of each text."""
     context = max(map(len, prompts), default=0) + 8
-    with llama_server(
-        file, ServerSettings(concurrency=1), setting.device, context, None, setting.progress.check_stop
-    ) as client:
+    with llama_server(file, ONE_SLOT, setting.device, context, None, setting.progress.check_stop) as client:
         if not (server := client.wait(LlamaCpp.found(client, client.wait(locate(client, client.origin))))):
             raise RunError("This llama-server gives no probabilities, so it cannot check the file. Update llama.cpp.")
         listings = [client.wait(server.listing(prompt, LISTED, 0)) for prompt in prompts]

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from prunelab.errors import InputError, RunError
+from prunelab.errors import InputError
 from prunelab.exports.base import Planned, Rates, Setting, in_turns, mismatch, rate_of, require_extra, require_outputs
 from prunelab.exports.onnx.int8 import integer_layers
 from prunelab.files import Json
@@ -24,13 +25,25 @@ from prunelab.results.prune import RuntimeCheck, Speed
 
 FILE = "model.onnx"
 MOST_INT8_ERROR = 0.3  # of the outputs' size: a rounding that falls otherwise in one layer spreads to the later ones
+_DENSE_FILES = WeakKeyDictionary[Model, tempfile.TemporaryDirectory[str]]()  # each goes with its model
 
 
 def check(model: Model, planned: Planned) -> list[str]:
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     if model.dtype != torch.float32:
         raise InputError("ONNX is exported from float32. Drop --dtype.")
+    _dense_file(model)
     return []
+
+
+def _dense_file(dense: Model) -> Path:
+    """It shows before any work that torch can write this family, and is timed afterwards."""
+    if dense not in _DENSE_FILES:
+        folder = tempfile.TemporaryDirectory()
+        with visiting(dense.module, HOST):
+            write_file(dense, Path(folder.name, FILE))
+        _DENSE_FILES[dense] = folder
+    return Path(_DENSE_FILES[dense].name, FILE)
 
 
 def _named(inputs: Input) -> dict[str, Tensor]:
@@ -39,6 +52,7 @@ def _named(inputs: Input) -> dict[str, Tensor]:
     return {"input_ids": inputs["input_ids"], "attention_mask": torch.ones_like(inputs["input_ids"])} | inputs
 
 
+@torch.no_grad()
 def write_file(model: Model, path: Path) -> None:
     from onnxscript import optimizer
 
@@ -62,7 +76,8 @@ def write_file(model: Model, path: Path) -> None:
         if is_out_of_memory(error):
             raise
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise RunError(f"torch cannot write {type(model.module).__name__} as ONNX: {cause}") from error
+        name = type(model.module).__name__
+        raise InputError(f"torch cannot write {name} as ONNX ({cause}). Export it as safetensors.") from error
     assert program is not None
     optimizer.optimize_ir(program.model, should_fold=_keeps_integers)
     for node in program.model.graph.all_nodes():
@@ -118,9 +133,5 @@ def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: Settin
     def rates(run: Callable[[Input], Tensor], batches: Sequence[Input]) -> Rates:
         return {counted: rate_of(sum(map(example_count, batches)), lambda: list(map(run, batches)))}
 
-    original = dense()
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        with visiting(original.module, HOST):
-            write_file(original, Path(folder, FILE))
-        before = partial(rates, opened(Path(folder, FILE)), _batches(original, setting))
-        return in_turns(before, partial(rates, opened(path), _batches(model, setting)), setting.progress)
+    before = partial(rates, opened(_dense_file(original := dense())), _batches(original, setting))
+    return in_turns(before, partial(rates, opened(path), _batches(model, setting)), setting.progress)

@@ -1,6 +1,6 @@
 """Quantised layers as ONNX's own operators, with our integers as their weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -48,6 +48,7 @@ def integer_layers(model: Model) -> Iterator[None]:
     for name, rounded in model.quantised.items():
         layer: Any = model.module.get_submodule(name.removesuffix(".weight"))
         levels, steps = rounded.levels.view(layer.weight.shape), rounded.scales.flatten()
+        forward: Callable[..., Tensor]
         if isinstance(layer, Int8Linear):
             forward, tensors = _product, (levels.T.contiguous(), steps)
         else:

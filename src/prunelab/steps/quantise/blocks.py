@@ -26,6 +26,7 @@ from prunelab.steps.base import Inputs
 from prunelab.steps.quantise.folds import Fold, find_folds
 
 INPUT_SCALES = "input scales"
+STAGE = "Quantising"
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ class Plan:
 
 
 @torch.no_grad()
-def round_blocks(model: Model, plan: Plan, inputs: Inputs, stage: str) -> list[str]:
+def round_blocks(model: Model, plan: Plan, inputs: Inputs) -> list[str]:
     """In place, and into `model.quantised`. Each finished block is saved. Returns notes."""
     calibration, progress, blocks = inputs.calibration(), inputs.progress, list(model.blocks.values())
     size, notes = calibration.batch_size, list[str]()
     batches, weights = calibration.weighted(size) if plan.refits else (calibration.plain(size), [])
-    progress.stage(stage, 0, len(blocks))
+    progress.stage(STAGE, 0, len(blocks))
     recordings = QUANTISE_RECORDINGS * plan.refits
     with streams(model, blocks, batches, inputs.device, 1 + plan.refits, progress.check_stop, recordings) as (
         dense,
@@ -64,7 +65,7 @@ def round_blocks(model: Model, plan: Plan, inputs: Inputs, stage: str) -> list[s
                 progress.block(index, error)
             model.quantised |= block.folded()
             notes += block.notes
-            progress.stage(stage, index + 1, len(blocks))
+            progress.stage(STAGE, index + 1, len(blocks))
     return list(dict.fromkeys(notes))
 
 

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from prunelab.models.base import Model
 from prunelab.models.gradients import each_gradient
-from prunelab.models.grids import SUPER_BLOCK, Grid
+from prunelab.models.grids import GRIDS, SUPER_BLOCK, Grid
 from prunelab.models.kernels import matmul
 from prunelab.models.placement import whole_on
 from prunelab.solvers.gptq import plainly_rounded
+from prunelab.specs.catalogue import QUANTISED_TYPES
 from prunelab.steps.base import Inputs
+from prunelab.steps.quantise.tensors import Tensors
+from prunelab.steps.quantise.types import divides
 
 SURVEYED = 8  # rows of the calibration
 HEAD_HESSIAN = "the head's Hessian"
@@ -72,6 +75,15 @@ class Choice:
     @property
     def smallest(self) -> Grid:
         return min(self.grids, key=lambda grid: (grid.bits, noise_of(grid)))
+
+
+def choices_for(tensors: Tensors, keeps_zeros: bool) -> dict[str, Choice]:
+    choices, grids = {}, [GRIDS[name] for name in QUANTISED_TYPES["gguf"] if name != "F16"]
+    for matrix in tensors.all:
+        needs_zero = keeps_zeros and matrix not in tensors.plain
+        if suited := [each for each in grids if divides(each.multiple, matrix) and (each.holds_zero or not needs_zero)]:
+            choices[matrix.tensor_name] = Choice(matrix.owner.get_parameter(matrix.attribute).numel(), suited)
+    return choices
 
 
 def allocate(choices: Mapping[str, Choice], sensitivity: Mapping[str, float], spare: int) -> dict[str, Grid]:

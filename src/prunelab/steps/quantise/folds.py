@@ -78,7 +78,8 @@ def _makers(trial: Stream, layer: Matrix, norms: Sequence[nn.Module]) -> list[nn
 
 def _candidates(size: int, norms: list[nn.Module], earlier: list[Matrix], head_size: int | None) -> Iterator[Fold]:
     inputs = torch.arange(size)
-    # An up projection makes them one for one, and values once for each head that shares them. A fused layer has those last.
+    # An up projection makes them one for one, and values once for each head that shares them.
+    # A fused layer has those rows last.
     for layer in reversed([each for each in earlier if isinstance(each.owner, nn.Linear)]):
         height, heads = len(layer.weight), size // head_size if head_size else 1
         for sharing in (each for each in range(1, heads + 1) if heads % each == 0 and size // each <= height):
