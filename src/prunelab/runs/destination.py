@@ -93,7 +93,7 @@ class Destination:
         is_adapter = "adapter_config.json" in names and "config.json" not in names
         if (
             not is_adapter
-            and "export" not in _table_in(self.record)
+            and "run" not in _table_in(self.record)
             and not any(key in _table_in(out / "config.json") for key in MODEL_KEYS)
         ):
             raise InputError(f"{out} is not a model folder, so --overwrite will not write to it. Choose another --out.")

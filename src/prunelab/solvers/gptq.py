@@ -111,7 +111,10 @@ def _super_scales(w: Tensor, grid: Grid) -> Tensor | None:
     """Of a K type, for (columns, rows): (super-blocks, rows, 1 or 2), with which the widest group just fits."""
     if not grid.factors:
         return None
-    steps = candidate_steps(w.unflatten(0, (-1, grid.group)), grid).abs().quantile(0.75, 0)
+    least, most = w.unflatten(0, (-1, grid.group)).aminmax(dim=1)
+    minimum = (-least).clamp(min=0)
+    parts = [(most + minimum) / grid.high, minimum] if grid.has_minimum else [most.maximum(minimum) / grid.high]
+    steps = torch.stack(parts, -1)
     return grid.storable(steps.unflatten(0, (len(w) // SUPER_BLOCK, -1)).amax(1) / grid.factors[1])
 
 

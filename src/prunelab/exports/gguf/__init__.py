@@ -37,7 +37,7 @@ def _missing_runtime() -> list[str]:
     try:
         find_program("llama-server")
     except InputError as error:
-        return [f"The GGUF file is not checked or timed. {error}"]
+        return [f"The file will not be checked or timed. {error}"]
     return []
 
 
@@ -114,8 +114,8 @@ def write(model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
 
 
 def verify(model: Model, path: Path, setting: Setting) -> RuntimeCheck:
-    if notes := _missing_runtime():
-        return RuntimeCheck(runtime=None, notes=notes)
+    if _missing_runtime():
+        return RuntimeCheck(runtime=None, notes=["llama.cpp was not found, so the file was not checked or timed."])
     setting.progress.stage("Checking the file in llama.cpp")
     return runtime.compared(_architecture(model).model, path, setting)
 

@@ -110,6 +110,15 @@ def opened(path: Path) -> Callable[[Input], Tensor]:
     )
 
 
+def _with_padding(inputs: Input) -> Input:
+    """The graph was traced without any, and must not have come to rely on that."""
+    if isinstance(inputs, Tensor):
+        return inputs
+    padded = _named(inputs)
+    padded["attention_mask"][-1, -2:] = 0
+    return padded
+
+
 def _batches(model: Model, setting: Setting) -> list[Input]:
     return [uploaded(each, HOST) for each in setting.batches(model)]
 
@@ -117,7 +126,7 @@ def _batches(model: Model, setting: Setting) -> list[Input]:
 def verify(model: Model, path: Path, setting: Setting) -> RuntimeCheck:
     run = opened(path)
     if not model.quantised:
-        require_outputs("onnx", model, run, model.examples)
+        require_outputs("onnx", model, run, _with_padding(model.examples))
     batches = _batches(model, setting)
     expected, got = (torch.cat([forward(each) for each in batches]) for forward in (model.logits, run))
     if not (error := float((got - expected).norm() / expected.norm().clamp(min=1e-30))) <= MOST_INT8_ERROR:

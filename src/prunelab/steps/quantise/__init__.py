@@ -25,6 +25,7 @@ from prunelab.steps.quantise.tensors import Tensors, tensors_to_round
 from prunelab.steps.quantise.types import divides, fixed_rows, grids_of_type, notes_on, row_multiple, summary_of
 
 HEAD_DAMPING = 0.3  # it is surveyed on few tokens, and may be the embedding too
+LOST_ZEROS = "The zeros of this export will not stay. To keep them, prune and quantise its original in one run."
 
 
 class Quantise(Step[QuantiseSpec]):
@@ -47,7 +48,8 @@ class Quantise(Step[QuantiseSpec]):
             if not earlier:  # else what will be left is not known yet
                 self.prepare(model)
                 self._spare_bytes(model, budget.choices_for(tensors, self.inputs.keeps_zeros))
-        return Scope(names | model.block_tensor_names(), tensors.notes)
+        loses_zeros = model.source and "weights" in model.source.record.get("structure", "") and not self.inputs.keeps_zeros
+        return Scope(names | model.block_tensor_names(), tensors.notes + [LOST_ZEROS] * bool(loses_zeros))
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         if not self.spec.reads_data:
