@@ -3,6 +3,7 @@ import timm
 import torch
 
 import prunelab
+from prunelab.exports import padding
 from prunelab.exports.formats import export
 from prunelab.files import read_json
 from prunelab.models.cuts import Cut, apply_cuts, with_cuts
@@ -62,7 +63,7 @@ def exported(family, folder, shares, pad=False, formats=("safetensors",)):
     model, inputs = model_and_input(family)
     apply_cuts(model.groups, random_cuts(model, shares))
     if pad:
-        pad(model, torch.float32)
+        padding.pad(model, torch.float32)
     export(model, formats, folder, torch.float32, {})
     return model, inputs, read_json(folder / "prunelab.json")
 

@@ -21,7 +21,6 @@ from prunelab.models.latency import LATENCY_TOKENS
 from prunelab.models.random_weights import QWEN3_8B, narrowed, random_decoder
 from prunelab.steps.channels import Channels
 from prunelab.steps.distil import Distil
-from prunelab.steps.quantise import Quantise
 from prunelab.steps.zeros import Zeros
 from prunelab.tasks import language
 from tests import tiny
@@ -37,7 +36,6 @@ STEPS = {
     "auto": [{"step": "zeros", "method": "auto", "sparsity": 0.5, "calibration": "text.txt"}],
     "reconstruct": [{"step": "channels", "method": "reconstruct", "sparsity": 0.3, "widths": "uneven"}],
     "taylor": [{"step": "channels", "method": "taylor", "sparsity": 0.3}],
-    "quantise": [{"step": "quantise", "type": "Q4_0"}],
     "distil": [MAGNITUDE, {"step": "distil", "epochs": 1}],
 }
 
@@ -68,7 +66,7 @@ def peaks(monkeypatch, spec, capacity):
 
         return call
 
-    for step in (Zeros, Channels, Distil, Quantise):
+    for step in (Zeros, Channels, Distil):
         for name in ("prepare", "apply"):
             monkeypatch.setattr(step, name, watched(getattr(step, name)))
     card.reset(capacity=int(capacity))

@@ -72,7 +72,8 @@ def test_a_device_without_float64(name, models, card):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"method": "auto", "calibration_questions": "builtin", "window": 256, "calibration_samples": 1},
+        {"method": "auto", "calibration_questions": "builtin", "window": 256, "calibration_samples": 1}
+        | {"include": ["o_proj", "down_proj"]},  # whose rows are short, so that the sweeps are
         {"structure": "channels", "method": "gradient", "repair": "mean"},
         {
             "method": None,

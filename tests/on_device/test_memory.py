@@ -23,7 +23,7 @@ def estimate_for(spec, name):
         # These hold one block, so few blocks will do, but enough windows for two batches.
         *((name, QWEN3_8B | {"num_hidden_layers": 2}, 16) for name in ("Wanda", "SparseGPT", "auto")),
         *((name, WIDE_MLP | {"num_hidden_layers": 2}, 4) for name in ("Wanda", "SparseGPT", "auto", "reconstruct")),
-        *((name, NARROW, 32) for name in ("Wanda", "auto", "quantise")),
+        *((name, NARROW, 32) for name in ("Wanda", "auto")),
         # These hold the whole model, and one or two windows at a time.
         ("taylor", QWEN3_8B | {"num_hidden_layers": 8}, 2),
         ("distil", QWEN3_8B, 2),

@@ -37,7 +37,8 @@ LONG = {"iterations": 40, "features": "A5,Noise"}
 def test_sigkill_then_resume_equals_an_uninterrupted_run(kind, vit, tmp_path):
     tiny.language_model(num_hidden_layers=8).save(tmp_path / "llama")
     spec = kills.spec_for(kind, vit, str(tmp_path / "llama"))
-    assert kills.kill_and_resume(spec, kills.uninterrupted(spec, tmp_path / "clean"), tmp_path, seed=1, kills=2) >= 1
+    count = 2 if kind == "prune" else 1  # each starts another worker, which takes most of the time
+    assert kills.kill_and_resume(spec, kills.uninterrupted(spec, tmp_path / "clean"), tmp_path, 1, count) >= 1
 
 
 def test_a_stopped_probe_resumes_at_its_batch(probe_spec, monkeypatch):

@@ -79,3 +79,11 @@ def test_a_spec_past_a_limit_is_refused(text):
 def test_set_keeps_text_as_text_and_reaches_into_tables():
     values = with_settings({}, ["out=007", "finetune.epochs=2", "sparsity=[0.5, 0.6]"])
     assert values == {"out": "007", "finetune": {"epochs": "2"}, "sparsity": [0.5, 0.6]}
+
+
+def test_the_name_of_a_format_is_not_taken_for_the_specs_version(tmp_path):
+    (tmp_path / "a.toml").write_text('format = "GGUF"\nkind = "prune"\nmodel = "a/b"\nout = "out"\n')
+    spec = load_spec(tmp_path / "a.toml")
+    assert (spec.export_format, "--format gguf" in to_command(spec)) == ("gguf", True)
+    (tmp_path / "b.toml").write_text(to_toml(spec))
+    assert load_spec(tmp_path / "b.toml") == spec

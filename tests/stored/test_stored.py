@@ -93,7 +93,9 @@ def test_a_fitted_model_can_be_pruned(stored):
     assert prunelab.run(spec, model=stored / "fitted-vit")["dense"]["accuracy"] == fitting.result["accuracy"]
 
 
-@pytest.mark.parametrize("name", ["plain-channels-efficientnet", "merging-vit", "narrow-vit", "uneven-llama", "packed-llama"])
+@pytest.mark.parametrize(
+    "name", ["plain-channels-efficientnet", "merging-vit", "narrow-vit", "uneven-llama", "packed-llama"]
+)
 @torch.no_grad()
 def test_exports_that_are_packed_or_that_no_config_expresses_give_their_outputs(name):
     """The first lists only the widths of channels that pass through no depthwise convolution."""

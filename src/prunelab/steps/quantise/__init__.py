@@ -48,7 +48,9 @@ class Quantise(Step[QuantiseSpec]):
             if not earlier:  # else what will be left is not known yet
                 self.prepare(model)
                 self._spare_bytes(model, budget.choices_for(tensors, self.inputs.keeps_zeros))
-        loses_zeros = model.source and "weights" in model.source.record.get("structure", "") and not self.inputs.keeps_zeros
+        loses_zeros = (
+            model.source and "weights" in model.source.record.get("structure", "") and not self.inputs.keeps_zeros
+        )
         return Scope(names | model.block_tensor_names(), tensors.notes + [LOST_ZEROS] * bool(loses_zeros))
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
