@@ -1,4 +1,4 @@
-"""Float32 matrix products on AMD CPUs through oneDNN.
+"""Float32 matrix products on AMD CPUs with AVX-512 through oneDNN.
 
 torch sends them to MKL, which is the faster on Intel but leaves AVX-512 unused on AMD.
 PRUNELAB_ONEDNN=0 or 1 overrules that choice.
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 ON_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 USE_ONEDNN = (
-    os.environ.get("PRUNELAB_ONEDNN", "1" if ON_AMD else "0") == "1"
+    os.environ.get("PRUNELAB_ONEDNN", "1" if ON_AMD and HAS_AVX512 else "0") == "1"
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
