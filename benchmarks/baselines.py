@@ -58,7 +58,9 @@ def wanda(module, windows, device, sparsity):
     return block_by_block(module, windows, device, linears, lambda x, _: {"squares": x.square().sum(0)}, change)
 
 
-def sparsegpt(module, windows, device, sparsity):
+def swept(module, windows, device, rule):
+    """`rule(part, local)` sees 128 columns, and gives the function that says what each of them becomes."""
+
     def change(block, layer, hessian):
         hessian.diagonal().add_(0.01 * hessian.diagonal().mean())
         u = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(hessian)), upper=True)
@@ -66,16 +68,35 @@ def sparsegpt(module, windows, device, sparsity):
         for start in range(0, w.shape[1], 128):
             span = slice(start, start + 128)
             part, local = w[:, span], u[span, span]
-            saliency, errors = (part / local.diagonal()).square(), torch.empty_like(part)
-            removed = saliency <= saliency.flatten().sort().values[int(saliency.numel() * sparsity) - 1]
+            final, errors = rule(part, local), torch.empty_like(part)
             for column in range(part.shape[1]):
-                errors[:, column] = part[:, column] * removed[:, column] / local[column, column]
+                values = final(column)
+                errors[:, column] = (part[:, column] - values) / local[column, column]
                 part[:, column:] -= errors[:, column].outer(local[column, column:])
-            part.masked_fill_(removed, 0)
+                part[:, column] = values
             w[:, span.stop :] -= errors @ u[span, span.stop :]
         layer.weight.copy_(w)
 
     return block_by_block(module, windows, device, linears, lambda x, _: {"hessian": x.T @ x}, change)
+
+
+def sparsegpt(module, windows, device, sparsity):
+    def rule(part, local):
+        saliency = (part / local.diagonal()).square()
+        kept = saliency > saliency.flatten().sort().values[int(saliency.numel() * sparsity) - 1]
+        return lambda column: part[:, column] * kept[:, column]
+
+    return swept(module, windows, device, rule)
+
+
+def gptq(module, windows, device):
+    """It does less than prunelab: one step for a group, where that tries 16."""
+
+    def rule(part, local):
+        step = part.abs().amax(1) / 7.5
+        return lambda column: (part[:, column] / step).round().clamp(-8, 7) * step
+
+    return swept(module, windows, device, rule)
 
 
 def reconstruct(module, windows, device, sparsity):

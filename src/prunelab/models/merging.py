@@ -57,7 +57,7 @@ def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, *
     if sizes is not None and places is not None:
         merger.sizes[index + 1], merger.places[index + 1] = sizes, places
         if index == len(merger.counts) - 1:  # so that any pooling or dense head finds a token for each patch
-            hidden = hidden.gather(1, places[..., None].expand(-1, -1, hidden.shape[-1]))
+            hidden = _tokens_at(hidden, places)
     return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
 
@@ -84,16 +84,20 @@ def merged(
     costs, partners = (distances / (1 / worth[:, prefix::2, None] + 1 / worth[:, None, prefix + 1 :: 2])).min(-1)
     chosen = costs.topk(count, largest=False).indices
     leaving, joined = prefix + 2 * chosen, prefix + 1 + 2 * partners.gather(1, chosen)
-    moves = torch.ones_like(sizes, dtype=torch.long).scatter(1, leaving, torch.zeros_like(leaving)).cumsum(1) - 1
-    moves = moves.scatter(1, leaving, moves.gather(1, joined))
+    stays = torch.ones_like(sizes, dtype=torch.long).scatter(1, leaving, torch.zeros_like(leaving))
+    staying = (stays * torch.arange(length, 0, -1, device=stays.device)).topk(length - count).indices
+    moves = stays.cumsum(1) - 1
+    moves = moves.scatter(1, leaving, targets := moves.gather(1, joined))
     totals = torch.zeros_like(sizes[:, : length - count]).scatter_add(1, moves, sizes)
     shares = (sizes / totals.gather(1, moves)).to(hidden.dtype)
-    index = moves[..., None].expand_as(hidden)
-    return (
-        torch.zeros_like(hidden[:, : length - count]).scatter_add(1, index, hidden * shares[..., None]),
-        totals,
-        moves,
-    )
+    kept, added = (_tokens_at(hidden, each) * shares.gather(1, each)[..., None] for each in (staying, leaving))
+    return kept.scatter_add(1, targets[..., None].expand_as(added), added), totals, moves
+
+
+def _tokens_at(hidden: Tensor, places: Tensor) -> Tensor:
+    """Whole rows at a time. onnxruntime's `gather` and `scatter` move one number after another."""
+    starts = torch.arange(hidden.shape[0], device=hidden.device)[:, None] * hidden.shape[1]
+    return functional.embedding(places + starts, hidden.flatten(0, 1))
 
 
 def merger_of(blocks: Sequence[nn.Module]) -> Merger | None:
