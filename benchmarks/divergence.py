@@ -26,7 +26,8 @@ from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites.asking import BATCH_PROMPTS
 from prunelab.probe.suites.prompt_sets import prompt_set
 from prunelab.probe.suites.replies import DenseReplies, Follower
-from prunelab.specs.jobs import ProbeSpec, Prompts
+from prunelab.specs.jobs import ProbeSpec
+from prunelab.specs.probing import Prompts
 from prunelab.verdicts.divergence import divergence_of
 
 parser = argparse.ArgumentParser(description=__doc__)

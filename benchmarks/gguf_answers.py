@@ -17,7 +17,7 @@ from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.servers.opening import serving
 from prunelab.probe.suites.items import make_items
-from prunelab.specs.jobs import Prompts, ServerSettings
+from prunelab.specs.probing import Prompts, ServerSettings
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--gguf", required=True)

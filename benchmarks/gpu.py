@@ -1,6 +1,6 @@
 """prunelab beside a plain baseline, on random weights of real size. It needs no network.
 
-python benchmarks/gpu.py [wanda] [sparsegpt] [reconstruct] [probe] [search]
+python benchmarks/gpu.py [wanda] [sparsegpt] [reconstruct] [gptq] [probe] [search]
 
 The decoder has the shape of Qwen3-8B, and the image model that of ViT-Small at 224 px. A side stops after the unit of
 work in which its time runs out, so that each part takes under 8 minutes; speeds are then compared by the unit.
@@ -43,11 +43,12 @@ from prunelab.probe.suites.short_answers import Asker
 from prunelab.progress import Progress
 from prunelab.runs.gpus import gpu_loads
 from prunelab.search.optimizers import DungBeetles
-from prunelab.specs.jobs import Prompts
-from prunelab.specs.steps import ChannelsSpec, ZerosSpec
+from prunelab.specs.probing import Prompts
+from prunelab.specs.steps import ChannelsSpec, QuantiseSpec, ZerosSpec
 from prunelab.steps.base import Inputs
 from prunelab.steps.channels import Channels
 from prunelab.steps.channels.scorers import channel_scores
+from prunelab.steps.quantise import Quantise
 from prunelab.steps.zeros import Zeros
 from prunelab.study.race import Race
 from prunelab.study.search import GPU_LAUNCH, RACE_BATCH
@@ -130,7 +131,7 @@ def decoder(home):
     return model
 
 
-def pruning(step, spec, baseline):
+def pruning(step, spec, baseline, *settings):
     shape = (WINDOWS // args.smaller, WINDOW // args.smaller)
     windows = torch.randint(QWEN3_8B["vocab_size"] // args.smaller, shape, generator=torch.Generator().manual_seed(0))
     calibration = Calibration(windows, windows_a_batch(hardware, windows.shape[1]))
@@ -143,7 +144,7 @@ def pruning(step, spec, baseline):
             model, tensors
         )
 
-    compare("blocks", ours, lambda: baseline(decoder("cpu").module, windows, device, SPARSITY))
+    compare("blocks", ours, lambda: baseline(decoder("cpu").module, windows, device, *settings))
 
 
 def probe():
@@ -198,9 +199,12 @@ def search():
 
 
 PARTS = {
-    "wanda": partial(pruning, Zeros, ZerosSpec(method="wanda", sparsity=SPARSITY), baselines.wanda),
-    "sparsegpt": partial(pruning, Zeros, ZerosSpec(sparsity=SPARSITY, polish_steps=0), baselines.sparsegpt),
-    "reconstruct": partial(pruning, Channels, ChannelsSpec(sparsity=SPARSITY, widths="uniform"), baselines.reconstruct),
+    "wanda": partial(pruning, Zeros, ZerosSpec(method="wanda", sparsity=SPARSITY), baselines.wanda, SPARSITY),
+    "sparsegpt": partial(pruning, Zeros, ZerosSpec(sparsity=SPARSITY, polish_steps=0), baselines.sparsegpt, SPARSITY),
+    "reconstruct": partial(
+        pruning, Channels, ChannelsSpec(sparsity=SPARSITY, widths="uniform"), baselines.reconstruct, SPARSITY
+    ),
+    "gptq": partial(pruning, Quantise, QuantiseSpec(type="W4A16"), baselines.gptq),
     "probe": probe,
     "search": search,
 }

@@ -27,7 +27,7 @@ from prunelab.probe.prompts import Prompter, stop_tokens
 from prunelab.probe.suites.asking import BATCH_QUESTIONS
 from prunelab.probe.suites.items import make_items
 from prunelab.probe.suites.short_answers import Asker
-from prunelab.specs.jobs import Prompts
+from prunelab.specs.probing import Prompts
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--questions", required=True)

@@ -17,6 +17,7 @@ from prunelab.errors import InputError
 
 Json = dict[str, Any]
 RECORD = "prunelab.json"  # in an export: what prunelab did to the model
+MODELFILE = "Modelfile"  # Ollama's, beside a GGUF file
 
 
 def cache_dir() -> Path:

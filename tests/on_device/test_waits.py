@@ -18,7 +18,7 @@ from prunelab.probe.suites.short_answers import Asker
 from prunelab.solvers.sparsegpt import sparsegpt
 from prunelab.solvers.subset import Subset
 from prunelab.solvers.sweep import factorise
-from prunelab.specs.jobs import Prompts
+from prunelab.specs.probing import Prompts
 from prunelab.study.race import Race
 from prunelab.tasks.evaluator import Evaluator
 from tests import tiny

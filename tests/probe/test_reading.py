@@ -22,7 +22,7 @@ from prunelab.probe.backends.tree import Node
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites.items import Item, make_items
 from prunelab.probe.suites.short_answers import Asker
-from prunelab.specs.jobs import Prompts
+from prunelab.specs.probing import Prompts
 from tests import tiny
 
 ITEMS = make_items(load_questions(["builtin"])[0], 12, 0)[3:]

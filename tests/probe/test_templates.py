@@ -10,7 +10,7 @@ import prunelab
 from prunelab.calibration.answers import CalibrationQuestions
 from prunelab.data.questions import Question
 from prunelab.probe.prompts import Prompter
-from prunelab.specs.jobs import Prompts
+from prunelab.specs.probing import Prompts
 from tests import tiny
 from tests.processes import events, resume_here
 

@@ -5,7 +5,7 @@ import torch
 
 from prunelab.probe.servers import client
 from prunelab.probe.servers.opening import serving
-from prunelab.specs.jobs import ServerSettings
+from prunelab.specs.probing import ServerSettings
 from prunelab.specs.urls import KEY_VARIABLES
 from tests.gguf_files import tiny_gguf
 from tests.servers import plain

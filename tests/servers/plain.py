@@ -8,7 +8,7 @@ import torch
 from prunelab.probe.backends.base import Completion, Query, Reference
 from prunelab.probe.distributions import summarise
 from prunelab.probe.prompts import Prompter, common_length
-from prunelab.specs.jobs import Prompts
+from prunelab.specs.probing import Prompts
 from tests import tiny
 
 END = 2

@@ -12,7 +12,7 @@ from prunelab.errors import InputError, RunError
 from prunelab.probe.backends.base import Decoding, Query
 from prunelab.probe.servers import llama_cpp
 from prunelab.probe.servers.opening import describe
-from prunelab.specs.jobs import ServerSettings
+from prunelab.specs.probing import ServerSettings
 from tests.gguf_files import needs_llama_cpp
 from tests.servers import plain
 from tests.servers.stand_ins import KEY, forwarding, listening, users_llama_server

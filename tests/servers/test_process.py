@@ -17,7 +17,7 @@ from prunelab.probe.backends.base import Decoding
 from prunelab.probe.servers import process
 from prunelab.probe.servers.opening import describe
 from prunelab.specs.catalogue import is_served
-from prunelab.specs.jobs import ServerSettings
+from prunelab.specs.probing import ServerSettings
 from tests import tiny
 from tests.gguf_files import needs_llama_cpp, tiny_gguf, write_gguf
 from tests.processes import until

@@ -3,7 +3,7 @@ import pytest
 
 from prunelab.results.divergence import AlongReply, FreeReply, ReplyRecord
 from prunelab.results.probe import DivergedModel
-from prunelab.specs.jobs import GateSettings
+from prunelab.specs.probing import GateSettings
 from prunelab.verdicts.divergence import divergence_of
 from prunelab.verdicts.gate import gate
 from tests.verdicts.test_illusion import record, result

@@ -6,8 +6,9 @@ from typing import Any, get_args
 from prunelab.errors import SpecError
 from prunelab.files import Json
 from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL, METHODS
-from prunelab.specs.jobs import KINDS, Prompts, Spec, Training
+from prunelab.specs.jobs import KINDS, Spec, Training
 from prunelab.specs.load import REPEATED_KEYS, as_text, load_spec, read_values
+from prunelab.specs.probing import Prompts
 from prunelab.specs.values import Named, as_list
 
 SWEEPING = ("study", "probe")

@@ -8,6 +8,7 @@ import torch
 
 from prunelab.exports import compressed_tensors, gguf, onnx, safetensors
 from prunelab.exports.base import Planned, Setting
+from prunelab.exports.side_files import copy_licences
 from prunelab.files import RECORD, Json, write_json
 from prunelab.models.base import Model
 from prunelab.results.prune import RuntimeCheck, Speed
@@ -53,6 +54,15 @@ def export(
     for name in formats:
         EXPORTS[name].write(model, path := draft / (file_name or EXPORTS[name].FILE), dtype, record)
         found = EXPORTS[name].verify(model, path, setting or Setting())
+    if EXPORTS[formats[0]].FILE and model.source:  # a folder has all of its source's side files already
+        copy_licences(model.source, draft)
     if not (draft / RECORD).exists():
         write_json(draft / RECORD, record | {"export": formats[0], "format": FORMAT})
     return found
+
+
+def weight_bytes(name: str, draft: Path, file_name: str | None = None) -> int:
+    if not (file_name := file_name or EXPORTS[name].FILE):
+        return sum(each.stat().st_size for each in draft.glob("*.safetensors"))
+    files = draft / file_name, draft / f"{file_name}.data"  # past 2 GB, ONNX keeps its weights in a second one
+    return sum(each.stat().st_size for each in files if each.exists())

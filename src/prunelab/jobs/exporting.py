@@ -7,8 +7,7 @@ from typing import TypeVar
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.exports.base import Planned, Setting
-from prunelab.exports.formats import EXPORTS, export
-from prunelab.exports.side_files import copy_licences
+from prunelab.exports.formats import EXPORTS, export, weight_bytes
 from prunelab.files import RECORD, Json, read_json
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
@@ -110,13 +109,8 @@ def write_pruned(
     with destination_of(context, spec).drafting() as draft:
         check = export(model, formats, draft, task.export_dtype, record, setting, file_name)
         saved, path = read_json(draft / RECORD), draft / (file_name or chosen.FILE)
-        is_one_file = bool(EXPORTS[formats[0]].FILE)
-        if is_one_file and model.source:
-            copy_licences(model.source, draft)
-        # Past 2 GB, ONNX keeps its weights in a second file.
-        weights = [path, path.with_name(f"{path.name}.data")] if is_one_file else draft.glob("*.safetensors")
         written = ExportResult(
-            bytes=sum(each.stat().st_size for each in weights if each.exists()),
+            bytes=weight_bytes(formats[0], draft, file_name),
             stock=not saved.get("needs_load_pruned"),
             loading=loading_advice(model.library, saved) if formats[0] == "safetensors" else RUNTIME_ADVICE[formats[0]],
             format=formats[0],

@@ -20,7 +20,8 @@ from prunelab.probe.suites.replies import DenseReplies
 from prunelab.probe.suites.sets import ItemSet
 from prunelab.recipes.run import run_recipe
 from prunelab.results.probe import DenseAnswersCell, DenseRepliesCell, PrunedAnswersCell, Record
-from prunelab.specs.jobs import AskingSettings, ProbeSpec
+from prunelab.specs.jobs import ProbeSpec
+from prunelab.specs.probing import AskingSettings
 from prunelab.specs.recipes import Recipe
 from prunelab.tasks.language import LanguageTask
 

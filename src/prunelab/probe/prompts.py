@@ -9,7 +9,7 @@ import numpy as np
 
 from prunelab.data.chat import Message
 from prunelab.data.questions import Question
-from prunelab.specs.jobs import Prompts
+from prunelab.specs.probing import Prompts
 
 BUDGET_PERCENTILE = 95
 BUDGET_SLACK = 4

@@ -19,7 +19,7 @@ from prunelab.results.probe import FORMATS, ItemRow, ProbeResult, PromptRow
 from prunelab.results.prune import PruneCell, PruneResult
 from prunelab.results.study import DenseCell, FeatureCell, StudyCell, curve_name
 from prunelab.runs.folder import Run
-from prunelab.specs.jobs import Prompts
+from prunelab.specs.probing import Prompts
 from prunelab.stats import clustered_difference, crossed_effect
 from prunelab.verdicts.divergence import MOST_UNSEEN
 

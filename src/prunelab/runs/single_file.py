@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prunelab.errors import InputError
-from prunelab.files import RECORD, read_json
+from prunelab.files import MODELFILE, RECORD, read_json
 from prunelab.runs.destination import MANIFEST, Destination
 
-MODELFILE = "Modelfile"
 STARTS = {".gguf": b"GGUF", ".onnx": b"\x08"}  # ONNX opens with the number of its version
 
 

@@ -4,7 +4,8 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 
 from prunelab.specs.catalogue import DIGITS_MODEL, IN_MEMORY, OWN_ANSWERS, is_served
-from prunelab.specs.jobs import Job, ProbeSpec, PruneSpec, RecipeSettings, ServerSettings, Spec, StudySpec, TextSettings
+from prunelab.specs.jobs import Job, ProbeSpec, PruneSpec, RecipeSettings, Spec, StudySpec, TextSettings
+from prunelab.specs.probing import ServerSettings
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import ChannelsSettings, DistilSpec, ZerosSettings
 from prunelab.specs.tasks import TaskRules

@@ -14,7 +14,8 @@ from pydantic import ValidationError
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.files import Json, read_text, working_folder
 from prunelab.specs import catalogue
-from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Prompts, Spec, Training, cell_count, spec_class
+from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Spec, Training, cell_count, spec_class
+from prunelab.specs.probing import Prompts
 from prunelab.specs.problems import problems_of
 
 MAX_SPEC_MIB = 1

@@ -1,5 +1,6 @@
 """From a job's spec to its recipes. Flat flags and keys are sugar for a list of steps."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -62,23 +63,31 @@ def calibration_size(spec: PruneSpec, rules: TaskRules) -> int:
 
 def format_of(spec: PruneSpec, recipe: Recipe) -> str:
     """All that names or implies one must agree."""
-    quantising = recipe.quantising
-    named = {
-        f"--format {spec.export_format}": spec.export_format,
-        f"--out {Path(spec.out or '').name}": spec.file_format,
-        f"--quantise {quantising.type}" if quantising and quantising.type else "--size": quantising
-        and quantising.format,
-        "--onnx": "safetensors" if spec.onnx else None,
-    }
-    (first, chosen), *others = [(flag, str(name)) for flag, name in named.items() if name] or [("", "safetensors")]
+    if not (asked := list(_formats_asked(spec, recipe))):
+        return "safetensors"
+    (first, chosen), *others = asked
     for flag, name in others:
         if name != chosen:
-            types = (
-                f" The types of {chosen} are {', '.join(QUANTISED_TYPES[chosen])}." if chosen in QUANTISED_TYPES else ""
-            )
-            remedy = " Use --format onnx in place of --onnx." if flag == "--onnx" else types
-            raise InputError(f"{first} is for {chosen}, but {flag} is for {name}.{remedy}")
+            raise InputError(f"{first} is for {chosen}, but {flag} is for {name}.{_remedy(flag, chosen)}")
     return chosen
+
+
+def _formats_asked(spec: PruneSpec, recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Each flag that names or implies a format, with that format."""
+    if spec.export_format:
+        yield f"--format {spec.export_format}", spec.export_format
+    if spec.file_format:
+        yield f"--out {Path(spec.out or '').name}", spec.file_format
+    if step := recipe.quantising:
+        yield f"--quantise {step.type}" if step.type else "--size", step.format
+    if spec.onnx:
+        yield "--onnx", "safetensors"
+
+
+def _remedy(flag: str, chosen: str) -> str:
+    if flag == "--onnx":
+        return " Use --format onnx in place of --onnx."
+    return f" The types of {chosen} are {', '.join(QUANTISED_TYPES[chosen])}." if chosen in QUANTISED_TYPES else ""
 
 
 def _quantised(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:

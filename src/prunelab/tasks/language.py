@@ -27,7 +27,8 @@ from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter
 from prunelab.results.prune import Measurement, OwnAnswers
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
-from prunelab.specs.jobs import ProbeSpec, Prompts, PruneSpec, RecipeSettings
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, RecipeSettings
+from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import ZerosSpec
 from prunelab.specs.tasks import TASK_RULES

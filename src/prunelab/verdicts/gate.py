@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import ceil, inf
 
 from prunelab.results.probe import DivergedModel, Gate, ProbedModel
-from prunelab.specs.jobs import GateSettings
+from prunelab.specs.probing import GateSettings
 from prunelab.stats import paired_upper_bound, wilson
 from prunelab.verdicts.illusion import LEAST_PAIRED, is_near_chance
 

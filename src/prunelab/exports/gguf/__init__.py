@@ -16,7 +16,7 @@ from prunelab.exports.gguf import modelfile, runtime
 from prunelab.exports.gguf.architecture import Architecture
 from prunelab.exports.gguf.tensors import Entry, entries
 from prunelab.exports.gguf.tokenizer import add_tokenizer, pre_tokenizer_of
-from prunelab.files import Json
+from prunelab.files import MODELFILE, Json
 from prunelab.models.base import Model
 from prunelab.models.grids import Grid
 from prunelab.models.language import LanguageModel
@@ -110,7 +110,7 @@ def write_file(model: Model, path: Path) -> None:
 def write(model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
     write_file(model, path)
     text = modelfile.modelfile(_architecture(model).model.tokenizer, path.name)
-    path.with_name(modelfile.FILE).write_text(text, encoding="utf-8")
+    path.with_name(MODELFILE).write_text(text, encoding="utf-8")
 
 
 def verify(model: Model, path: Path, setting: Setting) -> RuntimeCheck:

@@ -7,7 +7,6 @@ from jinja2 import TemplateError
 
 from prunelab.exports.gguf.tokenizer import adds
 
-FILE = "Modelfile"
 MARK = "# Written by prunelab"
 SLOT = "PRUNELABSLOT"
 

@@ -18,7 +18,7 @@ from prunelab.probe.servers.dialect import Listing
 from prunelab.probe.servers.llama_cpp import LlamaCpp
 from prunelab.probe.servers.process import device_flags, environment_for, find_program, launch_notes, llama_server
 from prunelab.results.prune import RuntimeCheck
-from prunelab.specs.jobs import ServerSettings
+from prunelab.specs.probing import ServerSettings
 
 SCRIPTS = {
     "Latin": "Don't prune  2,048 weights in 1987:\n\tthe café's naïve façade stays.",

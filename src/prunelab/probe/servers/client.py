@@ -14,7 +14,7 @@ import httpx
 
 from prunelab.errors import InputError, RunError
 from prunelab.files import Json
-from prunelab.specs.jobs import ServerSettings
+from prunelab.specs.probing import ServerSettings
 from prunelab.specs.urls import KEY_VARIABLES
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from prunelab.probe.servers.discovery import discover
 from prunelab.probe.servers.gguf import parts_of
 from prunelab.probe.servers.process import launch_notes, llama_server, server_version
 from prunelab.specs.catalogue import is_url
-from prunelab.specs.jobs import ServerSettings
+from prunelab.specs.probing import ServerSettings
 
 SPARE_TOKENS = 8  # llama.cpp stops just short of the end of a slot
 OTHER_VOCABULARY = 3  # times as many tokens may be needed for the same text

@@ -19,7 +19,7 @@ import torch
 from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError
 from prunelab.probe.servers.client import Client
-from prunelab.specs.jobs import ServerSettings
+from prunelab.specs.probing import ServerSettings
 from prunelab.specs.urls import KEY_VARIABLES
 
 HOST = "127.0.0.1"

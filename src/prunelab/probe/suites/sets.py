@@ -9,7 +9,7 @@ from prunelab.labels import in_language, set_name
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites.items import OPTIONS, Item, by_passage, make_items
 from prunelab.results.probe import ItemRow, QuestionFacts, Record, Subject
-from prunelab.specs.jobs import AskingSettings
+from prunelab.specs.probing import AskingSettings
 
 MAX_PROMPT_TOKENS = 16_384
 REASONING_BUDGET = 512

@@ -1,0 +1,85 @@
+"""The parts of a probe's spec: how it asks, how it treats a server, and what fails it."""
+
+from string import Formatter
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from prunelab.specs.values import Count, Share, Table, one_of
+
+
+class Prompts(Table):
+    """How a question is put. The passage comes first, so that the questions on it share its tokens."""
+
+    instruction: str = "Read the passage and answer the question with a few words from it."
+    """What comes before the passage."""
+    closed_book_instruction: str = "Answer the question in a few words."
+    """What comes before a question that has no passage."""
+    passage: str = "Passage: {passage}"
+    """How the passage is shown."""
+    question: str = "Question: {question}"
+    """How the question is shown."""
+    candidates: str = "Candidates: {candidates}"
+    """How the prompted format lists the options."""
+    reply: str = 'The answer is "'
+    """How the model's reply is begun. It ends at a quote or a line end."""
+    yes_or_no: str = "Answer yes or no."
+    """What follows a question whose options are yes and no."""
+    reasoning: str = "Solve the problem step by step, and end with the answer."
+    """What comes before a question that the model may reason about."""
+
+    @model_validator(mode="after")
+    def _has_its_slot(self) -> Self:
+        for name in ("passage", "question", "candidates"):
+            if {slot for _, slot, _, _ in Formatter().parse(getattr(self, name)) if slot is not None} != {name}:
+                raise ValueError(f"{name} must hold {{{name}}} and no other braces.")
+        return self
+
+
+class AskingSettings(Table):
+    """All that decides what a model answers to a set of questions, but for the seed and the wording."""
+
+    batch_size: Count | None = None
+    """Questions a batch."""
+    recovery: bool = True
+    """Also try beams, samples and one in-context example."""
+    beams: int = Field(5, ge=2, le=100)
+    """Beams in recovery."""
+    samples: int = Field(10, ge=1, le=1000)
+    """Nucleus samples in recovery."""
+    top_p: float = Field(0.95, gt=0, le=1)
+    """Mass of the nucleus."""
+    max_new_tokens: int | None = Field(None, ge=1, le=4096)
+    """Output budget; by default 512 for reasoning, 128 for prompts, and as the gold answers need for short ones."""
+    choice_score: Annotated[str, one_of("score", "mean", "sum")] = "mean"
+    """An option's log-likelihood: mean per token, or sum."""
+
+
+class ServerSettings(Table):
+    """For a GGUF file or a URL. They change no answer."""
+
+    concurrency: int = Field(4, ge=1, le=256)
+    """Requests in flight to a GGUF file's or a URL's server."""
+    timeout: float = Field(300.0, gt=0, le=86_400)
+    """Seconds to wait for a server's reply."""
+    retries: int = Field(3, ge=0, le=20)
+    """Further tries of a request that failed or timed out."""
+
+
+class GateSettings(Table):
+    max_dissociation: Share | None = None
+    """Exit with 3 unless the dissociation is shown to be at most this."""
+    max_open_drop: Share | None = None
+    """Exit with 3 unless the drop in open accuracy is shown to be at most this."""
+    max_kl: float | None = Field(None, ge=0)
+    """Prompts: exit with 3 unless the mean KL divergence is shown to be at most this."""
+    min_same_top: Share | None = None
+    """Prompts: exit with 3 unless the same top token is shown to come at least this often."""
+
+    @property
+    def gates_questions(self) -> bool:
+        return self.max_dissociation is not None or self.max_open_drop is not None
+
+    @property
+    def gates_prompts(self) -> bool:
+        return self.max_kl is not None or self.min_same_top is not None
