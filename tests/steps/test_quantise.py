@@ -68,6 +68,61 @@ def test_the_sweep_equals_a_plain_one_that_tries_every_step(grid):
     torch.testing.assert_close(got, plain_gptq(weight, sweep.hessian, gptq.sweep_order(sweep.hessian, grid), grid))
 
 
+@pytest.mark.parametrize("size", [8, 6])
+def test_a_heads_later_rows_make_up_for_its_earlier_ones(size):
+    torch.manual_seed(size)
+    weight, gradients = torch.randn(3 * size, 64), torch.randn(3, 40, 2) @ torch.randn(3, 2, size)
+    heads, turns = gradients.mT @ gradients, []
+
+    def rounded(values, rows):
+        turns.append((rows, values.clone()))
+        return gptq.plainly_rounded(values, GRIDS["Q4_0"])
+
+    errors = gptq.rows_in_turns(weight, heads, rounded).values() - weight
+    whole, done = torch.block_diag(*heads), torch.zeros(len(weight), dtype=torch.bool)
+    inverse = torch.linalg.inv(whole + gptq.HEAD_DAMPING * whole.diag().diag())
+    for rows, values in turns:  # optimal brain surgery, with all the rows before them fixed at once
+        best = weight + inverse[:, done] @ torch.linalg.solve(inverse[done][:, done], errors[done])
+        torch.testing.assert_close(values, best[rows], atol=1e-3, rtol=0)
+        done[rows] = True
+    alone = gptq.plainly_rounded(weight, GRIDS["Q4_0"]).values() - weight
+    assert done.all()
+    assert (errors.T @ whole @ errors).trace() < 0.7 * (alone.T @ whole @ alone).trace()
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_the_heads_hessians_show_what_attention_cannot_see(family, monkeypatch):
+    """With the output layer blind to the sum of a head's values, an error along that sum is free."""
+    model, found, find = model_of(family), [], blocks.head_hessians
+    attention = model.module.model.layers[0].self_attn
+    by_head = attention.o_proj.weight.data.unflatten(1, (-1, attention.head_dim))
+    by_head -= by_head.mean(2, keepdim=True)
+    monkeypatch.setattr(blocks, "head_hessians", lambda *given: found.append(find(*given)) or found[-1])
+    quantised(model, {"type": "Q4_0"})
+    config = model.module.config
+    is_free = found[0].sum((1, 2)).abs() < 1e-4 * found[0].diagonal(dim1=1, dim2=2).sum(1)
+    assert (
+        is_free.tolist()
+        == [False] * (config.num_attention_heads + config.num_key_value_heads) + [True] * config.num_key_value_heads
+    )
+
+
+def test_the_first_tokens_keys_are_kept_better_for_being_stressed(monkeypatch):
+    rows = ROWS.index_fill(1, torch.tensor(0), 1)
+
+    def first_keys(model):
+        block = model.module.model.layers[0]
+        return block.self_attn.k_proj(block.input_layernorm(model.module.get_input_embeddings()(rows[0, 0])))
+
+    def error():
+        Quantise(QuantiseSpec(type="Q4_0"), tiny.inputs(rows)).apply(model := model_of(), set())
+        return (first_keys(model) - first_keys(model_of())).square().sum()
+
+    stressed = error()
+    monkeypatch.setattr(blocks, "stressing_sink", lambda weights: weights)
+    assert stressed < 0.7 * error()
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "folds"),
     [("llama", {"attention_bias": True}, 4), ("phi3", {}, 4), ("gemma3_text", {}, 4), ("gpt2", {}, 2),

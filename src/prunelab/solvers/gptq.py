@@ -4,6 +4,7 @@ A step that is chosen beforehand suits weights that the sweep then moves. So eac
 candidate step, all at once, and each row keeps the candidate that lost least.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -17,8 +18,10 @@ from prunelab.solvers.sweep import BLOCK, columns_in_turn, factorise
 STRIDE = 4
 SPREAD = 16  # candidate steps, for each sign
 REACH = (0.85, 1.3)  # of a group's largest weight, as a share of a 4-bit grid's end
-DAMPING = 0.05  # of the median variance of the inputs: a few huge activations own the mean
+DAMPING = 0.3  # of the median variance of the inputs: a few huge activations own the mean
 OWN_DAMPING = 1e-4  # of each input's own variance, which float32 needs for those few
+TURNS = 4  # in which the rows of a head are rounded
+HEAD_DAMPING = 0.3  # of each row's own term
 ROWS_AT_ONCE = {"cpu": 4096, "gpu": 65536}
 
 
@@ -28,13 +31,12 @@ class Sweep:
 
     hessian: Tensor
     name: str
-    damping: float = DAMPING
     _factors: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         variances = self.hessian.diagonal()
         typical = variances.sort().values[len(variances) // 2].maximum(1e-6 * variances.mean()).clamp(min=1e-20)
-        variances.mul_(1 + OWN_DAMPING).add_(self.damping * typical)
+        variances.mul_(1 + OWN_DAMPING).add_(DAMPING * typical)
 
     def _factor(self, grid: Grid) -> tuple[Tensor, Tensor]:
         if grid.group not in self._factors:
@@ -54,18 +56,45 @@ class Sweep:
         return (-2 * upper.diagonal().log())[order.argsort()] / 6 - sizes / 4
 
     def rounded(
-        self, weight: Tensor, grid: Grid, scales: Tensor | None = None, kept: Tensor | None = None
+        self,
+        weight: Tensor,
+        grid: Grid,
+        scales: Tensor | None = None,
+        kept: Tensor | None = None,
+        heads: Tensor | None = None,
     ) -> Quantised:
-        """Of `weight` times `scales`, for inputs that are divided by them."""
+        """Of `weight` times `scales`, for inputs that are divided by them. `heads` has a Hessian of each one's rows."""
         upper, order = self._factor(grid)
         if scales is not None:
             weight, upper = weight * scales, upper * scales[order]
-        return stacked_rows(
-            [
-                gptq(weight[rows], upper, order, grid, None if kept is None else kept[rows])
-                for rows in _row_parts(weight)
-            ]
-        )
+
+        def swept(values: Tensor, rows: Tensor | slice) -> Quantised:
+            return gptq(values, upper, order, grid, None if kept is None else kept[rows])
+
+        if heads is not None:
+            return rows_in_turns(weight, heads, swept)
+        return stacked_rows([swept(weight[rows], rows) for rows in _row_parts(weight)])
+
+
+def rows_in_turns(weight: Tensor, heads: Tensor, rounded: Callable[[Tensor, Tensor], Quantised]) -> Quantised:
+    """The sweep's other side, as in BoA (Kim et al., 2025): a head's later rows make up for what its earlier ones lost.
+
+    `rounded` gets the values of some rows, and their numbers.
+    """
+    count, size, _ = heads.shape
+    own = heads.diagonal(dim1=1, dim2=2)
+    heads = heads + torch.diag_embed(HEAD_DAMPING * own + 1e-6 * own.mean(1, keepdim=True) + 1e-20)
+    order = (own * weight.square().sum(1).view(count, size)).argsort(dim=1, descending=True, stable=True)
+    heads = heads.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+    rows = order + size * torch.arange(count, device=order.device)[:, None]
+    w, parts, span = weight[rows], [], -(-size // TURNS)
+    for start in range(0, size, span):
+        now, later = slice(start, start + span), slice(start + span, None)
+        parts.append(rounded(w[:, now].flatten(0, 1), rows[:, now].flatten()))
+        if start + span < size:
+            lost = w[:, now] - parts[-1].values().view_as(w[:, now])
+            w[:, later] += torch.linalg.solve_ex(heads[:, later, later], heads[:, later, now]).result @ lost
+    return stacked_rows(parts).rows(torch.cat([each.flatten() for each in rows.split(span, 1)]).argsort())
 
 
 def _row_parts(weight: Tensor) -> list[slice]:

@@ -24,7 +24,6 @@ from prunelab.steps.quantise.blocks import Plan, round_blocks
 from prunelab.steps.quantise.tensors import Tensors, tensors_to_round
 from prunelab.steps.quantise.types import divides, fixed_rows, grids_of_type, notes_on, row_multiple, summary_of
 
-HEAD_DAMPING = 0.3  # it is surveyed on few tokens, and may be the embedding too
 LOST_ZEROS = "The zeros of this export will not stay. To keep them, prune and quantise its original in one run."
 
 
@@ -83,7 +82,8 @@ class Quantise(Step[QuantiseSpec]):
             model.quantised[matrix.tensor_name] = rounded
         blocks = [[each for each in block if each.tensor_name in grids] for block in found.blocks]
         if any(blocks):
-            notes += round_blocks(model, Plan(blocks, grids, spec.refits, inputs.keeps_zeros), inputs)
+            plan = Plan(blocks, grids, spec.refits, inputs.keeps_zeros, is_decoder=isinstance(model, LanguageModel))
+            notes += round_blocks(model, plan, inputs)
         for matrix in (each for block in blocks for each in block if spec.type == "int8"):
             matrix.owner.__class__ = Int8Linear
         types = dict.fromkeys((each.tensor_name for each in found.all), "F16" if spec.format == "gguf" else "float")
@@ -127,7 +127,7 @@ class Quantise(Step[QuantiseSpec]):
         if hessian is None:
             rounded = plainly_rounded(weight, grid).to(HOST)
         else:
-            rounded = Sweep(hessian.to(device), matrix.name, HEAD_DAMPING).rounded(weight, grid).to(HOST)
+            rounded = Sweep(hessian.to(device), matrix.name).rounded(weight, grid).to(HOST)
         checkpoints.save_tensors(matrix.name, rounded.tensors)
         return rounded
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from prunelab.calibration.attention import head_hessians, stressing_sink
 from prunelab.calibration.moments import Moments, Need, hessians_towards_dense, moments_as_is
 from prunelab.calibration.replay import Stream
 from prunelab.calibration.shortcuts import Shortcut, closing_layers
@@ -34,7 +35,8 @@ class Plan:
     blocks: list[list[Matrix]]
     grids: Mapping[str, Grid]  # by tensor
     refits: bool
-    keeps_zeros: bool = False
+    keeps_zeros: bool
+    is_decoder: bool
 
 
 @torch.no_grad()
@@ -91,6 +93,7 @@ class BlockRounder:
     notes: list[str] = field(default_factory=list)
     rounded: dict[Matrix, Quantised] = field(default_factory=dict)
     scales: dict[Matrix, Tensor] = field(default_factory=dict)  # of its inputs
+    heads: dict[Matrix, Tensor] = field(default_factory=dict)  # a Hessian of the rows of each
 
     def __post_init__(self) -> None:
         plain = [each for each in self.matrices if not each.is_routed]
@@ -99,12 +102,29 @@ class BlockRounder:
         self.closing = closing_layers(self.trial)
         self.trial.advance()
 
+    @property
+    def _opens_with_attention(self) -> bool:
+        """A decoder's, whose first layers make whole heads and whose next one closes it."""
+        if not self.plan.is_decoder or len(self.readers) < 2 or self.readers[1][0].owner not in self.closing:
+            return False
+        sublayer, _ = self.closing[self.readers[1][0].owner]
+        size = getattr(sublayer, "head_dim", 0)
+        return bool(size) and all(
+            each.owner in sublayer.modules() and len(each.weight) % size == 0 for each in self.readers[0]
+        )
+
     def round_as_is(self, stream: Stream, dense: Stream) -> None:
         self._round_all(moments_as_is(dense, self.matrices, Need.HESSIAN, advance=True)[0])
         stream.advance()
 
     def refit(self, stream: Stream, dense: Stream, weights: Sequence[Tensor]) -> None:
         by_layer = {matrix.owner: weights for matrix in self.matrices}
+        if self._opens_with_attention:
+            makers, closing = [each.owner for each in self.readers[0]], self.readers[1][0].owner
+            by_layer |= dict.fromkeys(makers, list(map(stressing_sink, weights)))
+            heads = head_hessians(stream, self.closing[closing][0], makers, closing)
+            counts = [len(each.weight) // heads.shape[1] for each in self.readers[0]]
+            self.heads = dict(zip(self.readers[0], heads.split(counts), strict=True))
         hessians = hessians_towards_dense(stream, dense, self.readers, by_layer)
         with ExitStack() as taken:
             for place, (first, *_) in enumerate(self.readers):
@@ -150,7 +170,8 @@ class BlockRounder:
         for grid in dict.fromkeys(grids):
             places = [place for place, each in enumerate(grids) if each == grid]
             chosen = torch.cat([rows[place] for place in places])
-            whole, start = sweep.rounded(weight[chosen], grid, scales, None if kept is None else kept[chosen]), 0
+            heads = torch.cat([self.heads[layers[place]] for place in places]) if layers[0] in self.heads else None
+            whole, start = sweep.rounded(weight[chosen], grid, scales, None if kept is None else kept[chosen], heads), 0
             for place in places:
                 self._store(layers[place], whole.rows(slice(start, start := start + heights[place])), scales)
 
