@@ -2,7 +2,8 @@
 
 python benchmarks/vit_int8.py --model vit --pruned DIR/vit-0.3 --data DATA/cifar10 --work DIR
 
-vit_structures.py makes both models. The figures are from the last 3,000 test images.
+vit_structures.py makes both models. The second is pruned a little further here, by shares that were tried on
+development images. The figures are from the last 3,000 test images.
 """
 
 import argparse
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from resumable import remembered, run
+from resumable import remembered, run, step
 
 from prunelab.data.images import load_images
 from prunelab.exports.base import in_turns, rate_of
@@ -22,6 +23,7 @@ from prunelab.report.text import points
 from prunelab.stats import crossed_effect
 
 TIMED = 128
+STEPS = [step("channels", 0.15), step("tokens", 0.42), step("quantise", type="int8", samples=256)]
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", required=True)
@@ -34,7 +36,7 @@ args = parser.parse_args()
 files = {"dense": args.work / "dense.onnx", "pruned": args.work / "pruned-int8.onnx"}
 shared = {"kind": "prune", "data": args.data, "test_size": 32}
 run(args.work, **shared, model=args.model, out=str(files["dense"]))
-run(args.work, **shared, model=args.pruned, quantise="int8", calibration_size=256, out=str(files["pruned"]))
+run(args.work, **shared, model=args.pruned, steps=STEPS, out=str(files["pruned"]))
 
 held_out = load_images(args.data).test.take(slice(-3000, None))
 pixels = load_image_model(locate(str(Path(args.model).resolve())), weights=False).preprocess(held_out.images())

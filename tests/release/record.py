@@ -80,6 +80,7 @@ JOBS = {
     "language-structures": {key: each for key, each in TEXT.items() if key != "sparsity"}
     | MEASURED
     | {"steps": TEXT_STEPS},
+    "w8a16": {key: each for key, each in TEXT.items() if key != "sparsity"} | {"quantise": "W8A16"},
     "probe": PROBE | {"method": "wanda,sparsegpt", "sparsity": "0.3,0.6", "max_open_drop": 0.5},
     "probe-auto": PROBE | {"method": "auto", "calibration": "c4", "window": 1024, "recovery": False},
     "probe-given": {"kind": "probe", "model": "llama", "pruned": "half", "data": "builtin", "limit": 4},
@@ -172,6 +173,7 @@ def record(work, name):
             "channels",
             "image-structures",
             "language-structures",
+            "w8a16",
             "probe",
             "probe-suites",
         )

@@ -91,7 +91,8 @@ def merged(
     totals = torch.zeros_like(sizes[:, : length - count]).scatter_add(1, moves, sizes)
     shares = (sizes / totals.gather(1, moves)).to(hidden.dtype)
     kept, added = (_tokens_at(hidden, each) * shares.gather(1, each)[..., None] for each in (staying, leaving))
-    return kept.scatter_add(1, targets[..., None].expand_as(added), added), totals, moves
+    lands = targets[:, None] == torch.arange(length - count, device=targets.device)[:, None]
+    return kept + lands.to(added.dtype) @ added, totals, moves
 
 
 def _tokens_at(hidden: Tensor, places: Tensor) -> Tensor:
