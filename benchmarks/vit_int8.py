@@ -2,8 +2,7 @@
 
 python benchmarks/vit_int8.py --model vit --pruned DIR/vit-0.3 --data DATA/cifar10 --work DIR
 
-vit_structures.py makes both models. The second is pruned a little further here, by shares that were tried on
-development images. The figures are from the last 3,000 test images.
+vit_structures.py makes both models. The figures are from the last 3,000 test images.
 """
 
 import argparse
@@ -23,7 +22,7 @@ from prunelab.report.text import points
 from prunelab.stats import crossed_effect
 
 TIMED = 128
-STEPS = [step("channels", 0.15), step("tokens", 0.42), step("quantise", type="int8", samples=256)]
+FURTHER = [step("channels", 0.15), step("tokens", 0.42), step("distil", epochs=1, samples=6400)]
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", required=True)
@@ -31,12 +30,17 @@ parser.add_argument("--pruned", required=True)
 parser.add_argument("--data", required=True)
 parser.add_argument("--work", type=Path, required=True, help="for the files and runs; finished ones are reused")
 parser.add_argument("--batch-sizes", default="1,32")
+parser.add_argument("--further", action="store_true", help="prune it a little more first")
 args = parser.parse_args()
 
-files = {"dense": args.work / "dense.onnx", "pruned": args.work / "pruned-int8.onnx"}
+files = {
+    "dense": args.work / "dense.onnx",
+    "pruned": args.work / f"{'further' if args.further else 'pruned'}-int8.onnx",
+}
 shared = {"kind": "prune", "data": args.data, "test_size": 32}
+steps = [*FURTHER * args.further, step("quantise", type="int8", samples=256)]
 run(args.work, **shared, model=args.model, out=str(files["dense"]))
-run(args.work, **shared, model=args.pruned, steps=STEPS, out=str(files["pruned"]))
+run(args.work, **shared, model=args.pruned, steps=steps, out=str(files["pruned"]))
 
 held_out = load_images(args.data).test.take(slice(-3000, None))
 pixels = load_image_model(locate(str(Path(args.model).resolve())), weights=False).preprocess(held_out.images())

@@ -121,7 +121,7 @@ class BlockRounder:
         by_layer = {matrix.owner: weights for matrix in self.matrices}
         if self._opens_with_attention:
             makers, closing = [each.owner for each in self.readers[0]], self.readers[1][0].owner
-            by_layer |= dict.fromkeys(makers, list(map(stressing_sink, weights)))
+            by_layer |= dict.fromkeys(makers, tuple(map(stressing_sink, weights)))
             heads = head_hessians(stream, self.closing[closing][0], makers, closing)
             counts = [len(each.weight) // heads.shape[1] for each in self.readers[0]]
             self.heads = dict(zip(self.readers[0], heads.split(counts), strict=True))
