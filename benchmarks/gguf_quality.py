@@ -3,7 +3,7 @@
 python benchmarks/gguf_quality.py --calibration c4-sample.txt --judge wikitext2-test.txt --work DIR
     [--model HuggingFaceTB/SmolLM2-360M-Instruct] [--types IQ4_NL,Q4_0,Q4_K_M] [--sides peer,prunelab]
 
-Both sides read the same file of calibration text. Ours gets the peer's bytes as its budget, or for Q4_K_M a tenth less.
+Both sides read the same file of calibration text. Ours has the same type, or for Q4_K_M a tenth fewer bytes.
 """
 
 import argparse

@@ -80,7 +80,7 @@ def test_a_heads_later_rows_make_up_for_its_earlier_ones(size):
 
     errors = gptq.rows_in_turns(weight, heads, rounded).values() - weight
     whole, done = torch.block_diag(*heads), torch.zeros(len(weight), dtype=torch.bool)
-    inverse = torch.linalg.inv(whole + gptq.HEAD_DAMPING * whole.diag().diag())
+    inverse = torch.linalg.inv(whole + gptq.ROW_DAMPING * whole.diag().diag())
     for rows, values in turns:  # optimal brain surgery, with all the rows before them fixed at once
         best = weight + inverse[:, done] @ torch.linalg.solve(inverse[done][:, done], errors[done])
         torch.testing.assert_close(values, best[rows], atol=1e-3, rtol=0)

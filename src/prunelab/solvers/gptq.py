@@ -21,7 +21,7 @@ REACH = (0.85, 1.3)  # of a group's largest weight, as a share of a 4-bit grid's
 DAMPING = 0.3  # of the median variance of the inputs: a few huge activations own the mean
 OWN_DAMPING = 1e-4  # of each input's own variance, which float32 needs for those few
 TURNS = 4  # in which the rows of a head are rounded
-HEAD_DAMPING = 0.3  # of each row's own term
+ROW_DAMPING = 0.3  # of each row's own term in the Hessian of its head
 ROWS_AT_ONCE = {"cpu": 4096, "gpu": 65536}
 
 
@@ -83,7 +83,7 @@ def rows_in_turns(weight: Tensor, heads: Tensor, rounded: Callable[[Tensor, Tens
     """
     count, size, _ = heads.shape
     own = heads.diagonal(dim1=1, dim2=2)
-    heads = heads + torch.diag_embed(HEAD_DAMPING * own + 1e-6 * own.mean(1, keepdim=True) + 1e-20)
+    heads = heads + torch.diag_embed(ROW_DAMPING * own + 1e-6 * own.mean(1, keepdim=True) + 1e-20)
     order = (own * weight.square().sum(1).view(count, size)).argsort(dim=1, descending=True, stable=True)
     heads = heads.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
     rows = order + size * torch.arange(count, device=order.device)[:, None]
