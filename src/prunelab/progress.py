@@ -18,6 +18,10 @@ class Progress:
     def note(self, text: str) -> None:
         pass
 
+    def quietly(self) -> "Progress":
+        """For a small part of the work, whose own stages would only flicker."""
+        return Quiet(self)
+
     def block(self, index: int, error: float) -> None:
         self.emit({"event": "block", "block": index, "error": error})
 
@@ -26,6 +30,20 @@ class Progress:
 
     def search(self, label: str, step: int, best: float, plateau: float | None = None) -> None:
         self.emit({"event": "search", "label": label, "step": step, "best": best, "plateau": plateau})
+
+
+class Quiet(Progress):
+    def __init__(self, outer: Progress) -> None:
+        self.outer = outer
+
+    def check_stop(self) -> None:
+        self.outer.check_stop()
+
+    def stage(self, name: str, done: int = 0, total: int = 0) -> None:
+        self.outer.check_stop()
+
+    def note(self, text: str) -> None:
+        self.outer.note(text)
 
 
 SILENT = Progress()

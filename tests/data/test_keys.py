@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prunelab import InputError
-from prunelab.calibration.answers import calibration_passages
+from prunelab.calibration.answers import asked_in, calibration_passages
 from prunelab.specs.jobs import TextSettings
 from tests.data.reading import golds, lines, load, questions, read
 
@@ -78,7 +78,8 @@ def test_a_number_that_nothing_settles_is_refused(text):
 @pytest.mark.parametrize(("flag", "gold"), [("from-0", "Paris"), ("from-1", "Oslo"), ("text", "2")])
 def test_the_flag_settles_it_for_calibration_too(flag, gold):
     assert golds(read("q.jsonl", keyed(2, ""), answer_key=flag)) == [gold]
-    ((question,),) = calibration_passages(["q.jsonl"], TextSettings(answer_key=flag), 0, (), (notes := []).append)
+    settings = TextSettings(answer_key=flag)
+    ((question,),) = calibration_passages(asked_in(["q.jsonl"], settings), settings, 0, (), (notes := []).append)
     assert (question.answers, notes[-1]) == ((gold,), "q.jsonl: set aside, since there is no answer (1 row: line 2).")
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.probe import load_sources
+from prunelab.data.probe import ProbeData, load_sources
 from prunelab.data.questions import Question
 from prunelab.data.sources import ReadSettings
 from prunelab.errors import InputError
@@ -16,7 +16,7 @@ from prunelab.probe.backends.base import Backend, Decoding, Query
 from prunelab.probe.prompts import Prompter, common_length
 from prunelab.probe.suites.items import by_passage
 from prunelab.progress import Progress
-from prunelab.specs.jobs import ProbeSpec, PruneSpec, TextSettings
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, ReadingSettings, TextSettings
 
 QUESTIONS_A_PASSAGE = 6
 Passages = list[list[Question]]
@@ -26,15 +26,18 @@ def question_sources(spec: PruneSpec | ProbeSpec) -> list[str]:
     return spec.calibration_questions or ([spec.data] if isinstance(spec.data, str) else spec.data or [])
 
 
+def asked_in(sources: list[str], settings: ReadingSettings) -> ProbeData:
+    return load_sources(sources, ReadSettings(None, settings.encoding, settings.columns, settings.answer_key))
+
+
 def calibration_passages(
-    sources: list[str],
+    data: ProbeData,
     settings: TextSettings,
     seed: int,
     probed: Container[str],
     note: Callable[[str], None] = lambda text: None,
 ) -> Passages:
     """The questions of --calibration-samples passages, none of which is probed. `note` gets the reader's notes."""
-    data = load_sources(sources, ReadSettings(None, settings.encoding, settings.columns, settings.answer_key))
     if not data.questions:
         raise InputError(
             "The model's own answers need questions. Give --calibration-questions, such as xquad:en or a file."

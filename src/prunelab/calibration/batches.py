@@ -66,6 +66,16 @@ class Calibration:
         size, gradient_size = min(self.batch_size, batch_size), min(self.gradient_batch_size, batch_size)
         return replace(self, batch_size=size, gradient_batch_size=gradient_size)
 
+    def halves(self) -> list["Calibration"]:
+        """Every other example. A single one is in both."""
+        parts = [slice(start, None, 2) for start in (0, int(len(self.inputs) > 1))]
+        fields = {
+            name: each
+            for name in ("inputs", "labels", "lengths", "is_answer")
+            if (each := getattr(self, name)) is not None
+        }
+        return [replace(self, **{name: each[part] for name, each in fields.items()}) for part in parts]
+
     def example(self, place: int) -> Input:
         return self.inputs[place] if self.lengths is None else self.inputs[place, : self.lengths[place]]
 

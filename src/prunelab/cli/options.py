@@ -8,10 +8,11 @@ from typing import Annotated, Any
 import typer
 
 from prunelab.runs.folder import all_runs, runs_dir
+from prunelab.specs.budgets import BUDGETS
 from prunelab.specs.jobs import Job, Table
 from prunelab.specs.load import REPEATED_KEYS, as_text, flag_of, presets
 
-MAIN_KEYS = ("model", "data", "method", "sparsity", "quantise", "out", "pruned", "features")
+MAIN_KEYS = ("model", "data", "method", "sparsity", "quantise", *BUDGETS, "use", "out", "pruned", "features")
 
 
 def _run_ids(incomplete: str) -> list[str]:

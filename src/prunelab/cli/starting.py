@@ -1,4 +1,4 @@
-"""`run` and the four job commands, which only build a spec and hand it on."""
+"""`run` and the job commands, which only build a spec and hand it on."""
 
 import asyncio
 import sys
@@ -30,6 +30,7 @@ from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ProbeSpec, PruneSpec, Sp
 from prunelab.specs.load import load_spec, read_values, to_toml, with_settings
 
 JOB_HELP = {
+    "shrink": "Make a model meet a budget of size, speed or quality, and export it.",
     "finetune": "Fit a pretrained image model to your classes.",
     "study": "Test which feature classes escape the selection plateau.",
     "prune": "Prune a model, measure it, and export it.",

@@ -16,6 +16,7 @@ from prunelab.report.terminal import rich_result
 from prunelab.report.text import printable
 from prunelab.results.events import Event
 from prunelab.results.probe import ProbeResult
+from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import Run
 from prunelab.runs.state import RunState, time_left
 from prunelab.specs.jobs import Spec
@@ -106,10 +107,16 @@ def watch(run: Run, *, as_json: bool, stops: bool = True) -> NoReturn:
         if not as_json:
             show(rich_result(result))
             say(f"Run {run.id}. `prunelab report {run.id}` writes a page.")
+            if isinstance(result, ShrinkResult) and (len(result.frontier) > 1 or not result.out):
+                say(f"`prunelab export {run.id} --point N --out PATH` saves any point.")
         failures = result.gate.failures if isinstance(result, ProbeResult) and result.gate else []
         code = GATE_MISSED if failures else 0
         if failures and as_json:
             say("Gate missed: " + ". ".join(failures))
+        if isinstance(result, ShrinkResult) and not result.met:
+            code = GATE_MISSED
+            if as_json:
+                say(f"Budget missed: {result.reason}")
     elif status == "failed":
         say(f"Error: {document['error']}", "red")
         code = BAD_INPUT if (run.attempt.failure or {}).get("bad_input") else FAILED

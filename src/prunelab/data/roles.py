@@ -1,6 +1,6 @@
 """Which images train, calibrate, guide a search and judge the result. No held-out image has another role."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,11 @@ class Roles:
     proxy_size: int
     other_training: Split  # which the model may have seen
     notes: list[str]
+    development: Split | None = None  # which guide a shrink, and never calibrate
+
+    def developing(self) -> "Roles":
+        assert self.development is not None
+        return replace(self, held_out=self.development)
 
     def for_calibration(self, count: int) -> Split:
         """The usual images first, then the other unseen ones, and last the rest of the training split."""
@@ -38,10 +43,12 @@ class Roles:
         return self.proxy_pool.take(order[: self.proxy_size])
 
 
-def assign_roles(data: ImageData, training: Json | None, test_size: int, calibration: int, proxy: int) -> Roles:
+def assign_roles(
+    data: ImageData, training: Json | None, test_size: int, calibration: int, proxy: int, development: int = 0
+) -> Roles:
     """`training` is the model's record of its fine-tuning, if it has one."""
     held_out, spare_test = data.test.take(slice(test_size)), data.test.take(slice(test_size, None))
-    wanted, notes = calibration + proxy, []
+    wanted, notes = development or calibration + proxy, []
     if training and training["data_fingerprint"] == data.fingerprint:
         unseen = data.train.take(slice(training["train_size"], None))
         pool = unseen if len(unseen) >= wanted else max(unseen, spare_test, key=len)
@@ -58,10 +65,14 @@ def assign_roles(data: ImageData, training: Json | None, test_size: int, calibra
             f"{data.name} has {len(pool)} images left that were neither trained on nor held out. "
             "Lower --test-size, or fine-tune with a smaller --train-size."
         )
+    other = data.train if pool is spare_test else data.train.take(~np.isin(data.train.rows, pool.rows))
+    if development:  # they alone must be new to the model
+        start = len(pool) - min(development, len(pool) - 1, (len(pool) + len(other)) // 2)
+        first, rest = (pool.take(each) for each in np.split(np.arange(start), [calibration]))
+        return Roles(held_out, first, rest, 0, other, notes, pool.take(slice(start, None)))
     if len(pool) < wanted:
         proxy = min(proxy, len(pool) // 2)
         calibration = min(calibration, len(pool) - proxy)
         uses = f": {calibration} calibrate and {proxy} guide the search" if proxy else " to calibrate on"
         notes.append(f"Only {len(pool)} images are free{uses}.")
-    other = data.train if pool is spare_test else data.train.take(~np.isin(data.train.rows, pool.rows))
     return Roles(held_out, pool.take(slice(calibration)), pool.take(slice(calibration, None)), proxy, other, notes)

@@ -18,6 +18,7 @@ from prunelab.results.prune import Speed
 from prunelab.stats import paired_ratio
 
 ROUNDS = 5
+LEAST_SECONDS = 0.05  # of a round: a shorter piece of work is repeated
 Rates = Mapping[str, float]  # a second, by what is counted
 
 
@@ -37,6 +38,7 @@ class Setting:
     device: torch.device = HOST
     progress: Progress = SILENT
     batches: Callable[[Model], Sequence[Input]] = lambda model: [model.examples]  # to time a model on
+    rounds: int = ROUNDS
 
 
 def require_extra(extra: str, *modules: str) -> None:
@@ -64,22 +66,24 @@ def seeded(forward: Callable[[Input], Tensor], inputs: Input) -> Tensor:
 
 
 def rate_of(count: int, work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return count / (time.perf_counter() - start)
+    ends = [time.perf_counter()]
+    while len(ends) < 2 or ends[-1] - ends[0] < LEAST_SECONDS:
+        work()
+        ends.append(time.perf_counter())
+    return count / float(np.median(np.diff(ends)))
 
 
 def in_turns(
-    dense: Callable[[], Rates], pruned: Callable[[], Rates], progress: Progress, warm: bool = False
+    dense: Callable[[], Rates], pruned: Callable[[], Rates], setting: Setting, warm: bool = False
 ) -> list[Speed]:
     """So that a busy spell slows both alike. Unless they are `warm`, a first round does not count."""
     rounds = []
-    for number in range(total := ROUNDS + (not warm)):
-        progress.stage("Timing the export", number, total)
+    for number in range(total := setting.rounds + (not warm)):
+        setting.progress.stage("Timing the export", number, total)
         rounds.append((dense(), pruned()))
     speeds = []
     for counted in rounds[0][0]:
-        before, after = np.array([[side[counted] for side in each] for each in rounds[-ROUNDS:]]).T
+        before, after = np.array([[side[counted] for side in each] for each in rounds[-setting.rounds :]]).T
         speedup, low, high = paired_ratio(after, before)
         means = {name: float(np.exp(np.log(each).mean())) for name, each in (("dense", before), ("pruned", after))}
         speeds.append(Speed(of=counted, speedup=speedup, low=low, high=high, **means))

@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable
 from contextlib import redirect_stderr
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,24 +10,19 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from prunelab.errors import InputError, RunError
-from prunelab.exports import safetensors
-from prunelab.exports.base import Planned, Rates, Setting, in_turns, rate_of, require_extra, require_outputs
+from prunelab.exports import in_torch, safetensors
+from prunelab.exports.base import Planned, Setting, require_extra, require_outputs
 from prunelab.exports.names import stored_form
 from prunelab.files import RECORD, Json, read_json
 from prunelab.models.base import Model
-from prunelab.models.devices import synchronize
 from prunelab.models.grids import Grid, Quantised
-from prunelab.models.language import LanguageModel
-from prunelab.models.latency import stock_kernels
 from prunelab.models.matrices import find_matrices
-from prunelab.models.placement import fits_on, visiting
 from prunelab.models.source import Source
 from prunelab.models.stored import INDEXES, file_metadata, read_tensors, stored_tensors, weight_files
 from prunelab.results.prune import RuntimeCheck, Speed
 
 FILE = ""
 BITS = {"W4A16": 4, "W8A16": 8}
-READ, WRITTEN = 128, 8  # tokens that are timed
 UNPACKED = "transformers unpacks the weights as it loads them, so it gains no speed. vLLM does, and was not timed."
 
 
@@ -109,31 +103,5 @@ def verify(model: Model, draft: Path, setting: Setting) -> RuntimeCheck:
     return RuntimeCheck(runtime="transformers", notes=[UNPACKED])
 
 
-@torch.no_grad()
 def speeds(dense: Callable[[], Model], model: Model, draft: Path, setting: Setting) -> list[Speed]:
-    sides = [dense(), _reopened(model, draft)]
-    if not all(fits_on(each.module, setting.device) for each in sides):
-        setting.progress.note(f"The model does not fit {setting.device} whole, so the export was not timed.")
-        return []
-    return in_turns(
-        partial(_rates, sides[0], setting.device), partial(_rates, sides[1], setting.device), setting.progress
-    )
-
-
-def _rates(model: Model, device: torch.device) -> Rates:
-    assert isinstance(model, LanguageModel)
-    tokens = (torch.arange(min(READ, model.position_limit - WRITTEN)) % len(model.tokenizer))[None]
-
-    def read() -> None:
-        model.logits(tokens)
-        synchronize(device)
-
-    def written() -> None:
-        start = tokens[:, 3:4].to(device)
-        options = {"min_new_tokens": WRITTEN, "max_new_tokens": WRITTEN, "do_sample": False, "pad_token_id": 0}
-        model.module.generate(start, attention_mask=torch.ones_like(start), **options)
-        synchronize(device)
-
-    with visiting(model.module, device), stock_kernels(model.module):
-        rates = {"tokens read": rate_of(tokens.numel(), read)}
-        return rates | ({"tokens written": rate_of(WRITTEN, written)} if model.module.can_generate() else {})
+    return in_torch.speeds(dense(), _reopened(model, draft), setting)

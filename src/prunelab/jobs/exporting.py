@@ -1,12 +1,13 @@
 """The way of a job's model into the user's folder: a checked draft, published once its result is saved."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.exports.base import Planned, Setting
+from prunelab.exports.base import ROUNDS, Planned, Setting
 from prunelab.exports.formats import EXPORTS, export, weight_bytes
 from prunelab.files import RECORD, Json, read_json
 from prunelab.jobs.cells import Cell
@@ -16,26 +17,30 @@ from prunelab.models.devices import HOST
 from prunelab.report.card import RUNTIME_ADVICE, loading_advice, pruning_summary, write_card
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.prune import ExportResult, PruneCell, Published
+from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.destination import Destination
 from prunelab.runs.single_file import SingleFile
-from prunelab.specs.jobs import FinetuneSpec, PruneSpec
+from prunelab.specs.jobs import FinetuneSpec, PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.sugar import format_of
 from prunelab.steps.base import Scope
 from prunelab.tasks.base import Task
 
-R = TypeVar("R", PruneCell, FinetuneResult)
+R = TypeVar("R", PruneCell, FinetuneResult, ShrinkResult)
+Exporting = PruneSpec | FinetuneSpec | ShrinkSpec
 
 
-def destination_of(context: Context, spec: PruneSpec | FinetuneSpec) -> Destination:
+def destination_of(context: Context, spec: Exporting) -> Destination:
     assert spec.out is not None
-    kind = SingleFile if isinstance(spec, PruneSpec) and spec.file_format else Destination
+    kind = SingleFile if not isinstance(spec, FinetuneSpec) and spec.file_format else Destination
     return kind(Path(spec.out), context.run.id, spec.overwrite)
 
 
-def exported(
-    context: Context, spec: PruneSpec | FinetuneSpec, identity: str, kind: type[R], prepare: Callable[[], Cell[R]]
-) -> R:
+def drafting(context: Context, spec: Exporting) -> AbstractContextManager[Path | None]:
+    return destination_of(context, spec).drafting() if spec.out else nullcontext()
+
+
+def exported(context: Context, spec: Exporting, identity: str, kind: type[R], prepare: Callable[[], Cell[R]]) -> R:
     """The result of the cell that `prepare` makes, whose `identity` is known beforehand, with its draft published."""
     if not spec.out:
         return context.cells.complete([prepare()])[0]
@@ -87,42 +92,53 @@ def check_formats(context: Context, spec: PruneSpec, recipe: Recipe, model: Mode
         context.progress.note(f"The export will open with {how}.")
 
 
-def write_pruned(
-    context: Context, spec: PruneSpec, task: Task, recipe: Recipe, model: Model, result: PruneCell, quality: str
-) -> PruneCell:
-    """Returns the result with its export."""
+def write(
+    context: Context,
+    spec: PruneSpec,
+    task: Task,
+    recipe: Recipe,
+    model: Model,
+    draft: Path,
+    record: Json,
+    rounds: int = ROUNDS,
+) -> ExportResult:
+    """Checked, and timed in so many `rounds`. `record` says what was done to the model."""
     context.progress.stage("Exporting")
     # What the dense model's own record says of seen data stays true of the pruned one.
     seen = [passage for step in recipe.steps if step.calibration for passage in task.calibration_for(step).passages]
-    record: Json = {
-        "structure": result.structure,
-        "sparsity": result.sparsity,
-        "method": result.method,
+    record = record | {
         "run": context.run.id,
         "versions": package_versions(),
         "training": task.record.get("training", {}),
         "calibration_passages": list(dict.fromkeys(task.record.get("calibration_passages", []) + seen)),
     }
     formats, file_name = _formats(spec, recipe), Path(spec.out or "").name if spec.file_format else None
-    setting, chosen = Setting(context.device, context.progress, task.timed_batches), EXPORTS[formats[-1]]
+    setting, chosen = Setting(context.device, context.progress, task.timed_batches, rounds), EXPORTS[formats[-1]]
     model.module.to(HOST)
+    check = export(model, formats, draft, task.export_dtype, record, setting, file_name)
+    saved, path = read_json(draft / RECORD), draft / (file_name or chosen.FILE)
+    return ExportResult(
+        bytes=weight_bytes(formats[0], draft, file_name),
+        stock=not saved.get("needs_load_pruned"),
+        loading=loading_advice(model.library, saved) if formats[0] == "safetensors" else RUNTIME_ADVICE[formats[0]],
+        format=formats[0],
+        checked=check.runtime is not None,
+        check=check,
+        speeds=chosen.speeds(task.dense, model, path, setting) or None,
+    )
+
+
+def write_pruned(
+    context: Context, spec: PruneSpec, task: Task, recipe: Recipe, model: Model, result: PruneCell, quality: str
+) -> PruneCell:
+    """Returns the result with its export."""
     with destination_of(context, spec).drafting() as draft:
-        check = export(model, formats, draft, task.export_dtype, record, setting, file_name)
-        saved, path = read_json(draft / RECORD), draft / (file_name or chosen.FILE)
-        written = ExportResult(
-            bytes=weight_bytes(formats[0], draft, file_name),
-            stock=not saved.get("needs_load_pruned"),
-            loading=loading_advice(model.library, saved) if formats[0] == "safetensors" else RUNTIME_ADVICE[formats[0]],
-            format=formats[0],
-            checked=check.runtime is not None,
-            check=check,
-            speeds=chosen.speeds(task.dense, model, path, setting) or None,
-        )
-        pruned = (
-            result.pruned if formats[0] == "safetensors" else result.pruned.model_copy(update={"bytes": written.bytes})
-        )
+        record = result.model_dump(include={"structure", "sparsity", "method"})
+        written = write(context, spec, task, recipe, model, draft, record)
+        is_folder, notes = written.format == "safetensors", written.check.notes if written.check else []
+        pruned = result.pruned if is_folder else result.pruned.model_copy(update={"bytes": written.bytes})
         result = result.model_copy(
-            update={"out": spec.out, "export": written, "pruned": pruned, "notes": result.notes + check.notes}
+            update={"out": spec.out, "export": written, "pruned": pruned, "notes": result.notes + notes}
         )
         write_card(draft, spec, pruning_summary(result, quality), written.loading)
     return result

@@ -11,15 +11,16 @@ from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.recipes import announce, read_calibration
 from prunelab.models.kinds import task_of
 from prunelab.models.layers import parameter_count
+from prunelab.models.source import Source
 from prunelab.recipes.auto import AutoSearch, trial_label
 from prunelab.recipes.run import run_recipe
 from prunelab.results.prune import AutoChoice, Measurement, Part, PruneCell, StepDetails, TrialCell
 from prunelab.specs.idle import idle_warnings
-from prunelab.specs.jobs import PruneSpec
+from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe, table_of
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.specs.sugar import recipes_of
-from prunelab.specs.tasks import TASK_RULES
+from prunelab.specs.tasks import TASK_RULES, TaskRules
 from prunelab.tasks.base import Task
 from prunelab.tasks.image import ImageTask
 from prunelab.tasks.table import TASKS
@@ -50,16 +51,14 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     return Cell(recipe.method, "prune", PruneCell, pruning.compute, reusable=False)
 
 
+def rules_for(context: Context, source: Source | None, spec: PruneSpec | ShrinkSpec) -> TaskRules:
+    if source:
+        return TASK_RULES[task_of(source, any_head=spec.finetune is not None, has_data=bool(spec.data))]
+    return TASK_RULES[context.cache.given.task if context.cache.given else "image"]
+
+
 def _open(context: Context, spec: PruneSpec) -> tuple[Task, Recipe]:
-    base, given = base_source(context), context.cache.given
-    name = (
-        task_of(base, any_head=spec.finetune is not None, has_data=bool(spec.data))
-        if base
-        else given.task
-        if given
-        else "image"
-    )
-    rules = TASK_RULES[name]
+    rules = rules_for(context, base := base_source(context), spec)
     (recipe,) = recipes_of(spec, rules)
     return TASKS[rules.name](context, spec, fitted_source(context, base, spec)), recipe
 

@@ -18,10 +18,11 @@ from prunelab.models.base import Model
 from prunelab.models.devices import halving
 from prunelab.models.merging import merging_lifted
 from prunelab.models.structures import STRUCTURES
+from prunelab.progress import Progress
 from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import rounded
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.steps import DistilSpec, QuantiseSpec, StepSpec
+from prunelab.specs.steps import DistilSpec, PlannedSpec, QuantiseSpec, StepSpec
 from prunelab.steps.base import Inputs, Scope, Step
 from prunelab.tasks.base import Task
 
@@ -46,8 +47,22 @@ class Pruned:
         return 1 - math.prod(1 - (step.sparsity or 0) for step in self.steps if step.step == self.structure)
 
 
+@dataclass(frozen=True)
+class Sharing:
+    """For one of many recipes on the same model and calibration."""
+
+    files: Checkpoints  # for what they learn of the dense model
+    progress: Progress
+
+
 def _steps(
-    recipe: Recipe, task: Task, model: Model, seed: int, checkpoints: Checkpoints, batch_size: int | None
+    recipe: Recipe,
+    task: Task,
+    model: Model,
+    seed: int,
+    checkpoints: Checkpoints,
+    batch_size: int | None,
+    sharing: Sharing | None = None,
 ) -> list[Step[Any]]:
     def calibration(spec: StepSpec) -> Calibration:
         data = task.calibration_for(spec)
@@ -61,16 +76,19 @@ def _steps(
         return [calibration(spec) for spec in specs if spec.reads_data]
 
     steps, seen, workspace = [], Counter[str](), task.workspace
+    sharing = sharing or Sharing(checkpoints.within("dense"), workspace.progress)
+    together = [spec for spec in recipe.steps if isinstance(spec, PlannedSpec) and spec.is_joint]
     for place, spec in enumerate(recipe.steps):
         seen[spec.name] += 1
         own = checkpoints if seen[spec.name] == 1 else checkpoints.within(f"{spec.name}-{seen[spec.name]}")
         own = own if spec.name in SHARE_A_FOLDER else checkpoints.within(f"step-{place + 1}")
-        inputs = Inputs(partial(calibration, spec), workspace.device, task.export_dtype, seed, workspace.progress, own)
+        inputs = Inputs(partial(calibration, spec), workspace.device, task.export_dtype, seed, sharing.progress, own)
         inputs = replace(
             inputs, seen=partial(seen_by, recipe.steps[:place]), later=partial(read_by, recipe.steps[place + 1 :])
         )
         inputs = replace(inputs, keeps_zeros=any(each.structure == "weights" for each in recipe.steps[:place]))
-        steps.append(import_module(f"prunelab.steps.{spec.name}").STEP(spec, inputs))
+        inputs = replace(inputs, shared=sharing.files, together=together)
+        steps.append(import_module(f"prunelab.steps.{'planned' if spec.is_joint else spec.name}").STEP(spec, inputs))
     return steps
 
 
@@ -109,11 +127,19 @@ def memory_needed(recipe: Recipe, task: Task) -> dict[str, int]:
     return dict(needed)
 
 
-def run_recipe(recipe: Recipe, task: Task, seed: int, checkpoints: Checkpoints, *, pads: bool = False) -> Pruned:
+def run_recipe(
+    recipe: Recipe,
+    task: Task,
+    seed: int,
+    checkpoints: Checkpoints,
+    *,
+    pads: bool = False,
+    sharing: Sharing | None = None,
+) -> Pruned:
     """If memory runs out, it starts again from the checkpoints with half the batch. `pads` is --pad."""
 
     def attempt(batch_size: int) -> Pruned:
-        steps = _steps(recipe, task, model := task.own(), seed, checkpoints, batch_size)
+        steps = _steps(recipe, task, model := task.own(), seed, checkpoints, batch_size, sharing)
         structure = recipe.structures[-1] if recipe.structures else None
         units = STRUCTURES[structure].count(model)[1] if structure in STRUCTURES else 0
         scopes, results = _scopes(steps, model), []

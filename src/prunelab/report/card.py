@@ -1,6 +1,7 @@
 """The model card of an export. It names files, and gives away no path."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import tomli_w
 from prunelab.files import Json
 from prunelab.report.text import amount, as_markdown, printable
 from prunelab.results.prune import ExportResult, PruneResult
-from prunelab.specs.jobs import FinetuneSpec, PruneSpec
+from prunelab.specs.jobs import Spec
 from prunelab.specs.load import SOURCE_KEYS, spec_fields
 
 RUNTIME_ADVICE = {
@@ -54,10 +55,12 @@ def loading_advice(library: str, record: Json) -> str:
     )
 
 
-def write_card(folder: Path, spec: PruneSpec | FinetuneSpec, summary: str, loading: str) -> None:
+def write_card(folder: Path, spec: Spec, summary: str, loading: str, steps: Sequence[Json] = ()) -> None:
+    """`steps` are those that a search chose."""
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", spec.model)
     header = "---\n" + (f"base_model: {spec.model}\n" if on_hub else "") + "tags:\n- prunelab\n---\n"
-    recipe = printable(tomli_w.dumps(_without_paths(spec_fields(spec, complete=False))))
+    fields = spec_fields(spec, complete=False) | ({"steps": list(steps)} if steps else {})
+    recipe = printable(tomli_w.dumps(_without_paths(fields)))
     fence = "`" * (1 + max(3, *map(len, re.findall("`*", recipe))))
     title = f"# {as_markdown(Path(spec.model).name)}, by prunelab"
     parts = [header, title, as_markdown(summary), "## Loading", loading, "## Recipe", f"{fence}toml\n{recipe}{fence}\n"]

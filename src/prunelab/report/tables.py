@@ -5,12 +5,14 @@ from statistics import fmean
 
 from prunelab.report.card import runtime_sentences
 from prunelab.report.probe_tables import probe_sentences, probe_tables
+from prunelab.report.shrink import shrink_sentences, shrink_tables
 from prunelab.report.table import Table
 from prunelab.report.text import NOTHING, amount, bytes_, kappa, number, points
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbeResult
 from prunelab.results.prune import MEASURES, PruneResult
+from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import ClassRow, Mechanism, SparsityRow, StudyResult
 
 
@@ -24,6 +26,8 @@ def tables_of(result: JobResult) -> list[Table]:
             tables = _prune(result)
         case ProbeResult():
             tables = probe_tables(result)
+        case ShrinkResult():
+            tables = shrink_tables(result)
     return [table for table in tables if table.rows]
 
 
@@ -34,6 +38,8 @@ def sentences_of(result: JobResult) -> list[str]:
             return [f"The model reaches {result.accuracy:.3f} on held-out images. It is in {result.out}."]
         case StudyResult():
             return [f"Dense accuracy is {result.dense_accuracy:.3f}.", *result.verdict.summary]
+        case ShrinkResult():
+            return shrink_sentences(result)
         case PruneResult():
             chosen = [result.auto.reason] if result.auto else []
             saved = [f"Saved in {result.out}. {result.export.loading}"] if result.export else []

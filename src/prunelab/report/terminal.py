@@ -7,10 +7,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from prunelab.report.shrink import how_to_load
 from prunelab.report.table import Table
 from prunelab.report.tables import sentences_of, tables_of
 from prunelab.report.text import printable
 from prunelab.results.jobs import JobResult
+from prunelab.results.shrink import ShrinkResult
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -34,4 +36,9 @@ def rich_page(tables: Sequence[Table], sentences: Sequence[str] = (), notes: Seq
 
 def rich_result(result: JobResult) -> RenderableType:
     tables = [table for table in tables_of(result) if not table.is_detail]
-    return rich_page(tables, sentences_of(result), result.notes)
+    if not isinstance(result, ShrinkResult):
+        return rich_page(tables, sentences_of(result), result.notes)
+    headline, *rest = sentences_of(result)
+    notes = [note for note in result.notes if note not in result.warnings]
+    page = rich_page(tables, [*result.summaries, *how_to_load(result)], notes)
+    return Group(Text(), plain(headline, "bold"), *map(plain, rest), Text(), page)

@@ -8,16 +8,20 @@ from pydantic import TypeAdapter, ValidationError
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.probe import Answered, ProbeResult, PrunedAnswered
 from prunelab.results.prune import PruneResult
+from prunelab.results.shrink import Point, ShrinkResult
 from prunelab.results.study import FeatureSummary, ScorerSummary, StudyResult
 
-JobResult = FinetuneResult | StudyResult | PruneResult | ProbeResult
+JobResult = FinetuneResult | StudyResult | PruneResult | ProbeResult | ShrinkResult
 RESULTS: dict[str, type[JobResult]] = {
     "finetune": FinetuneResult,
     "study": StudyResult,
     "prune": PruneResult,
     "probe": ProbeResult,
+    "shrink": ShrinkResult,
 }
-CellSummary = FeatureSummary | ScorerSummary | PrunedAnswered | Answered | PruneResult | FinetuneResult
+CellSummary = (
+    FeatureSummary | ScorerSummary | PrunedAnswered | Answered | PruneResult | FinetuneResult | Point | ShrinkResult
+)
 
 
 @cache

@@ -21,6 +21,7 @@ class Figures(Result):
     agreement: float | None = optional()  # with the dense model: as `agreement_of` says
     agreement_of: str | None = optional()
     kl: float | None = optional()
+    looping: float | None = optional()  # the share of its replies that end in a loop
     parameters: int
     bytes: int
     flops: int | None = optional()
@@ -101,6 +102,7 @@ class AutoChoice(Result):
 class OwnAnswers(Result):
     role: Literal["answers"] = "answers"
     detail: list[str]
+    ended: list[bool] | None = optional()  # of free replies
 
 
 class RuntimeCheck(Result):

@@ -68,6 +68,7 @@ METHODS = {
     },
     "tokens": {"merge": "Merge the tokens whose keys are most alike"},
 }
+SHRINKING_STEPS = ("channels", "heads", "blocks", "vocabulary", "experts", "tokens", "quantise", "distil")
 UNITS = {"heads": ("queries", "groups", "channels"), "blocks": ("blocks", "sublayers", "attention", "mlp")}
 
 # By format, in its runtime's own names.

@@ -1,4 +1,4 @@
-"""The four kinds of spec. Each field is also a flag of its command, and its description is that flag's help."""
+"""The kinds of spec. Each field is also a flag of its command, and its description is that flag's help."""
 
 from itertools import chain
 from pathlib import Path
@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.specs import values
+from prunelab.specs.budgets import BudgetSettings
 from prunelab.specs.catalogue import (
     CHANNEL_SCORERS,
     FORMATS,
@@ -149,7 +150,16 @@ class StudySpec(FusionSettings, ImageSettings, Job):
         return len(self.features) * grid * self.seeds
 
 
-class TextSettings(Table):
+class ReadingSettings(Table):
+    encoding: Annotated[str, AfterValidator(values.known_encoding)] = "utf-8"
+    """Encoding of your text and question files."""
+    columns: Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)] = Field({})
+    """Your names for the columns of questions, such as question=Frage,answer=Antwort."""
+    answer_key: Annotated[str, one_of("answer key", "auto", "text", "from-0", "from-1")] = "auto"
+    """What an answer such as 2 means beside options: the text itself, or an option counted from-0 or from-1."""
+
+
+class TextSettings(ReadingSettings):
     calibration: Name = "c4"
     """c4, wikitext2, builtin, a text or JSON Lines file, a hub id, or answers (the dense model's own)."""
     calibration_samples: Count = 128
@@ -160,12 +170,6 @@ class TextSettings(Table):
     """Tokens a window; by default 2048, or the model's limit if less."""
     calibration_questions: Sources = Field([])
     """Questions whose dense answers calibrate method auto, or --calibration answers."""
-    encoding: Annotated[str, AfterValidator(values.known_encoding)] = "utf-8"
-    """Encoding of your text and question files."""
-    columns: Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)] = Field({})
-    """Your names for the columns of questions, such as question=Frage,answer=Antwort."""
-    answer_key: Annotated[str, one_of("answer key", "auto", "text", "from-0", "from-1")] = "auto"
-    """What an answer such as 2 means beside options: the text itself, or an option counted from-0 or from-1."""
 
 
 class RecipeSettings(ZerosSettings, TextSettings):
@@ -183,6 +187,11 @@ class RecipeSettings(ZerosSettings, TextSettings):
         flat |= {*ZerosSettings.model_fields, *ChannelsSettings.model_fields}
         if given := list(self.model_dump(include=flat, exclude_defaults=True)):
             raise SpecError(dict.fromkeys(given, "with [[steps]], each step has its own settings. Move it into one."))
+
+
+def single_file_format(out: str | None) -> str | None:
+    """A folder that exists is one whatever its name."""
+    return SINGLE_FILES.get(Path(out).suffix.casefold()) if out and not Path(out).is_dir() else None
 
 
 class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
@@ -235,10 +244,8 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
 
     @property
     def file_format(self) -> str | None:
-        """If --out is a single file. With --onnx it is a folder whatever its name, as is one that exists."""
-        if not self.out or self.onnx or Path(self.out).is_dir():
-            return None
-        return SINGLE_FILES.get(Path(self.out).suffix.casefold())
+        """If --out is a single file. With --onnx it is a folder whatever its name."""
+        return None if self.onnx else single_file_format(self.out)
 
     @property
     def prunes(self) -> bool:
@@ -263,7 +270,7 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
             return self
         if (self.target is None) == (self.max_drop is None):
             raise SpecError({"sparsity": "give a sparsity such as 0.5, or max_drop with method auto, but not both."})
-        if self.max_drop is not None and self.method != "auto":
+        if self.max_drop is not None and self.method not in (None, "auto"):
             raise SpecError({"max_drop": "needs method auto."})
         if self.allocation == "search" and self.method != "auto":
             raise SpecError({"allocation": "search needs method auto."})
@@ -334,8 +341,71 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
         return self
 
 
-Spec = FinetuneSpec | StudySpec | PruneSpec | ProbeSpec
-KINDS: dict[str, type[Spec]] = {"finetune": FinetuneSpec, "study": StudySpec, "prune": PruneSpec, "probe": ProbeSpec}
+class ShrinkSpec(BudgetSettings, ReadingSettings, Job):
+    kind: Literal["shrink"] = "shrink"
+    data: Name | None = None
+    """Your images, texts, recordings, questions or prompts, with or without labels."""
+    out: Name | None = None
+    """Folder to export the model to, or a file that ends in .gguf or .onnx."""
+    export_format: Annotated[str, one_of("format", *FORMATS)] | None = None
+    """safetensors, gguf, compressed-tensors or onnx; by default as --out implies."""
+    overwrite: bool = False
+    """Replace the model in --out."""
+    calibration: Name | None = None
+    """Text to calibrate on, in place of part of --data: a file, a hub id, c4, wikitext2 or builtin."""
+    calibration_samples: Count | None = None
+    """For a language model: 64 passages or windows, or 128 prompts; on a GPU four times as many."""
+    calibration_size: Count | None = None
+    """Images or texts for the repair: 2,048 at most, or 128 recordings."""
+    window: int | None = Field(None, ge=2, le=1_048_576)
+    """Tokens a window of --calibration; by default 512."""
+    test_size: Count | None = None
+    """Held-out examples, which the search never sees: 2,000 at most, or 300 questions, or 64 prompts."""
+    proxy_size: Count | None = None
+    """Development examples, which the search is guided by: a quarter to a half as many, or twice that for --max-drop."""
+    distil_epochs: int = Field(2, ge=1, le=1000)
+    """Passes of distillation on the chosen point, at most."""
+    population: int = Field(4, ge=4, le=10_000)
+    """Beetles that try to improve on the ranking."""
+    iterations: int = Field(2, ge=0, le=100_000)
+    """Their steps; 0 leaves them out."""
+    batch_size: Count | None = None
+    """Images or windows a forward pass."""
+    finetune: Training | None = None
+    steps: list[dict[str, Any]] = Field([], max_length=MAX_STEPS)
+    """A point of an earlier frontier, to build and test in place of a search."""
+
+    @property
+    def file_format(self) -> str | None:
+        return single_file_format(self.out)
+
+    @property
+    def format(self) -> str:
+        return self.export_format or self.file_format or "safetensors"
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if len(self.budgets) > 1:
+            raise SpecError({self.budgets[1]: f"give one budget. This one comes beside {self.budgets[0]}."})
+        if not self.budgets and not self.steps:
+            raise SpecError({"": "Give a budget: --size 80MB, --flops 40%, --speedup 2 or --max-drop 1%."})
+        if self.file_format not in (None, self.format):
+            raise SpecError({"out": f"its ending is not that of {self.format}. Give another, or a folder."})
+        if self.speedup and self.format == "compressed-tensors":
+            raise SpecError({"speedup": "prunelab cannot time vLLM, and does not guess a speed. Give another budget."})
+        if self.steps:
+            listed_recipes(self.steps, [], sweeps=False)
+        return self
+
+
+Spec = FinetuneSpec | StudySpec | PruneSpec | ProbeSpec | ShrinkSpec
+KINDS: dict[str, type[Spec]] = {
+    "shrink": ShrinkSpec,
+    "finetune": FinetuneSpec,
+    "study": StudySpec,
+    "prune": PruneSpec,
+    "probe": ProbeSpec,
+}
 TABLE_KEYS = ("kind", "finetune", "prompts", "steps")  # set with --set, not with a flag of their own
 
 

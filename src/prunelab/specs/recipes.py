@@ -17,7 +17,7 @@ from prunelab.specs.values import as_list
 
 MAX_RECIPES = 10_000
 NAMED_BY_LABEL = ("method", "sparsity")
-SETS_SPARSITY = ("sparsity", "block_sparsity", "max_drop")
+SETS_SPARSITY = ("sparsity", "block_sparsity", "max_drop", "keep")
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,11 @@ class StepSpec(Table):
         return self.name
 
     @property
+    def is_joint(self) -> bool:
+        """Whether it is cut and repaired together with its neighbours, by prunelab.steps.planned."""
+        return False
+
+    @property
     def reads_data(self) -> bool:
         return True
 
@@ -61,6 +66,43 @@ class PruningSpec(StepSpec):
         return self.sparsity
 
 
+class PlannedSpec(PruningSpec):
+    """A step that may list what stays, as `shrink` writes it."""
+
+    keep: Annotated[list[Annotated[int, Field(ge=0)]], Listed] = Field([], exclude_if=lambda value: not value)
+    """In place of a sparsity: how many units each layer keeps, or which blocks stay."""
+    quick: bool = Field(default=False, exclude_if=lambda value: not value)
+    """With keep: fit each layer by itself, with no pass through the pruned model."""
+
+    @property
+    def is_joint(self) -> bool:
+        return bool(self.keep) and self.structure != "tokens"
+
+    def idle(self) -> dict[str, str]:
+        settled = ("widths", "round_to", "least_width", "repair") if self.keep else ()
+        idle = super().idle() | dict.fromkeys(settled, "a sparsity in place of keep")
+        return idle if self.is_joint else idle | {"quick": "keep, for channels, heads or blocks"}
+
+    def check_order(self, earlier: list[StepSpec]) -> None:
+        before = [each for each in earlier if not each.is_joint] if self.is_joint else []
+        is_apart = any(each.is_joint for each in earlier) and not earlier[-1].is_joint
+        if any(each.structure != "vocabulary" for each in before) or (self.is_joint and is_apart):
+            raise SpecError({"keep": "it counts the dense model's units. Put such steps first, or after vocabulary."})
+        for other in (each for each in earlier if isinstance(each, PlannedSpec) and each.is_joint and self.is_joint):
+            if other.name == self.name or _repair_of(other) != _repair_of(self):
+                raise SpecError({"keep": "such steps share one repair: each comes once, with the same calibration."})
+
+    @model_validator(mode="after")
+    def _keeps_by_its_usual_method(self) -> Self:
+        if self.keep and (self.sparsity is not None or self.method != next(iter(METHODS[self.name]))):
+            raise SpecError({"keep": "it takes the place of a sparsity and a method. Drop those."})
+        return self
+
+
+def _repair_of(step: PlannedSpec) -> tuple[object, ...]:
+    return step.calibration, step.samples, step.quick
+
+
 def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:
     if any(each.structure == "weights" for each in earlier):
         problem = f"removing {step.structure} would undo the zeros of an earlier step. Put {step.name} first."
@@ -78,7 +120,7 @@ class SearchSettings(Table):
 
 class ChannelsSettings(SearchSettings):
     max_drop: Share | None = None
-    """Image models, method auto: find the smallest model that loses at most this much accuracy."""
+    """Image classifiers: remove as many channels as lose at most this much accuracy, by the search of `shrink`."""
     repair: Repair | None = None
     """none, mean or least-squares; least-squares for reconstruct and auto by default."""
     widths: Widths | None = None
@@ -87,7 +129,7 @@ class ChannelsSettings(SearchSettings):
     """Round the kept widths to a multiple of this."""
 
 
-class ChannelsSpec(ChannelsSettings, PruningSpec):
+class ChannelsSpec(ChannelsSettings, PlannedSpec):
     name = "channels"
     structure = "channels"
 
@@ -107,7 +149,7 @@ class ChannelsSpec(ChannelsSettings, PruningSpec):
 
     @property
     def label(self) -> str:
-        return f"channels {self.method} {self.sparsity or 0:g}"
+        return "channels as listed" if self.keep else f"channels {self.method} {self.sparsity or 0:g}"
 
     @property
     def reads_data(self) -> bool:
@@ -121,12 +163,13 @@ class ChannelsSpec(ChannelsSettings, PruningSpec):
 
     def check_order(self, earlier: list[StepSpec]) -> None:
         _refuse_after_zeros(self, earlier)
+        super().check_order(earlier)
         if earlier and self.method == "auto":
             raise SpecError({"method": "auto searches on the dense model, so it must be the first step."})
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if (self.sparsity is None) == (self.max_drop is None):
+        if (self.sparsity is None and not self.keep) == (self.max_drop is None):
             raise SpecError({"sparsity": "give a sparsity such as 0.5, or max_drop with method auto, but not both."})
         if self.max_drop is not None and self.method != "auto":
             raise SpecError({"max_drop": "needs method auto."})
@@ -138,11 +181,11 @@ class RemovalSpec(PruningSpec):
 
     @property
     def label(self) -> str:
-        return f"{self.name} {self.method} {self.sparsity or 0:g}"
+        return f"{self.name} " + ("as listed" if self.sparsity is None else f"{self.method} {self.sparsity:g}")
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.sparsity is None:
+        if self.sparsity is None and not (isinstance(self, PlannedSpec) and self.keep):
             raise SpecError({"sparsity": f"give the share of the {self.structure} to remove, such as 0.25."})
         return self
 
@@ -162,9 +205,10 @@ class RepairedSpec(RemovalSpec):
     def check_order(self, earlier: list[StepSpec]) -> None:
         if self.refits:
             _refuse_after_zeros(self, earlier)
+        super().check_order(earlier)
 
 
-class HeadsSpec(RepairedSpec):
+class HeadsSpec(RepairedSpec, PlannedSpec):
     name = "heads"
     structure = "heads"
 
@@ -183,16 +227,24 @@ class HeadsSpec(RepairedSpec):
     def _channels_are_refitted(self) -> Self:
         if self.unit == "channels" and not (self.method == "reconstruct" and self.refits):
             raise SpecError({"unit": "channels takes only method reconstruct, with its repair."})
+        if self.keep and self.unit not in (None, "channels"):
+            raise SpecError({"unit": "keep counts query heads, or with unit channels their sizes. Drop it."})
         return self
 
 
-class BlocksSpec(RepairedSpec):
+class BlocksSpec(RepairedSpec, PlannedSpec):
     name = "blocks"
     structure = "blocks"
 
     method: Annotated[str, one_of("method", *METHODS["blocks"])] = "reconstruct"
     unit: Annotated[str, one_of("unit", *UNITS["blocks"])] = "blocks"
     """blocks, or single sublayers: attention, mlp, or sublayers for either."""
+
+    @model_validator(mode="after")
+    def _keeps_whole_blocks(self) -> Self:
+        if self.keep and self.unit != "blocks":
+            raise SpecError({"unit": "keep lists whole blocks. Drop it."})
+        return self
 
 
 class ExpertsSpec(RepairedSpec):
@@ -209,11 +261,15 @@ class VocabularySpec(RemovalSpec):
     method: Annotated[str, one_of("method", *METHODS["vocabulary"])] = "frequency"
 
 
-class TokensSpec(RemovalSpec):
+class TokensSpec(RemovalSpec, PlannedSpec):
     name = "tokens"
     structure = "tokens"
 
     method: Annotated[str, one_of("method", *METHODS["tokens"])] = "merge"
+
+    @property
+    def reads_data(self) -> bool:
+        return not self.keep
 
 
 class ZerosSettings(Table):
@@ -322,6 +378,8 @@ class QuantiseSpec(StepSpec):
     """In the runtime's own name, such as Q4_0, W4A16 or int8."""
     size: Size | None = None
     """In place of a type: the most that the GGUF file may take, such as 80MB or 35%. Each tensor gets its own type."""
+    bits: float | None = Field(default=None, ge=4.5, le=8.5)
+    """In place of a size: the mean bits of a weight."""
     refit: bool | None = None
     """Let each layer make up for what the earlier ones lost, in twice the time. On by default, but for W4A16."""
 
@@ -347,6 +405,8 @@ class QuantiseSpec(StepSpec):
     @property
     def label(self) -> str:
         size = self.size or 0
+        if self.bits:
+            return f"quantise {self.bits:g} bits"
         return f"quantise {self.type or (f'{size / 1e6:g}MB' if size > 1 else f'{size:.0%}')}"
 
     @property
@@ -362,7 +422,7 @@ class QuantiseSpec(StepSpec):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if (self.type is None) == (self.size is None):
+        if sum(each is not None for each in (self.type, self.size, self.bits)) != 1:
             raise SpecError({"type": "give a type such as Q4_0, or a size such as 80MB, but not both."})
         return self
 

@@ -97,7 +97,7 @@ def _quantised(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:
         step = step.model_copy(update={"refit": False} if step.is_coarse and not spec.refit else {})
         check_order(step, recipe.steps)
     steps = (*recipe.steps, *filter(None, [step]))
-    _require_format(name := format_of(spec, replace(recipe, steps=steps)), rules)
+    require_format(name := format_of(spec, replace(recipe, steps=steps)), rules)
     if not any(isinstance(each, QuantiseSpec) for each in steps):
         if name == "compressed-tensors":
             raise InputError("compressed-tensors holds quantised weights. Add --quantise W4A16 or W8A16.")
@@ -105,7 +105,7 @@ def _quantised(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:
     return Recipe(steps, recipe.label or (steps[0].label if steps else "unpruned"))
 
 
-def _require_format(name: str, rules: TaskRules) -> None:
+def require_format(name: str, rules: TaskRules) -> None:
     if name not in ("safetensors", *rules.formats):
         others = [f"{each} ({', '.join(QUANTISED_TYPES[each])})" for each in rules.formats]
         raise InputError(
@@ -115,12 +115,14 @@ def _require_format(name: str, rules: TaskRules) -> None:
 
 def _flat(spec: PruneSpec, rules: TaskRules) -> Recipe:
     structure = spec.structure or rules.structures[0]
+    if spec.max_drop is not None and (structure, rules.name) != ("channels", "image"):
+        raise InputError("Here --max-drop takes an image classifier's channels. For all else, use `prunelab shrink`.")
     if structure not in rules.structures:
         raise InputError(f"{_is_pruned_by(rules)} Drop --structure {structure}.")
     methods = [
         each for each in METHODS[structure] if (structure, each) != ("channels", "auto") or rules.name == "image"
     ]
-    if (method := spec.method or methods[0]) not in methods:
+    if (method := spec.method or ("auto" if spec.max_drop is not None else methods[0])) not in methods:
         others = [each for each in rules.structures if method in METHODS[each] and each != structure]
         hint = f" Or add --structure {others[0]}." if others else ""
         raise InputError(f"For the {structure} of {rules.words}: {unknown_name('method', method, methods)}{hint}")
@@ -154,7 +156,7 @@ def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rule
     filled: dict[str, object] = {}
     if isinstance(step, PruningSpec) and step.structure not in rules.structures:
         raise InputError(f"Step {step.name} does not take {rules.words}. {_is_pruned_by(rules)}")
-    if isinstance(step, ChannelsSpec):
+    if isinstance(step, ChannelsSpec) and not step.keep:
         if step.method == "auto" and rules.name != "image":
             raise InputError(f"Method auto of step channels compares accuracy on images, and this is {rules.words}.")
         usual = rules.reconstructed_widths if step.reconstructs else "uniform"
@@ -162,7 +164,7 @@ def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rule
         if recipe.quantising and step.round_to == 1:
             filled["round_to"] = recipe.quantising.width_multiple
     if isinstance(step, QuantiseSpec):
-        _require_format(step.format, rules)
+        require_format(step.format, rules)
     if isinstance(step, DistilSpec):
         filled["trains"] = step.trains or ("changed" if "weights" in recipe.structures else "blocks")
         if isinstance(spec, PruneSpec) and not rules.calibrates_on_text:

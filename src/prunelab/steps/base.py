@@ -19,7 +19,7 @@ from prunelab.models.memory import Footprint
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import StepResult
 from prunelab.specs.recipes import table_of
-from prunelab.specs.steps import StepSpec
+from prunelab.specs.steps import PlannedSpec, StepSpec
 
 AnySpec = TypeVar("AnySpec", bound=StepSpec)
 
@@ -35,6 +35,8 @@ class Inputs:
     seen: Callable[[], list[Calibration]] = list  # by the steps before it, in the dense model's tokens
     later: Callable[[], list[Calibration]] = list  # of the steps after it
     keeps_zeros: bool = False  # that a step before it made
+    shared: Checkpoints = NOT_KEPT  # for what it learns of the dense model, which other recipes may use too
+    together: Sequence[PlannedSpec] = ()  # the recipe's steps that are cut in one pass
 
     def through(self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()) -> Pass:
         """The calibration on its way through the model's blocks; by default in batches that suit a backward pass."""

@@ -115,7 +115,7 @@ class Blocks(Step[BlocksSpec]):
     def _first_of(self, model: Model, order: list[nn.Module]) -> set[nn.Module]:
         """That can go together. They may be too few."""
         count = self._count(model)
-        return _expressible(Depth(model), order, count) if self.spec.unit == "blocks" else set(order[:count])
+        return expressible(Depth(model), order, count) if self.spec.unit == "blocks" else set(order[:count])
 
     def _last(self, model: Model) -> set[nn.Module]:
         spec, total, name = self.spec, self._total(model), type(model.module).__name__
@@ -153,7 +153,7 @@ class Blocks(Step[BlocksSpec]):
         self.inputs.progress.stage(f"Ranking the {WORDS[self.spec.unit]}")
         widest = max((group.weight[0].numel() for group in model.sublayers), default=RANKING_ROWS)
         part = ranking_part(data, sensitive, min(RANKING_ROWS, ROWS_AN_INPUT * widest))
-        costs = dict(_removal_costs(part, dict(zip(candidates, layers, strict=True)), sensitive))
+        costs = dict(removal_costs(part, dict(zip(candidates, layers, strict=True)), sensitive))
         return sorted(self._last_first(model), key=costs.__getitem__)
 
 
@@ -168,7 +168,7 @@ def _affected(model: Model, removed: set[nn.Module]) -> list[Group]:
     return [group for group in model.sublayers if group.consumer in later]
 
 
-def _expressible(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn.Module]:
+def expressible(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn.Module]:
     chosen = set(order[:count])
     if not chosen or depth.without(chosen):
         return chosen
@@ -184,7 +184,7 @@ def _expressible(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn
     return chosen
 
 
-def _removal_costs(
+def removal_costs(
     data: Pass, layers: dict[nn.Module, nn.Module], sensitive: Sensitivity
 ) -> Iterator[tuple[nn.Module, float]]:
     """Of what each block or sublayer adds, the part that the layer before it cannot supply, as the head feels it."""

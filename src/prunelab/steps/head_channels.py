@@ -1,7 +1,7 @@
 """Step `heads` with unit `channels`: every head stays, with fewer channels for its queries, keys and values."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prunelab.calibration.moments import Need, moments_as_is
+from prunelab.calibration.moments import Need, RowWeights, moments_as_is
 from prunelab.calibration.replay import Stream
 from prunelab.calibration.streams import require_replay
 from prunelab.checkpoints import Checkpoints
@@ -36,7 +36,7 @@ MULTIPLE = 8  # of a head's size, which the GPU's attention kernels want; less f
 class HeadChannels(Step[HeadsSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         model.require_own_weights("channels")
-        if not (found := _narrowable(model)):
+        if not (found := narrowable(model)):
             raise InputError(
                 f"The heads of {type(model.module).__name__} cannot lose channels: that takes plain attention with all "
                 "its heads, and with no rotary positions, shared keys or norm of its queries. Drop --unit channels."
@@ -53,10 +53,10 @@ class HeadChannels(Step[HeadsSpec]):
         return self.repair_memory(model, model.sublayers)
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        inputs, found = self.inputs, _narrowable(model)
+        inputs, found = self.inputs, narrowable(model)
         data, before = inputs.through(model), sum(each.group.weight[0].numel() for each in found)
         consumers = {each.group.consumer for each in found}
-        groups = [_as_channels(group) if group.consumer in consumers else group for group in model.sublayers]
+        groups = [as_channels(group) if group.consumer in consumers else group for group in model.sublayers]
         inputs.progress.stage("Measuring what the head reads")
         sensitive = sensitivity(data, [group.consumer for group in groups])
         ranking = ranking_part(data, sensitive)
@@ -79,7 +79,7 @@ class HeadChannels(Step[HeadsSpec]):
 
     def _even_sizes(self, found: list[Projections]) -> list[int]:
         def nearest(each: Projections) -> int:
-            options = _sizes(each)[1:] if self.spec.sparsity else []
+            options = sizes_of(each)[1:] if self.spec.sparsity else []
             wanted = (1 - (self.spec.sparsity or 0)) * each.size
             return min(options, key=lambda size: abs(size - wanted), default=each.size)
 
@@ -101,7 +101,7 @@ class HeadChannels(Step[HeadsSpec]):
 
         moves = []
         for place, gains in enumerate(map(gains_of, found, regressions)):
-            heads, options = found[place].group.width, _sizes(found[place])
+            heads, options = found[place].group.width, sizes_of(found[place])
             moves += [
                 (float(gains[small:large].mean()) / heads, place, small, heads * (large - small))
                 for large, small in pairwise(options)
@@ -115,13 +115,13 @@ class HeadChannels(Step[HeadsSpec]):
         return sizes
 
 
-def _sizes(projections: Projections) -> list[int]:
+def sizes_of(projections: Projections) -> list[int]:
     """That its heads may have, the largest first."""
     multiple = MULTIPLE if projections.size >= 4 * MULTIPLE else max(2, projections.size // 4)
     return [projections.size, *range(multiple, projections.size, multiple)[::-1]]
 
 
-def _narrowable(model: Model) -> list[Projections]:
+def narrowable(model: Model) -> list[Projections]:
     works: dict[str, bool] = {}
     found = []
     for group in model.heads:
@@ -132,7 +132,7 @@ def _narrowable(model: Model) -> list[Projections]:
     return found
 
 
-def _as_channels(group: Group) -> ChannelGroup:
+def as_channels(group: Group) -> ChannelGroup:
     """All that the output projection reads, however wide that is by then."""
     return ChannelGroup(group.name, group.consumer, group.block, ())
 
@@ -152,41 +152,59 @@ class Narrowing:
             chosen, _ = self.checkpoints.load_tensors(name := f"directions-{place:04d}") or ({}, {})
             if not chosen:
                 self.checkpoints.save_tensors(name, chosen := self._directions(stream, projections, size))
-            install(projections.mixed(functional.pad(chosen["bases"], (0, projections.size - size))))
-            install(projections.scaled_for(size))
-            install(projections.resized(size))
-            group = projections.group
-            install(group.reading(chosen["weight"].to(weight_of(group.consumer))))
+            narrow(projections, size, chosen)
 
     def _directions(self, stream: Stream, projections: Projections, size: int) -> dict[str, Tensor]:
-        """Of queries, keys and values, and the weight that best reads the new values."""
         group, weights = projections.group, self.sensitive.token_weights
-        products: list[Any] = [0, 0]  # of queries, and of keys
-
-        def add(layer: nn.Module, args: Any, output: Tensor) -> None:
-            if (queries := projections.outputs_in(layer, output, 0)) is not None:
-                roots = upload(weights[group.consumer][stream.batch], output.device).sqrt()
-                products[0] += _products(queries.flatten(0, -3) * roots[:, None, None])
-            if (keys := projections.outputs_in(layer, output, 1)) is not None:
-                keys = keys.float().flatten(1, -3)
-                products[1] += _products((keys - keys.mean(1, keepdim=True)).flatten(0, 1))  # softmax ignores the mean
-
-        with ExitStack() as hooks:
-            for layer in projections.layers:
-                hooks.enter_context(layer.register_forward_hook(add))
+        with score_products(stream, projections, weights) as products:
             (moments,), _ = moments_as_is(
                 stream, [consumer_of(group)], Need.REGRESSION, weights=weights, batches=self.batches
             )
-        gram, cross = regression_of(_as_channels(group), moments).regularised()
-        values = value_bases(gram, cross @ self.sensitive.metric(group.consumer).to(cross), len(products[0]), size)
-        queries, keys = (
-            converted(each / each.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30), gram) for each in products
-        )
-        kept = torch.block_diag(*values)
-        return {
-            "bases": torch.stack([*score_bases(queries, keys, size), values]).float(),
-            "weight": torch.linalg.solve(kept.T @ gram @ kept, kept.T @ cross).T.float(),
-        }
+        regression = regression_of(as_channels(group), moments)
+        return directions_of(regression, self.sensitive.metric(group.consumer), products, size)
+
+
+@contextmanager
+def score_products(stream: Stream, projections: Projections, weights: RowWeights | None) -> Iterator[list[Tensor]]:
+    """The second moments of each head's queries, and of its keys, over the batches that pass meanwhile."""
+    products: list[Any] = [0, 0]
+
+    def add(layer: nn.Module, args: Any, output: Tensor) -> None:
+        if (queries := projections.outputs_in(layer, output, 0)) is not None:
+            rows = queries.flatten(0, -3)
+            if weights:
+                rows = (
+                    rows * upload(weights[projections.group.consumer][stream.batch], rows.device).sqrt()[:, None, None]
+                )
+            products[0] += _products(rows)
+        if (keys := projections.outputs_in(layer, output, 1)) is not None:
+            keys = keys.float().flatten(1, -3)
+            products[1] += _products((keys - keys.mean(1, keepdim=True)).flatten(0, 1))  # softmax ignores the mean
+
+    with ExitStack() as hooks:
+        for layer in projections.layers:
+            hooks.enter_context(layer.register_forward_hook(add))
+        yield products
+
+
+def directions_of(regression: Regression, metric: Tensor, products: Sequence[Tensor], size: int) -> dict[str, Tensor]:
+    """Of queries, keys and values, and the weight that best reads the new values."""
+    gram, cross = regression.regularised()
+    values = value_bases(gram, cross @ metric.to(cross), len(products[0]), size)
+    queries, keys = (converted(each / each.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30), gram) for each in products)
+    kept = torch.block_diag(*values)
+    return {
+        "bases": torch.stack([*score_bases(queries, keys, size), values]).float(),
+        "weight": torch.linalg.solve(kept.T @ gram @ kept, kept.T @ cross).T.float(),
+    }
+
+
+def narrow(projections: Projections, size: int, directions: dict[str, Tensor]) -> None:
+    install(projections.mixed(functional.pad(directions["bases"], (0, projections.size - size))))
+    install(projections.scaled_for(size))
+    install(projections.resized(size))
+    group = projections.group
+    install(group.reading(directions["weight"].to(weight_of(group.consumer))))
 
 
 def _products(rows: Tensor) -> Tensor:

@@ -34,6 +34,18 @@ def shape_of(group: HeadGroup) -> Shape:
     return keys, queries // keys
 
 
+def fewest_of(group: HeadGroup, unit: str | None) -> Shape:
+    """What an uneven cut may come down to."""
+    keys, each = shape_of(group)
+    return (1, each) if unit == "groups" or (unit is None and each == 1) else (keys, 1)
+
+
+def nested_shapes(group: HeadGroup) -> list[Shape]:
+    """From the fewest heads to all."""
+    (keys, each), fewest = shape_of(group), fewest_of(group, None)
+    return list(product(range(fewest[0], keys + 1), range(fewest[1], each + 1)))
+
+
 def first_heads(group: HeadGroup, shape: Shape) -> Tensor:
     return torch.arange(group.width).view(shape_of(group))[: shape[0], : shape[1]].flatten()
 
@@ -130,9 +142,7 @@ class Heads(Step[HeadsSpec]):
         return Subset(torch.cat([torch.eye(group.width), scores.diag()], 1), 1)
 
     def _fewest(self, group: HeadGroup) -> Shape:
-        """What an uneven cut may come down to."""
-        keys, each = shape_of(group)
-        return (1, each) if self.spec.unit == "groups" or (self.spec.unit is None and each == 1) else (keys, 1)
+        return fewest_of(group, self.spec.unit)
 
     def _even_shapes(self, model: Model) -> list[Shape] | None:
         """The same share of each attention. None if the heads are to be spread unevenly."""

@@ -101,6 +101,7 @@ class Repair:
     emptied: Container[Group] = ()  # sublayers that go whole
     skipped: Container[nn.Module] = ()  # blocks that the caller will remove
     first: Callable[[Stream], None] = lambda _: None  # changes the block in hand for good, once its targets are known
+    before: Callable[[Group], None] = lambda _: None  # the same for a group, as its turn comes
     _cuts: list[Cut] | None = field(default=None, init=False)
 
     def cuts(self) -> list[Cut]:
@@ -154,10 +155,14 @@ class Repair:
         if targets.norm_taken_over:  # it is now given what the last removed block's was
             targets.norm_taken_over[0].load_state_dict(targets.norm_taken_over[1].state_dict())
         self.first(pruned)
-        if saved is not None:
-            return [make(*each) for each in zip(inside, saved, strict=True)]
-        gone = {group.consumer: make(group, NOTHING) for group in inside if group in self.emptied}
-        return [gone.get(group.consumer) or make(group, self._fitted(group, targets)) for group in inside]
+        emptied = [group for group in inside if group in self.emptied and saved is None]
+        gone, cuts = {group.consumer: make(group, NOTHING) for group in emptied}, []
+        for place, group in enumerate(inside):
+            self.before(group)
+            cuts.append(
+                gone.get(group.consumer) or make(group, saved[place] if saved else self._fitted(group, targets))
+            )
+        return cuts
 
     def _landings(self, stream: Stream, inside: list[Group]) -> dict[nn.Module, Landing | None]:
         found = [landing_of(stream, group.consumer, is_last=group is inside[-1]) for group in inside]

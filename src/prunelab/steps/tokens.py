@@ -1,6 +1,7 @@
 """Step `tokens`: merge a ViT's most alike tokens as its blocks go."""
 
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -45,13 +46,16 @@ def share_gone(counts: list[int], patches: int) -> float:
 
 class Tokens(Step[TokensSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        blocks, (patches, prefix), sparsity = model.image_blocks, _token_counts(model), self.spec.sparsity or 0
+        blocks, (patches, prefix), sparsity = model.image_blocks, token_counts(model), self.spec.sparsity or 0
+        seen = [patches, *self.spec.keep]
+        if self.spec.keep and (seen[1] != patches or any(not (a + 1) // 2 <= b <= a for a, b in pairwise(seen))):
+            raise InputError(f"The first block keeps all {patches} patches, and each later one at least half as many.")
         if (most := share_gone(schedule(patches, len(blocks), 1, 0), patches)) < sparsity:
             raise InputError(
                 f"At most half of the tokens merge after a block, so give a sparsity of {most:.2f} or less."
             )
         try:
-            set_merging(blocks, schedule(patches, len(blocks), sparsity, 0), prefix)
+            set_merging(blocks, schedule(patches, len(blocks), sparsity or 0.1 * bool(seen[1:]), 0), prefix)
             with torch.no_grad():
                 model.traced_pass()
         except Exception as error:  # whatever the model's own code makes of fewer tokens
@@ -60,11 +64,22 @@ class Tokens(Step[TokensSpec]):
             raise _refusal(model) from error
         finally:
             set_merging(blocks, [], 0)
-        return Scope(set(), is_stock=not sparsity)
+        return Scope(set(), is_stock=not sparsity and len(set(seen)) == 1)
 
     @torch.no_grad()
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        blocks, (patches, prefix), inputs = model.image_blocks, _token_counts(model), self.inputs
+        blocks, (patches, prefix), keep = model.image_blocks, token_counts(model), self.spec.keep
+        if keep and len(keep) != len(blocks):
+            raise InputError(f"Step tokens keeps {len(keep)} counts, and the model has {len(blocks)} blocks by then.")
+        counts = [a - b for a, b in pairwise([*keep, keep[-1]])] if keep else self._best_counts(model, patches, prefix)
+        set_merging(blocks, counts, prefix)
+        share, left = share_gone(counts, patches), patches - sum(counts)
+        return self.result(
+            f"The blocks see {share:.1%} fewer tokens: {patches} are merged down to {left}.", sparsity=share
+        )
+
+    def _best_counts(self, model: Model, patches: int, prefix: int) -> list[int]:
+        blocks, inputs = model.image_blocks, self.inputs
         calibration, sparsity = inputs.calibration(), self.spec.sparsity or 0
         batches = calibration.plain(calibration.batch_size)[: -(-TRIED_ON // calibration.batch_size)]
         schedules = dict.fromkeys(tuple(schedule(patches, len(blocks), sparsity, tilt)) for tilt in TILTS)
@@ -82,11 +97,7 @@ class Tokens(Step[TokensSpec]):
             whole = outputs([])
             return min(tried, key=lambda counts: float(distance(model.output, whole, outputs(counts)).mean()))
 
-        set_merging(blocks, counts := inputs.checkpoints.remembered("merges", list[int], best), prefix)
-        share, left = share_gone(counts, patches), patches - sum(counts)
-        return self.result(
-            f"The blocks see {share:.1%} fewer tokens: {patches} are merged down to {left}.", sparsity=share
-        )
+        return inputs.checkpoints.remembered("merges", list[int], best)
 
 
 STEP = Tokens
@@ -100,7 +111,7 @@ def _refusal(model: Model) -> InputError:
 
 
 @torch.no_grad()
-def _token_counts(model: Model) -> tuple[int, int]:
+def token_counts(model: Model) -> tuple[int, int]:
     """Of patches, and of the class and register tokens before them."""
     grids, shapes = list[int](), set[Any]()
 

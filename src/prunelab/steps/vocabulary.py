@@ -100,6 +100,8 @@ class CutVocabulary(Step[VocabularySpec]):
         window = max(1, min(PREDICTED_WINDOW, len(text)))
         windows = Calibration(text[: len(text) // window * window].view(-1, window))
         data = next((each for each in (inputs.calibration(), *inputs.later()) if each.is_answer is not None), windows)
+        if saved := inputs.shared.load_tensors(name := f"expected-{_rows(model)}-{data.fingerprint}"):
+            return saved[0]["shares"]
         rows = data.plain(1)
         places = range(0, len(rows), max(1, sum(map(torch.numel, rows)) // PREDICTED_TOKENS))
         outputs = outputs_of(
@@ -109,10 +111,15 @@ class CutVocabulary(Step[VocabularySpec]):
         for place, logits in zip(places, outputs, strict=True):
             weights = upload(data.position_weights(place, ANSWER_WEIGHT), logits.device)
             total[: logits.shape[-1]] += (weights @ logits[0].float().softmax(-1)).cpu()
-        return total / total.sum().clamp(min=1e-30)
+        inputs.shared.save_tensors(name, {"shares": total.div_(total.sum().clamp(min=1e-30))})
+        return total
 
 
 STEP = CutVocabulary
+
+
+def removable_share(model: ReadsText) -> float:
+    return 1 - len(Vocabulary(model.tokenizer).required(_named_ids(model))) / _rows(model)
 
 
 def _rows(model: Model) -> int:

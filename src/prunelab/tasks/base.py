@@ -115,6 +115,10 @@ class Task(ABC):
         """A few examples, as this model reads them."""
         return [model.examples]
 
+    @abstractmethod
+    def flops(self, model: Any) -> int:
+        """For an example or a token, as a mean."""
+
     def bytes_of(self, model: Model) -> int:
         """Of its tensors, as an export holds them."""
         sizes = {name: each.numel() * self.export_dtype.itemsize for name, each in model.module.named_parameters()}

@@ -1,15 +1,20 @@
 """Models that fit their device whole, and are judged beside the dense one on held-out examples."""
 
+import copy
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
+from torch.nn import functional
 
+from prunelab.calibration.batches import Calibration
 from prunelab.errors import RunError
 from prunelab.files import Json
 from prunelab.models import fidelity
@@ -18,11 +23,10 @@ from prunelab.models.devices import halving
 from prunelab.models.inputs import Input, example_count, same_shapes, stacked
 from prunelab.models.latency import flops, milliseconds_in_turns
 from prunelab.models.layers import parameter_count
-from prunelab.results.base import Difference
 from prunelab.results.bits import pack
 from prunelab.results.prune import MEASURES, Correct, Measurement
 from prunelab.specs.recipes import Recipe
-from prunelab.stats import crossed_effect, rate, resampled_effect
+from prunelab.stats import Effect, crossed_effect, rate, resampled_effect
 from prunelab.tasks.base import Outcome, Task, unit_counts
 
 T = TypeVar("T")
@@ -40,10 +44,20 @@ class Judged:
     value: Callable[[np.ndarray], float] = lambda counts: np.nan
 
 
+@dataclass(frozen=True)
+class Shown:
+    """A held-out example, for a report."""
+
+    name: str
+    gold: str | None = None  # its class
+    image: Image | None = None
+
+
 class ComparedTask(Task):
     model: Any  # the dense one
     batch_size: int
     noun: str  # for its examples
+    _latest: tuple[weakref.ref[Model], Judged] | None = None
 
     def dense(self) -> Any:
         return self.model
@@ -61,6 +75,28 @@ class ComparedTask(Task):
     @property
     @abstractmethod
     def test_size(self) -> int: ...
+
+    @abstractmethod
+    def held_out_inputs(self, count: int) -> Calibration:
+        """The first ones, as the dense model reads them."""
+
+    @abstractmethod
+    def shown(self, place: int) -> Shown: ...
+
+    def classes_held_out(self) -> list[str]:
+        """Of each example, if they have classes."""
+        return []
+
+    def developing(self) -> Self:
+        """A twin that judges on the development examples, and knows nothing of the held-out ones."""
+        twin = copy.copy(self)
+        for name in ("_dense_judged", "_latest", "_held_out", "_timed"):
+            vars(twin).pop(name, None)
+        twin.hold_out_development()
+        return twin
+
+    @abstractmethod
+    def hold_out_development(self) -> None: ...
 
     def within_memory(self, work: Callable[[int], T]) -> T:
         """`work(batch size)`; a batch that proved too large stays halved."""
@@ -94,23 +130,35 @@ class ComparedTask(Task):
     def _dense_judged(self) -> Judged:
         return self.judge(self.model)
 
+    def both_judged(self, pruned: Model) -> tuple[Judged, Judged]:
+        if self._latest is None or self._latest[0]() is not pruned:
+            self._latest = weakref.ref(pruned), self.judge(pruned)
+        return self._dense_judged, self._latest[1]
+
     def measure_dense(self, recipe: Recipe) -> Measurement:
         self.workspace.progress.stage("Testing the dense model")
         return self._measure(self.model, self._dense_judged, recipe)
 
     def flops(self, model: Model) -> int:
-        """For an example, as a mean."""
         batches = self.timed_batches(model)
         return flops(model.module, partial(_through, model, batches)) // sum(map(example_count, batches))
 
-    def agreement(self, dense: Any, pruned: Any) -> Json:
+    def agreements(self, dense: Any, pruned: Any) -> tuple[str, np.ndarray]:
+        """The measure's name, and values for the examples whose mean it is."""
         if self.model.output == "classes":
-            same, kl = (measure("classes", dense, pruned).mean() for measure in (fidelity.agreement, fidelity.distance))
-            return {"agreement": float(same), "agreement_of": "same class", "kl": max(0.0, float(kl))}
+            return "same class", fidelity.agreement("classes", dense, pruned).numpy()
         if dense.shape[1] == 1:
-            centred = (each.T - each.mean() for each in (dense, pruned))
-            return {"agreement": float(fidelity.agreement("vector", *centred)), "agreement_of": "correlation"}
-        return {"agreement": float(fidelity.agreement("vector", dense, pruned).mean()), "agreement_of": "cosine"}
+            before, after = (functional.normalize(each[:, 0] - each.mean(), dim=0) for each in (dense, pruned))
+            gaps = (before - after).square() + (2 - before.square().sum() - after.square().sum()) / len(dense)
+            return "correlation", (1 - len(dense) * gaps / 2).numpy()
+        return "cosine", fidelity.agreement("vector", dense, pruned).numpy()
+
+    def agreement(self, dense: Any, pruned: Any) -> Json:
+        name, values = self.agreements(dense, pruned)
+        figures = {"agreement": float(values.mean()), "agreement_of": name}
+        if name == "same class":
+            figures["kl"] = max(0.0, float(fidelity.distance("classes", dense, pruned).mean()))
+        return figures
 
     def _measure(self, model: Model, judged: Judged, recipe: Recipe) -> Measurement:
         count, figures = parameter_count(model.module), unit_counts(model, recipe)
@@ -131,7 +179,7 @@ class ComparedTask(Task):
 
     def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
         self.workspace.progress.stage("Testing")
-        before, after = self._dense_judged, self.judge(pruned)
+        before, after = self.both_judged(pruned)
         measured, batches = (
             self._measure(pruned, after, recipe),
             [self.timed_batches(each) for each in (self.model, pruned)],
@@ -152,16 +200,17 @@ class ComparedTask(Task):
             summary = f"{name} {getattr(dense, key):.3f} → {getattr(measured, key):.3f}."
         else:
             summary = f"Agreement with the dense model ({measured.agreement_of}): {measured.agreement:.3f}."
-        return Outcome(dense, measured, summary, [], self._drop(before, after), self.test_size, measured.per_example)
+        drop = self.drop(before, after)
+        return Outcome(dense, measured, summary, [], drop and drop.summary(0.05), self.test_size, measured.per_example)
 
-    def _drop(self, before: Judged, after: Judged) -> Difference | None:
+    def drop(self, before: Judged, after: Judged) -> Effect | None:
         if before.correct is not None and after.correct is not None:
-            return crossed_effect((before.correct.astype(float) - after.correct)[None]).summary(0.05)
+            return crossed_effect((before.correct.astype(float) - after.correct)[None])
         if not after.measure or self.test_size < 2:
             return None
         sign = -1 if after.measure == "word_error_rate" else 1
         effect = resampled_effect(lambda counts: sign * (before.value(counts) - after.value(counts)), self.test_size)
-        return effect.summary(0.05) if np.isfinite(effect.error) else None
+        return effect if np.isfinite(effect.error) else None
 
 
 def _through(model: Model, batches: Sequence[Input]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ from prunelab.specs.recipes import Recipe
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.base import Outcome, Workspace
-from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, Judged
+from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, Judged, Shown
 from prunelab.tasks.evaluator import Candidate, Evaluator, Images, PerImage, judge
 from prunelab.tasks.inspection import image_facts
 
@@ -54,17 +55,30 @@ def decoded(
     return pixels
 
 
+def class_names(data: ImageData, split: Split) -> list[str]:
+    return [data.classes[label] for label in split.labels] if data.classes else []
+
+
+def shown_image(data: ImageData, split: Split, place: int) -> Shown:
+    one = split.take([place])
+    path = one.table[int(one.rows[0])]["image"].get("path")
+    name = "/".join(Path(path).parts[-2:]) if path else f"row {one.rows[0]}"
+    return Shown(name, next(iter(class_names(data, one)), None), one.images()[0])
+
+
 class ImageTask(ComparedTask):
     rules, noun = TASK_RULES["image"], "images"
 
-    def __init__(self, workspace: Workspace, spec: StudySpec | PruneSpec, source: Source | None) -> None:
+    def __init__(
+        self, workspace: Workspace, spec: StudySpec | PruneSpec, source: Source | None, development: int = 0
+    ) -> None:
         assert spec.data is not None
         device, progress = workspace.device, workspace.progress
         if isinstance(spec, StudySpec):
             dtype, searches = pick_dtype(spec.dtype, device), True
         else:  # float32 also on a GPU, so that the export keeps the precision that the weights came with
             dtype = pick_dtype("float32" if spec.dtype == "auto" else spec.dtype, device)
-            searches = recipes_of(spec, self.rules)[0].searches
+            searches = recipes_of(spec, self.rules)[0].searches and not development
         super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
         progress.stage("Loading the model")
         self.model: ImageModel = workspace.cache.get(
@@ -77,7 +91,8 @@ class ImageTask(ComparedTask):
         workspace.pin("data", spec.data, self.data.fingerprint)
         self.head_outputs, guesses = self._matched_classes(spec.model)
         sizes = (spec.test_size, spec.calibration_size, spec.proxy_size * searches)
-        self.roles = assign_roles(self.data, self.record.get("training"), *sizes)
+        self.roles = assign_roles(self.data, self.record.get("training"), *sizes, development)
+        self._slot = "held out"
         for text in guesses + self.roles.notes:
             progress.note(text)
         self.identity = digest(self.fingerprint, self.data.fingerprint, dtype_name(dtype), sizes, spec.batch_size)
@@ -110,7 +125,7 @@ class ImageTask(ComparedTask):
 
     @property
     def held_out(self) -> Images:
-        return self._images("held out", self.roles.held_out)
+        return self._images(self._slot, self.roles.held_out)
 
     @property
     def calibration_images(self) -> Images:
@@ -149,6 +164,18 @@ class ImageTask(ComparedTask):
     @property
     def test_size(self) -> int:
         return len(self.roles.held_out)
+
+    def hold_out_development(self) -> None:
+        self.roles, self._slot = self.roles.developing(), "development"
+
+    def held_out_inputs(self, count: int) -> Calibration:
+        return Calibration(self.held_out.pixels[:count], self.batch_size)
+
+    def shown(self, place: int) -> Shown:
+        return shown_image(self.data, self.roles.held_out, place)
+
+    def classes_held_out(self) -> list[str]:
+        return class_names(self.data, self.roles.held_out)
 
     def judge(self, model: Model) -> Judged:
         outputs = self.outputs(model.logits, self.held_out.pixels)

@@ -5,20 +5,21 @@ from functools import cached_property
 from itertools import cycle, islice
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from prunelab.calibration.batches import Calibration
 from prunelab.data.images import Split
 from prunelab.data.roles import assign_roles
 from prunelab.data.text import BUILT_IN_TEXT
-from prunelab.files import Json
 from prunelab.models.image_text import ImageTextModel
 from prunelab.models.inputs import Input
 from prunelab.specs.sugar import calibration_size
 from prunelab.specs.tasks import TASK_RULES
-from prunelab.tasks.compared import TIMED_EXAMPLES, Judged
+from prunelab.tasks.compared import TIMED_EXAMPLES, Judged, Shown
 from prunelab.tasks.evaluator import judge
-from prunelab.tasks.image import decoded, image_data
+from prunelab.tasks.image import class_names, decoded, image_data, shown_image
 from prunelab.tasks.towers import TowersTask
 
 PROMPT = "a photo of a {}."
@@ -32,7 +33,9 @@ class ImageTextTask(TowersTask):
     def read_data(self) -> None:
         self.data = image_data(self.workspace, self.data_name, unlabelled=True)
         self.workspace.pin("data", self.data_name, self.data.fingerprint)
-        self.roles = assign_roles(self.data, None, self.spec.test_size, calibration_size(self.spec, self.rules), 0)
+        self.roles = assign_roles(
+            self.data, None, self.spec.test_size, calibration_size(self.spec, self.rules), 0, self.development_size
+        )
         for note in self.roles.notes:
             self.workspace.progress.note(note)
         self.sentences = re.split(r"(?<=[.?!])\s+", BUILT_IN_TEXT.read_text(encoding="utf-8").strip())
@@ -62,6 +65,20 @@ class ImageTextTask(TowersTask):
     def test_size(self) -> int:
         return len(self.roles.held_out)
 
+    def hold_out_development(self) -> None:
+        self.roles = self.roles.developing()
+
+    def held_out_inputs(self, count: int) -> Calibration:
+        pixels, tokens = self._held_out
+        pairs = zip(pixels[:count], cycle(tokens), strict=False)
+        return Calibration([{"pixel_values": image, "input_ids": text} for image, text in pairs], self.batch_size)
+
+    def shown(self, place: int) -> Shown:
+        return shown_image(self.data, self.roles.held_out, place)
+
+    def classes_held_out(self) -> list[str]:
+        return class_names(self.data, self.roles.held_out)
+
     def timed_batches(self, model: ImageTextModel) -> list[Input]:
         """An image and a text each."""
         pixels, tokens = self._held_out
@@ -79,7 +96,7 @@ class ImageTextTask(TowersTask):
         labels = torch.as_tensor(self.roles.held_out.labels)
         return Judged((images, texts), judge(images @ texts.T, labels).correct if self.prompts else None)
 
-    def agreement(self, dense: tuple[Tensor, Tensor], pruned: tuple[Tensor, Tensor]) -> Json:
-        """That of the tower that changed more."""
-        towers = [TowersTask.agreement(self, *pair) for pair in zip(dense, pruned, strict=True)]
-        return min(towers, key=lambda each: each["agreement"])
+    def agreements(self, dense: tuple[Tensor, Tensor], pruned: tuple[Tensor, Tensor]) -> tuple[str, np.ndarray]:
+        """The images', lowered to the texts' mean if that tower changed more."""
+        (name, images), (_, texts) = (TowersTask.agreements(self, *pair) for pair in zip(dense, pruned, strict=True))
+        return name, images - max(0, images.mean() - texts.mean())

@@ -1,15 +1,18 @@
 """Language models: calibrated on text, chat or their own answers, and scored by perplexity."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from prunelab.calibration import answers
+from prunelab.calibration import answers, replies
 from prunelab.calibration.batches import Calibration, windows_a_batch
+from prunelab.data.probe import ProbeData
+from prunelab.data.prompts import Prompt
 from prunelab.data.text import WantedText, calibration_text, counted_text, perplexity_text, token_windows
 from prunelab.errors import InputError
 from prunelab.files import Json, digest
@@ -23,8 +26,10 @@ from prunelab.models.loading import completed
 from prunelab.models.matrices import find_matrices
 from prunelab.models.placement import fits_on, is_spread, place, visiting
 from prunelab.models.source import Source
+from prunelab.probe.backends.base import Completion
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter
+from prunelab.probe.suites.prompt_sets import USUAL_BUDGET, prompt_set
 from prunelab.results.prune import Measurement, OwnAnswers
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, RecipeSettings
@@ -38,6 +43,7 @@ from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenise
 
 SAMPLE_TOKENS = 256  # for a step that reads no data, but reports each block's error
 ANSWERS_BATCH = 64
+REPLIES_A_PART = 32
 COLLAPSE = 20  # times the dense perplexity
 ZEROS_SAVE_NOTHING = (
     "Zeros alone save neither bytes nor time: the matrices keep their size, and dense kernels multiply them."
@@ -48,7 +54,10 @@ class LanguageTask(Task):
     rules = TASK_RULES["language"]
     usual_details: ClassVar[Json] = {"pattern": "unstructured"}
 
-    def __init__(self, workspace: Workspace, spec: PruneSpec | ProbeSpec, source: Source | None) -> None:
+    def __init__(
+        self, workspace: Workspace, spec: PruneSpec | ProbeSpec, source: Source | None, development: int = 0
+    ) -> None:
+        self.development_size = development
         self.spec, self.hardware = spec, "cpu" if workspace.device.type == "cpu" else "gpu"
         self.config = language.load_config(source) if source else workspace.cache.given.module.config
         declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
@@ -165,7 +174,11 @@ class LanguageTask(Task):
             self.workspace,
         )
         sources = answers.question_sources(spec)
-        passages = answers.calibration_passages(sources, spec, spec.seed, self.probed_passages, workspace.progress.note)
+        if self.asked.prompts and not self.asked.questions and isinstance(spec, PruneSpec):
+            return self._own_replies(spec.calibration_samples)
+        passages = answers.calibration_passages(
+            self.asked, spec, spec.seed, self.probed_passages, workspace.progress.note
+        )
         workspace.pin(
             "calibration questions" + f" ({samples})" * bool(samples), ", ".join(sources), digest(repr(passages))
         )
@@ -176,9 +189,7 @@ class LanguageTask(Task):
         questions = answers.CalibrationQuestions(passages, prompter_for, self.window)
 
         def answer(size: int) -> list[str]:
-            (model := self.cached()).require_token_head("calibration on its own answers")
-            place(model, workspace.device)
-            return questions.answers_of(InProcess(model), size, workspace.progress)
+            return questions.answers_of(self.answering(self.cached()), size, workspace.progress)
 
         def compute() -> OwnAnswers:
             return OwnAnswers(detail=halving(answer, ANSWERS_BATCH, workspace.progress.note, "Use a smaller --window."))
@@ -187,6 +198,64 @@ class LanguageTask(Task):
         return questions.calibration(
             workspace.remembered("the dense model's answers", identity, OwnAnswers, compute).detail
         )
+
+    @cached_property
+    def asked(self) -> ProbeData:
+        """The questions and prompts that it may be calibrated on."""
+        return answers.asked_in(answers.question_sources(self.spec), self.spec)
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.tokenizer, Prompts())
+
+    @property
+    def reply_budget(self) -> int:
+        return min(USUAL_BUDGET, self.window // 4)
+
+    @cached_property
+    def prompts(self) -> list[Prompt]:
+        """Those that fit a window, shuffled."""
+        for text in self.asked.notes:
+            self.workspace.progress.note(text)
+        readers, note = [(self.prompter, self.window)], self.workspace.progress.note
+        if not (fitting := prompt_set(self.asked.prompts, readers, self.reply_budget, None, self.spec.seed, note)):
+            raise InputError(f"No prompt fits a window of {self.window} tokens with its reply. Give shorter ones.")
+        self.workspace.pin("prompts", ", ".join(answers.question_sources(self.spec)), fitting.fingerprint)
+        return replies.shuffled(fitting.prompts, self.spec.seed)
+
+    def answering(self, model: LanguageModel) -> InProcess:
+        model.require_token_head("calibration on its own answers")
+        place(model, self.workspace.device)
+        return InProcess(model)
+
+    def replies_by(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[Completion]:
+        progress, prompter = self.workspace.progress, Prompter(model.tokenizer, Prompts())
+
+        def attempt(size: int) -> list[Completion]:
+            return replies.replies_of(self.answering(model), prompts, prompter, self.reply_budget, size, progress)
+
+        return halving(attempt, ANSWERS_BATCH, progress.note, "Use shorter prompts.")
+
+    def dense_replies(self, prompts: Sequence[Prompt]) -> list[Completion]:
+        """Saved in parts, so that a shorter list with the same start finds them too."""
+
+        def compute(part: Sequence[Prompt]) -> OwnAnswers:
+            said = self.replies_by(self.cached(), part)
+            return OwnAnswers(detail=[each.text for each in said], ended=[each.ended for each in said])
+
+        said = list[Completion]()
+        while part := prompts[len(said) : len(said) + REPLIES_A_PART]:
+            self.workspace.progress.stage("Asking the dense model", len(said), len(prompts))
+            identity = [self.identity, "replies", self.reply_budget, [each.messages for each in part]]
+            found = self.workspace.remembered("the dense model's replies", identity, OwnAnswers, partial(compute, part))
+            said += map(Completion, found.detail, found.ended or [])
+        return said
+
+    def _own_replies(self, count: int) -> Calibration:
+        """From the far end of the prompts, as with passages."""
+        if not (free := [each for each in self.prompts[::-1] if replies.mark_of(each) not in self.probed_passages]):
+            raise InputError("No prompt is left to calibrate on. Give more, or --calibration text.")
+        return replies.conversations(self.prompter, free[:count], self.dense_replies(free[:count]), self.window)
 
     @cached_property
     def _perplexity_text(self) -> Tensor | None:
@@ -211,8 +280,12 @@ class LanguageTask(Task):
         count = min(latency.LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
         return torch.arange(count)[None] % (len(model.spelling.kept) if model.spelling else len(self.tokenizer))
 
+    def flops(self, model: Model) -> int:
+        tokens = self._latency_tokens(model)[:, :64]
+        return latency.flops(model.module, lambda: model.logits(tokens)) // tokens.numel()
+
     def _measure(self, name: str, model: Model, recipe: Recipe) -> Measurement:
-        module, tokens, text = model.module, self._latency_tokens(model), self._perplexity_text
+        tokens, text = self._latency_tokens(model), self._perplexity_text
         device, progress, count = self.workspace.device, self.workspace.progress, parameter_count(model.module)
         figures: dict[str, Any] = {"latency_of": f"{tokens.numel()} tokens"}
         if text is not None:
@@ -224,8 +297,7 @@ class LanguageTask(Task):
             else:
                 figures["perplexity"] = perplexity_from(loss, text)
         if set(recipe.structures) - {"weights"}:
-            figures["flops"] = latency.flops(module, lambda: model.logits(tokens[:, :64])) // tokens[:, :64].numel()
-            figures |= unit_counts(model, recipe)
+            figures |= {"flops": self.flops(model)} | unit_counts(model, recipe)
         # torch multiplies quantised weights as floats, so only their runtime can time them.
         figures["latency_ms"] = None if recipe.quantising else self._latency(name, model)
         return Measurement(parameters=count, bytes=self.bytes_of(model), **figures)

@@ -16,9 +16,9 @@ from prunelab.models.encoders import Embedder, TextClassifier
 from prunelab.models.inputs import Input
 from prunelab.models.towers import Towers
 from prunelab.specs.tasks import TASK_RULES, Gold
-from prunelab.tasks.compared import TIMED_EXAMPLES, Judged
+from prunelab.tasks.compared import TIMED_EXAMPLES, Judged, Shown
 from prunelab.tasks.evaluator import judge
-from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, divided, in_batches
+from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, in_batches
 
 
 def _spearman(said: Tensor, examples: Sequence[Example], counts: np.ndarray) -> float:
@@ -35,8 +35,12 @@ class TextTask(TowersTask):
 
     def read_data(self) -> None:
         data = self.texts_in(self.data_name, self.gold, "data")
-        roles = divided(data.train, data.test, self.spec.test_size, spares_some=self.calibrates_on_data)
+        roles = self.divided(data.train, data.test)
         self.held_out, self.spare = roles.held_out, roles.spare
+        tested = {(each.text, each.second) for each in self.held_out}
+        self.development = [each for each in roles.development if (each.text, each.second) not in tested]
+        if roles.development and not self.development:
+            raise InputError("All the examples that could guide the search repeat held-out ones. Give more.")
         rows = self.encoded(self.model, self.as_read(self.held_out))
         if full := sum(len(each["input_ids"]) >= self.model.position_limit for each in rows):
             self.workspace.progress.note(
@@ -54,7 +58,9 @@ class TextTask(TowersTask):
 
     def free(self, name: str | None) -> list[Example]:
         spare = self.as_read(self.other_texts(name, self.gold) if name else self.spare)
-        free = self.unseen(spare, self.as_read(self.held_out), lambda each: (each.text, each.second))
+        free = self.unseen(
+            spare, self.as_read([*self.held_out, *self.development]), lambda each: (each.text, each.second)
+        )
         return free or self.as_read(self.held_out)[:1]  # for a step that reads no data
 
     def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
@@ -72,6 +78,16 @@ class TextTask(TowersTask):
     @property
     def is_labelled(self) -> bool:
         return self.held_out[0].gold is not None
+
+    def hold_out_development(self) -> None:
+        self.held_out = self.development
+
+    def held_out_inputs(self, count: int) -> Calibration:
+        return Calibration(self.encoded(self.model, self.as_read(self.held_out)[:count]), self.batch_size)
+
+    def shown(self, place: int) -> Shown:
+        example = self.held_out[place]
+        return Shown(" | ".join(filter(None, (example.text, example.second))), example.gold)
 
     def timed_batches(self, model: Towers) -> list[Input]:
         return in_batches(self.encoded(model, self.as_read(self.held_out)[:TIMED_EXAMPLES]), self.batch_size)
@@ -93,7 +109,9 @@ class ClassifierTask(TextTask):
         if getattr(self.model.module.config, "pad_token_id", None) is None:  # a decoder then takes one text at a time
             self.batch_size = 1
         if self.is_labelled and self.model.output == "classes":
-            names = sorted({each.gold for each in (*self.held_out, *self.spare) if each.gold is not None})
+            names = sorted(
+                {each.gold for each in (*self.held_out, *self.development, *self.spare) if each.gold is not None}
+            )
             try:
                 outputs, guesses = match_classes(labels, names, self.spec.model)
             except InputError:
@@ -110,6 +128,10 @@ class ClassifierTask(TextTask):
     def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
         examples = self.free(name)[:count]
         return self.encoded(self.model, examples), self._labels(examples)
+
+    def classes_held_out(self) -> list[str]:
+        labels = self._labels(self.held_out)
+        return [] if labels is None else [self.model.labels[each] for each in labels.tolist()]
 
     def _labels(self, examples: Sequence[Example]) -> Tensor | None:
         if all(each.gold in self.classes for each in examples):
@@ -143,6 +165,9 @@ class EmbedderTask(TextTask):
 
     def as_read(self, examples: Sequence[Example]) -> list[Example]:
         return [Example(text) for each in examples for text in (each.text, each.second) if text is not None]
+
+    def shown(self, place: int) -> Shown:
+        return Shown(self.as_read(self.held_out)[place].text)
 
     def judge(self, model: Towers) -> Judged:
         outputs = self.held_out_outputs(model)

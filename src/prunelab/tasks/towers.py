@@ -31,21 +31,30 @@ COUNTED_TEXTS = 100_000  # to choose a vocabulary by
 class Divided(Generic[T]):
     held_out: list[T]
     spare: list[T]  # to calibrate on, in a fixed random order
+    development: list[T]
 
 
-def divided(train: Sequence[T], test: Sequence[T], test_size: int, *, spares_some: bool) -> Divided[T]:
-    """Without a training split, up to half of the rest is held out if some must be spare."""
+def divided(
+    train: Sequence[T], test: Sequence[T], test_size: int, *, spares_some: bool, development: int = 0
+) -> Divided[T]:
+    """Without a training split, up to half of the rest is held out if some must be spare. Up to half of the spare
+    ones are for `development`, or all if none is needed to calibrate on."""
     train, test = ([each[place] for place in np.random.default_rng(0).permutation(len(each))] for each in (train, test))
-    count = min(test_size, -(-len(test) // 2) if spares_some and not train else len(test))
-    return Divided(test[:count], train or test[count:])
+    count = min(test_size, -(-len(test) // 2) if (spares_some or development) and not train else len(test))
+    spare = train or test[count:]
+    start = len(spare) - min(development, len(spare) // (1 + spares_some))
+    if development and start == len(spare):
+        raise InputError("The data has too few examples for some to guide the search and others to test it. Give more.")
+    return Divided(test[:count], spare[:start], spare[start:])
 
 
 class TowersTask(ComparedTask):
     model_class: ClassVar[type[Towers]]
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 32, "gpu": 128}
 
-    def __init__(self, workspace: Workspace, spec: PruneSpec, source: Source | None) -> None:
+    def __init__(self, workspace: Workspace, spec: PruneSpec, source: Source | None, development: int = 0) -> None:
         assert source is not None and spec.data is not None
+        self.development_size = development
         self.spec, self.data_name, device = spec, spec.data, workspace.device
         dtype = pick_dtype("float32" if spec.dtype == "auto" else spec.dtype, device)
         super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
@@ -79,6 +88,10 @@ class TowersTask(ComparedTask):
     @cached_property
     def calibrates_on_data(self) -> bool:
         return any(step.reads_data and not step.calibration for step in recipes_of(self.spec, self.rules)[0].steps)
+
+    def divided(self, train: Sequence[T], test: Sequence[T]) -> Divided[T]:
+        spares_some, development = self.calibrates_on_data, self.development_size
+        return divided(train, test, self.spec.test_size, spares_some=spares_some, development=development)
 
     def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
         if (key := (name, samples or calibration_size(self.spec, self.rules))) not in self._calibrations:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,13 +12,12 @@ from prunelab.calibration.batches import Calibration
 from prunelab.data.audio import Recording, load_audio
 from prunelab.data.examples import Example
 from prunelab.errors import InputError
-from prunelab.files import Json
 from prunelab.models.encoder_decoders import EncoderDecoder, SpeechModel
 from prunelab.models.inputs import Input, same_shapes
 from prunelab.specs.tasks import TASK_RULES
-from prunelab.tasks.compared import Judged
+from prunelab.tasks.compared import Judged, Shown
 from prunelab.tasks.text import TextTask
-from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, divided, in_batches
+from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, in_batches
 
 TIMED_REPLIES = 8
 
@@ -45,6 +45,7 @@ def word_errors(said: Sequence[str], golds: Sequence[str]) -> tuple[np.ndarray, 
 
 class WritingTask(TowersTask):
     held_out: list[Any]
+    development: list[Any]
 
     def sources(self, model: Any, examples: Sequence[Any]) -> list[dict[str, Tensor]]:
         """What the encoder is given."""
@@ -88,8 +89,14 @@ class WritingTask(TowersTask):
             list(map(model.spelling.example, self._timed)) if model.spelling else self._timed, self.batch_size
         )
 
-    def agreement(self, dense: Sequence[str], pruned: Sequence[str]) -> Json:
-        return {"agreement": float(chrf_of_each(pruned, dense).mean()), "agreement_of": "chrF"}
+    def agreements(self, dense: Sequence[str], pruned: Sequence[str]) -> tuple[str, np.ndarray]:
+        return "chrF", chrf_of_each(pruned, dense)
+
+    def hold_out_development(self) -> None:
+        self.held_out = self.development
+
+    def held_out_inputs(self, count: int) -> Calibration:
+        return Calibration(self.answered(self.model, self.held_out[:count], "Asking the dense model"), self.batch_size)
 
     @property
     def test_size(self) -> int:
@@ -145,8 +152,12 @@ class SpeechTask(WritingTask):
             note(f"{long:,} recordings are left out, since the model hears at most {limit:g} seconds at once.")
         if not test:
             raise InputError(f"{self.data_name} has no recording of at most {limit:g} seconds to test on. Split them.")
-        roles = divided(train, test, self.spec.test_size, spares_some=self.calibrates_on_data)
+        roles = self.divided(train, test)
+        self.development = roles.development
         self.held_out, self.spare = roles.held_out, self.unseen(roles.spare, roles.held_out, lambda each: each.path)
+
+    def shown(self, place: int) -> Shown:
+        return Shown(Path(self.held_out[place].path).name, self.held_out[place].transcript)
 
     def sources(self, model: Any, examples: Sequence[Recording]) -> list[dict[str, Tensor]]:
         return [model.features(each.samples(model.processor.sampling_rate)) for each in examples]

@@ -129,7 +129,7 @@ def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: Settin
             find_program("llama-bench")
             write_file(dense(), original := Path(folder, "dense.gguf"))
             files = (lambda: runtime.rates(original, setting.device), lambda: runtime.rates(path, setting.device))
-            return in_turns(*files, setting.progress, warm=True)
+            return in_turns(*files, setting, warm=True)
         except (InputError, RunError, OSError) as error:  # the dense model may be too large for the disk or the card
             setting.progress.note(f"The GGUF file was not timed. {error}")
             return []

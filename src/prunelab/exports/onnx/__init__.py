@@ -143,4 +143,4 @@ def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: Settin
         return {counted: rate_of(sum(map(example_count, batches)), lambda: list(map(run, batches)))}
 
     before = partial(rates, opened(_dense_file(original := dense())), _batches(original, setting))
-    return in_turns(before, partial(rates, opened(path), _batches(model, setting)), setting.progress)
+    return in_turns(before, partial(rates, opened(path), _batches(model, setting)), setting)

@@ -57,11 +57,11 @@ class Asker:
 
     def _mark(self, item: Item, query: Query, reply: Reply, taught: str | None) -> Record:
         assert reply.listed and query.listed
-        listed = _mark_open(item, reply.listed)
+        listed = mark_open(item, reply.listed)
         return Record(
             id=item.question.id,
             prompt=query.prompt,
-            open=_mark_open(item, reply.greedy),
+            open=mark_open(item, reply.greedy),
             prompted=PromptedAnswer(
                 text=listed.text, right=listed.right and not listed.says_distractor, prompt=query.listed
             ),
@@ -77,7 +77,7 @@ class Asker:
         return Choice(scores=scores, sums=sums, right=scores[item.gold] > best_other + TIE)
 
 
-def _mark_open(item: Item, said: Completion) -> OpenAnswer:
+def mark_open(item: Item, said: Completion) -> OpenAnswer:
     text, answers, language = said.text, item.question.answers, item.question.language
     says_gold, says_distractor = matching.picks(text, answers, item.distractors, language)
     return OpenAnswer(

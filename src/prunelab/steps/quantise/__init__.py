@@ -69,7 +69,7 @@ class Quantise(Step[QuantiseSpec]):
         found = tensors_to_round(model, spec.format)
         grids, head_hessian = (
             self._within_budget(model, found)
-            if spec.size
+            if spec.type is None
             else (grids_of_type(spec, model, found, inputs.precision), None)
         )
         notes += notes_on(spec.type, found, grids)
@@ -99,6 +99,8 @@ class Quantise(Step[QuantiseSpec]):
         return [f"Added {sum(widths) - sum(own):,} channels of zeros, so that each width is a multiple of {multiple}."]
 
     def _spare_bytes(self, model: Model, choices: dict[str, budget.Choice]) -> int:
+        if bits := self.spec.bits:
+            return max(0, sum(int(each.weights * (bits - each.smallest.bits) / 8) for each in choices.values()))
         size = self.spec.size or 0
         most = int(size if size > 1 else size * self.dense_bytes)
         least = gguf.most_bytes(model, {name: each.smallest for name, each in choices.items()})

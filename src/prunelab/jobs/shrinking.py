@@ -1,0 +1,194 @@
+"""Setting up the search for a budget, for `shrink` and for `prune --max-drop`."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from prunelab.checkpoints import Checkpoints
+from prunelab.errors import InputError
+from prunelab.exports.base import Planned
+from prunelab.exports.formats import EXPORTS
+from prunelab.files import Json, digest
+from prunelab.jobs.cells import Cell
+from prunelab.jobs.context import Context
+from prunelab.models.devices import device_name, dtype_name
+from prunelab.probe.servers.process import find_program
+from prunelab.recipes.budget.building import Builder, Effort
+from prunelab.recipes.budget.choices import Choices
+from prunelab.recipes.budget.judges import ComparedJudge, Judge, doubt_of
+from prunelab.recipes.budget.ladders import Ladder
+from prunelab.recipes.budget.language_judges import language_judges
+from prunelab.recipes.budget.meter import Meter
+from prunelab.recipes.budget.points import Points
+from prunelab.recipes.budget.search import Found, Search
+from prunelab.recipes.run import check_recipe
+from prunelab.results.shrink import Surveyed
+from prunelab.runs import presence
+from prunelab.specs.catalogue import OWN_ANSWERS
+from prunelab.specs.jobs import PruneSpec, ShrinkSpec
+from prunelab.specs.shrinking import Sizes, recipe_of
+from prunelab.steps.base import Inputs
+from prunelab.steps.planned.survey import Survey, survey_bytes
+from prunelab.tasks.base import Task
+from prunelab.tasks.compared import ComparedTask
+from prunelab.tasks.language import LanguageTask
+
+ORDER = ("vocabulary", "channels", "heads", "blocks", "experts", "tokens", "quantise")
+RANKED = ("channels", "heads", "blocks")
+ROUNDS, SPEED_ROUNDS = 2, 7  # of timing a point, and where the budget rests on it
+SHARED_BYTES = 2 << 30  # a larger survey is not kept for later runs
+FEW = 20  # examples of a measure that is no count
+
+
+@dataclass
+class Shrinking:
+    context: Context
+    spec: ShrinkSpec
+    base: PruneSpec  # that the task was opened with
+    task: Task
+    sizes: Sizes
+
+    def __post_init__(self) -> None:
+        task = self.task
+        task.check(task.dense())
+        if self.spec.speedup and self.spec.format == "gguf":
+            find_program("llama-bench")
+        self.names = [] if self.spec.steps else self._usable()
+        if isinstance(task, LanguageTask):
+            task.require_token_head("shrink")
+            judges = language_judges(task, calibrates=self.base.calibration == OWN_ANSWERS)
+        else:
+            assert isinstance(task, ComparedTask)
+            judges = ComparedJudge(task.developing()), ComparedJudge(task)
+        self.development: Judge = judges[0]
+        self.held_out: Judge = judges[1]
+
+    @cached_property
+    def _is_stock(self) -> bool:
+        if self.spec.format != "gguf":
+            return self.spec.stock or self.task.rules.calibrates_on_text
+        try:
+            EXPORTS["gguf"].check(self.task.dense(), Planned(is_stock=False))
+        except InputError:
+            return True
+        return self.spec.stock
+
+    def _choices(self, survey: Survey | None = None) -> Choices:
+        return Choices(self.task.dense(), self.spec.format, self._is_stock, bool(self.spec.size), survey)
+
+    def _usable(self) -> list[str]:
+        """The steps that fit the model and the format. One that the user named must."""
+        spec, rules = self.spec, self.task.rules
+        for note in EXPORTS[spec.format].check(self.task.dense(), Planned()):
+            self.context.progress.note(note)
+        names = []
+        for name in (each for each in ORDER if each in spec.use or not spec.use):
+            try:
+                if name not in (*rules.structures, "quantise"):
+                    raise InputError(f"{rules.words.capitalize()} has no {name} to remove.")
+                self._choices().ladder(name)
+                if name != "quantise" and spec.format == "gguf":
+                    EXPORTS["gguf"].check(self.task.dense(), Planned(structures=[name]))
+                names.append(name)
+            except InputError as error:
+                if spec.use:
+                    raise InputError(f"--use {name} does not fit. {error}") from error
+        if spec.format == "compressed-tensors" and "quantise" not in names:
+            raise InputError("compressed-tensors holds quantised weights. Add quantise to --use.")
+        return names
+
+    @cached_property
+    def _effort(self) -> Effort:
+        sizes, source = (
+            self.sizes,
+            self.base.calibration if self.task.rules.calibrates_on_text else self.spec.calibration,
+        )
+        return Effort(sizes.calibration, sizes.draft, sizes.quantising, None, source)
+
+    @cached_property
+    def _identity(self) -> list[object]:
+        """Of the survey: the model, and what it is calibrated on."""
+        calibration = self.task.calibration(self._effort.calibration, self.sizes.calibration)
+        dtypes = [dtype_name(each) for each in (self.task.dtype, self.task.export_dtype)]
+        return [self.task.fingerprint, dtypes, digest(calibration.checksums()), calibration.batch_size]
+
+    @cached_property
+    def points(self) -> Points:
+        context, spec, task = self.context, self.spec, self.task
+        own = Checkpoints(context.run.path / "checkpoints" / "points", context.progress)
+        shared = Checkpoints(context.cells.shared_folder(["survey", self._identity]), context.progress)
+        shared = shared if survey_bytes(task.dense()) < SHARED_BYTES else own.within("dense")
+        builder = Builder(
+            task, partial(recipe_of, self.base, task.rules), self._effort, spec.format, spec.seed, shared, own
+        )
+        data = [context.pinned(role) for role in ("data", "prompts", "questions")]
+        judged = [data, spec.seed, self.development.size, self.held_out.size, self.base.columns]
+        # A speed that a budget rests on is measured anew in each run.
+        machine = [presence.host(), device_name(context.device), context.run.id if spec.speedup else bool(spec.size)]
+        meter = Meter(task, spec.format, self.held_out.noun, writes_folders=bool(spec.size))
+        identity = [self._identity, self.sizes.draft, self.sizes.quantising, spec.format, judged, machine]
+        return Points(
+            builder, meter, self.development, self.held_out.size, identity, SPEED_ROUNDS if spec.speedup else ROUNDS
+        )
+
+    def too_few(self) -> list[str]:
+        """A warning, if the development examples cannot show a drop as small as the budget."""
+        most, judge = self.spec.max_drop, self.development
+        floor = self.points.room_for(doubt_of(judge.size))
+        if most is None or (floor <= most / 2 if judge.counts_answers else judge.size >= FEW):
+            return []
+        wanted = math.ceil(2 * floor / most) if judge.counts_answers and most else math.ceil(FEW / judge.size)
+        more = f" It takes about {wanted} times as many." if most else ""
+        return [
+            f"The data is too small to promise {self.spec.budget_words}: {judge.size:,} {judge.noun} guide the search "
+            f"and {self.held_out.size:,} test it.{more}"
+        ]
+
+    def search(self) -> Found:
+        spec, builder = self.spec, self.points.builder
+        names = [name for name in self.names if self._runs(name, [self._choices().ladder(name).tables[0]])]
+        if not names:
+            raise InputError(f"No step that {'--use names' if spec.use else 'prunelab has'} can shrink this model.")
+        if "distil" in spec.use or not spec.use:
+            distil = {"step": "distil", "epochs": spec.distil_epochs, "samples": self.sizes.distil}
+            if self._runs("distil", [self._choices().ladder(names[0]).tables[0]], distil):
+                builder.effort = Effort(**vars(builder.effort) | {"distil": distil})
+        choices = self._choices(self._survey() if set(names) & set(RANKED) else None)
+        ladders: list[Ladder] = [choices.ladder(name) for name in names]
+        ladders.sort(key=lambda each: each.name == "quantise" or (each.name in RANKED and "keep" not in each.tables[0]))
+        is_demanded = spec.format in ("gguf", "compressed-tensors") or (spec.flops and "quantise" in spec.use)
+        search = Search(spec, self.points, spec.population, spec.iterations)
+        return search.run(ladders, {"quantise": 1} if is_demanded else {})
+
+    def _runs(self, name: str, tables: Sequence[Json], distil: Json | None = None) -> bool:
+        builder = self.points.builder
+        steps = builder.steps(tables, is_draft=True)
+        steps[1:1] = [distil | {"samples": self.sizes.draft}] if distil and tables[0]["step"] != "quantise" else []
+        try:
+            for note in check_recipe(builder.recipe_of(steps), self.task).notes:
+                self.context.progress.note(note)
+        except InputError as error:
+            if self.spec.use:
+                raise InputError(f"--use {name} does not fit. {error}") from error
+            self.context.progress.note(f"Step {name} is left out. {error}")
+            return False
+        return True
+
+    def _survey(self) -> Survey:
+        context, survey = self.context, Survey(self.points.builder.shared)
+
+        def compute(_: Checkpoints) -> Surveyed:
+            calibration = partial(self.task.calibration, self._effort.calibration, self.sizes.calibration)
+            survey.complete(self.task.dense(), Inputs(calibration, context.device, progress=context.progress))
+            return Surveyed()
+
+        cell = Cell("the dense model", ["survey", self._identity], Surveyed, compute, reusable=False)
+        if context.cells.find(cell) and not survey.is_complete:
+            context.cells.forget(cell)
+        context.cells.complete([cell])
+        return survey
+
+    def clean_up(self) -> None:
+        shutil.rmtree(self.context.run.path / "checkpoints" / "points", ignore_errors=True)

@@ -1,0 +1,1 @@
+"""The search for steps that meet a budget."""

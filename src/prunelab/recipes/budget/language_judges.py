@@ -1,0 +1,226 @@
+"""A language model is judged by what it says: its open answers, or how it strays from the dense model's replies."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+
+import numpy as np
+
+from prunelab.calibration import replies
+from prunelab.calibration.answers import QUESTIONS_A_PASSAGE, CalibrationQuestions
+from prunelab.calibration.batches import Calibration
+from prunelab.data.prompts import Prompt
+from prunelab.data.questions import Question
+from prunelab.errors import InputError
+from prunelab.files import Json, digest
+from prunelab.models.base import Model
+from prunelab.models.devices import halving
+from prunelab.models.language import LanguageModel
+from prunelab.probe.backends.base import Completion, Decoding, Query
+from prunelab.probe.prompts import Prompter
+from prunelab.probe.suites import reasoning
+from prunelab.probe.suites.items import Item, by_passage, items_of
+from prunelab.probe.suites.replies import loops
+from prunelab.probe.suites.sets import REASONING_BUDGET
+from prunelab.probe.suites.short_answers import mark_open
+from prunelab.recipes.budget.distance import Distance
+from prunelab.recipes.budget.judges import Judge, Score, Verdict, clipped, most_harmed, paired
+from prunelab.results.prune import Measurement, OwnAnswers
+from prunelab.results.shrink import Harmed
+from prunelab.specs.probing import Prompts
+from prunelab.specs.recipes import Recipe
+from prunelab.stats import rate
+from prunelab.tasks.language import LanguageTask
+
+SAME_TOKEN = "same next token as the original"
+QUESTIONS_A_BATCH = 48
+READ_PASSAGES, READ_PROMPTS = 20, 32  # for the distance
+Passages = Sequence[Sequence[Question]]
+
+
+def language_judges(task: LanguageTask, *, calibrates: bool) -> tuple[Judge, Judge]:
+    """On development examples and on held-out ones. The task is told of both, and calibrates on neither."""
+    data, seed = task.asked, task.spec.seed
+    if not data.questions:
+        held_out, development = _divided([[each] for each in task.prompts], task, calibrates)
+        task.probed_passages = {replies.mark_of(each) for (each,) in (*held_out, *development)}
+        return PromptJudge(task, list(chain(*development))), PromptJudge(task, list(chain(*held_out)))
+    for text in data.notes + [f"{len(data.prompts):,} prompts are not used, beside questions."] * bool(data.prompts):
+        task.workspace.progress.note(text)
+    questions = [question for each in data.questions for question in each.questions]
+    task.workspace.pin("questions", str(task.spec.data), digest(repr(questions)))
+    lengths, room = task.prompter.lengths(list(map(task.prompter.text, questions))), task.prompter.budget(questions)
+    fitting = [each for each, length in zip(questions, lengths, strict=True) if length + room < task.window]
+    if long := len(questions) - len(fitting):
+        task.workspace.progress.note(f"{long:,} questions are left out, since they are too long for the model.")
+    tested, tried = _divided(by_passage(fitting, seed), task, calibrates)
+    task.probed_passages = {shared[0].cluster for shared in (*tested, *tried)}
+    return QuestionJudge(task, tried), QuestionJudge(task, tested)
+
+
+def _divided(
+    units: list[list[Json]], task: LanguageTask, calibrates: bool
+) -> tuple[list[list[Json]], list[list[Json]]]:
+    """Whole passages or prompts, from the near end. Half of them stay, if they are to calibrate."""
+    if len(units) < 2 + calibrates:
+        raise InputError(
+            f"The data has {len(units)} usable prompts or passages. It takes some to guide the search, others to test "
+            f"it{', and more to calibrate on' * calibrates}. Give more."
+        )
+    wanted, ends = (task.spec.test_size, task.development_size), np.cumsum(list(map(len, units)))
+    room = max(2, len(units) // 2) if calibrates else len(units)
+    both = max(2, min(room, int(np.searchsorted(ends, sum(wanted))) + 1))
+    tested = min(both - 1, max(1, round(both * wanted[0] / sum(wanted))))
+    return units[:tested], units[tested:both]
+
+
+def _with(figures: Measurement, found: Json) -> Measurement:
+    return figures.model_copy(update=found)
+
+
+def _following(distance: Distance, model: Model) -> Json:
+    sums, same, sizes = distance.along_replies(model)
+    total = max(1, sizes.sum())
+    return {"agreement": float(same.sum() / total), "agreement_of": "same next token", "kl": float(sums.sum() / total)}
+
+
+ITSELF: Json = {"agreement": 1.0, "agreement_of": "same next token", "kl": 0.0}
+
+
+class PromptJudge(Judge):
+    noun, counts_answers = "prompts", False
+
+    def __init__(self, task: LanguageTask, prompts: list[Prompt]) -> None:
+        self.task, self.prompts = task, prompts
+        self.said = task.dense_replies(prompts)
+        self.distance = Distance(task, self._conversations(len(prompts)), task.workspace.progress.quietly())
+
+    @property
+    def size(self) -> int:
+        return len(self.prompts)
+
+    def _conversations(self, count: int) -> Calibration:
+        return replies.conversations(self.task.prompter, self.prompts[:count], self.said[:count], self.task.window)
+
+    def inputs(self) -> Calibration:
+        return self._conversations(READ_PROMPTS)
+
+    def score(self, model: Model) -> Score:
+        _, same, sizes = self.distance.along_replies(model)
+        return paired(SAME_TOKEN, sizes, same, sizes)
+
+    def verdict(self, dense: Measurement, model: Model, recipe: Recipe) -> Verdict:
+        assert isinstance(model, LanguageModel)
+        outcome, (sums, same, sizes) = self.task.compare(dense, model, recipe), self.distance.along_replies(model)
+        score, own = paired(SAME_TOKEN, sizes, same, sizes), self.task.replies_by(model, self.prompts)
+        found = ITSELF | {"agreement": score.quality, "kl": float(sums.sum() / sizes.sum())}
+        harmed = [
+            Harmed(
+                example=clipped(self.prompts[place].messages[-1]["content"]),
+                dense=clipped(self.said[place].text),
+                pruned=clipped(own[place].text),
+            )
+            for place in most_harmed(sums / sizes * [a != b for a, b in zip(self.said, own, strict=True)])
+        ]
+        before, after = (
+            {"looping": float(np.mean([not each.ended and loops(each.text) for each in side]))}
+            for side in (self.said, own)
+        )
+        return Verdict(score, _with(outcome.dense, ITSELF | before), _with(outcome.pruned, found | after), harmed)
+
+
+class QuestionJudge(Judge):
+    noun, counts_answers = "questions", True
+
+    def __init__(self, task: LanguageTask, passages: Passages) -> None:
+        self.task, self.passages, self.items = task, passages, list[Item]()
+        chosen = set(chain(*passages))
+        for each in task.asked.questions:
+            own = sorted(chosen.intersection(each.questions), key=lambda one: (len(one.passage), one.passage, one.id))
+            self.items += items_of(own, each, task.spec.seed)
+        identity = [task.identity, "open answers", repr(self.items)]
+
+        def compute() -> OwnAnswers:
+            said = self._answers(task.cached(), "Asking the dense model")
+            return OwnAnswers(detail=[each.text for each in said], ended=[each.ended for each in said])
+
+        found = task.workspace.remembered("the dense model's answers", identity, OwnAnswers, compute)
+        self.said = list(map(Completion, found.detail, found.ended or []))
+
+    @property
+    def size(self) -> int:
+        return len(self.items)
+
+    def _answers(self, model: LanguageModel, stage: str | None = None) -> list[Completion]:
+        task, prompter, progress = self.task, Prompter(model.tokenizer, Prompts()), self.task.workspace.progress
+
+        def attempt(size: int) -> list[Completion]:
+            backend, said = task.answering(model), list[Completion]()
+            for each in task.asked.questions:
+                own = (
+                    [item.question for item in self.items if item.question in set(each.questions)]
+                    if len(task.asked.questions) > 1
+                    else [item.question for item in self.items]
+                )
+                reasons = each.suite == "reasoning"
+                decoding = (
+                    Decoding(min(REASONING_BUDGET, task.window // 2), free=True)
+                    if reasons
+                    else Decoding(prompter.budget(each.questions))
+                )
+                queries = [
+                    Query(one.id, one.id, prompter.rendered(prompter.reasoning_messages(one)))
+                    if reasons
+                    else Query(one.id, one.passage, prompter.text(one))
+                    for one in own
+                ]
+                for start in range(0, len(queries), size):
+                    progress.stage(stage, len(said), self.size) if stage else progress.check_stop()
+                    answered = backend.answer(queries[start : start + size], prompter, decoding, progress.check_stop)
+                    said += [reply.greedy for reply in answered]
+            return said
+
+        return halving(attempt, QUESTIONS_A_BATCH, progress.note, "Use shorter passages.")
+
+    def _right(self, said: Sequence[Completion]) -> np.ndarray:
+        marks = (reasoning.mark if item.question.suite == "reasoning" else mark_open for item in self.items)
+        return np.array([mark(*pair).right for mark, *pair in zip(marks, self.items, said, strict=True)])
+
+    def inputs(self) -> Calibration:
+        return self._conversations
+
+    @cached_property
+    def _conversations(self) -> Calibration:
+        passages = [list(shared[:QUESTIONS_A_PASSAGE]) for shared in self.passages[:READ_PASSAGES]]
+        asked = CalibrationQuestions(passages, lambda _: self.task.prompter, self.task.window)
+        said = {item.question: each.text for item, each in zip(self.items, self.said, strict=True)}
+        return asked.calibration([said[each] for each in asked.questions])
+
+    def _score(self, said: Sequence[Completion]) -> Score:
+        passages = np.unique([item.question.cluster for item in self.items], return_inverse=True)[1]
+        dense, pruned = (np.bincount(passages, self._right(each)).astype(int) for each in (self.said, said))
+        return paired("open answers right", dense, pruned, np.bincount(passages))
+
+    def score(self, model: Model) -> Score:
+        assert isinstance(model, LanguageModel)
+        return self._score(self._answers(model))
+
+    def verdict(self, dense: Measurement, model: Model, recipe: Recipe) -> Verdict:
+        assert isinstance(model, LanguageModel)
+        outcome = self.task.compare(dense, model, recipe)
+        found = _following(Distance(self.task, self._conversations, self.task.workspace.progress.quietly()), model)
+        said = self._answers(model, "Asking the smaller model")
+        before, after = self._right(self.said), self._right(said)
+        harmed = [
+            Harmed(
+                example=clipped(self.items[place].question.question),
+                gold=self.items[place].question.answers[0],
+                dense=clipped(self.said[place].text),
+                pruned=clipped(said[place].text),
+            )
+            for place in most_harmed((before & ~after).astype(int))
+        ]
+        right = [{"accuracy": float(each.mean()), "rate": rate(int(each.sum()), len(each))} for each in (before, after)]
+        return Verdict(
+            self._score(said), _with(outcome.dense, ITSELF | right[0]), _with(outcome.pruned, found | right[1]), harmed
+        )

@@ -1,0 +1,97 @@
+"""What `shrink` returns, and the points of its frontier."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from prunelab.results.base import Difference, Result, optional
+from prunelab.results.prune import ExportResult, Figures, Speed
+
+
+class Costs(Result):
+    bytes: int
+    flops: int
+    speedup: float | None = None  # None if it was not timed
+
+
+class Trial(Costs):
+    """A quick model, beside the dense one's outputs."""
+
+    role: Literal["trial"] = "trial"
+    detail: list[float]  # for each example, its distance
+
+
+class BlockLeft(Result):
+    """Shares of a dense block. None where it has no such part."""
+
+    channels: float | None
+    attention: float | None
+    tokens: float | None
+    bits: float  # of a weight, as a mean
+
+
+class Point(Costs):
+    role: Literal["point"] = "point"
+    bytes_share: float
+    flops_share: float
+    measure: str
+    quality: float  # on the development examples, as is `drop`
+    drop: Difference
+    most_drop: float  # that the held-out examples are likely to show
+    distance: float  # of its outputs from the dense ones
+    is_draft: bool  # measured after a quick repair; its `steps` repair it in full
+    steps: list[dict[str, Any]]
+    blocks: list[BlockLeft | None]  # None for one that is gone
+
+
+class ClassDrop(Result):
+    name: str
+    count: int
+    dense: float
+    pruned: float
+
+
+class Harmed(Result):
+    """A held-out example that suffered."""
+
+    example: str
+    gold: str | None = None
+    dense: str
+    pruned: str
+    thumbnail: str | None = optional()  # a JPEG, in base 64
+
+
+class Surveyed(Result):
+    role: Literal["surveyed"] = "surveyed"
+
+
+class ShrinkResult(Result):
+    met: bool
+    budget: str
+    reason: str | None  # why it was missed
+    format: str
+    measure: str
+    examples: str  # what the data holds
+    dense: Figures
+    pruned: Figures
+    dense_quality: float
+    quality: float
+    drop: Difference
+    test_size: int
+    proxy_size: int
+    speedup: float | None
+    speeds: list[Speed]
+    steps: list[dict[str, Any]]
+    summaries: list[str]  # of the choice, and of each step
+    frontier: list[Point]  # the largest first
+    chosen: int  # its number there, from 1
+    classes: list[ClassDrop]
+    harmed: list[Harmed]
+    warnings: list[str]
+    out: str | None = optional()
+    export: ExportResult | None = optional()
+    notes: list[str] = []
+
+
+def in_order(points: Iterable[Point], *, by_bytes: bool) -> list[Point]:
+    """The largest first, or else those with the most arithmetic."""
+    return sorted(points, key=lambda each: (-each.bytes, -each.flops) if by_bytes else (-each.flops, -each.bytes))
