@@ -6,6 +6,7 @@ BIN := .venv/bin
 demo: .venv/.runtime
 	$(BIN)/prunelab run plateau-demo
 	$(BIN)/prunelab run illusion-demo
+	$(BIN)/prunelab run shrink-digits
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal

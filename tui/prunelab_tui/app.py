@@ -23,6 +23,7 @@ from prunelab.report.terminal import plain
 from prunelab.runs.folder import ACTIVE, Run
 from prunelab.specs import load
 from prunelab.specs.jobs import Spec
+from prunelab.specs.shrinking import point_spec, usual_out
 from prunelab_tui.dialogs import Ask, Confirm, Page
 from prunelab_tui.exports import OFFERS, exporting_spec
 from prunelab_tui.form import Form
@@ -61,7 +62,7 @@ class Bench(App[None]):
         Binding("c", "command", "Show the equal shell command", show=False),
         Binding("1", "panel(1)", "Model panel", show=False),
         Binding("2", "panel(2)", "Feature or method panel", show=False),
-        Binding("3", "panel(3)", "Sparsity slider", show=False),
+        Binding("3", "panel(3)", "Sparsity or budget slider", show=False),
         Binding("4", "tab('live')", "Live metrics", show=False),
         Binding("b", "tab('bench')", "Bench tab", show=False),
         Binding("v", "tab('results')", "Results tab", show=False),
@@ -158,7 +159,7 @@ class Bench(App[None]):
         entries = [
             self.bench.query_one("#model-fields"),
             self.bench.query_one(FeaturePanel).entry,
-            self.bench.query_one("SparsitySlider"),
+            self.bench.slider,
         ]
         entries[number - 1].focus()
 
@@ -268,6 +269,13 @@ class Bench(App[None]):
         else:
             files = await asyncio.to_thread(write_report, watched.run, Path(out).expanduser(), form)
             tell(self, f"Wrote {', '.join(map(str, files))}")
+
+    @work
+    @guarded
+    async def on_live_panel_export_asked(self, asked: LivePanel.ExportAsked) -> None:
+        about = f"A new file or folder, as {asked.spec.format}. The point is finished and tested first."
+        if out := await self.push_screen_wait(Ask("export this point to", about, usual_out(asked.spec))):
+            await self._start(point_spec(asked.spec, asked.point.steps, out))
 
     def action_settings(self) -> None:
         self.push_screen(Settings(self.form))

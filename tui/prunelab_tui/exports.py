@@ -2,7 +2,7 @@
 
 from prunelab.errors import InputError
 from prunelab.specs.catalogue import OWN_ANSWERS
-from prunelab.specs.jobs import ImageSettings, Job, ProbeSpec, PruneSpec, RecipeSettings, Spec, StudySpec
+from prunelab.specs.jobs import ImageSettings, Job, ProbeSpec, PruneSpec, RecipeSettings, ShrinkSpec, Spec, StudySpec
 from prunelab.specs.load import load_spec
 from prunelab.specs.steps import SearchSettings
 
@@ -19,7 +19,7 @@ OFFERS = {
 
 def exporting_spec(spec: Spec, sparsity: float, out: str) -> Spec:
     """A prune that saves what `spec` looked at. From a sweep it takes the first method, at `sparsity`."""
-    if isinstance(spec, PruneSpec):
+    if isinstance(spec, PruneSpec | ShrinkSpec):
         return load_spec(spec.model_dump(), out=out)
     shared = spec.model_dump(
         include={key for table in (Job, RecipeSettings, ImageSettings, SearchSettings) for key in table.model_fields}

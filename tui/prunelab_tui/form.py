@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from prunelab.errors import SpecError
 from prunelab.files import Json
+from prunelab.specs.budgets import BUDGETS
 from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL, METHODS
 from prunelab.specs.jobs import KINDS, Spec, Training
 from prunelab.specs.load import REPEATED_KEYS, as_text, load_spec, read_values
@@ -23,6 +24,7 @@ STARTING_POINTS: dict[str, str | Json] = {
         "image_size": 56,
         "epochs": 1,
     },
+    "shrink": "shrink-digits",
 }
 DATA_PRUNE_KEYS = (
     "method",
@@ -41,6 +43,7 @@ PANEL_KEYS = {
     "prune": (*LANGUAGE_KEYS, "structure", "allocation", "perplexity", "distil_epochs", "quantise", "out"),
     "probe": (*LANGUAGE_KEYS, "pruned", "language", "limit", "recovery"),
     "study": (),
+    "shrink": ("export_format", "out", "use", "stock"),
 }
 SEPARATOR = ";"  # between sources, whose own names may hold commas
 
@@ -81,6 +84,8 @@ class Form:
         """Why the slider has no say, if it has none."""
         if self.kind == "finetune":
             return "fine-tuning prunes nothing"
+        if self.kind == "shrink":
+            return "set by the budget"
         if self.values.get("steps") and not self._steps_take_slider:
             return "set by steps"
         chosen = {key for key, value in self.values.items() if value}
@@ -135,6 +140,8 @@ class Form:
             return self.switch(value)
         if isinstance(value, str) and key in REPEATED_KEYS and self.is_list(key):
             value = [each.strip() for each in value.split(SEPARATOR) if each.strip()] or ""
+        if self.kind == "shrink" and key in BUDGETS and value != "":
+            self.values = {name: each for name, each in self.values.items() if name not in BUDGETS}
         self.values = _with(self.values, key.split("."), value)
         if key == "structure" and value in METHODS and self.values.get("method") not in METHODS[value]:
             self.values["method"] = next(iter(METHODS[value]))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ from prunelab.cli.options import (
     AsJson,
     Detach,
     DryRun,
+    RunName,
     RunsDir,
     Settings,
     SpecSource,
@@ -24,10 +25,14 @@ from prunelab.cli.options import (
 )
 from prunelab.cli.output import say, show_json
 from prunelab.cli.watching import announce_fetching, leave, watch
+from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.report.text import printable
-from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ProbeSpec, PruneSpec, Spec, StudySpec, cell_count
+from prunelab.results.shrink import ShrinkResult
+from prunelab.runs.folder import find_run
+from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, cell_count
 from prunelab.specs.load import load_spec, read_values, to_toml, with_settings
+from prunelab.specs.shrinking import point_spec
 
 JOB_HELP = {
     "shrink": "Make a model meet a budget of size, speed or quality, and export it.",
@@ -43,6 +48,28 @@ def register(app: typer.Typer) -> None:
     for kind, table in KINDS.items():
         flags = flags_for(table, [key for key in table.model_fields if key not in TABLE_KEYS])
         app.command(kind, help=JOB_HELP[kind], no_args_is_help=True)(with_flags(_job_command(kind), flags))
+
+    app.command(rich_help_panel="Runs")(export)
+
+
+def export(
+    context: typer.Context,
+    name: RunName,
+    out: Annotated[str, typer.Option(help="File or folder to export to, in the run's format.")],
+    point: Annotated[int | None, typer.Option(help="Its number on the frontier; by default the chosen one.")] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model in --out.")] = False,
+    detach: Detach = False,
+    as_json: AsJson = False,
+    runs_dir: RunsDir = None,
+) -> None:
+    """Export a point of a shrink's frontier, with no new search."""
+    found = find_run(name, root := root_of(context, runs_dir))
+    if not isinstance(spec := found.spec, ShrinkSpec) or not isinstance(result := found.typed_result(), ShrinkResult):
+        raise InputError(f"Run {found.id} is a {spec.kind}, and only a shrink has points to export.")
+    if not 1 <= (number := result.chosen if point is None else point) <= len(result.frontier):
+        raise InputError(f"There is no point {number}. Run {found.id} has the points 1 to {len(result.frontier)}.")
+    wanted = point_spec(spec, result.frontier[number - 1].steps, out, overwrite=overwrite)
+    _launch(wanted, root, detach=detach, dry_run=False, as_json=as_json)
 
 
 def run(

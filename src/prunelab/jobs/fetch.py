@@ -20,7 +20,8 @@ from prunelab.models.source import Source, fetch_side_files, locate
 from prunelab.report.text import bytes_
 from prunelab.results.fetch import Fetched, FetchResult
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, OWN_ANSWERS, is_served, is_url
-from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, Spec
+from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec
+from prunelab.specs.shrinking import as_prune, sizes_for
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 
@@ -50,7 +51,7 @@ class Fetching:
         fits = isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
         source = None if spec.model == DIGITS_MODEL else self._model("model", spec.model, spec.revision)
         task = (
-            task_of(source, any_head=fits, has_data=isinstance(spec, PruneSpec) and bool(spec.data))
+            task_of(source, any_head=fits, has_data=isinstance(spec, PruneSpec | ShrinkSpec) and bool(spec.data))
             if source
             else "image"
         )
@@ -58,6 +59,8 @@ class Fetching:
             self.notes.append("The hub cannot be reached, so the export may lack its licence file.")
         if source and spec.trust_remote_code and task == "image":  # its code may lie in another repository
             load_image_model(source, weights=False, any_head=fits)
+        if isinstance(spec, ShrinkSpec):
+            return self._for_shrink(spec, task, source, fits)
         if isinstance(spec, ProbeSpec) or (isinstance(spec, PruneSpec) and task == "language"):
             if source is None:
                 raise InputError(f"{spec.model} is an image model. Use `study`, or `prune` with --data.")
@@ -68,6 +71,22 @@ class Fetching:
             self._images("training images", spec.data, whole=True)
         if not isinstance(spec, FinetuneSpec):
             self._images("images", spec.data, whole=False)
+
+    def _for_shrink(self, spec: ShrinkSpec, task: str, source: Source | None, fits: bool) -> None:
+        rules, sizes = TASK_RULES[task], sizes_for(spec, "examples")
+        if not source or not rules.calibrates_on_text:
+            return self._for_other(as_prune(spec, rules, sizes), task, fits)
+        positions = language.position_limit(language.load_config(source))
+        for on_gpu in (False, True):  # the node may have either
+            base = as_prune(spec, rules, sizes := sizes_for(spec, "questions", on_gpu=on_gpu), positions)
+            counts = dict.fromkeys((sizes.draft, sizes.calibration, sizes.distil))
+            steps = [{"step": "vocabulary", "sparsity": 0.5}]
+            steps += [{"step": "channels", "sparsity": 0.5, "samples": count} for count in counts]
+            self._for_language(base.model_copy(update={"steps": steps}), source)
+        if base.calibration != OWN_ANSWERS:
+            self._asked(
+                "", base.calibration_questions, ReadSettings(None, spec.encoding, spec.columns, spec.answer_key)
+            )
 
     def _for_other(self, spec: PruneSpec, task: str, fits: bool) -> None:
         (recipe,), kind = recipes_of(spec, TASK_RULES[task]), TASK_RULES[task].data  # it refuses one without data
@@ -151,5 +170,6 @@ class Fetching:
         self._add(Fetched(role=role, name=name, summary=summary, cache=None if is_local else str(data_cache())))
 
     def _add(self, thing: Fetched) -> None:
-        self.fetched.append(thing)
-        self.on_each(thing)
+        if thing not in self.fetched:
+            self.fetched.append(thing)
+            self.on_each(thing)

@@ -8,7 +8,8 @@ from prunelab.models.source import locate
 from prunelab.models.towers import Towers
 from prunelab.results.inspection import Inspection
 from prunelab.specs.catalogue import DIGITS_MODEL
-from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec
+from prunelab.specs.shrinking import TEXT_WINDOW, sizes_for
 from prunelab.specs.steps import DistilSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
@@ -38,8 +39,13 @@ def inspect_model(spec: PruneSpec) -> Inspection:
     )
 
 
-def host_memory(spec: Spec) -> int:
+def host_memory(spec: Spec, *, distils: bool = False) -> int:
     """Bytes that one worker needs on its host, at a generous guess."""
+    if isinstance(spec, ShrinkSpec):  # it keeps the dense model beside the pruned one, and may distil
+        like = spec.model_dump(include={"model", "revision", "trust_remote_code", "device", "slurm_gpus"})
+        sizes = sizes_for(spec, "examples")
+        like |= {"window": spec.window or TEXT_WINDOW, "test_size": sizes.test, "calibration_size": sizes.distil}
+        return 3 * host_memory(PruneSpec(**like, structure="channels", sparsity=0.5), distils=True) // 2
     shared = {"model", "revision", "trust_remote_code", "window", "calibration_samples"}
     memory = inspect_model(PruneSpec(method="magnitude", sparsity=0.5, **spec.model_dump(include=shared))).memory
     if "activations" not in memory:
@@ -52,5 +58,7 @@ def host_memory(spec: Spec) -> int:
     size = 3 * memory["weights"] + (2 + REFIT_RECORDINGS) * memory["activations"]
     if spec.device == "cpu" or not spec.slurm_gpus:  # it works in float32, on weights that may be stored in half that
         size = 2 * (size + memory["device, SparseGPT"])
-    steps = [step for recipe in recipes_of(spec, TASK_RULES["language"]) for step in recipe.steps]
-    return WORKING_BYTES + size + memory["distil's optimiser"] * any(isinstance(step, DistilSpec) for step in steps)
+    distils = distils or any(
+        isinstance(step, DistilSpec) for recipe in recipes_of(spec, TASK_RULES["language"]) for step in recipe.steps
+    )
+    return WORKING_BYTES + size + memory["distil's optimiser"] * distils

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from prunelab.calibration.replies import mark_of
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.probe import ProbeData, load_probe_data
 from prunelab.errors import InputError
@@ -109,7 +110,11 @@ def _dense_replies(
     context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask]
 ) -> DenseReplies | None:
     readers, progress = _readers(spec, tasks, UNKNOWN_LANGUAGE), context.progress
-    prompts = prompt_set(data.prompts, readers, spec.max_new_tokens, spec.limit, spec.seed, progress.note)
+    seen = {each for task in tasks for each in task.record.get("calibration_passages", [])}
+    unseen = [each for each in data.prompts if mark_of(each) not in seen]
+    if overlap := len(data.prompts) - len(unseen):
+        progress.note(f"{overlap} prompts are left out, since they calibrated the pruning.")
+    prompts = prompt_set(unseen, readers, spec.max_new_tokens, spec.limit, spec.seed, progress.note)
     if prompts is None:
         return None
     context.pin("prompts", ", ".join(spec.data), prompts.fingerprint)

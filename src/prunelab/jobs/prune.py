@@ -8,7 +8,9 @@ from prunelab.jobs import exporting
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
+from prunelab.jobs.prune_to_drop import Searched, search_to_drop
 from prunelab.jobs.recipes import announce, read_calibration
+from prunelab.jobs.shrinking import discard_points
 from prunelab.models.kinds import task_of
 from prunelab.models.layers import parameter_count
 from prunelab.models.source import Source
@@ -27,7 +29,9 @@ from prunelab.tasks.table import TASKS
 
 
 def run(context: Context, spec: PruneSpec) -> PruneCell:
-    return exporting.exported(context, spec, "prune", PruneCell, partial(_pruning_cell, context, spec))
+    result = exporting.exported(context, spec, "prune", PruneCell, partial(_pruning_cell, context, spec))
+    discard_points(context)
+    return result
 
 
 def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
@@ -43,12 +47,17 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
         else parameter_count(task.dense().module)
     )
     read_calibration(context, task, recipe, kept * task.export_dtype.itemsize if spec.out else 0)
-    recipe, choice = _searched(context, task, recipe) if recipe.searches else (recipe, None)
+    method, most, choice, searched = recipe.method, recipe.max_drop, None, None
+    if most is not None:
+        searched = search_to_drop(context, spec, task, recipe)
+        recipe, choice = searched.recipe, searched.choice
+    elif recipe.searches:
+        recipe, choice = _searched(context, task, recipe)
     (dense,) = context.cells.complete(
         [Cell("dense", "dense", Measurement, lambda _: task.measure_dense(recipe), reusable=False)]
     )
-    pruning = Pruning(context, spec, task, recipe, dense, choice, whole)
-    return Cell(recipe.method, "prune", PruneCell, pruning.compute, reusable=False)
+    pruning = Pruning(context, spec, task, recipe, dense, choice, whole, method, most, searched)
+    return Cell(method, "prune", PruneCell, pruning.compute, reusable=False)
 
 
 def rules_for(context: Context, source: Source | None, spec: PruneSpec | ShrinkSpec) -> TaskRules:
@@ -60,14 +69,15 @@ def rules_for(context: Context, source: Source | None, spec: PruneSpec | ShrinkS
 def _open(context: Context, spec: PruneSpec) -> tuple[Task, Recipe]:
     rules = rules_for(context, base := base_source(context), spec)
     (recipe,) = recipes_of(spec, rules)
-    return TASKS[rules.name](context, spec, fitted_source(context, base, spec)), recipe
+    development = 0 if recipe.max_drop is None else spec.proxy_size
+    return TASKS[rules.name](context, spec, fitted_source(context, base, spec), development), recipe
 
 
 def _searched(context: Context, task: Task, recipe: Recipe) -> tuple[Recipe, AutoChoice]:
     step, seed = recipe.steps[0], context.spec.seed
     assert isinstance(task, ImageTask) and isinstance(step, ChannelsSpec)
     search = AutoSearch(task, step, seed)
-    # The budget decides which trials run, not what one gives.
+    # Each trial has its own sparsity.
     settings = table_of(step.model_copy(update={"sparsity": None, "max_drop": None}))
 
     def cell(name: str, sparsity: float) -> Cell[TrialCell]:
@@ -95,17 +105,27 @@ class Pruning:
     dense: Measurement
     choice: AutoChoice | None
     whole: list[Part]
+    method: str
+    max_drop: float | None
+    searched: Searched | None
 
     def compute(self, checkpoints: Checkpoints) -> PruneCell:
         spec, recipe = self.spec, self.recipe
-        pruned = run_recipe(recipe, self.task, spec.seed, checkpoints, pads=spec.pad)
+        checkpoints, sharing = (
+            (self.searched.checkpoints, self.searched.sharing) if self.searched else (checkpoints, None)
+        )
+        pruned = run_recipe(recipe, self.task, spec.seed, checkpoints, pads=spec.pad, sharing=sharing)
         outcome = self.task.compare(self.dense, pruned.model, recipe)
+        if self.max_drop is not None and outcome.drop and outcome.drop.mean > self.max_drop:
+            outcome.notes.append(
+                f"On held-out images the drop is {outcome.drop.mean:.3f}, above --max-drop. Try a larger --proxy-size."
+            )
         details = self.task.usual_details
         for step in pruned.steps:
             details = details | step.model_dump(include=set(StepDetails.model_fields))
         result = PruneCell(
             structure="+".join(recipe.structures),
-            method=recipe.method,
+            method=self.method,
             sparsity=pruned.sparsity,
             dense=outcome.dense,
             pruned=outcome.pruned,

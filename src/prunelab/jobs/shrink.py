@@ -12,7 +12,7 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.prune import rules_for
-from prunelab.jobs.shrinking import SPEED_ROUNDS, Shrinking
+from prunelab.jobs.shrinking import SPEED_ROUNDS, Shrinking, discard_points
 from prunelab.models.language import load_config, position_limit
 from prunelab.recipes.budget.meter import others_are_busy, speedup_of
 from prunelab.recipes.budget.search import Found, most_bytes
@@ -34,7 +34,9 @@ UNSTEADY = 1.3  # the ratio of the ends of a speed-up's interval
 
 
 def run(context: Context, spec: ShrinkSpec) -> ShrinkResult:
-    return exporting.exported(context, spec, "shrink", ShrinkResult, partial(_final_cell, context, spec))
+    result = exporting.exported(context, spec, "shrink", ShrinkResult, partial(_final_cell, context, spec))
+    discard_points(context)
+    return result
 
 
 def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
@@ -58,15 +60,14 @@ def _open(context: Context, spec: ShrinkSpec) -> Shrinking:
     rules = rules_for(context, source, spec)
     if not spec.data and not rules.calibrates_on_text:
         raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")
-    holds = "recordings" if rules.data == "recordings" else "examples"
+    holds, positions = "recordings" if rules.data == "recordings" else "examples", TEXT_WINDOW
     if rules.calibrates_on_text:
         holds = "questions" if asked_in([spec.data or BUILT_IN], spec).questions else "prompts"
+        positions = position_limit(load_config(source) if source else context.cache.given.module.config)
     sizes = sizes_for(spec, holds, on_gpu=context.device.type != "cpu")
-    base = as_prune(spec, rules, sizes)
+    base = as_prune(spec, rules, sizes, positions)
     if rules.calibrates_on_text and base.calibration != OWN_ANSWERS:
         note(ON_TEXT if spec.data else NO_DATA)
-        config = load_config(source) if source else context.cache.given.module.config
-        base = base.model_copy(update={"window": spec.window or min(TEXT_WINDOW, position_limit(config))})
     for warning in idle_warnings(spec):
         note(warning)
     if flags := ignored(spec, rules):
@@ -133,7 +134,6 @@ class Ending:
             )
             if draft and written:
                 write_card(draft, spec, card_summary(result), written.loading, steps)
-        shrinking.clean_up()
         return result
 
     def _frontier(self, costs: Costs) -> tuple[list[Point], int]:

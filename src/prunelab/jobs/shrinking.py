@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from prunelab.checkpoints import Checkpoints
@@ -29,6 +29,7 @@ from prunelab.runs import presence
 from prunelab.specs.catalogue import OWN_ANSWERS
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.shrinking import Sizes, recipe_of
+from prunelab.specs.steps import ChannelsSpec
 from prunelab.steps.base import Inputs
 from prunelab.steps.planned.survey import Survey, survey_bytes
 from prunelab.tasks.base import Task
@@ -39,6 +40,7 @@ ORDER = ("vocabulary", "channels", "heads", "blocks", "experts", "tokens", "quan
 RANKED = ("channels", "heads", "blocks")
 ROUNDS, SPEED_ROUNDS = 2, 7  # of timing a point, and where the budget rests on it
 SHARED_BYTES = 2 << 30  # a larger survey is not kept for later runs
+POINTS_FOLDER = "checkpoints/points"
 FEW = 20  # examples of a measure that is no count
 
 
@@ -49,6 +51,7 @@ class Shrinking:
     base: PruneSpec  # that the task was opened with
     task: Task
     sizes: Sizes
+    limits: ChannelsSpec | None = None  # of `prune --max-drop`
 
     def __post_init__(self) -> None:
         task = self.task
@@ -64,6 +67,28 @@ class Shrinking:
             judges = ComparedJudge(task.developing()), ComparedJudge(task)
         self.development: Judge = judges[0]
         self.held_out: Judge = judges[1]
+        self._settle_calibration()
+
+    def _settle_calibration(self) -> None:
+        """With less data than is wanted, a tenth stays new to distillation, which tests itself on that."""
+        sizes = self.sizes
+        found = len(self.task.calibration(self._source, sizes.calibration).inputs)
+        if found < sizes.calibration:
+            self.context.progress.note(
+                f"Only {found:,} examples are left to calibrate on. More would keep more quality."
+            )
+            full = max(1, found - (found // 10) * self._distils)
+            self.sizes = replace(
+                sizes, calibration=full, draft=min(sizes.draft, full), quantising=min(sizes.quantising, full)
+            )
+
+    @property
+    def _distils(self) -> bool:
+        return "distil" in self.spec.use or not self.spec.use
+
+    @property
+    def _source(self) -> str | None:
+        return self.base.calibration if self.task.rules.calibrates_on_text else self.spec.calibration
 
     @cached_property
     def _is_stock(self) -> bool:
@@ -76,7 +101,7 @@ class Shrinking:
         return self.spec.stock
 
     def _choices(self, survey: Survey | None = None) -> Choices:
-        return Choices(self.task.dense(), self.spec.format, self._is_stock, bool(self.spec.size), survey)
+        return Choices(self.task.dense(), self.spec.format, self._is_stock, bool(self.spec.size), survey, self.limits)
 
     def _usable(self) -> list[str]:
         """The steps that fit the model and the format. One that the user named must."""
@@ -100,29 +125,20 @@ class Shrinking:
         return names
 
     @cached_property
-    def _effort(self) -> Effort:
-        sizes, source = (
-            self.sizes,
-            self.base.calibration if self.task.rules.calibrates_on_text else self.spec.calibration,
-        )
-        return Effort(sizes.calibration, sizes.draft, sizes.quantising, None, source)
-
-    @cached_property
     def _identity(self) -> list[object]:
         """Of the survey: the model, and what it is calibrated on."""
-        calibration = self.task.calibration(self._effort.calibration, self.sizes.calibration)
+        calibration = self.task.calibration(self._source, self.sizes.calibration)
         dtypes = [dtype_name(each) for each in (self.task.dtype, self.task.export_dtype)]
         return [self.task.fingerprint, dtypes, digest(calibration.checksums()), calibration.batch_size]
 
     @cached_property
     def points(self) -> Points:
         context, spec, task = self.context, self.spec, self.task
-        own = Checkpoints(context.run.path / "checkpoints" / "points", context.progress)
+        own = Checkpoints(context.run.path / POINTS_FOLDER, context.progress)
         shared = Checkpoints(context.cells.shared_folder(["survey", self._identity]), context.progress)
         shared = shared if survey_bytes(task.dense()) < SHARED_BYTES else own.within("dense")
-        builder = Builder(
-            task, partial(recipe_of, self.base, task.rules), self._effort, spec.format, spec.seed, shared, own
-        )
+        effort = Effort(self.sizes.calibration, self.sizes.draft, self.sizes.quantising, None, self._source)
+        builder = Builder(task, partial(recipe_of, self.base, task.rules), effort, spec.format, spec.seed, shared, own)
         data = [context.pinned(role) for role in ("data", "prompts", "questions")]
         judged = [data, spec.seed, self.development.size, self.held_out.size, self.base.columns]
         # A speed that a budget rests on is measured anew in each run.
@@ -151,10 +167,10 @@ class Shrinking:
         names = [name for name in self.names if self._runs(name, [self._choices().ladder(name).tables[0]])]
         if not names:
             raise InputError(f"No step that {'--use names' if spec.use else 'prunelab has'} can shrink this model.")
-        if "distil" in spec.use or not spec.use:
+        if self._distils:
             distil = {"step": "distil", "epochs": spec.distil_epochs, "samples": self.sizes.distil}
             if self._runs("distil", [self._choices().ladder(names[0]).tables[0]], distil):
-                builder.effort = Effort(**vars(builder.effort) | {"distil": distil})
+                builder.effort = replace(builder.effort, distil=distil)
         choices = self._choices(self._survey() if set(names) & set(RANKED) else None)
         ladders: list[Ladder] = [choices.ladder(name) for name in names]
         ladders.sort(key=lambda each: each.name == "quantise" or (each.name in RANKED and "keep" not in each.tables[0]))
@@ -180,7 +196,7 @@ class Shrinking:
         context, survey = self.context, Survey(self.points.builder.shared)
 
         def compute(_: Checkpoints) -> Surveyed:
-            calibration = partial(self.task.calibration, self._effort.calibration, self.sizes.calibration)
+            calibration = partial(self.task.calibration, self._source, self.sizes.calibration)
             survey.complete(self.task.dense(), Inputs(calibration, context.device, progress=context.progress))
             return Surveyed()
 
@@ -190,5 +206,7 @@ class Shrinking:
         context.cells.complete([cell])
         return survey
 
-    def clean_up(self) -> None:
-        shutil.rmtree(self.context.run.path / "checkpoints" / "points", ignore_errors=True)
+
+def discard_points(context: Context) -> None:
+    """The checkpoints of finished points outlive their cells, since the chosen one is built again from them."""
+    shutil.rmtree(context.run.path / POINTS_FOLDER, ignore_errors=True)

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.stats import sem
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.errors import RunError
 from prunelab.features.fusion import Fusion, Selection, top
 from prunelab.files import seed_from
 from prunelab.results.prune import AutoChoice, TrialCell, TrialDetail
@@ -22,7 +21,6 @@ KAPPA_CLASSES = ("V1a", "V1b", "A5")
 RECONSTRUCTIONS = ("reconstruct, uniform widths", "reconstruct, widths by gain", "reconstruct, searched widths")
 WIDTH_REACH = 1.5  # a block's gains may be scaled by up to e to this power
 WIN_BY = 1.0  # standard errors
-SPARSITY_STEP = 0.02
 RunTrials = Callable[[Sequence[str], float], list[TrialCell]]  # these trials at one sparsity, wherever they run
 
 
@@ -37,44 +35,28 @@ class AutoSearch:
 
     def choose(self, run_trials: RunTrials) -> tuple[ChosenChannels, AutoChoice]:
         """The step that won, and why."""
-        spec, floor = self.spec, -1.0
-        if spec.max_drop is None:
-            sparsity, reasons = spec.sparsity or 0.0, []
-        else:
-            floor = float(self.task.score([], self.task.proxy(self.seed)).correct.mean()) - spec.max_drop
-            sparsity = self._highest_sparsity(floor, run_trials)
-            reasons = [f"{sparsity:g} is the highest sparsity within {spec.max_drop:g} of dense on the proxy set."]
+        spec, sparsity = self.spec, self.spec.sparsity or 0.0
         # The predicted class runs first; the choice is still made from the simplest up.
         names = [*KAPPA_CLASSES, *self._reconstructions]
         order = sorted(names, key=lambda name: name != KAPPA_CLASSES[predicted_kappa(sparsity)])
         trials = sorted(run_trials(order, sparsity), key=lambda trial: names.index(trial.trial))
-        winner, *later = [trial for trial in trials if trial.proxy_accuracy >= floor]
+        winner, *later = trials
         for trial in later:
             lead = np.array(trial.detail.probabilities) - winner.detail.probabilities
             if lead.mean() > WIN_BY * sem(lead) and trial.proxy_accuracy >= winner.proxy_accuracy:
                 winner = trial
         others = ", ".join(f"{trial.trial} {trial.proxy_accuracy:.3f}" for trial in trials if trial is not winner)
-        reasons.append(
+        reason = (
             f"Chose {winner.trial}, at {winner.proxy_accuracy:.3f} on the proxy set: "
             f"it is the simplest trial that no later one clearly beat ({others}). "
             f"The predicted κ was {predicted_kappa(sparsity)}."
         )
         step = ChosenChannels(**dict(spec), counts=winner.widths, kept=winner.detail.kept)
-        return step, AutoChoice(chose=winner.trial, reason=" ".join(reasons), trials=list(trials))
+        return step, AutoChoice(chose=winner.trial, reason=reason, trials=list(trials))
 
     @property
     def _reconstructions(self) -> tuple[str, ...]:
         return RECONSTRUCTIONS[:1] if self.spec.widths == "uniform" else RECONSTRUCTIONS
-
-    def _highest_sparsity(self, floor: float, run_trials: RunTrials) -> float:
-        low, high, name = 0, round(1 / SPARSITY_STEP), self._reconstructions[:2][-1]
-        while high - low > 1:
-            middle = (low + high) // 2
-            (trial,) = run_trials([name], round(middle * SPARSITY_STEP, 4))
-            low, high = (middle, high) if trial.proxy_accuracy >= floor else (low, middle)
-        if low == 0:
-            raise RunError(f"Even a sparsity of {SPARSITY_STEP} loses more than --max-drop. Allow a larger drop.")
-        return round(low * SPARSITY_STEP, 4)
 
     def trial(self, name: str, sparsity: float, checkpoints: Checkpoints) -> TrialCell:
         self.task.workspace.progress.stage(trial_label(name, sparsity))

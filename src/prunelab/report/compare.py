@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from itertools import count, product
+from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -17,6 +18,7 @@ from prunelab.results.finetune import FinetuneResult
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import FORMATS, ItemRow, ProbeResult, PromptRow
 from prunelab.results.prune import PruneCell, PruneResult
+from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import DenseCell, FeatureCell, StudyCell, curve_name
 from prunelab.runs.folder import Run
 from prunelab.specs.probing import Prompts
@@ -69,7 +71,7 @@ def _warnings(first: Run, second: Run) -> list[str]:
 
 
 def _single_figures(a: JobResult, b: JobResult) -> list[ComparedFigure]:
-    pairs = {}
+    pairs: dict[str, tuple[Any, Any]] = {}
     if isinstance(a, FinetuneResult) and isinstance(b, FinetuneResult):
         pairs["accuracy"] = (a.accuracy, b.accuracy)
     if isinstance(a, PruneResult) and isinstance(b, PruneResult):
@@ -86,6 +88,11 @@ def _single_figures(a: JobResult, b: JobResult) -> list[ComparedFigure]:
             "latency_ms",
         )
         pairs = {key: (getattr(a.pruned, key), getattr(b.pruned, key)) for key in keys}
+    if isinstance(a, ShrinkResult) and isinstance(b, ShrinkResult):
+        pairs = {key: (getattr(a.pruned, key), getattr(b.pruned, key)) for key in ("bytes", "flops")}
+        pairs |= {"speedup": (a.speedup, b.speedup)} | (
+            {a.measure: (a.quality, b.quality)} if a.measure == b.measure else {}
+        )
     return [
         ComparedFigure(what=key, a=pair[0], b=pair[1], paired=None) for key, pair in pairs.items() if None not in pair
     ]

@@ -10,6 +10,7 @@ from prunelab.results.base import Rate
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import FORMATS, DivergedModel, ProbedModel, ProbeResult
 from prunelab.results.prune import PruneResult
+from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import StudyResult
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -25,6 +26,8 @@ def figures_of(result: JobResult) -> dict[str, Figure]:
             return {"escape": _escape(result)}
         case PruneResult():
             return {"blocks": _blocks(result)}
+        case ShrinkResult():
+            return {"frontier": _frontier(result)}
         case ProbeResult():
             asked, replied = result.on_questions, result.on_prompts
             figures = {"formats": _formats(asked)} if asked else {}
@@ -91,6 +94,35 @@ def _blocks(result: PruneResult) -> Figure:
         errors = [each.error for each in result.blocks or []]
         axes.bar(range(len(errors)), errors, color=MODEL_COLOURS["pruned"])
         axes.set(xlabel="block", ylabel="relative error of the output")
+    return figure
+
+
+def _frontier(result: ShrinkResult) -> Figure:
+    points = result.frontier
+    measures = {"size, MB": [each.bytes / 1e6 for each in points]}
+    if all(each.speedup for each in points):
+        measures["times as fast"] = [each.speedup or 0 for each in points]
+    else:
+        measures["FLOPs left, %"] = [100 * each.flops_share for each in points]
+    figure, panels = _panels(len(measures), 2, 4.6)
+    for axes, (name, x) in zip(panels, measures.items(), strict=True):
+        _with_bars(
+            axes,
+            x,
+            [each.drop for each in points],
+            "mean",
+            100,
+            color=MODEL_COLOURS["pruned"],
+            marker="o",
+            linestyle="",
+        )
+        chosen = (x[result.chosen - 1], 100 * points[result.chosen - 1].drop.mean)
+        axes.plot(*chosen, marker="*", markersize=13, color=KAPPA_COLOURS[2], linestyle="", label="chosen")
+        for number, (place, point) in enumerate(zip(x, points, strict=True), 1):
+            axes.annotate(str(number), (place, 100 * point.drop.mean), (6, 4), textcoords="offset points", fontsize=8)
+        axes.axhline(0, color="black", linewidth=0.6)
+        axes.set(xlabel=name, ylabel="points lost")
+    panels[0].legend(frameon=False)
     return figure
 
 

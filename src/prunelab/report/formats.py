@@ -11,12 +11,14 @@ from typing import Any
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import Json, staged
 from prunelab.report.items import Row, flat_item, questions_in, read_rows, recovered_by, torn_note, worst_prompts
+from prunelab.report.shrink import steps_in
 from prunelab.report.table import Table
 from prunelab.report.tables import sentences_of, tables_of
 from prunelab.report.text import NOTHING, as_markdown, printable
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ItemRow, ProbeResult, PromptRow
 from prunelab.results.prune import PruneResult
+from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import StudyResult
 from prunelab.runs.folder import Run
 from prunelab.specs.load import to_command
@@ -61,10 +63,11 @@ def _contents(run: Run, result: JobResult, form: str) -> dict[str, bytes]:
     if form == "csv":
         # With a byte-order mark, or Excel misreads every other script.
         return {"report": _csv(_records(run, result, items)).encode("utf-8-sig")}
-    spec = run.spec
+    spec, is_shrink = run.spec, isinstance(result, ShrinkResult)
     page: Json = {
         "title": f"prunelab {spec.kind}: {Path(spec.model).name}",
         "sentences": sentences_of(result),
+        "notes_last": is_shrink,
         "notes": result.notes + torn_note(run, items),
         "tables": [
             *tables_of(result),
@@ -146,22 +149,25 @@ def _html(page: Json, images: dict[str, bytes]) -> str:
 
 def _markdown(page: Json) -> str:
     text = as_markdown
-    parts = [
-        f"# {text(page['title'])}",
-        *map(text, page["sentences"]),
-        *(f"Note: {text(note)}" for note in page["notes"]),
-    ]
+    notes = [f"Note: {text(note)}" for note in page["notes"]]
+    parts = [f"# {text(page['title'])}", *map(text, page["sentences"]), *notes * (not page["notes_last"])]
     for table in page["tables"]:
         lines = [map(text, table.columns), ["---"] * len(table.columns), *(map(text, row) for row in table.rows)]
         parts += [f"## {text(table.title)}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
     command = "\n".join(f"    {line}" for line in printable(page["command"]).split("\n"))
-    return "\n\n".join([*parts, "## To repeat it", command]) + "\n"
+    return "\n\n".join([*parts, *notes * page["notes_last"], "## To repeat it", command]) + "\n"
 
 
 def _records(run: Run, result: JobResult, items: list[Row]) -> list[Json]:
     match result:
         case ProbeResult():
             return list(map(flat_item, items))
+        case ShrinkResult():
+            return [
+                {"point": place, "chosen": place == result.chosen, "steps": steps_in(point)}
+                | dict(_flat(point.model_dump(exclude={"role", "steps", "blocks"})))
+                for place, point in enumerate(result.frontier, 1)
+            ]
         case StudyResult():
             return [cell.model_dump() for cell in (*result.cells, *result.plateau, *result.baselines, *result.controls)]
         case PruneResult():

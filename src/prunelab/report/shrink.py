@@ -137,6 +137,7 @@ def shrink_tables(result: ShrinkResult) -> list[Table]:
             harmed,
             is_detail=True,
             has_prose=result.examples == "prompts",
+            pictures=[each.thumbnail for each in result.harmed if each.thumbnail],
         ),
         Table("How to load it", [""], [[each] for each in how_to_load(result)], is_detail=True),
         Table("Before and after", ["", "before", "now"], figures, is_detail=True),

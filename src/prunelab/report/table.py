@@ -11,3 +11,4 @@ class Table:
     rows: Sequence[Sequence[str]]
     is_detail: bool = False  # left to the report, to keep the terminal's summary short
     has_prose: bool = False  # whose line ends a page keeps
+    pictures: Sequence[str] = ()  # for a page: one before each row, a JPEG in base 64

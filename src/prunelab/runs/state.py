@@ -78,7 +78,7 @@ class RunState:
     @property
     def seconds_left(self) -> float | None:
         """For the whole run once a cell has been timed, and until then for the stage in hand."""
-        if not self._effort_spent:
+        if not self._effort_spent or self.planned == 1:
             return self.stage_seconds_left
         left = sum(effort for key, effort in self._effort.items() if key not in self.cells)
         return (self._now - self._plan_start) / self._effort_spent * left

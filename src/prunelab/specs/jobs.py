@@ -362,7 +362,7 @@ class ShrinkSpec(BudgetSettings, ReadingSettings, Job):
     test_size: Count | None = None
     """Held-out examples, which the search never sees: 2,000 at most, or 300 questions, or 64 prompts."""
     proxy_size: Count | None = None
-    """Development examples, which the search is guided by: a quarter to a half as many, or twice that for --max-drop."""
+    """Development examples, which guide the search: 500, or 120 questions, or 32 prompts; twice that for --max-drop."""
     distil_epochs: int = Field(2, ge=1, le=1000)
     """Passes of distillation on the chosen point, at most."""
     population: int = Field(4, ge=4, le=10_000)

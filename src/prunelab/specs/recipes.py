@@ -46,6 +46,10 @@ class Recipe:
         """Whether its first step must be searched for, on proxy images."""
         return any(isinstance(step, ChannelsSpec) and step.method == "auto" for step in self.steps[:1])
 
+    @property
+    def max_drop(self) -> float | None:
+        return next((step.max_drop for step in self.steps[:1] if isinstance(step, ChannelsSpec)), None)
+
     def outline(self) -> list[Json]:
         """Its tables without their sparsities, which decide nothing about what it can handle."""
         return [{key: each for key, each in table.items() if key != "sparsity"} for table in self.tables()]

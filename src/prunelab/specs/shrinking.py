@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from prunelab.errors import InputError
 from prunelab.files import Json
-from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
-from prunelab.specs.jobs import Job, PruneSpec, ReadingSettings, ShrinkSpec
+from prunelab.specs.budgets import BudgetSettings
+from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS, SINGLE_FILES
+from prunelab.specs.jobs import Job, PruneSpec, ReadingSettings, ShrinkSpec, Spec
+from prunelab.specs.load import load_spec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.sugar import recipes_of, require_format
 from prunelab.specs.tasks import TaskRules
@@ -51,8 +53,9 @@ def sizes_for(spec: ShrinkSpec, holds: str, *, on_gpu: bool = False) -> Sizes:
     )
 
 
-def as_prune(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> PruneSpec:
-    """To open its task with, and to run steps by. Its own step stands for those that the search will choose."""
+def as_prune(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes, positions: int = TEXT_WINDOW) -> PruneSpec:
+    """To open its task with, and to run steps by. Its own step stands for those that the search will choose.
+    `positions` is the most tokens that a language model reads."""
     require_format(spec.format, rules)
     shared = {*Job.model_fields, *ReadingSettings.model_fields, "data", "finetune", "batch_size", "overwrite"}
     fields = spec.model_dump(include=shared) | {"test_size": sizes.test}
@@ -64,7 +67,8 @@ def as_prune(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> PruneSpec:
         fields |= {"calibration_size": sizes.draft} | ({"calibration": spec.calibration} if spec.calibration else {})
         return PruneSpec(**fields)
     calibration = spec.calibration or (OWN_ANSWERS if spec.data else PruneSpec.model_fields["calibration"].default)
-    fields |= {"calibration": calibration, "calibration_samples": sizes.calibration, "window": spec.window}
+    window = spec.window or (None if calibration == OWN_ANSWERS else min(TEXT_WINDOW, positions))
+    fields |= {"calibration": calibration, "calibration_samples": sizes.calibration, "window": window}
     return PruneSpec(**fields | {"data": None, "calibration_questions": [spec.data or BUILT_IN]})
 
 
@@ -82,3 +86,14 @@ def ignored(spec: ShrinkSpec, rules: TaskRules) -> list[str]:
     keys |= {"overwrite"} if not spec.out else set()
     keys |= {"use", "stock", "population", "iterations", "distil_epochs"} if spec.steps else set()
     return [f"--{key.replace('_', '-')}" for key in spec.model_dump(include=keys, exclude_defaults=True)]
+
+
+def point_spec(spec: ShrinkSpec, steps: Sequence[Json], out: str, *, overwrite: bool = False) -> Spec:
+    """That exports one point of this shrink's frontier, and tests it on the same held-out examples."""
+    searching = {*BudgetSettings.model_fields, "population", "iterations", "distil_epochs"}
+    fields = spec.model_dump(exclude=searching) | {"export_format": spec.format, "steps": list(steps)}
+    return load_spec(fields, out=out, overwrite=overwrite)
+
+
+def usual_out(spec: ShrinkSpec) -> str:
+    return "small" + next((ending for ending, name in SINGLE_FILES.items() if name == spec.format), "")

@@ -194,11 +194,6 @@ class ImageTask(ComparedTask):
             notes.append(
                 f"The pruned model is at chance. Try a lower sparsity{', or --method reconstruct' * is_scored}."
             )
-        most = next((getattr(step, "max_drop", None) for step in recipe.steps), None)
-        if most is not None and outcome.drop and outcome.drop.mean > most:
-            notes.append(
-                f"On held-out images the drop is {outcome.drop.mean:.3f}, above --max-drop. Try a larger --proxy-size."
-            )
         return replace(outcome, notes=notes)
 
 

@@ -5,6 +5,7 @@ from textual.containers import Horizontal, Vertical
 
 from prunelab_tui.form import Form
 from prunelab_tui.library import Size, size_of
+from prunelab_tui.widgets.budget import BudgetSlider
 from prunelab_tui.widgets.feature_panel import FeaturePanel
 from prunelab_tui.widgets.live import LivePanel
 from prunelab_tui.widgets.model_panel import ModelPanel
@@ -22,6 +23,7 @@ class BenchTab(Horizontal):
             yield ModelPanel(self.form)
             yield FeaturePanel(self.form)
             yield SparsitySlider(self.form)
+            yield BudgetSlider(self.form)
         yield LivePanel(id="live")
 
     def on_mount(self) -> None:
@@ -39,4 +41,10 @@ class BenchTab(Horizontal):
         self.query_one(FeaturePanel).show(
             form.panel_keys(takes_data=size.takes_data if size else "data" in form.values), problems
         )
-        self.query_one(SparsitySlider).show(size, problems)
+        for each in (self.query_one(SparsitySlider), self.query_one(BudgetSlider)):
+            each.display = each is self.slider
+        self.slider.show(size, problems)
+
+    @property
+    def slider(self) -> SparsitySlider | BudgetSlider:
+        return self.query_one(BudgetSlider) if self.form.kind == "shrink" else self.query_one(SparsitySlider)

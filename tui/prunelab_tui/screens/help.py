@@ -10,8 +10,10 @@ from prunelab.report.terminal import rich_page
 from prunelab_tui.dialogs import Page
 from prunelab_tui.screens.items import ItemsTab
 from prunelab_tui.screens.runs import RunsTab
+from prunelab_tui.widgets.budget import BudgetSlider
 from prunelab_tui.widgets.feature_panel import FeatureList
 from prunelab_tui.widgets.fields import Fields
+from prunelab_tui.widgets.live import LivePanel
 from prunelab_tui.widgets.slider import SparsitySlider
 
 SPELLINGS = {"question_mark": "?", "full_stop": "."}
@@ -19,6 +21,8 @@ PLACES: dict[str, type[DOMNode]] = {
     "A field": Fields,
     "Features": FeatureList,
     "Sparsity slider": SparsitySlider,
+    "Budget slider": BudgetSlider,
+    "A shrink's frontier (4)": LivePanel,
     "Items": ItemsTab,
     "Runs": RunsTab,
 }

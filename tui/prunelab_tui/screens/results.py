@@ -17,9 +17,12 @@ from prunelab.results.base import Rate
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbedModel, ProbeResult
 from prunelab.results.prune import PruneResult
+from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import StudyResult
+from prunelab.specs.jobs import ShrinkSpec
 from prunelab_tui.watched import Watched
 from prunelab_tui.widgets.chart import Chart, Series, bar
+from prunelab_tui.widgets.frontier import curve
 
 BAR_WIDTH = 20
 NO_RESULT = "No result yet. Press r to run the bench, or l to pick an earlier run."
@@ -42,9 +45,12 @@ class ResultsTab(VerticalScroll):
         verdict, chart = self.query_one("#verdict", Static), self.query_one(Chart)
         result = watched.run.typed_result() if watched and watched.state.status == "done" else None
         verdict.border_title = plain(f"Verdict of {watched.run.id}" if watched else "Verdict")
-        series = list(_series(result)) if result else []
+        title, series = "accuracy over sparsity, with intervals", list(_series(result)) if result else []
+        if isinstance(result, ShrinkResult) and watched and isinstance(watched.spec, ShrinkSpec):
+            chosen = result.frontier[result.chosen - 1]
+            title, series = curve(result.frontier, chosen, by_bytes=watched.spec.counts_bytes)
         chart.display = bool(series)
-        await chart.draw("accuracy over sparsity, with intervals", series)
+        await chart.draw(title, series)
         if result:
             verdict.update(Group(*map(plain, sentences_of(result))))
         else:

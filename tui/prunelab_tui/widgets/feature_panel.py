@@ -15,6 +15,7 @@ from textual.widgets.option_list import Option
 
 from prunelab.report.terminal import plain
 from prunelab.report.text import kappa
+from prunelab.specs.budgets import BUDGETS
 from prunelab.specs.catalogue import FEATURES
 from prunelab.specs.values import as_list
 from prunelab_tui.form import Form
@@ -23,6 +24,7 @@ from prunelab_tui.widgets.labels import update
 
 LEVELS = " ▁▂▃▄▅▆▇█"
 MAX_SHAPE_ROWS = 14
+TITLES = {"study": "Features", "finetune": "Training", "shrink": "Export"}
 
 
 class FeatureList(OptionList):
@@ -85,13 +87,14 @@ class FeaturePanel(Vertical):
 
     def show(self, keys: Sequence[str], problems: dict[str, str]) -> None:
         is_study, fields = self.form.kind == "study", self.query_one(Fields)
-        self.border_title = "2 Features" if is_study else "2 Training" if self.form.kind == "finetune" else "2 Method"
+        self.border_title = f"2 {TITLES.get(self.form.kind, 'Method')}"
         self.query_one("#classes").display, fields.display = is_study, not is_study
         fields.show(keys, problems)
         if is_study:
             self._list_classes()
+        on_slider = BUDGETS if self.form.kind == "shrink" else ["sparsity"]
         # What is wrong with a setting that no panel lists is said here.
-        elsewhere = {key: text for key, text in problems.items() if key not in (*keys, "model", "data", "sparsity")}
+        elsewhere = {key: text for key, text in problems.items() if key not in (*keys, *on_slider, "model", "data")}
         self._stray = "\n".join(
             f"✗ {key}: {text}" + " (o to edit)" * (key != "features") for key, text in elsewhere.items()
         )

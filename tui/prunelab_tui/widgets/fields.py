@@ -16,7 +16,7 @@ from prunelab_tui.dialogs import Ask
 from prunelab_tui.form import Form
 from prunelab_tui.library import suggestions
 
-LABELS = {"kind": "job"}
+LABELS = {"kind": "job", "export_format": "format"}
 
 
 class FormChanged(Message):

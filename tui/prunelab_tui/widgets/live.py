@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.message import Message
 from textual.widgets import Static
 
 from prunelab.labels import in_language
@@ -18,17 +20,20 @@ from prunelab.report.text import NOTHING, kappa
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.probe import FORMATS, Answered
 from prunelab.results.prune import PruneResult
+from prunelab.results.shrink import Point
 from prunelab.results.study import FeatureSummary
 from prunelab.runs.folder import ACTIVE
 from prunelab.runs.state import RunState, time_left
+from prunelab.specs.jobs import ShrinkSpec
 from prunelab_tui.watched import Curves, Watched, curves
+from prunelab_tui.widgets import frontier
 from prunelab_tui.widgets.chart import Chart, Series, bar
 from prunelab_tui.widgets.labels import update
 
 WELCOME = """Nothing is running.
 
   r   run what the bench is set to
-  p   load a preset; the two demos need no data of yours
+  p   load a preset; the demos need no data of yours
   ?   all the keys
 
 Then move the slider or change a feature, and press r again:
@@ -43,6 +48,22 @@ TITLES = {"study": "Escape from the plateau, points", "probe": "Right so far", "
 
 
 class LivePanel(Vertical, can_focus=True):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left", "walk(-1)", "Larger", tooltip="The next larger point"),
+        Binding("right", "walk(1)", "Smaller", tooltip="The next smaller point"),
+        Binding("x", "export_point", "Export point", tooltip="Export this point"),
+    ]
+
+    class ExportAsked(Message):
+        def __init__(self, spec: ShrinkSpec, point: Point) -> None:
+            super().__init__()
+            self.spec, self.point = spec, point
+
+    def __init__(self, *, id: str) -> None:
+        super().__init__(id=id)
+        self._watched: Watched | None = None
+        self._walked_to: Point | None = None
+
     def compose(self) -> ComposeResult:
         with Vertical(id="progress-panel", classes="panel"):
             yield Static(WELCOME, id="progress", markup=False)
@@ -57,6 +78,44 @@ class LivePanel(Vertical, can_focus=True):
         self.query_one("#figures-panel").display = False
         self._figures: object = None
 
+    @property
+    def points(self) -> list[Point]:
+        return frontier.points_of(self._watched) if self._watched else []
+
+    @property
+    def point(self) -> Point | None:
+        """The one that the user walked to, or else the chosen one, or the smallest so far."""
+        if not self._watched or not (points := self.points):
+            return None
+        walked = (each for each in points if self._walked_to and each.steps == self._walked_to.steps)
+        return next(walked, None) or frontier.chosen_of(self._watched) or points[-1]
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action not in ("walk", "export_point") or self.point is not None
+
+    async def action_walk(self, by: int) -> None:
+        if self._watched and (point := self.point):
+            points = self.points
+            self._walked_to = points[min(len(points) - 1, max(0, points.index(point) + by))]
+            await self._show_frontier(self._watched)
+
+    def action_export_point(self) -> None:
+        if self._watched and isinstance(spec := self._watched.spec, ShrinkSpec) and (point := self.point):
+            self.post_message(self.ExportAsked(spec, point))
+
+    async def _show_frontier(self, watched: Watched) -> None:
+        assert isinstance(watched.spec, ShrinkSpec)
+        points, point, panel = self.points, self.point, self.query_one("#figures-panel")
+        title, series = frontier.curve(points, point, by_bytes=watched.spec.counts_bytes)
+        await self.query_one("#sweep-chart", Chart).draw(title, series, "after the first point")
+        if (shown := (watched.run, points, point, len(watched.state.notes), self.size.width)) == self._figures:
+            return
+        self._figures, parts = shown, frontier.described(points, point, self.size.width - 6) if point else []
+        parts += [plain(f"Note: {note}", "italic") for note in watched.state.notes]
+        panel.display, panel.border_title = bool(parts), "Frontier" + ": 4, then ← → walk and x exports" * bool(point)
+        self.query_one("#figures", Static).update(Group(*parts))
+        self.refresh_bindings()
+
     async def show(self, watched: Watched, history: Sequence[Watched], waiting: int) -> None:
         state, kind, panel = watched.state, watched.spec.kind, self.query_one("#progress-panel")
         cells = f", {state.finished_cells} of {state.planned} cells" if state.planned > 1 else ""
@@ -64,11 +123,14 @@ class LivePanel(Vertical, can_focus=True):
         panel.border_title = plain(f"4 Live: {kind} {state.status}{cells}{queued} · {model}")
         panel.border_subtitle = plain(time_left(state.seconds_left) if state.status == "running" else watched.run.id)
         update(self.query_one("#progress", Static), _progress(state))
+        self._walked_to, self._watched = self._walked_to if watched is self._watched else None, watched
+        sweep = self.query_one("#sweep-chart", Chart)
+        sweep.display, self.query_one("#step-chart").display = kind != "finetune", kind != "shrink"
+        if kind == "shrink":
+            return await self._show_frontier(watched)
         drawn = curves(history)
         measure = "perplexity" if getattr(watched.spec, "perplexity", None) else "accuracy"
         await self.query_one("#step-chart", Chart).draw(*_steps(state, kind))
-        sweep = self.query_one("#sweep-chart", Chart)
-        sweep.display = kind != "finetune"
         await sweep.draw(f"{measure} over sparsity", [Series(*each) for each in drawn.items()], "after the first cell")
         self._show_figures(watched, history, drawn)
 

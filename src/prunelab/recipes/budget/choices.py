@@ -18,7 +18,7 @@ from prunelab.models.base import Model, ReadsText
 from prunelab.models.cuts import Group
 from prunelab.models.depth import Depth
 from prunelab.recipes.budget.ladders import Ladder, Layer, even_counts, even_ladder, ladder_of, uneven_ladder
-from prunelab.specs.steps import STEPS, PlannedSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec, PlannedSpec
 from prunelab.steps.blocks import expressible
 from prunelab.steps.head_channels import narrowable, sizes_of
 from prunelab.steps.planned import channel_groups, fewest_channels, head_counts, head_groups, loads_as_stock
@@ -47,6 +47,7 @@ class Choices:
     is_stock: bool  # whether the config must be able to express the shapes
     counts_bytes: bool  # or else arithmetic
     survey: Survey | None = None
+    limits: ChannelsSpec | None = None  # of `prune --max-drop`
 
     def ladder(self, name: str) -> Ladder:
         if not (found := getattr(self, f"_{name}")()).tables:
@@ -83,7 +84,7 @@ class Choices:
             )
             for group, counts in options
         ]
-        if not layers or not self.is_stock:
+        if not layers or not (self.is_stock or (self.limits and self.limits.widths == "uniform")):
             return uneven_ladder(name, layers, settings)
 
         def is_stock(keep: list[int]) -> bool:
@@ -93,7 +94,7 @@ class Choices:
 
         keeps = even_counts([counts for _, counts in options])
         # Each try builds the model, and a config that takes two widths in a row takes any.
-        takes_any = name == "channels" and all(map(is_stock, keeps[:2]))
+        takes_any = not self.is_stock or (name == "channels" and all(map(is_stock, keeps[:2])))
         return even_ladder(name, layers, keeps if takes_any else list(filter(is_stock, keeps)), settings)
 
     def _channels(self) -> Ladder:
@@ -102,6 +103,9 @@ class Choices:
 
         def counts(width: int, fewest: int) -> list[int]:
             multiple = ROW_MULTIPLE.get(self.format) or min(KERNEL_MULTIPLE, 2 ** int(math.log2(max(1, width // 32))))
+            if self.limits:
+                multiple = self.limits.round_to if self.limits.round_to > 1 else multiple
+                fewest = max(fewest, math.ceil(self.limits.least_width * width))
             multiple *= 2 ** math.ceil(math.log2(max(1, width / multiple / MOST_WIDTHS)))
             return [width, *(count for count in range(multiple, width, multiple)[::-1] if count >= fewest)]
 

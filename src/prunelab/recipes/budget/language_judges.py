@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from prunelab.calibration import replies
 from prunelab.calibration.answers import QUESTIONS_A_PASSAGE, CalibrationQuestions
 from prunelab.calibration.batches import Calibration
 from prunelab.data.prompts import Prompt
-from prunelab.data.questions import Question
+from prunelab.data.questions import Question, QuestionSet
 from prunelab.errors import InputError
 from prunelab.files import Json, digest
 from prunelab.models.base import Model
@@ -34,6 +35,8 @@ from prunelab.tasks.language import LanguageTask
 
 SAME_TOKEN = "same next token as the original"
 QUESTIONS_A_BATCH = 48
+TESTED_SHARE = 0.6  # of the examples that do not calibrate, at most
+T = TypeVar("T")
 READ_PASSAGES, READ_PROMPTS = 20, 32  # for the distance
 Passages = Sequence[Sequence[Question]]
 
@@ -58,20 +61,20 @@ def language_judges(task: LanguageTask, *, calibrates: bool) -> tuple[Judge, Jud
     return QuestionJudge(task, tried), QuestionJudge(task, tested)
 
 
-def _divided(
-    units: list[list[Json]], task: LanguageTask, calibrates: bool
-) -> tuple[list[list[Json]], list[list[Json]]]:
+def _divided(units: list[list[T]], task: LanguageTask, calibrates: bool) -> tuple[list[list[T]], list[list[T]]]:
     """Whole passages or prompts, from the near end. Half of them stay, if they are to calibrate."""
     if len(units) < 2 + calibrates:
         raise InputError(
             f"The data has {len(units)} usable prompts or passages. It takes some to guide the search, others to test "
             f"it{', and more to calibrate on' * calibrates}. Give more."
         )
-    wanted, ends = (task.spec.test_size, task.development_size), np.cumsum(list(map(len, units)))
-    room = max(2, len(units) // 2) if calibrates else len(units)
-    both = max(2, min(room, int(np.searchsorted(ends, sum(wanted))) + 1))
-    tested = min(both - 1, max(1, round(both * wanted[0] / sum(wanted))))
-    return units[:tested], units[tested:both]
+    room, sizes = max(2, len(units) // 2) if calibrates else len(units), list(map(len, units))
+
+    def enough(start: int, wanted: int, most: int) -> int:
+        return start + max(1, min(most, 1 + int(np.searchsorted(np.cumsum(sizes[start:]), wanted))))
+
+    tested = enough(0, task.spec.test_size, min(room - 1, round(TESTED_SHARE * room)))  # whatever the budget
+    return units[:tested], units[tested : enough(tested, task.development_size, room - tested)]
 
 
 def _with(figures: Measurement, found: Json) -> Measurement:
@@ -133,11 +136,12 @@ class QuestionJudge(Judge):
     noun, counts_answers = "questions", True
 
     def __init__(self, task: LanguageTask, passages: Passages) -> None:
-        self.task, self.passages, self.items = task, passages, list[Item]()
+        self.task, self.passages, self._by_set = task, passages, list[tuple[QuestionSet, list[Item]]]()
         chosen = set(chain(*passages))
         for each in task.asked.questions:
             own = sorted(chosen.intersection(each.questions), key=lambda one: (len(one.passage), one.passage, one.id))
-            self.items += items_of(own, each, task.spec.seed)
+            self._by_set.append((each, items_of(own, each, task.spec.seed)))
+        self.items = [item for _, items in self._by_set for item in items]
         identity = [task.identity, "open answers", repr(self.items)]
 
         def compute() -> OwnAnswers:
@@ -156,24 +160,15 @@ class QuestionJudge(Judge):
 
         def attempt(size: int) -> list[Completion]:
             backend, said = task.answering(model), list[Completion]()
-            for each in task.asked.questions:
-                own = (
-                    [item.question for item in self.items if item.question in set(each.questions)]
-                    if len(task.asked.questions) > 1
-                    else [item.question for item in self.items]
-                )
-                reasons = each.suite == "reasoning"
-                decoding = (
-                    Decoding(min(REASONING_BUDGET, task.window // 2), free=True)
-                    if reasons
-                    else Decoding(prompter.budget(each.questions))
-                )
-                queries = [
-                    Query(one.id, one.id, prompter.rendered(prompter.reasoning_messages(one)))
-                    if reasons
-                    else Query(one.id, one.passage, prompter.text(one))
-                    for one in own
-                ]
+            for pool, items in self._by_set:
+                if pool.suite == "reasoning":
+                    decoding = Decoding(min(REASONING_BUDGET, task.window // 2), free=True)
+                    texts = {each: prompter.rendered(prompter.reasoning_messages(each.question)) for each in items}
+                    queries = [Query(each.question.id, each.question.id, texts[each]) for each in items]
+                else:
+                    decoding = Decoding(prompter.budget(pool.questions))
+                    asked = [each.question for each in items]
+                    queries = [Query(each.id, each.passage, prompter.text(each)) for each in asked]
                 for start in range(0, len(queries), size):
                     progress.stage(stage, len(said), self.size) if stage else progress.check_stop()
                     answered = backend.answer(queries[start : start + size], prompter, decoding, progress.check_stop)

@@ -68,7 +68,7 @@ class Search:
         return Found([*others, chosen], chosen, summaries)
 
     def cost_of(self, costs: Costs) -> float:
-        """What the budget is about, as a share of the dense model's. A budget of quality is after size and work alike."""
+        """What the budget is about, as a share of the dense model's. For quality: size and work alike."""
         dense, budget = self.points.meter.dense, self.budget
         if budget.speedup:
             return 1 / (costs.speedup or 1)
@@ -94,7 +94,7 @@ class Search:
         return known[0]
 
     def _frontier(self) -> list[float]:
-        """Shares of the cost, in even ratios from a light step to where the model is of little use, or past the budget."""
+        """Shares of the cost, in even ratios from a light step to where little is left, or past the budget."""
         far = FAR[self.points.builder.task.dense().output]
         plans = {
             repr(plan.tables): plan for plan in map(self._plan, np.geomspace(1, self._plan(0).share, 80)) if plan.tables

@@ -108,7 +108,9 @@ class Planned(Step[PlannedSpec]):
         share = 1 - sum(spec.keep) / self._total
         what = "inner channels" if isinstance(spec, ChannelsSpec) else "attention heads"
         return self.result(
-            f"{share:.1%} of the {'channels inside ' * _narrows(spec)}{what} were removed.", sparsity=share
+            f"{share:.1%} of the {'channels inside ' * _narrows(spec)}{what} were removed.",
+            sparsity=share,
+            repair="least-squares",
         )
 
 

@@ -1,0 +1,60 @@
+"""`prune --max-drop`: the search of `shrink`, over an image classifier's channels alone."""
+
+from dataclasses import dataclass, replace
+
+from prunelab.checkpoints import Checkpoints
+from prunelab.files import digest
+from prunelab.jobs.context import Context
+from prunelab.jobs.shrinking import Shrinking
+from prunelab.recipes.run import Sharing
+from prunelab.results.prune import AutoChoice, Trial
+from prunelab.results.shrink import Point, in_order
+from prunelab.specs.jobs import PruneSpec, ShrinkSpec
+from prunelab.specs.recipes import Recipe
+from prunelab.specs.shrinking import as_prune, sizes_for
+from prunelab.specs.steps import ChannelsSpec
+from prunelab.tasks.base import Task
+
+ALL_POINTS = "--max-drop 1 allows 100 points to be lost. For one point, write 1%."
+ALWAYS_REPAIRED = "Ignored: --repair. The search for --max-drop always repairs by least squares."
+
+
+@dataclass(frozen=True)
+class Searched:
+    recipe: Recipe  # with the channels that it chose
+    choice: AutoChoice
+    checkpoints: Checkpoints  # that hold their repair
+    sharing: Sharing
+
+
+def search_to_drop(context: Context, spec: PruneSpec, task: Task, recipe: Recipe) -> Searched:
+    step = recipe.steps[0]
+    assert isinstance(step, ChannelsSpec)
+    for note in [ALL_POINTS] * (step.max_drop == 1) + [ALWAYS_REPAIRED] * (not step.refits):
+        context.progress.note(note)
+    settings = spec.model_dump(include={"model", "data", "seed", "test_size", "proxy_size"})
+    settings |= step.model_dump(include={"population", "iterations"}, exclude_defaults=True)
+    settings |= {"calibration_size": step.samples or spec.calibration_size, "use": ["channels"], "max_drop": 0}
+    wanted = ShrinkSpec(**settings).model_copy(update={"max_drop": step.max_drop})
+    sizes = sizes_for(wanted, "examples")
+    shrinking = Shrinking(context, wanted, as_prune(wanted, task.rules, sizes), task, sizes, step)
+    for warning in shrinking.too_few():
+        context.progress.note(warning)
+    found, builder = shrinking.search(), shrinking.points.builder
+    chosen = _trial(found.chosen)
+    reason = (
+        f"Chose {chosen.trial}, at {chosen.proxy_accuracy:.3f} on the proxy set: "
+        f"the search found none smaller within {step.max_drop:g} of dense, with room for noise."
+    )
+    trials = list(map(_trial, in_order(found.frontier, by_bytes=True)))
+    return Searched(
+        replace(recipe, steps=(*builder.recipe_of(found.chosen.steps).steps, *recipe.steps[1:])),
+        AutoChoice(chose=chosen.trial, reason=reason, trials=trials),
+        builder.kept.within(digest(found.chosen.steps)),
+        Sharing(builder.shared, context.progress),
+    )
+
+
+def _trial(point: Point) -> Trial:
+    widths = point.steps[0]["keep"]
+    return Trial(trial=f"{sum(widths):,} channels", proxy_accuracy=point.quality, widths=widths)
