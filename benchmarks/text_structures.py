@@ -1,7 +1,7 @@
 """DistilBERT at half its FLOPs beside Torch-Pruning, and MiniLM at half its bytes beside dropping its last layers.
 
 pip install torch-pruning
-python benchmarks/text_structures.py --data DATA --work DIR [classifier] [embedder]
+python benchmarks/text_structures.py --data DATA --work DIR [classifier] [embedder] [shrunk]
 
 The recipes were chosen on SST-2's training split, and on the half of STS-B that is not tested on.
 """
@@ -31,7 +31,7 @@ EMBEDDER_STEPS += [step("distil", epochs=2)]
 CALIBRATION, WEB_SENTENCES = 512, 6000
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-parser.add_argument("parts", nargs="*", default=["classifier", "embedder"])
+parser.add_argument("parts", nargs="*", default=["classifier", "embedder", "shrunk"])
 parser.add_argument("--data", type=Path, required=True, help="holds sst2/, stsb/ and text/")
 parser.add_argument("--work", type=Path, required=True, help="for the models and runs; finished ones are reused")
 args = parser.parse_args()
@@ -107,5 +107,13 @@ def embedder():
         )
 
 
+def shrunk():
+    """Given only the data and the budget. The held-out examples are those of the recipes."""
+    spec = {"kind": "shrink", "model": CLASSIFIER, "data": str(args.data / "sst2"), "use": "channels,heads,blocks"}
+    show("shrink", run(args.work, **spec, flops=0.49), "accuracy", "flops")
+    spec = {"kind": "shrink", "model": EMBEDDER, "data": str(args.data / "stsb/dev.csv")}
+    show("shrink", run(args.work, **spec, size=0.5), "spearman", "bytes")
+
+
 for part in args.parts:
-    {"classifier": classifier, "embedder": embedder}[part]()
+    {"classifier": classifier, "embedder": embedder, "shrunk": shrunk}[part]()

@@ -49,7 +49,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--model", required=True)
 parser.add_argument("--data", required=True)
 parser.add_argument("--work", type=Path, required=True, help="for the models and runs; finished ones are reused")
-parser.add_argument("--sides", default="prunelab,peer")
+parser.add_argument("--sides", default="prunelab,shrink,peer")
 parser.add_argument("--shares", default="0.4,0.3")
 args = parser.parse_args()
 
@@ -82,6 +82,15 @@ def ours(share):
     return measured(load_image_model(locate(result["out"])).ready(device, torch.float32))
 
 
+def shrink(share):
+    """Given only the budget. It distils where the recipe does."""
+    use = "channels,heads,blocks,tokens" + ",distil" * (RECIPES[share][-1]["step"] == "distil")
+    spec = {"kind": "shrink", "model": args.model, "data": args.data, "flops": share, "use": use}
+    result = run(args.work, **spec, out=str(args.work / f"shrunk-{share}"))
+    print(stage_seconds(result), flush=True)
+    return measured(load_image_model(locate(result["out"])).ready(device, torch.float32))
+
+
 def peer(share):
     """Its best variant on the development images, and then the same distillation."""
     from torch_pruning_peer import VARIANTS, gradients_of, pruned_to
@@ -105,7 +114,9 @@ print(f"dense: {before.mean():.4f}")
 for share in map(float, args.shares.split(",")):
     for side in args.sides.split(","):
         found = remembered(
-            args.work, f"vit-{share}-{side}", lambda s=share, f={"prunelab": ours, "peer": peer}[side]: f(s)
+            args.work,
+            f"vit-{share}-{side}",
+            lambda s=share, f={"prunelab": ours, "shrink": shrink, "peer": peer}[side]: f(s),
         )
         drop = points(crossed_effect((before - found["correct"])[None]).summary(0.05))
         variant = " ".join(found.get("variant", []))

@@ -61,6 +61,8 @@ STUDY = IMAGES | SEARCH | {"kind": "study", "features": "A5", "sparsity": 0.7, "
 TRAINING = {"kind": "finetune", "train_size": 128, "epochs": 1, "learning_rate": 1e-3}
 VIT_TRAINING = {"train_size": 900, "epochs": 12, "learning_rate": 3e-3, "head_learning_rate": 3e-3}
 TEXTS = {"kind": "prune", "model": "encoder_decoder", "data": str(BUILT_IN_TEXT), "test_size": 2, "calibration_size": 6}
+SHRINK = {"kind": "shrink", "dtype": "float32", "flops": 0.7, "iterations": 0, "test_size": 5, "proxy_size": 5}
+FEW_QUESTIONS = {"use": "channels", "calibration_samples": 1}
 USUAL_PRECISION = {"dtype": "auto"}
 
 
@@ -135,6 +137,11 @@ def steps(*names: str, **shared: Any) -> Json:
 
 def accuracies(result: Json, source: Path) -> list[float]:
     return [each["accuracy"] for kind in ("cells", "plateau", "baselines") for each in result[kind]]
+
+
+def work_left(result: Json, source: Path) -> list[float]:
+    """Of the chosen point. Its steps would not do: one rounding can change a close choice."""
+    return [result["pruned"]["flops"] / result["dense"]["flops"]]
 
 
 def eigenvalues(result: Json, source: Path) -> list[float]:
@@ -239,6 +246,8 @@ CHECKS = (
         IMAGES | {"kind": "prune", "calibration_size": 32} | steps("heads", unit="channels", sparsity=0.25),
         0.25,
     ),
+    Check("shrink of a ViT", IMAGES | SHRINK | {"use": "channels,heads", "calibration_size": 32}, 0.05, work_left),
+    Check("shrink of a decoder", SHRINK | {"model": "decoder", "data": BUILT_IN} | FEW_QUESTIONS, 0.05, work_left),
     Check("ViT's channels by auto", CHANNELS | SEARCH | {"method": "auto"}, 0.25),
 )
 

@@ -166,18 +166,14 @@ def test_auto_finds_a_small_model_within_a_drop_and_says_why(image_spec):
     search = {"population": 4, "iterations": 1, "proxy_size": 200, "calibration_size": 128}
     result = prunelab.run(image_spec, method="auto", sparsity=None, max_drop=0.03, **search)
     trials = {trial["trial"]: trial for trial in result["auto"]["trials"]}
-    assert (len(trials), result["pruned"]["widths"]) == (6, trials[result["auto"]["chose"]]["widths"])
-    # The bisection ends between a sparsity that keeps the accuracy on the proxy set and the next, which does not.
-    tried = {
-        each["summary"]["sparsity"]: each["summary"]["proxy_accuracy"]
-        for each in events(prunelab.open_run(), "cell")
-        if each["summary"].get("trial") == "reconstruct, widths by gain"
-    }
-    chosen = min(tried, key=lambda sparsity: abs(sparsity - result["sparsity"]))
-    above = round(chosen + 0.02, 2)
-    assert above == 1 or tried[above] < min(tried[chosen], trials[result["auto"]["chose"]]["proxy_accuracy"])
-    assert result["sparsity"] > 0.7
-    assert result["drop"]["mean"] < 0.08
+    assert (result["method"], result["pruned"]["widths"]) == ("auto", trials[result["auto"]["chose"]]["widths"])
+    # The search ends between a point that keeps the accuracy on the proxy set and the next, which may not.
+    cells = [each["summary"] for each in events(prunelab.open_run(), "cell")]
+    bounds = {sum(each["steps"][0]["keep"]): each["most_drop"] for each in cells if each.get("role") == "point"}
+    chosen = sum(result["pruned"]["widths"])
+    assert bounds[chosen] <= 0.03 < bounds[max(each for each in bounds if each < chosen)]
+    assert result["sparsity"] > 0.5
+    assert result["drop"]["mean"] <= 0.03
 
 
 @pytest.mark.parametrize(

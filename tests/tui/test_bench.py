@@ -237,3 +237,24 @@ def test_a_run_outlives_the_terminal_that_started_it(runs, study_spec, tmp_path)
     finally:
         tmux("kill-server")
     assert (all_runs(runs)[0].status, json_of("attach", "last")["status"]) == ("running", "done")
+
+
+async def test_the_slider_sets_a_budget_the_arrows_walk_the_frontier_and_a_key_exports(runs, vit):
+    spec = {"kind": "shrink", "model": vit, "data": "digits", "size": "70%", "use": "channels", "iterations": 0}
+    async with Bench(runs).run_test(size=(80, 24)) as pilot:
+        await load(pilot, spec | {"device": "cpu", "test_size": 40, "proxy_size": 40, "calibration_size": 32})
+        await pilot.press("3", "space", "up", "left")
+        await sees(pilot, "at most 59% of the FLOPs", 5)
+        assert (pilot.app.form.spec().size, pilot.app.form.spec().flops) == (None, 0.59)
+        await pilot.press("r")
+        await sees(pilot, "shrink done")
+        (searched,) = all_runs(runs)
+        frontier = searched.result["frontier"]
+        await pilot.press(*["left"] * len(frontier), "right")
+        await sees(pilot, f"‹ point 2 of {len(frontier)} ›", 5)
+        assert re.search(r"% smaller, .* points lost(?s:.*)channels +[▁-█]", screen(pilot.app))
+        await answer(pilot, "x", "second")
+        await sees(pilot, "‹ point 1 of 1 ›")
+        await sees(pilot, "shrink done")
+    kept = [block.mlp.fc2.in_features for block in prunelab.load_pruned("second").blocks]
+    assert kept == frontier[1]["steps"][0]["keep"]

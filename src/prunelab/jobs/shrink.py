@@ -14,8 +14,9 @@ from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.prune import rules_for
 from prunelab.jobs.shrinking import SPEED_ROUNDS, Shrinking, discard_points
 from prunelab.models.language import load_config, position_limit
+from prunelab.recipes.budget.landing import most_bytes
 from prunelab.recipes.budget.meter import others_are_busy, speedup_of
-from prunelab.recipes.budget.search import Found, most_bytes
+from prunelab.recipes.budget.search import Found
 from prunelab.recipes.run import check_recipe
 from prunelab.report.card import write_card
 from prunelab.report.shrink import card_summary, megabytes
@@ -48,7 +49,7 @@ def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
         exporting.check_formats(
             context, shrinking.base, recipe, shrinking.task.dense(), check_recipe(recipe, shrinking.task)
         )
-        point = shrinking.points.finished(spec.steps)
+        point = shrinking.points.of_steps(spec.steps)
         found = Found([point], point, [])
     else:
         found = shrinking.search()

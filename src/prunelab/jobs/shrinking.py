@@ -18,11 +18,10 @@ from prunelab.probe.servers.process import find_program
 from prunelab.recipes.budget.building import Builder, Effort
 from prunelab.recipes.budget.choices import Choices
 from prunelab.recipes.budget.judges import ComparedJudge, Judge, doubt_of
-from prunelab.recipes.budget.ladders import Ladder
 from prunelab.recipes.budget.language_judges import language_judges
 from prunelab.recipes.budget.meter import Meter
 from prunelab.recipes.budget.points import Points
-from prunelab.recipes.budget.search import Found, Search
+from prunelab.recipes.budget.search import Found, search
 from prunelab.recipes.run import check_recipe
 from prunelab.results.shrink import Surveyed
 from prunelab.runs import presence
@@ -41,6 +40,7 @@ RANKED = ("channels", "heads", "blocks")
 ROUNDS, SPEED_ROUNDS = 2, 7  # of timing a point, and where the budget rests on it
 SHARED_BYTES = 2 << 30  # a larger survey is not kept for later runs
 POINTS_FOLDER = "checkpoints/points"
+WORTH_DISTILLING = 0.1  # of the cost, saved by pruning
 FEW = 20  # examples of a measure that is no count
 
 
@@ -137,7 +137,7 @@ class Shrinking:
         own = Checkpoints(context.run.path / POINTS_FOLDER, context.progress)
         shared = Checkpoints(context.cells.shared_folder(["survey", self._identity]), context.progress)
         shared = shared if survey_bytes(task.dense()) < SHARED_BYTES else own.within("dense")
-        effort = Effort(self.sizes.calibration, self.sizes.draft, self.sizes.quantising, None, self._source)
+        effort = Effort(self.sizes, spec.distil_epochs, self._source)
         builder = Builder(task, partial(recipe_of, self.base, task.rules), effort, spec.format, spec.seed, shared, own)
         data = [context.pinned(role) for role in ("data", "prompts", "questions")]
         judged = [data, spec.seed, self.development.size, self.held_out.size, self.base.columns]
@@ -146,7 +146,13 @@ class Shrinking:
         meter = Meter(task, spec.format, self.held_out.noun, writes_folders=bool(spec.size))
         identity = [self._identity, self.sizes.draft, self.sizes.quantising, spec.format, judged, machine]
         return Points(
-            builder, meter, self.development, self.held_out.size, identity, SPEED_ROUNDS if spec.speedup else ROUNDS
+            builder,
+            meter,
+            self.development,
+            self.held_out.size,
+            identity,
+            SPEED_ROUNDS if spec.speedup else ROUNDS,
+            spec.max_drop is not None,
         )
 
     def too_few(self) -> list[str]:
@@ -163,27 +169,24 @@ class Shrinking:
         ]
 
     def search(self) -> Found:
-        spec, builder = self.spec, self.points.builder
-        names = [name for name in self.names if self._runs(name, [self._choices().ladder(name).tables[0]])]
-        if not names:
+        spec, lightest = self.spec, {name: self._choices().ladder(name).tables[0] for name in self.names}
+        if not (names := [name for name in self.names if self._runs(name, [lightest[name]])]):
             raise InputError(f"No step that {'--use names' if spec.use else 'prunelab has'} can shrink this model.")
-        if self._distils:
-            distil = {"step": "distil", "epochs": spec.distil_epochs, "samples": self.sizes.distil}
-            if self._runs("distil", [self._choices().ladder(names[0]).tables[0]], distil):
-                builder.effort = replace(builder.effort, distil=distil)
+        distils = (
+            self._distils and names != ["quantise"] and self._runs("distil", [lightest[names[0]], {"step": "distil"}])
+        )
         choices = self._choices(self._survey() if set(names) & set(RANKED) else None)
-        ladders: list[Ladder] = [choices.ladder(name) for name in names]
+        ladders = [choices.ladder(name) for name in names]
+        # A mixture's channels are cut by a step of their own, which must follow the planned ones.
         ladders.sort(key=lambda each: each.name == "quantise" or (each.name in RANKED and "keep" not in each.tables[0]))
         is_demanded = spec.format in ("gguf", "compressed-tensors") or (spec.flops and "quantise" in spec.use)
-        search = Search(spec, self.points, spec.population, spec.iterations)
-        return search.run(ladders, {"quantise": 1} if is_demanded else {})
+        distils_from = math.inf if not distils else -math.inf if spec.use else WORTH_DISTILLING
+        return search(spec, ladders, {"quantise": 1} if is_demanded else {}, self.points, distils_from)
 
-    def _runs(self, name: str, tables: Sequence[Json], distil: Json | None = None) -> bool:
+    def _runs(self, name: str, tables: Sequence[Json]) -> bool:
         builder = self.points.builder
-        steps = builder.steps(tables, is_draft=True)
-        steps[1:1] = [distil | {"samples": self.sizes.draft}] if distil and tables[0]["step"] != "quantise" else []
         try:
-            for note in check_recipe(builder.recipe_of(steps), self.task).notes:
+            for note in check_recipe(builder.recipe_of(builder.steps(tables)), self.task).notes:
                 self.context.progress.note(note)
         except InputError as error:
             if self.spec.use:

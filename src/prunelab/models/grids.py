@@ -26,6 +26,7 @@ class Grid:
     has_minimum: bool = False
     has_signed_steps: bool = True
     scale_dtype: torch.dtype = torch.float16
+    is_quick: bool = False  # whether rounding tries only a few steps for each group
 
     @property
     def multiple(self) -> int:

@@ -37,7 +37,7 @@ class Point(Costs):
     quality: float  # on the development examples, as is `drop`
     drop: Difference
     most_drop: float  # that the held-out examples are likely to show
-    distance: float  # of its outputs from the dense ones
+    distance: float | None = optional()  # of its outputs from the dense ones
     is_draft: bool  # measured after a quick repair; its `steps` repair it in full
     steps: list[dict[str, Any]]
     blocks: list[BlockLeft | None]  # None for one that is gone

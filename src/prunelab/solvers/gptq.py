@@ -18,6 +18,7 @@ from prunelab.solvers.sweep import BLOCK, columns_in_turn, factorise
 STRIDE = 4
 SPREAD = 16  # candidate steps, for each sign
 REACH = (0.85, 1.3)  # of a group's largest weight, as a share of a 4-bit grid's end
+QUICK_REACHES = (0.96, 1.06)
 DAMPING = 0.3  # of the median variance of the inputs: a few huge activations own the mean
 OWN_DAMPING = 1e-4  # of each input's own variance, which float32 needs for those few
 TURNS = 4  # in which the rows of a head are rounded
@@ -121,7 +122,9 @@ def candidate_steps(w: Tensor, grid: Grid) -> Tensor:
     """For groups of (..., weights, rows): (candidates, ..., rows, 1 or 2), before they are made storable."""
     least, most = w.amin(-2), w.amax(-2)
     if grid.has_minimum:
-        shares = upload(torch.cartesian_prod(*[torch.linspace(0.8, 1.05, 6)] * 2), w.device)
+        shares = upload(
+            torch.cartesian_prod(*[torch.linspace(*((0.9, 1.0, 2) if grid.is_quick else (0.8, 1.05, 6)))] * 2), w.device
+        )
         minimum, top = (shares[:, side].view(-1, *[1] * most.dim()) * end for side, end in enumerate((-least, most)))
         minimum = minimum.clamp(min=0)
         return torch.stack([(top + minimum).clamp(min=0) / grid.high, minimum], -1)
@@ -129,7 +132,8 @@ def candidate_steps(w: Tensor, grid: Grid) -> Tensor:
         return (most.maximum(-least) / grid.high)[None, ..., None]
     # Where the largest weight lands. Beyond the grid's end it is clipped, which costs more the finer the grid is.
     coarseness = 16 / (len(grid.levels) or grid.high - grid.low + 1)
-    shares = upload(1 + (torch.linspace(*REACH, SPREAD) - 1) * coarseness**0.5, w.device).view(-1, *[1] * most.dim())
+    reaches = torch.tensor(QUICK_REACHES) if grid.is_quick else torch.linspace(*REACH, SPREAD)
+    shares = upload(1 + (reaches - 1) * coarseness**0.5, w.device).view(-1, *[1] * most.dim())
     if not grid.has_signed_steps:
         return ((most / (grid.high + 0.5)).maximum(least / (grid.low - 0.5)) / shares)[..., None]
     peak = torch.where(most > -least, most, least)

@@ -20,10 +20,10 @@ QUANTISING = 512  # images or texts
 USUAL = {
     "examples": (2000, 500, 2048, 128),
     "recordings": (200, 64, 128, 16),
-    "questions": (300, 120, 64, 12),
-    "prompts": (64, 32, 128, 16),
+    "questions": (300, 120, 64, 8),
+    "prompts": (64, 32, 128, 12),
 }
-WINDOWS = 64, 8
+WINDOWS = 64, 6
 
 
 @dataclass(frozen=True)

@@ -380,6 +380,8 @@ class QuantiseSpec(StepSpec):
     """In place of a type: the most that the GGUF file may take, such as 80MB or 35%. Each tensor gets its own type."""
     bits: float | None = Field(default=None, ge=4.5, le=8.5)
     """In place of a size: the mean bits of a weight."""
+    quick: bool = Field(default=False, exclude_if=lambda value: not value)
+    """Try few scales, and refit nothing: for a first look."""
     refit: bool | None = None
     """Let each layer make up for what the earlier ones lost, in twice the time. On by default, but for W4A16."""
 
@@ -393,7 +395,7 @@ class QuantiseSpec(StepSpec):
 
     @property
     def refits(self) -> bool:
-        return self.is_coarse and (self.type != "W4A16" if self.refit is None else self.refit)
+        return self.is_coarse and (self.type != "W4A16" and not self.quick if self.refit is None else self.refit)
 
     @property
     def width_multiple(self) -> int:
@@ -414,7 +416,7 @@ class QuantiseSpec(StepSpec):
         return self.type != "F16"
 
     def idle(self) -> dict[str, str]:
-        return super().idle() | ({} if self.is_coarse else {"refit": "a type of under 8 bits"})
+        return super().idle() | ({} if self.is_coarse else dict.fromkeys(("refit", "quick"), "a type of under 8 bits"))
 
     def check_order(self, earlier: list[StepSpec]) -> None:
         if self.type in ("IQ4_NL", "Q4_K") and any(each.structure == "weights" for each in earlier):

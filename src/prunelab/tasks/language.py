@@ -57,7 +57,7 @@ class LanguageTask(Task):
     def __init__(
         self, workspace: Workspace, spec: PruneSpec | ProbeSpec, source: Source | None, development: int = 0
     ) -> None:
-        self.development_size = development
+        self.development_size, self._was_loaded = development, False
         self.spec, self.hardware = spec, "cpu" if workspace.device.type == "cpu" else "gpu"
         self.config = language.load_config(source) if source else workspace.cache.given.module.config
         declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
@@ -86,7 +86,9 @@ class LanguageTask(Task):
         return language.window_for(self.config, self.spec.window)
 
     def _load(self) -> LanguageModel:
-        self.workspace.progress.stage("Loading the model")
+        if not self._was_loaded:  # a search loads it again for each trial, within its own stage
+            self.workspace.progress.stage("Loading the model")
+        self._was_loaded = bool(self.development_size)
         if self.source:
             return language.load_language_model(self.source, self.dtype, self.workspace.device)
         return self.workspace.cache.given.copy(self.dtype)

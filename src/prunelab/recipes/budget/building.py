@@ -11,45 +11,39 @@ from prunelab.progress import Progress
 from prunelab.recipes.budget.choices import without_blocks
 from prunelab.recipes.run import Pruned, Sharing, run_recipe
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.shrinking import Sizes
 from prunelab.tasks.base import Task
-
-CHANGES_LITTLE = ("vocabulary", "quantise")  # distillation has nothing to win back from these alone
 
 
 @dataclass(frozen=True)
 class Effort:
     """How much calibration the steps read."""
 
-    full: int
-    draft: int
-    quantising: int
-    distil: Json | None = None  # the step, if it is to be used
-    calibration: str | None = None
+    sizes: Sizes
+    epochs: int
+    calibration: str | None
 
     def steps(self, tables: Sequence[Json], *, is_draft: bool) -> list[Json]:
         loses_blocks = any(table["step"] == "blocks" for table in tables)
-        steps = [table | self._settings(table, is_draft, loses_blocks) for table in tables]
-        if self.distil and not is_draft and any(table["step"] not in CHANGES_LITTLE for table in tables):
-            steps.insert(len(steps) - (steps[-1]["step"] == "quantise"), self.distil | self._source)
-        return steps
-
-    @property
-    def _source(self) -> Json:
-        return {"calibration": self.calibration} if self.calibration else {}
+        tables = [table for table in tables if table["step"] != "distil" or not is_draft]
+        return [table | self._settings(table, is_draft, loses_blocks) for table in tables]
 
     def _settings(self, table: Json, is_draft: bool, loses_blocks: bool) -> Json:
-        step, kind = table["step"], table.get("type")
+        step, kind, sizes = table["step"], table.get("type"), self.sizes
+        source = {"calibration": self.calibration} if self.calibration else {}
         if step == "tokens" or kind == "F16":
             return {}
         if step == "vocabulary":
-            return self._source
+            return source
+        if step == "distil":
+            return source | {"epochs": self.epochs, "samples": sizes.distil}
         if step == "quantise":
-            is_fine = kind in ("Q8_0", "W8A16", "int8")
-            samples = self.draft if is_draft or (is_fine and kind != "int8") else self.quantising
-            return self._source | {"samples": samples} | ({"refit": False} if is_draft and not is_fine else {})
+            samples = sizes.draft if is_draft or kind in ("Q8_0", "W8A16") else sizes.quantising
+            is_quick = is_draft and kind not in ("Q8_0", "W8A16", "int8")
+            return source | {"samples": samples} | ({"quick": True} if is_quick else {})
         if is_draft and "keep" in table and not loses_blocks:  # only a pass can fold a block into the one before
-            return self._source | {"samples": self.full, "quick": True}
-        return self._source | {"samples": self.draft if is_draft else self.full}
+            return source | {"samples": sizes.calibration, "quick": True}
+        return source | {"samples": sizes.draft if is_draft else sizes.calibration}
 
 
 @dataclass

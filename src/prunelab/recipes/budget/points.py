@@ -24,6 +24,7 @@ class Points:
     test_size: int
     identity: object  # all else that decides a result
     rounds: int  # of timing
+    needs_distances: bool  # of points too, and not only of trials
 
     @property
     def progress(self) -> Progress:
@@ -67,9 +68,14 @@ class Points:
             costs = self.meter.costs(pruned, self.rounds, quiet)[0]
             return self._point(pruned, steps, costs, is_draft=True)
 
-        return self.builder.task.workspace.remembered("a point", [self.identity, "draft", steps], Point, compute)
+        return self.builder.task.workspace.remembered(
+            "a point", [self.identity, "draft", steps, self.needs_distances], Point, compute
+        )
 
-    def finished(self, steps: Sequence[Json]) -> Point:
+    def finished(self, tables: Sequence[Json]) -> Point:
+        return self.of_steps(self.builder.steps(tables))
+
+    def of_steps(self, steps: Sequence[Json]) -> Point:
         """It is timed later, if it is chosen."""
 
         def compute() -> Point:
@@ -78,12 +84,12 @@ class Points:
             return self._point(pruned, steps, self.meter.rough_costs(pruned.model), is_draft=False)
 
         return self.builder.task.workspace.remembered(
-            "a finished point", [self.identity, "finished", steps], Point, compute
+            "a finished point", [self.identity, "finished", steps, self.needs_distances], Point, compute
         )
 
     def _point(self, pruned: Pruned, steps: Sequence[Json], costs: Costs, *, is_draft: bool) -> Point:
         blocks, dense = self.meter.blocks_left(pruned.model, steps), self.meter.dense
-        distance = float(self._distances[0].of(pruned.model).mean())
+        distance = float(self._distances[0].of(pruned.model).mean()) if self.needs_distances else None
         score = self.judge.score(pruned.model)
         return Point(
             **dict(costs),

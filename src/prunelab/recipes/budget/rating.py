@@ -1,6 +1,6 @@
 """Trials of each step alone, which tell what its ladder's losses and savings are worth."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
 from prunelab.recipes.budget.allocation import Allocation, Option, Reading
@@ -11,12 +11,12 @@ from prunelab.results.shrink import Costs
 FIRST_TRIAL = {"blocks": 0.15, "quantise": 1.0}  # as a share of the ladder's depth
 USUAL_TRIAL = 0.35
 MIDDLE_BITS = 0.9  # about 5.6 bits
-FAR = {"classes": 0.35, "tokens": 0.8, "vector": 0.25}  # a distance at which a model is of little use
+FAR = {"classes": 0.15, "tokens": 0.5, "vector": 0.25}  # a distance at which a model is of little use
 CostOf = Callable[[Costs], float]  # as a share of the dense model's
 
 
 def rated(
-    ladders: Sequence[Ladder], least: dict[str, int], points: Points, cost_of: CostOf, *, is_timed: bool
+    ladders: Sequence[Ladder], least: Mapping[str, int], points: Points, cost_of: CostOf, *, is_timed: bool
 ) -> Allocation:
     far, options = FAR[points.builder.task.dense().output], []
     for number, ladder in enumerate(ladders):

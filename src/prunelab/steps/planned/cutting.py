@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup
-from prunelab.models.cuts import Group, apply_cuts
+from prunelab.models.cuts import Cut, Group, apply_cuts
 from prunelab.models.depth import Depth
 from prunelab.models.devices import precise_device, upload
 from prunelab.models.head_sizes import Projections
@@ -45,7 +45,7 @@ class Cutting:
         self._finish()
 
     def in_order(self) -> None:
-        """And then refitted, so that the pruned stream lands on the dense one."""
+        """Each layer is fitted so that the pruned stream lands on the dense one."""
         data = self.inputs.through(self.model)
         weights = self.survey.weights_for(data, self._groups)
         Repair(
@@ -54,9 +54,15 @@ class Cutting:
         self._finish()
 
     def _start(self, group: Group) -> None:
-        """The refit then gathers moments of the kept units alone, and is pulled towards the survey's fit."""
-        if not _has_gate(group):
+        """So that the refit gathers moments of the kept units alone. Their weights stay the dense ones: the survey's
+        fit has seen the rows that the refit holds back."""
+        if group.consumer in self._narrowed:
             self._cut(group)
+        elif self._loses_units(group) and not _has_gate(group):
+            apply_cuts([group], [Cut(self._best(group, self.survey.of(group)))])
+
+    def _loses_units(self, group: Group) -> bool:
+        return self.counts.get(group.consumer, group.width) < group.width
 
     def _kept(self, group: Group, regression: Regression) -> Tensor:
         return self._best(group, self.survey.of(group)) if _has_gate(group) else torch.arange(group.width)
@@ -71,7 +77,7 @@ class Cutting:
             regression = self.survey.regression(group, found, self._device)
             products = [upload(found[name], self._device) for name in ("queries", "keys")]
             narrow(projections, size, directions_of(regression, found["metric"], products, size))
-        elif self.counts.get(group.consumer, group.width) < group.width:
+        elif self._loses_units(group):
             found = self.survey.of(group)
             regression = self.survey.regression(group, found, self._device)
             apply_cuts([group], [least_squares(regression, self._best(group, found))])

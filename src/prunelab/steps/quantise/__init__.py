@@ -1,5 +1,7 @@
 """Step `quantise`: round the weights onto a runtime's own grid, so that what is measured is what is saved."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from prunelab.calibration.streams import require_replay
 from prunelab.errors import InputError
 from prunelab.exports import gguf
 from prunelab.exports.base import Planned
+from prunelab.files import digest
 from prunelab.models.base import Model
 from prunelab.models.cuts import apply_cuts, resizing
 from prunelab.models.devices import HOST
@@ -73,6 +76,7 @@ class Quantise(Step[QuantiseSpec]):
             else (grids_of_type(spec, model, found, inputs.precision), None)
         )
         notes += notes_on(spec.type, found, grids)
+        grids = {name: replace(grid, is_quick=True) for name, grid in grids.items()} if spec.quick else grids
         for matrix in found.all if spec.format == "gguf" else []:
             if matrix.tensor_name not in grids:
                 _to_float16(matrix)
@@ -114,9 +118,12 @@ class Quantise(Step[QuantiseSpec]):
     def _within_budget(self, model: Model, tensors: Tensors) -> tuple[dict[str, Grid], Tensor]:
         choices, checkpoints = budget.choices_for(tensors, self.inputs.keeps_zeros), self.inputs.checkpoints
         spare = self._spare_bytes(model, choices)
-        found, _ = checkpoints.load_tensors("survey") or ({}, {})
+        name = "survey"
+        if self.spec.quick:  # any model with these tensors will do
+            checkpoints, name = self.inputs.shared, f"rounding-{digest(list(choices))}"
+        found, _ = checkpoints.load_tensors(name) or ({}, {})
         if not found:
-            checkpoints.save_tensors("survey", found := budget.survey(model, list(choices), self.inputs))
+            checkpoints.save_tensors(name, found := budget.survey(model, list(choices), self.inputs))
         sensitivity = {name: float(found[name]) for name in choices}
         return budget.allocate(choices, sensitivity, spare), found[budget.HEAD_HESSIAN]
 
