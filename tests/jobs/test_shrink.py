@@ -33,8 +33,10 @@ SMALL = {"kind": "shrink", "device": "cpu", "calibration_size": 64, "iterations"
 
 
 @pytest.fixture(autouse=True)
-def brief_timings(monkeypatch):
+def brief_timings_and_bootstraps(monkeypatch):
     monkeypatch.setattr("prunelab.exports.base.LEAST_SECONDS", 0)
+    monkeypatch.setattr("prunelab.jobs.shrink.ROUNDS", 2)
+    monkeypatch.setattr("prunelab.stats.RESAMPLES", 100)
     monkeypatch.setattr("prunelab.recipes.budget.meter.WATCHED_SECONDS", 0.01)
 
 
@@ -59,7 +61,7 @@ def test_a_budget_of_flops_from_the_search_to_the_page_and_to_another_point(digi
     assert (result["met"], result["pruned"]["accuracy"], result["quality"]) == (True, right, right)
     assert counter.get_total_flops() == result["pruned"]["flops"]
     assert 0.37 < result["pruned"]["flops"] / result["dense"]["flops"] <= 0.4
-    assert result["pruned"]["bytes"] == Path("small/model.safetensors").stat().st_size
+    assert result["pruned"]["bytes"] == sum(each.stat().st_size for each in Path("small").glob("*.safetensors"))
     assert result["drop"]["mean"] < 0.05
 
     frontier = result["frontier"]
@@ -155,7 +157,7 @@ def test_a_budget_that_cannot_be_met_gives_the_nearest_point_and_exit_code_3(dig
     )
     done = CliRunner().invoke(app, ["attach", "last"])
     assert (done.exit_code, "The budget, at most 0.01 MB, is missed." in done.output) == (3, True)
-    assert Path("small/model.safetensors").exists()
+    assert len(prunelab.load_pruned("small").blocks[0].mlp.fc1.weight) == 8
 
 
 @needs_llama_cpp

@@ -76,7 +76,7 @@ def test_a_drop_in_answers_has_bonett_and_prices_interval(down, up):
 
 def planned(model, pixels, folder, *tables, checkpoints=None):
     specs = listed_recipes(tables, [], sweeps=False)[0].steps
-    inputs = tiny.inputs(pixels, 16, shared=Checkpoints(folder), together=specs, checkpoints=Checkpoints(checkpoints))
+    inputs = tiny.inputs(pixels, 128, shared=Checkpoints(folder), together=specs, checkpoints=Checkpoints(checkpoints))
     steps = [Planned(spec, inputs) for spec in specs]
     for step in steps:
         step.check(model, set())

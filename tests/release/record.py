@@ -47,6 +47,7 @@ IMAGE_STEPS = [
     {"step": "tokens", "sparsity": 0.1},
     {"step": "distil", "epochs": 1, "samples": 128},
 ]
+SHRINK = {"kind": "shrink", "model": "vit", "data": "digits", "test_size": 60}
 TEXT_STEPS = [{"step": "vocabulary", "sparsity": 0.2}, {"step": "blocks", "sparsity": 0.33}]
 JOBS = {
     "finetune": {"kind": "finetune", "model": "vit", "data": "digits", "train_size": 128, "epochs": 1, "test_size": 60},
@@ -81,6 +82,7 @@ JOBS = {
     | MEASURED
     | {"steps": TEXT_STEPS},
     "w8a16": {key: each for key, each in TEXT.items() if key != "sparsity"} | {"quantise": "W8A16"},
+    "shrink": SHRINK | {"size": 0.9, "use": "channels", "iterations": 0, "proxy_size": 16, "calibration_size": 16},
     "probe": PROBE | {"method": "wanda,sparsegpt", "sparsity": "0.3,0.6", "max_open_drop": 0.5},
     "probe-auto": PROBE | {"method": "auto", "calibration": "c4", "window": 1024, "recovery": False},
     "probe-given": {"kind": "probe", "model": "llama", "pruned": "half", "data": "builtin", "limit": 4},
@@ -118,7 +120,7 @@ def run_job(name, models, folder):
     spec = {key: str(models / value) if key in ("model", "pruned") else value for key, value in JOBS[name].items()}
     if isinstance(spec.get("data"), list):
         spec["data"] = [str(models / each) for each in spec["data"]]
-    out = {"out": folder / name} if spec["kind"] in ("prune", "finetune") else {}
+    out = {"out": folder / name} if spec["kind"] in ("prune", "finetune", "shrink") else {}
     result = prunelab.run(spec, device="cpu", runs_dir=folder / "runs", **out)
     items = Path(result["path"], "items.jsonl")
     return result | ({"items.jsonl": list(map(json.loads, items.read_text().splitlines()))} if items.exists() else {})
@@ -149,6 +151,7 @@ def spec_defaults():
         "finetune": {"data": "digits", "out": "/out"},
         "study": {"data": "digits"},
         "prune": {"method": "wanda", "sparsity": 0.5},
+        "shrink": {"size": 0.5},
         "probe": {"data": "builtin", "method": "wanda", "sparsity": 0.5},
     }
     return {kind: prunelab.load_spec(each, kind=kind, model="org/model").model_dump() for kind, each in least.items()}
@@ -174,6 +177,7 @@ def record(work, name):
             "image-structures",
             "language-structures",
             "w8a16",
+            "shrink",
             "probe",
             "probe-suites",
         )

@@ -14,6 +14,7 @@ from prunelab.report.formats import write_report
 from prunelab.report.items import read_rows
 from prunelab.runs.folder import all_runs
 from prunelab.specs.jobs import FORMAT
+from prunelab.specs.shrinking import point_spec
 from tests.processes import events
 from tests.release.record import leaves
 from tests.stored.make import PIXELS, PLACEHOLDER, TOKENS, outputs
@@ -111,3 +112,13 @@ def test_a_merging_export_still_merges_the_same_tokens():
     stored = load_file(folder / "merging-vit.safetensors")
     tokens = prunelab.load_pruned(folder / "merging-vit").forward_features(stored["noise"])
     torch.testing.assert_close(tokens, stored["tokens"], atol=1e-4, rtol=1e-4)
+
+
+def test_a_stored_frontier_opens_and_exports_a_point(stored):
+    shutil.copytree(Path(__file__).parent / "format-1-shrink", stored / "later", symlinks=True)
+    shutil.copytree(stored / "vit", stored / "later/vit")
+    (run,) = all_runs(at_home(stored / "later") / "runs")
+    assert leaves(run.result).items() <= leaves(run.typed_result().model_dump(mode="json")).items()
+    assert "The frontier" in write_report(run, stored / "page.md")[0].read_text()
+    point = run.result["frontier"][-1]
+    assert prunelab.run(point_spec(run.spec, point["steps"], "small"))["pruned"]["flops"] == point["flops"]

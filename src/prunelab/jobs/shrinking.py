@@ -61,7 +61,7 @@ class Shrinking:
         self.names = [] if self.spec.steps else self._usable()
         if isinstance(task, LanguageTask):
             task.require_token_head("shrink")
-            judges = language_judges(task, calibrates=self.base.calibration == OWN_ANSWERS)
+            judges = language_judges(task, self.sizes, calibrates=self.base.calibration == OWN_ANSWERS)
         else:
             assert isinstance(task, ComparedTask)
             judges = ComparedJudge(task.developing()), ComparedJudge(task)

@@ -58,18 +58,18 @@ def as_prune(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes, positions: int = 
     `positions` is the most tokens that a language model reads."""
     require_format(spec.format, rules)
     shared = {*Job.model_fields, *ReadingSettings.model_fields, "data", "finetune", "batch_size", "overwrite"}
-    fields = spec.model_dump(include=shared) | {"test_size": sizes.test}
+    fields: Json = spec.model_dump(include=shared) | {"test_size": sizes.test}
     fields |= {"steps": [{"step": "channels", "sparsity": 0.5}], "out": spec.out}
     fields |= {"export_format": spec.format} if spec.out else {}
     if not rules.calibrates_on_text:
         if spec.calibration and not rules.reads_tables:
             raise InputError(f"{rules.words.capitalize()} is calibrated on its --data. Drop --calibration.")
         fields |= {"calibration_size": sizes.draft} | ({"calibration": spec.calibration} if spec.calibration else {})
-        return PruneSpec(**fields)
+        return PruneSpec.model_validate(fields)
     calibration = spec.calibration or (OWN_ANSWERS if spec.data else PruneSpec.model_fields["calibration"].default)
     window = spec.window or (None if calibration == OWN_ANSWERS else min(TEXT_WINDOW, positions))
     fields |= {"calibration": calibration, "calibration_samples": sizes.calibration, "window": window}
-    return PruneSpec(**fields | {"data": None, "calibration_questions": [spec.data or BUILT_IN]})
+    return PruneSpec.model_validate(fields | {"data": None, "calibration_questions": [spec.data or BUILT_IN]})
 
 
 def recipe_of(base: PruneSpec, rules: TaskRules, steps: Sequence[Json]) -> Recipe:

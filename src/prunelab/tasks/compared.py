@@ -201,7 +201,9 @@ class ComparedTask(Task):
         else:
             summary = f"Agreement with the dense model ({measured.agreement_of}): {measured.agreement:.3f}."
         drop = self.drop(before, after)
-        return Outcome(dense, measured, summary, [], drop and drop.summary(0.05), self.test_size, measured.per_example)
+        return Outcome(
+            dense, measured, summary, [], drop.summary(0.05) if drop else None, self.test_size, measured.per_example
+        )
 
     def drop(self, before: Judged, after: Judged) -> Effect | None:
         if before.correct is not None and after.correct is not None:

@@ -57,7 +57,7 @@ class LanguageTask(Task):
     def __init__(
         self, workspace: Workspace, spec: PruneSpec | ProbeSpec, source: Source | None, development: int = 0
     ) -> None:
-        self.development_size, self._was_loaded = development, False
+        self._is_searched, self._was_loaded = bool(development), False
         self.spec, self.hardware = spec, "cpu" if workspace.device.type == "cpu" else "gpu"
         self.config = language.load_config(source) if source else workspace.cache.given.module.config
         declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
@@ -88,7 +88,7 @@ class LanguageTask(Task):
     def _load(self) -> LanguageModel:
         if not self._was_loaded:  # a search loads it again for each trial, within its own stage
             self.workspace.progress.stage("Loading the model")
-        self._was_loaded = bool(self.development_size)
+        self._was_loaded = self._is_searched
         if self.source:
             return language.load_language_model(self.source, self.dtype, self.workspace.device)
         return self.workspace.cache.given.copy(self.dtype)

@@ -66,7 +66,7 @@ def block_map(blocks: Sequence[BlockLeft | None], width: int) -> list[Text]:
         mark = GONE if block is None else " " if share is None else LEVELS[min(7, int(8 * share))]
         return (mark * max(1, each - 1)).ljust(each)
 
-    rows = {name: [block and share(block) for block in blocks] for name, share in shares.items()}
+    rows = {name: [share(block) if block else None for block in blocks] for name, share in shares.items()}
     lines = [
         plain(name.ljust(LABEL_WIDTH), "dim") + Text("".join(map(column, blocks, row)), "#0087d7")
         for name, row in rows.items()

@@ -95,7 +95,7 @@ class Choices:
         keeps = even_counts([counts for _, counts in options])
         # Each try builds the model, and a config that takes two widths in a row takes any.
         takes_any = not self.is_stock or (name == "channels" and all(map(is_stock, keeps[:2])))
-        return even_ladder(name, layers, keeps if takes_any else list(filter(is_stock, keeps)), settings)
+        return even_ladder(name, layers, keeps if takes_any else [each for each in keeps if is_stock(each)], settings)
 
     def _channels(self) -> Ladder:
         if self.model.mixtures and not channel_groups(self.model):
@@ -187,7 +187,7 @@ class Choices:
 
 def without_blocks(tables: Sequence[Json], model: Model) -> list[Json]:
     """The steps as they can follow each other: tokens merge in the blocks that stay, by at most half in each."""
-    stay = next((table["keep"] for table in tables if table["step"] == "blocks"), None)
+    stay: list[int] = next((table["keep"] for table in tables if table["step"] == "blocks"), [])
     blocks = list(model.blocks.values())
 
     def thinned(keep: list[int]) -> list[int]:

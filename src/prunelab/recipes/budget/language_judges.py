@@ -26,10 +26,11 @@ from prunelab.probe.suites.sets import REASONING_BUDGET
 from prunelab.probe.suites.short_answers import mark_open
 from prunelab.recipes.budget.distance import Distance
 from prunelab.recipes.budget.judges import Judge, Score, Verdict, clipped, most_harmed, paired
-from prunelab.results.prune import Measurement, OwnAnswers
+from prunelab.results.prune import Figures, Measurement, OwnAnswers
 from prunelab.results.shrink import Harmed
 from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.shrinking import Sizes
 from prunelab.stats import rate
 from prunelab.tasks.language import LanguageTask
 
@@ -41,11 +42,11 @@ READ_PASSAGES, READ_PROMPTS = 20, 32  # for the distance
 Passages = Sequence[Sequence[Question]]
 
 
-def language_judges(task: LanguageTask, *, calibrates: bool) -> tuple[Judge, Judge]:
+def language_judges(task: LanguageTask, sizes: Sizes, *, calibrates: bool) -> tuple[Judge, Judge]:
     """On development examples and on held-out ones. The task is told of both, and calibrates on neither."""
     data, seed = task.asked, task.spec.seed
     if not data.questions:
-        held_out, development = _divided([[each] for each in task.prompts], task, calibrates)
+        held_out, development = _divided([[each] for each in task.prompts], sizes, calibrates)
         task.probed_passages = {replies.mark_of(each) for (each,) in (*held_out, *development)}
         return PromptJudge(task, list(chain(*development))), PromptJudge(task, list(chain(*held_out)))
     for text in data.notes + [f"{len(data.prompts):,} prompts are not used, beside questions."] * bool(data.prompts):
@@ -56,12 +57,12 @@ def language_judges(task: LanguageTask, *, calibrates: bool) -> tuple[Judge, Jud
     fitting = [each for each, length in zip(questions, lengths, strict=True) if length + room < task.window]
     if long := len(questions) - len(fitting):
         task.workspace.progress.note(f"{long:,} questions are left out, since they are too long for the model.")
-    tested, tried = _divided(by_passage(fitting, seed), task, calibrates)
+    tested, tried = _divided(by_passage(fitting, seed), sizes, calibrates)
     task.probed_passages = {shared[0].cluster for shared in (*tested, *tried)}
     return QuestionJudge(task, tried), QuestionJudge(task, tested)
 
 
-def _divided(units: list[list[T]], task: LanguageTask, calibrates: bool) -> tuple[list[list[T]], list[list[T]]]:
+def _divided(units: list[list[T]], wanted: Sizes, calibrates: bool) -> tuple[list[list[T]], list[list[T]]]:
     """Whole passages or prompts, from the near end. Half of them stay, if they are to calibrate."""
     if len(units) < 2 + calibrates:
         raise InputError(
@@ -70,14 +71,14 @@ def _divided(units: list[list[T]], task: LanguageTask, calibrates: bool) -> tupl
         )
     room, sizes = max(2, len(units) // 2) if calibrates else len(units), list(map(len, units))
 
-    def enough(start: int, wanted: int, most: int) -> int:
-        return start + max(1, min(most, 1 + int(np.searchsorted(np.cumsum(sizes[start:]), wanted))))
+    def enough(start: int, examples: int, most: int) -> int:
+        return start + max(1, min(most, 1 + int(np.searchsorted(np.cumsum(sizes[start:]), examples))))
 
-    tested = enough(0, task.spec.test_size, min(room - 1, round(TESTED_SHARE * room)))  # whatever the budget
-    return units[:tested], units[tested : enough(tested, task.development_size, room - tested)]
+    tested = enough(0, wanted.test, min(room - 1, round(TESTED_SHARE * room)))  # whatever the budget
+    return units[:tested], units[tested : enough(tested, wanted.development, room - tested)]
 
 
-def _with(figures: Measurement, found: Json) -> Measurement:
+def _with(figures: Figures, found: Json) -> Figures:
     return figures.model_copy(update=found)
 
 
@@ -179,7 +180,7 @@ class QuestionJudge(Judge):
 
     def _right(self, said: Sequence[Completion]) -> np.ndarray:
         marks = (reasoning.mark if item.question.suite == "reasoning" else mark_open for item in self.items)
-        return np.array([mark(*pair).right for mark, *pair in zip(marks, self.items, said, strict=True)])
+        return np.array([mark(item, each).right for mark, item, each in zip(marks, self.items, said, strict=True)])
 
     def inputs(self) -> Calibration:
         return self._conversations

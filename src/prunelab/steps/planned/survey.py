@@ -54,7 +54,8 @@ class Survey:
         return found[0]
 
     def regression(self, group: Group, found: dict[str, Tensor], device: torch.device) -> Regression:
-        return Regression(*(upload(found[name], device).double() for name in MOMENTS), group.weight)
+        gram, cross, x_mean, y_mean = (upload(found[name], device).double() for name in MOMENTS)
+        return Regression(gram, cross, x_mean, y_mean, group.weight)
 
     def weights_for(self, data: Pass, groups: Sequence[Group]) -> RowWeights | None:
         profiles = self._load("profiles")
