@@ -8,9 +8,10 @@ demo: .venv/.runtime
 	$(BIN)/prunelab run illusion-demo
 	$(BIN)/prunelab run shrink-digits
 
+# The tests on the second device take the time in which the others wait for their workers.
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal
-	$(BIN)/pytest -n 2 --dist worksteal tests/on_device
+	nice -n 19 $(BIN)/pytest -q -n 2 --dist worksteal tests/on_device & second=$$!; \
+	$(BIN)/pytest -n 2 --dist worksteal; first=$$?; wait $$second && exit $$first
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 # Before torch is imported, here and in the workers that tests start: two test processes share the machine.
@@ -12,9 +13,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def common_folder(tmp_path_factory):
+    """Of all the test processes, so that a model is trained once."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
-    os.environ["PRUNELAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def own_cache(common_folder):
+    os.environ["PRUNELAB_CACHE"] = str(common_folder / "cache")
+
+
+@pytest.fixture
+def brief_search(monkeypatch):
+    """With short timings and bootstraps."""
+    monkeypatch.setattr("prunelab.exports.base.LEAST_SECONDS", 0)
+    monkeypatch.setattr("prunelab.jobs.shrink.ROUNDS", 2)
+    monkeypatch.setattr("prunelab.stats.RESAMPLES", 100)
+    monkeypatch.setattr("prunelab.recipes.budget.meter.WATCHED_SECONDS", 0.01)
 
 
 @pytest.fixture(autouse=True)
@@ -59,14 +76,16 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def vit(tmp_path_factory):
+def vit(common_folder):
     """A small ViT that has really learnt the digits."""
     import prunelab
 
-    folder = tmp_path_factory.mktemp("vit")
+    folder = common_folder / "vit"
     rates = {"learning_rate": 3e-3, "head_learning_rate": 3e-3}
     spec = {"kind": "finetune", "model": "digits-vit", "data": "digits", "train_size": 900, "epochs": 20} | rates
-    assert prunelab.run(spec, out=folder / "model", device="cpu", runs_dir=folder / "runs")["accuracy"] > 0.6
+    with FileLock(common_folder / "vit.lock"):
+        if not (folder / "model").exists():
+            assert prunelab.run(spec, out=folder / "model", device="cpu", runs_dir=folder / "runs")["accuracy"] > 0.6
     return str(folder / "model")
 
 

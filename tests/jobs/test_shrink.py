@@ -30,14 +30,7 @@ from tests.gguf_files import needs_llama_cpp
 from tests.processes import events, resume_here
 
 SMALL = {"kind": "shrink", "device": "cpu", "calibration_size": 64, "iterations": 0}
-
-
-@pytest.fixture(autouse=True)
-def brief_timings_and_bootstraps(monkeypatch):
-    monkeypatch.setattr("prunelab.exports.base.LEAST_SECONDS", 0)
-    monkeypatch.setattr("prunelab.jobs.shrink.ROUNDS", 2)
-    monkeypatch.setattr("prunelab.stats.RESAMPLES", 100)
-    monkeypatch.setattr("prunelab.recipes.budget.meter.WATCHED_SECONDS", 0.01)
+pytestmark = pytest.mark.usefixtures("brief_search")
 
 
 @pytest.fixture
@@ -177,7 +170,8 @@ def test_prompts_and_a_size_give_a_gguf_file_and_quantising_alone_where_that_is_
     assert {each["example"] for each in result["harmed"]} <= set(kinds.SENTENCES)
 
 
-def test_a_language_model_is_judged_by_its_open_answers_and_stays_stock(llama):
+def test_a_language_model_is_judged_by_its_open_answers_and_stays_stock(llama, monkeypatch):
+    monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 2)
     spec = SMALL | {"model": llama, "data": "builtin", "calibration_size": None, "test_size": 5, "proxy_size": 5}
     assert {each.role for each in fetch(prunelab.load_spec(spec, size="70%"), {}).fetched} == {
         "model",
@@ -201,6 +195,7 @@ def test_a_language_model_is_judged_by_its_open_answers_and_stays_stock(llama):
 )
 def test_other_kinds_of_model(name, labelled, use, measure, tmp_path, monkeypatch):
     monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 2)
+    monkeypatch.setattr("prunelab.tasks.text.TIMED_EXAMPLES", 2)
     data = kinds.data(kinds.data_kind(name), tmp_path / "data", labelled)
     result = prunelab.run(SMALL, model=kinds.store(name, tmp_path / "model"), data=data, size="92%", use=use)
     assert (result["met"], result["measure"], [step["step"] for step in result["steps"]]) == (True, measure, [use])

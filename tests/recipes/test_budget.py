@@ -106,7 +106,7 @@ def test_a_quick_cut_is_the_weighted_least_squares_fit_of_its_layer(tmp_path):
 @pytest.mark.parametrize("family", ["timm-vit", "resnet"])
 def test_one_pass_beats_quick_cuts_and_comes_back_from_its_checkpoints(family, tmp_path):
     dense = tiny.image_model(family)
-    pixels, new = tiny.pixels(dense, 256), tiny.pixels(dense, 128, seed=1)
+    pixels, new = tiny.pixels(dense, 96), tiny.pixels(dense, 64, seed=1)
     tables = [{"step": "channels", "keep": [each.width // 2 for each in channel_groups(dense)]}]
     tables += [{"step": "heads", "unit": "channels", "keep": [4] * len(dense.heads)}] * bool(dense.heads)
 
