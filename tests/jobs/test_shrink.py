@@ -184,6 +184,16 @@ def test_a_language_model_is_judged_by_its_open_answers_and_stays_stock(llama, m
     assert (result["measure"], result["pruned"]["kl"] > 0) == ("open answers right", True)
 
 
+def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
+    monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 1)
+    tiny.language_model("qwen3_moe").save(Path("model"))
+    Path("prompts.txt").write_text("\n".join(kinds.SENTENCES[:8]))
+    spec = SMALL | {"model": "model", "data": "prompts.txt", "window": 48, "calibration_size": None}
+    result = prunelab.run(spec, size="1kB", use="experts,channels", out="small")
+    config = transformers.AutoConfig.from_pretrained("small")
+    assert (result["met"], config.num_experts, config.moe_intermediate_size) == (False, 2, 8)
+
+
 @pytest.mark.parametrize(
     ("name", "labelled", "use", "measure"),
     [

@@ -67,3 +67,9 @@ def test_merged_tokens_run_in_onnxruntime_and_stay_when_the_export_is_pruned_aga
     records = [json.loads((tmp_path / name / "prunelab.json").read_text()) for name in ("merged", "narrow")]
     assert (records[0]["merging"], (tmp_path / "merged/model.onnx").exists()) == (records[1]["merging"], True)
     assert first["dense"]["flops"] > first["pruned"]["flops"] == second["dense"]["flops"] > second["pruned"]["flops"]
+
+
+def test_an_expert_keeps_a_width_that_the_grouped_product_takes(prune_spec, tmp_path):
+    tiny.language_model("qwen3_moe").save(tmp_path / "mixture")
+    result = prunelab.run(prune_spec, model="mixture", method=None, structure="channels", sparsity=0.2)
+    assert result["pruned"]["widths"] == [12, 12]

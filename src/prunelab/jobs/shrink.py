@@ -30,6 +30,7 @@ from prunelab.tasks.table import TASKS
 
 NO_DATA = "With no --data, quality is judged on 60 built-in questions. Give your own prompts or questions."
 ON_TEXT = "The model's own answers to your data usually calibrate better than other text. For that, drop --calibration."
+OWN_SHAPES = "It opens with `prunelab.load_pruned(path)`. For shapes that stock {} opens, shrink with --stock."
 BUSY = "The machine was too busy to tell the speed well. Time it again when it is idle."
 UNSTEADY = 1.3  # the ratio of the ends of a speed-up's interval
 
@@ -99,6 +100,8 @@ class Ending:
             if draft:
                 record = {"structure": "+".join(recipe.structures), "sparsity": pruned.sparsity, "method": "shrink"}
                 written = exporting.write(context, shrinking.base, task, recipe, pruned.model, draft, record, rounds)
+                if not written.stock:
+                    written = written.model_copy(update={"loading": OWN_SHAPES.format(pruned.model.library)})
                 if spec.format != "safetensors":
                     speeds = (written.speeds or []) * (spec.format != "compressed-tensors")
                 speedup = speedup_of(speeds, pruned)

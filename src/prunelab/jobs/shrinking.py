@@ -39,6 +39,7 @@ ORDER = ("vocabulary", "channels", "heads", "blocks", "experts", "tokens", "quan
 RANKED = ("channels", "heads", "blocks")
 ROUNDS, SPEED_ROUNDS = 2, 7  # of timing a point, and where the budget rests on it
 SHARED_BYTES = 2 << 30  # a larger survey is not kept for later runs
+WRITTEN_BYTES = 100_000_000  # in a smaller model a file's header shows, so each point is written
 POINTS_FOLDER = "checkpoints/points"
 WORTH_DISTILLING = 0.1  # of the cost, saved by pruning
 FEW = 20  # examples of a measure that is no count
@@ -143,7 +144,8 @@ class Shrinking:
         judged = [data, spec.seed, self.development.size, self.held_out.size, self.base.columns]
         # A speed that a budget rests on is measured anew in each run.
         machine = [presence.host(), device_name(context.device), context.run.id if spec.speedup else bool(spec.size)]
-        meter = Meter(task, spec.format, self.held_out.noun, writes_folders=bool(spec.size))
+        writes_folders = bool(spec.size) or task.bytes_of(task.dense()) < WRITTEN_BYTES
+        meter = Meter(task, spec.format, self.held_out.noun, writes_folders)
         identity = [self._identity, self.sizes.draft, self.sizes.quantising, spec.format, judged, machine]
         return Points(
             builder,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -28,6 +28,7 @@ from prunelab.steps.vocabulary import removable_share
 
 ROW_MULTIPLE = {"gguf": 32, "compressed-tensors": 128}
 KERNEL_MULTIPLE = 16  # of a width, or less in a narrow layer
+GROUPED_MULTIPLE = 8  # of an expert's width, which torch's grouped products need
 MOST_WIDTHS = 96  # of a layer
 MERGING_TILT = 2.0  # late blocks merge more than early ones
 SHARES = np.arange(2, 92, 2) / 100
@@ -99,7 +100,10 @@ class Choices:
 
     def _channels(self) -> Ladder:
         if self.model.mixtures and not channel_groups(self.model):
-            return self._by_share("channels", SHARES[4::5])
+            width, multiple = self.model.mixtures[0].width, ROW_MULTIPLE.get(self.format, GROUPED_MULTIPLE)
+            kept = np.arange(multiple, width, multiple * -(-width // multiple // 16))[::-1]
+            ladder = self._by_share("channels", 1 - kept / width)
+            return replace(ladder, tables=[table | {"round_to": multiple} for table in ladder.tables])
 
         def counts(width: int, fewest: int) -> list[int]:
             multiple = ROW_MULTIPLE.get(self.format) or min(KERNEL_MULTIPLE, 2 ** int(math.log2(max(1, width // 32))))

@@ -1,5 +1,7 @@
 """Step `channels`: remove the inner channels of MLPs and residual blocks, and repair what read them."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +12,7 @@ from prunelab.errors import InputError
 from prunelab.exports.widths import stock_shape
 from prunelab.features.fusion import kept_count
 from prunelab.models.base import Model
-from prunelab.models.cuts import Cut, apply_cuts, shift_target
+from prunelab.models.cuts import Cut, Group, apply_cuts, shift_target
 from prunelab.models.experts import Mixture, routed_channels
 from prunelab.models.language import LanguageModel
 from prunelab.models.structures import STRUCTURES
@@ -22,6 +24,7 @@ from prunelab.steps.channels.pruner import ChannelPruner
 from prunelab.steps.channels.reconstruct import rounded
 from prunelab.steps.repair import blocks_of, repaired_tensors
 
+GROUPED_ROW_BYTES = 16  # of which torch's product over all experts wants a multiple
 NEEDS_LOSS = ("gradient", "taylor", "fisher")
 
 
@@ -62,13 +65,18 @@ class Channels(Step[ChannelsSpec]):
     def _mixtures(self, model: Model) -> list[Mixture]:
         return model.mixtures if self.spec.method in experts.METHODS else []
 
-    def _even_widths(self, full: list[int]) -> list[int]:
-        return rounded([kept_count(each, self.spec.sparsity or 0) for each in full], full, self.spec.round_to)
+    def _even_widths(self, groups: Sequence[Group], multiple: int = 1) -> list[int]:
+        full, multiple = [group.width for group in groups], math.lcm(self.spec.round_to, multiple)
+        return rounded([kept_count(each, self.spec.sparsity or 0) for each in full], full, multiple)
+
+    def _expert_widths(self, model: Model) -> list[int]:
+        itemsize = min(model.dtype.itemsize, self.inputs.precision.itemsize)
+        return self._even_widths(self._mixtures(model), GROUPED_ROW_BYTES // itemsize)
 
     def _is_stock(self, model: Model) -> bool:
         if self.spec.widths == "uneven" or self.spec.sparsity is None:
             return self.spec.sparsity == 0
-        widths = self._even_widths([group.width for group in (*model.groups, *self._mixtures(model))])
+        widths = self._even_widths(model.groups) + self._expert_widths(model)
         widths += [group.width for group in model.resizable[len(widths) :]]
         return stock_shape(model, needed=widths).widths == widths
 
@@ -85,8 +93,7 @@ class Channels(Step[ChannelsSpec]):
         groups = [group for group in model.groups if group.width]
         if groups and (cuts := self._cuts(model)):
             apply_cuts(groups, cuts)
-        if mixtures := self._mixtures(model):
-            widths = self._even_widths([each.width for each in mixtures])
+        if widths := self._expert_widths(model):
             experts.cut_expert_channels(model, self.inputs, spec.method, widths, refits=spec.refits)
         sparsity = 1 - STRUCTURES["channels"].count(model)[0] / before
         summary = f"{sparsity:.1%} of the inner channels were removed, by {spec.method}."
