@@ -149,7 +149,7 @@ def test_a_budget_that_cannot_be_met_gives_the_nearest_point_and_exit_code_3(dig
         f"The smallest model that the steps can make has {result['pruned']['bytes'] / 1e3:.1f} kB"
     )
     done = CliRunner().invoke(app, ["attach", "last"])
-    assert (done.exit_code, "The budget, at most 0.01 MB, is missed." in done.output) == (3, True)
+    assert (done.exit_code, "The budget, at most 10 kB, is missed." in done.output) == (3, True)
     assert len(prunelab.load_pruned("small").blocks[0].mlp.fc1.weight) == 8
 
 

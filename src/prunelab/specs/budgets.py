@@ -60,8 +60,10 @@ class BudgetSettings(Table):
 
     @property
     def budget_words(self) -> str:
+        if self.size and self.size > 1:
+            return f"at most {self.size / 1e6:g} MB" if self.size >= 1e6 else f"at most {self.size / 1e3:g} kB"
         if self.size:
-            return f"at most {self.size / 1e6:g} MB" if self.size > 1 else f"at most {100 * self.size:g}% of the size"
+            return f"at most {100 * self.size:g}% of the size"
         if self.flops:
             return f"at most {100 * self.flops:g}% of the FLOPs"
         if self.speedup:

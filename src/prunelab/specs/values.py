@@ -5,10 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from prunelab.errors import unknown_name
 from prunelab.specs.catalogue import FEATURES
+
+LEAST_BARE_BYTES = 10_000  # a smaller number without a unit is more likely megabytes or percent
 
 
 class Table(BaseModel):
@@ -44,13 +46,19 @@ def parse_size(value: Any) -> int | float:
     number, unit = float(match[1]), match[2] or ""
     if unit == "%" or (not unit and number <= 1):
         size: float = parse_share(text)
-    elif not unit and number < 10_000:
+    elif not unit and number < LEAST_BARE_BYTES:
         raise ValueError(f"{text} has no unit. Did you mean {text}MB or {text}%?")
     else:
         size = round(number * (1024 if "i" in unit else 1000) ** ("kmgt".find(unit[:1] or "b") + 1))
+        size += size == 1  # which would be read back as 100%
     if not size:
         raise ValueError("a size of 0 leaves nothing. Give one such as 80MB or 70%.")
     return size
+
+
+def written_size(size: float) -> int | float | str:
+    """So that `parse_size` reads it back."""
+    return f"{size}B" if 1 < size < LEAST_BARE_BYTES else size
 
 
 def as_list(value: Any) -> list[Any]:
@@ -147,7 +155,7 @@ Distinct = AfterValidator(distinct)
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=100_000_000)]
 Share = Annotated[float, BeforeValidator(parse_share)]
-Size = Annotated[int | float, BeforeValidator(parse_size)]
+Size = Annotated[int | float, BeforeValidator(parse_size), PlainSerializer(written_size)]
 Sparsity = Annotated[float, BeforeValidator(parse_sparsity)]
 # Not split at commas: `xquad:en,de` is one source.
 Sources = Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Distinct]

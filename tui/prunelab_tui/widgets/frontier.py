@@ -35,11 +35,12 @@ def chosen_of(watched: Watched) -> Point | None:
 def curve(points: Sequence[Point], in_hand: Point | None, *, by_bytes: bool) -> tuple[str, list[Series]]:
     def placed(chosen: Sequence[Point]) -> dict[float, float]:
         return {
-            round(100 * (each.bytes_share if by_bytes else each.flops_share)): 100 * each.drop.mean for each in chosen
+            round(100 - 100 * (each.bytes_share if by_bytes else each.flops_share)): 100 * each.drop.mean
+            for each in chosen
         }
 
     series = [Series("", placed(points)), Series("this point", placed([in_hand] if in_hand else []))]
-    return f"points lost over % of the {'size' if by_bytes else 'FLOPs'} left", series
+    return f"points lost over % of the {'size' if by_bytes else 'FLOPs'} saved", series
 
 
 def described(points: Sequence[Point], point: Point, width: int) -> list[RenderableType]:

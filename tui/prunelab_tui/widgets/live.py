@@ -49,8 +49,8 @@ TITLES = {"study": "Escape from the plateau, points", "probe": "Right so far", "
 
 class LivePanel(Vertical, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("left", "walk(-1)", "Larger", tooltip="The next larger point"),
-        Binding("right", "walk(1)", "Smaller", tooltip="The next smaller point"),
+        Binding("left", "walk(-1)", "The next larger point", show=False),
+        Binding("right", "walk(1)", "The next smaller point", show=False),
         Binding("x", "export_point", "Export point", tooltip="Export this point"),
     ]
 
