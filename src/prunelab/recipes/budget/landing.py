@@ -17,7 +17,7 @@ STAGE = "Landing on the budget"
 TRIES = 6  # for a cost
 HALVINGS, FINISHES = 3, 3  # for a quality
 # The shares of a budget between which a cost is near enough. A speed keeps some room for the next timing's noise.
-NEAR = {"size": (0.98, 1.0), "flops": (0.985, 1.0), "speedup": (1 / 1.14, 1 / 1.05)}
+NEAR = {"size": (0.98, 1.0), "flops": (0.985, 1.0), "speedup": (1 / 1.11, 1 / 1.04)}
 WORTH_A_FINISH = 0.88  # of the cost so far
 
 
