@@ -28,7 +28,7 @@ parser.add_argument("--judge", type=Path, required=True, help="other text")
 parser.add_argument("--work", type=Path, required=True, help="for the files and runs; finished ones are reused")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--types", default="IQ4_NL,Q4_0,Q4_K_M")
-parser.add_argument("--sides", default="peer,prunelab")
+parser.add_argument("--sides", default="peer,prunelab", help="and shrink")
 parser.add_argument("--threads", default=str(len(os.sched_getaffinity(0))))
 args = parser.parse_args()
 
@@ -84,6 +84,14 @@ def ours(kind, peer_bytes):
     return judged(out)
 
 
+def shrunk(size):
+    """Given only the text and the bytes of a type's file."""
+    reading = {"calibration": str(text), "calibration_samples": WINDOWS, "window": WINDOW}
+    out = work / f"shrunk-{size}.gguf"
+    print(stage_seconds(run(work, kind="shrink", model=args.model, size=size, out=str(out), **reading)), flush=True)
+    return judged(out)
+
+
 def shown(figures):
     size, kl, error, same = figures.values()
     return f"{size / 1e6:.2f} MB, KL {kl:.4f} ± {error:.4f}, same top {same:.1f}%"
@@ -99,3 +107,6 @@ for kind in args.types.split(","):
         own = remembered(work, f"prunelab-{kind}", lambda kind=kind, size=theirs["bytes"]: ours(kind, size))
         ratios = f"{own['kl'] / theirs['kl']:.2f}× the KL in {own['bytes'] / theirs['bytes']:.3f}× the bytes"
         print(f"{kind} by prunelab: {shown(own)}; {ratios}", flush=True)
+    if "prunelab" in args.sides and "shrink" in args.sides:
+        found = remembered(work, f"shrunk-{kind}", lambda size=own["bytes"]: shrunk(size))
+        print(f"as many bytes by shrink: {shown(found)}", flush=True)

@@ -17,7 +17,8 @@ from prunelab import InputError
 from prunelab.cli.app import app
 from prunelab.report.formats import write_report
 from prunelab.specs.load import to_command, to_toml, with_settings
-from prunelab.specs.steps import STEPS, StepSpec
+from prunelab.specs.step_bases import StepSpec
+from prunelab.specs.steps import STEPS
 from prunelab.steps.base import Scope, Step
 from prunelab_tui.exports import exporting_spec
 from prunelab_tui.form import Form

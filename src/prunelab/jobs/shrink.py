@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from prunelab.calibration.answers import asked_in
 from prunelab.checkpoints import Checkpoints
@@ -14,17 +15,19 @@ from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.prune import rules_for
 from prunelab.jobs.shrinking import SPEED_ROUNDS, Shrinking, discard_points
 from prunelab.models.language import load_config, position_limit
+from prunelab.recipes.budget.judges import Verdict
 from prunelab.recipes.budget.landing import most_bytes
 from prunelab.recipes.budget.meter import others_are_busy, speedup_of
 from prunelab.recipes.budget.search import Found
-from prunelab.recipes.run import check_recipe
+from prunelab.recipes.run import Pruned, check_recipe
 from prunelab.report.card import write_card
 from prunelab.report.shrink import card_summary, megabytes
-from prunelab.results.prune import Measurement, Speed
+from prunelab.results.prune import ExportResult, Speed
 from prunelab.results.shrink import Costs, Point, ShrinkResult, in_order
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.idle import idle_warnings
 from prunelab.specs.jobs import ShrinkSpec
+from prunelab.specs.recipes import Recipe
 from prunelab.specs.shrinking import TEXT_WINDOW, as_prune, ignored, sizes_for
 from prunelab.tasks.table import TASKS
 
@@ -79,6 +82,18 @@ def _open(context: Context, spec: ShrinkSpec) -> Shrinking:
 
 
 @dataclass(frozen=True)
+class Delivery:
+    costs: Costs
+    speeds: list[Speed]
+    was_busy: bool
+    export: ExportResult | None
+
+    @property
+    def is_unsure(self) -> bool:
+        return bool(self.speeds) and (self.was_busy or self.speeds[-1].high > UNSTEADY * self.speeds[-1].low)
+
+
+@dataclass(frozen=True)
 class Ending:
     """The chosen point meets the held-out examples, for the first time, and is exported."""
 
@@ -87,58 +102,66 @@ class Ending:
 
     def compute(self, _: Checkpoints) -> ShrinkResult:
         shrinking, steps = self.shrinking, self.found.chosen.steps
-        context, spec, task, points = shrinking.context, shrinking.spec, shrinking.task, shrinking.points
-        recipe = points.builder.recipe_of(steps)
-        dense: Measurement = task.measure_dense(recipe).model_copy(update={"flops": points.meter.dense.flops})
-        verdict = shrinking.held_out.verdict(dense, points.builder.finished(steps).model, recipe)
-        pruned, is_busy = points.builder.finished(steps), context.device.type == "cpu" and others_are_busy()
-        with exporting.drafting(context, spec) as draft:
-            rounds, written = SPEED_ROUNDS if spec.speedup else ROUNDS, None
-            if not draft or spec.format == "safetensors":
-                context.progress.stage("Timing it")
-                costs, speeds = points.meter.costs(pruned, rounds, context.progress.quietly())
-            if draft:
-                record = {"structure": "+".join(recipe.structures), "sparsity": pruned.sparsity, "method": "shrink"}
-                written = exporting.write(context, shrinking.base, task, recipe, pruned.model, draft, record, rounds)
-                if not written.stock:
-                    written = written.model_copy(update={"loading": OWN_SHAPES.format(pruned.model.library)})
-                if spec.format != "safetensors":
-                    speeds = (written.speeds or []) * (spec.format != "compressed-tensors")
-                speedup = speedup_of(speeds, pruned)
-                costs = Costs(bytes=written.bytes, flops=self.found.chosen.flops, speedup=speedup)
-            frontier, chosen = self._frontier(costs)
-            reason = self._missed(costs, verdict.score.drop.mean)
-            result = ShrinkResult(
-                met=reason is None,
-                budget=spec.budget_words,
-                reason=reason,
-                format=spec.format,
-                measure=verdict.score.measure,
-                examples=shrinking.held_out.noun,
-                dense=verdict.dense,
-                pruned=verdict.pruned.model_copy(update={"bytes": costs.bytes, "flops": costs.flops}),
-                dense_quality=verdict.score.dense,
-                quality=verdict.score.quality,
-                drop=verdict.score.drop.summary(0.05),
-                test_size=shrinking.held_out.size,
-                proxy_size=shrinking.development.size,
-                speedup=costs.speedup,
-                speeds=speeds,
-                steps=steps,
-                summaries=[*self.found.summaries, *(step.summary for step in pruned.steps)],
-                frontier=frontier,
-                chosen=chosen,
-                classes=verdict.classes,
-                harmed=verdict.harmed,
-                warnings=shrinking.too_few() + [BUSY] * _is_unsure(speeds, is_busy),
-                out=spec.out,
-                export=written,
-                notes=[note for step in pruned.steps for note in step.notes]
-                + (written.check.notes if written and written.check else []),
-            )
-            if draft and written:
-                write_card(draft, spec, card_summary(result), written.loading, steps)
+        builder, spec = shrinking.points.builder, shrinking.spec
+        recipe, flops = builder.recipe_of(steps), shrinking.points.meter.dense.flops
+        dense = shrinking.task.measure_dense(recipe).model_copy(update={"flops": flops})
+        verdict = shrinking.held_out.verdict(dense, builder.finished(steps).model, recipe)
+        pruned = builder.finished(steps)  # again, since a judge may have spread it over devices
+        with exporting.drafting(shrinking.context, spec) as draft:
+            result = self._result(verdict, pruned, self._delivered(pruned, recipe, draft))
+            if draft and result.export:
+                write_card(draft, spec, card_summary(result), result.export.loading, steps)
         return result
+
+    def _delivered(self, pruned: Pruned, recipe: Recipe, draft: Path | None) -> Delivery:
+        context, spec, meter = self.shrinking.context, self.shrinking.spec, self.shrinking.points.meter
+        rounds, is_busy = SPEED_ROUNDS if spec.speedup else ROUNDS, context.device.type == "cpu" and others_are_busy()
+        speeds = list[Speed]()
+        if not draft or spec.format == "safetensors":  # any other export times itself
+            context.progress.stage("Timing it")
+            costs, speeds = meter.costs(pruned, rounds, context.progress.quietly())
+            if not draft:
+                return Delivery(costs, speeds, is_busy, None)
+        record = {"structure": "+".join(recipe.structures), "sparsity": pruned.sparsity, "method": "shrink"}
+        written = exporting.write(context, self.shrinking.base, meter.task, recipe, pruned.model, draft, record, rounds)
+        if not written.stock:
+            written = written.model_copy(update={"loading": OWN_SHAPES.format(pruned.model.library)})
+        if spec.format != "compressed-tensors":  # whose speed in transformers says nothing of vLLM's
+            speeds = speeds or written.speeds or []
+        costs = Costs(bytes=written.bytes, flops=self.found.chosen.flops, speedup=speedup_of(speeds, pruned))
+        return Delivery(costs, speeds, is_busy, written)
+
+    def _result(self, verdict: Verdict, pruned: Pruned, delivery: Delivery) -> ShrinkResult:
+        shrinking, spec, costs, score = self.shrinking, self.shrinking.spec, delivery.costs, verdict.score
+        (frontier, chosen), reason = self._frontier(costs), self._missed(costs, score.drop.mean)
+        check = delivery.export.check if delivery.export else None
+        return ShrinkResult(
+            met=reason is None,
+            budget=spec.budget_words,
+            reason=reason,
+            format=spec.format,
+            measure=score.measure,
+            examples=shrinking.held_out.noun,
+            dense=verdict.dense,
+            pruned=verdict.pruned.model_copy(update={"bytes": costs.bytes, "flops": costs.flops}),
+            dense_quality=score.dense,
+            quality=score.quality,
+            drop=score.drop.summary(0.05),
+            test_size=shrinking.held_out.size,
+            proxy_size=shrinking.development.size,
+            speedup=costs.speedup,
+            speeds=delivery.speeds,
+            steps=self.found.chosen.steps,
+            summaries=[*self.found.summaries, *(step.summary for step in pruned.steps)],
+            frontier=frontier,
+            chosen=chosen,
+            classes=verdict.classes,
+            harmed=verdict.harmed,
+            warnings=shrinking.too_few() + [BUSY] * delivery.is_unsure,
+            out=spec.out,
+            export=delivery.export,
+            notes=[note for step in pruned.steps for note in step.notes] + (check.notes if check else []),
+        )
 
     def _frontier(self, costs: Costs) -> tuple[list[Point], int]:
         """With the chosen point as it was exported and timed, and that point's number."""
@@ -167,7 +190,3 @@ class Ending:
         if spec.max_drop is not None and drop > spec.max_drop:
             return f"On the held-out {self.shrinking.held_out.noun} it lost {100 * drop:.1f} points."
         return None
-
-
-def _is_unsure(speeds: list[Speed], is_busy: bool) -> bool:
-    return bool(speeds) and (is_busy or speeds[-1].high > UNSTEADY * speeds[-1].low)

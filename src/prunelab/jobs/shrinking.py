@@ -13,6 +13,7 @@ from prunelab.exports.formats import EXPORTS
 from prunelab.files import Json, digest
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
+from prunelab.jobs.recipes import read_calibration
 from prunelab.models.devices import device_name, dtype_name
 from prunelab.probe.servers.process import find_program
 from prunelab.recipes.budget.building import Builder, Effort
@@ -177,6 +178,9 @@ class Shrinking:
         distils = (
             self._distils and names != ["quantise"] and self._runs("distil", [lightest[names[0]], {"step": "distil"}])
         )
+        for name in [name for name in names if name in RANKED][:1]:  # which needs most memory and disk
+            builder = self.points.builder
+            read_calibration(self.context, self.task, builder.recipe_of(builder.steps([lightest[name]])))
         choices = self._choices(self._survey() if set(names) & set(RANKED) else None)
         ladders = [choices.ladder(name) for name in names]
         # A mixture's channels are cut by a step of their own, which must follow the planned ones.

@@ -22,7 +22,8 @@ from prunelab.progress import Progress
 from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import rounded
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.steps import DistilSpec, PlannedSpec, QuantiseSpec, StepSpec
+from prunelab.specs.step_bases import PlannedSpec, StepSpec
+from prunelab.specs.steps import DistilSpec, QuantiseSpec
 from prunelab.steps.base import Inputs, Scope, Step
 from prunelab.tasks.base import Task
 

@@ -12,7 +12,8 @@ from pydantic import ValidationError
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import Json
 from prunelab.specs.problems import problems_of
-from prunelab.specs.steps import STEPS, ChannelsSpec, PruningSpec, QuantiseSpec, StepSpec
+from prunelab.specs.step_bases import PruningSpec, StepSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec, QuantiseSpec
 from prunelab.specs.values import as_list
 
 MAX_RECIPES = 10_000

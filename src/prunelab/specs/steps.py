@@ -1,106 +1,20 @@
 """A spec for each step, with just the settings that it reads, and the table of steps."""
 
 from itertools import chain
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError
 from prunelab.specs import values
 from prunelab.specs.catalogue import CHANNEL_METHODS, METHODS, OWN_ANSWERS, QUANTISED_TYPES, UNITS, WEIGHT_METHODS
+from prunelab.specs.step_bases import PlannedSpec, PruningSpec, StepSpec
 from prunelab.specs.values import Count, Listed, Name, Share, Size, Sparsity, Table, kept_of_each, one_of
 
 POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
 Widths = Annotated[str, one_of("widths", "uniform", "uneven")]
 QuantisedType = Annotated[str, one_of("type", *chain(*QUANTISED_TYPES.values()))]
-
-
-class StepSpec(Table):
-    name: ClassVar[str]  # also that of its module in prunelab.steps
-    structure: ClassVar[str | None] = None  # what it removes
-
-    calibration: Name | None = None
-    """This step's own calibration, in place of the job's."""
-    samples: Count | None = None
-    """How many windows, passages, images or texts of it to read, in place of the job's number."""
-
-    @property
-    def label(self) -> str:
-        return self.name
-
-    @property
-    def is_joint(self) -> bool:
-        """Whether it is cut and repaired together with its neighbours, by prunelab.steps.planned."""
-        return False
-
-    @property
-    def reads_data(self) -> bool:
-        return True
-
-    @property
-    def usual_calibration(self) -> str | None:
-        """What it reads in place of the job's calibration, unless it names its own."""
-        return None
-
-    @property
-    def counts_all_text(self) -> bool:
-        """Whether it reads all of its calibration, and not a sample."""
-        return self.structure == "vocabulary" and not self.samples
-
-    def idle(self) -> dict[str, str]:
-        """The settings that would change nothing, each with what it needs."""
-        return {} if self.reads_data else dict.fromkeys(("calibration", "samples"), "a method that reads data")
-
-    def check_order(self, earlier: list["StepSpec"]) -> None:
-        pass
-
-
-class PruningSpec(StepSpec):
-    method: str
-    sparsity: Sparsity | None = None
-    """Share to remove, such as 0.5 or 50%."""
-
-    @property
-    def target(self) -> float | None:
-        return self.sparsity
-
-
-class PlannedSpec(PruningSpec):
-    """A step that may list what stays, as `shrink` writes it."""
-
-    keep: Annotated[list[Annotated[int, Field(ge=0)]], Listed] = Field([], exclude_if=lambda value: not value)
-    """In place of a sparsity: how many units each layer keeps, or which blocks stay."""
-    quick: bool = Field(default=False, exclude_if=lambda value: not value)
-    """With keep: fit each layer by itself, with no pass through the pruned model."""
-
-    @property
-    def is_joint(self) -> bool:
-        return bool(self.keep) and self.structure != "tokens"
-
-    def idle(self) -> dict[str, str]:
-        settled = ("widths", "round_to", "least_width", "repair") if self.keep else ()
-        idle = super().idle() | dict.fromkeys(settled, "a sparsity in place of keep")
-        return idle if self.is_joint else idle | {"quick": "keep, for channels, heads or blocks"}
-
-    def check_order(self, earlier: list[StepSpec]) -> None:
-        before = [each for each in earlier if not each.is_joint] if self.is_joint else []
-        is_apart = any(each.is_joint for each in earlier) and not earlier[-1].is_joint
-        if any(each.structure != "vocabulary" for each in before) or (self.is_joint and is_apart):
-            raise SpecError({"keep": "it counts the dense model's units. Put such steps first, or after vocabulary."})
-        for other in (each for each in earlier if isinstance(each, PlannedSpec) and each.is_joint and self.is_joint):
-            if other.name == self.name or _repair_of(other) != _repair_of(self):
-                raise SpecError({"keep": "such steps share one repair: each comes once, with the same calibration."})
-
-    @model_validator(mode="after")
-    def _keeps_by_its_usual_method(self) -> Self:
-        if self.keep and (self.sparsity is not None or self.method != next(iter(METHODS[self.name]))):
-            raise SpecError({"keep": "it takes the place of a sparsity and a method. Drop those."})
-        return self
-
-
-def _repair_of(step: PlannedSpec) -> tuple[object, ...]:
-    return step.calibration, step.samples, step.quick
 
 
 def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:

@@ -12,16 +12,8 @@ from prunelab.specs.catalogue import METHODS, OWN_ANSWERS, QUANTISED_TYPES
 from prunelab.specs.jobs import ProbeSpec, PruneSpec
 from prunelab.specs.problems import problems_of
 from prunelab.specs.recipes import Recipe, check_order, refuse_idle
-from prunelab.specs.steps import (
-    STEPS,
-    ChannelsSpec,
-    DistilSpec,
-    PruningSpec,
-    QuantiseSpec,
-    StepSpec,
-    ZerosSettings,
-    ZerosSpec,
-)
+from prunelab.specs.step_bases import PruningSpec, StepSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, ZerosSettings, ZerosSpec
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 
 DISTIL_FACTOR = 8  # times the calibration's images or texts

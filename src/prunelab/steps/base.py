@@ -19,7 +19,7 @@ from prunelab.models.memory import Footprint
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import StepResult
 from prunelab.specs.recipes import table_of
-from prunelab.specs.steps import PlannedSpec, StepSpec
+from prunelab.specs.step_bases import PlannedSpec, StepSpec
 
 AnySpec = TypeVar("AnySpec", bound=StepSpec)
 

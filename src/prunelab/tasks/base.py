@@ -18,7 +18,7 @@ from prunelab.results.base import Difference, Result
 from prunelab.results.prune import Correct, Figures, Measurement
 from prunelab.specs.jobs import RecipeSettings
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.steps import StepSpec
+from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.tasks import TaskRules
 from prunelab.tasks.cache import WorkerCache
 

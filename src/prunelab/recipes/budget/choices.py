@@ -18,7 +18,8 @@ from prunelab.models.base import Model, ReadsText
 from prunelab.models.cuts import Group
 from prunelab.models.depth import Depth
 from prunelab.recipes.budget.ladders import Ladder, Layer, even_counts, even_ladder, ladder_of, uneven_ladder
-from prunelab.specs.steps import STEPS, ChannelsSpec, PlannedSpec
+from prunelab.specs.step_bases import PlannedSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec
 from prunelab.steps.blocks import expressible
 from prunelab.steps.head_channels import narrowable, sizes_of
 from prunelab.steps.planned import channel_groups, fewest_channels, head_counts, head_groups, loads_as_stock

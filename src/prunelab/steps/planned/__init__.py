@@ -17,7 +17,8 @@ from prunelab.models.head_sizes import Projections
 from prunelab.models.heads import HeadGroup
 from prunelab.models.layers import is_depthwise
 from prunelab.results.prune import StepResult
-from prunelab.specs.steps import BlocksSpec, ChannelsSpec, HeadsSpec, PlannedSpec
+from prunelab.specs.step_bases import PlannedSpec
+from prunelab.specs.steps import BlocksSpec, ChannelsSpec, HeadsSpec
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.head_channels import narrowable
 from prunelab.steps.heads import first_heads, nested_shapes
