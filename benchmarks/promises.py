@@ -21,7 +21,8 @@ from prunelab.models.image import load_image_model
 from prunelab.models.source import locate
 
 TRAINED, HELD_OUT = 600, 600  # the other 597 guide the search
-MAX_DROP, SPEEDUP, TIMED, ROUNDS = 0.02, 2, 32, 300
+MAX_DROP, SPEEDUP, TIMED = 0.02, 2, 32
+ROUNDS, PASSES = 80, 10
 STEPS = "channels,heads,blocks,tokens"
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -70,11 +71,13 @@ def speed(seed):
 
     def seconds(model):
         start = time.perf_counter()
-        model(pixels[:TIMED])
+        for _ in range(PASSES):
+            model(pixels[:TIMED])
         return time.perf_counter() - start
 
-    before, after = map(statistics.median, zip(*(map(seconds, models) for _ in range(ROUNDS)), strict=True))
-    return {"holds": 1.9 <= before / after <= 2.4, "value": before / after, "reported": result["speedup"]}
+    # A pass takes milliseconds, and a shared machine's speed drifts for seconds at a time.
+    ratio = statistics.median(before / after for before, after in (map(seconds, models) for _ in range(ROUNDS)))
+    return {"holds": 1.9 <= ratio <= 2.4, "value": ratio, "reported": result["speedup"]}
 
 
 for part in args.parts:
