@@ -50,6 +50,11 @@ def test_a_coarse_step_is_taken_alone_or_not_at_all():
     assert [allocation.levels_for(goal) for goal in (0.96, 0.5, 0.2, 0.01)] == [(2, 0), (0, 1), (8, 1), (20, 1)]
 
 
+def test_a_trial_that_rounds_below_zero_counts_as_no_loss():
+    ladder = option("channels", [0.2, 0.4], [1.0, 2.0]).ladder
+    assert Option(ladder, [Reading(0.4, 2.0, -1e-8, 0.4)]).losses() == pytest.approx([0, 0, 0], abs=1e-9)
+
+
 def test_units_go_where_they_lose_least_for_their_price():
     rng = np.random.default_rng(0)
     layers = [Layer([4, 3, 2, 1], price, np.sort(rng.random(5)).cumsum()[::-1]) for price in (1, 2, 1)]

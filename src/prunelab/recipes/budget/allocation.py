@@ -34,7 +34,8 @@ class Option:
 
     def losses(self) -> np.ndarray:
         known = sorted(self.readings, key=lambda each: each.predicted)
-        logs = np.log([[each.predicted + TINY, each.distance + TINY] for each in known])
+        # Rounding can leave a divergence just below zero.
+        logs = np.log(np.maximum([[each.predicted, each.distance] for each in known], 0) + TINY)
         scales = np.exp(np.interp(np.log(self.ladder.losses + TINY), logs[:, 0], logs[:, 1] - logs[:, 0]))
         losses = np.maximum.accumulate(scales * (self.ladder.losses + TINY))
         return np.concatenate([[0.0], losses[1:]])
