@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from prunelab.calibration.rows import input_rows
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.base import Model, ReadsText
@@ -23,7 +20,7 @@ from prunelab.specs.steps import STEPS, ChannelsSpec
 from prunelab.steps.blocks import expressible
 from prunelab.steps.head_channels import narrowable, sizes_of
 from prunelab.steps.planned import channel_groups, fewest_channels, head_counts, head_groups, loads_as_stock
-from prunelab.steps.planned.survey import Survey
+from prunelab.steps.planned.survey import Survey, rows_read
 from prunelab.steps.tokens import schedule, share_gone, token_counts
 from prunelab.steps.vocabulary import removable_share
 
@@ -58,19 +55,8 @@ class Choices:
         return found
 
     @cached_property
-    @torch.no_grad()
     def _rows(self) -> dict[nn.Module, int]:
-        """That each layer multiplies, for one example."""
-        rows: dict[nn.Module, int] = {}
-
-        def count(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-            rows[layer] = len(input_rows(layer, args[0]))
-
-        with ExitStack() as hooks:
-            for group in self.model.sublayers:
-                hooks.enter_context(group.consumer.register_forward_pre_hook(count))
-            self.model.traced_pass()
-        return rows
+        return rows_read(self.model)
 
     def _price(self, group: Group) -> float:
         weights = sum(each.numel() for module in group.modules for each in module.parameters(recurse=False))

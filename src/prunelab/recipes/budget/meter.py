@@ -38,8 +38,7 @@ class Meter:
 
     @cached_property
     def dense(self) -> Costs:
-        model = self.task.dense()
-        return Costs(bytes=self.task.bytes_of(model), flops=self.task.flops(model), speedup=1.0)
+        return self.rough_costs(self.task.dense())
 
     def rough_costs(self, model: Model) -> Costs:
         """With no file."""

@@ -76,7 +76,7 @@ class Survey:
         if self.is_complete:
             return
         whole, groups = inputs.through(model), model.sublayers
-        rows = _rows_a_value(whole, groups)
+        rows = _rows_a_value(model)
         wanted = max([ROWS, *(ROWS_AN_INPUT * group.weight[0].numel() for group in groups)])
         data = _part(whole, wanted / rows)
         sample = (
@@ -152,18 +152,24 @@ def _inside_heads(
     return {"queries": products[0], "keys": products[1], "metric": metric.float(), "size_losses": _left_out(gains)}
 
 
-def _rows_a_value(data: Pass, groups: Sequence[Group]) -> float:
-    """How many rows the layer with the fewest gets for each number of the input."""
-    model, rows = data.model, list[int]()
+@torch.no_grad()
+def rows_read(model: Model) -> dict[nn.Module, int]:
+    """By the last layer of each sublayer, for the model's small example."""
+    rows: dict[nn.Module, int] = {}
 
     def count(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-        rows.append(len(input_rows(layer, args[0])))
+        rows[layer] = len(input_rows(layer, args[0]))
 
     with ExitStack() as hooks:
-        for group in groups:
+        for group in model.sublayers:
             hooks.enter_context(group.consumer.register_forward_pre_hook(count))
         model.traced_pass()
-    return min(rows, default=1) / tensors_of(model.example)[0].numel()
+    return rows
+
+
+def _rows_a_value(model: Model) -> float:
+    """How many rows the layer with the fewest gets for each number of the input."""
+    return min(rows_read(model).values(), default=1) / tensors_of(model.example)[0].numel()
 
 
 def _part(data: Pass, values: float) -> Pass:
