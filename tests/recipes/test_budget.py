@@ -50,6 +50,18 @@ def test_a_coarse_step_is_taken_alone_or_not_at_all():
     assert [allocation.levels_for(goal) for goal in (0.96, 0.5, 0.2, 0.01)] == [(2, 0), (0, 1), (8, 1), (20, 1)]
 
 
+def test_a_step_that_saves_next_to_nothing_is_left_out_unless_it_is_needed():
+    steps = np.arange(1, 101) / 100
+    allocation = Allocation([option("channels", 0.5 * steps, steps**2), option("vocabulary", [0.01], [1e-6])])
+    assert [allocation.levels_for(goal) for goal in (0.601, 0.991, 0.495)] == [(80, 0), (0, 1), (99, 1)]
+
+
+def test_a_type_with_fewer_bits_that_is_slower_is_not_taken():
+    ladder = option("quantise", [7.5, 11.5], [0.001, 0.1]).ladder
+    allocation = Allocation([Option(ladder, [Reading(7.5, 0.001, 0.001, 0.75), Reading(11.5, 0.1, 0.1, 0.3)], least=1)])
+    assert [allocation.levels_for(goal) for goal in (0.5, 0.1)] == [(1,), (1,)]
+
+
 def test_a_trial_that_rounds_below_zero_counts_as_no_loss():
     ladder = option("channels", [0.2, 0.4], [1.0, 2.0]).ladder
     assert Option(ladder, [Reading(0.4, 2.0, -1e-8, 0.4)]).losses() == pytest.approx([0, 0, 0], abs=1e-9)

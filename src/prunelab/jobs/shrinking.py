@@ -103,7 +103,7 @@ class Shrinking:
         return self.spec.stock
 
     def _choices(self, survey: Survey | None = None) -> Choices:
-        return Choices(self.task.dense(), self.spec.format, self._is_stock, bool(self.spec.size), survey, self.limits)
+        return Choices(self.task.dense(), self.spec.format, self._is_stock, self.spec, survey, self.limits)
 
     def _usable(self) -> list[str]:
         """The steps that fit the model and the format. One that the user named must."""

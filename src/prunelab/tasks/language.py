@@ -66,6 +66,7 @@ class LanguageTask(Task):
         self.identity = [self.fingerprint, dtype_name(dtype)]
         self.probed_passages: set[str] = set()
         self._calibrations: dict[tuple[str | None, int | None], Calibration] = {}
+        self._replies: dict[str, Completion] = {}  # by the prompt's mark
 
     @staticmethod
     def open(source: Source) -> LanguageModel:
@@ -239,19 +240,22 @@ class LanguageTask(Task):
         return halving(attempt, ANSWERS_BATCH, progress.note, "Use shorter prompts.")
 
     def dense_replies(self, prompts: Sequence[Prompt]) -> list[Completion]:
-        """Saved in parts, so that a shorter list with the same start finds them too."""
+        """Saved in parts, so that a stop loses only one."""
 
         def compute(part: Sequence[Prompt]) -> OwnAnswers:
             said = self.replies_by(self.cached(), part)
             return OwnAnswers(detail=[each.text for each in said], ended=[each.ended for each in said])
 
-        said = list[Completion]()
-        while part := prompts[len(said) : len(said) + REPLIES_A_PART]:
-            self.workspace.progress.stage("Asking the dense model", len(said), len(prompts))
+        missing = [each for each in prompts if replies.mark_of(each) not in self._replies]
+        for start in range(0, len(missing), REPLIES_A_PART):
+            self.workspace.progress.stage("Asking the dense model", start, len(missing))
+            part = missing[start : start + REPLIES_A_PART]
             identity = [self.identity, "replies", self.reply_budget, [each.messages for each in part]]
             found = self.workspace.remembered("the dense model's replies", identity, OwnAnswers, partial(compute, part))
-            said += map(Completion, found.detail, found.ended or [])
-        return said
+            self._replies |= zip(
+                map(replies.mark_of, part), map(Completion, found.detail, found.ended or []), strict=True
+            )
+        return [self._replies[replies.mark_of(each)] for each in prompts]
 
     def _own_replies(self, count: int) -> Calibration:
         """From the far end of the prompts, as with passages."""

@@ -10,6 +10,9 @@ from prunelab.recipes.budget.ladders import Ladder
 
 SCALES_THE_REST = ("blocks", "tokens", "quantise")  # what they save is a share of what the others leave
 TINY = 1e-12
+# Each step takes time and changes a shape or the tokenizer, so one that saves next to nothing is left out.
+WORTH_A_STEP = 0.015  # of the cost
+FOR_FEWER_STEPS = 0.15  # the share by which the loss may then grow
 Levels = tuple[int, ...]
 
 
@@ -82,6 +85,19 @@ class Allocation:
 
     def levels_for(self, goal: float, held: Mapping[int, int] = {}) -> Levels:
         """The least loss at a cost of at most `goal`, or else the least cost. Ladders that are `held` do not move."""
+        levels = self._cheapest(goal, held)
+        slight = {
+            place: option.least
+            for place, option in enumerate(self.options)
+            if place not in held and self._savings[place][levels[place]] < WORTH_A_STEP
+        }
+        if any(levels[place] > least for place, least in slight.items()):
+            fewer = self._cheapest(goal, {**held, **slight})
+            if self.cost(fewer) <= goal and self.loss(fewer) <= (1 + FOR_FEWER_STEPS) * self.loss(levels):
+                return fewer
+        return levels
+
+    def _cheapest(self, goal: float, held: Mapping[int, int]) -> Levels:
         levels = [held.get(place, each.least) for place, each in enumerate(self.options)]
         free = [place for place in range(len(levels)) if place not in held]
         while (cost := self.cost(tuple(levels))) > goal:

@@ -15,6 +15,7 @@ from prunelab.models.base import Model, ReadsText
 from prunelab.models.cuts import Group
 from prunelab.models.depth import Depth
 from prunelab.recipes.budget.ladders import Ladder, Layer, even_counts, even_ladder, ladder_of, uneven_ladder
+from prunelab.specs.budgets import BudgetSettings
 from prunelab.specs.step_bases import PlannedSpec
 from prunelab.specs.steps import STEPS, ChannelsSpec
 from prunelab.steps.blocks import expressible
@@ -44,7 +45,7 @@ class Choices:
     model: Model
     format: str
     is_stock: bool  # whether the config must be able to express the shapes
-    counts_bytes: bool  # or else arithmetic
+    budget: BudgetSettings
     survey: Survey | None = None
     limits: ChannelsSpec | None = None  # of `prune --max-drop`
 
@@ -60,7 +61,7 @@ class Choices:
 
     def _price(self, group: Group) -> float:
         weights = sum(each.numel() for module in group.modules for each in module.parameters(recurse=False))
-        return weights * (1 if self.counts_bytes else self._rows[group.consumer])
+        return weights * (1 if self.budget.size else self._rows[group.consumer])
 
     def _ranked(self, name: str, options: Sequence[tuple[Group, Sequence[int]]], settings: Json) -> Ladder:
         key = "size_losses" if settings else "losses"
@@ -166,8 +167,10 @@ class Choices:
         return ladder_of(name, [({"sparsity": round(share, 6)}, share, loss(share)) for share in shares.tolist()])
 
     def _quantise(self) -> Ladder:
+        # Speed follows a type's kernel rather than its bits, so only whole types can be timed and ranked.
+        fewer: list[tuple[Json, float]] = [({"bits": bits}, bits) for bits in GGUF_BITS.tolist()]
         types: dict[str, list[tuple[Json, float]]] = {
-            "gguf": [({"type": "Q8_0"}, 8.5), *(({"bits": bits}, bits) for bits in GGUF_BITS.tolist())],
+            "gguf": [({"type": "Q8_0"}, 8.5), *([({"type": "Q4_0"}, 4.5)] if self.budget.speedup else fewer)],
             "compressed-tensors": [({"type": "W8A16"}, 8), ({"type": "W4A16"}, 4.125)],
             "onnx": [({"type": "int8"}, 8)],
         }

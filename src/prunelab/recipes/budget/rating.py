@@ -24,12 +24,20 @@ def rated(
         first = _reading(
             ladder, ladder.level_near(share := FIRST_TRIAL.get(ladder.name, USUAL_TRIAL)), points, cost_of, is_timed
         )
-        other = MIDDLE_BITS if ladder.name == "quantise" else share / 2 if first.distance > far / 4 else 2 * share
-        level = 1 if ladder.name == "quantise" and ladder.top == 2 else ladder.level_near(other)
-        is_enough = ladder.amounts[level] == first.amount or ladder.name == "blocks" or first.saved <= 0
+        level = _second_level(ladder, share, first, far)
+        is_enough = not level or ladder.amounts[level] == first.amount
         readings = [first] if is_enough else [first, _reading(ladder, level, points, cost_of, is_timed)]
         options.append(Option(ladder, readings, least.get(ladder.name, 0)))
     return Allocation(options)
+
+
+def _second_level(ladder: Ladder, share: float, first: Reading, far: float) -> int:
+    """0 if the first trial, at that share of the ladder, tells enough."""
+    if ladder.name == "quantise":  # where one type is no faster, another may be
+        return 1 if ladder.top == 2 else ladder.level_near(MIDDLE_BITS)
+    if ladder.name == "blocks" or first.saved <= 0:
+        return 0
+    return ladder.level_near(share / 2 if first.distance > far / 4 else 2 * share)
 
 
 def _reading(ladder: Ladder, level: int, points: Points, cost_of: CostOf, is_timed: bool) -> Reading:
