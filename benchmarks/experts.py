@@ -7,9 +7,10 @@ import argparse
 import math
 from pathlib import Path
 
+import same_text
 import torch
 import transformers
-from resumable import remembered, run
+from resumable import remembered, run, stage_seconds
 
 from prunelab.models.devices import pick_device
 from prunelab.models.kernels import use_fast_linears
@@ -20,7 +21,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, required=True, help="holds text/c4-sample.txt and text/wikitext2-test.txt")
 parser.add_argument("--work", type=Path, required=True, help="for the models and runs; finished ones are reused")
 parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-parser.add_argument("--sides", default="prunelab,peer")
+parser.add_argument("--sides", default="prunelab,peer", help="and shrink")
 args = parser.parse_args()
 texts = {"calibration": args.data / "text/c4-sample.txt", "perplexity": args.data / "text/wikitext2-test.txt"}
 
@@ -78,5 +79,12 @@ if "prunelab" in args.sides:
     dense, pruned = result["dense"], result["pruned"]
     left = f"{pruned['parameters'] / dense['parameters']:.1%} of the parameters"
     print(f"prunelab: perplexity {dense['perplexity']:.2f} → {pruned['perplexity']:.2f}, with {left}", flush=True)
+if "prunelab" in args.sides and "shrink" in args.sides:  # given only the text and the budget
+    budget = {"size": pruned["parameters"] / dense["parameters"], "use": "vocabulary,channels,heads,blocks,experts"}
+    reading = {"calibration": str(texts["calibration"]), "window": WINDOW, "calibration_samples": CALIBRATION}
+    shrunk = run(args.work, kind="shrink", model=args.model, **budget, **reading, out=str(args.work / "shrunk"))
+    print(stage_seconds(shrunk), flush=True)
+    found = [same_text.losses(each["out"], args.model, texts["perplexity"], WINDOW, TEST) for each in (shrunk, result)]
+    print(f"shrink: {same_text.beside(*found)}", flush=True)
 if "peer" in args.sides:
     print(f"REAP: perplexity {remembered(args.work, 'reap', reap):.2f}")

@@ -11,8 +11,10 @@ import os
 import re
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
+import same_text
 from resumable import remembered, run, stage_seconds, step
 
 from prunelab.data.text import token_windows
@@ -84,12 +86,13 @@ def ours(kind, peer_bytes):
     return judged(out)
 
 
-def shrunk(size):
-    """Given only the text and the bytes of a type's file."""
+def shrunk(kind, size):
+    """Given only the text and the bytes of a type's file. llama.cpp's judge could not follow a smaller vocabulary."""
     reading = {"calibration": str(text), "calibration_samples": WINDOWS, "window": WINDOW}
     out = work / f"shrunk-{size}.gguf"
     print(stage_seconds(run(work, kind="shrink", model=args.model, size=size, out=str(out), **reading)), flush=True)
-    return judged(out)
+    files = out, work / f"prunelab-{kind}.gguf"
+    return [same_text.losses(each, args.model, args.judge, WINDOW, JUDGED_WINDOWS) for each in files]
 
 
 def shown(figures):
@@ -108,5 +111,5 @@ for kind in args.types.split(","):
         ratios = f"{own['kl'] / theirs['kl']:.2f}× the KL in {own['bytes'] / theirs['bytes']:.3f}× the bytes"
         print(f"{kind} by prunelab: {shown(own)}; {ratios}", flush=True)
     if "prunelab" in args.sides and "shrink" in args.sides:
-        found = remembered(work, f"shrunk-{kind}", lambda size=own["bytes"]: shrunk(size))
-        print(f"as many bytes by shrink: {shown(found)}", flush=True)
+        found = remembered(work, f"shrunk-{kind}", partial(shrunk, kind, own["bytes"]))
+        print(f"as many bytes by shrink: {same_text.beside(*found)}", flush=True)

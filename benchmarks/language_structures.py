@@ -18,7 +18,7 @@ MODEL, LEFT = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.75
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--data", type=Path, required=True, help="holds text/, xquad/ and tydiqa/")
 parser.add_argument("--work", type=Path, required=True, help="for the models and runs; finished ones are reused")
-parser.add_argument("--only", nargs="*", default=["optipfair", "repaired", "distilled", "shrunk"])
+parser.add_argument("--only", nargs="*", default=["optipfair", "repaired", "distilled", "shrunk", "shrunk-distilled"])
 args = parser.parse_args()
 
 CUTS = [step("vocabulary", 0.25, calibration=str(args.data / "text/c4-sample.txt")), step("channels", 0.335)]
@@ -52,8 +52,9 @@ for name in args.only:
     if name in RECIPES:
         pruned = run(args.work, kind="prune", model=MODEL, steps=RECIPES[name], **OWN, out=str(out))
         print(stage_seconds(pruned), flush=True)
-    elif name == "shrunk":  # given only the budget
-        budget = {"size": LEFT, "use": "channels,heads,blocks,vocabulary", "data": OWN["calibration_questions"]}
+    elif name.startswith("shrunk"):  # given only the budget
+        use = "channels,heads,blocks,vocabulary" + ",distil" * name.endswith("distilled")
+        budget = {"size": LEFT, "use": use, "data": OWN["calibration_questions"]}
         print(stage_seconds(run(args.work, kind="shrink", model=MODEL, **budget, out=str(out))), flush=True)
     elif not out.exists():
         optipfair_to(out)

@@ -82,7 +82,8 @@ def classifier():
         print(f"Torch-Pruning, {name}: {share:.1%} of the flops, {accuracy:.4f}")
 
 
-def embedder():
+def sentences():
+    """Writes a folder with the two halves of STS-B, and a file of texts from the first half and the web."""
     with (args.data / "stsb/dev.csv").open(encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file)
     rows = [rows[place] for place in np.random.default_rng(0).permutation(len(rows))]
@@ -91,11 +92,17 @@ def embedder():
         *(text for row in rows[750:] for text in row[:2]),
         *[each for each in web if 20 < len(each) < 200][:WEB_SENTENCES],
     ]
-    args.work.mkdir(parents=True, exist_ok=True)
+    (halves := args.work / "stsb").mkdir(parents=True, exist_ok=True)
     (calibration := args.work / "sentences.txt").write_text("\n".join(texts), encoding="utf-8")
-    with (test := args.work / "stsb-half.csv").open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([header, *rows[:750]])
-    spec = {"kind": "prune", "model": EMBEDDER, "data": str(test)}
+    for name, half in (("test.csv", rows[:750]), ("train.csv", rows[750:])):
+        with (halves / name).open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([header, *half])
+    return halves, calibration
+
+
+def embedder():
+    halves, calibration = sentences()
+    spec = {"kind": "prune", "model": EMBEDDER, "data": str(halves / "test.csv")}
     ours = run(args.work, **spec, calibration=str(calibration), steps=EMBEDDER_STEPS, out=str(args.work / "minilm"))
     show("prunelab", ours, "spearman", "bytes")
     for gone in (3, 5):  # its embeddings alone are over half of the bytes, so no number of layers is enough
@@ -111,7 +118,8 @@ def shrunk():
     """Given only the data and the budget. The held-out examples are those of the recipes."""
     spec = {"kind": "shrink", "model": CLASSIFIER, "data": str(args.data / "sst2"), "use": "channels,heads,blocks"}
     show("shrink", run(args.work, **spec, flops=0.49), "accuracy", "flops")
-    spec = {"kind": "shrink", "model": EMBEDDER, "data": str(args.data / "stsb/dev.csv")}
+    halves, calibration = sentences()
+    spec = {"kind": "shrink", "model": EMBEDDER, "data": str(halves), "calibration": str(calibration)}
     show("shrink", run(args.work, **spec, size=0.5), "spearman", "bytes")
 
 

@@ -30,16 +30,18 @@ parser.add_argument("--data", required=True)
 parser.add_argument("--work", type=Path, required=True, help="for the files and runs; finished ones are reused")
 parser.add_argument("--batch-sizes", default="1,32")
 parser.add_argument("--further", action="store_true", help="prune it a little more first")
+parser.add_argument("--shrink", type=int, metavar="BYTES", help="let shrink make a file of this size instead")
 args = parser.parse_args()
 
-files = {
-    "dense": args.work / "dense.onnx",
-    "pruned": args.work / f"{'further' if args.further else 'pruned'}-int8.onnx",
-}
+name = f"shrunk-{args.shrink}" if args.shrink else "further" if args.further else "pruned"
+files = {"dense": args.work / "dense.onnx", "pruned": args.work / f"{name}-int8.onnx"}
 shared = {"kind": "prune", "data": args.data, "test_size": 32}
 steps = [*FURTHER * args.further, step("quantise", type="int8", samples=256)]
 run(args.work, **shared, model=args.model, out=str(files["dense"]))
-run(args.work, **shared, model=args.pruned, steps=steps, out=str(files["pruned"]))
+if args.shrink:
+    run(args.work, kind="shrink", model=args.model, data=args.data, size=args.shrink, out=str(files["pruned"]))
+else:
+    run(args.work, **shared, model=args.pruned, steps=steps, out=str(files["pruned"]))
 
 held_out = load_images(args.data).test.take(slice(-3000, None))
 pixels = load_image_model(locate(str(Path(args.model).resolve())), weights=False).preprocess(held_out.images())

@@ -26,7 +26,7 @@ parser.add_argument("--judge", required=True, help="other text")
 parser.add_argument("--work", type=Path, required=True, help="for the models and runs; finished ones are reused")
 parser.add_argument("--peer-path", default="", help="folders to import llm-compressor and its own pins from")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--sides", default="peer,prunelab", help="refit is prunelab with refit = true")
+parser.add_argument("--sides", default="peer,prunelab", help="also refit, which sets refit = true, and shrink")
 parser.add_argument("--as-peer", action="store_true", help=argparse.SUPPRESS)
 args = parser.parse_args()
 work = args.work.resolve()
@@ -59,18 +59,16 @@ def compress_as_peer():
 if args.as_peer:
     sys.exit(compress_as_peer())
 
-from resumable import remembered, run, seconds_by_stage, step  # noqa: E402 (the peer's process has other versions)
+import same_text  # noqa: E402 (the peer's process has other versions)
+from resumable import remembered, run, seconds_by_stage, step  # noqa: E402
 
 from prunelab.data.text import token_windows  # noqa: E402
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
 
 
-@torch.no_grad()
 def losses(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    rows = torch.from_numpy(token_windows(args.judge, tokenizer, WINDOW, JUDGED_WINDOWS))
-    return [float(model(row, labels=row).loss) for row in rows.split(1)]
+    return same_text.losses(folder, args.model, args.judge, WINDOW, JUDGED_WINDOWS)
 
 
 def peer():
@@ -89,9 +87,20 @@ def ours(side):
     return {"seconds": stages.total() - stages["Timing the export"], "losses": losses(work / side)}
 
 
+def shrunk():
+    """Given only the text and the bytes of our W4A16."""
+    size = sum(each.stat().st_size for each in (work / "prunelab").glob("*.safetensors"))
+    reading = {"calibration": args.calibration, "calibration_samples": WINDOWS, "window": WINDOW}
+    spec = {"kind": "shrink", "model": args.model, "size": size, "export_format": "compressed-tensors"}
+    return losses(run(work, **spec, **reading, out=str(work / "shrunk"))["out"])
+
+
 work.mkdir(parents=True, exist_ok=True)
 found = {}
 for side in args.sides.split(","):
+    if side == "shrink":
+        print(f"shrink: {same_text.beside(remembered(work, 'w4a16-shrink', shrunk), found['prunelab']['losses'])}")
+        continue
     found[side] = own = remembered(work, f"w4a16-{side}", peer if side == "peer" else lambda side=side: ours(side))
     line = f"{side}: {own['seconds']:.0f} s, perplexity {np.exp(np.mean(own['losses'])):.2f}"
     if side != "peer" and "peer" in found:
