@@ -13,6 +13,7 @@ from prunelab.exports import onnx as export
 from prunelab.exports.base import Setting
 from prunelab.models.encoders import POOLINGS, Embedder
 from prunelab.models.int8 import dynamically_rounded
+from prunelab.models.merging import set_merging
 from prunelab.models.source import locate
 from prunelab.specs.steps import QuantiseSpec
 from prunelab.steps.quantise import Quantise
@@ -84,3 +85,14 @@ def test_convolutions_are_stored_as_integers_and_a_wrong_file_is_found(tmp_path)
     model.head_parameters()[0].neg_()
     with pytest.raises(RunError, match="does not give"):
         export.verify(model, file, Setting())
+
+
+def test_a_transformers_vit_keeps_its_merged_tokens_though_tracing_gives_it_a_mask(tmp_path):
+    model = tiny.image_model("dinov2")
+    pixels = tiny.pixels(model, 3)
+    dense = model.logits(pixels)
+    set_merging(model.image_blocks, [4, 2, 0], 1)
+    export.write_file(model, tmp_path / "a.onnx")
+    got = export.opened(tmp_path / "a.onnx")(pixels)
+    torch.testing.assert_close(got, model.logits(pixels), atol=1e-3, rtol=1e-3)
+    assert not torch.allclose(got, dense, atol=1e-2)

@@ -44,6 +44,8 @@ class _WeightedAttention(TorchFunctionMode):
 
 def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     sizes, places = (each.get(index) if any(merger.counts[:index]) else None for each in (merger.sizes, merger.places))
+    if sizes is not None and torch.compiler.is_compiling():
+        args, kwargs = tuple(map(_unless_mask, args)), {name: _unless_mask(each) for name, each in kwargs.items()}
     with _WeightedAttention(sizes) as attention:
         output = type(block).forward(block, *args, **kwargs)
     hidden = output[0] if isinstance(output, tuple) else output
@@ -59,6 +61,11 @@ def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, *
         if index == len(merger.counts) - 1:  # so that any pooling or dense head finds a token for each patch
             hidden = _tokens_at(hidden, places)
     return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
+
+
+def _unless_mask(argument: Any) -> Any:
+    """While it is traced, transformers gives each block a mask that hides nothing, sized for the unmerged tokens."""
+    return None if isinstance(argument, Tensor) and argument.dim() == 4 else argument
 
 
 def _as_attention_sees(given: list[Tensor], sizes: Tensor, prefix: int) -> tuple[Tensor, Tensor]:
