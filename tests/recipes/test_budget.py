@@ -14,6 +14,7 @@ from prunelab.models.fidelity import distance
 from prunelab.recipes.budget.allocation import Allocation, Option, Reading
 from prunelab.recipes.budget.judges import paired
 from prunelab.recipes.budget.ladders import Layer, ladder_of, uneven_ladder
+from prunelab.recipes.budget.plans import Planner
 from prunelab.specs.recipes import listed_recipes
 from prunelab.stats import paired_upper_bound
 from prunelab.steps.planned import Planned, channel_groups
@@ -54,6 +55,16 @@ def test_a_step_that_saves_next_to_nothing_is_left_out_unless_it_is_needed():
     steps = np.arange(1, 101) / 100
     allocation = Allocation([option("channels", 0.5 * steps, steps**2), option("vocabulary", [0.01], [1e-6])])
     assert [allocation.levels_for(goal) for goal in (0.601, 0.991, 0.495)] == [(80, 0), (0, 1), (99, 1)]
+
+
+def test_a_point_that_is_distilled_takes_what_distillation_can_win_back():
+    allocation = Allocation([option("vocabulary", [0.3], [0.10]), option("channels", [0.2, 0.5], [0.01, 0.16])])
+
+    def steps(share, distils_from):
+        return [(each["step"], each.get("level")) for each in Planner(allocation, distils_from).at(share).tables]
+
+    assert steps(0.5, distils_from=0.1) == [("channels", 2), ("distil", None)]
+    assert steps(0.5, distils_from=0.3) == [("vocabulary", 1), ("channels", 1)]
 
 
 def test_a_type_with_fewer_bits_that_is_slower_is_not_taken():

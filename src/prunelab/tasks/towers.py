@@ -115,11 +115,13 @@ class TowersTask(ComparedTask):
         return divided(data.train or data.test, [], 0, spares_some=False).spare
 
     def unseen(self, spare: Sequence[T], held_out: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
-        """Those that repeat no held-out example."""
+        """Those that repeat no example that a model is judged on."""
         seen = set(map(key, held_out))
         free = [each for each in spare if key(each) not in seen]
         if repeats := len(spare) - len(free):
-            self.workspace.progress.note(f"{repeats:,} {self.noun} repeat held-out ones, and so do not calibrate.")
+            self.workspace.progress.note(
+                f"Calibration leaves out {repeats:,} of the {self.noun}, since the model is also tested on them."
+            )
         if not free and (spare or self.calibrates_on_data):
             raise InputError(f"No {self.noun} are left to calibrate on. Give more, or lower --test-size.")
         return free

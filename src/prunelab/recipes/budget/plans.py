@@ -1,16 +1,17 @@
 """The steps that the allocation gives for a cost or a loss, before any of them is measured."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from prunelab.files import Json
-from prunelab.recipes.budget.allocation import Allocation
+from prunelab.recipes.budget.allocation import Allocation, Levels
 
 LOOKED_AT = 80  # costs, from all to the least
 CHANGES_LITTLE = ("vocabulary", "quantise")  # distillation has little to win back from these
+LEFT_BY_FINISHING = 0.5  # of what a draft loses by the other steps, once it is repaired in full and distilled
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,26 @@ class Planner:
 
     def at(self, share: float) -> Plan:
         allocation = self.allocation
-        tables = allocation.tables(levels := allocation.levels_for(share))
-        pairs = zip(allocation.options, levels, strict=True)
-        pruning = tuple(level * (option.ladder.name not in CHANGES_LITTLE) for option, level in pairs)
-        if any(pruning) and 1 - allocation.cost(pruning) >= self.distils_from:
+        if self._distils(levels := allocation.levels_for(share)):
+            levels = self._distilled.levels_for(share)
+        tables = allocation.tables(levels)
+        if self._distils(levels):
             tables.insert(len(tables) - (tables[-1]["step"] == "quantise"), {"step": "distil"})
         return Plan(allocation.cost(levels), allocation.loss(levels), tables)
+
+    def _distils(self, levels: Levels) -> bool:
+        pairs = zip(self.allocation.options, levels, strict=True)
+        pruning = tuple(level * (option.ladder.name not in CHANGES_LITTLE) for option, level in pairs)
+        return any(pruning) and 1 - self.allocation.cost(pruning) >= self.distils_from
+
+    @cached_property
+    def _distilled(self) -> Allocation:
+        return Allocation(
+            [
+                each if each.ladder.name in CHANGES_LITTLE else replace(each, price=each.price * LEFT_BY_FINISHING)
+                for each in self.allocation.options
+            ]
+        )
 
     @cached_property
     def deepest(self) -> Plan:
