@@ -120,12 +120,15 @@ def test_a_stop_loses_only_the_point_in_hand(digits, monkeypatch):
         return draft(self, tables, progress)
 
     monkeypatch.setattr(building.Builder, "draft", stopping)
+    monkeypatch.setattr("prunelab.jobs.recipes.LARGE_BYTES", 0)
     assert prunelab.run(digits, max_drop="8%")["status"] == "stopped"
     before, result = set(built[2:4]), resume_here(prunelab.open_run())
     assert (before.isdisjoint(built[5:]), built[5]) == (True, built[4])
     chosen = result["frontier"][result["chosen"] - 1]
     assert chosen["drop"]["mean"] < chosen["most_drop"] <= 0.08
     assert (result["met"], chosen["bytes_share"] < 0.6) == (True, True)
+    told = [each["text"] for each in events(prunelab.open_run(), "note")]  # the disk matters only while it runs
+    assert [any("of disk" in note for note in notes) for notes in (told, result["notes"])] == [True, False]
 
 
 def test_a_speed_is_measured_and_not_inferred(digits, monkeypatch):

@@ -62,7 +62,11 @@ class RunProgress(Progress):
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-            self.emit({"event": "note", "text": text})
+            self.announce(text)
+
+    def announce(self, text: str) -> None:
+        """For those who watch. Unlike a note, it is of no use once the run is done, so the result leaves it out."""
+        self.emit({"event": "note", "text": text})
 
 
 class Context:

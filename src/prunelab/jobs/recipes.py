@@ -37,7 +37,7 @@ def read_calibration(context: Context, task: Task, recipe: Recipe, export_bytes:
     if memory.get("device", 0) > LARGE_BYTES and context.device.type != "cpu":
         context.progress.note(f"Pruning takes up to {bytes_(memory['device'])} on {context.device}.")
     if memory.get("disk", 0) > LARGE_BYTES:
-        context.progress.note(f"Checkpoints take {bytes_(memory['disk'])} of disk until the run is done.")
+        context.progress.announce(f"Checkpoints take {bytes_(memory['disk'])} of disk until the run is done.")
 
 
 def _require_disk(context: Context, checkpoints: int, export: int) -> None:
