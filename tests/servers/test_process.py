@@ -139,6 +139,28 @@ def test_a_file_that_will_not_load_gives_the_cause(opened):
         pass
 
 
+@pytest.mark.parametrize(
+    ("first_start", "starts", "cause"),
+    [
+        ("echo loading; exit 1", 2, "error: the later reason; exit code 1"),
+        ('echo "error: couldn\'t bind"; exit 1', 2, "error: the later reason; exit code 1"),
+        ("echo 'error: the first reason'; exit 1", 1, "error: the first reason; exit code 1"),
+        ("echo loading; kill -9 $$", 1, "loading; killed by signal 9"),
+    ],
+)
+def test_it_is_started_again_only_for_a_taken_port_or_a_lost_reason(first_start, starts, cause, monkeypatch):
+    (program := Path("llama-server")).touch(0o755)
+    program.write_text(
+        "#!/bin/sh\necho start >> starts\n"
+        f"if [ $(wc -l < starts) = 1 ]; then {first_start}; fi\necho 'error: the later reason'; exit 1"
+    )
+    monkeypatch.setenv("PRUNELAB_LLAMA_CPP", ".")
+    server = process.llama_server(Path("m.gguf"), SETTINGS, torch.device("cpu"), 64, None, int)
+    with pytest.raises(InputError, match=f"could not load m.gguf: {cause}"), server:
+        pass
+    assert len(Path("starts").read_text().split()) == starts
+
+
 @needs_llama_cpp
 def test_a_model_with_too_short_a_context_is_refused(damaged_file, opened):
     with pytest.raises(InputError, match=r"need 1100 tokens.*only 1024"), opened(damaged_file, 1100):

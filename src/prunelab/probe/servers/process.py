@@ -24,7 +24,8 @@ from prunelab.specs.urls import KEY_VARIABLES
 
 HOST = "127.0.0.1"
 FOLDER_VARIABLE = "PRUNELAB_LLAMA_CPP"
-PORTS_TO_TRY = 3
+STARTS_TO_TRY = 3
+COMPLAINT = re.compile(r"(?i)error|failed|assert")
 # The shell becomes the server, and leaves behind a watcher on its input. That pipe closes however this process ends,
 # and the watcher then kills its own process group, which holds the two of them and nothing else.
 WATCHED = 'exec 3<&0; (trap "" HUP INT TERM; read -r _ <&3; kill -s KILL 0) & exec "$@" </dev/null 3<&-'
@@ -88,13 +89,13 @@ def llama_server(
     with ExitStack() as stack:
         output = log or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "llama-server.log"
         output.parent.mkdir(parents=True, exist_ok=True)
-        for tries_left in reversed(range(PORTS_TO_TRY)):
+        for tries_left in reversed(range(STARTS_TO_TRY)):
             server = _Server(_command(model, settings.concurrency, device, context), environment_for(device), output)
             stack.callback(server.end)
             if server.wait_until_ready(settings.timeout, after_step):
                 break
             server.end()
-            if not (tries_left and "couldn't bind" in server.output()):  # another program took the port first
+            if not (tries_left and server.is_worth_another_start()):
                 raise InputError(
                     f"llama.cpp could not load {model.name}: {server.cause()}. The file may be damaged, too large for "
                     f"the memory, or newer than this llama.cpp.{f' Its log is {log}.' if log else ''}"
@@ -140,15 +141,25 @@ class _Server:
             self.process.wait(0.2)  # its sockets close just before it ends
             raise RunError(f"llama-server ended in mid-run: {self.cause()}. If memory ran out, lower --concurrency.")
 
-    def output(self) -> str:
+    def log_lines(self) -> list[str]:
         with self.log.open("rb") as file:
             file.seek(max(self.log_start, self.log.stat().st_size - 100_000))
-            return file.read().decode(errors="replace")
+            output = file.read().decode(errors="replace")
+        return [" ".join(re.sub(r"^[\d.]+ [A-Z] ", "", line).split()) for line in output.splitlines()]
+
+    def is_worth_another_start(self) -> bool:
+        """Another program took the port first, or the reason is missing.
+
+        llama.cpp logs from a thread and exits without waiting for it, so a busy machine can lose the last lines.
+        """
+        lines = self.log_lines()
+        lost_its_reason = self.process.returncode > 0 and not any(map(COMPLAINT.search, lines))
+        return lost_its_reason or any("couldn't bind" in line for line in lines)
 
     def cause(self) -> str:
         """Its first complaints, since the later ones only repeat that it failed."""
-        lines = [" ".join(re.sub(r"^[\d.]+ [A-Z] ", "", line).split()) for line in self.output().splitlines()]
-        errors = list(dict.fromkeys(line for line in lines if re.search(r"(?i)error|failed|assert", line)))
+        lines = self.log_lines()
+        errors = list(dict.fromkeys(filter(COMPLAINT.search, lines)))
         code = self.process.returncode
         ending = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
         return "; ".join([*(line[:300] for line in errors[:2] or lines[-1:]), ending])
