@@ -6,7 +6,8 @@ from pathlib import Path
 from prunelab.calibration.replies import mark_of
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.probe import ProbeData, load_probe_data
-from prunelab.errors import InputError
+from prunelab.data.questions import QuestionSet
+from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.files import digest
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
@@ -94,11 +95,15 @@ def _readers(spec: ProbeSpec, tasks: Sequence[LanguageTask], language: str) -> l
 
 def _item_sets(context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask]) -> list[ItemSet]:
     seen, note = {each for task in tasks for each in task.record.get("calibration_passages", [])}, context.progress.note
-    made = (
-        item_set(each, _readers(spec, tasks, each.language), spec, spec.limit, spec.seed, seen, note)
-        for each in data.questions
-    )
-    if sets := list(filter(None, made)):
+    languages = dict.fromkeys(each.language for each in data.questions)
+    if absent := [each for each in spec.recovery_languages if each not in languages]:
+        raise SpecError({"recovery_languages": unknown_name("language", absent[0], languages)})
+
+    def made(questions: QuestionSet) -> ItemSet | None:
+        readers, settings = _readers(spec, tasks, questions.language), spec.for_language(questions.language)
+        return item_set(questions, readers, settings, spec.limit, spec.seed, seen, note)
+
+    if sets := list(filter(None, map(made, data.questions))):
         context.pin("questions", ", ".join(spec.data), digest([each.fingerprint for each in sets]))
     asked = {item.question.source for each in sets for item in each.items}
     for source in sorted({question.source for each in data.questions for question in each.questions} - asked):

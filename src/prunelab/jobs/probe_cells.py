@@ -49,7 +49,7 @@ class Probe:
         return [text for task in self.tasks if (text := self._prompter(task).opening)]
 
     def _identity(self, items: ItemSet) -> list[object]:
-        settings = self.spec.model_dump(include={"seed", *AskingSettings.model_fields})
+        settings = self.spec.for_language(items.language).model_dump(include={"seed", *AskingSettings.model_fields})
         is_used = {
             "reasoning": items.suite == "reasoning",
             "yes_or_no": any(is_yes_or_no(item.question) for item in items.items),

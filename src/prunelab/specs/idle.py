@@ -51,7 +51,7 @@ def _of_any_job(spec: Spec) -> Needs:
             needs |= _unless(spec.out, "--out", "overwrite")
             needs |= _unless(spec.perplexity, "--perplexity", "perplexity_windows")
         case ProbeSpec():
-            needs |= _unless(spec.recovery, "--recovery", "beams", "samples", "top_p")
+            needs |= _unless(spec.recovery, "--recovery", "beams", "samples", "top_p", "recovery_languages")
             needs |= _unless(
                 any(map(is_served, spec.pruned_models)), "a GGUF file or URL as --pruned", *ServerSettings.model_fields
             )

@@ -293,6 +293,8 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
     """Prompts, or questions a language, as a seeded sample of whole passages."""
     language: Name | None = None
     """Language code of files that do not say theirs."""
+    recovery_languages: Annotated[list[Annotated[str, AfterValidator(str.casefold)]], Listed, Distinct] = Field([])
+    """Codes of the languages in which to try recovery, which takes half of the time; all by default."""
     demotion_rank: Count = 10
     """A lost answer is demoted, not erased, if each of its tokens ranks at least this high."""
     prompts: dict[str, Prompts] = Field({})
@@ -319,6 +321,11 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
 
     def listed_recipes(self) -> list[Recipe]:
         return listed_recipes(self.steps, self.sparsity, sweeps=True)
+
+    def for_language(self, language: str) -> Self:
+        """With recovery off, where it is not to be tried."""
+        is_left_out = self.recovery_languages and language not in self.recovery_languages
+        return self.model_copy(update={"recovery": False}) if is_left_out else self
 
     def prompts_for(self, language: str) -> Prompts:
         return self.prompts.get(language) or self.prompts.get("default") or Prompts()

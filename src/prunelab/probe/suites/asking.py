@@ -74,7 +74,8 @@ class Asking:
         return self.spec.batch_size or usual if self.backend.batches_queries else 1
 
     def _asker(self, items: ItemSet) -> Asker | ReasoningAsker:
-        spec, prompter = self.spec, Prompter(self.tokenizer, self.spec.prompts_for(items.language))
+        spec = self.spec.for_language(items.language)
+        prompter = Prompter(self.tokenizer, spec.prompts_for(items.language))
         asker = partial(
             Asker,
             self.backend,
