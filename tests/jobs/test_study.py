@@ -3,9 +3,13 @@ from pathlib import Path
 import pytest
 
 import prunelab
+from prunelab.report.formats import write_report
+from prunelab.specs.studies import SELECTION_PROBLEMS
 from prunelab.study.experiment import falling_range
 from prunelab.study.race import Race
 from prunelab.study.search import ProxySearch
+from prunelab.tasks.next_token import NextTokenTask
+from tests import tiny
 from tests.processes import events, figures
 
 
@@ -86,3 +90,70 @@ def test_a_search_that_runs_out_of_memory_goes_on_with_a_smaller_batch(study_spe
 
     monkeypatch.setattr(Race, "costs", tight)
     assert "a batch of 8" in prunelab.run(study_spec, seeds=1)["notes"][-1]
+
+
+@pytest.fixture
+def on_text(study_spec, llama):
+    sizes = {"window": 32, "test_size": 128, "proxy_size": 64, "calibration_size": 2, "iterations": 1}
+    return (
+        {key: each for key, each in study_spec.items() if key != "baselines"}
+        | {"model": llama, "data": "builtin"}
+        | sizes
+    )
+
+
+@pytest.mark.parametrize("structure", ["heads", "tokens", "cache", "experts"])
+def test_the_other_selection_problems_end_to_end(structure, study_spec, on_text, tmp_path):
+    spec = on_text | {"structure": structure, "sparsity": 0.5}
+    if structure == "tokens":
+        spec |= {"model": study_spec["model"], "data": "digits", "window": None}
+    if structure == "experts":
+        tiny.language_model("qwen3_moe").save(tmp_path / "mixture")
+        spec |= {"model": tmp_path / "mixture", "weights": "per-block"}
+        with pytest.raises(prunelab.InputError, match=r"0.8 leaves under 2 of 4 experts.*Give 0.5 or less"):
+            prunelab.run(spec, sparsity=0.8)
+    result = prunelab.run(spec)
+    verdict, scorers = result["verdict"], {each["method"]: each["selection_hash"] for each in result["baselines"]}
+    assert (result["structure"], tuple(scorers)) == (structure, SELECTION_PROBLEMS[structure].scorers)
+    assert (
+        scorers["magnitude"] == result["plateau"][0]["selection_hash"] != scorers[SELECTION_PROBLEMS[structure].usual]
+    )
+    assert verdict["claims"][0]["outcome"] == ("inconclusive" if structure == "experts" else "supported")
+    too_few = [] if structure == "cache" else ["A5"]
+    assert [row["feature"] for row in verdict["classes"] if row["too_few_units"]] == too_few
+    assert ("too small for the shape of A5" in verdict["summary"][0]) == bool(too_few)
+    assert len(write_report(prunelab.open_run(result["path"]))) == 1
+
+
+def test_a_short_text_is_shared_out_and_no_window_has_two_roles(on_text, monkeypatch):
+    tasks, real = [], NextTokenTask.proxy
+    monkeypatch.setattr(NextTokenTask, "proxy", lambda task, seed: tasks.append(task) or real(task, seed))
+    result = prunelab.run(on_text, structure="heads", features="V1a", seeds=1, baselines=[], test_size=100_000)
+    roles = [tasks[0].held_out, tasks[0].calibration_windows, real(tasks[0], 0)]
+    rows = [tuple(row) for each in roles for row in each.tokens.tolist()]
+    assert f"{len(roles[0])} are held out, 2 calibrate and 2 guide" in result["notes"][-1]
+    assert (len(set(rows)), result["test_size"]) == (len(rows), 32 * len(roles[0]))
+    assert roles[0].labels[:, :-1].tolist() == roles[0].tokens[:, 1:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({}, "a language model, whose study takes heads or cache or experts"),
+        (
+            {"structure": "cache", "model": "digits-vit"},
+            "an image model, whose study takes channels or heads or tokens",
+        ),
+        ({"structure": "heads", "model": "digits-vit"}, "window: it is for a language model's text"),
+        ({"structure": "heads", "repair": "mean"}, "repair: it is for channels, not heads"),
+        (
+            {"structure": "cache", "baselines": "taylor"},
+            "taylor does not rank cache. Choose from: random, magnitude, att",
+        ),
+        ({"structure": "cache", "window": 1020}, "Give --window 1008 or less"),
+        ({"structure": "experts"}, "has no mixture of experts"),
+    ],
+)
+def test_a_study_that_does_not_suit_its_model_is_refused(on_text, changes, cause):
+    with pytest.raises(prunelab.InputError, match=cause):
+        prunelab.run(on_text | changes)

@@ -45,7 +45,7 @@ def test_every_short_cut_gives_the_masked_models_answer(family):
     evaluator, selections = Evaluator(model, images, 20, repeated=True), [selection(model, seed) for seed in range(3)]
     expected = [masked(model, images, kept) for kept in selections]
     np.testing.assert_allclose([evaluator.score(cuts(kept)).log_likelihood for kept in selections], expected, atol=1e-4)
-    if evaluator.is_plain_mlp:
+    if evaluator.takes_several:
         with evaluator.loaded([cuts(kept) for kept in selections]) as score_batch:
             np.testing.assert_allclose(score_batch(1).log_likelihood, np.array(expected)[:, 20:40], atol=1e-4)
 

@@ -15,7 +15,7 @@ from prunelab.data.records import JSON_ENDINGS, ending_of, json_values, plain, r
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.specs.catalogue import BUILT_IN
-from prunelab.specs.jobs import ProbeSpec, PruneSpec
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, StudySpec
 
 BUILT_IN_TEXT = Path(__file__).parent / "builtin" / "calibration.txt"
 MAX_TEXT_MIB = 1024
@@ -61,6 +61,12 @@ def calibration_text(spec: PruneSpec | ProbeSpec, name: str, samples: int | None
 def counted_text(spec: PruneSpec | ProbeSpec, name: str) -> WantedText:
     """To choose a vocabulary by, in windows of one token."""
     return WantedText(f"vocabulary's text {name}", name, COUNTED_TOKENS, spec.encoding)
+
+
+def study_text(spec: StudySpec) -> WantedText:
+    """Enough for each seed to draw another proxy set."""
+    held_out, calibration, proxy = spec.window_counts
+    return WantedText("text", spec.data, held_out + calibration + POOL * proxy, spec.encoding, seed=0)
 
 
 def perplexity_text(spec: PruneSpec | ProbeSpec) -> WantedText | None:

@@ -55,6 +55,11 @@ def kappa_of(feature: str) -> int | None:
     return FEATURES[feature].kappa if feature in FEATURES else measure_kappa(reference_indicators(feature))
 
 
+def has_shape(feature: str, units: int) -> bool:
+    """Whether so few ranks can hold what gives the class its κ."""
+    return measure_kappa(indicators(feature, Layer(ranks(units), 0.7, 0))) >= (kappa_of(feature) or 0)
+
+
 class Fusion:
     """One feature class on one model: a box of weights, and the selection at each point in it."""
 

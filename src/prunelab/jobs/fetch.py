@@ -11,7 +11,7 @@ from prunelab.data.hub import data_cache
 from prunelab.data.images import load_images
 from prunelab.data.probe import read_source, settings_of
 from prunelab.data.sources import ReadSettings
-from prunelab.data.text import calibration_text, counted_text, perplexity_text
+from prunelab.data.text import WantedText, calibration_text, counted_text, perplexity_text, study_text
 from prunelab.errors import InputError, NotFetchedError, without_tokens
 from prunelab.models import language
 from prunelab.models.image import load_image_model
@@ -20,7 +20,7 @@ from prunelab.models.source import Source, fetch_side_files, locate
 from prunelab.report.text import bytes_
 from prunelab.results.fetch import Fetched, FetchResult
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, OWN_ANSWERS, is_served, is_url
-from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec
+from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
 from prunelab.specs.shrinking import as_prune, sizes_for
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
@@ -67,6 +67,10 @@ class Fetching:
             return self._for_language(spec, source)
         if isinstance(spec, PruneSpec):
             return self._for_other(spec, task, fits)
+        if isinstance(spec, StudySpec):
+            spec.check_model(reads_text=task == "language")
+            if source and task == "language":
+                return self._texts(source, {study_text(spec): spec.tokens_read + 1})
         if fits:
             self._images("training images", spec.data, whole=True)
         if not isinstance(spec, FinetuneSpec):
@@ -128,7 +132,10 @@ class Fetching:
                 texts[counted_text(spec, step.calibration)] = 1
             elif step.calibration and step.calibration != OWN_ANSWERS:
                 texts[calibration_text(spec, step.calibration, step.samples)] = window
-        for text, size in (texts | dict.fromkeys(filter(None, [perplexity_text(spec)]), window)).items():
+        self._texts(source, texts | dict.fromkeys(filter(None, [perplexity_text(spec)]), window))
+
+    def _texts(self, source: Source, windows: Mapping[WantedText, int]) -> None:
+        for text, size in windows.items():
             rows, role = text.windows(language.load_tokenizer(source), size), text.role.replace(f" {text.source}", "")
             self._add_data(
                 role, text.source, f"{len(rows):,} " + (f"windows of {size:,} tokens" if size > 1 else "tokens")

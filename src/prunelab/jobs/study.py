@@ -3,11 +3,14 @@
 from typing import Literal
 
 from prunelab.checkpoints import Checkpoints
+from prunelab.errors import SpecError
 from prunelab.features.fusion import kappa_of, reference_indicators
 from prunelab.files import digest
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
+from prunelab.models.kinds import kind_of
+from prunelab.models.language import LanguageModel
 from prunelab.models.layers import parameter_count
 from prunelab.results.study import (
     DenseCell,
@@ -23,9 +26,14 @@ from prunelab.results.study import (
     curve_name,
 )
 from prunelab.specs.idle import idle_warnings
-from prunelab.specs.jobs import FusionSettings, StudySpec
-from prunelab.study.experiment import MECHANISM_IMAGES, OPTIMIZERS, Experiment
+from prunelab.specs.jobs import StudySpec
+from prunelab.specs.studies import FusionSettings
+from prunelab.study.experiment import OPTIMIZERS, Experiment
+from prunelab.study.mechanism import Expansions
+from prunelab.study.problems.base import StudyTask
+from prunelab.study.problems.table import problem_of
 from prunelab.tasks.image import ImageTask
+from prunelab.tasks.next_token import NextTokenTask
 from prunelab.verdicts.plateau import study_verdict
 
 
@@ -34,6 +42,7 @@ def run(context: Context, spec: StudySpec) -> StudyResult:
         context.progress.note(warning)
     study = Study(context, spec)
     grid = spec.sparsity if isinstance(spec.sparsity, list) else study.automatic_grid()
+    study.check(grid)
     cells, task = context.cells.complete(study.plan(grid)), study.task
     scorers = [each for each in cells if isinstance(each, ScorerCell)]
     features = [each for each in cells if isinstance(each, FeatureCell)]
@@ -45,8 +54,10 @@ def run(context: Context, spec: StudySpec) -> StudyResult:
     return StudyResult(
         dense_accuracy=cells[0].accuracy,
         chance=task.chance,
-        test_size=len(task.roles.held_out),
-        proxy_size=task.roles.proxy_size,
+        test_size=task.test_size,
+        proxy_size=task.proxy_size,
+        structure=spec.structure,
+        per_example=task.per_example,
         parameters=parameter_count(task.model.module),
         widths=study.experiment.widths,
         sparsities=grid,
@@ -55,18 +66,35 @@ def run(context: Context, spec: StudySpec) -> StudyResult:
         baselines=[each for each in scorers if each.role == "baseline"],
         controls=[each for each in features if each.optimizer != "dbo"],
         mechanism=mechanism,
-        verdict=study_verdict(cells, task.chance, spec, mechanism),
+        verdict=study_verdict(cells, task.chance, spec, mechanism, study.experiment.widths, task.per_example),
     )
+
+
+def _task_for(context: Context, spec: StudySpec) -> StudyTask:
+    source = base_source(context)
+    reads_text = kind_of(source).task == "language" if source else isinstance(context.cache.given, LanguageModel)
+    spec.check_model(reads_text=reads_text)
+    if reads_text:
+        return NextTokenTask(context, spec, source)
+    return ImageTask(context, spec, fitted_source(context, source, spec))
 
 
 class Study:
     def __init__(self, context: Context, spec: StudySpec) -> None:
         self.context, self.spec = context, spec
         self.shapes = {name: digest(reference_indicators(name).tolist()) for name in spec.features}
-        self.task = ImageTask(context, spec, fitted_source(context, base_source(context), spec))
+        self.task = task = _task_for(context, spec)
         self.settings = FusionSettings(**spec.model_dump(include=set(FusionSettings.model_fields)))
-        self.experiment = Experiment(self.task, self.settings, spec.repair)
-        self.identity = [self.task.identity, spec.repair]
+        self.experiment = Experiment(problem_of(task, spec), self.settings)
+        self.identity = [task.identity, spec.repair if spec.structure == "channels" else spec.structure]
+
+    def check(self, grid: list[float]) -> None:
+        experiment = self.experiment
+        if too_high := [each for each in grid if not experiment.keeps_enough(each)]:
+            fewest, width = experiment.problem.fewest, max(experiment.widths)
+            most = f"Give {int(100 * (1 - fewest / width)) / 100:g} or less."
+            problem = f"{too_high[0]:g} leaves under {fewest} of {width} {self.spec.structure}, which a token needs."
+            raise SpecError({"sparsity": f"{problem} {most}"})
 
     def plan(self, grid: list[float]) -> list[Cell[StudyCell]]:
         spec, seeds = self.spec, range(self.spec.seed, self.spec.seed + self.spec.seeds)
@@ -107,9 +135,7 @@ class Study:
         label = f"{feature}  S={sparsity:g}  seed {seed}" + ("" if optimizer == "dbo" else f"  {optimizer}")
         identity = [self.identity, self.settings.model_dump(), feature, self.shapes[feature], sparsity, seed, optimizer]
         candidates = spec.population * (spec.iterations + 1) / 3 if searches else 1
-        return Cell(
-            label, identity, FeatureCell, compute, 1 + candidates * spec.proxy_size / len(self.task.roles.held_out)
-        )
+        return Cell(label, identity, FeatureCell, compute, 1 + candidates * spec.proxy_size / self.task.test_size)
 
     def automatic_grid(self) -> list[float]:
         return self.context.remembered(
@@ -117,20 +143,21 @@ class Study:
         ).grid
 
     def mechanism(self, masks: list[ScorerCell | FeatureCell]) -> Mechanism:
-        experiment, identity = self.experiment, [self.task.identity, "mechanism"]
-        spectrum = self.context.remembered("Hessian", [*identity, "spectrum"], SpectrumCell, experiment.spectrum)
+        assert isinstance(self.task, ImageTask)
+        expansions, identity = Expansions(self.task), [self.task.identity, "mechanism"]
+        spectrum = self.context.remembered("Hessian", [*identity, "spectrum"], SpectrumCell, expansions.spectrum)
 
         def cell(mask: ScorerCell | FeatureCell) -> Cell[TaylorTerms]:
             return Cell(
                 "Taylor terms",
                 [*identity, mask.selection_hash],
                 TaylorTerms,
-                lambda _: experiment.terms(mask.detail, spectrum),
+                lambda _: expansions.terms(mask.detail, spectrum),
             )
 
         rows = zip(self.context.cells.complete(list(map(cell, masks))), masks, strict=True)
         return Mechanism(
             eigenvalues=spectrum.eigenvalues,
-            images=min(MECHANISM_IMAGES, len(self.task.roles.calibration)),
+            images=len(expansions.images),
             masks=[MaskTerms(**dict(terms), feature=curve_name(mask), sparsity=mask.sparsity) for terms, mask in rows],
         )

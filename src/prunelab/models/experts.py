@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prunelab.models.cuts import Changes, Cut, Group, padded
+from prunelab.models.cuts import Changes, Cut, Group, installed, padded
 from prunelab.models.devices import upload
 
 ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)|correction_bias")
@@ -101,15 +101,32 @@ class Mixture(Group):
         own = [(self.consumer, name, 0) for name, _ in self.consumer.named_parameters(recurse=False)]
         return [*own, *self.routing_tensors()]
 
-    def without_experts(self, kept: Tensor) -> Changes:
+    def without_experts(self, kept: Tensor, *, only_router: bool = False) -> Changes:
         changes = Changes()
-        for module, name, axis in self.tensors_by_expert():
+        for module, name, axis in self.routing_tensors() if only_router else self.tensors_by_expert():
             tensor = getattr(module, name).detach()
             changes.append((module, name, tensor.index_select(axis, upload(kept, tensor.device))))
         for module in self.owner.modules():
             names = [name for name, value in vars(module).items() if COUNTS_EXPERTS.match(name) and value == self.count]
             changes += [(module, name, len(kept)) for name in names]
         return changes
+
+    @contextmanager
+    def routing_among(self, kept: Tensor) -> Iterator[None]:
+        """As if only these experts were left. The router alone is cut, so no expert is copied."""
+        changes = [each for each in self.without_experts(kept, only_router=True) if each[0] is not self.consumer]
+        numbers = upload(kept, self.weight.device)
+
+        def renumbered(experts: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return (args[0], numbers.to(args[1].device)[args[1]], *args[2:])
+
+        with installed(changes), self.consumer.register_forward_pre_hook(renumbered):
+            yield
+
+
+def router_groups(model: Any) -> int:
+    """Some routers choose among groups of experts first, and those must stay of one size."""
+    return getattr(model.config.get_text_config(), "n_group", None) or 1
 
 
 def find_mixtures(model: nn.Module, blocks: Sequence[nn.Module]) -> list[Mixture]:

@@ -82,6 +82,11 @@ class HeadGroup(Group):
         return weight_of(self.consumer).unflatten(1, (len(self.heads.kept), self.found.size))
 
     @property
+    def unit_norms(self) -> Tensor:
+        """Of the weights that read each head."""
+        return self.weight.float().square().sum((0, 2)).sqrt()
+
+    @property
     def families(self) -> Tensor:
         """For each head that is left, the number of its keys and values."""
         return self.found.families[self.heads.kept]

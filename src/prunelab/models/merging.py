@@ -25,7 +25,7 @@ class Merger:
         return Merger(list(self.counts), self.prefix)
 
 
-class _WeightedAttention(TorchFunctionMode):
+class WeightedAttention(TorchFunctionMode):
     """A token draws as much attention as the patches that it stands for would. It also notes what it is given."""
 
     def __init__(self, sizes: Tensor | None) -> None:
@@ -46,7 +46,7 @@ def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, *
     sizes, places = (each.get(index) if any(merger.counts[:index]) else None for each in (merger.sizes, merger.places))
     if sizes is not None and torch.compiler.is_compiling():
         args, kwargs = tuple(map(_unless_mask, args)), {name: _unless_mask(each) for name, each in kwargs.items()}
-    with _WeightedAttention(sizes) as attention:
+    with WeightedAttention(sizes) as attention:
         output = type(block).forward(block, *args, **kwargs)
     hidden = output[0] if isinstance(output, tuple) else output
     if count := merger.counts[index]:

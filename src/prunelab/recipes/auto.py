@@ -14,7 +14,8 @@ from prunelab.search.optimizers import DungBeetles
 from prunelab.specs.catalogue import predicted_kappa
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.steps.channels import ChosenChannels
-from prunelab.study.search import ProxySearch, pruner_for
+from prunelab.study.problems.channels import Channels
+from prunelab.study.search import ProxySearch
 from prunelab.tasks.image import ImageTask
 
 KAPPA_CLASSES = ("V1a", "V1b", "A5")
@@ -31,7 +32,10 @@ def trial_label(name: str, sparsity: float) -> str:
 class AutoSearch:
     def __init__(self, task: ImageTask, spec: ChannelsSpec, seed: int) -> None:
         self.task, self.spec, self.seed = task, spec, seed
-        self.pruner = pruner_for(task, seed, spec.least_width, spec.round_to)
+        self.problem = Channels(
+            task, spec.chosen_repair, seed=seed, least_width=spec.least_width, round_to=spec.round_to
+        )
+        self.pruner = self.problem.pruner
 
     def choose(self, run_trials: RunTrials) -> tuple[ChosenChannels, AutoChoice]:
         """The step that won, and why."""
@@ -104,6 +108,4 @@ class AutoSearch:
     ) -> np.ndarray:
         spec = self.spec
         beetles = partial(DungBeetles, lower, upper, spec.population, spec.iterations, seed_from(label, self.seed))
-        return ProxySearch(self.task, self.pruner, spec.chosen_repair).run(
-            label, beetles, select, self.seed, checkpoints
-        )[0]
+        return ProxySearch(self.problem).run(label, beetles, select, self.seed, checkpoints)[0]

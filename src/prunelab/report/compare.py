@@ -114,7 +114,8 @@ def _per_image(run: Run, warnings: list[str]) -> dict[str, np.ndarray]:
     for cell in sorted(cells, key=lambda cell: getattr(cell, "seed", 0)):
         if cell.detail:
             tables.setdefault(_name_of(cell), []).append(unpack(cell.detail.correct))
-    return {name: np.array(rows, float) for name, rows in sorted(tables.items())}
+    together = getattr(run.typed_result(), "per_example", 1) if run.spec.kind == "study" else 1  # a window's tokens
+    return {name: np.reshape(rows, (len(rows), -1, together)).mean(-1) for name, rows in sorted(tables.items())}
 
 
 def _name_of(cell: StudyCell | PruneCell) -> str:

@@ -7,11 +7,11 @@ from prunelab.results.prune import Correct
 
 
 class MaskDetail(Correct):
-    kept: str  # packed: whether each channel was kept
+    kept: str  # packed: whether each unit was kept
 
 
 class Selected(Result):
-    """A selection of channels on the held-out images."""
+    """A selection of units on the held-out examples."""
 
     accuracy: float
     selection_hash: str
@@ -115,6 +115,7 @@ class ClassRow(Result):
     proxy_accuracy: float
     proxy_gap: float
     seed_agreement: float | None
+    too_few_units: bool = False  # in most layers, for the shape that gives the class its κ
 
 
 class SparsityRow(Result):
@@ -149,6 +150,8 @@ class StudyResult(Result):
     test_size: int
     proxy_size: int
     parameters: int
+    structure: str = "channels"
+    per_example: int = 1  # predictions: 1 of an image, and several of a window of text
     widths: list[int]
     sparsities: list[float]
     cells: list[FeatureSummary]

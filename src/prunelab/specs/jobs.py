@@ -10,10 +10,8 @@ from prunelab.errors import SpecError, unknown_name
 from prunelab.specs import values
 from prunelab.specs.budgets import BudgetSettings
 from prunelab.specs.catalogue import (
-    CHANNEL_SCORERS,
     FORMATS,
     METHODS,
-    PAPER_GRID,
     SINGLE_FILES,
     UNITS,
     WEIGHT_METHODS,
@@ -22,9 +20,10 @@ from prunelab.specs.catalogue import (
 )
 from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings
 from prunelab.specs.recipes import Recipe, listed_recipes
-from prunelab.specs.steps import ChannelsSettings, QuantisedType, Repair, SearchSettings, ZerosSettings
+from prunelab.specs.steps import ChannelsSettings, QuantisedType, ZerosSettings
+from prunelab.specs.studies import LEAST_WINDOWS, SELECTION_PROBLEMS, StudySettings
 from prunelab.specs.urls import check_url
-from prunelab.specs.values import Count, Distinct, Listed, Name, Share, Size, Sources, Sparsity, Table, one_of
+from prunelab.specs.values import Count, Distinct, Listed, Name, Size, Sources, Sparsity, Table, one_of
 
 FORMAT = 1
 MAX_CELLS = 10_000
@@ -100,54 +99,31 @@ class ImageSettings(Table):
     """Images that a search scores its candidates on."""
 
 
-class FusionSettings(SearchSettings):
-    """All that decides how a study fits one feature class."""
-
-    signal: Annotated[str, one_of("signal", "magnitude", "taylor", "variance")] = "magnitude"
-    """What ranks the channels: magnitude, taylor or variance."""
-    weights: Annotated[str, one_of("weights", "shared", "per-block")] = "shared"
-    """Fusion weights: shared, or per-block with a global Top-K."""
-    racing: bool = True
-    """Drop a clear loser before it has seen the whole proxy set."""
-
-
-class StudySpec(FusionSettings, ImageSettings, Job):
+class StudySpec(StudySettings, ImageSettings, Job):
     kind: Literal["study"] = "study"
     data: Name
-    """Images: a hub id, a parquet file or folder, class folders, or digits."""
-    features: Annotated[list[Annotated[str, BeforeValidator(values.parse_feature)]], Listed, Distinct] = Field(
-        ["V1a", "RandomSpline", "V1b", "A5", "Noise"], min_length=1
-    )
-    """Feature classes, or your own as module:function."""
-    sparsity: Annotated[list[float] | Literal["auto"], BeforeValidator(values.parse_grid)] = Field(list(PAPER_GRID))
-    """Shares of channels to remove, or auto to find where the plateau falls."""
-    seeds: Count = 3
-    """Searches for each class and sparsity."""
-    repair: Repair = "none"
-    """none, mean or least-squares."""
-    calibration_size: Count = 256
-    """Images for scorers and repair."""
-    baselines: Annotated[list[Annotated[str, one_of("baseline", *CHANNEL_SCORERS)]], Listed, Distinct] = Field(
-        list(CHANNEL_SCORERS)
-    )
-    """Plain scorers to run beside the classes."""
-    controls: Annotated[list[Annotated[str, one_of("control", "random-search", "equal-weights")]], Listed, Distinct] = (
-        Field([])
-    )
-    """Also fit each class by random-search, equal-weights or both."""
-    mechanism: bool = False
-    """Measure the Taylor terms of each mask and the Hessian's leading eigenvalues."""
-    margin: Share = 0.01
-    """The smallest difference in accuracy that matters."""
-    level: float = Field(0.05, gt=0, lt=0.5)
-    """Error rate of the tests."""
-    batch_size: Count | None = None
-    """Images a forward pass."""
+    """Images (a hub id, a parquet file or folder, class folders, or digits), or text for a language model."""
+    test_size: Count = 2000
+    """Held-out images, or tokens to predict."""
+    proxy_size: Count = 256
+    """Images or tokens that a search scores its candidates on."""
 
     @property
-    def cell_count(self) -> int:
-        grid = len(PAPER_GRID if self.sparsity == "auto" else self.sparsity)
-        return len(self.features) * grid * self.seeds
+    def window_counts(self) -> tuple[int, int, int]:
+        """Of a text: held out, for calibration, and in a proxy set."""
+        held_out, proxy = (-(-size // self.scored_tokens) for size in (self.test_size, self.proxy_size))
+        return max(held_out, LEAST_WINDOWS), max(self.calibration_size, LEAST_WINDOWS), max(proxy, LEAST_WINDOWS)
+
+    def check_model(self, *, reads_text: bool) -> None:
+        kind = "text" if reads_text else "images"
+        if kind not in SELECTION_PROBLEMS[self.structure].data:
+            others = " or ".join(name for name, each in SELECTION_PROBLEMS.items() if kind in each.data)
+            words = "a language model" if reads_text else "an image model"
+            raise SpecError({"structure": f"{self.model} is {words}, whose study takes {others}."})
+        if reads_text and self.finetune:
+            raise SpecError({"finetune": "it fits image models only. Drop it."})
+        if not reads_text and (given := self.model_dump(include={"window", "encoding"}, exclude_defaults=True)):
+            raise SpecError(dict.fromkeys(given, "it is for a language model's text. Drop it."))
 
 
 class ReadingSettings(Table):

@@ -11,7 +11,7 @@ from prunelab.models.base import Model
 from prunelab.models.configs import Edits, settings_named, shapes_of
 from prunelab.models.cuts import install, installed
 from prunelab.models.devices import is_out_of_memory
-from prunelab.models.experts import COUNTS_EXPERTS, Mixture
+from prunelab.models.experts import COUNTS_EXPERTS, Mixture, router_groups
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import ExpertsSpec
 from prunelab.steps.base import Scope, Step
@@ -71,13 +71,8 @@ class Experts(Step[ExpertsSpec]):
         summary = f"{before - count} of the {before} experts in each mixture were removed, by {spec.method}."
         return self.result(summary, sparsity=1 - count / before)
 
-    @staticmethod
-    def _router_groups(model: Model) -> int:
-        """Some routers choose among groups of experts first, and those must stay of one size."""
-        return getattr(model.module.config.get_text_config(), "n_group", None) or 1
-
     def _count(self, model: Model) -> int:
-        groups, before, sparsity = self._router_groups(model), model.mixtures[0].count, self.spec.sparsity or 0
+        groups, before, sparsity = router_groups(model.module), model.mixtures[0].count, self.spec.sparsity or 0
         count = groups * max(1, round((1 - sparsity) * before / groups))
         if sparsity and count == before:
             raise InputError(
@@ -86,7 +81,7 @@ class Experts(Step[ExpertsSpec]):
         return count
 
     def _best(self, model: Model, scores: Tensor, count: int) -> Tensor:
-        groups = self._router_groups(model)
+        groups = router_groups(model.module)
         best = scores.view(groups, -1).argsort(descending=True, stable=True)[:, : count // groups]
         return (best + torch.arange(groups)[:, None] * (len(scores) // groups)).flatten().sort().values
 

@@ -138,7 +138,7 @@ class Heads(Step[HeadsSpec]):
                 np.random.default_rng(seed_from(self.inputs.seed, group.name)).random(group.width)
             )
         else:
-            scores = group.weight.float().square().sum((0, 2)).sqrt().cpu().double()
+            scores = group.unit_norms.cpu().double()
         return Subset(torch.cat([torch.eye(group.width), scores.diag()], 1), 1)
 
     def _fewest(self, group: HeadGroup) -> Shape:

@@ -105,8 +105,8 @@ STEP = Tokens
 
 def _refusal(model: Model) -> InputError:
     return InputError(
-        f"The tokens of {type(model.module).__name__} cannot be merged: that takes a plain ViT, whose blocks do not "
-        "depend on where a token lies. Try --structure channels or heads."
+        f"The tokens of {type(model.module).__name__} cannot be merged or dropped: that takes a plain ViT, whose "
+        "blocks do not depend on where a token lies. Try --structure channels or heads."
     )
 
 

@@ -1,6 +1,7 @@
 """Why a mask costs what it does: the loss as a function of the channel gates, expanded around the dense model."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,11 +12,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prunelab.features.fusion import Selection
 from prunelab.models.image import ImageModel
-from prunelab.results.study import TaylorTerms
+from prunelab.results.bits import unpack
+from prunelab.results.study import Eigenvectors, MaskDetail, SpectrumCell, TaylorTerms
 from prunelab.steps.channels.scorers import gated
 from prunelab.tasks.evaluator import Images
+from prunelab.tasks.image import ImageTask
 
+T = TypeVar("T")
 EIGENVALUES = 5
+IMAGES = 128
 
 
 class GateLoss:
@@ -77,3 +82,30 @@ class GateLoss:
             higher_orders=change - first - second,
             low_rank_second_order=float(eigenvalues @ (eigenvectors @ step) ** 2 / 2),
         )
+
+
+class Expansions:
+    """The mechanism's measurements on a study's model and calibration images."""
+
+    def __init__(self, task: ImageTask) -> None:
+        self.task, self.progress = task, task.workspace.progress
+        self.images = task.calibration_images.batches(IMAGES)[0]
+        model = task.model
+        self.model = model if model.dtype == torch.float32 else model.copy().ready(model.device, torch.float32)
+
+    def _with_gates(self, work: Callable[[GateLoss], T]) -> T:
+        return self.task.within_memory(
+            lambda size: work(GateLoss(self.model, self.images, max(1, size // 2), self.progress.check_stop))
+        )
+
+    def spectrum(self) -> SpectrumCell:
+        self.progress.stage("Hessian eigenvalues")
+        values, vectors = self._with_gates(GateLoss.leading_eigenpairs)
+        return SpectrumCell(eigenvalues=values.tolist(), detail=Eigenvectors(vectors=vectors.tolist()))
+
+    def terms(self, mask: MaskDetail, spectrum: SpectrumCell) -> TaylorTerms:
+        self.progress.stage("Taylor terms")
+        ends = np.cumsum([group.width for group in self.model.groups])
+        selection = [np.flatnonzero(each) for each in np.split(unpack(mask.kept), ends[:-1])]
+        eigenpairs = np.array(spectrum.eigenvalues), np.array(spectrum.detail.vectors)
+        return self._with_gates(lambda loss: loss.expansion(selection, *eigenpairs))

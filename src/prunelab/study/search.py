@@ -1,8 +1,9 @@
-"""A search for the selection of channels that scores best on the proxy images."""
+"""A search for the selection that scores best on the proxy set."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +11,12 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.features.fusion import Selection
 from prunelab.results.base import Result
 from prunelab.search.optimizers import RandomSearch
-from prunelab.steps.base import Inputs
-from prunelab.steps.channels.pruner import ChannelPruner
+from prunelab.study.problems.base import Problem
 from prunelab.study.race import Race, RaceState
-from prunelab.tasks.evaluator import Evaluator
-from prunelab.tasks.image import ImageTask
 
 RACE_BATCH = {"cpu": 16, "gpu": 32}
 GPU_LAUNCH = 8
+TOKENS_AN_IMAGE = 4  # in a race's batch: fewer would leave a language model waiting for its weights
 
 
 class SearchState(Result):
@@ -26,18 +25,10 @@ class SearchState(Result):
     race: RaceState = RaceState()
 
 
-def pruner_for(task: ImageTask, seed: int, least_width: float, round_to: int = 1) -> ChannelPruner:
-    """On the shared dense model, which it leaves as it was."""
-    workspace = task.workspace
-    inputs = Inputs(task.calibration, workspace.device, seed=seed, progress=workspace.progress)
-    return ChannelPruner(task.model, inputs, least_width, round_to)
-
-
 @dataclass(frozen=True)
 class ProxySearch:
-    task: ImageTask
-    pruner: ChannelPruner
-    repair: str
+    problem: Problem[Any]
+    scorer: str = "magnitude"  # whose ranking the selections are made from
     racing: bool = True
 
     def run(
@@ -50,14 +41,18 @@ class ProxySearch:
         reference: float | None = None,
     ) -> tuple[np.ndarray, SearchState]:
         """The best point that the optimizer finds, and what it took. Saves after each step."""
-        task, progress, on_cpu = self.task, self.task.workspace.progress, self.task.workspace.device.type == "cpu"
+        problem, task, progress = self.problem, self.problem.task, self.problem.progress
+        on_cpu = task.workspace.device.type == "cpu"
+        between_looks = RACE_BATCH["cpu" if on_cpu else "gpu"]
+        if task.per_example > 1:
+            between_looks = max(1, TOKENS_AN_IMAGE * between_looks // task.per_example)
 
         def attempt(batch_size: int) -> tuple[np.ndarray, SearchState]:
             # A GPU fills its batch with several candidates, so that changing the weights costs less for each.
-            size = batch_size if on_cpu and not self.racing else min(batch_size, RACE_BATCH["cpu" if on_cpu else "gpu"])
+            size = batch_size if on_cpu and not self.racing else min(batch_size, between_looks)
             race = Race(
-                Evaluator(task.model, task.proxy(seed), size, repeated=True),
-                partial(self.pruner.repaired, how=self.repair, quickly=True),
+                problem.evaluator(task.proxy(seed), size, repeated=True),
+                partial(problem.candidate, scorer=self.scorer, quickly=True),
                 racing=self.racing,
                 launch=1 if on_cpu else max(1, min(GPU_LAUNCH, batch_size // size)),
                 after_batch=progress.check_stop,

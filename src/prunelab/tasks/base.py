@@ -10,6 +10,7 @@ import torch
 from prunelab.calibration.batches import Calibration
 from prunelab.files import Json
 from prunelab.models.base import Model
+from prunelab.models.devices import halving
 from prunelab.models.inputs import Input
 from prunelab.models.source import Source
 from prunelab.models.stored import weights_dtype
@@ -23,6 +24,8 @@ from prunelab.specs.tasks import TaskRules
 from prunelab.tasks.cache import WorkerCache
 
 R = TypeVar("R", bound=Result)
+T = TypeVar("T")
+MEMORY_REMEDY = "Use less data or a smaller model, or --dtype bfloat16."
 
 
 class Workspace(Protocol):
@@ -62,6 +65,20 @@ def unit_counts(model: Model, recipe: Recipe) -> Json:
     """The fields of `Figures` that list each layer's units."""
     counts = {"widths": [group.width for group in model.resizable]}
     return counts | ({"heads": [group.width for group in model.heads]} if "heads" in recipe.structures else {})
+
+
+class Batching:
+    workspace: Workspace
+    batch_size: int
+
+    def within_memory(self, work: Callable[[int], T]) -> T:
+        """`work(batch size)`; a batch that proved too large stays halved."""
+
+        def remembering(size: int) -> T:
+            self.batch_size = size
+            return work(size)
+
+        return halving(remembering, self.batch_size, self.workspace.progress.note, MEMORY_REMEDY)
 
 
 class Task(ABC):

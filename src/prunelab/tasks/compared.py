@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from prunelab.errors import RunError
 from prunelab.files import Json
 from prunelab.models import fidelity
 from prunelab.models.base import Model
-from prunelab.models.devices import halving
 from prunelab.models.inputs import Input, example_count, same_shapes, stacked
 from prunelab.models.latency import flops, milliseconds_in_turns
 from prunelab.models.layers import parameter_count
@@ -27,11 +26,9 @@ from prunelab.results.bits import pack
 from prunelab.results.prune import MEASURES, Correct, Measurement
 from prunelab.specs.recipes import Recipe
 from prunelab.stats import Effect, crossed_effect, rate, resampled_effect
-from prunelab.tasks.base import Outcome, Task, unit_counts
+from prunelab.tasks.base import Batching, Outcome, Task, unit_counts
 
-T = TypeVar("T")
 TIMED_EXAMPLES = 32
-MEMORY_REMEDY = "Use less data or a smaller model, or --dtype bfloat16."
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Shown:
     image: Image | None = None
 
 
-class ComparedTask(Task):
+class ComparedTask(Batching, Task):
     model: Any  # the dense one
     batch_size: int
     noun: str  # for its examples
@@ -97,15 +94,6 @@ class ComparedTask(Task):
 
     @abstractmethod
     def hold_out_development(self) -> None: ...
-
-    def within_memory(self, work: Callable[[int], T]) -> T:
-        """`work(batch size)`; a batch that proved too large stays halved."""
-
-        def remembering(size: int) -> T:
-            self.batch_size = size
-            return work(size)
-
-        return halving(remembering, self.batch_size, self.workspace.progress.note, MEMORY_REMEDY)
 
     @torch.no_grad()
     def outputs(self, forward: Callable[[Input], Tensor], examples: Tensor | Sequence[dict[str, Tensor]]) -> Tensor:

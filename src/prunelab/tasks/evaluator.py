@@ -1,8 +1,9 @@
 """Scoring candidate selections quickly: only the kept channels are computed, and the model is never copied."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from prunelab.errors import RunError
 from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup
 from prunelab.models.cuts import Cut, with_cuts
+from prunelab.models.devices import upload
 from prunelab.models.layers import replaced_forwards
 
 Candidate = Sequence[Cut]  # a cut for each group; none at all for the dense model
@@ -32,59 +34,78 @@ class Images:
     def batches(self, size: int) -> list["Images"]:
         return [Images(*pair) for pair in zip(self.pixels.split(size), self.labels.split(size), strict=True)]
 
+    def scored(self, model: Model) -> "PerExample":
+        """As one candidate's."""
+        return judge(model.logits(self.pixels)[None], self.labels)
+
 
 @dataclass(frozen=True)
-class PerImage:
-    """For each image, in the last axis."""
+class PerExample:
+    """For each image or token, in the last axis."""
 
     correct: np.ndarray
     log_likelihood: np.ndarray  # of the true class
 
     @staticmethod
-    def joined(parts: Sequence["PerImage"]) -> "PerImage":
-        return PerImage(
+    def joined(parts: Sequence["PerExample"]) -> "PerExample":
+        return PerExample(
             np.concatenate([part.correct for part in parts], -1),
             np.concatenate([part.log_likelihood for part in parts], -1),
         )
 
-    def of(self, candidate: int) -> "PerImage":
-        return PerImage(self.correct[candidate], self.log_likelihood[candidate])
+    def of(self, candidate: int) -> "PerExample":
+        return PerExample(self.correct[candidate], self.log_likelihood[candidate])
 
 
-def judge(logits: Tensor, labels: Tensor) -> PerImage:
-    logits = logits.cpu()
-    if not logits.isfinite().all():
-        raise RunError("The model's outputs are not finite. Try --dtype float32 or bfloat16.")
+def judge(logits: Tensor, labels: Tensor) -> PerExample:
     log_probs = logits.float().log_softmax(-1)
-    truth = labels.cpu().expand(log_probs.shape[:-1])[..., None]
-    own = log_probs.gather(-1, truth)[..., 0]
+    truth = upload(labels, logits.device).expand(log_probs.shape[:-1])[..., None]
+    others = log_probs.scatter(-1, truth, -torch.inf).amax(-1)
+    # In one transfer, which is one wait for the device.
+    own, others, finite = torch.stack(
+        [log_probs.gather(-1, truth)[..., 0], others, logits.isfinite().all(-1).float()]
+    ).cpu()
+    if not finite.all():
+        raise RunError("The model's outputs are not finite. Try --dtype float32 or bfloat16.")
     # Strictly above the rest: a tie is not a win for the first class.
-    return PerImage((own > log_probs.scatter(-1, truth, -torch.inf).amax(-1)).numpy(), own.numpy())
+    return PerExample((own > others).numpy(), own.numpy())
 
 
-class Evaluator:
-    """One model on one set of images. With `repeated`, what no selection changes is computed once."""
+class Scorer(ABC):
+    """Scores candidates on one set of examples, a batch at a time."""
 
-    def __init__(self, model: Model, images: Images, batch_size: int, *, repeated: bool = False) -> None:
-        self.model, self.batches = model, images.batches(batch_size)
-        self.is_plain_mlp = all(
-            isinstance(module, nn.Linear) for group in model.groups for module in (*group.producers, group.consumer)
-        )
-        self._tokens = _tokens_read(model) if self.is_plain_mlp else None
-        self._stem = _stem_modules(model) if repeated else []
-        self._stem_outputs: dict[tuple[int, nn.Module], Any] = {}
+    batches: Sequence[Sized]
+    takes_several = False  # candidates in one launch
 
-    def score(self, candidate: Candidate, after_batch: Callable[[], None] = lambda: None) -> PerImage:
+    @abstractmethod
+    def loaded(self, candidates: Sequence[Any]) -> AbstractContextManager[Callable[[int], PerExample]]:
+        """A function that scores all the candidates on a batch."""
+
+    def score(self, candidate: Any, after_batch: Callable[[], None] = lambda: None) -> PerExample:
         parts = []
         with self.loaded([candidate]) as score_batch:
             for batch in range(len(self.batches)):
                 parts.append(score_batch(batch).of(0))
                 after_batch()
-        return PerImage.joined(parts)
+        return PerExample.joined(parts)
+
+
+class Evaluator(Scorer):
+    """Selections of channels, on images. With `repeated`, what no selection changes is computed once."""
+
+    batches: list[Images]
+
+    def __init__(self, model: Model, images: Images, batch_size: int, *, repeated: bool = False) -> None:
+        self.model, self.batches = model, images.batches(batch_size)
+        self.takes_several = all(
+            isinstance(module, nn.Linear) for group in model.groups for module in (*group.producers, group.consumer)
+        )
+        self._tokens = _tokens_read(model) if self.takes_several else None
+        self._stem = _stem_modules(model) if repeated else []
+        self._stem_outputs: dict[tuple[int, nn.Module], Any] = {}
 
     @contextmanager
-    def loaded(self, candidates: Sequence[Candidate]) -> Iterator[Callable[[int], PerImage]]:
-        """A function that scores all the candidates on a batch in one launch. Several need `is_plain_mlp`."""
+    def loaded(self, candidates: Sequence[Candidate]) -> Iterator[Callable[[int], PerExample]]:
         groups = self.model.groups
         with ExitStack() as stack:
             if len(candidates) > 1:
@@ -96,7 +117,7 @@ class Evaluator:
             yield partial(self._score_batch, len(candidates))
 
     @torch.no_grad()
-    def _score_batch(self, copies: int, batch: int) -> PerImage:
+    def _score_batch(self, copies: int, batch: int) -> PerExample:
         images = self.batches[batch]
         if self._stem and (batch, self._stem[0]) not in self._stem_outputs:
             self._remember_stem(batch)

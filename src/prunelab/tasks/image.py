@@ -30,7 +30,7 @@ from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.base import Outcome, Workspace
 from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, Judged, Shown
-from prunelab.tasks.evaluator import Candidate, Evaluator, Images, PerImage, judge
+from prunelab.tasks.evaluator import Candidate, Evaluator, Images, PerExample, judge
 from prunelab.tasks.inspection import image_facts
 
 DECODE_BATCH = 256
@@ -68,6 +68,7 @@ def shown_image(data: ImageData, split: Split, place: int) -> Shown:
 
 class ImageTask(ComparedTask):
     rules, noun = TASK_RULES["image"], "images"
+    per_example = 1  # predictions that are scored
 
     def __init__(
         self, workspace: Workspace, spec: StudySpec | PruneSpec, source: Source | None, development: int = 0
@@ -85,8 +86,6 @@ class ImageTask(ComparedTask):
             "model", (self.fingerprint, dtype, device, self.rules.name), self._load
         )
         self.model.source = source  # the cached model may have come from a copy of these files
-        if isinstance(spec, StudySpec):
-            self.model.require_channels()
         self.data = image_data(workspace, spec.data, unlabelled=not searches)
         workspace.pin("data", spec.data, self.data.fingerprint)
         self.head_outputs, guesses = self._matched_classes(spec.model)
@@ -156,7 +155,7 @@ class ImageTask(ComparedTask):
 
         return self.workspace.cache.get(slot, (self.identity, split.rows.tobytes()), decode)
 
-    def score(self, candidate: Candidate, images: Images, model: Model | None = None) -> PerImage:
+    def score(self, candidate: Candidate, images: Images, model: Model | None = None) -> PerExample:
         """Of the dense model under the candidate's cuts, unless another `model` is given."""
         tick = self.workspace.progress.check_stop
         return self.within_memory(lambda size: Evaluator(model or self.model, images, size).score(candidate, tick))
@@ -164,6 +163,10 @@ class ImageTask(ComparedTask):
     @property
     def test_size(self) -> int:
         return len(self.roles.held_out)
+
+    @property
+    def proxy_size(self) -> int:
+        return self.roles.proxy_size
 
     def hold_out_development(self) -> None:
         self.roles, self._slot = self.roles.developing(), "development"

@@ -5,10 +5,12 @@ from itertools import combinations
 
 import numpy as np
 
+from prunelab.features.fusion import METER_CHANNELS
 from prunelab.results.bits import unpack
 from prunelab.results.study import Claim, ClassRow, Mechanism, SparsityRow, StudyCell, StudyVerdict
 from prunelab.specs.catalogue import predicted_kappa
 from prunelab.specs.jobs import StudySpec
+from prunelab.specs.studies import units_of
 from prunelab.stats import crossed_effect, holm, rate
 from prunelab.verdicts.plateau_claims import Evidence, judge_claims
 
@@ -16,9 +18,14 @@ NOISE = "Noise"
 
 
 def study_verdict(
-    results: Sequence[StudyCell], chance: float, spec: StudySpec, mechanism: Mechanism | None = None
+    results: Sequence[StudyCell],
+    chance: float,
+    spec: StudySpec,
+    mechanism: Mechanism | None = None,
+    widths: Sequence[int] = (METER_CHANNELS,),
+    per_example: int = 1,
 ) -> StudyVerdict:
-    evidence = Evidence(results, spec)
+    evidence = Evidence(results, spec, widths, per_example)
     classes, sparsities = [], []
     for sparsity in evidence.grid:
         rows = _class_rows(evidence, sparsity)
@@ -26,7 +33,10 @@ def study_verdict(
         sparsities.append(_sparsity_row(evidence, sparsity, rows, chance))
     claims = judge_claims(evidence, sparsities, classes, mechanism)
     return StudyVerdict(
-        summary=_summary(sparsities, classes, claims), sparsities=sparsities, classes=classes, claims=claims
+        summary=_too_few_units(evidence) + _summary(sparsities, classes, claims),
+        sparsities=sparsities,
+        classes=classes,
+        claims=claims,
     )
 
 
@@ -58,6 +68,7 @@ def _class_rows(evidence: Evidence, sparsity: float) -> list[ClassRow]:
                 proxy_accuracy=proxy,
                 proxy_gap=proxy - float(table.mean()),
                 seed_agreement=seed_agreement([unpack(cell.detail.kept) for cell in cells]),
+                too_few_units=name in evidence.shapeless,
             )
         )
     return rows
@@ -71,16 +82,26 @@ def seed_agreement(masks: Sequence[np.ndarray]) -> float | None:
     return float(np.mean([((a & b).mean() / kept - kept) / (1 - kept) for a, b in combinations(masks, 2)]))
 
 
+def _accuracy(correct: np.ndarray, per_example: int) -> tuple[float, float, float]:
+    """With its 95% interval."""
+    if per_example == 1:
+        counted = rate(int(correct.sum()), correct.size)
+        return counted.rate, counted.low, counted.high
+    found = crossed_effect(correct).summary(0.05)
+    return found.mean, max(0.0, found.low), min(1.0, found.high)
+
+
 def _sparsity_row(evidence: Evidence, sparsity: float, rows: list[ClassRow], chance: float) -> SparsityRow:
     spec, correct = evidence.spec, evidence.correct("plateau", sparsity)
-    plateau = rate(int(correct.sum()), correct.size)
+    plateau, low, high = _accuracy(correct, evidence.per_example)
     room = crossed_effect(evidence.correct("dense") - correct).summary(spec.level)
-    at_chance, no_room = plateau.low <= chance + spec.margin, room.low <= spec.margin
+    at_chance, no_room = low <= chance + spec.margin, room.low <= spec.margin
     flags = ["at chance"] * at_chance + ["no room under dense"] * no_room
     if "random" in spec.baselines:
         lead = crossed_effect(evidence.correct("random", sparsity) - correct).summary(spec.level)
         flags += ["below random"] * (lead.low > 0)
     informative = not (at_chance or no_room)
+    rows = [row for row in rows if not row.too_few_units]
     classed = [(row.kappa, row.escape, row.over_noise) for row in rows if row.kappa is not None and row.over_noise]
     winners = [kappa for kappa, escape, over_noise in classed if escape.low > 0 and over_noise.low > 0]
     possible = {kappa for kappa, escape, over_noise in classed if min(escape.high, over_noise.high) >= spec.margin}
@@ -89,8 +110,8 @@ def _sparsity_row(evidence: Evidence, sparsity: float, rows: list[ClassRow], cha
     measurable = informative and any(kappas)
     return SparsityRow(
         sparsity=sparsity,
-        plateau=plateau.rate,
-        interval=[plateau.low, plateau.high],
+        plateau=plateau,
+        interval=[low, high],
         flags=flags,
         informative=informative,
         predicted_kappa=predicted_kappa(sparsity),
@@ -98,6 +119,13 @@ def _sparsity_row(evidence: Evidence, sparsity: float, rows: list[ClassRow], cha
         ruled_out=sorted(kappas - possible - set(winners)),
         seed_agreement=float(np.mean(searched)) if searched else None,
     )
+
+
+def _too_few_units(evidence: Evidence) -> list[str]:
+    if not (names := " and ".join(evidence.shapeless)):
+        return []
+    layer = f"A layer of {evidence.units} {units_of(evidence.spec.structure)}"
+    return [f"{layer} is too small for the shape of {names} to exist, so κ is judged without {names}."]
 
 
 def _summary(sparsities: list[SparsityRow], classes: list[ClassRow], claims: list[Claim]) -> list[str]:

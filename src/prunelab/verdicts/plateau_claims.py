@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import combinations, pairwise
+from statistics import median_low
 
 import numpy as np
 
+from prunelab.features.fusion import has_shape
 from prunelab.results.bits import unpack
 from prunelab.results.study import (
     Claim,
@@ -18,6 +20,7 @@ from prunelab.results.study import (
 )
 from prunelab.specs.catalogue import PAPER_GRID
 from prunelab.specs.jobs import StudySpec
+from prunelab.specs.studies import units_of
 from prunelab.stats import crossed_effect
 
 SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
@@ -30,8 +33,9 @@ ONE_SEED: Ruling = (INCONCLUSIVE, "needs at least 2 seeds")
 class Evidence:
     """A study's cells, by class or scorer and sparsity."""
 
-    def __init__(self, cells: Sequence[StudyCell], spec: StudySpec) -> None:
-        self.spec = spec
+    def __init__(self, cells: Sequence[StudyCell], spec: StudySpec, widths: Sequence[int], per_example: int) -> None:
+        self.spec, self.per_example, self.units = spec, per_example, median_low(widths)
+        self.shapeless = [name for name in spec.features if not has_shape(name, self.units)]
         self._cells: dict[tuple[str, float | None, str], list[StudyCell]] = {}
         for cell in cells:
             key = (curve_name(cell), getattr(cell, "sparsity", None), getattr(cell, "optimizer", "dbo"))
@@ -49,8 +53,9 @@ class Evidence:
         return [cell for cell in self.cells(feature, sparsity) if isinstance(cell, FeatureCell)]
 
     def correct(self, name: str, sparsity: float | None = None, optimizer: str = "dbo") -> np.ndarray:
-        """(seeds, images)"""
-        return np.array([unpack(cell.detail.correct) for cell in self.cells(name, sparsity, optimizer)], float)
+        """(seeds, examples). The tokens of a window go together, so it counts as one example, with their mean."""
+        rows = np.array([unpack(cell.detail.correct) for cell in self.cells(name, sparsity, optimizer)], float)
+        return rows.reshape(len(rows), -1, self.per_example).mean(-1)
 
 
 def judge_claims(
@@ -58,7 +63,7 @@ def judge_claims(
 ) -> list[Claim]:
     usable = [row for row in sparsities if row.informative]
     rulings = {
-        "Monotone scorers keep the same channels (Lemma 1)": _lemma(evidence),
+        f"Monotone scorers keep the same {units_of(evidence.spec.structure)} (Lemma 1)": _lemma(evidence),
         "Escape needs a complexity κ(S) that rises with S": _spectrum(evidence, usable),
         "PureMag4 is below the gradient baseline": _below(evidence, usable, "PureMag4", "gradient"),
         "More indicators can hurt: A5_Log6 is below A5": _below(evidence, usable, "A5_Log6", "A5"),
@@ -134,6 +139,8 @@ def _below(evidence: Evidence, usable: list[SparsityRow], worse: str, better: st
     spec = evidence.spec
     if absent := [name for name in (worse, better) if name not in spec.features + spec.baselines]:
         return INCONCLUSIVE, f"needs {' and '.join(absent)}"
+    if shapeless := [name for name in (worse, better) if name in evidence.shapeless]:
+        return INCONCLUSIVE, f"{evidence.units} units are too few for the shape of {' and '.join(shapeless)}"
     if not usable or spec.seeds < 2:
         return ONE_SEED if usable else NO_GROUND
     tables = [evidence.correct(worse, row.sparsity) - evidence.correct(better, row.sparsity) for row in usable]
@@ -147,7 +154,9 @@ def _agreement(evidence: Evidence, usable: list[SparsityRow], classes: list[Clas
         return ONE_SEED if usable else NO_GROUND
     zone_key = "predicted_kappa" if _on_paper_grid(evidence) else "measured_kappa"
     zones = [[row.sparsity for row in usable if getattr(row, zone_key) == kappa] for kappa in (0, 1)]
-    overlap = {(row.feature, row.sparsity): row.seed_agreement or 0.0 for row in classes if row.kappa}
+    overlap = {
+        (row.feature, row.sparsity): row.seed_agreement or 0.0 for row in classes if row.kappa and not row.too_few_units
+    }
     searched = sorted({name for name, _ in overlap})
     if not all(zones) or len(searched) < 2:
         return INCONCLUSIVE, "needs both zones on the grid, and 2 classes with κ of 1 or 2"
@@ -159,7 +168,10 @@ def _agreement(evidence: Evidence, usable: list[SparsityRow], classes: list[Clas
 
 def _orders(evidence: Evidence, usable: list[SparsityRow], mechanism: Mechanism | None) -> Ruling:
     if mechanism is None:
-        return INCONCLUSIVE, "needs --mechanism"
+        return (
+            INCONCLUSIVE,
+            "needs --mechanism" if evidence.spec.structure == "channels" else "measured for channels only",
+        )
     if not usable:
         return NO_GROUND
     leading = []

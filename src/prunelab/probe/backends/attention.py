@@ -1,8 +1,5 @@
 """Attention over a tree's cache, which stands in for a model's own during a forward pass."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,26 +11,12 @@ from torch.nn import functional
 from prunelab.probe.backends.cache import TreeCache
 from prunelab.probe.backends.shapes import Attention, Pass
 
-NAME = "prunelab_tree"
-
 
 @dataclass
 class TreeAttention:
     cache: TreeCache
     tokens: Pass
     _prepared: dict[tuple[int | None, int, torch.device], Attention] = field(default_factory=dict)
-
-    @contextmanager
-    def inside(self, module: Any) -> Iterator[None]:
-        from transformers import AttentionInterface
-
-        AttentionInterface.register(NAME, _attend)
-        outer, usual, module.config._attn_implementation = _current.set(self), module.config._attn_implementation, NAME
-        try:
-            yield
-        finally:
-            module.config._attn_implementation = usual
-            _current.reset(outer)
 
     @property
     def windows(self) -> set[int | None]:
@@ -56,13 +39,6 @@ class TreeAttention:
         if window is not None:
             visible = visible & (self.tokens.position[:, None] - window < self.cache.positions[self.tokens.row])
         return torch.full_like(visible, -torch.inf, dtype=like.dtype).masked_fill_(visible, 0).to(like.device)
-
-
-_current: ContextVar[TreeAttention] = ContextVar("attention")
-
-
-def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
-    return _current.get()(layer, query, key, value, options), None
 
 
 def _kernel(scale: float, cap: float | None, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:

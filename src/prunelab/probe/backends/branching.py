@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prunelab.models.attending import attending_by
 from prunelab.models.devices import upload
 from prunelab.probe.backends.attention import TreeAttention
 from prunelab.probe.backends.cache import TreeCache
@@ -101,7 +102,7 @@ class BranchingReader:
         places: Any = 0  # all of them
         if keep is not None:
             count, places = len(keep), upload(np.resize(keep, max(1, self.shapes.padded(len(keep)))), self.device)
-        with (attention := TreeAttention(self.cache, tokens)).inside(self.module):
+        with attending_by(self.module, attention := TreeAttention(self.cache, tokens)):
             given = {"input_ids": tokens.token[None], "position_ids": tokens.position[None]}
             logits = self.module(**given, use_cache=False, logits_to_keep=places).logits
         self.windows_seen |= attention.windows

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from prunelab.errors import RunError
 from prunelab.models.channels import ChannelGroup
+from prunelab.models.cuts import Group
 from prunelab.models.devices import storage_for
 from prunelab.models.gradients import each_gradient
 from prunelab.models.layers import channel_axis, is_transposed, weight_of
@@ -24,7 +25,11 @@ def channel_scores(name: str, groups: Sequence[ChannelGroup], losses: Losses, se
     if name == "random":
         rng = np.random.default_rng(seed)
         return [rng.random(group.width) for group in groups]
-    scores = [layer.float().cpu().numpy() for layer in SCORERS[name](groups, losses)]
+    return as_scores(name, groups, SCORERS[name](groups, losses))
+
+
+def as_scores(name: str, groups: Sequence[Group], layers: Sequence[Tensor]) -> Scores:
+    scores = [layer.float().cpu().numpy() for layer in layers]
     for group, layer in zip(groups, scores, strict=True):
         if not np.isfinite(layer).all():
             raise RunError(f"The {name} scores at {group.name} are not finite. Try --dtype float32.")
@@ -51,7 +56,7 @@ def gradient(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
     return [_row_norms(group, [upright[module] for module in group.producers]) for group in groups]
 
 
-def taylor(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
+def taylor(groups: Sequence[Group], losses: Losses) -> list[Tensor]:
     """|∂L/∂gate|, taken for each example so that signs do not cancel (Molchanov et al., 2017)."""
     return _summed_over_examples(groups, losses, torch.abs)
 
@@ -85,12 +90,14 @@ def activation_moments(groups: Sequence[ChannelGroup], losses: Losses) -> list[t
 
 
 @contextmanager
-def gated(groups: Sequence[ChannelGroup], gate_of: Callable[[int, Tensor], Tensor]) -> Iterator[None]:
-    """Multiply each group's channels by `gate_of(index, hidden)`, of shape (examples or 1, channels)."""
+def gated(groups: Sequence[Group], gate_of: Callable[[int, Tensor], Tensor]) -> Iterator[None]:
+    """Multiply each group's units by `gate_of(index, hidden)`, of shape (examples or 1, units)."""
 
     def multiply(index: int, module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor]:
         hidden = args[0].movedim(channel_axis(module), -1)
         gate = gate_of(index, hidden)
+        if (size := hidden.shape[-1] // gate.shape[1]) > 1:  # a head is several channels
+            gate = gate[..., None].expand(-1, -1, size).flatten(1)
         gate = gate.view(len(gate), *[1] * (hidden.dim() - 2), -1)
         return ((hidden * gate).to(hidden.dtype).movedim(-1, channel_axis(module)),)
 
@@ -99,7 +106,7 @@ def gated(groups: Sequence[ChannelGroup], gate_of: Callable[[int, Tensor], Tenso
 
 
 @contextmanager
-def _before_consumers(groups: Sequence[ChannelGroup], hook: Callable[..., Any]) -> Iterator[None]:
+def _before_consumers(groups: Sequence[Group], hook: Callable[..., Any]) -> Iterator[None]:
     with ExitStack() as hooks:
         for index, group in enumerate(groups):
             hooks.enter_context(group.consumer.register_forward_pre_hook(partial(hook, index)))
@@ -107,12 +114,12 @@ def _before_consumers(groups: Sequence[ChannelGroup], hook: Callable[..., Any]) 
 
 
 def _summed_over_examples(
-    groups: Sequence[ChannelGroup], losses: Losses, transform: Callable[[Tensor], Tensor]
+    groups: Sequence[Group], losses: Losses, transform: Callable[[Tensor], Tensor]
 ) -> list[Tensor]:
     gates: dict[int, Tensor] = {}
 
     def fresh_gate(index: int, hidden: Tensor) -> Tensor:
-        gates[index] = torch.ones(len(hidden), hidden.shape[-1], device=hidden.device, requires_grad=True)
+        gates[index] = torch.ones(len(hidden), groups[index].width, device=hidden.device, requires_grad=True)
         return gates[index]
 
     totals: list[Any] = [0] * len(groups)
@@ -127,4 +134,10 @@ def _row_norms(group: ChannelGroup, tensors: list[Tensor]) -> Tensor:
     return torch.cat([group.per_channel(tensor).float() for tensor in tensors], dim=1).norm(dim=1)
 
 
-SCORERS = {"magnitude": magnitude, "gradient": gradient, "taylor": taylor, "fisher": fisher, "variance": variance}
+SCORERS: dict[str, Callable[[Sequence[ChannelGroup], Losses], list[Tensor]]] = {
+    "magnitude": magnitude,
+    "gradient": gradient,
+    "taylor": taylor,
+    "fisher": fisher,
+    "variance": variance,
+}

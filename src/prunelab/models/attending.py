@@ -1,0 +1,32 @@
+"""Putting a function in place of a transformers model's attention."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+
+NAME = "prunelab"
+# From a layer, its queries, keys and values as (batch, heads, tokens, size), and its options, to (batch, tokens, heads,
+# size). It gets no mask.
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+
+_current: ContextVar[Attend] = ContextVar("attention")
+
+
+@contextmanager
+def attending_by(module: Any, attend: Attend) -> Iterator[None]:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(NAME, _attend)
+    outer, usual, module.config._attn_implementation = _current.set(attend), module.config._attn_implementation, NAME
+    try:
+        yield
+    finally:
+        module.config._attn_implementation = usual
+        _current.reset(outer)
+
+
+def _attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
+    return _current.get()(layer, query, key, value, options), None

@@ -1,0 +1,119 @@
+"""The settings of a study, and what each selection problem takes."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from prunelab.errors import SpecError
+from prunelab.specs import values
+from prunelab.specs.catalogue import CHANNEL_SCORERS, PAPER_GRID
+from prunelab.specs.steps import Repair, SearchSettings
+from prunelab.specs.values import Count, Distinct, Listed, Share, one_of
+
+
+@dataclass(frozen=True)
+class SelectionProblem:
+    data: tuple[str, ...]  # what its models read
+    scorers: tuple[str, ...]
+    usual: str  # the field's baseline
+
+
+SELECTION_PROBLEMS = {
+    "channels": SelectionProblem(("images",), tuple(CHANNEL_SCORERS), "taylor"),
+    "heads": SelectionProblem(("images", "text"), ("random", "magnitude", "taylor"), "taylor"),
+    "tokens": SelectionProblem(("images",), ("random", "magnitude", "attention"), "attention"),
+    "cache": SelectionProblem(("text",), ("random", "magnitude", "attention", "recent"), "attention"),
+    "experts": SelectionProblem(("text",), ("random", "magnitude", "frequency", "reap"), "reap"),
+}
+SCORERS = list(dict.fromkeys(name for each in SELECTION_PROBLEMS.values() for name in each.scorers))
+WINDOW, PROMPT = 64, 256  # tokens, by default
+AFTER_PROMPT = 16  # tokens that are scored against what is left of its cache
+LEAST_WINDOWS = 2  # in each role: an interval needs as many
+
+
+def units_of(structure: str) -> str:
+    return "positions" if structure == "cache" else structure
+
+
+class FusionSettings(SearchSettings):
+    """All that decides how a study fits one feature class."""
+
+    signal: Annotated[str, one_of("signal", *(name for name in SCORERS if name != "random"))] = "magnitude"
+    """What ranks the units: magnitude, or another of the structure's baselines."""
+    weights: Annotated[str, one_of("weights", "shared", "per-block")] = "shared"
+    """Fusion weights: shared, or per-block with a global Top-K."""
+    racing: bool = True
+    """Drop a clear loser before it has seen the whole proxy set."""
+
+
+class StudySettings(FusionSettings):
+    structure: Annotated[str, one_of("structure", *SELECTION_PROBLEMS)] = "channels"
+    """What is selected: channels, heads, tokens (of a ViT), cache (a prompt's positions) or experts."""
+    features: Annotated[list[Annotated[str, BeforeValidator(values.parse_feature)]], Listed, Distinct] = Field(
+        ["V1a", "RandomSpline", "V1b", "A5", "Noise"], min_length=1
+    )
+    """Feature classes, or your own as module:function."""
+    sparsity: Annotated[list[float] | Literal["auto"], BeforeValidator(values.parse_grid)] = Field(list(PAPER_GRID))
+    """Shares of the units to remove, or auto to find where the plateau falls."""
+    seeds: Count = 3
+    """Searches for each class and sparsity."""
+    repair: Repair = "none"
+    """For channels: none, mean or least-squares."""
+    calibration_size: Count = 256
+    """Images, or windows of text, for scorers and repair."""
+    baselines: Annotated[list[Annotated[str, one_of("baseline", *SCORERS)]], Listed, Distinct] = Field(
+        list(CHANNEL_SCORERS)
+    )
+    """Plain scorers to run beside the classes; for other structures, all of their own."""
+    controls: Annotated[list[Annotated[str, one_of("control", "random-search", "equal-weights")]], Listed, Distinct] = (
+        Field([])
+    )
+    """Also fit each class by random-search, equal-weights or both."""
+    mechanism: bool = False
+    """For channels: measure the Taylor terms of each mask and the Hessian's leading eigenvalues."""
+    margin: Share = 0.01
+    """The smallest difference in accuracy that matters."""
+    level: float = Field(0.05, gt=0, lt=0.5)
+    """Error rate of the tests."""
+    batch_size: Count | None = None
+    """Images or windows a forward pass."""
+    window: int | None = Field(None, ge=2, le=1_048_576)
+    """Tokens a window of text: by default 64, or for the cache a prompt of 256."""
+    encoding: Annotated[str, AfterValidator(values.known_encoding)] = "utf-8"
+    """Encoding of your text file."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_own_baselines(cls, given: Any) -> Any:
+        problem = SELECTION_PROBLEMS.get(str(given.get("structure")).strip().casefold())
+        return {"baselines": list(problem.scorers)} | given if problem else given
+
+    @model_validator(mode="after")
+    def _suits_the_structure(self) -> Self:
+        own = SELECTION_PROBLEMS[self.structure].scorers
+        for key, names in (("signal", [self.signal]), ("baselines", self.baselines)):
+            if foreign := [name for name in names if name not in own]:
+                raise SpecError({key: f"{foreign[0]} does not rank {self.structure}. Choose from: {', '.join(own)}."})
+        given = self.model_dump(include={"repair", "mechanism"}, exclude_defaults=True)
+        if given and self.structure != "channels":
+            raise SpecError(dict.fromkeys(given, f"it is for channels, not {self.structure}. Drop it."))
+        return self
+
+    @property
+    def window_tokens(self) -> int:
+        return self.window or (PROMPT if self.structure == "cache" else WINDOW)
+
+    @property
+    def scored_tokens(self) -> int:
+        """Of each window."""
+        return AFTER_PROMPT if self.structure == "cache" else self.window_tokens
+
+    @property
+    def tokens_read(self) -> int:
+        return self.window_tokens + AFTER_PROMPT * (self.structure == "cache")
+
+    @property
+    def cell_count(self) -> int:
+        grid = len(PAPER_GRID if self.sparsity == "auto" else self.sparsity)
+        return len(self.features) * grid * self.seeds

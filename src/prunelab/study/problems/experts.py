@@ -1,0 +1,81 @@
+"""The experts of a mixture. The router chooses among those that stay."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.errors import InputError
+from prunelab.features.fusion import Selection
+from prunelab.models.experts import Mixture, router_groups
+from prunelab.steps.channels.scorers import Scores, as_scores
+from prunelab.steps.experts import expert_scores
+from prunelab.steps.mixtures import Routed
+from prunelab.study.problems.base import Masking, Problem
+from prunelab.tasks.next_token import NextTokenTask
+
+
+class Experts(Problem[NextTokenTask]):
+    def __init__(self, task: NextTokenTask) -> None:
+        super().__init__(task)
+        self.mixtures, name = self.model.mixtures, type(self.model.module).__name__
+        if not self.mixtures:
+            raise InputError(f"{name} has no mixture of experts in a form that can be cut. Try another --structure.")
+        if router_groups(self.model.module) > 1:
+            raise InputError(f"{name} routes by groups of experts, which a ranking of all would leave uneven.")
+        self.widths = [each.count for each in self.mixtures]
+        chosen: list[int] = []
+        with torch.no_grad(), self._watched(lambda _, tokens: chosen.append(tokens.choices.shape[1])):
+            self.model.logits(self.model.example)
+        self.fewest = max(chosen)
+
+    @contextmanager
+    def _watched(self, see: Callable[[int, Routed], None]) -> Iterator[None]:
+        def hook(index: int, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+            see(index, Routed.of([args]))
+
+        with ExitStack() as hooks:
+            for index, mixture in enumerate(self.mixtures):
+                hooks.enter_context(mixture.consumer.register_forward_pre_hook(partial(hook, index)))
+            yield
+
+    def measure(self, name: str) -> Scores:
+        if name == "magnitude":
+            return as_scores(name, self.mixtures, list(map(_weight_norms, self.mixtures)))
+        return as_scores(name, self.mixtures, self.task.within_memory(partial(self._over_calibration, name)))
+
+    @torch.no_grad()
+    def _over_calibration(self, name: str, size: int) -> list[Tensor]:
+        counts, totals = ([torch.zeros(width) for width in self.widths] for _ in range(2))
+
+        def add(index: int, tokens: Routed) -> None:
+            routed = tokens.choices.flatten().cpu().bincount(minlength=self.widths[index])
+            counts[index] += routed
+            if name == "reap":
+                totals[index] += routed * expert_scores(self.mixtures[index], tokens, name)
+
+        with self._watched(add):
+            for batch in self.task.calibration().plain(size):
+                self.progress.check_stop()
+                self.model.logits(batch)
+        return counts if name == "frequency" else [a / b.clamp(min=1) for a, b in zip(totals, counts, strict=True)]
+
+    def candidate(self, selection: Selection, scorer: str, *, quickly: bool = False) -> Masking:
+        return partial(self._routing_among, selection)
+
+    @contextmanager
+    def _routing_among(self, selection: Selection) -> Iterator[None]:
+        with ExitStack() as stack:
+            for mixture, kept in zip(self.mixtures, selection, strict=True):
+                stack.enter_context(mixture.routing_among(torch.as_tensor(kept)))
+            yield
+
+
+def _weight_norms(mixture: Mixture) -> Tensor:
+    """Over each expert's matrices."""
+    matrices = [each for each in mixture.consumer.parameters(recurse=False) if each.dim() == 3]
+    return torch.stack([torch.linalg.vector_norm(each, dim=(1, 2), dtype=torch.float32) for each in matrices]).norm(
+        dim=0
+    )

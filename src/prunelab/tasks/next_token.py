@@ -1,0 +1,104 @@
+"""A language model in a study: scored by whether its likeliest next token is the text's own."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prunelab.calibration.batches import Calibration, windows_a_batch
+from prunelab.data.text import study_text
+from prunelab.errors import InputError
+from prunelab.files import digest, seed_from
+from prunelab.models import language
+from prunelab.models.base import Model
+from prunelab.models.devices import dtype_name, pick_dtype
+from prunelab.models.placement import place
+from prunelab.models.source import Source
+from prunelab.specs.jobs import StudySpec
+from prunelab.specs.studies import LEAST_WINDOWS
+from prunelab.tasks.base import Batching, Workspace
+from prunelab.tasks.evaluator import PerExample, judge
+
+
+@dataclass(frozen=True)
+class Windows:
+    tokens: Tensor  # (windows, length)
+    labels: Tensor  # what follows each of a window's last few tokens
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batches(self, size: int) -> list["Windows"]:
+        return [Windows(*pair) for pair in zip(self.tokens.split(size), self.labels.split(size), strict=True)]
+
+    def scored(self, model: Model) -> PerExample:
+        return self.judged(model.logits(self.tokens))
+
+    def judged(self, logits: Tensor) -> PerExample:
+        """As one candidate's, with each window's tokens in turn."""
+        return judge(logits[:, -self.labels.shape[1] :].flatten(0, 1)[None], self.labels.flatten())
+
+
+class NextTokenTask(Batching):
+    """Held-out, calibration and proxy windows never overlap. A seed changes only the proxy sample."""
+
+    def __init__(self, workspace: Workspace, spec: StudySpec, source: Source | None) -> None:
+        self.workspace, given, device = workspace, workspace.cache.given, workspace.device
+        config = language.load_config(source) if source else given.module.config
+        dtype = pick_dtype(spec.dtype, device, language.declared_dtype(config) if source else given.dtype)
+        fingerprint = source.fingerprint if source else given.fingerprint()
+        self.window, self.per_example, length = spec.window_tokens, spec.scored_tokens, spec.tokens_read
+        if length > (limit := language.position_limit(config)):
+            raise InputError(f"This model reads {limit} tokens. Give --window {limit - length + self.window} or less.")
+        workspace.progress.stage("Reading the text")
+        rows = study_text(spec).windows(language.load_tokenizer(source) if source else given.tokenizer, length + 1)
+        workspace.pin("data", spec.data, text := digest(rows.tolist()))
+        self._assign_roles(torch.from_numpy(np.random.default_rng(0).permutation(rows)), spec)
+        workspace.progress.stage("Loading the model")
+        self.model: language.LanguageModel = workspace.cache.get(
+            "model",
+            (fingerprint, dtype_name(dtype), device),
+            lambda: language.load_language_model(source, dtype, device) if source else given.copy(dtype),
+        )
+        self.model.require_token_head("a study")
+        place(self.model, device)
+        sizes = (spec.test_size, spec.calibration_size, spec.proxy_size, self.window, self.per_example)
+        self.identity = digest(fingerprint, text, dtype_name(dtype), sizes, spec.batch_size)
+        workspace.record(dtype=dtype_name(dtype), held_out=digest(self.held_out.tokens.tolist(), self.per_example))
+        self.batch_size = spec.batch_size or windows_a_batch("cpu", length) * (1 if device.type == "cpu" else 4)
+
+    def _assign_roles(self, rows: Tensor, spec: StudySpec) -> None:
+        """Too short a text is shared out in the same proportions."""
+        wanted = np.array(spec.window_counts)
+        if len(rows) < LEAST_WINDOWS * len(wanted):
+            raise InputError(
+                f"{spec.data} has {len(rows)} windows of {rows.shape[1]} tokens, and a study needs "
+                f"{LEAST_WINDOWS * len(wanted)}. Give more text or a smaller --window."
+            )
+        counts, spare = wanted, wanted - LEAST_WINDOWS
+        if len(rows) < wanted.sum():
+            counts = LEAST_WINDOWS + spare * (len(rows) - LEAST_WINDOWS * len(wanted)) // spare.sum()
+            self.workspace.progress.note(
+                f"The text has only {len(rows)} windows: {counts[0]} are held out, {counts[1]} calibrate and "
+                f"{counts[2]} guide the search."
+            )
+        held_out, calibration, self._proxy_pool = rows.tensor_split(np.cumsum(counts[:2]).tolist())
+        self.held_out, self.calibration_windows = self._windows(held_out), self._windows(calibration)
+        self.test_size, self.proxy_size = (int(counts[role]) * self.per_example for role in (0, 2))
+
+    def _windows(self, rows: Tensor) -> Windows:
+        return Windows(rows[:, :-1], rows[:, -self.per_example :])
+
+    @property
+    def chance(self) -> float:
+        """The accuracy of always naming the commonest held-out token."""
+        return int(self.held_out.labels.flatten().bincount().max()) / self.test_size
+
+    def proxy(self, seed: int) -> Windows:
+        order = np.random.default_rng(seed_from("proxy", seed)).permutation(len(self._proxy_pool))
+        rows = self._proxy_pool[order[: self.proxy_size // self.per_example]]
+        return self.workspace.cache.get("proxy", (self.identity, seed), lambda: self._windows(rows))
+
+    def calibration(self) -> Calibration:
+        return Calibration(self.calibration_windows.tokens)
