@@ -24,6 +24,7 @@ from prunelab.steps.channels.pruner import ChannelPruner
 from prunelab.tasks.evaluator import Evaluator
 
 IMAGES = 500
+FLOOR = 1.0  # a sparsity that leaves each block one channel, so that the selection cannot matter
 LEAST_WIDTH = 0.01  # of a block under one Top-K
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -74,8 +75,9 @@ class Plateau:
 
 def measure(name, plateau, at_sparsity):
     rows = json.loads(args.out.read_text()) if args.out.exists() else {}
-    if name not in rows:
-        rows[name] = {"dense": plateau.dense} | {str(each): at_sparsity()(each) for each in PAPER_GRID}
+    row = rows.setdefault(name, {})
+    for column in [each for each in ("dense", *PAPER_GRID, FLOOR) if str(each) not in row]:
+        row[str(column)] = plateau.dense if column == "dense" else at_sparsity()(column)
         args.out.write_text(json.dumps(rows, indent=1) + "\n")
     print(name, rows[name], flush=True)
 

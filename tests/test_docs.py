@@ -13,7 +13,7 @@ import typer
 
 import prunelab
 from prunelab.cli.app import app
-from prunelab.specs.load import presets, read_values, validate
+from prunelab.specs.load import presets, read_runs, validate
 from prunelab.specs.steps import STEPS
 from prunelab_tui.app import Bench
 
@@ -47,7 +47,7 @@ def test_every_command_in_the_docs_has_the_flags_that_it_is_shown_with():
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("presets/*.toml")))
 def test_every_preset_is_valid(name):
     assert presets()[name].read_text().startswith("# ")
-    assert validate(read_values(name)).model
+    assert all(validate(values).model for values in read_runs(name))
 
 
 def test_the_spec_with_steps_is_valid():

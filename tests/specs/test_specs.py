@@ -7,13 +7,13 @@ from typer.testing import CliRunner
 from prunelab import InputError, load_spec
 from prunelab.cli.app import app
 from prunelab.specs.jobs import cell_count
-from prunelab.specs.load import presets, to_command, to_toml, with_settings
+from prunelab.specs.load import single_runs, to_command, to_toml, with_settings
 
 STUDY = {"kind": "study", "model": "digits-vit", "data": "digits"}
 PRUNE = {"kind": "prune", "model": "org/model", "method": "wanda"}
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", single_runs())
 def test_a_preset_survives_toml_and_its_shell_command(name):
     spec = load_spec(name)
     Path("again.toml").write_text(to_toml(spec))

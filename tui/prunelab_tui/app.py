@@ -223,7 +223,7 @@ class Bench(App[None]):
     async def action_preset(self) -> None:
         def offers(typed: str) -> dict[str, str]:
             files = {str(path): "file" for path in sorted(Path().glob("*.toml")) if path.name != "pyproject.toml"}
-            named = {name: load.preset_summary(path) for name, path in load.presets().items()} | files
+            named = load.single_runs() | files
             return named | ({typed: "file"} if typed.endswith(".toml") else {})
 
         if name := await self.push_screen_wait(

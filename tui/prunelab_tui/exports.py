@@ -24,6 +24,8 @@ def exporting_spec(spec: Spec, sparsity: float, out: str) -> Spec:
     shared = spec.model_dump(
         include={key for table in (Job, RecipeSettings, ImageSettings, SearchSettings) for key in table.model_fields}
     )
+    if isinstance(spec, StudySpec) and spec.structure != "channels":
+        raise InputError(f"A study of {spec.structure} exports no model. Use prune or shrink for that.")
     if isinstance(spec, StudySpec):
         return load_spec(shared, kind="prune", data=spec.data, method="auto", sparsity=sparsity, out=out)
     if isinstance(spec, ProbeSpec) and spec.steps:

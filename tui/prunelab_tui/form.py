@@ -10,6 +10,7 @@ from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL, METHODS
 from prunelab.specs.jobs import KINDS, Spec, Training
 from prunelab.specs.load import REPEATED_KEYS, as_text, load_spec, read_values
 from prunelab.specs.probing import Prompts
+from prunelab.specs.studies import SELECTION_PROBLEMS
 from prunelab.specs.values import Named, as_list
 
 SWEEPING = ("study", "probe")
@@ -125,6 +126,8 @@ class Form:
         table, field = self.values, self.field(key)
         for each in tables:
             table = table.get(each, {})
+        if key == "baselines" and (problem := SELECTION_PROBLEMS.get(table.get("structure", ""))):
+            return table.get(key, list(problem.scorers))
         # A default shown under `finetune` would suggest that fine-tuning is on.
         return table.get(name, None if field.is_required() or tables == ["finetune"] else field.default)
 
@@ -143,7 +146,9 @@ class Form:
         if self.kind == "shrink" and key in BUDGETS and value != "":
             self.values = {name: each for name, each in self.values.items() if name not in BUDGETS}
         self.values = _with(self.values, key.split("."), value)
-        if key == "structure" and value in METHODS and self.values.get("method") not in METHODS[value]:
+        if key == "structure" and self.kind == "study":  # each has scorers of its own
+            self.values = {name: each for name, each in self.values.items() if name not in ("signal", "baselines")}
+        elif key == "structure" and value in METHODS and self.values.get("method") not in METHODS[value]:
             self.values["method"] = next(iter(METHODS[value]))
 
     def is_list(self, key: str) -> bool:

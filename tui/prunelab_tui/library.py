@@ -12,7 +12,7 @@ from pathlib import Path
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, DIGITS_VIT, QUESTION_SETS, TEXT_SETS
-from prunelab.specs.load import DATA_ENDINGS, presets, read_values
+from prunelab.specs.load import DATA_ENDINGS, read_values, single_runs
 from prunelab.specs.values import as_list
 
 MAX_ENTRIES = 300
@@ -112,9 +112,10 @@ def suggestions(key: str, kind: str, typed: str = "") -> dict[str, str]:
         }
     else:
         found[DIGITS_DATA] = "built in"
-    for name, path in presets().items():
+        found |= dict.fromkeys(TEXT_SETS if kind == "study" else (), "hub; text for a language model")
+    for name in single_runs():
         with suppress(InputError):
-            values = read_values(path)
+            values = read_values(name)
             if is_model or (values.get("kind") == "probe") == (kind == "probe"):
                 value = values.get("model" if is_model else key, [])
                 for each in [value] if isinstance(value, str) else as_list(value):

@@ -8,8 +8,8 @@ import typer
 from prunelab.cli.options import AsJson, Settings, SpecSource
 from prunelab.cli.output import say, show_json
 from prunelab.report.text import printable
-from prunelab.results.fetch import Fetched
-from prunelab.specs.load import load_spec, read_values, with_settings
+from prunelab.results.fetch import Fetched, FetchResult
+from prunelab.specs.load import load_spec, read_runs, with_settings
 
 
 def register(app: typer.Typer) -> None:
@@ -18,7 +18,7 @@ def register(app: typer.Typer) -> None:
 
 def fetch(source: SpecSource, settings: Settings = None, as_json: AsJson = False) -> None:
     """Download the models and data of a preset or TOML spec, so that it runs with no internet."""
-    spec = load_spec(with_settings(read_values(source), settings or []))
+    specs = [load_spec(with_settings(values, settings or [])) for values in read_runs(source)]
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("TQDM_DISABLE", "1")
@@ -28,7 +28,9 @@ def fetch(source: SpecSource, settings: Settings = None, as_json: AsJson = False
         line = f"{thing.role}: {thing.name} ({thing.summary})"
         say(line) if as_json else print(printable(line), flush=True)
 
-    result = job.fetch(spec, {}, tell)
+    parts = [job.fetch(spec, {}, tell) for spec in specs]
+    fetched = list(dict.fromkeys(thing for part in parts for thing in part.fetched))
+    result = FetchResult(fetched=fetched, notes=list(dict.fromkeys(note for part in parts for note in part.notes)))
     for note in result.notes:
         say(f"Note: {note}")
     if as_json:

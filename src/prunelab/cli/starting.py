@@ -24,6 +24,7 @@ from prunelab.cli.options import (
     with_flags,
 )
 from prunelab.cli.output import say, show_json
+from prunelab.cli.series import run_series
 from prunelab.cli.watching import announce_fetching, leave, watch
 from prunelab.errors import InputError
 from prunelab.files import Json
@@ -31,7 +32,7 @@ from prunelab.report.text import printable
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import find_run
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, cell_count
-from prunelab.specs.load import load_spec, read_values, to_toml, with_settings
+from prunelab.specs.load import load_spec, read_runs, to_toml, with_settings
 from prunelab.specs.shrinking import point_spec
 
 JOB_HELP = {
@@ -84,8 +85,18 @@ def run(
     **flags: Any,
 ) -> None:
     """Run a preset or a TOML spec."""
-    spec = load_spec(with_settings(read_values(source) | given(flags), settings or []))
-    _launch(spec, root_of(context, runs_dir), detach=detach, dry_run=dry_run, as_json=as_json)
+    specs = [load_spec(with_settings(values | given(flags), settings or [])) for values in read_runs(source)]
+    root = root_of(context, runs_dir)
+    if len(specs) == 1:
+        _launch(specs[0], root, detach=detach, dry_run=dry_run, as_json=as_json)
+    elif not dry_run:
+        run_series(specs, root, detach=detach, as_json=as_json)
+    elif as_json:
+        show_json([{"spec": spec.model_dump(), "work": _work(spec)} for spec in specs])
+    else:
+        for number, spec in enumerate(specs, 1):
+            print(f"\n# Run {number} of {len(specs)}")
+            _show_dry_run(spec, as_json=False)
 
 
 def _job_command(kind: str) -> Callable[..., None]:

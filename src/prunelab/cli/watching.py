@@ -4,6 +4,7 @@ import asyncio
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from typing import NoReturn
 
 import typer
@@ -15,6 +16,7 @@ from prunelab.cli.output import say, show, show_json
 from prunelab.report.terminal import rich_result
 from prunelab.report.text import printable
 from prunelab.results.events import Event
+from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbeResult
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import Run
@@ -66,7 +68,12 @@ class Lines:
         pass
 
 
-async def _watch(run: Run, *, stops: bool) -> bool:
+async def _stop_all(runs: Sequence[Run]) -> None:
+    for run in reversed(runs):  # or the worker would begin the next
+        await engine.stop(run)
+
+
+async def _watch(run: Run, *, stops: bool, also_stops: Sequence[Run]) -> bool:
     """Whether the user interrupted. If `stops`, the first signal stops the run and the second only leaves."""
     state, loop, this = RunState(), asyncio.get_running_loop(), asyncio.current_task()
     assert this is not None
@@ -77,7 +84,7 @@ async def _watch(run: Run, *, stops: bool) -> bool:
             this.cancel()
         else:
             say("Stopping after the batch in hand. Ctrl-C again leaves at once.")
-            stopping.append(asyncio.create_task(engine.stop(run)))
+            stopping.append(asyncio.create_task(_stop_all([run, *also_stops])))
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, interrupt)
@@ -96,34 +103,49 @@ async def _watch(run: Run, *, stops: bool) -> bool:
     return False
 
 
+def follow(run: Run, *, stops: bool = True, also_stops: Sequence[Run] = ()) -> bool:
+    """Show its progress until it ends. Returns whether the user left before that."""
+    return asyncio.run(_watch(run, stops=stops, also_stops=also_stops))
+
+
 def watch(run: Run, *, as_json: bool, stops: bool = True) -> NoReturn:
-    left = asyncio.run(_watch(run, stops=stops))
+    left = follow(run, stops=stops)
     document = run.document()
-    status, code = document["status"], INTERRUPTED
     if as_json:
         show_json(document)
+    if document["status"] != "done":
+        tell_unfinished(run, left=left)
+    elif as_json:
+        if missed := missed_limit(run.typed_result()):
+            say(missed)
+    else:
+        show(rich_result(result := run.typed_result()))
+        say(f"Run {run.id}. `prunelab report {run.id}` writes a page.")
+        if isinstance(result, ShrinkResult) and (len(result.frontier) > 1 or not result.out):
+            say(f"`prunelab export {run.id} --point N --out PATH` saves any point.")
+    raise typer.Exit(exit_code(run, document["status"]))
+
+
+def missed_limit(result: JobResult) -> str | None:
+    if isinstance(result, ProbeResult) and result.gate and result.gate.failures:
+        return "Gate missed: " + ". ".join(result.gate.failures)
+    return f"Budget missed: {result.reason}" if isinstance(result, ShrinkResult) and not result.met else None
+
+
+def exit_code(run: Run, status: str) -> int:
     if status == "done":
-        result = run.typed_result()
-        if not as_json:
-            show(rich_result(result))
-            say(f"Run {run.id}. `prunelab report {run.id}` writes a page.")
-            if isinstance(result, ShrinkResult) and (len(result.frontier) > 1 or not result.out):
-                say(f"`prunelab export {run.id} --point N --out PATH` saves any point.")
-        failures = result.gate.failures if isinstance(result, ProbeResult) and result.gate else []
-        code = GATE_MISSED if failures else 0
-        if failures and as_json:
-            say("Gate missed: " + ". ".join(failures))
-        if isinstance(result, ShrinkResult) and not result.met:
-            code = GATE_MISSED
-            if as_json:
-                say(f"Budget missed: {result.reason}")
-    elif status == "failed":
+        return GATE_MISSED if missed_limit(run.typed_result()) else 0
+    if status == "failed":
+        return BAD_INPUT if (run.attempt.failure or {}).get("bad_input") else FAILED
+    return INTERRUPTED
+
+
+def tell_unfinished(run: Run, *, left: bool) -> None:
+    if (status := (document := run.document())["status"]) == "failed":
         say(f"Error: {document['error']}", "red")
-        code = BAD_INPUT if (run.attempt.failure or {}).get("bad_input") else FAILED
     else:
         why = ": its worker has died" * (status == "interrupted")
         say(f"Run {run.id} is {status}{why}. Go on with `prunelab {'attach' if left else 'resume'} {run.id}`.")
-    raise typer.Exit(code)
 
 
 def announce_fetching(spec: Spec) -> None:

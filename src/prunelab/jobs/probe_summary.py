@@ -51,7 +51,7 @@ def summary(probe: Probe, dense: Sequence[DenseAnswersCell], pruned: Sequence[Pr
         if isinstance(each, ProbedModel) and each.suite == "reasoning" and each.dense.cut > MOST_CUT:
             cut = f"{each.dense.cut:.0%} of the dense model's outputs were cut at {each.token_budget} tokens"
             probe.context.progress.note(f"{each.data_name}: {cut}. A larger --max-new-tokens may raise its score.")
-    return ProbeResult(results=results, gate=gate(results, probe.spec), notes=notes)
+    return ProbeResult(results=results, gate=gate(results, probe.spec), parameters=probe.dense.parameters, notes=notes)
 
 
 def _subject(cell: PrunedAnswersCell, language: str, suite: str) -> Subject:

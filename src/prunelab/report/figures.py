@@ -1,7 +1,9 @@
 """A finished run's figures, fit for a paper."""
 
+import io
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -11,7 +13,7 @@ from prunelab.results.jobs import JobResult
 from prunelab.results.probe import FORMATS, DivergedModel, ProbedModel, ProbeResult
 from prunelab.results.prune import PruneResult
 from prunelab.results.shrink import ShrinkResult
-from prunelab.results.study import StudyResult
+from prunelab.results.study import StudyResult, StudyVerdict
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 KAPPA_COLOURS = {0: "#009E73", 1: "#0072B2", 2: "#D55E00", None: "#777777"}
@@ -23,7 +25,7 @@ MAX_PANELS = 12
 def figures_of(result: JobResult) -> dict[str, Figure]:
     match result:
         case StudyResult():
-            return {"escape": _escape(result)}
+            return {"escape": escape_figure(result.verdict, result.dense_accuracy)}
         case PruneResult():
             return {"blocks": _blocks(result)}
         case ShrinkResult():
@@ -36,11 +38,17 @@ def figures_of(result: JobResult) -> dict[str, Figure]:
     return {}
 
 
-def _label(text: str) -> str:
+def drawn(figure: Figure, form: str) -> bytes:
+    with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse the default Type 3 fonts
+        figure.savefig(file := io.BytesIO(), format=form, dpi=160)
+    return file.getvalue()
+
+
+def label_of(text: str) -> str:
     return printable(text).replace("$", r"\$")  # or matplotlib reads it as maths
 
 
-def _panels(count: int, columns: int, width: float) -> tuple[Figure, list[Any]]:
+def panels_of(count: int, columns: int, width: float) -> tuple[Figure, list[Any]]:
     columns = min(columns, count)
     rows = -(-count // columns)
     figure = Figure(figsize=(max(5.0, width * columns), 3.4 * rows), layout="constrained")
@@ -50,28 +58,28 @@ def _panels(count: int, columns: int, width: float) -> tuple[Figure, list[Any]]:
     return figure, axes
 
 
-def _with_bars(axes: Any, x: Any, rows: list[Any], centre: str, scale: float = 1, **style: Any) -> None:
+def with_bars(axes: Any, x: Any, rows: list[Any], centre: str, scale: float = 1, **style: Any) -> None:
     y, low, high = (scale * np.array([getattr(row, key) for row in rows]) for key in (centre, "low", "high"))
     axes.errorbar(x, y, np.abs([y - low, high - y]), capsize=0, elinewidth=0.7, markersize=4, linewidth=1, **style)
 
 
-def _escape(result: StudyResult) -> Figure:
-    verdict, grid = result.verdict, np.array(result.sparsities)
+def escape_figure(verdict: StudyVerdict, dense_accuracy: float) -> Figure:
+    grid = np.array([row.sparsity for row in verdict.sparsities])
     has_noise = any(row.over_noise for row in verdict.classes)
-    figure, (accuracy, *margins) = _panels(2 + has_noise, 3, 3.9)
-    accuracy.axhline(result.dense_accuracy, color="black", linestyle=":", label="dense")
+    figure, (accuracy, *margins) = panels_of(2 + has_noise, 3, 3.9)
+    accuracy.axhline(dense_accuracy, color="black", linestyle=":", label="dense")
     accuracy.plot(grid, [row.plateau for row in verdict.sparsities], color="black", linewidth=2.5, label="plateau")
     names = list(dict.fromkeys(row.feature for row in verdict.classes))
     spread = (np.diff(grid).min() if len(grid) > 1 else 0.1) * 0.5
     for place, name in enumerate(names):
         rows = [row for row in verdict.classes if row.feature == name]
         style = {"color": KAPPA_COLOURS[rows[0].kappa], "marker": MARKERS[place % len(MARKERS)]}
-        label = _label(f"{name} {kappa(rows[0].kappa)}")
+        label = label_of(f"{name} {kappa(rows[0].kappa)}")
         accuracy.plot(grid, [row.accuracy for row in rows], linewidth=0.8, markersize=4, label=label, **style)
         for axes, key in zip(margins, ("escape", "over_noise"), strict=False):
             if getattr(rows[0], key):
                 x = grid + spread * (place / len(names) - 0.5)
-                _with_bars(axes, x, [getattr(row, key) for row in rows], "mean", 100, linestyle="", **style)
+                with_bars(axes, x, [getattr(row, key) for row in rows], "mean", 100, linestyle="", **style)
     titles = ("Held-out accuracy", "Escape from the plateau, points", "Margin over Noise, points")
     for axes, title in zip((accuracy, *margins), titles, strict=False):
         axes.set(xlabel="sparsity", title=title, xticks=grid)
@@ -82,7 +90,7 @@ def _escape(result: StudyResult) -> Figure:
 
 
 def _blocks(result: PruneResult) -> Figure:
-    figure, (axes,) = _panels(1, 1, 6)
+    figure, (axes,) = panels_of(1, 1, 6)
     unit, key = ("heads", "heads") if result.structure == "heads" else ("channels", "widths")
     counts = [getattr(side, key) for side in (result.dense, result.pruned)]
     if all(counts) and (unit != "heads" or counts[0] != counts[1]):  # heads may have lost only channels
@@ -104,9 +112,9 @@ def _frontier(result: ShrinkResult) -> Figure:
         measures["times as fast"] = [each.speedup or 0 for each in points]
     else:
         measures["FLOPs left, %"] = [100 * each.flops_share for each in points]
-    figure, panels = _panels(len(measures), 2, 4.6)
+    figure, panels = panels_of(len(measures), 2, 4.6)
     for axes, (name, x) in zip(panels, measures.items(), strict=True):
-        _with_bars(
+        with_bars(
             axes,
             x,
             [each.drop for each in points],
@@ -127,7 +135,7 @@ def _frontier(result: ShrinkResult) -> Figure:
 
 
 def _formats(results: list[ProbedModel]) -> Figure:
-    figure, panels = _panels(len(results[:MAX_PANELS]), 3, 4)
+    figure, panels = panels_of(len(results[:MAX_PANELS]), 3, 4)
     for axes, result in zip(panels, results, strict=False):
         names = [*FORMATS, "oracle"] if result.recovery else list(FORMATS)
         for shift, (model, colour) in zip((-0.2, 0.2), MODEL_COLOURS.items(), strict=True):
@@ -135,9 +143,9 @@ def _formats(results: list[ProbedModel]) -> Figure:
             shown = {place: known[name] for place, name in enumerate(names) if isinstance(known.get(name), Rate)}
             x, rates = np.array(list(shown)) + shift, list(shown.values())
             axes.bar(x, [each.rate for each in rates], 0.38, color=colour, label=model)
-            _with_bars(axes, x, rates, "rate", color="black", linestyle="")
+            with_bars(axes, x, rates, "rate", color="black", linestyle="")
         axes.hlines(result.chance, 1.5, 2.5, color="black", linestyle=":", label="guessing")
-        axes.set(ylim=(0, 1), ylabel="accuracy", title=_label(result.title))
+        axes.set(ylim=(0, 1), ylabel="accuracy", title=label_of(result.title))
         axes.set_xticks(range(len(names)), names)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure
@@ -145,7 +153,7 @@ def _formats(results: list[ProbedModel]) -> Figure:
 
 def _replies(results: list[DivergedModel]) -> Figure:
     titles = {"kl": "KL divergence (0 is the same)", "same_top": "Same top token", "same_reply": "Same reply"}
-    figure, panels = _panels(len(titles), 3, 3.6)
+    figure, panels = panels_of(len(titles), 3, 3.6)
     figure.set_figheight(1.2 + 0.35 * len(results))
     for axes, (key, title) in zip(panels, titles.items(), strict=True):
         for place, result in enumerate(results):
@@ -155,12 +163,12 @@ def _replies(results: list[DivergedModel]) -> Figure:
             low, high = result.divergence.intervals.get(key, (value, value))
             axes.barh(place, value, 0.6, color=MODEL_COLOURS["pruned"], xerr=np.abs([[value - low], [high - value]]))
         axes.set(title=title, xlim=(0, None if key == "kl" else 1), ylim=(len(results) - 0.4, -0.6), yticks=[])
-    panels[0].set_yticks(range(len(results)), [_label(each.label) for each in results])
+    panels[0].set_yticks(range(len(results)), [label_of(each.label) for each in results])
     return figure
 
 
 def _ranks(results: list[ProbedModel]) -> Figure:
-    figure, panels = _panels(len(results[:MAX_PANELS]), 3, 4)
+    figure, panels = panels_of(len(results[:MAX_PANELS]), 3, 4)
     groups = {"choice_only": ("picked but not said", "#D55E00"), "dense_missed": ("missed when dense", "#777777")}
     for axes, result in zip(panels, results, strict=False):
         for shift, (key, (name, colour)) in zip((-0.2, 0.2), groups.items(), strict=True):
@@ -169,6 +177,6 @@ def _ranks(results: list[ProbedModel]) -> Figure:
             axes.bar(np.arange(len(histogram)) + shift, shares, 0.38, color=colour, label=f"{name} ({total})")
             axes.set_xticks(range(len(histogram)), list(histogram))
         axes.set(xlabel="rank of the answer's first token, pruned", ylabel="share of questions", ylim=(0, 1))
-        axes.set_title(_label(result.title))
+        axes.set_title(label_of(result.title))
         axes.legend(frameon=False, fontsize=8)
     return figure

@@ -43,15 +43,19 @@ def write_report(run: Run, out: Path | None = None, form: str | None = None, *, 
     files = {
         target if name == first else target.with_stem(f"{target.stem}-{name}"): data for name, data in contents.items()
     }
-    if out and not overwrite and (taken := [path for path in files if path.exists()]):
+    write_files(files, overwrite=overwrite or not out)
+    return list(files)
+
+
+def write_files(files: dict[Path, bytes], *, overwrite: bool) -> None:
+    if not overwrite and (taken := [path for path in files if path.exists()]):
         raise InputError(f"{taken[0]} already exists. Choose another name, or add --overwrite.")
-    try:
-        for path, data in files.items():
+    for path, data in files.items():
+        try:
             with staged(path) as draft:
                 draft.write_bytes(data)
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror}. Give another --out.") from error
-    return list(files)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Give another --out.") from error
 
 
 def _contents(run: Run, result: JobResult, form: str) -> dict[str, bytes]:
@@ -81,16 +85,9 @@ def _contents(run: Run, result: JobResult, form: str) -> dict[str, bytes]:
 
 
 def _drawn(result: JobResult, form: str) -> dict[str, bytes]:
-    import matplotlib
+    from prunelab.report.figures import drawn, figures_of
 
-    from prunelab.report.figures import figures_of
-
-    drawn = {}
-    with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse the default Type 3 fonts
-        for name, figure in figures_of(result).items():
-            figure.savefig(file := io.BytesIO(), format=form, dpi=160)
-            drawn[name] = file.getvalue()
-    return drawn
+    return {name: drawn(figure, form) for name, figure in figures_of(result).items()}
 
 
 def _failed_questions(items: list[ItemRow]) -> list[Table]:
@@ -147,13 +144,17 @@ def _html(page: Json, images: dict[str, bytes]) -> str:
     return template.render(page, images={name: base64.b64encode(data).decode() for name, data in images.items()})
 
 
+def markdown_table(table: Table) -> str:
+    head, *rows = ([*map(as_markdown, row)] for row in (table.columns, *table.rows))
+    lines = (f"| {' | '.join(line)} |" for line in (head, ["---"] * len(head), *rows))
+    return f"## {as_markdown(table.title)}\n\n" + "\n".join(lines)
+
+
 def _markdown(page: Json) -> str:
     text = as_markdown
     notes = [f"Note: {text(note)}" for note in page["notes"]]
     parts = [f"# {text(page['title'])}", *map(text, page["sentences"]), *notes * (not page["notes_last"])]
-    for table in page["tables"]:
-        lines = [map(text, table.columns), ["---"] * len(table.columns), *(map(text, row) for row in table.rows)]
-        parts += [f"## {text(table.title)}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+    parts += map(markdown_table, page["tables"])
     command = "\n".join(f"    {line}" for line in printable(page["command"]).split("\n"))
     return "\n\n".join([*parts, *notes * page["notes_last"], "## To repeat it", command]) + "\n"
 

@@ -1,7 +1,6 @@
 """A finished run as plain tables and sentences, for the terminal, the screen and the reports alike."""
 
 from collections.abc import Callable
-from statistics import fmean
 
 from prunelab.report.card import runtime_sentences
 from prunelab.report.probe_tables import probe_sentences, probe_tables
@@ -37,7 +36,8 @@ def sentences_of(result: JobResult) -> list[str]:
         case FinetuneResult():
             return [f"The model reaches {result.accuracy:.3f} on held-out images. It is in {result.out}."]
         case StudyResult():
-            return [f"Dense accuracy is {result.dense_accuracy:.3f}.", *result.verdict.summary]
+            of_what = " on the next token" * (result.per_example > 1)
+            return [f"Dense accuracy{of_what} is {result.dense_accuracy:.3f}.", *result.verdict.summary]
         case ShrinkResult():
             return shrink_sentences(result)
         case PruneResult():
@@ -73,9 +73,6 @@ def _study(result: StudyResult) -> list[Table]:
     def per_sparsity(name: str, show: Callable[[SparsityRow], str]) -> list[str]:
         return [name, *map(show, verdict.sparsities)]
 
-    def baseline(name: str, sparsity: float) -> float:
-        return fmean(each.accuracy for each in result.baselines if (each.method, each.sparsity) == (name, sparsity))
-
     plateau = [
         per_sparsity("plateau Π(S)", lambda row: number(row.plateau)),
         per_sparsity("flags", lambda row: ", ".join(row.flags) or NOTHING),
@@ -83,8 +80,7 @@ def _study(result: StudyResult) -> list[Table]:
         per_sparsity("κ(S) predicted", lambda row: str(row.predicted_kappa)),
         per_sparsity("seed agreement", lambda row: number(row.seed_agreement, 2)),
     ]
-    scorers = dict.fromkeys(each.method for each in result.baselines)
-    baselines = [[name, *(number(baseline(name, each)) for each in grid)] for name in scorers]
+    baselines = [[name, *map(number, each)] for name, each in result.baseline_accuracies.items()]
     controls = [
         per_class(f"DBO over {name}, points", lambda row, name=name: points(row.over_controls[name]))  # type: ignore[misc]
         for name in verdict.classes[0].over_controls

@@ -2,7 +2,7 @@
 
 import re
 
-from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate
+from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate, in_points
 
 NOTHING = "–"
 # Control characters, and the marks that override the direction of the text around them.
@@ -25,13 +25,7 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def points(difference: Difference | ClusteredDifference | None) -> str:
-    """A difference in accuracy, in percentage points, with its interval."""
-    if difference is None:
-        return NOTHING
-    low, high = difference.low, difference.high
-    return f"{100 * difference.mean:+.1f}" + (
-        "" if low is None or high is None else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
-    )
+    return NOTHING if difference is None else in_points(difference)
 
 
 def counted(rate: Rate | EmptyRate) -> str:

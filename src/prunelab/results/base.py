@@ -52,3 +52,10 @@ class ClusteredDifference(Result):
     low: float | None
     high: float | None
     p: float | None
+
+
+def in_points(difference: Difference | ClusteredDifference) -> str:
+    """A difference in accuracy, in percentage points, with its interval."""
+    low, high = difference.low, difference.high
+    interval = "" if low is None or high is None else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
+    return f"{100 * difference.mean:+.1f}{interval}"

@@ -260,6 +260,7 @@ class Gate(Result):
 class ProbeResult(Result):
     results: list[ProbedModel | DivergedModel]
     gate: Gate | None
+    parameters: int | None = None  # of the dense model
     notes: list[str] = []
 
     @property

@@ -1,5 +1,6 @@
 """What `study` returns, and the cells that it is made from."""
 
+from statistics import fmean
 from typing import Literal
 
 from prunelab.results.base import Difference, Result, optional
@@ -161,3 +162,14 @@ class StudyResult(Result):
     mechanism: Mechanism | None
     verdict: StudyVerdict
     notes: list[str] = []
+
+    @property
+    def baseline_accuracies(self) -> dict[str, list[float]]:
+        """Each plain scorer's at each sparsity, as a mean over the seeds."""
+        return {
+            name: [
+                fmean(each.accuracy for each in self.baselines if (each.method, each.sparsity) == (name, sparsity))
+                for sparsity in self.sparsities
+            ]
+            for name in dict.fromkeys(each.method for each in self.baselines)
+        }

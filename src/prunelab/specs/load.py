@@ -4,6 +4,7 @@ import os
 import shlex
 import tomllib
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from prunelab.specs.problems import problems_of
 
 MAX_SPEC_MIB = 1
 MAX_NESTING = 8
+MAX_RUNS = 100
 SOURCE_KEYS = ("model", "pruned", "data", "calibration", "calibration_questions", "perplexity")
 REPEATED_KEYS = ("data", "calibration_questions", "pruned")
 DATA_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".md", ".xlsx", ".gz")
@@ -50,7 +52,23 @@ def preset_summary(path: Path) -> str:
 
 
 def read_values(source: str | Path) -> Json:
-    """What a preset or TOML file says. Its paths are taken from the file's folder where they exist there."""
+    """What a preset or TOML file says of one run."""
+    first, *others = read_runs(source)
+    if others:
+        raise InputError(f"{source} holds {1 + len(others)} runs. Give one, as {source}:1, or all to `prunelab run`.")
+    return first
+
+
+def read_runs(source: str | Path) -> list[Json]:
+    """Each table of `[[runs]]` on top of the keys outside them; `SOURCE:2` is the second alone.
+
+    Paths are taken from the file's folder where they exist there.
+    """
+    name, _, number = str(source).rpartition(":")
+    if name and number.isdecimal() and not Path(source).is_file():
+        if not 1 <= int(number) <= len(runs := read_runs(name)):
+            raise InputError(f"{name} has no run {number}. Its runs are numbered from 1 to {len(runs)}.")
+        return [runs[int(number) - 1]]
     known = presets()
     path = Path(source).expanduser()
     if not path.is_file():
@@ -65,7 +83,24 @@ def read_values(source: str | Path) -> Json:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except RecursionError:
         raise InputError(f"{path} is nested deeper than the limit of {MAX_NESTING} levels.") from None
-    return _anchored(_with_export_format(values), (working_folder() / path).parent)
+    runs = values.pop("runs", [{}])
+    if not isinstance(runs, list) or not 0 < len(runs) <= MAX_RUNS or not all(isinstance(each, dict) for each in runs):
+        raise SpecError({"runs": f"give 1 to {MAX_RUNS} tables, each headed [[runs]]."})
+    folder = (working_folder() / path).parent
+    return [_anchored(_with_export_format(deepcopy(values) | own), folder) for own in runs]
+
+
+def single_runs() -> dict[str, str]:
+    """The presets by name, each with its summary. One of several runs stands as NAME:1, NAME:2 and so on."""
+    found: dict[str, str] = {}
+    for name, path in presets().items():
+        try:
+            count = len(read_runs(path))
+        except InputError:  # loading it will say why
+            count = 1
+        names = [name] if count == 1 else [f"{name}:{number + 1}" for number in range(count)]
+        found |= dict.fromkeys(names, preset_summary(path))
+    return found
 
 
 def _with_export_format(values: Json) -> Json:

@@ -101,6 +101,14 @@ class LanguageTask(Task):
         elif kind_of(self.source).has_other_head:
             language.load_skeleton(self.source).require_token_head(what)
 
+    @property
+    def parameters(self) -> int:
+        """As its config builds it, so that no weight is loaded."""
+        model = (
+            completed(language.load_skeleton(self.source), self.source) if self.source else self.workspace.cache.given
+        )
+        return parameter_count(model.module)
+
     def cached(self) -> LanguageModel:
         """The dense model, wherever it was last placed."""
         return self.workspace.cache.get("model", (*self.identity, self.workspace.device), self._load)

@@ -7,6 +7,7 @@ from statistics import median_low
 import numpy as np
 
 from prunelab.features.fusion import has_shape
+from prunelab.results.base import in_points
 from prunelab.results.bits import unpack
 from prunelab.results.study import (
     Claim,
@@ -146,7 +147,7 @@ def _below(evidence: Evidence, usable: list[SparsityRow], worse: str, better: st
     tables = [evidence.correct(worse, row.sparsity) - evidence.correct(better, row.sparsity) for row in usable]
     gap = crossed_effect(np.mean(tables, axis=0)).summary(spec.level)
     outcome = SUPPORTED if gap.high < 0 else CONTRADICTED if gap.low > -spec.margin else INCONCLUSIVE
-    return outcome, f"{worse} − {better} = {gap.mean:+.3f} [{gap.low:+.3f}, {gap.high:+.3f}]"
+    return outcome, f"{worse} − {better} = {in_points(gap)} points"
 
 
 def _agreement(evidence: Evidence, usable: list[SparsityRow], classes: list[ClassRow]) -> Ruling:

@@ -20,6 +20,7 @@ from prunelab.results.prune import PruneResult
 from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import StudyResult
 from prunelab.specs.jobs import ShrinkSpec
+from prunelab.specs.studies import units_of
 from prunelab_tui.watched import Watched
 from prunelab_tui.widgets.chart import Chart, Series, bar
 from prunelab_tui.widgets.frontier import curve
@@ -96,22 +97,21 @@ def _bar_tables(result: JobResult) -> Iterator[Table]:
     match result:
         case StudyResult():
             cells = {s: [cell.widths for cell in result.cells if cell.sparsity == s] for s in result.sparsities[-4:]}
-            yield _kept_channels(
-                result.widths, {f"S={s:g}": list(map(fmean, zip(*each, strict=True))) for s, each in cells.items()}
-            )
+            kept = {f"S={s:g}": list(map(fmean, zip(*each, strict=True))) for s, each in cells.items()}
+            yield _kept_units(result.widths, kept, units_of(result.structure))
         case PruneResult() if result.dense.widths and result.pruned.widths:
-            yield _kept_channels(result.dense.widths, {"kept": result.pruned.widths})
+            yield _kept_units(result.dense.widths, {"kept": result.pruned.widths})
         case ProbeResult():
             yield from (_first_ranks(each) for each in result.on_questions if each.ranks)
 
 
-def _kept_channels(full: list[int], kept: Mapping[str, Sequence[float]]) -> Table:
+def _kept_units(full: list[int], kept: Mapping[str, Sequence[float]], units: str = "channels") -> Table:
     width = BAR_WIDTH * 2 // len(kept)
     rows = [
         [str(n), *(f"{bar(each[n] / size, width)} {each[n]:.0f}" for each in kept.values())]
         for n, size in enumerate(full)
     ]
-    return Table("Kept channels per block", ["block", *kept], rows)
+    return Table(f"Kept {units} per block", ["block", *kept], rows)
 
 
 def _first_ranks(probed: ProbedModel) -> Table:

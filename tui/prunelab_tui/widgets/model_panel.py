@@ -24,7 +24,7 @@ class ModelPanel(Vertical):
         yield Label(id="model-size")
 
     def show(self, size: Size | None, problems: dict[str, str]) -> None:
-        self.query_one(Fields).show(["kind", "model", "data"], problems)
+        self.query_one(Fields).show(["kind", "model", "data", *["structure"] * (self.form.kind == "study")], problems)
         update(self.query_one(Label), plain(self._describe(size), "dim"))
 
     def _describe(self, size: Size | None) -> str:

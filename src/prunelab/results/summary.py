@@ -1,0 +1,46 @@
+"""What `summary` returns: studies or probes side by side, small enough to keep with a paper."""
+
+from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result
+from prunelab.results.study import Claim, Mechanism, StudyVerdict
+
+
+class StudySummary(Result):
+    model: str
+    structure: str
+    signal: str
+    widths: list[int]
+    dense_accuracy: float
+    chance: float
+    test_size: int
+    seeds: int
+    sparsities: list[float]
+    baselines: dict[str, list[float]]  # each scorer's accuracy at each sparsity
+    mechanism: Mechanism | None
+    verdict: StudyVerdict
+
+
+class ProbeSummary(Result):
+    """One pruned model in one language."""
+
+    model: str
+    parameters: int | None
+    language: str
+    label: str
+    method: str
+    items: int
+    dense: dict[str, float]  # accuracy by format, and by each way of recovering
+    pruned: dict[str, float]
+    drops: dict[str, ClusteredDifference]
+    delta_pr: ClusteredDifference | None
+    dissociation: Rate | EmptyRate
+    guessing_dissociation: float | None
+    first_ranks: dict[str, float | None]  # medians, of choice-only answers and of those missed when dense
+    recovered: Rate | EmptyRate  # of the choice-only answers, by the oracle
+    finding: str
+
+
+class Summary(Result):
+    studies: list[StudySummary] = []
+    probes: list[ProbeSummary] = []
+    claims: list[Claim] = []  # of the benchmark illusion; each study has its own
+    notes: list[str] = []
