@@ -126,3 +126,13 @@ def test_the_mechanism_against_finite_differences_and_the_whole_hessian():
     assert terms.first_order == pytest.approx((above - below) / 2e-3, rel=1e-3)
     assert terms.second_order == pytest.approx((above - 2 * at + below) / 2e-6, rel=1e-2)
     assert terms.loss_change == pytest.approx(-masked(model, images, kept).mean() - at)
+
+
+def test_of_equally_good_candidates_half_leave_each_time_that_the_images_double():
+    model, images = bench(count=128)
+    selections = [selection(model, seed, 0.98) for seed in range(8)]
+    race = Race(Evaluator(model, images, 16), cuts, racing=True)
+    costs = race.costs(selections)
+    winner = Evaluator(model, images, 64).score(cuts(selections[np.argmin(costs)]))
+    assert race.images_scored == 8 * 16 + 4 * 16 + 2 * 32 + 64
+    assert (race.leader_accuracy, sorted(costs)[1] > race.leader_cost) == (winner.correct.mean(), True)

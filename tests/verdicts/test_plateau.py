@@ -22,6 +22,8 @@ def simulate(
     seeds=3,
     features=FEATURES,
     random=None,
+    widths=(1536,),
+    copies=1,
 ):
     """The verdict on simulated results. `gains` plants an escape at (class, sparsity); seeds differ by `wobble`."""
     rng = np.random.default_rng(seed)
@@ -31,7 +33,7 @@ def simulate(
         return np.where(rng.random(images) < 0.05, rng.random(images), difficulty) < accuracy
 
     def cell(kind, correct, **fields):
-        detail = {"correct": pack(correct), "kept": pack(rng.permutation(40) < 12)}
+        detail = {"correct": pack(correct.repeat(copies)), "kept": pack(rng.permutation(40) < 12)}
         unread = {"accuracy": 0, "widths": [], "seed": 0, "measured_kappa": 0, "weights": [], "optimizer": "dbo"}
         return kind(detail=detail, selection_hash=pack(correct), proxy_accuracy=0.7, **unread, **fields)
 
@@ -48,7 +50,7 @@ def simulate(
             )
             cells.append(cell(FeatureCell, correct, feature=name, kappa=kappa_of(name), sparsity=sparsity))
     spec = load_spec("plateau-demo", features=features, seeds=seeds, baselines=["random"] if random else [])
-    return study_verdict(cells, 0.1, spec)
+    return study_verdict(cells, 0.1, spec, None, widths, copies)
 
 
 def outcome(verdict, number):
@@ -104,3 +106,17 @@ def test_a_claimed_order_of_two_classes(gain, expected):
 
 def test_one_seed_decides_no_claim_about_a_search():
     assert outcome(simulate({("V1b", 0.7): 0.1}, seeds=1), 2) == "inconclusive"
+
+
+def test_a_class_whose_shape_needs_more_units_is_no_evidence_of_its_kappa():
+    wide, narrow = (simulate({("A5", 0.7): 0.066}, widths=[6, each, each]) for each in (32, 24))
+    assert (wide.sparsities[0].measured_kappa, narrow.sparsities[0].measured_kappa) == (2, 0)
+    assert [row.finding for row in narrow.classes if row.too_few_units] == ["escapes"]
+    assert narrow.summary[0].startswith("A layer of 24 channels is too small for the shape of A5")
+
+
+def test_the_tokens_of_a_window_count_as_one_example():
+    """Ten copies of each image hold no more evidence than the images."""
+    once, copied = (simulate({("V1b", 0.7): 0.02}, images=300, copies=copies) for copies in (1, 10))
+    assert [row.escape for row in copied.classes] == [row.escape for row in once.classes]
+    assert copied.sparsities[0].interval == pytest.approx(once.sparsities[0].interval, abs=0.005)

@@ -1,7 +1,6 @@
 """The cost of candidates on the proxy set. An identical selection is scored once, and a clear loser only in part."""
 
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ from prunelab.tasks.evaluator import PerExample, Scorer
 # A candidate is dropped when it trails the leader by this many standard errors of the paired difference.
 DROP_AT = 1.0
 TIE_BREAK = 1e-4
+HEAT = 12  # candidates that race together, and so are in memory at once
+LEAST_SEEN = 8  # examples, before any candidate is dropped
 
 
 class RaceState(Result):
@@ -50,39 +51,64 @@ class Race:
 
     def costs(self, selections: Sequence[Selection]) -> list[float]:
         keys = [selection_hash(selection) for selection in selections]
-        fresh = iter({key: each for key, each in zip(keys, selections, strict=True) if key not in self.known}.items())
-        while heat := list(islice(fresh, self.launch)):
-            self._run({key: self.to_candidate(selection) for key, selection in heat})
+        fresh = [pair for pair in dict(zip(keys, selections, strict=True)).items() if pair[0] not in self.known]
+        heats = -(-len(fresh) // (HEAT if self.racing else self.launch))
+        for first in range(heats):
+            self._run_heat({key: self.to_candidate(selection) for key, selection in fresh[first::heats]})
         return [self.known[key] for key in keys]
 
-    def _run(self, running: dict[str, Any]) -> None:
+    def _run_heat(self, running: dict[str, Any]) -> None:
+        """Successive halving: each time that the examples seen have doubled, the worse half leaves."""
         seen: dict[str, list[PerExample]] = {key: [] for key in running}
-        batch, batches = 0, len(self.evaluator.batches)
-        while running and batch < batches:
+        start, batches = 0, len(self.evaluator.batches)
+        while running and start < batches:
+            end = min(max(1, 2 * start), batches) if self.racing and len(running) > 1 else batches
+            entered = list(running.items())
+            running = {}
+            for first in range(0, len(entered), self.launch):
+                running |= self._advance(dict(entered[first : first + self.launch]), seen, start, end)
+            if (start := end) < batches and len(PerExample.joined(seen[entered[0][0]]).correct) >= LEAST_SEEN:
+                best = sorted(running, key=lambda key: -_probabilities(seen[key]).mean())[: max(1, len(entered) // 2)]
+                running = {key: running[key] for key in best}
+        for key in running:
+            self._finish(key, PerExample.joined(seen[key]))
+        for key in seen.keys() - running.keys():  # an estimate, and never the best
+            self.known[key] = self.leader_cost + max(TIE_BREAK, float(self._behind(seen[key]).mean()))
+
+    def _advance(
+        self, running: dict[str, Any], seen: dict[str, list[PerExample]], batch: int, end: int
+    ) -> dict[str, Any]:
+        """Score these candidates together up to batch `end`. Returns those that do not clearly trail the leader."""
+        while running and batch < end:
             entered = list(running)
             with self.evaluator.loaded(list(running.values())) as score_batch:
-                while batch < batches and len(running) == len(entered):
+                while batch < end and len(running) == len(entered):
                     outcome = score_batch(batch)
                     batch += 1
                     self.images_scored += outcome.correct.size
                     for place, key in enumerate(entered):
                         seen[key].append(outcome.of(place))
-                        if batch < batches and (gap := self._clear_gap(PerExample.joined(seen[key]))):
-                            self.known[key] = self.leader_cost + gap  # an estimate, and never the best
+                        if batch < len(self.evaluator.batches) and self._clearly_trails(seen[key]):
                             del running[key]
                     self.after_batch()
-        for key in running:
-            self._finish(key, PerExample.joined(seen[key]))
+        return running
 
-    def _clear_gap(self, outcome: PerExample) -> float | None:
-        # On probabilities, which separate two candidates on far fewer images than right and wrong do.
-        if not self.racing or not len(self.leader) or len(outcome.correct) < 8:
-            return None
-        behind = self.leader[: len(outcome.correct)] - np.exp(outcome.log_likelihood)
-        return float(behind.mean()) if behind.mean() > DROP_AT * behind.std(ddof=1) / len(behind) ** 0.5 else None
+    def _behind(self, seen: list[PerExample]) -> np.ndarray:
+        probabilities = _probabilities(seen)
+        return self.leader[: len(probabilities)] - probabilities
+
+    def _clearly_trails(self, seen: list[PerExample]) -> bool:
+        if not self.racing or not len(self.leader) or len(behind := self._behind(seen)) < LEAST_SEEN:
+            return False
+        return bool(behind.mean() > DROP_AT * behind.std(ddof=1) / len(behind) ** 0.5)
 
     def _finish(self, key: str, outcome: PerExample) -> None:
         probabilities, accuracy = np.exp(outcome.log_likelihood).astype(float), float(outcome.correct.mean())
         self.known[key] = cost = 1 - accuracy - TIE_BREAK * float(probabilities.mean())
         if cost < self.leader_cost:
             self.leader, self.leader_cost, self.leader_accuracy = probabilities, cost, accuracy
+
+
+def _probabilities(seen: list[PerExample]) -> np.ndarray:
+    """Of the true class. They separate two candidates on far fewer examples than right and wrong do."""
+    return np.exp(PerExample.joined(seen).log_likelihood)
