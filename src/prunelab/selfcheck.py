@@ -58,6 +58,8 @@ IMAGES = {"model": "vit", "data": DIGITS_DATA, "dtype": "float32", "test_size": 
 SEARCH = {"population": 4, "iterations": 1, "proxy_size": 64, "calibration_size": 128}
 CHANNELS = IMAGES | {"kind": "prune", "sparsity": 0.8, "calibration_size": 128}
 STUDY = IMAGES | SEARCH | {"kind": "study", "features": "A5", "sparsity": 0.7, "seeds": 1, "racing": False}
+TEXT_STUDY = STUDY | {"data": BUILT_IN, "features": "V1b,A5,Noise", "sparsity": 0.5, "racing": True}
+TEXT_STUDY |= {"window": 32, "test_size": 64, "calibration_size": 2}
 TRAINING = {"kind": "finetune", "train_size": 128, "epochs": 1, "learning_rate": 1e-3}
 VIT_TRAINING = {"train_size": 900, "epochs": 12, "learning_rate": 3e-3, "head_learning_rate": 3e-3}
 TEXTS = {"kind": "prune", "model": "encoder_decoder", "data": str(BUILT_IN_TEXT), "test_size": 2, "calibration_size": 6}
@@ -133,6 +135,11 @@ def bits_per_byte(result: Json, source: Path) -> list[float]:
 
 def steps(*names: str, **shared: Any) -> Json:
     return {"steps": [{"step": name} | (shared if name != "distil" else {"epochs": 1}) for name in names]}
+
+
+def selections(result: Json, source: Path) -> list[str]:
+    """What the searches found. A random decoder has no accuracy to compare, but its likelihoods guide them."""
+    return [each["selection_hash"] for each in result["cells"]]
 
 
 def accuracies(result: Json, source: Path) -> list[float]:
@@ -234,6 +241,11 @@ CHECKS = (
         STUDY | {"racing": True, "repair": "least-squares"} | USUAL_PRECISION,
         0.1,
         accuracies,
+    ),
+    Check("study of tokens", STUDY | {"structure": "tokens"}, 0.05, accuracies),
+    *(
+        Check(f"study of {structure}", TEXT_STUDY | {"structure": structure, "model": model}, 0.34, selections)
+        for structure, model in (("heads", "decoder"), ("cache", "decoder"), ("experts", "mixture"))
     ),
     Check("ViT's channels by reconstruct", CHANNELS | {"method": "reconstruct"}, 0.25),
     Check(
