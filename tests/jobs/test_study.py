@@ -24,6 +24,9 @@ def test_a_study_end_to_end(study_spec):
     assert cells["V1a", 0]["distinct_candidates"] == 1 < cells["A5", 0]["distinct_candidates"]
     assert cells["A5", 0]["curve"] == sorted(cells["A5", 0]["curve"])
     assert cells["A5", 0]["proxy_accuracy"] == cells["A5", 0]["curve"][-1]
+    # A search reports the race's own figure, and equal weights are scored apart.
+    unsearched = next(each for each in result["controls"] if each["optimizer"] == "equal-weights")
+    assert (unsearched["feature"], unsearched["proxy_accuracy"]) == ("V1a", cells["V1a", 0]["proxy_accuracy"])
     assert (len(result["controls"]), len(result["baselines"]), len(result["mechanism"]["masks"])) == (16, 4, 3)
     assert result["verdict"]["claims"][0]["outcome"] == "supported"
 

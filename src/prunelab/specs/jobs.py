@@ -270,7 +270,7 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
     language: Name | None = None
     """Language code of files that do not say theirs."""
     recovery_languages: Annotated[list[Annotated[str, AfterValidator(str.casefold)]], Listed, Distinct] = Field([])
-    """Codes of the languages in which to try recovery, which takes most of the time; all by default."""
+    """Codes of the languages in which to try recovery; all by default."""
     demotion_rank: Count = 10
     """A lost answer is demoted, not erased, if each of its tokens ranks at least this high."""
     prompts: dict[str, Prompts] = Field({})

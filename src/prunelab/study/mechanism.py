@@ -1,6 +1,7 @@
 """Why a mask costs what it does: the loss as a function of the channel gates, expanded around the dense model."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
@@ -90,8 +91,12 @@ class Expansions:
     def __init__(self, task: ImageTask) -> None:
         self.task, self.progress = task, task.workspace.progress
         self.images = task.calibration_images.batches(IMAGES)[0]
-        model = task.model
-        self.model = model if model.dtype == torch.float32 else model.copy().ready(model.device, torch.float32)
+
+    @cached_property
+    def model(self) -> ImageModel:
+        """In float32. A run that reuses all its cells needs no copy."""
+        model = self.task.model
+        return model if model.dtype == torch.float32 else model.copy().ready(model.device, torch.float32)
 
     def _with_gates(self, work: Callable[[GateLoss], T]) -> T:
         return self.task.within_memory(
