@@ -75,7 +75,7 @@ class AutoSearch:
             )
         else:
             cuts = pruner.reconstructed(self._widths(name, sparsity, search), repair, checkpoints)
-        scored = self.task.score(cuts, self.task.proxy(self.seed))
+        scored = self.problem.score(cuts, self.task.proxy(self.seed))
         return TrialCell(
             trial=name,
             sparsity=sparsity,

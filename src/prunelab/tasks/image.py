@@ -30,7 +30,7 @@ from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.base import Outcome, Workspace
 from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, Judged, Shown
-from prunelab.tasks.evaluator import Candidate, Evaluator, Images, PerExample, judge
+from prunelab.tasks.evaluator import Images, judge
 from prunelab.tasks.inspection import image_facts
 
 DECODE_BATCH = 256
@@ -154,11 +154,6 @@ class ImageTask(ComparedTask):
             return Images(pixels.to(storage_for(pixels.nbytes, self.workspace.device)), labels)
 
         return self.workspace.cache.get(slot, (self.identity, split.rows.tobytes()), decode)
-
-    def score(self, candidate: Candidate, images: Images, model: Model | None = None) -> PerExample:
-        """Of the dense model under the candidate's cuts, unless another `model` is given."""
-        tick = self.workspace.progress.check_stop
-        return self.within_memory(lambda size: Evaluator(model or self.model, images, size).score(candidate, tick))
 
     @property
     def test_size(self) -> int:
