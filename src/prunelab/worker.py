@@ -132,6 +132,9 @@ class ArrayTask:
         # Called on pre-emption or near the time limit. The work so far is already in the run folder.
         from submitit.helpers import DelayedSubmission
 
+        # Submitit now runs `scontrol requeue`, upon which Slurm sends SIGTERM to all of the job. If scontrol died of
+        # that, its error would surface in the interrupted cell and fail it. A child inherits an ignored signal.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         return DelayedSubmission(self, path, index)
 
 
