@@ -8,7 +8,7 @@ from PIL import Image
 from prunelab import InputError
 from prunelab.data import images
 from prunelab.data.images import load_images
-from prunelab.data.roles import assign_roles, training_images
+from prunelab.data.roles import assign_roles, stratified_order, training_images
 
 
 def save(name, image=None, **options):
@@ -130,3 +130,13 @@ def test_allowing_unlabelled_images_changes_nothing_for_labelled_ones():
     both = [load_images("set", unlabelled=each) for each in (False, True)]
     first, second = [(each.fingerprint, each.classes, [*each.train.rows], [*each.test.rows]) for each in both]
     assert first == second
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_leading_part_of_a_stratified_order_holds_each_class_in_its_share(seed):
+    rng = np.random.default_rng(seed)
+    labels = rng.choice(6, 200, p=rng.dirichlet(np.full(6, 5)))
+    order = stratified_order(labels)
+    assert sorted(order) == list(range(200))
+    seen = np.eye(6)[labels[order]].cumsum(0)
+    assert np.abs(seen - np.arange(1, 201)[:, None] * seen[-1] / 200).max() < 1.5

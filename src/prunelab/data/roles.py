@@ -39,8 +39,18 @@ class Roles:
         return unseen.followed_by(self.other_training.take(slice(count - len(unseen))))
 
     def proxy(self, seed: int) -> Split:
+        """A random sample whose classes take turns, since a race judges candidates by its first images."""
         order = np.random.default_rng(seed_from("proxy", seed)).permutation(len(self.proxy_pool))
-        return self.proxy_pool.take(order[: self.proxy_size])
+        sample = self.proxy_pool.take(order[: self.proxy_size])
+        return sample.take(stratified_order(sample.labels))
+
+
+def stratified_order(labels: np.ndarray) -> np.ndarray:
+    """An order in which every leading part holds each class in nearly its share of the whole."""
+    position = np.empty(len(labels))
+    for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
+        position[labels == label] = (np.arange(count) + 0.5) / count
+    return np.argsort(position, kind="stable")
 
 
 def assign_roles(

@@ -18,7 +18,6 @@ LEAST_SEEN = 8  # examples, before any candidate is dropped
 
 class RaceState(Result):
     known: dict[str, float] = {}
-    leader: list[float] = []
     leader_cost: float = 2.0
     leader_accuracy: float = 0.0
     images_scored: int = 0
@@ -44,10 +43,13 @@ class Race:
         self.images_scored = 0
 
     def state(self) -> RaceState:
-        return RaceState.model_validate(vars(self) | {"leader": self.leader.tolist()})
+        return RaceState.model_validate(vars(self))
 
-    def restore(self, state: RaceState) -> None:
-        vars(self).update(state.model_dump(), leader=np.array(state.leader))
+    def restore(self, state: RaceState, leader: Selection) -> None:
+        """The leader is scored again, so that a saved state does not depend on the order of the examples."""
+        vars(self).update(state.model_dump())
+        if self.racing:
+            self.leader = _probabilities([self.evaluator.score(self.to_candidate(leader), self.after_batch)])
 
     def costs(self, selections: Sequence[Selection]) -> list[float]:
         keys = [selection_hash(selection) for selection in selections]
@@ -103,7 +105,7 @@ class Race:
         return bool(behind.mean() > DROP_AT * behind.std(ddof=1) / len(behind) ** 0.5)
 
     def _finish(self, key: str, outcome: PerExample) -> None:
-        probabilities, accuracy = np.exp(outcome.log_likelihood).astype(float), float(outcome.correct.mean())
+        probabilities, accuracy = _probabilities([outcome]), float(outcome.correct.mean())
         self.known[key] = cost = 1 - accuracy - TIE_BREAK * float(probabilities.mean())
         if cost < self.leader_cost:
             self.leader, self.leader_cost, self.leader_accuracy = probabilities, cost, accuracy
@@ -111,4 +113,4 @@ class Race:
 
 def _probabilities(seen: list[PerExample]) -> np.ndarray:
     """Of the true class. They separate two candidates on far fewer examples than right and wrong do."""
-    return np.exp(PerExample.joined(seen).log_likelihood)
+    return np.exp(PerExample.joined(seen).log_likelihood).astype(float)

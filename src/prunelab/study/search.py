@@ -58,9 +58,10 @@ class ProxySearch:
                 after_batch=progress.check_stop,
             )
             search, state = optimizer(), checkpoints.load("search", SearchState) or SearchState()
-            race.restore(state.race)
             for costs in state.costs:
                 search.tell(costs)
+            if state.costs:
+                race.restore(state.race, select(search.best))
             while not search.done:
                 progress.stage(label, search.step, search.steps + 1)
                 costs = race.costs([select(point) for point in search.ask()])
