@@ -14,7 +14,7 @@ from prunelab.search.optimizers import RandomSearch
 from prunelab.study.problems.base import Problem
 from prunelab.study.race import Race, RaceState
 
-RACE_BATCH = {"cpu": 16, "gpu": 32}
+RACE_BATCH = {"cpu": 12, "gpu": 32}
 GPU_LAUNCH = 8
 TOKENS_AN_IMAGE = 4  # in a race's batch: fewer would leave a language model waiting for its weights
 
