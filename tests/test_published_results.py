@@ -1,4 +1,4 @@
-"""The studies' pages against the results in docs/results. A comment above a table names its file and its place there."""
+"""The pages of the studies against docs/results. A comment above each table names its file and its place there."""
 
 import json
 import re
