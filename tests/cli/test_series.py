@@ -73,7 +73,7 @@ def test_probes_of_two_sizes_are_ruled_on_together_with_recovery_in_one_language
     found = Summary.model_validate_json(invoke("summary", *runs, "--json", "--out", "sizes.pdf"))
     assert found.probes[0].parameters == sum(each.numel() for each in small.module.parameters())
     assert {(row.language, "oracle" in row.pruned) for row in found.probes} == {("en", True), ("de", False)}
-    assert (len(found.claims), "beside the largest's" in found.claims[4].figure) == (5, True)
+    assert (len(found.claims), "less the largest's" in found.claims[4].figure) == (5, True)
     with pytest.raises(prunelab.InputError, match="recovery_languages: unknown language 'fr'"):
         prunelab.run(spec, recovery_languages="fr")
     with pytest.raises(prunelab.InputError, match="probe the same pruned model"):

@@ -75,7 +75,7 @@ def _recovery(row: ProbeSummary) -> Ruling:
         return INCONCLUSIVE, "needs --recovery"
     holds = _is_above(row.drops["open"]) and not _is_above(oracle)
     outcome = CONTRADICTED if _is_above(oracle, MARGIN) else SUPPORTED if holds else INCONCLUSIVE
-    return outcome, f"greedy drops {100 * row.drops['open'].mean:.1f}, the oracle {in_points(oracle)}"
+    return outcome, f"the oracle's drop is {in_points(oracle)}, and greedy's {100 * row.drops['open'].mean:+.1f}"
 
 
 def _sizes(
@@ -97,4 +97,4 @@ def _sizes(
     lost = clustered_difference([small[key] for key in shared], clusters)
     gap = clustered_difference([small[key] - large[key] for key in shared], clusters)
     outcome = INCONCLUSIVE if _by_sign(gap) == SUPPORTED and not _is_above(lost) else _by_sign(gap)
-    return outcome, f"the smallest's choice drops {in_points(lost)}, which is {in_points(gap)} beside the largest's"
+    return outcome, f"the smallest's drop in choice is {in_points(lost)}; less the largest's, {in_points(gap)}"
