@@ -57,3 +57,13 @@ def test_time_left_follows_the_effort_of_the_cells_that_remain():
     state.apply({"event": "cell", "time": 10, "key": "b", "reused": False, "summary": {}})
     state.apply({"event": "of a later release", "time": 10})
     assert (state.finished_cells, state.seconds_left) == (2, 60)
+
+
+def test_time_left_falls_while_a_cell_is_in_hand():
+    state, left = RunState(), []
+    state.apply({"event": "plan", "time": 0, "effort": {"a": 1, "b": 2}})
+    state.apply({"event": "cell", "time": 10, "key": "a", "reused": False, "summary": {}})
+    for time, done in [(10, 0), (20, 6), (40, 8)]:
+        state.apply({"event": "progress", "time": time, "stage": "Asking", "done": done, "total": 10})
+        left.append(state.seconds_left)
+    assert left == [20, 10, 7.5]

@@ -28,6 +28,7 @@ class RunState:
     _plan_start: float = 0.0
     _effort: dict[str, float] = field(default_factory=dict)  # of the planned cells
     _effort_spent: float = 0.0
+    _last_cell_end: float = 0.0
 
     def apply(self, event: Event) -> None:
         """Unknown events are passed over, so that a later release may add some."""
@@ -49,6 +50,7 @@ class RunState:
             case "cell":
                 if not event["reused"]:
                     self._effort_spent += self._effort.get(event["key"], 0)
+                    self._last_cell_end = self._now
                 self.cells[event["key"]] = cell_summary(event["summary"])
             case "search":
                 self.search = self._searches.setdefault(event["label"], [])
@@ -81,7 +83,9 @@ class RunState:
         if not self._effort_spent or self.planned == 1:
             return self.stage_seconds_left
         left = sum(effort for key, effort in self._effort.items() if key not in self.cells)
-        return (self._now - self._plan_start) / self._effort_spent * left
+        end = self._last_cell_end + (self._last_cell_end - self._plan_start) / self._effort_spent * left
+        # A cell that overruns leaves at least its stage to wait for.
+        return max(end - self._now, self.stage_seconds_left or 0)
 
 
 def time_left(seconds: float | None) -> str:
