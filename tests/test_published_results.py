@@ -18,7 +18,7 @@ TABLES = {
     for page in sorted(DOCS.glob("*.md"))
     for name, place, table in re.findall(MARKED, page.read_text())
 }
-GAP = "plateau-gap"
+GAP, SIZES = "plateau-gap", "illusion-sizes"
 PRESETS = sorted(path.stem for path in DOCS.glob("results/*.json") if path.stem != GAP)
 
 
@@ -32,14 +32,30 @@ def test_a_page_shows_every_table_of_its_summary(name):
     assert {place: table for (source, place), table in TABLES.items() if source == name} == dict(enumerate(tables, 1))
 
 
-@pytest.mark.parametrize("name", PRESETS)
-def test_a_summary_has_the_design_of_its_preset(name):
-    summary, specs = Summary(**stored(name)), [validate(values) for values in read_runs(name)]
+def summary_and_specs(name):
+    return Summary(**stored(name)), [validate(values) for values in read_runs(name)]
+
+
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != SIZES])
+def test_a_study_has_the_design_of_its_preset(name):
+    summary, specs = summary_and_specs(name)
     for study, spec in zip(summary.studies, specs, strict=True):
         assert spec.model.endswith(study.model)
         assert (study.structure, study.signal, study.seeds) == (spec.structure, spec.signal, spec.seeds)
         assert {row.feature for row in study.verdict.classes} == set(spec.features)
         assert spec.sparsity in ("auto", study.sparsities)
+
+
+def test_the_probes_have_the_design_of_their_preset():
+    summary, specs = summary_and_specs(SIZES)
+    planned = [
+        (spec.model.rpartition("/")[2], language, method, spec.limit, language in spec.recovery_languages)
+        for spec in specs
+        for language in ("en", "es")
+        for method in spec.method or [step["step"] for step in spec.steps]
+    ]
+    found = [(row.model, row.language, row.method, row.items, "oracle" in row.pruned) for row in summary.probes]
+    assert sorted(found) == sorted(planned)
 
 
 def test_the_table_of_the_gap_is_the_benchmarks():
