@@ -49,12 +49,14 @@ def test_a_study_has_the_design_of_its_preset(name):
 def test_the_probes_have_the_design_of_their_preset():
     summary, specs = summary_and_specs(SIZES)
     planned = [
-        (spec.model.rpartition("/")[2], language, method, spec.limit, language in spec.recovery_languages)
+        (spec.model.rpartition("/")[2], language, name, spec.limit, language in spec.recovery_languages)
         for spec in specs
         for language in ("en", "es")
-        for method in spec.method or [step["step"] for step in spec.steps]
+        for name in spec.method or [step["step"] for step in spec.steps]
     ]
-    found = [(row.model, row.language, row.method, row.items, "oracle" in row.pruned) for row in summary.probes]
+    found = [
+        (row.model, row.language, row.label.split()[0], row.items, "oracle" in row.pruned) for row in summary.probes
+    ]
     assert sorted(found) == sorted(planned)
 
 
