@@ -48,7 +48,7 @@ def slurm(prefix, *words):
 
 
 def test_two_nodes_through_a_stop_and_a_pre_emption_give_the_cells_of_one_worker(on_login_node, study_spec, tmp_path):
-    json_of, spec = partial(processes.json_of, prefix=on_login_node), study_spec | {"iterations": 100, "seeds": 3}
+    json_of, spec = partial(processes.json_of, prefix=on_login_node), study_spec | {"iterations": 100, "seeds": 4}
     run = prunelab.open_run(json_of(*flags(spec), *SLURM, "--detach")["path"])
     assert "GiB of memory, an estimate" in events(run, "note")[0]["text"]
     assert re.search(r"MinMemoryNode=\d+G", slurm(on_login_node, "scontrol", "show", "job", run.attempt.slurm_job))
