@@ -34,6 +34,7 @@ from prunelab.report.items import read_items
 from prunelab.results.doctor import CheckResult
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL
 from prunelab.specs.load import load_spec
+from prunelab.study.search import RACE_BATCH
 from prunelab.tasks.table import TASKS
 
 DECODER = {
@@ -58,7 +59,7 @@ IMAGES = {"model": "vit", "data": DIGITS_DATA, "dtype": "float32", "test_size": 
 SEARCH = {"population": 4, "iterations": 1, "proxy_size": 64, "calibration_size": 128}
 CHANNELS = IMAGES | {"kind": "prune", "sparsity": 0.8, "calibration_size": 128}
 STUDY = IMAGES | SEARCH | {"kind": "study", "features": "A5", "sparsity": 0.7, "seeds": 1, "racing": False}
-TEXT_STUDY = STUDY | {"data": BUILT_IN, "features": "V1b,A5,Noise", "sparsity": 0.5, "racing": True}
+TEXT_STUDY = STUDY | {"data": BUILT_IN, "features": "V1b,A5,Noise", "sparsity": 0.5}
 TEXT_STUDY |= {"window": 32, "test_size": 64, "calibration_size": 2}
 TRAINING = {"kind": "finetune", "train_size": 128, "epochs": 1, "learning_rate": 1e-3}
 VIT_TRAINING = {"train_size": 900, "epochs": 12, "learning_rate": 3e-3, "head_learning_rate": 3e-3}
@@ -66,6 +67,8 @@ TEXTS = {"kind": "prune", "model": "encoder_decoder", "data": str(BUILT_IN_TEXT)
 SHRINK = {"kind": "shrink", "dtype": "float32", "flops": 0.7, "iterations": 0, "test_size": 5, "proxy_size": 5}
 FEW_QUESTIONS = {"use": "channels", "calibration_samples": 1}
 USUAL_PRECISION = {"dtype": "auto"}
+# A GPU judges a race less often, and so may pick another winner. Where winners are compared, both must judge alike.
+SAME_RACE = {"batch_size": min(RACE_BATCH.values())}
 
 
 class Models:
@@ -78,6 +81,12 @@ class Models:
     def decoder(self) -> Path:
         random_decoder(DECODER, self._tokenizer, torch.bfloat16).save(self.folder / "decoder")
         return self.folder / "decoder"
+
+    @cached_property
+    def llama(self) -> Path:
+        """Its keys differ in length. Those of the random `decoder` are normalised, so only rounding would rank them."""
+        random_decoder(DECODER, self._tokenizer, torch.bfloat16, "llama").save(self.folder / "llama")
+        return self.folder / "llama"
 
     @cached_property
     def mixture(self) -> Path:
@@ -245,7 +254,7 @@ CHECKS = (
     Check("study of tokens", STUDY | {"structure": "tokens"}, 0.05, accuracies),
     *(
         Check(f"study of {structure}", TEXT_STUDY | {"structure": structure, "model": model}, 0.34, selections)
-        for structure, model in (("heads", "decoder"), ("cache", "decoder"), ("experts", "mixture"))
+        for structure, model in (("heads", "decoder"), ("cache", "llama"), ("experts", "mixture"))
     ),
     Check("ViT's channels by reconstruct", CHANNELS | {"method": "reconstruct"}, 0.25),
     Check(
@@ -260,7 +269,7 @@ CHECKS = (
     ),
     Check("shrink of a ViT", IMAGES | SHRINK | {"use": "channels,heads", "calibration_size": 32}, 0.05, work_left),
     Check("shrink of a decoder", SHRINK | {"model": "decoder", "data": BUILT_IN} | FEW_QUESTIONS, 0.05, work_left),
-    Check("ViT's channels by auto", CHANNELS | SEARCH | {"method": "auto"}, 0.25),
+    Check("ViT's channels by auto", CHANNELS | SEARCH | SAME_RACE | {"method": "auto"}, 0.25),
 )
 
 
