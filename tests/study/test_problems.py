@@ -130,6 +130,17 @@ def test_the_cache_against_transformers_own_with_those_positions_taken_out(famil
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("family", "is_normalised"), [("qwen3", True), ("llama", False)])
+def test_keys_of_one_length_are_noted(family, is_normalised, dtype):
+    task, notes = on_text(family), []
+    task.model = tiny.language_model(family)  # whose norms are still all ones
+    task.model.module.to(dtype)
+    task.workspace.progress = SimpleNamespace(note=notes.append, check_stop=lambda: None)
+    Cache(task)
+    assert ["same length" in note for note in notes] == [True] * is_normalised
+
+
 @pytest.mark.parametrize(("family", "cause"), [("mistral", "see only 6 tokens"), ("bloom", "plain"), ("lfm2", "plain")])
 def test_a_cache_that_is_not_plain_is_refused(family, cause):
     with pytest.raises(prunelab.InputError, match=cause):

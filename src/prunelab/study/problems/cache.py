@@ -23,6 +23,7 @@ from prunelab.tasks.next_token import NextTokenTask, Windows
 OBSERVERS = 32  # the prompt's last tokens, whose attention ranks the others, as in SnapKV
 SINKS = 4  # the first tokens, which StreamingLLM keeps beside the latest
 PROFILE_WINDOWS = 8
+SAME_LENGTH = 0.005  # a spread of the keys' lengths, as a share of their mean, that 16-bit rounding can cause
 TOLERANCE = {4: 1e-3, 2: 0.2}  # of the mean log-likelihood, by the bytes of a number
 
 
@@ -79,6 +80,12 @@ class Cache(RankProblem[NextTokenTask]):
         plain = MaskedEvaluator(self.model, example, 1).score(nullcontext).log_likelihood
         if not stored or np.abs(found - plain).mean() > TOLERANCE[self.model.dtype.itemsize]:
             raise self._refusal()
+        lengths = [-each.scores["magnitude"] for each in stored.values()]
+        if tied := sum(bool((each.std(-1) < SAME_LENGTH * each.mean(-1)).all()) for each in lengths):
+            self.progress.note(
+                f"In {tied} of {len(lengths)} layers all keys have the same length, so only rounding ranks them by "
+                "magnitude. --signal attention does not use their lengths."
+            )
 
     def _refusal(self) -> InputError:
         return InputError(
