@@ -12,7 +12,8 @@ cat > "$dir/slurm.conf" <<CONF
 ClusterName=test
 SlurmctldHost=$(hostname -s)(127.0.0.1)
 SlurmUser=root
-AuthInfo=socket=$dir/munge.sock
+# A requeued job cannot start until its old credential expires, which by default takes two minutes.
+AuthInfo=socket=$dir/munge.sock,cred_expire=20
 StateSaveLocation=$dir/state
 SlurmdSpoolDir=$dir/spool-%n
 SlurmctldPidFile=$dir/slurmctld.pid

@@ -23,6 +23,15 @@ pytestmark = pytest.mark.skipif(
 # With process ids of their own, Slurm's daemons can signal nothing else on the machine, and all end together.
 APART = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
 SLURM = ["--slurm", "--slurm-gpus", 0, "--slurm-cpus", 1, "--slurm-width", 2]
+BRAKE = """
+import os, sys, time
+
+def brake(event, arguments):
+    if event == "os.rename" and os.path.basename(arguments[1]).startswith("search") and os.path.exists({held!r}):
+        time.sleep(2)
+
+sys.addaudithook(brake)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +52,28 @@ def on_login_node():
             daemons.wait()
 
 
+@pytest.fixture
+def held(tmp_path, monkeypatch):
+    """While this file exists, each step of a worker's search is slow, so that the work cannot end before the test."""
+    (folder := tmp_path / "brake").mkdir()
+    (held := folder / "held").touch()
+    (folder / "sitecustomize.py").write_text(BRAKE.format(held=str(held)))
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    return held
+
+
 def slurm(prefix, *words):
     return subprocess.run([*prefix, *words], capture_output=True, text=True, check=False).stdout
 
 
-def test_two_nodes_through_a_stop_and_a_pre_emption_give_the_cells_of_one_worker(on_login_node, study_spec, tmp_path):
-    json_of, spec = partial(processes.json_of, prefix=on_login_node), study_spec | {"iterations": 100, "seeds": 4}
+def workers_that_searched(run, attempt):
+    return sum('"search"' in path.read_text() for path in run.path.glob(f"events/{attempt}-*"))
+
+
+def test_two_nodes_through_a_stop_and_a_pre_emption_give_the_cells_of_one_worker(
+    on_login_node, held, study_spec, tmp_path
+):
+    json_of, spec = partial(processes.json_of, prefix=on_login_node), study_spec | {"iterations": 50}
     run = prunelab.open_run(json_of(*flags(spec), *SLURM, "--detach")["path"])
     assert "GiB of memory, an estimate" in events(run, "note")[0]["text"]
     assert re.search(r"MinMemoryNode=\d+G", slurm(on_login_node, "scontrol", "show", "job", run.attempt.slurm_job))
@@ -57,11 +82,13 @@ def test_two_nodes_through_a_stop_and_a_pre_emption_give_the_cells_of_one_worker
     assert json_of("stop", run.id)["status"] == "stopped"
 
     assert json_of("resume", run.id, "--detach")["status"] in ("queued", "running")
-    until(lambda: sum('"search"' in path.read_text() for path in run.path.glob("events/0002-*")) == 2)
+    until(lambda: workers_that_searched(run, attempt="0002") == 2)
     task = f"{run.attempt.slurm_job}_0"
     slurm(on_login_node, "scancel", "--signal=USR2", task)  # what Slurm sends before a time limit or pre-emption
     until(lambda: "Restarts=1" in slurm(on_login_node, "scontrol", "show", "job", task))
     slurm(on_login_node, "scontrol", "update", f"job={task}", "StartTime=now")
+    until(lambda: workers_that_searched(run, attempt="0002") == 3)
+    held.unlink()
 
     assert figures(json_of("attach", run.id)) == figures(prunelab.run(spec, runs_dir=tmp_path / "alone"))
     assert {each["host"] for each in events(run, "started")} == {"n1", "n2"}
