@@ -69,6 +69,7 @@ FEW_QUESTIONS = {"use": "channels", "calibration_samples": 1}
 USUAL_PRECISION = {"dtype": "auto"}
 # A GPU judges a race less often, and so may pick another winner. Where winners are compared, both must judge alike.
 SAME_RACE = {"batch_size": min(RACE_BATCH.values())}
+SAME_TEXT_RACE = {"racing": True, "batch_size": 1}  # the CPU may judge after every window
 
 
 class Models:
@@ -253,8 +254,9 @@ CHECKS = (
     ),
     Check("study of tokens", STUDY | {"structure": "tokens"}, 0.05, accuracies),
     *(
-        Check(f"study of {structure}", TEXT_STUDY | {"structure": structure, "model": model}, 0.34, selections)
+        Check(f"study of {structure}{how}", spec | {"structure": structure, "model": model}, 0.34, selections)
         for structure, model in (("heads", "decoder"), ("cache", "llama"), ("experts", "mixture"))
+        for how, spec in (("", TEXT_STUDY), (" with racing", TEXT_STUDY | SAME_TEXT_RACE))
     ),
     Check("ViT's channels by reconstruct", CHANNELS | {"method": "reconstruct"}, 0.25),
     Check(
