@@ -102,6 +102,12 @@ async def test_two_workers_give_the_cells_of_one_also_when_one_dies(study_spec, 
     assert figures(await prunelab.wait(run)) == figures(prunelab.run(spec, runs_dir=tmp_path / "alone"))
 
 
+def test_two_cpu_workers_serve_a_run_from_a_fresh_shell(study_spec, monkeypatch):
+    monkeypatch.delenv("KMP_INIT_AT_FORK", raising=False)  # joblib set it in this process, and no user's shell has it
+    line = [sys.executable, "-m", "prunelab", *map(str, flags(study_spec | {"device": "cpu:0,cpu:1"})), "--json"]
+    assert json.loads(subprocess.run(line, capture_output=True, check=False).stdout)["status"] == "done"
+
+
 @pytest.mark.parametrize("role", ["model", "calibration text"])
 async def test_resuming_with_changed_inputs_is_refused_by_name(prune_spec, role):
     tiny.language_model().save(Path("model"))

@@ -77,6 +77,15 @@ def test_cpu_workers_share_the_allotted_cores(monkeypatch):
     assert threads == ["3", "3"]
 
 
+def test_a_variable_set_while_a_run_is_placed_does_not_estrange_its_worker(monkeypatch):
+    environments = []
+    monkeypatch.setattr(inbox.Inbox, "start_worker", lambda _, environment, *__: environments.append(environment))
+    attempt = queued("cpu").attempt
+    monkeypatch.setenv("SET_BY_A_LIBRARY", "1")
+    inbox.wake_workers(attempt)
+    assert environments == [attempt.environment]
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs CPU affinity")
 def test_the_allotment_stays_within_the_affinity(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {5})

@@ -118,5 +118,6 @@ def wake_workers(attempt: Attempt, linger: float = 0) -> None:
         inbox = inbox_of(attempt.run.path.parent, queue)
         inbox.post(attempt)
         if not attempt.workers_of(queue):
-            inbox.start_worker(environment_fingerprint(), linger, variables | dict(os.environ))
+            # The attempt's own, since an import may have set a variable since it was made.
+            inbox.start_worker(attempt.environment or environment_fingerprint(), linger, variables | dict(os.environ))
     (attempt.path / "placed").touch()
