@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from prunelab.report.formats import markdown_table
+from prunelab.report.summary_figures import summary_figure
 from prunelab.report.summary_tables import summary_tables
 from prunelab.results.summary import Summary
 from prunelab.specs.load import read_runs, validate
@@ -58,6 +59,11 @@ def test_the_probes_have_the_design_of_their_preset():
         (row.model, row.language, row.label.split()[0], row.items, "oracle" in row.pruned) for row in summary.probes
     ]
     assert sorted(found) == sorted(planned)
+
+
+def test_the_figure_names_sizes_as_models_are_named():
+    axes = summary_figure(Summary(**stored(SIZES))).axes[0]
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["135M", "362M", "1.71B"]
 
 
 def test_the_table_of_the_gap_is_the_benchmarks():

@@ -81,6 +81,12 @@ def test_an_escape_that_noise_matches_is_no_evidence_for_kappa():
     assert outcome(verdict, 2) != "supported"
 
 
+@pytest.mark.parametrize(("gains", "warned"), [({"Noise": -0.1}, True), ({"Noise": 0.03, "A5": 0.15}, False)])
+def test_the_summary_says_when_a_beaten_noise_is_below_the_plateau(gains, warned):
+    sentence = simulate({(name, 0.7): gain for name, gain in gains.items()}).summary[0]
+    assert ("Noise is beaten by" in sentence, "ends below the plateau" in sentence) == (True, warned)
+
+
 def test_an_escape_where_none_is_predicted_contradicts():
     assert outcome(simulate({("A5", 0.5): 0.08}, grid=(0.5,)), 2) == "contradicted"
 

@@ -9,7 +9,7 @@ from prunelab.cli.options import AsJson, flags_for, given, with_flags
 from prunelab.cli.output import show, show_json
 from prunelab.report.table import Table
 from prunelab.report.terminal import rich_page
-from prunelab.report.text import amount, bytes_
+from prunelab.report.text import bytes_, parameter_count
 from prunelab.specs import load
 from prunelab.specs.jobs import PruneSpec
 
@@ -53,7 +53,8 @@ def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: A
         Table("Left dense", ["layers"], [[line] for line in facts.left_dense]),
         Table(f"Memory in {facts.dtype}, estimated", ["for", ""], [[k, bytes_(v)] for k, v in facts.memory.items()]),
     ]
-    sizes = f"{amount(facts.parameters)} parameters, {amount(facts.prunable_parameters)} of them prunable"
+    total, prunable = parameter_count(facts.parameters), parameter_count(facts.prunable_parameters)
+    sizes = f"{total} parameters, {prunable} of them prunable"
     sentences = [f"{facts.architecture}: {facts.blocks} blocks, {sizes}."]
     if facts.window:
         sentences.append(

@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from prunelab.files import Json
-from prunelab.report.text import amount, as_markdown, printable
+from prunelab.report.text import as_markdown, parameter_count, printable
 from prunelab.results.prune import ExportResult, PruneResult
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import SOURCE_KEYS, spec_fields
@@ -24,7 +24,8 @@ def pruning_summary(result: PruneResult, quality: str) -> str:
     dense, pruned = result.dense.parameters, result.pruned.parameters
     sentences = [step.summary for step in result.steps]
     if pruned < dense:
-        sentences.append(f"It has {1 - pruned / dense:.1%} fewer parameters: {amount(pruned)}, from {amount(dense)}.")
+        counts = f"{parameter_count(pruned)}, from {parameter_count(dense)}"
+        sentences.append(f"It has {1 - pruned / dense:.1%} fewer parameters: {counts}.")
     if result.structure and all(step.step != "quantise" for step in result.steps):
         sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
     return " ".join(filter(None, [*sentences, quality, *runtime_sentences(result.export), *result.notes]))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from prunelab.report.table import Table
-from prunelab.report.text import NOTHING, amount, number
+from prunelab.report.text import NOTHING, amount, number, parameter_count
 from prunelab.results.base import Difference
 from prunelab.results.shrink import BlockLeft, Point, ShrinkResult
 
@@ -111,7 +111,7 @@ def shrink_tables(result: ShrinkResult) -> list[Table]:
     harmed = [[each.example, *[each.gold or ""] * has_gold, each.dense, each.pruned] for each in result.harmed]
     figures = [
         ["size", megabytes(dense.bytes), megabytes(pruned.bytes)],
-        ["parameters", amount(dense.parameters), amount(pruned.parameters)],
+        ["parameters", parameter_count(dense.parameters), parameter_count(pruned.parameters)],
         ["FLOPs an example or token", amount(dense.flops), amount(pruned.flops)],
         *(
             [f"{each.of} a second in {RUNTIMES[result.format]}", amount(each.dense), amount(each.pruned)]

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from prunelab.errors import InputError
 from prunelab.report.figures import KAPPA_COLOURS, MARKERS, MAX_PANELS, escape_figure, label_of, panels_of, with_bars
 from prunelab.report.summary_tables import study_name
-from prunelab.report.text import amount, kappa
+from prunelab.report.text import kappa, parameter_count
 from prunelab.results.base import Rate
 from prunelab.results.summary import ProbeSummary, StudySummary, Summary
 from prunelab.specs.studies import SELECTION_PROBLEMS
@@ -76,7 +76,7 @@ def _sizes(probes: Sequence[ProbeSummary]) -> Figure:
         shares.set_ylim(bottom=0)
     for axes in panels:
         axes.set(xscale="log", xlabel="parameters")
-        axes.set_xticks(sizes, list(map(amount, sizes)))
+        axes.set_xticks(sizes, list(map(parameter_count, sizes)))
         axes.minorticks_off()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     return figure

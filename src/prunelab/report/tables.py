@@ -6,7 +6,7 @@ from prunelab.report.card import runtime_sentences
 from prunelab.report.probe_tables import probe_sentences, probe_tables
 from prunelab.report.shrink import shrink_sentences, shrink_tables
 from prunelab.report.table import Table
-from prunelab.report.text import NOTHING, amount, bytes_, kappa, number, points
+from prunelab.report.text import NOTHING, amount, bytes_, kappa, number, parameter_count, points
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbeResult
@@ -127,7 +127,7 @@ def _prune(result: PruneResult) -> list[Table]:
         "bits_per_byte": ("bits a byte", number),
         "agreement": (f"agreement with dense: {pruned.agreement_of}", number),
         "perplexity": ("perplexity", lambda value: number(value, 2)),
-        "parameters": ("parameters", amount),
+        "parameters": ("parameters", parameter_count),
         "flops": ("FLOPs an example or token", amount),
         "bytes": ("size", bytes_),
         "latency_ms": (f"ms for {dense.latency_of}", lambda value: number(value, 1)),
@@ -153,7 +153,7 @@ def _prune(result: PruneResult) -> list[Table]:
         for before, after in ((dense.widths, pruned.widths), (dense.heads, pruned.heads))
     )
     types = [list(pair) for step in result.steps for pair in (step.types or {}).items()]
-    whole = [[part.name, amount(part.parameters), f"{part.share:.1%}"] for part in result.left_whole]
+    whole = [[part.name, parameter_count(part.parameters), f"{part.share:.1%}"] for part in result.left_whole]
     return [
         Table(result.method + f" at {result.sparsity:.3g}" * bool(result.structure), ["", "dense", "pruned"], rows),
         Table("Types", ["tensor", "type"], types, is_detail=True),

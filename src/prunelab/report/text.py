@@ -41,6 +41,11 @@ def amount(count: float | None) -> str:
     return f"{count / size:.{3 if count / size < 999.5 else 4}g}{unit}"
 
 
+def parameter_count(count: float | None) -> str:
+    """A model is said to have 1.7B parameters, and 1.7G FLOPs."""
+    return amount(count).replace("G", "B")
+
+
 def bytes_(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 

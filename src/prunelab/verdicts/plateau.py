@@ -142,6 +142,8 @@ def _summary(sparsities: list[SparsityRow], classes: list[ClassRow], claims: lis
         parts.append(f"escaped by {', '.join(escaping)}" if escaping else "no class is shown to escape")
         if any(each.over_noise for each in here):
             parts.append(f"Noise is beaten by {', '.join(beyond)}" if beyond else "no class is shown to beat Noise")
+        if beyond and any(each.feature == NOISE and each.escape.mean < 0 for each in here):
+            parts[-1] += ", but ends below the plateau itself"
         sentences.append("; ".join(parts) + ".")
     outcomes = [claim.outcome for claim in claims]
     counts = ", ".join(f"{outcomes.count(each)} {each}" for each in ("supported", "contradicted", "inconclusive"))
