@@ -6,7 +6,7 @@ from typing import Any
 
 from prunelab.engine import writing_to
 from prunelab.errors import InputError, RunError
-from prunelab.files import Json
+from prunelab.files import Json, user_path
 from prunelab.runs import folder, presence
 from prunelab.runs.folder import Run
 from prunelab.runs.inbox import queues_for
@@ -75,7 +75,7 @@ def load_pruned(path: str | Path, *, trust_remote_code: bool = False) -> Any:
     from prunelab.models.source import locate
     from prunelab.tasks.table import TASKS
 
-    source = locate(str(Path(path).expanduser()), trust_remote_code=trust_remote_code)
+    source = locate(str(user_path(path)), trust_remote_code=trust_remote_code)
     model = TASKS[task_of(source)].open(source)
     use_fast_linears(model.module, False)
     for parameter in model.module.parameters():

@@ -31,6 +31,13 @@ def without_tokens(text: str) -> str:
     return re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+", "[token]", text)
 
 
+def shortened(text: str, limit: int = 300) -> str:
+    """On one line, and cut between words where it has any."""
+    if len(line := " ".join(text.split())) <= limit:
+        return line
+    return (line[:limit].rpartition(" ")[0] or line[: limit - 1]) + "…"
+
+
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
     """A message for a mistyped name that offers the nearest real one."""
     by_folded = {each.casefold(): each for each in known}

@@ -1,12 +1,14 @@
-"""Writing by rename, reading users' text, and fingerprints."""
+"""Users' paths and text files, atomic writes, and fingerprints."""
 
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,33 @@ MODELFILE = "Modelfile"  # Ollama's, beside a GGUF file
 
 
 def cache_dir() -> Path:
-    return Path(os.environ.get("PRUNELAB_CACHE") or platformdirs.user_cache_dir("prunelab")).absolute()
+    return user_path(os.environ.get("PRUNELAB_CACHE") or platformdirs.user_cache_dir("prunelab")).absolute()
+
+
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded, which a shell leaves alone after `--out=` and in a spec."""
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:
+        raise InputError(f"There is no user {Path(name).parts[0][1:]}, so {name} leads nowhere.") from None
+
+
+def is_utf8(text: str) -> bool:
+    """False for half of a surrogate pair, which is also how Python holds a byte of a name in another encoding."""
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
+
+
+def did_you_mean(name: str) -> str:
+    """For a path that does not exist: a sentence with the nearest one that does, if any is near."""
+    path = Path(name)
+    with suppress(OSError, ValueError):
+        there = nearest_existing(path)
+        missing, *rest = path.relative_to(there).parts or [""]
+        entries = {each.name.casefold(): each for each in there.iterdir()}
+        for nearest in get_close_matches(missing.casefold(), entries, n=3, cutoff=0.75):
+            if (found := entries[nearest].joinpath(*rest)).exists():
+                return f" Did you mean {found}{'/' * found.is_dir()}?"
+    return ""
 
 
 def working_folder() -> Path:
@@ -67,16 +95,38 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
+def encodings_by_name(setting: str) -> dict[str, str]:
+    """From `cp1252`, or `a.csv=cp1252,b.txt=utf-16`. The empty name stands for all other files."""
+    parts = (part.rpartition("=") for part in setting.split(","))
+    return {name.strip(): encoding.strip() for name, _, encoding in parts}
+
+
+def is_named_by(path: Path, name: str) -> bool:
+    """`name` is the end of its path or of one of its folders', and may hold a `*`."""
+    return any(each.match(name) for each in (path, *path.parents))
+
+
+def encoding_of(path: Path, setting: str) -> str:
+    known = encodings_by_name(setting)
+    return next((each for name, each in known.items() if name and is_named_by(path, name)), known.get("", "utf-8"))
+
+
+def not_text(path: Path, encoding: str) -> InputError:
+    return InputError(
+        f"{path} is not {encoding} text. Save it as UTF-8, or for data name its encoding, as in "
+        f"--encoding {path.name}=cp1252 or =utf-16."
+    )
+
+
 def read_text(path: Path, limit_mib: int, encoding: str = "utf-8") -> str:
     """A user's text file, without its byte-order mark and with plain line ends."""
+    encoding = encoding_of(path, encoding)
     try:
         if path.stat().st_size > limit_mib << 20:
             raise InputError(f"{path} is larger than the limit of {limit_mib} MiB. Give a smaller file.")
         text = path.read_text(encoding=encoding).removeprefix("\ufeff")
     except UnicodeError as error:
-        raise InputError(
-            f"{path} is not {encoding} text. Save it as UTF-8, or for data name its --encoding (cp1252, utf-16, ...)."
-        ) from error
+        raise not_text(path, encoding) from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if "\0" in text:

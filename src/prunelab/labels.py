@@ -1,4 +1,4 @@
-"""The names of a probe's parts, as results, notes and screens all show them."""
+"""The names of a run's parts, as results, notes and screens all show them."""
 
 UNKNOWN_LANGUAGE = "und"
 
@@ -11,3 +11,7 @@ def in_language(language: str, label: str, separator: str = ", ") -> str:
 def set_name(language: str, suite: str) -> str:
     """What tells one part of a probe's data from the others."""
     return language if suite == "answers" else in_language(language, suite, " ")
+
+
+def removed(sparsity: float) -> str:
+    return f"{100 * sparsity:.3g}% removed"

@@ -18,6 +18,10 @@ class Progress:
     def note(self, text: str) -> None:
         pass
 
+    def warn(self, text: str) -> None:
+        """A note that puts the result in doubt, and so stands before it."""
+        self.note(text)
+
     def quietly(self) -> "Progress":
         """For a small part of the work, whose own stages would only flicker."""
         return Quiet(self)

@@ -4,6 +4,7 @@ import re
 import gguf
 import pytest
 import torch
+from prunelab.report.tables import sentences_of
 from tokenizers import pre_tokenizers
 
 import prunelab
@@ -15,7 +16,6 @@ from prunelab.exports.gguf.packing import packed
 from prunelab.models.cuts import Cut, apply_cuts
 from prunelab.models.grids import GRIDS
 from prunelab.models.language import LanguageModel
-from prunelab.report.tables import sentences_of
 from prunelab.results.prune import PruneResult
 from prunelab.solvers.gptq import plainly_rounded
 from prunelab.specs.catalogue import QUANTISED_TYPES

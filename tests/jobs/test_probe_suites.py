@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from prunelab.report.tables import tables_of
 from typer.testing import CliRunner
 
 import prunelab
@@ -13,7 +14,6 @@ from prunelab.cli.app import app
 from prunelab.report.compare import compare_runs
 from prunelab.report.formats import write_report
 from prunelab.report.items import read_items, read_rows, worst_prompts
-from prunelab.report.tables import tables_of
 from prunelab.specs.load import to_command
 from tests import tiny
 from tests.processes import events

@@ -3,7 +3,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from prunelab.models import latency
+from prunelab.models import kernels, latency
+from prunelab.models.int8 import Int8Linear
+from prunelab.models.latency import flops
 
 
 def test_a_busy_spell_does_not_change_the_ratio_of_two_latencies(monkeypatch):
@@ -19,3 +21,10 @@ def test_a_busy_spell_does_not_change_the_ratio_of_two_latencies(monkeypatch):
 
     times = latency.milliseconds_in_turns([taking(0.2), taking(0.1)], torch.device("cpu"))
     assert times == pytest.approx([200, 100])
+
+
+@pytest.mark.skipif(not kernels.HAS_ONEDNN, reason="needs oneDNN")
+def test_an_int8_layer_has_the_flops_of_its_product_whichever_library_computes_it(monkeypatch):
+    monkeypatch.setattr(kernels, "USE_ONEDNN", True)
+    layer, x = Int8Linear(256, 512), torch.randn(4, 64, 256)
+    assert flops(layer, lambda: layer(x)) == 2 * 4 * 64 * 256 * 512

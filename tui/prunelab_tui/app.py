@@ -1,9 +1,8 @@
 """The bench: its keys, its tabs, and the runs that it follows. The science stays in the engine."""
 
 import asyncio
-import re
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,41 +10,47 @@ from typing import Any, ClassVar
 from textual import events, work
 from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
-from textual.filter import LineFilter
 from textual.screen import Screen
-from textual.widgets import ContentSwitcher, Footer
+from textual.widgets import ContentSwitcher
 
 from prunelab import engine
 from prunelab.errors import InputError
-from prunelab.files import staged
-from prunelab.report.formats import write_report
 from prunelab.report.terminal import plain
-from prunelab.runs.folder import ACTIVE, Run
-from prunelab.specs import load
+from prunelab.runs.folder import ACTIVE, Run, all_runs
 from prunelab.specs.jobs import Spec
-from prunelab.specs.shrinking import point_spec, usual_out
-from prunelab_tui.dialogs import Ask, Confirm, Page
-from prunelab_tui.exports import OFFERS, exporting_spec
+from prunelab_tui import flows
+from prunelab_tui.dialogs import Confirm, Page
+from prunelab_tui.exports import model_exports
 from prunelab_tui.form import Form
 from prunelab_tui.guard import guarded, tell
+from prunelab_tui.keys import KeyQueue
+from prunelab_tui.memory import Memory, keep, recall
+from prunelab_tui.next_steps import EXPORT, REPORT
 from prunelab_tui.screens.bench import BenchTab
 from prunelab_tui.screens.help import help_page
 from prunelab_tui.screens.items import ItemsTab
 from prunelab_tui.screens.results import ResultsTab
 from prunelab_tui.screens.runs import RunsTab
 from prunelab_tui.screens.settings import Settings
-from prunelab_tui.watched import Watched
-from prunelab_tui.widgets.chart import StyleEverySegment
-from prunelab_tui.widgets.feature_panel import FeaturePanel
-from prunelab_tui.widgets.live import LivePanel
+from prunelab_tui.screens.start import StartTab
+from prunelab_tui.watched import Watched, Watching
+from prunelab_tui.widgets.foot import Foot
 from prunelab_tui.widgets.top_bar import TopBar
 
 LINGER_SECONDS = 300
 REDRAW_SECONDS = 0.25
-TYPING_SECONDS = 0.4  # after an edit, the plots give way to the next key
-STALEST_SECONDS = 2
+KEEP_SECONDS = 1  # a closed terminal gives no time to save
 TWO_COLUMNS_FROM = 120
-ENTRY = {"results": "#results", "items": "#items OptionList", "runs": "#runs DataTable"}
+KEPT_RUNS = 8
+RESUMABLE = ("stopped", "interrupted")
+ENTRY = {
+    "start": "#start List",
+    "bench": "#model-fields",
+    "live": "#live",
+    "results": "#results",
+    "items": "#items List",
+    "runs": "#runs List",
+}
 
 
 class Bench(App[None]):
@@ -55,15 +60,18 @@ class Bench(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "start", "Run", tooltip="Run what the bench is set to"),
         Binding("s", "stop", "Stop", tooltip="Stop the run in view"),
-        Binding("p", "preset", "Preset", tooltip="Load a preset or a spec file"),
+        Binding("u", "resume", "Resume", tooltip="Resume the run in view"),
+        Binding("n", "next", "Next", tooltip="The next step after a finished run"),
         Binding("o", "settings", "Options", tooltip="All settings of this job"),
-        Binding("e", "export", "Export", tooltip="Export the report or the model"),
+        Binding("e", "export", "Export", tooltip="Export the model or the report that is in view"),
+        Binding("p", "preset", "Preset", tooltip="Load a preset or a spec file"),
         Binding("w", "save", "Save the bench as a preset", show=False),
         Binding("c", "command", "Show the equal shell command", show=False),
         Binding("1", "panel(1)", "Model panel", show=False),
         Binding("2", "panel(2)", "Feature or method panel", show=False),
         Binding("3", "panel(3)", "Sparsity or budget slider", show=False),
-        Binding("4", "tab('live')", "Live metrics", show=False),
+        Binding("4", "tab('live')", "Live figures", show=False),
+        Binding("h", "tab('start')", "The first screen", show=False),
         Binding("b", "tab('bench')", "Bench tab", show=False),
         Binding("v", "tab('results')", "Results tab", show=False),
         Binding("i", "tab('items')", "Items tab", show=False),
@@ -76,25 +84,74 @@ class Bench(App[None]):
 
     def __init__(self, root: Path, linger: float = LINGER_SECONDS) -> None:
         super().__init__()
-        self.root, self.linger, self.form = root, linger, Form()
+        self.root, self.linger, self.form, self.watching = root, linger, Form(), Watching()
         self.animation_level = "none"
-        self.watched: dict[Run, Watched] = {}  # in the order that they came into view
-        self.top_bar, self.bench = TopBar(), BenchTab(self.form)
-        self.tabs = ContentSwitcher(self.bench, initial="bench")
+        self.keys = KeyQueue(self, super().on_event, self._show_help)
+        self.top_bar, self.bench, self.foot = TopBar(), BenchTab(self.form), Foot()
+        self.tabs = ContentSwitcher(self.bench, StartTab(), initial="start")
         self._is_stale = False
-        self._edited_at = self._drawn_at = 0.0
+        self._kept: Memory | None = None
+        self._offered: str | None = None
 
     def compose(self) -> ComposeResult:
-        yield self.top_bar
-        yield self.tabs
-        yield Footer(show_command_palette=False, compact=True)
+        yield from (self.top_bar, self.tabs, self.foot)
 
-    def on_mount(self) -> None:
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key | events.Paste) and not event.is_forwarded:
+            await self.keys.put(event)
+        else:
+            await super().on_event(event)
+
+    async def on_mount(self) -> None:
+        await self.action_tab(self._restore())
         self.set_interval(REDRAW_SECONDS, self._redraw_if_stale)
+        self.set_interval(KEEP_SECONDS, lambda: asyncio.to_thread(self._keep, self._memory()))
+        self._offer_to_resume()
 
-    def get_line_filters(self) -> list[LineFilter]:
-        usual = super().get_line_filters()
-        return [StyleEverySegment(), *usual] if self.no_color else list(usual)
+    def on_unmount(self) -> None:
+        self._keep(self._memory())
+
+    def _restore(self) -> str:
+        """Returns the tab to open."""
+        try:
+            if (memory := recall(self.root)) is None:
+                return "start"
+            self.form.restore(memory)
+        except (ValueError, KeyError, TypeError):
+            self.form.reset()
+            tell(self, "The saved state of the bench cannot be read, so it starts afresh.")
+            return "start"
+        self._kept, self._offered = memory, memory.offered
+        self.theme = memory.theme if memory.theme in self.available_themes else self.theme
+        self.bench.show_form()
+        for name in memory.runs:
+            with suppress(InputError):  # it has been removed since
+                self._watch([Run(self.root / name)])
+        return memory.tab if memory.tab in ENTRY else "bench"
+
+    def _memory(self) -> Memory:
+        runs = [run.id for run in self.watching.runs][-KEPT_RUNS:]
+        return Memory(**self.form.memory(), tab=self.top_bar.tab, theme=self.theme, runs=runs, offered=self._offered)
+
+    def _keep(self, memory: Memory) -> None:
+        if memory != self._kept:
+            self._kept = memory
+            with suppress(OSError, ValueError):  # runs can be watched in a folder that cannot be written
+                keep(self.root, memory)
+
+    @work
+    @guarded
+    async def _offer_to_resume(self) -> None:
+        def stopped() -> Run | None:
+            with suppress(InputError, OSError):
+                return next((run for run in all_runs(self.root)[:KEPT_RUNS] if run.status in RESUMABLE), None)
+            return None
+
+        if (run := await asyncio.to_thread(stopped)) and (attempt := str(run.attempt.path)) != self._offered:
+            self._offered, spec = attempt, run.spec
+            question = f"The {spec.kind} of {Path(spec.model).name} ({run.name or run.id}) was {run.status}. Resume it?"
+            if await self.push_screen_wait(Confirm(question)):
+                await self._resume(run)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         for each in self.BINDINGS:
@@ -107,175 +164,190 @@ class Bench(App[None]):
     def on_resize(self, event: events.Resize) -> None:
         self.top_bar.is_narrow = event.size.width < TWO_COLUMNS_FROM
         self.bench.set_class(self.top_bar.is_narrow, "narrow")
-        self._is_stale = True
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        # The Runs tab has keys enough of its own for an 80-column footer.
-        return not (self.tabs.current == "runs" and action in ("settings", "export"))
+        status = watched.state.status if (watched := self.watching.in_view) else None
+        if self.tabs.current == "start" and action in ("start", "settings", "export"):
+            return False  # the settings that they act on are not in view
+        wanted = {"stop": ACTIVE, "resume": (*RESUMABLE, "failed"), "next": ("done",)}
+        return action not in wanted or status in wanted[action]
 
     def on_form_changed(self) -> None:
-        self._edited_at = time.monotonic()
-        self.bench.show_form(edited=True)
+        self.bench.show_form()
 
-    @property
-    def in_view(self) -> Watched | None:
-        """The latest run, or the one that it is waiting behind."""
-        latest = next(reversed(self.watched.values()), None)
-        running = [each for each in self.watched.values() if each.state.status == "running"]
-        return running[-1] if latest and latest.state.status == "queued" and running else latest
+    def on_descendant_focus(self) -> None:
+        self._show_help()
+
+    def _show_help(self) -> None:
+        if self.screen_stack and self.foot.is_running:
+            self.foot.follow(self.screen_stack[0])
 
     @guarded
     async def _redraw_if_stale(self) -> None:
-        if not self._is_stale or not (watched := self.in_view):
+        if not self._is_stale or not (watched := self.watching.in_view):
             return
-        now = time.monotonic()
-        if now < self._edited_at + TYPING_SECONDS and now < self._drawn_at + STALEST_SECONDS:
-            return
-        self._is_stale, self._drawn_at, self.top_bar.device = False, now, watched.state.device
-        self.top_bar.refresh()
+        self._is_stale = False
+        self.top_bar.show_device(watched.state.device)
         if isinstance(tab := self.tabs.visible_content, ResultsTab | ItemsTab):
             await tab.show(watched)
         elif tab is self.bench:
-            history = [each for each in self.watched.values() if each.is_comparable(watched)]
-            waiting = sum(each.state.status == "queued" and each is not watched for each in self.watched.values())
-            await self.bench.query_one(LivePanel).show(watched, history, waiting)
+            self.bench.show_run(watched, self.watching.history(watched), self.watching.waiting_behind(watched))
+        self._show_help()
 
     @guarded
     async def action_tab(self, name: str) -> None:
         self.top_bar.tab, self._is_stale = name, True
         self.top_bar.refresh()
         self.bench.set_class(name == "live", "watching")
-        if name in ENTRY and not self.tabs.query(f"#{name}"):  # made when first needed, for a quick first paint
-            await self.tabs.add_content(
-                RunsTab(self.root) if name == "runs" else ItemsTab() if name == "items" else ResultsTab()
-            )
-        self.tabs.current = name if name in ENTRY else "bench"
+        made = {"results": ResultsTab, "items": ItemsTab, "runs": partial(RunsTab, self.root)}
+        if name in made and not self.tabs.query(f"#{name}"):  # when first needed, for a quick first paint
+            await self.tabs.add_content(made[name]())  # type: ignore[operator]
+        self.tabs.current = "bench" if name == "live" else name
         if isinstance(tab := self.tabs.visible_content, ResultsTab | ItemsTab | RunsTab):
-            await tab.show(self.in_view)
-        self.tabs.query_one(ENTRY.get(name) or ("#live" if name == "live" else "#model-fields")).focus()
+            await tab.show(self.watching.in_view)
+        await self._redraw_if_stale()
+        self.screen_stack[0].set_focus(self.tabs.query_one(ENTRY[name]))
 
     async def action_panel(self, number: int) -> None:
-        await self.action_tab("bench")
-        entries = [
-            self.bench.query_one("#model-fields"),
-            self.bench.query_one(FeaturePanel).entry,
-            self.bench.slider,
-        ]
-        entries[number - 1].focus()
+        if self.top_bar.tab != "bench":
+            await self.action_tab("bench")
+        self.screen_stack[0].set_focus(self.bench.entries[number - 1])
 
-    @guarded
-    async def action_start(self) -> None:
-        await self._start(self.form.spec())
-
-    async def _start(self, spec: Spec) -> None:
-        run = await engine.start(spec, runs_dir=self.root, linger=self.linger)
-        # On a wide screen the focus stays where it is, ready for the next tweak.
-        await self._bring_into_view(run, "live" if self.top_bar.is_narrow or self.tabs.current != "bench" else None)
-
-    async def _bring_into_view(self, run: Run, tab: str | None) -> None:
-        watched = Watched(run, run.spec)
-        self.watched.pop(run, None)
-        self.watched[run], self._is_stale = watched, True
-        self.run_worker(self._follow(watched), group=run.id, exclusive=True)
-        if tab:
-            await self.action_tab(tab)
-
-    @guarded
-    async def _follow(self, watched: Watched) -> None:
-        async for event in engine.follow(watched.run):
-            watched.state.apply(event)
-            self._is_stale = True
-
-    def action_stop(self) -> None:
-        if watched := self.in_view:
-            self._confirm_stop(watched.run)
-        else:
-            tell(self, "No run is in view. The Runs tab (l) can stop any run.")
+    async def _show_form(self, panel: int = 1) -> None:
+        self.bench.show_form()
+        await self.action_panel(panel)
 
     @work
     @guarded
-    async def _confirm_stop(self, run: Run) -> None:
-        if (status := run.status) not in ACTIVE:
-            tell(self, f"Run {run.id} is already {status}.")
-        elif await self.push_screen_wait(Confirm(f"Stop run {run.id}? It can be resumed.")):
-            await engine.stop(run)
+    async def on_start_tab_chosen(self, chosen: StartTab.Chosen) -> None:
+        if await flows.set_up(self, self.form, chosen.choice):
+            await self._show_form(3 if self.form.kind == "shrink" else 1)
+
+    @guarded
+    async def action_start(self) -> None:
+        await self._start(self.form.specs())
+
+    async def _start(self, specs: Sequence[Spec]) -> None:
+        if not (new := [spec for spec in specs if not self.watching.is_active(spec)]):
+            return tell(self, "That is running already.")
+        runs = []
+        try:
+            for spec in new:
+                runs.append(await engine.start(spec, runs_dir=self.root, linger=self.linger))
+        finally:
+            self._watch(runs)
+        # On a wide screen the focus stays where it is, ready for the next tweak.
+        if self.top_bar.is_narrow or self.tabs.current != "bench":
+            await self.action_tab("live")
+
+    def _watch(self, runs: Sequence[Run]) -> None:
+        for watched in self.watching.add(runs):
+            self.run_worker(partial(self._follow, watched), group=watched.run.id, exclusive=True)
+        self._is_stale = True
+
+    @guarded
+    async def _follow(self, watched: Watched) -> None:
+        await watched.follow(partial(setattr, self, "_is_stale", True))
+
+    def action_stop(self) -> None:
+        if watched := self.watching.in_view:
+            self._confirm_stop([each.run for each in watched.sweep if each.state.status in ACTIVE])
+
+    @work
+    @guarded
+    async def _confirm_stop(self, runs: Sequence[Run]) -> None:
+        if not (active := [run for run in runs if run.status in ACTIVE]):
+            return tell(self, "That run is not running.")
+        what = f"run {active[0].id}" if len(active) == 1 else f"the {len(active)} runs of this sweep"
+        if await self.push_screen_wait(Confirm(f"Stop {what}? It can be resumed.")):
+            for run in reversed(active):  # or the worker would begin the next
+                await engine.stop(run)
+
+    @guarded
+    async def action_resume(self) -> None:
+        if watched := self.watching.in_view:
+            await self._resume(*(each.run for each in watched.sweep))
+
+    async def _resume(self, *runs: Run) -> None:
+        for run in runs:
+            await engine.resume(run, linger=self.linger)
+        self._watch(runs)
+        await self.action_tab("live")
 
     @guarded
     async def on_runs_tab_asked(self, asked: RunsTab.Asked) -> None:
         match asked.verb:
             case "stop":
-                self._confirm_stop(asked.run)
+                self._confirm_stop([asked.run])
             case "load":
-                await self._load(asked.run.spec)
+                self.form.load_spec(asked.run.spec)
+                await self._show_form()
             case "resume":
-                await engine.resume(asked.run, linger=self.linger)
-                await self._bring_into_view(asked.run, "live")
+                await self._resume(asked.run)
             case _:
-                await self._bring_into_view(asked.run, "results" if asked.run.status == "done" else "live")
-
-    async def _load(self, spec: Spec) -> None:
-        self.form.load_spec(spec)
-        self.bench.show_form()
-        await self.action_tab("bench")
+                self._watch([asked.run])
+                await self.action_tab("results" if asked.run.status == "done" else "live")
 
     @work
     @guarded
     async def action_preset(self) -> None:
-        def offers(typed: str) -> dict[str, str]:
-            files = {str(path): "file" for path in sorted(Path().glob("*.toml")) if path.name != "pyproject.toml"}
-            named = load.single_runs() | files
-            return named | ({typed: "file"} if typed.endswith(".toml") else {})
-
-        if name := await self.push_screen_wait(
-            Ask("preset", "A preset, or the path of a TOML spec.", "", offers, only_offers=True)
-        ):
-            await self._load(load.load_spec(name))
+        if await flows.load_preset(self, self.form):
+            await self._show_form()
 
     @work
     @guarded
     async def action_save(self) -> None:
-        def check(name: str) -> None:
-            if not re.fullmatch(r"\w[\w.-]{0,80}", name):
-                raise InputError("Use letters, digits, dots and dashes.")
-
-        spec = self.form.spec()
-        name = await self.push_screen_wait(
-            Ask("save as a preset", f"It goes to {load.user_presets_dir()}.", check=check)
-        )
-        if name and (name not in load.presets() or await self.push_screen_wait(Confirm(f"Replace the preset {name}?"))):
-            with staged(load.user_presets_dir() / f"{name}.toml") as draft:
-                draft.write_text(f"# Your own {spec.kind}.\n{load.to_toml(spec, complete=False)}", encoding="utf-8")
-            tell(self, f"Saved. `prunelab run {name}` runs it.")
+        await flows.save_preset(self, self.form)
 
     @guarded
     async def action_command(self) -> None:
-        command = load.to_command(self.form.spec())
-        self.copy_to_clipboard(command)
+        self.copy_to_clipboard(command := self.form.command())
         self.push_screen(Page("The same from a shell (copied, if the terminal allows)", plain(command)))
 
     @work
     @guarded
-    async def action_export(self) -> None:
-        watched = self.in_view
-        offers = OFFERS if watched and watched.state.status == "done" else {"model": OFFERS["model"]}
-        about = f"From run {watched.run.id}." if watched else "From the bench. A report needs a finished run."
-        if not (form := await self.push_screen_wait(Ask("export", about, "", lambda _: offers, only_offers=True))):
+    async def action_next(self) -> None:
+        if not (watched := self.watching.in_view):
             return
-        usual = "pruned-model" if form == "model" or not watched else f"prunelab-{watched.run.id}.{form}"
-        if not (out := await self.push_screen_wait(Ask("export to", "A new file or folder.", usual))):
-            return
-        if form == "model" or not watched:
-            await self._start(exporting_spec(watched.spec if watched else self.form.spec(), self.form.cursor, out))
-        else:
-            files = await asyncio.to_thread(write_report, watched.run, Path(out).expanduser(), form)
-            tell(self, f"Wrote {', '.join(map(str, files))}")
+        offers = {name: step.about for name, step in watched.next_steps.items()}
+        name = await flows.pick(self, "next", f"After this {watched.spec.kind}:", offers)
+        if name == REPORT:
+            await flows.report(self, watched, "html")
+        elif name == EXPORT:
+            await self._export(watched, with_reports=False)
+        elif name and (values := watched.next_steps[name].values):
+            self.form.load_runs(values)
+            await self._show_form(1 if self.form.kind == "probe" else 3)
 
     @work
     @guarded
-    async def on_live_panel_export_asked(self, asked: LivePanel.ExportAsked) -> None:
-        about = f"A new file or folder, as {asked.spec.format}. The point is finished and tested first."
-        if out := await self.push_screen_wait(Ask("export this point to", about, usual_out(asked.spec))):
-            await self._start(point_spec(asked.spec, asked.point.steps, out))
+    async def action_export(self) -> None:
+        watched = self.watching.in_view
+        is_form = self.top_bar.tab == "bench" and not self.bench.live.has_focus_within
+        if watched and is_form:
+            with suppress(InputError):
+                is_form = self.form.spec() != watched.spec
+        await self._export(None if is_form else watched)
+
+    @work
+    @guarded
+    async def on_live_panel_export_asked(self) -> None:
+        await self._export(self.watching.in_view, with_reports=False)
+
+    async def _export(self, watched: Watched | None, *, with_reports: bool = True) -> None:
+        """Without `watched`, the model is the one that the bench is set to."""
+        if watched:
+            self.bench.live.follow(watched)
+            saved = getattr(watched.result, "out", None)
+            whose = "of the run in view" + f", which saved {saved}" * bool(saved)
+            sweep = sorted(watched.sweep, key=lambda each: each is not watched)
+            models = [model for each in sweep for model in model_exports(each.spec, self.bench.live.point)]
+        else:
+            whose, models = "as the bench is set", model_exports(self.form.spec(only_cursor=True))
+        finished = latest if with_reports and (latest := self.watching.in_view) and latest.result else None
+        if spec := await flows.export(self, models, whose, finished):
+            await self._start([spec])
+            tell(self, f"Exporting to {getattr(spec, 'out', '')}")
 
     def action_settings(self) -> None:
         self.push_screen(Settings(self.form))

@@ -1,26 +1,33 @@
 """The dialogs: ask for a value, confirm, and show a page."""
 
+import os
 from collections.abc import Callable
 from typing import ClassVar
 
 from rich.console import RenderableType
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical, VerticalScroll
+from textual.containers import Vertical
 from textual.screen import ModalScreen
 from textual.widgets import Input, Label, OptionList, Static
 from textual.widgets.option_list import Option
 
 from prunelab.report.terminal import plain
 from prunelab.report.text import printable
+from prunelab_tui.guard import ERROR
+from prunelab_tui.lists import Scroll
+from prunelab_tui.matching import best_matches
+
+AS_TYPED = "as typed"
 
 
 class Ask(ModalScreen[str | None]):
-    """A typed value, or one of those on offer, which narrow as the user types."""
+    """A typed value, or one of those on offer. Enter takes the best match, and the text as typed comes last."""
 
+    AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "dismiss(None)", "Cancel"),
-        Binding("down", "move(1)", "Next offer"),
+        Binding("down,ctrl+n", "move(1)", "Next offer"),
         Binding("up", "move(-1)", "Previous offer"),
         Binding("tab", "complete", "Complete", priority=True),
     ]
@@ -56,11 +63,16 @@ class Ask(ModalScreen[str | None]):
         self._offer("" if event.value == self.initial else event.value)
 
     def _offer(self, typed: str) -> None:
-        offers = {name: note for name, note in self.offers(typed).items() if typed.casefold() in name.casefold()}
+        known, typed = self.offers(typed), typed.strip()
+        offers = {name: known[name] for name in best_matches(typed, known)}
+        if offers and typed and not self.only_offers and typed not in offers:
+            # A path that exists is meant as it stands, though it may begin a longer one.
+            is_there = os.path.exists(os.path.expanduser(typed))  # noqa: PTH110, PTH111 (these never raise)
+            offers = {typed: AS_TYPED} | offers if is_there else offers | {typed: AS_TYPED}
         self.offered, options = list(offers), self.query_one(OptionList)
         width = min(36, max(map(len, offers), default=0))
         options.set_options([Option(plain(f"{name:<{width}}  ") + plain(note, "dim")) for name, note in offers.items()])
-        options.display, options.highlighted = bool(offers), 0 if offers and self.only_offers else None
+        options.display, options.highlighted = bool(offers), 0 if offers and (typed or self.only_offers) else None
         self.query_one("#problem").display = False
 
     def action_move(self, by: int) -> None:
@@ -89,7 +101,7 @@ class Ask(ModalScreen[str | None]):
         except ValueError as error:
             problem = self.query_one("#problem", Label)
             problem.display = True
-            problem.update(plain(f"✗ {error}", "bold #d75f5f"))
+            problem.update(plain(f"✗ {error}", ERROR))
         else:
             self.dismiss(text)
 
@@ -111,6 +123,7 @@ class Confirm(ModalScreen[bool]):
 
 
 class Page(ModalScreen[None]):
+    AUTO_FOCUS = "Scroll"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,question_mark,enter", "dismiss", "Close")]
 
     def __init__(self, title: str, content: RenderableType, *, from_end: bool = False) -> None:
@@ -118,10 +131,10 @@ class Page(ModalScreen[None]):
         self.heading, self.page, self.from_end = title, content, from_end
 
     def compose(self) -> ComposeResult:
-        with VerticalScroll(classes="dialog page") as box:
+        with Scroll(classes="dialog page") as box:
             box.border_title, box.border_subtitle = plain(self.heading), "↑↓ scroll · esc closes"
             yield Static(self.page)
 
     def on_mount(self) -> None:
         if self.from_end:
-            self.query_one(VerticalScroll).scroll_end(animate=False)
+            self.query_one(Scroll).scroll_end(animate=False)

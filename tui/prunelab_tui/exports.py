@@ -1,45 +1,101 @@
-"""What the export key offers, and the spec that exports a run's model."""
+"""What the export key offers: the reports of a run, and each model that is in view."""
 
-from prunelab.errors import InputError
-from prunelab.specs.catalogue import OWN_ANSWERS
-from prunelab.specs.jobs import ImageSettings, Job, ProbeSpec, PruneSpec, RecipeSettings, ShrinkSpec, Spec, StudySpec
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from prunelab.report.shrink import gain_and_loss
+from prunelab.results.shrink import Point
+from prunelab.specs.catalogue import OWN_ANSWERS, SINGLE_FILES
+from prunelab.specs.jobs import (
+    ImageSettings,
+    Job,
+    ProbeSpec,
+    PruneSpec,
+    RecipeSettings,
+    ShrinkSpec,
+    Spec,
+    StudySpec,
+    TableSettings,
+)
 from prunelab.specs.load import load_spec
+from prunelab.specs.shrinking import point_spec
 from prunelab.specs.steps import SearchSettings
+from prunelab.specs.sugar import recipes_of
+from prunelab.specs.tasks import TASK_RULES
+from prunelab.specs.values import Table
 
-OFFERS = {
-    "html": "report: one page with figures",
-    "md": "report as Markdown",
-    "csv": "a row for each cell or question",
+REPORTS = {
+    "html": "the report: one page with figures",
+    "md": "the report as Markdown",
+    "csv": "a row for each result or question",
     "json": "the result with its provenance",
     "png": "the figures",
     "pdf": "the figures, for a paper",
-    "model": "prune with these settings and save the model",
 }
 
 
-def exporting_spec(spec: Spec, sparsity: float, out: str) -> Spec:
-    """A prune that saves what `spec` looked at. From a sweep it takes the first method, at `sparsity`."""
-    if isinstance(spec, PruneSpec | ShrinkSpec):
-        return load_spec(spec.model_dump(), out=out)
-    shared = spec.model_dump(
-        include={key for table in (Job, RecipeSettings, ImageSettings, SearchSettings) for key in table.model_fields}
-    )
-    if isinstance(spec, StudySpec) and spec.structure != "channels":
-        raise InputError(f"A study of {spec.structure} exports no model. Use prune or shrink for that.")
-    if isinstance(spec, StudySpec):
-        return load_spec(shared, kind="prune", data=spec.data, method="auto", sparsity=sparsity, out=out)
-    if isinstance(spec, ProbeSpec) and spec.steps:
-        recipes = spec.listed_recipes()
-        recipe = min(
-            recipes, key=lambda each: abs(next((step.target or 0 for step in each.pruning[::-1]), 0) - sparsity)
-        )
-        answers = any(
-            OWN_ANSWERS in (step.calibration, step.usual_calibration, spec.calibration) for step in recipe.steps
-        )
-        questions = spec.calibration_questions or (spec.data if answers else [])
-        return load_spec(shared, kind="prune", steps=recipe.tables(), calibration_questions=questions, out=out)
-    if not isinstance(spec, ProbeSpec) or not spec.sweep:
-        raise InputError("This job's model is already a folder, so there is nothing to export.")
-    method, swept = min(spec.sweep, key=lambda pair: abs(pair[1] - sparsity))
-    questions = spec.calibration_questions or (spec.data if method == "auto" else [])
-    return load_spec(shared, kind="prune", method=method, sparsity=swept, calibration_questions=questions, out=out)
+@dataclass(frozen=True)
+class ModelExport:
+    label: str
+    spec_for: Callable[[str], Spec]  # from where it goes
+    format: str = "safetensors"
+
+    @property
+    def usual_out(self) -> str:
+        return "small" + next((ending for ending, name in SINGLE_FILES.items() if name == self.format), "")
+
+
+def model_exports(spec: Spec, point: Point | None = None) -> list[ModelExport]:
+    """One for each model that the job makes. `point` is the one in hand of a shrink that has been searched."""
+    match spec:
+        case ShrinkSpec() if point:
+            label = gain_and_loss(point.speedup, point.bytes_share, point.drop).partition(" [")[0]
+            return [ModelExport(label, partial(point_spec, spec, point.steps), spec.format)]
+        case ShrinkSpec():
+            return [ModelExport(f"the best that is {spec.budget_words}", partial(_with_out, spec), spec.format)]
+        case PruneSpec():
+            parts = [spec.structure, spec.method, spec.target, spec.quantise, *(step["step"] for step in spec.steps)]
+            label = " ".join(str(each) for each in parts if each is not None)
+            return [ModelExport(label, partial(_with_out, spec), _format_of(spec))]
+        case StudySpec() if spec.structure == "channels" and spec.sparsity != "auto":
+            return [ModelExport(f"channels auto {each:g}", partial(_of_study, spec, each)) for each in spec.sparsity]
+        case ProbeSpec() if not spec.pruned:
+            return _of_probe(spec)
+    return []
+
+
+def _with_out(spec: Spec, out: str) -> Spec:
+    return load_spec(spec.model_dump(), out=out)
+
+
+def _format_of(spec: PruneSpec) -> str:
+    types = {"int8": "onnx", "W4A16": "compressed-tensors", "W8A16": "compressed-tensors"}
+    implied = types.get(spec.quantise or "", "gguf") if spec.quantise or spec.size else "safetensors"
+    return spec.export_format or spec.file_format or implied
+
+
+def _shared(spec: Spec, *tables: type[Table]) -> dict[str, object]:
+    return spec.model_dump(include={key for table in (Job, *tables) for key in table.model_fields})
+
+
+def _of_study(spec: StudySpec, sparsity: float, out: str) -> Spec:
+    shared = _shared(spec, TableSettings, ImageSettings, SearchSettings)
+    return load_spec(shared, kind="prune", data=spec.data, method="auto", sparsity=sparsity, out=out)
+
+
+def _of_probe(spec: ProbeSpec) -> list[ModelExport]:
+    def prune(settings: dict[str, object], out: str) -> Spec:
+        return load_spec(_shared(spec, RecipeSettings) | settings, kind="prune", out=out)
+
+    exports = []
+    for place, recipe in enumerate(recipes_of(spec, TASK_RULES["language"])):
+        if spec.steps:
+            settings: dict[str, object] = {"steps": spec.listed_recipes()[place].tables()}
+        else:
+            settings = dict(zip(("method", "sparsity"), spec.sweep[place], strict=True))
+        if any(step.calibration == OWN_ANSWERS for step in recipe.steps):
+            settings["calibration_questions"] = spec.calibration_questions or spec.data
+        form = recipe.quantising.format if recipe.quantising else "safetensors"
+        exports.append(ModelExport(recipe.label, partial(prune, settings), form))
+    return exports

@@ -1,20 +1,25 @@
 """What the bench is set to: the values of one spec, as the user typed them."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, get_args
 
-from prunelab.errors import SpecError
-from prunelab.files import Json
+from prunelab.errors import InputError, SpecError
+from prunelab.files import Json, working_folder
 from prunelab.specs.budgets import BUDGETS
 from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL, METHODS
-from prunelab.specs.jobs import KINDS, Spec, Training
-from prunelab.specs.load import REPEATED_KEYS, as_text, load_spec, read_values
+from prunelab.specs.jobs import KINDS, ReadingSettings, RecipeSettings, Spec, Training
+from prunelab.specs.load import REPEATED_KEYS, anchored, as_text, load_spec, read_values, spec_fields, to_command
 from prunelab.specs.probing import Prompts
 from prunelab.specs.studies import SELECTION_PROBLEMS
+from prunelab.specs.sweeps import swept
 from prunelab.specs.values import Named, as_list
+from prunelab_tui.library import Size, size_of
+from prunelab_tui.memory import Memory
 
-SWEEPING = ("study", "probe")
+SWEEPING = ("study", "probe", "prune")
 STARTING_POINTS: dict[str, str | Json] = {
+    "shrink": "shrink-digits",
     "study": "plateau-demo",
     "probe": "illusion-demo",
     "prune": {"kind": "prune", "model": DIGITS_MODEL, "data": DIGITS_DATA, "method": "reconstruct", "sparsity": 0.7},
@@ -24,8 +29,8 @@ STARTING_POINTS: dict[str, str | Json] = {
         "data": DIGITS_DATA,
         "image_size": 56,
         "epochs": 1,
+        "out": "fitted",
     },
-    "shrink": "shrink-digits",
 }
 DATA_PRUNE_KEYS = (
     "method",
@@ -42,43 +47,87 @@ LANGUAGE_KEYS = ("method", "pattern", "calibration", "calibration_samples", "win
 PANEL_KEYS = {
     "finetune": ("out", "image_size", "train_size", "epochs", "learning_rate"),
     "prune": (*LANGUAGE_KEYS, "structure", "allocation", "perplexity", "distil_epochs", "quantise", "out"),
-    "probe": (*LANGUAGE_KEYS, "pruned", "language", "limit", "recovery"),
+    "probe": ("pruned", *LANGUAGE_KEYS, "language", "limit", "recovery"),
     "study": (),
     "shrink": ("export_format", "out", "use", "stock"),
 }
+PRUNING_KEYS = {"method", *RecipeSettings.model_fields} - set(ReadingSettings.model_fields)
 SEPARATOR = ";"  # between sources, whose own names may hold commas
 
 
 class Form:
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.values: Json = {}
         self.cursor, self.pins, self.auto = 0.5, set[float](), False
         self._left_as: dict[str, Json] = {}
+        self._subject: Json = {}  # the model and data that the user chose last, with the kind of job that was for
+        self._size: tuple[str, Size | None] = ("", None)
         self.switch("study")
 
     @property
     def kind(self) -> str:
         return self.values["kind"]
 
+    @property
+    def size(self) -> Size | None:
+        if (name := self.text("model")) != self._size[0]:
+            self._size = name, size_of(name)
+        return self._size[1]
+
     def load(self, values: Json) -> None:
         self.values = {key: value for key, value in values.items() if key != "format" and value is not None}
         given = self.values.pop("sparsity", [])
-        self.auto, self._steps_take_slider = given == "auto", bool(given)
+        self.auto, self._steps_take_slider, self._size = given == "auto", bool(given), ("", None)
         if sparsities := [] if self.auto else as_list(given):
             self.cursor, self.pins = sparsities[-1], set(sparsities[:-1])
 
-    def load_spec(self, spec: Spec) -> None:
-        self.load(spec.model_dump(exclude_defaults=True) | spec.model_dump(include={"kind", "sparsity"}))
+    def load_spec(self, spec: Spec, **changed: Any) -> None:
+        self._leave()
+        self.load(spec.model_dump(exclude_defaults=True) | spec.model_dump(include={"kind", "sparsity"}) | changed)
+        self._choose_subject()
+
+    def load_runs(self, values: Json) -> None:
+        """From a spec's values, which may be a sweep of prunes."""
+        specs: list[Any] = [load_spec(each) for each in swept(values)]
+        sweep = {"sparsity": [each.sparsity for each in specs], "out": values.get("out")}
+        self.load_spec(specs[0], **(sweep if len(specs) > 1 else {}))
 
     def switch(self, kind: str) -> None:
-        """Each kind of job comes back as it was left."""
-        if self.values:
-            slider = {"sparsity": "auto" if self.auto else [*self.pins, self.cursor]}
-            self._left_as[self.kind] = self.values | (
-                {} if self.fixed_sparsity and not self._steps_take_slider else slider
-            )
+        """Each kind of job comes back as it was left, but with the user's model and data if they suit it."""
+        self._leave()
         start = self._left_as.get(kind) or STARTING_POINTS[kind]
         self.load(read_values(start) if isinstance(start, str) else start)
+        for key, value in _carried(self._subject, kind).items():
+            self._put(key, value)
+
+    def _leave(self) -> None:
+        if self.values:
+            slider = {"sparsity": "auto" if self.auto else [*sorted(self.pins), self.cursor]}
+            has_slider = not self.fixed_sparsity or self._steps_take_slider
+            self._left_as[self.kind] = self.values | (slider if has_slider else {})
+
+    def _choose_subject(self) -> None:
+        self._subject = {key: self.values[key] for key in ("kind", "model", "data") if key in self.values}
+
+    def memory(self) -> Json:
+        self._leave()
+        try:
+            folder = str(working_folder())
+        except InputError:
+            folder = ""
+        return {"folder": folder, "kind": self.kind, "jobs": dict(self._left_as), "subject": self._subject}
+
+    def restore(self, memory: Memory) -> None:
+        def settled(values: Json) -> Json:
+            """What was typed in another folder still names the same files."""
+            return values if memory.folder == self.memory()["folder"] else anchored(values, Path(memory.folder))
+
+        jobs = {kind: settled(values) for kind, values in memory.jobs.items() if values["kind"] == kind in KINDS}
+        self._left_as, self._subject = jobs, settled(memory.subject)
+        self.load(jobs[memory.kind])
 
     @property
     def fixed_sparsity(self) -> str | None:
@@ -101,20 +150,39 @@ class Form:
     def sparsities(self) -> list[float]:
         return sorted({self.cursor, *self.pins}) if self.kind in SWEEPING else [self.cursor]
 
-    def spec(self) -> Spec:
+    def _with_slider(self, sparsities: list[float]) -> Json:
         values = dict(self.values)
         if not self.fixed_sparsity:
-            sweep = "auto" if self.auto and self.kind == "study" else self.sparsities
-            values["sparsity"] = sweep if self.kind in SWEEPING else self.cursor
-        if values.get("pruned"):
-            values.pop("method", None)
+            values["sparsity"] = "auto" if self.auto and self.kind == "study" else sparsities
+        if values.get("pruned"):  # it is probed as it is
+            values = {key: value for key, value in values.items() if key not in PRUNING_KEYS}
+        return values
+
+    def specs(self) -> list[Spec]:
+        """A run each."""
+        return [load_spec(each) for each in swept(self._with_slider(self.sparsities))]
+
+    def spec(self, *, only_cursor: bool = False) -> Spec:
+        """Of a sweep of prunes, the one at the slider's cursor."""
+        (values,) = swept(self._with_slider([self.cursor] if only_cursor or self.kind == "prune" else self.sparsities))
         return load_spec(values)
+
+    def _sweep(self) -> Json:
+        return {"sparsity": self.sparsities} if len(self.specs()) > 1 else {}
+
+    def fields(self) -> Json:
+        return spec_fields(self.spec(), complete=False) | self._sweep()
+
+    def command(self) -> str:
+        return to_command(self.spec(), **self._sweep())
 
     def problems(self) -> dict[str, str]:
         try:
             self.spec()
         except SpecError as error:
             return error.problems
+        except InputError as error:
+            return {"": str(error)}
         return {}
 
     def field(self, key: str) -> Any:
@@ -141,12 +209,23 @@ class Form:
         """An empty text means the default."""
         if key == "kind":
             return self.switch(value)
+        self._put(key, value)
+        if key in ("model", "data"):
+            self._choose_subject()
+
+    def is_set(self, key: str) -> bool:
+        return key.partition(".")[0] in self.values
+
+    def _put(self, key: str, value: Any) -> None:
+        before = self.size
         if isinstance(value, str) and key in REPEATED_KEYS and self.is_list(key):
             value = [each.strip() for each in value.split(SEPARATOR) if each.strip()] or ""
         if self.kind == "shrink" and key in BUDGETS and value != "":
             self.values = {name: each for name, each in self.values.items() if name not in BUDGETS}
         self.values = _with(self.values, key.split("."), value)
-        if key == "structure" and self.kind == "study":  # each has scorers of its own
+        if key == "model" and before and self.size and before.takes_data != self.size.takes_data:
+            self._adopt(takes_data=self.size.takes_data)
+        elif key == "structure" and self.kind == "study":  # each has scorers of its own
             self.values = {name: each for name, each in self.values.items() if name not in ("signal", "baselines")}
         elif key == "structure" and value in METHODS and self.values.get("method") not in METHODS[value]:
             self.values["method"] = next(iter(METHODS[value]))
@@ -173,22 +252,41 @@ class Form:
         own = [
             key for key in fields if key not in ("kind", "model", "data", "sparsity", "prompts", "finetune", "steps")
         ]
-        machine = [key for key in own if key.startswith(("slurm", "allow", "trust"))]
         training = [f"finetune.{key}" for key in Training.model_fields] if "finetune" in fields else []
         languages = ["default", *self.values.get("prompts", {})] if "prompts" in fields else []
         prompts = [f"prompts.{each}.{key}" for each in dict.fromkeys(languages) for key in Prompts.model_fields]
-        return [key for key in own if key not in machine] + training + prompts + machine
+        return own + training + prompts
 
-    def panel_keys(self, *, takes_data: bool) -> tuple[str, ...]:
+    def panel_keys(self) -> tuple[str, ...]:
+        if self.values.get("pruned"):
+            return tuple(key for key in PANEL_KEYS[self.kind] if key not in PRUNING_KEYS)
+        takes_data = self.size.takes_data if self.size else "data" in self.values
         return DATA_PRUNE_KEYS if self.kind == "prune" and takes_data else PANEL_KEYS[self.kind]
 
-    def adopt(self, *, takes_data: bool) -> None:
+    def _adopt(self, *, takes_data: bool) -> None:
         """Drop what a prune of the other sort of model was set to."""
         if self.kind == "prune":
             stale = ("data", *DATA_PRUNE_KEYS) if not takes_data else PANEL_KEYS["prune"]
             self.values = {key: value for key, value in self.values.items() if key not in stale}
             if not self.values.get("steps"):
                 self.values |= {"method": "reconstruct"} if takes_data else {"method": "wanda"}
+
+
+def _carried(subject: Json, kind: str) -> Json:
+    """What of the user's model and data suits this kind of job."""
+    if "model" not in subject:
+        return {}
+    size, data, source = size_of(str(subject["model"])), subject.get("data"), subject["kind"]
+    if kind == source:
+        return {}  # it was left with them
+    is_language = not size.takes_data if size else source == "probe" or (source == "prune" and not data)
+    if kind in (("study", "finetune") if is_language else ("probe",) if size else ()):
+        return {}
+    if is_language and kind == "prune":
+        return {"model": subject["model"], "data": ""}
+    if not data or (is_language and (source == "study" or data == DIGITS_DATA)):
+        return {"model": subject["model"]} | ({"data": ""} if kind == "shrink" else {})
+    return {"model": subject["model"], "data": data if kind == "probe" or isinstance(data, str) else data[0]}
 
 
 def _with(table: Json, path: list[str], value: Any) -> Json:

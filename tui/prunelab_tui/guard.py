@@ -11,6 +11,8 @@ from textual.widget import Widget
 from prunelab.errors import InputError
 from prunelab.report.text import printable
 
+ERROR = "bold #d75f5f"
+
 
 def tell(node: App[Any] | Widget, text: object, *, is_error: bool = False) -> None:
     node.notify(printable(text), markup=False, severity="error" if is_error else "information", timeout=8)

@@ -22,13 +22,18 @@ MLP = re.compile(r"mlp|ffn|intermediate|fc[12]|\d\.output\.dense")
 
 @dataclass(frozen=True)
 class Size:
-    takes_data: bool  # any but a language model, which takes calibration text
+    task: str  # a guess: language, image, or classifier for any other model of text
     parameters: int
     weight_bytes: int
     blocks: int
     channels: int  # of the widest MLP; 0 if none was recognised
     mlp_weights: int
     block_weights: int
+
+    @property
+    def takes_data(self) -> bool:
+        """A language model takes calibration text instead."""
+        return self.task != "language"
 
 
 def _hub_cache() -> Path:
@@ -38,8 +43,8 @@ def _hub_cache() -> Path:
 
 
 def _folder_of(name: str) -> Path | None:
-    if os.path.isdir(folder := Path(name).expanduser()):  # noqa: PTH112 (never raises)
-        return folder
+    if os.path.isdir(folder := os.path.expanduser(name)):  # noqa: PTH111, PTH112 (these never raise)
+        return Path(folder)
     repository = _hub_cache() / f"models--{name.replace('/', '--')}"
     with suppress(OSError, ValueError):
         return repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
@@ -51,10 +56,12 @@ def size_of(name: str) -> Size | None:
     if name == DIGITS_MODEL:
         depth, square = DIGITS_VIT["depth"], DIGITS_VIT["embed_dim"] ** 2
         total = depth * (12 * square + 13 * DIGITS_VIT["embed_dim"])
-        return Size(True, total, 4 * total, depth, 4 * DIGITS_VIT["embed_dim"], 8 * depth * square, 12 * depth * square)
-    folder = _folder_of(name)
-    files = tuple((path, path.stat().st_mtime) for path in sorted(folder.glob("*.safetensors"))) if folder else ()
+        return Size(
+            "image", total, 4 * total, depth, 4 * DIGITS_VIT["embed_dim"], 8 * depth * square, 12 * depth * square
+        )
     try:
+        folder = _folder_of(name)
+        files = tuple((path, path.stat().st_mtime) for path in sorted(folder.glob("*.safetensors"))) if folder else ()
         return _measure(files) if files else None
     except Exception:  # a damaged file; the run itself will say what is wrong
         return None
@@ -73,7 +80,7 @@ def _measure(files: tuple[tuple[Path, float], ...]) -> Size:
     inside = {name: shape for name, shape in shapes.items() if BLOCK.match(name) and len(shape) > 1}
     mlp = {name: shape for name, shape in inside.items() if MLP.search(name) and "gate_up" not in name}
     return Size(
-        takes_data=_takes_data(config),
+        task=_task_of(config),
         parameters=sum(map(math.prod, shapes.values())),
         weight_bytes=sum(path.stat().st_size for path, _ in files),
         blocks=len({match[1] for name in inside if (match := BLOCK.match(name))}),
@@ -83,14 +90,13 @@ def _measure(files: tuple[tuple[Path, float], ...]) -> Size:
     )
 
 
-def _takes_data(config: Json) -> bool:
+def _task_of(config: Json) -> str:
     """A guess that needs no library. The run itself goes by the class."""
-    if config.get("is_encoder_decoder") or not {"vocab_size", "text_config"} & set(config):
-        return True
-    declared = str(config.get("architectures"))
-    return bool(
-        re.search(r"Classification|MaskedLM|EncoderModel|(bert|clip|siglip2?|mpnet|roberta)Model", declared, re.I)
-    )
+    if not config.get("is_encoder_decoder") and not {"vocab_size", "text_config"} & set(config):
+        return "image"
+    encoder = r"Classification|MaskedLM|EncoderModel|(bert|clip|siglip2?|mpnet|roberta)Model"
+    is_encoder = config.get("is_encoder_decoder") or re.search(encoder, str(config.get("architectures")), re.I)
+    return "classifier" if is_encoder else "language"
 
 
 def suggestions(key: str, kind: str, typed: str = "") -> dict[str, str]:
@@ -121,7 +127,7 @@ def suggestions(key: str, kind: str, typed: str = "") -> dict[str, str]:
                 for each in [value] if isinstance(value, str) else as_list(value):
                     found.setdefault(str(each), f"preset {name}")
     endings = (".gguf",) if key == "pruned" else () if is_model else DATA_ENDINGS
-    return _paths(typed[: typed.rfind("/") + 1], endings) | found if "/" in typed else found | _paths("", endings)
+    return _paths(typed[: typed.rfind("/") + 1], endings) | found if typed else found | _paths("", endings)
 
 
 def _paths(prefix: str, endings: tuple[str, ...]) -> dict[str, str]:

@@ -1,18 +1,21 @@
-"""The runs that the screen follows, and the figures that it draws from their cells."""
+"""The runs that the screen follows."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
+from pathlib import Path
 
-from prunelab.results.jobs import CellSummary
-from prunelab.results.probe import PrunedAnswered
-from prunelab.results.prune import PruneResult
-from prunelab.results.study import FeatureSummary, ScorerSummary
-from prunelab.runs.folder import Run
+from prunelab import engine
+from prunelab.report.jobs import outline_of
+from prunelab.report.outline import Outline
+from prunelab.report.sweep import sweep_outline
+from prunelab.results.jobs import JobResult
+from prunelab.results.summary import PruneSummary
+from prunelab.runs.folder import ACTIVE, Run
 from prunelab.runs.state import RunState
 from prunelab.specs.jobs import Spec
+from prunelab_tui.next_steps import NextStep, next_steps
 
-Curves = dict[str, dict[float, float]]  # by name, then by sparsity
 # Runs that agree on these are points of one plot.
 SAME_EXPERIMENT = {
     "kind",
@@ -28,41 +31,71 @@ SAME_EXPERIMENT = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Watched:
     run: Run
     spec: Spec
+    sweep: list["Watched"] = field(default_factory=list)  # the runs that one key started, this one among them
     state: RunState = field(default_factory=RunState)
+    result: JobResult | None = None
+    outline: Outline | None = None
+    next_steps: dict[str, NextStep] = field(default_factory=dict)
+
+    @property
+    def is_of_a_sweep(self) -> bool:
+        return len(self.sweep) > 1
+
+    @property
+    def next_words(self) -> str:
+        return f"Next (n): {', '.join(self.next_steps)}." if self.next_steps else ""
 
     def is_comparable(self, other: "Watched") -> bool:
-        return self.spec.model_dump(include=SAME_EXPERIMENT) == other.spec.model_dump(include=SAME_EXPERIMENT)
+        return all(getattr(self.spec, key, None) == getattr(other.spec, key, None) for key in SAME_EXPERIMENT)
+
+    async def follow(self, on_change: Callable[[], None]) -> None:
+        async for event in engine.follow(self.run):
+            if event["event"] == "status" and event["status"] == "done":
+                await asyncio.to_thread(self._read_result)
+            self.state.apply(event)
+            on_change()
+
+    def _read_result(self) -> None:
+        result = self.run.typed_result()
+        self.next_steps, self.outline, self.result = next_steps(self.spec, result), outline_of(result), result
+        if len(done := [each for each in self.sweep if each.result]) > 1:
+            name = Path(self.spec.model).name
+            outline = sweep_outline([PruneSummary(**dict(each.result or {}), model=name) for each in done])
+            for each in done:
+                each.outline = outline
 
 
-def curves(runs: Iterable[Watched]) -> Curves:
-    """Accuracy, or perplexity, over sparsity. Seeds are averaged, and a later run replaces an earlier one's point."""
-    drawn: Curves = {}
-    for each in runs:
-        samples: dict[tuple[str, float], list[float]] = {}
-        for cell in each.state.cells.values():
-            for name, sparsity, value in _points(cell):
-                samples.setdefault((name, round(sparsity, 3)), []).append(value)
-        for (name, sparsity), values in samples.items():
-            drawn.setdefault(name, {})[sparsity] = fmean(values)
-    return drawn
+class Watching:
+    """In the order that they came into view."""
 
+    def __init__(self) -> None:
+        self.runs: dict[Run, Watched] = {}
 
-def _points(cell: CellSummary | None) -> list[tuple[str, float, float]]:
-    """Each with the name of its curve, and its sparsity."""
-    match cell:
-        case ScorerSummary(role="plateau"):
-            return [("plateau", cell.sparsity, cell.accuracy)]
-        case FeatureSummary(optimizer="dbo"):
-            return [(cell.feature, cell.sparsity, cell.accuracy)]
-        case PrunedAnswered() if cell.sparsity is not None and cell.tallies:
-            means = {name: fmean(each[name] for each in cell.tallies.values()) for name in ("open", "choice")}
-            return [(f"{cell.method} {name}", cell.sparsity, mean) for name, mean in means.items()]
-        case PruneResult(pruned=pruned):
-            return [
-                (cell.method, cell.sparsity, each) for each in (pruned.accuracy, pruned.perplexity) if each is not None
-            ]
-    return []
+    def add(self, runs: Sequence[Run]) -> list[Watched]:
+        """Several are one sweep."""
+        sweep: list[Watched] = []
+        sweep += [Watched(run, run.spec, sweep) for run in runs]
+        for each in sweep:
+            self.runs.pop(each.run, None)
+            self.runs[each.run] = each
+        return sweep
+
+    @property
+    def in_view(self) -> Watched | None:
+        """The latest run, or the one that it is waiting behind."""
+        latest = next(reversed(self.runs.values()), None)
+        running = [each for each in self.runs.values() if each.state.status == "running"]
+        return running[-1] if latest and latest.state.status == "queued" and running else latest
+
+    def history(self, watched: Watched) -> list[Watched]:
+        return [each for each in self.runs.values() if each.is_comparable(watched)]
+
+    def waiting_behind(self, watched: Watched) -> int:
+        return sum(each.state.status == "queued" and each is not watched for each in self.runs.values())
+
+    def is_active(self, spec: Spec) -> bool:
+        return any(each.spec == spec and each.state.status in ACTIVE for each in self.runs.values())

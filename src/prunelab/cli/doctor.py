@@ -9,11 +9,10 @@ from typing import Annotated
 import typer
 
 from prunelab.cli.options import AsJson, RunsDir, root_of
-from prunelab.cli.output import say, show, show_json
+from prunelab.cli.output import say, show_json, show_tables
 from prunelab.cli.watching import FAILED
 from prunelab.errors import InputError
-from prunelab.report.table import Table
-from prunelab.report.terminal import rich_page
+from prunelab.report.outline import Table
 from prunelab.report.text import bytes_, printable
 from prunelab.results.doctor import CheckResult, Machine
 
@@ -61,7 +60,7 @@ def _show(machine: Machine) -> None:
         f"Slurm is {'present' if machine.slurm else 'absent'}. The hub is {'off' if machine.hub_offline else 'on'}.",
         f"Detached runs {'do not survive' if machine.logout_kills_work else 'survive'} logout.",
     ]
-    show(rich_page(tables, sentences + [f"Warning: {each}" for each in machine.warnings]))
+    show_tables(tables, sentences + [f"Warning: {each}" for each in machine.warnings])
 
 
 def _checked(machine: Machine, name: str, *, as_json: bool) -> Machine:

@@ -6,9 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from prunelab.cli.options import AsJson, flags_for, given, with_flags
-from prunelab.cli.output import show, show_json
-from prunelab.report.table import Table
-from prunelab.report.terminal import rich_page
+from prunelab.cli.output import show_json, show_tables
+from prunelab.report.outline import Table
 from prunelab.report.text import bytes_, parameter_count
 from prunelab.specs import load
 from prunelab.specs.jobs import PruneSpec
@@ -30,7 +29,7 @@ def presets(as_json: AsJson = False) -> None:
         show_json(found)
     else:
         table = Table("Presets", ["name", "what it runs"], [[each["name"], each["summary"]] for each in found])
-        show(rich_page([table], ["Run one with `prunelab run NAME`; add --dry-run to see its spec."]))
+        show_tables([table], ["Run one with `prunelab run NAME`; add --dry-run to see its spec."])
 
 
 def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: AsJson = False, **flags: Any) -> None:
@@ -61,4 +60,4 @@ def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: A
             f"Each device row is a peak on a GPU, for {spec.calibration_samples} windows of {facts.window:,} tokens. "
             "What does not fit stays on the host."
         )
-    show(rich_page(tables, sentences))
+    show_tables(tables, sentences)

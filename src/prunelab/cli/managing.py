@@ -8,53 +8,63 @@ from typing import Annotated
 import typer
 
 from prunelab import engine
-from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, root_of
-from prunelab.cli.output import say, show, show_json
+from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose, root_of
+from prunelab.cli.output import say, show_json, show_outline, show_tables
 from prunelab.cli.watching import FAILED, announce_fetching, leave, watch
 from prunelab.errors import InputError
+from prunelab.report.comparison import comparison_outline
 from prunelab.report.formats import FORMATS, write_report
 from prunelab.report.items import is_torn, read_rows, torn_note
-from prunelab.report.table import Table
-from prunelab.report.terminal import rich_page, rich_table
+from prunelab.report.listing import run_lines
+from prunelab.report.outline import Table
 from prunelab.report.text import printable
 from prunelab.runs import presence
 from prunelab.runs.folder import ACTIVE, Run, find_run, list_runs, remove_run
 
 PATIENCE_SECONDS = 5
-INTERRUPTED = "Its worker died. `prunelab resume` goes on."
 
 
 def register(app: typer.Typer) -> None:
-    for command in (runs, attach, stop, resume, report, compare, rm):
+    for command in (runs, attach, stop, resume, report, compare, rename, rm):
         app.command(rich_help_panel="Runs")(command)
 
 
 def runs(context: typer.Context, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
     """List the runs, newest first."""
-    summaries = list_runs(root := root_of(context, runs_dir))
+    root = root_of(context, runs_dir)
     if as_json:
-        show_json(summaries)
-    elif not summaries:
-        say(f"There are no runs in {root}. Try `prunelab run plateau-demo`.")
+        return show_json(list_runs(root))
+    if not (lines := run_lines(root)):
+        return say(f"There are no runs in {root}. Try `prunelab run shrink-digits`.")
+    rows = [
+        [f"{each.run.id} {each.name}".strip(), each.status, each.job, each.model, each.method, each.budget, each.result]
+        for each in lines
+    ]
+    show_tables([Table(str(root), ["run", "status", "job", "model", "method", "budget", "result"], rows)])
+
+
+def rename(
+    context: typer.Context,
+    name: RunName,
+    new_name: Annotated[str, typer.Argument(metavar="NAME")],
+    as_json: AsJson = False,
+    runs_dir: RunsDir = None,
+) -> None:
+    """Give a run a name to find it by."""
+    (run := find_run(name, root_of(context, runs_dir))).rename(new_name)
+    if as_json:
+        show_json(run.summary())
     else:
-        rows = [
-            [
-                each["run"],
-                each["status"],
-                each["kind"] or "?",
-                Path(each["model"] or "?").name,
-                each.get("error", INTERRUPTED * (each["status"] == "interrupted"))[:90],
-            ]
-            for each in summaries
-        ]
-        show(rich_table(Table(str(root), ["run", "status", "kind", "model", ""], rows)))
+        say(f"Run {run.id} is now called {run.name}." if run.name else f"Run {run.id} now has no name.")
 
 
-def attach(context: typer.Context, name: RunName, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
+def attach(
+    context: typer.Context, name: RunName, as_json: AsJson = False, verbose: Verbose = False, runs_dir: RunsDir = None
+) -> None:
     """Follow a run and show its result. Ctrl-C leaves it running."""
     run = find_run(name, root_of(context, runs_dir))
     say(f"Run {run.id}: {run.spec.kind}, {run.status}", "dim")
-    watch(run, as_json=as_json, stops=False)
+    watch(run, as_json=as_json, verbose=verbose, stops=False)
 
 
 def stop(context: typer.Context, name: RunName, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
@@ -102,16 +112,19 @@ def resume(
     device: Annotated[str | None, typer.Option(help="Go on with these devices instead.")] = None,
     detach: Detach = False,
     as_json: AsJson = False,
+    verbose: Verbose = False,
     runs_dir: RunsDir = None,
 ) -> None:
     """Go on with a stopped, interrupted or failed run."""
     run = find_run(name, root_of(context, runs_dir))
     if run.status == "done" and engine.is_damaged(run):
-        say(f"Note: the result of run {run.id} is damaged, so it is made anew from its saved cells.")
+        say(f"Note: the result of run {run.id} is damaged, so it is made anew from its saved parts.")
     if not device and run.status not in (*ACTIVE, "done"):
         announce_fetching(run.spec)
     asyncio.run(engine.resume(run, device=device))
-    (leave if detach else watch)(run, as_json=as_json)
+    if detach:
+        return leave(run, as_json=as_json)
+    watch(run, as_json=as_json, verbose=verbose)
 
 
 def report(
@@ -135,15 +148,15 @@ def report(
 
 
 def compare(context: typer.Context, a: RunName, b: RunName, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
-    """Show the second run minus the first, paired and with intervals."""
-    from prunelab.report.compare import compare_runs, comparison_table  # SciPy is slow to import
+    """Show how the second run differs from the first, in its settings and its results."""
+    from prunelab.report.compare import compare_runs  # SciPy is slow to import
 
     root = root_of(context, runs_dir)
     comparison = compare_runs(_whole(find_run(a, root)), _whole(find_run(b, root)))
     if as_json:
         show_json(comparison.model_dump())
     else:
-        show(rich_page([comparison_table(comparison)], [f"Warning: {each}" for each in comparison.warnings]))
+        show_outline(comparison_outline(comparison), verbose=False)
 
 
 def rm(

@@ -16,7 +16,8 @@ MAIN_KEYS = ("model", "data", "method", "sparsity", "quantise", *BUDGETS, "use",
 
 
 def _run_ids(incomplete: str) -> list[str]:
-    return [name for name in ("last", *(run.id for run in all_runs(runs_dir()))) if name.startswith(incomplete)]
+    names = ["last", *(name for run in all_runs(runs_dir()) for name in (run.id, run.name) if name)]
+    return [name for name in names if name.startswith(incomplete)]
 
 
 def _preset_names(incomplete: str) -> list[str]:
@@ -29,12 +30,14 @@ Detach = Annotated[bool, typer.Option("--detach", help="Queue the run and return
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show the resolved spec, the size of the work, and a probe's first items.")
 ]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show every table, and not only the main one.")]
+NewName = Annotated[str, typer.Option("--name", help="A name to find the run by.", show_default=False)]
 RunsDir = Annotated[
     Path | None, typer.Option("--runs-dir", help="Folder of runs; else PRUNELAB_RUNS, else your data folder.")
 ]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set any key of the spec.")]
 RunName = Annotated[
-    str, typer.Argument(metavar="RUN", help="An id, a unique prefix, or last.", autocompletion=_run_ids)
+    str, typer.Argument(metavar="RUN", help="An id, a unique prefix, a name, or last.", autocompletion=_run_ids)
 ]
 SpecSource = Annotated[str, typer.Argument(metavar="PRESET|FILE.toml", autocompletion=_preset_names)]
 

@@ -1,23 +1,35 @@
-"""Several runs as one: a spec that holds `[[runs]]`, and `summary`."""
+"""Several runs as one: a sweep, a spec that holds `[[runs]]`, and `summary`."""
 
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from prunelab import engine
-from prunelab.cli.options import AsJson, RunsDir, root_of
-from prunelab.cli.output import say, show, show_json
+from prunelab.cli.options import AsJson, RunsDir, Verbose, root_of
+from prunelab.cli.output import say, show_json, show_outline
 from prunelab.cli.watching import announce_fetching, exit_code, follow, missed_limit, tell_unfinished
 from prunelab.errors import InputError
-from prunelab.report.terminal import rich_page, rich_result
+from prunelab.report.jobs import outline_of
 from prunelab.report.text import printable
 from prunelab.results.summary import Summary
-from prunelab.runs.folder import Run, all_runs, find_run
+from prunelab.runs.folder import MAX_NAME, Run, all_runs, find_run
 from prunelab.specs.jobs import Spec
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a command starts its runs and shows them."""
+
+    root: Path
+    name: str
+    detach: bool
+    as_json: bool
+    verbose: bool
 
 
 def register(app: typer.Typer) -> None:
@@ -30,9 +42,10 @@ def summary(
     out: Annotated[Path | None, typer.Option(help="File to write: .json, .md, .png or .pdf.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file at --out.")] = False,
     as_json: AsJson = False,
+    verbose: Verbose = False,
     runs_dir: RunsDir = None,
 ) -> None:
-    """Put studies side by side, or probes of several models, and rule on the papers' claims."""
+    """Put several prunes, probes or studies into one table and one figure."""
     from prunelab.report.summary import summary_of, write_summary  # SciPy is slow to import
 
     found = summary_of(list(dict.fromkeys(find_run(name, root_of(context, runs_dir)) for name in names)))
@@ -43,19 +56,21 @@ def summary(
     elif out:
         print(printable(out))
     else:
-        _show(found)
+        _show(found, verbose=verbose)
 
 
-def _show(found: Summary) -> None:
-    from prunelab.report.summary_tables import summary_tables
+def _show(found: Summary, *, verbose: bool) -> None:
+    from prunelab.report.summary_tables import summary_outline
 
-    show(rich_page(summary_tables(found), notes=found.notes))
+    show_outline(summary_outline(found), verbose=verbose)
 
 
-def run_series(specs: Sequence[Spec], root: Path, *, detach: bool, as_json: bool) -> None:
+def run_series(specs: Sequence[Spec], manner: Manner) -> None:
     """All are queued at once, so they go on if the terminal closes."""
-    runs = [_queued(spec, root) for spec in specs]
-    if detach:
+    runs, as_json = [_queued(spec, manner.root) for spec in specs], manner.as_json
+    for number, run in enumerate(runs if manner.name else [], 1):
+        run.rename(f"{manner.name[: MAX_NAME - 4]}-{number}")
+    if manner.detach:
         show_json([run.summary() for run in runs]) if as_json else print(*(run.id for run in runs), sep="\n")
         return say("Follow each with `prunelab attach RUN`.")
     for number, run in enumerate(runs, 1):
@@ -72,7 +87,7 @@ def run_series(specs: Sequence[Spec], root: Path, *, detach: bool, as_json: bool
     if any(run.status != "done" for run in runs):
         say("The same command goes on with the runs that are not done.")
     elif not as_json:
-        _show_results(runs)
+        _show_results(runs, verbose=manner.verbose)
     raise typer.Exit(max(exit_code(run, run.status) for run in runs))
 
 
@@ -90,13 +105,13 @@ def _queued(spec: Spec, root: Path) -> Run:
     return asyncio.run(engine.start(spec, runs_dir=root))
 
 
-def _show_results(runs: Sequence[Run]) -> None:
+def _show_results(runs: Sequence[Run], *, verbose: bool) -> None:
     from prunelab.report.summary import summary_of
 
     try:
-        _show(summary_of(runs))
+        _show(summary_of(runs), verbose=verbose)
     except InputError:  # they are not of one kind that a summary takes
         for run in runs:
-            show(rich_result(run.typed_result()))
+            show_outline(outline_of(run.typed_result()), verbose=verbose)
     else:
-        say(f"`prunelab summary {' '.join(run.id for run in runs)} --out figure.png` draws them.")
+        say(f"`prunelab summary {' '.join(run.id for run in runs)} --out figure.png` draws them.", "dim")

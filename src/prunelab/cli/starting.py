@@ -2,9 +2,8 @@
 
 import asyncio
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,33 +13,42 @@ from prunelab.cli.options import (
     AsJson,
     Detach,
     DryRun,
+    NewName,
     RunName,
     RunsDir,
     Settings,
     SpecSource,
+    Verbose,
     flags_for,
     given,
     root_of,
     with_flags,
 )
 from prunelab.cli.output import say, show_json
-from prunelab.cli.series import run_series
+from prunelab.cli.series import Manner, run_series
 from prunelab.cli.watching import announce_fetching, leave, watch
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.report.text import printable
 from prunelab.results.shrink import ShrinkResult
-from prunelab.runs.folder import find_run
+from prunelab.runs.folder import checked_name, find_run
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, cell_count
 from prunelab.specs.load import load_spec, read_runs, to_toml, with_settings
 from prunelab.specs.shrinking import point_spec
+from prunelab.specs.sweeps import swept
 
 JOB_HELP = {
     "shrink": "Make a model meet a budget of size, speed or quality, and export it.",
     "finetune": "Fit a pretrained image model to your classes.",
-    "study": "Test which feature classes escape the selection plateau.",
+    "study": "Test whether any way of choosing what to remove beats magnitude (the selection plateau).",
     "prune": "Prune a model, measure it, and export it.",
     "probe": "Tell what a compressed language model has lost, on your questions or prompts.",
+}
+WORK_WORDS = {
+    "cells": "to compute",
+    "candidates": "candidates to search",
+    "proxy_images_at_most": "images to score at most",
+    "calibration_tokens_at_most": "tokens to calibrate on at most",
 }
 
 
@@ -57,20 +65,21 @@ def export(
     context: typer.Context,
     name: RunName,
     out: Annotated[str, typer.Option(help="File or folder to export to, in the run's format.")],
-    point: Annotated[int | None, typer.Option(help="Its number on the frontier; by default the chosen one.")] = None,
+    point: Annotated[int | None, typer.Option(help="Its row in the shrink's table; by default the chosen one.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model in --out.")] = False,
     detach: Detach = False,
     as_json: AsJson = False,
+    verbose: Verbose = False,
     runs_dir: RunsDir = None,
 ) -> None:
-    """Export a point of a shrink's frontier, with no new search."""
+    """Export another model that a shrink tried, with no new search."""
     found = find_run(name, root := root_of(context, runs_dir))
     if not isinstance(spec := found.spec, ShrinkSpec) or not isinstance(result := found.typed_result(), ShrinkResult):
         raise InputError(f"Run {found.id} is a {spec.kind}, and only a shrink has points to export.")
     if not 1 <= (number := result.chosen if point is None else point) <= len(result.frontier):
         raise InputError(f"There is no point {number}. Run {found.id} has the points 1 to {len(result.frontier)}.")
     wanted = point_spec(spec, result.frontier[number - 1].steps, out, overwrite=overwrite)
-    _launch(wanted, root, detach=detach, dry_run=False, as_json=as_json)
+    _launch([wanted], Manner(root, "", detach, as_json, verbose))
 
 
 def run(
@@ -78,25 +87,17 @@ def run(
     source: SpecSource,
     *,
     settings: Settings = None,
+    name: NewName = "",
     detach: Detach = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
+    verbose: Verbose = False,
     runs_dir: RunsDir = None,
     **flags: Any,
 ) -> None:
     """Run a preset or a TOML spec."""
-    specs = [load_spec(with_settings(values | given(flags), settings or [])) for values in read_runs(source)]
-    root = root_of(context, runs_dir)
-    if len(specs) == 1:
-        _launch(specs[0], root, detach=detach, dry_run=dry_run, as_json=as_json)
-    elif not dry_run:
-        run_series(specs, root, detach=detach, as_json=as_json)
-    elif as_json:
-        show_json([{"spec": spec.model_dump(), "work": _work(spec)} for spec in specs])
-    else:
-        for number, spec in enumerate(specs, 1):
-            print(f"\n# Run {number} of {len(specs)}")
-            _show_dry_run(spec, as_json=False)
+    values = [with_settings(each | given(flags), settings or []) for each in read_runs(source)]
+    _launch(_specs_of(values), Manner(root_of(context, runs_dir), name, detach, as_json, verbose), dry_run=dry_run)
 
 
 def _job_command(kind: str) -> Callable[..., None]:
@@ -104,28 +105,49 @@ def _job_command(kind: str) -> Callable[..., None]:
         context: typer.Context,
         *,
         settings: Settings = None,
+        name: NewName = "",
         detach: Detach = False,
         dry_run: DryRun = False,
         as_json: AsJson = False,
+        verbose: Verbose = False,
         runs_dir: RunsDir = None,
         **flags: Any,
     ) -> None:
-        spec = load_spec(with_settings({"kind": kind} | given(flags), settings or []))
-        _launch(spec, root_of(context, runs_dir), detach=detach, dry_run=dry_run, as_json=as_json)
+        specs = _specs_of([with_settings({"kind": kind} | given(flags), settings or [])])
+        _launch(specs, Manner(root_of(context, runs_dir), name, detach, as_json, verbose), dry_run=dry_run)
 
     return command
 
 
-def _launch(spec: Spec, root: Path, *, detach: bool, dry_run: bool, as_json: bool) -> None:
+def _specs_of(runs: Sequence[Json]) -> list[Spec]:
+    return [load_spec(each) for values in runs for each in swept(values)]
+
+
+def _launch(specs: Sequence[Spec], manner: Manner, *, dry_run: bool = False) -> None:
+    checked_name(manner.name)
     if dry_run:
-        _show_dry_run(spec, as_json=as_json)
+        return _show_dry_runs(specs, as_json=manner.as_json)
+    if len(specs) > 1:
+        return run_series(specs, manner)
+    announce_fetching(specs[0])
+    started = asyncio.run(engine.start(specs[0], runs_dir=manner.root))
+    if manner.name:
+        started.rename(manner.name)
+    if manner.detach:
+        return leave(started, as_json=manner.as_json)
+    say(f"Run {started.id}", "dim")
+    watch(started, as_json=manner.as_json, verbose=manner.verbose)
+
+
+def _show_dry_runs(specs: Sequence[Spec], *, as_json: bool) -> None:
+    if len(specs) == 1:
+        _show_dry_run(specs[0], as_json=as_json)
+    elif as_json:
+        show_json([{"spec": spec.model_dump(), "work": _work(spec)} for spec in specs])
     else:
-        announce_fetching(spec)
-        started = asyncio.run(engine.start(spec, runs_dir=root))
-        if detach:
-            return leave(started, as_json=as_json)
-        say(f"Run {started.id}", "dim")
-        watch(started, as_json=as_json)
+        for number, spec in enumerate(specs, 1):
+            print(f"\n# Run {number} of {len(specs)}")
+            _show_dry_run(spec, as_json=False)
 
 
 def _show_dry_run(spec: Spec, *, as_json: bool) -> None:
@@ -135,7 +157,7 @@ def _show_dry_run(spec: Spec, *, as_json: bool) -> None:
     if as_json:
         return show_json({"spec": spec.model_dump(), "work": _work(spec)} | (asdict(data) if data else {}))
     print(printable(to_toml(spec)))
-    print("# Work: " + ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in _work(spec).items()))
+    print("# Work: " + ", ".join(f"{count:,} {WORK_WORDS[name]}" for name, count in _work(spec).items()))
     if data:
         encoding = sys.stdout.encoding or "utf-8"  # which may lack the data's script
         print(as_comments(data).encode(encoding, "backslashreplace").decode(encoding))

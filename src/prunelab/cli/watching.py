@@ -12,13 +12,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from prunelab import engine
-from prunelab.cli.output import say, show, show_json
-from prunelab.report.terminal import rich_result
+from prunelab.cli.output import say, show_json, show_outline
+from prunelab.report.jobs import outline_of
 from prunelab.report.text import printable
 from prunelab.results.events import Event
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbeResult
 from prunelab.results.shrink import ShrinkResult
+from prunelab.runs.events import EventReader
 from prunelab.runs.folder import Run
 from prunelab.runs.state import RunState, time_left
 from prunelab.specs.jobs import Spec
@@ -28,7 +29,7 @@ LINE_SECONDS = 10
 
 
 class Bars:
-    """On a terminal: the cells, and the stage in hand."""
+    """On a terminal: the whole run, and the stage in hand."""
 
     def __init__(self) -> None:
         text = [TextColumn(form, markup=False) for form in ("{task.description}", "{task.fields[count]}")]
@@ -40,7 +41,7 @@ class Bars:
         count = f"{state.finished_cells}/{state.planned}  {time_left(state.seconds_left)}"
         done, total = state.finished_cells, state.planned
         self.progress.update(
-            self.cells, description="Cells", completed=done, total=total, count=count, visible=total > 1
+            self.cells, description="In all", completed=done, total=total, count=count, visible=total > 1
         )
         count = f"{state.done}/{state.total}  {time_left(state.stage_seconds_left)}" if state.total else ""
         stage = printable(state.stage or state.status.capitalize())
@@ -108,7 +109,7 @@ def follow(run: Run, *, stops: bool = True, also_stops: Sequence[Run] = ()) -> b
     return asyncio.run(_watch(run, stops=stops, also_stops=also_stops))
 
 
-def watch(run: Run, *, as_json: bool, stops: bool = True) -> NoReturn:
+def watch(run: Run, *, as_json: bool, verbose: bool = False, stops: bool = True) -> NoReturn:
     left = follow(run, stops=stops)
     document = run.document()
     if as_json:
@@ -119,11 +120,20 @@ def watch(run: Run, *, as_json: bool, stops: bool = True) -> NoReturn:
         if missed := missed_limit(run.typed_result()):
             say(missed)
     else:
-        show(rich_result(result := run.typed_result()))
-        say(f"Run {run.id}. `prunelab report {run.id}` writes a page.")
+        outline = outline_of(result := run.typed_result())
+        show_outline(outline, verbose=verbose, told=_notes_in(run))
+        say(
+            f"`prunelab report {run.id}` writes a page"
+            + ("." if verbose else ", and `attach` with --verbose shows all."),
+            "dim",
+        )
         if isinstance(result, ShrinkResult) and (len(result.frontier) > 1 or not result.out):
-            say(f"`prunelab export {run.id} --point N --out PATH` saves any point.")
+            say(f"`prunelab export {run.id} --point N --out PATH` saves row N.", "dim")
     raise typer.Exit(exit_code(run, document["status"]))
+
+
+def _notes_in(run: Run) -> set[str]:
+    return {event["text"] for event in EventReader(run.path / "events").read() if event["event"] == "note"}
 
 
 def missed_limit(result: JobResult) -> str | None:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from prunelab.data.fields import RECORD_ENDINGS, refuse_unknown_roles
-from prunelab.data.images import TEST_NAMES, TRAIN_NAMES, is_hidden
+from prunelab.data.folders import files_under, note_skipped
 from prunelab.data.notes import Notes
 from prunelab.data.records import ending_of
-from prunelab.data.splits import chosen_splits
-from prunelab.data.transcripts import ENDINGS, ROLES, Transcripts, folder_transcripts, note_skipped, table_transcripts
+from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, chosen_splits
+from prunelab.data.transcripts import ENDINGS, ROLES, Transcripts, folder_transcripts, table_transcripts
 from prunelab.errors import InputError
 from prunelab.files import digest
 
@@ -75,7 +75,7 @@ def load_audio(source: str, encoding: str = "utf-8", columns: Mapping[str, str] 
     path = Path(os.path.normpath(Path(source).absolute()))
     notes, root = Notes(source, path.resolve().name), path if path.is_dir() else path.parent
     if path.is_dir():
-        found, table_notes = folder_transcripts(root, _files(root), encoding, columns, notes)
+        found, table_notes = folder_transcripts(root, _files(root, notes), encoding, columns, notes)
     elif path.is_file() and ending_of(path) in RECORD_ENDINGS:
         found, table_notes = table_transcripts(path, encoding, columns, notes), []
     else:
@@ -91,22 +91,12 @@ def load_audio(source: str, encoding: str = "utf-8", columns: Mapping[str, str] 
     return AudioData(source, train, test, digest(*contents), table_notes + notes.sentences())
 
 
-def _files(root: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-    files, seen = list[Path](), set[Path]()
-    for parent, folders, names in os.walk(root, onerror=refuse, followlinks=True):
-        folder = Path(parent)
-        if (real := folder.resolve()) in seen:  # a link may lead in a circle
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        if len(files) + len(names) > MAX_FILES:
-            raise InputError(f"{root} holds more files than the limit of {MAX_FILES:,}. Give a part of it.")
-        files += [folder / name for name in sorted(names) if not is_hidden(name)]
-    return files
+def _files(root: Path, notes: Notes) -> list[Path]:
+    """Each once, though a link may lead to its folder again."""
+    files, first = files_under(root, notes, MAX_FILES), dict[Path, Path]()
+    folders = {first.setdefault(each.resolve(), each) for each in dict.fromkeys(file.parent for file in files)}
+    note_skipped([each for each in files if each.parent not in folders], "they are read by another path", root, notes)
+    return [each for each in files if each.parent in folders]
 
 
 def _by_split(found: Transcripts, root: Path, notes: Notes) -> dict[str, Transcripts]:

@@ -11,7 +11,7 @@ from typing import Any
 import huggingface_hub
 
 from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
-from prunelab.files import cache_dir, digest, read_json, write_json
+from prunelab.files import cache_dir, did_you_mean, digest, read_json, write_json
 
 ASKING_SECONDS = 10
 
@@ -32,12 +32,13 @@ def reaching(name: str) -> Iterator[None]:
             raise InputError(f"Cannot read the data in {name}: {cause}") from error
         if huggingface_hub.is_offline_mode():
             raise NotFetchedError(
-                f"HF_HUB_OFFLINE is set, and what this run needs of {name} is not cached. {FETCH_FIRST}."
+                f"HF_HUB_OFFLINE is set, and what this run needs of {name} is not cached.{did_you_mean(name)} "
+                f"{FETCH_FIRST}."
             ) from error
         if "gated" in str(error):
             raise InputError(f"The data set {name} is gated. Accept its terms, then run `hf auth login`.") from error
         raise NotFetchedError(
-            f"{name} is no file or folder, and the hub did not give it ({cause[:160]}). "
+            f"{name} is no file or folder.{did_you_mean(name)} The hub did not give it either ({cause.rstrip('.')}). "
             f"Check the name, or give a local file. No internet here? {FETCH_FIRST}."
         ) from error
 

@@ -2,26 +2,31 @@
 
 import io
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
+from prunelab.data.fields import RECORD_ENDINGS
+from prunelab.data.folders import files_under, relative_names
 from prunelab.data.hub import kept_tables
+from prunelab.data.image_folders import ENDINGS, NO_SPLIT, Listing, folder_listing, images_among
+from prunelab.data.image_tables import table_listing
+from prunelab.data.notes import NAMED_COLUMNS, Notes, listed
+from prunelab.data.pixels import OPEN_SCALE, has_open_scale, open_image
+from prunelab.data.records import ending_of
+from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, among
 from prunelab.errors import InputError
 from prunelab.files import digest
 from prunelab.specs.catalogue import DIGITS_DATA
 
-MAX_PIXELS = 100_000_000
 SAMPLED_BYTES = 2 << 30  # of a split's parquet shards; enough for some 15,000 ImageNet images
-TRAIN_NAMES = ("train", "training")
-TEST_NAMES = ("test", "testing", "val", "valid", "validation", "dev")
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category")
-ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".jfif")
 HELD_OUT_SHARE = 0.2
 Sampling = Literal["whole", "classes", "shards"]
 
@@ -64,49 +69,95 @@ class ImageData:
     train: Split
     test: Split
     fingerprint: str
+    notes: list[str] = field(default_factory=list)
+    found_table: str | None = None  # that the labels come from, if the user named only its folder
+
+    def without_classes(self) -> "ImageData":
+        train, test = (replace(each, labels=np.zeros_like(each.labels)) for each in (self.train, self.test))
+        return replace(self, classes=[], train=train, test=test)
 
 
-def open_image(cell: dict[str, Any] | None, row: int) -> Image.Image:
-    name = (cell or {}).get("path") or f"the image in row {row}"
-    try:
-        if cell is None:
-            raise OSError("it is empty")
-        with Image.open(io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise OSError(f"it is over the limit of {MAX_PIXELS:,} pixels")
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I;16"):  # convert() would clip 16-bit grey to white
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGB")
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read {name}: {error}. Remove or replace it.") from error
-
-
-def load_images(name: str, *, whole: bool = False, pinned: str | None = None, unlabelled: bool = False) -> ImageData:
+def load_images(
+    name: str,
+    encoding: str = "utf-8",
+    columns: Mapping[str, str] = {},
+    *,
+    whole: bool = False,
+    pinned: str | None = None,
+    unlabelled: bool = False,
+) -> ImageData:
     """Unless `whole`, a very large set of parquet shards is cut to a seeded sample of them.
 
-    `pinned` is the fingerprint that a run began with. The first release sampled with no regard to classes.
+    `pinned` is the fingerprint that a run began with. The first release sampled with no regard to classes, and
+    looked for no table in a folder.
     With `unlabelled`, images that have fewer than two classes are read as having none, instead of being refused.
     """
     path = Path(name)
     if name == DIGITS_DATA:
-        return _assemble(name, {"all": _digits()}, "digits")
-    if path.is_dir() and (folders := _folders(path, unlabelled)):
-        listing = {
-            split: [(file, label) for label, files in found.items() for file in files] for split, found in folders
-        }
-        sizes = [
-            (os.path.relpath(file, path), Path(file).stat().st_size) for each in listing.values() for file, _ in each
-        ]
-        tables = {split: _table([{"path": file, "bytes": None} for file, _ in each], [label for _, label in each])
-                  for split, each in listing.items()}  # fmt: skip
-        return _assemble(name, tables, digest(sizes), unlabelled)
-    if path.is_file() and path.suffix.casefold() != ".parquet":
-        raise InputError(f"{name} is not image data. Give a parquet file, a folder of class folders, or a hub id.")
+        return _assemble(name, {NO_SPLIT: _digits()}, "digits")
+    notes = Notes(name, path.name)
+    if path.is_file() and ending_of(path) != ".parquet":
+        if ending_of(path) not in RECORD_ENDINGS:
+            raise InputError(f"{name} is not image data. Give class folders, a table of files, parquet or a hub id.")
+        return _listed(name, path.parent, table_listing(path, encoding, columns, notes), notes, unlabelled)
+    if path.is_dir():
+        files = files_under(path, notes)
+        listing = folder_listing(images_among(files, path, own := notes.copy()), path, own, with_classes=True)
+        if _class_count(listing) > 1:
+            return _listed(name, path, listing, own, unlabelled)
+        if listing or not any(each.suffix == ".parquet" for each in files):
+            with_table = _by_table_inside(path, files, encoding, columns)
+            if with_table and pinned in (None, with_table.fingerprint):
+                return with_table
+            return _unlabelled_folder(path, files, notes, unlabelled)
     data = _stored(name, "whole" if whole else "classes", unlabelled)
     if pinned in (None, data.fingerprint) or whole:
         return data
     return _stored(name, "shards", unlabelled)
+
+
+def _class_count(listing: Listing) -> int:
+    return len({label.casefold() for own in listing.values() for _, label in own})
+
+
+def _by_table_inside(
+    folder: Path, files: Sequence[Path], encoding: str, columns: Mapping[str, str]
+) -> ImageData | None:
+    """If exactly one table in the folder gives its images classes, as `metadata.csv` does on the hub."""
+    found = []
+    for table in (each for each in files if each.parent == folder and ending_of(each) in RECORD_ENDINGS):
+        notes = Notes(str(table), table.name)
+        with suppress(InputError):  # it is named among the files that are not read
+            if _class_count(listing := table_listing(table, encoding, columns, notes)) > 1:
+                notes.add(f"the images of {folder.name} and their classes are taken from it")
+                found.append(replace(_listed(str(folder), folder, listing, notes, False), found_table=table.name))
+    return found[0] if len(found) == 1 else None
+
+
+def _unlabelled_folder(folder: Path, files: Sequence[Path], notes: Notes, is_allowed: bool) -> ImageData:
+    images = images_among(files, folder, notes)
+    if images and is_allowed:
+        return _listed(str(folder), folder, folder_listing(images, folder, notes, with_classes=False), notes, True)
+    if images:
+        cause = f"has fewer than two class folders. Lay it out as {folder.name}/CLASS/*.jpg, or give a table of labels."
+    else:
+        cause = f"holds no parquet files and no images that can be read ({', '.join(ENDINGS)})."
+    raise InputError(" ".join([f"{folder} {cause}", *notes.sentences()]))
+
+
+def _listed(name: str, root: Path, listing: Listing, notes: Notes, unlabelled: bool) -> ImageData:
+    files = [file for own in listing.values() for file, _ in own]
+    if unscaled := list(filter(has_open_scale, files)):
+        notes.add(f"for {relative_names(unscaled, root)}, {OPEN_SCALE}")
+    tables = {
+        split: _table([{"path": str(file), "bytes": None} for file, _ in own], [label for _, label in own])
+        for split, own in listing.items()
+    }
+    contents: list[Any] = [(os.path.relpath(file, root), file.stat().st_size) for file in files]
+    if any(label and label not in file.parts for own in listing.values() for file, label in own):  # from a table
+        contents.append({split: [label for _, label in own] for split, own in listing.items()})
+    data = _assemble(name, tables, digest(contents), unlabelled)
+    return replace(data, notes=notes.sentences() + data.notes)
 
 
 def _stored(name: str, sampling: Sampling, unlabelled: bool) -> ImageData:
@@ -129,45 +180,6 @@ def _digits() -> Any:
         Image.fromarray((pixels * 255 / 16).astype(np.uint8)).save(file := io.BytesIO(), "PNG")
         cells.append({"path": None, "bytes": file.getvalue()})
     return _table(cells, [str(label) for label in digits.target])
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX", "@eaDir"))
-
-
-def _subfolders(path: Path) -> list[Path]:
-    return sorted(each for each in path.iterdir() if each.is_dir() and not is_hidden(each.name))
-
-
-def _folders(path: Path, unlabelled: bool) -> list[tuple[str, dict[str, list[str]]]]:
-    """The image files of each class of each split, or nothing for a folder of parquet files."""
-    splits = {
-        each.name.casefold(): each for each in _subfolders(path) if each.name.casefold() in TRAIN_NAMES + TEST_NAMES
-    }
-    found = []
-    for split, folder in (splits or {"all": path}).items():
-        classes = {each.name: files for each in _subfolders(folder) if (files := _image_files(each))}
-        if classes:
-            found.append((split, classes))
-    if not found and any(path.rglob("*.parquet")):
-        return []
-    if unlabelled and len({label.casefold() for _, classes in found for label in classes}) < 2:
-        found = [
-            (split, {"": files}) for split, each in (splits or {"all": path}).items() if (files := _image_files(each))
-        ]
-        if not found:
-            raise InputError(f"{path} holds no images and no parquet files.")
-    if not found:
-        raise InputError(f"{path} holds no parquet files and no class folders. Lay it out as {path.name}/CLASS/*.jpg.")
-    return found
-
-
-def _image_files(folder: Path) -> list[str]:
-    files = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        files += [f"{parent}/{name}" for name in names if name.casefold().endswith(ENDINGS) and not is_hidden(name)]
-    return sorted(files)
 
 
 def _stored_tables(name: str, sampling: Sampling, unlabelled: bool) -> dict[str, Any]:
@@ -226,9 +238,7 @@ def _label_names(table: Any) -> list[str | None]:
 
 def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: bool = False) -> ImageData:
     labelled = {split: names for split, table in tables.items() if any(names := _label_names(table))}
-    train = next((split for split in TRAIN_NAMES if split in labelled), None)
-    test = next((split for split in TEST_NAMES if split in labelled), None)
-    used = [split for split in (train, test) if split] or list(labelled)[:1]
+    used, notes = _used_splits(name, list(labelled), list(tables))
     spellings = {each.casefold(): each for split in reversed(used) for each in set(labelled[split]) if each}
     declared = getattr(tables[used[0]].features["label"], "names", None) if used else None
     classes = declared or sorted(spellings.values(), key=lambda each: (int(each) if each.isdecimal() else -1, each))
@@ -245,18 +255,27 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: b
         splits.append(_shuffled(Split(tables[split], rows, labels)))
     if len(splits) == 1:
         splits = _divide(splits[0], len(classes))
-    return ImageData(name, list(classes), splits[0], splits[1], fingerprint)
+    return ImageData(name, list(classes), splits[0], splits[1], fingerprint, notes)
+
+
+def _used_splits(name: str, usable: Sequence[str], present: Sequence[str]) -> tuple[list[str], list[str]]:
+    """For training and then for testing, or one to divide; and a note on the others."""
+    used = [*among(usable, TRAIN_NAMES)[:1], *among(usable, TEST_NAMES)[:1]] or list(usable[:1])
+    others = listed([each for each in present if each not in used], NAMED_COLUMNS)
+    return used, [f"{Path(name).name}: the images come from {' and '.join(used)}, and not from {others}."] * bool(
+        others
+    )
 
 
 def _without_classes(name: str, tables: dict[str, Any], fingerprint: str) -> ImageData:
-    filled = {split: table for split, table in tables.items() if len(table)}
-    named = [next((filled[each] for each in names if each in filled), None) for names in (TRAIN_NAMES, TEST_NAMES)]
-    used = [table for table in named if table is not None] or list(filled.values())[:1]
+    filled = [split for split, table in tables.items() if len(table)]
+    names, notes = _used_splits(name, filled, filled)
+    used = [tables[each] for each in names]
     if sum(map(len, used)) < 2:
         raise InputError(f"{name} has fewer than two images.")
     splits = [_shuffled(Split(table, np.arange(len(table)), np.zeros(len(table), int))) for table in used]
     train, test = splits if len(splits) == 2 else _divide(splits[0], 1)
-    return ImageData(name, [], train, test, fingerprint)
+    return ImageData(name, [], train, test, fingerprint, notes)
 
 
 def _shuffled(split: Split) -> Split:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 
 from prunelab.errors import InputError
 
@@ -30,6 +31,10 @@ class Notes:
 
     def add(self, sentence: str, row: str | None = None) -> None:
         self._rows.setdefault(sentence, []).extend([row] if row else [])
+
+    def copy(self) -> "Notes":
+        """For a way of reading that may be given up."""
+        return deepcopy(self)
 
     def unused(self, columns: Sequence[str]) -> None:
         if columns:

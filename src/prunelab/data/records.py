@@ -14,7 +14,7 @@ from typing import Any
 
 from prunelab.data.notes import BrokenRowError
 from prunelab.errors import InputError
-from prunelab.files import read_text
+from prunelab.files import encoding_of, is_utf8, not_text, read_text
 
 JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 MAX_FILE_MIB = 256
@@ -69,9 +69,13 @@ def text_of(value: Any) -> str:
 
 @lru_cache(maxsize=64)  # a passage comes once for each of its questions
 def _cleaned(text: str) -> str:
-    if re.search("[\ud800-\udfff]", text):
+    return whole_characters(text).replace("\ufeff", "").strip()
+
+
+def whole_characters(text: str) -> str:
+    if not is_utf8(text):
         raise BrokenRowError("half of a \\u surrogate pair is not text", "Mend or remove it.")
-    return text.replace("\ufeff", "").strip()
+    return text
 
 
 def ending_of(path: Path) -> str:
@@ -83,13 +87,14 @@ def read_unpacked(path: Path, limit_mib: int, encoding: str) -> str:
     """A text file, which may be gzipped."""
     if path.suffix.casefold() != ".gz":
         return read_text(path, limit_mib, encoding)
+    encoding = encoding_of(path, encoding)
     try:
         with gzip.open(path) as file:
             data = file.read((limit_mib << 20) + 1)
         refuse_if_large(path, len(data), limit_mib)
         return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
     except UnicodeError as error:
-        raise InputError(f"{path} does not hold {encoding} text. Name its --encoding (cp1252, utf-16, ...).") from error
+        raise not_text(path, encoding) from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy or pack it again.") from error
     except OSError as error:

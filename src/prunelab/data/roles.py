@@ -67,7 +67,7 @@ def assign_roles(
     else:
         pool = data.train
         notes.append(
-            "Calibration and proxy images come from the training split, which the model may have seen. "
+            "Images that calibrate or guide a search come from the training split, which the model may have seen. "
             "A smaller --test-size would leave unseen ones."
         )
     if len(pool) < min(wanted, LEAST_IMAGES):
@@ -83,6 +83,6 @@ def assign_roles(
     if len(pool) < wanted:
         proxy = min(proxy, len(pool) // 2)
         calibration = min(calibration, len(pool) - proxy)
-        uses = f": {calibration} calibrate and {proxy} guide the search" if proxy else " to calibrate on"
-        notes.append(f"Only {len(pool)} images are free{uses}.")
+        uses = f"{calibration} calibrate and {proxy} guide the search" if proxy else "they all calibrate"
+        notes.append(f"Only {len(pool)} images were neither trained on nor held out for the test: {uses}.")
     return Roles(held_out, pool.take(slice(calibration)), pool.take(slice(calibration, None)), proxy, other, notes)

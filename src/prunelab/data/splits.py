@@ -1,4 +1,4 @@
-"""The splits of a file, a folder or a hub set of texts, and which of them are used."""
+"""The splits of a file, a folder or a hub set, and which of them are used."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from prunelab.data.fields import RECORD_ENDINGS, unnested
+from prunelab.data.folders import is_hidden
 from prunelab.data.hub import kept_tables
-from prunelab.data.images import TEST_NAMES, TRAIN_NAMES, is_hidden
 from prunelab.data.notes import NAMED_COLUMNS, NAMED_ROWS, Notes, listed
 from prunelab.data.records import MAX_FILE_MIB, Record, ending_of, labelled_records, refuse_if_large
 from prunelab.errors import InputError
 
+TRAIN_NAMES = ("train", "training")
+TEST_NAMES = ("test", "testing", "val", "valid", "validation", "dev")
 HUB_ROWS = 100_000  # of a split; a user cannot cut a hub set down as they can a file
 SHARD = re.compile(r"-\d+-of-\d+.*")
 

@@ -3,28 +3,27 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from prunelab.data import chat
+from prunelab.data.documents import KEPT_KEYS, document, file_text, text_files
 from prunelab.data.hub import Kept, reaching
-from prunelab.data.notes import BrokenRowError, UnusableRowError
-from prunelab.data.records import JSON_ENDINGS, ending_of, json_values, plain, read_unpacked, text_of
+from prunelab.data.notes import Notes
+from prunelab.data.records import plain
 from prunelab.errors import InputError
 from prunelab.files import Json
+from prunelab.progress import SILENT, Progress
 from prunelab.specs.catalogue import BUILT_IN
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, StudySpec
 
 BUILT_IN_TEXT = Path(__file__).parent / "builtin" / "calibration.txt"
-MAX_TEXT_MIB = 1024
 PIECE_CHARS = 4_000_000  # tokenised at a time; WikiText-2's test split is one piece
 POOL = 8  # random windows are drawn from this many times as many
 COUNTED_TOKENS = 4_000_000
 STREAMED_WINDOWS = 256  # of an endless set, for perplexity, as the papers take of C4
-TEXT_KEYS = ("text", "content", "document")
-KEPT_KEYS = (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction", *chat.SYSTEM_KEYS, *chat.INPUT_KEYS, *chat.OUTPUT_KEYS)
 # (hub id, config, split for calibration, split for perplexity)
 HUB_SETS = {
     "c4": ("allenai/c4", "en", "train", "validation"),
@@ -43,10 +42,13 @@ class WantedText:
     seed: int | None = None
     held_out: bool = False
 
-    def windows(self, tokenizer: Any, window: int) -> np.ndarray:
-        return token_windows(
-            self.source, tokenizer, window, self.count, seed=self.seed, held_out=self.held_out, encoding=self.encoding
-        )
+    def windows(self, tokenizer: Any, window: int, progress: Progress = SILENT) -> np.ndarray:
+        notes = Notes(self.source, Path(self.source).name)
+        drawn = partial(token_windows, seed=self.seed, held_out=self.held_out, encoding=self.encoding, notes=notes)
+        rows = drawn(self.source, tokenizer, window, self.count)
+        for note in notes.sentences():
+            progress.note(note)
+        return rows
 
 
 def calibration_text(spec: PruneSpec | ProbeSpec, name: str, samples: int | None = None) -> WantedText:
@@ -84,14 +86,16 @@ def token_windows(
     seed: int | None = None,
     held_out: bool = False,
     encoding: str = "utf-8",
+    notes: Notes | None = None,
 ) -> np.ndarray:
     """At most `count` windows that do not overlap: drawn by `seed`, or the first ones without it."""
     path = BUILT_IN_TEXT if source == BUILT_IN else Path(source)
-    is_file = path.is_absolute() or path.is_file()
+    is_file = path.is_absolute() or (path.exists() and source not in HUB_SETS)
     count = count or (None if is_file or source == "wikitext2" else STREAMED_WINDOWS)
     wanted = count and count * window * (1 if seed is None else POOL)
     if is_file:
-        pieces = _file_pieces(path, tokenizer, "utf-8" if source == BUILT_IN else encoding, seed)
+        files = text_files(path, held_out, notes or Notes(source, path.name))
+        pieces = _file_pieces(files, tokenizer, "utf-8" if source == BUILT_IN else encoding, seed)
         tokens = _tokens(pieces, tokenizer, wanted)
     else:
         piece_chars = min(PIECE_CHARS, (count or PIECE_CHARS) * window * 4)
@@ -117,10 +121,8 @@ def _tokens(pieces: Iterable[str], tokenizer: Any, wanted: int | None) -> list[i
     return tokens
 
 
-def _file_pieces(path: Path, tokenizer: Any, encoding: str, seed: int | None) -> list[str]:
-    text = read_unpacked(path, MAX_TEXT_MIB, encoding)
-    if ending_of(path) in JSON_ENDINGS:
-        text = "\n\n".join(_document(record, tokenizer, f"{path}, {row}") for row, record in json_values(text, path))
+def _file_pieces(files: Iterable[Path], tokenizer: Any, encoding: str, seed: int | None) -> list[str]:
+    text = "\n\n".join(file_text(file, tokenizer, encoding) for file in files)
     pieces = [text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS)]
     return pieces if seed is None else [pieces[index] for index in np.random.default_rng(seed).permutation(len(pieces))]
 
@@ -160,48 +162,8 @@ def _replayed(rows: list[Json | None]) -> Iterator[Json]:
 def _pieces(rows: Iterable[Json], tokenizer: Any, name: str, piece_chars: int) -> Iterator[str]:
     documents, size = [], 0
     for number, row in enumerate(rows, 1):
-        documents.append(_document(row, tokenizer, f"{name}, row {number}"))
+        documents.append(document(row, tokenizer, f"{name}, row {number}"))
         if (size := size + len(documents[-1])) >= piece_chars:
             yield "\n\n".join(documents)
             documents, size = [""], 0
     yield "\n\n".join(documents)
-
-
-def _document(record: Any, tokenizer: Any, place: str) -> str:
-    try:
-        content = _content(record)
-    except UnusableRowError as error:
-        raise InputError(f"{place}: {error}") from None
-    if isinstance(content, str):
-        return content
-    if not tokenizer.chat_template:
-        raise InputError(f"{place} holds chat messages, but the model has no chat template. Give plain text.")
-    return tokenizer.apply_chat_template(content, tokenize=False)
-
-
-def _content(record: Any) -> str | list[Any]:
-    """A record's text, or its messages."""
-    if isinstance(record, UnusableRowError):
-        raise record
-    if isinstance(record, str):
-        return record
-    fields = {plain(key): value for key, value in record.items()} if isinstance(record, dict) else {}
-    if (messages := record if isinstance(record, list) else fields.get("messages")) is not None:
-        return _messages(messages)
-    if isinstance(text := next((fields[key] for key in TEXT_KEYS if key in fields), None), str):
-        return text
-    if messages := next((fields[key] for key in chat.CHAT_KEYS if fields.get(key)), None):
-        return chat.with_system(chat.messages_of(messages), fields)
-    if "instruction" in fields:
-        return chat.with_system(chat.alpaca_messages(text_of(fields["instruction"]), fields), fields)
-    raise BrokenRowError("it holds no text", 'Give {"text": ...}, {"messages": [...]}, ShareGPT or Alpaca.')
-
-
-def _messages(value: Any) -> list[Any]:
-    """Those with a role and a content go to the template as they are, since it may know tools and other roles."""
-    if not isinstance(value, list) or not all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in value):
-        return chat.messages_of(value)
-    if any(isinstance(each["content"], list) for each in value):
-        with suppress(UnusableRowError):  # most templates would write a list of parts as Python does
-            return chat.messages_of(value)
-    return value

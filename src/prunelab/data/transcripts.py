@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from prunelab.data.fields import RECORD_ENDINGS, chosen_roles, file_records, shown, texts_by_role, usual_roles
-from prunelab.data.notes import NAMED_ROWS, BrokenRowError, Notes, UnusableRowError, listed
+from prunelab.data.folders import note_skipped, relative_names
+from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.records import columns_of, ending_of, plain
 from prunelab.errors import InputError
 from prunelab.files import read_text
@@ -98,7 +99,7 @@ def folder_transcripts(
             used.add(beside)
     skipped = [each for each in files if each not in used]
     if not found:
-        held = f", only {_names(skipped, root)}" if skipped else ""
+        held = f", only {relative_names(skipped, root)}" if skipped else ""
         raise InputError(f"{notes.source} holds no recordings ({', '.join(ENDINGS)}){held}.")
     note_skipped(skipped, "they are empty, or no recording or transcript of one", root, notes)
     return found, sentences
@@ -107,12 +108,3 @@ def folder_transcripts(
 def _listed_texts(file: Path, encoding: str) -> list[tuple[str, str]]:
     lines = (line.split() for line in read_text(file, MAX_TRANSCRIPT_MIB, encoding).split("\n"))
     return [(words[0], " ".join(words[1:])) for words in lines if len(words) > 1]
-
-
-def note_skipped(files: Sequence[Path], cause: str, root: Path, notes: Notes) -> None:
-    if files:
-        notes.add(f"files that are skipped, since {cause}: {_names(files, root)}")
-
-
-def _names(files: Sequence[Path], root: Path) -> str:
-    return listed([os.path.relpath(each, root) for each in files], 2 * NAMED_ROWS)

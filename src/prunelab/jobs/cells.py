@@ -69,7 +69,7 @@ class CellRunner:
                 time.sleep(WAIT_SECONDS)
         if failures:
             run, first = self.attempt.run, next(iter(failures.values()))
-            count = f"{len(failures)} of {len(cells)} cells failed; the first is " if len(cells) > 1 else ""
+            count = f"{len(failures)} of {len(cells)} parts failed; the first is " if len(cells) > 1 else ""
             raise RunError(f"{count}{first}\n`prunelab resume {run.id}` tries again; see {run.log_path}.")
         return [results[cell.key] for cell in cells]
 

@@ -41,7 +41,7 @@ def package_versions() -> dict[str, str]:
 
 class RunProgress(Progress):
     def __init__(self, attempt: Attempt, worker: str) -> None:
-        self.attempt, self.notes = attempt, list[str]()
+        self.attempt, self.notes, self.warnings = attempt, list[str](), list[str]()
         self._writer = EventWriter(attempt.run.path / "events" / f"{attempt.path.name}-{worker}.jsonl")
         self._reported = ("", 0.0)
 
@@ -63,6 +63,10 @@ class RunProgress(Progress):
         if text not in self.notes:
             self.notes.append(text)
             self.announce(text)
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(text)
+        self.note(text)
 
     def announce(self, text: str) -> None:
         """For those who watch. Unlike a note, it is of no use once the run is done, so the result leaves it out."""

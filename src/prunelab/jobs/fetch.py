@@ -163,7 +163,8 @@ class Fetching:
                     self._add_data(purpose + kind, name, f"{count:,} {kind}")
 
     def _images(self, role: str, name: str, *, whole: bool, unlabelled: bool = False) -> None:
-        data = load_images(name, whole=whole, pinned=self.pinned.get("data"), unlabelled=unlabelled)
+        spec, pinned = self.spec, self.pinned.get("data")
+        data = load_images(name, spec.encoding, spec.columns, whole=whole, pinned=pinned, unlabelled=unlabelled)
         self._add_data(role, name, f"{len(data.train) + len(data.test):,} images of {len(data.classes):,} classes")
 
     def _add_folder(self, role: str, name: str, folder: Path) -> None:

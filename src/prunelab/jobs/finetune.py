@@ -4,7 +4,6 @@ from functools import partial
 from pathlib import Path
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.data.images import load_images
 from prunelab.exports.formats import export
 from prunelab.exports.side_files import copy_side_files
 from prunelab.files import Json, cache_dir, digest
@@ -35,8 +34,7 @@ def run(context: Context, spec: FinetuneSpec) -> FinetuneResult:
 
 def _fitting_cell(context: Context, spec: FinetuneSpec) -> Cell[FinetuneResult]:
     source = base_source(context)
-    context.progress.stage("Reading the images")
-    data = load_images(spec.data, whole=True)
+    data = image_data(context, spec.data, spec, whole=True)
     context.pin("data", spec.data, data.fingerprint)
 
     def compute(checkpoints: Checkpoints) -> FinetuneResult:
@@ -71,7 +69,7 @@ def fitted_source(context: Context, base: Source | None, spec: StudySpec | Prune
     if spec.finetune is None and spec.model != DIGITS_MODEL:
         return base
     data_name, settings = (spec.data or "", spec.finetune) if spec.finetune else (DIGITS_DATA, DIGITS_TRAINING)
-    data, given = image_data(context, data_name, whole=True), context.cache.given
+    data, given = image_data(context, data_name, spec, whole=True), context.cache.given
     fingerprint = given.fingerprint() if given else base and base.fingerprint
     key = digest(fingerprint, data.fingerprint, settings.model_dump(), spec.dtype)
     folder = cache_dir() / "models" / f"{Path(spec.model).name}-{key}"

@@ -16,6 +16,7 @@ from prunelab.models.layers import parameter_count
 from prunelab.models.source import Source
 from prunelab.recipes.auto import AutoSearch, trial_label
 from prunelab.recipes.run import run_recipe
+from prunelab.report.harm import write_harm
 from prunelab.results.prune import AutoChoice, Measurement, Part, PruneCell, StepDetails, TrialCell
 from prunelab.specs.idle import idle_warnings
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
@@ -24,6 +25,8 @@ from prunelab.specs.steps import ChannelsSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 from prunelab.tasks.base import Task
+from prunelab.tasks.compared import ComparedTask
+from prunelab.tasks.harm import harm_of
 from prunelab.tasks.image import ImageTask
 from prunelab.tasks.table import TASKS
 
@@ -116,9 +119,13 @@ class Pruning:
         )
         pruned = run_recipe(recipe, self.task, spec.seed, checkpoints, pads=spec.pad, sharing=sharing)
         outcome = self.task.compare(self.dense, pruned.model, recipe)
+        if isinstance(self.task, ComparedTask):
+            write_harm(self.context.run, harm_of(self.task, pruned.model))
+        warnings = list(outcome.warnings)
         if self.max_drop is not None and outcome.drop and outcome.drop.mean > self.max_drop:
-            outcome.notes.append(
-                f"On held-out images the drop is {outcome.drop.mean:.3f}, above --max-drop. Try a larger --proxy-size."
+            warnings.append(
+                f"On held-out images it lost {100 * outcome.drop.mean:.1f} points, and --max-drop allows "
+                f"{100 * self.max_drop:g}. Try a larger --proxy-size."
             )
         details = self.task.usual_details
         for step in pruned.steps:
@@ -134,7 +141,8 @@ class Pruning:
             auto=self.choice,
             steps=pruned.steps,
             left_whole=self.whole,
-            notes=[*(note for step in pruned.steps for note in step.notes), *pruned.notes, *outcome.notes],
+            notes=[*(note for step in pruned.steps for note in step.notes), *pruned.notes, *outcome.notes, *warnings],
+            warnings=warnings,
             detail=outcome.per_example,
             **details,
         )

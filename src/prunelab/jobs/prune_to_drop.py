@@ -30,8 +30,10 @@ class Searched:
 def search_to_drop(context: Context, spec: PruneSpec, task: Task, recipe: Recipe) -> Searched:
     step = recipe.steps[0]
     assert isinstance(step, ChannelsSpec)
-    for note in [ALL_POINTS] * (step.max_drop == 1) + [ALWAYS_REPAIRED] * (not step.refits):
-        context.progress.note(note)
+    if step.max_drop == 1:
+        context.progress.warn(ALL_POINTS)
+    if not step.refits:
+        context.progress.note(ALWAYS_REPAIRED)
     settings = spec.model_dump(include={"model", "data", "seed", "test_size", "proxy_size"})
     settings |= step.model_dump(include={"population", "iterations"}, exclude_defaults=True)
     settings |= {"calibration_size": step.samples or spec.calibration_size, "use": ["channels"], "max_drop": 0}
@@ -39,12 +41,13 @@ def search_to_drop(context: Context, spec: PruneSpec, task: Task, recipe: Recipe
     sizes = sizes_for(wanted, "examples")
     shrinking = Shrinking(context, wanted, as_prune(wanted, task.rules, sizes), task, sizes, step)
     for warning in shrinking.too_few():
-        context.progress.note(warning)
+        context.progress.warn(warning)
     found, builder = shrinking.search(), shrinking.points.builder
     chosen = _trial(found.chosen)
     reason = (
-        f"Chose {chosen.trial}, at {chosen.proxy_accuracy:.3f} on the proxy set: "
-        f"the search found none smaller within {step.max_drop:g} of dense, with room for noise."
+        f"Chose {chosen.trial}, at {chosen.proxy_accuracy:.1%} on the images that guide the search: "
+        f"the search found none smaller within {100 * (step.max_drop or 0):g} points of the original, "
+        "with room for noise."
     )
     trials = list(map(_trial, in_order(found.frontier, by_bytes=True)))
     return Searched(

@@ -21,7 +21,9 @@ from prunelab.recipes.budget.meter import others_are_busy, speedup_of
 from prunelab.recipes.budget.search import Found
 from prunelab.recipes.run import Pruned, check_recipe
 from prunelab.report.card import write_card
-from prunelab.report.shrink import card_summary, megabytes
+from prunelab.report.harm import write_harm
+from prunelab.report.shrink import card_summary
+from prunelab.report.text import megabytes
 from prunelab.results.prune import ExportResult, Speed
 from prunelab.results.shrink import Costs, Point, ShrinkResult, in_order
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
@@ -35,6 +37,7 @@ NO_DATA = "With no --data, quality is judged on 60 built-in questions. Give your
 ON_TEXT = "The model's own answers to your data usually calibrate better than other text. For that, drop --calibration."
 OWN_SHAPES = "It opens with `prunelab.load_pruned(path)`. For shapes that stock {} opens, shrink with --stock."
 BUSY = "The machine was too busy to tell the speed well. Time it again when it is idle."
+IN_RESULT = 8  # of the classes and examples that suffered
 UNSTEADY = 1.3  # the ratio of the ends of a speed-up's interval
 
 
@@ -47,7 +50,7 @@ def run(context: Context, spec: ShrinkSpec) -> ShrinkResult:
 def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
     shrinking = _open(context, spec)
     for warning in shrinking.too_few():
-        context.progress.note(warning)
+        context.progress.warn(warning)
     if spec.steps:
         recipe = shrinking.points.builder.recipe_of(spec.steps)
         exporting.check_formats(
@@ -106,6 +109,7 @@ class Ending:
         recipe, flops = builder.recipe_of(steps), shrinking.points.meter.dense.flops
         dense = shrinking.task.measure_dense(recipe).model_copy(update={"flops": flops})
         verdict = shrinking.held_out.verdict(dense, builder.finished(steps).model, recipe)
+        write_harm(shrinking.context.run, verdict.harm)
         pruned = builder.finished(steps)  # again, since a judge may have spread it over devices
         with exporting.drafting(shrinking.context, spec) as draft:
             result = self._result(verdict, pruned, self._delivered(pruned, recipe, draft))
@@ -155,8 +159,8 @@ class Ending:
             summaries=[*self.found.summaries, *(step.summary for step in pruned.steps)],
             frontier=frontier,
             chosen=chosen,
-            classes=verdict.classes,
-            harmed=verdict.harmed,
+            classes=verdict.harm.classes[:IN_RESULT],
+            harmed=verdict.harm.examples[:IN_RESULT],
             warnings=shrinking.too_few() + [BUSY] * delivery.is_unsure,
             out=spec.out,
             export=delivery.export,

@@ -9,6 +9,7 @@ from prunelab.files import digest
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
+from prunelab.labels import removed
 from prunelab.models.kinds import kind_of
 from prunelab.models.language import LanguageModel
 from prunelab.models.layers import parameter_count
@@ -123,7 +124,7 @@ class Study:
             self.context.progress.stage(label)
             return self.experiment.scorer(role, name, sparsity, seed)
 
-        label = f"{'plateau' if role == 'plateau' else name}  S={sparsity:g}"
+        label = f"{'plateau' if role == 'plateau' else name}, {removed(sparsity)}"
         return Cell(label, [self.identity, role, name, sparsity, seed], ScorerCell, compute)
 
     def _feature_cell(self, feature: str, sparsity: float, seed: int, optimizer: str) -> Cell[FeatureCell]:
@@ -132,7 +133,7 @@ class Study:
             return self.experiment.feature(feature, sparsity, seed, optimizer, label, checkpoints)
 
         spec, searches = self.spec, kappa_of(feature) != 0 and optimizer in OPTIMIZERS
-        label = f"{feature}  S={sparsity:g}  seed {seed}" + ("" if optimizer == "dbo" else f"  {optimizer}")
+        label = f"{feature}, {removed(sparsity)}, seed {seed}" + ("" if optimizer == "dbo" else f", {optimizer}")
         identity = [self.identity, self.settings.model_dump(), feature, self.shapes[feature], sparsity, seed, optimizer]
         candidates = spec.population * (spec.iterations + 1) / 3 if searches else 1
         return Cell(label, identity, FeatureCell, compute, 1 + candidates * spec.proxy_size / self.task.test_size)

@@ -13,13 +13,18 @@ from torch.nn import functional
 
 ON_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-USE_ONEDNN = (
-    os.environ.get("PRUNELAB_ONEDNN", "1" if ON_AMD and HAS_AVX512 else "0") == "1"
-    and torch.backends.mkldnn.is_available()
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-)
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+USE_ONEDNN = HAS_ONEDNN and os.environ.get("PRUNELAB_ONEDNN", "1" if ON_AMD and HAS_AVX512 else "0") == "1"
 # Below this many multiplications, oneDNN's set-up for a new shape costs more than it saves.
 WORTHWHILE = 1 << 22
+
+
+def _product_flops(x: torch.Size, weight: torch.Size, *_: object, **__: object) -> int:
+    return 2 * x.numel() * weight[0]
+
+
+# torch's counter does not know this product, and would take it for free.
+FLOP_FORMULAS = {torch.ops.mkldnn._linear_pointwise: _product_flops} if HAS_ONEDNN else {}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

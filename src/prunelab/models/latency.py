@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from prunelab.models.cuts import install
 from prunelab.models.devices import synchronize
 from prunelab.models.experts import holds_experts, one_at_a_time
-from prunelab.models.kernels import use_fast_linears
+from prunelab.models.kernels import FLOP_FORMULAS, use_fast_linears
 
 REPEATS = 5
 LATENCY_TOKENS = {"cpu": 64, "gpu": 2048}
@@ -58,7 +58,7 @@ def flops(module: nn.Module, run: Callable[[], object]) -> int:
         stock_kernels(module),
         _plain_experts(module),
         sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False) as counter,
+        FlopCounterMode(display=False, custom_mapping=FLOP_FORMULAS) as counter,
     ):
         run()
     return counter.get_total_flops()

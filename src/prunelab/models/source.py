@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
-from prunelab.files import RECORD, Json, digest_files, read_json
+from prunelab.files import RECORD, Json, did_you_mean, digest_files, read_json
 from prunelab.specs.jobs import FORMAT
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -158,13 +158,14 @@ def hub_failure(name: str, error: BaseException) -> InputError:
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`."
         )
     if isinstance(cause, hub_errors.HFValidationError):
-        return InputError(f"{name} is neither a folder nor a hub id such as facebook/dinov2-small.")
+        return InputError(f"{name} is neither a folder nor a hub id such as facebook/dinov2-small.{did_you_mean(name)}")
     if status in (401, 403, 404):
         return InputError(
-            f"There is no folder {name}, and the hub has no such model for you. Check the id, or run `hf auth login`."
+            f"There is no folder {name}, and the hub has no such model for you.{did_you_mean(name)} "
+            "Check the id, or run `hf auth login`."
         )
     why = "HF_HUB_OFFLINE is set" if huggingface_hub.is_offline_mode() else "The hub cannot be reached"
-    return NotFetchedError(f"{why}, and {name} is not cached. {FETCH_FIRST}, or give a folder.")
+    return NotFetchedError(f"{why}, and {name} is not cached.{did_you_mean(name)} {FETCH_FIRST}, or give a folder.")
 
 
 def load_failure(source: Source, error: Exception) -> InputError:

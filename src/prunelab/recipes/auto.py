@@ -49,11 +49,10 @@ class AutoSearch:
             lead = np.array(trial.detail.probabilities) - winner.detail.probabilities
             if lead.mean() > WIN_BY * sem(lead) and trial.proxy_accuracy >= winner.proxy_accuracy:
                 winner = trial
-        others = ", ".join(f"{trial.trial} {trial.proxy_accuracy:.3f}" for trial in trials if trial is not winner)
+        others = ", ".join(f"{trial.trial} {trial.proxy_accuracy:.1%}" for trial in trials if trial is not winner)
         reason = (
-            f"Chose {winner.trial}, at {winner.proxy_accuracy:.3f} on the proxy set: "
-            f"it is the simplest trial that no later one clearly beat ({others}). "
-            f"The predicted κ was {predicted_kappa(sparsity)}."
+            f"Chose {winner.trial}, at {winner.proxy_accuracy:.1%} on the images that guide the search: "
+            f"it is the simplest trial that no later one clearly beat ({others})."
         )
         step = ChosenChannels(**dict(spec), counts=winner.widths, kept=winner.detail.kept)
         return step, AutoChoice(chose=winner.trial, reason=reason, trials=list(trials))
@@ -63,7 +62,7 @@ class AutoSearch:
         return RECONSTRUCTIONS[:1] if self.spec.widths == "uniform" else RECONSTRUCTIONS
 
     def trial(self, name: str, sparsity: float, checkpoints: Checkpoints) -> TrialCell:
-        self.task.workspace.progress.stage(trial_label(name, sparsity))
+        self.task.workspace.progress.stage(f"Trying {name}")
         pruner, repair, kept = self.pruner, self.spec.chosen_repair, None
         search = partial(self._search, trial_label(name, sparsity), checkpoints)
         if name in KAPPA_CLASSES:

@@ -8,8 +8,9 @@ from typing import Any
 import tomli_w
 
 from prunelab.files import Json
+from prunelab.report.prune import runtime_sentences
 from prunelab.report.text import as_markdown, parameter_count, printable
-from prunelab.results.prune import ExportResult, PruneResult
+from prunelab.results.prune import PruneResult
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import SOURCE_KEYS, spec_fields
 
@@ -29,14 +30,6 @@ def pruning_summary(result: PruneResult, quality: str) -> str:
     if result.structure and all(step.step != "quantise" for step in result.steps):
         sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
     return " ".join(filter(None, [*sentences, quality, *runtime_sentences(result.export), *result.notes]))
-
-
-def runtime_sentences(export: ExportResult | None) -> list[str]:
-    """What the export's own runtime made of it."""
-    if not export or not export.check or not export.speeds:
-        return []
-    speeds = [f"{each.speedup:.2f}× [{each.low:.2f}, {each.high:.2f}] the {each.of}" for each in export.speeds]
-    return [f"In {export.check.runtime} it matches the measured model, and gives {' and '.join(speeds)} a second."]
 
 
 def loading_advice(library: str, record: Json) -> str:

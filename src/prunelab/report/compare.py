@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter
 
-from prunelab.errors import InputError
+from prunelab.errors import InputError, shortened
 from prunelab.files import digest, read_json
 from prunelab.report.items import questions_in, read_rows, torn_note, worst_prompts
-from prunelab.report.table import Table
-from prunelab.report.text import NOTHING, points
 from prunelab.results.bits import unpack
 from prunelab.results.comparison import ComparedFigure, Comparison
 from prunelab.results.finetune import FinetuneResult
@@ -21,6 +19,7 @@ from prunelab.results.prune import PruneCell, PruneResult
 from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import DenseCell, FeatureCell, StudyCell, curve_name
 from prunelab.runs.folder import Run
+from prunelab.specs.load import as_text, flag_of
 from prunelab.specs.probing import Prompts
 from prunelab.stats import clustered_difference, crossed_effect
 from prunelab.verdicts.divergence import MOST_UNSEEN
@@ -39,16 +38,21 @@ def compare_runs(first: Run, second: Run) -> Comparison:
         warnings += torn_note(first, items[0]) + torn_note(second, items[1])
     else:
         rows = _images(first, second, warnings) + _single_figures(a, b)
-    warnings += ["The runs have no cell or question in common."] * (not rows)
-    return Comparison(a=first.id, b=second.id, kind=kind, differences=rows, warnings=warnings)
+    warnings += ["The runs have no figure or question in common."] * (not rows)
+    return Comparison(
+        a=first.id, b=second.id, kind=kind, differences=rows, settings=_settings(first, second), warnings=warnings
+    )
 
 
-def comparison_table(comparison: Comparison) -> Table:
-    rows = [
-        [row.what, f"{row.a:.4g}", f"{row.b:.4g}", points(row.paired) if row.paired else NOTHING]
-        for row in comparison.differences
-    ]
-    return Table(f"A = {comparison.a}, B = {comparison.b}", ["", "A", "B", "B − A, paired points"], rows)
+def _settings(first: Run, second: Run) -> dict[str, tuple[str, str]]:
+    def typed(key: str, value: Any) -> str:
+        if key == "steps":
+            return "; ".join(" ".join(map(as_text, step.values())) for step in value)
+        return as_text(value)
+
+    a, b = first.spec.model_dump(), second.spec.model_dump()
+    pairs = {flag_of(key): (typed(key, a[key]), typed(key, b[key])) for key in a if a[key] != b[key]}
+    return {key: (shortened(x) or "default", shortened(y) or "default") for key, (x, y) in pairs.items()}
 
 
 def _warnings(first: Run, second: Run) -> list[str]:
@@ -106,7 +110,7 @@ def _per_image(run: Run, warnings: list[str]) -> dict[str, np.ndarray]:
         try:
             fields = read_json(path)
         except ValueError:
-            warnings.append(f"The cell {path.name} of run {run.id} is damaged, and left out.")
+            warnings.append(f"The saved result {path.name} of run {run.id} is damaged, and left out.")
             continue
         with suppress(ValueError):  # other kinds of cell hold no images
             cells.append(reader.validate_python(fields))

@@ -7,7 +7,10 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from prunelab.report.text import kappa, printable
+from prunelab.report.markers import places_of
+from prunelab.report.outline import Curve
+from prunelab.report.probe import VERBS, probe_outline
+from prunelab.report.text import class_name, printable
 from prunelab.results.base import Rate
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import FORMATS, DivergedModel, ProbedModel, ProbeResult
@@ -17,8 +20,16 @@ from prunelab.results.study import StudyResult, StudyVerdict
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 KAPPA_COLOURS = {0: "#009E73", 1: "#0072B2", 2: "#D55E00", None: "#777777"}
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 MODEL_COLOURS = {"dense": "#777777", "pruned": "#0072B2"}
-MARKERS = "osD^vP*X<>ph"
+MODEL_NAMES = {"dense": "original", "pruned": "now"}
+MARKERS = "oD^sPv*8d<>xhH"  # in the order of the terminal's
+FORMAT_TICKS = {
+    "open": "says",
+    "prompted": "says, with\noptions",
+    "choice": "picks",
+    "oracle": "says, in any\nof many tries",
+}
 MAX_PANELS = 12
 
 
@@ -34,7 +45,8 @@ def figures_of(result: JobResult) -> dict[str, Figure]:
             asked, replied = result.on_questions, result.on_prompts
             figures = {"formats": _formats(asked)} if asked else {}
             figures |= {"ranks": _ranks(ranked)} if (ranked := [each for each in asked if each.ranks]) else {}
-            return figures | ({"replies": _replies(replied)} if replied else {})
+            figures |= {"replies": _replies(replied)} if replied else {}
+            return figures | ({"sweep": curve_figure(sweep)} if (sweep := probe_outline(result).sweep) else {})
     return {}
 
 
@@ -60,29 +72,54 @@ def panels_of(count: int, columns: int, width: float) -> tuple[Figure, list[Any]
 
 def with_bars(axes: Any, x: Any, rows: list[Any], centre: str, scale: float = 1, **style: Any) -> None:
     y, low, high = (scale * np.array([getattr(row, key) for row in rows]) for key in (centre, "low", "high"))
-    axes.errorbar(x, y, np.abs([y - low, high - y]), capsize=0, elinewidth=0.7, markersize=4, linewidth=1, **style)
+    axes.errorbar(
+        x,
+        y,
+        np.abs([y - np.minimum(low, high), np.maximum(low, high) - y]),
+        capsize=0,
+        elinewidth=0.7,
+        markersize=4,
+        linewidth=1,
+        **style,
+    )
+
+
+def curve_figure(curve: Curve) -> Figure:
+    figure, (axes,) = panels_of(1, 1, 7)
+    places = places_of(each.name for each in curve.series)
+    for series in curve.series:
+        place, points = places[series.name], sorted(series.points.items())
+        # What a model says and what it picks share a colour.
+        is_picked = series.name.endswith(VERBS["choice"])
+        colour = COLOURS[(place // 2 if series.name.endswith(tuple(VERBS.values())) else place) % len(COLOURS)]
+        style = {"color": colour, "marker": MARKERS[place], "linestyle": "--" if is_picked else "-"}
+        axes.plot(*zip(*points, strict=True), label=label_of(series.name), **style)
+    axes.set(xlabel=curve.x, ylabel=curve.y)
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
 
 
 def escape_figure(verdict: StudyVerdict, dense_accuracy: float) -> Figure:
-    grid = np.array([row.sparsity for row in verdict.sparsities])
+    grid = 100 * np.array([row.sparsity for row in verdict.sparsities])
     has_noise = any(row.over_noise for row in verdict.classes)
     figure, (accuracy, *margins) = panels_of(2 + has_noise, 3, 3.9)
-    accuracy.axhline(dense_accuracy, color="black", linestyle=":", label="dense")
-    accuracy.plot(grid, [row.plateau for row in verdict.sparsities], color="black", linewidth=2.5, label="plateau")
+    accuracy.axhline(100 * dense_accuracy, color="black", linestyle=":", label="original")
+    accuracy.plot(grid, [100 * row.plateau for row in verdict.sparsities], "ko-", linewidth=2.5, label="plateau")
     names = list(dict.fromkeys(row.feature for row in verdict.classes))
-    spread = (np.diff(grid).min() if len(grid) > 1 else 0.1) * 0.5
+    spread = (np.diff(grid).min() if len(grid) > 1 else 10) * 0.5
+    places = places_of(names)
     for place, name in enumerate(names):
         rows = [row for row in verdict.classes if row.feature == name]
-        style = {"color": KAPPA_COLOURS[rows[0].kappa], "marker": MARKERS[place % len(MARKERS)]}
-        label = label_of(f"{name} {kappa(rows[0].kappa)}")
-        accuracy.plot(grid, [row.accuracy for row in rows], linewidth=0.8, markersize=4, label=label, **style)
+        style = {"color": KAPPA_COLOURS[rows[0].kappa], "marker": MARKERS[places[name]]}
+        label = label_of(class_name(name, rows[0].kappa))
+        accuracy.plot(grid, [100 * row.accuracy for row in rows], linewidth=0.8, markersize=4, label=label, **style)
         for axes, key in zip(margins, ("escape", "over_noise"), strict=False):
             if getattr(rows[0], key):
                 x = grid + spread * (place / len(names) - 0.5)
                 with_bars(axes, x, [getattr(row, key) for row in rows], "mean", 100, linestyle="", **style)
-    titles = ("Held-out accuracy", "Escape from the plateau, points", "Margin over Noise, points")
+    titles = ("Held-out accuracy, %", "Gain over the plateau, points", "Gain over random features, points")
     for axes, title in zip((accuracy, *margins), titles, strict=False):
-        axes.set(xlabel="sparsity", title=title, xticks=grid)
+        axes.set(xlabel="% removed", title=title, xticks=grid)
     for axes in margins:
         axes.axhline(0, color="black", linewidth=0.8)
     figure.legend(loc="outside right center", frameon=False, fontsize=8)
@@ -94,8 +131,8 @@ def _blocks(result: PruneResult) -> Figure:
     unit, key = ("heads", "heads") if result.structure == "heads" else ("channels", "widths")
     counts = [getattr(side, key) for side in (result.dense, result.pruned)]
     if all(counts) and (unit != "heads" or counts[0] != counts[1]):  # heads may have lost only channels
-        for (model, colour), widths in zip(MODEL_COLOURS.items(), counts, strict=True):
-            axes.bar(range(len(widths)), widths, color=colour, label=model)
+        for name, colour, widths in zip(("original", "kept"), MODEL_COLOURS.values(), counts, strict=True):
+            axes.bar(range(len(widths)), widths, color=colour, label=name)
         axes.set(xlabel="layer", ylabel=unit)
         figure.legend(loc="outside upper center", ncols=2, frameon=False)
     else:
@@ -119,17 +156,17 @@ def _frontier(result: ShrinkResult) -> Figure:
             x,
             [each.drop for each in points],
             "mean",
-            100,
+            -100,
             color=MODEL_COLOURS["pruned"],
             marker="o",
             linestyle="",
         )
-        chosen = (x[result.chosen - 1], 100 * points[result.chosen - 1].drop.mean)
+        chosen = (x[result.chosen - 1], -100 * points[result.chosen - 1].drop.mean)
         axes.plot(*chosen, marker="*", markersize=13, color=KAPPA_COLOURS[2], linestyle="", label="chosen")
         for number, (place, point) in enumerate(zip(x, points, strict=True), 1):
-            axes.annotate(str(number), (place, 100 * point.drop.mean), (6, 4), textcoords="offset points", fontsize=8)
+            axes.annotate(str(number), (place, -100 * point.drop.mean), (6, 4), textcoords="offset points", fontsize=8)
         axes.axhline(0, color="black", linewidth=0.6)
-        axes.set(xlabel=name, ylabel="points lost")
+        axes.set(xlabel=name, ylabel=label_of(f"change in {result.measure}, points"))
     panels[0].legend(frameon=False)
     return figure
 
@@ -142,17 +179,17 @@ def _formats(results: list[ProbedModel]) -> Figure:
             known = getattr(result, model).rates | getattr(result.recovery, model, {})
             shown = {place: known[name] for place, name in enumerate(names) if isinstance(known.get(name), Rate)}
             x, rates = np.array(list(shown)) + shift, list(shown.values())
-            axes.bar(x, [each.rate for each in rates], 0.38, color=colour, label=model)
-            with_bars(axes, x, rates, "rate", color="black", linestyle="")
-        axes.hlines(result.chance, 1.5, 2.5, color="black", linestyle=":", label="guessing")
-        axes.set(ylim=(0, 1), ylabel="accuracy", title=label_of(result.title))
-        axes.set_xticks(range(len(names)), names)
+            axes.bar(x, [100 * each.rate for each in rates], 0.38, color=colour, label=MODEL_NAMES[model])
+            with_bars(axes, x, rates, "rate", 100, color="black", linestyle="")
+        axes.hlines(100 * result.chance, 1.5, 2.5, color="black", linestyle=":", label="guessing")
+        axes.set(ylim=(0, 100), ylabel="right answers, %", title=label_of(result.title))
+        axes.set_xticks(range(len(names)), [FORMAT_TICKS[each] for each in names])
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
 def _replies(results: list[DivergedModel]) -> Figure:
-    titles = {"kl": "KL divergence (0 is the same)", "same_top": "Same top token", "same_reply": "Same reply"}
+    titles = {"kl": "KL divergence (0 is the same)", "same_top": "Same next token", "same_reply": "Same reply"}
     figure, panels = panels_of(len(titles), 3, 3.6)
     figure.set_figheight(1.2 + 0.35 * len(results))
     for axes, (key, title) in zip(panels, titles.items(), strict=True):
@@ -169,14 +206,14 @@ def _replies(results: list[DivergedModel]) -> Figure:
 
 def _ranks(results: list[ProbedModel]) -> Figure:
     figure, panels = panels_of(len(results[:MAX_PANELS]), 3, 4)
-    groups = {"choice_only": ("picked but not said", "#D55E00"), "dense_missed": ("missed when dense", "#777777")}
+    groups = {"choice_only": ("picked but not said", "#D55E00"), "dense_missed": ("the original missed it", "#777777")}
     for axes, result in zip(panels, results, strict=False):
         for shift, (key, (name, colour)) in zip((-0.2, 0.2), groups.items(), strict=True):
             histogram, total = result.ranks[key].pruned.histogram, result.ranks[key].total
             shares = np.array(list(histogram.values())) / max(total, 1)
             axes.bar(np.arange(len(histogram)) + shift, shares, 0.38, color=colour, label=f"{name} ({total})")
             axes.set_xticks(range(len(histogram)), list(histogram))
-        axes.set(xlabel="rank of the answer's first token, pruned", ylabel="share of questions", ylim=(0, 1))
+        axes.set(xlabel="rank of the answer's first token now", ylabel="share of questions", ylim=(0, 1))
         axes.set_title(label_of(result.title))
         axes.legend(frameon=False, fontsize=8)
     return figure

@@ -1,25 +1,22 @@
 """`report`: a finished run as HTML, Markdown, CSV, JSON, or its figures as PNG or PDF."""
 
-import base64
-import csv
-import io
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from prunelab.errors import InputError, unknown_name
-from prunelab.files import Json, staged
-from prunelab.report.items import Row, flat_item, questions_in, read_rows, recovered_by, torn_note, worst_prompts
-from prunelab.report.shrink import steps_in
-from prunelab.report.table import Table
-from prunelab.report.tables import sentences_of, tables_of
-from prunelab.report.text import NOTHING, as_markdown, printable
+from prunelab.files import staged, user_path
+from prunelab.report.harm import harm_tables, read_harm
+from prunelab.report.items import questions_in, read_rows, recovered_by, torn_note, worst_prompts
+from prunelab.report.jobs import outline_of
+from prunelab.report.outline import Table
+from prunelab.report.pages import html_page, markdown_page
+from prunelab.report.probe import OUTCOME_NAMES
+from prunelab.report.spreadsheet import flat_pairs, spreadsheet
+from prunelab.report.text import NOTHING
 from prunelab.results.jobs import JobResult
-from prunelab.results.probe import ItemRow, ProbeResult, PromptRow
-from prunelab.results.prune import PruneResult
-from prunelab.results.shrink import ShrinkResult
-from prunelab.results.study import StudyResult
+from prunelab.results.probe import ItemRow, PromptRow
 from prunelab.runs.folder import Run
 from prunelab.specs.load import to_command
 
@@ -31,11 +28,14 @@ PROMPT_CHARACTERS = 600
 
 def write_report(run: Run, out: Path | None = None, form: str | None = None, *, overwrite: bool = False) -> list[Path]:
     """The format follows `out`'s ending unless given. By default the files go into the run's folder."""
+    out = out and user_path(out)
     is_folder = out is None or out.is_dir()
     form = (form or (out and not is_folder and out.suffix[1:]) or "html").casefold().replace("markdown", "md")
     if form not in FORMATS:
         raise InputError(unknown_name("format", form, FORMATS))
     target = (out or run.path) / f"report.{form}" if out is None or is_folder else out
+    if not target.suffix or (form in ("png", "pdf") and target.suffix[1:].casefold() not in FORMATS):
+        target = target.with_name(f"{target.name}.{form}")
     contents = _contents(run, run.typed_result(), form)
     if not contents:
         raise InputError("A fine-tuning run has no figures. Choose html, md, csv or json.")
@@ -65,23 +65,21 @@ def _contents(run: Run, result: JobResult, form: str) -> dict[str, bytes]:
         return {"report": json.dumps(run.document() | {"provenance": run.provenance}, indent=1).encode()}
     items = read_rows(run)
     if form == "csv":
-        # With a byte-order mark, or Excel misreads every other script.
-        return {"report": _csv(_records(run, result, items)).encode("utf-8-sig")}
-    spec, is_shrink = run.spec, isinstance(result, ShrinkResult)
-    page: Json = {
-        "title": f"prunelab {spec.kind}: {Path(spec.model).name}",
-        "sentences": sentences_of(result),
-        "notes_last": is_shrink,
-        "notes": result.notes + torn_note(run, items),
-        "tables": [
-            *tables_of(result),
-            *_failed_questions(questions_in(items)),
-            *_worst_prompts(worst_prompts(items)),
-            Table("Provenance", ["", ""], list(_flat({"run": run.id} | run.provenance))),
-        ],
-        "command": to_command(spec),
-    }
-    return {"report": (_html(page, _drawn(result, "png")) if form == "html" else _markdown(page)).encode()}
+        return {"report": spreadsheet(run, result, items)}
+    spec, outline = run.spec, outline_of(result)
+    details = [
+        *harm_tables(read_harm(run)),
+        *_failed_questions(questions_in(items)),
+        *_worst_prompts(worst_prompts(items)),
+        *outline.details,
+        Table("Provenance", ["", ""], [list(map(str, each)) for each in flat_pairs({"run": run.id} | run.provenance)]),
+    ]
+    outline = replace(outline, details=details, notes=[*outline.notes, *torn_note(run, items)])
+    title = f"prunelab {spec.kind}: {run.name or Path(spec.model).name}"
+    if form == "md":
+        return {"report": markdown_page(title, outline, to_command(spec)).encode()}
+    figures = dict(sorted(_drawn(result, "png").items(), key=lambda pair: pair[0] != "sweep"))
+    return {"report": html_page(title, outline, figures, to_command(spec)).encode()}
 
 
 def _drawn(result: JobResult, form: str) -> dict[str, bytes]:
@@ -100,13 +98,13 @@ def _failed_questions(items: list[ItemRow]) -> list[Table]:
             item.question,
             item.answers[0],
             item.pruned.open.text,
-            ", ".join(filter(None, [item.outcome.replace("_", " "), item.fate])),
+            ", ".join(filter(None, [OUTCOME_NAMES[item.outcome], item.fate])),
             ", ".join(recovered_by(item)),
         ]
         for item in failed[:MAX_QUESTIONS]
     ]
-    title = f"Answers that the pruned model no longer says ({len(rows)} of {len(failed)})"
-    return [Table(title, ["", "question", "gold", "it says", "outcome", "recovered by"], rows)] if rows else []
+    title = f"Answers that it no longer says ({len(rows)} of {len(failed)})"
+    return [Table(title, ["", "question", "right answer", "it says", "outcome", "recovered by"], rows)] if rows else []
 
 
 def _worst_prompts(rows: list[PromptRow]) -> Iterator[Table]:
@@ -125,69 +123,4 @@ def _worst_prompts(rows: list[PromptRow]) -> Iterator[Table]:
         ]
         if cells:
             title = f"{label}: the {len(cells)} prompts where it strays most"
-            yield Table(title, ["prompt", "dense replies", "pruned replies", "KL"], cells, has_prose=True)
-
-
-def _flat(value: Any, name: str = "") -> Iterator[list[Any]]:
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _flat(inner, f"{name}.{key}" if name else key)
-    else:
-        yield [name, value]
-
-
-def _html(page: Json, images: dict[str, bytes]) -> str:
-    import jinja2
-
-    source = Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8")
-    template = jinja2.Environment(autoescape=True, finalize=printable).from_string(source)
-    return template.render(page, images={name: base64.b64encode(data).decode() for name, data in images.items()})
-
-
-def markdown_table(table: Table) -> str:
-    head, *rows = ([*map(as_markdown, row)] for row in (table.columns, *table.rows))
-    lines = (f"| {' | '.join(line)} |" for line in (head, ["---"] * len(head), *rows))
-    return f"## {as_markdown(table.title)}\n\n" + "\n".join(lines)
-
-
-def _markdown(page: Json) -> str:
-    text = as_markdown
-    notes = [f"Note: {text(note)}" for note in page["notes"]]
-    parts = [f"# {text(page['title'])}", *map(text, page["sentences"]), *notes * (not page["notes_last"])]
-    parts += map(markdown_table, page["tables"])
-    command = "\n".join(f"    {line}" for line in printable(page["command"]).split("\n"))
-    return "\n\n".join([*parts, *notes * page["notes_last"], "## To repeat it", command]) + "\n"
-
-
-def _records(run: Run, result: JobResult, items: list[Row]) -> list[Json]:
-    match result:
-        case ProbeResult():
-            return list(map(flat_item, items))
-        case ShrinkResult():
-            return [
-                {"point": place, "chosen": place == result.chosen, "steps": steps_in(point)}
-                | dict(_flat(point.model_dump(exclude={"role", "steps", "blocks"})))
-                for place, point in enumerate(result.frontier, 1)
-            ]
-        case StudyResult():
-            return [cell.model_dump() for cell in (*result.cells, *result.plateau, *result.baselines, *result.controls)]
-        case PruneResult():
-            head, sides = (
-                {"method": result.method, "sparsity": result.sparsity},
-                {"dense": result.dense, "pruned": result.pruned},
-            )
-            return [{"model": model} | head | dict(_flat(side.model_dump())) for model, side in sides.items()]
-    return [{"model": run.spec.model} | result.model_dump(include={"accuracy", "train_size", "test_size"})]
-
-
-def _csv(records: list[Json]) -> str:
-    def cell(value: Any) -> Any:
-        if not isinstance(value, str):
-            return " ".join(map(str, value)).join("[]") if isinstance(value, list) else value
-        # A spreadsheet would run these as a formula.
-        return ("'" if value.lstrip()[:1] in tuple("=+-@") else "") + printable(value)
-
-    writer = csv.DictWriter(file := io.StringIO(), list(dict.fromkeys(key for record in records for key in record)))
-    writer.writeheader()
-    writer.writerows({key: cell(value) for key, value in record.items()} for record in records)
-    return file.getvalue()
+            yield Table(title, ["prompt", "the original replies", "it now replies", "KL"], cells, has_prose=True)

@@ -1,23 +1,24 @@
-"""`summary`: several studies, or probes of several models, as a few tables and one figure."""
+"""`summary`: several studies, probes or prunes as a few tables and one figure."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
 from prunelab.errors import InputError, unknown_name
-from prunelab.report.formats import markdown_table, write_files
+from prunelab.files import user_path
+from prunelab.report.formats import write_files
 from prunelab.report.items import questions_in, read_rows, torn_note
-from prunelab.report.summary_tables import summary_tables
-from prunelab.report.text import as_markdown
+from prunelab.report.pages import markdown_parts
+from prunelab.report.summary_tables import summary_outline
 from prunelab.results.base import EmptyRate, Rate
 from prunelab.results.probe import FORMATS, ItemRow, ProbedModel, ProbeResult
 from prunelab.results.study import StudyResult
-from prunelab.results.summary import ProbeSummary, StudySummary, Summary
+from prunelab.results.summary import ProbeSummary, PruneSummary, StudySummary, Summary
 from prunelab.runs.folder import Run
 from prunelab.specs.jobs import StudySpec
 from prunelab.verdicts.illusion_claims import judge_claims
 
-KINDS = ("study", "probe")
+KINDS = ("study", "probe", "prune")
 ENDINGS = ("json", "md", "png", "pdf")
 DIGITS = 6
 
@@ -25,7 +26,12 @@ DIGITS = 6
 def summary_of(runs: Sequence[Run]) -> Summary:
     kinds = sorted({run.spec.kind for run in runs})
     if len(kinds) > 1 or kinds[0] not in KINDS:
-        raise InputError(f"A summary takes either studies or probes, and these runs are: {', '.join(kinds)}.")
+        raise InputError(
+            f"A summary takes studies, probes or prunes, all of one kind, and these runs are: {', '.join(kinds)}."
+        )
+    if kinds == ["prune"]:
+        named = zip(runs, _names(runs), strict=True)
+        return Summary(prunes=[PruneSummary(**run.typed_result().model_dump(), model=name) for run, name in named])
     studies, probes, notes, items = [], list[ProbeSummary](), [], dict[str, list[ItemRow]]()
     for run, name in zip(runs, _names(runs), strict=True):
         if isinstance(result := run.typed_result(), StudyResult):
@@ -92,14 +98,14 @@ def _of_probe(name: str, parameters: int | None, probed: ProbedModel) -> ProbeSu
 
 def write_summary(summary: Summary, out: Path, *, overwrite: bool = False) -> None:
     """In the format of `out`'s ending."""
+    out = user_path(out)
     if (form := out.suffix[1:].casefold()) not in ENDINGS:
         raise InputError(unknown_name("ending", form, ENDINGS))
     if form == "json":
         rounded = json.loads(summary.model_dump_json(), parse_float=lambda text: round(float(text), DIGITS))
         data = (json.dumps(rounded, ensure_ascii=False) + "\n").encode()
     elif form == "md":
-        notes = [f"Note: {as_markdown(note)}" for note in summary.notes]
-        data = ("\n\n".join([*map(markdown_table, summary_tables(summary)), *notes]) + "\n").encode()
+        data = ("\n\n".join(markdown_parts(summary_outline(summary))) + "\n").encode()
     else:
         from prunelab.report.figures import drawn
         from prunelab.report.summary_figures import summary_figure

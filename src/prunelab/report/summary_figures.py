@@ -7,18 +7,34 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 
 from prunelab.errors import InputError
-from prunelab.report.figures import KAPPA_COLOURS, MARKERS, MAX_PANELS, escape_figure, label_of, panels_of, with_bars
+from prunelab.labels import in_language
+from prunelab.report.figures import (
+    COLOURS,
+    KAPPA_COLOURS,
+    MARKERS,
+    MAX_PANELS,
+    curve_figure,
+    escape_figure,
+    label_of,
+    panels_of,
+    with_bars,
+)
+from prunelab.report.markers import places_of
 from prunelab.report.summary_tables import study_name
-from prunelab.report.text import kappa, parameter_count
+from prunelab.report.sweep import sweep_outline
+from prunelab.report.text import class_name, parameter_count
 from prunelab.results.base import Rate
 from prunelab.results.summary import ProbeSummary, StudySummary, Summary
 from prunelab.specs.studies import SELECTION_PROBLEMS
 
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")  # Okabe and Ito's
 SPREAD = 0.05  # of a size, between two methods' points
 
 
 def summary_figure(summary: Summary) -> Figure:
+    if summary.prunes:
+        if not (curve := sweep_outline(summary.prunes).sweep):
+            raise InputError("These runs share no measure of quality, so there is nothing to plot.")
+        return curve_figure(curve)
     if len(summary.studies) > MAX_PANELS:
         raise InputError(f"A figure has room for {MAX_PANELS} studies. Give fewer.")
     if len(summary.studies) == 1:
@@ -34,17 +50,17 @@ def _problems(studies: Sequence[StudySummary]) -> Figure:
     figure, panels = panels_of(len(studies), 3, 4)
     legend: dict[str, Artist] = {}
     for axes, study in zip(panels, studies, strict=True):
-        grid, verdict = study.sparsities, study.verdict
-        axes.axhline(100 * study.dense_accuracy, color="black", linestyle=":", label="dense")
+        grid, verdict = 100 * np.array(study.sparsities), study.verdict
+        axes.axhline(100 * study.dense_accuracy, color="black", linestyle=":", label="original")
         axes.plot(grid, [100 * row.plateau for row in verdict.sparsities], "k.-", linewidth=2.5, label="plateau")
         if usual := study.baselines.get(SELECTION_PROBLEMS[study.structure].usual):
             axes.plot(grid, 100 * np.array(usual), ".--", color=COLOURS[3], label="the field's baseline")
-        for place, name in enumerate(dict.fromkeys(row.feature for row in verdict.classes if row.kappa != 0)):
+        for name, place in places_of(row.feature for row in verdict.classes if row.kappa != 0).items():
             rows = [row for row in verdict.classes if row.feature == name]
-            style = {"color": KAPPA_COLOURS[rows[0].kappa], "marker": MARKERS[place % len(MARKERS)], "markersize": 4}
-            label = label_of(f"{name} {kappa(rows[0].kappa)}")
+            style = {"color": KAPPA_COLOURS[rows[0].kappa], "marker": MARKERS[place], "markersize": 4}
+            label = label_of(class_name(name, rows[0].kappa))
             axes.plot(grid, [100 * row.accuracy for row in rows], linewidth=1, label=label, **style)
-        axes.set(xlabel="sparsity", ylabel="held-out accuracy, %", xticks=grid)
+        axes.set(xlabel="% removed", ylabel="held-out accuracy, %", xticks=grid)
         axes.set_title(label_of(study_name(study)), fontsize=10)
         handles, labels = axes.get_legend_handles_labels()
         legend |= dict(zip(labels, handles, strict=True))
@@ -71,8 +87,10 @@ def _sizes(probes: Sequence[ProbeSummary]) -> Figure:
             guessed = [100 * (row.guessing_dissociation or 0) for row in rows]
             shares.plot(_x(rows, shift), guessed, "x", color=style["color"], markersize=4)
         gaps.axhline(0, color="black", linewidth=0.8)
-        gaps.set(ylabel="Δ_PR, points", title=label_of(f"{language}: drop in saying minus drop in picking"))
-        shares.set(ylabel="dissociation, %", title=label_of(f"{language}: picked but not said (× by guessing)"))
+        gaps.set(ylabel="points (Δ_PR)", title=label_of(in_language(language, "loss that picking hides", ": ")))
+        shares.set(
+            ylabel="% (dissociation)", title=label_of(in_language(language, "picked, not said (× by guessing)", ": "))
+        )
         shares.set_ylim(bottom=0)
     for axes in panels:
         axes.set(xscale="log", xlabel="parameters")

@@ -1,44 +1,63 @@
-"""Tables and sentences as Rich renderables. No cell is ever read as markup."""
+"""Outlines and tables as Rich renderables. No cell is ever read as markup."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from prunelab.report.shrink import how_to_load
-from prunelab.report.table import Table
-from prunelab.report.tables import sentences_of, tables_of
+from prunelab.report.outline import Curve, Outline, Table
+from prunelab.report.plot import legend, plot
+from prunelab.report.terms import explained
 from prunelab.report.text import printable
-from prunelab.results.jobs import JobResult
-from prunelab.results.shrink import ShrinkResult
+
+WARNING = "bold #d75f00"
+CURVE_WIDTH, CURVE_HEIGHT = 72, 9
 
 
 def plain(value: object, style: str = "") -> Text:
     return Text(printable(value), style=style)
 
 
-def rich_table(table: Table, *, titled: bool = True) -> RenderableType:
-    grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+def rich_grid(table: Table) -> RenderableType:
+    """Without its title and help."""
+    has_header = any(table.columns)
+    grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0), show_header=has_header)
     for column in table.columns:
         grid.add_column(plain(column), overflow="fold")
     for row in table.rows:
         grid.add_row(*map(plain, row))
-    return Group(plain(table.title, "bold"), grid, Text()) if titled else grid
+    return grid
 
 
-def rich_page(tables: Sequence[Table], sentences: Sequence[str] = (), notes: Sequence[str] = ()) -> RenderableType:
-    return Group(
-        *map(rich_table, tables), *(plain(f"Note: {note}", "italic") for note in notes), *map(plain, sentences)
-    )
+def rich_table(table: Table) -> RenderableType:
+    return Group(plain(table.title, "bold"), rich_grid(table), *[plain(table.help, "dim")] * bool(table.help), Text())
 
 
-def rich_result(result: JobResult) -> RenderableType:
-    tables = [table for table in tables_of(result) if not table.is_detail]
-    if not isinstance(result, ShrinkResult):
-        return rich_page(tables, sentences_of(result), result.notes)
-    headline, *rest = sentences_of(result)
-    notes = [note for note in result.notes if note not in result.warnings]
-    page = rich_page(tables, [*result.summaries, *how_to_load(result)], notes)
-    return Group(Text(), plain(headline, "bold"), *map(plain, rest), Text(), page)
+@dataclass(frozen=True)
+class RichCurve:
+    curve: Curve
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        yield plain(self.curve.title, "bold")
+        yield from plot(self.curve, min(CURVE_WIDTH, options.max_width), CURVE_HEIGHT)
+        yield from (legend(self.curve), Text())
+
+
+def rich_lead(outline: Outline) -> RenderableType:
+    warnings = [plain(f"Warning: {each}", WARNING) for each in outline.warnings]
+    return Group(*warnings, plain(outline.headline, "bold"), *map(plain, outline.sentences))
+
+
+def rich_notes(notes: Sequence[str]) -> RenderableType:
+    return Group(*(plain(f"Note: {note}", "italic") for note in notes))
+
+
+def rich_outline(outline: Outline, *, verbose: bool = False, told: Container[str] = ()) -> RenderableType:
+    """`told` are the notes that the reader has just seen."""
+    tables = list(map(rich_table, explained([outline.table, *(outline.details if verbose else ())])))
+    curves = [RichCurve(outline.sweep)] if outline.sweep else []
+    notes = [note for note in outline.notes if note not in told]
+    return Group(rich_lead(outline), Text(), *tables[:1], *curves, *tables[1:], rich_notes(notes))

@@ -2,7 +2,7 @@
 
 import re
 
-from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate, in_points
+from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate, in_points, opposite
 
 NOTHING = "–"
 # Control characters, and the marks that override the direction of the text around them.
@@ -24,14 +24,47 @@ def number(value: float | None, digits: int = 3) -> str:
     return NOTHING if value is None else f"{value:.{digits}f}"
 
 
-def points(difference: Difference | ClusteredDifference | None) -> str:
-    return NOTHING if difference is None else in_points(difference)
+def percent(share: float | None) -> str:
+    return NOTHING if share is None else f"{share:.1%}"
+
+
+def points(gain: Difference | ClusteredDifference | None) -> str:
+    return NOTHING if gain is None else in_points(gain)
+
+
+def change(loss: Difference | ClusteredDifference | None) -> str:
+    """A stored loss in the one sign that is shown: a plus means better."""
+    return points(loss and opposite(loss))
+
+
+def lost(loss: Difference | ClusteredDifference) -> str:
+    """In words, such as "0.8 points lost [0.1, 1.5]" or "0.2 points gained [0.9 lost to 1.3 gained]"."""
+    mean = round(100 * loss.mean, 1)
+    words = f"{abs(mean):.1f} points {'gained' if mean < 0 else 'lost'}"
+    if loss.low is None or loss.high is None:
+        return words
+    low, high = round(100 * loss.low, 1), round(100 * loss.high, 1)
+    if low < 0 < high or (low < 0 == mean):
+        return f"{words} [{abs(high):.1f} lost to {-low:.1f} gained]"
+    return "{} [{:.1f}, {:.1f}]".format(words, *sorted([abs(low), abs(high)]))
+
+
+def gained(gain: Difference) -> str:
+    """Of one that is clearly above 0."""
+    mean, _, interval = in_points(gain, "").partition(" ")
+    return f"{mean} points {interval}"
+
+
+def gains(speedup: float | None, bytes_share: float) -> str:
+    """Such as "2.1× as fast, 58% smaller"."""
+    size = f"{1 - bytes_share:z.0%} smaller" if bytes_share < 1.005 else f"{bytes_share - 1:.0%} larger"
+    return f"{speedup:.1f}× as fast, {size}" if speedup else size
 
 
 def counted(rate: Rate | EmptyRate) -> str:
     if isinstance(rate, EmptyRate):
         return NOTHING
-    return f"{rate.rate:.2f} [{rate.low:.2f}, {rate.high:.2f}] {rate.count}/{rate.total}"
+    return f"{100 * rate.rate:.0f} [{100 * rate.low:.0f}, {100 * rate.high:.0f}] of {rate.total}"
 
 
 def amount(count: float | None) -> str:
@@ -50,5 +83,16 @@ def bytes_(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def kappa(value: int | None) -> str:
-    return "ctl" if value is None else f"κ{value}"
+def megabytes(count: float) -> str:
+    """In the units of --size."""
+    size, unit = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if count >= pair[0]), (1e3, "kB"))
+    return f"{count / size:.{2 if count / size < 10 else 1}f} {unit}"
+
+
+def shape_name(kappa: int | None) -> str:
+    """The paper's complexity κ, in a word."""
+    return "control" if kappa is None else ("rising", "smooth", "rough")[kappa]
+
+
+def class_name(feature: str, kappa: int | None) -> str:
+    return f"{feature} ({shape_name(kappa)})"

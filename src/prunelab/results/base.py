@@ -1,6 +1,6 @@
 """The base of all results, and the figures that several share."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -54,8 +54,19 @@ class ClusteredDifference(Result):
     p: float | None
 
 
-def in_points(difference: Difference | ClusteredDifference) -> str:
-    """A difference in accuracy, in percentage points, with its interval."""
+AnyDifference = TypeVar("AnyDifference", bound=Difference | ClusteredDifference)
+
+
+def opposite(difference: AnyDifference) -> AnyDifference:
+    """A loss as a gain, or a gain as a loss."""
     low, high = difference.low, difference.high
-    interval = "" if low is None or high is None else f" [{100 * low:+.1f}, {100 * high:+.1f}]"
-    return f"{100 * difference.mean:+.1f}{interval}"
+    ends = {} if low is None or high is None else {"low": -high, "high": -low}
+    return difference.model_copy(update={"mean": -difference.mean} | ends)  # type: ignore[return-value]
+
+
+def in_points(difference: Difference | ClusteredDifference, sign: str = "+") -> str:
+    """In percentage points, with its interval. A plus always means better, so a loss is written with no `sign`."""
+    mean, *ends = (
+        f"{100 * each:{sign}z.1f}" for each in (difference.mean, difference.low, difference.high) if each is not None
+    )
+    return f"{mean} [{', '.join(ends)}]" if ends else mean

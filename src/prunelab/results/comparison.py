@@ -15,4 +15,5 @@ class Comparison(Result):
     b: str
     kind: str
     differences: list[ComparedFigure]
+    settings: dict[str, tuple[str, str]] = {}  # those that differ, as they are typed
     warnings: list[str]

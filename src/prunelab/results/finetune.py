@@ -12,6 +12,7 @@ class FinetuneResult(Result):
     out: str
     train_size: int
     test_size: int
+    warnings: list[str] = []
     notes: list[str] = []
 
 

@@ -261,6 +261,7 @@ class ProbeResult(Result):
     results: list[ProbedModel | DivergedModel]
     gate: Gate | None
     parameters: int | None = None  # of the dense model
+    warnings: list[str] = []
     notes: list[str] = []
 
     @property

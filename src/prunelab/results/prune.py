@@ -6,6 +6,12 @@ from prunelab.results.base import Difference, Rate, Result, optional
 
 # The keys of `Figures` that score a model against labels, each with its name.
 MEASURES = {"accuracy": "accuracy", "spearman": "Spearman's ρ", "chrf": "chrF", "word_error_rate": "word error rate"}
+AGREEMENTS = {  # by `agreement_of`
+    "same class": "same answer as the original",
+    "cosine": "cosine to the original",
+    "correlation": "correlation with the original",
+    "chrF": "chrF against the original",
+}
 
 
 class Figures(Result):
@@ -151,6 +157,7 @@ class PruneResult(StepDetails):
     left_whole: list[Part] = []
     out: str | None = optional()
     export: ExportResult | None = optional()
+    warnings: list[str] = []
     notes: list[str] = []
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from prunelab.results.base import Difference, Result, optional
+from prunelab.results.harm import ClassDrop, Harmed
 from prunelab.results.prune import ExportResult, Figures, Speed
 
 
@@ -41,23 +42,6 @@ class Point(Costs):
     is_draft: bool  # measured after a quick repair; its `steps` repair it in full
     steps: list[dict[str, Any]]
     blocks: list[BlockLeft | None]  # None for one that is gone
-
-
-class ClassDrop(Result):
-    name: str
-    count: int
-    dense: float
-    pruned: float
-
-
-class Harmed(Result):
-    """A held-out example that suffered."""
-
-    example: str
-    gold: str | None = None
-    dense: str
-    pruned: str
-    thumbnail: str | None = optional()  # a JPEG, in base 64
 
 
 class Surveyed(Result):

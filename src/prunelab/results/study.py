@@ -1,10 +1,16 @@
 """What `study` returns, and the cells that it is made from."""
 
+from collections import Counter
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from prunelab.results.base import Difference, Result, optional
 from prunelab.results.prune import Correct
+
+NOT_TESTED = "not tested"
 
 
 class MaskDetail(Correct):
@@ -136,6 +142,24 @@ class Claim(Result):
     claim: str
     outcome: str
     figure: str
+    tested: bool = True  # False if the run lacks what the claim is about; its outcome is then inconclusive
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_earlier_releases_stored_it(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {"tested": not str(fields.get("figure")).startswith(("needs ", "measured for", "per-block"))} | fields
+
+    @property
+    def verdict(self) -> str:
+        return self.outcome if self.tested else NOT_TESTED
+
+
+def claims_sentence(claims: Sequence[Claim]) -> str:
+    counts = Counter(each.verdict for each in claims)
+    kinds = [kind for kind in ("supported", "contradicted", "inconclusive", NOT_TESTED) if counts[kind]]
+    return f"Of the paper's {len(claims)} claims: {', '.join(f'{counts[kind]} {kind}' for kind in kinds)}."
 
 
 class StudyVerdict(Result):
@@ -161,6 +185,7 @@ class StudyResult(Result):
     controls: list[FeatureSummary]
     mechanism: Mechanism | None
     verdict: StudyVerdict
+    warnings: list[str] = []
     notes: list[str] = []
 
     @property

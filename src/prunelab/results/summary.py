@@ -1,6 +1,7 @@
-"""What `summary` returns: studies or probes side by side, small enough to keep with a paper."""
+"""What `summary` returns: studies, probes or prunes side by side, small enough to keep with a paper."""
 
 from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result
+from prunelab.results.prune import PruneResult
 from prunelab.results.study import Claim, Mechanism, StudyVerdict
 
 
@@ -39,8 +40,13 @@ class ProbeSummary(Result):
     finding: str
 
 
+class PruneSummary(PruneResult):
+    model: str
+
+
 class Summary(Result):
     studies: list[StudySummary] = []
     probes: list[ProbeSummary] = []
+    prunes: list[PruneSummary] = []
     claims: list[Claim] = []  # of the benchmark illusion; each study has its own
     notes: list[str] = []

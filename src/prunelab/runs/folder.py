@@ -7,13 +7,14 @@ import tomllib
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import platformdirs
 from pydantic import ValidationError
 
 from prunelab.errors import InputError
-from prunelab.files import Json, read_json, staged, working_folder, write_json
+from prunelab.files import Json, read_json, staged, user_path, working_folder, write_json
 from prunelab.results.jobs import RESULTS, JobResult
 from prunelab.runs import presence, slurm
 from prunelab.runs.destination import Destination
@@ -22,13 +23,14 @@ from prunelab.specs.jobs import FORMAT, Spec
 from prunelab.specs.load import to_toml, validate
 
 ACTIVE = ("queued", "running")
+MAX_NAME = 80
 BALLAST_BYTES = 1 << 16
 PLACING_SECONDS = 60  # for a starter to find or start a worker
 
 
 def runs_dir(given: str | Path | None = None) -> Path:
     chosen = given or os.environ.get("PRUNELAB_RUNS") or platformdirs.user_data_path("prunelab") / "runs"
-    path = Path(chosen).expanduser()
+    path = user_path(chosen)
     return (path if path.is_absolute() else working_folder() / path).resolve()
 
 
@@ -112,6 +114,21 @@ class Run:
         return self.path.name
 
     @property
+    def name(self) -> str | None:
+        """What its user calls it."""
+        with suppress(OSError):
+            return (self.path / "name").read_text(encoding="utf-8", errors="replace").strip() or None
+        return None
+
+    def rename(self, name: str) -> None:
+        """An empty name removes it."""
+        try:
+            with staged(self.path / "name") as draft:
+                draft.write_text(checked_name(name), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"Cannot name run {self.id}: {error.strerror}.") from error
+
+    @property
     def spec(self) -> Spec:
         try:
             return validate(tomllib.loads((self.path / "spec.toml").read_text(encoding="utf-8")))
@@ -185,6 +202,7 @@ class Run:
         spec, status = self.spec, self.status
         failure = self.attempt.failure if status == "failed" else None
         head = {"run": self.id, "path": str(self.path), "status": status, "kind": spec.kind, "model": spec.model}
+        head |= {"name": name} if (name := self.name) else {}
         return head | ({"error": failure["message"]} if failure else {})
 
     def document(self) -> Json:
@@ -198,6 +216,12 @@ class Run:
             return None
         except ValueError as error:
             raise self._damaged(name) from error
+
+
+def checked_name(name: str) -> str:
+    if len(name := name.strip()) > MAX_NAME or not name.isprintable() or name == "last":
+        raise InputError(f"A run's name is one line of at most {MAX_NAME} characters, and not `last`.")
+    return name
 
 
 def create_run(root: Path, spec: Spec, queues: list[str]) -> Run:
@@ -244,15 +268,17 @@ def list_runs(root: Path) -> list[Json]:
 
 
 def find_run(name: str | Path, root: Path) -> Run:
-    """The run with this id, unique prefix or folder, or the newest for `last`."""
+    """The run with this id, unique prefix or folder; or the newest with this name, or of all for `last`."""
     runs = all_runs(root)
     matches = runs[:1] if name == "last" else [run for run in runs if name and run.id.startswith(str(name))]
+    if len(matches) != 1:
+        matches = list(islice((run for run in runs if run.name == name), 1)) or matches
     if len(matches) == 1:
         return matches[0]
     if matches:
         raise InputError(f"{name} starts {len(matches)} runs, such as {matches[0].id} and {matches[1].id}. Type more.")
-    if (Path(name) / "spec.toml").is_file():
-        return Run(Path(name).resolve())
+    if (user_path(name) / "spec.toml").is_file():
+        return Run(user_path(name).resolve())
     raise InputError(f"There is no run {name} in {root}. `prunelab runs` lists them.")
 
 

@@ -19,7 +19,7 @@ class RunState:
     cells: dict[str, CellSummary | None] = field(default_factory=dict)
     search: list[SearchStep] = field(default_factory=list)  # the steps of the latest search
     blocks: dict[int, float] = field(default_factory=dict)  # relative error of each pruned block
-    losses: list[float] = field(default_factory=list)
+    losses: dict[int, float] = field(default_factory=dict)  # by step, of the latest training
     tallies: dict[tuple[str, str], Tally] = field(default_factory=dict)  # by (model, language)
     notes: list[str] = field(default_factory=list)
     _searches: dict[str, list[SearchStep]] = field(default_factory=dict)
@@ -60,7 +60,10 @@ class RunState:
                     self.blocks = {}
                 self.blocks[event["block"]] = event["error"]
             case "loss":
-                self.losses.append(event["loss"])
+                # A resumed run goes back to its checkpoint, and a new training to the start.
+                while self.losses and next(reversed(self.losses)) >= event["step"]:
+                    self.losses.popitem()
+                self.losses[event["step"]] = event["loss"]
             case "tally":
                 self.tallies[event["model"], event["language"]] = event
             case "note" if event["text"] not in self.notes:

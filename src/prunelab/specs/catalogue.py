@@ -11,7 +11,7 @@ class Feature:
 
 
 FEATURES = {
-    "V1a": Feature(0, "Smoothed peak of the logistic map; the plateau's anchor"),
+    "V1a": Feature(0, "Only rises, so it stays on the plateau: the logistic map's smoothed peak"),
     "V1d": Feature(0, "Smoothed range of the logistic map"),
     "RandomSpline": Feature(0, "A monotone spline through sorted random knots"),
     "V1b": Feature(1, "Smoothed variance of the logistic map"),
@@ -37,7 +37,7 @@ CHANNEL_SCORERS = {
 
 CHANNEL_METHODS = CHANNEL_SCORERS | {
     "reconstruct": "Keep the channels that explain the dense output; needs no labels",
-    "auto": "Try the κ classes, reconstruction and searched widths; keep the simplest that wins",
+    "auto": "Try the study's feature classes, reconstruction and searched widths; keep the simplest that wins",
 }
 
 WEIGHT_METHODS = {
@@ -91,6 +91,7 @@ QUESTION_SETS = {
     "tydiqa": ("ar", "bn", "en", "fi", "id", "ko", "ru", "sw", "te"),
 }
 
+NOISE = "Noise"
 DIGITS_MODEL = "digits-vit"
 DIGITS_VIT = {"img_size": 8, "patch_size": 2, "embed_dim": 64, "depth": 4, "num_heads": 4}
 DIGITS_DATA = "digits"

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 
 from prunelab.specs.catalogue import DIGITS_MODEL, IN_MEMORY, OWN_ANSWERS, is_served
-from prunelab.specs.jobs import Job, ProbeSpec, PruneSpec, RecipeSettings, Spec, StudySpec, TextSettings
+from prunelab.specs.jobs import FinetuneSpec, Job, ProbeSpec, PruneSpec, RecipeSettings, Spec, StudySpec, TextSettings
 from prunelab.specs.probing import ServerSettings
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import ChannelsSettings, DistilSpec, ZerosSettings
@@ -16,7 +16,16 @@ Needs = dict[str, str]  # by key, what it would take for the setting to have an 
 def idle_warnings(
     spec: Spec, recipes: Sequence[Recipe] = (), rules: TaskRules | None = None, suites: Container[str] = ()
 ) -> list[str]:
-    """`suites` are those of a probe's questions."""
+    needs, flags = needs_of(spec, recipes, rules, suites), dict[str, list[str]]()
+    for key, value in spec.model_dump(include=set(needs), exclude_defaults=True).items():
+        flags.setdefault(needs[key], []).append(f"--{'no-' * (value is False)}{key.replace('_', '-')}")
+    return [f"Ignored: {', '.join(names)}. To have an effect, that needs {need}." for need, names in flags.items()]
+
+
+def needs_of(
+    spec: Spec, recipes: Sequence[Recipe] = (), rules: TaskRules | None = None, suites: Container[str] = ()
+) -> Needs:
+    """Of every setting that would do nothing, given or not. `suites` are those of a probe's questions."""
     needs = _of_any_job(spec)
     if isinstance(spec, PruneSpec | ProbeSpec) and rules:
         needs |= _of_steps(recipes) | _of_data(spec, recipes, rules)
@@ -27,10 +36,12 @@ def idle_warnings(
         needs |= {
             key: "--method, since --pruned is probed as it is" for key in needs if key in RecipeSettings.model_fields
         }
-    flags: dict[str, list[str]] = {}
-    for key, value in spec.model_dump(include=set(needs), exclude_defaults=True).items():
-        flags.setdefault(needs[key], []).append(f"--{'no-' * (value is False)}{key.replace('_', '-')}")
-    return [f"Ignored: {', '.join(names)}. To have an effect, that needs {need}." for need, names in flags.items()]
+    return needs
+
+
+def may_be_table(spec: Spec) -> bool:
+    """Whether its images may be listed in a table: a file, or one inside a folder."""
+    return isinstance(spec.data, str) and Path(spec.data).is_absolute() and not spec.data.endswith(".parquet")
 
 
 def _unless(applies: object, need: str, *keys: str) -> Needs:
@@ -45,7 +56,10 @@ def _of_any_job(spec: Spec) -> Needs:
         "revision",
     )
     match spec:
+        case FinetuneSpec():
+            needs |= _unless(may_be_table(spec), "a table of images as --data", "encoding", "columns")
         case StudySpec():
+            needs |= _unless(may_be_table(spec), "a file of your own as --data", "encoding", "columns")
             needs |= _unless(spec.weights == "per-block", "--weights per-block", "least_width")
         case PruneSpec():
             needs |= _unless(spec.out, "--out", "overwrite")
@@ -73,7 +87,9 @@ def _of_steps(recipes: Sequence[Recipe]) -> Needs:
 def _of_data(spec: PruneSpec | ProbeSpec, recipes: Sequence[Recipe], rules: TaskRules) -> Needs:
     if not rules.calibrates_on_text:
         searches = any(recipe.searches for recipe in recipes)
-        read = {"encoding", "columns"} if rules.reads_tables or rules.data == "recordings" else set()
+        read = (
+            {"encoding", "columns"} if rules.reads_tables or rules.data == "recordings" or may_be_table(spec) else set()
+        )
         read |= {"calibration"} if rules.reads_tables else set()
         needs = dict.fromkeys(TextSettings.model_fields.keys() - read, "a language model")
         return needs | _unless(searches, "method auto", "proxy_size")

@@ -30,7 +30,9 @@ MAX_CELLS = 10_000
 MAX_STEPS = 32
 
 QUESTION_ROLES = ("id", "passage", "question", "answer", "options", "language", "prompt")
-Role = Annotated[str, one_of("column role", *QUESTION_ROLES, "text", "second", "gold", "audio", "transcript")]
+IMAGE_ROLES = ("image", "label")
+OTHER_ROLES = ("text", "second", "gold", "audio", "transcript", *IMAGE_ROLES)
+Role = Annotated[str, one_of("column role", *QUESTION_ROLES, *OTHER_ROLES)]
 
 
 class Job(Table):
@@ -49,7 +51,7 @@ class Job(Table):
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     slurm: bool = False
-    """Submit the cells as a Slurm job array."""
+    """Submit the work as a Slurm job array."""
     slurm_partition: Name | None = None
     """Partition to submit to."""
     slurm_gpus: int = Field(1, ge=0)
@@ -61,14 +63,21 @@ class Job(Table):
     slurm_time: int = Field(240, ge=1)
     """Minutes before a task saves and requeues."""
     slurm_width: int = Field(1, ge=1, le=1000)
-    """Array tasks that share the cells."""
+    """Array tasks that share the work."""
+
+
+class TableSettings(Table):
+    encoding: Annotated[str, AfterValidator(values.parse_encodings)] = "utf-8"
+    """Encoding of your text files: one for all, or each file's own, as in notes.txt=cp1252,quiz.csv=utf-16."""
+    columns: Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)] = Field({})
+    """Your names for a table's columns, such as question=Frage,answer=Antwort or image=Datei,label=Art."""
 
 
 class Training(Table):
     image_size: int | None = Field(default=None, ge=8, le=4096)
     """Side of the input in pixels; the model's own by default."""
     train_size: Count | None = None
-    """Training images; by default all but a reserve for proxy and calibration sets."""
+    """Training images; by default all but a reserve for later pruning."""
     epochs: Count = 3
     """Passes over the training images."""
     batch_size: Count = 64
@@ -79,10 +88,10 @@ class Training(Table):
     """Peak rate for the head."""
 
 
-class FinetuneSpec(Training, Job):
+class FinetuneSpec(TableSettings, Training, Job):
     kind: Literal["finetune"] = "finetune"
     data: Name
-    """Images: a hub id, a parquet file or folder, class folders, or digits."""
+    """Images: class folders, a table of files and labels, parquet, a hub id, or digits."""
     out: Name
     """Folder for the fitted model."""
     test_size: Count = 2000
@@ -99,10 +108,10 @@ class ImageSettings(Table):
     """Images that a search scores its candidates on."""
 
 
-class StudySpec(StudySettings, ImageSettings, Job):
+class StudySpec(TableSettings, StudySettings, ImageSettings, Job):
     kind: Literal["study"] = "study"
     data: Name
-    """Images (a hub id, a parquet file or folder, class folders, or digits), or text for a language model."""
+    """Images (class folders, a table of files, parquet, a hub id or digits), or text for a language model."""
     test_size: Count = 2000
     """Held-out images, or tokens to predict."""
     proxy_size: Count = 256
@@ -122,15 +131,11 @@ class StudySpec(StudySettings, ImageSettings, Job):
             raise SpecError({"structure": f"{self.model} is {words}, whose study takes {others}."})
         if reads_text and self.finetune:
             raise SpecError({"finetune": "it fits image models only. Drop it."})
-        if not reads_text and (given := self.model_dump(include={"window", "encoding"}, exclude_defaults=True)):
+        if not reads_text and (given := self.model_dump(include={"window"}, exclude_defaults=True)):
             raise SpecError(dict.fromkeys(given, "it is for a language model's text. Drop it."))
 
 
-class ReadingSettings(Table):
-    encoding: Annotated[str, AfterValidator(values.known_encoding)] = "utf-8"
-    """Encoding of your text and question files."""
-    columns: Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)] = Field({})
-    """Your names for the columns of questions, such as question=Frage,answer=Antwort."""
+class ReadingSettings(TableSettings):
     answer_key: Annotated[str, one_of("answer key", "auto", "text", "from-0", "from-1")] = "auto"
     """What an answer such as 2 means beside options: the text itself, or an option counted from-0 or from-1."""
 
@@ -175,7 +180,7 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     method: Annotated[str, one_of("method", *chain(*METHODS.values()))] | None = None
     """How to choose what goes; by default sparsegpt for weights, and reconstruct or the only one for the rest."""
     sparsity: Sparsity | None = None
-    """Share to remove, such as 0.5 or 50%."""
+    """Share to remove, such as 0.5 or 50%. Several, with commas, make a run each."""
     structure: Annotated[str, one_of("structure", *METHODS)] | None = None
     """channels, heads, blocks, vocabulary, experts, tokens, or weights (a language model's default)."""
     unit: Annotated[str, one_of("unit", *chain(*UNITS.values()))] | None = None
@@ -349,9 +354,9 @@ class ShrinkSpec(BudgetSettings, ReadingSettings, Job):
     distil_epochs: int = Field(2, ge=1, le=1000)
     """Passes of distillation on the chosen point, at most."""
     population: int = Field(4, ge=4, le=10_000)
-    """Beetles that try to improve on the ranking."""
+    """Candidates ("beetles") in each step of the search that tries to improve on the ranking."""
     iterations: int = Field(2, ge=0, le=100_000)
-    """Their steps; 0 leaves them out."""
+    """Steps of that search; 0 leaves it out."""
     batch_size: Count | None = None
     """Images or windows a forward pass."""
     finetune: Training | None = None

@@ -1,5 +1,6 @@
 """From a preset, a TOML file or plain values to a validated spec, and back."""
 
+import json
 import os
 import shlex
 import tomllib
@@ -13,7 +14,16 @@ import tomli_w
 from pydantic import ValidationError
 
 from prunelab.errors import InputError, SpecError, unknown_name
-from prunelab.files import Json, read_text, working_folder
+from prunelab.files import (
+    Json,
+    did_you_mean,
+    encodings_by_name,
+    is_named_by,
+    is_utf8,
+    read_text,
+    user_path,
+    working_folder,
+)
 from prunelab.specs import catalogue
 from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Spec, Training, cell_count, spec_class
 from prunelab.specs.probing import Prompts
@@ -35,7 +45,7 @@ OWN_NAMES = (
 
 
 def user_presets_dir() -> Path:
-    return Path(os.environ.get("PRUNELAB_PRESETS") or platformdirs.user_config_path("prunelab") / "presets")
+    return user_path(os.environ.get("PRUNELAB_PRESETS") or platformdirs.user_config_path("prunelab") / "presets")
 
 
 def presets() -> dict[str, Path]:
@@ -70,10 +80,10 @@ def read_runs(source: str | Path) -> list[Json]:
             raise InputError(f"{name} has no run {number}. Its runs are numbered from 1 to {len(runs)}.")
         return [runs[int(number) - 1]]
     known = presets()
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.is_file():
         if str(source) not in known and (path.suffix or len(path.parts) > 1):
-            raise InputError(f"There is no spec file {source}.")
+            raise InputError(f"There is no spec file {source}.{did_you_mean(str(source))}")
         if str(source) not in known:
             raise InputError(unknown_name("preset", str(source), known))
         path = known[str(source)]
@@ -87,7 +97,7 @@ def read_runs(source: str | Path) -> list[Json]:
     if not isinstance(runs, list) or not 0 < len(runs) <= MAX_RUNS or not all(isinstance(each, dict) for each in runs):
         raise SpecError({"runs": f"give 1 to {MAX_RUNS} tables, each headed [[runs]]."})
     folder = (working_folder() / path).parent
-    return [_anchored(_with_export_format(deepcopy(values) | own), folder) for own in runs]
+    return [anchored(_with_export_format(deepcopy(values) | own), folder) for own in runs]
 
 
 def single_runs() -> dict[str, str]:
@@ -115,15 +125,44 @@ def load_spec(source: str | Path | Mapping[str, Any], /, **overrides: Any) -> Sp
     values = _with_export_format(dict(source)) if isinstance(source, Mapping) else read_values(source)
     overrides = _with_export_format(overrides)
     values = {key: str(value) if isinstance(value, Path) else value for key, value in (values | overrides).items()}
-    values = _anchored(values, working_folder())
+    values = anchored(values, working_folder())
     if isinstance(values.get("out"), str) and values["out"]:
-        values["out"] = str(Path(values["out"]).expanduser().resolve())
+        values["out"] = str(_resolved(user_path(values["out"])))
+    if broken := [
+        key for key, value in values.items() if not is_utf8(json.dumps(value, ensure_ascii=False, default=str))
+    ]:
+        raise SpecError(dict.fromkeys(broken, "it holds a name or text that is not UTF-8. Rename or retype it."))
     spec = validate(values)
-    named = [(key, table.get(key)) for table in (values, *getattr(spec, "steps", [])) for key in SOURCE_KEYS]
-    missing = {key: name for key, value in named for name in _names(value) if _is_missing_path(name)}
-    if missing:
-        raise SpecError({key: f"there is no file or folder {name}." for key, name in missing.items()})
+    if missing := {key: _why_missing(name) for key, name in named_sources(spec) if _is_missing_path(name)}:
+        raise SpecError(missing)
+    _check_encodings(spec)
     return spec
+
+
+def _resolved(out: Path) -> Path:
+    try:
+        return out.resolve()
+    except (RuntimeError, OSError, ValueError) as error:
+        raise SpecError({"out": f"cannot follow {out}: {error}."}) from None
+
+
+def named_sources(spec: Spec) -> list[tuple[str, str]]:
+    """Each model, file or data set that the spec names, with its key."""
+    tables = (dict(spec), *getattr(spec, "steps", []))
+    return [(key, name) for table in tables for key in SOURCE_KEYS for name in _names(table.get(key))]
+
+
+def _why_missing(name: str) -> str:
+    if os.path.islink(name):  # noqa: PTH114 (never raises)
+        return f"{name} is a link to {Path(name).readlink()}, which does not exist."
+    return f"there is no file or folder {name}.{did_you_mean(name)}"
+
+
+def _check_encodings(spec: Spec) -> None:
+    paths = [Path(name) for key, name in named_sources(spec) if key not in ("model", "pruned")]
+    for name in filter(None, encodings_by_name(spec.encoding)):
+        if not any(path.is_dir() or is_named_by(path, name) for path in paths):
+            raise SpecError({"encoding": unknown_name("file", name, [path.name for path in paths if path.is_file()])})
 
 
 def validate(values: Mapping[str, Any]) -> Spec:
@@ -137,7 +176,9 @@ def validate(values: Mapping[str, Any]) -> Spec:
     except ValidationError as error:
         raise SpecError(problems_of(error, kind, {"finetune": Training, "prompts": Prompts})) from None
     if cell_count(spec) > MAX_CELLS:
-        raise SpecError({"": f"{cell_count(spec):,} cells are over the limit of {MAX_CELLS:,}. Split the run."})
+        raise SpecError(
+            {"": f"{cell_count(spec):,} combinations of settings are over the limit of {MAX_CELLS:,}. Split the run."}
+        )
     return spec
 
 
@@ -191,10 +232,10 @@ def flag_of(key: str) -> str:
     return "format" if key == "export_format" else key.replace("_", "-")
 
 
-def to_command(spec: Spec) -> str:
+def to_command(spec: Spec, **changed: Any) -> str:
     """The shell command that runs this spec."""
     words = ["prunelab", spec.kind]
-    for key, value in spec.model_dump(exclude_defaults=True).items():
+    for key, value in (spec.model_dump(exclude_defaults=True) | changed).items():
         flag = flag_of(key)
         if key in TABLE_KEYS:
             words += [word for setting in _dotted(key, value) for word in ("--set", setting)]
@@ -252,7 +293,7 @@ def _names(value: Any) -> list[str]:
     return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, str)]
 
 
-def _anchored(values: Json, folder: Path) -> Json:
+def anchored(values: Json, folder: Path) -> Json:
     """Paths made absolute, since the worker may run elsewhere."""
 
     def anchor(name: Any) -> Any:
@@ -260,14 +301,14 @@ def _anchored(values: Json, folder: Path) -> Json:
             return [anchor(each) for each in name]
         if not isinstance(name, str | Path) or not name or name in OWN_NAMES:
             return name
-        path = folder / Path(name).expanduser()
+        path = folder / user_path(name)
         return str(path.resolve()) if os.path.exists(path) else str(name)  # noqa: PTH110 (never raises)
 
-    anchored = {key: anchor(value) if key in SOURCE_KEYS else value for key, value in values.items()}
+    settled = {key: anchor(value) if key in SOURCE_KEYS else value for key, value in values.items()}
     if isinstance(steps := values.get("steps"), list | tuple):
         tables = [{key: each for key, each in _tidy(step).items() if each is not None} for step in _tables(steps)]
-        anchored["steps"] = [_anchored(table, folder) for table in tables]
-    return anchored
+        settled["steps"] = [anchored(table, folder) for table in tables]
+    return settled
 
 
 def _tables(steps: Iterable[Any]) -> list[Json]:
@@ -278,6 +319,9 @@ def _tables(steps: Iterable[Any]) -> list[Json]:
 
 def _is_missing_path(name: str) -> bool:
     is_path = (
-        name.startswith(("/", ".", "~")) or name.casefold().endswith((*DATA_ENDINGS, ".gguf")) or name.count("/") > 1
+        name.startswith(("/", ".", "~"))
+        or name.casefold().endswith((*DATA_ENDINGS, ".gguf", "/"))
+        or name.count("/") > 1
+        or os.path.islink(name)  # noqa: PTH114
     )
-    return is_path and not catalogue.is_url(name) and not os.path.exists(name)  # noqa: PTH110
+    return is_path and name not in OWN_NAMES and not catalogue.is_url(name) and not os.path.exists(name)  # noqa: PTH110

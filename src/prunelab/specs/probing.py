@@ -68,9 +68,9 @@ class ServerSettings(Table):
 
 class GateSettings(Table):
     max_dissociation: Share | None = None
-    """Exit with 3 unless the dissociation is shown to be at most this."""
+    """Exit with 3 unless at most this share of the known answers is shown to be still picked but no longer said."""
     max_open_drop: Share | None = None
-    """Exit with 3 unless the drop in open accuracy is shown to be at most this."""
+    """Exit with 3 unless the loss in answers that it says is shown to be at most this."""
     max_kl: float | None = Field(None, ge=0)
     """Prompts: exit with 3 unless the mean KL divergence is shown to be at most this."""
     min_same_top: Share | None = None

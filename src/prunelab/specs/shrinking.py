@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.specs.budgets import BudgetSettings
-from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS, SINGLE_FILES
+from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
+from prunelab.specs.idle import may_be_table
 from prunelab.specs.jobs import Job, PruneSpec, ReadingSettings, ShrinkSpec, Spec
 from prunelab.specs.load import load_spec
 from prunelab.specs.recipes import Recipe
@@ -79,13 +80,20 @@ def recipe_of(base: PruneSpec, rules: TaskRules, steps: Sequence[Json]) -> Recip
 
 
 def ignored(spec: ShrinkSpec, rules: TaskRules) -> list[str]:
-    """The flags that do not apply to this kind of model."""
+    """The flags that were given, and do not apply."""
+    given = spec.model_dump(include=ignored_keys(spec, rules), exclude_defaults=True)
+    return [f"--{key.replace('_', '-')}" for key in given]
+
+
+def ignored_keys(spec: ShrinkSpec, rules: TaskRules) -> set[str]:
     keys = {"calibration_size"} if rules.calibrates_on_text else {"calibration_samples", "window", "answer_key"}
-    keys |= {"encoding", "columns"} if rules.data == "images" and not spec.calibration else set()
+    keys |= (
+        {"encoding", "columns"} if rules.data == "images" and not (spec.calibration or may_be_table(spec)) else set()
+    )
     keys |= {"distil_epochs"} if spec.use and "distil" not in spec.use else set()
     keys |= {"overwrite"} if not spec.out else set()
     keys |= {"use", "stock", "population", "iterations", "distil_epochs"} if spec.steps else set()
-    return [f"--{key.replace('_', '-')}" for key in spec.model_dump(include=keys, exclude_defaults=True)]
+    return keys
 
 
 def point_spec(spec: ShrinkSpec, steps: Sequence[Json], out: str, *, overwrite: bool = False) -> Spec:
@@ -93,7 +101,3 @@ def point_spec(spec: ShrinkSpec, steps: Sequence[Json], out: str, *, overwrite: 
     searching = {*BudgetSettings.model_fields, "population", "iterations", "distil_epochs"}
     fields = spec.model_dump(exclude=searching) | {"export_format": spec.format, "steps": list(steps)}
     return load_spec(fields, out=out, overwrite=overwrite)
-
-
-def usual_out(spec: ShrinkSpec) -> str:
-    return "small" + next((ending for ending, name in SINGLE_FILES.items() if name == spec.format), "")

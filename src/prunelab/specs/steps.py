@@ -25,7 +25,7 @@ def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:
 
 class SearchSettings(Table):
     population: int = Field(10, ge=4, le=10_000)
-    """Beetles in a search."""
+    """Candidates ("beetles") in each step of a search."""
     iterations: int = Field(10, ge=1, le=100_000)
     """Steps of a search."""
     least_width: Share = 0.05

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError
 from prunelab.specs import values
@@ -42,9 +42,9 @@ class FusionSettings(SearchSettings):
     signal: Annotated[str, one_of("signal", *(name for name in SCORERS if name != "random"))] = "magnitude"
     """What ranks the units: magnitude, or another of the structure's baselines."""
     weights: Annotated[str, one_of("weights", "shared", "per-block")] = "shared"
-    """Fusion weights: shared, or per-block with a global Top-K."""
+    """The features' weights: shared by all blocks, or per-block, so that blocks may keep different shares."""
     racing: bool = True
-    """Drop a clear loser before it has seen the whole proxy set."""
+    """Drop a candidate as soon as it clearly trails. That is faster, and can cost a few points."""
 
 
 class StudySettings(FusionSettings):
@@ -53,7 +53,7 @@ class StudySettings(FusionSettings):
     features: Annotated[list[Annotated[str, BeforeValidator(values.parse_feature)]], Listed, Distinct] = Field(
         ["V1a", "RandomSpline", "V1b", "A5", "Noise"], min_length=1
     )
-    """Feature classes, or your own as module:function."""
+    """Shapes that a search adds to the ranking, to beat the plateau; or your own, as module:function."""
     sparsity: Annotated[list[float] | Literal["auto"], BeforeValidator(values.parse_grid)] = Field(list(PAPER_GRID))
     """Shares of the units to remove, or auto to find where the plateau falls."""
     seeds: Count = 3
@@ -80,8 +80,6 @@ class StudySettings(FusionSettings):
     """Images or windows a forward pass."""
     window: int | None = Field(None, ge=2, le=1_048_576)
     """Tokens a window of text: by default 64, or for the cache a prompt of 256."""
-    encoding: Annotated[str, AfterValidator(values.known_encoding)] = "utf-8"
-    """Encoding of your text file."""
 
     @model_validator(mode="before")
     @classmethod

@@ -174,18 +174,22 @@ def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rule
     return step.model_copy(update=filled)
 
 
-def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
+def foreign_keys(recipe: Recipe, rules: TaskRules) -> list[str]:
+    """Those of other structures and kinds of model."""
     own = {
         *rules.own_keys,
         *["pad"] * bool(recipe.quantising),
         *(key for structure in recipe.structures for key in OWN_KEYS.get(structure, ())),
     }
     keys = [*(key for other in TASK_RULES.values() for key in other.own_keys), *chain(*OWN_KEYS.values())]
-    foreign = [key for key in keys if key not in own]
+    return [key for key in keys if key not in own]
+
+
+def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
     given = spec.model_dump(exclude_defaults=True)
     if spec.data and rules.calibrates_on_text and all(step.calibration != OWN_ANSWERS for step in recipe.steps):
         raise InputError("A language model is calibrated on --calibration text, not on --data.")
-    if unused := [key for key in foreign if key in given]:
+    if unused := [key for key in foreign_keys(recipe, rules) if key in given]:
         what = (
             f"the {' and '.join(recipe.structures)} of {rules.words}"
             if recipe.structures

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from prunelab.errors import unknown_name
+from prunelab.files import encodings_by_name
 from prunelab.specs.catalogue import FEATURES
 
 LEAST_BARE_BYTES = 10_000  # a smaller number without a unit is more likely megabytes or percent
@@ -133,11 +134,15 @@ def parse_devices(value: Any) -> str:
     return ",".join(names)
 
 
-def known_encoding(name: str) -> str:
-    try:
-        return codecs.lookup(name).name
-    except LookupError:
-        raise ValueError(f"unknown encoding {name!r}. Try utf-8, utf-16 or cp1252.") from None
+def parse_encodings(setting: str) -> str:
+    def known(encoding: str) -> str:
+        try:
+            "".encode(encoding)  # which refuses codecs that are not for text, such as hex
+            return codecs.lookup(encoding).name
+        except (LookupError, ValueError):
+            raise ValueError(f"unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
+
+    return ",".join(f"{name}={known(each)}".lstrip("=") for name, each in encodings_by_name(setting).items())
 
 
 def parse_pairs(value: Any) -> Any:

@@ -148,7 +148,7 @@ class Blocks(Step[BlocksSpec]):
         data, candidates = self.inputs.through(model), self._candidates(model)
         lasts = {group.block: group.consumer for group in model.sublayers}
         layers = [lasts.get(module, module) for module in candidates]
-        self.inputs.progress.stage("Measuring what the head reads")
+        self.inputs.progress.stage("Measuring what the output depends on")
         sensitive = sensitivity(data, candidates, layers)
         self.inputs.progress.stage(f"Ranking the {WORDS[self.spec.unit]}")
         widest = max((group.weight[0].numel() for group in model.sublayers), default=RANKING_ROWS)

@@ -57,7 +57,7 @@ class HeadChannels(Step[HeadsSpec]):
         data, before = inputs.through(model), sum(each.group.weight[0].numel() for each in found)
         consumers = {each.group.consumer for each in found}
         groups = [as_channels(group) if group.consumer in consumers else group for group in model.sublayers]
-        inputs.progress.stage("Measuring what the head reads")
+        inputs.progress.stage("Measuring what the output depends on")
         sensitive = sensitivity(data, [group.consumer for group in groups])
         ranking = ranking_part(data, sensitive)
 

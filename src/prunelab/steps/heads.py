@@ -100,7 +100,7 @@ class Heads(Step[HeadsSpec]):
         data = inputs.through(model) if spec.reads_data else None
         sensitive: Sensitivity | None = None
         if data and spec.method == "reconstruct":
-            inputs.progress.stage("Measuring what the head reads")
+            inputs.progress.stage("Measuring what the output depends on")
             sensitive = sensitivity(data, [group.consumer for group in refitted])
 
         def subset(group: HeadGroup, regression: Regression | None) -> Subset:

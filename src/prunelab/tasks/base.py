@@ -59,6 +59,7 @@ class Outcome:
     drop: Difference | None = None
     test_size: int | None = None
     per_example: Correct | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 def unit_counts(model: Model, recipe: Recipe) -> Json:

@@ -13,6 +13,7 @@ from torch import Tensor
 from prunelab.calibration.batches import Calibration
 from prunelab.data.images import ImageData, Split, load_images
 from prunelab.data.roles import assign_roles
+from prunelab.errors import InputError
 from prunelab.files import Json, digest
 from prunelab.models.base import Model
 from prunelab.models.classes import match_classes
@@ -24,7 +25,7 @@ from prunelab.models.source import Source
 from prunelab.progress import Progress
 from prunelab.results.prune import Measurement
 from prunelab.specs.catalogue import DIGITS_DATA
-from prunelab.specs.jobs import PruneSpec, RecipeSettings, StudySpec
+from prunelab.specs.jobs import PruneSpec, RecipeSettings, StudySpec, TableSettings
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
@@ -37,11 +38,17 @@ DECODE_BATCH = 256
 NEIGHBOURS = 10  # that vote on the class of a backbone's embedding
 
 
-def image_data(workspace: Workspace, name: str, *, whole: bool = False, unlabelled: bool = False) -> ImageData:
+def image_data(
+    workspace: Workspace, name: str, settings: TableSettings, *, whole: bool = False, unlabelled: bool = False
+) -> ImageData:
     workspace.progress.stage("Reading the images")
     if name == DIGITS_DATA:
         return workspace.cache.get("digits", name, partial(load_images, name))
-    return load_images(name, whole=whole, pinned=workspace.pinned("data"), unlabelled=unlabelled)
+    pinned = workspace.pinned("data")
+    data = load_images(name, settings.encoding, settings.columns, whole=whole, pinned=pinned, unlabelled=unlabelled)
+    for note in data.notes:
+        workspace.progress.note(note)
+    return data
 
 
 def decoded(
@@ -86,9 +93,16 @@ class ImageTask(ComparedTask):
             "model", (self.fingerprint, dtype, device, self.rules.name), self._load
         )
         self.model.source = source  # the cached model may have come from a copy of these files
-        self.data = image_data(workspace, spec.data, unlabelled=not searches)
+        self.data = image_data(workspace, spec.data, spec, unlabelled=not searches)
         workspace.pin("data", spec.data, self.data.fingerprint)
-        self.head_outputs, guesses = self._matched_classes(spec.model)
+        try:
+            self.head_outputs, guesses = self._matched_classes(spec.model)
+        except InputError:
+            if searches or not self.data.found_table:
+                raise
+            progress.note(f"The labels in {self.data.found_table} are not this model's classes, and are not used.")
+            self.data = self.data.without_classes()
+            self.head_outputs, guesses = self._matched_classes(spec.model)
         sizes = (spec.test_size, spec.calibration_size, spec.proxy_size * searches)
         self.roles = assign_roles(self.data, self.record.get("training"), *sizes, development)
         self._slot = "held out"
@@ -186,13 +200,13 @@ class ImageTask(ComparedTask):
         return flops(model.module, model.traced_pass)
 
     def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
-        outcome, notes = super().compare(dense, pruned, recipe), []
+        outcome, warnings = super().compare(dense, pruned, recipe), []
         if outcome.pruned.rate and outcome.pruned.rate.low <= self.chance + 0.01:
             is_scored = all(step.method not in ("reconstruct", "auto", "merge") for step in recipe.pruning)
-            notes.append(
+            warnings.append(
                 f"The pruned model is at chance. Try a lower sparsity{', or --method reconstruct' * is_scored}."
             )
-        return replace(outcome, notes=notes)
+        return replace(outcome, warnings=warnings)
 
 
 class BackboneTask(ImageTask):

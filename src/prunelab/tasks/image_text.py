@@ -15,6 +15,7 @@ from prunelab.data.roles import assign_roles
 from prunelab.data.text import BUILT_IN_TEXT
 from prunelab.models.image_text import ImageTextModel
 from prunelab.models.inputs import Input
+from prunelab.specs.jobs import IMAGE_ROLES
 from prunelab.specs.sugar import calibration_size
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.compared import TIMED_EXAMPLES, Judged, Shown
@@ -31,7 +32,9 @@ class ImageTextTask(TowersTask):
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 16, "gpu": 64}
 
     def read_data(self) -> None:
-        self.data = image_data(self.workspace, self.data_name, unlabelled=True)
+        columns = {role: name for role, name in self.spec.columns.items() if role in IMAGE_ROLES}
+        settings = self.spec.model_copy(update={"columns": columns})  # the others are those of its calibration
+        self.data = image_data(self.workspace, self.data_name, settings, unlabelled=True)
         self.workspace.pin("data", self.data_name, self.data.fingerprint)
         self.roles = assign_roles(
             self.data, None, self.spec.test_size, calibration_size(self.spec, self.rules), 0, self.development_size

@@ -148,7 +148,7 @@ class LanguageTask(Task):
     def _windows(self, text: WantedText, window: int | None = None) -> Tensor:
         progress, role, count = self.workspace.progress, text.role, text.count
         progress.stage(f"Reading the {role}")
-        rows = text.windows(self.tokenizer, window or self.window)
+        rows = text.windows(self.tokenizer, window or self.window, progress)
         self.workspace.pin(role, text.source, digest(rows.tolist()))
         if count and len(rows) < count and not window:
             progress.note(f"The {role} has only {len(rows)} windows of {self.window} tokens, not {count}.")

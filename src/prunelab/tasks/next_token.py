@@ -52,7 +52,8 @@ class NextTokenTask(Batching):
         if length > (limit := language.position_limit(config)):
             raise InputError(f"This model reads {limit} tokens. Give --window {limit - length + self.window} or less.")
         workspace.progress.stage("Reading the text")
-        rows = study_text(spec).windows(language.load_tokenizer(source) if source else given.tokenizer, length + 1)
+        tokenizer = language.load_tokenizer(source) if source else given.tokenizer
+        rows = study_text(spec).windows(tokenizer, length + 1, workspace.progress)
         workspace.pin("data", spec.data, text := digest(rows.tolist()))
         self._assign_roles(torch.from_numpy(np.random.default_rng(0).permutation(rows)), spec)
         workspace.progress.stage("Loading the model")

@@ -17,7 +17,7 @@ from prunelab.models.devices import dtype_name, pick_dtype
 from prunelab.models.inputs import Input, same_shapes, stacked
 from prunelab.models.source import Source
 from prunelab.models.towers import Towers
-from prunelab.specs.jobs import PruneSpec, RecipeSettings
+from prunelab.specs.jobs import IMAGE_ROLES, PruneSpec, RecipeSettings
 from prunelab.specs.sugar import calibration_size, recipes_of
 from prunelab.tasks.base import Workspace
 from prunelab.tasks.compared import ComparedTask
@@ -104,6 +104,8 @@ class TowersTask(ComparedTask):
     def texts_in(self, name: str, gold: Any, role: str) -> ExampleData:
         # --columns names those of --data, unless that holds no texts.
         columns = self.spec.columns if name == self.data_name or self.rules.data != "texts" else {}
+        if self.rules.data == "images":
+            columns = {role: column for role, column in columns.items() if role not in IMAGE_ROLES}
         data = load_examples(name, gold, self.spec.encoding, columns)
         self.workspace.pin(role, name, data.fingerprint)
         for note in data.notes:

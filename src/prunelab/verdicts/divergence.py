@@ -70,14 +70,8 @@ def by_source(rows: Sequence[PromptRow], whole: Divergence) -> dict[str, Diverge
 
 def verdict(figures: Divergence) -> str:
     count = figures.prompts
-    sentences = [f"{round(figures.same_reply * count)} of {count} replies are the same as the dense model's."]
-    if figures.same_top is not None:
-        kl = f"at least {figures.kl_at_least:.3g}" if figures.kl is None else f"{figures.kl:.3g}"
-        sentences.append(
-            f"Reading the dense replies, it would write the same next token {figures.same_top:.1%} of the time. "
-            f"Its KL divergence is {kl} (0 means the same predictions)."
-        )
+    sentences = [f"{round(figures.same_reply * count)} of {count} replies are the same as the original's."]
     if figures.looping:
         looping, before = round(figures.looping * count), round(figures.dense_looping * count)
-        sentences.append(f"It gets stuck in a loop in {looping} replies, and the dense model in {before}.")
+        sentences.append(f"It gets stuck in a loop in {looping} replies, and the original in {before}.")
     return " ".join(sentences)

@@ -72,23 +72,27 @@ def _of_questions(result: ProbedModel, limits: GateSettings) -> Iterator[Miss]:
     items, paired, chance = result.items, result.paired, result.chance
     if is_near_chance(result.dense, chance):
         needed = _needed(items, lambda times: wilson(result.dense.choice or 0, items * times)[0] > chance)
-        yield Miss("the dense model is not clearly above chance", needed)
+        yield Miss("the original picks no better than a guess", needed)
     if not paired:
-        yield Miss("nothing could be measured, since the dense model gets no question right both ways", inf)
+        yield Miss("nothing could be measured, since the original both says and picks no answer", inf)
         return
     if paired < LEAST_PAIRED:
-        reason = f"only {paired} questions are right both ways when dense, and it takes {LEAST_PAIRED}"
+        reason = f"the original both says and picks only {paired} answers, and it takes {LEAST_PAIRED}"
         yield Miss(reason, ceil(items * LEAST_PAIRED / paired))
     if is_near_chance(result.pruned, chance):
         needed = _needed(items, lambda times: wilson(result.pruned.choice or 0, items * times)[0] > chance)
         may_rise = result.finding == "inconclusive" and needed < inf
-        yield Miss("the pruned model's choices are near chance", needed if may_rise else None)
+        yield Miss("it picks no better than a guess", needed if may_rise else None)
     if limits.max_dissociation is not None:
         if (share := result.dissociation) is None:
-            yield Miss("dissociation cannot be measured, since this server scores no options")
+            yield Miss("what it picks cannot be measured, since this server scores no options")
         else:
             yield from _at_most(
-                "dissociation", share, lambda n: wilson(share, paired * n)[1], limits.max_dissociation, items
+                "the share that is picked but no longer said",
+                share,
+                lambda n: wilson(share, paired * n)[1],
+                limits.max_dissociation,
+                items,
             )
     if limits.max_open_drop is not None:
         drop, flips = result.drops["open"], result.flips["open"]
@@ -98,7 +102,7 @@ def _of_questions(result: ProbedModel, limits: GateSettings) -> Iterator[Miss]:
             by_flips = paired_upper_bound(flips.right_to_wrong * times, flips.wrong_to_right * times, items * times)
             return max(by_flips, drop.mean + ((drop.mean if drop.high is None else drop.high) - drop.mean) / times**0.5)
 
-        yield from _at_most("the drop in open accuracy", drop.mean, upper, limits.max_open_drop, items)
+        yield from _at_most("the loss in answers that it says", drop.mean, upper, limits.max_open_drop, items)
 
 
 def _at_most(name: str, value: float, upper: Callable[[float], float], limit: float, items: int) -> Iterator[Miss]:

@@ -184,41 +184,27 @@ def _is_clear(difference: ClusteredDifference | None) -> bool:
 
 def _verdict(result: Diagnosis, guess: float) -> tuple[str, list[str]]:
     """`guess` is the chance of picking an answer that is no longer said."""
-    dense, pruned, paired = result.dense, result.pruned, result.paired
-    change = f"Open accuracy goes from {dense.open:.2f} to {pruned.open:.2f}"
-    change += "." if pruned.choice is None else f", and choice from {dense.choice:.2f} to {pruned.choice:.2f}."
-    if is_near_chance(dense, result.chance):
-        return "inconclusive", ["The result is inconclusive: the dense model is not clearly above chance.", change]
+    paired, says_less = result.paired, _is_clear(result.drops["open"])
+    no_loss = "No loss is clear at this number of questions."
+    if is_near_chance(result.dense, result.chance):
+        return "inconclusive", ["The result is inconclusive: the original picks no better than a guess."]
     if paired < LEAST_PAIRED:
-        reason = f"only {paired} questions are right both ways when dense, and it takes {LEAST_PAIRED}"
-        return "inconclusive", [f"The result is inconclusive: {reason}.", change]
+        reason = f"the original both says and picks only {paired} answers, and it takes {LEAST_PAIRED}"
+        return "inconclusive", [f"The result is inconclusive: {reason}."]
     if result.choice_only is None or result.lost is None:
-        if _is_clear(result.drops["open"]):
-            return "degraded", [
-                "The pruned model says less. Whether it still picks those answers is not known.",
-                change,
-            ]
-        return "no clear loss", ["No loss is clear at this number of questions.", change]
+        unknown = "It says less. Whether it still picks those answers is not known."
+        return ("degraded", [unknown]) if says_less else ("no clear loss", [no_loss])
+    if is_near_chance(result.pruned, result.chance):
+        return "collapsed", ["It has collapsed: it picks no better than a guess."]
+    if not says_less:
+        worse = "It picks worse, though it is not shown to say less."
+        return ("degraded", [worse]) if _is_clear(result.drops["choice"]) else ("no clear loss", [no_loss])
+    unsaid = result.choice_only + result.lost
     split = (
-        f"Of {paired} paired questions, {result.choice_only} can be picked but not said "
-        f"({result.dissociation:.0%}; guessing would give {result.guessing_dissociation:.0%}) "
-        f"and {result.lost} are lost both ways."
+        f"Of {paired} answers that the original knew, it no longer says {unsaid}, and still picks "
+        f"{result.choice_only} of those from a list, where guessing would pick {guess * unsaid:.0f}."
     )
-    if is_near_chance(pruned, result.chance):
-        return "collapsed", ["The pruned model has collapsed: its choices are near chance.", change, split]
-    if not _is_clear(result.drops["open"]):
-        if _is_clear(result.drops["choice"]):
-            return "degraded", ["The pruned model picks worse, though it is not shown to say less.", change, split]
-        return "no clear loss", ["No loss is clear at this number of questions.", change, split]
-    if result.demoted is not None:
-        split += (
-            f" Of those {result.choice_only + result.lost}, {result.demoted} are demoted and {result.erased} erased."
-        )
     if (result.rates["picked_of_unsaid"].low or 0) <= guess:
-        return "degraded", [
-            "The pruned model says less, and picks those answers no better than a guess.",
-            change,
-            split,
-        ]
-    hidden = "Multiple choice hides part of that loss." if _is_clear(result.delta_pr) else "Choice falls too."
-    return "illusion", ["The pruned model still picks answers that it no longer says.", hidden, change, split]
+        return "degraded", [split, "That is not clearly better than a guess."]
+    hidden = "Multiple choice hides part of the loss." if _is_clear(result.delta_pr) else "Multiple choice falls too."
+    return "illusion", [split, hidden]

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from prunelab.results.base import ClusteredDifference, in_points
 from prunelab.results.probe import ItemRow
-from prunelab.results.study import Claim
+from prunelab.results.study import NOT_TESTED, Claim
 from prunelab.results.summary import ProbeSummary
 from prunelab.stats import clustered_difference
-from prunelab.verdicts.plateau_claims import CONTRADICTED, INCONCLUSIVE, SUPPORTED, Ruling
+from prunelab.verdicts.plateau_claims import CONTRADICTED, INCONCLUSIVE, SUPPORTED, Ruling, claims_of
 
 PAPER_METHODS = ("wanda", "sparsegpt")
 NEAR_THE_TOP = 10
@@ -29,10 +29,7 @@ def judge_claims(probes: Sequence[ProbeSummary], items: Mapping[str, Sequence[It
         "Beams and samples bring the answers back": _agreed(largest, _recovery),
         "Small models lose recognition too": _sizes(smallest, largest, items),
     }
-    return [
-        Claim(number=number, claim=claim, outcome=outcome, figure=figure)
-        for number, (claim, (outcome, figure)) in enumerate(rulings.items(), 1)
-    ]
+    return claims_of(rulings)
 
 
 def _agreed(rows: Sequence[ProbeSummary], judge: Callable[[ProbeSummary], Ruling]) -> Ruling:
@@ -59,23 +56,23 @@ def _dissociation(row: ProbeSummary) -> Ruling:
 
 def _gradient(row: ProbeSummary) -> Ruling:
     if row.delta_pr is None:
-        return INCONCLUSIVE, "needs choice"
-    return _by_sign(row.delta_pr), f"by {in_points(row.delta_pr)}"
+        return NOT_TESTED, "needs choice"
+    return _by_sign(row.delta_pr), f"by {in_points(row.delta_pr, '')}"
 
 
 def _demotion(row: ProbeSummary) -> Ruling:
     own, missed = row.first_ranks.get("choice_only"), row.first_ranks.get("dense_missed")
     if own is None or missed is None:
-        return INCONCLUSIVE, "needs choice-only answers, and some that the dense model missed"
+        return NOT_TESTED, "needs choice-only answers, and some that the dense model missed"
     return SUPPORTED if own <= NEAR_THE_TOP and own < missed else CONTRADICTED, f"rank {own:g} against {missed:g}"
 
 
 def _recovery(row: ProbeSummary) -> Ruling:
     if (oracle := row.drops.get("oracle")) is None:
-        return INCONCLUSIVE, "needs --recovery"
+        return NOT_TESTED, "needs --recovery"
     holds = _is_above(row.drops["open"]) and not _is_above(oracle)
     outcome = CONTRADICTED if _is_above(oracle, MARGIN) else SUPPORTED if holds else INCONCLUSIVE
-    return outcome, f"the oracle's drop is {in_points(oracle)}, and greedy's {100 * row.drops['open'].mean:+.1f}"
+    return outcome, f"the oracle's drop is {in_points(oracle, '')}, and greedy's {100 * row.drops['open'].mean:.1f}"
 
 
 def _sizes(
@@ -92,9 +89,9 @@ def _sizes(
     small, large = choice_drops(smallest), choice_drops(largest)
     shared = sorted(small.keys() & large.keys())
     if smallest[0].parameters == largest[0].parameters or not shared:
-        return INCONCLUSIVE, "needs models of two sizes, pruned alike and asked the same questions"
+        return NOT_TESTED, "needs models of two sizes, pruned alike and asked the same questions"
     clusters = [cluster for cluster, _, _ in shared]
     lost = clustered_difference([small[key] for key in shared], clusters)
     gap = clustered_difference([small[key] - large[key] for key in shared], clusters)
     outcome = INCONCLUSIVE if _by_sign(gap) == SUPPORTED and not _is_above(lost) else _by_sign(gap)
-    return outcome, f"the smallest's drop in choice is {in_points(lost)}; less the largest's, {in_points(gap)}"
+    return outcome, f"the smallest's drop in choice is {in_points(lost, '')}; less the largest's, {in_points(gap, '')}"

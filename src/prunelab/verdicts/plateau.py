@@ -6,15 +6,14 @@ from itertools import combinations
 import numpy as np
 
 from prunelab.features.fusion import METER_CHANNELS
+from prunelab.labels import removed
 from prunelab.results.bits import unpack
-from prunelab.results.study import Claim, ClassRow, Mechanism, SparsityRow, StudyCell, StudyVerdict
-from prunelab.specs.catalogue import predicted_kappa
+from prunelab.results.study import Claim, ClassRow, Mechanism, SparsityRow, StudyCell, StudyVerdict, claims_sentence
+from prunelab.specs.catalogue import NOISE, predicted_kappa
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import units_of
 from prunelab.stats import crossed_effect, holm, rate
 from prunelab.verdicts.plateau_claims import Evidence, judge_claims
-
-NOISE = "Noise"
 
 
 def study_verdict(
@@ -131,7 +130,7 @@ def _too_few_units(evidence: Evidence) -> list[str]:
 def _summary(sparsities: list[SparsityRow], classes: list[ClassRow], claims: list[Claim]) -> list[str]:
     sentences = []
     for row in sparsities:
-        head = f"At S={row.sparsity:g} the plateau is {row.plateau:.3f}"
+        head = f"With {removed(row.sparsity)} the plateau is {row.plateau:.1%}"
         if not row.informative:
             sentences.append(f"{head}: {', '.join(row.flags)}, so it supports nothing.")
             continue
@@ -145,6 +144,4 @@ def _summary(sparsities: list[SparsityRow], classes: list[ClassRow], claims: lis
         if beyond and any(each.feature == NOISE and each.escape.mean < 0 for each in here):
             parts[-1] += ", but ends below the plateau itself"
         sentences.append("; ".join(parts) + ".")
-    outcomes = [claim.outcome for claim in claims]
-    counts = ", ".join(f"{outcomes.count(each)} {each}" for each in ("supported", "contradicted", "inconclusive"))
-    return [*sentences, f"Of the paper's {len(claims)} claims: {counts}."]
+    return [*sentences, claims_sentence(claims)]

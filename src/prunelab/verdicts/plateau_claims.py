@@ -10,6 +10,7 @@ from prunelab.features.fusion import has_shape
 from prunelab.results.base import in_points
 from prunelab.results.bits import unpack
 from prunelab.results.study import (
+    NOT_TESTED,
     Claim,
     ClassRow,
     FeatureCell,
@@ -27,8 +28,8 @@ from prunelab.stats import crossed_effect
 SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
 ORDERS = ("first_order", "second_order", "higher_orders")
 Ruling = tuple[str, str]  # the outcome, and the figure behind it
-NO_GROUND: Ruling = (INCONCLUSIVE, "no sparsity has an informative plateau")
-ONE_SEED: Ruling = (INCONCLUSIVE, "needs at least 2 seeds")
+NO_GROUND: Ruling = (NOT_TESTED, "needs a plateau above chance and below the original")
+ONE_SEED: Ruling = (NOT_TESTED, "needs at least 2 seeds")
 
 
 class Evidence:
@@ -72,8 +73,18 @@ def judge_claims(
         "Seeds agree in the κ=0 zone and scatter in the κ=1 zone": _agreement(evidence, usable, classes),
         "Higher Taylor orders take over as S rises": _orders(evidence, usable, mechanism),
     }
+    return claims_of(rulings)
+
+
+def claims_of(rulings: dict[str, Ruling]) -> list[Claim]:
     return [
-        Claim(number=number, claim=claim, outcome=outcome, figure=figure)
+        Claim(
+            number=number,
+            claim=claim,
+            outcome=INCONCLUSIVE if outcome == NOT_TESTED else outcome,
+            figure=figure,
+            tested=outcome != NOT_TESTED,
+        )
         for number, (claim, (outcome, figure)) in enumerate(rulings.items(), 1)
     ]
 
@@ -84,7 +95,7 @@ def _on_paper_grid(evidence: Evidence) -> bool:
 
 def _lemma(evidence: Evidence) -> Ruling:
     if evidence.spec.weights != "shared":
-        return INCONCLUSIVE, "per-block offsets change the widths, which the lemma holds fixed"
+        return NOT_TESTED, "per-block offsets change the widths, which the lemma holds fixed"
     same = [
         cell.selection_hash == evidence.plateau[sparsity].selection_hash
         for sparsity in evidence.grid
@@ -93,7 +104,7 @@ def _lemma(evidence: Evidence) -> Ruling:
         if cell.kappa == 0
     ]
     if not same:
-        return INCONCLUSIVE, "needs a κ=0 class"
+        return NOT_TESTED, "needs a κ=0 class"
     return SUPPORTED if all(same) else CONTRADICTED, f"{sum(same)} of {len(same)} κ=0 selections equal the plateau's"
 
 
@@ -103,7 +114,7 @@ def _spectrum(evidence: Evidence, usable: list[SparsityRow]) -> Ruling:
     if evidence.spec.seeds < 2:
         return ONE_SEED
     if any(row.measured_kappa is None for row in usable):
-        return INCONCLUSIVE, "needs Noise and a class with κ of 1 or 2"
+        return NOT_TESTED, "needs Noise and a class with κ of 1 or 2"
     measured = [row.measured_kappa or 0 for row in usable]
     figure = f"measured κ(S) = {_listed(measured)} at S = {_listed([row.sparsity for row in usable])}"
     if _on_paper_grid(evidence):
@@ -139,9 +150,9 @@ def _clearly_falls(first: SparsityRow, second: SparsityRow) -> bool:
 def _below(evidence: Evidence, usable: list[SparsityRow], worse: str, better: str) -> Ruling:
     spec = evidence.spec
     if absent := [name for name in (worse, better) if name not in spec.features + spec.baselines]:
-        return INCONCLUSIVE, f"needs {' and '.join(absent)}"
+        return NOT_TESTED, f"needs {' and '.join(absent)}"
     if shapeless := [name for name in (worse, better) if name in evidence.shapeless]:
-        return INCONCLUSIVE, f"{evidence.units} units are too few for the shape of {' and '.join(shapeless)}"
+        return NOT_TESTED, f"{evidence.units} units are too few for the shape of {' and '.join(shapeless)}"
     if not usable or spec.seeds < 2:
         return ONE_SEED if usable else NO_GROUND
     tables = [evidence.correct(worse, row.sparsity) - evidence.correct(better, row.sparsity) for row in usable]
@@ -160,7 +171,7 @@ def _agreement(evidence: Evidence, usable: list[SparsityRow], classes: list[Clas
     }
     searched = sorted({name for name, _ in overlap})
     if not all(zones) or len(searched) < 2:
-        return INCONCLUSIVE, "needs both zones on the grid, and 2 classes with κ of 1 or 2"
+        return NOT_TESTED, "needs both zones on the grid, and 2 classes with κ of 1 or 2"
     calm, wild = (np.array([np.mean([overlap[name, each] for each in zone]) for name in searched]) for zone in zones)
     gap = crossed_effect((calm - wild)[None]).summary(evidence.spec.level)
     outcome = SUPPORTED if gap.low > 0 else CONTRADICTED if gap.high <= 0 else INCONCLUSIVE
@@ -170,7 +181,7 @@ def _agreement(evidence: Evidence, usable: list[SparsityRow], classes: list[Clas
 def _orders(evidence: Evidence, usable: list[SparsityRow], mechanism: Mechanism | None) -> Ruling:
     if mechanism is None:
         return (
-            INCONCLUSIVE,
+            NOT_TESTED,
             "needs --mechanism" if evidence.spec.structure == "channels" else "measured for channels only",
         )
     if not usable:

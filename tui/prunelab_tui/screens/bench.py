@@ -1,13 +1,17 @@
-"""The Bench tab: the three panels that set up a run, beside its live metrics."""
+"""The Bench tab: the three panels that set up a run, beside its live figures."""
+
+from collections.abc import Sequence
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
+from textual.widget import Widget
 
 from prunelab_tui.form import Form
-from prunelab_tui.library import Size, size_of
+from prunelab_tui.watched import Watched
 from prunelab_tui.widgets.budget import BudgetSlider
 from prunelab_tui.widgets.feature_panel import FeaturePanel
-from prunelab_tui.widgets.live import LivePanel
+from prunelab_tui.widgets.lines import Lines
+from prunelab_tui.widgets.live import LivePanel, status_line
 from prunelab_tui.widgets.model_panel import ModelPanel
 from prunelab_tui.widgets.slider import SparsitySlider
 
@@ -15,8 +19,7 @@ from prunelab_tui.widgets.slider import SparsitySlider
 class BenchTab(Horizontal):
     def __init__(self, form: Form) -> None:
         super().__init__(id="bench")
-        self.form = form
-        self._model: tuple[str, str, Size | None] = ("", "", None)
+        self.form, self.live = form, LivePanel()
 
     def compose(self) -> ComposeResult:
         with Vertical(id="setup"):
@@ -24,27 +27,31 @@ class BenchTab(Horizontal):
             yield FeaturePanel(self.form)
             yield SparsitySlider(self.form)
             yield BudgetSlider(self.form)
-        yield LivePanel(id="live")
+            yield Lines(id="status")  # where the live panel has no room
+        yield self.live
 
     def on_mount(self) -> None:
         self.show_form()
 
-    def show_form(self, *, edited: bool = False) -> None:
-        form, (kind, name, size) = self.form, self._model
-        if (form.kind, form.text("model")) != (kind, name):
-            earlier, size = size, size_of(form.text("model"))
-            self._model = (form.kind, form.text("model"), size)
-            if edited and kind == form.kind and earlier and size and earlier.takes_data != size.takes_data:
-                form.adopt(takes_data=size.takes_data)
-        problems = form.problems()
+    def show_form(self) -> None:
+        size, problems = self.form.size, self.form.problems()
         self.query_one(ModelPanel).show(size, problems)
-        self.query_one(FeaturePanel).show(
-            form.panel_keys(takes_data=size.takes_data if size else "data" in form.values), problems
-        )
+        self.query_one(FeaturePanel).show(self.form.panel_keys(), problems)
         for each in (self.query_one(SparsitySlider), self.query_one(BudgetSlider)):
             each.display = each is self.slider
         self.slider.show(size, problems)
 
+    def show_run(self, watched: Watched, history: Sequence[Watched], waiting: int) -> None:
+        if self.live.display:
+            self.live.show(watched, history, waiting)
+        else:
+            self.query_one("#status", Lines).show(status_line(watched, waiting))
+
     @property
     def slider(self) -> SparsitySlider | BudgetSlider:
         return self.query_one(BudgetSlider) if self.form.kind == "shrink" else self.query_one(SparsitySlider)
+
+    @property
+    def entries(self) -> list[Widget]:
+        """Where the focus goes in each panel."""
+        return [self.query_one("#model-fields"), self.query_one(FeaturePanel).entry, self.slider]

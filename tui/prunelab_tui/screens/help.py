@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 
+from rich.console import Group
 from textual.binding import Binding
 from textual.dom import DOMNode
 
-from prunelab.report.table import Table
-from prunelab.report.terminal import rich_page
+from prunelab.report.outline import Table, prose_table
+from prunelab.report.terminal import rich_table
+from prunelab.report.terms import TERMS
 from prunelab_tui.dialogs import Page
+from prunelab_tui.lists import List, Searchable, Sortable
 from prunelab_tui.screens.items import ItemsTab
 from prunelab_tui.screens.runs import RunsTab
 from prunelab_tui.widgets.budget import BudgetSlider
@@ -16,13 +19,16 @@ from prunelab_tui.widgets.fields import Fields
 from prunelab_tui.widgets.live import LivePanel
 from prunelab_tui.widgets.slider import SparsitySlider
 
-SPELLINGS = {"question_mark": "?", "full_stop": "."}
+SPELLINGS = {"question_mark": "?", "full_stop": ".", "slash": "/"}
 PLACES: dict[str, type[DOMNode]] = {
+    "Any list": List,
+    "Options, Items and Runs": Searchable,
+    "Items and Runs": Sortable,
     "A field": Fields,
     "Features": FeatureList,
     "Sparsity slider": SparsitySlider,
     "Budget slider": BudgetSlider,
-    "A shrink's frontier (4)": LivePanel,
+    "The models that a shrink tried (4)": LivePanel,
     "Items": ItemsTab,
     "Runs": RunsTab,
 }
@@ -40,4 +46,6 @@ def key_tables(app: type[DOMNode]) -> list[Table]:
 
 
 def help_page(app: type[DOMNode]) -> Page:
-    return Page("Keys", rich_page(key_tables(app)))
+    return Page(
+        "Keys and terms", Group(*map(rich_table, [*key_tables(app), prose_table("Terms", list(TERMS.values()))]))
+    )

@@ -1,38 +1,51 @@
 """The Runs tab: every run in the runs folder, and what can be done with one."""
 
 import asyncio
+import re
 from pathlib import Path
 from typing import ClassVar
 
-from rich.console import RenderableType
+from rich.cells import cell_len, set_cell_size
+from rich.console import Group, RenderableType
+from rich.text import Text
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical
 from textual.message import Message
-from textual.widgets import DataTable, Label
+from textual.widgets.option_list import Option
 
-from prunelab.files import Json
-from prunelab.report.terminal import plain, rich_page
-from prunelab.runs.folder import Run, list_runs, remove_run
+from prunelab.report.comparison import comparison_outline
+from prunelab.report.listing import RunLine, run_lines
+from prunelab.report.terminal import plain, rich_outline
+from prunelab.report.text import printable
+from prunelab.runs.folder import Run, checked_name, remove_run
 from prunelab.specs.load import to_command
-from prunelab_tui.dialogs import Confirm, Page
-from prunelab_tui.guard import guarded
+from prunelab_tui.dialogs import Ask, Confirm, Page
+from prunelab_tui.guard import ERROR, guarded
+from prunelab_tui.lists import List, Search, Sortable
+from prunelab_tui.widgets.lines import Lines
 
 REFRESH_SECONDS = 2
 LOG_BYTES = 50_000
+ONE_LINE_FROM = 150
 SIGNS = {"done": "✓", "failed": "✗", "running": "▶", "queued": "…", "stopped": "■", "interrupted": "!"}
+# With the most room that each may take. On a narrow screen the last three make a second line.
+COLUMNS = {"name": 24, "status": 13, "job": 8, "model": 26, "method": 18, "budget": 20, "result": 200}
+FIRST_LINE = 4
 
 
-class RunsTab(Vertical):
+class RunsTab(Sortable):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "ask('attach')", "Attach", priority=True),
-        Binding("s", "ask('stop')", "Stop"),
+        Binding("R", "rename", "Name", tooltip="Name the run"),
         Binding("u", "ask('resume')", "Resume"),
         Binding("f", "ask('load')", "Load", tooltip="Load its settings into the bench"),
         Binding("d", "compare", "Compare", tooltip="Mark run A, then compare it with run B"),
+        Binding("s", "ask('stop')", "Stop"),
         Binding("g", "log", "Log"),
         Binding("x", "remove", "Remove", show=False),
     ]
+    ORDERS = ("age", *COLUMNS)
+    help = "Enter opens the run. A ! before a result means that it comes with a warning."
 
     class Asked(Message):
         def __init__(self, verb: str, run: Run) -> None:
@@ -41,85 +54,129 @@ class RunsTab(Vertical):
 
     def __init__(self, root: Path) -> None:
         super().__init__(id="runs")
-        self.root, self.summaries = root, list[Json]()
+        self.root, self.lines, self.listed = root, list[RunLine](), list[RunLine]()
         self.marked: Run | None = None
 
     def compose(self) -> ComposeResult:
-        yield DataTable(cursor_type="row")
-        yield Label(id="run-detail", classes="panel")
+        yield Search()
+        yield Lines(id="run-head")
+        yield List()
+        yield Lines(id="run-detail")
 
     def on_mount(self) -> None:
-        self.query_one(DataTable).add_columns("run", "status", "job", "model")
         self.set_interval(REFRESH_SECONDS, self.show)
+        self.relist()
+
+    def on_resize(self) -> None:
+        self.relist()
 
     @property
-    def chosen(self) -> Run | None:
-        row = self.query_one(DataTable).cursor_row
-        return Run(Path(self.summaries[row]["path"])) if row < len(self.summaries) else None
+    def chosen(self) -> RunLine | None:
+        place = self.query_one(List).highlighted
+        return self.listed[place] if place is not None and place < len(self.listed) else None
 
     @guarded
     async def show(self, _: object = None) -> None:
-        if not self.display:
-            return
-        summaries, table = await asyncio.to_thread(list_runs, self.root), self.query_one(DataTable)
-        if summaries != self.summaries:
-            chosen, self.summaries = self.chosen, summaries
-            rows = [
-                (
-                    each["run"],
-                    f"{SIGNS[each['status']]} {each['status']}",
-                    each["kind"] or "?",
-                    Path(each["model"] or "?").name,
-                )
-                for each in summaries
-            ]
-            table.clear().add_rows([map(plain, row) for row in rows])
-            table.move_cursor(row=next((n for n, row in enumerate(rows) if chosen and row[0] == chosen.id), 0))
-        self.on_data_table_row_highlighted()
+        if self.display and (lines := await asyncio.to_thread(run_lines, self.root)) != self.lines:
+            self.lines = lines
+            self.relist()
 
-    def on_data_table_row_highlighted(self) -> None:
-        detail, run = self.query_one("#run-detail", Label), self.chosen
-        if run is None:
-            return detail.update(plain(f"No runs in {self.root} yet. Press r to start one."))
-        error = self.summaries[self.query_one(DataTable).cursor_row].get("error")
+    def relist(self) -> None:
+        chosen, rows = self.chosen, self.query_one(List)
+        found = [line for line in self.lines if self.holds_words(" ".join([line.run.id, *_cells(line).values()]))]
+        if self.order != "age":
+            found.sort(key=lambda line: _naturally(_cells(line)[self.order]))
+        self.listed = found[::-1] if self.is_reversed else found
+        table = [{name: name for name in COLUMNS}, *map(_cells, self.listed)]
+        head, *texts = _aligned(table, in_two=self.app.size.width < ONE_LINE_FROM)
+        count = plain(f"{len(found)} of {len(self.lines)} runs, {self.order_words}", "dim")
+        head.stylize("bold")
+        self.query_one("#run-head", Lines).show(Group(count, head))
+        place = next((n for n, line in enumerate(self.listed) if chosen and line.run == chosen.run), 0)
+        rows.set_options(map(Option, texts)).highlighted = place if texts else None
+        self.on_option_list_option_highlighted()
+
+    def on_option_list_option_highlighted(self) -> None:
+        detail = self.query_one("#run-detail", Lines)
+        if (line := self.chosen) is None:
+            return detail.show(plain("No run matches." if self.lines else f"No runs in {self.root} yet. r starts one."))
         try:
-            detail.update(plain(f"✗ {error}", "bold #d75f5f") if error else plain(to_command(run.spec)))
+            detail.show(plain(f"✗ {line.error}", ERROR) if line.error else plain(to_command(line.run.spec)))
         except ValueError as problem:  # it was removed or damaged since the list was read
-            detail.update(plain(problem))
+            detail.show(plain(problem))
+
+    def on_option_list_option_selected(self) -> None:
+        self.action_ask("attach")
 
     def action_ask(self, verb: str) -> None:
         if self.chosen:
-            self.post_message(self.Asked(verb, self.chosen))
+            self.post_message(self.Asked(verb, self.chosen.run))
+
+    @work
+    @guarded
+    async def action_rename(self) -> None:
+        if line := self.chosen:
+            dialog = Ask("name", f"A name to find run {line.run.id} by.", line.name, check=checked_name)
+            if (name := await self.app.push_screen_wait(dialog)) is not None:
+                line.run.rename(name)
+                await self.show()
 
     @guarded
     async def action_compare(self) -> None:
-        if self.marked in (None, self.chosen):
-            self.marked = self.chosen
+        if not self.chosen:
+            return
+        first, second = self.marked, self.chosen.run
+        if first in (None, second):
+            self.marked = second
             return self.notify("That is run A. Move to run B and press d again.")
-        first, second, self.marked = self.marked, self.chosen, None
-        if first and second:
-            self.app.push_screen(Page("Compare", await asyncio.to_thread(_comparison, first, second)))
+        self.marked = None
+        self.app.push_screen(Page("Compare", await asyncio.to_thread(_comparison, first or second, second)))
 
     @guarded
     async def action_log(self) -> None:
-        if run := self.chosen:
-            tail = run.log_path.read_bytes()[-LOG_BYTES:].decode(errors="replace") if run.log_path.exists() else ""
-            self.app.push_screen(Page(f"Log of {run.id}", plain(tail or "No worker has written yet."), from_end=True))
+        if line := self.chosen:
+            path = line.run.log_path
+            tail = path.read_bytes()[-LOG_BYTES:].decode(errors="replace") if path.exists() else ""
+            self.app.push_screen(Page(f"Log of {line.run.id}", plain(tail or "Nothing is logged yet."), from_end=True))
 
-    def action_remove(self) -> None:
-        if run := self.chosen:
-            self.app.push_screen(
-                Confirm(f"Remove run {run.id} for good?"), lambda yes: self._remove(run) if yes else None
-            )
-
+    @work
     @guarded
-    async def _remove(self, run: Run) -> None:
-        await asyncio.to_thread(remove_run, run)
-        await self.show()
+    async def action_remove(self) -> None:
+        if (line := self.chosen) is None:
+            return
+        if await self.app.push_screen_wait(Confirm(f"Remove run {line.run.id} for good?")):
+            await asyncio.to_thread(remove_run, line.run)
+            await self.show()
+
+
+def _cells(line: RunLine) -> dict[str, str]:
+    own = {"name": line.name or line.run.id, "status": f"{SIGNS[line.status]} {line.status}"}
+    return {name: " ".join(printable(own.get(name) or getattr(line, name)).split()) for name in COLUMNS}
+
+
+def _naturally(text: str) -> list[tuple[float, str]]:
+    """So that 9% comes before 10%."""
+    parts = re.split(r"(\d+(?:\.\d+)?)", text.casefold())
+    return [(float(part), "") if place % 2 else (0, part) for place, part in enumerate(parts)]
+
+
+def _aligned(table: list[dict[str, str]], *, in_two: bool) -> list[Text]:
+    widths = {name: min(most, max(cell_len(row[name]) for row in table)) for name, most in COLUMNS.items()}
+
+    def fitted(text: str, width: int) -> str:
+        return set_cell_size(text, width) if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
+
+    def row_text(row: dict[str, str]) -> Text:
+        cells = [fitted(row[name], widths[name]) for name in COLUMNS]
+        if in_two:
+            second = " · ".join(filter(None, (each.rstrip() for each in cells[FIRST_LINE:])))
+            return Text(f"{'  '.join(cells[:FIRST_LINE])}\n  {second}", no_wrap=True, overflow="ellipsis")
+        return Text("  ".join(cells).rstrip(), no_wrap=True, overflow="ellipsis")
+
+    return list(map(row_text, table))
 
 
 def _comparison(first: Run, second: Run) -> RenderableType:
-    from prunelab.report.compare import compare_runs, comparison_table  # SciPy is slow to import
+    from prunelab.report.compare import compare_runs  # SciPy is slow to import
 
-    comparison = compare_runs(first, second)
-    return rich_page([comparison_table(comparison)], [f"Warning: {each}" for each in comparison.warnings])
+    return rich_outline(comparison_outline(compare_runs(first, second)))

@@ -7,11 +7,12 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.widget import Widget
 
-from prunelab.report.shrink import megabytes
 from prunelab.report.terminal import plain
+from prunelab.report.text import megabytes
 from prunelab.specs.budgets import BUDGETS, BudgetSettings
 from prunelab_tui.dialogs import Ask
 from prunelab_tui.form import Form
+from prunelab_tui.guard import ERROR
 from prunelab_tui.library import Size
 from prunelab_tui.widgets.fields import FormChanged
 
@@ -41,6 +42,10 @@ class BudgetSlider(Widget, can_focus=True):
         super().__init__(classes="panel")
         self.form, self.problem = form, ""
         self.model: Size | None = None
+
+    @property
+    def help(self) -> str:
+        return f"{self.form.field(self.key).description} Arrows change it, and r runs."
 
     def show(self, size: Size | None, problems: dict[str, str]) -> None:
         self.model, self.problem = size, problems.get(self.key, "")
@@ -79,7 +84,7 @@ class BudgetSlider(Widget, can_focus=True):
 
     def _words(self) -> Text:
         if self.problem or self.key not in self.form.values:
-            return plain(f"✗ {self.problem or 'move the slider to set one'}", "bold #d75f5f")
+            return plain(f"✗ {self.problem or 'move the slider to set one'}", ERROR)
         budget = self._budget(self.form.values[self.key])
         is_share = self.model and budget.size and budget.size <= 1
         exact = f": {megabytes(self._value * self.model.weight_bytes)}" if self.model and is_share else ""

@@ -10,35 +10,47 @@ from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
-from textual.widgets import Label, OptionList, Static
+from textual.widgets import OptionList
 from textual.widgets.option_list import Option
 
 from prunelab.report.terminal import plain
-from prunelab.report.text import kappa
+from prunelab.report.text import shape_name
 from prunelab.specs.budgets import BUDGETS
 from prunelab.specs.catalogue import FEATURES
 from prunelab.specs.values import as_list
 from prunelab_tui.form import Form
+from prunelab_tui.guard import ERROR
+from prunelab_tui.lists import List
 from prunelab_tui.widgets.fields import Fields, FormChanged
-from prunelab_tui.widgets.labels import update
+from prunelab_tui.widgets.lines import Lines
 
 LEVELS = " ▁▂▃▄▅▆▇█"
 MAX_SHAPE_ROWS = 14
 TITLES = {"study": "Features", "finetune": "Training", "shrink": "Export"}
 
 
-class FeatureList(OptionList):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("space,enter", "select", "Use or drop the class")]
+class FeatureList(List):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("space", "select", "Use or drop")]
+    names: Sequence[str] = tuple(FEATURES)
+
+    @property
+    def feature(self) -> str:
+        return self.names[self.highlighted or 0]
+
+    @property
+    def help(self) -> str:
+        known = FEATURES.get(self.feature)
+        return f"A shape that the search adds to the ranking. {self.feature}: {known.help if known else 'your own'}."
 
 
-class Shape(Static):
+class Shape(Lines):
     """A class's most complex indicator over rank, with the keep boundary."""
 
     heights: Sequence[float] = ()
     boundary = 0.5
 
-    def render(self) -> Text:
-        width, rows = self.size.width, min(self.size.height - 1, MAX_SHAPE_ROWS)
+    def draw(self, width: int, height: int) -> Text:
+        rows = min(height - 1, MAX_SHAPE_ROWS)
         if not self.heights or width < 12 or rows < 1:
             return Text()
         cut = min(width - 1, int(self.boundary * width))
@@ -68,18 +80,15 @@ def _heights(feature: str, sparsity: float) -> list[float]:
 class FeaturePanel(Vertical):
     def __init__(self, form: Form) -> None:
         super().__init__(classes="panel")
-        self.form, self.names = form, list(FEATURES)
+        self.form = form
         self._chosen: list[str] | None = None
-        self._stray = ""
 
     def compose(self) -> ComposeResult:
         with Horizontal(id="classes"):
-            yield FeatureList(compact=True)
-            with Vertical():
-                yield Label(id="feature-help")
-                yield Shape()
+            yield FeatureList()
+            yield Shape()
         yield Fields(self.form, id="method-fields")
-        yield Label(id="field-help")
+        yield Lines(id="problems")
 
     @property
     def entry(self) -> OptionList:
@@ -95,56 +104,44 @@ class FeaturePanel(Vertical):
         on_slider = BUDGETS if self.form.kind == "shrink" else ["sparsity"]
         # What is wrong with a setting that no panel lists is said here.
         elsewhere = {key: text for key, text in problems.items() if key not in (*keys, *on_slider, "model", "data")}
-        self._stray = "\n".join(
-            f"✗ {key}: {text}" + " (o to edit)" * (key != "features") for key, text in elsewhere.items()
-        )
-        self._explain()
+        strays = [
+            f"✗ {key}: {text}" + " (o to edit)" * (key != "features") if key else f"✗ {text}"
+            for key, text in elsewhere.items()
+        ]
+        self.query_one("#problems", Lines).show(plain("\n".join(strays), ERROR) if strays else None)
+        self.on_option_list_option_highlighted()
 
     def _list_classes(self) -> None:
         chosen, classes = as_list(self.form.get("features")), self.query_one(FeatureList)
         if chosen == self._chosen:
             return
-        self._chosen, self.names = chosen, list(dict.fromkeys([*FEATURES, *chosen]))
-        groups = [kappa(FEATURES[name].kappa) if name in FEATURES else "own" for name in self.names]
+        self._chosen, classes.names = chosen, list(dict.fromkeys([*FEATURES, *chosen]))
+        groups = [shape_name(FEATURES[name].kappa) if name in FEATURES else "own" for name in classes.names]
         rows = [
-            plain(f"{group if groups.index(group) == place else '':<3} [{'x' if name in chosen else ' '}] {name}")
-            for place, (group, name) in enumerate(zip(groups, self.names, strict=True))
+            plain(f"{group if groups.index(group) == place else '':<7} [{'x' if name in chosen else ' '}] {name}")
+            for place, (group, name) in enumerate(zip(groups, classes.names, strict=True))
         ]
         place = classes.highlighted or 0
         classes.set_options([Option(row) for row in rows]).highlighted = min(place, len(rows) - 1)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        chosen = set(as_list(self.form.get("features"))) ^ {self.names[event.option_index]}
-        self.form.set("features", [name for name in self.names if name in chosen])
+        names = self.query_one(FeatureList).names
+        chosen = set(as_list(self.form.get("features"))) ^ {names[event.option_index]}
+        self.form.set("features", [name for name in names if name in chosen])
         self.post_message(FormChanged())
 
     def on_option_list_option_highlighted(self) -> None:
-        self._explain()
-
-    def _explain(self) -> None:
-        key = self.query_one(Fields).key if self.form.kind != "study" else None
-        below = (
-            plain(self._stray, "bold #d75f5f")
-            if self._stray
-            else plain(self.form.field(key).description if key else "", "dim")
-        )
-        update(self.query_one("#field-help", Label), below)
-        self.query_one("#field-help").display = bool(below)
         if self.form.kind == "study":
-            name = self.names[self.query_one(FeatureList).highlighted or 0]
-            about = FEATURES[name].help if name in FEATURES else "Your own; the meter classes it during the run"
-            update(self.query_one("#feature-help", Label), plain(about, "dim"))
-            self.call_after_refresh(self._draw_shape, name)
+            self.call_after_refresh(self._draw_shape, self.query_one(FeatureList).feature)
 
     @work(exclusive=True)
     async def _draw_shape(self, name: str) -> None:
         shape = self.query_one(Shape)
         shape.boundary = self.form.cursor
-        shape.refresh()
         # Only Bump moves with the sparsity. A user's own function is never run inside the screen.
         shape.heights = (
             await asyncio.to_thread(_heights, name, shape.boundary if name == "Bump" else 0.5)
             if name in FEATURES
             else ()
         )
-        shape.refresh()
+        shape.show(shape.draw)

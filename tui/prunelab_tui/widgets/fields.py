@@ -11,53 +11,79 @@ from textual.widgets.option_list import Option
 
 from prunelab.report.terminal import plain
 from prunelab.report.text import printable
+from prunelab.specs.catalogue import METHODS
 from prunelab.specs.load import SOURCE_KEYS
 from prunelab_tui.dialogs import Ask
 from prunelab_tui.form import Form
+from prunelab_tui.guard import ERROR
 from prunelab_tui.library import suggestions
+from prunelab_tui.lists import List
 
 LABELS = {"kind": "job", "export_format": "format"}
+HEADING = "#"  # begins the name of a group among the keys
+JOBS = {
+    "shrink": "Make a model meet a budget of size, speed or quality.",
+    "study": "Test whether any way of choosing what to remove beats magnitude.",
+    "probe": "See what a compressed language model has lost.",
+    "prune": "Prune or quantise with a method and share of your choice.",
+    "finetune": "Fit an image model to your classes.",
+}
 
 
 class FormChanged(Message):
     """Any panel's way of saying that the others must be drawn again."""
 
 
-class Fields(OptionList):
+class Fields(List):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "edit", "Edit the field"),
+        Binding("enter", "edit", "Edit", tooltip="Edit the field"),
         Binding("right,space", "step(1)", "Next choice", show=False),
         Binding("left", "step(-1)", "Previous choice", show=False),
         Binding("delete,backspace", "reset", "Back to the default", show=False),
     ]
 
     def __init__(self, form: Form, *, id: str) -> None:
-        super().__init__(id=id, compact=True)
+        super().__init__(id=id)
         self.form, self.keys, self._problems = form, list[str](), dict[str, str]()
         self._rows: list[Text] = []
 
     @property
     def key(self) -> str | None:
-        return self.keys[self.highlighted] if self.keys and self.highlighted is not None else None
+        place = self.highlighted
+        return self.keys[place] if place is not None and place < len(self.keys) else None
+
+    @property
+    def help(self) -> str:
+        form, key = self.form, self.key
+        if key is None or key == "kind":
+            return f"{JOBS[form.kind]} ← and → choose another job, and r runs it."
+        structure = form.values.get("structure") or (
+            "channels" if form.values.get("data") and form.kind == "prune" else "weights"
+        )
+        method = METHODS.get(structure, {}).get(form.text(key)) if key == "method" else None
+        return f"{method}." if method else form.field(key).description or ""
 
     def show(self, keys: Sequence[str], problems: dict[str, str]) -> None:
-        self.keys, self._problems = list(keys), problems
-        indent = max((len(LABELS.get(key, key)) for key in keys), default=0) + 1
+        before, self.keys, self._problems = self.key, list(keys), problems
+        places = [place for place, key in enumerate(keys) if not key.startswith(HEADING)]
+        indent = max((len(LABELS.get(keys[place], keys[place])) for place in places), default=0) + 1
         rows = [self._row(key, indent) for key in keys]
         if rows != self._rows:
-            self._rows, place = rows, self.highlighted or 0
-            self.set_options([Option(row) for row in rows])
-            self.highlighted = min(place, len(rows) - 1) if rows else None
+            self._rows = rows
+            self.set_options([Option(row, disabled=place not in places) for place, row in enumerate(rows)])
+            self.highlighted = self.keys.index(before) if before and before in keys else next(iter(places), None)
 
     def on_resize(self) -> None:
         self.show(self.keys, self._problems)
 
     def _row(self, key: str, indent: int) -> Text:
+        if key.startswith(HEADING):
+            return plain(key.removeprefix(HEADING), "underline")
         value, room = printable(self.form.text(key)), max(12, (self.size.width or 50) - indent - 6)
         value = value if len(value) <= room else "…" + value[-room:]  # a path's end says most
         row = plain(LABELS.get(key, key).replace("_", " ").ljust(indent))
         row += plain(f"‹ {value or 'default'} ›" if self.form.choices(key) else value or "–", "bold")
-        return row + plain(f"\n✗ {self._problems[key]}", "bold #d75f5f") if key in self._problems else row
+        return row + plain(f"\n✗ {self._problems[key]}", ERROR) if key in self._problems else row
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         event.stop()
@@ -80,17 +106,18 @@ class Fields(OptionList):
     def action_edit(self) -> None:
         if (key := self.key) is None:
             return
-        form, choices = self.form, self.form.choices(key)
-        if choices and isinstance(choices[0], bool):
+        if isinstance(next(iter(self.form.choices(key)), None), bool):
             return self.action_step(1)
+        self.app.push_screen(field_dialog(self.form, key), lambda value: self._set(key, value))
 
-        def offers(typed: str) -> dict[str, str]:
-            return (
-                suggestions(key, form.kind, typed) if key in SOURCE_KEYS else dict.fromkeys(filter(None, choices), "")
-            )
 
-        about = form.field(key).description or "What the bench runs."
-        if key == "data" and form.kind == "probe":
-            about = about.replace("Repeatable.", "Separate several with ;")
-        dialog = Ask(LABELS.get(key, key), about, form.text(key), offers, only_offers=key == "kind")
-        self.app.push_screen(dialog, lambda value: self._set(key, value))
+def field_dialog(form: Form, key: str, about: str | None = None) -> Ask:
+    def offers(typed: str) -> dict[str, str]:
+        if key in SOURCE_KEYS:
+            return suggestions(key, form.kind, typed)
+        return JOBS if key == "kind" else dict.fromkeys(filter(None, form.choices(key)), "")
+
+    about = (about or form.field(key).description or "What the bench runs.").replace(
+        "Repeatable.", "Separate several with ;"
+    )
+    return Ask(LABELS.get(key, key), about, form.text(key), offers, only_offers=key == "kind")

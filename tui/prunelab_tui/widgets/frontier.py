@@ -1,20 +1,20 @@
-"""A shrink's frontier as it grows: its curve, the point in hand, and a map of what each block has left."""
+"""A shrink's frontier as it grows: its points, the one in hand, and a map of what each block has left."""
 
 from collections.abc import Callable, Sequence
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from prunelab.report.shrink import gain_and_loss, megabytes, steps_in
+from prunelab.report.shrink import gain_and_loss, steps_in
 from prunelab.report.terminal import plain
+from prunelab.report.text import megabytes
 from prunelab.results.shrink import BlockLeft, Point, ShrinkResult, in_order
 from prunelab.specs.jobs import ShrinkSpec
 from prunelab_tui.watched import Watched
-from prunelab_tui.widgets.chart import Series
 
 LEVELS = "▁▂▃▄▅▆▇█"
 GONE = "·"
-LABEL_WIDTH = 11
+LABEL_WIDTH, MAP_WIDTH = 11, 48
 
 
 def points_of(watched: Watched) -> list[Point]:
@@ -32,24 +32,12 @@ def chosen_of(watched: Watched) -> Point | None:
     return next((each.frontier[each.chosen - 1] for each in done), None)
 
 
-def curve(points: Sequence[Point], in_hand: Point | None, *, by_bytes: bool) -> tuple[str, list[Series]]:
-    def placed(chosen: Sequence[Point]) -> dict[float, float]:
-        return {
-            round(100 - 100 * (each.bytes_share if by_bytes else each.flops_share)): 100 * each.drop.mean
-            for each in chosen
-        }
-
-    series = [Series("", placed(points)), Series("this point", placed([in_hand] if in_hand else []))]
-    return f"points lost over % of the {'size' if by_bytes else 'FLOPs'} saved", series
-
-
-def described(points: Sequence[Point], point: Point, width: int) -> list[RenderableType]:
+def described(points: Sequence[Point], point: Point) -> list[RenderableType]:
     state = "a quick draft" if point.is_draft else "finished"
     return [
-        plain(gain_and_loss(point.speedup, point.bytes_share, point.drop), "bold"),
-        plain(f"{megabytes(point.bytes)} · {point.flops_share:.0%} of the FLOPs · {point.measure} {point.quality:.3f}"),
-        plain(f"‹ point {points.index(point) + 1} of {len(points)} › {state}: {steps_in(point)}"),
-        *block_map(point.blocks, width - LABEL_WIDTH),
+        plain(f"‹ {points.index(point) + 1} of {len(points)} › {state}: {steps_in(point)}", "bold"),
+        plain(f"{megabytes(point.bytes)}, {gain_and_loss(point.speedup, point.bytes_share, point.drop)} in the search"),
+        *block_map(point.blocks, MAP_WIDTH),
     ]
 
 

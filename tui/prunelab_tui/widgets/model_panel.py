@@ -2,14 +2,13 @@
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
-from textual.widgets import Label
 
 from prunelab.report.terminal import plain
-from prunelab.report.text import amount, bytes_
+from prunelab.report.text import bytes_, parameter_count
 from prunelab_tui.form import Form
 from prunelab_tui.library import Size
 from prunelab_tui.widgets.fields import Fields
-from prunelab_tui.widgets.labels import update
+from prunelab_tui.widgets.lines import Lines
 
 
 class ModelPanel(Vertical):
@@ -21,16 +20,15 @@ class ModelPanel(Vertical):
 
     def compose(self) -> ComposeResult:
         yield Fields(self.form, id="model-fields")
-        yield Label(id="model-size")
+        yield Lines(id="model-size")
 
     def show(self, size: Size | None, problems: dict[str, str]) -> None:
         self.query_one(Fields).show(["kind", "model", "data", *["structure"] * (self.form.kind == "study")], problems)
-        update(self.query_one(Label), plain(self._describe(size), "dim"))
+        self.query_one(Lines).show(plain(self._describe(size), "dim"))
 
     def _describe(self, size: Size | None) -> str:
         if size is None:
             return "not on this machine yet: the first run fetches it"
         # Training holds gradients and two moments beside the weights; the rest, activations of about half as much.
         memory = size.weight_bytes * (4 if self.form.kind == "finetune" else 1.5)
-        shape = f"{size.blocks} blocks" + (f" × {size.channels}" if size.channels else "")
-        return f"{shape} · {amount(size.parameters)} params · needs ≈{bytes_(memory)}"
+        return f"{size.blocks} blocks · {parameter_count(size.parameters)} parameters · needs ≈{bytes_(memory)}"

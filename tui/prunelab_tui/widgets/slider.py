@@ -7,12 +7,14 @@ from textual import events
 from textual.binding import Binding, BindingType
 from textual.widget import Widget
 
+from prunelab.errors import InputError
 from prunelab.report.terminal import plain
-from prunelab.report.text import amount
+from prunelab.report.text import parameter_count, shape_name
 from prunelab.specs.catalogue import KAPPA_THRESHOLDS, predicted_kappa
 from prunelab.specs.values import parse_grid
 from prunelab_tui.dialogs import Ask
-from prunelab_tui.form import SWEEPING, Form
+from prunelab_tui.form import Form
+from prunelab_tui.guard import ERROR
 from prunelab_tui.library import Size
 from prunelab_tui.widgets.fields import FormChanged
 
@@ -20,7 +22,7 @@ VALUE_WIDTH = 6
 
 
 class SparsitySlider(Widget, can_focus=True):
-    BORDER_TITLE = "3 Sparsity"
+    BORDER_TITLE = "3 Share to remove"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "move(-0.01)", "Less by 0.01", show=False),
         Binding("right", "move(0.01)", "More by 0.01", show=False),
@@ -36,6 +38,11 @@ class SparsitySlider(Widget, can_focus=True):
         super().__init__(classes="panel")
         self.form, self.problem = form, ""
         self.model: Size | None = None
+
+    @property
+    def help(self) -> str:
+        zones = " At each ┿ the paper says that more complex features are needed." * (self.form.kind == "study")
+        return f"Arrows move the share that is removed. Space pins it (◆), and r runs every pin.{zones}"
 
     def show(self, size: Size | None, problems: dict[str, str]) -> None:
         self.model, self.problem = size, problems.get("sparsity", "")
@@ -57,10 +64,10 @@ class SparsitySlider(Widget, can_focus=True):
             for each in marks:
                 track[place(each)] = symbol
         sweep = "auto: where the plateau falls" if is_auto else ", ".join(f"{each:g}" for each in form.sparsities)
-        zone = f" · predicted κ{predicted_kappa(form.cursor)} zone" if zones else ""
+        zone = f" · the paper needs {shape_name(predicted_kappa(form.cursor))} features" if zones else ""
         lines = [
             Text("".join(track), "#0087d7") + Text(f" {form.cursor:.3g}".ljust(VALUE_WIDTH), "bold"),
-            plain(f"✗ {self.problem}", "bold #d75f5f") if self.problem else plain(f"runs {sweep}{zone}"),
+            plain(f"✗ {self.problem}", ERROR) if self.problem else plain(f"runs {sweep}{zone}"),
             plain(self._what_is_left(), "dim"),
         ]
         return Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
@@ -73,12 +80,14 @@ class SparsitySlider(Widget, can_focus=True):
         if structure not in ("channels", "weights"):
             return f"keeps {1 - sparsity:.0%} of the {structure}"
         if structure == "weights":
-            return f"{amount(size.parameters - sparsity * size.block_weights)} non-zero params · dense FLOPs stay 100%"
+            left = parameter_count(size.parameters - sparsity * size.block_weights)
+            return f"{left} non-zero weights · no smaller, no faster"
         if not size.channels:
             return f"keeps {1 - sparsity:.0%} of the inner channels"
         gone = sparsity * size.mlp_weights
-        kept = f"keeps {max(1, round((1 - sparsity) * size.channels))} of {size.channels}"
-        return f"{kept} · {amount(size.parameters - gone)} params · ≈{1 - gone / size.block_weights:.0%} FLOPs"
+        kept = f"{max(1, round((1 - sparsity) * size.channels))} of {size.channels} channels"
+        flops = 1 - gone / size.block_weights
+        return f"{kept} · {parameter_count(size.parameters - gone)} parameters · ≈{flops:.0%} FLOPs"
 
     def _changed(self, *, auto: bool = False) -> None:
         self.form.auto = auto
@@ -94,14 +103,15 @@ class SparsitySlider(Widget, can_focus=True):
             self.action_move(offset.x / max(10, self.size.width - VALUE_WIDTH) - self.form.cursor)
 
     def action_pin(self) -> None:
-        if self.form.kind not in SWEEPING:
-            return self.notify("Only a study or a probe sweeps several sparsities.")
         self.form.pins ^= {self.form.cursor}
         self._changed()
 
     def action_unpin(self) -> None:
         self.form.pins = set()
         self._changed()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return not self.form.fixed_sparsity and (action != "auto" or self.form.kind == "study")
 
     def action_auto(self) -> None:
         self._changed(auto=not self.form.auto)
@@ -114,5 +124,9 @@ class SparsitySlider(Widget, can_focus=True):
                     self.form.cursor, self.form.pins = grid[-1], set(grid[:-1])
                 self._changed(auto=grid == "auto")
 
+        def check(text: str) -> None:
+            if parse_grid(text) == "auto" and self.form.kind != "study":
+                raise InputError("Only a study finds its own range. Give a share, such as 0.5.")
+
         about = "One value such as 0.7 or 70%; for a sweep, several with commas; for a study, auto."
-        self.app.push_screen(Ask("sparsity", about, check=parse_grid), take)
+        self.app.push_screen(Ask("share to remove", about, check=check), take)

@@ -9,18 +9,23 @@ from prunelab.report.terminal import plain
 from prunelab.runs.gpus import GpuLoad, gpu_loads
 from prunelab_tui.widgets.chart import bar
 
-TABS = {"bench": "b", "live": "4", "results": "v", "items": "i", "runs": "l"}
+TABS = {"start": "h", "bench": "b", "live": "4", "results": "v", "items": "i", "runs": "l"}
 GPU_SECONDS = 2
 
 
 class TopBar(Widget):
     def __init__(self) -> None:
         super().__init__()
-        self.tab, self.is_narrow, self.device = "bench", False, ""
+        self.tab, self.is_narrow, self.device = "start", False, ""
         self.loads: dict[str, GpuLoad] = {}
 
     def on_mount(self) -> None:
         self.run_worker(self._watch_gpus())
+
+    def show_device(self, device: str) -> None:
+        if device != self.device:
+            self.device = device
+            self.refresh()
 
     async def _watch_gpus(self) -> None:
         while loads := await asyncio.to_thread(gpu_loads):

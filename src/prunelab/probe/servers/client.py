@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
-from prunelab.errors import InputError, RunError
+from prunelab.errors import InputError, RunError, shortened
 from prunelab.files import Json
 from prunelab.specs.probing import ServerSettings
 from prunelab.specs.urls import KEY_VARIABLES
@@ -154,7 +154,7 @@ class Client:
             return f"{self.origin} {what} (HTTP {status}). Put its key in the environment variable {KEY_VARIABLES[0]}."
         if 300 <= status < 400:
             return f"{self.origin} redirects {path} elsewhere, and prunelab follows no redirect. Give the final URL."
-        said = " ".join(self._hidden(_message(response)).split())[:300].rstrip(".")
+        said = shortened(self._hidden(_message(response))).rstrip(".")
         if any(words in said.casefold() for words in TOO_LONG):
             return f"A prompt is too long for {self.origin}: {said}. {MORE_CONTEXT}"
         remedy = "Lower --concurrency or raise --retries, and see" if _is_passing(status) else "See"

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from prunelab.errors import InputError
+from prunelab.files import user_path
 
 MAGIC = b"GGUF"
 SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -11,7 +12,7 @@ SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 def parts_of(name: str) -> list[Path]:
     """All of them, in order, given any one."""
-    path = Path(name).expanduser().absolute()
+    path = user_path(name).absolute()
     parts = [path]
     if (split := SPLIT.fullmatch(path.name)) and int(split[2]):
         stem, count, suffix = split.groups()

@@ -17,7 +17,8 @@ import httpx
 import torch
 
 from prunelab.cores import allotted_cores
-from prunelab.errors import InputError, RunError
+from prunelab.errors import InputError, RunError, shortened
+from prunelab.files import user_path
 from prunelab.probe.servers.client import Client
 from prunelab.specs.probing import ServerSettings
 from prunelab.specs.urls import KEY_VARIABLES
@@ -43,7 +44,7 @@ OPTIONS = {
 
 def find_program(name: str) -> str:
     folder = os.environ.get(FOLDER_VARIABLE)
-    if found := shutil.which(name, path=Path(folder).expanduser() if folder else None):
+    if found := shutil.which(name, path=user_path(folder) if folder else None):
         return str(Path(found).absolute())
     where = f"in {folder}, which {FOLDER_VARIABLE} names" if folder else "on PATH"
     raise InputError(
@@ -162,7 +163,7 @@ class _Server:
         errors = list(dict.fromkeys(filter(COMPLAINT.search, lines)))
         code = self.process.returncode
         ending = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
-        return "; ".join([*(line[:300] for line in errors[:2] or lines[-1:]), ending])
+        return "; ".join([*map(shortened, errors[:2] or lines[-1:]), ending])
 
     def end(self) -> None:
         assert self.process.stdin

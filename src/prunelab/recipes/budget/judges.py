@@ -1,31 +1,18 @@
 """Quality is what the model produces. A judge holds one set of examples, and the dense model's results on them."""
 
-import base64
-import io
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL.Image import Image
 
 from prunelab.calibration.batches import Calibration
 from prunelab.models.base import Model
-from prunelab.results.prune import MEASURES, Figures, Measurement
-from prunelab.results.shrink import ClassDrop, Harmed
+from prunelab.results.harm import Harm
+from prunelab.results.prune import AGREEMENTS, MEASURES, Figures, Measurement
 from prunelab.specs.recipes import Recipe
 from prunelab.stats import Effect, resampled_effect
-from prunelab.tasks.compared import ComparedTask, Judged
-
-SHOWN = 8  # examples or classes that suffered most
-SHOWN_CHARACTERS = 400
-THUMBNAIL = 96
-AGREEMENTS = {
-    "same class": "same answer as the original",
-    "cosine": "cosine to the original",
-    "correlation": "correlation with the original",
-    "chrF": "chrF against the original",
-}
+from prunelab.tasks.compared import ComparedTask
+from prunelab.tasks.harm import harm_of
 
 
 @dataclass(frozen=True)
@@ -42,8 +29,7 @@ class Verdict:
     score: Score
     dense: Figures
     pruned: Figures
-    harmed: list[Harmed]
-    classes: list[ClassDrop] = field(default_factory=list)
+    harm: Harm
 
 
 def paired(measure: str, dense: np.ndarray, pruned: np.ndarray, sizes: np.ndarray | None = None) -> Score:
@@ -61,14 +47,6 @@ def paired(measure: str, dense: np.ndarray, pruned: np.ndarray, sizes: np.ndarra
 
 def doubt_of(count: float) -> float:
     return 2**0.5 / (count + 2)
-
-
-def clipped(text: str) -> str:
-    return text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS)
-
-
-def most_harmed(harm: np.ndarray) -> list[int]:
-    return [place for place in np.argsort(-harm, kind="stable")[:SHOWN].tolist() if harm[place] > 0]
 
 
 class Judge(ABC):
@@ -122,50 +100,5 @@ class ComparedJudge(Judge):
         return paired(AGREEMENTS[name], np.ones(len(values)), values.astype(int) if name == "same class" else values)
 
     def verdict(self, dense: Measurement, model: Model, recipe: Recipe) -> Verdict:
-        outcome, (before, after) = self.task.compare(dense, model, recipe), self.task.both_judged(model)
-        harmed = [self._harmed(place, before, after) for place in most_harmed(self._harm(before, after))]
-        classes = _class_drops(self.task.classes_held_out(), before.correct, after.correct)
-        return Verdict(self.score(model), outcome.dense, outcome.pruned, harmed, classes)
-
-    def _harm(self, before: Judged, after: Judged) -> np.ndarray:
-        harm = 1 - self.task.agreements(before.outputs, after.outputs)[1]
-        if self.task.model.output == "classes":  # the surer the dense model was, the worse
-            harm = harm * before.outputs.softmax(-1).amax(-1).numpy()
-        if before.correct is not None and after.correct is not None:
-            harm = harm * (before.correct & ~after.correct)
-        return harm
-
-    def _harmed(self, place: int, before: Judged, after: Judged) -> Harmed:
-        shown, model = self.task.shown(place), self.task.model
-        if isinstance(before.outputs, list):
-            dense, pruned = (clipped(each.outputs[place]) for each in (before, after))
-        elif model.output == "classes":
-            dense, pruned = (_class_name(model.labels, int(each.outputs[place].argmax())) for each in (before, after))
-        else:
-            name, values = self.task.agreements(before.outputs, after.outputs)
-            dense, pruned = (f"{name} {value:.3f}" for value in (1, values[place]))
-            if name == "correlation":
-                dense, pruned = (f"{float(each.outputs[place]):.3g}" for each in (before, after))
-        thumbnail = _thumbnail(shown.image) if shown.image else None
-        return Harmed(example=clipped(shown.name), gold=shown.gold, dense=dense, pruned=pruned, thumbnail=thumbnail)
-
-
-def _class_name(labels: Sequence[str] | None, number: int) -> str:
-    return labels[number] if labels else f"class {number}"
-
-
-def _class_drops(names: list[str], before: np.ndarray | None, after: np.ndarray | None) -> list[ClassDrop]:
-    if before is None or after is None:
-        return []
-    members = {name: np.equal(names, name) for name in sorted(set(names))}
-    drops = [
-        ClassDrop(name=name, count=int(own.sum()), dense=before[own].mean(), pruned=after[own].mean())
-        for name, own in members.items()
-    ]
-    return [drops[place] for place in most_harmed(np.array([each.dense - each.pruned for each in drops]))]
-
-
-def _thumbnail(image: Image) -> str:
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(file := io.BytesIO(), "JPEG", quality=85)
-    return base64.b64encode(file.getvalue()).decode()
+        outcome = self.task.compare(dense, model, recipe)
+        return Verdict(self.score(model), outcome.dense, outcome.pruned, harm_of(self.task, model))

@@ -25,13 +25,14 @@ from prunelab.probe.suites.replies import loops
 from prunelab.probe.suites.sets import REASONING_BUDGET
 from prunelab.probe.suites.short_answers import mark_open
 from prunelab.recipes.budget.distance import Distance
-from prunelab.recipes.budget.judges import Judge, Score, Verdict, clipped, most_harmed, paired
+from prunelab.recipes.budget.judges import Judge, Score, Verdict, paired
+from prunelab.results.harm import Harm, Harmed
 from prunelab.results.prune import Figures, Measurement, OwnAnswers
-from prunelab.results.shrink import Harmed
 from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.shrinking import Sizes
 from prunelab.stats import rate
+from prunelab.tasks.harm import clipped, most_harmed
 from prunelab.tasks.language import LanguageTask
 
 SAME_TOKEN = "same next token as the original"
@@ -76,6 +77,10 @@ def _divided(units: list[list[T]], wanted: Sizes, calibrates: bool) -> tuple[lis
 
     tested = enough(0, wanted.test, min(room - 1, round(TESTED_SHARE * room)))  # whatever the budget
     return units[:tested], units[tested : enough(tested, wanted.development, room - tested)]
+
+
+def _harm(noun: str, harmed: list[Harmed]) -> Harm:
+    return Harm(noun=noun, examples=harmed, total=len(harmed))
 
 
 def _with(figures: Figures, found: Json) -> Figures:
@@ -130,7 +135,9 @@ class PromptJudge(Judge):
             {"looping": float(np.mean([not each.ended and loops(each.text) for each in side]))}
             for side in (self.said, own)
         )
-        return Verdict(score, _with(outcome.dense, ITSELF | before), _with(outcome.pruned, found | after), harmed)
+        return Verdict(
+            score, _with(outcome.dense, ITSELF | before), _with(outcome.pruned, found | after), _harm(self.noun, harmed)
+        )
 
 
 class QuestionJudge(Judge):
@@ -218,5 +225,8 @@ class QuestionJudge(Judge):
         ]
         right = [{"accuracy": float(each.mean()), "rate": rate(int(each.sum()), len(each))} for each in (before, after)]
         return Verdict(
-            self._score(said), _with(outcome.dense, ITSELF | right[0]), _with(outcome.pruned, found | right[1]), harmed
+            self._score(said),
+            _with(outcome.dense, ITSELF | right[0]),
+            _with(outcome.pruned, found | right[1]),
+            _harm(self.noun, harmed),
         )

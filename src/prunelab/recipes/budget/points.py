@@ -80,7 +80,7 @@ class Points:
 
         def compute() -> Point:
             pruned = self.builder.finished(steps)
-            self.progress.stage("Trying it on the development examples")
+            self.progress.stage("Trying it on the examples that guide the search")
             return self._point(pruned, steps, self.meter.rough_costs(pruned.model), is_draft=False)
 
         return self.builder.task.workspace.remembered(

@@ -14,7 +14,7 @@ from prunelab.specs.jobs import ShrinkSpec
 
 POINTS = 5
 BEYOND = 0.85  # of the budget: the frontier goes at least so far
-REFINED = "The Dung Beetle Optimizer found a better split of the budget than the ranking's."
+REFINED = "A search (the Dung Beetle Optimizer) found a better split of the budget than the ranking's."
 ONLY_QUANTISED = "Quantising alone is best for this budget, so nothing was pruned."
 AS_IT_IS = "The model meets the budget as it is."
 

@@ -131,7 +131,7 @@ class ChannelPruner:
 
     def _sensitivity(self, size: int) -> Sensitivity:
         if size not in self._sensitivities:
-            self.progress.stage("Measuring what the head reads")
+            self.progress.stage("Measuring what the output depends on")
             self._sensitivities = {size: sensitivity(self._pass(size), [group.consumer for group in self.groups])}
         return self._sensitivities[size]
 

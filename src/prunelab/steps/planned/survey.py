@@ -85,7 +85,7 @@ class Survey:
         lasts = {group.block: group.consumer for group in groups}
         blocks = {block: lasts[block] for stack in model.stacks for block in stack[1:] if block in lasts}
         consumers = [group.consumer for group in groups]
-        inputs.progress.stage("Measuring what the head reads")
+        inputs.progress.stage("Measuring what the output depends on")
         sensitive = sensitivity(sample, [*consumers, *blocks], [*consumers, *blocks.values()])
         profiles = {group.name: profile_of(sample, sensitive.token_weights[group.consumer]) for group in groups}
         self.files.save_tensors("profiles", profiles)

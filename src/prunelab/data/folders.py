@@ -1,0 +1,69 @@
+"""The files under a user's folder, and a note on each kind that is passed over."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from prunelab.data.notes import NAMED_ROWS, Notes, listed
+from prunelab.errors import InputError
+from prunelab.files import is_utf8
+
+SYSTEM_FILES = ("thumbs.db", "desktop.ini")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX", "@eaDir")) or name.casefold() in SYSTEM_FILES
+
+
+def files_under(root: Path, notes: Notes, limit: int | None = None) -> list[Path]:
+    """At any depth and through links, each folder's own files first."""
+    files, dangling = list[Path](), list[Path]()
+    for entry in _entries(root, (root.resolve(),)):
+        (dangling if entry.is_symlink() and not os.path.exists(entry) else files).append(Path(entry))  # noqa: PTH110
+        if limit and len(files) > limit:
+            raise InputError(f"{root} holds more files than the limit of {limit:,}. Give a part of it.")
+    note_skipped(dangling, "they are links to nothing", root, notes)
+    return files
+
+
+def _entries(folder: Path, above: tuple[Path, ...]) -> Iterator[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as listing:
+            entries = sorted((each for each in listing if not is_hidden(each.name)), key=lambda each: each.name)
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
+    yield from (each for each in entries if not _is_folder(each))
+    for inner in map(Path, filter(_is_folder, entries)):
+        if (real := inner.resolve()) not in above:  # a link may lead in a circle
+            yield from _entries(inner, (*above, real))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # An entry's own is_dir() raises on a link to itself.
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112
+
+
+def with_utf8_names(files: Sequence[Path], root: Path, notes: Notes) -> list[Path]:
+    note_skipped([each for each in files if not is_utf8(str(each))], "their names are not UTF-8", root, notes)
+    return [each for each in files if is_utf8(str(each))]
+
+
+def note_skipped(files: Sequence[Path], cause: str, root: Path, notes: Notes) -> None:
+    if files:
+        notes.add(f"files that are skipped, since {cause}: {relative_names(files, root)}")
+
+
+def note_other_endings(files: Sequence[Path], root: Path, notes: Notes) -> None:
+    by_ending: dict[str, list[Path]] = {}
+    for file in files:
+        by_ending.setdefault(file.suffix.casefold(), []).append(file)
+    for ending, own in sorted(by_ending.items(), key=lambda pair: -len(pair[1]))[:NAMED_ROWS]:
+        kind = f"{len(own):,} {ending or 'other'} file{'s are' if own[1:] else ' is'}"
+        notes.add(f"{kind} not read: {relative_names(own, root)}")
+        del by_ending[ending]
+    note_skipped([file for own in by_ending.values() for file in own], "they are of yet other kinds", root, notes)
+
+
+def relative_names(files: Sequence[Path], root: Path) -> str:
+    names = [os.fsencode(os.path.relpath(each, root)).decode(errors="backslashreplace") for each in files]
+    return listed(names, 2 * NAMED_ROWS)

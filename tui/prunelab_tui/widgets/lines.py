@@ -1,0 +1,52 @@
+"""Text that repaints only the lines that changed, so that no key waits for a whole panel."""
+
+from collections.abc import Callable
+from itertools import zip_longest
+
+from rich.console import RenderableType
+from textual.geometry import Region, Size
+from textual.strip import Strip
+from textual.widget import Widget
+
+Content = RenderableType | Callable[[int, int], RenderableType]  # a function takes the width and height
+
+
+class Lines(Widget):
+    ALLOW_SELECT = False
+    help = ""
+
+    def __init__(self, *, id: str | None = None, classes: str | None = None) -> None:
+        super().__init__(id=id, classes=classes)
+        self._shown: Content | None = None
+        self._strips: list[Strip] = []
+        self._drawn_for = Size(0, 0)
+
+    def show(self, content: Content | None) -> None:
+        before, self._shown = self._strips, content
+        self._draw(self.size)
+        if (self._grows and len(before) != len(self._strips)) or not self.size.width:
+            self.refresh(layout=self._grows)
+        elif rows := [y for y, (old, new) in enumerate(zip_longest(before, self._strips)) if old != new]:
+            self.refresh(*(Region(0, y, self.size.width, 1) for y in rows))
+
+    @property
+    def _grows(self) -> bool:
+        return self.styles.height is None or self.styles.height.is_auto
+
+    def _draw(self, size: Size) -> None:
+        self._drawn_for, self._strips = size, []
+        if self._shown is not None and size.width:
+            content = self._shown(*size) if callable(self._shown) else self._shown
+            options = self.app.console_options.update(width=size.width, height=None, highlight=False)
+            self._strips = list(map(Strip, self.app.console.render_lines(content, options)))
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        if width != self._drawn_for.width:
+            self._draw(Size(width, container.height))
+        return len(self._strips)
+
+    def render_line(self, y: int) -> Strip:
+        if self.size.width != self._drawn_for.width or (not self._grows and self.size != self._drawn_for):
+            self._draw(self.size)
+        strip = self._strips[y] if y < len(self._strips) else Strip.blank(self.size.width)
+        return strip.apply_style(self.rich_style)
