@@ -5,6 +5,7 @@ python benchmarks/screen.py
 
 import fcntl
 import json
+import math
 import os
 import pty
 import random
@@ -24,9 +25,24 @@ import psutil
 
 import prunelab
 from prunelab.runs.folder import all_runs, create_run
+from prunelab_tui.form import Form
+from prunelab_tui.memory import Memory, keep
 
 STYLES = re.compile(rb"\x1b\[[0-9;]*m")
-EVENTS = 100_000
+EVENTS, ROUNDS = 100_000, 25
+LEFT, RIGHT = "\x1b[D", "\x1b[C"
+# Each with what it is for, and the text that shows its effect.
+KEYS = [
+    *[("the slider", LEFT, "─ 0.89"), ("the slider", RIGHT, "─ 0.9 ")] * 2,
+    ("another panel", "2", "┏━ 2 Features"),
+    ("a list", "j", r"\[ \] V1d"),
+    ("a choice", " ", r"\[x\] V1d"),
+    ("a choice", " ", r"\[ \] V1d"),
+    ("a list", "k", r"\[x\] V1a"),
+    ("another tab", "l", "sorted by age"),
+    ("another tab", "b", "┏━ 1 Model"),
+    ("another panel", "3", "┏━ 3 Share"),
+]
 
 
 class Terminal:
@@ -66,34 +82,45 @@ def bench(runs):
 
 
 def report(what, seconds):
-    print(f"{what}: median {1000 * statistics.median(seconds):.0f} ms, worst {1000 * max(seconds):.0f} ms", flush=True)
+    figures = {"median": statistics.median(seconds), "worst": max(seconds)}
+    if len(seconds) >= 100:
+        figures["99 of 100 within"] = sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1]
+    print(f"{what}, {len(seconds)} times:", ", ".join(f"{name} {1000 * each:.0f} ms" for name, each in figures.items()))
 
 
 def launch(runs):
     times = []
     for _ in range(5):
         with bench(runs) as terminal:
-            times.append(terminal.seconds_until("keeps 26 of 256"))
-    report("launch to a whole bench", times)
+            times.append(terminal.seconds_until("Run a paper's study"))
+    report("launch to the first screen", times)
 
 
-def in_use(runs):
+def keys_while_streaming(runs):
     with bench(runs) as terminal:
-        terminal.seconds_until("3 Sparsity")
-        terminal.seconds_until("A5  S=0.7", "3r")
-        keys, pauses = [], random.Random(0)
-        for value, key in [("0.89", "\x1b[D"), ("0.9 ", "\x1b[C")] * 10:
-            keys.append(terminal.seconds_until(f"─ {value}", key))
-            terminal.drain(pauses.uniform(0.05, 0.5))
+        terminal.seconds_until("Run a paper's study")
+        terminal.seconds_until("share that is removed", "bo/seeds\r\r200\r\x1b\x1b3")
+        terminal.seconds_until("step of the search", "r")
+        times, pauses = {}, random.Random(0)
+        for kind, key, effect in KEYS * ROUNDS:
+            times.setdefault(kind, []).append(terminal.seconds_until(effect, key))
+            terminal.drain(pauses.uniform(0.05, 0.3))
         assert all_runs(runs)[0].status == "running"
-        report("a key while a run streams", keys)
-        terminal.seconds_until("study done")
-        tweaks = []
-        for value in ("0.89", "0.88", "0.87"):
-            terminal.seconds_until(f"─ {value}", "\x1b[D")
-            tweaks.append(terminal.seconds_until(rf"S=0.8 +(S=0\.8\d +)*?S={value}", "r"))
+        for kind, own in times.items():
+            report(f"  {kind}", own)
+        report("a key while a run streams", [each for own in times.values() for each in own])
+
+
+def tweaks(runs):
+    with bench(runs) as terminal:
+        terminal.seconds_until("Run a paper's study")
+        terminal.seconds_until("study done", "b3r")
+        times = []
+        for value in (89, 88, 87):
+            terminal.seconds_until(f" 0.{value}", LEFT)
+            times.append(terminal.seconds_until(rf"80% removed +(8\d% removed +)*?{value}% removed", "r"))
             terminal.seconds_until("study done")
-        report("a tweak to its first figure", tweaks)
+        report("a tweak to its first figure", times)
         terminal.drain(2)
         (process := psutil.Process(terminal.process.pid)).cpu_percent()
         terminal.drain(10)
@@ -109,19 +136,21 @@ def attach(runs):
         else {"event": "progress", "stage": f"cell {n // 100}", "done": n % 100, "total": 100}
         for n in range(EVENTS)
     ]
+    events.append({"event": "note", "text": "the last event"})
     (run.path / "events").mkdir()
     lines = (json.dumps(event | {"time": float(n)}) + "\n" for n, event in enumerate(events))
     (run.path / "events/0001-worker.jsonl").write_text("".join(lines))
     times = []
     for _ in range(3):
+        keep(runs, Memory(**Form().memory(), tab="start", offered=str(run.attempt.path)))
         with bench(runs) as terminal:
-            terminal.seconds_until("3 Sparsity")
+            terminal.seconds_until("Run a paper's study")
             terminal.drain(2)
             terminal.seconds_until(run.id, "l")
-            times.append(terminal.seconds_until(f"cell {EVENTS // 100 - 1}", "\r"))
+            times.append(terminal.seconds_until("the last event", "\r"))
     report(f"attach to {EVENTS:,} events", times)
 
 
-for part in (launch, in_use, attach):
+for part in (launch, keys_while_streaming, tweaks, attach):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         part(Path(folder).resolve())

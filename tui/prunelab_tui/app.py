@@ -1,6 +1,7 @@
 """The bench: its keys, its tabs, and the runs that it follows. The science stays in the engine."""
 
 import asyncio
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,8 +23,9 @@ from prunelab_tui import flows
 from prunelab_tui.dialogs import Confirm, Page
 from prunelab_tui.exports import model_exports
 from prunelab_tui.form import Form
+from prunelab_tui.garbage import QUIET_SECONDS, collect_if_quiet
 from prunelab_tui.guard import guarded, tell
-from prunelab_tui.keys import KeyQueue
+from prunelab_tui.keys import KeyQueue, read_escape_as_a_key
 from prunelab_tui.memory import Memory, keep, recall
 from prunelab_tui.next_steps import EXPORT, REPORT
 from prunelab_tui.screens.bench import BenchTab
@@ -39,6 +41,7 @@ from prunelab_tui.widgets.top_bar import TopBar
 
 LINGER_SECONDS = 300
 REDRAW_SECONDS = 0.25
+KEY_SECONDS, STALEST_SECONDS = 0.1, 1  # after a key its effect is drawn first, unless the figures are that old
 KEEP_SECONDS = 1  # a closed terminal gives no time to save
 TWO_COLUMNS_FROM = 120
 KEPT_RUNS = 8
@@ -86,10 +89,11 @@ class Bench(App[None]):
         super().__init__()
         self.root, self.linger, self.form, self.watching = root, linger, Form(), Watching()
         self.animation_level = "none"
+        read_escape_as_a_key()
         self.keys = KeyQueue(self, super().on_event, self._show_help)
         self.top_bar, self.bench, self.foot = TopBar(), BenchTab(self.form), Foot()
         self.tabs = ContentSwitcher(self.bench, StartTab(), initial="start")
-        self._is_stale = False
+        self._is_stale, self._drawn_at = False, 0.0
         self._kept: Memory | None = None
         self._offered: str | None = None
 
@@ -106,6 +110,7 @@ class Bench(App[None]):
         await self.action_tab(self._restore())
         self.set_interval(REDRAW_SECONDS, self._redraw_if_stale)
         self.set_interval(KEEP_SECONDS, lambda: asyncio.to_thread(self._keep, self._memory()))
+        self.set_interval(QUIET_SECONDS, lambda: collect_if_quiet(self.keys.last_key))
         self._offer_to_resume()
 
     def on_unmount(self) -> None:
@@ -180,12 +185,14 @@ class Bench(App[None]):
 
     def _show_help(self) -> None:
         if self.screen_stack and self.foot.is_running:
-            self.foot.follow(self.screen_stack[0])
+            self.foot.call_after_refresh(self.foot.follow, self.screen_stack[0])
 
     @guarded
     async def _redraw_if_stale(self) -> None:
-        if not self._is_stale or not (watched := self.watching.in_view):
+        is_key_in_hand = time.monotonic() < self.keys.last_key + KEY_SECONDS < self._drawn_at + STALEST_SECONDS
+        if not self._is_stale or is_key_in_hand or not (watched := self.watching.in_view):
             return
+        self._drawn_at = time.monotonic()
         self._is_stale = False
         self.top_bar.show_device(watched.state.device)
         if isinstance(tab := self.tabs.visible_content, ResultsTab | ItemsTab):
@@ -203,10 +210,9 @@ class Bench(App[None]):
         if name in made and not self.tabs.query(f"#{name}"):  # when first needed, for a quick first paint
             await self.tabs.add_content(made[name]())  # type: ignore[operator]
         self.tabs.current = "bench" if name == "live" else name
+        self.screen_stack[0].set_focus(self.tabs.query_one(ENTRY[name]))
         if isinstance(tab := self.tabs.visible_content, ResultsTab | ItemsTab | RunsTab):
             await tab.show(self.watching.in_view)
-        await self._redraw_if_stale()
-        self.screen_stack[0].set_focus(self.tabs.query_one(ENTRY[name]))
 
     async def action_panel(self, number: int) -> None:
         if self.top_bar.tab != "bench":

@@ -57,6 +57,7 @@ class Ask(ModalScreen[str | None]):
 
     def on_mount(self) -> None:
         self.query_one(OptionList).can_focus = False
+        self.query_one(Input).cursor_blink = False
         self._offer("")
 
     def on_input_changed(self, event: Input.Changed) -> None:
@@ -70,7 +71,7 @@ class Ask(ModalScreen[str | None]):
             is_there = os.path.exists(os.path.expanduser(typed))  # noqa: PTH110, PTH111 (these never raise)
             offers = {typed: AS_TYPED} | offers if is_there else offers | {typed: AS_TYPED}
         self.offered, options = list(offers), self.query_one(OptionList)
-        width = min(36, max(map(len, offers), default=0))
+        width = min(48, max(map(len, offers), default=0))
         options.set_options([Option(plain(f"{name:<{width}}  ") + plain(note, "dim")) for name, note in offers.items()])
         options.display, options.highlighted = bool(offers), 0 if offers and (typed or self.only_offers) else None
         self.query_one("#problem").display = False

@@ -41,9 +41,11 @@ async def set_up(app: App[Any], form: Form, choice: Choice) -> bool:
 
 
 async def load_preset(app: App[Any], form: Form) -> bool:
+    files = {str(path): "file" for path in sorted(Path().glob("*.toml")) if path.name != "pyproject.toml"}
+    known = load.single_runs() | files
+
     def offers(typed: str) -> dict[str, str]:
-        files = {str(path): "file" for path in sorted(Path().glob("*.toml")) if path.name != "pyproject.toml"}
-        return load.single_runs() | files | ({typed: "file"} if typed.endswith(".toml") else {})
+        return known | ({typed: "file"} if typed.endswith(".toml") else {})
 
     dialog = Ask("preset", "A preset, or the path of a TOML spec.", "", offers, only_offers=True)
     if name := await app.push_screen_wait(dialog):
@@ -67,11 +69,12 @@ async def save_preset(app: App[Any], form: Form) -> None:
 async def export(app: App[Any], models: list[ModelExport], whose: str, finished: Watched | None) -> Spec | None:
     """A report is written here. For a model, this returns the run that exports it."""
     by_name = {f"model: {each.label}": each for each in models}
-    reports = {form: f"{words}, of the last run" for form, words in REPORTS.items()} if finished else {}
+    reports = REPORTS if finished else {}
     if not by_name and not reports:
         raise InputError("This job makes no model to export, and no finished run is in view.")
+    about = "What should be saved?" + (f" The reports are of run {finished.run.id}." if finished else "")
     chosen = next(iter(by_name)) if len(by_name) == 1 and not reports else None
-    chosen = chosen or await pick(app, "export", "What should be saved?", dict.fromkeys(by_name, whose) | reports)
+    chosen = chosen or await pick(app, "export", about, dict.fromkeys(by_name, whose) | reports)
     if chosen in by_name:
         about = f"The {chosen}, {whose}. Give a new file or folder; it is built and tested first."
         out = await app.push_screen_wait(

@@ -5,16 +5,22 @@ by then, and the letters would reach the app as commands.
 """
 
 import asyncio
+import re
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from textual import events
+from textual._xterm_parser import XTermParser
 from textual.app import App
+from textual.drivers import linux_driver
+from textual.message import Message
 from textual.message_pump import MessagePump
 
 Typed = events.Key | events.Paste
+LONE_ESCAPE = re.compile(r"\x1b(?=[^\[O\]P_\\])")  # those characters begin or end a longer sequence
+ESCAPE_KEY = "\x1b[27u"
 PATIENCE_SECONDS = 5
 CALM_ROUNDS = 2  # a worker that waits for one dialog opens the next a turn of the loop later
 
@@ -22,13 +28,16 @@ CALM_ROUNDS = 2  # a worker that waits for one dialog opens the next a turn of t
 class KeyQueue:
     def __init__(self, app: App[Any], deliver: Callable[[Typed], Awaitable[None]], after: Callable[[], object]) -> None:
         self.app, self.deliver, self.after = app, deliver, after
+        self.last_key = time.monotonic()
         self._waiting: deque[Typed] = deque()
         self._task: asyncio.Task[None] | None = None
 
     async def put(self, event: Typed) -> None:
-        self._waiting.extend(_as_typed(event))
+        self._waiting.append(event)
+        self.last_key = time.monotonic()
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._drain())
+            self._task.add_done_callback(self._drained)
             await self.deliver(self._waiting.popleft())
 
     async def done(self) -> None:
@@ -40,7 +49,10 @@ class KeyQueue:
         await self._settle()
         while self._waiting and self.app.call_later(self.deliver, self._waiting.popleft()):
             await self._settle()
-        self.app.call_later(self.after)
+
+    def _drained(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self.app.call_later(task.result if task.exception() else self.after)  # a fault must not pass unseen
 
     async def _settle(self) -> None:
         """Wait until the latest key has bubbled up to the app, and what it set off has been handled."""
@@ -61,14 +73,19 @@ class KeyQueue:
 async def _handled(node: MessagePump) -> None:
     """Wait for all that is in its queue, or until it closes."""
     reached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    if node.is_running and node.call_later(reached.set_result, None):
-        await asyncio.wait([reached, node.task], timeout=PATIENCE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+    if node.is_running and node.call_later(lambda: reached.set_result(None)):
+        closed = [] if isinstance(node, App) else [node.task]
+        await asyncio.wait([reached, *closed], timeout=PATIENCE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
     else:
         await asyncio.sleep(0)
 
 
-def _as_typed(event: Typed) -> list[Typed]:
-    """A terminal sends Esc and then a letter just as it sends Alt with that letter, and no key here takes Alt."""
-    if isinstance(event, events.Key) and event.key.startswith("alt+") and len(letter := event.key[4:]) == 1:
-        return [events.Key("escape", "\x1b"), events.Key(letter, letter)]
-    return [event]
+class EscapeFirst(XTermParser):
+    """A terminal sends Esc and then a key just as it sends Alt with that key, and no key here takes Alt."""
+
+    def feed(self, data: str) -> Iterable[Message]:
+        return super().feed(LONE_ESCAPE.sub(ESCAPE_KEY, data))
+
+
+def read_escape_as_a_key() -> None:
+    linux_driver.XTermParser = EscapeFirst  # type: ignore[misc]  # Textual has no setting for it

@@ -4,15 +4,16 @@ import json
 import math
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, DIGITS_VIT, QUESTION_SETS, TEXT_SETS
-from prunelab.specs.load import DATA_ENDINGS, read_values, single_runs
+from prunelab.specs.load import DATA_ENDINGS, presets, read_runs
 from prunelab.specs.values import as_list
 
 MAX_ENTRIES = 300
@@ -99,8 +100,15 @@ def _task_of(config: Json) -> str:
     return "classifier" if is_encoder else "language"
 
 
-def suggestions(key: str, kind: str, typed: str = "") -> dict[str, str]:
+def suggestions(key: str, kind: str) -> Callable[[str], dict[str, str]]:
     """Values for a field, each with where it was found. Paths are listed from the folder typed so far."""
+    named = _named(key, kind)
+    endings = (".gguf",) if key == "pruned" else () if key == "model" else DATA_ENDINGS
+    paths = cache(partial(_paths, endings=endings))
+    return lambda typed: paths(typed[: typed.rfind("/") + 1]) | named if typed else named | paths("")
+
+
+def _named(key: str, kind: str) -> dict[str, str]:
     is_model = key in ("model", "pruned")
     found: dict[str, str] = {}
     if is_model:
@@ -119,15 +127,14 @@ def suggestions(key: str, kind: str, typed: str = "") -> dict[str, str]:
     else:
         found[DIGITS_DATA] = "built in"
         found |= dict.fromkeys(TEXT_SETS if kind == "study" else (), "hub; text for a language model")
-    for name in single_runs():
+    for name, path in presets().items():
         with suppress(InputError):
-            values = read_values(name)
-            if is_model or (values.get("kind") == "probe") == (kind == "probe"):
-                value = values.get("model" if is_model else key, [])
-                for each in [value] if isinstance(value, str) else as_list(value):
-                    found.setdefault(str(each), f"preset {name}")
-    endings = (".gguf",) if key == "pruned" else () if is_model else DATA_ENDINGS
-    return _paths(typed[: typed.rfind("/") + 1], endings) | found if typed else found | _paths("", endings)
+            for values in read_runs(path):
+                if is_model or (values.get("kind") == "probe") == (kind == "probe"):
+                    value = values.get("model" if is_model else key, [])
+                    for each in [value] if isinstance(value, str) else as_list(value):
+                        found.setdefault(str(each), f"preset {name}")
+    return found
 
 
 def _paths(prefix: str, endings: tuple[str, ...]) -> dict[str, str]:

@@ -37,6 +37,7 @@ def grouped(keys: list[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {name: [] for name in GROUPS}
     for key in keys:
         groups[next((name for name, starts in GROUPS.items() if key.startswith(starts)), OWN_GROUP)].append(key)
+    groups["Export"].sort(key=lambda key: GROUPS["Export"].index(key))
     return {name: own for name, own in groups.items() if own}
 
 

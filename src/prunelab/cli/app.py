@@ -1,6 +1,6 @@
 """The `prunelab` command."""
 
-import gc
+import os
 import sys
 from typing import Annotated
 
@@ -33,11 +33,11 @@ def bench(
     if context.invoked_subcommand is None:
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise InputError("The bench needs a terminal (`ssh -t`). For scripts, see `prunelab --help`.")
+        os.environ.setdefault("TEXTUAL_FPS", "240")  # a key's effect waits for the next frame, and a new tab for two
         from prunelab_tui.app import Bench
+        from prunelab_tui.garbage import collect_only_young
 
-        # Textual makes thousands of short-lived strips a frame; at the usual threshold, keys wait on the collector.
-        gc.freeze()
-        gc.set_threshold(50_000)
+        collect_only_young()
         Bench(root_of(context, runs_dir)).run()
 
 

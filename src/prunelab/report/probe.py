@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from prunelab.labels import UNKNOWN_LANGUAGE, in_language
+from prunelab.labels import UNKNOWN_LANGUAGE, in_language, removed
 from prunelab.report.outline import Curve, Outline, Series, Table, prose_table
 from prunelab.report.text import NOTHING, change, counted, lost, number, percent
 from prunelab.results.base import EmptyRate, in_points
@@ -45,13 +45,14 @@ def probe_outline(result: ProbeResult) -> Outline:
         sentences = [only.verdict, *passed]
         return Outline(_headline(only), table, _brief(only), _missed(gate), sentences, details=details)
     own, curve = result.on_questions or result.on_prompts, answers_curve(result)
+    has_sets = len({each.data_name for each in own}) > 1
     best, worst = (pick(own, key=_harm) for pick in (min, max))
     return Outline(
-        _headline(worst, "Worst is " * (len(own) > 1)),
+        _headline(worst, names_data=has_sets),
         _summary(results),
         brief="at worst " * (len(own) > 1) + _brief(worst),
         warnings=_missed(gate),
-        sentences=[*[_headline(best, "Best is ")] * (best is not worst), *passed],
+        sentences=[*[f"That is the worst. {_headline(best, names_data=has_sets)}"] * (best is not worst), *passed],
         sweep=curve if len({x for each in curve.series for x in each.points}) > 2 else None,
         details=[prose_table("Each verdict", [f"{each.title}: {each.verdict}" for each in results]), *tables],
     )
@@ -64,13 +65,15 @@ def _harm(result: Probed) -> float:
     return 1 - (found.same_reply if found.same_top is None else found.same_top)
 
 
-def _headline(result: Probed, opening: str = "") -> str:
+def _headline(result: Probed, *, names_data: bool = False) -> str:
+    is_swept = result.sparsity is not None and result.label == f"{result.method} {result.sparsity:g}"
+    model = f"With {removed(result.sparsity or 0)} by {result.method}, the model" if is_swept else result.label
     if isinstance(result, ProbedModel):
-        says = f"says {result.pruned.open:.1%} of {result.items:,} answers, and the original {result.dense.open:.1%}"
-        return f"{opening}{result.title}: it {says}. That is {lost(result.drops['open'])}."
-    found = result.divergence
-    differs = f"{_harm(result):.1%} of its {'replies' if found.same_top is None else 'next tokens'} differ"
-    return f"{opening}{result.label}: on {result.items:,} prompts, {differs} from the original's."
+        data = f" ({result.data_name})" * (names_data and result.data_name != UNKNOWN_LANGUAGE)
+        says = f"says the right answer to {result.pruned.open:.1%} of {result.items:,} questions{data}"
+        return f"{model} {says}, and the original to {result.dense.open:.1%}: {lost(result.drops['open'])}."
+    what = "replies" if result.divergence.same_top is None else "next tokens"
+    return f"{model} differs from the original in {_harm(result):.1%} of its {what}, on {result.items:,} prompts."
 
 
 def _brief(result: Probed) -> str:

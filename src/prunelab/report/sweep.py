@@ -17,7 +17,11 @@ def sweep_outline(prunes: Sequence[PruneSummary]) -> Outline:
     key = next((key for key in QUALITIES if all(getattr(each.pruned, key) is not None for each in prunes)), None)
     least, most = (pick(prunes, key=lambda each: each.sparsity) for pick in (min, max))
     ends = [f"With {removed(round(each.sparsity, 2))}: {gain_of(each)}, {loss_of(each)}." for each in (least, most)]
-    warnings = [f"{_name(each, prunes)}, {removed(round(each.sparsity, 2))}: {text}" for each in prunes for text in each.warnings]
+    warnings = [
+        f"{_name(each, prunes)}, {removed(round(each.sparsity, 2))}: {text}"
+        for each in prunes
+        for text in each.warnings
+    ]
     return Outline(
         " ".join(dict.fromkeys(ends)),
         _table(prunes, key),

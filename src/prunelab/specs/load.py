@@ -79,9 +79,9 @@ def read_runs(source: str | Path) -> list[Json]:
         if not 1 <= int(number) <= len(runs := read_runs(name)):
             raise InputError(f"{name} has no run {number}. Its runs are numbered from 1 to {len(runs)}.")
         return [runs[int(number) - 1]]
-    known = presets()
     path = user_path(source)
     if not path.is_file():
+        known = presets()
         if str(source) not in known and (path.suffix or len(path.parts) > 1):
             raise InputError(f"There is no spec file {source}.{did_you_mean(str(source))}")
         if str(source) not in known:

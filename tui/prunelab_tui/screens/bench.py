@@ -6,6 +6,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 
+from prunelab.report.terminal import plain
 from prunelab_tui.form import Form
 from prunelab_tui.watched import Watched
 from prunelab_tui.widgets.budget import BudgetSlider
@@ -45,7 +46,8 @@ class BenchTab(Horizontal):
         if self.live.display:
             self.live.show(watched, history, waiting)
         else:
-            self.query_one("#status", Lines).show(status_line(watched, waiting))
+            brief = watched.outline.brief if watched.outline else ""
+            self.query_one("#status", Lines).show(status_line(watched, waiting) + plain(brief))
 
     @property
     def slider(self) -> SparsitySlider | BudgetSlider:

@@ -48,6 +48,7 @@ class Shape(Lines):
 
     heights: Sequence[float] = ()
     boundary = 0.5
+    drawn: tuple[str, float] | None = None  # the feature and boundary
 
     def draw(self, width: int, height: int) -> Text:
         rows = min(height - 1, MAX_SHAPE_ROWS)
@@ -137,6 +138,8 @@ class FeaturePanel(Vertical):
     @work(exclusive=True)
     async def _draw_shape(self, name: str) -> None:
         shape = self.query_one(Shape)
+        if shape.drawn == (wanted := (name, self.form.cursor)):
+            return
         shape.boundary = self.form.cursor
         # Only Bump moves with the sparsity. A user's own function is never run inside the screen.
         shape.heights = (
@@ -144,4 +147,5 @@ class FeaturePanel(Vertical):
             if name in FEATURES
             else ()
         )
+        shape.drawn = wanted
         shape.show(shape.draw)

@@ -112,11 +112,8 @@ class Fields(List):
 
 
 def field_dialog(form: Form, key: str, about: str | None = None) -> Ask:
-    def offers(typed: str) -> dict[str, str]:
-        if key in SOURCE_KEYS:
-            return suggestions(key, form.kind, typed)
-        return JOBS if key == "kind" else dict.fromkeys(filter(None, form.choices(key)), "")
-
+    choices = JOBS if key == "kind" else dict.fromkeys(filter(None, form.choices(key)), "")
+    offers = suggestions(key, form.kind) if key in SOURCE_KEYS else lambda typed: choices
     about = (about or form.field(key).description or "What the bench runs.").replace(
         "Repeatable.", "Separate several with ;"
     )

@@ -1,9 +1,11 @@
 """The last lines of the screen: help on what has the focus, and the keys that work there."""
 
+import re
 from typing import Any
 
 from rich.console import Group
 from rich.text import Text
+from textual.binding import Binding
 from textual.screen import Screen
 
 from prunelab.report.terminal import plain
@@ -23,21 +25,25 @@ class Foot(Lines):
     _said: object = None
 
     def follow(self, screen: Screen[Any]) -> None:
+        if not screen.is_running:
+            return
         path = screen.focused.ancestors_with_self if screen.focused else []
         help = next(filter(None, (getattr(each, "help", "") for each in path)), "")
-        shown = {each.binding.key: each.binding for each in screen.active_bindings.values() if each.binding.show}
-        keys = [
-            (key, each.key_display or key.replace("question_mark", "?"), each.description)
-            for key, each in shown.items()
-        ]
+        shown: dict[str, Binding] = {}  # by action, each with its first key
+        for each in (active.binding for active in screen.active_bindings.values() if active.binding.show):
+            shown.setdefault(each.action, each)
+        keys = [(each.key, screen.app.get_key_display(each), each.description) for each in shown.values()]
         if (help, keys) != self._said:
             self._said = help, keys
             self.show(lambda width, _: Group(*self._help(help, width), _keys(keys, width)))
 
     def _help(self, help: str, width: int) -> list[Text]:
-        lines = list(plain(f"{help}", "dim").wrap(self.app.console, width))
-        if len(longer := plain(with_terms(help), "dim").wrap(self.app.console, width)) <= HELP_LINES:
-            lines = list(longer)
+        """As many whole sentences as there is room for."""
+        sentences, lines = re.split(r"(?<=\.) (?=\S)", with_terms(help)), list[Text]()
+        for count in range(len(sentences), 0, -1):
+            lines = list(plain(" ".join(sentences[:count]), "dim").wrap(self.app.console, width))
+            if len(lines) <= HELP_LINES:
+                break
         return [*lines, *[Text()] * HELP_LINES][:HELP_LINES]
 
 

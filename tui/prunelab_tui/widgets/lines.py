@@ -4,6 +4,7 @@ from collections.abc import Callable
 from itertools import zip_longest
 
 from rich.console import RenderableType
+from rich.style import Style
 from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
@@ -19,7 +20,7 @@ class Lines(Widget):
         super().__init__(id=id, classes=classes)
         self._shown: Content | None = None
         self._strips: list[Strip] = []
-        self._drawn_for = Size(0, 0)
+        self._drawn_for, self._style = Size(0, 0), Style()
 
     def show(self, content: Content | None) -> None:
         before, self._shown = self._strips, content
@@ -45,8 +46,13 @@ class Lines(Widget):
             self._draw(Size(width, container.height))
         return len(self._strips)
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        size, self._style = self.size, self.rich_style  # each is slow to look up for every line
+        if size.width != self._drawn_for.width or (not self._grows and size != self._drawn_for):
+            self._draw(size)
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        if self.size.width != self._drawn_for.width or (not self._grows and self.size != self._drawn_for):
-            self._draw(self.size)
-        strip = self._strips[y] if y < len(self._strips) else Strip.blank(self.size.width)
-        return strip.apply_style(self.rich_style)
+        if y < len(self._strips):
+            return self._strips[y].apply_style(self._style)
+        return Strip.blank(self._drawn_for.width, self._style)

@@ -43,7 +43,7 @@ BAR_WIDTH = 16
 
 
 def status_line(watched: Watched, waiting: int) -> Text:
-    """What the run is doing, or else what came of it."""
+    """What the run is doing."""
     state = watched.state
     head = plain(f"{watched.spec.kind} {state.status}{f', {waiting} queued' * bool(waiting)}  ", "bold")
     if state.status == "running":
@@ -53,7 +53,7 @@ def status_line(watched: Watched, waiting: int) -> Text:
         left = f"{time_left(state.seconds_left)}  " * (state.seconds_left is not None)
         line = head + Text(bar(share, BAR_WIDTH), "#0087d7") + plain(f"  {left}{state.stage or 'Starting'}{steps}")
     else:
-        line = head + plain(watched.outline.brief if watched.outline else AFTERWARDS.get(state.status, ""))
+        line = head + plain(AFTERWARDS.get(state.status, ""))
     return Text.assemble(line, no_wrap=True, overflow="ellipsis")
 
 
