@@ -14,8 +14,7 @@ from peers import prune_by, right_answers
 
 import prunelab
 from prunelab.models.kernels import use_fast_linears
-from prunelab.report.text import points
-from prunelab.results.base import Difference
+from prunelab.results.base import Difference, in_points
 from prunelab.runs.events import EventReader
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -35,7 +34,7 @@ for sparsity in map(float, args.sparsity.split(",")):
         tested = {event["label"]: event["time"] for event in events if event["event"] == "cell"}
         begun = {event["stage"]: event["time"] for event in reversed(events) if "stage" in event}
         pruning = begun["Testing"] - start - (tested["dense"] - begun["Testing the dense model"])
-        dense, pruned, drop = result["dense"], result["pruned"], points(Difference(**result["drop"]))
+        dense, pruned, drop = result["dense"], result["pruned"], in_points(Difference(**result["drop"]), "")
         left = {key: pruned[key] / dense[key] for key in ("parameters", "flops", "latency_ms")}
         print(
             f"S={sparsity} reconstruct: {dense['accuracy']:.4f} → {pruned['accuracy']:.4f}, "

@@ -6,8 +6,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import prunelab
-from prunelab.report.text import points
-from prunelab.results.base import ClusteredDifference
+from prunelab.results.base import ClusteredDifference, in_points
 
 
 def run(work, **spec):
@@ -41,7 +40,7 @@ def stage_seconds(result):
 def answer_figures(result):
     """A line for each of a probe's main measures."""
     for key in ("open", "f1", "choice"):
-        drop = points(ClusteredDifference(**result["drops"][key]))
+        drop = in_points(ClusteredDifference(**result["drops"][key]), "")
         yield f"{key}: {result['dense'][key]:.3f} → {result['pruned'][key]:.3f}, drop {drop}"
 
 

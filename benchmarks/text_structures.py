@@ -20,8 +20,7 @@ from prunelab.models.devices import pick_device
 from prunelab.models.encoders import TextClassifier
 from prunelab.models.inputs import same_shapes, stacked
 from prunelab.models.source import locate
-from prunelab.report.text import points
-from prunelab.results.base import Difference
+from prunelab.results.base import Difference, in_points
 
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -39,7 +38,8 @@ args = parser.parse_args()
 
 def show(name, result, measure, cost):
     dense, pruned = result["dense"], result["pruned"]
-    figures = f"{dense[measure]:.4f} → {pruned[measure]:.4f}, drop {points(Difference(**result['drop']))}"
+    drop = in_points(Difference(**result["drop"]), "")
+    figures = f"{dense[measure]:.4f} → {pruned[measure]:.4f}, drop {drop}"
     print(f"{name}: {pruned[cost] / dense[cost]:.1%} of the {cost}, {figures} on {result['test_size']}", flush=True)
 
 

@@ -17,7 +17,7 @@ from prunelab.exports.base import Setting, in_turns, rate_of
 from prunelab.exports.onnx import opened
 from prunelab.models.image import load_image_model
 from prunelab.models.source import locate
-from prunelab.report.text import points
+from prunelab.results.base import in_points
 from prunelab.stats import crossed_effect
 
 TIMED = 128
@@ -62,7 +62,7 @@ right = {
 }
 for name, file in files.items():
     print(f"{name}: {file.stat().st_size / 1e6:.1f} MB, accuracy {right[name].mean():.4f}")
-print("drop", points(crossed_effect((right["dense"] - right["pruned"]).numpy()[None]).summary(0.05)))
+print("drop", in_points(crossed_effect((right["dense"] - right["pruned"]).numpy()[None]).summary(0.05), ""))
 for size in map(int, args.batch_sizes.split(",")):
     (speed,) = in_turns(*(partial(rates, each, size) for each in sessions.values()), Setting())
     ratio = f"{speed.speedup:.2f}× [{speed.low:.2f}, {speed.high:.2f}]"

@@ -23,7 +23,7 @@ from prunelab.models.devices import pick_device
 from prunelab.models.image import load_image_model
 from prunelab.models.latency import flops
 from prunelab.models.source import locate
-from prunelab.report.text import points
+from prunelab.results.base import in_points
 from prunelab.specs.steps import DistilSpec
 from prunelab.stats import crossed_effect
 from prunelab.steps.base import Inputs
@@ -118,7 +118,7 @@ for share in map(float, args.shares.split(",")):
             f"vit-{share}-{side}",
             lambda s=share, f={"prunelab": ours, "shrink": shrink, "peer": peer}[side]: f(s),
         )
-        drop = points(crossed_effect((before - found["correct"])[None]).summary(0.05))
+        drop = in_points(crossed_effect((before - found["correct"])[None]).summary(0.05), "")
         variant = " ".join(found.get("variant", []))
         print(
             f"{side} {variant}: {found['flops']:.1%} of the FLOPs, {np.mean(found['correct']):.4f}, drop {drop}",

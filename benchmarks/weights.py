@@ -40,18 +40,17 @@ def windows_of(tokenizer, name, count):
 
 
 def prepare_ours(model, tokenizer, windows, method, device):
-    from prunelab.calibration.batches import Calibration
+    from prunelab.calibration.batches import Calibration, windows_a_batch
     from prunelab.models.kernels import use_fast_linears
     from prunelab.models.language import LanguageModel
     from prunelab.specs.steps import ZerosSpec
     from prunelab.steps.base import Inputs
     from prunelab.steps.zeros import Zeros
-    from prunelab.tasks.language import BATCH_TOKENS
 
     settings = {"method": "magnitude", "sparsity": 0} if method == "dense" else {"method": method, "sparsity": 0.5}
     settings |= {} if args.pattern == "0:0" or method == "dense" else {"pattern": args.pattern}
     settings |= {} if args.polish_steps is None else {"polish_steps": args.polish_steps}
-    batch_size = max(1, BATCH_TOKENS["cpu" if device.type == "cpu" else "gpu"] // args.window)
+    batch_size = windows_a_batch("cpu" if device.type == "cpu" else "gpu", args.window)
 
     def prune():
         use_fast_linears(model.requires_grad_(False))
