@@ -10,6 +10,7 @@ from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Ra
 
 RESAMPLES = 1000
 PERMUTATIONS = 9999
+CLEAR_LEAD = 1.0  # standard errors
 
 
 def rate(count: int, total: int) -> Rate:
@@ -78,6 +79,11 @@ def paired_ratio(values: np.ndarray, others: np.ndarray) -> tuple[float, float, 
     logs = np.log(values / others)
     found = Effect(float(logs.mean()), float(stats.sem(logs)), len(logs) - 1).summary(0.05)
     return float(np.exp(found.mean)), float(np.exp(found.low)), float(np.exp(found.high))
+
+
+def is_clear_lead(differences: np.ndarray) -> bool:
+    """Whether paired differences are far enough above zero for a search to change its choice. This is not a test."""
+    return len(differences) > 1 and bool(differences.mean() > CLEAR_LEAD * stats.sem(differences))
 
 
 def _bootstrap_variance(values: np.ndarray) -> float:

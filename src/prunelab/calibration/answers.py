@@ -5,7 +5,6 @@ from itertools import chain, islice
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.probe import ProbeData, load_sources
@@ -88,9 +87,7 @@ class CalibrationQuestions:
             for shared in self.passages
         ]
         rows.sort(key=lambda row: len(row[0]))
-        tokens, is_answer = (pad_sequence([row[part] for row in rows], batch_first=True) for part in (0, 1))
-        lengths = torch.tensor([len(row[0]) for row in rows])
-        return Calibration(tokens, lengths=lengths, is_answer=is_answer, passages=self.clusters)
+        return Calibration.of_conversations(rows, self.clusters)
 
 
 def _conversation(

@@ -1,6 +1,7 @@
 """The data that a step calibrates on: images, windows of text or chat, or a model's own answers."""
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,6 +57,13 @@ class Calibration:
     lengths: Tensor | None = None  # where rows are conversations: shortest first, padded on the right
     is_answer: Tensor | None = None
     passages: tuple[str, ...] = ()  # that the conversations are about, so that no probe asks about them
+
+    @staticmethod
+    def of_conversations(rows: Sequence[tuple[Tensor, Tensor]], passages: tuple[str, ...]) -> "Calibration":
+        """From each one's tokens, and which of them are an answer's."""
+        tokens, is_answer = (pad_sequence([row[part] for row in rows], batch_first=True) for part in (0, 1))
+        lengths = torch.tensor([len(row[0]) for row in rows])
+        return Calibration(tokens, lengths=lengths, is_answer=is_answer, passages=passages)
 
     @property
     def fingerprint(self) -> str:
@@ -134,11 +142,11 @@ class Calibration:
     def plain(self, size: int) -> list[Input]:
         return [batch.inputs for batch in self.batches(size)]
 
-    def weighted(self, size: int, answer_weight: float = ANSWER_WEIGHT) -> tuple[list[Tensor], list[Tensor]]:
+    def weighted(self, size: int) -> tuple[list[Tensor], list[Tensor]]:
         """Batches of tokens, and a weight for each position. Padding has none."""
         if self.lengths is None or self.is_answer is None:
             return self.plain(size), list(torch.ones(self.inputs.shape).split(size))
-        weights = 1 + (answer_weight - 1) * self.is_answer.roll(-1, 1)
+        weights = 1 + (ANSWER_WEIGHT - 1) * self.is_answer.roll(-1, 1)
         weights = weights * (torch.arange(self.inputs.shape[1]) < self.lengths[:, None])
         ends = [int(part.max()) for part in self.lengths.split(size)]
         tokens, weighted = (

@@ -84,8 +84,7 @@ class Stream:
 
     def advance(self) -> None:
         """Pass every batch through the block in hand."""
-        if (last := len(self._forms) - 1) in self.keeps:
-            self._earlier[last] = [each.clone() for each in self.hidden]
+        self._keep_if_read_again()
         for batch in range(len(self)):
             output = self.output(batch).to(self.storage)
             if self.hidden[batch:] and self.hidden[batch].shape == output.shape:
@@ -104,9 +103,12 @@ class Stream:
 
     def skip(self) -> None:
         """Pass over the block in hand, as if it were not there."""
+        self._keep_if_read_again()
+        self._forms.append(self._forms[-1])
+
+    def _keep_if_read_again(self) -> None:
         if (last := len(self._forms) - 1) in self.keeps:
             self._earlier[last] = [each.clone() for each in self.hidden]
-        self._forms.append(self._forms[-1])
 
     @torch.no_grad()
     def finish(self, batch: int) -> Tensor:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.prompts import Prompt
@@ -39,9 +38,7 @@ def replies_of(
 def conversations(prompter: Prompter, prompts: Sequence[Prompt], said: Sequence[Completion], limit: int) -> Calibration:
     """In the prompts' order."""
     rows = [_conversation(prompter, *pair, limit) for pair in zip(prompts, said, strict=True)]
-    tokens, is_answer = (pad_sequence([row[part] for row in rows], batch_first=True) for part in (0, 1))
-    lengths = torch.tensor([len(row[0]) for row in rows])
-    return Calibration(tokens, lengths=lengths, is_answer=is_answer, passages=tuple(map(mark_of, prompts)))
+    return Calibration.of_conversations(rows, tuple(map(mark_of, prompts)))
 
 
 def _conversation(prompter: Prompter, prompt: Prompt, said: Completion, limit: int) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,11 @@ def global_widths(scores: Sequence[np.ndarray], sparsity: float, least_width: fl
     return (np.bincount(won, minlength=len(scores)) + floors).tolist()
 
 
+def kept_masks(selection: Selection, widths: Sequence[int]) -> list[np.ndarray]:
+    """For each layer, whether each of its units is kept."""
+    return [np.isin(np.arange(width), kept) for width, kept in zip(widths, selection, strict=True)]
+
+
 def selection_hash(selection: Selection) -> str:
     layers = b"|".join(np.asarray(kept, dtype="<i4").tobytes() for kept in selection)
     return hashlib.sha256(layers).hexdigest()[:16]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from scipy.stats import sem
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.features.fusion import Fusion, Selection, top
@@ -13,6 +12,7 @@ from prunelab.results.prune import AutoChoice, TrialCell, TrialDetail
 from prunelab.search.optimizers import DungBeetles
 from prunelab.specs.catalogue import predicted_kappa
 from prunelab.specs.steps import ChannelsSpec
+from prunelab.stats import is_clear_lead
 from prunelab.steps.channels import ChosenChannels
 from prunelab.study.problems.channels import Channels
 from prunelab.study.search import ProxySearch
@@ -21,7 +21,6 @@ from prunelab.tasks.image import ImageTask
 KAPPA_CLASSES = ("V1a", "V1b", "A5")
 RECONSTRUCTIONS = ("reconstruct, uniform widths", "reconstruct, widths by gain", "reconstruct, searched widths")
 WIDTH_REACH = 1.5  # a block's gains may be scaled by up to e to this power
-WIN_BY = 1.0  # standard errors
 RunTrials = Callable[[Sequence[str], float], list[TrialCell]]  # these trials at one sparsity, wherever they run
 
 
@@ -47,7 +46,7 @@ class AutoSearch:
         winner, *later = trials
         for trial in later:
             lead = np.array(trial.detail.probabilities) - winner.detail.probabilities
-            if lead.mean() > WIN_BY * sem(lead) and trial.proxy_accuracy >= winner.proxy_accuracy:
+            if is_clear_lead(lead) and trial.proxy_accuracy >= winner.proxy_accuracy:
                 winner = trial
         others = ", ".join(f"{trial.trial} {trial.proxy_accuracy:.1%}" for trial in trials if trial is not winner)
         reason = (

@@ -1,6 +1,6 @@
 """Step `blocks`: remove whole blocks, or single attention or MLP sublayers, and fold what they added into the rest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import ExitStack
 from typing import Any
 
@@ -68,8 +68,7 @@ class Blocks(Step[BlocksSpec]):
         else:
             apply_cuts(emptied, [NOTHING] * len(emptied))
         if spec.unit == "blocks" and removed:
-            Depth(model).remove(removed)
-            model.changed |= model.block_tensor_names()  # a place may now hold another kind of block
+            remove_blocks(model, removed)
         summary = f"{len(removed)} of the {total} {WORDS[spec.unit]} were removed, by {spec.method}."
         return self.result(summary, sparsity=len(removed) / total, removed=names)
 
@@ -158,6 +157,11 @@ class Blocks(Step[BlocksSpec]):
 
 
 STEP = Blocks
+
+
+def remove_blocks(model: Model, removed: Set[nn.Module]) -> None:
+    Depth(model).remove(removed)
+    model.changed |= model.block_tensor_names()  # a place may now hold another kind of block
 
 
 def _affected(model: Model, removed: set[nn.Module]) -> list[Group]:

@@ -44,7 +44,7 @@ class HeadChannels(Step[HeadsSpec]):
         require_replay(model, list(model.blocks.values()))
         narrowed = [each.group for each in found]
         tensors = model.tensor_names([module for group in narrowed for module in group.modules])
-        notes = [f"The heads of {each} are tied together, and stay." for each in model.fixed_heads]
+        notes = tied_heads_notes(model)
         if whole := len(model.heads) - len(found):
             notes.append(f"{whole} of the {len(model.heads)} attentions cannot lose channels, and stay whole.")
         return Scope(tensors | repaired_tensors(model, model.sublayers), notes, self._is_stock(model, found))
@@ -113,6 +113,10 @@ class HeadChannels(Step[HeadsSpec]):
                 break
             sizes[place], wanted = size, wanted - channels
         return sizes
+
+
+def tied_heads_notes(model: Model) -> list[str]:
+    return [f"The heads of {each} are tied together, and stay." for each in model.fixed_heads]
 
 
 def sizes_of(projections: Projections) -> list[int]:

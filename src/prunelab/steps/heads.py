@@ -21,7 +21,7 @@ from prunelab.solvers.subset import Subset
 from prunelab.specs.steps import HeadsSpec
 from prunelab.steps.base import Inputs, Scope, Step
 from prunelab.steps.channels.reconstruct import subset_of
-from prunelab.steps.head_channels import HeadChannels
+from prunelab.steps.head_channels import HeadChannels, tied_heads_notes
 from prunelab.steps.repair import Repair, dense_regressions, repaired_tensors
 from prunelab.steps.sensitivity import Sensitivity, ranking_part, sensitivity
 
@@ -86,7 +86,7 @@ class Heads(Step[HeadsSpec]):
             require_replay(model, list(model.blocks.values()), "Use --method magnitude, with --repair none.")
         if self.spec.refits:
             tensors |= repaired_tensors(model, model.sublayers)
-        notes = [f"The heads of {each} are tied together, and stay." for each in model.fixed_heads]
+        notes = tied_heads_notes(model)
         shapes = self._even_shapes(model)
         return Scope(tensors, notes, is_stock=shapes is not None and self._is_stock(model, shapes))
 

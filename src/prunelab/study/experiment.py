@@ -13,6 +13,7 @@ from prunelab.features.fusion import (
     Selection,
     kappa_of,
     kept_count,
+    kept_masks,
     reference_indicators,
     top_of_each,
 )
@@ -52,7 +53,7 @@ class Experiment:
         problem = self.problem
         if (key := problem.key_of(selection, scorer)) not in self._measured:
             correct = problem.score(candidate or problem.candidate(selection, scorer), self.task.held_out).correct
-            kept = [np.isin(np.arange(width), each) for width, each in zip(self.widths, selection, strict=True)]
+            kept = kept_masks(selection, self.widths)
             self._measured[key] = MeasuredSelection(
                 accuracy=float(correct.mean()),
                 selection_hash=key,
@@ -118,6 +119,7 @@ class Experiment:
     def grid(self) -> GridCell:
         self.problem.progress.stage("Finding where the plateau falls")
         proxy = self.task.proxy(0)
+        # Not the task's chance, which is of the held-out examples: those must not steer the grid.
         chance = int(proxy.labels.flatten().bincount().max()) / proxy.labels.numel()
         dense = float(self.problem.score_dense(proxy).correct.mean())
         most = max(filter(lambda each: self.keeps_enough(each / 100), range(100)))

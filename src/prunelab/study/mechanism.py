@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from prunelab.features.fusion import Selection
+from prunelab.features.fusion import Selection, kept_masks
 from prunelab.models.image import ImageModel
 from prunelab.results.bits import unpack
 from prunelab.results.study import Eigenvectors, MaskDetail, SpectrumCell, TaylorTerms
@@ -71,7 +71,7 @@ class GateLoss:
 
     def expansion(self, selection: Selection, eigenvalues: np.ndarray, eigenvectors: np.ndarray) -> TaylorTerms:
         """The true change in loss under a mask, beside its Taylor terms."""
-        mask = np.concatenate([np.isin(np.arange(n), kept) for n, kept in zip(self.widths, selection, strict=True)])
+        mask = np.concatenate(kept_masks(selection, self.widths))
         step = mask - 1.0
         gradient, product = self.derivatives(step)
         change = self.value(mask) - self.value(np.ones(self.size))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
@@ -80,7 +80,6 @@ def uneven_ladder(name: str, layers: Sequence[Layer], settings: Json) -> Ladder:
             keep[place] = layers[place].counts[turn]
             if (len(moves) - done) % every == 0:
                 rungs.append(_rung(layers, keep, settings))
-        plain = ladder_of(name, rungs)
-        return Ladder(name, plain.tables, plain.amounts, plain.losses, tilted)
+        return replace(ladder_of(name, rungs), tilted=tilted)
 
     return tilted(0.0)

@@ -38,8 +38,9 @@ from prunelab.tasks.language import LanguageTask
 SAME_TOKEN = "same next token as the original"
 QUESTIONS_A_BATCH = 48
 TESTED_SHARE = 0.6  # of the examples that do not calibrate, at most
-T = TypeVar("T")
 READ_PASSAGES, READ_PROMPTS = 20, 32  # for the distance
+FULL_AGREEMENT: Json = {"agreement": 1.0, "agreement_of": "same next token", "kl": 0.0}  # the dense model's own
+T = TypeVar("T")
 Passages = Sequence[Sequence[Question]]
 
 
@@ -87,13 +88,10 @@ def _with(figures: Figures, found: Json) -> Figures:
     return figures.model_copy(update=found)
 
 
-def _following(distance: Distance, model: Model) -> Json:
-    sums, same, sizes = distance.along_replies(model)
+def _agreement(sums: np.ndarray, same: np.ndarray, sizes: np.ndarray) -> Json:
+    """Fields of `Figures`, from what `Distance.along_replies` gives."""
     total = max(1, sizes.sum())
-    return {"agreement": float(same.sum() / total), "agreement_of": "same next token", "kl": float(sums.sum() / total)}
-
-
-ITSELF: Json = {"agreement": 1.0, "agreement_of": "same next token", "kl": 0.0}
+    return FULL_AGREEMENT | {"agreement": float(same.sum() / total), "kl": float(sums.sum() / total)}
 
 
 class PromptJudge(Judge):
@@ -122,7 +120,7 @@ class PromptJudge(Judge):
         assert isinstance(model, LanguageModel)
         outcome, (sums, same, sizes) = self.task.compare(dense, model, recipe), self.distance.along_replies(model)
         score, own = paired(SAME_TOKEN, sizes, same, sizes), self.task.replies_by(model, self.prompts)
-        found = ITSELF | {"agreement": score.quality, "kl": float(sums.sum() / sizes.sum())}
+        found = _agreement(sums, same, sizes)
         harmed = [
             Harmed(
                 example=clipped(self.prompts[place].messages[-1]["content"]),
@@ -136,7 +134,10 @@ class PromptJudge(Judge):
             for side in (self.said, own)
         )
         return Verdict(
-            score, _with(outcome.dense, ITSELF | before), _with(outcome.pruned, found | after), _harm(self.noun, harmed)
+            score,
+            _with(outcome.dense, FULL_AGREEMENT | before),
+            _with(outcome.pruned, found | after),
+            _harm(self.noun, harmed),
         )
 
 
@@ -211,7 +212,8 @@ class QuestionJudge(Judge):
     def verdict(self, dense: Measurement, model: Model, recipe: Recipe) -> Verdict:
         assert isinstance(model, LanguageModel)
         outcome = self.task.compare(dense, model, recipe)
-        found = _following(Distance(self.task, self._conversations, self.task.workspace.progress.quietly()), model)
+        distance = Distance(self.task, self._conversations, self.task.workspace.progress.quietly())
+        found = _agreement(*distance.along_replies(model))
         said = self._answers(model, "Asking the smaller model")
         before, after = self._right(self.said), self._right(said)
         harmed = [
@@ -226,7 +228,7 @@ class QuestionJudge(Judge):
         right = [{"accuracy": float(each.mean()), "rate": rate(int(each.sum()), len(each))} for each in (before, after)]
         return Verdict(
             self._score(said),
-            _with(outcome.dense, ITSELF | right[0]),
+            _with(outcome.dense, FULL_AGREEMENT | right[0]),
             _with(outcome.pruned, found | right[1]),
             _harm(self.noun, harmed),
         )

@@ -4,17 +4,16 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy.stats import sem
 
 from prunelab.files import Json, seed_from
 from prunelab.recipes.budget.allocation import Allocation
 from prunelab.recipes.budget.points import Points
 from prunelab.results.shrink import Costs
 from prunelab.search.optimizers import DungBeetles
+from prunelab.stats import is_clear_lead
 
 QUICK = ("channels", "heads", "tokens")  # whose trials need no pass through the calibration
 REACH = 1.2  # a price may be scaled by up to e to this power
-WIN_BY = 1.0  # standard errors
 LABEL = "the budget's split"
 
 
@@ -63,4 +62,4 @@ def refined(
     if beetles.best_cost >= start:
         return None
     lead = distances(ranking, 1) - distances(best := allocation(beetles.best), 1)
-    return best if len(lead) > 1 and lead.mean() > WIN_BY * sem(lead) else None
+    return best if is_clear_lead(lead) else None

@@ -57,9 +57,7 @@ class ChannelPruner:
             return self._within_memory(work)
 
     def _losses(self, size: int) -> Iterator[Tensor]:
-        for batch in self.inputs.calibration().batches(size):
-            self.progress.check_stop()
-            yield batch.loss(self.model.logits(batch.inputs))
+        return scorers.calibration_losses(self.model, self.inputs.calibration(), size, self.progress)
 
     def _outputs(self, size: int) -> Iterator[Tensor]:
         for batch in self.inputs.calibration().plain(size):

@@ -9,16 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.batches import Calibration
 from prunelab.errors import RunError
+from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup
 from prunelab.models.cuts import Group
 from prunelab.models.devices import storage_for
 from prunelab.models.gradients import each_gradient
 from prunelab.models.layers import channel_axis, is_transposed, weight_of
+from prunelab.progress import Progress
 
 Scores = list[np.ndarray]
 Losses = Callable[[], Iterable[Tensor]]  # runs the calibration batches, and yields the summed loss of each
 WITHOUT_DATA = ("random", "magnitude")
+
+
+def calibration_losses(model: Model, calibration: Calibration, size: int, progress: Progress) -> Iterator[Tensor]:
+    for batch in calibration.batches(size):
+        progress.check_stop()
+        yield batch.loss(model.logits(batch.inputs))
 
 
 def channel_scores(name: str, groups: Sequence[ChannelGroup], losses: Losses, seed: int = 0) -> Scores:

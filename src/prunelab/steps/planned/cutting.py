@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup
 from prunelab.models.cuts import Cut, Group, apply_cuts
-from prunelab.models.depth import Depth
 from prunelab.models.devices import precise_device, upload
 from prunelab.models.head_sizes import Projections
 from prunelab.solvers.least_squares import Regression
 from prunelab.steps.base import Inputs
+from prunelab.steps.blocks import remove_blocks
 from prunelab.steps.head_channels import as_channels, directions_of, narrow
 from prunelab.steps.planned.survey import Survey
 from prunelab.steps.repair import Repair, least_squares
@@ -84,8 +84,7 @@ class Cutting:
 
     def _finish(self) -> None:
         if self.removed:
-            Depth(self.model).remove(self.removed)
-            self.model.changed |= self.model.block_tensor_names()  # a place may now hold another kind of block
+            remove_blocks(self.model, self.removed)
         if self._narrowed:
             self.model.forget_structure()
 

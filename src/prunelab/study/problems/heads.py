@@ -1,15 +1,14 @@
 """Attention heads, of an image or a language model. One that goes is zeroed, so heads that share keys go singly."""
 
-from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
 from torch import Tensor
 
 from prunelab.errors import InputError
-from prunelab.features.fusion import Selection
+from prunelab.features.fusion import Selection, kept_masks
 from prunelab.models.devices import upload
-from prunelab.steps.channels.scorers import Scores, as_scores, gated, taylor
+from prunelab.steps.channels.scorers import Scores, as_scores, calibration_losses, gated, taylor
+from prunelab.steps.head_channels import tied_heads_notes
 from prunelab.study.problems.base import Masking, Problem, StudyTask
 
 
@@ -22,23 +21,22 @@ class Heads(Problem[StudyTask]):
             raise InputError(
                 f"{type(self.model.module).__name__} has no attention heads to choose among. Try another --structure."
             )
-        for name in self.model.fixed_heads:
-            self.progress.note(f"The heads of {name} are tied together, and stay.")
+        for note in tied_heads_notes(self.model):
+            self.progress.note(note)
 
     def measure(self, name: str) -> Scores:
         if name == "magnitude":
             return as_scores(name, self.groups, [group.unit_norms for group in self.groups])
-        found = self.task.within_memory(lambda size: taylor(self.groups, partial(self._losses, size)))
-        return as_scores(name, self.groups, found)
+        return as_scores(name, self.groups, self.task.within_memory(self._taylor))
 
-    def _losses(self, size: int) -> Iterator[Tensor]:
-        for batch in self.task.calibration().batches(size):
-            self.progress.check_stop()
-            yield batch.loss(self.model.logits(batch.inputs))
+    def _taylor(self, size: int) -> list[Tensor]:
+        return taylor(
+            self.groups, partial(calibration_losses, self.model, self.task.calibration(), size, self.progress)
+        )
 
     def candidate(self, selection: Selection, scorer: str, *, quickly: bool = False) -> Masking:
         gates = [
-            upload(np.isin(np.arange(group.width), kept)[None], group.weight.device)
-            for group, kept in zip(self.groups, selection, strict=True)
+            upload(kept[None], group.weight.device)
+            for group, kept in zip(self.groups, kept_masks(selection, self.widths), strict=True)
         ]
         return partial(gated, self.groups, lambda index, hidden: gates[index].to(hidden.device))
