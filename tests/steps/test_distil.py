@@ -22,7 +22,7 @@ CPU, TOKENS = torch.device("cpu"), tiny.tokens(10, 32)
 
 def student(family="llama", checkpoints=NOT_KEPT):
     model = tiny.language_model(family)
-    batches = teacher.batched(teacher.taught(model, Calibration(TOKENS), 2, CPU, SILENT), 2)
+    batches = teacher.batched(teacher.teacher_examples(model, Calibration(TOKENS), 2, CPU, SILENT), 2)
     step = Zeros(ZerosSpec(method="magnitude", sparsity=0.5), tiny.inputs(TOKENS))
     step.apply(model, names := step.check(model, set()).tensors)
     weights = [each for name, each in model.module.named_parameters() if name in names]
@@ -84,7 +84,7 @@ def test_a_student_without_a_token_is_taught_its_pieces():
         "probabilities": torch.tensor([[0.6, 0.3], [0.5, 0.25]]),
         "weights": torch.tensor([16.0, 1.0]),
     }
-    got = teacher.spelled(teacher.Taught(torch.tensor([0, 3]), targets), spelling)
+    got = teacher.spelled(teacher.TeacherExample(torch.tensor([0, 3]), targets), spelling)
     wanted = torch.zeros(3, 3).scatter_add(1, got.targets["likeliest"], got.targets["probabilities"])
     assert (got.inputs.tolist(), got.targets["weights"].tolist()) == ([0, 1, 2], [16, 16, 1])
     torch.testing.assert_close(wanted, torch.tensor([[0, 0.9, 0], [0, 0, 1], [0.5, 0, 0.25]]))

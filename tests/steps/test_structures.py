@@ -26,7 +26,7 @@ from prunelab.steps.base import Inputs
 from prunelab.steps.blocks import LAST_INSTEAD, Blocks
 from prunelab.steps.channels import Channels
 from prunelab.steps.experts import Experts, expert_scores
-from prunelab.steps.heads import Heads, dropping
+from prunelab.steps.heads import Heads, backward_elimination
 from prunelab.steps.mixtures import Routed
 from prunelab.steps.tokens import schedule, share_gone
 from prunelab.steps.vocabulary import CutVocabulary
@@ -109,7 +109,7 @@ def test_dropping_heads_equals_trying_each_by_least_squares(seed):
     for _ in range(2):
         spare = [head for head in left if head ^ 1 in left]
         left.remove(max(spare, key=lambda head: explained(set(left) - {head})))
-    kept, costs = dropping(Subset(torch.cat([x.T @ x, x.T @ y], 1), 2), (3, 2), (2, 1))
+    kept, costs = backward_elimination(Subset(torch.cat([x.T @ x, x.T @ y], 1), 2), (3, 2), (2, 1))
     assert (kept.tolist(), float(sum(costs))) == (left, pytest.approx(explained(range(6)) - explained(left)))
 
 

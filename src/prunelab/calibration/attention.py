@@ -20,8 +20,8 @@ def stressing_sink(weights: Tensor) -> Tensor:
     return torch.cat([weights[:, :1] + SINK_SHARE * weights.sum(1, keepdim=True), weights[:, 1:]], 1)
 
 
-def head_hessians(stream: Stream, attention: Any, makers: Sequence[nn.Module], closing: nn.Module) -> Tensor:
-    """(heads, size, size), over the outputs of the `makers`, one after the other.
+def head_hessians(stream: Stream, attention: Any, producers: Sequence[nn.Module], closing: nn.Module) -> Tensor:
+    """(heads, size, size), over the outputs of the `producers`, one after the other.
 
     From the gradients of noise at the `closing` layer's output. Each token counts alike, or a few would own the sum.
     """
@@ -29,13 +29,13 @@ def head_hessians(stream: Stream, attention: Any, makers: Sequence[nn.Module], c
     parts: list[Tensor] = []
     generator, forward = torch.Generator().manual_seed(0), attention.forward
 
-    def watched(maker: nn.Module, args: Any, output: Tensor) -> Tensor:
-        made[maker] = output.detach().requires_grad_()
-        return made[maker].clone()  # attention may write into it
+    def watched(producer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        made[producer] = output.detach().requires_grad_()
+        return made[producer].clone()  # attention may write into it
 
     def at_end(layer: nn.Module, args: Any, output: Tensor) -> None:
         noise = upload(torch.randn(output.shape, generator=generator), output.device).to(output.dtype)
-        gradients = torch.autograd.grad(output, [made.pop(each) for each in makers], noise)
+        gradients = torch.autograd.grad(output, [made.pop(each) for each in producers], noise)
         rows = torch.cat([nn.functional.normalize(each.flatten(0, -2).float(), dim=1) for each in gradients], 1)
         by_head = rows.unflatten(1, (-1, attention.head_dim)).transpose(0, 1)
         parts.append(by_head.mT @ by_head)
@@ -44,8 +44,8 @@ def head_hessians(stream: Stream, attention: Any, makers: Sequence[nn.Module], c
     with ExitStack() as hooks:
         hooks.enter_context(replaced_forwards([(attention, torch.enable_grad()(forward))]))
         hooks.enter_context(closing.register_forward_hook(at_end))
-        for maker in makers:
-            hooks.enter_context(maker.register_forward_hook(watched))
+        for producer in producers:
+            hooks.enter_context(producer.register_forward_hook(watched))
         batches = -(-TOKENS // torch.as_tensor(stream.batches[0]).numel())
         for batch in range(0, len(stream), -(-len(stream) // batches)):
             stream.peek(batch)

@@ -11,7 +11,7 @@ from prunelab.calibration.gram import add_upper_gram, mirrored
 from prunelab.calibration.replay import EnoughSeen, Stream
 from prunelab.calibration.rows import input_rows, output_rows
 from prunelab.calibration.taps import watching
-from prunelab.calibration.targets import Targets, landing_of
+from prunelab.calibration.targets import Targets, residual_connection
 from prunelab.errors import RunError
 from prunelab.models.devices import converted, precise_device, upload
 from prunelab.models.inputs import example_count
@@ -19,7 +19,7 @@ from prunelab.models.kernels import matmul
 from prunelab.models.matrices import Matrix
 
 RowWeights = Mapping[nn.Module, Sequence[Tensor]]  # by layer and batch
-HELD_BACK_EVERY = 5  # examples, or fewer where that would hold back more than
+HELD_BACK_EVERY = 5  # one example in so many, or fewer where that would pass HELD_BACK_ROWS
 HELD_BACK_ROWS = 2  # for each of a layer's inputs
 ROWS_AT_ONCE = 1024  # at least, on the CPU: for fewer, adding to a float64 sum costs about as much as the product
 
@@ -90,8 +90,8 @@ class Moments:
         self._held.append((x, y, root))
         self._seen += examples
 
-    def through(self, weight: Tensor) -> None:
-        """Take y through a layer."""
+    def project_y(self, weight: Tensor) -> None:
+        """As if each y had gone through a layer with this weight."""
         self.sums["cross"] = matmul(weight, self.sums["cross"].T.contiguous()).T
         self._held = [(x, y @ weight.T, root) for x, y, root in self._held]
 
@@ -209,15 +209,17 @@ def hessians_towards_dense(
     The last layer, if it adds to the stream, is also to mend the errors made before it.
     """
     last = readers[-1][0] if readers and len(readers[-1]) == 1 else None
-    landing = landing_of(pruned, last.owner, is_last=True) if last else None
-    recorded: dict[Matrix, dict[int, Tensor]] = {each[0]: {} for each in readers if not landing or each[0] is not last}
+    connection = residual_connection(pruned, last.owner, is_last=True) if last else None
+    recorded: dict[Matrix, dict[int, Tensor]] = {
+        each[0]: {} for each in readers if not connection or each[0] is not last
+    }
 
     def record(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
         recorded[layer].setdefault(dense.batch, x.flatten(0, -2).to(dense.storage, copy=True))
 
     # Inputs, since layers share them. What an input lacks then goes through the weights once.
     with watching(list(recorded), record):
-        targets = Targets(pruned, dense, {last.owner: landing} if last and landing else {})
+        targets = Targets(pruned, dense, {last.owner: connection} if last and connection else {})
     for layers in readers:
         if layers[0] in recorded:
             yield _towards_inputs(pruned, layers, recorded.pop(layers[0]), weights)
@@ -238,7 +240,7 @@ def _towards_inputs(
     with watching(layers[:1], add):
         for batch in range(len(stream)):
             stream.peek(batch)
-    moments.through(torch.cat([each.weight for each in layers]).float())
+    moments.project_y(torch.cat([each.weight for each in layers]).float())
     return moments
 
 

@@ -16,8 +16,8 @@ from prunelab.models.placement import visiting
 
 
 @dataclass(frozen=True)
-class Landing:
-    """Where the stream is something plus `gain` times a layer's output, channel by channel."""
+class ResidualConnection:
+    """A place where the stream is something plus `gain` times a layer's output, channel by channel."""
 
     norm: nn.Module | None  # whose input that is; None for the block's output
     gain: Tensor  # 1, or a layer scale
@@ -25,15 +25,15 @@ class Landing:
 
 
 @dataclass(frozen=True)
-class Seen:
+class Observation:
     """One batch at one layer."""
 
     arguments: tuple[Any, ...]
     output: Tensor  # as rows
-    landed: Tensor | None = None
+    stream: Tensor | None = None  # where the layer's residual connection adds to it
 
 
-def landing_of(stream: Stream, layer: nn.Module, *, is_last: bool) -> Landing | None:
+def residual_connection(stream: Stream, layer: nn.Module, *, is_last: bool) -> ResidualConnection | None:
     """The next norm's input or, for a block's last layer, the block's output. None if a ReLU, say, comes first."""
     nudges = []
 
@@ -54,7 +54,7 @@ def landing_of(stream: Stream, layer: nn.Module, *, is_last: bool) -> Landing | 
         if got.shape == given.shape:  # else it has as many values by chance
             gain = (got * given).sum(0) / given.square().sum(0)
             if (got - gain * given).norm() < 0.05 * got.norm():
-                return Landing(norm, gain, norm is None or is_final)
+                return ResidualConnection(norm, gain, norm is None or is_final)
     return None
 
 
@@ -80,13 +80,13 @@ def _after(stream: Stream, layer: nn.Module) -> tuple[dict[nn.Module | None, Ten
 
 
 @torch.no_grad()
-def observe(stream: Stream, batch: int, layer: nn.Module, landing: Landing | None = None) -> Seen:
+def observe(stream: Stream, batch: int, layer: nn.Module, connection: ResidualConnection | None = None) -> Observation:
     """It computes the block only as far as it must."""
     seen: list[Any] = []
 
     def at_layer(module: nn.Module, args: Any, output: Tensor) -> None:
         seen.extend([args, output_rows(layer, output).clone()])
-        if landing is None:
+        if connection is None:
             raise EnoughSeen
 
     def at_norm(module: nn.Module, args: Any) -> None:
@@ -96,38 +96,38 @@ def observe(stream: Stream, batch: int, layer: nn.Module, landing: Landing | Non
 
     with ExitStack() as hooks:
         hooks.enter_context(layer.register_forward_hook(at_layer))
-        if landing and landing.norm is not None:
-            hooks.enter_context(landing.norm.register_forward_pre_hook(at_norm))
+        if connection and connection.norm is not None:
+            hooks.enter_context(connection.norm.register_forward_pre_hook(at_norm))
         output = stream.peek(batch)
-    return Seen(seen[0], seen[1], seen[2] if seen[2:] else output)
+    return Observation(seen[0], seen[1], seen[2] if seen[2:] else output)
 
 
 class Targets:
     """For the layers of the block in hand. Making it advances the dense stream, and records what they need of that.
 
-    A layer with a landing is to supply all that the stream lacks there, and any other its own dense output. The
-    blocks in `beyond` are being removed, so the last layer is to supply what they add too.
+    A layer with a residual connection is to supply all that the stream lacks there, and any other its own dense
+    output. The blocks in `beyond` are being removed, so the last layer is to supply what they add too.
     """
 
     def __init__(
         self,
         pruned: Stream,
         dense: Stream,
-        landings: Mapping[nn.Module, Landing | None],
+        connections: Mapping[nn.Module, ResidualConnection | None],
         beyond: Sequence[nn.Module] = (),
     ) -> None:
-        self.pruned, self.dense, self.landings = pruned, dense, landings
-        self._recorded: dict[nn.Module, dict[int, Tensor]] = {layer: {} for layer in landings}
-        places = {layer: landing and landing.norm for layer, landing in landings.items()}
+        self.pruned, self.dense, self.connections = pruned, dense, connections
+        self._recorded: dict[nn.Module, dict[int, Tensor]] = {layer: {} for layer in connections}
+        places = {layer: connection and connection.norm for layer, connection in connections.items()}
         self.norm_taken_over: tuple[nn.Module, nn.Module] | None = None  # one that ends the block, and its twin
-        for layer, landing in landings.items() if beyond else []:
-            if landing and landing.ends_block and landing.norm is not None:
-                name = next(name for name, module in dense.block.named_modules() if module is landing.norm)
+        for layer, connection in connections.items() if beyond else []:
+            if connection and connection.ends_block and connection.norm is not None:
+                name = next(name for name, module in dense.block.named_modules() if module is connection.norm)
                 places[layer] = twin = beyond[-1].get_submodule(name)
-                self.norm_taken_over = landing.norm, twin
+                self.norm_taken_over = connection.norm, twin
         with ExitStack() as hooks:
             for layer, norm in places.items():
-                if norm is not None or landings[layer] is None:
+                if norm is not None or connections[layer] is None:
                     hooks.enter_context((norm or layer).register_forward_hook(partial(self._record, layer)))
             dense.advance()
             for block in beyond:
@@ -138,13 +138,15 @@ class Targets:
         kept = output_rows(layer, output) if module is layer else args[0]
         self._recorded[layer].setdefault(self.dense.batch, kept.to(self.dense.storage, copy=True))
 
-    def lacking(self, layer: nn.Module, batch: int) -> tuple[Seen, Tensor]:
+    def lacking(self, layer: nn.Module, batch: int) -> tuple[Observation, Tensor]:
         """The layer in the pruned stream as that is now, and the rows to add to its output. Once for each batch."""
-        landing = self.landings[layer]
-        seen = observe(self.pruned, batch, layer, landing)
-        wanted = self.dense.hidden[batch] if landing and landing.norm is None else self._recorded[layer].pop(batch)
+        connection = self.connections[layer]
+        seen = observe(self.pruned, batch, layer, connection)
+        wanted = (
+            self.dense.hidden[batch] if connection and connection.norm is None else self._recorded[layer].pop(batch)
+        )
         wanted = wanted.to(seen.output.device).float()
-        if landing is None or seen.landed is None:
+        if connection is None or seen.stream is None:
             return seen, wanted - seen.output
-        gain = landing.gain
-        return seen, stream_rows(layer, wanted - seen.landed.float()) * gain / (gain**2 + 1e-12)
+        gain = connection.gain
+        return seen, stream_rows(layer, wanted - seen.stream.float()) * gain / (gain**2 + 1e-12)

@@ -1,1 +1,1 @@
-"""Steps in order, and the search that method auto makes for its step."""
+"""Steps in order, and the searches that choose them: method auto's for images, and shrink's for a budget."""

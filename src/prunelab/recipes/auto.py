@@ -67,10 +67,8 @@ class AutoSearch:
         if name in KAPPA_CLASSES:
             fusion = Fusion(name, pruner.scores("magnitude"), sparsity, self.seed, widths=pruner.widths(sparsity))
             selection = fusion.select(search(fusion.lower, fusion.upper, fusion.select))
-            cuts, kept = (
-                pruner.repaired(selection, repair, checkpoints=checkpoints),
-                [each.tolist() for each in selection],
-            )
+            cuts = pruner.repaired(selection, repair, checkpoints=checkpoints)
+            kept = [each.tolist() for each in selection]
         else:
             cuts = pruner.reconstructed(self._widths(name, sparsity, search), repair, checkpoints)
         scored = self.problem.score(cuts, self.task.proxy(self.seed))

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -83,17 +83,24 @@ def _steps(
         seen[spec.name] += 1
         own = checkpoints if seen[spec.name] == 1 else checkpoints.within(f"{spec.name}-{seen[spec.name]}")
         own = own if spec.name in SHARE_A_FOLDER else checkpoints.within(f"step-{place + 1}")
-        inputs = Inputs(partial(calibration, spec), workspace.device, task.export_dtype, seed, sharing.progress, own)
-        inputs = replace(
-            inputs, seen=partial(seen_by, recipe.steps[:place]), later=partial(read_by, recipe.steps[place + 1 :])
+        inputs = Inputs(
+            calibration=partial(calibration, spec),
+            device=workspace.device,
+            precision=task.export_dtype,
+            seed=seed,
+            progress=sharing.progress,
+            checkpoints=own,
+            seen=partial(seen_by, recipe.steps[:place]),
+            later=partial(read_by, recipe.steps[place + 1 :]),
+            keeps_zeros=any(each.structure == "weights" for each in recipe.steps[:place]),
+            shared=sharing.files,
+            together=together,
         )
-        inputs = replace(inputs, keeps_zeros=any(each.structure == "weights" for each in recipe.steps[:place]))
-        inputs = replace(inputs, shared=sharing.files, together=together)
         steps.append(import_module(f"prunelab.steps.{'planned' if spec.is_joint else spec.name}").STEP(spec, inputs))
     return steps
 
 
-def _as_it_takes(step: Step[Any], model: Model) -> AbstractContextManager[None]:
+def _merging_for(step: Step[Any], model: Model) -> AbstractContextManager[None]:
     """Only distillation works on merged tokens."""
     return nullcontext() if isinstance(step.spec, DistilSpec) else merging_lifted(lambda: model.image_blocks)
 
@@ -101,7 +108,7 @@ def _as_it_takes(step: Step[Any], model: Model) -> AbstractContextManager[None]:
 def _scopes(steps: list[Step[Any]], model: Model) -> list[Scope]:
     scopes: list[Scope] = []
     for step in steps:
-        with _as_it_takes(step, model):
+        with _merging_for(step, model):
             scopes.append(step.check(model, {name for scope in scopes for name in scope.tensors}))
     return scopes
 
@@ -110,10 +117,8 @@ def check_recipe(recipe: Recipe, task: Task) -> Scope:
     """Refuse what a step cannot handle, before any of them works. Returns what they will do together."""
     task.check(model := task.dense())
     scopes = _scopes(_steps(recipe, task, model, 0, NOT_KEPT, None), model)
-    tensors, notes = (
-        {name for each in scopes for name in each.tensors},
-        [note for each in scopes for note in each.notes],
-    )
+    tensors = {name for each in scopes for name in each.tensors}
+    notes = [note for each in scopes for note in each.notes]
     return Scope(tensors, notes, all(scope.is_stock for scope in scopes) and not task.record.get("needs_load_pruned"))
 
 
@@ -151,7 +156,7 @@ def run_recipe(
         for step, scope in zip(steps, scopes, strict=True):
             if pads and isinstance(step.spec, QuantiseSpec):  # after which no shape may change
                 notes = pad(model, task.export_dtype)
-            with _as_it_takes(step, model):
+            with _merging_for(step, model):
                 results.append(step.apply(model, scope.tensors))
             model.changed |= scope.tensors
             _round(model, scope.tensors, task.export_dtype)

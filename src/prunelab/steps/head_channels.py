@@ -71,7 +71,11 @@ class HeadChannels(Step[HeadsSpec]):
         sizes = inputs.checkpoints.remembered("sizes", list[int], planned)
         narrowing = Narrowing(list(zip(found, sizes, strict=True)), sensitive, len(ranking.batches), inputs.checkpoints)
         Repair(
-            data, groups, weights=sensitive.token_weights, checkpoints=inputs.checkpoints, first=narrowing.of
+            data,
+            groups,
+            weights=sensitive.token_weights,
+            checkpoints=inputs.checkpoints,
+            before_block=narrowing.narrow_block,
         ).apply()
         model.forget_structure()
         share = 1 - sum(weight_of(each).shape[1] for each in consumers) / max(before, 1)
@@ -148,8 +152,7 @@ class Narrowing:
     batches: int  # that the directions are chosen on
     checkpoints: Checkpoints
 
-    def of(self, stream: Stream) -> None:
-        """Narrow the heads of the block in hand."""
+    def narrow_block(self, stream: Stream) -> None:
         for place, (projections, size) in enumerate(self.sizes):
             if projections.group.block is not stream.block or size == projections.size:
                 continue

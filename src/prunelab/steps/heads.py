@@ -50,8 +50,8 @@ def first_heads(group: HeadGroup, shape: Shape) -> Tensor:
     return torch.arange(group.width).view(shape_of(group))[: shape[0], : shape[1]].flatten()
 
 
-def dropping(subset: Subset, full: Shape, shape: Shape) -> tuple[Tensor, list[Tensor]]:
-    """Backward elimination: whole groups, then rounds of a head from each. The kept heads, and each move's cost."""
+def backward_elimination(subset: Subset, full: Shape, shape: Shape) -> tuple[Tensor, list[Tensor]]:
+    """Drops whole groups, then rounds of a head from each. The kept heads, and each move's cost."""
     everything, costs = torch.arange(full[0] * full[1], device=subset.table.device), []
     subset.sweep(everything, adding=True)
     by_group = subset.coarser(full[1])
@@ -121,7 +121,7 @@ class Heads(Step[HeadsSpec]):
         def choose(group: Group, regression: Regression | None) -> Tensor:
             if not isinstance(group, HeadGroup) or shapes[group] == shape_of(group):
                 return torch.arange(group.width)
-            return dropping(subset(group, regression), shape_of(group), shapes[group])[0]
+            return backward_elimination(subset(group, regression), shape_of(group), shapes[group])[0]
 
         if data and spec.refits:
             Repair(data, refitted, choose, sensitive.token_weights if sensitive else None, inputs.checkpoints).apply()
@@ -174,7 +174,7 @@ class Heads(Step[HeadsSpec]):
         self.inputs.progress.stage("Ranking the heads")
 
         def costs_of(group: HeadGroup, subset: Subset) -> list[float]:
-            return [float(cost) for cost in dropping(subset, shape_of(group), self._fewest(group))[1]]
+            return [float(cost) for cost in backward_elimination(subset, shape_of(group), self._fewest(group))[1]]
 
         shapes, moves = [shape_of(group) for group in groups], []
         for place, costs in enumerate(map(costs_of, groups, subsets)):

@@ -13,7 +13,7 @@ from torch import Tensor
 from prunelab.calibration.moments import HELD_BACK_EVERY
 from prunelab.calibration.replay import Stream
 from prunelab.calibration.streams import Pass, each_block
-from prunelab.calibration.targets import Landing, Targets, landing_of, observe
+from prunelab.calibration.targets import ResidualConnection, Targets, observe, residual_connection
 from prunelab.checkpoints import Checkpoints
 from prunelab.models.devices import precise_device
 from prunelab.models.experts import Mixture
@@ -75,12 +75,13 @@ def cut_in_order(
         for index in each_block(pruned):
             inside = [mixture for mixture in mixtures if mixture.block is pruned.block]
             saved, _ = checkpoints.load_tensors(f"experts-{index:04d}") or ({}, {})
-            landings: dict[torch.nn.Module, Landing | None] = {}
+            connections: dict[torch.nn.Module, ResidualConnection | None] = {}
             if refits and not saved:
-                landings = {
-                    each.consumer: landing_of(pruned, each.consumer, is_last=each is inside[-1]) for each in inside
+                connections = {
+                    each.consumer: residual_connection(pruned, each.consumer, is_last=each is inside[-1])
+                    for each in inside
                 }
-            targets, made = [Targets(pruned, each, landings) for each in dense], {}
+            targets, made = [Targets(pruned, each, connections) for each in dense], {}
             for place, mixture in enumerate(inside):
                 kept = saved[f"{place}.kept"] if saved else choose(mixture, routed(pruned, mixture))
                 cut(mixture, kept)

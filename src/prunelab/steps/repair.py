@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from prunelab.calibration.moments import Moments, Need, RowWeights, moments_as_is, moments_towards
 from prunelab.calibration.replay import Stream
 from prunelab.calibration.streams import Pass, each_block
-from prunelab.calibration.targets import Landing, Targets, landing_of
+from prunelab.calibration.targets import ResidualConnection, Targets, residual_connection
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup
@@ -100,8 +100,8 @@ class Repair:
     checkpoints: Checkpoints = NOT_KEPT
     emptied: Container[Group] = ()  # sublayers that go whole
     skipped: Container[nn.Module] = ()  # blocks that the caller will remove
-    first: Callable[[Stream], None] = lambda _: None  # changes the block in hand for good, once its targets are known
-    before: Callable[[Group], None] = lambda _: None  # the same for a group, as its turn comes
+    before_block: Callable[[Stream], None] = lambda _: None  # may change it for good, once its targets are known
+    before_group: Callable[[Group], None] = lambda _: None  # the same, as its turn comes
     _cuts: list[Cut] | None = field(default=None, init=False)
 
     def cuts(self) -> list[Cut]:
@@ -150,22 +150,22 @@ class Repair:
             apply_cuts([group], [cut]) if self._cuts is None else undo.enter_context(with_cuts([group], [cut]))
             return cut
 
-        landings = self._landings(pruned, inside) if saved is None or beyond else {}
-        targets = Targets(pruned, dense, landings, beyond)
+        connections = self._connections(pruned, inside) if saved is None or beyond else {}
+        targets = Targets(pruned, dense, connections, beyond)
         if targets.norm_taken_over:  # it is now given what the last removed block's was
             targets.norm_taken_over[0].load_state_dict(targets.norm_taken_over[1].state_dict())
-        self.first(pruned)
+        self.before_block(pruned)
         emptied = [group for group in inside if group in self.emptied and saved is None]
         gone, cuts = {group.consumer: make(group, NOTHING) for group in emptied}, []
         for place, group in enumerate(inside):
-            self.before(group)
+            self.before_group(group)
             cuts.append(
                 gone.get(group.consumer) or make(group, saved[place] if saved else self._fitted(group, targets))
             )
         return cuts
 
-    def _landings(self, stream: Stream, inside: list[Group]) -> dict[nn.Module, Landing | None]:
-        found = [landing_of(stream, group.consumer, is_last=group is inside[-1]) for group in inside]
+    def _connections(self, stream: Stream, inside: list[Group]) -> dict[nn.Module, ResidualConnection | None]:
+        found = [residual_connection(stream, group.consumer, is_last=group is inside[-1]) for group in inside]
         if len(inside) > 1 and inside[-1] in self.emptied and found[-2] and found[-1] and found[-1].norm is None:
             found[-2] = replace(found[-2], norm=None)  # it now ends the block, and takes on what the last one added
         return {group.consumer: each for group, each in zip(inside, found, strict=True) if group not in self.emptied}

@@ -50,7 +50,16 @@ class Choices:
     limits: ChannelsSpec | None = None  # of `prune --max-drop`
 
     def ladder(self, name: str) -> Ladder:
-        if not (found := getattr(self, f"_{name}")()).tables:
+        builders = {
+            "channels": self._channels,
+            "heads": self._heads,
+            "blocks": self._blocks,
+            "tokens": self._tokens,
+            "vocabulary": self._vocabulary,
+            "experts": self._experts,
+            "quantise": self._quantise,
+        }
+        if not (found := builders[name]()).tables:
             why = " in a shape that the stock library can load" * self.is_stock
             raise InputError(f"{type(self.model.module).__name__} has no {name} that can go{why}.")
         return found

@@ -13,7 +13,7 @@ from prunelab.models import fidelity
 from prunelab.models.base import Model
 from prunelab.models.inputs import mapped
 from prunelab.progress import Progress
-from prunelab.steps.distil.teacher import STAGE, Taught, divergence, spelled, taught
+from prunelab.steps.distil.teacher import STAGE, TeacherExample, divergence, spelled, teacher_examples
 from prunelab.tasks.base import Task
 
 TEMPERATURE = 2.0  # so that a few images near a boundary do not own the mean
@@ -46,9 +46,9 @@ class Distance:
         return outputs_of(model, batches, self.task.workspace.device, self.progress, STAGE)
 
     @cached_property
-    def _dense_predictions(self) -> list[Taught]:
+    def _dense_predictions(self) -> list[TeacherExample]:
         """Weighted by 1 where the model speaks, and by 0 where it only reads."""
-        found = taught(self.task.dense(), self.examples, 1, self.task.workspace.device, self.progress)
+        found = teacher_examples(self.task.dense(), self.examples, 1, self.task.workspace.device, self.progress)
         for place, each in enumerate(found if self.examples.is_answer is not None else []):
             each.targets["weights"] = self.examples.position_weights(place, 2) - 1
         return found

@@ -21,7 +21,7 @@ from prunelab.specs.steps import ChannelsSpec
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.channels import experts
 from prunelab.steps.channels.pruner import ChannelPruner
-from prunelab.steps.channels.reconstruct import rounded
+from prunelab.steps.channels.reconstruct import rounded_widths
 from prunelab.steps.repair import blocks_of, repaired_tensors
 
 GROUPED_ROW_BYTES = 16  # of which torch's product over all experts wants a multiple
@@ -52,10 +52,8 @@ class Channels(Step[ChannelsSpec]):
         if spec.chosen_repair == "mean" and (mixtures or not all(map(shift_target, groups))):
             notes.append("This model's MLPs have no bias to hold the mean, so that repair changed nothing.")
         if left := routed_channels(model.module) - sum(each.count * each.width for each in mixtures):
-            share, remedy = (
-                left / STRUCTURES["channels"].count(model)[0],
-                " Method reconstruct cuts them." * bool(model.mixtures),
-            )
+            share = left / STRUCTURES["channels"].count(model)[0]
+            remedy = " Method reconstruct cuts them." * bool(model.mixtures)
             notes.append(f"The routed experts are left whole. They hold {share:.0%} of the channels.{remedy}")
         tensors = model.tensor_names([module for group in (*groups, *mixtures) for module in group.modules])
         if spec.chosen_repair != "none":
@@ -67,7 +65,7 @@ class Channels(Step[ChannelsSpec]):
 
     def _even_widths(self, groups: Sequence[Group], multiple: int = 1) -> list[int]:
         full, multiple = [group.width for group in groups], math.lcm(self.spec.round_to, multiple)
-        return rounded([kept_count(each, self.spec.sparsity or 0) for each in full], full, multiple)
+        return rounded_widths([kept_count(each, self.spec.sparsity or 0) for each in full], full, multiple)
 
     def _expert_widths(self, model: Model) -> list[int]:
         itemsize = min(model.dtype.itemsize, self.inputs.precision.itemsize)

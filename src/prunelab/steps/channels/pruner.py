@@ -125,7 +125,7 @@ class ChannelPruner:
         exact = global_widths(scores, sparsity, self.least_width) if scores else [kept_count(n, sparsity) for n in full]
         # A depthwise convolution of one channel could not be told from a plain one.
         exact = [max(count, 1 if group.is_plain else 2) for count, group in zip(exact, self.groups, strict=True)]
-        return reconstruct.rounded(exact, full, self.round_to)
+        return reconstruct.rounded_widths(exact, full, self.round_to)
 
     def _sensitivity(self, size: int) -> Sensitivity:
         if size not in self._sensitivities:

@@ -42,5 +42,5 @@ def channel_gains(data: Pass, groups: Sequence[Group], sensitive: Sensitivity, d
     return list(map(ranked, dense_regressions(ranking_part(data, sensitive), groups, sensitive.token_weights), groups))
 
 
-def rounded(widths: Sequence[int], full: Sequence[int], multiple: int) -> list[int]:
+def rounded_widths(widths: Sequence[int], full: Sequence[int], multiple: int) -> list[int]:
     return [min(limit, multiple * max(1, round(width / multiple))) for width, limit in zip(widths, full, strict=True)]

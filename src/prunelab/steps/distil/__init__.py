@@ -13,7 +13,7 @@ from prunelab.models.placement import ROOM_FOR_GRADIENTS, whole_on
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import DistilSpec
 from prunelab.steps.base import Scope, Step
-from prunelab.steps.distil.teacher import batched, spelled, taught
+from prunelab.steps.distil.teacher import batched, spelled, teacher_examples
 from prunelab.steps.distil.training import Distillation
 
 CHECKPOINT_BYTES = 16  # for a weight: its float32 copy, Adam's two moments, and its best value
@@ -46,7 +46,7 @@ class Distil(Step[DistilSpec]):
 
     def prepare(self, dense: Model) -> None:
         inputs, calibration = self.inputs, self.inputs.calibration()
-        self.examples = taught(dense, calibration, self._batch_size(dense), inputs.device, inputs.progress)
+        self.examples = teacher_examples(dense, calibration, self._batch_size(dense), inputs.device, inputs.progress)
         # An example that an earlier step was fitted on would flatter the start.
         seen = {each for earlier in inputs.seen() for each in earlier.checksums()}
         self.fresh = [place for place, each in enumerate(calibration.checksums()) if each not in seen]

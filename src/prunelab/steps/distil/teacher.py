@@ -25,7 +25,7 @@ STAGE = "Reading the dense predictions"
 
 
 @dataclass(frozen=True)
-class Taught:
+class TeacherExample:
     """An example or a batch, and the dense model's outputs for it.
 
     `targets` has `likeliest`, `probabilities` and `weights` of a prediction, and `vector`: an embedding, or what a
@@ -57,7 +57,9 @@ def prediction(logits: Tensor) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def taught(model: Model, calibration: Calibration, size: int, device: torch.device, progress: Progress) -> list[Taught]:
+def teacher_examples(
+    model: Model, calibration: Calibration, size: int, device: torch.device, progress: Progress
+) -> list[TeacherExample]:
     places, examples = calibration.places(size), {}
     with _head_inputs(model) as read:
         for own, output in zip(
@@ -67,7 +69,7 @@ def taught(model: Model, calibration: Calibration, size: int, device: torch.devi
             targets |= {"vector": read.pop().float().cpu()} if read else {}
             del output
             for row, place in enumerate(own):
-                examples[place] = Taught(
+                examples[place] = TeacherExample(
                     calibration.example(place), {name: each[row] for name, each in targets.items()}
                 )
                 if model.output == "tokens":
@@ -75,12 +77,12 @@ def taught(model: Model, calibration: Calibration, size: int, device: torch.devi
     return [examples[place] for place in sorted(examples)]
 
 
-def spelled(example: Taught, spelling: Spelling) -> Taught:
+def spelled(example: TeacherExample, spelling: Spelling) -> TeacherExample:
     """For a student that has lost tokens. Where the teacher would say one of them, it is to say that one's pieces."""
     given, targets = example.inputs, example.targets
     inputs = spelling.row(given)[0][: spelling.limit] if isinstance(given, Tensor) else spelling.example(given)
     if "weights" not in targets:
-        return Taught(inputs, targets)
+        return TeacherExample(inputs, targets)
     tokens, origins = (each[: len(predicting(inputs))] for each in spelling.row(predicting(given)))
     likeliest = spelling.first(targets["likeliest"].clamp(max=len(spelling.lengths) - 1))[origins]
     # Tokens that now begin alike pool their probability in the first of them.
@@ -89,19 +91,19 @@ def spelled(example: Taught, spelling: Spelling) -> Taught:
     inside = (origins[:-1] == origins[1:]).nonzero()[:, 0]
     likeliest[inside, 0], probabilities[inside] = tokens[inside + 1], torch.eye(likeliest.shape[1])[0]
     origins[inside] = (origins[inside] - 1).clamp(min=0)  # it weighs as much as predicting that token did
-    return Taught(
+    return TeacherExample(
         inputs, {"likeliest": likeliest, "probabilities": probabilities, "weights": targets["weights"][origins]}
     )
 
 
-def batched(examples: Sequence[Taught], size: int) -> list[Taught]:
+def batched(examples: Sequence[TeacherExample], size: int) -> list[TeacherExample]:
     """Only rows of next-token predictions are padded, on the right and with no weight."""
 
-    def joined(places: Sequence[int]) -> Taught:
+    def joined(places: Sequence[int]) -> TeacherExample:
         own = [examples[place] for place in places]
         inputs: Any = [each.inputs for each in own]
         targets = {name: _padded([each.targets[name] for each in own]) for name in own[0].targets}
-        return Taught(_padded(inputs) if isinstance(inputs[0], Tensor) else stacked(inputs), targets)
+        return TeacherExample(_padded(inputs) if isinstance(inputs[0], Tensor) else stacked(inputs), targets)
 
     if isinstance(examples[0].inputs, Tensor) and "weights" in examples[0].targets:
         return [joined(each.tolist()) for each in torch.arange(len(examples)).split(size)]
@@ -113,7 +115,7 @@ def _padded(rows: list[Tensor]) -> Tensor:
     return pad_sequence(rows, batch_first=True)
 
 
-def loss_of(model: Model, batch: Taught) -> Tensor:
+def loss_of(model: Model, batch: TeacherExample) -> Tensor:
     with _head_inputs(model) as read:
         output = model.logits(batch.inputs)
     if model.output == "vector":

@@ -20,7 +20,7 @@ from prunelab.models.memory import optimiser_bytes
 from prunelab.models.placement import ROOM_FOR_GRADIENTS
 from prunelab.models.training import one_cycle, restore_training, save_training
 from prunelab.solvers.masks import rounded
-from prunelab.steps.distil.teacher import Taught, loss_of
+from prunelab.steps.distil.teacher import TeacherExample, loss_of
 
 PATIENCE = 3  # epochs with no new best, and no gain on the one before
 
@@ -29,8 +29,8 @@ PATIENCE = 3  # epochs with no new best, and no gain on the one before
 class Distillation:
     model: Model
     weights: Sequence[Tensor]
-    training: Sequence[Taught]
-    development: Sequence[Taught]
+    training: Sequence[TeacherExample]
+    development: Sequence[TeacherExample]
     checkpoints: Checkpoints
     losses: list[float] = field(default_factory=list)  # on the development split: at the start, and after each epoch
 

@@ -49,7 +49,13 @@ class Cutting:
         data = self.inputs.through(self.model)
         weights = self.survey.weights_for(data, self._groups)
         Repair(
-            data, self._groups, self._kept, weights, self.inputs.checkpoints, skipped=self.removed, before=self._start
+            data,
+            self._groups,
+            self._kept,
+            weights,
+            self.inputs.checkpoints,
+            skipped=self.removed,
+            before_group=self._start,
         ).apply()
         self._finish()
 

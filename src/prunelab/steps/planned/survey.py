@@ -26,7 +26,7 @@ from prunelab.steps.base import Inputs
 from prunelab.steps.blocks import removal_costs
 from prunelab.steps.channels.reconstruct import subset_of
 from prunelab.steps.head_channels import narrowable, score_products
-from prunelab.steps.heads import dropping, nested_shapes, shape_of
+from prunelab.steps.heads import backward_elimination, nested_shapes, shape_of
 from prunelab.steps.planned.profiles import profile_of, token_weights
 from prunelab.steps.repair import consumer_of, groups_in, regression_of
 from prunelab.steps.sensitivity import Sensitivity, sensitivity
@@ -79,9 +79,8 @@ class Survey:
         rows = _rows_a_value(model)
         wanted = max([ROWS, *(ROWS_AN_INPUT * group.weight[0].numel() for group in groups)])
         data = _part(whole, wanted / rows)
-        sample = (
-            data if isinstance(model, LanguageModel) else _part(whole, BACKWARD_ROWS / rows)
-        )  # which samples itself
+        # `sensitivity` takes its own sample of text.
+        sample = data if isinstance(model, LanguageModel) else _part(whole, BACKWARD_ROWS / rows)
         lasts = {group.block: group.consumer for group in groups}
         blocks = {block: lasts[block] for stack in model.stacks for block in stack[1:] if block in lasts}
         consumers = [group.consumer for group in groups]
@@ -137,8 +136,8 @@ def _ranked(group: Group, regression: Regression, metric: Tensor) -> dict[str, T
         order, gains = subset_of(regression, metric).grow(group.width)
         return {"order": order, "losses": _left_out(gains)}
     heads, losses = list[int](), torch.zeros(group.width + 1)
-    for shape in nested_shapes(group):  # by backward elimination, so each holds the one before
-        kept, costs = dropping(subset_of(regression, metric), shape_of(group), shape)
+    for shape in nested_shapes(group):  # each holds the heads of the one before
+        kept, costs = backward_elimination(subset_of(regression, metric), shape_of(group), shape)
         heads += [head for head in kept.tolist() if head not in heads]
         losses[len(kept)] = float(sum(costs))
     return {"order": torch.tensor(heads), "losses": losses}

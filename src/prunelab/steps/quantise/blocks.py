@@ -120,9 +120,9 @@ class BlockRounder:
     def refit(self, stream: Stream, dense: Stream, weights: Sequence[Tensor]) -> None:
         by_layer = {matrix.owner: weights for matrix in self.matrices}
         if self._opens_with_attention:
-            makers, closing = [each.owner for each in self.readers[0]], self.readers[1][0].owner
-            by_layer |= dict.fromkeys(makers, tuple(map(stressing_sink, weights)))
-            heads = head_hessians(stream, self.closing[closing][0], makers, closing)
+            producers, closing = [each.owner for each in self.readers[0]], self.readers[1][0].owner
+            by_layer |= dict.fromkeys(producers, tuple(map(stressing_sink, weights)))
+            heads = head_hessians(stream, self.closing[closing][0], producers, closing)
             counts = [len(each.weight) // heads.shape[1] for each in self.readers[0]]
             self.heads = dict(zip(self.readers[0], heads.split(counts), strict=True))
         hessians = hessians_towards_dense(stream, dense, self.readers, by_layer)
@@ -203,8 +203,8 @@ class BlockRounder:
         by_owner = {each.owner: each for each in self.matrices}
         for first, fold in self.folds.items():
             install(fold.changes(self.scales[first]))
-            if maker := by_owner.get(fold.maker):
-                self.rounded[maker] = self.rounded[maker].times(1 / fold.by_row(self.scales[first]))
+            if producer := by_owner.get(fold.producer):
+                self.rounded[producer] = self.rounded[producer].times(1 / fold.by_row(self.scales[first]))
         by_tensor: dict[str, list[Quantised]] = {}
         for matrix in self.matrices:
             matrix.weight.copy_(self.rounded[matrix].values())

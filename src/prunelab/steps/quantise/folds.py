@@ -23,17 +23,17 @@ WIDEST = 16.0  # factor
 
 @dataclass(frozen=True, eq=False)
 class Fold:
-    maker: nn.Module
-    rows: Tensor  # for each input, the row of the maker's weight that it is proportional to
+    producer: nn.Module
+    rows: Tensor  # for each input, the row of the producer's weight that it is proportional to
     offset: float = 0.0  # Gemma's norms multiply by 1 + weight
 
     def by_row(self, scales: Tensor) -> Tensor:
         """1 for the rows that make none of the inputs."""
-        return scales.new_ones(len(self.maker.get_parameter("weight"))).index_copy_(0, self.rows, scales)
+        return scales.new_ones(len(self.producer.get_parameter("weight"))).index_copy_(0, self.rows, scales)
 
     def feasible(self, logs: Tensor, precision: torch.dtype) -> Tensor:
         """Scales near to these logarithms: equal where inputs share a row, and such that a norm needs no rounding."""
-        weight = self.maker.get_parameter("weight").detach().float()
+        weight = self.producer.get_parameter("weight").detach().float()
         sums, counts = (
             logs.new_zeros(len(weight)).index_add_(0, self.rows, each) for each in (logs, torch.ones_like(logs))
         )
@@ -42,16 +42,16 @@ class Fold:
         if weight.dim() > 1:
             return scales
         gain = weight + self.offset
-        stored = (gain / scales - self.offset).to(precision).to(self.maker.get_parameter("weight").dtype)
+        stored = (gain / scales - self.offset).to(precision).to(self.producer.get_parameter("weight").dtype)
         return (gain / (stored.float() + self.offset)).nan_to_num(1, 1, 1)
 
     def changes(self, scales: Tensor) -> Changes:
         """Those that divide the inputs by `scales`."""
-        by_row, weight = self.by_row(scales), self.maker.get_parameter("weight").detach()
+        by_row, weight = self.by_row(scales), self.producer.get_parameter("weight").detach()
         gain = (weight.float() + self.offset) / by_row.view(-1, *[1] * (weight.dim() - 1))
-        changes: Changes = [(self.maker, "weight", (gain - self.offset).to(weight.dtype))]
-        if isinstance(bias := getattr(self.maker, "bias", None), Tensor):
-            changes.append((self.maker, "bias", (bias.detach() / by_row).to(bias.dtype)))
+        changes: Changes = [(self.producer, "weight", (gain - self.offset).to(weight.dtype))]
+        if isinstance(bias := getattr(self.producer, "bias", None), Tensor):
+            changes.append((self.producer, "bias", (bias.detach() / by_row).to(bias.dtype)))
         return changes
 
 
@@ -60,13 +60,13 @@ def find_folds(trial: Stream, readers: Sequence[list[Matrix]], head_size: int | 
     norms = [each for each in trial.block.modules() if is_norm(each) and getattr(each, "weight", None) is not None]
     found = {}
     for earlier, layers in zip([[], *readers], readers, strict=False):
-        candidates = _candidates(layers[0].weight.shape[1], _makers(trial, layers[0], norms), earlier, head_size)
+        candidates = _candidates(layers[0].weight.shape[1], _norm_before(trial, layers[0], norms), earlier, head_size)
         if fold := next((each for each in candidates if _holds(trial, each, layers)), None):
             found[layers[0]] = fold
     return found
 
 
-def _makers(trial: Stream, layer: Matrix, norms: Sequence[nn.Module]) -> list[nn.Module]:
+def _norm_before(trial: Stream, layer: Matrix, norms: Sequence[nn.Module]) -> list[nn.Module]:
     """The last norm to run before the layer, if there is one."""
     called: list[nn.Module] = []
     with ExitStack() as hooks:
@@ -94,7 +94,7 @@ def _candidates(size: int, norms: list[nn.Module], earlier: list[Matrix], head_s
 def _holds(trial: Stream, fold: Fold, layers: Sequence[Matrix]) -> bool:
     """Whether the layers, with their inputs scaled back, are given what they were, and the block gives what it did."""
     powers = torch.randint(
-        -2, 3, (len(fold.maker.get_parameter("weight")),), generator=torch.Generator().manual_seed(0)
+        -2, 3, (len(fold.producer.get_parameter("weight")),), generator=torch.Generator().manual_seed(0)
     )
     scales = upload(2.0**powers, fold.rows.device)[fold.rows]
     expected = _inputs_and_output(trial, layers, torch.ones_like(scales))

@@ -27,9 +27,8 @@ def dense_input_norms(
     model: Model, coverage: Coverage, batches: Sequence[Tensor], inputs: Inputs
 ) -> dict[Matrix, Tensor]:
     norms: dict[Matrix, Tensor] = {}
-    with streams(model, list(model.blocks.values()), batches, inputs.device, 1, inputs.progress.check_stop) as (
-        stream,
-    ):
+    blocks = list(model.blocks.values())
+    with streams(model, blocks, batches, inputs.device, before_batch=inputs.progress.check_stop) as (stream,):
         for index in each_block(stream):
             for moments in moments_as_is(stream, coverage.blocks[index], Need.NORMS, advance=True)[0]:
                 norms |= dict.fromkeys(moments.layers, moments.norms().cpu())

@@ -17,18 +17,18 @@ from prunelab.tasks.image import ImageTask
 from prunelab.tasks.next_token import NextTokenTask, Windows
 
 StudyTask = ImageTask | NextTokenTask
-Task = TypeVar("Task", bound=StudyTask)
+AnyTask = TypeVar("AnyTask", bound=StudyTask)
 Examples = Images | Windows
 Masking = Callable[[], AbstractContextManager[Any]]  # while it is entered, the model runs under one selection
 T = TypeVar("T")
 
 
-class Problem(ABC, Generic[Task]):
+class Problem(ABC, Generic[AnyTask]):
     widths: list[int]  # the units of each layer
     fewest = 1  # that a layer must keep
     searches_exactly = True  # False if a candidate that is made `quickly` scores otherwise
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: AnyTask) -> None:
         self.task, self.model, self.progress = task, task.model, task.workspace.progress
         self._scores: dict[str, Scores] = {}
 
@@ -64,14 +64,14 @@ class Problem(ABC, Generic[Task]):
         return self.score(self.candidate([np.arange(width) for width in self.widths], "magnitude"), examples)
 
 
-class RankProblem(Problem[Task]):
+class RankProblem(Problem[AnyTask]):
     """Its units are new in each example, so a selection names ranks: "the 3rd and 9th token by their norms".
 
     A scorer's scores are those at each rank, as a mean over calibration examples. A random selection takes random
     ranks by magnitude.
     """
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: AnyTask) -> None:
         super().__init__(task)
         self._kept: dict[bool, tuple[Examples, Any]] = {}
 

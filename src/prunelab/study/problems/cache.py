@@ -28,7 +28,7 @@ TOLERANCE = {4: 1e-3, 2: 0.2}  # of the mean log-likelihood, by the bytes of a n
 
 
 @dataclass(frozen=True)
-class Stored:
+class LayerCache:
     """One layer's cache of some prompts."""
 
     keys: Tensor  # (prompts, heads, positions, size)
@@ -36,9 +36,9 @@ class Stored:
     scores: dict[str, Tensor]  # (prompts, heads, positions), by scorer
 
     @staticmethod
-    def joined(parts: Sequence["Stored"]) -> "Stored":
+    def joined(parts: Sequence["LayerCache"]) -> "LayerCache":
         scores = {name: torch.cat([part.scores[name] for part in parts]) for name in parts[0].scores}
-        return Stored(torch.cat([part.keys for part in parts]), torch.cat([part.values for part in parts]), scores)
+        return LayerCache(torch.cat([part.keys for part in parts]), torch.cat([part.values for part in parts]), scores)
 
 
 def position_scores(queries: Tensor, keys: Tensor, scale: float) -> dict[str, Tensor]:
@@ -102,8 +102,8 @@ class Cache(RankProblem[NextTokenTask]):
         return CacheEvaluator(self, examples, batch_size, stored)
 
     @torch.no_grad()
-    def _read(self, windows: Windows, batch_size: int) -> dict[nn.Module, Stored]:
-        parts: dict[nn.Module, list[Stored]] = {}
+    def _read(self, windows: Windows, batch_size: int) -> dict[nn.Module, LayerCache]:
+        parts: dict[nn.Module, list[LayerCache]] = {}
         homes: dict[nn.Module, torch.device] = {}
         whole, layers = windows.tokens.shape[1], len(self.model.blocks)
 
@@ -117,14 +117,14 @@ class Cache(RankProblem[NextTokenTask]):
             # Each layer asks for all layers' room, since it cannot know what the later ones will find.
             home = homes.setdefault(layer, storage_for(2 * keys[0].nbytes * len(windows) * layers, keys.device))
             scores = position_scores(queries, keys, options.get("scaling") or queries.shape[-1] ** -0.5)
-            parts.setdefault(layer, []).append(Stored(keys.to(home), values.to(home), scores))
+            parts.setdefault(layer, []).append(LayerCache(keys.to(home), values.to(home), scores))
             return attend(queries, keys, values, options)
 
         with attending_by(self.model.module, storing):
             for batch in windows.tokens[:, : self.prompt].split(batch_size):
                 self.progress.check_stop()
                 self.model.module.base_model(input_ids=upload(batch, self.model.device), use_cache=False)
-        return {layer: Stored.joined(parts.pop(layer)) for layer in list(parts)}
+        return {layer: LayerCache.joined(parts.pop(layer)) for layer in list(parts)}
 
 
 class CacheEvaluator(Scorer):
@@ -132,7 +132,7 @@ class CacheEvaluator(Scorer):
 
     batches: list[Windows]
 
-    def __init__(self, problem: Cache, windows: Windows, batch_size: int, stored: dict[nn.Module, Stored]) -> None:
+    def __init__(self, problem: Cache, windows: Windows, batch_size: int, stored: dict[nn.Module, LayerCache]) -> None:
         self.model, self.prompt, self.stored = problem.task.model, problem.prompt, stored
         self.batches, self.batch_size = windows.batches(batch_size), batch_size
 

@@ -1,4 +1,4 @@
-"""Each structure's selection problem. specs/catalogue.py names its scorers."""
+"""Each structure's selection problem. specs/studies.py names its scorers."""
 
 from collections.abc import Callable
 from typing import Any

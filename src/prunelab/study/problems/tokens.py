@@ -26,7 +26,7 @@ FIRST_SHARE = 0.25  # of the blocks, which see every token; EViT too drops its f
 
 
 @dataclass(frozen=True)
-class Early:
+class EarlyOutput:
     """Some images after the blocks that see every token."""
 
     hidden: Tensor
@@ -58,8 +58,8 @@ class Tokens(RankProblem[ImageTask]):
         return TokensEvaluator(self, examples, batch_size, early)
 
     @torch.no_grad()
-    def _early(self, images: Images, batch_size: int) -> Early:
-        last, parts = self.first_blocks[-1], list[Early]()
+    def _early(self, images: Images, batch_size: int) -> EarlyOutput:
+        last, parts = self.first_blocks[-1], list[EarlyOutput]()
         forward, storage = last.forward, storage_for(2 * images.pixels.nbytes, self.model.device)
 
         def watched(*args: Any, **kwargs: Any) -> None:
@@ -71,7 +71,7 @@ class Tokens(RankProblem[ImageTask]):
             weights = queries[:, :, : 1 if self.prefix else None].float() @ keys.float().mT * keys.shape[-1] ** -0.5
             scores = {"magnitude": hidden.float().norm(dim=-1), "attention": weights.softmax(-1).mean((1, 2))}
             of_patches = {name: each[:, self.prefix :] for name, each in scores.items()}
-            parts.append(Early(hidden.to(storage), of_patches, isinstance(output, tuple)))
+            parts.append(EarlyOutput(hidden.to(storage), of_patches, isinstance(output, tuple)))
             raise EnoughSeen
 
         with replaced_forwards([(last, watched)]):
@@ -80,13 +80,13 @@ class Tokens(RankProblem[ImageTask]):
                 with suppress(EnoughSeen):
                     self.model.logits(batch.pixels)
         scores = {name: torch.cat([part.scores[name] for part in parts]) for name in parts[0].scores}
-        return Early(torch.cat([part.hidden for part in parts]), scores, parts[0].in_tuple)
+        return EarlyOutput(torch.cat([part.hidden for part in parts]), scores, parts[0].in_tuple)
 
 
 class TokensEvaluator(Scorer):
     batches: list[Images]
 
-    def __init__(self, problem: Tokens, images: Images, batch_size: int, early: Early) -> None:
+    def __init__(self, problem: Tokens, images: Images, batch_size: int, early: EarlyOutput) -> None:
         self.problem, self.batches, self.batch_size, self.early = problem, images.batches(batch_size), batch_size, early
 
     @contextmanager
