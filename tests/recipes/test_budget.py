@@ -163,7 +163,8 @@ def test_a_damaged_survey_is_made_again(tmp_path):
 @pytest.mark.parametrize(
     ("tables", "error", "words"),
     [
-        ([{"step": "channels", "keep": [8]}], InputError, "keeps 1 counts, and the model needs"),
+        ([{"step": "channels", "keep": [8]}], InputError, r"each of the model's \d+ layers, but it lists 1"),
+        ([{"step": "channels", "keep": [8, 9999]}], InputError, r"asks for 9999 of the \d+ channels of layer 1"),
         ([{"step": "channels", "keep": [8] * 2, "sparsity": 0.5}], SpecError, "takes the place of a sparsity"),
         ([{"step": "channels", "keep": [8], "widths": "uneven"}], SpecError, "would do nothing"),
         ([{"step": "blocks", "keep": [0, 77]}], InputError, "cannot be built from the blocks"),

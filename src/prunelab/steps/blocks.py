@@ -27,7 +27,9 @@ from prunelab.steps.repair import NOTHING, Repair, groups_in, repaired_tensors
 from prunelab.steps.sensitivity import RANKING_ROWS, Sensitivity, ranking_part, sensitivity
 
 WORDS = {"blocks": "blocks", "sublayers": "sublayers", "attention": "attention sublayers", "mlp": "MLPs"}
-LAST_INSTEAD = "The config cannot express the model without its least useful blocks, so the last ones went instead."
+LAST_INSTEAD = (
+    "The last blocks were removed, since the model's config cannot describe it without its least useful ones."
+)
 ROWS_AN_INPUT = 5  # of the layer that takes on a block's work: enough to rank so few candidates by
 Rows = dict[int, Tensor]  # by batch
 
@@ -121,14 +123,14 @@ class Blocks(Step[BlocksSpec]):
         count, words = self._count(model), WORDS[spec.unit]
         if spec.sparsity and not count and total:
             raise InputError(
-                f"A sparsity of {spec.sparsity:g} is not one of the {total} {words}. Give at least {1 / total:.3g}."
+                f"A sparsity of {spec.sparsity:g} removes none of the {total} {words}. Give at least {1 / total:.3g}."
             )
         chosen = self._first_of(model, self._last_first(model))
         if len(chosen) < count or not total:
             why = (
-                "its config cannot express fewer, and the first of a stack must stay"
+                "its config cannot describe fewer, and the first block of each stack must stay"
                 if spec.unit == "blocks"
-                else "the rest cannot go"
+                else "the model does not run without the others"
             )
             raise InputError(f"{name} can lose {len(chosen)} of its {total} {words}, not {max(count, 1)}: {why}.")
         return chosen

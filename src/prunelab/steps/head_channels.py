@@ -46,7 +46,9 @@ class HeadChannels(Step[HeadsSpec]):
         tensors = model.tensor_names([module for group in narrowed for module in group.modules])
         notes = tied_heads_notes(model)
         if whole := len(model.heads) - len(found):
-            notes.append(f"{whole} of the {len(model.heads)} attentions cannot lose channels, and stay whole.")
+            notes.append(
+                f"{whole} of the {len(model.heads)} attention layers cannot lose channels, and are left whole."
+            )
         return Scope(tensors | repaired_tensors(model, model.sublayers), notes, self._is_stock(model, found))
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
@@ -120,7 +122,7 @@ class HeadChannels(Step[HeadsSpec]):
 
 
 def tied_heads_notes(model: Model) -> list[str]:
-    return [f"The heads of {each} are tied together, and stay." for each in model.fixed_heads]
+    return [f"The heads of {each} depend on each other, so they are left whole." for each in model.fixed_heads]
 
 
 def sizes_of(projections: Projections) -> list[int]:

@@ -79,8 +79,12 @@ class Heads(Step[HeadsSpec]):
                 "size in its code ties them together, or it has none. Try --structure channels or blocks."
             )
         if self.spec.unit and all(self._fewest(group) == shape_of(group) for group in groups):
-            other = "queries" if self.spec.unit == "groups" else "groups"
-            raise InputError(f"{name} has no {self.spec.unit} to spare, as its heads are grouped. Try --unit {other}.")
+            other, why = (
+                ("queries", "all the heads of a layer share one set of keys and values")
+                if self.spec.unit == "groups"
+                else ("groups", "each of its heads has keys and values of its own")
+            )
+            raise InputError(f"{name} cannot lose {self.spec.unit}, because {why}. Try --unit {other}.")
         tensors = model.tensor_names([module for group in groups for module in group.modules])
         if self.spec.reads_data:
             require_replay(model, list(model.blocks.values()), "Use --method magnitude, with --repair none.")

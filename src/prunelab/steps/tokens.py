@@ -49,7 +49,10 @@ class Tokens(Step[TokensSpec]):
         blocks, (patches, prefix), sparsity = model.image_blocks, token_counts(model), self.spec.sparsity or 0
         seen = [patches, *self.spec.keep]
         if self.spec.keep and (seen[1] != patches or any(not (a + 1) // 2 <= b <= a for a, b in pairwise(seen))):
-            raise InputError(f"The first block keeps all {patches} patches, and each later one at least half as many.")
+            raise InputError(
+                f"In step tokens, `keep` must start with all {patches} patches, and each later count must lie between "
+                "half of the one before it and all of it."
+            )
         if (most := share_gone(schedule(patches, len(blocks), 1, 0), patches)) < sparsity:
             raise InputError(
                 f"At most half of the tokens merge after a block, so give a sparsity of {most:.2f} or less."
@@ -70,7 +73,10 @@ class Tokens(Step[TokensSpec]):
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         blocks, (patches, prefix), keep = model.image_blocks, token_counts(model), self.spec.keep
         if keep and len(keep) != len(blocks):
-            raise InputError(f"Step tokens keeps {len(keep)} counts, and the model has {len(blocks)} blocks by then.")
+            raise InputError(
+                f"In step tokens, `keep` needs a count for each of the {len(blocks)} blocks that the model has "
+                f"by then, but it lists {len(keep)}."
+            )
         counts = [a - b for a, b in pairwise([*keep, keep[-1]])] if keep else self._best_counts(model, patches, prefix)
         set_merging(blocks, counts, prefix)
         share, left = share_gone(counts, patches), patches - sum(counts)

@@ -47,7 +47,8 @@ class CutVocabulary(Step[VocabularySpec]):
         vocabulary.cut(least)
         if not _cut_equals_dense(model, torch.from_numpy(least[least < rows])):
             raise InputError(
-                f"{type(model.module).__name__} reads tokens' ids beyond its embeddings, so they must stay."
+                f"The vocabulary of {type(model.module).__name__} cannot be cut, because the model uses the "
+                "tokens' ids outside its embeddings too."
             )
         stale = stale_files(model.source.path) if model.source else []
         notes = [f"The export will lack {', '.join(stale)}, since only tokenizer.json can be cut."] * bool(stale)

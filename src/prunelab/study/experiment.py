@@ -135,7 +135,10 @@ def falling_range(plateau: Callable[[float], float], dense: float, chance: float
     It ends at `most` hundredths at the latest.
     """
     if dense - chance < 0.05:
-        raise InputError("The dense model is at chance on this data, so no plateau can fall. Run `prunelab finetune`.")
+        raise InputError(
+            "The dense model is at chance on this data, so a study cannot show what pruning loses. "
+            "Run `prunelab finetune` first."
+        )
     ends = []
     for share in GRID_ENDS:
         low, high = 0, most

@@ -51,7 +51,8 @@ def language_judges(task: LanguageTask, sizes: Sizes, *, calibrates: bool) -> tu
         held_out, development = _divided([[each] for each in task.prompts], sizes, calibrates)
         task.probed_passages = {replies.mark_of(each) for (each,) in (*held_out, *development)}
         return PromptJudge(task, list(chain(*development))), PromptJudge(task, list(chain(*held_out)))
-    for text in data.notes + [f"{len(data.prompts):,} prompts are not used, beside questions."] * bool(data.prompts):
+    unused = f"The data has questions with answers, so its {len(data.prompts):,} prompts without answers are not used."
+    for text in data.notes + [unused] * bool(data.prompts):
         task.workspace.progress.note(text)
     questions = [question for each in data.questions for question in each.questions]
     task.workspace.pin("questions", str(task.spec.data), digest(repr(questions)))

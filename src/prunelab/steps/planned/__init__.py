@@ -74,10 +74,16 @@ class Planned(Step[PlannedSpec]):
             return Scope(model.block_tensor_names())
         allowed = _allowed(model, spec)
         if len(allowed) != len(spec.keep):
-            raise InputError(f"Step {spec.name} keeps {len(spec.keep)} counts, and the model needs {len(allowed)}.")
+            raise InputError(
+                f"In step {spec.name}, `keep` needs a count for each of the model's {len(allowed)} layers, "
+                f"but it lists {len(spec.keep)}."
+            )
         for number, (count, counts) in enumerate(zip(spec.keep, allowed, strict=True)):
             if count not in counts:
-                raise InputError(f"Layer {number} cannot keep {count} of its {max(counts)} in step {spec.name}.")
+                raise InputError(
+                    f"In step {spec.name}, `keep` asks for {count} of the {max(counts)} {_units(spec)} of layer "
+                    f"{number}, and that layer cannot be cut to this number."
+                )
         groups = channel_groups(model) if isinstance(spec, ChannelsSpec) else head_groups(model)
         tensors = model.tensor_names([module for group in groups for module in group.modules])
         return Scope(tensors | repaired_tensors(model, model.sublayers), is_stock=loads_as_stock(model, spec))
@@ -120,6 +126,10 @@ STEP = Planned
 
 def _narrows(spec: Any) -> bool:
     return isinstance(spec, HeadsSpec) and spec.unit == "channels"
+
+
+def _units(spec: PlannedSpec) -> str:
+    return "channels in each head" if _narrows(spec) else spec.name
 
 
 def _allowed(model: Model, spec: PlannedSpec) -> list[Sequence[int]]:

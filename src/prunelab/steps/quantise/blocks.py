@@ -152,7 +152,9 @@ class BlockRounder:
         for matrix in (each for each in self.matrices if each not in self.rounded):
             grid = self.plan.grids[matrix.tensor_name]
             self._store(matrix, plainly_rounded(matrix.weight, grid))
-            self.notes.append(f"The calibration did not reach some of {any_index(matrix.name)}: rounded without it.")
+            self.notes.append(
+                f"No calibration token reached some of {any_index(matrix.name)}, so those were rounded without data."
+            )
 
     def _round(self, moments: Moments) -> None:
         layers, hessian = moments.layers, moments.gram()

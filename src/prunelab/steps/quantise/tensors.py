@@ -65,7 +65,9 @@ def _for_onnx(model: Model, names: dict[nn.Module, str]) -> Tensors:
         )
     in_blocks = {module for block in model.blocks.values() for module in block.modules()}
     left = dict.fromkeys(any_index(names[each]) for each in layers if each in in_blocks and each not in chosen)
-    notes = [f"Not quantised, since they are not run as plain layers: {', '.join(left)}."] * bool(left)
+    notes = [f"These were not quantised, since the model does not run them as plain layers: {', '.join(left)}."] * bool(
+        left
+    )
     notes += [CONVOLUTIONS] * any(each.owner in in_blocks for each in plain)
     return Tensors(blocks, plain, notes=notes)
 

@@ -59,7 +59,7 @@ def notes_on(wanted: str | None, tensors: Tensors, grids: Mapping[str, Grid]) ->
     """On the tensors that could not have the type that was asked for."""
     notes = []
     if wanted != "F16" and (left := [each for each in tensors.all if each.tensor_name not in grids]):
-        notes.append(f"Not quantised, since pruning left rows of an odd length: {_listed(left)}.")
+        notes.append(f"These were not quantised, since no type fits the length of their pruned rows: {_listed(left)}.")
     other = SHORT_ROWS.get(str(wanted))
     if other and (short := [each for each in tensors.all if grids.get(each.tensor_name) is GRIDS[other]]):
         notes.append(f"{wanted} needs rows of a multiple of 256, so these are {other}: {_listed(short)}.")

@@ -31,7 +31,7 @@ class Zeros(Step[ZerosSpec]):
                 f"--block-sparsity has {len(spec.block_sparsity)} values for {len(coverage.blocks)} blocks."
             )
         if spec.solver == "refit" and any(matrix.is_routed for matrix in coverage.matrices):
-            raise InputError("The refit cannot follow tokens through a mixture of experts' router. Add --no-refit.")
+            raise InputError("The refit does not work on a mixture of experts. Add --no-refit.")
         if spec.allocation == "search":
             model.require_token_head("--allocation search")
         require_replay(model, list(model.blocks.values()), "Try --structure channels with a method such as taylor.")

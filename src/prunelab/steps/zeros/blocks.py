@@ -136,7 +136,7 @@ class BlockPruner:
     def _sweep(self, weights: Sequence[Tensor], hessian: Tensor, name: str) -> tuple[Sequence[Tensor], float]:
         factor = factorise(hessian, self.spec.damping, name)
         if factor.damping != self.spec.damping:
-            self.notes.append(f"{name} needed a damping of {factor.damping:g}.")
+            self.notes.append(f"The damping was raised to {factor.damping:g} for {name}, to keep its solution stable.")
         return sparsegpt(weights, factor, self.sparsity, self.pattern), factor.damping
 
     def _sparsegpt(self, moments: Moments) -> None:

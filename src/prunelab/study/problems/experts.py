@@ -24,7 +24,10 @@ class Experts(Problem[NextTokenTask]):
         if not self.mixtures:
             raise InputError(f"{name} has no mixture of experts in a form that can be cut. Try another --structure.")
         if router_groups(self.model.module) > 1:
-            raise InputError(f"{name} routes by groups of experts, which a ranking of all would leave uneven.")
+            raise InputError(
+                f"The experts of {name} cannot be studied: its router needs groups of equal size, and one ranking of "
+                "all experts would leave them unequal. Try another --structure."
+            )
         self.widths = [each.count for each in self.mixtures]
         chosen: list[int] = []
         with torch.no_grad(), self._watched(lambda _, tokens: chosen.append(tokens.choices.shape[1])):
