@@ -4,9 +4,9 @@ BIN := .venv/bin
 .PHONY: demo test lint
 
 demo: .venv/.runtime
+	$(BIN)/prunelab run shrink-digits
 	$(BIN)/prunelab run plateau-demo
 	$(BIN)/prunelab run illusion-demo
-	$(BIN)/prunelab run shrink-digits
 
 # The tests on the second device take the time in which the others wait for their workers.
 test: .venv/.dev
