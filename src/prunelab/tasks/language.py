@@ -1,56 +1,46 @@
 """Language models: calibrated on text, chat or their own answers, and scored by perplexity."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from prunelab.calibration import answers, replies
 from prunelab.calibration.batches import Calibration, windows_a_batch
-from prunelab.data.probe import ProbeData
-from prunelab.data.prompts import Prompt
 from prunelab.data.text import WantedText, calibration_text, counted_text, perplexity_text, token_windows
 from prunelab.errors import InputError
 from prunelab.files import Json, digest
 from prunelab.models import language, latency
 from prunelab.models.base import Model
-from prunelab.models.devices import HOST, dtype_name, halving, is_out_of_memory, pick_dtype, release_memory
+from prunelab.models.devices import HOST, dtype_name, is_out_of_memory, pick_dtype, release_memory
 from prunelab.models.kinds import kind_of
 from prunelab.models.language import LanguageModel
 from prunelab.models.layers import parameter_count
 from prunelab.models.loading import completed
 from prunelab.models.matrices import find_matrices
-from prunelab.models.placement import fits_on, is_spread, place, visiting
+from prunelab.models.placement import fits_on, is_spread, visiting
 from prunelab.models.source import Source
-from prunelab.probe.backends.base import Completion
-from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.prompt_sets import USUAL_BUDGET, prompt_set
-from prunelab.results.prune import Measurement, OwnAnswers
+from prunelab.results.prune import Measurement
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, RecipeSettings
-from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import ZerosSpec
 from prunelab.specs.tasks import TASK_RULES
-from prunelab.tasks.base import Outcome, Task, Workspace, unit_counts
+from prunelab.tasks.base import Outcome, Workspace, unit_counts
 from prunelab.tasks.inspection import language_facts
+from prunelab.tasks.own_answers import AnsweringTask
 from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss
 
 SAMPLE_TOKENS = 256  # for a step that reads no data, but reports each block's error
-ANSWERS_BATCH = 64
-REPLIES_A_PART = 32
 COLLAPSE = 20  # times the dense perplexity
 ZEROS_SAVE_NOTHING = (
     "Zeros alone save neither bytes nor time: the matrices keep their size, and dense kernels multiply them."
 )
 
 
-class LanguageTask(Task):
+class LanguageTask(AnsweringTask):
     rules = TASK_RULES["language"]
     usual_details: ClassVar[Json] = {"pattern": "unstructured"}
 
@@ -58,15 +48,11 @@ class LanguageTask(Task):
         self, workspace: Workspace, spec: PruneSpec | ProbeSpec, source: Source | None, development: int = 0
     ) -> None:
         self._is_searched, self._was_loaded = bool(development), False
-        self.spec, self.hardware = spec, "cpu" if workspace.device.type == "cpu" else "gpu"
+        self.hardware = "cpu" if workspace.device.type == "cpu" else "gpu"
         self.config = language.load_config(source) if source else workspace.cache.given.module.config
         declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
-        dtype = pick_dtype(spec.dtype, workspace.device, declared)
-        super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
-        self.identity = [self.fingerprint, dtype_name(dtype)]
-        self.probed_passages: set[str] = set()
+        super().__init__(workspace, spec, source, pick_dtype(spec.dtype, workspace.device, declared))
         self._calibrations: dict[tuple[str | None, int | None], Calibration] = {}
-        self._replies: dict[str, Completion] = {}  # by the prompt's mark
 
     @staticmethod
     def open(source: Source) -> LanguageModel:
@@ -110,7 +96,6 @@ class LanguageTask(Task):
         return parameter_count(model.module)
 
     def cached(self) -> LanguageModel:
-        """The dense model, wherever it was last placed."""
         return self.workspace.cache.get("model", (*self.identity, self.workspace.device), self._load)
 
     def dense(self) -> LanguageModel:
@@ -141,7 +126,9 @@ class LanguageTask(Task):
             name, cause = type(model.module).__name__, str(error).partition("\n")[0]
             raise InputError(f"{name} needs more than text to run, so text cannot calibrate it: {cause}") from error
         if not is_text:
-            raise InputError(f"{type(model.module).__name__} predicts several streams of tokens, not one text.")
+            raise InputError(
+                f"{type(model.module).__name__} predicts several streams of tokens, so text cannot calibrate it."
+            )
         if self._perplexity_text is not None:
             model.require_token_head("--perplexity")
 
@@ -168,7 +155,7 @@ class LanguageTask(Task):
 
     def _read(self, name: str | None, samples: int | None) -> Calibration:
         if name == OWN_ANSWERS:
-            return self._own_answers(samples)
+            return self.own_answers(samples)
         if name is None:
             window = min(SAMPLE_TOKENS, language.position_limit(self.config))
             return Calibration(torch.from_numpy(token_windows(BUILT_IN, self.tokenizer, window, 1)))
@@ -178,98 +165,6 @@ class LanguageTask(Task):
         given = self.spec.batch_size if isinstance(self.spec, PruneSpec) else None  # a probe's counts questions
         usual = windows_a_batch(self.hardware, calibration.inputs.shape[1])
         return replace(calibration, batch_size=given or usual, gradient_batch_size=given or 1)
-
-    def _own_answers(self, samples: int | None) -> Calibration:
-        spec, workspace = (
-            self.spec.model_copy(update={"calibration_samples": samples} if samples else {}),
-            self.workspace,
-        )
-        sources = answers.question_sources(spec)
-        if self.asked.prompts and not self.asked.questions and isinstance(spec, PruneSpec):
-            return self._own_replies(spec.calibration_samples)
-        passages = answers.calibration_passages(
-            self.asked, spec, spec.seed, self.probed_passages, workspace.progress.note
-        )
-        workspace.pin(
-            "calibration questions" + f" ({samples})" * bool(samples), ", ".join(sources), digest(repr(passages))
-        )
-
-        def prompter_for(code: str) -> Prompter:
-            return Prompter(self.tokenizer, spec.prompts_for(code) if isinstance(spec, ProbeSpec) else Prompts())
-
-        questions = answers.CalibrationQuestions(passages, prompter_for, self.window)
-
-        def answer(size: int) -> list[str]:
-            return questions.answers_of(self.answering(self.cached()), size, workspace.progress)
-
-        def compute() -> OwnAnswers:
-            return OwnAnswers(detail=halving(answer, ANSWERS_BATCH, workspace.progress.note, "Use a smaller --window."))
-
-        identity = [self.identity, "answers", questions.budget, questions.prompts]
-        return questions.calibration(
-            workspace.remembered("the dense model's answers", identity, OwnAnswers, compute).detail
-        )
-
-    @cached_property
-    def asked(self) -> ProbeData:
-        """The questions and prompts that it may be calibrated on."""
-        return answers.asked_in(answers.question_sources(self.spec), self.spec)
-
-    @cached_property
-    def prompter(self) -> Prompter:
-        return Prompter(self.tokenizer, Prompts())
-
-    @property
-    def reply_budget(self) -> int:
-        return min(USUAL_BUDGET, self.window // 4)
-
-    @cached_property
-    def prompts(self) -> list[Prompt]:
-        """Those that fit a window, shuffled."""
-        for text in self.asked.notes:
-            self.workspace.progress.note(text)
-        readers, note = [(self.prompter, self.window)], self.workspace.progress.note
-        if not (fitting := prompt_set(self.asked.prompts, readers, self.reply_budget, None, self.spec.seed, note)):
-            raise InputError(f"No prompt fits a window of {self.window} tokens with its reply. Give shorter ones.")
-        self.workspace.pin("prompts", ", ".join(answers.question_sources(self.spec)), fitting.fingerprint)
-        return replies.shuffled(fitting.prompts, self.spec.seed)
-
-    def answering(self, model: LanguageModel) -> InProcess:
-        model.require_token_head("calibration on its own answers")
-        place(model, self.workspace.device)
-        return InProcess(model)
-
-    def replies_by(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[Completion]:
-        progress, prompter = self.workspace.progress, Prompter(model.tokenizer, Prompts())
-
-        def attempt(size: int) -> list[Completion]:
-            return replies.replies_of(self.answering(model), prompts, prompter, self.reply_budget, size, progress)
-
-        return halving(attempt, ANSWERS_BATCH, progress.note, "Use shorter prompts.")
-
-    def dense_replies(self, prompts: Sequence[Prompt]) -> list[Completion]:
-        """Saved in parts, so that a stop loses only one."""
-
-        def compute(part: Sequence[Prompt]) -> OwnAnswers:
-            said = self.replies_by(self.cached(), part)
-            return OwnAnswers(detail=[each.text for each in said], ended=[each.ended for each in said])
-
-        missing = [each for each in prompts if replies.mark_of(each) not in self._replies]
-        for start in range(0, len(missing), REPLIES_A_PART):
-            self.workspace.progress.stage("Asking the dense model", start, len(missing))
-            part = missing[start : start + REPLIES_A_PART]
-            identity = [self.identity, "replies", self.reply_budget, [each.messages for each in part]]
-            found = self.workspace.remembered("the dense model's replies", identity, OwnAnswers, partial(compute, part))
-            self._replies |= zip(
-                map(replies.mark_of, part), map(Completion, found.detail, found.ended or []), strict=True
-            )
-        return [self._replies[replies.mark_of(each)] for each in prompts]
-
-    def _own_replies(self, count: int) -> Calibration:
-        """From the far end of the prompts, as with passages."""
-        if not (free := [each for each in self.prompts[::-1] if replies.mark_of(each) not in self.probed_passages]):
-            raise InputError("No prompt is left to calibrate on. Give more, or --calibration text.")
-        return replies.conversations(self.prompter, free[:count], self.dense_replies(free[:count]), self.window)
 
     @cached_property
     def _perplexity_text(self) -> Tensor | None:
@@ -336,5 +231,6 @@ class LanguageTask(Task):
             with visiting(model.module, device), latency.semi_structured(layers):
                 return latency.milliseconds(model.module, lambda: model.logits(tokens), device)
         except (RuntimeError, NotImplementedError) as error:
-            self.workspace.progress.note(f"torch's 2:4 kernels did not take this model: {str(error).splitlines()[0]}")
+            cause = str(error).partition("\n")[0]
+            self.workspace.progress.note(f"torch's 2:4 kernels cannot run this model, so they were not timed: {cause}")
             return None
