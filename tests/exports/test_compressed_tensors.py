@@ -41,7 +41,7 @@ def test_stock_transformers_loads_the_model_that_was_measured(name, group, shard
     ("family", "planned", "words"),
     [
         ("qwen3_moe", Planned(), "--quantise Q4_0"),
-        ("gpt2", Planned(), "is none"),
+        ("gpt2", Planned(), "c_attn.weight is not in one"),
         ("llama", Planned(is_stock=False), "--pad"),
     ],
 )

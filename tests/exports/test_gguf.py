@@ -4,7 +4,6 @@ import re
 import gguf
 import pytest
 import torch
-from prunelab.report.tables import sentences_of
 from tokenizers import pre_tokenizers
 
 import prunelab
@@ -16,6 +15,7 @@ from prunelab.exports.gguf.packing import packed
 from prunelab.models.cuts import Cut, apply_cuts
 from prunelab.models.grids import GRIDS
 from prunelab.models.language import LanguageModel
+from prunelab.report.jobs import outline_of
 from prunelab.results.prune import PruneResult
 from prunelab.solvers.gptq import plainly_rounded
 from prunelab.specs.catalogue import QUANTISED_TYPES
@@ -64,7 +64,7 @@ def model_of(family, **changes):
 def assert_runs_alike(model, file, tolerance=0.03):
     row = tiny.tokens(1, 20)[0].tolist()
     texts = [*tokenizers.TEXTS, "<|im_end|>"]
-    listings, split = runtime.asked(file, [row[:3], row[:11], row], texts, Setting())
+    listings, split = runtime.predictions_and_tokens(file, [row[:3], row[:11], row], texts, Setting())
     expected = model.logits(torch.tensor([row]))[0, [2, 10, 19]].log_softmax(-1)
     for listing, wanted in zip(listings, expected, strict=True):
         assert len(listing.tokens) == len(wanted)
@@ -142,7 +142,9 @@ def test_a_pruned_model_leaves_as_one_checked_and_timed_file_within_its_size(pru
         ("tokens read", True),
         ("tokens written", True),
     ]
-    assert "the tokens written a second" in " ".join(sentences_of(PruneResult.model_validate(result, extra="ignore")))
+    outline = outline_of(PruneResult.model_validate(result, extra="ignore"))
+    assert "tokens written a second in llama.cpp" in [row[0] for row in outline.table.rows]
+    assert any("the tokens written a second" in row[-1] for table in outline.details for row in table.rows)
     assert (tmp_path / "Modelfile").read_text() == "FROM mine\n"
     assert 'FROM "./a, b.gguf"' in (tmp_path / "a, b.gguf.Modelfile").read_text()
 

@@ -30,6 +30,6 @@ def test_so_does_a_part_of_it_in_another_order():
 
 def test_each_guess_is_named():
     outputs, (note,) = match_classes(LABELS, ["crane bird", *LABELS[1:]], "m")
-    assert (outputs, "'crane bird' is taken for 'crane'" in note) == (IN_ORDER, True)
+    assert (outputs, "'crane bird' is matched to the model's 'crane'" in note) == (IN_ORDER, True)
     outputs, (note,) = match_classes(LABELS, ["crane", "missile"], "m")
     assert (outputs, "'crane' fits the model's outputs [0, 3]" in note) == ([3, 6], True)

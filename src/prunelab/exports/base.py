@@ -44,7 +44,9 @@ class Setting:
 def require_extra(extra: str, *modules: str) -> None:
     if not all(map(importlib.util.find_spec, modules)):
         packages = " ".join(modules).replace("_", "-")
-        raise InputError(f"This export needs prunelab's extra {extra}. Install it with `pip install {packages}`.")
+        raise InputError(
+            f"This export needs prunelab's optional {extra} packages. Install them with `pip install {packages}`."
+        )
 
 
 def require_outputs(name: str, model: Model, opened: Callable[[Input], Tensor], inputs: Input) -> None:

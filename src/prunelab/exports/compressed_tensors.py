@@ -32,8 +32,8 @@ def check(model: Model, planned: Planned) -> list[str]:
         (each for each in find_matrices(model.module).matrices if not isinstance(each.owner, nn.Linear)), None
     ):
         raise InputError(
-            f"prunelab packs plain linear layers for vLLM, and {odd.tensor_name} is none. "
-            "Use a type of GGUF, such as --quantise Q4_0, if that holds this family."
+            f"prunelab packs only plain linear layers for vLLM, and {odd.tensor_name} is not in one. "
+            "If GGUF supports this family, use one of its types, such as --quantise Q4_0."
         )
     if not planned.is_stock:
         raise InputError(

@@ -24,7 +24,7 @@ def head_edits(model: Model, kept: Sequence[Tensor] | None = None) -> Edits | No
     counts = {(_counts(group, each), group.found.whole.counts) for group, each in zip(groups, kept, strict=True)}
     if all(new == old for new, old in counts) and not is_narrow:
         return {}
-    if len(counts) > 1 or model.library == "timm" or groups[0].found.habit == "shares a bias":
+    if len(counts) > 1 or model.library == "timm" or groups[0].found.quirk == "shares a bias":
         return None  # a config has one count for all, and timm's decides the heads' size too
     ((new, old),) = counts
     names = {module: name for name, module in model.module.named_modules()}

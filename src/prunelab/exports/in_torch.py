@@ -49,7 +49,7 @@ def _token_rates(model: LanguageModel, device: torch.device) -> Rates:
         model.logits(tokens)
         synchronize(device)
 
-    def written() -> None:
+    def write() -> None:
         start = tokens[:, 3:4].to(device)
         options = {"min_new_tokens": WRITTEN, "max_new_tokens": WRITTEN, "do_sample": False, "pad_token_id": 0}
         model.module.generate(start, attention_mask=torch.ones_like(start), **options)
@@ -57,4 +57,4 @@ def _token_rates(model: LanguageModel, device: torch.device) -> Rates:
 
     with visiting(model.module, device), stock_kernels(model.module):
         rates = {"tokens read": rate_of(tokens.numel(), read)}
-        return rates | ({"tokens written": rate_of(WRITTEN, written)} if model.module.can_generate() else {})
+        return rates | ({"tokens written": rate_of(WRITTEN, write)} if model.module.can_generate() else {})

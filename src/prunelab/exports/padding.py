@@ -14,7 +14,10 @@ def pad(model: Model, dtype: torch.dtype) -> list[str]:
     """Add heads and channels of zeros up to what the config can express. Returns a note if any were needed."""
     notes = []
     if (edits := head_edits(model)) is None:
-        notes.append("--pad put zeros in place of what the heads lost, so that saves nothing. The figures count them.")
+        notes.append(
+            "--pad put zeros in place of what the heads lost, so pruning them saves nothing. "
+            "The figures count those zeros."
+        )
         for group in model.cut_heads:
             install(group.restored())
         if narrow := model.narrow_heads:

@@ -20,12 +20,12 @@ from prunelab.exports.tokenizer import renumbered, write_tokenizer
 from prunelab.exports.widths import stock_shape
 from prunelab.files import RECORD, Json, read_json, write_json
 from prunelab.models.base import Model, ReadsText
+from prunelab.models.compact import compact
 from prunelab.models.configs import Edits, edited
 from prunelab.models.cuts import installed, resizing, with_cuts
 from prunelab.models.devices import dtype_name
 from prunelab.models.head_sizes import FULL_SIZE, found_again
 from prunelab.models.layers import any_index, cast_weights
-from prunelab.models.resized import compact
 from prunelab.models.shapes import shape_of
 from prunelab.models.source import Source, fetch_side_files
 from prunelab.models.stored import (

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from prunelab.models.cuts import Cut, installed, with_cuts
 from prunelab.models.devices import is_out_of_memory
-from prunelab.models.heads import STATE, Habit, HeadGroup, Heads, Rows
+from prunelab.models.heads import STATE, HeadGroup, Heads, Quirk, Rows
 from prunelab.models.layers import any_index, is_layer, is_transposed
 from prunelab.models.tracing import Trace, graph_behind, trace
 
@@ -156,8 +156,8 @@ def _verified(group: HeadGroup, run: Run) -> Heads | None:
         return None
     is_first = torch.cat([torch.ones(1, dtype=torch.bool), families[1:] != families[:-1]])
     trials = [mask.nonzero()[:, 0] for mask in (families > 0, ~is_first) if mask.any()]
-    for habit in get_args(Habit):
-        heads = replace(group.found, extras=forms[0], habit=habit)
+    for quirk in get_args(Quirk):
+        heads = replace(group.found, output_count=forms[0], quirk=quirk)
         if all(cut_equals_mask(replace(group, found=heads), kept, run) for kept in trials):
             return heads
     return None

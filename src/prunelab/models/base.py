@@ -3,7 +3,6 @@
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import groupby
@@ -25,6 +24,7 @@ from prunelab.models.grids import Quantised
 from prunelab.models.head_sizes import FULL_SIZE
 from prunelab.models.heads import STATE, HeadGroup
 from prunelab.models.inputs import Input
+from prunelab.models.layers import calls_during
 from prunelab.models.merging import merging_lifted
 from prunelab.models.source import Source
 from prunelab.models.spelling import Spelling
@@ -159,12 +159,7 @@ class Model(ABC):
         """The attentions and MLPs of its blocks that still have units, in the order that they run."""
         inside = {module for block in self.blocks.values() for module in block.modules()}
         groups = {each.consumer: each for each in (*self.heads, *self.groups) if each.width and each.consumer in inside}
-        called: list[nn.Module] = []
-        with ExitStack() as hooks:
-            for consumer in groups:
-                hooks.enter_context(consumer.register_forward_hook(lambda module, *_: called.append(module)))
-            self.traced_pass()
-        return [groups[consumer] for consumer in dict.fromkeys(called)]
+        return [groups[consumer] for consumer in dict.fromkeys(calls_during(self.traced_pass, groups))]
 
     def forget_structure(self) -> None:
         for name in FOUND:

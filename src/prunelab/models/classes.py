@@ -17,13 +17,16 @@ def match_classes(labels: Sequence[str], classes: Sequence[str], name: str) -> t
     """The head's output for each of the data's classes, and a note on each guess."""
     in_order, is_as_long = list(range(len(classes))), len(labels) == len(classes)
     found, notes = _by_name(labels, classes)
-    strays = [place for place, each in enumerate(classes) if is_as_long and not _names(each, labels[place])]
-    if is_as_long and not strays:
+    misplaced = [place for place, each in enumerate(classes) if is_as_long and not _is_name_of(each, labels[place])]
+    if is_as_long and not misplaced:
         return in_order, []
     if len(found) == len(classes):
         return [found[place] for place in in_order], notes
-    if is_as_long and len(strays) <= (1 - SAME_LIST_SHARE) * len(classes):
-        return in_order, [f"Class {classes[at]!r} is taken for {labels[at]!r}, which has its place." for at in strays]
+    if is_as_long and len(misplaced) <= (1 - SAME_LIST_SHARE) * len(classes):
+        return in_order, [
+            f"Class {classes[at]!r} is matched to the model's {labels[at]!r}, which has the same number."
+            for at in misplaced
+        ]
     notes = ["The model's outputs and the data's classes share no names, so they are paired in order."]
     if all(each.isdecimal() for each in classes) and sorted(map(int, classes)) == list(range(len(labels))):
         return [int(each) for each in classes], notes
@@ -42,7 +45,7 @@ def _plain(text: str) -> str:
     return re.sub(r"[\s_-]+", " ", text.casefold()).strip()
 
 
-def _names(name: str, label: str) -> bool:
+def _is_name_of(name: str, label: str) -> bool:
     return _plain(name) in map(_plain, [label, *label.split(",")])
 
 
@@ -67,7 +70,9 @@ def _by_name(labels: Sequence[str], classes: Sequence[str]) -> tuple[dict[int, i
                 found[place] = outputs[-1]
                 taken.add(outputs[-1])
                 if len(outputs) > 1:
-                    notes.append(f"Class {each!r} fits the model's outputs {outputs}. It is taken for the last.")
+                    notes.append(
+                        f"Class {each!r} fits the model's outputs {outputs}. It is matched to the last of them."
+                    )
     return found, notes
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from prunelab.models.fidelity import Output
-from prunelab.models.inputs import Input, mapped
+from prunelab.models.inputs import Input, mapped, stacked
 from prunelab.models.source import Source
 from prunelab.models.towers import EXAMPLE_TEXT, Towers
 
@@ -81,4 +81,4 @@ class SpeechModel(EncoderDecoder):
         return min(MOST_NEW_TOKENS, getattr(self.module.config, "max_target_positions", 2 * MOST_NEW_TOKENS) // 2)
 
     def _batch(self, sources: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        return {name: torch.stack([each[name] for each in sources]) for name in sources[0]}
+        return stacked(sources)

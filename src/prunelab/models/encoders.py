@@ -84,12 +84,13 @@ class Pooling:
                 dense.append((load_file(own / "model.safetensors"), activation))
             elif kind not in ("Transformer", "Normalize"):
                 raise InputError(
-                    f"The embedder has a module {kind} that cannot be read. Those that can are Pooling, "
-                    "Normalize, and Dense as safetensors."
+                    f"The embedder's modules.json lists a {kind} module that prunelab cannot read. It reads Pooling, "
+                    "Normalize, and Dense modules that are stored as safetensors."
                 )
         if unknown := [*(set(modes) - set(POOLINGS)), *({name for _, name in dense} - set(ACTIVATIONS))]:
             raise InputError(
-                f"The embedder ends in {unknown[0]}. Those that are known are {', '.join([*POOLINGS, *ACTIVATIONS])}."
+                f"The embedder uses {unknown[0]}, which prunelab does not support. It supports the poolings "
+                f"{', '.join(POOLINGS)} and the activations {', '.join(ACTIVATIONS)}."
             )
         settings = read_json(path) if (path := folder / "sentence_bert_config.json").exists() else {}
         return Pooling(tuple(modes), tuple(dense), "Normalize" in kinds, settings.get("max_seq_length"))

@@ -18,7 +18,7 @@ STATE = "pruned_heads"  # the attribute of an output projection that holds its `
 OF_KEYS = re.compile("kv|key_value")
 ALL_HEADS_SIZE = re.compile("all_head|(inner|attn|embed|q|kv)_?(dim|size)|split_size|hidden_size|^dim$")
 # Some attentions take their count of heads from the config as they run. T5's are given one bias for all blocks.
-Habit = Literal["plain", "reads the config", "shares a bias"]
+Quirk = Literal["plain", "reads the config", "shares a bias"]
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Heads:
     rows: tuple[Rows, ...]
     attention: str  # within the block: the module that holds all of it
     mixer: str  # within the attention: the module that calls the projections of queries, keys and values
-    extras: int  # the length of the mixer's tuple of outputs, or 0 for a tensor
+    output_count: int  # the length of the mixer's tuple of outputs, or 0 for a tensor
     attributes: dict[str, dict[str, int]]  # the whole numbers of each module that is no layer
     kept: Tensor
-    habit: Habit = "plain"
+    quirk: Quirk = "plain"
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -136,13 +136,13 @@ class HeadGroup(Group):
         changes.append((self.consumer, STATE, ABSENT if is_whole else new))
         if not len(new.kept):
             inner = self.consumer if self.consumer in set(mixer.modules()) else None
-            return [*changes, (mixer, "forward", partial(_without_heads, inner, new.extras))]
-        slices_bias = new.habit == "shares a bias" and not is_whole
+            return [*changes, (mixer, "forward", partial(_without_heads, inner, new.output_count))]
+        slices_bias = new.quirk == "shares a bias" and not is_whole
         changes.append((mixer, "forward", partial(_on_own_bias, mixer, new.kept) if slices_bias else ABSENT))
         for path, attributes in new.attributes.items():
             module = self.attention.get_submodule(path)
             changes += [(module, name, size) for name, size in _sizes(attributes, whole, new).items()]
-            if new.habit == "reads the config" and (config := getattr(module, "config", None)) is not None:
+            if new.quirk == "reads the config" and (config := getattr(module, "config", None)) is not None:
                 config = config.shared if isinstance(config, _OwnConfig) else config
                 changes.append(
                     (module, "config", config if is_whole else _OwnConfig(config, _sizes(vars(config), whole, new)))
@@ -187,7 +187,7 @@ def _on_own_bias(mixer: nn.Module, kept: Tensor, *args: Any, **kwargs: Any) -> A
     return tuple(whole if each is own else each for each in type(mixer).forward(*given.args, **given.kwargs))
 
 
-def _without_heads(consumer: nn.Module | None, extras: int, *args: Any, **kwargs: Any) -> Any:
+def _without_heads(consumer: nn.Module | None, output_count: int, *args: Any, **kwargs: Any) -> Any:
     nothing = (args[0] if args else kwargs["hidden_states"])[..., :0]
     output = nothing if consumer is None else consumer(nothing)
-    return (output, *[None] * (extras - 1)) if extras else output
+    return (output, *[None] * (output_count - 1)) if output_count else output

@@ -210,11 +210,15 @@ class Backbone(ImageModel):
 
 def load_backbone(source: Source, *, weights: bool = True) -> Backbone:
     with loading(source), as_stock(source, weights=weights) as stock:
-        model = Backbone(_from_timm(stock, weights).module, None) if source.is_timm else _bare(stock, weights)
+        model = (
+            Backbone(_from_timm(stock, weights).module, None)
+            if source.is_timm
+            else _backbone_from_transformers(stock, weights)
+        )
     return completed(model, source)
 
 
-def _bare(source: Source, weights: bool) -> Backbone:
+def _backbone_from_transformers(source: Source, weights: bool) -> Backbone:
     from transformers import AutoConfig, AutoImageProcessor
 
     trust, declared = {"trust_remote_code": source.trust_remote_code}, model_class(kind_of(source), "AutoModel")

@@ -1,9 +1,10 @@
 """What a checkpoint is, by the class that it declares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prunelab.errors import InputError
+from prunelab.files import Json
 from prunelab.models.source import Source
 from prunelab.specs.tasks import TASK_RULES
 
@@ -65,22 +66,21 @@ def kind_of(source: Source) -> Kind:
         return _undeclared(source, family, has_classifier)
     is_bare = declared == transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES.get(family)
     if _listed("IMAGE_CLASSIFICATION", declared):
-        return Kind("image", "an image model", declared, True)
+        return _known("image", declared, has_classifier=True)
     if has_classifier and is_bare and "text_config" not in config:
         return _known("backbone", declared, has_classifier=True)
     if _listed("CAUSAL_LM", declared):
-        return Kind("language", "a language model", declared)
+        return _known("language", declared)
     has_encoder = config.get("is_encoder_decoder", getattr(model_class.config_class, "is_encoder_decoder", False))
-    is_decoder = family in _table("CAUSAL_LM") and (family not in _table("MASKED_LM") or config.get("is_decoder"))
     has_decoder = family in _table("MULTIMODAL_LM") or "text_config" in config
     if not has_encoder and has_decoder and model_class.can_generate():
-        return Kind("language", "a language model", declared)
-    if not has_encoder and is_decoder:
+        return _known("language", declared)
+    if not has_encoder and _is_decoder(family, config):
         # Without a head of its own, a decoder that ties its embeddings is a whole language model all the same.
         is_tied = config.get("tie_word_embeddings", getattr(model_class.config_class, "tie_word_embeddings", False))
         if is_bare and is_tied:
-            return Kind("language", "a language model")
-        return Kind("language", "a language model", declared, has_other_head=True)
+            return _known("language")
+        return replace(_known("language", declared), has_other_head=True)
     if task := _other_task(model_class, family, has_encoder):
         return _known(task, declared, has_classifier)
     return Kind(None, f"{describe(declared, family, has_encoder)} ({declared})", has_classifier=has_classifier)
@@ -88,6 +88,11 @@ def kind_of(source: Source) -> Kind:
 
 def _known(task: str, class_name: str | None = None, has_classifier: bool = False) -> Kind:
     return Kind(task, TASK_RULES[task].words, class_name, has_classifier)
+
+
+def _is_decoder(family: str, config: Json) -> bool:
+    """Some families, such as BERT, can be either, and are encoders unless the config says otherwise."""
+    return family in _table("CAUSAL_LM") and (family not in _table("MASKED_LM") or bool(config.get("is_decoder")))
 
 
 def _other_task(model_class: Any, family: str, has_encoder: bool) -> str | None:
@@ -118,12 +123,11 @@ def _undeclared(source: Source, family: str, has_classifier: bool) -> Kind:
     config = source.config
     offered = config.get("auto_map") or {}
     if "AutoModelForImageClassification" in offered or (has_classifier and "text_config" not in config):
-        return Kind("image", "an image model", None, True)
-    is_decoder = family in _table("CAUSAL_LM") and (family not in _table("MASKED_LM") or config.get("is_decoder"))
-    if "AutoModelForCausalLM" in offered or (is_decoder and not config.get("is_encoder_decoder")):
-        return Kind("language", "a language model")
+        return _known("image", has_classifier=True)
+    if "AutoModelForCausalLM" in offered or (_is_decoder(family, config) and not config.get("is_encoder_decoder")):
+        return _known("language")
     if family in _table("MULTIMODAL_LM") and not config.get("is_encoder_decoder"):
-        return Kind("language", "a language model", _table("MULTIMODAL_LM")[family])
+        return _known("language", _table("MULTIMODAL_LM")[family])
     return Kind(None, describe("", family, bool(config.get("is_encoder_decoder"))), has_classifier=has_classifier)
 
 

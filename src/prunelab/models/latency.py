@@ -3,14 +3,14 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from prunelab.models.cuts import install
+from prunelab.models.cuts import installed
 from prunelab.models.devices import synchronize
 from prunelab.models.experts import holds_experts, one_at_a_time
 from prunelab.models.kernels import FLOP_FORMULAS, use_fast_linears
@@ -77,12 +77,7 @@ def has_sparse_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8 and dtype.itemsize == 2
 
 
-@contextmanager
-def semi_structured(layers: Sequence[nn.Module]) -> Iterator[None]:
+def semi_structured(layers: Sequence[nn.Module]) -> AbstractContextManager[None]:
     """These 2:4 layers in the form that torch's sparse tensor-core kernels take."""
     sparse = torch.sparse.to_sparse_semi_structured
-    undo = install([(layer, "weight", sparse(layer.get_parameter("weight").detach())) for layer in layers])
-    try:
-        yield
-    finally:
-        install(undo)
+    return installed([(layer, "weight", sparse(layer.get_parameter("weight").detach())) for layer in layers])

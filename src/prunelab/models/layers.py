@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -78,6 +78,17 @@ def weight_of(module: nn.Module) -> Tensor:
 
 def channel_axis(module: nn.Module) -> int:
     return 1 if isinstance(module, nn.Conv2d) else -1
+
+
+@torch.no_grad()
+def calls_during(run: Callable[[], object], modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """These modules in the order that they finish in `run`, once for each call."""
+    calls: list[nn.Module] = []
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(lambda module, *_: calls.append(module)))
+        run()
+    return calls
 
 
 @contextmanager

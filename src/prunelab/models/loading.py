@@ -75,11 +75,11 @@ def _merged(module: nn.Module, folder: Path, name: str) -> nn.Module:
     # A layer that the file leaves out is as it was, provided that a fresh LoRA adds nothing.
     starts_idle = getattr(config, "init_lora_weights", None) in (True, "gaussian")
     absent = {key.partition(".lora_B.")[0] for key in report.missing_keys if starts_idle and ".lora_B." in key}
-    if strays := [
+    if unmatched := [
         *report.unexpected_keys,
         *(key for key in report.missing_keys if key.partition(".lora_")[0] not in absent),
     ]:
-        raise InputError(f"The adapter in {name} does not fit {type(module).__name__}: {strays[0]} has no match.")
+        raise InputError(f"The adapter in {name} does not fit {type(module).__name__}: {unmatched[0]} has no match.")
     return adapted.merge_and_unload(safe_merge=True).eval().requires_grad_(False)
 
 

@@ -1,6 +1,5 @@
 """Finding a model's files, in a folder or on the hub, and saying what to do when that fails."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -171,5 +170,5 @@ def hub_failure(name: str, error: BaseException) -> InputError:
 def load_failure(source: Source, error: Exception) -> InputError:
     if "trust_remote_code" in str(error):
         return InputError(f"{source.name} needs its own code to load. If you trust it, add --trust-remote-code.")
-    first_line = re.split(r"\n", str(error).strip())[0]
+    first_line = str(error).strip().partition("\n")[0]
     return InputError(f"Cannot load {source.name}: {first_line}")

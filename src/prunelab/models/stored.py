@@ -15,7 +15,7 @@ from torch import Tensor
 
 from prunelab.errors import InputError
 from prunelab.files import RECORD, read_json
-from prunelab.models.resized import COMPACT_WEIGHTS, inflate
+from prunelab.models.compact import COMPACT_WEIGHTS, inflate
 from prunelab.models.source import Source
 
 INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +18,7 @@ from prunelab.models.inputs import Input, mapped, tensors_of, uploaded
 from prunelab.models.kernels import use_fast_linears
 from prunelab.models.kinds import kind_of, model_class
 from prunelab.models.language import load_tokenizer, position_limit
-from prunelab.models.layers import is_layer
+from prunelab.models.layers import calls_during, is_layer
 from prunelab.models.loading import completed, loading, pretrained, without_weights
 from prunelab.models.source import Source
 from prunelab.models.stored import as_stock
@@ -108,20 +107,11 @@ class Towers(ReadsText):
             if isinstance(members, nn.ModuleList) and not any(name.startswith(f"{each}.") for each in found.values()):
                 blocks = [each for each in members if sum(map(is_layer, each.modules())) > 1]
                 found |= {block: f"{name}.{place}" for place, block in enumerate(blocks) if len(blocks) == len(members)}
-        called = list(found) if self.device.type == "meta" else self._calls_of(list(found))
+        called = list(found) if self.device.type == "meta" else calls_during(self.traced_pass, found)
         if not called or len(set(called)) < len(called):
             why = "runs one block several times" if called else "has no list of blocks"
             raise InputError(f"{type(self.module).__name__} {why}, so it cannot be pruned block by block.")
         return {found[block]: block for block in called}
-
-    @torch.no_grad()
-    def _calls_of(self, blocks: list[nn.Module]) -> list[nn.Module]:
-        called: list[nn.Module] = []
-        with ExitStack() as hooks:
-            for block in blocks:
-                hooks.enter_context(block.register_forward_pre_hook(lambda module, _: called.append(module)))
-            self.traced_pass()
-        return called
 
     @cached_property
     def groups(self) -> list[ChannelGroup]:

@@ -27,6 +27,7 @@ from prunelab.results.prune import MEASURES, Correct, Measurement
 from prunelab.specs.recipes import Recipe
 from prunelab.stats import Effect, crossed_effect, rate, resampled_effect
 from prunelab.tasks.base import Batching, Outcome, Task, unit_counts
+from prunelab.tasks.evaluator import NOT_FINITE
 
 TIMED_EXAMPLES = 32
 
@@ -111,7 +112,7 @@ class ComparedTask(Batching, Task):
             return forward(batch).float().cpu()
 
         if not (found := self.within_memory(attempt)).isfinite().all():
-            raise RunError("The model's outputs are not finite. Try --dtype float32 or bfloat16.")
+            raise RunError(NOT_FINITE)
         return found
 
     @cached_property
@@ -129,7 +130,7 @@ class ComparedTask(Batching, Task):
 
     def flops(self, model: Model) -> int:
         batches = self.timed_batches(model)
-        return flops(model.module, partial(_through, model, batches)) // sum(map(example_count, batches))
+        return flops(model.module, partial(_run_batches, model, batches)) // sum(map(example_count, batches))
 
     def agreements(self, dense: Any, pruned: Any) -> tuple[str, np.ndarray]:
         """The measure's name, and values for the examples whose mean it is."""
@@ -168,12 +169,10 @@ class ComparedTask(Batching, Task):
     def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
         self.workspace.progress.stage("Testing")
         before, after = self.both_judged(pruned)
-        measured, batches = (
-            self._measure(pruned, after, recipe),
-            [self.timed_batches(each) for each in (self.model, pruned)],
-        )
+        measured = self._measure(pruned, after, recipe)
+        batches = [self.timed_batches(each) for each in (self.model, pruned)]
         passes = [
-            (model.module, partial(_through, model, own))
+            (model.module, partial(_run_batches, model, own))
             for model, own in zip((self.model, pruned), batches, strict=True)
         ]
         timed = {"latency_of": f"{sum(map(example_count, batches[0]))} {self.noun}"}
@@ -203,6 +202,6 @@ class ComparedTask(Batching, Task):
         return effect if np.isfinite(effect.error) else None
 
 
-def _through(model: Model, batches: Sequence[Input]) -> None:
+def _run_batches(model: Model, batches: Sequence[Input]) -> None:
     for batch in batches:
         model.logits(batch)

@@ -18,8 +18,9 @@ from prunelab.models.base import Model
 from prunelab.models.channels import ChannelGroup
 from prunelab.models.cuts import Cut, with_cuts
 from prunelab.models.devices import upload
-from prunelab.models.layers import replaced_forwards
+from prunelab.models.layers import calls_during, replaced_forwards
 
+NOT_FINITE = "The model's outputs are not finite. Try --dtype float32 or bfloat16."
 Candidate = Sequence[Cut]  # a cut for each group; none at all for the dense model
 
 
@@ -66,7 +67,7 @@ def judge(logits: Tensor, labels: Tensor) -> PerExample:
         [log_probs.gather(-1, truth)[..., 0], others, logits.isfinite().all(-1).float()]
     ).cpu()
     if not finite.all():
-        raise RunError("The model's outputs are not finite. Try --dtype float32 or bfloat16.")
+        raise RunError(NOT_FINITE)
     # Strictly above the rest: a tie is not a win for the first class.
     return PerExample((own > others).numpy(), own.numpy())
 
@@ -148,15 +149,10 @@ class Evaluator(Scorer):
                 return
 
 
-@torch.no_grad()
 def _stem_modules(model: Model) -> list[nn.Module]:
     """The outermost modules with weights that have finished when the first prunable layer starts."""
-    calls: list[nn.Module] = []
     first = model.groups[0].producers[0]
-    with ExitStack() as hooks:
-        for module in model.module.modules():
-            hooks.enter_context(module.register_forward_hook(lambda module, *_: calls.append(module)))
-        model.logits(model.example)
+    calls = calls_during(lambda: model.logits(model.example), model.module.modules())
     counts = Counter(calls)
     early = [
         module

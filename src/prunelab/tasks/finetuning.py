@@ -10,8 +10,8 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.data.images import ImageData, Split
 from prunelab.data.roles import training_images
 from prunelab.files import Json
+from prunelab.models.classifier_head import with_head
 from prunelab.models.devices import dtype_name, halving
-from prunelab.models.head import with_head
 from prunelab.models.image import ImageModel, load_image_model, new_digits_vit
 from prunelab.models.source import Source
 from prunelab.models.training import Batches, train

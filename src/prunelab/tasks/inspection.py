@@ -1,6 +1,7 @@
 """What would be pruned of each kind of model, and the memory that it takes, from shapes alone."""
 
 from collections import Counter
+from typing import Any
 
 from prunelab.calibration.batches import windows_a_batch
 from prunelab.errors import InputError
@@ -20,6 +21,10 @@ from prunelab.specs.values import kept_of_each
 def _channel_parameters(groups: list[ChannelGroup]) -> int:
     owned = {module for group in groups for module in group.modules}
     return sum(parameter_count(module) for module in owned)
+
+
+def _matrix_lines(kinds: Counter[tuple[Any, ...]]) -> list[str]:
+    return [f"{count} × {name} ({rows} × {columns})" for (name, rows, columns), count in kinds.items()]
 
 
 def image_facts(model: ImageModel) -> Json:
@@ -49,7 +54,7 @@ def block_facts(model: Model, rules: TaskRules) -> Json:
         "structure": ", ".join(rules.structures),
         "blocks": len(model.blocks),
         "prunable_parameters": sum(map(parameter_count, model.blocks.values())),
-        "pruned": [f"{count} × {name} ({rows} × {columns})" for (name, rows, columns), count in kinds.items()],
+        "pruned": _matrix_lines(kinds),
         "left_dense": [
             "all outside the blocks" + ", but for --structure vocabulary" * ("vocabulary" in rules.structures)
         ],
@@ -71,7 +76,7 @@ def language_facts(model: LanguageModel, settings: RecipeSettings) -> Json:
         "structure": "weights",
         "blocks": len(coverage.blocks),
         "prunable_parameters": sum(each.weight.numel() for each in coverage.matrices),
-        "pruned": [f"{count} × {name} ({rows} × {columns})" for (name, rows, columns), count in kinds.items()],
+        "pruned": _matrix_lines(kinds),
         "left_dense": ["embeddings, head, norms and biases", *coverage.left_dense()],
         "mlp_widths": widths,
         "window": window,

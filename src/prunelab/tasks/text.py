@@ -40,7 +40,9 @@ class TextTask(TowersTask):
         tested = {(each.text, each.second) for each in self.held_out}
         self.development = [each for each in roles.development if (each.text, each.second) not in tested]
         if roles.development and not self.development:
-            raise InputError("All the examples that could guide the search repeat held-out ones. Give more.")
+            raise InputError(
+                "Every example that could guide the search is a copy of a held-out one. Give more examples that differ."
+            )
         rows = self.encoded(self.model, self.as_read(self.held_out))
         if full := sum(len(each["input_ids"]) >= self.model.position_limit for each in rows):
             self.workspace.progress.note(
@@ -123,7 +125,9 @@ class ClassifierTask(TextTask):
             for note in guesses:
                 self.workspace.progress.note(note)
         elif self.is_labelled and len(labels) > 1:
-            self.workspace.progress.note("The model gives several labels a text, so only its agreement is measured.")
+            self.workspace.progress.note(
+                "The model can give a text several labels, so only its agreement with the original is measured."
+            )
 
     def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
         examples = self.free(name)[:count]
@@ -154,10 +158,12 @@ class EmbedderTask(TextTask):
         super().read_data()
         if self.model.pooling is None:
             self.workspace.progress.note(
-                "The model has no modules.json, so a text's embedding is taken as its tokens' mean."
+                "The model has no modules.json to say how it pools, so a text's embedding is the mean of its tokens."
             )
         if self.is_labelled and not self._is_scored:
-            self.workspace.progress.note("The scores are not of pairs of texts, so only agreement is measured.")
+            self.workspace.progress.note(
+                "The data does not score pairs of texts, so only agreement with the original model is measured."
+            )
 
     @property
     def _is_scored(self) -> bool:

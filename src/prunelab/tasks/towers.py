@@ -1,9 +1,10 @@
 """What the tasks share whose models take several named tensors: loading, and which examples have which role."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -19,6 +20,7 @@ from prunelab.models.source import Source
 from prunelab.models.towers import Towers
 from prunelab.specs.jobs import IMAGE_ROLES, PruneSpec, RecipeSettings
 from prunelab.specs.sugar import calibration_size, recipes_of
+from prunelab.specs.tasks import Gold
 from prunelab.tasks.base import Workspace
 from prunelab.tasks.compared import ComparedTask
 from prunelab.tasks.inspection import block_facts
@@ -44,7 +46,9 @@ def divided(
     spare = train or test[count:]
     start = len(spare) - min(development, len(spare) // (1 + spares_some))
     if development and start == len(spare):
-        raise InputError("The data has too few examples for some to guide the search and others to test it. Give more.")
+        raise InputError(
+            "The data has too few examples to both guide the search and test its result. Give more examples."
+        )
     return Divided(test[:count], spare[:start], spare[start:])
 
 
@@ -68,12 +72,12 @@ class TowersTask(ComparedTask):
         workspace.progress.stage(f"Reading the {self.noun}")
         self.read_data()
 
-    def read_data(self) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def read_data(self) -> None: ...
 
+    @abstractmethod
     def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
         """Examples, and their classes if they have any."""
-        raise NotImplementedError
 
     @classmethod
     def open(cls, source: Source) -> Model:
@@ -97,11 +101,11 @@ class TowersTask(ComparedTask):
         if (key := (name, samples or calibration_size(self.spec, self.rules))) not in self._calibrations:
             examples, labels = self.read_calibration(*key)
             if len(examples) < key[1] and not samples and (name or self.calibrates_on_data):
-                self.workspace.progress.note(f"Only {len(examples):,} {self.noun} are free to calibrate on.")
+                self.workspace.progress.note(f"Only {len(examples):,} {self.noun} are available for calibration.")
             self._calibrations[key] = Calibration(examples, self.batch_size, self.batch_size, labels)
         return self._calibrations[key]
 
-    def texts_in(self, name: str, gold: Any, role: str) -> ExampleData:
+    def texts_in(self, name: str, gold: Gold, role: str) -> ExampleData:
         # --columns names those of --data, unless that holds no texts.
         columns = self.spec.columns if name == self.data_name or self.rules.data != "texts" else {}
         if self.rules.data == "images":
@@ -112,7 +116,7 @@ class TowersTask(ComparedTask):
             self.workspace.progress.note(note)
         return data
 
-    def other_texts(self, name: str, gold: Any) -> list[Example]:
+    def other_texts(self, name: str, gold: Gold) -> list[Example]:
         data = self.texts_in(name, gold, f"calibration texts {name}")
         return divided(data.train or data.test, [], 0, spares_some=False).spare
 

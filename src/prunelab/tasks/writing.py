@@ -1,5 +1,6 @@
 """Encoder-decoders, calibrated on their own replies: text is scored by chrF, and speech by its word error rate."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -43,18 +44,18 @@ def word_errors(said: Sequence[str], golds: Sequence[str]) -> tuple[np.ndarray, 
     return np.array(errors), np.array([each.hits + each.substitutions + each.deletions for each in found])
 
 
-class WritingTask(TowersTask):
+class EncoderDecoderTask(TowersTask):
     held_out: list[Any]
     development: list[Any]
 
+    @abstractmethod
     def sources(self, model: Any, examples: Sequence[Any]) -> list[dict[str, Tensor]]:
         """What the encoder is given."""
-        raise NotImplementedError
 
     def batches_of(self, sources: Sequence[dict[str, Tensor]], size: int) -> list[list[int]]:
         return same_shapes(sources, size)
 
-    def answered(self, model: EncoderDecoder, examples: Sequence[Any], stage: str) -> list[dict[str, Tensor]]:
+    def with_replies(self, model: EncoderDecoder, examples: Sequence[Any], stage: str) -> list[dict[str, Tensor]]:
         """With the model's own reply for the decoder."""
         sources = self.sources(model, examples)
 
@@ -68,10 +69,10 @@ class WritingTask(TowersTask):
         replies = self.within_memory(attempt)
         return [source | {"decoder_input_ids": replies[place]} for place, source in enumerate(sources)]
 
-    def said(self, model: EncoderDecoder) -> list[str]:
+    def generated_texts(self, model: EncoderDecoder) -> list[str]:
         rows, part = [], 8 * self.batch_size  # in parts, since the features of a recording are large
         for start in range(0, len(self.held_out), part):
-            answered = self.answered(
+            answered = self.with_replies(
                 model,
                 self.held_out[start : start + part],
                 f"Testing, part {start // part + 1} of {-(-len(self.held_out) // part)}",
@@ -81,7 +82,7 @@ class WritingTask(TowersTask):
 
     @cached_property
     def _timed(self) -> list[dict[str, Tensor]]:
-        return self.answered(self.model, self.held_out[:TIMED_REPLIES], "Asking the dense model")
+        return self.with_replies(self.model, self.held_out[:TIMED_REPLIES], "Asking the dense model")
 
     def timed_batches(self, model: Any) -> list[Input]:
         """Both read the dense model's replies, so that a shorter reply does not pass for speed."""
@@ -96,14 +97,16 @@ class WritingTask(TowersTask):
         self.held_out = self.development
 
     def held_out_inputs(self, count: int) -> Calibration:
-        return Calibration(self.answered(self.model, self.held_out[:count], "Asking the dense model"), self.batch_size)
+        return Calibration(
+            self.with_replies(self.model, self.held_out[:count], "Asking the dense model"), self.batch_size
+        )
 
     @property
     def test_size(self) -> int:
         return len(self.held_out)
 
 
-class TextToTextTask(WritingTask, TextTask):
+class TextToTextTask(EncoderDecoderTask, TextTask):
     rules, model_class = TASK_RULES["text_to_text"], EncoderDecoder
 
     def sources(self, model: Any, examples: Sequence[Example]) -> list[dict[str, Tensor]]:
@@ -114,7 +117,7 @@ class TextToTextTask(WritingTask, TextTask):
         return [order[start : start + size] for start in range(0, len(order), size)]
 
     def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], None]:
-        return self.answered(self.model, self.free(name)[:count], "Asking the dense model"), None
+        return self.with_replies(self.model, self.free(name)[:count], "Asking the dense model"), None
 
     def all_text(self, name: str | None) -> Calibration:
         """The sources and the gold targets, and the model's own replies to some."""
@@ -127,23 +130,20 @@ class TextToTextTask(WritingTask, TextTask):
         return self._calibrations[name, 0]
 
     def judge(self, model: Any) -> Judged:
-        said = self.said(model)
+        said = self.generated_texts(model)
         if not self.is_labelled:
             return Judged(said)
         scores = chrf_of_each(said, [each.gold for each in self.held_out])
         return Judged(said, None, "chrf", lambda counts: float(np.average(scores, weights=counts)))
 
 
-class SpeechTask(WritingTask):
+class SpeechTask(EncoderDecoderTask):
     rules, model_class, noun = TASK_RULES["speech"], SpeechModel, "recordings"
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 4, "gpu": 16}
 
     def read_data(self) -> None:
-        data, note, limit = (
-            load_audio(self.data_name, self.spec.encoding, self.spec.columns),
-            self.workspace.progress.note,
-            self.model.longest_seconds,
-        )
+        data = load_audio(self.data_name, self.spec.encoding, self.spec.columns)
+        note, limit = self.workspace.progress.note, self.model.longest_seconds
         self.workspace.pin("data", self.data_name, data.fingerprint)
         train, test = ([each for each in split if each.seconds <= limit] for split in (data.train, data.test))
         for text in data.notes:
@@ -163,10 +163,10 @@ class SpeechTask(WritingTask):
         return [model.features(each.samples(model.processor.sampling_rate)) for each in examples]
 
     def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], None]:
-        return self.answered(self.model, self.spare[:count] or self.held_out[:1], "Asking the dense model"), None
+        return self.with_replies(self.model, self.spare[:count] or self.held_out[:1], "Asking the dense model"), None
 
     def judge(self, model: Any) -> Judged:
-        said = self.said(model)
+        said = self.generated_texts(model)
         if self.held_out[0].transcript is None:
             return Judged(said)
         errors, words = word_errors(said, [each.transcript for each in self.held_out])

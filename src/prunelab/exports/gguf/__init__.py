@@ -117,7 +117,7 @@ def verify(model: Model, path: Path, setting: Setting) -> RuntimeCheck:
     if _missing_runtime():
         return RuntimeCheck(runtime=None, notes=["llama.cpp was not found, so the file was not checked or timed."])
     setting.progress.stage("Checking the file in llama.cpp")
-    return runtime.compared(_architecture(model).model, path, setting)
+    return runtime.compare_with_model(_architecture(model).model, path, setting)
 
 
 def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: Setting) -> list[Speed]:

@@ -78,24 +78,25 @@ class Architecture:
 
     @cached_property
     def name(self) -> str:
-        is_even, fills = (
-            len({*zip(self.heads, self.widths, strict=True)}) == 1,
-            self.heads[0][0] * self.head_size == self.config.hidden_size,
-        )
+        is_even = len({*zip(self.heads, self.widths, strict=True)}) == 1
+        fills = self.heads[0][0] * self.head_size == self.config.hidden_size
         if self.family in LIKE_LLAMA:
             return "deci" if not is_even else self.family if fills else "llama"
         if not is_even:
             raise self._uneven()
         if self.family == "phi3" and not fills:
-            raise self._refusal("have fewer heads", "Remove channels or blocks instead.")
+            raise self._fewer_heads()
         return self.family
 
     def _refusal(self, what: str, remedy: str = OTHER_FORMAT) -> InputError:
         return InputError(f"In GGUF a {self.family} model cannot {what}. {remedy}")
 
+    def _fewer_heads(self) -> InputError:
+        return self._refusal("have fewer heads", "Remove channels or blocks instead.")
+
     def _uneven(self) -> InputError:
         return self._refusal(
-            "have other widths or heads in each block", "Use --widths uniform and whole blocks, or --pad."
+            "have widths or heads that differ between blocks", "Use --widths uniform and whole blocks, or --pad."
         )
 
     def check(self, planned: Planned) -> list[str]:
@@ -103,12 +104,15 @@ class Architecture:
         if family not in LIKE_LLAMA and not planned.is_stock:
             raise self._uneven()
         if family == "phi3" and "heads" in planned.structures:
-            raise self._refusal("have fewer heads", "Remove channels or blocks instead.")
+            raise self._fewer_heads()
         activation = config.hidden_activation if family == "gemma3" else config.hidden_act
         if activation != ("gelu_pytorch_tanh" if family == "gemma3" else "silu"):
             raise self._refusal(f"use the activation {activation}")
         if family == "granitemoe" and not self.model.mixtures:
-            raise self._refusal("come from this release of transformers", "Run `pip install -U transformers`.")
+            raise InputError(
+                "This release of transformers stores the experts in a form that cannot be written as GGUF. "
+                "Run `pip install -U transformers`."
+            )
         self._check_rope()
         if family == "gemma3":
             if getattr(config, "use_bidirectional_attention", False):
@@ -118,10 +122,8 @@ class Architecture:
                     "lose blocks, since its sliding windows must recur evenly", "Remove channels instead."
                 )
             return []
-        window, kinds = (
-            getattr(config, "sliding_window", None),
-            getattr(config, "layer_types", None) or ["sliding_attention"],
-        )
+        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
         if window and window < config.max_position_embeddings and "sliding_attention" in kinds:
             return [f"llama.cpp has no sliding window for this family, so its outputs differ past {window:,} tokens."]
         return []

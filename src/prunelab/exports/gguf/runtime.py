@@ -37,7 +37,7 @@ ONE_SLOT = ServerSettings.model_validate({"concurrency": 1})
 READ, WRITTEN = 128, 32  # tokens that are timed
 
 
-def asked(
+def predictions_and_tokens(
     file: Path, prompts: Sequence[list[int]], texts: Sequence[str], setting: Setting
 ) -> tuple[list[Listing], list[Any]]:
     """The prediction after each prompt, and the tokens of each text."""
@@ -49,7 +49,7 @@ def asked(
         return listings, [client.wait(server.tokenize(text, add_special=False)) for text in texts]
 
 
-def compared(model: LanguageModel, file: Path, setting: Setting) -> RuntimeCheck:
+def compare_with_model(model: LanguageModel, file: Path, setting: Setting) -> RuntimeCheck:
     tokenizer, texts = model.tokenizer, dict(SCRIPTS)
     if tokenizer.chat_template:
         messages = [{"role": "user", "content": SCRIPTS["Latin"]}]
@@ -58,7 +58,7 @@ def compared(model: LanguageModel, file: Path, setting: Setting) -> RuntimeCheck
     tokens = tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8")[:2000], verbose=False)["input_ids"]
     tokens = tokens[: min(COMPARED_TOKENS, window, model.position_limit)]
     ends = range(len(tokens), 0, -EVERY)[::-1]
-    listings, split = asked(file, [tokens[:end] for end in ends], list(texts.values()), setting)
+    listings, split = predictions_and_tokens(file, [tokens[:end] for end in ends], list(texts.values()), setting)
     expected = model.logits(torch.tensor([tokens]))[0].double().log_softmax(-1)
     kl = sum(_divergence(each, expected[end - 1]) for each, end in zip(listings, ends, strict=True)) / len(ends)
     if not kl <= MOST_KL:
