@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from prunelab.stats import Effect, clustered_difference, crossed_effect, holm, rate, rate_or_empty
+from prunelab.stats import Effect, clustered_difference, crossed_effect, holm, is_clear_lead, rate, rate_or_empty
 
 
 def test_wilsons_interval_on_newcombes_example():
@@ -30,3 +30,8 @@ def test_questions_on_one_passage_count_as_one_witness():
     differences = np.repeat([1, 1, 1, 1, -1, 0], 20)
     assert clustered_difference(differences, range(120)).p < 0.001
     assert clustered_difference(differences, np.repeat(range(6), 20)).p == pytest.approx(12 / 32)  # by counting signs
+
+
+def test_a_clear_lead_is_more_than_one_standard_error():
+    leads = ([1.0, 2.0], [-1.0, 3.0], [0.0, 0.0], [-2.0, -1.0], [5.0])
+    assert [is_clear_lead(np.array(each)) for each in leads] == [True, False, False, False, False]

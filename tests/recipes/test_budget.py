@@ -164,7 +164,7 @@ def test_a_damaged_survey_is_made_again(tmp_path):
     ("tables", "error", "words"),
     [
         ([{"step": "channels", "keep": [8]}], InputError, r"each of the model's \d+ layers, but it lists 1"),
-        ([{"step": "channels", "keep": [8, 9999]}], InputError, r"asks for 9999 of the \d+ channels of layer 1"),
+        ([{"step": "channels", "keep": [8, 999, 8]}], InputError, r"asks for 999 of the \d+ channels of layer 1"),
         ([{"step": "channels", "keep": [8] * 2, "sparsity": 0.5}], SpecError, "takes the place of a sparsity"),
         ([{"step": "channels", "keep": [8], "widths": "uneven"}], SpecError, "would do nothing"),
         ([{"step": "blocks", "keep": [0, 77]}], InputError, "cannot be built from the blocks"),

@@ -20,7 +20,7 @@ from prunelab.specs.load import to_command, to_toml, with_settings
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import STEPS
 from prunelab.steps.base import Scope, Step
-from prunelab_tui.exports import exporting_spec
+from prunelab_tui.exports import model_exports
 from prunelab_tui.form import Form
 from tests.processes import events
 
@@ -71,8 +71,9 @@ def test_a_probe_sweeps_any_setting_of_any_step(probe_spec):
     ]
     assert [round(each["measured_sparsity"], 3) for each in results] == [0.375, 0.375, 0.583, 0.583]
     assert len({json.dumps(each["blocks"]) for each in results}) == 4
-    run = prunelab.open_run()
-    assert exporting_spec(run.spec, 0.5, "out").listed_recipes()[0].label == "channels reconstruct 0.25 + magnitude 0.5"
+    exports = model_exports(prunelab.open_run().spec)
+    assert [each.label for each in exports] == [each["label"] for each in results]
+    assert exports[2].spec_for("out").listed_recipes()[0].label == "channels reconstruct 0.25 + magnitude 0.5"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Each selection problem against a plain way to the same end."""
 
+import inspect
 from types import SimpleNamespace
 
 import numpy as np
@@ -125,7 +126,8 @@ def test_the_cache_against_transformers_own_with_those_positions_taken_out(famil
         places = scores[scorer].argsort(stable=True)[..., kept, None]
         layer.keys, layer.values = layer.keys.take_along_dim(places, 2), layer.values.take_along_dim(places, 2)
     positions = torch.arange(PROMPT, PROMPT + AFTER)[None]
-    logits = module(windows.tokens[:, PROMPT:], past_key_values=prompt.past_key_values, position_ids=positions).logits
+    name = "cache" if "cache" in inspect.signature(module.forward).parameters else "past_key_values"  # by release
+    logits = module(windows.tokens[:, PROMPT:], position_ids=positions, **{name: prompt.past_key_values}).logits
     expected = -functional.cross_entropy(logits.flatten(0, 1), windows.labels.flatten(), reduction="none")
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
