@@ -103,7 +103,10 @@ def encodings_by_name(setting: str) -> dict[str, str]:
 
 def is_named_by(path: Path, name: str) -> bool:
     """`name` is the end of its path or of one of its folders', and may hold a `*`."""
-    return any(each.match(name) for each in (path, *path.parents))
+    parts = tuple(each for each in Path(name).parts if each not in ("..", "~"))
+    return bool(parts) and any(
+        each.parts[-len(parts) :] == parts or each.match(str(Path(*parts))) for each in (path, *path.parents)
+    )
 
 
 def encoding_of(path: Path, setting: str) -> str:
@@ -114,7 +117,7 @@ def encoding_of(path: Path, setting: str) -> str:
 def not_text(path: Path, encoding: str) -> InputError:
     return InputError(
         f"{path} is not {encoding} text. Save it as UTF-8, or for data name its encoding, as in "
-        f"--encoding {path.name}=cp1252 or =utf-16."
+        f"--encoding {path.name}=cp1252 or --encoding {path.name}=utf-16."
     )
 
 

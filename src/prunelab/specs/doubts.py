@@ -1,10 +1,8 @@
 """Settings that are valid, but probably not what was meant. Released scripts must run on, so they get a warning."""
 
-from pathlib import Path
-
 from prunelab.files import encodings_by_name, is_named_by
 from prunelab.specs.jobs import ProbeSpec, Spec
-from prunelab.specs.load import named_sources
+from prunelab.specs.sources import data_paths
 
 BINARY_ENDINGS = (".parquet", ".xlsx", ".xlsm")
 
@@ -20,15 +18,11 @@ def _shared_encoding(spec: Spec) -> list[str]:
     own = encodings_by_name(spec.encoding)
     if (usual := own.pop("", "utf-8")) == "utf-8":
         return []
-    paths = dict.fromkeys(Path(name) for key, name in named_sources(spec) if key not in ("model", "pruned"))
-    names = [
-        path.name
-        for path in paths
-        if path.is_absolute() and path.suffix not in BINARY_ENDINGS and not any(is_named_by(path, each) for each in own)
-    ]
+    texts = [path for path in data_paths(spec) if path.suffix.casefold() not in BINARY_ENDINGS]
+    names = [path.name for path in texts if not any(is_named_by(path, each) for each in own)]
     if len(names) < 2:
         return []
     return [
-        f"{' and '.join(names)} are all read as {usual}, which garbles any that is not. "
+        f"{' and '.join(names)} are each read as {usual}, which garbles one that is in another encoding. "
         f"To give each its own, write --encoding {names[0]}={usual}."
     ]

@@ -17,31 +17,20 @@ from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.files import (
     Json,
     did_you_mean,
-    encodings_by_name,
-    is_named_by,
     is_utf8,
     read_text,
     user_path,
     working_folder,
 )
-from prunelab.specs import catalogue
 from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Spec, Training, cell_count, spec_class
 from prunelab.specs.probing import Prompts
 from prunelab.specs.problems import problems_of
+from prunelab.specs.sources import OWN_NAMES, SOURCE_KEYS, check_sources, names_in
 
 MAX_SPEC_MIB = 1
 MAX_NESTING = 8
 MAX_RUNS = 100
-SOURCE_KEYS = ("model", "pruned", "data", "calibration", "calibration_questions", "perplexity")
 REPEATED_KEYS = ("data", "calibration_questions", "pruned")
-DATA_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".md", ".xlsx", ".gz")
-OWN_NAMES = (
-    catalogue.BUILT_IN,
-    catalogue.OWN_ANSWERS,
-    catalogue.DIGITS_DATA,
-    catalogue.DIGITS_MODEL,
-    *catalogue.TEXT_SETS,
-)
 
 
 def user_presets_dir() -> Path:
@@ -126,17 +115,19 @@ def load_spec(source: str | Path | Mapping[str, Any], /, **overrides: Any) -> Sp
     overrides = _with_export_format(overrides)
     values = {key: str(value) if isinstance(value, Path) else value for key, value in (values | overrides).items()}
     values = anchored(values, working_folder())
+    _refuse_broken_text(values)
     if isinstance(values.get("out"), str) and values["out"]:
         values["out"] = str(_resolved(user_path(values["out"])))
-    if broken := [
-        key for key, value in values.items() if not is_utf8(json.dumps(value, ensure_ascii=False, default=str))
-    ]:
-        raise SpecError(dict.fromkeys(broken, "it holds a name or text that is not UTF-8. Rename or retype it."))
+        _refuse_broken_text({"out": values["out"]})  # the working folder's name is now part of it
     spec = validate(values)
-    if missing := {key: _why_missing(name) for key, name in named_sources(spec) if _is_missing_path(name)}:
-        raise SpecError(missing)
-    _check_encodings(spec)
+    check_sources(spec)
     return spec
+
+
+def _refuse_broken_text(values: Json) -> None:
+    texts = {key: json.dumps(value, ensure_ascii=False, default=str) for key, value in values.items()}
+    if broken := [key for key, text in texts.items() if not is_utf8(text)]:
+        raise SpecError(dict.fromkeys(broken, "it holds a name or text that is not UTF-8. Rename or retype it."))
 
 
 def _resolved(out: Path) -> Path:
@@ -144,25 +135,6 @@ def _resolved(out: Path) -> Path:
         return out.resolve()
     except (RuntimeError, OSError, ValueError) as error:
         raise SpecError({"out": f"cannot follow {out}: {error}."}) from None
-
-
-def named_sources(spec: Spec) -> list[tuple[str, str]]:
-    """Each model, file or data set that the spec names, with its key."""
-    tables = (dict(spec), *getattr(spec, "steps", []))
-    return [(key, name) for table in tables for key in SOURCE_KEYS for name in _names(table.get(key))]
-
-
-def _why_missing(name: str) -> str:
-    if os.path.islink(name):  # noqa: PTH114 (never raises)
-        return f"{name} is a link to {Path(name).readlink()}, which does not exist."
-    return f"there is no file or folder {name}.{did_you_mean(name)}"
-
-
-def _check_encodings(spec: Spec) -> None:
-    paths = [Path(name) for key, name in named_sources(spec) if key not in ("model", "pruned")]
-    for name in filter(None, encodings_by_name(spec.encoding)):
-        if not any(path.is_dir() or is_named_by(path, name) for path in paths):
-            raise SpecError({"encoding": unknown_name("file", name, [path.name for path in paths if path.is_file()])})
 
 
 def validate(values: Mapping[str, Any]) -> Spec:
@@ -242,7 +214,7 @@ def to_command(spec: Spec, **changed: Any) -> str:
         elif isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         elif key in REPEATED_KEYS:
-            words += [word for name in _names(value) for word in (f"--{flag}", name)]
+            words += [word for name in names_in(value) for word in (f"--{flag}", name)]
         else:
             words += [f"--{flag}", as_text(value)]
     return shlex.join(words)
@@ -289,10 +261,6 @@ def _tidy(value: Any, depth: int = 0) -> Any:
     return tidy
 
 
-def _names(value: Any) -> list[str]:
-    return [each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, str)]
-
-
 def anchored(values: Json, folder: Path) -> Json:
     """Paths made absolute, since the worker may run elsewhere."""
 
@@ -315,13 +283,3 @@ def _tables(steps: Iterable[Any]) -> list[Json]:
     if not all(isinstance(step, Mapping) for step in steps):
         raise SpecError({"steps": 'each step is a table, such as {step = "zeros", sparsity = 0.5}.'})
     return [dict(step) for step in steps]
-
-
-def _is_missing_path(name: str) -> bool:
-    is_path = (
-        name.startswith(("/", ".", "~"))
-        or name.casefold().endswith((*DATA_ENDINGS, ".gguf", "/"))
-        or name.count("/") > 1
-        or os.path.islink(name)  # noqa: PTH114
-    )
-    return is_path and name not in OWN_NAMES and not catalogue.is_url(name) and not os.path.exists(name)  # noqa: PTH110

@@ -22,5 +22,7 @@ def swept(values: Json) -> list[Json]:
 
 
 def _numbered(out: str, sparsity: float) -> str:
+    if Path(out).name in ("", "..", "~"):  # which have no name to add to
+        return f"{out.rstrip('/')}/{sparsity:g}"
     ending = Path(out).suffix if Path(out).suffix.casefold() in SINGLE_FILES else ""
     return f"{out.rstrip('/').removesuffix(ending)}-{sparsity:g}{ending}"

@@ -142,7 +142,10 @@ def parse_encodings(setting: str) -> str:
         except (LookupError, ValueError):
             raise ValueError(f"unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
 
-    return ",".join(f"{name}={known(each)}".lstrip("=") for name, each in encodings_by_name(setting).items())
+    encodings = {name: known(each) for name, each in encodings_by_name(setting).items()}
+    if len(encodings) <= setting.count(","):
+        raise ValueError(f"{setting!r} gives a file two encodings. Give each one, as in a.csv=cp1252,b.txt=utf-16.")
+    return ",".join(f"{name}={each}" if name else each for name, each in encodings.items())
 
 
 def parse_pairs(value: Any) -> Any:
