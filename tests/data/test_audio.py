@@ -80,3 +80,10 @@ def test_what_is_refused_names_the_cause(monkeypatch):
     monkeypatch.setattr(audio, "MAX_FILES", 2)
     with pytest.raises(InputError, match="limit of 2"):
         load_audio("set")
+
+
+@pytest.mark.parametrize(("on_disk", "written"), [("\u00e9", "e\u0301"), ("e\u0301", "\u00e9")])
+def test_accents_in_a_name_may_be_stored_either_way(on_disk, written):
+    record(f"set/{on_disk}.wav")
+    Path("set/metadata.csv").write_text(f"file_name,text\n{written}.wav,one", encoding="utf-8")
+    assert [each.transcript for each in load_audio("set").test] == ["one"]

@@ -123,3 +123,12 @@ def test_sst2_and_stsb(real_data):
     assert (len(sst2.train), len(sst2.test), len(stsb.train), len(stsb.test)) == (6920, 872, 0, 1500)
     assert stsb.test[1] == Example("A young child is riding a horse.", "A child is riding a horse.", "4.75")
     assert sst2.notes + stsb.notes == []
+
+
+def test_a_label_that_may_stand_for_none_is_kept_and_named():
+    Path("t.csv").write_text("text,label\na,1\nb,n/a\nc,0")
+    data = load_examples("t.csv", "label")
+    assert [each.gold for each in data.test] == ["1", "n/a", "0"]
+    assert data.notes == [
+        "t.csv: the label 'n/a' is read as a class. Empty its cells if it stands for none (1 row: line 3)."
+    ]

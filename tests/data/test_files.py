@@ -62,7 +62,7 @@ def test_a_workbooks_cells_are_read_as_they_are_shown():
         (
             "q.jsonl",
             '{"question":"q","answer":"a"}\n{"que\n{"question":"r","answer":"c"}',
-            "not valid JSON (1 row: line 2)",
+            "it is not valid JSON (1 row: line 2)",
         ),
         (
             "q.jsonl",
@@ -119,3 +119,25 @@ def test_sources_get_short_distinct_names(tmp_path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("question,answer\nq,a")
     assert [each.source for each in questions(load(*paths))] == ["a/x/q.csv", "b/x/q.csv", "c/q.csv", "r.csv"]
+
+
+def test_each_file_has_its_own_encoding():
+    for name, encoding in (("a.csv", "cp1252"), ("b [1].csv", "utf-16"), ("c.csv", "utf-8")):
+        Path(name).write_text("question,answer\nq,Größe", encoding=encoding)
+    assert golds(load("a.csv", "b [1].csv", "c.csv", encoding="a.csv=cp1252,b [1].csv=utf-16")) == ["Größe"] * 3
+
+
+def test_half_of_a_surrogate_pair_reaches_no_question_and_no_note():
+    data = read("q.jsonl", lines(*ROWS, {"question": "\ud83d", "answer": "a", "x\ud83d": 1}))
+    assert golds(data) == ["007", "1,5"]
+    assert "\n".join(data.notes).encode().count(b"\\u") == 2
+
+
+def test_a_row_that_lacks_its_passage_is_named():
+    data = read("q.csv", "context,question,answer\nAnna sings.,Who?,Anna\n,What?,a song")
+    assert data.notes == ["q.csv: asked without a passage, though other rows have one (1 row: line 3)."]
+
+
+def test_an_empty_json_file_is_called_empty():
+    with pytest.raises(InputError, match="holds no question"):
+        read("q.json", "\n")

@@ -11,6 +11,7 @@ from PIL import Image
 
 from prunelab import InputError
 from prunelab.data import images
+from prunelab.data.hub import reaching
 from prunelab.data.images import load_images
 from prunelab.data.questions import load_questions
 from prunelab.data.text import BUILT_IN_TEXT, token_windows
@@ -97,3 +98,17 @@ def test_a_run_of_the_first_release_finds_its_sample(hub, monkeypatch, is_sorted
 def test_declared_classes_that_differ_in_case_stay_apart(hub):
     put_images(hub, [0, 1, 2, 1], 1, names=["Cardigan", "cardigan", "crane"])
     assert sorted(load_images("org/photos").train.labels) == [0, 1, 1, 2]
+
+
+@pytest.mark.parametrize("is_offline", [False, True])
+def test_a_name_that_the_hub_lacks_may_be_a_mistyped_folder(hub, is_offline):
+    Path("photos").mkdir()
+    hub.go_offline(is_offline)
+    with pytest.raises(InputError, match=r"Did you mean photos/\?"):
+        load_images("phtos")
+
+
+def test_the_hubs_own_words_are_given_whole():
+    said = "word " * 100 + "end"
+    with pytest.raises(InputError, match=said), reaching("."):
+        raise ConnectionError(f"{said}\nRequest ID: 1")

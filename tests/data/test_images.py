@@ -6,14 +6,10 @@ import pytest
 from PIL import Image
 
 from prunelab import InputError
-from prunelab.data import images
+from prunelab.data import images, pixels
 from prunelab.data.images import load_images
 from prunelab.data.roles import assign_roles, stratified_order, training_images
-
-
-def save(name, image=None, **options):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    (image or Image.new("RGB", (9, 7), (200, 200, 200))).save(name, **options)
+from tests.data.pictures import save
 
 
 def test_class_folders_as_they_come():
@@ -45,10 +41,48 @@ def test_without_splits_a_balanced_fifth_is_held_out_and_only_what_is_used_is_de
 
 
 def test_an_image_past_the_limit_is_named(monkeypatch):
-    monkeypatch.setattr(images, "MAX_PIXELS", 50)
+    monkeypatch.setattr(pixels, "MAX_PIXELS", 50)
     save("big.png")
     with pytest.raises(InputError, match=r"big\.png.*over the limit"):
-        images.open_image({"path": "big.png", "bytes": None}, 0)
+        pixels.open_image({"path": "big.png", "bytes": None}, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "white"),
+    [
+        ("a.pgm", np.uint16, 65535),
+        ("a.tif", np.uint16, 65535),
+        *(("a.tif", np.float32, white) for white in (1, 1.5, 255, 4095, 65535)),
+        ("a.tif", np.int32, 255),
+        ("a.tif", np.int32, 1 << 20),
+    ],
+)
+def test_deep_and_float_images_keep_their_greys(name, kind, white):
+    save(name, Image.fromarray((np.array([[0, 0.2, 0.6, 1]]) * white).astype(kind)))
+    greys = np.asarray(pixels.open_image({"path": name, "bytes": None}, 0))[0, :, 0]
+    assert greys.tolist() == pytest.approx([0, 51, 153, 255], abs=1)
+
+
+def test_a_scale_that_is_guessed_gets_a_note():
+    save("set/a.tif", Image.fromarray(np.array([[-1000, 0, np.nan, 3000]], np.float32)))
+    save("set/b.tif")
+    data = load_images("set", unlabelled=True)
+    assert data.notes == [f"set: {pixels.OPEN_SCALE}: a.tif."]
+    greys = np.asarray(pixels.open_image({"path": "set/a.tif", "bytes": None}, 0))[0, :, 0]
+    assert greys.tolist() == [0, 64, 64, 255]
+
+
+def test_a_stored_split_goes_by_its_whole_name(hub):
+    features = datasets.Features({"img": datasets.Image(), "label": datasets.ClassLabel(names=["a", "b"])})
+    sizes = {"train": 10, "test_shifted": 2, "validation": 4}
+    splits = {name: [{"img": [Image.new("L", (2, 2))] * n, "label": [0, 1] * (n // 2)}] for name, n in sizes.items()}
+    hub.put("org/photos", splits, features)
+    files = "".join(f"  - split: {name}\n    path: default/{name}-*\n" for name in sizes)
+    card = f"---\nconfigs:\n- config_name: default\n  data_files:\n{files}---\n"
+    (hub.folder("org/photos") / "README.md").write_text(card)
+    data = load_images("org/photos")
+    assert (len(data.train), len(data.test)) == (10, 4)
+    assert data.notes == ["photos: the images come from train and validation, and not from test_shifted."]
 
 
 def test_of_many_parquet_shards_in_the_hubs_schema_only_some_are_read(monkeypatch, tmp_path):

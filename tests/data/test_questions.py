@@ -96,7 +96,7 @@ def test_unanswerable_questions_are_set_aside_and_counted():
         ("a.csv", "question,answer,gold\nq,a,b\n", "line 2: two columns.*--columns"),
         ("a.csv", "frage,antwort\nq,a\n", "--columns"),
         ("a.csv", "question,answer\n", "no question"),
-        ("a.jsonl", '{"question": "q", "answer": "a"}\n{"question": \n', "line 2: not valid JSON"),
+        ("a.jsonl", '{"question": "q", "answer": "a"}\n{"question": \n', "line 2: it is not valid JSON"),
         ("a.jsonl", '{"question": "q", "options": ["a", "b", "c", "d"], "answer": 1}', "from 0 or from 1"),
         ("a.json", "[" * 100_000, "too deeply"),
         ("a.csv", f"passage,question,answer\n{'x' * 300_000},q,a", "over the limit"),

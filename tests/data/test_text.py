@@ -1,12 +1,18 @@
 import json
+import os
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from prunelab import InputError
+from prunelab.data.notes import Notes
 from prunelab.data.text import BUILT_IN_TEXT, token_windows
 from tests import tiny
+from tests.data.reading import lines
 
 TEXT = BUILT_IN_TEXT.read_text()
 PARAGRAPHS = TEXT.split("\n\n")
@@ -66,3 +72,65 @@ def test_other_chat_layouts_give_the_same_tokens_as_messages(record, hub):
     assert windows("other.json").tolist() == windows("org/chats").tolist() == expected
     hub.go_offline()
     assert windows("org/chats").tolist() == expected
+
+
+def read(source, tokenizer=None, **options):
+    """All of its text, and the notes."""
+    tokenizer, notes = tokenizer or tiny.tokenizer(), Notes(source, source)
+    tokens = token_windows(source, tokenizer, 1, None, notes=notes, **options)
+    return tokenizer.decode(tokens.ravel()), notes.sentences()
+
+
+def write(files):
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".parquet"):
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(content), name)
+        else:
+            Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+def test_a_folder_of_text_files_each_in_its_own_encoding():
+    write({"set/a.txt": "Größe".encode("cp1252"), "set/b.TXT": "süß".encode("utf-16"), "set/in/c.md": "été"})
+    write({"set/d.pdf": "x", "set/.hidden.txt": "x", os.fsdecode(b"set/caf\xe9.txt"): "x"})
+    text, notes = read("set", encoding="a.txt=cp1252,*.TXT=utf-16")
+    assert text == "Größe\n\nsüß\n\nété"
+    assert notes == [
+        "set: 1 .pdf file is not read: d.pdf.",
+        "set: files that are skipped, since their names are not UTF-8: caf\\xe9.txt.",
+    ]
+    with pytest.raises(InputError, match=r"--encoding a\.txt=cp1252"):
+        read("set")
+
+
+def test_parquet_and_a_downloaded_set_give_the_split_that_is_wanted():
+    write({f"set/data/{split}-0.parquet": [{"text": split}, {"text": "end"}] for split in ("train", "test", "val")})
+    write({"set/README.md": "A card.", "set/dataset_info.json": "{}"})
+    assert read("set/data/val-0.parquet") == ("val\n\nend", [])
+    assert (read("set")[0], read("set", held_out=True)[0]) == ("train\n\nend", "test\n\nend")
+    assert read("set")[1] == [
+        "set: files that are skipped, since they describe the data set: README.md, dataset_info.json.",
+        "set: files that are skipped, since they are not of the train split: data/test-0.parquet, data/val-0.parquet.",
+    ]
+
+
+def test_a_record_that_cannot_be_used_is_set_aside_unless_most_cannot():
+    half = {"text": "half \ud83d"}
+    write({"a.jsonl": lines({"text": "one"}, half, {"text": "two"}), "b.jsonl": lines(half)})
+    note = "a.jsonl: set aside, since half of a \\u surrogate pair is not text (1 row: line 2)."
+    assert read("a.jsonl") == ("one\n\ntwo", [note])
+    with pytest.raises(InputError, match=r"b\.jsonl, record 1: half of a"):
+        read("b.jsonl")
+
+
+def test_a_conversation_that_the_template_refuses_gets_a_message():
+    tokenizer = deepcopy(tiny.tokenizer())
+    tokenizer.chat_template = "{{ raise_exception('Roles must alternate.') }}"
+    write({"a.json": lines([{"conversations": [{"from": "gpt", "value": "Hi"}]}])})
+    with pytest.raises(InputError, match=r"record 1: the model's chat template refuses it \(Roles must alternate\)"):
+        read("a.json", tokenizer)
+
+
+def test_a_table_is_plain_text_and_says_so():
+    write({"a.csv": "id,text\n1,one"})
+    assert read("a.csv") == ("id,text\n1,one", ["a.csv: it is read as plain text, with its header and its separators."])

@@ -75,9 +75,9 @@ def load_audio(source: str, encoding: str = "utf-8", columns: Mapping[str, str] 
     path = Path(os.path.normpath(Path(source).absolute()))
     notes, root = Notes(source, path.resolve().name), path if path.is_dir() else path.parent
     if path.is_dir():
-        found, table_notes = folder_transcripts(root, _files(root, notes), encoding, columns, notes)
+        found = folder_transcripts(root, _files(root, notes), encoding, columns, notes)
     elif path.is_file() and ending_of(path) in RECORD_ENDINGS:
-        found, table_notes = table_transcripts(path, encoding, columns, notes), []
+        found = table_transcripts(path, encoding, columns, notes)
     else:
         cause = "is no folder or table" if path.exists() else "does not exist"
         raise InputError(f"{source} {cause}. Give a folder of {', '.join(ENDINGS)} files, or a table that lists them.")
@@ -88,7 +88,7 @@ def load_audio(source: str, encoding: str = "utf-8", columns: Mapping[str, str] 
         [(os.path.relpath(each.path, root), each.path.stat().st_size, each.transcript) for each in split]
         for split in (train, test)
     )
-    return AudioData(source, train, test, digest(*contents), table_notes + notes.sentences())
+    return AudioData(source, train, test, digest(*contents), notes.sentences())
 
 
 def _files(root: Path, notes: Notes) -> list[Path]:

@@ -4,8 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
 from prunelab.data import chat
-from prunelab.data.folders import files_under, note_other_endings, note_skipped
+from prunelab.data.folders import files_under, note_other_endings, note_skipped, with_utf8_names
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.records import (
     JSON_ENDINGS,
@@ -18,11 +20,14 @@ from prunelab.data.records import (
     text_of,
     whole_characters,
 )
-from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, among
-from prunelab.errors import InputError
+from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, among, usual_name
+from prunelab.data.tables import TABLE_ENDINGS, WORKBOOK_ENDINGS
+from prunelab.errors import InputError, shortened
 
 MAX_TEXT_MIB = 1024
-ENDINGS = (".txt", ".text", ".md", ".rst", ".tex", ".raw", ".parquet", *JSON_ENDINGS)
+RECORDS = (".parquet", *JSON_ENDINGS)
+ENDINGS = (".txt", ".text", ".md", ".rst", ".tex", ".raw", *RECORDS)
+DESCRIPTIONS = ("readme.md", "readme.txt", "license.txt", "dataset_info.json", "dataset_infos.json")
 TEXT_KEYS = ("text", "content", "document")
 KEPT_KEYS = (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction", *chat.SYSTEM_KEYS, *chat.INPUT_KEYS, *chat.OUTPUT_KEYS)
 
@@ -33,40 +38,65 @@ def text_files(path: Path, held_out: bool, notes: Notes) -> list[Path]:
         return [path]
     everything = files_under(path, notes)
     note_other_endings([each for each in everything if ending_of(each) not in ENDINGS], path, notes)
-    files = {str(each.relative_to(path)): each for each in everything if ending_of(each) in ENDINGS}
+    readable = with_utf8_names([each for each in everything if ending_of(each) in ENDINGS], path, notes)
+    if any(ending_of(each) in RECORDS for each in readable):
+        cards = [each for each in readable if each.name.casefold() in DESCRIPTIONS]
+        note_skipped(cards, "they describe the data set", path, notes)
+        readable = [each for each in readable if each not in cards]
+    files = {str(each.relative_to(path)): each for each in readable}
     if not files:
         raise InputError(" ".join([f"{path} holds no text files ({', '.join(ENDINGS)}).", *notes.sentences()]))
     train, test = among(files, TRAIN_NAMES), among(files, TEST_NAMES)
-    is_split = train and test and 2 * len(train + test) >= len(files)  # and not just two chapters among many
-    wanted = set((test if held_out else train) if is_split else files)
-    others = [file for name, file in files.items() if name not in wanted]
-    note_skipped(others, f"they are not of the {'test' if held_out else 'training'} split", path, notes)
-    chosen = [file for name, file in files.items() if name in wanted]
-    refuse_if_large(path, sum(each.stat().st_size for each in chosen), MAX_TEXT_MIB)
-    return chosen
+    if train and test and 2 * len(train + test) >= len(files):  # and not just two chapters among many
+        split = usual_name((test if held_out else train)[0])
+        others = [file for name, file in files.items() if usual_name(name) != split]
+        note_skipped(others, f"they are not of the {split} split", path, notes)
+        readable = [file for name, file in files.items() if usual_name(name) == split]
+    refuse_if_large(path, sum(each.stat().st_size for each in readable), MAX_TEXT_MIB)
+    return readable
 
 
-def file_text(path: Path, tokenizer: Any, encoding: str) -> str:
+def file_text(path: Path, tokenizer: Any, encoding: str, notes: Notes) -> str:
     """A file's records are joined by blank lines."""
     values: list[tuple[str, Any]]
     if (ending := ending_of(path)) == ".parquet":
         values = [(each.row, dict(each.pairs)) for each in parquet_records(path)]
     elif ending in JSON_ENDINGS:
         values = json_values(read_unpacked(path, MAX_TEXT_MIB, encoding), path)
+    elif ending in WORKBOOK_ENDINGS:
+        raise InputError(f"{path} is a workbook, and not text. Save its text as a .txt file or as JSON Lines.")
     else:
+        if ending in TABLE_ENDINGS:
+            notes.add("it is read as plain text, with its header and its separators")
         return read_unpacked(path, MAX_TEXT_MIB, encoding)
-    return "\n\n".join(document(record, tokenizer, f"{path}, {row}") for row, record in values)
+    own, texts = Notes(str(path), path.name), []
+    for row, record in values:
+        with own.reading(row):
+            texts.append(_text(record, tokenizer, f"{path}, {row}"))
+    own.refuse_if_too_few(len(texts))
+    notes.include(own)
+    return "\n\n".join(texts)
 
 
 def document(record: Any, tokenizer: Any, place: str) -> str:
     try:
-        if isinstance(content := _content(record), str):
-            return whole_characters(content)
-        if not tokenizer.chat_template:
-            raise InputError(f"{place} holds chat messages, but the model has no chat template. Give plain text.")
-        return whole_characters(tokenizer.apply_chat_template(content, tokenize=False))
+        return _text(record, tokenizer, place)
     except UnusableRowError as error:
         raise InputError(f"{place}: {error}") from None
+
+
+def _text(record: Any, tokenizer: Any, place: str) -> str:
+    if isinstance(content := _content(record), str):
+        return whole_characters(content)
+    if not tokenizer.chat_template:
+        raise InputError(f"{place} holds chat messages, but the model has no chat template. Give plain text.")
+    if not content:
+        raise UnusableRowError("the conversation is empty", "Give it messages, or remove it.")
+    try:
+        return whole_characters(tokenizer.apply_chat_template(content, tokenize=False))
+    except (TemplateError, TypeError) as error:  # many refuse a system message, or turns that do not alternate
+        cause = f"the model's chat template refuses it ({shortened(str(error)).rstrip('.')})"
+        raise BrokenRowError(cause, "Mend its messages, or give plain text.") from None
 
 
 def _content(record: Any) -> str | list[Any]:

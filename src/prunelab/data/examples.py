@@ -2,12 +2,12 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
+from prunelab.data.class_labels import NUMBER, in_ascii, label_of, note_doubtful
 from prunelab.data.example_columns import ROLES, header_tests, roles_of
 from prunelab.data.fields import RECORD_ENDINGS, file_records, refuse_unknown_roles, texts_by_role
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
@@ -28,9 +28,7 @@ from prunelab.files import digest
 from prunelab.specs.tasks import Gold
 
 HIDDEN = "-1"  # every gold of GLUE's test splits
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-WHOLE_AS_FLOAT = re.compile(r"-?\d+([.,]00?|([.,]\d+)?[eE]\+\d\d)")
 TOTALS = ("total", "grand total", "sum")
 Reader = Callable[[Notes], list[Record]]
 
@@ -131,7 +129,7 @@ def _examples(records: Sequence[Record], gold: Gold, chosen: Mapping[str, str], 
         notes.add("set aside, since it looks like a spreadsheet's total", rows.pop()[0])
     notes.refuse_if_too_few(len(rows))
     if not rows:
-        raise InputError(f"{notes.source} holds no texts.")
+        raise InputError(f"{notes.source} holds no texts. Add some, or give another file.")
     golds = _golds({row: texts["gold"] for row, texts in rows if "gold" in texts}, gold, notes)
     if "gold" not in roles.values():
         notes.add(f"there is no {gold} column, so the texts are unlabelled; --columns gold=NAME names one")
@@ -155,25 +153,16 @@ def _golds(written: dict[str, str], gold: Gold, notes: Notes) -> dict[str, str]:
     """By row, and none if they are hidden. A -1 among other values is a class or a score like them."""
     if gold == "target":
         return written
-    golds = _scores(written, notes) if gold == "score" else {row: _label(each) for row, each in written.items()}
+    golds = _scores(written, notes) if gold == "score" else {row: label_of(each) for row, each in written.items()}
+    if gold == "label":
+        note_doubtful(golds, notes)
     return {} if set(golds.values()) == {HIDDEN} else golds
-
-
-def _in_ascii(number: str) -> str:
-    return unicodedata.normalize("NFKC", number).replace("−", "-")
-
-
-def _label(written: str) -> str:
-    """pandas, numpy and spreadsheets write the class 1 as 1.0 or 1.00E+00."""
-    if not NUMBER.fullmatch(number := _in_ascii(written)):
-        return written
-    return f"{float(number.replace(',', '.')):.15g}" if WHOLE_AS_FLOAT.fullmatch(number) else number
 
 
 def _scores(written: dict[str, str], notes: Notes) -> dict[str, str]:
     scores, has_points = {}, any("." in each for each in written.values())
     for row, each in written.items():
-        signed = _in_ascii(each)
+        signed = in_ascii(each)
         if not NUMBER.fullmatch(signed) or not math.isfinite(score := float(signed.replace(",", "."))):
             raise InputError(
                 f"{notes.source}, {row}: the score {each[:60]!r} is not a finite number such as 3.5 or 3,5. "

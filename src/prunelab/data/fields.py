@@ -10,6 +10,7 @@ from prunelab.data.records import (
     JSON_ENDINGS,
     MAX_FILE_MIB,
     Record,
+    columns_of,
     ending_of,
     json_values,
     parquet_records,
@@ -18,8 +19,15 @@ from prunelab.data.records import (
     refuse_if_many,
     text_of,
 )
-from prunelab.data.sources import TABLE_ENDINGS, WORKBOOK_ENDINGS, refuse_other_workbooks
-from prunelab.data.tables import IsHeader, sheet_tables, text_tables, under_header
+from prunelab.data.tables import (
+    TABLE_ENDINGS,
+    WORKBOOK_ENDINGS,
+    IsHeader,
+    refuse_other_workbooks,
+    sheet_tables,
+    text_tables,
+    under_header,
+)
 from prunelab.errors import InputError, unknown_name
 
 RECORD_ENDINGS = (*TABLE_ENDINGS, *WORKBOOK_ENDINGS, *JSON_ENDINGS, ".parquet")
@@ -43,6 +51,26 @@ def file_records(path: Path, encoding: str, headers: Sequence[IsHeader], notes: 
         tables = text_tables(text, path)
     found = (under_header(tables, is_header, notes, widest=True) for is_header in headers)
     return next((records for records in found if records is not None), None)
+
+
+def listed_files(
+    table: Path, encoding: str, usual: Mapping[str, Tiers], chosen: Mapping[str, str], notes: Notes
+) -> tuple[list[Record], dict[str, str]]:
+    """The records of a table of files, and the role of each column. The first of the `usual` roles is the file's."""
+    file_role, gold_role, *_ = usual
+    known = {name for names in usual[file_role] for name in names} | set(map(plain, chosen.values()))
+    records = file_records(table, encoding, [lambda row: bool(known & set(map(plain, row)))], notes)
+    remedy = f"Name yours with --columns {file_role}=NAME,{gold_role}=NAME."
+    if records is None:
+        raise InputError(f"{notes.source}: found no header such as file_name,{usual[gold_role][0][0]}. {remedy}")
+    if not (columns := columns_of(records)):
+        return records, {}
+    roles = chosen_roles(columns, chosen, notes.source)
+    for role, tiers in usual.items():
+        roles |= usual_roles(columns, roles, role, tiers, notes.source)
+    if file_role not in roles.values():
+        raise InputError(f"{notes.source} has no file names among its columns {shown(columns)}. {remedy}")
+    return records, roles
 
 
 def _json_records(text: str, path: Path) -> list[Record]:

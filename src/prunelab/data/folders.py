@@ -17,25 +17,32 @@ def is_hidden(name: str) -> bool:
 
 def files_under(root: Path, notes: Notes, limit: int | None = None) -> list[Path]:
     """At any depth and through links, each folder's own files first."""
-    files, dangling = list[Path](), list[Path]()
-    for entry in _entries(root, (root.resolve(),)):
+    files, dangling, closed = list[Path](), list[Path](), list[Path]()
+    for entry in _entries(root, (root.resolve(),), closed):
         (dangling if entry.is_symlink() and not os.path.exists(entry) else files).append(Path(entry))  # noqa: PTH110
         if limit and len(files) > limit:
             raise InputError(f"{root} holds more files than the limit of {limit:,}. Give a part of it.")
     note_skipped(dangling, "they are links to nothing", root, notes)
+    if closed:
+        notes.add(f"folders that are skipped, since they cannot be opened: {relative_names(closed, root)}")
     return files
 
 
-def _entries(folder: Path, above: tuple[Path, ...]) -> Iterator[os.DirEntry[str]]:
+def _entries(folder: Path, above: tuple[Path, ...], closed: list[Path]) -> Iterator[os.DirEntry[str]]:
+    """Inner folders that cannot be opened, such as a disk's lost+found, are added to `closed`."""
     try:
         with os.scandir(folder) as listing:
             entries = sorted((each for each in listing if not is_hidden(each.name)), key=lambda each: each.name)
     except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
+        if len(above) == 1:
+            raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
+        closed.append(folder)
+        return
     yield from (each for each in entries if not _is_folder(each))
     for inner in map(Path, filter(_is_folder, entries)):
-        if (real := inner.resolve()) not in above:  # a link may lead in a circle
-            yield from _entries(inner, (*above, real))
+        real = inner.resolve()
+        if not any(each.is_relative_to(real) for each in above):  # a link may lead in a circle
+            yield from _entries(inner, (*above, real), closed)
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

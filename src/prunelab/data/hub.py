@@ -77,18 +77,27 @@ class Kept:
 
 def kept_tables(name: str, part: Any, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     """The splits that `load` gives. Offline, `datasets` itself finds no sample, and may take one config for another."""
-    import datasets
-
     with reaching(name):
         if Path(name).exists():
             return load()
         kept = Kept(name, part)
         if files := kept.read():
             with suppress(OSError, ValueError):  # the cache of `datasets` has been cleared
-                return {
-                    split: datasets.concatenate_datasets(list(map(datasets.Dataset.from_file, paths)))
-                    for split, paths in files.items()
-                }
+                return tables_in(files)
         tables = load()
     kept.write({split: [each["filename"] for each in table.cache_files] for split, table in tables.items()})
     return tables
+
+
+def tables_in(files: dict[str, list[str]]) -> dict[str, Any]:
+    """Each split, from the Arrow files that were kept of it."""
+    import datasets
+
+    return {
+        split: datasets.concatenate_datasets(list(map(datasets.Dataset.from_file, paths)))
+        for split, paths in files.items()
+    }
+
+
+def declared_classes(table: Any) -> dict[str, list[str]]:
+    return {column: kind.names for column, kind in table.features.items() if hasattr(kind, "names")}

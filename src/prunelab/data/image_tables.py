@@ -1,22 +1,19 @@
 """Images that a table lists, with their labels and perhaps their splits."""
 
 import os
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from prunelab.data.fields import (
-    chosen_roles,
-    file_records,
-    refuse_unknown_roles,
-    shown,
-    texts_by_role,
-    usual_roles,
-)
-from prunelab.data.folders import files_under
-from prunelab.data.image_folders import ENDINGS, NO_CLASS, NO_SPLIT, Listing
+from prunelab.data.class_labels import label_of, note_doubtful
+from prunelab.data.fields import RECORD_ENDINGS, listed_files, refuse_unknown_roles, texts_by_role
+from prunelab.data.folders import files_under, note_skipped, relative_names, with_utf8_names
+from prunelab.data.image_folders import NO_CLASS, NO_SPLIT, Listing, images_among, is_image
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
-from prunelab.data.records import columns_of, plain
+from prunelab.data.records import Record, columns_of, ending_of
+from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, usual_name
 from prunelab.errors import InputError
 from prunelab.specs.jobs import IMAGE_ROLES
 
@@ -29,69 +26,135 @@ USUAL_COLUMNS = {
     "label": (("label", "labels", "class"), ("classname", "category", "target", "species", "breed")),
     "split": (("split", "subset", "set"),),
 }
-REMEDY = "Name yours with --columns image=NAME,label=NAME."
 
 
 def table_listing(table: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> Listing:
     """Its paths start from its own folder. A bare name, with or without its ending, is also looked for below it."""
     refuse_unknown_roles(columns, IMAGE_ROLES)
-    known = {name for names in USUAL_COLUMNS["image"] for name in names} | set(map(plain, columns.values()))
-    records = file_records(table, encoding, [lambda row: bool(known & set(map(plain, row)))], notes)
-    if not records:
-        raise InputError(f"{notes.source}: found no rows under a header such as file_name,label. {REMEDY}")
-    roles, find = _roles(columns_of(records), columns, notes), _finder(table.parent, notes)
-    listing, seen = Listing(), set[Path]()
+    records, roles = listed_files(table, encoding, USUAL_COLUMNS, columns, notes)
+    roles = {column: role for column, role in roles.items() if role != "split" or _names_splits(column, records)}
+    notes.unused(unused := [each for each in columns_of(records) if each not in roles])
+    if unused and "label" not in roles.values():
+        notes.add("no column is taken for the label. --columns label=NAME names one")
+    find, rows = _finder(table.parent, notes), dict[Path, tuple[str, str, str]]()
     for record in records:
         with notes.reading(record.row):
             texts = texts_by_role(record, roles)
-            if "label" in roles.values() and "label" not in texts:
-                raise UnusableRowError("it has no label", "Give each image one.")
-            if (file := find(texts.get("image", ""))) in seen:
+            if empty := [role for role in roles.values() if role not in texts]:
+                raise UnusableRowError(f"it has no {empty[0]}", "Fill it in, or remove the row.")
+            if (file := find(texts["image"])) in rows:
                 raise UnusableRowError("an earlier row names the same image", "Remove one.")
-            seen.add(file)
-            listing.setdefault(texts.get("split", NO_SPLIT).casefold(), []).append((file, texts.get("label", NO_CLASS)))
-    notes.refuse_if_too_few(len(seen))
-    return listing
+            split = texts.get("split", NO_SPLIT)
+            rows[file] = record.row, usual_name(split) or split.casefold(), label_of(texts.get("label", NO_CLASS))
+    notes.refuse_if_too_few(len(rows))
+    if not rows:
+        raise InputError(f"{notes.source} lists no images. Add a row for each, or give another table.")
+    note_doubtful({row: label for row, _, label in rows.values()}, notes)
+    by_folder = {} if "split" in roles.values() else _splits_by_folder(list(rows), table.parent)
+    splits: dict[str, list[tuple[Path, str]]] = {}
+    for file, (_, split, label) in rows.items():
+        splits.setdefault(by_folder.get(file, split), []).append((file, label))
+    return Listing(splits, is_from_table=True)
 
 
-def _roles(names: Sequence[str], chosen: Mapping[str, str], notes: Notes) -> dict[str, str]:
-    roles = chosen_roles(names, chosen, notes.source)
-    for role, tiers in USUAL_COLUMNS.items():
-        roles |= usual_roles(names, roles, role, tiers, notes.source)
-    if "image" not in roles.values():
-        raise InputError(f"{notes.source} has no file names among its columns {shown(names)}. {REMEDY}")
-    unused = [each for each in names if each not in roles]
-    notes.unused(unused)
-    if unused and "label" not in roles.values():
-        notes.add("no column is taken for the label. --columns label=NAME names one")
-    return roles
+def _names_splits(column: str, records: Sequence[Record]) -> bool:
+    """A column called `set` may also hold a collection's name or a fold's number."""
+    values = {str(value) for record in records for name, value in record.pairs if name == column}
+    return any(map(usual_name, values))
+
+
+def _splits_by_folder(files: Sequence[Path], root: Path) -> dict[Path, str]:
+    """If every image lies in a split's folder, and some in each of train/ and test/."""
+    tops = {file: Path(os.path.relpath(file, root)).parts[0].casefold() for file in files}
+    names = set(tops.values())
+    is_split = names <= {*TRAIN_NAMES, *TEST_NAMES} and names & {*TRAIN_NAMES} and names & {*TEST_NAMES}
+    return tops if is_split else {}
+
+
+def listing_inside(
+    folder: Path, files: Sequence[Path], encoding: str, columns: Mapping[str, str], notes: Notes
+) -> Listing | None:
+    """From the one table in the folder that gives its images classes, or from one for each split.
+
+    The user may keep any table there, so one that cannot be read is refused only if --columns asks for it.
+    """
+    found, errors = dict[Path, tuple[Listing, Notes]](), list[InputError]()
+    for table in (each for each in files if _may_list_images(each.relative_to(folder))):
+        own = Notes(str(table), f"{notes.name}/{relative_names([table], folder)}")
+        try:
+            if (listing := table_listing(table, encoding, columns, own)).has_classes:
+                found[table] = listing, own
+        except InputError as error:
+            errors.append(error)
+    whole = _joined({str(table.relative_to(folder)): listing for table, (listing, _) in found.items()})
+    names = relative_names(list(found), folder)
+    if whole is None:
+        if columns and errors and not found:
+            raise errors[0]
+        if found:
+            notes.add(f"each of {names} could give the classes, so none is read. Give one as --data")
+        elif errors:
+            notes.add("no table in it gives the images classes. To learn why, give the table as --data")
+        return None
+    notes.add(f"the images and their classes are taken from {names}")
+    for _, own in found.values():
+        notes.include(own)
+    used = {os.path.normpath(each) for each in (*whole.files, *found)}
+    unused = images_among([each for each in files if os.path.normpath(each) not in used], folder, notes)
+    note_skipped(unused, "no row with a label names them", folder, notes)
+    return replace(whole, found_in=None if columns else names)
+
+
+def _may_list_images(inside: Path) -> bool:
+    """Also as the hub has it: train/metadata.csv."""
+    *folders, name = inside.parts
+    is_of_split = len(folders) == 1 and usual_name(folders[0]) and name.casefold().startswith("metadata.")
+    return ending_of(inside) in RECORD_ENDINGS and bool(not folders or is_of_split)
+
+
+def _joined(listings: Mapping[str, Listing]) -> Listing | None:
+    """Of tables by their names, if these are of different splits and no image is in two."""
+    if len(listings) < 2:
+        return next(iter(listings.values()), None)
+    splits = {
+        split: each.splits[NO_SPLIT]
+        for name, each in listings.items()
+        if (split := usual_name(name)) and list(each.splits) == [NO_SPLIT]
+    }
+    whole = Listing(splits, is_from_table=True)
+    return whole if len(splits) == len(listings) and len(set(whole.files)) == len(whole.files) else None
 
 
 def _finder(folder: Path, notes: Notes) -> Callable[[str], Path]:
     @cache
     def by_name() -> dict[str, list[Path]]:
         found: dict[str, list[Path]] = {}
-        for file in files_under(folder, notes):
-            for name in (file.name, file.stem) if file.suffix.casefold() in ENDINGS else ():
-                found.setdefault(name.casefold(), []).append(file)
+        for file in with_utf8_names(list(filter(is_image, files_under(folder, notes))), folder, notes):
+            for name in (file.name, file.stem):
+                found.setdefault(_folded(name), []).append(file)
         return found
 
     def find(name: str) -> Path:
-        path = folder / name.replace("\\", "/")
-        if os.path.isfile(path):  # noqa: PTH113 (never raises)
-            if path.suffix.casefold() not in ENDINGS:
+        written = Path(name.replace("\\", "/"))
+        if os.path.isfile(path := folder / written):  # noqa: PTH113 (never raises)
+            if not is_image(path):
                 raise BrokenRowError(f"{path.suffix or 'such'} files are not read", "Save the images as JPEG or PNG.")
             return path
-        parts = [each.casefold() for each in Path(name.replace("\\", "/")).parent.parts]
+        parts = list(map(_folded, written.parent.parts))
         below = [
             file
-            for file in by_name().get(path.name.casefold(), [])
-            if not parts or [each.casefold() for each in file.parent.parts[-len(parts) :]] == parts
+            for file in by_name().get(_folded(written.name), [])
+            if not parts or list(map(_folded, file.parent.parts[-len(parts) :])) == parts
         ]
         if len(below) > 1:
-            raise BrokenRowError("several images have that name", f"Give the path of {path.name} from {folder}.")
+            raise BrokenRowError("several images have that name", f"Give the path of {written.name} from {folder}.")
         if not below:
-            raise BrokenRowError("its image is missing", f"Put {name!r} in {folder}, or mend the row.")
+            raise BrokenRowError("its image is missing", f"Put {name[:200]!r} in {folder}, or mend the row.")
         return below[0]
 
     return find
+
+
+def _folded(name: str) -> str:
+    """A Mac writes the accents in file names as characters of their own."""
+    return unicodedata.normalize("NFC", name.casefold())

@@ -3,32 +3,30 @@
 import io
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from prunelab.data.fields import RECORD_ENDINGS
 from prunelab.data.folders import files_under, relative_names
-from prunelab.data.hub import kept_tables
 from prunelab.data.image_folders import ENDINGS, NO_SPLIT, Listing, folder_listing, images_among
-from prunelab.data.image_tables import table_listing
+from prunelab.data.image_tables import listing_inside, table_listing
 from prunelab.data.notes import NAMED_COLUMNS, Notes, listed
 from prunelab.data.pixels import OPEN_SCALE, has_open_scale, open_image
 from prunelab.data.records import ending_of
-from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, among
+from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES
+from prunelab.data.stored_images import Sampling, stored_splits
+from prunelab.data.tables import refuse_other_workbooks
 from prunelab.errors import InputError
 from prunelab.files import digest
 from prunelab.specs.catalogue import DIGITS_DATA
+from prunelab.specs.jobs import IMAGE_ROLES
 
 SAMPLED_BYTES = 2 << 30  # of a split's parquet shards; enough for some 15,000 ImageNet images
-LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category")
 HELD_OUT_SHARE = 0.2
-Sampling = Literal["whole", "classes", "shards"]
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class ImageData:
     test: Split
     fingerprint: str
     notes: list[str] = field(default_factory=list)
-    found_table: str | None = None  # that the labels come from, if the user named only its folder
+    found_table: str | None = None  # where the labels were found, if the user may not have meant them as labels
 
     def without_classes(self) -> "ImageData":
         train, test = (replace(each, labels=np.zeros_like(each.labels)) for each in (self.train, self.test))
@@ -97,72 +95,73 @@ def load_images(
         return _assemble(name, {NO_SPLIT: _digits()}, "digits")
     notes = Notes(name, path.name)
     if path.is_file() and ending_of(path) != ".parquet":
+        refuse_other_workbooks(path)
         if ending_of(path) not in RECORD_ENDINGS:
             raise InputError(f"{name} is not image data. Give class folders, a table of files, parquet or a hub id.")
         return _listed(name, path.parent, table_listing(path, encoding, columns, notes), notes, unlabelled)
-    if path.is_dir():
-        files = files_under(path, notes)
-        listing = folder_listing(images_among(files, path, own := notes.copy()), path, own, with_classes=True)
-        if _class_count(listing) > 1:
-            return _listed(name, path, listing, own, unlabelled)
-        if listing or not any(each.suffix == ".parquet" for each in files):
-            with_table = _by_table_inside(path, files, encoding, columns)
-            if with_table and pinned in (None, with_table.fingerprint):
-                return with_table
-            return _unlabelled_folder(path, files, notes, unlabelled)
+    if path.is_dir() and (data := _in_folder(name, encoding, columns, notes, pinned, unlabelled)):
+        return data
     data = _stored(name, "whole" if whole else "classes", unlabelled)
     if pinned in (None, data.fingerprint) or whole:
         return data
     return _stored(name, "shards", unlabelled)
 
 
-def _class_count(listing: Listing) -> int:
-    return len({label.casefold() for own in listing.values() for _, label in own})
-
-
-def _by_table_inside(
-    folder: Path, files: Sequence[Path], encoding: str, columns: Mapping[str, str]
+def _in_folder(
+    name: str, encoding: str, columns: Mapping[str, str], notes: Notes, pinned: str | None, unlabelled: bool
 ) -> ImageData | None:
-    """If exactly one table in the folder gives its images classes, as `metadata.csv` does on the hub."""
-    found = []
-    for table in (each for each in files if each.parent == folder and ending_of(each) in RECORD_ENDINGS):
-        notes = Notes(str(table), table.name)
-        with suppress(InputError):  # it is named among the files that are not read
-            if _class_count(listing := table_listing(table, encoding, columns, notes)) > 1:
-                notes.add(f"the images of {folder.name} and their classes are taken from it")
-                found.append(replace(_listed(str(folder), folder, listing, notes, False), found_table=table.name))
-    return found[0] if len(found) == 1 else None
+    """By its class folders, or else by a table in it, or else without classes. None for a folder of parquet files."""
+    folder, chosen = Path(name), {role: column for role, column in columns.items() if role in IMAGE_ROLES}
+    files = files_under(folder, notes)
+    on_classes, on_tables = notes.copy(), notes.copy()
+    by_class = folder_listing(images_among(files, folder, on_classes), folder, on_classes, with_classes=True)
+    if not by_class.splits and any(each.suffix == ".parquet" for each in files):
+        return None
+    if chosen or not by_class.has_classes:
+        if by_table := listing_inside(folder, files, encoding, chosen, on_tables):
+            data = _listed(name, folder, by_table, on_tables, unlabelled)
+            if pinned in (None, data.fingerprint):
+                return data
+        elif chosen:
+            raise _refusal(f"--columns is given, but no table in {folder} is read. Give the table itself.", on_tables)
+        else:
+            notes = on_tables
+    if by_class.has_classes:
+        return _listed(name, folder, by_class, on_classes, unlabelled)
+    if not (images := images_among(files, folder, notes)):
+        raise _refusal(f"{folder} holds no parquet files and no images that can be read ({', '.join(ENDINGS)}).", notes)
+    listing = folder_listing(images, folder, notes, with_classes=False)
+    if not unlabelled:
+        remedy = f"Lay it out as {folder.name}/CLASS/*.jpg, or give a table of labels."
+        raise _refusal(f"{folder} has fewer than two class folders. {remedy}", notes)
+    return _listed(name, folder, listing, notes, unlabelled)
 
 
-def _unlabelled_folder(folder: Path, files: Sequence[Path], notes: Notes, is_allowed: bool) -> ImageData:
-    images = images_among(files, folder, notes)
-    if images and is_allowed:
-        return _listed(str(folder), folder, folder_listing(images, folder, notes, with_classes=False), notes, True)
-    if images:
-        cause = f"has fewer than two class folders. Lay it out as {folder.name}/CLASS/*.jpg, or give a table of labels."
-    else:
-        cause = f"holds no parquet files and no images that can be read ({', '.join(ENDINGS)})."
-    raise InputError(" ".join([f"{folder} {cause}", *notes.sentences()]))
+def _refusal(message: str, notes: Notes) -> InputError:
+    """With the notes, which often hold the cause."""
+    return InputError(" ".join([message, *notes.sentences()]))
 
 
 def _listed(name: str, root: Path, listing: Listing, notes: Notes, unlabelled: bool) -> ImageData:
-    files = [file for own in listing.values() for file, _ in own]
-    if unscaled := list(filter(has_open_scale, files)):
-        notes.add(f"for {relative_names(unscaled, root)}, {OPEN_SCALE}")
+    if unscaled := list(filter(has_open_scale, listing.files)):
+        notes.add(f"{OPEN_SCALE}: {relative_names(unscaled, root)}")
+    labels = {split: [label for _, label in own] for split, own in listing.splits.items()}
     tables = {
-        split: _table([{"path": str(file), "bytes": None} for file, _ in own], [label for _, label in own])
-        for split, own in listing.items()
+        split: _table([{"path": str(file), "bytes": None} for file, _ in own], labels[split])
+        for split, own in listing.splits.items()
     }
-    contents: list[Any] = [(os.path.relpath(file, root), file.stat().st_size) for file in files]
-    if any(label and label not in file.parts for own in listing.values() for file, label in own):  # from a table
-        contents.append({split: [label for _, label in own] for split, own in listing.items()})
-    data = _assemble(name, tables, digest(contents), unlabelled)
-    return replace(data, notes=notes.sentences() + data.notes)
+    contents: list[Any] = [(os.path.relpath(file, root), file.stat().st_size) for file in listing.files]
+    if listing.is_from_table:  # otherwise the paths say them
+        contents.append(labels)
+    try:
+        data = _assemble(name, tables, digest(contents), unlabelled)
+    except InputError as error:
+        raise _refusal(str(error), notes) from None
+    return replace(data, notes=notes.sentences() + data.notes, found_table=listing.found_in)
 
 
 def _stored(name: str, sampling: Sampling, unlabelled: bool) -> ImageData:
-    tables = kept_tables(name, ["images", sampling, SAMPLED_BYTES], partial(_stored_tables, name, sampling, unlabelled))
-    tables = {split: _with_usual_columns(name, table, unlabelled) for split, table in tables.items()}
+    tables = stored_splits(name, sampling, SAMPLED_BYTES, unlabelled)
     return _assemble(name, tables, digest([_content(table) for table in tables.values()]), unlabelled)
 
 
@@ -180,46 +179,6 @@ def _digits() -> Any:
         Image.fromarray((pixels * 255 / 16).astype(np.uint8)).save(file := io.BytesIO(), "PNG")
         cells.append({"path": None, "bytes": file.getvalue()})
     return _table(cells, [str(label) for label in digits.target])
-
-
-def _stored_tables(name: str, sampling: Sampling, unlabelled: bool) -> dict[str, Any]:
-    import datasets
-
-    from prunelab.data.shards import sampled_split, stored_features
-
-    if Path(name).is_file():
-        return {"all": datasets.Dataset.from_parquet(name)}
-    builder = datasets.load_dataset_builder(name)
-    shards = {str(split).casefold(): files for split, files in (builder.config.data_files or {}).items()}
-    shards = {split: files for split, files in shards.items() if split in TRAIN_NAMES + TEST_NAMES}
-    if sampling == "whole" or builder.name != "parquet" or all(len(files) == 1 for files in shards.values()):
-        return {str(split).casefold(): table for split, table in datasets.load_dataset(name).items()}
-    features = builder.info.features or stored_features(next(iter(shards.values()))[0])
-    label = _columns(name, features, unlabelled)[1] if sampling == "classes" else None
-    return {split: sampled_split(files, features, label, SAMPLED_BYTES) for split, files in shards.items()}
-
-
-def _columns(name: str, features: Any, unlabelled: bool) -> tuple[str, str | None]:
-    """Those of the images and of their labels."""
-    import datasets
-
-    images = [key for key, kind in features.items() if isinstance(kind, datasets.Image)]
-    images += [key for key, kind in features.items() if isinstance(kind, dict) and "bytes" in kind]
-    labels = [key for usual in LABEL_COLUMNS for key in features if key.casefold() == usual]
-    labels += [key for key, kind in features.items() if isinstance(kind, datasets.ClassLabel)]
-    if not images or not (labels or unlabelled):
-        needed = "an image column" if unlabelled else "an image column and a label column"
-        raise InputError(f"{name} needs {needed}, but has {', '.join(features)}.")
-    return images[0], next(iter(labels), None)
-
-
-def _with_usual_columns(name: str, table: Any, unlabelled: bool) -> Any:
-    import datasets
-
-    image, label = _columns(name, table.features, unlabelled)
-    names = {image: "image"} | ({label: "label"} if label else {})
-    table = table.select_columns(list(names)).rename_columns(names)
-    return table.cast_column("image", datasets.Image(decode=False))
 
 
 def _content(table: Any) -> str:
@@ -245,7 +204,7 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: b
     if len(spellings) < 2 and unlabelled:
         return _without_classes(name, tables, fingerprint)
     if len(spellings) < 2:
-        raise InputError(f"{name} has fewer than two classes with labelled images.")
+        raise InputError(f"{name} has fewer than two classes with labelled images. Give a set that has more.")
     # As spelt first, since ImageNet declares both a Cardigan and a cardigan.
     number = {spelt(each): index for spelt in (str.casefold, str) for index, each in enumerate(classes)}
     splits = []
@@ -260,11 +219,11 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: b
 
 def _used_splits(name: str, usable: Sequence[str], present: Sequence[str]) -> tuple[list[str], list[str]]:
     """For training and then for testing, or one to divide; and a note on the others."""
-    used = [*among(usable, TRAIN_NAMES)[:1], *among(usable, TEST_NAMES)[:1]] or list(usable[:1])
+    named = ([each for each in names if each in usable] for names in (TRAIN_NAMES, TEST_NAMES))
+    used = [each[0] for each in named if each] or list(usable[:1])
     others = listed([each for each in present if each not in used], NAMED_COLUMNS)
-    return used, [f"{Path(name).name}: the images come from {' and '.join(used)}, and not from {others}."] * bool(
-        others
-    )
+    note = f"{Path(name).name}: the images come from {' and '.join(used)}, and not from {others}."
+    return used, [note] if others else []
 
 
 def _without_classes(name: str, tables: dict[str, Any], fingerprint: str) -> ImageData:

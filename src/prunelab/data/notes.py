@@ -26,6 +26,7 @@ class Notes:
     def __init__(self, source: str, name: str) -> None:
         self.source, self.name = source, name  # errors give the path; notes reach reports, so they give the name
         self._rows: dict[str, list[str]] = {}
+        self._included: list[str] = []
         self._unusable: list[str] = []
         self._broken: list[str] = []
 
@@ -35,6 +36,10 @@ class Notes:
     def copy(self) -> "Notes":
         """For a way of reading that may be given up."""
         return deepcopy(self)
+
+    def include(self, inner: "Notes") -> None:
+        """The notes on a file inside this folder, under that file's name."""
+        self._included += inner.sentences()
 
     def unused(self, columns: Sequence[str]) -> None:
         if columns:
@@ -58,11 +63,12 @@ class Notes:
             raise InputError(f"{self.source}, {self._unusable[0]}")
 
     def sentences(self) -> list[str]:
-        return [f"{self.name}: {sentence}{_counted(rows)}." for sentence, rows in self._rows.items()]
+        return self._included + [f"{self.name}: {text}{_counted(rows)}." for text, rows in self._rows.items()]
 
 
 def listed(names: Sequence[str], limit: int, separator: str = ", ") -> str:
-    shown = separator.join(name[:60] for name in names[:limit])
+    # Escaped, since half of a surrogate pair cannot be printed.
+    shown = separator.join(name[:60] for name in names[:limit]).encode(errors="backslashreplace").decode()
     return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
 
 

@@ -13,7 +13,11 @@ from prunelab.errors import InputError
 MAX_PIXELS = 100_000_000
 WHITES = (1, 255, 65535)
 OVERSHOOT = 0.1  # of the range, which resampling leaves in floats
-OPEN_SCALE = "their type sets no value for white. It is 1, 255 or 65,535, whichever fits the image, or else its highest"
+DARKEST = 1 / 16  # of white; an image that stays below it is on some other scale
+OPEN_SCALE = (
+    "some images' type sets no value for white, so it is taken as 1, 255 or 65,535, whichever fits the image, "
+    "or else as its highest value"
+)
 
 
 def open_image(cell: dict[str, Any] | None, row: int) -> Image.Image:
@@ -49,6 +53,8 @@ def _has_open_scale(image: Image.Image) -> bool:
 
 def _scaled(values: np.ndarray) -> np.ndarray:
     low, high = float(values.min()), float(values.max())
-    fitting = [(0, white) for white in WHITES if low >= -OVERSHOOT * white and high <= (1 + OVERSHOOT) * white]
-    black, white = fitting[0] if fitting and low >= -OVERSHOOT * max(high, 1) else (low, max(high, low + 1e-9))
+    black, white = min(low, 0), max(high, low + 1e-9)
+    if low >= -OVERSHOOT * max(high, 1):
+        fitting = (each for each in WHITES if high <= (1 + OVERSHOOT) * each and (each == 1 or high > DARKEST * each))
+        black, white = 0, next(fitting, high)
     return (255 * (values.astype(float) - black) / (white - black)).round().clip(0, 255).astype(np.uint8)

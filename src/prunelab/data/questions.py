@@ -165,13 +165,15 @@ def read_questions(part: Part, layout: Layout, settings: ReadSettings, notes: No
     named = None
     if part.file and not all(said):
         named = language_in_name(part.file, [row.passage[:200] + row.question for row, _ in suited], notes)
-    questions, seen = [], set()
+    questions, seen, has_passages = [], set(), any(row.passage for row, _ in suited)
     for (row, suite), language in zip(suited, said, strict=True):
         code, options = language_code(language or named or UNKNOWN_LANGUAGE), tuple(filter(None, row.options))
         if not row.answers:
             notes.add("set aside, since there is no answer", row.place)
         elif (code, row.id) in seen:
             notes.add("an id that repeats gets a number after it", row.place)
+        if row.answers and has_passages and not row.passage:
+            notes.add("asked without a passage, though other rows have one", row.place)
         seen.add((code, row.id))
         questions.append(Question(row.id, row.passage, row.question, row.answers, options, code, notes.name, suite))
     return questions

@@ -123,6 +123,8 @@ def json_values(text: str, path: Path) -> list[tuple[str, Any]]:
 
     A line that is not JSON is given as its error.
     """
+    if not text or text.isspace():
+        return []
     try:
         whole = parse_json(text)
     except json.JSONDecodeError as error:
@@ -141,7 +143,7 @@ def _line(line: str) -> Any:
     try:
         return parse_json(line)
     except json.JSONDecodeError as error:
-        return BrokenRowError("not valid JSON", f"{error.msg}. Put one record on each line.")
+        return BrokenRowError("it is not valid JSON", f"{error.msg}. Put one record on each line.")
 
 
 def parquet_records(path: Path) -> list[Record]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prunelab.data.columns import layout_of, prompt_columns, usual_role
-from prunelab.data.hub import Kept, kept_tables
+from prunelab.data.hub import Kept, declared_classes, kept_tables, tables_in
 from prunelab.data.notes import BrokenRowError, Notes
 from prunelab.data.records import (
     JSON_ENDINGS,
@@ -24,7 +24,16 @@ from prunelab.data.records import (
     read_unpacked,
     refuse_if_many,
 )
-from prunelab.data.tables import Table, sheet_tables, text_tables, under_header, without_header
+from prunelab.data.tables import (
+    TABLE_ENDINGS,
+    WORKBOOK_ENDINGS,
+    Table,
+    refuse_other_workbooks,
+    sheet_tables,
+    text_tables,
+    under_header,
+    without_header,
+)
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import read_json, read_text
 from prunelab.specs.catalogue import BUILT_IN, LANGUAGES, QUESTION_SETS
@@ -32,8 +41,6 @@ from prunelab.specs.catalogue import BUILT_IN, LANGUAGES, QUESTION_SETS
 BUILT_IN_QUESTIONS = Path(__file__).parent / "builtin" / "questions.json"
 CODES = {name: code for code, name in LANGUAGES.items()} | {code: code for code in LANGUAGES}
 OTHER_SCRIPTS = ("ar", "bn", "el", "hi", "ko", "ru", "te", "th", "zh")
-TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".psv")
-WORKBOOK_ENDINGS = (".xlsx", ".xlsm")
 MAX_NESTING = 8
 
 
@@ -134,25 +141,14 @@ def _hub_records(name: str, config: str | None, settings: ReadSettings, notes: N
         notes.add(f"its split {split} is read")
     if not layout_of(rows.column_names, settings.columns).has("answer"):
         refuse_if_many(name, len(rows))
-    return labelled_records(rows, {key: each.names for key, each in rows.features.items() if hasattr(each, "names")})
+    return labelled_records(rows, declared_classes(rows))
 
 
 def _cached_tables(name: str, part: Any) -> dict[str, Any]:
     """What an earlier run kept, with no word to the hub."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        files = read_json(Kept(name, part).path)["value"]
-        import datasets
-
-        return {
-            split: datasets.concatenate_datasets(list(map(datasets.Dataset.from_file, paths)))
-            for split, paths in files.items()
-        }
+        return tables_in(read_json(Kept(name, part).path)["value"])
     raise NotCachedError(f"{name} is no file, and is not cached.")
-
-
-def refuse_other_workbooks(path: Path) -> None:
-    if (ending := ending_of(path)) in (".xls", ".ods", ".numbers"):
-        raise InputError(f"{path}: {ending} files are not read. Save it as .xlsx or as CSV.")
 
 
 def _file_records(path: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> list[Record]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from prunelab.data.fields import RECORD_ENDINGS, unnested
 from prunelab.data.folders import is_hidden
-from prunelab.data.hub import kept_tables
+from prunelab.data.hub import declared_classes, kept_tables
 from prunelab.data.notes import NAMED_COLUMNS, NAMED_ROWS, Notes, listed
 from prunelab.data.records import MAX_FILE_MIB, Record, ending_of, labelled_records, refuse_if_large
 from prunelab.errors import InputError
@@ -86,10 +86,9 @@ def hub_splits(source: str) -> dict[str, Any]:
 
 
 def hub_records(table: Any, notes: Notes) -> list[Record]:
-    classes = {key: each.names for key, each in table.features.items() if hasattr(each, "names")}
     step = max(1, -(-len(table) // HUB_ROWS))
     if step > 1:  # spread out, since a split may be sorted by class
         notes.add(f"one row in {step:,} of its {len(table):,} is read")
     # As Arrow, so that a column of images or sound beside the texts is not decoded.
-    records = labelled_records(table.with_format("arrow")[::step].to_pylist(), classes)
+    records = labelled_records(table.with_format("arrow")[::step].to_pylist(), declared_classes(table))
     return unnested(Record(f"row {place * step + 1}", each.pairs) for place, each in enumerate(records))

@@ -16,9 +16,11 @@ from string import ascii_uppercase
 from typing import Any
 
 from prunelab.data.notes import BrokenRowError, Notes
-from prunelab.data.records import MAX_FILE_MIB, Record, refuse_if_large
+from prunelab.data.records import MAX_FILE_MIB, Record, ending_of, refuse_if_large
 from prunelab.errors import InputError
 
+TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".psv")
+WORKBOOK_ENDINGS = (".xlsx", ".xlsm")
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
 HEADER_WITHIN = 30  # rows
@@ -136,6 +138,11 @@ def _is_quoted_as_csv(text: str, delimiter: str) -> bool:
         return all(True for _ in csv.reader(io.StringIO(text), delimiter=delimiter, strict=True))
     except csv.Error:
         return False
+
+
+def refuse_other_workbooks(path: Path) -> None:
+    if (ending := ending_of(path)) in (".xls", ".ods", ".numbers"):
+        raise InputError(f"{path}: {ending} files are not read. Save it as .xlsx or as CSV.")
 
 
 def sheet_tables(path: Path, notes: Notes) -> list[Table]:

@@ -53,9 +53,8 @@ class WantedText:
 
 def calibration_text(spec: PruneSpec | ProbeSpec, name: str, samples: int | None = None) -> WantedText:
     """`samples` is a step's own number of windows."""
-    role = ("calibration text" if name == spec.calibration else f"calibration text {name}") + f" ({samples})" * bool(
-        samples
-    )
+    role = "calibration text" if name == spec.calibration else f"calibration text {name}"
+    role += f" ({samples})" if samples else ""
     seed = spec.seed if spec.calibration_order == "random" else None
     return WantedText(role, name, samples or spec.calibration_samples, spec.encoding, seed)
 
@@ -94,9 +93,9 @@ def token_windows(
     count = count or (None if is_file or source == "wikitext2" else STREAMED_WINDOWS)
     wanted = count and count * window * (1 if seed is None else POOL)
     if is_file:
-        files = text_files(path, held_out, notes or Notes(source, path.name))
-        pieces = _file_pieces(files, tokenizer, "utf-8" if source == BUILT_IN else encoding, seed)
-        tokens = _tokens(pieces, tokenizer, wanted)
+        notes, encoding = notes or Notes(source, path.name), "utf-8" if source == BUILT_IN else encoding
+        text = "\n\n".join(file_text(each, tokenizer, encoding, notes) for each in text_files(path, held_out, notes))
+        tokens = _tokens(_text_pieces(text, seed), tokenizer, wanted)
     else:
         piece_chars = min(PIECE_CHARS, (count or PIECE_CHARS) * window * 4)
         tokens = _from_hub(
@@ -121,8 +120,7 @@ def _tokens(pieces: Iterable[str], tokenizer: Any, wanted: int | None) -> list[i
     return tokens
 
 
-def _file_pieces(files: Iterable[Path], tokenizer: Any, encoding: str, seed: int | None) -> list[str]:
-    text = "\n\n".join(file_text(file, tokenizer, encoding) for file in files)
+def _text_pieces(text: str, seed: int | None) -> list[str]:
     pieces = [text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS)]
     return pieces if seed is None else [pieces[index] for index in np.random.default_rng(seed).permutation(len(pieces))]
 

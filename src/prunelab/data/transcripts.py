@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
+from unicodedata import normalize
 
-from prunelab.data.fields import RECORD_ENDINGS, chosen_roles, file_records, shown, texts_by_role, usual_roles
+from prunelab.data.fields import RECORD_ENDINGS, listed_files, texts_by_role
 from prunelab.data.folders import note_skipped, relative_names
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
-from prunelab.data.records import columns_of, ending_of, plain
+from prunelab.data.records import columns_of, ending_of
 from prunelab.errors import InputError
 from prunelab.files import read_text
 
@@ -23,19 +25,8 @@ Transcripts = dict[Path, str | None]
 def table_transcripts(table: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> Transcripts:
     """In the table's order. Its paths start from its own folder."""
     chosen = {ROLES[role]: name for role, name in columns.items()}
-    files = {name for names in FILE_NAMES for name in names} | set(map(plain, chosen.values()))
-    records = file_records(table, encoding, [lambda row: bool(files & set(map(plain, row)))], notes)
-    remedy = "Name yours with --columns audio=NAME,transcript=NAME."
-    if records is None:
-        raise InputError(f"{notes.source}: found no header such as file_name,transcription. {remedy}")
-    names, roles = columns_of(records), dict[str, str]()
-    if names:
-        roles |= chosen_roles(names, chosen, notes.source)
-        roles |= usual_roles(names, roles, "audio", FILE_NAMES, notes.source)
-        roles |= usual_roles(names, roles, "transcript", TRANSCRIPT_NAMES, notes.source)
-        if "audio" not in roles.values():
-            raise InputError(f"{notes.source} has no file names among its columns {shown(names)}. {remedy}")
-    notes.unused([each for each in names if each not in roles])
+    records, roles = listed_files(table, encoding, {"audio": FILE_NAMES, "transcript": TRANSCRIPT_NAMES}, chosen, notes)
+    notes.unused([each for each in columns_of(records) if each not in roles])
     found: Transcripts = {}
     for record in records:
         with notes.reading(record.row):
@@ -45,7 +36,7 @@ def table_transcripts(table: Path, encoding: str, columns: Mapping[str, str], no
             found[file] = texts.get("transcript")
     notes.refuse_if_too_few(len(found))
     if not found:
-        raise InputError(f"{notes.source} lists no recordings.")
+        raise InputError(f"{notes.source} lists no recordings. Add a row for each, or give another table.")
     return found
 
 
@@ -54,8 +45,9 @@ def _listed_file(folder: Path, name: str | None) -> Path:
         raise UnusableRowError("the file name is empty", "Fill it in, or remove the row.")
     if not name.casefold().endswith(ENDINGS):
         raise BrokenRowError(f"the file is none of {', '.join(ENDINGS)}", f"Convert {name[:200]}, or add its ending.")
-    for start in (folder, folder / "clips"):  # the second is Common Voice's
-        if _has_content(file := Path(os.path.normpath(start / name.replace("\\", "/")))):
+    spellings = (name, normalize("NFC", name), normalize("NFD", name))  # a Mac writes accents apart from their letters
+    for start, spelt in product((folder, folder / "clips"), spellings):  # clips/ is Common Voice's
+        if _has_content(file := Path(os.path.normpath(start / spelt.replace("\\", "/")))):
             return file
     raise BrokenRowError("the file is missing or empty", f"Put {name[:200]} in {folder}, or mend the row.")
 
@@ -69,21 +61,20 @@ def _has_content(file: Path) -> bool:
 
 def folder_transcripts(
     root: Path, files: Sequence[Path], encoding: str, columns: Mapping[str, str], notes: Notes
-) -> tuple[Transcripts, list[str]]:
-    """From metadata tables, or else LibriSpeech's lists, or else NAME.txt; and the notes on the tables."""
+) -> Transcripts:
+    """From metadata tables, or else LibriSpeech's lists, or else NAME.txt."""
     tables = [
         each for each in files if each.name.casefold().startswith("metadata.") and ending_of(each) in RECORD_ENDINGS
     ]
     if columns and not tables:
         raise InputError(f"--columns is given, but {notes.source} holds no metadata.csv. Give the table itself.")
     found: Transcripts = {}
-    sentences = []
     for table in tables:
         own = Notes(str(table), f"{notes.name}/{table.relative_to(root)}")
         for file, transcript in table_transcripts(table, encoding, columns, own).items():
             if found.setdefault(file, transcript) != transcript:
                 raise InputError(f"{table} and another table differ on {file.name}. Remove one, or give one itself.")
-        sentences += own.sentences()
+        notes.include(own)
     sounds = [each for each in files if each.suffix.casefold() in ENDINGS and _has_content(each)]
     found |= {each: None for each in sounds if each not in found}
     texts = {(each.parent, each.name.casefold()): each for each in files if each.suffix.casefold() == ".txt"}
@@ -102,7 +93,7 @@ def folder_transcripts(
         held = f", only {relative_names(skipped, root)}" if skipped else ""
         raise InputError(f"{notes.source} holds no recordings ({', '.join(ENDINGS)}){held}.")
     note_skipped(skipped, "they are empty, or no recording or transcript of one", root, notes)
-    return found, sentences
+    return found
 
 
 def _listed_texts(file: Path, encoding: str) -> list[tuple[str, str]]:
