@@ -47,10 +47,9 @@ class EncoderDecoder(Towers):
     def replies(self, sources: Sequence[dict[str, Tensor]]) -> list[Tensor]:
         """Greedy, each from the decoder's first token up to its end."""
         greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": self._budget(sources), "max_length": None}
-        rows = self.module.generate(**self.given(self._batch(sources)), **greedy, return_dict_in_generate=True)[
-            "sequences"
-        ].cpu()
-        ends = torch.isin(rows[:, 1:], torch.tensor(self.module.generation_config.eos_token_id or -1))
+        generated = self.module.generate(**self.given(self._batch(sources)), **greedy, return_dict_in_generate=True)
+        rows, end_tokens = generated["sequences"].cpu(), self.module.generation_config.eos_token_id
+        ends = torch.isin(rows[:, 1:], torch.tensor(-1 if end_tokens is None else end_tokens))
         return [row[: 2 + int(end.byte().argmax())] if end.any() else row for row, end in zip(rows, ends, strict=True)]
 
 

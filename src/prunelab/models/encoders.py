@@ -18,11 +18,12 @@ from prunelab.models.kinds import kind_of
 from prunelab.models.source import Source
 from prunelab.models.towers import Towers
 
-# Of hidden states, and of a mask that is 1 for a token and 0 for padding on either side.
+# Of hidden states, and of a mask that is 1 for a token and 0 for padding on either side. Several are joined in
+# this order, as sentence-transformers joins them.
 POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mean": lambda hidden, mask: (hidden * mask).sum(1) / mask.sum(1),
     "cls": lambda hidden, mask: (hidden * mask * (mask.float().cumsum(1) == 1)).sum(1),
     "max": lambda hidden, mask: hidden.masked_fill(mask == 0, -torch.inf).amax(1),
+    "mean": lambda hidden, mask: (hidden * mask).sum(1) / mask.sum(1),
     "lasttoken": lambda hidden, mask: (hidden * mask * (mask.flip(1).float().cumsum(1).flip(1) == 1)).sum(1),
 }
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"Tanh": torch.tanh, "Identity": torch.clone}
@@ -113,9 +114,8 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
     chosen = [
         key.removeprefix("pooling_mode_") for key, value in config.items() if key.startswith("pooling_mode_") and value
     ]
-    return sorted(
-        (each.removesuffix("_tokens").removesuffix("_token") for each in chosen), key=lambda each: each == "mean"
-    )
+    modes = [each.removesuffix("_tokens").removesuffix("_token") for each in chosen]
+    return [each for each in dict.fromkeys([*POOLINGS, *modes]) if each in modes]
 
 
 @dataclass(eq=False)

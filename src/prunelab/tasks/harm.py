@@ -51,12 +51,14 @@ def harm_of(task: ComparedTask, model: Model) -> Harm:
 
 
 def _answer(model: Model, judged: Judged, place: int, measure: str, agreement: float) -> str:
+    if measure == "cosine":  # an embedding cannot be shown, and CLIP's outputs are not even in rows
+        return f"cosine {agreement:.3f}"
     output = judged.outputs[place]
     if isinstance(output, str):
         return clipped(output)
     if model.output == "classes":
         return _class_name(getattr(model, "labels", None), int(output.argmax()))
-    return f"{float(output):.3g}" if measure == "correlation" else f"{measure} {agreement:.3f}"
+    return f"{float(output):.3g}"
 
 
 def _class_name(labels: Sequence[str] | None, number: int) -> str:
