@@ -13,6 +13,7 @@ from prunelab.models import kernels
 from prunelab.models.random_weights import random_decoder
 from prunelab.report.items import read_items
 from prunelab.selfcheck import CHECKS, run_check
+from prunelab.selfcheck.models import DECODER
 from prunelab.solvers import sparsegpt
 from prunelab.specs.jobs import KINDS
 from prunelab.specs.steps import STEPS
@@ -87,7 +88,7 @@ def test_a_device_without_float64(name, models, card):
 def test_a_model_larger_than_the_card(changes, prune_spec, card, tmp_path, monkeypatch):
     monkeypatch.delattr(torch.Generator, "manual_seed")  # the host's noise, so that the results can be equal
     monkeypatch.setattr(kernels, "USE_ONEDNN", False)  # and its rounding: with so few tokens, that picks the channels
-    model = random_decoder(selfcheck.DECODER | DEEP, tiny.tokenizer())
+    model = random_decoder(DECODER | DEEP, tiny.tokenizer())
     model.save(tmp_path / "deep")
     text = {"calibration_samples": 2, "window": 96, "perplexity": "builtin", "perplexity_windows": 2}
     spec = prune_spec | text | {"model": tmp_path / "deep"} | changes

@@ -1,0 +1,72 @@
+"""The small models that the checks run on."""
+
+import copy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from prunelab import api
+from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.models.random_weights import random_decoder, trained_tokenizer
+from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL
+
+DECODER = {
+    "hidden_size": 128,
+    "intermediate_size": 320,
+    "head_dim": 32,
+    "vocab_size": 640,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+MIXTURE = DECODER | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ENCODER_DECODER = {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_heads": 4, "num_layers": 2, "decoder_start_token_id": 0}
+VIT_TRAINING = {"train_size": 900, "epochs": 12, "learning_rate": 3e-3, "head_learning_rate": 3e-3}
+
+
+class Models:
+    """In a folder, each made when it is first needed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @cached_property
+    def decoder(self) -> Path:
+        random_decoder(DECODER, self._tokenizer, torch.bfloat16).save(self.folder / "decoder")
+        return self.folder / "decoder"
+
+    @cached_property
+    def llama(self) -> Path:
+        """Its keys differ in length. Those of the random `decoder` are normalised, so only rounding would rank them."""
+        random_decoder(DECODER, self._tokenizer, torch.bfloat16, "llama").save(self.folder / "llama")
+        return self.folder / "llama"
+
+    @cached_property
+    def mixture(self) -> Path:
+        random_decoder(MIXTURE, self._tokenizer, torch.bfloat16, "qwen3_moe").save(self.folder / "mixture")
+        return self.folder / "mixture"
+
+    @cached_property
+    def encoder_decoder(self) -> Path:
+        from transformers import T5Config, T5ForConditionalGeneration
+
+        torch.manual_seed(0)
+        module = T5ForConditionalGeneration(T5Config(vocab_size=DECODER["vocab_size"], **ENCODER_DECODER))
+        module.save_pretrained(folder := self.folder / "encoder-decoder")
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.model_max_length = 12  # which keeps its replies short too
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return trained_tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8"), DECODER["vocab_size"])
+
+    @cached_property
+    def vit(self) -> Path:
+        """Trained a little from its random start, since a search needs an accuracy to lose."""
+        spec = {"kind": "finetune", "model": DIGITS_MODEL, "data": DIGITS_DATA, "device": "cpu"} | VIT_TRAINING
+        api.run(spec, out=self.folder / "vit", runs_dir=self.folder / "runs")
+        return self.folder / "vit"
