@@ -40,7 +40,7 @@ def test_an_inconclusive_run_never_passes():
     assert "at least 20 more questions" in judged(result(missed=9), max_dissociation=1).failures[0]
     assert "About 10 more questions" in judged(result(kept=4, choice_only=6), max_open_drop=0.1).failures[0]
     assert "No number of questions" in judged(result(kept=50), max_open_drop=0).failures[0]
-    assert "near chance" in judged(result(choice_only=2, lost=98), max_dissociation=0.5).failures[0]
+    assert "it picks no better than a guess" in judged(result(choice_only=2, lost=98), max_dissociation=0.5).failures[0]
 
 
 def test_no_change_on_few_questions_shows_little():

@@ -3,7 +3,8 @@ import pytest
 from prunelab.data.questions import Question
 from prunelab.probe.suites.items import Item
 from prunelab.probe.suites.sets import item_row
-from prunelab.results.probe import ProbedModel, Record, Subject
+from prunelab.report.jobs import outline_of
+from prunelab.results.probe import ProbedModel, ProbeResult, Record, Subject
 from prunelab.verdicts.illusion import classify, diagnose
 
 
@@ -58,7 +59,12 @@ def test_the_verdicts_counts_add_up_and_flips_count_all():
     said_only, gained = (record(True, False), record(False, True)), (record(False, True), record(True, True))
     got = result(kept=40, choice_only=10, lost=6, others=[said_only, gained, gained])
     assert (got.demoted, got.erased) == (10, 6)
-    assert "Of those 16, 10 are demoted and 6 erased." in got.verdict
+    assert got.verdict.startswith(
+        "Of 56 answers that the original knew, it no longer says 16, and still picks 10 of those from a list, "
+        "where guessing would pick 4."
+    )
+    details = outline_of(ProbeResult(results=[got], gate=None, parameters=1, notes=[])).details
+    assert ["answers no longer said: demoted, erased", "10, 6"] in [row for table in details for row in table.rows]
     assert dict(got.flips["open"]) == {"right_to_wrong": 17, "wrong_to_right": 2}
     assert dict(got.flips["choice"]) == {"right_to_wrong": 6, "wrong_to_right": 1}
 

@@ -20,7 +20,7 @@ AS_THE_PAPER = {
 }
 
 
-def outcomes(unpicked=(30, 2), wanda=None, sparsegpt=None):
+def claims(unpicked=(30, 2), wanda=None, sparsegpt=None):
     """`unpicked` has the answers of 60 that the small and the large model no longer pick."""
     probes, items = [], {}
     for model, size, lost in zip(("small", "large"), (1, 9), unpicked, strict=True):
@@ -37,7 +37,11 @@ def outcomes(unpicked=(30, 2), wanda=None, sparsegpt=None):
                 )
                 for n in range(60)
             )
-    return "".join(claim.outcome[0] for claim in judge_claims(probes, items))
+    return judge_claims(probes, items)
+
+
+def outcomes(*unpicked, **changes):
+    return "".join(claim.outcome[0] for claim in claims(*unpicked, **changes))
 
 
 def test_the_papers_own_figures_support_its_claims():
@@ -61,6 +65,13 @@ def test_the_papers_own_figures_support_its_claims():
 def test_each_claim_can_fail_and_both_methods_must_agree(changes, expected):
     assert outcomes(wanda=changes, sparsegpt=changes) == expected
     assert outcomes(wanda=changes) == expected.replace("c", "i")
+
+
+def test_a_claim_is_untested_only_if_no_method_could_test_it():
+    without_recovery = {"drops": {"open": within(0.05, 0.13)}}
+    neither, one = claims(wanda=without_recovery, sparsegpt=without_recovery), claims(wanda=without_recovery)
+    assert [each.tested for each in neither] == [True, True, True, False, True]
+    assert (neither[3].outcome, one[3].outcome, one[3].tested) == ("inconclusive", "inconclusive", True)
 
 
 def test_recognition_is_compared_on_the_same_questions():

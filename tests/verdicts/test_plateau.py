@@ -4,7 +4,7 @@ import pytest
 from prunelab import load_spec
 from prunelab.features.fusion import kappa_of
 from prunelab.results.bits import pack
-from prunelab.results.study import DenseCell, FeatureCell, ScorerCell
+from prunelab.results.study import Claim, DenseCell, FeatureCell, ScorerCell
 from prunelab.verdicts.plateau import study_verdict
 
 FEATURES = ["V1a", "V1b", "A5", "Noise"]
@@ -102,7 +102,8 @@ def test_off_the_papers_grid_only_the_order_is_judged():
 def test_an_empty_plateau_supports_nothing(plateau, flag):
     verdict = simulate({("V1b", 0.7): 0.09}, plateau=plateau)
     assert (verdict.sparsities[0].flags, verdict.sparsities[0].measured_kappa) == ([flag], None)
-    assert {claim.outcome for claim in verdict.claims[1:]} == {"inconclusive"}
+    assert {(claim.outcome, claim.tested) for claim in verdict.claims[1:]} == {("inconclusive", False)}
+    assert verdict.summary[-1] == "Of the paper's 7 claims: 1 supported, 6 not tested."
 
 
 @pytest.mark.parametrize(("gain", "expected"), [(-0.06, "supported"), (0.06, "contradicted")])
@@ -111,7 +112,14 @@ def test_a_claimed_order_of_two_classes(gain, expected):
 
 
 def test_one_seed_decides_no_claim_about_a_search():
-    assert outcome(simulate({("V1b", 0.7): 0.1}, seeds=1), 2) == "inconclusive"
+    claim = simulate({("V1b", 0.7): 0.1}, seeds=1).claims[1]
+    assert (claim.outcome, claim.tested) == ("inconclusive", False)
+
+
+def test_a_claim_stored_without_the_key_is_tested_or_not_by_its_figure():
+    claims = simulate({}, grid=(0.1, 0.2)).claims
+    assert [(each.outcome, each.tested) for each in claims[1:3]] == [("inconclusive", True), ("inconclusive", False)]
+    assert [Claim.model_validate(each.model_dump(exclude={"tested"})) for each in claims] == claims
 
 
 def test_a_class_whose_shape_needs_more_units_is_no_evidence_of_its_kappa():

@@ -7,7 +7,7 @@ from math import ceil, inf
 from prunelab.results.probe import DivergedModel, Gate, ProbedModel
 from prunelab.specs.probing import GateSettings
 from prunelab.stats import paired_upper_bound, wilson
-from prunelab.verdicts.illusion import LEAST_PAIRED, is_near_chance
+from prunelab.verdicts.illusion import LEAST_PAIRED, is_near_chance, too_few_paired
 
 MOST_ITEMS = 1_000_000  # past which more questions are no remedy
 ROUNDING = 1e-12
@@ -77,8 +77,7 @@ def _of_questions(result: ProbedModel, limits: GateSettings) -> Iterator[Miss]:
         yield Miss("nothing could be measured, since the original both says and picks no answer", inf)
         return
     if paired < LEAST_PAIRED:
-        reason = f"the original both says and picks only {paired} answers, and it takes {LEAST_PAIRED}"
-        yield Miss(reason, ceil(items * LEAST_PAIRED / paired))
+        yield Miss(too_few_paired(paired), ceil(items * LEAST_PAIRED / paired))
     if is_near_chance(result.pruned, chance):
         needed = _needed(items, lambda times: wilson(result.pruned.choice or 0, items * times)[0] > chance)
         may_rise = result.finding == "inconclusive" and needed < inf

@@ -178,6 +178,10 @@ def is_near_chance(model: Accuracies, chance: float) -> bool:
     return "choice" in model.rates and model.rates["choice"].low <= chance
 
 
+def too_few_paired(paired: int) -> str:
+    return f"the original both says and picks only {paired} answers, and it takes {LEAST_PAIRED}"
+
+
 def _is_clear(difference: ClusteredDifference | None) -> bool:
     return difference is not None and difference.p is not None and difference.p < 0.05 and difference.mean > 0
 
@@ -189,8 +193,7 @@ def _verdict(result: Diagnosis, guess: float) -> tuple[str, list[str]]:
     if is_near_chance(result.dense, result.chance):
         return "inconclusive", ["The result is inconclusive: the original picks no better than a guess."]
     if paired < LEAST_PAIRED:
-        reason = f"the original both says and picks only {paired} answers, and it takes {LEAST_PAIRED}"
-        return "inconclusive", [f"The result is inconclusive: {reason}."]
+        return "inconclusive", [f"The result is inconclusive: {too_few_paired(paired)}."]
     if result.choice_only is None or result.lost is None:
         unknown = "It says less. Whether it still picks those answers is not known."
         return ("degraded", [unknown]) if says_less else ("no clear loss", [no_loss])

@@ -7,7 +7,7 @@ from prunelab.results.probe import ItemRow
 from prunelab.results.study import NOT_TESTED, Claim
 from prunelab.results.summary import ProbeSummary
 from prunelab.stats import clustered_difference
-from prunelab.verdicts.plateau_claims import CONTRADICTED, INCONCLUSIVE, SUPPORTED, Ruling, claims_of
+from prunelab.verdicts.rulings import CONTRADICTED, INCONCLUSIVE, SUPPORTED, Ruling, claims_of
 
 PAPER_METHODS = ("wanda", "sparsegpt")
 NEAR_THE_TOP = 10

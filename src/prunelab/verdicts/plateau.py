@@ -47,7 +47,7 @@ def _class_rows(evidence: Evidence, sparsity: float) -> list[ClassRow]:
     over_noise = holm([crossed_effect(correct[name] - correct[NOISE]) for name in others], spec.level)
     rows = []
     for (name, table), escape in zip(correct.items(), escapes, strict=True):
-        cells = evidence.fits(name, sparsity)
+        cells = evidence.searches(name, sparsity)
         proxy = float(np.mean([cell.proxy_accuracy for cell in cells]))
         finding = "escapes" if escape.low > 0 else "no escape" if escape.high < spec.margin else "unclear"
         controls = {

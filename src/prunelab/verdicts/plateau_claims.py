@@ -24,11 +24,10 @@ from prunelab.specs.catalogue import PAPER_GRID
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import units_of
 from prunelab.stats import crossed_effect
+from prunelab.verdicts.rulings import CONTRADICTED, INCONCLUSIVE, SUPPORTED, Ruling, claims_of
 
-SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
 ORDERS = ("first_order", "second_order", "higher_orders")
-Ruling = tuple[str, str]  # the outcome, and the figure behind it
-NO_GROUND: Ruling = (NOT_TESTED, "needs a plateau above chance and below the original")
+NO_USABLE_PLATEAU: Ruling = (NOT_TESTED, "needs a plateau above chance and below the original")
 ONE_SEED: Ruling = (NOT_TESTED, "needs at least 2 seeds")
 
 
@@ -50,8 +49,8 @@ class Evidence:
     def cells(self, name: str, sparsity: float | None = None, optimizer: str = "dbo") -> list[StudyCell]:
         return self._cells.get((name, sparsity, optimizer), [])
 
-    def fits(self, feature: str, sparsity: float) -> list[FeatureCell]:
-        """A feature class's searches, one for each seed."""
+    def searches(self, feature: str, sparsity: float) -> list[FeatureCell]:
+        """Of a feature class, one for each seed."""
         return [cell for cell in self.cells(feature, sparsity) if isinstance(cell, FeatureCell)]
 
     def correct(self, name: str, sparsity: float | None = None, optimizer: str = "dbo") -> np.ndarray:
@@ -76,19 +75,6 @@ def judge_claims(
     return claims_of(rulings)
 
 
-def claims_of(rulings: dict[str, Ruling]) -> list[Claim]:
-    return [
-        Claim(
-            number=number,
-            claim=claim,
-            outcome=INCONCLUSIVE if outcome == NOT_TESTED else outcome,
-            figure=figure,
-            tested=outcome != NOT_TESTED,
-        )
-        for number, (claim, (outcome, figure)) in enumerate(rulings.items(), 1)
-    ]
-
-
 def _on_paper_grid(evidence: Evidence) -> bool:
     return set(evidence.grid) <= set(PAPER_GRID)
 
@@ -100,7 +86,7 @@ def _lemma(evidence: Evidence) -> Ruling:
         cell.selection_hash == evidence.plateau[sparsity].selection_hash
         for sparsity in evidence.grid
         for name in evidence.spec.features
-        for cell in evidence.fits(name, sparsity)
+        for cell in evidence.searches(name, sparsity)
         if cell.kappa == 0
     ]
     if not same:
@@ -110,7 +96,7 @@ def _lemma(evidence: Evidence) -> Ruling:
 
 def _spectrum(evidence: Evidence, usable: list[SparsityRow]) -> Ruling:
     if not usable:
-        return NO_GROUND
+        return NO_USABLE_PLATEAU
     if evidence.spec.seeds < 2:
         return ONE_SEED
     if any(row.measured_kappa is None for row in usable):
@@ -154,7 +140,7 @@ def _below(evidence: Evidence, usable: list[SparsityRow], worse: str, better: st
     if shapeless := [name for name in (worse, better) if name in evidence.shapeless]:
         return NOT_TESTED, f"{evidence.units} units are too few for the shape of {' and '.join(shapeless)}"
     if not usable or spec.seeds < 2:
-        return ONE_SEED if usable else NO_GROUND
+        return ONE_SEED if usable else NO_USABLE_PLATEAU
     tables = [evidence.correct(worse, row.sparsity) - evidence.correct(better, row.sparsity) for row in usable]
     gap = crossed_effect(np.mean(tables, axis=0)).summary(spec.level)
     outcome = SUPPORTED if gap.high < 0 else CONTRADICTED if gap.low > -spec.margin else INCONCLUSIVE
@@ -163,7 +149,7 @@ def _below(evidence: Evidence, usable: list[SparsityRow], worse: str, better: st
 
 def _agreement(evidence: Evidence, usable: list[SparsityRow], classes: list[ClassRow]) -> Ruling:
     if not usable or evidence.spec.seeds < 2:
-        return ONE_SEED if usable else NO_GROUND
+        return ONE_SEED if usable else NO_USABLE_PLATEAU
     zone_key = "predicted_kappa" if _on_paper_grid(evidence) else "measured_kappa"
     zones = [[row.sparsity for row in usable if getattr(row, zone_key) == kappa] for kappa in (0, 1)]
     overlap = {
@@ -172,10 +158,12 @@ def _agreement(evidence: Evidence, usable: list[SparsityRow], classes: list[Clas
     searched = sorted({name for name, _ in overlap})
     if not all(zones) or len(searched) < 2:
         return NOT_TESTED, "needs both zones on the grid, and 2 classes with κ of 1 or 2"
-    calm, wild = (np.array([np.mean([overlap[name, each] for each in zone]) for name in searched]) for zone in zones)
-    gap = crossed_effect((calm - wild)[None]).summary(evidence.spec.level)
+    zone_0, zone_1 = (
+        np.array([np.mean([overlap[name, each] for each in zone]) for name in searched]) for zone in zones
+    )
+    gap = crossed_effect((zone_0 - zone_1)[None]).summary(evidence.spec.level)
     outcome = SUPPORTED if gap.low > 0 else CONTRADICTED if gap.high <= 0 else INCONCLUSIVE
-    return outcome, f"overlap {calm.mean():.2f} against {wild.mean():.2f}; gap [{gap.low:+.2f}, {gap.high:+.2f}]"
+    return outcome, f"overlap {zone_0.mean():.2f} against {zone_1.mean():.2f}; gap [{gap.low:+.2f}, {gap.high:+.2f}]"
 
 
 def _orders(evidence: Evidence, usable: list[SparsityRow], mechanism: Mechanism | None) -> Ruling:
@@ -185,7 +173,7 @@ def _orders(evidence: Evidence, usable: list[SparsityRow], mechanism: Mechanism 
             "needs --mechanism" if evidence.spec.structure == "channels" else "measured for channels only",
         )
     if not usable:
-        return NO_GROUND
+        return NO_USABLE_PLATEAU
     leading = []
     for row in usable:
         masks = [mask for mask in mechanism.masks if mask.sparsity == row.sparsity]
