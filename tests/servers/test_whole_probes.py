@@ -4,12 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 import prunelab
 from prunelab.report.compare import compare_runs
 from prunelab.report.formats import FORMATS, write_report
 from prunelab.report.items import read_items
-from prunelab_tui.screens.items import describe
+from prunelab_tui.screens.item_views import items_of
 from tests import tiny
 from tests.gguf_files import needs_llama_cpp, tiny_gguf
 from tests.servers.stand_ins import KEY, listening, ollama, users_llama_server, vllm
@@ -67,5 +68,7 @@ def test_what_other_servers_cannot_measure_is_named_and_left_empty(spec):
     assert any("left empty: choice among options" in note for note in result["notes"])
     run = prunelab.open_run()
     assert all(path.stat().st_size for form in set(FORMATS) - {"pdf", "png"} for path in write_report(run, form=form))
-    assert "Paris" in describe(read_items(run)[0]).plain
+    with (console := Console()).capture() as shown:
+        console.print(*(item.full() for item in items_of(run)[0] if item.model == text_only["label"]))
+    assert "Paris" in shown.get()
     assert {each.b - each.a for each in compare_runs(run, run).differences} == {0}

@@ -67,6 +67,9 @@ class Prompter:
         """The prompt for a free reply."""
         return self._opened(messages) + self.opening.rstrip(" ")
 
+    def tokens_of(self, messages: Sequence[Message]) -> list[int]:
+        return self.encode([self.rendered(messages)])[0]
+
     @property
     def closing(self) -> str:
         return '"' * self.wording.reply.endswith('"')
@@ -179,12 +182,8 @@ def text_difference(dense: str, own: str) -> str | None:
 
 def difference(dense: Prompter, other: Prompter, messages: Sequence[Message]) -> str | None:
     """How two models' prompts for the same messages differ, if they do."""
-    texts = [each.rendered(messages) for each in (dense, other)]
-    if how := text_difference(*texts):
+    if how := text_difference(dense.rendered(messages), other.rendered(messages)):
         return f"its chat template {how}"
-    first_tokens, second_tokens = (each.encode(texts[:1])[0] for each in (dense, other))
-    if first_tokens != second_tokens:
-        return (
-            f"the same text is other tokens to it ({len(second_tokens)}, against the dense model's {len(first_tokens)})"
-        )
+    if (own := other.tokens_of(messages)) != (expected := dense.tokens_of(messages)):
+        return f"the same text is other tokens to it ({len(own)}, against the dense model's {len(expected)})"
     return None

@@ -33,8 +33,7 @@ class OptionScorer:
     def _add(self, query: Query, start: Node) -> None:
         prompt = start.tokens()
         wholes = self.prompter.encode([self.prompter.joined(query.prompt, each) for each in query.options])
-        # If a token spans the join, all options are scored from where the first of them parts from the prompt.
-        fork = start.path()[min(common_length([prompt, *wholes]), min(map(len, wholes)) - 1) - 1]
+        fork = start.path()[scoring_start(prompt, wholes) - 1]
         self.options.append([fork.extended(whole[fork.position + 1 :]).path(fork) for whole in wholes])
         own_start, gold = common_length([prompt, wholes[query.gold]]) - fork.position - 1, self.options[-1][query.gold]
         self.answers.append(gold[own_start:] or gold[-1:])
@@ -43,12 +42,12 @@ class OptionScorer:
         """From the logits after these nodes."""
         for start in range(0, len(parents), ROWS_AT_A_TIME):
             part = slice(start, start + ROWS_AT_A_TIME)
-            cells = [(row, child) for row, each in enumerate(parents[part]) for child in self.children.get(each, [])]
-            if not cells:
+            pairs = [(row, child) for row, each in enumerate(parents[part]) for child in self.children.get(each, [])]
+            if not pairs:
                 continue
-            cells.sort(key=lambda cell: cell[1] not in self._ranked)
-            nodes, golden = [child for _, child in cells], sum(child in self._ranked for _, child in cells)
-            rows, tokens = upload([(row, child.token) for row, child in cells], logits.device).T
+            pairs.sort(key=lambda pair: pair[1] not in self._ranked)
+            nodes, golden = [child for _, child in pairs], sum(child in self._ranked for _, child in pairs)
+            rows, tokens = upload([(row, child.token) for row, child in pairs], logits.device).T
             table = logits[part].float().log_softmax(-1)
             own = table[rows, tokens]
             self._log_probs.append((nodes, own.clamp(min=-1e30)))
@@ -61,18 +60,28 @@ class OptionScorer:
         require_finite(torch.cat([values for _, values in self._log_probs]).isfinite())
         log_prob, rank, scores = _on_host(self._log_probs), _on_host(self._ranks), []
         for paths, answer in zip(self.options, self.answers, strict=True):
-            ranks = [int(rank[node]) for node in answer]
-            gold = GoldRanks(
-                first_token=self.prompter.tokenizer.decode([answer[0].token]),
-                first_rank=ranks[0],
-                first_probability=float(np.exp(log_prob[answer[0]])),
-                parting_rank=next((each for each in ranks if each > 1), 1),
-                worst_rank=max(ranks),
-                log_probability=sum(log_prob[node] for node in answer),
-            )
+            first_token = self.prompter.tokenizer.decode([answer[0].token])
+            gold = gold_ranks(first_token, [int(rank[node]) for node in answer], [log_prob[node] for node in answer])
             sums = [sum(log_prob[node] for node in path) for path in paths]
             scores.append(OptionScores(sums, [len(path) for path in paths], gold))
         return scores
+
+
+def scoring_start(prompt: list[int], wholes: Sequence[list[int]]) -> int:
+    """Where the first of the options parts from the prompt, which is before its end if a token spans the join."""
+    return min(common_length([prompt, *wholes]), min(map(len, wholes)) - 1)
+
+
+def gold_ranks(first_token: str, ranks: Sequence[int], log_probs: Sequence[float]) -> GoldRanks:
+    """From the rank and log-probability of each token of the right answer."""
+    return GoldRanks(
+        first_token=first_token,
+        first_rank=ranks[0],
+        first_probability=float(np.exp(log_probs[0])),
+        parting_rank=next((each for each in ranks if each > 1), 1),
+        worst_rank=max(ranks),
+        log_probability=sum(log_probs),
+    )
 
 
 def _on_host(parts: Sequence[tuple[list[Node], Tensor]]) -> dict[Node, float]:

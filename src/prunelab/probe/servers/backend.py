@@ -18,12 +18,12 @@ from prunelab.probe.backends.base import (
     Reference,
     Reply,
 )
+from prunelab.probe.backends.scoring import gold_ranks, scoring_start
 from prunelab.probe.distributions import Distributions, TokenGaps
 from prunelab.probe.prompts import ENDS_OF_ANSWER, Prompter, common_length, end_of_answer
 from prunelab.probe.servers.client import Client, in_lanes
 from prunelab.probe.servers.dialect import Continuation, Dialect, Prompt, Sampling
 from prunelab.probe.servers.vocabulary import Vocabulary
-from prunelab.results.probe import GoldRanks
 
 SEEDS = 2**31  # what every server takes; llama.cpp reads 2**32 - 1 as "random"
 
@@ -71,8 +71,7 @@ class ServerBackend:
     async def _score(self, query: Query, prompter: Prompter, lane: int) -> OptionScores:
         texts = [query.prompt, *(prompter.joined(query.prompt, option) for option in query.options)]
         prompt, *wholes = await self.vocabulary.encode(texts, prompter)
-        # If a token spans the join, all options are scored from where the first of them parts from the prompt.
-        fork = min(common_length([prompt, *wholes]), min(map(len, wholes)) - 1)
+        fork = scoring_start(prompt, wholes)
         has_ranks, gold = "ranks" in self.capabilities, wholes[query.gold]
         options = [Continuation(whole[fork:], has_ranks and place == query.gold) for place, whole in enumerate(wholes)]
         rows = await self.dialect.score(prompt[:fork], options, lane)
@@ -82,15 +81,8 @@ class ServerBackend:
         ranks = [each.rank for each in answer if each.rank is not None]
         if len(ranks) < len(answer):
             return OptionScores(sums, lengths, None)
-        ranked = GoldRanks(
-            first_token=await self.vocabulary.spell(gold[start], prompter),
-            first_rank=ranks[0],
-            first_probability=math.exp(answer[0].log_prob),
-            parting_rank=next((each for each in ranks if each > 1), 1),
-            worst_rank=max(ranks),
-            log_probability=sum(each.log_prob for each in answer),
-        )
-        return OptionScores(sums, lengths, ranked)
+        first_token = await self.vocabulary.spell(gold[start], prompter)
+        return OptionScores(sums, lengths, gold_ranks(first_token, ranks, [each.log_prob for each in answer]))
 
     def follow(
         self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = lambda: None

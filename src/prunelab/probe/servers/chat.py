@@ -12,7 +12,7 @@ from prunelab.probe.servers.address import Endpoint
 from prunelab.probe.servers.backend import short_answer
 from prunelab.probe.servers.client import Client, in_lanes
 from prunelab.probe.servers.completions import GREEDY, NO_DEFAULTS, prompt_tokens
-from prunelab.probe.servers.dialect import require_room, understood
+from prunelab.probe.servers.dialect import parsing_reply, require_room
 
 # Each server has its own names for these. A strict one refuses them, and is then asked with fewer.
 NO_PENALTY = NO_DEFAULTS | {"repeat_penalty": 1, "dry_multiplier": 0, "xtc_probability": 0, "mirostat": 0}
@@ -92,7 +92,7 @@ class ChatBackend:
         elif messages[-1]["role"] == "assistant":  # it needs room to write that beginning itself
             options = {"messages": list(messages[:-1]), "max_tokens": decoding.budget + prompter.lengths([begun])[0]}
         reply = await self.client.post(self.path, self.common | options)
-        with understood(self.client.origin):
+        with parsing_reply(self.client.origin):
             choice = reply["choices"][0]
             text, ended = choice["message"]["content"] or "", choice["finish_reason"] != "length"
             self._has_thought |= any(choice["message"].get(field) for field in ("reasoning", "reasoning_content"))

@@ -101,7 +101,7 @@ class Client:
         try:
             return await self.request(path, body, min(self.settings.retries, 1))
         except RefusedError as error:
-            if _is_passing(error.status) and error.status != 500:
+            if _is_transient(error.status) and error.status != 500:
                 raise
             return None
 
@@ -122,7 +122,7 @@ class Client:
                 self._has_answered, status = True, response.status_code
                 if response.is_success:
                     return self._parsed(response, path)
-                if not _is_passing(status) or tries > (retries_of_500 if status == 500 else self.settings.retries):
+                if not _is_transient(status) or tries > (retries_of_500 if status == 500 else self.settings.retries):
                     raise RefusedError(self._refusal(response, path, tries), status)
                 with suppress(ValueError):
                     asked_wait = float(response.headers.get("Retry-After", ""))
@@ -157,7 +157,7 @@ class Client:
         said = shortened(self._hidden(_message(response))).rstrip(".")
         if any(words in said.casefold() for words in TOO_LONG):
             return f"A prompt is too long for {self.origin}: {said}. {MORE_CONTEXT}"
-        remedy = "Lower --concurrency or raise --retries, and see" if _is_passing(status) else "See"
+        remedy = "Lower --concurrency or raise --retries, and see" if _is_transient(status) else "See"
         return f"{self.origin}{path} answered HTTP {status} ({_count(tries)}): {said}. {remedy} the server's log."
 
     def _hidden(self, text: str) -> str:
@@ -185,7 +185,7 @@ async def in_lanes(jobs: Sequence[T], work: Callable[[T, int], Awaitable[R]], la
     return [results[place] for place in range(len(jobs))]
 
 
-def _is_passing(status: int) -> bool:
+def _is_transient(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
 

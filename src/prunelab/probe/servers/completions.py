@@ -19,8 +19,8 @@ from prunelab.probe.servers.dialect import (
     Sampling,
     Scored,
     checked,
+    parsing_reply,
     require_room,
-    understood,
 )
 
 GREEDY = {"temperature": 0, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
@@ -95,7 +95,7 @@ class Completions:
 
     async def _generate(self, prompt: Prompt, budget: int, options: Json) -> Generated:
         reply = await self._post(prompt, {"max_tokens": budget} | options)
-        with understood(self.client.origin):
+        with parsing_reply(self.client.origin):
             choice = reply["choices"][0]
             ended = choice["finish_reason"] != "length"
             require_room(ended, (reply.get("usage") or {}).get("completion_tokens"), budget)
@@ -124,14 +124,14 @@ class Completions:
         for tokens, _ in continuations:
             whole = prompt + tokens
             reply = await self._post(whole, {"prompt_logprobs": 1} if has_ranks else {"echo": True, "logprobs": 1})
-            with understood(self.client.origin):
+            with parsing_reply(self.client.origin):
                 scores.append((_ranked if has_ranks else _echoed)(reply, whole, len(prompt)))
         return scores
 
     async def gaps(self, reference: Reference, lane: int) -> list[TokenGaps]:
         whole = reference.prompt + reference.reply
         echoed = await self._post(whole, {"echo": True, "logprobs": self.listed} | AS_IDS)
-        with understood(self.client.origin):
+        with parsing_reply(self.client.origin):
             listings = _listings(echoed, whole, len(reference.prompt))
         return [each.gaps(reference.distributions.rows(slice(at, at + 1))) for at, each in enumerate(listings)]
 
@@ -149,7 +149,7 @@ class Completions:
         if (text := (await self._own_route("detokenize", {"tokens": tokens})).get("prompt")) is not None:
             return text
         echoed = await self._attempt(tokens, {"echo": True, "max_tokens": 0})
-        with understood(self.client.origin):
+        with parsing_reply(self.client.origin):
             return echoed["choices"][0]["text"] or None if echoed else None
 
     async def templated(self, messages: list[Message]) -> str | None:

@@ -107,8 +107,8 @@ def require_room(ended: bool, written: int | None, budget: int) -> None:
 
 
 @contextmanager
-def understood(origin: str) -> Iterator[None]:
-    """Around the reading of a server's reply."""
+def parsing_reply(origin: str) -> Iterator[None]:
+    """A reply of another form is the server's fault, and is reported so."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError) as error:

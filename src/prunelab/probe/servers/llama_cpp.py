@@ -24,8 +24,8 @@ from prunelab.probe.servers.dialect import (
     Sampling,
     Scored,
     checked,
+    parsing_reply,
     require_room,
-    understood,
 )
 
 # A listing to compare grows with the dense model's tail. Most places need few tokens, and a few need thousands.
@@ -88,12 +88,12 @@ class LlamaCpp:
         if self.is_native:
             body |= {"return_tokens": True, "response_fields": FIELDS}
             reply = await self.client.post(f"{self.endpoint.root}/completion", body)
-            with understood(self.client.origin):
+            with parsing_reply(self.client.origin):
                 generated = Generated(reply["content"], reply["stop_type"] in ("eos", "word"), reply["tokens"])
                 places, written = reply.get("completion_probabilities", []), reply["tokens_predicted"]
         else:
             reply = await self.client.post(f"{self.endpoint.api}/completions", body)
-            with understood(self.client.origin):
+            with parsing_reply(self.client.origin):
                 choice, written = reply["choices"][0], reply["usage"]["completion_tokens"]
                 places = (choice["logprobs"] or {}).get("content", [])
                 tokens = [place["id"] for place in places] if len(places) == written else None
@@ -129,7 +129,7 @@ class LlamaCpp:
 
     async def listing(self, prompt: list[int], width: int, lane: int) -> Listing:
         output = await self._forced(prompt, LETTER, width, lane)
-        with understood(self.client.origin):
+        with parsing_reply(self.client.origin):
             return _listing_of(output.places[0])
 
     async def gaps(self, reference: Reference, lane: int) -> list[TokenGaps]:
@@ -160,7 +160,7 @@ class LlamaCpp:
 
     async def _score(self, prompt: list[int], token: int, ranked: bool, lane: int) -> tuple[Scored, Listing]:
         if not ranked and (places := (await self._forced(prompt, token, WIDTHS[0], lane)).places):
-            with understood(self.client.origin):
+            with parsing_reply(self.client.origin):
                 if places[0]["id"] == token:
                     return Scored(checked(places[0]["logprob"])), _listing_of(places[0])
         # A rank, or a token that ends inside a character, can only be read from a listing that reaches it.
@@ -181,7 +181,7 @@ class LlamaCpp:
             return (await self.client.attempt(f"{self.endpoint.root}/detokenize", body) or {}).get("content", "")
         if not self._pieces:
             output = await self._forced(LETTER, LETTER, WIDTHS[-1], 0)
-            with understood(self.client.origin):
+            with parsing_reply(self.client.origin):
                 self._pieces = {each["id"]: each["token"] for each in output.places[0]["top_logprobs"]}
         return "".join(self._pieces.get(token, "\ufffd") for token in tokens)
 

@@ -8,6 +8,8 @@ from functools import lru_cache
 
 import regex
 
+from prunelab.labels import UNKNOWN_LANGUAGE
+
 # Scripts that put no spaces between words, or (Hangul) none before particles: each letter with its marks is a unit.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Hangul}"
 UNIT = regex.compile(
@@ -33,7 +35,7 @@ def units(text: str, language: str = "en") -> Units:
     folded = regex.sub(r"\p{Nd}", lambda digit: str(unicodedata.decimal(digit[0], digit[0])), folded)
     folded = regex.sub(r"(?<=\d),(?=\d{3}\b)", "", folded)
     found = UNIT.findall(_with_whole_numbers(folded)) or folded.split()
-    if language in ("en", "und") and any(word not in ARTICLES for word in found):
+    if language in ("en", UNKNOWN_LANGUAGE) and any(word not in ARTICLES for word in found):
         found = [word for place, word in enumerate(found) if _stays(word, place, found)]
     return tuple(found)
 
@@ -59,8 +61,8 @@ def picks(text: str, answers: Sequence[str], distractors: Sequence[str], languag
         [match for each in side for match in _matches(text, each, language)] for side in (answers, distractors)
     )
 
-    def stands(matches: list[Match], rivals: list[Match]) -> bool:
-        return any(not any(rival.covers(each) for rival in rivals) for each in matches)
+    def stands(matches: list[Match], others: list[Match]) -> bool:
+        return any(not any(other.covers(each) for other in others) for each in matches)
 
     return stands(golds, wrongs), stands(wrongs, golds)
 

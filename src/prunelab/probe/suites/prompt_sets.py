@@ -55,7 +55,7 @@ def prompt_set(
     budget, kept, left_out = budget or USUAL_BUDGET, list[tuple[int, Prompt]](), dict[str, list[str]]()
     for prompt in sorted(prompts, key=lambda each: seed_from(seed, each.messages))[:limit]:
         try:
-            lengths = [len(prompter.encode([prompter.rendered(prompt.messages)])[0]) for prompter, _ in models]
+            lengths = [len(prompter.tokens_of(prompt.messages)) for prompter, _ in models]
         except jinja2.TemplateError as error:
             left_out.setdefault(f"the chat template refuses them ({error})", []).append(prompt.id)
             continue

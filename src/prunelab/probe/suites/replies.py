@@ -37,7 +37,7 @@ class DenseReplies:
         done = len(self.prompts.prompts) - len(waiting)
         for batch in self.prompts.batches(waiting, batch_size):
             progress.stage("Replying: dense", done, len(self.prompts.prompts))
-            prompts = [_tokens(self.prompter, self.prompts.prompts[number]) for number in batch]
+            prompts = [self.prompter.tokens_of(self.prompts.prompts[number].messages) for number in batch]
             for each in backend.lead(prompts, self.prompts.budget, progress.check_stop):
                 facts = {"reply": each.reply, "ended": each.reply[-1] in backend.ends}
                 self.files.save_tensors(digest(each.prompt), each.distributions._asdict(), facts)
@@ -50,7 +50,7 @@ class DenseReplies:
         return found
 
     def _find(self, prompt: Prompt) -> tuple[Reference, FreeReply] | None:
-        if (saved := self.files.load_tensors(digest(tokens := _tokens(self.prompter, prompt)))) is None:
+        if (saved := self.files.load_tensors(digest(tokens := self.prompter.tokens_of(prompt.messages)))) is None:
             return None
         tensors, facts = saved
         said = _said(self.prompter.decode_whole(facts["reply"]), facts["ended"])
@@ -78,7 +78,7 @@ class Follower:
     def _along(self, prompts: Sequence[Prompt]) -> list[ReplyRecord]:
         dense, records = list(map(self.dense.read, prompts)), []
         references = [
-            replace(reference, prompt=_tokens(self.prompter, prompt))
+            replace(reference, prompt=self.prompter.tokens_of(prompt.messages))
             for (reference, _), prompt in zip(dense, prompts, strict=True)
         ]
         followed = self.backend.follow(references, self.dense.prompts.budget, self.dense.files.progress.check_stop)
@@ -112,10 +112,6 @@ class Follower:
             departs = None if is_same else common_length(self.dense.prompter.encode_plain([shorter, longer]))
             records.append(ReplyRecord(dense=said, pruned=pruned, departs=departs, along=None))
         return records
-
-
-def _tokens(prompter: Prompter, prompt: Prompt) -> list[int]:
-    return prompter.encode([prompter.rendered(prompt.messages)])[0]
 
 
 def _departs(dense: list[int], own: list[int]) -> int | None:

@@ -92,10 +92,10 @@ def item_set(
         for index, (item, example) in enumerate(zip(items, examples, strict=True)):
             texts = [prompter.text(item.question, item.options), prompter.text(item.question, example=example)]
             texts += [prompter.rendered(prompter.reasoning_messages(item.question))] if reasons else []
-            listed, taught, *free = prompter.lengths(texts)
+            listed, one_shot, *free = prompter.lengths(texts)
             listed = max([listed, *free])
-            longest = max([longest, *(length for length in (listed, taught) if length < room)])
-            fits[index], examples[index] = fits[index] and listed < room, example if taught < room else None
+            longest = max([longest, *(length for length in (listed, one_shot) if length < room)])
+            fits[index], examples[index] = fits[index] and listed < room, example if one_shot < room else None
             lengths.append(listed)
     if not all(fits):
         note(

@@ -28,8 +28,8 @@ class Asker:
         able, wanted = self.backend.capabilities, self.decoding
         decoding = replace(wanted, beams=wanted.beams * ("beams" in able), samples=wanted.samples * ("samples" in able))
         replies = self.backend.answer(queries, self.prompter, decoding, self.after_step)
-        taught = self._after_examples(items, examples) if self.decoding.beams else [None for _ in items]
-        return [self._mark(*each) for each in zip(items, queries, replies, taught, strict=True)]
+        one_shot = self._after_examples(items, examples) if self.decoding.beams else [None for _ in items]
+        return [self._mark(*each) for each in zip(items, queries, replies, one_shot, strict=True)]
 
     def query(self, item: Item) -> Query:
         question, text, messages = item.question, self.prompter.text, self.prompter.messages
@@ -55,7 +55,7 @@ class Asker:
         replies = iter(self.backend.answer(queries, self.prompter, greedy, self.after_step) if queries else [])
         return [next(replies).greedy.text if example else None for example in examples]
 
-    def _mark(self, item: Item, query: Query, reply: Reply, taught: str | None) -> Record:
+    def _mark(self, item: Item, query: Query, reply: Reply, one_shot: str | None) -> Record:
         assert reply.listed and query.listed
         listed = mark_open(item, reply.listed)
         return Record(
@@ -67,7 +67,7 @@ class Asker:
             ),
             choice=self._mark_choice(item, reply.scores) if reply.scores else None,
             gold=reply.scores.gold if reply.scores else None,
-            recovery=_mark_recovery(item, reply.beams, reply.samples, taught) if self.decoding.beams else None,
+            recovery=_mark_recovery(item, reply.beams, reply.samples, one_shot) if self.decoding.beams else None,
         )
 
     def _mark_choice(self, item: Item, scored: OptionScores) -> Choice:
