@@ -112,8 +112,8 @@ async def resume(run: Run, *, device: str | None = None, linger: float = 0) -> N
             return  # another resume won while this one fetched
         with writing_to(run.path):
             if status == "done" and _has_sound_result(run):
-                (run.path / "result.json").rename(run.kept_result)
-            (run.path / "result.json").unlink(missing_ok=True)
+                run.result_path.rename(run.kept_result)
+            run.result_path.unlink(missing_ok=True)
             try:
                 number = int(latest.path.name) + 1
                 folder.add_attempt(run, number, queues, on_slurm=spec.slurm, device=spec.device)

@@ -49,5 +49,8 @@ class Quiet(Progress):
     def note(self, text: str) -> None:
         self.outer.note(text)
 
+    def warn(self, text: str) -> None:
+        self.outer.warn(text)
+
 
 SILENT = Progress()

@@ -39,7 +39,7 @@ def execute(attempt: Attempt, name: str, device: str, cache: "WorkerCache | None
 
         cache = cache or WorkerCache()
         with suppress(Stopped):
-            write_json(attempt.run.path / "result.json", run_job(Context(attempt, name, device, cache)).model_dump())
+            write_json(attempt.run.result_path, run_job(Context(attempt, name, device, cache)).model_dump())
             attempt.run.kept_result.unlink(missing_ok=True)
     except Exception as error:
         attempt.record_failure(explain(error, attempt), bad_input=isinstance(error, InputError))
@@ -109,7 +109,7 @@ def is_wanted(attempt: Attempt) -> bool:
         attempt.path.is_dir()
         and attempt == attempt.run.attempt
         and not attempt.stop_requested
-        and not (attempt.run.path / "result.json").exists()
+        and not attempt.run.result_path.exists()
     )
 
 

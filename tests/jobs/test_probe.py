@@ -6,16 +6,17 @@ import pytest
 import prunelab
 from prunelab.report.items import read_items
 from tests import tiny
+from tests.jobs.reports import assert_warnings_lead_the_report
 from tests.processes import events
 
 
 def test_a_sweep_asks_the_dense_model_once_and_stores_every_question(probe_spec):
-    result = prunelab.run(probe_spec, method="wanda,magnitude", sparsity="0,0.6")
+    result = prunelab.run(probe_spec, method="wanda,magnitude", sparsity="0,0.6", max_open_drop=1)
     run = prunelab.open_run()
     assert [(each["method"], each["sparsity"], each["items"]) for each in result["results"]] == [
         (method, sparsity, 10) for method in ("wanda", "magnitude") for sparsity in (0, 0.6)
     ]
-    assert [each["label"] for each in events(run, "cell_started")].count("dense  en") == 1
+    assert [each["label"] for each in events(run, "cell_started")].count("en, dense") == 1
     items = read_items(run)
     assert all((item.dense == item.pruned) == (item.sparsity == 0) for item in items)
     assert {(len(each.pruned.recovery.beams), len(each.pruned.recovery.samples)) for each in items} == {(5, 10)}
@@ -24,6 +25,8 @@ def test_a_sweep_asks_the_dense_model_once_and_stores_every_question(probe_spec)
         "inconclusive",
         None,
     )
+    assert result["warnings"] == ["--max-open-drop 1 allows 100 points. For one point, write 1%."]
+    assert_warnings_lead_the_report(result)
 
 
 def test_an_exported_model_probes_like_one_pruned_on_the_spot(probe_spec, prune_spec):

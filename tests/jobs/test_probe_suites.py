@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from prunelab.report.tables import tables_of
 from typer.testing import CliRunner
 
 import prunelab
@@ -14,6 +13,7 @@ from prunelab.cli.app import app
 from prunelab.report.compare import compare_runs
 from prunelab.report.formats import write_report
 from prunelab.report.items import read_items, read_rows, worst_prompts
+from prunelab.report.jobs import outline_of
 from prunelab.specs.load import to_command
 from tests import tiny
 from tests.processes import events
@@ -50,8 +50,7 @@ def test_several_models_share_one_dense_run_and_one_summary(spec, llama, other):
     assert [each.partition(":")[0] for each in result["gate"]["failures"]] == [f"prompts, {far['label']}"]
     assert len(stages("Replying: dense")) == 1
     run = prunelab.open_run()
-    (summary,) = [each for each in tables_of(run.typed_result()) if not each.is_detail]
-    assert [row[1] for row in summary.rows] == [far["label"], "copy/other"]
+    assert [row[0] for row in outline_of(run.typed_result()).table.rows] == [far["label"], "copy/other"]
     assert to_command(run.spec).count("--pruned") == 2
     page, worst = write_report(run)[0].read_text(), worst_prompts(read_rows(run))
     assert worst[0].along.mean_kl == max(each.along.mean_kl for each in worst)
@@ -115,6 +114,8 @@ def test_all_three_suites_in_one_run(spec, llama, other):
         None,
     )
     assert "outputs were cut at 6 tokens" in " ".join(result["notes"])
+    labels = [each["label"] for each in events(prunelab.open_run(), "cell_started")]
+    assert sorted(labels) == ["dense", "other", "prompts, dense", "reasoning, dense"]
     items = read_items(prunelab.open_run())
     assert all("Answer yes or no." in each.dense.prompt for each in items if each.suite == "answers")
     item, model = next(each for each in items if each.suite == "reasoning"), prunelab.load_pruned(llama)

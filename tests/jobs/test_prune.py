@@ -1,5 +1,6 @@
 import asyncio
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,12 @@ from prunelab.jobs.inspection import inspect_model
 from prunelab.models.image import wrap_image_model
 from prunelab.recipes.auto import AutoSearch
 from prunelab.results.prune import TrialCell
+from prunelab.runs.destination import Destination
 from prunelab.specs.steps import ChannelsSpec
+from prunelab.tasks.image import ImageTask
 from tests import tiny
-from tests.processes import events
+from tests.jobs.reports import assert_warnings_lead_the_report
+from tests.processes import events, resume_here
 
 
 def test_the_export_opens_with_stock_transformers_tied_and_in_its_own_dtype(prune_spec):
@@ -174,6 +178,36 @@ def test_auto_finds_a_small_model_within_a_drop_and_says_why(image_spec):
     assert bounds[chosen] <= 0.03 < bounds[max(each for each in bounds if each < chosen)]
     assert result["sparsity"] > 0.5
     assert result["drop"]["mean"] <= 0.03
+
+
+BRIEF_SEARCH = {"method": "auto", "sparsity": None, "population": 4, "iterations": 1, "calibration_size": 64}
+
+
+@pytest.mark.usefixtures("brief_search")
+def test_too_few_images_and_a_larger_held_out_drop_are_warned_of(image_spec, monkeypatch):
+    real = ImageTask.compare
+
+    def unlucky(*given):
+        outcome = real(*given)
+        return replace(outcome, drop=outcome.drop.model_copy(update={"mean": 0.05}))
+
+    monkeypatch.setattr(ImageTask, "compare", unlucky)
+    result = prunelab.run(image_spec | BRIEF_SEARCH, max_drop=0.01, proxy_size=40, test_size=40)
+    too_few, missed = result["warnings"]
+    assert too_few.startswith("The data is too small to promise at most 1 point lost: 40 images guide the search")
+    assert missed.startswith("On held-out images it lost 5.0 points, and --max-drop allows 1.")
+    assert_warnings_lead_the_report(result)
+
+
+@pytest.mark.usefixtures("brief_search")
+def test_a_max_drop_of_1_is_warned_of_even_by_an_attempt_that_only_publishes(image_spec, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Destination, "publish", lambda _: 1 / 0)
+        with pytest.raises(prunelab.RunError, match="ZeroDivisionError"):
+            prunelab.run(image_spec | BRIEF_SEARCH, max_drop=1, proxy_size=40, test_size=40, out="out")
+    result = resume_here(prunelab.open_run())
+    assert result["warnings"][0] == "--max-drop 1 allows 100 points to be lost. For one point, write 1%."
+    assert_warnings_lead_the_report(result)
 
 
 @pytest.mark.parametrize(

@@ -24,9 +24,12 @@ from prunelab.models.latency import flops
 from prunelab.models.source import locate
 from prunelab.recipes.budget import building
 from prunelab.report.formats import write_report
+from prunelab.report.jobs import outline_of
+from prunelab.report.text import as_markdown
 from prunelab.results.prune import Speed
 from tests import kinds, tiny
 from tests.gguf_files import needs_llama_cpp
+from tests.jobs.reports import paragraphs_of
 from tests.processes import events, resume_here
 
 SMALL = {"kind": "shrink", "device": "cpu", "calibration_size": 64, "iterations": 0}
@@ -68,10 +71,15 @@ def test_a_budget_of_flops_from_the_search_to_the_page_and_to_another_point(digi
     run = prunelab.open_run()
     assert not list(run.path.glob("checkpoints/**/*.safetensors"))
     page, card = write_report(run, form="md")[0].read_text(), Path("small/README.md").read_text()
-    headline = page.split("\n\n")[1]
-    assert f"% smaller, {100 * result['drop']['mean'] + 0:.1f} points lost" in headline
-    assert headline in card
-    assert page.index("The frontier") < page.index("How to load it")
+    headline, points = outline_of(run.typed_result()).headline, round(100 * result["drop"]["mean"], 1)
+    assert f"% smaller, {abs(points):.1f} points {'gained' if points < 0 else 'lost'}" in headline
+    assert paragraphs_of(result)[len(result["warnings"])] == as_markdown(headline)
+    assert as_markdown(headline) in card
+    assert (
+        page.index(as_markdown(result["export"]["loading"]))
+        < page.index("What else the search tried")
+        < page.index("What was done")
+    )
     assert all(write_report(run, form=form)[0].stat().st_size for form in ("html", "csv"))
 
     done = CliRunner().invoke(app, ["export", run.id, "--point", str(len(frontier)), "--out", "last", "--json"])

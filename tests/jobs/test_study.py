@@ -36,7 +36,7 @@ def test_a_cell_depends_on_its_key_alone_and_later_runs_reuse_it(study_spec, tmp
     alone = prunelab.run(study_spec, features="Noise", seed=1, seeds=1, runs_dir=tmp_path / "elsewhere")
     assert alone["cells"] == whole["cells"][-1:]
     wider = prunelab.open_run(prunelab.run(study_spec, features="V1a,A5,Noise,Bump")["run"])
-    assert {each["label"].split()[0] for each in events(wider, "cell_started")} == {"Bump"}
+    assert {each["label"].partition(",")[0] for each in events(wider, "cell_started")} == {"Bump"}
 
 
 def test_a_users_own_feature_is_classed_by_the_meter(study_spec, monkeypatch, tmp_path):
@@ -74,7 +74,7 @@ async def test_a_failed_cell_is_recorded_the_others_finish_and_resume_retries_it
         "run",
         lambda self, label, *a, **k: 1 / 0 if label.startswith("A5") else real(self, label, *a, **k),
     )
-    with pytest.raises(prunelab.RunError, match=r"2 of 10 cells failed.*ZeroDivisionError"):
+    with pytest.raises(prunelab.RunError, match=r"2 of 10 parts failed.*ZeroDivisionError"):
         prunelab.run(study_spec)
     monkeypatch.undo()
     run = prunelab.open_run(runs_dir=tmp_path / "runs")

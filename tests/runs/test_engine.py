@@ -1,7 +1,8 @@
 import pytest
 
 import prunelab
-from prunelab.runs.folder import find_run, list_runs
+from prunelab.jobs.context import RunProgress
+from prunelab.runs.folder import create_run, find_run, list_runs
 from prunelab.runs.state import RunState
 from tests.processes import events, figures, until, worker_pids
 
@@ -48,6 +49,24 @@ def test_a_damaged_or_newer_run_does_not_break_the_list(prune_spec, runs):
     assert find_run("last", runs) == find_run(whole.id[:-1], runs) == whole
     with pytest.raises(prunelab.InputError, match="starts 3 runs"):
         find_run(whole.id[:2], runs)
+
+
+def test_a_resumed_training_replaces_the_losses_of_the_steps_that_it_repeats():
+    def train(steps, loss):
+        for step in steps:
+            state.apply({"event": "loss", "time": 0, "step": step, "loss": loss})
+        return list(state.losses.items())
+
+    state = RunState()
+    train([1, 2, 3, 4, 5], 0.9)
+    assert train([3], 0.5) == [(1, 0.9), (2, 0.9), (3, 0.5)]
+    assert train([1, 2], 0.2) == [(1, 0.2), (2, 0.2)]  # another training
+
+
+def test_quiet_work_still_warns(prune_spec, runs):
+    progress = RunProgress(create_run(runs, prunelab.load_spec(prune_spec), []).attempt, "here")
+    progress.quietly().warn("In doubt.")
+    assert (progress.warnings, progress.notes) == (["In doubt."], ["In doubt."])
 
 
 def test_time_left_follows_the_effort_of_the_cells_that_remain():

@@ -40,7 +40,7 @@ def test_a_frozen_worker_and_a_run_behind_a_killed_one_say_what_to_do(study_spec
     assert (done.returncode, "frozen" in done.stderr, f"kill -CONT {pid}" in done.stderr) == (1, True, True)
     os.kill(pid, signal.SIGKILL)
     until(lambda: second.status == "interrupted", patience=10)
-    assert "Its worker died" in command("runs").stdout
+    assert "its worker died; resume it" in command("runs").stdout
     elsewhere = command("attach", second.id, env=os.environ | {"PYTHONPATH": "/other"})
     assert (elsewhere.returncode, f"prunelab resume {second.id}" in elsewhere.stderr) == (130, True)
     assert json_of("attach", second.id)["status"] == "done"

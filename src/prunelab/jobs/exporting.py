@@ -64,12 +64,13 @@ def exported(context: Context, spec: Exporting, identity: str, kind: type[R], pr
             context.progress.note(f"The export will replace the source model in {spec.out}. Stop the run to keep it.")
         cell = prepare()
 
-        def with_notes(checkpoints: Checkpoints) -> R:
+        def with_notes_and_warnings(checkpoints: Checkpoints) -> R:
             """An attempt that only publishes will not come across them again."""
-            computed = cell.compute(checkpoints)
-            return computed.model_copy(update={"notes": context.progress.notes + computed.notes})
+            computed, said = cell.compute(checkpoints), context.progress
+            notes, warnings = said.notes + computed.notes, said.warnings + computed.warnings
+            return computed.model_copy(update={"notes": notes, "warnings": warnings})
 
-        (result,) = cells.complete([replace(cell, compute=with_notes)])
+        (result,) = cells.complete([replace(cell, compute=with_notes_and_warnings)])
     cells.complete([publishing])
     return result
 

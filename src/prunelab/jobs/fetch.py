@@ -38,6 +38,10 @@ def fetch(spec: Spec, pinned: Mapping[str, str], on_each: Callable[[Fetched], No
     return FetchResult(fetched=fetching.fetched, notes=fetching.notes)
 
 
+def _calibration_settings(spec: PruneSpec | ProbeSpec | ShrinkSpec) -> ReadSettings:
+    return ReadSettings(None, spec.encoding, spec.columns, spec.answer_key)
+
+
 @dataclass
 class Fetching:
     spec: Spec
@@ -48,38 +52,35 @@ class Fetching:
 
     def everything(self) -> None:
         spec = self.spec
-        fits = isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
+        finetunes = isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
         source = None if spec.model == DIGITS_MODEL else self._model("model", spec.model, spec.revision)
-        task = (
-            task_of(source, any_head=fits, has_data=isinstance(spec, PruneSpec | ShrinkSpec) and bool(spec.data))
-            if source
-            else "image"
-        )
-        if source and (fits or getattr(spec, "out", None)) and not fetch_side_files(source):
+        has_data = isinstance(spec, PruneSpec | ShrinkSpec) and bool(spec.data)
+        task = task_of(source, any_head=finetunes, has_data=has_data) if source else "image"
+        if source and (finetunes or getattr(spec, "out", None)) and not fetch_side_files(source):
             self.notes.append("The hub cannot be reached, so the export may lack its licence file.")
         if source and spec.trust_remote_code and task == "image":  # its code may lie in another repository
-            load_image_model(source, weights=False, any_head=fits)
+            load_image_model(source, weights=False, any_head=finetunes)
         if isinstance(spec, ShrinkSpec):
-            return self._for_shrink(spec, task, source, fits)
+            return self._for_shrink(spec, task, source, finetunes)
         if isinstance(spec, ProbeSpec) or (isinstance(spec, PruneSpec) and task == "language"):
             if source is None:
                 raise InputError(f"{spec.model} is an image model. Use `study`, or `prune` with --data.")
             return self._for_language(spec, source)
         if isinstance(spec, PruneSpec):
-            return self._for_other(spec, task, fits)
+            return self._for_other(spec, task, finetunes)
         if isinstance(spec, StudySpec):
             spec.check_model(reads_text=task == "language")
             if source and task == "language":
                 return self._texts(source, {study_text(spec): spec.tokens_read + 1})
-        if fits:
+        if finetunes:
             self._images("training images", spec.data, whole=True)
         if not isinstance(spec, FinetuneSpec):
             self._images("images", spec.data, whole=False)
 
-    def _for_shrink(self, spec: ShrinkSpec, task: str, source: Source | None, fits: bool) -> None:
+    def _for_shrink(self, spec: ShrinkSpec, task: str, source: Source | None, finetunes: bool) -> None:
         rules, sizes = TASK_RULES[task], sizes_for(spec, "examples")
         if not source or not rules.calibrates_on_text:
-            return self._for_other(as_prune(spec, rules, sizes), task, fits)
+            return self._for_other(as_prune(spec, rules, sizes), task, finetunes)
         positions = language.position_limit(language.load_config(source))
         for on_gpu in (False, True):  # the node may have either
             base = as_prune(spec, rules, sizes := sizes_for(spec, "questions", on_gpu=on_gpu), positions)
@@ -88,14 +89,12 @@ class Fetching:
             steps += [{"step": "channels", "sparsity": 0.5, "samples": count} for count in counts]
             self._for_language(base.model_copy(update={"steps": steps}), source)
         if base.calibration != OWN_ANSWERS:
-            self._asked(
-                "", base.calibration_questions, ReadSettings(None, spec.encoding, spec.columns, spec.answer_key)
-            )
+            self._questions_and_prompts("", base.calibration_questions, _calibration_settings(spec))
 
-    def _for_other(self, spec: PruneSpec, task: str, fits: bool) -> None:
+    def _for_other(self, spec: PruneSpec, task: str, finetunes: bool) -> None:
         (recipe,), kind = recipes_of(spec, TASK_RULES[task]), TASK_RULES[task].data  # it refuses one without data
         assert spec.data is not None
-        if fits:
+        if finetunes:
             self._images("training images", spec.data, whole=True)
         if kind == "images":
             self._images("images", spec.data, whole=False, unlabelled=not recipe.searches)
@@ -116,16 +115,14 @@ class Fetching:
                     self.notes.append(f"{name} is a server, which the run must be able to reach.")
                 elif not is_served(name):
                     sources.append(self._model(spec.pruned_role(number), name, None))
-            self._asked("", spec.data, settings_of(spec))
+            self._questions_and_prompts("", spec.data, settings_of(spec))
         for each in sources if spec.trust_remote_code else []:  # its code may lie in another repository
             language.load_skeleton(each)
             language.load_tokenizer(each)
         recipes = recipes_of(spec, TASK_RULES["language"])
         steps = [step for recipe in recipes for step in recipe.steps if step.calibration]
         if any(step.calibration == OWN_ANSWERS for step in steps):
-            self._asked(
-                "calibration ", question_sources(spec), ReadSettings(None, spec.encoding, spec.columns, spec.answer_key)
-            )
+            self._questions_and_prompts("calibration ", question_sources(spec), _calibration_settings(spec))
         window, texts = language.window_for(language.load_config(source), spec.window), {}
         for step in steps:
             if step.calibration and step.calibration != OWN_ANSWERS and step.counts_all_text:
@@ -154,7 +151,7 @@ class Fetching:
         self._add_folder(role, name, source.path)
         return source
 
-    def _asked(self, purpose: str, names: Sequence[str], settings: ReadSettings) -> None:
+    def _questions_and_prompts(self, purpose: str, names: Sequence[str], settings: ReadSettings) -> None:
         for name in names:
             data = read_source(name, name, settings)
             counts = {"questions": sum(bool(each.answers) for each in data.questions), "prompts": len(data.prompts)}

@@ -79,8 +79,10 @@ def fitted_source(context: Context, base: Source | None, spec: StudySpec | Prune
         model, training = fit(context, base, data, settings, pick_dtype(spec.dtype, context.device), 0, checkpoints)
         with (destination := Destination(folder, context.run.id)).drafting() as draft:
             _save(model, base, draft, {"training": training, "run": key})
-        # Another run may have been quicker.
-        destination.discard() if folder.exists() else destination.publish()
+        if folder.exists():  # another run was quicker
+            destination.discard()
+        else:
+            destination.publish()
         return CachedFinetune()
 
     if not folder.exists():

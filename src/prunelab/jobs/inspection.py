@@ -1,5 +1,7 @@
 """`inspect`: what would be pruned, what not, and the memory that it takes. Only an export of cut heads is loaded."""
 
+from functools import partial
+
 from prunelab.models.devices import dtype_name
 from prunelab.models.kinds import task_of
 from prunelab.models.layers import parameter_count
@@ -20,19 +22,13 @@ USUAL_THOUSAND = 1 << 30  # examples of another kind: as much as the features of
 
 
 def inspect_model(spec: PruneSpec) -> Inspection:
-    source = None
-    if spec.model != DIGITS_MODEL:
-        source = locate(spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code, weights=False)
+    located = partial(locate, spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
+    source = None if spec.model == DIGITS_MODEL else located(weights=False)
     model, facts = TASKS[task_of(source) if source else "image"].inspect(source, spec)
     record = source.record if source else {}
-    if (
-        source
-        and record.get("needs_load_pruned")
-        and (record.keys() & {"heads", "head_sizes"} or isinstance(model, Towers))
-    ):
-        model = TASKS[task_of(source)].open(
-            locate(spec.model, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
-        )
+    may_have_cut_heads = record.keys() & {"heads", "head_sizes"} or isinstance(model, Towers)
+    if source and record.get("needs_load_pruned") and may_have_cut_heads:
+        model = TASKS[task_of(source)].open(located())
     architecture, parameters = type(model.module).__name__, parameter_count(model.module)
     return Inspection(
         model=spec.model, architecture=architecture, parameters=parameters, dtype=dtype_name(model.dtype), **facts

@@ -13,7 +13,7 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.probe_cells import Probe
 from prunelab.jobs.probe_summary import summary
-from prunelab.jobs.recipes import announce, read_calibration
+from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.labels import UNKNOWN_LANGUAGE
 from prunelab.models.devices import dtype_name
 from prunelab.models.language import position_limit
@@ -49,7 +49,7 @@ def run(context: Context, spec: ProbeSpec) -> ProbeResult:
     for task in tasks:
         task.require_token_head("a probe")
     for recipe in {repr(each.outline()): each for each in recipes}.values():
-        announce(context, dense, recipe)
+        check_scope(context, dense, recipe)
     for recipe in recipes:
         read_calibration(context, dense, recipe)
     for warning in idle_warnings(spec, recipes, dense.rules, {each.suite for each in sets}):
@@ -89,19 +89,24 @@ def _labels(names: Sequence[str], given: Sequence[LanguageTask | Served]) -> lis
     ]
 
 
-def _readers(spec: ProbeSpec, tasks: Sequence[LanguageTask], language: str) -> list[tuple[Prompter, int]]:
+def _prompters(spec: ProbeSpec, tasks: Sequence[LanguageTask], language: str) -> list[tuple[Prompter, int]]:
+    """Each model's, with its limit of positions."""
     return [(Prompter(task.tokenizer, spec.prompts_for(language)), position_limit(task.config)) for task in tasks]
 
 
+def _calibration_passages(tasks: Sequence[LanguageTask]) -> set[str]:
+    return {each for task in tasks for each in task.record.get("calibration_passages", [])}
+
+
 def _item_sets(context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask]) -> list[ItemSet]:
-    seen, note = {each for task in tasks for each in task.record.get("calibration_passages", [])}, context.progress.note
+    seen, note = _calibration_passages(tasks), context.progress.note
     languages = dict.fromkeys(each.language for each in data.questions)
     if absent := [each for each in spec.recovery_languages if each not in languages]:
         raise SpecError({"recovery_languages": unknown_name("language", absent[0], languages)})
 
     def made(questions: QuestionSet) -> ItemSet | None:
-        readers, settings = _readers(spec, tasks, questions.language), spec.for_language(questions.language)
-        return item_set(questions, readers, settings, spec.limit, spec.seed, seen, note)
+        prompters, settings = _prompters(spec, tasks, questions.language), spec.for_language(questions.language)
+        return item_set(questions, prompters, settings, spec.limit, spec.seed, seen, note)
 
     if sets := list(filter(None, map(made, data.questions))):
         context.pin("questions", ", ".join(spec.data), digest([each.fingerprint for each in sets]))
@@ -114,19 +119,19 @@ def _item_sets(context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequen
 def _dense_replies(
     context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask]
 ) -> DenseReplies | None:
-    readers, progress = _readers(spec, tasks, UNKNOWN_LANGUAGE), context.progress
-    seen = {each for task in tasks for each in task.record.get("calibration_passages", [])}
+    prompters, progress = _prompters(spec, tasks, UNKNOWN_LANGUAGE), context.progress
+    seen = _calibration_passages(tasks)
     unseen = [each for each in data.prompts if mark_of(each) not in seen]
     if overlap := len(data.prompts) - len(unseen):
         progress.note(f"{overlap} prompts are left out, since they calibrated the pruning.")
-    prompts = prompt_set(unseen, readers, spec.max_new_tokens, spec.limit, spec.seed, progress.note)
+    prompts = prompt_set(unseen, prompters, spec.max_new_tokens, spec.limit, spec.seed, progress.note)
     if prompts is None:
         return None
     context.pin("prompts", ", ".join(spec.data), prompts.fingerprint)
     for source in sorted({each.source for each in data.prompts} - {each.source for each in prompts.prompts}):
         progress.note(f"No prompt of {source} is asked.")
     folder = context.cells.shared_folder(["replies", tasks[0].identity, prompts.budget])
-    return DenseReplies(prompts, readers[0][0], Checkpoints(folder, progress))
+    return DenseReplies(prompts, prompters[0][0], Checkpoints(folder, progress))
 
 
 def _require_data(context: Context, spec: ProbeSpec, sets: Sequence[ItemSet], replies: DenseReplies | None) -> None:

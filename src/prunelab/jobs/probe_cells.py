@@ -9,7 +9,7 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.data.chat import Message
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
-from prunelab.labels import UNKNOWN_LANGUAGE
+from prunelab.labels import UNKNOWN_LANGUAGE, in_language
 from prunelab.models.devices import dtype_name
 from prunelab.models.language import LanguageModel
 from prunelab.models.structures import STRUCTURES
@@ -67,7 +67,7 @@ class Probe:
             return DenseAnswersCell(role="dense", label="dense", tallies=_tallies(records), detail=records)
 
         identity = [self.dense.identity, self._identity(items)]
-        return Cell(f"dense  {items.name}", identity, DenseAnswersCell, compute, len(items.items))
+        return Cell(in_language(items.name, "dense"), identity, DenseAnswersCell, compute, len(items.items))
 
     def complete_dense_replies(self) -> None:
         """Before any pruned model's cell, since those read them."""
@@ -80,7 +80,7 @@ class Probe:
             return DenseRepliesCell(prompts=len(replies.prompts.prompts))
 
         cells, identity = self.context.cells, [self.dense.identity, replies.prompts.fingerprint]
-        cell = Cell("dense  prompts", identity, DenseRepliesCell, compute, reusable=False)
+        cell = Cell("prompts, dense", identity, DenseRepliesCell, compute, reusable=False)
         if cells.find(cell) and replies.missing():
             cells.forget(cell)
         cells.complete([cell])

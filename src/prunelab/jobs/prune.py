@@ -9,7 +9,7 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.prune_to_drop import Searched, search_to_drop
-from prunelab.jobs.recipes import announce, read_calibration
+from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.jobs.shrinking import discard_points
 from prunelab.models.kinds import task_of
 from prunelab.models.layers import parameter_count
@@ -39,7 +39,7 @@ def run(context: Context, spec: PruneSpec) -> PruneCell:
 
 def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     task, recipe = _open(context, spec)
-    scope, whole = announce(context, task, recipe)
+    scope, whole = check_scope(context, task, recipe)
     exporting.check_formats(context, spec, recipe, task.dense(), scope)
     for warning in idle_warnings(spec, [recipe], task.rules):
         context.progress.note(warning)

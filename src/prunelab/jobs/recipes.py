@@ -18,7 +18,7 @@ LARGE_BYTES = 1 << 30
 PARTS_NAMED = 3
 
 
-def announce(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, list[Part]]:
+def check_scope(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, list[Part]]:
     """Refuse what cannot work, and say what will stay as it is. Returns what may change, and the rest."""
     scope = check_recipe(recipe, task)
     parts = left_whole(task.dense(), scope.tensors)

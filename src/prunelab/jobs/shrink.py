@@ -60,7 +60,7 @@ def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
         found = Found([point], point, [])
     else:
         found = shrinking.search()
-    return Cell("the chosen point", "shrink", ShrinkResult, Ending(shrinking, found).compute, reusable=False)
+    return Cell("the chosen point", "shrink", ShrinkResult, FinalPoint(shrinking, found).compute, reusable=False)
 
 
 def _open(context: Context, spec: ShrinkSpec) -> Shrinking:
@@ -97,7 +97,7 @@ class Delivery:
 
 
 @dataclass(frozen=True)
-class Ending:
+class FinalPoint:
     """The chosen point meets the held-out examples, for the first time, and is exported."""
 
     shrinking: Shrinking

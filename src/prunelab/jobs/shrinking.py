@@ -38,7 +38,7 @@ from prunelab.tasks.language import LanguageTask
 
 ORDER = ("vocabulary", "channels", "heads", "blocks", "experts", "tokens", "quantise")
 RANKED = ("channels", "heads", "blocks")
-ROUNDS, SPEED_ROUNDS = 2, 7  # of timing a point, and where the budget rests on it
+POINT_ROUNDS, SPEED_ROUNDS = 2, 7  # of timing a point, and where the budget rests on it
 SHARED_BYTES = 2 << 30  # a larger survey is not kept for later runs
 WRITTEN_BYTES = 100_000_000  # in a smaller model a file's header shows, so each point is written
 POINTS_FOLDER = "checkpoints/points"
@@ -121,7 +121,7 @@ class Shrinking:
                 names.append(name)
             except InputError as error:
                 if spec.use:
-                    raise InputError(f"--use {name} does not fit. {error}") from error
+                    raise _does_not_fit(name, error) from error
         if spec.format == "compressed-tensors" and "quantise" not in names:
             raise InputError("compressed-tensors holds quantised weights. Add quantise to --use.")
         return names
@@ -154,7 +154,7 @@ class Shrinking:
             self.development,
             self.held_out.size,
             identity,
-            SPEED_ROUNDS if spec.speedup else ROUNDS,
+            SPEED_ROUNDS if spec.speedup else POINT_ROUNDS,
             spec.max_drop is not None,
         )
 
@@ -196,7 +196,7 @@ class Shrinking:
                 self.context.progress.note(note)
         except InputError as error:
             if self.spec.use:
-                raise InputError(f"--use {name} does not fit. {error}") from error
+                raise _does_not_fit(name, error) from error
             self.context.progress.note(f"Step {name} is left out. {error}")
             return False
         return True
@@ -214,6 +214,10 @@ class Shrinking:
             context.cells.forget(cell)
         context.cells.complete([cell])
         return survey
+
+
+def _does_not_fit(step: str, cause: InputError) -> InputError:
+    return InputError(f"--use {step} does not fit. {cause}")
 
 
 def discard_points(context: Context) -> None:

@@ -144,9 +144,8 @@ class Destination:
             return notes
         if all((draft / name).exists() for name in names):  # no file has been moved yet
             self._check_contents()
-        ours = MODEL_FILES + OWN_FILES.get(
-            "onnx" if _onnx_is_ours(out) else str(_table_in(self.record).get("export")), ()
-        )
+        earlier_format = "onnx" if _onnx_is_ours(out) else str(_table_in(self.record).get("export"))
+        ours = MODEL_FILES + OWN_FILES.get(earlier_format, ())
         for path in [path for pattern in ours for path in out.glob(pattern)]:
             if str(path.relative_to(out)) not in names:
                 path.unlink()
@@ -157,9 +156,8 @@ class Destination:
                 continue
             if target.exists() and not _matches(name, ours + REPLACEABLE) and not is_card(target):
                 if name != "README.md":
-                    notes += [f"{name} in {out} is not the model's, so it is kept."] * (
-                        not filecmp.cmp(new, target, shallow=False)
-                    )
+                    if not filecmp.cmp(new, target, shallow=False):
+                        notes.append(f"{name} in {out} is not the model's, so it is kept.")
                     continue
                 notes.append(f"README.md in {out} is kept. The model card is {OTHER_CARD}.")
                 target = out / OTHER_CARD

@@ -79,7 +79,7 @@ class Attempt:
         (self.path / "ballast").unlink(missing_ok=True)  # makes room for the message on a full disk
         write_json(self.path / "failure.json", {"message": message, "bad_input": bad_input})
         with suppress(FileNotFoundError):
-            self.run.kept_result.rename(self.run.path / "result.json")
+            self.run.kept_result.rename(self.run.result_path)
 
     def worker_file(self, name: str) -> Path:
         return self.path / "workers" / name
@@ -149,6 +149,10 @@ class Run:
         return {role: each["fingerprint"] for role, each in self.provenance.get("inputs", {}).items()}
 
     @property
+    def result_path(self) -> Path:
+        return self.path / "result.json"
+
+    @property
     def kept_result(self) -> Path:
         """Where a sound result waits while torn items are made anew. It comes back if that fails."""
         return self.path / "result.kept.json"
@@ -173,7 +177,7 @@ class Run:
         awaited = [queue for queue in awaited if queue not in abandoned]
         if attempt.live_workers():
             return "running"
-        if (self.path / "result.json").exists():
+        if self.result_path.exists():
             return "done"
         if attempt.stop_requested:
             return "stopped"
