@@ -18,7 +18,7 @@ from prunelab.specs.steps import STEPS
 from prunelab_tui.app import Bench
 
 ROOT = Path(__file__).parents[1]
-PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {str(path.relative_to(ROOT)): path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]}
 QUICK = [
     pytest.param(language, code, id=f"{page}-{number}")
     for page, text in sorted(PAGES.items())
@@ -51,9 +51,11 @@ def test_every_preset_is_valid(name):
 
 
 def test_the_spec_with_steps_is_valid():
-    (text,) = re.findall(r"<!-- spec -->\n```toml\n(.*?)```", PAGES["docs/pruning.md"], re.DOTALL)
+    (text,) = re.findall(r"<!-- spec -->\n```toml\n(.*?)```", PAGES["docs/reference/pruning.md"], re.DOTALL)
     assert len(validate(tomllib.loads(text)).listed_recipes()[0].steps) == text.count("[[steps]]")
-    assert [name for name in STEPS if not re.search(rf"(?m)^\| [^|]*`{name}`", PAGES["docs/pruning.md"])] == []
+    assert [
+        name for name in STEPS if not re.search(rf"(?m)^\| [^|]*`{name}`", PAGES["docs/reference/pruning.md"])
+    ] == []
 
 
 def test_links_lead_somewhere():
@@ -67,6 +69,8 @@ def test_links_lead_somewhere():
 
 
 def test_the_public_names_and_the_keys_are_documented():
-    assert [name for name in prunelab.__all__ if not re.search(rf"[` ]{name}[`(]", PAGES["docs/python.md"])] == []
+    assert [
+        name for name in prunelab.__all__ if not re.search(rf"[` ]{name}[`(]", PAGES["docs/reference/python.md"])
+    ] == []
     keys = [each.key.replace("question_mark", "?") for each in Bench.BINDINGS]
-    assert [key for key in keys if f"`{key}`" not in PAGES["docs/keys.md"]] == []
+    assert [key for key in keys if f"`{key}`" not in PAGES["docs/reference/keys.md"]] == []

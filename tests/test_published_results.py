@@ -1,4 +1,4 @@
-"""The pages of the studies against docs/results. A comment above each table names its file and its place there."""
+"""The pages of the studies against the results beside them. A comment above each table names its file and its place there."""
 
 import json
 import re
@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from prunelab.report.formats import markdown_table
+from prunelab.report.pages import markdown_table
 from prunelab.report.summary_figures import summary_figure
 from prunelab.report.summary_tables import summary_tables
 from prunelab.results.summary import Summary
 from prunelab.specs.load import read_runs, validate
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[1] / "docs/measurements"
 MARKED = r"<!-- results/(\S+)\.json, table (\d+) -->\n((?:\|.*\n)+)"
 TABLES = {
     (name, int(place)): table.strip()
@@ -29,7 +29,7 @@ def stored(name):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_page_shows_every_table_of_its_summary(name):
-    tables = [markdown_table(each).partition("\n\n")[2] for each in summary_tables(Summary(**stored(name)))]
+    tables = [markdown_table(each) for each in summary_tables(Summary(**stored(name)))]
     assert {place: table for (source, place), table in TABLES.items() if source == name} == dict(enumerate(tables, 1))
 
 

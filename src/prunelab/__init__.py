@@ -1,4 +1,4 @@
-"""prunelab's public API. docs/python.md describes it; every other module may change between releases."""
+"""prunelab's public API. docs/reference/python.md describes it; every other module may change."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

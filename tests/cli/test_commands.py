@@ -25,9 +25,11 @@ def test_a_job_its_json_and_the_commands_on_its_run(study_spec):
     result = json.loads(done.stdout)
     assert {"run", "path", "status", "dense_accuracy", "cells", "verdict"} <= set(result)
     assert {"feature", "kappa", "sparsity", "seed", "accuracy", "selection_hash"} <= set(result["cells"][0])
-    assert ("A5  S=0.8" in done.stderr, "\x1b" in done.stderr) == (True, False)
+    assert ("A5, 80% removed" in done.stderr, "\x1b" in done.stderr) == (True, False)
     assert json_of("attach", result["run"][:-2]) == json_of("resume", "last") == result
-    assert "Escape from the plateau" in command("attach", "last").stdout
+    brief, verbose = (command("attach", "last", *more).stdout for more in ([], ["--verbose"]))
+    assert brief.startswith("Removing 80% of the channels by magnitude takes accuracy from")
+    assert (brief.count("\n──"), "Escape from the plateau" in verbose, "not tested" in verbose) == (1, True, True)
     assert [each["run"] for each in json_of("runs")] == json_of("rm", "last")["removed"] == [result["run"]]
     assert json_of("runs") == []
 
@@ -39,7 +41,7 @@ def test_a_terminal_gets_progress_bars(prune_spec):
         seen = b""
         while b"writes a page" not in seen and b"Error" not in seen:
             seen += os.read(ours, 65536)
-        assert b"sparsegpt at 0.5" in process.stdout.read()
+        assert b"50% of the blocks' weights are zero" in process.stdout.read()
     assert "━" in seen.decode()
 
 

@@ -1,6 +1,7 @@
 """Specs that hold several runs, and their summary."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -51,7 +52,10 @@ def test_a_stopped_series_goes_on_with_the_same_command_and_ends_in_a_summary(st
     second.attempt.request_stop()
     done = command("run", name)
     assert (done.returncode, second.status, second.attempt.path.name) == (0, "done", "0002"), done.stderr
-    assert all(words in done.stdout for words in ("Each selection problem", "heads of model", "tokens of model"))
+    assert all(
+        words in done.stdout
+        for words in ("of 2 studies have a plateau", "Each selection problem", "heads of model", "tokens of model")
+    )
     for ending in ("json", "md", "png"):
         invoke("summary", first.id, second.id, "--out", f"both.{ending}")
     heads, tokens = Summary.model_validate_json(Path("both.json").read_text()).studies
@@ -78,3 +82,26 @@ def test_probes_of_two_sizes_are_ruled_on_together_with_recovery_in_one_language
         prunelab.run(spec, recovery_languages="fr")
     with pytest.raises(prunelab.InputError, match="probe the same pruned model"):
         invoke("summary", runs[1], prunelab.run(spec)["run"])
+
+
+def test_several_sparsities_are_named_runs_with_one_table_and_one_curve(vit):
+    small = ["--data", "digits", "--method", "magnitude", "--test-size", 100, "--calibration-size", 16]
+    done = command("prune", "--model", vit, *small, "--sparsity", "0.9,50%", "--out", "cut", "--name", "my sweep")
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("\n──"), done.stdout.count("Accuracy in %, by % removed")) == (1, 1)
+    results = [prunelab.open_run(f"my sweep-{number}").result for number in (1, 2)]
+    assert [Path(each["out"]).name for each in results] == ["cut-0.5", "cut-0.9"]
+    assert all(f"{each['pruned']['accuracy']:.1%}" in done.stdout for each in results)
+    invoke("summary", "my sweep-1", "my sweep-2", "--out", "sweep.png")
+    assert Path("sweep.png").read_bytes().startswith(b"\x89PNG")
+
+    invoke("rename", "my sweep-2", "deep")
+    assert [each["name"] for each in json.loads(invoke("runs", "--json"))] == ["deep", "my sweep-1"]
+    assert re.search(r"done +prune +model +magnitude +90% removed +\d.\d× as fast", invoke("runs"))
+    with pytest.raises(prunelab.InputError, match="not `last`"):
+        invoke("rename", "deep", "last")
+
+    compared, (a, b) = invoke("compare", "my sweep-1", "deep"), (each["pruned"] for each in results)
+    assert compared.startswith(f"Against A, B is {1 - b['bytes'] / a['bytes']:.0%} smaller, with ")
+    assert re.search(r"--sparsity +0.5 +0.9", compared) and "e+" not in compared
+    assert b["accuracy"] < a["accuracy"] and f" {100 * (b['accuracy'] - a['accuracy']):+.1f} [" in compared

@@ -94,7 +94,7 @@ def test_flat_splits_are_no_classes(folders):
 )
 def test_classes_that_may_not_be_meant_can_be_given_up(folders, is_sure):
     fill(folders)
-    assert load_images("set").found_table == (None if is_sure else "the folders of set")
+    assert load_images("set").labels_found_in == (None if is_sure else "the folders of set")
 
 
 @pytest.mark.parametrize("others", ["", "test", "train_more/a train_more/b", "test_v2/a test_v2/b", "plots/x"])

@@ -22,7 +22,7 @@ def test_a_table_is_read_by_itself_or_found_in_its_folder(source, written):
     write("labels.csv", "file_name,label", [(written.format(n), label) for n, label in enumerate(LABELS.values())])
     data = load_images(source)
     assert placed(data) == LABELS
-    assert data.found_table == ("labels.csv" if source == "set" else None)
+    assert data.labels_found_in == ("labels.csv" if source == "set" else None)
 
 
 @pytest.mark.parametrize("source", ["set", "set/labels.csv"])

@@ -11,6 +11,7 @@ import json
 import os
 import shutil
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -182,7 +183,11 @@ def record(work, name):
             "probe-suites",
         )
     }
-    interface = {"names": prunelab.__all__, "flags": {name: " ".join(each) for name, each in flags().items()}}
+    interface = {
+        "version": version("prunelab"),
+        "names": prunelab.__all__,
+        "flags": {name: " ".join(each) for name, each in flags().items()},
+    }
     (folder / "interface.json").write_text(json.dumps(interface | {"specs": spec_defaults(), "keys": keys}, indent=1))
 
 

@@ -1,6 +1,7 @@
 """Whatever a release offered stays: interface.json lists its names, commands, flags, spec keys and JSON keys."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,13 @@ def test_names_commands_and_flags():
     assert {name: set(flags.split()) - set(now[name]) for name, flags in RELEASED["flags"].items()} == {
         name: set() for name in RELEASED["flags"]
     }
+
+
+def test_the_version_has_risen_if_the_interface_has_grown():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    now, released = (tuple(map(int, each["version"].split("."))) for each in (project, RELEASED))
+    flags = {name: " ".join(each) for name, each in record.flags().items()}
+    assert now > released or (now, flags, prunelab.__all__) == (released, RELEASED["flags"], RELEASED["names"])
 
 
 def test_spec_keys_and_their_defaults():

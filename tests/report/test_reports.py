@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from markdown_it import MarkdownIt
 import prunelab
 from prunelab.report.compare import compare_runs
 from prunelab.report.formats import FORMATS, write_report
+from prunelab.report.jobs import outline_of
+from prunelab.report.terms import TERMS
 from tests.hostile import hostile_probe
 
 
@@ -43,7 +46,7 @@ def test_other_peoples_text_stays_text(probe_spec, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["study_spec", "prune_spec", "probe_spec"])
-def test_every_format_for_every_job(request, name):
+def test_every_format_for_every_job(request, name, monkeypatch):
     run = finished(request.getfixturevalue(name))
     written = {form: write_report(run, Path(f"out.{form}"))[0].read_bytes() for form in FORMATS}
     assert (written["png"][:4], written["pdf"][:4]) == (b"\x89PNG", b"%PDF")
@@ -54,6 +57,16 @@ def test_every_format_for_every_job(request, name):
     ) * 3
     with pytest.raises(prunelab.InputError, match="already exists"):
         write_report(run, Path("out.html"))
+    in_view = written["html"].decode().partition("<details>")[0]
+    assert (in_view.count("<table"), outline_of(run.typed_result()).headline in Parsed(in_view).text) == (1, True)
+    for pattern, words in TERMS.items():
+        assert words in page.text or not re.search(pattern, page.text.partition("Provenance")[0]), pattern
+    assert not re.search(r"\b(und|ctl|cells?)\b|Π", page.text.partition("Provenance")[0])
+    assert {each.suffix for each in write_report(run, Path("figs"), "png")} == {".png"}
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    assert write_report(run, Path("~/r.md")) == [Path("home/r.md").absolute()]
+    with pytest.raises(prunelab.InputError, match="There is no user nobody-here"):
+        write_report(run, Path("~nobody-here/r.md"))
 
 
 def test_compare_pairs_images(study_spec):

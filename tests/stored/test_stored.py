@@ -119,6 +119,6 @@ def test_a_stored_frontier_opens_and_exports_a_point(stored):
     shutil.copytree(stored / "vit", stored / "later/vit")
     (run,) = all_runs(at_home(stored / "later") / "runs")
     assert leaves(run.result).items() <= leaves(run.typed_result().model_dump(mode="json")).items()
-    assert "The frontier" in write_report(run, stored / "page.md")[0].read_text()
+    assert "What else the search tried" in write_report(run, stored / "page.md")[0].read_text()
     point = run.result["frontier"][-1]
     assert prunelab.run(point_spec(run.spec, point["steps"], "small"))["pruned"]["flops"] == point["flops"]

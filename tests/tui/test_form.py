@@ -1,4 +1,12 @@
+from pathlib import Path
+
+import pytest
+
+import prunelab
+from prunelab_tui.exports import model_exports
 from prunelab_tui.form import Form
+from prunelab_tui.matching import best_matches
+from prunelab_tui.next_steps import next_steps
 
 
 def test_the_slider_prunes_no_model_that_is_only_to_be_quantised():
@@ -9,3 +17,53 @@ def test_the_slider_prunes_no_model_that_is_only_to_be_quantised():
     assert form.spec().sparsity is None
     form.set("method", "wanda")
     assert form.spec().sparsity == form.cursor
+
+
+def test_the_model_and_data_follow_from_job_to_job_where_they_suit(vit, llama):
+    Path("asked.csv").touch()
+    form = Form()
+    form.set("model", vit)
+    seen = {}
+    for kind in ("probe", "prune", "finetune", "shrink"):
+        form.switch(kind)
+        seen[kind] = form.get("model") == vit
+    assert seen == {"probe": False, "prune": True, "finetune": True, "shrink": True}
+    form.set("model", llama)
+    form.set("data", "asked.csv")
+    form.switch("prune")
+    assert (form.spec().model, form.spec().data, form.spec().method) == (llama, None, "wanda")
+    form.switch("probe")
+    assert (form.spec().model, form.spec().data) == (llama, [str(Path("asked.csv").absolute())])
+
+
+def test_a_sweep_of_prunes_is_saved_and_shown_whole():
+    form = Form()
+    form.switch("prune")
+    form.pins = {0.3}
+    assert "--sparsity 0.3,0.7" in form.command()
+    (other := Form()).load_runs(form.fields())
+    assert other.specs() == form.specs() and len(form.specs()) == 2
+
+
+@pytest.mark.parametrize("changes", [{"method": "auto"}, {"calibration": "answers"}])
+def test_the_export_of_a_probe_calibrates_on_the_same_questions(probe_spec, changes):
+    exports = model_exports(prunelab.load_spec(probe_spec | changes, sparsity=[0.3, 0.5]))
+    specs = [each.spec_for("out") for each in exports]
+    assert [(each.sparsity, each.calibration_questions) for each in specs] == [(0.3, ["builtin"]), (0.5, ["builtin"])]
+
+
+def test_the_best_match_comes_first():
+    names = ["modern-info", "undinosaur", "facebook/dinov2-small", "dino", "wanda"]
+    assert best_matches("Dino", names) == ["dino", "facebook/dinov2-small", "undinosaur", "modern-info"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("prune_spec", {"probe"}), ("probe_spec", {"shrink"}), ("study_spec", {"shrink", "prune"})],
+)
+def test_every_next_step_and_export_is_a_valid_job(request, name, expected):
+    run = prunelab.open_run(prunelab.run(request.getfixturevalue(name))["path"])
+    steps = next_steps(run.spec, run.typed_result())
+    jobs = [prunelab.load_spec(each.values) for each in steps.values() if each.values]
+    assert ({each.kind for each in jobs}, {each.model for each in jobs}) == (expected, {run.spec.model})
+    assert [each.spec_for("out").kind for each in model_exports(run.spec)] == ["prune"]

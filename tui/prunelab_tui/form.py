@@ -92,8 +92,9 @@ class Form:
     def load_runs(self, values: Json) -> None:
         """From a spec's values, which may be a sweep of prunes."""
         specs: list[Any] = [load_spec(each) for each in swept(values)]
-        sweep = {"sparsity": [each.sparsity for each in specs], "out": values.get("out")}
-        self.load_spec(specs[0], **(sweep if len(specs) > 1 else {}))
+        if len(specs) == 1:
+            return self.load_spec(specs[0])
+        self.load_spec(specs[0], sparsity=[each.sparsity for each in specs], out=values.get("out"))
 
     def switch(self, kind: str) -> None:
         """Each kind of job comes back as it was left, but with the user's model and data if they suit it."""

@@ -23,7 +23,9 @@ class NextStep:
 
 
 def next_steps(spec: Spec, result: JobResult) -> dict[str, NextStep]:
-    shared = spec.model_dump(include={"model", "data", "finetune", "device", *TableSettings.model_fields})
+    shared = spec.model_dump(
+        include={"model", "data", "finetune", "device", *TableSettings.model_fields}, exclude_none=True
+    )
     steps: dict[str, NextStep] = {}
     if isinstance(result, FinetuneResult) or (isinstance(spec, StudySpec) and spec.structure == "channels"):
         shared |= {"model": result.out} if isinstance(result, FinetuneResult) else {}

@@ -68,7 +68,7 @@ class ImageData:
     test: Split
     fingerprint: str
     notes: list[str] = field(default_factory=list)
-    found_table: str | None = None  # where the labels were found, if the user may not have meant them as labels
+    labels_found_in: str | None = None  # where the labels were found, if the user may not have meant them as labels
 
     def without_classes(self) -> "ImageData":
         train, test = (replace(each, labels=np.zeros_like(each.labels)) for each in (self.train, self.test))
@@ -157,7 +157,7 @@ def _listed(name: str, root: Path, listing: Listing, notes: Notes, unlabelled: b
         data = _assemble(name, tables, digest(contents), unlabelled)
     except InputError as error:
         raise _refusal(str(error), notes) from None
-    return replace(data, notes=notes.sentences() + data.notes, found_table=listing.found_in)
+    return replace(data, notes=notes.sentences() + data.notes, labels_found_in=listing.found_in)
 
 
 def _stored(name: str, sampling: Sampling, unlabelled: bool) -> ImageData:

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from prunelab.report.markers import places_of
 from prunelab.report.outline import Curve
 from prunelab.report.probe import VERBS, probe_outline
+from prunelab.report.study import accuracy_curve
 from prunelab.report.text import class_name, printable
 from prunelab.results.base import Rate
 from prunelab.results.jobs import JobResult
@@ -36,7 +37,8 @@ MAX_PANELS = 12
 def figures_of(result: JobResult) -> dict[str, Figure]:
     match result:
         case StudyResult():
-            return {"escape": escape_figure(result.verdict, result.dense_accuracy)}
+            figures = {"escape": escape_figure(result.verdict, result.dense_accuracy)}
+            return figures | ({"sweep": curve_figure(accuracy_curve(result.verdict))} if result.sparsities[1:] else {})
         case PruneResult():
             return {"blocks": _blocks(result)}
         case ShrinkResult():
@@ -162,12 +164,12 @@ def _frontier(result: ShrinkResult) -> Figure:
             linestyle="",
         )
         chosen = (x[result.chosen - 1], -100 * points[result.chosen - 1].drop.mean)
-        axes.plot(*chosen, marker="*", markersize=13, color=KAPPA_COLOURS[2], linestyle="", label="chosen")
+        axes.plot(*chosen, marker="*", markersize=13, color=KAPPA_COLOURS[2], linestyle="")
         for number, (place, point) in enumerate(zip(x, points, strict=True), 1):
-            axes.annotate(str(number), (place, -100 * point.drop.mean), (6, 4), textcoords="offset points", fontsize=8)
+            name = f"{number}{' chosen' * (number == result.chosen)}"
+            axes.annotate(name, (place, -100 * point.drop.mean), (6, 4), textcoords="offset points", fontsize=8)
         axes.axhline(0, color="black", linewidth=0.6)
         axes.set(xlabel=name, ylabel=label_of(f"change in {result.measure}, points"))
-    panels[0].legend(frameon=False)
     return figure
 
 

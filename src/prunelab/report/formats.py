@@ -34,7 +34,7 @@ def write_report(run: Run, out: Path | None = None, form: str | None = None, *, 
     if form not in FORMATS:
         raise InputError(unknown_name("format", form, FORMATS))
     target = (out or run.path) / f"report.{form}" if out is None or is_folder else out
-    if not target.suffix or (form in ("png", "pdf") and target.suffix[1:].casefold() not in FORMATS):
+    if form in ("png", "pdf") and target.suffix[1:].casefold() not in FORMATS:
         target = target.with_name(f"{target.name}.{form}")
     contents = _contents(run, run.typed_result(), form)
     if not contents:

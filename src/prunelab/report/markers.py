@@ -11,6 +11,7 @@ FAMILIES = (
     ("plateau", *FEATURES),
     tuple(f"{method} {verb}" for method in WEIGHT_METHODS for verb in ("says", "picks")),
     ("", "chosen"),
+    ("", "this one"),
 )
 
 

@@ -82,12 +82,12 @@ def _frontier_table(result: ShrinkResult) -> Table:
     return Table(title, ["", "size", "FLOPs", "speed", "change, points", "steps"], rows, how)
 
 
-def frontier_curve(points: Sequence[Point], chosen: Point | None, *, by_bytes: bool) -> Curve:
+def frontier_curve(points: Sequence[Point], chosen: Point | None, *, by_bytes: bool, name: str = "chosen") -> Curve:
     def placed(own: Sequence[Point]) -> dict[float, float]:
         shares = (each.bytes_share if by_bytes else each.flops_share for each in own)
         return {round(100 - 100 * share): -100 * each.drop.mean for share, each in zip(shares, own, strict=True)}
 
-    series = [Series("chosen", placed([chosen] if chosen else [])), Series("", placed(points))]
+    series = [Series(name, placed([chosen] if chosen else [])), Series("", placed(points))]
     return Curve("Change in points", f"% of the {'size' if by_bytes else 'FLOPs'} saved", series)
 
 

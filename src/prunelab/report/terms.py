@@ -7,7 +7,7 @@ from dataclasses import replace
 from prunelab.report.outline import Table
 
 TERMS = {
-    r"\d \[[-+]?\d": "Brackets hold 95% intervals.",
+    r"(\d|lost|gained|points) \[[-+]?\d": "Brackets hold 95% intervals.",
     r"\bpoints\b(?! of)": "From 95% to 94% is one point.",
     r"FLOPs": "FLOPs count arithmetic.",
     r"(?i)sparsity": "Sparsity is the share that is removed.",
@@ -31,6 +31,8 @@ TERMS = {
     r"demoted": "A demoted answer's tokens still rank near the top, and an erased one's do not.",
     r"parting rank": "The parting rank is that of the right token, where the model's own reply leaves the answer.",
     r"\billusion\b": "The illusion is a model that still picks answers which it no longer says.",
+    r"no clear loss": "There is no clear loss if so few answers changed that chance could explain it.",
+    r"\bdegraded\b": "A degraded model has clearly lost answers, with no sign that it still picks them.",
     r"\bdense\b": "The dense model is the original.",
 }
 
@@ -41,11 +43,11 @@ def explanations(text: str, known: Iterable[str] = ()) -> list[str]:
     return [words for pattern, words in TERMS.items() if words not in said and re.search(pattern, text)]
 
 
-def explained(tables: Sequence[Table]) -> list[Table]:
-    """Those that have rows, each with help on the terms that no earlier one has."""
+def explained(tables: Sequence[Table], headline: str = "") -> list[Table]:
+    """Those that have rows, each with help on the terms that no earlier one has. The first also serves `headline`."""
     known, result = list[str](), []
     for table in (each for each in tables if each.rows):
         cells = [] if table.has_prose or table.pictures else [cell for row in table.rows for cell in row]
-        known += (new := explanations("\n".join([table.title, *table.columns, *cells]), known))
+        known += (new := explanations("\n".join([headline, table.title, *table.columns, *cells]), known))
         result.append(replace(table, help=" ".join(filter(None, [table.help, *new]))))
     return result

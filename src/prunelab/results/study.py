@@ -1,5 +1,6 @@
 """What `study` returns, and the cells that it is made from."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
@@ -11,6 +12,7 @@ from prunelab.results.base import Difference, Result, optional
 from prunelab.results.prune import Correct
 
 NOT_TESTED = "not tested"
+UNTESTED_FIGURE = re.compile(r"needs |measured for|per-block|no sparsity has|\d+ units are too few")
 
 
 class MaskDetail(Correct):
@@ -149,7 +151,7 @@ class Claim(Result):
     def _as_earlier_releases_stored_it(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        return {"tested": not str(fields.get("figure")).startswith(("needs ", "measured for", "per-block"))} | fields
+        return {"tested": not UNTESTED_FIGURE.match(str(fields.get("figure")))} | fields
 
     @property
     def verdict(self) -> str:

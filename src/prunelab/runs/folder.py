@@ -1,4 +1,4 @@
-"""A run folder: the one interface between the workers and whoever watches them. docs/runs.md gives the format."""
+"""A run folder: the one interface between the workers and whoever watches them. Format: docs/reference/runs.md."""
 
 import os
 import shutil

@@ -98,9 +98,9 @@ class ImageTask(ComparedTask):
         try:
             self.head_outputs, guesses = self._matched_classes(spec.model)
         except InputError:
-            if searches or not self.data.found_table:
+            if searches or not self.data.labels_found_in:
                 raise
-            progress.note(f"The labels in {self.data.found_table} are not this model's classes, and are not used.")
+            progress.note(f"The labels in {self.data.labels_found_in} are not this model's classes, and are not used.")
             self.data = self.data.without_classes()
             self.head_outputs, guesses = self._matched_classes(spec.model)
         sizes = (spec.test_size, spec.calibration_size, spec.proxy_size * searches)

@@ -1,4 +1,4 @@
-"""Each of Wen et al.'s five claims, judged on probes of models of several sizes. docs/illusion.md states the rules."""
+"""Each of Wen et al.'s five claims, judged on probes of models of several sizes. The rules are in the docs."""
 
 from collections.abc import Callable, Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Each of Li and Li's seven claims, judged on a study's cells. docs/plateau.md states the rules."""
+"""Each of Li and Li's seven claims, judged on a study's cells. docs/reference/study.md states the rules."""
 
 from collections.abc import Sequence
 from itertools import combinations, pairwise

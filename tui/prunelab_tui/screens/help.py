@@ -16,10 +16,10 @@ from prunelab_tui.screens.runs import RunsTab
 from prunelab_tui.widgets.budget import BudgetSlider
 from prunelab_tui.widgets.feature_panel import FeatureList
 from prunelab_tui.widgets.fields import Fields
+from prunelab_tui.widgets.foot import SPELLINGS
 from prunelab_tui.widgets.live import LivePanel
 from prunelab_tui.widgets.slider import SparsitySlider
 
-SPELLINGS = {"question_mark": "?", "full_stop": ".", "slash": "/"}
 PLACES: dict[str, type[DOMNode]] = {
     "Any list": List,
     "Options, Items and Runs": Searchable,

@@ -46,6 +46,7 @@ class Fields(List):
         super().__init__(id=id)
         self.form, self.keys, self._problems = form, list[str](), dict[str, str]()
         self._rows: list[Text] = []
+        self._kind = form.kind  # that the keys are of; a dialog may change the job before the panel is drawn again
 
     @property
     def key(self) -> str | None:
@@ -55,7 +56,7 @@ class Fields(List):
     @property
     def help(self) -> str:
         form, key = self.form, self.key
-        if key is None or key == "kind":
+        if key is None or key == "kind" or self._kind != form.kind:
             return f"{JOBS[form.kind]} ← and → choose another job, and r runs it."
         structure = form.values.get("structure") or (
             "channels" if form.values.get("data") and form.kind == "prune" else "weights"
@@ -64,7 +65,7 @@ class Fields(List):
         return f"{method}." if method else form.field(key).description or ""
 
     def show(self, keys: Sequence[str], problems: dict[str, str]) -> None:
-        before, self.keys, self._problems = self.key, list(keys), problems
+        before, self.keys, self._problems, self._kind = self.key, list(keys), problems, self.form.kind
         places = [place for place, key in enumerate(keys) if not key.startswith(HEADING)]
         indent = max((len(LABELS.get(keys[place], keys[place])) for place in places), default=0) + 1
         rows = [self._row(key, indent) for key in keys]
@@ -74,7 +75,8 @@ class Fields(List):
             self.highlighted = self.keys.index(before) if before and before in keys else next(iter(places), None)
 
     def on_resize(self) -> None:
-        self.show(self.keys, self._problems)
+        if self._kind == self.form.kind:
+            self.show(self.keys, self._problems)
 
     def _row(self, key: str, indent: int) -> Text:
         if key.startswith(HEADING):

@@ -13,7 +13,12 @@ from prunelab.report.terms import explanations
 from prunelab_tui.widgets.lines import Lines
 
 HELP_LINES = 2
+SPELLINGS = {"question_mark": "?", "full_stop": ".", "slash": "/"}
 ALWAYS = ("question_mark", "q")
+
+
+def key_name(binding: Binding) -> str:
+    return binding.key_display or SPELLINGS.get(binding.key, binding.key)
 
 
 def with_terms(help: str) -> str:
@@ -32,7 +37,7 @@ class Foot(Lines):
         shown: dict[str, Binding] = {}  # by action, each with its first key
         for each in (active.binding for active in screen.active_bindings.values() if active.binding.show):
             shown.setdefault(each.action, each)
-        keys = [(each.key, screen.app.get_key_display(each), each.description) for each in shown.values()]
+        keys = [(each.key, key_name(each), each.description) for each in shown.values()]
         if (help, keys) != self._said:
             self._said = help, keys
             self.show(lambda width, _: Group(*self._help(help, width), _keys(keys, width)))

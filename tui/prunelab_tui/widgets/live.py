@@ -138,7 +138,7 @@ class LivePanel(Vertical, can_focus=True):
     def _show_frontier(self, watched: Watched) -> None:
         assert isinstance(watched.spec, ShrinkSpec)
         points, point = self.points, self.point
-        curve = frontier_curve(points, point, by_bytes=watched.spec.counts_bytes)
+        curve = frontier_curve(points, point, by_bytes=watched.spec.counts_bytes, name="this one")
         self.query_one("#sweep-chart", Chart).draw(curve, FRONTIER_HELP)
         self._show_figures(watched, (points, point), frontier.described(points, point) if point else [])
         self.help = f"{watched.next_words} {FRONTIER_HELP * bool(point)}".strip()
