@@ -1,4 +1,4 @@
-"""The pages of the studies against the results beside them. A comment above each table names its file and its place there."""
+"""The pages of the studies against their results. A comment above each table names its file and its place there."""
 
 import json
 import re

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import prunelab
 from prunelab.report.formats import write_report
+from prunelab.report.harm import read_harm
 from prunelab.report.items import read_rows
 from prunelab.runs.folder import all_runs
 from prunelab.specs.jobs import FORMAT
@@ -120,5 +121,9 @@ def test_a_stored_frontier_opens_and_exports_a_point(stored):
     (run,) = all_runs(at_home(stored / "later") / "runs")
     assert leaves(run.result).items() <= leaves(run.typed_result().model_dump(mode="json")).items()
     assert "What else the search tried" in write_report(run, stored / "page.md")[0].read_text()
+    assert len(read_harm(run).examples) == len(run.result["harmed"])
+    shutil.copytree(Path(__file__).parent / "format-1-harm", run.path, dirs_exist_ok=True)  # files that a run may have
+    harm = read_harm(run)
+    assert (run.name, harm.classes[2].name, harm.examples[0].thumbnail[:4]) == ("first try", "7", "/9j/")
     point = run.result["frontier"][-1]
     assert prunelab.run(point_spec(run.spec, point["steps"], "small"))["pruned"]["flops"] == point["flops"]

@@ -67,3 +67,10 @@ def test_every_next_step_and_export_is_a_valid_job(request, name, expected):
     jobs = [prunelab.load_spec(each.values) for each in steps.values() if each.values]
     assert ({each.kind for each in jobs}, {each.model for each in jobs}) == (expected, {run.spec.model})
     assert [each.spec_for("out").kind for each in model_exports(run.spec)] == ["prune"]
+
+
+def test_a_password_in_a_typed_url_is_not_remembered():
+    form = Form()
+    form.switch("probe")
+    form.set("pruned", "http://me:hunter2@localhost:8000/v1")
+    assert ("pruned" in form.problems(), "hunter2" in str(form.memory())) == (True, False)

@@ -1,5 +1,6 @@
 """What the bench is set to: the values of one spec, as the user typed them."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
@@ -119,7 +120,8 @@ class Form:
             folder = str(working_folder())
         except InputError:
             folder = ""
-        return {"folder": folder, "kind": self.kind, "jobs": dict(self._left_as), "subject": self._subject}
+        jobs = {kind: _without_secrets(values) for kind, values in self._left_as.items()}
+        return {"folder": folder, "kind": self.kind, "jobs": jobs, "subject": _without_secrets(self._subject)}
 
     def restore(self, memory: Memory) -> None:
         def settled(values: Json) -> Json:
@@ -271,6 +273,11 @@ class Form:
             self.values = {key: value for key, value in self.values.items() if key not in stale}
             if not self.values.get("steps"):
                 self.values |= {"method": "reconstruct"} if takes_data else {"method": "wanda"}
+
+
+def _without_secrets(values: Json) -> Json:
+    """A spec refuses a URL with a password or a query, but it stays in its field until it is mended."""
+    return {key: value for key, value in values.items() if not re.search(r"(?i)https?://\S*[@?]", str(value))}
 
 
 def _carried(subject: Json, kind: str) -> Json:

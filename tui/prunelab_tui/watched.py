@@ -54,14 +54,17 @@ class Watched:
 
     async def follow(self, on_change: Callable[[], None]) -> None:
         async for event in engine.follow(self.run):
-            if event["event"] == "status" and event["status"] == "done":
-                await asyncio.to_thread(self._read_result)
-            self.state.apply(event)
-            on_change()
+            try:
+                if event["event"] == "status" and event["status"] == "done":
+                    await asyncio.to_thread(self._read_result)
+            finally:  # a run with a damaged result has ended all the same
+                self.state.apply(event)
+                on_change()
 
     def _read_result(self) -> None:
         result = self.run.typed_result()
-        self.next_steps, self.outline, self.result = next_steps(self.spec, result), outline_of(result), result
+        self.outline, self.result = outline_of(result), result
+        self.next_steps = next_steps(self.spec, result)
         if len(done := [each for each in self.sweep if each.result]) > 1:
             name = Path(self.spec.model).name
             outline = sweep_outline([PruneSummary(**dict(each.result or {}), model=name) for each in done])

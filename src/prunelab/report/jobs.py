@@ -39,7 +39,7 @@ def _finetune_outline(result: FinetuneResult) -> Outline:
         ["images it was trained on", f"{result.train_size:,}"],
     ]
     return Outline(
-        f"The model now names {result.accuracy:.1%} of {result.test_size:,} images rightly that it never saw.",
+        f"The fitted model gets {result.accuracy:.1%} of {result.test_size:,} held-out images right.",
         Table("Fine-tuning", ["", ""], rows),
         brief=f"{result.accuracy:.1%} right",
         sentences=[f"Saved in {result.out}."],

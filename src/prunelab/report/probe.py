@@ -162,7 +162,11 @@ def _diverged(result: DivergedModel) -> list[Table]:
         ],
     ]
     return [
-        Table(f"{result.title}: {result.items} prompts", ["", "now", "original"], rows),
+        Table(
+            f"{result.title}: beside the original",
+            ["", "original", "now"],
+            [[name, before, now] for name, now, before in rows],
+        ),
         Table(
             f"{result.title}: by file",
             ["file", "prompts", "KL", "same next token", "same reply"],

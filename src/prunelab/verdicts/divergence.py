@@ -73,5 +73,5 @@ def verdict(figures: Divergence) -> str:
     sentences = [f"{round(figures.same_reply * count)} of {count} replies are the same as the original's."]
     if figures.looping:
         looping, before = round(figures.looping * count), round(figures.dense_looping * count)
-        sentences.append(f"It gets stuck in a loop in {looping} replies, and the original in {before}.")
+        sentences.append(f"It gets stuck in a loop in {looping} of them, and the original in {before}.")
     return " ".join(sentences)
