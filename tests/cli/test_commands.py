@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,7 +29,7 @@ def test_a_job_its_json_and_the_commands_on_its_run(study_spec):
     assert ("A5, 80% removed" in done.stderr, "\x1b" in done.stderr) == (True, False)
     assert json_of("attach", result["run"][:-2]) == json_of("resume", "last") == result
     brief, verbose = (command("attach", "last", *more).stdout for more in ([], ["--verbose"]))
-    assert brief.startswith("Removing 80% of the channels by magnitude takes accuracy from")
+    assert re.match(r"(Warning: .*\n)*Removing 80% of the channels by magnitude takes accuracy from", brief)
     assert (brief.count("\n──"), "Escape from the plateau" in verbose, "not tested" in verbose) == (1, True, True)
     assert [each["run"] for each in json_of("runs")] == json_of("rm", "last")["removed"] == [result["run"]]
     assert json_of("runs") == []

@@ -49,6 +49,10 @@ class Outline:
     details: Sequence[Table] = ()  # behind --verbose or a fold
     notes: Sequence[str] = ()
 
+    @property
+    def lead(self) -> str:
+        return " ".join([*self.warnings, self.headline, *self.sentences])
+
 
 def prose_table(title: str, sentences: Sequence[str]) -> Table:
     return Table(title, [""], [[each] for each in sentences])

@@ -16,12 +16,12 @@ def html_page(title: str, outline: Outline, figures: Mapping[str, bytes], comman
     source = Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True, finalize=_harmless).from_string(source)
     # A fold may be opened alone, so each explains its own terms, but for those of the table in view.
-    folded = [each for table in outline.details for each in explained([outline.table, table], outline.headline)[1:]]
+    folded = [each for table in outline.details for each in explained([outline.table, table], outline.lead)[1:]]
     images = [(name, base64.b64encode(data).decode()) for name, data in figures.items()]
     return template.render(
         title=title,
         outline=outline,
-        tables=explained([outline.table], outline.headline),
+        tables=explained([outline.table], outline.lead),
         folded=folded,
         images=images,
         command=command,
@@ -41,7 +41,7 @@ def markdown_parts(outline: Outline) -> list[str]:
     lead = [*(f"Warning: {each}" for each in outline.warnings), outline.headline, *outline.sentences]
     tables = [
         "\n\n".join(filter(None, [f"## {as_markdown(each.title)}", markdown_table(each), as_markdown(each.help)]))
-        for each in explained([outline.table, *outline.details], outline.headline)
+        for each in explained([outline.table, *outline.details], outline.lead)
     ]
     return [
         *map(as_markdown, lead),

@@ -50,7 +50,11 @@ def study_headline(verdict: StudyVerdict, dense_accuracy: float, signal: str, un
 
 
 def _why_useless(row: SparsityRow) -> str:
-    return "the model is no better than chance" if "at chance" in row.flags else "the model has lost nothing yet"
+    return (
+        "the model is no better than chance"
+        if "at chance" in row.flags
+        else "the model is not shown to have lost anything"
+    )
 
 
 def _beside_noise(best: ClassRow | None) -> list[str]:

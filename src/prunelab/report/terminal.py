@@ -57,7 +57,7 @@ def rich_notes(notes: Sequence[str]) -> RenderableType:
 
 def rich_outline(outline: Outline, *, verbose: bool = False, told: Container[str] = ()) -> RenderableType:
     """`told` are the notes that the reader has just seen."""
-    tables = list(map(rich_table, explained([outline.table, *(outline.details if verbose else ())], outline.headline)))
+    tables = list(map(rich_table, explained([outline.table, *(outline.details if verbose else ())], outline.lead)))
     curves = [RichCurve(outline.sweep)] if outline.sweep else []
     notes = [note for note in outline.notes if note not in told]
     return Group(rich_lead(outline), Text(), *tables[:1], *curves, *tables[1:], rich_notes(notes))

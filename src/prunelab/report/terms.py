@@ -43,11 +43,11 @@ def explanations(text: str, known: Iterable[str] = ()) -> list[str]:
     return [words for pattern, words in TERMS.items() if words not in said and re.search(pattern, text)]
 
 
-def explained(tables: Sequence[Table], headline: str = "") -> list[Table]:
-    """Those that have rows, each with help on the terms that no earlier one has. The first also serves `headline`."""
+def explained(tables: Sequence[Table], lead: str = "") -> list[Table]:
+    """Those that have rows, each with help on the terms that no earlier one has. The first also serves `lead`."""
     known, result = list[str](), []
     for table in (each for each in tables if each.rows):
         cells = [] if table.has_prose or table.pictures else [cell for row in table.rows for cell in row]
-        known += (new := explanations("\n".join([headline, table.title, *table.columns, *cells]), known))
+        known += (new := explanations("\n".join([lead, table.title, *table.columns, *cells]), known))
         result.append(replace(table, help=" ".join(filter(None, [table.help, *new]))))
     return result

@@ -69,7 +69,7 @@ class ResultsTab(Scroll):
         self.scroll_home(animate=False)
 
     def _show_lead(self, watched: Watched, outline: Outline) -> None:
-        tables, result, curve = explained([outline.table], outline.headline), watched.result, outline.sweep
+        tables, result, curve = explained([outline.table], outline.lead), watched.result, outline.sweep
         self.query_one("#verdict", Lines).show(Group(rich_lead(outline), "", *map(rich_table, tables)))
         self.query_one("#notes", Lines).show(rich_notes(outline.notes))
         if isinstance(result, ShrinkResult) and isinstance(watched.spec, ShrinkSpec) and len(result.frontier) > 1:
