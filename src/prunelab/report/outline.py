@@ -51,7 +51,8 @@ class Outline:
 
     @property
     def lead(self) -> str:
-        return " ".join([*self.warnings, self.headline, *self.sentences])
+        """All the words that are in view beside the table."""
+        return " ".join([*self.warnings, self.headline, *self.sentences, *self.notes])
 
 
 def prose_table(title: str, sentences: Sequence[str]) -> Table:

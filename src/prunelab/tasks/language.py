@@ -36,7 +36,7 @@ from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenise
 SAMPLE_TOKENS = 256  # for a step that reads no data, but reports each block's error
 COLLAPSE = 20  # times the dense perplexity
 ZEROS_SAVE_NOTHING = (
-    "Zeros alone save neither bytes nor time: the matrices keep their size, and dense kernels multiply them."
+    "Zeros alone save neither bytes nor time: the matrices keep their size, and ordinary kernels multiply them."
 )
 
 
