@@ -20,7 +20,7 @@ from prunelab.results.prune import TrialCell
 from prunelab.runs.destination import Destination
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.tasks.image import ImageTask
-from tests import tiny
+from tests import kinds, tiny
 from tests.jobs.reports import assert_warnings_lead_the_report
 from tests.processes import events, resume_here
 
@@ -255,3 +255,15 @@ def test_inspect_needs_no_weights(prune_spec):
     assert facts["prunable_parameters"] == 2 * (32 * 32 + 2 * 16 * 32 + 3 * 32 * 64)
     assert facts["memory"]["activations"] == 4 * 128 * 2048 * 32
     assert "o_proj" in facts["left_dense"][1]
+
+
+def test_labels_that_were_only_found_in_the_folder_are_left_out_if_they_are_not_the_models(vit):
+    folder = kinds.data("images", Path("photos"), labelled=False)
+    rows = [f"{number}.png,{('cat', 'dog')[number % 2]}" for number in range(40)]
+    (folder / "metadata.csv").write_text("\n".join(["file_name,label", *rows]))
+    spec = {"kind": "prune", "model": vit, "method": "magnitude", "sparsity": 0.5, "device": "cpu"}
+    result = prunelab.run(spec, data=folder)
+    assert ("accuracy" in result["pruned"], "agreement" in result["pruned"]) == (False, True)
+    assert "The labels in metadata.csv are not this model's classes, and are not used." in result["notes"]
+    with pytest.raises(prunelab.InputError, match="Fit it first"):
+        prunelab.run(spec, data=folder / "metadata.csv")

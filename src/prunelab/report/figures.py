@@ -24,7 +24,7 @@ KAPPA_COLOURS = {0: "#009E73", 1: "#0072B2", 2: "#D55E00", None: "#777777"}
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 MODEL_COLOURS = {"dense": "#777777", "pruned": "#0072B2"}
 MODEL_NAMES = {"dense": "original", "pruned": "now"}
-MARKERS = "oD^sPv*8d<>xhH"  # in the order of the terminal's
+MARKERS = "oD^sPv*Xd<>p+x"  # in the order of the terminal's
 FORMAT_TICKS = {
     "open": "says",
     "prompted": "says, with\noptions",
