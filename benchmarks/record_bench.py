@@ -32,7 +32,7 @@ async def frames_of(runs):
         async def show(seconds, *keys):
             await pilot.press(*keys)
             await app.keys.done()
-            await pilot.pause(0.5)
+            await asyncio.sleep(0.5)
             frames.append((screen_of(app), seconds))
 
         await show(2.5)
@@ -44,11 +44,12 @@ async def frames_of(runs):
         await show(0.8, "r")
         watched, points = app.watching.in_view, 0
         while watched.state.status in ("queued", "running"):
-            await pilot.pause(0.3)
+            await asyncio.sleep(0.3)
             if len(app.bench.live.points) > points:
                 points = len(app.bench.live.points)
                 await show(0.8)
         assert watched.state.status == "done", watched.state.error
+        assert not watched.outline.warnings, watched.outline.warnings
         await show(4)
         await show(3, "i", *"j" * sum(item.outcome == "class" for item in await items_of(app)))
         await show(2.5, "n")

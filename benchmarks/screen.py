@@ -29,7 +29,7 @@ from prunelab_tui.form import Form
 from prunelab_tui.memory import Memory, keep
 
 STYLES = re.compile(rb"\x1b\[[0-9;]*m")
-EVENTS, ROUNDS = 100_000, 25
+EVENTS, ROUNDS = 100_000, 75
 LEFT, RIGHT = "\x1b[D", "\x1b[C"
 # Each with what it is for, and the text that shows its effect.
 KEYS = [
@@ -99,7 +99,7 @@ def launch(runs):
 def keys_while_streaming(runs):
     with bench(runs) as terminal:
         terminal.seconds_until("Run a paper's study")
-        terminal.seconds_until("share that is removed", "bo/seeds\r\r200\r\x1b\x1b3")
+        terminal.seconds_until("share that is removed", "bo/seeds\r\r600\r\x1b\x1b3")
         terminal.seconds_until("step of the search", "r")
         times, pauses = {}, random.Random(0)
         for kind, key, effect in KEYS * ROUNDS:

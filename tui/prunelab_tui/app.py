@@ -12,6 +12,7 @@ from textual import events, work
 from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
+from textual.widget import Widget
 from textual.widgets import ContentSwitcher
 
 from prunelab import engine
@@ -169,6 +170,7 @@ class Bench(App[None]):
     def on_resize(self, event: events.Resize) -> None:
         self.top_bar.is_narrow = event.size.width < TWO_COLUMNS_FROM
         self.bench.set_class(self.top_bar.is_narrow, "narrow")
+        self._is_stale = True
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         status = watched.state.status if (watched := self.watching.in_view) else None
@@ -180,7 +182,12 @@ class Bench(App[None]):
     def on_form_changed(self) -> None:
         self.bench.show_form()
 
+    def _focus(self, widget: Widget) -> None:
+        self.screen_stack[0].set_focus(widget)
+        self.bench.mark_focus()  # at once, so that it is in the same frame
+
     def on_descendant_focus(self) -> None:
+        self.bench.mark_focus()
         self._show_help()
 
     def _show_help(self) -> None:
@@ -198,7 +205,8 @@ class Bench(App[None]):
         if isinstance(tab := self.tabs.visible_content, ResultsTab | ItemsTab):
             await tab.show(watched)
         elif tab is self.bench:
-            self.bench.show_run(watched, self.watching.history(watched), self.watching.waiting_behind(watched))
+            history, waiting = self.watching.history(watched), self.watching.waiting_behind(watched)
+            self._is_stale = not self.bench.show_run(watched, history, waiting)
         self._show_help()
 
     @guarded
@@ -210,14 +218,17 @@ class Bench(App[None]):
         if name in made and not self.tabs.query(f"#{name}"):  # when first needed, for a quick first paint
             await self.tabs.add_content(made[name]())  # type: ignore[operator]
         self.tabs.current = "bench" if name == "live" else name
-        self.screen_stack[0].set_focus(self.tabs.query_one(ENTRY[name]))
-        if isinstance(tab := self.tabs.visible_content, ResultsTab | ItemsTab | RunsTab):
+        self._focus(self.tabs.query_one(ENTRY[name]))
+        tab = self.tabs.visible_content
+        if isinstance(tab, RunsTab) and tab.lines and not self.keys.has_waiting:
+            tab.call_after_refresh(tab.show)  # the list as it was comes first
+        elif isinstance(tab, ResultsTab | ItemsTab | RunsTab):
             await tab.show(self.watching.in_view)
 
     async def action_panel(self, number: int) -> None:
         if self.top_bar.tab != "bench":
             await self.action_tab("bench")
-        self.screen_stack[0].set_focus(self.bench.entries[number - 1])
+        self._focus(self.bench.entries[number - 1])
 
     async def _show_form(self, panel: int = 1) -> None:
         self.bench.show_form()

@@ -9,6 +9,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from textual import events
@@ -21,7 +22,7 @@ from textual.message_pump import MessagePump
 Typed = events.Key | events.Paste
 LONE_ESCAPE = re.compile(r"\x1b(?=[^\[O\]P_\\])")  # those characters begin or end a longer sequence
 ESCAPE_KEY = "\x1b[27u"
-PATIENCE_SECONDS = 5
+DRAWING_SECONDS, PATIENCE_SECONDS = 0.04, 5
 CALM_ROUNDS = 2  # a worker that waits for one dialog opens the next a turn of the loop later
 
 
@@ -30,15 +31,23 @@ class KeyQueue:
         self.app, self.deliver, self.after = app, deliver, after
         self.last_key = time.monotonic()
         self._waiting: deque[Typed] = deque()
+        self._another_came = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     async def put(self, event: Typed) -> None:
         self._waiting.append(event)
         self.last_key = time.monotonic()
         if self._task is None or self._task.done():
+            self._another_came.clear()
             self._task = asyncio.create_task(self._drain())
             self._task.add_done_callback(self._drained)
             await self.deliver(self._waiting.popleft())
+        else:
+            self._another_came.set()
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
 
     async def done(self) -> None:
         """Returns when every key so far has taken effect."""
@@ -46,6 +55,8 @@ class KeyQueue:
             await asyncio.wait([self._task])
 
     async def _drain(self) -> None:
+        with suppress(TimeoutError):  # a key that came alone is drawn first
+            await asyncio.wait_for(self._another_came.wait(), DRAWING_SECONDS)
         await self._settle()
         while self._waiting and self.app.call_later(self.deliver, self._waiting.popleft()):
             await self._settle()

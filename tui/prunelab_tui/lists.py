@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from rich.text import Text
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import Input, OptionList
@@ -16,6 +17,16 @@ class List(OptionList):
 
     def __init__(self, *, id: str | None = None) -> None:
         super().__init__(id=id, compact=True)
+
+    def replace_rows(self, rows: Sequence[Text]) -> bool:
+        """In place, which spares laying the screen out again. False if that would change the list's height."""
+        before = [option.prompt for option in self.options]
+        if [str(each).count("\n") for each in before] != [each.plain.count("\n") for each in rows]:
+            return False
+        for place, (old, new) in enumerate(zip(before, rows, strict=True)):
+            if old != new:
+                self.replace_option_prompt_at_index(place, new)
+        return True
 
 
 class Scroll(VerticalScroll):

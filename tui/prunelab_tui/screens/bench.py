@@ -20,7 +20,7 @@ from prunelab_tui.widgets.slider import SparsitySlider
 class BenchTab(Horizontal):
     def __init__(self, form: Form) -> None:
         super().__init__(id="bench")
-        self.form, self.live = form, LivePanel()
+        self.form, self.live, self._panels = form, LivePanel(), list[Widget]()
 
     def compose(self) -> ComposeResult:
         with Vertical(id="setup"):
@@ -32,6 +32,7 @@ class BenchTab(Horizontal):
         yield self.live
 
     def on_mount(self) -> None:
+        self._panels = list(self.query(".panel"))
         self.show_form()
 
     def show_form(self) -> None:
@@ -42,12 +43,21 @@ class BenchTab(Horizontal):
             each.display = each is self.slider
         self.slider.show(size, problems)
 
-    def show_run(self, watched: Watched, history: Sequence[Watched], waiting: int) -> None:
+    def mark_focus(self) -> None:
+        if not self.display or not (focused := self.screen.focused):
+            return
+        for panel in self._panels:
+            if (is_focused := panel in focused.ancestors_with_self) != panel.has_class("focused"):
+                panel.set_class(is_focused, "focused", update=False)
+                self.app.stylesheet.apply(panel)
+
+    def show_run(self, watched: Watched, history: Sequence[Watched], waiting: int) -> bool:
+        """Whether nothing is left to draw."""
         if self.live.display:
-            self.live.show(watched, history, waiting)
-        else:
-            brief = watched.outline.brief if watched.outline else ""
-            self.query_one("#status", Lines).show(status_line(watched, waiting) + plain(brief))
+            return self.live.show(watched, history, waiting)
+        brief = watched.outline.brief if watched.outline else ""
+        self.query_one("#status", Lines).show(status_line(watched, waiting) + plain(brief))
+        return True
 
     @property
     def slider(self) -> SparsitySlider | BudgetSlider:

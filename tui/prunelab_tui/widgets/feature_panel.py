@@ -25,7 +25,7 @@ from prunelab_tui.widgets.fields import Fields, FormChanged
 from prunelab_tui.widgets.lines import Lines
 
 LEVELS = " ▁▂▃▄▅▆▇█"
-MAX_SHAPE_ROWS = 14
+MAX_SHAPE_ROWS = 12
 TITLES = {"study": "Features", "finetune": "Training", "shrink": "Export"}
 
 
@@ -122,8 +122,9 @@ class FeaturePanel(Vertical):
             plain(f"{group if groups.index(group) == place else '':<7} [{'x' if name in chosen else ' '}] {name}")
             for place, (group, name) in enumerate(zip(groups, classes.names, strict=True))
         ]
-        place = classes.highlighted or 0
-        classes.set_options([Option(row) for row in rows]).highlighted = min(place, len(rows) - 1)
+        if not classes.replace_rows(rows):
+            place = classes.highlighted or 0
+            classes.set_options([Option(row) for row in rows]).highlighted = min(place, len(rows) - 1)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         names = self.query_one(FeatureList).names

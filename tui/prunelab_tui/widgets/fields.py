@@ -45,7 +45,6 @@ class Fields(List):
     def __init__(self, form: Form, *, id: str) -> None:
         super().__init__(id=id)
         self.form, self.keys, self._problems = form, list[str](), dict[str, str]()
-        self._rows: list[Text] = []
         self._kind = form.kind  # that the keys are of; a dialog may change the job before the panel is drawn again
 
     @property
@@ -65,12 +64,12 @@ class Fields(List):
         return f"{method}." if method else form.field(key).description or ""
 
     def show(self, keys: Sequence[str], problems: dict[str, str]) -> None:
+        is_same_list = self.keys == list(keys)
         before, self.keys, self._problems, self._kind = self.key, list(keys), problems, self.form.kind
         places = [place for place, key in enumerate(keys) if not key.startswith(HEADING)]
         indent = max((len(LABELS.get(keys[place], keys[place])) for place in places), default=0) + 1
         rows = [self._row(key, indent) for key in keys]
-        if rows != self._rows:
-            self._rows = rows
+        if not (is_same_list and self.replace_rows(rows)):
             self.set_options([Option(row, disabled=place not in places) for place, row in enumerate(rows)])
             self.highlighted = self.keys.index(before) if before and before in keys else next(iter(places), None)
 

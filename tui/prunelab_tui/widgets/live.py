@@ -1,5 +1,6 @@
 """Panel 4: the run in view. Its main figures come first, and the curves take the room that is left."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -40,6 +41,8 @@ AFTERWARDS = {
 }
 FRONTIER_HELP = "Each marker is a model that the search tried. ← and → go from one to the next, and x exports it."
 BAR_WIDTH = 16
+# The figures change with nearly every event, and a key must wait for each repaint. Only a run's first ones are urgent.
+FIRST_SECONDS, FIGURES_SECONDS = 3, 1.5
 
 
 def status_line(watched: Watched, waiting: int) -> Text:
@@ -74,6 +77,7 @@ class LivePanel(Vertical, can_focus=True):
         self._watched: Watched | None = None
         self._walked_to: Point | None = None
         self._figures: object = None
+        self._followed_at = self._drawn_at = 0.0
 
     def compose(self) -> ComposeResult:
         yield Lines(id="progress")
@@ -114,13 +118,22 @@ class LivePanel(Vertical, can_focus=True):
 
     def follow(self, watched: Watched) -> None:
         if watched is not self._watched:
-            self._walked_to, self._watched = None, watched
+            self._walked_to, self._watched, self._followed_at = None, watched, time.monotonic()
             self.border_title = plain(f"4 Live: {Path(watched.spec.model).name}")
             self.border_subtitle = plain(watched.run.name or watched.run.id)
 
-    def show(self, watched: Watched, history: Sequence[Watched], waiting: int) -> None:
+    def show(self, watched: Watched, history: Sequence[Watched], waiting: int) -> bool:
+        """Whether the figures are now up to date."""
         self.follow(watched)
         self.query_one("#progress", Lines).show(status_line(watched, waiting))
+        now, is_running = time.monotonic(), watched.state.status == "running"
+        if is_running and self._followed_at + FIRST_SECONDS < now < self._drawn_at + FIGURES_SECONDS:
+            return False
+        self._drawn_at = now
+        self._show_all(watched, history)
+        return True
+
+    def _show_all(self, watched: Watched, history: Sequence[Watched]) -> None:
         steps, sweep = self.query_one("#step-chart", Chart), self.query_one("#sweep-chart", Chart)
         if isinstance(watched.spec, ShrinkSpec):
             steps.draw(None)
