@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from prunelab.report.shrink import gain_and_loss
+from prunelab.report.text import without_interval
 from prunelab.results.shrink import Point
-from prunelab.specs.catalogue import OWN_ANSWERS, SINGLE_FILES
+from prunelab.specs.catalogue import OWN_ANSWERS, SINGLE_FILES, format_of_type
 from prunelab.specs.jobs import (
     ImageSettings,
     Job,
@@ -50,7 +51,7 @@ def model_exports(spec: Spec, point: Point | None = None) -> list[ModelExport]:
     """One for each model that the job makes. `point` is the one in hand of a shrink that has been searched."""
     match spec:
         case ShrinkSpec() if point:
-            label = gain_and_loss(point.speedup, point.bytes_share, point.drop).partition(" [")[0]
+            label = without_interval(gain_and_loss(point.speedup, point.bytes_share, point.drop))
             return [ModelExport(label, partial(point_spec, spec, point.steps), spec.format)]
         case ShrinkSpec():
             return [ModelExport(f"the best that is {spec.budget_words}", partial(_with_out, spec), spec.format)]
@@ -70,8 +71,7 @@ def _with_out(spec: Spec, out: str) -> Spec:
 
 
 def _format_of(spec: PruneSpec) -> str:
-    types = {"int8": "onnx", "W4A16": "compressed-tensors", "W8A16": "compressed-tensors"}
-    implied = types.get(spec.quantise or "", "gguf") if spec.quantise or spec.size else "safetensors"
+    implied = format_of_type(spec.quantise) if spec.quantise or spec.size else "safetensors"
     return spec.export_format or spec.file_format or implied
 
 
@@ -88,12 +88,14 @@ def _of_probe(spec: ProbeSpec) -> list[ModelExport]:
     def prune(settings: dict[str, object], out: str) -> Spec:
         return load_spec(_shared(spec, RecipeSettings) | settings, kind="prune", out=out)
 
+    typed: list[dict[str, object]]
+    if spec.steps:
+        typed = [{"steps": each.tables()} for each in spec.listed_recipes()]
+    else:
+        typed = [{"method": method, "sparsity": sparsity} for method, sparsity in spec.sweep]
     exports = []
     for place, recipe in enumerate(recipes_of(spec, TASK_RULES["language"])):
-        if spec.steps:
-            settings: dict[str, object] = {"steps": spec.listed_recipes()[place].tables()}
-        else:
-            settings = dict(zip(("method", "sparsity"), spec.sweep[place], strict=True))
+        settings = typed[place]
         if any(step.calibration == OWN_ANSWERS for step in recipe.steps):
             settings["calibration_questions"] = spec.calibration_questions or spec.data
         form = recipe.quantising.format if recipe.quantising else "safetensors"

@@ -116,17 +116,13 @@ class Form:
 
     def memory(self) -> Json:
         self._leave()
-        try:
-            folder = str(working_folder())
-        except InputError:
-            folder = ""
         jobs = {kind: _without_secrets(values) for kind, values in self._left_as.items()}
-        return {"folder": folder, "kind": self.kind, "jobs": jobs, "subject": _without_secrets(self._subject)}
+        return {"folder": _here(), "kind": self.kind, "jobs": jobs, "subject": _without_secrets(self._subject)}
 
     def restore(self, memory: Memory) -> None:
         def settled(values: Json) -> Json:
             """What was typed in another folder still names the same files."""
-            return values if memory.folder == self.memory()["folder"] else anchored(values, Path(memory.folder))
+            return values if memory.folder == _here() else anchored(values, Path(memory.folder))
 
         jobs = {kind: settled(values) for kind, values in memory.jobs.items() if values["kind"] == kind in KINDS}
         self._left_as, self._subject = jobs, settled(memory.subject)
@@ -275,6 +271,13 @@ class Form:
                 self.values |= {"method": "reconstruct"} if takes_data else {"method": "wanda"}
 
 
+def _here() -> str:
+    try:
+        return str(working_folder())
+    except InputError:
+        return ""
+
+
 def _without_secrets(values: Json) -> Json:
     """A spec refuses a URL with a password or a query, but it stays in its field until it is mended."""
     return {key: value for key, value in values.items() if not re.search(r"(?i)https?://\S*[@?]", str(value))}
@@ -284,9 +287,9 @@ def _carried(subject: Json, kind: str) -> Json:
     """What of the user's model and data suits this kind of job."""
     if "model" not in subject:
         return {}
-    size, data, source = size_of(str(subject["model"])), subject.get("data"), subject["kind"]
-    if kind == source:
+    if kind == (source := subject["kind"]):
         return {}  # it was left with them
+    size, data = size_of(str(subject["model"])), subject.get("data")
     is_language = not size.takes_data if size else source == "probe" or (source == "prune" and not data)
     if kind in (("study", "finetune") if is_language else ("probe",) if size else ()):
         return {}

@@ -1,12 +1,14 @@
 """What all lists share: `j` and `k`, and for the long ones a search and sorting."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 from rich.text import Text
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import Input, OptionList
+
+Row = TypeVar("Row")
 
 
 class List(OptionList):
@@ -17,6 +19,11 @@ class List(OptionList):
 
     def __init__(self, *, id: str | None = None) -> None:
         super().__init__(id=id, compact=True)
+
+    def highlighted_of(self, rows: Sequence[Row]) -> Row | None:
+        """`rows` are what the options stand for, in their order."""
+        place = self.highlighted
+        return rows[place] if place is not None and place < len(rows) else None
 
     def replace_rows(self, rows: Sequence[Text]) -> bool:
         """In place, which spares laying the screen out again. False if that would change the list's height."""

@@ -37,7 +37,7 @@ def _line(summary: Json) -> RunLine:
     run, status, error = Run(Path(summary["path"])), summary["status"], summary.get("error", "")
     try:
         method, budget = method_and_budget(run.spec)
-        used, result = _outcome(run, (run.path / "result.json").stat().st_mtime_ns) if status == "done" else ("", "")
+        used, result = _outcome(run, run.result_path.stat().st_mtime_ns) if status == "done" else ("", "")
         method = method or used or "default"
     except (InputError, OSError) as problem:
         method, budget, result, error = "", "", "", error or str(problem)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language, removed
 from prunelab.report.outline import Curve, Outline, Series, Table, prose_table
-from prunelab.report.text import NOTHING, change, counted, lost, number, percent
+from prunelab.report.text import NOTHING, change, counted, lost, number, percent, without_interval
 from prunelab.results.base import EmptyRate, in_points
 from prunelab.results.divergence import Divergence
 from prunelab.results.probe import DivergedModel, Flips, Gate, ProbedModel, ProbeResult
@@ -78,7 +78,7 @@ def _headline(result: Probed, *, names_data: bool = False) -> str:
 
 def _brief(result: Probed) -> str:
     if isinstance(result, ProbedModel):
-        return lost(result.drops["open"]).partition(" [")[0]
+        return without_interval(lost(result.drops["open"]))
     return f"{_harm(result):.1%} of {'replies' if result.divergence.same_top is None else 'tokens'} differ"
 
 

@@ -3,7 +3,17 @@
 from collections.abc import Callable
 
 from prunelab.report.outline import Outline, Table, prose_table
-from prunelab.report.text import NOTHING, amount, gains, lost, megabytes, number, parameter_count, percent
+from prunelab.report.text import (
+    NOTHING,
+    amount,
+    gains,
+    lost,
+    megabytes,
+    number,
+    parameter_count,
+    percent,
+    without_interval,
+)
 from prunelab.results.prune import AGREEMENTS, MEASURES, ExportResult, PruneResult
 
 UNMEASURED = "what it lost is not measured"
@@ -17,7 +27,7 @@ def prune_outline(result: PruneResult) -> Outline:
     return Outline(
         f"{gain_of(result)}, {loss}.",
         _figures(result),
-        brief=", ".join([gain_of(result, briefly=True), *[loss.partition(" [")[0]] * is_measured]),
+        brief=", ".join([gain_of(result, briefly=True), *[without_interval(loss)] * is_measured]),
         sentences=[*[HOW_TO_MEASURE] * (not is_measured), *where_saved(result.out, result.export)],
         details=[prose_table("What was done", done), *_parts(result)],
     )

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 
 from prunelab.report.outline import Curve, Outline, Series, Table, prose_table
 from prunelab.report.prune import where_saved
-from prunelab.report.text import NOTHING, amount, change, gains, lost, megabytes, number, parameter_count
+from prunelab.report.text import (
+    NOTHING,
+    amount,
+    change,
+    gains,
+    lost,
+    megabytes,
+    number,
+    parameter_count,
+    without_interval,
+)
 from prunelab.results.base import Difference
 from prunelab.results.shrink import BlockLeft, Point, ShrinkResult
 
@@ -18,7 +28,7 @@ def shrink_outline(result: ShrinkResult) -> Outline:
     return Outline(
         f"{headline}.",
         first,
-        brief=headline.partition(" [")[0],
+        brief=without_interval(headline),
         warnings=[*result.warnings, *[f"The budget, {result.budget}, is missed. {result.reason}"] * (not result.met)],
         sentences=[
             _quality(result) + f" The budget, {result.budget}, is met." * bool(result.met and result.budget),

@@ -49,6 +49,11 @@ def lost(loss: Difference | ClusteredDifference) -> str:
     return "{} [{:.1f}, {:.1f}]".format(words, *sorted([abs(low), abs(high)]))
 
 
+def without_interval(words: str) -> str:
+    """Of words that end as `lost` ends them."""
+    return words.partition(" [")[0]
+
+
 def gained(gain: Difference) -> str:
     """Of one that is clearly above 0."""
     mean, _, interval = in_points(gain, "").partition(" ")

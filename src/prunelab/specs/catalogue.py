@@ -116,3 +116,8 @@ def is_url(name: str) -> bool:
 def is_served(name: str) -> bool:
     """Whether a server answers for this model, and not this process."""
     return is_url(name) or (name.casefold().endswith(".gguf") and not Path(name).is_dir())
+
+
+def format_of_type(quantised_type: str | None) -> str:
+    """GGUF for none, since only GGUF is quantised to a size."""
+    return next((name for name, types in QUANTISED_TYPES.items() if quantised_type in types), "gguf")

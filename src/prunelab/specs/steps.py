@@ -7,7 +7,15 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError
 from prunelab.specs import values
-from prunelab.specs.catalogue import CHANNEL_METHODS, METHODS, OWN_ANSWERS, QUANTISED_TYPES, UNITS, WEIGHT_METHODS
+from prunelab.specs.catalogue import (
+    CHANNEL_METHODS,
+    METHODS,
+    OWN_ANSWERS,
+    QUANTISED_TYPES,
+    UNITS,
+    WEIGHT_METHODS,
+    format_of_type,
+)
 from prunelab.specs.step_bases import PlannedSpec, PruningSpec, StepSpec
 from prunelab.specs.values import Count, Listed, Name, Share, Size, Sparsity, Table, kept_of_each, one_of
 
@@ -301,7 +309,7 @@ class QuantiseSpec(StepSpec):
 
     @property
     def format(self) -> str:
-        return next((name for name, types in QUANTISED_TYPES.items() if self.type in types), "gguf")
+        return format_of_type(self.type)
 
     @property
     def is_coarse(self) -> bool:

@@ -51,8 +51,7 @@ class ItemsTab(Sortable):
 
     @property
     def chosen(self) -> Item | None:
-        place = self.query_one(List).highlighted
-        return self.listed[place] if place is not None and place < len(self.listed) else None
+        return self.query_one(List).highlighted_of(self.listed)
 
     @property
     def help(self) -> str:

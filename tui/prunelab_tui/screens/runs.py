@@ -72,8 +72,7 @@ class RunsTab(Sortable):
 
     @property
     def chosen(self) -> RunLine | None:
-        place = self.query_one(List).highlighted
-        return self.listed[place] if place is not None and place < len(self.listed) else None
+        return self.query_one(List).highlighted_of(self.listed)
 
     @guarded
     async def show(self, _: object = None) -> None:

@@ -49,8 +49,7 @@ class Fields(List):
 
     @property
     def key(self) -> str | None:
-        place = self.highlighted
-        return self.keys[place] if place is not None and place < len(self.keys) else None
+        return self.highlighted_of(self.keys)
 
     @property
     def help(self) -> str:
