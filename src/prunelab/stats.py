@@ -1,9 +1,11 @@
 """Intervals and paired tests, on SciPy."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 
 from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate
@@ -11,6 +13,82 @@ from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Ra
 RESAMPLES = 1000
 PERMUTATIONS = 9999
 CLEAR_LEAD = 1.0  # standard errors
+TAIL = 0.025  # on each side of a 95% interval
+DRAWS = 4000  # of the Bayesian bootstrap
+UNSEEN_FACTOR = 4  # A measure with no upper end is taken to reach this many times the largest value seen.
+LEAST_UNSEEN = 1e-6  # It reaches at least this far, even if every value seen is 0.
+
+
+@dataclass(frozen=True)
+class Interval:
+    """An estimate with the ends of its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+def mean_interval(
+    values: ArrayLike,
+    clusters: Sequence[object] | None = None,
+    *,
+    weights: ArrayLike | None = None,
+    lowest: float = -1.0,
+    highest: float = 1.0,
+) -> Interval:
+    """Return the mean of one value for each distinct example, with an interval that is honest for any sample size.
+
+    Values lie between `lowest` and `highest`: the defaults suit paired losses, 0 and 1 suit shares, and 0 and
+    infinity suit KL divergences. Examples in one cluster, such as questions on one passage, may go wrong together.
+    `weights` says how much each example counts, such as its number of tokens.
+
+    This is the bound of Gaffke (2005) and of Learned-Miller and Thomas (2019): a Bayesian bootstrap to which one unseen
+    example is added, the worst possible for the upper end and the best possible for the lower. For a share it is the
+    Clopper-Pearson interval. Unlike a plain bootstrap it has a width when no example has changed.
+    """
+    each = np.asarray(values, dtype=float)
+    sizes = np.ones(len(each)) if weights is None else np.asarray(weights, dtype=float)
+    if math.isinf(highest):
+        highest = max(UNSEEN_FACTOR * float(each.max()), LEAST_UNSEEN)
+    mean = float(each @ sizes / sizes.sum())
+    low, high = _bootstrap_with_unseen(each * sizes, sizes, lowest, highest)
+    if clusters is not None:
+        members = np.unique([str(name) for name in clusters], return_inverse=True)[1]
+        sums, totals = np.bincount(members, each * sizes), np.bincount(members, sizes)
+        clustered_low, clustered_high = _bootstrap_with_unseen(sums, totals, lowest, highest)
+        # A few clusters may agree by chance, which must not make the interval narrower.
+        low, high = min(low, clustered_low), max(high, clustered_high)
+    return Interval(mean, min(low, mean), max(high, mean))
+
+
+def _bootstrap_with_unseen(sums: np.ndarray, sizes: np.ndarray, lowest: float, highest: float) -> tuple[float, float]:
+    # Equal units are drawn together, since a sum of exponential weights is one gamma weight.
+    units, counts = np.unique(np.column_stack([sums, sizes]), axis=0, return_counts=True)
+    rng = np.random.default_rng(0)
+    drawn = np.zeros((DRAWS, 2))
+    for start in range(0, len(units), 500):  # to bound the memory
+        part = slice(start, start + 500)
+        drawn += rng.standard_gamma(counts[part], (DRAWS, len(counts[part]))) @ units[part]
+    # The unseen unit is as large as the one that a random example lies in. Its weights are evenly spaced quantiles,
+    # which makes the interval exact where nothing changed.
+    unseen = stats.expon.ppf((np.arange(DRAWS) + 0.5) / DRAWS) * (sizes @ sizes / sizes.sum())
+    best, worst = ((drawn[:, 0] + unseen * end) / (drawn[:, 1] + unseen) for end in (lowest, highest))
+    return float(np.quantile(best, TAIL)), float(np.quantile(worst, 1 - TAIL))
+
+
+def unseen_share(count: float) -> float:
+    """Return the largest share of examples that could be broken although none of `count` random ones is."""
+    return 1 - TAIL ** (1 / count)
+
+
+def statistic_interval(effect: "Effect", count: int) -> Interval:
+    """Return the interval for a loss that is no mean, such as one in Spearman's ρ, from its bootstrap error.
+
+    As in `mean_interval`, it leaves room for broken examples that are too rare to be among the `count`.
+    """
+    found, room = effect.summary(2 * TAIL), unseen_share(count)
+    end = max(1.0, abs(effect.mean))
+    return Interval(effect.mean, max(-end, found.low - room), min(end, found.high + room))
 
 
 def rate(count: int, total: int) -> Rate:

@@ -1,8 +1,10 @@
 """The base of all results, and the figures that several share."""
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
+
+Verdict = Literal["met", "missed", "undecided"]  # on a budget or a gate
 
 
 class Result(BaseModel):
