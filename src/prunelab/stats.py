@@ -48,6 +48,8 @@ def mean_interval(
     """
     each = np.asarray(values, dtype=float)
     sizes = np.ones(len(each)) if weights is None else np.asarray(weights, dtype=float)
+    # A difference of two differences can lie outside the usual ends.
+    lowest, highest = min(lowest, float(each.min())), max(highest, float(each.max()))
     if math.isinf(highest):
         highest = max(UNSEEN_FACTOR * float(each.max()), LEAST_UNSEEN)
     mean = float(each @ sizes / sizes.sum())
@@ -198,20 +200,14 @@ def holm(effects: Sequence[Effect], level: float) -> list[Difference]:
 
 
 def clustered_difference(differences: Sequence[float] | np.ndarray, clusters: Sequence[object]) -> ClusteredDifference:
-    """The mean of paired differences, where those in one cluster (questions on one passage) may go together.
+    """Return the mean of paired differences between -1 and 1, where those in one cluster may go together.
 
-    The interval resamples whole clusters, and the p-value flips their signs.
+    The p-value flips the signs of whole clusters, such as the questions on one passage.
     """
+    found = mean_interval(differences, clusters)
     members = np.unique([str(each) for each in clusters], return_inverse=True)[1]
-    sums, sizes = np.bincount(members, np.asarray(differences, dtype=float)), np.bincount(members)
-    mean, total = float(sums.sum() / sizes.sum()), int(sizes.sum())
-    if len(sums) < 2:
-        return ClusteredDifference(mean=mean, total=total, low=None, high=None, p=None)
-
-    def ratio(sums: np.ndarray, sizes: np.ndarray, axis: int) -> np.ndarray:
-        return sums.sum(axis) / sizes.sum(axis)
-
-    options = {"n_resamples": PERMUTATIONS, "batch": 500, "rng": 0}
-    low, high = stats.bootstrap((sums, sizes), ratio, paired=True, method="percentile", **options).confidence_interval
-    p = stats.permutation_test((sums,), np.sum, permutation_type="samples", **options).pvalue
-    return ClusteredDifference(mean=mean, total=total, low=float(low), high=float(high), p=float(p))
+    sums, p = np.bincount(members, np.asarray(differences, dtype=float)), None
+    if len(sums) > 1:
+        options = {"n_resamples": PERMUTATIONS, "batch": 500, "rng": 0}
+        p = float(stats.permutation_test((sums,), np.sum, permutation_type="samples", **options).pvalue)
+    return ClusteredDifference(mean=found.mean, total=len(members), low=found.low, high=found.high, p=p)
