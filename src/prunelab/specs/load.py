@@ -26,6 +26,7 @@ from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Spec, Training, c
 from prunelab.specs.probing import Prompts
 from prunelab.specs.problems import problems_of
 from prunelab.specs.sources import OWN_NAMES, SOURCE_KEYS, check_sources, names_in
+from prunelab.specs.stored import upgraded
 
 MAX_SPEC_MIB = 1
 MAX_NESTING = 8
@@ -119,7 +120,7 @@ def load_spec(source: str | Path | Mapping[str, Any], /, **overrides: Any) -> Sp
     if isinstance(values.get("out"), str) and values["out"]:
         values["out"] = str(_resolved(user_path(values["out"])))
         _refuse_broken_text({"out": values["out"]})  # the working folder's name is now part of it
-    spec = validate(values)
+    spec = _validated(values)
     check_sources(spec)
     return spec
 
@@ -138,7 +139,14 @@ def _resolved(out: Path) -> Path:
 
 
 def validate(values: Mapping[str, Any]) -> Spec:
-    """A spec from values whose paths are already settled."""
+    """Return the spec that prunelab itself stored as `values`, in this release or an earlier one.
+
+    What `load_spec` refuses only of a new run is not checked here, so that every stored run opens.
+    """
+    return _validated(upgraded(values))
+
+
+def _validated(values: Mapping[str, Any]) -> Spec:
     fields = dict(values)
     if (version := fields.pop("format", FORMAT)) != FORMAT:
         raise SpecError({"format": f"this prunelab reads format {FORMAT}, not {version!r}. Upgrade prunelab."})

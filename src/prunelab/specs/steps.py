@@ -17,7 +17,7 @@ from prunelab.specs.catalogue import (
     format_of_type,
 )
 from prunelab.specs.step_bases import PlannedSpec, PruningSpec, StepSpec
-from prunelab.specs.values import Count, Listed, Name, Share, Size, Sparsity, Table, kept_of_each, one_of
+from prunelab.specs.values import Count, Limit, Listed, Name, Share, Size, Sparsity, Table, kept_of_each, one_of
 
 POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
@@ -41,8 +41,8 @@ class SearchSettings(Table):
 
 
 class ChannelsSettings(SearchSettings):
-    max_drop: Share | None = None
-    """Image classifiers: remove as many channels as lose at most this much accuracy, by the search of `shrink`."""
+    max_drop: Limit | None = None
+    """Image classifiers: remove as many channels as lose at most this much accuracy, such as 1% for one point."""
     repair: Repair | None = None
     """none, mean or least-squares; least-squares for reconstruct and auto by default."""
     widths: Widths | None = None

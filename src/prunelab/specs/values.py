@@ -12,6 +12,7 @@ from prunelab.files import encodings_by_name
 from prunelab.specs.catalogue import FEATURES
 
 LEAST_BARE_BYTES = 10_000  # a smaller number without a unit is more likely megabytes or percent
+MOST_BARE_LIMIT = 0.2  # a larger limit on loss without a percent sign more likely counts percentage points
 
 
 class Table(BaseModel):
@@ -30,6 +31,28 @@ def parse_share(value: Any) -> float:
     if not 0 <= share <= 1:
         raise ValueError(f"{text} is not between 0 and 1. Write it as 0.7 or 70%.")
     return share
+
+
+def parse_limit(value: Any) -> float:
+    """Read a limit on the quality that may be lost: 0.01 from `1%` or `0.01`.
+
+    A bare `0.5` could mean half a point or 50 points, so a large limit must have its percent sign.
+    """
+    text = str(value).strip()
+    try:
+        bare = float(text)
+    except ValueError:
+        return parse_share(text)
+    if MOST_BARE_LIMIT < bare <= 100:
+        points = f"{bare:g} point" if bare == 1 else f"{bare:g} points"
+        as_share = f", or {100 * bare:g}% to allow {100 * bare:g}" if bare < 1 else ""
+        raise ValueError(f"{text} is ambiguous. Write {bare:g}% to allow a loss of {points}{as_share}.")
+    return parse_share(text)
+
+
+def written_limit(limit: float) -> float | str:
+    """Return a limit in a form that `parse_limit` reads back."""
+    return f"{100 * limit:.10g}%" if limit > MOST_BARE_LIMIT else limit
 
 
 def parse_sparsity(value: Any) -> float:
@@ -163,6 +186,7 @@ Distinct = AfterValidator(distinct)
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=100_000_000)]
 Share = Annotated[float, BeforeValidator(parse_share)]
+Limit = Annotated[float, BeforeValidator(parse_limit), PlainSerializer(written_limit)]
 Size = Annotated[int | float, BeforeValidator(parse_size), PlainSerializer(written_size)]
 Sparsity = Annotated[float, BeforeValidator(parse_sparsity)]
 # Not split at commas: `xquad:en,de` is one source.
