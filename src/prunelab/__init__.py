@@ -1,5 +1,6 @@
 """prunelab's public API. docs/reference/python.md describes it; every other module may change."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,10 @@ if TYPE_CHECKING:
     from prunelab.engine import follow, resume, start, stop, wait
     from prunelab.errors import InputError, RunError
     from prunelab.specs.load import load_spec
+
+# onnxruntime reads this once, as it starts, and several libraries may be the first to import it. Its own
+# `disable_telemetry_events` comes too late to stop the first event.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "InputError",

@@ -5,9 +5,11 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from difflib import get_close_matches
 from functools import cache, lru_cache
 from pathlib import Path
@@ -20,10 +22,32 @@ from prunelab.errors import InputError
 Json = dict[str, Any]
 RECORD = "prunelab.json"  # in an export: what prunelab did to the model
 MODELFILE = "Modelfile"  # Ollama's, beside a GGUF file
+_SCRATCH: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
 
 def cache_dir() -> Path:
     return user_path(os.environ.get("PRUNELAB_CACHE") or platformdirs.user_cache_dir("prunelab")).absolute()
+
+
+def scratch_dir() -> Path:
+    """Return the folder for temporary files: the current run's, or the system's outside a run."""
+    return _SCRATCH.get() or Path(tempfile.gettempdir())
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[None]:
+    """Make `folder` the `scratch_dir` for the block, and delete it afterwards.
+
+    Setting `tempfile.tempdir` would also catch files that must outlive the run: torch's compiled kernels, the sockets
+    of multiprocessing, and those of a Python caller's other threads.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    token = _SCRATCH.set(folder)
+    try:
+        yield
+    finally:
+        _SCRATCH.reset(token)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def user_path(name: str | Path) -> Path:
@@ -83,7 +107,7 @@ def open_to_colleagues(weights: Path) -> None:
 
 def is_card(path: Path) -> bool:
     """Whether this is a model card that prunelab wrote."""
-    return path.name.startswith("README") and path.is_file() and b"tags:\n- prunelab\n---" in path.read_bytes()[:1000]
+    return "README" in path.name and path.is_file() and b"tags:\n- prunelab\n---" in path.read_bytes()[:1000]
 
 
 def write_json(path: Path, value: Any, *, allow_nan: bool = False) -> None:
@@ -93,6 +117,14 @@ def write_json(path: Path, value: Any, *, allow_nan: bool = False) -> None:
 
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
+
+
+def table_in(path: Path) -> Json:
+    """Return the JSON object in a file, or an empty one if the file is absent or holds anything else."""
+    with suppress(OSError, ValueError):
+        if isinstance(table := read_json(path), dict):
+            return table
+    return {}
 
 
 def encodings_by_name(setting: str) -> dict[str, str]:

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError, without_tokens
-from prunelab.files import write_json
+from prunelab.files import scratch_in, write_json
 from prunelab.runs import presence
 from prunelab.runs.environment import environment_fingerprint
 from prunelab.runs.folder import Attempt
@@ -38,7 +38,8 @@ def execute(attempt: Attempt, name: str, device: str, cache: "WorkerCache | None
         from prunelab.tasks.cache import WorkerCache
 
         cache = cache or WorkerCache()
-        with suppress(Stopped):
+        attempt.run.discard_scratch(keep=attempt)
+        with suppress(Stopped), scratch_in(attempt.scratch / name):
             write_json(attempt.run.result_path, run_job(Context(attempt, name, device, cache)).model_dump())
             attempt.run.kept_result.unlink(missing_ok=True)
     except Exception as error:

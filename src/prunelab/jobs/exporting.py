@@ -15,6 +15,7 @@ from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
 from prunelab.models.devices import HOST
 from prunelab.report.card import RUNTIME_ADVICE, loading_advice, pruning_summary, write_card
+from prunelab.results.base import optional
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.prune import ExportResult, PruneCell, Published
 from prunelab.results.shrink import ShrinkResult
@@ -28,6 +29,11 @@ from prunelab.tasks.base import Task
 
 R = TypeVar("R", PruneCell, FinetuneResult, ShrinkResult)
 Exporting = PruneSpec | FinetuneSpec | ShrinkSpec
+
+
+class PublishedAt(Published):
+    out: str | None = optional()  # where the model went, if not to --out
+    notes: tuple[str, ...] = ()
 
 
 def destination_of(context: Context, spec: Exporting) -> Destination:
@@ -46,22 +52,30 @@ def exported(context: Context, spec: Exporting, identity: str, kind: type[R], pr
         return context.cells.complete([prepare()])[0]
     destination, cells = destination_of(context, spec), context.cells
 
-    def publish(_: Checkpoints) -> Published:
-        for note in destination.publish():
-            context.progress.note(note)
-        return Published()
-
     # Looked for before the model is opened, since publishing may have begun to replace that very model.
     stored = Cell(identity, identity, kind, lambda checkpoints: prepare().compute(checkpoints), reusable=False)
-    publishing = Cell("export", "publish", Published, publish, reusable=False)
     result = cells.find(stored)
+
+    def publish(_: Checkpoints) -> PublishedAt:
+        if getattr(result, "met", None) is not False:
+            return PublishedAt(notes=tuple(destination.publish()))
+        path, notes = destination.publish_without_replacing()
+        if path == destination.out:
+            return PublishedAt(notes=tuple(notes))
+        note = f"The budget is not met, so {spec.out} is left as it was. The nearest model is in {path}."
+        return PublishedAt(out=str(path), notes=(note,))
+
+    publishing = Cell("export", "publish", PublishedAt, publish, reusable=False)
     if result is not None and not destination.is_written and cells.find(publishing) is None:
         cells.forget(stored)  # its draft has been deleted
         result = None
     if result is None:
         destination.check()
         if Path(spec.model) == destination.out:
-            context.progress.note(f"The export will replace the source model in {spec.out}. Stop the run to keep it.")
+            context.progress.announce(
+                f"The export will replace the source model in {spec.out}, unless it fails its check or a budget. "
+                "Stop the run to keep the source."
+            )
         cell = prepare()
 
         def with_notes_and_warnings(checkpoints: Checkpoints) -> R:
@@ -71,8 +85,10 @@ def exported(context: Context, spec: Exporting, identity: str, kind: type[R], pr
             return computed.model_copy(update={"notes": notes, "warnings": warnings})
 
         (result,) = cells.complete([replace(cell, compute=with_notes_and_warnings)])
-    cells.complete([publishing])
-    return result
+    (published,) = cells.complete([publishing])
+    for note in published.notes:
+        context.progress.note(note)
+    return result.model_copy(update={"out": published.out}) if published.out else result
 
 
 def _formats(spec: PruneSpec, recipe: Recipe) -> list[str]:

@@ -23,15 +23,17 @@ def check_scope(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, li
     scope = check_recipe(recipe, task)
     parts = left_whole(task.dense(), scope.tensors)
     is_worth_saying = bool(recipe.structures or (recipe.steps and sum(part.share for part in parts) >= 0.01))
-    for note in [*scope.notes, *[_left_whole_note(parts)] * is_worth_saying]:
+    for note in scope.notes:
         context.progress.note(note)
+    if is_worth_saying:
+        context.progress.note(_left_whole_note(parts))
     return scope, parts
 
 
 def read_calibration(context: Context, task: Task, recipe: Recipe, export_bytes: int = 0) -> None:
     """Now, so that bad data and a lack of disk are met before any work."""
     memory = memory_needed(recipe, task)
-    _require_disk(context, memory.get("disk", 0), export_bytes)
+    require_disk(context, export=export_bytes, checkpoints=memory.get("disk", 0))
     if memory:
         context.record(memory_estimate=memory)
     if memory.get("device", 0) > LARGE_BYTES and context.device.type != "cpu":
@@ -40,11 +42,16 @@ def read_calibration(context: Context, task: Task, recipe: Recipe, export_bytes:
         context.progress.announce(f"Checkpoints take {bytes_(memory['disk'])} of disk until the run is done.")
 
 
-def _require_disk(context: Context, checkpoints: int, export: int) -> None:
-    run, out = context.run.path, Path(getattr(context.spec, "out", None) or context.run.path)
-    checkpoints -= sum(path.stat().st_size for path in (run / "checkpoints").rglob("*.safetensors"))
-    export += checkpoints * (nearest_existing(out).stat().st_dev == run.stat().st_dev)
-    for folder, needed, flag in ((run.parent, checkpoints, "--runs-dir"), (out, export, "--out")):
+def require_disk(context: Context, *, export: int, checkpoints: int = 0, scratch: int = 0) -> None:
+    """Refuse unless there is room for these bytes: the export's at --out, and the others in the run's folder."""
+    run, out = context.run.path, getattr(context.spec, "out", None)
+    saved = sum(path.stat().st_size for path in (run / "checkpoints").rglob("*.safetensors"))
+    in_run = max(checkpoints - saved, 0) + scratch
+    needs = [(run.parent, in_run, "--runs-dir")]
+    if out:
+        is_same_disk = nearest_existing(Path(out)).stat().st_dev == run.stat().st_dev
+        needs.append((Path(out), export + in_run if is_same_disk else export, "--out"))
+    for folder, needed, flag in needs:
         if needed > (free := free_disk(folder)):
             raise InputError(
                 f"The run needs {bytes_(needed)} on the disk of {folder}, which has {bytes_(free)} free. "

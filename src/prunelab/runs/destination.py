@@ -4,44 +4,33 @@ import filecmp
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from prunelab.errors import InputError
-from prunelab.files import RECORD, is_card, open_to_colleagues, read_json, write_json
+from prunelab.files import MODELFILE, RECORD, is_card, open_to_colleagues, read_json, table_in, write_json
+from prunelab.model_files import matches, model_side_files
 
 # Left beside a new model, these would be loaded with it or in place of it.
-MODEL_FILES = (
+WEIGHTS = (
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json", "pruned.safetensors"),
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
     *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
-    *("config.json", "generation_config.json", RECORD),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
-# These may also be the user's, so they go only to make way for the new model's file of that name.
-REPLACEABLE = (
-    *("vocab.json", "vocab.txt", "merges.txt", "*.model", "*.tiktoken", "*.spm", "tekken.json"),
-    *("model.onnx", "model.onnx.data", "model.gguf", "*.safetensors"),
-    *("configuration_*.py", "modeling_*.py", "tokenization_*.py", "processing_*.py", "image_processing_*.py"),
-)
-OWN_FILES = {"onnx": ("model.onnx", "model.onnx.data"), "gguf": ("model.gguf", "Modelfile")}  # where a record says so
+OWN_FILES = {"onnx": ("model.onnx", "model.onnx.data"), "gguf": ("model.gguf", MODELFILE)}  # where a record says so
 MODEL_KEYS = ("model_type", "architectures", "architecture", "pretrained_cfg")
-OTHER_CARD = "README.prunelab.md"
-MANIFEST = ".files.json"
+CARD, OTHER_CARD = "README.md", "README.prunelab.md"
+MANIFEST = ".files.json"  # in a draft: its files. It marks the draft as finished
+MOVES = ".moves.json"  # in a draft: how it goes into place. It marks that this has begun
 
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in patterns)
+@dataclass
+class Moves:
+    """How a draft goes into place. It is saved before the first file moves, so that a resume can finish the job."""
 
-
-def _table_in(path: Path) -> dict[str, object]:
-    with suppress(OSError, ValueError):
-        if isinstance(table := read_json(path), dict):
-            return table
-    return {}
+    targets: dict[str, str] = field(default_factory=dict)  # for each file of the draft, its name in the folder
+    stale: list[str] = field(default_factory=list)  # the earlier model's files that no new one replaces
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -52,12 +41,12 @@ class Destination:
     run: str
     overwrite: bool = False
 
-    def _drafts(self) -> list[Path]:
+    def drafts(self) -> list[Path]:
         return [self.out / f".prunelab-{self.run}.partial", self.out.parent / f".{self.out.name}.{self.run}.partial"]
 
     @property
     def _finished_draft(self) -> Path | None:
-        return next((draft for draft in self._drafts() if (draft / MANIFEST).exists()), None)
+        return next((draft for draft in self.drafts() if (draft / MANIFEST).exists()), None)
 
     @property
     def record(self) -> Path:
@@ -65,11 +54,27 @@ class Destination:
 
     @property
     def _is_published(self) -> bool:
-        return self.out.exists() and _table_in(self.record).get("run") == self.run
+        return self.out.exists() and table_in(self.record).get("run") == self.run
 
     @property
     def is_written(self) -> bool:
-        return self._finished_draft is not None or self._is_published  # in the order that they come about
+        # In the order that they come about.
+        return self._finished_draft is not None or self._is_published or self._set_aside is not None
+
+    @property
+    def is_half_moved(self) -> bool:
+        """Whether a kill left the new model partly in its draft and partly in place."""
+        if not (draft := self._finished_draft):
+            return False
+        return (draft / MOVES).exists() or not all((draft / name).exists() for name in read_json(draft / MANIFEST))
+
+    def _spare_folders(self) -> list[Path]:
+        """Return the places for a model that must not replace `out`. The second serves if `out` is a mount point."""
+        return [self.out.parent / f"{self.out.name}.unmet-{self.run}", self.out / f"unmet-{self.run}"]
+
+    @property
+    def _set_aside(self) -> Path | None:
+        return next((folder for folder in self._spare_folders() if folder.is_dir()), None)
 
     def check(self) -> None:
         """Refuse, before any work, a folder that must not or cannot be written to."""
@@ -81,25 +86,30 @@ class Destination:
         except OSError as error:
             raise InputError(f"Cannot write to {self.out}: {error.strerror}. Choose another --out.") from error
 
+    @property
+    def _is_taken(self) -> bool:
+        if not self.out.is_dir():
+            return self.out.exists()
+        return any(path.name != "lost+found" and not path.name.startswith(".prunelab-") for path in self.out.iterdir())
+
     def _check_contents(self) -> None:
         out = self.out
         if out.is_file():
             raise InputError(f"{out} is a file. Give --out a new folder.")
-        names = [path.name for path in out.iterdir()] if out.is_dir() else []
-        if self._is_published or all(name == "lost+found" or name.startswith(".prunelab-") for name in names):
+        if self._is_published or not self._is_taken:
             return
         if not self.overwrite:
             raise InputError(f"{out} already exists. Choose another --out, or add --overwrite.")
-        is_adapter = "adapter_config.json" in names and "config.json" not in names
+        is_adapter = (out / "adapter_config.json").exists() and not (out / "config.json").exists()
         if (
             not is_adapter
-            and "run" not in _table_in(self.record)
-            and not any(key in _table_in(out / "config.json") for key in MODEL_KEYS)
+            and "run" not in table_in(self.record)
+            and not any(key in table_in(out / "config.json") for key in MODEL_KEYS)
         ):
             raise InputError(f"{out} is not a model folder, so --overwrite will not write to it. Choose another --out.")
 
     def _new_draft(self) -> Path:
-        return self._drafts()[0 if self.out.is_dir() else 1]
+        return self.drafts()[0 if self.out.is_dir() else 1]
 
     def discard(self) -> None:
         # The first release named its drafts at random.
@@ -108,7 +118,7 @@ class Destination:
             for path in self.out.parent.glob(".*." + "[0-9a-f]" * 8 + ".partial")
             if path.name[1:-17] == self.out.name
         ]
-        for draft in self._drafts() + earlier:
+        for draft in self.drafts() + earlier:
             shutil.rmtree(draft, ignore_errors=True)
 
     @contextmanager
@@ -130,6 +140,7 @@ class Destination:
         notes = []
         if draft := self._finished_draft:
             notes = self._move_in(draft)
+            (draft / MANIFEST).unlink(missing_ok=True)
         elif not self._is_published:
             raise InputError(f"The draft of {self.out} was deleted. Resume the run to make it again.")
         if self.out.is_dir():
@@ -137,33 +148,88 @@ class Destination:
         self.discard()
         return notes
 
+    def publish_without_replacing(self) -> tuple[Path, list[str]]:
+        """Publish at `out` if that is free, and else in a new folder beside it. Return the model's path, and notes."""
+        draft = self._finished_draft
+        if draft and not self.is_half_moved and self._is_taken:
+            beside, inside = self._spare_folders()
+            try:
+                draft.rename(beside)
+            except OSError:
+                if draft.parent != self.out:
+                    raise
+                draft.rename(inside)
+        if folder := self._set_aside:
+            (folder / MANIFEST).unlink(missing_ok=True)
+            return self._model_in(folder), []
+        return self.out, replace(self, overwrite=False).publish()
+
+    def _model_in(self, folder: Path) -> Path:
+        return folder
+
+    @property
+    def _folder(self) -> Path:
+        """The folder that the draft's files go to."""
+        return self.out
+
     def _move_in(self, draft: Path) -> list[str]:
-        out, names, notes = self.out, read_json(draft / MANIFEST), list[str]()
-        if not out.exists():
-            draft.rename(out)
-            return notes
-        if all((draft / name).exists() for name in names):  # no file has been moved yet
+        if not self._folder.exists():
+            draft.rename(self._folder)
+            return []
+        if not self.is_half_moved:
             self._check_contents()
-        earlier_format = "onnx" if _onnx_is_ours(out) else str(_table_in(self.record).get("export"))
-        ours = MODEL_FILES + OWN_FILES.get(earlier_format, ())
-        for path in [path for pattern in ours for path in out.glob(pattern)]:
-            if str(path.relative_to(out)) not in names:
-                path.unlink()
-        # The config marks a model folder, so it comes first; the record marks a finished one.
-        for name in sorted(names, key=lambda name: (name != "config.json", name == RECORD)):
+        if not (draft / MOVES).exists():
+            plan = self._plan(draft, [name for name in read_json(draft / MANIFEST) if (draft / name).exists()])
+            if self.is_half_moved:  # by an earlier release, which deleted the stale files first
+                plan.stale.clear()
+            write_json(draft / MOVES, asdict(plan))
+        moves = Moves(**read_json(draft / MOVES))
+        # The weights come first and the old ones go only then, so the folder is never without any.
+        for name in sorted(moves.targets.keys() - {RECORD}, key=lambda name: (not self._holds_weights(name), name)):
+            self._move(draft / name, self._folder / moves.targets[name])
+        for path in (self._folder / name for name in moves.stale):
+            path.unlink(missing_ok=True)
+            if path.parent != self._folder and path.parent.is_dir() and not any(path.parent.iterdir()):
+                path.parent.rmdir()
+        self._move(draft / RECORD, self.record)  # last, since it marks a finished export
+        return moves.notes
+
+    def _move(self, new: Path, target: Path) -> None:
+        if not new.exists():  # it was moved before a kill
+            return
+        if target.parent != self._folder and target.parent.is_symlink():
+            target.parent.unlink()  # the files that it leads to are another folder's
+        target.parent.mkdir(parents=True, exist_ok=True)
+        new.replace(target)
+
+    def _holds_weights(self, name: str) -> bool:
+        return name.endswith((".safetensors", ".safetensors.index.json", ".gguf", ".onnx", ".onnx.data"))
+
+    def _plan(self, draft: Path, names: list[str]) -> Moves:
+        out, earlier, moves = self.out, self._earlier_files(), Moves()
+        needed = model_side_files(draft)
+        for name in names:
             new, target = draft / name, out / name
-            if not new.exists():
-                continue
-            if target.exists() and not _matches(name, ours + REPLACEABLE) and not is_card(target):
-                if name != "README.md":
-                    if not filecmp.cmp(new, target, shallow=False):
-                        notes.append(f"{name} in {out} is not the model's, so it is kept.")
-                    continue
-                notes.append(f"README.md in {out} is kept. The model card is {OTHER_CARD}.")
-                target = out / OTHER_CARD
-            target.parent.mkdir(parents=True, exist_ok=True)
-            new.replace(target)
-        return notes
+            is_users = target.exists() and name not in earlier and not is_card(target)
+            if not is_users or name in needed or self._holds_weights(name):
+                moves.targets[name] = name
+            elif name == CARD:
+                moves.targets[name] = OTHER_CARD
+                moves.notes.append(f"{CARD} in {out} is kept. The model card is {OTHER_CARD}.")
+            elif not filecmp.cmp(new, target, shallow=False):
+                moves.notes.append(f"{name} in {out} is not the model's, so it is kept.")
+        moves.stale = sorted(earlier - {*names, *moves.targets.values()})
+        return moves
+
+    def _earlier_files(self) -> set[str]:
+        """Return the names of the files in `out` that belong to the model that is there."""
+        out = self.out
+        earlier_format = "onnx" if _onnx_is_ours(out) else str(table_in(self.record).get("export"))
+        patterns = (*WEIGHTS, RECORD, *OWN_FILES.get(earlier_format, ()))
+        names = {path.name for path in out.iterdir() if matches(path.name, patterns)}
+        names |= {name for name in (CARD, OTHER_CARD) if is_card(out / name)}
+        linked = tuple(f"{path.name}/" for path in out.iterdir() if path.is_symlink())
+        return names | {name for name in model_side_files(out) if not name.startswith(linked)}
 
 
 def _onnx_is_ours(out: Path) -> bool:

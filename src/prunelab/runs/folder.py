@@ -72,6 +72,11 @@ class Attempt:
         """What there was to say as it was submitted."""
         return read_json(self.path / "slurm.json").get("notes", []) if self.slurm_job else []
 
+    @property
+    def scratch(self) -> Path:
+        """The folder that holds each worker's temporary files."""
+        return self.path / "scratch"
+
     def request_stop(self) -> None:
         (self.path / "stop").touch()
 
@@ -186,6 +191,12 @@ class Run:
         if awaited or (attempt.request["slurm"] and slurm.is_waiting(attempt.slurm_job, attempt.request["time"])):
             return "queued"
         return "interrupted"
+
+    def discard_scratch(self, keep: Attempt | None = None) -> None:
+        """Delete the temporary files that killed workers left behind."""
+        for attempt in map(Attempt, (self.path / "attempts").glob("[0-9]*")):
+            if attempt != keep:
+                shutil.rmtree(attempt.scratch, ignore_errors=True)
 
     def typed_result(self) -> JobResult:
         if (status := self.status) != "done":

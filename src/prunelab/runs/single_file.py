@@ -1,13 +1,17 @@
 """An export that is one file. What goes with it lies beside it, under names that begin with its own."""
 
+import filecmp
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from prunelab.errors import InputError
-from prunelab.files import MODELFILE, RECORD, read_json
-from prunelab.runs.destination import MANIFEST, Destination
+from prunelab.files import MODELFILE, RECORD, is_card
+from prunelab.model_files import is_standard_file
+from prunelab.runs.destination import CARD, OTHER_CARD, Destination, Moves
 
 STARTS = {".gguf": b"GGUF", ".onnx": b"\x08"}  # ONNX opens with the number of its version
+TEMPLATES = "additional_chat_templates."  # a folder's files are named with a dot in place of the slash
 
 
 @dataclass(frozen=True)
@@ -16,40 +20,80 @@ class SingleFile(Destination):
     def record(self) -> Path:
         return self._beside(RECORD)
 
+    @property
+    def _folder(self) -> Path:
+        return self.out.parent
+
     def _beside(self, name: str) -> Path:
         return self.out.with_name(f"{self.out.name}.{name}")
 
+    def _model_in(self, folder: Path) -> Path:
+        return folder / self.out.name
+
+    def _holds_weights(self, name: str) -> bool:
+        return name.startswith(self.out.name)
+
+    def _earlier_files(self) -> set[str]:
+        """Return the names of the file and of the side files that an export to it would replace or leave stale."""
+        if not self._folder.is_dir():
+            return set()
+        prefix, names = f"{self.out.name}.", set[str]()
+        for path in self._folder.iterdir():
+            side = path.name.removeprefix(prefix) if path.name.startswith(prefix) else ""
+            if (
+                path == self.out
+                or side in (RECORD, MODELFILE, OTHER_CARD, "data")
+                or side.startswith(TEMPLATES)
+                or is_standard_file(side)
+                or (side == CARD and is_card(path))
+            ):
+                names.add(path.name)
+        return names
+
+    @property
+    def _is_taken(self) -> bool:
+        return bool(self._earlier_files())
+
     def _check_contents(self) -> None:
         out = self.out
-        if not out.exists() or self._is_published:
+        if self._is_published or not (taken := sorted(self._earlier_files())):
             return
         if not self.overwrite:
-            raise InputError(f"{out} already exists. Choose another --out, or add --overwrite.")
-        with out.open("rb") as file:
-            if (start := file.read(4)) and not start.startswith(STARTS[out.suffix.casefold()]):
-                raise InputError(f"{out} is not a model, so --overwrite will not replace it. Choose another --out.")
+            raise InputError(f"{out.with_name(taken[0])} already exists. Choose another --out, or add --overwrite.")
+        if out.is_dir() or (out.exists() and not _is_model(out)):
+            raise InputError(f"{out} is not a model, so --overwrite will not replace it. Choose another --out.")
 
-    def _move_in(self, draft: Path) -> list[str]:
-        if (draft / self.out.name).exists():
-            self._check_contents()
-        notes = []
-        # The record marks a finished export, so it comes last.
-        for name in sorted(read_json(draft / MANIFEST), key=lambda name: (name != self.out.name, name == RECORD)):
-            if not (new := draft / name).exists():
-                continue
-            target = (
-                self.out.with_name(name) if name.startswith(self.out.name) else self._beside(name.replace("/", "."))
-            )
-            if name == MODELFILE and _is_free_for(plain := self.out.with_name(name), new):
-                target = plain
+    def _plan(self, draft: Path, names: list[str]) -> Moves:
+        earlier, moves = self._earlier_files(), Moves()
+        for name in names:
+            target = name if name.startswith(self.out.name) else self._beside(name.replace("/", ".")).name
+            is_users = target not in earlier and os.path.lexists(self._folder / target)
+            if name == MODELFILE and self._may_write_modelfile(draft / name):
+                moves.targets[name] = MODELFILE
             elif name == MODELFILE:
-                notes.append(f"{MODELFILE} in {self.out.parent} is another model's. This one's is {target.name}.")
-            new.replace(target)
-        return notes
+                moves.targets[name] = target
+                moves.notes.append(f"{MODELFILE} in {self._folder} is kept. This model's is {target}.")
+            elif not is_users:
+                moves.targets[name] = target
+            elif name == CARD:
+                moves.targets[name] = self._beside(OTHER_CARD).name
+                moves.notes.append(f"{target} is kept. The model card is {moves.targets[name]}.")
+            else:
+                moves.notes.append(f"{target} is not the model's, so it is kept.")
+        moves.stale = sorted(earlier - set(moves.targets.values()))
+        return moves
+
+    def _may_write_modelfile(self, new: Path) -> bool:
+        """With --overwrite, one that opens with our mark and names the same file is the earlier export's."""
+        if not os.path.lexists(path := self._folder / MODELFILE):
+            return True
+        if not path.is_file():
+            return False
+        is_earlier = path.read_bytes().splitlines()[:2] == new.read_bytes().splitlines()[:2]
+        return (self.overwrite and is_earlier) or filecmp.cmp(path, new, shallow=False)
 
 
-def _is_free_for(path: Path, new: Path) -> bool:
-    """Whether it is absent, or opens as the new one does: with our mark, and the same file's name."""
-    return not path.exists() or (
-        path.is_file() and path.read_bytes().splitlines()[:2] == new.read_bytes().splitlines()[:2]
-    )
+def _is_model(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4)
+    return not start or start.startswith(STARTS[path.suffix.casefold()])

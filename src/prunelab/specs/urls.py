@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-KEY_VARIABLES = ("PRUNELAB_API_KEY", "OPENAI_API_KEY")
+KEY_VARIABLES = ("PRUNELAB_API_KEY",)
 
 
 def check_url(url: str) -> None:
