@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
-from prunelab.files import Json, read_json, write_json
+from prunelab.files import Json, read_json, scratch_dir, write_json
 from prunelab.models.attention import find_head_groups
 from prunelab.models.channels import ChannelGroup, find_channel_groups
 from prunelab.models.configs import Edits, edited
@@ -192,7 +192,7 @@ class Model(ABC):
         """Its config.json. That still has the source's widths and heads."""
         if self.source:
             return edited(self.source.config, self.config_edits)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
             self.save_config(Path(folder))
             return edited(read_json(Path(folder, "config.json")), self.config_edits)
 
@@ -205,7 +205,7 @@ class Model(ABC):
 
     def built(self, edits: Edits, config: Json | None = None) -> nn.Module:
         """A module of this class without weights, from its config or another, with these edits."""
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
             write_json(Path(folder, "config.json"), edited(config or self.stock_config(), edits), allow_nan=True)
             return self.built_from(Path(folder))
 

@@ -6,6 +6,8 @@ import weakref
 from safetensors.torch import load, save
 from torch import Tensor
 
+from prunelab.files import scratch_dir
+
 
 class Parked:
     """One on the host waits in a temporary file. One on a device stays there, where it is not waited for."""
@@ -13,7 +15,7 @@ class Parked:
     def __init__(self, tensor: Tensor) -> None:
         self._on_device = None if tensor.is_cpu else tensor
         if tensor.is_cpu:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            self._file = tempfile.TemporaryFile(dir=scratch_dir())  # noqa: SIM115
             weakref.finalize(self, self._file.close)
             self._file.write(save({"tensor": tensor.detach().contiguous()}))
 

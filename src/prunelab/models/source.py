@@ -9,6 +9,7 @@ from huggingface_hub import errors as hub_errors
 
 from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
 from prunelab.files import RECORD, Json, did_you_mean, digest_files, read_json
+from prunelab.seen_data import with_seen_data
 from prunelab.specs.jobs import FORMAT
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -40,7 +41,7 @@ class Source:
             raise InputError(
                 f"{self.name} was saved by a newer prunelab (format {record['format']}). Upgrade prunelab."
             )
-        return record
+        return with_seen_data(record)
 
     @property
     def repository(self) -> str | None:

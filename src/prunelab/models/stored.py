@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from prunelab.errors import InputError
-from prunelab.files import RECORD, read_json
+from prunelab.files import RECORD, read_json, scratch_dir
 from prunelab.models.compact import COMPACT_WEIGHTS, inflate
 from prunelab.models.source import Source
 
@@ -79,7 +79,7 @@ def as_stock(source: Source, *, weights: bool = True) -> Iterator[Source]:
     if source.adapter and source.adapter != source.path:  # its tokenizer and template are those that it learnt with
         own = [path for path in source.adapter.iterdir() if path.is_file() and path.name != "config.json"]
         files |= {path.name: path for path in own if not path.name.startswith(("model.", "model-"))}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
         for name, path in files.items():
             if not name.startswith("adapter_") and name not in (COMPACT_WEIGHTS, RECORD):
                 Path(folder, name).symlink_to(path.absolute())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prunelab.errors import InputError
-from prunelab.files import write_json
+from prunelab.files import scratch_dir, write_json
 from prunelab.models.subwords import Subwords
 from prunelab.models.tokenizer_json import all_tokens, cut_model, described, differences, inserted_ids, with_model
 
@@ -70,7 +70,7 @@ class Vocabulary:
         new_ids = self._new_ids(kept)
         expected = with_model(self._description, cut_model(self._description["model"], new_ids), new_ids)
         # A class builds its own backend from the files, and may fix some ids. Only loading it shows what users get.
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
             self._tokenizer.save_pretrained(folder)
             write_json(Path(folder, "tokenizer.json"), expected)
             try:

@@ -16,7 +16,7 @@ from prunelab.exports.gguf import modelfile, runtime
 from prunelab.exports.gguf.architecture import Architecture
 from prunelab.exports.gguf.tensors import Entry, entries
 from prunelab.exports.gguf.tokenizer import add_tokenizer, pre_tokenizer_of
-from prunelab.files import MODELFILE, Json
+from prunelab.files import MODELFILE, Json, scratch_dir
 from prunelab.models.base import Model
 from prunelab.models.grids import Grid
 from prunelab.models.language import LanguageModel
@@ -91,7 +91,7 @@ def _with_header(model: Model, path: Path, grids: Mapping[str, Grid]) -> tuple[A
 
 def most_bytes(model: Model, grids: Mapping[str, Grid]) -> int:
     """Of its file with these types. Other types add just their own bytes to this."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
         writer, _, sizes = _with_header(model, path := Path(folder, FILE), grids)
         writer.close()
         return path.stat().st_size + sum(sizes) + ALIGNMENT * (1 + len(sizes))

@@ -12,6 +12,7 @@ import torch
 from prunelab.data.text import BUILT_IN_TEXT
 from prunelab.errors import RunError
 from prunelab.exports.base import Rates, Setting, mismatch
+from prunelab.files import scratch_dir
 from prunelab.models.language import LanguageModel
 from prunelab.probe.servers.address import locate
 from prunelab.probe.servers.dialect import Listing
@@ -81,7 +82,7 @@ def _divergence(listing: Listing, expected: torch.Tensor) -> float:
 
 def rates(file: Path, device: torch.device) -> Rates:
     """By llama-bench, which warms up first."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
         (link := Path(folder, "model.gguf")).symlink_to(file.absolute())  # it would split a path at each comma
         flags = {"--model": link.name, "--n-prompt": READ, "--n-gen": WRITTEN, "--repetitions": 1, "--output": "json"}
         line = [

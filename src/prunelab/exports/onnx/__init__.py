@@ -13,7 +13,7 @@ from torch import Tensor
 from prunelab.errors import InputError
 from prunelab.exports.base import Planned, Rates, Setting, in_turns, mismatch, rate_of, require_extra, require_outputs
 from prunelab.exports.onnx.int8 import integer_layers
-from prunelab.files import Json
+from prunelab.files import Json, scratch_dir
 from prunelab.models.base import Model
 from prunelab.models.devices import HOST, is_out_of_memory
 from prunelab.models.encoders import Embedder
@@ -38,8 +38,8 @@ def check(model: Model, planned: Planned) -> list[str]:
 
 def _dense_file(dense: Model) -> Path:
     """It shows before any work that torch can write this family, and is timed afterwards."""
-    if dense not in _DENSE_FILES:
-        folder = tempfile.TemporaryDirectory()
+    if dense not in _DENSE_FILES or not Path(_DENSE_FILES[dense].name).is_dir():  # it goes when its run ends
+        folder = tempfile.TemporaryDirectory(dir=scratch_dir())
         with visiting(dense.module, HOST):
             write_file(dense, Path(folder.name, FILE))
         _DENSE_FILES[dense] = folder
