@@ -18,7 +18,6 @@ from prunelab.recipes.auto import AutoSearch, trial_label
 from prunelab.recipes.run import run_recipe
 from prunelab.report.harm import write_harm
 from prunelab.results.prune import AutoChoice, Measurement, Part, PruneCell, StepDetails, TrialCell
-from prunelab.specs.idle import idle_warnings
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe, table_of
 from prunelab.specs.steps import ChannelsSpec
@@ -41,8 +40,6 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     task, recipe = _open(context, spec)
     scope, whole = check_scope(context, task, recipe)
     exporting.check_formats(context, spec, recipe, task.dense(), scope)
-    for warning in idle_warnings(spec, [recipe], task.rules):
-        context.progress.note(warning)
     # The export's least size: how many channels will stay is not always known yet.
     kept = (
         sum(part.parameters for part in whole)

@@ -15,9 +15,6 @@ from prunelab.specs.shrinking import as_prune, sizes_for
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.tasks.base import Task
 
-ALL_POINTS = "--max-drop 1 allows 100 points to be lost. For one point, write 1%."
-ALWAYS_REPAIRED = "Ignored: --repair. The search for --max-drop always repairs by least squares."
-
 
 @dataclass(frozen=True)
 class Searched:
@@ -30,10 +27,6 @@ class Searched:
 def search_to_drop(context: Context, spec: PruneSpec, task: Task, recipe: Recipe) -> Searched:
     step = recipe.steps[0]
     assert isinstance(step, ChannelsSpec)
-    if step.max_drop == 1:
-        context.progress.warn(ALL_POINTS)
-    if not step.refits:
-        context.progress.note(ALWAYS_REPAIRED)
     settings = spec.model_dump(include={"model", "data", "seed", "test_size", "proxy_size"})
     settings |= step.model_dump(include={"population", "iterations"}, exclude_defaults=True)
     settings |= {"calibration_size": step.samples or spec.calibration_size, "use": ["channels"], "max_drop": 0}

@@ -27,10 +27,9 @@ from prunelab.report.text import megabytes
 from prunelab.results.prune import ExportResult, Speed
 from prunelab.results.shrink import Costs, Point, ShrinkResult, in_order
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
-from prunelab.specs.idle import idle_warnings
 from prunelab.specs.jobs import ShrinkSpec
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.shrinking import TEXT_WINDOW, as_prune, ignored, sizes_for
+from prunelab.specs.shrinking import TEXT_WINDOW, as_prune, sizes_for
 from prunelab.tasks.table import TASKS
 
 NO_DATA = "With no --data, quality is judged on 60 built-in questions. Give your own prompts or questions."
@@ -76,10 +75,6 @@ def _open(context: Context, spec: ShrinkSpec) -> Shrinking:
     base = as_prune(spec, rules, sizes, positions)
     if rules.calibrates_on_text and base.calibration != OWN_ANSWERS:
         note(ON_TEXT if spec.data else NO_DATA)
-    for warning in idle_warnings(spec):
-        note(warning)
-    if flags := ignored(spec, rules):
-        note(f"Ignored: {', '.join(flags)}. That has no effect on this run.")
     task = TASKS[rules.name](context, base, fitted_source(context, source, base), sizes.development)
     return Shrinking(context, spec, base, task, sizes)
 

@@ -2,12 +2,22 @@
 
 from typing import Any, Literal
 
-from prunelab.results.base import Difference, Rate, Result, optional
+from prunelab.results.base import Difference, Rate, Result, Verdict, optional
 
 # The keys of `Figures` that score a model against labels, each with its name.
-MEASURES = {"accuracy": "accuracy", "spearman": "Spearman's ρ", "chrf": "chrF", "word_error_rate": "word error rate"}
+MEASURES = {
+    "accuracy": "accuracy",
+    "f1": "F1",
+    "spearman": "Spearman's ρ",
+    "chrf": "chrF",
+    "word_error_rate": "word error rate",
+    "character_error_rate": "character error rate",
+}
+ERROR_RATES = ("word_error_rate", "character_error_rate")  # For these, lower is better.
 AGREEMENTS = {  # by `agreement_of`
     "same class": "same answer as the original",
+    "same labels": "same labels as the original",
+    "same next token": "same next token as the original",
     "cosine": "cosine to the original",
     "correlation": "correlation with the original",
     "chrF": "chrF against the original",
@@ -21,9 +31,11 @@ class Figures(Result):
     rate: Rate | None = optional()
     perplexity: float | None = optional()
     bits_per_byte: float | None = optional()
+    f1: float | None = optional()
     spearman: float | None = optional()
     chrf: float | None = optional()
     word_error_rate: float | None = optional()
+    character_error_rate: float | None = optional()
     agreement: float | None = optional()  # with the dense model: as `agreement_of` says
     agreement_of: str | None = optional()
     kl: float | None = optional()
@@ -33,6 +45,7 @@ class Figures(Result):
     flops: int | None = optional()
     latency_ms: float | None
     latency_of: str
+    latency_is_noisy: bool | None = optional()
     sparse_kernel_latency_ms: float | None = optional()
     widths: list[int] | None = optional()
     heads: list[int] | None = optional()
@@ -152,6 +165,11 @@ class PruneResult(StepDetails):
     pruned: Figures
     drop: Difference | None = optional()
     test_size: int | None = optional()
+    measure: str | None = optional()  # The result is judged by this, which is agreement if the labels cannot tell.
+    verdict: Verdict | None = optional()  # Only --max-drop has a verdict.
+    met: bool | None = optional()
+    reason: str | None = optional()
+    untested_classes: list[str] | None = optional()
     auto: AutoChoice | None = None
     steps: list[StepResult] = []
     left_whole: list[Part] = []

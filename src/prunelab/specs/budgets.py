@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from prunelab.specs.catalogue import SHRINKING_STEPS
-from prunelab.specs.values import Distinct, Listed, Size, Table, one_of, parse_share
+from prunelab.specs.values import Distinct, Limit, Listed, Size, Table, one_of, parse_share
 
 BUDGETS = ("size", "flops", "speedup", "max_drop")
 MOST_SPEEDUP = 1000
@@ -29,12 +29,6 @@ def parse_flops(value: Any) -> float:
     return share
 
 
-def parse_drop(value: Any) -> float:
-    if (share := parse_share(value)) == 1:
-        raise ValueError("that allows 100 points to be lost. For one point, write 1%.")
-    return share
-
-
 class BudgetSettings(Table):
     size: Size | None = None
     """Budget: the most that the weights may take on disk, such as 80MB, or 70% of the original's."""
@@ -42,7 +36,7 @@ class BudgetSettings(Table):
     """Budget: the share of the arithmetic that may stay, such as 40%."""
     speedup: Annotated[float, BeforeValidator(parse_speedup)] | None = None
     """Budget: how many times as fast it must be, in its runtime on this machine."""
-    max_drop: Annotated[float, BeforeValidator(parse_drop)] | None = None
+    max_drop: Limit | None = None
     """Budget: the most quality that may be lost, such as 1% for one point."""
     use: Annotated[list[Annotated[str, one_of("step", *SHRINKING_STEPS)]], Listed, Distinct] = Field([])
     """Among channels, heads, blocks, vocabulary, experts, tokens, quantise and distil; by default all that fit."""

@@ -79,12 +79,6 @@ def recipe_of(base: PruneSpec, rules: TaskRules, steps: Sequence[Json]) -> Recip
     return recipes_of(base.model_copy(update={"steps": list(steps), "out": None, "export_format": None}), rules)[0]
 
 
-def ignored(spec: ShrinkSpec, rules: TaskRules) -> list[str]:
-    """The flags that were given, and do not apply."""
-    given = spec.model_dump(include=ignored_keys(spec, rules), exclude_defaults=True)
-    return [f"--{key.replace('_', '-')}" for key in given]
-
-
 def ignored_keys(spec: ShrinkSpec, rules: TaskRules) -> set[str]:
     keys = {"calibration_size"} if rules.calibrates_on_text else {"calibration_samples", "window", "answer_key"}
     keys |= (

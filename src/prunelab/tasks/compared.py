@@ -23,7 +23,7 @@ from prunelab.models.inputs import Input, example_count, same_shapes, stacked
 from prunelab.models.latency import flops, milliseconds_in_turns
 from prunelab.models.layers import parameter_count
 from prunelab.results.bits import pack
-from prunelab.results.prune import MEASURES, Correct, Measurement
+from prunelab.results.prune import ERROR_RATES, MEASURES, Correct, Measurement
 from prunelab.specs.recipes import Recipe
 from prunelab.stats import Effect, crossed_effect, rate, resampled_effect
 from prunelab.tasks.base import Batching, Outcome, Task, unit_counts
@@ -197,7 +197,7 @@ class ComparedTask(Batching, Task):
             return crossed_effect((before.correct.astype(float) - after.correct)[None])
         if not after.measure or self.test_size < 2:
             return None
-        sign = -1 if after.measure == "word_error_rate" else 1
+        sign = -1 if after.measure in ERROR_RATES else 1
         effect = resampled_effect(lambda counts: sign * (before.value(counts) - after.value(counts)), self.test_size)
         return effect if np.isfinite(effect.error) else None
 
