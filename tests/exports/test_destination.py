@@ -1,5 +1,7 @@
 """Only a model's own files are ever replaced, and a kill at any moment loses nothing."""
 
+import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -8,7 +10,8 @@ import pytest
 import prunelab
 from prunelab import InputError
 from prunelab.runs.destination import Destination
-from prunelab.runs.folder import remove_run
+from prunelab.runs.single_file import SingleFile
+from prunelab.runs.storage import remove_run
 from tests import tiny
 from tests.processes import events, figures, needs_namespaces, on_a_small_disk, resume_here
 
@@ -114,6 +117,137 @@ def test_removing_a_run_removes_its_draft(prune_spec):
     (draft := Path(f"out/.prunelab-{run.id}.partial")).mkdir()
     remove_run(run)
     assert (draft.exists(), Path("out/model.safetensors").exists()) == (False, True)
+
+
+EARLIER = {
+    "config.json": '{"model_type": "gpt2"}',
+    "model-00001-of-00002.safetensors": "old 1",
+    "model-00002-of-00002.safetensors": "old 2",
+    "LICENSE.txt": "for research only",
+    "modules.json": '[{"path": "1_Pooling"}]',
+    "1_Pooling/config.json": "{}",
+}
+
+
+def write_all(folder, files):
+    for name, text in files.items():
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_text(text)
+
+
+def drafted(destination, files):
+    with destination.drafting() as draft:
+        write_all(draft, files | {"prunelab.json": json.dumps({"run": destination.run})})
+    return destination
+
+
+def kill_at(patch, step):
+    """Die before the file system's change number `step`."""
+    count = itertools.count()
+
+    def mortal(real):
+        def change(*given, **options):
+            if next(count) == step:
+                raise Killed
+            return real(*given, **options)
+
+        return change
+
+    for name in ("replace", "rename", "unlink"):
+        patch.setattr(Path, name, mortal(getattr(Path, name)))
+
+
+def test_a_kill_at_any_step_leaves_weights_and_a_resume_leaves_nothing_stale(monkeypatch):
+    new = {"config.json": '{"model_type": "llama"}', "model.safetensors": "new"}
+    for step in itertools.count():
+        write_all(out := Path(f"out{step}"), EARLIER | MINE)
+        destination, was_killed = drafted(Destination(out, "run", overwrite=True), new), False
+        with monkeypatch.context() as patch:
+            kill_at(patch, step)
+            try:
+                destination.publish()
+            except Killed:
+                was_killed = True
+        assert (out / "model.safetensors").exists() or len(list(out.glob("model-*"))) == 2
+        destination.publish()
+        assert {name: each.decode() for name, each in contents(out).items() if name != "prunelab.json"} == new | MINE
+        if not was_killed:
+            break
+    assert step > len(EARLIER)
+
+
+def test_removing_a_run_that_was_killed_while_publishing_leaves_a_whole_model(prune_spec, monkeypatch):
+    write_all("out", EARLIER)
+    real = Destination._move
+
+    def move(destination, new, target):
+        if target.name == "config.json":
+            raise Killed
+        real(destination, new, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Destination, "_move", move)
+        with pytest.raises(Killed):
+            prunelab.run(prune_spec, out="out", overwrite=True)
+    remove_run(prunelab.open_run())
+    assert type(prunelab.load_pruned("out")).__name__ == "LlamaForCausalLM"
+
+
+@pytest.mark.parametrize("name", ["a.onnx.tokenizer.json", "a.onnx.NOTICE", "a.onnx.data", "a.onnx.prunelab.json"])
+def test_a_side_file_is_refused_before_the_work_and_goes_with_overwrite(name, tmp_path):
+    write_all("out", {name: "earlier", "a.onnx.notes.txt": "mine", "a.onnx.README.md": "mine"})
+    with pytest.raises(InputError, match=f"{name} already exists"):
+        SingleFile(tmp_path / "out/a.onnx", "run").check()
+    drafted(SingleFile(tmp_path / "out/a.onnx", "run", overwrite=True), {"a.onnx": "", "README.md": "card"}).publish()
+    assert contents("out") == {
+        "a.onnx": b"",
+        "a.onnx.prunelab.json": b'{"run": "run"}',
+        "a.onnx.README.prunelab.md": b"card",
+        "a.onnx.README.md": b"mine",
+        "a.onnx.notes.txt": b"mine",
+    }
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_edited_modelfile_is_replaced_only_with_overwrite(overwrite, tmp_path):
+    written = "# Written by prunelab\nFROM ./a.gguf\n"
+    Path("Modelfile").write_text(edited := written + "PARAMETER temperature 0\n")
+    drafted(SingleFile(tmp_path / "a.gguf", "run", overwrite), {"a.gguf": "GGUF", "Modelfile": written}).publish()
+    assert Path("Modelfile").read_text() == (written if overwrite else edited)
+    assert Path("a.gguf.Modelfile").exists() != overwrite
+
+
+@pytest.mark.parametrize("kill", [None, "before the move", "after the move"])
+def test_a_missed_budget_replaces_nothing_even_after_a_kill(vit, brief_search, monkeypatch, kill):
+    write_all("deployed", EARLIER)
+    before, real = contents("deployed"), Destination.publish_without_replacing
+    spec = {"kind": "shrink", "model": vit, "data": "digits", "device": "cpu", "test_size": 40, "proxy_size": 16}
+    spec |= {"size": "1%", "steps": [{"step": "channels", "sparsity": 0.5}], "out": "deployed", "overwrite": True}
+
+    def die(destination):
+        if kill == "after the move":
+            real(destination)
+        raise Killed
+
+    if kill:
+        with monkeypatch.context() as patch:
+            patch.setattr(Destination, "publish_without_replacing", die)
+            with pytest.raises(Killed):
+                prunelab.run(spec)
+    result = resume_here(prunelab.open_run()) if kill else prunelab.run(spec)
+    assert (result["met"], contents("deployed")) == (False, before)
+    assert Path(result["out"]).parent == Path.cwd()
+    assert any(result["out"] in note for note in result["notes"])
+    assert (
+        sum(each.numel() for each in prunelab.load_pruned(result["out"]).parameters()) == result["pruned"]["parameters"]
+    )
+
+
+def test_a_single_file_that_misses_its_budget_goes_to_a_free_name_or_beside_a_taken_one(tmp_path):
+    first = drafted(SingleFile(tmp_path / "a.gguf", "first", overwrite=True), {"a.gguf": "GGUF 1"})
+    assert first.publish_without_replacing()[0] == tmp_path / "a.gguf"
+    second = drafted(SingleFile(tmp_path / "a.gguf", "second", overwrite=True), {"a.gguf": "GGUF 2"})
+    assert (second.publish_without_replacing()[0].read_text(), Path("a.gguf").read_text()) == ("GGUF 2", "GGUF 1")
 
 
 @needs_namespaces

@@ -107,7 +107,6 @@ def test_files_stay_as_the_publisher_wrote_them(prune):
     edit_config(architectures=["GPT2Model"], n_inner=None, a_key_of_an_older_library=100_000)
     for name in (
         "LICENSE",
-        "README.md",
         "pytorch_model.bin",
         ".env",
         "onnx/model.onnx",
@@ -115,11 +114,12 @@ def test_files_stay_as_the_publisher_wrote_them(prune):
     ):
         Path("model", name).parent.mkdir(exist_ok=True)
         Path("model", name).write_text(name)
+    Path("model/README.md").write_text(card := "---\nlicense: mit\n---\n")
     notes = " ".join(prune(perplexity="builtin", perplexity_windows=1)["notes"])
     assert {name.split(".")[0] for name in changed()} == {"h"}
     for name in ("config.json", "tokenizer_config.json", "LICENSE", "additional_chat_templates/a.jinja"):
         assert Path("out", name).read_bytes() == Path("model", name).read_bytes()
-    assert (Path("out/README.base.md").read_text(), Path("out/.env").exists()) == ("README.md", False)
+    assert (Path("out/README.base.md").read_text(), Path("out/.env").exists()) == (card, False)
     assert ("Not copied into the export: onnx/, pytorch_model.bin." in notes, "such as mtp.0.weight" in notes) == (
         True,
         True,

@@ -114,9 +114,16 @@ def test_the_key_is_sent_and_never_shown(server, status, opened, monkeypatch):
     assert KEY[:10] not in "".join(traceback.format_exception(caught.value))
 
 
+def test_another_services_key_is_never_sent(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    describe(server.url, SETTINGS)
+    assert server.requests
+    assert not any(KEY in str(dict(headers)) for _, _, headers, *_ in server.requests)
+
+
 def test_a_key_that_cannot_be_sent_is_not_shown(server, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "secret\nlines")
-    with pytest.raises(InputError, match="OPENAI_API_KEY holds") as caught:
+    monkeypatch.setenv("PRUNELAB_API_KEY", "secret\nlines")
+    with pytest.raises(InputError, match="PRUNELAB_API_KEY holds") as caught:
         describe(server.url, SETTINGS)
     assert "secret" not in str(caught.value)
 

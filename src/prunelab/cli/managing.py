@@ -17,15 +17,15 @@ from prunelab.report.formats import FORMATS, write_report
 from prunelab.report.items import is_torn, read_rows, torn_note
 from prunelab.report.listing import run_lines
 from prunelab.report.outline import Table
-from prunelab.report.text import printable
-from prunelab.runs import presence
-from prunelab.runs.folder import ACTIVE, Run, find_run, list_runs, remove_run
+from prunelab.report.text import bytes_, printable
+from prunelab.runs import presence, storage
+from prunelab.runs.folder import ACTIVE, Run, find_run, list_runs
 
 PATIENCE_SECONDS = 5
 
 
 def register(app: typer.Typer) -> None:
-    for command in (runs, attach, stop, resume, report, compare, rename, rm):
+    for command in (runs, attach, stop, resume, report, compare, rename, rm, clean):
         app.command(rich_help_panel="Runs")(command)
 
 
@@ -165,13 +165,35 @@ def rm(
     as_json: AsJson = False,
     runs_dir: RunsDir = None,
 ) -> None:
-    """Remove runs that are not active. Exported models stay."""
+    """Remove runs that are not active, and what only they use of the caches. Exported models stay."""
     chosen = list(dict.fromkeys(find_run(name, root_of(context, runs_dir)) for name in names))
+    total = 0
     for run in chosen:
         try:
-            remove_run(run)
+            freed = storage.remove_run(run)
         except OSError as error:
             raise InputError(f"Cannot remove {run.path}: {error.strerror}.") from error
-        say(f"Removed {run.id}.")
+        total += freed
+        say(f"Removed {run.id}, which freed {bytes_(freed)}.")
     if as_json:
-        show_json({"removed": [run.id for run in chosen]})
+        show_json({"removed": [run.id for run in chosen], "bytes": total})
+
+
+def clean(
+    context: typer.Context,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be freed, and delete nothing.")] = False,
+    as_json: AsJson = False,
+    runs_dir: RunsDir = None,
+) -> None:
+    """Free cached cells, fine-tuned models and temporary files that no run needs."""
+    try:
+        freed = storage.clean(root_of(context, runs_dir), dry_run=dry_run)
+    except OSError as error:
+        raise InputError(f"Cannot remove {error.filename}: {error.strerror}.") from error
+    total = sum(freed.values())
+    if as_json:
+        keyed = {kind.replace(" ", "_").replace("-", "_"): size for kind, size in freed.items()}
+        show_json({"dry_run": dry_run, "bytes": total, "freed": keyed})
+    else:
+        parts = ", ".join(f"{bytes_(size)} of {kind}" for kind, size in freed.items())
+        say(f"{'Would free' if dry_run else 'Freed'} {bytes_(total)}: {parts}.")

@@ -8,10 +8,12 @@ import torch
 
 from prunelab.exports import compressed_tensors, gguf, onnx, safetensors
 from prunelab.exports.base import Planned, Setting
+from prunelab.exports.local_paths import remove_local_paths
 from prunelab.exports.side_files import copy_licences
 from prunelab.files import RECORD, Json, write_json
 from prunelab.models.base import Model
 from prunelab.results.prune import RuntimeCheck, Speed
+from prunelab.seen_data import without_seen_data
 from prunelab.specs.jobs import FORMAT
 
 
@@ -51,8 +53,10 @@ def export(
 ) -> RuntimeCheck:
     """Of a model on the host, with the `record` of what prunelab did. Each format is opened again, and the check of
     the last one is returned."""
+    record = without_seen_data(record)
     for name in formats:
         EXPORTS[name].write(model, path := draft / (file_name or EXPORTS[name].FILE), dtype, record)
+        remove_local_paths(draft)
         found = EXPORTS[name].verify(model, path, setting or Setting())
     if EXPORTS[formats[0]].FILE and model.source:  # a folder has all of its source's side files already
         copy_licences(model.source, draft)

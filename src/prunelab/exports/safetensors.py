@@ -14,8 +14,9 @@ from torch import Tensor
 from prunelab.errors import InputError, RunError
 from prunelab.exports.base import Planned, Setting, require_outputs
 from prunelab.exports.heads import head_edits
+from prunelab.exports.local_paths import without_local_paths
 from prunelab.exports.names import AnyNumber, NotStored, loaded_names, stored_form
-from prunelab.exports.side_files import copy_side_files, side_files
+from prunelab.exports.side_files import copy_side_files, left_behind
 from prunelab.exports.tokenizer import renumbered, write_tokenizer
 from prunelab.exports.widths import stock_shape
 from prunelab.files import RECORD, Json, read_json, write_json
@@ -41,15 +42,17 @@ from prunelab.results.prune import RuntimeCheck, Speed
 from prunelab.specs.jobs import FORMAT
 
 FILE = ""
+FILES_NAMED = 20
 
 
 def check(model: Model, planned: Planned) -> list[str]:
     if not (source := model.source):
         return []
     notes = [] if fetch_side_files(source) else ["The hub cannot be reached, so the export may lack its licence file."]
+    if left := left_behind(source):
+        more = f", and {len(left) - FILES_NAMED} more" if len(left) > FILES_NAMED else ""
+        notes.append(f"Not copied into the export: {', '.join(left[:FILES_NAMED])}{more}.")
     with as_stock(source) as stock:
-        if left := side_files(stock)[1]:
-            notes.append(f"Not copied into the export: {', '.join(left[:8])}{', and more' * (len(left) > 8)}.")
         return notes + _check_tensors(model, source, planned.tensors, stored_tensors(stock))
 
 
@@ -105,8 +108,8 @@ def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
         if patched is None:
             with _in_dtype(model, dtype):
                 model.save(draft)
-        if source:
-            copy_side_files(source, draft)
+        if model.source:
+            copy_side_files(model.source, draft)
             _patch_tokens(model, draft)
     _patch_config(draft, model.config_edits | shape.edits, dtype if casts else None)
     is_stock = own.keys() <= {"channels"} and shape.widths in (None, own.get("channels"))
@@ -153,7 +156,7 @@ def _write_patched(model: Model, source: Source, draft: Path, free: set[str], ca
         if not tensors:
             continue
         file = _file_name(shard, number, len(shards))
-        save_file(dict(_unshared(tensors)), draft / file, metadata=file_metadata(shard))
+        save_file(dict(_unshared(tensors)), draft / file, metadata=without_local_paths(file_metadata(shard)))
         places |= dict.fromkeys(tensors, file)
     written = {name: each for file in set(places.values()) for name, each in read_tensors(draft / file).items()}
     _check_against_source(stored, written, set(ours))

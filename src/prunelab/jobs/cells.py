@@ -18,6 +18,7 @@ from prunelab.results.base import Result
 from prunelab.runs import presence
 from prunelab.runs.folder import Attempt
 from prunelab.runs.migration import adopt_cell
+from prunelab.runs.storage import record_use
 
 WAIT_SECONDS = 0.1
 R = TypeVar("R", bound=Result, covariant=True)
@@ -81,12 +82,14 @@ class CellRunner:
 
     def shared_folder(self, identity: Any) -> Path:
         """For results that are too large for a cell. Other runs reuse them as they do cells."""
-        return self.attempt.run.path.parent / "cells" / digest(identity, self.software)
+        record_use(self.attempt.run, folder := self.attempt.run.path.parent / "cells" / digest(identity, self.software))
+        return folder
 
     def find(self, cell: Cell[R]) -> R | None:
         """The cell's result if it is finished, in this run or in an earlier one."""
         result = self._read(cell, self._path(cell))
         if result is None and cell.reusable and (result := self._read(cell, self._shared_path(cell))):
+            record_use(self.attempt.run, self._shared_path(cell))
             write_json(self._path(cell), result.model_dump())
         if result is not None:
             self._announce(cell, result, reused=True)
@@ -138,8 +141,10 @@ class CellRunner:
             write_json(failure, {"message": message})
             self.progress.emit({"event": "cell_failed", "key": cell.key, "label": cell.label, "message": message})
         else:
-            for path in [self._path(cell), *[self._shared_path(cell)] * cell.reusable]:
-                write_json(path, result.model_dump())
+            write_json(self._path(cell), result.model_dump())
+            if cell.reusable:
+                record_use(self.attempt.run, self._shared_path(cell))
+                write_json(self._shared_path(cell), result.model_dump())
             self._announce(cell, result, reused=False)
             shutil.rmtree(folder, ignore_errors=True)
             return result

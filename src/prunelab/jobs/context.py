@@ -22,6 +22,8 @@ from prunelab.runs import presence
 from prunelab.runs.events import EventWriter
 from prunelab.runs.folder import Attempt
 from prunelab.runs.gpus import visible_gpus
+from prunelab.runs.storage import record_use
+from prunelab.seen_data import lacks_seen_data
 from prunelab.tasks.cache import WorkerCache
 
 PACKAGES = ("prunelab", "torch", "transformers", "timm", "datasets", "numpy", "scipy")
@@ -95,8 +97,14 @@ class Context:
         """Record an input, and refuse to go on if an earlier attempt saw a different one."""
         inputs = self.run.provenance.get("inputs", {})
         if role in inputs and inputs[role]["fingerprint"] != fingerprint:
-            raise InputError(f"The {role} ({name}) has changed since this run began. Restore it, or start a new run.")
+            raise InputError(
+                f"The {role} ({name}) has changed since it was first read. Restore it, or start a new run."
+            )
         self.record(inputs=inputs | {role: {"name": name, "fingerprint": fingerprint}})
+
+    def uses(self, path: Path) -> None:
+        """Keep `rm` and `clean` from deleting a fine-tuned model in the cache while this run needs it."""
+        record_use(self.run, path)
 
     def pinned(self, role: str) -> str | None:
         return self.run.pinned.get(role)
@@ -112,6 +120,11 @@ class Context:
         self.pin(role, name, source.fingerprint)
         if source.adapter:
             self.progress.note(f"The adapter of {Path(name).name} is merged into its weights.")
+        if lacks_seen_data(source.record):
+            self.progress.note(
+                f"This machine has no record of the data that calibrated or trained {Path(name).name}, so that data "
+                "cannot be left out of the test. Test it on other data."
+            )
         return source
 
     def model_source(self) -> Source | None:

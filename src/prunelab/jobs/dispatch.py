@@ -5,14 +5,11 @@ from importlib import import_module
 from prunelab.jobs.context import Context
 from prunelab.models.devices import without_cudnn_attention
 from prunelab.results.jobs import RESULTS, JobResult
-from prunelab.specs.doubts import doubts
 
 
 def run_job(context: Context) -> JobResult:
     # By name, so that a study on a timm model does not wait for the language half's imports.
     job = import_module(f"prunelab.jobs.{context.spec.kind}")
-    for warning in doubts(context.spec):
-        context.progress.warn(warning)
     with without_cudnn_attention():
         result = job.run(context, context.spec)
     notes = list(dict.fromkeys(context.progress.notes + result.notes))

@@ -13,6 +13,7 @@ from prunelab.report.jobs import outline_of
 from prunelab.report.outline import Table
 from prunelab.report.pages import html_page, markdown_page
 from prunelab.report.probe import OUTCOME_NAMES
+from prunelab.report.redaction import Redaction, shared_provenance
 from prunelab.report.spreadsheet import flat_pairs, spreadsheet
 from prunelab.report.text import NOTHING
 from prunelab.results.jobs import JobResult
@@ -59,20 +60,23 @@ def write_files(files: dict[Path, bytes], *, overwrite: bool) -> None:
 
 
 def _contents(run: Run, result: JobResult, form: str) -> dict[str, bytes]:
+    redacted = Redaction.of(run)
+    spec, result, provenance = redacted((run.spec, result, shared_provenance(run)))
     if form in ("png", "pdf"):
         return _drawn(result, form)
     if form == "json":
-        return {"report": json.dumps(run.document() | {"provenance": run.provenance}, indent=1).encode()}
-    items = read_rows(run)
+        document = {key: value for key, value in run.document().items() if key != "path"}
+        return {"report": json.dumps(redacted(document) | {"provenance": provenance}, indent=1).encode()}
+    items = redacted(read_rows(run))
     if form == "csv":
-        return {"report": spreadsheet(run, result, items)}
-    spec, outline = run.spec, outline_of(result)
+        return {"report": spreadsheet(spec.model, result, items)}
+    outline = outline_of(result)
     details = [
-        *harm_tables(read_harm(run)),
+        *harm_tables(redacted(read_harm(run))),
         *_failed_questions(questions_in(items)),
         *_worst_prompts(worst_prompts(items)),
         *outline.details,
-        Table("Provenance", ["", ""], [list(map(str, each)) for each in flat_pairs({"run": run.id} | run.provenance)]),
+        Table("Provenance", ["", ""], [list(map(str, each)) for each in flat_pairs({"run": run.id} | provenance)]),
     ]
     outline = replace(outline, details=details, notes=[*outline.notes, *torn_note(run, items)])
     title = f"prunelab {spec.kind}: {run.name or Path(spec.model).name}"

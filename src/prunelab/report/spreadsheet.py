@@ -14,12 +14,11 @@ from prunelab.results.probe import ProbeResult
 from prunelab.results.prune import PruneResult
 from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import StudyResult
-from prunelab.runs.folder import Run
 
 
-def spreadsheet(run: Run, result: JobResult, items: list[Row]) -> bytes:
+def spreadsheet(model: str, result: JobResult, items: list[Row]) -> bytes:
     # With a byte-order mark, or Excel misreads every other script.
-    return _csv(_records(run, result, items)).encode("utf-8-sig")
+    return _csv(_records(model, result, items)).encode("utf-8-sig")
 
 
 def flat_pairs(value: Any, name: str = "") -> Iterator[list[Any]]:
@@ -30,7 +29,7 @@ def flat_pairs(value: Any, name: str = "") -> Iterator[list[Any]]:
         yield [name, value]
 
 
-def _records(run: Run, result: JobResult, items: list[Row]) -> list[Json]:
+def _records(model: str, result: JobResult, items: list[Row]) -> list[Json]:
     match result:
         case ProbeResult():
             return list(map(flat_item, items))
@@ -47,8 +46,8 @@ def _records(run: Run, result: JobResult, items: list[Row]) -> list[Json]:
                 {"method": result.method, "sparsity": result.sparsity},
                 {"dense": result.dense, "pruned": result.pruned},
             )
-            return [{"model": model} | head | dict(flat_pairs(side.model_dump())) for model, side in sides.items()]
-    return [{"model": run.spec.model} | result.model_dump(include={"accuracy", "train_size", "test_size"})]
+            return [{"model": name} | head | dict(flat_pairs(side.model_dump())) for name, side in sides.items()]
+    return [{"model": model} | result.model_dump(include={"accuracy", "train_size", "test_size"})]
 
 
 def _csv(records: list[Json]) -> str:

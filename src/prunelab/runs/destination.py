@@ -49,6 +49,10 @@ class Destination:
         return next((draft for draft in self.drafts() if (draft / MANIFEST).exists()), None)
 
     @property
+    def has_finished_draft(self) -> bool:
+        return self._finished_draft is not None
+
+    @property
     def record(self) -> Path:
         return self.out / RECORD
 
@@ -59,7 +63,7 @@ class Destination:
     @property
     def is_written(self) -> bool:
         # In the order that they come about.
-        return self._finished_draft is not None or self._is_published or self._set_aside is not None
+        return self.has_finished_draft or self._is_published or self._set_aside is not None
 
     @property
     def is_half_moved(self) -> bool:

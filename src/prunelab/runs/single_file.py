@@ -56,6 +56,8 @@ class SingleFile(Destination):
 
     def _check_contents(self) -> None:
         out = self.out
+        if not out.name.isprintable():  # a Modelfile has no way to write it
+            raise InputError(f"The name {out.name!r} holds a character that cannot be printed. Choose another --out.")
         if self._is_published or not (taken := sorted(self._earlier_files())):
             return
         if not self.overwrite:

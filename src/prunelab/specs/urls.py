@@ -2,12 +2,13 @@
 
 from urllib.parse import urlsplit
 
-KEY_VARIABLES = ("PRUNELAB_API_KEY",)
+KEY_VARIABLE = "PRUNELAB_API_KEY"  # no other key is sent, since any URL may be given
+KEY_VARIABLES = (KEY_VARIABLE,)
 
 
 def check_url(url: str) -> None:
     """A URL is stored with the run, so it must hold no secret. The messages repeat none of it."""
-    remedy = f"Leave it out, and put the server's key in the environment variable {KEY_VARIABLES[0]}."
+    remedy = f"Leave it out, and put the server's key in the environment variable {KEY_VARIABLE}."
     address = url.partition("#")[0]
     if "?" in address:
         raise ValueError(f"A server's URL must not hold a query string (?...), since it is saved with runs. {remedy}")

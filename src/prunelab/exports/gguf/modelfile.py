@@ -21,6 +21,9 @@ def modelfile(tokenizer: Any, file_name: str) -> str:
 
 
 def from_line(file_name: str) -> str:
+    """Ollama has no escapes, so a name with a quote needs triple quotes."""
+    if '"' in file_name:
+        return f'FROM """./{file_name}"""'
     return f'FROM "./{file_name}"' if re.search(r"\s", file_name) else f"FROM ./{file_name}"
 
 
