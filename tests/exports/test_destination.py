@@ -1,5 +1,6 @@
 """Only a model's own files are ever replaced, and a kill at any moment loses nothing."""
 
+import errno
 import itertools
 import json
 import shutil
@@ -248,6 +249,20 @@ def test_a_single_file_that_misses_its_budget_goes_to_a_free_name_or_beside_a_ta
     assert first.publish_without_replacing()[0] == tmp_path / "a.gguf"
     second = drafted(SingleFile(tmp_path / "a.gguf", "second", overwrite=True), {"a.gguf": "GGUF 2"})
     assert (second.publish_without_replacing()[0].read_text(), Path("a.gguf").read_text()) == ("GGUF 2", "GGUF 1")
+
+
+def test_a_missed_budget_stays_inside_a_taken_mount_point(tmp_path, monkeypatch):
+    write_all(volume := tmp_path / "volume", EARLIER)
+    destination, real = drafted(Destination(volume, "run", overwrite=True), {"config.json": "new"}), Path.rename
+
+    def rename(path, target):
+        if not target.is_relative_to(volume):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        return real(path, target)
+
+    monkeypatch.setattr(Path, "rename", rename)
+    assert (destination.publish_without_replacing()[0] / "config.json").read_text() == "new"
+    assert all((volume / name).read_text() == text for name, text in EARLIER.items())
 
 
 @needs_namespaces

@@ -135,7 +135,7 @@ def test_a_servers_host_is_hidden_and_the_text_of_a_reply_is_kept(llama):
     spec = prunelab.load_spec(
         {"kind": "probe", "model": llama, "data": "builtin", "pruned": "http://gpu7.example.test:8000/v1"}
     )
-    texts = ["fox at gpu7.example.test:8000", spec.pruned[0], f"{llama}/config.json", "Look in /etc/hosts."]
+    texts = ["fox at gpu7.example.test:8000", spec.pruned, f"{llama}/config.json", "Look in /etc/hosts."]
     assert Redaction.of_spec(spec)(texts) == [
         "fox at server-1",
         "http://server-1/v1",

@@ -41,12 +41,12 @@ class Destination:
     run: str
     overwrite: bool = False
 
-    def drafts(self) -> list[Path]:
+    def _drafts(self) -> list[Path]:
         return [self.out / f".prunelab-{self.run}.partial", self.out.parent / f".{self.out.name}.{self.run}.partial"]
 
     @property
     def _finished_draft(self) -> Path | None:
-        return next((draft for draft in self.drafts() if (draft / MANIFEST).exists()), None)
+        return next((draft for draft in self._drafts() if (draft / MANIFEST).exists()), None)
 
     @property
     def has_finished_draft(self) -> bool:
@@ -82,7 +82,7 @@ class Destination:
 
     def check(self) -> None:
         """Refuse, before any work, a folder that must not or cannot be written to."""
-        self._check_contents()
+        self.check_contents()
         try:
             (trial := self._new_draft().with_suffix(".trial")).mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # another worker of this run
@@ -96,7 +96,8 @@ class Destination:
             return self.out.exists()
         return any(path.name != "lost+found" and not path.name.startswith(".prunelab-") for path in self.out.iterdir())
 
-    def _check_contents(self) -> None:
+    def check_contents(self) -> None:
+        """Refuse to replace anything without --overwrite, and anything but a model with it. This writes nothing."""
         out = self.out
         if out.is_file():
             raise InputError(f"{out} is a file. Give --out a new folder.")
@@ -113,16 +114,20 @@ class Destination:
             raise InputError(f"{out} is not a model folder, so --overwrite will not write to it. Choose another --out.")
 
     def _new_draft(self) -> Path:
-        return self.drafts()[0 if self.out.is_dir() else 1]
+        return self._drafts()[0 if self.out.is_dir() else 1]
 
-    def discard(self) -> None:
+    def drafts(self) -> list[Path]:
+        """Return every place where this run may have left a draft."""
         # The first release named its drafts at random.
         earlier = [
             path
             for path in self.out.parent.glob(".*." + "[0-9a-f]" * 8 + ".partial")
             if path.name[1:-17] == self.out.name
         ]
-        for draft in self.drafts() + earlier:
+        return self._drafts() + earlier
+
+    def discard(self) -> None:
+        for draft in self.drafts():
             shutil.rmtree(draft, ignore_errors=True)
 
     @contextmanager
@@ -181,7 +186,7 @@ class Destination:
             draft.rename(self._folder)
             return []
         if not self.is_half_moved:
-            self._check_contents()
+            self.check_contents()
         if not (draft / MOVES).exists():
             plan = self._plan(draft, [name for name in read_json(draft / MANIFEST) if (draft / name).exists()])
             if self.is_half_moved:  # by an earlier release, which deleted the stale files first

@@ -42,7 +42,8 @@ class SingleFile(Destination):
             side = path.name.removeprefix(prefix) if path.name.startswith(prefix) else ""
             if (
                 path == self.out
-                or side in (RECORD, MODELFILE, OTHER_CARD, "data")
+                or side in (RECORD, MODELFILE, OTHER_CARD)
+                or (side == "data" and self.out.suffix.casefold() == ".onnx")
                 or side.startswith(TEMPLATES)
                 or is_standard_file(side)
                 or (side == CARD and is_card(path))
@@ -54,7 +55,7 @@ class SingleFile(Destination):
     def _is_taken(self) -> bool:
         return bool(self._earlier_files())
 
-    def _check_contents(self) -> None:
+    def check_contents(self) -> None:
         out = self.out
         if not out.name.isprintable():  # a Modelfile has no way to write it
             raise InputError(f"The name {out.name!r} holds a character that cannot be printed. Choose another --out.")
