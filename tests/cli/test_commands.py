@@ -81,7 +81,8 @@ def test_bad_input_exits_with_2_in_a_line_or_two(words, message):
 
 
 def test_a_dry_run_starts_nothing():
-    assert json_of("run", "plateau-paper", "--dry-run", "--seed", 4)["work"]["cells"] == 36
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert json_of("run", "plateau-paper", "--dry-run", "--seed", 4, env=offline)["work"]["cells"] == 36
     assert not Path("runs").exists()
 
 

@@ -1,20 +1,23 @@
 import json
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
+import pytest
 from typer.testing import CliRunner
 
+from prunelab import InputError
 from prunelab.cli.app import app
 from tests.data.reading import lines, load
 
-PROBE = ["probe", "--model", "m", "--pruned", "p", "--dry-run"]
+LLAMA = Path(__file__).parents[1] / "stored" / "format-1" / "llama"
+PROBE = ["probe", "--model", str(LLAMA), "--pruned", str(LLAMA), "--dry-run"]
 QUIZ = "context,question,A,B,answer,topic\n" + "".join(f"Dogs bark.,Who {n}?,cat,dog,B,t\n" for n in range(5))
 
 
 def dry_run(*sources, flags=()):
-    result = CliRunner().invoke(app, [*PROBE, *(word for each in sources for word in ("--data", each)), *flags])
+    result = CliRunner().invoke(
+        app, [*PROBE, *(word for each in sources for word in ("--data", each)), *flags], catch_exceptions=False
+    )
     assert result.exit_code == 0, result.output
     return result.stdout
 
@@ -43,11 +46,10 @@ def test_json_has_items_and_notes():
     assert shown["notes"] == ["quiz.csv: columns that are not used: topic.", "p.txt: each line is taken as a prompt."]
 
 
-def test_what_cannot_be_read_is_a_warning():
+def test_what_the_run_could_not_read_is_refused():
     Path("bad.csv").write_text("frage,antwort\nq,a")
-    text = dry_run("bad.csv", "builtin")
-    assert "found no header" in text.partition("# Warning: ")[2]
-    assert "# builtin: 60 questions" in text
+    with pytest.raises(InputError, match="found no header"):
+        dry_run("bad.csv", "builtin")
 
 
 def test_a_hub_source_is_shown_only_if_it_is_cached(hub):
@@ -58,12 +60,3 @@ def test_a_hub_source_is_shown_only_if_it_is_cached(hub):
     hub.put("org/quiz", {"test": [{"question": ["Newer?"], "answer": [True]}]})
     hub.downloads.clear()
     assert ('"Is it?"' in dry_run("org/quiz"), hub.downloads) == (True, [])
-
-
-def test_local_files_need_no_torch():
-    Path("quiz.csv").write_text(QUIZ)
-    script = (
-        f"import sys; from prunelab.cli.app import app; app({[*PROBE, '--data', 'quiz.csv']}, standalone_mode=False)\n"
-        "assert not {'torch', 'transformers', 'datasets'} & set(sys.modules)"
-    )
-    assert b"5 questions" in subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout

@@ -8,7 +8,6 @@ import pytest
 from prunelab import InputError, load_spec
 from prunelab.errors import shortened
 from prunelab.files import encoding_of
-from prunelab.specs.doubts import doubts
 
 PROBE = {"kind": "probe", "model": "org/model", "method": "wanda", "sparsity": 0.5, "data": "builtin"}
 PRUNE = {"kind": "prune", "model": "org/model", "sparsity": 0.5}
@@ -63,7 +62,7 @@ def test_a_file_is_named_for_its_encoding_as_it_was_for_the_data(name, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("calibration", "encoding", "warns"),
+    ("calibration", "encoding", "is_refused"),
     [
         ("b.txt", "cp1252", True),
         ("b.txt", "utf-8", False),
@@ -74,9 +73,13 @@ def test_a_file_is_named_for_its_encoding_as_it_was_for_the_data(name, tmp_path)
         ("builtin", "cp1252", False),
     ],
 )
-def test_one_encoding_for_several_files_gets_a_warning(calibration, encoding, warns):
-    warnings = doubts(load_spec(PROBE, data="a.csv", calibration=calibration, encoding=encoding))
-    assert [each.startswith("a.csv and b.txt") and "a.csv=cp1252" in each for each in warnings] == [True] * warns
+def test_one_encoding_for_several_files_is_refused(calibration, encoding, is_refused):
+    settings = {"data": "a.csv", "calibration": calibration, "encoding": encoding}
+    if is_refused:
+        with pytest.raises(InputError, match=r"would apply to a.csv and b.txt.* as in a.csv=cp1252,b.txt=cp1252"):
+            load_spec(PROBE, **settings)
+    else:
+        assert load_spec(PROBE, **settings).encoding == encoding
 
 
 def test_a_long_message_is_cut_between_words():

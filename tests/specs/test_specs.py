@@ -14,14 +14,16 @@ PRUNE = {"kind": "prune", "model": "org/model", "method": "wanda"}
 
 
 @pytest.mark.parametrize("name", single_runs())
-def test_a_preset_survives_toml_and_its_shell_command(name):
+def test_a_preset_survives_toml_and_its_shell_command(name, hub):
+    hub.go_offline()
     spec = load_spec(name)
     Path("again.toml").write_text(to_toml(spec))
     assert load_spec("again.toml") == spec
     assert CliRunner().invoke(app, [*shlex.split(to_command(spec))[1:], "--dry-run"]).stdout.startswith(to_toml(spec))
 
 
-def test_prompts_survive_the_shell_command():
+def test_prompts_survive_the_shell_command(hub):
+    hub.go_offline()
     spec = load_spec("illusion-demo", prompts={"de": {"reply": 'Die Antwort\nist "', "instruction": "$(x) '1'"}})
     assert CliRunner().invoke(app, [*shlex.split(to_command(spec))[1:], "--dry-run"]).stdout.startswith(to_toml(spec))
 

@@ -19,7 +19,7 @@ from prunelab.specs.jobs import (
     StudySpec,
     TableSettings,
 )
-from prunelab.specs.load import load_spec
+from prunelab.specs.load import derived_spec
 from prunelab.specs.shrinking import point_spec
 from prunelab.specs.steps import SearchSettings
 from prunelab.specs.sugar import recipes_of
@@ -67,7 +67,7 @@ def model_exports(spec: Spec, point: Point | None = None) -> list[ModelExport]:
 
 
 def _with_out(spec: Spec, out: str) -> Spec:
-    return load_spec(spec.model_dump(), out=out)
+    return derived_spec(spec.model_dump(), out=out)
 
 
 def _format_of(spec: PruneSpec) -> str:
@@ -81,12 +81,12 @@ def _shared(spec: Spec, *tables: type[Table]) -> dict[str, object]:
 
 def _of_study(spec: StudySpec, sparsity: float, out: str) -> Spec:
     shared = _shared(spec, TableSettings, ImageSettings, SearchSettings)
-    return load_spec(shared, kind="prune", data=spec.data, method="auto", sparsity=sparsity, out=out)
+    return derived_spec(shared, kind="prune", data=spec.data, method="auto", sparsity=sparsity, out=out)
 
 
 def _of_probe(spec: ProbeSpec) -> list[ModelExport]:
     def prune(settings: dict[str, object], out: str) -> Spec:
-        return load_spec(_shared(spec, RecipeSettings) | settings, kind="prune", out=out)
+        return derived_spec(_shared(spec, RecipeSettings) | settings, kind="prune", out=out)
 
     typed: list[dict[str, object]]
     if spec.steps:

@@ -9,11 +9,21 @@ from prunelab.errors import InputError, SpecError
 from prunelab.files import Json, working_folder
 from prunelab.specs.budgets import BUDGETS
 from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL, METHODS
-from prunelab.specs.jobs import KINDS, ReadingSettings, RecipeSettings, Spec, Training
-from prunelab.specs.load import REPEATED_KEYS, anchored, as_text, load_spec, read_values, spec_fields, to_command
+from prunelab.specs.jobs import KINDS, TABLE_KEYS, ReadingSettings, RecipeSettings, Spec, Training
+from prunelab.specs.load import (
+    REPEATED_KEYS,
+    anchored,
+    as_text,
+    load_spec,
+    read_values,
+    spec_fields,
+    to_command,
+    without_idle_keys,
+)
 from prunelab.specs.probing import Prompts
 from prunelab.specs.studies import SELECTION_PROBLEMS
 from prunelab.specs.sweeps import swept
+from prunelab.specs.tasks import TASK_RULES, TaskRules
 from prunelab.specs.values import Named, as_list
 from prunelab_tui.library import Size, size_of
 from prunelab_tui.memory import Memory
@@ -53,6 +63,7 @@ PANEL_KEYS = {
     "shrink": ("export_format", "out", "use", "stock"),
 }
 PRUNING_KEYS = {"method", *RecipeSettings.model_fields} - set(ReadingSettings.model_fields)
+HIDDEN_KEYS = ("format", "fingerprints")  # prunelab sets these itself
 SEPARATOR = ";"  # between sources, whose own names may hold commas
 
 
@@ -78,8 +89,15 @@ class Form:
             self._size = name, size_of(name)
         return self._size[1]
 
+    @property
+    def rules(self) -> TaskRules | None:
+        """The rules of the model's kind, if its files are on this machine to tell that."""
+        if self.kind == "probe":
+            return TASK_RULES["language"]
+        return TASK_RULES[size.task] if (size := self.size) else None
+
     def load(self, values: Json) -> None:
-        self.values = {key: value for key, value in values.items() if key != "format" and value is not None}
+        self.values = {key: value for key, value in values.items() if key not in HIDDEN_KEYS and value is not None}
         given = self.values.pop("sparsity", [])
         self.auto, self._steps_take_slider, self._size = given == "auto", bool(given), ("", None)
         if sparsities := [] if self.auto else as_list(given):
@@ -159,12 +177,16 @@ class Form:
 
     def specs(self) -> list[Spec]:
         """A run each."""
-        return [load_spec(each) for each in swept(self._with_slider(self.sparsities))]
+        return [self._spec_of(each) for each in swept(self._with_slider(self.sparsities))]
 
     def spec(self, *, only_cursor: bool = False) -> Spec:
         """Of a sweep of prunes, the one at the slider's cursor."""
         (values,) = swept(self._with_slider([self.cursor] if only_cursor or self.kind == "prune" else self.sparsities))
-        return load_spec(values)
+        return self._spec_of(values)
+
+    def _spec_of(self, values: Json) -> Spec:
+        """A setting that has no effect stays in the form, where the options list it as such, but is not sent."""
+        return load_spec(without_idle_keys(values, self.rules))
 
     def _sweep(self) -> Json:
         return {"sparsity": self.sparsities} if len(self.specs()) > 1 else {}
@@ -248,9 +270,7 @@ class Form:
 
     def all_keys(self) -> list[str]:
         fields = KINDS[self.kind].model_fields
-        own = [
-            key for key in fields if key not in ("kind", "model", "data", "sparsity", "prompts", "finetune", "steps")
-        ]
+        own = [key for key in fields if key not in ("model", "data", "sparsity", *TABLE_KEYS)]
         training = [f"finetune.{key}" for key in Training.model_fields] if "finetune" in fields else []
         languages = ["default", *self.values.get("prompts", {})] if "prompts" in fields else []
         prompts = [f"prompts.{each}.{key}" for each in dict.fromkeys(languages) for key in Prompts.model_fields]

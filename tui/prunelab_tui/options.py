@@ -6,11 +6,8 @@ from prunelab.errors import InputError
 from prunelab.specs.idle import needs_of
 from prunelab.specs.jobs import Job, ProbeSpec, PruneSpec, ShrinkSpec
 from prunelab.specs.probing import AskingSettings, GateSettings, ServerSettings
-from prunelab.specs.shrinking import ignored_keys
 from prunelab.specs.sugar import foreign_keys, recipes_of
-from prunelab.specs.tasks import TASK_RULES, TaskRules
 from prunelab_tui.form import Form
-from prunelab_tui.library import size_of
 
 OWN_GROUP = "Method"
 # Each with the beginnings of its keys.
@@ -30,7 +27,6 @@ GROUPS = {
     "Fine-tune first": ("finetune.",),
     "Wording": ("prompts.",),
 }
-ALL_SUITES = ("answers", "reasoning")
 
 
 def grouped(keys: list[str]) -> dict[str, list[str]]:
@@ -45,24 +41,18 @@ def without_effect(form: Form) -> dict[str, str]:
     """By key, what it would take for the setting to have an effect. Nothing is ruled out while the form has errors."""
     needs: dict[str, str] = {}
     with suppress(InputError):
-        spec, rules = form.spec(), _rules(form)
+        spec, rules = form.spec(), form.rules
         needs |= needs_of(spec)
         if rules and isinstance(spec, PruneSpec | ProbeSpec):
             recipes = recipes_of(spec, rules)
-            needs |= needs_of(spec, recipes, rules, ALL_SUITES)
+            needs |= needs_of(spec, recipes, rules)
             if isinstance(spec, PruneSpec):
                 needs |= dict.fromkeys(foreign_keys(recipes[0], rules), "another structure or kind of model")
                 needs |= {} if "gguf" in rules.formats else {"size": "a language model"}
         if rules and isinstance(spec, ShrinkSpec):
-            needs |= dict.fromkeys(ignored_keys(spec, rules), "another kind of model, or other settings")
+            needs |= needs_of(spec, rules=rules)
         if rules and rules.name != "image":
             needs["finetune"] = "an image model"
     if not form.values.get("pruned"):
         needs.pop("distil_epochs", None)  # which turns itself on
     return needs
-
-
-def _rules(form: Form) -> TaskRules | None:
-    if form.kind == "probe":
-        return TASK_RULES["language"]
-    return TASK_RULES[size.task] if (size := size_of(form.text("model"))) else None

@@ -9,7 +9,7 @@ from prunelab.cli.options import AsJson, Settings, SpecSource
 from prunelab.cli.output import say, show_json
 from prunelab.report.text import printable
 from prunelab.results.fetch import Fetched, FetchResult
-from prunelab.specs.load import load_spec, read_runs, with_settings
+from prunelab.specs.load import read_runs, specs_of
 
 
 def register(app: typer.Typer) -> None:
@@ -18,7 +18,7 @@ def register(app: typer.Typer) -> None:
 
 def fetch(source: SpecSource, settings: Settings = None, as_json: AsJson = False) -> None:
     """Download the models and data of a preset or TOML spec, so that it runs with no internet."""
-    specs = [load_spec(with_settings(values, settings or [])) for values in read_runs(source)]
+    specs = [spec for base in read_runs(source) for spec in specs_of(base, {}, settings or [])]
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("TQDM_DISABLE", "1")

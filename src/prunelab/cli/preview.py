@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from prunelab.data.probe import ProbeData, SourceData, merged, read_source, settings_of
 from prunelab.data.questions import Question
 from prunelab.data.sources import NotCachedError, source_names
-from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.labels import UNKNOWN_LANGUAGE
 from prunelab.probe.suites.items import items_of
@@ -25,19 +24,16 @@ class Preview:
     counts: list[Json] = field(default_factory=list)  # for each source, suite and language
     items: list[Json] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # on what would stop the run
 
 
 def preview(spec: ProbeSpec) -> Preview:
-    """It downloads nothing and raises nothing, since a dry run is also made where the data is not."""
+    """Data that the run would refuse is refused here too. Nothing is downloaded."""
     shown, settings, sources = Preview(), replace(settings_of(spec), download=False), dict[str, SourceData]()
     for source, name in zip(spec.data, source_names(spec.data), strict=True):
         try:
             sources[name] = read_source(source, name, settings)
         except NotCachedError:
             shown.notes.append(f"{name}: not shown, since it is not cached and a dry run downloads nothing.")
-        except (InputError, OSError) as error:
-            shown.warnings.append(str(error))
     data = merged(list(sources.values()))
     shown.notes += data.notes
     for name in sources:
@@ -56,11 +52,7 @@ def _add_questions(shown: Preview, name: str, data: ProbeData, seed: int) -> Non
         facts = {"source": name, "suite": questions.suite, "language": questions.language}
         shown.counts.append(facts | {"count": len(own)})
         first = own[:SHOWN]
-        try:
-            offered = [item.options for item in items_of(first, questions, seed)]
-        except InputError as error:
-            shown.warnings.append(str(error))
-            offered = [each.options for each in first]
+        offered = [item.options for item in items_of(first, questions, seed)]
         shown.items += [facts | _item(*each) for each in zip(first, offered, strict=True)]
 
 
@@ -94,10 +86,9 @@ def _lines(shown: Preview) -> Iterator[str]:
             if all(item[key] == group[key] for key in ("source", "suite", "language")):
                 yield f"  id {_start(item['id'], PASSAGE_CHARS)}"
                 yield from (f"    {label + ':':<11}{text}" for label, text in _fields(item))
-    if shown.notes or shown.warnings:
+    if shown.notes:
         yield ""
     yield from (f"Note: {note}" for note in shown.notes)
-    yield from (f"Warning: {warning}" for warning in shown.warnings)
 
 
 def _fields(item: Json) -> Iterator[tuple[str, str]]:

@@ -15,6 +15,7 @@ from prunelab.cli.output import say, show_json, show_outline
 from prunelab.cli.watching import announce_fetching, exit_code, follow, missed_limit, tell_unfinished
 from prunelab.errors import InputError
 from prunelab.report.jobs import outline_of
+from prunelab.report.redaction import Redaction
 from prunelab.report.text import printable
 from prunelab.results.summary import Summary
 from prunelab.runs.folder import MAX_NAME, Run, all_runs, find_run
@@ -48,9 +49,10 @@ def summary(
     """Put several prunes, probes or studies into one table and one figure."""
     from prunelab.report.summary import summary_of, write_summary  # SciPy is slow to import
 
-    found = summary_of(list(dict.fromkeys(find_run(name, root_of(context, runs_dir)) for name in names)))
+    runs = list(dict.fromkeys(find_run(name, root_of(context, runs_dir)) for name in names))
+    found = summary_of(runs)
     if out:
-        write_summary(found, out, overwrite=overwrite)
+        write_summary(Redaction.of(*runs)(found), out, overwrite=overwrite)
     if as_json:
         show_json(found.model_dump())
     elif out:

@@ -1,14 +1,13 @@
 """`run` and the job commands, which only build a spec and hand it on."""
 
 import asyncio
-import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
 from prunelab import engine
+from prunelab.cli.dry_run import show_dry_runs
 from prunelab.cli.options import (
     AsJson,
     Detach,
@@ -24,18 +23,15 @@ from prunelab.cli.options import (
     root_of,
     with_flags,
 )
-from prunelab.cli.output import say, show_json
+from prunelab.cli.output import say
 from prunelab.cli.series import Manner, run_series
 from prunelab.cli.watching import announce_fetching, leave, watch
 from prunelab.errors import InputError
-from prunelab.files import Json
-from prunelab.report.text import printable
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import checked_name, find_run
-from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, cell_count
-from prunelab.specs.load import load_spec, read_runs, to_toml, with_settings
+from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ShrinkSpec, Spec
+from prunelab.specs.load import read_runs, specs_of
 from prunelab.specs.shrinking import point_spec
-from prunelab.specs.sweeps import swept
 
 JOB_HELP = {
     "shrink": "Make a model meet a budget of size, speed or quality, and export it.",
@@ -43,12 +39,6 @@ JOB_HELP = {
     "study": "Test whether any way of choosing what to remove beats magnitude (the selection plateau).",
     "prune": "Prune a model, measure it, and export it.",
     "probe": "Tell what a compressed language model has lost, on your questions or prompts.",
-}
-WORK_WORDS = {
-    "cells": "to compute",
-    "candidates": "candidates to search",
-    "proxy_images_at_most": "images to score at most",
-    "calibration_tokens_at_most": "tokens to calibrate on at most",
 }
 
 
@@ -96,8 +86,8 @@ def run(
     **flags: Any,
 ) -> None:
     """Run a preset or a TOML spec."""
-    values = [with_settings(each | given(flags), settings or []) for each in read_runs(source)]
-    _launch(_specs_of(values), Manner(root_of(context, runs_dir), name, detach, as_json, verbose), dry_run=dry_run)
+    specs = [spec for base in read_runs(source) for spec in specs_of(base, given(flags), settings or [])]
+    _launch(specs, Manner(root_of(context, runs_dir), name, detach, as_json, verbose), dry_run=dry_run)
 
 
 def _job_command(kind: str) -> Callable[..., None]:
@@ -113,20 +103,16 @@ def _job_command(kind: str) -> Callable[..., None]:
         runs_dir: RunsDir = None,
         **flags: Any,
     ) -> None:
-        specs = _specs_of([with_settings({"kind": kind} | given(flags), settings or [])])
+        specs = specs_of({"kind": kind}, given(flags), settings or [])
         _launch(specs, Manner(root_of(context, runs_dir), name, detach, as_json, verbose), dry_run=dry_run)
 
     return command
 
 
-def _specs_of(runs: Sequence[Json]) -> list[Spec]:
-    return [load_spec(each) for values in runs for each in swept(values)]
-
-
 def _launch(specs: Sequence[Spec], manner: Manner, *, dry_run: bool = False) -> None:
     checked_name(manner.name)
     if dry_run:
-        return _show_dry_runs(specs, as_json=manner.as_json)
+        return show_dry_runs(specs, as_json=manner.as_json)
     if len(specs) > 1:
         return run_series(specs, manner)
     announce_fetching(specs[0])
@@ -137,37 +123,3 @@ def _launch(specs: Sequence[Spec], manner: Manner, *, dry_run: bool = False) -> 
         return leave(started, as_json=manner.as_json)
     say(f"Run {started.id}", "dim")
     watch(started, as_json=manner.as_json, verbose=manner.verbose)
-
-
-def _show_dry_runs(specs: Sequence[Spec], *, as_json: bool) -> None:
-    if len(specs) == 1:
-        _show_dry_run(specs[0], as_json=as_json)
-    elif as_json:
-        show_json([{"spec": spec.model_dump(), "work": _work(spec)} for spec in specs])
-    else:
-        for number, spec in enumerate(specs, 1):
-            print(f"\n# Run {number} of {len(specs)}")
-            _show_dry_run(spec, as_json=False)
-
-
-def _show_dry_run(spec: Spec, *, as_json: bool) -> None:
-    from prunelab.cli.preview import as_comments, preview  # here, so that no other command loads the readers
-
-    data = preview(spec) if isinstance(spec, ProbeSpec) else None
-    if as_json:
-        return show_json({"spec": spec.model_dump(), "work": _work(spec)} | (asdict(data) if data else {}))
-    print(printable(to_toml(spec)))
-    print("# Work: " + ", ".join(f"{count:,} {WORK_WORDS[name]}" for name, count in _work(spec).items()))
-    if data:
-        encoding = sys.stdout.encoding or "utf-8"  # which may lack the data's script
-        print(as_comments(data).encode(encoding, "backslashreplace").decode(encoding))
-
-
-def _work(spec: Spec) -> Json:
-    work = {"cells": cell_count(spec)}
-    if isinstance(spec, StudySpec):
-        candidates = work["cells"] * spec.population * (spec.iterations + 1)
-        work |= {"candidates": candidates, "proxy_images_at_most": candidates * spec.proxy_size}
-    elif isinstance(spec, ProbeSpec | PruneSpec) and not (spec.pruned if isinstance(spec, ProbeSpec) else spec.data):
-        work["calibration_tokens_at_most"] = spec.calibration_samples * (spec.window or 2048)
-    return work

@@ -13,6 +13,7 @@ from prunelab.data.probe import read_source, settings_of
 from prunelab.data.sources import ReadSettings
 from prunelab.data.text import WantedText, calibration_text, counted_text, perplexity_text, study_text
 from prunelab.errors import InputError, NotFetchedError, without_tokens
+from prunelab.jobs.preflight import check_spec
 from prunelab.models import language
 from prunelab.models.image import load_image_model
 from prunelab.models.kinds import task_of
@@ -30,6 +31,8 @@ def fetch(spec: Spec, pinned: Mapping[str, str], on_each: Callable[[Fetched], No
     """`pinned` has the fingerprints of a run that has begun, by role."""
     fetching = Fetching(spec, pinned, on_each)
     try:
+        if not pinned:
+            check_spec(spec)
         fetching.everything()
     except OSError as error:
         raise NotFetchedError(

@@ -79,6 +79,14 @@ QUANTISED_TYPES = {
 }
 FORMATS = ("safetensors", *QUANTISED_TYPES)
 SINGLE_FILES = {".gguf": "gguf", ".onnx": "onnx"}  # endings of an --out that is no folder
+# Files of other runtimes, and archives. They are listed because a folder's name may hold a dot too, as in Llama-3.2.
+OTHER_FILE_ENDINGS = (
+    ".safetensors", ".pt", ".pth", ".pt2", ".pte", ".ptl", ".bin", ".ckpt", ".pkl", ".pickle", ".joblib", ".jit",
+    ".torchscript", ".ts", ".tflite", ".lite", ".litertlm", ".task", ".pb", ".h5", ".hdf5", ".keras", ".msgpack",
+    ".mlmodel", ".mlmodelc", ".mlpackage", ".coreml", ".engine", ".plan", ".trt", ".ort", ".xml", ".ggml", ".ggjt",
+    ".llamafile", ".npy", ".npz", ".mnn", ".ncnn", ".rknn", ".dlc", ".hef", ".nemo", ".mar", ".pdmodel", ".caffemodel",
+    ".json", ".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z",
+)  # fmt: skip
 
 LANGUAGES = {
     "ar": "arabic", "bn": "bengali", "de": "german", "el": "greek", "en": "english", "es": "spanish",

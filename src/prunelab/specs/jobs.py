@@ -394,7 +394,7 @@ KINDS: dict[str, type[Spec]] = {
     "prune": PruneSpec,
     "probe": ProbeSpec,
 }
-TABLE_KEYS = ("kind", "finetune", "prompts", "steps")  # set with --set, not with a flag of their own
+TABLE_KEYS = ("kind", "finetune", "prompts", "steps", "fingerprints")  # set with --set, not with a flag of their own
 
 
 def cell_count(spec: Spec) -> int:

@@ -4,7 +4,8 @@ import json
 import os
 import shlex
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,15 @@ from prunelab.files import (
     user_path,
     working_folder,
 )
+from prunelab.specs.idle import SLURM_KEYS, idle_keys, idle_with_any_model, refuse, refuse_idle_keys
 from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Spec, Training, cell_count, spec_class
+from prunelab.specs.names import refuse_control_characters, refuse_misleading_out
 from prunelab.specs.probing import Prompts
 from prunelab.specs.problems import problems_of
-from prunelab.specs.sources import OWN_NAMES, SOURCE_KEYS, check_sources, names_in
+from prunelab.specs.sources import OWN_NAMES, SOURCE_KEYS, check_sources, names_in, refuse_shared_encoding
 from prunelab.specs.stored import upgraded
+from prunelab.specs.sweeps import swept
+from prunelab.specs.tasks import TaskRules
 
 MAX_SPEC_MIB = 1
 MAX_NESTING = 8
@@ -87,7 +92,16 @@ def read_runs(source: str | Path) -> list[Json]:
     if not isinstance(runs, list) or not 0 < len(runs) <= MAX_RUNS or not all(isinstance(each, dict) for each in runs):
         raise SpecError({"runs": f"give 1 to {MAX_RUNS} tables, each headed [[runs]]."})
     folder = (working_folder() / path).parent
-    return [anchored(_with_export_format(deepcopy(values) | own), folder) for own in runs]
+    merged = [anchored(_with_export_format(deepcopy(values) | own), folder) for own in runs]
+    if len(runs) == 1:
+        return merged
+    # A key above the runs may serve only some of them. One that serves none stays, and is refused.
+    used = [_keys_in_use(each) for each in merged]
+    shared = set(values) & set().union(*used)
+    return [
+        {key: value for key, value in each.items() if not in_use or key in in_use or key in own or key not in shared}
+        for each, own, in_use in zip(merged, runs, used, strict=True)
+    ]
 
 
 def single_runs() -> dict[str, str]:
@@ -112,15 +126,71 @@ def _with_export_format(values: Json) -> Json:
 
 def load_spec(source: str | Path | Mapping[str, Any], /, **overrides: Any) -> Spec:
     """A validated spec from a preset's name, a TOML file or a mapping, with `overrides` on top."""
-    values = _with_export_format(dict(source)) if isinstance(source, Mapping) else read_values(source)
-    overrides = _with_export_format(overrides)
-    values = {key: str(value) if isinstance(value, Path) else value for key, value in (values | overrides).items()}
-    values = anchored(values, working_folder())
+    base = _with_export_format(dict(source)) if isinstance(source, Mapping) else read_values(source)
+    return overridden_spec(base, base | _with_export_format(overrides))
+
+
+def specs_of(base: Json, flags: Json, settings: Sequence[str]) -> list[Spec]:
+    """Return the spec of each run that a command asks for: `base` changed by its flags and its KEY=VALUE settings."""
+    if both := [key for key in map(_setting_key, settings) if key in flags]:
+        raise InputError(f"--{flag_of(both[0])} and --set both give {both[0]}. Keep one.")
+    return [overridden_spec(base, values) for values in swept(with_settings(base | flags, settings))]
+
+
+def overridden_spec(base: Json, values: Json) -> Spec:
+    """Return the spec of a new run, whose `values` are those of a preset or file, `base`, with the user's changes.
+
+    A setting that would do nothing is refused, unless it comes from `base` and only the changes made it idle.
+    """
+    spec = _settled(values := _with_export_format(values))
+    inherited = {key for key in base if values.get(key) == base[key]}
+    if values != base and (left_over := idle_with_any_model(spec) & inherited):
+        left_over &= _keys_in_use(base)
+        spec = _settled({key: value for key, value in values.items() if key not in left_over})
+    refuse_idle_keys(spec)
+    if not spec.slurm:  # even at its default value, such a flag shows that the run was meant for a cluster
+        refuse({key: "--slurm" for key in SLURM_KEYS if values.get(key) is not None and key not in inherited})
+    refuse_shared_encoding(spec)
+    return spec
+
+
+def derived_spec(values: Json, /, **changes: Any) -> Spec:
+    """Return a spec that prunelab makes from the settings of another job, without those that it has no use for."""
+    return _settled(without_idle_keys(values | changes))
+
+
+def without_idle_keys(values: Json, rules: TaskRules | None = None) -> Json:
+    """`rules` are those of the model's kind, if that is known."""
+    spec = _settled(values)
+    idle = idle_with_any_model(spec)
+    with suppress(InputError):  # the run will say why this kind of model cannot take the spec
+        idle |= set(idle_keys(spec, rules))
+    return {key: value for key, value in values.items() if key not in idle}
+
+
+def _keys_in_use(values: Json) -> set[str]:
+    """Return the keys that have an effect in a run of these values, or none if they are not yet a whole spec."""
+    try:
+        return set(values) - idle_with_any_model(_validated(_with_paths(swept(values)[0])))
+    except InputError:
+        return set()
+
+
+def _with_paths(values: Json) -> Json:
+    texts = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
+    return anchored(texts, working_folder())
+
+
+def _settled(values: Json) -> Spec:
+    """Return the spec of these values with absolute paths, once its names and files are checked."""
+    values = _with_paths(values)
     _refuse_broken_text(values)
     if isinstance(values.get("out"), str) and values["out"]:
         values["out"] = str(_resolved(user_path(values["out"])))
         _refuse_broken_text({"out": values["out"]})  # the working folder's name is now part of it
     spec = _validated(values)
+    refuse_control_characters(spec)
+    refuse_misleading_out(spec)
     check_sources(spec)
     return spec
 
@@ -164,8 +234,11 @@ def _validated(values: Mapping[str, Any]) -> Spec:
 
 def with_settings(values: Json, settings: Iterable[str]) -> Json:
     """`values` changed by KEY=VALUE settings. A dotted key reaches into a table."""
+    values, texts = deepcopy(values), dict[str, str]()
     for setting in settings:
         key, equals, text = setting.partition("=")
+        if texts.setdefault(_key(key), text) != text:
+            raise InputError(f"--set gives {_key(key)} two values. Keep one.")
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, not {setting!r}.")
         *tables, last = _key(key).split(".")
@@ -180,6 +253,11 @@ def with_settings(values: Json, settings: Iterable[str]) -> Json:
             table = table[name]
         table[last] = _setting_value(text)
     return values
+
+
+def _setting_key(setting: str) -> str:
+    key = _key(setting.partition("=")[0])
+    return "export_format" if key == "format" else key
 
 
 def _numbered_step(values: Json, path: list[str]) -> Json:
@@ -215,7 +293,7 @@ def flag_of(key: str) -> str:
 def to_command(spec: Spec, **changed: Any) -> str:
     """The shell command that runs this spec."""
     words = ["prunelab", spec.kind]
-    for key, value in (spec.model_dump(exclude_defaults=True) | changed).items():
+    for key, value in (spec.model_dump(exclude={"fingerprints"}, exclude_defaults=True) | changed).items():
         flag = flag_of(key)
         if key in TABLE_KEYS:
             words += [word for setting in _dotted(key, value) for word in ("--set", setting)]

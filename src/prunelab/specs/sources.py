@@ -13,6 +13,7 @@ MODEL_KEYS = ("model", "pruned")
 DATA_KEYS = ("data", "calibration", "calibration_questions", "perplexity")
 SOURCE_KEYS = (*MODEL_KEYS, *DATA_KEYS)
 DATA_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".md", ".xlsx", ".gz")
+BINARY_ENDINGS = (".parquet", ".xlsx", ".xlsm")
 OWN_NAMES = (
     catalogue.BUILT_IN,
     catalogue.OWN_ANSWERS,
@@ -39,6 +40,19 @@ def check_sources(spec: Spec) -> None:
     for name in filter(None, encodings_by_name(spec.encoding)):
         if not any(path.is_dir() or is_named_by(path, name) for path in paths):
             raise SpecError({"encoding": unknown_name("file", name, [path.name for path in paths])})
+
+
+def refuse_shared_encoding(spec: Spec) -> None:
+    """Most encodings can decode any bytes, so a UTF-8 file among the others would be garbled with no error."""
+    named = encodings_by_name(spec.encoding)
+    if (shared := named.pop("", "utf-8")) == "utf-8":
+        return
+    texts = [path for path in data_paths(spec) if path.suffix.casefold() not in BINARY_ENDINGS]
+    names = [path.name for path in texts if not any(is_named_by(path, each) for each in named)]
+    if len(names) > 1:
+        every_file = ",".join(f"{name}={shared}" for name in dict.fromkeys(names))
+        problem = f"{shared} would apply to {' and '.join(names)}, and garble one that is in another encoding."
+        raise SpecError({"encoding": f"{problem} Name each file that it is for, as in {every_file}."})
 
 
 def _named(spec: Spec) -> list[tuple[str, str]]:

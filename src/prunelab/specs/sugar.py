@@ -17,7 +17,7 @@ from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, 
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 
 DISTIL_FACTOR = 8  # times the calibration's images or texts
-# Refused with any other structure. Any other idle setting is only warned of, since released scripts must run on.
+# These are refused with any other structure. specs/idle.py finds the other settings that would do nothing.
 OWN_KEYS = {
     "weights": ("pattern", "allocation", "block_sparsity", "include", "skip"),
     "channels": ("repair", "widths", "round_to", "pad"),

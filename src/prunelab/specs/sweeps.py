@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from prunelab.files import Json
-from prunelab.specs.catalogue import SINGLE_FILES
+from prunelab.specs.catalogue import OTHER_FILE_ENDINGS, SINGLE_FILES
 from prunelab.specs.values import as_list, parse_sparsity
 
 
@@ -24,5 +24,5 @@ def swept(values: Json) -> list[Json]:
 def _numbered(out: str, sparsity: float) -> str:
     if Path(out).name in ("", "..", "~"):  # which have no name to add to
         return f"{out.rstrip('/')}/{sparsity:g}"
-    ending = Path(out).suffix if Path(out).suffix.casefold() in SINGLE_FILES else ""
+    ending = Path(out).suffix if Path(out).suffix.casefold() in (*SINGLE_FILES, *OTHER_FILE_ENDINGS) else ""
     return f"{out.rstrip('/').removesuffix(ending)}-{sparsity:g}{ending}"

@@ -18,7 +18,8 @@ from prunelab.report.comparison import comparison_outline
 from prunelab.report.listing import RunLine, run_lines
 from prunelab.report.terminal import plain, rich_outline
 from prunelab.report.text import printable
-from prunelab.runs.folder import Run, checked_name, remove_run
+from prunelab.runs.folder import Run, checked_name
+from prunelab.runs.storage import remove_run
 from prunelab.specs.load import to_command
 from prunelab_tui.dialogs import Ask, Confirm, Page
 from prunelab_tui.guard import ERROR, guarded

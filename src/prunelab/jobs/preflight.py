@@ -1,0 +1,135 @@
+"""Check a spec against the model's config and tokenizer, before any weights are downloaded or loaded.
+
+A run, `--dry-run` and `fetch` all begin here, so they refuse the same things.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from prunelab.data.probe import load_sources, settings_of
+from prunelab.data.sources import NotCachedError
+from prunelab.errors import InputError
+from prunelab.exports.base import Planned, require_extra
+from prunelab.exports.formats import EXPORTS
+from prunelab.jobs.context import Context
+from prunelab.models import language
+from prunelab.models.grids import GRIDS
+from prunelab.models.kinds import kind_of, task_of
+from prunelab.models.source import Source, locate
+from prunelab.specs.catalogue import DIGITS_MODEL, is_served
+from prunelab.specs.idle import QUESTION_KEYS, SUITES, refuse_idle_keys
+from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
+from prunelab.specs.recipes import Recipe
+from prunelab.specs.shrinking import as_prune, recipe_of, sizes_for
+from prunelab.specs.sugar import format_of, recipes_of
+from prunelab.specs.tasks import TASK_RULES, TaskRules
+
+
+def check_run(context: Context) -> None:
+    """Check a run that has not read any input yet. One that has begun goes on as it was accepted."""
+    run, given = context.run, context.cache.given
+    if run.pinned:
+        return
+    rules = check_model(context.spec, given.task if given else None)
+    # A run that was stopped while it waited may come from a release that accepted its idle settings.
+    if not any(run.path.glob("attempts/*/stop")):
+        check_settings(context.spec, rules)
+
+
+def check_spec(spec: Spec, *, downloads_data: bool = True) -> None:
+    check_settings(spec, check_model(spec), downloads_data=downloads_data)
+
+
+def check_model(spec: Spec, task_in_memory: str | None = None) -> TaskRules:
+    """Refuse a model that the job cannot take or export as asked. Return the rules of its kind."""
+    if task_in_memory or spec.model == DIGITS_MODEL:
+        source, task = None, task_in_memory or "image"
+    else:
+        source = _without_weights(spec, spec.model, spec.revision)
+        finetunes = isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
+        has_data = isinstance(spec, PruneSpec | ShrinkSpec) and bool(spec.data)
+        task = task_of(source, any_head=finetunes, has_data=has_data)
+    rules = TASK_RULES[task]
+    match spec:
+        case FinetuneSpec():
+            _require_task(spec.model, rules, ("image", "backbone"), "`finetune` fits image models")
+        case StudySpec():
+            takes = "`study` takes image models and language models"
+            _require_task(spec.model, rules, ("image", "backbone", "language"), takes)
+            spec.check_model(reads_text=task == "language")
+        case ProbeSpec():
+            _check_probe(spec, source, rules)
+        case PruneSpec():
+            (recipe,) = recipes_of(spec, rules)
+            _check_recipes(spec, source, rules, [recipe], format_of(spec, recipe) if spec.out else None)
+        case ShrinkSpec():
+            base = as_prune(spec, rules, sizes_for(spec, "examples"))
+            recipe_of(base, rules, base.steps)  # which refuses the keys of another kind of model, and missing data
+            _check_recipes(spec, source, rules, [], spec.format)
+    return rules
+
+
+def check_settings(spec: Spec, rules: TaskRules, *, downloads_data: bool = True) -> None:
+    """Refuse the settings that would do nothing with this kind of model, or with a probe's data."""
+    suites = set(SUITES)
+    if isinstance(spec, ProbeSpec) and spec.model_dump(include=set(QUESTION_KEYS), exclude_defaults=True):
+        try:
+            data = load_sources(spec.data, replace(settings_of(spec), download=downloads_data))
+            suites = {questions.suite for questions in data.questions}
+        except NotCachedError:  # a dry run downloads no data, and says that it has not seen this source
+            pass
+    refuse_idle_keys(spec, rules, suites)
+
+
+def _without_weights(spec: Spec, name: str, revision: str | None = None) -> Source:
+    return locate(name, revision=revision, trust_remote_code=spec.trust_remote_code, weights=False)
+
+
+def _require_task(name: str, rules: TaskRules, tasks: Sequence[str], remedy: str) -> None:
+    if rules.name not in tasks:
+        raise InputError(f"{name} is {rules.words}, and {remedy}. Use `shrink` or `prune` for it.")
+
+
+def _check_probe(spec: ProbeSpec, source: Source | None, rules: TaskRules) -> None:
+    takes = "`probe` asks language models"
+    _require_task(spec.model, rules, ("language",), takes)
+    pruned = [_without_weights(spec, name) for name in spec.pruned_models if not is_served(name)]
+    for each in filter(None, [source, *pruned]):
+        _require_task(each.name, TASK_RULES[task_of(each)], ("language",), takes)
+        if kind_of(each).has_other_head:
+            language.load_skeleton(each).require_token_head("a probe")
+    _check_recipes(spec, source, rules, recipes_of(spec, rules), None)
+
+
+def _check_recipes(
+    spec: Spec, source: Source | None, rules: TaskRules, recipes: Sequence[Recipe], format_name: str | None
+) -> None:
+    """`format_name` is that of the export, if there is one."""
+    if format_name == "onnx" or getattr(spec, "onnx", False):
+        require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
+        if spec.dtype not in ("auto", "float32"):
+            raise InputError("ONNX is exported from float32. Drop --dtype.")
+    if source is None or rules.name != "language":
+        return
+    structures = list(dict.fromkeys(structure for recipe in recipes for structure in recipe.structures))
+    types = {recipe.quantising.type for recipe in recipes if recipe.quantising}
+    if "experts" in structures and not language.load_skeleton(source).mixtures:
+        raise InputError(
+            f"{source.name} has no mixture of experts in a form that can be cut. Try --structure channels."
+        )
+    if format_name in ("gguf", "compressed-tensors"):
+        # Without its source, the model is checked for what its shapes tell, and no weight file is looked for.
+        skeleton = replace(language.load_skeleton(source), tokenizer=language.load_tokenizer(source), source=None)
+        EXPORTS[format_name].check(skeleton, Planned(structures=structures))
+    if grouped := types - {"F16", "W8A16"}:
+        _require_whole_groups(source, grouped.pop())
+
+
+def _require_whole_groups(source: Source, quantised_type: str | None) -> None:
+    """Rows along the residual stream cannot be padded, so the smallest group of weights must divide them."""
+    width = language.load_skeleton(source).module.get_input_embeddings().weight.shape[1]
+    if width % (multiple := GRIDS["Q4_0"].multiple):
+        raise InputError(
+            f"{quantised_type or 'Each quantised type of GGUF'} needs rows of a multiple of {multiple} weights, and "
+            f"those of {source.name} have {width}. Use --quantise {'W8A16' if quantised_type == 'W4A16' else 'F16'}."
+        )

@@ -1,0 +1,53 @@
+"""Refuse names that are valid text but would not do what the user meant."""
+
+import unicodedata
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from prunelab.errors import SpecError
+from prunelab.specs.catalogue import OTHER_FILE_ENDINGS, SINGLE_FILES
+from prunelab.specs.jobs import FinetuneSpec, PruneSpec, Spec
+
+FREE_TEXT_KEYS = ("prompts", "columns")  # a prompt may have several lines, and so may the heading of a column
+CONTROL_CATEGORIES = ("Cc", "Zl", "Zp")  # control characters, and Unicode's own line breaks
+
+
+def refuse_control_characters(spec: Spec) -> None:
+    """Names end up in batch scripts and Modelfiles, where a line break would start a new instruction."""
+    problems = {
+        key: f"{text[:200]!r} holds a line break or another control character. Rename or retype it."
+        for key, value in spec.model_dump(exclude=set(FREE_TEXT_KEYS)).items()
+        for text in _texts_in(value)
+        if any(unicodedata.category(character) in CONTROL_CATEGORIES for character in text)
+    }
+    if problems:
+        raise SpecError(problems)
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(each)
+
+
+def refuse_misleading_out(spec: Spec) -> None:
+    """Refuse an --out that reads as a file but would become a folder. A folder that exists may have any name."""
+    out = getattr(spec, "out", None)
+    if not out or Path(out).is_dir():
+        return
+    ending = Path(out).suffix.casefold()
+    if ending not in (*SINGLE_FILES, *OTHER_FILE_ENDINGS):
+        return
+    folder = f"a folder, such as {Path(out).stem}"
+    if isinstance(spec, FinetuneSpec):
+        raise SpecError({"out": f"finetune writes no {ending} file. Give {folder}."})
+    if isinstance(spec, PruneSpec) and spec.onnx:
+        raise SpecError({"out": f"--onnx puts its file beside the safetensors. Drop --onnx, or give {folder}."})
+    if ending == ".safetensors":
+        raise SpecError({"out": f"safetensors are written with their config and side files. Give {folder}."})
+    if ending not in SINGLE_FILES:
+        files = " or ".join(SINGLE_FILES)
+        raise SpecError({"out": f"prunelab writes no {ending} file. Give a file that ends in {files}, or {folder}."})
