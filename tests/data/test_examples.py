@@ -8,7 +8,9 @@ import pytest
 
 from prunelab import InputError
 from prunelab.data import records, splits
+from prunelab.data.class_labels import Head
 from prunelab.data.examples import Example, load_examples
+from prunelab.models.classes import multi_hot
 
 TWO = [Example("NA", None, "1"), Example("null, really", None, "0")]
 
@@ -125,10 +127,108 @@ def test_sst2_and_stsb(real_data):
     assert sst2.notes + stsb.notes == []
 
 
-def test_a_label_that_may_stand_for_none_is_kept_and_named():
-    Path("t.csv").write_text("text,label\na,1\nb,n/a\nc,0")
-    data = load_examples("t.csv", "label")
-    assert [each.gold for each in data.test] == ["1", "n/a", "0"]
+def labels(name, text, head):
+    return [each.labels for each in load_examples(write(name, text), "label", head=head).test]
+
+
+@pytest.mark.parametrize(
+    ("written", "outputs", "kept"),
+    [
+        ("1 n/a 0", "LABEL_0 LABEL_1", "1 0"),
+        ("0 -1 1 2", "yes maybe no", "0 1 2"),
+        ("yes - no", "yes maybe no", "yes no"),
+        ("-1 0 1", "LABEL_0 LABEL_1 LABEL_2", "-1 0 1"),
+        ("EU NA", "EU NA SA", "EU NA"),
+        ("+ -", "LABEL_0 LABEL_1", "+ -"),
+        ("spam Spam SPAM. ham spam", "spam ham", "spam spam spam ham spam"),
+        ("a A", "A a", "a A"),
+    ],
+)
+def test_the_model_decides_which_labels_are_classes(written, outputs, kept):
+    rows = "".join(f"text {number},{label}\n" for number, label in enumerate(written.split()))
+    assert labels("t.csv", "text,label\n" + rows, Head(outputs.split())) == [(each,) for each in kept.split()]
+
+
+def test_a_class_is_spelt_one_way_in_all_splits_and_a_note_says_so():
+    write("set/train.csv", "text,label\na,Urgent\nb,Urgent\nc,later")
+    write("set/test.csv", "text,label\nd,urgent\ne,-")
+    data = load_examples("set", "label", head=Head(["LABEL_0", "LABEL_1"]))
+    assert data.test == [Example("d", None, "Urgent")]
     assert data.notes == [
-        "t.csv: the label 'n/a' is read as a class. Empty its cells if it stands for none (1 row: line 3)."
+        "set/test.csv: the label 'urgent' is read as 'Urgent' (1 row: line 2).",
+        "set/test.csv: set aside, since the label '-' stands for none (1 row: line 3).",
     ]
+
+
+TAGS = Head(["bug", "user interface", "docs"], is_multi_label=True)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("bug|docs", "", "user interface"),
+        ("bug, docs", "", "user interface"),
+        ("docs bug", "", "User Interface"),
+        ("['bug', 'docs']", "[]", "['user interface']"),
+        ("['bug' 'docs']", "[]", "['user interface']"),
+        ("0,2", "", "1.0"),
+        ("[0 2]", "[]", "[1]"),
+        ("[1, 3]", "[]", "[2]"),
+        ("[1.0, 0.0, 1.0]", "[0, 0, 0]", "[0, 1, 0]"),
+    ],
+)
+def test_several_labels_in_a_cell(cells):
+    rows = "".join(f"text {number}\t{cell}\n" for number, cell in enumerate(cells))
+    found = multi_hot(TAGS.labels, labels("t.tsv", "text\ttags\n" + rows, TAGS), "t.tsv")
+    assert found.tolist() == [[True, False, True], [False, False, False], [False, True, False]]
+
+
+def test_several_labels_in_lists_in_columns_and_as_declared_classes():
+    expected = [("bug", "docs"), ()]
+    assert labels("a.jsonl", '{"text": "a", "labels": ["bug", "docs"]}\n{"text": "b", "labels": []}', TAGS) == expected
+    assert labels("a.csv", "id,comment_text,bug,user_interface,Docs\n7,a,1,0,1\n8,b,0,0,0", TAGS) == expected
+    kinds = {"text": datasets.Value("string"), "labels": datasets.List(datasets.ClassLabel(names=TAGS.labels))}
+    datasets.Dataset.from_dict({"text": ["a", "b"], "labels": [[0, 2], []]}, datasets.Features(kinds)).to_parquet(
+        "a.parquet"
+    )
+    assert [each.labels for each in load_examples("a.parquet", "label", head=TAGS).test] == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("gj04\t1\t\tIt rained.\nbc01\t0\t*\tRained it.\n", Example("Rained it.", None, "0")),
+        ('\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t5\t6\t"Go\tStop"\n', Example('"Go', 'Stop"', "1")),
+        ("id\tqid1\tqid2\tquestion1\tquestion2\tis_duplicate\n0\t1\t2\tWhy?\tHow?\t0\n", Example("Why?", "How?", "0")),
+        ("index\tquestion\tsentence\tlabel\n0\tWho?\tAda.\tentailment\n", Example("Who?", "Ada.", "entailment")),
+        (
+            "index\tgenre\tsentence1_parse\tsentence1\tsentence2\tlabel1\tgold_label\n0\tx\t(S)\ta\tb\tneutral\tentailment\n",
+            Example("a", "b", "entailment"),
+        ),
+    ],
+    ids=["cola", "mrpc", "qqp", "qnli", "mnli"],
+)
+def test_the_layouts_of_glue(text, expected):
+    assert read("dev.tsv", text).test[-1] == expected
+
+
+def test_quotes_join_lines_of_a_tsv_only_where_these_are_no_rows():
+    assert read("a.tsv", 'label\ttext\n1\t"So it\n0\tgoes\n1\ton"\n').test[::2] == [
+        Example('"So it', None, "1"),
+        Example('on"', None, "1"),
+    ]
+    assert read("a.tsv", 'label\ttext\n1\t"So it\ngoes"\n0\t"a\tb"\n').test == [
+        Example("So it\ngoes", None, "1"),
+        Example("a\tb", None, "0"),
+    ]
+
+
+def test_a_retrieval_set_is_read_as_its_judged_pairs():
+    write("set/corpus.jsonl", '{"_id": "7", "title": "Tides", "text": "They turn."}\n{"_id": 8, "text": "Rain."}\n{')
+    write("set/queries.jsonl", '{"_id": "q", "text": "When?"}')
+    write("set/qrels/dev.tsv", "query-id\tcorpus-id\tscore\nq\t7\t2\nq\t8\t0\nq\t9\t1\n")
+    data = load_examples("set", "score")
+    assert data.test == [Example("When?", "Tides They turn.", "2"), Example("When?", "Rain.", "0")]
+    assert "its ids name no text" in data.notes[0]
+    write("set/qrels/dev.tsv", "query-id\tcorpus-id\tscore\nq\t8\t1\n")
+    assert load_examples("set", "score").test == [Example("When?", "Rain.")]

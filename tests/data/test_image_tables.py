@@ -115,10 +115,10 @@ def test_accents_in_a_name_may_be_stored_either_way(on_disk, written):
     assert len(placed(load_images("set/t.csv"))) == 3
 
 
-def test_a_label_that_may_be_a_slip_is_kept_and_named():
+def test_a_label_that_may_be_a_slip_is_mended_or_set_aside():
     fill("images", 6)
     write("t.csv", "file,label", zip(LABELS, ["cat", "Cat", "cat.", "C", "C++", "NaN"], strict=True))
     assert load_images("set/t.csv").notes == [
-        "t.csv: the label 'cat.' is read as another class than 'cat' (1 row: line 4).",
-        "t.csv: the label 'NaN' is read as a class. Empty its cells if it stands for none (1 row: line 7).",
+        "t.csv: the label 'cat.' is read as 'cat' (1 row: line 4).",
+        "t.csv: set aside, since the label 'NaN' stands for none (1 row: line 7).",
     ]

@@ -5,6 +5,7 @@ import pytest
 
 from prunelab import InputError
 from prunelab.data import records
+from prunelab.data.chat import TOOLS_LEFT_OUT
 from prunelab.data.questions import load_questions
 from tests.data.reading import lines, load, read, turns
 
@@ -56,8 +57,6 @@ def test_alpacas_input_and_a_system_column_are_kept():
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        ({"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]}, "it holds a tool call"),
-        ({"role": "tool", "content": "4"}, "it holds a tool call"),
         (user([{"type": "image_url", "image_url": {}}]), "it holds an image or another part that is not text"),
         ({"role": "narrator", "content": "x"}, "a message has an unknown role"),
         (user(" "), "the prompt is empty"),
@@ -66,6 +65,28 @@ def test_alpacas_input_and_a_system_column_are_kept():
 def test_what_is_not_a_conversation_of_text_is_set_aside(message, cause):
     data = read("c.jsonl", lines({"messages": [user("a"), message]}, {"messages": [user("b")]}))
     assert (turns(data), data.notes) == ([[("user", "b")]], [f"c.jsonl: set aside, since {cause} (1 row: line 1)."])
+
+
+@pytest.mark.parametrize(
+    "exchange",
+    [
+        [
+            {"role": "assistant", "content": "One moment.", "tool_calls": [{"id": "1"}]},
+            {"role": "tool", "content": "4"},
+        ],
+        [
+            {"role": "assistant", "content": [{"type": "text", "text": "One moment."}, {"type": "tool_use"}]},
+            user([{"type": "tool_result", "content": "4"}]),
+        ],
+        [{"from": "gpt", "value": "One moment."}, {"from": "function_call", "value": "{}"}],
+    ],
+    ids=["openai", "anthropic", "sharegpt"],
+)
+def test_a_log_with_tool_calls_keeps_its_text(exchange):
+    log = [user("Stock?"), *exchange, {"role": "assistant", "content": "Four."}, user("Order one.")]
+    data = read("c.jsonl", lines({"messages": [*log, {"role": "assistant", "tool_calls": [{"id": "2"}]}]}))
+    assert turns(data) == [[("user", "Stock?"), ("assistant", "One moment.\n\nFour."), ("user", "Order one.")]]
+    assert data.notes == [f"c.jsonl: {TOOLS_LEFT_OUT} (1 row: record 1)."]
 
 
 def test_questions_beside_an_unknown_column_are_prompts_only_when_told():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
+from prunelab.data.overlap import distinct
 from prunelab.data.prompts import Prompt
 from prunelab.files import digest, seed_from
 from prunelab.probe.backends.base import Backend, Completion, Decoding, Query
@@ -20,7 +21,7 @@ def mark_of(prompt: Prompt) -> str:
 
 def shuffled(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:
     """In the order that a probe's --limit samples from. A prompt that is repeated comes once."""
-    return sorted({mark_of(each): each for each in prompts}.values(), key=lambda each: seed_from(seed, each.messages))
+    return distinct(sorted(prompts, key=lambda each: seed_from(seed, each.messages)), lambda each: each.content)
 
 
 def replies_of(

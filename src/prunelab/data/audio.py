@@ -30,6 +30,11 @@ NO_SPLIT = "what is outside the splits"
 class Recording:
     path: Path
     transcript: str | None
+    labels = ()  # a recording has no class to stratify by
+
+    @property
+    def content(self) -> Path:
+        return self.path
 
     def samples(self, rate: int) -> np.ndarray:
         """Mono float32, at `rate` samples a second."""

@@ -1,6 +1,8 @@
 """Conversations, in the layouts that people keep them in."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypedDict
 
 from prunelab.data.notes import BrokenRowError, UnusableRowError
@@ -17,6 +19,8 @@ SYSTEM_KEYS = ("system", "systemprompt")
 INPUT_KEYS = ("input", "context")
 OUTPUT_KEYS = ("output", "response", "completion")
 TEXT_PARTS = ("text", "input_text", "output_text")
+TOOL_PARTS = ("tool_use", "tool_result")
+TOOLS_LEFT_OUT = "tool calls and their results are left out of the conversation, and its text is kept"
 
 
 class Message(TypedDict):
@@ -24,8 +28,11 @@ class Message(TypedDict):
     content: str
 
 
-def messages_of(value: Any) -> list[Message]:
-    """From `role` and `content`, or ShareGPT's `from` and `value`; in a table's cell, as JSON."""
+def messages_of(value: Any, note: Callable[[str], None]) -> list[Message]:
+    """Return the turns of text, from `role` and `content` or ShareGPT's `from` and `value`. A cell holds them as JSON.
+
+    Tool calls and their results are left out, since each template and server spells them its own way.
+    """
     if isinstance(value, str):
         try:
             value = parse_json(value or "[]")
@@ -35,27 +42,82 @@ def messages_of(value: Any) -> list[Message]:
         value = [dict(zip(value, each, strict=True)) for each in zip(*value.values(), strict=False)]
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise _no_message()
-    return [_message({plain(key): field for key, field in each.items()}) for each in value]
+    messages, follows_tool = list[Message](), False
+    for each in value:
+        message, has_tool = _message({plain(key): field for key, field in each.items()})
+        if has_tool:
+            note(TOOLS_LEFT_OUT)
+        if message and follows_tool and messages and messages[-1]["role"] == message["role"]:
+            messages[-1]["content"] += "\n\n" + message["content"]  # many templates need the roles to alternate
+        elif message:
+            messages.append(message)
+        follows_tool = has_tool
+    return messages
+
+
+def has_template_layout(value: Any) -> bool:
+    """Return whether these are messages in OpenAI's layout, which a chat template takes with its tool calls."""
+    return isinstance(value, list) and all(
+        isinstance(each, dict)
+        and "role" in each
+        and ("content" in each or each.get("tool_calls"))
+        and not any(map(_is_tool_part, _parts(each.get("content"))))
+        for each in value
+    )
+
+
+def for_template(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a logged message with its content as one text. A template would print a null or a list as Python does."""
+    content = message.get("content")
+    fields = {key: value for key, value in message.items() if value is not None}
+    return fields | {"content": content if isinstance(content, str) else _joined(_parts(content))}
+
+
+def with_parsed_arguments(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the message with each tool call's arguments as an object, which a log holds as a JSON string."""
+
+    def parsed(call: Any) -> Any:
+        with suppress(KeyError, TypeError, ValueError, RecursionError):
+            return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
+        return call
+
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": list(map(parsed, calls))} if isinstance(calls, list) else dict(message)
 
 
 def _no_message() -> BrokenRowError:
     return BrokenRowError('each message needs a "role" and a "content"', 'ShareGPT\'s "from" and "value" do too.')
 
 
-def _message(fields: Mapping[str, Any]) -> Message:
+def _message(fields: Mapping[str, Any]) -> tuple[Message | None, bool]:
+    """Return the message's text if it has any besides a tool's, and whether it holds a tool call or result."""
     role = plain(text_of(fields.get("role") or fields.get("from")))
-    if role in TOOL_ROLES or fields.get("toolcalls") or fields.get("functioncall"):
-        raise UnusableRowError("it holds a tool call", "Give conversations of text alone.")
-    if not role or not fields.keys() & {"content", "value"}:
+    if role in TOOL_ROLES:
+        return None, True
+    parts = _parts(fields.get("content") or fields.get("value"))
+    has_tool = bool(fields.get("toolcalls") or fields.get("functioncall")) or any(map(_is_tool_part, parts))
+    if not role or not (has_tool or fields.keys() & {"content", "value"}):
         raise _no_message()
     if role not in ROLES:
         raise UnusableRowError("a message has an unknown role", "Use system, user and assistant.")
-    content = fields.get("content") or fields.get("value")
-    parts = content if isinstance(content, list) else [content]
-    if fields.get("images") or any(isinstance(each, dict) and each.get("type") not in TEXT_PARTS for each in parts):
+    if fields.get("images"):
         raise not_text()
-    texts = [_as_written(each.get("text") if isinstance(each, dict) else each) for each in parts]
-    return Message(role=ROLES[role], content="\n".join(texts))
+    text = _joined([each for each in parts if not _is_tool_part(each)])
+    return (Message(role=ROLES[role], content=text) if text or not has_tool else None), has_tool
+
+
+def _parts(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [content]
+
+
+def _is_tool_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in TOOL_PARTS
+
+
+def _joined(parts: list[Any]) -> str:
+    if any(isinstance(each, dict) and each.get("type") not in TEXT_PARTS for each in parts):
+        raise not_text()
+    return "\n".join(_as_written(each.get("text") if isinstance(each, dict) else each) for each in parts)
 
 
 def not_text() -> UnusableRowError:

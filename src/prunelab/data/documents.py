@@ -1,5 +1,6 @@
 """The text in a user's file or folder, or in one record of a data set."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from jinja2 import TemplateError
 from prunelab.data import chat
 from prunelab.data.folders import files_under, note_other_endings, note_skipped, with_utf8_names
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
+from prunelab.data.overlap import HeldOutTexts
 from prunelab.data.records import (
     JSON_ENDINGS,
     ending_of,
@@ -29,6 +31,7 @@ RECORDS = (".parquet", *JSON_ENDINGS)
 ENDINGS = (".txt", ".text", ".md", ".rst", ".tex", ".raw", *RECORDS)
 DESCRIPTIONS = ("readme.md", "readme.txt", "license.txt", "dataset_info.json", "dataset_infos.json")
 TEXT_KEYS = ("text", "content", "document")
+ALSO_TESTED = "left out of calibration, since the model is also tested on it"
 KEPT_KEYS = (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction", *chat.SYSTEM_KEYS, *chat.INPUT_KEYS, *chat.OUTPUT_KEYS)
 
 
@@ -56,8 +59,8 @@ def text_files(path: Path, held_out: bool, notes: Notes) -> list[Path]:
     return readable
 
 
-def file_text(path: Path, tokenizer: Any, encoding: str, notes: Notes) -> str:
-    """A file's records are joined by blank lines."""
+def file_text(path: Path, tokenizer: Any, encoding: str, notes: Notes, tested: HeldOutTexts | None = None) -> str:
+    """Return a file's text. Its records are joined by blank lines, without those that hold a `tested` text."""
     values: list[tuple[str, Any]]
     if (ending := ending_of(path)) == ".parquet":
         values = [(each.row, dict(each.pairs)) for each in parquet_records(path)]
@@ -69,37 +72,42 @@ def file_text(path: Path, tokenizer: Any, encoding: str, notes: Notes) -> str:
         if ending in TABLE_ENDINGS:
             notes.add("it is read as plain text, with its header and its separators")
         return read_unpacked(path, MAX_TEXT_MIB, encoding)
-    own, texts = Notes(str(path), path.name), []
-    for row, record in values:
-        with own.reading(row):
-            texts.append(_text(record, tokenizer, f"{path}, {row}"))
-    own.refuse_if_too_few(len(texts))
+    own = Notes(str(path), path.name)
+    texts = [document(record, row, tokenizer, own, tested) for row, record in values]
+    own.refuse_if_too_few(len(texts) - own.unusable_rows)
     notes.include(own)
-    return "\n\n".join(texts)
+    return "\n\n".join(each for each in texts if each is not None)
 
 
-def document(record: Any, tokenizer: Any, place: str) -> str:
-    try:
-        return _text(record, tokenizer, place)
-    except UnusableRowError as error:
-        raise InputError(f"{place}: {error}") from None
+def document(record: Any, row: str, tokenizer: Any, notes: Notes, tested: HeldOutTexts | None) -> str | None:
+    """Return a record's text, or None if it is set aside: for a fault, or since it holds a `tested` text."""
+    with notes.reading(row):
+        content = _content(record, lambda text: notes.add(text, row))
+        text = content if isinstance(content, str) else _rendered(content, tokenizer, f"{notes.source}, {row}")
+        turns = [content] if isinstance(content, str) else [each["content"] for each in content]
+        if not tested or not any(map(tested.found_in, turns)):
+            return whole_characters(text)
+        notes.add(ALSO_TESTED, row)
+    return None
 
 
-def _text(record: Any, tokenizer: Any, place: str) -> str:
-    if isinstance(content := _content(record), str):
-        return whole_characters(content)
+def _rendered(messages: list[Any], tokenizer: Any, place: str) -> str:
     if not tokenizer.chat_template:
         raise InputError(f"{place} holds chat messages, but the model has no chat template. Give plain text.")
-    if not content:
+    if not messages:
         raise UnusableRowError("the conversation is empty", "Give it messages, or remove it.")
+    # Templates take a tool call's arguments as an object, except for a few that join the logged string to their text.
+    if (parsed := list(map(chat.with_parsed_arguments, messages))) != messages:
+        with suppress(TemplateError, TypeError):
+            return tokenizer.apply_chat_template(parsed, tokenize=False)
     try:
-        return whole_characters(tokenizer.apply_chat_template(content, tokenize=False))
+        return tokenizer.apply_chat_template(messages, tokenize=False)
     except (TemplateError, TypeError) as error:  # many refuse a system message, or turns that do not alternate
         cause = f"the model's chat template refuses it ({shortened(str(error)).rstrip('.')})"
         raise BrokenRowError(cause, "Mend its messages, or give plain text.") from None
 
 
-def _content(record: Any) -> str | list[Any]:
+def _content(record: Any, note: Callable[[str], None]) -> str | list[Any]:
     """A record's text, or its messages."""
     if isinstance(record, UnusableRowError):
         raise record
@@ -107,21 +115,12 @@ def _content(record: Any) -> str | list[Any]:
         return record
     fields = {plain(key): value for key, value in record.items()} if isinstance(record, dict) else {}
     if (messages := record if isinstance(record, list) else fields.get("messages")) is not None:
-        return _messages(messages)
+        is_native = chat.has_template_layout(messages)  # the template may know tools and other roles
+        return list(map(chat.for_template, messages)) if is_native else chat.messages_of(messages, note)
     if isinstance(text := next((fields[key] for key in TEXT_KEYS if key in fields), None), str):
         return text
     if messages := next((fields[key] for key in chat.CHAT_KEYS if fields.get(key)), None):
-        return chat.with_system(chat.messages_of(messages), fields)
+        return chat.with_system(chat.messages_of(messages, note), fields)
     if "instruction" in fields:
         return chat.with_system(chat.alpaca_messages(text_of(fields["instruction"]), fields), fields)
     raise BrokenRowError("it holds no text", 'Give {"text": ...}, {"messages": [...]}, ShareGPT or Alpaca.')
-
-
-def _messages(value: Any) -> list[Any]:
-    """Those with a role and a content go to the template as they are, since it may know tools and other roles."""
-    if not isinstance(value, list) or not all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in value):
-        return chat.messages_of(value)
-    if any(isinstance(each["content"], list) for each in value):
-        with suppress(UnusableRowError):  # most templates would write a list of parts as Python does
-            return chat.messages_of(value)
-    return value

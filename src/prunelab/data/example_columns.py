@@ -32,6 +32,7 @@ GOLD_NAMES: dict[Gold, Tiers] = {
     "label": (
         ("label", "labels", "gold", "goldlabel", "class", "sentiment", "category"),
         ("labeltext", "target", "intent", "topic", "emotion", "polarity", "isduplicate"),
+        ("tags", "emotions", "categories", "topics", "quality"),  # the last is MRPC's
     ),
     "score": (
         ("score", "scores", "gold", "similarity", "similarityscore", "relatedness", "relatednessscore"),

@@ -8,7 +8,6 @@ from typing import Any
 from prunelab.data.notes import NAMED_COLUMNS, BrokenRowError, Notes, listed
 from prunelab.data.records import (
     JSON_ENDINGS,
-    MAX_FILE_MIB,
     Record,
     columns_of,
     ending_of,
@@ -30,6 +29,7 @@ from prunelab.data.tables import (
 )
 from prunelab.errors import InputError, unknown_name
 
+MAX_TABLE_MIB = 512  # GLUE's largest file, the training split of MNLI, takes about 400
 RECORD_ENDINGS = (*TABLE_ENDINGS, *WORKBOOK_ENDINGS, *JSON_ENDINGS, ".parquet")
 Tiers = Sequence[Sequence[str]]  # names; those of one tier are equally likely, and likelier than the next tier's
 
@@ -43,7 +43,7 @@ def file_records(path: Path, encoding: str, headers: Sequence[IsHeader], notes: 
     if ending in WORKBOOK_ENDINGS:
         tables = sheet_tables(path, notes)
     else:
-        text = read_unpacked(path, MAX_FILE_MIB, encoding)
+        text = read_unpacked(path, MAX_TABLE_MIB, encoding)
         if ending != ".json":  # where a record may take many lines
             refuse_if_many(path, text.count("\n") - 1)
         if ending in JSON_ENDINGS or re.match(r'\s*(\[\s*)?\{\s*"', text):

@@ -100,4 +100,6 @@ def tables_in(files: dict[str, list[str]]) -> dict[str, Any]:
 
 
 def declared_classes(table: Any) -> dict[str, list[str]]:
-    return {column: kind.names for column, kind in table.features.items() if hasattr(kind, "names")}
+    """Return the class names of each column that holds a class, or a list of classes."""
+    kinds = {column: getattr(kind, "feature", kind) for column, kind in table.features.items()}
+    return {column: kind.names for column, kind in kinds.items() if hasattr(kind, "names")}

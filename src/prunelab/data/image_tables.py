@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from prunelab.data.class_labels import label_of, note_doubtful
+from prunelab.data.class_labels import NEVER_CLASSES, label_of, usual_spellings
 from prunelab.data.fields import RECORD_ENDINGS, listed_files, refuse_unknown_roles, texts_by_role
 from prunelab.data.folders import files_under, note_skipped, relative_names, with_utf8_names
 from prunelab.data.image_folders import NO_CLASS, NO_SPLIT, Listing, images_among, is_image
@@ -42,6 +42,8 @@ def table_listing(table: Path, encoding: str, columns: Mapping[str, str], notes:
             texts = texts_by_role(record, roles)
             if empty := [role for role in roles.values() if role not in texts]:
                 raise UnusableRowError(f"it has no {empty[0]}", "Fill it in, or remove the row.")
+            if texts.get("label", "").casefold() in NEVER_CLASSES:
+                raise UnusableRowError(f"the label {texts['label']!r} stands for none", "Give it a class.")
             if (file := find(texts["image"])) in rows:
                 raise UnusableRowError("an earlier row names the same image", "Remove one.")
             split = texts.get("split", NO_SPLIT)
@@ -49,10 +51,13 @@ def table_listing(table: Path, encoding: str, columns: Mapping[str, str], notes:
     notes.refuse_if_too_few(len(rows))
     if not rows:
         raise InputError(f"{notes.source} lists no images. Add a row for each, or give another table.")
-    note_doubtful({row: label for row, _, label in rows.values()}, notes)
+    spellings = usual_spellings(label for _, _, label in rows.values())
     by_folder = {} if "split" in roles.values() else _splits_by_folder(list(rows), table.parent)
     splits: dict[str, list[tuple[Path, str]]] = {}
-    for file, (_, split, label) in rows.items():
+    for file, (row, split, label) in rows.items():
+        if spellings[label].casefold() != label.casefold():  # case is ignored later, as it is in the names of folders
+            notes.add(f"the label {label[:60]!r} is read as {spellings[label][:60]!r}", row)
+            label = spellings[label]
         splits.setdefault(by_folder.get(file, split), []).append((file, label))
     return Listing(splits, is_from_table=True)
 

@@ -31,7 +31,9 @@ class Notes:
         self._broken: list[str] = []
 
     def add(self, sentence: str, row: str | None = None) -> None:
-        self._rows.setdefault(sentence, []).extend([row] if row else [])
+        rows = self._rows.setdefault(sentence, [])
+        if row and rows[-1:] != [row]:
+            rows.append(row)
 
     def copy(self) -> "Notes":
         """For a way of reading that may be given up."""
@@ -55,6 +57,10 @@ class Notes:
             yield
         except UnusableRowError as error:
             self.set_aside(row, error)
+
+    @property
+    def unusable_rows(self) -> int:
+        return len(self._unusable) + len(self._broken)
 
     def refuse_if_too_few(self, read: int) -> None:
         if self._broken and len(self._broken) >= read:

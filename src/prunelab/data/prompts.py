@@ -8,6 +8,7 @@ from prunelab.data import chat
 from prunelab.data.chat import Message
 from prunelab.data.columns import Layout, prompt_columns
 from prunelab.data.notes import NAMED_COLUMNS, BrokenRowError, Notes, UnusableRowError, listed
+from prunelab.data.overlap import normalised
 from prunelab.data.questions import note_layout, refuse_missing_columns
 from prunelab.data.records import MAX_TEXT_CHARS, Record, columns_of, parse_json, plain, refuse_if_many, text_of
 from prunelab.data.rows import fields_of, passage_and_question
@@ -22,6 +23,16 @@ class Prompt:
     id: str
     messages: tuple[Message, ...]  # the last is the one to reply to
     source: str  # a short name of its file or data set
+
+    @property
+    def content(self) -> tuple[str, ...]:
+        """Return what makes two prompts the same, whatever their case and spacing."""
+        return tuple(normalised(each["content"]) for each in self.messages)
+
+    @property
+    def requests(self) -> list[str]:
+        """Return the user's turns, by which the prompt is recognised in other text."""
+        return [each["content"] for each in self.messages if each["role"] == "user"]
 
 
 def holds_prompts(part: Part, layout: Layout, suite: str) -> bool:
@@ -105,7 +116,7 @@ def _conversation(record: Record, own: Sequence[str], used: set[str], notes: Not
     if name == "turns" and isinstance(value, str):
         value = _listed(value)
     if name in chat.CHAT_KEYS or (isinstance(value, list) and value and isinstance(value[0], dict)):
-        messages = chat.messages_of(value)
+        messages = chat.messages_of(value, lambda text: notes.add(text, record.row))
     elif isinstance(value, list):
         if len(value) > 1:  # MT-Bench's later turns follow replies that the file does not hold
             notes.add("only the first of the user's turns is asked", record.row)

@@ -11,6 +11,7 @@ from prunelab.data.columns import Layout, layout_of, prompt_columns
 from prunelab.data.golds import refuse_stray_keys, with_final_answers, with_yes_no
 from prunelab.data.keys import is_key, resolve_keys
 from prunelab.data.notes import NAMED_COLUMNS, Notes, listed
+from prunelab.data.overlap import normalised
 from prunelab.data.records import Record, columns_of, plain
 from prunelab.data.rows import read_rows, without_nesting
 from prunelab.data.sources import Part, ReadSettings, language_code, language_in_name, parts_of, source_names
@@ -36,6 +37,11 @@ class Question:
     def cluster(self) -> str:
         """The same for questions on one passage."""
         return _cluster(self.passage or self.question)
+
+    @property
+    def content(self) -> tuple[str, ...]:
+        """Return what makes two questions the same, whatever their case, spacing and order of options."""
+        return normalised(self.passage), normalised(self.question), *sorted(map(normalised, self.options))
 
 
 @lru_cache(maxsize=1024)

@@ -164,7 +164,8 @@ def parquet_records(path: Path) -> list[Record]:
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"Cannot read {path} as parquet: {error}") from error
     features = json.loads(declared).get("info", {}).get("features", {})
-    classes = {key: each["names"] for key, each in features.items() if isinstance(each, dict) and "names" in each}
+    kinds = {key: each.get("feature", each) for key, each in features.items() if isinstance(each, dict)}
+    classes = {key: each["names"] for key, each in kinds.items() if isinstance(each, dict) and "names" in each}
     return labelled_records(rows, classes)
 
 
@@ -172,6 +173,8 @@ def labelled_records(rows: Iterable[Mapping[str, Any]], classes: Mapping[str, Se
     """`classes` has the names of the classes of each column that declares them."""
 
     def labelled(column: str, value: Any) -> Any:
+        if column in classes and isinstance(value, list):
+            return [labelled(column, each) for each in value]
         if column not in classes or not isinstance(value, int):
             return value
         return ClassLabel(value, classes[column][value]) if 0 <= value < len(classes[column]) else None

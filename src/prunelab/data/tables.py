@@ -2,13 +2,12 @@
 
 import csv
 import datetime
-import io
 import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import dropwhile, islice
 from pathlib import Path
 from statistics import mode
@@ -45,10 +44,17 @@ class Table:
 def text_tables(text: str, path: Path) -> list[Table]:
     csv.field_size_limit(MAX_CELL_CHARS)
 
+    @cache
+    def is_quoted(delimiter: str) -> bool:
+        # Tab-separated files and single columns are mostly written without quoting, so a quote may be the text's own.
+        return delimiter not in ("\t", NO_DELIMITER) or _is_quoted_as_csv(text, delimiter)
+
+    def rows(delimiter: str, start: int, *, strict: bool = False) -> Iterator[Row]:
+        return _rows(text, path, delimiter, start, strict=strict, is_quoted=is_quoted(delimiter))
+
     def table(delimiter: str) -> Table:
-        top = list(islice(_rows(text, path, delimiter, 1, strict=False), HEADER_WITHIN))
-        rows_from = partial(_rows, text, path, delimiter, strict=delimiter != "\t")
-        return Table(top, rows_from, partial(_rows, text, path, NO_DELIMITER, strict=False), delimiter=delimiter)
+        top, rows_from = list(islice(rows(delimiter, 1), HEADER_WITHIN)), partial(rows, strict=delimiter != "\t")
+        return Table(top, partial(rows_from, delimiter), partial(rows, NO_DELIMITER), delimiter=delimiter)
 
     return [table(delimiter) for delimiter in DELIMITERS]
 
@@ -116,12 +122,14 @@ def _note_sheet(table: Table, tables: Sequence[Table], notes: Notes) -> None:
         notes.add(f"the sheet {table.sheet} is read, and not {', '.join(others)}")
 
 
-def _rows(text: str, path: Path, delimiter: str, start: int, *, strict: bool) -> Iterator[Row]:
-    """The rows that hold anything, from the line `start`."""
-    lines = islice(io.StringIO(text), start - 1, None)
-    # Tab-separated files and single columns are mostly written without quoting, so a quote may be the text's own.
-    unquoted = delimiter in ("\t", NO_DELIMITER) and not _is_quoted_as_csv(text, delimiter)
-    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
+def _lines(text: str) -> Iterator[str]:
+    """Yield each line with its end. StringIO would copy the text at four bytes a character."""
+    return (found[0] for found in re.finditer(r"[^\n]*\n|[^\n]+", text))
+
+
+def _rows(text: str, path: Path, delimiter: str, start: int, *, strict: bool, is_quoted: bool) -> Iterator[Row]:
+    """Yield the rows that hold anything, from the line `start`."""
+    lines, quoting = islice(_lines(text), start - 1, None), csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)  # type: ignore[arg-type]
     line = start
     try:
@@ -134,10 +142,20 @@ def _rows(text: str, path: Path, delimiter: str, start: int, *, strict: bool) ->
 
 
 def _is_quoted_as_csv(text: str, delimiter: str) -> bool:
+    """Return whether the quotes are well formed, and no pair of them joins the cells of lines that are whole rows."""
+    if '"' not in text:
+        return True
+    widths = [line.count(delimiter) + 1 if line.strip() else 0 for line in _lines(text)]
+    usual, start = mode([each for each in widths if each > 1] or [0]), 0
+    reader = csv.reader(_lines(text), delimiter=delimiter, strict=True)
     try:
-        return all(True for _ in csv.reader(io.StringIO(text), delimiter=delimiter, strict=True))
+        for row in reader:
+            own, start = [each for each in widths[start : reader.line_num] if each], reader.line_num
+            if set(own) == {usual} and len(row) < sum(own):
+                return False
     except csv.Error:
         return False
+    return True
 
 
 def refuse_other_workbooks(path: Path) -> None:

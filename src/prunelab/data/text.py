@@ -1,5 +1,6 @@
 """Calibration and perplexity text, cut into windows of tokens."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from prunelab.data.documents import KEPT_KEYS, document, file_text, text_files
+from prunelab.data.documents import ALSO_TESTED, KEPT_KEYS, document, file_text, text_files
 from prunelab.data.hub import Kept, reaching
 from prunelab.data.notes import Notes
+from prunelab.data.overlap import HeldOutTexts
 from prunelab.data.records import plain
 from prunelab.errors import InputError
 from prunelab.files import Json
@@ -21,6 +23,8 @@ from prunelab.specs.jobs import ProbeSpec, PruneSpec, StudySpec
 
 BUILT_IN_TEXT = Path(__file__).parent / "builtin" / "calibration.txt"
 PIECE_CHARS = 4_000_000  # tokenised at a time; WikiText-2's test split is one piece
+LINE = re.compile(r"[^\n]{1,2000}\S*\n?|\n")  # A long line is taken in parts, so that one match does not remove it all.
+JUDGED_ROWS = 200  # A streamed set is refused if most of its first rows are broken.
 POOL = 8  # random windows are drawn from this many times as many
 COUNTED_TOKENS = 4_000_000
 STREAMED_WINDOWS = 256  # of an endless set, for perplexity, as the papers take of C4
@@ -42,10 +46,12 @@ class WantedText:
     seed: int | None = None
     held_out: bool = False
 
-    def windows(self, tokenizer: Any, window: int, progress: Progress = SILENT) -> np.ndarray:
+    def windows(
+        self, tokenizer: Any, window: int, progress: Progress = SILENT, tested: HeldOutTexts | None = None
+    ) -> np.ndarray:
         notes = Notes(self.source, Path(self.source).name)
         drawn = partial(token_windows, seed=self.seed, held_out=self.held_out, encoding=self.encoding, notes=notes)
-        rows = drawn(self.source, tokenizer, window, self.count)
+        rows = drawn(self.source, tokenizer, window, self.count, tested=tested)
         for note in notes.sentences():
             progress.note(note)
         return rows
@@ -86,20 +92,35 @@ def token_windows(
     held_out: bool = False,
     encoding: str = "utf-8",
     notes: Notes | None = None,
+    tested: HeldOutTexts | None = None,
 ) -> np.ndarray:
-    """At most `count` windows that do not overlap: drawn by `seed`, or the first ones without it."""
+    """Return at most `count` windows that do not overlap: drawn by `seed`, or the first ones without it.
+
+    Records and lines that hold one of the `tested` texts are left out.
+    """
     path = BUILT_IN_TEXT if source == BUILT_IN else Path(source)
     is_file = path.is_absolute() or (path.exists() and source not in HUB_SETS)
     count = count or (None if is_file or source == "wikitext2" else STREAMED_WINDOWS)
     wanted = count and count * window * (1 if seed is None else POOL)
+    notes = notes or Notes(source, path.name)
     if is_file:
-        notes, encoding = notes or Notes(source, path.name), "utf-8" if source == BUILT_IN else encoding
-        text = "\n\n".join(file_text(each, tokenizer, encoding, notes) for each in text_files(path, held_out, notes))
-        tokens = _tokens(_text_pieces(text, seed), tokenizer, wanted)
+        encoding, files = "utf-8" if source == BUILT_IN else encoding, text_files(path, held_out, notes)
+        text = "\n\n".join(file_text(each, tokenizer, encoding, notes, tested) for each in files)
+        tokens = _tokens(_without_tested_lines(_text_pieces(text, seed), tested, notes), tokenizer, wanted)
     else:
         piece_chars = min(PIECE_CHARS, (count or PIECE_CHARS) * window * 4)
-        tokens = _from_hub(
-            source, held_out, lambda rows: _tokens(_pieces(rows, tokenizer, source, piece_chars), tokenizer, wanted)
+
+        def tokens_of(rows: Iterable[Json]) -> list[int]:
+            own = Notes(source, notes.name)  # kept rows may run out, and are then read again from the hub
+            found = _tokens(_pieces(rows, tokenizer, piece_chars, own, tested), tokenizer, wanted)
+            notes.include(own)
+            return found
+
+        tokens = _from_hub(source, held_out, tokens_of)
+    if len(tokens) < window and any(ALSO_TESTED in each for each in notes.sentences()):
+        raise InputError(
+            f"Without the text that the model is tested on, {source} has {len(tokens)} tokens left to calibrate on, "
+            f"less than a window of {window}. Give --calibration another text, or test on fewer examples."
         )
     if len(tokens) < window:
         raise InputError(
@@ -123,6 +144,15 @@ def _tokens(pieces: Iterable[str], tokenizer: Any, wanted: int | None) -> list[i
 def _text_pieces(text: str, seed: int | None) -> list[str]:
     pieces = [text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS)]
     return pieces if seed is None else [pieces[index] for index in np.random.default_rng(seed).permutation(len(pieces))]
+
+
+def _without_tested_lines(pieces: Iterable[str], tested: HeldOutTexts | None, notes: Notes) -> Iterator[str]:
+    for piece in pieces:
+        lines = LINE.findall(piece) if tested else []
+        if overlapping := {line for line in lines if tested and tested.found_in(line)}:
+            notes.add(f"{sum(line in overlapping for line in lines):,} lines of its text are each {ALSO_TESTED}")
+            piece = "".join(line for line in lines if line not in overlapping)
+        yield piece
 
 
 def _from_hub(source: str, held_out: bool, tokens_of: Callable[[Iterable[Json]], list[int]]) -> list[int]:
@@ -157,11 +187,18 @@ def _replayed(rows: list[Json | None]) -> Iterator[Json]:
         raise EOFError
 
 
-def _pieces(rows: Iterable[Json], tokenizer: Any, name: str, piece_chars: int) -> Iterator[str]:
-    documents, size = [], 0
+def _pieces(
+    rows: Iterable[Json], tokenizer: Any, piece_chars: int, notes: Notes, tested: HeldOutTexts | None
+) -> Iterator[str]:
+    documents, size, number = list[str](), 0, 0
     for number, row in enumerate(rows, 1):
-        documents.append(document(row, tokenizer, f"{name}, row {number}"))
-        if (size := size + len(documents[-1])) >= piece_chars:
+        if (text := document(row, f"row {number}", tokenizer, notes, tested)) is not None:
+            documents.append(text)
+            size += len(text)
+        if number == JUDGED_ROWS:
+            notes.refuse_if_too_few(number - notes.unusable_rows)
+        if size >= piece_chars:
             yield "\n\n".join(documents)
             documents, size = [""], 0
+    notes.refuse_if_too_few(number - notes.unusable_rows)
     yield "\n\n".join(documents)

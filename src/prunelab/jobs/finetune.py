@@ -18,7 +18,6 @@ from prunelab.report.card import write_card
 from prunelab.results.finetune import CachedFinetune, FinetuneResult
 from prunelab.runs.destination import Destination
 from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL
-from prunelab.specs.idle import idle_warnings
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, StudySpec, Training
 from prunelab.tasks.finetuning import accuracy_of, fit
 from prunelab.tasks.image import image_data
@@ -27,8 +26,6 @@ DIGITS_TRAINING = Training(train_size=900, epochs=30, learning_rate=3e-3, head_l
 
 
 def run(context: Context, spec: FinetuneSpec) -> FinetuneResult:
-    for warning in idle_warnings(spec):
-        context.progress.note(warning)
     return exporting.exported(context, spec, "finetune", FinetuneResult, partial(_fitting_cell, context, spec))
 
 
@@ -87,7 +84,7 @@ def fitted_source(context: Context, base: Source | None, spec: StudySpec | Prune
 
     if not folder.exists():
         context.cells.complete([Cell("fine-tune", ["finetune", key], CachedFinetune, compute, reusable=False)])
-    source = locate(str(folder))
+    source = locate(str(folder), revision=context.pinned("fine-tuned model"))
     context.pin("fine-tuned model", str(folder), source.fingerprint)
     return source
 

@@ -4,9 +4,17 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+from scipy.stats import binom
+
 from prunelab.errors import InputError
 
 SAME_LIST_SHARE = 0.99  # of the classes, named as the label in their own place
+CHECKED_EXAMPLES = 512  # on which a guessed pairing is compared with the original model's predictions
+NAMED = 6
+BY_CHANCE = 1e-3
+INTEGER = re.compile(r"[-+]?\d+")
 
 
 def numbered_labels(count: int) -> list[str]:
@@ -27,18 +35,105 @@ def match_classes(labels: Sequence[str], classes: Sequence[str], name: str) -> t
             f"Class {classes[at]!r} is matched to the model's {labels[at]!r}, which has the same number."
             for at in misplaced
         ]
-    notes = ["The model's outputs and the data's classes share no names, so they are paired in order."]
-    if all(each.isdecimal() for each in classes) and sorted(map(int, classes)) == list(range(len(labels))):
-        return [int(each) for each in classes], notes
-    nameless = labels == numbered_labels(len(labels)) or all(re.fullmatch(r"n\d{8}", each) for each in classes)
-    if is_as_long and nameless:
-        return in_order, notes
+    is_nameless = list(labels) == numbered_labels(len(labels))
+    if (outputs := _by_number(labels, classes)) is not None:
+        if is_nameless and outputs == list(map(int, classes)):
+            return outputs, []
+        return outputs, [_pairing_note("by their numbers", labels, classes, outputs)]
+    if is_as_long and (is_nameless or all(re.fullmatch(r"n\d{8}", each) for each in classes)):
+        are_numbers = all(map(INTEGER.fullmatch, classes))
+        outputs = np.argsort(np.argsort(list(map(int, classes)))).tolist() if are_numbers else in_order
+        return outputs, [_pairing_note("in order", labels, classes, outputs)]
     unknown = next(each for place, each in enumerate(classes) if place not in found)
     head = f"has {len(labels)} outputs, and none of its own for class {unknown!r}" if labels else "is untrained"
     raise InputError(
         f"The head of {name} {head}, so it does not fit the data's {len(classes)} classes. "
         "Fit it first: `prunelab finetune --model MODEL --data DATA --out DIR`."
     )
+
+
+def _by_number(labels: Sequence[str], classes: Sequence[str]) -> list[int] | None:
+    """Return the outputs of classes that are numbered from 0 or from 1, if they include both the first and the last."""
+    if not all(map(INTEGER.fullmatch, classes)):
+        return None
+    numbers = list(map(int, classes))
+    # Beside outputs named 0 to 9, a class 10 need not be the last one: in SVHN it is the digit 0.
+    starts = (0,) if all(map(INTEGER.fullmatch, labels)) else (0, 1)
+    if (first := min(numbers)) not in starts or max(numbers) != first + len(labels) - 1:
+        return None
+    return [each - first for each in numbers]
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:NAMED]) + (", …" if len(names) > NAMED else "")
+
+
+def _pairing_note(how: str, labels: Sequence[str], classes: Sequence[str], outputs: Sequence[int]) -> str:
+    pairs = _first_few([f"{each} is {labels[output]}" for each, output in zip(classes, outputs, strict=True)])
+    return f"The model's outputs and the data's classes share no names, so they are paired {how}: {pairs}."
+
+
+def checked_pairing(
+    labels: Sequence[str],
+    classes: Sequence[str],
+    guess: tuple[list[int], list[str]],
+    truth: np.ndarray,
+    predicted: np.ndarray,
+) -> tuple[list[int], list[str]]:
+    """Test a guess of `match_classes` against the original model, and return it or the pairing that the model shows.
+
+    `truth` has the index in `classes` of some examples, and `predicted` the original's output for each of them.
+    """
+
+    def best_pairing(part: slice) -> tuple[np.ndarray, np.ndarray]:
+        confusion = np.zeros((len(classes), len(labels)))
+        np.add.at(confusion, (truth[part], predicted[part]), 1)
+        confusion[np.arange(len(classes)), guess[0]] += 0.5  # the guess wins a tie
+        return linear_sum_assignment(confusion, maximize=True)[1], confusion
+
+    if len(classes) > len(labels):  # such as both 1 and 01
+        return guess
+    # Each half is scored by the pairing from the other, since a pairing can be fitted even to random predictions.
+    even, odd = slice(0, None, 2), slice(1, None, 2)
+    right = sum(
+        int((best_pairing(fitted)[0][truth[scored]] == predicted[scored]).sum())
+        for fitted, scored in ((even, odd), (odd, even))
+    )
+    guessed = float((np.array(guess[0])[truth] == predicted).mean())
+    if binom.sf(right - 1, len(truth), max(guessed, np.bincount(truth).max() / len(truth))) > BY_CHANCE:
+        return guess
+    outputs, confusion = best_pairing(slice(None))
+    figures = f"{right / len(truth):.0%} of {len(truth):,} examples right, against {guessed:.0%}"
+    moved = np.flatnonzero(outputs != guess[0])
+    if (2 * confusion[moved, outputs[moved]] <= confusion[moved].sum(1) + 1).any():
+        raise InputError(
+            f"The data's classes do not name the model's outputs, and another order than theirs fits the model better "
+            f"({figures}). Name the classes as the model does, or write their names in its config's id2label."
+        )
+    return outputs.tolist(), [
+        _pairing_note(f"by the original model's predictions ({figures} in order)", labels, classes, outputs.tolist())
+    ]
+
+
+def multi_hot(labels: Sequence[str], label_sets: Sequence[Sequence[str]], data_name: str) -> np.ndarray:
+    """Return a mask with a row for each example and a column for each output of a multi-label model.
+
+    Labels are the outputs' names or their numbers. Numbers count from 0, unless the highest shows otherwise.
+    """
+    classes = sorted({label for own in label_sets for label in own})
+    outputs = {classes[place]: output for place, output in _by_name(labels, classes)[0].items()}
+    if len(outputs) < len(classes) and all(each.isdecimal() for each in classes):
+        first = int(max(map(int, classes)) == len(labels))
+        outputs = {each: int(each) - first for each in classes if 0 <= int(each) - first < len(labels)}
+    if unknown := [each for each in classes if each not in outputs]:
+        raise InputError(
+            f"{data_name} has labels ({_first_few(unknown)}) that the model lacks "
+            f"({_first_few(labels)}). Write the model's names, or their numbers from 0."
+        )
+    mask = np.zeros((len(label_sets), len(labels)), bool)
+    for row, own in zip(mask, label_sets, strict=True):
+        row[[outputs[each] for each in own]] = True
+    return mask
 
 
 def _plain(text: str) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration, windows_a_batch
+from prunelab.data.overlap import copies_notes, distinct
 from prunelab.data.text import study_text
 from prunelab.errors import InputError
 from prunelab.files import digest, seed_from
@@ -54,6 +55,10 @@ class NextTokenTask(Batching):
         workspace.progress.stage("Reading the text")
         tokenizer = language.load_tokenizer(source) if source else given.tokenizer
         rows = study_text(spec).windows(tokenizer, length + 1, workspace.progress)
+        if workspace.pinned("data") != digest(rows.tolist()):  # a stored run may have begun with the repeats
+            rows, total = np.array(distinct(rows, np.ndarray.tobytes)), len(rows)
+            for note in copies_notes("text's windows", total - len(rows)):
+                workspace.progress.note(note)
         workspace.pin("data", spec.data, text := digest(rows.tolist()))
         self._assign_roles(torch.from_numpy(np.random.default_rng(0).permutation(rows)), spec)
         workspace.progress.stage("Loading the model")

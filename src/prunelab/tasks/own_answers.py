@@ -9,8 +9,10 @@ import torch
 
 from prunelab.calibration import answers, replies
 from prunelab.calibration.batches import Calibration
+from prunelab.data.overlap import HeldOutTexts, copies_notes, normalised
 from prunelab.data.probe import ProbeData
 from prunelab.data.prompts import Prompt
+from prunelab.data.questions import Question
 from prunelab.errors import InputError
 from prunelab.files import digest
 from prunelab.models.devices import dtype_name, halving
@@ -39,6 +41,8 @@ class AnsweringTask(Task):
         super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
         self.spec, self.identity = spec, [self.fingerprint, dtype_name(dtype)]
         self.probed_passages: set[str] = set()  # and prompts, by their marks. None of them may calibrate
+        self.tested: HeldOutTexts | None = None  # the same, as they are recognised in a calibration text
+        self._tested_contents: set[tuple[str, ...]] = set()
         self._replies: dict[str, Completion] = {}  # by the prompt's mark
 
     @property
@@ -53,15 +57,27 @@ class AnsweringTask(Task):
     def cached(self) -> LanguageModel:
         """The dense model, wherever it was last placed."""
 
+    def hold_out(self, questions: Sequence[Question] = (), prompts: Sequence[Prompt] = ()) -> None:
+        """Keep these out of all calibration that is read from now on, in whichever file or layout they come again."""
+        passages = {each.passage or each.question for each in questions}
+        self.probed_passages = {each.cluster for each in questions} | set(map(replies.mark_of, prompts))
+        self.tested = HeldOutTexts([*passages, *(text for each in prompts for text in each.requests)])
+        self._tested_contents = {(normalised(each),) for each in passages} | {each.content for each in prompts}
+
+    def _is_tested(self, question: Question) -> bool:
+        """`--suite prompts` asks a question after its passage, so that spelling counts too."""
+        texts = (question.passage or question.question, f"{question.passage} {question.question}")
+        return any((normalised(each),) in self._tested_contents for each in texts)
+
     def own_answers(self, samples: int | None) -> Calibration:
         """Or its own replies, where the data has prompts and no questions."""
         spec = self.spec.model_copy(update={"calibration_samples": samples} if samples else {})
         workspace = self.workspace
         if self.asked.prompts and not self.asked.questions and isinstance(spec, PruneSpec):
             return self._own_replies(spec.calibration_samples)
-        passages = answers.calibration_passages(
-            self.asked, spec, spec.seed, self.probed_passages, workspace.progress.note
-        )
+        copies = {one.cluster for each in self.asked.questions for one in each.questions if self._is_tested(one)}
+        tested = self.probed_passages | copies
+        passages = answers.calibration_passages(self.asked, spec, spec.seed, tested, workspace.progress.note)
         role = f"calibration questions ({samples})" if samples else "calibration questions"
         workspace.pin(role, ", ".join(answers.question_sources(spec)), digest(repr(passages)))
 
@@ -102,7 +118,10 @@ class AnsweringTask(Task):
         if not (fitting := prompt_set(self.asked.prompts, readers, self.reply_budget, None, self.spec.seed, note)):
             raise InputError(f"No prompt fits a window of {self.window} tokens with its reply. Give shorter ones.")
         self.workspace.pin("prompts", ", ".join(answers.question_sources(self.spec)), fitting.fingerprint)
-        return replies.shuffled(fitting.prompts, self.spec.seed)
+        shuffled = replies.shuffled(fitting.prompts, self.spec.seed)
+        for text in copies_notes("prompts", len(fitting.prompts) - len(shuffled)):
+            note(text)
+        return shuffled
 
     def answering(self, model: LanguageModel) -> InProcess:
         model.require_token_head("calibration on its own answers")

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prunelab.calibration.batches import Batch
+from prunelab.calibration.batches import Batch, Calibration
 from prunelab.calibration.streams import can_replay, each_block, streams
-from prunelab.errors import RunError
+from prunelab.data.overlap import seen_windows
+from prunelab.errors import InputError, RunError
 from prunelab.models.base import Model, ReadsText
 from prunelab.models.placement import whole_on
 from prunelab.progress import SILENT, Progress
@@ -19,6 +20,22 @@ def perplexity(
     model: Model, windows: Tensor, device: torch.device, progress: Progress = SILENT, stage: str = ""
 ) -> float:
     return perplexity_from(total_loss(model, windows.split(1), device, progress, stage), windows)
+
+
+def unseen_windows(windows: Tensor, calibrations: Sequence[Calibration], progress: Progress) -> Tensor:
+    """Return the windows that share no text with the calibration, which would flatter the pruned model."""
+    seen = seen_windows(windows.numpy(), [row for each in calibrations for row in each.inputs.cpu().numpy()])
+    if seen.all():
+        raise InputError(
+            f"All {len(windows):,} windows of the perplexity text also calibrate the pruning, so none is left to test "
+            "on. Give --perplexity another text, or lower --calibration-samples."
+        )
+    if seen.any():
+        progress.note(
+            f"Perplexity leaves out {seen.sum():,} of its {len(windows):,} windows, since their text also calibrates "
+            "the pruning."
+        )
+    return windows[torch.from_numpy(~seen)]
 
 
 def perplexity_from(loss: float, windows: Tensor) -> float:

@@ -2,19 +2,22 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Generic, TypeVar
+from pathlib import Path
+from typing import ClassVar, TypeVar
 
-import numpy as np
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
+from prunelab.data.class_labels import Head
+from prunelab.data.division import Divided, E, divided, shuffled
 from prunelab.data.examples import Example, ExampleData, load_examples
+from prunelab.data.overlap import distinct
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.base import Model
 from prunelab.models.devices import dtype_name, pick_dtype
+from prunelab.models.encoders import TextClassifier
 from prunelab.models.inputs import Input, same_shapes, stacked
 from prunelab.models.source import Source
 from prunelab.models.towers import Towers
@@ -27,29 +30,6 @@ from prunelab.tasks.inspection import block_facts
 
 T = TypeVar("T")
 COUNTED_TEXTS = 100_000  # to choose a vocabulary by
-
-
-@dataclass(frozen=True)
-class Divided(Generic[T]):
-    held_out: list[T]
-    spare: list[T]  # to calibrate on, in a fixed random order
-    development: list[T]
-
-
-def divided(
-    train: Sequence[T], test: Sequence[T], test_size: int, *, spares_some: bool, development: int = 0
-) -> Divided[T]:
-    """Without a training split, up to half of the rest is held out if some must be spare. Up to half of the spare
-    ones are for `development`, or all if none is needed to calibrate on."""
-    train, test = ([each[place] for place in np.random.default_rng(0).permutation(len(each))] for each in (train, test))
-    count = min(test_size, -(-len(test) // 2) if (spares_some or development) and not train else len(test))
-    spare = train or test[count:]
-    start = len(spare) - min(development, len(spare) // (1 + spares_some))
-    if development and start == len(spare):
-        raise InputError(
-            "The data has too few examples to both guide the search and test its result. Give more examples."
-        )
-    return Divided(test[:count], spare[:start], spare[start:])
 
 
 class TowersTask(ComparedTask):
@@ -93,9 +73,15 @@ class TowersTask(ComparedTask):
     def calibrates_on_data(self) -> bool:
         return any(step.reads_data and not step.calibration for step in recipes_of(self.spec, self.rules)[0].steps)
 
-    def divided(self, train: Sequence[T], test: Sequence[T]) -> Divided[T]:
-        spares_some, development = self.calibrates_on_data, self.development_size
-        return divided(train, test, self.spec.test_size, spares_some=spares_some, development=development)
+    def divided(self, train: Sequence[E], test: Sequence[E]) -> Divided[E]:
+        """Return distinct held-out, development and calibration examples, and note what was left out."""
+        named = [self.spec.calibration, *(step.calibration for step in recipes_of(self.spec, self.rules)[0].steps)]
+        names_data = any(name and Path(name).resolve() == Path(self.data_name).resolve() for name in named)
+        spares_some = self.calibrates_on_data or names_data
+        roles = divided(train, test, self.spec.test_size, spares_some=spares_some, development=self.development_size)
+        for note in roles.notes:
+            self.workspace.progress.note(note)
+        return roles
 
     def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
         if (key := (name, samples or calibration_size(self.spec, self.rules))) not in self._calibrations:
@@ -105,12 +91,18 @@ class TowersTask(ComparedTask):
             self._calibrations[key] = Calibration(examples, self.batch_size, self.batch_size, labels)
         return self._calibrations[key]
 
+    @property
+    def _head(self) -> Head | None:
+        if not isinstance(self.model, TextClassifier) or len(self.model.labels) < 2:
+            return None
+        return Head(self.model.labels, self.model.module.config.problem_type == "multi_label_classification")
+
     def texts_in(self, name: str, gold: Gold, role: str) -> ExampleData:
         # --columns names those of --data, unless that holds no texts.
         columns = self.spec.columns if name == self.data_name or self.rules.data != "texts" else {}
         if self.rules.data == "images":
             columns = {role: column for role, column in columns.items() if role not in IMAGE_ROLES}
-        data = load_examples(name, gold, self.spec.encoding, columns)
+        data = load_examples(name, gold, self.spec.encoding, columns, self._head)
         self.workspace.pin(role, name, data.fingerprint)
         for note in data.notes:
             self.workspace.progress.note(note)
@@ -118,7 +110,7 @@ class TowersTask(ComparedTask):
 
     def other_texts(self, name: str, gold: Gold) -> list[Example]:
         data = self.texts_in(name, gold, f"calibration texts {name}")
-        return divided(data.train or data.test, [], 0, spares_some=False).spare
+        return distinct(shuffled(data.train or data.test), lambda each: each.content)
 
     def unseen(self, spare: Sequence[T], held_out: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
         """Those that repeat no example that a model is judged on."""
