@@ -31,7 +31,6 @@ def brief_search(monkeypatch):
     monkeypatch.setattr("prunelab.exports.base.LEAST_SECONDS", 0)
     monkeypatch.setattr("prunelab.jobs.shrink.ROUNDS", 2)
     monkeypatch.setattr("prunelab.stats.RESAMPLES", 100)
-    monkeypatch.setattr("prunelab.recipes.budget.meter.WATCHED_SECONDS", 0.01)
 
 
 @pytest.fixture(autouse=True)

@@ -83,6 +83,15 @@ def unseen_share(count: float) -> float:
     return 1 - TAIL ** (1 / count)
 
 
+def reach_with(found: Interval, examples: int, total: int) -> float:
+    """Return how far above its mean the interval would reach with `total` examples that went like these."""
+    # The room for unseen examples shrinks as 1/n, and the rest of the interval as 1/√n.
+    reach = found.high - found.mean
+    unseen = min(reach, unseen_share(examples))
+    spread = math.sqrt(reach**2 - unseen**2)
+    return math.hypot(unseen * unseen_share(total) / unseen_share(examples), spread * math.sqrt(examples / total))
+
+
 def statistic_interval(effect: "Effect", count: int) -> Interval:
     """Return the interval for a loss that is no mean, such as one in Spearman's ρ, from its bootstrap error.
 

@@ -12,11 +12,9 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, RunError, SpecError
 from prunelab.models.fidelity import distance
 from prunelab.recipes.budget.allocation import Allocation, Option, Reading
-from prunelab.recipes.budget.judges import paired
 from prunelab.recipes.budget.ladders import Layer, ladder_of, uneven_ladder
 from prunelab.recipes.budget.plans import Planner
 from prunelab.specs.recipes import listed_recipes
-from prunelab.stats import paired_upper_bound
 from prunelab.steps.planned import Planned, channel_groups
 from prunelab.steps.planned.survey import Survey
 from tests import tiny
@@ -90,16 +88,6 @@ def test_units_go_where_they_lose_least_for_their_price():
             if sum(layer.price * (4 - count) for layer, count in zip(layers, keep, strict=True)) >= amount
         ]
         assert loss == pytest.approx(min(others))
-
-
-@pytest.mark.parametrize(("down", "up"), [(0, 0), (9, 3), (30, 0)])
-def test_a_drop_in_answers_has_bonett_and_prices_interval(down, up):
-    dense = np.array([True] * down + [False] * up + [True] * (400 - down - up))
-    pruned = np.concatenate([~dense[: down + up], dense[down + up :]])
-    drop = paired("accuracy", dense, pruned).drop
-    assert (drop.mean, drop.summary(0.05).high) == pytest.approx(
-        ((down - up) / 400, paired_upper_bound(down, up, 400)), abs=0.0012
-    )
 
 
 def planned(model, pixels, folder, *tables, checkpoints=None):

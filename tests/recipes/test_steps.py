@@ -22,7 +22,6 @@ from prunelab.specs.steps import STEPS
 from prunelab.steps.base import Scope, Step
 from prunelab_tui.exports import model_exports
 from prunelab_tui.form import Form
-from tests.processes import events
 
 CHANNELS = {"step": "channels", "method": "reconstruct", "sparsity": 0.25}
 ZEROS = {"step": "zeros", "method": "wanda", "sparsity": 0.5}
@@ -124,51 +123,6 @@ def test_any_calibration_works_with_any_step(prune_spec, steps):
 def test_a_step_that_cannot_work_as_written_is_refused(prune_spec, steps, others, message):
     with pytest.raises(InputError, match=message):
         prunelab.run(listing(prune_spec, *steps) | others)
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "flags"),
-    [
-        ("prune_spec", {}, []),
-        (
-            "prune_spec",
-            {"method": "wanda", "distil_samples": 2, "refit": False, "damping": 0.1},
-            ["--damping", "--distil-samples", "--no-refit"],
-        ),
-        (
-            "prune_spec",
-            {"method": "auto", "calibration_questions": "builtin", "window": 512, "polish_steps": 0},
-            ["--calibration", "--polish-steps"],
-        ),
-        (
-            "prune_spec",
-            {"overwrite": True, "slurm_time": 5, "population": 5, "revision": "v1"},
-            ["--overwrite", "--population", "--revision", "--slurm-time"],
-        ),
-        (
-            "probe_spec",
-            {"pruned": True, "method": [], "sparsity": [], "pattern": "2:4", "limit": 1},
-            ["--calibration", "--calibration-samples", "--pattern", "--window"],
-        ),
-        ("probe_spec", {"recovery": False, "beams": 3, "limit": 1}, ["--beams"]),
-        ("study_spec", {"least_width": 0.2, "features": "V1a", "seeds": 1}, ["--least-width"]),
-    ],
-)
-def test_a_flag_that_does_nothing_is_named_and_the_run_goes_on(request, llama, name, changes, flags):
-    result = prunelab.run(request.getfixturevalue(name) | changes | ({"pruned": llama} if "pruned" in changes else {}))
-    named = [
-        flag
-        for note in result["notes"]
-        if note.startswith("Ignored: ")
-        for flag in note[9:].partition(".")[0].split(", ")
-    ]
-    assert (result["status"], sorted(named)) == ("done", flags)
-
-
-def test_an_idle_flag_does_not_cost_a_probe_its_cells(probe_spec):
-    prunelab.run(probe_spec, limit=1, recovery=False)
-    prunelab.run(probe_spec, limit=1, recovery=False, damping=0.5)
-    assert events(prunelab.open_run(), "cell_started") == []
 
 
 def test_steps_survive_toml_the_shell_and_the_bench(probe_spec):

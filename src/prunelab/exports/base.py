@@ -18,6 +18,7 @@ from prunelab.results.prune import Speed
 from prunelab.stats import paired_ratio
 
 ROUNDS = 5
+STEADY = 1.1  # A timing is repeated while the ends of its interval are further apart than this ratio.
 LEAST_SECONDS = 0.05  # of a round: a shorter piece of work is repeated
 Rates = Mapping[str, float]  # a second, by what is counted
 
@@ -39,6 +40,7 @@ class Setting:
     progress: Progress = SILENT
     batches: Callable[[Model], Sequence[Input]] = lambda model: [model.examples]  # to time a model on
     rounds: int = ROUNDS
+    repeats_noisy: bool = True  # If the rounds disagree, as many again are timed, and then once more.
 
 
 def require_extra(extra: str, *modules: str) -> None:
@@ -79,14 +81,23 @@ def in_turns(
     dense: Callable[[], Rates], pruned: Callable[[], Rates], setting: Setting, warm: bool = False
 ) -> list[Speed]:
     """So that a busy spell slows both alike. Unless they are `warm`, a first round does not count."""
-    rounds = []
-    for number in range(total := setting.rounds + (not warm)):
-        setting.progress.stage("Timing the export", number, total)
-        rounds.append((dense(), pruned()))
-    speeds = []
-    for counted in rounds[0][0]:
-        before, after = np.array([[side[counted] for side in each] for each in rounds[-setting.rounds :]]).T
-        speedup, low, high = paired_ratio(after, before)
-        means = {name: float(np.exp(np.log(each).mean())) for name, each in (("dense", before), ("pruned", after))}
-        speeds.append(Speed(of=counted, speedup=speedup, low=low, high=high, **means))
-    return speeds
+    if not warm:
+        setting.progress.stage("Timing the export", 0, setting.rounds)
+        dense(), pruned()
+    rounds: list[tuple[Rates, Rates]] = []
+    while True:
+        total = len(rounds) + setting.rounds
+        while len(rounds) < total:
+            setting.progress.stage("Timing the export", len(rounds), total)
+            rounds.append((dense(), pruned()))
+        speeds = [_speed(counted, rounds) for counted in rounds[0][0]]
+        is_steady = speeds[-1].high <= STEADY * speeds[-1].low
+        if is_steady or not setting.repeats_noisy or total >= 3 * setting.rounds:
+            return speeds
+
+
+def _speed(counted: str, rounds: Sequence[tuple[Rates, Rates]]) -> Speed:
+    before, after = np.array([[side[counted] for side in each] for each in rounds]).T
+    speedup, low, high = paired_ratio(after, before)
+    means = {name: float(np.exp(np.log(each).mean())) for name, each in (("dense", before), ("pruned", after))}
+    return Speed(of=counted, speedup=speedup, low=low, high=high, **means)

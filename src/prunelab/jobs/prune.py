@@ -15,9 +15,10 @@ from prunelab.models.kinds import task_of
 from prunelab.models.layers import parameter_count
 from prunelab.models.source import Source
 from prunelab.recipes.auto import AutoSearch, trial_label
+from prunelab.recipes.budget.general import GeneralDistance
 from prunelab.recipes.run import run_recipe
 from prunelab.report.harm import write_harm
-from prunelab.results.prune import AutoChoice, Measurement, Part, PruneCell, StepDetails, TrialCell
+from prunelab.results.prune import AutoChoice, Measurement, Part, PruneCell, TrialCell
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe, table_of
 from prunelab.specs.steps import ChannelsSpec
@@ -27,7 +28,9 @@ from prunelab.tasks.base import Task
 from prunelab.tasks.compared import ComparedTask
 from prunelab.tasks.harm import harm_of
 from prunelab.tasks.image import ImageTask
+from prunelab.tasks.language import LanguageTask
 from prunelab.tasks.table import TASKS
+from prunelab.verdicts.budgets import on_classes
 
 
 def run(context: Context, spec: PruneSpec) -> PruneCell:
@@ -56,7 +59,7 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     (dense,) = context.cells.complete(
         [Cell("dense", "dense", Measurement, lambda _: task.measure_dense(recipe), reusable=False)]
     )
-    pruning = Pruning(context, spec, task, recipe, dense, choice, whole, method, most, searched)
+    pruning = Pruning(context, spec, task, recipe, dense, choice, whole, method, searched)
     return Cell(method, "prune", PruneCell, pruning.compute, reusable=False)
 
 
@@ -106,27 +109,30 @@ class Pruning:
     choice: AutoChoice | None
     whole: list[Part]
     method: str
-    max_drop: float | None
     searched: Searched | None
+
+    def _general_distance(self) -> GeneralDistance | None:
+        """A language model has no held-out data, so every one that predicts tokens is compared on general text."""
+        if isinstance(self.task, LanguageTask) and self.task.dense().output == "tokens":
+            return GeneralDistance(self.task)
+        return None
 
     def compute(self, checkpoints: Checkpoints) -> PruneCell:
         spec, recipe = self.spec, self.recipe
         checkpoints, sharing = (
             (self.searched.checkpoints, self.searched.sharing) if self.searched else (checkpoints, None)
         )
+        general = self._general_distance()
         pruned = run_recipe(recipe, self.task, spec.seed, checkpoints, pads=spec.pad, sharing=sharing)
         outcome = self.task.compare(self.dense, pruned.model, recipe)
         if isinstance(self.task, ComparedTask):
             write_harm(self.context.run, harm_of(self.task, pruned.model))
-        warnings = list(outcome.warnings)
-        if self.max_drop is not None and outcome.drop and outcome.drop.mean > self.max_drop:
-            warnings.append(
-                f"On held-out images it lost {100 * outcome.drop.mean:.1f} points, and --max-drop allows "
-                f"{100 * self.max_drop:g}. Try a larger --proxy-size."
-            )
-        details = self.task.usual_details
+        details = {}
         for step in pruned.steps:
-            details = details | step.model_dump(include=set(StepDetails.model_fields))
+            details |= step.model_dump(include={"blocks", "token_growth"})
+        warnings = list(outcome.warnings)
+        if not self.searched and (collapse := on_classes(outcome.collapsed).reason):  # else the verdict says it
+            warnings.append(collapse)
         result = PruneCell(
             structure="+".join(recipe.structures),
             method=self.method,
@@ -138,11 +144,15 @@ class Pruning:
             auto=self.choice,
             steps=pruned.steps,
             left_whole=self.whole,
-            notes=[*(note for step in pruned.steps for note in step.notes), *pruned.notes, *outcome.notes, *warnings],
+            notes=[*(note for step in pruned.steps for note in step.notes), *pruned.notes, *outcome.notes],
             warnings=warnings,
+            measure=outcome.measure,
+            general=general.of(pruned.model) if general else None,
             detail=outcome.per_example,
             **details,
         )
+        if self.searched:
+            result = self.searched.judged(result, pruned.model)
         if not spec.out:
             return result
         return exporting.write_pruned(self.context, spec, self.task, recipe, pruned.model, result, outcome.summary)

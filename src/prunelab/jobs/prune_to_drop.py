@@ -6,14 +6,16 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.files import digest
 from prunelab.jobs.context import Context
 from prunelab.jobs.shrinking import Shrinking
+from prunelab.models.base import Model
 from prunelab.recipes.run import Sharing
-from prunelab.results.prune import AutoChoice, Trial
+from prunelab.results.prune import AutoChoice, PruneCell, Trial
 from prunelab.results.shrink import Point, in_order
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.shrinking import as_prune, sizes_for
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.tasks.base import Task
+from prunelab.verdicts.budgets import untested_warnings
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,25 @@ class Searched:
     choice: AutoChoice
     checkpoints: Checkpoints  # that hold their repair
     sharing: Sharing
+    shrinking: Shrinking
+
+    def judged(self, result: PruneCell, model: Model) -> PruneCell:
+        """Return the result with its verdict on --max-drop."""
+        judge = self.shrinking.held_out
+        score = judge.score(model)
+        finding = self.shrinking.finding_on_quality(score)
+        warnings = [*result.warnings, *score.warnings, *untested_warnings(score.untested, judge.noun)]
+        return result.model_copy(
+            update={
+                "measure": score.measure,
+                "drop": score.drop,
+                "verdict": finding.verdict,
+                "met": finding.verdict == "met",
+                "reason": finding.reason,
+                "untested_classes": score.untested,
+                "warnings": list(dict.fromkeys(warnings)),
+            }
+        )
 
 
 def search_to_drop(context: Context, spec: PruneSpec, task: Task, recipe: Recipe) -> Searched:
@@ -34,7 +55,7 @@ def search_to_drop(context: Context, spec: PruneSpec, task: Task, recipe: Recipe
     sizes = sizes_for(wanted, "examples")
     shrinking = Shrinking(context, wanted, as_prune(wanted, task.rules, sizes), task, sizes, step)
     for warning in shrinking.too_few():
-        context.progress.warn(warning)
+        context.progress.announce(warning)
     found, builder = shrinking.search(), shrinking.points.builder
     chosen = _trial(found.chosen)
     reason = (
@@ -48,6 +69,7 @@ def search_to_drop(context: Context, spec: PruneSpec, task: Task, recipe: Recipe
         AutoChoice(chose=chosen.trial, reason=reason, trials=trials),
         builder.kept.within(digest(found.chosen.steps)),
         Sharing(builder.shared, context.progress),
+        shrinking,
     )
 
 

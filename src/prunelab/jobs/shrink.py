@@ -13,31 +13,34 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.prune import rules_for
+from prunelab.jobs.recipes import require_disk
 from prunelab.jobs.shrinking import SPEED_ROUNDS, Shrinking, discard_points
 from prunelab.models.language import load_config, position_limit
-from prunelab.recipes.budget.judges import Verdict
+from prunelab.recipes.budget.general import GeneralDistance
+from prunelab.recipes.budget.judges import Assessment
 from prunelab.recipes.budget.landing import most_bytes
-from prunelab.recipes.budget.meter import others_are_busy, speedup_of
+from prunelab.recipes.budget.meter import speedup_of
 from prunelab.recipes.budget.search import Found
 from prunelab.recipes.run import Pruned, check_recipe
 from prunelab.report.card import write_card
 from prunelab.report.harm import write_harm
 from prunelab.report.shrink import card_summary
 from prunelab.report.text import megabytes
-from prunelab.results.prune import ExportResult, Speed
+from prunelab.results.prune import ExportResult, GeneralText, Speed
 from prunelab.results.shrink import Costs, Point, ShrinkResult, in_order
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.shrinking import TEXT_WINDOW, as_prune, sizes_for
+from prunelab.stats import Interval
+from prunelab.tasks.language import LanguageTask
 from prunelab.tasks.table import TASKS
+from prunelab.verdicts.budgets import MET, Finding, all_of, on_speed, untested_warnings
 
 NO_DATA = "With no --data, quality is judged on 60 built-in questions. Give your own prompts or questions."
 ON_TEXT = "The model's own answers to your data usually calibrate better than other text. For that, drop --calibration."
 OWN_SHAPES = "It opens with `prunelab.load_pruned(path)`. For shapes that stock {} opens, shrink with --stock."
-BUSY = "The machine was too busy to tell the speed well. Time it again when it is idle."
 IN_RESULT = 8  # of the classes and examples that suffered
-UNSTEADY = 1.3  # the ratio of the ends of a speed-up's interval
 
 
 def run(context: Context, spec: ShrinkSpec) -> ShrinkResult:
@@ -49,7 +52,8 @@ def run(context: Context, spec: ShrinkSpec) -> ShrinkResult:
 def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
     shrinking = _open(context, spec)
     for warning in shrinking.too_few():
-        context.progress.warn(warning)
+        context.progress.announce(warning)
+    _require_disk(shrinking)
     if spec.steps:
         recipe = shrinking.points.builder.recipe_of(spec.steps)
         exporting.check_formats(
@@ -62,7 +66,18 @@ def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
     return Cell("the chosen point", "shrink", ShrinkResult, FinalPoint(shrinking, found).compute, reusable=False)
 
 
+def _require_disk(shrinking: Shrinking) -> None:
+    spec, dense = shrinking.spec, shrinking.points.meter.dense
+    export = min(dense.bytes, most_bytes(spec.size, dense)) if spec.size else dense.bytes
+    # In any other format, a trial export is timed beside a file of the original.
+    scratch = 0 if spec.format == "safetensors" else dense.bytes + export
+    require_disk(shrinking.context, export=export, scratch=scratch)
+
+
 def _open(context: Context, spec: ShrinkSpec) -> Shrinking:
+    for role, fingerprint in spec.fingerprints.items():
+        if context.pinned(role) is None:  # Reading an input that has another fingerprint is then refused.
+            context.pin(role, role, fingerprint)
     source, note = base_source(context), context.progress.note
     rules = rules_for(context, source, spec)
     if not spec.data and not rules.calibrates_on_text:
@@ -72,6 +87,7 @@ def _open(context: Context, spec: ShrinkSpec) -> Shrinking:
         holds = "questions" if asked_in([spec.data or BUILT_IN], spec).questions else "prompts"
         positions = position_limit(load_config(source) if source else context.cache.given.module.config)
     sizes = sizes_for(spec, holds, on_gpu=context.device.type != "cpu")
+    context.record(sizes={"test_size": sizes.test, "proxy_size": sizes.development})
     base = as_prune(spec, rules, sizes, positions)
     if rules.calibrates_on_text and base.calibration != OWN_ANSWERS:
         note(ON_TEXT if spec.data else NO_DATA)
@@ -83,12 +99,7 @@ def _open(context: Context, spec: ShrinkSpec) -> Shrinking:
 class Delivery:
     costs: Costs
     speeds: list[Speed]
-    was_busy: bool
     export: ExportResult | None
-
-    @property
-    def is_unsure(self) -> bool:
-        return bool(self.speeds) and (self.was_busy or self.speeds[-1].high > UNSTEADY * self.speeds[-1].low)
 
 
 @dataclass(frozen=True)
@@ -103,24 +114,26 @@ class FinalPoint:
         builder, spec = shrinking.points.builder, shrinking.spec
         recipe, flops = builder.recipe_of(steps), shrinking.points.meter.dense.flops
         dense = shrinking.task.measure_dense(recipe).model_copy(update={"flops": flops})
-        verdict = shrinking.held_out.verdict(dense, builder.finished(steps).model, recipe)
-        write_harm(shrinking.context.run, verdict.harm)
+        assessment = shrinking.held_out.assess(dense, builder.finished(steps).model, recipe)
+        write_harm(shrinking.context.run, assessment.harm)
+        general = None
+        if isinstance(shrinking.task, LanguageTask):
+            general = GeneralDistance(shrinking.task).of(builder.finished(steps).model)
         pruned = builder.finished(steps)  # again, since a judge may have spread it over devices
         with exporting.drafting(shrinking.context, spec) as draft:
-            result = self._result(verdict, pruned, self._delivered(pruned, recipe, draft))
+            result = self._result(assessment, general, pruned, self._delivered(pruned, recipe, draft))
             if draft and result.export:
                 write_card(draft, spec, card_summary(result), result.export.loading, steps)
         return result
 
     def _delivered(self, pruned: Pruned, recipe: Recipe, draft: Path | None) -> Delivery:
         context, spec, meter = self.shrinking.context, self.shrinking.spec, self.shrinking.points.meter
-        rounds, is_busy = SPEED_ROUNDS if spec.speedup else ROUNDS, context.device.type == "cpu" and others_are_busy()
-        speeds = list[Speed]()
+        rounds, speeds = SPEED_ROUNDS if spec.speedup else ROUNDS, list[Speed]()
         if not draft or spec.format == "safetensors":  # any other export times itself
             context.progress.stage("Timing it")
-            costs, speeds = meter.costs(pruned, rounds, context.progress.quietly())
+            costs, speeds = meter.costs(pruned, rounds, context.progress.quietly(), repeats_noisy=True)
             if not draft:
-                return Delivery(costs, speeds, is_busy, None)
+                return Delivery(costs, speeds, None)
         record = {"structure": "+".join(recipe.structures), "sparsity": pruned.sparsity, "method": "shrink"}
         written = exporting.write(context, self.shrinking.base, meter.task, recipe, pruned.model, draft, record, rounds)
         if not written.stock:
@@ -128,24 +141,30 @@ class FinalPoint:
         if spec.format != "compressed-tensors":  # whose speed in transformers says nothing of vLLM's
             speeds = speeds or written.speeds or []
         costs = Costs(bytes=written.bytes, flops=self.found.chosen.flops, speedup=speedup_of(speeds, pruned))
-        return Delivery(costs, speeds, is_busy, written)
+        return Delivery(costs, speeds, written)
 
-    def _result(self, verdict: Verdict, pruned: Pruned, delivery: Delivery) -> ShrinkResult:
-        shrinking, spec, costs, score = self.shrinking, self.shrinking.spec, delivery.costs, verdict.score
-        (frontier, chosen), reason = self._frontier(costs), self._missed(costs, score.drop.mean)
+    def _result(
+        self, assessment: Assessment, general: GeneralText | None, pruned: Pruned, delivery: Delivery
+    ) -> ShrinkResult:
+        shrinking, spec, costs, score = self.shrinking, self.shrinking.spec, delivery.costs, assessment.score
+        frontier, chosen = self._frontier(costs)
+        finding = all_of([self._finding_on_cost(delivery), shrinking.finding_on_quality(score)])
         check = delivery.export.check if delivery.export else None
         return ShrinkResult(
-            met=reason is None,
+            verdict=finding.verdict,
+            met=finding.verdict == "met",
             budget=spec.budget_words,
-            reason=reason,
+            reason=finding.reason,
             format=spec.format,
             measure=score.measure,
             examples=shrinking.held_out.noun,
-            dense=verdict.dense,
-            pruned=verdict.pruned.model_copy(update={"bytes": costs.bytes, "flops": costs.flops}),
+            dense=assessment.dense,
+            pruned=assessment.pruned.model_copy(update={"bytes": costs.bytes, "flops": costs.flops}),
             dense_quality=score.dense,
             quality=score.quality,
-            drop=score.drop.summary(0.05),
+            drop=score.drop,
+            general=general,
+            untested_classes=score.untested,
             test_size=shrinking.held_out.size,
             proxy_size=shrinking.development.size,
             speedup=costs.speedup,
@@ -154,9 +173,9 @@ class FinalPoint:
             summaries=[*self.found.summaries, *(step.summary for step in pruned.steps)],
             frontier=frontier,
             chosen=chosen,
-            classes=verdict.harm.classes[:IN_RESULT],
-            harmed=verdict.harm.examples[:IN_RESULT],
-            warnings=shrinking.too_few() + [BUSY] * delivery.is_unsure,
+            classes=assessment.harm.classes[:IN_RESULT],
+            harmed=assessment.harm.examples[:IN_RESULT],
+            warnings=score.warnings + untested_warnings(score.untested, shrinking.held_out.noun),
             out=spec.out,
             export=delivery.export,
             notes=[note for step in pruned.steps for note in step.notes] + (check.notes if check else []),
@@ -172,20 +191,29 @@ class FinalPoint:
         )
         return frontier, 1 + frontier.index(final)
 
-    def _missed(self, costs: Costs, drop: float) -> str | None:
-        spec, dense = self.shrinking.spec, self.shrinking.points.meter.dense
-        more = " Allow more steps in --use." if spec.use else ""
+    def _finding_on_cost(self, delivery: Delivery) -> Finding:
+        spec, dense, costs = self.shrinking.spec, self.shrinking.points.meter.dense, delivery.costs
+        model = "This model" if spec.steps else "The nearest model that the steps can make"
         if spec.size and costs.bytes > most_bytes(spec.size, dense):
-            other = " A quantised --format would go further." * (
-                spec.format == "safetensors" and bool(self.shrinking.task.rules.formats)
-            )
-            return f"The smallest model that the steps can make has {megabytes(costs.bytes)}.{more}{other}"
+            return Finding("missed", f"{model} has {megabytes(costs.bytes)}.{self._remedy()}")
         if spec.flops and costs.flops > spec.flops * dense.flops:
-            return f"The steps can go no lower than {costs.flops / dense.flops:.1%} of the FLOPs.{more}"
-        if spec.speedup and (costs.speedup or 0) < spec.speedup:
-            if costs.speedup is None:
-                return "The model could not be timed on this machine."
-            return f"The nearest model that the search found is {costs.speedup:.2f}× as fast on this machine.{more}"
-        if spec.max_drop is not None and drop > spec.max_drop:
-            return f"On the held-out {self.shrinking.held_out.noun} it lost {100 * drop:.1f} points."
-        return None
+            return Finding("missed", f"{model} has {costs.flops / dense.flops:.1%} of the FLOPs.{self._remedy()}")
+        if not spec.speedup:
+            return MET
+        if costs.speedup is None:
+            return Finding("undecided", "The model could not be timed on this machine.")
+        timed = delivery.speeds[-1]
+        scale = costs.speedup / timed.speedup  # It is below 1 where a smaller vocabulary needs more tokens.
+        return on_speed(Interval(costs.speedup, scale * timed.low, scale * timed.high), spec.speedup)
+
+    def _remedy(self) -> str:
+        spec, rules = self.shrinking.spec, self.shrinking.task.rules
+        if spec.steps:
+            return ""
+        if spec.limits_steps:
+            return " Allow more steps in --use."
+        if spec.size and spec.format == "safetensors" and rules.formats:
+            return " A quantised --format would go further."
+        if spec.size and "vocabulary" in rules.structures and "vocabulary" not in spec.steps_to_use:
+            return " --use +vocabulary would go further, but the model would do worse on text unlike yours."
+        return ""

@@ -14,27 +14,30 @@ from prunelab.files import Json, digest
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import read_calibration
-from prunelab.models.devices import device_name, dtype_name
+from prunelab.models.devices import dtype_name
 from prunelab.probe.servers.process import find_program
 from prunelab.recipes.budget.building import Builder, Effort
 from prunelab.recipes.budget.choices import Choices
-from prunelab.recipes.budget.judges import ComparedJudge, Judge, doubt_of
+from prunelab.recipes.budget.judges import ComparedJudge, Judge
 from prunelab.recipes.budget.language_judges import language_judges
 from prunelab.recipes.budget.meter import Meter
 from prunelab.recipes.budget.points import Points
 from prunelab.recipes.budget.search import Found, search
 from prunelab.recipes.run import check_recipe
 from prunelab.results.shrink import Surveyed
-from prunelab.runs import presence
 from prunelab.specs.catalogue import OWN_ANSWERS
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.shrinking import Sizes, recipe_of
 from prunelab.specs.steps import ChannelsSpec
+from prunelab.stats import Interval, unseen_share
 from prunelab.steps.base import Inputs
 from prunelab.steps.planned.survey import Survey, survey_bytes
 from prunelab.tasks.base import Task
 from prunelab.tasks.compared import ComparedTask
 from prunelab.tasks.language import LanguageTask
+from prunelab.tasks.scores import Score
+from prunelab.verdicts.budgets import MET, Finding, all_of, on_classes, on_loss
+from prunelab.verdicts.limits import decide
 
 ORDER = ("vocabulary", "channels", "heads", "blocks", "experts", "tokens", "quantise")
 RANKED = ("channels", "heads", "blocks")
@@ -43,7 +46,6 @@ SHARED_BYTES = 2 << 30  # a larger survey is not kept for later runs
 WRITTEN_BYTES = 100_000_000  # in a smaller model a file's header shows, so each point is written
 POINTS_FOLDER = "checkpoints/points"
 WORTH_DISTILLING = 0.1  # of the cost, saved by pruning
-FEW = 20  # examples of a measure that is no count
 
 
 @dataclass
@@ -63,10 +65,12 @@ class Shrinking:
         self.names = [] if self.spec.steps else self._usable()
         if isinstance(task, LanguageTask):
             task.require_token_head("shrink")
-            judges = language_judges(task, self.sizes, calibrates=self.base.calibration == OWN_ANSWERS)
+            judges = language_judges(
+                task, self.sizes, self.spec.max_drop, calibrates=self.base.calibration == OWN_ANSWERS
+            )
         else:
             assert isinstance(task, ComparedTask)
-            judges = ComparedJudge(task.developing()), ComparedJudge(task)
+            judges = ComparedJudge(task.developing(), self.spec.max_drop), ComparedJudge(task, self.spec.max_drop)
         self.development: Judge = judges[0]
         self.held_out: Judge = judges[1]
         self._settle_calibration()
@@ -86,7 +90,7 @@ class Shrinking:
 
     @property
     def _distils(self) -> bool:
-        return "distil" in self.spec.use or not self.spec.use
+        return "distil" in self.spec.steps_to_use
 
     @property
     def _source(self) -> str | None:
@@ -111,7 +115,7 @@ class Shrinking:
         for note in EXPORTS[spec.format].check(self.task.dense(), Planned()):
             self.context.progress.note(note)
         names = []
-        for name in (each for each in ORDER if each in spec.use or not spec.use):
+        for name in (each for each in ORDER if each in spec.steps_to_use):
             try:
                 if name not in (*rules.structures, "quantise"):
                     raise InputError(f"{rules.words.capitalize()} has no {name} to remove.")
@@ -120,7 +124,7 @@ class Shrinking:
                     EXPORTS["gguf"].check(self.task.dense(), Planned(structures=[name]))
                 names.append(name)
             except InputError as error:
-                if spec.use:
+                if name in spec.named_steps:
                     raise _does_not_fit(name, error) from error
         if spec.format == "compressed-tensors" and "quantise" not in names:
             raise InputError("compressed-tensors holds quantised weights. Add quantise to --use.")
@@ -142,39 +146,43 @@ class Shrinking:
         effort = Effort(self.sizes, spec.distil_epochs, self._source)
         builder = Builder(task, partial(recipe_of, self.base, task.rules), effort, spec.format, spec.seed, shared, own)
         data = [context.pinned(role) for role in ("data", "prompts", "questions")]
-        judged = [data, spec.seed, self.development.size, self.held_out.size, self.base.columns]
-        # A speed that a budget rests on is measured anew in each run.
-        machine = [presence.host(), device_name(context.device), context.run.id if spec.speedup else bool(spec.size)]
+        judged = [data, spec.seed, self.development.size, self.held_out.size, self.base.columns, spec.max_drop]
         writes_folders = bool(spec.size) or task.bytes_of(task.dense()) < WRITTEN_BYTES
         meter = Meter(task, spec.format, self.held_out.noun, writes_folders)
-        identity = [self._identity, self.sizes.draft, self.sizes.quantising, spec.format, judged, machine]
+        identity = [self._identity, self.sizes.draft, self.sizes.quantising, spec.format, judged, bool(spec.size)]
         return Points(
             builder,
             meter,
             self.development,
             self.held_out.size,
             identity,
+            context.run.id,
             SPEED_ROUNDS if spec.speedup else POINT_ROUNDS,
             spec.max_drop is not None,
         )
 
     def too_few(self) -> list[str]:
-        """A warning, if the development examples cannot show a drop as small as the budget."""
-        most, judge = self.spec.max_drop, self.development
-        floor = self.points.room_for(doubt_of(judge.size))
-        if most is None or (floor <= most / 2 if judge.counts_answers else judge.size >= FEW):
+        """Return a warning if not even an unchanged model could meet the budget on the held-out examples."""
+        most, judge = self.spec.max_drop, self.held_out
+        if most is None or decide(Interval(0, 0, unseen_share(judge.size)), most, judge.size).verdict == "met":
             return []
-        wanted = math.ceil(2 * floor / most) if judge.counts_answers and most else math.ceil(FEW / judge.size)
-        more = f" It takes about {wanted} times as many." if most else ""
         return [
-            f"The data is too small to promise {self.spec.budget_words}: {judge.size:,} {judge.noun} guide the search "
-            f"and {self.held_out.size:,} test it.{more}"
+            f'The verdict cannot be "met": {judge.size:,} held-out {judge.noun} are too few to show '
+            f"{self.spec.budget_words}. Give more data, or a larger --test-size."
         ]
+
+    def finding_on_quality(self, score: Score) -> Finding:
+        """Return whether a model with this held-out score keeps every class, and loses no more than `max_drop`."""
+        most, judge = self.spec.max_drop, self.held_out
+        on_budget = MET if most is None else on_loss(score.loss, most, judge.size, judge.noun, judge.left_out)
+        return all_of([on_classes(score.collapsed), on_budget])
 
     def search(self) -> Found:
         spec, lightest = self.spec, {name: self._choices().ladder(name).tables[0] for name in self.names}
         if not (names := [name for name in self.names if self._runs(name, [lightest[name]])]):
-            raise InputError(f"No step that {'--use names' if spec.use else 'prunelab has'} can shrink this model.")
+            raise InputError(
+                f"No step that {'--use names' if spec.limits_steps else 'prunelab has'} can shrink this model."
+            )
         distils = (
             self._distils and names != ["quantise"] and self._runs("distil", [lightest[names[0]], {"step": "distil"}])
         )
@@ -186,7 +194,7 @@ class Shrinking:
         # A mixture's channels are cut by a step of their own, which must follow the planned ones.
         ladders.sort(key=lambda each: each.name == "quantise" or (each.name in RANKED and "keep" not in each.tables[0]))
         is_demanded = spec.format in ("gguf", "compressed-tensors") or (spec.flops and "quantise" in spec.use)
-        distils_from = math.inf if not distils else -math.inf if spec.use else WORTH_DISTILLING
+        distils_from = math.inf if not distils else -math.inf if "distil" in spec.use else WORTH_DISTILLING
         return search(spec, ladders, {"quantise": 1} if is_demanded else {}, self.points, distils_from)
 
     def _runs(self, name: str, tables: Sequence[Json]) -> bool:
@@ -195,7 +203,7 @@ class Shrinking:
             for note in check_recipe(builder.recipe_of(builder.steps(tables)), self.task).notes:
                 self.context.progress.note(note)
         except InputError as error:
-            if self.spec.use:
+            if name in self.spec.named_steps:
                 raise _does_not_fit(name, error) from error
             self.context.progress.note(f"Step {name} is left out. {error}")
             return False

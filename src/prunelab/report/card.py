@@ -3,16 +3,16 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
 from prunelab.files import Json
-from prunelab.report.prune import runtime_sentences
+from prunelab.report.prune import general_sentence, runtime_sentences, unmet_budget
+from prunelab.report.redaction import Redaction
 from prunelab.report.text import as_markdown, parameter_count, printable
 from prunelab.results.prune import PruneResult
 from prunelab.specs.jobs import Spec
-from prunelab.specs.load import SOURCE_KEYS, spec_fields
+from prunelab.specs.load import spec_fields
 
 RUNTIME_ADVICE = {
     "gguf": "It opens with `llama-server -m FILE`, and with Ollama through its Modelfile.",
@@ -29,7 +29,10 @@ def pruning_summary(result: PruneResult, quality: str) -> str:
         sentences.append(f"It has {1 - pruned / dense:.1%} fewer parameters: {counts}.")
     if result.structure and all(step.step != "quantise" for step in result.steps):
         sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
-    return " ".join(filter(None, [*sentences, quality, *runtime_sentences(result.export), *result.notes]))
+    sentences += [quality, general_sentence(result.general), *runtime_sentences(result.export), *result.notes]
+    return " ".join(
+        filter(None, [*(f"Warning: {each}" for each in [*unmet_budget(result), *result.warnings]), *sentences])
+    )
 
 
 def loading_advice(library: str, record: Json) -> str:
@@ -54,17 +57,18 @@ def write_card(folder: Path, spec: Spec, summary: str, loading: str, steps: Sequ
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", spec.model)
     header = "---\n" + (f"base_model: {spec.model}\n" if on_hub else "") + "tags:\n- prunelab\n---\n"
     fields = spec_fields(spec, complete=False) | ({"steps": list(steps)} if steps else {})
-    recipe = printable(tomli_w.dumps(_without_paths(fields)))
+    fields.pop("fingerprints", None)  # They would let anyone confirm a guess at the data.
+    without_paths = Redaction.of_spec(spec)
+    recipe = printable(tomli_w.dumps(without_paths(fields)))
     fence = "`" * (1 + max(3, *map(len, re.findall("`*", recipe))))
     title = f"# {as_markdown(Path(spec.model).name)}, by prunelab"
-    parts = [header, title, as_markdown(summary), "## Loading", loading, "## Recipe", f"{fence}toml\n{recipe}{fence}\n"]
+    parts = [
+        header,
+        title,
+        as_markdown(without_paths(summary)),
+        "## Loading",
+        loading,
+        "## Recipe",
+        f"{fence}toml\n{recipe}{fence}\n",
+    ]
     (folder / "README.md").write_text("\n\n".join(parts), encoding="utf-8")
-
-
-def _without_paths(value: Any, key: str = "") -> Any:
-    if isinstance(value, dict):
-        return {name: _without_paths(each, name) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_without_paths(each, key) for each in value]
-    is_path = key in (*SOURCE_KEYS, "out") and isinstance(value, str) and Path(value).is_absolute()
-    return Path(value).name if is_path else value

@@ -1,7 +1,6 @@
 """The classes and examples that a prune or a shrink broke, as stored in the run's harm.json."""
 
-from contextlib import suppress
-
+from prunelab.errors import InputError
 from prunelab.files import read_json, write_json
 from prunelab.report.outline import Table
 from prunelab.results.harm import Harm
@@ -17,11 +16,14 @@ def write_harm(run: Run, harm: Harm) -> None:
 
 
 def read_harm(run: Run) -> Harm | None:
-    """A shrink's result has the worst few too, which is all that earlier releases kept."""
-    with suppress(OSError, ValueError):
-        return Harm.model_validate(read_json(run.path / FILE))
+    """Return what a run broke. A shrink that has no harm.json gives the worst few, which its result holds."""
+    if (path := run.path / FILE).exists():
+        try:
+            return Harm.model_validate(read_json(path))
+        except ValueError as error:
+            raise InputError(f"{path} is damaged. Restore it, or delete it to go on without its examples.") from error
     if isinstance(result := run.typed_result(), ShrinkResult):
-        return Harm(noun=result.examples, classes=result.classes, examples=result.harmed, total=len(result.harmed))
+        return Harm(noun=result.examples, classes=result.classes, examples=result.harmed, total=None)
     return None
 
 
@@ -30,11 +32,11 @@ def harm_tables(harm: Harm | None) -> list[Table]:
         return []
     classes = [[each.name, str(each.count), f"{each.dense:.0%}", f"{each.pruned:.0%}"] for each in harm.classes]
     examples, has_gold = harm.examples[:ON_A_PAGE], any(each.gold for each in harm.examples)
+    of_all = f" ({len(examples)} of {harm.total:,})" if (harm.total or 0) > len(examples) else ""
     return [
         Table("The classes that suffered most", ["class", harm.noun, "right before", "right now"], classes[:ON_A_PAGE]),
         Table(
-            f"The {harm.noun} that suffered most"
-            + f" ({len(examples)} of {harm.total:,})" * (harm.total > len(examples)),
+            f"The {harm.noun} that suffered most{of_all}",
             [harm.noun[:-1], *["right answer"] * has_gold, "before", "now"],
             [[each.example, *[each.gold or ""] * has_gold, each.dense, each.pruned] for each in examples],
             has_prose=harm.noun == "prompts",

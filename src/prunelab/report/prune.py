@@ -14,52 +14,99 @@ from prunelab.report.text import (
     percent,
     without_interval,
 )
-from prunelab.results.prune import AGREEMENTS, MEASURES, ExportResult, PruneResult
+from prunelab.results.prune import AGREEMENTS, ERROR_RATES, MEASURES, ExportResult, GeneralText, PruneResult, Speed
 
 UNMEASURED = "what it lost is not measured"
-HOW_TO_MEASURE = "To measure it, add --perplexity, or give --out and then run `prunelab probe`."
+NOISY_TIMING = "The timing was too noisy to give a speed. Run it again on an idle machine."
+NOISY_RATIO = 1.25  # A speed-up is left out of a headline if the ends of its interval are further apart than this.
 
 
 def prune_outline(result: PruneResult) -> Outline:
     loss, is_measured = loss_of(result), loss_of(result) != UNMEASURED
     chosen = [result.auto.reason] if result.auto else []
     done = [*(step.summary for step in result.steps), *chosen, *runtime_sentences(result.export)]
+    sentences = ["--max-drop is met." if result.met else ""]
+    if result.general and loss != _general_loss(result.general):
+        sentences.append(general_sentence(result.general))
+    if _timing_is_noisy(result) and not _only_zeros(result):
+        sentences.append(NOISY_TIMING)
     return Outline(
         f"{gain_of(result)}, {loss}.",
         _figures(result),
         brief=", ".join([gain_of(result, briefly=True), *[without_interval(loss)] * is_measured]),
-        sentences=[*[HOW_TO_MEASURE] * (not is_measured), *where_saved(result.out, result.export)],
+        warnings=unmet_budget(result),
+        sentences=[*filter(None, sentences), *where_saved(result.out, result.export)],
         details=[prose_table("What was done", done), *_parts(result)],
     )
 
 
+def unmet_budget(result: PruneResult) -> list[str]:
+    return [f"--max-drop is {result.verdict}. {result.reason}"] if result.met is False else []
+
+
+def general_sentence(general: GeneralText | None) -> str:
+    if general is None:
+        return ""
+    return (
+        f"On general text (prose, code and other languages), its KL divergence from the original is {general.kl:.3g}, "
+        f"and {1 - general.same_top:.1%} of its next tokens differ."
+    )
+
+
+def _general_loss(general: GeneralText) -> str:
+    return f"KL divergence {general.kl:.3g} on general text, where {1 - general.same_top:.1%} of its next tokens differ"
+
+
+def is_noisy(speed: Speed) -> bool:
+    """Return whether the interval is too wide, or cannot tell an apparent change in speed from none."""
+    seems_changed = round(speed.speedup, 1) != 1
+    return speed.high > NOISY_RATIO * speed.low or (seems_changed and speed.low <= 1 <= speed.high)
+
+
+def _runtime_speed(result: PruneResult) -> Speed | None:
+    export = result.export
+    return export.speeds[-1] if export and export.speeds and export.format != "compressed-tensors" else None
+
+
+def _timing_is_noisy(result: PruneResult) -> bool:
+    if speed := _runtime_speed(result):
+        return is_noisy(speed)
+    return bool(result.dense.latency_is_noisy or result.pruned.latency_is_noisy)
+
+
 def speedup_of(result: PruneResult) -> float | None:
-    """In the export's own runtime, if it was timed there."""
-    if result.export and result.export.speeds and result.export.format != "compressed-tensors":
-        return result.export.speeds[-1].speedup
+    """Return the speed-up, in the export's own runtime if it was timed there. A noisy timing gives none."""
+    if _timing_is_noisy(result):
+        return None
+    if speed := _runtime_speed(result):
+        return speed.speedup
     before, after = result.dense.latency_ms, result.pruned.sparse_kernel_latency_ms or result.pruned.latency_ms
     return before / after if before and after else None
 
 
+def _only_zeros(result: PruneResult) -> bool:
+    is_as_large = result.pruned.bytes / result.dense.bytes > 0.995
+    return result.structure == "weights" and is_as_large and not result.pruned.sparse_kernel_latency_ms
+
+
 def gain_of(result: PruneResult, *, briefly: bool = False) -> str:
-    share = result.pruned.bytes / result.dense.bytes
-    if result.structure == "weights" and share > 0.995 and not result.pruned.sparse_kernel_latency_ms:
+    if _only_zeros(result):
         zeros = f"{result.sparsity:.0%} "
         return zeros + ("zeros" if briefly else "of the blocks' weights are zero (which saves no bytes or time)")
-    return gains(speedup_of(result), share)
+    return gains(speedup_of(result), result.pruned.bytes / result.dense.bytes)
 
 
 def loss_of(result: PruneResult) -> str:
     dense, pruned = result.dense, result.pruned
-    if result.drop:
+    if result.drop and (result.verdict or result.measure not in AGREEMENTS.values()):
         return lost(result.drop)
     if dense.perplexity and pruned.perplexity:
         return f"perplexity goes from {dense.perplexity:.1f} to {pruned.perplexity:.1f}"
     if dense.bits_per_byte and pruned.bits_per_byte:
         return f"bits a byte go from {dense.bits_per_byte:.3f} to {pruned.bits_per_byte:.3f}"
     if pruned.agreement is None:
-        return UNMEASURED
-    if pruned.agreement_of == "same class":
+        return _general_loss(result.general) if result.general else UNMEASURED
+    if pruned.agreement_of in ("same class", "same labels"):
         return f"{1 - pruned.agreement:.1%} of its answers differ from the original's"
     return f"its {AGREEMENTS.get(pruned.agreement_of or '', 'agreement')} is {pruned.agreement:.3f} of 1"
 
@@ -80,10 +127,8 @@ def _figures(result: PruneResult) -> Table:
     dense, pruned = result.dense, result.pruned
     agreement = AGREEMENTS.get(pruned.agreement_of or "", f"agreement with the original: {pruned.agreement_of}")
     shown: dict[str, tuple[str, Callable[..., str]]] = {
-        **{
-            key: (name, percent if key in ("accuracy", "word_error_rate") else number) for key, name in MEASURES.items()
-        },
-        "agreement": (agreement, percent if pruned.agreement_of == "same class" else number),
+        **{key: (name, percent if key in ("accuracy", *ERROR_RATES) else number) for key, name in MEASURES.items()},
+        "agreement": (agreement, percent if pruned.agreement_of in ("same class", "same labels") else number),
         "perplexity": ("perplexity", lambda value: number(value, 2)),
         "bits_per_byte": ("bits a byte", number),
         "bytes": ("size", megabytes),

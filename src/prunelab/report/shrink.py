@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from prunelab.report.outline import Curve, Outline, Series, Table, prose_table
-from prunelab.report.prune import where_saved
+from prunelab.report.prune import NOISY_TIMING, general_sentence, is_noisy, where_saved
 from prunelab.report.text import (
     NOTHING,
     amount,
@@ -22,18 +22,24 @@ RUNTIMES = {"gguf": "llama.cpp", "onnx": "onnxruntime", "safetensors": "torch"}
 
 
 def shrink_outline(result: ShrinkResult) -> Outline:
-    headline = gain_and_loss(result.speedup, result.pruned.bytes / result.dense.bytes, result.drop)
+    timing_is_noisy = bool(result.speeds) and is_noisy(result.speeds[-1])
+    speedup = None if timing_is_noisy else result.speedup
+    headline = gain_and_loss(speedup, result.pruned.bytes / result.dense.bytes, result.drop)
+    sentences = [_quality(result)]
+    if result.met and result.budget:
+        sentences[0] += f" {budget_sentence(result)}"
+    if result.general:
+        sentences.append(general_sentence(result.general))
+    if timing_is_noisy:
+        sentences.append(NOISY_TIMING)
     blocks = [_block_row(*each) for each in enumerate(result.frontier[result.chosen - 1].blocks)]
     first, *others = [*[_frontier_table(result)] * (len(result.frontier) > 1), _before_and_after(result)]
     return Outline(
-        f"{headline}.",
+        f"{headline}{_divergences(result)}.",
         first,
         brief=without_interval(headline),
-        warnings=[*result.warnings, *[f"The budget, {result.budget}, is missed. {result.reason}"] * (not result.met)],
-        sentences=[
-            _quality(result) + f" The budget, {result.budget}, is met." * bool(result.met and result.budget),
-            *where_saved(result.out, result.export),
-        ],
+        warnings=result.warnings if result.met else [budget_sentence(result), *result.warnings],
+        sentences=[*sentences, *where_saved(result.out, result.export)],
         details=[
             *others,
             prose_table("What was done", result.summaries),
@@ -42,13 +48,25 @@ def shrink_outline(result: ShrinkResult) -> Outline:
     )
 
 
+def budget_sentence(result: ShrinkResult) -> str:
+    budget = f"The budget, {result.budget}," if result.budget else "The check"
+    return f"{budget} is met." if result.met else f"{budget} is {result.verdict}. {result.reason}"
+
+
+def _divergences(result: ShrinkResult) -> str:
+    """A language model can keep its score on the user's data and lose much else, so its headline has the KL too."""
+    if result.general is None or result.pruned.kl is None:
+        return ""
+    return f", KL divergence {result.pruned.kl:.3g} on your data and {result.general.kl:.3g} on general text"
+
+
 def gain_and_loss(speedup: float | None, bytes_share: float, drop: Difference) -> str:
     """Such as "2.1× as fast, 58% smaller, 0.8 points lost [0.1, 1.5]"."""
     return f"{gains(speedup, bytes_share)}, {lost(drop)}"
 
 
 def _quality(result: ShrinkResult) -> str:
-    percent = "%" * (result.measure.startswith(("accuracy", "open", "same", "word")))
+    percent = "%" * (result.measure.startswith(("accuracy", "open", "same", "word", "character")))
     dense, pruned = (
         f"{100 * each:.1f}%" if percent else number(each) for each in (result.dense_quality, result.quality)
     )

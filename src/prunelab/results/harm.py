@@ -26,4 +26,4 @@ class Harm(Result):
     noun: str  # for the examples
     classes: list[ClassDrop] = []
     examples: list[Harmed]
-    total: int  # that suffered, of which `examples` may be only the first
+    total: int | None  # This many suffered, of which `examples` may be only the worst. None if that is not known.

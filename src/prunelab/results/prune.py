@@ -51,6 +51,13 @@ class Figures(Result):
     heads: list[int] | None = optional()
 
 
+class GeneralText(Result):
+    """A language model beside the original on the built-in sample of general text."""
+
+    kl: float
+    same_top: float
+
+
 class Correct(Result):
     correct: str  # packed: whether each held-out image was named rightly
 
@@ -64,9 +71,11 @@ class BlockError(Result):
     error: float
 
 
-class StepDetails(Result):
-    """What only some steps report. A prune repeats these at its top level."""
-
+class StepResult(Result):
+    step: str
+    settings: dict[str, Any]
+    summary: str
+    # Only some steps report what follows.
     repair: str | None = optional()
     pattern: str | None = optional()
     zeros: int | None = optional()
@@ -76,12 +85,6 @@ class StepDetails(Result):
     removed: list[str] | None = optional()
     token_growth: float | None = optional()
     development_loss: list[float] | None = optional()  # of distillation: at the start, and after each epoch
-
-
-class StepResult(StepDetails):
-    step: str
-    settings: dict[str, Any]
-    summary: str
     sparsity: float | None = optional()
     types: dict[str, str] | None = optional()  # of each tensor that was quantised
     notes: list[str] = []
@@ -157,7 +160,7 @@ class Published(Result):
     role: Literal["published"] = "published"
 
 
-class PruneResult(StepDetails):
+class PruneResult(Result):
     structure: str
     method: str
     sparsity: float
@@ -170,6 +173,9 @@ class PruneResult(StepDetails):
     met: bool | None = optional()
     reason: str | None = optional()
     untested_classes: list[str] | None = optional()
+    general: GeneralText | None = optional()
+    token_growth: float | None = optional()
+    blocks: list[BlockError] | None = optional()  # These are from the last step that reports them.
     auto: AutoChoice | None = None
     steps: list[StepResult] = []
     left_whole: list[Part] = []

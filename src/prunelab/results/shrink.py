@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from prunelab.results.base import Difference, Result, optional
+from pydantic import model_validator
+
+from prunelab.results.base import Difference, Result, Verdict, optional
 from prunelab.results.harm import ClassDrop, Harmed
-from prunelab.results.prune import ExportResult, Figures, Speed
+from prunelab.results.prune import ExportResult, Figures, GeneralText, Speed
 
 
 class Costs(Result):
@@ -37,7 +39,8 @@ class Point(Costs):
     measure: str
     quality: float  # on the development examples, as is `drop`
     drop: Difference
-    most_drop: float  # that the held-out examples are likely to show
+    most_drop: float  # The interval on the held-out examples is likely to end below this.
+    collapsed: list[str] = []  # It has lost these classes.
     distance: float | None = optional()  # of its outputs from the dense ones
     is_draft: bool  # measured after a quick repair; its `steps` repair it in full
     steps: list[dict[str, Any]]
@@ -49,9 +52,10 @@ class Surveyed(Result):
 
 
 class ShrinkResult(Result):
+    verdict: Verdict
     met: bool
     budget: str
-    reason: str | None  # why it was missed
+    reason: str | None  # It says why the budget is not met.
     format: str
     measure: str
     examples: str  # what the data holds
@@ -60,6 +64,8 @@ class ShrinkResult(Result):
     dense_quality: float
     quality: float
     drop: Difference
+    general: GeneralText | None = optional()
+    untested_classes: list[str] = []
     test_size: int
     proxy_size: int
     speedup: float | None
@@ -74,6 +80,14 @@ class ShrinkResult(Result):
     out: str | None = optional()
     export: ExportResult | None = optional()
     notes: list[str] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_verdict(cls, fields: Any) -> Any:
+        """Results that release 0.2 stored say only whether the budget was met."""
+        if isinstance(fields, dict) and "met" in fields and "verdict" not in fields:
+            return fields | {"verdict": "met" if fields["met"] else "missed"}
+        return fields
 
 
 def in_order(points: Iterable[Point], *, by_bytes: bool) -> list[Point]:

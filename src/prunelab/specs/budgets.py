@@ -8,6 +8,9 @@ from prunelab.specs.catalogue import SHRINKING_STEPS
 from prunelab.specs.values import Distinct, Limit, Listed, Size, Table, one_of, parse_share
 
 BUDGETS = ("size", "flops", "speedup", "max_drop")
+# A smaller vocabulary costs a model what it knows outside the user's own text, which the search cannot see.
+DEFAULT_STEPS = tuple(name for name in SHRINKING_STEPS if name != "vocabulary")
+ADDED_STEPS = ("+vocabulary",)
 MOST_SPEEDUP = 1000
 
 
@@ -38,10 +41,30 @@ class BudgetSettings(Table):
     """Budget: how many times as fast it must be, in its runtime on this machine."""
     max_drop: Limit | None = None
     """Budget: the most quality that may be lost, such as 1% for one point."""
-    use: Annotated[list[Annotated[str, one_of("step", *SHRINKING_STEPS)]], Listed, Distinct] = Field([])
-    """Among channels, heads, blocks, vocabulary, experts, tokens, quantise and distil; by default all that fit."""
+    use: Annotated[list[Annotated[str, one_of("step", *SHRINKING_STEPS, *ADDED_STEPS)]], Listed, Distinct] = Field([])
+    """Among channels, heads, blocks, experts, tokens, quantise and distil: by default all. Also +vocabulary."""
     stock: bool = False
     """Keep to shapes that transformers or timm loads without prunelab. A language model's folder always does."""
+    fingerprints: dict[str, str] = Field({})
+    """Set by `prunelab export`: the fingerprints that the inputs had in the shrink that it exports."""
+
+    @property
+    def named_steps(self) -> list[str]:
+        """The steps that the user asked for, which must fit the model."""
+        return [name.removeprefix("+") for name in self.use]
+
+    @property
+    def limits_steps(self) -> bool:
+        """Whether `use` replaces the default steps, and does not only add to them."""
+        return any(not name.startswith("+") for name in self.use)
+
+    @property
+    def steps_to_use(self) -> list[str]:
+        return [
+            name
+            for name in SHRINKING_STEPS
+            if name in self.named_steps or (name in DEFAULT_STEPS and not self.limits_steps)
+        ]
 
     @property
     def budgets(self) -> list[str]:

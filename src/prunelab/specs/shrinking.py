@@ -1,15 +1,14 @@
 """A shrink's settings as those of a prune, and the defaults that depend on its model, data and device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prunelab.errors import InputError
 from prunelab.files import Json
-from prunelab.specs.budgets import BudgetSettings
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
-from prunelab.specs.idle import may_be_table
 from prunelab.specs.jobs import Job, PruneSpec, ReadingSettings, ShrinkSpec, Spec
-from prunelab.specs.load import load_spec
+from prunelab.specs.load import derived_spec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.sugar import recipes_of, require_format
 from prunelab.specs.tasks import TaskRules
@@ -25,6 +24,9 @@ USUAL = {
     "prompts": (64, 32, 128, 12),
 }
 WINDOWS = 64, 6
+# To show a loss as small as --max-drop, so many examples are held out that this many of them make up that loss.
+EXAMPLES_OF_A_LOSS = 12
+MOST_GROWTH = 8  # But they are at most this many times the usual number.
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,12 @@ class Sizes:
 def sizes_for(spec: ShrinkSpec, holds: str, *, on_gpu: bool = False) -> Sizes:
     """`holds` is a key of USUAL."""
     test, development, calibration, draft = USUAL[holds]
-    test, development = spec.test_size or test, spec.proxy_size or development * (1 if spec.max_drop is None else 2)
+    if spec.max_drop is not None:
+        development *= 2
+    if spec.max_drop and not spec.steps:  # An export names its shrink's sizes, so that it tests the same examples.
+        test = min(max(test, math.ceil(EXAMPLES_OF_A_LOSS / spec.max_drop)), MOST_GROWTH * test)
+        development = max(development, test // 2)
+    test, development = spec.test_size or test, spec.proxy_size or development
     if holds in ("examples", "recordings"):
         calibration = spec.calibration_size or calibration
         return Sizes(
@@ -79,19 +86,9 @@ def recipe_of(base: PruneSpec, rules: TaskRules, steps: Sequence[Json]) -> Recip
     return recipes_of(base.model_copy(update={"steps": list(steps), "out": None, "export_format": None}), rules)[0]
 
 
-def ignored_keys(spec: ShrinkSpec, rules: TaskRules) -> set[str]:
-    keys = {"calibration_size"} if rules.calibrates_on_text else {"calibration_samples", "window", "answer_key"}
-    keys |= (
-        {"encoding", "columns"} if rules.data == "images" and not (spec.calibration or may_be_table(spec)) else set()
-    )
-    keys |= {"distil_epochs"} if spec.use and "distil" not in spec.use else set()
-    keys |= {"overwrite"} if not spec.out else set()
-    keys |= {"use", "stock", "population", "iterations", "distil_epochs"} if spec.steps else set()
-    return keys
-
-
-def point_spec(spec: ShrinkSpec, steps: Sequence[Json], out: str, *, overwrite: bool = False) -> Spec:
-    """That exports one point of this shrink's frontier, and tests it on the same held-out examples."""
-    searching = {*BudgetSettings.model_fields, "population", "iterations", "distil_epochs"}
-    fields = spec.model_dump(exclude=searching) | {"export_format": spec.format, "steps": list(steps)}
-    return load_spec(fields, out=out, overwrite=overwrite)
+def point_spec(spec: ShrinkSpec, provenance: Json, steps: Sequence[Json], out: str, *, overwrite: bool = False) -> Spec:
+    """Return the spec that exports one candidate of a shrink: from the same inputs, and judged by the same budget."""
+    fields = spec.model_dump(exclude={"use", "stock", "population", "iterations", "distil_epochs"})
+    fields |= provenance.get("sizes", {}) | {"export_format": spec.format, "steps": list(steps)}
+    fields["fingerprints"] = {role: each["fingerprint"] for role, each in provenance.get("inputs", {}).items()}
+    return derived_spec(fields, out=out, overwrite=overwrite)

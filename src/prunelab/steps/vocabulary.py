@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from prunelab.calibration.batches import Calibration
 from prunelab.calibration.streams import can_replay, outputs_of
+from prunelab.data.general import general_texts
 from prunelab.errors import InputError
 from prunelab.exports.tokenizer import named_ids, renumbered, stale_files
 from prunelab.files import Json
@@ -76,6 +77,7 @@ class CutVocabulary(Step[VocabularySpec]):
 
         lengths = torch.tensor(list(map(len, vocabulary.pieces(chosen(text[:split])))))
         growth = float(lengths[text[split:]].float().mean()) - 1
+        general = {kind: torch.tensor(_token_ids(model, texts)) for kind, texts in general_texts().items()}
         kept = np.array(self.inputs.checkpoints.remembered("kept", list[int], lambda: chosen(text).tolist()))
         changes, edits = _changes(model, torch.from_numpy(kept[kept < rows]))
         install(changes)
@@ -88,7 +90,12 @@ class CutVocabulary(Step[VocabularySpec]):
         model.spelling = model.spelling.then(spelling) if model.spelling else spelling
         model.tokenizer = vocabulary.cut(kept)
         vars(model).pop("example", None)  # which may be cached in the old tokens
-        summary = f"{_rows(model):,} of the {rows:,} tokens stay. New text like yours takes {growth:.1%} more tokens."
+        pieces = spelling.lengths.float()
+        others = ", ".join(f"{float(pieces[ids].mean()) - 1:.0%} for {kind}" for kind, ids in general.items())
+        summary = (
+            f"{_rows(model):,} of the {rows:,} tokens stay. New text like yours takes {growth:.1%} more tokens. "
+            f"In general text that is {others}."
+        )
         return self.result(summary, sparsity=1 - _rows(model) / rows, token_growth=growth)
 
     @torch.no_grad()
@@ -121,6 +128,10 @@ STEP = CutVocabulary
 
 def removable_share(model: ReadsText) -> float:
     return 1 - len(Vocabulary(model.tokenizer).required(_named_ids(model))) / _rows(model)
+
+
+def _token_ids(model: ReadsText, texts: list[str]) -> list[int]:
+    return [token for text in texts for token in model.tokenizer(text, add_special_tokens=False)["input_ids"]]
 
 
 def _rows(model: Model) -> int:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -12,10 +12,12 @@ from prunelab.files import Json
 from prunelab.models.base import Model
 from prunelab.models.devices import halving
 from prunelab.models.inputs import Input
+from prunelab.models.latency import Timing
 from prunelab.models.source import Source
 from prunelab.models.stored import weights_dtype
 from prunelab.progress import Progress
 from prunelab.results.base import Difference, Result
+from prunelab.results.harm import ClassDrop
 from prunelab.results.prune import Correct, Figures, Measurement
 from prunelab.specs.jobs import RecipeSettings
 from prunelab.specs.recipes import Recipe
@@ -60,12 +62,21 @@ class Outcome:
     test_size: int | None = None
     per_example: Correct | None = None
     warnings: list[str] = field(default_factory=list)
+    measure: str | None = None
+    collapsed: list[ClassDrop] = field(default_factory=list)
 
 
 def unit_counts(model: Model, recipe: Recipe) -> Json:
     """The fields of `Figures` that list each layer's units."""
     counts = {"widths": [group.width for group in model.resizable]}
     return counts | ({"heads": [group.width for group in model.heads]} if "heads" in recipe.structures else {})
+
+
+def latency_figures(timing: Timing | None) -> Json:
+    """Return the fields of `Figures` for a timing, or for a model that was not timed."""
+    if timing is None:
+        return {"latency_ms": None}
+    return {"latency_ms": timing.milliseconds, "latency_is_noisy": timing.is_noisy}
 
 
 class Batching:
@@ -84,7 +95,6 @@ class Batching:
 
 class Task(ABC):
     rules: TaskRules
-    usual_details: ClassVar[Json] = {}  # keys that its prunes report whatever the steps
 
     def __init__(self, workspace: Workspace, source: Source | None, dtype: torch.dtype, *, casts: bool) -> None:
         """Without a `source`, the model is the caller's own. With `casts`, the export takes `dtype` too."""

@@ -4,7 +4,7 @@ import copy
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -20,16 +20,30 @@ from prunelab.files import Json
 from prunelab.models import fidelity
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, example_count, same_shapes, stacked
-from prunelab.models.latency import flops, milliseconds_in_turns
+from prunelab.models.latency import flops, time_in_turns
 from prunelab.models.layers import parameter_count
 from prunelab.results.bits import pack
+from prunelab.results.harm import ClassDrop
 from prunelab.results.prune import ERROR_RATES, MEASURES, Correct, Measurement
 from prunelab.specs.recipes import Recipe
-from prunelab.stats import Effect, crossed_effect, rate, resampled_effect
-from prunelab.tasks.base import Batching, Outcome, Task, unit_counts
+from prunelab.stats import rate, resampled_effect, statistic_interval
+from prunelab.tasks.base import Batching, Outcome, Task, latency_figures, unit_counts
 from prunelab.tasks.evaluator import NOT_FINITE
+from prunelab.tasks.scores import (
+    Score,
+    agreement_score,
+    as_difference,
+    class_recalls,
+    collapsed_classes,
+    judged_by_agreement,
+    labels_can_show_loss,
+    paired_score,
+    untested_classes,
+)
 
 TIMED_EXAMPLES = 32
+UNRELATED_CHRF = 0.15  # Any two texts in one language share about this much.
+WRONG_LABELS = "Check that the labels are right, and that they are this model's."
 
 
 @dataclass(frozen=True)
@@ -177,29 +191,97 @@ class ComparedTask(Batching, Task):
         ]
         timed = {"latency_of": f"{sum(map(example_count, batches[0]))} {self.noun}"}
         # torch only imitates int8, so its runtime alone can time that.
-        times = [None, None] if recipe.quantising else milliseconds_in_turns(passes, self.workspace.device)
+        timings = [None, None] if recipe.quantising else time_in_turns(passes, self.workspace.device)
         dense, measured = (
-            side.model_copy(update=timed | {"latency_ms": time})
-            for side, time in zip((dense, measured), times, strict=True)
+            side.model_copy(update=timed | latency_figures(timing))
+            for side, timing in zip((dense, measured), timings, strict=True)
         )
         if key := "accuracy" if after.correct is not None else after.measure:
-            name = MEASURES[key].replace("accuracy", "Accuracy").replace("word", "Word")
-            summary = f"{name} {getattr(dense, key):.3f} → {getattr(measured, key):.3f}."
+            name = MEASURES[key]
+            summary = f"Its {name} is {getattr(measured, key):.3f}, and the original's is {getattr(dense, key):.3f}."
         else:
             summary = f"Agreement with the dense model ({measured.agreement_of}): {measured.agreement:.3f}."
-        drop = self.drop(before, after)
+        score, on_labels = self.score(pruned), self._score_on_labels(before, after)
         return Outcome(
-            dense, measured, summary, [], drop.summary(0.05) if drop else None, self.test_size, measured.per_example
+            dense,
+            measured,
+            summary,
+            drop=on_labels.drop if on_labels else None,
+            test_size=self.test_size,
+            per_example=measured.per_example,
+            warnings=score.warnings,
+            measure=score.measure,
+            collapsed=score.collapsed,
         )
 
-    def drop(self, before: Judged, after: Judged) -> Effect | None:
+    def score(self, pruned: Model, max_drop: float | None = None) -> Score:
+        """Return what a model lost: on the labels if they can show a loss of `max_drop`, and else by agreement."""
+        before, after = self.both_judged(pruned)
+        score, classes, warnings = self._score_on_labels(before, after), self.recalls(before, after), []
+        if score and not labels_can_show_loss(_skill(score, before, classes), max_drop):
+            warnings = [judged_by_agreement(score.measure, score.dense, WRONG_LABELS)]
+            score = None
+        if score is None:
+            score = agreement_score(*self.agreements(before.outputs, after.outputs))
+            classes = self.recalls_of_predictions(before, after)
+        return replace(
+            score, collapsed=collapsed_classes(classes), untested=untested_classes(classes), warnings=warnings
+        )
+
+    def _score_on_labels(self, before: Judged, after: Judged) -> Score | None:
         if before.correct is not None and after.correct is not None:
-            return crossed_effect((before.correct.astype(float) - after.correct)[None])
+            return paired_score("accuracy", before.correct, after.correct)
         if not after.measure or self.test_size < 2:
             return None
         sign = -1 if after.measure in ERROR_RATES else 1
         effect = resampled_effect(lambda counts: sign * (before.value(counts) - after.value(counts)), self.test_size)
-        return effect if np.isfinite(effect.error) else None
+        if not np.isfinite(effect.error):
+            return None
+        drop, once = as_difference(statistic_interval(effect, self.test_size), effect), np.ones(self.test_size, int)
+        return Score(MEASURES[after.measure], before.value(once), after.value(once), drop, effect.error, self.test_size)
+
+    @property
+    def class_names(self) -> list[str]:
+        """The classes that the model can name."""
+        return list(getattr(self.model, "labels", None) or []) if self.model.output == "classes" else []
+
+    def recalls(self, before: Judged, after: Judged) -> list[ClassDrop]:
+        """Return each class's recall on the labelled examples, also for the classes that have none."""
+        golds = self.classes_held_out()
+        if before.correct is None or after.correct is None or not golds:
+            return []
+        names = sorted(set(golds))
+        members = np.equal.outer(np.array(golds), np.array(names))
+        found = class_recalls(names, members, before.correct[:, None], after.correct[:, None])
+        # The data may call a class otherwise than the model does, so a right answer also shows that it has examples.
+        chosen = self.predictions(before)
+        has_examples = np.zeros(len(self.class_names)) if chosen is None else chosen[before.correct].any(0)
+        absent = [
+            name for name, has in zip(self.class_names, has_examples, strict=True) if not has and name not in names
+        ]
+        return found + [ClassDrop(name=name, count=0, dense=0, pruned=0) for name in absent]
+
+    def predictions(self, judged: Judged) -> np.ndarray | None:
+        """Return a boolean table of the classes that a model gave each example, if it gives classes."""
+        if not self.class_names:
+            return None
+        return judged.outputs.argmax(-1).numpy()[:, None] == np.arange(len(self.class_names))
+
+    def recalls_of_predictions(self, before: Judged, after: Judged) -> list[ClassDrop]:
+        """Return each class's recall where the original's predictions stand in for labels."""
+        dense, pruned = self.predictions(before), self.predictions(after)
+        return [] if dense is None or pruned is None else class_recalls(self.class_names, dense, dense, pruned)
+
+
+def _skill(score: Score, original: Judged, classes: Sequence[ClassDrop]) -> float:
+    """Return how far the original scores above a model that guesses."""
+    if original.correct is not None:
+        # The mean recall, since on unbalanced data a model that always names the commonest class has a high accuracy.
+        recalls = [each.dense for each in classes if each.count] or [score.dense]
+        return float(np.mean(recalls)) - 1 / max(2, len(recalls))
+    if original.measure in ERROR_RATES:
+        return 1 - score.dense
+    return score.dense - UNRELATED_CHRF if original.measure == "chrf" else score.dense
 
 
 def _run_batches(model: Model, batches: Sequence[Input]) -> None:

@@ -2,7 +2,6 @@
 
 import base64
 import io
-from collections.abc import Sequence
 
 import numpy as np
 from PIL.Image import Image
@@ -36,7 +35,7 @@ def harm_of(task: ComparedTask, model: Model) -> Harm:
     def harmed(place: int) -> Harmed:
         shown = task.shown(place)
         dense, pruned = (
-            _answer(task.model, judged, place, measure, agreement)
+            _answer(task, judged, place, measure, agreement)
             for judged, agreement in ((before, 1), (after, agreements[place]))
         )
         thumbnail = _thumbnail(shown.image) if shown.image else None
@@ -44,35 +43,24 @@ def harm_of(task: ComparedTask, model: Model) -> Harm:
 
     return Harm(
         noun=task.noun,
-        classes=_class_drops(task.classes_held_out(), before.correct, after.correct),
+        classes=_worst_classes(task.recalls(before, after) or task.recalls_of_predictions(before, after)),
         examples=list(map(harmed, most_harmed(harm))),
         total=int((harm > 0).sum()),
     )
 
 
-def _answer(model: Model, judged: Judged, place: int, measure: str, agreement: float) -> str:
+def _answer(task: ComparedTask, judged: Judged, place: int, measure: str, agreement: float) -> str:
     if measure == "cosine":  # an embedding cannot be shown, and CLIP's outputs are not even in rows
         return f"cosine {agreement:.3f}"
     output = judged.outputs[place]
     if isinstance(output, str):
         return clipped(output)
-    if model.output == "classes":
-        return _class_name(getattr(model, "labels", None), int(output.argmax()))
-    return f"{float(output):.3g}"
+    if (chosen := task.predictions(judged)) is not None:
+        return ", ".join(task.class_names[number] for number in np.flatnonzero(chosen[place])) or "no label"
+    return f"class {int(output.argmax())}" if task.model.output == "classes" else f"{float(output):.3g}"
 
 
-def _class_name(labels: Sequence[str] | None, number: int) -> str:
-    return labels[number] if labels else f"class {number}"
-
-
-def _class_drops(names: list[str], before: np.ndarray | None, after: np.ndarray | None) -> list[ClassDrop]:
-    if before is None or after is None:
-        return []
-    members = {name: np.equal(names, name) for name in sorted(set(names))}
-    drops = [
-        ClassDrop(name=name, count=int(own.sum()), dense=before[own].mean(), pruned=after[own].mean())
-        for name, own in members.items()
-    ]
+def _worst_classes(drops: list[ClassDrop]) -> list[ClassDrop]:
     return [drops[place] for place in most_harmed(np.array([each.dense - each.pruned for each in drops]))]
 
 

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,21 +28,17 @@ from prunelab.specs.jobs import ProbeSpec, PruneSpec, RecipeSettings
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import ZerosSpec
 from prunelab.specs.tasks import TASK_RULES
-from prunelab.tasks.base import Outcome, Workspace, unit_counts
+from prunelab.tasks.base import Outcome, Workspace, latency_figures, unit_counts
 from prunelab.tasks.inspection import language_facts
 from prunelab.tasks.own_answers import AnsweringTask
 from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss
 
 SAMPLE_TOKENS = 256  # for a step that reads no data, but reports each block's error
 COLLAPSE = 20  # times the dense perplexity
-ZEROS_SAVE_NOTHING = (
-    "Zeros alone save neither bytes nor time: the matrices keep their size, and ordinary kernels multiply them."
-)
 
 
 class LanguageTask(AnsweringTask):
     rules = TASK_RULES["language"]
-    usual_details: ClassVar[Json] = {"pattern": "unstructured"}
 
     def __init__(
         self, workspace: Workspace, spec: PruneSpec | ProbeSpec, source: Source | None, development: int = 0
@@ -175,15 +171,17 @@ class LanguageTask(AnsweringTask):
 
     def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
         measured, summary = self._measure("pruned", pruned, recipe), ""
-        notes = [ZEROS_SAVE_NOTHING] * ("weights" in recipe.structures)
+        warnings = []
         if dense.perplexity and measured.perplexity:
             summary = f"Perplexity {dense.perplexity:.2f} dense, {measured.perplexity:.2f} pruned."
             if measured.perplexity > COLLAPSE * dense.perplexity:
-                notes.append("The pruned model has collapsed. Try a lower sparsity or another method.")
+                warnings.append("The pruned model has collapsed. Try a lower sparsity or another method.")
         elif dense.bits_per_byte and measured.bits_per_byte:
             summary = f"Bits a byte {dense.bits_per_byte:.3f} dense, {measured.bits_per_byte:.3f} pruned."
         sparse = self._sparse_kernel_latency(pruned, recipe)
-        return Outcome(dense, measured.model_copy(update={"sparse_kernel_latency_ms": sparse}), summary, notes)
+        return Outcome(
+            dense, measured.model_copy(update={"sparse_kernel_latency_ms": sparse}), summary, warnings=warnings
+        )
 
     def _latency_tokens(self, model: Model) -> Tensor:
         count = min(latency.LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
@@ -208,15 +206,15 @@ class LanguageTask(AnsweringTask):
         if set(recipe.structures) - {"weights"}:
             figures |= {"flops": self.flops(model)} | unit_counts(model, recipe)
         # torch multiplies quantised weights as floats, so only their runtime can time them.
-        figures["latency_ms"] = None if recipe.quantising else self._latency(name, model)
+        figures |= latency_figures(None if recipe.quantising else self._latency(name, model))
         return Measurement(parameters=count, bytes=self.bytes_of(model), **figures)
 
-    def _latency(self, name: str, model: Model) -> float | None:
+    def _latency(self, name: str, model: Model) -> latency.Timing | None:
         device, progress, tokens = self.workspace.device, self.workspace.progress, self._latency_tokens(model)
         if fits_on(model.module, device):
             progress.stage(f"Latency, {name}")
             with suppress(torch.OutOfMemoryError), visiting(model.module, device):
-                return latency.milliseconds(model.module, lambda: model.logits(tokens), device)
+                return latency.time_alone(model.module, lambda: model.logits(tokens), device)
         progress.note(f"The {name} model does not fit {device} whole, so it was not timed.")
         return None
 
@@ -229,7 +227,7 @@ class LanguageTask(AnsweringTask):
         layers = list(dict.fromkeys(each.owner for each in matrices if isinstance(each.owner, nn.Linear)))
         try:
             with visiting(model.module, device), latency.semi_structured(layers):
-                return latency.milliseconds(model.module, lambda: model.logits(tokens), device)
+                return latency.time_alone(model.module, lambda: model.logits(tokens), device).milliseconds
         except (RuntimeError, NotImplementedError) as error:
             cause = str(error).partition("\n")[0]
             self.workspace.progress.note(f"torch's 2:4 kernels cannot run this model, so they were not timed: {cause}")

@@ -8,6 +8,7 @@ from scipy import stats
 
 from prunelab.results.base import Difference
 from prunelab.results.harm import ClassDrop
+from prunelab.results.prune import AGREEMENTS
 from prunelab.stats import Effect, Interval, mean_interval, resampled_effect
 
 LEAST_SKILL = 0.1  # An original must beat guessing by this much, or its labels cannot show what it loses.
@@ -43,12 +44,12 @@ def paired_score(
     pruned: np.ndarray,
     clusters: Sequence[object] | None = None,
     weights: np.ndarray | None = None,
+    lowest: float = -1.0,
 ) -> Score:
     """Compare each example's score under both models. The other arguments are those of `stats.mean_interval`."""
     lost = dense.astype(float) - pruned
     weights = np.ones(len(lost)) if weights is None else weights
-    # Nothing can agree with the original better than it does itself.
-    interval = mean_interval(lost, clusters, weights=weights, lowest=0.0 if "original" in measure else -1.0)
+    interval = mean_interval(lost, clusters, weights=weights, lowest=lowest)
     interval = Interval(interval.mean, interval.low, min(interval.high, max(1.0, interval.mean)))
     members = np.arange(len(lost)) if clusters is None else np.unique(list(map(str, clusters)), return_inverse=True)[1]
     sums, sizes = np.bincount(members, lost * weights), np.bincount(members, weights)
@@ -59,9 +60,24 @@ def paired_score(
     return Score(measure, before, after, as_difference(interval, effect), effect.error, len(lost))
 
 
+def agreement_score(
+    name: str, agreements: np.ndarray, clusters: Sequence[object] | None = None, weights: np.ndarray | None = None
+) -> Score:
+    """Score a model by its agreement with the original, which nothing can exceed. `name` is a key of AGREEMENTS."""
+    return paired_score(AGREEMENTS[name], np.ones(len(agreements)), agreements, clusters, weights, lowest=0.0)
+
+
 def labels_can_show_loss(skill: float, max_drop: float | None) -> bool:
     """Return whether a model that only guesses would fail. `skill` is the original's lead over guessing."""
     return skill > max(LEAST_SKILL, max_drop or 0)
+
+
+def judged_by_agreement(measure: str, value: float, cause: str) -> str:
+    """Return the warning for an original whose labels cannot show what it loses."""
+    return (
+        f"The original scores too little ({measure}: {value:.2f}) for a loss to show, so the result is judged by "
+        f"agreement with it. {cause}"
+    )
 
 
 def class_recalls(names: Sequence[str], members: np.ndarray, dense: np.ndarray, pruned: np.ndarray) -> list[ClassDrop]:

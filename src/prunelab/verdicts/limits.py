@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from prunelab.results.base import Verdict
-from prunelab.stats import Interval, unseen_share
+from prunelab.stats import Interval, reach_with
 
 LEAST_EXAMPLES = 10  # Fewer can show that a limit is missed, but not that it is met.
 MOST_EXAMPLES = 1_000_000  # Past this, more examples are no remedy.
@@ -44,14 +44,9 @@ def combined(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def _examples_needed(loss: Interval, limit: float, examples: int) -> int | None:
-    # The room for unseen examples shrinks as 1/n, and the rest of the interval as 1/√n.
-    reach = loss.high - loss.mean
-    unseen = min(reach, unseen_share(examples))
-    spread = math.sqrt(reach**2 - unseen**2)
     total = max(examples + 1, LEAST_EXAMPLES)
     while total <= MOST_EXAMPLES:
-        unseen_then = unseen * unseen_share(total) / unseen_share(examples)
-        if loss.mean + math.hypot(unseen_then, spread * math.sqrt(examples / total)) <= limit:
+        if loss.mean + reach_with(loss, examples, total) <= limit:
             return total
         total = math.ceil(total * 1.02)
     return None

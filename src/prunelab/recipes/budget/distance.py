@@ -53,6 +53,10 @@ class Distance:
             each.targets["weights"] = self.examples.position_weights(place, 2) - 1
         return found
 
+    def read_original(self) -> None:
+        """Read a language model's predictions now, and not when they are first needed."""
+        _ = self._dense_predictions
+
     @torch.no_grad()
     def along_replies(self, model: Model) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each dense reply: the sum of its tokens' KL divergences, how many of them the model would have written

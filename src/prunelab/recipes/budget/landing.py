@@ -3,21 +3,22 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from prunelab.files import Json
-from prunelab.recipes.budget.judges import doubt_of
 from prunelab.recipes.budget.plans import Plan, Planner
 from prunelab.recipes.budget.points import Points
 from prunelab.results.shrink import Costs, Point
 from prunelab.specs.budgets import BudgetSettings
+from prunelab.stats import Interval, unseen_share
 
 STAGE = "Landing on the budget"
 TRIES = 6  # for a cost
 HALVINGS, FINISHES = 3, 3  # for a quality
 # The shares of a budget between which a cost is near enough. A speed keeps some room for the next timing's noise.
-NEAR = {"size": (0.98, 1.0), "flops": (0.985, 1.0), "speedup": (1 / 1.11, 1 / 1.04)}
+NEAR = {"size": (0.98, 1.0), "flops": (0.985, 1.0), "speedup": (1 / 1.14, 1 / 1.07)}
 WORTH_A_FINISH = 0.88  # of the cost so far
 
 
@@ -122,10 +123,17 @@ class OnQuality(Landing):
         return (costs.bytes / dense.bytes + costs.flops / dense.flops) / 2
 
     def _holds(self, point: Point) -> bool:
-        """Where the examples are too few to show the budget, none of their answers may be lost."""
-        judge = self.points.judge
-        floor = self.points.room_for(doubt_of(judge.size)) * judge.counts_answers
-        return point.most_drop <= max(self.budget.max_drop or 0, floor * (1 + 1e-9))
+        return not point.collapsed and point.most_drop <= self._limit
+
+    @cached_property
+    def _limit(self) -> float:
+        """The most that a candidate's predicted interval may reach."""
+        points, budget = self.points, self.budget.max_drop or 0
+        unchanged = points.most_drop(Interval(0, 0, unseen_share(points.judge.size)), 0) * (1 + 1e-2)
+        if unseen_share(points.test_size) > budget:
+            # No model can meet the budget on so few examples, so take one that seems well within it.
+            return unchanged + budget / 2
+        return max(budget, unchanged)
 
     @property
     def _failing(self) -> float:

@@ -1,6 +1,7 @@
 """A language model is judged by what it says: its open answers, or how it strays from the dense model's replies."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import TypeVar
@@ -25,7 +26,7 @@ from prunelab.probe.suites.replies import loops
 from prunelab.probe.suites.sets import REASONING_BUDGET
 from prunelab.probe.suites.short_answers import mark_open
 from prunelab.recipes.budget.distance import Distance
-from prunelab.recipes.budget.judges import Judge, Score, Verdict, paired
+from prunelab.recipes.budget.judges import Assessment, Judge
 from prunelab.results.harm import Harm, Harmed
 from prunelab.results.prune import Figures, Measurement, OwnAnswers
 from prunelab.specs.probing import Prompts
@@ -34,8 +35,9 @@ from prunelab.specs.shrinking import Sizes
 from prunelab.stats import rate
 from prunelab.tasks.harm import clipped, most_harmed
 from prunelab.tasks.language import LanguageTask
+from prunelab.tasks.scores import Score, agreement_score, judged_by_agreement, labels_can_show_loss, paired_score
 
-SAME_TOKEN = "same next token as the original"
+WRONG_ANSWERS = "The model may not know these answers, or the file's answers may be wrong."
 QUESTIONS_A_BATCH = 48
 TESTED_SHARE = 0.6  # of the examples that do not calibrate, at most
 READ_PASSAGES, READ_PROMPTS = 20, 32  # for the distance
@@ -44,13 +46,16 @@ T = TypeVar("T")
 Passages = Sequence[Sequence[Question]]
 
 
-def language_judges(task: LanguageTask, sizes: Sizes, *, calibrates: bool) -> tuple[Judge, Judge]:
+def language_judges(
+    task: LanguageTask, sizes: Sizes, max_drop: float | None, *, calibrates: bool
+) -> tuple[Judge, Judge]:
     """On development examples and on held-out ones. The task is told of both, and calibrates on neither."""
     data, seed = task.asked, task.spec.seed
     if not data.questions:
         held_out, development = _divided([[each] for each in task.prompts], sizes, calibrates)
         task.probed_passages = {replies.mark_of(each) for (each,) in (*held_out, *development)}
-        return PromptJudge(task, list(chain(*development))), PromptJudge(task, list(chain(*held_out)))
+        share = len(task.prompts) / len(set(map(replies.mark_of, data.prompts)))
+        return PromptJudge(task, list(chain(*development)), share), PromptJudge(task, list(chain(*held_out)), share)
     unused = f"The data has questions with answers, so its {len(data.prompts):,} prompts without answers are not used."
     for text in data.notes + [unused] * bool(data.prompts):
         task.workspace.progress.note(text)
@@ -62,7 +67,8 @@ def language_judges(task: LanguageTask, sizes: Sizes, *, calibrates: bool) -> tu
         task.workspace.progress.note(f"{long:,} questions are left out, since they are too long for the model.")
     tested, tried = _divided(by_passage(fitting, seed), sizes, calibrates)
     task.probed_passages = {shared[0].cluster for shared in (*tested, *tried)}
-    return QuestionJudge(task, tried), QuestionJudge(task, tested)
+    share = len(fitting) / len(questions)
+    return QuestionJudge(task, tried, max_drop, share), QuestionJudge(task, tested, max_drop, share)
 
 
 def _divided(units: list[list[T]], wanted: Sizes, calibrates: bool) -> tuple[list[list[T]], list[list[T]]]:
@@ -81,8 +87,12 @@ def _divided(units: list[list[T]], wanted: Sizes, calibrates: bool) -> tuple[lis
     return units[:tested], units[tested : enough(tested, wanted.development, room - tested)]
 
 
-def _harm(noun: str, harmed: list[Harmed]) -> Harm:
-    return Harm(noun=noun, examples=harmed, total=len(harmed))
+def _same_token_score(same: np.ndarray, sizes: np.ndarray) -> Score:
+    """Score by the share of the original's tokens that the model would have written too, in each reply."""
+    spoken = sizes > 0
+    if not spoken.any():
+        raise InputError("The original gives an empty reply to every example, so there is nothing to compare.")
+    return agreement_score("same next token", same[spoken] / sizes[spoken], weights=sizes[spoken])
 
 
 def _with(figures: Figures, found: Json) -> Figures:
@@ -96,10 +106,10 @@ def _agreement(sums: np.ndarray, same: np.ndarray, sizes: np.ndarray) -> Json:
 
 
 class PromptJudge(Judge):
-    noun, counts_answers = "prompts", False
+    noun = "prompts"
 
-    def __init__(self, task: LanguageTask, prompts: list[Prompt]) -> None:
-        self.task, self.prompts = task, prompts
+    def __init__(self, task: LanguageTask, prompts: list[Prompt], usable_share: float) -> None:
+        self.task, self.prompts, self.usable_share = task, prompts, usable_share
         self.said = task.dense_replies(prompts)
         self.distance = Distance(task, self._conversations(len(prompts)), task.workspace.progress.quietly())
 
@@ -115,37 +125,40 @@ class PromptJudge(Judge):
 
     def score(self, model: Model) -> Score:
         _, same, sizes = self.distance.along_replies(model)
-        return paired(SAME_TOKEN, sizes, same, sizes)
+        return _same_token_score(same, sizes)
 
-    def verdict(self, dense: Measurement, model: Model, recipe: Recipe) -> Verdict:
+    def assess(self, dense: Measurement, model: Model, recipe: Recipe) -> Assessment:
         assert isinstance(model, LanguageModel)
         outcome, (sums, same, sizes) = self.task.compare(dense, model, recipe), self.distance.along_replies(model)
-        score, own = paired(SAME_TOKEN, sizes, same, sizes), self.task.replies_by(model, self.prompts)
-        found = _agreement(sums, same, sizes)
+        score, own = _same_token_score(same, sizes), self.task.replies_by(model, self.prompts)
+        found, differs = _agreement(sums, same, sizes), np.array([a != b for a, b in zip(self.said, own, strict=True)])
+        # A reply that differs has suffered, even where its KL divergence rounds to 0.
+        harm = np.where(differs, np.maximum(sums / np.maximum(sizes, 1), 1e-30), 0)
         harmed = [
             Harmed(
                 example=clipped(self.prompts[place].messages[-1]["content"]),
                 dense=clipped(self.said[place].text),
                 pruned=clipped(own[place].text),
             )
-            for place in most_harmed(sums / sizes * [a != b for a, b in zip(self.said, own, strict=True)])
+            for place in most_harmed(harm)
         ]
         before, after = (
             {"looping": float(np.mean([not each.ended and loops(each.text) for each in side]))}
             for side in (self.said, own)
         )
-        return Verdict(
+        return Assessment(
             score,
             _with(outcome.dense, FULL_AGREEMENT | before),
             _with(outcome.pruned, found | after),
-            _harm(self.noun, harmed),
+            Harm(noun=self.noun, examples=harmed, total=int(differs.sum())),
         )
 
 
 class QuestionJudge(Judge):
-    noun, counts_answers = "questions", True
+    noun = "questions"
 
-    def __init__(self, task: LanguageTask, passages: Passages) -> None:
+    def __init__(self, task: LanguageTask, passages: Passages, max_drop: float | None, usable_share: float) -> None:
+        self.usable_share = usable_share
         self.task, self.passages, self._by_set = task, passages, list[tuple[QuestionSet, list[Item]]]()
         chosen = set(chain(*passages))
         for each in task.asked.questions:
@@ -160,6 +173,8 @@ class QuestionJudge(Judge):
 
         found = task.workspace.remembered("the dense model's answers", identity, OwnAnswers, compute)
         self.said = list(map(Completion, found.detail, found.ended or []))
+        self._dense_right = self._right(self.said)
+        self._knows_answers = labels_can_show_loss(float(self._dense_right.mean()), max_drop)
 
     @property
     def size(self) -> int:
@@ -192,31 +207,41 @@ class QuestionJudge(Judge):
         return np.array([mark(item, each).right for mark, item, each in zip(marks, self.items, said, strict=True)])
 
     def inputs(self) -> Calibration:
-        return self._conversations
+        return self._conversations(self.passages[:READ_PASSAGES])
 
-    @cached_property
-    def _conversations(self) -> Calibration:
-        passages = [list(shared[:QUESTIONS_A_PASSAGE]) for shared in self.passages[:READ_PASSAGES]]
-        asked = CalibrationQuestions(passages, lambda _: self.task.prompter, self.task.window)
+    def _conversations(self, passages: Passages) -> Calibration:
+        firsts = [list(shared[:QUESTIONS_A_PASSAGE]) for shared in passages]
+        asked = CalibrationQuestions(firsts, lambda _: self.task.prompter, self.task.window)
         said = {item.question: each.text for item, each in zip(self.items, self.said, strict=True)}
         return asked.calibration([said[each] for each in asked.questions])
 
-    def _score(self, said: Sequence[Completion]) -> Score:
-        passages = np.unique([item.question.cluster for item in self.items], return_inverse=True)[1]
-        dense, pruned = (np.bincount(passages, self._right(each)).astype(int) for each in (self.said, said))
-        return paired("open answers right", dense, pruned, np.bincount(passages))
+    @cached_property
+    def _distance(self) -> Distance:
+        """It reads every passage only if the score rests on it."""
+        examples = self.inputs() if self._knows_answers else self._conversations(self.passages)
+        return Distance(self.task, examples, self.task.workspace.progress.quietly())
+
+    def _score_on_answers(self, said: Sequence[Completion]) -> Score:
+        passages = [item.question.cluster for item in self.items]
+        return paired_score("open answers right", self._dense_right, self._right(said), passages)
+
+    def _score_by_agreement(self, same: np.ndarray, sizes: np.ndarray) -> Score:
+        warning = judged_by_agreement("open answers right", float(self._dense_right.mean()), WRONG_ANSWERS)
+        return replace(_same_token_score(same, sizes), warnings=[warning])
 
     def score(self, model: Model) -> Score:
         assert isinstance(model, LanguageModel)
-        return self._score(self._answers(model))
+        if self._knows_answers:
+            return self._score_on_answers(self._answers(model))
+        return self._score_by_agreement(*self._distance.along_replies(model)[1:])
 
-    def verdict(self, dense: Measurement, model: Model, recipe: Recipe) -> Verdict:
+    def assess(self, dense: Measurement, model: Model, recipe: Recipe) -> Assessment:
         assert isinstance(model, LanguageModel)
         outcome = self.task.compare(dense, model, recipe)
-        distance = Distance(self.task, self._conversations, self.task.workspace.progress.quietly())
-        found = _agreement(*distance.along_replies(model))
+        sums, same, sizes = self._distance.along_replies(model)
+        found = _agreement(sums, same, sizes)
         said = self._answers(model, "Asking the smaller model")
-        before, after = self._right(self.said), self._right(said)
+        before, after = self._dense_right, self._right(said)
         harmed = [
             Harmed(
                 example=clipped(self.items[place].question.question),
@@ -227,9 +252,9 @@ class QuestionJudge(Judge):
             for place in most_harmed((before & ~after).astype(int))
         ]
         right = [{"accuracy": float(each.mean()), "rate": rate(int(each.sum()), len(each))} for each in (before, after)]
-        return Verdict(
-            self._score(said),
+        return Assessment(
+            self._score_on_answers(said) if self._knows_answers else self._score_by_agreement(same, sizes),
             _with(outcome.dense, FULL_AGREEMENT | right[0]),
             _with(outcome.pruned, found | right[1]),
-            _harm(self.noun, harmed),
+            Harm(noun=self.noun, examples=harmed, total=int((before & ~after).sum())),
         )

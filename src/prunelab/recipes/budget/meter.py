@@ -1,20 +1,17 @@
 """What a model costs: its file's bytes, its arithmetic, and its speed in the runtime that will serve it."""
 
-import os
 import tempfile
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import psutil
 from torch import nn
 
 from prunelab.exports import in_torch
 from prunelab.exports.base import Setting
 from prunelab.exports.formats import EXPORTS, weight_bytes
-from prunelab.files import Json
+from prunelab.files import Json, scratch_dir
 from prunelab.models.base import Model
 from prunelab.models.cuts import Group
 from prunelab.models.devices import HOST
@@ -24,9 +21,6 @@ from prunelab.recipes.run import Pruned
 from prunelab.results.prune import Speed
 from prunelab.results.shrink import BlockLeft, Costs
 from prunelab.tasks.base import Task
-
-WATCHED_SECONDS = 0.2
-BUSY_SHARE = 0.3  # of the cores' time, taken by other processes
 
 
 @dataclass
@@ -44,15 +38,17 @@ class Meter:
         """With no file."""
         return Costs(bytes=self.task.bytes_of(model), flops=self.task.flops(model))
 
-    def costs(self, pruned: Pruned, rounds: int, progress: Progress) -> tuple[Costs, list[Speed]]:
+    def costs(
+        self, pruned: Pruned, rounds: int, progress: Progress, *, repeats_noisy: bool = False
+    ) -> tuple[Costs, list[Speed]]:
         """Timed in so many `rounds`, if any."""
         task, model, export = self.task, pruned.model, EXPORTS[self.format]
         costs, speeds = self.rough_costs(model), list[Speed]()
-        setting = Setting(task.workspace.device, progress, task.timed_batches, rounds)
+        setting = Setting(task.workspace.device, progress, task.timed_batches, rounds, repeats_noisy)
         if self.format == "safetensors" and rounds:
             speeds = in_torch.speeds(task.dense(), model, setting, self.noun)
         if self.format != "safetensors" or self.writes_folders:
-            with tempfile.TemporaryDirectory() as folder, visiting(model.module, HOST):
+            with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder, visiting(model.module, HOST):
                 export.write(model, path := Path(folder, export.FILE), task.export_dtype, {})
                 costs = costs.model_copy(update={"bytes": weight_bytes(self.format, Path(folder))})
                 if rounds and export.FILE:  # transformers unpacks vLLM's format, and so cannot time it
@@ -87,14 +83,6 @@ def speedup_of(speeds: Sequence[Speed], pruned: Pruned) -> float | None:
     """For a language model, of writing. With fewer tokens to choose from, the same text takes more of them."""
     growth = sum(step.token_growth or 0 for step in pruned.steps) if speeds and "tokens" in speeds[-1].of else 0
     return speeds[-1].speedup / (1 + growth) if speeds else None
-
-
-def others_are_busy() -> bool:
-    """Whether other processes use the cores that this one may."""
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    start, shares = time.process_time(), psutil.cpu_percent(WATCHED_SECONDS, percpu=True)
-    own = (time.process_time() - start) / WATCHED_SECONDS
-    return sum(shares[core] / 100 for core in cores if core < len(shares)) - own > BUSY_SHARE * len(cores)
 
 
 def _sizes(model: Model) -> list[tuple[int, int]]:

@@ -1,5 +1,6 @@
 """Measuring points and trials. Each is a cell, so a stop or a kill loses only the one in hand."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +13,9 @@ from prunelab.recipes.budget.judges import Judge
 from prunelab.recipes.budget.meter import Meter
 from prunelab.recipes.run import Pruned
 from prunelab.results.shrink import Costs, Point, Trial
+from prunelab.stats import Interval, reach_with
 
-ERRORS = 2.0  # standard errors of room for noise
+ERRORS = 1.3  # Standard errors of room for noise, so that about nine chosen models in ten meet the budget.
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Points:
     judge: Judge  # of the development examples
     test_size: int
     identity: object  # all else that decides a result
+    run_id: str  # It keeps a timing to its own run, since the machine may be busier or quieter in another.
     rounds: int  # of timing
     needs_distances: bool  # of points too, and not only of trials
 
@@ -35,9 +38,12 @@ class Points:
         halves = self.judge.inputs().halves()
         return [Distance(self.builder.task, each, self.progress.quietly()) for each in halves]
 
-    def room_for(self, error: float) -> float:
-        """For the noise of a drop here, and again on the held-out examples."""
-        return ERRORS * error * (1 + self.judge.size / self.test_size) ** 0.5
+    def most_drop(self, loss: Interval, error: float) -> float:
+        """Predict, from a loss on the development examples, where its interval on the held-out ones will end."""
+        examples = self.judge.size
+        # A few examples that did not change prove little, so the error has the floor of Bonett and Price (2012).
+        noise = math.hypot(error, 2**0.5 / (examples + 2)) * math.sqrt(1 + examples / self.test_size)
+        return loss.mean + ERRORS * noise + reach_with(loss, examples, self.test_size)
 
     def trial(self, tables: Sequence[Json], *, is_timed: bool = False, half: int = 0) -> Trial:
         """The second `half` of the examples is for confirming what the first found."""
@@ -49,7 +55,7 @@ class Points:
                 costs = costs.model_copy(update={"speedup": self.meter.costs(pruned, self.rounds, quiet)[0].speedup})
             return Trial(detail=self._distances[half].of(pruned.model).tolist(), **dict(costs))
 
-        identity = [self.identity, "trial", tables, is_timed, half]
+        identity = [self.identity, "trial", tables, is_timed and self.run_id, half]
         return self.builder.task.workspace.remembered("a trial", identity, Trial, compute)
 
     def costs(self, tables: Sequence[Json], *, is_timed: bool) -> Costs:
@@ -57,7 +63,7 @@ class Points:
             quiet = self.progress.quietly()
             return self.meter.costs(self.builder.draft(tables, quiet), self.rounds * is_timed, quiet)[0]
 
-        identity = [self.identity, "costs", tables, is_timed]
+        identity = [self.identity, "costs", tables, is_timed and self.run_id]
         return self.builder.task.workspace.remembered("a trial's costs", identity, Costs, compute)
 
     def draft(self, tables: Sequence[Json]) -> Point:
@@ -69,7 +75,7 @@ class Points:
             return self._point(pruned, steps, costs, is_draft=True)
 
         return self.builder.task.workspace.remembered(
-            "a point", [self.identity, "draft", steps, self.needs_distances], Point, compute
+            "a point", [self.identity, "draft", steps, self.needs_distances, self.run_id], Point, compute
         )
 
     def finished(self, tables: Sequence[Json]) -> Point:
@@ -97,8 +103,9 @@ class Points:
             flops_share=costs.flops / dense.flops,
             measure=score.measure,
             quality=score.quality,
-            drop=score.drop.summary(0.05),
-            most_drop=score.drop.mean + self.room_for(score.drop.error),
+            drop=score.drop,
+            most_drop=self.most_drop(score.loss, score.error),
+            collapsed=[each.name for each in score.collapsed],
             distance=distance,
             is_draft=is_draft,
             steps=list(steps),
