@@ -119,6 +119,6 @@ def test_a_label_that_may_be_a_slip_is_mended_or_set_aside():
     fill("images", 6)
     write("t.csv", "file,label", zip(LABELS, ["cat", "Cat", "cat.", "C", "C++", "NaN"], strict=True))
     assert load_images("set/t.csv").notes == [
-        "t.csv: the label 'cat.' is read as 'cat' (1 row: line 4).",
         "t.csv: set aside, since the label 'NaN' stands for none (1 row: line 7).",
+        "t.csv: the label 'cat.' is read as 'cat' (1 row: line 4).",
     ]

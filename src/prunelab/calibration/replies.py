@@ -1,13 +1,14 @@
 """Calibration on the dense model's own replies to prompts that have no answers."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.overlap import distinct
+from prunelab.data.overlap import distinct, is_marked
 from prunelab.data.prompts import Prompt
+from prunelab.data.questions import Question
 from prunelab.files import digest, seed_from
 from prunelab.probe.backends.base import Backend, Completion, Decoding, Query
 from prunelab.probe.prompts import Prompter, common_length
@@ -17,6 +18,15 @@ from prunelab.progress import Progress
 def mark_of(prompt: Prompt) -> str:
     """By which an export records the prompts that calibrated it, as it does passages."""
     return digest(prompt.messages)
+
+
+def calibrated(item: Prompt | Question, marks: Collection[str]) -> bool:
+    """Return whether a prompt or a question's passage is among the `calibration_passages` of an export's record."""
+    if not marks:
+        return False
+    if isinstance(item, Question):
+        return item.cluster in marks or is_marked(item.passage or item.question, marks)
+    return mark_of(item) in marks or is_marked(max(item.requests, key=len), marks)
 
 
 def shuffled(prompts: Sequence[Prompt], seed: int) -> list[Prompt]:

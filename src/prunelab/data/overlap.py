@@ -1,9 +1,10 @@
 """Find, by content, what a test shares with calibration or training data."""
 
+import hashlib
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -81,6 +82,18 @@ class HeldOutTexts:
         if self._short:
             found = found.union(*(self._short.get(_words(line), ()) for line in text.split("\n")))
         return found
+
+
+def phrase_marks(text: str) -> set[str]:
+    """Return hashes of the text's runs of four words, by which an export remembers its calibration text."""
+    words = _words(text)
+    runs = {" ".join(words[start : start + SHORTEST_PHRASE]) for start in range(len(words) - SHORTEST_PHRASE + 1)}
+    return {hashlib.blake2s(each.encode(errors="replace"), digest_size=6).hexdigest() for each in runs}
+
+
+def is_marked(text: str, marks: Container[str]) -> bool:
+    """Return whether all of the text occurred in the text that `phrase_marks` gave these marks for."""
+    return bool(own := phrase_marks(text)) and all(each in marks for each in own)
 
 
 def _words(text: str) -> Phrase:

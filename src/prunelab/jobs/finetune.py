@@ -13,7 +13,6 @@ from prunelab.jobs.context import Context, package_versions
 from prunelab.models.devices import HOST, pick_dtype
 from prunelab.models.image import ImageModel
 from prunelab.models.source import Source, fetch_side_files, locate
-from prunelab.models.stored import as_stock
 from prunelab.report.card import write_card
 from prunelab.results.finetune import CachedFinetune, FinetuneResult
 from prunelab.runs.destination import Destination
@@ -70,6 +69,7 @@ def fitted_source(context: Context, base: Source | None, spec: StudySpec | Prune
     fingerprint = given.fingerprint() if given else base and base.fingerprint
     key = digest(fingerprint, data.fingerprint, settings.model_dump(), spec.dtype)
     folder = cache_dir() / "models" / f"{Path(spec.model).name}-{key}"
+    context.uses(folder)
 
     def compute(checkpoints: Checkpoints) -> CachedFinetune:
         # Seed 0 always: --seed changes the search, not the model under study.
@@ -94,5 +94,4 @@ def _save(model: ImageModel, base: Source | None, draft: Path, record: Json) -> 
     export(model, ["safetensors"], draft, model.dtype, record | {"versions": package_versions()})
     if base:
         fetch_side_files(base)
-        with as_stock(base, weights=False) as stock:
-            copy_side_files(stock, draft, replace=False)
+        copy_side_files(base, draft, replace=False)

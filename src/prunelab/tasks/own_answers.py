@@ -3,16 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
 from prunelab.calibration import answers, replies
 from prunelab.calibration.batches import Calibration
-from prunelab.data.overlap import HeldOutTexts, copies_notes, normalised
+from prunelab.data.overlap import HeldOutTexts, copies_notes, distinct, normalised, phrase_marks
 from prunelab.data.probe import ProbeData
 from prunelab.data.prompts import Prompt
 from prunelab.data.questions import Question
+from prunelab.data.text import HUB_SETS
 from prunelab.errors import InputError
 from prunelab.files import digest
 from prunelab.models.devices import dtype_name, halving
@@ -24,12 +26,14 @@ from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites.prompt_sets import USUAL_BUDGET, prompt_set
 from prunelab.results.prune import OwnAnswers
+from prunelab.specs.catalogue import BUILT_IN
 from prunelab.specs.jobs import ProbeSpec, PruneSpec
 from prunelab.specs.probing import Prompts
 from prunelab.tasks.base import Task, Workspace
 
 ANSWERS_BATCH = 64
 REPLIES_A_PART = 32
+Asked = TypeVar("Asked", Prompt, Question)
 
 
 class AnsweringTask(Task):
@@ -56,6 +60,32 @@ class AnsweringTask(Task):
     @abstractmethod
     def cached(self) -> LanguageModel:
         """The dense model, wherever it was last placed."""
+
+    @property
+    def calibration_is_its_data(self) -> bool:
+        """Whether --calibration names a file of the questions or prompts, so that some must stay out of the test."""
+        files = {Path(each).resolve() for each in answers.question_sources(self.spec) if Path(each).exists()}
+        return bool(self.spec.calibration) and Path(self.spec.calibration or "").resolve() in files
+
+    def testable(self, items: Sequence[Asked]) -> list[Asked]:
+        """Return the distinct questions or prompts that calibrated no earlier pruning of this model."""
+        marks, note = set(self.record.get("calibration_passages", [])), self.workspace.progress.note
+        once, noun = distinct(items, lambda each: each.content), "questions" if self.asked.questions else "prompts"
+        unseen = [each for each in once if not replies.calibrated(each, marks)]
+        for text in copies_notes(noun, len(items) - len(once)):
+            note(text)
+        if once and not unseen:
+            raise InputError(f"All {len(once):,} {noun} calibrated an earlier pruning of this model. Test on others.")
+        if seen := len(once) - len(unseen):
+            note(f"{seen:,} {noun} are left out of the test, since they calibrated an earlier pruning of this model.")
+        return unseen
+
+    def text_calibration(self, windows: torch.Tensor, source: str) -> Calibration:
+        """Return the windows, with marks by which a later test of the export recognises the user's own text."""
+        if source in (BUILT_IN, *HUB_SETS):
+            return Calibration(windows)
+        text = self.tokenizer.decode(windows.flatten(), skip_special_tokens=True)
+        return Calibration(windows, passages=tuple(sorted(phrase_marks(text))))
 
     def hold_out(self, questions: Sequence[Question] = (), prompts: Sequence[Prompt] = ()) -> None:
         """Keep these out of all calibration that is read from now on, in whichever file or layout they come again."""

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
@@ -16,6 +17,7 @@ from prunelab.data.overlap import distinct
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.base import Model
+from prunelab.models.classes import CHECKED_EXAMPLES, checked_pairing
 from prunelab.models.devices import dtype_name, pick_dtype
 from prunelab.models.encoders import TextClassifier
 from prunelab.models.inputs import Input, same_shapes, stacked
@@ -111,6 +113,18 @@ class TowersTask(ComparedTask):
     def other_texts(self, name: str, gold: Gold) -> list[Example]:
         data = self.texts_in(name, gold, f"calibration texts {name}")
         return distinct(shuffled(data.train or data.test), lambda each: each.content)
+
+    def checked_classes(
+        self, classes: Sequence[str], guess: tuple[list[int], list[str]], examples: Sequence[Example]
+    ) -> tuple[list[int], list[str]]:
+        """Return what `match_classes` found, once the original model's predictions have tested any guess in it."""
+        if not guess[1]:
+            return guess
+        examples = [each for each in examples if each.gold is not None][:CHECKED_EXAMPLES]
+        seconds = [each.second or "" for each in examples] if examples[0].second else None
+        logits = self.outputs(self.model.logits, self.model.encoded([each.text for each in examples], seconds))
+        truth = np.array([classes.index(each.gold) for each in examples])
+        return checked_pairing(self.model.labels, classes, guess, truth, logits.argmax(1).numpy())
 
     def unseen(self, spare: Sequence[T], held_out: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
         """Those that repeat no example that a model is judged on."""
