@@ -177,6 +177,15 @@ def test_a_kill_at_any_step_leaves_weights_and_a_resume_leaves_nothing_stale(mon
     assert step > len(EARLIER)
 
 
+def test_a_move_that_an_earlier_release_began_is_completed(tmp_path):
+    write_all(out := tmp_path / "out", {"config.json": '{"model_type": "gpt2"}', "model.safetensors": "old"})
+    new = {"config.json": '{"model_type": "llama"}', "model.safetensors": "new"}
+    destination = drafted(Destination(out, "run", overwrite=True), new)
+    (out / ".prunelab-run.partial/config.json").replace(out / "config.json")
+    destination.publish()
+    assert {name: (out / name).read_text() for name in new} == new
+
+
 def test_removing_a_run_that_was_killed_while_publishing_leaves_a_whole_model(prune_spec, monkeypatch):
     write_all("out", EARLIER)
     real = Destination._move

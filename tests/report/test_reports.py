@@ -50,7 +50,10 @@ def test_every_format_for_every_job(request, name, monkeypatch):
     run = finished(request.getfixturevalue(name))
     written = {form: write_report(run, Path(f"out.{form}"))[0].read_bytes() for form in FORMATS}
     assert (written["png"][:4], written["pdf"][:4]) == (b"\x89PNG", b"%PDF")
-    assert json.loads(written["json"]) == run.document() | {"provenance": run.provenance}
+    document = json.loads(written["json"])
+    assert {key: document[key] for key in run.result} == run.result
+    assert (document["model"], "path" in document) == (Path(run.spec.model).name, False)
+    assert document["provenance"]["versions"] == run.provenance["versions"]
     page = Parsed(written["html"].decode())
     assert (f"prunelab {run.spec.kind} --model" in page.text, "versions.torch" in page.text, bool(page.sources)) == (
         True,

@@ -86,6 +86,11 @@ def test_scratch_files_are_in_the_runs_folder_and_go_when_it_fails(prune_spec, m
     assert not scratch_dir().is_relative_to(prunelab.open_run().path)
 
 
+def test_a_runs_folder_with_a_newline_is_refused():
+    with pytest.raises(prunelab.InputError, match="control character"):
+        folder.runs_dir("runs\n#SBATCH --exclusive")
+
+
 def test_no_part_of_a_run_writes_to_the_systems_temporary_folder():
     package, outside_runs = Path(prunelab.__file__).parent, ("cli/doctor.py", "runs/login.py")
     call = re.compile(r"tempfile\.(?:\w*Temporary\w+|mk[ds]temp)\((?![^)]*dir=)")

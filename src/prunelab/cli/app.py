@@ -9,11 +9,14 @@ import typer
 from prunelab.cli import doctor, fetching, machine, managing, series, starting
 from prunelab.cli.options import RunsDir, root_of
 from prunelab.cli.output import say
+from prunelab.cli.repeats import Commands
 from prunelab.cli.watching import BAD_INPUT
 from prunelab.errors import InputError
 
 # No locals in tracebacks: they may hold a token.
-app = typer.Typer(pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(
+    cls=Commands, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
 for commands in (starting, fetching, managing, series, machine, doctor):
     commands.register(app)
 

@@ -3,11 +3,13 @@
 from importlib import import_module
 
 from prunelab.jobs.context import Context
+from prunelab.jobs.preflight import check_run
 from prunelab.models.devices import without_cudnn_attention
 from prunelab.results.jobs import RESULTS, JobResult
 
 
 def run_job(context: Context) -> JobResult:
+    check_run(context)
     # By name, so that a study on a timm model does not wait for the language half's imports.
     job = import_module(f"prunelab.jobs.{context.spec.kind}")
     with without_cudnn_attention():

@@ -101,6 +101,8 @@ def shared_provenance(run: Run) -> Json:
     """Return the provenance without the system's name, and without hashes that would confirm a guess at the data."""
     provenance = run.provenance
     inputs = {
-        role: each if role == "model" else {"name": each["name"]} for role, each in provenance.get("inputs", {}).items()
+        role: each if role == "model" else {"name": each["name"]}
+        for role, each in provenance.get("inputs", {}).items()
+        if role != "fine-tuned model"  # whose very name is such a hash
     }
     return {key: provenance[key] for key in SHARED_PROVENANCE if key in provenance} | {"inputs": inputs}

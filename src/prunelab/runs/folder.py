@@ -1,6 +1,7 @@
 """A run folder: the one interface between the workers and whoever watches them. Format: docs/reference/runs.md."""
 
 import os
+import re
 import shutil
 import time
 import tomllib
@@ -17,7 +18,6 @@ from prunelab.errors import InputError
 from prunelab.files import Json, read_json, staged, user_path, working_folder, write_json
 from prunelab.results.jobs import RESULTS, JobResult
 from prunelab.runs import presence, slurm
-from prunelab.runs.destination import Destination
 from prunelab.runs.environment import environment_fingerprint
 from prunelab.specs.jobs import FORMAT, Spec
 from prunelab.specs.load import to_toml, validate
@@ -31,7 +31,10 @@ PLACING_SECONDS = 60  # for a starter to find or start a worker
 def runs_dir(given: str | Path | None = None) -> Path:
     chosen = given or os.environ.get("PRUNELAB_RUNS") or platformdirs.user_data_path("prunelab") / "runs"
     path = user_path(chosen)
-    return (path if path.is_absolute() else working_folder() / path).resolve()
+    path = (path if path.is_absolute() else working_folder() / path).resolve()
+    if re.search(r"[\x00-\x1f\x7f]", str(path)):  # it is written into Slurm's batch script
+        raise InputError(f"The runs folder {str(path)!r} holds a control character. Give another --runs-dir.")
+    return path
 
 
 @dataclass(frozen=True)
@@ -295,16 +298,3 @@ def find_run(name: str | Path, root: Path) -> Run:
     if (user_path(name) / "spec.toml").is_file():
         return Run(user_path(name).resolve())
     raise InputError(f"There is no run {name} in {root}. `prunelab runs` lists them.")
-
-
-def remove_run(run: Run) -> None:
-    try:
-        active = run.status in ACTIVE
-    except (OSError, ValueError, KeyError):
-        active = False  # a damaged run must be removable
-    if active:
-        raise InputError(f"Run {run.id} is {run.status}. Stop it first.")
-    with suppress(InputError):
-        if out := getattr(run.spec, "out", None):
-            Destination(Path(out), run.id).discard()
-    shutil.rmtree(run.path)
