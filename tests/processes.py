@@ -17,7 +17,7 @@ from prunelab.runs.folder import add_attempt
 from prunelab.worker import execute
 
 PATIENCE = 180
-VARYING = ("run", "path", "out", "latency_ms", "export")
+VARYING = ("run", "path", "out", "latency_ms", "latency_is_noisy", "export")
 needs_namespaces = pytest.mark.skipif(
     not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"], check=False).returncode != 0,
     reason="needs a mount namespace for a tiny or read-only disk",
