@@ -10,7 +10,10 @@ from typer.testing import CliRunner
 import prunelab
 from prunelab.cli.app import app
 from prunelab.jobs.preflight import check_spec
+from prunelab.runs.folder import create_run, runs_dir
+from prunelab.specs.load import validate
 from tests import kinds, tiny
+from tests.processes import resume_here
 
 PRUNE = {"kind": "prune", "model": "org/model"}
 CUT = PRUNE | {"sparsity": 0.5}
@@ -54,6 +57,7 @@ def invoke(*words):
         ("BertModel", PROBE, "asks language models"),
         ("LlamaForSequenceClassification", PROBE, "predicts no next token"),
         ("ViTModel", SHRINK | {"data": "digits", "export_format": "gguf"}, "cannot go into gguf"),
+        ("ViTModel", SHRINK | {"data": "digits", "use": "+vocabulary"}, "has no vocabulary to remove"),
         ("ViTModel", SHRINK | {"data": "digits", "window": 99}, "window: would do nothing"),
     ],
 )
@@ -86,6 +90,26 @@ def test_a_possible_job_passes_with_no_weights_at_hand(hub, family, settings):
     check_spec(prunelab.load_spec(PRUNE | settings))
     assert "config.json" in hub.downloads
     assert [name for name in hub.downloads if name.endswith(".safetensors")] == []
+
+
+def test_a_dry_run_refuses_an_out_that_is_taken_and_writes_nothing():
+    Path("small").mkdir()
+    Path("small/notes.txt").write_text("Mine.")
+    words = ["prune", "--model", "digits-vit", "--data", "digits", "--sparsity", "0.5", "--dry-run", "--out"]
+    with pytest.raises(prunelab.InputError, match="already exists"):
+        invoke(*words, "small")
+    assert invoke(*words, "new/small").exit_code == 0
+    assert not Path("new").exists()
+
+
+def test_a_stopped_run_resumes_with_its_idle_settings_and_a_new_one_is_refused(prune_spec):
+    spec = validate(prune_spec | {"method": "magnitude", "slurm_partition": "long", "test_size": 5})
+    refused, stopped = (create_run(runs_dir(), spec, ["cpu"]) for _ in range(2))
+    stopped.attempt.request_stop()
+    for run in (refused, stopped):
+        resume_here(run)
+    assert (refused.status, "would do nothing" in refused.document()["error"]) == ("failed", True)
+    assert stopped.status == "done"
 
 
 def test_with_no_hub_a_dry_run_says_what_it_could_not_check_and_refuses_a_mistyped_folder(hub):

@@ -1,10 +1,10 @@
 """What a release does, through its public API alone, so that one script can record two checkouts.
 
-PYTHONPATH=OLD/src:OLD/tui python tests/release/record.py record WORK old
-python tests/release/record.py record WORK new
-python tests/release/record.py compare WORK old new
+PYTHONPATH=OLD/src:OLD/tui python -m tests.release.record record WORK old
+python -m tests.release.record record WORK new
+python -m tests.release.record compare WORK old new
 
-`WORK/NAME/interface.json` lists the commands, flags and keys. The released one is kept beside this file.
+`WORK/NAME/interface.json` lists the names that the user docs show. The released one is kept beside this file.
 """
 
 import json
@@ -20,6 +20,7 @@ import typer
 
 import prunelab
 from prunelab.cli.app import app
+from tests.release import documented
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -84,11 +85,15 @@ JOBS = {
     | {"steps": TEXT_STEPS},
     "w8a16": {key: each for key, each in TEXT.items() if key != "sparsity"} | {"quantise": "W8A16"},
     "shrink": SHRINK | {"size": 0.9, "use": "channels", "iterations": 0, "proxy_size": 16, "calibration_size": 16},
-    "probe": PROBE | {"method": "wanda,sparsegpt", "sparsity": "0.3,0.6", "max_open_drop": 0.5},
+    "probe": PROBE | {"method": "wanda,sparsegpt", "sparsity": "0.3,0.6", "max_open_drop": "50%"},
     "probe-auto": PROBE | {"method": "auto", "calibration": "c4", "window": 1024, "recovery": False},
     "probe-given": {"kind": "probe", "model": "llama", "pruned": "half", "data": "builtin", "limit": 4},
     "probe-suites": PROBE | {"method": "wanda", "data": ["sums.jsonl", "prompts.txt"], "max_kl": 0.5},
 }
+JOBS_WITH_RECORDED_KEYS = (
+    *("finetune", "study", "image-auto", "wanda", "channels", "image-structures", "language-structures", "w8a16"),
+    *("shrink", "probe", "probe-suites"),
+)
 FILES = {
     "sums.jsonl": json.dumps({"question": "What is 6 and 6?", "answer": "Twice 6.\n#### 12"}),
     "prompts.txt": "Write about bees.\nWhy is salt white?\nName two rivers.",
@@ -158,6 +163,40 @@ def spec_defaults():
     return {kind: prunelab.load_spec(each, kind=kind, model="org/model").model_dump() for kind, each in least.items()}
 
 
+def interface(results):
+    """Return the documented names of this checkout. `results` are those of its jobs, by name."""
+    everything = {
+        "version": version("prunelab"),
+        "names": prunelab.__all__,
+        "presets": [path.stem for path in sorted(documented.ROOT.glob("presets/*.toml"))],
+        "flags": {name: " ".join(each) for name, each in flags().items()},
+        "specs": spec_defaults(),
+        "keys": {job: " ".join(keys_of(results[job])) for job in JOBS_WITH_RECORDED_KEYS if job in results},
+    }
+    return only_documented(everything)
+
+
+def only_documented(names):
+    shown = documented.words()
+    return names | {
+        "names": [name for name in names["names"] if documented.shows_python_name(name)],
+        "presets": [name for name in names["presets"] if name in shown],
+        "flags": {
+            command: " ".join(flag for flag in flags.split() if flag.startswith("-") and flag in shown)
+            for command, flags in names["flags"].items()
+            if not command or command in shown
+        },
+        "specs": {
+            kind: {key: default for key, default in defaults.items() if documented.shows_spec_key(key)}
+            for kind, defaults in names["specs"].items()
+        },
+        "keys": {
+            job: " ".join(documented.json_keys(JOBS[job]["kind"], paths.split()))
+            for job, paths in names["keys"].items()
+        },
+    }
+
+
 def record(work, name):
     if not (work / "models").exists():
         make_models(work / "models")
@@ -167,28 +206,7 @@ def record(work, name):
         results[job] = run_job(job, work / "models", folder)
         print(job, flush=True)
     (folder / "results.json").write_text(json.dumps(results))
-    keys = {
-        job: " ".join(keys_of(results[job]))
-        for job in (
-            "finetune",
-            "study",
-            "image-auto",
-            "wanda",
-            "channels",
-            "image-structures",
-            "language-structures",
-            "w8a16",
-            "shrink",
-            "probe",
-            "probe-suites",
-        )
-    }
-    interface = {
-        "version": version("prunelab"),
-        "names": prunelab.__all__,
-        "flags": {name: " ".join(each) for name, each in flags().items()},
-    }
-    (folder / "interface.json").write_text(json.dumps(interface | {"specs": spec_defaults(), "keys": keys}, indent=1))
+    (folder / "interface.json").write_text(json.dumps(interface(results), indent=1) + "\n")
 
 
 def compare(work, first, second):

@@ -74,9 +74,9 @@ async def test_presets_the_command_help_the_palette_and_the_theme(runs, monkeypa
     monkeypatch.setattr("prunelab_tui.widgets.top_bar.gpu_loads", lambda: {"cuda:0": GpuLoad(0.5, 11 << 30, 80 << 30)})
     async with using(runs, size=(140, 50)) as user:
         await user.sees("50%  mem 11/80G", 5)
-        await user.answer("p", "illusion-cpu")
+        await user.answer("p", "illusion-demo")
         await user.answer("w", "mine")
-        assert prunelab.load_spec("mine") == prunelab.load_spec("illusion-cpu")
+        assert prunelab.load_spec("mine") == prunelab.load_spec("illusion-demo")
         await user.press("c")
         assert shlex.split(user.app.clipboard)[:2] == ["prunelab", "probe"]
         await user.press("escape", "question_mark")

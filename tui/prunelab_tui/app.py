@@ -358,7 +358,7 @@ class Bench(App[None]):
             saved = getattr(watched.result, "out", None)
             whose = "of the run in view" + f", which saved {saved}" * bool(saved)
             sweep = sorted(watched.sweep, key=lambda each: each is not watched)
-            models = [model for each in sweep for model in model_exports(each.spec, self.bench.live.point)]
+            models = [model for each in sweep for model in model_exports(each.spec, self.bench.live.point, each.run)]
         else:
             whose, models = "as the bench is set", model_exports(self.form.spec(only_cursor=True))
         finished = latest if with_reports and (latest := self.watching.in_view) and latest.result else None

@@ -7,6 +7,7 @@ from functools import partial
 from prunelab.report.shrink import gain_and_loss
 from prunelab.report.text import without_interval
 from prunelab.results.shrink import Point
+from prunelab.runs.folder import Run
 from prunelab.specs.catalogue import OWN_ANSWERS, SINGLE_FILES, format_of_type
 from prunelab.specs.jobs import (
     ImageSettings,
@@ -47,12 +48,12 @@ class ModelExport:
         return "small" + next((ending for ending, name in SINGLE_FILES.items() if name == self.format), "")
 
 
-def model_exports(spec: Spec, point: Point | None = None) -> list[ModelExport]:
-    """One for each model that the job makes. `point` is the one in hand of a shrink that has been searched."""
+def model_exports(spec: Spec, point: Point | None = None, run: Run | None = None) -> list[ModelExport]:
+    """Return one for each model that the job makes. `point` is the one in hand of a shrink's `run`."""
     match spec:
-        case ShrinkSpec() if point:
+        case ShrinkSpec() if point and run:
             label = without_interval(gain_and_loss(point.speedup, point.bytes_share, point.drop))
-            return [ModelExport(label, partial(point_spec, spec, point.steps), spec.format)]
+            return [ModelExport(label, partial(point_spec, spec, run.provenance, point.steps), spec.format)]
         case ShrinkSpec():
             return [ModelExport(f"the best that is {spec.budget_words}", partial(_with_out, spec), spec.format)]
         case PruneSpec():

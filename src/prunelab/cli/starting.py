@@ -68,7 +68,7 @@ def export(
         raise InputError(f"Run {found.id} is a {spec.kind}, and only a shrink has points to export.")
     if not 1 <= (number := result.chosen if point is None else point) <= len(result.frontier):
         raise InputError(f"There is no point {number}. Run {found.id} has the points 1 to {len(result.frontier)}.")
-    wanted = point_spec(spec, result.frontier[number - 1].steps, out, overwrite=overwrite)
+    wanted = point_spec(spec, found.provenance, result.frontier[number - 1].steps, out, overwrite=overwrite)
     _launch([wanted], Manner(root, "", detach, as_json, verbose))
 
 

@@ -18,6 +18,7 @@ from prunelab.report.text import printable
 from prunelab.results.events import Event
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbeResult
+from prunelab.results.prune import PruneResult
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.events import EventReader
 from prunelab.runs.folder import Run
@@ -137,9 +138,12 @@ def _notes_in(run: Run) -> set[str]:
 
 
 def missed_limit(result: JobResult) -> str | None:
+    """Return why the result's budget or gate is not met, or None if it is met or there is none."""
     if isinstance(result, ProbeResult) and result.gate and result.gate.failures:
         return "Gate missed: " + ". ".join(result.gate.failures)
-    return f"Budget missed: {result.reason}" if isinstance(result, ShrinkResult) and not result.met else None
+    if isinstance(result, ShrinkResult | PruneResult) and result.verdict not in (None, "met"):
+        return f"Budget {result.verdict}: {result.reason}"
+    return None
 
 
 def exit_code(run: Run, status: str) -> int:

@@ -65,6 +65,8 @@ def check_model(spec: Spec, task_in_memory: str | None = None) -> TaskRules:
         case ShrinkSpec():
             base = as_prune(spec, rules, sizes_for(spec, "examples"))
             recipe_of(base, rules, base.steps)  # which refuses the keys of another kind of model, and missing data
+            if absent := [name for name in spec.named_steps if name not in (*rules.structures, "quantise", "distil")]:
+                raise InputError(f"{rules.words.capitalize()} has no {absent[0]} to remove. Drop it from --use.")
             _check_recipes(spec, source, rules, [], spec.format)
     return rules
 

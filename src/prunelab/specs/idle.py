@@ -123,7 +123,7 @@ def _of_any_job(spec: Spec) -> Needs:
             needs |= _unless(spec.perplexity, "--perplexity", "perplexity_windows")
         case ShrinkSpec():
             needs |= _unless(spec.out, "--out", "overwrite")
-            needs |= _unless("distil" in spec.use or not spec.use, "distil in --use", "distil_epochs")
+            needs |= _unless("distil" in spec.steps_to_use, "distil in --use", "distil_epochs")
             searching = ("use", "stock", "population", "iterations", "distil_epochs")
             needs |= _unless(not spec.steps, "a search, which listed steps take the place of", *searching)
         case ProbeSpec():

@@ -96,7 +96,7 @@ def distinct(values: list[Any]) -> list[Any]:
 
 
 def one_or_several(value: Any) -> Any:
-    """A list of one is that one, as specs had it before they took several."""
+    """Return a list of one name as that name, so that both ways to write it give the same spec."""
     if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
         return value
     return names if len(names := distinct(list(value))) > 1 else next(iter(names), None)

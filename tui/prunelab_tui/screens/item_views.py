@@ -16,6 +16,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from prunelab.errors import InputError
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language
 from prunelab.report.harm import read_harm
 from prunelab.report.items import questions_in, read_rows, recovered_by, torn_note, worst_prompts
@@ -50,7 +51,11 @@ class Item:
 
 def items_of(run: Run) -> tuple[list[Item], list[str]]:
     """The worst first, and notes on what could not be read."""
-    if harm := read_harm(run):
+    try:
+        harm = read_harm(run)
+    except InputError as error:
+        return [], [str(error)]
+    if harm:
         items = [*(_class_item(each, harm.noun) for each in harm.classes), *map(_example_item, harm.examples)]
         return items, _left_out(harm)
     rows = read_rows(run)
@@ -60,7 +65,11 @@ def items_of(run: Run) -> tuple[list[Item], list[str]]:
 
 def _left_out(harm: Harm) -> list[str]:
     kept = len(harm.examples)
-    return [f"Of {harm.total:,} {harm.noun} that suffered, these are the worst {kept}."] * (harm.total > kept)
+    if harm.total is None:
+        return [f"The run kept only the worst {kept} of the {harm.noun} that suffered."]
+    if harm.total > kept:
+        return [f"Of {harm.total:,} {harm.noun} that suffered, these are the worst {kept}."]
+    return []
 
 
 def _one_line(text: str) -> str:
