@@ -51,6 +51,14 @@ def test_a_control_character_in_a_name_is_refused_but_a_stored_run_with_one_open
     assert getattr(validate(values), key) == value
 
 
+def test_a_file_that_exists_is_read_whatever_its_name_unless_that_breaks_a_line():
+    for name in ("bell\a.txt", "two\nlines.txt"):
+        Path(name).touch()
+    assert Path(load_spec(PRUNE, calibration="bell\a.txt").calibration).name == "bell\a.txt"
+    with pytest.raises(InputError, match="line break"):
+        load_spec(PRUNE, calibration="two\nlines.txt")
+
+
 def test_a_prompt_may_have_several_lines():
     probe = PRUNE | {"kind": "probe", "method": "wanda", "data": "builtin"}
     spec = load_spec(probe, prompts={"default": {"instruction": "Read.\nAnswer."}})

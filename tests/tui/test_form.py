@@ -47,7 +47,7 @@ def test_a_sweep_of_prunes_is_saved_and_shown_whole():
 
 @pytest.mark.parametrize("changes", [{"method": "auto"}, {"calibration": "answers"}])
 def test_the_export_of_a_probe_calibrates_on_the_same_questions(probe_spec, changes):
-    exports = model_exports(prunelab.load_spec(probe_spec | changes, sparsity=[0.3, 0.5]))
+    exports = model_exports(prunelab.load_spec(probe_spec, **changes, sparsity=[0.3, 0.5]))
     specs = [each.spec_for("out") for each in exports]
     assert [(each.sparsity, each.calibration_questions) for each in specs] == [(0.3, ["builtin"]), (0.5, ["builtin"])]
 

@@ -1,5 +1,6 @@
 """Refuse names that are valid text but would not do what the user meant."""
 
+import os
 import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from prunelab.errors import SpecError
 from prunelab.specs.catalogue import OTHER_FILE_ENDINGS, SINGLE_FILES
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, Spec
+from prunelab.specs.sources import SOURCE_KEYS
 
 FREE_TEXT_KEYS = ("prompts", "columns")  # a prompt may have several lines, and so may the heading of a column
 CONTROL_CATEGORIES = ("Cc", "Zl", "Zp")  # control characters, and Unicode's own line breaks
@@ -20,9 +22,15 @@ def refuse_control_characters(spec: Spec) -> None:
         for key, value in spec.model_dump(exclude=set(FREE_TEXT_KEYS)).items()
         for text in _texts_in(value)
         if any(unicodedata.category(character) in CONTROL_CATEGORIES for character in text)
+        and not (key in SOURCE_KEYS and _is_file_to_read(text))
     }
     if problems:
         raise SpecError(problems)
+
+
+def _is_file_to_read(name: str) -> bool:
+    """A file that someone else named may hold an escape code, which every screen and report shows as text."""
+    return name.splitlines() == [name] and os.path.exists(name)  # noqa: PTH110 (never raises)
 
 
 def _texts_in(value: Any) -> Iterator[str]:
