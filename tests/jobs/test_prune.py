@@ -1,6 +1,5 @@
 import asyncio
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,17 +8,19 @@ import timm
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from typer.testing import CliRunner
 
 import prunelab
 from prunelab import InputError
+from prunelab.cli.app import app
 from prunelab.data.images import load_images
 from prunelab.jobs.inspection import inspect_model
 from prunelab.models.image import wrap_image_model
 from prunelab.recipes.auto import AutoSearch
+from prunelab.report.jobs import outline_of
 from prunelab.results.prune import TrialCell
 from prunelab.runs.destination import Destination
 from prunelab.specs.steps import ChannelsSpec
-from prunelab.tasks.image import ImageTask
 from tests import kinds, tiny
 from tests.jobs.reports import assert_warnings_lead_the_report
 from tests.processes import events, resume_here
@@ -39,7 +40,7 @@ def test_the_export_opens_with_stock_transformers_tied_and_in_its_own_dtype(prun
     assert ((loaded.model.layers[1].mlp.down_proj.weight.view(-1, 4) == 0).sum(1) == 2).all()
     assert (result["sparsity"], loaded.dtype, tokenizer.chat_template) == (0.5, torch.bfloat16, tiny.TEMPLATE)
     assert result["pruned"]["bytes"] == result["dense"]["bytes"]
-    assert "save neither" in result["notes"][-1]
+    assert "saves no bytes or time" in outline_of(prunelab.open_run().typed_result()).headline
     assert Path("out/model.safetensors").stat().st_mode == Path("out/config.json").stat().st_mode
     assert 'pattern = "2:4"' in Path("out/README.md").read_text()
     again = prunelab.run(prune_spec, model="out", sparsity=0, perplexity="builtin", perplexity_windows=2)
@@ -145,8 +146,8 @@ def test_a_model_at_chance_is_not_sent_to_the_method_that_made_it(image_spec, me
     shutil.copytree(image_spec["model"], "blind")
     weights = load_file(Path(image_spec["model"], "model.safetensors"))
     save_file(weights | {"head.weight": torch.zeros_like(weights["head.weight"])}, "blind/model.safetensors")
-    notes = prunelab.run(image_spec, model="blind", method=method)["notes"]
-    assert f"The pruned model is at chance. Try a lower sparsity{advice}." in notes
+    warnings = prunelab.run(image_spec, model="blind", method=method)["warnings"]
+    assert f"The pruned model is at chance. Try a lower sparsity{advice}." in warnings
 
 
 def test_auto_takes_a_later_trial_only_if_it_clearly_wins():
@@ -177,36 +178,23 @@ def test_auto_finds_a_small_model_within_a_drop_and_says_why(image_spec):
     chosen = sum(result["pruned"]["widths"])
     assert bounds[chosen] <= 0.03 < bounds[max(each for each in bounds if each < chosen)]
     assert result["sparsity"] > 0.5
-    assert result["drop"]["mean"] <= 0.03
+    assert (result["drop"]["high"] <= 0.03, result["verdict"], result["met"]) == (True, "met", True)
 
 
 BRIEF_SEARCH = {"method": "auto", "sparsity": None, "population": 4, "iterations": 1, "calibration_size": 64}
 
 
 @pytest.mark.usefixtures("brief_search")
-def test_too_few_images_and_a_larger_held_out_drop_are_warned_of(image_spec, monkeypatch):
-    real = ImageTask.compare
-
-    def unlucky(*given):
-        outcome = real(*given)
-        return replace(outcome, drop=outcome.drop.model_copy(update={"mean": 0.05}))
-
-    monkeypatch.setattr(ImageTask, "compare", unlucky)
-    result = prunelab.run(image_spec | BRIEF_SEARCH, max_drop=0.01, proxy_size=40, test_size=40)
-    too_few, missed = result["warnings"]
-    assert too_few.startswith("The data is too small to promise at most 1 point lost: 40 images guide the search")
-    assert missed.startswith("On held-out images it lost 5.0 points, and --max-drop allows 1.")
-    assert_warnings_lead_the_report(result)
-
-
-@pytest.mark.usefixtures("brief_search")
-def test_a_max_drop_of_1_is_warned_of_even_by_an_attempt_that_only_publishes(image_spec, monkeypatch):
+def test_too_few_images_leave_max_drop_undecided_even_in_an_attempt_that_only_publishes(image_spec, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Destination, "publish", lambda _: 1 / 0)
+        patch.setattr(Destination, "publish", lambda *given: 1 / 0)
         with pytest.raises(prunelab.RunError, match="ZeroDivisionError"):
-            prunelab.run(image_spec | BRIEF_SEARCH, max_drop=1, proxy_size=40, test_size=40, out="out")
+            prunelab.run(image_spec | BRIEF_SEARCH, max_drop=0.01, proxy_size=40, test_size=20, out="out")
     result = resume_here(prunelab.open_run())
-    assert result["warnings"][0] == "--max-drop 1 allows 100 points to be lost. For one point, write 1%."
+    assert (result["verdict"], result["met"]) == ("undecided", False)
+    assert result["reason"].startswith("20 held-out images cannot rule out a loss")
+    assert "max-drop is undecided" in Path("out/README.md").read_text()
+    assert CliRunner().invoke(app, ["attach", "last"]).exit_code == 3
     assert_warnings_lead_the_report(result)
 
 

@@ -27,6 +27,7 @@ from prunelab.report.formats import write_report
 from prunelab.report.jobs import outline_of
 from prunelab.report.text import as_markdown
 from prunelab.results.prune import Speed
+from prunelab.seen_data import with_seen_data
 from tests import kinds, tiny
 from tests.gguf_files import needs_llama_cpp
 from tests.jobs.reports import paragraphs_of
@@ -112,10 +113,10 @@ def test_the_search_never_sees_the_held_out_images_and_says_when_they_are_too_fe
     assert [(each["steps"], each["quality"]) for each in first["frontier"]] == [
         (each["steps"], each["quality"]) for each in second["frontier"]
     ]
-    assert first["warnings"][0].startswith("The data is too small to promise at most 1 point lost: 60 images guide")
     happened = [each.get("text") or each.get("stage") for each in events(prunelab.open_run(first["path"]))]
-    assert happened.index(first["warnings"][0]) < happened.index("Ranking the units")
-    assert first["met"] == (first["drop"]["mean"] <= 0.01)
+    (early,) = [place for place, each in enumerate(happened) if "24 held-out images are too few" in str(each)]
+    assert early < happened.index("Ranking the units")
+    assert (first["verdict"], first["met"], "cannot rule out a loss" in first["reason"]) == ("undecided", False, True)
 
 
 def test_a_stop_loses_only_the_point_in_hand(digits, monkeypatch):
@@ -144,20 +145,19 @@ def test_a_speed_is_measured_and_not_inferred(digits, monkeypatch):
         """A runtime in which a fifth of the time is fixed, and merging tokens doubles the rest."""
         share = flops(pruned.module, pruned.traced_pass) / flops(dense.module, dense.traced_pass)
         ratio = 1 / (0.2 + 0.8 * share * (1 + ("forward" in vars(pruned.image_blocks[0]))))
-        return [Speed(of=counted, dense=1, pruned=ratio, speedup=ratio, low=ratio / 1.2, high=ratio * 1.2)]
+        return [Speed(of=counted, dense=1, pruned=ratio, speedup=ratio, low=ratio / 1.02, high=ratio * 1.02)]
 
     monkeypatch.setattr(in_torch, "speeds", speeds)
     result = prunelab.run(digits, use="channels,heads,tokens", speedup="2x")
     assert (result["met"], 2 <= result["speedup"] <= 2.3) == (True, True)
     assert "tokens" not in [step["step"] for step in result["steps"]]
-    assert "too busy to tell" in result["warnings"][0]
 
 
 def test_a_budget_that_cannot_be_met_gives_the_nearest_point_and_exit_code_3(digits, monkeypatch):
     result = prunelab.run(digits, size="10kB", out="small")
     assert (result["met"], result["chosen"]) == (False, len(result["frontier"]))
     assert result["reason"].startswith(
-        f"The smallest model that the steps can make has {result['pruned']['bytes'] / 1e3:.1f} kB"
+        f"The nearest model that the steps can make has {result['pruned']['bytes'] / 1e3:.1f} kB"
     )
     done = CliRunner().invoke(app, ["attach", "last"])
     assert (done.exit_code, "The budget, at most 10 kB, is missed." in done.output) == (3, True)
@@ -176,12 +176,15 @@ def test_prompts_and_a_size_give_a_gguf_file_and_quantising_alone_where_that_is_
     assert [step["step"] for step in result["steps"]] == ["quantise"]
     assert result["summaries"][0].startswith("Quantising alone is best")
     assert (result["measure"], result["quality"]) == ("same next token as the original", result["pruned"]["agreement"])
-    calibrated = json.loads(Path("small.gguf.prunelab.json").read_text())["calibration_passages"]
+    calibrated = with_seen_data(json.loads(Path("small.gguf.prunelab.json").read_text()))["calibration_passages"]
     assert result["test_size"] + result["proxy_size"] + len(calibrated) == 24
     assert {each["example"] for each in result["harmed"]} <= set(kinds.SENTENCES)
 
 
-def test_a_language_model_is_judged_by_its_open_answers_and_stays_stock(llama, monkeypatch):
+@pytest.mark.parametrize("measure", ["open answers right", "same next token as the original"])
+def test_a_language_model_is_judged_by_its_open_answers_if_it_knows_them_and_stays_stock(llama, measure, monkeypatch):
+    if measure == "open answers right":  # of which a random model knows none
+        monkeypatch.setattr("prunelab.recipes.budget.language_judges.labels_can_show_loss", lambda *given: True)
     monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 2)
     spec = SMALL | {"model": llama, "data": "builtin", "calibration_size": None, "test_size": 5, "proxy_size": 5}
     assert {each.role for each in fetch(prunelab.load_spec(spec, size="70%"), {}).fetched} == {
@@ -192,7 +195,7 @@ def test_a_language_model_is_judged_by_its_open_answers_and_stays_stock(llama, m
     module, found = transformers.AutoModelForCausalLM.from_pretrained("small", output_loading_info=True)
     assert (any(found.values()), module.num_parameters()) == (False, result["pruned"]["parameters"])
     assert 0.64 < Path("small/model.safetensors").stat().st_size / result["dense"]["bytes"] <= 0.7
-    assert (result["measure"], result["pruned"]["kl"] > 0) == ("open answers right", True)
+    assert (result["measure"], result["pruned"]["kl"] > 0) == (measure, True)
 
 
 def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
@@ -216,6 +219,7 @@ def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
 )
 def test_other_kinds_of_model(name, labelled, use, measure, tmp_path, monkeypatch):
     monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 2)
+    monkeypatch.setattr("prunelab.tasks.compared.labels_can_show_loss", lambda *given: True)  # the models are random
     monkeypatch.setattr("prunelab.tasks.text.TIMED_EXAMPLES", 2)
     data = kinds.data(kinds.data_kind(name), tmp_path / "data", labelled)
     result = prunelab.run(SMALL, model=kinds.store(name, tmp_path / "model"), data=data, size="92%", use=use)
@@ -227,7 +231,7 @@ def test_other_kinds_of_model(name, labelled, use, measure, tmp_path, monkeypatc
     [
         ({}, "Give a budget"),
         ({"size": "1MB", "flops": 0.5}, "give one budget"),
-        ({"max_drop": 1}, "For one point, write 1%"),
+        ({"max_drop": 1}, "ambiguous. Write 1%"),
         ({"speedup": 0.5}, "For twice as fast, write 2"),
         ({"flops": 40}, "Did you mean 0.4 or 40%"),
         ({"flops": 0.5, "use": "chanels"}, "Did you mean 'channels'"),

@@ -126,4 +126,6 @@ def test_a_stored_frontier_opens_and_exports_a_point(stored):
     harm = read_harm(run)
     assert (run.name, harm.classes[2].name, harm.examples[0].thumbnail[:4]) == ("first try", "7", "/9j/")
     point = run.result["frontier"][-1]
-    assert prunelab.run(point_spec(run.spec, point["steps"], "small"))["pruned"]["flops"] == point["flops"]
+    assert (
+        prunelab.run(point_spec(run.spec, run.provenance, point["steps"], "small"))["pruned"]["flops"] == point["flops"]
+    )
