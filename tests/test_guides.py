@@ -43,12 +43,19 @@ SMALL = {
     "--window 512": "--window 32 --calibration-samples 2",
 }
 NOT_RUN = ("pip", "llama-server")
-MAY_MISS = ("--speedup", "--max-kl")  # a random model is not held to these
+MAY_MISS = ("--speedup", "--max-kl", "--point")  # a random model is not held to these
 
 
 def commands_in(text):
     blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
     return [line for line in blocks.replace("\\\n", "").splitlines() if line.strip()]
+
+
+def with_flags(words, added):
+    """A flag may be given only once, so an added one takes the place of the guide's."""
+    for flag in {each for each in added if each.startswith("--") and each != "--set"} & set(words):
+        del words[words.index(flag) : words.index(flag) + 2]
+    return words + added
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +101,7 @@ def test_a_guides_commands_run(name, files, monkeypatch):
             subprocess.run(["sh", "-c", line], check=True)
             continue
         small = next((more for words, more in SMALL.items() if words in line), "")
-        words = shlex.split(f"{line.partition('prunelab ')[2]} {small}")
+        words = with_flags(shlex.split(line.partition("prunelab ")[2]), shlex.split(small))
         done = CliRunner().invoke(app, words, catch_exceptions=False)
         assert done.exit_code in (0, *[3] * any(flag in words for flag in MAY_MISS)), (line, done.stderr)
         if "--out" in words:

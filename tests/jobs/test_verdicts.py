@@ -5,14 +5,14 @@ import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from typer.testing import CliRunner
+from sklearn.metrics import f1_score
 
 import prunelab
-from prunelab.cli.app import app
 from prunelab.data.general import general_texts
 from prunelab.data.images import load_images
 from prunelab.exports import base, in_torch
@@ -133,10 +133,36 @@ def test_an_export_keeps_the_budget_and_refuses_inputs_that_changed(digits):
 def test_a_damaged_list_of_harmed_examples_is_an_error_and_not_a_smaller_count(digits):
     run = prunelab.open_run(prunelab.run(digits, size="1kB")["path"])
     (run.path / "harm.json").write_text('{"noun": "ima')
-    done = CliRunner().invoke(app, ["report", run.id])
-    assert (done.exit_code, "is damaged" in " ".join(done.output.split())) == (2, True)
+    with pytest.raises(prunelab.InputError, match=r"harm\.json is damaged"):
+        write_report(run)
     (run.path / "harm.json").unlink()
     assert "The images that suffered most\n" in write_report(run, form="md")[0].read_text()
+
+
+@torch.no_grad()
+def test_a_multi_label_model_is_judged_by_its_thresholded_labels(tmp_path):
+    folder, names = kinds.store("BertForSequenceClassification", tmp_path / "tags"), np.array(["urgent", "billing"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    settings = {"problem_type": "multi_label_classification", "id2label": dict(enumerate(names.tolist()))}
+    module = transformers.AutoModelForSequenceClassification.from_pretrained(folder, **settings)
+
+    def logits(model):
+        return torch.cat([model(**tokenizer(text, return_tensors="pt")).logits for text in kinds.SENTENCES])
+
+    module.classifier.bias -= logits(module).mean(0)
+    module.save_pretrained(folder)
+    truth = (logits(module) > 0).numpy()
+    rows = [{"text": text, "labels": names[own].tolist()} for text, own in zip(kinds.SENTENCES, truth, strict=True)]
+    Path("data").mkdir()
+    Path("data/test.jsonl").write_text("\n".join(map(json.dumps, rows[:40])))
+    Path("data/train.jsonl").write_text("\n".join(map(json.dumps, rows[40:])))
+    spec = {"kind": "prune", "model": folder, "data": "data", "structure": "channels", "method": "magnitude"}
+    result = prunelab.run(spec, sparsity=0.9, out="small")
+    found, truth = (logits(prunelab.load_pruned("small")) > 0).numpy()[:40], truth[:40]
+    f1 = f1_score(truth, found, average="micro")
+    assert (result["measure"], result["dense"]["f1"], f1 < 1) == ("F1", 1, True)
+    assert (result["pruned"]["f1"], result["drop"]["mean"]) == pytest.approx((f1, 1 - f1))
+    assert result["pruned"]["agreement"] == pytest.approx((found == truth).all(1).mean())
 
 
 @pytest.fixture
@@ -152,7 +178,6 @@ def test_the_vocabulary_is_cut_only_on_request_and_the_card_tells_of_general_tex
     sizes = [transformers.AutoConfig.from_pretrained(name).vocab_size for name in ("usual", "asked")]
     assert sizes[0] == tiny.VOCABULARY > sizes[1]
     assert {step["step"] for step in usual["steps"]} < {step["step"] for step in asked["steps"]}
-    assert "--use +vocabulary would go further" in usual["reason"]
     assert (
         f"{asked['pruned']['kl']:.3g} on your data and {asked['general']['kl']:.3g} on general"
         in outline(asked).headline

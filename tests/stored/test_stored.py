@@ -20,6 +20,9 @@ from tests.processes import events
 from tests.release.record import leaves
 from tests.stored.make import PIXELS, PLACEHOLDER, TOKENS, outputs
 
+# A prune's result no longer repeats these settings of its step. A stored one still shows them in its JSON.
+RETIRED = {"repair", "pattern", "zeros", "block_weights", "left_dense"}
+
 
 @pytest.fixture(params=range(1, FORMAT + 1))
 def stored(request, tmp_path):
@@ -46,7 +49,8 @@ async def test_finished_runs_give_their_results_events_and_reports(stored):
             leaves(json.loads((run.path / "result.json").read_text())),
             leaves(run.typed_result().model_dump(mode="json")),
         )
-        assert written.items() <= read.items()
+        assert written.items() <= leaves(run.document()).items()
+        assert {key: value for key, value in written.items() if key.strip(".") not in RETIRED}.items() <= read.items()
         if run.spec.kind == "probe":
             rows = [json.loads(line) for line in (run.path / "items.jsonl").read_text().splitlines()]
             assert [each.model_dump(mode="json", exclude_unset=True) for each in read_rows(run)] == rows != []

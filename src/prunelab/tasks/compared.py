@@ -156,6 +156,10 @@ class ComparedTask(Batching, Task):
             return "correlation", (1 - len(dense) * gaps / 2).numpy()
         return "cosine", fidelity.agreement("vector", dense, pruned).numpy()
 
+    def agreement_clusters(self) -> list[object] | None:
+        """Return a key for each value of `agreements`, if some of them repeat one input."""
+        return None
+
     def agreement(self, dense: Any, pruned: Any) -> Json:
         name, values = self.agreements(dense, pruned)
         figures = {"agreement": float(values.mean()), "agreement_of": name}
@@ -222,7 +226,7 @@ class ComparedTask(Batching, Task):
             warnings = [judged_by_agreement(score.measure, score.dense, WRONG_LABELS)]
             score = None
         if score is None:
-            score = agreement_score(*self.agreements(before.outputs, after.outputs))
+            score = agreement_score(*self.agreements(before.outputs, after.outputs), self.agreement_clusters())
             classes = self.recalls_of_predictions(before, after)
         return replace(
             score, collapsed=collapsed_classes(classes), untested=untested_classes(classes), warnings=warnings

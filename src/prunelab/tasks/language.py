@@ -31,7 +31,7 @@ from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.base import Outcome, Workspace, latency_figures, unit_counts
 from prunelab.tasks.inspection import language_facts
 from prunelab.tasks.own_answers import AnsweringTask
-from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss
+from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss, unseen_windows
 
 SAMPLE_TOKENS = 256  # for a step that reads no data, but reports each block's error
 COLLAPSE = 20  # times the dense perplexity
@@ -131,7 +131,7 @@ class LanguageTask(AnsweringTask):
     def _windows(self, text: WantedText, window: int | None = None) -> Tensor:
         progress, role, count = self.workspace.progress, text.role, text.count
         progress.stage(f"Reading the {role}")
-        rows = text.windows(self.tokenizer, window or self.window, progress)
+        rows = text.windows(self.tokenizer, window or self.window, progress, None if text.held_out else self.tested)
         self.workspace.pin(role, text.source, digest(rows.tolist()))
         if count and len(rows) < count and not window:
             progress.note(f"The {role} has only {len(rows)} windows of {self.window} tokens, not {count}.")
@@ -155,7 +155,7 @@ class LanguageTask(AnsweringTask):
         if name is None:
             window = min(SAMPLE_TOKENS, language.position_limit(self.config))
             return Calibration(torch.from_numpy(token_windows(BUILT_IN, self.tokenizer, window, 1)))
-        return Calibration(self._windows(calibration_text(self.spec, name, samples)))
+        return self.text_calibration(self._windows(calibration_text(self.spec, name, samples)), name)
 
     def _sized(self, calibration: Calibration) -> Calibration:
         given = self.spec.batch_size if isinstance(self.spec, PruneSpec) else None  # a probe's counts questions
@@ -197,6 +197,9 @@ class LanguageTask(AnsweringTask):
         figures: dict[str, Any] = {"latency_of": f"{tokens.numel()} tokens"}
         if text is not None:
             assert isinstance(model, LanguageModel)
+            text = unseen_windows(
+                text, [self.calibration_for(step) for step in recipe.steps if step.calibration], progress
+            )
             rows = retokenised(text, self.tokenizer, model) if model.spelling else text.split(1)
             loss = total_loss(model, rows, device, progress, f"Perplexity, {name}")
             if "vocabulary" in recipe.structures:  # perplexities of other tokens cannot be compared

@@ -11,19 +11,30 @@ from torch import Tensor
 from prunelab.calibration.batches import Calibration
 from prunelab.data.examples import Example
 from prunelab.errors import InputError
-from prunelab.models.classes import match_classes
+from prunelab.models.classes import match_classes, multi_hot
 from prunelab.models.encoders import Embedder, TextClassifier
 from prunelab.models.inputs import Input
 from prunelab.models.towers import Towers
+from prunelab.results.harm import ClassDrop
 from prunelab.specs.tasks import TASK_RULES, Gold
 from prunelab.tasks.compared import TIMED_EXAMPLES, Judged, Shown
 from prunelab.tasks.evaluator import judge
+from prunelab.tasks.scores import class_recalls
 from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, in_batches
 
 
 def _spearman(said: Tensor, examples: Sequence[Example], counts: np.ndarray) -> float:
     golds = np.array([float(each.gold or 0) for each in examples])
     return float(np.nan_to_num(spearmanr(said.numpy().repeat(counts), golds.repeat(counts)).statistic))
+
+
+def _thresholded(logits: Tensor) -> np.ndarray:
+    """Return the labels whose sigmoid is above one half."""
+    return (logits > 0).numpy()
+
+
+def _micro_f1(predicted: np.ndarray, true: np.ndarray, counts: np.ndarray) -> float:
+    return float(2 * counts @ (predicted & true).sum(1) / max(1, counts @ (predicted.sum(1) + true.sum(1))))
 
 
 class TextTask(TowersTask):
@@ -36,13 +47,7 @@ class TextTask(TowersTask):
     def read_data(self) -> None:
         data = self.texts_in(self.data_name, self.gold, "data")
         roles = self.divided(data.train, data.test)
-        self.held_out, self.spare = roles.held_out, roles.spare
-        tested = {(each.text, each.second) for each in self.held_out}
-        self.development = [each for each in roles.development if (each.text, each.second) not in tested]
-        if roles.development and not self.development:
-            raise InputError(
-                "Every example that could guide the search is a copy of a held-out one. Give more examples that differ."
-            )
+        self.held_out, self.development, self.spare = roles.held_out, roles.development, roles.spare
         rows = self.encoded(self.model, self.as_read(self.held_out))
         if full := sum(len(each["input_ids"]) >= self.model.position_limit for each in rows):
             self.workspace.progress.note(
@@ -60,9 +65,7 @@ class TextTask(TowersTask):
 
     def free(self, name: str | None) -> list[Example]:
         spare = self.as_read(self.other_texts(name, self.gold) if name else self.spare)
-        free = self.unseen(
-            spare, self.as_read([*self.held_out, *self.development]), lambda each: (each.text, each.second)
-        )
+        free = self.unseen(spare, self.as_read([*self.held_out, *self.development]), lambda each: each.content)
         return free or self.as_read(self.held_out)[:1]  # for a step that reads no data
 
     def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
@@ -103,7 +106,7 @@ class ClassifierTask(TextTask):
 
     @property
     def gold(self) -> Gold:
-        return "score" if len(self.model.labels) == 1 else "label"
+        return "score" if len(self.model.labels) == 1 and not self._is_multi_label else "label"
 
     def read_data(self) -> None:
         super().read_data()
@@ -121,13 +124,43 @@ class ClassifierTask(TextTask):
                     f"The labels in {self.data_name} ({', '.join(names[:8])}) are not the model's "
                     f"({', '.join(labels[:8])}). Write the model's names, or their numbers from 0."
                 ) from None
+            examples = [*self.development, *self.spare, *self.held_out]
+            outputs, guesses = self.checked_classes(names, (outputs, guesses), examples)
             self.classes = dict(zip(names, outputs, strict=True))
             for note in guesses:
                 self.workspace.progress.note(note)
-        elif self.is_labelled and len(labels) > 1:
-            self.workspace.progress.note(
-                "The model can give a text several labels, so only its agreement with the original is measured."
-            )
+        elif self.is_labelled and self._is_multi_label:
+            # All at once, so that numbers count from 0 or from 1 alike in every split.
+            label_sets = list({each.labels for each in (*self.held_out, *self.development, *self.spare)})
+            self._label_rows = dict(zip(label_sets, multi_hot(labels, label_sets, self.data_name), strict=True))
+
+    @property
+    def _is_multi_label(self) -> bool:
+        return bool(self.model.module.config.problem_type == "multi_label_classification")
+
+    @property
+    def _true_labels(self) -> np.ndarray:
+        """A boolean table of a multi-label model's held-out examples and labels."""
+        return np.stack([self._label_rows[each.labels] for each in self.held_out])
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.model.labels if self._is_multi_label else super().class_names
+
+    def predictions(self, judged: Judged) -> np.ndarray | None:
+        return _thresholded(judged.outputs) if self._is_multi_label else super().predictions(judged)
+
+    def recalls(self, before: Judged, after: Judged) -> list[ClassDrop]:
+        if before.measure != "f1":
+            return super().recalls(before, after)
+        dense, pruned = _thresholded(before.outputs), _thresholded(after.outputs)
+        return class_recalls(self.class_names, self._true_labels, dense, pruned)
+
+    def agreements(self, dense: Tensor, pruned: Tensor) -> tuple[str, np.ndarray]:
+        if not self._is_multi_label:
+            return super().agreements(dense, pruned)
+        # The cosine of the logits stays near 1 even when every label has fallen below its threshold.
+        return "same labels", (_thresholded(dense) == _thresholded(pruned)).all(1).astype(float)
 
     def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
         examples = self.free(name)[:count]
@@ -146,6 +179,8 @@ class ClassifierTask(TextTask):
         outputs = self.held_out_outputs(model)
         if (labels := self._labels(self.held_out)) is not None:
             return Judged(outputs, judge(outputs, labels).correct)
+        if self.is_labelled and self._is_multi_label:
+            return Judged(outputs, None, "f1", partial(_micro_f1, _thresholded(outputs), self._true_labels))
         if self.is_labelled and outputs.shape[1] == 1:
             return Judged(outputs, None, "spearman", partial(_spearman, outputs[:, 0], self.held_out))
         return Judged(outputs)
@@ -171,6 +206,9 @@ class EmbedderTask(TextTask):
 
     def as_read(self, examples: Sequence[Example]) -> list[Example]:
         return [Example(text) for each in examples for text in (each.text, each.second) if text is not None]
+
+    def agreement_clusters(self) -> list[object]:
+        return [each.content for each in self.as_read(self.held_out)]
 
     def shown(self, place: int) -> Shown:
         return Shown(self.as_read(self.held_out)[place].text)

@@ -51,10 +51,11 @@ def language_judges(
 ) -> tuple[Judge, Judge]:
     """On development examples and on held-out ones. The task is told of both, and calibrates on neither."""
     data, seed = task.asked, task.spec.seed
+    calibrates = calibrates or task.calibration_is_its_data
     if not data.questions:
-        held_out, development = _divided([[each] for each in task.prompts], sizes, calibrates)
-        task.probed_passages = {replies.mark_of(each) for (each,) in (*held_out, *development)}
-        share = len(task.prompts) / len(set(map(replies.mark_of, data.prompts)))
+        held_out, development = _divided([[each] for each in task.testable(task.prompts)], sizes, calibrates)
+        task.hold_out(prompts=list(chain(*held_out, *development)))
+        share = len(task.prompts) / len({each.content for each in data.prompts})
         return PromptJudge(task, list(chain(*development)), share), PromptJudge(task, list(chain(*held_out)), share)
     unused = f"The data has questions with answers, so its {len(data.prompts):,} prompts without answers are not used."
     for text in data.notes + [unused] * bool(data.prompts):
@@ -65,8 +66,8 @@ def language_judges(
     fitting = [each for each, length in zip(questions, lengths, strict=True) if length + room < task.window]
     if long := len(questions) - len(fitting):
         task.workspace.progress.note(f"{long:,} questions are left out, since they are too long for the model.")
-    tested, tried = _divided(by_passage(fitting, seed), sizes, calibrates)
-    task.probed_passages = {shared[0].cluster for shared in (*tested, *tried)}
+    tested, tried = _divided(by_passage(task.testable(fitting), seed), sizes, calibrates)
+    task.hold_out(list(chain(*tested, *tried)))
     share = len(fitting) / len(questions)
     return QuestionJudge(task, tried, max_drop, share), QuestionJudge(task, tested, max_drop, share)
 
