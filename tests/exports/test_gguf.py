@@ -4,7 +4,7 @@ import re
 import gguf
 import pytest
 import torch
-from tokenizers import pre_tokenizers
+from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 import prunelab
 from prunelab.errors import InputError, RunError
@@ -64,7 +64,9 @@ def model_of(family, **changes):
 def assert_runs_alike(model, file, tolerance=0.03):
     row = tiny.tokens(1, 20)[0].tolist()
     texts = [*tokenizers.TEXTS, "<|im_end|>"]
-    listings, split = runtime.predictions_and_tokens(file, [row[:3], row[:11], row], texts, Setting())
+    with runtime.serving(file, Setting()) as (client, server):
+        listings = [client.wait(server.listing(prompt, runtime.LISTED, 0)) for prompt in (row[:3], row[:11], row)]
+        split = [client.wait(server.tokenize(text, add_special=False)) for text in texts]
     expected = model.logits(torch.tensor([row]))[0, [2, 10, 19]].log_softmax(-1)
     for listing, wanted in zip(listings, expected, strict=True):
         assert len(listing.tokens) == len(wanted)
@@ -137,7 +139,8 @@ def test_a_pruned_model_leaves_as_one_checked_and_timed_file_within_its_size(pru
     assert 63_000 < file.stat().st_size == written["bytes"] == result["pruned"]["bytes"] <= 65_000
     assert len(set(result["steps"][-1]["types"].values())) > 1
     assert result["pruned"]["widths"] == [64, 64]
-    assert (written["checked"], written["check"]["same_tokens"]) == (True, True)
+    assert written["checked"]
+    assert "transformers does: text that is not in Unicode's NFC. For" in written["check"]["notes"][0]  # and no other
     assert [(each["of"], each["low"] < each["speedup"] < each["high"]) for each in written["speeds"]] == [
         ("tokens read", True),
         ("tokens written", True),
@@ -155,10 +158,57 @@ def test_the_check_finds_a_wrong_file_and_other_tokens(tmp_path):
     model = LanguageModel(model_of("mistral").module, tokenizers.tokenizer("tekken"))
     export.write_file(model, file := tmp_path / "a.gguf")
     found = export.verify(model, file, Setting())
-    assert (found.same_tokens, found.notes[0].endswith(": Devanagari, Thai.")) == (False, True)
+    assert (found.same_tokens, ": Devanagari, Thai." in found.notes[0]) == (False, True)
     model.module.model.layers[1].mlp.down_proj.weight.neg_()
     with pytest.raises(RunError, match="does not give the pruned model's outputs"):
         export.verify(model, file, Setting())
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("kind", "added", "named"),
+    [
+        ("GPT2", AddedToken("[cell]", rstrip=True, special=False), "text around added words"),
+        ("Qwen2", AddedToken("[cell]", special=True), "text that is not in Unicode's NFC"),
+    ],
+)
+def test_the_check_covers_added_tokens_and_normalisers(kind, added, named, tmp_path):
+    model = LanguageModel(model_of("mistral").module, tokenizers.tokenizer(kind))
+    model.tokenizer.add_tokens([added])
+    export.write_file(model, file := tmp_path / "a.gguf")
+    found = export.verify(model, file, Setting())
+    assert (found.same_tokens, f"does: {named}." in found.notes[0]) == (False, True)
+
+
+def test_a_normaliser_that_llama_cpp_lacks_is_refused():
+    model = model_of("mistral")
+    model.tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(" +"), " ")
+    with pytest.raises(InputError, match="cannot hold this tokenizer"):
+        export.check(model, Planned())
+
+
+@needs_llama_cpp
+def test_a_tokenizer_that_llama_cpp_follows_has_the_same_tokens(tmp_path):
+    export.write_file(model := model_of("llama"), file := tmp_path / "a.gguf")
+    assert export.verify(model, file, Setting()).same_tokens
+
+
+@needs_llama_cpp
+def test_llama_cpp_stops_at_every_end_token(tmp_path):
+    model = model_of("granite")
+    model.tokenizer.add_tokens(names := [f"[done {number}]" for number in range(6)], special_tokens=True)
+    *ends, spare = model.tokenizer.convert_tokens_to_ids(names)
+    model.module.generation_config.eos_token_id = ends
+    export.write_file(model, file := tmp_path / "a.gguf")
+    with runtime.serving(file, Setting()) as (client, server):
+        stops = [client.wait(server.ends_turn([9, 8], token, 0)) for token in (2, *ends, spare)]
+    assert stops == [True] * 6 + [False]
+    model.module.generation_config.eos_token_id = [spare]
+    with pytest.raises(RunError, match=r"does not stop at the end token \[done 5\]"):
+        export.verify(model, file, Setting())
+    model.module.generation_config.eos_token_id = [*ends, spare]
+    with pytest.raises(InputError, match="has 7 end tokens"):
+        export.check(model, Planned())
 
 
 def test_without_llama_cpp_it_is_written_unchecked_and_replaced_only_on_request(llama, tmp_path, monkeypatch):

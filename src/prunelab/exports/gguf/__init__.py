@@ -15,7 +15,7 @@ from prunelab.exports.base import Planned, Setting, in_turns, require_extra
 from prunelab.exports.gguf import modelfile, runtime
 from prunelab.exports.gguf.architecture import Architecture
 from prunelab.exports.gguf.tensors import Entry, entries
-from prunelab.exports.gguf.tokenizer import add_tokenizer, pre_tokenizer_of
+from prunelab.exports.gguf.tokenizer import add_tokenizer, end_tokens, pre_tokenizer_of
 from prunelab.files import MODELFILE, Json, scratch_dir
 from prunelab.models.base import Model
 from prunelab.models.grids import Grid
@@ -47,6 +47,7 @@ def check(model: Model, planned: Planned) -> list[str]:
     notes, tokenizer = architecture.check(planned), architecture.model.tokenizer
     model.require_token_head("GGUF")
     pre_tokenizer_of(tokenizer)
+    end_tokens(architecture.model)
     held = {entry.source for entry in entries(architecture)}
     in_blocks = tuple(f"{name}." for name in model.blocks)
     if left := {

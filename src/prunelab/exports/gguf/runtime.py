@@ -3,34 +3,27 @@
 import json
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from prunelab.data.text import BUILT_IN_TEXT
 from prunelab.errors import RunError
 from prunelab.exports.base import Rates, Setting, mismatch
+from prunelab.exports.gguf.samples import sample_texts
+from prunelab.exports.gguf.tokenizer import end_tokens
 from prunelab.files import scratch_dir
 from prunelab.models.language import LanguageModel
 from prunelab.probe.servers.address import locate
+from prunelab.probe.servers.client import Client
 from prunelab.probe.servers.dialect import Listing
 from prunelab.probe.servers.llama_cpp import LlamaCpp
 from prunelab.probe.servers.process import device_flags, environment_for, find_program, launch_notes, llama_server
 from prunelab.results.prune import RuntimeCheck
 from prunelab.specs.probing import ServerSettings
 
-SCRIPTS = {
-    "Latin": "Don't prune  2,048 weights in 1987:\n\tthe café's naïve façade stays.",
-    "Cyrillic": "Эта модель стала меньше и быстрее.",
-    "Greek": "Το μοντέλο έγινε μικρότερο.",
-    "Arabic": "أصبح النموذج أصغر وأسرع.",
-    "Devanagari": "यह मॉडल छोटा और तेज है।",
-    "Thai": "โมเดลนี้เล็กลงและเร็วขึ้น",
-    "Han": "这个模型更小，也更快。",
-}
-CHAT = "the chat template"
 COMPARED_TOKENS, EVERY = 48, 4
 LISTED = 1024  # tokens of each prediction; all others count as one
 MOST_KL = 0.1  # llama.cpp rounds its activations, which costs about a fiftieth of this
@@ -38,40 +31,52 @@ ONE_SLOT = ServerSettings.model_validate({"concurrency": 1})
 READ, WRITTEN = 128, 32  # tokens that are timed
 
 
-def predictions_and_tokens(
-    file: Path, prompts: Sequence[list[int]], texts: Sequence[str], setting: Setting
-) -> tuple[list[Listing], list[Any]]:
-    """The prediction after each prompt, and the tokens of each text."""
-    context = max(map(len, prompts), default=0) + 8
-    with llama_server(file, ONE_SLOT, setting.device, context, None, setting.progress.check_stop) as client:
+@contextmanager
+def serving(file: Path, setting: Setting) -> Iterator[tuple[Client, LlamaCpp]]:
+    with llama_server(file, ONE_SLOT, setting.device, COMPARED_TOKENS + 8, None, setting.progress.check_stop) as client:
         if not (server := client.wait(LlamaCpp.found(client, client.wait(locate(client, client.origin))))):
             raise RunError("This llama-server gives no probabilities, so it cannot check the file. Update llama.cpp.")
-        listings = [client.wait(server.listing(prompt, LISTED, 0)) for prompt in prompts]
-        return listings, [client.wait(server.tokenize(text, add_special=False)) for text in texts]
+        yield client, server
 
 
 def compare_with_model(model: LanguageModel, file: Path, setting: Setting) -> RuntimeCheck:
-    tokenizer, texts = model.tokenizer, dict(SCRIPTS)
-    if tokenizer.chat_template:
-        messages = [{"role": "user", "content": SCRIPTS["Latin"]}]
-        texts[CHAT] = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     window = getattr(model.module.config.get_text_config(), "sliding_window", None) or COMPARED_TOKENS
-    tokens = tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8")[:2000], verbose=False)["input_ids"]
+    tokens = model.tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8")[:2000], verbose=False)["input_ids"]
     tokens = tokens[: min(COMPARED_TOKENS, window, model.position_limit)]
-    ends = range(len(tokens), 0, -EVERY)[::-1]
-    listings, split = predictions_and_tokens(file, [tokens[:end] for end in ends], list(texts.values()), setting)
+    lengths = range(len(tokens), 0, -EVERY)[::-1]
+    with serving(file, setting) as (client, server):
+        listings = [client.wait(server.listing(tokens[:length], LISTED, 0)) for length in lengths]
+        differing = _split_otherwise(model, client, server)
+        passed = [each for each in end_tokens(model) if not client.wait(server.ends_turn(tokens[:EVERY], each, 0))]
     expected = model.logits(torch.tensor([tokens]))[0].double().log_softmax(-1)
-    kl = sum(_divergence(each, expected[end - 1]) for each, end in zip(listings, ends, strict=True)) / len(ends)
+    kl = sum(_divergence(each, expected[end - 1]) for each, end in zip(listings, lengths, strict=True)) / len(lengths)
     if not kl <= MOST_KL:
         raise mismatch("GGUF")
-    ours = tokenizer(list(texts.values()), add_special_tokens=False)["input_ids"]
-    others = [name for name, a, b in zip(texts, ours, split, strict=True) if a != b]
-    notes = [f"llama.cpp splits some text into other tokens than transformers does: {', '.join(others)}."] * bool(
-        others
-    )
-    return RuntimeCheck(
-        runtime="llama.cpp", kl=max(kl, 0), same_tokens=not others, notes=launch_notes(setting.device) + notes
-    )
+    if passed:
+        raise RunError(
+            f"llama.cpp does not stop at the end token {model.tokenizer.convert_ids_to_tokens(passed[0])}, so nothing "
+            "was kept. Update llama.cpp, or take that token out of the model's eos_token_id if it is not needed."
+        )
+    notes = launch_notes(setting.device)
+    if differing:
+        notes.append(
+            f"llama.cpp splits some text into other tokens than transformers does: {', '.join(differing)}. "
+            "For such text, tokenise with transformers and send llama.cpp the ids."
+        )
+    return RuntimeCheck(runtime="llama.cpp", kl=max(kl, 0), same_tokens=not differing, notes=notes)
+
+
+def _split_otherwise(model: LanguageModel, client: Client, server: LlamaCpp) -> list[str]:
+    """Name the kinds of text for which llama.cpp gives other tokens than the model's own tokenizer."""
+
+    def is_same(text: str, add_special: bool) -> bool:
+        ours = model.tokenizer(text, add_special_tokens=add_special, verbose=False)["input_ids"]
+        return client.wait(server.tokenize(text, add_special)) == ours
+
+    differing = [name for name, text in sample_texts(model).items() if not is_same(text, add_special=False)]
+    if not is_same("a", add_special=True):
+        differing.append("the tokens that open and close a text")
+    return differing
 
 
 def _divergence(listing: Listing, expected: torch.Tensor) -> float:

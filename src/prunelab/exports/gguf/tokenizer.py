@@ -11,6 +11,14 @@ from prunelab.models.tokenizer_json import all_tokens, described, model_tokens
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's kinds of token
 SPACE = "▁"
+# The only normalisers that llama.cpp's code for SentencePiece applies.
+MARKS_SPACES = (
+    {"type": "Prepend", "prepend": SPACE},
+    {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
+)
+# The keys under which llama.cpp takes a token as the end of a reply. It has no list of such tokens. The last three
+# are meant for filling in the middle of a text, and are used only by a model with more than three end tokens.
+END_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
 UNMERGED = -1e9  # the score of a token that no merge makes
 ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -64,11 +72,11 @@ def pre_tokenizer_of(tokenizer: Any) -> str | None:
     """None for SentencePiece's kind. It follows from the rules, not from the tokens, so a cut vocabulary keeps it."""
     if tokenizer.is_fast and (description := described(tokenizer))["model"]["type"] == "BPE":
         model, stages = description["model"], list(_stages(description["pre_tokenizer"]))
-        normalisers = {each["type"] for each in _stages(description["normalizer"])}
-        if model["byte_fallback"] and normalisers <= {"Prepend", "Replace"}:
+        normalisers = list(_stages(description["normalizer"]))
+        if model["byte_fallback"] and all(each in MARKS_SPACES for each in normalisers):
             if all(each["type"] == "Metaspace" or each.get("pattern") == {"String": " "} for each in stages):
                 return None
-        elif normalisers <= {"NFC"} and any(each["type"] == "ByteLevel" for each in stages):
+        elif all(each["type"] == "NFC" for each in normalisers) and any(each["type"] == "ByteLevel" for each in stages):
             patterns = tuple(pattern for stage in stages for pattern in _patterns(stage))
             if name := PRE_TOKENIZERS.get((patterns, bool(model["ignore_merges"]))):
                 return name
@@ -84,7 +92,7 @@ def adds(tokenizer: Any, token: int | None, place: int) -> bool:
 
 
 def add_tokenizer(writer: Any, model: LanguageModel) -> None:
-    tokenizer, size = model.tokenizer, len(model.module.get_input_embeddings().weight)
+    tokenizer, size = model.tokenizer, embedding_rows(model)
     description, splitting = described(tokenizer), pre_tokenizer_of(tokenizer)
     known, merges = all_tokens(description), description["model"]["merges"]
     tokens = [known.get(token, f"[PAD{token}]") for token in range(size)]
@@ -129,14 +137,27 @@ def _kinds(description: Json, size: int, *, is_byte_level: bool) -> list[int]:
     return [kinds.get(token, UNUSED) for token in range(size)]
 
 
+def end_tokens(model: LanguageModel) -> list[int]:
+    """Return every token at which transformers stops generating, and refuse more than a GGUF file can name."""
+    stops, size = getattr(model.module.generation_config, "eos_token_id", None), embedding_rows(model)
+    named = [model.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
+    ends = [each for each in dict.fromkeys(named) if each is not None and each < size]
+    if len(ends) > len(END_KEYS):
+        raise InputError(
+            f"The model has {len(ends)} end tokens, and a GGUF file can name {len(END_KEYS)}, so llama.cpp would write "
+            "on past the others. Keep those that you need in eos_token_id of its generation_config.json."
+        )
+    return ends
+
+
+def embedding_rows(model: LanguageModel) -> int:
+    return len(model.module.get_input_embeddings().weight)
+
+
 def _add_special_tokens(writer: Any, model: LanguageModel, size: int) -> None:
-    tokenizer, stops = model.tokenizer, getattr(model.module.generation_config, "eos_token_id", None)
-    ends = [tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
-    ends = [each for each in dict.fromkeys(ends) if each is not None and each < size]
-    for add, token in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), ends, strict=False
-    ):
-        add(token)
+    tokenizer, ends = model.tokenizer, end_tokens(model)
+    for key, token in zip(END_KEYS, ends, strict=False):
+        writer.add_uint32(key, token)
     # Left out, it would be llama.cpp's default, which is an ordinary token.
     start = next(iter(ends), None) if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     others = {
