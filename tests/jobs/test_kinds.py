@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 import prunelab
 from prunelab.jobs.fetch import fetch
 from prunelab.jobs.inspection import inspect_model
-from prunelab.tasks.writing import word_errors
+from prunelab.tasks.writing import has_no_word_spaces, transcript_errors
 from tests import kinds, tiny
 
 
@@ -164,8 +164,21 @@ def test_whisper_is_scored_by_its_word_error_rate(pruned):
     assert (result["test_size"], sum(result["pruned"]["heads"])) == (5, 12)
 
 
+def test_a_script_without_spaces_is_scored_by_character(tmp_path):
+    errors, lengths = transcript_errors(["明天 会下雪。", "แมวกนปลา"], ["明天会下雨", "แมวกินปลา"], by_character=True)
+    assert (errors.tolist(), lengths.tolist()) == ([1, 1], [5, 9])
+    texts = ("我用 Python 写代码", "we flew to 北京 in May", "내일 비가 온다")
+    assert list(map(has_no_word_spaces, texts)) == [True, False, False]
+    model = kinds.store("WhisperForConditionalGeneration", tmp_path / "model")
+    for path in (data := kinds.data("recordings", tmp_path / "data")).glob("*.txt"):
+        path.write_text("แมวกินปลา", encoding="utf-8")
+    spec = {"kind": "prune", "model": model, "data": data, "device": "cpu", "method": "magnitude", "sparsity": 0.25}
+    dense = prunelab.run(spec)["dense"]
+    assert ("character_error_rate" in dense, "word_error_rate" in dense) == (True, False)
+
+
 def test_word_errors_are_jiwers_over_the_whole_set():
-    errors, words = word_errors(["The cat, sat!", "", "a b c d"], ["the cat sat down", "one two", "A x c"])
+    errors, words = transcript_errors(["The cat, sat!", "", "a b c d"], ["the cat sat down", "one two", "A x c"])
     assert errors.sum() / words.sum() == jiwer.wer(
         ["the cat sat down", "one two", "a x c"], ["the cat sat", "", "a b c d"]
     )

@@ -1,5 +1,6 @@
-"""Encoder-decoders, calibrated on their own replies: text is scored by chrF, and speech by its word error rate."""
+"""Encoder-decoders, calibrated on their own replies: text is scored by chrF, and speech by its error rate."""
 
+import unicodedata
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import regex
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
@@ -21,6 +23,7 @@ from prunelab.tasks.text import TextTask
 from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, in_batches
 
 TIMED_REPLIES = 8
+WITHOUT_SPACES = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
 
 
 def chrf_of_each(said: Sequence[str], golds: Sequence[str]) -> np.ndarray:
@@ -31,15 +34,24 @@ def chrf_of_each(said: Sequence[str], golds: Sequence[str]) -> np.ndarray:
     return np.array([1.0 if text == gold else metric.sentence_score(text, [gold]).score / 100 for text, gold in pairs])
 
 
-def word_errors(said: Sequence[str], golds: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """For each transcript its errors and its words, in lower case and without punctuation."""
+def has_no_word_spaces(transcript: str) -> bool:
+    """Return whether most of its words are in a script that puts no spaces between words."""
+    return len(WITHOUT_SPACES.findall(transcript)) > len(regex.findall(r"\w+", WITHOUT_SPACES.sub(" ", transcript)))
+
+
+def transcript_errors(
+    said: Sequence[str], golds: Sequence[str], *, by_character: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each transcript's errors and its length, in words or characters, without case or punctuation."""
     import jiwer
 
     plain = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])
-    found = [
-        jiwer.process_words(" ".join(plain(gold).split()), " ".join(plain(text).split()))
-        for text, gold in zip(said, golds, strict=True)
-    ]
+
+    def units(text: str) -> str:
+        words = plain(unicodedata.normalize("NFC", text)).split()
+        return " ".join("".join(words) if by_character else words)
+
+    found = [jiwer.process_words(units(gold), units(text)) for text, gold in zip(said, golds, strict=True)]
     errors = [each.substitutions + each.deletions + each.insertions for each in found]
     return np.array(errors), np.array([each.hits + each.substitutions + each.deletions for each in found])
 
@@ -152,6 +164,8 @@ class SpeechTask(EncoderDecoderTask):
             note(f"{long:,} recordings are left out, since the model hears at most {limit:g} seconds at once.")
         if not test:
             raise InputError(f"{self.data_name} has no recording of at most {limit:g} seconds to test on. Split them.")
+        # One such transcript would count as a single word, so it decides the measure for all.
+        self.by_character = any(has_no_word_spaces(each.transcript or "") for each in (*train, *test))
         roles = self.divided(train, test)
         self.development = roles.development
         self.held_out, self.spare = roles.held_out, self.unseen(roles.spare, roles.held_out, lambda each: each.path)
@@ -169,5 +183,7 @@ class SpeechTask(EncoderDecoderTask):
         said = self.generated_texts(model)
         if self.held_out[0].transcript is None:
             return Judged(said)
-        errors, words = word_errors(said, [each.transcript for each in self.held_out])
-        return Judged(said, None, "word_error_rate", lambda counts: float(counts @ errors / max(1, counts @ words)))
+        golds = [each.transcript for each in self.held_out]
+        errors, lengths = transcript_errors(said, golds, by_character=self.by_character)
+        measure = "character_error_rate" if self.by_character else "word_error_rate"
+        return Judged(said, None, measure, lambda counts: float(counts @ errors / max(1, counts @ lengths)))
