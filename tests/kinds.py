@@ -71,14 +71,14 @@ def store(name, folder):
     if data_kind(name) == "recordings":
         transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(folder)
     if module.main_input_name != "pixel_values":
-        tokenizer = tiny.tokenizer()
+        tokenizer = tiny.tokenizer(template=None)
         tokenizer.pad_token, tokenizer.model_max_length = tokenizer.convert_ids_to_tokens(0), 64
         tokenizer.backend_tokenizer.post_processor = _closing(tokenizer.convert_ids_to_tokens(2))
         tokenizer.save_pretrained(folder)
     if name == "BertModel":
         (folder / "1_Pooling").mkdir()
         (folder / "1_Pooling/config.json").write_text(
-            '{"pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false}'
+            '{"word_embedding_dimension": 32, "pooling_mode_cls_token": true, "pooling_mode_mean_tokens": false}'
         )
         parts = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
         listed = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in parts.items()]

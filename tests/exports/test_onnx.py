@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import prunelab
-from prunelab.errors import RunError
+from prunelab.errors import InputError, RunError
 from prunelab.exports import onnx as export
-from prunelab.exports.base import Setting
-from prunelab.models.encoders import POOLINGS, Embedder
+from prunelab.exports.base import Planned, Setting
+from prunelab.models.encoders import Embedder, TextClassifier
 from prunelab.models.int8 import dynamically_rounded
 from prunelab.models.merging import set_merging
 from prunelab.models.source import locate
@@ -40,14 +40,6 @@ def test_inputs_are_rounded_as_onnx_defines_it():
         np.testing.assert_allclose(dynamically_rounded(x), (levels.astype(np.float32) - zero) * step, atol=1e-5)
 
 
-@pytest.mark.parametrize("mode", POOLINGS)
-def test_pooling_passes_over_padding_on_either_side(mode):
-    hidden, mask = torch.randn(1, 6, 4), torch.tensor([0.0, 1, 1, 1, 0, 0])[None, :, None]
-    own = hidden[:, 1:4]
-    expected = {"mean": own.mean(1), "cls": own[:, 0], "max": own.amax(1), "lasttoken": own[:, -1]}
-    torch.testing.assert_close(POOLINGS[mode](hidden, mask), expected[mode])
-
-
 def test_an_embedder_gives_a_padded_text_its_own_embedding(tmp_path):
     model = Embedder.load(locate(str(kinds.store("BertModel", tmp_path / "model")))).ready("cpu", torch.float32)
     export.write(model, tmp_path / "a.onnx", torch.float32, {})
@@ -57,6 +49,16 @@ def test_an_embedder_gives_a_padded_text_its_own_embedding(tmp_path):
     expected = [model.logits({name: row[None] for name, row in each.items()}) for each in model.encoded(texts)]
     torch.testing.assert_close(torch.from_numpy(got), torch.cat(expected), atol=1e-4, rtol=1e-4)
     assert b"site-packages" not in (tmp_path / "a.onnx").read_bytes()
+
+
+def test_a_graph_that_is_right_at_only_some_lengths_is_refused_before_the_work(tmp_path):
+    model = TextClassifier.load(locate(str(kinds.store("BertForSequenceClassification", tmp_path))))
+    # As in a model that changes its attention for long texts. Tracing keeps only the branch that it took.
+    model.module.bert.embeddings.register_forward_hook(
+        lambda layer, given, output: -output if not torch.compiler.is_compiling() and output.shape[1] > 50 else output
+    )
+    with pytest.raises(InputError, match="right only for texts of some lengths"):
+        export.check(model, Planned())
 
 
 def test_a_text_classifier_leaves_in_int8_checked_and_timed(tmp_path):

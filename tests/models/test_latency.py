@@ -10,7 +10,9 @@ from prunelab.models.latency import flops
 
 def test_a_busy_spell_does_not_change_the_ratio_of_two_latencies(monkeypatch):
     clock = SimpleNamespace(now=0.0, passes=0)
-    monkeypatch.setattr(latency, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    time = SimpleNamespace(perf_counter=lambda: clock.now, monotonic=lambda: clock.now, process_time=lambda: 0)
+    monkeypatch.setattr(latency, "time", time)
+    monkeypatch.setattr(latency, "_seconds_of_other_processes", lambda: 0)
 
     def taking(seconds):
         def run():
@@ -19,8 +21,8 @@ def test_a_busy_spell_does_not_change_the_ratio_of_two_latencies(monkeypatch):
 
         return torch.nn.Identity(), run
 
-    times = latency.milliseconds_in_turns([taking(0.2), taking(0.1)], torch.device("cpu"))
-    assert times == pytest.approx([200, 100])
+    times = latency.time_in_turns([taking(0.2), taking(0.1)], torch.device("cpu"))
+    assert [each.milliseconds for each in times] == pytest.approx([200, 100])
 
 
 @pytest.mark.skipif(not kernels.HAS_ONEDNN, reason="needs oneDNN")

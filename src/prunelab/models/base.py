@@ -39,6 +39,7 @@ class Model(ABC):
     module: Any
     source: Source | None = field(default=None, kw_only=True)  # None for one that a caller built
     changed: set[str] = field(default_factory=set, kw_only=True)  # tensors that may differ from the source's
+    adapter_edits: Edits = field(default_factory=dict, kw_only=True)  # for added tokens, and for an untied head
     config_edits: Edits = field(default_factory=dict, init=False)  # for the blocks, experts and tokens that are gone
     spelling: Spelling | None = field(default=None, init=False)  # once it has lost tokens
     quantised: dict[str, Quantised] = field(default_factory=dict, init=False)  # by tensor, on the host
@@ -191,10 +192,14 @@ class Model(ABC):
     def stock_config(self) -> Json:
         """Its config.json. That still has the source's widths and heads."""
         if self.source:
-            return edited(self.source.config, self.config_edits)
+            return edited(self.source.config, self.adapter_edits | self.config_edits)
         with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
             self.save_config(Path(folder))
             return edited(read_json(Path(folder, "config.json")), self.config_edits)
+
+    def generation_edits(self) -> Json:
+        """Return the keys of generation_config.json that name parts of the model, as those are numbered after cuts."""
+        return {}
 
     def edit_config(self, edits: Edits) -> None:
         """For the export, and for the model as it runs here."""

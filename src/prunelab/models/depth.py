@@ -12,7 +12,7 @@ from prunelab.models.configs import Edits, Key, settings_named, shapes_of
 
 COUNTS_BLOCKS = re.compile("layer|depth|blocks")
 FOR_EACH_BLOCK = re.compile("layer|block|types|size|heads|pattern|window|ratio|theta")
-NAMES_STAGES = ("stage_names", "out_features", "out_indices")  # of a backbone; the library works them out again
+NAMES_STAGES = ("stage_names", "out_features", "out_indices")  # of a backbone; its names follow from its indices
 BLOCK_NUMBER = re.compile(r"(layer|block)_?(id|idx|index|number|num)$|^idx$")
 TIMM_LISTS = ("depths", "layers")
 
@@ -48,7 +48,7 @@ class Depth:
         edits: Edits = {key: len(places)}
         for other, value in self._settings.items():
             if other[:-1] == key[:-1] and other[-1] in NAMES_STAGES:
-                edits[other] = None
+                edits[other] = _following(value, places, total) if other[-1] == "out_indices" else None
             elif other[:-1] == key[:-1] and FOR_EACH_BLOCK.search(other[-1]) and "token" not in other[-1]:
                 if isinstance(value, list) and len(value) == total:
                     edits[other] = [value[place] for place in places]
@@ -134,6 +134,13 @@ class Depth:
                         vars(block.get_submodule(name)).update(numbers)
         self.model.edit_config(edits)
         self.model.forget_structure()
+
+
+def _following(stages: Sequence[int] | None, places: Sequence[int], total: int) -> list[int] | None:
+    """Renumber a backbone's outputs, where stage n is the state after n blocks. `places` are the blocks that stay."""
+    if not stages:
+        return None
+    return sorted({sum(place < stage % (total + 1) for place in places) for stage in stages})
 
 
 def _are_alike(old: nn.Module, new: nn.Module) -> bool:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from prunelab.files import Json
+from prunelab.models.alignment_heads import alignment_heads, mark_alignment_heads
 from prunelab.models.fidelity import Output
 from prunelab.models.inputs import Input, mapped, stacked
 from prunelab.models.source import Source
@@ -56,6 +58,20 @@ class EncoderDecoder(Towers):
 @dataclass(eq=False)
 class SpeechModel(EncoderDecoder):
     task = "speech"
+
+    @classmethod
+    def load(cls, source: Source, *, weights: bool = True) -> Self:
+        model = super().load(source, weights=weights)
+        if weights and model._has_alignment_heads:
+            mark_alignment_heads(model.module)
+        return model
+
+    @property
+    def _has_alignment_heads(self) -> bool:
+        return bool(getattr(self.module.generation_config, "alignment_heads", None))
+
+    def generation_edits(self) -> Json:
+        return {"alignment_heads": alignment_heads(self.module)} if self._has_alignment_heads else {}
 
     @classmethod
     def parts_in(cls, source: Source) -> dict[str, Any]:

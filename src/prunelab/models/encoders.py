@@ -1,32 +1,22 @@
 """Text classifiers and sentence embedders."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import torch
-from safetensors.torch import load_file
+from tokenizers import normalizers
 from torch import Tensor
-from torch.nn import functional
 
 from prunelab.errors import InputError
-from prunelab.files import read_json
+from prunelab.models.embedder_files import EmbedderSettings, read_embedder_settings
 from prunelab.models.fidelity import Output
 from prunelab.models.inputs import Input
 from prunelab.models.kinds import kind_of
+from prunelab.models.language import learnt_positions
+from prunelab.models.pooling import Pooling
 from prunelab.models.source import Source
 from prunelab.models.towers import Towers
-
-# Of hidden states, and of a mask that is 1 for a token and 0 for padding on either side. Several are joined in
-# this order, as sentence-transformers joins them.
-POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda hidden, mask: (hidden * mask * (mask.float().cumsum(1) == 1)).sum(1),
-    "max": lambda hidden, mask: hidden.masked_fill(mask == 0, -torch.inf).amax(1),
-    "mean": lambda hidden, mask: (hidden * mask).sum(1) / mask.sum(1),
-    "lasttoken": lambda hidden, mask: (hidden * mask * (mask.flip(1).float().cumsum(1).flip(1) == 1)).sum(1),
-}
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"Tanh": torch.tanh, "Identity": torch.clone}
 
 
 @dataclass(eq=False)
@@ -61,68 +51,23 @@ def _is_encoder(module: Any) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class Pooling:
-    """From a text's hidden states to its embedding, as sentence-transformers' modules.json lists it."""
-
-    modes: tuple[str, ...] = ("mean",)
-    dense: tuple[tuple[dict[str, Tensor], str], ...] = ()  # each layer's tensors, and its activation
-    normalises: bool = False
-    longest: int | None = None  # text, in tokens
-
-    @staticmethod
-    def read(folder: Path) -> "Pooling | None":
-        if not (folder / "modules.json").exists():
-            return None
-        modes, dense, kinds = ["mean"], [], []
-        for module in read_json(folder / "modules.json"):
-            kinds.append(kind := module["type"].rpartition(".")[2])
-            own = folder / module["path"]
-            if kind == "Pooling":
-                modes = _pooling_modes(read_json(own / "config.json"))
-            elif kind == "Dense" and (own / "model.safetensors").exists():
-                activation = read_json(own / "config.json")["activation_function"].rpartition(".")[2]
-                dense.append((load_file(own / "model.safetensors"), activation))
-            elif kind not in ("Transformer", "Normalize"):
-                raise InputError(
-                    f"The embedder's modules.json lists a {kind} module that prunelab cannot read. It reads Pooling, "
-                    "Normalize, and Dense modules that are stored as safetensors."
-                )
-        if unknown := [*(set(modes) - set(POOLINGS)), *({name for _, name in dense} - set(ACTIVATIONS))]:
-            raise InputError(
-                f"The embedder uses {unknown[0]}, which prunelab does not support. It supports the poolings "
-                f"{', '.join(POOLINGS)} and the activations {', '.join(ACTIVATIONS)}."
-            )
-        settings = read_json(path) if (path := folder / "sentence_bert_config.json").exists() else {}
-        return Pooling(tuple(modes), tuple(dense), "Normalize" in kinds, settings.get("max_seq_length"))
-
-    def __call__(self, hidden: Tensor, mask: Tensor | None = None) -> Tensor:
-        mask = torch.ones_like(hidden[..., :1]) if mask is None else mask[..., None].to(hidden)
-        vectors = torch.cat([POOLINGS[mode](hidden, mask) for mode in self.modes], -1)
-        for tensors, activation in self.dense:
-            weight, bias = (
-                tensors[name].to(vectors) if name in tensors else None for name in ("linear.weight", "linear.bias")
-            )
-            assert weight is not None
-            vectors = ACTIVATIONS[activation](functional.linear(vectors, weight, bias))
-        return functional.normalize(vectors, dim=-1) if self.normalises else vectors
-
-
-def _pooling_modes(config: dict[str, Any]) -> list[str]:
-    if named := config.get("pooling_mode"):
-        return [named] if isinstance(named, str) else named
-    chosen = [
-        key.removeprefix("pooling_mode_") for key, value in config.items() if key.startswith("pooling_mode_") and value
-    ]
-    modes = [each.removesuffix("_tokens").removesuffix("_token") for each in chosen]
-    return [each for each in dict.fromkeys([*POOLINGS, *modes]) if each in modes]
-
-
 @dataclass(eq=False)
 class Embedder(Towers):
+    """Gives the vectors that sentence-transformers' `encode` gives for the same folder."""
+
     task = "embedder"
 
     pooling: Pooling | None = field(default=None, kw_only=True)  # None if the checkpoint does not say
+
+    @classmethod
+    def load(cls, source: Source, *, weights: bool = True) -> Self:
+        # Read first, so that a folder which cannot be followed is refused without its weights.
+        folder = source.embedder_folder
+        settings = read_embedder_settings(folder) if folder else None
+        model = super().load(source, weights=weights)
+        if weights and settings and settings.lower_case and not model.tokenizer.is_fast:
+            raise InputError(f"{source.name} sets do_lower_case, which prunelab follows only with a tokenizer.json.")
+        return model
 
     @classmethod
     def class_of(cls, source: Source) -> Any:
@@ -139,9 +84,50 @@ class Embedder(Towers):
         return "vector"
 
     @property
+    def embedder_settings(self) -> EmbedderSettings:
+        return self.pooling.settings if self.pooling else EmbedderSettings()
+
+    @property
     def position_limit(self) -> int:
-        return (self.pooling and self.pooling.longest) or super().position_limit
+        if (most := self.embedder_settings.max_tokens) is None:
+            return super().position_limit
+        return min(most, learnt_positions(self.module) or most)
+
+    def encoded(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[dict[str, Tensor]]:
+        settings = self.embedder_settings
+        with _lower_casing(self.tokenizer, settings.lower_case):
+            return super().encoded([settings.prompt + text for text in texts], seconds)
 
     def logits(self, inputs: Input) -> Tensor:
-        hidden = self.module.base_model(**self.given(inputs), **_without_cache(self.module))[0]
-        return (self.pooling or Pooling())(hidden, inputs.get("attention_mask"))
+        given = self.given(inputs)
+        hidden = self.module.base_model(**given, **_without_cache(self.module))[0]
+        pooling = self.pooling or Pooling.mean()
+        prompt_tokens = self._prompt_tokens() if pooling.skips_prompt else 0
+        return pooling(hidden, given.get("attention_mask"), prompt_tokens)
+
+    def _prompt_tokens(self) -> int:
+        """Count the prompt's tokens with those that open a text, but not the one that closes it."""
+        with _lower_casing(self.tokenizer, self.embedder_settings.lower_case):
+            tokens = self.tokenizer(self.embedder_settings.prompt)["input_ids"]
+        return len(tokens) - (tokens[-1] in self.tokenizer.all_special_ids)
+
+    def similarities(self, first: Tensor, second: Tensor) -> Tensor:
+        """Compare each pair of embeddings by the function that the model's settings name."""
+        from sentence_transformers import SimilarityFunction
+
+        return SimilarityFunction.to_similarity_pairwise_fn(self.embedder_settings.similarity)(first, second)
+
+
+@contextmanager
+def _lower_casing(tokenizer: Any, is_wanted: bool) -> Iterator[None]:
+    """Only for a while, since an export's tokenizer files stay as they are. `str.lower` would spoil special tokens."""
+    if not is_wanted:
+        yield
+        return
+    backend = tokenizer.backend_tokenizer
+    own = backend.normalizer
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [own])])
+    try:
+        yield
+    finally:
+        backend.normalizer = own

@@ -21,9 +21,8 @@ from prunelab.models.fidelity import Output
 from prunelab.models.kernels import use_fast_linears
 from prunelab.models.kinds import kind_of, model_class, task_of
 from prunelab.models.layers import is_layer
-from prunelab.models.loading import completed, fingerprint_of, loading, pretrained, without_weights
+from prunelab.models.loading import completed, fingerprint_of, from_pretrained, opened, pretrained, without_weights
 from prunelab.models.source import Source
-from prunelab.models.stored import as_stock
 from prunelab.specs.catalogue import DIGITS_VIT
 
 DIGITS_PREPROCESSING = {"input_size": (3, 8, 8), "crop_pct": 1.0}
@@ -143,7 +142,7 @@ def load_image_model(source: Source, *, weights: bool = True, any_head: bool = F
     """In float32 on the host; without `weights`, on the meta device. With `any_head`, a classifier replaces another."""
     if task_of(source, any_head=any_head or kind_of(source).task == "backbone") != "image":
         raise InputError(f"{source.name} is {kind_of(source).words}, not an image model. Use `prune` or `probe`.")
-    with loading(source), as_stock(source, weights=weights) as stock:
+    with opened(source, weights=weights) as stock:
         model = _from_timm(stock, weights) if source.is_timm else _from_transformers(stock, weights)
     return completed(model, source)
 
@@ -176,9 +175,7 @@ def _from_transformers(source: Source, weights: bool) -> ImageModel:
     if not weights:
         config = AutoConfig.from_pretrained(source.path, **trust)
         return wrap_image_model(without_weights(classifier, config, torch.float32, source), processor)
-    module, report = classifier.from_pretrained(
-        source.path, dtype=torch.float32, output_loading_info=True, **source.loading_options
-    )
+    module, report = from_pretrained(classifier, source, torch.float32)
     labels = None if report["missing_keys"] else wrap_image_model(module, processor).labels
     return ImageModel(module, labels, processor, unused=sorted(report["unexpected_keys"]))
 
@@ -209,7 +206,7 @@ class Backbone(ImageModel):
 
 
 def load_backbone(source: Source, *, weights: bool = True) -> Backbone:
-    with loading(source), as_stock(source, weights=weights) as stock:
+    with opened(source, weights=weights) as stock:
         model = (
             Backbone(_from_timm(stock, weights).module, None)
             if source.is_timm

@@ -90,9 +90,13 @@ def _known(task: str, class_name: str | None = None, has_classifier: bool = Fals
     return Kind(task, TASK_RULES[task].words, class_name, has_classifier)
 
 
+def is_encoder_family(family: str) -> bool:
+    return family in _table("MASKED_LM")
+
+
 def _is_decoder(family: str, config: Json) -> bool:
     """Some families, such as BERT, can be either, and are encoders unless the config says otherwise."""
-    return family in _table("CAUSAL_LM") and (family not in _table("MASKED_LM") or bool(config.get("is_decoder")))
+    return family in _table("CAUSAL_LM") and (not is_encoder_family(family) or bool(config.get("is_decoder")))
 
 
 def _other_task(model_class: Any, family: str, has_encoder: bool) -> str | None:
@@ -112,7 +116,7 @@ def _other_task(model_class: Any, family: str, has_encoder: bool) -> str | None:
         return "classifier"
     if _listed("SEQ_TO_SEQ_CAUSAL_LM", name):
         return "text_to_text"
-    is_encoder = not has_encoder and (family in _table("MASKED_LM") or family in _table("TEXT_ENCODING"))
+    is_encoder = not has_encoder and (is_encoder_family(family) or family in _table("TEXT_ENCODING"))
     if name.endswith("EncoderModel") or (is_encoder and name.endswith(("Model", "ForMaskedLM", "ForPreTraining"))):
         return "embedder"
     return None
@@ -150,7 +154,7 @@ def task_of(source: Source, *, any_head: bool = False, has_data: bool = False) -
     if has_data and kind.task == "language":
         if _listed("SEQUENCE_CLASSIFICATION", kind.class_name or ""):
             return "classifier"
-        if (source.path / "modules.json").exists():
+        if source.embedder_folder:
             return "embedder"
     if kind.task is None:
         hint = " `prunelab finetune` can make a classifier of it." * kind.has_classifier

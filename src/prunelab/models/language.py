@@ -15,11 +15,13 @@ from prunelab.models.base import ReadsText
 from prunelab.models.devices import HOST, upload
 from prunelab.models.fidelity import Output
 from prunelab.models.kernels import use_fast_linears
-from prunelab.models.kinds import describe, kind_of, model_class, task_of
+from prunelab.models.kinds import describe, is_encoder_family, kind_of, model_class, task_of
 from prunelab.models.layers import cast_weights, find_blocks
-from prunelab.models.loading import completed, fingerprint_of, loading, without_weights
+from prunelab.models.loading import completed, fingerprint_of, from_pretrained, loading, without_weights
 from prunelab.models.source import Source
 from prunelab.models.stored import as_stock
+from prunelab.models.tokenizer_loading import load_tokenizer
+from prunelab.models.weight_checks import require_unquantised_config, require_unquantised_tensors
 
 DEFAULT_WINDOW = 2048
 EXAMPLE_TOKENS = 8
@@ -100,18 +102,20 @@ def load_config(source: Source) -> Any:
 
     if task_of(source) != "language":
         raise InputError(f"{source.name} is {kind_of(source).words}. Use `study`, or `prune` with --data.")
-    with loading(source):
-        return AutoConfig.from_pretrained(source.path, trust_remote_code=source.trust_remote_code)
-
-
-def load_tokenizer(source: Source) -> Any:
-    from transformers import AutoTokenizer
-
     with loading(source), as_stock(source, weights=False) as stock:
-        tokenizer = AutoTokenizer.from_pretrained(stock.path, trust_remote_code=source.trust_remote_code)
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise InputError(f"{source.name} has no tokenizer files. Save the tokenizer into the same folder.")
-    return tokenizer
+        config = AutoConfig.from_pretrained(stock.path, trust_remote_code=source.trust_remote_code)
+        if source.adapter or not _is_quantised_for_transformers(config):
+            require_unquantised_config(source)
+    return config
+
+
+def _is_quantised_for_transformers(config: Any) -> bool:
+    """A probe can run such a model. transformers ignores a method of quantisation that it does not know."""
+    if not (quantisation := getattr(config, "quantization_config", None)):
+        return False
+    from transformers.quantizers import AutoHfQuantizer
+
+    return AutoHfQuantizer.supports_quant_method(quantisation)
 
 
 def declared_dtype(config: Any) -> torch.dtype:
@@ -124,7 +128,21 @@ def position_limit(config: Any) -> int:
     # Past this length LongRoPE changes every angle, so a result would depend on the longest prompt in its batch.
     short = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
     limit = short or getattr(text, "max_position_embeddings", None)
+    if getattr(text, "is_decoder", False) and is_encoder_family(text.model_type):  # RoBERTa as a decoder, say
+        from transformers import AutoModel
+
+        with torch.device("meta"):
+            limit = learnt_positions(AutoModel.from_config(text)) or limit
     return limit if limit and limit > 0 else DEFAULT_WINDOW
+
+
+def learnt_positions(module: nn.Module) -> int | None:
+    """Return how many positions an encoder's table has. RoBERTa's kind starts to count after its padding row."""
+    for parent in module.modules():
+        table = getattr(parent, "position_embeddings", None)
+        if isinstance(table, nn.Embedding) and hasattr(parent, "word_embeddings"):
+            return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
+    return None
 
 
 def window_for(config: Any, wanted: int | None) -> int:
@@ -149,11 +167,13 @@ def _class_of(source: Source) -> Any:
 def load_language_model(source: Source, dtype: torch.dtype, device: torch.device = HOST) -> LanguageModel:
     """On the host, but for a quantised model, which cannot be moved and so loads straight onto `device`."""
     config, tokenizer = load_config(source), load_tokenizer(source)
-    placement = {"device_map": device} if getattr(config, "quantization_config", None) else {}
-    with loading(source), as_stock(source) as stock:
-        module, report = _class_of(source).from_pretrained(
-            stock.path, dtype=dtype, output_loading_info=True, **placement, **source.loading_options
-        )
+    is_quantised = _is_quantised_for_transformers(config)
+    placement = {"device_map": device} if is_quantised else {}
+    with loading(source):
+        if not is_quantised:
+            require_unquantised_tensors(source)
+        with as_stock(source) as stock:
+            module, report = from_pretrained(_class_of(source), stock, dtype, **placement)
     if report["missing_keys"]:
         raise InputError(f"{source.name} is not a whole language model: it lacks {min(report['missing_keys'])}.")
     model = completed(LanguageModel(module, tokenizer), source)

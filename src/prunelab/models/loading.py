@@ -1,20 +1,22 @@
-"""What every kind of model goes through as it is loaded: its padding is cut off, and its adapter is merged."""
+"""What every kind of model goes through as it is loaded: it is checked, unpadded, and merged with its adapter."""
 
 import hashlib
-import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from prunelab.errors import InputError
+from prunelab.files import Json
+from prunelab.models.adapters import merge_adapter
 from prunelab.models.base import Model
 from prunelab.models.devices import is_out_of_memory
 from prunelab.models.shapes import restore_shape
 from prunelab.models.source import Source, load_failure
+from prunelab.models.stored import as_stock
+from prunelab.models.weight_checks import require_finite, require_unquantised_config, require_unquantised_tensors
 
 AnyModel = TypeVar("AnyModel", bound=Model)
 
@@ -30,6 +32,17 @@ def loading(source: Source) -> Iterator[None]:
         raise load_failure(source, error) from error
 
 
+@contextmanager
+def opened(source: Source, *, weights: bool = True) -> Iterator[Source]:
+    """Yield a full-precision source as its library can load it. That library's errors then name the model."""
+    with loading(source):
+        require_unquantised_config(source)
+        if weights:
+            require_unquantised_tensors(source)
+        with as_stock(source, weights=weights) as stock:
+            yield stock
+
+
 def without_weights(model_class: Any, config: Any, dtype: torch.dtype, source: Source) -> nn.Module:
     with torch.device("meta"):
         if hasattr(model_class, "from_config"):  # an Auto class
@@ -37,13 +50,26 @@ def without_weights(model_class: Any, config: Any, dtype: torch.dtype, source: S
         return model_class._from_config(config, dtype=dtype)
 
 
-def pretrained(model_class: Any, source: Source) -> tuple[Any, bool]:
-    """In float32, and whether it has its pooler. Many checkpoints leave that out; it then holds zeros."""
+def from_pretrained(model_class: Any, stock: Source, dtype: torch.dtype, **options: Any) -> tuple[Any, Json]:
+    """Return the module and transformers' report, whose missing keys leave out the tensors that an adapter brings."""
     module, report = model_class.from_pretrained(
-        source.path, dtype=torch.float32, output_loading_info=True, **source.loading_options
+        stock.path,
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=bool(stock.supplied),  # an adapter's head may have more classes than its base's
+        **options,
+        **stock.loading_options,
     )
-    for name in sorted(report["missing_keys"]):
-        if "pooler" not in name:
+    unloaded = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    return module, report | {"missing_keys": sorted(unloaded - stock.supplied)}
+
+
+def pretrained(model_class: Any, source: Source) -> tuple[Any, bool]:
+    """Return the module in float32, and whether it has its pooler. A pooler that is left out holds zeros."""
+    module, report = from_pretrained(model_class, source, torch.float32)
+    reads_pooler = type(module).__name__.endswith("Classification")
+    for name in report["missing_keys"]:
+        if "pooler" not in name or reads_pooler:
             raise InputError(f"{source.name} is not a whole {type(module).__name__}: it lacks {name}.")
         module.get_parameter(name).detach().zero_()
     return module, not report["missing_keys"]
@@ -55,32 +81,12 @@ def completed(model: AnyModel, source: Source) -> AnyModel:
     model.module.eval().requires_grad_(False)
     if source.record.get("needs_load_pruned"):
         restore_shape(model, source.record)
+    require_finite(model.module, source.name, source)
     if source.adapter and model.device.type != "meta":
         with loading(source):
-            model.module = _merged(model.module, source.adapter, source.name)
-        model.changed |= set(model.module.state_dict())
+            merge_adapter(model, source)
+        require_finite(model.module, f"the adapter {source.name}")
     return model
-
-
-def _merged(module: nn.Module, folder: Path, name: str) -> nn.Module:
-    if importlib.util.find_spec("peft") is None:
-        raise InputError(f"{name} has an adapter, and merging it needs peft. Install it with `pip install peft`.")
-    import peft
-
-    config = peft.PeftConfig.from_pretrained(str(folder))
-    if config.is_prompt_learning:
-        raise InputError(f"The adapter in {name} is a learnt prompt, which cannot be merged. Give its base model.")
-    adapted = peft.PeftModel(module, config)
-    report = adapted.load_adapter(str(folder), "default", torch_device="cpu")
-    # A layer that the file leaves out is as it was, provided that a fresh LoRA adds nothing.
-    starts_idle = getattr(config, "init_lora_weights", None) in (True, "gaussian")
-    absent = {key.partition(".lora_B.")[0] for key in report.missing_keys if starts_idle and ".lora_B." in key}
-    if unmatched := [
-        *report.unexpected_keys,
-        *(key for key in report.missing_keys if key.partition(".lora_")[0] not in absent),
-    ]:
-        raise InputError(f"The adapter in {name} does not fit {type(module).__name__}: {unmatched[0]} has no match.")
-    return adapted.merge_and_unload(safe_merge=True).eval().requires_grad_(False)
 
 
 def fingerprint_of(module: nn.Module, *others: object) -> str:

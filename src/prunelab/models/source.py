@@ -8,11 +8,13 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
-from prunelab.files import RECORD, Json, did_you_mean, digest_files, read_json
+from prunelab.files import RECORD, Json, did_you_mean, read_json
+from prunelab.models.adapter_files import ADAPTER_CONFIG, adapter_settings, head_settings
+from prunelab.models.embedder_files import MODULES, module_folders
+from prunelab.models.fingerprints import folder_fingerprint
 from prunelab.seen_data import with_seen_data
 from prunelab.specs.jobs import FORMAT
 
-ADAPTER_CONFIG = "adapter_config.json"
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 OTHER_COPIES = ["*/*", "consolidated*", "training_args.bin"]
 # No model needs these to load, but its export must have them.
@@ -27,10 +29,20 @@ class Source:
     allow_pickle: bool = False
     trust_remote_code: bool = False
     adapter: Path | None = None  # the folder of a peft adapter, to be merged into the weights at `path`
+    supplied: frozenset[str] = frozenset()  # tensors that may be missing at `path`, since an adapter brings them
 
     @property
     def config(self) -> Json:
-        return _table_in(self.path / "config.json", f"{self.name} has no readable config.json.")
+        """Its config.json, with the class and the labels that its adapter was trained with."""
+        config = _table_in(self.path / "config.json", f"{self.name} has no readable config.json.")
+        if self.adapter:
+            config |= head_settings(self.adapter, config, allow_pickle=self.allow_pickle)
+        return config
+
+    @property
+    def embedder_folder(self) -> Path | None:
+        """The folder with its sentence-transformers files, if it has any. An adapter's own come first."""
+        return next((each for each in (self.adapter, self.path) if each and (each / MODULES).exists()), None)
 
     @property
     def record(self) -> Json:
@@ -79,8 +91,7 @@ def locate(
     own_revision, _, base_revision = (revision or "").partition("+")
     path = Path(name)
     if path.is_dir():
-        endings = (".json", ".safetensors", ".bin", ".jinja", ".model")
-        fingerprint = digest_files(each for each in path.iterdir() if each.suffix in endings) if weights else ""
+        fingerprint = folder_fingerprint(path, own_revision) if weights else ""
     elif path.is_absolute():
         raise InputError(f"{name} is not a folder. Give the folder that holds the model's config.json.")
     else:
@@ -89,8 +100,9 @@ def locate(
         )
         if weights and allow_pickle and not any(path.glob("*.safetensors")):
             _download(name, path.name, ["*.bin"])
-        if (path / "modules.json").exists():  # sentence-transformers keeps its pooling in numbered folders
-            _download(name, path.name, ["[0-9]_*/*.json", *["[0-9]_*/*.safetensors"] * weights], [])
+        if folders := module_folders(path):  # sentence-transformers keeps its pooling in a subfolder
+            endings = ["json", "safetensors"] if weights else ["json"]
+            _download(name, path.name, [f"{folder}/*.{ending}" for folder in folders for ending in endings], [])
         fingerprint = path.name
     adapter = path if (path / ADAPTER_CONFIG).exists() else None
     source = Source(name, path, fingerprint, allow_pickle, trust_remote_code, adapter)
@@ -107,7 +119,7 @@ def locate(
 
 
 def _on_its_base(adapter: Source, revision: str, weights: bool) -> Source:
-    settings = _table_in(adapter.path / ADAPTER_CONFIG, f"The {ADAPTER_CONFIG} of {adapter.name} is damaged.")
+    settings = adapter_settings(adapter.path)
     name = settings.get("base_model_name_or_path") or ""
     folder = next((each for each in (Path(name), adapter.path.parent / name) if name and each.is_dir()), None)
     advice = (

@@ -14,8 +14,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from prunelab.errors import InputError
-from prunelab.files import RECORD, read_json, scratch_dir
+from prunelab.files import RECORD, read_json, scratch_dir, write_json
+from prunelab.models.adapter_files import adapter_shapes
 from prunelab.models.compact import COMPACT_WEIGHTS, inflate
+from prunelab.models.embedder_files import module_folders
 from prunelab.models.source import Source
 
 INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
@@ -79,11 +81,16 @@ def as_stock(source: Source, *, weights: bool = True) -> Iterator[Source]:
     if source.adapter and source.adapter != source.path:  # its tokenizer and template are those that it learnt with
         own = [path for path in source.adapter.iterdir() if path.is_file() and path.name != "config.json"]
         files |= {path.name: path for path in own if not path.name.startswith(("model.", "model-"))}
+        tops = {Path(name).parts[0] for name in ("additional_chat_templates", *module_folders(source.adapter))}
+        files |= {name: source.adapter / name for name in tops if (source.adapter / name).exists()}
+    supplied = adapter_shapes(source.adapter, allow_pickle=source.allow_pickle) if source.adapter else {}
     with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
         for name, path in files.items():
             if not name.startswith("adapter_") and name not in (COMPACT_WEIGHTS, RECORD):
                 Path(folder, name).symlink_to(path.absolute())
+        if source.config != read_json(source.path / "config.json"):
+            write_json(Path(folder, "config.json"), source.config, allow_nan=True)  # which replaces the link
         if is_compact:
             Path(folder, "model.safetensors").unlink(missing_ok=True)
             inflate(source.path / COMPACT_WEIGHTS, Path(folder, "model.safetensors"))
-        yield replace(source, path=Path(folder), adapter=None)
+        yield replace(source, path=Path(folder), adapter=None, supplied=frozenset(supplied))

@@ -17,11 +17,11 @@ from prunelab.models.devices import HOST
 from prunelab.models.inputs import Input, mapped, tensors_of, uploaded
 from prunelab.models.kernels import use_fast_linears
 from prunelab.models.kinds import kind_of, model_class
-from prunelab.models.language import load_tokenizer, position_limit
+from prunelab.models.language import learnt_positions, position_limit
 from prunelab.models.layers import calls_during, is_layer
-from prunelab.models.loading import completed, loading, pretrained, without_weights
+from prunelab.models.loading import completed, opened, pretrained, without_weights
 from prunelab.models.source import Source
-from prunelab.models.stored import as_stock
+from prunelab.models.tokenizer_loading import load_tokenizer
 
 EXAMPLE_TEXT = "The quick brown fox jumps over the lazy dog."
 
@@ -36,7 +36,7 @@ class Towers(ReadsText):
         from transformers import AutoConfig
 
         declared = cls.class_of(source)
-        with loading(source), as_stock(source, weights=weights) as stock:
+        with opened(source, weights=weights) as stock:
             if not weights:
                 config = AutoConfig.from_pretrained(stock.path, trust_remote_code=source.trust_remote_code)
                 return cls(without_weights(declared, config, torch.float32, source), None, source=source)
@@ -76,12 +76,14 @@ class Towers(ReadsText):
 
     @property
     def position_limit(self) -> int:
-        return min(position_limit(self.module.config), self.tokenizer.model_max_length)
+        limit = min(position_limit(self.module.config), self.tokenizer.model_max_length)
+        return min(limit, learnt_positions(self.module) or limit)
 
     def encoded(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[dict[str, Tensor]]:
         """Each text or pair, cut to the model's limit."""
         given = (list(texts), list(seconds)) if seconds else (list(texts),)
         rows = self.tokenizer(*given, truncation=True, max_length=self.position_limit, return_attention_mask=False)
+        _require_full_attention(self.module.config, max(map(len, rows["input_ids"])))
         return [{name: torch.tensor(each[place]) for name, each in rows.items()} for place in range(len(texts))]
 
     @cached_property
@@ -121,3 +123,15 @@ class Towers(ReadsText):
         hidden = self.module.config.get_text_config().hidden_size * self.dtype.itemsize
         tensors = [each for batch in batches for each in tensors_of(batch)]
         return sum(4 * each.nbytes if each.is_floating_point() else hidden * each.numel() for each in tensors)
+
+
+def _require_full_attention(config: Any, tokens: int) -> None:
+    """BigBird's first short text switches it to full attention for good, so a long one would get other outputs."""
+    if getattr(config, "attention_type", None) != "block_sparse":
+        return
+    if tokens > (most := (5 + 2 * config.num_random_blocks) * config.block_size):
+        raise InputError(
+            f"The model switches to block-sparse attention for texts of more than {most} tokens, which prunelab "
+            f"cannot follow. Set model_max_length to {most} in its tokenizer_config.json, or attention_type to "
+            "original_full in its config.json."
+        )

@@ -10,21 +10,23 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from prunelab.errors import InputError
+from prunelab.errors import InputError, RunError
 from prunelab.exports.base import Planned, Rates, Setting, in_turns, mismatch, rate_of, require_extra, require_outputs
+from prunelab.exports.onnx import tokenizer
 from prunelab.exports.onnx.int8 import integer_layers
 from prunelab.files import Json, scratch_dir
 from prunelab.models.base import Model
 from prunelab.models.devices import HOST, is_out_of_memory
 from prunelab.models.encoders import Embedder
-from prunelab.models.inputs import Input, example_count, uploaded
+from prunelab.models.inputs import Input, example_count, mapped, uploaded
 from prunelab.models.latency import stock_kernels
 from prunelab.models.placement import visiting
-from prunelab.models.towers import Towers
+from prunelab.models.towers import EXAMPLE_TEXT, Towers
 from prunelab.results.prune import RuntimeCheck, Speed
 
 FILE = "model.onnx"
 MOST_INT8_ERROR = 0.3  # of the outputs' size: a rounding that falls otherwise in one layer spreads to the later ones
+MOST_CHECKED_TOKENS = 1200  # past the usual windows of local attention, and still quick on a CPU
 _DENSE_FILES = WeakKeyDictionary[Model, tempfile.TemporaryDirectory[str]]()  # each goes with its model
 
 
@@ -32,8 +34,45 @@ def check(model: Model, planned: Planned) -> list[str]:
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     if model.dtype != torch.float32:
         raise InputError("ONNX is exported from float32. Drop --dtype.")
-    _dense_file(model)
+    if not isinstance(model, Towers):
+        _dense_file(model)
+        return []
+    tokenizer.check(model)
+    texts = _shortest_and_longest(model)
+    run = opened(_dense_file(model))
+    try:
+        with visiting(model.module, HOST):
+            _require_every_length(model, run, texts)
+    except RunError as error:
+        raise InputError(
+            f"As ONNX, {type(model.module).__name__} is right only for texts of some lengths, since its code takes "
+            "another path for others. Export it as safetensors."
+        ) from error
     return []
+
+
+def _shortest_and_longest(model: Towers) -> list[Input]:
+    """A graph is traced at one length, and holds only the path that the model's code took for it."""
+    try:
+        rows = model.encoded(["a", " ".join([EXAMPLE_TEXT] * (MOST_CHECKED_TOKENS // 8))])
+    except InputError as error:
+        raise InputError(f"An ONNX file would be wrong for long texts. {error}") from error
+
+    def cut(row: Tensor) -> Tensor:
+        return torch.cat([row[:-1][: MOST_CHECKED_TOKENS - 1], row[-1:]])[None]  # with its closing token
+
+    return [mapped(each, cut) for each in rows]
+
+
+@torch.no_grad()
+def _require_every_length(model: Model, run: Callable[[Input], Tensor], texts: Sequence[Input]) -> None:
+    from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
+
+    try:
+        for text in texts:
+            require_outputs("onnx", model, run, text)
+    except (Fail, InvalidArgument, RuntimeException) as error:
+        raise mismatch("onnx") from error
 
 
 def _dense_file(dense: Model) -> Path:
@@ -92,10 +131,16 @@ def _keeps_integers(node: Any) -> bool | None:
 
 def write(model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
     write_file(model, path)
-    if not path.with_name("config.json").exists():  # what it takes to prepare an input and to name a class
-        model.save_config(path.parent)
-        for part in filter(None, (getattr(model, name, None) for name in ("tokenizer", "processor"))):
-            part.save_pretrained(path.parent)
+    # The config, the tokenizer and the processor are what it takes to prepare an input and to name a class.
+    if path.with_name("config.json").exists():  # a safetensors export lies beside it, with the source's own
+        if isinstance(model, Towers) and tokenizer.differs_from_source(model):
+            tokenizer.write(model, path.with_name(tokenizer.OWN_FOLDER))
+        return
+    model.save_config(path.parent)
+    if processor := getattr(model, "processor", None):
+        processor.save_pretrained(path.parent)
+    if isinstance(model, Towers):
+        tokenizer.write(model, path.parent)
 
 
 def opened(path: Path) -> Callable[[Input], Tensor]:
@@ -127,11 +172,16 @@ def verify(model: Model, path: Path, setting: Setting) -> RuntimeCheck:
     run = opened(path)
     if not model.quantised:
         require_outputs("onnx", model, run, _with_padding(model.examples))
+        if isinstance(model, Towers):
+            _require_every_length(model, run, _shortest_and_longest(model))
     batches = _batches(model, setting)
     expected, got = (torch.cat([forward(each) for each in batches]) for forward in (model.logits, run))
     if not (error := float((got - expected).norm() / expected.norm().clamp(min=1e-30))) <= MOST_INT8_ERROR:
         raise mismatch("onnx")
-    return RuntimeCheck(runtime="onnxruntime", relative_error=error)
+    notes = []
+    if path.with_name(tokenizer.OWN_FOLDER).exists():
+        notes.append(f"For {path.name}, use the tokenizer in {tokenizer.OWN_FOLDER}/ and not the one beside it.")
+    return RuntimeCheck(runtime="onnxruntime", relative_error=error, notes=notes)
 
 
 @torch.no_grad()

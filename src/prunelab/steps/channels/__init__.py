@@ -49,8 +49,14 @@ class Channels(Step[ChannelsSpec]):
         if spec.reconstructs or spec.refits:
             for blocks in filter(None, (blocks_of(groups), list(model.blocks.values()) * bool(mixtures))):
                 require_replay(model, blocks, "Use a method such as taylor, with --repair mean or none.")
-        if spec.chosen_repair == "mean" and (mixtures or not all(map(shift_target, groups))):
-            notes.append("This model's MLPs have no bias to hold the mean, so that repair changed nothing.")
+        if spec.chosen_repair == "mean":
+            if not any(map(shift_target, groups)):
+                raise InputError(
+                    "--repair mean would change nothing, since this model's MLPs have no bias to hold the mean. "
+                    "Use --repair least-squares or none."
+                )
+            if mixtures or not all(map(shift_target, groups)):
+                notes.append("Some MLPs have no bias to hold the mean. --repair least-squares would repair those too.")
         if left := routed_channels(model.module) - sum(each.count * each.width for each in mixtures):
             share = left / STRUCTURES["channels"].count(model)[0]
             remedy = " Method reconstruct cuts them." * bool(model.mixtures)
