@@ -63,6 +63,11 @@ def test_embeddings_are_the_librarys(make, tmp_path):
     torch.testing.assert_close(ours(folder), theirs(folder), atol=1e-5, rtol=1e-4)
 
 
+def test_an_encoder_that_still_declares_its_masked_lm_head_is_loaded_without_it(tmp_path):
+    edit((folder := stored(tmp_path / "model")) / "config.json", architectures=["MPNetForMaskedLM"])
+    torch.testing.assert_close(ours(folder), theirs(folder), atol=1e-5, rtol=1e-4)
+
+
 def test_pairs_are_compared_by_the_models_own_similarity(tmp_path):
     model = Embedder.load(locate(str(stored(tmp_path / "model", similarity_fn_name="dot"))))
     assert model.similarities(torch.tensor([[1.0, 2.0]]), torch.tensor([[3.0, 4.0]])).tolist() == [11]

@@ -73,7 +73,10 @@ class Embedder(Towers):
     def class_of(cls, source: Source) -> Any:
         from transformers import AutoModel
 
-        return AutoModel if kind_of(source).task == "language" else super().class_of(source)
+        kind = kind_of(source)
+        # sentence-transformers saves the encoder alone, and some of its folders still declare the head that it had.
+        has_stale_head = source.embedder_folder and (kind.class_name or "").endswith(("MaskedLM", "PreTraining"))
+        return AutoModel if kind.task == "language" or has_stale_head else super().class_of(source)
 
     @classmethod
     def parts_in(cls, source: Source) -> dict[str, Any]:
