@@ -9,6 +9,7 @@ import soundfile
 from prunelab import InputError
 from prunelab.data import audio
 from prunelab.data.audio import Recording, load_audio
+from prunelab.files import digest
 
 
 def tone(rate):
@@ -61,11 +62,36 @@ def test_text_files_beside_the_recordings_and_librispeech():
     assert (said(data.train), said(data.test)) == ([("3-4-0.flac", None)], [("1-2-0.flac", "HELLO THERE")])
 
 
+def test_a_folder_with_a_table_for_each_split():
+    record(*(f"set/clips/{name}.wav" for name in "abc"))
+    for split, rows in {"train": "a.wav\teins", "dev": "b.wav\tzwei", "other": "c.wav\tdrei"}.items():
+        Path(f"set/{split}.tsv").write_text(f"path\tsentence\n{rows}\n")
+    Path("set/test_scores.csv").write_text("model,rate\nours,0.1\n")
+    data = load_audio("set")
+    assert (said(data.train), said(data.test)) == ([("a.wav", "eins")], [("b.wav", "zwei")])
+
+
+def test_damaged_recordings_are_set_aside_by_name():
+    record("set/a.wav", "set/d.wav")
+    Path("set/b.wav").write_text("no sound")
+    soundfile.write("set/c.wav", np.full(100, np.nan), 8000, "FLOAT")
+    data, notes = load_audio("set"), []
+    assert "cannot be read as sound: b.wav" in data.notes[-1]
+    assert [each.path.name for each in audio.first_readable(data.test, 2, notes.append)] == ["a.wav", "d.wav"]
+    assert notes == ["Recordings that are damaged or empty are set aside: c.wav."]
+
+
+def test_the_fingerprint_follows_the_sound_unless_a_run_began_with_names_and_sizes():
+    record("set/a.wav")
+    stored = digest([], [("a.wav", Path("set/a.wav").stat().st_size, None)])
+    before = load_audio("set").fingerprint
+    soundfile.write("set/a.wav", -tone(8000), 8000)
+    assert load_audio("set").fingerprint != before
+    assert load_audio("set", pinned=stored).fingerprint == stored
+
+
 def test_what_is_refused_names_the_cause(monkeypatch):
     record("set/a.wav", "set/b.wav")
-    Path("set/b.wav").write_text("no sound")
-    with pytest.raises(InputError, match=r"Cannot read .*b\.wav"):
-        load_audio("set").test[1].samples(16000)
     monkeypatch.setattr(audio, "MAX_SECONDS", 0)
     with pytest.raises(InputError, match=r"a\.wav is longer than the limit"):
         Recording(Path("set/a.wav"), None).samples(16000)

@@ -13,6 +13,7 @@ from prunelab import InputError
 from prunelab.data import images
 from prunelab.data.hub import reaching
 from prunelab.data.images import load_images
+from prunelab.data.notes import Notes
 from prunelab.data.questions import load_questions
 from prunelab.data.text import BUILT_IN_TEXT, token_windows
 from tests import tiny
@@ -25,7 +26,7 @@ def windows(source, count=3, window=8, **options):
     return token_windows(source, tiny.tokenizer(), window, count, **options).tolist()
 
 
-def put_images(hub, labels, shards, names="abcdefghij"):
+def put_images(hub, labels, shards, names="abcdefghij", test_from=150):
     def picture(number):
         Image.new("L", (2, 2), number).save(file := io.BytesIO(), "BMP")
         return {"bytes": file.getvalue(), "path": None}
@@ -33,7 +34,8 @@ def put_images(hub, labels, shards, names="abcdefghij"):
     features = datasets.Features({"img": datasets.Image(), "label": datasets.ClassLabel(names=list(names))})
     parts = np.array_split(np.arange(len(labels)), shards)
     tables = [{"img": [picture(int(n)) for n in part], "label": [labels[n] for n in part]} for part in parts]
-    hub.put("org/photos", {"train": tables, "test": tables[:1]}, features)
+    test = tables[0] | {"img": [picture(test_from + int(n)) for n in parts[0]]}
+    hub.put("org/photos", {"train": tables, "test": [test]}, features)
     return next(hub.folder("org/photos").glob("*/train-00000*")).stat().st_size
 
 
@@ -58,6 +60,16 @@ def test_a_whole_split_is_kept_until_the_hub_changes_or_the_copy_is_damaged(hub)
     assert (changed := windows("wikitext2", None, held_out=True)) != windows("builtin", None)
     next(Path("cache/prunelab/data").iterdir()).write_text('{"commit')
     assert windows("wikitext2", None, held_out=True) == changed
+
+
+def test_a_broken_row_of_a_streamed_text_is_set_aside_unless_most_are(hub):
+    hub.put("org/pages", {"train": [{"text": [PARAGRAPHS[0], None, *PARAGRAPHS[1:]]}]})
+    notes = Notes("org/pages", "pages")
+    assert windows("org/pages", 40, notes=notes) == windows("builtin", 40)
+    assert notes.sentences() == ["pages: set aside, since it holds no text (1 row: row 2)."]
+    hub.put("org/table", {"train": [{"body": PARAGRAPHS}]})
+    with pytest.raises(InputError, match="org/table, row 1: it holds no text"):
+        windows("org/table")
 
 
 def test_questions_are_kept_by_their_config(hub):
@@ -88,11 +100,10 @@ def test_sorted_shards_give_every_class_in_proportion_also_offline(hub, monkeypa
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_a_run_of_the_first_release_finds_its_sample(hub, monkeypatch, is_sorted):
     labels = SORTED if is_sorted else np.random.default_rng(0).permutation(SORTED).tolist()
-    monkeypatch.setattr(images, "SAMPLED_BYTES", 3 * put_images(hub, labels, 5))
+    monkeypatch.setattr(images, "SAMPLED_BYTES", 3 * put_images(hub, labels, 5, test_from=0))
     then = {False: "10fccf89fd50c651", True: "609aeeb42b01d293"}[is_sorted]
-    assert (load_images("org/photos").fingerprint == then) != is_sorted
-    assert any("train-00001" in path for path in hub.downloads) == is_sorted  # a shard outside that sample
     assert load_images("org/photos", pinned=then).fingerprint == then
+    assert any("train-00001" in path for path in hub.downloads) == is_sorted  # a shard outside that sample
 
 
 def test_declared_classes_that_differ_in_case_stay_apart(hub):

@@ -104,7 +104,7 @@ def test_the_fingerprint_that_models_and_runs_recorded_holds(others):
         save(f"set/{name}")
     fill(others)
     data = load_images("set")
-    assert data.fingerprint == digest([(name, Path("set", name).stat().st_size) for name in names])
+    assert list(data.earlier_training) == [digest([(name, Path("set", name).stat().st_size) for name in names])]
     assert list(placed(data)) == [names[place] for place in (2, 0, 1, 3, 4, 5)]
 
 
@@ -143,7 +143,8 @@ def test_a_folder_of_heic_files_is_refused_by_cause():
 def test_linked_folders_are_read_but_not_in_a_circle():
     fill("cat dog", 2)
     save("elsewhere/more.png")
-    for name, target in (("cat/linked", "elsewhere"), ("bird", "elsewhere"), ("dog/back", "set"), ("dog/up", ".")):
+    save("birds/more.png")
+    for name, target in (("cat/linked", "elsewhere"), ("bird", "birds"), ("dog/back", "set"), ("dog/up", ".")):
         Path("set", name).symlink_to(Path(target).resolve())
     found = placed(load_images("set"))
     assert (len(found), found["cat/linked/more.png"], found["bird/more.png"]) == (6, "cat", "bird")

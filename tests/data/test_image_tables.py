@@ -82,7 +82,7 @@ def test_another_label_or_split_is_other_data():
 
 def test_a_run_that_began_without_the_table_goes_on_without_it():
     fill("images", 6)
-    before = load_images("set", unlabelled=True).fingerprint
+    (before,) = load_images("set", unlabelled=True).earlier_training
     write("labels.csv", "file,label", LABELS.items())
     assert load_images("set", unlabelled=True).classes == ["Bär", "cat"]
     assert load_images("set", unlabelled=True, pinned=before).fingerprint == before

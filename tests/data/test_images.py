@@ -1,15 +1,20 @@
+import struct
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from prunelab import InputError
 from prunelab.data import images, pixels
 from prunelab.data.images import load_images
 from prunelab.data.roles import assign_roles, stratified_order, training_images
-from tests.data.pictures import save
+from tests.data.pictures import distinct_image, save
+
+
+def pictures(count):
+    return [distinct_image() for _ in range(count)]
 
 
 def test_class_folders_as_they_come():
@@ -38,6 +43,36 @@ def test_without_splits_a_balanced_fifth_is_held_out_and_only_what_is_used_is_de
     data = load_images("set")
     with pytest.raises(InputError, match=r"Cannot read .*a/0\.png"):
         data.train.images(), data.test.images()
+
+
+def test_images_that_cannot_be_decoded_get_no_role_and_are_named():
+    for split, count in (("train", 12), ("test", 6)):
+        for number in range(count):
+            save(f"set/{split}/{'ab'[number % 2]}/{split}{number}.png")
+    Path("set/test/a/page.png").write_text("<html>")
+    Image.effect_noise((64, 64), 50).save(cut := Path("set/train/b/cut.jpg"))
+    cut.write_bytes(cut.read_bytes()[:900])
+    notes = []
+    roles = assign_roles(load_images("set"), None, 100, 2, 0, 4, notes.append)
+    assert [len(each.images()) for each in (roles.held_out, roles.development)] == [6, len(roles.development)]
+    assert len(roles.for_calibration(100).images()) + len(roles.development) == 12
+    assert "a/page.png (it is not an image)" in notes[0] and "b/cut.jpg (image file is truncated" in notes[-1]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_every_orientation_is_undone_as_pillow_undoes_it(name, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    save(name, exif=exif)
+    with Image.open(name) as image:
+        assert pixels.open_image({"path": name, "bytes": None}, 0).tobytes() == ImageOps.exif_transpose(image).tobytes()
+
+
+def test_a_tag_of_the_wrong_type_does_not_keep_a_photo_from_being_turned():
+    tags = struct.pack(">HHIHH", 0x112, 3, 1, 8, 0) + struct.pack(">HHI4s", 0x11B, 2, 4, b"300")
+    save("a.jpg", exif=b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + tags + bytes(4))
+    assert pixels.open_image({"path": "a.jpg", "bytes": None}, 0).size == (7, 9)
 
 
 def test_an_image_past_the_limit_is_named(monkeypatch):
@@ -75,7 +110,7 @@ def test_a_scale_that_is_guessed_gets_a_note():
 def test_a_stored_split_goes_by_its_whole_name(hub):
     features = datasets.Features({"img": datasets.Image(), "label": datasets.ClassLabel(names=["a", "b"])})
     sizes = {"train": 10, "test_shifted": 2, "validation": 4}
-    splits = {name: [{"img": [Image.new("L", (2, 2))] * n, "label": [0, 1] * (n // 2)}] for name, n in sizes.items()}
+    splits = {name: [{"img": pictures(n), "label": [0, 1] * (n // 2)}] for name, n in sizes.items()}
     hub.put("org/photos", splits, features)
     files = "".join(f"  - split: {name}\n    path: default/{name}-*\n" for name in sizes)
     card = f"---\nconfigs:\n- config_name: default\n  data_files:\n{files}---\n"
@@ -87,11 +122,13 @@ def test_a_stored_split_goes_by_its_whole_name(hub):
 
 def test_of_many_parquet_shards_in_the_hubs_schema_only_some_are_read(monkeypatch, tmp_path):
     features = datasets.Features({"img": datasets.Image(), "label": datasets.ClassLabel(names=["zebra", "ant"])})
-    table = datasets.Dataset.from_dict({"img": [Image.new("RGB", (4, 4))] * 6, "label": [0, 1] * 3}, features=features)
     for name in [f"train-0000{n}-of-00005" for n in range(5)] + ["test-00000-of-00001"]:
+        table = datasets.Dataset.from_dict({"img": pictures(6), "label": [0, 1] * 3}, features=features)
         table.to_parquet(tmp_path / f"set/data/{name}.parquet")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(images, "SAMPLED_BYTES", 2 * (tmp_path / "set/data/test-00000-of-00001.parquet").stat().st_size)
+    monkeypatch.setattr(
+        images, "SAMPLED_BYTES", 2 * (tmp_path / "set/data/train-00000-of-00005.parquet").stat().st_size
+    )
     sampled, whole = load_images(str(tmp_path / "set")), load_images(str(tmp_path / "set"), whole=True)
     assert (len(sampled.train), len(whole.train), sampled.classes) == (12, 30, ["zebra", "ant"])
     assert len(load_images(str(tmp_path / "set/data/test-00000-of-00001.parquet")).train) == 4
@@ -147,8 +184,8 @@ def test_images_without_classes_are_read_only_if_asked_for(folders, sizes):
 
 
 def test_a_hub_set_with_no_label_column(hub):
-    shard, features = {"img": [Image.new("RGB", (4, 4))] * 5}, datasets.Features({"img": datasets.Image()})
-    hub.put("org/photos", {"train": [shard, shard]}, features)
+    features = datasets.Features({"img": datasets.Image()})
+    hub.put("org/photos", {"train": [{"img": pictures(5)}, {"img": pictures(5)}]}, features)
     with pytest.raises(InputError, match="a label column"):
         load_images("org/photos")
     data = load_images("org/photos", unlabelled=True)

@@ -131,6 +131,27 @@ def test_a_conversation_that_the_template_refuses_gets_a_message():
         read("a.json", tokenizer)
 
 
+def test_a_logged_tool_call_reaches_the_template_as_it_expects():
+    call = {"function": {"name": "stock", "arguments": '{"count": 2}'}}
+    parts = [{"type": "text", "text": "How"}, {"type": "text", "text": "many?"}]
+    log = [{"role": "user", "content": parts, "tool_calls": None}, {"role": "assistant", "tool_calls": [call]}]
+    write({"a.jsonl": lines({"messages": [*log, {"role": "tool", "content": None}]})})
+    tokenizer = deepcopy(tiny.tokenizer())
+    for arguments, expected in (("arguments | items | list", "[('count', 2)]"), ("arguments + ''", '{"count": 2}')):
+        tokenizer.chat_template = (
+            "{% for m in messages %}{{ m.role }}={{ m.content }}"
+            "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function." + arguments + " }}{% endif %};{% endfor %}"
+        )
+        assert read("a.jsonl", tokenizer) == (f"user=How\nmany?;assistant={expected};tool=;", [])
+
+
+def test_an_encoding_that_names_no_file_is_refused_for_a_folder_of_several():
+    write({"set/a.txt": "Größe".encode("cp1252"), "set/b.txt": "süß"})
+    with pytest.raises(InputError, match=r"would apply to 2 files.*--encoding set=cp1252"):
+        read("set", encoding="cp1252")
+    assert read("set", encoding="cp1252,b.txt=utf-8")[0] == "Größe\n\nsüß"
+
+
 def test_a_table_is_plain_text_and_says_so():
     write({"a.csv": "id,text\n1,one"})
     assert read("a.csv") == ("id,text\n1,one", ["a.csv: it is read as plain text, with its header and its separators."])

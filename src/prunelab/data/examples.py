@@ -11,7 +11,8 @@ from prunelab.data import class_labels
 from prunelab.data.beir import beir_records, beir_splits
 from prunelab.data.class_labels import NUMBER, Head, in_ascii, label_of
 from prunelab.data.example_columns import ROLES, header_tests, roles_of
-from prunelab.data.fields import RECORD_ENDINGS, file_records, refuse_unknown_roles, texts_by_role
+from prunelab.data.fields import RECORD_ENDINGS, file_records, is_text_table, refuse_unknown_roles, texts_by_role
+from prunelab.data.folders import refuse_bare_encoding
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.overlap import normalised
 from prunelab.data.records import (
@@ -78,7 +79,11 @@ def load_examples(
     if path.is_dir() and (judged := beir_splits(path)):
         readers = {split: partial(beir_records, file, encoding=encoding) for split, file in judged.items()}
     elif path.is_dir():
-        readers = {split: partial(from_files, files) for split, files in folder_splits(path).items()}
+        by_split = folder_splits(path)
+        refuse_bare_encoding(
+            [each for files in by_split.values() for each in files if is_text_table(each)], encoding, path
+        )
+        readers = {split: partial(from_files, files) for split, files in by_split.items()}
     elif is_file(source) or ending_of(path) in (*RECORD_ENDINGS, ".txt"):
         readers = {"": partial(from_files, [path])}
     else:

@@ -34,6 +34,10 @@ RECORD_ENDINGS = (*TABLE_ENDINGS, *WORKBOOK_ENDINGS, *JSON_ENDINGS, ".parquet")
 Tiers = Sequence[Sequence[str]]  # names; those of one tier are equally likely, and likelier than the next tier's
 
 
+def is_text_table(path: Path) -> bool:
+    return ending_of(path) not in (*WORKBOOK_ENDINGS, ".parquet")
+
+
 def file_records(path: Path, encoding: str, headers: Sequence[IsHeader], notes: Notes) -> list[Record] | None:
     """None if no row passes any of `headers`, which are tried in turn."""
     refuse_other_workbooks(path)

@@ -1,12 +1,13 @@
 """The files under a user's folder, and a note on each kind that is passed over."""
 
+import codecs
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from prunelab.data.notes import NAMED_ROWS, Notes, listed
 from prunelab.errors import InputError
-from prunelab.files import is_utf8
+from prunelab.files import encoding_of, is_utf8
 
 SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 
@@ -53,6 +54,17 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 def with_utf8_names(files: Sequence[Path], root: Path, notes: Notes) -> list[Path]:
     note_skipped([each for each in files if not is_utf8(str(each))], "their names are not UTF-8", root, notes)
     return [each for each in files if is_utf8(str(each))]
+
+
+def refuse_bare_encoding(files: Sequence[Path], encoding: str, root: Path) -> None:
+    """Refuse an --encoding that names no file and would apply to several, since a wrong one garbles text silently."""
+    named = ",".join(part for part in encoding.split(",") if "=" in part)
+    reached = [each for each in files if encoding_of(each, f"{named},?") == "?"]
+    if len(reached) > 1 and codecs.lookup(bare := encoding_of(reached[0], encoding)).name not in ("utf-8", "utf-8-sig"):
+        raise InputError(
+            f"--encoding {bare} would apply to {len(reached):,} files in {root}. Name those that are not UTF-8, as in "
+            f"--encoding {reached[0].name}={bare}, or all of them with --encoding {root.resolve().name}={bare}."
+        )
 
 
 def note_skipped(files: Sequence[Path], cause: str, root: Path, notes: Notes) -> None:

@@ -10,6 +10,9 @@ from typing import Any
 
 import huggingface_hub
 
+from prunelab.data.contents import file_hashes
+from prunelab.data.folders import files_under
+from prunelab.data.notes import Notes
 from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
 from prunelab.files import cache_dir, did_you_mean, digest, read_json, write_json
 
@@ -18,6 +21,17 @@ ASKING_SECONDS = 10
 
 def data_cache() -> Path:
     return cache_dir() / "data"
+
+
+def arrow_cache(name: str) -> str | None:
+    """Return where `datasets` may cache a local file or folder, or None for a hub set.
+
+    Its own cache knows a file only by its path and modification time, so it would give old rows for new ones.
+    """
+    if not (path := Path(name)).exists():
+        return None
+    files = files_under(path, Notes(name, name)) if path.is_dir() else [path]
+    return str(data_cache() / f"tables-{digest(file_hashes(files).tolist())}")
 
 
 @contextmanager

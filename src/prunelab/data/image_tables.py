@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 
 from prunelab.data.class_labels import NEVER_CLASSES, label_of, usual_spellings
-from prunelab.data.fields import RECORD_ENDINGS, listed_files, refuse_unknown_roles, texts_by_role
-from prunelab.data.folders import files_under, note_skipped, relative_names, with_utf8_names
+from prunelab.data.fields import RECORD_ENDINGS, is_text_table, listed_files, refuse_unknown_roles, texts_by_role
+from prunelab.data.folders import files_under, note_skipped, refuse_bare_encoding, relative_names, with_utf8_names
 from prunelab.data.image_folders import NO_CLASS, NO_SPLIT, Listing, images_among, is_image
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.records import Record, columns_of, ending_of
@@ -91,6 +91,7 @@ def listing_inside(
                 found[table] = listing, own
         except InputError as error:
             errors.append(error)
+    refuse_bare_encoding(list(filter(is_text_table, found)), encoding, folder)
     whole = _joined({str(table.relative_to(folder)): listing for table, (listing, _) in found.items()})
     names = relative_names(list(found), folder)
     if whole is None:

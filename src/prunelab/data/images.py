@@ -1,4 +1,4 @@
-"""Images from the hub, parquet files or folders. Only the images that are used are decoded."""
+"""Images from the hub, parquet files or folders. All are hashed, but only those that are used are decoded."""
 
 import io
 import os
@@ -10,15 +10,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from prunelab.data.contents import content_fingerprint, image_hashes, is_by_name_and_size
 from prunelab.data.fields import RECORD_ENDINGS
 from prunelab.data.folders import files_under, relative_names
 from prunelab.data.image_folders import ENDINGS, NO_SPLIT, Listing, folder_listing, images_among
 from prunelab.data.image_tables import listing_inside, table_listing
 from prunelab.data.notes import NAMED_COLUMNS, Notes, listed
-from prunelab.data.pixels import OPEN_SCALE, has_open_scale, open_image
+from prunelab.data.overlap import copies_notes
+from prunelab.data.pixels import OPEN_SCALE, Cell, has_open_scale, open_image
 from prunelab.data.records import ending_of
 from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES
 from prunelab.data.stored_images import Sampling, stored_splits
+from prunelab.data.strata import with_rare_classes_first
 from prunelab.data.tables import refuse_other_workbooks
 from prunelab.errors import InputError
 from prunelab.files import digest
@@ -36,12 +39,13 @@ class Split:
     table: Any
     rows: np.ndarray
     labels: np.ndarray
+    contents: np.ndarray  # a hash of each image's bytes
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, places: Any) -> "Split":
-        return Split(self.table, self.rows[places], self.labels[places])
+        return Split(self.table, self.rows[places], self.labels[places], self.contents[places])
 
     def followed_by(self, other: "Split") -> "Split":
         import datasets
@@ -53,11 +57,19 @@ class Split:
                 len(table),
             )
         rows, labels = np.concatenate([self.rows, other.rows + offset]), np.concatenate([self.labels, other.labels])
-        return Split(table, rows, labels)
+        return Split(table, rows, labels, np.concatenate([self.contents, other.contents]))
+
+    def without(self, contents: np.ndarray) -> "Split":
+        return self.take(~np.isin(self.contents, contents))
+
+    def distinct(self) -> "Split":
+        return self.take(np.sort(np.unique(self.contents, return_index=True)[1]))
+
+    def cells(self) -> list[Cell]:
+        return self.table[self.rows.tolist()]["image"]
 
     def images(self) -> list[Image.Image]:
-        rows = self.rows.tolist()
-        return [open_image(cell, row) for cell, row in zip(self.table[rows]["image"], rows, strict=True)]
+        return list(map(open_image, self.cells(), self.rows.tolist()))
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,8 @@ class ImageData:
     fingerprint: str
     notes: list[str] = field(default_factory=list)
     labels_found_in: str | None = None  # where the labels were found, if the user may not have meant them as labels
+    # The fingerprint and the order of the training images in release 0.2, to which its records of fine-tuning refer.
+    earlier_training: dict[str, np.ndarray] = field(default_factory=dict)
 
     def without_classes(self) -> "ImageData":
         train, test = (replace(each, labels=np.zeros_like(each.labels)) for each in (self.train, self.test))
@@ -86,13 +100,25 @@ def load_images(
 ) -> ImageData:
     """Unless `whole`, a very large set of parquet shards is cut to a seeded sample of them.
 
-    `pinned` is the fingerprint that a run began with. The first release sampled with no regard to classes, and
-    looked for no table in a folder.
     With `unlabelled`, images that have fewer than two classes are read as having none, instead of being refused.
+    `pinned` is the fingerprint that a run began with. A run from release 0.2 goes on with the splits that it had.
     """
-    path = Path(name)
     if name == DIGITS_DATA:
         return _assemble(name, {NO_SPLIT: _digits()}, "digits")
+    if is_by_name_and_size(pinned):
+        return _read(name, encoding, columns, whole, pinned, unlabelled)
+    return _without_copies(_read(name, encoding, columns, whole, None, unlabelled))
+
+
+def _read(
+    name: str, encoding: str, columns: Mapping[str, str], whole: bool, pinned: str | None, unlabelled: bool
+) -> ImageData:
+    """Return the images with any copies among them, under a fingerprint of their names and sizes.
+
+    The first release sampled with no regard to classes, and looked for no table in a folder. Its runs are known by
+    their `pinned` fingerprint.
+    """
+    path = Path(name)
     notes = Notes(name, path.name)
     if path.is_file() and ending_of(path) != ".parquet":
         refuse_other_workbooks(path)
@@ -105,6 +131,38 @@ def load_images(
     if pinned in (None, data.fingerprint) or whole:
         return data
     return _stored(name, "shards", unlabelled)
+
+
+def _without_copies(data: ImageData) -> ImageData:
+    """Keep each image once, and fingerprint what is left by its content.
+
+    The model may have been trained on a training split, so the test loses its copies of those images. Where prunelab
+    drew the test itself, an image stays on the side of its first copy.
+    """
+    train, test, trained_on = data.train.distinct(), data.test.distinct(), 0
+    if data.train.table is data.test.table:
+        everything = data.test.followed_by(data.train)
+        firsts = everything.take(np.argsort(everything.rows)).distinct().rows
+        train, test = (each.take(np.isin(each.rows, firsts)) for each in (data.train, data.test))
+        if len(firsts) < 2:
+            raise InputError(f"All images of {data.name} are copies of one. Give images that differ.")
+        everything, count = test.followed_by(train), min(max(1, len(test)), len(firsts) - 1)
+        everything = everything.take(with_rare_classes_first(everything.labels, count))
+        train, test = everything.take(slice(count, None)), everything.take(slice(count))
+    else:
+        trained_on = len(test) - len(unseen := test.without(train.contents))
+        test = unseen
+    repeats = len(data.train) + len(data.test) - len(train) - len(test) - trained_on
+    return replace(
+        data,
+        train=train,
+        test=test,
+        fingerprint=content_fingerprint(
+            data.classes, [(each.contents.tolist(), each.labels.tolist()) for each in (train, test)]
+        ),
+        notes=data.notes + copies_notes("images", repeats, trained_on, len(test)),
+        earlier_training={data.fingerprint: data.train.contents},
+    )
 
 
 def _in_folder(
@@ -182,7 +240,7 @@ def _digits() -> Any:
 
 
 def _content(table: Any) -> str:
-    """All labels and a spread of the images."""
+    """Return a digest of all labels and of a spread of the images, as release 0.2 fingerprinted a table."""
     spread = table[:: max(1, len(table) // 64)]["image"]
     return digest(_label_names(table), [cell and (cell["bytes"] or b"")[-256:].hex() for cell in spread])
 
@@ -211,7 +269,7 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: b
     for split in used:
         rows = np.flatnonzero([each is not None for each in labelled[split]])
         labels = np.array([number.get(each, number[each.casefold()]) for each in labelled[split] if each is not None])
-        splits.append(_shuffled(Split(tables[split], rows, labels)))
+        splits.append(_shuffled(Split(tables[split], rows, labels, image_hashes(tables[split])[rows])))
     if len(splits) == 1:
         splits = _divide(splits[0], len(classes))
     return ImageData(name, list(classes), splits[0], splits[1], fingerprint, notes)
@@ -232,7 +290,9 @@ def _without_classes(name: str, tables: dict[str, Any], fingerprint: str) -> Ima
     used = [tables[each] for each in names]
     if sum(map(len, used)) < 2:
         raise InputError(f"{name} has fewer than two images.")
-    splits = [_shuffled(Split(table, np.arange(len(table)), np.zeros(len(table), int))) for table in used]
+    splits = [
+        _shuffled(Split(each, np.arange(len(each)), np.zeros(len(each), int), image_hashes(each))) for each in used
+    ]
     train, test = splits if len(splits) == 2 else _divide(splits[0], 1)
     return ImageData(name, [], train, test, fingerprint, notes)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from prunelab.errors import InputError
 
@@ -18,25 +18,70 @@ OPEN_SCALE = (
     "some images' type sets no value for white, so it is taken as 1, 255 or 65,535, whichever fits the image, "
     "or else as its highest value"
 )
+Cell = dict[str, Any] | None  # an image's bytes or its path, as `datasets` holds them
+# By EXIF orientation. ImageOps.exif_transpose also writes the tags back, and fails on any of an unusual type.
+TRANSPOSITIONS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def open_image(cell: dict[str, Any] | None, row: int) -> Image.Image:
-    name = (cell or {}).get("path") or f"the image in row {row}"
+def open_image(cell: Cell, row: int) -> Image.Image:
     try:
-        if cell is None:
-            raise OSError("it is empty")
-        with Image.open(io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise OSError(f"it is over the limit of {MAX_PIXELS:,} pixels")
-            upright = ImageOps.exif_transpose(image)
-            # convert() would clip 16-bit grey to white, and round floats to black.
-            if _has_open_scale(image):
-                upright = Image.fromarray(_scaled(np.nan_to_num(np.asarray(upright), posinf=0, neginf=0)))
-            elif upright.mode.startswith("I"):
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGB")
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read {name}: {error}. Remove or replace it.") from error
+        return _decoded(cell)
+    except Exception as error:  # each of Pillow's decoders raises its own kinds
+        name = (cell or {}).get("path") or f"the image in row {row}"
+        raise InputError(f"Cannot read {name}: {_cause(error)}. Remove or replace it.") from error
+
+
+def fault_of(cell: Cell) -> str | None:
+    """Return why the image cannot be read, or None if it can."""
+    try:
+        _decoded(cell, is_trial=True)
+    except Exception as error:
+        return _cause(error)
+    return None
+
+
+def short_name(cell: Cell, row: int) -> str:
+    """Return an image's name for a report, which must not show the folders above the data."""
+    return "/".join(Path(path).parts[-2:]) if (path := (cell or {}).get("path")) else f"row {row}"
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, UnidentifiedImageError):
+        return "it is not an image"
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _decoded(cell: Cell, *, is_trial: bool = False) -> Image.Image:
+    if not cell or not (cell["bytes"] or cell["path"]):
+        raise OSError("it is empty")
+    with Image.open(io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise OSError(f"it is over the limit of {MAX_PIXELS:,} pixels")
+        if is_trial:
+            image.draft(None, (1, 1))  # a JPEG is then read whole, but decoded at an eighth of its size
+        upright = _upright(image)
+        # convert() would clip 16-bit grey to white, and round floats to black.
+        if _has_open_scale(image):
+            upright = Image.fromarray(_scaled(np.nan_to_num(np.asarray(upright), posinf=0, neginf=0)))
+        elif upright.mode.startswith("I"):
+            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        return upright.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # Pillow turns a TIFF upright here, and removes its tag
+    with suppress(Exception):  # a viewer also shows an image with damaged tags as it is stored
+        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in TRANSPOSITIONS:
+            return image.transpose(TRANSPOSITIONS[orientation])
+    return image
 
 
 def has_open_scale(file: Path) -> bool:

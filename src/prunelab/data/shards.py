@@ -37,12 +37,15 @@ def stored_features(file: str) -> Any:
         return datasets.Features.from_arrow_schema(parquet.read_schema(stream))
 
 
-def sampled_split(files: Any, features: Any, label: str | None, size: int) -> Any:
-    """About `size` bytes of the `files`. Whole shards, unless the `label` column shows them to be sorted by class."""
+def sampled_split(files: Any, features: Any, label: str | None, size: int, cache: str | None = None) -> Any:
+    """About `size` bytes of the `files`. Whole shards, unless the `label` column shows them to be sorted by class.
+
+    `cache` is the folder for local files, whose name changes with their content.
+    """
     count = max(1, size // max(1, xgetsize(files[0])))
     chosen = [files[index] for index in sorted(np.random.default_rng(0).permutation(len(files))[:count])]
     if label and len(chosen) < len(files):
-        path = data_cache() / f"sample-{digest(list(files), files.origin_metadata, size)}.arrow"
+        path = Path(cache or data_cache()) / f"sample-{digest(list(files), files.origin_metadata, size)}.arrow"
         if not path.exists():
             sample = _labels(_row_groups(chosen, label))
             # Reading every label of a large set takes thousands of requests.
@@ -52,7 +55,7 @@ def sampled_split(files: Any, features: Any, label: str | None, size: int) -> An
                     _write(path, _stratified(groups, everything, len(sample) / everything.total()), features)
         if path.exists():
             return datasets.Dataset.from_file(str(path))
-    return datasets.load_dataset("parquet", data_files=chosen, features=features, split="train")
+    return datasets.load_dataset("parquet", data_files=chosen, features=features, split="train", cache_dir=cache)
 
 
 def _open(file: str) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prunelab.data.columns import layout_of, prompt_columns, usual_role
-from prunelab.data.hub import Kept, declared_classes, kept_tables, tables_in
+from prunelab.data.hub import Kept, arrow_cache, declared_classes, kept_tables, tables_in
 from prunelab.data.notes import BrokenRowError, Notes
 from prunelab.data.records import (
     JSON_ENDINGS,
@@ -131,7 +131,7 @@ def _hub_records(name: str, config: str | None, settings: ReadSettings, notes: N
     def load() -> dict[str, Any]:
         import datasets
 
-        splits = datasets.load_dataset(name, config)
+        splits = datasets.load_dataset(name, config, cache_dir=arrow_cache(name))
         split = next(each for each in ("validation", "test", *splits) if each in splits)
         return {str(split): splits[split]}
 

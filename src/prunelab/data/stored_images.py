@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from prunelab.data.hub import kept_tables
+from prunelab.data.hub import arrow_cache, kept_tables
 from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES
 from prunelab.errors import InputError
 
@@ -23,16 +23,17 @@ def _tables(name: str, sampling: Sampling, size: int, unlabelled: bool) -> dict[
 
     from prunelab.data.shards import sampled_split, stored_features
 
+    cache = arrow_cache(name)
     if Path(name).is_file():
-        return {"all": datasets.Dataset.from_parquet(name)}
-    builder = datasets.load_dataset_builder(name)
+        return {"all": datasets.Dataset.from_parquet(name, cache_dir=cache)}
+    builder = datasets.load_dataset_builder(name, cache_dir=cache)
     shards = {str(split).casefold(): files for split, files in (builder.config.data_files or {}).items()}
     shards = {split: files for split, files in shards.items() if split in TRAIN_NAMES + TEST_NAMES}
     if sampling == "whole" or builder.name != "parquet" or all(len(files) == 1 for files in shards.values()):
-        return {str(split).casefold(): table for split, table in datasets.load_dataset(name).items()}
+        return {str(split).casefold(): table for split, table in datasets.load_dataset(name, cache_dir=cache).items()}
     features = builder.info.features or stored_features(next(iter(shards.values()))[0])
     label = _columns(name, features, unlabelled)[1] if sampling == "classes" else None
-    return {split: sampled_split(files, features, label, size) for split, files in shards.items()}
+    return {split: sampled_split(files, features, label, size, cache) for split, files in shards.items()}
 
 
 def _columns(name: str, features: Any, unlabelled: bool) -> tuple[str, str | None]:

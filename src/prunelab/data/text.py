@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from prunelab.data.documents import ALSO_TESTED, KEPT_KEYS, document, file_text, text_files
+from prunelab.data.folders import refuse_bare_encoding
 from prunelab.data.hub import Kept, reaching
 from prunelab.data.notes import Notes
 from prunelab.data.overlap import HeldOutTexts
-from prunelab.data.records import plain
+from prunelab.data.records import ending_of, plain
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.progress import SILENT, Progress
@@ -105,6 +106,7 @@ def token_windows(
     notes = notes or Notes(source, path.name)
     if is_file:
         encoding, files = "utf-8" if source == BUILT_IN else encoding, text_files(path, held_out, notes)
+        refuse_bare_encoding([each for each in files if ending_of(each) != ".parquet"], encoding, path)
         text = "\n\n".join(file_text(each, tokenizer, encoding, notes, tested) for each in files)
         tokens = _tokens(_without_tested_lines(_text_pieces(text, seed), tested, notes), tokenizer, wanted)
     else:

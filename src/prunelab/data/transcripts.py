@@ -6,10 +6,11 @@ from itertools import product
 from pathlib import Path
 from unicodedata import normalize
 
-from prunelab.data.fields import RECORD_ENDINGS, listed_files, texts_by_role
-from prunelab.data.folders import note_skipped, relative_names
+from prunelab.data.fields import RECORD_ENDINGS, is_text_table, listed_files, texts_by_role
+from prunelab.data.folders import is_hidden, note_skipped, refuse_bare_encoding, relative_names
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
-from prunelab.data.records import columns_of, ending_of
+from prunelab.data.records import Record, columns_of, ending_of
+from prunelab.data.splits import usual_name
 from prunelab.errors import InputError
 from prunelab.files import read_text
 
@@ -24,8 +25,7 @@ Transcripts = dict[Path, str | None]
 
 def table_transcripts(table: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> Transcripts:
     """In the table's order. Its paths start from its own folder."""
-    chosen = {ROLES[role]: name for role, name in columns.items()}
-    records, roles = listed_files(table, encoding, {"audio": FILE_NAMES, "transcript": TRANSCRIPT_NAMES}, chosen, notes)
+    records, roles = _roles(table, encoding, columns, notes)
     notes.unused([each for each in columns_of(records) if each not in roles])
     found: Transcripts = {}
     for record in records:
@@ -38,6 +38,32 @@ def table_transcripts(table: Path, encoding: str, columns: Mapping[str, str], no
     if not found:
         raise InputError(f"{notes.source} lists no recordings. Add a row for each, or give another table.")
     return found
+
+
+def split_tables(root: Path, encoding: str, columns: Mapping[str, str]) -> dict[str, Path]:
+    """Return the tables of recordings that are named after a split, as Common Voice's train.tsv and test.tsv are."""
+
+    def lists_recordings(table: Path) -> bool:
+        try:
+            return "audio" in _roles(table, encoding, columns, Notes(str(table), table.name))[1].values()
+        except InputError:  # any other table may lie beside the recordings, and is then named as skipped
+            return False
+
+    tables = [each for each in sorted(root.iterdir()) if ending_of(each) in RECORD_ENDINGS and not is_hidden(each.name)]
+    if any(map(_is_metadata, tables)):
+        return {}
+    found = {each.name: each for each in tables if usual_name(each.name) and lists_recordings(each)}
+    refuse_bare_encoding(list(filter(is_text_table, found.values())), encoding, root)
+    return found
+
+
+def _roles(table: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> tuple[list[Record], dict[str, str]]:
+    chosen = {ROLES[role]: name for role, name in columns.items()}
+    return listed_files(table, encoding, {"audio": FILE_NAMES, "transcript": TRANSCRIPT_NAMES}, chosen, notes)
+
+
+def _is_metadata(file: Path) -> bool:
+    return file.name.casefold().startswith("metadata.") and ending_of(file) in RECORD_ENDINGS
 
 
 def _listed_file(folder: Path, name: str | None) -> Path:
@@ -63,9 +89,7 @@ def folder_transcripts(
     root: Path, files: Sequence[Path], encoding: str, columns: Mapping[str, str], notes: Notes
 ) -> Transcripts:
     """From metadata tables, or else LibriSpeech's lists, or else NAME.txt."""
-    tables = [
-        each for each in files if each.name.casefold().startswith("metadata.") and ending_of(each) in RECORD_ENDINGS
-    ]
+    tables = list(filter(_is_metadata, files))
     if columns and not tables:
         raise InputError(f"--columns is given, but {notes.source} holds no metadata.csv. Give the table itself.")
     found: Transcripts = {}
@@ -88,6 +112,7 @@ def folder_transcripts(
         if beside and not found[file]:
             found[file] = " ".join(read_text(beside, MAX_TRANSCRIPT_MIB, encoding).split()) or None
             used.add(beside)
+    refuse_bare_encoding(sorted(filter(is_text_table, used - found.keys())), encoding, root)
     skipped = [each for each in files if each not in used]
     if not found:
         held = f", only {relative_names(skipped, root)}" if skipped else ""

@@ -4,6 +4,8 @@ from functools import partial
 from pathlib import Path
 
 from prunelab.checkpoints import Checkpoints
+from prunelab.data.readable import Readability
+from prunelab.data.roles import unseen_test_images
 from prunelab.exports.formats import export
 from prunelab.exports.side_files import copy_side_files
 from prunelab.files import Json, cache_dir, digest
@@ -32,12 +34,13 @@ def _fitting_cell(context: Context, spec: FinetuneSpec) -> Cell[FinetuneResult]:
     source = base_source(context)
     data = image_data(context, spec.data, spec, whole=True)
     context.pin("data", spec.data, data.fingerprint)
+    note, earlier = context.progress.note, source.record.get("training") if source else None
+    held_out = unseen_test_images(data, earlier, spec.test_size, Readability(note), note).take(slice(spec.test_size))
 
     def compute(checkpoints: Checkpoints) -> FinetuneResult:
         model, training = fit(
             context, source, data, spec, pick_dtype(spec.dtype, context.device), spec.seed, checkpoints
         )
-        held_out = data.test.take(slice(spec.test_size))
         accuracy = accuracy_of(model, held_out, spec.batch_size, context.progress)
         with exporting.destination_of(context, spec).drafting() as draft:
             _save(model, source, draft, {"training": training, "run": context.run.id})

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.images import ImageData, Split
-from prunelab.data.roles import training_images
+from prunelab.data.readable import Readability
+from prunelab.data.roles import training_images, training_record
+from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.classifier_head import with_head
 from prunelab.models.devices import dtype_name, halving
@@ -41,6 +43,9 @@ def fit(
 ) -> tuple[ImageModel, Json]:
     """The model, and the record of the images that it has now seen."""
     images, progress, given = training_images(data, settings.train_size), workspace.progress, workspace.cache.given
+    images = Readability(progress.note).first(images, len(images))
+    if not len(images):
+        raise InputError(f"None of the training images in {data.name} can be read. Save them again as JPEG or PNG.")
     if settings.train_size and len(images) < settings.train_size:
         progress.note(f"The data has only {len(images)} training images.")
     workspace.record(dtype=dtype_name(dtype))
@@ -62,9 +67,7 @@ def fit(
         return model
 
     model = halving(attempt, settings.batch_size, progress.note, MEMORY_REMEDY)
-    earlier = source.record.get("training", {}) if source else {}
-    seen = max(len(images), earlier["train_size"] if earlier.get("data_fingerprint") == data.fingerprint else 0)
-    return model, {"data_fingerprint": data.fingerprint, "train_size": seen}
+    return model, training_record(data, images, source.record.get("training") if source else None)
 
 
 def accuracy_of(model: ImageModel, images: Split, batch_size: int, progress: Progress) -> Rate:

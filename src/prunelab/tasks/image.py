@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,11 +11,12 @@ from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.images import ImageData, Split, load_images
+from prunelab.data.pixels import short_name
 from prunelab.data.roles import assign_roles
 from prunelab.errors import InputError
 from prunelab.files import Json, digest
 from prunelab.models.base import Model
-from prunelab.models.classes import match_classes
+from prunelab.models.classes import CHECKED_EXAMPLES, checked_pairing, match_classes
 from prunelab.models.devices import dtype_name, pick_dtype, storage_for
 from prunelab.models.image import ImageModel, load_backbone, load_image_model, new_digits_vit
 from prunelab.models.inputs import Input
@@ -68,8 +68,7 @@ def class_names(data: ImageData, split: Split) -> list[str]:
 
 def shown_image(data: ImageData, split: Split, place: int) -> Shown:
     one = split.take([place])
-    path = one.table[int(one.rows[0])]["image"].get("path")
-    name = "/".join(Path(path).parts[-2:]) if path else f"row {one.rows[0]}"
+    name = short_name(one.cells()[0], int(one.rows[0]))
     return Shown(name, next(iter(class_names(data, one)), None), one.images()[0])
 
 
@@ -104,13 +103,14 @@ class ImageTask(ComparedTask):
             self.data = self.data.without_classes()
             self.head_outputs, guesses = self._matched_classes(spec.model)
         sizes = (spec.test_size, spec.calibration_size, spec.proxy_size * searches)
-        self.roles = assign_roles(self.data, self.record.get("training"), *sizes, development)
-        self._slot = "held out"
-        for text in guesses + self.roles.notes:
+        self.roles = assign_roles(self.data, self.record.get("training"), *sizes, development, progress.note)
+        self._slot, self.batch_size = "held out", spec.batch_size or (64 if device.type == "cpu" else 256)
+        if guesses and self._has_head_and_classes:
+            self.head_outputs, guesses = self._checked_classes(guesses)
+        for text in guesses:
             progress.note(text)
         self.identity = digest(self.fingerprint, self.data.fingerprint, dtype_name(dtype), sizes, spec.batch_size)
         workspace.record(dtype=dtype_name(dtype), held_out=digest(self.data.fingerprint, len(self.roles.held_out)))
-        self.batch_size = spec.batch_size or (64 if device.type == "cpu" else 256)
 
     @staticmethod
     def open(source: Source) -> ImageModel:
@@ -130,6 +130,14 @@ class ImageTask(ComparedTask):
         if not self.data.classes and self.model.labels:
             return [0], ["The images have no classes, so only agreement with the dense model is measured."]
         return match_classes(self.model.labels or [], self.data.classes or ["any"], name)
+
+    def _checked_classes(self, guesses: list[str]) -> tuple[list[int], list[str]]:
+        """Test a guess at the classes' outputs against what the original model predicts."""
+        images = self.roles.readability.first(self.data.train, CHECKED_EXAMPLES)
+        pixels = decoded(images, self.model.preprocess, self.dtype, self.workspace.progress)
+        predicted = self.outputs(self.model.logits, pixels).argmax(1).numpy()
+        guess = self.head_outputs, guesses
+        return checked_pairing(self.model.labels or [], self.data.classes, guess, images.labels, predicted)
 
     @property
     def chance(self) -> float:
@@ -206,7 +214,7 @@ class ImageTask(ComparedTask):
             warnings.append(
                 f"The pruned model is at chance. Try a lower sparsity{', or --method reconstruct' * is_scored}."
             )
-        return replace(outcome, warnings=warnings)
+        return replace(outcome, warnings=outcome.warnings + warnings)
 
 
 class BackboneTask(ImageTask):

@@ -36,11 +36,8 @@ class ImageTextTask(TowersTask):
         settings = self.spec.model_copy(update={"columns": columns})  # the others are those of its calibration
         self.data = image_data(self.workspace, self.data_name, settings, unlabelled=True)
         self.workspace.pin("data", self.data_name, self.data.fingerprint)
-        self.roles = assign_roles(
-            self.data, None, self.spec.test_size, calibration_size(self.spec, self.rules), 0, self.development_size
-        )
-        for note in self.roles.notes:
-            self.workspace.progress.note(note)
+        sizes = self.spec.test_size, calibration_size(self.spec, self.rules), 0, self.development_size
+        self.roles = assign_roles(self.data, None, *sizes, self.workspace.progress.note)
         self.sentences = re.split(r"(?<=[.?!])\s+", BUILT_IN_TEXT.read_text(encoding="utf-8").strip())
         self.prompts = [PROMPT.format(name.replace("_", " ")) for name in self.data.classes]
 
