@@ -50,7 +50,7 @@ async def test_finished_runs_give_their_results_events_and_reports(stored):
             leaves(run.typed_result().model_dump(mode="json")),
         )
         assert written.items() <= leaves(run.document()).items()
-        assert {key: value for key, value in written.items() if key.strip(".") not in RETIRED}.items() <= read.items()
+        assert {key: value for key, value in written.items() if key not in RETIRED}.items() <= read.items()
         if run.spec.kind == "probe":
             rows = [json.loads(line) for line in (run.path / "items.jsonl").read_text().splitlines()]
             assert [each.model_dump(mode="json", exclude_unset=True) for each in read_rows(run)] == rows != []

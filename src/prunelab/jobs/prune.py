@@ -144,7 +144,7 @@ class Pruning:
             auto=self.choice,
             steps=pruned.steps,
             left_whole=self.whole,
-            notes=[*(note for step in pruned.steps for note in step.notes), *pruned.notes, *outcome.notes],
+            notes=[*(note for step in pruned.steps for note in step.notes), *pruned.notes],
             warnings=warnings,
             measure=outcome.measure,
             general=general.of(pruned.model) if general else None,

@@ -77,7 +77,7 @@ class CutVocabulary(Step[VocabularySpec]):
 
         lengths = torch.tensor(list(map(len, vocabulary.pieces(chosen(text[:split])))))
         growth = float(lengths[text[split:]].float().mean()) - 1
-        general = {kind: torch.tensor(_token_ids(model, texts)) for kind, texts in general_texts().items()}
+        before = _general_token_counts(model)
         kept = np.array(self.inputs.checkpoints.remembered("kept", list[int], lambda: chosen(text).tolist()))
         changes, edits = _changes(model, torch.from_numpy(kept[kept < rows]))
         install(changes)
@@ -90,8 +90,9 @@ class CutVocabulary(Step[VocabularySpec]):
         model.spelling = model.spelling.then(spelling) if model.spelling else spelling
         model.tokenizer = vocabulary.cut(kept)
         vars(model).pop("example", None)  # which may be cached in the old tokens
-        pieces = spelling.lengths.float()
-        others = ", ".join(f"{float(pieces[ids].mean()) - 1:.0%} for {kind}" for kind, ids in general.items())
+        others = ", ".join(
+            f"{count / before[kind] - 1:.0%} for {kind}" for kind, count in _general_token_counts(model).items()
+        )
         summary = (
             f"{_rows(model):,} of the {rows:,} tokens stay. New text like yours takes {growth:.1%} more tokens. "
             f"In general text that is {others}."
@@ -130,8 +131,12 @@ def removable_share(model: ReadsText) -> float:
     return 1 - len(Vocabulary(model.tokenizer).required(_named_ids(model))) / _rows(model)
 
 
-def _token_ids(model: ReadsText, texts: list[str]) -> list[int]:
-    return [token for text in texts for token in model.tokenizer(text, add_special_tokens=False)["input_ids"]]
+def _general_token_counts(model: ReadsText) -> dict[str, int]:
+    """Return how many tokens the model's tokenizer needs for each kind of general text."""
+    return {
+        kind: sum(map(len, model.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]))
+        for kind, texts in general_texts().items()
+    }
 
 
 def _rows(model: Model) -> int:

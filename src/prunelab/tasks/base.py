@@ -57,7 +57,6 @@ class Outcome:
     dense: Figures
     pruned: Figures
     summary: str = ""  # the change in quality, for the model card
-    notes: list[str] = field(default_factory=list)
     drop: Difference | None = None
     test_size: int | None = None
     per_example: Correct | None = None

@@ -217,5 +217,5 @@ class EmbedderTask(TextTask):
         outputs = self.held_out_outputs(model)
         if not self._is_scored:
             return Judged(outputs)
-        cosines = torch.cosine_similarity(outputs[::2], outputs[1::2])
-        return Judged(outputs, None, "spearman", partial(_spearman, cosines, self.held_out))
+        similarities = self.model.similarities(outputs[::2], outputs[1::2])
+        return Judged(outputs, None, "spearman", partial(_spearman, similarities, self.held_out))

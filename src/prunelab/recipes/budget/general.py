@@ -17,7 +17,8 @@ class GeneralDistance:
         limit = task.dense().position_limit
         texts = [text for passages in general_texts().values() for text in passages]
         rows = sorted(
-            (torch.tensor(ids[:limit]) for ids in task.tokenizer(texts)["input_ids"] if len(ids) > 1), key=len
+            (torch.tensor(ids[:limit]) for ids in task.tokenizer(texts, verbose=False)["input_ids"] if len(ids) > 1),
+            key=len,
         )
         # Every token but the first is predicted, and so counts.
         examples = Calibration.of_conversations([(row, torch.arange(len(row)) > 0) for row in rows], ())
