@@ -43,8 +43,8 @@ class FusionSettings(SearchSettings):
     """What ranks the units: magnitude, or another of the structure's baselines."""
     weights: Annotated[str, one_of("weights", "shared", "per-block")] = "shared"
     """The features' weights: shared by all blocks, or per-block, so that blocks may keep different shares."""
-    racing: bool = True
-    """Drop a candidate as soon as it clearly trails. That is faster, and can cost a few points."""
+    racing: bool = False
+    """Drop a candidate as soon as it clearly trails. That is faster, and can hide an escape of a few points."""
 
 
 class StudySettings(FusionSettings):
