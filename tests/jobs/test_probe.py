@@ -6,12 +6,11 @@ import pytest
 import prunelab
 from prunelab.report.items import read_items
 from tests import tiny
-from tests.jobs.reports import assert_warnings_lead_the_report
 from tests.processes import events
 
 
 def test_a_sweep_asks_the_dense_model_once_and_stores_every_question(probe_spec):
-    result = prunelab.run(probe_spec, method="wanda,magnitude", sparsity="0,0.6", max_open_drop=1)
+    result = prunelab.run(probe_spec, method="wanda,magnitude", sparsity="0,0.6", max_open_drop="100%")
     run = prunelab.open_run()
     assert [(each["method"], each["sparsity"], each["items"]) for each in result["results"]] == [
         (method, sparsity, 10) for method in ("wanda", "magnitude") for sparsity in (0, 0.6)
@@ -25,8 +24,32 @@ def test_a_sweep_asks_the_dense_model_once_and_stores_every_question(probe_spec)
         "inconclusive",
         None,
     )
-    assert result["warnings"] == ["--max-open-drop 1 allows 100 points. For one point, write 1%."]
-    assert_warnings_lead_the_report(result)
+    assert (result["gate"]["verdict"], result["gate"]["passed"]) == ("undecided", False)
+
+
+def test_the_blind_baseline_is_what_the_model_picks_when_the_file_has_no_passages(probe_spec):
+    rows = [
+        {"question": f"Who keeps lock {n}?", "answer": name, "options": ["Ada", "Ben", "Cy", "Dov"]}
+        for n, name in enumerate(["Ada", "Ben", "Cy", "Dov"] * 2)
+    ]
+    Path("closed.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    Path("open.jsonl").write_text("\n".join(json.dumps(each | {"context": f"{each['answer']} does."}) for each in rows))
+    (closed,) = prunelab.run(probe_spec, data="closed.jsonl", recovery=False)["results"]
+    expected = {item.id: item for item in read_items(prunelab.open_run())}
+    (found,) = prunelab.run(probe_spec, data="open.jsonl", recovery=False)["results"]
+    for item in read_items(prunelab.open_run()):
+        assert item.dense.blind.sums == pytest.approx(expected[item.id].dense.choice.sums, abs=1e-3)
+        assert item.pruned.blind.sums == pytest.approx(expected[item.id].pruned.choice.sums, abs=1e-3)
+    assert found["blind"] == {"dense": closed["dense"]["choice"], "pruned": closed["pruned"]["choice"]}
+    assert closed["blind"] == {"dense": None, "pruned": None}
+
+
+def test_a_question_that_is_repeated_counts_once(probe_spec):
+    rows = ["Who rang?,Ada", "who  RANG?,Ada", "Who left?,Ben", "Who stayed?,Cy"] * 20
+    Path("quiz.csv").write_text("\n".join(["question,answer", *rows]))
+    result = prunelab.run(probe_spec, data="quiz.csv", recovery=False)
+    assert result["results"][0]["items"] == 3
+    assert "77 of the questions repeat another one, and are left out." in result["notes"]
 
 
 def test_an_exported_model_probes_like_one_pruned_on_the_spot(probe_spec, prune_spec):
@@ -86,3 +109,27 @@ def test_the_example_never_comes_from_the_questions_own_passage():
         example.passage != item.question.passage
         for example, item in zip(examples_for(questions.questions, items, 0), items, strict=True)
     )
+
+
+CHORES = [f"Explain why crew {n} repaints the north pier every spring." for n in range(12)]
+
+
+def test_prompts_that_are_probed_do_not_calibrate_the_pruning(probe_spec):
+    others = [f"Cargo list {n}: rope, tar, forty barrels of herring and a crate of lamps." for n in range(12)]
+    for name, lines in (("asked", CHORES), ("others", others), ("mixed", [*map(str.upper, CHORES), *others])):
+        Path(f"{name}.jsonl").write_text("\n".join(json.dumps({"text": each}) for each in lines))
+    spec = probe_spec | {"data": "asked.jsonl", "limit": None, "window": 32}
+    clean, mixed = (prunelab.run(spec, calibration=f"{name}.jsonl") for name in ("others", "mixed"))
+    calibrations = [prunelab.open_run(each["run"]).provenance["inputs"]["calibration text"] for each in (clean, mixed)]
+    assert calibrations[0]["fingerprint"] == calibrations[1]["fingerprint"]
+    with pytest.raises(prunelab.InputError, match="calibrat"):
+        prunelab.run(spec, calibration="asked.jsonl")
+
+
+def test_prompts_that_calibrated_an_export_are_not_probed(probe_spec, prune_spec):
+    Path("notes.txt").write_text("\n".join(CHORES * 3))
+    prunelab.run(prune_spec, method="wanda", calibration="notes.txt", calibration_samples=100, out="out")
+    Path("asked.txt").write_text("\n".join([*CHORES[:4], "Name a fish that lives in very cold water."]))
+    result = prunelab.run(probe_spec, method=[], sparsity=[], pruned="out", data="asked.txt")
+    assert result["results"][0]["items"] == 1
+    assert "4 prompts are left out, since they calibrated the pruning." in result["notes"]

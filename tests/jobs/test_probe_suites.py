@@ -47,7 +47,9 @@ def test_several_models_share_one_dense_run_and_one_summary(spec, llama, other):
     assert [same["divergence"][key] for key in keys] == [0, 0, 1, 1, None]
     assert (far["divergence"]["kl"] > 0.1, far["divergence"]["same_reply"]) == (True, 0)
     assert {name: each["prompts"] for name, each in far["by_source"].items()} == {"more.jsonl": 1, "prompts.txt": 5}
-    assert [each.partition(":")[0] for each in result["gate"]["failures"]] == [f"prompts, {far['label']}"]
+    missed, too_few = result["gate"]["failures"]
+    assert (missed.startswith(f"prompts, {far['label']}:"), "above 0.01" in missed) == (True, True)
+    assert too_few.startswith("prompts, copy/other: it takes 10 distinct prompts")
     assert len(stages("Replying: dense")) == 1
     run = prunelab.open_run()
     assert [row[0] for row in outline_of(run.typed_result()).table.rows] == [far["label"], "copy/other"]
@@ -91,14 +93,25 @@ def test_another_vocabulary_and_template_are_named_and_no_kl_is_guessed(spec):
 
 def test_a_prompt_too_long_is_named_and_a_gate_without_its_data_is_refused(spec, llama):
     Path("prompts.txt").write_text("Rain. " * 900 + "\nSun.")
-    result = prunelab.run(spec, pruned=llama, beams=3, timeout=5)
+    result = prunelab.run(spec, pruned=llama)
     notes = " ".join(result["notes"])
     assert (result["results"][0]["items"], "1 prompts are left out" in notes) == (1, True)
-    assert ("Ignored: --beams" in notes, "Ignored: --timeout" in notes) == (True, True)
     with pytest.raises(prunelab.InputError, match="need questions with answers"):
         prunelab.run(spec, pruned=llama, max_open_drop=0.1)
     with pytest.raises(prunelab.InputError, match="need prompts"):
         prunelab.run(spec, pruned=llama, data="builtin", max_kl=0.1)
+
+
+def test_only_distinct_prompts_that_fit_can_pass_a_gate(spec, llama):
+    def gate(*lines):
+        Path("prompts.txt").write_text("\n".join(lines))
+        result = prunelab.run(spec, pruned=llama, max_kl=0.1, max_new_tokens=2)
+        return result["results"][0]["items"], result["gate"]["verdict"]
+
+    short = [f"Count to {n}." for n in range(12)]
+    assert gate(*short) == (12, "met")
+    assert gate(*["Say hello.", "say  HELLO.", "Say goodbye."] * 15) == (2, "undecided")
+    assert gate(*short, *(f"{n} " + "Rain. " * 900 for n in range(13))) == (12, "undecided")
 
 
 def test_all_three_suites_in_one_run(spec, llama, other):
@@ -127,7 +140,7 @@ def test_all_three_suites_in_one_run(spec, llama, other):
 
 
 def test_a_small_file_gets_the_options_that_it_allows(spec, llama):
-    Path("few.csv").write_text("question,answer\nWho?,Anna\nWhere?,Oslo\nWhen?,May\n")
+    Path("few.csv").write_text("question,answer\nWho?,Anna\nWhere?,Oslo\nWhich river?,Nile\n")
     result = prunelab.run(spec, pruned=llama, data="few.csv", recovery=False)
     assert result["results"][0]["chance"] == pytest.approx(1 / 3)
     assert "3 questions have fewer than 4 options" in " ".join(result["notes"])

@@ -1,5 +1,6 @@
 """How often the host waits for the second device, and how many shapes attention takes."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -41,7 +42,11 @@ def test_a_decoding_pass_waits_once_and_a_pass_of_prompts_never(family, card, mo
 
     monkeypatch.setattr(reader, "_forward", counted)
     asker = Asker(InProcess(model, reader), Prompter(model.tokenizer, Prompts()), Decoding(12, beams=3, samples=4))
-    asker.ask(make_items(load_questions(["builtin"])[0], 6, 0), [None] * 6)
+    items = make_items(load_questions(["builtin"])[0], 6, 0)
+    # One passage for all of them makes a row that fills up while they are decoded.
+    questions = [replace(item.question, passage=items[0].question.passage) for item in items]
+    queries = [asker.query(replace(item, question=each)) for item, each in zip(items, questions, strict=True)]
+    asker.backend.answer(queries, asker.prompter, asker.decoding)
     assert sum(each["decodes"] for each in passes) == 11
     for before, after in pairwise(passes):
         assert after["waits"] - before["waits"] == after["decodes"]

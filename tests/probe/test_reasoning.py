@@ -22,6 +22,8 @@ def marked(text, gold):
         ("1,000 in all", "1000", "1,000", True),
         ("1000 in all", "1,000", "1000", True),
         ("It falls to -5", "5", "-5", False),
+        ("She has twelve left.", "12", "12", True),
+        ("It is \\boxed{4}", "four", "4", True),
         ("No idea", "18", "", False),
         ("So $\\boxed{18}$. That took 3 steps.", "18", "18", True),
         ("#### 18\nQuestion: what is 2 + 2?", "18", "18", True),

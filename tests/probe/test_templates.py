@@ -2,17 +2,14 @@
 
 import re
 from itertools import groupby
-from pathlib import Path
 
 import pytest
 
-import prunelab
 from prunelab.calibration.answers import CalibrationQuestions
 from prunelab.data.questions import Question
 from prunelab.probe.prompts import Prompter
 from prunelab.specs.probing import Prompts
 from tests import tiny
-from tests.processes import events, resume_here
 
 EACH = "{{{{ bos_token }}}}{{% for m in messages %}}{}{{% endfor %}}{{{{ {!r} if add_generation_prompt }}}}"
 TEMPLATES = {
@@ -74,14 +71,3 @@ def test_every_answer_is_marked_and_nothing_else(prompter):
 def test_a_template_that_takes_questions_only_still_asks():
     template = "{{ raise_exception('one turn only') if messages | length > 1 }}" + tiny.TEMPLATE
     assert Prompter(tiny.tokenizer(template), Prompts()).text(QUESTIONS[0]).endswith('assistant: The answer is "')
-
-
-def test_a_run_that_was_asked_without_the_space_is_asked_again_on_resume(probe_spec, monkeypatch):
-    model = tiny.language_model()
-    model.tokenizer.chat_template = TEMPLATES["puts a space before a reply"]
-    model.save(Path("model"))
-    with monkeypatch.context() as earlier:
-        earlier.setattr(Prompter, "opening", "")
-        run = prunelab.open_run(prunelab.run(probe_spec, model="model", limit=2, recovery=False)["run"])
-    (run.path / "result.json").unlink()
-    assert (resume_here(run)["status"], len(events(run, "cell_started"))) == ("done", 4)

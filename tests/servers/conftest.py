@@ -6,15 +6,14 @@ import torch
 from prunelab.probe.servers import client
 from prunelab.probe.servers.opening import serving
 from prunelab.specs.probing import ServerSettings
-from prunelab.specs.urls import KEY_VARIABLES
+from prunelab.specs.urls import KEY_VARIABLE
 from tests.gguf_files import tiny_gguf
 from tests.servers import plain
 
 
 @pytest.fixture(autouse=True)
 def no_keys_and_short_waits(monkeypatch):
-    for name in KEY_VARIABLES:
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv(KEY_VARIABLE, raising=False)
     monkeypatch.setattr(client, "FIRST_WAIT", 0.001)
 
 

@@ -34,7 +34,7 @@ def served(request, damaged_file, url, opened):
         name = name or stack.enter_context(listening(forwarding(url, "/v1/"))).url + "/v1"
         with mock.patch.dict(os.environ, PRUNELAB_API_KEY=KEY):
             backend, notes = stack.enter_context(opened(name))
-        assert notes == []
+        assert notes == backend.mismatches == []
         yield backend
 
 
@@ -93,7 +93,7 @@ def test_what_does_not_fit_is_an_error(served, words, budget):
 def test_its_key_is_checked_although_it_lists_its_models_to_anyone(url, monkeypatch):
     with pytest.raises(InputError, match=r"needs a key.*PRUNELAB_API_KEY"):
         describe(url, ServerSettings())
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("PRUNELAB_API_KEY", KEY)
     assert describe(url, ServerSettings()).label == f"damaged.gguf at {url.removeprefix('http://')}"
 
 

@@ -52,13 +52,16 @@ def test_following_a_completions_server(most, opened):
         assert (own.reply, own.ended) == plain.greedy(plain.damaged(), reference.prompt, 12)
 
 
-def test_another_template_and_tokenizer_are_noted(opened):
+def test_another_template_and_tokenizer_are_mismatches(opened):
     model = tiny.language_model()
     model.tokenizer = tiny.tokenizer("{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}")
     model.tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True
-    with listening(vllm(model, most=2048)) as server, opened(server.url) as (_, notes):
-        assert "own tokenizer differs" in notes[0]
-        assert "own chat template writes" in notes[1] and "[INST] Hello?" in notes[1]
+    with listening(vllm(model, most=2048)) as server, opened(server.url) as (backend, _):
+        tokenizer, template = backend.mismatches
+    assert tokenizer.startswith("its tokenizer makes the tokens")
+    assert template.startswith("its chat template writes") and "[INST] Hello?" in template
+    with listening(vllm(plain.damaged(), most=2048)) as server, opened(server.url) as (backend, _):
+        assert backend.mismatches == []
 
 
 def test_a_completions_server_with_too_little_context(opened):
@@ -84,6 +87,7 @@ def test_a_server_with_its_own_template_is_sent_chats(continues, says, expected,
         (reply,) = backend.answer([query], plain.prompter(), Decoding(8))
     assert (reply.greedy, reply.listed, reply.scores) == (Completion(expected, True), Completion(expected, True), None)
     assert not backend.capabilities
+    assert backend.mismatches[0].startswith("its chat template makes a one-word chat 9 tokens long")
     assert "own chat template" in note and ("It continues a begun reply" in note) == continues
     path, body, _ = server.requests[-1]
     assert (path, body["temperature"]) == ("/v1/chat/completions", 0)

@@ -14,10 +14,11 @@ import torch
 from prunelab.errors import InputError, RunError
 from prunelab.models.random_weights import trained_tokenizer
 from prunelab.probe.backends.base import Decoding
+from prunelab.probe.prompts import Prompter
 from prunelab.probe.servers import process
-from prunelab.probe.servers.opening import describe
+from prunelab.probe.servers.opening import describe, serving
 from prunelab.specs.catalogue import is_served
-from prunelab.specs.probing import ServerSettings
+from prunelab.specs.probing import Prompts, ServerSettings
 from tests import tiny
 from tests.gguf_files import needs_llama_cpp, tiny_gguf, write_gguf
 from tests.processes import until
@@ -176,14 +177,38 @@ def test_scores_that_are_not_finite_are_an_error(opened):
 
 
 @needs_llama_cpp
-def test_its_own_template_is_noted_but_not_used(opened):
+def test_its_own_template_is_a_mismatch_and_not_used(opened):
     template = "{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
     model, query = plain.dense(), plain.queries()[0]
     write_gguf(model.module, tiny.tokenizer(template), "own.gguf", "gpt-2", "f32")
-    with opened("own.gguf") as (backend, notes):
+    with opened("own.gguf") as (backend, _):
         (reply,) = backend.answer([query], plain.prompter(), Decoding(4))
     assert reply.greedy == plain.completion(model, query.prompt, 4)
-    assert any("own chat template writes" in each and "[INST] Hello?" in each for each in notes)
+    assert any("chat template writes" in each and "[INST] Hello?" in each for each in backend.mismatches)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        ("{% set messages = messages[-1:] %}", "its chat template writes"),
+        ("{% if 'Hello' in messages[-1].content %}{{ raise_exception('No.') }}{% endif %}", "template is broken"),
+    ],
+)
+def test_a_template_that_forgets_earlier_turns_or_fails_is_a_mismatch(opened, start, words):
+    model = plain.dense()
+    write_gguf(model.module, tiny.tokenizer(start + model.tokenizer.chat_template), "own.gguf", "gpt-2", "f32")
+    with opened("own.gguf") as (backend, _):
+        assert words in " ".join(backend.mismatches)
+
+
+@needs_llama_cpp
+def test_a_file_that_does_not_know_the_originals_end_token_is_a_mismatch(damaged_file):
+    original = copy.deepcopy(plain.dense().tokenizer)
+    original.eos_token = original.bos_token
+    prompter, cpu = Prompter(original, Prompts()), torch.device("cpu")
+    with serving(damaged_file, ServerSettings(), prompter, cpu, 200, None, print) as backend:
+        assert "its tokenizer does not end a reply at '<s>', as the original's does" in backend.mismatches
 
 
 @needs_llama_cpp
@@ -193,6 +218,6 @@ def test_another_vocabulary_gets_the_same_text_in_its_own_tokens(opened):
     with opened(tiny_gguf(model, "other.gguf")) as (backend, notes):
         (reply,) = backend.answer([query], plain.prompter(), Decoding(1))
     assert backend.capabilities == {"scores", "ranks", "samples"}
-    assert "another vocabulary" in notes[0]
+    assert "another vocabulary" in notes[0] and "another vocabulary" in backend.mismatches[0]
     assert reply.greedy == plain.completion(model, query.prompt, 1)
     plain.check_scores(model, query, reply.scores)

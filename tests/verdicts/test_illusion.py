@@ -8,23 +8,25 @@ from prunelab.results.probe import ProbedModel, ProbeResult, Record, Subject
 from prunelab.verdicts.illusion import classify, diagnose
 
 
-def record(said, picked, rank=3):
+def record(said, picked, rank=3, blind=None):
     marks = {"right": said, "exact": said, "f1": float(said), "cut": False, "says_distractor": False}
     ranks = dict.fromkeys(("first_rank", "parting_rank", "worst_rank"), rank)
     gold = ranks | {"first_token": "\ufffd", "first_probability": 0.1, "log_probability": -2.0}
     picks = {"right": bool(picked), "text": "", "prompt": "", "scores": [], "sums": []}
     scored = dict.fromkeys(("choice", "gold")) if picked is None else {"choice": picks, "gold": gold}
-    return Record(id="", prompt="", open=marks | {"text": ""}, prompted=picks, **scored)
+    withheld = None if blind is None else picks | {"right": blind}
+    return Record(id="", prompt="", open=marks | {"text": ""}, prompted=picks, blind=withheld, **scored)
 
 
-def result(kept=0, choice_only=0, open_only=0, lost=0, missed=0, others=(), options="abcd", sources="f"):
+def result(kept=0, choice_only=0, open_only=0, lost=0, missed=0, others=(), options="abcd", sources="f", sharing=1):
     right = record(True, True, 1)
     after = [right] * kept + [record(False, True)] * choice_only + [record(True, False)] * open_only
     pairs = [(right, each) for each in after + [record(False, False, 500)] * lost]
     pairs += [(record(False, False),) * 2] * missed + list(others)
     subject = Subject(language="en", label="test", method="wanda", sparsity=0.5)
     questions = [
-        Question(str(n), f"passage {n}", "?", ("a",), source=sources[n % len(sources)]) for n in range(len(pairs))
+        Question(str(n), f"passage {n // sharing}", "?", ("a",), source=sources[n % len(sources)])
+        for n in range(len(pairs))
     ]
     rows = [
         item_row(subject, Item(question, tuple(options), 0), a, b, *classify(a, b, 10))
@@ -61,7 +63,7 @@ def test_the_verdicts_counts_add_up_and_flips_count_all():
     assert (got.demoted, got.erased) == (10, 6)
     assert got.verdict.startswith(
         "Of 56 answers that the original knew, it no longer says 16, and still picks 10 of those from a list, "
-        "where guessing would pick 4."
+        "where picking at random would give 4."
     )
     details = outline_of(ProbeResult(results=[got], gate=None, parameters=1, notes=[])).details
     assert ["answers no longer said: demoted, erased", "10, 6"] in [row for table in details for row in table.rows]
@@ -92,3 +94,33 @@ def test_what_a_backend_cannot_score_is_left_empty():
     got = result(others=[(right, record(True, None)), (right, record(False, None))] * 15)
     assert (got.pruned.open, got.paired, got.finding, got.not_measured) == (0.5, 30, "degraded", ["choice", "ranks"])
     assert {got.pruned.choice, got.dissociation, got.lost, got.delta_pr, got.demoted, got.rates["lost"].rate} == {None}
+
+
+def test_answers_that_are_picked_without_the_passage_too_are_no_illusion():
+    def unsaid(given_away):
+        knew = record(True, True, blind=False)
+        pairs = [(knew, record(False, n < 40, blind=n < given_away)) for n in range(50)]
+        return result(others=pairs + [(knew, knew)] * 50)
+
+    read, guessed = unsaid(10), unsaid(38)
+    assert (read.finding, read.guessing_dissociation, dict(read.blind)) == (
+        "illusion",
+        0.1,
+        {"dense": 0, "pruned": 0.1},
+    )
+    assert (guessed.finding, guessed.guessing_dissociation, guessed.chance) == ("degraded", 0.38, 0.25)
+    assert "still picks 40 of those from a list, where without the passage it picks 38." in guessed.verdict
+
+
+def test_an_original_that_needs_no_passage_shows_nothing_about_picking():
+    got = result(others=[(record(True, True, blind=True), record(False, True, blind=True))] * 60)
+    assert got.finding == "inconclusive"
+    assert "the original does not pick clearly better than with the passage withheld" in got.verdict
+
+
+def test_few_passages_that_agree_never_narrow_an_interval():
+    right = record(True, True)
+    pairs = [(right, record(False, True)), *[(right, right)] * 3] * 20  # so each passage loses the same share
+    apart, together = result(others=pairs), result(others=pairs, sharing=8)
+    for figure in (lambda r: r.drops["open"], lambda r: r.rates["choice_only"], lambda r: r.pruned.rates["open"]):
+        assert figure(together).low <= figure(apart).low < figure(apart).high <= figure(together).high

@@ -1,9 +1,10 @@
 """`probe`: what has a compressed model lost, on the user's own questions and prompts?"""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from prunelab.calibration.replies import mark_of
+from prunelab.calibration.replies import calibrated
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.probe import ProbeData, load_probe_data
 from prunelab.data.questions import QuestionSet
@@ -24,8 +25,8 @@ from prunelab.probe.suites.replies import DenseReplies
 from prunelab.probe.suites.sets import ItemSet, item_set
 from prunelab.results.base import Result
 from prunelab.results.probe import DenseAnswersCell, ProbeResult, PrunedAnswersCell
+from prunelab.seen_data import lacks_seen_data
 from prunelab.specs.catalogue import is_served
-from prunelab.specs.idle import idle_warnings
 from prunelab.specs.jobs import ProbeSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.tasks.language import LanguageTask
@@ -39,21 +40,20 @@ def run(context: Context, spec: ProbeSpec) -> ProbeResult:
     dense = LanguageTask(context, spec, context.model_source())
     given = [_given(context, spec, number) for number in range(len(spec.pruned_models))]
     tasks = [dense, *(each for each in given if isinstance(each, LanguageTask))]
-    sets, replies = _item_sets(context, spec, data, tasks), _dense_replies(context, spec, data, tasks)
+    seen = {mark for model in (dense, *given) for mark in model.record.get("calibration_passages", [])}
+    sets, replies = _item_sets(context, spec, data, tasks, seen), _dense_replies(context, spec, data, tasks, seen)
     _require_data(context, spec, sets, replies)
     probe, recipes = Probe(context, spec, tasks, sets, replies), recipes_of(spec, dense.rules)
     wording = {each.language: spec.prompts_for(each.language).model_dump() for each in sets}
     chat = bool(dense.tokenizer.chat_template)
     context.record(dtype=dtype_name(dense.dtype), prompts=wording, thinking="off", chat_template=chat)
-    dense.probed_passages = {item.question.cluster for each in sets for item in each.items}
+    dense.hold_out([item.question for each in sets for item in each.items], replies.prompts.prompts if replies else [])
     for task in tasks:
         task.require_token_head("a probe")
     for recipe in {repr(each.outline()): each for each in recipes}.values():
         check_scope(context, dense, recipe)
     for recipe in recipes:
         read_calibration(context, dense, recipe)
-    for warning in idle_warnings(spec, recipes, dense.rules, {each.suite for each in sets}):
-        context.progress.note(warning)
     cells: list[Cell[Result]] = [*map(probe.dense_cell, sets), *map(probe.pruned_cell, recipes)]
     for label, name, each in zip(_labels(spec.pruned_models, given), spec.pruned_models, given, strict=True):
         cells.append(
@@ -72,6 +72,10 @@ def _given(context: Context, spec: ProbeSpec, number: int) -> LanguageTask | Ser
         return LanguageTask(context, spec, context.locate(name, role))
     served = describe(name, spec)
     context.pin(role, name, served.fingerprint)
+    if lacks_seen_data(served.record):
+        context.progress.note(
+            f"This machine has no record of the data that calibrated {served.label}. Test it on other data."
+        )
     return served
 
 
@@ -94,22 +98,20 @@ def _prompters(spec: ProbeSpec, tasks: Sequence[LanguageTask], language: str) ->
     return [(Prompter(task.tokenizer, spec.prompts_for(language)), position_limit(task.config)) for task in tasks]
 
 
-def _calibration_passages(tasks: Sequence[LanguageTask]) -> set[str]:
-    return {each for task in tasks for each in task.record.get("calibration_passages", [])}
-
-
-def _item_sets(context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask]) -> list[ItemSet]:
-    seen, note = _calibration_passages(tasks), context.progress.note
+def _item_sets(
+    context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask], seen: set[str]
+) -> list[ItemSet]:
+    note = context.progress.note
     languages = dict.fromkeys(each.language for each in data.questions)
     if absent := [each for each in spec.recovery_languages if each not in languages]:
         raise SpecError({"recovery_languages": unknown_name("language", absent[0], languages)})
 
     def made(questions: QuestionSet) -> ItemSet | None:
         prompters, settings = _prompters(spec, tasks, questions.language), spec.for_language(questions.language)
-        return item_set(questions, prompters, settings, spec.limit, spec.seed, seen, note)
+        return item_set(questions, prompters, settings, spec.limit, spec.seed, partial(calibrated, marks=seen), note)
 
     if sets := list(filter(None, map(made, data.questions))):
-        context.pin("questions", ", ".join(spec.data), digest([each.fingerprint for each in sets]))
+        context.pin("question set", ", ".join(spec.data), digest([each.fingerprint for each in sets]))
     asked = {item.question.source for each in sets for item in each.items}
     for source in sorted({question.source for each in data.questions for question in each.questions} - asked):
         note(f"No question of {source} is asked.")
@@ -117,11 +119,10 @@ def _item_sets(context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequen
 
 
 def _dense_replies(
-    context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask]
+    context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask], seen: set[str]
 ) -> DenseReplies | None:
     prompters, progress = _prompters(spec, tasks, UNKNOWN_LANGUAGE), context.progress
-    seen = _calibration_passages(tasks)
-    unseen = [each for each in data.prompts if mark_of(each) not in seen]
+    unseen = [each for each in data.prompts if not calibrated(each, seen)]
     if overlap := len(data.prompts) - len(unseen):
         progress.note(f"{overlap} prompts are left out, since they calibrated the pruning.")
     prompts = prompt_set(unseen, prompters, spec.max_new_tokens, spec.limit, spec.seed, progress.note)
@@ -136,7 +137,7 @@ def _dense_replies(
 
 def _require_data(context: Context, spec: ProbeSpec, sets: Sequence[ItemSet], replies: DenseReplies | None) -> None:
     if not sets and not replies:
-        raise InputError("No question is left to ask: " + " ".join(context.progress.notes))
+        raise InputError(f"Nothing is left to ask. {' '.join(context.progress.notes)} Give other --data.")
     if spec.gates_prompts and not replies:
         raise InputError(
             "--max-kl and --min-same-top need prompts. Give some, or ask these questions with --suite prompts."

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from prunelab.checkpoints import Checkpoints
@@ -13,7 +12,7 @@ from prunelab.labels import UNKNOWN_LANGUAGE, in_language
 from prunelab.models.devices import dtype_name
 from prunelab.models.language import LanguageModel
 from prunelab.models.structures import STRUCTURES
-from prunelab.probe.prompts import Prompter, difference, is_yes_or_no
+from prunelab.probe.prompts import Prompter, difference
 from prunelab.probe.servers.opening import Served, serving
 from prunelab.probe.suites.asking import Asking, in_process, tally
 from prunelab.probe.suites.replies import DenseReplies
@@ -43,19 +42,10 @@ class Probe:
     def _prompter(self, task: LanguageTask) -> Prompter:
         return Prompter(task.tokenizer, self.spec.prompts_for(self.sets[0].language if self.sets else UNKNOWN_LANGUAGE))
 
-    @cached_property
-    def _openings(self) -> list[str]:
-        """Which earlier releases left out of a prompt, so that their answers must not be mixed in."""
-        return [text for task in self.tasks if (text := self._prompter(task).opening)]
-
     def _identity(self, items: ItemSet) -> list[object]:
         settings = self.spec.for_language(items.language).model_dump(include={"seed", *AskingSettings.model_fields})
-        is_used = {
-            "reasoning": items.suite == "reasoning",
-            "yes_or_no": any(is_yes_or_no(item.question) for item in items.items),
-        }
-        wording = self.spec.prompts_for(items.language).model_dump(exclude={key for key in is_used if not is_used[key]})
-        return [items.fingerprint, items.facts.token_budget, wording, settings, *self._openings]
+        wording = self.spec.prompts_for(items.language).model_dump()
+        return [items.fingerprint, items.suite, items.facts.token_budget, wording, settings]
 
     def _asking(self, model: LanguageModel, label: str, checkpoints: Checkpoints) -> Asking:
         backend = in_process(model, self.context.device, checkpoints.progress.note)
@@ -108,7 +98,7 @@ class Probe:
         task = self.dense
         data = [task.calibration_for(step).fingerprint for step in recipe.steps]
         identity = [task.identity, dtype_name(task.export_dtype), recipe.tables(), data]
-        return replace(self._cell(recipe.label, identity, compute), rekeyed=not self._openings)
+        return self._cell(recipe.label, identity, compute)
 
     def given_cell(self, label: str, task: LanguageTask) -> Cell[PrunedAnswersCell]:
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
@@ -154,16 +144,21 @@ class Probe:
                 note,
                 context.progress.check_stop,
             ) as backend:
+                for mismatch in backend.mismatches:
+                    note(f"{label}: {mismatch}. In everyday use it may answer otherwise than is measured here.")
                 answers = self._answers(
                     Asking(backend, self.dense.tokenizer, label, self.spec, context.device, checkpoints)
                 )
             return PrunedAnswersCell(
-                method=served.method, sparsity=None, measured_sparsity=None, notes=notes, **answers
+                method=served.method,
+                sparsity=None,
+                measured_sparsity=None,
+                mismatches=backend.mismatches,
+                notes=notes,
+                **answers,
             )
 
-        identity = [served.fingerprint, self.dense.identity]  # it is sent the dense model's prompts
-        if served.runtime:  # a URL has none, and keeps the key that its stopped runs resume by
-            identity.append(served.runtime)
+        identity = [served.fingerprint, served.runtime, self.dense.identity]  # it is sent the dense model's prompts
         return replace(self._cell(label, identity, compute), reusable=served.reusable)
 
     def _cell(

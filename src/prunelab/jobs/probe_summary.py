@@ -79,6 +79,7 @@ def _on_prompts(prompts: PromptSet, after: PrunedAnswersCell) -> tuple[DivergedM
         **dict(subject),
         **after.model_dump(include=set(Pruning.model_fields)),
         items=len(rows),
+        left_out=prompts.left_out,
         token_budget=prompts.budget,
         divergence=figures,
         by_source=divergence.by_source(rows, figures),

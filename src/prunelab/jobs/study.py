@@ -26,7 +26,6 @@ from prunelab.results.study import (
     TaylorTerms,
     curve_name,
 )
-from prunelab.specs.idle import idle_warnings
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import FusionSettings
 from prunelab.study.experiment import OPTIMIZERS, Experiment
@@ -39,8 +38,6 @@ from prunelab.verdicts.plateau import study_verdict
 
 
 def run(context: Context, spec: StudySpec) -> StudyResult:
-    for warning in idle_warnings(spec):
-        context.progress.note(warning)
     study = Study(context, spec)
     grid = spec.sparsity if isinstance(spec.sparsity, list) else study.automatic_grid()
     study.check(grid)

@@ -177,7 +177,7 @@ def text_difference(dense: str, own: str) -> str | None:
         return None
     start = max(0, common_length([dense, own]) - SHOWN_BEFORE)
     theirs, its = (repr(each[start : start + SHOWN_CHARACTERS]) for each in (dense, own))
-    return f"writes {its} where the dense model's writes {theirs}"
+    return f"writes {its} where the original's writes {theirs}"
 
 
 def difference(dense: Prompter, other: Prompter, messages: Sequence[Message]) -> str | None:

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from prunelab.errors import InputError, shortened
 from prunelab.files import digest, read_json
 from prunelab.report.items import questions_in, read_rows, torn_note, worst_prompts
+from prunelab.results.base import Difference
 from prunelab.results.bits import unpack
 from prunelab.results.comparison import ComparedFigure, Comparison
 from prunelab.results.finetune import FinetuneResult
@@ -21,7 +22,7 @@ from prunelab.results.study import DenseCell, FeatureCell, StudyCell, curve_name
 from prunelab.runs.folder import Run
 from prunelab.specs.load import as_text, flag_of
 from prunelab.specs.probing import Prompts
-from prunelab.stats import clustered_difference, crossed_effect
+from prunelab.stats import clustered_difference, crossed_effect, mean_interval
 from prunelab.verdicts.divergence import MOST_UNSEEN
 
 COMPARABLE_SETTINGS = ("window", "test_size", "perplexity_windows", "max_new_tokens", "choice_score")
@@ -35,6 +36,7 @@ def compare_runs(first: Run, second: Run) -> Comparison:
     if isinstance(a, ProbeResult):
         items = read_rows(first), read_rows(second)
         rows = _questions(*map(questions_in, items)) + _prompts(*map(worst_prompts, items))
+        warnings += _other_options(*map(questions_in, items))
         warnings += torn_note(first, items[0]) + torn_note(second, items[1])
     else:
         rows = _images(first, second, warnings) + _single_figures(a, b)
@@ -85,6 +87,7 @@ def _single_figures(a: JobResult, b: JobResult) -> list[ComparedFigure]:
             "spearman",
             "chrf",
             "word_error_rate",
+            "character_error_rate",
             "agreement",
             "parameters",
             "flops",
@@ -136,13 +139,29 @@ def _images(first: Run, second: Run, warnings: list[str]) -> list[ComparedFigure
     for name in [name for name in a if name in b]:
         seeds = min(len(a[name]), len(b[name]))
         ours, theirs = a[name][:seeds], b[name][:seeds]
-        paired = crossed_effect(theirs - ours).summary(0.05) if same_images else None
+        paired = _difference_on_images(theirs - ours) if same_images else None
         rows.append(ComparedFigure(what=name, a=float(ours.mean()), b=float(theirs.mean()), paired=paired))
     return rows
 
 
+def _difference_on_images(differences: np.ndarray) -> Difference:
+    """Return the mean of a (seeds, images) table. Seeds that disagree widen the interval over the images."""
+    over_images, crossed = mean_interval(differences.mean(0)), crossed_effect(differences).summary(0.05)
+    low, high = over_images.low, over_images.high
+    if len(differences) > 1:
+        low, high = max(-1.0, min(low, crossed.low)), min(1.0, max(high, crossed.high))
+    return crossed.model_copy(update={"low": low, "high": high})
+
+
+def _other_options(first: list[ItemRow], second: list[ItemRow]) -> list[str]:
+    a, b = ({(row.cluster, row.question): set(row.options) for row in rows} for rows in (first, second))
+    if count := sum(a[key] != b[key] for key in a.keys() & b.keys()):
+        return [f"The runs offer different options for {count} questions, which alone can change what a model picks."]
+    return []
+
+
 def _by_model(items: list[ItemRow]) -> dict[tuple[str, str], dict[tuple[str, str, int], ItemRow]]:
-    """Keyed by text, since ids differ between files; a passage may ask the same question twice."""
+    """Keyed by text, since ids differ between files. The same words may be asked twice, with other options."""
     tables: dict[tuple[str, str], dict[tuple[str, str, int], ItemRow]] = {}
     for item in items:
         table = tables.setdefault((item.data_name, item.label), {})

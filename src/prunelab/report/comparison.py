@@ -22,6 +22,8 @@ SINGLE: dict[str, tuple[str, Callable[[float], str], str, str]] = {
     "bits_per_byte": ("bits a byte", number, "better", "worse"),
     "word_error_rate": ("word error rate", percent, "better", "worse"),
     "word error rate": ("word error rate", percent, "better", "worse"),
+    "character_error_rate": ("character error rate", percent, "better", "worse"),
+    "character error rate": ("character error rate", percent, "better", "worse"),
     "KL": ("KL divergence", number, "better", "worse"),
 }
 

@@ -183,7 +183,9 @@ def _formats(results: list[ProbedModel]) -> Figure:
             x, rates = np.array(list(shown)) + shift, list(shown.values())
             axes.bar(x, [100 * each.rate for each in rates], 0.38, color=colour, label=MODEL_NAMES[model])
             with_bars(axes, x, rates, "rate", 100, color="black", linestyle="")
-        axes.hlines(100 * result.chance, 1.5, 2.5, color="black", linestyle=":", label="guessing")
+        guessed = [result.chance if each is None else each for each in (result.blind.dense, result.blind.pruned)]
+        label = f"picks {result.blind.guessing}"
+        axes.hlines(100 * np.array(guessed), [1.55, 2], [2, 2.45], color="black", linestyle=":", label=label)
         axes.set(ylim=(0, 100), ylabel="right answers, %", title=label_of(result.title))
         axes.set_xticks(range(len(names)), [FORMAT_TICKS[each] for each in names])
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)

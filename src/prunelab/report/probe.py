@@ -83,7 +83,9 @@ def _brief(result: Probed) -> str:
 
 
 def _missed(gate: Gate | None) -> list[str]:
-    return [f"The gate is missed. {'. '.join(gate.failures)}."] if gate and not gate.passed else []
+    if gate is None or gate.passed:
+        return []
+    return [f"The gate is {gate.verdict or 'missed'}. {'. '.join(gate.failures)}."]
 
 
 def answers_curve(result: ProbeResult) -> Curve:
@@ -193,7 +195,7 @@ def _probed(result: ProbedModel) -> list[Table]:
     flips = [[FORMAT_NAMES[key], *_flips(each)] for key, each in result.flips.items()]
     outcomes = [[OUTCOME_NAMES[key], counted(rates[key])] for key in ("kept", "choice_only", "open_only", "lost")]
     outcomes[1][0] += " (dissociation)"
-    outcomes.insert(2, ["  by guessing alone", _whole_percent(result.guessing_dissociation)])
+    outcomes.insert(2, [f"  picked {result.blind.guessing}, not said", _whole_percent(result.guessing_dissociation)])
     if result.demoted is not None:
         outcomes.append(["answers no longer said: demoted, erased", f"{result.demoted}, {result.erased}"])
     if result.delta_pr:
@@ -251,7 +253,8 @@ def _checks(result: ProbedModel, both: Callable[[str], list[str]]) -> list[list[
         ]
     return [
         *own,
-        ["picking by chance", _whole_percent(result.chance), ""],
+        ["picking without the passage", _whole_percent(result.blind.dense), _whole_percent(result.blind.pruned)],
+        ["picking at random", _whole_percent(result.chance), ""],
         [f"cut at {result.token_budget} tokens", *both("cut")],
         ["says a wrong option", *both("says_distractor")],
         ["tokens a character (a count)", number(result.tokens_per_character, 2), ""],

@@ -85,6 +85,7 @@ def _of_probe(name: str, parameters: int | None, probed: ProbedModel) -> ProbeSu
     return ProbeSummary(
         **probed.model_dump(include={"label", "method", "items", "delta_pr", "guessing_dissociation", "finding"}),
         model=name,
+        blind=probed.blind,
         parameters=parameters,
         language=probed.data_name,
         dense=accuracies("dense"),

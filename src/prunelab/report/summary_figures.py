@@ -88,9 +88,9 @@ def _sizes(probes: Sequence[ProbeSummary]) -> Figure:
             shares.plot(_x(rows, shift), guessed, "x", color=style["color"], markersize=4)
         gaps.axhline(0, color="black", linewidth=0.8)
         gaps.set(ylabel="points (Δ_PR)", title=label_of(in_language(language, "loss that picking hides", ": ")))
-        shares.set(
-            ylabel="% (dissociation)", title=label_of(in_language(language, "picked, not said (× by guessing)", ": "))
-        )
+        guessing = " or ".join(sorted({row.blind.guessing for row in probes if row.language == language}))
+        title = in_language(language, f"picked, not said (× {guessing})", ": ")
+        shares.set(ylabel="% (dissociation)", title=label_of(title))
         shares.set_ylim(bottom=0)
     for axes in panels:
         axes.set(xscale="log", xlabel="parameters")

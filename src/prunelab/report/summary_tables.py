@@ -124,12 +124,14 @@ def _formats(probes: Sequence[ProbeSummary]) -> Table:
             *(_change(row, form) for form in ("open", "choice")),
             in_points(row.delta_pr, "") if row.delta_pr else NOTHING,
             counted(row.dissociation),
-            NOTHING if row.guessing_dissociation is None else f"{100 * row.guessing_dissociation:.0f}",
+            NOTHING
+            if row.guessing_dissociation is None
+            else f"{100 * row.guessing_dissociation:.0f} {row.blind.guessing}",
             row.finding,
         ]
         for row in probes
     ]
-    columns = ["", "Says", "Picks", "Loss that picking hides", "Picked, not said", "By guessing", "Finding"]
+    columns = ["", "Says", "Picks", "Loss that picking hides", "Picked, not said", "Baseline", "Finding"]
     return Table("Right answers in %, original → pruned", columns, rows)
 
 

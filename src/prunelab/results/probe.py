@@ -3,7 +3,7 @@
 from typing import Literal
 
 from prunelab.labels import in_language, set_name
-from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result, optional
+from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result, Verdict, optional
 from prunelab.results.divergence import Divergence, ReplyRecord
 from prunelab.results.prune import BlockError, StepResult
 
@@ -60,6 +60,7 @@ class Record(Result):
     choice: Choice | None
     gold: GoldRanks | None
     recovery: Recovery | None = optional()
+    blind: Choice | None = optional()  # its choice with the passage withheld, if the question has one
 
     def is_right(self, form: str) -> bool | None:
         answer = getattr(self, form)
@@ -80,6 +81,7 @@ class PrunedAnswered(Answered):
     measured_sparsity: float | None
     blocks: list[BlockError] = []
     steps: list[StepResult] = []
+    mismatches: list[str] = []
     notes: list[str] = []
 
 
@@ -187,6 +189,18 @@ class Flips(Result):
     wrong_to_right: int
 
 
+class Blind(Result):
+    """Multiple-choice accuracy with the passage withheld. It is None if there are no passages, or no scores."""
+
+    dense: float | None = None
+    pruned: float | None = None
+
+    @property
+    def guessing(self) -> str:
+        """Say how the pruned model's baseline for multiple choice was found."""
+        return "at random" if self.pruned is None else "without the passage"
+
+
 class SourceFigures(Result):
     """Of the questions from one file."""
 
@@ -201,7 +215,11 @@ class Diagnosis(Subject):
     """None stands for what needs scores or ranks that the pruned model's backend does not give."""
 
     items: int
-    chance: float = 0.25
+    chance: float = 0.25  # of picking the right option at random
+    blind: Blind = Blind()
+    # Multiple-choice accuracy less that of guessing, which is picking without the passage, or at random if there is
+    # none. For the "dense" and the "pruned" model, and for the pruned one on the answers that are "unsaid".
+    above_guessing: dict[str, ClusteredDifference] = {}
     dense: Accuracies
     pruned: Accuracies
     flips: dict[str, Flips] = {}
@@ -232,6 +250,7 @@ class Pruning(Result):
     measured_sparsity: float | None
     blocks: list[BlockError]
     steps: list[StepResult] = []
+    mismatches: list[str] = []  # how a served model's chat template or tokenizer differs from the original's
 
 
 class ProbedModel(Pruning, QuestionFacts, Diagnosis):
@@ -242,6 +261,7 @@ class DivergedModel(Pruning, Subject):
     """On prompts without answers."""
 
     items: int
+    left_out: int = 0  # prompts that are too long, or that the chat template refuses
     token_budget: int
     divergence: Divergence
     by_source: dict[str, Divergence]
@@ -250,10 +270,9 @@ class DivergedModel(Pruning, Subject):
 
 
 class Gate(Result):
+    verdict: Verdict | None = None  # None only in stored results that predate it
     passed: bool
     failures: list[str]
-    lost: int
-    paired: int
     more_needed: int | None = None  # questions or prompts, where more of them would settle every failure
 
 

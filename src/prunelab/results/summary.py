@@ -1,6 +1,7 @@
 """What `summary` returns: studies, probes or prunes side by side, small enough to keep with a paper."""
 
 from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result
+from prunelab.results.probe import Blind
 from prunelab.results.prune import PruneResult
 from prunelab.results.study import Claim, Mechanism, StudyVerdict
 
@@ -34,7 +35,8 @@ class ProbeSummary(Result):
     drops: dict[str, ClusteredDifference]
     delta_pr: ClusteredDifference | None
     dissociation: Rate | EmptyRate
-    guessing_dissociation: float | None
+    guessing_dissociation: float | None  # with the passage withheld if `blind` was measured, and else at random
+    blind: Blind = Blind()
     first_ranks: dict[str, float | None]  # medians, of choice-only answers and of those missed when dense
     recovered: Rate | EmptyRate  # of the choice-only answers, by the oracle
     finding: str

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from prunelab.specs.values import Count, Share, Table, one_of
+from prunelab.specs.values import Count, Limit, Share, Table, one_of
 
 
 class Prompts(Table):
@@ -67,9 +67,9 @@ class ServerSettings(Table):
 
 
 class GateSettings(Table):
-    max_dissociation: Share | None = None
+    max_dissociation: Limit | None = None
     """Exit with 3 unless at most this share of the known answers is shown to be still picked but no longer said."""
-    max_open_drop: Share | None = None
+    max_open_drop: Limit | None = None
     """Exit with 3 unless the loss in answers that it says is shown to be at most this."""
     max_kl: float | None = Field(None, ge=0)
     """Prompts: exit with 3 unless the mean KL divergence is shown to be at most this."""

@@ -6,46 +6,51 @@ import numpy as np
 
 from prunelab.results.divergence import Divergence, ReplyRecord
 from prunelab.results.probe import PromptRow
-from prunelab.stats import rate, resampled_interval
+from prunelab.stats import mean_interval, resampled_interval
+from prunelab.verdicts.limits import LEAST_EXAMPLES
+from prunelab.verdicts.shares import share_of
 
 MOST_UNSEEN = 0.02  # of the dense probability; past it, a server's lists understate the divergence
 Statistic = Callable[[np.ndarray], float]  # of how often each prompt is counted
 
 
 def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
+    """Return the figures for one record a distinct prompt. A prompt's tokens count as one example."""
     count, along = len(records), [each.along for each in records if each.along]
     shares = {
-        "same_reply": rate(sum(each.departs is None for each in records), count),
-        "looping": rate(sum(each.pruned.loops for each in records), count),
-        "unended": rate(sum(not each.pruned.ended for each in records), count),
-        "dense_looping": rate(sum(each.dense.loops for each in records), count),
-        "dense_unended": rate(sum(not each.dense.ended for each in records), count),
+        "same_reply": share_of([each.departs is None for each in records]),
+        "looping": share_of([each.pruned.loops for each in records]),
+        "unended": share_of([not each.pruned.ended for each in records]),
+        "dense_looping": share_of([each.dense.loops for each in records]),
+        "dense_unended": share_of([not each.dense.ended for each in records]),
     }
     figures: dict[str, float | None] = dict.fromkeys(Divergence.model_fields)
     figures |= {name: each.rate for name, each in shares.items()}
     intervals = {name: (each.low, each.high) for name, each in shares.items()}
 
-    def measure(name: str, statistic: Statistic, size: int = count, most: float = np.inf) -> None:
+    def measure_quantile(name: str, by_prompt: Sequence[Sequence[float]], share: float) -> None:
+        statistic, size = _quantile(by_prompt, share), len(by_prompt)
         figures[name] = statistic(np.ones(size))
-        if interval := resampled_interval(statistic, size):
-            intervals[name] = (max(0.0, interval[0]), min(most, interval[1]))
+        # Resampling says nothing where prompts are few or all alike, so the quantile then has no interval.
+        if size >= LEAST_EXAMPLES and (ends := resampled_interval(statistic, size)) and ends[0] < ends[1]:
+            intervals[name] = (max(0.0, ends[0]), ends[1])
 
     if departures := [[each.departs] for each in records if each.departs is not None]:
-        measure("first_divergence", _quantile(departures, 0.5), len(departures))
+        measure_quantile("first_divergence", departures, 0.5)
     if along:
-        lengths, sums = np.array([len(each.kl) for each in along]), np.array([sum(each.kl) for each in along])
-        tokens, same = int(lengths.sum()), np.array([each.same_top for each in along])
+        lengths = [len(each.kl) for each in along]
+        tokens = sum(lengths)
         unseen = sum(each.unseen for each in along) / tokens
-        figures |= {"tokens": tokens, "unseen": unseen}
-        measure("same_top", lambda weights: float(weights @ same / (weights @ lengths)), most=1.0)
-        if "same_top" in intervals:  # resampling shows no doubt where every token agrees
-            by_token, (low, high) = rate(int(same.sum()), tokens), intervals["same_top"]
-            intervals["same_top"] = (min(low, by_token.low), max(high, by_token.high))
+        same = mean_interval([each.same_top / len(each.kl) for each in along], weights=lengths, lowest=0)
+        figures |= {"tokens": tokens, "unseen": unseen, "same_top": same.mean}
+        intervals["same_top"] = (same.low, same.high)
+        kl = mean_interval([max(0.0, each.mean_kl) for each in along], weights=lengths, lowest=0, highest=np.inf)
+        error = 3 * sum(each.variance for each in along) ** 0.5 / tokens
         name = "kl" if unseen <= MOST_UNSEEN else "kl_at_least"
-        measure(name, lambda weights: max(0.0, float(weights @ sums / (weights @ lengths))))
+        figures[name], intervals[name] = kl.mean, (max(0.0, kl.low - error), kl.high + error)
         if name == "kl":
-            measure("kl_p99", _quantile([each.kl for each in along], 0.99))
-            figures["kl_error"] = 3 * sum(each.variance for each in along) ** 0.5 / tokens
+            measure_quantile("kl_p99", [each.kl for each in along], 0.99)
+            figures["kl_error"] = error
     return Divergence.model_validate(figures | {"prompts": count, "intervals": intervals})
 
 

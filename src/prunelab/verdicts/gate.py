@@ -1,135 +1,146 @@
-"""A probe's gate. It passes only what the data shows: each limit must hold over the whole 95% interval."""
+"""A probe's gate: each limit is met, missed or undecided by the rule in `limits.py`, on the printed intervals."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import ceil, inf
+from math import ceil
 
+from prunelab.results.base import ClusteredDifference, Rate, Verdict
 from prunelab.results.probe import DivergedModel, Gate, ProbedModel
 from prunelab.specs.probing import GateSettings
-from prunelab.stats import paired_upper_bound, wilson
-from prunelab.verdicts.illusion import LEAST_PAIRED, is_near_chance, too_few_paired
+from prunelab.stats import Interval
+from prunelab.verdicts.illusion import LEAST_PAIRED, is_clear, picks_like_guessing, too_few_paired
+from prunelab.verdicts.limits import LEAST_EXAMPLES, combined, decide
 
-MOST_ITEMS = 1_000_000  # past which more questions are no remedy
-ROUNDING = 1e-12
+Probed = ProbedModel | DivergedModel
 
 
 @dataclass(frozen=True)
-class Miss:
+class Failure:
+    """One reason why a model does not pass."""
+
+    verdict: Verdict
     reason: str
-    # For what is not shown yet: how many items in all would show it, if they went like these. inf if none would.
-    needed: float | None = None
+    needed: int | None = None  # how many items in all would settle it, if they went like these
 
 
-def gate(results: Sequence[ProbedModel | DivergedModel], limits: GateSettings) -> Gate | None:
+def gate(results: Sequence[Probed], limits: GateSettings) -> Gate | None:
     if not limits.gates_questions and not limits.gates_prompts:
         return None
-    judged = [(each, list(_misses(each, limits))) for each in results]
-    failures = [_failure(each, misses) for each, misses in judged if misses]
-    more = [count for _, count in failures if count is not None]
-    asked = [each for each in results if limits.gates_questions and isinstance(each, ProbedModel)]
+    judged = [(each, list(dict.fromkeys(_failures(each, limits)))) for each in results]
+    failed = [(each, failures) for each, failures in judged if failures]
+    more = [count for each, failures in failed if (count := _more_needed(each, failures))]
+    verdict = combined(failure.verdict for _, failures in failed for failure in failures)
     return Gate(
-        passed=not failures,
-        failures=[text for text, _ in failures],
-        lost=sum(each.lost or 0 for each in asked),
-        paired=sum(each.paired for each in asked if each.lost is not None),
-        more_needed=max(more) if more and len(more) == len(failures) else None,
+        verdict=verdict,
+        passed=verdict == "met",
+        failures=[_in_words(each, failures) for each, failures in failed],
+        more_needed=max(more) if more and len(more) == len(failed) else None,
     )
 
 
-def _misses(result: ProbedModel | DivergedModel, limits: GateSettings) -> Iterator[Miss]:
-    return _of_prompts(result, limits) if isinstance(result, DivergedModel) else _of_questions(result, limits)
-
-
-def _failure(result: ProbedModel | DivergedModel, misses: Sequence[Miss]) -> tuple[str, int | None]:
-    """Its text, and how many more items would settle it."""
-    reasons, needs = "; ".join(each.reason for each in misses), [each.needed for each in misses if each.needed]
-    asked = result if isinstance(result, ProbedModel) else None
-    if len(needs) < len(misses) and not (asked and asked.finding == "inconclusive"):
-        return f"{result.title}: {reasons}", None
-    text, noun = f"{result.title}: inconclusive: {reasons}.", "questions" if asked else "prompts"
-    if max(needs) < inf:
-        more = int(max(needs)) - result.items
-        return f"{text} About {more:,} more {noun} like these would settle it", more
-    if asked and asked.finding == "inconclusive":
-        least = max(1, LEAST_PAIRED - asked.paired)
-        return f"{text} It takes at least {least} more questions, and easier ones, to settle it", None
-    return f"{text} No number of {noun} would settle it, since the figure is at its limit", None
-
-
-def _needed(items: int, holds: Callable[[float], bool]) -> float:
-    """`holds` is asked of the same results, that many times over."""
-    total = items + 1
-    while total <= MOST_ITEMS:
-        if holds(total / items):
-            return total
-        total = ceil(total * 1.02)
-    return inf
-
-
-def _of_questions(result: ProbedModel, limits: GateSettings) -> Iterator[Miss]:
-    if not limits.gates_questions:
+def _failures(result: Probed, limits: GateSettings) -> Iterator[Failure]:
+    if isinstance(result, ProbedModel) and limits.gates_questions:
+        on_figures = _of_questions(result, limits)
+    elif isinstance(result, DivergedModel) and limits.gates_prompts:
+        on_figures = _of_prompts(result, limits)
+    else:
         return
-    items, paired, chance = result.items, result.paired, result.chance
-    if is_near_chance(result.dense, chance):
-        needed = _needed(items, lambda times: wilson(result.dense.choice or 0, items * times)[0] > chance)
-        yield Miss("the original picks no better than a guess", needed)
+    for mismatch in result.mismatches:
+        yield Failure("missed", mismatch)
+    yield from on_figures
+
+
+def _more_needed(result: Probed, failures: Sequence[Failure]) -> int | None:
+    """Return how many more items would settle all of these failures, or None if more items are no remedy."""
+    totals = [each.needed for each in failures if each.needed]
+    return max(totals) - result.items if len(totals) == len(failures) else None
+
+
+def _in_words(result: Probed, failures: Sequence[Failure]) -> str:
+    text = f"{result.title}: {'; '.join(each.reason for each in failures)}"
+    if more := _more_needed(result, failures):
+        return f"{text}. About {more:,} more {_noun(result)} like these would settle it"
+    return text
+
+
+def _noun(result: Probed) -> str:
+    return "questions" if isinstance(result, ProbedModel) else "prompts"
+
+
+def _of_questions(result: ProbedModel, limits: GateSettings) -> Iterator[Failure]:
+    paired = result.paired
     if not paired:
-        yield Miss("nothing could be measured, since the original both says and picks no answer", inf)
-        return
-    if paired < LEAST_PAIRED:
-        yield Miss(too_few_paired(paired), ceil(items * LEAST_PAIRED / paired))
-    if is_near_chance(result.pruned, chance):
-        needed = _needed(items, lambda times: wilson(result.pruned.choice or 0, items * times)[0] > chance)
-        may_rise = result.finding == "inconclusive" and needed < inf
-        yield Miss("it picks no better than a guess", needed if may_rise else None)
-    if limits.max_dissociation is not None:
-        if (share := result.dissociation) is None:
-            yield Miss("what it picks cannot be measured, since this server scores no options")
-        else:
-            yield from _at_most(
-                "the share that is picked but no longer said",
-                share,
-                lambda n: wilson(share, paired * n)[1],
-                limits.max_dissociation,
-                items,
-            )
+        reason = f"the original both says and picks no answer, and it takes at least {LEAST_PAIRED} easier questions"
+        yield Failure("undecided", reason)
+    elif paired < LEAST_PAIRED:
+        yield Failure("undecided", too_few_paired(paired), ceil(result.items * LEAST_PAIRED / paired))
+    if result.finding == "collapsed":
+        yield Failure("missed", picks_like_guessing("it", result))
     if limits.max_open_drop is not None:
-        drop, flips = result.drops["open"], result.flips["open"]
-
-        def upper(times: float) -> float:
-            # Resampling respects shared passages, but shows no doubt where few answers change.
-            by_flips = paired_upper_bound(flips.right_to_wrong * times, flips.wrong_to_right * times, items * times)
-            return max(by_flips, drop.mean + ((drop.mean if drop.high is None else drop.high) - drop.mean) / times**0.5)
-
-        yield from _at_most("the loss in answers that it says", drop.mean, upper, limits.max_open_drop, items)
+        drop = _interval(result.drops["open"])
+        yield from _within(result, "the loss in answers that it says", drop, limits.max_open_drop)
+    if limits.max_dissociation is not None and paired:
+        yield from _of_dissociation(result, limits.max_dissociation)
 
 
-def _at_most(name: str, value: float, upper: Callable[[float], float], limit: float, items: int) -> Iterator[Miss]:
-    if value > limit + ROUNDING:
-        yield Miss(f"{name} is {value:.3g}, above {limit:g}")
-    elif upper(1) > limit + ROUNDING:
-        reason = f"{name} is {value:.3g}, but may be as high as {upper(1):.3g}, and the limit is {limit:g}"
-        yield Miss(reason, _needed(items, lambda times: upper(times) <= limit))
+def _of_dissociation(result: ProbedModel, limit: float) -> Iterator[Failure]:
+    if not isinstance(share := result.rates["choice_only"], Rate):
+        yield Failure("undecided", "what it picks cannot be measured, since this server scores no options")
+        return
+    # A model that cannot pick has no dissociation, which must not count in its favour.
+    for side, name in (("dense", "the original"), ("pruned", "it")):
+        if not is_clear(result.above_guessing[side]) and result.finding != "collapsed":
+            needed = decide(_subtracted_from(0, _interval(result.above_guessing[side])), 0, result.items).needed
+            yield Failure("undecided", picks_like_guessing(name, result), needed)
+    found = Interval(share.rate, share.low, share.high)
+    yield from _within(result, "the share that is picked but no longer said", found, limit, examples=result.paired)
 
 
-def _of_prompts(result: DivergedModel, limits: GateSettings) -> Iterator[Miss]:
-    figures, items = result.divergence, result.items
-    if limits.gates_prompts and items < 2:
-        yield Miss("one prompt gives no interval", 2)
+def _of_prompts(result: DivergedModel, limits: GateSettings) -> Iterator[Failure]:
+    figures = result.divergence
     if limits.max_kl is not None:
-        if (kl := figures.kl) is not None:
-            reach = figures.intervals.get("kl", (kl, kl))[1] - kl + (figures.kl_error or 0)
-            yield from _at_most("the KL divergence", kl, lambda times: kl + reach / times**0.5, limits.max_kl, items)
-        elif (figures.kl_at_least or 0) > limits.max_kl:
-            yield Miss(f"the KL divergence is at least {figures.kl_at_least:.3g}, above {limits.max_kl:g}")
+        if figures.kl is not None:
+            kl = Interval(figures.kl, *figures.intervals["kl"])
+            yield from _within(result, "the KL divergence", kl, limits.max_kl)
+        elif figures.kl_at_least is not None and figures.intervals["kl_at_least"][0] > limits.max_kl:
+            yield Failure("missed", f"the KL divergence is at least {figures.kl_at_least:.3g}, above {limits.max_kl:g}")
         else:
-            yield Miss("the KL divergence cannot be measured for this model")
-    if (least := limits.min_same_top) is not None:
+            yield Failure("undecided", "the KL divergence cannot be measured for this model")
+    if limits.min_same_top is not None:
         name = "the share of same top tokens"
-        if (same := figures.same_top) is None:
-            yield Miss(f"{name} cannot be measured for this model")
-        elif same < least - ROUNDING:
-            yield Miss(f"{name} is {same:.3f}, below {least:g}")
-        elif (low := figures.intervals.get("same_top", (same, same))[0]) < least - ROUNDING:
-            reason = f"{name} is {same:.3f}, but may be as low as {low:.3f}, and the limit is {least:g}"
-            yield Miss(reason, _needed(items, lambda times: same - (same - low) / times**0.5 >= least))
+        if figures.same_top is None:
+            yield Failure("undecided", f"{name} cannot be measured for this model")
+        else:
+            same = Interval(figures.same_top, *figures.intervals["same_top"])
+            yield from _within(result, name, same, limits.min_same_top, is_floor=True)
+
+
+def _within(
+    result: Probed, name: str, figure: Interval, limit: float, *, examples: int | None = None, is_floor: bool = False
+) -> Iterator[Failure]:
+    """Hold a figure to an upper limit, or to a lower one. `examples` is given if only some of the items count."""
+    examples = examples or result.items
+    left_out = result.too_long if isinstance(result, ProbedModel) else result.left_out
+    loss, most = (_subtracted_from(1, figure), 1 - limit) if is_floor else (figure, limit)
+    decision = decide(loss, most, examples, left_out=ceil(left_out * examples / result.items))
+    if decision.verdict == "met":
+        return
+    found = f"{name} is {figure.mean:.3g} [{figure.low:.3g}, {figure.high:.3g}]"
+    if decision.verdict == "missed":
+        reason = f"{found}, {'below' if is_floor else 'above'} {limit:g}"
+    elif decision.mostly_left_out:
+        reason = f"{left_out:,} of {left_out + result.items:,} {_noun(result)} were left out, which is too many"
+    elif loss.high <= most:
+        reason = f"it takes {LEAST_EXAMPLES} distinct {_noun(result)} to meet a limit, and only {examples} count"
+    else:
+        reason = f"{found}, which may be {'below' if is_floor else 'above'} {limit:g}"
+    yield Failure(decision.verdict, reason, decision.needed and ceil(decision.needed * result.items / examples))
+
+
+def _interval(difference: ClusteredDifference) -> Interval:
+    assert difference.low is not None and difference.high is not None  # Only stored results lack them.
+    return Interval(difference.mean, difference.low, difference.high)
+
+
+def _subtracted_from(whole: float, figure: Interval) -> Interval:
+    return Interval(whole - figure.mean, whole - figure.high, whole - figure.low)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from statistics import fmean, median
 from typing import Any
 
@@ -9,6 +10,7 @@ from prunelab.results.base import ClusteredDifference, EmptyRate, Rate
 from prunelab.results.probe import (
     FORMATS,
     Accuracies,
+    Blind,
     Diagnosis,
     Flips,
     GoldRanks,
@@ -20,7 +22,8 @@ from prunelab.results.probe import (
     SourceFigures,
     Subject,
 )
-from prunelab.stats import clustered_difference, rate, rate_or_empty
+from prunelab.stats import clustered_difference, mean_interval
+from prunelab.verdicts.shares import share_of, share_or_empty
 
 OUTCOMES = ("kept", "choice_only", "open_only", "lost")
 RECOVERIES = ("oracle", "any_beam", "any_sample", "top_beam", "majority", "example", "oracle_distractor")
@@ -47,13 +50,13 @@ def diagnose(rows: Sequence[ItemRow]) -> Diagnosis:
     clusters, counts, dropped = [row.cluster for row in rows], Counter(row.outcome for row in rows), _drops(rows)
     dropped["f1"] = clustered_difference([row.dense.open.f1 - row.pruned.open.f1 for row in rows], clusters)
     has_choice, has_ranks = "choice" in dropped, all(row.pruned.gold for row in rows)
-    paired = len(rows) - counts["unpaired"] - counts["dense_missed"]
+    known = [row for row in rows if row.outcome not in ("unpaired", "dense_missed")]
     choice_only, missed = ([row for row in rows if row.outcome == name] for name in ("choice_only", "dense_missed"))
     unsaid = [row for row in rows if row.outcome in ("choice_only", "lost")]
-    guessed, compared = sum(1 / len(row.options) for row in unsaid), paired * has_choice
+    guessed, compared = sum(_guess(row, row.pruned) for row in unsaid), known if has_choice else []
     gaps = [_drop(row, "open") - _drop(row, "choice") for row in rows]
     means = [dropped[name].mean for name in FORMATS if name in dropped]
-    recovery = _recovery(rows, choice_only, clusters) if rows[0].dense.recovery else None
+    recovery = _recovery(rows, choice_only) if rows[0].dense.recovery else None
     measured = {"choice": has_choice, "ranks": has_ranks}
     if tried := rows[0].pruned.recovery:
         measured |= {"beams": bool(tried.beams), "samples": bool(tried.samples)}
@@ -61,19 +64,21 @@ def diagnose(rows: Sequence[ItemRow]) -> Diagnosis:
         **rows[0].model_dump(include=set(Subject.model_fields)),
         items=len(rows),
         chance=fmean(1 / len(row.options) for row in rows),
-        dense=_accuracies([row.dense for row in rows]),
-        pruned=_accuracies([row.pruned for row in rows]),
+        blind=Blind(dense=_blind([row.dense for row in rows]), pruned=_blind([row.pruned for row in rows])),
+        above_guessing=_leads_over_guessing(rows, unsaid),
+        dense=_accuracies([row.dense for row in rows], clusters),
+        pruned=_accuracies([row.pruned for row in rows], clusters),
         flips=_flips(rows),
         by_source=_by_source(rows, dropped),
-        paired=paired,
+        paired=len(known),
         kept=counts["kept"] if has_choice else None,
         choice_only=counts["choice_only"] if has_choice else None,
         open_only=counts["open_only"] if has_choice else None,
         lost=counts["lost"] if has_choice else None,
-        dissociation=counts["choice_only"] / compared if compared else None,
-        guessing_dissociation=guessed / compared if compared else None,
-        rates={outcome: rate_or_empty(counts[outcome], compared) for outcome in OUTCOMES}
-        | {"picked_of_unsaid": rate_or_empty(counts["choice_only"], len(unsaid))},
+        dissociation=counts["choice_only"] / len(compared) if compared else None,
+        guessing_dissociation=guessed / len(compared) if compared else None,
+        rates={outcome: _outcome_rate(compared, outcome) for outcome in OUTCOMES}
+        | {"picked_of_unsaid": _outcome_rate(unsaid, "choice_only")},
         drops=dropped,
         delta_pr=clustered_difference(gaps, clusters) if has_choice else None,
         support_gradient=means[0] > means[1] > means[2] if has_choice else None,
@@ -87,8 +92,38 @@ def diagnose(rows: Sequence[ItemRow]) -> Diagnosis:
         recovery=recovery,
         not_measured=[name for name, is_measured in measured.items() if not is_measured],
     )
-    finding, sentences = _verdict(result, guessed / len(unsaid) if unsaid else result.chance)
+    finding, sentences = _verdict(result, guessed)
     return result.model_copy(update={"finding": finding, "verdict": " ".join(sentences)})
+
+
+def _outcome_rate(rows: Sequence[ItemRow], outcome: str) -> Rate | EmptyRate:
+    return share_or_empty([row.outcome == outcome for row in rows], [row.cluster for row in rows])
+
+
+def _blind(records: Sequence[Record]) -> float | None:
+    marks = [each.blind.right for each in records if each.blind]
+    return fmean(marks) if marks else None
+
+
+def _guess(row: ItemRow, record: Record) -> float:
+    """Return how a model scores on a question by guessing: without the passage, or at random if there is none."""
+    return float(record.blind.right) if record.blind else 1 / len(row.options)
+
+
+def _leads_over_guessing(rows: Sequence[ItemRow], unsaid: Sequence[ItemRow]) -> dict[str, ClusteredDifference]:
+    groups = {
+        "dense": [(row, row.dense) for row in rows],
+        "pruned": [(row, row.pruned) for row in rows],
+        "unsaid": [(row, row.pruned) for row in unsaid],
+    }
+    leads = {}
+    for name, pairs in groups.items():
+        if pairs and all(record.choice for _, record in pairs):
+            gains = [bool(record.is_right("choice")) - _guess(row, record) for row, record in pairs]
+            lowest = -max(1 if record.blind else 1 / len(row.options) for row, record in pairs)
+            found = mean_interval(gains, [row.cluster for row, _ in pairs], lowest=lowest)
+            leads[name] = ClusteredDifference(**asdict(found), total=len(pairs), p=None)
+    return leads
 
 
 def _formats(records: Sequence[Record]) -> list[str]:
@@ -116,20 +151,24 @@ def _by_source(rows: Sequence[ItemRow], pooled: dict[str, ClusteredDifference]) 
         drops = pooled if len(own) == len(rows) else _drops(own)
         figures[source] = SourceFigures(
             items=len(own),
-            dense=_accuracies([row.dense for row in own]).model_dump(include=set(FORMATS)),
-            pruned=_accuracies([row.pruned for row in own]).model_dump(include=set(FORMATS)),
+            dense=_by_format([row.dense for row in own]),
+            pruned=_by_format([row.pruned for row in own]),
             drops={name: drops[name] for name in FORMATS if name in drops},
             flips=_flips(own),
         )
     return figures
 
 
-def _accuracies(records: Sequence[Record]) -> Accuracies:
-    counts = {name: sum(bool(each.is_right(name)) for each in records) for name in _formats(records)}
+def _by_format(records: Sequence[Record]) -> dict[str, float | None]:
+    measured = {name: fmean(bool(each.is_right(name)) for each in records) for name in _formats(records)}
+    return {name: measured.get(name) for name in FORMATS}
+
+
+def _accuracies(records: Sequence[Record], clusters: Sequence[str]) -> Accuracies:
+    rates = {name: share_of([bool(each.is_right(name)) for each in records], clusters) for name in _formats(records)}
     for name in ("exact", "cut", "says_distractor", "written_otherwise"):
         if None not in (marks := [getattr(each.open, name) for each in records]):
-            counts[name] = sum(marks)
-    rates = {name: rate(count, len(records)) for name, count in counts.items()}
+            rates[name] = share_of(marks, clusters)
     plain: dict[str, Any] = {"choice": None} | {name: each.rate for name, each in rates.items()}
     return Accuracies(**plain, f1=fmean(each.open.f1 for each in records), rates=rates)
 
@@ -157,57 +196,65 @@ def _first_token_says_little(tokens: Sequence[str]) -> bool:
     return max(hollow, commonest) > len(tokens) / 2
 
 
-def _recovery(rows: Sequence[ItemRow], choice_only: Sequence[ItemRow], clusters: Sequence[str]) -> RecoveryRates:
-    def marks(records: Sequence[Record], name: str) -> list[bool]:
-        return [mark for each in records if each.recovery and (mark := each.recovery.right[name]) is not None]
+def _recovery(rows: Sequence[ItemRow], choice_only: Sequence[ItemRow]) -> RecoveryRates:
+    def marks(among: Sequence[ItemRow], side: str, name: str) -> tuple[list[bool], list[str]]:
+        """Return the marks of the questions on which this way was tried, and their clusters."""
+        tried = [(row, getattr(row, side).recovery) for row in among]
+        own = [(each.right[name], row.cluster) for row, each in tried if each and each.right[name] is not None]
+        return [mark for mark, _ in own], [cluster for _, cluster in own]
 
-    def rates(records: Sequence[Record]) -> dict[str, Rate | EmptyRate]:
-        return {name: rate_or_empty(sum(marks(records, name)), len(marks(records, name))) for name in RECOVERIES}
+    def rates(among: Sequence[ItemRow], side: str) -> dict[str, Rate | EmptyRate]:
+        return {name: share_or_empty(*marks(among, side, name)) for name in RECOVERIES}
 
-    dense, pruned = [row.dense for row in rows], [row.pruned for row in rows]
-    drops = [before - after for before, after in zip(marks(dense, "oracle"), marks(pruned, "oracle"), strict=False)]
+    (before, clusters), (after, _) = marks(rows, "dense", "oracle"), marks(rows, "pruned", "oracle")
+    drops = [first - second for first, second in zip(before, after, strict=False)]
     return RecoveryRates(
-        dense=rates(dense),
-        pruned=rates(pruned),
-        choice_only=rates([row.pruned for row in choice_only]),
+        dense=rates(rows, "dense"),
+        pruned=rates(rows, "pruned"),
+        choice_only=rates(choice_only, "pruned"),
         oracle_drop=clustered_difference(drops, clusters) if drops else None,
     )
 
 
-def is_near_chance(model: Accuracies, chance: float) -> bool:
-    return "choice" in model.rates and model.rates["choice"].low <= chance
+def is_clear(difference: ClusteredDifference | None) -> bool:
+    """Return whether the whole interval is above 0."""
+    return difference is not None and difference.low is not None and difference.low > 0
 
 
 def too_few_paired(paired: int) -> str:
     return f"the original both says and picks only {paired} answers, and it takes {LEAST_PAIRED}"
 
 
-def _is_clear(difference: ClusteredDifference | None) -> bool:
-    return difference is not None and difference.p is not None and difference.p < 0.05 and difference.mean > 0
+def picks_like_guessing(model: str, result: Diagnosis) -> str:
+    guessing = "at random" if result.blind.dense is None else "with the passage withheld"
+    return f"{model} does not pick clearly better than {guessing}"
 
 
-def _verdict(result: Diagnosis, guess: float) -> tuple[str, list[str]]:
-    """`guess` is the chance of picking an answer that is no longer said."""
-    paired, says_less = result.paired, _is_clear(result.drops["open"])
+def _verdict(result: Diagnosis, guessed: float) -> tuple[str, list[str]]:
+    """`guessed` counts the answers that are no longer said, and that guessing would pick."""
+    paired, leads = result.paired, result.above_guessing
+    says_less, picks_worse = is_clear(result.drops["open"]), is_clear(result.drops.get("choice"))
     no_loss = "No loss is clear at this number of questions."
-    if is_near_chance(result.dense, result.chance):
-        return "inconclusive", ["The result is inconclusive: the original picks no better than a guess."]
     if paired < LEAST_PAIRED:
         return "inconclusive", [f"The result is inconclusive: {too_few_paired(paired)}."]
     if result.choice_only is None or result.lost is None:
         unknown = "It says less. Whether it still picks those answers is not known."
         return ("degraded", [unknown]) if says_less else ("no clear loss", [no_loss])
-    if is_near_chance(result.pruned, result.chance):
-        return "collapsed", ["It has collapsed: it picks no better than a guess."]
+    if not is_clear(leads["dense"]):
+        return "inconclusive", [f"Multiple choice is inconclusive: {picks_like_guessing('the original', result)}."]
+    if picks_worse and not is_clear(leads["pruned"]):
+        return "collapsed", [f"It has collapsed: {picks_like_guessing('it', result)}."]
     if not says_less:
         worse = "It picks worse, though it is not shown to say less."
-        return ("degraded", [worse]) if _is_clear(result.drops["choice"]) else ("no clear loss", [no_loss])
+        return ("degraded", [worse]) if picks_worse else ("no clear loss", [no_loss])
     unsaid = result.choice_only + result.lost
+    guessing = "picking at random would give" if result.blind.pruned is None else "without the passage it picks"
     split = (
         f"Of {paired} answers that the original knew, it no longer says {unsaid}, and still picks "
-        f"{result.choice_only} of those from a list, where guessing would pick {guess * unsaid:.0f}."
+        f"{result.choice_only} of those from a list, where {guessing} {guessed:.0f}."
     )
-    if (result.rates["picked_of_unsaid"].low or 0) <= guess:
-        return "degraded", [split, "That is not clearly better than a guess."]
-    hidden = "Multiple choice hides part of the loss." if _is_clear(result.delta_pr) else "Multiple choice falls too."
-    return "illusion", [split, hidden]
+    if not is_clear(leads.get("unsaid")):
+        return "degraded", [split, "That is not clearly better than guessing."]
+    if is_clear(result.delta_pr):
+        return "illusion", [split, "Multiple choice hides part of the loss."]
+    return "illusion", [split, "Multiple choice is not shown to fall by less."]

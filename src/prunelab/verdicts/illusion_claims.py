@@ -51,7 +51,7 @@ def _dissociation(row: ProbeSummary) -> Ruling:
     if row.dissociation.rate is None:
         return INCONCLUSIVE, "no question is right both ways when dense"
     outcome = {"illusion": SUPPORTED, "degraded": CONTRADICTED, "collapsed": CONTRADICTED}.get(row.finding)
-    return outcome or INCONCLUSIVE, f"{row.dissociation.rate:.0%}, by guessing {row.guessing_dissociation:.0%}"
+    return outcome or INCONCLUSIVE, f"{row.dissociation.rate:.0%}, {row.blind.guessing} {row.guessing_dissociation:.0%}"
 
 
 def _gradient(row: ProbeSummary) -> Ruling:

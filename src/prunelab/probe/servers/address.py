@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 from prunelab.errors import InputError, unknown_name
 from prunelab.probe.servers.client import Client, RefusedError
 from prunelab.specs.probing import ServerSettings
-from prunelab.specs.urls import KEY_VARIABLES, check_url
+from prunelab.specs.urls import KEY_VARIABLE, check_url
 
 ENDPOINTS = ("/chat/completions", "/completions", "/models")  # people paste these too
 
@@ -34,12 +34,10 @@ def client_for(url: str, settings: ServerSettings) -> Client:
 
 
 def _key() -> str:
-    for variable in KEY_VARIABLES:
-        if key := os.environ.get(variable, "").strip():
-            if not (key.isascii() and key.isprintable()):
-                raise InputError(f"{variable} holds characters that cannot be part of a key. Set it again.")
-            return key
-    return ""
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{KEY_VARIABLE} holds characters that cannot be part of a key. Set it again.")
+    return key
 
 
 async def locate(client: Client, url: str) -> Endpoint:

@@ -31,8 +31,8 @@ SEEDS = 2**31  # what every server takes; llama.cpp reads 2**32 - 1 as "random"
 class ServerBackend:
     batches_queries = True
 
-    def __init__(self, client: Client, dialect: Dialect, vocabulary: Vocabulary) -> None:
-        self.client, self.dialect, self.vocabulary = client, dialect, vocabulary
+    def __init__(self, client: Client, dialect: Dialect, vocabulary: Vocabulary, mismatches: list[str]) -> None:
+        self.client, self.dialect, self.vocabulary, self.mismatches = client, dialect, vocabulary, mismatches
         lost: set[Capability] = set() if vocabulary.is_shared else {"distributions"}
         if not vocabulary.has_tokens:
             lost |= {"scores", "ranks"}

@@ -32,6 +32,7 @@ class ChatBackend:
         self.client, self.path, self.note = client, f"{endpoint.api}/chat/completions", note
         self.common = {"model": endpoint.model, "max_tokens": 1} | GREEDY | extras
         self.continuing: Json | None = None  # what makes the server go on with a begun reply
+        self.mismatches: list[str] = []
         self._has_thought = False
 
     @classmethod
@@ -46,17 +47,21 @@ class ChatBackend:
             if (prompt_tokens(reply or {}) or 0) - (read or 0) in BEGUN_TOKENS:
                 server.continuing = options
                 break
-        note(server._difference(read, prompter))
+        dense = len(prompter.encode([prompter.conversation([QUESTION["content"]])])[0])
+        # Its count of tokens is all that it shows of its template, and may leave out a BOS.
+        if read and prompter.tokenizer.chat_template and abs(read - dense) > 1:
+            server.mismatches.append(
+                f"its chat template makes a one-word chat {read} tokens long, and the original's makes it {dense}"
+            )
+        note(server._description())
         return server
 
-    def _difference(self, read: int | None, prompter: Prompter) -> str:
-        dense = len(prompter.encode([prompter.conversation([QUESTION["content"]])])[0])
-        size = f"a one-word chat is {read} tokens there and {dense} here" if read else "it does not say how it differs"
+    def _description(self) -> str:
         begun = "It continues a begun reply."
         if self.continuing is None:
             begun = "It was not seen to continue a begun reply, so it writes each reply from the start."
         return (
-            f"The server puts its own chat template round each prompt ({size}), and may keep a repetition penalty of "
+            "The server puts its own chat template round each prompt, and may keep a repetition penalty of "
             f"its own. {begun} Only its text can be measured."
         )
 

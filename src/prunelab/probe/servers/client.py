@@ -15,7 +15,7 @@ import httpx
 from prunelab.errors import InputError, RunError, shortened
 from prunelab.files import Json
 from prunelab.specs.probing import ServerSettings
-from prunelab.specs.urls import KEY_VARIABLES
+from prunelab.specs.urls import KEY_VARIABLE
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -101,7 +101,7 @@ class Client:
         try:
             return await self.request(path, body, min(self.settings.retries, 1))
         except RefusedError as error:
-            if _is_transient(error.status) and error.status != 500:
+            if is_transient(error.status) and error.status != 500:
                 raise
             return None
 
@@ -122,7 +122,7 @@ class Client:
                 self._has_answered, status = True, response.status_code
                 if response.is_success:
                     return self._parsed(response, path)
-                if not _is_transient(status) or tries > (retries_of_500 if status == 500 else self.settings.retries):
+                if not is_transient(status) or tries > (retries_of_500 if status == 500 else self.settings.retries):
                     raise RefusedError(self._refusal(response, path, tries), status)
                 with suppress(ValueError):
                     asked_wait = float(response.headers.get("Retry-After", ""))
@@ -151,13 +151,13 @@ class Client:
         status = response.status_code
         if status in (401, 403):  # the body is left out: some servers repeat a part of the key
             what = "refused the key" if self._key else "needs a key"
-            return f"{self.origin} {what} (HTTP {status}). Put its key in the environment variable {KEY_VARIABLES[0]}."
+            return f"{self.origin} {what} (HTTP {status}). Put its key in the environment variable {KEY_VARIABLE}."
         if 300 <= status < 400:
             return f"{self.origin} redirects {path} elsewhere, and prunelab follows no redirect. Give the final URL."
         said = shortened(self._hidden(_message(response))).rstrip(".")
         if any(words in said.casefold() for words in TOO_LONG):
             return f"A prompt is too long for {self.origin}: {said}. {MORE_CONTEXT}"
-        remedy = "Lower --concurrency or raise --retries, and see" if _is_transient(status) else "See"
+        remedy = "Lower --concurrency or raise --retries, and see" if is_transient(status) else "See"
         return f"{self.origin}{path} answered HTTP {status} ({_count(tries)}): {said}. {remedy} the server's log."
 
     def _hidden(self, text: str) -> str:
@@ -185,7 +185,7 @@ async def in_lanes(jobs: Sequence[T], work: Callable[[T, int], Awaitable[R]], la
     return [results[place] for place in range(len(jobs))]
 
 
-def _is_transient(status: int) -> bool:
+def is_transient(status: int) -> bool:
     return status in (408, 429) or (status >= 500 and status != 501)
 
 

@@ -19,6 +19,10 @@ Prompt = list[int] | str
 LEAST_LOG_PROB = -1e30  # stands for a probability of zero, as it does in this process
 
 
+class BrokenTemplateError(Exception):
+    """A server's chat template fails on a plain conversation."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     top_p: float
@@ -91,7 +95,7 @@ class Dialect(Protocol):
         """Their text, perhaps without the special ones."""
 
     async def templated(self, messages: list[Message]) -> str | None:
-        """The prompt that its own chat template makes."""
+        """The prompt that its own chat template makes. Raises BrokenTemplateError if that is seen to fail."""
 
 
 def checked(log_prob: Any) -> float:

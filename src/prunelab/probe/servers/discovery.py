@@ -24,7 +24,12 @@ async def discover(
         if not endpoint.context:
             await _check_reads_all(chat.count, context_tokens, note)
         return chat
-    backend = ServerBackend(client, dialect, await Vocabulary.of(dialect, prompter, note))
+    vocabulary = await Vocabulary.of(dialect, prompter)
+    backend = ServerBackend(client, dialect, vocabulary, await vocabulary.mismatches(prompter))
+    if not vocabulary.is_shared:
+        what = "does not show its" if vocabulary.is_shared is None else "has another"
+        lost = "distributions cannot be compared" + ("" if vocabulary.has_tokens else ", and options cannot be scored")
+        note(f"The served model {what} vocabulary. It gets the same text, in its own tokens, so {lost}.")
     if isinstance(dialect, LlamaCpp):
         return backend
     if not (backend.vocabulary.has_tokens or endpoint.context):

@@ -15,8 +15,9 @@ from prunelab.files import Json
 from prunelab.probe.backends.base import Capability, Reference
 from prunelab.probe.distributions import Distributions, TokenGaps
 from prunelab.probe.servers.address import Endpoint
-from prunelab.probe.servers.client import Client, RefusedError
+from prunelab.probe.servers.client import Client, RefusedError, is_transient
 from prunelab.probe.servers.dialect import (
+    BrokenTemplateError,
     Continuation,
     Generated,
     Listing,
@@ -39,6 +40,7 @@ PLAIN = {"mirostat": 0, "ignore_eos": False, "backend_sampling": False, "post_sa
 GREEDY = {"samplers": ["top_k"], "top_k": 1}
 # The server parses even a plain completion, and fails on the broken UTF-8 that a damaged model writes.
 NO_PARSING = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
+TEMPLATE_FAILURES = (400, 500)  # HTTP statuses
 FIELDS = ["content", "tokens", "stop_type", "tokens_predicted", "completion_probabilities"]
 
 
@@ -187,7 +189,14 @@ class LlamaCpp:
 
     async def templated(self, messages: list[Message]) -> str | None:
         body = {"model": self.endpoint.model, "messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
-        return (await self.client.attempt(f"{self.endpoint.root}/apply-template", body) or {}).get("prompt")
+        try:
+            return (await self.client.request(f"{self.endpoint.root}/apply-template", body, 0)).get("prompt")
+        except RefusedError as error:
+            if self.is_native and error.status in TEMPLATE_FAILURES:
+                raise BrokenTemplateError(str(error).rstrip(".")) from None
+            if is_transient(error.status) and error.status != 500:
+                raise
+            return None  # A proxy may hide the route.
 
 
 def _listing_of(place: Json) -> Listing:

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 import torch
 
 from prunelab.errors import InputError, RunError
-from prunelab.files import digest, digest_files
-from prunelab.probe.backends.base import Backend
+from prunelab.files import RECORD, Json, digest, digest_files, table_in
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.servers.address import check_key, client_for, locate
+from prunelab.probe.servers.backend import ServerBackend
 from prunelab.probe.servers.chat import ChatBackend
 from prunelab.probe.servers.discovery import discover
 from prunelab.probe.servers.gguf import parts_of
 from prunelab.probe.servers.process import launch_notes, llama_server, server_version
+from prunelab.seen_data import with_seen_data
 from prunelab.specs.catalogue import is_url
 from prunelab.specs.probing import ServerSettings
 
@@ -32,14 +33,16 @@ class Served:
     method: Literal["gguf", "server"]
     reusable: bool  # whether its results may be kept for another run; the model behind a URL can change
     runtime: str = ""  # llama.cpp's version, since another may round otherwise
+    record: Json = field(default_factory=dict)  # of a file that prunelab exported, which says what calibrated it
 
 
 def describe(name: str, settings: ServerSettings) -> Served:
     """Raises InputError for whatever can be found wrong without running the model."""
     if not is_url(name):
         parts = parts_of(name)
+        record = with_seen_data(table_in(parts[0].with_name(f"{parts[0].name}.{RECORD}")))
         return Served(
-            parts[0].name, runtime=server_version(), fingerprint=digest_files(parts), method="gguf", reusable=True
+            parts[0].name, digest_files(parts), "gguf", reusable=True, runtime=server_version(), record=record
         )
     brisk = settings.model_copy(update={"timeout": min(settings.timeout, LIST_TIMEOUT)})
     with client_for(name, brisk) as client:
@@ -64,7 +67,7 @@ def serving(
     log: Path | None,
     note: Callable[[str], None],
     after_step: Callable[[], None] = lambda: None,
-) -> Iterator[Backend]:
+) -> Iterator[ServerBackend | ChatBackend]:
     """`context_tokens` is the longest prompt plus output, and `log` takes the output of a file's llama-server.
 
     `note` and `after_step`, which may raise to stop a slow start, are called from this thread.
@@ -86,7 +89,9 @@ def serving(
                 return
 
 
-def _noted(backend: Backend, notes: list[str], note: Callable[[str], None]) -> Backend:
+def _noted(
+    backend: ServerBackend | ChatBackend, notes: list[str], note: Callable[[str], None]
+) -> ServerBackend | ChatBackend:
     for each in notes:
         note(each)
     if isinstance(backend, ChatBackend):

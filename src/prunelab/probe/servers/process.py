@@ -18,10 +18,10 @@ import torch
 
 from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError, shortened
-from prunelab.files import user_path
+from prunelab.files import scratch_dir, user_path
 from prunelab.probe.servers.client import Client
 from prunelab.specs.probing import ServerSettings
-from prunelab.specs.urls import KEY_VARIABLES
+from prunelab.specs.urls import KEY_VARIABLE
 
 HOST = "127.0.0.1"
 FOLDER_VARIABLE = "PRUNELAB_LLAMA_CPP"
@@ -88,7 +88,7 @@ def llama_server(
 ) -> Iterator[Client]:
     """With `context` tokens in each of its slots."""
     with ExitStack() as stack:
-        output = log or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "llama-server.log"
+        output = log or Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch_dir()))) / "llama-server.log"
         output.parent.mkdir(parents=True, exist_ok=True)
         for tries_left in reversed(range(STARTS_TO_TRY)):
             server = _Server(_command(model, settings.concurrency, device, context), environment_for(device), output)
@@ -187,7 +187,7 @@ def _command(model: Path, slots: int, device: torch.device, context: int) -> lis
 def environment_for(device: torch.device) -> dict[str, str]:
     """Without llama.cpp's own variables, which could open the server to others or change its answers."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    for name in KEY_VARIABLES:
+    for name in (KEY_VARIABLE, "OPENAI_API_KEY"):
         kept.pop(name, None)
     if device.type == "cuda":
         index, visible = device.index or 0, kept.get("CUDA_VISIBLE_DEVICES")

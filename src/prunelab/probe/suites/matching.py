@@ -9,6 +9,7 @@ from functools import lru_cache
 import regex
 
 from prunelab.labels import UNKNOWN_LANGUAGE
+from prunelab.probe.suites.number_words import in_digits
 
 # Scripts that put no spaces between words, or (Hangul) none before particles: each letter with its marks is a unit.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Hangul}"
@@ -28,14 +29,14 @@ Units = tuple[str, ...]
 
 
 @lru_cache(maxsize=1 << 14)
-def units(text: str, language: str = "en") -> Units:
-    """The words of a text with case, width, punctuation and digit script folded. Combining marks stay."""
+def units(text: str, language: str = "en", *, keep_articles: bool = False) -> Units:
+    """The words of a text with case, width, punctuation, digit script and number words folded. Combining marks stay."""
     folded = regex.sub(r"\p{Cf}", "", unicodedata.normalize("NFKC", text)).casefold()
     folded = folded.replace("i\u0307", "i").replace("ı", "i")  # Turkish İ and ı, whichever rule lowered them
     folded = regex.sub(r"\p{Nd}", lambda digit: str(unicodedata.decimal(digit[0], digit[0])), folded)
     folded = regex.sub(r"(?<=\d),(?=\d{3}\b)", "", folded)
-    found = UNIT.findall(_with_whole_numbers(folded)) or folded.split()
-    if language in ("en", UNKNOWN_LANGUAGE) and any(word not in ARTICLES for word in found):
+    found = UNIT.findall(in_digits(_with_whole_numbers(folded), language)) or folded.split()
+    if not keep_articles and language in ("en", UNKNOWN_LANGUAGE) and any(word not in ARTICLES for word in found):
         found = [word for place, word in enumerate(found) if _stays(word, place, found)]
     return tuple(found)
 
@@ -82,12 +83,12 @@ class Match:
 def _matches(text: str, answer: str, language: str) -> list[Match]:
     """Places count the text's units with its articles, so that those of all options can be compared."""
     # Articles are kept in the text when the answer ends in one, or it could never be found.
-    language = "" if units(answer, language)[-1:] in [(each,) for each in ARTICLES] else language
-    whole, part = units(text, language), units(answer, language)
+    ends_in_article = units(answer, language)[-1:] in [(each,) for each in ARTICLES]
+    whole, part = (units(each, language, keep_articles=ends_in_article) for each in (text, answer))
     starts = [start for start in range(len(whole) - len(part) + 1) if part and whole[start : start + len(part)] == part]
     if not starts:
         return []
-    every = units(text, "")
+    every = units(text, language, keep_articles=True)
     places = [place for place, unit in enumerate(every) if len(whole) == len(every) or _stays(unit, place, every)]
     return [Match(places[start], places[start + len(part) - 1], len(answer) * (answer in text)) for start in starts]
 

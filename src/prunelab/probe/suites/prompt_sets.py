@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jinja2
 
+from prunelab.data.overlap import copies_notes, distinct
 from prunelab.data.prompts import Prompt
 from prunelab.files import digest, seed_from
 from prunelab.probe.prompts import Prompter
@@ -22,6 +23,7 @@ class PromptSet:
     prompts: list[Prompt]
     lengths: list[int]  # in the dense model's tokens
     budget: int
+    left_out: int = 0  # prompts that are too long, or that the chat template refuses
 
     @property
     def fingerprint(self) -> str:
@@ -53,7 +55,10 @@ def prompt_set(
 ) -> PromptSet | None:
     """`models` has each one's prompter and limit of positions, the dense one first. None if no prompt is left."""
     budget, kept, left_out = budget or USUAL_BUDGET, list[tuple[int, Prompt]](), dict[str, list[str]]()
-    for prompt in sorted(prompts, key=lambda each: seed_from(seed, each.messages))[:limit]:
+    once = distinct(prompts, lambda each: each.content)  # A repeat gets the same reply, so it is no more evidence.
+    for text in copies_notes("prompts", len(prompts) - len(once)):
+        note(text)
+    for prompt in sorted(once, key=lambda each: seed_from(seed, each.messages))[:limit]:
         try:
             lengths = [len(prompter.tokens_of(prompt.messages)) for prompter, _ in models]
         except jinja2.TemplateError as error:
@@ -64,7 +69,10 @@ def prompt_set(
         else:
             left_out.setdefault(f"they leave the model no room for {budget} new tokens", []).append(prompt.id)
     for reason, names in left_out.items():
-        named = ", ".join(names[:NAMED]) + ", …" * (len(names) > NAMED)
+        named = ", ".join(names[:NAMED]) + (", …" if len(names) > NAMED else "")
         note(f"{len(names)} prompts are left out, since {reason}: {named}.")
     kept.sort(key=lambda pair: pair[0])
-    return PromptSet([prompt for _, prompt in kept], [length for length, _ in kept], budget) if kept else None
+    if not kept:
+        return None
+    unusable = sum(map(len, left_out.values()))
+    return PromptSet([prompt for _, prompt in kept], [length for length, _ in kept], budget, unusable)

@@ -9,6 +9,7 @@ from prunelab.data.questions import Question
 from prunelab.probe.backends.base import Completion, Decoding, Query
 from prunelab.probe.suites import matching
 from prunelab.probe.suites.items import Item
+from prunelab.probe.suites.number_words import in_digits
 from prunelab.probe.suites.short_answers import Asker
 from prunelab.results.probe import OpenAnswer, Record
 
@@ -41,13 +42,16 @@ def mark(item: Item, said: Completion) -> OpenAnswer:
     question, last = item.question, next(reversed(list(MARK.finditer(said.text))), None)
     text = said.text[: last.end() if last else None].strip()
     if is_numeric := bool(PLAIN_NUMBER.fullmatch(_bare(question.answers[0]))):
-        answer = next(reversed(NUMBER.findall(text)), "")
+        # Words count only where there are no digits, since "one" is often no number.
+        numbers = NUMBER.findall(text if regex.search("[0-9]", text) else in_digits(text, question.language))
+        answer = next(reversed(numbers), "")
     else:
         answer = last.captures("answer")[-1] if last else text.rpartition("\n")[2]
 
     def gives(answers: Sequence[str]) -> bool:
         if is_numeric or last:
-            return _bare(answer) in map(_bare, answers)
+            given, *wanted = (_bare(in_digits(each, question.language)) for each in (answer, *answers))
+            return given in wanted
         return matching.says_any(answer, answers, question.language)
 
     right = gives(question.answers)

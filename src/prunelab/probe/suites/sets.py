@@ -1,13 +1,15 @@
 """One language's questions, made ready for the models that will be asked."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from prunelab.data.overlap import copies_notes, distinct
 from prunelab.data.questions import Question, QuestionSet
 from prunelab.files import digest
 from prunelab.labels import in_language, set_name
 from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.items import OPTIONS, Item, by_passage, make_items
+from prunelab.probe.suites.distractors import DISTRACTORS
+from prunelab.probe.suites.items import Item, by_passage, make_items
 from prunelab.results.probe import ItemRow, QuestionFacts, Record, Subject
 from prunelab.specs.probing import AskingSettings
 
@@ -35,17 +37,7 @@ class ItemSet:
 
     @property
     def fingerprint(self) -> str:
-        """Of the fields that the first release had, so that its runs resume."""
-        fields = ("id", "passage", "question", "answers", "options", "language")
-        items = [
-            {
-                "question": {key: getattr(item.question, key) for key in fields},
-                "options": item.options,
-                "gold": item.gold,
-            }
-            for item in self.items
-        ]
-        return digest(items, repr(self.examples))
+        return digest(repr(self.items), repr(self.examples))
 
     def batch_end(self, start: int, size: int) -> int:
         """Where the batch ends: between two passages if it can, and before its cache grows too large."""
@@ -64,7 +56,7 @@ def item_set(
     settings: AskingSettings,
     limit: int | None,
     seed: int,
-    calibrated_on: Container[str],
+    was_calibrated_on: Callable[[Question], bool],
     note: Callable[[str], None],
 ) -> ItemSet | None:
     """`models` has each one's prompter and limit of positions, the dense one first. None if no question is left."""
@@ -74,16 +66,18 @@ def item_set(
     def budget(prompter: Prompter) -> int:
         return settings.max_new_tokens or (REASONING_BUDGET if reasons else prompter.budget(questions.questions))
 
-    if overlap := sum(question.cluster in calibrated_on for question in questions.questions):
+    once = distinct(questions.questions, lambda each: each.content)
+    for text in copies_notes("questions", len(questions.questions) - len(once)):
+        note(in_language(name, text, ": "))
+    unseen = [each for each in once if not was_calibrated_on(each)]
+    if overlap := len(once) - len(unseen):
         note(in_language(name, f"{overlap} questions are left out, since their passages calibrated the pruning.", ": "))
-        questions = replace(
-            questions, questions=[each for each in questions.questions if each.cluster not in calibrated_on]
-        )
+    questions = replace(questions, questions=unseen)
     if not questions.questions:
         return None
     items = make_items(questions, limit, seed)
-    if few := sum(not item.question.options and len(item.options) < OPTIONS for item in items):
-        text = f"{few} questions have fewer than {OPTIONS} options, since no more wrong ones could be found."
+    if few := sum(not item.question.options and len(item.distractors) < DISTRACTORS for item in items):
+        text = f"{few} questions have fewer than {DISTRACTORS + 1} options, since few answers are of their type."
         note(in_language(name, text, ": "))
     examples = examples_for(questions.questions if settings.recovery and not reasons else [], items, seed)
     fits, lengths, longest = [True] * len(items), list[int](), 0

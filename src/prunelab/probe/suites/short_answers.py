@@ -29,7 +29,9 @@ class Asker:
         decoding = replace(wanted, beams=wanted.beams * ("beams" in able), samples=wanted.samples * ("samples" in able))
         replies = self.backend.answer(queries, self.prompter, decoding, self.after_step)
         one_shot = self._after_examples(items, examples) if self.decoding.beams else [None for _ in items]
-        return [self._mark(*each) for each in zip(items, queries, replies, one_shot, strict=True)]
+        records = [self._mark(*each) for each in zip(items, queries, replies, one_shot, strict=True)]
+        blind = self._without_passages(items)
+        return [each.model_copy(update={"blind": choice}) for each, choice in zip(records, blind, strict=True)]
 
     def query(self, item: Item) -> Query:
         question, text, messages = item.question, self.prompter.text, self.prompter.messages
@@ -43,6 +45,19 @@ class Asker:
             messages(question),
             messages(question, item.options),
         )
+
+    def _without_passages(self, items: Sequence[Item]) -> list[Choice | None]:
+        """Score each question's options with its passage withheld, which shows how far guessing goes."""
+        queries = [
+            Query(item.question.id, "", self.prompter.text(replace(item.question, passage="")), item.options, item.gold)
+            for item in items
+            if item.question.passage
+        ]
+        if not queries or "scores" not in self.backend.capabilities:
+            return [None for _ in items]
+        replies = iter(self.backend.answer(queries, self.prompter, Decoding(1), self.after_step))
+        scores = [next(replies).scores if item.question.passage else None for item in items]
+        return [self._mark_choice(item, each) if each else None for item, each in zip(items, scores, strict=True)]
 
     def _after_examples(self, items: Sequence[Item], examples: Sequence[Question | None]) -> list[str | None]:
         pairs = [(item.question, example) for item, example in zip(items, examples, strict=True) if example]

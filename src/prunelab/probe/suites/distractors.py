@@ -1,0 +1,175 @@
+"""Wrong options of the same type as the right answer, so that an option's type does not give it away.
+
+Those from the question's own passage come first. Otherwise, picking the option that occurs in the passage would win.
+"""
+
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+
+import regex
+
+from prunelab.data.questions import Question
+from prunelab.errors import InputError
+from prunelab.probe.suites.matching import UNSPACED, overlaps
+from prunelab.probe.suites.number_words import ORDINAL_VALUES, counting_words, find_number_words, ordinal
+from prunelab.probe.suites.numbers import numbers_like
+
+DISTRACTORS = 3  # for a question that has no options of its own, if so many can be found
+MOST_OTHER_WORDS = 3  # beside a number or a date; an answer with more is a phrase that happens to hold one
+WORD = regex.compile(rf"(?V1)[[{UNSPACED}]&&\p{{L}}]\p{{M}}*|[\w--[{UNSPACED}]]+(?:[.,'’-][\w--[{UNSPACED}]]+)*")
+CALENDAR = {
+    "month": "January February March April May June July August September October November December",
+    "weekday": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday",
+}
+# Not inside a word such as "x86" or "CO2". The first alternative that matches names the type.
+QUANTITY = regex.compile(
+    rf"(?V1)(?<![\w--[{UNSPACED}]]|\d[.,])(?:"
+    # A month beside another capitalised word is part of a name.
+    rf"(?<!\p{{Lu}}\p{{Ll}}+ )(?P<month>{CALENDAR['month'].replace(' ', '|')})\b(?! \p{{Lu}})"
+    rf"|(?P<weekday>{CALENDAR['weekday'].replace(' ', '|')})(?=s?\b)"
+    r"|(?P<year>1\d{3}|20\d\d)(?![.,]?\d)"
+    r"|(?P<ordinal>\d{1,9}(?:st|nd|rd|th))\b"
+    r"|(?P<number>\d+(?:[.,]\d+)*))"
+)
+ARTICLE = regex.compile(r"(?i)^(?:the|an?) ")
+# A run of capitalised words, which does not begin a sentence unless it has several.
+NAME = regex.compile(
+    r"\b(?!The |An? |In |On |At )\p{Lu}[\w'’-]+(?: \p{Lu}[\w'’-]+)+|(?<=[\p{Ll}\d,;] )\p{Lu}[\w'’-]+(?! \p{Lu})\b"
+)
+BREAK = regex.compile(r"[\n\p{Sentence_Terminal},;:()\"]\s|[。，、（）]")
+FUNCTION_WORDS = (
+    "and|or|but|that|which|who|is|are|was|were|be|been|has|have|had|of|to|in|on|at|by|for|from|with|as|it|they|not"
+)
+# English words that no answer is likely to begin or end with.
+FRAGMENT = regex.compile(rf"(?i)^(?:{FUNCTION_WORDS})\b|\b(?:{FUNCTION_WORDS}|the|an?|its|his|her|their|this)$")
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number, a year, a month or a weekday within a text."""
+
+    type: str
+    text: str
+    start: int
+
+    @property
+    def is_in_words(self) -> bool:
+        return self.text[0].isalpha()
+
+
+def distractors_for(question: Question, nearby: Sequence[str], others: Sequence[str], rng: random.Random) -> list[str]:
+    """Draw from the answers on the same passage (`nearby`), the passage itself, and the `others` of the set."""
+    chosen = _first_distinct(_of_the_same_type(question, nearby, others, rng), question)
+    # A few questions may share no type. The baseline without the passage then shows what the options give away.
+    chosen = chosen or _first_distinct(_shuffled([*nearby, *others], rng), question)
+    if not chosen:
+        raise InputError(
+            f"Question {question.id} needs wrong options, and none could be found. "
+            "Give it options or a passage, or add questions with other answers."
+        )
+    return chosen
+
+
+def _of_the_same_type(
+    question: Question, nearby: Sequence[str], others: Sequence[str], rng: random.Random
+) -> Iterator[str]:
+    gold, language = question.answers[0], question.language
+    wanted = answer_type(gold, language)
+
+    def alike(texts: Sequence[str]) -> list[str]:
+        typed = [text for text in texts if answer_type(text, language) == wanted]
+        return sorted(_shuffled(typed, rng), key=lambda text: not 0.5 <= len(text) / len(gold) <= 2)
+
+    if question.suite == "reasoning":
+        yield from numbers_like(question.answers, others, rng)
+    if quantity := _main_quantity(gold, language):
+        # Only the quantity changes, so that "41 metres" is set against "12 metres", and not against "12 windows".
+        before, after = gold[: quantity.start], gold[quantity.start + len(quantity.text) :]
+        yield from (before + each + after for each in _other_quantities(quantity, question, others, rng))
+    else:
+        yield from alike(nearby)
+        if wanted == "name":
+            yield from alike(NAME.findall(question.passage))
+        yield from alike(_spans_like(gold, question.passage))
+    yield from alike(others)
+    if wanted == "name" and regex.search(r"\p{Lo}", question.passage):  # Scripts without capitals do not mark names.
+        yield from _shuffled(_spans_like(gold, question.passage), rng)
+
+
+@lru_cache(maxsize=8192)
+def answer_type(text: str, language: str) -> str:
+    """Return month, weekday, year, ordinal, number, name or phrase."""
+    if quantity := _main_quantity(text, language):
+        return quantity.type
+    return "name" if ARTICLE.sub("", text)[:1].isupper() else "phrase"
+
+
+def _main_quantity(text: str, language: str) -> Quantity | None:
+    """Return the quantity that an answer is about: a date's month or weekday, or else its last number."""
+    found = _quantities(text, language)
+    if not found or len(WORD.findall(text)) > len(found) + MOST_OTHER_WORDS:
+        return None
+    return next((each for each in found if each.type in CALENDAR), found[-1])
+
+
+@lru_cache(maxsize=64)
+def _quantities(text: str, language: str) -> list[Quantity]:
+    found = [Quantity(str(each.lastgroup), each[0], each.start()) for each in QUANTITY.finditer(text)]
+    for each in find_number_words(text, language):
+        is_ordinal = each[0].casefold().rpartition("-")[2] in ORDINAL_VALUES
+        found.append(Quantity("ordinal" if is_ordinal else "number", each[0], each.start()))
+    return sorted(found, key=lambda each: each.start)
+
+
+def _other_quantities(gold: Quantity, question: Question, others: Sequence[str], rng: random.Random) -> Iterator[str]:
+    """Yield quantities that are written like the gold one: those of the passage, and then made-up ones."""
+    in_passage = [
+        each.text
+        for each in _quantities(question.passage, question.language)
+        if (each.type, each.is_in_words) == (gold.type, gold.is_in_words)
+    ]
+    in_passage = sorted(_shuffled(in_passage, rng), key=lambda text: abs(len(text) - len(gold.text)) > 1)
+    for text in chain(in_passage, _made_up_quantities(gold, question.language, others, rng)):
+        yield text.capitalize() if gold.text[0].isupper() else text.lower()
+
+
+def _made_up_quantities(gold: Quantity, language: str, others: Sequence[str], rng: random.Random) -> Iterator[str]:
+    if gold.type in CALENDAR:
+        yield from _shuffled(CALENDAR[gold.type].split(), rng)
+    elif gold.is_in_words:
+        yield from _shuffled(list(ORDINAL_VALUES)[:10] if gold.type == "ordinal" else counting_words(language), rng)
+    elif gold.type == "ordinal":
+        yield from (ordinal(int(each)) for each in numbers_like([gold.text[:-2]], [], rng))
+    else:
+        alike = [each for each in others if answer_type(each, language) == gold.type]
+        yield from numbers_like([gold.text], alike, rng)
+
+
+def _spans_like(gold: str, passage: str) -> list[str]:
+    """Return the stretches of a passage that have as many words as the gold answer, and stay within a clause."""
+    words, length = list(WORD.finditer(passage)), max(1, len(WORD.findall(gold)))
+    spans = [passage[first.start() : last.end()] for first, last in zip(words, words[length - 1 :], strict=False)]
+    return [span for span in spans if not BREAK.search(span) and not FRAGMENT.search(span)]
+
+
+def _shuffled(texts: Sequence[str], rng: random.Random) -> list[str]:
+    return rng.sample(texts, len(texts))
+
+
+def _first_distinct(candidates: Iterable[str], question: Question) -> list[str]:
+    chosen: list[str] = []
+    for candidate in candidates:
+        if not any(_too_close(candidate, other, question.language) for other in (*question.answers, *chosen)):
+            chosen.append(candidate)
+        if len(chosen) == DISTRACTORS:
+            break
+    return chosen
+
+
+def _too_close(first: str, second: str, language: str) -> bool:
+    """Also 5 beside -5 or 5/8, since a span of a passage may be the gold with a piece cut off."""
+    one, other = (regex.sub("[-‐–/:]", " ", each).replace("−", "− ") for each in (first, second))
+    return overlaps(first, second, language) or overlaps(one, other, language)
