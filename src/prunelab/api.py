@@ -55,7 +55,9 @@ def run(
 def _wrapped(module: Any, tokenizer: Any, processor: Any, labels: Sequence[str] | None) -> Any:
     from prunelab.models.image import wrap_image_model
     from prunelab.models.language import LanguageModel
+    from prunelab.models.weight_checks import require_finite
 
+    require_finite(module, "your model")
     if tokenizer is not None:
         return LanguageModel(module, tokenizer)
     if processor is None and not hasattr(module, "pretrained_cfg"):

@@ -27,7 +27,7 @@ def spec_for(kind, vit, llama):
         "study": images
         | {"kind": "study", "features": "A5,Noise", "sparsity": 0.8, "seeds": 1, "iterations": 6, "baselines": []},
         "prune": text | {"kind": "prune", "batch_size": 1, "perplexity": "builtin"},
-        "answers": text
+        "answers": {key: each for key, each in text.items() if key != "calibration"}
         | {"kind": "prune", "method": "auto", "calibration_questions": "builtin", "window": 1024}
         | {"calibration_samples": 4, "distil_epochs": 4},
         "channels": images | {"kind": "prune", "method": "reconstruct", "sparsity": 0.8},

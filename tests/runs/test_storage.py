@@ -71,6 +71,11 @@ def test_clean_keeps_what_a_resume_or_a_live_worker_needs_and_a_dry_run_deletes_
     assert all(each.exists() for each in kept)
 
 
+def test_clean_frees_copies_of_local_data_and_keeps_what_was_fetched(runs):
+    copy, fetched = (stored(cache_dir() / "data" / name, 50) for name in ("tables-1f/train.arrow", "c4-rows.json"))
+    assert (sum(clean(runs).values()), copy.exists(), fetched.exists()) == (50, False, True)
+
+
 def test_scratch_files_are_in_the_runs_folder_and_go_when_it_fails(prune_spec, monkeypatch):
     written = []
 

@@ -72,7 +72,18 @@ def _check_tensors(model: Model, source: Source, tensors: set[str], stored: dict
     unloaded = sorted(set(stored) - loaded_names(model, stored))
     if not (unloaded := [key for key in unloaded if key.endswith("weight")]):  # not masks and other old buffers
         return []
-    return [f"{name} does not load {len(unloaded)} stored weights, such as {unloaded[0]}. They are copied unpruned."]
+    fate = "They are copied unpruned." if _is_stored(model, model.changed, stored) else "The export leaves them out."
+    return [f"{name} does not load {len(unloaded)} stored weights, such as {unloaded[0]}. {fate}"]
+
+
+def _is_stored(model: Model, tensors: set[str], stored: dict[str, Tensor]) -> bool:
+    """An adapter may bring a head that its base does not store. The model is then saved anew, and not patched."""
+    try:
+        for _ in stored_form(model, tensors, stored):
+            pass
+    except NotStored:
+        return False
+    return True
 
 
 def _is_altered(ours: Tensor, stored: Tensor) -> bool:
@@ -87,7 +98,7 @@ def _same(ours: Tensor, stored: Tensor) -> bool:
 def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
     casts, own = model.source is not None and dtype != weights_dtype(model.source), shape_of(model)
     free = set(model.module.state_dict()) if casts else set(model.changed)
-    cut_heads, narrow_heads = model.cut_heads, model.narrow_heads
+    cut_heads, narrow_heads, generation_edits = model.cut_heads, model.narrow_heads, model.generation_edits()
     with ExitStack() as stack:
         if (edits := head_edits(model)) is None:
             for group in cut_heads:
@@ -111,7 +122,8 @@ def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
         if model.source:
             copy_side_files(model.source, draft)
             _patch_tokens(model, draft)
-    _patch_config(draft, model.config_edits | shape.edits, dtype if casts else None)
+    _patch_config(draft, model.adapter_edits | model.config_edits | shape.edits, dtype if casts else None)
+    _patch_generation_config(draft, generation_edits)
     is_stock = own.keys() <= {"channels"} and shape.widths in (None, own.get("channels"))
     if not is_stock:
         shards = weight_files(Source(draft.name, draft, ""))
@@ -227,6 +239,11 @@ def _patch_tokens(model: Model, draft: Path) -> None:
         if (path := draft / "generation_config.json").exists():
             new_ids = {old: new for new, old in enumerate(model.spelling.kept.tolist())}
             write_json(path, renumbered(read_json(path), new_ids))
+
+
+def _patch_generation_config(draft: Path, edits: Json) -> None:
+    if (path := draft / "generation_config.json").exists() and (original := read_json(path)) | edits != original:
+        path.write_text(json.dumps(original | edits, indent=2) + "\n", encoding="utf-8")
 
 
 def _patch_config(draft: Path, edits: Edits, dtype: torch.dtype | None) -> None:

@@ -65,7 +65,7 @@ class Redaction:
 
     def __call__(self, value: T) -> T:
         """Return a copy of a text, or of JSON, a result, a spec or an outline, with every text in it redacted."""
-        return self._redacted(value)  # type: ignore[no-any-return]
+        return self._redacted(value)
 
     def _redacted(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -101,6 +101,8 @@ def _unneeded(root: Path) -> dict[str, list[Path]]:
     temporary = [path for run in idle for path in _leftovers(run, is_done=statuses[run] == "done")]
     if not any(status in ACTIVE for status in statuses.values()):
         temporary += (root / "cells").glob(".*.partial")
+        # Hashes and Arrow copies of local data. The folder's other files are hub data, which offline runs need.
+        temporary += [path for each in ("hashes-*.npy", "tables-*") for path in (cache_dir() / "data").glob(each)]
     return {
         CELLS: [path for path in cells if path.name not in needed_cells],
         MODELS: [path for path in models if path.name not in needed_models],
