@@ -12,7 +12,7 @@ import regex
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.audio import Recording, load_audio
+from prunelab.data.audio import Recording, first_readable, load_audio
 from prunelab.data.examples import Example
 from prunelab.errors import InputError
 from prunelab.models.encoder_decoders import EncoderDecoder, SpeechModel
@@ -154,7 +154,7 @@ class SpeechTask(EncoderDecoderTask):
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 4, "gpu": 16}
 
     def read_data(self) -> None:
-        data = load_audio(self.data_name, self.spec.encoding, self.spec.columns)
+        data = load_audio(self.data_name, self.spec.encoding, self.spec.columns, self.workspace.pinned("data"))
         note, limit = self.workspace.progress.note, self.model.longest_seconds
         self.workspace.pin("data", self.data_name, data.fingerprint)
         train, test = ([each for each in split if each.seconds <= limit] for split in (data.train, data.test))
@@ -167,8 +167,9 @@ class SpeechTask(EncoderDecoderTask):
         # One such transcript would count as a single word, so it decides the measure for all.
         self.by_character = any(has_no_word_spaces(each.transcript or "") for each in (*train, *test))
         roles = self.divided(train, test)
-        self.development = roles.development
-        self.held_out, self.spare = roles.held_out, self.unseen(roles.spare, roles.held_out, lambda each: each.path)
+        self.held_out = first_readable(roles.held_out, len(roles.held_out), note)
+        self.development = first_readable(roles.development, len(roles.development), note)
+        self.spare = self.unseen(roles.spare, self.held_out, lambda each: each.content)
 
     def shown(self, place: int) -> Shown:
         return Shown(Path(self.held_out[place].path).name, self.held_out[place].transcript)
@@ -177,7 +178,8 @@ class SpeechTask(EncoderDecoderTask):
         return [model.features(each.samples(model.processor.sampling_rate)) for each in examples]
 
     def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], None]:
-        return self.with_replies(self.model, self.spare[:count] or self.held_out[:1], "Asking the dense model"), None
+        recordings = first_readable(self.spare, count, self.workspace.progress.note) or self.held_out[:1]
+        return self.with_replies(self.model, recordings, "Asking the dense model"), None
 
     def judge(self, model: Any) -> Judged:
         said = self.generated_texts(model)
