@@ -144,6 +144,13 @@ def test_a_servers_host_is_hidden_and_the_text_of_a_reply_is_kept(llama):
     ]
 
 
+def test_two_models_of_one_name_stay_apart_without_their_folders(tmp_path):
+    for folder in ("march", "april"):
+        write_files(folder, {"best/config.json": {}})
+    spec = prunelab.load_spec({"kind": "probe", "model": "march/best", "pruned": "april/best", "data": "builtin"})
+    assert Redaction.of_spec(spec)([spec.model, spec.pruned]) == ["best", "folder-2/best"]
+
+
 def test_telemetry_is_off_before_onnxruntime_can_be_imported():
     code = "import os, sys, prunelab; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
     variables = {name: each for name, each in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}

@@ -77,7 +77,8 @@ def test_compare_pairs_images(study_spec):
     comparison = compare_runs(plain, repaired)
     rows = {row.what: row for row in comparison.differences}
     change = repaired.result["plateau"][0]["accuracy"] - plain.result["plateau"][0]["accuracy"]
-    assert (rows["plateau S=0.8"].paired.mean, rows["dense"].paired.high) == pytest.approx((change, 0))
+    assert (rows["plateau S=0.8"].paired.mean, rows["dense"].paired.mean) == pytest.approx((change, 0))
+    assert 0 < rows["dense"].paired.high < 0.05
     assert comparison.warnings == []
     other_images = compare_runs(plain, finished(study_spec, test_size=100))
     assert (other_images.differences[0].paired, "test_size" in other_images.warnings[0]) == (None, True)
@@ -99,7 +100,7 @@ def test_compare_warns_where_text_windows_or_prompts_differ(prune_spec, probe_sp
 
 
 def test_compare_pairs_a_question_that_is_asked_twice(probe_spec, tmp_path):
-    rows = [f"w1 w2 w3 w4 w5 w{n // 2},w6 w7,w{n}" for n in range(6)]
-    (questions := tmp_path / "twice.csv").write_text("\n".join(["passage,question,answer", *rows]))
+    rows = [f"w1 w2 w3 w4 w5 w{n // 2},w6 w7,w{n},w{n},x{n}" for n in range(6)]
+    (questions := tmp_path / "twice.csv").write_text("\n".join(["passage,question,answer,option_a,option_b", *rows]))
     runs = [finished(probe_spec, data=str(questions), recovery=False, method=name) for name in ("wanda", "magnitude")]
     assert [row.paired.total for row in compare_runs(*runs).differences] == [6] * 4

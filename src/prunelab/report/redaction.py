@@ -1,6 +1,7 @@
 """A report or a card is meant for sharing, so it names files without their folders and servers without their hosts."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
@@ -41,14 +42,18 @@ class Redaction:
 
     @staticmethod
     def _of_names(names: Iterable[str]) -> "Redaction":
-        replacements, hosts = dict[str, str](), dict[str, str]()
-        for name in (part for each in (*names, str(cache_dir())) for part in (each, *re.split(r", ?(?=/)", each))):
+        replacements, hosts, namesakes = dict[str, str](), dict[str, str](), Counter[str]()
+        # Provenance joins the sources of one role with commas.
+        for name in (part for each in (*names, str(cache_dir())) for part in re.split(r", (?=/)", each)):
             if name.startswith(("http://", "https://")) and (url := urlsplit(name)).hostname not in LOOPBACK:
                 host = hosts.setdefault(url.netloc.lower(), f"server-{len(hosts) + 1}")
                 for lead in ("://", " at "):
                     replacements |= {lead + url.netloc: lead + host, lead + url.netloc.lower(): lead + host}
             elif (path := Path(name)).is_absolute() and path.name:
-                replacements[str(path)] = path.name
+                if str(path) not in replacements:
+                    namesakes[path.name] += 1  # two models of one name must still be told apart
+                    count = namesakes[path.name]
+                    replacements[str(path)] = path.name if count == 1 else f"folder-{count}/{path.name}"
                 if len(path.parts) > 3:  # the files beside it, such as an export's, unless that is a folder like /tmp
                     replacements.setdefault(f"{path.parent}/", "")
         if (home := Path.home()).name:

@@ -3,7 +3,6 @@
 from urllib.parse import urlsplit
 
 KEY_VARIABLE = "PRUNELAB_API_KEY"  # no other key is sent, since any URL may be given
-KEY_VARIABLES = (KEY_VARIABLE,)
 
 
 def check_url(url: str) -> None:
