@@ -61,6 +61,11 @@ def test_lines_pairs_scores_and_targets():
     assert nested.test == [Example("yes", None, "ja")]
 
 
+def test_a_text_file_of_columns_with_no_header_is_refused():
+    with pytest.raises(InputError, match="holds a tab, but there is no header"):
+        read("a.txt", "ham\tSee you at six\nspam\tYou have won")
+
+
 def test_rows_that_are_set_aside_are_counted_and_named():
     data = read("a.csv", "text,label\na,1\n,0\nb,\nc,\nd,0\n")
     assert [each.text for each in data.test] == ["a", "d"]
@@ -185,7 +190,8 @@ def test_several_labels_in_a_cell(cells):
 
 def test_several_labels_in_lists_in_columns_and_as_declared_classes():
     expected = [("bug", "docs"), ()]
-    assert labels("a.jsonl", '{"text": "a", "labels": ["bug", "docs"]}\n{"text": "b", "labels": []}', TAGS) == expected
+    rows = '{"text": "a", "labels": ["bug", "docs"]}\n{"text": "b", "labels": []}\n{"text": "c", "labels": null}'
+    assert labels("a.jsonl", rows, TAGS) == expected
     assert labels("a.csv", "id,comment_text,bug,user_interface,Docs\n7,a,1,0,1\n8,b,0,0,0", TAGS) == expected
     kinds = {"text": datasets.Value("string"), "labels": datasets.List(datasets.ClassLabel(names=TAGS.labels))}
     datasets.Dataset.from_dict({"text": ["a", "b"], "labels": [[0, 2], []]}, datasets.Features(kinds)).to_parquet(

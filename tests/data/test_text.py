@@ -152,6 +152,8 @@ def test_an_encoding_that_names_no_file_is_refused_for_a_folder_of_several():
     assert read("set", encoding="cp1252,b.txt=utf-8")[0] == "Größe\n\nsüß"
 
 
-def test_a_table_is_plain_text_and_says_so():
-    write({"a.csv": "id,text\n1,one"})
-    assert read("a.csv") == ("id,text\n1,one", ["a.csv: it is read as plain text, with its header and its separators."])
+def test_a_table_gives_its_column_of_text_or_else_all_that_it_holds():
+    write({"a.csv": 'id,Text\n1,"one, two"\n2,three', "b.csv": "id,word\n1,one"})
+    assert read("a.csv") == ("one, two\n\nthree", [])
+    note = "b.csv: no column is called text, so it is read whole, with its header and its separators."
+    assert read("b.csv") == ("id,word\n1,one", [note])

@@ -33,6 +33,8 @@ def beir_records(qrels: Path, notes: Notes, encoding: str) -> list[Record]:
     )
     # Most sets list only the relevant pairs, and equal scores give nothing to correlate with.
     is_graded = len({row.get("score") for row in rows.values()}) > 1
+    if not is_graded:
+        notes.add("all pairs have the same relevance, so their scores are not used")
     missing = BrokenRowError(f"its ids name no text in {QUERIES} or {CORPUS}", "Add the text, or remove the row.")
     return [
         Record(

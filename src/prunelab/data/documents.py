@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from prunelab.data import chat
+from prunelab.data.fields import file_records
 from prunelab.data.folders import files_under, note_other_endings, note_skipped, with_utf8_names
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.overlap import HeldOutTexts
@@ -68,15 +69,21 @@ def file_text(path: Path, tokenizer: Any, encoding: str, notes: Notes, tested: H
         values = json_values(read_unpacked(path, MAX_TEXT_MIB, encoding), path)
     elif ending in WORKBOOK_ENDINGS:
         raise InputError(f"{path} is a workbook, and not text. Save its text as a .txt file or as JSON Lines.")
+    elif ending in TABLE_ENDINGS and (rows := file_records(path, encoding, [_names_text_column], notes)) is not None:
+        values = [(each.row, each.fault or dict(each.pairs)) for each in rows]
     else:
         if ending in TABLE_ENDINGS:
-            notes.add("it is read as plain text, with its header and its separators")
+            notes.add("no column is called text, so it is read whole, with its header and its separators")
         return read_unpacked(path, MAX_TEXT_MIB, encoding)
     own = Notes(str(path), path.name)
     texts = [document(record, row, tokenizer, own, tested) for row, record in values]
     own.refuse_if_too_few(len(texts) - own.unusable_rows)
     notes.include(own)
     return "\n\n".join(each for each in texts if each is not None)
+
+
+def _names_text_column(header: list[str]) -> bool:
+    return any(plain(each) in (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction") for each in header)
 
 
 def document(record: Any, row: str, tokenizer: Any, notes: Notes, tested: HeldOutTexts | None) -> str | None:

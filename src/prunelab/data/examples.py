@@ -146,9 +146,12 @@ def _lines(path: Path, encoding: str, notes: Notes) -> list[Record]:
     lines = {
         n: line for n, line in enumerate(read_unpacked(path, MAX_FILE_MIB, encoding).split("\n"), 1) if line.strip()
     }
+    if len(lines) > 1 and all("\t" in line.strip() for line in lines.values()):
+        raise InputError(
+            f"Every line of {path} holds a tab, but there is no header that tells the text from its other columns. "
+            "Add a first line that names them, such as text and label."
+        )
     notes.add("each line is taken as a text")
-    if all("\t" in line.strip() for line in lines.values()):
-        notes.add("every line holds a tab; if these divide columns, add a header that names them")
     return [Record(f"line {number}", [("text", line)]) for number, line in lines.items()]
 
 
@@ -172,8 +175,9 @@ def _examples(
             if flag_columns:
                 label_lists[record.row] = class_labels.flagged_labels(record.pairs, flag_columns)
             elif has_lists:
-                cells = (cell for column, cell in record.pairs if column in gold_columns)
-                label_lists[record.row] = class_labels.labels_in(next(cells, None), head)
+                # An empty list or cell says that no label applies. A null says that nobody labelled the row.
+                for cell in (cell for column, cell in record.pairs if column in gold_columns and cell is not None):
+                    label_lists[record.row] = class_labels.labels_in(cell, head)
             rows[record.row] = texts
     if gold != "target" and len(rows) > 1 and _is_total(rows[last := next(reversed(rows))]):
         notes.add("set aside, since it looks like a spreadsheet's total", last)
