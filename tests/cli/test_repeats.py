@@ -20,6 +20,7 @@ def invoke(*words):
     [
         ([*STUDY, "--features", "A5", "--features=Noise"], "--features is given more than once"),
         (["report", "last", "--out", "a.md", "--out", "b.html"], "--out is given more than once"),
+        (["--runs-dir", "here", "runs", "--runs-dir", "there"], "--runs-dir is given more than once"),
         (["probe", "--recovery", "--no-recovery"], "--recovery and --no-recovery are both given"),
         ([*STUDY, "--set", "proxy-size=8", "--set", "proxy_size=9"], "--set gives proxy_size two values"),
         ([*STUDY, "--seed", "1", "--set", "seed=2"], "--seed and --set both give seed"),

@@ -97,7 +97,8 @@ def test_several_sparsities_are_named_runs_with_one_table_and_one_curve(vit):
 
     invoke("rename", "my sweep-2", "deep")
     assert [each["name"] for each in json.loads(invoke("runs", "--json"))] == ["deep", "my sweep-1"]
-    assert re.search(r"done +prune +model +magnitude +90% removed +\d.\d× as fast", invoke("runs"))
+    speed = "" if results[1]["pruned"].get("latency_is_noisy") else r"\d.\d× as fast, "
+    assert re.search(rf"done +prune +model +magnitude +90% removed +{speed}\d+% smaller", invoke("runs"))
     with pytest.raises(prunelab.InputError, match="not `last`"):
         invoke("rename", "deep", "last")
 

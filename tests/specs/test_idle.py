@@ -56,6 +56,7 @@ def test_a_setting_that_would_do_nothing_is_refused(base, task, idle):
     [
         LANGUAGE | {"overwrite": True},
         LANGUAGE | {"method": "magnitude", "calibration": "builtin", "window": 64, "encoding": "cp1252"},
+        LANGUAGE | {"calibration": "wikitext2", "steps": [{"step": "zeros", "calibration": "builtin"}]},
         GIVEN | {"timeout": 5, "calibration_samples": 4},
     ],
 )

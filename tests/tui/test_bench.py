@@ -60,6 +60,7 @@ async def test_every_flag_of_a_command_is_a_field(runs, kind):
         assert set(KINDS[kind].model_fields) - {key.partition(".")[0] for key in keys} <= {
             "kind",
             "steps",  # no flag: they come from a spec file
+            "fingerprints",  # no flag: `export` sets them
             "model",
             "data",
             "sparsity",

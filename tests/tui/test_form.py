@@ -3,10 +3,12 @@ from pathlib import Path
 import pytest
 
 import prunelab
+from prunelab.specs.load import without_idle_keys
 from prunelab_tui.exports import model_exports
 from prunelab_tui.form import Form
 from prunelab_tui.matching import best_matches
 from prunelab_tui.next_steps import next_steps
+from prunelab_tui.options import without_effect
 
 
 def test_the_slider_prunes_no_model_that_is_only_to_be_quantised():
@@ -34,6 +36,29 @@ def test_the_model_and_data_follow_from_job_to_job_where_they_suit(vit, llama):
     assert (form.spec().model, form.spec().data, form.spec().method) == (llama, None, "wanda")
     form.switch("probe")
     assert (form.spec().model, form.spec().data) == (llama, [str(Path("asked.csv").absolute())])
+
+
+def test_a_setting_with_no_effect_stays_in_the_form_and_is_not_sent(llama):
+    form = Form()
+    form.load({"kind": "prune", "model": llama, "method": "sparsegpt", "sparsity": 0.5})
+    form.set("damping", "0.2")
+    form.set("slurm_time", "30")
+    form.set("method", "wanda")
+    assert (form.problems(), "--damping" in form.command(), "--slurm-time" in form.command()) == ({}, False, False)
+    assert {"damping", "slurm_time"} <= set(without_effect(form))
+    form.set("method", "sparsegpt")
+    assert form.spec().damping == 0.2
+
+
+def test_a_budget_is_checked_as_its_flag_is_and_the_vocabulary_is_a_choice():
+    form = Form()
+    form.switch("shrink")
+    form.set("max_drop", "2")
+    assert "ambiguous" in form.problems()["max_drop"]
+    form.set("max_drop", "40%")
+    form.load_spec(form.spec())
+    assert form.spec().max_drop == 0.4
+    assert ("vocabulary" in form.spec().steps_to_use, "+vocabulary" in form.choices("use")) == (False, True)
 
 
 def test_a_sweep_of_prunes_is_saved_and_shown_whole():
@@ -64,7 +89,7 @@ def test_the_best_match_comes_first():
 def test_every_next_step_and_export_is_a_valid_job(request, name, expected):
     run = prunelab.open_run(prunelab.run(request.getfixturevalue(name))["path"])
     steps = next_steps(run.spec, run.typed_result())
-    jobs = [prunelab.load_spec(each.values) for each in steps.values() if each.values]
+    jobs = [prunelab.load_spec(without_idle_keys(each.values)) for each in steps.values() if each.values]
     assert ({each.kind for each in jobs}, {each.model for each in jobs}) == (expected, {run.spec.model})
     assert [each.spec_for("out").kind for each in model_exports(run.spec)] == ["prune"]
 

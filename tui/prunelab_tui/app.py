@@ -20,6 +20,7 @@ from prunelab.errors import InputError
 from prunelab.report.terminal import plain
 from prunelab.runs.folder import ACTIVE, Run, all_runs
 from prunelab.specs.jobs import Spec
+from prunelab.specs.load import without_idle_keys
 from prunelab_tui import flows
 from prunelab_tui.dialogs import Confirm, Page
 from prunelab_tui.exports import model_exports
@@ -333,7 +334,7 @@ class Bench(App[None]):
         elif name == EXPORT:
             await self._export(watched, with_reports=False)
         elif name and (values := watched.next_steps[name].values):
-            self.form.load_runs(values)
+            self.form.load_runs(without_idle_keys(values))
             await self._show_form(1 if self.form.kind == "probe" else 3)
 
     @work

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from prunelab.errors import InputError
 from prunelab.runs.folder import all_runs, runs_dir
 from prunelab.specs.budgets import BUDGETS
 from prunelab.specs.jobs import Job, Table
@@ -80,4 +81,8 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 def root_of(context: typer.Context, option: Path | None) -> Path:
     """--runs-dir may stand before the command or after it."""
-    return runs_dir(option or context.find_root().params.get("runs_dir"))
+    root = context.find_root()
+    before = root.params.get("runs_dir") if context is not root else None
+    if option and before and runs_dir(option) != runs_dir(before):
+        raise InputError("--runs-dir is given more than once. Give it once.")
+    return runs_dir(option or before)

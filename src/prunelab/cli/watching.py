@@ -140,7 +140,7 @@ def _notes_in(run: Run) -> set[str]:
 def missed_limit(result: JobResult) -> str | None:
     """Return why the result's budget or gate is not met, or None if it is met or there is none."""
     if isinstance(result, ProbeResult) and result.gate and result.gate.failures:
-        return "Gate missed: " + ". ".join(result.gate.failures)
+        return f"Gate {result.gate.verdict or 'missed'}: " + ". ".join(result.gate.failures)
     if isinstance(result, ShrinkResult | PruneResult) and result.verdict not in (None, "met"):
         return f"Budget {result.verdict}: {result.reason}"
     return None

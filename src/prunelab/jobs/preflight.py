@@ -13,9 +13,11 @@ from prunelab.exports.base import Planned, require_extra
 from prunelab.exports.formats import EXPORTS
 from prunelab.jobs.context import Context
 from prunelab.models import language
+from prunelab.models.embedder_files import read_embedder_settings
 from prunelab.models.grids import GRIDS
 from prunelab.models.kinds import kind_of, task_of
 from prunelab.models.source import Source, locate
+from prunelab.models.weight_checks import require_unquantised_config
 from prunelab.specs.catalogue import DIGITS_MODEL, is_served
 from prunelab.specs.idle import QUESTION_KEYS, SUITES, refuse_idle_keys
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
@@ -49,6 +51,10 @@ def check_model(spec: Spec, task_in_memory: str | None = None) -> TaskRules:
         finetunes = isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
         has_data = isinstance(spec, PruneSpec | ShrinkSpec) and bool(spec.data)
         task = task_of(source, any_head=finetunes, has_data=has_data)
+        if task == "embedder" and source.embedder_folder:
+            read_embedder_settings(source.embedder_folder)
+        if not isinstance(spec, ProbeSpec):
+            require_unquantised_config(source)
     rules = TASK_RULES[task]
     match spec:
         case FinetuneSpec():

@@ -28,6 +28,8 @@ from prunelab.study.search import RACE_BATCH
 TEXT = {"calibration": BUILT_IN, "calibration_samples": WINDOWS, "window": WINDOW, "calibration_order": "first"}
 LANGUAGE = {"kind": "prune", "model": "decoder", "dtype": "float32"} | TEXT
 HALF = LANGUAGE | {"sparsity": 0.5}
+ON_ANSWERS = {"kind": "prune", "model": "decoder", "dtype": "float32", "calibration_questions": BUILT_IN}
+ON_ANSWERS |= {"calibration_samples": WINDOWS, "window": 512}
 PROBE = {"kind": "probe", "model": "decoder", "dtype": "float32", "data": BUILT_IN, "limit": 16, "max_new_tokens": 6}
 PROMPTS = PROBE | {"suite": "prompts", "limit": 8}
 PROBE |= {"method": "magnitude", "sparsity": 0.5}
@@ -68,7 +70,7 @@ CHECKS = (
     Check("zeros by Wanda, spread by OWL", HALF | {"method": "wanda", "allocation": "owl"}, 0.01),
     Check("zeros by SparseGPT", HALF | {"method": "sparsegpt", "polish_steps": 0}, 0.03),
     Check("zeros by SparseGPT, 2:4, 16-bit", HALF | {"method": "sparsegpt", "pattern": "2:4"} | USUAL_PRECISION, 0.05),
-    Check("zeros by auto", HALF | {"method": "auto", "calibration_questions": BUILT_IN, "window": 512}, 0.03),
+    Check("zeros by auto", ON_ANSWERS | {"method": "auto", "sparsity": 0.5}, 0.03),
     Check(
         "distil",
         LANGUAGE | {"steps": [{"step": "zeros", "method": "magnitude", "sparsity": 0.5}, {"step": "distil"}]},

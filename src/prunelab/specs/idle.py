@@ -52,6 +52,8 @@ def idle_keys(spec: Spec, rules: TaskRules | None = None, suites: Container[str]
     harmless = set(HARMLESS_KEYS)
     if rules and isinstance(spec, PruneSpec | ProbeSpec) and not _reads_calibration(recipes):
         harmless |= set(CALIBRATION_KEYS)
+    if any("calibration" in table for table in getattr(spec, "steps", [])):
+        harmless.add("calibration")  # the job's is then only a default, which the user chose to replace
     needs = needs_of(spec, recipes, rules, suites)
     given = spec.model_dump(include=needs.keys() - harmless, exclude_defaults=True)
     return {key: needs[key] for key in given} | dict(_unused_repairs(spec, recipes))
@@ -175,7 +177,3 @@ def _of_shrinks_data(spec: ShrinkSpec, rules: TaskRules) -> Needs:
     needs = dict.fromkeys(("calibration_samples", "window", "answer_key"), "a language model")
     reads_tables = rules.data != "images" or spec.calibration or may_be_table(spec)
     return needs | _unless(reads_tables, "a table of images as --data", "encoding", "columns")
-
-
-def idle_warnings(*_: object) -> list[str]:
-    return []

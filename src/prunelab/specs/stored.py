@@ -6,7 +6,7 @@ from typing import Any
 from prunelab.files import Json
 from prunelab.specs.values import written_limit
 
-LIMIT_KEYS = ("max_drop", "max_open_drop", "max_dissociation")
+LIMIT_KEYS = ("max_drop", "max_open_drop", "max_dissociation", "margin")
 
 
 def upgraded(values: Mapping[str, Any]) -> Json:
