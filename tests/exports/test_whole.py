@@ -26,7 +26,13 @@ IMAGES |= {"test_size": 20, "calibration_size": 16}
 
 @pytest.fixture
 def prune(prune_spec):
-    return lambda **changes: prunelab.run(prune_spec | {"model": "model", "out": "out", "method": "wanda"} | changes)
+    """Run a prune with these changes to its spec. None removes a key."""
+
+    def run(**changes):
+        spec = prune_spec | {"model": "model", "out": "out", "method": "wanda"} | changes
+        return prunelab.run({key: value for key, value in spec.items() if value is not None})
+
+    return run
 
 
 def store(*parts, **options):
@@ -237,7 +243,7 @@ def test_auto_prunes_a_layer_that_no_hook_sees(prune):
         ),
         tiny.tokenizer(),
     )
-    result = prune(method="auto", calibration_questions="builtin", calibration_samples=1, window=512)
+    result = prune(method="auto", calibration=None, calibration_questions="builtin", calibration_samples=1, window=512)
     assert (tensors("out")["backbone.layers.0.mixer.dt_proj.weight"] == 0).float().mean() == 0.5
     assert any("dt_proj: pruned by magnitude" in note for note in result["notes"])
 
@@ -293,7 +299,11 @@ def test_the_card_keeps_text_as_text_and_gives_away_no_path(prune, tmp_path):
     tiny.language_model().save(Path(name))
     Path("notes.txt").write_text("Rain falls on a hillside. " * 100)
     prune(
-        model=name, method=None, sparsity=None, steps=[{"step": "zeros", "sparsity": 0.5, "calibration": "notes.txt"}]
+        model=name,
+        method=None,
+        sparsity=None,
+        calibration=None,
+        steps=[{"step": "zeros", "sparsity": 0.5, "calibration": "notes.txt"}],
     )
     card = Path("out/README.md").read_text()
     page = MarkdownIt().render(card)

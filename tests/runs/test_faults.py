@@ -52,7 +52,7 @@ def test_a_stopped_probe_resumes_at_its_batch(probe_spec, monkeypatch):
         return records
 
     monkeypatch.setattr(Asker, "ask", ask_then_stop)
-    assert prunelab.run(probe_spec, batch_size=5)["status"] == "stopped"
+    assert prunelab.run(probe_spec, batch_size=6)["status"] == "stopped"
     assert (resume_here(prunelab.open_run())["status"], len(asked)) == ("done", 4)
 
 

@@ -54,7 +54,8 @@ def test_a_url_that_may_hold_a_secret_is_refused_without_repeating_it(url):
 
 def test_every_spelling_of_an_address_is_one_model(server):
     endings = ["", "/", "/v1", "/v1/", "/v1/chat/completions", "#tiny", "/v1#tiny:latest"]
-    (served,) = {describe(server.url + each, SETTINGS) for each in endings}
+    served, *others = (describe(server.url + each, SETTINGS) for each in endings)
+    assert others == [served] * 6
     assert served.label == f"tiny:latest at 127.0.0.1:{server.server_port}"
     assert (served.method, served.reusable) == ("server", False)
 
