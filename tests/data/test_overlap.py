@@ -191,7 +191,7 @@ def test_calibration_text_loses_the_records_and_lines_that_are_tested():
         notes = Notes(name, name)
         tokens = token_windows(name, tokenizer, 1, None, notes=notes, tested=HeldOutTexts(asked[:1]))
         assert tokenizer.decode(tokens.ravel()) == rest
-        assert "the model is also tested on it" in notes.sentences()[0]
+        assert "left out of calibration as part of the test" in notes.sentences()[0]
         with pytest.raises(InputError, match=r"[01] tokens left to calibrate on"):
             token_windows(name, tokenizer, 4, None, tested=HeldOutTexts(asked))
 

@@ -32,7 +32,7 @@ RECORDS = (".parquet", *JSON_ENDINGS)
 ENDINGS = (".txt", ".text", ".md", ".rst", ".tex", ".raw", *RECORDS)
 DESCRIPTIONS = ("readme.md", "readme.txt", "license.txt", "dataset_info.json", "dataset_infos.json")
 TEXT_KEYS = ("text", "content", "document")
-ALSO_TESTED = "left out of calibration, since the model is also tested on it"
+ALSO_TESTED = "left out of calibration as part of the test"
 KEPT_KEYS = (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction", *chat.SYSTEM_KEYS, *chat.INPUT_KEYS, *chat.OUTPUT_KEYS)
 
 

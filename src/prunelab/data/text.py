@@ -152,7 +152,7 @@ def _without_tested_lines(pieces: Iterable[str], tested: HeldOutTexts | None, no
     for piece in pieces:
         lines = LINE.findall(piece) if tested else []
         if overlapping := {line for line in lines if tested and tested.found_in(line)}:
-            notes.add(f"{sum(line in overlapping for line in lines):,} lines of its text are each {ALSO_TESTED}")
+            notes.add(f"{sum(line in overlapping for line in lines):,} lines are {ALSO_TESTED}")
             piece = "".join(line for line in lines if line not in overlapping)
         yield piece
 
