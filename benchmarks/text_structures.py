@@ -120,7 +120,7 @@ def shrunk():
     show("shrink", run(args.work, **spec, flops=0.49), "accuracy", "flops")
     halves, calibration = sentences()
     spec = {"kind": "shrink", "model": EMBEDDER, "data": str(halves), "calibration": str(calibration)}
-    show("shrink", run(args.work, **spec, size=0.5), "spearman", "bytes")
+    show("shrink", run(args.work, **spec, size=0.5, use="+vocabulary"), "spearman", "bytes")
 
 
 for part in args.parts:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from prunelab.checkpoints import Checkpoints
+from prunelab.files import Json
 from prunelab.jobs import exporting
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
@@ -127,7 +128,7 @@ class Pruning:
         outcome = self.task.compare(self.dense, pruned.model, recipe)
         if isinstance(self.task, ComparedTask):
             write_harm(self.context.run, harm_of(self.task, pruned.model))
-        details = {}
+        details: Json = {}
         for step in pruned.steps:
             details |= step.model_dump(include={"blocks", "token_growth"})
         warnings = list(outcome.warnings)
