@@ -92,10 +92,10 @@ def _closing(end):
     return TemplateProcessing(single=f"$A {end}", pair=f"$A $B {end}", special_tokens=[(end, 2)])
 
 
-def data(kind, folder, labelled=True):
+def data(kind, folder, labelled=True, seed=0):
     """Model-written, or noise."""
     folder.mkdir(parents=True, exist_ok=True)
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     if kind == "images":
         for number in range(40):
             (own := folder / ("cat", "dog")[number % 2] if labelled else folder).mkdir(exist_ok=True)

@@ -118,8 +118,8 @@ def test_finetune_opens_a_timm_export_without_heads_and_sublayers(tmp_path):
 
 @torch.no_grad()
 def test_siglip_loses_channels_in_both_towers_and_names_classes(pruned, tmp_path):
-    for split in ("train", "test"):
-        kinds.data("images", tmp_path / "split" / split)
+    for seed, split in enumerate(("train", "test")):
+        kinds.data("images", tmp_path / "split" / split, seed=seed)
     result = pruned("SiglipModel", data=tmp_path / "split", test_size=40)
     # The MLP of its pooling head stays whole, and has the same key in the config as those of the blocks.
     assert (result["export"]["stock"], any("unlikely to with stock" in note for note in result["notes"])) == (
