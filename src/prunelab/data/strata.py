@@ -25,7 +25,7 @@ def with_rare_classes_first(labels: np.ndarray, count: int, least: int = 1) -> n
     wanted = np.maximum(floor, np.where(is_rare, np.rint(sizes * count / len(labels)), 0))
     surplus = np.bincount(classes[:count], minlength=len(sizes)) - wanted
     leaving = count - 1
-    for entering in count + np.flatnonzero(surplus[classes[count:]] < 0):
+    for entering in (count + np.flatnonzero(surplus[classes[count:]] < 0)).tolist():
         if surplus[classes[entering]] >= 0:
             continue
         while leaving >= 0 and surplus[classes[leaving]] <= 0:
