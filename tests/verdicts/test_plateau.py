@@ -5,6 +5,7 @@ from prunelab import load_spec
 from prunelab.features.fusion import kappa_of
 from prunelab.results.bits import pack
 from prunelab.results.study import Claim, DenseCell, FeatureCell, ScorerCell
+from prunelab.specs.studies import StudySettings
 from prunelab.verdicts.plateau import study_verdict
 
 FEATURES = ["V1a", "V1b", "A5", "Noise"]
@@ -134,3 +135,9 @@ def test_the_tokens_of_a_window_count_as_one_example():
     once, copied = (simulate({("V1b", 0.7): 0.02}, images=300, copies=copies) for copies in (1, 10))
     assert [row.escape for row in copied.classes] == [row.escape for row in once.classes]
     assert copied.sparsities[0].interval == pytest.approx(once.sparsities[0].interval, abs=0.005)
+
+
+def test_a_bare_margin_that_could_mean_points_is_refused():
+    with pytest.raises(ValueError, match="ambiguous"):
+        StudySettings(margin=0.5)
+    assert StudySettings(margin="0.5%").margin == 0.005

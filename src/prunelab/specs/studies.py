@@ -9,7 +9,7 @@ from prunelab.errors import SpecError
 from prunelab.specs import values
 from prunelab.specs.catalogue import CHANNEL_SCORERS, PAPER_GRID
 from prunelab.specs.steps import Repair, SearchSettings
-from prunelab.specs.values import Count, Distinct, Listed, Share, one_of
+from prunelab.specs.values import Count, Distinct, Limit, Listed, one_of
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class StudySettings(FusionSettings):
     """Also fit each class by random-search, equal-weights or both."""
     mechanism: bool = False
     """For channels: measure the Taylor terms of each mask and the Hessian's leading eigenvalues."""
-    margin: Share = 0.01
+    margin: Limit = 0.01
     """The smallest difference in accuracy that matters."""
     level: float = Field(0.05, gt=0, lt=0.5)
     """Error rate of the tests."""
