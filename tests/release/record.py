@@ -82,7 +82,7 @@ JOBS = {
     "image-structures": {key: each for key, each in IMAGES.items() if key != "sparsity"} | {"steps": IMAGE_STEPS},
     "language-structures": {key: each for key, each in TEXT.items() if key != "sparsity"}
     | MEASURED
-    | {"steps": TEXT_STEPS},
+    | {"steps": TEXT_STEPS, "perplexity": "bees.txt"},
     "w8a16": {key: each for key, each in TEXT.items() if key != "sparsity"} | {"quantise": "W8A16"},
     "shrink": SHRINK | {"size": 0.9, "use": "channels", "iterations": 0, "proxy_size": 16, "calibration_size": 16},
     "probe": PROBE | {"method": "wanda,sparsegpt", "sparsity": "0.3,0.6", "max_open_drop": "50%"},
@@ -96,6 +96,7 @@ JOBS_WITH_RECORDED_KEYS = (
 )
 FILES = {
     "sums.jsonl": json.dumps({"question": "What is 6 and 6?", "answer": "Twice 6.\n#### 12"}),
+    "bees.txt": " ".join(f"Hive {number} gave {3 * number} jars of honey." for number in range(40)),
     "prompts.txt": "Write about bees.\nWhy is salt white?\nName two rivers.",
 }
 VARYING = {"run", "path", "out", "latency_ms"}
@@ -123,7 +124,10 @@ def make_models(folder):
 
 
 def run_job(name, models, folder):
-    spec = {key: str(models / value) if key in ("model", "pruned") else value for key, value in JOBS[name].items()}
+    spec = {
+        key: str(models / value) if key in ("model", "pruned") or value == "bees.txt" else value
+        for key, value in JOBS[name].items()
+    }
     if isinstance(spec.get("data"), list):
         spec["data"] = [str(models / each) for each in spec["data"]]
     out = {"out": folder / name} if spec["kind"] in ("prune", "finetune", "shrink") else {}

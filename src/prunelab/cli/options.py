@@ -14,6 +14,7 @@ from prunelab.specs.jobs import Job, Table
 from prunelab.specs.load import REPEATED_KEYS, as_text, flag_of, presets
 
 MAIN_KEYS = ("model", "data", "method", "sparsity", "quantise", *BUDGETS, "use", "out", "pruned", "features")
+NEGATED_KEYS = ("racing",)  # switches that are off by default, and have a --no- form all the same
 
 
 def _run_ids(incomplete: str) -> list[str]:
@@ -53,7 +54,9 @@ def flags_for(table: type[Table], keys: Iterable[str]) -> list[inspect.Parameter
         default = "" if field.is_required() or is_switch else as_text(field.default)
         panel = "Slurm" if key.startswith("slurm") else "Machine" if key in Job.model_fields else "Settings"
         option = typer.Option(
-            (f"--{flag}/--no-{flag}" if field.default else f"--{flag}") if is_switch else f"--{flag}",
+            (f"--{flag}/--no-{flag}" if field.default or key in NEGATED_KEYS else f"--{flag}")
+            if is_switch
+            else f"--{flag}",
             help=f"{field.description} Default: {default}." if default else field.description,
             metavar=None if is_switch else "X",
             show_default=False,

@@ -28,7 +28,7 @@ from prunelab.study.search import RACE_BATCH
 TEXT = {"calibration": BUILT_IN, "calibration_samples": WINDOWS, "window": WINDOW, "calibration_order": "first"}
 LANGUAGE = {"kind": "prune", "model": "decoder", "dtype": "float32"} | TEXT
 HALF = LANGUAGE | {"sparsity": 0.5}
-ON_ANSWERS = {"kind": "prune", "model": "decoder", "dtype": "float32", "calibration_questions": BUILT_IN}
+ON_ANSWERS: Json = {"kind": "prune", "model": "decoder", "dtype": "float32", "calibration_questions": BUILT_IN}
 ON_ANSWERS |= {"calibration_samples": WINDOWS, "window": 512}
 PROBE = {"kind": "probe", "model": "decoder", "dtype": "float32", "data": BUILT_IN, "limit": 16, "max_new_tokens": 6}
 PROMPTS = PROBE | {"suite": "prompts", "limit": 8}
@@ -65,7 +65,7 @@ def steps(*names: str, **shared: Any) -> Json:
 # Method reconstruct is allowed more, since each device draws its own noise.
 CHECKS = (
     Check("a run in the background", HALF | {"method": "magnitude"}, 0.001, detached=True),
-    Check("perplexity", HALF | {"method": "magnitude", "perplexity": BUILT_IN}, 0.001, perplexities),
+    Check("perplexity", HALF | {"method": "magnitude", "perplexity": "held_out_text"}, 0.001, perplexities),
     Check("zeros by Wanda", HALF | {"method": "wanda"}, 0.01),
     Check("zeros by Wanda, spread by OWL", HALF | {"method": "wanda", "allocation": "owl"}, 0.01),
     Check("zeros by SparseGPT", HALF | {"method": "sparsegpt", "polish_steps": 0}, 0.03),
@@ -90,7 +90,7 @@ CHECKS = (
         "decoder's vocabulary, heads and blocks",
         LANGUAGE
         | steps("vocabulary", "heads", "blocks", "distil", sparsity=0.5)
-        | {"perplexity": BUILT_IN, "perplexity_windows": 4},
+        | {"perplexity": "held_out_text", "perplexity_windows": 4},
         0.02,
         bits_per_byte,
     ),

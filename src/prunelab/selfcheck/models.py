@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from prunelab import api
+from prunelab.data.general import general_texts
 from prunelab.data.text import BUILT_IN_TEXT
 from prunelab.models.random_weights import random_decoder, trained_tokenizer
 from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL
@@ -31,6 +32,12 @@ class Models:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    @cached_property
+    def held_out_text(self) -> Path:
+        """A text to measure perplexity on, which no check calibrates on."""
+        (path := self.folder / "held-out.txt").write_text("\n\n".join(general_texts()["prose"]), encoding="utf-8")
+        return path
 
     @cached_property
     def decoder(self) -> Path:

@@ -52,7 +52,8 @@ def _figures(check: Check, models: Models, device: str) -> Sequence[Any]:
     source, runs = getattr(models, check.spec["model"]), models.folder / "runs"
     exports = check.spec["kind"] in ("prune", "finetune") and "quantise" not in check.spec  # which would need an extra
     out = {"out": tempfile.mkdtemp(dir=models.folder)} if exports else {}
-    spec = load_spec(check.spec | {"model": source, "device": device} | out)
+    text = {"perplexity": getattr(models, check.spec["perplexity"])} if "perplexity" in check.spec else {}
+    spec = load_spec(check.spec | {"model": source, "device": device} | out | text)
 
     async def in_the_background() -> Json:
         return await engine.wait(await engine.start(spec, runs_dir=runs))
