@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from prunelab.stats import Effect, clustered_difference, crossed_effect, holm, is_clear_lead, rate, rate_or_empty
+from prunelab.stats import Effect, clustered_difference, crossed_effect, holm, is_clear_lead, rate
 
 
 def test_wilsons_interval_on_newcombes_example():
     assert [round(getattr(rate(81, 263), end), 4) for end in ("low", "high")] == [0.2553, 0.3662]
-    assert rate_or_empty(0, 0).rate is None
 
 
 def test_holm_on_a_worked_example():

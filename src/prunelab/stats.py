@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate
+from prunelab.results.base import ClusteredDifference, Difference, Rate
 
 RESAMPLES = 1000
 PERMUTATIONS = 9999
@@ -106,22 +106,6 @@ def rate(count: int, total: int) -> Rate:
     """With Wilson's 95% interval."""
     low, high = stats.binomtest(count, total).proportion_ci(method="wilson")
     return Rate(count=count, total=total, rate=count / total, low=float(low), high=float(high))
-
-
-def rate_or_empty(count: int, total: int) -> Rate | EmptyRate:
-    return rate(count, total) if total else EmptyRate()
-
-
-def wilson(share: float, total: float) -> tuple[float, float]:
-    """The interval that about this share of about this many would have."""
-    found = rate(round(share * total), round(total))
-    return found.low, found.high
-
-
-def paired_upper_bound(down: float, up: float, total: float) -> float:
-    """Of the 95% interval for (down - up) / total, by Bonett and Price (2012). It has a width when nothing changed."""
-    down, up = (down + 1) / (total + 2), (up + 1) / (total + 2)
-    return float(down - up + stats.norm.isf(0.025) * ((down + up - (down - up) ** 2) / (total + 2)) ** 0.5)
 
 
 def resampled_interval(statistic: Callable[[np.ndarray], float], size: int) -> tuple[float, float] | None:

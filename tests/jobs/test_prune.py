@@ -67,7 +67,13 @@ def test_sparsity_over_blocks_and_skipped_layers_are_measured(prune_spec):
     )
 
 
-ANSWERS = {"method": "auto", "calibration_questions": "builtin", "window": 1024, "calibration_samples": 2}
+ANSWERS = {
+    "method": "auto",
+    "calibration": "answers",
+    "calibration_questions": "builtin",
+    "window": 1024,
+    "calibration_samples": 2,
+}
 
 
 def test_each_option_of_auto_does_its_work(prune_spec):
@@ -105,7 +111,7 @@ def test_passages_that_calibrated_a_model_are_never_probed(prune_spec, probe_spe
     probed = prunelab.run(
         probe_spec, method=[], sparsity=[], pruned="out", limit=None, recovery=False, max_new_tokens=1
     )
-    assert (probed["results"][0]["items"], "10 questions are left out" in probed["notes"][0]) == (50, True)
+    assert (probed["results"][0]["items"], "4 questions are left out" in probed["notes"][0]) == (56, True)
 
 
 @pytest.mark.parametrize(("method", "repair"), [("reconstruct", None), ("taylor", "mean")])

@@ -94,7 +94,7 @@ def test_any_calibration_works_with_any_step(prune_spec, steps):
             "calibration_samples": 2,
             "window": 512,
         }
-        prunelab.run(spec, calibration_questions="builtin", out=f"out{place}")
+        prunelab.run(spec, calibration_questions=["builtin"] if name == "answers" else [], out=f"out{place}")
         outcomes.append(weights(f"out{place}")["model.layers.3.mlp.down_proj.weight"].numpy().tobytes())
     assert len(set(outcomes)) == 3
 

@@ -20,8 +20,8 @@ from tests.processes import events
 from tests.release.record import leaves
 from tests.stored.make import PIXELS, PLACEHOLDER, TOKENS, outputs
 
-# A prune's result no longer repeats these settings of its step. A stored one still shows them in its JSON.
-RETIRED = {"repair", "pattern", "zeros", "block_weights", "left_dense"}
+# New results lack these keys, which repeated what a step or a model's own result has. Stored JSON still shows them.
+RETIRED = {"repair", "pattern", "zeros", "block_weights", "left_dense", "gate.lost", "gate.paired"}
 
 
 @pytest.fixture(params=range(1, FORMAT + 1))
@@ -68,7 +68,7 @@ async def test_a_stopped_run_goes_on_from_its_checkpoint(stored):
     assert steps == list(range(run.spec.iterations + 1))
 
 
-async def test_prunes_and_a_sweep_that_were_stopped_midway_redo_no_block(tmp_path):
+async def test_prunes_that_were_stopped_midway_redo_no_block_and_a_sweep_goes_on(tmp_path):
     for name in ("vit", "llama"):
         shutil.copytree(Path(__file__).parent / "format-1" / name, tmp_path / name)
     shutil.copytree(Path(__file__).parent / "format-1-midway", tmp_path, symlinks=True, dirs_exist_ok=True)
@@ -78,7 +78,11 @@ async def test_prunes_and_a_sweep_that_were_stopped_midway_redo_no_block(tmp_pat
     for run in runs:
         resumed, fresh = await prunelab.wait(run), prunelab.run(run.spec, runs_dir=tmp_path / "fresh")
         blocks = [[each["block"] for each in events(each, "block")] for each in (run, prunelab.open_run(fresh["path"]))]
-        assert (resumed["status"], blocks[0]) == ("done", blocks[1])
+        assert resumed["status"] == "done"
+        if run.spec.kind == "prune":
+            assert blocks[0] == blocks[1]
+        else:  # Its stored answers are to other options, so it must ask again.
+            assert resumed["results"] == fresh["results"]
         assert resumed.get("sparsity") == fresh.get("sparsity")
     assert len(runs) == 3
 
