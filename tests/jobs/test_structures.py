@@ -1,6 +1,7 @@
 """Models without some of their structure, through the other jobs and formats."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,9 @@ def steps(**sparsities):
 
 @torch.no_grad()
 def test_a_stock_export_without_tokens_heads_and_blocks_chats_and_is_compared_by_bits_a_byte(prune_spec, llama):
-    text = {"perplexity": "builtin", "perplexity_windows": 2, "method": None, "sparsity": None}
+    held_out = " ".join(reversed(BUILT_IN_TEXT.read_text(encoding="utf-8").split()))  # no window of it calibrates
+    Path("held_out.txt").write_text(held_out, encoding="utf-8")
+    text = {"perplexity": "held_out.txt", "perplexity_windows": 2, "method": None, "sparsity": None}
     result = prunelab.run(prune_spec | text, steps=steps(vocabulary=0.4, heads=0.5, blocks=0.25), out="out")
     dense, tokenizer = map(transformers.AutoTokenizer.from_pretrained, (llama, "out"))
     module, chat = transformers.AutoModelForCausalLM.from_pretrained("out"), [{"role": "user", "content": "Grüße 🙂"}]
@@ -28,7 +31,7 @@ def test_a_stock_export_without_tokens_heads_and_blocks_chats_and_is_compared_by
     assert tokenizer.decode(tokenizer.apply_chat_template(chat)["input_ids"]) == dense.apply_chat_template(
         chat, tokenize=False
     )
-    tokens = dense.encode(BUILT_IN_TEXT.read_text(encoding="utf-8"), add_special_tokens=False)
+    tokens = dense.encode(held_out, add_special_tokens=False)
     bits = size = 0
     for window in (tokens[:64], tokens[64:128]):
         row = torch.tensor([tokenizer.encode(dense.decode(window), add_special_tokens=False)])
