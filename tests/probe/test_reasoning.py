@@ -1,4 +1,5 @@
 import re
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -40,17 +41,23 @@ def test_the_last_number_or_the_marked_answer_is_judged(text, gold, answer, righ
     assert (got.answer, got.right) == (answer, right)
 
 
-def test_the_right_value_in_another_form_is_wrong_but_counted():
+def test_the_right_value_in_another_form_is_right():
     got = marked("It costs $18.00.", "18")
-    assert (got.right, got.written_otherwise, marked("It costs 7", "18").says_distractor) == (False, True, True)
+    assert (got.right, marked("It costs 18.5", "18").right, marked("It costs 7.0", "18").says_distractor) == (
+        True,
+        False,
+        True,
+    )
 
 
 def flexible_extraction(text, gold):
-    """As lm-eval's gsm8k.yaml states it."""
+    """As lm-eval's gsm8k.yaml states it, except that numbers are compared by their values."""
     found = re.findall(r"(-?[$0-9.,]{2,})|(-?[0-9]+)", text)
     pair = ["".join(found[-1]) if found else "[invalid]", f"Working.\n#### {gold}"]
     for ignored in (",", r"\$", r"(?s).*#### ", r"\.$"):
         pair = [re.sub(ignored, "", each) for each in pair]
+    with suppress(ValueError):
+        return float(pair[0]) == float(pair[1])
     return pair[0].lower() == pair[1].lower()
 
 

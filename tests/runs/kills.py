@@ -26,7 +26,7 @@ def spec_for(kind, vit, llama):
         "finetune": images | {"kind": "finetune", "train_size": 200, "batch_size": 2, "epochs": 3},
         "study": images
         | {"kind": "study", "features": "A5,Noise", "sparsity": 0.8, "seeds": 1, "iterations": 6, "baselines": []},
-        "prune": text | {"kind": "prune", "batch_size": 1, "perplexity": "builtin"},
+        "prune": text | {"kind": "prune", "batch_size": 1, "perplexity": "builtin", "calibration_samples": 24},
         "answers": {key: each for key, each in text.items() if key != "calibration"}
         | {"kind": "prune", "method": "auto", "calibration_questions": "builtin", "window": 1024}
         | {"calibration_samples": 4, "distil_epochs": 4},

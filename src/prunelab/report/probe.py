@@ -243,9 +243,8 @@ def _ranks(result: ProbedModel) -> Table:
 
 
 def _checks(result: ProbedModel, both: Callable[[str], list[str]]) -> list[list[str]]:
-    if result.suite == "reasoning":
-        own = [["wrong only in form, as 18.00 for 18", *both("written_otherwise")]]
-    else:
+    own = []
+    if result.suite != "reasoning":
         own = [
             ["exact match", *both("exact")],
             ["F1", _whole_percent(result.dense.f1), _whole_percent(result.pruned.f1)],

@@ -19,7 +19,7 @@ class OpenAnswer(Result):
     says_distractor: bool
     # In reasoning: what was taken from the text, and whether it is the gold number in another form, as 18.00 is 18.
     answer: str | None = optional()
-    written_otherwise: bool | None = optional()
+    written_otherwise: bool | None = optional()  # Only release 0.2 stored this, for 18.00 that it took as not 18.
 
 
 class PromptedAnswer(Result):

@@ -166,7 +166,7 @@ def _by_format(records: Sequence[Record]) -> dict[str, float | None]:
 
 def _accuracies(records: Sequence[Record], clusters: Sequence[str]) -> Accuracies:
     rates = {name: share_of([bool(each.is_right(name)) for each in records], clusters) for name in _formats(records)}
-    for name in ("exact", "cut", "says_distractor", "written_otherwise"):
+    for name in ("exact", "cut", "says_distractor"):
         if None not in (marks := [getattr(each.open, name) for each in records]):
             rates[name] = share_of(marks, clusters)
     plain: dict[str, Any] = {"choice": None} | {name: each.rate for name, each in rates.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 
 import regex
 
@@ -13,7 +14,7 @@ from prunelab.probe.suites.number_words import in_digits
 from prunelab.probe.suites.short_answers import Asker
 from prunelab.results.probe import OpenAnswer, Record
 
-# The pattern of lm-eval's flexible extraction for GSM8K, so that scores compare with published ones.
+# The pattern of lm-eval's flexible extraction for GSM8K.
 NUMBER = regex.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
 PLAIN_NUMBER = regex.compile(r"-?([0-9]+\.?[0-9]*|\.[0-9]+)")
 # `####` before anything but a number is a heading.
@@ -50,12 +51,11 @@ def mark(item: Item, said: Completion) -> OpenAnswer:
 
     def gives(answers: Sequence[str]) -> bool:
         if is_numeric or last:
-            given, *wanted = (_bare(in_digits(each, question.language)) for each in (answer, *answers))
+            given, *wanted = (_value(in_digits(each, question.language)) for each in (answer, *answers))
             return given in wanted
         return matching.says_any(answer, answers, question.language)
 
     right = gives(question.answers)
-    has_value = is_numeric and PLAIN_NUMBER.fullmatch(_bare(answer))
     return OpenAnswer(
         text=text,
         answer=answer,
@@ -64,8 +64,12 @@ def mark(item: Item, said: Completion) -> OpenAnswer:
         f1=float(right),
         cut=not said.ended,
         says_distractor=gives(item.distractors),
-        written_otherwise=bool(not right and has_value and float(_bare(answer)) == float(_bare(question.answers[0]))),
     )
+
+
+def _value(answer: str) -> Decimal | str:
+    """Return a number by its value, so that 18.00 equals 18."""
+    return Decimal(bare) if PLAIN_NUMBER.fullmatch(bare := _bare(answer)) else bare
 
 
 def _bare(answer: str) -> str:
