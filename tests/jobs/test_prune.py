@@ -84,7 +84,10 @@ def test_each_option_of_auto_does_its_work(prune_spec):
         "distilled": {"distil_epochs": 2},
         "searched": {"allocation": "search"},
     }
-    results = {name: prunelab.run(prune_spec | ANSWERS | changes, out=name) for name, changes in options.items()}
+    results = {
+        name: prunelab.run(prune_spec | ANSWERS | changes, calibration_samples=5, out=name)
+        for name, changes in options.items()
+    }
     auto, plain, sparsegpt, distilled, searched = (
         load_file(f"{name}/model.safetensors")["model.layers.3.mlp.down_proj.weight"] for name in options
     )
@@ -114,7 +117,7 @@ def test_passages_that_calibrated_a_model_are_never_probed(prune_spec, probe_spe
     assert (probed["results"][0]["items"], "4 questions are left out" in probed["notes"][0]) == (56, True)
 
 
-@pytest.mark.parametrize(("method", "repair"), [("reconstruct", None), ("taylor", "mean")])
+@pytest.mark.parametrize(("method", "repair"), [("reconstruct", None), ("taylor", "least-squares")])
 def test_a_language_models_channels(prune_spec, method, repair):
     result = prunelab.run(prune_spec, structure="channels", method=method, repair=repair, out="out")
     loaded = AutoModelForCausalLM.from_pretrained("out")

@@ -194,6 +194,7 @@ def test_the_vocabulary_is_cut_only_on_request_and_the_card_tells_of_general_tex
 
 @torch.no_grad()
 def test_a_quantised_model_gets_its_kl_divergence(monkeypatch):
+    monkeypatch.setattr("prunelab.tasks.language.SAMPLE_TOKENS", 1024)  # so that each passage is one row
     monkeypatch.setattr("prunelab.steps.distil.teacher.LIKELIEST", tiny.VOCABULARY)
     (model := tiny.language_model(hidden_size=128, intermediate_size=128)).save(Path("model"))
     spec = {"kind": "prune", "model": "model", "calibration": "builtin", "calibration_samples": 2, "window": 32}

@@ -75,11 +75,9 @@ def test_a_device_without_float64(name, models, card):
     "changes",
     [
         {"method": "auto", "calibration_questions": "builtin", "window": 256, "calibration_samples": 1}
-        | {
-            "calibration": "answers",
-            "include": ["o_proj", "down_proj"],
-        },  # whose rows are short, so that the sweeps are
-        {"structure": "channels", "method": "gradient", "repair": "mean"},
+        # The rows of these two layers are short, so that the sweeps are.
+        | {"calibration": "answers", "include": ["o_proj", "down_proj"]},
+        {"structure": "channels", "method": "gradient"},
         {
             "method": None,
             "sparsity": None,

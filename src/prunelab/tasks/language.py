@@ -33,7 +33,7 @@ from prunelab.tasks.inspection import language_facts
 from prunelab.tasks.own_answers import AnsweringTask
 from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss, unseen_windows
 
-SAMPLE_TOKENS = 256  # for a step that reads no data, but reports each block's error
+SAMPLE_TOKENS = 256  # for general text, and for a step that reads no data but reports each block's error
 COLLAPSE = 20  # times the dense perplexity
 
 
@@ -67,6 +67,11 @@ class LanguageTask(AnsweringTask):
     @property
     def window(self) -> int:
         return language.window_for(self.config, self.spec.window)
+
+    @property
+    def sample_window(self) -> int:
+        """The length of a row of built-in text, which is short enough never to set the run's peak memory."""
+        return min(SAMPLE_TOKENS, language.position_limit(self.config))
 
     def _load(self) -> LanguageModel:
         if not self._was_loaded:  # a search loads it again for each trial, within its own stage
@@ -153,8 +158,7 @@ class LanguageTask(AnsweringTask):
         if name == OWN_ANSWERS:
             return self.own_answers(samples)
         if name is None:
-            window = min(SAMPLE_TOKENS, language.position_limit(self.config))
-            return Calibration(torch.from_numpy(token_windows(BUILT_IN, self.tokenizer, window, 1)))
+            return Calibration(torch.from_numpy(token_windows(BUILT_IN, self.tokenizer, self.sample_window, 1)))
         return self.text_calibration(self._windows(calibration_text(self.spec, name, samples)), name)
 
     def _sized(self, calibration: Calibration) -> Calibration:

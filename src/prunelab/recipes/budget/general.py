@@ -14,12 +14,10 @@ class GeneralDistance:
     """Reads the original's predictions at once, since the steps may then edit that model in place."""
 
     def __init__(self, task: LanguageTask) -> None:
-        limit = task.dense().position_limit
         texts = [text for passages in general_texts().values() for text in passages]
-        rows = sorted(
-            (torch.tensor(ids[:limit]) for ids in task.tokenizer(texts, verbose=False)["input_ids"] if len(ids) > 1),
-            key=len,
-        )
+        tokens = task.tokenizer(texts, verbose=False)["input_ids"]
+        rows = [row for ids in tokens for row in torch.tensor(ids).split(task.sample_window)]
+        rows = sorted((row for row in rows if len(row) > 1), key=len)
         # Every token but the first is predicted, and so counts.
         examples = Calibration.of_conversations([(row, torch.arange(len(row)) > 0) for row in rows], ())
         self._distance = Distance(task, examples, task.workspace.progress.quietly())
