@@ -8,7 +8,7 @@ from urllib.parse import parse_qs
 import datasets
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.utils import _http, httpx
+from huggingface_hub.utils import _http
 
 
 class Hub:
@@ -39,7 +39,7 @@ class Hub:
             r"/(api/)?(?:(datasets|models)/)?([^/]+/[^/]+)(?:/([^/]+)/([^/]+)/?(.*))?", request.url.path
         )
         if not asked or not (folder := self.root / (asked[2] or "models") / asked[3]).is_dir():
-            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+            return _http.httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         name, verb, path = asked[3], asked[4], asked[6]
         files = {str(each.relative_to(folder)): each for each in sorted(folder.rglob("*"))}
         hashes = {key: hashlib.sha1(each.read_bytes()).hexdigest() for key, each in files.items() if each.is_file()}
@@ -48,24 +48,28 @@ class Hub:
         def entries(keys):
             kinds = {key: "file" if key in hashes else "directory" for key in keys if key in files}
             facts = {key: {"size": files[key].stat().st_size, "oid": hashes.get(key, "0")} for key in kinds}
-            return httpx.Response(200, json=[{"type": kind, "path": key} | facts[key] for key, kind in kinds.items()])
+            return _http.httpx.Response(
+                200, json=[{"type": kind, "path": key} | facts[key] for key, kind in kinds.items()]
+            )
 
         if verb in (None, "revision"):
-            return httpx.Response(200, json={"id": name, "sha": commit, "siblings": [{"rfilename": k} for k in hashes]})
+            return _http.httpx.Response(
+                200, json={"id": name, "sha": commit, "siblings": [{"rfilename": k} for k in hashes]}
+            )
         if verb == "paths-info":
             return entries(parse_qs(request.read().decode())["paths"])
         if path and path not in files:
-            return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return _http.httpx.Response(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if verb == "tree":
             deep = request.url.params.get("recursive", "").lower() == "true"
             return entries(key for key in files if Path(path) in Path(key).parents[: None if deep else 1])
         data, headers = files[path].read_bytes(), {"X-Repo-Commit": commit, "ETag": hashes[path]}
         if request.method == "HEAD":
-            return httpx.Response(200, headers=headers | {"Content-Length": str(len(data))})
+            return _http.httpx.Response(200, headers=headers | {"Content-Length": str(len(data))})
         self.downloads.append(path)
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", "")):
-            return httpx.Response(206, content=data[int(span[1]) : int(span[2]) + 1], headers=headers)
-        return httpx.Response(200, content=data, headers=headers)
+            return _http.httpx.Response(206, content=data[int(span[1]) : int(span[2]) + 1], headers=headers)
+        return _http.httpx.Response(200, content=data, headers=headers)
 
 
 def serving(tmp_path, monkeypatch):
@@ -78,7 +82,7 @@ def serving(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     hooks = {"request": [_http.hf_request_event_hook]}  # which refuses every request in offline mode
     huggingface_hub.set_client_factory(
-        lambda: httpx.Client(transport=httpx.MockTransport(served.answer), event_hooks=hooks)
+        lambda: _http.httpx.Client(transport=_http.httpx.MockTransport(served.answer), event_hooks=hooks)
     )
     yield served
     huggingface_hub.set_client_factory(_http.default_client_factory)

@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from prunelab.models.cuts import Cut, installed, with_cuts
 from prunelab.models.devices import is_out_of_memory
@@ -163,6 +164,15 @@ def _verified(group: HeadGroup, run: Run) -> Heads | None:
     return None
 
 
+class _RefusingEmptyAttention(TorchFunctionMode):
+    """A wrong trial cut may leave no key-value heads. torch 2.11 divides by their number, which kills the process."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.scaled_dot_product_attention and not all(each.numel() for each in args[:3]):
+            raise ValueError("The attention has no heads.")
+        return function(*args, **(kwargs or {}))
+
+
 @torch.no_grad()
 def cut_equals_mask(group: HeadGroup, kept: Tensor, run: Run) -> bool:
     mask = torch.zeros(group.width, 1).index_fill_(0, kept, 1).to(group.weight)
@@ -171,7 +181,7 @@ def cut_equals_mask(group: HeadGroup, kept: Tensor, run: Run) -> bool:
         with installed([(group.consumer, "weight", masked.T if is_transposed(group.consumer) else masked)]):
             outputs.append(run().float().clamp(min=-1e4))
         try:
-            with with_cuts([group], [Cut(kept)]):
+            with with_cuts([group], [Cut(kept)]), _RefusingEmptyAttention():
                 outputs.append(run().float().clamp(min=-1e4))
         except Exception as error:  # whatever the model's own code makes of another size
             if is_out_of_memory(error):
