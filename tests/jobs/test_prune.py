@@ -181,11 +181,12 @@ def test_auto_finds_a_small_model_within_a_drop_and_says_why(image_spec):
     result = prunelab.run(image_spec, method="auto", sparsity=None, max_drop=0.03, **search)
     trials = {trial["trial"]: trial for trial in result["auto"]["trials"]}
     assert (result["method"], result["pruned"]["widths"]) == ("auto", trials[result["auto"]["chose"]]["widths"])
-    # The search ends between a point that keeps the accuracy on the proxy set and the next, which may not.
-    cells = [each["summary"] for each in events(prunelab.open_run(), "cell")]
-    bounds = {sum(each["steps"][0]["keep"]): each["most_drop"] for each in cells if each.get("role") == "point"}
+    # It chooses the smallest finished candidate that keeps the accuracy, and has tried smaller ones that may not.
+    points = [each["summary"] for each in events(prunelab.open_run(), "cell") if each["summary"].get("role") == "point"]
+    holding = [each for each in points if each["most_drop"] <= 0.03 and not each["collapsed"] and not each["is_draft"]]
     chosen = sum(result["pruned"]["widths"])
-    assert bounds[chosen] <= 0.03 < bounds[max(each for each in bounds if each < chosen)]
+    assert chosen == min(sum(each["steps"][0]["keep"]) for each in holding)
+    assert any(each["most_drop"] > 0.03 and sum(each["steps"][0]["keep"]) < chosen for each in points)
     assert result["sparsity"] > 0.5
     assert (result["drop"]["high"] <= 0.03, result["verdict"], result["met"]) == (True, "met", True)
 

@@ -93,19 +93,20 @@ async def test_presets_the_command_help_the_palette_and_the_theme(runs, monkeypa
 async def test_run_tweak_compare_and_export_on_the_real_engine(runs, study_spec, monkeypatch, no_colour):
     if no_colour:
         monkeypatch.setenv("NO_COLOR", "1")
+    study_spec |= {"sparsity": [0.85]}  # so that the second run clearly loses accuracy, however the model was trained
     async with using(runs, size=(200, 50), notifications=True) as user:
         await user.load(study_spec)
         await user.press("r")
         await user.sees("study done")
         await user.press("3", "up", "r")
-        await user.sees("80% removed  90% removed")
+        await user.sees("85% removed  95% removed")
         await user.sees("study done")
         assert "dense" not in [each["label"] for each in events(all_runs(runs)[0], "cell_started")]
         await user.pilot.resize_terminal(80, 24)
         await user.press("4")
         await user.sees("●plateau", 5)
         await user.press("v")
-        await user.sees("Removing 90% of the channels by magnitude", 5)
+        await user.sees("Removing 95% of the channels by magnitude", 5)
         await user.press("end")
         await user.sees("Kept channels per block", 5)
         await user.answer("e", "html")
