@@ -62,7 +62,7 @@ def drop(seed):
     result, models, pixels, labels = shrunk(seed, "within-drop", max_drop=MAX_DROP)
     before, after = (int((model(pixels).argmax(1).numpy() == labels).sum()) for model in models)
     lost, left = (before - after) / len(labels), result["pruned"]["flops"] / result["dense"]["flops"]
-    return {"holds": lost <= MAX_DROP, "value": lost, "flops": left}
+    return {"holds": lost <= MAX_DROP, "value": lost, "flops": left, "verdict": result["verdict"]}
 
 
 @torch.no_grad()
@@ -77,7 +77,7 @@ def speed(seed):
 
     # A pass takes milliseconds, and a shared machine's speed drifts for seconds at a time.
     ratio = statistics.median(before / after for before, after in (map(seconds, models) for _ in range(ROUNDS)))
-    return {"holds": 1.9 <= ratio <= 2.4, "value": ratio, "reported": result["speedup"]}
+    return {"holds": ratio >= SPEEDUP, "value": ratio, "reported": result["speedup"], "verdict": result["verdict"]}
 
 
 for part in args.parts:

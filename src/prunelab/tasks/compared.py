@@ -205,12 +205,12 @@ class ComparedTask(Batching, Task):
             summary = f"Its {name} is {getattr(measured, key):.3f}, and the original's is {getattr(dense, key):.3f}."
         else:
             summary = f"Agreement with the dense model ({measured.agreement_of}): {measured.agreement:.3f}."
-        score, on_labels = self.score(pruned), self._score_on_labels(before, after)
+        score = self.score(pruned)
         return Outcome(
             dense,
             measured,
             summary,
-            drop=on_labels.drop if on_labels else None,
+            drop=score.drop,
             test_size=self.test_size,
             per_example=measured.per_example,
             warnings=score.warnings,
