@@ -192,6 +192,19 @@ def test_the_vocabulary_is_cut_only_on_request_and_the_card_tells_of_general_tex
     assert len(harm["examples"]) == 2 < harm["total"]
 
 
+@pytest.mark.parametrize("calibration", [None, "builtin"])
+def test_a_language_models_export_is_tested_on_the_same_prompts_or_refused(chat, calibration):
+    result = prunelab.run(
+        chat, calibration=calibration, calibration_samples=8, use="channels", size=None, max_drop="2%", distil_epochs=2
+    )
+    run = prunelab.open_run(result["path"])
+    again = prunelab.run(point_spec(run.spec, run.provenance, result["steps"], "small"))
+    assert (again["verdict"], again["drop"]) == (result["verdict"], pytest.approx(result["drop"]))
+    Path("prompts.txt").write_text("\n".join(kinds.SENTENCES[1:25]))
+    with pytest.raises(prunelab.InputError, match="has changed"):
+        prunelab.run(point_spec(run.spec, run.provenance, result["steps"], "other"))
+
+
 @torch.no_grad()
 def test_a_quantised_model_gets_its_kl_divergence(monkeypatch):
     monkeypatch.setattr("prunelab.tasks.language.SAMPLE_TOKENS", 1024)  # so that each passage is one row
