@@ -186,7 +186,7 @@ class ComparedTask(Batching, Task):
 
     def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
         self.workspace.progress.stage("Testing")
-        before, after = self.both_judged(pruned)
+        _, after = self.both_judged(pruned)
         measured = self._measure(pruned, after, recipe)
         batches = [self.timed_batches(each) for each in (self.model, pruned)]
         passes = [
