@@ -10,6 +10,9 @@ import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
+# The mock must use the same HTTP library as the hub's client, which changed to httpx2 in its version 2.
+httpx = getattr(_http, "httpx2", None) or _http.httpx
+
 
 class Hub:
     def __init__(self, root, monkeypatch):
@@ -39,7 +42,7 @@ class Hub:
             r"/(api/)?(?:(datasets|models)/)?([^/]+/[^/]+)(?:/([^/]+)/([^/]+)/?(.*))?", request.url.path
         )
         if not asked or not (folder := self.root / (asked[2] or "models") / asked[3]).is_dir():
-            return _http.httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+            return httpx.Response(404, headers={"X-Error-Code": "RepoNotFound"})
         name, verb, path = asked[3], asked[4], asked[6]
         files = {str(each.relative_to(folder)): each for each in sorted(folder.rglob("*"))}
         hashes = {key: hashlib.sha1(each.read_bytes()).hexdigest() for key, each in files.items() if each.is_file()}
@@ -48,28 +51,24 @@ class Hub:
         def entries(keys):
             kinds = {key: "file" if key in hashes else "directory" for key in keys if key in files}
             facts = {key: {"size": files[key].stat().st_size, "oid": hashes.get(key, "0")} for key in kinds}
-            return _http.httpx.Response(
-                200, json=[{"type": kind, "path": key} | facts[key] for key, kind in kinds.items()]
-            )
+            return httpx.Response(200, json=[{"type": kind, "path": key} | facts[key] for key, kind in kinds.items()])
 
         if verb in (None, "revision"):
-            return _http.httpx.Response(
-                200, json={"id": name, "sha": commit, "siblings": [{"rfilename": k} for k in hashes]}
-            )
+            return httpx.Response(200, json={"id": name, "sha": commit, "siblings": [{"rfilename": k} for k in hashes]})
         if verb == "paths-info":
             return entries(parse_qs(request.read().decode())["paths"])
         if path and path not in files:
-            return _http.httpx.Response(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if verb == "tree":
             deep = request.url.params.get("recursive", "").lower() == "true"
             return entries(key for key in files if Path(path) in Path(key).parents[: None if deep else 1])
         data, headers = files[path].read_bytes(), {"X-Repo-Commit": commit, "ETag": hashes[path]}
         if request.method == "HEAD":
-            return _http.httpx.Response(200, headers=headers | {"Content-Length": str(len(data))})
+            return httpx.Response(200, headers=headers | {"Content-Length": str(len(data))})
         self.downloads.append(path)
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", "")):
-            return _http.httpx.Response(206, content=data[int(span[1]) : int(span[2]) + 1], headers=headers)
-        return _http.httpx.Response(200, content=data, headers=headers)
+            return httpx.Response(206, content=data[int(span[1]) : int(span[2]) + 1], headers=headers)
+        return httpx.Response(200, content=data, headers=headers)
 
 
 def serving(tmp_path, monkeypatch):
@@ -82,7 +81,7 @@ def serving(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     hooks = {"request": [_http.hf_request_event_hook]}  # which refuses every request in offline mode
     huggingface_hub.set_client_factory(
-        lambda: _http.httpx.Client(transport=_http.httpx.MockTransport(served.answer), event_hooks=hooks)
+        lambda: httpx.Client(transport=httpx.MockTransport(served.answer), event_hooks=hooks)
     )
     yield served
     huggingface_hub.set_client_factory(_http.default_client_factory)
