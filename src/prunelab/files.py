@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from difflib import get_close_matches
@@ -125,6 +125,15 @@ def table_in(path: Path) -> Json:
         if isinstance(table := read_json(path), dict):
             return table
     return {}
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Yield every string among the values of nested tables and lists."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from strings_in(each)
 
 
 def encodings_by_name(setting: str) -> dict[str, str]:

@@ -1,13 +1,12 @@
 """Which files in a folder belong to the model. An export takes only these along, and `--overwrite` replaces them."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from prunelab.files import read_json, table_in
+from prunelab.files import read_json, strings_in, table_in
 
 CONFIGS = (
     *("config.json", "generation_config.json"),
@@ -86,7 +85,7 @@ def _remote_code(folder: Path) -> set[str]:
     tables = [table_in(folder / name) for name in (*CONFIGS, "tokenizer_config.json")]
     references = [table.get(key) for table in tables for key in ("auto_map", "custom_pipelines")]
     references += [each.get("type") for each in _modules(folder)]
-    waiting = [text.rpartition("--")[2].rpartition(".")[0] for text in _strings_in(references)]
+    waiting = [text.rpartition("--")[2].rpartition(".")[0] for text in strings_in(references)]
     found: set[str] = set()
     while waiting:
         module = waiting.pop()
@@ -95,11 +94,3 @@ def _remote_code(folder: Path) -> set[str]:
             code = (folder / name).read_text(encoding="utf-8", errors="replace")
             waiting += [first or second for first, second in RELATIVE_IMPORT.findall(code)]
     return found
-
-
-def _strings_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _strings_in(each)

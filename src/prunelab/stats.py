@@ -28,6 +28,11 @@ class Interval:
     high: float
 
 
+def cluster_numbers(clusters: Sequence[object]) -> np.ndarray:
+    """Return the number of each example's cluster, counted from 0."""
+    return np.unique([str(name) for name in clusters], return_inverse=True)[1]
+
+
 def mean_interval(
     values: ArrayLike,
     clusters: Sequence[object] | None = None,
@@ -36,7 +41,7 @@ def mean_interval(
     lowest: float = -1.0,
     highest: float = 1.0,
 ) -> Interval:
-    """Return the mean of one value for each distinct example, with an interval that is honest for any sample size.
+    """Return the mean of one value for each distinct example, with its 95% interval.
 
     Values lie between `lowest` and `highest`: the defaults suit paired losses, 0 and 1 suit shares, and 0 and
     infinity suit KL divergences. Examples in one cluster, such as questions on one passage, may go wrong together.
@@ -45,6 +50,7 @@ def mean_interval(
     This is the bound of Gaffke (2005) and of Learned-Miller and Thomas (2019): a Bayesian bootstrap to which one unseen
     example is added, the worst possible for the upper end and the best possible for the lower. For a share it is the
     Clopper-Pearson interval. Unlike a plain bootstrap it has a width when no example has changed.
+    With no upper end, the worst case is only an assumption, which a heavy tail can exceed when examples are few.
     """
     each = np.asarray(values, dtype=float)
     sizes = np.ones(len(each)) if weights is None else np.asarray(weights, dtype=float)
@@ -55,7 +61,7 @@ def mean_interval(
     mean = float(each @ sizes / sizes.sum())
     low, high = _bootstrap_with_unseen(each * sizes, sizes, lowest, highest)
     if clusters is not None:
-        members = np.unique([str(name) for name in clusters], return_inverse=True)[1]
+        members = cluster_numbers(clusters)
         sums, totals = np.bincount(members, each * sizes), np.bincount(members, sizes)
         clustered_low, clustered_high = _bootstrap_with_unseen(sums, totals, lowest, highest)
         # A few clusters may agree by chance, which must not make the interval narrower.
@@ -198,7 +204,7 @@ def clustered_difference(differences: Sequence[float] | np.ndarray, clusters: Se
     The p-value flips the signs of whole clusters, such as the questions on one passage.
     """
     found = mean_interval(differences, clusters)
-    members = np.unique([str(each) for each in clusters], return_inverse=True)[1]
+    members = cluster_numbers(clusters)
     sums, p = np.bincount(members, np.asarray(differences, dtype=float)), None
     if len(sums) > 1:
         options = {"n_resamples": PERMUTATIONS, "batch": 500, "rng": 0}

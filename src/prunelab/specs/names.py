@@ -2,11 +2,10 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from prunelab.errors import SpecError
+from prunelab.files import strings_in
 from prunelab.specs.catalogue import OTHER_FILE_ENDINGS, SINGLE_FILES
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, Spec
 from prunelab.specs.sources import SOURCE_KEYS
@@ -20,7 +19,7 @@ def refuse_control_characters(spec: Spec) -> None:
     problems = {
         key: f"{text[:200]!r} holds a line break or another control character. Rename or retype it."
         for key, value in spec.model_dump(exclude=set(FREE_TEXT_KEYS)).items()
-        for text in _texts_in(value)
+        for text in strings_in(value)
         if any(unicodedata.category(character) in CONTROL_CATEGORIES for character in text)
         and not (key in SOURCE_KEYS and _is_file_to_read(text))
     }
@@ -31,14 +30,6 @@ def refuse_control_characters(spec: Spec) -> None:
 def _is_file_to_read(name: str) -> bool:
     """A file that someone else named may hold an escape code, which every screen and report shows as text."""
     return name.splitlines() == [name] and os.path.exists(name)  # noqa: PTH110 (never raises)
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(each)
 
 
 def refuse_misleading_out(spec: Spec) -> None:

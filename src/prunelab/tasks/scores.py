@@ -9,7 +9,7 @@ from scipy import stats
 from prunelab.results.base import Difference
 from prunelab.results.harm import ClassDrop
 from prunelab.results.prune import AGREEMENTS
-from prunelab.stats import Effect, Interval, mean_interval, resampled_effect
+from prunelab.stats import Effect, Interval, cluster_numbers, mean_interval, resampled_effect
 
 LEAST_SKILL = 0.1  # An original must beat guessing by this much, or its labels cannot show what it loses.
 COLLAPSED_SHARE = 0.5  # A class has collapsed if its recall falls to this share of the original's, or lower.
@@ -51,7 +51,7 @@ def paired_score(
     weights = np.ones(len(lost)) if weights is None else weights
     interval = mean_interval(lost, clusters, weights=weights, lowest=lowest)
     interval = Interval(interval.mean, interval.low, min(interval.high, max(1.0, interval.mean)))
-    members = np.arange(len(lost)) if clusters is None else np.unique(list(map(str, clusters)), return_inverse=True)[1]
+    members = np.arange(len(lost)) if clusters is None else cluster_numbers(clusters)
     sums, sizes = np.bincount(members, lost * weights), np.bincount(members, weights)
     effect = Effect(interval.mean, 0.0, 1)
     if np.ptp(sums / sizes):

@@ -15,7 +15,7 @@ from prunelab.recipes.run import Pruned
 from prunelab.results.shrink import Costs, Point, Trial
 from prunelab.stats import Interval, reach_with
 
-ERRORS = 1.3  # Standard errors of room for noise, so that about nine chosen models in ten meet the budget.
+ERRORS = 1.3  # Standard errors of room for noise. A normal error exceeds this one time in ten.
 
 
 @dataclass
