@@ -9,7 +9,7 @@ from packaging.version import Version
 
 import prunelab
 from prunelab.specs.load import presets
-from tests.release import documented, record
+from tests.release import documented, jobs, record
 
 RELEASED = json.loads((Path(__file__).parent / "interface.json").read_text())
 
@@ -59,12 +59,12 @@ def test_spec_keys_and_their_defaults():
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    record.make_models(folder := tmp_path_factory.mktemp("released"))
+    jobs.make_models(folder := tmp_path_factory.mktemp("released"))
     return folder
 
 
 @pytest.mark.parametrize("job", RELEASED["keys"])
 def test_json_keys(job, models, tmp_path):
-    paths = record.keys_of(record.run_job(job, models, tmp_path))
+    paths = record.keys_of(jobs.run_job(job, models, tmp_path))
     released = RELEASED["keys"][job].split()
     assert [key for key in released if not any(f"{path}.".startswith(f"{key}.") for path in paths)] == []
