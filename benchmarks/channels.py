@@ -13,7 +13,7 @@ from images import open_bench
 from peers import prune_by, right_answers
 
 import prunelab
-from prunelab.models.kernels import use_fast_linears
+from prunelab.hardware.kernels import use_fast_linears
 from prunelab.results.base import Difference, in_points
 from prunelab.runs.events import EventReader
 

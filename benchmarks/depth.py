@@ -7,18 +7,18 @@ That setting makes glibc hand back what is freed. Linux only.
 
 import argparse
 import gc
-from importlib import import_module
+from pkgutil import resolve_name
 
 import torch
 import transformers
 from resident import resident_mib, take_peak_mib
 
 from prunelab.calibration.batches import Calibration
-from prunelab.models.devices import HOST
-from prunelab.models.language import LanguageModel
-from prunelab.models.layers import parameter_bytes
+from prunelab.hardware.devices import HOST
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.specs.steps import STEPS
-from prunelab.steps.base import Inputs
+from prunelab.steps.base import StepInputs
+from prunelab.structure.layers import parameter_bytes
 
 MODEL, WINDOWS, WINDOW, MIB = "HuggingFaceTB/SmolLM2-135M-Instruct", 4, 256, 2**20
 SPARSITIES = {"channels": 0.25, "heads": 0.33, "head-channels": 0.25, "blocks": 0.25, "vocabulary": 0.25}
@@ -46,7 +46,7 @@ def measured(name, depth):
     module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
     model = LanguageModel(module, transformers.AutoTokenizer.from_pretrained(MODEL))
     data = Calibration(torch.randint(config.vocab_size, (WINDOWS, WINDOW)))
-    step = import_module(f"prunelab.steps.{name}").STEP(STEPS[name](**settings), Inputs(lambda: data, HOST))
+    step = resolve_name(STEPS[name].implementation)(STEPS[name](**settings), StepInputs(lambda: data, HOST))
     gc.collect()  # or the model of the last call would be freed meanwhile
     weights, before = parameter_bytes(module) / MIB, resident_mib()
     take_peak_mib()

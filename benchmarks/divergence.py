@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
-from prunelab.data.probe import load_probe_data
-from prunelab.models.devices import pick_device
-from prunelab.models.kernels import use_fast_linears
-from prunelab.models.language import load_language_model, position_limit
+from prunelab.data.questions.probe import load_probe_data
+from prunelab.hardware.devices import pick_device
+from prunelab.hardware.kernels import use_fast_linears
+from prunelab.models.kinds.language import load_language_model, position_limit
 from prunelab.models.source import locate
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter

@@ -12,8 +12,8 @@ import torch
 import transformers
 from resumable import remembered, run, stage_seconds
 
-from prunelab.models.devices import pick_device
-from prunelab.models.kernels import use_fast_linears
+from prunelab.hardware.devices import pick_device
+from prunelab.hardware.kernels import use_fast_linears
 
 SPARSITY, WINDOW, CALIBRATION, TEST = 0.25, 512, 16, 12
 

@@ -8,9 +8,9 @@ import argparse
 
 import torch
 
-from prunelab.data.questions import load_questions
-from prunelab.models.devices import pick_device
-from prunelab.models.language import load_language_model
+from prunelab.data.questions.reading import load_questions
+from prunelab.hardware.devices import pick_device
+from prunelab.models.kinds.language import load_language_model
 from prunelab.models.source import locate
 from prunelab.probe.backends.base import Decoding, Query
 from prunelab.probe.backends.in_process import InProcess

@@ -17,8 +17,8 @@ from pathlib import Path
 import same_text
 from resumable import remembered, run, stage_seconds, step
 
-from prunelab.data.text import token_windows
-from prunelab.models.language import load_tokenizer
+from prunelab.data.text.windows import token_windows
+from prunelab.models.kinds.language import load_tokenizer
 from prunelab.models.source import locate
 
 WINDOW, WINDOWS, JUDGED_WINDOWS = 512, 96, 24

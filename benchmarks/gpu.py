@@ -20,11 +20,10 @@ import transformers
 
 from prunelab.calibration.batches import Calibration, windows_a_batch
 from prunelab.checkpoints import Checkpoints
-from prunelab.data.questions import load_questions
-from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.data.questions.reading import load_questions
+from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.features.fusion import Fusion, selection_hash
-from prunelab.models.cuts import Cut
-from prunelab.models.devices import (
+from prunelab.hardware.devices import (
     device_name,
     pick_device,
     pick_dtype,
@@ -32,8 +31,8 @@ from prunelab.models.devices import (
     synchronize,
     without_cudnn_attention,
 )
-from prunelab.models.image import wrap_image_model
-from prunelab.models.random_weights import QWEN3_8B, narrowed, random_decoder, trained_tokenizer
+from prunelab.models.kinds.image import wrap_image_model
+from prunelab.optimizers import DungBeetles
 from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter
@@ -42,17 +41,18 @@ from prunelab.probe.suites.items import make_items
 from prunelab.probe.suites.short_answers import Asker
 from prunelab.progress import Progress
 from prunelab.runs.gpus import gpu_loads
-from prunelab.search.optimizers import DungBeetles
+from prunelab.selfcheck.random_weights import QWEN3_8B, narrowed, random_decoder, trained_tokenizer
 from prunelab.specs.probing import Prompts
-from prunelab.specs.steps import ChannelsSpec, QuantiseSpec, ZerosSpec
-from prunelab.steps.base import Inputs
-from prunelab.steps.channels import Channels
-from prunelab.steps.channels.scorers import channel_scores
-from prunelab.steps.quantise import Quantise
-from prunelab.steps.zeros import Zeros
+from prunelab.specs.steps import ChannelsSpec, QuantiseSpec, UnstructuredSpec
+from prunelab.steps.base import StepInputs
+from prunelab.steps.quantise import QuantiseStep
+from prunelab.steps.structured.channels import ChannelsStep
+from prunelab.steps.structured.scorers import channel_scores
+from prunelab.steps.unstructured import UnstructuredStep
+from prunelab.structure.cuts import Cut
 from prunelab.study.race import Race
 from prunelab.study.search import GPU_LAUNCH, RACE_BATCH
-from prunelab.tasks.evaluator import Evaluator, Images
+from prunelab.tasks.image_evaluator import Evaluator, Images
 
 WINDOWS, WINDOW, SPARSITY = 128, 2048, 0.5
 ANSWER_TOKENS = 16
@@ -138,7 +138,7 @@ def pruning(step, spec, baseline, *settings):
 
     def ours():
         model = decoder("cpu")
-        inputs = Inputs(lambda: calibration, device, dtype)
+        inputs = StepInputs(lambda: calibration, device, dtype)
         tensors = step(spec, inputs).check(model, set()).tensors
         return lambda clock: step(spec, replace(inputs, progress=clock, checkpoints=Checkpoints(None, clock))).apply(
             model, tensors
@@ -199,12 +199,16 @@ def search():
 
 
 PARTS = {
-    "wanda": partial(pruning, Zeros, ZerosSpec(method="wanda", sparsity=SPARSITY), baselines.wanda, SPARSITY),
-    "sparsegpt": partial(pruning, Zeros, ZerosSpec(sparsity=SPARSITY, polish_steps=0), baselines.sparsegpt, SPARSITY),
-    "reconstruct": partial(
-        pruning, Channels, ChannelsSpec(sparsity=SPARSITY, widths="uniform"), baselines.reconstruct, SPARSITY
+    "wanda": partial(
+        pruning, UnstructuredStep, UnstructuredSpec(method="wanda", sparsity=SPARSITY), baselines.wanda, SPARSITY
     ),
-    "gptq": partial(pruning, Quantise, QuantiseSpec(type="W4A16"), baselines.gptq),
+    "sparsegpt": partial(
+        pruning, UnstructuredStep, UnstructuredSpec(sparsity=SPARSITY, polish_steps=0), baselines.sparsegpt, SPARSITY
+    ),
+    "reconstruct": partial(
+        pruning, ChannelsStep, ChannelsSpec(sparsity=SPARSITY, widths="uniform"), baselines.reconstruct, SPARSITY
+    ),
+    "gptq": partial(pruning, QuantiseStep, QuantiseSpec(type="W4A16"), baselines.gptq),
     "probe": probe,
     "search": search,
 }

@@ -2,12 +2,12 @@
 
 import torch
 
-from prunelab.data.images import load_images
-from prunelab.data.roles import assign_roles
-from prunelab.models.devices import pick_device
-from prunelab.models.image import load_image_model
+from prunelab.data.images.loading import load_images
+from prunelab.evaluate.image_splits import assign_roles
+from prunelab.hardware.devices import pick_device
+from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import locate
-from prunelab.tasks.evaluator import Images
+from prunelab.tasks.image_evaluator import Images
 
 
 def open_bench(model_name, data_name, dtype="float32"):

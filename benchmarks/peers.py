@@ -5,8 +5,8 @@ import copy
 import torch
 import torch_pruning
 
-from prunelab.models.image import ImageModel
-from prunelab.models.kernels import use_fast_linears
+from prunelab.hardware.kernels import use_fast_linears
+from prunelab.models.kinds.image import ImageModel
 
 
 def stock_copy(model):

@@ -17,11 +17,11 @@ from sklearn.preprocessing import StandardScaler
 
 from prunelab.calibration.batches import Calibration
 from prunelab.features.fusion import global_widths, top, top_of_each
-from prunelab.models.cuts import with_cuts
 from prunelab.specs.catalogue import PAPER_GRID
-from prunelab.steps.base import Inputs
-from prunelab.steps.channels.pruner import ChannelPruner
-from prunelab.tasks.evaluator import Evaluator
+from prunelab.steps.base import StepInputs
+from prunelab.steps.structured.pruner import ChannelPruner
+from prunelab.structure.cuts import with_cuts
+from prunelab.tasks.image_evaluator import Evaluator
 
 IMAGES = 500
 FLOOR = 1.0  # a sparsity that leaves each block one channel, so that the selection cannot matter
@@ -40,7 +40,7 @@ class Plateau:
         self.model, roles, decoded = open_bench(folder, args.data)
         self.known, self.images = decoded(roles.calibration), decoded(roles.proxy_pool.take(slice(-IMAGES, None)))
         calibration = Calibration(self.known.pixels, 32, 32, self.known.labels)
-        self.pruner = ChannelPruner(self.model, Inputs(lambda *_: calibration, self.model.device))
+        self.pruner = ChannelPruner(self.model, StepInputs(lambda *_: calibration, self.model.device))
 
     def accuracy(self, cuts):
         return float(Evaluator(self.model, self.images, 32).score(cuts).correct.mean())

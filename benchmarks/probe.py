@@ -16,10 +16,10 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from prunelab.data.questions import load_questions
-from prunelab.models.devices import pick_device, release_memory
-from prunelab.models.kernels import use_fast_linears
-from prunelab.models.language import load_language_model
+from prunelab.data.questions.reading import load_questions
+from prunelab.hardware.devices import pick_device, release_memory
+from prunelab.hardware.kernels import use_fast_linears
+from prunelab.models.kinds.language import load_language_model
 from prunelab.models.source import locate
 from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.in_process import InProcess

@@ -16,8 +16,8 @@ import torch
 from resumable import remembered, run
 
 import prunelab
-from prunelab.data.images import load_images
-from prunelab.models.image import load_image_model
+from prunelab.data.images.loading import load_images
+from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import locate
 
 TRAINED, HELD_OUT = 600, 600  # the other 597 guide the search

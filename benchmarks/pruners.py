@@ -12,8 +12,8 @@ import torch
 from resumable import run, stage_seconds, step
 
 import prunelab
-from prunelab.data.images import load_images
-from prunelab.models.image import load_image_model
+from prunelab.data.images.loading import load_images
+from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import locate
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 import transformers
 
-from prunelab.data.text import token_windows
-from prunelab.models.devices import pick_device
-from prunelab.models.kernels import use_fast_linears
+from prunelab.data.text.windows import token_windows
+from prunelab.hardware.devices import pick_device
+from prunelab.hardware.kernels import use_fast_linears
 from prunelab.stats import paired_ratio
 
 

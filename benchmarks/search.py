@@ -15,16 +15,16 @@ from peers import prune_to, right_answers
 from resumable import remembered
 
 from prunelab.calibration.batches import Batch
-from prunelab.data.images import load_images
+from prunelab.data.images.loading import load_images
 from prunelab.features.fusion import Fusion, selection_hash
-from prunelab.models.cuts import Cut
+from prunelab.optimizers import DungBeetles
 from prunelab.results.base import in_points
-from prunelab.search.optimizers import DungBeetles
 from prunelab.stats import crossed_effect
-from prunelab.steps.channels.scorers import channel_scores
+from prunelab.steps.structured.scorers import channel_scores
+from prunelab.structure.cuts import Cut
 from prunelab.study.race import Race
 from prunelab.study.search import GPU_LAUNCH, RACE_BATCH
-from prunelab.tasks.evaluator import Evaluator
+from prunelab.tasks.image_evaluator import Evaluator
 
 TIMED_SEARCH = (10, 10)  # beetles and steps: the defaults
 STUDY_SEARCH = (8, 5)  # those of the preset plateau-vit

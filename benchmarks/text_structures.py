@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from resumable import remembered, run, step
 
-from prunelab.data.examples import load_examples
-from prunelab.models.devices import pick_device
-from prunelab.models.encoders import TextClassifier
+from prunelab.data.text.examples import load_examples
+from prunelab.hardware.devices import pick_device
 from prunelab.models.inputs import same_shapes, stacked
+from prunelab.models.kinds.encoders import TextClassifier
 from prunelab.models.source import locate
 from prunelab.results.base import Difference, in_points
 

@@ -3,8 +3,8 @@
 import torch
 import torch_pruning
 
-from prunelab.models.kernels import use_fast_linears
-from prunelab.models.latency import flops
+from prunelab.hardware.kernels import use_fast_linears
+from prunelab.structure.flops import flops
 
 VARIANTS = [(importance, spread) for importance in ("magnitude", "taylor") for spread in ("even", "global")]
 IMPORTANCE = {

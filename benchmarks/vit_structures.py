@@ -17,17 +17,17 @@ import torch
 from resumable import remembered, run, stage_seconds, step
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.images import load_images
-from prunelab.data.roles import assign_roles
-from prunelab.models.devices import pick_device
-from prunelab.models.image import load_image_model
-from prunelab.models.latency import flops
+from prunelab.data.images.loading import load_images
+from prunelab.evaluate.image_splits import assign_roles
+from prunelab.hardware.devices import pick_device
+from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import locate
 from prunelab.results.base import in_points
 from prunelab.specs.steps import DistilSpec
 from prunelab.stats import crossed_effect
-from prunelab.steps.base import Inputs
-from prunelab.steps.distil import Distil
+from prunelab.steps.base import StepInputs
+from prunelab.steps.distil import DistilStep
+from prunelab.structure.flops import flops
 
 CALIBRATION, DEVELOPMENT = 1024, 1000
 DISTIL = {"epochs": 2, "samples": 13600}
@@ -102,8 +102,8 @@ def peer(share):
     variant = max(tried, key=lambda each: sum(correct(tried[each], *development)))
     if RECIPES[share][-1]["step"] == "distil":
         examples = Calibration(decoded(roles.for_calibration(DISTIL["samples"]))[0])
-        inputs = Inputs(lambda: examples, device, seen=lambda: [Calibration(pixels)])
-        distil = Distil(DistilSpec(trains="blocks", **DISTIL), inputs)
+        inputs = StepInputs(lambda: examples, device, seen=lambda: [Calibration(pixels)])
+        distil = DistilStep(DistilSpec(trains="blocks", **DISTIL), inputs)
         distil.prepare(dense)
         distil.apply(tried[variant], distil.check(tried[variant], set()).tensors)
     return measured(tried[variant]) | {"variant": variant}

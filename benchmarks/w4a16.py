@@ -62,7 +62,7 @@ if args.as_peer:
 import same_text  # noqa: E402 (the peer's process has other versions)
 from resumable import remembered, run, seconds_by_stage, step  # noqa: E402
 
-from prunelab.data.text import token_windows  # noqa: E402
+from prunelab.data.text.windows import token_windows  # noqa: E402
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
 

@@ -41,11 +41,11 @@ def windows_of(tokenizer, name, count):
 
 def prepare_ours(model, tokenizer, windows, method, device):
     from prunelab.calibration.batches import Calibration, windows_a_batch
-    from prunelab.models.kernels import use_fast_linears
-    from prunelab.models.language import LanguageModel
-    from prunelab.specs.steps import ZerosSpec
-    from prunelab.steps.base import Inputs
-    from prunelab.steps.zeros import Zeros
+    from prunelab.hardware.kernels import use_fast_linears
+    from prunelab.models.kinds.language import LanguageModel
+    from prunelab.specs.steps import UnstructuredSpec
+    from prunelab.steps.base import StepInputs
+    from prunelab.steps.unstructured import UnstructuredStep
 
     settings = {"method": "magnitude", "sparsity": 0} if method == "dense" else {"method": method, "sparsity": 0.5}
     settings |= {} if args.pattern == "0:0" or method == "dense" else {"pattern": args.pattern}
@@ -55,7 +55,9 @@ def prepare_ours(model, tokenizer, windows, method, device):
     def prune():
         use_fast_linears(model.requires_grad_(False))
         ours = LanguageModel(model, tokenizer)
-        step = Zeros(ZerosSpec(**settings), Inputs(lambda: Calibration(windows, batch_size), device))
+        step = UnstructuredStep(
+            UnstructuredSpec(**settings), StepInputs(lambda: Calibration(windows, batch_size), device)
+        )
         step.apply(ours, step.check(ours, set()).tensors)
 
     return prune

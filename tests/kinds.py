@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
-from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.data.text.windows import BUILT_IN_TEXT
 from tests import tiny
 
 IDS = {"vocab_size": tiny.VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

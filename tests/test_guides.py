@@ -16,9 +16,9 @@ from typer.testing import CliRunner
 import prunelab
 from prunelab import engine
 from prunelab.cli.app import app
-from prunelab.data.images import load_images
-from prunelab.data.text import BUILT_IN_TEXT
-from prunelab.models.language import LanguageModel
+from prunelab.data.images.loading import load_images
+from prunelab.data.text.windows import BUILT_IN_TEXT
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.runs.folder import find_run
 from tests import kinds, tiny
 from tests.exports import tokenizers

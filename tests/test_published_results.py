@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from prunelab.report.pages import markdown_table
-from prunelab.report.summary_figures import summary_figure
-from prunelab.report.summary_tables import summary_tables
+from prunelab.report.summary.figures import summary_figure
+from prunelab.report.summary.tables import summary_tables
 from prunelab.results.summary import Summary
 from prunelab.specs.load import read_runs, validate
 

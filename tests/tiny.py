@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.text import BUILT_IN_TEXT
-from prunelab.models.image import wrap_image_model
-from prunelab.models.language import LanguageModel
-from prunelab.models.random_weights import TEMPLATE, trained_tokenizer
-from prunelab.steps.base import Inputs
+from prunelab.data.text.windows import BUILT_IN_TEXT
+from prunelab.models.kinds.image import wrap_image_model
+from prunelab.models.kinds.language import LanguageModel
+from prunelab.selfcheck.random_weights import TEMPLATE, trained_tokenizer
+from prunelab.steps.base import StepInputs
 
 VOCABULARY = 600
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -72,7 +72,7 @@ def with_random_vectors(module):
 
 def inputs(rows, batch_size=5, device="cpu", **others):
     """What a step is given, to calibrate on these tokens."""
-    return Inputs(lambda: Calibration(rows, batch_size), torch.device(device), **others)
+    return StepInputs(lambda: Calibration(rows, batch_size), torch.device(device), **others)
 
 
 def tokens(rows=4, length=24, seed=0):

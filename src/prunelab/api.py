@@ -53,8 +53,8 @@ def run(
 
 
 def _wrapped(module: Any, tokenizer: Any, processor: Any, labels: Sequence[str] | None) -> Any:
-    from prunelab.models.image import wrap_image_model
-    from prunelab.models.language import LanguageModel
+    from prunelab.models.kinds.image import wrap_image_model
+    from prunelab.models.kinds.language import LanguageModel
     from prunelab.models.weight_checks import require_finite
 
     require_finite(module, "your model")
@@ -72,8 +72,8 @@ def open_run(name: str | Path = "last", *, runs_dir: str | Path | None = None) -
 
 def load_pruned(path: str | Path, *, trust_remote_code: bool = False) -> Any:
     """The timm or transformers module in an exported folder, whatever its widths: on the CPU, in eval mode."""
-    from prunelab.models.kernels import use_fast_linears
-    from prunelab.models.kinds import task_of
+    from prunelab.hardware.kernels import use_fast_linears
+    from prunelab.models.kinds.detection import task_of
     from prunelab.models.source import locate
     from prunelab.tasks.table import TASKS
 

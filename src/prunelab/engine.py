@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prunelab.errors import InputError
 from prunelab.files import Json, write_json
-from prunelab.report.items import is_torn
+from prunelab.report.jobs.items import is_torn
 from prunelab.results.events import Event
 from prunelab.results.fetch import Prepared
 from prunelab.runs import folder, slurm

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from prunelab.data.probe import load_probe_data
+from prunelab.data.questions.probe import load_probe_data
 from prunelab.specs.jobs import ProbeSpec
 
 

@@ -7,8 +7,8 @@ import pytest
 import soundfile
 
 from prunelab import InputError
-from prunelab.data import audio
-from prunelab.data.audio import Recording, load_audio
+from prunelab.data.audio import loading
+from prunelab.data.audio.loading import Recording, load_audio
 from prunelab.files import digest
 
 
@@ -77,7 +77,7 @@ def test_damaged_recordings_are_set_aside_by_name():
     soundfile.write("set/c.wav", np.full(100, np.nan), 8000, "FLOAT")
     data, notes = load_audio("set"), []
     assert "cannot be read as sound: b.wav" in data.notes[-1]
-    assert [each.path.name for each in audio.first_readable(data.test, 2, notes.append)] == ["a.wav", "d.wav"]
+    assert [each.path.name for each in loading.first_readable(data.test, 2, notes.append)] == ["a.wav", "d.wav"]
     assert notes == ["Recordings that are damaged or empty are set aside: c.wav."]
 
 
@@ -92,7 +92,7 @@ def test_the_fingerprint_follows_the_sound_unless_a_run_began_with_names_and_siz
 
 def test_what_is_refused_names_the_cause(monkeypatch):
     record("set/a.wav", "set/b.wav")
-    monkeypatch.setattr(audio, "MAX_SECONDS", 0)
+    monkeypatch.setattr(loading, "MAX_SECONDS", 0)
     with pytest.raises(InputError, match=r"a\.wav is longer than the limit"):
         Recording(Path("set/a.wav"), None).samples(16000)
     for rows, message in (
@@ -103,7 +103,7 @@ def test_what_is_refused_names_the_cause(monkeypatch):
         Path("set/metadata.csv").write_text(rows)
         with pytest.raises(InputError, match=message):
             load_audio("set")
-    monkeypatch.setattr(audio, "MAX_FILES", 2)
+    monkeypatch.setattr(loading, "MAX_FILES", 2)
     with pytest.raises(InputError, match="limit of 2"):
         load_audio("set")
 

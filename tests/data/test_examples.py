@@ -7,10 +7,11 @@ import openpyxl
 import pytest
 
 from prunelab import InputError
-from prunelab.data import records, splits
-from prunelab.data.class_labels import Head
-from prunelab.data.examples import Example, load_examples
-from prunelab.models.classes import multi_hot
+from prunelab.data import splits
+from prunelab.data.tables import records
+from prunelab.data.tables.class_labels import Head
+from prunelab.data.text.examples import Example, load_examples
+from prunelab.models.kinds.class_mapping import multi_hot
 
 TWO = [Example("NA", None, "1"), Example("null, really", None, "0")]
 

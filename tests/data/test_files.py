@@ -10,7 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from prunelab import InputError
-from prunelab.data import records, sources, tables
+from prunelab.data.questions import sources
+from prunelab.data.tables import records, separated
 from tests.data.reading import golds, lines, load, questions, read
 
 ROWS = [{"question": "Agent?", "answer": "007"}, {"question": "Größe?", "answer": "1,5"}]
@@ -32,7 +33,7 @@ def test_packed_files_are_read_limited_and_refused_when_damaged(name, monkeypatc
     Path(name).write_bytes(Path(name).read_bytes()[:-9])
     with pytest.raises(InputError, match=name):
         load(name)
-    for module in (records, sources, tables):
+    for module in (records, sources, separated):
         monkeypatch.setattr(module, "MAX_FILE_MIB", 1)
     save_as_each_kind([{"question": "x" * 30_000, "answer": "a"} | {"id": f"{n:030000}"} for n in range(40)])
     with pytest.raises(InputError, match="once unpacked, is larger than the limit of 1 MiB"):

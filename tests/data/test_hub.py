@@ -10,12 +10,12 @@ import pytest
 from PIL import Image
 
 from prunelab import InputError
-from prunelab.data import images
 from prunelab.data.hub import reaching
-from prunelab.data.images import load_images
+from prunelab.data.images import loading
+from prunelab.data.images.loading import load_images
 from prunelab.data.notes import Notes
-from prunelab.data.questions import load_questions
-from prunelab.data.text import BUILT_IN_TEXT, token_windows
+from prunelab.data.questions.reading import load_questions
+from prunelab.data.text.windows import BUILT_IN_TEXT, token_windows
 from tests import tiny
 
 PARAGRAPHS = BUILT_IN_TEXT.read_text().split("\n\n")
@@ -86,7 +86,7 @@ def test_questions_are_kept_by_their_config(hub):
 
 
 def test_sorted_shards_give_every_class_in_proportion_also_offline(hub, monkeypatch):
-    monkeypatch.setattr(images, "SAMPLED_BYTES", 2 * put_images(hub, SORTED, 5))
+    monkeypatch.setattr(loading, "SAMPLED_BYTES", 2 * put_images(hub, SORTED, 5))
     data = load_images("org/photos")
     assert Counter(data.train.labels.tolist()) == {label: 16 if label == 3 else 4 for label in range(10)}
     assert [SORTED[image.getpixel((0, 0))[0]] for image in data.train.images()] == data.train.labels.tolist()
@@ -100,7 +100,7 @@ def test_sorted_shards_give_every_class_in_proportion_also_offline(hub, monkeypa
 @pytest.mark.parametrize("is_sorted", [False, True])
 def test_a_run_of_the_first_release_finds_its_sample(hub, monkeypatch, is_sorted):
     labels = SORTED if is_sorted else np.random.default_rng(0).permutation(SORTED).tolist()
-    monkeypatch.setattr(images, "SAMPLED_BYTES", 3 * put_images(hub, labels, 5, test_from=0))
+    monkeypatch.setattr(loading, "SAMPLED_BYTES", 3 * put_images(hub, labels, 5, test_from=0))
     then = {False: "10fccf89fd50c651", True: "609aeeb42b01d293"}[is_sorted]
     assert load_images("org/photos", pinned=then).fingerprint == then
     assert any("train-00001" in path for path in hub.downloads) == is_sorted  # a shard outside that sample

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from prunelab import InputError
-from prunelab.data.images import load_images
+from prunelab.data.images.loading import load_images
 from prunelab.files import digest
 from tests.data.pictures import fill, placed, save, tops
 

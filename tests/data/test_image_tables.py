@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from prunelab import InputError
-from prunelab.data.images import load_images
+from prunelab.data.images.loading import load_images
 from tests.data.pictures import fill, placed, save, tops
 
 LABELS = {f"images/{number}.png": ["cat", "Bär"][number % 2] for number in range(6)}

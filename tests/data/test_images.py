@@ -7,9 +7,9 @@ import pytest
 from PIL import Image, ImageOps
 
 from prunelab import InputError
-from prunelab.data import images, pixels
-from prunelab.data.images import load_images
-from prunelab.data.roles import assign_roles, stratified_order, training_images
+from prunelab.data.images import loading, pixels
+from prunelab.data.images.loading import load_images
+from prunelab.evaluate.image_splits import assign_roles, stratified_order, training_images
 from tests.data.pictures import distinct_image, save
 
 
@@ -127,7 +127,7 @@ def test_of_many_parquet_shards_in_the_hubs_schema_only_some_are_read(monkeypatc
         table.to_parquet(tmp_path / f"set/data/{name}.parquet")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(
-        images, "SAMPLED_BYTES", 2 * (tmp_path / "set/data/train-00000-of-00005.parquet").stat().st_size
+        loading, "SAMPLED_BYTES", 2 * (tmp_path / "set/data/train-00000-of-00005.parquet").stat().st_size
     )
     sampled, whole = load_images(str(tmp_path / "set")), load_images(str(tmp_path / "set"), whole=True)
     assert (len(sampled.train), len(whole.train), sampled.classes) == (12, 30, ["zebra", "ant"])

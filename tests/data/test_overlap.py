@@ -14,14 +14,14 @@ from PIL import Image
 
 from prunelab import InputError
 from prunelab.data import contents
-from prunelab.data.division import divided
-from prunelab.data.examples import Example
-from prunelab.data.images import load_images
+from prunelab.data.images.loading import load_images
 from prunelab.data.notes import Notes
 from prunelab.data.overlap import HeldOutTexts, is_marked, phrase_marks, seen_windows
-from prunelab.data.roles import assign_roles, training_images, training_record
 from prunelab.data.strata import with_rare_classes_first
-from prunelab.data.text import token_windows
+from prunelab.data.text.examples import Example
+from prunelab.data.text.windows import token_windows
+from prunelab.evaluate.image_splits import assign_roles, training_images, training_record
+from prunelab.evaluate.splits import divided
 from prunelab.files import digest
 from tests import tiny
 from tests.data.pictures import distinct_image, fill, placed

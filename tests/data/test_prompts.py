@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from prunelab import InputError
-from prunelab.data import records
 from prunelab.data.chat import TOOLS_LEFT_OUT
-from prunelab.data.questions import load_questions
+from prunelab.data.questions.reading import load_questions
+from prunelab.data.tables import records
 from tests.data.reading import lines, load, read, turns
 
 ASKED = ['"Hamlet", in short?', "Say the word text"]

@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 from prunelab import InputError
-from prunelab.data.questions import load_questions
+from prunelab.data.questions.reading import load_questions
 
 ROWS = [("Agent 007, of London.", "Which agent?", "007"), ("It holds 1,5 litres.", "How much?", "1,5")]
 ROWS += [("Code: NA", "Which code?", "NA"), ('He said "None".\nThen left.', "What was said?", "None")]

@@ -10,7 +10,7 @@ import pytest
 
 from prunelab import InputError
 from prunelab.data.notes import Notes
-from prunelab.data.text import BUILT_IN_TEXT, token_windows
+from prunelab.data.text.windows import BUILT_IN_TEXT, token_windows
 from tests import tiny
 from tests.data.reading import lines
 

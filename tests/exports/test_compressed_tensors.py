@@ -6,11 +6,11 @@ import transformers
 from safetensors.torch import load_file
 
 import prunelab
-from prunelab.data.text import token_windows
+from prunelab.data.text.windows import token_windows
 from prunelab.errors import InputError
 from prunelab.exports import compressed_tensors
-from prunelab.exports.base import Planned
-from prunelab.models.language import LanguageModel
+from prunelab.exports.base import PlannedChanges
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.tasks.perplexity import perplexity
 from tests import tiny
 
@@ -40,9 +40,9 @@ def test_stock_transformers_loads_the_model_that_was_measured(name, group, shard
 @pytest.mark.parametrize(
     ("family", "planned", "words"),
     [
-        ("qwen3_moe", Planned(), "--quantise Q4_0"),
-        ("gpt2", Planned(), "c_attn.weight is not in one"),
-        ("llama", Planned(is_stock=False), "--pad"),
+        ("qwen3_moe", PlannedChanges(), "--quantise Q4_0"),
+        ("gpt2", PlannedChanges(), "c_attn.weight is not in one"),
+        ("llama", PlannedChanges(is_stock=False), "--pad"),
     ],
 )
 def test_what_vllm_could_not_load_is_refused(family, planned, words):

@@ -9,18 +9,18 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 import prunelab
 from prunelab.errors import InputError, RunError
 from prunelab.exports import gguf as export
-from prunelab.exports.base import Planned, Setting
+from prunelab.exports.base import PlannedChanges, RuntimeSetup
 from prunelab.exports.gguf import modelfile, runtime
-from prunelab.exports.gguf.packing import packed
-from prunelab.models.cuts import Cut, apply_cuts
-from prunelab.models.grids import GRIDS
-from prunelab.models.language import LanguageModel
-from prunelab.report.jobs import outline_of
+from prunelab.models.kinds.language import LanguageModel
+from prunelab.quantisation.gptq import plainly_rounded
+from prunelab.quantisation.packing import packed
+from prunelab.quantisation.weights import SCHEMES
+from prunelab.report.jobs.dispatch import outline_of
 from prunelab.results.prune import PruneResult
-from prunelab.solvers.gptq import plainly_rounded
 from prunelab.specs.catalogue import QUANTISED_TYPES
 from prunelab.specs.steps import QuantiseSpec
-from prunelab.steps.quantise import Quantise
+from prunelab.steps.quantise import QuantiseStep
+from prunelab.structure.cuts import Cut, apply_cuts
 from tests import tiny
 from tests.exports import tokenizers
 from tests.gguf_files import needs_llama_cpp
@@ -64,7 +64,7 @@ def model_of(family, **changes):
 def assert_runs_alike(model, file, tolerance=0.03):
     row = tiny.tokens(1, 20)[0].tolist()
     texts = [*tokenizers.TEXTS, "<|im_end|>"]
-    with runtime.serving(file, Setting()) as (client, server):
+    with runtime.serving(file, RuntimeSetup()) as (client, server):
         listings = [client.wait(server.listing(prompt, runtime.LISTED, 0)) for prompt in (row[:3], row[:11], row)]
         split = [client.wait(server.tokenize(text, add_special=False)) for text in texts]
     expected = model.logits(torch.tensor([row]))[0, [2, 10, 19]].log_softmax(-1)
@@ -81,7 +81,7 @@ def test_each_type_reads_back_exactly_and_loses_no_more_than_the_librarys_roundi
     torch.manual_seed(0)
     weight = torch.randn(24, 512) * torch.logspace(-2, 1, 24)[:, None]
     weight[0], weight[1], weight[2, :40], weight[3] = 0, 1e-9, 0, weight[3].abs()
-    rounded, kind = plainly_rounded(weight, GRIDS[name]), gguf.GGMLQuantizationType[name]
+    rounded, kind = plainly_rounded(weight, SCHEMES[name]), gguf.GGMLQuantizationType[name]
     assert torch.equal(torch.from_numpy(gguf.dequantize(data := packed(rounded), kind)), rounded.values())
     assert data.nbytes == rounded.nbytes
     # The library packs only the plain types, so the others are held to the one below them.
@@ -94,7 +94,7 @@ def test_each_type_reads_back_exactly_and_loses_no_more_than_the_librarys_roundi
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_transformers_logits_and_tokens_in_llama_cpp(family, tmp_path):
     model = model_of(family)
-    assert export.check(model, Planned()) == []
+    assert export.check(model, PlannedChanges()) == []
     export.write_file(model, tmp_path / "a.gguf")
     assert_runs_alike(model, tmp_path / "a.gguf", 0.005)
 
@@ -105,7 +105,7 @@ def test_each_family_gives_transformers_logits_and_tokens_in_llama_cpp(family, t
 )
 def test_llama_cpp_computes_the_quantised_model_that_is_in_memory(family, name, tmp_path):
     model = model_of(family, intermediate_size=256 if "K" in name else 40)
-    step = Quantise(QuantiseSpec(type=name), tiny.inputs(tiny.tokens(6, 32)))
+    step = QuantiseStep(QuantiseSpec(type=name), tiny.inputs(tiny.tokens(6, 32)))
     result = step.apply(model, step.check(model, set()).tensors)
     export.write_file(model, tmp_path / "a.gguf")
     assert name in {each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
@@ -157,11 +157,11 @@ def test_the_check_finds_a_wrong_file_and_other_tokens(tmp_path):
     # llama.cpp's own pattern for Mistral NeMo splits words at their vowel signs, which the original does not.
     model = LanguageModel(model_of("mistral").module, tokenizers.tokenizer("tekken"))
     export.write_file(model, file := tmp_path / "a.gguf")
-    found = export.verify(model, file, Setting())
+    found = export.verify(model, file, RuntimeSetup())
     assert (found.same_tokens, ": Devanagari, Thai." in found.notes[0]) == (False, True)
     model.module.model.layers[1].mlp.down_proj.weight.neg_()
     with pytest.raises(RunError, match="does not give the pruned model's outputs"):
-        export.verify(model, file, Setting())
+        export.verify(model, file, RuntimeSetup())
 
 
 @needs_llama_cpp
@@ -176,7 +176,7 @@ def test_the_check_covers_added_tokens_and_normalisers(kind, added, named, tmp_p
     model = LanguageModel(model_of("mistral").module, tokenizers.tokenizer(kind))
     model.tokenizer.add_tokens([added])
     export.write_file(model, file := tmp_path / "a.gguf")
-    found = export.verify(model, file, Setting())
+    found = export.verify(model, file, RuntimeSetup())
     assert (found.same_tokens, f"does: {named}." in found.notes[0]) == (False, True)
 
 
@@ -184,13 +184,13 @@ def test_a_normaliser_that_llama_cpp_lacks_is_refused():
     model = model_of("mistral")
     model.tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(" +"), " ")
     with pytest.raises(InputError, match="cannot hold this tokenizer"):
-        export.check(model, Planned())
+        export.check(model, PlannedChanges())
 
 
 @needs_llama_cpp
 def test_a_tokenizer_that_llama_cpp_follows_has_the_same_tokens(tmp_path):
     export.write_file(model := model_of("llama"), file := tmp_path / "a.gguf")
-    assert export.verify(model, file, Setting()).same_tokens
+    assert export.verify(model, file, RuntimeSetup()).same_tokens
 
 
 @needs_llama_cpp
@@ -200,15 +200,15 @@ def test_llama_cpp_stops_at_every_end_token(tmp_path):
     *ends, spare = model.tokenizer.convert_tokens_to_ids(names)
     model.module.generation_config.eos_token_id = ends
     export.write_file(model, file := tmp_path / "a.gguf")
-    with runtime.serving(file, Setting()) as (client, server):
+    with runtime.serving(file, RuntimeSetup()) as (client, server):
         stops = [client.wait(server.ends_turn([9, 8], token, 0)) for token in (2, *ends, spare)]
     assert stops == [True] * 6 + [False]
     model.module.generation_config.eos_token_id = [spare]
     with pytest.raises(RunError, match=r"does not stop at the end token \[done 5\]"):
-        export.verify(model, file, Setting())
+        export.verify(model, file, RuntimeSetup())
     model.module.generation_config.eos_token_id = [*ends, spare]
     with pytest.raises(InputError, match="has 7 end tokens"):
-        export.check(model, Planned())
+        export.check(model, PlannedChanges())
 
 
 def test_without_llama_cpp_it_is_written_unchecked_and_replaced_only_on_request(llama, tmp_path, monkeypatch):
@@ -235,12 +235,12 @@ def test_without_llama_cpp_it_is_written_unchecked_and_replaced_only_on_request(
 @pytest.mark.parametrize(
     ("family", "changes", "planned", "words"),
     [
-        ("gpt2", {}, Planned(), "this model is gpt2. Use --quantise W4A16"),
-        ("llama", {"hidden_act": "relu"}, Planned(), "activation relu"),
-        ("qwen3", {"attention_bias": True}, Planned(), "no place for self_attn.o_proj.bias"),
-        ("qwen3", {}, Planned(is_stock=False), "--widths uniform"),
-        ("phi3", {}, Planned(structures=["heads"]), "Remove channels or blocks instead"),
-        ("gemma3_text", {}, Planned(structures=["blocks"]), "Remove channels instead"),
+        ("gpt2", {}, PlannedChanges(), "this model is gpt2. Use --quantise W4A16"),
+        ("llama", {"hidden_act": "relu"}, PlannedChanges(), "activation relu"),
+        ("qwen3", {"attention_bias": True}, PlannedChanges(), "no place for self_attn.o_proj.bias"),
+        ("qwen3", {}, PlannedChanges(is_stock=False), "--widths uniform"),
+        ("phi3", {}, PlannedChanges(structures=["heads"]), "Remove channels or blocks instead"),
+        ("gemma3_text", {}, PlannedChanges(structures=["blocks"]), "Remove channels instead"),
     ],
 )
 def test_what_it_cannot_hold_is_refused_with_the_nearest_thing(family, changes, planned, words):
@@ -252,10 +252,10 @@ def test_another_tokenizer_or_a_missing_extra_is_refused(monkeypatch):
     model = tiny.language_model()
     model.tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     with pytest.raises(InputError, match="cannot hold this tokenizer"):
-        export.check(model, Planned())
+        export.check(model, PlannedChanges())
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install gguf"):
-        export.check(model, Planned())
+        export.check(model, PlannedChanges())
 
 
 def rendered(template, messages):

@@ -10,18 +10,18 @@ import transformers
 import prunelab
 from prunelab.errors import InputError, RunError
 from prunelab.exports import onnx as export
-from prunelab.exports.base import Planned, Setting
-from prunelab.models.encoders import Embedder, TextClassifier
-from prunelab.models.int8 import dynamically_rounded
-from prunelab.models.merging import set_merging
+from prunelab.exports.base import PlannedChanges, RuntimeSetup
+from prunelab.models.kinds.encoders import Embedder, TextClassifier
 from prunelab.models.source import locate
+from prunelab.quantisation.int8 import dynamically_rounded
 from prunelab.specs.steps import QuantiseSpec
-from prunelab.steps.quantise import Quantise
+from prunelab.steps.quantise import QuantiseStep
+from prunelab.structure.tokens import set_merging
 from tests import kinds, tiny
 
 
 def in_int8(model, examples):
-    step = Quantise(QuantiseSpec(type="int8"), tiny.inputs(examples))
+    step = QuantiseStep(QuantiseSpec(type="int8"), tiny.inputs(examples))
     notes = (scope := step.check(model, set())).notes
     step.apply(model, scope.tensors)
     return notes
@@ -58,7 +58,7 @@ def test_a_graph_that_is_right_at_only_some_lengths_is_refused_before_the_work(t
         lambda layer, given, output: -output if not torch.compiler.is_compiling() and output.shape[1] > 50 else output
     )
     with pytest.raises(InputError, match="right only for texts of some lengths"):
-        export.check(model, Planned())
+        export.check(model, PlannedChanges())
 
 
 def test_a_text_classifier_leaves_in_int8_checked_and_timed(tmp_path):
@@ -82,11 +82,11 @@ def test_convolutions_are_stored_as_integers_and_a_wrong_file_is_found(tmp_path)
     assert "no faster" in in_int8(model, pixels := tiny.pixels(model))[0]
     assert 0 < (model.logits(pixels) - dense.logits(pixels)).norm() < 0.1 * dense.logits(pixels).norm()
     export.write_file(model, file := tmp_path / "a.onnx")
-    assert export.verify(model, file, Setting()).relative_error < 1e-4
+    assert export.verify(model, file, RuntimeSetup()).relative_error < 1e-4
     assert floats_in(file) < 0.1 * sum(each.numel() for each in model.module.parameters())
     model.head_parameters()[0].neg_()
     with pytest.raises(RunError, match="does not give"):
-        export.verify(model, file, Setting())
+        export.verify(model, file, RuntimeSetup())
 
 
 def test_a_transformers_vit_keeps_its_merged_tokens_though_tracing_gives_it_a_mask(tmp_path):

@@ -6,9 +6,9 @@ from functools import cache
 import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, trainers
 
-from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.exports.gguf.samples import SCRIPTS
-from prunelab.models.random_weights import TEMPLATE
+from prunelab.selfcheck.random_weights import TEMPLATE
 
 SIZE = 900
 # Model-written. None of it is trained on, and it has letters that the training text lacks.

@@ -5,7 +5,7 @@ import contextlib
 import timm
 import torch
 
-from prunelab.models.image import wrap_image_model
+from prunelab.models.kinds.image import wrap_image_model
 from tests import tiny
 
 SIDES = (32, 64, 96, 128, 126)  # the last for patches of 14

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import prunelab
 from prunelab import engine, worker
 from prunelab.cli.app import app
-from prunelab.data import images
+from prunelab.data.images import loading
 from prunelab.jobs.inspection import host_memory
 from prunelab.jobs.preparation import prepared
 from prunelab.results.fetch import Prepared
@@ -85,7 +85,7 @@ def test_a_probe_of_an_adapter_and_of_method_auto(hub, hub_llama):
 
 def test_a_prune_that_fine_tunes_first_gets_whole_splits_and_the_sample(hub, monkeypatch):
     tiny.image_model().save(hub.folder("org/vit", "models"))
-    monkeypatch.setattr(images, "SAMPLED_BYTES", 2 * put_images(hub, SORTED, 5))
+    monkeypatch.setattr(loading, "SAMPLED_BYTES", 2 * put_images(hub, SORTED, 5))
     spec = {"kind": "prune", "model": "org/vit", "data": "org/photos", "method": "magnitude", "sparsity": 0.5}
     assert fetch(spec := spec | {"finetune": {"epochs": 1}, "device": "cpu"}).splitlines()[1:] == [
         "training images: org/photos (156 images of 10 classes)",

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import prunelab
-from prunelab.report.items import read_items
+from prunelab.report.jobs.items import read_items
 from tests import tiny
 from tests.processes import events
 
@@ -99,7 +99,7 @@ def test_auto_needs_passages_that_are_not_probed(probe_spec):
 
 
 def test_the_example_never_comes_from_the_questions_own_passage():
-    from prunelab.data.questions import load_questions
+    from prunelab.data.questions.reading import load_questions
     from prunelab.probe.suites.items import make_items
     from prunelab.probe.suites.sets import examples_for
 

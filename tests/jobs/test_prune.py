@@ -13,14 +13,14 @@ from typer.testing import CliRunner
 import prunelab
 from prunelab import InputError
 from prunelab.cli.app import app
-from prunelab.data.images import load_images
+from prunelab.data.images.loading import load_images
 from prunelab.jobs.inspection import inspect_model
-from prunelab.models.image import wrap_image_model
-from prunelab.recipes.auto import AutoSearch
-from prunelab.report.jobs import outline_of
+from prunelab.models.kinds.image import wrap_image_model
+from prunelab.report.jobs.dispatch import outline_of
 from prunelab.results.prune import TrialCell
 from prunelab.runs.destination import Destination
 from prunelab.specs.steps import ChannelsSpec
+from prunelab.study.auto import AutoSearch
 from tests import kinds, tiny
 from tests.jobs.reports import assert_warnings_lead_the_report
 from tests.processes import events, resume_here

@@ -15,19 +15,19 @@ from typer.testing import CliRunner
 
 import prunelab
 from prunelab.cli.app import app
-from prunelab.data.images import load_images
+from prunelab.data.images.loading import load_images
 from prunelab.errors import InputError
 from prunelab.exports import in_torch
 from prunelab.jobs.fetch import fetch
-from prunelab.models.image import load_image_model
-from prunelab.models.latency import flops
+from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import locate
-from prunelab.recipes.budget import building
 from prunelab.report.formats import write_report
-from prunelab.report.jobs import outline_of
+from prunelab.report.jobs.dispatch import outline_of
 from prunelab.report.text import as_markdown
 from prunelab.results.prune import Speed
 from prunelab.seen_data import with_seen_data
+from prunelab.shrink import building
+from prunelab.structure.flops import flops
 from tests import kinds, tiny
 from tests.gguf_files import needs_llama_cpp
 from tests.jobs.reports import paragraphs_of
@@ -184,8 +184,8 @@ def test_prompts_and_a_size_give_a_gguf_file_and_quantising_alone_where_that_is_
 @pytest.mark.parametrize("measure", ["open answers right", "same next token as the original"])
 def test_a_language_model_is_judged_by_its_open_answers_if_it_knows_them_and_stays_stock(llama, measure, monkeypatch):
     if measure == "open answers right":  # of which a random model knows none
-        monkeypatch.setattr("prunelab.recipes.budget.language_judges.labels_can_show_loss", lambda *given: True)
-    monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 2)
+        monkeypatch.setattr("prunelab.tasks.language_judges.labels_can_show_loss", lambda *given: True)
+    monkeypatch.setattr("prunelab.shrink.search.POINTS", 2)
     spec = SMALL | {"model": llama, "data": "builtin", "calibration_size": None, "test_size": 5, "proxy_size": 5}
     assert {each.role for each in fetch(prunelab.load_spec(spec, size="70%"), {}).fetched} == {
         "model",
@@ -199,7 +199,7 @@ def test_a_language_model_is_judged_by_its_open_answers_if_it_knows_them_and_sta
 
 
 def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
-    monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 1)
+    monkeypatch.setattr("prunelab.shrink.search.POINTS", 1)
     tiny.language_model("qwen3_moe").save(Path("model"))
     Path("prompts.txt").write_text("\n".join(kinds.SENTENCES[:8]))
     spec = SMALL | {"model": "model", "data": "prompts.txt", "window": 48, "calibration_size": None}
@@ -218,7 +218,7 @@ def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
     ],
 )
 def test_other_kinds_of_model(name, labelled, use, measure, tmp_path, monkeypatch):
-    monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 2)
+    monkeypatch.setattr("prunelab.shrink.search.POINTS", 2)
     monkeypatch.setattr("prunelab.tasks.compared.labels_can_show_loss", lambda *given: True)  # the models are random
     monkeypatch.setattr("prunelab.tasks.text.TIMED_EXAMPLES", 2)
     data = kinds.data(kinds.data_kind(name), tmp_path / "data", labelled)

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import prunelab
-from prunelab.data.text import BUILT_IN_TEXT
-from prunelab.report.items import read_items
+from prunelab.data.text.windows import BUILT_IN_TEXT
+from prunelab.report.jobs.items import read_items
 from tests import tiny
 
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 import prunelab
 from prunelab import InputError
-from prunelab.data.images import load_images
-from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.data.images.loading import load_images
+from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.models.source import locate
 from tests import kinds, tiny
 

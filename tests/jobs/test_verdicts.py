@@ -13,14 +13,14 @@ from safetensors.torch import load_file, save_file
 from sklearn.metrics import f1_score
 
 import prunelab
-from prunelab.data.general import general_texts
-from prunelab.data.images import load_images
+from prunelab.data.images.loading import load_images
+from prunelab.data.text.windows import general_texts
 from prunelab.exports import base, in_torch
-from prunelab.models import latency
-from prunelab.recipes.budget import building
+from prunelab.hardware import timing
 from prunelab.report.formats import write_report
-from prunelab.report.jobs import outline_of
+from prunelab.report.jobs.dispatch import outline_of
 from prunelab.results.prune import Speed
+from prunelab.shrink import building
 from prunelab.specs.shrinking import point_spec
 from tests import kinds, tiny
 
@@ -167,7 +167,7 @@ def test_a_multi_label_model_is_judged_by_its_thresholded_labels(tmp_path):
 
 @pytest.fixture
 def chat(llama, monkeypatch):
-    monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 1)
+    monkeypatch.setattr("prunelab.shrink.search.POINTS", 1)
     Path("prompts.txt").write_text("\n".join(kinds.SENTENCES[:24]))
     return SHRINK | {"model": llama, "data": "prompts.txt", "window": 48, "distil_epochs": 1, "size": "1kB"}
 
@@ -208,7 +208,7 @@ def test_a_language_models_export_is_tested_on_the_same_prompts_or_refused(chat,
 @torch.no_grad()
 def test_a_quantised_model_gets_its_kl_divergence(monkeypatch):
     monkeypatch.setattr("prunelab.tasks.language.SAMPLE_TOKENS", 1024)  # so that each passage is one row
-    monkeypatch.setattr("prunelab.steps.distil.teacher.LIKELIEST", tiny.VOCABULARY)
+    monkeypatch.setattr("prunelab.calibration.teacher.LIKELIEST", tiny.VOCABULARY)
     (model := tiny.language_model(hidden_size=128, intermediate_size=128)).save(Path("model"))
     spec = {"kind": "prune", "model": "model", "calibration": "builtin", "calibration_samples": 2, "window": 32}
     result = prunelab.run(spec, quantise="W4A16", out="small", device="cpu")
@@ -230,14 +230,14 @@ def test_a_timing_that_disagrees_is_repeated_and_a_busy_machine_is_noticed(
     seconds, load, is_noisy, passes, monkeypatch
 ):
     clock = SimpleNamespace(now=0.0, passes=0)
-    monkeypatch.setattr(latency, "time", SimpleNamespace(perf_counter=lambda: clock.now, monotonic=lambda: clock.now))
-    monkeypatch.setattr(latency, "_seconds_of_other_processes", lambda: load * clock.now)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now, monotonic=lambda: clock.now))
+    monkeypatch.setattr(timing, "_seconds_of_other_processes", lambda: load * clock.now)
 
     def run():
         clock.now += seconds[clock.passes % len(seconds)]
         clock.passes += 1
 
-    assert (latency.time_alone(torch.nn.Identity(), run, torch.device("cpu")).is_noisy, clock.passes) == (
+    assert (timing.time_alone(torch.nn.Identity(), run, torch.device("cpu")).is_noisy, clock.passes) == (
         is_noisy,
         passes,
     )
@@ -245,7 +245,7 @@ def test_a_timing_that_disagrees_is_repeated_and_a_busy_machine_is_noticed(
 
 def test_a_noisy_timing_stays_out_of_a_prunes_headline(vit, monkeypatch):
     def headline(is_noisy):
-        timings = [latency.Timing(17, False), latency.Timing(10, is_noisy)]
+        timings = [timing.Timing(17, False), timing.Timing(10, is_noisy)]
         monkeypatch.setattr("prunelab.tasks.compared.time_in_turns", lambda *given: timings)
         spec = {"kind": "prune", "model": vit, "data": "digits", "method": "magnitude", "sparsity": 0.1}
         return outline(prunelab.run(spec, test_size=20)).headline
@@ -255,12 +255,12 @@ def test_a_noisy_timing_stays_out_of_a_prunes_headline(vit, monkeypatch):
 
 def test_rounds_that_disagree_are_timed_again():
     rates = iter([1.0, 3.0, *[2.0] * 20])
-    (speed,) = base.in_turns(lambda: {"images": 1.0}, lambda: {"images": next(rates)}, base.Setting(), warm=True)
+    (speed,) = base.in_turns(lambda: {"images": 1.0}, lambda: {"images": next(rates)}, base.RuntimeSetup(), warm=True)
     assert (len(list(rates)), speed.speedup) == (7, pytest.approx((3 * 2**13) ** (1 / 15)))
 
 
 def test_a_repeated_shrink_times_its_candidates_again(digits, monkeypatch):
-    monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 2)
+    monkeypatch.setattr("prunelab.shrink.search.POINTS", 2)
     for ratio in (1.5, 2.5):
         speed = Speed(of="images", dense=1, pruned=ratio, speedup=ratio, low=ratio, high=ratio)
         monkeypatch.setattr(in_torch, "speeds", lambda *given, speed=speed: [speed])

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 import prunelab
 from prunelab import InputError
 from prunelab.exports.formats import export
-from prunelab.models.encoders import Embedder, TextClassifier
-from prunelab.models.image import load_image_model
-from prunelab.models.kinds import task_of
-from prunelab.models.language import load_config, load_language_model
+from prunelab.models.kinds.detection import task_of
+from prunelab.models.kinds.encoders import Embedder, TextClassifier
+from prunelab.models.kinds.image import load_image_model
+from prunelab.models.kinds.language import load_config, load_language_model
 from prunelab.models.source import locate
 from tests import kinds, tiny
 

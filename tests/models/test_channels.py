@@ -6,10 +6,10 @@ import prunelab
 from prunelab.exports import padding
 from prunelab.exports.formats import export
 from prunelab.files import read_json
-from prunelab.models.cuts import Cut, apply_cuts, with_cuts
-from prunelab.models.image import wrap_image_model
-from prunelab.models.layers import parameter_count
-from prunelab.steps.channels.scorers import gated
+from prunelab.models.kinds.image import wrap_image_model
+from prunelab.steps.structured.scorers import gated
+from prunelab.structure.cuts import Cut, apply_cuts, with_cuts
+from prunelab.structure.layers import parameter_count
 from tests import tiny
 
 LANGUAGES = ["llama", "qwen3", "phi3", "gemma3_text", "opt", "gpt2"]

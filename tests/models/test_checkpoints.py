@@ -11,11 +11,11 @@ from tokenizers import Tokenizer
 import prunelab
 from prunelab import InputError
 from prunelab.files import digest_files
-from prunelab.models.encoders import TextClassifier
-from prunelab.models.image import load_image_model
-from prunelab.models.language import load_language_model
+from prunelab.models.kinds.encoders import TextClassifier
+from prunelab.models.kinds.image import load_image_model
+from prunelab.models.kinds.language import load_language_model
 from prunelab.models.source import locate
-from prunelab.models.tokenizer_loading import load_tokenizer
+from prunelab.models.tokenizer.loading import load_tokenizer
 from tests import kinds, tiny
 
 MODEL = Path("model")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from prunelab import InputError
-from prunelab.models.classes import checked_pairing, match_classes, multi_hot, numbered_labels
+from prunelab.models.kinds.class_mapping import checked_pairing, match_classes, multi_hot, numbered_labels
 
 # The names that ImageNet-1k repeats, among model-written others.
 CLASHING = ["crane", "Cardigan, Cardigan Welsh corgi", "cardigan", "crane", "maillot", "maillot, tank suit"]

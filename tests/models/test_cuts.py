@@ -7,12 +7,12 @@ import timm
 import torch
 from torch import nn
 
-from prunelab.models.cuts import Cut, apply_cuts, install, installed, with_cuts
 from prunelab.models.depth import Depth
-from prunelab.models.image import wrap_image_model
-from prunelab.models.image_text import ImageTextModel
-from prunelab.models.merging import merged, set_merging
+from prunelab.models.kinds.image import wrap_image_model
+from prunelab.models.kinds.image_text import ImageTextModel
 from prunelab.models.source import locate
+from prunelab.structure.cuts import Cut, apply_cuts, install, installed, with_cuts
+from prunelab.structure.tokens import merged, set_merging
 from tests import kinds, tiny
 
 TOKENS = tiny.tokens(2, 12)
@@ -135,7 +135,7 @@ def test_removed_experts_equal_ones_that_the_router_never_chooses(family):
     with Barring():
         expected = barred(TOKENS).logits
     assert not torch.allclose(model.logits(TOKENS), expected, atol=1e-2)
-    with installed([change for mixture in model.mixtures for change in mixture.without_experts(kept)]):
+    with installed([change for mixture in model.moe_layers for change in mixture.without_experts(kept)]):
         close(model.logits(TOKENS), expected)
 
 
@@ -143,7 +143,7 @@ def test_removed_experts_equal_ones_that_the_router_never_chooses(family):
 @pytest.mark.parametrize("padding", [0, 4])
 def test_an_experts_cut_channels_equal_masked_ones(family, padding):
     model = mixture_model(family)
-    mixture, masked = model.mixtures[0], copy.deepcopy(model.module)
+    mixture, masked = model.moe_layers[0], copy.deepcopy(model.module)
     kept = torch.stack([torch.arange(mixture.width).roll(3 * expert)[:8].sort().values for expert in range(4)])
     down = masked.get_submodule(mixture.name).down_proj
     mask = torch.zeros(4, mixture.width).scatter(1, kept, 1)

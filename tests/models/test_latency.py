@@ -3,25 +3,25 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from prunelab.models import kernels, latency
-from prunelab.models.int8 import Int8Linear
-from prunelab.models.latency import flops
+from prunelab.hardware import kernels, timing
+from prunelab.quantisation.int8 import Int8Linear
+from prunelab.structure.flops import flops
 
 
 def test_a_busy_spell_does_not_change_the_ratio_of_two_latencies(monkeypatch):
     clock = SimpleNamespace(now=0.0, passes=0)
     time = SimpleNamespace(perf_counter=lambda: clock.now, monotonic=lambda: clock.now, process_time=lambda: 0)
-    monkeypatch.setattr(latency, "time", time)
-    monkeypatch.setattr(latency, "_seconds_of_other_processes", lambda: 0)
+    monkeypatch.setattr(timing, "time", time)
+    monkeypatch.setattr(timing, "_seconds_of_other_processes", lambda: 0)
 
     def taking(seconds):
         def run():
-            clock.now += seconds * (3 if clock.passes <= latency.REPEATS else 1)
+            clock.now += seconds * (3 if clock.passes <= timing.REPEATS else 1)
             clock.passes += 1
 
         return torch.nn.Identity(), run
 
-    times = latency.time_in_turns([taking(0.2), taking(0.1)], torch.device("cpu"))
+    times = timing.time_in_turns([taking(0.2), taking(0.1)], torch.device("cpu"))
     assert [each.milliseconds for each in times] == pytest.approx([200, 100])
 
 

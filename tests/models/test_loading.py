@@ -7,8 +7,8 @@ import torch
 
 import prunelab
 from prunelab import InputError, RunError
-from prunelab.models import devices, kernels
-from prunelab.models.image import load_image_model
+from prunelab.hardware import devices, kernels
+from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import locate
 from tests import tiny
 from tests.processes import command
@@ -60,9 +60,9 @@ def test_running_out_of_memory_halves_the_batch_or_says_what_to_change():
         return torch.empty(1 << 50 if size > 2 else size).numel()  # a real failure of the allocator
 
     notes = []
-    assert (devices.halving(work, 16, notes.append, ""), len(notes)) == (2, 3)
+    assert (devices.retry_on_oom(work, 16, notes.append, ""), len(notes)) == (2, 3)
     with pytest.raises(RunError, match="Use less"):
-        devices.halving(lambda size: work(4), 4, notes.append, "Use less.")
+        devices.retry_on_oom(lambda size: work(4), 4, notes.append, "Use less.")
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -8,15 +8,15 @@ import transformers
 import prunelab
 from prunelab.exports import safetensors
 from prunelab.exports.padding import pad
-from prunelab.models.cuts import Cut, apply_cuts
 from prunelab.models.depth import Depth
-from prunelab.models.encoder_decoders import EncoderDecoder, SpeechModel
-from prunelab.models.encoders import TextClassifier
-from prunelab.models.image import load_backbone
-from prunelab.models.language import position_limit
+from prunelab.models.kinds.encoder_decoders import EncoderDecoder, SpeechModel
+from prunelab.models.kinds.encoders import TextClassifier
+from prunelab.models.kinds.image import load_backbone
+from prunelab.models.kinds.language import position_limit
 from prunelab.models.source import locate
-from prunelab.report.harm import read_harm
+from prunelab.report.jobs.harm import read_harm
 from prunelab.runs.folder import Run
+from prunelab.structure.cuts import Cut, apply_cuts
 from tests import kinds, tiny
 
 

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.errors import InputError
 from prunelab.exports.tokenizer import named_ids, renumbered, stale_files, write_tokenizer
-from prunelab.models.tokenizer_json import described
-from prunelab.models.vocabulary import Vocabulary
+from prunelab.models.tokenizer.serialised import described
+from prunelab.models.tokenizer.vocabulary import Vocabulary
 
 TEXT = BUILT_IN_TEXT.read_text(encoding="utf-8")[:6000]
 SEEN = " ".join(TEXT.split()[:25])

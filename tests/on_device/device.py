@@ -232,8 +232,8 @@ torch.Tensor.__deepcopy__ = lambda self, memo: self.detach().clone() if self.dev
 
 def stand_in(monkeypatch):
     """Be the device of every run in this process that does not ask for the CPU."""
+    from prunelab.hardware import devices
     from prunelab.jobs import context, doctor
-    from prunelab.models import devices
 
     for module in (context, doctor):
         monkeypatch.setattr(module, "pick_device", lambda name, note=None: devices.HOST if name == "cpu" else DEVICE)

@@ -15,13 +15,13 @@ import torch
 
 import prunelab
 from prunelab.calibration.batches import BATCH_TOKENS
-from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.data.text.windows import BUILT_IN_TEXT
+from prunelab.hardware.timing import LATENCY_TOKENS
 from prunelab.jobs.inspection import inspect_model
-from prunelab.models.latency import LATENCY_TOKENS
-from prunelab.models.random_weights import QWEN3_8B, narrowed, random_decoder
-from prunelab.steps.channels import Channels
-from prunelab.steps.distil import Distil
-from prunelab.steps.zeros import Zeros
+from prunelab.selfcheck.random_weights import QWEN3_8B, narrowed, random_decoder
+from prunelab.steps.distil import DistilStep
+from prunelab.steps.structured.channels import ChannelsStep
+from prunelab.steps.unstructured import UnstructuredStep
 from prunelab.tasks import language
 from tests import tiny
 from tests.on_device.device import card, stand_in
@@ -66,7 +66,7 @@ def peaks(monkeypatch, spec, capacity):
 
         return call
 
-    for step in (Zeros, Channels, Distil):
+    for step in (UnstructuredStep, ChannelsStep, DistilStep):
         for name in ("prepare", "apply"):
             monkeypatch.setattr(step, name, watched(getattr(step, name)))
     card.reset(capacity=int(capacity))

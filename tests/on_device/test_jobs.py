@@ -9,11 +9,11 @@ from typer.testing import CliRunner
 import prunelab
 from prunelab import selfcheck
 from prunelab.cli.app import app
-from prunelab.models import kernels
-from prunelab.models.random_weights import random_decoder
-from prunelab.report.items import read_items
+from prunelab.hardware import kernels
+from prunelab.report.jobs.items import read_items
 from prunelab.selfcheck import CHECKS, run_check
 from prunelab.selfcheck.models import DECODER
+from prunelab.selfcheck.random_weights import random_decoder
 from prunelab.solvers import sparsegpt
 from prunelab.specs.jobs import KINDS
 from prunelab.specs.steps import STEPS
@@ -27,7 +27,7 @@ BY_NAME = {check.name: check for check in CHECKS}
 
 @pytest.mark.parametrize("name", [check.name for check in CHECKS if not check.detached])
 def test_doctors_check_passes(name, models, card, brief_search, monkeypatch):
-    monkeypatch.setattr("prunelab.recipes.budget.search.POINTS", 1)
+    monkeypatch.setattr("prunelab.shrink.search.POINTS", 1)
     result = run_check(BY_NAME[name], models, "auto")
     assert (result.error, result.passed) == (None, True), result
     assert result.difference is not None

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import prunelab
-from prunelab.data.questions import load_questions
+from prunelab.data.questions.reading import load_questions
 from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.branching import BranchingReader
 from prunelab.probe.backends.in_process import InProcess
@@ -21,7 +21,7 @@ from prunelab.solvers.subset import Subset
 from prunelab.solvers.sweep import factorise
 from prunelab.specs.probing import Prompts
 from prunelab.study.race import Race
-from prunelab.tasks.evaluator import Evaluator
+from prunelab.tasks.image_evaluator import Evaluator
 from tests import tiny
 from tests.on_device.device import DEVICE
 from tests.on_device.shapes import measured
@@ -63,7 +63,7 @@ def test_free_replies_wait_once_a_token_and_a_few_times_a_batch(card):
     prompts, counts = tiny.tokens(6).tolist(), []
     for budget in (4, 12):
         before = card.waits.total()
-        backends[1].follow(backends[0].lead(prompts, budget), budget)
+        backends[1].teacher_force(backends[0].generate_reference(prompts, budget), budget)
         counts.append(card.waits.total() - before)
     assert counts[1] - counts[0] == 2 * (12 - 4)
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from prunelab.models.language import LanguageModel
+from prunelab.evaluate.distributions import compare, compare_listed, summarise
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.backends.branching import BranchingReader
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.backends.plain import PlainReader
 from prunelab.probe.backends.shapes import ExactShapes, FixedShapes
-from prunelab.probe.distributions import compare, compare_listed, summarise
 from prunelab.probe.suites.replies import loops
 from tests import tiny
 
@@ -55,8 +55,8 @@ def plain_kl(dense, other):
 def test_replies_kl_and_same_top_are_those_of_plain_passes(family, reader, noise):
     dense = ending_early(family)
     pruned = shaken(dense, noise)
-    references = InProcess(dense, READERS[reader](dense.module)).lead(PROMPTS, BUDGET)
-    followed = InProcess(pruned, READERS[reader](pruned.module)).follow(references, BUDGET)
+    references = InProcess(dense, READERS[reader](dense.module)).generate_reference(PROMPTS, BUDGET)
+    followed = InProcess(pruned, READERS[reader](pruned.module)).teacher_force(references, BUDGET)
     assert [each.reply for each in references] == [generated(dense, each) for each in PROMPTS]
     assert [each.reply for each in followed] == [generated(pruned, each) for each in PROMPTS]
     assert any(own.reply != each.reply for own, each in zip(followed, references, strict=True))
@@ -79,8 +79,8 @@ def test_replies_kl_and_same_top_are_those_of_plain_passes(family, reader, noise
 def test_a_model_does_not_diverge_from_itself(dtype, reader):
     model = ending_early().copy(dtype)
     backend = InProcess(model, READERS[reader](model.module))
-    references = backend.lead(PROMPTS, BUDGET)
-    for reference, own in zip(references, backend.follow(references, BUDGET), strict=True):
+    references = backend.generate_reference(PROMPTS, BUDGET)
+    for reference, own in zip(references, backend.teacher_force(references, BUDGET), strict=True):
         assert (own.gaps.kl.tolist(), own.gaps.same_top.all(), own.reply) == (
             [0] * len(own.reply),
             True,
@@ -92,9 +92,9 @@ def test_a_vocabulary_that_is_padded_less_is_still_compared():
     wide = tiny.language_model(vocab_size=640, tie_word_embeddings=False)
     narrow = wide.copy()
     narrow.module.resize_token_embeddings(600)
-    reference, *_ = InProcess(wide).lead(PROMPTS[:1], 1)
+    reference, *_ = InProcess(wide).generate_reference(PROMPTS[:1], 1)
     assert reference.distributions.tokens.max() >= 600
-    assert InProcess(narrow).follow([replace(reference, reply=[5])], 1)[0].gaps.kl.item() > 0
+    assert InProcess(narrow).teacher_force([replace(reference, reply=[5])], 1)[0].gaps.kl.item() > 0
 
 
 def zipf_pair(seed, steepness, noise, rows=400, vocabulary=8000):

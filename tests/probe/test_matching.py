@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from prunelab import InputError
-from prunelab.data.questions import Question, QuestionSet, load_questions
+from prunelab.data.questions.reading import Question, QuestionSet, load_questions
 from prunelab.probe.suites.distractors import answer_type
 from prunelab.probe.suites.items import make_items
 from prunelab.probe.suites.matching import contains, exact_match, f1, overlaps, picks, says_any

@@ -8,7 +8,7 @@ import torch
 from scipy.stats import chisquare
 
 from prunelab import RunError
-from prunelab.data.questions import Question, load_questions
+from prunelab.data.questions.reading import Question, load_questions
 from prunelab.probe.backends import attention
 from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.branching import BranchingReader

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prunelab.data.questions import Question
+from prunelab.data.questions.reading import Question
 from prunelab.probe.backends.base import Completion
 from prunelab.probe.suites.items import Item
 from prunelab.probe.suites.reasoning import mark

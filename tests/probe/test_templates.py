@@ -6,7 +6,7 @@ from itertools import groupby
 import pytest
 
 from prunelab.calibration.answers import CalibrationQuestions
-from prunelab.data.questions import Question
+from prunelab.data.questions.reading import Question
 from prunelab.probe.prompts import Prompter
 from prunelab.specs.probing import Prompts
 from tests import tiny

@@ -8,9 +8,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 import prunelab
-from prunelab.report.compare import compare_runs
+from prunelab.report.compare.pairing import compare_runs
 from prunelab.report.formats import FORMATS, write_report
-from prunelab.report.jobs import outline_of
+from prunelab.report.jobs.dispatch import outline_of
 from prunelab.report.terms import TERMS
 from tests.hostile import hostile_probe
 

@@ -5,8 +5,7 @@ import torch
 
 from prunelab.probe.servers import client
 from prunelab.probe.servers.opening import serving
-from prunelab.specs.probing import ServerSettings
-from prunelab.specs.urls import KEY_VARIABLE
+from prunelab.specs.probing import KEY_VARIABLE, ServerSettings
 from tests.gguf_files import tiny_gguf
 from tests.servers import plain
 

@@ -5,8 +5,8 @@ from functools import cache
 import pytest
 import torch
 
+from prunelab.evaluate.distributions import summarise
 from prunelab.probe.backends.base import Completion, Query, Reference
-from prunelab.probe.distributions import summarise
 from prunelab.probe.prompts import Prompter, common_length
 from prunelab.specs.probing import Prompts
 from tests import tiny

@@ -60,7 +60,7 @@ def test_a_free_reply_ends_only_with_the_turn(served):
 
 def test_following_gives_the_plain_divergence_and_the_models_own_reply(served):
     references = plain.references(BUDGET)
-    followed = served.follow(references, BUDGET)
+    followed = served.teacher_force(references, BUDGET)
     expected = [plain.divergences(plain.damaged(), each) for each in references]
     mean = torch.cat([kl for kl, _ in expected]).mean().item()
     assert torch.cat([each.gaps.kl for each in followed]).mean().item() == pytest.approx(mean, rel=0.01)
@@ -104,7 +104,7 @@ def test_a_listing_that_misses_too_much_is_widened(url, opened, monkeypatch):
     monkeypatch.setattr(llama_cpp, "WIDTHS", (2, 8, 1000))
     query = replace(plain.queries()[2], listed=None)
     with opened(url) as (backend, _):
-        (followed,) = backend.follow(plain.references(BUDGET)[:1], BUDGET)
+        (followed,) = backend.teacher_force(plain.references(BUDGET)[:1], BUDGET)
         (reply,) = backend.answer([query], plain.prompter(), Decoding(1))
     assert not followed.gaps.unseen.any()
     plain.check_scores(plain.damaged(), query, reply.scores)

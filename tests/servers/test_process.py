@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from prunelab.errors import InputError, RunError
-from prunelab.models.random_weights import trained_tokenizer
 from prunelab.probe.backends.base import Decoding
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.servers import process
 from prunelab.probe.servers.opening import describe, serving
+from prunelab.selfcheck.random_weights import trained_tokenizer
 from prunelab.specs.catalogue import is_served
 from prunelab.specs.probing import Prompts, ServerSettings
 from tests import tiny

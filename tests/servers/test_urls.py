@@ -12,8 +12,7 @@ from prunelab.errors import InputError, RunError
 from prunelab.probe.backends.base import Decoding
 from prunelab.probe.servers import client
 from prunelab.probe.servers.opening import describe
-from prunelab.specs.probing import ServerSettings
-from prunelab.specs.urls import check_url
+from prunelab.specs.probing import ServerSettings, check_url
 from tests.servers import plain
 from tests.servers.stand_ins import KEY, MISSING, listening, ollama
 

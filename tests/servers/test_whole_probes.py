@@ -8,9 +8,9 @@ from rich.console import Console
 
 import prunelab
 from prunelab.data.overlap import phrase_marks
-from prunelab.report.compare import compare_runs
+from prunelab.report.compare.pairing import compare_runs
 from prunelab.report.formats import FORMATS, write_report
-from prunelab.report.items import read_items, read_rows
+from prunelab.report.jobs.items import read_items, read_rows
 from prunelab.seen_data import without_seen_data
 from prunelab_tui.screens.item_views import items_of
 from tests import tiny

@@ -5,16 +5,16 @@ import torch
 from torch.nn import functional
 
 from prunelab import InputError
+from prunelab.calibration import teacher
 from prunelab.calibration.batches import Calibration
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
-from prunelab.models.matrices import find_matrices
 from prunelab.models.spelling import Spelling
 from prunelab.progress import SILENT
-from prunelab.specs.steps import DistilSpec, ZerosSpec
+from prunelab.specs.steps import DistilSpec, UnstructuredSpec
 from prunelab.steps import distil
-from prunelab.steps.distil import teacher
 from prunelab.steps.distil.training import Distillation
-from prunelab.steps.zeros import Zeros
+from prunelab.steps.unstructured import UnstructuredStep
+from prunelab.structure.matrices import find_matrices
 from tests import tiny
 
 CPU, TOKENS = torch.device("cpu"), tiny.tokens(10, 32)
@@ -23,7 +23,7 @@ CPU, TOKENS = torch.device("cpu"), tiny.tokens(10, 32)
 def student(family="llama", checkpoints=NOT_KEPT):
     model = tiny.language_model(family)
     batches = teacher.batched(teacher.teacher_examples(model, Calibration(TOKENS), 2, CPU, SILENT), 2)
-    step = Zeros(ZerosSpec(method="magnitude", sparsity=0.5), tiny.inputs(TOKENS))
+    step = UnstructuredStep(UnstructuredSpec(method="magnitude", sparsity=0.5), tiny.inputs(TOKENS))
     step.apply(model, names := step.check(model, set()).tensors)
     weights = [each for name, each in model.module.named_parameters() if name in names]
     return Distillation(model, weights, batches[:4], batches[:1], checkpoints)
@@ -70,7 +70,7 @@ def test_training_that_only_harms_stops_early_and_is_undone():
 
 def test_the_development_split_is_what_no_earlier_step_was_fitted_on():
     model = tiny.language_model()
-    step = distil.Distil(
+    step = distil.DistilStep(
         DistilSpec(), tiny.inputs(TOKENS, seen=lambda: [Calibration(TOKENS[[0, 1, 2, 3, 5, 6, 7, 8]])])
     )
     step.prepare(model)

@@ -8,16 +8,16 @@ import torch
 import prunelab
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, SpecError
-from prunelab.models.fidelity import distance
-from prunelab.models.grids import GRIDS
-from prunelab.models.matrices import find_matrices
+from prunelab.evaluate.divergence import distance
 from prunelab.progress import Progress
-from prunelab.solvers import gptq
+from prunelab.quantisation import gptq
+from prunelab.quantisation.weights import SCHEMES
 from prunelab.specs.steps import QuantiseSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import parse_size
-from prunelab.steps.quantise import Quantise, blocks, budget
+from prunelab.steps.quantise import QuantiseStep, blocks, budget
+from prunelab.structure.matrices import find_matrices
 from tests import tiny
 
 ROWS = tiny.tokens(24, 32)
@@ -30,7 +30,7 @@ def model_of(family="llama", **changes):
 
 
 def quantised(model, settings, **inputs):
-    step = Quantise(QuantiseSpec(**settings), tiny.inputs(ROWS, **inputs))
+    step = QuantiseStep(QuantiseSpec(**settings), tiny.inputs(ROWS, **inputs))
     step.prepare(model)
     step.apply(model, step.check(model, set()).tensors)
     return model
@@ -60,7 +60,7 @@ def plain_gptq(weight, hessian, order, grid):
     return values.float()
 
 
-@pytest.mark.parametrize("grid", [GRIDS["IQ4_NL"], replace(GRIDS["W4A16"], group=32)], ids=lambda grid: grid.name)
+@pytest.mark.parametrize("grid", [SCHEMES["IQ4_NL"], replace(SCHEMES["W4A16"], group=32)], ids=lambda grid: grid.name)
 def test_the_sweep_equals_a_plain_one_that_tries_every_step(grid):
     torch.manual_seed(0)
     x, weight = torch.randn(400, 160) @ (torch.eye(160) + 0.1 * torch.randn(160, 160)), torch.randn(2, 160)
@@ -76,7 +76,7 @@ def test_a_heads_later_rows_make_up_for_its_earlier_ones(size):
 
     def rounded(values, rows):
         turns.append((rows, values.clone()))
-        return gptq.plainly_rounded(values, GRIDS["Q4_0"])
+        return gptq.plainly_rounded(values, SCHEMES["Q4_0"])
 
     errors = gptq.rows_in_turns(weight, heads, rounded).values() - weight
     whole, done = torch.block_diag(*heads), torch.zeros(len(weight), dtype=torch.bool)
@@ -85,7 +85,7 @@ def test_a_heads_later_rows_make_up_for_its_earlier_ones(size):
         best = weight + inverse[:, done] @ torch.linalg.solve(inverse[done][:, done], errors[done])
         torch.testing.assert_close(values, best[rows], atol=1e-3, rtol=0)
         done[rows] = True
-    alone = gptq.plainly_rounded(weight, GRIDS["Q4_0"]).values() - weight
+    alone = gptq.plainly_rounded(weight, SCHEMES["Q4_0"]).values() - weight
     assert done.all()
     assert (errors.T @ whole @ errors).trace() < 0.7 * (alone.T @ whole @ alone).trace()
 
@@ -115,7 +115,7 @@ def test_the_first_tokens_keys_are_kept_better_for_being_stressed(monkeypatch):
         return block.self_attn.k_proj(block.input_layernorm(model.module.get_input_embeddings()(rows[0, 0])))
 
     def error():
-        Quantise(QuantiseSpec(type="Q4_0"), tiny.inputs(rows)).apply(model := model_of(), set())
+        QuantiseStep(QuantiseSpec(type="Q4_0"), tiny.inputs(rows)).apply(model := model_of(), set())
         return (first_keys(model) - first_keys(model_of())).square().sum()
 
     stressed = error()
@@ -142,7 +142,7 @@ def test_scales_are_folded_wherever_that_keeps_the_function(family, changes, fol
 def test_calibration_beats_plain_rounding_and_the_refit_beats_both():
     dense, plain = model_of(), model_of()
     for matrix in find_matrices(plain.module).matrices:
-        matrix.weight.copy_(gptq.plainly_rounded(matrix.weight, GRIDS["Q4_0"]).values())
+        matrix.weight.copy_(gptq.plainly_rounded(matrix.weight, SCHEMES["Q4_0"]).values())
     swept, refitted = (quantised(model_of(), {"type": "Q4_0", "refit": each}) for each in (False, True))
     assert divergence(refitted, dense) < divergence(swept, dense) < divergence(plain, dense)
 
@@ -178,8 +178,10 @@ def test_a_stopped_step_redoes_no_block_and_gives_the_same_bits(settings, tmp_pa
 
 
 def test_spare_bytes_go_to_the_tensor_that_needs_them():
-    grids = [GRIDS[name] for name in ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0")]
-    choices = {name: budget.Choice(size, grids) for name, size in {"dull": 256, "keen": 256, "large": 4096}.items()}
+    grids = [SCHEMES[name] for name in ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0")]
+    choices = {
+        name: budget.TensorOptions(size, grids) for name, size in {"dull": 256, "keen": 256, "large": 4096}.items()
+    }
     chosen = budget.allocate(choices, {"dull": 1, "keen": 100, "large": 110}, spare=160)
     assert {name: each.name for name, each in chosen.items()} == {"dull": "Q5_0", "keen": "Q8_0", "large": "IQ4_NL"}
     model = model_of()
@@ -206,7 +208,7 @@ def test_a_pattern_of_zeros_outlasts_it_in_a_16_bit_model(prune_spec, tmp_path):
 )
 def test_a_width_or_a_size_out_of_reach_is_refused_before_the_work(settings, changes, words):
     with pytest.raises(InputError, match=words):
-        Quantise(QuantiseSpec(**settings), tiny.inputs(ROWS)).check(tiny.language_model(**changes), set())
+        QuantiseStep(QuantiseSpec(**settings), tiny.inputs(ROWS)).check(tiny.language_model(**changes), set())
 
 
 @pytest.mark.parametrize(

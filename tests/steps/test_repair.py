@@ -4,14 +4,13 @@ import pytest
 import timm
 import torch
 
-from prunelab.calibration.streams import Pass
-from prunelab.models.cuts import Cut, with_cuts
-from prunelab.models.image import wrap_image_model
+from prunelab.calibration.sensitivity import sensitivity
+from prunelab.calibration.streams import CalibrationPass
+from prunelab.models.kinds.image import wrap_image_model
 from prunelab.solvers.subset import Subset
-from prunelab.steps import repair
-from prunelab.steps.channels import reconstruct
-from prunelab.steps.channels.scorers import activation_moments
-from prunelab.steps.sensitivity import sensitivity
+from prunelab.steps.structured import reconstruct, refit
+from prunelab.steps.structured.scorers import activation_moments
+from prunelab.structure.cuts import Cut, with_cuts
 from tests import tiny
 
 
@@ -45,7 +44,7 @@ def test_forward_selection_equals_refitting_for_each_candidate_and_swaps_only_he
 
 
 def calibration_of(model, count=128):
-    return Pass(model, list(model.blocks.values()), tiny.pixels(model, count).split(32), model.device)
+    return CalibrationPass(model, list(model.blocks.values()), tiny.pixels(model, count).split(32), model.device)
 
 
 def test_least_squares_equals_lstsq():
@@ -53,7 +52,7 @@ def test_least_squares_equals_lstsq():
     calibration, kept = calibration_of(model), torch.arange(0, 64, 3)
     with model.groups[0].consumer.register_forward_hook(lambda _, args, output: seen.append((args[0], output))):
         model.logits(torch.cat(calibration.batches))
-    cut = repair.least_squares(replace(next(repair.dense_regressions(calibration, model.groups)), held_back=None), kept)
+    cut = refit.least_squares(replace(next(refit.dense_regressions(calibration, model.groups)), held_back=None), kept)
     x, y = (torch.cat(each).flatten(0, 1).double() for each in zip(*seen, strict=True))
     solution = torch.linalg.lstsq(torch.nn.functional.pad(x[:, kept], (0, 1), value=1), y).solution.float()
     torch.testing.assert_close(cut.weight, solution[:-1].T, atol=5e-3, rtol=0)
@@ -82,9 +81,9 @@ def test_repair_and_reconstruction_come_nearer_to_the_dense_model_on_fresh_image
 
     plain = error(model, [Cut(each) for each in kept], fresh)
     refitted = error(
-        model, repair.Repair(calibration, groups, lambda group, _: kept[groups.index(group)]).cuts(), fresh
+        model, refit.BlockRefit(calibration, groups, lambda group, _: kept[groups.index(group)]).cuts(), fresh
     )
-    rebuilt = error(model, repair.Repair(calibration, groups, choose, sensitive.token_weights).cuts(), fresh)
+    rebuilt = error(model, refit.BlockRefit(calibration, groups, choose, sensitive.token_weights).cuts(), fresh)
     assert max(refitted, rebuilt) < plain
     assert rebuilt < refitted or "vit" not in family
     assert torch.equal(model.logits(fresh), before)
@@ -101,7 +100,7 @@ def test_a_constant_channel_is_repaired_by_its_mean(family):
     means = activation_moments(model.groups, lambda: [model.logits(pixels)])[0][0]
     rest, kept = [Cut(torch.arange(each.width)) for each in model.groups[1:]], torch.arange(1, group.width)
     assert (
-        error(model, [repair.mean_repair(group, means, kept), *rest], pixels)
+        error(model, [refit.mean_repair(group, means, kept), *rest], pixels)
         < 1e-5
         < error(model, [Cut(kept), *rest], pixels)
     )
@@ -117,7 +116,7 @@ def test_a_model_that_reads_earlier_blocks_again_is_replayed_rightly():
     model.example, seen = torch.randn(1, 3, 32, 32), []
     with model.groups[-1].consumer.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         model.logits(tiny.pixels(model, 128))
-    *_, last = repair.dense_regressions(calibration_of(model), model.groups)
+    *_, last = refit.dense_regressions(calibration_of(model), model.groups)
     torch.testing.assert_close(last.x_mean.float(), seen[0].mean((0, 1)), atol=1e-4, rtol=1e-4)
 
 
@@ -125,10 +124,10 @@ def test_a_later_block_mends_an_earlier_ones_error():
     model = tiny.image_model("dinov2")
     calibration, kept = calibration_of(model), [torch.arange(8), torch.arange(64), torch.arange(64)]
     alone = [
-        repair.least_squares(*each)
-        for each in zip(repair.dense_regressions(calibration, model.groups), kept, strict=True)
+        refit.least_squares(*each)
+        for each in zip(refit.dense_regressions(calibration, model.groups), kept, strict=True)
     ]
-    in_order = repair.Repair(calibration, model.groups, lambda group, _: kept[model.groups.index(group)]).cuts()
+    in_order = refit.BlockRefit(calibration, model.groups, lambda group, _: kept[model.groups.index(group)]).cuts()
     assert error(model, in_order, tiny.pixels(model, 64, 1)) < 0.9 * error(model, alone, tiny.pixels(model, 64, 1))
 
 
@@ -143,6 +142,6 @@ def test_channels_behind_a_squeeze_excitation_are_repaired_with_their_gates():
     module.eval()
     calibration, fresh = calibration_of(model, 256), tiny.pixels(model, 64, 1)
     kept = {group: torch.arange(group.width // (2 if group.squeeze else 1)) for group in model.groups}
-    cuts = repair.Repair(calibration, model.groups, lambda group, _: kept[group]).cuts()
+    cuts = refit.BlockRefit(calibration, model.groups, lambda group, _: kept[group]).cuts()
     without_gates, plain = [replace(cut, gate=None) for cut in cuts], list(map(Cut, kept.values()))
     assert error(model, cuts, fresh) < error(model, without_gates, fresh) < error(model, plain, fresh)

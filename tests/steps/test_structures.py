@@ -8,12 +8,13 @@ import torch
 from hypothesis import given, strategies
 
 from prunelab import InputError
+from prunelab.calibration import sensitivity
 from prunelab.calibration.batches import Calibration
-from prunelab.calibration.streams import Pass
+from prunelab.calibration.streams import CalibrationPass
 from prunelab.checkpoints import Checkpoints
+from prunelab.hardware.offload import Parked
 from prunelab.models.depth import Depth
-from prunelab.models.encoders import Embedder
-from prunelab.models.parked import Parked
+from prunelab.models.kinds.encoders import Embedder
 from prunelab.models.source import locate
 from prunelab.models.spelling import Spelling
 from prunelab.progress import Progress
@@ -21,24 +22,23 @@ from prunelab.solvers.least_squares import Regression, fit_channels
 from prunelab.solvers.ridge import HeldBack
 from prunelab.solvers.subset import Subset
 from prunelab.specs.steps import BlocksSpec, ChannelsSpec, ExpertsSpec, HeadsSpec, VocabularySpec
-from prunelab.steps import sensitivity
-from prunelab.steps.base import Inputs
-from prunelab.steps.blocks import LAST_INSTEAD, Blocks
-from prunelab.steps.channels import Channels
-from prunelab.steps.experts import Experts, expert_scores
-from prunelab.steps.heads import Heads, backward_elimination
-from prunelab.steps.mixtures import Routed
+from prunelab.steps.base import StepInputs
+from prunelab.steps.structured.blocks import LAST_INSTEAD, BlocksStep
+from prunelab.steps.structured.channels import ChannelsStep
+from prunelab.steps.structured.experts import ExpertsStep, expert_scores
+from prunelab.steps.structured.heads import HeadsStep, backward_elimination
+from prunelab.steps.structured.moe import Routed
 from prunelab.steps.tokens import schedule, share_gone
-from prunelab.steps.vocabulary import CutVocabulary
+from prunelab.steps.vocabulary import VocabularyStep
 from tests import kinds, tiny
 
 TOKENS, FRESH = tiny.tokens(20, 48), tiny.tokens(8, 48, seed=1)
 STEPS = {
-    HeadsSpec: Heads,
-    BlocksSpec: Blocks,
-    ExpertsSpec: Experts,
-    ChannelsSpec: Channels,
-    VocabularySpec: CutVocabulary,
+    HeadsSpec: HeadsStep,
+    BlocksSpec: BlocksStep,
+    ExpertsSpec: ExpertsStep,
+    ChannelsSpec: ChannelsStep,
+    VocabularySpec: VocabularyStep,
 }
 
 
@@ -119,7 +119,9 @@ def test_a_last_block_is_folded_into_a_model_whose_norms_end_its_blocks(tmp_path
         model = Embedder.load(source)
         model.module.encoder.layer[2].output.LayerNorm.weight.copy_(torch.linspace(0.5, 2, 32))
         dense, data = model.logits({"input_ids": FRESH}), Calibration([{"input_ids": row} for row in TOKENS], 8, 8)
-        step = Blocks(BlocksSpec(sparsity=0.3, method="last", repair=repair), Inputs(lambda d=data: d, model.device))
+        step = BlocksStep(
+            BlocksSpec(sparsity=0.3, method="last", repair=repair), StepInputs(lambda d=data: d, model.device)
+        )
         step.apply(model, set())
         errors[repair] = float((model.logits({"input_ids": FRESH}) - dense).norm())
     assert errors["least-squares"] < 0.7 * errors["none"]
@@ -127,7 +129,7 @@ def test_a_last_block_is_folded_into_a_model_whose_norms_end_its_blocks(tmp_path
 
 def test_reap_is_the_mean_of_gate_times_the_experts_own_output():
     model, seen = mixture(), []
-    own = model.mixtures[0]
+    own = model.moe_layers[0]
     with own.experts.register_forward_pre_hook(lambda _, args: seen.append(args)):
         model.logits(TOKENS)
     (x, choices, gates), expected = seen[0], []
@@ -205,7 +207,7 @@ def test_blocks_say_when_the_last_go_in_place_of_the_cheapest(monkeypatch):
 
 def test_images_beyond_the_sample_weigh_as_its_tokens_do_by_place(monkeypatch):
     model = tiny.image_model()
-    data = Pass(model, model.image_blocks, tiny.pixels(model, 18).split(4), model.device)
+    data = CalibrationPass(model, model.image_blocks, tiny.pixels(model, 18).split(4), model.device)
     layer = model.groups[0].consumer
     whole = torch.cat(sensitivity.sensitivity(data, [layer]).token_weights[layer]).view(18, -1)
     monkeypatch.setattr(sensitivity, "SAMPLE_IMAGES", 8)

@@ -8,10 +8,10 @@ from prunelab import InputError, RunError
 from prunelab.calibration.replay import Stream
 from prunelab.calibration.streams import can_replay
 from prunelab.models import placement
-from prunelab.models.matrices import find_matrices
-from prunelab.specs.steps import ZerosSpec
-from prunelab.steps.zeros import allocation
-from prunelab.steps.zeros.blocks import prune_blocks
+from prunelab.specs.steps import UnstructuredSpec
+from prunelab.steps.unstructured import allocation
+from prunelab.steps.unstructured.blocks import prune_blocks
+from prunelab.structure.matrices import find_matrices
 from prunelab.tasks.perplexity import perplexity
 from tests import plain, tiny
 
@@ -21,7 +21,7 @@ DENSE_FAMILIES = [name for name in tiny.FAMILIES if "moe" not in name]
 
 def prune(model, method, pattern=None, tokens=TOKENS, polish_steps=0, **inputs):
     coverage, written = find_matrices(model.module), "{}:{}".format(*pattern) if pattern else "unstructured"
-    spec = ZerosSpec(method=method, sparsity=0.5, pattern=written, polish_steps=polish_steps)
+    spec = UnstructuredSpec(method=method, sparsity=0.5, pattern=written, polish_steps=polish_steps)
     return coverage, prune_blocks(model, coverage, spec, [0.5, 0.5], tiny.inputs(tokens, **inputs))
 
 

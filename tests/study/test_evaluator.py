@@ -4,11 +4,11 @@ import torch
 from torch.nn import functional
 
 from prunelab import RunError
-from prunelab.models.cuts import Cut
-from prunelab.steps.channels.scorers import channel_scores, gated
+from prunelab.steps.structured.scorers import channel_scores, gated
+from prunelab.structure.cuts import Cut
 from prunelab.study.mechanism import GateLoss
 from prunelab.study.race import Race
-from prunelab.tasks.evaluator import Evaluator, Images, judge
+from prunelab.tasks.image_evaluator import Evaluator, Images, judge
 from tests import tiny
 
 

@@ -11,13 +11,13 @@ from torch.nn import functional
 import prunelab
 from prunelab.calibration.batches import Calibration
 from prunelab.features.fusion import top_of_each
-from prunelab.models.cuts import Cut, installed, with_cuts
 from prunelab.progress import SILENT
-from prunelab.study.problems.cache import Cache
-from prunelab.study.problems.experts import Experts
-from prunelab.study.problems.heads import Heads
-from prunelab.study.problems.tokens import Tokens
-from prunelab.tasks.evaluator import Images
+from prunelab.structure.cuts import Cut, installed, with_cuts
+from prunelab.study.problems.cache import KVCacheProblem
+from prunelab.study.problems.experts import ExpertProblem
+from prunelab.study.problems.heads import HeadProblem
+from prunelab.study.problems.tokens import TokenProblem
+from prunelab.tasks.image_evaluator import Images
 from prunelab.tasks.next_token import Windows
 from tests import tiny
 
@@ -60,7 +60,7 @@ def plainly(task):
 
 @pytest.mark.parametrize("make", [lambda: on_images("timm-vit"), lambda: on_images("vit"), lambda: on_text("gpt2")])
 def test_zeroed_heads_are_cut_heads(make):
-    problem = Heads(task := make())
+    problem = HeadProblem(task := make())
     selection = top_of_each(problem.scores("random", 1), 0.5)
     with with_cuts(problem.groups, [Cut(torch.as_tensor(each)) for each in selection]):
         expected = plainly(task)
@@ -69,7 +69,7 @@ def test_zeroed_heads_are_cut_heads(make):
 
 
 def test_a_heads_taylor_score_is_the_slope_of_each_examples_loss():
-    problem = Heads(task := on_images("timm-vit"))
+    problem = HeadProblem(task := on_images("timm-vit"))
     task.model.module.double()
     first, slopes = problem.groups[0], []
     for head in range(first.width):
@@ -87,7 +87,7 @@ def test_a_heads_taylor_score_is_the_slope_of_each_examples_loss():
 @pytest.mark.parametrize("family", ["timm-vit", "timm-deit", "vit", "dinov2"])
 @pytest.mark.parametrize("scorer", ["magnitude", "attention"])
 def test_tokens_are_dropped_by_their_rank_in_each_image(family, scorer):
-    problem, ranks, seen = Tokens(task := on_images(family)), np.array([0, 3, 4, 11, 15]), {}
+    problem, ranks, seen = TokenProblem(task := on_images(family)), np.array([0, 3, 4, 11, 15]), {}
     block, prefix = task.model.image_blocks[0], 2 if "deit" in family else 1
 
     class Watch(torch.overrides.TorchFunctionMode):
@@ -111,7 +111,7 @@ def test_tokens_are_dropped_by_their_rank_in_each_image(family, scorer):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
 @pytest.mark.parametrize("scorer", ["magnitude", "attention", "recent"])
 def test_the_cache_against_transformers_own_with_those_positions_taken_out(family, scorer):
-    problem, ranks = Cache(task := on_text(family)), np.array([1, 5, 6, 20, 33, 38, 39])
+    problem, ranks = KVCacheProblem(task := on_text(family)), np.array([1, 5, 6, 20, 33, 38, 39])
     module, windows = task.model.module, task.held_out
     found = likelihoods(problem, [ranks, ranks[::-1] - 1], scorer)
     module.set_attn_implementation("eager")
@@ -139,14 +139,14 @@ def test_keys_of_one_length_are_noted(family, is_normalised, dtype):
     task.model = tiny.language_model(family)  # whose norms are still all ones
     task.model.module.to(dtype)
     task.workspace.progress = SimpleNamespace(note=notes.append, check_stop=lambda: None)
-    Cache(task)
+    KVCacheProblem(task)
     assert ["same length" in note for note in notes] == [True] * is_normalised
 
 
 @pytest.mark.parametrize(("family", "cause"), [("mistral", "see only 6 tokens"), ("bloom", "plain"), ("lfm2", "plain")])
 def test_a_cache_that_is_not_plain_is_refused(family, cause):
     with pytest.raises(prunelab.InputError, match=cause):
-        Cache(on_text(family))
+        KVCacheProblem(on_text(family))
 
 
 @pytest.mark.parametrize(
@@ -158,9 +158,9 @@ def test_a_cache_that_is_not_plain_is_refused(family, cause):
     ],
 )
 def test_routing_among_some_experts_is_removing_the_others(family, sizes):
-    problem = Experts(task := on_text(family, num_experts_per_tok=2, **sizes))
+    problem = ExpertProblem(task := on_text(family, num_experts_per_tok=2, **sizes))
     selection = top_of_each(problem.scores("random"), 0.5)
-    pairs = zip(problem.mixtures, selection, strict=True)
+    pairs = zip(problem.moe_layers, selection, strict=True)
     with installed([each for mixture, kept in pairs for each in mixture.without_experts(torch.as_tensor(kept))]):
         expected = plainly(task)
     np.testing.assert_allclose(likelihoods(problem, selection), expected, atol=1e-4)
@@ -168,8 +168,8 @@ def test_routing_among_some_experts_is_removing_the_others(family, sizes):
 
 
 def test_the_experts_scores_against_their_definitions():
-    problem, given = Experts(task := on_text("qwen3_moe")), []
-    experts = problem.mixtures[0].consumer
+    problem, given = ExpertProblem(task := on_text("qwen3_moe")), []
+    experts = problem.moe_layers[0].consumer
     with experts.register_forward_pre_hook(lambda _, args: given.append(args)):
         plainly(task)
     x, choices, gates = given[0]

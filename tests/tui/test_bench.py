@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import prunelab
-from prunelab.report.items import read_rows
+from prunelab.report.jobs.items import read_rows
 from prunelab.runs.folder import all_runs
 from prunelab.runs.gpus import GpuLoad
 from prunelab.specs.jobs import KINDS

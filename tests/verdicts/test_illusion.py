@@ -1,10 +1,10 @@
 import pytest
 
-from prunelab.data.questions import Question
+from prunelab.data.questions.reading import Question
 from prunelab.probe.suites.items import Item
 from prunelab.probe.suites.sets import item_row
-from prunelab.report.jobs import outline_of
-from prunelab.results.probe import ProbedModel, ProbeResult, Record, Subject
+from prunelab.report.jobs.dispatch import outline_of
+from prunelab.results.probe import AnswerRecord, ProbedModel, ProbeResult, Subject
 from prunelab.verdicts.illusion import classify, diagnose
 
 
@@ -15,7 +15,7 @@ def record(said, picked, rank=3, blind=None):
     picks = {"right": bool(picked), "text": "", "prompt": "", "scores": [], "sums": []}
     scored = dict.fromkeys(("choice", "gold")) if picked is None else {"choice": picks, "gold": gold}
     withheld = None if blind is None else picks | {"right": blind}
-    return Record(id="", prompt="", open=marks | {"text": ""}, prompted=picks, blind=withheld, **scored)
+    return AnswerRecord(id="", prompt="", open=marks | {"text": ""}, prompted=picks, blind=withheld, **scored)
 
 
 def result(kept=0, choice_only=0, open_only=0, lost=0, missed=0, others=(), options="abcd", sources="f", sharing=1):

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from prunelab.evaluate.scores import collapsed_classes
 from prunelab.results.harm import ClassDrop
 from prunelab.stats import Interval, mean_interval, resampled_effect, statistic_interval
-from prunelab.tasks.scores import collapsed_classes
 from prunelab.verdicts.budgets import on_speed
 from prunelab.verdicts.limits import decide
 

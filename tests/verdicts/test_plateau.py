@@ -3,7 +3,7 @@ import pytest
 
 from prunelab import load_spec
 from prunelab.features.fusion import kappa_of
-from prunelab.results.bits import pack
+from prunelab.results.base import pack
 from prunelab.results.study import Claim, DenseCell, FeatureCell, ScorerCell
 from prunelab.specs.studies import StudySettings
 from prunelab.verdicts.plateau import study_verdict

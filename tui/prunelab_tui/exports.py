@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from prunelab.report.shrink import gain_and_loss
+from prunelab.report.jobs.shrink import gain_and_loss
 from prunelab.report.text import without_interval
 from prunelab.results.shrink import Point
 from prunelab.runs.folder import Run
@@ -25,7 +25,7 @@ from prunelab.specs.shrinking import point_spec
 from prunelab.specs.steps import SearchSettings
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
-from prunelab.specs.values import Table
+from prunelab.specs.values import SpecTable
 
 REPORTS = {
     "html": "the report: one page with figures",
@@ -76,7 +76,7 @@ def _format_of(spec: PruneSpec) -> str:
     return spec.export_format or spec.file_format or implied
 
 
-def _shared(spec: Spec, *tables: type[Table]) -> dict[str, object]:
+def _shared(spec: Spec, *tables: type[SpecTable]) -> dict[str, object]:
     return spec.model_dump(include={key for table in (Job, *tables) for key in table.model_fields})
 
 

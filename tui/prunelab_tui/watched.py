@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from prunelab import engine
-from prunelab.report.jobs import outline_of
+from prunelab.report.jobs.dispatch import outline_of
+from prunelab.report.jobs.sweep import sweep_outline
 from prunelab.report.outline import Outline
-from prunelab.report.sweep import sweep_outline
 from prunelab.results.jobs import JobResult
 from prunelab.results.summary import PruneSummary
 from prunelab.runs.folder import ACTIVE, Run

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.probe import ProbeData, load_sources
-from prunelab.data.questions import Question
-from prunelab.data.sources import ReadSettings
+from prunelab.data.questions.probe import ProbeData, load_sources
+from prunelab.data.questions.reading import Question
+from prunelab.data.questions.sources import ReadSettings
 from prunelab.errors import InputError
 from prunelab.probe.backends.base import Backend, Decoding, Query
 from prunelab.probe.prompts import Prompter, common_length

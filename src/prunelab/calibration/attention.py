@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.calibration.replay import EnoughSeen, Stream
-from prunelab.models.devices import upload
-from prunelab.models.layers import replaced_forwards
+from prunelab.hardware.devices import upload
+from prunelab.structure.layers import replaced_forwards
 
 TOKENS = 4096  # that are looked at, in whole batches
 SINK_SHARE = 0.1

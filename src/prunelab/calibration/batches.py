@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from prunelab.calibration.gradients import summed_in_parts
 from prunelab.files import digest
-from prunelab.models.devices import upload
-from prunelab.models.gradients import summed_in_parts
+from prunelab.hardware.devices import upload
 from prunelab.models.inputs import Input, same_shapes, stacked, tensors_of
 from prunelab.models.spelling import Spelling
 

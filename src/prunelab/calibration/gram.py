@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from prunelab.models.devices import converted
-from prunelab.models.kernels import matmul
+from prunelab.hardware.devices import converted
+from prunelab.hardware.kernels import matmul
 
 STRIPS = 4
 

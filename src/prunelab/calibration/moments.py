@@ -13,10 +13,10 @@ from prunelab.calibration.rows import input_rows, output_rows
 from prunelab.calibration.taps import watching
 from prunelab.calibration.targets import Targets, residual_connection
 from prunelab.errors import RunError
-from prunelab.models.devices import converted, precise_device, upload
+from prunelab.hardware.devices import converted, precise_device, upload
+from prunelab.hardware.kernels import matmul
 from prunelab.models.inputs import example_count
-from prunelab.models.kernels import matmul
-from prunelab.models.matrices import Matrix
+from prunelab.structure.matrices import Matrix
 
 RowWeights = Mapping[nn.Module, Sequence[Tensor]]  # by layer and batch
 HELD_BACK_EVERY = 5  # one example in so many, or fewer where that would pass HELD_BACK_ROWS
@@ -191,7 +191,7 @@ def moments_towards(targets: Targets, layer: Matrix, need: Need, weights: RowWei
     stream = targets.pruned
     moments = Moments(need, [layer], examples=stream.example_count)
     for batch in range(len(stream)):
-        seen, y = targets.lacking(layer.owner, batch)
+        seen, y = targets.residual(layer.owner, batch)
         y = _without_bias(layer.owner, seen.output + y) if need is Need.REGRESSION else y
         x = input_rows(layer.owner, seen.arguments[0])
         del seen

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.models.inputs import Input, example_count, uploaded
-from prunelab.models.layers import replaced_forwards
+from prunelab.structure.layers import replaced_forwards
 
 
 class EnoughSeen(Exception):

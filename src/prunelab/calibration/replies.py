@@ -7,8 +7,8 @@ from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.overlap import distinct, is_marked
-from prunelab.data.prompts import Prompt
-from prunelab.data.questions import Question
+from prunelab.data.questions.prompts import Prompt
+from prunelab.data.questions.reading import Question
 from prunelab.files import digest, seed_from
 from prunelab.probe.backends.base import Backend, Completion, Decoding, Query
 from prunelab.probe.prompts import Prompter, common_length

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prunelab.models.layers import channel_axis
+from prunelab.structure.layers import channel_axis
 
 MAX_POSITIONS = 256  # of an image, for a convolution's statistics
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from prunelab.calibration.replay import Stream
-from prunelab.models.layers import is_layer, replaced_forwards
+from prunelab.structure.layers import is_layer, replaced_forwards
 
 
 def closing_layers(trial: Stream) -> dict[nn.Module, tuple[nn.Module, int]]:

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from prunelab.calibration.replay import Stream
 from prunelab.errors import InputError
+from prunelab.hardware.devices import is_out_of_memory, storage_for
 from prunelab.models.base import Model
-from prunelab.models.devices import is_out_of_memory, storage_for
 from prunelab.models.inputs import Input
 from prunelab.models.placement import shell_on, visiting
 from prunelab.progress import Progress
 
 
 @dataclass(frozen=True)
-class Pass:
+class CalibrationPass:
     """A model, and the unlabelled batches to pass through its blocks on a device."""
 
     model: Model

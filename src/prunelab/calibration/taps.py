@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from prunelab.models.experts import one_at_a_time
-from prunelab.models.layers import replaced_forwards
-from prunelab.models.matrices import Matrix
+from prunelab.structure.experts import one_at_a_time
+from prunelab.structure.layers import replaced_forwards
+from prunelab.structure.matrices import Matrix
 
 PRODUCTS = (nn.functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 OnCall = Callable[[Matrix, Tensor, Tensor | None], None]

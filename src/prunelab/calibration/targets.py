@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from prunelab.calibration.replay import EnoughSeen, Stream
 from prunelab.calibration.rows import output_rows, stream_rows
-from prunelab.models.layers import is_norm
 from prunelab.models.placement import visiting
+from prunelab.structure.layers import is_norm
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Targets:
         kept = output_rows(layer, output) if module is layer else args[0]
         self._recorded[layer].setdefault(self.dense.batch, kept.to(self.dense.storage, copy=True))
 
-    def lacking(self, layer: nn.Module, batch: int) -> tuple[Observation, Tensor]:
+    def residual(self, layer: nn.Module, batch: int) -> tuple[Observation, Tensor]:
         """The layer in the pruned stream as that is now, and the rows to add to its output. Once for each batch."""
         connection = self.connections[layer]
         seen = observe(self.pruned, batch, layer, connection)

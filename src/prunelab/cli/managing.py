@@ -12,9 +12,9 @@ from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose, root
 from prunelab.cli.output import say, show_json, show_outline, show_tables
 from prunelab.cli.watching import FAILED, announce_fetching, leave, watch
 from prunelab.errors import InputError
-from prunelab.report.comparison import comparison_outline
+from prunelab.report.compare.outline import comparison_outline
 from prunelab.report.formats import FORMATS, write_report
-from prunelab.report.items import is_torn, read_rows, torn_note
+from prunelab.report.jobs.items import is_torn, read_rows, torn_note
 from prunelab.report.listing import run_lines
 from prunelab.report.outline import Table
 from prunelab.report.text import bytes_, printable
@@ -149,7 +149,7 @@ def report(
 
 def compare(context: typer.Context, a: RunName, b: RunName, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
     """Show how the second run differs from the first, in its settings and its results."""
-    from prunelab.report.compare import compare_runs  # SciPy is slow to import
+    from prunelab.report.compare.pairing import compare_runs
 
     root = root_of(context, runs_dir)
     comparison = compare_runs(_whole(find_run(a, root)), _whole(find_run(b, root)))

@@ -10,7 +10,7 @@ import typer
 from prunelab.errors import InputError
 from prunelab.runs.folder import all_runs, runs_dir
 from prunelab.specs.budgets import BUDGETS
-from prunelab.specs.jobs import Job, Table
+from prunelab.specs.jobs import Job, SpecTable
 from prunelab.specs.load import REPEATED_KEYS, as_text, flag_of, presets
 
 MAIN_KEYS = ("model", "data", "method", "sparsity", "quantise", *BUDGETS, "use", "out", "pruned", "features")
@@ -44,7 +44,7 @@ RunName = Annotated[
 SpecSource = Annotated[str, typer.Argument(metavar="PRESET|FILE.toml", autocompletion=_preset_names)]
 
 
-def flags_for(table: type[Table], keys: Iterable[str]) -> list[inspect.Parameter]:
+def flags_for(table: type[SpecTable], keys: Iterable[str]) -> list[inspect.Parameter]:
     """Values pass through as text, so that a flag, a TOML key and a field on the screen get the same checks."""
     parameters = []
     for key in sorted(keys, key=lambda key: MAIN_KEYS.index(key) if key in MAIN_KEYS else len(MAIN_KEYS)):

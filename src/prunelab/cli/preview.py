@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from prunelab.data.probe import ProbeData, SourceData, merged, read_source, settings_of
-from prunelab.data.questions import Question
-from prunelab.data.sources import NotCachedError, source_names
+from prunelab.data.questions.probe import ProbeData, SourceData, merged, read_source, settings_of
+from prunelab.data.questions.reading import Question
+from prunelab.data.questions.sources import NotCachedError, source_names
 from prunelab.files import Json
 from prunelab.labels import UNKNOWN_LANGUAGE
 from prunelab.probe.suites.items import items_of

@@ -14,7 +14,7 @@ from prunelab.cli.options import AsJson, RunsDir, Verbose, root_of
 from prunelab.cli.output import say, show_json, show_outline
 from prunelab.cli.watching import announce_fetching, exit_code, follow, missed_limit, tell_unfinished
 from prunelab.errors import InputError
-from prunelab.report.jobs import outline_of
+from prunelab.report.jobs.dispatch import outline_of
 from prunelab.report.redaction import Redaction
 from prunelab.report.text import printable
 from prunelab.results.summary import Summary
@@ -47,7 +47,7 @@ def summary(
     runs_dir: RunsDir = None,
 ) -> None:
     """Put several prunes, probes or studies into one table and one figure."""
-    from prunelab.report.summary import summary_of, write_summary  # SciPy is slow to import
+    from prunelab.report.summary.building import summary_of, write_summary
 
     runs = list(dict.fromkeys(find_run(name, root_of(context, runs_dir)) for name in names))
     found = summary_of(runs)
@@ -62,7 +62,7 @@ def summary(
 
 
 def _show(found: Summary, *, verbose: bool) -> None:
-    from prunelab.report.summary_tables import summary_outline
+    from prunelab.report.summary.tables import summary_outline
 
     show_outline(summary_outline(found), verbose=verbose)
 
@@ -108,7 +108,7 @@ def _queued(spec: Spec, root: Path) -> Run:
 
 
 def _show_results(runs: Sequence[Run], *, verbose: bool) -> None:
-    from prunelab.report.summary import summary_of
+    from prunelab.report.summary.building import summary_of
 
     try:
         _show(summary_of(runs), verbose=verbose)

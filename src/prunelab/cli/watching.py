@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from prunelab import engine
 from prunelab.cli.output import say, show_json, show_outline
-from prunelab.report.jobs import outline_of
+from prunelab.report.jobs.dispatch import outline_of
 from prunelab.report.text import printable
 from prunelab.results.events import Event
 from prunelab.results.jobs import JobResult
@@ -52,7 +52,7 @@ class Bars:
         self.progress.stop()
 
 
-class Lines:
+class ProgressLines:
     """Elsewhere: a line for each new stage, and one now and then within it."""
 
     def __init__(self) -> None:
@@ -90,7 +90,7 @@ async def _watch(run: Run, *, stops: bool, also_stops: Sequence[Run]) -> bool:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, interrupt)
-    view = Bars() if sys.stderr.isatty() else Lines()
+    view = Bars() if sys.stderr.isatty() else ProgressLines()
     try:
         async for event in engine.follow(run):
             known_notes = len(state.notes)

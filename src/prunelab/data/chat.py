@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypedDict
 
 from prunelab.data.notes import BrokenRowError, UnusableRowError
-from prunelab.data.records import parse_json, plain, text_of
+from prunelab.data.tables.records import parse_json, plain, text_of
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from prunelab.data.fields import RECORD_ENDINGS, unnested
 from prunelab.data.folders import is_hidden
 from prunelab.data.hub import declared_classes, kept_tables
 from prunelab.data.notes import NAMED_COLUMNS, NAMED_ROWS, Notes, listed
-from prunelab.data.records import MAX_FILE_MIB, Record, ending_of, labelled_records, refuse_if_large
+from prunelab.data.tables.fields import RECORD_ENDINGS, unnested
+from prunelab.data.tables.records import MAX_FILE_MIB, Record, ending_of, labelled_records, refuse_if_large
 from prunelab.errors import InputError
 
 TRAIN_NAMES = ("train", "training")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from prunelab.errors import InputError, RunError
+from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model
-from prunelab.models.devices import HOST
 from prunelab.models.inputs import Input
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import Speed
@@ -24,7 +24,7 @@ Rates = Mapping[str, float]  # a second, by what is counted
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedChanges:
     """What the steps will do to a model, known before any work."""
 
     tensors: set[str] = field(default_factory=set)  # that may change
@@ -33,7 +33,7 @@ class Planned:
 
 
 @dataclass(frozen=True)
-class Setting:
+class RuntimeSetup:
     """In which an export is opened and timed."""
 
     device: torch.device = HOST
@@ -78,7 +78,7 @@ def rate_of(count: int, work: Callable[[], object]) -> float:
 
 
 def in_turns(
-    dense: Callable[[], Rates], pruned: Callable[[], Rates], setting: Setting, warm: bool = False
+    dense: Callable[[], Rates], pruned: Callable[[], Rates], setting: RuntimeSetup, warm: bool = False
 ) -> list[Speed]:
     """So that a busy spell slows both alike. Unless they are `warm`, a first round does not count."""
     if not warm:

@@ -11,22 +11,22 @@ from torch import Tensor, nn
 
 from prunelab.errors import InputError, RunError
 from prunelab.exports import in_torch, safetensors
-from prunelab.exports.base import Planned, Setting, require_extra, require_outputs
+from prunelab.exports.base import PlannedChanges, RuntimeSetup, require_extra, require_outputs
 from prunelab.exports.names import stored_form
 from prunelab.files import RECORD, Json, read_json
 from prunelab.models.base import Model
-from prunelab.models.grids import Grid, Quantised
-from prunelab.models.matrices import find_matrices
 from prunelab.models.source import Source
 from prunelab.models.stored import INDEXES, file_metadata, read_tensors, stored_tensors, weight_files
+from prunelab.quantisation.weights import QuantisedWeight, QuantScheme
 from prunelab.results.prune import RuntimeCheck, Speed
+from prunelab.structure.matrices import find_matrices
 
 FILE = ""
 BITS = {"W4A16": 4, "W8A16": 8}
 UNPACKED = "transformers unpacks the weights as it loads them, so it gains no speed. vLLM does, and was not timed."
 
 
-def check(model: Model, planned: Planned) -> list[str]:
+def check(model: Model, planned: PlannedChanges) -> list[str]:
     require_extra("vllm", "compressed_tensors")
     if odd := next(
         (each for each in find_matrices(model.module).matrices if not isinstance(each.owner, nn.Linear)), None
@@ -66,7 +66,7 @@ def write(model: Model, draft: Path, dtype: torch.dtype, record: Json) -> None:
     _add_to_config(model, draft, next(iter(rounded.values())).grid)
 
 
-def _packed(name: str, rounded: Quantised) -> dict[str, Tensor]:
+def _packed(name: str, rounded: QuantisedWeight) -> dict[str, Tensor]:
     from compressed_tensors.compressors import pack_to_int32
 
     return {
@@ -76,7 +76,7 @@ def _packed(name: str, rounded: Quantised) -> dict[str, Tensor]:
     }
 
 
-def _add_to_config(model: Model, draft: Path, grid: Grid) -> None:
+def _add_to_config(model: Model, draft: Path, grid: QuantScheme) -> None:
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
 
@@ -98,10 +98,10 @@ def _reopened(model: Model, draft: Path) -> Model:
     return again
 
 
-def verify(model: Model, draft: Path, setting: Setting) -> RuntimeCheck:
+def verify(model: Model, draft: Path, setting: RuntimeSetup) -> RuntimeCheck:
     require_outputs("compressed-tensors", model, _reopened(model, draft).logits, model.examples)
     return RuntimeCheck(runtime="transformers", notes=[UNPACKED])
 
 
-def speeds(dense: Callable[[], Model], model: Model, draft: Path, setting: Setting) -> list[Speed]:
+def speeds(dense: Callable[[], Model], model: Model, draft: Path, setting: RuntimeSetup) -> list[Speed]:
     return in_torch.speeds(dense(), _reopened(model, draft), setting)

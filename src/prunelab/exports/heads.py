@@ -8,8 +8,8 @@ from torch import Tensor
 
 from prunelab.models.base import Model
 from prunelab.models.configs import Edits, settings_named, shapes_of
-from prunelab.models.heads import OF_KEYS, HeadGroup
-from prunelab.models.layers import weight_of
+from prunelab.structure.heads import OF_KEYS, HeadGroup
+from prunelab.structure.layers import weight_of
 
 COUNTS_HEADS = re.compile(r"^(n|num)_(attention_|query_|key_value_|kv_)?heads?$")
 

@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
-from prunelab.exports.base import Rates, Setting, in_turns, rate_of
+from prunelab.exports.base import Rates, RuntimeSetup, in_turns, rate_of
+from prunelab.hardware.devices import synchronize
+from prunelab.hardware.timing import stock_kernels
 from prunelab.models.base import Model
-from prunelab.models.devices import synchronize
 from prunelab.models.inputs import Input, example_count
-from prunelab.models.language import LanguageModel
-from prunelab.models.latency import stock_kernels
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import fits_on, visiting
 from prunelab.results.prune import Speed
 
@@ -18,7 +18,7 @@ READ, WRITTEN = 128, 8  # tokens that are timed
 
 
 @torch.no_grad()
-def speeds(dense: Model, pruned: Model, setting: Setting, counted: str = "examples") -> list[Speed]:
+def speeds(dense: Model, pruned: Model, setting: RuntimeSetup, counted: str = "examples") -> list[Speed]:
     sides = (dense, pruned)
     if isinstance(dense, LanguageModel) and not all(fits_on(each.module, setting.device) for each in sides):
         setting.progress.note(f"The model does not fit {setting.device} whole, so the export was not timed.")

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator
 from torch import Tensor, nn
 
 from prunelab.models.base import Model
-from prunelab.models.layers import any_index
+from prunelab.structure.layers import any_index
 
 
 class NotStored(LookupError):

@@ -5,9 +5,9 @@ import torch
 from prunelab.exports.heads import head_edits
 from prunelab.exports.widths import stock_shape
 from prunelab.models.base import Model
-from prunelab.models.cuts import apply_cuts, install, resizing
-from prunelab.models.head_sizes import FULL_SIZE, found_again
 from prunelab.solvers.masks import rounded
+from prunelab.structure.cuts import apply_cuts, install, resizing
+from prunelab.structure.head_sizes import FULL_SIZE, found_again
 
 
 def pad(model: Model, dtype: torch.dtype) -> list[str]:

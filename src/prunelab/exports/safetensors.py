@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from prunelab.errors import InputError, RunError
-from prunelab.exports.base import Planned, Setting, require_outputs
+from prunelab.exports.base import PlannedChanges, RuntimeSetup, require_outputs
 from prunelab.exports.heads import head_edits
 from prunelab.exports.local_paths import without_local_paths
 from prunelab.exports.names import AnyNumber, NotStored, loaded_names, stored_form
@@ -20,13 +20,10 @@ from prunelab.exports.side_files import copy_side_files, left_behind
 from prunelab.exports.tokenizer import renumbered, write_tokenizer
 from prunelab.exports.widths import stock_shape
 from prunelab.files import RECORD, Json, read_json, write_json
+from prunelab.hardware.devices import dtype_name
 from prunelab.models.base import Model, ReadsText
 from prunelab.models.compact import compact
 from prunelab.models.configs import Edits, edited
-from prunelab.models.cuts import installed, resizing, with_cuts
-from prunelab.models.devices import dtype_name
-from prunelab.models.head_sizes import FULL_SIZE, found_again
-from prunelab.models.layers import any_index, cast_weights
 from prunelab.models.shapes import shape_of
 from prunelab.models.source import Source, fetch_side_files
 from prunelab.models.stored import (
@@ -40,12 +37,15 @@ from prunelab.models.stored import (
 )
 from prunelab.results.prune import RuntimeCheck, Speed
 from prunelab.specs.jobs import FORMAT
+from prunelab.structure.cuts import installed, resizing, with_cuts
+from prunelab.structure.head_sizes import FULL_SIZE, found_again
+from prunelab.structure.layers import any_index, cast_weights
 
 FILE = ""
 FILES_NAMED = 20
 
 
-def check(model: Model, planned: Planned) -> list[str]:
+def check(model: Model, planned: PlannedChanges) -> list[str]:
     if not (source := model.source):
         return []
     notes = [] if fetch_side_files(source) else ["The hub cannot be reached, so the export may lack its licence file."]
@@ -264,7 +264,7 @@ def reopened(model: Model, draft: Path) -> Model:
     return model.reopened(Source(draft.name, draft, "", trust_remote_code=trusted))
 
 
-def verify(model: Model, draft: Path, setting: Setting) -> RuntimeCheck:
+def verify(model: Model, draft: Path, setting: RuntimeSetup) -> RuntimeCheck:
     again = reopened(model, draft)
     ours, theirs = model.module.state_dict(), again.module.state_dict()
     if not all(name in theirs and _same(each, theirs[name]) for name, each in ours.items()):
@@ -273,6 +273,6 @@ def verify(model: Model, draft: Path, setting: Setting) -> RuntimeCheck:
     return RuntimeCheck(runtime=model.library)
 
 
-def speeds(dense: Callable[[], Model], model: Model, draft: Path, setting: Setting) -> list[Speed]:
+def speeds(dense: Callable[[], Model], model: Model, draft: Path, setting: RuntimeSetup) -> list[Speed]:
     """None of its own: its runtime is the one that the model was timed in already."""
     return []

@@ -8,7 +8,7 @@ from typing import Any
 
 from prunelab.errors import RunError
 from prunelab.files import Json, read_json
-from prunelab.models.tokenizer_json import all_tokens, described, differences, model_tokens, with_model
+from prunelab.models.tokenizer.serialised import all_tokens, described, differences, model_tokens, with_model
 
 # SentencePiece's, tiktoken's and Mistral's own formats. Some runtimes would prefer them to tokenizer.json.
 STALE = re.compile(r".*\.(model(\.v\w+)?|spm|tiktoken)|tekken.*\.json")

@@ -11,7 +11,7 @@ ROUGH_TURNS = 24
 
 
 @dataclass(frozen=True)
-class Shape:
+class CurveShape:
     rank_correlation: float
     turning_points: int
     high_frequency_share: float
@@ -25,16 +25,16 @@ class Shape:
         return 2 if rough or (self.turning_points > ROUGH_TURNS and self.high_frequency_share > 1e-4) else 1
 
 
-def shape_of(indicator: np.ndarray) -> Shape:
+def shape_of(indicator: np.ndarray) -> CurveShape:
     if np.ptp(indicator) == 0:
-        return Shape(0.0, 0, 0.0)
+        return CurveShape(0.0, 0, 0.0)
     steps = np.diff(indicator)
     signs = np.sign(steps[np.abs(steps) > 1e-12 * np.ptp(indicator)])
     energy = dct(indicator, norm="ortho")[1:] ** 2
     # Spearman's, by hand: importing scipy.stats would stall the bench for a second.
     _, place, ties = np.unique(indicator, return_inverse=True, return_counts=True)
     ranks = (ties.cumsum() - ties / 2)[place]
-    return Shape(
+    return CurveShape(
         rank_correlation=float(np.corrcoef(np.arange(len(indicator)), ranks)[0, 1]),
         turning_points=int(np.count_nonzero(np.diff(signs))),
         high_frequency_share=float(energy[LOW_FREQUENCIES:].sum() / energy.sum()),

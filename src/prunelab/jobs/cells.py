@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, RunError
 from prunelab.files import digest, read_json, write_json
-from prunelab.models.devices import is_out_of_memory
+from prunelab.hardware.devices import is_out_of_memory
 from prunelab.progress import Progress
 from prunelab.results.base import Result
 from prunelab.runs import presence

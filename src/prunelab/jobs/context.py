@@ -12,8 +12,8 @@ import torch
 
 from prunelab.errors import InputError
 from prunelab.files import code_fingerprint, digest, write_json
+from prunelab.hardware.devices import device_name, pick_device
 from prunelab.jobs.cells import Cell, CellRunner
-from prunelab.models.devices import device_name, pick_device
 from prunelab.models.source import Source, locate
 from prunelab.progress import Progress
 from prunelab.results.base import Result

@@ -2,9 +2,9 @@
 
 from importlib import import_module
 
+from prunelab.hardware.devices import without_cudnn_attention
 from prunelab.jobs.context import Context
 from prunelab.jobs.preflight import check_run
-from prunelab.models.devices import without_cudnn_attention
 from prunelab.results.jobs import RESULTS, JobResult
 
 

@@ -16,8 +16,8 @@ from huggingface_hub import constants
 from prunelab.cores import allotted_cores
 from prunelab.errors import InputError
 from prunelab.files import cache_dir, free_disk
+from prunelab.hardware.devices import device_name, dtype_name, gpu_problem, pick_device, pick_dtype, unusable
 from prunelab.jobs.context import PACKAGES, UNSEEN_GPU
-from prunelab.models.devices import device_name, dtype_name, gpu_problem, pick_device, pick_dtype, unusable
 from prunelab.results.doctor import Folder, Machine
 from prunelab.runs.gpus import driver_version, visible_gpus
 

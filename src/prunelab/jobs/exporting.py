@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.exports.base import ROUNDS, Planned, Setting
+from prunelab.exports.base import ROUNDS, PlannedChanges, RuntimeSetup
 from prunelab.exports.formats import EXPORTS, export, weight_bytes
 from prunelab.files import RECORD, Json, read_json
+from prunelab.hardware.devices import HOST
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
-from prunelab.models.devices import HOST
 from prunelab.report.card import RUNTIME_ADVICE, loading_advice, pruning_summary, write_card
 from prunelab.results.base import optional
 from prunelab.results.finetune import FinetuneResult
@@ -96,7 +96,10 @@ def _formats(spec: PruneSpec, recipe: Recipe) -> list[str]:
 
 
 def check_formats(context: Context, spec: PruneSpec, recipe: Recipe, model: Model, scope: Scope) -> None:
-    planned, formats = Planned(scope.tensors, recipe.structures, scope.is_stock or spec.pad), _formats(spec, recipe)
+    planned, formats = (
+        PlannedChanges(scope.tensors, recipe.structures, scope.is_stock or spec.pad),
+        _formats(spec, recipe),
+    )
     for name in formats:
         for note in EXPORTS[name].check(model, planned):
             context.progress.note(note)
@@ -130,7 +133,7 @@ def write(
         "calibration_passages": list(dict.fromkeys(task.record.get("calibration_passages", []) + seen)),
     }
     formats, file_name = _formats(spec, recipe), Path(spec.out or "").name if spec.file_format else None
-    setting, chosen = Setting(context.device, context.progress, task.timed_batches, rounds), EXPORTS[formats[-1]]
+    setting, chosen = RuntimeSetup(context.device, context.progress, task.timed_batches, rounds), EXPORTS[formats[-1]]
     model.module.to(HOST)
     check = export(model, formats, draft, task.export_dtype, record, setting, file_name)
     saved, path = read_json(draft / RECORD), draft / (file_name or chosen.FILE)
@@ -141,7 +144,7 @@ def write(
         format=formats[0],
         checked=check.runtime is not None,
         check=check,
-        speeds=chosen.speeds(task.dense, model, path, setting) or None,
+        speeds=chosen.speeds(task.original, model, path, setting) or None,
     )
 
 

@@ -5,18 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from prunelab.calibration.answers import question_sources
-from prunelab.data.audio import load_audio
-from prunelab.data.examples import load_examples
+from prunelab.data.audio.loading import load_audio
 from prunelab.data.hub import data_cache
-from prunelab.data.images import load_images
-from prunelab.data.probe import read_source, settings_of
-from prunelab.data.sources import ReadSettings
-from prunelab.data.text import WantedText, calibration_text, counted_text, perplexity_text, study_text
+from prunelab.data.images.loading import load_images
+from prunelab.data.questions.probe import read_source, settings_of
+from prunelab.data.questions.sources import ReadSettings
+from prunelab.data.text.examples import load_examples
+from prunelab.data.text.windows import WantedText, calibration_text, counted_text, perplexity_text, study_text
 from prunelab.errors import InputError, NotFetchedError, without_tokens
 from prunelab.jobs.preflight import check_spec
-from prunelab.models import language
-from prunelab.models.image import load_image_model
-from prunelab.models.kinds import task_of
+from prunelab.models.kinds import language
+from prunelab.models.kinds.detection import task_of
+from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import Source, fetch_side_files, locate
 from prunelab.report.text import bytes_
 from prunelab.results.fetch import Fetched, FetchResult

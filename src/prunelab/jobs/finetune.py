@@ -4,16 +4,16 @@ from functools import partial
 from pathlib import Path
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.data.readable import Readability
-from prunelab.data.roles import unseen_test_images
+from prunelab.data.images.readable import Readability
+from prunelab.evaluate.image_splits import unseen_test_images
 from prunelab.exports.formats import export
 from prunelab.exports.side_files import copy_side_files
 from prunelab.files import Json, cache_dir, digest
+from prunelab.hardware.devices import HOST, pick_dtype
 from prunelab.jobs import exporting
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
-from prunelab.models.devices import HOST, pick_dtype
-from prunelab.models.image import ImageModel
+from prunelab.models.kinds.image import ImageModel
 from prunelab.models.source import Source, fetch_side_files, locate
 from prunelab.report.card import write_card
 from prunelab.results.finetune import CachedFinetune, FinetuneResult

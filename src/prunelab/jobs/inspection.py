@@ -2,12 +2,11 @@
 
 from functools import partial
 
-from prunelab.models.devices import dtype_name
-from prunelab.models.kinds import task_of
-from prunelab.models.layers import parameter_count
-from prunelab.models.memory import REFIT_RECORDINGS
+from prunelab.calibration.memory import REFIT_RECORDINGS
+from prunelab.hardware.devices import dtype_name
+from prunelab.models.kinds.detection import task_of
+from prunelab.models.kinds.towers import Towers
 from prunelab.models.source import locate
-from prunelab.models.towers import Towers
 from prunelab.results.inspection import Inspection
 from prunelab.specs.catalogue import DIGITS_MODEL
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec
@@ -15,6 +14,7 @@ from prunelab.specs.shrinking import TEXT_WINDOW, sizes_for
 from prunelab.specs.steps import DistilSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
+from prunelab.structure.layers import parameter_count
 from prunelab.tasks.table import TASKS
 
 WORKING_BYTES = 8 << 30  # the libraries, and a batch on its way

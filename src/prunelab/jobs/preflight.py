@@ -6,18 +6,18 @@ A run, `--dry-run` and `fetch` all begin here, so they refuse the same things.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from prunelab.data.probe import load_sources, settings_of
-from prunelab.data.sources import NotCachedError
+from prunelab.data.questions.probe import load_sources, settings_of
+from prunelab.data.questions.sources import NotCachedError
 from prunelab.errors import InputError
-from prunelab.exports.base import Planned, require_extra
+from prunelab.exports.base import PlannedChanges, require_extra
 from prunelab.exports.formats import EXPORTS
 from prunelab.jobs.context import Context
-from prunelab.models import language
 from prunelab.models.embedder_files import read_embedder_settings
-from prunelab.models.grids import GRIDS
-from prunelab.models.kinds import kind_of, task_of
+from prunelab.models.kinds import language
+from prunelab.models.kinds.detection import kind_of, task_of
 from prunelab.models.source import Source, locate
 from prunelab.models.weight_checks import require_unquantised_config
+from prunelab.quantisation.weights import SCHEMES
 from prunelab.specs.catalogue import DIGITS_MODEL, is_served
 from prunelab.specs.idle import QUESTION_KEYS, SUITES, refuse_idle_keys
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
@@ -121,14 +121,14 @@ def _check_recipes(
         return
     structures = list(dict.fromkeys(structure for recipe in recipes for structure in recipe.structures))
     types = {recipe.quantising.type for recipe in recipes if recipe.quantising}
-    if "experts" in structures and not language.load_skeleton(source).mixtures:
+    if "experts" in structures and not language.load_skeleton(source).moe_layers:
         raise InputError(
             f"{source.name} has no mixture of experts in a form that can be cut. Try --structure channels."
         )
     if format_name in ("gguf", "compressed-tensors"):
         # Without its source, the model is checked for what its shapes tell, and no weight file is looked for.
         skeleton = replace(language.load_skeleton(source), tokenizer=language.load_tokenizer(source), source=None)
-        EXPORTS[format_name].check(skeleton, Planned(structures=structures))
+        EXPORTS[format_name].check(skeleton, PlannedChanges(structures=structures))
     if grouped := types - {"F16", "W8A16"}:
         _require_whole_groups(source, grouped.pop())
 
@@ -136,7 +136,7 @@ def _check_recipes(
 def _require_whole_groups(source: Source, quantised_type: str | None) -> None:
     """Rows along the residual stream cannot be padded, so the smallest group of weights must divide them."""
     width = language.load_skeleton(source).module.get_input_embeddings().weight.shape[1]
-    if width % (multiple := GRIDS["Q4_0"].multiple):
+    if width % (multiple := SCHEMES["Q4_0"].multiple):
         raise InputError(
             f"{quantised_type or 'Each quantised type of GGUF'} needs rows of a multiple of {multiple} weights, and "
             f"those of {source.name} have {width}. Use --quantise {'W8A16' if quantised_type == 'W4A16' else 'F16'}."

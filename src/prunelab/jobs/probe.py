@@ -6,18 +6,18 @@ from pathlib import Path
 
 from prunelab.calibration.replies import calibrated
 from prunelab.checkpoints import Checkpoints
-from prunelab.data.probe import ProbeData, load_probe_data
-from prunelab.data.questions import QuestionSet
+from prunelab.data.questions.probe import ProbeData, load_probe_data
+from prunelab.data.questions.reading import QuestionSet
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.files import digest
+from prunelab.hardware.devices import dtype_name
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.probe_cells import Probe
 from prunelab.jobs.probe_summary import summary
 from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.labels import UNKNOWN_LANGUAGE
-from prunelab.models.devices import dtype_name
-from prunelab.models.language import position_limit
+from prunelab.models.kinds.language import position_limit
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.servers.opening import Served, describe
 from prunelab.probe.suites.prompt_sets import prompt_set

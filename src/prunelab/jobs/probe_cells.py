@@ -6,19 +6,19 @@ from typing import Any
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.chat import Message
+from prunelab.hardware.devices import dtype_name
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language
-from prunelab.models.devices import dtype_name
-from prunelab.models.language import LanguageModel
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.structures import STRUCTURES
 from prunelab.probe.prompts import Prompter, difference
 from prunelab.probe.servers.opening import Served, serving
 from prunelab.probe.suites.asking import Asking, in_process, tally
 from prunelab.probe.suites.replies import DenseReplies
 from prunelab.probe.suites.sets import ItemSet
-from prunelab.recipes.run import run_recipe
-from prunelab.results.probe import DenseAnswersCell, DenseRepliesCell, PrunedAnswersCell, Record
+from prunelab.recipe import run_recipe
+from prunelab.results.probe import AnswerRecord, DenseAnswersCell, DenseRepliesCell, PrunedAnswersCell
 from prunelab.specs.jobs import ProbeSpec
 from prunelab.specs.probing import AskingSettings
 from prunelab.specs.recipes import Recipe
@@ -66,7 +66,7 @@ class Probe:
 
         def compute(checkpoints: Checkpoints) -> DenseRepliesCell:
             if replies.missing():
-                self._asking(self.dense.cached(), "dense", checkpoints).lead(replies)
+                self._asking(self.dense.cached(), "dense", checkpoints).generate_reference(replies)
             return DenseRepliesCell(prompts=len(replies.prompts.prompts))
 
         cells, identity = self.context.cells, [self.dense.identity, replies.prompts.fingerprint]
@@ -77,7 +77,7 @@ class Probe:
 
     def _answers(self, asking: Asking) -> dict[str, Any]:
         """The fields that every pruned model's cell has."""
-        records, replies = asking.questions(self.sets), asking.follow(self.replies) if self.replies else []
+        records, replies = asking.questions(self.sets), asking.teacher_force(self.replies) if self.replies else []
         fields = {"tallies": _tallies(records), "detail": records, "per_example": replies}
         return {"role": "pruned", "label": asking.label} | fields
 
@@ -172,5 +172,5 @@ class Probe:
         return Cell(label, whole, PrunedAnswersCell, compute, effort)
 
 
-def _tallies(records: dict[str, list[Record]]) -> dict[str, dict[str, int | float]]:
+def _tallies(records: dict[str, list[AnswerRecord]]) -> dict[str, dict[str, int | float]]:
     return {name: {"items": len(each)} | tally(each) for name, each in records.items()}

@@ -7,7 +7,7 @@ from prunelab.jobs.probe_cells import Probe
 from prunelab.labels import UNKNOWN_LANGUAGE
 from prunelab.probe.suites.prompt_sets import PromptSet
 from prunelab.probe.suites.sets import ItemSet, item_row
-from prunelab.report.items import write_items
+from prunelab.report.jobs.items import write_items
 from prunelab.results.probe import (
     DenseAnswersCell,
     DivergedModel,
@@ -16,7 +16,7 @@ from prunelab.results.probe import (
     ProbeResult,
     PromptRow,
     PrunedAnswersCell,
-    Pruning,
+    PruningSettings,
     Subject,
 )
 from prunelab.verdicts import divergence
@@ -64,7 +64,7 @@ def _on_questions(
     subject = _subject(after, items.language, items.suite)
     triples = zip(items.items, before.detail[items.name], after.detail[items.name], strict=True)
     rows = [item_row(subject, item, a, b, *classify(a, b, demotion_rank)) for item, a, b in triples]
-    pruning = after.model_dump(include=set(Pruning.model_fields))
+    pruning = after.model_dump(include=set(PruningSettings.model_fields))
     return ProbedModel(**dict(diagnose(rows)), **dict(items.facts), **pruning), rows
 
 
@@ -77,7 +77,7 @@ def _on_prompts(prompts: PromptSet, after: PrunedAnswersCell) -> tuple[DivergedM
     figures = divergence.divergence_of(rows)
     result = DivergedModel(
         **dict(subject),
-        **after.model_dump(include=set(Pruning.model_fields)),
+        **after.model_dump(include=set(PruningSettings.model_fields)),
         items=len(rows),
         left_out=prompts.left_out,
         token_budget=prompts.budget,

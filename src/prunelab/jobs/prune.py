@@ -12,21 +12,21 @@ from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.prune_to_drop import Searched, search_to_drop
 from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.jobs.shrinking import discard_points
-from prunelab.models.kinds import task_of
-from prunelab.models.layers import parameter_count
+from prunelab.models.kinds.detection import task_of
 from prunelab.models.source import Source
-from prunelab.recipes.auto import AutoSearch, trial_label
-from prunelab.recipes.budget.general import GeneralDistance
-from prunelab.recipes.run import run_recipe
-from prunelab.report.harm import write_harm
+from prunelab.recipe import run_recipe
+from prunelab.report.jobs.harm import write_harm
 from prunelab.results.prune import AutoChoice, Measurement, Part, PruneCell, TrialCell
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe, table_of
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES, TaskRules
+from prunelab.structure.layers import parameter_count
+from prunelab.study.auto import AutoSearch, trial_label
 from prunelab.tasks.base import Task
 from prunelab.tasks.compared import ComparedTask
+from prunelab.tasks.general_text import GeneralDistance
 from prunelab.tasks.harm import harm_of
 from prunelab.tasks.image import ImageTask
 from prunelab.tasks.language import LanguageTask
@@ -43,12 +43,12 @@ def run(context: Context, spec: PruneSpec) -> PruneCell:
 def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     task, recipe = _open(context, spec)
     scope, whole = check_scope(context, task, recipe)
-    exporting.check_formats(context, spec, recipe, task.dense(), scope)
+    exporting.check_formats(context, spec, recipe, task.original(), scope)
     # The export's least size: how many channels will stay is not always known yet.
     kept = (
         sum(part.parameters for part in whole)
         if recipe.structures != ["weights"]
-        else parameter_count(task.dense().module)
+        else parameter_count(task.original().module)
     )
     read_calibration(context, task, recipe, kept * task.export_dtype.itemsize if spec.out else 0)
     method, most, choice, searched = recipe.method, recipe.max_drop, None, None
@@ -114,7 +114,7 @@ class Pruning:
 
     def _general_distance(self) -> GeneralDistance | None:
         """A language model has no held-out data, so every one that predicts tokens is compared on general text."""
-        if isinstance(self.task, LanguageTask) and self.task.dense().output == "tokens":
+        if isinstance(self.task, LanguageTask) and self.task.original().output == "tokens":
             return GeneralDistance(self.task)
         return None
 

@@ -7,8 +7,8 @@ from prunelab.files import digest
 from prunelab.jobs.context import Context
 from prunelab.jobs.shrinking import Shrinking
 from prunelab.models.base import Model
-from prunelab.recipes.run import Sharing
-from prunelab.results.prune import AutoChoice, PruneCell, Trial
+from prunelab.recipe import Sharing
+from prunelab.results.prune import AutoChoice, MethodTrial, PruneCell
 from prunelab.results.shrink import Point, in_order
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe
@@ -73,6 +73,6 @@ def search_to_drop(context: Context, spec: PruneSpec, task: Task, recipe: Recipe
     )
 
 
-def _trial(point: Point) -> Trial:
+def _trial(point: Point) -> MethodTrial:
     widths = point.steps[0]["keep"]
-    return Trial(trial=f"{sum(widths):,} channels", proxy_accuracy=point.quality, widths=widths)
+    return MethodTrial(trial=f"{sum(widths):,} channels", proxy_accuracy=point.quality, widths=widths)

@@ -7,7 +7,7 @@ from prunelab.errors import InputError
 from prunelab.files import free_disk, nearest_existing
 from prunelab.jobs.context import Context
 from prunelab.models.structures import left_whole
-from prunelab.recipes.run import check_recipe, memory_needed
+from prunelab.recipe import check_recipe, memory_needed
 from prunelab.report.text import bytes_
 from prunelab.results.prune import Part
 from prunelab.specs.recipes import Recipe
@@ -21,7 +21,7 @@ PARTS_NAMED = 3
 def check_scope(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, list[Part]]:
     """Refuse what cannot work, and say what will stay as it is. Returns what may change, and the rest."""
     scope = check_recipe(recipe, task)
-    parts = left_whole(task.dense(), scope.tensors)
+    parts = left_whole(task.original(), scope.tensors)
     is_worth_saying = bool(recipe.structures or (recipe.steps and sum(part.share for part in parts) >= 0.01))
     for note in scope.notes:
         context.progress.note(note)

@@ -15,24 +15,24 @@ from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.prune import rules_for
 from prunelab.jobs.recipes import require_disk
 from prunelab.jobs.shrinking import SPEED_ROUNDS, Shrinking, discard_points
-from prunelab.models.language import load_config, position_limit
-from prunelab.recipes.budget.general import GeneralDistance
-from prunelab.recipes.budget.judges import Assessment
-from prunelab.recipes.budget.landing import most_bytes
-from prunelab.recipes.budget.meter import speedup_of
-from prunelab.recipes.budget.search import Found
-from prunelab.recipes.run import Pruned, check_recipe
+from prunelab.models.kinds.language import load_config, position_limit
+from prunelab.recipe import Pruned, check_recipe
 from prunelab.report.card import write_card
-from prunelab.report.harm import write_harm
-from prunelab.report.shrink import card_summary
+from prunelab.report.jobs.harm import write_harm
+from prunelab.report.jobs.shrink import card_summary
 from prunelab.report.text import megabytes
 from prunelab.results.prune import ExportResult, GeneralText, Speed
 from prunelab.results.shrink import Costs, Point, ShrinkResult, in_order
+from prunelab.shrink.landing import most_bytes
+from prunelab.shrink.meter import speedup_of
+from prunelab.shrink.search import Found
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.shrinking import TEXT_WINDOW, as_prune, sizes_for
 from prunelab.stats import Interval
+from prunelab.tasks.general_text import GeneralDistance
+from prunelab.tasks.judges import Assessment
 from prunelab.tasks.language import LanguageTask
 from prunelab.tasks.table import TASKS
 from prunelab.verdicts.budgets import MET, Finding, all_of, on_speed, untested_warnings
@@ -57,7 +57,7 @@ def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
     if spec.steps:
         recipe = shrinking.points.builder.recipe_of(spec.steps)
         exporting.check_formats(
-            context, shrinking.base, recipe, shrinking.task.dense(), check_recipe(recipe, shrinking.task)
+            context, shrinking.base, recipe, shrinking.task.original(), check_recipe(recipe, shrinking.task)
         )
         point = shrinking.points.of_steps(spec.steps)
         found = Found([point], point, [])

@@ -8,34 +8,34 @@ from functools import cached_property, partial
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
-from prunelab.exports.base import Planned
+from prunelab.evaluate.scores import Score
+from prunelab.exports.base import PlannedChanges
 from prunelab.exports.formats import EXPORTS
 from prunelab.files import Json, digest
+from prunelab.hardware.devices import dtype_name
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import read_calibration
-from prunelab.models.devices import dtype_name
 from prunelab.probe.servers.process import find_program
-from prunelab.recipes.budget.building import Builder, Effort
-from prunelab.recipes.budget.choices import Choices
-from prunelab.recipes.budget.judges import ComparedJudge, Judge
-from prunelab.recipes.budget.language_judges import language_judges
-from prunelab.recipes.budget.meter import Meter
-from prunelab.recipes.budget.points import Points
-from prunelab.recipes.budget.search import Found, search
-from prunelab.recipes.run import check_recipe
+from prunelab.recipe import check_recipe
 from prunelab.results.shrink import Surveyed
+from prunelab.shrink.building import Builder, Effort
+from prunelab.shrink.choices import Choices
+from prunelab.shrink.meter import Meter
+from prunelab.shrink.points import Points
+from prunelab.shrink.search import Found, search
 from prunelab.specs.catalogue import OWN_ANSWERS
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.shrinking import Sizes, recipe_of
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.stats import Interval, unseen_share
-from prunelab.steps.base import Inputs
-from prunelab.steps.planned.survey import Survey, survey_bytes
+from prunelab.steps.base import StepInputs
+from prunelab.steps.structured.statistics import LayerStatistics, survey_bytes
 from prunelab.tasks.base import Task
 from prunelab.tasks.compared import ComparedTask
+from prunelab.tasks.judges import ComparedJudge, Judge
 from prunelab.tasks.language import LanguageTask
-from prunelab.tasks.scores import Score
+from prunelab.tasks.language_judges import language_judges
 from prunelab.verdicts.budgets import MET, Finding, all_of, on_classes, on_loss
 from prunelab.verdicts.limits import decide
 
@@ -59,7 +59,7 @@ class Shrinking:
 
     def __post_init__(self) -> None:
         task = self.task
-        task.check(task.dense())
+        task.check(task.original())
         if self.spec.speedup and self.spec.format == "gguf":
             find_program("llama-bench")
         self.names = [] if self.spec.steps else self._usable()
@@ -101,18 +101,18 @@ class Shrinking:
         if self.spec.format != "gguf":
             return self.spec.stock or self.task.rules.calibrates_on_text
         try:
-            EXPORTS["gguf"].check(self.task.dense(), Planned(is_stock=False))
+            EXPORTS["gguf"].check(self.task.original(), PlannedChanges(is_stock=False))
         except InputError:
             return True
         return self.spec.stock
 
-    def _choices(self, survey: Survey | None = None) -> Choices:
-        return Choices(self.task.dense(), self.spec.format, self._is_stock, self.spec, survey, self.limits)
+    def _choices(self, survey: LayerStatistics | None = None) -> Choices:
+        return Choices(self.task.original(), self.spec.format, self._is_stock, self.spec, survey, self.limits)
 
     def _usable(self) -> list[str]:
         """The steps that fit the model and the format. One that the user named must."""
         spec, rules = self.spec, self.task.rules
-        for note in EXPORTS[spec.format].check(self.task.dense(), Planned()):
+        for note in EXPORTS[spec.format].check(self.task.original(), PlannedChanges()):
             self.context.progress.note(note)
         names = []
         for name in (each for each in ORDER if each in spec.steps_to_use):
@@ -121,7 +121,7 @@ class Shrinking:
                     raise InputError(f"{rules.words.capitalize()} has no {name} to remove.")
                 self._choices().ladder(name)
                 if name != "quantise" and spec.format == "gguf":
-                    EXPORTS["gguf"].check(self.task.dense(), Planned(structures=[name]))
+                    EXPORTS["gguf"].check(self.task.original(), PlannedChanges(structures=[name]))
                 names.append(name)
             except InputError as error:
                 if name in spec.named_steps:
@@ -142,12 +142,12 @@ class Shrinking:
         context, spec, task = self.context, self.spec, self.task
         own = Checkpoints(context.run.path / POINTS_FOLDER, context.progress)
         shared = Checkpoints(context.cells.shared_folder(["survey", self._identity]), context.progress)
-        shared = shared if survey_bytes(task.dense()) < SHARED_BYTES else own.within("dense")
+        shared = shared if survey_bytes(task.original()) < SHARED_BYTES else own.within("dense")
         effort = Effort(self.sizes, spec.distil_epochs, self._source)
         builder = Builder(task, partial(recipe_of, self.base, task.rules), effort, spec.format, spec.seed, shared, own)
         data = [context.pinned(role) for role in ("data", "prompts", "questions")]
         judged = [data, spec.seed, self.development.size, self.held_out.size, self.base.columns, spec.max_drop]
-        writes_folders = bool(spec.size) or task.bytes_of(task.dense()) < WRITTEN_BYTES
+        writes_folders = bool(spec.size) or task.bytes_of(task.original()) < WRITTEN_BYTES
         meter = Meter(task, spec.format, self.held_out.noun, writes_folders)
         identity = [self._identity, self.sizes.draft, self.sizes.quantising, spec.format, judged, bool(spec.size)]
         return Points(
@@ -209,12 +209,12 @@ class Shrinking:
             return False
         return True
 
-    def _survey(self) -> Survey:
-        context, survey = self.context, Survey(self.points.builder.shared)
+    def _survey(self) -> LayerStatistics:
+        context, survey = self.context, LayerStatistics(self.points.builder.shared)
 
         def compute(_: Checkpoints) -> Surveyed:
             calibration = partial(self.task.calibration, self._source, self.sizes.calibration)
-            survey.complete(self.task.dense(), Inputs(calibration, context.device, progress=context.progress))
+            survey.complete(self.task.original(), StepInputs(calibration, context.device, progress=context.progress))
             return Surveyed()
 
         cell = Cell("the dense model", ["survey", self._identity], Surveyed, compute, reusable=False)

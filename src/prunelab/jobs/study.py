@@ -10,9 +10,8 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.labels import removed
-from prunelab.models.kinds import kind_of
-from prunelab.models.language import LanguageModel
-from prunelab.models.layers import parameter_count
+from prunelab.models.kinds.detection import kind_of
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.results.study import (
     DenseCell,
     FeatureCell,
@@ -28,6 +27,7 @@ from prunelab.results.study import (
 )
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import FusionSettings
+from prunelab.structure.layers import parameter_count
 from prunelab.study.experiment import OPTIMIZERS, Experiment
 from prunelab.study.mechanism import Expansions
 from prunelab.study.problems.base import StudyTask

@@ -7,28 +7,28 @@ from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from itertools import groupby
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
 from prunelab.files import Json, read_json, scratch_dir, write_json
-from prunelab.models.attention import find_head_groups
-from prunelab.models.channels import ChannelGroup, find_channel_groups
 from prunelab.models.configs import Edits, edited
-from prunelab.models.cuts import Group
-from prunelab.models.experts import Mixture, find_mixtures
-from prunelab.models.fidelity import Output
-from prunelab.models.grids import Quantised
-from prunelab.models.head_sizes import FULL_SIZE
-from prunelab.models.heads import STATE, HeadGroup
 from prunelab.models.inputs import Input
-from prunelab.models.layers import calls_during
-from prunelab.models.merging import merging_lifted
 from prunelab.models.source import Source
 from prunelab.models.spelling import Spelling
+from prunelab.quantisation.weights import QuantisedWeight
+from prunelab.structure.channels import ChannelGroup, find_channel_groups
+from prunelab.structure.cuts import Group
+from prunelab.structure.experts import MoELayer, find_mixtures
+from prunelab.structure.head_sizes import FULL_SIZE
+from prunelab.structure.head_tracing import find_head_groups
+from prunelab.structure.heads import STATE, HeadGroup
+from prunelab.structure.layers import calls_during
+from prunelab.structure.tokens import merging_lifted
 
+Output = Literal["tokens", "classes", "vector"]  # logits at each position, logits, or an embedding or score
 FOUND = ("blocks", "groups", "_attentions", "mixtures")  # cached until blocks go
 
 
@@ -42,7 +42,7 @@ class Model(ABC):
     adapter_edits: Edits = field(default_factory=dict, kw_only=True)  # for added tokens, and for an untied head
     config_edits: Edits = field(default_factory=dict, init=False)  # for the blocks, experts and tokens that are gone
     spelling: Spelling | None = field(default=None, init=False)  # once it has lost tokens
-    quantised: dict[str, Quantised] = field(default_factory=dict, init=False)  # by tensor, on the host
+    quantised: dict[str, QuantisedWeight] = field(default_factory=dict, init=False)  # by tensor, on the host
     replays: dict[tuple[nn.Module, ...], frozenset[int] | None] = field(default_factory=dict, init=False)  # by blocks
 
     @property
@@ -146,13 +146,13 @@ class Model(ABC):
         return [group for group in self.heads if hasattr(group.consumer, FULL_SIZE)] if is_narrow else []
 
     @cached_property
-    def mixtures(self) -> list[Mixture]:
+    def moe_layers(self) -> list[MoELayer]:
         return find_mixtures(self.module, list(self.blocks.values()))
 
     @property
     def resizable(self) -> list[Group]:
         """All that has channels."""
-        return [*self.groups, *self.mixtures]
+        return [*self.groups, *self.moe_layers]
 
     @property
     @torch.no_grad()

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from prunelab.models.devices import upload
+from prunelab.hardware.devices import upload
 
 Input: TypeAlias = Any  # a Tensor or a dict of them, with an example in each row; each kind of model knows which
 

@@ -10,9 +10,9 @@ from torch import nn
 
 from prunelab.errors import InputError
 from prunelab.files import Json
+from prunelab.hardware.devices import is_out_of_memory
 from prunelab.models.adapters import merge_adapter
 from prunelab.models.base import Model
-from prunelab.models.devices import is_out_of_memory
 from prunelab.models.shapes import restore_shape
 from prunelab.models.source import Source, load_failure
 from prunelab.models.stored import as_stock

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from prunelab.hardware.devices import free_bytes, has_own_memory
+from prunelab.hardware.offload import Parked
 from prunelab.models.base import Model
-from prunelab.models.devices import free_bytes, has_own_memory
-from prunelab.models.layers import parameter_bytes, replaced_forwards
-from prunelab.models.parked import Parked
+from prunelab.structure.layers import parameter_bytes, replaced_forwards
 
 ROOM_TO_WORK = 0.8  # share of a GPU's free memory that weights may take
 

@@ -4,9 +4,9 @@ import torch
 
 from prunelab.files import Json
 from prunelab.models.base import Model
-from prunelab.models.cuts import Cut, apply_cuts, install, resizing
-from prunelab.models.head_sizes import found_again
-from prunelab.models.merging import merger_of, set_merging
+from prunelab.structure.cuts import Cut, apply_cuts, install, resizing
+from prunelab.structure.head_sizes import found_again
+from prunelab.structure.tokens import merger_of, set_merging
 
 
 def shape_of(model: Model) -> Json:

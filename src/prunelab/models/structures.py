@@ -8,12 +8,12 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from prunelab.models.base import Model
-from prunelab.models.channels import ChannelGroup
-from prunelab.models.cuts import Cut, install
-from prunelab.models.experts import routed_channels
-from prunelab.models.layers import any_index, parameter_count
-from prunelab.models.matrices import Matrix, find_matrices
 from prunelab.results.prune import Part
+from prunelab.structure.channels import ChannelGroup
+from prunelab.structure.cuts import Cut, install
+from prunelab.structure.experts import routed_channels
+from prunelab.structure.layers import any_index, parameter_count
+from prunelab.structure.matrices import Matrix, find_matrices
 
 Undo = Callable[[], object]
 
@@ -29,7 +29,7 @@ class Structure(Protocol):
         """The units that are left, and those that the model has room for. Both count what no step can reach."""
 
 
-class Channels:
+class ChannelUnits:
     def find(self, model: Model) -> list[ChannelGroup]:
         return model.groups
 
@@ -41,7 +41,7 @@ class Channels:
         return total, total
 
 
-class Weights:
+class WeightUnits:
     def find(self, model: Model) -> list[Matrix]:
         return find_matrices(model.module).matrices
 
@@ -55,7 +55,7 @@ class Weights:
         return size - zeros, size
 
 
-STRUCTURES: dict[str, Structure] = {"channels": Channels(), "weights": Weights()}
+STRUCTURES: dict[str, Structure] = {"channels": ChannelUnits(), "weights": WeightUnits()}
 
 
 def left_whole(model: Model, touched: set[str]) -> list[Part]:

@@ -15,7 +15,7 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError
 from prunelab.files import seed_from
-from prunelab.models.image import ImageModel
+from prunelab.models.kinds.image import ImageModel
 from prunelab.specs.jobs import Training
 
 CHECKPOINT_STEPS = 100

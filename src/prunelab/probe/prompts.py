@@ -8,7 +8,7 @@ import jinja2
 import numpy as np
 
 from prunelab.data.chat import Message
-from prunelab.data.questions import Question
+from prunelab.data.questions.reading import Question
 from prunelab.specs.probing import Prompts
 
 BUDGET_PERCENTILE = 95

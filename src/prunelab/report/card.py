@@ -7,7 +7,7 @@ from pathlib import Path
 import tomli_w
 
 from prunelab.files import Json
-from prunelab.report.prune import general_sentence, runtime_sentences, unmet_budget
+from prunelab.report.jobs.prune import general_sentence, runtime_sentences, unmet_budget
 from prunelab.report.redaction import Redaction
 from prunelab.report.text import as_markdown, parameter_count, printable
 from prunelab.results.prune import PruneResult

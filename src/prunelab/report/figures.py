@@ -7,10 +7,10 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from prunelab.report.jobs.probe import VERBS, probe_outline
+from prunelab.report.jobs.study import accuracy_curve
 from prunelab.report.markers import places_of
 from prunelab.report.outline import Curve
-from prunelab.report.probe import VERBS, probe_outline
-from prunelab.report.study import accuracy_curve
 from prunelab.report.text import class_name, printable
 from prunelab.results.base import Rate
 from prunelab.results.jobs import JobResult

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import staged, user_path
-from prunelab.report.harm import harm_tables, read_harm
-from prunelab.report.items import questions_in, read_rows, recovered_by, torn_note, worst_prompts
-from prunelab.report.jobs import outline_of
+from prunelab.report.jobs.dispatch import outline_of
+from prunelab.report.jobs.harm import harm_tables, read_harm
+from prunelab.report.jobs.items import questions_in, read_rows, recovered_by, torn_note, worst_prompts
+from prunelab.report.jobs.probe import OUTCOME_NAMES
 from prunelab.report.outline import Table
 from prunelab.report.pages import html_page, markdown_page
-from prunelab.report.probe import OUTCOME_NAMES
 from prunelab.report.redaction import Redaction, shared_provenance
 from prunelab.report.spreadsheet import flat_pairs, spreadsheet
 from prunelab.report.text import NOTHING

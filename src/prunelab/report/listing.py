@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prunelab.errors import InputError, shortened
 from prunelab.files import Json
-from prunelab.report.jobs import outline_of
+from prunelab.report.jobs.dispatch import outline_of
 from prunelab.results.prune import PruneResult
 from prunelab.runs.folder import Run, list_runs
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec

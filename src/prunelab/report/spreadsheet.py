@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from prunelab.files import Json
-from prunelab.report.items import Row, flat_item
-from prunelab.report.shrink import steps_in
+from prunelab.report.jobs.items import Row, flat_item
+from prunelab.report.jobs.shrink import steps_in
 from prunelab.report.text import printable
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbeResult

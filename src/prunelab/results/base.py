@@ -1,7 +1,9 @@
 """The base of all results, and the figures that several share."""
 
+import base64
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 Verdict = Literal["met", "missed", "undecided"]  # on a budget or a gate
@@ -72,3 +74,12 @@ def in_points(difference: Difference | ClusteredDifference, sign: str = "+") -> 
         f"{100 * each:{sign}z.1f}" for each in (difference.mean, difference.low, difference.high) if each is not None
     )
     return f"{mean} [{', '.join(ends)}]" if ends else mean
+
+
+def pack(flags: np.ndarray) -> str:
+    return f"{len(flags)}:{base64.b64encode(np.packbits(flags).tobytes()).decode()}"
+
+
+def unpack(text: str) -> np.ndarray:
+    count, _, data = text.partition(":")
+    return np.unpackbits(np.frombuffer(base64.b64decode(data), np.uint8), count=int(count)).astype(bool)

@@ -13,7 +13,7 @@ class Started(Stamped):
     host: str
 
 
-class Plan(Stamped):
+class PlanEvent(Stamped):
     event: Literal["plan"]
     effort: dict[str, float]
 
@@ -87,5 +87,5 @@ class Status(Stamped):
     error: str | None
 
 
-CellEvent = Plan | CellStarted | CellDone | CellFailed
+CellEvent = PlanEvent | CellStarted | CellDone | CellFailed
 Event = Started | Stage | CellEvent | SearchStep | BlockDone | Loss | Tally | Note | Status

@@ -28,7 +28,7 @@ class PromptedAnswer(Result):
     prompt: str
 
 
-class Choice(Result):
+class MultipleChoiceAnswer(Result):
     scores: list[float]
     sums: list[float]
     right: bool
@@ -50,17 +50,17 @@ class Recovery(Result):
     right: dict[str, bool | None]  # by way of recovering
 
 
-class Record(Result):
+class AnswerRecord(Result):
     """One model on one question. None stands for what its backend cannot measure."""
 
     id: str
     prompt: str
     open: OpenAnswer
     prompted: PromptedAnswer
-    choice: Choice | None
+    choice: MultipleChoiceAnswer | None
     gold: GoldRanks | None
     recovery: Recovery | None = optional()
-    blind: Choice | None = optional()  # its choice with the passage withheld, if the question has one
+    blind: MultipleChoiceAnswer | None = optional()  # its choice with the passage withheld, if the question has one
 
     def is_right(self, form: str) -> bool | None:
         answer = getattr(self, form)
@@ -86,7 +86,7 @@ class PrunedAnswered(Answered):
 
 
 class DenseAnswersCell(Answered):
-    detail: dict[str, list[Record]]
+    detail: dict[str, list[AnswerRecord]]
 
 
 class DenseRepliesCell(Result):
@@ -96,7 +96,7 @@ class DenseRepliesCell(Result):
 
 
 class PrunedAnswersCell(PrunedAnswered):
-    detail: dict[str, list[Record]]
+    detail: dict[str, list[AnswerRecord]]
     per_example: list[ReplyRecord] = []  # for the prompts without answers
 
 
@@ -140,8 +140,8 @@ class ItemRow(Subject):
     cluster: str
     outcome: str
     fate: str | None
-    dense: Record
-    pruned: Record
+    dense: AnswerRecord
+    pruned: AnswerRecord
 
 
 class Accuracies(Result):
@@ -246,18 +246,18 @@ class Diagnosis(Subject):
     verdict: str = ""
 
 
-class Pruning(Result):
+class PruningSettings(Result):
     measured_sparsity: float | None
     blocks: list[BlockError]
     steps: list[StepResult] = []
     mismatches: list[str] = []  # how a served model's chat template or tokenizer differs from the original's
 
 
-class ProbedModel(Pruning, QuestionFacts, Diagnosis):
+class ProbedModel(PruningSettings, QuestionFacts, Diagnosis):
     """On questions."""
 
 
-class DivergedModel(Pruning, Subject):
+class DivergedModel(PruningSettings, Subject):
     """On prompts without answers."""
 
     items: int

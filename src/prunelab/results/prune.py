@@ -98,7 +98,7 @@ class Part(Result):
     share: float
 
 
-class Trial(Result):
+class MethodTrial(Result):
     trial: str
     proxy_accuracy: float
     widths: list[int]
@@ -109,7 +109,7 @@ class TrialDetail(Result):
     kept: list[list[int]] | None = optional()
 
 
-class TrialCell(Trial):
+class TrialCell(MethodTrial):
     role: Literal["trial"] = "trial"
     sparsity: float
     detail: TrialDetail
@@ -118,7 +118,7 @@ class TrialCell(Trial):
 class AutoChoice(Result):
     chose: str
     reason: str
-    trials: list[Trial]
+    trials: list[MethodTrial]
 
 
 class OwnAnswers(Result):

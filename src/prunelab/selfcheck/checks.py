@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.files import Json
 from prunelab.selfcheck.figures import (
     WINDOW,

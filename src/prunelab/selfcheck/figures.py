@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from prunelab import api
-from prunelab.data.images import load_images
-from prunelab.data.text import token_windows
+from prunelab.data.images.loading import load_images
+from prunelab.data.text.windows import token_windows
 from prunelab.files import Json
-from prunelab.models.image import ImageModel
-from prunelab.models.kinds import task_of
+from prunelab.models.kinds.detection import task_of
+from prunelab.models.kinds.image import ImageModel
+from prunelab.models.kinds.towers import Towers
 from prunelab.models.source import locate
-from prunelab.models.towers import Towers
-from prunelab.report.items import read_items
+from prunelab.report.jobs.items import read_items
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA
 from prunelab.tasks.table import TASKS
 

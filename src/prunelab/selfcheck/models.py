@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from prunelab import api
-from prunelab.data.general import general_texts
-from prunelab.data.text import BUILT_IN_TEXT
-from prunelab.models.random_weights import random_decoder, trained_tokenizer
+from prunelab.data.text.windows import BUILT_IN_TEXT, general_texts
+from prunelab.selfcheck.random_weights import random_decoder, trained_tokenizer
 from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL
 
 DECODER = {

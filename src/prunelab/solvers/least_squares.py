@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prunelab.models.devices import converted, upload
+from prunelab.hardware.devices import converted, upload
 from prunelab.solvers.polish import damp, nearest_on_mask
 from prunelab.solvers.ridge import HeldBack, best_ridge, some_outputs
 
@@ -61,18 +61,18 @@ def _solved(gram: Tensor, cross: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.T, half, upper=True).masked_fill_(failed != 0, torch.nan)
 
 
-def fit_change(gram: Tensor, lacking: Tensor, held: HeldBack | None) -> Tensor:
+def fit_change(gram: Tensor, residual: Tensor, held: HeldBack | None) -> Tensor:
     """What to add to a weight, as (outputs, inputs). `lacking` is Xᵀ times what the output lacks. Changes `gram`."""
     gram.diagonal().add_(RIDGE * gram.diagonal().mean().clamp(min=1e-30))
     if held is not None:
-        some = some_outputs(lacking.shape[1])
+        some = some_outputs(residual.shape[1])
         rows = HeldBack(held.x, held.y[:, some])
-        gram.diagonal().add_(best_ridge(gram, lacking[:, some], rows, lambda a, b, _: _solved(a, b)))
-    return torch.linalg.solve_ex(gram, lacking).result.T
+        gram.diagonal().add_(best_ridge(gram, residual[:, some], rows, lambda a, b, _: _solved(a, b)))
+    return torch.linalg.solve_ex(gram, residual).result.T
 
 
 def sparse_ridge(
-    weight: Tensor, hessian: Tensor, lacking: Tensor, held: HeldBack, removed: Callable[[Tensor], Tensor]
+    weight: Tensor, hessian: Tensor, residual: Tensor, held: HeldBack, removed: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """The ridge for `fit_sparse`, tried on a few outputs under the mask that `removed` gives them."""
     some = some_outputs(len(weight))
@@ -82,13 +82,13 @@ def sparse_ridge(
     def change(gram: Tensor, cross: Tensor, _: Tensor) -> Tensor:
         return (nearest_on_mask(start, dense, gram, GRADIENT_STEPS, cross.T) - dense).T
 
-    return best_ridge(hessian, lacking[:, some], HeldBack(held.x, held.y[:, some]), change)
+    return best_ridge(hessian, residual[:, some], HeldBack(held.x, held.y[:, some]), change)
 
 
 def fit_sparse(
-    weight: Tensor, hessian: Tensor, lacking: Tensor, damping: float, sparsify: Callable[[Tensor], Tensor]
+    weight: Tensor, hessian: Tensor, residual: Tensor, damping: float, sparsify: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """The sparse weight nearest to one that would also add what the output lacks. `lacking` is Xᵀ times that."""
     damped = damp(hessian.clone(), damping)
-    ideal = weight + torch.cholesky_solve(lacking, torch.linalg.cholesky(damped)).T
+    ideal = weight + torch.cholesky_solve(residual, torch.linalg.cholesky(damped)).T
     return nearest_on_mask(sparsify(ideal), ideal, damped, GRADIENT_STEPS)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from prunelab.models.kernels import matmul
+from prunelab.hardware.kernels import matmul
 
 
 def polished(
@@ -22,13 +22,15 @@ def damp(hessian: Tensor, damping: float) -> Tensor:
     return hessian
 
 
-def nearest_on_mask(start: Tensor, ideal: Tensor, hessian: Tensor, steps: int, lacking: Tensor | None = None) -> Tensor:
+def nearest_on_mask(
+    start: Tensor, ideal: Tensor, hessian: Tensor, steps: int, residual: Tensor | None = None
+) -> Tensor:
     """Minimises (W − ideal) H (W − ideal)ᵀ over the non-zeros of `start`: conjugate gradients, each row its own.
 
     With `lacking`, the ideal is moved by that times H⁻¹.
     """
     kept, weight = start != 0, start.clone()
-    residual = matmul(ideal - weight, hessian).add_(0 if lacking is None else lacking) * kept
+    residual = matmul(ideal - weight, hessian).add_(0 if residual is None else residual) * kept
     direction = residual / hessian.diagonal()
     size = (residual * direction).sum(1, keepdim=True)
     for _ in range(steps):

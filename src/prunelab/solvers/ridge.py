@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prunelab.models.devices import upload
+from prunelab.hardware.devices import upload
 
 # Shares of the median variance of the inputs: a few huge activations own the mean.
 RIDGES = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from prunelab.models.kernels import matmul
+from prunelab.hardware.kernels import matmul
 from prunelab.solvers.masks import Pattern, lowest_of_group, lowest_overall, share_of
 from prunelab.solvers.sweep import BLOCK, Factor, columns_in_turn
 

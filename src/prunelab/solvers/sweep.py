@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from prunelab.errors import RunError
-from prunelab.models.kernels import matmul
+from prunelab.hardware.kernels import matmul
 
 BLOCK = 128  # columns whose errors reach all later ones in one matrix product
 MAX_DAMPING = 10.0

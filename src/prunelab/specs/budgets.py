@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from prunelab.specs.catalogue import SHRINKING_STEPS
-from prunelab.specs.values import Distinct, Limit, Listed, Size, Table, one_of, parse_share
+from prunelab.specs.values import Distinct, Limit, Listed, Size, SpecTable, one_of, parse_share
 
 BUDGETS = ("size", "flops", "speedup", "max_drop")
 # A smaller vocabulary costs a model what it knows outside the user's own text, which the search cannot see.
@@ -32,7 +32,7 @@ def parse_flops(value: Any) -> float:
     return share
 
 
-class BudgetSettings(Table):
+class BudgetSettings(SpecTable):
     size: Size | None = None
     """Budget: the most that the weights may take on disk, such as 80MB, or 70% of the original's."""
     flops: Annotated[float, BeforeValidator(parse_flops)] | None = None

@@ -19,7 +19,7 @@ from prunelab.specs.jobs import (
 )
 from prunelab.specs.probing import ServerSettings
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.steps import ChannelsSettings, DistilSpec, ZerosSettings
+from prunelab.specs.steps import ChannelsSettings, DistilSpec, UnstructuredSettings
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 
@@ -138,7 +138,7 @@ def _of_any_job(spec: Spec) -> Needs:
 
 def _of_steps(recipes: Sequence[Recipe]) -> Needs:
     steps = [step for recipe in recipes for step in recipe.steps]
-    needs = dict.fromkeys(ZerosSettings.model_fields, "a language model's weights")
+    needs = dict.fromkeys(UnstructuredSettings.model_fields, "a language model's weights")
     needs |= dict.fromkeys(ChannelsSettings.model_fields, "channels to remove")
     for step in steps:
         needs |= {key: need for key, need in step.idle().items() if key in needs}

@@ -18,12 +18,11 @@ from prunelab.specs.catalogue import (
     is_served,
     is_url,
 )
-from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings
+from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings, check_url
 from prunelab.specs.recipes import Recipe, listed_recipes
-from prunelab.specs.steps import ChannelsSettings, QuantisedType, ZerosSettings
+from prunelab.specs.steps import ChannelsSettings, QuantisedType, UnstructuredSettings
 from prunelab.specs.studies import LEAST_WINDOWS, SELECTION_PROBLEMS, StudySettings
-from prunelab.specs.urls import check_url
-from prunelab.specs.values import Count, Distinct, Listed, Name, Size, Sources, Sparsity, Table, one_of
+from prunelab.specs.values import Count, Distinct, Listed, Name, Size, Sources, Sparsity, SpecTable, one_of
 
 FORMAT = 1
 MAX_CELLS = 10_000
@@ -35,7 +34,7 @@ OTHER_ROLES = ("text", "second", "gold", "audio", "transcript", *IMAGE_ROLES)
 Role = Annotated[str, one_of("column role", *QUESTION_ROLES, *OTHER_ROLES)]
 
 
-class Job(Table):
+class Job(SpecTable):
     model: Name
     """A timm or transformers hub id, or a folder."""
     revision: Name | None = None
@@ -66,14 +65,14 @@ class Job(Table):
     """Array tasks that share the work."""
 
 
-class TableSettings(Table):
+class TableSettings(SpecTable):
     encoding: Annotated[str, AfterValidator(values.parse_encodings)] = "utf-8"
     """Encoding of your text files: one for all, or each file's own, as in notes.txt=cp1252,quiz.csv=utf-16."""
     columns: Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)] = Field({})
     """Your names for a table's columns, such as question=Frage,answer=Antwort or image=Datei,label=Art."""
 
 
-class Training(Table):
+class Training(SpecTable):
     image_size: int | None = Field(default=None, ge=8, le=4096)
     """Side of the input in pixels; the model's own by default."""
     train_size: Count | None = None
@@ -100,7 +99,7 @@ class FinetuneSpec(TableSettings, Training, Job):
     """Replace the model in --out."""
 
 
-class ImageSettings(Table):
+class ImageSettings(SpecTable):
     finetune: Training | None = None
     test_size: Count = 2000
     """Held-out images."""
@@ -153,7 +152,7 @@ class TextSettings(ReadingSettings):
     """Questions whose dense answers calibrate method auto, or --calibration answers."""
 
 
-class RecipeSettings(ZerosSettings, TextSettings):
+class RecipeSettings(UnstructuredSettings, TextSettings):
     """The steps of `prune` or `probe`: listed, or as flat keys, which specs/sugar.py turns into steps."""
 
     distil_epochs: int = Field(0, ge=0, le=1000)
@@ -165,7 +164,7 @@ class RecipeSettings(ZerosSettings, TextSettings):
 
     def _refuse_flat_keys(self) -> None:
         flat = {"method", "structure", "unit", "distil_epochs", "distil_samples"}
-        flat |= {*ZerosSettings.model_fields, *ChannelsSettings.model_fields}
+        flat |= {*UnstructuredSettings.model_fields, *ChannelsSettings.model_fields}
         if given := list(self.model_dump(include=flat, exclude_defaults=True)):
             raise SpecError(dict.fromkeys(given, "with [[steps]], each step has its own settings. Move it into one."))
 

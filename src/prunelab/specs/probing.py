@@ -2,13 +2,16 @@
 
 from string import Formatter
 from typing import Annotated, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
-from prunelab.specs.values import Count, Limit, Share, Table, one_of
+from prunelab.specs.values import Count, Limit, Share, SpecTable, one_of
+
+KEY_VARIABLE = "PRUNELAB_API_KEY"  # no other key is sent, since any URL may be given
 
 
-class Prompts(Table):
+class Prompts(SpecTable):
     """How a question is put. The passage comes first, so that the questions on it share its tokens."""
 
     instruction: str = "Read the passage and answer the question with a few words from it."
@@ -36,7 +39,7 @@ class Prompts(Table):
         return self
 
 
-class AskingSettings(Table):
+class AskingSettings(SpecTable):
     """All that decides what a model answers to a set of questions, but for the seed and the wording."""
 
     batch_size: Count | None = None
@@ -55,7 +58,7 @@ class AskingSettings(Table):
     """An option's log-likelihood: mean per token, or sum."""
 
 
-class ServerSettings(Table):
+class ServerSettings(SpecTable):
     """For a GGUF file or a URL. They change no answer."""
 
     concurrency: int = Field(4, ge=1, le=256)
@@ -66,7 +69,7 @@ class ServerSettings(Table):
     """Further tries of a request that failed or timed out."""
 
 
-class GateSettings(Table):
+class GateSettings(SpecTable):
     max_dissociation: Limit | None = None
     """Exit with 3 unless at most this share of the known answers is shown to be still picked but no longer said."""
     max_open_drop: Limit | None = None
@@ -83,3 +86,20 @@ class GateSettings(Table):
     @property
     def gates_prompts(self) -> bool:
         return self.max_kl is not None or self.min_same_top is not None
+
+
+def check_url(url: str) -> None:
+    """A URL is stored with the run, so it must hold no secret. The messages repeat none of it."""
+    remedy = f"Leave it out, and put the server's key in the environment variable {KEY_VARIABLE}."
+    address = url.partition("#")[0]
+    if "?" in address:
+        raise ValueError(f"A server's URL must not hold a query string (?...), since it is saved with runs. {remedy}")
+    if "@" in address.partition("//")[2].partition("/")[0]:
+        raise ValueError(f"A server's URL must not hold a user or password, since it is saved with runs. {remedy}")
+    try:
+        parts = urlsplit(address)
+        is_valid = bool(parts.hostname) and parts.port != 0 and address.isprintable() and " " not in address
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise ValueError("A server's URL needs a valid host and port, as in http://localhost:8000/v1.")

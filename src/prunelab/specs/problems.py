@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pydantic import ValidationError
 
 from prunelab.errors import SpecError, unknown_name
-from prunelab.specs.values import Table
+from prunelab.specs.values import SpecTable
 
 
-def problems_of(error: ValidationError, table: type[Table], inner: Mapping[str, type[Table]]) -> dict[str, str]:
+def problems_of(error: ValidationError, table: type[SpecTable], inner: Mapping[str, type[SpecTable]]) -> dict[str, str]:
     """`inner` has the tables that stand under `table`'s keys."""
     problems: dict[str, str] = {}
     for each in error.errors():

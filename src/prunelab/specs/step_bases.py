@@ -6,11 +6,12 @@ from pydantic import Field, model_validator
 
 from prunelab.errors import SpecError
 from prunelab.specs.catalogue import METHODS
-from prunelab.specs.values import Count, Listed, Name, Sparsity, Table
+from prunelab.specs.values import Count, Listed, Name, Sparsity, SpecTable
 
 
-class StepSpec(Table):
-    name: ClassVar[str]  # also that of its module in prunelab.steps
+class StepSpec(SpecTable):
+    name: ClassVar[str]
+    implementation: ClassVar[str]  # "module:class". It is imported on demand, so that a spec loads without torch.
     structure: ClassVar[str | None] = None  # what it removes
 
     calibration: Name | None = None

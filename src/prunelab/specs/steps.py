@@ -17,7 +17,7 @@ from prunelab.specs.catalogue import (
     format_of_type,
 )
 from prunelab.specs.step_bases import PlannedSpec, PruningSpec, StepSpec
-from prunelab.specs.values import Count, Limit, Listed, Name, Share, Size, Sparsity, Table, kept_of_each, one_of
+from prunelab.specs.values import Count, Limit, Listed, Name, Share, Size, Sparsity, SpecTable, kept_of_each, one_of
 
 POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
@@ -31,7 +31,7 @@ def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:
         raise SpecError({"step": problem})
 
 
-class SearchSettings(Table):
+class SearchSettings(SpecTable):
     population: int = Field(10, ge=4, le=10_000)
     """Candidates ("beetles") in each step of a search."""
     iterations: int = Field(10, ge=1, le=100_000)
@@ -53,6 +53,7 @@ class ChannelsSettings(SearchSettings):
 
 class ChannelsSpec(ChannelsSettings, PlannedSpec):
     name = "channels"
+    implementation = "prunelab.steps.structured.channels:ChannelsStep"
     structure = "channels"
 
     method: Annotated[str, one_of("method", *CHANNEL_METHODS)] = "reconstruct"
@@ -132,6 +133,7 @@ class RepairedSpec(RemovalSpec):
 
 class HeadsSpec(RepairedSpec, PlannedSpec):
     name = "heads"
+    implementation = "prunelab.steps.structured.heads:heads_step"
     structure = "heads"
 
     method: Annotated[str, one_of("method", *METHODS["heads"])] = "reconstruct"
@@ -156,6 +158,7 @@ class HeadsSpec(RepairedSpec, PlannedSpec):
 
 class BlocksSpec(RepairedSpec, PlannedSpec):
     name = "blocks"
+    implementation = "prunelab.steps.structured.blocks:BlocksStep"
     structure = "blocks"
 
     method: Annotated[str, one_of("method", *METHODS["blocks"])] = "reconstruct"
@@ -171,6 +174,7 @@ class BlocksSpec(RepairedSpec, PlannedSpec):
 
 class ExpertsSpec(RepairedSpec):
     name = "experts"
+    implementation = "prunelab.steps.structured.experts:ExpertsStep"
     structure = "experts"
 
     method: Annotated[str, one_of("method", *METHODS["experts"])] = "reconstruct"
@@ -178,6 +182,7 @@ class ExpertsSpec(RepairedSpec):
 
 class VocabularySpec(RemovalSpec):
     name = "vocabulary"
+    implementation = "prunelab.steps.vocabulary:VocabularyStep"
     structure = "vocabulary"
 
     method: Annotated[str, one_of("method", *METHODS["vocabulary"])] = "frequency"
@@ -185,6 +190,7 @@ class VocabularySpec(RemovalSpec):
 
 class TokensSpec(RemovalSpec, PlannedSpec):
     name = "tokens"
+    implementation = "prunelab.steps.tokens:TokensStep"
     structure = "tokens"
 
     method: Annotated[str, one_of("method", *METHODS["tokens"])] = "merge"
@@ -194,7 +200,7 @@ class TokensSpec(RemovalSpec, PlannedSpec):
         return not self.keep
 
 
-class ZerosSettings(Table):
+class UnstructuredSettings(SpecTable):
     pattern: Annotated[str, BeforeValidator(values.parse_pattern)] = "unstructured"
     """unstructured, or N:M to keep N of each M weights."""
     allocation: Annotated[str, one_of("allocation", "uniform", "owl", "search")] = "uniform"
@@ -228,8 +234,9 @@ class ZerosSettings(Table):
         return [round(implied, 10)]
 
 
-class ZerosSpec(ZerosSettings, PruningSpec):
+class UnstructuredSpec(UnstructuredSettings, PruningSpec):
     name = "zeros"
+    implementation = "prunelab.steps.unstructured:UnstructuredStep"
     structure = "weights"
 
     method: Annotated[str, one_of("method", *WEIGHT_METHODS)] = "sparsegpt"
@@ -278,6 +285,7 @@ class ZerosSpec(ZerosSettings, PruningSpec):
 
 class DistilSpec(StepSpec):
     name = "distil"
+    implementation = "prunelab.steps.distil:DistilStep"
 
     epochs: int = Field(2, ge=1, le=1000)
     """Passes of gradient descent, at most."""
@@ -295,6 +303,7 @@ class DistilSpec(StepSpec):
 
 class QuantiseSpec(StepSpec):
     name = "quantise"
+    implementation = "prunelab.steps.quantise:QuantiseStep"
 
     type: QuantisedType | None = None
     """In the runtime's own name, such as Q4_0, W4A16 or int8."""
@@ -360,7 +369,7 @@ STEPS: dict[str, type[StepSpec]] = {
         VocabularySpec,
         ExpertsSpec,
         TokensSpec,
-        ZerosSpec,
+        UnstructuredSpec,
         DistilSpec,
         QuantiseSpec,
     )

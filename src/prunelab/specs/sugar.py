@@ -13,7 +13,7 @@ from prunelab.specs.jobs import ProbeSpec, PruneSpec
 from prunelab.specs.problems import problems_of
 from prunelab.specs.recipes import Recipe, check_order, refuse_idle
 from prunelab.specs.step_bases import PruningSpec, StepSpec
-from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, ZerosSettings, ZerosSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, UnstructuredSettings, UnstructuredSpec
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 
 DISTIL_FACTOR = 8  # times the calibration's images or texts
@@ -133,8 +133,8 @@ def _is_pruned_by(rules: TaskRules) -> str:
 
 
 def _zeros(spec: PruneSpec | ProbeSpec, method: str, sparsity: float) -> Recipe:
-    settings = spec.model_dump(include=set(ZerosSettings.model_fields))
-    return _distilled(ZerosSpec(method=method, sparsity=sparsity, **settings), spec)
+    settings = spec.model_dump(include=set(UnstructuredSettings.model_fields))
+    return _distilled(UnstructuredSpec(method=method, sparsity=sparsity, **settings), spec)
 
 
 def _distilled(step: StepSpec, spec: PruneSpec | ProbeSpec) -> Recipe:

@@ -15,7 +15,7 @@ LEAST_BARE_BYTES = 10_000  # a smaller number without a unit is more likely mega
 MOST_BARE_LIMIT = 0.2  # a larger limit on loss without a percent sign more likely counts percentage points
 
 
-class Table(BaseModel):
+class SpecTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 

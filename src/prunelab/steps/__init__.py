@@ -1,1 +1,1 @@
-"""The steps that edit a model. Each is a module named in `specs.steps.STEPS`, whose `STEP` is its class."""
+"""The steps that edit a model. Each step's spec, in `specs.steps.STEPS`, names the class that implements it."""

@@ -9,23 +9,23 @@ import torch
 from torch import nn
 
 from prunelab.calibration.batches import Calibration
-from prunelab.calibration.streams import Pass
+from prunelab.calibration.memory import Footprint
+from prunelab.calibration.streams import CalibrationPass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
-from prunelab.models.cuts import Group
-from prunelab.models.language import LanguageModel
-from prunelab.models.matrices import find_matrices
-from prunelab.models.memory import Footprint
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import StepResult
 from prunelab.specs.recipes import table_of
 from prunelab.specs.step_bases import PlannedSpec, StepSpec
+from prunelab.structure.cuts import Group
+from prunelab.structure.matrices import find_matrices
 
 AnySpec = TypeVar("AnySpec", bound=StepSpec)
 
 
 @dataclass(frozen=True)
-class Inputs:
+class StepInputs:
     calibration: Callable[[], Calibration]  # read when first needed
     device: torch.device
     precision: torch.dtype = torch.float32  # of the export, which new weights are rounded to
@@ -38,12 +38,12 @@ class Inputs:
     shared: Checkpoints = NOT_KEPT  # for what it learns of the dense model, which other recipes may use too
     together: Sequence[PlannedSpec] = ()  # the recipe's steps that are cut in one pass
 
-    def through(self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()) -> Pass:
+    def through(self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()) -> CalibrationPass:
         """The calibration on its way through the model's blocks; by default in batches that suit a backward pass."""
         calibration = self.calibration()
         size = batch_size or calibration.gradient_batch_size
         blocks = blocks or list(model.blocks.values())
-        return Pass(
+        return CalibrationPass(
             model, blocks, calibration.plain(size), self.device, self.progress.check_stop, calibration.emphasis()
         )
 
@@ -60,7 +60,7 @@ class Scope:
 @dataclass
 class Step(ABC, Generic[AnySpec]):
     spec: AnySpec
-    inputs: Inputs
+    inputs: StepInputs
 
     @abstractmethod
     def check(self, model: Model, earlier: set[str]) -> Scope:

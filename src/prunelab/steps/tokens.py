@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
+from prunelab.evaluate.divergence import distance
+from prunelab.hardware.devices import is_out_of_memory
 from prunelab.models.base import Model
-from prunelab.models.devices import is_out_of_memory
-from prunelab.models.fidelity import distance
-from prunelab.models.merging import set_merging
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import TokensSpec
 from prunelab.steps.base import Scope, Step
+from prunelab.structure.tokens import set_merging
 
 TILTS = (0.0, 1.5, 3.0, 6.0, -1.5)  # the last block's rate of merging is e to this power times the first's
 TRIED_ON = 256  # images
@@ -44,7 +44,7 @@ def share_gone(counts: list[int], patches: int) -> float:
     return float(np.cumsum([0, *counts[:-1]]).mean() / patches)
 
 
-class Tokens(Step[TokensSpec]):
+class TokensStep(Step[TokensSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         blocks, (patches, prefix), sparsity = model.image_blocks, token_counts(model), self.spec.sparsity or 0
         seen = [patches, *self.spec.keep]
@@ -104,9 +104,6 @@ class Tokens(Step[TokensSpec]):
             return min(tried, key=lambda counts: float(distance(model.output, whole, outputs(counts)).mean()))
 
         return inputs.checkpoints.remembered("merges", list[int], best)
-
-
-STEP = Tokens
 
 
 def _refusal(model: Model) -> InputError:

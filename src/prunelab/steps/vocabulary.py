@@ -11,20 +11,20 @@ from torch.nn import functional
 
 from prunelab.calibration.batches import Calibration
 from prunelab.calibration.streams import can_replay, outputs_of
-from prunelab.data.general import general_texts
+from prunelab.data.text.windows import general_texts
 from prunelab.errors import InputError
 from prunelab.exports.tokenizer import named_ids, renumbered, stale_files
 from prunelab.files import Json
+from prunelab.hardware.devices import is_out_of_memory, upload
 from prunelab.models.base import Model, ReadsText
 from prunelab.models.configs import Edits, Key, settings_named
-from prunelab.models.cuts import Changes, install, installed
-from prunelab.models.devices import is_out_of_memory, upload
-from prunelab.models.language import LanguageModel
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.spelling import Spelling
-from prunelab.models.vocabulary import Vocabulary
+from prunelab.models.tokenizer.vocabulary import Vocabulary
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import VocabularySpec
 from prunelab.steps.base import Scope, Step
+from prunelab.structure.cuts import Changes, install, installed
 
 SIZE_KEY = re.compile("^vocab_size(_per_layer_input)?$")
 OTHER_TOWER = re.compile("vision|audio|vq")
@@ -34,7 +34,7 @@ ANSWER_WEIGHT = 16.0
 HELD_BACK = 10  # the growth in tokens is measured on the last of this many parts of the text
 
 
-class CutVocabulary(Step[VocabularySpec]):
+class VocabularyStep(Step[VocabularySpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         assert isinstance(model, ReadsText)
         model.require_token_head("step vocabulary")
@@ -122,9 +122,6 @@ class CutVocabulary(Step[VocabularySpec]):
             total[: logits.shape[-1]] += (weights @ logits[0].float().softmax(-1)).cpu()
         inputs.shared.save_tensors(name, {"shares": total.div_(total.sum().clamp(min=1e-30))})
         return total
-
-
-STEP = CutVocabulary
 
 
 def removable_share(model: ReadsText) -> float:

@@ -19,7 +19,8 @@ from prunelab.features.fusion import (
 )
 from prunelab.features.kappa import measure_kappa
 from prunelab.files import seed_from
-from prunelab.results.bits import pack
+from prunelab.optimizers import DungBeetles, RandomSearch
+from prunelab.results.base import pack
 from prunelab.results.prune import Correct
 from prunelab.results.study import (
     DenseCell,
@@ -29,7 +30,6 @@ from prunelab.results.study import (
     MeasuredSelection,
     ScorerCell,
 )
-from prunelab.search.optimizers import DungBeetles, RandomSearch
 from prunelab.specs.studies import FusionSettings
 from prunelab.study.problems.base import Problem
 from prunelab.study.search import ProxySearch

@@ -12,12 +12,12 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prunelab.features.fusion import Selection, kept_masks
-from prunelab.models.image import ImageModel
-from prunelab.results.bits import unpack
+from prunelab.models.kinds.image import ImageModel
+from prunelab.results.base import unpack
 from prunelab.results.study import Eigenvectors, MaskDetail, SpectrumCell, TaylorTerms
-from prunelab.steps.channels.scorers import gated
-from prunelab.tasks.evaluator import Images
+from prunelab.steps.structured.scorers import gated
 from prunelab.tasks.image import ImageTask
+from prunelab.tasks.image_evaluator import Images
 
 T = TypeVar("T")
 EIGENVALUES = 5

@@ -7,7 +7,7 @@ import numpy as np
 
 from prunelab.features.fusion import Selection, selection_hash
 from prunelab.results.base import Result
-from prunelab.tasks.evaluator import PerExample, Scorer
+from prunelab.tasks.image_evaluator import PerExample, Scorer
 
 # A candidate is dropped when it trails the leader by this many standard errors of the paired difference.
 DROP_AT = 1.0

@@ -9,8 +9,8 @@ import numpy as np
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.features.fusion import Selection
+from prunelab.optimizers import RandomSearch
 from prunelab.results.base import Result
-from prunelab.search.optimizers import RandomSearch
 from prunelab.study.problems.base import Problem
 from prunelab.study.race import Race, RaceState
 

@@ -9,10 +9,10 @@ import torch
 
 from prunelab.calibration.batches import Calibration
 from prunelab.files import Json
+from prunelab.hardware.devices import retry_on_oom
+from prunelab.hardware.timing import Timing
 from prunelab.models.base import Model
-from prunelab.models.devices import halving
 from prunelab.models.inputs import Input
-from prunelab.models.latency import Timing
 from prunelab.models.source import Source
 from prunelab.models.stored import weights_dtype
 from prunelab.progress import Progress
@@ -89,7 +89,7 @@ class Batching:
             self.batch_size = size
             return work(size)
 
-        return halving(remembering, self.batch_size, self.workspace.progress.note, MEMORY_REMEDY)
+        return retry_on_oom(remembering, self.batch_size, self.workspace.progress.note, MEMORY_REMEDY)
 
 
 class Task(ABC):
@@ -114,11 +114,11 @@ class Task(ABC):
         """The model without its weights, and the fields of its `Inspection` that depend on its kind."""
 
     @abstractmethod
-    def dense(self) -> Model:
+    def original(self) -> Model:
         """The model that stays in the worker's cache, and must not be changed."""
 
     @abstractmethod
-    def own(self) -> Model:
+    def editable_copy(self) -> Model:
         """The dense model, to change."""
 
     @abstractmethod

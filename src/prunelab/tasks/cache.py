@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from prunelab.models.devices import release_memory
+from prunelab.hardware.devices import release_memory
 
 T = TypeVar("T")
 

@@ -16,20 +16,8 @@ from torch.nn import functional
 
 from prunelab.calibration.batches import Calibration
 from prunelab.errors import RunError
-from prunelab.files import Json
-from prunelab.models import fidelity
-from prunelab.models.base import Model
-from prunelab.models.inputs import Input, example_count, same_shapes, stacked
-from prunelab.models.latency import flops, time_in_turns
-from prunelab.models.layers import parameter_count
-from prunelab.results.bits import pack
-from prunelab.results.harm import ClassDrop
-from prunelab.results.prune import ERROR_RATES, MEASURES, Correct, Measurement
-from prunelab.specs.recipes import Recipe
-from prunelab.stats import rate, resampled_effect, statistic_interval
-from prunelab.tasks.base import Batching, Outcome, Task, latency_figures, unit_counts
-from prunelab.tasks.evaluator import NOT_FINITE
-from prunelab.tasks.scores import (
+from prunelab.evaluate import divergence
+from prunelab.evaluate.scores import (
     Score,
     agreement_score,
     as_difference,
@@ -40,6 +28,19 @@ from prunelab.tasks.scores import (
     paired_score,
     untested_classes,
 )
+from prunelab.files import Json
+from prunelab.hardware.timing import time_in_turns
+from prunelab.models.base import Model
+from prunelab.models.inputs import Input, example_count, same_shapes, stacked
+from prunelab.results.base import pack
+from prunelab.results.harm import ClassDrop
+from prunelab.results.prune import ERROR_RATES, MEASURES, Correct, Measurement
+from prunelab.specs.recipes import Recipe
+from prunelab.stats import rate, resampled_effect, statistic_interval
+from prunelab.structure.flops import flops
+from prunelab.structure.layers import parameter_count
+from prunelab.tasks.base import Batching, Outcome, Task, latency_figures, unit_counts
+from prunelab.tasks.image_evaluator import NOT_FINITE
 
 TIMED_EXAMPLES = 32
 UNRELATED_CHRF = 0.15  # Any two texts in one language share about this much.
@@ -71,10 +72,10 @@ class ComparedTask(Batching, Task):
     noun: str  # for its examples
     _latest: tuple[weakref.ref[Model], Judged] | None = None
 
-    def dense(self) -> Any:
+    def original(self) -> Any:
         return self.model
 
-    def own(self) -> Any:
+    def editable_copy(self) -> Any:
         return self.model.copy()
 
     @abstractmethod
@@ -149,12 +150,12 @@ class ComparedTask(Batching, Task):
     def agreements(self, dense: Any, pruned: Any) -> tuple[str, np.ndarray]:
         """The measure's name, and values for the examples whose mean it is."""
         if self.model.output == "classes":
-            return "same class", fidelity.agreement("classes", dense, pruned).numpy()
+            return "same class", divergence.agreement("classes", dense, pruned).numpy()
         if dense.shape[1] == 1:
             before, after = (functional.normalize(each[:, 0] - each.mean(), dim=0) for each in (dense, pruned))
             gaps = (before - after).square() + (2 - before.square().sum() - after.square().sum()) / len(dense)
             return "correlation", (1 - len(dense) * gaps / 2).numpy()
-        return "cosine", fidelity.agreement("vector", dense, pruned).numpy()
+        return "cosine", divergence.agreement("vector", dense, pruned).numpy()
 
     def agreement_clusters(self) -> list[object] | None:
         """Return a key for each value of `agreements`, if some of them repeat one input."""
@@ -164,7 +165,7 @@ class ComparedTask(Batching, Task):
         name, values = self.agreements(dense, pruned)
         figures = {"agreement": float(values.mean()), "agreement_of": name}
         if name == "same class":
-            figures["kl"] = max(0.0, float(fidelity.distance("classes", dense, pruned).mean()))
+            figures["kl"] = max(0.0, float(divergence.distance("classes", dense, pruned).mean()))
         return figures
 
     def _measure(self, model: Model, judged: Judged, recipe: Recipe) -> Measurement:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.data.images import ImageData, Split
-from prunelab.data.readable import Readability
-from prunelab.data.roles import training_images, training_record
+from prunelab.data.images.loading import ImageData, Split
+from prunelab.data.images.readable import Readability
 from prunelab.errors import InputError
+from prunelab.evaluate.image_splits import training_images, training_record
 from prunelab.files import Json
-from prunelab.models.classifier_head import with_head
-from prunelab.models.devices import dtype_name, halving
-from prunelab.models.image import ImageModel, load_image_model, new_digits_vit
+from prunelab.hardware.devices import dtype_name, retry_on_oom
+from prunelab.models.kinds.classifier_head import with_head
+from prunelab.models.kinds.image import ImageModel, load_image_model, new_digits_vit
 from prunelab.models.source import Source
 from prunelab.models.training import Batches, train
 from prunelab.progress import Progress
@@ -22,7 +22,7 @@ from prunelab.results.base import Rate
 from prunelab.specs.jobs import Training
 from prunelab.stats import rate
 from prunelab.tasks.base import Workspace
-from prunelab.tasks.evaluator import judge
+from prunelab.tasks.image_evaluator import judge
 
 MEMORY_REMEDY = "Use a smaller --image-size or model."
 
@@ -66,7 +66,7 @@ def fit(
             progress.stage("Fine-tuning", step, steps)
         return model
 
-    model = halving(attempt, settings.batch_size, progress.note, MEMORY_REMEDY)
+    model = retry_on_oom(attempt, settings.batch_size, progress.note, MEMORY_REMEDY)
     return model, training_record(data, images, source.record.get("training") if source else None)
 
 
@@ -80,4 +80,4 @@ def accuracy_of(model: ImageModel, images: Split, batch_size: int, progress: Pro
             right += int(judge(model.logits(pixels), labels).correct.sum())
         return rate(right, len(images))
 
-    return halving(attempt, batch_size, progress.note, MEMORY_REMEDY)
+    return retry_on_oom(attempt, batch_size, progress.note, MEMORY_REMEDY)

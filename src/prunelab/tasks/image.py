@@ -10,17 +10,16 @@ from PIL.Image import Image
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.images import ImageData, Split, load_images
-from prunelab.data.pixels import short_name
-from prunelab.data.roles import assign_roles
+from prunelab.data.images.loading import ImageData, Split, load_images
+from prunelab.data.images.pixels import short_name
 from prunelab.errors import InputError
+from prunelab.evaluate.image_splits import assign_roles
 from prunelab.files import Json, digest
+from prunelab.hardware.devices import dtype_name, pick_dtype, storage_for
 from prunelab.models.base import Model
-from prunelab.models.classes import CHECKED_EXAMPLES, checked_pairing, match_classes
-from prunelab.models.devices import dtype_name, pick_dtype, storage_for
-from prunelab.models.image import ImageModel, load_backbone, load_image_model, new_digits_vit
 from prunelab.models.inputs import Input
-from prunelab.models.latency import flops
+from prunelab.models.kinds.class_mapping import CHECKED_EXAMPLES, checked_pairing, match_classes
+from prunelab.models.kinds.image import ImageModel, load_backbone, load_image_model, new_digits_vit
 from prunelab.models.source import Source
 from prunelab.progress import Progress
 from prunelab.results.prune import Measurement
@@ -29,9 +28,10 @@ from prunelab.specs.jobs import PruneSpec, RecipeSettings, StudySpec, TableSetti
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
+from prunelab.structure.flops import flops
 from prunelab.tasks.base import Outcome, Workspace
 from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, Judged, Shown
-from prunelab.tasks.evaluator import Images, judge
+from prunelab.tasks.image_evaluator import Images, judge
 from prunelab.tasks.inspection import image_facts
 
 DECODE_BATCH = 256

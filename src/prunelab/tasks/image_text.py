@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.images import Split
-from prunelab.data.roles import assign_roles
-from prunelab.data.text import BUILT_IN_TEXT
-from prunelab.models.image_text import ImageTextModel
+from prunelab.data.images.loading import Split
+from prunelab.data.text.windows import BUILT_IN_TEXT
+from prunelab.evaluate.image_splits import assign_roles
 from prunelab.models.inputs import Input
+from prunelab.models.kinds.image_text import ImageTextModel
 from prunelab.specs.jobs import IMAGE_ROLES
 from prunelab.specs.sugar import calibration_size
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.compared import TIMED_EXAMPLES, Judged, Shown
-from prunelab.tasks.evaluator import judge
 from prunelab.tasks.image import class_names, decoded, image_data, shown_image
+from prunelab.tasks.image_evaluator import judge
 from prunelab.tasks.towers import TowersTask
 
 PROMPT = "a photo of a {}."

@@ -4,18 +4,18 @@ from collections import Counter
 from typing import Any
 
 from prunelab.calibration.batches import windows_a_batch
+from prunelab.calibration.memory import Footprint
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.base import Model
-from prunelab.models.channels import ChannelGroup
-from prunelab.models.image import ImageModel
-from prunelab.models.language import LanguageModel, window_for
-from prunelab.models.layers import any_index, is_layer, parameter_bytes, parameter_count, weight_of
-from prunelab.models.matrices import find_matrices
-from prunelab.models.memory import Footprint
+from prunelab.models.kinds.image import ImageModel
+from prunelab.models.kinds.language import LanguageModel, window_for
 from prunelab.specs.jobs import RecipeSettings
 from prunelab.specs.tasks import TaskRules
 from prunelab.specs.values import kept_of_each
+from prunelab.structure.channels import ChannelGroup
+from prunelab.structure.layers import any_index, is_layer, parameter_bytes, parameter_count, weight_of
+from prunelab.structure.matrices import find_matrices
 
 
 def _channel_parameters(groups: list[ChannelGroup]) -> int:

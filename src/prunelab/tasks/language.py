@@ -9,25 +9,27 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.calibration.batches import Calibration, windows_a_batch
-from prunelab.data.text import WantedText, calibration_text, counted_text, perplexity_text, token_windows
+from prunelab.data.text.windows import WantedText, calibration_text, counted_text, perplexity_text, token_windows
 from prunelab.errors import InputError
 from prunelab.files import Json, digest
-from prunelab.models import language, latency
+from prunelab.hardware import timing
+from prunelab.hardware.devices import HOST, dtype_name, is_out_of_memory, pick_dtype, release_memory
 from prunelab.models.base import Model
-from prunelab.models.devices import HOST, dtype_name, is_out_of_memory, pick_dtype, release_memory
-from prunelab.models.kinds import kind_of
-from prunelab.models.language import LanguageModel
-from prunelab.models.layers import parameter_count
+from prunelab.models.kinds import language
+from prunelab.models.kinds.detection import kind_of
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.loading import completed
-from prunelab.models.matrices import find_matrices
 from prunelab.models.placement import fits_on, is_spread, visiting
 from prunelab.models.source import Source
 from prunelab.results.prune import Measurement
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, RecipeSettings
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.steps import ZerosSpec
+from prunelab.specs.steps import UnstructuredSpec
 from prunelab.specs.tasks import TASK_RULES
+from prunelab.structure.flops import flops, has_sparse_kernels, semi_structured
+from prunelab.structure.layers import parameter_count
+from prunelab.structure.matrices import find_matrices
 from prunelab.tasks.base import Outcome, Workspace, latency_figures, unit_counts
 from prunelab.tasks.inspection import language_facts
 from prunelab.tasks.own_answers import AnsweringTask
@@ -99,7 +101,7 @@ class LanguageTask(AnsweringTask):
     def cached(self) -> LanguageModel:
         return self.workspace.cache.get("model", (*self.identity, self.workspace.device), self._load)
 
-    def dense(self) -> LanguageModel:
+    def original(self) -> LanguageModel:
         """On the host, where steps take it."""
         if getattr(self.config, "quantization_config", None):
             raise InputError(f"{self.spec.model} is quantised. Prune its full-precision original.")
@@ -111,8 +113,8 @@ class LanguageTask(AnsweringTask):
         model.source = self.source  # the cached model may have come from a copy of these files
         return model
 
-    def own(self) -> LanguageModel:
-        model = self.dense()
+    def editable_copy(self) -> LanguageModel:
+        model = self.original()
         self.workspace.cache.forget("model")
         return model
 
@@ -171,7 +173,7 @@ class LanguageTask(AnsweringTask):
         return self._windows(text) if (text := perplexity_text(self.spec)) else None
 
     def measure_dense(self, recipe: Recipe) -> Measurement:
-        return self._measure("dense", self.dense(), recipe)
+        return self._measure("dense", self.original(), recipe)
 
     def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
         measured, summary = self._measure("pruned", pruned, recipe), ""
@@ -188,12 +190,12 @@ class LanguageTask(AnsweringTask):
         )
 
     def _latency_tokens(self, model: Model) -> Tensor:
-        count = min(latency.LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
+        count = min(timing.LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
         return torch.arange(count)[None] % (len(model.spelling.kept) if model.spelling else len(self.tokenizer))
 
     def flops(self, model: Model) -> int:
         tokens = self._latency_tokens(model)[:, :64]
-        return latency.flops(model.module, lambda: model.logits(tokens)) // tokens.numel()
+        return flops(model.module, lambda: model.logits(tokens)) // tokens.numel()
 
     def _measure(self, name: str, model: Model, recipe: Recipe) -> Measurement:
         tokens, text = self._latency_tokens(model), self._perplexity_text
@@ -216,25 +218,25 @@ class LanguageTask(AnsweringTask):
         figures |= latency_figures(None if recipe.quantising else self._latency(name, model))
         return Measurement(parameters=count, bytes=self.bytes_of(model), **figures)
 
-    def _latency(self, name: str, model: Model) -> latency.Timing | None:
+    def _latency(self, name: str, model: Model) -> timing.Timing | None:
         device, progress, tokens = self.workspace.device, self.workspace.progress, self._latency_tokens(model)
         if fits_on(model.module, device):
             progress.stage(f"Latency, {name}")
             with suppress(torch.OutOfMemoryError), visiting(model.module, device):
-                return latency.time_alone(model.module, lambda: model.logits(tokens), device)
+                return timing.time_alone(model.module, lambda: model.logits(tokens), device)
         progress.note(f"The {name} model does not fit {device} whole, so it was not timed.")
         return None
 
     def _sparse_kernel_latency(self, model: Model, recipe: Recipe) -> float | None:
         device, tokens = self.workspace.device, self._latency_tokens(model)
-        steps = [step for step in recipe.steps if isinstance(step, ZerosSpec) and step.pattern == "2:4"]
-        if not steps or not latency.has_sparse_kernels(device, self.dtype) or not fits_on(model.module, device):
+        steps = [step for step in recipe.steps if isinstance(step, UnstructuredSpec) and step.pattern == "2:4"]
+        if not steps or not has_sparse_kernels(device, self.dtype) or not fits_on(model.module, device):
             return None
         matrices = [each for step in steps for each in find_matrices(model.module, step.include, step.skip, 4).matrices]
         layers = list(dict.fromkeys(each.owner for each in matrices if isinstance(each.owner, nn.Linear)))
         try:
-            with visiting(model.module, device), latency.semi_structured(layers):
-                return latency.time_alone(model.module, lambda: model.logits(tokens), device).milliseconds
+            with visiting(model.module, device), semi_structured(layers):
+                return timing.time_alone(model.module, lambda: model.logits(tokens), device).milliseconds
         except (RuntimeError, NotImplementedError) as error:
             cause = str(error).partition("\n")[0]
             self.workspace.progress.note(f"torch's 2:4 kernels cannot run this model, so they were not timed: {cause}")

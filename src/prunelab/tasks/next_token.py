@@ -8,18 +8,18 @@ from torch import Tensor
 
 from prunelab.calibration.batches import Calibration, windows_a_batch
 from prunelab.data.overlap import copies_notes, distinct
-from prunelab.data.text import study_text
+from prunelab.data.text.windows import study_text
 from prunelab.errors import InputError
 from prunelab.files import digest, seed_from
-from prunelab.models import language
+from prunelab.hardware.devices import dtype_name, pick_dtype
 from prunelab.models.base import Model
-from prunelab.models.devices import dtype_name, pick_dtype
+from prunelab.models.kinds import language
 from prunelab.models.placement import place
 from prunelab.models.source import Source
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import LEAST_WINDOWS
 from prunelab.tasks.base import Batching, Workspace
-from prunelab.tasks.evaluator import PerExample, judge
+from prunelab.tasks.image_evaluator import PerExample, judge
 
 
 @dataclass(frozen=True)

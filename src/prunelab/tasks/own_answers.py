@@ -11,14 +11,14 @@ import torch
 from prunelab.calibration import answers, replies
 from prunelab.calibration.batches import Calibration
 from prunelab.data.overlap import HeldOutTexts, copies_notes, distinct, normalised, phrase_marks
-from prunelab.data.probe import ProbeData
-from prunelab.data.prompts import Prompt
-from prunelab.data.questions import Question
-from prunelab.data.text import HUB_SETS
+from prunelab.data.questions.probe import ProbeData
+from prunelab.data.questions.prompts import Prompt
+from prunelab.data.questions.reading import Question
+from prunelab.data.text.windows import HUB_SETS
 from prunelab.errors import InputError
 from prunelab.files import digest
-from prunelab.models.devices import dtype_name, halving
-from prunelab.models.language import LanguageModel
+from prunelab.hardware.devices import dtype_name, retry_on_oom
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place
 from prunelab.models.source import Source
 from prunelab.probe.backends.base import Completion
@@ -120,7 +120,9 @@ class AnsweringTask(Task):
             return questions.answers_of(self.answering(self.cached()), size, workspace.progress)
 
         def compute() -> OwnAnswers:
-            return OwnAnswers(detail=halving(answer, ANSWERS_BATCH, workspace.progress.note, "Use a smaller --window."))
+            return OwnAnswers(
+                detail=retry_on_oom(answer, ANSWERS_BATCH, workspace.progress.note, "Use a smaller --window.")
+            )
 
         identity = [self.identity, "answers", questions.budget, questions.prompts]
         found = workspace.remembered("the dense model's answers", identity, OwnAnswers, compute)
@@ -164,7 +166,7 @@ class AnsweringTask(Task):
         def attempt(size: int) -> list[Completion]:
             return replies.replies_of(self.answering(model), prompts, prompter, self.reply_budget, size, progress)
 
-        return halving(attempt, ANSWERS_BATCH, progress.note, "Use shorter prompts.")
+        return retry_on_oom(attempt, ANSWERS_BATCH, progress.note, "Use shorter prompts.")
 
     def dense_replies(self, prompts: Sequence[Prompt]) -> list[Completion]:
         """Saved in parts, so that a stop loses only one."""

@@ -9,17 +9,17 @@ from scipy.stats import spearmanr
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.examples import Example
+from prunelab.data.text.examples import Example
 from prunelab.errors import InputError
-from prunelab.models.classes import match_classes, multi_hot
-from prunelab.models.encoders import Embedder, TextClassifier
+from prunelab.evaluate.scores import class_recalls
 from prunelab.models.inputs import Input
-from prunelab.models.towers import Towers
+from prunelab.models.kinds.class_mapping import match_classes, multi_hot
+from prunelab.models.kinds.encoders import Embedder, TextClassifier
+from prunelab.models.kinds.towers import Towers
 from prunelab.results.harm import ClassDrop
 from prunelab.specs.tasks import TASK_RULES, Gold
 from prunelab.tasks.compared import TIMED_EXAMPLES, Judged, Shown
-from prunelab.tasks.evaluator import judge
-from prunelab.tasks.scores import class_recalls
+from prunelab.tasks.image_evaluator import judge
 from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, in_batches
 
 

@@ -10,19 +10,19 @@ import numpy as np
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.class_labels import Head
-from prunelab.data.division import Divided, E, divided, shuffled
-from prunelab.data.examples import Example, ExampleData, load_examples
 from prunelab.data.overlap import distinct
+from prunelab.data.tables.class_labels import Head
+from prunelab.data.text.examples import Example, ExampleData, load_examples
 from prunelab.errors import InputError
+from prunelab.evaluate.splits import Divided, E, divided, shuffled
 from prunelab.files import Json
+from prunelab.hardware.devices import dtype_name, pick_dtype
 from prunelab.models.base import Model
-from prunelab.models.classes import CHECKED_EXAMPLES, checked_pairing
-from prunelab.models.devices import dtype_name, pick_dtype
-from prunelab.models.encoders import TextClassifier
 from prunelab.models.inputs import Input, same_shapes, stacked
+from prunelab.models.kinds.class_mapping import CHECKED_EXAMPLES, checked_pairing
+from prunelab.models.kinds.encoders import TextClassifier
+from prunelab.models.kinds.towers import Towers
 from prunelab.models.source import Source
-from prunelab.models.towers import Towers
 from prunelab.specs.jobs import IMAGE_ROLES, PruneSpec, RecipeSettings
 from prunelab.specs.sugar import calibration_size, recipes_of
 from prunelab.specs.tasks import Gold

@@ -12,11 +12,11 @@ import regex
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.audio import Recording, first_readable, load_audio
-from prunelab.data.examples import Example
+from prunelab.data.audio.loading import Recording, first_readable, load_audio
+from prunelab.data.text.examples import Example
 from prunelab.errors import InputError
-from prunelab.models.encoder_decoders import EncoderDecoder, SpeechModel
 from prunelab.models.inputs import Input, same_shapes
+from prunelab.models.kinds.encoder_decoders import EncoderDecoder, SpeechModel
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.compared import Judged, Shown
 from prunelab.tasks.text import TextTask

@@ -7,8 +7,7 @@ import numpy as np
 from prunelab.results.divergence import Divergence, ReplyRecord
 from prunelab.results.probe import PromptRow
 from prunelab.stats import mean_interval, resampled_interval
-from prunelab.verdicts.limits import LEAST_EXAMPLES
-from prunelab.verdicts.shares import share_of
+from prunelab.verdicts.limits import LEAST_EXAMPLES, share_of
 
 MOST_UNSEEN = 0.02  # of the dense probability; past it, a server's lists understate the divergence
 Statistic = Callable[[np.ndarray], float]  # of how often each prompt is counted

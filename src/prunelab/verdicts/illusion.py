@@ -10,6 +10,7 @@ from prunelab.results.base import ClusteredDifference, EmptyRate, Rate
 from prunelab.results.probe import (
     FORMATS,
     Accuracies,
+    AnswerRecord,
     Blind,
     Diagnosis,
     Flips,
@@ -17,13 +18,12 @@ from prunelab.results.probe import (
     ItemRow,
     RankMedians,
     Ranks,
-    Record,
     RecoveryRates,
     SourceFigures,
     Subject,
 )
 from prunelab.stats import clustered_difference, mean_interval
-from prunelab.verdicts.shares import share_of, share_or_empty
+from prunelab.verdicts.limits import share_of, share_or_empty
 
 OUTCOMES = ("kept", "choice_only", "open_only", "lost")
 RECOVERIES = ("oracle", "any_beam", "any_sample", "top_beam", "majority", "example", "oracle_distractor")
@@ -31,7 +31,7 @@ LEAST_PAIRED = 20
 RANK_BINS = {"1": 1, "2": 2, "3-5": 5, "6-10": 10, "11-100": 100, ">100": float("inf")}
 
 
-def classify(dense: Record, pruned: Record, demotion_rank: int) -> tuple[str, str | None]:
+def classify(dense: AnswerRecord, pruned: AnswerRecord, demotion_rank: int) -> tuple[str, str | None]:
     """A question's outcome, and the fate of a paired answer that the pruned model no longer says."""
     said, picked = pruned.open.right, pruned.is_right("choice")
     if not (dense.open.right and dense.is_right("choice")):
@@ -100,12 +100,12 @@ def _outcome_rate(rows: Sequence[ItemRow], outcome: str) -> Rate | EmptyRate:
     return share_or_empty([row.outcome == outcome for row in rows], [row.cluster for row in rows])
 
 
-def _blind(records: Sequence[Record]) -> float | None:
+def _blind(records: Sequence[AnswerRecord]) -> float | None:
     marks = [each.blind.right for each in records if each.blind]
     return fmean(marks) if marks else None
 
 
-def _guess(row: ItemRow, record: Record) -> float:
+def _guess(row: ItemRow, record: AnswerRecord) -> float:
     """Return how a model scores on a question by guessing: without the passage, or at random if there is none."""
     return float(record.blind.right) if record.blind else 1 / len(row.options)
 
@@ -126,7 +126,7 @@ def _leads_over_guessing(rows: Sequence[ItemRow], unsaid: Sequence[ItemRow]) -> 
     return leads
 
 
-def _formats(records: Sequence[Record]) -> list[str]:
+def _formats(records: Sequence[AnswerRecord]) -> list[str]:
     return [name for name in FORMATS if all(each.is_right(name) is not None for each in records)]
 
 
@@ -159,12 +159,12 @@ def _by_source(rows: Sequence[ItemRow], pooled: dict[str, ClusteredDifference]) 
     return figures
 
 
-def _by_format(records: Sequence[Record]) -> dict[str, float | None]:
+def _by_format(records: Sequence[AnswerRecord]) -> dict[str, float | None]:
     measured = {name: fmean(bool(each.is_right(name)) for each in records) for name in _formats(records)}
     return {name: measured.get(name) for name in FORMATS}
 
 
-def _accuracies(records: Sequence[Record], clusters: Sequence[str]) -> Accuracies:
+def _accuracies(records: Sequence[AnswerRecord], clusters: Sequence[str]) -> Accuracies:
     rates = {name: share_of([bool(each.is_right(name)) for each in records], clusters) for name in _formats(records)}
     for name in ("exact", "cut", "says_distractor"):
         if None not in (marks := [getattr(each.open, name) for each in records]):

@@ -1,11 +1,11 @@
 """The one rule that decides whether a limit holds, for every budget on quality and every gate."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from prunelab.results.base import Verdict
-from prunelab.stats import Interval, reach_with
+from prunelab.results.base import EmptyRate, Rate, Verdict
+from prunelab.stats import Interval, mean_interval, reach_with
 
 LEAST_EXAMPLES = 10  # Fewer can show that a limit is missed, but not that it is met.
 MOST_EXAMPLES = 1_000_000  # Past this, more examples are no remedy.
@@ -50,3 +50,13 @@ def _examples_needed(loss: Interval, limit: float, examples: int) -> int | None:
             return total
         total = math.ceil(total * 1.02)
     return None
+
+
+def share_of(marks: Sequence[bool], clusters: Sequence[str] | None = None) -> Rate:
+    """Return the share of true marks. Items in one cluster, such as questions on one passage, may go together."""
+    found = mean_interval(marks, clusters, lowest=0)
+    return Rate(count=sum(marks), total=len(marks), rate=found.mean, low=found.low, high=found.high)
+
+
+def share_or_empty(marks: Sequence[bool], clusters: Sequence[str]) -> Rate | EmptyRate:
+    return share_of(marks, clusters) if marks else EmptyRate()

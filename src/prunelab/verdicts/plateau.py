@@ -7,7 +7,7 @@ import numpy as np
 
 from prunelab.features.fusion import METER_CHANNELS
 from prunelab.labels import removed
-from prunelab.results.bits import unpack
+from prunelab.results.base import unpack
 from prunelab.results.study import Claim, ClassRow, Mechanism, SparsityRow, StudyCell, StudyVerdict, claims_sentence
 from prunelab.specs.catalogue import NOISE, predicted_kappa
 from prunelab.specs.jobs import StudySpec

@@ -7,8 +7,7 @@ from statistics import median_low
 import numpy as np
 
 from prunelab.features.fusion import has_shape
-from prunelab.results.base import in_points
-from prunelab.results.bits import unpack
+from prunelab.results.base import in_points, unpack
 from prunelab.results.study import (
     NOT_TESTED,
     Claim,

@@ -18,9 +18,9 @@ from rich.text import Text
 
 from prunelab.errors import InputError
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language
-from prunelab.report.harm import read_harm
-from prunelab.report.items import questions_in, read_rows, recovered_by, torn_note, worst_prompts
-from prunelab.report.probe import OUTCOME_NAMES
+from prunelab.report.jobs.harm import read_harm
+from prunelab.report.jobs.items import questions_in, read_rows, recovered_by, torn_note, worst_prompts
+from prunelab.report.jobs.probe import OUTCOME_NAMES
 from prunelab.report.terminal import plain
 from prunelab.results.divergence import FreeReply
 from prunelab.results.harm import ClassDrop, Harm, Harmed
@@ -39,7 +39,7 @@ HARM_HELP = "The held-out classes and examples that suffered, the worst first."
 
 
 @dataclass(frozen=True)
-class Item:
+class ItemView:
     outcome: str
     group: str  # its language, suite or class
     model: str
@@ -49,7 +49,7 @@ class Item:
     figure: str = ""
 
 
-def items_of(run: Run) -> tuple[list[Item], list[str]]:
+def items_of(run: Run) -> tuple[list[ItemView], list[str]]:
     """The worst first, and notes on what could not be read."""
     try:
         harm = read_harm(run)
@@ -76,27 +76,29 @@ def _one_line(text: str) -> str:
     return " ".join(text.split())[:LISTED_CHARACTERS]
 
 
-def _question_item(row: ItemRow) -> Item:
+def _question_item(row: ItemRow) -> ItemView:
     group = "questions" if row.data_name == UNKNOWN_LANGUAGE else row.data_name
     text = in_language(row.data_name, _one_line(row.question), "  ")
-    return Item(OUTCOME_NAMES[row.outcome], group, row.label, text, partial(_question, row), QUESTION_HELP)
+    return ItemView(OUTCOME_NAMES[row.outcome], group, row.label, text, partial(_question, row), QUESTION_HELP)
 
 
-def _prompt_item(row: PromptRow) -> Item:
+def _prompt_item(row: PromptRow) -> ItemView:
     text, figure = _one_line(row.messages[-1]["content"]), f"KL {row.along.mean_kl:<8.3g}" if row.along else ""
-    return Item(row.outcome, row.data_name, row.label, text, partial(_replies, row), PROMPT_HELP, figure)
+    return ItemView(row.outcome, row.data_name, row.label, text, partial(_replies, row), PROMPT_HELP, figure)
 
 
-def _class_item(drop: ClassDrop, noun: str) -> Item:
+def _class_item(drop: ClassDrop, noun: str) -> ItemView:
     words = f"Of its {drop.count:,} {noun}, the original got {drop.dense:.1%} right, and this one {drop.pruned:.1%}."
     full = partial(Group, line("class", drop.name), plain(words))
-    return Item("class", drop.name, "", drop.name, full, HARM_HELP, f"{drop.dense:.0%} → {drop.pruned:.0%}".ljust(13))
+    return ItemView(
+        "class", drop.name, "", drop.name, full, HARM_HELP, f"{drop.dense:.0%} → {drop.pruned:.0%}".ljust(13)
+    )
 
 
-def _example_item(harmed: Harmed) -> Item:
+def _example_item(harmed: Harmed) -> ItemView:
     text = _one_line(f"{harmed.dense} → {harmed.pruned}  {harmed.example}" if harmed.thumbnail else harmed.example)
     outcome = "now wrong" if harmed.gold else "changed"
-    return Item(outcome, harmed.gold or "", "", text, partial(_example, harmed), HARM_HELP)
+    return ItemView(outcome, harmed.gold or "", "", text, partial(_example, harmed), HARM_HELP)
 
 
 def _example(harmed: Harmed) -> RenderableType:

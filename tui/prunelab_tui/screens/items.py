@@ -10,7 +10,7 @@ from textual.widgets.option_list import Option
 from prunelab.report.terminal import plain
 from prunelab_tui.guard import tell
 from prunelab_tui.lists import List, Scroll, Search, Sortable
-from prunelab_tui.screens.item_views import Item, items_of
+from prunelab_tui.screens.item_views import ItemView, items_of
 from prunelab_tui.watched import Watched
 from prunelab_tui.widgets.lines import Lines
 
@@ -33,8 +33,8 @@ class ItemsTab(Sortable):
 
     def __init__(self) -> None:
         super().__init__(id="items")
-        self.items: list[Item] = []
-        self.listed: list[Item] = []
+        self.items: list[ItemView] = []
+        self.listed: list[ItemView] = []
         self.filters: dict[str, str | None] = dict.fromkeys(FILTERS)
         self._shown: object = None
         self._why_empty = NO_RUN
@@ -50,7 +50,7 @@ class ItemsTab(Sortable):
         self.relist()
 
     @property
-    def chosen(self) -> Item | None:
+    def chosen(self) -> ItemView | None:
         return self.query_one(List).highlighted_of(self.listed)
 
     @property

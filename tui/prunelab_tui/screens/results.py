@@ -9,9 +9,9 @@ from textual.containers import Vertical
 from textual.widgets import Collapsible
 
 from prunelab.labels import removed
+from prunelab.report.jobs.probe import OUTCOME_NAMES
+from prunelab.report.jobs.shrink import frontier_curve
 from prunelab.report.outline import Outline, Table
-from prunelab.report.probe import OUTCOME_NAMES
-from prunelab.report.shrink import frontier_curve
 from prunelab.report.terminal import plain, rich_grid, rich_lead, rich_notes, rich_table
 from prunelab.report.terms import explained
 from prunelab.results.jobs import JobResult

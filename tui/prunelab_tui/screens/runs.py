@@ -14,7 +14,7 @@ from textual.binding import Binding, BindingType
 from textual.message import Message
 from textual.widgets.option_list import Option
 
-from prunelab.report.comparison import comparison_outline
+from prunelab.report.compare.outline import comparison_outline
 from prunelab.report.listing import RunLine, run_lines
 from prunelab.report.terminal import plain, rich_outline
 from prunelab.report.text import printable
@@ -177,6 +177,6 @@ def _aligned(table: list[dict[str, str]], *, in_two: bool) -> list[Text]:
 
 
 def _comparison(first: Run, second: Run) -> RenderableType:
-    from prunelab.report.compare import compare_runs  # SciPy is slow to import
+    from prunelab.report.compare.pairing import compare_runs
 
     return rich_outline(comparison_outline(compare_runs(first, second)))

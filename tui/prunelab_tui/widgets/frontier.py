@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from rich.console import RenderableType
 from rich.text import Text
 
-from prunelab.report.shrink import gain_and_loss, steps_in
+from prunelab.report.jobs.shrink import gain_and_loss, steps_in
 from prunelab.report.terminal import plain
 from prunelab.report.text import megabytes
 from prunelab.results.shrink import BlockLeft, Point, ShrinkResult, in_order

@@ -12,8 +12,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.message import Message
 
+from prunelab.report.jobs.shrink import frontier_curve
 from prunelab.report.outline import Table
-from prunelab.report.shrink import frontier_curve
 from prunelab.report.terminal import plain, rich_grid, rich_lead
 from prunelab.report.terms import explained
 from prunelab.results.shrink import Point

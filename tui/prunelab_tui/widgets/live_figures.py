@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from prunelab.labels import in_language, removed
+from prunelab.report.jobs.probe import VERBS
 from prunelab.report.outline import Curve, Series, Table
-from prunelab.report.probe import VERBS
 from prunelab.report.text import NOTHING, class_name
 from prunelab.results.jobs import CellSummary
 from prunelab.results.probe import Answered, PrunedAnswered

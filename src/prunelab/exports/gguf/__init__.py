@@ -11,18 +11,18 @@ import numpy as np
 import torch
 
 from prunelab.errors import InputError, RunError
-from prunelab.exports.base import Planned, Setting, in_turns, require_extra
+from prunelab.exports.base import PlannedChanges, RuntimeSetup, in_turns, require_extra
 from prunelab.exports.gguf import modelfile, runtime
 from prunelab.exports.gguf.architecture import Architecture
 from prunelab.exports.gguf.tensors import Entry, entries
 from prunelab.exports.gguf.tokenizer import add_tokenizer, end_tokens, pre_tokenizer_of
 from prunelab.files import MODELFILE, Json, scratch_dir
 from prunelab.models.base import Model
-from prunelab.models.grids import Grid
-from prunelab.models.language import LanguageModel
-from prunelab.models.layers import parameter_count
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.servers.process import find_program
+from prunelab.quantisation.weights import QuantScheme
 from prunelab.results.prune import RuntimeCheck, Speed
+from prunelab.structure.layers import parameter_count
 
 FILE = "model.gguf"
 ALIGNMENT = 32  # bytes, of the header and of each tensor
@@ -41,7 +41,7 @@ def _missing_runtime() -> list[str]:
     return []
 
 
-def check(model: Model, planned: Planned) -> list[str]:
+def check(model: Model, planned: PlannedChanges) -> list[str]:
     require_extra("gguf", "gguf")
     architecture = _architecture(model)
     notes, tokenizer = architecture.check(planned), architecture.model.tokenizer
@@ -67,7 +67,7 @@ def check(model: Model, planned: Planned) -> list[str]:
     return notes + _missing_runtime()
 
 
-def _with_header(model: Model, path: Path, grids: Mapping[str, Grid]) -> tuple[Any, list[Entry], list[int]]:
+def _with_header(model: Model, path: Path, grids: Mapping[str, QuantScheme]) -> tuple[Any, list[Entry], list[int]]:
     """A writer that waits for the tensors' data, and the bytes of each."""
     import gguf
 
@@ -90,7 +90,7 @@ def _with_header(model: Model, path: Path, grids: Mapping[str, Grid]) -> tuple[A
     return writer, listed, sizes
 
 
-def most_bytes(model: Model, grids: Mapping[str, Grid]) -> int:
+def most_bytes(model: Model, grids: Mapping[str, QuantScheme]) -> int:
     """Of its file with these types. Other types add just their own bytes to this."""
     with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
         writer, _, sizes = _with_header(model, path := Path(folder, FILE), grids)
@@ -114,14 +114,14 @@ def write(model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
     path.with_name(MODELFILE).write_text(text, encoding="utf-8")
 
 
-def verify(model: Model, path: Path, setting: Setting) -> RuntimeCheck:
+def verify(model: Model, path: Path, setting: RuntimeSetup) -> RuntimeCheck:
     if _missing_runtime():
         return RuntimeCheck(runtime=None, notes=["llama.cpp was not found, so the file was not checked or timed."])
     setting.progress.stage("Checking the file in llama.cpp")
     return runtime.compare_with_model(_architecture(model).model, path, setting)
 
 
-def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: Setting) -> list[Speed]:
+def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: RuntimeSetup) -> list[Speed]:
     """Beside the dense model in F16."""
     if _missing_runtime():
         return []

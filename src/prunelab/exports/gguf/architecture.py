@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from prunelab.errors import InputError
-from prunelab.exports.base import Planned
+from prunelab.exports.base import PlannedChanges
 from prunelab.files import Json
-from prunelab.models.language import LanguageModel
+from prunelab.models.kinds.language import LanguageModel
 
 ARCHITECTURES = {
     "llama": "llama",
@@ -73,7 +73,7 @@ class Architecture:
     @cached_property
     def widths(self) -> list[int]:
         if self.family == "granitemoe":
-            return [mixture.width for mixture in self.model.mixtures]
+            return [mixture.width for mixture in self.model.moe_layers]
         return [block.mlp.down_proj.in_features or STAND_IN_WIDTH for block in self.blocks]
 
     @cached_property
@@ -99,7 +99,7 @@ class Architecture:
             "have widths or heads that differ between blocks", "Use --widths uniform and whole blocks, or --pad."
         )
 
-    def check(self, planned: Planned) -> list[str]:
+    def check(self, planned: PlannedChanges) -> list[str]:
         config, family = self.config, self.family
         if family not in LIKE_LLAMA and not planned.is_stock:
             raise self._uneven()
@@ -108,7 +108,7 @@ class Architecture:
         activation = config.hidden_activation if family == "gemma3" else config.hidden_act
         if activation != ("gelu_pytorch_tanh" if family == "gemma3" else "silu"):
             raise self._refusal(f"use the activation {activation}")
-        if family == "granitemoe" and not self.model.mixtures:
+        if family == "granitemoe" and not self.model.moe_layers:
             raise InputError(
                 "This release of transformers stores the experts in a form that cannot be written as GGUF. "
                 "Run `pip install -U transformers`."
@@ -205,7 +205,7 @@ class Architecture:
             writer.add_residual_scale(config.residual_multiplier)
             writer.add_logit_scale(config.logits_scaling)
         if self.family == "granitemoe":
-            writer.add_expert_count(self.model.mixtures[0].count)
+            writer.add_expert_count(self.model.moe_layers[0].count)
             writer.add_expert_used_count(config.num_experts_per_tok)
 
     def _add_rope(self, writer: Any) -> None:

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import torch
 
-from prunelab.data.text import BUILT_IN_TEXT
+from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.errors import RunError
-from prunelab.exports.base import Rates, Setting, mismatch
+from prunelab.exports.base import Rates, RuntimeSetup, mismatch
 from prunelab.exports.gguf.samples import sample_texts
 from prunelab.exports.gguf.tokenizer import end_tokens
 from prunelab.files import scratch_dir
-from prunelab.models.language import LanguageModel
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.servers.address import locate
 from prunelab.probe.servers.client import Client
-from prunelab.probe.servers.dialect import Listing
+from prunelab.probe.servers.dialect import TopLogProbs
 from prunelab.probe.servers.llama_cpp import LlamaCpp
 from prunelab.probe.servers.process import device_flags, environment_for, find_program, launch_notes, llama_server
 from prunelab.results.prune import RuntimeCheck
@@ -32,14 +32,14 @@ READ, WRITTEN = 128, 32  # tokens that are timed
 
 
 @contextmanager
-def serving(file: Path, setting: Setting) -> Iterator[tuple[Client, LlamaCpp]]:
+def serving(file: Path, setting: RuntimeSetup) -> Iterator[tuple[Client, LlamaCpp]]:
     with llama_server(file, ONE_SLOT, setting.device, COMPARED_TOKENS + 8, None, setting.progress.check_stop) as client:
         if not (server := client.wait(LlamaCpp.found(client, client.wait(locate(client, client.origin))))):
             raise RunError("This llama-server gives no probabilities, so it cannot check the file. Update llama.cpp.")
         yield client, server
 
 
-def compare_with_model(model: LanguageModel, file: Path, setting: Setting) -> RuntimeCheck:
+def compare_with_model(model: LanguageModel, file: Path, setting: RuntimeSetup) -> RuntimeCheck:
     window = getattr(model.module.config.get_text_config(), "sliding_window", None) or COMPARED_TOKENS
     tokens = model.tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8")[:2000], verbose=False)["input_ids"]
     tokens = tokens[: min(COMPARED_TOKENS, window, model.position_limit)]
@@ -79,7 +79,7 @@ def _split_otherwise(model: LanguageModel, client: Client, server: LlamaCpp) -> 
     return differing
 
 
-def _divergence(listing: Listing, expected: torch.Tensor) -> float:
+def _divergence(listing: TopLogProbs, expected: torch.Tensor) -> float:
     shares = (torch.as_tensor(listing.log_probs).double().exp(), expected[torch.as_tensor(listing.tokens)].exp())
     theirs, ours = (torch.cat([each, (1 - each.sum(0, keepdim=True)).clamp(min=1e-6)]) for each in shares)
     return float((theirs.xlogy(theirs) - theirs * ours.clamp(min=1e-300).log()).sum())

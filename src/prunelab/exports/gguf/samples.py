@@ -1,7 +1,7 @@
 """Texts on which llama.cpp's tokenizer is compared with the model's own. All of them are model-written."""
 
 from prunelab.exports.gguf.tokenizer import embedding_rows
-from prunelab.models.language import LanguageModel
+from prunelab.models.kinds.language import LanguageModel
 
 SCRIPTS = {
     "Latin": "Don't prune  2,048 weights in 1987:\n\tthe café's naïve façade stays.",

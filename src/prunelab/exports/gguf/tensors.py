@@ -9,8 +9,8 @@ from torch import Tensor
 
 from prunelab.errors import InputError
 from prunelab.exports.gguf.architecture import OTHER_FORMAT, ROTATES_NEIGHBOURS, STAND_IN_WIDTH, Architecture
-from prunelab.exports.gguf.packing import packed
-from prunelab.models.grids import Quantised
+from prunelab.quantisation.packing import packed
+from prunelab.quantisation.weights import QuantisedWeight
 
 IN_A_BLOCK = {
     "input_layernorm": "attn_norm",
@@ -56,7 +56,7 @@ class Entry:
         """If it is not quantised. llama.cpp wants vectors and routers in float32."""
         return "F32" if self.tensor.dim() == 1 or "ffn_gate_inp" in self.name else "F16"
 
-    def data(self, rounded: Quantised | None) -> np.ndarray:
+    def data(self, rounded: QuantisedWeight | None) -> np.ndarray:
         rows = slice(None) if self.rows is None else self.rows
         if rounded:
             return packed(rounded.rows(rows))

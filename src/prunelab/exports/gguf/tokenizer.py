@@ -6,8 +6,8 @@ from typing import Any
 
 from prunelab.errors import InputError
 from prunelab.files import Json
-from prunelab.models.language import LanguageModel
-from prunelab.models.tokenizer_json import all_tokens, described, model_tokens
+from prunelab.models.kinds.language import LanguageModel
+from prunelab.models.tokenizer.serialised import all_tokens, described, model_tokens
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's kinds of token
 SPACE = "▁"

@@ -11,17 +11,26 @@ import torch
 from torch import Tensor
 
 from prunelab.errors import InputError, RunError
-from prunelab.exports.base import Planned, Rates, Setting, in_turns, mismatch, rate_of, require_extra, require_outputs
+from prunelab.exports.base import (
+    PlannedChanges,
+    Rates,
+    RuntimeSetup,
+    in_turns,
+    mismatch,
+    rate_of,
+    require_extra,
+    require_outputs,
+)
 from prunelab.exports.onnx import tokenizer
 from prunelab.exports.onnx.int8 import integer_layers
 from prunelab.files import Json, scratch_dir
+from prunelab.hardware.devices import HOST, is_out_of_memory
+from prunelab.hardware.timing import stock_kernels
 from prunelab.models.base import Model
-from prunelab.models.devices import HOST, is_out_of_memory
-from prunelab.models.encoders import Embedder
 from prunelab.models.inputs import Input, example_count, mapped, uploaded
-from prunelab.models.latency import stock_kernels
+from prunelab.models.kinds.encoders import Embedder
+from prunelab.models.kinds.towers import EXAMPLE_TEXT, Towers
 from prunelab.models.placement import visiting
-from prunelab.models.towers import EXAMPLE_TEXT, Towers
 from prunelab.results.prune import RuntimeCheck, Speed
 
 FILE = "model.onnx"
@@ -30,7 +39,7 @@ MOST_CHECKED_TOKENS = 1200  # past the usual windows of local attention, and sti
 _DENSE_FILES = WeakKeyDictionary[Model, tempfile.TemporaryDirectory[str]]()  # each goes with its model
 
 
-def check(model: Model, planned: Planned) -> list[str]:
+def check(model: Model, planned: PlannedChanges) -> list[str]:
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     if model.dtype != torch.float32:
         raise InputError("ONNX is exported from float32. Drop --dtype.")
@@ -164,11 +173,11 @@ def _with_padding(inputs: Input) -> Input:
     return padded
 
 
-def _batches(model: Model, setting: Setting) -> list[Input]:
+def _batches(model: Model, setting: RuntimeSetup) -> list[Input]:
     return [uploaded(each, HOST) for each in setting.batches(model)]
 
 
-def verify(model: Model, path: Path, setting: Setting) -> RuntimeCheck:
+def verify(model: Model, path: Path, setting: RuntimeSetup) -> RuntimeCheck:
     run = opened(path)
     if not model.quantised:
         require_outputs("onnx", model, run, _with_padding(model.examples))
@@ -185,7 +194,7 @@ def verify(model: Model, path: Path, setting: Setting) -> RuntimeCheck:
 
 
 @torch.no_grad()
-def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: Setting) -> list[Speed]:
+def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: RuntimeSetup) -> list[Speed]:
     """On the CPU, beside the dense model in float32."""
     counted = "texts" if isinstance(model, Towers) else "images"
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from prunelab.models.base import Model
-from prunelab.models.int8 import Int8Linear
-from prunelab.models.layers import replaced_forwards
+from prunelab.quantisation.int8 import Int8Linear
+from prunelab.structure.layers import replaced_forwards
 
 BUFFERS = ("int8_levels", "int8_steps")
 

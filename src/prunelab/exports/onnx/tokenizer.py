@@ -9,8 +9,8 @@ from tokenizers import normalizers
 
 from prunelab.errors import InputError
 from prunelab.files import scratch_dir
-from prunelab.models.encoders import Embedder
-from prunelab.models.towers import EXAMPLE_TEXT, Towers
+from prunelab.models.kinds.encoders import Embedder
+from prunelab.models.kinds.towers import EXAMPLE_TEXT, Towers
 
 OWN_FOLDER = "onnx_tokenizer"  # where a safetensors export in the same folder keeps the source's tokenizer
 

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from prunelab.probe.backends.cache import TreeCache
-from prunelab.probe.backends.shapes import Attention, Pass
+from prunelab.probe.backends.shapes import Attention, ForwardPass
 
 
 @dataclass
 class TreeAttention:
     cache: TreeCache
-    tokens: Pass
+    tokens: ForwardPass
     _prepared: dict[tuple[int | None, int, torch.device], Attention] = field(default_factory=dict)
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from prunelab.data.chat import Message
-from prunelab.probe.distributions import Distributions, TokenGaps
+from prunelab.evaluate.distributions import Distributions, TokenGaps
 from prunelab.probe.prompts import Prompter
 from prunelab.results.probe import GoldRanks
 
@@ -97,7 +97,7 @@ class Backend(Protocol):
     ) -> list[Reply]:
         """Scoring and generating are one call, so that a passage is read once for both."""
 
-    def follow(
+    def teacher_force(
         self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = ...
     ) -> list[Followed]:
         """Read each reference, then go on alone from where it first departs, to `budget` tokens in all."""

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.models.attending import attending_by
-from prunelab.models.devices import upload
+from prunelab.hardware.devices import upload
 from prunelab.probe.backends.attention import TreeAttention
 from prunelab.probe.backends.cache import TreeCache
 from prunelab.probe.backends.layout import TreeLayout
-from prunelab.probe.backends.shapes import Pass, Shapes
+from prunelab.probe.backends.shapes import ForwardPass, Shapes
 from prunelab.probe.backends.tree import Node
+from prunelab.structure.attention_override import attending_by
 
 ROOM_FOR_PASSES = 8  # that a compacted cache is left with
 READS_A_MOVE = 10  # on a CPU, moving a slot takes about as long as reading it so many times
@@ -81,7 +81,7 @@ class BranchingReader:
             counts = np.bincount(row_of[part], minlength=self.cache.rows)
             row, slot, column = self.cache.append(new.group[part], new.position[part], counts)
             visible = new.visible[part].scatter_(1, slot[:, None], True)
-            yield self._forward(Pass(tokens[part], new.position[part], row, slot, column, visible, counts))
+            yield self._forward(ForwardPass(tokens[part], new.position[part], row, slot, column, visible, counts))
 
     def _must_compact(self, fresh: np.ndarray, sizes: np.ndarray) -> bool:
         """When a row is full, or when attention reads too many slots in vain."""
@@ -94,7 +94,7 @@ class BranchingReader:
         return 2 * smaller.rows * smaller.slots <= cache.rows * cache.slots
 
     @torch.no_grad()
-    def _forward(self, tokens: Pass, keep: np.ndarray | None = None) -> Tensor:
+    def _forward(self, tokens: ForwardPass, keep: np.ndarray | None = None) -> Tensor:
         """The logits after the tokens to `keep`, or after all."""
         count = len(tokens.token)
         self.tokens_read += count

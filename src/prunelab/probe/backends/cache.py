@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prunelab.models.devices import upload
+from prunelab.hardware.devices import upload
 from prunelab.probe.backends.shapes import Shapes
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from prunelab.errors import RunError
-from prunelab.models.devices import upload
+from prunelab.hardware.devices import upload
 from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.tree import Reader
 
@@ -20,7 +20,7 @@ ROWS_AT_A_TIME = 128  # of logits, which are copied in float32
 NO_TOKEN = -1
 
 
-class Choices(NamedTuple):
+class NextTokens(NamedTuple):
     """What may follow each sequence of the frontier."""
 
     is_finite: Tensor
@@ -56,7 +56,7 @@ class Beams:
         self.finished_scores = torch.full_like(self.running.parent, -torch.inf, dtype=torch.float32)
         self.scores = self.finished_scores.masked_fill(torch.arange(width, device=starts.device) == 0, 0)
 
-    def step(self, choices: Choices, is_stop: Tensor, step: int) -> None:
+    def step(self, choices: NextTokens, is_stop: Tensor, step: int) -> None:
         running, length = self.running, step + 1
         scores, _, tokens = self._best_moves(choices.best_gains, choices.best_tokens, step)
         ending = (scores / length).masked_fill(~is_stop[tokens[..., step]] & (length < self.budget), -torch.inf)
@@ -121,7 +121,7 @@ def decode(
             done += len(part)
         if not parts:
             break
-        choices = Choices(*(torch.cat(each) for each in zip(*parts, strict=True)))
+        choices = NextTokens(*(torch.cat(each) for each in zip(*parts, strict=True)))
         is_finite &= choices.is_finite.all()
         greedy.take(choices.greedy, is_stop, step)
         if decoding.samples:
@@ -145,15 +145,15 @@ def _listed(tokens: Tensor) -> list[list[list[int]]]:
     return [[[token for token in path if token != NO_TOKEN] for path in paths] for paths in tokens.tolist()]
 
 
-def _choices(logits: Tensor, is_stop: Tensor, uniforms: Tensor, decoding: Decoding) -> Choices:
+def _choices(logits: Tensor, is_stop: Tensor, uniforms: Tensor, decoding: Decoding) -> NextTokens:
     top, greedy = logits.max(1, keepdim=True)
     log_probs = logits.float().log_softmax(1) if decoding.beams or decoding.samples else logits
     drawn = _from_nucleus(log_probs.exp(), uniforms, decoding.top_p) if decoding.samples else greedy
     width = min(decoding.beams, logits.shape[1])
     if not width:
-        return Choices(top.isfinite(), greedy, drawn, top, greedy, top, greedy)
+        return NextTokens(top.isfinite(), greedy, drawn, top, greedy, top, greedy)
     best = log_probs.topk(width)
-    return Choices(top.isfinite(), greedy, drawn, *best, *log_probs.masked_fill_(is_stop, -torch.inf).topk(width))
+    return NextTokens(top.isfinite(), greedy, drawn, *best, *log_probs.masked_fill_(is_stop, -torch.inf).topk(width))
 
 
 def _from_nucleus(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from prunelab.evaluate.distributions import Distributions, TokenGaps, compare, summarise
 from prunelab.files import seed_from
-from prunelab.models.devices import HOST, upload
+from prunelab.hardware.devices import HOST, upload
 from prunelab.probe.backends.base import Followed, Reference
 from prunelab.probe.backends.decoding import NO_TOKEN, ROWS_AT_A_TIME, require_finite
 from prunelab.probe.backends.tree import Node, Reader
-from prunelab.probe.distributions import Distributions, TokenGaps, compare, summarise
 
 CPU_ROWS = 16  # of logits at a time, which then stay in the processor's cache
 Choose = Callable[[Tensor, Tensor, int], Tensor]  # the next tokens, from logits, their sequences' numbers and the step
@@ -26,7 +26,7 @@ class FreeReplies:
     budget: int
     after_step: Callable[[], None]
 
-    def lead(self, prompts: Sequence[list[int]], *, reads_again: bool) -> list[Reference]:
+    def generate_reference(self, prompts: Sequence[list[int]], *, reads_again: bool) -> list[Reference]:
         """With `reads_again`, the distributions come from a pass like `follow`'s, so that they round as its own do."""
         device, draws = self.reader.device, [np.random.default_rng(seed_from(each)) for each in prompts]
         offsets = upload(np.stack([each.random(self.budget, np.float32) for each in draws]), device)
@@ -56,7 +56,7 @@ class FreeReplies:
             for prompt, reply, rows in zip(prompts, replies, split, strict=True)
         ]
 
-    def follow(self, references: Sequence[Reference]) -> list[Followed]:
+    def teacher_force(self, references: Sequence[Reference]) -> list[Followed]:
         nodes = _paths([each.prompt for each in references], [each.reply for each in references])
         gaps, followed, first = self._gaps(nodes, references), [], 0
         starts, tokens, rooms = [], [], []

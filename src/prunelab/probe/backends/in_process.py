@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prunelab.files import seed_from
-from prunelab.models.language import LanguageModel
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.backends.base import Capability, Completion, Decoding, Followed, Query, Reference, Reply
 from prunelab.probe.backends.branching import BranchingReader
 from prunelab.probe.backends.decoding import decode
@@ -71,17 +71,19 @@ class InProcess:
             for place, query in enumerate(queries)
         ]
 
-    def lead(
+    def generate_reference(
         self, prompts: Sequence[list[int]], budget: int, after_step: Callable[[], None] = lambda: None
     ) -> list[Reference]:
         # In 16 bits, reading a reply rounds otherwise than writing it, and a model would diverge from itself.
         reads_again = self.model.module.dtype != torch.float32
-        return FreeReplies(self.reader, self.ends, budget, after_step).lead(prompts, reads_again=reads_again)
+        return FreeReplies(self.reader, self.ends, budget, after_step).generate_reference(
+            prompts, reads_again=reads_again
+        )
 
-    def follow(
+    def teacher_force(
         self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = lambda: None
     ) -> list[Followed]:
-        return FreeReplies(self.reader, self.ends, budget, after_step).follow(references)
+        return FreeReplies(self.reader, self.ends, budget, after_step).teacher_force(references)
 
     def _read(self, starts: Sequence[Node], scorer: OptionScorer, after_step: Callable[[], None]) -> Tensor:
         """The prompts and their options. Returns the logits after each start."""

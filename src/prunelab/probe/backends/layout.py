@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.models.devices import upload
+from prunelab.hardware.devices import upload
 from prunelab.probe.backends.cache import TreeCache
-from prunelab.probe.backends.shapes import Pass, Shapes
+from prunelab.probe.backends.shapes import ForwardPass, Shapes
 from prunelab.probe.backends.tree import Node, depth_first
 
 
@@ -30,12 +30,12 @@ class TreeLayout:
     def passes(self, numbers: np.ndarray) -> list[np.ndarray]:
         return [numbers[part] for part in self.cache.shapes.passes(self.cache.row[numbers], self.cache.slot[numbers])]
 
-    def tokens(self, numbers: np.ndarray) -> Pass:
+    def tokens(self, numbers: np.ndarray) -> ForwardPass:
         row = self.cache.row[numbers]
         at, column = upload(np.stack([numbers, np.arange(len(row)) - np.searchsorted(row, row)]), self.cache.device)
         rows, slots = (each[at] for each in self.cache.places)
         counts = np.bincount(row, minlength=self.cache.rows)
-        return Pass(self._tokens[at], self.positions[at], rows, slots, column, self.visible(at), counts)
+        return ForwardPass(self._tokens[at], self.positions[at], rows, slots, column, self.visible(at), counts)
 
     def visible(self, numbers: Tensor) -> Tensor:
         """A token's ancestors are the earlier ones in its row whose descendants reach up to it."""

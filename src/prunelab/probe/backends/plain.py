@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prunelab.models.devices import upload
+from prunelab.hardware.devices import upload
 from prunelab.probe.backends.tree import Node
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release of transformers and by family

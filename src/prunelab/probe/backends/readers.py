@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prunelab.models.devices import free_bytes, is_out_of_memory, upload
+from prunelab.hardware.devices import free_bytes, is_out_of_memory, upload
 from prunelab.probe.backends.branching import BranchingReader
 from prunelab.probe.backends.plain import PlainReader
 from prunelab.probe.backends.shapes import ExactShapes, FixedShapes, next_power

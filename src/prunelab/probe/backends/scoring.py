@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.models.devices import upload
+from prunelab.hardware.devices import upload
 from prunelab.probe.backends.base import OptionScores, Query
 from prunelab.probe.backends.decoding import ROWS_AT_A_TIME, require_finite
 from prunelab.probe.backends.tree import Node

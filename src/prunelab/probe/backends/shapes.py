@@ -27,7 +27,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
     """The tokens of one forward pass, and their places in the cache."""
 
     token: Tensor
@@ -38,14 +38,14 @@ class Pass:
     visible: Tensor  # (tokens, slots of its row)
     counts: np.ndarray  # tokens in each row
 
-    def padded_to(self, size: int) -> "Pass":
+    def padded_to(self, size: int) -> "ForwardPass":
         """With the last token repeated, which writes the same keys to the same slot."""
         if size == len(self.token):
             return self
         at = torch.arange(size, device=self.token.device).clamp_(max=len(self.token) - 1)
         each = (self.token, self.position, self.row, self.slot, self.column, self.visible)
         token, position, row, slot, column, visible = (tensor[at] for tensor in each)
-        return Pass(token, position, row, slot, column, visible, self.counts)
+        return ForwardPass(token, position, row, slot, column, visible, self.counts)
 
 
 class Shapes(Protocol):
@@ -67,7 +67,7 @@ class Shapes(Protocol):
     def padded(self, tokens: int) -> int:
         """The size of a pass with this many."""
 
-    def attention(self, tokens: Pass, mask: Tensor, heads_per_key: int) -> Attention:
+    def attention(self, tokens: ForwardPass, mask: Tensor, heads_per_key: int) -> Attention:
         """Queries and outputs are (tokens, key heads, heads per key, size), so that keys need no repeating."""
 
 
@@ -128,7 +128,7 @@ class ExactShapes:
     def padded(self, tokens: int) -> int:
         return tokens
 
-    def attention(self, tokens: Pass, mask: Tensor, heads_per_key: int) -> Attention:
+    def attention(self, tokens: ForwardPass, mask: Tensor, heads_per_key: int) -> Attention:
         calls, masks = list(self._calls(tokens)), []
         sizes = [_size(each.tokens) * heads_per_key for each in calls]
         for rows, own, length in calls:
@@ -144,7 +144,7 @@ class ExactShapes:
 
         return attend
 
-    def _calls(self, tokens: Pass) -> Iterator[Call]:
+    def _calls(self, tokens: ForwardPass) -> Iterator[Call]:
         """In decoding a row has a token or a few, and a call for each row would cost more than its arithmetic."""
         slots, call, shortest = tokens.slot.tolist(), None, 0
         for row, (first, last) in enumerate(pairwise([0, *tokens.counts.cumsum().tolist()])):
@@ -194,7 +194,7 @@ class FixedShapes:
         step = min(256, next_power(2, max(16, tokens)))
         return -(-tokens // step) * step
 
-    def attention(self, tokens: Pass, mask: Tensor, heads_per_key: int) -> Attention:
+    def attention(self, tokens: ForwardPass, mask: Tensor, heads_per_key: int) -> Attention:
         rows, slots = len(tokens.counts), mask.shape[1]
         columns, size = next_power(4, max(16, tokens.counts.max())), self._call_rows(slots)
         # The last call steps back over rows that are done, so that it has the shape of the others.

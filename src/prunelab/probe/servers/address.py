@@ -6,8 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 from prunelab.errors import InputError, unknown_name
 from prunelab.probe.servers.client import Client, RefusedError
-from prunelab.specs.probing import ServerSettings
-from prunelab.specs.urls import KEY_VARIABLE, check_url
+from prunelab.specs.probing import KEY_VARIABLE, ServerSettings, check_url
 
 ENDPOINTS = ("/chat/completions", "/completions", "/models")  # people paste these too
 

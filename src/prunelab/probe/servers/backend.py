@@ -7,6 +7,7 @@ from itertools import groupby
 
 import torch
 
+from prunelab.evaluate.distributions import Distributions, TokenGaps
 from prunelab.files import seed_from
 from prunelab.probe.backends.base import (
     Capability,
@@ -19,11 +20,10 @@ from prunelab.probe.backends.base import (
     Reply,
 )
 from prunelab.probe.backends.scoring import gold_ranks, scoring_start
-from prunelab.probe.distributions import Distributions, TokenGaps
 from prunelab.probe.prompts import ENDS_OF_ANSWER, Prompter, common_length, end_of_answer
 from prunelab.probe.servers.client import Client, in_lanes
 from prunelab.probe.servers.dialect import Continuation, Dialect, Prompt, Sampling
-from prunelab.probe.servers.vocabulary import Vocabulary
+from prunelab.probe.servers.vocabulary import ServerVocabulary
 
 SEEDS = 2**31  # what every server takes; llama.cpp reads 2**32 - 1 as "random"
 
@@ -31,7 +31,7 @@ SEEDS = 2**31  # what every server takes; llama.cpp reads 2**32 - 1 as "random"
 class ServerBackend:
     batches_queries = True
 
-    def __init__(self, client: Client, dialect: Dialect, vocabulary: Vocabulary, mismatches: list[str]) -> None:
+    def __init__(self, client: Client, dialect: Dialect, vocabulary: ServerVocabulary, mismatches: list[str]) -> None:
         self.client, self.dialect, self.vocabulary, self.mismatches = client, dialect, vocabulary, mismatches
         lost: set[Capability] = set() if vocabulary.is_shared else {"distributions"}
         if not vocabulary.has_tokens:
@@ -84,7 +84,7 @@ class ServerBackend:
         first_token = await self.vocabulary.spell(gold[start], prompter)
         return OptionScores(sums, lengths, gold_ranks(first_token, ranks, [each.log_prob for each in answer]))
 
-    def follow(
+    def teacher_force(
         self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = lambda: None
     ) -> list[Followed]:
         work = in_lanes(references, lambda each, lane: self._follow(each, budget, lane), self.dialect.lanes)

@@ -111,7 +111,7 @@ class ChatBackend:
             return short_answer(text.lstrip(), ended, "\n")
         return short_answer(text, ended, ENDS_OF_ANSWER)
 
-    def follow(
+    def teacher_force(
         self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = lambda: None
     ) -> list[Followed]:
         raise NotImplementedError("A chat server gives no distributions.")

@@ -14,8 +14,7 @@ import httpx
 
 from prunelab.errors import InputError, RunError, shortened
 from prunelab.files import Json
-from prunelab.specs.probing import ServerSettings
-from prunelab.specs.urls import KEY_VARIABLE
+from prunelab.specs.probing import KEY_VARIABLE, ServerSettings
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,18 +6,18 @@ from typing import Self
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
+from prunelab.evaluate.distributions import TokenGaps
 from prunelab.files import Json
 from prunelab.probe.backends.base import Capability, Reference
-from prunelab.probe.distributions import TokenGaps
 from prunelab.probe.servers.address import Endpoint
 from prunelab.probe.servers.client import MORE_CONTEXT, Client
 from prunelab.probe.servers.dialect import (
     Continuation,
     Generated,
-    Listing,
     Prompt,
     Sampling,
     Scored,
+    TopLogProbs,
     checked,
     parsing_reply,
     require_room,
@@ -186,6 +186,6 @@ def _echoed(reply: Json, whole: list[int], start: int) -> list[Scored]:
     return [Scored(checked(each)) for each in _of_prompt(reply, "token_logprobs", whole, start)]
 
 
-def _listings(reply: Json, whole: list[int], start: int) -> list[Listing]:
+def _listings(reply: Json, whole: list[int], start: int) -> list[TopLogProbs]:
     places = _of_prompt(reply, "top_logprobs", whole, start)
-    return [Listing.of([(_id(name), value) for name, value in place.items()]) for place in places]
+    return [TopLogProbs.of([(_id(name), value) for name, value in place.items()]) for place in places]

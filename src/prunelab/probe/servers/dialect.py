@@ -11,8 +11,8 @@ import torch
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
+from prunelab.evaluate.distributions import Distributions, TokenGaps, compare_listed
 from prunelab.probe.backends.base import Capability, Reference
-from prunelab.probe.distributions import Distributions, TokenGaps, compare_listed
 from prunelab.probe.servers.client import MORE_CONTEXT
 
 Prompt = list[int] | str
@@ -41,17 +41,17 @@ class Scored(NamedTuple):
     rank: int | None = None  # a tie counts against it
 
 
-class Listing(NamedTuple):
+class TopLogProbs(NamedTuple):
     """The likeliest tokens at one place, best first."""
 
     tokens: np.ndarray
     log_probs: np.ndarray
 
     @staticmethod
-    def of(pairs: Sequence[tuple[int, Any]]) -> "Listing":
+    def of(pairs: Sequence[tuple[int, Any]]) -> "TopLogProbs":
         log_probs = np.array([checked(value) for _, value in pairs])
         order = np.argsort(-log_probs, kind="stable")
-        return Listing(np.array([token for token, _ in pairs])[order], log_probs[order])
+        return TopLogProbs(np.array([token for token, _ in pairs])[order], log_probs[order])
 
     def gaps(self, dense: Distributions) -> TokenGaps:
         """From the dense model's distribution at the same place."""

@@ -10,7 +10,7 @@ from prunelab.probe.servers.chat import ChatBackend
 from prunelab.probe.servers.client import MORE_CONTEXT, Client
 from prunelab.probe.servers.completions import WIDTHS, Completions
 from prunelab.probe.servers.llama_cpp import LlamaCpp
-from prunelab.probe.servers.vocabulary import Vocabulary
+from prunelab.probe.servers.vocabulary import ServerVocabulary
 
 
 async def discover(
@@ -24,7 +24,7 @@ async def discover(
         if not endpoint.context:
             await _check_reads_all(chat.count, context_tokens, note)
         return chat
-    vocabulary = await Vocabulary.of(dialect, prompter)
+    vocabulary = await ServerVocabulary.of(dialect, prompter)
     backend = ServerBackend(client, dialect, vocabulary, await vocabulary.mismatches(prompter))
     if not vocabulary.is_shared:
         what = "does not show its" if vocabulary.is_shared is None else "has another"

@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from typing import Self
 
 from prunelab.data.chat import Message
+from prunelab.evaluate.distributions import Distributions, TokenGaps
 from prunelab.files import Json
 from prunelab.probe.backends.base import Capability, Reference
-from prunelab.probe.distributions import Distributions, TokenGaps
 from prunelab.probe.servers.address import Endpoint
 from prunelab.probe.servers.client import Client, RefusedError, is_transient
 from prunelab.probe.servers.dialect import (
     BrokenTemplateError,
     Continuation,
     Generated,
-    Listing,
     Prompt,
     Sampling,
     Scored,
+    TopLogProbs,
     checked,
     parsing_reply,
     require_room,
@@ -129,7 +129,7 @@ class LlamaCpp:
     async def ends_turn(self, prompt: list[int], token: int, lane: int) -> bool:
         return (await self._forced(prompt, token, 0, lane)).generated.ended
 
-    async def listing(self, prompt: list[int], width: int, lane: int) -> Listing:
+    async def listing(self, prompt: list[int], width: int, lane: int) -> TopLogProbs:
         output = await self._forced(prompt, LETTER, width, lane)
         with parsing_reply(self.client.origin):
             return _listing_of(output.places[0])
@@ -146,7 +146,7 @@ class LlamaCpp:
         return gaps
 
     async def score(self, prompt: list[int], continuations: Sequence[Continuation], lane: int) -> list[list[Scored]]:
-        seen: dict[tuple[int, ...], Listing] = {}  # options that begin alike share requests
+        seen: dict[tuple[int, ...], TopLogProbs] = {}  # options that begin alike share requests
         scores = []
         for tokens, ranked in continuations:
             row = []
@@ -160,7 +160,7 @@ class LlamaCpp:
             scores.append(row)
         return scores
 
-    async def _score(self, prompt: list[int], token: int, ranked: bool, lane: int) -> tuple[Scored, Listing]:
+    async def _score(self, prompt: list[int], token: int, ranked: bool, lane: int) -> tuple[Scored, TopLogProbs]:
         if not ranked and (places := (await self._forced(prompt, token, WIDTHS[0], lane)).places):
             with parsing_reply(self.client.origin):
                 if places[0]["id"] == token:
@@ -199,11 +199,11 @@ class LlamaCpp:
             return None  # A proxy may hide the route.
 
 
-def _listing_of(place: Json) -> Listing:
-    return Listing.of([(each["id"], each["logprob"]) for each in place["top_logprobs"]])
+def _listing_of(place: Json) -> TopLogProbs:
+    return TopLogProbs.of([(each["id"], each["logprob"]) for each in place["top_logprobs"]])
 
 
-def _find(listing: Listing, token: int, ranked: bool, width: int) -> Scored | None:
+def _find(listing: TopLogProbs, token: int, ranked: bool, width: int) -> Scored | None:
     """A rank is sure only if the listing goes on past the token's ties, or is the whole vocabulary."""
     own = listing.log_probs[listing.tokens == token]
     if not len(own) or (ranked and own[0] == listing.log_probs[-1] and len(listing.tokens) >= width):

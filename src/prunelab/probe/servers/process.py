@@ -20,8 +20,7 @@ from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError, shortened
 from prunelab.files import scratch_dir, user_path
 from prunelab.probe.servers.client import Client
-from prunelab.specs.probing import ServerSettings
-from prunelab.specs.urls import KEY_VARIABLE
+from prunelab.specs.probing import KEY_VARIABLE, ServerSettings
 
 HOST = "127.0.0.1"
 FOLDER_VARIABLE = "PRUNELAB_LLAMA_CPP"

@@ -25,7 +25,7 @@ CHATS: list[list[Message]] = [
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class ServerVocabulary:
     dialect: Dialect
     is_shared: bool | None  # with the dense model; None if the server does not show its vocabulary
     start: list[int] | None  # the server's BOS, if it adds one; None if it does not show its tokens

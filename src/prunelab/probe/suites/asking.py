@@ -9,9 +9,9 @@ import torch
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.files import digest
+from prunelab.hardware.devices import release_memory, retry_on_oom
 from prunelab.labels import in_language
-from prunelab.models.devices import halving, release_memory
-from prunelab.models.language import LanguageModel
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place
 from prunelab.probe.backends.base import Backend, Decoding
 from prunelab.probe.backends.in_process import InProcess
@@ -21,7 +21,7 @@ from prunelab.probe.suites.replies import DenseReplies, Follower
 from prunelab.probe.suites.sets import ItemSet
 from prunelab.probe.suites.short_answers import Asker
 from prunelab.results.divergence import ReplyRecord
-from prunelab.results.probe import FORMATS, Record
+from prunelab.results.probe import FORMATS, AnswerRecord
 from prunelab.specs.jobs import ProbeSpec
 
 BATCH_QUESTIONS = {"cpu": 48, "gpu": 128}
@@ -46,27 +46,27 @@ class Asking:
     device: torch.device
     checkpoints: Checkpoints
 
-    def questions(self, sets: Sequence[ItemSet]) -> dict[str, list[Record]]:
+    def questions(self, sets: Sequence[ItemSet]) -> dict[str, list[AnswerRecord]]:
         """By each set's name."""
         usual, note = BATCH_QUESTIONS["cpu" if self.device.type == "cpu" else "gpu"], self.checkpoints.progress.note
         return {
-            each.name: halving(partial(self._ask_set, each), self._batch_size(usual), note, MEMORY_REMEDY)
+            each.name: retry_on_oom(partial(self._ask_set, each), self._batch_size(usual), note, MEMORY_REMEDY)
             for each in sets
         }
 
-    def lead(self, dense: DenseReplies) -> None:
+    def generate_reference(self, dense: DenseReplies) -> None:
         assert isinstance(self.backend, InProcess)
         work = partial(dense.write, self.backend)
-        halving(work, self._batch_size(BATCH_PROMPTS), self.checkpoints.progress.note, PROMPTS_REMEDY)
+        retry_on_oom(work, self._batch_size(BATCH_PROMPTS), self.checkpoints.progress.note, PROMPTS_REMEDY)
 
-    def follow(self, dense: DenseReplies) -> list[ReplyRecord]:
+    def teacher_force(self, dense: DenseReplies) -> list[ReplyRecord]:
         shares_tokens = self.tokenizer.get_vocab() == dense.prompter.tokenizer.get_vocab()
         prompter = Prompter(self.tokenizer, dense.prompter.wording)
         follower = Follower(
             dense, self.backend, prompter, shares_tokens and "distributions" in self.backend.capabilities
         )
         work = partial(follower.follow_all, self.label, self.checkpoints.within("replies"))
-        return halving(work, self._batch_size(BATCH_PROMPTS), self.checkpoints.progress.note, PROMPTS_REMEDY)
+        return retry_on_oom(work, self._batch_size(BATCH_PROMPTS), self.checkpoints.progress.note, PROMPTS_REMEDY)
 
     def _batch_size(self, usual: int) -> int:
         if not isinstance(self.backend, InProcess):  # a batch must keep all the server's requests in flight
@@ -88,14 +88,14 @@ class Asking:
         tries = (spec.beams, spec.samples) if spec.recovery else (0, 0)
         return asker(Decoding(spec.max_new_tokens or prompter.budget(items.pool), spec.seed, *tries, spec.top_p))
 
-    def _ask_set(self, items: ItemSet, batch_size: int) -> list[Record]:
+    def _ask_set(self, items: ItemSet, batch_size: int) -> list[AnswerRecord]:
         checkpoints = self.checkpoints.within(f"answers-{digest(items.name)}")
-        asker, records = self._asker(items), list[Record]()
+        asker, records = self._asker(items), list[AnswerRecord]()
         while (start := len(records)) < len(items.items):
             checkpoints.progress.stage(f"Asking: {in_language(items.name, self.label)}", start, len(items.items))
             part = slice(start, items.batch_end(start, batch_size))
             records += checkpoints.remembered(
-                str(start), list[Record], partial(asker.ask, items.items[part], items.examples[part])
+                str(start), list[AnswerRecord], partial(asker.ask, items.items[part], items.examples[part])
             )
             release_memory()  # the tree's nodes point at each other
             right = tally(records)
@@ -106,7 +106,7 @@ class Asking:
         return records
 
 
-def tally(records: Sequence[Record]) -> dict[str, float]:
+def tally(records: Sequence[AnswerRecord]) -> dict[str, float]:
     """The accuracy in each format that was measured."""
     forms = [form for form in FORMATS if records[0].is_right(form) is not None]
     return {form: sum(bool(each.is_right(form)) for each in records) / len(records) for form in forms}

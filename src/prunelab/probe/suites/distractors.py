@@ -11,7 +11,7 @@ from itertools import chain
 
 import regex
 
-from prunelab.data.questions import Question
+from prunelab.data.questions.reading import Question
 from prunelab.errors import InputError
 from prunelab.probe.suites.matching import UNSPACED, overlaps
 from prunelab.probe.suites.number_words import ORDINAL_VALUES, counting_words, find_number_words, ordinal

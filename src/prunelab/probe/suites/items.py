@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from prunelab.data.questions import Question, QuestionSet
+from prunelab.data.questions.reading import Question, QuestionSet
 from prunelab.files import seed_from
 from prunelab.probe.suites.distractors import distractors_for
 from prunelab.probe.suites.matching import contains

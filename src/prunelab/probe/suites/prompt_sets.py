@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jinja2
 
 from prunelab.data.overlap import copies_notes, distinct
-from prunelab.data.prompts import Prompt
+from prunelab.data.questions.prompts import Prompt
 from prunelab.files import digest, seed_from
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites.sets import MAX_PROMPT_TOKENS

@@ -6,13 +6,13 @@ from decimal import Decimal
 
 import regex
 
-from prunelab.data.questions import Question
+from prunelab.data.questions.reading import Question
 from prunelab.probe.backends.base import Completion, Decoding, Query
 from prunelab.probe.suites import matching
 from prunelab.probe.suites.items import Item
 from prunelab.probe.suites.number_words import in_digits
 from prunelab.probe.suites.short_answers import Asker
-from prunelab.results.probe import OpenAnswer, Record
+from prunelab.results.probe import AnswerRecord, OpenAnswer
 
 # The pattern of lm-eval's flexible extraction for GSM8K.
 NUMBER = regex.compile(r"-?[$0-9.,]{2,}|-?[0-9]+")
@@ -26,7 +26,7 @@ class ReasoningAsker:
     direct: Asker  # for the formats that offer options, which ask for the answer at once
     budget: int
 
-    def ask(self, items: Sequence[Item], examples: Sequence[Question | None] = ()) -> list[Record]:
+    def ask(self, items: Sequence[Item], examples: Sequence[Question | None] = ()) -> list[AnswerRecord]:
         direct, prompter = self.direct, self.direct.prompter
         chats = [(item.question.id, prompter.reasoning_messages(item.question)) for item in items]
         # Each is its own passage: long outputs that shared a row of the cache would all be read for every token.

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.data.prompts import Prompt
+from prunelab.data.questions.prompts import Prompt
 from prunelab.errors import RunError
+from prunelab.evaluate.distributions import Distributions
 from prunelab.files import digest
-from prunelab.models.devices import release_memory
+from prunelab.hardware.devices import release_memory
 from prunelab.probe.backends.base import Backend, Decoding, Query, Reference
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.distributions import Distributions
 from prunelab.probe.prompts import Prompter, common_length
 from prunelab.probe.suites.prompt_sets import PromptSet
 from prunelab.results.divergence import AlongReply, FreeReply, ReplyRecord
@@ -38,7 +38,7 @@ class DenseReplies:
         for batch in self.prompts.batches(waiting, batch_size):
             progress.stage("Replying: dense", done, len(self.prompts.prompts))
             prompts = [self.prompter.tokens_of(self.prompts.prompts[number].messages) for number in batch]
-            for each in backend.lead(prompts, self.prompts.budget, progress.check_stop):
+            for each in backend.generate_reference(prompts, self.prompts.budget, progress.check_stop):
                 facts = {"reply": each.reply, "ended": each.reply[-1] in backend.ends}
                 self.files.save_tensors(digest(each.prompt), each.distributions._asdict(), facts)
             done += len(batch)
@@ -81,7 +81,9 @@ class Follower:
             replace(reference, prompt=self.prompter.tokens_of(prompt.messages))
             for (reference, _), prompt in zip(dense, prompts, strict=True)
         ]
-        followed = self.backend.follow(references, self.dense.prompts.budget, self.dense.files.progress.check_stop)
+        followed = self.backend.teacher_force(
+            references, self.dense.prompts.budget, self.dense.files.progress.check_stop
+        )
         for (reference, said), own in zip(dense, followed, strict=True):
             gaps = own.gaps
             along = AlongReply(

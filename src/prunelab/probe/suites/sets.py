@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from prunelab.data.overlap import copies_notes, distinct
-from prunelab.data.questions import Question, QuestionSet
+from prunelab.data.questions.reading import Question, QuestionSet
 from prunelab.files import digest
 from prunelab.labels import in_language, set_name
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites.distractors import DISTRACTORS
 from prunelab.probe.suites.items import Item, by_passage, make_items
-from prunelab.results.probe import ItemRow, QuestionFacts, Record, Subject
+from prunelab.results.probe import AnswerRecord, ItemRow, QuestionFacts, Subject
 from prunelab.specs.probing import AskingSettings
 
 MAX_PROMPT_TOKENS = 16_384
@@ -122,7 +122,9 @@ def examples_for(questions: Sequence[Question], items: Sequence[Item], seed: int
     return [next((each for each in pool if suits(each, item.question)), None) for item in items]
 
 
-def item_row(subject: Subject, item: Item, dense: Record, pruned: Record, outcome: str, fate: str | None) -> ItemRow:
+def item_row(
+    subject: Subject, item: Item, dense: AnswerRecord, pruned: AnswerRecord, outcome: str, fate: str | None
+) -> ItemRow:
     question = item.question
     return ItemRow(
         **dict(subject),

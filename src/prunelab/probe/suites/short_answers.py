@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from prunelab.data.questions import Question
+from prunelab.data.questions.reading import Question
 from prunelab.probe.backends.base import Backend, Completion, Decoding, OptionScores, Query, Reply
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites import matching
 from prunelab.probe.suites.items import Item
-from prunelab.results.probe import Choice, OpenAnswer, PromptedAnswer, Record, Recovery
+from prunelab.results.probe import AnswerRecord, MultipleChoiceAnswer, OpenAnswer, PromptedAnswer, Recovery
 
 TIE = 1e-5  # scores closer than float32's noise are a tie, and a tie is not a win
 
@@ -22,7 +22,7 @@ class Asker:
     per_token: bool = True
     after_step: Callable[[], None] = lambda: None
 
-    def ask(self, items: Sequence[Item], examples: Sequence[Question | None] = ()) -> list[Record]:
+    def ask(self, items: Sequence[Item], examples: Sequence[Question | None] = ()) -> list[AnswerRecord]:
         """Items on one passage should be neighbours."""
         queries = list(map(self.query, items))
         able, wanted = self.backend.capabilities, self.decoding
@@ -46,7 +46,7 @@ class Asker:
             messages(question, item.options),
         )
 
-    def _without_passages(self, items: Sequence[Item]) -> list[Choice | None]:
+    def _without_passages(self, items: Sequence[Item]) -> list[MultipleChoiceAnswer | None]:
         """Score each question's options with its passage withheld, which shows how far guessing goes."""
         queries = [
             Query(item.question.id, "", self.prompter.text(replace(item.question, passage="")), item.options, item.gold)
@@ -70,10 +70,10 @@ class Asker:
         replies = iter(self.backend.answer(queries, self.prompter, greedy, self.after_step) if queries else [])
         return [next(replies).greedy.text if example else None for example in examples]
 
-    def _mark(self, item: Item, query: Query, reply: Reply, one_shot: str | None) -> Record:
+    def _mark(self, item: Item, query: Query, reply: Reply, one_shot: str | None) -> AnswerRecord:
         assert reply.listed and query.listed
         listed = mark_open(item, reply.listed)
-        return Record(
+        return AnswerRecord(
             id=item.question.id,
             prompt=query.prompt,
             open=mark_open(item, reply.greedy),
@@ -85,11 +85,11 @@ class Asker:
             recovery=_mark_recovery(item, reply.beams, reply.samples, one_shot) if self.decoding.beams else None,
         )
 
-    def _mark_choice(self, item: Item, scored: OptionScores) -> Choice:
+    def _mark_choice(self, item: Item, scored: OptionScores) -> MultipleChoiceAnswer:
         sums = scored.sums
         scores = [total / n for total, n in zip(sums, scored.lengths, strict=True)] if self.per_token else sums
         best_other = max(score for place, score in enumerate(scores) if place != item.gold)
-        return Choice(scores=scores, sums=sums, right=scores[item.gold] > best_other + TIE)
+        return MultipleChoiceAnswer(scores=scores, sums=sums, right=scores[item.gold] > best_other + TIE)
 
 
 def mark_open(item: Item, said: Completion) -> OpenAnswer:

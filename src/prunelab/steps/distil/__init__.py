@@ -2,19 +2,19 @@
 
 import torch
 
+from prunelab.calibration.memory import DISTIL_ROWS, optimiser_bytes
 from prunelab.calibration.streams import require_replay
+from prunelab.calibration.teacher import batched, spelled, teacher_examples
 from prunelab.errors import InputError
+from prunelab.hardware.devices import HOST, free_bytes
 from prunelab.models.base import Model
-from prunelab.models.devices import HOST, free_bytes
-from prunelab.models.language import LanguageModel
-from prunelab.models.layers import parameter_bytes
-from prunelab.models.memory import DISTIL_ROWS, optimiser_bytes
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import ROOM_FOR_GRADIENTS, whole_on
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import DistilSpec
 from prunelab.steps.base import Scope, Step
-from prunelab.steps.distil.teacher import batched, spelled, teacher_examples
 from prunelab.steps.distil.training import Distillation
+from prunelab.structure.layers import parameter_bytes
 
 CHECKPOINT_BYTES = 16  # for a weight: its float32 copy, Adam's two moments, and its best value
 DEVELOPMENT_EVERY = 10  # examples
@@ -24,7 +24,7 @@ BATCH = {"tokens": DISTIL_ROWS, "classes": 32, "vector": 32}
 PEAK_RATE = {"tokens": 1e-3, "classes": 1e-3, "vector": 3e-3}
 
 
-class Distil(Step[DistilSpec]):
+class DistilStep(Step[DistilSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         if model.device.type != self.inputs.device.type:
             require_replay(model, list(model.blocks.values()))
@@ -67,9 +67,6 @@ class Distil(Step[DistilSpec]):
                 inputs.progress.stage("Distilling", step, steps)
         summary = _summary(len(training), work.losses, work.best_epoch)
         return self.result(summary, development_loss=work.losses, notes=notes)
-
-
-STEP = Distil
 
 
 def _summary(trained: int, losses: list[float], best: int) -> str:

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.gradients import each_gradient
+from prunelab.calibration.memory import optimiser_bytes
+from prunelab.calibration.teacher import TeacherExample, loss_of
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import RunError
 from prunelab.files import seed_from
+from prunelab.hardware.devices import HOST, free_bytes
 from prunelab.models.base import Model
-from prunelab.models.devices import HOST, free_bytes
-from prunelab.models.gradients import each_gradient
 from prunelab.models.inputs import example_count
-from prunelab.models.memory import optimiser_bytes
 from prunelab.models.placement import ROOM_FOR_GRADIENTS
 from prunelab.models.training import one_cycle, restore_training, save_training
 from prunelab.solvers.masks import rounded
-from prunelab.steps.distil.teacher import TeacherExample, loss_of
 
 PATIENCE = 3  # epochs with no new best, and no gain on the one before
 

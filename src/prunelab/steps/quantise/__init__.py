@@ -8,29 +8,29 @@ from torch import Tensor
 from prunelab.calibration.streams import require_replay
 from prunelab.errors import InputError
 from prunelab.exports import gguf
-from prunelab.exports.base import Planned
+from prunelab.exports.base import PlannedChanges
 from prunelab.files import digest
+from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model
-from prunelab.models.cuts import apply_cuts, resizing
-from prunelab.models.devices import HOST
-from prunelab.models.grids import Grid, Quantised
-from prunelab.models.int8 import Int8Linear
-from prunelab.models.language import LanguageModel
-from prunelab.models.layers import any_index, parameter_count
-from prunelab.models.matrices import Matrix
+from prunelab.models.kinds.language import LanguageModel
+from prunelab.quantisation.gptq import Sweep, plainly_rounded
+from prunelab.quantisation.int8 import Int8Linear
+from prunelab.quantisation.weights import QuantisedWeight, QuantScheme
 from prunelab.results.prune import StepResult
-from prunelab.solvers.gptq import Sweep, plainly_rounded
 from prunelab.specs.steps import QuantiseSpec
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.quantise import budget
-from prunelab.steps.quantise.blocks import Plan, round_blocks
+from prunelab.steps.quantise.blocks import QuantisationPlan, round_blocks
 from prunelab.steps.quantise.tensors import Tensors, tensors_to_round
 from prunelab.steps.quantise.types import divides, fixed_rows, grids_of_type, notes_on, row_multiple, summary_of
+from prunelab.structure.cuts import apply_cuts, resizing
+from prunelab.structure.layers import any_index, parameter_count
+from prunelab.structure.matrices import Matrix
 
 LOST_ZEROS = "The zeros of this export will not stay. To keep them, prune and quantise its original in one run."
 
 
-class Quantise(Step[QuantiseSpec]):
+class QuantiseStep(Step[QuantiseSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         spec, tensors = self.spec, tensors_to_round(model, self.spec.format)
         names = {each.tensor_name for each in tensors.all}
@@ -46,7 +46,7 @@ class Quantise(Step[QuantiseSpec]):
                 f"Use --quantise {'F16' if spec.format == 'gguf' else 'W8A16'}."
             )
         if spec.size:
-            gguf.check(model, Planned())
+            gguf.check(model, PlannedChanges())
             if not earlier:  # else what will be left is not known yet
                 self.prepare(model)
                 self._spare_bytes(model, budget.choices_for(tensors, self.inputs.keeps_zeros))
@@ -86,7 +86,9 @@ class Quantise(Step[QuantiseSpec]):
             model.quantised[matrix.tensor_name] = rounded
         blocks = [[each for each in block if each.tensor_name in grids] for block in found.blocks]
         if any(blocks):
-            plan = Plan(blocks, grids, spec.refits, inputs.keeps_zeros, is_decoder=isinstance(model, LanguageModel))
+            plan = QuantisationPlan(
+                blocks, grids, spec.refits, inputs.keeps_zeros, is_decoder=isinstance(model, LanguageModel)
+            )
             notes += round_blocks(model, plan, inputs)
         for matrix in (each for block in blocks for each in block if spec.type == "int8"):
             matrix.owner.__class__ = Int8Linear
@@ -102,7 +104,7 @@ class Quantise(Step[QuantiseSpec]):
         apply_cuts(model.resizable, resizing(model.resizable, widths))
         return [f"Added {sum(widths) - sum(own):,} channels of zeros, so that each width is a multiple of {multiple}."]
 
-    def _spare_bytes(self, model: Model, choices: dict[str, budget.Choice]) -> int:
+    def _spare_bytes(self, model: Model, choices: dict[str, budget.TensorOptions]) -> int:
         if bits := self.spec.bits:
             return max(0, sum(int(each.weights * (bits - each.smallest.bits) / 8) for each in choices.values()))
         size = self.spec.size or 0
@@ -115,7 +117,7 @@ class Quantise(Step[QuantiseSpec]):
             )
         return most - least
 
-    def _within_budget(self, model: Model, tensors: Tensors) -> tuple[dict[str, Grid], Tensor]:
+    def _within_budget(self, model: Model, tensors: Tensors) -> tuple[dict[str, QuantScheme], Tensor]:
         choices, checkpoints = budget.choices_for(tensors, self.inputs.keeps_zeros), self.inputs.checkpoints
         spare = self._spare_bytes(model, choices)
         name = "survey"
@@ -127,10 +129,10 @@ class Quantise(Step[QuantiseSpec]):
         sensitivity = {name: float(found[name]) for name in choices}
         return budget.allocate(choices, sensitivity, spare), found[budget.HEAD_HESSIAN]
 
-    def _plain(self, matrix: Matrix, grid: Grid, hessian: Tensor | None) -> Quantised:
+    def _plain(self, matrix: Matrix, grid: QuantScheme, hessian: Tensor | None) -> QuantisedWeight:
         checkpoints, device = self.inputs.checkpoints, self.inputs.device
         if saved := checkpoints.load_tensors(matrix.name):
-            return Quantised(grid, **saved[0])
+            return QuantisedWeight(grid, **saved[0])
         self.inputs.progress.stage("Quantising what needs no calibration")
         weight = matrix.weight.flatten(1).to(device)
         if hessian is None:
@@ -139,9 +141,6 @@ class Quantise(Step[QuantiseSpec]):
             rounded = Sweep(hessian.to(device), matrix.name).rounded(weight, grid).to(HOST)
         checkpoints.save_tensors(matrix.name, rounded.tensors)
         return rounded
-
-
-STEP = Quantise
 
 
 def _to_float16(matrix: Matrix) -> None:

@@ -8,39 +8,39 @@ import torch
 from torch import Tensor
 
 from prunelab.calibration.attention import head_hessians, stressing_sink
+from prunelab.calibration.memory import QUANTISE_RECORDINGS
 from prunelab.calibration.moments import Moments, Need, hessians_towards_dense, moments_as_is
 from prunelab.calibration.replay import Stream
 from prunelab.calibration.shortcuts import Shortcut, closing_layers
 from prunelab.calibration.streams import each_block, streams
 from prunelab.errors import RunError
+from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model
-from prunelab.models.cuts import install
-from prunelab.models.devices import HOST
-from prunelab.models.grids import Grid, Quantised, stacked_rows
-from prunelab.models.layers import any_index
-from prunelab.models.matrices import Matrix
-from prunelab.models.memory import QUANTISE_RECORDINGS
-from prunelab.solvers.gptq import Sweep, plainly_rounded
+from prunelab.quantisation.gptq import Sweep, plainly_rounded
+from prunelab.quantisation.weights import QuantisedWeight, QuantScheme, stacked_rows
 from prunelab.solvers.least_squares import fit_change
 from prunelab.solvers.ridge import HeldBack
-from prunelab.steps.base import Inputs
-from prunelab.steps.quantise.folds import Fold, find_folds
+from prunelab.steps.base import StepInputs
+from prunelab.steps.quantise.smoothing import SmoothingPair, find_folds
+from prunelab.structure.cuts import install
+from prunelab.structure.layers import any_index
+from prunelab.structure.matrices import Matrix
 
 INPUT_SCALES = "input scales"
 STAGE = "Quantising"
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantisationPlan:
     blocks: list[list[Matrix]]
-    grids: Mapping[str, Grid]  # by tensor
+    grids: Mapping[str, QuantScheme]  # by tensor
     refits: bool
     keeps_zeros: bool
     is_decoder: bool
 
 
 @torch.no_grad()
-def round_blocks(model: Model, plan: Plan, inputs: Inputs) -> list[str]:
+def round_blocks(model: Model, plan: QuantisationPlan, inputs: StepInputs) -> list[str]:
     """In place, and into `model.quantised`. Each finished block is saved. Returns notes."""
     calibration, progress, blocks = inputs.calibration(), inputs.progress, list(model.blocks.values())
     size, notes = calibration.batch_size, list[str]()
@@ -85,20 +85,20 @@ def _head_size(model: Model) -> int | None:
 class BlockRounder:
     """Until `folded`, the layers hold their rounded weights divided by their inputs' scales."""
 
-    plan: Plan
+    plan: QuantisationPlan
     matrices: list[Matrix]
     precision: torch.dtype
     trial: Stream
     head_size: int | None
     notes: list[str] = field(default_factory=list)
-    rounded: dict[Matrix, Quantised] = field(default_factory=dict)
+    rounded: dict[Matrix, QuantisedWeight] = field(default_factory=dict)
     scales: dict[Matrix, Tensor] = field(default_factory=dict)  # of its inputs
     heads: dict[Matrix, Tensor] = field(default_factory=dict)  # a Hessian of the rows of each
 
     def __post_init__(self) -> None:
         plain = [each for each in self.matrices if not each.is_routed]
         self.readers = [each.layers for each in moments_as_is(self.trial, plain, Need.NORMS)[0]]
-        self.folds: dict[Matrix, Fold] = find_folds(self.trial, self.readers, self.head_size)
+        self.folds: dict[Matrix, SmoothingPair] = find_folds(self.trial, self.readers, self.head_size)
         self.closing = closing_layers(self.trial)
         self.trial.advance()
 
@@ -177,7 +177,7 @@ class BlockRounder:
             for place in places:
                 self._store(layers[place], whole.rows(slice(start, start := start + heights[place])), scales)
 
-    def _store(self, matrix: Matrix, rounded: Quantised, scales: Tensor | None = None) -> None:
+    def _store(self, matrix: Matrix, rounded: QuantisedWeight, scales: Tensor | None = None) -> None:
         self.rounded[matrix] = rounded
         self.scales |= {} if scales is None else {matrix: scales}
         matrix.weight.copy_(rounded.values() if scales is None else rounded.values() / scales)
@@ -198,16 +198,16 @@ class BlockRounder:
                 if name.startswith(prefix)
             }
             scales = own.pop(INPUT_SCALES, None)
-            self._store(matrix, Quantised(self.plan.grids[matrix.tensor_name], **own), scales)
+            self._store(matrix, QuantisedWeight(self.plan.grids[matrix.tensor_name], **own), scales)
 
-    def folded(self) -> dict[str, Quantised]:
+    def folded(self) -> dict[str, QuantisedWeight]:
         """The block takes its final form. Returns its tensors, with a mixture's experts one under the other."""
         by_owner = {each.owner: each for each in self.matrices}
         for first, fold in self.folds.items():
             install(fold.changes(self.scales[first]))
             if producer := by_owner.get(fold.producer):
                 self.rounded[producer] = self.rounded[producer].times(1 / fold.by_row(self.scales[first]))
-        by_tensor: dict[str, list[Quantised]] = {}
+        by_tensor: dict[str, list[QuantisedWeight]] = {}
         for matrix in self.matrices:
             matrix.weight.copy_(self.rounded[matrix].values())
             by_tensor.setdefault(matrix.tensor_name, []).append(self.rounded[matrix].to(HOST))

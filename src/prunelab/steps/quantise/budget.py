@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.gradients import each_gradient
+from prunelab.hardware.kernels import matmul
 from prunelab.models.base import Model
-from prunelab.models.gradients import each_gradient
-from prunelab.models.grids import GRIDS, SUPER_BLOCK, Grid
-from prunelab.models.kernels import matmul
 from prunelab.models.placement import whole_on
-from prunelab.solvers.gptq import plainly_rounded
+from prunelab.quantisation.gptq import plainly_rounded
+from prunelab.quantisation.weights import SCHEMES, SUPER_BLOCK, QuantScheme
 from prunelab.specs.catalogue import QUANTISED_TYPES
-from prunelab.steps.base import Inputs
+from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise.tensors import Tensors
 from prunelab.steps.quantise.types import divides
 
@@ -23,7 +23,7 @@ SURVEYED = 8  # rows of the calibration
 HEAD_HESSIAN = "the head's Hessian"
 
 
-def survey(model: Model, names: Sequence[str], inputs: Inputs) -> dict[str, Tensor]:
+def survey(model: Model, names: Sequence[str], inputs: StepInputs) -> dict[str, Tensor]:
     """For each tensor, how much the loss would grow under noise as large as its rows, by the Fisher diagonal. Also
     the Hessian of the head, which is rounded before any block is."""
     batches = inputs.calibration().batches(1)
@@ -56,37 +56,39 @@ def _typical_sum(by_column: Tensor) -> Tensor:
 
 
 @cache
-def noise_of(grid: Grid) -> float:
+def noise_of(grid: QuantScheme) -> float:
     """The variance that rounding adds to normal weights, as a share of theirs."""
     weight = torch.randn(64, SUPER_BLOCK, generator=torch.Generator().manual_seed(0))
     return float((plainly_rounded(weight, grid).values() - weight).square().mean())
 
 
 @dataclass(frozen=True)
-class Choice:
+class TensorOptions:
     """For one tensor."""
 
     weights: int
-    grids: Sequence[Grid]  # that its rows allow
+    grids: Sequence[QuantScheme]  # that its rows allow
 
-    def bytes_in(self, grid: Grid) -> int:
+    def bytes_in(self, grid: QuantScheme) -> int:
         return int(self.weights * grid.bits / 8)
 
     @property
-    def smallest(self) -> Grid:
+    def smallest(self) -> QuantScheme:
         return min(self.grids, key=lambda grid: (grid.bits, noise_of(grid)))
 
 
-def choices_for(tensors: Tensors, keeps_zeros: bool) -> dict[str, Choice]:
-    choices, grids = {}, [GRIDS[name] for name in QUANTISED_TYPES["gguf"] if name != "F16"]
+def choices_for(tensors: Tensors, keeps_zeros: bool) -> dict[str, TensorOptions]:
+    choices, grids = {}, [SCHEMES[name] for name in QUANTISED_TYPES["gguf"] if name != "F16"]
     for matrix in tensors.all:
         needs_zero = keeps_zeros and matrix not in tensors.plain
         if suited := [each for each in grids if divides(each.multiple, matrix) and (each.holds_zero or not needs_zero)]:
-            choices[matrix.tensor_name] = Choice(matrix.owner.get_parameter(matrix.attribute).numel(), suited)
+            choices[matrix.tensor_name] = TensorOptions(matrix.owner.get_parameter(matrix.attribute).numel(), suited)
     return choices
 
 
-def allocate(choices: Mapping[str, Choice], sensitivity: Mapping[str, float], spare: int) -> dict[str, Grid]:
+def allocate(
+    choices: Mapping[str, TensorOptions], sensitivity: Mapping[str, float], spare: int
+) -> dict[str, QuantScheme]:
     """From each tensor's smallest type on, the change that gains most for a byte, while the `spare` bytes last."""
     chosen = {name: each.smallest for name, each in choices.items()}
     while True:

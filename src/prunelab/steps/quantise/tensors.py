@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from prunelab.errors import InputError
+from prunelab.hardware.kernels import FastLinear
 from prunelab.models.base import Model, ReadsText
-from prunelab.models.kernels import FastLinear
-from prunelab.models.layers import any_index
-from prunelab.models.matrices import ROUTER, Matrix, find_matrices
+from prunelab.structure.layers import any_index
+from prunelab.structure.matrices import ROUTER, Matrix, find_matrices
 
 CONVOLUTIONS = "Convolutions are stored in 8 bits but computed in float: they become smaller, and no faster."
 

@@ -11,9 +11,9 @@ import torch
 from prunelab.features.fusion import Selection, selection_hash
 from prunelab.files import digest
 from prunelab.models.base import Model
-from prunelab.steps.channels.scorers import Scores
-from prunelab.tasks.evaluator import Images, PerExample, Scorer
+from prunelab.steps.structured.scorers import Scores
 from prunelab.tasks.image import ImageTask
+from prunelab.tasks.image_evaluator import Images, PerExample, Scorer
 from prunelab.tasks.next_token import NextTokenTask, Windows
 
 StudyTask = ImageTask | NextTokenTask

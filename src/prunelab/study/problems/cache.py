@@ -13,11 +13,11 @@ from torch.nn import functional
 
 from prunelab.errors import InputError
 from prunelab.features.fusion import Selection
-from prunelab.models.attending import attending_by
-from prunelab.models.devices import is_out_of_memory, storage_for, upload
-from prunelab.steps.channels.scorers import Scores
+from prunelab.hardware.devices import is_out_of_memory, storage_for, upload
+from prunelab.steps.structured.scorers import Scores
+from prunelab.structure.attention_override import attending_by
 from prunelab.study.problems.base import MaskedEvaluator, RankProblem
-from prunelab.tasks.evaluator import PerExample, Scorer
+from prunelab.tasks.image_evaluator import PerExample, Scorer
 from prunelab.tasks.next_token import NextTokenTask, Windows
 
 OBSERVERS = 32  # the prompt's last tokens, whose attention ranks the others, as in SnapKV
@@ -64,7 +64,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any
     return functional.scaled_dot_product_attention(queries, keys, values, visible, scale=scale).transpose(1, 2)
 
 
-class Cache(RankProblem[NextTokenTask]):
+class KVCacheProblem(RankProblem[NextTokenTask]):
     def __init__(self, task: NextTokenTask) -> None:
         super().__init__(task)
         self.prompt, example = task.window, task.calibration_windows.batches(1)[0]
@@ -132,7 +132,9 @@ class CacheEvaluator(Scorer):
 
     batches: list[Windows]
 
-    def __init__(self, problem: Cache, windows: Windows, batch_size: int, stored: dict[nn.Module, LayerCache]) -> None:
+    def __init__(
+        self, problem: KVCacheProblem, windows: Windows, batch_size: int, stored: dict[nn.Module, LayerCache]
+    ) -> None:
         self.model, self.prompt, self.stored = problem.task.model, problem.prompt, stored
         self.batches, self.batch_size = windows.batches(batch_size), batch_size
 

@@ -1,15 +1,15 @@
 """An image model's channels: the paper's own problem."""
 
 from prunelab.features.fusion import Selection
-from prunelab.steps.base import Inputs
-from prunelab.steps.channels.pruner import ChannelPruner
-from prunelab.steps.channels.scorers import Scores
+from prunelab.steps.base import StepInputs
+from prunelab.steps.structured.pruner import ChannelPruner
+from prunelab.steps.structured.scorers import Scores
 from prunelab.study.problems.base import Examples, Problem
-from prunelab.tasks.evaluator import Candidate, Evaluator, Images, PerExample
 from prunelab.tasks.image import ImageTask
+from prunelab.tasks.image_evaluator import Candidate, Evaluator, Images, PerExample
 
 
-class Channels(Problem[ImageTask]):
+class ChannelProblem(Problem[ImageTask]):
     """On the shared dense model, which it leaves as it was."""
 
     def __init__(
@@ -17,7 +17,7 @@ class Channels(Problem[ImageTask]):
     ) -> None:
         super().__init__(task)
         task.model.require_channels()
-        inputs = Inputs(task.calibration, task.workspace.device, seed=seed, progress=self.progress)
+        inputs = StepInputs(task.calibration, task.workspace.device, seed=seed, progress=self.progress)
         self.pruner, self.repair = ChannelPruner(task.model, inputs, least_width, round_to), repair
         self.searches_exactly = repair != "least-squares"
         self.widths = [group.width for group in task.model.groups]

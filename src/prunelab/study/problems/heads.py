@@ -6,13 +6,13 @@ from torch import Tensor
 
 from prunelab.errors import InputError
 from prunelab.features.fusion import Selection, kept_masks
-from prunelab.models.devices import upload
-from prunelab.steps.channels.scorers import Scores, as_scores, calibration_losses, gated, taylor
-from prunelab.steps.head_channels import tied_heads_notes
+from prunelab.hardware.devices import upload
+from prunelab.steps.structured.head_channels import tied_heads_notes
+from prunelab.steps.structured.scorers import Scores, as_scores, calibration_losses, gated, taylor
 from prunelab.study.problems.base import Masking, Problem, StudyTask
 
 
-class Heads(Problem[StudyTask]):
+class HeadProblem(Problem[StudyTask]):
     def __init__(self, task: StudyTask) -> None:
         super().__init__(task)
         self.groups = [group for group in self.model.heads if group.width]

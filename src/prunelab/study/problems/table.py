@@ -5,18 +5,18 @@ from typing import Any
 
 from prunelab.specs.jobs import StudySpec
 from prunelab.study.problems.base import Problem, StudyTask
-from prunelab.study.problems.cache import Cache
-from prunelab.study.problems.channels import Channels
-from prunelab.study.problems.experts import Experts
-from prunelab.study.problems.heads import Heads
-from prunelab.study.problems.tokens import Tokens
+from prunelab.study.problems.cache import KVCacheProblem
+from prunelab.study.problems.channels import ChannelProblem
+from prunelab.study.problems.experts import ExpertProblem
+from prunelab.study.problems.heads import HeadProblem
+from prunelab.study.problems.tokens import TokenProblem
 
 PROBLEMS: dict[str, Callable[..., Problem[Any]]] = {
-    "channels": Channels,
-    "heads": Heads,
-    "tokens": Tokens,
-    "cache": Cache,
-    "experts": Experts,
+    "channels": ChannelProblem,
+    "heads": HeadProblem,
+    "tokens": TokenProblem,
+    "cache": KVCacheProblem,
+    "experts": ExpertProblem,
 }
 
 

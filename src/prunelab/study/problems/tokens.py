@@ -13,14 +13,14 @@ from torch import Tensor
 from prunelab.calibration.replay import EnoughSeen
 from prunelab.errors import InputError
 from prunelab.features.fusion import Selection
-from prunelab.models.devices import is_out_of_memory, storage_for, upload
-from prunelab.models.layers import replaced_forwards
-from prunelab.models.merging import WeightedAttention
-from prunelab.steps.channels.scorers import Scores
+from prunelab.hardware.devices import is_out_of_memory, storage_for, upload
+from prunelab.steps.structured.scorers import Scores
 from prunelab.steps.tokens import token_counts
+from prunelab.structure.layers import replaced_forwards
+from prunelab.structure.tokens import WeightedAttention
 from prunelab.study.problems.base import RankProblem
-from prunelab.tasks.evaluator import Images, PerExample, Scorer
 from prunelab.tasks.image import ImageTask
+from prunelab.tasks.image_evaluator import Images, PerExample, Scorer
 
 FIRST_SHARE = 0.25  # of the blocks, which see every token; EViT too drops its first ones there
 
@@ -34,7 +34,7 @@ class EarlyOutput:
     in_tuple: bool  # whether a block returns it so
 
 
-class Tokens(RankProblem[ImageTask]):
+class TokenProblem(RankProblem[ImageTask]):
     def __init__(self, task: ImageTask) -> None:
         super().__init__(task)
         blocks, (patches, self.prefix) = self.model.image_blocks, token_counts(self.model)
@@ -86,7 +86,7 @@ class Tokens(RankProblem[ImageTask]):
 class TokensEvaluator(Scorer):
     batches: list[Images]
 
-    def __init__(self, problem: Tokens, images: Images, batch_size: int, early: EarlyOutput) -> None:
+    def __init__(self, problem: TokenProblem, images: Images, batch_size: int, early: EarlyOutput) -> None:
         self.problem, self.batches, self.batch_size, self.early = problem, images.batches(batch_size), batch_size, early
 
     @contextmanager

@@ -1,0 +1,1 @@
+"""Reading questions with answers, and prompts without."""

@@ -1,0 +1,1 @@
+"""Reading CSV, spreadsheet, JSON and parquet files as records."""

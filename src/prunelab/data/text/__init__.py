@@ -1,0 +1,1 @@
+"""Reading documents, and short texts with their labels."""

@@ -1,0 +1,145 @@
+"""Which images train, calibrate, guide a search and judge the result. No held-out image has another role."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from prunelab.data.contents import is_by_name_and_size
+from prunelab.data.images.loading import ImageData, Split
+from prunelab.data.images.readable import Readability
+from prunelab.data.overlap import copies_notes
+from prunelab.data.strata import with_rare_classes_first, with_rare_classes_last
+from prunelab.errors import InputError
+from prunelab.files import Json, seed_from
+from prunelab.specs.catalogue import DIGITS_DATA
+
+RESERVE_SHARE = 0.25
+RESERVE_LIMIT = 4096
+LEAST_IMAGES = 4
+
+
+def training_images(data: ImageData, size: int | None) -> Split:
+    """The first of the shuffled split; by default all but a reserve that a later study can calibrate on."""
+    reserve = min(int(len(data.train) * RESERVE_SHARE), RESERVE_LIMIT)
+    return data.train.take(slice(size or len(data.train) - reserve))
+
+
+def trained_on(data: ImageData, training: Json | None) -> np.ndarray:
+    """Return the hashes of the images that a model's record says it was fine-tuned on, in this data or in any other."""
+    if not training:
+        return np.zeros(0, np.uint64)
+    if "images" in training:
+        return np.array(training["images"], np.uint64)
+    orders = data.earlier_training | {data.fingerprint: data.train.contents}
+    return orders.get(training["data_fingerprint"], data.train.contents[:0])[: training["train_size"]]
+
+
+def training_record(data: ImageData, images: Split, earlier: Json | None) -> Json:
+    """Return the record of a model that has now seen `images`, besides those of its `earlier` record."""
+    seen = np.union1d(trained_on(data, earlier), images.contents)
+    count = int(np.isin(data.train.contents, seen).sum())
+    return {"data_fingerprint": data.fingerprint, "train_size": count, "images": seen.tolist()}
+
+
+def unseen_test_images(
+    data: ImageData, training: Json | None, size: int, readability: Readability, note: Callable[[str], None]
+) -> Split:
+    """Return the test images that the model has not seen. The first `size` are readable, and hold every class."""
+    test = data.test
+    if not _is_resumed_from_release_0_2(data):
+        test = test.without(trained_on(data, training))
+        for text in copies_notes("images", 0, len(data.test) - len(test), len(test)):
+            note(text)
+        test = test.take(with_rare_classes_first(test.labels, size))
+    if not len(test := readability.screened(test, size)):
+        raise InputError(f"None of the test images in {data.name} can be read. Save them again as JPEG or PNG.")
+    return test
+
+
+def _is_resumed_from_release_0_2(data: ImageData) -> bool:
+    """Return whether the run's stored cells were scored on the test split as it lies, which must then stay."""
+    return data.name != DIGITS_DATA and is_by_name_and_size(data.fingerprint)
+
+
+@dataclass(frozen=True)
+class Roles:
+    held_out: Split
+    calibration: Split
+    proxy_pool: Split
+    proxy_size: int
+    other_training: Split  # which the model may have seen
+    readability: Readability
+    development: Split | None = None  # which guide a shrink, and never calibrate
+
+    def developing(self) -> "Roles":
+        assert self.development is not None
+        return replace(self, held_out=self.development)
+
+    def for_calibration(self, count: int) -> Split:
+        """The usual images first, then the other unseen ones, and last the rest of the training split."""
+        unseen = self.readability.first(self.calibration.followed_by(self.proxy_pool), count)
+        return unseen.followed_by(self.readability.first(self.other_training, count - len(unseen)))
+
+    def proxy(self, seed: int) -> Split:
+        """A random sample whose classes take turns, since a race judges candidates by its first images."""
+        order = np.random.default_rng(seed_from("proxy", seed)).permutation(len(self.proxy_pool))
+        sample = self.readability.first(self.proxy_pool.take(order), self.proxy_size)
+        return sample.take(stratified_order(sample.labels))
+
+
+def stratified_order(labels: np.ndarray) -> np.ndarray:
+    """An order in which every leading part holds each class in nearly its share of the whole."""
+    position = np.empty(len(labels))
+    for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
+        position[labels == label] = (np.arange(count) + 0.5) / count
+    return np.argsort(position, kind="stable")
+
+
+def assign_roles(
+    data: ImageData,
+    training: Json | None,
+    test_size: int,
+    calibration: int,
+    proxy: int,
+    development: int = 0,
+    note: Callable[[str], None] = lambda text: None,
+) -> Roles:
+    """`training` is the model's record of its fine-tuning, if it has one."""
+    readability, seen = Readability(note), trained_on(data, training)
+    test = unseen_test_images(data, training, test_size, readability, note)
+    held_out, spare_test = test.take(slice(test_size)), test.take(slice(test_size, None))
+    wanted, unseen = development or calibration + proxy, data.train.without(seen)
+    if len(unseen) < len(data.train):
+        pool = unseen if len(unseen) >= wanted else max(unseen, spare_test, key=len)
+    elif len(spare_test) >= wanted:
+        pool = spare_test
+    else:
+        pool = data.train
+        if development or proxy:
+            note(
+                "The images that guide the search come from the training split, which the model may have seen. "
+                "A smaller --test-size would leave unseen ones."
+            )
+    other = data.train if pool is spare_test else data.train.take(~np.isin(data.train.rows, pool.rows))
+    if len(pool := readability.screened(pool, calibration + proxy)) < min(wanted, LEAST_IMAGES):
+        raise InputError(
+            f"{data.name} has {len(pool)} images left that were neither trained on nor held out. "
+            "Lower --test-size, or fine-tune with a smaller --train-size."
+        )
+    if development:  # they alone must be new to the model
+        count = min(development, len(pool) - 1, (len(pool) + len(other)) // 2)
+        if not _is_resumed_from_release_0_2(data):
+            pool = pool.take(with_rare_classes_last(pool.labels, count))
+        developing = readability.first(pool.take(slice(len(pool) - count, None)), count)
+        rest = readability.screened(pool.take(slice(len(pool) - count)), calibration)
+        first, rest = rest.take(slice(calibration)), rest.take(slice(calibration, None))
+        return Roles(held_out, first, rest, 0, other, readability, developing)
+    if len(pool) < wanted:
+        proxy = min(proxy, len(pool) // 2)
+        calibration = min(calibration, len(pool) - proxy)
+        uses = f"{calibration} calibrate and {proxy} guide the search" if proxy else "they all calibrate"
+        note(f"Only {len(pool)} images were neither trained on nor held out for the test: {uses}.")
+    return Roles(
+        held_out, pool.take(slice(calibration)), pool.take(slice(calibration, None)), proxy, other, readability
+    )

@@ -1,0 +1,1 @@
+"""Devices, kernels, offloading to disk, and timing."""

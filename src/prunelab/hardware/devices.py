@@ -1,0 +1,145 @@
+"""Choosing a device and dtype, and surviving a lack of memory."""
+
+import gc
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from prunelab.errors import InputError, RunError
+
+T = TypeVar("T")
+HOST = torch.device("cpu")
+
+
+@cache
+def gpu_problem(index: int) -> str | None:
+    """Why torch cannot compute on a card that it counts, such as a driver that is too old for it."""
+    try:
+        torch.ones(1, device=f"cuda:{index}").add_(1).item()
+    except (RuntimeError, AssertionError) as error:
+        return None if is_out_of_memory(error) else str(error).strip().partition("\n")[0]
+    return None
+
+
+def pick_device(name: str, note: Callable[[str], None] = lambda _: None) -> torch.device:
+    """CUDA, then MPS, then the CPU for `auto`. A card that cannot be used is passed over with a `note`."""
+    gpus, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
+    if name in ("auto", "all"):
+        if gpus and gpu_problem(0):
+            note(f"The run uses the CPU, since {unusable(0)}")
+        name = "cuda" if gpus and not gpu_problem(0) else "mps" if has_mps else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (index := device.index or 0) < gpus:
+        if gpu_problem(index):
+            raise InputError(f"{unusable(index)} Or give --device cpu.")
+        return torch.device("cuda", index)
+    if device.type == "cpu" or (device.type == "mps" and has_mps):
+        return torch.device(device.type)
+    have = [f"cuda:{index}" for index in range(gpus)] + ["mps"] * has_mps + ["cpu"]
+    raise InputError(f"There is no device {name} here; torch sees {', '.join(have)}. Choose one with --device.")
+
+
+def unusable(index: int) -> str:
+    return f"torch cannot use cuda:{index} ({gpu_problem(index)}). Update the driver, or install a torch built for it."
+
+
+def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None = None) -> torch.dtype:
+    """For `auto`: float32 on the CPU; elsewhere the weights' `stored` dtype if given, else the fastest safe one."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cpu":
+        return torch.float32
+    has_bf16 = has_own_memory(device) and torch.get_device_module(device).get_device_capability(device)[0] >= 8
+    return stored or (torch.bfloat16 if has_bf16 else torch.float32)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+@cache
+def precise_device(device: torch.device) -> torch.device:
+    """Where float64 algebra can run."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:  # MPS has none
+        return HOST
+    return device
+
+
+def converted(tensor: Tensor, like: Tensor) -> Tensor:
+    """On the device and in the dtype of `like`. MPS cannot move a tensor and make it float64 in one call."""
+    return tensor.to(like.device).to(like.dtype)
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """Values of the host on the device, without waiting for the work that is queued there."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    # MPS would read the source later, when it may be gone.
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
+
+
+def without_cudnn_attention() -> AbstractContextManager[Any]:
+    """torch prefers it on Hopper cards, where it stops to plan each new shape."""
+    return sdpa_kernel(
+        [each for each in SDPBackend.__members__.values() if each.name not in ("CUDNN_ATTENTION", "ERROR")]
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    if not has_own_memory(device):
+        return psutil.virtual_memory().available
+    backend = torch.get_device_module(device)
+    return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
+
+
+def has_own_memory(device: torch.device) -> bool:
+    return device.type not in ("cpu", "mps", "meta")
+
+
+def storage_for(size: int, device: torch.device) -> torch.device:
+    """The device if `size` bytes leave it room to work, else the host."""
+    return HOST if has_own_memory(device) and size > free_bytes(device) // 4 else device
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and said)
+
+
+def retry_on_oom(work: Callable[[int], T], batch_size: int, note: Callable[[str], None], remedy: str) -> T:
+    """`work(batch_size)`, tried again with half the batch while memory runs out."""
+    while True:
+        try:
+            return work(batch_size)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # Outside the handler, whose traceback holds the tensors.
+        release_memory()
+        if batch_size == 1:
+            raise RunError(f"Out of memory with a batch of 1. {remedy}")
+        batch_size //= 2
+        note(f"Out of memory: going on with a batch of {batch_size}.")

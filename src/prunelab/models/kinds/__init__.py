@@ -1,0 +1,1 @@
+"""Each kind of model behind one interface, and telling which kind a checkpoint is."""

@@ -1,0 +1,180 @@
+"""Language models from transformers, each loaded whole, as the class that it declares."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from prunelab.errors import InputError
+from prunelab.hardware.devices import HOST, upload
+from prunelab.hardware.kernels import use_fast_linears
+from prunelab.models.base import Output, ReadsText
+from prunelab.models.kinds.detection import describe, is_encoder_family, kind_of, model_class, task_of
+from prunelab.models.loading import completed, fingerprint_of, from_pretrained, loading, without_weights
+from prunelab.models.source import Source
+from prunelab.models.stored import as_stock
+from prunelab.models.tokenizer.loading import load_tokenizer
+from prunelab.models.weight_checks import require_unquantised_config, require_unquantised_tensors
+from prunelab.structure.layers import cast_weights, find_blocks
+
+DEFAULT_WINDOW = 2048
+EXAMPLE_TOKENS = 8
+
+
+@dataclass(eq=False)
+class LanguageModel(ReadsText):
+    task = "language"
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.get_input_embeddings().parameters()).device
+
+    @cached_property
+    def blocks(self) -> dict[str, nn.Module]:
+        return find_blocks(self.module)
+
+    @property
+    def output(self) -> Output:
+        return "tokens" if self.predicts_tokens else "vector"
+
+    def traced_pass(self) -> Tensor:
+        tokens = self.example.to(self.device)
+        # A ready mask, because building one reads tensors' values, which the meta device does not have.
+        mask = torch.zeros(1, 1, EXAMPLE_TOKENS, EXAMPLE_TOKENS, dtype=self.module.dtype, device=self.device)
+        given = {"attention_mask": mask, "position_ids": tokens} if self.device.type == "meta" else {}
+        return self.logits(tokens, **given)
+
+    @property
+    def example(self) -> Tensor:
+        return torch.arange(3, 3 + EXAMPLE_TOKENS)[None]
+
+    @cached_property
+    def predicts_tokens(self) -> bool:
+        return self.module.can_generate() or self.module.get_output_embeddings() is not None
+
+    @property
+    def position_limit(self) -> int:
+        return position_limit(self.module.config)
+
+    def require_token_head(self, what: str) -> None:
+        if not self.predicts_tokens:
+            name = type(self.module).__name__
+            kind = describe(name, "") if self.module.base_model is not self.module else "a decoder without a head"
+            raise InputError(f"This model is {kind} ({name}). It predicts no next token, which {what} needs.")
+
+    def logits(self, inputs: Tensor, **given: Tensor) -> Tensor:
+        """For a decoder with another head, or none, its last hidden states."""
+        module = self.module if self.predicts_tokens else self.module.base_model
+        output = module(input_ids=upload(inputs, self.device), use_cache=False, **given)
+        return output.logits if self.predicts_tokens else output[0]
+
+    def activation_bytes(self, batches: Sequence[Tensor]) -> int:
+        return sum(batch.numel() for batch in batches) * next(self.module.get_input_embeddings().parameters())[0].nbytes
+
+    def fingerprint(self) -> str:
+        tokenizer = self.tokenizer
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        ends = getattr(self.module, "generation_config", None)
+        return fingerprint_of(self.module, rules, tokenizer.chat_template, tokenizer.special_tokens_map, ends)
+
+    def copy(self, dtype: torch.dtype | None = None) -> "LanguageModel":
+        module = copy.deepcopy(self.module).to(HOST)
+        module = module.merge_and_unload() if hasattr(module, "merge_and_unload") else module  # a peft model
+        use_fast_linears(module.eval().requires_grad_(False))
+        return replace(self, module=cast_weights(module, dtype) if dtype else module, changed=set(self.changed))
+
+    def save(self, folder: Path) -> None:
+        self.module.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def reopened(self, source: Source) -> Self:
+        return load_language_model(source, self.dtype)  # type: ignore[return-value]
+
+
+def load_config(source: Source) -> Any:
+    from transformers import AutoConfig
+
+    if task_of(source) != "language":
+        raise InputError(f"{source.name} is {kind_of(source).words}. Use `study`, or `prune` with --data.")
+    with loading(source), as_stock(source, weights=False) as stock:
+        config = AutoConfig.from_pretrained(stock.path, trust_remote_code=source.trust_remote_code)
+        if source.adapter or not _is_quantised_for_transformers(config):
+            require_unquantised_config(source)
+    return config
+
+
+def _is_quantised_for_transformers(config: Any) -> bool:
+    """A probe can run such a model. transformers ignores a method of quantisation that it does not know."""
+    if not (quantisation := getattr(config, "quantization_config", None)):
+        return False
+    from transformers.quantizers import AutoHfQuantizer
+
+    return AutoHfQuantizer.supports_quant_method(quantisation)
+
+
+def declared_dtype(config: Any) -> torch.dtype:
+    return config.dtype or config.get_text_config().dtype or torch.float32
+
+
+def position_limit(config: Any) -> int:
+    text = config.get_text_config()
+    rope = getattr(text, "rope_parameters", None) or {}
+    # Past this length LongRoPE changes every angle, so a result would depend on the longest prompt in its batch.
+    short = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    limit = short or getattr(text, "max_position_embeddings", None)
+    if getattr(text, "is_decoder", False) and is_encoder_family(text.model_type):  # RoBERTa as a decoder, say
+        from transformers import AutoModel
+
+        with torch.device("meta"):
+            limit = learnt_positions(AutoModel.from_config(text)) or limit
+    return limit if limit and limit > 0 else DEFAULT_WINDOW
+
+
+def learnt_positions(module: nn.Module) -> int | None:
+    """Return how many positions an encoder's table has. RoBERTa's kind starts to count after its padding row."""
+    for parent in module.modules():
+        table = getattr(parent, "position_embeddings", None)
+        if isinstance(table, nn.Embedding) and hasattr(parent, "word_embeddings"):
+            return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
+    return None
+
+
+def window_for(config: Any, wanted: int | None) -> int:
+    limit = position_limit(config)
+    if wanted and wanted > limit:
+        raise InputError(f"A window of {wanted} tokens is past this model's limit. Give --window {limit} or less.")
+    return wanted or min(DEFAULT_WINDOW, limit)
+
+
+def load_skeleton(source: Source) -> LanguageModel:
+    """The model on the meta device, without weights or tokenizer, and with the widths of its config."""
+    config = load_config(source)
+    with loading(source):
+        module = without_weights(_class_of(source), config, declared_dtype(config), source)
+    return LanguageModel(module.eval(), None, source=source)
+
+
+def _class_of(source: Source) -> Any:
+    return model_class(kind_of(source), "AutoModelForCausalLM")
+
+
+def load_language_model(source: Source, dtype: torch.dtype, device: torch.device = HOST) -> LanguageModel:
+    """On the host, but for a quantised model, which cannot be moved and so loads straight onto `device`."""
+    config, tokenizer = load_config(source), load_tokenizer(source)
+    is_quantised = _is_quantised_for_transformers(config)
+    placement = {"device_map": device} if is_quantised else {}
+    with loading(source):
+        if not is_quantised:
+            require_unquantised_tensors(source)
+        with as_stock(source) as stock:
+            module, report = from_pretrained(_class_of(source), stock, dtype, **placement)
+    if report["missing_keys"]:
+        raise InputError(f"{source.name} is not a whole language model: it lacks {min(report['missing_keys'])}.")
+    model = completed(LanguageModel(module, tokenizer), source)
+    use_fast_linears(model.module)
+    return model

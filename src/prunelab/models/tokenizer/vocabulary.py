@@ -1,0 +1,144 @@
+"""Which tokens of a tokenizer to keep, and the tokenizer that has only those."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from prunelab.errors import InputError
+from prunelab.files import scratch_dir, write_json
+from prunelab.models.tokenizer.serialised import all_tokens, cut_model, described, differences, inserted_ids, with_model
+from prunelab.models.tokenizer.subwords import Subwords
+
+KINDS = ("BPE", "WordPiece", "Unigram")
+ROUNDS = 8
+ZIPF_OFFSET = 100  # the commonest tokens are required, and so have no rank
+# Saving leaves these out, at least where they were set after loading.
+UNSAVED = (
+    *("name_or_path", "padding_side", "truncation_side", "split_special_tokens", "clean_up_tokenization_spaces"),
+    *("model_input_names", "english_spelling_normalizer"),
+)
+
+
+class Vocabulary:
+    """Ids are 0..size-1, added tokens included."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        if getattr(tokenizer, "backend_tokenizer", None) is None:
+            raise self._refusal("it has no `tokenizers` backend")
+        try:
+            self._description = described(tokenizer)
+        except Exception as error:  # `tokenizers` raises no narrower class for a part that is written in Python
+            raise self._refusal(f"it cannot be saved ({error})") from error
+        model = self._description["model"]
+        if model["type"] not in KINDS:
+            raise self._refusal(f"it is a {model['type']} model, which has no smaller pieces to spell a word with")
+        ids = all_tokens(self._description)
+        self.size: int = len(ids)
+        if max(ids, default=-1) != self.size - 1 or (
+            isinstance(model["vocab"], dict) and set(model["vocab"].values()) != set(range(len(model["vocab"])))
+        ):
+            raise self._refusal("its ids have gaps")
+        self._subwords = Subwords(model)
+        added = [token["id"] for token in self._description["added_tokens"]]
+        self._fixed = {*self._subwords.alphabet, *added, *tokenizer.all_special_ids, *inserted_ids(self._description)}
+        if not self._fixed <= ids.keys():
+            raise self._refusal("it inserts a special token that is not in its vocabulary")
+        if len(self.required()) == self.size:
+            raise self._refusal("it has only bytes, single characters and special tokens, which must all stay")
+
+    def required(self, also: Iterable[int] = ()) -> set[int]:
+        """What must stay for any text to be spelt. An id of `also` that is no token, as -1, asks for nothing."""
+        return self._with_parts([*self._fixed, *(int(each) for each in also if 0 <= each < self.size)], set())
+
+    def choose(self, counts: np.ndarray, keep: int, also: Iterable[int] = ()) -> np.ndarray:
+        """Sorted ids of `keep` tokens, or of the required ones if those are more. `counts[id]` is a frequency."""
+        if len(counts) < self.size:
+            raise ValueError(f"{len(counts)} counts for {self.size} tokens")
+        required = self.required(also)
+        optional = np.array([token for token in self._subwords.by_prior() if token not in required], dtype=np.int64)
+        room = min(keep - len(required), len(optional))
+        fill = self._by_merging if self._description["model"]["type"] == "BPE" else self._by_removing
+        kept = fill(required, optional, np.asarray(counts, dtype=float), room) if room > 0 else required
+        return np.array(sorted(kept), dtype=np.int64)
+
+    def cut(self, kept: np.ndarray) -> Any:
+        """A new tokenizer of the same class and settings, in which `kept[i]` has id i."""
+        new_ids = self._new_ids(kept)
+        expected = with_model(self._description, cut_model(self._description["model"], new_ids), new_ids)
+        # A class builds its own backend from the files, and may fix some ids. Only loading it shows what users get.
+        with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
+            self._tokenizer.save_pretrained(folder)
+            write_json(Path(folder, "tokenizer.json"), expected)
+            try:
+                smaller = type(self._tokenizer).from_pretrained(folder)
+            except Exception as error:  # each class fails in its own way
+                raise self._refusal(f"its class does not load a smaller one ({error})") from error
+        if changed := differences(expected, described(smaller)):
+            raise self._refusal(f"its class loads a smaller one with another {' and '.join(changed)}")
+        for name in UNSAVED:
+            if hasattr(self._tokenizer, name):
+                setattr(smaller, name, getattr(self._tokenizer, name))
+        return smaller
+
+    def pieces(self, kept: np.ndarray) -> list[list[int]]:
+        """For each old id, the new ids that spell it in its place in a word."""
+        new_ids = self._new_ids(kept)
+        removed = [token for token in range(self.size) if token not in new_ids]
+        spellings = dict(zip(removed, self._subwords.spell(removed, new_ids), strict=True))
+        return [[new_ids[piece] for piece in spellings.get(token, (token,))] for token in range(self.size)]
+
+    def _by_merging(self, required: set[int], optional: np.ndarray, counts: np.ndarray, room: int) -> set[int]:
+        """Adds the commonest tokens, each with its parts."""
+        kept, keep = set(required), len(required) + room
+        order = optional[np.argsort(-counts[optional], kind="stable")].tolist()
+        while len(kept) < keep:  # a token that did not fit with its parts may fit once some of them are in
+            for token in order:
+                missing = self._with_parts([token], kept)
+                if len(kept) + len(missing) <= keep:
+                    kept |= missing
+                if len(kept) == keep:
+                    break
+        return kept
+
+    def _by_removing(self, required: set[int], optional: np.ndarray, counts: np.ndarray, room: int) -> set[int]:
+        """Removes the rarest tokens in rounds, by their counts and as much again by the tokenizer's own order.
+
+        A removed token's uses pass to the pieces that now spell it. That keeps those that unseen words will need.
+        """
+        uses, zipf = counts.copy(), 1 / (np.arange(len(optional)) + ZIPF_OFFSET)
+        uses[optional] += max(1, counts[optional].sum()) * zipf / zipf.sum()
+        # Where room is scarce, a word that was seen once must not displace a common one that was not.
+        spared = (counts > 0) & (2 * np.count_nonzero(counts[optional]) <= room)
+        for size in np.geomspace(len(optional), room, ROUNDS + 1)[1:].round().astype(int):
+            optional, removed = np.split(optional[np.lexsort((-uses[optional], ~spared[optional]))], [size])
+            if size == room:
+                break
+            spellings = self._subwords.spell(removed, required.union(optional.tolist()))
+            for token, pieces in zip(removed, spellings, strict=True):
+                np.add.at(uses, pieces, uses[token])
+        return required.union(optional.tolist())
+
+    def _new_ids(self, kept: np.ndarray) -> dict[int, int]:
+        ids = np.asarray(kept).tolist()
+        if ids != sorted(self.required(ids)):
+            raise ValueError("the kept ids must be sorted, and hold the required tokens and the parts of each token")
+        return {old: new for new, old in enumerate(ids)}
+
+    def _with_parts(self, tokens: list[int], known: set[int]) -> set[int]:
+        """These tokens and all that they are built from, less the known ones."""
+        found: set[int] = set()
+        waiting = list(tokens)
+        while waiting:
+            token = waiting.pop()
+            if token not in known and token not in found:
+                found.add(token)
+                waiting += self._subwords.parts(token)
+        return found
+
+    def _refusal(self, cause: str) -> InputError:
+        name = type(self._tokenizer).__name__
+        return InputError(f"The vocabulary of this {name} cannot be cut: {cause}. Leave the vocabulary whole.")

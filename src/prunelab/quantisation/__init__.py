@@ -1,0 +1,1 @@
+"""Quantised weights, the GPTQ solver that finds them, and their packed bytes."""

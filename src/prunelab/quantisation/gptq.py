@@ -1,0 +1,210 @@
+"""Rounding onto a grid: GPTQ (Frantar et al., 2023), with each group's step chosen by the sweep itself.
+
+A step that is chosen beforehand suits weights that the sweep then moves. So each group is swept once for each
+candidate step, all at once, and each row keeps the candidate that lost least.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from prunelab.hardware.devices import upload
+from prunelab.hardware.kernels import matmul
+from prunelab.quantisation.weights import SUPER_BLOCK, QuantisedWeight, QuantScheme, stacked_rows
+from prunelab.solvers.sweep import BLOCK, columns_in_turn, factorise
+
+STRIDE = 4
+SPREAD = 16  # candidate steps, for each sign
+REACH = (0.85, 1.3)  # of a group's largest weight, as a share of a 4-bit grid's end
+QUICK_REACHES = (0.96, 1.06)
+DAMPING = 0.3  # of the median variance of the inputs: a few huge activations own the mean
+OWN_DAMPING = 1e-4  # of each input's own variance, which float32 needs for those few
+TURNS = 4  # in which the rows of a head are rounded
+ROW_DAMPING = 0.3  # of each row's own term in the Hessian of its head
+ROWS_AT_ONCE = {"cpu": 4096, "gpu": 65536}
+
+
+@dataclass
+class Sweep:
+    """For the layers that read one input. It damps `hessian` in place."""
+
+    hessian: Tensor
+    name: str
+    _factors: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        variances = self.hessian.diagonal()
+        typical = variances.sort().values[len(variances) // 2].maximum(1e-6 * variances.mean()).clamp(min=1e-20)
+        variances.mul_(1 + OWN_DAMPING).add_(DAMPING * typical)
+
+    def _factor(self, grid: QuantScheme) -> tuple[Tensor, Tensor]:
+        if grid.group not in self._factors:
+            order = sweep_order(self.hessian, grid)
+            self._factors[grid.group] = factorise(self.hessian[order][:, order], 0.0, self.name).upper, order
+        return self._factors[grid.group]
+
+    def wanted_scales(self, weight: Tensor, grid: QuantScheme) -> Tensor:
+        """Logarithms, for each input. A column that is scaled up is rounded more finely, at its neighbours' cost."""
+        sizes = weight.square().mean(0)
+        sizes = sizes.maximum(1e-4 * sizes.mean()).clamp(min=1e-30).log()
+        if grid.name == "int8":  # the inputs are rounded too, so both share the range, as in SmoothQuant
+            return (self.hessian.diagonal().log() - sizes) / 4
+        upper, order = self._factor(grid)
+        # What an error costs is the variance that later inputs leave unexplained. Even steps would give it the power
+        # 1/4. A sixth does better, since a group's step follows its largest weight.
+        return (-2 * upper.diagonal().log())[order.argsort()] / 6 - sizes / 4
+
+    def rounded(
+        self,
+        weight: Tensor,
+        grid: QuantScheme,
+        scales: Tensor | None = None,
+        kept: Tensor | None = None,
+        heads: Tensor | None = None,
+    ) -> QuantisedWeight:
+        """Of `weight` times `scales`, for inputs that are divided by them. `heads` has a Hessian of each one's rows."""
+        upper, order = self._factor(grid)
+        if scales is not None:
+            weight, upper = weight * scales, upper * scales[order]
+
+        def swept(values: Tensor, rows: Tensor | slice) -> QuantisedWeight:
+            return gptq(values, upper, order, grid, None if kept is None else kept[rows])
+
+        if heads is not None:
+            return rows_in_turns(weight, heads, swept)
+        return stacked_rows([swept(weight[rows], rows) for rows in _row_parts(weight)])
+
+
+def rows_in_turns(
+    weight: Tensor, heads: Tensor, rounded: Callable[[Tensor, Tensor], QuantisedWeight]
+) -> QuantisedWeight:
+    """The sweep's other side, as in BoA (Kim et al., 2025): a head's later rows make up for what its earlier ones lost.
+
+    `rounded` gets the values of some rows, and their numbers.
+    """
+    count, size, _ = heads.shape
+    own = heads.diagonal(dim1=1, dim2=2)
+    heads = heads + torch.diag_embed(ROW_DAMPING * own + 1e-6 * own.mean(1, keepdim=True) + 1e-20)
+    order = (own * weight.square().sum(1).view(count, size)).argsort(dim=1, descending=True, stable=True)
+    heads = heads.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+    rows = order + size * torch.arange(count, device=order.device)[:, None]
+    w, parts, span = weight[rows], [], -(-size // TURNS)
+    for start in range(0, size, span):
+        now, later = slice(start, start + span), slice(start + span, None)
+        parts.append(rounded(w[:, now].flatten(0, 1), rows[:, now].flatten()))
+        if start + span < size:
+            lost = w[:, now] - parts[-1].values().view_as(w[:, now])
+            w[:, later] += torch.linalg.solve_ex(heads[:, later, later], heads[:, later, now]).result @ lost
+    return stacked_rows(parts).rows(torch.cat([each.flatten() for each in rows.split(span, 1)]).argsort())
+
+
+def _row_parts(weight: Tensor) -> list[slice]:
+    size = ROWS_AT_ONCE["cpu" if weight.is_cpu else "gpu"]
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
+
+
+def plainly_rounded(weight: Tensor, grid: QuantScheme) -> QuantisedWeight:
+    """With no inputs to go by: each group takes the step under which its own weights change least."""
+    inputs = torch.arange(weight.shape[1], device=weight.device)
+    identity = torch.eye(len(inputs), device=weight.device)
+    return stacked_rows([gptq(weight[rows], identity, inputs, grid) for rows in _row_parts(weight)])
+
+
+def sweep_order(hessian: Tensor, grid: QuantScheme) -> Tensor:
+    """The inputs that vary most go first, since the rest can make up for them. A group stays together."""
+    variances = hessian.diagonal().view(-1, grid.group or len(hessian))
+    inside = variances.argsort(dim=1, descending=True, stable=True)
+    groups = variances.clamp(min=1e-30).log().mean(1).argsort(descending=True, stable=True)
+    return (inside[groups] + groups[:, None] * variances.shape[1]).flatten()
+
+
+def candidate_steps(w: Tensor, grid: QuantScheme) -> Tensor:
+    """For groups of (..., weights, rows): (candidates, ..., rows, 1 or 2), before they are made storable."""
+    least, most = w.amin(-2), w.amax(-2)
+    if grid.has_minimum:
+        shares = upload(
+            torch.cartesian_prod(*[torch.linspace(*((0.9, 1.0, 2) if grid.is_quick else (0.8, 1.05, 6)))] * 2), w.device
+        )
+        minimum, top = (shares[:, side].view(-1, *[1] * most.dim()) * end for side, end in enumerate((-least, most)))
+        minimum = minimum.clamp(min=0)
+        return torch.stack([(top + minimum).clamp(min=0) / grid.high, minimum], -1)
+    if grid.bits >= 8:
+        return (most.maximum(-least) / grid.high)[None, ..., None]
+    # Where the largest weight lands. Beyond the grid's end it is clipped, which costs more the finer the grid is.
+    coarseness = 16 / (len(grid.levels) or grid.high - grid.low + 1)
+    reaches = torch.tensor(QUICK_REACHES) if grid.is_quick else torch.linspace(*REACH, SPREAD)
+    shares = upload(1 + (reaches - 1) * coarseness**0.5, w.device).view(-1, *[1] * most.dim())
+    if not grid.has_signed_steps:
+        return ((most / (grid.high + 0.5)).maximum(least / (grid.low - 0.5)) / shares)[..., None]
+    peak = torch.where(most > -least, most, least)
+    return torch.cat([peak / (grid.low * shares), peak / (grid.high * shares)])[..., None]
+
+
+def _super_scales(w: Tensor, grid: QuantScheme) -> Tensor | None:
+    """Of a K type, for (columns, rows): (super-blocks, rows, 1 or 2), with which the widest group just fits."""
+    if not grid.factors:
+        return None
+    least, most = w.unflatten(0, (-1, grid.group)).aminmax(dim=1)
+    minimum = (-least).clamp(min=0)
+    parts = [(most + minimum) / grid.high, minimum] if grid.has_minimum else [most.maximum(minimum) / grid.high]
+    steps = torch.stack(parts, -1)
+    return grid.storable(steps.unflatten(0, (len(w) // SUPER_BLOCK, -1)).amax(1) / grid.factors[1])
+
+
+def _stored(steps: Tensor, scales: Tensor | None, grid: QuantScheme) -> tuple[Tensor, Tensor]:
+    """What the file would hold for these steps, and the steps that this gives."""
+    if scales is None or grid.factors is None:
+        return (steps := grid.storable(steps)), steps
+    factors = (steps / scales).nan_to_num_(0, 0, 0).round_().clamp_(*grid.factors)
+    return factors, factors * scales
+
+
+def _round_group(
+    w: Tensor, u: Tensor, steps: Tensor, grid: QuantScheme, kept: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's best candidate, its levels, and its errors over U's diagonal."""
+    # A step that is too small to store is zero. Then any level will do, and the weights must still count as lost.
+    step, diagonal = steps[..., 0].masked_fill(steps[..., 0] == 0, 2.0**-30), u.diagonal()
+    x = ((w[:, None] + steps[..., 1] if grid.has_minimum else w[:, None]) * step.reciprocal()).contiguous()
+    errors = torch.empty_like(x)
+    for number, column, error in columns_in_turn(x.flatten(1), u / diagonal[:, None], errors.flatten(1), STRIDE):
+        levels = grid.nearest(column)
+        if kept is not None:
+            levels.view(x.shape[1:]).mul_(kept[number])
+        torch.sub(column, levels, out=error)
+    losses = (diagonal.square().reciprocal() @ errors.flatten(1).square()).view(step.shape) * step.square()
+    best = losses.min(0, keepdim=True).indices
+    levels, errors = (each.gather(1, best.expand(len(w), 1, -1))[:, 0] for each in (x, errors))
+    return best[0], grid.nearest(levels), errors * step.gather(0, best) / diagonal[:, None]
+
+
+def gptq(
+    weight: Tensor, upper: Tensor, order: Tensor, grid: QuantScheme, kept: Tensor | None = None
+) -> QuantisedWeight:
+    """`upper` is the factor of the Hessian in the `sweep_order`. Weights that are not `kept` stay zero."""
+    w = weight.T.float()
+    scales, span = _super_scales(w, grid), grid.group or BLOCK
+    whole_row = None if grid.group else candidate_steps(w, grid)
+    w, kept = w[order].contiguous(), None if kept is None else kept.T[order]
+    levels, errors, stored = torch.empty_like(w, dtype=torch.int8), torch.empty_like(w), []
+    own_scales = None if scales is None else scales[order[::span] // SUPER_BLOCK]
+    for start in range(0, len(w), span):
+        part, first = slice(start, start + span), start - start % BLOCK
+        w[part].addmm_(upper[first:start, part].T, errors[first:start], alpha=-1)
+        steps = candidate_steps(w[part], grid) if whole_row is None else whole_row
+        options, steps = _stored(steps, None if own_scales is None else own_scales[start // span], grid)
+        best, levels[part], errors[part] = _round_group(
+            w[part], upper[part, part], steps, grid, None if kept is None else kept[part]
+        )
+        stored.append(options.gather(0, best[None, :, None].expand(1, *options.shape[1:]))[0])
+        if (end := start + span) % BLOCK == 0:
+            w[end:] -= matmul(upper[first:end, end:].T, errors[first:end])
+    chosen = torch.stack(stored)[order[::span].argsort()] if grid.group else stored[0][None]
+    levels, chosen = levels[order.argsort()].T.contiguous(), chosen.transpose(0, 1).contiguous()
+    if scales is None:
+        return QuantisedWeight(grid, levels, chosen.to(grid.scale_dtype))
+    return QuantisedWeight(
+        grid, levels, scales.transpose(0, 1).contiguous().to(grid.scale_dtype), chosen.to(torch.int8)
+    )

@@ -1,1 +1,0 @@
-"""Steps in order, and the searches that choose them: method auto's for images, and shrink's for a budget."""

@@ -1,0 +1,1 @@
+"""`summary`: several runs as a few tables and one figure."""

@@ -1,1 +1,0 @@
-"""Optimizers in ask/tell form."""

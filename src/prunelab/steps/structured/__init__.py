@@ -1,0 +1,1 @@
+"""Structured pruning: removing channels, heads, blocks and experts, and refitting what read them."""

@@ -1,0 +1,152 @@
+"""Plain importance scores, one for each channel. Higher means keep."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from prunelab.calibration.batches import Calibration
+from prunelab.calibration.gradients import each_gradient
+from prunelab.errors import RunError
+from prunelab.hardware.devices import storage_for
+from prunelab.models.base import Model
+from prunelab.progress import Progress
+from prunelab.structure.channels import ChannelGroup
+from prunelab.structure.cuts import Group
+from prunelab.structure.layers import channel_axis, is_transposed, weight_of
+
+Scores = list[np.ndarray]
+Losses = Callable[[], Iterable[Tensor]]  # runs the calibration batches, and yields the summed loss of each
+WITHOUT_DATA = ("random", "magnitude")
+
+
+def calibration_losses(model: Model, calibration: Calibration, size: int, progress: Progress) -> Iterator[Tensor]:
+    for batch in calibration.batches(size):
+        progress.check_stop()
+        yield batch.loss(model.logits(batch.inputs))
+
+
+def channel_scores(name: str, groups: Sequence[ChannelGroup], losses: Losses, seed: int = 0) -> Scores:
+    if name == "random":
+        rng = np.random.default_rng(seed)
+        return [rng.random(group.width) for group in groups]
+    return as_scores(name, groups, SCORERS[name](groups, losses))
+
+
+def as_scores(name: str, groups: Sequence[Group], layers: Sequence[Tensor]) -> Scores:
+    scores = [layer.float().cpu().numpy() for layer in layers]
+    for group, layer in zip(groups, scores, strict=True):
+        if not np.isfinite(layer).all():
+            raise RunError(f"The {name} scores at {group.name} are not finite. Try --dtype float32.")
+    return scores
+
+
+def magnitude(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
+    return [_row_norms(group, [weight_of(producer) for producer in group.producers]) for group in groups]
+
+
+def gradient(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
+    weights = {module: module.get_parameter("weight") for group in groups for module in group.producers}
+    storage = storage_for(sum(4 * each.numel() for each in weights.values()), next(iter(weights.values())).device)
+    sums = [torch.zeros(each.shape, device=storage) for each in weights.values()]
+
+    def add(number: int, part: Tensor) -> None:
+        sums[number] += part.to(sums[number].device)
+
+    with each_gradient(list(weights.values()), add):
+        for loss in losses():
+            loss.backward()
+    totals = dict(zip(weights, sums, strict=True))
+    upright = {module: total.T if is_transposed(module) else total for module, total in totals.items()}
+    return [_row_norms(group, [upright[module] for module in group.producers]) for group in groups]
+
+
+def taylor(groups: Sequence[Group], losses: Losses) -> list[Tensor]:
+    """|∂L/∂gate|, taken for each example so that signs do not cancel (Molchanov et al., 2017)."""
+    return _summed_over_examples(groups, losses, torch.abs)
+
+
+def fisher(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
+    """Σ (∂L/∂gate)², the empirical Fisher's diagonal (Theis et al., 2018)."""
+    return _summed_over_examples(groups, losses, torch.square)
+
+
+def variance(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
+    return [spread for _, spread in activation_moments(groups, losses)]
+
+
+def activation_moments(groups: Sequence[ChannelGroup], losses: Losses) -> list[tuple[Tensor, Tensor]]:
+    """Mean and variance of each channel."""
+    parts: list[list[tuple[int, Tensor, Tensor]]] = [[] for _ in groups]
+
+    def record(index: int, module: nn.Module, args: tuple[Any, ...]) -> None:
+        rows = args[0].movedim(channel_axis(module), -1).flatten(0, -2).float()
+        parts[index].append((len(rows), rows.mean(0), rows.var(0, correction=0)))
+
+    with torch.no_grad(), _before_consumers(groups, record):
+        for _ in losses():
+            pass
+    moments = []
+    for layer in parts:
+        total = sum(count for count, _, _ in layer)
+        mean = torch.stack([count / total * each for count, each, _ in layer]).sum(0)
+        moments.append((mean, torch.stack([n / total * (var + (each - mean) ** 2) for n, each, var in layer]).sum(0)))
+    return moments
+
+
+@contextmanager
+def gated(groups: Sequence[Group], gate_of: Callable[[int, Tensor], Tensor]) -> Iterator[None]:
+    """Multiply each group's units by `gate_of(index, hidden)`, of shape (examples or 1, units)."""
+
+    def multiply(index: int, module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor]:
+        hidden = args[0].movedim(channel_axis(module), -1)
+        gate = gate_of(index, hidden)
+        if (size := hidden.shape[-1] // gate.shape[1]) > 1:  # a head is several channels
+            gate = gate[..., None].expand(-1, -1, size).flatten(1)
+        gate = gate.view(len(gate), *[1] * (hidden.dim() - 2), -1)
+        return ((hidden * gate).to(hidden.dtype).movedim(-1, channel_axis(module)),)
+
+    with _before_consumers(groups, multiply):
+        yield
+
+
+@contextmanager
+def _before_consumers(groups: Sequence[Group], hook: Callable[..., Any]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for index, group in enumerate(groups):
+            hooks.enter_context(group.consumer.register_forward_pre_hook(partial(hook, index)))
+        yield
+
+
+def _summed_over_examples(
+    groups: Sequence[Group], losses: Losses, transform: Callable[[Tensor], Tensor]
+) -> list[Tensor]:
+    gates: dict[int, Tensor] = {}
+
+    def fresh_gate(index: int, hidden: Tensor) -> Tensor:
+        gates[index] = torch.ones(len(hidden), groups[index].width, device=hidden.device, requires_grad=True)
+        return gates[index]
+
+    totals: list[Any] = [0] * len(groups)
+    with torch.enable_grad(), gated(groups, fresh_gate):
+        for loss in losses():
+            parts = torch.autograd.grad(loss, list(gates.values()), materialize_grads=True)
+            totals = [total + transform(part).sum(0) for total, part in zip(totals, parts, strict=True)]
+    return totals
+
+
+def _row_norms(group: ChannelGroup, tensors: list[Tensor]) -> Tensor:
+    return torch.cat([group.per_channel(tensor).float() for tensor in tensors], dim=1).norm(dim=1)
+
+
+SCORERS: dict[str, Callable[[Sequence[ChannelGroup], Losses], list[Tensor]]] = {
+    "magnitude": magnitude,
+    "gradient": gradient,
+    "taylor": taylor,
+    "fisher": fisher,
+    "variance": variance,
+}

@@ -1,0 +1,1 @@
+"""Finding a model's blocks, channels, heads, experts and tokens, and cutting them out."""

@@ -1,0 +1,194 @@
+"""Finding attention heads by their gradients, whatever the layout of queries, keys and values."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from itertools import takewhile
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from prunelab.hardware.devices import is_out_of_memory
+from prunelab.structure.cuts import Cut, installed, with_cuts
+from prunelab.structure.heads import STATE, HeadGroup, Heads, Quirk, Rows
+from prunelab.structure.layers import any_index, is_layer, is_transposed
+from prunelab.structure.tracing import Trace, graph_behind, trace
+
+ATTENDS = re.compile("Softmax|Attention")  # in the names of autograd nodes
+Run = Callable[[], Tensor]
+
+
+def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) -> tuple[list[HeadGroup], list[str]]:
+    """The attentions in these blocks that can lose heads, in the model's order, and the names of those that cannot."""
+    names = {module: name for name, module in model.named_modules()}
+    layouts: dict[object, Heads | None] = {}
+    groups, others = [], []
+    with torch.enable_grad(), _own_tensors_traced(blocks):
+        traced = trace(model, run, noise=True)
+        for block in blocks:
+            inside = {module: name for name, module in block.named_modules()}
+            for consumer in filter(is_layer, inside):
+                if (heads := getattr(consumer, STATE, None)) is None and _attends(consumer, traced):
+                    producers = [each for each in traced.outputs if each in traced.sources[consumer]]
+                    # By its full name, since two towers of one width may have other heads.
+                    shapes = (each.weight.shape for each in (*producers, consumer))
+                    kind = (any_index(names[consumer]), *shapes, len(inside))
+                    if kind not in layouts and (found := _layout(consumer, producers, block, traced)):
+                        layouts[kind] = _verified(HeadGroup(names[consumer], consumer, block, found), run)
+                    if (heads := layouts.setdefault(kind, None)) is None:
+                        others.append(names[consumer])
+                if heads is not None:
+                    groups.append(HeadGroup(names[consumer], consumer, block, heads))
+    partly = {any_index(group.name) for group in groups}
+    return groups, list(dict.fromkeys(name if any_index(name) in partly else any_index(name) for name in others))
+
+
+@contextmanager
+def _own_tensors_traced(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Some heads own more than rows of a projection: a sink, a table of biases, a scale."""
+    frozen = [tensor for block in blocks for _, _, tensor in _own_tensors(block) if not tensor.requires_grad]
+    try:
+        for tensor in frozen:
+            tensor.requires_grad_(True)
+        yield
+    finally:
+        for tensor in frozen:
+            tensor.requires_grad_(False)
+
+
+def _own_tensors(module: nn.Module) -> list[tuple[str, str, Tensor]]:
+    return [
+        (path, name, tensor)
+        for path, inner in module.named_modules()
+        if not is_layer(inner)
+        for name, tensor in inner.named_parameters(recurse=False)
+        if tensor.is_floating_point()
+    ]
+
+
+def _attends(consumer: nn.Module, traced: Trace) -> bool:
+    """Whether it reads an attention's result, and not a residual stream or a mixture."""
+    if consumer not in traced.outputs or isinstance(consumer, nn.Conv2d) or not 1 <= len(traced.sources[consumer]) <= 4:
+        return False
+    nodes = [node.name() for node in graph_behind(traced.inputs[consumer])]
+    return any(map(ATTENDS.search, nodes)) and not any("Topk" in each for each in nodes)
+
+
+def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, traced: Trace) -> Heads | None:
+    inside = {module: name for name, module in block.named_modules()}
+    if not all(each in inside and not isinstance(each, nn.Conv2d) for each in producers):
+        return None
+    attention_name = _common_owner([inside[each] for each in (*producers, consumer)])
+    attention = block.get_submodule(attention_name)
+    within = {module: name for name, module in attention.named_modules()}
+    hidden, own = traced.inputs[consumer], _own_tensors(attention)
+    leaves = [*(traced.outputs[each] for each in producers), *(tensor for _, _, tensor in own)]
+    signs = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden)
+
+    def reached(columns: slice) -> list[Tensor]:
+        total = (hidden * signs)[..., columns].sum()
+        return [
+            each.ne(0).cpu() for each in torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
+        ]
+
+    @cache
+    def rows_of_column(column: int) -> Tensor:
+        return torch.cat([_along(each, -1) for each in reached(slice(column, column + 1))[: len(producers)]])
+
+    def in_common(column: int) -> int:
+        return int((rows_of_column(0) & rows_of_column(column)).sum())
+
+    # The columns of one head share its queries and keys. The next head's first column shares at most the keys.
+    width = hidden.shape[-1]
+    sizes = (size for size in range(2, width) if width % size == 0 and in_common(size) < in_common(1))
+    size = next(sizes, width)
+    by_head = [reached(slice(start, start + size)) for start in range(0, width, size)]
+    gradients, rows = [torch.stack(each) for each in zip(*by_head, strict=True)], []
+    for layer, gradient in zip(producers, gradients, strict=False):
+        read = torch.stack([_along(each, -1) for each in gradient])
+        rows.append(Rows(within[layer], "weight", int(is_transposed(layer)), read))
+        rows += [Rows(within[layer], "bias", 0, read)] * (layer.bias is not None)
+    for (path, name, tensor), gradient in zip(own, gradients[len(producers) :], strict=True):
+        by_axis = [torch.stack([_along(each, axis) for each in gradient]) for axis in range(tensor.dim())]
+        apart = [axis for axis, read in enumerate(by_axis) if len(read) > 1 and read.any() and not read.all(0).any()]
+        rows += [Rows(path, name, axis, by_axis[axis]) for axis in apart[:1]]
+    mixer = _common_owner([within[each] for each in producers])
+    numbers = {
+        path: {name: value for name, value in vars(module).items() if type(value) is int}
+        for module, path in within.items()
+        if not is_layer(module)
+    }
+    return Heads(size, _families(rows), tuple(rows), attention_name, mixer, 0, numbers, torch.arange(len(by_head)))
+
+
+def _along(mask: Tensor, axis: int) -> Tensor:
+    return mask.movedim(axis, 0).reshape(mask.shape[axis], -1).any(1)
+
+
+def _common_owner(names: list[str]) -> str:
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def _families(rows: Sequence[Rows]) -> Tensor:
+    """Neighbours that share rows read the same keys and values. A latent attention's heads all share a few more."""
+    read = torch.cat([each.read for each in rows], 1)
+    shared, own = (read[1:] & read[:-1]).sum(1), int((read.sum(0) == 1).sum()) // len(read)
+    starts = shared < shared.max() if len(shared.unique()) > 1 else shared < own
+    return torch.cat([torch.zeros(1, dtype=torch.long), starts.cumsum(0)])
+
+
+@torch.no_grad()
+def _verified(group: HeadGroup, run: Run) -> Heads | None:
+    """The layout, if cutting heads gives what masking them gives. A trace shows no size that is fixed in the code."""
+
+    def note_form(module: nn.Module, args: Any, output: Any) -> None:
+        forms.append(len(output) if isinstance(output, tuple) else 0)
+
+    forms: list[int] = []
+    with group.attention.get_submodule(group.found.mixer).register_forward_hook(note_form):
+        run()
+    families = group.families
+    if len(forms) != 1 or len(families.bincount().unique()) > 1:
+        return None
+    is_first = torch.cat([torch.ones(1, dtype=torch.bool), families[1:] != families[:-1]])
+    trials = [mask.nonzero()[:, 0] for mask in (families > 0, ~is_first) if mask.any()]
+    for quirk in get_args(Quirk):
+        heads = replace(group.found, output_count=forms[0], quirk=quirk)
+        if all(cut_equals_mask(replace(group, found=heads), kept, run) for kept in trials):
+            return heads
+    return None
+
+
+class _RefusingEmptyAttention(TorchFunctionMode):
+    """A wrong trial cut may leave no key-value heads. torch 2.11 divides by their number, which kills the process."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.scaled_dot_product_attention and not all(each.numel() for each in args[:3]):
+            raise ValueError("The attention has no heads.")
+        return function(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def cut_equals_mask(group: HeadGroup, kept: Tensor, run: Run) -> bool:
+    mask = torch.zeros(group.width, 1).index_fill_(0, kept, 1).to(group.weight)
+    masked, outputs = (group.weight * mask).flatten(1), []
+    with group.consumer.register_forward_hook(lambda module, args, output: outputs.append(output.float().clone())):
+        with installed([(group.consumer, "weight", masked.T if is_transposed(group.consumer) else masked)]):
+            outputs.append(run().float().clamp(min=-1e4))
+        try:
+            with with_cuts([group], [Cut(kept)]), _RefusingEmptyAttention():
+                outputs.append(run().float().clamp(min=-1e4))
+        except Exception as error:  # whatever the model's own code makes of another size
+            if is_out_of_memory(error):
+                raise
+            return False
+    half, tolerance = len(outputs) // 2, 1e-3 if group.weight.dtype == torch.float32 else 1e-1
+    pairs = list(zip(outputs[:half], outputs[half:], strict=False))
+    return len(outputs) % 2 == 0 and all(
+        a.shape == b.shape and (a - b).norm() <= tolerance * a.norm() for a, b in pairs
+    )

@@ -1,0 +1,106 @@
+"""Which of a language model's weights are pruned, and why each other one is not."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from prunelab.errors import InputError
+from prunelab.structure.layers import any_index, find_blocks, is_layer, is_transposed
+
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+ROUTER = "an expert router"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str
+    owner: nn.Module
+    attribute: str = "weight"
+    expert: int | None = None  # its index in a 3-D tensor
+
+    @property
+    def tensor_name(self) -> str:
+        return f"{self.name}.weight" if self.expert is None else self.name.rpartition("[")[0]
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether a router decides which tokens reach it."""
+        return self.expert is not None or "expert" in self.name
+
+    @property
+    def weight(self) -> Tensor:
+        """A writable view as (outputs, inputs)."""
+        stored = self.owner.get_parameter(self.attribute).detach()
+        stored = stored if self.expert is None else stored[self.expert]
+        return stored.T if is_transposed(self.owner) or getattr(self.owner, "is_transposed", False) else stored
+
+
+@dataclass(frozen=True)
+class Coverage:
+    blocks: list[list[Matrix]]
+    left: dict[str, tuple[Tensor, str]]  # weights of the blocks that stay dense, each with the reason
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [matrix for block in self.blocks for matrix in block]
+
+    def left_dense(self) -> list[str]:
+        """A line for each kind of weight that is left, with * for the block's number."""
+        return list(dict.fromkeys(f"{any_index(name)}: {reason}" for name, (_, reason) in self.left.items()))
+
+    def zero_counts(self) -> tuple[int, int]:
+        """Zeros and size of the blocks' linear weights, those left dense included."""
+        weights = [each.weight for each in self.matrices] + [w for w, why in self.left.values() if why != ROUTER]
+        size = sum(weight.numel() for weight in weights)
+        return size - sum(int(weight.count_nonzero()) for weight in weights), size
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def find_matrices(
+    model: nn.Module, include: Sequence[str] = (), skip: Sequence[str] = (), group: int | None = None
+) -> Coverage:
+    """`group` is the M of an N:M pattern."""
+    config = model.config.get_text_config()  # type: ignore[union-attr, operator]
+    experts = next((count for key in EXPERT_COUNTS if (count := getattr(config, key, None))), None)
+    coverage, names = Coverage([], {}), []
+    for prefix, block in find_blocks(model).items():
+        coverage.blocks.append([])
+        for full_name, parameter in block.named_parameters(prefix):
+            path, _, attribute = full_name.rpartition(".")
+            owner, name = model.get_submodule(path), full_name.removesuffix(".weight")
+            if sum(size > 1 for size in parameter.shape) < 2 or "bias" in attribute or "Norm" in type(owner).__name__:
+                continue
+            names.append(name)
+            if parameter.dim() == 3 and hasattr(owner, "is_transposed"):
+                found = [Matrix(f"{name}[{index}]", owner, attribute, index) for index in range(len(parameter))]
+            else:
+                found = (
+                    [Matrix(name, owner)] if is_layer(owner) and attribute == "weight" and parameter.dim() == 2 else []
+                )
+            if len(parameter) == experts and parameter.dim() == 2 and re.search(r"\.(gate|router)(\.|$)", name):
+                reason = ROUTER
+            elif not found or not parameter.is_floating_point():
+                reason = f"a {parameter.dim()}-D tensor of {type(owner).__name__}, which is no plain linear layer"
+            elif any(_matches(name, each) for each in skip) or (
+                include and not any(_matches(name, each) for each in include)
+            ):
+                reason = "left out by --include or --skip"
+            elif group and found[0].weight.shape[1] % group:
+                reason = f"its {found[0].weight.shape[1]} inputs do not divide into groups of {group}"
+            else:
+                coverage.blocks[-1] += found
+                continue
+            coverage.left[name] = (parameter, reason)
+    for pattern in (*include, *skip):
+        if not any(_matches(name, pattern) for name in names):
+            known = ", ".join(dict.fromkeys(map(any_index, names)))
+            raise InputError(f"The pattern {pattern!r} matches no layer. The layers are {known}.")
+    if not coverage.matrices:
+        raise InputError(f"No layer would be pruned. {'; '.join(coverage.left_dense()[:3])}.")
+    return coverage
