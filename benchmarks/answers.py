@@ -7,7 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
-from resumable import answer_figures, run
+from common.resumable import answer_figures, run
 
 import prunelab
 from prunelab.data.questions.reading import load_questions

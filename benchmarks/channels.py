@@ -9,8 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from images import open_bench
-from peers import prune_by, right_answers
+from common.images import open_bench
+from common.peers import prune_by, right_answers
 
 import prunelab
 from prunelab.hardware.kernels import use_fast_linears

@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 
 import torch
 import transformers
-from resident import resident_mib, take_peak_mib
+from common.resident import resident_mib, take_peak_mib
 
 from prunelab.calibration.batches import Calibration
 from prunelab.hardware.devices import HOST

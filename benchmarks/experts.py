@@ -7,10 +7,10 @@ import argparse
 import math
 from pathlib import Path
 
-import same_text
 import torch
 import transformers
-from resumable import remembered, run, stage_seconds
+from common import same_text
+from common.resumable import remembered, run, stage_seconds
 
 from prunelab.hardware.devices import pick_device
 from prunelab.hardware.kernels import use_fast_linears

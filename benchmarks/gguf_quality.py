@@ -14,8 +14,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-import same_text
-from resumable import remembered, run, stage_seconds, step
+from common import same_text
+from common.resumable import remembered, run, stage_seconds, step
 
 from prunelab.data.text.windows import token_windows
 from prunelab.models.kinds.language import load_tokenizer

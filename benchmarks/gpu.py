@@ -13,10 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-import baselines
 import numpy as np
 import torch
 import transformers
+from common import baselines
 
 from prunelab.calibration.batches import Calibration, windows_a_batch
 from prunelab.checkpoints import Checkpoints

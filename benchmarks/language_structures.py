@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from resumable import answer_figures, run, stage_seconds, step
+from common.resumable import answer_figures, run, stage_seconds, step
 
 MODEL, LEFT = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.75
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from images import open_bench
+from common.images import open_bench
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler

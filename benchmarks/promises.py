@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from resumable import remembered, run
+from common.resumable import remembered, run
 
 import prunelab
 from prunelab.data.images.loading import load_images

@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from resumable import run, stage_seconds, step
+from common.resumable import run, stage_seconds, step
 
 import prunelab
 from prunelab.data.images.loading import load_images

@@ -10,9 +10,9 @@ from itertools import product
 
 import numpy as np
 import torch
-from images import open_bench
-from peers import prune_to, right_answers
-from resumable import remembered
+from common.images import open_bench
+from common.peers import prune_to, right_answers
+from common.resumable import remembered
 
 from prunelab.calibration.batches import Batch
 from prunelab.data.images.loading import load_images

@@ -6,7 +6,7 @@ python benchmarks/step_times.py --vit vit --data DATA --work DIR [--only heads b
 import argparse
 from pathlib import Path
 
-from resumable import run, stage_seconds, step
+from common.resumable import run, stage_seconds, step
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--vit", required=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from resumable import remembered, run, step
+from common.resumable import remembered, run, step
 
 from prunelab.data.text.examples import load_examples
 from prunelab.hardware.devices import pick_device
@@ -44,7 +44,7 @@ def show(name, result, measure, cost):
 
 
 def torch_pruning_figures():
-    from torch_pruning_peer import VARIANTS, gradients_of, pruned_to
+    from common.torch_pruning_peer import VARIANTS, gradients_of, pruned_to
 
     model = TextClassifier.load(locate(CLASSIFIER)).ready(pick_device("auto"), torch.float32)
     data = load_examples(str(args.data / "sst2"), "label")

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from resumable import remembered, run, step
+from common.resumable import remembered, run, step
 
 from prunelab.data.images.loading import load_images
 from prunelab.exports.base import RuntimeSetup, in_turns, rate_of

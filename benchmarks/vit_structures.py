@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from resumable import remembered, run, stage_seconds, step
+from common.resumable import remembered, run, stage_seconds, step
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.images.loading import load_images
@@ -93,7 +93,7 @@ def shrink(share):
 
 def peer(share):
     """Its best variant on the development images, and then the same distillation."""
-    from torch_pruning_peer import VARIANTS, gradients_of, pruned_to
+    from common.torch_pruning_peer import VARIANTS, gradients_of, pruned_to
 
     pixels, labels = decoded(roles.calibration)
     gradients = gradients_of(dense, zip(pixels.split(64), labels.split(64), strict=True))

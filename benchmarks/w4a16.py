@@ -59,8 +59,8 @@ def compress_as_peer():
 if args.as_peer:
     sys.exit(compress_as_peer())
 
-import same_text  # noqa: E402 (the peer's process has other versions)
-from resumable import remembered, run, seconds_by_stage, step  # noqa: E402
+from common import same_text  # noqa: E402 (the peer's process has other versions)
+from common.resumable import remembered, run, seconds_by_stage, step  # noqa: E402
 
 from prunelab.data.text.windows import token_windows  # noqa: E402
 

@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from resident import take_peak_mib
+from common.resident import take_peak_mib
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, required=True, help="holds text/c4-sample.txt and text/wikitext2-test.txt")

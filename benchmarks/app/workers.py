@@ -1,6 +1,6 @@
 """One single-thread CPU worker beside two, on the same study, from the command to its result.
 
-python benchmarks/workers.py
+python benchmarks/app/workers.py
 """
 
 import asyncio

@@ -1,6 +1,6 @@
 """How quickly the bench answers, measured on a pseudo-terminal as a user's terminal would see it.
 
-python benchmarks/screen.py
+python benchmarks/app/screen.py
 """
 
 import fcntl

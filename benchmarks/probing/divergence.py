@@ -1,6 +1,6 @@
 """Divergence on prompts without answers, beside a plain loop of `generate` and forward passes over all the vocabulary.
 
-python benchmarks/divergence.py --pruned FOLDER --prompts user-oriented.jsonl [--parts speed,growth]
+python benchmarks/probing/divergence.py --pruned FOLDER --prompts user-oriented.jsonl [--parts speed,growth]
 
 Both sides use torch's own matrix library, and have both models loaded. Ours writes and reads its files.
 """

@@ -1,7 +1,7 @@
 """The probe beside lm-eval's Hugging Face backend and transformers' `generate`, on the same prompts.
 
 pip install lm-eval
-python benchmarks/probe.py --questions xquad.en.json [--parts formats,recovery,growth]
+python benchmarks/probing/probe.py --questions xquad.en.json [--parts formats,recovery,growth]
 
 Both sides use torch's own matrix library.
 """

@@ -1,7 +1,7 @@
 """How often a GGUF file, through llama.cpp, gives the greedy answer of the transformers model that it was made from.
 
 prunelab prune --model HuggingFaceTB/SmolLM2-135M-Instruct --out f16.gguf
-python benchmarks/gguf_answers.py --gguf f16.gguf --questions xquad.en.json
+python benchmarks/probing/gguf_answers.py --gguf f16.gguf --questions xquad.en.json
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Record the bench as an animated SVG: real keys on the real app, with the waiting cut short.
 
-python benchmarks/record_bench.py --out docs/bench.svg
+python benchmarks/app/record_bench.py --out docs/bench.svg
 """
 
 import argparse
