@@ -140,3 +140,11 @@ def test_each_failure_to_fetch_has_its_own_remedy_and_leaks_no_token(monkeypatch
         server.shutdown()
     assert (done.returncode, remedy in done.stderr, "Traceback" in done.stderr) == (2, True, False), done.stderr
     assert not any(token.encode() in path.read_bytes() for path in (tmp_path / "runs").rglob("*") if path.is_file())
+
+
+def test_the_moe_layers_are_found_again_after_a_block_is_removed():
+    model = tiny.language_model("qwen3_moe")
+    assert len(model.moe_layers) == 2
+    del model.module.model.layers[1]
+    model.forget_structure()
+    assert len(model.moe_layers) == 1

@@ -29,7 +29,7 @@ from prunelab.structure.layers import calls_during
 from prunelab.structure.tokens import merging_lifted
 
 Output = Literal["tokens", "classes", "vector"]  # logits at each position, logits, or an embedding or score
-FOUND = ("blocks", "groups", "_attentions", "mixtures")  # cached until blocks go
+FOUND = ("blocks", "groups", "_attentions", "moe_layers")  # cached until blocks go
 
 
 @dataclass(eq=False)
