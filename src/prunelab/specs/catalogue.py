@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from prunelab import formats
+
 
 @dataclass(frozen=True)
 class Feature:
@@ -71,14 +73,9 @@ METHODS = {
 SHRINKING_STEPS = ("channels", "heads", "blocks", "vocabulary", "experts", "tokens", "quantise", "distil")
 UNITS = {"heads": ("queries", "groups", "channels"), "blocks": ("blocks", "sublayers", "attention", "mlp")}
 
-# By format, in its runtime's own names.
-QUANTISED_TYPES = {
-    "gguf": ("F16", "Q8_0", "Q6_K", "Q5_0", "Q4_K", "IQ4_NL", "Q4_0"),
-    "compressed-tensors": ("W8A16", "W4A16"),
-    "onnx": ("int8",),
-}
-FORMATS = ("safetensors", *QUANTISED_TYPES)
-SINGLE_FILES = {".gguf": "gguf", ".onnx": "onnx"}  # endings of an --out that is no folder
+QUANTISED_TYPES = {name: tuple(entry.types) for name, entry in formats.FORMATS.items() if entry.types}
+FORMATS = tuple(formats.FORMATS)
+SINGLE_FILES = {ending: entry.name for ending, entry in formats.single_files().items()}
 # Files of other runtimes, and archives. They are listed because a folder's name may hold a dot too, as in Llama-3.2.
 OTHER_FILE_ENDINGS = (
     ".safetensors", ".pt", ".pth", ".pt2", ".pte", ".ptl", ".bin", ".ckpt", ".pkl", ".pickle", ".joblib", ".jit",
@@ -123,9 +120,8 @@ def is_url(name: str) -> bool:
 
 def is_served(name: str) -> bool:
     """Whether a server answers for this model, and not this process."""
-    return is_url(name) or (name.casefold().endswith(".gguf") and not Path(name).is_dir())
+    return is_url(name) or (name.casefold().endswith(formats.served_endings()) and not Path(name).is_dir())
 
 
 def format_of_type(quantised_type: str | None) -> str:
-    """GGUF for none, since only GGUF is quantised to a size."""
-    return next((name for name, types in QUANTISED_TYPES.items() if quantised_type in types), "gguf")
+    return formats.format_of_type(quantised_type).name

@@ -1,28 +1,23 @@
 """A spec for each step, with just the settings that it reads, and the table of steps."""
 
-from itertools import chain
 from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError
+from prunelab.formats import FORMATS, QuantScheme, TypeNames, format_of_type, scheme_of, types_help
 from prunelab.specs import values
-from prunelab.specs.catalogue import (
-    CHANNEL_METHODS,
-    METHODS,
-    OWN_ANSWERS,
-    QUANTISED_TYPES,
-    UNITS,
-    WEIGHT_METHODS,
-    format_of_type,
-)
+from prunelab.specs.catalogue import CHANNEL_METHODS, METHODS, OWN_ANSWERS, UNITS, WEIGHT_METHODS
 from prunelab.specs.step_bases import PlannedSpec, PruningSpec, StepSpec
 from prunelab.specs.values import Count, Limit, Listed, Name, Share, Size, Sparsity, SpecTable, kept_of_each, one_of
 
 POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
 Widths = Annotated[str, one_of("widths", "uniform", "uneven")]
-QuantisedType = Annotated[str, one_of("type", *chain(*QUANTISED_TYPES.values()))]
+# These read the table of formats as they validate, so they also take an entry that was added after the import.
+QuantisedType = Annotated[str, BeforeValidator(values.Named("type", TypeNames()))]
+FormatName = Annotated[str, BeforeValidator(values.Named("format", FORMATS))]
+MIXED = format_of_type(None)  # the format that a size or a number of bits implies
 
 
 def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:
@@ -305,35 +300,46 @@ class QuantiseSpec(StepSpec):
     name = "quantise"
     implementation = "prunelab.steps.quantise:QuantiseStep"
 
-    type: QuantisedType | None = None
-    """In the runtime's own name, such as Q4_0, W4A16 or int8."""
+    type: QuantisedType | None = Field(default=None, description=f"In the runtime's own name: {types_help()}")
     size: Size | None = None
-    """In place of a type: the most that the GGUF file may take, such as 80MB or 35%. Each tensor gets its own type."""
-    bits: float | None = Field(default=None, ge=4.5, le=8.5)
+    """In place of a type: the most that the file may take, such as 80MB or 35%. Each tensor gets its own type."""
+    bits: float | None = Field(default=None, ge=MIXED.bits_range[0], le=MIXED.bits_range[1])
     """In place of a size: the mean bits of a weight."""
     quick: bool = Field(default=False, exclude_if=lambda value: not value)
     """Try few scales, and refit nothing: for a first look."""
     refit: bool | None = None
-    """Let each layer make up for what the earlier ones lost, in twice the time. On by default, but for W4A16."""
+    """Let each layer make up for what the earlier ones lost, in twice the time. On by default for most types."""
 
     @property
     def format(self) -> str:
-        return format_of_type(self.type)
+        return format_of_type(self.type).name
+
+    @property
+    def scheme(self) -> QuantScheme | None:
+        """That of its type. It is None for a float type, and where each tensor gets a type of its own."""
+        return scheme_of(self.type)
+
+    @property
+    def is_float(self) -> bool:
+        """Whether its type is the one that stands for "not quantised"."""
+        return self.type is not None and self.scheme is None
 
     @property
     def is_coarse(self) -> bool:
-        return self.type not in ("F16", "Q8_0", "W8A16", "int8")
+        """Whether weights may get under 8 bits."""
+        return self.scheme.bits < 8 if self.scheme else not self.is_float
 
     @property
     def refits(self) -> bool:
-        return self.is_coarse and (self.type != "W4A16" and not self.quick if self.refit is None else self.refit)
+        by_default = not self.quick and (self.scheme is None or self.scheme.refits)
+        return self.is_coarse and (by_default if self.refit is None else self.refit)
 
     @property
     def width_multiple(self) -> int:
-        """That its type, or its runtime's fast kernels, want of an MLP."""
-        if self.type in ("F16", "int8"):
+        """What its type, or its runtime's fast kernels, want an MLP's width to be a multiple of."""
+        if self.is_float:
             return 1
-        return 256 if self.type in ("Q4_K", "Q6_K") else 32 if self.format == "gguf" else 128
+        return max(FORMATS[self.format].width_multiple, self.scheme.multiple if self.scheme else 1)
 
     @property
     def label(self) -> str:
@@ -344,19 +350,21 @@ class QuantiseSpec(StepSpec):
 
     @property
     def reads_data(self) -> bool:
-        return self.type != "F16"
+        return not self.is_float
 
     def idle(self) -> dict[str, str]:
         return super().idle() | ({} if self.is_coarse else dict.fromkeys(("refit", "quick"), "a type of under 8 bits"))
 
     def check_order(self, earlier: list[StepSpec]) -> None:
-        if self.type in ("IQ4_NL", "Q4_K") and any(each.structure == "weights" for each in earlier):
-            raise SpecError({"type": f"{self.type} has no level for zero, so it would undo the zeros. Use Q4_0."})
+        if self.scheme and not self.scheme.holds_zero and any(step.structure == "weights" for step in earlier):
+            remedy = "".join(f" Use {name}." for name in FORMATS[self.format].search_types[-1:])
+            raise SpecError({"type": f"{self.type} has no level for zero, so it would undo the zeros.{remedy}"})
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
         if sum(each is not None for each in (self.type, self.size, self.bits)) != 1:
-            raise SpecError({"type": "give a type such as Q4_0, or a size such as 80MB, but not both."})
+            example = MIXED.search_types[-1]
+            raise SpecError({"type": f"give a type such as {example}, or a size such as 80MB, but not both."})
         return self
 
 

@@ -1,0 +1,242 @@
+"""The table of export formats and their quantisation types.
+
+It is plain data, so that specs and the front ends can read it without torch. What depends on a model's config is in
+`Export.rules`, and the code that writes each format is in `prunelab.exports`.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from prunelab.files import MODELFILE, Json
+
+SUPER_BLOCK = 256  # weights that share one scale in GGUF's K types
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+@dataclass(frozen=True)
+class QuantScheme:
+    """A quantisation type. A weight is its group's step times a level, less the group's minimum if it has one."""
+
+    name: str
+    low: int
+    high: int
+    group: int | None  # weights of a row that share a step; None for the whole row
+    bits: float  # a weight; with signed steps, as in GGUF, this includes its share of the steps
+    levels: tuple[int, ...] = ()  # if not all the integers from `low` to `high`
+    factors: tuple[int, int] | None = None  # K types: a step is an integer in this range times its super-block's scale
+    has_minimum: bool = False
+    has_signed_steps: bool = True
+    scale_dtype: str | None = "float16"  # None for the dtype of the export
+    smaller_groups: tuple[int, ...] = ()  # that the runtime also takes, where the rows do not suit `group`
+    fallback: str | None = None  # the type for a tensor whose rows do not suit this one
+    rounds_inputs: bool = False  # whether the runtime also rounds each layer's inputs, to 8 bits
+    refits: bool = True  # whether the least-squares refit is on by default, under 8 bits
+    is_quick: bool = False  # whether rounding tries only a few steps for each group
+
+    @property
+    def multiple(self) -> int:
+        """The number that a row's length must be a multiple of."""
+        return SUPER_BLOCK if self.factors else self.group or 1
+
+    @property
+    def holds_zero(self) -> bool:
+        return not self.levels and not self.has_minimum
+
+    @property
+    def file_bits(self) -> float:
+        """The bits of a weight in a file, with its share of its group's 16-bit step."""
+        return self.bits + 16 / self.group if self.group and not self.has_signed_steps else self.bits
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    implementation: str  # "module:class" of its `Export`, which is imported on demand
+    runtime: str
+    loading: str = ""  # the sentence of its model card that says how to open it
+    tasks: tuple[str, ...] | None = None  # the kinds of model that it takes; None for all
+    extra: tuple[str, ...] = ()  # the name of the pip extra that it needs, and then that extra's modules
+    dtype: str | None = None  # if it is exported from only one
+    # What is timed for its speed: the model in torch, the file in its runtime, or nothing that prunelab can run.
+    timing: Literal["model", "file"] | None = "file"
+
+    ending: str = ""  # if it is a single file; otherwise it is a folder of safetensors files
+    signature: bytes = b""  # the first bytes of such a file
+    data_ending: str = ""  # added to the file's name for a second file of weights, if it may have one
+    side_files: tuple[str, ...] = ()  # of its own, beside the file
+    is_served: bool = False  # whether `probe` can start a server for such a file
+
+    schemes: tuple[QuantScheme, ...] = ()
+    float_type: str | None = None  # the type that stands for "not quantised", if the format names one
+    needs_quantising: bool = False
+    search_types: tuple[str, ...] = ()  # those that a search tries and that messages suggest, finest first
+    head_types: tuple[str, ...] = ()  # for a language model's head under a coarse type; the first that suits it
+    mixes_types: bool = False  # whether each tensor may have a type of its own, to fill a size
+    width_multiple: int = 1  # of the widths that its types or its runtime's fast kernels want
+    # What is quantised: the blocks' matrices, also the embedding and the head, or each layer that a forward pass calls.
+    quantises: Literal["blocks", "blocks and embeddings", "called layers"] = "blocks"
+
+    @property
+    def types(self) -> list[str]:
+        names = [scheme.name for scheme in self.schemes]
+        return [self.float_type, *names] if self.float_type else names
+
+    @property
+    def file_name(self) -> str:
+        """The name of its file in a folder. It is empty if the format is itself a folder."""
+        return f"model{self.ending}" if self.ending else ""
+
+    @property
+    def always_quantises(self) -> bool:
+        """Whether every recipe for it ends in a `quantise` step, if only to its float type."""
+        return self.needs_quantising or self.float_type is not None
+
+    @property
+    def bits_range(self) -> tuple[float, float]:
+        bits = [scheme.bits for scheme in self.schemes]
+        return min(bits), max(bits)
+
+    def weight_files(self, file_name: str) -> set[str]:
+        """Return the names of the files that may hold the weights of a single-file export with this name."""
+        return {file_name, file_name + self.data_ending}
+
+    def candidates(self, *, for_speed: bool) -> list[tuple[Json, float]]:
+        """Return the settings of `quantise` that a search tries, finest first, each with the bits of a weight."""
+        schemes = {scheme.name: scheme for scheme in self.schemes}
+        whole = [({"type": name}, schemes[name].file_bits) for name in self.search_types or schemes]
+        # Speed follows a type's kernel rather than its bits, so only whole types can be timed and ranked.
+        if for_speed or not self.mixes_types:
+            return whole
+        fewest, most = (round(10 * bits) for bits in self.bits_range)
+        return [whole[0], *(({"bits": tenths / 10}, tenths / 10) for tenths in range(most - 1, fewest - 1, -1))]
+
+
+FORMATS = {
+    entry.name: entry
+    for entry in (
+        Format("safetensors", "prunelab.exports.safetensors:SafetensorsExport", "torch", timing="model"),
+        Format(
+            "gguf",
+            "prunelab.exports.gguf:GGUFExport",
+            "llama.cpp",
+            "It opens with `llama-server -m FILE`, and with Ollama through its Modelfile.",
+            tasks=("language",),
+            extra=("gguf", "gguf"),
+            ending=".gguf",
+            signature=b"GGUF",
+            side_files=(MODELFILE,),
+            is_served=True,
+            schemes=(
+                QuantScheme("Q8_0", -127, 127, 32, 8.5),
+                QuantScheme("Q6_K", -32, 31, 16, 6.5625, factors=(-128, 127), fallback="Q8_0"),
+                QuantScheme("Q5_0", -16, 15, 32, 5.5),
+                QuantScheme("Q4_K", 0, 15, 32, 4.5, factors=(0, 63), has_minimum=True, fallback="IQ4_NL"),
+                QuantScheme("IQ4_NL", -127, 113, 32, 4.5, levels=IQ4_LEVELS),
+                QuantScheme("Q4_0", -8, 7, 32, 4.5),
+            ),
+            float_type="F16",
+            search_types=("Q8_0", "Q4_0"),
+            head_types=("Q6_K", "Q8_0"),  # Rounding costs more there, so llama-quantize does the same.
+            mixes_types=True,
+            width_multiple=32,
+            quantises="blocks and embeddings",
+        ),
+        Format(
+            "compressed-tensors",
+            "prunelab.exports.compressed_tensors:CompressedTensorsExport",
+            "vLLM",
+            "It opens with `vllm serve FOLDER`, and with transformers and compressed-tensors.",
+            tasks=("language",),
+            extra=("vllm", "compressed_tensors"),
+            timing=None,  # transformers unpacks the weights, so its speed says nothing of vLLM's.
+            schemes=(
+                QuantScheme("W8A16", -127, 127, None, 8, has_signed_steps=False, scale_dtype=None),
+                QuantScheme(
+                    "W4A16",
+                    -8,
+                    7,
+                    128,
+                    4,
+                    has_signed_steps=False,
+                    scale_dtype=None,
+                    smaller_groups=(64, 32),
+                    refits=False,
+                ),
+            ),
+            needs_quantising=True,
+            search_types=("W8A16", "W4A16"),
+            width_multiple=128,
+        ),
+        Format(
+            "onnx",
+            "prunelab.exports.onnx:OnnxExport",
+            "onnxruntime",
+            "It opens with `onnxruntime.InferenceSession(FILE)`.",
+            tasks=("image", "backbone", "classifier", "embedder"),
+            extra=("onnx", "onnx", "onnxscript", "onnxruntime"),
+            dtype="float32",
+            ending=".onnx",
+            signature=b"\x08",  # ONNX opens with the number of its version.
+            data_ending=".data",  # past 2 GB
+            # Without VNNI, onnxruntime adds two products in 16 bits. Wider levels would overflow there.
+            schemes=(
+                QuantScheme(
+                    "int8", -64, 64, None, 8, has_signed_steps=False, scale_dtype="float32", rounds_inputs=True
+                ),
+            ),
+            quantises="called layers",
+        ),
+    )
+}
+DEFAULT_FORMAT = "safetensors"  # the source's own
+BESIDE_DEFAULT = "onnx"  # what the flag --onnx adds to an export in the default format
+
+
+class TypeNames:
+    """The names of all quantisation types, read from the table anew each time."""
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for entry in FORMATS.values() for name in entry.types)
+
+
+def scheme_of(type_name: str | None) -> QuantScheme | None:
+    """Return a type's scheme, or None for a float type or for no type."""
+    return next((scheme for entry in FORMATS.values() for scheme in entry.schemes if scheme.name == type_name), None)
+
+
+def format_of_type(type_name: str | None) -> Format:
+    """Return the format that has this type. No type stands for a type for each tensor, which one format allows."""
+    return next(entry for entry in FORMATS.values() if (type_name in entry.types if type_name else entry.mixes_types))
+
+
+def formats_for(task: str) -> list[Format]:
+    """Return the formats that take this kind of model, besides the default."""
+    others = [entry for entry in FORMATS.values() if entry.name != DEFAULT_FORMAT]
+    return [entry for entry in others if entry.tasks is None or task in entry.tasks]
+
+
+def single_files() -> dict[str, Format]:
+    """Return the formats that are a single file, by their endings."""
+    return {entry.ending: entry for entry in FORMATS.values() if entry.ending}
+
+
+def single_file_format(out: str | None) -> str | None:
+    """Return the format that a path's ending names. A folder that exists is one whatever its name."""
+    entry = single_files().get(Path(out).suffix.casefold()) if out and not Path(out).is_dir() else None
+    return entry.name if entry else None
+
+
+def served_endings() -> tuple[str, ...]:
+    return tuple(ending for ending, entry in single_files().items() if entry.is_served)
+
+
+def either(names: Iterable[str]) -> str:
+    """Return names for a help text or a message, as in "a, b or c"."""
+    *others, last = names
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def types_help() -> str:
+    return "; ".join(f"{either(entry.types)} for {entry.name}" for entry in FORMATS.values() if entry.types) + "."
