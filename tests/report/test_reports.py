@@ -9,9 +9,11 @@ from markdown_it import MarkdownIt
 
 import prunelab
 from prunelab.report.compare.pairing import compare_runs
+from prunelab.report.figures import figures_of
 from prunelab.report.formats import FORMATS, write_report
 from prunelab.report.jobs.dispatch import outline_of
 from prunelab.report.terms import TERMS
+from prunelab.runs.folder import all_runs
 from tests.hostile import hostile_probe
 
 
@@ -70,6 +72,12 @@ def test_every_format_for_every_job(request, name, monkeypatch):
     assert write_report(run, Path("~/r.md")) == [Path("home/r.md").absolute()]
     with pytest.raises(prunelab.InputError, match="There is no user nobody-here"):
         write_report(run, Path("~nobody-here/r.md"))
+
+
+def test_the_figure_of_a_shrink_names_its_axes():
+    (run,) = all_runs(Path(__file__).parents[1] / "stored/format-1-shrink/runs")
+    size, speed = figures_of(run.typed_result())["frontier"].axes
+    assert (size.get_xlabel(), speed.get_xlabel() in ("times as fast", "FLOPs left, %")) == ("size, MB", True)
 
 
 def test_compare_pairs_images(study_spec):

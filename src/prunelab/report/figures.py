@@ -166,8 +166,8 @@ def _frontier(result: ShrinkResult) -> Figure:
         chosen = (x[result.chosen - 1], -100 * points[result.chosen - 1].drop.mean)
         axes.plot(*chosen, marker="*", markersize=13, color=KAPPA_COLOURS[2], linestyle="")
         for number, (place, point) in enumerate(zip(x, points, strict=True), 1):
-            name = f"{number}{' chosen' * (number == result.chosen)}"
-            axes.annotate(name, (place, -100 * point.drop.mean), (6, 4), textcoords="offset points", fontsize=8)
+            label = f"{number} chosen" if number == result.chosen else str(number)
+            axes.annotate(label, (place, -100 * point.drop.mean), (6, 4), textcoords="offset points", fontsize=8)
         axes.axhline(0, color="black", linewidth=0.6)
         axes.set(xlabel=name, ylabel=label_of(f"change in {result.measure}, points"))
     return figure
