@@ -7,11 +7,12 @@ from enum import Enum, auto
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.block_loop import CurrentBlock
 from prunelab.calibration.gram import add_upper_gram, mirrored
 from prunelab.calibration.replay import EnoughSeen, Stream
 from prunelab.calibration.rows import input_rows, output_rows
 from prunelab.calibration.taps import watching
-from prunelab.calibration.targets import Targets, residual_connection
+from prunelab.calibration.targets import RefitTargets, block_of, residual_connection
 from prunelab.errors import RunError
 from prunelab.hardware.devices import converted, precise_device, upload
 from prunelab.hardware.kernels import matmul
@@ -186,7 +187,7 @@ def _add_batch(
 
 
 @torch.no_grad()
-def moments_towards(targets: Targets, layer: Matrix, need: Need, weights: RowWeights | None = None) -> Moments:
+def moments_towards(targets: RefitTargets, layer: Matrix, need: Need, weights: RowWeights | None = None) -> Moments:
     """Of a layer's inputs in the pruned stream, with the output that is wanted; for a Hessian, with what it lacks."""
     stream = targets.pruned
     moments = Moments(need, [layer], examples=stream.example_count)
@@ -199,15 +200,23 @@ def moments_towards(targets: Targets, layer: Matrix, need: Need, weights: RowWei
     return moments
 
 
-@torch.no_grad()
 def hessians_towards_dense(
     pruned: Stream, dense: Stream, readers: Sequence[list[Matrix]], weights: RowWeights | None = None
+) -> Iterator[Moments]:
+    return hessians_towards_original(block_of(pruned, dense), readers, weights)
+
+
+@torch.no_grad()
+def hessians_towards_original(
+    block: CurrentBlock, readers: Sequence[list[Matrix]], weights: RowWeights | None = None
 ) -> Iterator[Moments]:
     """For each set of `readers` of one input in turn, with what their outputs lack of the dense model's.
 
     It advances `dense`. The caller changes the layers after each result, and the next is gathered with that change.
     The last layer, if it adds to the stream, is also to mend the errors made before it.
     """
+    pruned, dense = block.stream, block.original
+    assert dense is not None
     last = readers[-1][0] if readers and len(readers[-1]) == 1 else None
     connection = residual_connection(pruned, last.owner, is_last=True) if last else None
     recorded: dict[Matrix, dict[int, Tensor]] = {
@@ -219,7 +228,7 @@ def hessians_towards_dense(
 
     # Inputs, since layers share them. What an input lacks then goes through the weights once.
     with watching(list(recorded), record):
-        targets = Targets(pruned, dense, {last.owner: connection} if last and connection else {})
+        targets = RefitTargets(block, {last.owner: connection} if last and connection else {})
     for layers in readers:
         if layers[0] in recorded:
             yield _towards_inputs(pruned, layers, recorded.pop(layers[0]), weights)

@@ -51,6 +51,11 @@ class Stream:
         return Stream(self.forward, self.blocks, batches, self.device, keeps=self.keeps)
 
     @property
+    def position(self) -> int:
+        """The index of the current block: how many the batches have passed."""
+        return len(self._forms)
+
+    @property
     def block(self) -> nn.Module:
         """The one in hand."""
         return self.blocks[len(self._forms)]

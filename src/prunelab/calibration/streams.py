@@ -12,8 +12,8 @@ from prunelab.errors import InputError
 from prunelab.hardware.devices import is_out_of_memory, storage_for
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
-from prunelab.models.placement import shell_on, visiting
-from prunelab.progress import Progress
+from prunelab.models.placement import InMemoryWeights, WeightStore, visiting
+from prunelab.progress import SILENT, Progress
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,40 @@ class CalibrationPass:
     blocks: Sequence[nn.Module]
     batches: Sequence[Input]
     device: torch.device
-    before_batch: Callable[[], None] = lambda: None
+    progress: Progress = SILENT
     emphasis: Sequence[Tensor] = ()  # for each batch, how much the output at each position counts
 
-    def streams(self, count: int) -> AbstractContextManager[list[Stream]]:
-        return streams(self.model, self.blocks, self.batches, self.device, count, self.before_batch)
+    @property
+    def weights(self) -> WeightStore:
+        return InMemoryWeights(self.model, self.device)
+
+    def before_batch(self) -> None:
+        self.progress.check_stop()
+
+    def stream(self, batches: Sequence[Input], storage: torch.device | None = None) -> Stream:
+        """Return a stream of these batches at the first block. It runs only while the model's shell is loaded."""
+        return Stream(self._forward, self.blocks, batches, self.device, storage, keeps=self._kept_outputs)
+
+    @contextmanager
+    def streams(self, count: int, recordings: int = 0) -> Iterator[list[Stream]]:
+        """Load the model's shell, and yield streams whose activations stay on the host if the device lacks room.
+
+        `recordings` is how many more sets of activations the caller keeps beside them.
+        """
+        copies = count * (1 + len(self._kept_outputs)) + recordings
+        with self.weights.shell(self.blocks):
+            storage = storage_for(copies * self.model.activation_bytes(self.batches), self.device)
+            yield [self.stream(self.batches, storage) for _ in range(count)]
+
+    @property
+    def _kept_outputs(self) -> frozenset[int]:
+        return _outputs_to_keep(self.model, self.blocks) or frozenset()
+
+    def _forward(self, inputs: Input) -> Tensor:
+        self.progress.check_stop()
+        return self.model.logits(inputs)
 
 
-@contextmanager
 def streams(
     model: Model,
     blocks: Sequence[nn.Module],
@@ -40,21 +66,9 @@ def streams(
     count: int = 1,
     before_batch: Callable[[], None] = lambda: None,
     recordings: int = 0,
-) -> Iterator[list[Stream]]:
-    """With the model's shell on the device, and the activations on the host if need be.
-
-    `recordings` is how many more sets of activations the caller keeps beside them.
-    """
-
-    def forward(inputs: Input) -> Tensor:
-        before_batch()
-        return model.logits(inputs)
-
-    keeps = _outputs_to_keep(model, blocks) or frozenset()
-    with shell_on(model, blocks, device):
-        copies = count * (1 + len(keeps)) + recordings
-        storage = storage_for(copies * model.activation_bytes(batches), device)
-        yield [Stream(forward, blocks, batches, device, storage, keeps=keeps) for _ in range(count)]
+) -> AbstractContextManager[list[Stream]]:
+    progress = getattr(before_batch, "__self__", SILENT)
+    return CalibrationPass(model, blocks, batches, device, progress).streams(count, recordings)
 
 
 def each_block(stream: Stream) -> Iterator[int]:

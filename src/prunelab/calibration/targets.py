@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.block_loop import CurrentBlock
 from prunelab.calibration.replay import EnoughSeen, Stream
 from prunelab.calibration.rows import output_rows, stream_rows
-from prunelab.models.placement import visiting
+from prunelab.models.placement import InMemoryWeights
 from prunelab.structure.layers import is_norm
 
 
@@ -102,37 +103,44 @@ def observe(stream: Stream, batch: int, layer: nn.Module, connection: ResidualCo
     return Observation(seen[0], seen[1], seen[2] if seen[2:] else output)
 
 
-class Targets:
-    """For the layers of the block in hand. Making it advances the dense stream, and records what they need of that.
+Connections = Mapping[nn.Module, ResidualConnection | None]  # by the layer that is refitted
 
-    A layer with a residual connection is to supply all that the stream lacks there, and any other its own dense
-    output. The blocks in `beyond` are being removed, so the last layer is to supply what they add too.
+
+def _final_norms(block: CurrentBlock, connections: Connections) -> dict[nn.Module, nn.Module]:
+    """Map the norm that ends a post-norm block to its twin in the last of the removed blocks after it."""
+    if not block.removed_after:
+        return {}
+    norms = {connection.norm for connection in connections.values() if connection and connection.ends_block}
+    last = block.removed_after[-1]
+    return {module: last.get_submodule(name) for name, module in block.module.named_modules() if module in norms}
+
+
+def inherit_final_norm(block: CurrentBlock, connections: Connections) -> None:
+    """Give a post-norm block the final norm of the last removed block after it, whose input it is fitted to give."""
+    for norm, twin in _final_norms(block, connections).items():
+        norm.load_state_dict(twin.state_dict())
+
+
+class RefitTargets:
+    """What the current block's layers should output. Making it advances the original stream, and records from that.
+
+    A layer with a residual connection must supply all that the edited stream lacks there, and any other layer its own
+    original output. The last layer must also supply what the removed blocks after this one added.
     """
 
-    def __init__(
-        self,
-        pruned: Stream,
-        dense: Stream,
-        connections: Mapping[nn.Module, ResidualConnection | None],
-        beyond: Sequence[nn.Module] = (),
-    ) -> None:
-        self.pruned, self.dense, self.connections = pruned, dense, connections
+    def __init__(self, block: CurrentBlock, connections: Connections) -> None:
+        assert block.original is not None
+        self.pruned, self.dense, self.connections = block.stream, block.original, connections
         self._recorded: dict[nn.Module, dict[int, Tensor]] = {layer: {} for layer in connections}
-        places = {layer: connection and connection.norm for layer, connection in connections.items()}
-        self.norm_taken_over: tuple[nn.Module, nn.Module] | None = None  # one that ends the block, and its twin
-        for layer, connection in connections.items() if beyond else []:
-            if connection and connection.ends_block and connection.norm is not None:
-                name = next(name for name, module in dense.block.named_modules() if module is connection.norm)
-                places[layer] = twin = beyond[-1].get_submodule(name)
-                self.norm_taken_over = connection.norm, twin
+        twins = _final_norms(block, connections)
         with ExitStack() as hooks:
-            for layer, norm in places.items():
-                if norm is not None or connections[layer] is None:
-                    hooks.enter_context((norm or layer).register_forward_hook(partial(self._record, layer)))
-            dense.advance()
-            for block in beyond:
-                with visiting(block, dense.device):
-                    dense.advance()
+            for layer, connection in connections.items():
+                watched = layer if connection is None else connection.norm
+                if watched is not None:
+                    watched = twins.get(watched, watched)
+                    hooks.enter_context(watched.register_forward_hook(partial(self._record, layer)))
+            block.advance_original()
+        inherit_final_norm(block, connections)
 
     def _record(self, layer: nn.Module, module: nn.Module, args: Any, output: Tensor) -> None:
         kept = output_rows(layer, output) if module is layer else args[0]
@@ -150,3 +158,17 @@ class Targets:
             return seen, wanted - seen.output
         gain = connection.gain
         return seen, stream_rows(layer, wanted - seen.stream.float()) * gain / (gain**2 + 1e-12)
+
+
+class Targets(RefitTargets):
+    norm_taken_over: Any = None
+
+    def __init__(
+        self, pruned: Stream, dense: Stream, connections: Connections, beyond: Sequence[nn.Module] = ()
+    ) -> None:
+        super().__init__(block_of(pruned, dense, beyond), connections)
+
+
+def block_of(pruned: Stream, dense: Stream, beyond: Sequence[nn.Module] = ()) -> CurrentBlock:
+    weights = InMemoryWeights(None, dense.device)  # type: ignore[arg-type]
+    return CurrentBlock(pruned.position, pruned.block, weights, pruned, dense, beyond)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -129,17 +130,30 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and said)
 
 
+@dataclass
+class AdaptiveBatch:
+    """A batch size that is halved whenever memory runs out, and stays halved for later work."""
+
+    size: int
+    note: Callable[[str], None]
+    remedy: str  # what the user can do if even a batch of 1 is too large
+
+    def run(self, work: Callable[[int], T]) -> T:
+        """Return `work(size)`, and try it again with half the size while memory runs out."""
+        while True:
+            try:
+                return work(self.size)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            # This is outside the handler, whose traceback holds the tensors.
+            release_memory()
+            if self.size == 1:
+                raise RunError(f"Out of memory with a batch of 1. {self.remedy}")
+            self.size //= 2
+            self.note(f"Out of memory: going on with a batch of {self.size}.")
+
+
 def retry_on_oom(work: Callable[[int], T], batch_size: int, note: Callable[[str], None], remedy: str) -> T:
-    """`work(batch_size)`, tried again with half the batch while memory runs out."""
-    while True:
-        try:
-            return work(batch_size)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-        # Outside the handler, whose traceback holds the tensors.
-        release_memory()
-        if batch_size == 1:
-            raise RunError(f"Out of memory with a batch of 1. {remedy}")
-        batch_size //= 2
-        note(f"Out of memory: going on with a batch of {batch_size}.")
+    """Return `work(batch_size)`, and try it again with half the batch while memory runs out."""
+    return AdaptiveBatch(batch_size, note, remedy).run(work)

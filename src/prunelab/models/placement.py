@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,31 @@ from prunelab.structure.layers import parameter_bytes, replaced_forwards
 ROOM_TO_WORK = 0.8  # share of a GPU's free memory that weights may take
 
 ROOM_FOR_GRADIENTS = 0.7  # the same, where a backward pass follows
+
+
+class WeightStore(Protocol):
+    """Where the block loop gets its weights. Each context puts a part of the model on a device, and keeps its edits."""
+
+    def shell(self, blocks: Sequence[nn.Module]) -> AbstractContextManager[None]:
+        """Load everything outside these blocks: the embeddings, the final norm and the head."""
+
+    def block(self, block: nn.Module) -> AbstractContextManager[None]:
+        """Load one block."""
+
+
+@dataclass(frozen=True)
+class InMemoryWeights:
+    """The store of a model that is whole in memory. Each part goes back to where it was."""
+
+    model: Model
+    device: torch.device
+
+    def shell(self, blocks: Sequence[nn.Module]) -> AbstractContextManager[None]:
+        inside = {module for block in blocks for module in block.modules()}
+        return _moved([module for module in self.model.module.modules() if module not in inside], self.device)
+
+    def block(self, block: nn.Module) -> AbstractContextManager[None]:
+        return visiting(block, self.device)
 
 
 def fits_on(module: nn.Module, device: torch.device, share: float = ROOM_TO_WORK) -> bool:
@@ -60,7 +86,7 @@ def whole_on(model: Model, device: torch.device, *, recompute: bool = False) -> 
         return
     blocks, stays = list(model.blocks.values()), fits_on(model.module, device, ROOM_FOR_GRADIENTS)
     with (
-        visiting(model.module, device) if stays else shell_on(model, blocks, device),
+        visiting(model.module, device) if stays else InMemoryWeights(model, device).shell(blocks),
         replaced_forwards((block, partial(_recomputed, block, block.forward, device)) for block in blocks),
     ):
         yield
@@ -99,12 +125,6 @@ def _borrowed(block: nn.Module, device: torch.device) -> Iterator[None]:
 def visiting(module: nn.Module, device: torch.device) -> AbstractContextManager[None]:
     """The module on the device, and back where it was afterwards."""
     return _moved(list(module.modules()), device)
-
-
-def shell_on(model: Model, blocks: Sequence[nn.Module], device: torch.device) -> AbstractContextManager[None]:
-    """Everything but the blocks on the device: embeddings, final norm and head."""
-    inside = {module for block in blocks for module in block.modules()}
-    return _moved([module for module in model.module.modules() if module not in inside], device)
 
 
 @contextmanager

@@ -44,7 +44,7 @@ class StepInputs:
         size = batch_size or calibration.gradient_batch_size
         blocks = blocks or list(model.blocks.values())
         return CalibrationPass(
-            model, blocks, calibration.plain(size), self.device, self.progress.check_stop, calibration.emphasis()
+            model, blocks, calibration.plain(size), self.device, self.progress, calibration.emphasis()
         )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from prunelab.calibration.batches import Calibration
+from prunelab.calibration.block_loop import notes_of
 from prunelab.calibration.streams import require_replay
 from prunelab.calibration.variations import copies_for, varied
 from prunelab.errors import InputError
@@ -68,7 +69,7 @@ class UnstructuredStep(Step[UnstructuredSpec]):
             block_weights=size,
             blocks=[BlockError(sparsity=each, error=r.error) for each, r in zip(sparsities, reports, strict=True)],
             left_dense=coverage.left_dense(),
-            notes=notes + list(dict.fromkeys(note for report in reports for note in report.notes)),
+            notes=notes + notes_of(reports),
         )
 
     def _allocate(self, model: Model, coverage: Coverage, calibration: Calibration) -> list[float]:

@@ -1,14 +1,14 @@
 """Spreading one sparsity unevenly over the blocks."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from prunelab.calibration.block_loop import CurrentBlock, each_block, outputs_by_block
 from prunelab.calibration.moments import Need, moments_as_is
-from prunelab.calibration.streams import each_block, streams
+from prunelab.calibration.streams import CalibrationPass
 from prunelab.models.base import Model
 from prunelab.models.structures import STRUCTURES
 from prunelab.optimizers import DungBeetles
@@ -27,11 +27,11 @@ def dense_input_norms(
     model: Model, coverage: Coverage, batches: Sequence[Tensor], inputs: StepInputs
 ) -> dict[Matrix, Tensor]:
     norms: dict[Matrix, Tensor] = {}
-    blocks = list(model.blocks.values())
-    with streams(model, blocks, batches, inputs.device, before_batch=inputs.progress.check_stop) as (stream,):
-        for index in each_block(stream):
-            for moments in moments_as_is(stream, coverage.blocks[index], Need.NORMS, advance=True)[0]:
-                norms |= dict.fromkeys(moments.layers, moments.norms().cpu())
+    for block in each_block(
+        CalibrationPass(model, list(model.blocks.values()), batches, inputs.device, inputs.progress)
+    ):
+        for moments in moments_as_is(block.stream, coverage.blocks[block.index], Need.NORMS, advance=True)[0]:
+            norms |= dict.fromkeys(moments.layers, moments.norms().cpu())
     return norms
 
 
@@ -74,14 +74,14 @@ def searched(
 
     def cost(knots: np.ndarray) -> float:
         sparsities = profile(knots)
-        with streams(model, list(model.blocks.values()), batches, inputs.device) as (stream,):
-            for index in each_block(stream):
-                with ExitStack() as undo:
-                    for matrix in [each for each in coverage.blocks[index] if each in norms]:
-                        removed = wanda_mask(matrix.weight, norms[matrix].to(inputs.device), sparsities[index], None)
-                        undo.callback(STRUCTURES["weights"].cut(matrix, ~removed))
-                    stream.advance()
-            on_top = [_on_top(stream.finish(place), batches[place], answers[place]) for place in range(len(stream))]
+
+        def mask_for_now(block: CurrentBlock) -> None:
+            for matrix in [matrix for matrix in coverage.blocks[block.index] if matrix in norms]:
+                removed = wanda_mask(matrix.weight, norms[matrix].to(inputs.device), sparsities[block.index], None)
+                block.until_advanced.callback(STRUCTURES["weights"].cut(matrix, ~removed))
+
+        data = CalibrationPass(model, list(model.blocks.values()), batches, inputs.device)
+        on_top = list(map(_on_top, outputs_by_block(data, prepare=mask_for_now), batches, answers))
         return 1 - float(torch.cat(on_top).mean())
 
     reach = np.full(SEARCH_KNOTS, SEARCH_REACH)

@@ -1,17 +1,17 @@
 """Zeroing weights block by block: each block is calibrated on the output of the pruned ones before it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from prunelab.calibration.block_loop import BlockEditor, BlockReport, CurrentBlock, edit_blocks
 from prunelab.calibration.memory import REFIT_RECORDINGS
-from prunelab.calibration.moments import Moments, Need, hessians_towards_dense, moments_as_is
+from prunelab.calibration.moments import Moments, Need, hessians_towards_original, moments_as_is
 from prunelab.calibration.replay import Stream
-from prunelab.calibration.streams import each_block, streams
-from prunelab.errors import RunError
+from prunelab.calibration.streams import CalibrationPass
 from prunelab.models.base import Model
 from prunelab.solvers.least_squares import fit_sparse, sparse_ridge
 from prunelab.solvers.masks import Pattern, magnitude_mask, rounded, wanda_mask
@@ -26,97 +26,73 @@ from prunelab.structure.layers import any_index
 from prunelab.structure.matrices import Coverage, Matrix
 
 
-@dataclass(frozen=True)
-class BlockReport:
-    error: float  # of the block's output on the first batch, relative to the unpruned block's
-    notes: list[str]
-
-
-@torch.no_grad()
 def prune_blocks(
     model: Model, coverage: Coverage, spec: UnstructuredSpec, sparsities: Sequence[float], inputs: StepInputs
 ) -> list[BlockReport]:
-    """In place. Each finished block is saved, so that a stop or a smaller batch loses none."""
-    calibration, progress, refits = inputs.calibration(), inputs.progress, spec.solver == "refit"
+    """Prune each block in place to its own sparsity."""
+    calibration, refits = inputs.calibration(), spec.solver == "refit"
+    size = calibration.batch_size
     # Only the refit can give padding no weight.
-    batches, weights = (
-        calibration.weighted(calibration.batch_size) if refits else (calibration.plain(calibration.batch_size), [])
+    batches, token_weights = calibration.weighted(size) if refits else (calibration.plain(size), [])
+
+    def pruner_for(block: CurrentBlock) -> BlockPruner:
+        matrices, sparsity = coverage.blocks[block.index], sparsities[block.index]
+        return BlockPruner(block, spec, sparsity, inputs.precision, matrices, token_weights)
+
+    return edit_blocks(
+        CalibrationPass(model, list(model.blocks.values()), batches, inputs.device, inputs.progress),
+        pruner_for,
+        inputs.checkpoints,
+        checkpoint_name="block-{}",
+        stage=f"Pruning: {spec.label}",
+        reads="both" if refits else "edited",
+        recordings=REFIT_RECORDINGS if refits else 0,
     )
-    blocks, stage, reports = list(model.blocks.values()), f"Pruning: {spec.label}", []
-    progress.stage(stage, 0, len(blocks))
-    recordings = REFIT_RECORDINGS * refits
-    with streams(model, blocks, batches, inputs.device, 1 + refits, progress.check_stop, recordings) as (
-        stream,
-        *dense,
-    ):
-        for index in each_block(stream):
-            matrices = coverage.blocks[index]
-            if saved := inputs.checkpoints.load_tensors(f"block-{index}"):
-                for each in dense:
-                    each.advance()
-                for matrix in matrices:
-                    matrix.weight.copy_(saved[0][matrix.name])
-                stream.advance()
-                reports.append(BlockReport(**saved[1]))
-                continue
-            block = BlockPruner(spec, sparsities[index], inputs.precision, matrices, [])
-            before = block.refit(stream, dense[0], weights) if refits else block.prune(stream)
-            stream.advance()
-            reports.append(BlockReport(_error(before, stream.hidden[0], index), list(dict.fromkeys(block.notes))))
-            _save_block(index, matrices, reports[-1], inputs)
-            progress.block(index, reports[-1].error)
-            progress.stage(stage, index + 1, len(blocks))
-    return reports
 
 
-def _save_block(index: int, matrices: Sequence[Matrix], report: BlockReport, inputs: StepInputs) -> None:
-    tensors = {matrix.name: matrix.weight.to(inputs.precision) for matrix in matrices}
-    inputs.checkpoints.save_tensors(f"block-{index}", tensors, asdict(report))
-
-
-def _error(before: Tensor, after: Tensor, index: int) -> float:
-    before, after = before.float(), after.to(before.device).float()
-    if not after.isfinite().all():
-        raise RunError(f"The output of block {index} is not finite. Try --dtype bfloat16 or float32.")
-    return float((after - before).norm() / before.norm().clamp(min=1e-30))
-
-
-@dataclass(frozen=True)
-class BlockPruner:
-    """`prune` and `refit` return the output that the block should give for the first batch."""
-
+@dataclass
+class BlockPruner(BlockEditor):
     spec: UnstructuredSpec
     sparsity: float
     precision: torch.dtype
     matrices: list[Matrix]
-    notes: list[str]
+    token_weights: Sequence[Tensor]  # for each batch; only the refit has them
 
     @property
     def pattern(self) -> Pattern:
         return kept_of_each(self.spec.pattern)
 
-    def prune(self, stream: Stream) -> Tensor:
+    def edit(self) -> Tensor | None:
+        if self.block.original is not None:
+            self._refit_block(self.block.original)
+            return None
         if self.spec.solver == "magnitude" or not self.sparsity:
-            before = stream.output(0)
+            unedited_output = self.block.stream.output(0)
             self._by_magnitude(self.matrices)
-            return before
-        is_wanda = self.spec.solver == "wanda"
-        found, before = moments_as_is(stream, self.matrices, Need.NORMS if is_wanda else Need.HESSIAN)
-        self._where_unreached([each.layers for each in found])
-        while found:  # each Hessian is freed as it is used
-            (self._wanda if is_wanda else self._sparsegpt)(found.pop(0))
-        return before
+            return unedited_output
+        need, prune = (Need.NORMS, self._wanda) if self.spec.solver == "wanda" else (Need.HESSIAN, self._sparsegpt)
+        statistics, unedited_output = moments_as_is(self.block.stream, self.matrices, need)
+        self._where_unreached([moments.layers for moments in statistics])
+        while statistics:  # Each Hessian is freed as it is used.
+            prune(statistics.pop(0))
+        return unedited_output
 
-    def refit(self, stream: Stream, dense: Stream, weights: Sequence[Tensor]) -> Tensor:
-        readers = [each.layers for each in moments_as_is(dense, self.matrices, Need.NORMS, batches=1)[0]]
-        by_layer = {matrix.owner: weights for matrix in self.matrices}
-        for moments in hessians_towards_dense(stream, dense, readers, by_layer):
+    def tensors(self) -> dict[str, Tensor]:
+        return {matrix.name: matrix.weight.to(self.precision) for matrix in self.matrices}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        for matrix in self.matrices:
+            matrix.weight.copy_(tensors[matrix.name])
+
+    def _refit_block(self, original: Stream) -> None:
+        readers = [moments.layers for moments in moments_as_is(original, self.matrices, Need.NORMS, batches=1)[0]]
+        by_layer = {matrix.owner: self.token_weights for matrix in self.matrices}
+        for moments in hessians_towards_original(self.block, readers, by_layer):
             self._refit(moments)
-            del moments  # or it would stay while the next are gathered
+            del moments  # Otherwise it would stay in memory while the next are gathered.
         for matrix in self.matrices:
             self._store(matrix, matrix.weight)
         self._where_unreached(readers)
-        return dense.hidden[0]
 
     def _by_magnitude(self, matrices: Sequence[Matrix]) -> None:
         for matrix in matrices if self.sparsity else []:
