@@ -66,6 +66,11 @@ class Calibration:
         return Calibration(tokens, lengths=lengths, is_answer=is_answer, passages=passages)
 
     @property
+    def is_token_rows(self) -> bool:
+        """Whether it is a causal language model's: one tensor with a row of tokens for each example."""
+        return isinstance(self.inputs, Tensor) and self.inputs.dim() == 2
+
+    @property
     def fingerprint(self) -> str:
         marks = [None if each is None else each.tolist() for each in (self.lengths, self.is_answer)]
         return digest(self.inputs.tolist(), marks)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import nn
@@ -13,7 +13,6 @@ from prunelab.calibration.memory import Footprint
 from prunelab.calibration.streams import CalibrationPass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
-from prunelab.models.kinds.language import LanguageModel
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import StepResult
 from prunelab.specs.recipes import table_of
@@ -59,6 +58,9 @@ class Scope:
 
 @dataclass
 class Step(ABC, Generic[AnySpec]):
+    runs_on_merged_tokens: ClassVar[bool] = False  # otherwise token merging is switched off while it works
+    fixes_shapes: ClassVar[bool] = False  # whether no shape may change after it, so that padding must come first
+
     spec: AnySpec
     inputs: StepInputs
 
@@ -71,8 +73,13 @@ class Step(ABC, Generic[AnySpec]):
         return {}
 
     def language_memory(self, model: Model, like: str, disk: int, copies: int = 0) -> dict[str, int]:
-        """For a step that needs as much of the device as the method `like`, and reads `copies` more of each row."""
-        calibration, coverage = self.inputs.calibration(), find_matrices(model.module)
+        """Estimate the memory of a step that needs as much as the method `like`, with `copies` more of each row.
+
+        The device's memory is estimated only for a causal language model.
+        """
+        if not (calibration := self.inputs.calibration()).is_token_rows:
+            return {"disk": disk}
+        coverage = find_matrices(model.module)
         windows, window = calibration.inputs.shape
         sizes = Footprint(
             model.module, coverage, model.dtype.itemsize, windows * (1 + copies), window, calibration.batch_size
@@ -82,7 +89,7 @@ class Step(ABC, Generic[AnySpec]):
     def repair_memory(self, model: Model, groups: Sequence[Group], kept: float = 1.0) -> dict[str, int]:
         """For a step that refits these groups, and saves that share of their consumers' weights."""
         disk = int(4 * kept * sum(group.weight.numel() for group in groups))
-        return self.language_memory(model, "reconstruct", disk) if isinstance(model, LanguageModel) else {}
+        return self.language_memory(model, "reconstruct", disk) if self.inputs.calibration().is_token_rows else {}
 
     def prepare(self, dense: Model) -> None:
         """Take what it needs of the dense model, before any step has changed that."""

@@ -8,7 +8,6 @@ from prunelab.calibration.teacher import batched, spelled, teacher_examples
 from prunelab.errors import InputError
 from prunelab.hardware.devices import HOST, free_bytes
 from prunelab.models.base import Model
-from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import ROOM_FOR_GRADIENTS, whole_on
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import DistilSpec
@@ -25,6 +24,8 @@ PEAK_RATE = {"tokens": 1e-3, "classes": 1e-3, "vector": 3e-3}
 
 
 class DistilStep(Step[DistilSpec]):
+    runs_on_merged_tokens = True
+
     def check(self, model: Model, earlier: set[str]) -> Scope:
         if model.device.type != self.inputs.device.type:
             require_replay(model, list(model.blocks.values()))
@@ -39,10 +40,10 @@ class DistilStep(Step[DistilSpec]):
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         trained = sum(each.numel() for name, each in model.module.named_parameters() if name in tensors)
         disk = min(2, self.spec.epochs) * CHECKPOINT_BYTES * trained  # an epoch's is written before the last one goes
-        return self.language_memory(model, "distil", disk) if isinstance(model, LanguageModel) else {"disk": disk}
+        return self.language_memory(model, "distil", disk)
 
     def _batch_size(self, model: Model) -> int:
-        return DISTIL_ROWS if isinstance(model, LanguageModel) else BATCH[model.output]
+        return DISTIL_ROWS if self.inputs.calibration().is_token_rows else BATCH[model.output]
 
     def prepare(self, dense: Model) -> None:
         inputs, calibration = self.inputs, self.inputs.calibration()
