@@ -1,0 +1,107 @@
+"""What a task is opened with. Each job builds this record from its own spec, so no task knows which job it serves."""
+
+from typing import Any, NamedTuple
+
+from prunelab.errors import InputError
+from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, TextSettings
+from prunelab.specs.probing import Prompts
+from prunelab.specs.recipes import Recipe
+from prunelab.specs.shrinking import TEXT_WINDOW, Sizes
+from prunelab.specs.sugar import calibration_size, recipes_of, require_format
+from prunelab.specs.tasks import TaskRules
+
+
+class CalibrationRequest(NamedTuple):
+    """Calibration data that some step will ask for."""
+
+    source: str | None  # None stands for the job's --data.
+    samples: int | None = None  # None stands for the job's usual number.
+    reads_all: bool = False  # A vocabulary is chosen on all of the text.
+
+
+class TaskInputs(TextSettings):
+    """A field means what the spec key of that name means."""
+
+    model: str
+    seed: int
+    dtype: str
+    data: str | None = None  # A language model has `calibration_questions` instead.
+    batch_size: int | None = None
+    test_size: int = 0
+    calibration_size: int = 0
+    proxy_size: int = 0  # It is 0 unless a study or method auto scores candidates on labelled images.
+    development_size: int = 0  # It is 0 unless a budget search needs examples to guide it.
+    calibration_requests: list[CalibrationRequest] = []
+    is_exported: bool = True  # If so, --dtype auto keeps float32 also on a GPU.
+    max_default_window: int | None = None
+    perplexity: str | None = None
+    perplexity_windows: int | None = None
+    prompts: dict[str, Prompts] = {}
+    calibrates_on_prompts: bool = True  # If not, the model's own answers must be to questions.
+
+    def prompts_for(self, language: str) -> Prompts:
+        return self.prompts.get(language) or self.prompts.get("default") or Prompts()
+
+
+def inputs_of(spec: Spec, **overrides: Any) -> TaskInputs:
+    """Return the inputs that `spec` sets under the same names, with `overrides` in their place."""
+    shared = {key: value for key, value in spec if key in TaskInputs.model_fields and value is not None}
+    return TaskInputs(**shared | overrides)
+
+
+def prune_inputs(spec: PruneSpec, rules: TaskRules) -> TaskInputs:
+    (recipe,) = recipes_of(spec, rules)
+    has_budget = recipe.max_drop is not None
+    return inputs_of(
+        spec,
+        calibration_questions=spec.calibration_questions or spec.data or [],
+        calibration_size=calibration_size(spec, rules),
+        proxy_size=spec.proxy_size if recipe.searches and not has_budget else 0,
+        development_size=spec.proxy_size if has_budget else 0,
+        calibration_requests=_requests([recipe]),
+    )
+
+
+def probe_inputs(spec: ProbeSpec, rules: TaskRules) -> TaskInputs:
+    return inputs_of(
+        spec,
+        data=None,
+        batch_size=None,  # A probe's own batch size counts questions, not windows.
+        calibration_questions=spec.calibration_questions or spec.data,
+        calibration_requests=_requests(recipes_of(spec, rules)),
+        calibrates_on_prompts=False,
+    )
+
+
+def study_inputs(spec: StudySpec) -> TaskInputs:
+    return inputs_of(spec, is_exported=False)
+
+
+def shrink_inputs(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> TaskInputs:
+    """Return a shrink's inputs, or refuse a spec that does not suit this kind of model."""
+    require_format(spec.format, rules)
+    kind, source = rules.words.capitalize(), spec.calibration
+    if spec.finetune and "finetune" not in rules.own_keys:
+        raise InputError(f"--finetune does not apply to {rules.words}. Drop it.")
+    overrides: dict[str, Any] = {"test_size": sizes.test, "development_size": sizes.development, "proxy_size": 0}
+    if rules.calibrates_on_text:
+        source = source or (OWN_ANSWERS if spec.data else TextSettings.model_fields["calibration"].default)
+        overrides |= {
+            "calibration": source,
+            "calibration_samples": sizes.calibration,
+            "calibration_questions": spec.data or BUILT_IN,
+            "max_default_window": None if source == OWN_ANSWERS else TEXT_WINDOW,
+        }
+    elif source and not rules.reads_tables:
+        raise InputError(f"{kind} is calibrated on its --data. Drop --calibration.")
+    elif not spec.data:
+        raise InputError(f"{kind} needs --data: {rules.data} to calibrate and test it on.")
+    requests = [CalibrationRequest(source, reads_all=True)]
+    requests += [CalibrationRequest(source, count) for count in (sizes.draft, sizes.calibration, sizes.distil)]
+    return inputs_of(spec, calibration_size=sizes.draft, calibration_requests=requests, **overrides)
+
+
+def _requests(recipes: list[Recipe]) -> list[CalibrationRequest]:
+    steps = [step for recipe in recipes for step in recipe.steps if step.reads_data]
+    return [CalibrationRequest(step.calibration, step.samples, step.counts_all_text) for step in steps]
