@@ -4,9 +4,8 @@ from contextlib import suppress
 
 from prunelab.errors import InputError
 from prunelab.specs.idle import needs_of
-from prunelab.specs.jobs import Job, ProbeSpec, PruneSpec, ShrinkSpec
+from prunelab.specs.jobs import Job
 from prunelab.specs.probing import AskingSettings, GateSettings, ServerSettings
-from prunelab.specs.sugar import foreign_keys, recipes_of
 from prunelab_tui.form import Form
 
 OWN_GROUP = "Method"
@@ -38,21 +37,12 @@ def grouped(keys: list[str]) -> dict[str, list[str]]:
 
 
 def without_effect(form: Form) -> dict[str, str]:
-    """By key, what it would take for the setting to have an effect. Nothing is ruled out while the form has errors."""
+    """Return what each setting would need to have an effect. Nothing is ruled out while the form has errors."""
     needs: dict[str, str] = {}
     with suppress(InputError):
-        spec, rules = form.spec(), form.rules
-        needs |= needs_of(spec)
-        if rules and isinstance(spec, PruneSpec | ProbeSpec):
-            recipes = recipes_of(spec, rules)
-            needs |= needs_of(spec, recipes, rules)
-            if isinstance(spec, PruneSpec):
-                needs |= dict.fromkeys(foreign_keys(recipes[0], rules), "another structure or kind of model")
-                needs |= {} if "gguf" in rules.formats else {"size": "a language model"}
-        if rules and isinstance(spec, ShrinkSpec):
-            needs |= needs_of(spec, rules=rules)
-        if rules and rules.name != "image":
-            needs["finetune"] = "an image model"
+        spec = form.spec()
+        needs = needs_of(spec)  # These remain if the kind of model refuses the spec.
+        needs = needs_of(spec, form.rules)
     if not form.values.get("pruned"):
-        needs.pop("distil_epochs", None)  # which turns itself on
+        needs.pop("distil_epochs", None)  # Setting it is what turns distillation on.
     return needs

@@ -5,13 +5,16 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from prunelab.specs.catalogue import SHRINKING_STEPS
-from prunelab.specs.values import Distinct, Limit, Listed, Size, SpecTable, one_of, parse_share
+from prunelab.specs.needs import Needs
+from prunelab.specs.values import Distinct, Limit, Listed, Size, SpecTable, one_from, parse_share
 
 BUDGETS = ("size", "flops", "speedup", "max_drop")
 # A smaller vocabulary costs a model what it knows outside the user's own text, which the search cannot see.
 DEFAULT_STEPS = tuple(name for name in SHRINKING_STEPS if name != "vocabulary")
 ADDED_STEPS = ("+vocabulary",)
 MOST_SPEEDUP = 1000
+SEARCHING = Needs("a search, which listed steps take the place of", spec=lambda spec: not spec.steps)
+StepName = Annotated[str, one_from("step", lambda: (*SHRINKING_STEPS, *ADDED_STEPS))]
 
 
 def parse_speedup(value: Any) -> float:
@@ -41,9 +44,9 @@ class BudgetSettings(SpecTable):
     """Budget: how many times as fast it must be, in its runtime on this machine."""
     max_drop: Limit | None = None
     """Budget: the most quality that may be lost, such as 1% for one point."""
-    use: Annotated[list[Annotated[str, one_of("step", *SHRINKING_STEPS, *ADDED_STEPS)]], Listed, Distinct] = Field([])
+    use: Annotated[list[StepName], Listed, Distinct, SEARCHING] = Field([])
     """Among channels, heads, blocks, experts, tokens, quantise and distil: by default all. Also +vocabulary."""
-    stock: bool = False
+    stock: Annotated[bool, SEARCHING] = False
     """Keep to shapes that transformers or timm loads without prunelab. A language model's folder always does."""
     fingerprints: dict[str, str] = Field({})
     """Set by `prunelab export`: the fingerprints that the inputs had in the shrink that it exports."""

@@ -1,5 +1,6 @@
 """The kinds of spec. Each field is also a flag of its command, and its description is that flag's help."""
 
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -8,21 +9,46 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.specs import values
-from prunelab.specs.budgets import BudgetSettings
+from prunelab.specs.budgets import SEARCHING, BudgetSettings
 from prunelab.specs.catalogue import (
+    DIGITS_MODEL,
     FORMATS,
+    IN_MEMORY,
     METHODS,
+    OWN_ANSWERS,
     SINGLE_FILES,
     UNITS,
     WEIGHT_METHODS,
     is_served,
     is_url,
 )
-from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings, check_url
+from prunelab.specs.needs import Condition, Harmless, Needs, only_for, only_if
+from prunelab.specs.probing import (
+    RECOVERY,
+    WITH_ANSWERS,
+    AskingSettings,
+    GateSettings,
+    Prompts,
+    ServerSettings,
+    check_url,
+)
 from prunelab.specs.recipes import Recipe, listed_recipes
-from prunelab.specs.steps import ChannelsSettings, QuantisedType, UnstructuredSettings
+from prunelab.specs.steps import ChannelsSettings, DistilSpec, QuantisedType, UnstructuredSettings
 from prunelab.specs.studies import LEAST_WINDOWS, SELECTION_PROBLEMS, StudySettings
-from prunelab.specs.values import Count, Distinct, Listed, Name, Size, Sources, Sparsity, SpecTable, one_of
+from prunelab.specs.tasks import IN_BLOCKS
+from prunelab.specs.values import (
+    Count,
+    Distinct,
+    Listed,
+    Name,
+    Size,
+    Sources,
+    Sparsity,
+    SpecTable,
+    Window,
+    one_from,
+    one_of,
+)
 
 FORMAT = 1
 MAX_CELLS = 10_000
@@ -32,12 +58,59 @@ QUESTION_ROLES = ("id", "passage", "question", "answer", "options", "language", 
 IMAGE_ROLES = ("image", "label")
 OTHER_ROLES = ("text", "second", "gold", "audio", "transcript", *IMAGE_ROLES)
 Role = Annotated[str, one_of("column role", *QUESTION_ROLES, *OTHER_ROLES)]
+Columns = Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)]
+Encodings = Annotated[str, AfterValidator(values.parse_encodings)]
+AnswerKey = Annotated[str, one_of("answer key", "auto", "text", "from-0", "from-1")]
+Order = Annotated[str, one_of("order", "random", "first")]
+LanguageCode = Annotated[str, AfterValidator(str.casefold)]
+FormatName = Annotated[str, one_from("format", lambda: FORMATS)]
+
+
+def _is_from_hub(spec: Any) -> bool:
+    return spec.model not in (DIGITS_MODEL, IN_MEMORY) and not Path(spec.model).is_absolute()
+
+
+def _may_be_table(spec: Any) -> bool:
+    """Return whether the data may be a table: a file, or one that lists the images of a folder."""
+    return isinstance(spec.data, str) and Path(spec.data).is_absolute() and not spec.data.endswith(".parquet")
+
+
+def _may_read_table(job: Any) -> bool:
+    return job.rules.data != "images" or (job.rules.reads_tables and job.spec.calibration) or _may_be_table(job.spec)
+
+
+def _distils(job: Any) -> bool:
+    return any(isinstance(step, DistilSpec) for step in job.steps)
+
+
+def _if_language(what: str, condition: Condition, *kinds: str) -> Needs:
+    """Declare a need that only the job of a language model has."""
+    return Needs(what, job=lambda job: not job.is_language or condition(job), kinds=kinds)
+
+
+SLURM = Needs("--slurm", spec=lambda spec: spec.slurm)
+OUT = Needs("--out", spec=lambda spec: spec.out)
+LANGUAGE_MODEL = Needs("a language model", job=lambda job: job.is_language)
+TAKES_DATA = Needs("a model that takes --data", job=lambda job: not job.is_language)
+ONLY_LANGUAGE = only_if(lambda job: job.is_language)
+IMAGE_MODEL = only_if(lambda job: job.rules.name == "image", kinds=())
+OWN_FILE = Needs("a table or text file of your own as --data", spec=_may_be_table, kinds=("finetune", "study"))
+IMAGE_TABLE = Needs("a table of images as --data", job=_may_read_table, kinds=("prune", "shrink"))
+ON_TEXT, ON_ANSWERS = "a method that calibrates on text", "method auto or --calibration answers"
+QUESTIONS = _if_language(ON_ANSWERS, lambda job: OWN_ANSWERS in job.calibrations, "prune")
+READS_DATA = Needs("a method that reads data", job=lambda job: job.calibrations)
+TEXT_WINDOWS = Needs(ON_TEXT, job=lambda job: job.calibrations - {OWN_ANSWERS})
+READS_TEXT = _if_language(
+    "a method that reads data, or --perplexity", lambda job: job.calibrations or job.spec.perplexity, "prune"
+)
+# One command line can then compare magnitude, which calibrates on nothing, with Wanda.
+UNCALIBRATED = Harmless(lambda job: not any(step.reads_data for step in job.steps))
 
 
 class Job(SpecTable):
     model: Name
     """A timm or transformers hub id, or a folder."""
-    revision: Name | None = None
+    revision: Annotated[Name | None, Needs("a model from the hub", spec=_is_from_hub)] = None
     """Branch, tag or commit of a hub model; main by default."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Seed of every random choice."""
@@ -51,24 +124,24 @@ class Job(SpecTable):
     """Run code that comes with the model."""
     slurm: bool = False
     """Submit the work as a Slurm job array."""
-    slurm_partition: Name | None = None
+    slurm_partition: Annotated[Name | None, SLURM] = None
     """Partition to submit to."""
-    slurm_gpus: int = Field(1, ge=0)
+    slurm_gpus: Annotated[int, SLURM] = Field(1, ge=0)
     """GPUs for each array task."""
-    slurm_cpus: Count = 4
+    slurm_cpus: Annotated[Count, SLURM] = 4
     """CPU cores for each array task."""
-    slurm_memory: Count | None = None
+    slurm_memory: Annotated[Count | None, SLURM] = None
     """GiB of memory for each array task; an estimate by default."""
-    slurm_time: int = Field(240, ge=1)
+    slurm_time: Annotated[int, SLURM] = Field(240, ge=1)
     """Minutes before a task saves and requeues."""
-    slurm_width: int = Field(1, ge=1, le=1000)
+    slurm_width: Annotated[int, SLURM] = Field(1, ge=1, le=1000)
     """Array tasks that share the work."""
 
 
 class TableSettings(SpecTable):
-    encoding: Annotated[str, AfterValidator(values.parse_encodings)] = "utf-8"
+    encoding: Annotated[Encodings, OWN_FILE, IMAGE_TABLE, READS_TEXT, Harmless()] = "utf-8"
     """Encoding of your text files: one for all, or each file's own, as in notes.txt=cp1252,quiz.csv=utf-16."""
-    columns: Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)] = Field({})
+    columns: Annotated[Columns, OWN_FILE, IMAGE_TABLE, QUESTIONS] = Field({})
     """Your names for a table's columns, such as question=Frage,answer=Antwort or image=Datei,label=Art."""
 
 
@@ -100,11 +173,11 @@ class FinetuneSpec(TableSettings, Training, Job):
 
 
 class ImageSettings(SpecTable):
-    finetune: Training | None = None
-    test_size: Count = 2000
+    finetune: Annotated[Training | None, IMAGE_MODEL] = None
+    test_size: Annotated[Count, TAKES_DATA] = 2000
     """Held-out images."""
-    proxy_size: Count = 256
-    """Images that a search scores its candidates on."""
+    proxy_size: Annotated[Count, Needs("method auto", job=lambda job: job.recipes[0].searches), TAKES_DATA] = 512
+    """Images that method auto compares its trials on."""
 
 
 class StudySpec(TableSettings, StudySettings, ImageSettings, Job):
@@ -135,29 +208,36 @@ class StudySpec(TableSettings, StudySettings, ImageSettings, Job):
 
 
 class ReadingSettings(TableSettings):
-    answer_key: Annotated[str, one_of("answer key", "auto", "text", "from-0", "from-1")] = "auto"
+    answer_key: Annotated[AnswerKey, QUESTIONS, LANGUAGE_MODEL] = "auto"
     """What an answer such as 2 means beside options: the text itself, or an option counted from-0 or from-1."""
 
 
 class TextSettings(ReadingSettings):
-    calibration: Name = "c4"
+    calibration: Annotated[
+        Name,
+        Needs("a language model", job=lambda job: job.is_language or job.rules.reads_tables),
+        _if_language(ON_TEXT, lambda job: job.spec.calibration in job.calibrations),
+        UNCALIBRATED,
+        # The job's calibration is then only a default, which the user chose to replace.
+        Harmless(lambda job: any("calibration" in table for table in job.spec.steps)),
+    ] = "c4"
     """c4, wikitext2, builtin, a text or JSON Lines file, a hub id, or answers (the dense model's own)."""
-    calibration_samples: Count = 128
+    calibration_samples: Annotated[Count, READS_DATA, LANGUAGE_MODEL, UNCALIBRATED] = 128
     """Calibration windows, or passages of questions."""
-    calibration_order: Annotated[str, one_of("order", "random", "first")] = "random"
+    calibration_order: Annotated[Order, TEXT_WINDOWS, LANGUAGE_MODEL, UNCALIBRATED] = "random"
     """random draws the windows by --seed; first takes them from the start."""
-    window: int | None = Field(None, ge=2, le=1_048_576)
+    window: Annotated[Window, READS_TEXT, replace(READS_DATA, kinds=("probe",)), LANGUAGE_MODEL, UNCALIBRATED] = None
     """Tokens a window; by default 2048, or the model's limit if less."""
-    calibration_questions: Sources = Field([])
+    calibration_questions: Annotated[Sources, replace(QUESTIONS, kinds=()), ONLY_LANGUAGE] = Field([])
     """Questions whose dense answers calibrate method auto, or --calibration answers."""
 
 
 class RecipeSettings(UnstructuredSettings, TextSettings):
     """The steps of `prune` or `probe`: listed, or as flat keys, which specs/sugar.py turns into steps."""
 
-    distil_epochs: int = Field(0, ge=0, le=1000)
+    distil_epochs: Annotated[int, Needs("a method", job=_distils)] = Field(0, ge=0, le=1000)
     """Passes of gradient descent towards the dense model after pruning, at most. It needs no labels."""
-    distil_samples: Count | None = None
+    distil_samples: Annotated[Count | None, Needs("--distil-epochs", job=_distils)] = None
     """Examples to distil on; by default 8 times the calibration's, or for a language model an eighth more."""
     steps: list[dict[str, Any]] = Field([], max_length=MAX_STEPS)
     """Steps to run in order, in place of a method."""
@@ -182,31 +262,34 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     """Share to remove, such as 0.5 or 50%. Several, with commas, make a run each."""
     structure: Annotated[str, one_of("structure", *METHODS)] | None = None
     """channels, heads, blocks, vocabulary, experts, tokens, or weights (a language model's default)."""
-    unit: Annotated[str, one_of("unit", *chain(*UNITS.values()))] | None = None
+    unit: Annotated[Annotated[str, one_of("unit", *chain(*UNITS.values()))] | None, only_for(*UNITS)] = None
     """Of heads: queries, key-value groups, or the channels inside. Of blocks: blocks, attention, mlp or sublayers."""
     out: Name | None = None
     """Folder to export the pruned model to, or a file that ends in .gguf or .onnx."""
-    export_format: Annotated[str, one_of("format", *FORMATS)] | None = None
+    export_format: FormatName | None = None
     """safetensors, gguf, compressed-tensors or onnx; by default as --out or --quantise implies."""
     quantise: QuantisedType | None = None
     """For gguf F16, Q8_0, Q6_K, Q5_0, Q4_K, IQ4_NL or Q4_0; for vLLM W8A16 or W4A16; for onnx int8."""
-    size: Size | None = None
+    size: Annotated[Size | None, LANGUAGE_MODEL] = None
     """In place of --quantise: the most that the GGUF file may take, such as 80MB or 35%."""
-    overwrite: bool = False
+    overwrite: Annotated[bool, OUT, Harmless()] = False
     """Replace the model in --out."""
-    data: Name | None = None
+    data: Annotated[
+        Name | None,
+        _if_language(
+            "no --calibration-questions, which take its place", lambda job: not job.spec.calibration_questions
+        ),
+    ] = None
     """Images, texts or recordings to calibrate and test on, with or without labels; not for a language model."""
-    proxy_size: Count = 512
-    """Images that method auto compares its trials on."""
-    calibration_size: Count = 1024
+    calibration_size: Annotated[Count, TAKES_DATA] = 1024
     """Images, texts or recordings for scorers and repair, at most."""
-    pad: bool = False
+    pad: Annotated[bool, only_if(lambda job: job.structures & set(IN_BLOCKS) or job.recipes[0].quantising)] = False
     """Pad the widths with zeros up to one that the stock library can load."""
-    onnx: bool = False
+    onnx: Annotated[bool, only_if(lambda job: "onnx" in job.rules.formats)] = False
     """Export as ONNX too, beside the safetensors."""
-    perplexity: Name | None = None
+    perplexity: Annotated[Name | None, ONLY_LANGUAGE] = None
     """Text to measure perplexity on: wikitext2, c4, a file or a hub id."""
-    perplexity_windows: Count | None = None
+    perplexity_windows: Annotated[Count | None, Needs("--perplexity", spec=lambda spec: spec.perplexity)] = None
     """Windows of that text, from its start; all by default."""
     batch_size: Count | None = None
     """Images or windows a forward pass."""
@@ -271,13 +354,13 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
     """Sparsities to sweep."""
     limit: Count | None = None
     """Prompts, or questions a language, as a seeded sample of whole passages."""
-    language: Name | None = None
+    language: Annotated[Name | None, WITH_ANSWERS] = None
     """Language code of files that do not say theirs."""
-    recovery_languages: Annotated[list[Annotated[str, AfterValidator(str.casefold)]], Listed, Distinct] = Field([])
+    recovery_languages: Annotated[list[LanguageCode], Listed, Distinct, RECOVERY] = Field([])
     """Codes of the languages in which to try recovery; all by default."""
-    demotion_rank: Count = 10
+    demotion_rank: Annotated[Count, WITH_ANSWERS] = 10
     """A lost answer is demoted, not erased, if each of its tokens ranks at least this high."""
-    prompts: dict[str, Prompts] = Field({})
+    prompts: Annotated[dict[str, Prompts], WITH_ANSWERS] = Field({})
 
     @field_validator("pruned")
     @classmethod
@@ -328,37 +411,46 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
         return self
 
 
+CALIBRATION_TEXT = Needs(
+    "a model that reads text",
+    job=lambda job: job.is_language or job.rules.reads_tables,
+    refusal="{model} is calibrated on its --data. Drop --calibration.",
+)
+EXAMPLES = replace(TAKES_DATA, what="another kind of model; a language model has --calibration-samples")
+DISTILLING = Needs("distil in --use", spec=lambda spec: "distil" in spec.steps_to_use)
+
+
 class ShrinkSpec(BudgetSettings, ReadingSettings, Job):
     kind: Literal["shrink"] = "shrink"
     data: Name | None = None
     """Your images, texts, recordings, questions or prompts, with or without labels."""
     out: Name | None = None
     """Folder to export the model to, or a file that ends in .gguf or .onnx."""
-    export_format: Annotated[str, one_of("format", *FORMATS)] | None = None
+    export_format: FormatName | None = None
     """safetensors, gguf, compressed-tensors or onnx; by default as --out implies."""
-    overwrite: bool = False
+    overwrite: Annotated[bool, OUT, Harmless()] = False
     """Replace the model in --out."""
-    calibration: Name | None = None
+    calibration: Annotated[Name | None, CALIBRATION_TEXT] = None
     """Text to calibrate on, in place of part of --data: a file, a hub id, c4, wikitext2 or builtin."""
-    calibration_samples: Count | None = None
+    calibration_samples: Annotated[Count | None, LANGUAGE_MODEL] = None
     """For a language model: 64 passages or windows, or 128 prompts; on a GPU four times as many."""
-    calibration_size: Count | None = None
+    calibration_size: Annotated[Count | None, EXAMPLES] = None
     """Images or texts for the repair: 2,048 at most, or 128 recordings."""
-    window: int | None = Field(None, ge=2, le=1_048_576)
+    window: Annotated[Window, LANGUAGE_MODEL] = None
     """Tokens a window of --calibration; by default 512."""
     test_size: Count | None = None
     """Held-out examples, which the search never sees: 2,000 at most, or 300 questions, or 64 prompts."""
     proxy_size: Count | None = None
     """Development examples, which guide the search: 500, or 120 questions, or 32 prompts; twice that for --max-drop."""
-    distil_epochs: int = Field(2, ge=1, le=1000)
+    distil_epochs: Annotated[int, DISTILLING, SEARCHING] = Field(2, ge=1, le=1000)
     """Passes of distillation on the chosen point, at most."""
-    population: int = Field(4, ge=4, le=10_000)
+    population: Annotated[int, SEARCHING] = Field(4, ge=4, le=10_000)
     """Candidates ("beetles") in each step of the search that tries to improve on the ranking."""
-    iterations: int = Field(2, ge=0, le=100_000)
+    iterations: Annotated[int, SEARCHING] = Field(2, ge=0, le=100_000)
     """Steps of that search; 0 leaves it out."""
     batch_size: Count | None = None
     """Images or windows a forward pass."""
-    finetune: Training | None = None
+    finetune: Annotated[Training | None, IMAGE_MODEL] = None
     steps: list[dict[str, Any]] = Field([], max_length=MAX_STEPS)
     """A point of an earlier frontier, to build and test in place of a search."""
 

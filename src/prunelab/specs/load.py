@@ -23,9 +23,10 @@ from prunelab.files import (
     user_path,
     working_folder,
 )
-from prunelab.specs.idle import SLURM_KEYS, idle_keys, idle_with_any_model, refuse, refuse_idle_keys
+from prunelab.specs.idle import refuse_idle_keys, unused_keys, unused_with_any_model
 from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Spec, Training, cell_count, spec_class
 from prunelab.specs.names import refuse_control_characters, refuse_misleading_out
+from prunelab.specs.needs import refuse_unused
 from prunelab.specs.probing import Prompts
 from prunelab.specs.problems import problems_of
 from prunelab.specs.sources import OWN_NAMES, SOURCE_KEYS, check_sources, names_in, refuse_shared_encoding
@@ -144,12 +145,13 @@ def overridden_spec(base: Json, values: Json) -> Spec:
     """
     spec = _settled(values := _with_export_format(values))
     inherited = {key for key in base if values.get(key) == base[key]}
-    if values != base and (left_over := idle_with_any_model(spec) & inherited):
+    if values != base and (left_over := unused_with_any_model(spec) & inherited):
         left_over &= _keys_in_use(base)
         spec = _settled({key: value for key, value in values.items() if key not in left_over})
     refuse_idle_keys(spec)
     if not spec.slurm:  # even at its default value, such a flag shows that the run was meant for a cluster
-        refuse({key: "--slurm" for key in SLURM_KEYS if values.get(key) is not None and key not in inherited})
+        given = [key for key, value in values.items() if value is not None and key not in inherited]
+        refuse_unused({key: "--slurm" for key in given if key.startswith("slurm_")})
     refuse_shared_encoding(spec)
     return spec
 
@@ -162,16 +164,16 @@ def derived_spec(values: Json, /, **changes: Any) -> Spec:
 def without_idle_keys(values: Json, rules: TaskRules | None = None) -> Json:
     """`rules` are those of the model's kind, if that is known."""
     spec = _settled(values)
-    idle = idle_with_any_model(spec)
+    idle = unused_with_any_model(spec)
     with suppress(InputError):  # the run will say why this kind of model cannot take the spec
-        idle |= set(idle_keys(spec, rules))
+        idle |= set(unused_keys(spec, rules))
     return {key: value for key, value in values.items() if key not in idle}
 
 
 def _keys_in_use(values: Json) -> set[str]:
     """Return the keys that have an effect in a run of these values, or none if they are not yet a whole spec."""
     try:
-        return set(values) - idle_with_any_model(_validated(_with_paths(swept(values)[0])))
+        return set(values) - unused_with_any_model(_validated(_with_paths(swept(values)[0])))
     except InputError:
         return set()
 

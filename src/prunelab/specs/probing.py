@@ -6,9 +6,17 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
+from prunelab.specs.catalogue import is_served
+from prunelab.specs.needs import Harmless, Needs
 from prunelab.specs.values import Count, Limit, Share, SpecTable, one_of
 
 KEY_VARIABLE = "PRUNELAB_API_KEY"  # no other key is sent, since any URL may be given
+SUITES = ("answers", "reasoning")  # those whose questions have gold answers
+
+WITH_ANSWERS = Needs("questions with answers", job=lambda job: any(suite in job.suites for suite in SUITES))
+SHORT_ANSWERS = Needs("questions with short answers", job=lambda job: "answers" in job.suites)
+RECOVERY = Needs("--recovery", spec=lambda spec: spec.recovery)
+SERVED = Needs("a GGUF file or URL as --pruned", spec=lambda spec: any(map(is_served, spec.pruned_models)))
 
 
 class Prompts(SpecTable):
@@ -46,26 +54,26 @@ class AskingSettings(SpecTable):
     """Questions a batch."""
     recovery: bool = True
     """Also try beams, samples and one in-context example."""
-    beams: int = Field(5, ge=2, le=100)
+    beams: Annotated[int, RECOVERY, SHORT_ANSWERS] = Field(5, ge=2, le=100)
     """Beams in recovery."""
-    samples: int = Field(10, ge=1, le=1000)
+    samples: Annotated[int, RECOVERY, SHORT_ANSWERS] = Field(10, ge=1, le=1000)
     """Nucleus samples in recovery."""
-    top_p: float = Field(0.95, gt=0, le=1)
+    top_p: Annotated[float, RECOVERY, SHORT_ANSWERS] = Field(0.95, gt=0, le=1)
     """Mass of the nucleus."""
     max_new_tokens: int | None = Field(None, ge=1, le=4096)
     """Output budget; by default 512 for reasoning, 128 for prompts, and as the gold answers need for short ones."""
-    choice_score: Annotated[str, one_of("score", "mean", "sum")] = "mean"
+    choice_score: Annotated[str, one_of("score", "mean", "sum"), WITH_ANSWERS] = "mean"
     """An option's log-likelihood: mean per token, or sum."""
 
 
 class ServerSettings(SpecTable):
     """For a GGUF file or a URL. They change no answer."""
 
-    concurrency: int = Field(4, ge=1, le=256)
+    concurrency: Annotated[int, SERVED, Harmless()] = Field(4, ge=1, le=256)
     """Requests in flight to a GGUF file's or a URL's server."""
-    timeout: float = Field(300.0, gt=0, le=86_400)
+    timeout: Annotated[float, SERVED, Harmless()] = Field(300.0, gt=0, le=86_400)
     """Seconds to wait for a server's reply."""
-    retries: int = Field(3, ge=0, le=20)
+    retries: Annotated[int, SERVED, Harmless()] = Field(3, ge=0, le=20)
     """Further tries of a request that failed or timed out."""
 
 

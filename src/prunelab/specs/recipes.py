@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import Json
+from prunelab.specs.needs import refuse_unused, unused_in_step
 from prunelab.specs.problems import problems_of
 from prunelab.specs.step_bases import PruningSpec, StepSpec
 from prunelab.specs.steps import STEPS, ChannelsSpec, QuantiseSpec
@@ -61,7 +62,7 @@ class Recipe:
 
 def table_of(step: StepSpec) -> Json:
     """The step as `[[steps]]` would list it, with every setting that has an effect."""
-    return {"step": step.name} | step.model_dump(exclude=set(step.idle()), exclude_none=True)
+    return {"step": step.name} | step.model_dump(exclude=set(unused_in_step(step)), exclude_none=True)
 
 
 def listed_recipes(tables: Sequence[Json], sparsities: Sequence[float], *, sweeps: bool) -> list[Recipe]:
@@ -139,16 +140,17 @@ def _variants(kind: type[StepSpec], options: dict[str, list[object]]) -> list[tu
         steps = [kind.model_validate(dict(zip(options, each, strict=True))) for each in product(*options.values())]
     except ValidationError as error:
         raise SpecError(problems_of(error, kind, {})) from None
-    refuse_idle(steps)
-    swept = [key for key, each in options.items() if len(each) > 1 and key not in NAMED_BY_LABEL]
-    return [
-        (step, " ".join([step.label, *(f"{key}={getattr(step, key)}" for key in swept if key not in step.idle())]))
-        for step in steps
-    ]
+    refuse_unused_in_all(steps)
+    swept = [key for key, choices in options.items() if len(choices) > 1 and key not in NAMED_BY_LABEL]
+    labelled = []
+    for step in steps:
+        settings = [f"{key}={getattr(step, key)}" for key in swept if key not in unused_in_step(step)]
+        labelled.append((step, " ".join([step.label, *settings])))
+    return labelled
 
 
-def refuse_idle(variants: Sequence[StepSpec]) -> None:
-    given = variants[0].model_fields_set
-    idle = {key: need for key, need in variants[0].idle().items() if key in given}
-    if idle := {key: need for key, need in idle.items() if all(key in step.idle() for step in variants)}:
-        raise SpecError({key: f"would do nothing: it needs {need}. Drop it." for key, need in idle.items()})
+def refuse_unused_in_all(variants: Sequence[StepSpec]) -> None:
+    """Refuse a setting that was given to a step, and has no effect in any of the step's swept variants."""
+    first, *others = map(unused_in_step, variants)
+    keys = variants[0].model_fields_set.intersection(*others)
+    refuse_unused({key: need for key, need in first.items() if key in keys})

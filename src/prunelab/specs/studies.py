@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from prunelab.errors import SpecError
 from prunelab.specs import values
 from prunelab.specs.catalogue import CHANNEL_SCORERS, PAPER_GRID
+from prunelab.specs.needs import Needs
 from prunelab.specs.steps import Repair, SearchSettings
-from prunelab.specs.values import Count, Distinct, Limit, Listed, one_of
+from prunelab.specs.values import Count, Distinct, Limit, Listed, Share, Window, one_of
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def units_of(structure: str) -> str:
 class FusionSettings(SearchSettings):
     """All that decides how a study fits one feature class."""
 
+    least_width: Annotated[Share, Needs("--weights per-block", spec=lambda spec: spec.weights == "per-block")] = 0.05
+    """Share of its channels that every block keeps when widths are uneven."""
     signal: Annotated[str, one_of("signal", *(name for name in SCORERS if name != "random"))] = "magnitude"
     """What ranks the units: magnitude, or another of the structure's baselines."""
     weights: Annotated[str, one_of("weights", "shared", "per-block")] = "shared"
@@ -78,7 +81,7 @@ class StudySettings(FusionSettings):
     """Error rate of the tests."""
     batch_size: Count | None = None
     """Images or windows a forward pass."""
-    window: int | None = Field(None, ge=2, le=1_048_576)
+    window: Window = None
     """Tokens a window of text: by default 64, or for the cache a prompt of 256."""
 
     @model_validator(mode="before")

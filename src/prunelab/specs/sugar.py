@@ -1,30 +1,64 @@
 """From a job's spec to its recipes. Flat flags and keys are sugar for a list of steps."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import chain
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.specs.catalogue import METHODS, OWN_ANSWERS, QUANTISED_TYPES
-from prunelab.specs.jobs import ProbeSpec, PruneSpec
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec
+from prunelab.specs.needs import unmet_needs
+from prunelab.specs.probing import SUITES
 from prunelab.specs.problems import problems_of
-from prunelab.specs.recipes import Recipe, check_order, refuse_idle
+from prunelab.specs.recipes import Recipe, check_order, refuse_unused_in_all
 from prunelab.specs.step_bases import PruningSpec, StepSpec
 from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, UnstructuredSettings, UnstructuredSpec
-from prunelab.specs.tasks import TASK_RULES, TaskRules
+from prunelab.specs.tasks import TaskRules
 
+_UNTIL_DECLARED = {key: {"weights"} for key in ("pattern", "allocation", "block_sparsity", "include", "skip")}
+_UNTIL_DECLARED |= {"repair": {"channels", "heads", "blocks", "experts"}, "widths": {"channels", "heads"}}
+_UNTIL_DECLARED |= {"round_to": {"channels"}}
 DISTIL_FACTOR = 8  # times the calibration's images or texts
-# These are refused with any other structure. specs/idle.py finds the other settings that would do nothing.
-OWN_KEYS = {
-    "weights": ("pattern", "allocation", "block_sparsity", "include", "skip"),
-    "channels": ("repair", "widths", "round_to", "pad"),
-    "heads": ("repair", "widths", "unit", "pad"),
-    "blocks": ("repair", "unit", "pad"),
-    "experts": ("repair",),
-}
+
+
+@dataclass(frozen=True)
+class ResolvedJob:
+    """A job once its kind of model is known, which is what `Needs(job=...)` is given."""
+
+    spec: Spec
+    rules: TaskRules
+    recipes: Sequence[Recipe] = ()  # none for a job that lists no steps of its own
+    suites: Container[str] = SUITES  # those of a probe's questions
+
+    @property
+    def steps(self) -> list[StepSpec]:
+        return [step for recipe in self.recipes for step in recipe.steps]
+
+    @property
+    def structures(self) -> set[str]:
+        return {step.structure for step in self.steps if step.structure}
+
+    @property
+    def calibrations(self) -> set[str]:
+        """The names of the data that its steps calibrate on."""
+        return {step.calibration for step in self.steps if step.calibration}
+
+    @property
+    def is_language(self) -> bool:
+        return self.rules.calibrates_on_text
+
+    def refuse_inapplicable(self) -> None:
+        """Refuse a given setting that belongs to another structure or kind of model."""
+        given, target = self.spec.model_dump(exclude_defaults=True), self.rules.words
+        if self.recipes:
+            structures = " and ".join(self.recipes[0].structures)
+            target = f"the {structures} of {target}" if structures else "a model that is not pruned"
+        for key, need in unmet_needs(self.spec, "job", self):
+            if need.refusal and key in given:
+                flag, model = key.replace("_", "-"), self.rules.words.capitalize()
+                raise InputError(need.refusal.format(flag=flag, target=target, model=model))
 
 
 def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
@@ -42,7 +76,7 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
     ]
     if spec.steps:
         for variants in zip(*(recipe.steps for recipe in recipes), strict=True):
-            refuse_idle(variants)
+            refuse_unused_in_all(variants)
     if isinstance(spec, PruneSpec):
         _check_keys(spec, recipes[0], rules)
     return recipes
@@ -174,28 +208,16 @@ def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rule
     return step.model_copy(update=filled)
 
 
-def foreign_keys(recipe: Recipe, rules: TaskRules) -> list[str]:
-    """Those of other structures and kinds of model."""
-    own = {
-        *rules.own_keys,
-        *["pad"] * bool(recipe.quantising),
-        *(key for structure in recipe.structures for key in OWN_KEYS.get(structure, ())),
-    }
-    keys = [*(key for other in TASK_RULES.values() for key in other.own_keys), *chain(*OWN_KEYS.values())]
-    return [key for key in keys if key not in own]
-
-
 def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
-    given = spec.model_dump(exclude_defaults=True)
-    if spec.data and rules.calibrates_on_text and all(step.calibration != OWN_ANSWERS for step in recipe.steps):
+    job = ResolvedJob(spec, rules, [recipe])
+    if spec.data and job.is_language and OWN_ANSWERS not in job.calibrations:
         raise InputError("A language model is calibrated on --calibration text, not on --data.")
-    if unused := [key for key in foreign_keys(recipe, rules) if key in given]:
-        what = (
-            f"the {' and '.join(recipe.structures)} of {rules.words}"
-            if recipe.structures
-            else "a model that is not pruned"
-        )
-        raise InputError(f"--{unused[0].replace('_', '-')} does not apply to {what}. Drop it.")
+    job.refuse_inapplicable()
+    if spec.max_drop is not None and rules.name != "image":  # until declared
+        raise InputError(f"--max-drop does not apply to {rules.words}. Drop it.")
+    for key, structures in _UNTIL_DECLARED.items():
+        if not job.structures & structures and spec.model_dump(include={key}, exclude_defaults=True):
+            raise InputError(f"--{key.replace('_', '-')} does not apply to {rules.words}. Drop it.")
     if not spec.data and not rules.calibrates_on_text:
         raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")
     if spec.pad and "tokens" in recipe.structures:

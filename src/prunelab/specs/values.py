@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -104,10 +105,14 @@ def one_or_several(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Named:
-    """Reads one of the `known` names, in any letter case."""
+    """A validator that reads one of the known names, in any letter case."""
 
     what: str
-    known: tuple[str, ...]
+    look_up: Callable[[], Iterable[str]]
+
+    @property
+    def known(self) -> list[str]:
+        return distinct(list(self.look_up()))
 
     def __call__(self, value: Any) -> str:
         for name in self.known:
@@ -117,13 +122,18 @@ class Named:
 
 
 def one_of(what: str, *known: str) -> BeforeValidator:
-    return BeforeValidator(Named(what, tuple(dict.fromkeys(known))))
+    return one_from(what, lambda: known)
+
+
+def one_from(what: str, look_up: Callable[[], Iterable[str]]) -> BeforeValidator:
+    """Accept the names that a table holds when a spec is validated, so that an entry added later is a choice too."""
+    return BeforeValidator(Named(what, look_up))
 
 
 def parse_feature(value: Any) -> str:
     if re.fullmatch(r"[\w.]+:\w+", str(value)):
         return str(value)
-    return Named("feature", tuple(FEATURES))(value)
+    return Named("feature", FEATURES.keys)(value)
 
 
 def parse_grid(value: Any) -> list[float] | str:
@@ -185,6 +195,7 @@ Listed = BeforeValidator(as_list)
 Distinct = AfterValidator(distinct)
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=100_000_000)]
+Window = Annotated[int | None, Field(ge=2, le=1_048_576)]  # tokens
 Share = Annotated[float, BeforeValidator(parse_share)]
 Limit = Annotated[float, BeforeValidator(parse_limit), PlainSerializer(written_limit)]
 Size = Annotated[int | float, BeforeValidator(parse_size), PlainSerializer(written_size)]
