@@ -1,12 +1,13 @@
 """The part of a shrink's spec that says what is wanted."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from prunelab.specs.catalogue import SHRINKING_STEPS
 from prunelab.specs.needs import Needs
-from prunelab.specs.values import Distinct, Limit, Listed, Size, SpecTable, one_from, parse_share
+from prunelab.specs.values import Distinct, Limit, Listed, Named, Size, SpecTable, parse_share
 
 BUDGETS = ("size", "flops", "speedup", "max_drop")
 # A smaller vocabulary costs a model what it knows outside the user's own text, which the search cannot see.
@@ -14,7 +15,16 @@ DEFAULT_STEPS = tuple(name for name in SHRINKING_STEPS if name != "vocabulary")
 ADDED_STEPS = ("+vocabulary",)
 MOST_SPEEDUP = 1000
 SEARCHING = Needs("a search, which listed steps take the place of", spec=lambda spec: not spec.steps)
-StepName = Annotated[str, one_from("step", lambda: (*SHRINKING_STEPS, *ADDED_STEPS))]
+
+
+class _UsableSteps:
+    """The names that --use takes, looked up anew at each validation."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter((*SHRINKING_STEPS, *ADDED_STEPS))
+
+
+StepName = Annotated[str, BeforeValidator(Named("step", _UsableSteps()))]
 
 
 def parse_speedup(value: Any) -> float:

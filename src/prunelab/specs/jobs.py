@@ -8,15 +8,23 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from prunelab.errors import SpecError, unknown_name
+from prunelab.formats import (
+    BESIDE_DEFAULT,
+    DEFAULT_FORMAT,
+    FORMATS,
+    either,
+    formats_for,
+    single_file_format,
+    single_files,
+    types_help,
+)
 from prunelab.specs import values
 from prunelab.specs.budgets import SEARCHING, BudgetSettings
 from prunelab.specs.catalogue import (
     DIGITS_MODEL,
-    FORMATS,
     IN_MEMORY,
     METHODS,
     OWN_ANSWERS,
-    SINGLE_FILES,
     UNITS,
     WEIGHT_METHODS,
     is_served,
@@ -33,7 +41,7 @@ from prunelab.specs.probing import (
     check_url,
 )
 from prunelab.specs.recipes import Recipe, listed_recipes
-from prunelab.specs.steps import ChannelsSettings, DistilSpec, QuantisedType, UnstructuredSettings
+from prunelab.specs.steps import ChannelsSettings, DistilSpec, FormatName, QuantisedType, UnstructuredSettings
 from prunelab.specs.studies import LEAST_WINDOWS, SELECTION_PROBLEMS, StudySettings
 from prunelab.specs.tasks import IN_BLOCKS
 from prunelab.specs.values import (
@@ -46,7 +54,6 @@ from prunelab.specs.values import (
     Sparsity,
     SpecTable,
     Window,
-    one_from,
     one_of,
 )
 
@@ -63,7 +70,7 @@ Encodings = Annotated[str, AfterValidator(values.parse_encodings)]
 AnswerKey = Annotated[str, one_of("answer key", "auto", "text", "from-0", "from-1")]
 Order = Annotated[str, one_of("order", "random", "first")]
 LanguageCode = Annotated[str, AfterValidator(str.casefold)]
-FormatName = Annotated[str, one_from("format", lambda: FORMATS)]
+OUT_HELP = f"Folder to export the model to, or a file that ends in {either(single_files())}."
 
 
 def _is_from_hub(spec: Any) -> bool:
@@ -94,7 +101,7 @@ LANGUAGE_MODEL = Needs("a language model", job=lambda job: job.is_language)
 TAKES_DATA = Needs("a model that takes --data", job=lambda job: not job.is_language)
 ONLY_LANGUAGE = only_if(lambda job: job.is_language)
 IMAGE_MODEL = only_if(lambda job: job.rules.name == "image", kinds=())
-OWN_FILE = Needs("a table or text file of your own as --data", spec=_may_be_table, kinds=("finetune", "study"))
+OWN_FILE = Needs("a table or other file of your own as --data", spec=_may_be_table, kinds=("finetune", "study"))
 IMAGE_TABLE = Needs("a table of images as --data", job=_may_read_table, kinds=("prune", "shrink"))
 ON_TEXT, ON_ANSWERS = "a method that calibrates on text", "method auto or --calibration answers"
 QUESTIONS = _if_language(ON_ANSWERS, lambda job: OWN_ANSWERS in job.calibrations, "prune")
@@ -249,9 +256,10 @@ class RecipeSettings(UnstructuredSettings, TextSettings):
             raise SpecError(dict.fromkeys(given, "with [[steps]], each step has its own settings. Move it into one."))
 
 
-def single_file_format(out: str | None) -> str | None:
-    """A folder that exists is one whatever its name."""
-    return SINGLE_FILES.get(Path(out).suffix.casefold()) if out and not Path(out).is_dir() else None
+NO_QUESTIONS = _if_language(
+    "no --calibration-questions, which take its place", lambda job: not job.spec.calibration_questions
+)
+MIXED_TYPES = Needs("a language model", job=lambda job: any(entry.mixes_types for entry in formats_for(job.rules.name)))
 
 
 class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
@@ -264,28 +272,22 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     """channels, heads, blocks, vocabulary, experts, tokens, or weights (a language model's default)."""
     unit: Annotated[Annotated[str, one_of("unit", *chain(*UNITS.values()))] | None, only_for(*UNITS)] = None
     """Of heads: queries, key-value groups, or the channels inside. Of blocks: blocks, attention, mlp or sublayers."""
-    out: Name | None = None
-    """Folder to export the pruned model to, or a file that ends in .gguf or .onnx."""
-    export_format: FormatName | None = None
-    """safetensors, gguf, compressed-tensors or onnx; by default as --out or --quantise implies."""
-    quantise: QuantisedType | None = None
-    """For gguf F16, Q8_0, Q6_K, Q5_0, Q4_K, IQ4_NL or Q4_0; for vLLM W8A16 or W4A16; for onnx int8."""
-    size: Annotated[Size | None, LANGUAGE_MODEL] = None
-    """In place of --quantise: the most that the GGUF file may take, such as 80MB or 35%."""
+    out: Name | None = Field(None, description=OUT_HELP)
+    export_format: FormatName | None = Field(
+        None, description=f"{either(FORMATS)}; by default as --out or --quantise implies."
+    )
+    quantise: QuantisedType | None = Field(None, description=types_help())
+    size: Annotated[Size | None, MIXED_TYPES] = None
+    """In place of --quantise: the most that the file may take, such as 80MB or 35%. Each tensor gets its own type."""
     overwrite: Annotated[bool, OUT, Harmless()] = False
     """Replace the model in --out."""
-    data: Annotated[
-        Name | None,
-        _if_language(
-            "no --calibration-questions, which take its place", lambda job: not job.spec.calibration_questions
-        ),
-    ] = None
+    data: Annotated[Name | None, NO_QUESTIONS] = None
     """Images, texts or recordings to calibrate and test on, with or without labels; not for a language model."""
     calibration_size: Annotated[Count, TAKES_DATA] = 1024
     """Images, texts or recordings for scorers and repair, at most."""
     pad: Annotated[bool, only_if(lambda job: job.structures & set(IN_BLOCKS) or job.recipes[0].quantising)] = False
     """Pad the widths with zeros up to one that the stock library can load."""
-    onnx: Annotated[bool, only_if(lambda job: "onnx" in job.rules.formats)] = False
+    onnx: Annotated[bool, only_if(lambda job: FORMATS[BESIDE_DEFAULT] in formats_for(job.rules.name))] = False
     """Export as ONNX too, beside the safetensors."""
     perplexity: Annotated[Name | None, ONLY_LANGUAGE] = None
     """Text to measure perplexity on: wikitext2, c4, a file or a hub id."""
@@ -313,7 +315,7 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     @property
     def prunes(self) -> bool:
         """False if it only quantises or converts."""
-        converts = self.quantise or self.size or self.file_format or self.export_format not in (None, "safetensors")
+        converts = self.quantise or self.size or self.file_format or self.export_format not in (None, DEFAULT_FORMAT)
         chosen = (self.target, self.max_drop, self.method, self.structure)
         return bool(self.steps) or not converts or any(each is not None for each in chosen)
 
@@ -424,10 +426,8 @@ class ShrinkSpec(BudgetSettings, ReadingSettings, Job):
     kind: Literal["shrink"] = "shrink"
     data: Name | None = None
     """Your images, texts, recordings, questions or prompts, with or without labels."""
-    out: Name | None = None
-    """Folder to export the model to, or a file that ends in .gguf or .onnx."""
-    export_format: FormatName | None = None
-    """safetensors, gguf, compressed-tensors or onnx; by default as --out implies."""
+    out: Name | None = Field(None, description=OUT_HELP)
+    export_format: FormatName | None = Field(None, description=f"{either(FORMATS)}; by default as --out implies.")
     overwrite: Annotated[bool, OUT, Harmless()] = False
     """Replace the model in --out."""
     calibration: Annotated[Name | None, CALIBRATION_TEXT] = None
@@ -460,7 +460,7 @@ class ShrinkSpec(BudgetSettings, ReadingSettings, Job):
 
     @property
     def format(self) -> str:
-        return self.export_format or self.file_format or "safetensors"
+        return self.export_format or self.file_format or DEFAULT_FORMAT
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -470,8 +470,9 @@ class ShrinkSpec(BudgetSettings, ReadingSettings, Job):
             raise SpecError({"": "Give a budget: --size 80MB, --flops 40%, --speedup 2 or --max-drop 1%."})
         if self.file_format not in (None, self.format):
             raise SpecError({"out": f"its ending is not that of {self.format}. Give another, or a folder."})
-        if self.speedup and self.format == "compressed-tensors":
-            raise SpecError({"speedup": "prunelab cannot time vLLM, and does not guess a speed. Give another budget."})
+        if self.speedup and (chosen := FORMATS[self.format]).timing is None:
+            problem = f"prunelab cannot time {chosen.runtime}, and does not guess a speed. Give another budget."
+            raise SpecError({"speedup": problem})
         if self.steps:
             listed_recipes(self.steps, [], sweeps=False)
         return self

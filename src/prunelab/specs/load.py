@@ -12,7 +12,6 @@ from typing import Any
 
 import platformdirs
 import tomli_w
-from pydantic import ValidationError
 
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.files import (
@@ -28,11 +27,11 @@ from prunelab.specs.jobs import FORMAT, MAX_CELLS, TABLE_KEYS, Spec, Training, c
 from prunelab.specs.names import refuse_control_characters, refuse_misleading_out
 from prunelab.specs.needs import refuse_unused
 from prunelab.specs.probing import Prompts
-from prunelab.specs.problems import problems_of
 from prunelab.specs.sources import OWN_NAMES, SOURCE_KEYS, check_sources, names_in, refuse_shared_encoding
 from prunelab.specs.stored import upgraded
 from prunelab.specs.sweeps import swept
 from prunelab.specs.tasks import TaskRules
+from prunelab.specs.values import validated
 
 MAX_SPEC_MIB = 1
 MAX_NESTING = 8
@@ -223,10 +222,7 @@ def _validated(values: Mapping[str, Any]) -> Spec:
     if (version := fields.pop("format", FORMAT)) != FORMAT:
         raise SpecError({"format": f"this prunelab reads format {FORMAT}, not {version!r}. Upgrade prunelab."})
     kind = spec_class(fields.pop("kind", None))
-    try:
-        spec = kind(**fields)
-    except ValidationError as error:
-        raise SpecError(problems_of(error, kind, {"finetune": Training, "prompts": Prompts})) from None
+    spec = validated(kind, fields, finetune=Training, prompts=Prompts)
     if cell_count(spec) > MAX_CELLS:
         raise SpecError(
             {"": f"{cell_count(spec):,} combinations of settings are over the limit of {MAX_CELLS:,}. Split the run."}

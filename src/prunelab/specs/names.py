@@ -6,7 +6,8 @@ from pathlib import Path
 
 from prunelab.errors import SpecError
 from prunelab.files import strings_in
-from prunelab.specs.catalogue import OTHER_FILE_ENDINGS, SINGLE_FILES
+from prunelab.formats import DEFAULT_FORMAT, either, single_files
+from prunelab.specs.catalogue import OTHER_FILE_ENDINGS
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, Spec
 from prunelab.specs.sources import SOURCE_KEYS
 
@@ -38,15 +39,15 @@ def refuse_misleading_out(spec: Spec) -> None:
     if not out or Path(out).is_dir():
         return
     ending = Path(out).suffix.casefold()
-    if ending not in (*SINGLE_FILES, *OTHER_FILE_ENDINGS):
+    if ending not in (*single_files(), *OTHER_FILE_ENDINGS):
         return
     folder = f"a folder, such as {Path(out).stem}"
     if isinstance(spec, FinetuneSpec):
         raise SpecError({"out": f"finetune writes no {ending} file. Give {folder}."})
     if isinstance(spec, PruneSpec) and spec.onnx:
         raise SpecError({"out": f"--onnx puts its file beside the safetensors. Drop --onnx, or give {folder}."})
-    if ending == ".safetensors":
+    if ending == f".{DEFAULT_FORMAT}":
         raise SpecError({"out": f"safetensors are written with their config and side files. Give {folder}."})
-    if ending not in SINGLE_FILES:
-        files = " or ".join(SINGLE_FILES)
+    if ending not in single_files():
+        files = either(single_files())
         raise SpecError({"out": f"prunelab writes no {ending} file. Give a file that ends in {files}, or {folder}."})

@@ -7,15 +7,12 @@ from dataclasses import dataclass
 from itertools import product
 from typing import get_origin
 
-from pydantic import ValidationError
-
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import Json
 from prunelab.specs.needs import refuse_unused, unused_in_step
-from prunelab.specs.problems import problems_of
 from prunelab.specs.step_bases import PruningSpec, StepSpec
 from prunelab.specs.steps import STEPS, ChannelsSpec, QuantiseSpec
-from prunelab.specs.values import as_list
+from prunelab.specs.values import as_list, validated
 
 MAX_RECIPES = 10_000
 NAMED_BY_LABEL = ("method", "sparsity")
@@ -136,10 +133,7 @@ def _takes_sparsity(kind: type[StepSpec], options: dict[str, list[object]]) -> b
 
 def _variants(kind: type[StepSpec], options: dict[str, list[object]]) -> list[tuple[StepSpec, str]]:
     """Each with a label that tells it from the others."""
-    try:
-        steps = [kind.model_validate(dict(zip(options, each, strict=True))) for each in product(*options.values())]
-    except ValidationError as error:
-        raise SpecError(problems_of(error, kind, {})) from None
+    steps = [validated(kind, dict(zip(options, chosen, strict=True))) for chosen in product(*options.values())]
     refuse_unused_in_all(steps)
     swept = [key for key, choices in options.items() if len(choices) > 1 and key not in NAMED_BY_LABEL]
     labelled = []

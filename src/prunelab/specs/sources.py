@@ -6,6 +6,7 @@ from typing import Any
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import did_you_mean, encodings_by_name, is_named_by
+from prunelab.formats import served_endings
 from prunelab.specs import catalogue
 from prunelab.specs.jobs import Spec
 
@@ -64,7 +65,7 @@ def _named(spec: Spec) -> list[tuple[str, str]]:
 def _is_missing_path(name: str) -> bool:
     is_path = (
         name.startswith(("/", ".", "~"))
-        or name.casefold().endswith((*DATA_ENDINGS, ".gguf", "/"))
+        or name.casefold().endswith((*DATA_ENDINGS, *served_endings(), "/"))
         or name.count("/") > 1
         or os.path.islink(name)  # noqa: PTH114
     )

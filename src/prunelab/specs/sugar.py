@@ -1,21 +1,22 @@
-"""From a job's spec to its recipes. Flat flags and keys are sugar for a list of steps."""
+"""Turn a job's flags into recipes of steps, and fill in the defaults that depend on the kind of model."""
 
-from collections.abc import Container, Iterator, Sequence
+import math
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from prunelab.errors import InputError, SpecError, unknown_name
-from prunelab.specs.catalogue import METHODS, OWN_ANSWERS, QUANTISED_TYPES
+from prunelab.files import Json
+from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT, FORMATS, either, formats_for
+from prunelab.specs.catalogue import METHODS, OWN_ANSWERS
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec
 from prunelab.specs.needs import unmet_needs
 from prunelab.specs.probing import SUITES
-from prunelab.specs.problems import problems_of
-from prunelab.specs.recipes import Recipe, check_order, refuse_unused_in_all
+from prunelab.specs.recipes import Recipe, check_order, listed_recipes, refuse_unused_in_all
 from prunelab.specs.step_bases import PruningSpec, StepSpec
 from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, UnstructuredSettings, UnstructuredSpec
 from prunelab.specs.tasks import TaskRules
+from prunelab.specs.values import validated
 
 _UNTIL_DECLARED = {key: {"weights"} for key in ("pattern", "allocation", "block_sparsity", "include", "skip")}
 _UNTIL_DECLARED |= {"repair": {"channels", "heads", "blocks", "experts"}, "widths": {"channels", "heads"}}
@@ -62,24 +63,37 @@ class ResolvedJob:
 
 
 def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
-    """With the defaults that depend on the kind of model filled in. A prune has one; a probe has one a cell."""
+    """Return a prune's one recipe, or a probe's recipe for each cell."""
     if spec.steps:
         recipes = spec.listed_recipes()
     elif isinstance(spec, ProbeSpec):
-        recipes = [_zeros(spec, method, sparsity) for method, sparsity in spec.sweep]
+        recipes = [_with_distil(_unstructured(spec, method, sparsity), spec) for method, sparsity in spec.sweep]
     else:
-        recipes = [_flat(spec, rules) if spec.prunes else Recipe((), "")]
+        recipes = [_with_distil(_flagged_step(spec, rules), spec) if spec.prunes else Recipe((), "")]
+    size = spec.calibration_samples
     if isinstance(spec, PruneSpec):
-        recipes = [_quantised(recipes[0], spec, rules)]
-    recipes = [
-        replace(each, steps=tuple(_completed(step, each, spec, rules) for step in each.steps)) for each in recipes
-    ]
+        recipes = [_with_quantise(recipes[0], spec, rules)]
+        size = size if rules.calibrates_on_text else calibration_size(spec, rules)
+    recipes = [_with_defaults(recipe, rules, spec.calibration, size) for recipe in recipes]
     if spec.steps:
-        for variants in zip(*(recipe.steps for recipe in recipes), strict=True):
-            refuse_unused_in_all(variants)
+        _refuse_unused(recipes)
     if isinstance(spec, PruneSpec):
         _check_keys(spec, recipes[0], rules)
     return recipes
+
+
+def recipe_of(tables: Sequence[Json], rules: TaskRules, calibration: str, size: int) -> Recipe:
+    """Return the recipe that `tables` list. `calibration` and `size` serve the steps that set none of their own."""
+    if not tables:
+        return Recipe((), "unpruned")
+    recipe = _with_defaults(listed_recipes(tables, [], sweeps=False)[0], rules, calibration, size)
+    _refuse_unused([recipe])
+    return recipe
+
+
+def _refuse_unused(recipes: Sequence[Recipe]) -> None:
+    for variants in zip(*(recipe.steps for recipe in recipes), strict=True):
+        refuse_unused_in_all(variants)
 
 
 def calibration_size(spec: PruneSpec, rules: TaskRules) -> int:
@@ -88,124 +102,125 @@ def calibration_size(spec: PruneSpec, rules: TaskRules) -> int:
 
 
 def format_of(spec: PruneSpec, recipe: Recipe) -> str:
-    """All that names or implies one must agree."""
-    if not (asked := list(_formats_asked(spec, recipe))):
-        return "safetensors"
-    (first, chosen), *others = asked
-    for flag, name in others:
-        if name != chosen:
-            raise InputError(f"{first} is for {chosen}, but {flag} is for {name}.{_remedy(flag, chosen)}")
-    return chosen
-
-
-def _formats_asked(spec: PruneSpec, recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """Each flag that names or implies a format, with that format."""
-    if spec.export_format:
-        yield f"--format {spec.export_format}", spec.export_format
-    if spec.file_format:
-        yield f"--out {Path(spec.out or '').name}", spec.file_format
+    """Return the export's format. All the flags that name or imply one must agree."""
+    by_flag = {f"--format {spec.export_format}": spec.export_format}
+    by_flag[f"--out {Path(spec.out or '').name}"] = spec.file_format
     if step := recipe.quantising:
-        yield f"--quantise {step.type}" if step.type else "--size", step.format
+        by_flag[f"--quantise {step.type}" if step.type else "--size"] = step.format
     if spec.onnx:
-        yield "--onnx", "safetensors"
+        by_flag["--onnx"] = DEFAULT_FORMAT
+    asked = [(flag, name) for flag, name in by_flag.items() if name]
+    first_flag, chosen = asked[0] if asked else ("", DEFAULT_FORMAT)
+    for flag, name in asked:
+        if name != chosen:
+            raise InputError(f"{first_flag} is for {chosen}, but {flag} is for {name}.{_remedy(flag, chosen)}")
+    return chosen
 
 
 def _remedy(flag: str, chosen: str) -> str:
     if flag == "--onnx":
-        return " Use --format onnx in place of --onnx."
-    return f" The types of {chosen} are {', '.join(QUANTISED_TYPES[chosen])}." if chosen in QUANTISED_TYPES else ""
-
-
-def _quantised(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:
-    """With the step that the flags ask for. A GGUF file is in F16 unless they ask for less."""
-    step = QuantiseSpec(type=spec.quantise, size=spec.size) if spec.quantise or spec.size else None
-    if step:
-        step = step.model_copy(update={"refit": False} if step.is_coarse and not spec.refit else {})
-        check_order(step, recipe.steps)
-    steps = (*recipe.steps, *filter(None, [step]))
-    require_format(name := format_of(spec, replace(recipe, steps=steps)), rules)
-    if not any(isinstance(each, QuantiseSpec) for each in steps):
-        if name == "compressed-tensors":
-            raise InputError("compressed-tensors holds quantised weights. Add --quantise W4A16 or W8A16.")
-        steps += (QuantiseSpec(type="F16"),) * (name == "gguf")
-    return Recipe(steps, recipe.label or (steps[0].label if steps else "unpruned"))
+        return f" Use --format {BESIDE_DEFAULT} in place of --onnx."
+    types = FORMATS[chosen].types
+    return f" The types of {chosen} are {', '.join(types)}." if types else ""
 
 
 def require_format(name: str, rules: TaskRules) -> None:
-    if name not in ("safetensors", *rules.formats):
-        others = [f"{each} ({', '.join(QUANTISED_TYPES[each])})" for each in rules.formats]
-        raise InputError(
-            f"{rules.words.capitalize()} cannot go into {name}. Use {' or '.join([*others, 'safetensors'])}."
-        )
+    allowed = formats_for(rules.name)
+    if name != DEFAULT_FORMAT and FORMATS[name] not in allowed:
+        choices = [f"{entry.name} ({', '.join(entry.types)})" for entry in allowed] + [DEFAULT_FORMAT]
+        raise InputError(f"{rules.words.capitalize()} cannot go into {name}. Use {' or '.join(choices)}.")
 
 
-def _flat(spec: PruneSpec, rules: TaskRules) -> Recipe:
+def _with_quantise(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:
+    """Add the `quantise` step that the flags ask for, or else the one to the format's float type if it has one."""
+    steps = list(recipe.steps)
+    if spec.quantise or spec.size:
+        step = QuantiseSpec(type=spec.quantise, size=spec.size)
+        if step.is_coarse and not spec.refit:
+            step = step.model_copy(update={"refit": False})
+        check_order(step, steps)
+        steps.append(step)
+    recipe = replace(recipe, steps=tuple(steps))
+    chosen = FORMATS[format_of(spec, recipe)]
+    require_format(chosen.name, rules)
+    if chosen.needs_quantising and not recipe.quantising:
+        raise InputError(f"{chosen.name} holds quantised weights. Add --quantise {either(reversed(chosen.types))}.")
+    if chosen.float_type and not recipe.quantising:
+        steps.append(QuantiseSpec(type=chosen.float_type))
+    return Recipe(tuple(steps), recipe.label or (steps[0].label if steps else "unpruned"))
+
+
+def _flagged_step(spec: PruneSpec, rules: TaskRules) -> StepSpec:
+    """Return the pruning step that --structure, --method and the other flat keys describe."""
     structure = spec.structure or rules.structures[0]
     if spec.max_drop is not None and (structure, rules.name) != ("channels", "image"):
         raise InputError("Here --max-drop takes an image classifier's channels. For all else, use `prunelab shrink`.")
     if structure not in rules.structures:
         raise InputError(f"{_is_pruned_by(rules)} Drop --structure {structure}.")
-    methods = [
-        each for each in METHODS[structure] if (structure, each) != ("channels", "auto") or rules.name == "image"
-    ]
-    if (method := spec.method or ("auto" if spec.max_drop is not None else methods[0])) not in methods:
-        others = [each for each in rules.structures if method in METHODS[each] and each != structure]
+    methods = list(METHODS[structure])
+    if structure == "channels" and rules.name != "image":
+        methods.remove("auto")
+    method = spec.method or ("auto" if spec.max_drop is not None else methods[0])
+    if method not in methods:
+        others = [other for other in rules.structures if method in METHODS[other] and other != structure]
         hint = f" Or add --structure {others[0]}." if others else ""
         raise InputError(f"For the {structure} of {rules.words}: {unknown_name('method', method, methods)}{hint}")
     if structure == "weights":
-        return _zeros(spec, method, spec.target or 0.0)
+        return _unstructured(spec, method, spec.target or 0.0)
     kind = STEPS[structure]
     settings = spec.model_dump(include=set(kind.model_fields) - {"calibration"}, exclude_none=True)
-    try:
-        return _distilled(kind.model_validate(settings | {"method": method, "sparsity": spec.target}), spec)
-    except ValidationError as error:
-        raise SpecError(problems_of(error, kind, {})) from None
+    return validated(kind, settings | {"method": method, "sparsity": spec.target})
 
 
 def _is_pruned_by(rules: TaskRules) -> str:
-    return f"{rules.words.capitalize()} is pruned by {', '.join(rules.structures[:-1])} or {rules.structures[-1]}."
+    return f"{rules.words.capitalize()} is pruned by {either(rules.structures)}."
 
 
-def _zeros(spec: PruneSpec | ProbeSpec, method: str, sparsity: float) -> Recipe:
+def _unstructured(spec: PruneSpec | ProbeSpec, method: str, sparsity: float) -> StepSpec:
     settings = spec.model_dump(include=set(UnstructuredSettings.model_fields))
-    return _distilled(UnstructuredSpec(method=method, sparsity=sparsity, **settings), spec)
+    return UnstructuredSpec(method=method, sparsity=sparsity, **settings)
 
 
-def _distilled(step: StepSpec, spec: PruneSpec | ProbeSpec) -> Recipe:
+def _with_distil(step: StepSpec, spec: PruneSpec | ProbeSpec) -> Recipe:
     if not spec.distil_epochs:
         return Recipe((step,), step.label)
     distil = DistilSpec(epochs=spec.distil_epochs, calibration=step.usual_calibration, samples=spec.distil_samples)
     return Recipe((step, distil), step.label)
 
 
-def _completed(step: StepSpec, recipe: Recipe, spec: PruneSpec | ProbeSpec, rules: TaskRules) -> StepSpec:
-    filled: dict[str, object] = {}
+def _with_defaults(recipe: Recipe, rules: TaskRules, calibration: str, size: int) -> Recipe:
+    steps = (step.model_copy(update=_defaults(step, recipe, rules, calibration, size)) for step in recipe.steps)
+    return replace(recipe, steps=tuple(steps))
+
+
+def _defaults(step: StepSpec, recipe: Recipe, rules: TaskRules, calibration: str, size: int) -> Json:
+    """Return the settings that a step gets from its job and kind of model, or refuse a step that does not suit."""
+    defaults: Json = {}
     if isinstance(step, PruningSpec) and step.structure not in rules.structures:
         raise InputError(f"Step {step.name} does not take {rules.words}. {_is_pruned_by(rules)}")
     if isinstance(step, ChannelsSpec) and not step.keep:
         if step.method == "auto" and rules.name != "image":
             raise InputError(f"Method auto of step channels compares accuracy on images, and this is {rules.words}.")
-        usual = rules.reconstructed_widths if step.reconstructs else "uniform"
-        filled |= {"widths": step.widths or usual, "repair": step.chosen_repair}
+        widths = rules.reconstructed_widths if step.reconstructs else "uniform"
+        defaults |= {"widths": step.widths or widths, "repair": step.chosen_repair}
         if recipe.quantising and step.round_to == 1:
-            filled["round_to"] = recipe.quantising.width_multiple
+            defaults["round_to"] = recipe.quantising.width_multiple
     if isinstance(step, QuantiseSpec):
         require_format(step.format, rules)
     if isinstance(step, DistilSpec):
-        filled["trains"] = step.trains or ("changed" if "weights" in recipe.structures else "blocks")
-        if isinstance(spec, PruneSpec) and not rules.calibrates_on_text:
-            filled["samples"] = step.samples or DISTIL_FACTOR * calibration_size(spec, rules)
-        else:  # some more than the other steps read, for its development split
-            filled["samples"] = step.samples or spec.calibration_samples + -(-spec.calibration_samples // 8)
+        defaults["trains"] = step.trains or ("changed" if "weights" in recipe.structures else "blocks")
+        # On text, it reads an eighth more than the other steps, for its development split.
+        samples = size + math.ceil(size / 8) if rules.calibrates_on_text else DISTIL_FACTOR * size
+        defaults["samples"] = step.samples or samples
     if rules.calibrates_on_text:
         if step.reads_data:
-            filled["calibration"] = step.calibration or step.usual_calibration or spec.calibration
+            defaults["calibration"] = step.calibration or step.usual_calibration or calibration
     elif rules.reads_tables:
-        if step.reads_data and spec.calibration != PruneSpec.model_fields["calibration"].default:
-            filled["calibration"] = step.calibration or spec.calibration
+        if step.reads_data and calibration != PruneSpec.model_fields["calibration"].default:
+            defaults["calibration"] = step.calibration or calibration
     elif step.calibration:
         raise SpecError({"calibration": f"{rules.words} is calibrated on its data. Drop it from step {step.name}."})
-    return step.model_copy(update=filled)
+    return defaults
 
 
 def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from prunelab.files import Json
-from prunelab.specs.catalogue import OTHER_FILE_ENDINGS, SINGLE_FILES
+from prunelab.formats import single_files
+from prunelab.specs.catalogue import OTHER_FILE_ENDINGS
 from prunelab.specs.values import as_list, parse_sparsity
 
 
@@ -24,5 +25,5 @@ def swept(values: Json) -> list[Json]:
 def _numbered(out: str, sparsity: float) -> str:
     if Path(out).name in ("", "..", "~"):  # which have no name to add to
         return f"{out.rstrip('/')}/{sparsity:g}"
-    ending = Path(out).suffix if Path(out).suffix.casefold() in (*SINGLE_FILES, *OTHER_FILE_ENDINGS) else ""
+    ending = Path(out).suffix if Path(out).suffix.casefold() in (*single_files(), *OTHER_FILE_ENDINGS) else ""
     return f"{out.rstrip('/').removesuffix(ending)}-{sparsity:g}{ending}"

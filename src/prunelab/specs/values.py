@@ -2,13 +2,13 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError
 
-from prunelab.errors import unknown_name
+from prunelab.errors import SpecError, unknown_name
 from prunelab.files import encodings_by_name
 from prunelab.specs.catalogue import FEATURES
 
@@ -18,6 +18,31 @@ MOST_BARE_LIMIT = 0.2  # a larger limit on loss without a percent sign more like
 
 class SpecTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+T = TypeVar("T", bound=SpecTable)
+
+
+def validated(table: type[T], fields: Mapping[str, Any], **inner_tables: type[SpecTable]) -> T:
+    """Return `table` with these fields, or raise pydantic's complaints in words that name the key and the remedy."""
+    try:
+        return table.model_validate(fields)
+    except ValidationError as error:
+        complaints = error.errors()
+    problems: dict[str, str] = {}
+    for complaint in complaints:
+        path = [part for part in complaint["loc"] if isinstance(part, str) and "[" not in part]
+        key, cause = ".".join(path), complaint.get("ctx", {}).get("error")
+        if isinstance(cause, SpecError):
+            problems |= cause.problems
+        elif complaint["type"] == "extra_forbidden":
+            owner = table if len(path) == 1 else inner_tables[path[0]]
+            problems[key] = unknown_name("key", path[-1], owner.model_fields)
+        elif complaint["type"] == "missing":
+            problems[key] = f"missing. {table.model_fields[path[0]].description}"
+        else:
+            problems.setdefault(key, str(cause or f"{complaint['msg']}, not {str(complaint['input'])[:60]!r}."))
+    raise SpecError(problems)
 
 
 def parse_share(value: Any) -> float:
@@ -103,16 +128,12 @@ def one_or_several(value: Any) -> Any:
     return names if len(names := distinct(list(value))) > 1 else next(iter(names), None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # A union hashes its types, and a table has no hash.
 class Named:
     """A validator that reads one of the known names, in any letter case."""
 
     what: str
-    look_up: Callable[[], Iterable[str]]
-
-    @property
-    def known(self) -> list[str]:
-        return distinct(list(self.look_up()))
+    known: Iterable[str]  # This is read at each validation, so it may be a table that gains entries.
 
     def __call__(self, value: Any) -> str:
         for name in self.known:
@@ -122,18 +143,13 @@ class Named:
 
 
 def one_of(what: str, *known: str) -> BeforeValidator:
-    return one_from(what, lambda: known)
-
-
-def one_from(what: str, look_up: Callable[[], Iterable[str]]) -> BeforeValidator:
-    """Accept the names that a table holds when a spec is validated, so that an entry added later is a choice too."""
-    return BeforeValidator(Named(what, look_up))
+    return BeforeValidator(Named(what, tuple(dict.fromkeys(known))))
 
 
 def parse_feature(value: Any) -> str:
     if re.fullmatch(r"[\w.]+:\w+", str(value)):
         return str(value)
-    return Named("feature", FEATURES.keys)(value)
+    return Named("feature", FEATURES)(value)
 
 
 def parse_grid(value: Any) -> list[float] | str:
