@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from pydantic import Field
+
 from prunelab.errors import InputError
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, TextSettings
@@ -32,12 +34,12 @@ class TaskInputs(TextSettings):
     calibration_size: int = 0
     proxy_size: int = 0  # It is 0 unless a study or method auto scores candidates on labelled images.
     development_size: int = 0  # It is 0 unless a budget search needs examples to guide it.
-    calibration_requests: list[CalibrationRequest] = []
+    calibration_requests: list[CalibrationRequest] = Field([])
     is_exported: bool = True  # If so, --dtype auto keeps float32 also on a GPU.
     max_default_window: int | None = None
     perplexity: str | None = None
     perplexity_windows: int | None = None
-    prompts: dict[str, Prompts] = {}
+    prompts: dict[str, Prompts] = Field({})
     calibrates_on_prompts: bool = True  # If not, the model's own answers must be to questions.
 
     def prompts_for(self, language: str) -> Prompts:
