@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from prunelab.evaluate.distributions import compare, compare_listed, summarise
+from prunelab.evaluate.divergence import compare, compare_listed, summarise
+from prunelab.evaluate.questions.grading import is_looping
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.backends.branching import BranchingReader
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.backends.plain import PlainReader
 from prunelab.probe.backends.shapes import ExactShapes, FixedShapes
-from prunelab.probe.suites.replies import loops
 from tests import tiny
 
 BUDGET = 20
@@ -143,4 +143,4 @@ def test_a_servers_list_gives_a_lower_bound_that_closes_as_it_grows():
     ],
 )
 def test_loops(text, expected):
-    assert loops(text) == expected
+    assert is_looping(text) == expected

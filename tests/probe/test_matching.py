@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from prunelab import InputError
 from prunelab.data.questions.reading import Question, QuestionSet, load_questions
-from prunelab.probe.suites.distractors import answer_type
+from prunelab.evaluate.questions.distractors import answer_type
+from prunelab.evaluate.questions.matching import contains, contains_any, exact_match, f1, overlaps, picks
 from prunelab.probe.suites.items import make_items
-from prunelab.probe.suites.matching import contains, exact_match, f1, overlaps, picks, says_any
 
 
 @pytest.mark.parametrize(
@@ -95,10 +95,13 @@ PHRASES = st.lists(st.sampled_from(["red", "fox", "the", "a", "5", "-5", "Den"])
 
 
 @given(st.lists(PHRASES, max_size=3).map(", ".join), PHRASES, PHRASES)
-def test_picks_is_says_any_where_options_do_not_overlap(text, gold, wrong):
+def test_picks_is_contains_any_where_options_do_not_overlap(text, gold, wrong):
     assume(not overlaps(gold, wrong, "en"))
     for said in (text, f"{gold} {wrong}", f"{text} {gold}"):
-        assert picks(said, [gold], [wrong], "en") == (says_any(said, [gold], "en"), says_any(said, [wrong], "en"))
+        assert picks(said, [gold], [wrong], "en") == (
+            contains_any(said, [gold], "en"),
+            contains_any(said, [wrong], "en"),
+        )
 
 
 def test_exact_match_and_f1_as_squad_defines_them():

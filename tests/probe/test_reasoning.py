@@ -6,13 +6,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prunelab.data.questions.reading import Question
+from prunelab.evaluate.questions.grading import grade_reasoning
 from prunelab.probe.backends.base import Completion
 from prunelab.probe.suites.items import Item
-from prunelab.probe.suites.reasoning import mark
 
 
 def marked(text, gold):
-    return mark(Item(Question("1", "", "?", (gold,), suite="reasoning"), (gold, "7"), 0), Completion(text, True))
+    return grade_reasoning(
+        Item(Question("1", "", "?", (gold,), suite="reasoning"), (gold, "7"), 0), Completion(text, True)
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from itertools import groupby
 
 import pytest
 
-from prunelab.calibration.answers import CalibrationQuestions
 from prunelab.data.questions.reading import Question
+from prunelab.evaluate.conversations import CalibrationQuestions
 from prunelab.probe.prompts import Prompter
 from prunelab.specs.probing import Prompts
 from tests import tiny

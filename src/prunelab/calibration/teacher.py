@@ -1,8 +1,9 @@
-"""What the dense model gives for each example, and how far a pruned model is from that."""
+"""The original model as a teacher: its outputs for each example, and a student's loss against them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from prunelab.calibration.batches import Calibration, predicting
+from prunelab.calibration.block_loop import outputs_of
 from prunelab.calibration.gradients import row_parts, summed_in_parts
-from prunelab.calibration.streams import outputs_of
+from prunelab.evaluate.divergence import top_k_kl
 from prunelab.hardware.devices import upload
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, same_shapes, stacked
@@ -20,13 +22,13 @@ from prunelab.progress import Progress
 from prunelab.structure.layers import is_layer
 
 ANSWER_WEIGHT = 16.0
-LIKELIEST = 32  # tokens or classes kept of each dense prediction; all others count as one
-STAGE = "Reading the dense predictions"
+LIKELIEST = 32  # This many tokens or classes are kept of each prediction, and all others count as one.
+STAGE = "Reading the original's predictions"
 
 
 @dataclass(frozen=True)
 class TeacherExample:
-    """An example or a batch, and the dense model's outputs for it.
+    """An example or a batch, and the teacher's outputs for it.
 
     `targets` has `likeliest`, `probabilities` and `weights` of a prediction, and `vector`: an embedding, or what a
     classifier's head reads.
@@ -38,21 +40,22 @@ class TeacherExample:
 
 @contextmanager
 def _head_inputs(model: Model) -> Iterator[list[Tensor]]:
-    read: list[Tensor] = []
+    """Collect what a classifier's head reads in each forward pass. For any other model the list stays empty."""
+    features: list[Tensor] = []
     if model.output != "classes":
-        yield read
+        yield features
         return
     head = list(filter(is_layer, model.module.modules()))[-1]
-    with head.register_forward_pre_hook(lambda _, args: read.append(args[0].flatten(1))):
-        yield read
+    with head.register_forward_pre_hook(lambda _, args: features.append(args[0].flatten(1))):
+        yield features
 
 
 def prediction(logits: Tensor) -> dict[str, Tensor]:
+    """Return the likeliest tokens or classes at each position, and their probabilities."""
     rows, count = logits.flatten(0, -2), min(LIKELIEST, logits.shape[-1] - 1)
     parts = [rows[part].float().softmax(-1).topk(count) for part in row_parts(len(rows))]
-    probabilities, likeliest = (
-        torch.cat(each).cpu().view(*logits.shape[:-1], count) for each in zip(*parts, strict=True)
-    )
+    shape = (*logits.shape[:-1], count)
+    probabilities, likeliest = (torch.cat(column).cpu().view(shape) for column in zip(*parts, strict=True))
     return {"likeliest": likeliest, "probabilities": probabilities}
 
 
@@ -60,25 +63,23 @@ def prediction(logits: Tensor) -> dict[str, Tensor]:
 def teacher_examples(
     model: Model, calibration: Calibration, size: int, device: torch.device, progress: Progress
 ) -> list[TeacherExample]:
-    places, examples = calibration.places(size), {}
-    with _head_inputs(model) as read:
-        for own, output in zip(
-            places, outputs_of(model, calibration.plain(size), device, progress, STAGE), strict=True
-        ):
-            targets = {"vector": output.float().cpu()} if model.output == "vector" else prediction(output)
-            targets |= {"vector": read.pop().float().cpu()} if read else {}
+    outputs, examples = outputs_of(model, calibration.plain(size), device, progress, STAGE), {}
+    with _head_inputs(model) as features:
+        for indices, output in zip(calibration.places(size), outputs, strict=True):
+            batch = {"vector": output.float().cpu()} if model.output == "vector" else prediction(output)
+            if features:
+                batch["vector"] = features.pop().float().cpu()
             del output
-            for row, place in enumerate(own):
-                examples[place] = TeacherExample(
-                    calibration.example(place), {name: each[row] for name, each in targets.items()}
-                )
+            for row, index in enumerate(indices):
+                targets = {name: tensor[row] for name, tensor in batch.items()}
                 if model.output == "tokens":
-                    examples[place].targets["weights"] = calibration.position_weights(place, ANSWER_WEIGHT)
-    return [examples[place] for place in sorted(examples)]
+                    targets["weights"] = calibration.position_weights(index, ANSWER_WEIGHT)
+                examples[index] = TeacherExample(calibration.example(index), targets)
+    return [examples[index] for index in sorted(examples)]
 
 
 def spelled(example: TeacherExample, spelling: Spelling) -> TeacherExample:
-    """For a student that has lost tokens. Where the teacher would say one of them, it is to say that one's pieces."""
+    """Retokenise an example for a smaller vocabulary. In place of a lost token, the student is to write its pieces."""
     given, targets = example.inputs, example.targets
     inputs = spelling.row(given)[0][: spelling.limit] if isinstance(given, Tensor) else spelling.example(given)
     if "weights" not in targets:
@@ -90,20 +91,20 @@ def spelled(example: TeacherExample, spelling: Spelling) -> TeacherExample:
     probabilities = torch.zeros(likeliest.shape).scatter_add_(1, firsts, targets["probabilities"][origins])
     inside = (origins[:-1] == origins[1:]).nonzero()[:, 0]
     likeliest[inside, 0], probabilities[inside] = tokens[inside + 1], torch.eye(likeliest.shape[1])[0]
-    origins[inside] = (origins[inside] - 1).clamp(min=0)  # it weighs as much as predicting that token did
-    return TeacherExample(
-        inputs, {"likeliest": likeliest, "probabilities": probabilities, "weights": targets["weights"][origins]}
-    )
+    origins[inside] = (origins[inside] - 1).clamp(min=0)  # A piece weighs as much as predicting its token did.
+    weights = targets["weights"][origins]
+    return TeacherExample(inputs, {"likeliest": likeliest, "probabilities": probabilities, "weights": weights})
 
 
 def batched(examples: Sequence[TeacherExample], size: int) -> list[TeacherExample]:
-    """Only rows of next-token predictions are padded, on the right and with no weight."""
+    """Join examples into batches. Only rows of next-token predictions are padded, on the right and with no weight."""
+    padded = partial(pad_sequence, batch_first=True)
 
-    def joined(places: Sequence[int]) -> TeacherExample:
-        own = [examples[place] for place in places]
-        inputs: Any = [each.inputs for each in own]
-        targets = {name: _padded([each.targets[name] for each in own]) for name in own[0].targets}
-        return TeacherExample(_padded(inputs) if isinstance(inputs[0], Tensor) else stacked(inputs), targets)
+    def joined(indices: Sequence[int]) -> TeacherExample:
+        members = [examples[index] for index in indices]
+        inputs: Any = [member.inputs for member in members]
+        targets = {name: padded([member.targets[name] for member in members]) for name in members[0].targets}
+        return TeacherExample(padded(inputs) if isinstance(inputs[0], Tensor) else stacked(inputs), targets)
 
     if isinstance(examples[0].inputs, Tensor) and "weights" in examples[0].targets:
         return [joined(each.tolist()) for each in torch.arange(len(examples)).split(size)]
@@ -111,36 +112,31 @@ def batched(examples: Sequence[TeacherExample], size: int) -> list[TeacherExampl
     return list(map(joined, same_shapes(named, size)))
 
 
-def _padded(rows: list[Tensor]) -> Tensor:
-    return pad_sequence(rows, batch_first=True)
-
-
 def loss_of(model: Model, batch: TeacherExample) -> Tensor:
-    with _head_inputs(model) as read:
+    """Return the distillation loss: the KL divergence, and the relative error of an embedding or a head's input."""
+    with _head_inputs(model) as features:
         output = model.logits(batch.inputs)
     if model.output == "vector":
-        return relative_error(output, batch.targets["vector"])
+        return _relative_error(output, batch.targets["vector"])
     loss = divergence(output, batch.targets)
-    return loss + relative_error(read[-1], batch.targets["vector"]) if read else loss
+    return loss + _relative_error(features[-1], batch.targets["vector"]) if features else loss
 
 
-def relative_error(given: Tensor, wanted: Tensor) -> Tensor:
-    wanted = upload(wanted, given.device)
-    return (given.float() - wanted).square().mean() / wanted.square().mean().clamp(min=1e-30)
+def _relative_error(output: Tensor, target: Tensor) -> Tensor:
+    target = upload(target, output.device)
+    return (output.float() - target).square().mean() / target.square().mean().clamp(min=1e-30)
 
 
 def divergence(logits: Tensor, targets: dict[str, Tensor]) -> Tensor:
-    """Kullback-Leibler, from the dense prediction, as a weighted mean over the positions."""
+    """Return the KL divergence from the teacher's predictions, as a weighted mean over the positions."""
     weights = targets.get("weights", torch.ones(logits.shape[:-1])).flatten()
     probabilities, likeliest = (
         upload(targets[name].flatten(0, -2), logits.device) for name in ("probabilities", "likeliest")
     )
     shares = upload(weights / weights.sum(), logits.device)
 
-    def of_rows(rows: Tensor, part: slice) -> Tensor:
-        dense, logs = probabilities[part], rows.log_softmax(-1).gather(-1, likeliest[part])
-        dense_rest, rest = ((1 - each.sum(-1)).clamp(min=1e-6) for each in (dense, logs.exp() * (dense > 0)))
-        each = (dense.xlogy(dense) - dense * logs).sum(-1) + dense_rest * (dense_rest / rest).log()
-        return (each * shares[part]).sum()
+    def summed_kl(rows: Tensor, part: slice) -> Tensor:
+        log_probs = rows.log_softmax(-1).gather(-1, likeliest[part])
+        return (top_k_kl(probabilities[part], log_probs) * shares[part]).sum()
 
-    return summed_in_parts(logits, of_rows)
+    return summed_in_parts(logits, summed_kl)

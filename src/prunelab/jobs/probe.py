@@ -1,14 +1,13 @@
 """`probe`: what has a compressed model lost, on the user's own questions and prompts?"""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
-from prunelab.calibration.replies import calibrated
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions.probe import ProbeData, load_probe_data
 from prunelab.data.questions.reading import QuestionSet
 from prunelab.errors import InputError, SpecError, unknown_name
+from prunelab.evaluate.splits import all_questions, was_calibrated_on
 from prunelab.files import digest
 from prunelab.hardware.devices import dtype_name
 from prunelab.jobs.cells import Cell
@@ -108,12 +107,12 @@ def _item_sets(
 
     def made(questions: QuestionSet) -> ItemSet | None:
         prompters, settings = _prompters(spec, tasks, questions.language), spec.for_language(questions.language)
-        return item_set(questions, prompters, settings, spec.limit, spec.seed, partial(calibrated, marks=seen), note)
+        return item_set(questions, prompters, settings, spec.limit, spec.seed, seen, note)
 
     if sets := list(filter(None, map(made, data.questions))):
         context.pin("question set", ", ".join(spec.data), digest([each.fingerprint for each in sets]))
     asked = {item.question.source for each in sets for item in each.items}
-    for source in sorted({question.source for each in data.questions for question in each.questions} - asked):
+    for source in sorted({question.source for question in all_questions(data)} - asked):
         note(f"No question of {source} is asked.")
     return sets
 
@@ -122,7 +121,7 @@ def _dense_replies(
     context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask], seen: set[str]
 ) -> DenseReplies | None:
     prompters, progress = _prompters(spec, tasks, UNKNOWN_LANGUAGE), context.progress
-    unseen = [each for each in data.prompts if not calibrated(each, seen)]
+    unseen = [each for each in data.prompts if not was_calibrated_on(each, seen)]
     if overlap := len(data.prompts) - len(unseen):
         progress.note(f"{overlap} prompts are left out, since they calibrated the pruning.")
     prompts = prompt_set(unseen, prompters, spec.max_new_tokens, spec.limit, spec.seed, progress.note)

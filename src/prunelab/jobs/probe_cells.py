@@ -11,10 +11,12 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language
 from prunelab.models.kinds.language import LanguageModel
+from prunelab.models.placement import place
 from prunelab.models.structures import STRUCTURES
+from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter, difference
 from prunelab.probe.servers.opening import Served, serving
-from prunelab.probe.suites.asking import Asking, in_process, tally
+from prunelab.probe.suites.asking import ProbeRunner, accuracies
 from prunelab.probe.suites.replies import DenseReplies
 from prunelab.probe.suites.sets import ItemSet
 from prunelab.recipe import run_recipe
@@ -47,13 +49,16 @@ class Probe:
         wording = self.spec.prompts_for(items.language).model_dump()
         return [items.fingerprint, items.suite, items.facts.token_budget, wording, settings]
 
-    def _asking(self, model: LanguageModel, label: str, checkpoints: Checkpoints) -> Asking:
-        backend = in_process(model, self.context.device, checkpoints.progress.note)
-        return Asking(backend, model.tokenizer, label, self.spec, self.context.device, checkpoints)
+    def _asking(self, model: LanguageModel, label: str, checkpoints: Checkpoints) -> ProbeRunner:
+        place(model, self.context.device)
+        backend, name = InProcess(model), type(model.module).__name__
+        if not backend.batches_queries:
+            checkpoints.progress.note(f"The cache of {name} cannot be branched, so the probe is slower.")
+        return ProbeRunner(backend, model.tokenizer, label, self.spec, self.context.device, checkpoints)
 
     def dense_cell(self, items: ItemSet) -> Cell[DenseAnswersCell]:
         def compute(checkpoints: Checkpoints) -> DenseAnswersCell:
-            records = self._asking(self.dense.cached(), "dense", checkpoints).questions([items])
+            records = {items.name: self._asking(self.dense.cached(), "dense", checkpoints).answer(items)}
             return DenseAnswersCell(role="dense", label="dense", tallies=_tallies(records), detail=records)
 
         identity = [self.dense.identity, self._identity(items)]
@@ -75,9 +80,10 @@ class Probe:
             cells.forget(cell)
         cells.complete([cell])
 
-    def _answers(self, asking: Asking) -> dict[str, Any]:
+    def _answers(self, asking: ProbeRunner) -> dict[str, Any]:
         """The fields that every pruned model's cell has."""
-        records, replies = asking.questions(self.sets), asking.teacher_force(self.replies) if self.replies else []
+        records = {items.name: asking.answer(items) for items in self.sets}
+        replies = asking.compare_replies(self.replies) if self.replies else []
         fields = {"tallies": _tallies(records), "detail": records, "per_example": replies}
         return {"role": "pruned", "label": asking.label} | fields
 
@@ -147,7 +153,7 @@ class Probe:
                 for mismatch in backend.mismatches:
                     note(f"{label}: {mismatch}. In everyday use it may answer otherwise than is measured here.")
                 answers = self._answers(
-                    Asking(backend, self.dense.tokenizer, label, self.spec, context.device, checkpoints)
+                    ProbeRunner(backend, self.dense.tokenizer, label, self.spec, context.device, checkpoints)
                 )
             return PrunedAnswersCell(
                 method=served.method,
@@ -173,4 +179,4 @@ class Probe:
 
 
 def _tallies(records: dict[str, list[AnswerRecord]]) -> dict[str, dict[str, int | float]]:
-    return {name: {"items": len(each)} | tally(each) for name, each in records.items()}
+    return {name: {"items": len(each)} | accuracies(each) for name, each in records.items()}

@@ -1,26 +1,11 @@
 """Which held-out classes and examples a smaller model broke."""
 
-import base64
-import io
-
 import numpy as np
-from PIL.Image import Image
 
+from prunelab.evaluate.worst_examples import clipped, thumbnail, worst_examples
 from prunelab.models.base import Model
-from prunelab.results.harm import ClassDrop, Harm, Harmed
+from prunelab.results.harm import Harm, Harmed
 from prunelab.tasks.compared import ComparedTask, Judged
-
-KEPT = 200  # examples or classes
-SHOWN_CHARACTERS = 400
-THUMBNAIL = 96
-
-
-def clipped(text: str) -> str:
-    return text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS)
-
-
-def most_harmed(harm: np.ndarray) -> list[int]:
-    return [place for place in np.argsort(-harm, kind="stable")[:KEPT].tolist() if harm[place] > 0]
 
 
 def harm_of(task: ComparedTask, model: Model) -> Harm:
@@ -38,15 +23,11 @@ def harm_of(task: ComparedTask, model: Model) -> Harm:
             _answer(task, judged, place, measure, agreement)
             for judged, agreement in ((before, 1), (after, agreements[place]))
         )
-        thumbnail = _thumbnail(shown.image) if shown.image else None
-        return Harmed(example=clipped(shown.name), gold=shown.gold, dense=dense, pruned=pruned, thumbnail=thumbnail)
+        image = thumbnail(shown.image) if shown.image else None
+        return Harmed(example=clipped(shown.name), gold=shown.gold, dense=dense, pruned=pruned, thumbnail=image)
 
-    return Harm(
-        noun=task.noun,
-        classes=_worst_classes(task.recalls(before, after) or task.recalls_of_predictions(before, after)),
-        examples=list(map(harmed, most_harmed(harm))),
-        total=int((harm > 0).sum()),
-    )
+    classes = task.recalls(before, after) or task.recalls_of_predictions(before, after)
+    return worst_examples(task.noun, harm, harmed, classes)
 
 
 def _answer(task: ComparedTask, judged: Judged, place: int, measure: str, agreement: float) -> str:
@@ -58,13 +39,3 @@ def _answer(task: ComparedTask, judged: Judged, place: int, measure: str, agreem
     if (chosen := task.predictions(judged)) is not None:
         return ", ".join(task.class_names[number] for number in np.flatnonzero(chosen[place])) or "no label"
     return f"class {int(output.argmax())}" if task.model.output == "classes" else f"{float(output):.3g}"
-
-
-def _worst_classes(drops: list[ClassDrop]) -> list[ClassDrop]:
-    return [drops[place] for place in most_harmed(np.array([each.dense - each.pruned for each in drops]))]
-
-
-def _thumbnail(image: Image) -> str:
-    image.thumbnail((THUMBNAIL, THUMBNAIL))
-    image.save(file := io.BytesIO(), "JPEG", quality=85)
-    return base64.b64encode(file.getvalue()).decode()

@@ -1,53 +1,61 @@
 """Putting questions and prompts to a language model, so that it can be calibrated on its own answers."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
+from torch import Tensor
 
-from prunelab.calibration import answers, replies
+from prunelab.calibration.answers import question_sources
 from prunelab.calibration.batches import Calibration
-from prunelab.data.overlap import HeldOutTexts, copies_notes, distinct, normalised, phrase_marks
-from prunelab.data.questions.probe import ProbeData
+from prunelab.data.overlap import HeldOutTexts, normalised, phrase_marks
+from prunelab.data.questions.probe import ProbeData, load_sources
 from prunelab.data.questions.prompts import Prompt
 from prunelab.data.questions.reading import Question
+from prunelab.data.questions.sources import ReadSettings
 from prunelab.data.text.windows import HUB_SETS
 from prunelab.errors import InputError
+from prunelab.evaluate import splits
+from prunelab.evaluate.conversations import CalibrationQuestions, reply_conversations
+from prunelab.evaluate.generation import REPLY_BUDGET, chat_query, generate_in_batches
+from prunelab.evaluate.splits import Asked, prompt_mark
 from prunelab.files import digest
-from prunelab.hardware.devices import dtype_name, retry_on_oom
+from prunelab.hardware.devices import dtype_name
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place
-from prunelab.models.source import Source
-from prunelab.probe.backends.base import Completion
+from prunelab.probe.backends.base import Completion, Decoding, Query
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.prompt_sets import USUAL_BUDGET, prompt_set
+from prunelab.probe.suites.prompt_sets import prompt_set
 from prunelab.results.prune import OwnAnswers
 from prunelab.specs.catalogue import BUILT_IN
+from prunelab.specs.inputs import inputs_of
 from prunelab.specs.jobs import ProbeSpec, PruneSpec
 from prunelab.specs.probing import Prompts
-from prunelab.tasks.base import Task, Workspace
+from prunelab.tasks.base import Task
 
-ANSWERS_BATCH = 64
-REPLIES_A_PART = 32
-Asked = TypeVar("Asked", Prompt, Question)
+BATCH_SIZE = 64
+REPLIES_PER_CELL = 32
+ORIGINAL_STAGE = "Asking the original model"
 
 
 class AnsweringTask(Task):
-    """The part of `LanguageTask` that asks. Answers are to questions on a passage, and replies are to free prompts."""
+    """The part of `LanguageTask` that generates. Answers are to questions, and replies are to free prompts."""
 
-    def __init__(
-        self, workspace: Workspace, spec: PruneSpec | ProbeSpec, source: Source | None, dtype: torch.dtype
-    ) -> None:
-        super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
-        self.spec, self.identity = spec, [self.fingerprint, dtype_name(dtype)]
-        self.probed_passages: set[str] = set()  # and prompts, by their marks. None of them may calibrate
-        self.tested: HeldOutTexts | None = None  # the same, as they are recognised in a calibration text
-        self._tested_contents: set[tuple[str, ...]] = set()
-        self._replies: dict[str, Completion] = {}  # by the prompt's mark
+    tested: HeldOutTexts | None = None  # It recognises the held-out passages and prompts in a calibration text.
+    _held_out_marks: frozenset[str] = frozenset()
+    _held_out_contents: frozenset[tuple[str, ...]] = frozenset()
+
+    def __init__(self, *given: Any, **named: Any) -> None:
+        if isinstance(spec := given[1], PruneSpec | ProbeSpec):
+            self.spec, named, given = spec, {"casts": spec.dtype != "auto"}, (given[0], *given[2:])
+            is_prune = isinstance(spec, PruneSpec)
+            self.inputs = inputs_of(
+                spec, data=None, calibration_questions=question_sources(spec), calibrates_on_prompts=is_prune
+            )
+        super().__init__(*given, **named)
 
     @property
     @abstractmethod
@@ -59,28 +67,63 @@ class AnsweringTask(Task):
 
     @abstractmethod
     def cached(self) -> LanguageModel:
-        """The dense model, wherever it was last placed."""
+        """Return the original model, wherever it was last placed."""
+
+    @cached_property
+    def identity(self) -> list[str]:
+        return [self.fingerprint, dtype_name(self.dtype)]
+
+    @cached_property
+    def question_data(self) -> ProbeData:
+        """The questions and prompts that the model may be calibrated on."""
+        settings = ReadSettings(None, self.inputs.encoding, self.inputs.columns, self.inputs.answer_key)
+        return load_sources(self.inputs.calibration_questions, settings)
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.tokenizer, Prompts())
+
+    def prompter_for(self, language: str) -> Prompter:
+        return Prompter(self.tokenizer, self.inputs.prompts_for(language))
+
+    @property
+    def reply_budget(self) -> int:
+        return min(REPLY_BUDGET, self.window // 4)
+
+    @cached_property
+    def prompts(self) -> list[Prompt]:
+        """The distinct prompts that fit a window, shuffled."""
+        seed, note = self.inputs.seed, self.workspace.progress.note
+        for text in self.question_data.notes:
+            note(text)
+        models = [(self.prompter, self.window)]
+        fitting = prompt_set(self.question_data.prompts, models, self.reply_budget, None, seed, note)
+        if not fitting:
+            raise InputError(f"No prompt fits a window of {self.window} tokens with its reply. Give shorter ones.")
+        self.pin_questions("prompts", fitting.fingerprint)
+        return splits.shuffled_prompts(fitting.prompts, seed)
+
+    def pin_questions(self, role: str, fingerprint: str) -> None:
+        self.workspace.pin(role, ", ".join(self.inputs.calibration_questions), fingerprint)
 
     @property
     def calibration_is_its_data(self) -> bool:
         """Whether --calibration names a file of the questions or prompts, so that some must stay out of the test."""
-        files = {Path(each).resolve() for each in answers.question_sources(self.spec) if Path(each).exists()}
-        return bool(self.spec.calibration) and Path(self.spec.calibration or "").resolve() in files
+        files = {Path(source).resolve() for source in self.inputs.calibration_questions if Path(source).exists()}
+        return Path(self.inputs.calibration).resolve() in files
 
-    def testable(self, items: Sequence[Asked]) -> list[Asked]:
+    def testable(self, items: Sequence[Asked], noun: str) -> list[Asked]:
         """Return the distinct questions or prompts that calibrated no earlier pruning of this model."""
         marks, note = set(self.record.get("calibration_passages", [])), self.workspace.progress.note
-        once, noun = distinct(items, lambda each: each.content), "questions" if self.asked.questions else "prompts"
-        unseen = [each for each in once if not replies.calibrated(each, marks)]
-        for text in copies_notes(noun, len(items) - len(once)):
-            note(text)
-        if once and not unseen:
-            raise InputError(f"All {len(once):,} {noun} calibrated an earlier pruning of this model. Test on others.")
-        if seen := len(once) - len(unseen):
+        unique = splits.without_repeats(items, noun, note)
+        unseen = [item for item in unique if not splits.was_calibrated_on(item, marks)]
+        if unique and not unseen:
+            raise InputError(f"All {len(unique):,} {noun} calibrated an earlier pruning of this model. Test on others.")
+        if seen := len(unique) - len(unseen):
             note(f"{seen:,} {noun} are left out of the test, since they calibrated an earlier pruning of this model.")
         return unseen
 
-    def text_calibration(self, windows: torch.Tensor, source: str) -> Calibration:
+    def text_calibration(self, windows: Tensor, source: str) -> Calibration:
         """Return the windows, with marks by which a later test of the export recognises the user's own text."""
         if source in (BUILT_IN, *HUB_SETS):
             return Calibration(windows)
@@ -89,105 +132,95 @@ class AnsweringTask(Task):
 
     def hold_out(self, questions: Sequence[Question] = (), prompts: Sequence[Prompt] = ()) -> None:
         """Keep these out of all calibration that is read from now on, in whichever file or layout they come again."""
-        passages = {each.passage or each.question for each in questions}
-        self.probed_passages = {each.cluster for each in questions} | set(map(replies.mark_of, prompts))
-        self.tested = HeldOutTexts([*passages, *(text for each in prompts for text in each.requests)])
-        self._tested_contents = {(normalised(each),) for each in passages} | {each.content for each in prompts}
+        passages = {question.passage or question.question for question in questions}
+        self.tested = HeldOutTexts([*passages, *(text for prompt in prompts for text in prompt.requests)])
+        self._held_out_marks = frozenset(each.cluster for each in questions).union(map(prompt_mark, prompts))
+        contents = [(normalised(passage),) for passage in passages] + [prompt.content for prompt in prompts]
+        self._held_out_contents = frozenset(contents)
 
-    def _is_tested(self, question: Question) -> bool:
-        """`--suite prompts` asks a question after its passage, so that spelling counts too."""
+    def _is_held_out(self, question: Question) -> bool:
+        # `--suite prompts` asks a question after its passage, so that form counts too.
         texts = (question.passage or question.question, f"{question.passage} {question.question}")
-        return any((normalised(each),) in self._tested_contents for each in texts)
+        return any((normalised(text),) in self._held_out_contents for text in texts)
 
     def own_answers(self, samples: int | None) -> Calibration:
-        """Or its own replies, where the data has prompts and no questions."""
-        spec = self.spec.model_copy(update={"calibration_samples": samples} if samples else {})
-        workspace = self.workspace
-        if self.asked.prompts and not self.asked.questions and isinstance(spec, PruneSpec):
-            return self._own_replies(spec.calibration_samples)
-        copies = {one.cluster for each in self.asked.questions for one in each.questions if self._is_tested(one)}
-        tested = self.probed_passages | copies
-        passages = answers.calibration_passages(self.asked, spec, spec.seed, tested, workspace.progress.note)
+        """Return the original's answers to questions, or its replies where the data has only prompts."""
+        inputs, data = self.inputs, self.question_data
+        count = samples or inputs.calibration_samples
+        if data.prompts and not data.questions and inputs.calibrates_on_prompts:
+            return self._own_replies(count)
+        copies = {question.cluster for question in splits.all_questions(data) if self._is_held_out(question)}
+        held_out = self._held_out_marks | copies
+        passages = splits.calibration_passages(data, count, inputs.seed, held_out, self.workspace.progress.note)
         role = f"calibration questions ({samples})" if samples else "calibration questions"
-        workspace.pin(role, ", ".join(answers.question_sources(spec)), digest(repr(passages)))
-
-        def prompter_for(code: str) -> Prompter:
-            return Prompter(self.tokenizer, spec.prompts_for(code) if isinstance(spec, ProbeSpec) else Prompts())
-
-        questions = answers.CalibrationQuestions(passages, prompter_for, self.window)
-
-        def answer(size: int) -> list[str]:
-            return questions.answers_of(self.answering(self.cached()), size, workspace.progress)
+        self.pin_questions(role, digest(repr(passages)))
+        asked = CalibrationQuestions(passages, self.prompter_for, self.window)
 
         def compute() -> OwnAnswers:
-            return OwnAnswers(
-                detail=retry_on_oom(answer, ANSWERS_BATCH, workspace.progress.note, "Use a smaller --window.")
-            )
+            decoding, remedy = Decoding(asked.budget), "Use a smaller --window."
+            answers = self.generate(self.backend(self.cached()), asked.queries, decoding, ORIGINAL_STAGE, remedy)
+            return OwnAnswers(detail=[answer.text for answer in answers])
 
-        identity = [self.identity, "answers", questions.budget, questions.prompts]
-        found = workspace.remembered("the dense model's answers", identity, OwnAnswers, compute)
-        return questions.calibration(found.detail)
+        identity = [self.identity, "answers", asked.budget, [query.prompt for query in asked.queries]]
+        stored = self.workspace.remembered("the original model's answers", identity, OwnAnswers, compute)
+        return asked.calibration(stored.detail)
 
-    @cached_property
-    def asked(self) -> ProbeData:
-        """The questions and prompts that it may be calibrated on."""
-        return answers.asked_in(answers.question_sources(self.spec), self.spec)
+    def _own_replies(self, count: int) -> Calibration:
+        free = [prompt for prompt in reversed(self.prompts) if prompt_mark(prompt) not in self._held_out_marks][:count]
+        if not free:
+            raise InputError("No prompt is left to calibrate on. Give more prompts, or give --calibration a text.")
+        return reply_conversations(self.prompter, free, self.original_replies(free), self.window)
 
-    @cached_property
-    def prompter(self) -> Prompter:
-        return Prompter(self.tokenizer, Prompts())
-
-    @property
-    def reply_budget(self) -> int:
-        return min(USUAL_BUDGET, self.window // 4)
-
-    @cached_property
-    def prompts(self) -> list[Prompt]:
-        """Those that fit a window, shuffled."""
-        for text in self.asked.notes:
-            self.workspace.progress.note(text)
-        readers, note = [(self.prompter, self.window)], self.workspace.progress.note
-        if not (fitting := prompt_set(self.asked.prompts, readers, self.reply_budget, None, self.spec.seed, note)):
-            raise InputError(f"No prompt fits a window of {self.window} tokens with its reply. Give shorter ones.")
-        self.workspace.pin("prompts", ", ".join(answers.question_sources(self.spec)), fitting.fingerprint)
-        shuffled = replies.shuffled(fitting.prompts, self.spec.seed)
-        for text in copies_notes("prompts", len(fitting.prompts) - len(shuffled)):
-            note(text)
-        return shuffled
-
-    def answering(self, model: LanguageModel) -> InProcess:
+    def backend(self, model: LanguageModel) -> InProcess:
         model.require_token_head("calibration on its own answers")
         place(model, self.workspace.device)
         return InProcess(model)
 
+    def generate(
+        self,
+        backend: InProcess,
+        queries: Sequence[Query],
+        decoding: Decoding,
+        stage: str | None,
+        remedy: str,
+        batch_size: int = BATCH_SIZE,
+    ) -> list[Completion]:
+        """Return the greedy output for each query. Without a `stage`, no progress is shown."""
+        prompter = Prompter(backend.model.tokenizer, Prompts())
+        progress = self.workspace.progress if stage else self.workspace.progress.quietly()
+
+        def complete(batch: slice) -> list[Completion]:
+            return [reply.greedy for reply in backend.answer(queries[batch], prompter, decoding, progress.check_stop)]
+
+        return generate_in_batches(complete, len(queries), batch_size, progress, stage or "", remedy=remedy)
+
     def replies_by(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[Completion]:
-        progress, prompter = self.workspace.progress, Prompter(model.tokenizer, Prompts())
+        prompter, decoding = Prompter(model.tokenizer, Prompts()), Decoding(self.reply_budget, free=True)
+        queries = [chat_query(prompter, prompt.id, prompt.messages) for prompt in prompts]
+        return self.generate(self.backend(model), queries, decoding, None, "Use shorter prompts.")
 
-        def attempt(size: int) -> list[Completion]:
-            return replies.replies_of(self.answering(model), prompts, prompter, self.reply_budget, size, progress)
+    def remembered_outputs(self, noun: str, identity: Any, compute: Callable[[], list[Completion]]) -> list[Completion]:
+        """Return outputs of the original that are computed once for this identity, also across runs."""
 
-        return retry_on_oom(attempt, ANSWERS_BATCH, progress.note, "Use shorter prompts.")
+        def as_result() -> OwnAnswers:
+            outputs = compute()
+            return OwnAnswers(detail=[each.text for each in outputs], ended=[each.ended for each in outputs])
 
-    def dense_replies(self, prompts: Sequence[Prompt]) -> list[Completion]:
-        """Saved in parts, so that a stop loses only one."""
+        stored = self.workspace.remembered(f"the original model's {noun}", identity, OwnAnswers, as_result)
+        return list(map(Completion, stored.detail, stored.ended or []))
 
-        def compute(part: Sequence[Prompt]) -> OwnAnswers:
-            said = self.replies_by(self.cached(), part)
-            return OwnAnswers(detail=[each.text for each in said], ended=[each.ended for each in said])
+    @cached_property
+    def _replies_by_mark(self) -> dict[str, Completion]:
+        return {}
 
-        missing = [each for each in prompts if replies.mark_of(each) not in self._replies]
-        for start in range(0, len(missing), REPLIES_A_PART):
-            self.workspace.progress.stage("Asking the dense model", start, len(missing))
-            part = missing[start : start + REPLIES_A_PART]
-            identity = [self.identity, "replies", self.reply_budget, [each.messages for each in part]]
-            found = self.workspace.remembered("the dense model's replies", identity, OwnAnswers, partial(compute, part))
-            self._replies |= zip(
-                map(replies.mark_of, part), map(Completion, found.detail, found.ended or []), strict=True
-            )
-        return [self._replies[replies.mark_of(each)] for each in prompts]
+    def original_replies(self, prompts: Sequence[Prompt]) -> list[Completion]:
+        """Return the original's replies. Each batch is stored as a cell, so that a stop loses only one."""
+        missing = [prompt for prompt in prompts if prompt_mark(prompt) not in self._replies_by_mark]
 
-    def _own_replies(self, count: int) -> Calibration:
-        """From the far end of the prompts, as with passages."""
-        if not (free := [each for each in self.prompts[::-1] if replies.mark_of(each) not in self.probed_passages]):
-            raise InputError("No prompt is left to calibrate on. Give more prompts, or give --calibration a text.")
-        return replies.conversations(self.prompter, free[:count], self.dense_replies(free[:count]), self.window)
+        def reply(batch: slice) -> list[Completion]:
+            identity = [self.identity, "replies", self.reply_budget, [prompt.messages for prompt in missing[batch]]]
+            return self.remembered_outputs("replies", identity, lambda: self.replies_by(self.cached(), missing[batch]))
+
+        replies = generate_in_batches(reply, len(missing), REPLIES_PER_CELL, self.workspace.progress, ORIGINAL_STAGE)
+        self._replies_by_mark.update(zip(map(prompt_mark, missing), replies, strict=True))
+        return [self._replies_by_mark[prompt_mark(prompt)] for prompt in prompts]

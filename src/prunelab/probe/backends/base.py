@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from prunelab.data.chat import Message
-from prunelab.evaluate.distributions import Distributions, TokenGaps
+from prunelab.evaluate.divergence import Distributions, TokenGaps
 from prunelab.probe.prompts import Prompter
 from prunelab.results.probe import GoldRanks
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from prunelab.evaluate.distributions import Distributions, TokenGaps, compare, summarise
+from prunelab.evaluate.divergence import Distributions, TokenGaps, compare, summarise
 from prunelab.files import seed_from
 from prunelab.hardware.devices import HOST, upload
 from prunelab.probe.backends.base import Followed, Reference

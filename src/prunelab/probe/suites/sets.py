@@ -1,35 +1,34 @@
 """One language's questions, made ready for the models that will be asked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from prunelab.data.overlap import copies_notes, distinct
 from prunelab.data.questions.reading import Question, QuestionSet
+from prunelab.evaluate.generation import MAX_PROMPT_TOKENS, REASONING_BUDGET
+from prunelab.evaluate.questions.distractors import DISTRACTORS
+from prunelab.evaluate.splits import shuffled_passages, was_calibrated_on, without_repeats
 from prunelab.files import digest
 from prunelab.labels import in_language, set_name
 from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.distractors import DISTRACTORS
-from prunelab.probe.suites.items import Item, by_passage, make_items
+from prunelab.probe.suites.items import Item, make_items
 from prunelab.results.probe import AnswerRecord, ItemRow, QuestionFacts, Subject
 from prunelab.specs.probing import AskingSettings
 
-MAX_PROMPT_TOKENS = 16_384
-REASONING_BUDGET = 512
-BATCH_TOKENS_A_QUESTION = 256  # long passages make smaller batches, so that the cache stays the same size
+BATCH_TOKENS_PER_QUESTION = 256  # Long passages make smaller batches, so that the KV cache stays the same size.
 
 
 @dataclass(frozen=True)
 class ItemSet:
-    """Shortest passage first."""
+    """Items, shortest passage first, each with its prompt's length in the original's tokens and a one-shot example."""
 
     language: str
     items: list[Item]
-    lengths: list[int]  # of each prompt, in the dense model's tokens
+    lengths: list[int]
     examples: list[Question | None]
     facts: QuestionFacts
-    pool: list[Question]
+    pool: list[Question]  # The items were sampled from these.
     suite: str
-    longest: int  # prompt with its output
+    longest: int  # No prompt with its output has more tokens.
 
     @property
     def name(self) -> str:
@@ -40,12 +39,13 @@ class ItemSet:
         return digest(repr(self.items), repr(self.examples))
 
     def batch_end(self, start: int, size: int) -> int:
-        """Where the batch ends: between two passages if it can, and before its cache grows too large."""
+        """Return where a batch ends: between two passages if it can, and before its KV cache grows too large."""
         boundary, rows = None, 1
         for end in range(start + 1, len(self.items)):
             if self.items[end].question.passage != self.items[end - 1].question.passage:
                 boundary, rows = end, rows + 1
-            if end - start >= size or (boundary == end and rows * self.lengths[end] > size * BATCH_TOKENS_A_QUESTION):
+            is_too_long = boundary == end and rows * self.lengths[end] > size * BATCH_TOKENS_PER_QUESTION
+            if end - start >= size or is_too_long:
                 return boundary or end
         return len(self.items)
 
@@ -56,70 +56,67 @@ def item_set(
     settings: AskingSettings,
     limit: int | None,
     seed: int,
-    was_calibrated_on: Callable[[Question], bool],
+    calibration_marks: Collection[str],
     note: Callable[[str], None],
 ) -> ItemSet | None:
-    """`models` has each one's prompter and limit of positions, the dense one first. None if no question is left."""
-    language, dense, reasons = questions.language, models[0][0], questions.suite == "reasoning"
-    name = set_name(language, questions.suite)
+    """Sample the questions that fit all `models`, if any. Each is a prompter and context length, the original first."""
+    original, is_reasoning = models[0][0], questions.suite == "reasoning"
+
+    def report(text: str) -> None:
+        note(in_language(set_name(questions.language, questions.suite), text, ": "))
 
     def budget(prompter: Prompter) -> int:
-        return settings.max_new_tokens or (REASONING_BUDGET if reasons else prompter.budget(questions.questions))
+        return settings.max_new_tokens or (REASONING_BUDGET if is_reasoning else prompter.budget(pool))
 
-    once = distinct(questions.questions, lambda each: each.content)
-    for text in copies_notes("questions", len(questions.questions) - len(once)):
-        note(in_language(name, text, ": "))
-    unseen = [each for each in once if not was_calibrated_on(each)]
-    if overlap := len(once) - len(unseen):
-        note(in_language(name, f"{overlap} questions are left out, since their passages calibrated the pruning.", ": "))
-    questions = replace(questions, questions=unseen)
-    if not questions.questions:
+    unique = without_repeats(questions.questions, "questions", report)
+    pool = [question for question in unique if not was_calibrated_on(question, calibration_marks)]
+    if overlap := len(unique) - len(pool):
+        report(f"{overlap} questions are left out, since their passages calibrated the pruning.")
+    if not pool:
         return None
-    items = make_items(questions, limit, seed)
+    items = make_items(replace(questions, questions=pool), limit, seed)
     if few := sum(not item.question.options and len(item.distractors) < DISTRACTORS for item in items):
-        text = f"{few} questions have fewer than {DISTRACTORS + 1} options, since few answers are of their type."
-        note(in_language(name, text, ": "))
-    examples = examples_for(questions.questions if settings.recovery and not reasons else [], items, seed)
-    fits, lengths, longest = [True] * len(items), list[int](), 0
-    for prompter, positions in models:
-        room = min(positions, MAX_PROMPT_TOKENS) - budget(prompter)
-        for index, (item, example) in enumerate(zip(items, examples, strict=True)):
-            texts = [prompter.text(item.question, item.options), prompter.text(item.question, example=example)]
-            texts += [prompter.rendered(prompter.reasoning_messages(item.question))] if reasons else []
-            listed, one_shot, *free = prompter.lengths(texts)
-            listed = max([listed, *free])
-            longest = max([longest, *(length for length in (listed, one_shot) if length < room)])
-            fits[index], examples[index] = fits[index] and listed < room, example if one_shot < room else None
-            lengths.append(listed)
-    if not all(fits):
-        note(
-            in_language(
-                name, f"{fits.count(False)} questions are left out, since they are too long for the model.", ": "
-            )
-        )
+        report(f"{few} questions have fewer than {DISTRACTORS + 1} options, since few answers are of their type.")
+    examples = examples_for(pool if settings.recovery and not is_reasoning else [], items, seed)
+    too_long, lengths, longest = set(), [], 0
+    for prompter, context in models:
+        room = min(context, MAX_PROMPT_TOKENS) - budget(prompter)
+        for index, item in enumerate(items):
+            texts = [prompter.text(item.question, example=examples[index]), prompter.text(item.question, item.options)]
+            if is_reasoning:
+                texts.append(prompter.rendered(prompter.reasoning_messages(item.question)))
+            one_shot, *required = prompter.lengths(texts)
+            lengths.append(max(required))
+            if lengths[-1] >= room:
+                too_long.add(index)
+            if one_shot >= room:
+                examples[index] = None
+            longest = max([longest, *(length for length in (lengths[-1], one_shot) if length < room)])
+    if too_long:
+        report(f"{len(too_long)} questions are left out, since they are too long for the model.")
     texts = [item.question.passage or item.question.question for item in items]
     facts = QuestionFacts(
-        too_long=fits.count(False),
+        too_long=len(too_long),
         unanswerable=questions.unanswerable,
-        token_budget=budget(dense),
-        tokens_per_character=sum(dense.lengths(texts)) / sum(map(len, texts)),
+        token_budget=budget(original),
+        tokens_per_character=sum(original.lengths(texts)) / sum(map(len, texts)),
     )
-    order = [index for index in range(len(items)) if fits[index]]
+    order = [index for index in range(len(items)) if index not in too_long]
     order.sort(key=lambda index: (len(items[index].question.passage), items[index].question.passage))
     chosen = [items[i] for i in order], [lengths[i] for i in order], [examples[i] for i in order]
-    longest += max(facts.token_budget, dense.budget(questions.questions)) + 1  # the options, and a BOS
-    return ItemSet(language, *chosen, facts, questions.questions, questions.suite, longest) if order else None
+    longest += max(facts.token_budget, original.budget(pool)) + 1  # An option or an output follows, and a BOS leads.
+    return ItemSet(questions.language, *chosen, facts, pool, questions.suite, longest) if order else None
 
 
 def examples_for(questions: Sequence[Question], items: Sequence[Item], seed: int) -> list[Question | None]:
-    """A short solved question for each item: from another passage, and with another answer."""
-    passages = by_passage(questions, seed)[::-1][:16]  # from the far end, which a --limit does not reach
-    pool = sorted((shared[0] for shared in passages), key=lambda question: len(question.passage))
+    """Return a short solved question for each item, from another passage and with another answer."""
+    passages = shuffled_passages(questions, seed)[::-1][:16]  # A --limit does not reach the last passages.
+    pool = sorted((group[0] for group in passages), key=lambda question: len(question.passage))
 
     def suits(example: Question, question: Question) -> bool:
         return example.cluster != question.cluster and not set(example.answers) & set(question.answers)
 
-    return [next((each for each in pool if suits(each, item.question)), None) for item in items]
+    return [next((example for example in pool if suits(example, item.question)), None) for item in items]
 
 
 def item_row(

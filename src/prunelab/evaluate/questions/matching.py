@@ -8,8 +8,8 @@ from functools import lru_cache
 
 import regex
 
+from prunelab.evaluate.questions.number_words import in_digits
 from prunelab.labels import UNKNOWN_LANGUAGE
-from prunelab.probe.suites.number_words import in_digits
 
 # Scripts that put no spaces between words, or (Hangul) none before particles: each letter with its marks is a unit.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Hangul}"
@@ -52,7 +52,7 @@ def contains(text: str, answer: str, language: str = "en") -> bool:
     return bool(_matches(text, answer, language))
 
 
-def says_any(text: str, answers: Sequence[str], language: str) -> bool:
+def contains_any(text: str, answers: Sequence[str], language: str) -> bool:
     return any(contains(text, answer, language) for answer in answers)
 
 

@@ -1,0 +1,1 @@
+"""Questions with answers: their wrong options, and how an output is graded."""
