@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from prunelab.evaluate.reference import ReferenceOutputs
+from prunelab.evaluate.sets import EvaluationSet
 from prunelab.files import Json
 from prunelab.progress import Progress
 from prunelab.recipe import Pruned
@@ -12,8 +14,6 @@ from prunelab.results.shrink import Costs, Point, Trial
 from prunelab.shrink.building import Builder
 from prunelab.shrink.meter import Meter
 from prunelab.stats import Interval, reach_with
-from prunelab.tasks.distance import Distance
-from prunelab.tasks.judges import Judge
 
 ERRORS = 1.3  # Standard errors of room for noise. A normal error exceeds this one time in ten.
 
@@ -22,7 +22,7 @@ ERRORS = 1.3  # Standard errors of room for noise. A normal error exceeds this o
 class Points:
     builder: Builder
     meter: Meter
-    judge: Judge  # of the development examples
+    judge: EvaluationSet  # of the development examples
     test_size: int
     identity: object  # all else that decides a result
     run_id: str  # It keeps a timing to its own run, since the machine may be busier or quieter in another.
@@ -34,9 +34,12 @@ class Points:
         return self.builder.task.workspace.progress
 
     @cached_property
-    def _distances(self) -> list[Distance]:
+    def _distances(self) -> list[ReferenceOutputs]:
         halves = self.judge.inputs().halves()
-        return [Distance(self.builder.task, each, self.progress.quietly()) for each in halves]
+        task = self.builder.task
+        return [
+            ReferenceOutputs(task.original, each, task.workspace.device, self.progress.quietly()) for each in halves
+        ]
 
     def most_drop(self, loss: Interval, error: float) -> float:
         """Predict, from a loss on the development examples, where its interval on the held-out ones will end."""
@@ -53,7 +56,7 @@ class Points:
             costs = self.meter.rough_costs(pruned.model)
             if is_timed:
                 costs = costs.model_copy(update={"speedup": self.meter.costs(pruned, self.rounds, quiet)[0].speedup})
-            return Trial(detail=self._distances[half].of(pruned.model).tolist(), **dict(costs))
+            return Trial(detail=self._distances[half].distances(pruned.model).tolist(), **dict(costs))
 
         identity = [self.identity, "trial", tables, is_timed and self.run_id, half]
         return self.builder.task.workspace.remembered("a trial", identity, Trial, compute)
@@ -95,7 +98,7 @@ class Points:
 
     def _point(self, pruned: Pruned, steps: Sequence[Json], costs: Costs, *, is_draft: bool) -> Point:
         blocks, dense = self.meter.blocks_left(pruned.model, steps), self.meter.dense
-        distance = float(self._distances[0].of(pruned.model).mean()) if self.needs_distances else None
+        distance = float(self._distances[0].distances(pruned.model).mean()) if self.needs_distances else None
         score = self.judge.score(pruned.model)
         return Point(
             **dict(costs),
