@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Checkpoints:
-    folder: Path | None = None  # None keeps nothing
+    folder: Path | None = None  # Without one, nothing is saved.
     progress: Progress = SILENT
 
     def within(self, name: str) -> "Checkpoints":
@@ -37,22 +37,23 @@ class Checkpoints:
 
     def remembered(self, name: str, kind: type[T], compute: Callable[[], T]) -> T:
         if (value := self.load(name, kind)) is None:
-            self.save(name, value := compute())
+            value = compute()
+            self.save(name, value)
         return value
 
     def save_tensors(self, name: str, tensors: dict[str, Tensor], report: Json | None = None) -> None:
         if self.folder:
             # safetensors refuses tensors that share memory. Copying all would double a large optimiser's state.
-            users = Counter(each.untyped_storage().data_ptr() for each in tensors.values())
-            own = {
-                key: each.detach().to("cpu", copy=users[each.untyped_storage().data_ptr()] > 1).contiguous()
-                for key, each in tensors.items()
+            users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+            on_host = {
+                key: tensor.detach().to("cpu", copy=users[tensor.untyped_storage().data_ptr()] > 1).contiguous()
+                for key, tensor in tensors.items()
             }
             with staged(self.folder / f"{name}.safetensors") as draft:
-                save_file(own, draft, metadata={"report": json.dumps(report or {}), "checksum": _checksum(own)})
+                save_file(on_host, draft, metadata={"report": json.dumps(report or {}), "checksum": _total(on_host)})
 
     def load_tensors(self, name: str) -> tuple[dict[str, Tensor], Json] | None:
-        """The tensors, and the report that was saved with them."""
+        """Return the tensors and the report that was saved with them, or None if there are none."""
         return self._read(f"{name}.safetensors", _read_tensors)
 
     def discard(self, name: str) -> None:
@@ -72,14 +73,18 @@ class Checkpoints:
 NOT_KEPT = Checkpoints()
 
 
-def _checksum(tensors: dict[str, Tensor]) -> str:
-    return str(sum(zlib.crc32(each.flatten().view(torch.uint8).numpy().data) for each in tensors.values()))
+def checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+
+
+def _total(tensors: dict[str, Tensor]) -> str:
+    return str(sum(map(checksum, tensors.values())))
 
 
 def _read_tensors(path: Path) -> tuple[dict[str, Tensor], Json]:
     with safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
     tensors = load_file(path)
-    if "checksum" in metadata and metadata["checksum"] != _checksum(tensors):  # the first release wrote none
+    if "checksum" in metadata and metadata["checksum"] != _total(tensors):  # The first release wrote none.
         raise ValueError(f"{path} fails its checksum.")
     return tensors, json.loads(metadata.get("report", "{}"))

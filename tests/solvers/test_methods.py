@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from prunelab.calibration.moments import Moments, Need
 from prunelab.solvers import masks
-from prunelab.solvers.polish import nearest_on_mask
+from prunelab.solvers.least_squares import nearest_on_mask
 from prunelab.solvers.sparsegpt import sparsegpt
 from prunelab.solvers.sweep import factorise
 from tests import plain

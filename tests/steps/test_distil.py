@@ -12,7 +12,7 @@ from prunelab.models.spelling import Spelling
 from prunelab.progress import SILENT
 from prunelab.specs.steps import DistilSpec, UnstructuredSpec
 from prunelab.steps import distil
-from prunelab.steps.distil.training import Distillation
+from prunelab.steps.distil import Distillation
 from prunelab.steps.unstructured import UnstructuredStep
 from prunelab.structure.matrices import find_matrices
 from tests import tiny
@@ -38,7 +38,7 @@ def test_the_loss_is_torchs_divergence_when_every_token_is_kept():
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
-def test_it_nears_the_dense_model_and_keeps_each_zero(family):
+def test_it_nears_the_original_and_keeps_each_zero(family):
     work = student(family)
     coverage = find_matrices(work.model.module)
     zeros = [matrix.weight == 0 for matrix in coverage.matrices]
@@ -74,7 +74,7 @@ def test_the_development_split_is_what_no_earlier_step_was_fitted_on():
         DistilSpec(), tiny.inputs(TOKENS, seen=lambda: [Calibration(TOKENS[[0, 1, 2, 3, 5, 6, 7, 8]])])
     )
     step.prepare(model)
-    assert step.fresh == [4, 9]
+    assert step.unseen == [4, 9]
 
 
 def test_a_student_without_a_token_is_taught_its_pieces():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prunelab.calibration.batches import Calibration
-from prunelab.calibration.variations import copies_for, varied
+from prunelab.calibration.variations import augmented, copies_for
 from tests import tiny
 
 
@@ -18,7 +18,7 @@ def conversations(count, seed=0):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_copy_swaps_words_alike_everywhere_and_keeps_the_template(seed):
     tokenizer, given = tiny.tokenizer(), conversations(16, seed)
-    more = varied(given, copies_for(given), tokenizer, seed)
+    more = augmented(given, copies_for(given), tokenizer, seed)
     sources = given.inputs.repeat_interleave(3, 0)
     changed = more.inputs != sources
     assert not changed[::3].any()

@@ -9,8 +9,7 @@ from prunelab.calibration.replay import Stream
 from prunelab.calibration.streams import can_replay
 from prunelab.models import placement
 from prunelab.specs.steps import UnstructuredSpec
-from prunelab.steps.unstructured import allocation
-from prunelab.steps.unstructured.blocks import prune_blocks
+from prunelab.steps.unstructured import UnstructuredStep, allocation
 from prunelab.structure.matrices import find_matrices
 from prunelab.tasks.perplexity import perplexity
 from tests import plain, tiny
@@ -22,13 +21,13 @@ DENSE_FAMILIES = [name for name in tiny.FAMILIES if "moe" not in name]
 def prune(model, method, pattern=None, tokens=TOKENS, polish_steps=0, **inputs):
     coverage, written = find_matrices(model.module), "{}:{}".format(*pattern) if pattern else "unstructured"
     spec = UnstructuredSpec(method=method, sparsity=0.5, pattern=written, polish_steps=polish_steps)
-    return coverage, prune_blocks(model, coverage, spec, [0.5, 0.5], tiny.inputs(tokens, **inputs))
+    return coverage, UnstructuredStep(spec, tiny.inputs(tokens, **inputs)).prune_blocks(model, coverage, [0.5, 0.5])
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_replay_equals_the_full_forward_pass(family):
     model = tiny.language_model(family)
-    stream = Stream(model.logits, list(model.blocks.values()), TOKENS.split(9), CPU)
+    stream = Stream(model.logits, list(model.blocks.values()), TOKENS.split(9), CPU, CPU)
     for _ in model.blocks:
         stream.advance()
     torch.testing.assert_close(
@@ -135,9 +134,8 @@ def test_owl_spares_the_block_with_outliers_and_keeps_the_total():
     model = tiny.language_model(num_hidden_layers=3)
     model.module.model.layers[1].input_layernorm.weight[:3] = 30
     coverage = find_matrices(model.module)
-    sparsities = allocation.owl(
-        coverage, allocation.dense_input_norms(model, coverage, [TOKENS], tiny.inputs(TOKENS)), 0.6
-    )
+    spec = UnstructuredSpec(method="wanda", sparsity=0.6, allocation="owl")
+    sparsities = allocation.block_sparsities(model, coverage, spec, tiny.inputs(TOKENS))
     assert (np.argmin(sparsities), np.mean(sparsities), np.ptp(sparsities)) == pytest.approx((1, 0.6, 0.16), abs=1e-5)
 
 

@@ -1,1 +1,1 @@
-"""Batches, replay and moments: one engine for dense and pruned streams."""
+"""Calibration data on its way through a model: batches, the block loop, and the statistics gathered there."""

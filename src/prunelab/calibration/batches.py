@@ -1,8 +1,8 @@
 """The data that a step calibrates on: images, windows of text or chat, or a model's own answers."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +11,14 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from prunelab.calibration.gradients import summed_in_parts
+from prunelab.checkpoints import checksum
 from prunelab.files import digest
 from prunelab.hardware.devices import upload
 from prunelab.models.inputs import Input, same_shapes, stacked, tensors_of
 from prunelab.models.spelling import Spelling
 
 ANSWER_WEIGHT = 4.0  # of a position that predicts an answer's token, against any other
-PROXY_ROWS = 8
-NO_TARGET = -100  # cross_entropy passes over it
+NO_TARGET = -100  # cross_entropy ignores it.
 BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
 
 
@@ -27,7 +27,7 @@ def windows_a_batch(hardware: str, window: int) -> int:
 
 
 def predicting(inputs: Input) -> Tensor:
-    """The tokens after each of which the model predicts the next."""
+    """Return the tokens that the decoder reads, after each of which it predicts the next."""
     return inputs if isinstance(inputs, Tensor) else inputs["decoder_input_ids"]
 
 
@@ -37,15 +37,13 @@ class Batch:
     labels: Tensor | None = None  # None for tokens, which are their own labels
 
     def loss(self, logits: Tensor) -> Tensor:
-        """Summed over the batch."""
+        """Return the cross-entropy, summed over the batch."""
+        loss = partial(functional.cross_entropy, reduction="sum")
         if self.labels is not None:
-            return functional.cross_entropy(logits.float(), upload(self.labels, logits.device), reduction="sum")
-        targets = upload(
-            functional.pad(predicting(self.inputs)[:, 1:], (0, 1), value=NO_TARGET).flatten(), logits.device
-        )
-        return summed_in_parts(
-            logits, lambda rows, part: functional.cross_entropy(rows, targets[part], reduction="sum")
-        )
+            return loss(logits.float(), upload(self.labels, logits.device))
+        next_tokens = functional.pad(predicting(self.inputs)[:, 1:], (0, 1), value=NO_TARGET)
+        targets = upload(next_tokens.flatten(), logits.device)
+        return summed_in_parts(logits, lambda rows, part: loss(rows, targets[part]))
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Calibration:
 
     @staticmethod
     def of_conversations(rows: Sequence[tuple[Tensor, Tensor]], passages: tuple[str, ...]) -> "Calibration":
-        """From each one's tokens, and which of them are an answer's."""
+        """Build it from each conversation's tokens and the mask of its answers' tokens."""
         tokens, is_answer = (pad_sequence([row[part] for row in rows], batch_first=True) for part in (0, 1))
         lengths = torch.tensor([len(row[0]) for row in rows])
         return Calibration(tokens, lengths=lengths, is_answer=is_answer, passages=passages)
@@ -72,59 +70,76 @@ class Calibration:
 
     @property
     def fingerprint(self) -> str:
-        marks = [None if each is None else each.tolist() for each in (self.lengths, self.is_answer)]
+        marks = [None if mark is None else mark.tolist() for mark in (self.lengths, self.is_answer)]
         return digest(self.inputs.tolist(), marks)
 
     def limited(self, batch_size: int) -> "Calibration":
         size, gradient_size = min(self.batch_size, batch_size), min(self.gradient_batch_size, batch_size)
         return replace(self, batch_size=size, gradient_batch_size=gradient_size)
 
-    def halves(self) -> list["Calibration"]:
-        """Every other example. A single one is in both."""
-        parts = [slice(start, None, 2) for start in (0, int(len(self.inputs) > 1))]
-        fields = {
-            name: each
-            for name in ("inputs", "labels", "lengths", "is_answer")
-            if (each := getattr(self, name)) is not None
-        }
-        return [replace(self, **{name: each[part] for name, each in fields.items()}) for part in parts]
+    def selected(self, indices: slice | Tensor) -> "Calibration":
+        columns = {name: getattr(self, name) for name in ("inputs", "labels", "lengths", "is_answer")}
+        return replace(self, **{name: column[indices] for name, column in columns.items() if column is not None})
 
-    def example(self, place: int) -> Input:
-        return self.inputs[place] if self.lengths is None else self.inputs[place, : self.lengths[place]]
+    def halves(self) -> list["Calibration"]:
+        """Split it into the even and the odd examples. A single example is in both."""
+        return [self.selected(slice(start, None, 2)) for start in (0, min(1, len(self.inputs) - 1))]
+
+    def example(self, index: int) -> Input:
+        return self.inputs[index] if self.lengths is None else self.inputs[index, : self.lengths[index]]
 
     def checksums(self) -> list[int]:
-        """For each example."""
-        examples = (tensors_of(self.example(place))[0] for place in range(len(self.inputs)))
-        return [zlib.crc32(each.cpu().contiguous().flatten().view(torch.uint8).numpy().data) for each in examples]
+        return [checksum(tensors_of(self.example(index))[0]) for index in range(len(self.inputs))]
 
     def places(self, size: int) -> list[list[int]]:
-        """Of each batch's examples. It has no padding, so that no statistic depends on `size`: conversations go one
-        by one, and texts by their lengths."""
+        """Return the indices of each batch's examples.
+
+        No batch is padded, so that no statistic depends on `size`: conversations go one by one, and texts by length.
+        """
         if not isinstance(self.inputs, Tensor):
             return same_shapes(self.inputs, size)
-        return [each.tolist() for each in torch.arange(len(self.inputs)).split(size if self.lengths is None else 1)]
+        return [part.tolist() for part in torch.arange(len(self.inputs)).split(size if self.lengths is None else 1)]
 
     def batches(self, size: int) -> list[Batch]:
         return [
-            Batch(self._joined(each), None if self.labels is None else self.labels[each]) for each in self.places(size)
+            Batch(self._stacked(indices), None if self.labels is None else self.labels[indices])
+            for indices in self.places(size)
         ]
 
-    def _joined(self, places: list[int]) -> Input:
-        if not isinstance(self.inputs, Tensor):
-            return stacked([self.inputs[place] for place in places])
-        return self.inputs[places[0] : places[-1] + 1] if self.lengths is None else self.example(places[0])[None]
+    def plain(self, size: int) -> list[Input]:
+        """Return the batches without their labels."""
+        return [batch.inputs for batch in self.batches(size)]
 
-    def position_weights(self, place: int, answer_weight: float) -> Tensor:
-        """For an example whose tokens the model predicts."""
-        weights = torch.ones(len(predicting(self.example(place))))
+    def _stacked(self, indices: list[int]) -> Input:
+        if not isinstance(self.inputs, Tensor):
+            return stacked([self.inputs[index] for index in indices])
+        return self.inputs[indices[0] : indices[-1] + 1] if self.lengths is None else self.example(indices[0])[None]
+
+    def position_weights(self, index: int, answer_weight: float) -> Tensor:
+        """Return a weight for each position of an example: `answer_weight` where it predicts an answer, else 1."""
+        weights = torch.ones(len(predicting(self.example(index))))
         if self.is_answer is None:
             return weights
-        return weights + (answer_weight - 1) * self.is_answer[place].roll(-1)[: len(weights)]
+        return weights.masked_fill(self.is_answer[index].roll(-1)[: len(weights)], answer_weight)
 
     def emphasis(self) -> list[Tensor]:
-        """For each batch, how much each position's prediction counts; none where they all count alike."""
-        rows = range(0 if self.is_answer is None else len(self.inputs))
-        return [self.position_weights(place, ANSWER_WEIGHT)[None] for place in rows]
+        """Return each batch's position weights, or none at all if every position counts alike."""
+        if self.is_answer is None:
+            return []
+        return [self.position_weights(index, ANSWER_WEIGHT)[None] for index in range(len(self.inputs))]
+
+    def weighted(self, size: int) -> tuple[list[Tensor], list[Tensor]]:
+        """Return padded batches of tokens, and their position weights, which are 0 for the padding."""
+        if self.lengths is None or self.is_answer is None:
+            return self.plain(size), list(torch.ones(self.inputs.shape).split(size))
+        weights = torch.where(self.is_answer.roll(-1, 1), ANSWER_WEIGHT, 1.0)
+        weights[torch.arange(self.inputs.shape[1]) >= self.lengths[:, None]] = 0
+        ends = [int(lengths.max()) for lengths in self.lengths.split(size)]
+
+        def trimmed_batches(rows: Tensor) -> list[Tensor]:
+            return [batch[:, :end] for batch, end in zip(rows.split(size), ends, strict=True)]
+
+        return trimmed_batches(self.inputs), trimmed_batches(weights)
 
     def token_rows(self) -> list[Tensor]:
         examples = map(self.example, range(len(self.inputs)))
@@ -133,38 +148,13 @@ class Calibration:
         return [row for example in examples for name, row in example.items() if name.endswith("input_ids")]
 
     def spelled(self, spelling: Spelling) -> "Calibration":
-        """For a model that has lost tokens. Windows keep their size."""
+        """Return the same data in the tokens of a model whose vocabulary was pruned. Windows keep their size."""
         if not isinstance(self.inputs, Tensor):
-            return replace(self, inputs=[spelling.example(each) for each in self.inputs])
+            return replace(self, inputs=[spelling.example(example) for example in self.inputs])
         rows = [spelling.row(row) for row in self.token_rows()]
         if self.is_answer is None:
             return replace(self, inputs=torch.stack([tokens[: self.inputs.shape[1]] for tokens, _ in rows]))
-        marks = [each[origins[: spelling.limit]] for each, (_, origins) in zip(self.is_answer, rows, strict=True)]
+        marks = [mark[origins[: spelling.limit]] for mark, (_, origins) in zip(self.is_answer, rows, strict=True)]
         tokens = pad_sequence([tokens[: spelling.limit] for tokens, _ in rows], batch_first=True)
         lengths = torch.tensor(list(map(len, marks)))
         return replace(self, inputs=tokens, lengths=lengths, is_answer=pad_sequence(marks, batch_first=True))
-
-    def plain(self, size: int) -> list[Input]:
-        return [batch.inputs for batch in self.batches(size)]
-
-    def weighted(self, size: int) -> tuple[list[Tensor], list[Tensor]]:
-        """Batches of tokens, and a weight for each position. Padding has none."""
-        if self.lengths is None or self.is_answer is None:
-            return self.plain(size), list(torch.ones(self.inputs.shape).split(size))
-        weights = 1 + (ANSWER_WEIGHT - 1) * self.is_answer.roll(-1, 1)
-        weights = weights * (torch.arange(self.inputs.shape[1]) < self.lengths[:, None])
-        ends = [int(part.max()) for part in self.lengths.split(size)]
-        tokens, weighted = (
-            [part[:, :end] for part, end in zip(each.split(size), ends, strict=True)] for each in (self.inputs, weights)
-        )
-        return tokens, weighted
-
-    def proxy(self) -> tuple[list[Tensor], list[Tensor]]:
-        """A few rows, and the tokens in them that a search should keep on top: the answers, or else all."""
-        rows = self.plain(1)[:PROXY_ROWS]
-        marks = (
-            self.is_answer
-            if self.is_answer is not None
-            else (torch.arange(self.inputs.shape[1]) > 0).expand_as(self.inputs)
-        )
-        return rows, [marks[place : place + 1, : row.shape[1]] for place, row in enumerate(rows)]

@@ -1,5 +1,6 @@
 """Losses and gradients of a large model, without holding all of either at once."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,12 +15,12 @@ RowLoss = Callable[[Tensor, slice], Tensor]  # summed over some rows of logits, 
 
 
 def row_parts(rows: int) -> list[slice]:
-    size = -(-rows // LOGIT_PARTS)
+    size = math.ceil(rows / LOGIT_PARTS)
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def summed_in_parts(logits: Tensor, loss_of: RowLoss) -> Tensor:
-    """Over all positions, as rows. It can be differentiated once."""
+    """Sum a loss over all positions, a few rows at a time. The sum can be differentiated once."""
     rows = logits.flatten(0, -2)
     if rows.requires_grad and torch.is_grad_enabled():
         return _SummedInParts.apply(rows, loss_of)
@@ -32,9 +33,9 @@ class _SummedInParts(torch.autograd.Function):
         gradient, losses = torch.empty_like(rows), []
         for part in row_parts(len(rows)):
             with torch.enable_grad():
-                own = rows[part].detach().requires_grad_()
-                losses.append(loss_of(own.float(), part))
-            gradient[part] = torch.autograd.grad(losses[-1], own)[0]
+                leaf = rows[part].detach().requires_grad_()
+                losses.append(loss_of(leaf.float(), part))
+            gradient[part] = torch.autograd.grad(losses[-1], leaf)[0]
         ctx.save_for_backward(gradient)
         return torch.stack(losses).sum()
 
@@ -45,15 +46,16 @@ class _SummedInParts(torch.autograd.Function):
 
 @contextmanager
 def each_gradient(weights: Sequence[Tensor], use: Callable[[int, Tensor], None]) -> Iterator[None]:
-    """A backward pass gives `use` each weight's number and gradient as soon as that is whole, and then drops it."""
+    """During a backward pass, call `use` with each weight's index and finished gradient, and then free that."""
 
-    def hand_over(number: int, weight: Tensor) -> None:
+    def hand_over(index: int, weight: Tensor) -> None:
         assert weight.grad is not None
-        use(number, weight.grad)
+        use(index, weight.grad)
         weight.grad = None
 
     with ExitStack() as stack, torch.enable_grad():
-        for number, weight in enumerate(weights):
-            stack.callback(weight.requires_grad_(True).requires_grad_, False)
-            stack.enter_context(weight.register_post_accumulate_grad_hook(partial(hand_over, number)))
+        for index, weight in enumerate(weights):
+            weight.requires_grad_(True)
+            stack.callback(weight.requires_grad_, False)
+            stack.enter_context(weight.register_post_accumulate_grad_hook(partial(hand_over, index)))
         yield

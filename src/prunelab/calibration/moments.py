@@ -1,5 +1,6 @@
-"""The one engine that gathers moments, for channels and weights alike, from the block in hand."""
+"""Gathering the moments of the current block's layers: input norms, Hessians, and the sums of a regression."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -8,10 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.calibration.block_loop import CurrentBlock
-from prunelab.calibration.gram import add_upper_gram, mirrored
 from prunelab.calibration.replay import EnoughSeen, Stream
-from prunelab.calibration.rows import input_rows, output_rows
-from prunelab.calibration.taps import watching
+from prunelab.calibration.rows import input_rows, output_rows, watching
 from prunelab.calibration.targets import RefitTargets, block_of, residual_connection
 from prunelab.errors import RunError
 from prunelab.hardware.devices import converted, precise_device, upload
@@ -20,14 +19,15 @@ from prunelab.models.inputs import example_count
 from prunelab.structure.matrices import Matrix
 
 RowWeights = Mapping[nn.Module, Sequence[Tensor]]  # by layer and batch
-HELD_BACK_EVERY = 5  # one example in so many, or fewer where that would pass HELD_BACK_ROWS
-HELD_BACK_ROWS = 2  # for each of a layer's inputs
-ROWS_AT_ONCE = 1024  # at least, on the CPU: for fewer, adding to a float64 sum costs about as much as the product
+HELD_BACK_EVERY = 5  # One example in so many validates the ridge, or fewer where that would pass MAX_ROWS_AN_INPUT.
+MAX_ROWS_AN_INPUT = 2  # validation rows for each of a layer's inputs
+MIN_ROWS_ON_CPU = 1024  # With fewer at once, adding to a float64 sum costs about as much as the product.
+GRAM_STRIPS = 4
 
 
 class Need(Enum):
     NORMS = auto()  # of each input
-    HESSIAN = auto()  # XᵀX in float32; towards the dense model, also Xᵀ times what the output lacks
+    HESSIAN = auto()  # XᵀX in float32; towards the original model, also Xᵀ times the output's residual
     REGRESSION = auto()  # XᵀX, XᵀY and the means in float64, where Y is the whole output that is wanted
 
 
@@ -38,81 +38,94 @@ class Moments:
     need: Need
     layers: list[Matrix] = field(default_factory=list)
     sums: dict[str, Tensor] = field(default_factory=dict)
-    examples: int = 0  # in all, where some are to be held back
-    _held: list[tuple[Tensor, Tensor, Tensor]] = field(default_factory=list)
-    _waiting: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    _seen: int = 0
-    _every: int = 0
+    examples: int = 0  # in all, if some are to be kept for validation
+    _validation: list[tuple[Tensor, ...]] = field(default_factory=list)
+    _pending: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    _examples_seen: int = 0
+    _validation_stride: int = 0
 
     def add(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None, examples: int = 1) -> None:
         root = None if weights is None else upload(weights, x.device).reshape(-1, 1).sqrt()
         if root is not None:
             x, y = x * root, None if y is None else y * root
-        if self.examples and y is not None:
-            self._hold_back((x, y, torch.ones_like(x[:, :1]) if root is None else root), examples)
         if self.need is Need.NORMS:
             return self._add("squares", x.square().sum(0))
-        if y is None or self.need is not Need.REGRESSION:
-            return self._add_products(x, y)
+        if y is None:
+            return self._add_products(x, None)
         root = torch.ones_like(x[:, :1]) if root is None else root
+        if self.examples:
+            self._keep_for_validation((x, y, root), examples)
+        if self.need is Need.HESSIAN:
+            return self._add_products(x, y)
         self._add("weight", root.square().sum())
         self._add("x", root[:, 0] @ x)
         self._add("y", root[:, 0] @ y)
-        if not x.is_cpu or len(x) >= ROWS_AT_ONCE:
+        if not x.is_cpu or len(x) >= MIN_ROWS_ON_CPU:
             return self._add_products(x, y)
-        self._waiting.append((x.clone(), y.clone()))
-        if sum(len(each) for each, _ in self._waiting) >= ROWS_AT_ONCE:
-            self._add_waiting()
+        self._pending.append((x.clone(), y.clone()))
+        if sum(len(rows) for rows, _ in self._pending) >= MIN_ROWS_ON_CPU:
+            self._add_pending()
 
     def _add_products(self, x: Tensor, y: Tensor | None) -> None:
-        if "gram" not in self.sums:
-            self.sums["gram"] = self._zeros((x.shape[1], x.shape[1]), x)
-        add_upper_gram(self.sums["gram"], x)
+        self._add_upper_gram(x)
         if y is not None:
             self._add("cross", matmul(x.T, y))
 
-    def _add_waiting(self) -> None:
-        if self._waiting:
-            x, y = map(torch.cat, zip(*self._waiting, strict=True))
-            self._waiting = []
+    def _add_upper_gram(self, x: Tensor) -> None:
+        """Add only the strips of XᵀX on and above the diagonal, since it is symmetric."""
+        width = x.shape[1]
+        gram, columns = self._sum("gram", (width, width), x), x.T.contiguous()
+        strip = max(128, math.ceil(width / GRAM_STRIPS))
+        for start in range(0, width, strip):
+            part = matmul(columns[start : start + strip], columns[start:].T)
+            gram[start : start + strip, start:].add_(converted(part, gram))
+
+    def _add_pending(self) -> None:
+        if self._pending:
+            x, y = map(torch.cat, zip(*self._pending, strict=True))
+            self._pending = []
             self._add_products(x, y)
 
-    def _hold_back(self, rows: tuple[Tensor, Tensor, Tensor], examples: int) -> None:
-        """Whole examples, evenly spread: the tokens of one are too alike to test a fit on each other."""
-        count, width = rows[0].shape
-        if self.examples == 1:  # then its last part
-            self._held.append(tuple(each[count - count // HELD_BACK_EVERY :].clone() for each in rows))  # type: ignore[arg-type]
+    def _keep_for_validation(self, parts: tuple[Tensor, Tensor, Tensor], examples: int) -> None:
+        """Keep whole examples, evenly spread, since the tokens of one are too alike to test a fit on each other."""
+        count, width = parts[0].shape
+        if self.examples == 1:  # Then its last rows must do.
+            self._validation.append(tuple(part[count - count // HELD_BACK_EVERY :].clone() for part in parts))
             return
         length = count // examples
-        sparse = min(self.examples * length // (HELD_BACK_ROWS * width), self.examples // 2)
-        self._every = self._every or min(self.examples, max(HELD_BACK_EVERY, sparse))
-        chosen = slice((self._every // 2 - self._seen) % self._every, None, self._every)
-        x, y, root = (each.unflatten(0, (examples, length))[chosen].flatten(0, 1).clone() for each in rows)
-        self._held.append((x, y, root))
-        self._seen += examples
+        if not self._validation_stride:
+            stride_at_limit = min(self.examples * length // (MAX_ROWS_AN_INPUT * width), self.examples // 2)
+            self._validation_stride = min(self.examples, max(HELD_BACK_EVERY, stride_at_limit))
+        stride = self._validation_stride
+        chosen = slice((stride // 2 - self._examples_seen) % stride, None, stride)
+        self._validation.append(
+            tuple(part.unflatten(0, (examples, length))[chosen].flatten(0, 1).clone() for part in parts)
+        )
+        self._examples_seen += examples
 
     def project_y(self, weight: Tensor) -> None:
-        """As if each y had gone through a layer with this weight."""
+        """Change the sums as if each y had gone through a layer with this weight."""
         self.sums["cross"] = matmul(weight, self.sums["cross"].T.contiguous()).T
-        self._held = [(x, y @ weight.T, root) for x, y, root in self._held]
+        self._validation = [(x, y @ weight.T, root) for x, y, root in self._validation]
 
     def held_back(self) -> tuple[Tensor, Tensor, Tensor] | None:
-        """x, y and the roots of their weights, by which both are scaled. The sums include these rows."""
-        held, self._held = self._held, []
-        if not sum(len(x) for x, _, _ in held):
+        """Hand over the validation rows: x, y, and the roots of their weights, by which both are scaled."""
+        batches, self._validation = self._validation, []
+        if not sum(len(x) for x, _, _ in batches):
             return None
-        x, y, root = map(torch.cat, zip(*held, strict=True))
+        x, y, root = map(torch.cat, zip(*batches, strict=True))
         return x, y, root
 
-    def _zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        if self.need is Need.REGRESSION:
-            return torch.zeros(shape, dtype=torch.float64, device=precise_device(like.device))
-        return like.new_zeros(shape)
+    def _sum(self, name: str, shape: Sequence[int], like: Tensor) -> Tensor:
+        if name not in self.sums and self.need is Need.REGRESSION:
+            self.sums[name] = torch.zeros(shape, dtype=torch.float64, device=precise_device(like.device))
+        elif name not in self.sums:
+            self.sums[name] = like.new_zeros(shape)
+        return self.sums[name]
 
     def _add(self, name: str, part: Tensor) -> None:
-        if name not in self.sums:
-            self.sums[name] = self._zeros(part.shape, part)
-        self.sums[name] += converted(part, self.sums[name])
+        total = self._sum(name, part.shape, part)
+        total += converted(part, total)
 
     def _finite(self, total: Tensor) -> Tensor:
         if not total.isfinite().all():
@@ -123,13 +136,14 @@ class Moments:
         return self._finite(self.sums["squares"]).sqrt()
 
     def gram(self) -> Tensor:
-        """The sum itself, for the caller to keep and change."""
-        self._add_waiting()
-        self._finite(self.sums["gram"].diagonal())
-        return mirrored(self.sums["gram"])
+        """Return the whole of XᵀX. It is the sum itself and no copy, for the caller to keep and change."""
+        self._add_pending()
+        gram = self.sums["gram"]
+        self._finite(gram.diagonal())
+        return gram.triu_().add_(gram.triu(1).T)
 
     def cross(self) -> Tensor:
-        self._add_waiting()
+        self._add_pending()
         return self._finite(self.sums["cross"])
 
 
@@ -143,23 +157,23 @@ def moments_as_is(
     batches: int | None = None,
     advance: bool = False,
 ) -> tuple[list[Moments], Tensor]:
-    """Of all the layers that are reached, in one pass and in the order that the block reads them.
+    """Gather in one pass the moments of all the layers that are reached, in the order that the block runs them.
 
-    Also returns the block's output for the first batch. With `advance`, that same pass finishes the block.
+    Also return the block's output for the first batch. With `advance`, the same pass advances the stream.
     """
-    found: dict[Matrix, Moments] = {}
+    by_layer: dict[Matrix, Moments] = {}
     calls: list[Matrix] = []
-    latest: tuple[Tensor, Moments] | None = None
+    latest: tuple[Tensor, Moments] | None = None  # Layers that read the same input in a row share its moments.
     last_needed, examples = None, stream.example_count if need is Need.REGRESSION else 0
 
     def on_call(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
         nonlocal latest
         if latest is None or x is not latest[0] or output is not None:
-            latest = (x, found.get(layer) or Moments(need, examples=examples))
+            latest = (x, by_layer.get(layer) or Moments(need, examples=examples))
             y = None if output is None else _without_bias(layer.owner, output_rows(layer.owner, output))
             _add_batch(latest[1], stream, layer, input_rows(layer.owner, x), y, weights)
-        if layer not in found:
-            found[layer] = latest[1]
+        if layer not in by_layer:
+            by_layer[layer] = latest[1]
             latest[1].layers.append(layer)
         calls.append(layer)
         if layer is last_needed:
@@ -172,11 +186,11 @@ def moments_as_is(
         else:
             first_output = stream.output(0)
             # Which experts run depends on the batch, so only a block of plain layers can be cut short.
-            if 0 < len(calls) == len(layers) and not any(each.is_routed for each in layers):
+            if 0 < len(calls) == len(layers) and not any(layer.is_routed for layer in layers):
                 last_needed = calls[-1]
             for batch in range(1, batches or len(stream)):
                 stream.peek(batch)
-    return list({id(each): each for each in found.values()}.values()), first_output
+    return [moments for layer, moments in by_layer.items() if layer is moments.layers[0]], first_output
 
 
 def _add_batch(
@@ -188,12 +202,13 @@ def _add_batch(
 
 @torch.no_grad()
 def moments_towards(targets: RefitTargets, layer: Matrix, need: Need, weights: RowWeights | None = None) -> Moments:
-    """Of a layer's inputs in the pruned stream, with the output that is wanted; for a Hessian, with what it lacks."""
+    """Gather a layer's inputs in the edited stream with its target output; for a Hessian, with that one's residual."""
     stream = targets.pruned
     moments = Moments(need, [layer], examples=stream.example_count)
     for batch in range(len(stream)):
         seen, y = targets.residual(layer.owner, batch)
-        y = _without_bias(layer.owner, seen.output + y) if need is Need.REGRESSION else y
+        if need is Need.REGRESSION:
+            y = _without_bias(layer.owner, seen.output + y)
         x = input_rows(layer.owner, seen.arguments[0])
         del seen
         _add_batch(moments, stream, layer, x, y, weights)
@@ -210,46 +225,47 @@ def hessians_towards_dense(
 def hessians_towards_original(
     block: CurrentBlock, readers: Sequence[list[Matrix]], weights: RowWeights | None = None
 ) -> Iterator[Moments]:
-    """For each set of `readers` of one input in turn, with what their outputs lack of the dense model's.
+    """Yield the moments of each set of `readers` of one input, with their outputs' residual from the original's.
 
-    It advances `dense`. The caller changes the layers after each result, and the next is gathered with that change.
-    The last layer, if it adds to the stream, is also to mend the errors made before it.
+    It advances the original stream. The caller edits the layers after each result, and the next is gathered with that
+    edit. The last layer, if it adds to the residual stream, must also make up for the errors before it.
     """
-    pruned, dense = block.stream, block.original
-    assert dense is not None
-    last = readers[-1][0] if readers and len(readers[-1]) == 1 else None
-    connection = residual_connection(pruned, last.owner, is_last=True) if last else None
-    recorded: dict[Matrix, dict[int, Tensor]] = {
-        each[0]: {} for each in readers if not connection or each[0] is not last
-    }
+    stream, original = block.stream, block.original
+    assert original is not None
+    connections = {}
+    if readers and len(readers[-1]) == 1:
+        last = readers[-1][0].owner
+        if connection := residual_connection(stream, last, is_last=True):
+            connections[last] = connection
+    # Inputs are recorded and not outputs, since layers share them. Their residual then goes through the weights once.
+    recorded = {first: dict[int, Tensor]() for first, *_ in readers if first.owner not in connections}
 
     def record(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
-        recorded[layer].setdefault(dense.batch, x.flatten(0, -2).to(dense.storage, copy=True))
+        recorded[layer].setdefault(original.batch, x.flatten(0, -2).to(original.storage, copy=True))
 
-    # Inputs, since layers share them. What an input lacks then goes through the weights once.
     with watching(list(recorded), record):
-        targets = RefitTargets(block, {last.owner: connection} if last and connection else {})
+        targets = RefitTargets(block, connections)
     for layers in readers:
         if layers[0] in recorded:
-            yield _towards_inputs(pruned, layers, recorded.pop(layers[0]), weights)
+            yield _towards_original_inputs(stream, layers, recorded.pop(layers[0]), weights)
         else:
             yield moments_towards(targets, layers[0], Need.HESSIAN, weights)
 
 
-def _towards_inputs(
-    stream: Stream, layers: list[Matrix], wanted: dict[int, Tensor], weights: RowWeights | None
+def _towards_original_inputs(
+    stream: Stream, layers: list[Matrix], original_inputs: dict[int, Tensor], weights: RowWeights | None
 ) -> Moments:
     moments = Moments(Need.HESSIAN, layers, examples=stream.example_count)
 
-    def add(layer: Matrix, given: Tensor, output: Tensor | None) -> None:
-        x = input_rows(layer.owner, given)
-        _add_batch(moments, stream, layer, x, wanted.pop(stream.batch).to(x.device).float() - x, weights)
+    def add(layer: Matrix, hidden: Tensor, output: Tensor | None) -> None:
+        x = input_rows(layer.owner, hidden)
+        _add_batch(moments, stream, layer, x, original_inputs.pop(stream.batch).to(x.device).float() - x, weights)
         raise EnoughSeen
 
     with watching(layers[:1], add):
         for batch in range(len(stream)):
             stream.peek(batch)
-    moments.project_y(torch.cat([each.weight for each in layers]).float())
+    moments.project_y(torch.cat([layer.weight for layer in layers]).float())
     return moments
 
 

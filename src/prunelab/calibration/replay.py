@@ -1,11 +1,11 @@
 """Running a model one block at a time.
 
 The model's own forward pass runs each time, with the finished blocks replaced by their stored output, and is cut
-short after the block in hand. So every block gets its own mask and rotary angles, whatever the model's family.
+short after the current block. So every block gets its own mask and rotary angles, whatever the model's family.
 """
 
 from collections.abc import Callable, Container, Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,62 +20,58 @@ class EnoughSeen(Exception):
     """Raised by a hook to end a forward pass that has given what was needed."""
 
 
+@dataclass(eq=False, repr=False)
 class Stream:
-    """Batches on their way through the blocks."""
+    """The activations of some batches on their way through the blocks."""
 
-    def __init__(
-        self,
-        forward: Callable[[Input], Tensor],
-        blocks: Sequence[nn.Module],
-        batches: Sequence[Input],
-        device: torch.device,
-        storage: torch.device | None = None,
-        *,
-        keeps: Container[int] = (),
-    ) -> None:
-        """`keeps` has the blocks whose outputs the model reads again, as a decoder does its encoder's."""
-        self.keeps, self._earlier = keeps, dict[int, list[Tensor]]()
-        self.forward, self.blocks, self.batches = forward, blocks, batches
-        self.device, self.storage = device, storage or device
+    forward: Callable[[Input], Tensor]
+    blocks: Sequence[nn.Module]
+    batches: Sequence[Input]
+    device: torch.device
+    storage: torch.device  # where the activations wait between passes
+    reread: Container[int] = ()  # blocks whose outputs the model reads again, as a decoder does its encoder's
+
+    def __post_init__(self) -> None:
         self.hidden: list[Tensor] = []  # each batch after the last finished block
-        self._forms: list[tuple[torch.Size, int]] = []  # of each finished block's output: shape, and tuple length
-        self._extras: list[list[Any]] = []  # for each batch, what else that block passed on; kept only with `keeps`
-        self._latest: list[Any] | None = None  # the same of the latest pass, if it gave a tuple
         self.batch = 0  # the one that is passing through, for hooks
+        self._layouts: list[tuple[torch.Size, int]] = []  # of each finished block's output: shape, and tuple length
+        self._reread_outputs: dict[int, list[Tensor]] = {}
+        self._extras: dict[int, list[Any]] = {}  # by batch, the rest of the last block's tuple; only with `reread`
+        self._latest_extras: list[Any] | None = None  # the same for the latest pass, if that gave a tuple
 
     def __len__(self) -> int:
         return len(self.batches)
 
     def beside(self, batches: Sequence[Input]) -> "Stream":
-        """Other batches, at the start of the same way."""
-        return Stream(self.forward, self.blocks, batches, self.device, keeps=self.keeps)
+        return Stream(self.forward, self.blocks, batches, self.device, self.device, self.reread)
+
+    def error_beside(self, dense: "Stream") -> float:
+        wanted = dense.hidden[0].float()
+        return float((self.hidden[0] - wanted).norm() / wanted.norm().clamp(min=1e-30))
 
     @property
     def position(self) -> int:
-        """The index of the current block: how many the batches have passed."""
-        return len(self._forms)
+        """The index of the current block, which is the number of finished ones."""
+        return len(self._layouts)
 
     @property
     def block(self) -> nn.Module:
-        """The one in hand."""
-        return self.blocks[len(self._forms)]
+        return self.blocks[self.position]
 
     @property
     def example_count(self) -> int:
         return sum(map(example_count, self.batches))
 
-    @torch.no_grad()
     def peek(self, batch: int) -> Tensor | None:
-        """The output of the block in hand, or None if a hook raised EnoughSeen before its end."""
+        """Run a batch through the current block. Return its output, or None if a hook raised `EnoughSeen` first."""
         outputs = []
 
         def capture(module: nn.Module, args: Any, output: Any) -> None:
-            self._latest = list(output[1:]) if isinstance(output, tuple | list) else None
-            outputs.append(output if self._latest is None else output[0])
+            self._latest_extras = list(output[1:]) if isinstance(output, tuple | list) else None
+            outputs.append(output if self._latest_extras is None else output[0])
             raise EnoughSeen
 
-        with ExitStack() as stack:
-            stack.enter_context(self.block.register_forward_hook(capture))
+        with self.block.register_forward_hook(capture):
             try:
                 self.finish(batch)
             except EnoughSeen:
@@ -88,57 +84,61 @@ class Stream:
         return output
 
     def advance(self) -> None:
-        """Pass every batch through the block in hand."""
-        self._keep_if_read_again()
+        """Pass every batch through the current block, and go on to the next."""
+        self._keep_if_reread()
         for batch in range(len(self)):
             output = self.output(batch).to(self.storage)
-            if self.hidden[batch:] and self.hidden[batch].shape == output.shape:
-                self.hidden[batch].copy_(output)  # in place, so that the heap does not fragment
+            if batch == len(self.hidden):
+                self.hidden.append(output.clone())
+            elif self.hidden[batch].shape == output.shape:
+                self.hidden[batch].copy_(output)  # Copying in place keeps the heap from fragmenting.
             else:
-                self.hidden[batch : batch + 1] = [output.clone()]
-            if self.keeps:  # T5's blocks hand on their bias for positions
-                self._extras[batch : batch + 1] = [_moved(self._latest or [], self.storage)]
-        self._forms.append((self.hidden[0].shape[1:], 0 if self._latest is None else 1 + len(self._latest)))
-        self._latest = None
-
-    def error_beside(self, dense: "Stream") -> float:
-        """Of the first batch after the last finished block, relative to the dense one."""
-        wanted = dense.hidden[0].float()
-        return float((self.hidden[0] - wanted).norm() / wanted.norm().clamp(min=1e-30))
+                self.hidden[batch] = output.clone()
+            if self.reread:  # T5's blocks hand on their position bias.
+                self._extras[batch] = _tensors_on(self._latest_extras or [], self.storage)
+        tuple_length = 0 if self._latest_extras is None else 1 + len(self._latest_extras)
+        self._layouts.append((self.hidden[0].shape[1:], tuple_length))
+        self._latest_extras = None
 
     def skip(self) -> None:
-        """Pass over the block in hand, as if it were not there."""
-        self._keep_if_read_again()
-        self._forms.append(self._forms[-1])
+        """Pass over the current block, as if it were not there."""
+        self._keep_if_reread()
+        self._layouts.append(self._layouts[-1])
 
-    def _keep_if_read_again(self) -> None:
-        if (last := len(self._forms) - 1) in self.keeps:
-            self._earlier[last] = [each.clone() for each in self.hidden]
+    def _keep_if_reread(self) -> None:
+        if self.position - 1 in self.reread:
+            self._reread_outputs[self.position - 1] = [hidden.clone() for hidden in self.hidden]
 
     @torch.no_grad()
     def finish(self, batch: int) -> Tensor:
-        """The model's output, computing only what comes after the finished blocks."""
-        stubs = [(self.blocks[index], partial(self._stand_in, index, batch)) for index in range(len(self._forms))]
+        """Return the model's output for a batch, computing only what comes after the finished blocks."""
+        stubs = [(self.blocks[index], partial(self._stored_output, index, batch)) for index in range(self.position)]
         self.batch, inputs = batch, self.batches[batch]
         # Later blocks need nothing from the pixels, so one image will do. Tokens also size the attention masks.
-        if stubs and isinstance(inputs, Tensor) and inputs.is_floating_point() and not self.keeps:
+        if stubs and isinstance(inputs, Tensor) and inputs.is_floating_point() and not self.reread:
             inputs = inputs[:1]
         with replaced_forwards(stubs):
             return self.forward(uploaded(inputs, self.device))
 
-    def _stand_in(self, index: int, batch: int, *args: Any, **kwargs: Any) -> Any:
-        shape, extras = self._forms[index]
-        if index == len(self._forms) - 1:
-            output = self.hidden[batch].to(self.device, copy=True)  # the next block may write into its input
-            if extras and self.keeps:
-                return (output, *_moved(self._extras[batch], self.device))
-        elif index in self._earlier:
-            output = self._earlier[index][batch].to(self.device, copy=True)
+    def _stored_output(self, index: int, batch: int, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for a finished block. An output that nothing reads needs only the right shape."""
+        shape, tuple_length = self._layouts[index]
+        if index == self.position - 1:
+            output = self.hidden[batch].to(self.device, copy=True)  # The next block may write into its input.
+            if tuple_length and self.reread:
+                return (output, *_tensors_on(self._extras[batch], self.device))
+        elif index in self._reread_outputs:
+            output = self._reread_outputs[index][batch].to(self.device, copy=True)
         else:
             given = args[0] if args else kwargs["hidden_states"]
             output = given if given.shape[1:] == shape else given.new_zeros(len(given), *shape)
-        return (output, *[None] * (extras - 1)) if extras else output
+        return padded_tuple(output, tuple_length)
 
 
-def _moved(values: list[Any], device: torch.device) -> list[Any]:
-    return [each.to(device) if isinstance(each, Tensor) else None for each in values]
+def padded_tuple(output: Tensor, length: int) -> Any:
+    """Return the output at the head of a tuple of this length, or alone for a length of 0."""
+    return (output, *[None] * (length - 1)) if length else output
+
+
+def _tensors_on(values: list[Any], device: torch.device) -> list[Any]:
+    return [value.to(device) if isinstance(value, Tensor) else None for value in values]

@@ -1,39 +1,85 @@
-"""A layer's inputs and outputs as the rows of a regression."""
+"""A layer's inputs and outputs: watching them during a forward pass, and laying them out as a regression's rows."""
 
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from prunelab.structure.layers import channel_axis
+from prunelab.structure.experts import one_at_a_time
+from prunelab.structure.layers import channel_axis, replaced_forwards
+from prunelab.structure.matrices import Matrix
 
 MAX_POSITIONS = 256  # of an image, for a convolution's statistics
+PRODUCTS = (functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+OnCall = Callable[[Matrix, Tensor, Tensor | None], None]
+
+
+class _ExpertWatcher(TorchFunctionMode):
+    """Experts are slices of one tensor and not modules, so their inputs can be seen only at the product itself."""
+
+    def __init__(self, experts: Sequence[Matrix], on_call: OnCall) -> None:
+        super().__init__()
+        self.by_address, self.on_call = {matrix.weight.data_ptr(): matrix for matrix in experts}, on_call
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in PRODUCTS and len(args) > 1 and (matrix := self.by_address.get(args[1].data_ptr())):
+            self.on_call(matrix, args[0], None)
+        return func(*args, **(kwargs or {}))
+
+    def forward(self, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        with one_at_a_time(owner), self:
+            return type(owner).forward(owner, *args, **kwargs)
+
+
+@contextmanager
+def watching(matrices: Sequence[Matrix], on_call: OnCall, *, outputs: bool = False) -> Iterator[None]:
+    """Call `on_call` with each layer's input before it runs; with `outputs`, after it runs and with its output too."""
+
+    def hook(matrix: Matrix, module: nn.Module, args: Any, output: Tensor | None = None) -> None:
+        on_call(matrix, args[0], output)
+
+    experts = [matrix for matrix in matrices if matrix.expert is not None]
+    watcher, owners = _ExpertWatcher(experts, on_call), dict.fromkeys(matrix.owner for matrix in experts)
+    with replaced_forwards((owner, partial(watcher.forward, owner)) for owner in owners), ExitStack() as hooks:
+        for matrix in matrices:
+            if matrix.expert is None:
+                register = matrix.owner.register_forward_hook if outputs else matrix.owner.register_forward_pre_hook
+                hooks.enter_context(register(partial(hook, matrix)))
+        yield
 
 
 def output_rows(module: nn.Module, output: Tensor) -> Tensor:
-    """A row for each token or position; for a convolution, for an even spread of its positions."""
+    """Return a row for each token or position; for a convolution, for an even spread of its positions."""
     rows = output.movedim(channel_axis(module), -1)
     if isinstance(module, nn.Conv2d):
-        rows = rows.flatten(1, 2)[:, :: _stride(rows.shape[1] * rows.shape[2])]
+        rows = rows.flatten(1, 2)[:, :: _position_stride(rows.shape[1] * rows.shape[2])]
     return rows.flatten(0, -2).float()
 
 
 def input_rows(module: nn.Module, hidden: Tensor) -> Tensor:
-    """What the layer multiplies by its weight to get `output_rows`."""
+    """Return the rows that the layer multiplies by its weight to get `output_rows`."""
     if isinstance(module, nn.Conv2d):
         assert not isinstance(module.padding, str)
         patches = functional.unfold(hidden, module.kernel_size, module.dilation, module.padding, module.stride)
-        hidden = patches[..., :: _stride(patches.shape[-1])].mT
+        hidden = patches[..., :: _position_stride(patches.shape[-1])].mT
     return hidden.reshape(-1, hidden.shape[-1]).float()
 
 
-def _stride(positions: int) -> int:
-    stride = -(-positions // MAX_POSITIONS)
-    while stride > 1 and positions % stride == 0:  # a divisor would pick the same columns in every row
+def _position_stride(positions: int) -> int:
+    stride = math.ceil(positions / MAX_POSITIONS)
+    while stride > 1 and positions % stride == 0:  # A divisor would pick the same columns in every row of the image.
         stride += 1
     return stride
 
 
 def stream_rows(consumer: nn.Module, hidden: Tensor) -> Tensor:
-    """Of the stream that a layer adds to, in the order of that layer's own rows."""
+    """Return the rows of the residual stream that a layer adds to, in the order of that layer's own rows."""
     # ConvNeXt's blocks put the channels first again after a channels-last MLP.
     if isinstance(consumer, nn.Linear) and hidden.shape[-1] != consumer.out_features:
         hidden = hidden.movedim(1, -1)

@@ -1,48 +1,53 @@
-"""A block that is changed layer by layer is run once for each. This spares it the part that can no longer change."""
+"""Caching the finished part of a block, which is run again for each layer that is edited."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor, nn
 
-from prunelab.calibration.replay import Stream
+from prunelab.calibration.replay import Stream, padded_tuple
 from prunelab.structure.layers import is_layer, replaced_forwards
 
 
 def closing_layers(trial: Stream) -> dict[nn.Module, tuple[nn.Module, int]]:
-    """The layers whose output is that of a sublayer of the block in hand: each with that sublayer, and the length of
-    the tuple that it returns, or 0 for a tensor."""
-    latest: list[tuple[nn.Module, Tensor, Tensor]] = []
-    found: dict[nn.Module, tuple[nn.Module, int]] = {}
+    """Find the layers of the current block whose output is that of a whole sublayer, such as attention.
+
+    Each maps to that sublayer and the length of the tuple that it returns, which is 0 for a tensor.
+    """
+    closing: dict[nn.Module, tuple[nn.Module, int]] = {}
     calls: list[nn.Module] = []
+    latest: tuple[Tensor, Tensor] | None = None
 
     def at_layer(layer: nn.Module, args: Any, output: Tensor) -> None:
-        latest[:] = [(layer, output, output.clone())]  # the copy shows a residual that is added in place
+        nonlocal latest
+        latest = (output, output.clone())  # The copy reveals a residual that is added in place.
         calls.append(layer)
 
     def at_sublayer(sublayer: nn.Module, args: Any, output: Any) -> None:
+        nonlocal latest
         first, *rest = output if isinstance(output, tuple) else (output,)
-        if latest and first is latest[0][1] and first.equal(latest[0][2]) and all(each is None for each in rest):
-            found[latest[0][0]] = sublayer, len(output) if isinstance(output, tuple) else 0
-        latest.clear()
+        if latest and first is latest[0] and first.equal(latest[1]) and all(extra is None for extra in rest):
+            closing[calls[-1]] = sublayer, len(output) if isinstance(output, tuple) else 0
+        latest = None
 
     with ExitStack() as hooks:
-        for sublayer in (each for each in trial.block.children() if not is_layer(each)):
+        for sublayer in filterfalse(is_layer, trial.block.children()):
             hooks.enter_context(sublayer.register_forward_hook(at_sublayer))
             for layer in filter(is_layer, sublayer.modules()):
                 hooks.enter_context(layer.register_forward_hook(at_layer))
         trial.output(0)
-    return {layer: each for layer, each in found.items() if calls.count(layer) == 1}
+    return {layer: closed for layer, closed in closing.items() if calls.count(layer) == 1}
 
 
 class Shortcut:
-    """From the input of a sublayer's closing layer on. Nothing before that layer may change while it is taken."""
+    """A cache of the input of a sublayer's closing layer. Nothing before that layer may change while it is in use."""
 
-    def __init__(self, stream: Stream, layer: nn.Module, sublayer: nn.Module, extras: int) -> None:
-        self.stream, self.layer, self.sublayer, self.extras = stream, layer, sublayer, extras
-        self.is_final = False  # once the layer itself is, its output is kept in place of its input
+    def __init__(self, stream: Stream, layer: nn.Module, sublayer: nn.Module, tuple_length: int) -> None:
+        self.stream, self.layer, self.sublayer, self.tuple_length = stream, layer, sublayer, tuple_length
+        self.is_final = False  # Once the layer's own edit is done, its output is cached in place of its input.
         self._inputs: dict[int, Tensor] = {}
         self._outputs: dict[int, Tensor] = {}
 
@@ -56,11 +61,11 @@ class Shortcut:
         if not self.is_final:
             self._inputs[self.stream.batch] = args[0].to(self.stream.storage)
 
-    def _forward(self, whole: Any, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, uncached: Any, *args: Any, **kwargs: Any) -> Any:
         batch, device = self.stream.batch, self.stream.device
         if self.is_final and batch in self._inputs:
             self._outputs[batch] = self.layer(self._inputs.pop(batch).to(device)).to(self.stream.storage)
         if batch not in self._outputs:
-            return whole(*args, **kwargs)
-        output = self._outputs[batch].to(device, copy=True)  # the block may write into it
-        return (output, *[None] * (self.extras - 1)) if self.extras else output
+            return uncached(*args, **kwargs)
+        output = self._outputs[batch].to(device, copy=True)  # The block may write into it.
+        return padded_tuple(output, self.tuple_length)

@@ -36,7 +36,7 @@ class CalibrationPass:
 
     def stream(self, batches: Sequence[Input], storage: torch.device | None = None) -> Stream:
         """Return a stream of these batches at the first block. It runs only while the model's shell is loaded."""
-        return Stream(self._forward, self.blocks, batches, self.device, storage, keeps=self._kept_outputs)
+        return Stream(self._forward, self.blocks, batches, self.device, storage or self.device, self._reread)
 
     @contextmanager
     def streams(self, count: int, recordings: int = 0) -> Iterator[list[Stream]]:
@@ -44,14 +44,14 @@ class CalibrationPass:
 
         `recordings` is how many more sets of activations the caller keeps beside them.
         """
-        copies = count * (1 + len(self._kept_outputs)) + recordings
+        copies = count * (1 + len(self._reread)) + recordings
         with self.weights.shell(self.blocks):
             storage = storage_for(copies * self.model.activation_bytes(self.batches), self.device)
             yield [self.stream(self.batches, storage) for _ in range(count)]
 
     @property
-    def _kept_outputs(self) -> frozenset[int]:
-        return _outputs_to_keep(self.model, self.blocks) or frozenset()
+    def _reread(self) -> frozenset[int]:
+        return _reread_blocks(self.model, self.blocks) or frozenset()
 
     def _forward(self, inputs: Input) -> Tensor:
         self.progress.check_stop()
@@ -96,29 +96,30 @@ def outputs_of(
 
 
 def can_replay(model: Model, blocks: Sequence[nn.Module]) -> bool:
-    """False for a model whose blocks pass more to each other than their outputs."""
-    return _outputs_to_keep(model, blocks) is not None
+    """Return False for a model whose blocks pass more to each other than their outputs."""
+    return _reread_blocks(model, blocks) is not None
 
 
-def _outputs_to_keep(model: Model, blocks: Sequence[nn.Module]) -> frozenset[int] | None:
-    """The fewest with which a stream gives the model's own output; None if even all do not."""
+def _reread_blocks(model: Model, blocks: Sequence[nn.Module]) -> frozenset[int] | None:
+    """Return the blocks whose outputs a stream must keep to give the model's own output, or None if even all fail."""
     if (key := tuple(blocks)) not in model.replays:
-        ends = frozenset(blocks.index(each[-1]) for each in model.stacks if model.has_towers and each[-1] in blocks)
-        ways = (ends, frozenset(range(len(blocks))))
-        model.replays[key] = next((each for each in ways if _replay_agrees(model, blocks, each)), None)
+        towers = model.stacks if model.has_towers else []
+        tower_ends = frozenset(blocks.index(tower[-1]) for tower in towers if tower[-1] in blocks)
+        choices = (tower_ends, frozenset(range(len(blocks))))
+        model.replays[key] = next((reread for reread in choices if _replay_agrees(model, blocks, reread)), None)
     return model.replays[key]
 
 
 @torch.no_grad()
-def _replay_agrees(model: Model, blocks: Sequence[nn.Module], keeps: frozenset[int]) -> bool:
+def _replay_agrees(model: Model, blocks: Sequence[nn.Module], reread: frozenset[int]) -> bool:
     inputs = model.examples
     expected = model.logits(inputs).float()
-    stream = Stream(model.logits, blocks, [inputs], model.device, keeps=keeps)
+    stream = Stream(model.logits, blocks, [inputs], model.device, model.device, reread)
     try:
         for _ in blocks:
             stream.advance()
         got = stream.finish(0).float()
-    except Exception as error:  # whatever the model's own code makes of a block that is passed over
+    except Exception as error:  # The model's own code may fail in any way on a block that is passed over.
         if is_out_of_memory(error):
             raise
         return False
@@ -126,7 +127,7 @@ def _replay_agrees(model: Model, blocks: Sequence[nn.Module], keeps: frozenset[i
 
 
 def require_replay(model: Model, blocks: Sequence[nn.Module], remedy: str = "") -> None:
-    """Refuse such a model before it is pruned wrongly."""
+    """Refuse a model that cannot run one block at a time, before it is pruned wrongly."""
     if not can_replay(model, blocks):
         raise InputError(
             f"The blocks of {type(model.module).__name__} share state, such as keys and values, so they cannot be "

@@ -1,4 +1,4 @@
-"""What a layer should give, so that the pruned stream, with the errors that it has gathered, lands on the dense one."""
+"""What a refitted layer should output, so that the edited stream with all its errors comes back to the original."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -18,11 +18,11 @@ from prunelab.structure.layers import is_norm
 
 @dataclass(frozen=True)
 class ResidualConnection:
-    """A place where the stream is something plus `gain` times a layer's output, channel by channel."""
+    """A place where the residual stream is something plus `gain` times a layer's output, channel by channel."""
 
     norm: nn.Module | None  # whose input that is; None for the block's output
     gain: Tensor  # 1, or a layer scale
-    ends_block: bool = True  # False where a mixture of experts, say, is still to come
+    ends_block: bool = True  # False where more is still to come, such as an MoE layer
 
 
 @dataclass(frozen=True)
@@ -35,54 +35,60 @@ class Observation:
 
 
 def residual_connection(stream: Stream, layer: nn.Module, *, is_last: bool) -> ResidualConnection | None:
-    """The next norm's input or, for a block's last layer, the block's output. None if a ReLU, say, comes first."""
+    """Find where a layer adds to the residual stream, by nudging its output and seeing what follows linearly.
+
+    That is the next norm's input or, for a block's last layer, the block's output. Return None if something such as a
+    ReLU comes first.
+    """
     nudges = []
 
     def nudge(module: nn.Module, args: Any, output: Tensor) -> Tensor:
         signs = torch.empty_like(output).random_(2, generator=torch.Generator(output.device).manual_seed(0)) * 2 - 1
-        nudges.append(signs * 64 * output.abs().max().clamp(min=1e-3))  # large, to stand clear of rounding
+        nudges.append(signs * 64 * output.abs().max().clamp(min=1e-3))  # It is large, to stand clear of rounding.
         return output + nudges[-1]
 
-    plain, is_final = _after(stream, layer)
+    unnudged, norm_is_final = _downstream_of(stream, layer)
     with layer.register_forward_hook(nudge):
-        nudged, _ = _after(stream, layer)
-    given = output_rows(layer, nudges[0])
-    for norm in [norm for norm in plain if norm is not None or is_last]:
-        response = nudged[norm].float() - plain[norm].float()
+        nudged, _ = _downstream_of(stream, layer)
+    cause = output_rows(layer, nudges[0])
+    for norm in [norm for norm in unnudged if norm is not None or is_last]:
+        response = nudged[norm].float() - unnudged[norm].float()
         if response.numel() != nudges[0].numel():
             continue
-        got = stream_rows(layer, response)
-        if got.shape == given.shape:  # else it has as many values by chance
-            gain = (got * given).sum(0) / given.square().sum(0)
-            if (got - gain * given).norm() < 0.05 * got.norm():
-                return ResidualConnection(norm, gain, norm is None or is_final)
+        effect = stream_rows(layer, response)
+        if effect.shape == cause.shape:  # Otherwise it has as many values only by chance.
+            gain = (effect * cause).sum(0) / cause.square().sum(0)
+            if (effect - gain * cause).norm() < 0.05 * effect.norm():
+                return ResidualConnection(norm, gain, norm is None or norm_is_final)
     return None
 
 
-def _after(stream: Stream, layer: nn.Module) -> tuple[dict[nn.Module | None, Tensor], bool]:
-    """For the first batch: the input of the first norm after this layer, and the block's output. Also whether that
-    norm gives the block's output."""
-    found: dict[nn.Module | None, Tensor] = {}
+def _downstream_of(stream: Stream, layer: nn.Module) -> tuple[dict[nn.Module | None, Tensor], bool]:
+    """Run the first batch, and return the input of the first norm after a layer and, under None, the block's output.
+
+    Also return whether that norm gives the block's output.
+    """
+    values: dict[nn.Module | None, Tensor] = {}
     outputs: list[Tensor] = []
 
-    def note(module: nn.Module, args: Any, output: Tensor) -> None:
+    def record(module: nn.Module, args: Any, output: Tensor) -> None:
         if module is layer:
             outputs.append(output)
-        elif outputs and not found and args:
-            found[module] = args[0].clone()
+        elif outputs and not values and args:
+            values[module] = args[0].clone()
             outputs.append(output)
 
     with ExitStack() as hooks:
         for module in stream.block.modules():
-            if module is layer or (is_norm(module) and not isinstance(module, nn.BatchNorm2d)):  # which is linear
-                hooks.enter_context(module.register_forward_hook(note))
-        found[None] = stream.output(0)
-    return found, outputs[-1] is found[None]
+            if module is layer or (is_norm(module) and not isinstance(module, nn.BatchNorm2d)):  # That one is linear.
+                hooks.enter_context(module.register_forward_hook(record))
+        values[None] = stream.output(0)
+    return values, outputs[-1] is values[None]
 
 
 @torch.no_grad()
 def observe(stream: Stream, batch: int, layer: nn.Module, connection: ResidualConnection | None = None) -> Observation:
-    """It computes the block only as far as it must."""
+    """Run a batch through the current block as far as the layer, or as far as its residual connection."""
     seen: list[Any] = []
 
     def at_layer(module: nn.Module, args: Any, output: Tensor) -> None:
@@ -130,7 +136,7 @@ class RefitTargets:
 
     def __init__(self, block: CurrentBlock, connections: Connections) -> None:
         assert block.original is not None
-        self.pruned, self.dense, self.connections = block.stream, block.original, connections
+        self.pruned, self.original, self.connections = block.stream, block.original, connections
         self._recorded: dict[nn.Module, dict[int, Tensor]] = {layer: {} for layer in connections}
         twins = _final_norms(block, connections)
         with ExitStack() as hooks:
@@ -144,15 +150,14 @@ class RefitTargets:
 
     def _record(self, layer: nn.Module, module: nn.Module, args: Any, output: Tensor) -> None:
         kept = output_rows(layer, output) if module is layer else args[0]
-        self._recorded[layer].setdefault(self.dense.batch, kept.to(self.dense.storage, copy=True))
+        self._recorded[layer].setdefault(self.original.batch, kept.to(self.original.storage, copy=True))
 
     def residual(self, layer: nn.Module, batch: int) -> tuple[Observation, Tensor]:
-        """The layer in the pruned stream as that is now, and the rows to add to its output. Once for each batch."""
+        """Return the layer's observation in the edited stream, and the rows to add to its output. Ask once a batch."""
         connection = self.connections[layer]
         seen = observe(self.pruned, batch, layer, connection)
-        wanted = (
-            self.dense.hidden[batch] if connection and connection.norm is None else self._recorded[layer].pop(batch)
-        )
+        is_block_output = connection is not None and connection.norm is None
+        wanted = self.original.hidden[batch] if is_block_output else self._recorded[layer].pop(batch)
         wanted = wanted.to(seen.output.device).float()
         if connection is None or seen.stream is None:
             return seen, wanted - seen.output

@@ -21,7 +21,7 @@ HOST = torch.device("cpu")
 
 @cache
 def gpu_problem(index: int) -> str | None:
-    """Why torch cannot compute on a card that it counts, such as a driver that is too old for it."""
+    """Say why torch cannot compute on a card that it counts, such as a driver that is too old for it."""
     try:
         torch.ones(1, device=f"cuda:{index}").add_(1).item()
     except (RuntimeError, AssertionError) as error:
@@ -30,21 +30,22 @@ def gpu_problem(index: int) -> str | None:
 
 
 def pick_device(name: str, note: Callable[[str], None] = lambda _: None) -> torch.device:
-    """CUDA, then MPS, then the CPU for `auto`. A card that cannot be used is passed over with a `note`."""
-    gpus, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
+    """Return the named device; for `auto`, CUDA, MPS or the CPU. An unusable card is passed over with a `note`."""
+    gpus = torch.cuda.device_count()
+    others = ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     if name in ("auto", "all"):
         if gpus and gpu_problem(0):
             note(f"The run uses the CPU, since {unusable(0)}")
-        name = "cuda" if gpus and not gpu_problem(0) else "mps" if has_mps else "cpu"
+        name = "cuda" if gpus and not gpu_problem(0) else others[0]
     device = torch.device(name)
     if device.type == "cuda" and (index := device.index or 0) < gpus:
         if gpu_problem(index):
             raise InputError(f"{unusable(index)} Or give --device cpu.")
         return torch.device("cuda", index)
-    if device.type == "cpu" or (device.type == "mps" and has_mps):
+    if device.type in others:
         return torch.device(device.type)
-    have = [f"cuda:{index}" for index in range(gpus)] + ["mps"] * has_mps + ["cpu"]
-    raise InputError(f"There is no device {name} here; torch sees {', '.join(have)}. Choose one with --device.")
+    available = ", ".join([f"cuda:{index}" for index in range(gpus)] + others)
+    raise InputError(f"There is no device {name} here; torch sees {available}. Choose one with --device.")
 
 
 def unusable(index: int) -> str:
@@ -52,7 +53,7 @@ def unusable(index: int) -> str:
 
 
 def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None = None) -> torch.dtype:
-    """For `auto`: float32 on the CPU; elsewhere the weights' `stored` dtype if given, else the fastest safe one."""
+    """Return the named dtype. `auto` is float32 on the CPU, and elsewhere `stored` or else the fastest safe one."""
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cpu":
@@ -71,31 +72,30 @@ def device_name(device: torch.device) -> str:
 
 @cache
 def precise_device(device: torch.device) -> torch.device:
-    """Where float64 algebra can run."""
+    """Return the device if it has float64, and otherwise the host."""
     try:
         torch.empty(1, dtype=torch.float64, device=device)
-    except TypeError:  # MPS has none
+    except TypeError:  # MPS has none.
         return HOST
     return device
 
 
 def converted(tensor: Tensor, like: Tensor) -> Tensor:
-    """On the device and in the dtype of `like`. MPS cannot move a tensor and make it float64 in one call."""
+    """Match the device and the dtype of `like`, in two calls since MPS cannot move and make float64 in one."""
     return tensor.to(like.device).to(like.dtype)
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
-    """Values of the host on the device, without waiting for the work that is queued there."""
+    """Copy values from the host to the device, without waiting for the work that is queued there."""
     tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
     # MPS would read the source later, when it may be gone.
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
 def without_cudnn_attention() -> AbstractContextManager[Any]:
-    """torch prefers it on Hopper cards, where it stops to plan each new shape."""
-    return sdpa_kernel(
-        [each for each in SDPBackend.__members__.values() if each.name not in ("CUDNN_ATTENTION", "ERROR")]
-    )
+    """Switch off cuDNN's attention. torch prefers it on Hopper cards, where it stops to plan each new shape."""
+    backends = SDPBackend.__members__
+    return sdpa_kernel([backend for name, backend in backends.items() if name not in ("CUDNN_ATTENTION", "ERROR")])
 
 
 def free_bytes(device: torch.device) -> int:
@@ -110,7 +110,7 @@ def has_own_memory(device: torch.device) -> bool:
 
 
 def storage_for(size: int, device: torch.device) -> torch.device:
-    """The device if `size` bytes leave it room to work, else the host."""
+    """Return the device if `size` bytes leave it room to work, else the host."""
     return HOST if has_own_memory(device) and size > free_bytes(device) // 4 else device
 
 
@@ -126,8 +126,8 @@ def release_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and said)
+    says_so = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (isinstance(error, RuntimeError) and says_so)
 
 
 @dataclass

@@ -28,7 +28,7 @@ FLOP_FORMULAS = {torch.ops.mkldnn._linear_pointwise: _product_flops} if HAS_ONED
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias."""
+    """Return x @ weight.T + bias."""
     if (
         USE_ONEDNN
         and x.is_cpu
@@ -41,8 +41,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    dense = weight if weight.T.is_contiguous() else weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), dense, bias, "none", [], "")
+    unstrided = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), unstrided, bias, "none", [], "")
 
 
 class _Differentiable(torch.autograd.Function):

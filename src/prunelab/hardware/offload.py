@@ -1,4 +1,4 @@
-"""Tensors that are kept for every block, and so would make the host's memory grow with a model's depth."""
+"""Offloading tensors that are kept for every block, and so would make the host's memory grow with a model's depth."""
 
 import tempfile
 import weakref
@@ -10,7 +10,7 @@ from prunelab.files import scratch_dir
 
 
 class Parked:
-    """One on the host waits in a temporary file. One on a device stays there, where it is not waited for."""
+    """A host tensor in a temporary file. A tensor on a device stays there, since copying it would block."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._on_device = None if tensor.is_cpu else tensor

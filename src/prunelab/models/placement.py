@@ -1,7 +1,7 @@
 """A model's place in memory: whole on a device, spread over several, or a block at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -17,7 +17,6 @@ from prunelab.models.base import Model
 from prunelab.structure.layers import parameter_bytes, replaced_forwards
 
 ROOM_TO_WORK = 0.8  # share of a GPU's free memory that weights may take
-
 ROOM_FOR_GRADIENTS = 0.7  # the same, where a backward pass follows
 
 
@@ -47,7 +46,7 @@ class InMemoryWeights:
 
 
 def fits_on(module: nn.Module, device: torch.device, share: float = ROOM_TO_WORK) -> bool:
-    elsewhere = sum(each.nbytes for each in module.parameters() if each.device != device)
+    elsewhere = sum(weight.nbytes for weight in module.parameters() if weight.device != device)
     return not has_own_memory(device) or elsewhere < share * free_bytes(device)
 
 
@@ -68,68 +67,64 @@ def place(model: Model, device: torch.device) -> None:
     gpus = sorted(range(torch.get_device_module(device).device_count()), key=lambda index: index != device.index)
     cards = {index: torch.device(device.type, index) for index in gpus}
     room = {index: int(ROOM_TO_WORK * free_bytes(card)) for index, card in cards.items()}
-    whole = list({type(block).__name__ for block in model.blocks.values()})
+    unsplit = list({type(block).__name__ for block in model.blocks.values()})
     limits = room | {"cpu": 2 * parameter_bytes(module)}
-    places = infer_auto_device_map(module, max_memory=limits, no_split_module_classes=whole)
-    dispatch_model(module, {name: str(cards.get(place, place)) for name, place in places.items()}, str(device))
+    device_map = infer_auto_device_map(module, max_memory=limits, no_split_module_classes=unsplit)
+    dispatch_model(module, {name: str(cards.get(where, where)) for name, where in device_map.items()}, str(device))
 
 
 @contextmanager
 def whole_on(model: Model, device: torch.device, *, recompute: bool = False) -> Iterator[None]:
-    """For passes through all of a model that lives on the host, forward and backward.
+    """Let forward and backward passes through the whole of a model that lives on the host run on the device.
 
-    A backward pass computes each block anew, and so needs the activations of one. If the weights do not fit, each
+    Each block is checkpointed, so a backward pass needs the activations of one. If the weights do not fit, each
     block is copied over whenever it runs. A model that is on the device already is left alone, but for `recompute`.
     """
     if model.device.type == device.type and not recompute:
         yield
         return
-    blocks, stays = list(model.blocks.values()), fits_on(model.module, device, ROOM_FOR_GRADIENTS)
+    blocks, fits = list(model.blocks.values()), fits_on(model.module, device, ROOM_FOR_GRADIENTS)
     with (
-        visiting(model.module, device) if stays else InMemoryWeights(model, device).shell(blocks),
-        replaced_forwards((block, partial(_recomputed, block, block.forward, device)) for block in blocks),
+        visiting(model.module, device) if fits else InMemoryWeights(model, device).shell(blocks),
+        replaced_forwards((block, partial(_checkpointed, block, block.forward, device)) for block in blocks),
     ):
         yield
 
 
-def _recomputed(block: nn.Module, forward: Callable[..., Any], device: torch.device, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(
+    block: nn.Module, forward: Callable[..., Any], device: torch.device, *args: Any, **kwargs: Any
+) -> Any:
     def run(*args: Any) -> Any:
-        with _borrowed(block, device):
-            # A block may write into its input, which must last until it runs again.
-            return forward(
-                *(each.clone() if isinstance(each, Tensor) else each for each in args[:1]), *args[1:], **kwargs
-            )
+        if args and isinstance(args[0], Tensor):  # A block may write into its input, which must last until it reruns.
+            args = (args[0].clone(), *args[1:])
+        with _copied_to(block, device):
+            return forward(*args, **kwargs)
 
     if not torch.is_grad_enabled():
         return run(*args)
-    with saved_tensors_hooks(Parked, Parked.fetched):  # of the block's input, which is all that a checkpoint saves
+    with saved_tensors_hooks(Parked, Parked.fetched):  # A checkpoint saves only the block's input.
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextmanager
-def _borrowed(block: nn.Module, device: torch.device) -> Iterator[None]:
-    """With copies on the device in place of its tensors. Gradients flow back to the originals."""
-    tables: list[dict[str, Any]] = [
-        each for module in block.modules() for each in (module._parameters, module._buffers)
-    ]
-    originals = [dict(table) for table in tables]
-    try:
+def _copied_to(block: nn.Module, device: torch.device) -> Iterator[None]:
+    """Put copies on the device in place of the block's tensors. Gradients flow back to the originals."""
+    tables: list[dict[str, Any]] = [table for part in block.modules() for table in (part._parameters, part._buffers)]
+    with ExitStack() as undo:
         for table in tables:
-            table.update({name: each.to(device) for name, each in table.items() if each is not None})
+            undo.callback(table.update, dict(table))
+            table.update({name: tensor.to(device) for name, tensor in table.items() if tensor is not None})
         yield
-    finally:
-        for table, original in zip(tables, originals, strict=True):
-            table.update(original)
 
 
 def visiting(module: nn.Module, device: torch.device) -> AbstractContextManager[None]:
-    """The module on the device, and back where it was afterwards."""
+    """Move the module to the device, and afterwards back to where it was."""
     return _moved(list(module.modules()), device)
 
 
 @contextmanager
 def _moved(modules: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
-    home = next((each.device for module in modules for each in module.parameters(recurse=False)), device)
+    home = next((weight.device for module in modules for weight in module.parameters(recurse=False)), device)
     try:
         move(modules, device)
         yield

@@ -7,31 +7,32 @@ import torch
 from torch import Tensor
 
 from prunelab.hardware.devices import converted, upload
-from prunelab.solvers.polish import damp, nearest_on_mask
+from prunelab.hardware.kernels import matmul
 from prunelab.solvers.ridge import HeldBack, best_ridge, some_outputs
 
-RIDGE = 1e-4  # the least, as a share of the mean variance
+RIDGE = 1e-4  # the minimum, as a share of the mean variance
 ROUNDING = 1e-6  # of the squared mean: where the inputs hardly vary, centring leaves errors of this size
-GRADIENT_STEPS = 12
+CONJUGATE_GRADIENT_STEPS = 12
 
 
 @dataclass(frozen=True)
 class Regression:
-    """A layer's inputs x and the outputs y wanted of it. Centred where a constant can be added to y."""
+    """The moments of a layer's inputs x and target outputs y. They are centred if a constant can be added to y."""
 
     gram: Tensor  # E[x xᵀ]
     cross: Tensor  # E[x yᵀ]
     x_mean: Tensor
     y_mean: Tensor
-    dense: Tensor  # the layer's weight; a convolution has several inputs for each channel
+    dense: Tensor  # the layer's original weight; a convolution has several inputs for each channel
     held_back: HeldBack | None = None
 
     @property
     def taps(self) -> int:
+        """The number of inputs for each channel: a convolution's kernel size, or else 1."""
         return self.dense[0, 0].numel()
 
     def regularised(self, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Gram and cross moments of these inputs, with a ridge that pulls towards the dense weight, not to zero."""
+        """Return the Gram and cross moments of these inputs, with a ridge that pulls towards the original weight."""
         ridge, rows = RIDGE * self.gram.diagonal().mean().clamp(min=1e-30), slice(None) if inputs is None else inputs
         ridge = ridge.maximum(ROUNDING * self.x_mean.square().mean())
         gram = self.gram.clone() if inputs is None else self.gram[inputs[:, None], inputs]
@@ -40,17 +41,17 @@ class Regression:
 
 
 def fit_channels(regression: Regression, kept: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight over the `kept` channels, and the constant to add to the output."""
+    """Return the weight over the `kept` channels, and the constant to add to the output."""
     taps = regression.taps
     inputs = upload((kept[:, None] * taps + torch.arange(taps)).flatten(), regression.gram.device)
     gram, cross = regression.regularised(inputs)
-    if (held := regression.held_back) is not None:
-        dense, some = converted(regression.dense.flatten(1).T, gram)[inputs], some_outputs(cross.shape[1])
-        rows = HeldBack(held.x[:, inputs], held.y[:, some])
-        ridge = best_ridge(gram, cross[:, some], rows, lambda a, b, ridge: _solved(a, b + ridge * dense[:, some]))
+    if (validation := regression.held_back) is not None:
+        original, tried = converted(regression.dense.flatten(1).T, gram)[inputs], some_outputs(cross.shape[1])
+        rows = HeldBack(validation.x[:, inputs], validation.y[:, tried])
+        ridge = best_ridge(gram, cross[:, tried], rows, lambda a, b, ridge: _solved(a, b + ridge * original[:, tried]))
         gram.diagonal().add_(ridge)
-        cross += ridge * dense
-    weight = torch.linalg.solve_ex(gram, cross).result.T  # the ridge rules out a failure
+        cross += ridge * original
+    weight = torch.linalg.solve_ex(gram, cross).result.T  # The ridge rules out a failure.
     shift = regression.y_mean - weight @ regression.x_mean[inputs]
     return weight.float().reshape(len(weight), len(kept), *regression.dense.shape[2:]), shift.float()
 
@@ -61,34 +62,62 @@ def _solved(gram: Tensor, cross: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.T, half, upper=True).masked_fill_(failed != 0, torch.nan)
 
 
-def fit_change(gram: Tensor, residual: Tensor, held: HeldBack | None) -> Tensor:
-    """What to add to a weight, as (outputs, inputs). `lacking` is Xᵀ times what the output lacks. Changes `gram`."""
-    gram.diagonal().add_(RIDGE * gram.diagonal().mean().clamp(min=1e-30))
-    if held is not None:
-        some = some_outputs(residual.shape[1])
-        rows = HeldBack(held.x, held.y[:, some])
-        gram.diagonal().add_(best_ridge(gram, residual[:, some], rows, lambda a, b, _: _solved(a, b)))
+def damp(hessian: Tensor, damping: float = RIDGE) -> Tensor:
+    """Add this share of its mean to the diagonal, in place."""
+    hessian.diagonal().add_(max(damping, RIDGE) * hessian.diagonal().mean().clamp(min=1e-30))
+    return hessian
+
+
+def fit_change(gram: Tensor, residual: Tensor, validation: HeldBack | None) -> Tensor:
+    """Return what to add to a weight, as (outputs, inputs). `residual` is Xᵀ times the output's. `gram` is changed."""
+    damp(gram)
+    if validation is not None:
+        tried = some_outputs(residual.shape[1])
+        rows = HeldBack(validation.x, validation.y[:, tried])
+        gram.diagonal().add_(best_ridge(gram, residual[:, tried], rows, lambda a, b, _: _solved(a, b)))
     return torch.linalg.solve_ex(gram, residual).result.T
 
 
 def sparse_ridge(
-    weight: Tensor, hessian: Tensor, residual: Tensor, held: HeldBack, removed: Callable[[Tensor], Tensor]
+    weight: Tensor, hessian: Tensor, residual: Tensor, validation: HeldBack, mask_of: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """The ridge for `fit_sparse`, tried on a few outputs under the mask that `removed` gives them."""
-    some = some_outputs(len(weight))
-    dense = weight[some]
-    start = dense.masked_fill(removed(dense), 0)
+    """Choose the ridge for `fit_sparse`, on a few outputs without the weights that `mask_of` removes."""
+    tried = some_outputs(len(weight))
+    original = weight[tried]
+    start = original.masked_fill(mask_of(original), 0)
 
     def change(gram: Tensor, cross: Tensor, _: Tensor) -> Tensor:
-        return (nearest_on_mask(start, dense, gram, GRADIENT_STEPS, cross.T) - dense).T
+        return (nearest_on_mask(start, original, gram, residual=cross.T) - original).T
 
-    return best_ridge(hessian, residual[:, some], HeldBack(held.x, held.y[:, some]), change)
+    return best_ridge(hessian, residual[:, tried], HeldBack(validation.x, validation.y[:, tried]), change)
 
 
 def fit_sparse(
     weight: Tensor, hessian: Tensor, residual: Tensor, damping: float, sparsify: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """The sparse weight nearest to one that would also add what the output lacks. `lacking` is Xᵀ times that."""
+    """Return the sparse weight nearest to one that also corrects the output. `residual` is Xᵀ times the output's."""
     damped = damp(hessian.clone(), damping)
     ideal = weight + torch.cholesky_solve(residual, torch.linalg.cholesky(damped)).T
-    return nearest_on_mask(sparsify(ideal), ideal, damped, GRADIENT_STEPS)
+    return nearest_on_mask(sparsify(ideal), ideal, damped)
+
+
+def nearest_on_mask(
+    start: Tensor, ideal: Tensor, hessian: Tensor, steps: int = CONJUGATE_GRADIENT_STEPS, residual: Tensor | None = None
+) -> Tensor:
+    """Minimise (W − ideal) H (W − ideal)ᵀ over the non-zeros of `start`, by conjugate gradients for each row.
+
+    With a `residual`, the ideal is moved by that times H⁻¹.
+    """
+    kept, weight = start != 0, start.clone()
+    residual = matmul(ideal - weight, hessian).add_(0 if residual is None else residual) * kept
+    direction = residual / hessian.diagonal()
+    size = (residual * direction).sum(1, keepdim=True)
+    for _ in range(steps):
+        curvature = matmul(direction, hessian) * kept
+        step = size / (direction * curvature).sum(1, keepdim=True).clamp(min=1e-30)
+        weight += step * direction
+        residual -= step * curvature
+        preconditioned = residual / hessian.diagonal()
+        size, previous_size = (residual * preconditioned).sum(1, keepdim=True), size
+        direction = preconditioned + size / previous_size.clamp(min=1e-30) * direction
+    return weight

@@ -11,28 +11,28 @@ Pattern = tuple[int, int] | None  # keep N of each M
 
 
 def share_of(size: int, sparsity: float) -> int:
-    """floor(size × sparsity), where 100 × 0.29 is 29 and not 28.999..."""
+    """Return floor(size × sparsity), where 100 × 0.29 is 29 and not 28.999..."""
     return math.floor(size * Fraction(str(sparsity)))
 
 
 def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """In `dtype`, with no kept weight underflowing into one more zero."""
+    """Cast a weight to `dtype`, with no non-zero value underflowing to zero."""
     cast = weight.to(dtype)
     return torch.where((cast == 0) & (weight != 0), 2.0**-24, cast) if dtype == torch.float16 else cast
 
 
 def lowest_in_each_row(scores: Tensor, count: int) -> Tensor:
-    """Mask of exactly `count` entries a row; of tied ones, the first."""
+    """Return a mask of exactly `count` entries in each row. Of tied entries, it takes the first."""
     if count == 0:
         return torch.zeros_like(scores, dtype=torch.bool)
-    if scores.is_cpu:  # NumPy selects with vector instructions, many times faster than torch
+    if scores.is_cpu:  # NumPy selects with vector instructions, many times faster than torch.
         threshold = torch.from_numpy(np.partition(scores.numpy(), count - 1)[:, count - 1 : count])
     elif len(scores) > 1:
         threshold = scores.kthvalue(count, dim=1, keepdim=True).values
-    else:  # a GPU's kthvalue gives one long row a single thread block
+    else:  # A GPU's kthvalue gives one long row a single thread block.
         threshold = scores.sort().values[:, count - 1 : count]
     mask = scores <= threshold
-    if scores.is_cpu and int(mask.count_nonzero()) == count * len(scores):  # a GPU would have to be waited for
+    if scores.is_cpu and int(mask.count_nonzero()) == count * len(scores):  # On a GPU this check would block.
         return mask
     # A threshold alone takes too many when scores tie, as they do in bf16.
     tied = scores == threshold
@@ -45,7 +45,7 @@ def lowest_overall(scores: Tensor, count: int) -> Tensor:
 
 
 def lowest_of_group(scores: Tensor, count: int) -> Tensor:
-    """The same for the few entries along axis 0, by comparing each pair: no sort, so a GPU can replay it."""
+    """Mask the lowest of the few entries along axis 0. It compares pairs, since a CUDA graph cannot replay a sort."""
     ranks = torch.zeros_like(scores, dtype=torch.int16)
     for index in range(len(scores)):
         ranks[:index] += scores[index] < scores[:index]
@@ -64,12 +64,12 @@ def magnitude_mask(weight: Tensor, sparsity: float, pattern: Pattern) -> Tensor:
 
 
 def wanda_scores(weight: Tensor, input_norms: Tensor) -> Tensor:
-    """Importance |W_ij| * ||X_j|| of each weight (Sun et al., 2023)."""
+    """Return the importance |W_ij| * ||X_j|| of each weight (Sun et al., 2023)."""
     return weight.abs().float() * input_norms
 
 
 def wanda_mask(weight: Tensor, input_norms: Tensor, sparsity: float, pattern: Pattern) -> Tensor:
     scores = wanda_scores(weight, input_norms)
-    return (
-        pattern_mask(scores, *pattern) if pattern else lowest_in_each_row(scores, share_of(scores.shape[1], sparsity))
-    )
+    if pattern:
+        return pattern_mask(scores, *pattern)
+    return lowest_in_each_row(scores, share_of(scores.shape[1], sparsity))

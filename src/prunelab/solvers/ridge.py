@@ -1,5 +1,6 @@
-"""How strongly a refit is pulled towards the dense weights. With few tokens it would learn them by heart."""
+"""Choosing how strongly a refit is pulled towards the original weights. With few tokens it would overfit."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,31 +9,31 @@ from torch import Tensor
 
 from prunelab.hardware.devices import upload
 
-# Shares of the median variance of the inputs: a few huge activations own the mean.
+# These are shares of the inputs' median variance, since a few huge activations dominate the mean.
 RIDGES = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 TRIED_OUTPUTS = 64  # that a ridge is judged on
 
 
 @dataclass(frozen=True)
 class HeldBack:
-    """Whole examples of the calibration, as rows. The moments include them: xᵀx is their part of the Gram matrix."""
+    """Whole examples that validate a ridge. The moments include them: xᵀx is their part of the Gram matrix."""
 
     x: Tensor
     y: Tensor
 
 
 def some_outputs(count: int) -> slice:
-    return slice(None, None, -(-count // TRIED_OUTPUTS))
+    return slice(None, None, math.ceil(count / TRIED_OUTPUTS))
 
 
-def best_ridge(gram: Tensor, cross: Tensor, held: HeldBack, fit: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
-    """The ridge under which a fit without the held-back rows predicts them best.
+def best_ridge(gram: Tensor, cross: Tensor, rows: HeldBack, fit: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+    """Return the ridge under which a fit without the validation rows predicts them best.
 
     `fit(gram, cross, ridge)` gives a weight of (inputs, outputs); the ridge is on that Gram's diagonal already.
     """
-    x, y, variances = held.x, held.y, gram.diagonal()
+    x, y, variances = rows.x, rows.y, gram.diagonal()
     ridges = variances.sort().values[len(variances) // 2] * upload(RIDGES, variances.device).to(variances.dtype)
-    # In the rows' own precision, in which their products were added.
+    # The rows' products are taken out in the precision in which they were added.
     gram, cross = (x.T @ x).to(gram.dtype).neg_().add_(gram), cross - x.T @ y
     variances, errors = gram.diagonal().clone(), []
     for ridge in ridges:

@@ -25,20 +25,20 @@ class Subset:
 
     def sweep(self, channels: Tensor, *, adding: bool) -> None:
         """Move channels that are all absent in, or all present out."""
-        at, size, sign = self._columns(channels), len(self.table), 1 if adding else -1
-        rows = self.table[at]
-        inverse = torch.linalg.inv_ex(rows[:, at]).inverse
+        columns, size, sign = self._columns(channels), len(self.table), 1 if adding else -1
+        rows = self.table[columns]
+        inverse = torch.linalg.inv_ex(rows[:, columns]).inverse
         solved = inverse @ rows
         self.explained = self.explained + (rows[:, size:] * solved[:, size:]).sum()
         self.table.addmm_(rows[:, :size].T, solved, alpha=-1)
-        self.table[at] = sign * solved
-        self.table[:, at] = sign * solved[:, :size].T
-        self.table[at[:, None], at] = -inverse
+        self.table[columns] = sign * solved
+        self.table[:, columns] = sign * solved[:, :size].T
+        self.table[columns[:, None], columns] = -inverse
         self.inside.index_fill_(0, channels, adding)
         self.count += sign * len(channels)
 
     def coarser(self, size: int) -> "Subset":
-        """On the same table, with each `size` neighbours as one channel. They are all present or all absent."""
+        """Return a view in which each `size` neighbours, all present or all absent, count as one channel."""
         subset = Subset(self.table, size * self.taps)
         subset.inside, subset.count = self.inside[::size].clone(), self.count // size
         return subset
@@ -49,35 +49,36 @@ class Subset:
         barred = barred if spared is None else barred | spared
         ranked = (-sign * _worth(self.table, self.taps)).masked_fill(barred, torch.inf).argsort(stable=True)
         shortlist = ranked[: min(SHORTLIST * count, len(self.inside) - self.count if adding else self.count)]
-        at = self._columns(shortlist)
-        rows = self.table[at]
-        small, taken = torch.cat([rows[:, at], rows[:, len(self.table) :]], 1), barred[shortlist]
-        places, changes = [], []
+        columns = self._columns(shortlist)
+        rows = self.table[columns]
+        subtable, taken = torch.cat([rows[:, columns], rows[:, len(self.table) :]], 1), barred[shortlist]
+        picks, changes = [], []
         for _ in range(count):
-            change, place = (sign * _worth(small, self.taps)).masked_fill_(taken, -torch.inf).max(0, keepdim=True)
-            places.append(place)
+            change, pick = (sign * _worth(subtable, self.taps)).masked_fill_(taken, -torch.inf).max(0, keepdim=True)
+            picks.append(pick)
             changes.append(change)
-            taken.index_fill_(0, place, True)
-            _eliminate(small, self._columns(place))
-        self.sweep(moved := shortlist[torch.cat(places)], adding=adding)
+            taken.index_fill_(0, pick, True)
+            _eliminate(subtable, self._columns(pick))
+        moved = shortlist[torch.cat(picks)]
+        self.sweep(moved, adding=adding)
         return moved, torch.cat(changes)
 
     def grow(self, count: int) -> tuple[Tensor, Tensor]:
-        """The channels in the order that they were added, and what each explained."""
+        """Add `count` channels greedily. Return them in the order that they were added, and what each explained."""
         moves = [self.move(min(self._stride, count - done), adding=True) for done in range(0, count, self._stride)]
         return torch.cat([channels for channels, _ in moves]), torch.cat([gains for _, gains in moves])
 
     def swapped(self) -> Tensor:
-        """The channels after rounds of adding some and dropping as many, for as long as that explains more."""
-        best, most = self.inside.clone(), self.explained
+        """Add some channels and drop as many, for as long as that explains more. Return the best set that it met."""
+        best, max_explained = self.inside.clone(), self.explained
         # With one at a time, the newcomer is mostly the first to go again.
         count = min(max(2, self._stride), len(self.inside) - self.count)
         for _ in range(SWAP_ROUNDS if count else 0):
             self.move(count, adding=True)
             self.move(count, adding=False)
-            if self.explained <= most * (1 + 1e-9):
+            if self.explained <= max_explained * (1 + 1e-9):
                 break
-            best, most = self.inside.clone(), self.explained
+            best, max_explained = self.inside.clone(), self.explained
         return best.cpu().nonzero()[:, 0]
 
     @property
@@ -86,6 +87,7 @@ class Subset:
 
 
 def _worth(table: Tensor, taps: int) -> Tensor:
+    """Return what each absent channel would explain, and what each present one would cost to drop."""
     size, count = len(table), len(table) // taps
     cross = table[:, size:]
     if taps == 1:
@@ -95,9 +97,9 @@ def _worth(table: Tensor, taps: int) -> Tensor:
     return (cross * torch.linalg.solve_ex(blocks.permute(2, 0, 1), cross).result).sum((1, 2)).abs()
 
 
-def _eliminate(table: Tensor, at: Tensor) -> None:
-    """A sweep that is right only for the other channels, which is enough where none moves twice."""
-    rows = table.index_select(0, at)
-    pivot = rows.index_select(1, at)
+def _eliminate(table: Tensor, columns: Tensor) -> None:
+    """Sweep in a way that is right only for the other channels, which is enough where none moves twice."""
+    rows = table.index_select(0, columns)
+    pivot = rows.index_select(1, columns)
     solved = rows / pivot if len(rows) == 1 else torch.linalg.solve_ex(pivot, rows).result
     table.addmm_(rows[:, : len(table)].T, solved, alpha=-1)

@@ -21,11 +21,11 @@ SMALL_TRIANGLE = 256
 class Factor:
     upper: Tensor  # U, with UᵀU = H⁻¹
     dead: Tensor  # inputs that were always zero
-    damping: float  # what it took
+    damping: float  # that made H positive definite
 
 
 def factorise(hessian: Tensor, damping: float, name: str) -> Factor:
-    """Tries ten times the damping until H is positive definite."""
+    """Factor the Hessian's inverse, raising the damping tenfold until the Hessian is positive definite."""
     dead = hessian.diagonal() == 0
     diagonal = hessian.diagonal().masked_fill(dead, 1)
     # With its axes reversed, one Cholesky step gives H = RRᵀ for an upper R, and then U = R⁻¹.
@@ -33,14 +33,16 @@ def factorise(hessian: Tensor, damping: float, name: str) -> Factor:
     while damping <= MAX_DAMPING:
         flipped.diagonal().copy_((diagonal + damping * diagonal.mean()).flip(0))
         lower, failed = torch.linalg.cholesky_ex(flipped)
-        if not failed and (upper := _inverse_of_upper(lower.flip(0, 1))).sum().isfinite():
-            return Factor(upper, dead, damping)
+        if not failed:
+            upper = _inverse_of_upper(lower.flip(0, 1))
+            if upper.sum().isfinite():
+                return Factor(upper, dead, damping)
         damping = max(10 * damping, 1e-4)
     raise RunError(f"The Hessian of {name} cannot be factored at any damping. Try --dtype float32.")
 
 
 def _inverse_of_upper(upper: Tensor) -> Tensor:
-    """By halves, which turns most of the work into matrix products."""
+    """Invert an upper triangle by halves, which turns most of the work into matrix products."""
     size, half = len(upper), len(upper) // 2
     if size <= SMALL_TRIANGLE:
         return torch.linalg.solve_triangular(upper, torch.eye(size, dtype=upper.dtype, device=upper.device), upper=True)
@@ -52,7 +54,7 @@ def _inverse_of_upper(upper: Tensor) -> Tensor:
 
 
 def columns_in_turn(w: Tensor, u: Tensor, errors: Tensor, stride: int) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Left to right through one block, in place: each column's number, its values by now, and its row of `errors`.
+    """Sweep one block in place, yielding each column's index, its updated values, and its row of `errors`.
 
     The caller fills that with what the column loses, over U's diagonal. `stride` columns are updated at a time.
     """

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from prunelab.calibration.memory import Footprint
 from prunelab.calibration.streams import CalibrationPass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
+from prunelab.models.inputs import Input
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import StepResult
 from prunelab.specs.recipes import table_of
@@ -31,20 +32,21 @@ class StepInputs:
     seed: int = 0
     progress: Progress = SILENT
     checkpoints: Checkpoints = NOT_KEPT
-    seen: Callable[[], list[Calibration]] = list  # by the steps before it, in the dense model's tokens
+    seen: Callable[[], list[Calibration]] = list  # of the steps before it, in the original model's tokens
     later: Callable[[], list[Calibration]] = list  # of the steps after it
-    keeps_zeros: bool = False  # that a step before it made
-    shared: Checkpoints = NOT_KEPT  # for what it learns of the dense model, which other recipes may use too
+    keeps_zeros: bool = False  # whether it must keep the zeros that a step before it made
+    shared: Checkpoints = NOT_KEPT  # for what it learns of the original model, which other recipes may use too
     together: Sequence[PlannedSpec] = ()  # the recipe's steps that are cut in one pass
 
+    def pass_over(self, model: Model, batches: Sequence[Input]) -> CalibrationPass:
+        """Return a pass of these batches through all of the model's blocks."""
+        return CalibrationPass(model, list(model.blocks.values()), batches, self.device, self.progress)
+
     def through(self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()) -> CalibrationPass:
-        """The calibration on its way through the model's blocks; by default in batches that suit a backward pass."""
+        """Return the calibration's pass through the blocks; by default in batches that suit a backward pass."""
         calibration = self.calibration()
-        size = batch_size or calibration.gradient_batch_size
-        blocks = blocks or list(model.blocks.values())
-        return CalibrationPass(
-            model, blocks, calibration.plain(size), self.device, self.progress, calibration.emphasis()
-        )
+        data = self.pass_over(model, calibration.plain(batch_size or calibration.gradient_batch_size))
+        return replace(data, blocks=blocks or data.blocks, emphasis=calibration.emphasis())
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Step(ABC, Generic[AnySpec]):
         """Refuse a model that it cannot handle. `earlier` names the tensors that the steps before it change."""
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
-        """The bytes that it will need, by purpose, where it can tell: among them `device` and `disk`."""
+        """Estimate the bytes that it will need, by purpose, where it can tell. Among them are `device` and `disk`."""
         return {}
 
     def language_memory(self, model: Model, like: str, disk: int, copies: int = 0) -> dict[str, int]:
@@ -79,20 +81,18 @@ class Step(ABC, Generic[AnySpec]):
         """
         if not (calibration := self.inputs.calibration()).is_token_rows:
             return {"disk": disk}
-        coverage = find_matrices(model.module)
         windows, window = calibration.inputs.shape
-        sizes = Footprint(
-            model.module, coverage, model.dtype.itemsize, windows * (1 + copies), window, calibration.batch_size
-        ).estimate()
+        shape = (windows * (1 + copies), window, calibration.batch_size)
+        sizes = Footprint(model.module, find_matrices(model.module), model.dtype.itemsize, *shape).estimate()
         return sizes | {"device": sizes[f"device, {like}"], "disk": disk}
 
     def repair_memory(self, model: Model, groups: Sequence[Group], kept: float = 1.0) -> dict[str, int]:
-        """For a step that refits these groups, and saves that share of their consumers' weights."""
+        """Estimate the memory of a step that refits these groups, and saves the share `kept` of their weights."""
         disk = int(4 * kept * sum(group.weight.numel() for group in groups))
         return self.language_memory(model, "reconstruct", disk) if self.inputs.calibration().is_token_rows else {}
 
-    def prepare(self, dense: Model) -> None:
-        """Take what it needs of the dense model, before any step has changed that."""
+    def prepare(self, original: Model) -> None:
+        """Take what it needs of the original model, before any step has changed that."""
         return
 
     @abstractmethod

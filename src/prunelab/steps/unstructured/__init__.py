@@ -1,36 +1,49 @@
-"""Step `zeros`: set weights to zero by magnitude, Wanda or SparseGPT, one block at a time."""
+"""Step `zeros`: unstructured sparsity by magnitude, Wanda or SparseGPT.
 
-from dataclasses import replace
+Each block is calibrated on the output of the pruned ones before it.
+"""
 
-from prunelab.calibration.batches import Calibration
-from prunelab.calibration.block_loop import notes_of
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from prunelab.calibration.block_loop import BlockEditor, BlockReport, CurrentBlock, edit_blocks, notes_of
+from prunelab.calibration.memory import REFIT_RECORDINGS
+from prunelab.calibration.moments import Moments, Need, hessians_towards_original, moments_as_is
+from prunelab.calibration.replay import Stream
 from prunelab.calibration.streams import require_replay
-from prunelab.calibration.variations import copies_for, varied
+from prunelab.calibration.variations import augmented, copies_for
 from prunelab.errors import InputError
 from prunelab.models.base import Model, ReadsText
 from prunelab.results.prune import BlockError, StepResult
+from prunelab.solvers.least_squares import damp, fit_sparse, nearest_on_mask, sparse_ridge
+from prunelab.solvers.masks import Pattern, magnitude_mask, rounded, wanda_mask
+from prunelab.solvers.ridge import HeldBack
+from prunelab.solvers.sparsegpt import sparsegpt
+from prunelab.solvers.sweep import factorise
 from prunelab.specs.steps import UnstructuredSpec
 from prunelab.specs.values import kept_of_each
 from prunelab.steps.base import Scope, Step
-from prunelab.steps.unstructured import allocation
-from prunelab.steps.unstructured.blocks import prune_blocks
-from prunelab.structure.matrices import Coverage, find_matrices
+from prunelab.steps.unstructured.allocation import block_sparsities
+from prunelab.structure.layers import any_index
+from prunelab.structure.matrices import Coverage, Matrix, find_matrices
 
 MEMORY_LIKE = {"magnitude": "Wanda", "wanda": "Wanda", "sparsegpt": "SparseGPT", "refit": "auto"}
 
 
-def coverage_of(model: Model, spec: UnstructuredSpec) -> Coverage:
-    pattern = kept_of_each(spec.pattern)
-    return find_matrices(model.module, spec.include, spec.skip, pattern[1] if pattern else None)
-
-
 class UnstructuredStep(Step[UnstructuredSpec]):
+    def coverage(self, model: Model) -> Coverage:
+        pattern = kept_of_each(self.spec.pattern)
+        return find_matrices(model.module, self.spec.include, self.spec.skip, pattern[1] if pattern else None)
+
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        spec, coverage = self.spec, coverage_of(model, self.spec)
-        if spec.block_sparsity and len(spec.block_sparsity) != len(coverage.blocks):
-            raise InputError(
-                f"--block-sparsity has {len(spec.block_sparsity)} values for {len(coverage.blocks)} blocks."
-            )
+        spec, coverage = self.spec, self.coverage(model)
+        listed = len(spec.block_sparsity or ())
+        if listed and listed != len(coverage.blocks):
+            raise InputError(f"--block-sparsity has {listed} values for {len(coverage.blocks)} blocks.")
         if spec.solver == "refit" and any(matrix.is_routed for matrix in coverage.matrices):
             raise InputError("The refit does not work on a mixture of experts. Add --no-refit.")
         if spec.allocation == "search":
@@ -40,26 +53,23 @@ class UnstructuredStep(Step[UnstructuredSpec]):
         return Scope(tensors, [f"Left dense: {line}." for line in coverage.left_dense()])
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
-        weights = sum(each.weight.numel() for each in coverage_of(model, self.spec).matrices)
-        disk = weights * self.inputs.precision.itemsize
-        return self.language_memory(model, MEMORY_LIKE[self.spec.solver], disk, self._copies())
+        disk = self.inputs.precision.itemsize * sum(matrix.weight.numel() for matrix in self.coverage(model).matrices)
+        return self.language_memory(model, MEMORY_LIKE[self.spec.solver], disk, self._copies)
 
+    @property
     def _copies(self) -> int:
-        """Of each calibration row, with words swapped."""
+        """How many copies of each calibration row, with words swapped, it also reads."""
         return copies_for(self.inputs.calibration()) if self.spec.solver == "refit" else 0
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        spec, inputs = self.spec, self.inputs
-        coverage, calibration = coverage_of(model, spec), inputs.calibration()
-        sparsities = inputs.checkpoints.remembered(
-            "allocation", list[float], lambda: self._allocate(model, coverage, calibration)
-        )
-        notes = []
-        if isinstance(model, ReadsText) and (copies := self._copies()):
-            more, rows = varied(calibration, copies, model.tokenizer, inputs.seed), len(calibration.inputs)
-            inputs = replace(inputs, calibration=lambda: more)
+        spec, coverage, notes = self.spec, self.coverage(model), []
+        allocate = partial(block_sparsities, model, coverage, spec, self.inputs)
+        sparsities = self.inputs.checkpoints.remembered("allocation", list[float], allocate)
+        if copies := self._copies:
+            rows = len(self.inputs.calibration().inputs)
             notes.append(f"{rows} passages are few, so the refit also read {copies * rows} copies with words swapped.")
-        reports = prune_blocks(model, coverage, spec, sparsities, inputs)
+        reports = self.prune_blocks(model, coverage, sparsities)
+        errors = [report.error for report in reports]
         zeros, size = coverage.zero_counts()
         return self.result(
             f"{zeros / size:.1%} of the blocks' linear weights are zero, by {spec.method}.",
@@ -67,17 +77,123 @@ class UnstructuredStep(Step[UnstructuredSpec]):
             pattern=spec.pattern,
             zeros=zeros,
             block_weights=size,
-            blocks=[BlockError(sparsity=each, error=r.error) for each, r in zip(sparsities, reports, strict=True)],
+            blocks=[BlockError(sparsity=share, error=error) for share, error in zip(sparsities, errors, strict=True)],
             left_dense=coverage.left_dense(),
             notes=notes + notes_of(reports),
         )
 
-    def _allocate(self, model: Model, coverage: Coverage, calibration: Calibration) -> list[float]:
-        spec, inputs, sparsity = self.spec, self.inputs, self.spec.target or 0.0
-        if spec.allocation == "uniform":
-            return spec.block_sparsity or [sparsity] * len(coverage.blocks)
-        inputs.progress.stage("Spreading the sparsity")
-        norms = allocation.dense_input_norms(model, coverage, calibration.plain(calibration.batch_size), inputs)
-        if spec.allocation == "owl":
-            return allocation.owl(coverage, norms, sparsity)
-        return allocation.searched(model, coverage, norms, sparsity, *calibration.proxy(), inputs)
+    def prune_blocks(self, model: Model, coverage: Coverage, sparsities: Sequence[float]) -> list[BlockReport]:
+        """Prune each block in place to its own sparsity."""
+        spec, inputs, calibration = self.spec, self.inputs, self.inputs.calibration()
+        if copies := self._copies:
+            assert isinstance(model, ReadsText)
+            calibration = augmented(calibration, copies, model.tokenizer, inputs.seed)
+        size, refits = calibration.batch_size, spec.solver == "refit"
+        # Only the refit can give padding no weight.
+        batches, token_weights = calibration.weighted(size) if refits else (calibration.plain(size), [])
+
+        def pruner_for(block: CurrentBlock) -> BlockPruner:
+            matrices, sparsity = coverage.blocks[block.index], sparsities[block.index]
+            return BlockPruner(block, spec, sparsity, inputs.precision, matrices, token_weights)
+
+        return edit_blocks(
+            inputs.pass_over(model, batches),
+            pruner_for,
+            inputs.checkpoints,
+            checkpoint_name="block-{}",
+            stage=f"Pruning: {spec.label}",
+            reads="both" if refits else "edited",
+            recordings=REFIT_RECORDINGS if refits else 0,
+        )
+
+
+@dataclass
+class BlockPruner(BlockEditor):
+    spec: UnstructuredSpec
+    sparsity: float
+    precision: torch.dtype
+    matrices: list[Matrix]
+    token_weights: Sequence[Tensor]  # for each batch; only the refit has them
+
+    @property
+    def pattern(self) -> Pattern:
+        return kept_of_each(self.spec.pattern)
+
+    def edit(self) -> Tensor | None:
+        if self.block.original is not None:
+            self._refit_block(self.block.original)
+            return None
+        if self.spec.solver == "magnitude" or not self.sparsity:
+            unedited_output = self.block.stream.output(0)
+            self._by_magnitude(self.matrices)
+            return unedited_output
+        need, prune = (Need.NORMS, self._wanda) if self.spec.solver == "wanda" else (Need.HESSIAN, self._sparsegpt)
+        statistics, unedited_output = moments_as_is(self.block.stream, self.matrices, need)
+        self._prune_unreached([moments.layers for moments in statistics])
+        while statistics:  # Each Hessian is freed as it is used.
+            prune(statistics.pop(0))
+        return unedited_output
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {matrix.name: matrix.weight.to(self.precision) for matrix in self.matrices}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        for matrix in self.matrices:
+            matrix.weight.copy_(tensors[matrix.name])
+
+    def _refit_block(self, original: Stream) -> None:
+        readers = [moments.layers for moments in moments_as_is(original, self.matrices, Need.NORMS, batches=1)[0]]
+        by_layer = {matrix.owner: self.token_weights for matrix in self.matrices}
+        for moments in hessians_towards_original(self.block, readers, by_layer):
+            self._refit(moments)
+            del moments  # Otherwise it would stay in memory while the next are gathered.
+        for matrix in self.matrices:
+            matrix.weight.copy_(rounded(matrix.weight, self.precision))
+        self._prune_unreached(readers)
+
+    def _by_magnitude(self, matrices: Sequence[Matrix]) -> None:
+        if self.sparsity:
+            for matrix in matrices:
+                matrix.weight.masked_fill_(magnitude_mask(matrix.weight, self.sparsity, self.pattern), 0)
+
+    def _prune_unreached(self, readers: Sequence[list[Matrix]]) -> None:
+        reached = {matrix for layers in readers for matrix in layers}
+        for matrix in [matrix for matrix in self.matrices if matrix not in reached]:
+            self._by_magnitude([matrix])
+            self.notes.append(f"No calibration token reached some of {any_index(matrix.name)}: pruned by magnitude.")
+
+    def _wanda(self, moments: Moments) -> None:
+        norms = moments.norms()
+        for matrix in moments.layers:
+            matrix.weight.masked_fill_(wanda_mask(matrix.weight, norms, self.sparsity, self.pattern), 0)
+
+    def _sweep(self, weights: Sequence[Tensor], hessian: Tensor, name: str) -> tuple[Tensor, float]:
+        """Return SparseGPT's pruned weights, one under the other, and the damping that it took."""
+        factor = factorise(hessian, self.spec.damping, name)
+        if factor.damping != self.spec.damping:
+            self.notes.append(f"The damping was raised to {factor.damping:g} for {name}, to keep its solution stable.")
+        return torch.cat(sparsegpt(weights, factor, self.sparsity, self.pattern)), factor.damping
+
+    def _sparsegpt(self, moments: Moments) -> None:
+        hessian, weights = moments.gram(), [matrix.weight for matrix in moments.layers]
+        pruned, damping = self._sweep(weights, hessian, moments.layers[0].name)
+        if steps := self.spec.polish_steps:  # One sweep only approaches the best values for the weights that stay.
+            pruned = nearest_on_mask(pruned, torch.cat(weights).float(), damp(hessian, damping), steps)
+        for weight, part in zip(weights, pruned.split(list(map(len, weights))), strict=True):
+            weight.copy_(rounded(part, self.precision))
+
+    def _refit(self, moments: Moments) -> None:
+        hessian, weights = moments.gram(), [matrix.weight for matrix in moments.layers]
+        stacked, heights = torch.cat(weights).float(), list(map(len, weights))
+
+        def sparsify(ideal: Tensor) -> Tensor:
+            return self._sweep(ideal.split(heights), hessian, moments.layers[0].name)[0]
+
+        if validation := moments.held_back():
+            norms = hessian.diagonal().sqrt()
+            mask_of = partial(wanda_mask, input_norms=norms, sparsity=self.sparsity, pattern=self.pattern)
+            hessian.diagonal().add_(sparse_ridge(stacked, hessian, moments.cross(), HeldBack(*validation[:2]), mask_of))
+        del validation
+        fitted = fit_sparse(stacked, hessian, moments.cross(), self.spec.damping, sparsify)
+        for weight, part in zip(weights, fitted.split(heights), strict=True):
+            weight.copy_(part)
