@@ -37,7 +37,7 @@ RELATIVE_IMPORT = re.compile(r"^\s*from\s+\.(\w+)\s+import|^\s*from\s+\.\s+impor
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
     """Return whether a relative path matches one of the patterns, in which `*` never crosses a folder."""
-    return any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in patterns)
+    return any(fnmatchcase(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
 
 
 def is_licence(name: str) -> bool:
@@ -65,13 +65,13 @@ def _files_in(folder: Path) -> list[str]:
 def _modules(folder: Path) -> list[dict[str, Any]]:
     """Return the entries of sentence-transformers' modules.json."""
     with suppress(OSError, ValueError, TypeError):
-        return [each for each in read_json(folder / "modules.json") if isinstance(each, dict)]
+        return [entry for entry in read_json(folder / "modules.json") if isinstance(entry, dict)]
     return []
 
 
 def _part_folders(folder: Path) -> list[str]:
     """Return the subfolders that hold a sentence-transformers module, or a part of a processor."""
-    modules = {each.get("path") for each in _modules(folder) if isinstance(each.get("path"), str)}
+    modules = [entry.get("path") for entry in _modules(folder)]
 
     def is_of_processor(path: Path) -> bool:
         has_settings = (path / "tokenizer_config.json").exists() or (path / "preprocessor_config.json").exists()
@@ -84,7 +84,7 @@ def _remote_code(folder: Path) -> set[str]:
     """Return the Python files that the configs name, and those that these import from the same folder."""
     tables = [table_in(folder / name) for name in (*CONFIGS, "tokenizer_config.json")]
     references = [table.get(key) for table in tables for key in ("auto_map", "custom_pipelines")]
-    references += [each.get("type") for each in _modules(folder)]
+    references += [entry.get("type") for entry in _modules(folder)]
     waiting = [text.rpartition("--")[2].rpartition(".")[0] for text in strings_in(references)]
     found: set[str] = set()
     while waiting:

@@ -1,1 +1,1 @@
-"""Loading models, finding their parts by structure, replaying them block by block, and exporting them."""
+"""Finding and loading a model, and one interface to every kind of model."""

@@ -1,13 +1,12 @@
 """What the files of a peft adapter say about the model that it was trained in, which may differ from its base."""
 
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from prunelab.errors import InputError
-from prunelab.files import Json, read_json
+from prunelab.files import Json, read_json, table_in
 
 ADAPTER_CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."  # of every tensor's name in an adapter
@@ -23,14 +22,13 @@ CLASSIFIER_SETTINGS = ("id2label", "label2id", "problem_type", "pad_token_id")
 
 
 def adapter_settings(folder: Path) -> Json:
-    with suppress(OSError, ValueError):
-        if isinstance(settings := read_json(folder / ADAPTER_CONFIG), dict):
-            return settings
+    if settings := table_in(folder / ADAPTER_CONFIG):
+        return settings
     raise InputError(f"The {ADAPTER_CONFIG} in {folder} is damaged. Save the adapter again.")
 
 
 def adapter_shapes(folder: Path, *, allow_pickle: bool) -> dict[str, tuple[int, ...]]:
-    """Return the shape of each tensor by its name in the model. It is empty if the weights are not downloaded."""
+    """Return the shape of each tensor by its name in the model. The result is empty if the weights are absent."""
     shapes = {}
     if (path := folder / "adapter_model.safetensors").exists():
         try:
@@ -42,12 +40,12 @@ def adapter_shapes(folder: Path, *, allow_pickle: bool) -> dict[str, tuple[int, 
     elif allow_pickle and (path := folder / "adapter_model.bin").exists():
         import torch
 
-        shapes = {name: each.shape for name, each in torch.load(path, map_location="meta", weights_only=True).items()}
+        shapes = {name: meta.shape for name, meta in torch.load(path, map_location="meta", weights_only=True).items()}
     return {name.removeprefix(PREFIX): tuple(shape) for name, shape in shapes.items()}
 
 
 def head_settings(folder: Path, base_config: Json, *, allow_pickle: bool) -> Json:
-    """Return the keys of config.json that the adapted model has otherwise than its base: its class and its labels."""
+    """Return the keys of config.json in which the adapted model differs from its base: its class and its labels."""
     if "model_type" not in base_config:  # a timm model
         return {}
     changes: Json = {}
@@ -57,9 +55,9 @@ def head_settings(folder: Path, base_config: Json, *, allow_pickle: bool) -> Jso
     count = next((shape[0] for name, shape in shapes.items() if CLASSIFIER_WEIGHT.fullmatch(name)), None)
     if count is None:
         return changes
-    own = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    if len(own.get("id2label") or ()) == count:
-        return changes | {key: own[key] for key in CLASSIFIER_SETTINGS if key in own}
+    saved = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    if len(saved.get("id2label") or ()) == count:
+        return changes | {key: saved[key] for key in CLASSIFIER_SETTINGS if key in saved}
     if len(base_config.get("id2label") or ()) != count:
         changes["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
         changes["label2id"] = {f"LABEL_{number}": number for number in range(count)}

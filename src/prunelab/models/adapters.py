@@ -17,16 +17,14 @@ from prunelab.models.source import Source
 EMBEDDING_SETTINGS = re.compile("^(vocab_size|tie_word_embeddings)$")
 INNER_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 # Relative to the outputs' size. Merging in 16 bits rounds every weight that it changes.
-MOST_ERROR_FLOAT32, MOST_ERROR_16_BITS = 1e-3, 0.1
+MAX_ERROR_FLOAT32, MAX_ERROR_16_BITS = 1e-3, 0.1
 
 
 @torch.no_grad()
 def merge_adapter(model: Model, source: Source) -> None:
     """Change the model in place, and record in `adapter_edits` what its config must say afterwards."""
     if importlib.util.find_spec("peft") is None:
-        raise InputError(
-            f"{source.name} has an adapter, and merging it needs peft. Install it with `pip install peft`."
-        )
+        raise InputError(f"Merging the adapter in {source.name} needs peft. Install it with `pip install peft`.")
     before = dict(settings_named(model.settings(), EMBEDDING_SETTINGS))
     if isinstance(model, ReadsText):
         _fit_embeddings(model, source)
@@ -36,8 +34,8 @@ def merge_adapter(model: Model, source: Source) -> None:
     sharing = _untie(model.module)
     model.module = adapted.merge_and_unload(safe_merge=True).eval().requires_grad_(False)
     _tie_again(model.module, sharing, bool(before.get(("tie_word_embeddings",))), source)
-    most = MOST_ERROR_FLOAT32 if model.dtype == torch.float32 else MOST_ERROR_16_BITS
-    if (model.logits(model.example).float() - expected).norm() > most * expected.norm():
+    tolerance = MAX_ERROR_FLOAT32 if model.dtype == torch.float32 else MAX_ERROR_16_BITS
+    if (model.logits(model.example).float() - expected).norm() > tolerance * expected.norm():
         raise InputError(
             f"The adapter in {source.name} gives other outputs once peft has merged it, so no plain model can stand "
             "for it. Train it as a plain LoRA, or give its base model."
@@ -61,8 +59,8 @@ def _with_adapter(module: nn.Module, source: Source) -> Any:
     adapted = wrapper(module, config)
     report = adapted.load_adapter(str(source.adapter), "default", torch_device="cpu")
     # A layer that the file leaves out is as it was, provided that a fresh LoRA adds nothing.
-    starts_idle = getattr(config, "init_lora_weights", None) in (True, "gaussian")
-    absent = {key.partition(".lora_B.")[0] for key in report.missing_keys if starts_idle and ".lora_B." in key}
+    starts_at_zero = getattr(config, "init_lora_weights", None) in (True, "gaussian")
+    absent = {key.partition(".lora_B.")[0] for key in report.missing_keys if starts_at_zero and ".lora_B." in key}
     missing = [key for key in report.missing_keys if key.partition(".lora_")[0] not in absent]
     # Beside resized embeddings, peft saves each layer of `modules_to_save` again under its inner names.
     unexpected = [key for key in report.unexpected_keys if not INNER_COPY.search(key)]
@@ -94,19 +92,14 @@ def _fit_embeddings(model: ReadsText, source: Source) -> None:
     wanted = max(stored_rows.values(), default=rows)
     lacks_rows = wanted > rows and any(id(layer.weight) not in stored_rows for layer in layers)
     # Some base models have tokens without a row themselves, as Gemma 3 has for images.
-    if lacks_rows or (len(model.tokenizer) > wanted and len(model.tokenizer) > _base_token_count(source)):
+    tokens = len(model.tokenizer)
+    if lacks_rows or (tokens > wanted and tokens > len(source.load_part("AutoTokenizer"))):
         raise InputError(
             f"The adapter in {source.name} was trained with tokens that its base model lacks, but it does not hold "
             "their rows of both the embeddings and the head. Save it again with save_embedding_layers=True."
         )
     if wanted != rows:
         module.resize_token_embeddings(wanted, mean_resizing=False)
-
-
-def _base_token_count(source: Source) -> int:
-    from transformers import AutoTokenizer
-
-    return len(AutoTokenizer.from_pretrained(source.path, trust_remote_code=source.trust_remote_code))
 
 
 def _untie(module: nn.Module) -> list[list[nn.Module]]:
@@ -141,7 +134,7 @@ def _tie_again(module: Any, groups: list[list[Any]], was_tied: bool, source: Sou
 
 
 def _have_equal_weights(layers: list[Any]) -> bool:
-    return all(torch.equal(each.weight, layers[0].weight) for each in layers[1:])
+    return all(torch.equal(layer.weight, layers[0].weight) for layer in layers[1:])
 
 
 def _embeddings_and_head(module: Any, source: Source) -> list[Any]:

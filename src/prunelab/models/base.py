@@ -1,9 +1,10 @@
 """What steps and exports need of a model, whatever its kind."""
 
+import copy
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import groupby
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from prunelab.errors import InputError
 from prunelab.files import Json, read_json, scratch_dir, write_json
+from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.configs import Edits, edited
 from prunelab.models.inputs import Input
 from prunelab.models.source import Source
@@ -29,11 +31,13 @@ from prunelab.structure.layers import calls_during
 from prunelab.structure.tokens import merging_lifted
 
 Output = Literal["tokens", "classes", "vector"]  # logits at each position, logits, or an embedding or score
-FOUND = ("blocks", "groups", "_attentions", "moe_layers")  # cached until blocks go
+CACHED_STRUCTURE = ("blocks", "groups", "_attentions", "moe_layers")  # properties that removing a block makes stale
 
 
 @dataclass(eq=False)
 class Model(ABC):
+    """A torch module, the structure that was found in it, and a record of what the steps have changed."""
+
     task: ClassVar[str]  # its key in the tables of tasks
 
     module: Any
@@ -41,22 +45,22 @@ class Model(ABC):
     changed: set[str] = field(default_factory=set, kw_only=True)  # tensors that may differ from the source's
     adapter_edits: Edits = field(default_factory=dict, kw_only=True)  # for added tokens, and for an untied head
     config_edits: Edits = field(default_factory=dict, init=False)  # for the blocks, experts and tokens that are gone
-    spelling: Spelling | None = field(default=None, init=False)  # once it has lost tokens
+    spelling: Spelling | None = field(default=None, init=False)  # set once its vocabulary is cut
     quantised: dict[str, QuantisedWeight] = field(default_factory=dict, init=False)  # by tensor, on the host
     replays: dict[tuple[nn.Module, ...], frozenset[int] | None] = field(default_factory=dict, init=False)  # by blocks
 
     @property
-    @abstractmethod
     def device(self) -> torch.device:
-        """Where the input goes."""
+        """The device that takes the input."""
+        return next(self.module.parameters()).device
 
     @property
     def dtype(self) -> torch.dtype:
         return getattr(self.module, "dtype", None) or next(self.module.parameters()).dtype
 
     @property
-    @abstractmethod
-    def library(self) -> str: ...
+    def library(self) -> str:
+        return "transformers"
 
     @property
     @abstractmethod
@@ -74,7 +78,7 @@ class Model(ABC):
 
     @abstractmethod
     def logits(self, inputs: Input) -> Tensor:
-        """Or the embeddings or scores, as `output` says."""
+        """Run the model, and return its logits, embeddings or scores, as `output` says."""
 
     def traced_pass(self) -> Tensor:
         return self.logits(self.example)
@@ -82,12 +86,12 @@ class Model(ABC):
     @property
     @abstractmethod
     def blocks(self) -> dict[str, nn.Module]:
-        """By name, in the order that they run."""
+        """The repeated blocks by name, in the order that they run."""
 
     @property
     def stacks(self) -> list[list[nn.Module]]:
-        """The blocks, by the list that holds them."""
-        named = groupby(self.blocks.items(), key=lambda each: each[0].rpartition(".")[0])
+        """The blocks, grouped by the ModuleList that holds them."""
+        named = groupby(self.blocks.items(), key=lambda item: item[0].rpartition(".")[0])
         return [[block for _, block in members] for _, members in named]
 
     @property
@@ -97,7 +101,7 @@ class Model(ABC):
 
     @property
     def image_blocks(self) -> list[nn.Module]:
-        """Those whose tokens are an image's patches."""
+        """The blocks whose tokens are an image's patches."""
         return []
 
     @cached_property
@@ -113,7 +117,7 @@ class Model(ABC):
             )
 
     def require_own_weights(self, what: str) -> None:
-        weights = [id(each) for block in self.blocks.values() for each in block.parameters() if each.dim() > 1]
+        weights = [id(weight) for block in self.blocks.values() for weight in block.parameters() if weight.dim() > 1]
         if len(set(weights)) < len(weights):
             raise InputError(
                 f"The blocks of {type(self.module).__name__} share their weights, so none can lose {what} alone."
@@ -136,14 +140,17 @@ class Model(ABC):
     @property
     def cut_heads(self) -> list[HeadGroup]:
         """The attentions that have fewer heads than the config gives them."""
-        is_cut = any(hasattr(module, STATE) for module in self.module.modules())
-        return [group for group in self.heads if hasattr(group.consumer, STATE)] if is_cut else []
+        return self._heads_marked(STATE)
 
     @property
     def narrow_heads(self) -> list[HeadGroup]:
         """The attentions whose heads are smaller than the config makes them."""
-        is_narrow = any(hasattr(module, FULL_SIZE) for module in self.module.modules())
-        return [group for group in self.heads if hasattr(group.consumer, FULL_SIZE)] if is_narrow else []
+        return self._heads_marked(FULL_SIZE)
+
+    def _heads_marked(self, attribute: str) -> list[HeadGroup]:
+        if not any(hasattr(module, attribute) for module in self.module.modules()):  # finding heads is slow
+            return []
+        return [group for group in self.heads if hasattr(group.consumer, attribute)]
 
     @cached_property
     def moe_layers(self) -> list[MoELayer]:
@@ -151,7 +158,7 @@ class Model(ABC):
 
     @property
     def resizable(self) -> list[Group]:
-        """All that has channels."""
+        """The channel groups and the MoE layers, whose widths can change."""
         return [*self.groups, *self.moe_layers]
 
     @property
@@ -163,34 +170,44 @@ class Model(ABC):
         return [groups[consumer] for consumer in dict.fromkeys(calls_during(self.traced_pass, groups))]
 
     def forget_structure(self) -> None:
-        for name in FOUND:
+        for name in CACHED_STRUCTURE:
             vars(self).pop(name, None)
         self.replays.clear()
 
     @abstractmethod
     def activation_bytes(self, batches: Sequence[Input]) -> int:
-        """About how much these batches take between two blocks."""
+        """Estimate the memory that these batches' activations take between two blocks."""
 
-    @abstractmethod
+    def ready(self, device: torch.device, dtype: torch.dtype) -> Self:
+        """Move the model to a device and a dtype, and set it up for inference."""
+        use_fast_linears(self.module.to(device, dtype).eval().requires_grad_(False))
+        return self
+
+    def copy(self) -> Self:
+        return replace(self, module=copy.deepcopy(self.module), changed=set(self.changed))
+
     def save(self, folder: Path) -> None:
-        """As its library would, from memory alone."""
+        """Save the model, with its tokenizer or processor, as its library would. The source's files are not used."""
+        for part in (self.module, getattr(self, "tokenizer", None), getattr(self, "processor", None)):
+            if part is not None:
+                part.save_pretrained(folder)
 
     @abstractmethod
-    def reopened(self, source: Source) -> Self:
-        """The model in another folder, on the host and in this one's dtype."""
+    def reopened(self, source: Source) -> "Model":
+        """Load a model of this kind from another folder, on the host and in this one's dtype."""
 
     def save_config(self, folder: Path) -> None:
         self.module.config.save_pretrained(folder)
 
     def settings(self) -> Json:
-        """All of its config, with the defaults that the file leaves out."""
+        """Return the whole config, with the defaults that the file leaves out."""
         return self.module.config.to_dict()
 
     def edited_settings(self) -> Json:
         return edited(self.settings(), self.config_edits)
 
     def stock_config(self) -> Json:
-        """Its config.json. That still has the source's widths and heads."""
+        """Return the contents of config.json, which still has the original's widths and heads."""
         if self.source:
             return edited(self.source.config, self.adapter_edits | self.config_edits)
         with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
@@ -202,26 +219,26 @@ class Model(ABC):
         return {}
 
     def edit_config(self, edits: Edits) -> None:
-        """For the export, and for the model as it runs here."""
+        """Change the config, both for the export and for the model as it runs here."""
         self.config_edits |= edits
-        for (*tables, name), value in edits.items() if self.library == "transformers" else []:
-            if value is not None:
+        for (*tables, name), value in edits.items():
+            if value is not None and self.library == "transformers":
                 setattr(reduce(getattr, tables, self.module.config), name, value)
 
     def built(self, edits: Edits, config: Json | None = None) -> nn.Module:
-        """A module of this class without weights, from its config or another, with these edits."""
+        """Build a module of this class on the meta device, from its own config or another, with these edits."""
         with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
             write_json(Path(folder, "config.json"), edited(config or self.stock_config(), edits), allow_nan=True)
             return self.built_from(Path(folder))
 
     def built_from(self, folder: Path) -> nn.Module:
-        """A module of this class without weights, from the config.json in `folder`."""
+        """Build a module of this class on the meta device, from the config.json in `folder`."""
         config = type(self.module.config).from_pretrained(folder)
         with torch.device("meta"):
             return type(self.module)(config)
 
     def tensor_names(self, modules: Sequence[nn.Module]) -> set[str]:
-        """Of these modules' own tensors."""
+        """Return the names of the tensors that these modules hold directly, and not through their children."""
         chosen = set(modules)
         prefixes = {name for name, module in self.module.named_modules(remove_duplicate=False) if module in chosen}
         return {name for name in self.module.state_dict() if name.rpartition(".")[0] in prefixes}
@@ -236,13 +253,11 @@ class Model(ABC):
 
 @dataclass(eq=False)
 class ReadsText(Model):
-    tokenizer: Any
+    """A model that has a tokenizer."""
 
-    @property
-    def library(self) -> str:
-        return "transformers"
+    tokenizer: Any
 
     @property
     @abstractmethod
     def position_limit(self) -> int:
-        """The most tokens that it reads."""
+        """The maximum number of tokens in one input."""

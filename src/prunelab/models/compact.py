@@ -20,12 +20,14 @@ def compact(shards: list[Path], padded: Container[str]) -> None:
     stored, folder = {}, shards[0].parent
     for shard in shards:
         for name, tensor in load_file(shard).items():
-            for axis in range((3 if tensor.dim() == 3 else min(tensor.dim(), 2)) * (name in padded)):
+            axes = 3 if tensor.dim() == 3 else min(tensor.dim(), 2)  # stacked experts have three axes to cut
+            for axis in range(axes if name in padded else 0):
                 if not tensor.numel():
                     break
                 kept = tensor.ne(0).movedim(axis, 0).reshape(tensor.shape[axis], -1).any(1)
                 if not kept.all():
-                    stored[f"{name}{KEPT}{axis}"], tensor = kept, tensor.index_select(axis, kept.nonzero()[:, 0])
+                    stored[f"{name}{KEPT}{axis}"] = kept
+                    tensor = tensor.index_select(axis, kept.nonzero()[:, 0])
             stored[name] = tensor.clone()
         shard.unlink()
     (folder / "model.safetensors.index.json").unlink(missing_ok=True)
@@ -33,9 +35,10 @@ def compact(shards: list[Path], padded: Container[str]) -> None:
 
 
 def inflate(compact_file: Path, stock_file: Path) -> None:
+    """Write a checkpoint that any loader takes, by padding the compact tensors with their zeros again."""
     stored = load_file(compact_file)
     for key in [key for key in stored if KEPT in key]:
         (name, _, axis), kept = key.rpartition(KEPT), stored.pop(key)
-        shape = [len(kept) if place == int(axis) else size for place, size in enumerate(stored[name].shape)]
+        shape = [len(kept) if index == int(axis) else size for index, size in enumerate(stored[name].shape)]
         stored[name] = stored[name].new_zeros(shape).index_copy_(int(axis), kept.nonzero()[:, 0], stored[name])
     save_file(stored, stock_file, metadata={"format": "pt"})

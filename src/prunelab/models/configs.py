@@ -1,4 +1,4 @@
-"""A model's config.json: editing it, and building from it to learn what an edit does."""
+"""Searching and editing a model's config.json, which may nest other configs."""
 
 import copy
 import re
@@ -32,4 +32,4 @@ def settings_named(table: Json, pattern: re.Pattern[str], under: Key = ()) -> It
 
 
 def shapes_of(module: nn.Module) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(each.shape) for name, each in module.named_parameters(remove_duplicate=False)}
+    return {name: tuple(weight.shape) for name, weight in module.named_parameters(remove_duplicate=False)}

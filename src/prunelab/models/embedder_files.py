@@ -38,14 +38,14 @@ class EmbedderSettings:
 
 def module_folders(folder: Path) -> list[str]:
     """Return the subfolders that modules.json names, if there is such a file."""
-    return [path for _, path in _listed_modules(folder) if path] if (folder / MODULES).exists() else []
+    return [path for _, path in _listed_modules(folder) if path]
 
 
 def read_embedder_settings(folder: Path) -> EmbedderSettings | None:
-    """Return None for a folder without a modules.json. No weights are needed."""
+    """Return the folder's settings, or None if it has no modules.json. No weights are needed."""
     if not (folder / MODULES).exists():
         return None
-    modules, model = _supported_modules(folder), _table(folder / MODEL_SETTINGS)
+    modules, model = _supported_modules(folder), _read(folder / MODEL_SETTINGS)
     if (model_type := model.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
         raise InputError(
             f"The model is a {model_type}, as its {MODEL_SETTINGS} says. Of that library's models, prunelab takes "
@@ -68,15 +68,16 @@ def read_embedder_settings(folder: Path) -> EmbedderSettings | None:
 
 
 def _listed_modules(folder: Path) -> list[tuple[str, str]]:
-    listed = _read(folder / MODULES, list)
-    if not all(
-        isinstance(each, dict) and isinstance(each.get(key), str) for each in listed for key in ("type", "path")
-    ):
-        raise InputError(f"The embedder's {MODULES} is damaged: each module needs a type and a path.")
-    for path in (PurePosixPath(each["path"]) for each in listed):
+    """Return the class and the subfolder of each module in modules.json."""
+    modules = []
+    for entry in _read(folder / MODULES, list):
+        if not isinstance(entry, dict) or not all(isinstance(entry.get(key), str) for key in ("type", "path")):
+            raise InputError(f"The embedder's {MODULES} is damaged: each module needs a type and a path.")
+        path = PurePosixPath(entry["path"])
         if path.is_absolute() or ".." in path.parts:
             raise InputError(f"The embedder's {MODULES} names {path}, which is outside its folder. Move that inside.")
-    return [(each["type"], "" if each["path"] == "." else each["path"]) for each in listed]
+        modules.append((entry["type"], "" if entry["path"] == "." else entry["path"]))
+    return modules
 
 
 def _supported_modules(folder: Path) -> tuple[tuple[str, str], ...]:
@@ -103,7 +104,7 @@ def _supported_modules(folder: Path) -> tuple[tuple[str, str], ...]:
 def _check_module(name: str, file: Path, shown: str) -> None:
     if name != "Normalize" and not file.exists():
         raise InputError(f"The embedder's {MODULES} lists a {name} module, but {shown} is missing.")
-    settings = _table(file)
+    settings = _read(file)
     for key in ("module_input_name", "module_output_name"):
         if settings.get(key) not in (None, "sentence_embedding"):
             raise _unsupported(key, settings[key], shown)
@@ -114,7 +115,7 @@ def _check_module(name: str, file: Path, shown: str) -> None:
 
 def _transformer_settings(folder: Path) -> Json:
     for name in TRANSFORMER_SETTINGS:
-        if settings := _table(folder / name):
+        if settings := _read(folder / name):
             for key, value in settings.items():
                 if key in ("max_seq_length", "do_lower_case", *WITHOUT_EFFECT) or not value:
                     continue
@@ -132,11 +133,10 @@ def _unsupported(key: str, value: Any, file: str) -> InputError:
     )
 
 
-def _table(path: Path) -> Json:
-    return _read(path, dict) if path.exists() else {}
-
-
-def _read(path: Path, expected: type) -> Any:
+def _read(path: Path, expected: type = dict) -> Any:
+    """Return a settings file's JSON, or an empty value if the file is absent."""
+    if not path.exists():
+        return expected()
     try:
         value = read_json(path)
     except (OSError, ValueError) as error:

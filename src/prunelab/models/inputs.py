@@ -20,23 +20,23 @@ def example_count(inputs: Input) -> int:
 
 
 def mapped(inputs: Input, change: Callable[[Tensor], Tensor]) -> Input:
-    return change(inputs) if isinstance(inputs, Tensor) else {name: change(each) for name, each in inputs.items()}
+    return change(inputs) if isinstance(inputs, Tensor) else {name: change(rows) for name, rows in inputs.items()}
 
 
 def uploaded(inputs: Input, device: torch.device, dtype: torch.dtype | None = None) -> Input:
-    """`dtype` is for those that hold real numbers."""
+    """Copy a batch to the device, and cast its floating-point tensors to `dtype`."""
     return mapped(
-        inputs, lambda each: upload(each, device).to(dtype if dtype and each.is_floating_point() else each.dtype)
+        inputs, lambda rows: upload(rows, device).to(dtype if dtype and rows.is_floating_point() else rows.dtype)
     )
 
 
 def same_shapes(examples: Sequence[dict[str, Tensor]], size: int) -> list[list[int]]:
-    """The examples' places, in batches of at most `size` that need no padding."""
-    alike: dict[tuple[torch.Size, ...], list[int]] = {}
-    for place, example in enumerate(examples):
-        alike.setdefault(tuple(each.shape for each in example.values()), []).append(place)
-    return [places[start : start + size] for places in alike.values() for start in range(0, len(places), size)]
+    """Group the examples' indices into batches of at most `size` that need no padding."""
+    by_shape: dict[tuple[torch.Size, ...], list[int]] = {}
+    for index, example in enumerate(examples):
+        by_shape.setdefault(tuple(tensor.shape for tensor in example.values()), []).append(index)
+    return [group[start : start + size] for group in by_shape.values() for start in range(0, len(group), size)]
 
 
 def stacked(examples: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-    return {name: torch.stack([each[name] for each in examples]) for name in examples[0]}
+    return {name: torch.stack([example[name] for example in examples]) for name in examples[0]}

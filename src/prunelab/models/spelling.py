@@ -1,4 +1,4 @@
-"""How a model that has lost tokens spells those of the model that it came from."""
+"""The mapping from the original vocabulary to a cut one, in which a removed token becomes several smaller ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Spelling:
     pieces: Tensor  # the new ids of all old tokens, one after another
-    lengths: Tensor  # for each old id
+    lengths: Tensor  # the number of pieces of each old token
     kept: Tensor  # the old id of each new one
-    limit: int  # the most tokens that the model reads
+    limit: int  # the maximum number of tokens in one input
 
     @staticmethod
     def of(pieces: Sequence[Sequence[int]], kept: Tensor, limit: int) -> "Spelling":
@@ -25,28 +25,29 @@ class Spelling:
         return self.lengths.cumsum(0) - self.lengths
 
     def first(self, tokens: Tensor) -> Tensor:
+        """Return the first piece of each old token."""
         return self.pieces[self._starts[tokens]]
 
     def row(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The new tokens, and for each the place of the old one that it is a piece of."""
+        """Return the new tokens of a text, and for each the index of the old token that it is a piece of."""
         lengths = self.lengths[tokens]
         origins = torch.arange(len(tokens)).repeat_interleave(lengths)
         within = torch.arange(len(origins)) - (lengths.cumsum(0) - lengths)[origins]
         return self.pieces[self._starts[tokens][origins] + within], origins
 
     def example(self, example: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Of a model that takes several tensors. A text that grows past the limit keeps its closing token."""
+        """Retokenise an example of named tensors. A text that grows past the limit keeps its closing token."""
         spelled = dict(example)
         for name in example.keys() & {"input_ids", "decoder_input_ids"}:
-            tokens, origins = (torch.cat([each[:-1][: self.limit - 1], each[-1:]]) for each in self.row(example[name]))
+            tokens, origins = (torch.cat([row[:-1][: self.limit - 1], row[-1:]]) for row in self.row(example[name]))
             spelled[name] = tokens
             if name == "input_ids" and "token_type_ids" in example:
                 spelled["token_type_ids"] = example["token_type_ids"][origins]
         return spelled
 
     def then(self, later: "Spelling") -> "Spelling":
+        """Compose this mapping with that of a later cut."""
         pieces, origins = later.row(self.pieces)
         owners = torch.arange(len(self.lengths)).repeat_interleave(self.lengths)
-        return Spelling(
-            pieces, owners[origins].bincount(minlength=len(self.lengths)), self.kept[later.kept], self.limit
-        )
+        lengths = owners[origins].bincount(minlength=len(self.lengths))
+        return Spelling(pieces, lengths, self.kept[later.kept], self.limit)

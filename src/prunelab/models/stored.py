@@ -21,11 +21,11 @@ from prunelab.models.embedder_files import module_folders
 from prunelab.models.source import Source
 
 INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
-FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def weight_files(source: Source) -> list[Path]:
-    """Those that its library reads, in the library's order of preference."""
+    """Return the files of weights that the model's library would read, by that library's order of preference."""
     folder = source.path
     if (named := folder / source.config.get("transformers_weights", "")).suffix == ".safetensors" and named.exists():
         return [named]
@@ -36,14 +36,14 @@ def weight_files(source: Source) -> list[Path]:
         if name == "*.safetensors" and not source.is_timm:
             continue
         if found and name in INDEXES:
-            return [folder / each for each in sorted(set(read_json(found[0])["weight_map"].values()))]
+            return [folder / shard for shard in sorted(set(read_json(found[0])["weight_map"].values()))]
         if found:
             return found[:1]
     raise InputError(f"{source.name} has no weights that its library would load.")
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Mapped, not read. A pickle is only ever named after --allow-pickle."""
+    """Memory-map a file's tensors. A pickle file reaches this function only after --allow-pickle."""
     if path.suffix == ".safetensors":
         return load_file(path)
     stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -62,27 +62,27 @@ def file_metadata(path: Path) -> dict[str, str] | None:
 
 
 def weights_dtype(source: Source) -> torch.dtype:
-    """That of most of the stored values, whatever the config says."""
+    """Return the dtype of most of the stored values, whatever the config says."""
     counts: Counter[torch.dtype] = Counter()
     for name, tensor in stored_tensors(source).items():
-        if tensor.dtype in FLOATS.values() and not name.endswith(".attn.bias"):  # old GPT-2 files store their masks
+        if tensor.dtype in FLOATS and not name.endswith(".attn.bias"):  # old GPT-2 files store their masks
             counts[tensor.dtype] += tensor.numel()
-    return next(iter(dict(counts.most_common(1))), torch.float32)
+    return max(counts, key=counts.__getitem__, default=torch.float32)
 
 
 @contextmanager
 def as_stock(source: Source, *, weights: bool = True) -> Iterator[Source]:
-    """The source with its compact weights padded again, and without the adapter, which is merged after loading."""
+    """Yield the source as a plain checkpoint: with compact weights padded again, and without its adapter."""
     is_compact = weights and source.record.get("needs_load_pruned")
     if not is_compact and not source.adapter:
         yield source
         return
     files = {path.name: path for path in source.path.iterdir()}
     if source.adapter and source.adapter != source.path:  # its tokenizer and template are those that it learnt with
-        own = [path for path in source.adapter.iterdir() if path.is_file() and path.name != "config.json"]
-        files |= {path.name: path for path in own if not path.name.startswith(("model.", "model-"))}
-        tops = {Path(name).parts[0] for name in ("additional_chat_templates", *module_folders(source.adapter))}
-        files |= {name: source.adapter / name for name in tops if (source.adapter / name).exists()}
+        beside = [path for path in source.adapter.iterdir() if path.is_file() and path.name != "config.json"]
+        files |= {path.name: path for path in beside if not path.name.startswith(("model.", "model-"))}
+        subfolders = {Path(name).parts[0] for name in ("additional_chat_templates", *module_folders(source.adapter))}
+        files |= {name: source.adapter / name for name in subfolders if (source.adapter / name).exists()}
     supplied = adapter_shapes(source.adapter, allow_pickle=source.allow_pickle) if source.adapter else {}
     with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
         for name, path in files.items():

@@ -12,7 +12,7 @@ WEIGHT_NAMES = ("weight", "_blocks")
 PACKED_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 
 
-def quantised_error(source: Source, evidence: str) -> InputError:
+def _quantised_error(source: Source, evidence: str) -> InputError:
     if source.adapter:
         return InputError(
             f"The base model of the adapter {source.name} is quantised ({evidence}), so the adapter cannot be merged "
@@ -25,23 +25,23 @@ def require_unquantised_config(source: Source) -> None:
     """Refuse a model whose settings say that it is quantised. No weights are needed."""
     config = source.config
     if config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config"):
-        raise quantised_error(source, "its config.json has a quantization_config")
+        raise _quantised_error(source, "its config.json has a quantization_config")
     if (source.path / "hf_quant_config.json").exists():
-        raise quantised_error(source, "it has an hf_quant_config.json")
+        raise _quantised_error(source, "it has an hf_quant_config.json")
 
 
 def require_unquantised_tensors(source: Source) -> None:
-    """Libraries cast quantised tensors that no config describes to floats, and drop their scales without an error."""
+    """Refuse quantised tensors that no config describes. Libraries cast them to floats and drop their scales."""
     for name, tensor in stored_tensors(source).items():
         is_small_float = tensor.is_floating_point() and tensor.element_size() == 1
-        is_packed = tensor.dtype in PACKED_TYPES and tensor.dim() > 1 and any(each in name for each in WEIGHT_NAMES)
+        is_packed = tensor.dtype in PACKED_TYPES and tensor.dim() > 1 and any(part in name for part in WEIGHT_NAMES)
         if is_small_float or is_packed:
-            raise quantised_error(source, f"{name} is stored as {str(tensor.dtype).removeprefix('torch.')}")
+            raise _quantised_error(source, f"{name} is stored as {str(tensor.dtype).removeprefix('torch.')}")
 
 
 def require_finite(module: nn.Module, model_name: str, source: Source | None = None) -> None:
-    """With the `source` that the module was loaded from, damage is told apart from an overflow in loading."""
-    statistics = [(name, each) for name, each in module.named_buffers() if "running_" in name]  # masks hold -inf
+    """Refuse NaN and infinite weights. Given the `source`, tell damaged files from an overflow in loading."""
+    statistics = [(name, buffer) for name, buffer in module.named_buffers() if "running_" in name]  # masks hold -inf
     for name, tensor in (*module.named_parameters(), *statistics):
         if _is_finite(tensor):
             continue

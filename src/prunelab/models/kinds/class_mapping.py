@@ -12,8 +12,8 @@ from prunelab.errors import InputError
 
 SAME_LIST_SHARE = 0.99  # of the classes, named as the label in their own place
 CHECKED_EXAMPLES = 512  # on which a guessed pairing is compared with the original model's predictions
-NAMED = 6
-BY_CHANCE = 1e-3
+NAMES_SHOWN = 6
+SIGNIFICANCE = 1e-3
 INTEGER = re.compile(r"[-+]?\d+")
 
 
@@ -22,29 +22,27 @@ def numbered_labels(count: int) -> list[str]:
 
 
 def match_classes(labels: Sequence[str], classes: Sequence[str], name: str) -> tuple[list[int], list[str]]:
-    """The head's output for each of the data's classes, and a note on each guess."""
-    in_order, is_as_long = list(range(len(classes))), len(labels) == len(classes)
-    found, notes = _by_name(labels, classes)
-    misplaced = [place for place, each in enumerate(classes) if is_as_long and not _is_name_of(each, labels[place])]
-    if is_as_long and not misplaced:
+    """Return the head's output for each of the data's classes, and a note on each guess."""
+    in_order, same_count = list(range(len(classes))), len(labels) == len(classes)
+    matched, notes = _by_name(labels, classes)
+    misplaced = [index for index in in_order if same_count and not _is_name_of(classes[index], labels[index])]
+    if same_count and not misplaced:
         return in_order, []
-    if len(found) == len(classes):
-        return [found[place] for place in in_order], notes
-    if is_as_long and len(misplaced) <= (1 - SAME_LIST_SHARE) * len(classes):
-        return in_order, [
-            f"Class {classes[at]!r} is matched to the model's {labels[at]!r}, which has the same number."
-            for at in misplaced
-        ]
+    if len(matched) == len(classes):
+        return [matched[index] for index in in_order], notes
+    if same_count and len(misplaced) <= (1 - SAME_LIST_SHARE) * len(classes):
+        note = "Class {!r} is matched to the model's {!r}, which has the same number."
+        return in_order, [note.format(classes[index], labels[index]) for index in misplaced]
     is_nameless = list(labels) == numbered_labels(len(labels))
     if (outputs := _by_number(labels, classes)) is not None:
         if is_nameless and outputs == list(map(int, classes)):
             return outputs, []
         return outputs, [_pairing_note("by their numbers", labels, classes, outputs)]
-    if is_as_long and (is_nameless or all(re.fullmatch(r"n\d{8}", each) for each in classes)):
+    if same_count and (is_nameless or all(re.fullmatch(r"n\d{8}", each) for each in classes)):
         are_numbers = all(map(INTEGER.fullmatch, classes))
         outputs = np.argsort(np.argsort(list(map(int, classes)))).tolist() if are_numbers else in_order
         return outputs, [_pairing_note("in order", labels, classes, outputs)]
-    unknown = next(each for place, each in enumerate(classes) if place not in found)
+    unknown = next(classes[index] for index in in_order if index not in matched)
     head = f"has {len(labels)} outputs, and none of its own for class {unknown!r}" if labels else "is untrained"
     raise InputError(
         f"The head of {name} {head}, so it does not fit the data's {len(classes)} classes. "
@@ -61,15 +59,15 @@ def _by_number(labels: Sequence[str], classes: Sequence[str]) -> list[int] | Non
     starts = (0,) if all(map(INTEGER.fullmatch, labels)) else (0, 1)
     if (first := min(numbers)) not in starts or max(numbers) != first + len(labels) - 1:
         return None
-    return [each - first for each in numbers]
+    return [number - first for number in numbers]
 
 
 def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:NAMED]) + (", …" if len(names) > NAMED else "")
+    return ", ".join(names[:NAMES_SHOWN]) + (", …" if len(names) > NAMES_SHOWN else "")
 
 
 def _pairing_note(how: str, labels: Sequence[str], classes: Sequence[str], outputs: Sequence[int]) -> str:
-    pairs = _first_few([f"{each} is {labels[output]}" for each, output in zip(classes, outputs, strict=True)])
+    pairs = _first_few([f"{name} is {labels[output]}" for name, output in zip(classes, outputs, strict=True)])
     return f"The model's outputs and the data's classes share no names, so they are paired {how}: {pairs}."
 
 
@@ -100,7 +98,7 @@ def checked_pairing(
         for fitted, scored in ((even, odd), (odd, even))
     )
     guessed = float((np.array(guess[0])[truth] == predicted).mean())
-    if binom.sf(right - 1, len(truth), max(guessed, np.bincount(truth).max() / len(truth))) > BY_CHANCE:
+    if binom.sf(right - 1, len(truth), max(guessed, np.bincount(truth).max() / len(truth))) > SIGNIFICANCE:
         return guess
     outputs, confusion = best_pairing(slice(None))
     figures = f"{right / len(truth):.0%} of {len(truth):,} examples right, against {guessed:.0%}"
@@ -110,9 +108,8 @@ def checked_pairing(
             f"The data's classes do not name the model's outputs, and another order than theirs fits the model better "
             f"({figures}). Name the classes as the model does, or write their names in its config's id2label."
         )
-    return outputs.tolist(), [
-        _pairing_note(f"by the original model's predictions ({figures} in order)", labels, classes, outputs.tolist())
-    ]
+    how = f"by the original model's predictions ({figures} in order)"
+    return outputs.tolist(), [_pairing_note(how, labels, classes, outputs.tolist())]
 
 
 def multi_hot(labels: Sequence[str], label_sets: Sequence[Sequence[str]], data_name: str) -> np.ndarray:
@@ -120,19 +117,19 @@ def multi_hot(labels: Sequence[str], label_sets: Sequence[Sequence[str]], data_n
 
     Labels are the outputs' names or their numbers. Numbers count from 0, unless the highest shows otherwise.
     """
-    classes = sorted({label for own in label_sets for label in own})
-    outputs = {classes[place]: output for place, output in _by_name(labels, classes)[0].items()}
-    if len(outputs) < len(classes) and all(each.isdecimal() for each in classes):
-        first = int(max(map(int, classes)) == len(labels))
-        outputs = {each: int(each) - first for each in classes if 0 <= int(each) - first < len(labels)}
-    if unknown := [each for each in classes if each not in outputs]:
+    classes = sorted(set[str]().union(*label_sets))
+    outputs = {classes[index]: output for index, output in _by_name(labels, classes)[0].items()}
+    if len(outputs) < len(classes) and all(map(str.isdecimal, classes)):
+        first = 1 if max(map(int, classes)) == len(labels) else 0
+        outputs = {name: int(name) - first for name in classes if 0 <= int(name) - first < len(labels)}
+    if unknown := [name for name in classes if name not in outputs]:
         raise InputError(
             f"{data_name} has labels ({_first_few(unknown)}) that the model lacks "
             f"({_first_few(labels)}). Write the model's names, or their numbers from 0."
         )
     mask = np.zeros((len(label_sets), len(labels)), bool)
-    for row, own in zip(mask, label_sets, strict=True):
-        row[[outputs[each] for each in own]] = True
+    for row, names in zip(mask, label_sets, strict=True):
+        row[[outputs[name] for name in names]] = True
     return mask
 
 
@@ -145,34 +142,36 @@ def _is_name_of(name: str, label: str) -> bool:
 
 
 def _by_name(labels: Sequence[str], classes: Sequence[str]) -> tuple[dict[int, int], list[str]]:
-    """The closest names are paired first, and no output twice: ImageNet has a Cardigan and a cardigan."""
-    found: dict[int, int] = {}
+    """Return the output of each class that has a label's name, by the class's index, and notes on ambiguous names.
+
+    The closest names are paired first, and no output twice: ImageNet has a Cardigan and a cardigan.
+    """
+    matched: dict[int, int] = {}
     notes = []
     whole, synonyms = [[label] for label in labels], [label.split(",") for label in labels]
-    firsts = [each[:1] for each in synonyms]
+    firsts = [names[:1] for names in synonyms]
     rounds: list[tuple[list[list[str]], Callable[[str], str]]] = [
         (_numbered_repeats(labels), _plain),
         *((names, spelling) for spelling in (str.strip, _plain) for names in (whole, firsts)),
         (synonyms, _plain),
     ]
     for names, spelling in rounds:
-        free, taken = defaultdict(list), set(found.values())
-        for output, own in enumerate(names):
-            for each in set(map(spelling, own)):
-                free[each].append(output)
-        for place, each in enumerate(classes):
-            if place not in found and (outputs := [one for one in free[spelling(each)] if one not in taken]):
-                found[place] = outputs[-1]
-                taken.add(outputs[-1])
-                if len(outputs) > 1:
-                    notes.append(
-                        f"Class {each!r} fits the model's outputs {outputs}. It is matched to the last of them."
-                    )
-    return found, notes
+        outputs_by_name, taken = defaultdict(list), set(matched.values())
+        for output, alternatives in enumerate(names):
+            for name in set(map(spelling, alternatives)):
+                outputs_by_name[name].append(output)
+        for index, name in enumerate(classes):
+            free = [output for output in outputs_by_name[spelling(name)] if output not in taken]
+            if free and index not in matched:
+                matched[index] = free[-1]
+                taken.add(free[-1])
+                if len(free) > 1:
+                    notes.append(f"Class {name!r} fits the model's outputs {free}. It is matched to the last of them.")
+    return matched, notes
 
 
 def _numbered_repeats(labels: Sequence[str]) -> list[list[str]]:
-    """A data set cannot repeat a name, so the hub's ImageNet calls the second crane crane2."""
+    """Name each repeated label as a data set must: the hub's ImageNet calls the second crane crane2."""
     seen, names = Counter[str](), []
     for label in labels:
         seen[label] += 1

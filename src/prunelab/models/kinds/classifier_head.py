@@ -12,11 +12,9 @@ from prunelab.structure.tokens import merger_of
 
 
 def with_head(model: ImageModel, classes: list[str], image_size: int | None) -> ImageModel:
-    """The model with a head for these classes, and with its positions and preprocessing for this size."""
-    if image_size and image_size != model.example.shape[-1] and merger_of(model.image_blocks):
-        raise InputError(
-            f"This model merges its tokens as they come at {model.example.shape[-1]} pixels. Drop --image-size."
-        )
+    """Return the model with a head for these classes, and with its positions and preprocessing for this size."""
+    if image_size and image_size != (size := model.example.shape[-1]) and merger_of(model.image_blocks):
+        raise InputError(f"This model merges its tokens as they come at {size} pixels. Drop --image-size.")
     if model.processor is None:
         module = model.module
         if model.labels != classes:
@@ -33,13 +31,14 @@ def with_head(model: ImageModel, classes: list[str], image_size: int | None) -> 
     config.image_size = image_size or own_size
     _check_patches(config.image_size, getattr(config, "patch_size", 1))
     processor = _scaled_processor(model.processor, config.image_size / own_size)
-    fitted = ImageModel(module := type(model.module)(config).eval(), classes, processor)
+    module = type(model.module)(config).eval()
+    fitted = ImageModel(module, classes, processor)
     if model.source and model.source.record.get("needs_load_pruned"):
         restore_shape(fitted, model.source.record)
-    old_head = {id(each) for each in model.head_parameters()} if model.labels != classes else set()
-    fresh = module.state_dict()
-    carried = {name: each for name, each in model.module.state_dict(keep_vars=True).items() if id(each) not in old_head}
-    module.load_state_dict({name: _resampled(name, each, fresh[name]) for name, each in carried.items()}, strict=False)
+    old_head = set(map(id, model.head_parameters())) if model.labels != classes else set()
+    fresh, old = module.state_dict(), model.module.state_dict(keep_vars=True)
+    carried = {name: _resampled(name, old[name], fresh[name]) for name in old if id(old[name]) not in old_head}
+    module.load_state_dict(carried, strict=False)
     return fitted
 
 
@@ -55,7 +54,7 @@ def _resampled(name: str, old: Tensor, like: Tensor) -> Tensor:
     if old.shape == like.shape:
         return old
     if old.dim() != 3 or len(old) != 1:
-        raise InputError(f"The shape of {name} does not fit this size. Fine-tune the dense model at its own size.")
+        raise InputError(f"The shape of {name} does not fit this size. Fine-tune the original model at its own size.")
     side = int(like.shape[1] ** 0.5)
     return resample_abs_pos_embed(old, [side, side], num_prefix_tokens=like.shape[1] - side**2)
 

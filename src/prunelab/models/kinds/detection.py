@@ -8,8 +8,8 @@ from prunelab.files import Json
 from prunelab.models.source import Source
 from prunelab.specs.tasks import TASK_RULES
 
-# By a part of the class's name; the first that fits counts.
-WORDS = {
+# A model's description, by a part of its class's name. The first that fits counts.
+CLASS_WORDS = {
     "ObjectDetection": "an object detector",
     "Segmentation": "an image segmentation model",
     "DepthEstimation": "a depth estimator",
@@ -21,7 +21,7 @@ WORDS = {
     "QuestionAnswering": "a question-answering model",
     "MaskedImageModeling": "an image encoder",
 }
-# By a table of transformers that lists the family.
+# A model's description, by a table of transformers that lists its family.
 FAMILY_WORDS = {
     "SPEECH_SEQ_2_SEQ": "a speech recognition model",
     "ZERO_SHOT_IMAGE_CLASSIFICATION": "an image-and-text embedding model",
@@ -34,7 +34,7 @@ FAMILY_WORDS = {
 @dataclass(frozen=True)
 class Kind:
     task: str | None  # a key of the tables of tasks; None if no step handles it
-    words: str
+    words: str  # such as "an image classifier"
     class_name: str | None = None  # in transformers; None leaves the choice to its Auto class
     has_classifier: bool = False  # whether its family has an image classifier, which `finetune` could fit
     has_other_head: bool = False  # a decoder that does not predict tokens
@@ -47,7 +47,7 @@ def _table(name: str) -> dict[str, Any]:
 
 
 def _listed(table: str, declared: str) -> bool:
-    return any(declared in ((each,) if isinstance(each, str) else each) for each in _table(table).values())
+    return any(declared in ((names,) if isinstance(names, str) else names) for names in _table(table).values())
 
 
 def kind_of(source: Source) -> Kind:
@@ -63,7 +63,7 @@ def kind_of(source: Source) -> Kind:
     configs = transformers.CONFIG_MAPPING
     is_of_family = family in configs and getattr(model_class, "config_class", None) is configs[family]
     if not is_of_family or (source.trust_remote_code and config.get("auto_map")):
-        return _undeclared(source, family, has_classifier)
+        return _undeclared(config, family, has_classifier)
     is_bare = declared == transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES.get(family)
     if _listed("IMAGE_CLASSIFICATION", declared):
         return _known("image", declared, has_classifier=True)
@@ -95,7 +95,7 @@ def is_encoder_family(family: str) -> bool:
 
 
 def _is_decoder(family: str, config: Json) -> bool:
-    """Some families, such as BERT, can be either, and are encoders unless the config says otherwise."""
+    # Some families, such as BERT, can be either, and are encoders unless the config says otherwise.
     return family in _table("CAUSAL_LM") and (not is_encoder_family(family) or bool(config.get("is_decoder")))
 
 
@@ -107,9 +107,8 @@ def _other_task(model_class: Any, family: str, has_encoder: bool) -> str | None:
         return "image_text"
     if reads == "pixel_values":
         is_encoder = family in _table("IMAGE") or "vision" in family
-        return (
-            "backbone" if is_encoder and name.endswith(("Model", "ModelWithProjection")) and not has_encoder else None
-        )
+        is_bare = name.endswith(("Model", "ModelWithProjection"))
+        return "backbone" if is_encoder and is_bare and not has_encoder else None
     if reads != "input_ids":
         return None
     if _listed("SEQUENCE_CLASSIFICATION", name):
@@ -122,21 +121,20 @@ def _other_task(model_class: Any, family: str, has_encoder: bool) -> str | None:
     return None
 
 
-def _undeclared(source: Source, family: str, has_classifier: bool) -> Kind:
-    """For a config that names no class of its family that transformers has, or one that comes with its own code."""
-    config = source.config
-    offered = config.get("auto_map") or {}
+def _undeclared(config: Json, family: str, has_classifier: bool) -> Kind:
+    """Return the kind of a model that brings its own code, or that declares no class of its family in transformers."""
+    offered, has_encoder = config.get("auto_map") or {}, bool(config.get("is_encoder_decoder"))
     if "AutoModelForImageClassification" in offered or (has_classifier and "text_config" not in config):
         return _known("image", has_classifier=True)
-    if "AutoModelForCausalLM" in offered or (_is_decoder(family, config) and not config.get("is_encoder_decoder")):
+    if "AutoModelForCausalLM" in offered or (_is_decoder(family, config) and not has_encoder):
         return _known("language")
-    if family in _table("MULTIMODAL_LM") and not config.get("is_encoder_decoder"):
+    if family in _table("MULTIMODAL_LM") and not has_encoder:
         return _known("language", _table("MULTIMODAL_LM")[family])
-    return Kind(None, describe("", family, bool(config.get("is_encoder_decoder"))), has_classifier=has_classifier)
+    return Kind(None, describe("", family, has_encoder), has_classifier=has_classifier)
 
 
 def describe(declared: str, family: str, has_encoder: bool = False) -> str:
-    by_class = [words for part, words in WORDS.items() if part in declared]
+    by_class = [words for part, words in CLASS_WORDS.items() if part in declared]
     by_family = [words for table, words in FAMILY_WORDS.items() if family in _table(table)]
     if by_family[:1] == ["an audio model"]:  # its classifiers are named like those of text
         by_class = [words for words in by_class if "text" not in words]
@@ -146,8 +144,11 @@ def describe(declared: str, family: str, has_encoder: bool = False) -> str:
 
 
 def task_of(source: Source, *, any_head: bool = False, has_data: bool = False) -> str:
-    """With `any_head`, a model counts as an image model if its family has a classifier to fit. With `has_data`, a
-    decoder that classifies or embeds is judged as such."""
+    """Return the name of the task that handles this model, or refuse the model.
+
+    With `any_head`, a model counts as an image model if its family has a classifier to fit. With `has_data`, a decoder
+    that classifies or embeds is judged as such.
+    """
     kind = kind_of(source)
     if any_head and kind.has_classifier and kind.task != "language":
         return "image"
@@ -157,7 +158,7 @@ def task_of(source: Source, *, any_head: bool = False, has_data: bool = False) -
         if source.embedder_folder:
             return "embedder"
     if kind.task is None:
-        hint = " `prunelab finetune` can make a classifier of it." * kind.has_classifier
+        hint = " `prunelab finetune` can make a classifier of it." if kind.has_classifier else ""
         raise InputError(
             f"{source.name} is {kind.words}. prunelab takes language models, encoder-decoders of text or speech, "
             f"classifiers and embedders of images or texts, and models like CLIP.{hint}"
@@ -165,7 +166,8 @@ def task_of(source: Source, *, any_head: bool = False, has_data: bool = False) -
     return kind.task
 
 
-def model_class(kind: Kind, auto: str) -> Any:
+def declared_class(source: Source, auto_class: str) -> Any:
+    """Return the class of transformers that the checkpoint declares, or else the Auto class of this name."""
     import transformers
 
-    return getattr(transformers, kind.class_name or auto)
+    return getattr(transformers, kind_of(source).class_name or auto_class)

@@ -3,30 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prunelab.files import Json
-from prunelab.models.base import Output
 from prunelab.models.inputs import Input, mapped, stacked
 from prunelab.models.kinds.towers import EXAMPLE_TEXT, Towers
 from prunelab.models.source import Source
 from prunelab.structure.alignment_heads import alignment_heads, mark_alignment_heads
 
-MOST_NEW_TOKENS = 256
-LEAST_NEW_TOKENS = 32
+MAX_NEW_TOKENS = 256
+MIN_NEW_TOKENS = 32
 
 
 @dataclass(eq=False)
 class EncoderDecoder(Towers):
     task = "text_to_text"
-
-    @property
-    def output(self) -> Output:
-        return "tokens"
+    output = "tokens"
 
     def _example_source(self) -> dict[str, Tensor]:
         return {"input_ids": self.encoded([EXAMPLE_TEXT])[0]["input_ids"]}
@@ -38,17 +34,18 @@ class EncoderDecoder(Towers):
     def logits(self, inputs: Input) -> Tensor:
         return self.module(**self.given(inputs), use_cache=False).logits
 
-    def _budget(self, sources: Sequence[dict[str, Tensor]]) -> int:
-        longest = max(len(each["input_ids"]) for each in sources)
-        return min(MOST_NEW_TOKENS, self.position_limit - 1, max(LEAST_NEW_TOKENS, 2 * longest))
+    def _max_new_tokens(self, sources: Sequence[dict[str, Tensor]]) -> int:
+        longest = max(len(source["input_ids"]) for source in sources)
+        return min(MAX_NEW_TOKENS, self.position_limit - 1, max(MIN_NEW_TOKENS, 2 * longest))
 
     def _batch(self, sources: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        return dict(self.tokenizer.pad([{"input_ids": each["input_ids"]} for each in sources], return_tensors="pt"))
+        return dict(self.tokenizer.pad([{"input_ids": row["input_ids"]} for row in sources], return_tensors="pt"))
 
     @torch.no_grad()
     def replies(self, sources: Sequence[dict[str, Tensor]]) -> list[Tensor]:
-        """Greedy, each from the decoder's first token up to its end."""
-        greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": self._budget(sources), "max_length": None}
+        """Decode each source greedily, and return its tokens from the decoder's start token to its end token."""
+        limit = self._max_new_tokens(sources)
+        greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": limit, "max_length": None}
         generated = self.module.generate(**self.given(self._batch(sources)), **greedy, return_dict_in_generate=True)
         rows, end_tokens = generated["sequences"].cpu(), self.module.generation_config.eos_token_id
         ends = torch.isin(rows[:, 1:], torch.tensor(-1 if end_tokens is None else end_tokens))
@@ -58,6 +55,7 @@ class EncoderDecoder(Towers):
 @dataclass(eq=False)
 class SpeechModel(EncoderDecoder):
     task = "speech"
+    processor_class = "AutoFeatureExtractor"
 
     @classmethod
     def load(cls, source: Source, *, weights: bool = True) -> Self:
@@ -73,14 +71,6 @@ class SpeechModel(EncoderDecoder):
     def generation_edits(self) -> Json:
         return {"alignment_heads": alignment_heads(self.module)} if self._has_alignment_heads else {}
 
-    @classmethod
-    def parts_in(cls, source: Source) -> dict[str, Any]:
-        from transformers import AutoFeatureExtractor
-
-        return {
-            "processor": AutoFeatureExtractor.from_pretrained(source.path, trust_remote_code=source.trust_remote_code)
-        }
-
     @property
     def longest_seconds(self) -> float:
         return getattr(self.processor, "chunk_length", None) or float("inf")
@@ -92,8 +82,8 @@ class SpeechModel(EncoderDecoder):
     def _example_source(self) -> dict[str, Tensor]:
         return self.features(np.random.default_rng(0).normal(0, 0.1, self.processor.sampling_rate).astype(np.float32))
 
-    def _budget(self, sources: Sequence[dict[str, Tensor]]) -> int:
-        return min(MOST_NEW_TOKENS, getattr(self.module.config, "max_target_positions", 2 * MOST_NEW_TOKENS) // 2)
+    def _max_new_tokens(self, sources: Sequence[dict[str, Tensor]]) -> int:
+        return min(MAX_NEW_TOKENS, getattr(self.module.config, "max_target_positions", 2 * MAX_NEW_TOKENS) // 2)
 
     def _batch(self, sources: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
         return stacked(sources)

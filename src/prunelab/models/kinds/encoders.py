@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
+import torch
 from tokenizers import normalizers
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunelab.errors import InputError
 from prunelab.models.base import Output
@@ -14,9 +17,60 @@ from prunelab.models.embedder_files import EmbedderSettings, read_embedder_setti
 from prunelab.models.inputs import Input
 from prunelab.models.kinds.detection import kind_of
 from prunelab.models.kinds.language import learnt_positions
-from prunelab.models.kinds.pooling import Pooling
 from prunelab.models.kinds.towers import Towers
 from prunelab.models.source import Source
+
+WITH_WEIGHTS = ("Dense", "LayerNorm")
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """sentence-transformers' modules after the transformer. No step changes them, so a model's copies share them."""
+
+    settings: EmbedderSettings
+    modules: nn.Sequential
+
+    @staticmethod
+    def read(folder: Path) -> "Pooling | None":
+        if (settings := read_embedder_settings(folder)) is None:
+            return None
+        from sentence_transformers.sentence_transformer import modules as library
+
+        modules = []
+        for name, path in settings.modules:
+            if name in WITH_WEIGHTS and not (folder / path / "model.safetensors").exists():  # it would read a pickle
+                raise InputError(
+                    f"The embedder's {name} module has no {path}/model.safetensors. Load and save the model with "
+                    "sentence-transformers, which converts its weights."
+                )
+            modules.append(getattr(library, name).load(str(folder), subfolder=path, local_files_only=True))
+        # The library's version branches on the mask's values, which cannot be traced for ONNX.
+        modules[0]._exclude_prompt_from_mask = _without_prompt
+        return Pooling(settings, nn.Sequential(*modules).eval().requires_grad_(False))
+
+    @staticmethod
+    @cache
+    def mean() -> "Pooling":
+        """Return what the library uses for an encoder without a modules.json."""
+        from sentence_transformers.sentence_transformer import modules as library
+
+        return Pooling(EmbedderSettings(), nn.Sequential(library.Pooling(0, "mean")))  # it only reports that size
+
+    @property
+    def skips_prompt(self) -> bool:
+        return bool(self.settings.prompt) and not self.modules[0].include_prompt
+
+    def __call__(self, hidden: Tensor, mask: Tensor | None, prompt_tokens: int = 0) -> Tensor:
+        features = {"token_embeddings": hidden, "prompt_length": prompt_tokens}
+        if mask is not None:
+            features["attention_mask"] = mask
+        weights = {name: weight.to(hidden) for name, weight in self.modules.named_parameters()}
+        pooled = torch.func.functional_call(self.modules, weights, (features,))["sentence_embedding"]
+        return pooled[:, : self.settings.dimensions]
+
+
+def _without_prompt(mask: Tensor, prompt_tokens: int) -> Tensor:
+    return mask * (mask.cumsum(1) > prompt_tokens)
 
 
 @dataclass(eq=False)
@@ -29,33 +83,29 @@ class TextClassifier(Towers):
 
     @property
     def output(self) -> Output:
-        """A single score, as of a reranker, or several labels at once, are no choice between classes."""
+        # A single score, as of a reranker, or several labels at once, are no choice between classes.
         config = self.module.config
-        return (
-            "classes"
-            if config.num_labels > 1 and config.problem_type in (None, "single_label_classification")
-            else "vector"
-        )
+        is_single_label = config.problem_type in (None, "single_label_classification")
+        return "classes" if config.num_labels > 1 and is_single_label else "vector"
 
     def logits(self, inputs: Input) -> Tensor:
         return self.module(**self.given(inputs), **_without_cache(self.module)).logits
 
 
 def _without_cache(module: Any) -> dict[str, bool]:
-    return {"use_cache": False} if getattr(module.config, "use_cache", False) and not _is_encoder(module) else {}
-
-
-def _is_encoder(module: Any) -> bool:
-    return not module.config.is_encoder_decoder and not any(
-        getattr(each, "is_causal", False) for each in module.modules()
-    )
+    """Return the option that turns off the KV cache, if the module has a decoder that would fill one."""
+    if not getattr(module.config, "use_cache", False):
+        return {}
+    is_causal = any(getattr(layer, "is_causal", False) for layer in module.modules())
+    return {"use_cache": False} if is_causal or module.config.is_encoder_decoder else {}
 
 
 @dataclass(eq=False)
 class Embedder(Towers):
-    """Gives the vectors that sentence-transformers' `encode` gives for the same folder."""
+    """A model that gives the vectors that sentence-transformers' `encode` gives for the same folder."""
 
     task = "embedder"
+    output = "vector"
 
     pooling: Pooling | None = field(default=None, kw_only=True)  # None if the checkpoint does not say
 
@@ -78,13 +128,8 @@ class Embedder(Towers):
         has_stale_head = source.embedder_folder and (kind.class_name or "").endswith(("MaskedLM", "PreTraining"))
         return AutoModel if kind.task == "language" or has_stale_head else super().class_of(source)
 
-    @classmethod
-    def parts_in(cls, source: Source) -> dict[str, Any]:
-        return {"pooling": Pooling.read(source.path)}
-
-    @property
-    def output(self) -> Output:
-        return "vector"
+    def load_parts(self, stock: Source) -> None:
+        self.pooling = Pooling.read(stock.path)
 
     @property
     def embedder_settings(self) -> EmbedderSettings:
@@ -92,9 +137,9 @@ class Embedder(Towers):
 
     @property
     def position_limit(self) -> int:
-        if (most := self.embedder_settings.max_tokens) is None:
+        if (limit := self.embedder_settings.max_tokens) is None:
             return super().position_limit
-        return min(most, learnt_positions(self.module) or most)
+        return min(limit, learnt_positions(self.module) or limit)
 
     def encoded(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[dict[str, Tensor]]:
         settings = self.embedder_settings
@@ -112,7 +157,7 @@ class Embedder(Towers):
         """Count the prompt's tokens with those that open a text, but not the one that closes it."""
         with _lower_casing(self.tokenizer, self.embedder_settings.lower_case):
             tokens = self.tokenizer(self.embedder_settings.prompt)["input_ids"]
-        return len(tokens) - (tokens[-1] in self.tokenizer.all_special_ids)
+        return len(tokens) - 1 if tokens[-1] in self.tokenizer.all_special_ids else len(tokens)
 
     def similarities(self, first: Tensor, second: Tensor) -> Tensor:
         """Compare each pair of embeddings by the function that the model's settings name."""
@@ -123,14 +168,14 @@ class Embedder(Towers):
 
 @contextmanager
 def _lower_casing(tokenizer: Any, is_wanted: bool) -> Iterator[None]:
-    """Only for a while, since an export's tokenizer files stay as they are. `str.lower` would spoil special tokens."""
+    """Make the tokenizer lower-case for a while, so its saved files stay the same. `str.lower` spoils [SEP]."""
     if not is_wanted:
         yield
         return
     backend = tokenizer.backend_tokenizer
-    own = backend.normalizer
-    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [own])])
+    original = backend.normalizer
+    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [original])])
     try:
         yield
     finally:
-        backend.normalizer = own
+        backend.normalizer = original

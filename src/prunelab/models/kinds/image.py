@@ -1,11 +1,11 @@
 """Image classifiers from timm or transformers, each with its own preprocessing."""
 
-import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.hardware.devices import HOST
-from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.base import Model, Output
 from prunelab.models.kinds.class_mapping import numbered_labels
-from prunelab.models.kinds.detection import kind_of, model_class, task_of
-from prunelab.models.loading import completed, fingerprint_of, from_pretrained, opened, pretrained, without_weights
+from prunelab.models.kinds.detection import declared_class, kind_of, task_of
+from prunelab.models.loading import completed, fingerprint_of, from_pretrained, load_encoder, opened
 from prunelab.models.source import Source
 from prunelab.specs.catalogue import DIGITS_VIT
 from prunelab.structure.layers import is_layer
@@ -30,6 +29,7 @@ DIGITS_PREPROCESSING = {"input_size": (3, 8, 8), "crop_pct": 1.0}
 @dataclass(eq=False)
 class ImageModel(Model):
     task = "image"
+    output: ClassVar[Output] = "classes"
 
     labels: list[str] | None  # None where the head is absent or untrained
     processor: Any = None  # of a transformers model; timm keeps its preprocessing in the module
@@ -38,10 +38,6 @@ class ImageModel(Model):
     @property
     def library(self) -> str:
         return "timm" if self.processor is None else "transformers"
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.module.parameters()).device
 
     def logits(self, inputs: Tensor) -> Tensor:
         output = self.module(inputs.to(self.device, self.dtype))
@@ -64,10 +60,6 @@ class ImageModel(Model):
         return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
     @property
-    def output(self) -> Output:
-        return "classes"
-
-    @property
     def image_blocks(self) -> list[nn.Module]:
         return list(self.blocks.values())
 
@@ -85,26 +77,17 @@ class ImageModel(Model):
     def head_parameters(self) -> list[Tensor]:
         return list([module for module in self.module.modules() if is_layer(module)][-1].parameters())
 
-    def copy(self) -> Self:
-        return replace(self, module=copy.deepcopy(self.module), changed=set(self.changed))
-
-    def ready(self, device: torch.device, dtype: torch.dtype) -> "ImageModel":
-        use_fast_linears(self.module.to(device, dtype).eval().requires_grad_(False))
-        return self
-
     def save(self, folder: Path) -> None:
-        if self.processor is None:
-            folder.mkdir(parents=True, exist_ok=True)
-            self.save_config(folder)
-            # Copies, since safetensors refuses the tensors that some families share between blocks.
-            tensors = {name: each.contiguous().clone() for name, each in self.module.state_dict().items()}
-            save_file(tensors, folder / "model.safetensors")
-        else:
-            self.module.save_pretrained(folder)
-            self.processor.save_pretrained(folder)
+        if self.processor is not None:
+            return super().save(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.save_config(folder)
+        # The tensors are cloned, since safetensors refuses those that some families share between blocks.
+        tensors = {name: tensor.contiguous().clone() for name, tensor in self.module.state_dict().items()}
+        save_file(tensors, folder / "model.safetensors")
 
-    def reopened(self, source: Source) -> Self:
-        return load_image_model(source).ready(HOST, self.dtype)  # type: ignore[return-value]
+    def reopened(self, source: Source) -> "ImageModel":
+        return load_image_model(source).ready(HOST, self.dtype)
 
     def save_config(self, folder: Path) -> None:
         if self.processor is not None:
@@ -117,7 +100,7 @@ class ImageModel(Model):
         return {} if self.processor is None else super().settings()
 
     def built_from(self, folder: Path) -> nn.Module:
-        return _timm_skeleton(folder) if self.processor is None else super().built_from(folder)
+        return _timm_module(folder, weights=False) if self.processor is None else super().built_from(folder)
 
 
 def _with_processor(processor: Any, images: Sequence[Image.Image]) -> Tensor:
@@ -138,45 +121,33 @@ def wrap_image_model(module: Any, processor: Any = None, labels: Sequence[str] |
 
 
 def load_image_model(source: Source, *, weights: bool = True, any_head: bool = False) -> ImageModel:
-    """In float32 on the host; without `weights`, on the meta device. With `any_head`, a classifier replaces another."""
-    if task_of(source, any_head=any_head or kind_of(source).task == "backbone") != "image":
-        raise InputError(f"{source.name} is {kind_of(source).words}, not an image model. Use `prune` or `probe`.")
+    """Load a classifier in float32 on the host, or without `weights` on the meta device.
+
+    With `any_head`, a model that has another head gets its family's classifier in its place.
+    """
+    kind = kind_of(source)
+    if task_of(source, any_head=any_head or kind.task == "backbone") != "image":
+        raise InputError(f"{source.name} is {kind.words}, not an image model. Use `prune` or `probe`.")
     with opened(source, weights=weights) as stock:
-        model = _from_timm(stock, weights) if source.is_timm else _from_transformers(stock, weights)
+        model = wrap_image_model(_timm_module(stock.path, weights)) if source.is_timm else _classifier(stock, weights)
     return completed(model, source)
 
 
-def _timm_skeleton(folder: Path) -> nn.Module:
+def _timm_module(folder: Path, weights: bool) -> nn.Module:
     import timm
 
-    with torch.device("meta"):
-        return timm.create_model(f"local-dir:{folder}")
+    with nullcontext() if weights else torch.device("meta"):
+        return timm.create_model(f"local-dir:{folder}", pretrained=weights)
 
 
-def _from_timm(source: Source, weights: bool) -> ImageModel:
-    import timm
+def _classifier(stock: Source, weights: bool) -> ImageModel:
+    from transformers import AutoModelForImageClassification as auto_class
 
-    module = timm.create_model(f"local-dir:{source.path}", pretrained=True) if weights else _timm_skeleton(source.path)
-    return wrap_image_model(module)
-
-
-def _from_transformers(source: Source, weights: bool) -> ImageModel:
-    from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageClassification
-
-    trust = {"trust_remote_code": source.trust_remote_code}
-    kind = kind_of(source)
-    classifier = (
-        model_class(kind, "AutoModelForImageClassification")
-        if kind.task in ("image", None)
-        else AutoModelForImageClassification
-    )
-    processor = AutoImageProcessor.from_pretrained(source.path, **trust)
-    if not weights:
-        config = AutoConfig.from_pretrained(source.path, **trust)
-        return wrap_image_model(without_weights(classifier, config, torch.float32, source), processor)
-    module, report = from_pretrained(classifier, source, torch.float32)
-    labels = None if report["missing_keys"] else wrap_image_model(module, processor).labels
-    return ImageModel(module, labels, processor, unused=sorted(report["unexpected_keys"]))
+    model_class = declared_class(stock, auto_class.__name__) if kind_of(stock).task == "image" else auto_class
+    processor = stock.load_part("AutoImageProcessor")
+    module, missing, unused = from_pretrained(model_class, stock, weights=weights)
+    labels = None if missing else wrap_image_model(module, processor).labels
+    return ImageModel(module, labels, processor, unused=unused)
 
 
 @dataclass(eq=False)
@@ -184,12 +155,9 @@ class Backbone(ImageModel):
     """An image model without a head."""
 
     task = "backbone"
+    output = "vector"
 
     has_pooler: bool = field(default=True, kw_only=True)
-
-    @property
-    def output(self) -> Output:
-        return "vector"
 
     def logits(self, inputs: Tensor) -> Tensor:
         output = self.module(inputs.to(self.device, self.dtype))
@@ -200,30 +168,19 @@ class Backbone(ImageModel):
             return pooled.flatten(1)
         return output[0].mean((2, 3)) if output[0].dim() == 4 else output[0][:, 0]
 
-    def reopened(self, source: Source) -> Self:
-        return load_backbone(source).ready(HOST, self.dtype)  # type: ignore[return-value]
+    def reopened(self, source: Source) -> "Backbone":
+        return load_backbone(source).ready(HOST, self.dtype)
 
 
 def load_backbone(source: Source, *, weights: bool = True) -> Backbone:
     with opened(source, weights=weights) as stock:
-        model = (
-            Backbone(_from_timm(stock, weights).module, None)
-            if source.is_timm
-            else _backbone_from_transformers(stock, weights)
-        )
+        if source.is_timm:
+            model = Backbone(_timm_module(stock.path, weights), None)
+        else:
+            processor = stock.load_part("AutoImageProcessor")
+            module, has_pooler = load_encoder(declared_class(stock, "AutoModel"), stock, weights=weights)
+            model = Backbone(module, None, processor, has_pooler=has_pooler)
     return completed(model, source)
-
-
-def _backbone_from_transformers(source: Source, weights: bool) -> Backbone:
-    from transformers import AutoConfig, AutoImageProcessor
-
-    trust, declared = {"trust_remote_code": source.trust_remote_code}, model_class(kind_of(source), "AutoModel")
-    processor = AutoImageProcessor.from_pretrained(source.path, **trust)
-    if not weights:
-        config = AutoConfig.from_pretrained(source.path, **trust)
-        return Backbone(without_weights(declared, config, torch.float32, source), None, processor)
-    module, has_pooler = pretrained(declared, source)
-    return Backbone(module, None, processor, has_pooler=has_pooler)
 
 
 def new_digits_vit(classes: list[str]) -> ImageModel:

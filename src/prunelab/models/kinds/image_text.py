@@ -3,33 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from prunelab.models.base import Output
 from prunelab.models.inputs import Input
 from prunelab.models.kinds.towers import EXAMPLE_TEXT, Towers
-from prunelab.models.source import Source
 
 
 @dataclass(eq=False)
 class ImageTextModel(Towers):
     task = "image_text"
-
-    @classmethod
-    def parts_in(cls, source: Source) -> dict[str, Any]:
-        from transformers import AutoImageProcessor
-
-        return {
-            "processor": AutoImageProcessor.from_pretrained(source.path, trust_remote_code=source.trust_remote_code)
-        }
-
-    @property
-    def output(self) -> Output:
-        return "vector"
+    output = "vector"
+    processor_class = "AutoImageProcessor"
 
     @property
     def image_blocks(self) -> list[nn.Module]:
@@ -39,7 +26,7 @@ class ImageTextModel(Towers):
         return self.processor(list(images), return_tensors="pt")["pixel_values"]
 
     def tokens(self, texts: Sequence[str]) -> Tensor:
-        """Padded to the full length, as SigLIP was trained. CLIP does not look past a text's end."""
+        """Tokenise the texts, padded to the full length as SigLIP was trained. CLIP does not look past a text's end."""
         options = {"padding": "max_length", "truncation": True, "max_length": self.position_limit}
         return self.tokenizer(list(texts), return_tensors="pt", **options)["input_ids"]
 
@@ -50,7 +37,7 @@ class ImageTextModel(Towers):
         return {"pixel_values": pixels, "input_ids": self.tokens([EXAMPLE_TEXT])}
 
     def embeddings(self, inputs: Input) -> tuple[Tensor, Tensor]:
-        """Of the images and of the texts, each of length 1. They need not be as many."""
+        """Return the unit-length embeddings of the images and of the texts, which need not be as many."""
         output = self.module(**self.given(inputs))
         return output.image_embeds, output.text_embeds
 

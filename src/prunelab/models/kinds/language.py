@@ -4,8 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +13,12 @@ from prunelab.errors import InputError
 from prunelab.hardware.devices import HOST, upload
 from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.base import Output, ReadsText
-from prunelab.models.kinds.detection import describe, is_encoder_family, kind_of, model_class, task_of
-from prunelab.models.loading import completed, fingerprint_of, from_pretrained, loading, without_weights
+from prunelab.models.kinds.detection import declared_class, describe, is_encoder_family, kind_of, task_of
+from prunelab.models.loading import completed, fingerprint_of, from_pretrained, loading, opened, without_weights
 from prunelab.models.source import Source
 from prunelab.models.stored import as_stock
 from prunelab.models.tokenizer.loading import load_tokenizer
-from prunelab.models.weight_checks import require_unquantised_config, require_unquantised_tensors
+from prunelab.models.weight_checks import require_unquantised_config
 from prunelab.structure.layers import cast_weights, find_blocks
 
 DEFAULT_WINDOW = 2048
@@ -68,7 +67,7 @@ class LanguageModel(ReadsText):
             raise InputError(f"This model is {kind} ({name}). It predicts no next token, which {what} needs.")
 
     def logits(self, inputs: Tensor, **given: Tensor) -> Tensor:
-        """For a decoder with another head, or none, its last hidden states."""
+        """Return the next-token logits, or the last hidden states of a decoder that has another head or none."""
         module = self.module if self.predicts_tokens else self.module.base_model
         output = module(input_ids=upload(inputs, self.device), use_cache=False, **given)
         return output.logits if self.predicts_tokens else output[0]
@@ -88,28 +87,22 @@ class LanguageModel(ReadsText):
         use_fast_linears(module.eval().requires_grad_(False))
         return replace(self, module=cast_weights(module, dtype) if dtype else module, changed=set(self.changed))
 
-    def save(self, folder: Path) -> None:
-        self.module.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
-
-    def reopened(self, source: Source) -> Self:
-        return load_language_model(source, self.dtype)  # type: ignore[return-value]
+    def reopened(self, source: Source) -> "LanguageModel":
+        return load_language_model(source, self.dtype)
 
 
 def load_config(source: Source) -> Any:
-    from transformers import AutoConfig
-
     if task_of(source) != "language":
         raise InputError(f"{source.name} is {kind_of(source).words}. Use `study`, or `prune` with --data.")
     with loading(source), as_stock(source, weights=False) as stock:
-        config = AutoConfig.from_pretrained(stock.path, trust_remote_code=source.trust_remote_code)
+        config = stock.load_part("AutoConfig")
         if source.adapter or not _is_quantised_for_transformers(config):
             require_unquantised_config(source)
     return config
 
 
 def _is_quantised_for_transformers(config: Any) -> bool:
-    """A probe can run such a model. transformers ignores a method of quantisation that it does not know."""
+    """Return whether transformers knows the model's quantisation, so a probe can run it. It ignores any other."""
     if not (quantisation := getattr(config, "quantization_config", None)):
         return False
     from transformers.quantizers import AutoHfQuantizer
@@ -136,7 +129,7 @@ def position_limit(config: Any) -> int:
 
 
 def learnt_positions(module: nn.Module) -> int | None:
-    """Return how many positions an encoder's table has. RoBERTa's kind starts to count after its padding row."""
+    """Return how many positions an encoder's table has. RoBERTa starts to count after its padding row."""
     for parent in module.modules():
         table = getattr(parent, "position_embeddings", None)
         if isinstance(table, nn.Embedding) and hasattr(parent, "word_embeddings"):
@@ -152,29 +145,22 @@ def window_for(config: Any, wanted: int | None) -> int:
 
 
 def load_skeleton(source: Source) -> LanguageModel:
-    """The model on the meta device, without weights or tokenizer, and with the widths of its config."""
+    """Build the model on the meta device, without weights or tokenizer, and with the widths of its config."""
     config = load_config(source)
     with loading(source):
-        module = without_weights(_class_of(source), config, declared_dtype(config), source)
+        module = without_weights(declared_class(source, "AutoModelForCausalLM"), config, declared_dtype(config), source)
     return LanguageModel(module.eval(), None, source=source)
 
 
-def _class_of(source: Source) -> Any:
-    return model_class(kind_of(source), "AutoModelForCausalLM")
-
-
 def load_language_model(source: Source, dtype: torch.dtype, device: torch.device = HOST) -> LanguageModel:
-    """On the host, but for a quantised model, which cannot be moved and so loads straight onto `device`."""
+    """Load the model on the host. A quantised one cannot be moved, and so loads straight onto `device`."""
     config, tokenizer = load_config(source), load_tokenizer(source)
     is_quantised = _is_quantised_for_transformers(config)
     placement = {"device_map": device} if is_quantised else {}
-    with loading(source):
-        if not is_quantised:
-            require_unquantised_tensors(source)
-        with as_stock(source) as stock:
-            module, report = from_pretrained(_class_of(source), stock, dtype, **placement)
-    if report["missing_keys"]:
-        raise InputError(f"{source.name} is not a whole language model: it lacks {min(report['missing_keys'])}.")
+    with opened(source, may_be_quantised=is_quantised) as stock:
+        module, missing, _ = from_pretrained(declared_class(source, "AutoModelForCausalLM"), stock, dtype, **placement)
+    if missing:
+        raise InputError(f"{source.name} is not a whole language model: it lacks {missing[0]}.")
     model = completed(LanguageModel(module, tokenizer), source)
     use_fast_linears(model.module)
     return model

@@ -12,10 +12,10 @@ BYTE_LEVEL_SPACE = "Ġ"
 
 
 def load_tokenizer(source: Source) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
     with loading(source), as_stock(source, weights=False) as stock:
-        tokenizer = AutoTokenizer.from_pretrained(stock.path, trust_remote_code=source.trust_remote_code)
+        tokenizer = stock.load_part("AutoTokenizer")
         if not _round_trips(tokenizer) and (stock.path / "tokenizer.json").exists():
             # A family's class takes only the vocabulary from tokenizer.json, and applies its own rules to it. Some
             # checkpoints name a class whose rules do not fit, as DeepSeek's distilled Llamas do.
@@ -42,7 +42,7 @@ def _round_trips(tokenizer: Any) -> bool:
 
 
 def _loses_byte_level_spaces(tokenizer: Any) -> bool:
-    """Other tokenizers may fail to round-trip by design, as one does that knows no English or drops all spaces."""
+    # Other tokenizers may fail to round-trip by design, as one does that knows no English or drops all spaces.
     if _round_trips(tokenizer) or any(BYTE_LEVEL_SPACE in token for token in tokenizer.tokenize(SAMPLE)):
         return False
     return any(token.startswith(BYTE_LEVEL_SPACE) and len(token) > 1 for token in tokenizer.get_vocab())

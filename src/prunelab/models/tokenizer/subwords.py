@@ -36,7 +36,7 @@ class Subwords:
 
     @cached_property
     def alphabet(self) -> set[int]:
-        """Tokens that no smaller ones can stand in for."""
+        """The tokens that no smaller ones can stand in for."""
         needed = {index for index, token in enumerate(self.tokens) if not self._has_letters(token)}
         if self.model.get("byte_fallback"):
             needed |= {index for index, token in enumerate(self.tokens) if BYTE.fullmatch(token)}
@@ -48,7 +48,7 @@ class Subwords:
         return needed
 
     def by_prior(self) -> np.ndarray:
-        """All ids, from the commonest token in the tokenizer's training text to the rarest."""
+        """Return all ids, from the commonest token in the tokenizer's training text to the rarest."""
         if self.model["type"] == "Unigram":
             return np.argsort([-score for _, score in self.model["vocab"]], kind="stable")
         # `_sources` is in the order of the merges. WordPiece has none, and its first ids are often placeholders.
@@ -56,7 +56,7 @@ class Subwords:
         return np.array([*self._sources, *sorted(others, key=lambda at: bool(PLACEHOLDER.fullmatch(self.tokens[at])))])
 
     def parts(self, token: int) -> tuple[int, ...]:
-        """The two tokens that BPE joins into this one, if it does."""
+        """Return the two tokens that BPE joins into this one, if it does."""
         sources = self._sources.get(token)
         if not sources or len(sources) == 1:
             return sources[0] if sources else ()
@@ -71,12 +71,12 @@ class Subwords:
         return tuple(symbols) if tuple(symbols) in self._merges else ()
 
     def spell(self, tokens: Iterable[int], kept: Iterable[int]) -> list[list[int]]:
-        """Each token as the kept ones split it where it stands in a word, in the old ids."""
+        """Split each token into kept ones, as it is split at its position in a word. All ids are the old ones."""
         old_ids = sorted(index for index in kept if index < len(self.tokens))
         model = cut_model(self.model, {old: new for new, old in enumerate(old_ids)})
         if self.prefix or self.suffix:
             forms = dict.fromkeys([NEIGHBOUR, NEIGHBOUR + self.suffix, self.prefix + NEIGHBOUR + self.suffix])
-            model["vocab"] |= {form: len(old_ids) + place for place, form in enumerate(forms)}
+            model["vocab"] |= {form: len(old_ids) + index for index, form in enumerate(forms)}
         if model["type"] == "WordPiece":
             model["max_input_chars_per_word"] = max(map(len, self.tokens)) + 1
         if model["type"] == "BPE":
@@ -84,32 +84,36 @@ class Subwords:
         split = Tokenizer.from_str(json.dumps({"model": model})).model.tokenize
         spellings = []
         for token in tokens:
-            continues, text, ends = self._unmarked(self.tokens[token])
-            word = NEIGHBOUR * continues + text + NEIGHBOUR * (bool(self.suffix) and not ends)
+            continues, word, ends = self._unmarked(self.tokens[token])
+            if continues:
+                word = NEIGHBOUR + word
+            if self.suffix and not ends:
+                word += NEIGHBOUR
             spellings.append([old_ids[piece.id] for piece in split(word) if piece.id < len(old_ids)])
         return spellings
 
     def _unmarked(self, token: str) -> tuple[bool, str, bool]:
-        """Whether it is marked as continuing a word, its text, and whether it is marked as ending one."""
+        """Return whether a token is marked as continuing a word, its text, and whether it is marked as ending one."""
         continues = bool(self.prefix) and token.startswith(self.prefix) and token != self.prefix
         text = token.removeprefix(self.prefix) if continues else token
         ends = bool(self.suffix) and text.endswith(self.suffix) and text != self.suffix
         return continues, text.removesuffix(self.suffix) if ends else text, ends
 
     def _has_letters(self, token: str) -> bool:
-        """Whether it has several characters, each of which is a token in the form that its place asks for."""
+        """Return whether a token has several characters, each of which is a token in the form for its position."""
         continues, text, ends = self._unmarked(token)
         if len(text) < 2:
             return False
-        letters = [self.prefix * continues + text[0], *(self.prefix + letter for letter in text[1:])]
-        letters[-1] += self.suffix * ends
+        letters = [self.prefix + text[0] if continues else text[0], *(self.prefix + letter for letter in text[1:])]
+        if ends:
+            letters[-1] += self.suffix
         return all(letter in self.ids for letter in letters)
 
     def _letters(self, token: int) -> list[int]:
         letters, waiting = [], [token]
         while waiting:
-            if (each := waiting.pop()) in self._sources:
-                waiting += reversed(self._sources[each][0])
+            if (piece := waiting.pop()) in self._sources:
+                waiting += reversed(self._sources[piece][0])
             else:
-                letters.append(each)
+                letters.append(piece)
         return letters

@@ -23,7 +23,7 @@ UNSAVED = (
 
 
 class Vocabulary:
-    """Ids are 0..size-1, added tokens included."""
+    """The tokens of a tokenizer that can be cut. Their ids are 0..size-1, added tokens included."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -38,9 +38,9 @@ class Vocabulary:
             raise self._refusal(f"it is a {model['type']} model, which has no smaller pieces to spell a word with")
         ids = all_tokens(self._description)
         self.size: int = len(ids)
-        if max(ids, default=-1) != self.size - 1 or (
-            isinstance(model["vocab"], dict) and set(model["vocab"].values()) != set(range(len(model["vocab"])))
-        ):
+        vocab = model["vocab"]
+        has_gaps = isinstance(vocab, dict) and set(vocab.values()) != set(range(len(vocab)))
+        if has_gaps or max(ids, default=-1) != self.size - 1:
             raise self._refusal("its ids have gaps")
         self._subwords = Subwords(model)
         added = [token["id"] for token in self._description["added_tokens"]]
@@ -51,11 +51,11 @@ class Vocabulary:
             raise self._refusal("it has only bytes, single characters and special tokens, which must all stay")
 
     def required(self, also: Iterable[int] = ()) -> set[int]:
-        """What must stay for any text to be spelt. An id of `also` that is no token, as -1, asks for nothing."""
-        return self._with_parts([*self._fixed, *(int(each) for each in also if 0 <= each < self.size)], set())
+        """Return the ids that must stay to spell any text, and `also`. An id that is no token, as -1, is ignored."""
+        return self._with_parts([*self._fixed, *(int(token) for token in also if 0 <= token < self.size)], set())
 
     def choose(self, counts: np.ndarray, keep: int, also: Iterable[int] = ()) -> np.ndarray:
-        """Sorted ids of `keep` tokens, or of the required ones if those are more. `counts[id]` is a frequency."""
+        """Return the sorted ids of `keep` tokens, or of the required ones if more. `counts[id]` is a frequency."""
         if len(counts) < self.size:
             raise ValueError(f"{len(counts)} counts for {self.size} tokens")
         required = self.required(also)
@@ -66,7 +66,7 @@ class Vocabulary:
         return np.array(sorted(kept), dtype=np.int64)
 
     def cut(self, kept: np.ndarray) -> Any:
-        """A new tokenizer of the same class and settings, in which `kept[i]` has id i."""
+        """Return a new tokenizer of the same class and settings, in which `kept[i]` has id i."""
         new_ids = self._new_ids(kept)
         expected = with_model(self._description, cut_model(self._description["model"], new_ids), new_ids)
         # A class builds its own backend from the files, and may fix some ids. Only loading it shows what users get.
@@ -85,14 +85,14 @@ class Vocabulary:
         return smaller
 
     def pieces(self, kept: np.ndarray) -> list[list[int]]:
-        """For each old id, the new ids that spell it in its place in a word."""
+        """Return, for each old id, the new ids that spell it at its position in a word."""
         new_ids = self._new_ids(kept)
         removed = [token for token in range(self.size) if token not in new_ids]
         spellings = dict(zip(removed, self._subwords.spell(removed, new_ids), strict=True))
         return [[new_ids[piece] for piece in spellings.get(token, (token,))] for token in range(self.size)]
 
     def _by_merging(self, required: set[int], optional: np.ndarray, counts: np.ndarray, room: int) -> set[int]:
-        """Adds the commonest tokens, each with its parts."""
+        """Add the commonest tokens, each with its parts."""
         kept, keep = set(required), len(required) + room
         order = optional[np.argsort(-counts[optional], kind="stable")].tolist()
         while len(kept) < keep:  # a token that did not fit with its parts may fit once some of them are in
@@ -105,7 +105,7 @@ class Vocabulary:
         return kept
 
     def _by_removing(self, required: set[int], optional: np.ndarray, counts: np.ndarray, room: int) -> set[int]:
-        """Removes the rarest tokens in rounds, by their counts and as much again by the tokenizer's own order.
+        """Remove the rarest tokens in rounds, by their counts and as much again by the tokenizer's own order.
 
         A removed token's uses pass to the pieces that now spell it. That keeps those that unseen words will need.
         """
@@ -129,7 +129,7 @@ class Vocabulary:
         return {old: new for new, old in enumerate(ids)}
 
     def _with_parts(self, tokens: list[int], known: set[int]) -> set[int]:
-        """These tokens and all that they are built from, less the known ones."""
+        """Return these tokens and all that they are built from, less the known ones."""
         found: set[int] = set()
         waiting = list(tokens)
         while waiting:
