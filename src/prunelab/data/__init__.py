@@ -1,1 +1,1 @@
-"""Readers of images, questions and text."""
+"""Readers of the data that users give: tables, questions, text, images and audio."""

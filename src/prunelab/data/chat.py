@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypedDict
 
 from prunelab.data.notes import BrokenRowError, UnusableRowError
-from prunelab.data.tables.records import parse_json, plain, text_of
+from prunelab.data.tables.records import parse_cell, plain, plain_keys, text_of
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -34,17 +34,14 @@ def messages_of(value: Any, note: Callable[[str], None]) -> list[Message]:
     Tool calls and their results are left out, since each template and server spells them its own way.
     """
     if isinstance(value, str):
-        try:
-            value = parse_json(value or "[]")
-        except ValueError:
-            raise BrokenRowError("the messages are not JSON", "Give a list, with double quotes.") from None
-    if isinstance(value, dict) and all(isinstance(each, list) for each in value.values()):  # a hub's list of objects
-        value = [dict(zip(value, each, strict=True)) for each in zip(*value.values(), strict=False)]
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+        value = parse_cell(value or "[]", "the messages are not JSON", "Give a list, with double quotes.")
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):  # as the hub has it
+        value = [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=False)]
+    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         raise _no_message()
     messages, follows_tool = list[Message](), False
-    for each in value:
-        message, has_tool = _message({plain(key): field for key, field in each.items()})
+    for turn in value:
+        message, has_tool = _message(plain_keys(turn))
         if has_tool:
             note(TOOLS_LEFT_OUT)
         if message and follows_tool and messages and messages[-1]["role"] == message["role"]:
@@ -58,11 +55,11 @@ def messages_of(value: Any, note: Callable[[str], None]) -> list[Message]:
 def has_template_layout(value: Any) -> bool:
     """Return whether these are messages in OpenAI's layout, which a chat template takes with its tool calls."""
     return isinstance(value, list) and all(
-        isinstance(each, dict)
-        and "role" in each
-        and ("content" in each or each.get("tool_calls"))
-        and not any(map(_is_tool_part, _parts(each.get("content"))))
-        for each in value
+        isinstance(turn, dict)
+        and "role" in turn
+        and ("content" in turn or turn.get("tool_calls"))
+        and not any(map(_is_tool_part, _parts(turn.get("content"))))
+        for turn in value
     )
 
 
@@ -102,7 +99,7 @@ def _message(fields: Mapping[str, Any]) -> tuple[Message | None, bool]:
         raise UnusableRowError("a message has an unknown role", "Use system, user and assistant.")
     if fields.get("images"):
         raise not_text()
-    text = _joined([each for each in parts if not _is_tool_part(each)])
+    text = _joined([part for part in parts if not _is_tool_part(part)])
     return (Message(role=ROLES[role], content=text) if text or not has_tool else None), has_tool
 
 
@@ -115,35 +112,36 @@ def _is_tool_part(part: Any) -> bool:
 
 
 def _joined(parts: list[Any]) -> str:
-    if any(isinstance(each, dict) and each.get("type") not in TEXT_PARTS for each in parts):
-        raise not_text()
-    return "\n".join(_as_written(each.get("text") if isinstance(each, dict) else each) for each in parts)
+    texts = []
+    for part in parts:
+        if isinstance(part, dict) and part.get("type") not in TEXT_PARTS:
+            raise not_text()
+        value = part.get("text") if isinstance(part, dict) else part
+        text = text_of(value)
+        texts.append(str(value) if text and isinstance(value, str) else text)  # Indented code keeps its spaces.
+    return "\n".join(texts)
 
 
 def not_text() -> UnusableRowError:
     return UnusableRowError("it holds an image or another part that is not text", "Give conversations of text alone.")
 
 
-def _as_written(value: Any) -> str:
-    """Checked like any text, but with its spaces: a message may begin with indented code."""
-    text = text_of(value)
-    return str(value) if text and isinstance(value, str) else text
-
-
-def first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> str:
+def _first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> str:
     return next((text_of(fields[key]) for key in keys if key in fields), "")
 
 
 def alpaca_messages(instruction: str, fields: Mapping[str, Any]) -> list[Message]:
-    """The instruction with its input, and the output if there is one. `fields` has plain names."""
-    request = "\n\n".join(filter(None, [instruction, first_of(fields, INPUT_KEYS)]))
-    output = first_of(fields, OUTPUT_KEYS)
-    return [Message(role="user", content=request), *([Message(role="assistant", content=output)] if output else [])]
+    """Return an Alpaca record as a request, and a reply if it has an output. The `fields` have plain names."""
+    request = "\n\n".join(filter(None, [instruction, _first_of(fields, INPUT_KEYS)]))
+    messages = [Message(role="user", content=request)]
+    if output := _first_of(fields, OUTPUT_KEYS):
+        messages.append(Message(role="assistant", content=output))
+    return messages
 
 
 def with_system(messages: list[Message], fields: Mapping[str, Any]) -> list[Message]:
-    """A system prompt may have a column of its own."""
-    system = first_of(fields, SYSTEM_KEYS)
-    if not system or any(each["role"] == "system" for each in messages):
+    """Put the text of a `system` column first, unless the messages have a system prompt already."""
+    system = _first_of(fields, SYSTEM_KEYS)
+    if not system or any(message["role"] == "system" for message in messages):
         return messages
     return [Message(role="system", content=system), *messages]

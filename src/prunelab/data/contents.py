@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ READERS = 8
 CACHED_ABOVE_BYTES = 64 << 20  # Less is read again in a moment.
 # A file can change again within the tick of its time stamp, so the hash of one that changed just now is not kept.
 SETTLED_SECONDS = 2
+
+
+def data_cache() -> Path:
+    return cache_dir() / "data"
 
 
 def content_fingerprint(*values: Any) -> str:
@@ -37,38 +42,38 @@ def file_hashes(files: Sequence[Path]) -> np.ndarray:
     stats = list(map(_stat, files))
     signatures = [_signature(file, stat) for file, stat in zip(files, stats, strict=True)]
     is_large = sum(stat.st_size for stat in stats if stat) > CACHED_ABOVE_BYTES
-    cache = _cache_file(os.path.commonpath([each.absolute() for each in files])) if is_large else None
-    kept = _read(cache) if cache else None
-    known = {} if kept is None else dict(kept.tolist())
-    missing = [place for place, signature in enumerate(signatures) if signature not in known]
+    cache = _cache_file(os.path.commonpath([file.absolute() for file in files])) if is_large else None
+    known = dict(_read(cache).tolist())
+    missing = [index for index, signature in enumerate(signatures) if signature not in known]
     with ThreadPoolExecutor(READERS) as pool:
         parts = [missing[start::READERS] for start in range(READERS)]
-        for found in pool.map(lambda part: {signatures[place]: _file_hash(files[place]) for place in part}, parts):
-            known |= found
+        for hashed in pool.map(lambda part: {signatures[index]: _file_hash(files[index]) for index in part}, parts):
+            known |= hashed
     if cache and missing:
-        settled = [each for each, stat in zip(signatures, stats, strict=True) if _is_settled(stat)]
-        _write(cache, np.array([(each, known[each]) for each in settled], np.uint64))
-    return np.array([known[each] for each in signatures], np.uint64)
+        settled = compress(signatures, (stat and time.time() - stat.st_ctime > SETTLED_SECONDS for stat in stats))
+        _write(cache, np.array([(signature, known[signature]) for signature in settled], np.uint64))
+    return np.array([known[signature] for signature in signatures], np.uint64)
 
 
 def image_hashes(table: Any) -> np.ndarray:
     """Return the hash of each image in a `datasets` table, which holds an image's bytes or else its path."""
     # `datasets` never changes an Arrow file that it has written.
-    stored = [_signature(file := Path(each["filename"]), _stat(file)) for each in table.cache_files]
+    files = [Path(entry["filename"]) for entry in table.cache_files]
+    stored = [_signature(file, _stat(file)) for file in files]
     cache = _cache_file(stored) if stored and table.data.nbytes > CACHED_ABOVE_BYTES else None
-    if cache and (kept := _read(cache)) is not None and len(kept) == len(table):
-        return kept
+    if cache and len(cached := _read(cache)) == len(table):
+        return cached
     hashes, paths = list[int](), dict[int, Path]()
     for batch in table.with_format("arrow").iter(256):
         for cell in batch.column("image").to_pylist():
             if cell and not cell["bytes"] and cell["path"]:
                 paths[len(hashes)] = Path(cell["path"])
             hashes.append(_hash((cell and cell["bytes"]) or b""))
-    found = np.array(hashes, np.uint64)
-    found[list(paths)] = file_hashes(list(paths.values()))
+    result = np.array(hashes, np.uint64)
+    result[list(paths)] = file_hashes(list(paths.values()))
     if cache and not paths:
-        _write(cache, found)
-    return found
+        _write(cache, result)
+    return result
 
 
 def _hash(data: bytes) -> int:
@@ -94,18 +99,15 @@ def _signature(file: Path, stat: os.stat_result | None) -> int:
     return _hash(os.fsencode(f"{file}\0{facts}"))
 
 
-def _is_settled(stat: os.stat_result | None) -> bool:
-    return stat is not None and time.time() - stat.st_ctime > SETTLED_SECONDS
-
-
 def _cache_file(key: Any) -> Path:
-    return cache_dir() / "data" / f"hashes-{digest(key)}.npy"
+    return data_cache() / f"hashes-{digest(key)}.npy"
 
 
-def _read(cache: Path) -> np.ndarray | None:
+def _read(cache: Path | None) -> np.ndarray:
     with suppress(OSError, ValueError, EOFError):
-        return np.load(cache)
-    return None
+        if cache:
+            return np.load(cache)
+    return np.empty(0)
 
 
 def _write(cache: Path, hashes: np.ndarray) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import os
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 from prunelab.data.notes import NAMED_ROWS, Notes, listed
@@ -17,10 +18,13 @@ def is_hidden(name: str) -> bool:
 
 
 def files_under(root: Path, notes: Notes, limit: int | None = None) -> list[Path]:
-    """At any depth and through links, each folder's own files first."""
+    """Return the files at any depth and through links, with each folder's own files before its subfolders'."""
     files, dangling, closed = list[Path](), list[Path](), list[Path]()
     for entry in _entries(root, (root.resolve(),), closed):
-        (dangling if entry.is_symlink() and not os.path.exists(entry) else files).append(Path(entry))  # noqa: PTH110
+        if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110
+            dangling.append(Path(entry))
+        else:
+            files.append(Path(entry))
         if limit and len(files) > limit:
             raise InputError(f"{root} holds more files than the limit of {limit:,}. Give a part of it.")
     note_skipped(dangling, "they are links to nothing", root, notes)
@@ -30,19 +34,19 @@ def files_under(root: Path, notes: Notes, limit: int | None = None) -> list[Path
 
 
 def _entries(folder: Path, above: tuple[Path, ...], closed: list[Path]) -> Iterator[os.DirEntry[str]]:
-    """Inner folders that cannot be opened, such as a disk's lost+found, are added to `closed`."""
+    """Yield all that is no folder. Add to `closed` each subfolder that cannot be opened, such as lost+found."""
     try:
         with os.scandir(folder) as listing:
-            entries = sorted((each for each in listing if not is_hidden(each.name)), key=lambda each: each.name)
+            entries = sorted((entry for entry in listing if not is_hidden(entry.name)), key=lambda entry: entry.name)
     except OSError as error:
         if len(above) == 1:
             raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
         closed.append(folder)
         return
-    yield from (each for each in entries if not _is_folder(each))
+    yield from filterfalse(_is_folder, entries)
     for inner in map(Path, filter(_is_folder, entries)):
         real = inner.resolve()
-        if not any(each.is_relative_to(real) for each in above):  # a link may lead in a circle
+        if not any(parent.is_relative_to(real) for parent in above):  # a link may lead in a circle
             yield from _entries(inner, (*above, real), closed)
 
 
@@ -52,15 +56,16 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def with_utf8_names(files: Sequence[Path], root: Path, notes: Notes) -> list[Path]:
-    note_skipped([each for each in files if not is_utf8(str(each))], "their names are not UTF-8", root, notes)
-    return [each for each in files if is_utf8(str(each))]
+    note_skipped([file for file in files if not is_utf8(str(file))], "their names are not UTF-8", root, notes)
+    return [file for file in files if is_utf8(str(file))]
 
 
 def refuse_bare_encoding(files: Sequence[Path], encoding: str, root: Path) -> None:
     """Refuse an --encoding that names no file and would apply to several, since a wrong one garbles text silently."""
     named = ",".join(part for part in encoding.split(",") if "=" in part)
-    reached = [each for each in files if encoding_of(each, f"{named},?") == "?"]
-    if len(reached) > 1 and codecs.lookup(bare := encoding_of(reached[0], encoding)).name not in ("utf-8", "utf-8-sig"):
+    reached = [file for file in files if encoding_of(file, f"{named},?") == "?"]
+    bare = encoding_of(reached[0], encoding) if len(reached) > 1 else "utf-8"
+    if codecs.lookup(bare).name not in ("utf-8", "utf-8-sig"):
         raise InputError(
             f"--encoding {bare} would apply to {len(reached):,} files in {root}. Name those that are not UTF-8, as in "
             f"--encoding {reached[0].name}={bare}, or all of them with --encoding {root.resolve().name}={bare}."
@@ -76,13 +81,13 @@ def note_other_endings(files: Sequence[Path], root: Path, notes: Notes) -> None:
     by_ending: dict[str, list[Path]] = {}
     for file in files:
         by_ending.setdefault(file.suffix.casefold(), []).append(file)
-    for ending, own in sorted(by_ending.items(), key=lambda pair: -len(pair[1]))[:NAMED_ROWS]:
-        kind = f"{len(own):,} {ending or 'other'} file{'s are' if own[1:] else ' is'}"
-        notes.add(f"{kind} not read: {relative_names(own, root)}")
+    for ending, group in sorted(by_ending.items(), key=lambda item: -len(item[1]))[:NAMED_ROWS]:
+        are = "files are" if len(group) > 1 else "file is"
+        notes.add(f"{len(group):,} {ending or 'other'} {are} not read: {relative_names(group, root)}")
         del by_ending[ending]
-    note_skipped([file for own in by_ending.values() for file in own], "they are of yet other kinds", root, notes)
+    note_skipped([file for group in by_ending.values() for file in group], "they are of yet other kinds", root, notes)
 
 
 def relative_names(files: Sequence[Path], root: Path) -> str:
-    names = [os.fsencode(os.path.relpath(each, root)).decode(errors="backslashreplace") for each in files]
+    names = [os.fsencode(os.path.relpath(file, root)).decode(errors="backslashreplace") for file in files]
     return listed(names, 2 * NAMED_ROWS)

@@ -1,7 +1,7 @@
 """Data sets on the hub: keeping what was drawn for a machine with no internet, and saying what to do on a failure."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,17 +10,13 @@ from typing import Any
 
 import huggingface_hub
 
-from prunelab.data.contents import file_hashes
+from prunelab.data.contents import data_cache, file_hashes
 from prunelab.data.folders import files_under
 from prunelab.data.notes import Notes
 from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
-from prunelab.files import cache_dir, did_you_mean, digest, read_json, write_json
+from prunelab.files import did_you_mean, digest, read_json, write_json
 
 ASKING_SECONDS = 10
-
-
-def data_cache() -> Path:
-    return cache_dir() / "data"
 
 
 def arrow_cache(name: str) -> str | None:
@@ -34,8 +30,23 @@ def arrow_cache(name: str) -> str | None:
     return str(data_cache() / f"tables-{digest(file_hashes(files).tolist())}")
 
 
+def load_splits(name: str, config: str | None = None, *, streaming: bool = False) -> dict[str, Any]:
+    """Return each split of a hub set, or of a folder that `datasets` can read."""
+    import datasets
+
+    cache = None if streaming else arrow_cache(name)
+    splits = datasets.load_dataset(name, config, cache_dir=cache, streaming=streaming)
+    return {str(split): table for split, table in splits.items()}
+
+
+def preferred_split(splits: dict[str, Any], preferred: Iterable[str]) -> str:
+    """Return the first of the `preferred` splits that the set has, or else its first."""
+    return next(split for split in (*preferred, *splits) if split in splits)
+
+
 @contextmanager
 def reaching(name: str) -> Iterator[None]:
+    """Turn a failure to load a data set into an error that says what to do."""
     try:
         yield
     except InputError:
@@ -59,10 +70,10 @@ def reaching(name: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Kept:
-    """What was drawn from a data set. It holds until the hub is seen to have another commit."""
+    """A cache of what was read from a hub set. It is valid until the hub is seen to have another commit."""
 
     name: str
-    part: Any  # JSON of what else decides it
+    part: Any  # JSON of the settings that decide what is read
 
     @property
     def path(self) -> Path:
@@ -75,10 +86,11 @@ class Kept:
         return None
 
     def read(self) -> Any:
-        """None if it must be drawn anew."""
-        commit = self._commit  # asked before the drawing, so that old data is never kept under a new commit
+        """Return the cached value, or None if the data must be read again."""
+        commit = self._commit  # asked before the data is read, so that old data is never kept under a new commit
         with suppress(OSError, ValueError, KeyError, TypeError):
-            if commit in (None, (kept := read_json(self.path))["commit"]):
+            kept = read_json(self.path)
+            if commit in (None, kept["commit"]):
                 return kept["value"]
         return None
 
@@ -90,7 +102,7 @@ class Kept:
 
 
 def kept_tables(name: str, part: Any, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """The splits that `load` gives. Offline, `datasets` itself finds no sample, and may take one config for another."""
+    """Return the splits that `load` gives, cached. Offline, `datasets` finds no sample, and may mix up configs."""
     with reaching(name):
         if Path(name).exists():
             return load()
@@ -99,18 +111,15 @@ def kept_tables(name: str, part: Any, load: Callable[[], dict[str, Any]]) -> dic
             with suppress(OSError, ValueError):  # the cache of `datasets` has been cleared
                 return tables_in(files)
         tables = load()
-    kept.write({split: [each["filename"] for each in table.cache_files] for split, table in tables.items()})
+    kept.write({split: [file["filename"] for file in table.cache_files] for split, table in tables.items()})
     return tables
 
 
 def tables_in(files: dict[str, list[str]]) -> dict[str, Any]:
-    """Each split, from the Arrow files that were kept of it."""
-    import datasets
+    """Open each split from its cached Arrow files."""
+    from datasets import Dataset, concatenate_datasets
 
-    return {
-        split: datasets.concatenate_datasets(list(map(datasets.Dataset.from_file, paths)))
-        for split, paths in files.items()
-    }
+    return {split: concatenate_datasets(list(map(Dataset.from_file, paths))) for split, paths in files.items()}
 
 
 def declared_classes(table: Any) -> dict[str, list[str]]:

@@ -1,8 +1,7 @@
-"""What a reader set aside or took one way of several: one sentence for each kind, however many rows it concerns."""
+"""Notes on what a reader skipped or guessed: one sentence for each kind, however many rows it concerns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 
 from prunelab.errors import InputError
 
@@ -23,8 +22,10 @@ class BrokenRowError(UnusableRowError):
 
 
 class Notes:
+    """The notes on one source. Errors give its path, `source`. Notes reach reports, so they give only its `name`."""
+
     def __init__(self, source: str, name: str) -> None:
-        self.source, self.name = source, name  # errors give the path; notes reach reports, so they give the name
+        self.source, self.name = source, name
         self._rows: dict[str, list[str]] = {}
         self._included: list[str] = []
         self._unusable: list[str] = []
@@ -35,17 +36,13 @@ class Notes:
         if row and rows[-1:] != [row]:
             rows.append(row)
 
-    def copy(self) -> "Notes":
-        """For a way of reading that may be given up."""
-        return deepcopy(self)
-
     def include(self, inner: "Notes") -> None:
-        """The notes on a file inside this folder, under that file's name."""
+        """Take over the notes on a file inside this folder, under that file's name."""
         self._included += inner.sentences()
 
-    def unused(self, columns: Sequence[str]) -> None:
-        if columns:
-            self.add(f"columns that are not used: {listed([each or '(no name)' for each in columns], NAMED_COLUMNS)}")
+    def unused(self, columns: Iterable[str], used: Container[str] = ()) -> None:
+        if others := [column for column in columns if column not in used]:
+            self.add(f"columns that are not used: {shown(others)}")
 
     def set_aside(self, row: str, error: UnusableRowError) -> None:
         self.add(f"set aside, since {error.cause}", row)
@@ -53,6 +50,7 @@ class Notes:
 
     @contextmanager
     def reading(self, row: str) -> Iterator[None]:
+        """Set the row aside, with a note, if the body finds it unusable."""
         try:
             yield
         except UnusableRowError as error:
@@ -62,21 +60,34 @@ class Notes:
     def unusable_rows(self) -> int:
         return len(self._unusable) + len(self._broken)
 
-    def refuse_if_too_few(self, read: int) -> None:
+    def refuse_if_too_few(self, read: int, if_empty: str = "") -> None:
+        """Refuse the source if half of its rows are broken, or none is usable. `if_empty` refuses one with no rows."""
         if self._broken and len(self._broken) >= read:
             raise InputError(f"{self.source}, {self._broken[0]}")
         if self._unusable and not read:
             raise InputError(f"{self.source}, {self._unusable[0]}")
+        if if_empty and not read:
+            raise InputError(f"{self.source} {if_empty}")
+
+    def refusal(self, message: str) -> InputError:
+        """Return an error that ends with the notes, which often hold its cause."""
+        return InputError(" ".join([message, *self.sentences()]))
 
     def sentences(self) -> list[str]:
         return self._included + [f"{self.name}: {text}{_counted(rows)}." for text, rows in self._rows.items()]
 
 
 def listed(names: Sequence[str], limit: int, separator: str = ", ") -> str:
-    # Escaped, since half of a surrogate pair cannot be printed.
-    shown = separator.join(name[:60] for name in names[:limit]).encode(errors="backslashreplace").decode()
-    return f"{shown} and {len(names) - limit:,} more" if len(names) > limit else shown
+    # The names are escaped, since half of a surrogate pair cannot be printed.
+    first = separator.join(name[:60] for name in names[:limit]).encode(errors="backslashreplace").decode()
+    return f"{first} and {len(names) - limit:,} more" if len(names) > limit else first
+
+
+def shown(columns: Sequence[str]) -> str:
+    """List the names of columns or splits for a message."""
+    return listed([column or "(no name)" for column in columns], NAMED_COLUMNS)
 
 
 def _counted(rows: list[str]) -> str:
-    return f" ({len(rows):,} row{'s' * (len(rows) > 1)}: {listed(rows, NAMED_ROWS, '; ')})" if rows else ""
+    noun = "rows" if len(rows) > 1 else "row"
+    return f" ({len(rows):,} {noun}: {listed(rows, NAMED_ROWS, '; ')})" if rows else ""

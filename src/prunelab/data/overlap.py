@@ -64,20 +64,20 @@ class HeldOutTexts:
         for text in texts:
             if words := _words(text):
                 spellings[words].add(text)
-        self._short = {words: own for words, own in spellings.items() if len(words) < SHORTEST_PHRASE}
+        self._short = {words: written for words, written in spellings.items() if len(words) < SHORTEST_PHRASE}
         phrases = {words: _phrases(words) for words in spellings if words not in self._short}
-        uses = Counter(phrase for own in phrases.values() for phrase in own)
+        uses = Counter(phrase for runs in phrases.values() for phrase in runs)
         self._by_start: dict[Phrase, list[tuple[Phrase, set[str]]]] = {}
-        for words, own in phrases.items():
-            for phrase in [each for each in own if uses[each] == 1] or [words]:
+        for words, runs in phrases.items():
+            for phrase in [run for run in runs if uses[run] == 1] or [words]:
                 self._by_start.setdefault(phrase[:SHORTEST_PHRASE], []).append((phrase, spellings[words]))
 
     def found_in(self, text: str) -> set[str]:
         """Return the held-out texts that occur in `text`, whole or in part, spelt as they were given."""
         words, found = _words(text), set[str]()
-        for place, start in enumerate(zip(*(words[skip:] for skip in range(SHORTEST_PHRASE)), strict=False)):
+        for index, start in enumerate(zip(*(words[skip:] for skip in range(SHORTEST_PHRASE)), strict=False)):
             for phrase, spellings in self._by_start.get(start, ()):
-                if words[place : place + len(phrase)] == phrase:
+                if words[index : index + len(phrase)] == phrase:
                     found |= spellings
         if self._short:
             found = found.union(*(self._short.get(_words(line), ()) for line in text.split("\n")))
@@ -88,12 +88,13 @@ def phrase_marks(text: str) -> set[str]:
     """Return hashes of the text's runs of four words, by which an export remembers its calibration text."""
     words = _words(text)
     runs = {" ".join(words[start : start + SHORTEST_PHRASE]) for start in range(len(words) - SHORTEST_PHRASE + 1)}
-    return {hashlib.blake2s(each.encode(errors="replace"), digest_size=6).hexdigest() for each in runs}
+    return {hashlib.blake2s(run.encode(errors="replace"), digest_size=6).hexdigest() for run in runs}
 
 
 def is_marked(text: str, marks: Container[str]) -> bool:
     """Return whether all of the text occurred in the text that `phrase_marks` gave these marks for."""
-    return bool(own := phrase_marks(text)) and all(each in marks for each in own)
+    needed = phrase_marks(text)
+    return bool(needed) and all(mark in marks for mark in needed)
 
 
 def _words(text: str) -> Phrase:

@@ -9,8 +9,8 @@ from unicodedata import normalize
 from prunelab.data.folders import is_hidden, note_skipped, refuse_bare_encoding, relative_names
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.splits import usual_name
-from prunelab.data.tables.fields import RECORD_ENDINGS, is_text_table, listed_files, texts_by_role
-from prunelab.data.tables.records import Record, columns_of, ending_of
+from prunelab.data.tables.reader import RECORD_ENDINGS, is_text_table, listed_files
+from prunelab.data.tables.records import Record, columns_of, ending_of, texts_by_role
 from prunelab.errors import InputError
 from prunelab.files import read_text
 
@@ -24,20 +24,26 @@ Transcripts = dict[Path, str | None]
 
 
 def table_transcripts(table: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> Transcripts:
-    """In the table's order. Its paths start from its own folder."""
+    """Return the recordings that a table lists, in its order. Its paths start from its own folder."""
     records, roles = _roles(table, encoding, columns, notes)
-    notes.unused([each for each in columns_of(records) if each not in roles])
-    found: Transcripts = {}
+    notes.unused(columns_of(records), roles)
+    transcripts: Transcripts = {}
     for record in records:
-        with notes.reading(record.row):
+        with notes.reading(record.location):
             texts = texts_by_role(record, roles)
-            if (file := _listed_file(table.parent, texts.get("audio"))) in found:
+            if (file := _listed_file(table.parent, texts.get("audio"))) in transcripts:
                 raise UnusableRowError("an earlier row names the same file", "Remove one.")
-            found[file] = texts.get("transcript")
-    notes.refuse_if_too_few(len(found))
-    if not found:
-        raise InputError(f"{notes.source} lists no recordings. Add a row for each, or give another table.")
-    return found
+            transcripts[file] = texts.get("transcript")
+    notes.refuse_if_too_few(len(transcripts), "lists no recordings. Add a row for each, or give another table.")
+    return transcripts
+
+
+def inner_table(table: Path, root: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> Transcripts:
+    """Read a table inside the folder `root`, and add its notes to the folder's under the table's name."""
+    inner = Notes(str(table), f"{notes.name}/{table.relative_to(root)}")
+    transcripts = table_transcripts(table, encoding, columns, inner)
+    notes.include(inner)
+    return transcripts
 
 
 def split_tables(root: Path, encoding: str, columns: Mapping[str, str]) -> dict[str, Path]:
@@ -49,12 +55,12 @@ def split_tables(root: Path, encoding: str, columns: Mapping[str, str]) -> dict[
         except InputError:  # any other table may lie beside the recordings, and is then named as skipped
             return False
 
-    tables = [each for each in sorted(root.iterdir()) if ending_of(each) in RECORD_ENDINGS and not is_hidden(each.name)]
+    tables = [file for file in sorted(root.iterdir()) if ending_of(file) in RECORD_ENDINGS and not is_hidden(file.name)]
     if any(map(_is_metadata, tables)):
         return {}
-    found = {each.name: each for each in tables if usual_name(each.name) and lists_recordings(each)}
-    refuse_bare_encoding(list(filter(is_text_table, found.values())), encoding, root)
-    return found
+    splits = {table.name: table for table in tables if usual_name(table.name) and lists_recordings(table)}
+    refuse_bare_encoding(list(filter(is_text_table, splits.values())), encoding, root)
+    return splits
 
 
 def _roles(table: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> tuple[list[Record], dict[str, str]]:
@@ -73,52 +79,48 @@ def _listed_file(folder: Path, name: str | None) -> Path:
         raise BrokenRowError(f"the file is none of {', '.join(ENDINGS)}", f"Convert {name[:200]}, or add its ending.")
     spellings = (name, normalize("NFC", name), normalize("NFD", name))  # a Mac writes accents apart from their letters
     for start, spelt in product((folder, folder / "clips"), spellings):  # clips/ is Common Voice's
-        if _has_content(file := Path(os.path.normpath(start / spelt.replace("\\", "/")))):
+        file = Path(os.path.normpath(start / spelt.replace("\\", "/")))
+        if _has_content(file):
             return file
     raise BrokenRowError("the file is missing or empty", f"Put {name[:200]} in {folder}, or mend the row.")
 
 
 def _has_content(file: Path) -> bool:
-    try:
-        return file.is_file() and file.stat().st_size > 0
-    except OSError:  # such as a name that is too long
-        return False
+    return os.path.isfile(file) and file.stat().st_size > 0  # noqa: PTH113 (Path.is_file raises on too long a name)
 
 
 def folder_transcripts(
     root: Path, files: Sequence[Path], encoding: str, columns: Mapping[str, str], notes: Notes
 ) -> Transcripts:
-    """From metadata tables, or else LibriSpeech's lists, or else NAME.txt."""
+    """Return a folder's recordings, with transcripts from metadata tables, LibriSpeech's lists or NAME.txt."""
     tables = list(filter(_is_metadata, files))
     if columns and not tables:
         raise InputError(f"--columns is given, but {notes.source} holds no metadata.csv. Give the table itself.")
-    found: Transcripts = {}
+    transcripts: Transcripts = {}
     for table in tables:
-        own = Notes(str(table), f"{notes.name}/{table.relative_to(root)}")
-        for file, transcript in table_transcripts(table, encoding, columns, own).items():
-            if found.setdefault(file, transcript) != transcript:
+        for file, transcript in inner_table(table, root, encoding, columns, notes).items():
+            if transcripts.setdefault(file, transcript) != transcript:
                 raise InputError(f"{table} and another table differ on {file.name}. Remove one, or give one itself.")
-        notes.include(own)
-    sounds = [each for each in files if each.suffix.casefold() in ENDINGS and _has_content(each)]
-    found |= {each: None for each in sounds if each not in found}
-    texts = {(each.parent, each.name.casefold()): each for each in files if each.suffix.casefold() == ".txt"}
-    lists = [each for (_, name), each in texts.items() if name.endswith(".trans.txt")]
-    said = {(each.parent, name): text for each in lists for name, text in _listed_texts(each, encoding)}
-    used = {*tables, *lists, *found}
-    for file in [each for each, transcript in found.items() if not transcript]:
-        names = (f"{file.stem}.txt", f"{file.name}.txt")
-        beside = next((texts[key] for name in names if (key := (file.parent, name.casefold())) in texts), None)
-        found[file] = said.get((file.parent, file.stem))
-        if beside and not found[file]:
-            found[file] = " ".join(read_text(beside, MAX_TRANSCRIPT_MIB, encoding).split()) or None
+    sounds = [file for file in files if file.suffix.casefold() in ENDINGS and _has_content(file)]
+    transcripts |= {file: None for file in sounds if file not in transcripts}
+    texts = {(file.parent, file.name.casefold()): file for file in files if file.suffix.casefold() == ".txt"}
+    lists = [file for (_, name), file in texts.items() if name.endswith(".trans.txt")]
+    in_lists = {(file.parent, name): text for file in lists for name, text in _listed_texts(file, encoding)}
+    used = {*tables, *lists, *transcripts}
+    for file in [file for file, transcript in transcripts.items() if not transcript]:
+        keys = [(file.parent, f"{name}.txt".casefold()) for name in (file.stem, file.name)]
+        beside = texts.get(keys[0]) or texts.get(keys[1])
+        transcripts[file] = in_lists.get((file.parent, file.stem))
+        if beside and not transcripts[file]:
+            transcripts[file] = " ".join(read_text(beside, MAX_TRANSCRIPT_MIB, encoding).split()) or None
             used.add(beside)
-    refuse_bare_encoding(sorted(filter(is_text_table, used - found.keys())), encoding, root)
-    skipped = [each for each in files if each not in used]
-    if not found:
+    refuse_bare_encoding(sorted(filter(is_text_table, used - transcripts.keys())), encoding, root)
+    skipped = [file for file in files if file not in used]
+    if not transcripts:
         held = f", only {relative_names(skipped, root)}" if skipped else ""
         raise InputError(f"{notes.source} holds no recordings ({', '.join(ENDINGS)}){held}.")
     note_skipped(skipped, "they are empty, or no recording or transcript of one", root, notes)
-    return found
+    return transcripts
 
 
 def _listed_texts(file: Path, encoding: str) -> list[tuple[str, str]]:

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,15 @@ from PIL import Image
 
 from prunelab.data.contents import content_fingerprint, image_hashes, is_by_name_and_size
 from prunelab.data.folders import files_under, relative_names
-from prunelab.data.images.image_folders import ENDINGS, NO_SPLIT, ImageListing, folder_listing, images_among
+from prunelab.data.images.image_folders import ENDINGS, NO_CLASS, NO_SPLIT, ImageListing, folder_listing, images_among
 from prunelab.data.images.image_tables import listing_inside, table_listing
 from prunelab.data.images.pixels import OPEN_SCALE, Cell, has_open_scale, open_image
-from prunelab.data.images.stored import Sampling, stored_splits
-from prunelab.data.notes import NAMED_COLUMNS, Notes, listed
+from prunelab.data.notes import Notes, shown
 from prunelab.data.overlap import copies_notes
 from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES
 from prunelab.data.strata import with_rare_classes_first
-from prunelab.data.tables.fields import RECORD_ENDINGS
+from prunelab.data.tables.reader import RECORD_ENDINGS, refuse_other_workbooks
 from prunelab.data.tables.records import ending_of
-from prunelab.data.tables.separated import refuse_other_workbooks
 from prunelab.errors import InputError
 from prunelab.files import digest
 from prunelab.specs.catalogue import DIGITS_DATA
@@ -34,9 +33,9 @@ HELD_OUT_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Split:
-    """`table` is a `datasets.Dataset` whose `image` column is undecoded; `rows` are this split's part of it."""
+    """Some images of a table, in a fixed order."""
 
-    table: Any
+    table: Any  # a `datasets.Dataset` whose `image` column is undecoded
     rows: np.ndarray
     labels: np.ndarray
     contents: np.ndarray  # a hash of each image's bytes
@@ -44,18 +43,16 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, places: Any) -> "Split":
-        return Split(self.table, self.rows[places], self.labels[places], self.contents[places])
+    def take(self, indices: Any) -> "Split":
+        return Split(self.table, self.rows[indices], self.labels[indices], self.contents[indices])
 
     def followed_by(self, other: "Split") -> "Split":
         import datasets
 
         table, offset = self.table, 0
         if len(other) and other.table is not table:
-            table, offset = (
-                datasets.concatenate_datasets([each.table.select_columns("image") for each in (self, other)]),
-                len(table),
-            )
+            parts = [split.table.select_columns("image") for split in (self, other)]
+            table, offset = datasets.concatenate_datasets(parts), len(table)
         rows, labels = np.concatenate([self.rows, other.rows + offset]), np.concatenate([self.labels, other.labels])
         return Split(table, rows, labels, np.concatenate([self.contents, other.contents]))
 
@@ -85,7 +82,7 @@ class ImageData:
     earlier_training: dict[str, np.ndarray] = field(default_factory=dict)
 
     def without_classes(self) -> "ImageData":
-        train, test = (replace(each, labels=np.zeros_like(each.labels)) for each in (self.train, self.test))
+        train, test = (replace(split, labels=np.zeros_like(split.labels)) for split in (self.train, self.test))
         return replace(self, classes=[], train=train, test=test)
 
 
@@ -98,39 +95,21 @@ def load_images(
     pinned: str | None = None,
     unlabelled: bool = False,
 ) -> ImageData:
-    """Unless `whole`, a very large set of parquet shards is cut to a seeded sample of them.
+    """Read a set of images. Unless `whole`, a very large set of parquet shards is cut to a seeded sample of them.
 
     With `unlabelled`, images that have fewer than two classes are read as having none, instead of being refused.
     `pinned` is the fingerprint that a run began with. A run from release 0.2 goes on with the splits that it had.
     """
     if name == DIGITS_DATA:
         return _assemble(name, {NO_SPLIT: _digits()}, "digits")
-    if is_by_name_and_size(pinned):
-        return _read(name, encoding, columns, whole, pinned, unlabelled)
-    return _without_copies(_read(name, encoding, columns, whole, None, unlabelled))
-
-
-def _read(
-    name: str, encoding: str, columns: Mapping[str, str], whole: bool, pinned: str | None, unlabelled: bool
-) -> ImageData:
-    """Return the images with any copies among them, under a fingerprint of their names and sizes.
-
-    The first release sampled with no regard to classes, and looked for no table in a folder. Its runs are known by
-    their `pinned` fingerprint.
-    """
-    path = Path(name)
-    notes = Notes(name, path.name)
-    if path.is_file() and ending_of(path) != ".parquet":
-        refuse_other_workbooks(path)
-        if ending_of(path) not in RECORD_ENDINGS:
-            raise InputError(f"{name} is not image data. Give class folders, a table of files, parquet or a hub id.")
-        return _listed(name, path.parent, table_listing(path, encoding, columns, notes), notes, unlabelled)
-    if path.is_dir() and (data := _in_folder(name, encoding, columns, notes, pinned, unlabelled)):
-        return data
-    data = _stored(name, "whole" if whole else "classes", unlabelled)
-    if pinned in (None, data.fingerprint) or whole:
-        return data
-    return _stored(name, "shards", unlabelled)
+    if not is_by_name_and_size(pinned):
+        pinned = None
+    data = _from_files(name, encoding, columns, pinned, unlabelled)
+    if data is None:
+        data = _stored(name, "whole" if whole else "classes", unlabelled)
+        if pinned not in (None, data.fingerprint) and not whole:  # The first release sampled with no regard to classes.
+            data = _stored(name, "shards", unlabelled)
+    return _without_copies(data) if pinned is None else data
 
 
 def _without_copies(data: ImageData) -> ImageData:
@@ -143,90 +122,91 @@ def _without_copies(data: ImageData) -> ImageData:
     if data.train.table is data.test.table:
         everything = data.test.followed_by(data.train)
         firsts = everything.take(np.argsort(everything.rows)).distinct().rows
-        train, test = (each.take(np.isin(each.rows, firsts)) for each in (data.train, data.test))
+        train, test = (split.take(np.isin(split.rows, firsts)) for split in (data.train, data.test))
         if len(firsts) < 2:
             raise InputError(f"All images of {data.name} are copies of one. Give images that differ.")
         everything, count = test.followed_by(train), min(max(1, len(test)), len(firsts) - 1)
         everything = everything.take(with_rare_classes_first(everything.labels, count))
         train, test = everything.take(slice(count, None)), everything.take(slice(count))
     else:
-        trained_on = len(test) - len(unseen := test.without(train.contents))
-        test = unseen
+        unseen = test.without(train.contents)
+        trained_on, test = len(test) - len(unseen), unseen
     repeats = len(data.train) + len(data.test) - len(train) - len(test) - trained_on
-    return replace(
-        data,
-        train=train,
-        test=test,
-        fingerprint=content_fingerprint(
-            data.classes, [(each.contents.tolist(), each.labels.tolist()) for each in (train, test)]
-        ),
-        notes=data.notes + copies_notes("images", repeats, trained_on, len(test)),
-        earlier_training={data.fingerprint: data.train.contents},
-    )
+    contents = [(split.contents.tolist(), split.labels.tolist()) for split in (train, test)]
+    fingerprint, earlier = content_fingerprint(data.classes, contents), {data.fingerprint: data.train.contents}
+    notes = data.notes + copies_notes("images", repeats, trained_on, len(test))
+    return replace(data, train=train, test=test, fingerprint=fingerprint, notes=notes, earlier_training=earlier)
 
 
-def _in_folder(
-    name: str, encoding: str, columns: Mapping[str, str], notes: Notes, pinned: str | None, unlabelled: bool
+def _from_files(
+    name: str, encoding: str, columns: Mapping[str, str], pinned: str | None, unlabelled: bool
 ) -> ImageData | None:
-    """By its class folders, or else by a table in it, or else without classes. None for a folder of parquet files."""
-    folder, chosen = Path(name), {role: column for role, column in columns.items() if role in IMAGE_ROLES}
-    files = files_under(folder, notes)
-    on_classes, on_tables = notes.copy(), notes.copy()
-    by_class = folder_listing(images_among(files, folder, on_classes), folder, on_classes, with_classes=True)
-    if not by_class.splits and any(each.suffix == ".parquet" for each in files):
+    """Read image files, with any copies among them. Return None for parquet files or a hub id.
+
+    A folder is read by its class folders, or else by a table in it, or else without classes.
+    """
+    path, notes = Path(name), Notes(name, Path(name).name)
+    if path.is_file() and ending_of(path) != ".parquet":
+        refuse_other_workbooks(path)
+        if ending_of(path) not in RECORD_ENDINGS:
+            raise InputError(f"{name} is not image data. Give class folders, a table of files, parquet or a hub id.")
+        return _listed(name, path.parent, table_listing(path, encoding, columns, notes), notes, unlabelled)
+    if not path.is_dir():
+        return None
+    files, chosen = files_under(path, notes), {role: columns[role] for role in columns if role in IMAGE_ROLES}
+    on_classes, on_tables = deepcopy(notes), deepcopy(notes)  # Only the notes of the way that is taken are shown.
+    by_class = folder_listing(images_among(files, path, on_classes), path, on_classes, with_classes=True)
+    if not by_class.splits and any(file.suffix == ".parquet" for file in files):
         return None
     if chosen or not by_class.has_classes:
-        if by_table := listing_inside(folder, files, encoding, chosen, on_tables):
-            data = _listed(name, folder, by_table, on_tables, unlabelled)
-            if pinned in (None, data.fingerprint):
+        if by_table := listing_inside(path, files, encoding, chosen, on_tables):
+            data = _listed(name, path, by_table, on_tables, unlabelled)
+            if pinned in (None, data.fingerprint):  # The first release looked for no table in a folder.
                 return data
         elif chosen:
-            raise _refusal(f"--columns is given, but no table in {folder} is read. Give the table itself.", on_tables)
+            raise on_tables.refusal(f"--columns is given, but no table in {path} is read. Give the table itself.")
         else:
             notes = on_tables
     if by_class.has_classes:
-        return _listed(name, folder, by_class, on_classes, unlabelled)
-    if not (images := images_among(files, folder, notes)):
-        raise _refusal(f"{folder} holds no parquet files and no images that can be read ({', '.join(ENDINGS)}).", notes)
-    listing = folder_listing(images, folder, notes, with_classes=False)
+        return _listed(name, path, by_class, on_classes, unlabelled)
+    if not (images := images_among(files, path, notes)):
+        raise notes.refusal(f"{path} holds no parquet files and no images that can be read ({', '.join(ENDINGS)}).")
+    listing = folder_listing(images, path, notes, with_classes=False)
     if not unlabelled:
-        remedy = f"Lay it out as {folder.name}/CLASS/*.jpg, or give a table of labels."
-        raise _refusal(f"{folder} has fewer than two class folders. {remedy}", notes)
-    return _listed(name, folder, listing, notes, unlabelled)
-
-
-def _refusal(message: str, notes: Notes) -> InputError:
-    """With the notes, which often hold the cause."""
-    return InputError(" ".join([message, *notes.sentences()]))
+        remedy = f"Lay it out as {path.name}/CLASS/*.jpg, or give a table of labels."
+        raise notes.refusal(f"{path} has fewer than two class folders. {remedy}")
+    return _listed(name, path, listing, notes, unlabelled)
 
 
 def _listed(name: str, root: Path, listing: ImageListing, notes: Notes, unlabelled: bool) -> ImageData:
+    """Return the images of a listing, under a fingerprint of their names and sizes."""
     if unscaled := list(filter(has_open_scale, listing.files)):
         notes.add(f"{OPEN_SCALE}: {relative_names(unscaled, root)}")
-    labels = {split: [label for _, label in own] for split, own in listing.splits.items()}
-    tables = {
-        split: _table([{"path": str(file), "bytes": None} for file, _ in own], labels[split])
-        for split, own in listing.splits.items()
-    }
+    labels, tables = {}, {}
+    for split, images in listing.splits.items():
+        labels[split] = [label for _, label in images]
+        tables[split] = _table([{"path": str(file), "bytes": None} for file, _ in images], labels[split])
     contents: list[Any] = [(os.path.relpath(file, root), file.stat().st_size) for file in listing.files]
-    if listing.is_from_table:  # otherwise the paths say them
+    if listing.is_from_table:  # Otherwise the paths hold the labels.
         contents.append(labels)
     try:
         data = _assemble(name, tables, digest(contents), unlabelled)
     except InputError as error:
-        raise _refusal(str(error), notes) from None
+        raise notes.refusal(str(error)) from None
     return replace(data, notes=notes.sentences() + data.notes, labels_found_in=listing.found_in)
 
 
-def _stored(name: str, sampling: Sampling, unlabelled: bool) -> ImageData:
+def _stored(name: str, sampling: str, unlabelled: bool) -> ImageData:
+    from prunelab.data.images.stored import stored_splits  # It imports `datasets`, which takes seconds.
+
     tables = stored_splits(name, sampling, SAMPLED_BYTES, unlabelled)
     return _assemble(name, tables, digest([_content(table) for table in tables.values()]), unlabelled)
 
 
-def _table(cells: list[dict[str, Any]], labels: Sequence[str]) -> Any:
+def _table(cells: list[dict[str, Any]], labels: list[str]) -> Any:
     import datasets
 
-    return datasets.Dataset.from_dict({"image": cells, "label": list(labels)})
+    return datasets.Dataset.from_dict({"image": cells, "label": labels})
 
 
 def _digits() -> Any:
@@ -234,7 +214,8 @@ def _digits() -> Any:
 
     digits, cells = load_digits(), []
     for pixels in digits.images:
-        Image.fromarray((pixels * 255 / 16).astype(np.uint8)).save(file := io.BytesIO(), "PNG")
+        file = io.BytesIO()
+        Image.fromarray((pixels * 255 / 16).astype(np.uint8)).save(file, "PNG")
         cells.append({"path": None, "bytes": file.getvalue()})
     return _table(cells, [str(label) for label in digits.target])
 
@@ -246,60 +227,49 @@ def _content(table: Any) -> str:
 
 
 def _label_names(table: Any) -> list[str | None]:
-    """None for a row without a label, as in the test splits of contests."""
+    """Return each row's class, or None for a row without one, as in the test splits of contests."""
     if "label" not in table.features:
         return [None] * len(table)
     values, names = table.data.column("label").to_pylist(), getattr(table.features["label"], "names", None)
-    return [None if value in (None, -1) else names[value] if names else str(value) for value in values]
+    name_of = names.__getitem__ if names else str
+    return [None if value in (None, -1) else name_of(value) for value in values]
 
 
 def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: bool = False) -> ImageData:
-    labelled = {split: names for split, table in tables.items() if any(names := _label_names(table))}
-    used, notes = _used_splits(name, list(labelled), list(tables))
-    spellings = {each.casefold(): each for split in reversed(used) for each in set(labelled[split]) if each}
-    declared = getattr(tables[used[0]].features["label"], "names", None) if used else None
-    classes = declared or sorted(spellings.values(), key=lambda each: (int(each) if each.isdecimal() else -1, each))
-    if len(spellings) < 2 and unlabelled:
-        return _without_classes(name, tables, fingerprint)
-    if len(spellings) < 2:
+    """Choose the training and the test split, number their classes, and shuffle them."""
+    labels = {split: _label_names(table) for split, table in tables.items()}
+    used, notes = _used_splits(name, [split for split in tables if any(labels[split])], list(tables))
+    spellings = {label.casefold(): label for split in reversed(used) for label in set(labels[split]) if label}
+    if len(spellings) > 1:
+        declared = getattr(tables[used[0]].features["label"], "names", None)
+        classes = declared or sorted(spellings.values(), key=lambda text: (int(text) if text.isdecimal() else -1, text))
+    elif unlabelled:
+        classes, labels = [], {split: [NO_CLASS] * len(table) for split, table in tables.items() if len(table)}
+        used, notes = _used_splits(name, list(labels), list(labels))
+        if sum(len(tables[split]) for split in used) < 2:
+            raise InputError(f"{name} has fewer than two images.")
+    else:
         raise InputError(f"{name} has fewer than two classes with labelled images. Give a set that has more.")
-    # As spelt first, since ImageNet declares both a Cardigan and a cardigan.
-    number = {spelt(each): index for spelt in (str.casefold, str) for index, each in enumerate(classes)}
+    # The exact spelling comes first, since ImageNet declares both a Cardigan and a cardigan.
+    number = {spelt(label): index for spelt in (str.casefold, str) for index, label in enumerate(classes or [NO_CLASS])}
     splits = []
     for split in used:
-        rows = np.flatnonzero([each is not None for each in labelled[split]])
-        labels = np.array([number.get(each, number[each.casefold()]) for each in labelled[split] if each is not None])
-        splits.append(_shuffled(Split(tables[split], rows, labels, image_hashes(tables[split])[rows])))
-    if len(splits) == 1:
-        splits = _divide(splits[0], len(classes))
-    return ImageData(name, list(classes), splits[0], splits[1], fingerprint, notes)
+        rows = np.flatnonzero([label is not None for label in labels[split]])
+        numbers = [number.get(label, number[label.casefold()]) for label in labels[split] if label is not None]
+        images = Split(tables[split], rows, np.array(numbers), image_hashes(tables[split])[rows])
+        # The shuffle is fixed, so that the first n rows are always a fair sample, and always the same one.
+        splits.append(images.take(np.random.default_rng(0).permutation(len(images))))
+    train, test = splits if len(splits) == 2 else _divide(splits[0], max(1, len(classes)))
+    return ImageData(name, list(classes), train, test, fingerprint, notes)
 
 
 def _used_splits(name: str, usable: Sequence[str], present: Sequence[str]) -> tuple[list[str], list[str]]:
-    """For training and then for testing, or one to divide; and a note on the others."""
-    named = ([each for each in names if each in usable] for names in (TRAIN_NAMES, TEST_NAMES))
-    used = [each[0] for each in named if each] or list(usable[:1])
-    others = listed([each for each in present if each not in used], NAMED_COLUMNS)
+    """Return the training and the test split, or one split to divide, and a note on the others."""
+    named = ([split for split in names if split in usable] for names in (TRAIN_NAMES, TEST_NAMES))
+    used = [splits[0] for splits in named if splits] or list(usable[:1])
+    others = shown([split for split in present if split not in used])
     note = f"{Path(name).name}: the images come from {' and '.join(used)}, and not from {others}."
     return used, [note] if others else []
-
-
-def _without_classes(name: str, tables: dict[str, Any], fingerprint: str) -> ImageData:
-    filled = [split for split, table in tables.items() if len(table)]
-    names, notes = _used_splits(name, filled, filled)
-    used = [tables[each] for each in names]
-    if sum(map(len, used)) < 2:
-        raise InputError(f"{name} has fewer than two images.")
-    splits = [
-        _shuffled(Split(each, np.arange(len(each)), np.zeros(len(each), int), image_hashes(each))) for each in used
-    ]
-    train, test = splits if len(splits) == 2 else _divide(splits[0], 1)
-    return ImageData(name, [], train, test, fingerprint, notes)
-
-
-def _shuffled(split: Split) -> Split:
-    """One fixed shuffle, so that the first n rows are always a fair sample, and always the same one."""
-    return split.take(np.random.default_rng(0).permutation(len(split)))
 
 
 def _divide(everything: Split, classes: int) -> list[Split]:

@@ -50,7 +50,7 @@ def fault_of(cell: Cell) -> str | None:
 
 def short_name(cell: Cell, row: int) -> str:
     """Return an image's name for a report, which must not show the folders above the data."""
-    return "/".join(Path(path).parts[-2:]) if (path := (cell or {}).get("path")) else f"row {row}"
+    return "/".join(Path(cell["path"]).parts[-2:]) if cell and cell["path"] else f"row {row}"
 
 
 def _cause(error: Exception) -> str:
@@ -92,7 +92,7 @@ def has_open_scale(file: Path) -> bool:
 
 
 def _has_open_scale(image: Image.Image) -> bool:
-    """Pillow reads a 16-bit PGM as 32-bit integers too, but on a known scale."""
+    # Pillow reads a 16-bit PGM as 32-bit integers too, but on a known scale.
     return image.mode == "F" or (image.mode == "I" and image.format != "PPM")
 
 
@@ -100,6 +100,6 @@ def _scaled(values: np.ndarray) -> np.ndarray:
     low, high = float(values.min()), float(values.max())
     black, white = min(low, 0), max(high, low + 1e-9)
     if low >= -OVERSHOOT * max(high, 1):
-        fitting = (each for each in WHITES if high <= (1 + OVERSHOOT) * each and (each == 1 or high > DARKEST * each))
+        fitting = (top for top in WHITES if high <= (1 + OVERSHOOT) * top and (top == 1 or high > DARKEST * top))
         black, white = 0, next(fitting, high)
     return (255 * (values.astype(float) - black) / (white - black)).round().clip(0, 255).astype(np.uint8)

@@ -14,7 +14,7 @@ CHECKED_AT_ONCE = 256
 
 
 class Readability:
-    """Decodes each image at most once, and only as many as a run will use. `note` is told of those that fail."""
+    """A check that decodes each image at most once, and only as many as a run uses. It tells `note` of failures."""
 
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
@@ -23,10 +23,10 @@ class Readability:
     def screened(self, split: Split, count: int) -> Split:
         """Return the split without as many faulty images as it takes for its first `count` to be readable."""
         kept, faults, start = np.ones(len(split), bool), list[str](), 0
-        while start < len(split) and (lacking := count - int(kept[:start].sum())) > 0:
-            part = split.take(slice(start, start + min(lacking, CHECKED_AT_ONCE)))
-            faults += self._check(part.take([each not in self._is_readable for each in part.contents.tolist()]))
-            kept[start : start + len(part)] = [self._is_readable[each] for each in part.contents.tolist()]
+        while start < len(split) and (needed := count - int(kept[:start].sum())) > 0:
+            part = split.take(slice(start, start + min(needed, CHECKED_AT_ONCE)))
+            faults += self._check(part.take([key not in self._is_readable for key in part.contents.tolist()]))
+            kept[start : start + len(part)] = [self._is_readable[key] for key in part.contents.tolist()]
             start += len(part)
         if faults:
             more = f"; and {len(faults) - NAMED_ROWS:,} more" if len(faults) > NAMED_ROWS else ""
@@ -40,6 +40,6 @@ class Readability:
         cells = split.cells()
         with ThreadPoolExecutor(READERS) as pool:
             faults = list(pool.map(fault_of, cells))
-        self._is_readable |= zip(split.contents.tolist(), (each is None for each in faults), strict=True)
+        self._is_readable |= zip(split.contents.tolist(), (fault is None for fault in faults), strict=True)
         named = zip(cells, split.rows.tolist(), faults, strict=True)
         return [f"{short_name(cell, row)} ({fault})" for cell, row, fault in named if fault]

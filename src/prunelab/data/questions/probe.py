@@ -14,12 +14,12 @@ from prunelab.specs.jobs import ProbeSpec
 class ProbeData:
     questions: list[QuestionSet]  # one for each language and suite
     prompts: list[Prompt]
-    notes: list[str]  # on all that was set aside, left unused or taken in one of several ways
+    notes: list[str]  # on all that was set aside, left unused or guessed
 
 
 @dataclass(frozen=True)
 class SourceData:
-    """What one --data entry holds, with its ids as it has them."""
+    """What one --data entry holds, before its ids are made unique."""
 
     questions: list[Question]
     prompts: list[Prompt]
@@ -35,7 +35,8 @@ def settings_of(spec: ProbeSpec) -> ReadSettings:
 
 
 def load_sources(sources: Sequence[str], settings: ReadSettings) -> ProbeData:
-    return merged([read_source(*each, settings) for each in zip(sources, source_names(sources), strict=True)])
+    names = source_names(sources)
+    return merged([read_source(source, name, settings) for source, name in zip(sources, names, strict=True)])
 
 
 def read_source(source: str, name: str, settings: ReadSettings) -> SourceData:
@@ -50,8 +51,8 @@ def read_source(source: str, name: str, settings: ReadSettings) -> SourceData:
 
 def merged(sources: Sequence[SourceData]) -> ProbeData:
     prompts: dict[str, Prompt] = {}
-    for prompt in (prompt for each in sources for prompt in each.prompts):
+    for prompt in (prompt for source in sources for prompt in source.prompts):
         name = free_id(prompt.id, prompts, len(prompts) + 1)
         prompts[name] = replace(prompt, id=name)
-    questions = question_sets(question for each in sources for question in each.questions)
-    return ProbeData(questions, list(prompts.values()), [note for each in sources for note in each.notes])
+    questions = question_sets(question for source in sources for question in source.questions)
+    return ProbeData(questions, list(prompts.values()), [note for source in sources for note in source.notes])

@@ -4,36 +4,24 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from prunelab.data.hub import Kept, arrow_cache, declared_classes, kept_tables, tables_in
+from prunelab.data import hub
 from prunelab.data.notes import BrokenRowError, Notes
 from prunelab.data.questions.columns import layout_of, prompt_columns, usual_role
+from prunelab.data.tables.reader import TABLE_ENDINGS, WORKBOOK_ENDINGS, file_records, line_records
 from prunelab.data.tables.records import (
-    JSON_ENDINGS,
     MAX_FILE_MIB,
     Record,
     columns_of,
     ending_of,
-    json_values,
     labelled_records,
-    parquet_records,
     plain,
-    read_unpacked,
     refuse_if_many,
 )
-from prunelab.data.tables.separated import (
-    TABLE_ENDINGS,
-    WORKBOOK_ENDINGS,
-    TextTable,
-    refuse_other_workbooks,
-    sheet_tables,
-    text_tables,
-    under_header,
-    without_header,
-)
+from prunelab.data.tables.separated import header_where, without_header
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import read_json, read_text
 from prunelab.specs.catalogue import BUILT_IN, LANGUAGES, QUESTION_SETS
@@ -41,6 +29,7 @@ from prunelab.specs.catalogue import BUILT_IN, LANGUAGES, QUESTION_SETS
 BUILT_IN_QUESTIONS = Path(__file__).parents[1] / "builtin" / "questions.json"
 CODES = {name: code for code, name in LANGUAGES.items()} | {code: code for code in LANGUAGES}
 OTHER_SCRIPTS = ("ar", "bn", "el", "hi", "ko", "ru", "te", "th", "zh")
+ASKED_ROLES = {"prompt", "question"}
 MAX_NESTING = 8
 
 
@@ -50,9 +39,9 @@ class NotCachedError(InputError):
 
 @dataclass(frozen=True)
 class ReadSettings:
-    language: str | None
-    encoding: str
-    columns: Mapping[str, str]
+    language: str | None = None
+    encoding: str = "utf-8"
+    columns: Mapping[str, str] = field(default_factory=dict)
     answer_key: str = "auto"
     suite: str = "auto"
     download: bool = True
@@ -77,19 +66,20 @@ def is_file(source: str) -> bool:
 
 
 def source_names(sources: Sequence[str]) -> list[str]:
-    """A distinct short name for each: a file's name, with as much of its path as tells it apart."""
-    parts = [Path(each).parts[Path(each).is_absolute() :] if is_file(each) else (each,) for each in sources]
+    """Return a distinct short name for each source: a file's name, with as much of its path as tells it apart."""
+    paths = [Path(name).relative_to(Path(name).anchor).parts if is_file(name) else (name,) for name in sources]
     names, seen = [], Counter[str]()
-    for own in parts:
-        others = [each for each in parts if each != own]
-        depth = next((n for n in range(1, len(own)) if all(each[-n:] != own[-n:] for each in others)), len(own))
-        seen[name := "/".join(own[-depth:])] += 1
+    for path in paths:
+        others = [other for other in paths if other != path]
+        depth = next((n for n in range(1, len(path)) if all(other[-n:] != path[-n:] for other in others)), len(path))
+        name = "/".join(path[-depth:])
+        seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     return names
 
 
 def language_in_name(path: Path, texts: Sequence[str], notes: Notes) -> str | None:
-    """The last word of `xquad.de.json` or `quiz_german.csv`, but not of `faq_with_id.csv` or `say_hi.csv`."""
+    """Return the language that ends `xquad.de.json` or `quiz_german.csv`, but not `with_id.csv` or `say_hi.csv`."""
     stem = Path(path.name.casefold().removesuffix(".gz")).stem
     *before, word = re.split(r"[^a-z]+", stem)
     if not before or word not in CODES:
@@ -108,80 +98,49 @@ def parts_of(source: str, settings: ReadSettings, notes: Notes) -> list[SourcePa
     if source == BUILT_IN:
         return [SourcePart(_file_records(BUILT_IN_QUESTIONS, "utf-8", {}, notes), {}, "en")]
     if is_file(source):
-        records = _file_records(path := Path(source), settings.encoding, settings.columns, notes)
+        path = Path(source)
+        records = _file_records(path, settings.encoding, settings.columns, notes)
         return [SourcePart(_with_labels(records, path, settings, notes), settings.columns, language, path)]
     name, _, listed = source.partition(":")
     if (known := name.casefold()) not in QUESTION_SETS:
         if listed and "/" not in name:
             raise InputError(unknown_name("question set", known, QUESTION_SETS))
         return [SourcePart(_hub_records(name, listed or None, settings, notes), settings.columns, language)]
-    codes = [language_code(each.strip()) for each in (listed or "en").split(",")]
+    codes = [language_code(code.strip()) for code in (listed or "en").split(",")]
     if unknown := [code for code in codes if code not in QUESTION_SETS[known]]:
         raise InputError(f"{known} has no language {unknown[0]!r}. It has {', '.join(QUESTION_SETS[known])}.")
     if known == "xquad":
         return [SourcePart(_hub_records("google/xquad", f"xquad.{code}", settings), {}, code) for code in codes]
     records = _hub_records("google-research-datasets/tydiqa", "secondary_task", settings)
     return [
-        SourcePart([each for each in records if dict(each.pairs)["id"].startswith(f"{LANGUAGES[code]}-")], {}, code)
+        SourcePart([row for row in records if dict(row.pairs)["id"].startswith(f"{LANGUAGES[code]}-")], {}, code)
         for code in codes
     ]
 
 
 def _hub_records(name: str, config: str | None, settings: ReadSettings, notes: Notes | None = None) -> list[Record]:
     def load() -> dict[str, Any]:
-        import datasets
-
-        splits = datasets.load_dataset(name, config, cache_dir=arrow_cache(name))
-        split = next(each for each in ("validation", "test", *splits) if each in splits)
-        return {str(split): splits[split]}
+        splits = hub.load_splits(name, config)
+        split = hub.preferred_split(splits, ["validation", "test"])
+        return {split: splits[split]}
 
     part = ["questions", config]
-    ((split, rows),) = (kept_tables(name, part, load) if settings.download else _cached_tables(name, part)).items()
+    ((split, rows),) = (hub.kept_tables(name, part, load) if settings.download else _cached_tables(name, part)).items()
     if notes and split != "asked":  # under which the first release kept any split
         notes.add(f"its split {split} is read")
     if not layout_of(rows.column_names, settings.columns).has("answer"):
         refuse_if_many(name, len(rows))
-    return labelled_records(rows, declared_classes(rows))
+    return labelled_records(rows, hub.declared_classes(rows))
 
 
 def _cached_tables(name: str, part: Any) -> dict[str, Any]:
-    """What an earlier run kept, with no word to the hub."""
+    """Return what an earlier run cached, without a request to the hub."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return tables_in(read_json(Kept(name, part).path)["value"])
+        return hub.tables_in(read_json(hub.Kept(name, part).path)["value"])
     raise NotCachedError(f"{name} is no file, and is not cached.")
 
 
 def _file_records(path: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> list[Record]:
-    ending = ending_of(path)
-    if ending == ".parquet":
-        return parquet_records(path)
-    refuse_other_workbooks(path)
-    if ending in WORKBOOK_ENDINGS:
-        records = _table_records(sheet_tables(path, notes), columns, notes, surely=True)
-    else:
-        text = read_unpacked(path, MAX_FILE_MIB, encoding)
-        if ending in JSON_ENDINGS or re.match(r'\s*(\{|\[\s*\{\s*")', text):
-            return [record for row, value in json_values(text, path) for record in _flattened(row, value, [])]
-        surely = ending in TABLE_ENDINGS or bool(columns.keys() & {"prompt", "question"} and ending != ".txt")
-        records = _table_records(text_tables(text, path), columns, notes, surely=surely)
-        if records is None and not surely:
-            refuse_if_many(path, text.count("\n"))
-            notes.add("each line is taken as a prompt")
-            lines = enumerate(text.split("\n"), 1)
-            return [Record(f"line {n}", [(columns.get("prompt", "prompt"), line)]) for n, line in lines if line.strip()]
-    if records is None:
-        raise InputError(
-            f"{path}, line 1: found no header with a question and an answer column, or with a prompt column. "
-            "Name yours with --columns question=NAME,answer=NAME or --columns prompt=NAME."
-        )
-    return records
-
-
-def _table_records(
-    tables: Sequence[TextTable], columns: Mapping[str, str], notes: Notes, *, surely: bool
-) -> list[Record] | None:
-    """Unless the file is `surely` a table, a line that holds the word "text" is a prompt like any other."""
-
     def has_usual_names(row: list[str]) -> bool:
         return {"question", "answer"} <= {usual_role(cell, columns) for cell in row}
 
@@ -191,18 +150,24 @@ def _table_records(
     def has_something_to_ask(row: list[str]) -> bool:
         return bool(prompt_columns(row, columns)) or layout_of(row, columns).has("question")
 
-    records = under_header(tables, has_usual_names, notes)
-    if records is None:
-        records = without_header(tables, notes)
-    if records is None:
-        records = under_header(tables, has_other_names, notes)
-    if records is None and (surely or "prompt" in columns):
-        records = under_header(tables, has_something_to_ask, notes, widest=True)
-    return records
+    ending = ending_of(path)
+    is_table = ending in TABLE_ENDINGS + WORKBOOK_ENDINGS or (columns.keys() & ASKED_ROLES and ending != ".txt")
+    headers = [header_where(has_usual_names), without_header, header_where(has_other_names)]
+    if is_table or "prompt" in columns:  # In other files, a line that holds the word "text" is a prompt like any other.
+        headers.append(header_where(has_something_to_ask, widest=True))
+    if (records := file_records(path, encoding, headers, notes, MAX_FILE_MIB, _json_records)) is not None:
+        return records
+    if is_table:
+        raise InputError(
+            f"{path}, line 1: found no header with a question and an answer column, or with a prompt column. "
+            "Name yours with --columns question=NAME,answer=NAME or --columns prompt=NAME."
+        )
+    notes.add("each line is taken as a prompt")
+    return line_records(path, encoding, columns.get("prompt", "prompt"))
 
 
-def _flattened(row: str, value: Any, outer: list[tuple[str, Any]], depth: int = 0) -> Iterator[Record]:
-    """SQuAD nests questions in paragraphs in articles; a question inherits its passage and language."""
+def _json_records(row: str, value: Any, outer: Sequence[tuple[str, Any]] = (), depth: int = 0) -> Iterator[Record]:
+    """Yield the records in a JSON value. SQuAD nests its questions, and each inherits its passage and language."""
     if isinstance(value, BrokenRowError):
         yield Record(row, [], value)
     elif isinstance(value, str | list):
@@ -214,16 +179,16 @@ def _flattened(row: str, value: Any, outer: list[tuple[str, Any]], depth: int = 
         holders = ("data", "paragraphs", "qas", *(() if answered else ("questions", "prompts")))
         nested = [key for key in value if plain(key) in holders and isinstance(value[key], list)]
         if not nested:
-            yield Record(row, outer + list(value.items()))
-        inherited = outer + [pair for pair in value.items() if usual_role(pair[0], {}) in ("passage", "language")]
+            yield Record(row, [*outer, *value.items()])
+        inherited = [*outer, *(pair for pair in value.items() if usual_role(pair[0], {}) in ("passage", "language"))]
         for key in nested:
             for number, member in enumerate(value[key]):
-                place = f"{key}[{number}]" if row == "record 1" else f"{row}, {key}[{number}]"
-                yield from _flattened(place, member, inherited, depth + 1)
+                location = f"{key}[{number}]" if row == "record 1" else f"{row}, {key}[{number}]"
+                yield from _json_records(location, member, inherited, depth + 1)
 
 
 def _with_labels(records: list[Record], path: Path, settings: ReadSettings, notes: Notes) -> list[Record]:
-    """PIQA keeps the answers to `valid.jsonl` in `valid-labels.lst`."""
+    """Add the answers from a file beside this one, as PIQA keeps those to `valid.jsonl` in `valid-labels.lst`."""
     layout = layout_of(columns_of(records), settings.columns)
     if layout.has("answer") or not layout.has_options or settings.suite == "prompts":
         return records
@@ -238,4 +203,4 @@ def _with_labels(records: list[Record], path: Path, settings: ReadSettings, note
             f"{beside} has {len(labels):,} labels for the {len(records):,} rows of {path.name}. Give one for each row."
         )
     notes.add(f"its answers are read from {beside.name}")
-    return [replace(each, pairs=[*each.pairs, ("label", label)]) for each, label in zip(records, labels, strict=True)]
+    return [replace(row, pairs=[*row.pairs, ("label", label)]) for row, label in zip(records, labels, strict=True)]

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from prunelab.data.notes import BrokenRowError
@@ -32,7 +33,7 @@ class Head:
 
     @property
     def is_nameless(self) -> bool:
-        return all(re.fullmatch(r"LABEL_\d+", each) for each in self.labels)
+        return all(re.fullmatch(r"LABEL_\d+", label) for label in self.labels)
 
 
 def in_ascii(number: str) -> str:
@@ -40,7 +41,7 @@ def in_ascii(number: str) -> str:
 
 
 def label_of(written: str) -> str:
-    """pandas, numpy and spreadsheets write the class 1 as 1.0 or 1.00E+00."""
+    """Return a label without the float spelling, such as 1.0 or 1.00E+00, that programs give to the class 1."""
     if not NUMBER.fullmatch(number := in_ascii(written)):
         return written
     return f"{float(number.replace(',', '.')):.15g}" if WHOLE_AS_FLOAT.fullmatch(number) else number
@@ -55,9 +56,9 @@ def usual_spellings(labels: Iterable[str], head: Head | None = None) -> dict[str
 
     Labels that the model itself tells apart stay apart.
     """
-    usual, own = dict[str, str](), Counter(map(_folded, set(head.labels if head else ())))
+    usual, in_model = dict[str, str](), Counter(map(_folded, set(head.labels if head else ())))
     return {
-        label: label if own[_folded(label)] > 1 else usual.setdefault(_folded(label), label)
+        label: label if in_model[_folded(label)] > 1 else usual.setdefault(_folded(label), label)
         for label, _ in Counter(labels).most_common()
     }
 
@@ -67,11 +68,11 @@ def missing_value_marks(labels: Collection[str], head: Head) -> set[str]:
 
     The model decides, since NA may be North America and -1 a negative review.
     """
-    marks = {each for each in labels if each.casefold() in BLANKS and not head.has(each)}
+    marks = {label for label in labels if label.casefold() in BLANKS and not head.has(label)}
     if "+" in labels:
         marks -= {"-"}
     if len(labels) == len(head.labels):  # every label is then needed to fill the outputs
-        marks -= {each for each in marks if each == "-1" or (head.is_nameless and each != "-")}
+        marks -= {mark for mark in marks if mark == "-1" or (head.is_nameless and mark != "-")}
     return marks
 
 
@@ -83,7 +84,7 @@ def labels_in(cell: Any, head: Head | None) -> list[str]:
         parts = [text]
     else:
         parts = _split(text_of(cell), head)
-    return [label_of(each.strip()) for each in parts if each.strip()]
+    return [label_of(part.strip()) for part in parts if part.strip()]
 
 
 def _split(text: str, head: Head | None) -> list[str]:
@@ -91,26 +92,24 @@ def _split(text: str, head: Head | None) -> list[str]:
         text = inside[1].strip()
         if text.startswith(("'", '"')):
             return [single or double for single, double in QUOTED.findall(text)]
-    if separator := next((each for each in "|;,\n" if each in text), None):
+    if separator := next((mark for mark in "|;,\n" if mark in text), None):
         return text.split(separator)
     words = text.split()
-    return words if all(NUMBER.fullmatch(each) or (head and head.has(each)) for each in words) else [text]
+    return words if all(NUMBER.fullmatch(word) or (head and head.has(word)) for word in words) else [text]
 
 
 def without_multi_hot(rows: Mapping[str, list[str]], head: Head) -> Mapping[str, list[str]]:
     """If every row is a vector with a 0 or 1 for each output, replace it by the names of the outputs that have a 1."""
-    if not all(len(each) == len(head.labels) and set(each) <= {"0", "1", "true", "false"} for each in rows.values()):
+    if not all(len(row) == len(head.labels) and set(row) <= {"0", "1", "true", "false"} for row in rows.values()):
         return rows
-    return {
-        row: [name for name, flag in zip(head.labels, own, strict=True) if FLAGS[flag]] for row, own in rows.items()
-    }
+    return {location: list(compress(head.labels, map(FLAGS.get, row))) for location, row in rows.items()}
 
 
 def label_columns(columns: Sequence[str], head: Head) -> dict[str, str]:
     """Return each column's label, if the table has a column of flags for every one of the model's labels."""
     names = {plain(label): label for label in head.labels}
-    found = {column: names[plain(column)] for column in columns if plain(column) in names}
-    return found if len(set(found.values())) == len(head.labels) else {}
+    labels = {column: names[plain(column)] for column in columns if plain(column) in names}
+    return labels if len(set(labels.values())) == len(head.labels) else {}
 
 
 def flagged_labels(cells: Iterable[tuple[str, Any]], columns: Mapping[str, str]) -> list[str]:

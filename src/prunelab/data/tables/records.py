@@ -1,31 +1,27 @@
-"""Records from JSON and parquet, each with its place in the file, and their values as text."""
+"""A table's records, their values as text, and finding the column that has a role by its name."""
 
-import gzip
-import io
 import json
 import math
 import re
-import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from prunelab.data.notes import BrokenRowError
-from prunelab.errors import InputError
-from prunelab.files import encoding_of, is_utf8, not_text, read_text
+from prunelab.data.notes import BrokenRowError, shown
+from prunelab.errors import InputError, unknown_name
+from prunelab.files import is_utf8
 
-JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
 MAX_FILE_MIB = 256
 MAX_ROWS = 1_000_000
 MAX_TEXT_CHARS = 200_000
-PARQUET_BATCH = 256
+Tiers = Sequence[Sequence[str]]  # Names of one tier are equally likely, and likelier than those of the next.
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    row: str  # its place, such as "line 3"
+    location: str  # such as "line 3"
     pairs: Sequence[tuple[str, Any]]  # (column, value); a column may come twice
     fault: BrokenRowError | None = None
 
@@ -51,10 +47,18 @@ def columns_of(records: Iterable[Record]) -> list[str]:
     return list(dict.fromkeys(column for record in records for column, _ in record.pairs))
 
 
+def cells_in(records: Iterable[Record], columns: Container[str]) -> Iterator[Any]:
+    return (value for record in records for column, value in record.pairs if column in columns)
+
+
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
-    """A column's name without case, spaces and punctuation."""
+    """Return a column's name without its case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def plain_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {plain(key): value for key, value in fields.items()}
 
 
 def text_of(value: Any) -> str:
@@ -79,26 +83,8 @@ def whole_characters(text: str) -> str:
 
 
 def ending_of(path: Path) -> str:
-    """That of the file inside, if it is gzipped."""
+    """Return the file's ending in lower case, or that of the file inside if it is gzipped."""
     return Path(path.name.casefold().removesuffix(".gz")).suffix
-
-
-def read_unpacked(path: Path, limit_mib: int, encoding: str) -> str:
-    """A text file, which may be gzipped."""
-    if path.suffix.casefold() != ".gz":
-        return read_text(path, limit_mib, encoding)
-    encoding = encoding_of(path, encoding)
-    try:
-        with gzip.open(path) as file:
-            data = file.read((limit_mib << 20) + 1)
-        refuse_if_large(path, len(data), limit_mib)
-        return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
-    except UnicodeError as error:
-        raise not_text(path, encoding) from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file ({error}). Copy or pack it again.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def refuse_if_large(path: Path, size: int, limit_mib: int) -> None:
@@ -118,63 +104,20 @@ def parse_json(text: str) -> Any:
         raise json.JSONDecodeError("Nested too deeply", text, 0) from None
 
 
-def json_values(text: str, path: Path) -> list[tuple[str, Any]]:
-    """The lines of JSON Lines, the members of a JSON list, or the one value of any other JSON, each with its place.
-
-    A line that is not JSON is given as its error.
-    """
-    if not text or text.isspace():
-        return []
+def parse_cell(text: str, cause: str, remedy: str = "Use double quotes.") -> Any:
+    """Return the JSON in a cell. If it holds none, its row is broken for this `cause`."""
     try:
-        whole = parse_json(text)
-    except json.JSONDecodeError as error:
-        # The lines of a document that is spread over many are no records, though some may be valid JSON.
-        spread = re.match(r"\s*[\[{]\s*\n", text)
-        if spread or (error.msg != "Extra data" and ending_of(path) == ".json"):
-            remedy = "Put one record on each line." if error.msg == "Extra data" else "Mend that line."
-            raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). {remedy}") from error
-    else:
-        members = whole if isinstance(whole, list) else [whole]
-        return [(f"record {number}", each) for number, each in enumerate(members, 1)]
-    return [(f"line {number}", _line(line)) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-
-
-def _line(line: str) -> Any:
-    try:
-        return parse_json(line)
-    except json.JSONDecodeError as error:
-        return BrokenRowError("it is not valid JSON", f"{error.msg}. Put one record on each line.")
-
-
-def parquet_records(path: Path) -> list[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    rows, size = [], 0
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            facts = file.metadata
-            refuse_if_many(path, facts.num_rows)
-            stored = sum(facts.row_group(group).total_byte_size for group in range(facts.num_row_groups))
-            refuse_if_large(path, stored, MAX_FILE_MIB)
-            for batch in file.iter_batches(PARQUET_BATCH):
-                refuse_if_large(path, size := size + batch.nbytes, MAX_FILE_MIB)  # a repeated value is stored once
-                rows += batch.to_pylist()
-            declared = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"Cannot read {path} as parquet: {error}") from error
-    features = json.loads(declared).get("info", {}).get("features", {})
-    kinds = {key: each.get("feature", each) for key, each in features.items() if isinstance(each, dict)}
-    classes = {key: each["names"] for key, each in kinds.items() if isinstance(each, dict) and "names" in each}
-    return labelled_records(rows, classes)
+        return parse_json(text)
+    except ValueError:
+        raise BrokenRowError(cause, remedy) from None
 
 
 def labelled_records(rows: Iterable[Mapping[str, Any]], classes: Mapping[str, Sequence[str]]) -> list[Record]:
-    """`classes` has the names of the classes of each column that declares them."""
+    """Return the rows as records, with a ClassLabel for each number in a column that declares its `classes`."""
 
     def labelled(column: str, value: Any) -> Any:
         if column in classes and isinstance(value, list):
-            return [labelled(column, each) for each in value]
+            return [labelled(column, member) for member in value]
         if column not in classes or not isinstance(value, int):
             return value
         return ClassLabel(value, classes[column][value]) if 0 <= value < len(classes[column]) else None
@@ -183,3 +126,65 @@ def labelled_records(rows: Iterable[Mapping[str, Any]], classes: Mapping[str, Se
         Record(f"row {number}", [(column, labelled(column, value)) for column, value in row.items()])
         for number, row in enumerate(rows, 1)
     ]
+
+
+def unnested(records: Iterable[Record]) -> list[Record]:
+    """Turn an object's fields into columns, such as the `translation.de` of the hub's translation sets."""
+
+    def spread(record: Record) -> Iterator[tuple[str, Any]]:
+        for column, value in record.pairs:
+            if isinstance(value, dict):
+                yield from ((f"{column}.{key}", field) for key, field in value.items())
+            else:
+                yield column, value
+
+    return [Record(record.location, list(spread(record)), record.fault) for record in records]
+
+
+def columns_named(columns: Sequence[str], names: Iterable[str]) -> list[str]:
+    """Return the columns that have one of these plain names, in the order of the names."""
+    return [column for name in names for column in columns if plain(column) == name]
+
+
+def refuse_unknown_roles(chosen: Mapping[str, str], roles: Sequence[str]) -> None:
+    for role in chosen:
+        if role not in roles:
+            raise InputError(f"--columns: {unknown_name('role', role, roles)}")
+
+
+def chosen_roles(columns: Sequence[str], chosen: Mapping[str, str], source: str) -> dict[str, str]:
+    """Return the role of each column that --columns names."""
+    roles: dict[str, str] = {}
+    for role, name in chosen.items():
+        named = [name] if name in columns else columns_named(columns, [plain(name)])
+        if not named:
+            raise InputError(f"{source} has no column {name!r}, only {shown(columns)}. Mend --columns {role}={name}.")
+        if named[0] in roles:
+            raise InputError(f"--columns names {name!r} as both {roles[named[0]]} and {role}. Give each its own.")
+        roles |= dict.fromkeys(named, role)
+    return roles
+
+
+def usual_roles(columns: Sequence[str], taken: dict[str, str], role: str, tiers: Tiers, source: str) -> dict[str, str]:
+    """Give `role` to the column that has its likeliest name, in each of its spellings, unless the role is `taken`."""
+    if role in taken.values():
+        return {}
+    for names in tiers:
+        if named := [column for column in columns if plain(column) in names and column not in taken]:
+            if len(set(map(plain, named))) > 1:
+                raise InputError(ambiguity(source, named, role))
+            return dict.fromkeys(named, role)
+    return {}
+
+
+def ambiguity(source: str, columns: Sequence[str], role: str) -> str:
+    return f"{source}: each of the columns {shown(columns)} could be the {role}. Choose with --columns {role}=NAME."
+
+
+def texts_by_role(record: Record, roles: Mapping[str, str]) -> dict[str, str]:
+    """Return the text of each role whose cell is not empty."""
+    texts: dict[str, str] = {}
+    for column, value in record.checked():
+        if (role := roles.get(column)) and (text := text_of(value)) and texts.setdefault(role, text) != text:
+            raise BrokenRowError(f"two columns are called {column}", f"Rename one, or give --columns {role}=NAME.")
+    return texts

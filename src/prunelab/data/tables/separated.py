@@ -15,18 +15,15 @@ from string import ascii_uppercase
 from typing import Any
 
 from prunelab.data.notes import BrokenRowError, Notes
-from prunelab.data.tables.records import MAX_FILE_MIB, Record, ending_of, refuse_if_large
+from prunelab.data.tables.records import MAX_FILE_MIB, Record, plain, refuse_if_large
 from prunelab.errors import InputError
 
-TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".psv")
-WORKBOOK_ENDINGS = (".xlsx", ".xlsm")
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
 HEADER_WITHIN = 30  # rows
 MAX_CELL_CHARS = 1 << 24
 MAX_SHEET_CELLS = 20_000_000
 Row = tuple[int, list[str]]  # its first line, and its cells
-IsHeader = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,11 @@ class TextTable:
     sheet: str = ""
 
 
+HeaderRule = Callable[[Sequence[TextTable], Notes], list[Record] | None]  # It gives None if it finds no header.
+
+
 def text_tables(text: str, path: Path) -> list[TextTable]:
+    """Return the text as it is split at each of the usual separators."""
     csv.field_size_limit(MAX_CELL_CHARS)
 
     @cache
@@ -50,7 +51,18 @@ def text_tables(text: str, path: Path) -> list[TextTable]:
         return delimiter not in ("\t", NO_DELIMITER) or _is_quoted_as_csv(text, delimiter)
 
     def rows(delimiter: str, start: int, *, strict: bool = False) -> Iterator[Row]:
-        return _rows(text, path, delimiter, start, strict=strict, is_quoted=is_quoted(delimiter))
+        """Yield the rows that hold anything, from the line `start`."""
+        quoting: Any = csv.QUOTE_MINIMAL if is_quoted(delimiter) else csv.QUOTE_NONE
+        lines, line = islice(_lines(text), start - 1, None), start
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)
+        try:
+            for row in reader:
+                if any(cells := [cell.strip() for cell in row]):
+                    yield line, cells
+                line = start + reader.line_num
+        except csv.Error as error:
+            remedy = "Close the quote, and double each quote inside it."
+            raise InputError(f"{path}, line {line}: {error}. {remedy}") from error
 
     def table(delimiter: str) -> TextTable:
         top, rows_from = list(islice(rows(delimiter, 1), HEADER_WITHIN)), partial(rows, strict=delimiter != "\t")
@@ -59,41 +71,47 @@ def text_tables(text: str, path: Path) -> list[TextTable]:
     return [table(delimiter) for delimiter in DELIMITERS]
 
 
-def under_header(
-    tables: Sequence[TextTable], is_header: IsHeader, notes: Notes, *, widest: bool = False
-) -> list[Record] | None:
-    """The rows under the first header, or under the widest where a title could pass for one."""
-    found = [(table, line, row) for table in tables for line, row in table.top if is_header(row)]
-    if not found:
-        return None
-    table, start, header = max(found, key=lambda each: len(each[2])) if widest else found[0]
-    _note_sheet(table, tables, notes)
-    _note_title(table, start, notes)
-    rows = table.rows_from(start) if len(header) > 1 else table.lines_from(start)
-    return [_record(table, line, header, row) for line, row in rows if row != header]
+def header_where(is_header: Callable[[list[str]], bool], *, widest: bool = False) -> HeaderRule:
+    """Return the rule that takes the first row that passes as the header, or the `widest` if a title could pass."""
+
+    def records(tables: Sequence[TextTable], notes: Notes) -> list[Record] | None:
+        headers = [(table, line, row) for table in tables for line, row in table.top if is_header(row)]
+        if not headers:
+            return None
+        table, start, header = max(headers, key=lambda candidate: len(candidate[2])) if widest else headers[0]
+        _note_skipped(table, tables, start, notes)
+        rows = table.rows_from(start) if len(header) > 1 else table.lines_from(start)
+        return [_record(table, line, header, row) for line, row in rows if row != header]
+
+    return records
+
+
+def header_naming(names: set[str], count: int = 1) -> HeaderRule:
+    """Return the rule that takes the widest row with `count` of these plain names as the header."""
+    return header_where(lambda row: len(names.intersection(map(plain, row))) >= count, widest=True)
 
 
 def _record(table: TextTable, line: int, header: list[str], row: list[str]) -> Record:
-    place = f"{table.unit} {line}"
+    location = f"{table.unit} {line}"
     if any(row[len(header) :]) and table.delimiter:
         remedy = f"Put quotes around text that holds {table.delimiter!r}."
-        return Record(place, [], BrokenRowError(f"{len(row)} cells stand under {len(header)} headers", remedy))
+        return Record(location, [], BrokenRowError(f"{len(row)} cells stand under {len(header)} headers", remedy))
     pairs = zip(header + [""] * len(row), row + [""] * (len(header) - len(row)), strict=False)
-    return Record(place, [(column, cell) for column, cell in pairs if column or cell])
+    return Record(location, [(column, cell) for column, cell in pairs if column or cell])
 
 
 def without_header(tables: Sequence[TextTable], notes: Notes) -> list[Record] | None:
-    """MMLU's layout: a question, its options, and the letter of the right one."""
+    """Read MMLU's layout, in which a row is a question, its options, and the letter of the right one."""
     for table in tables:
         top = list(dropwhile(lambda row: len(row[1]) < 3, ((line, _trimmed(row)) for line, row in table.top)))
         keyed = [_is_keyed(row) for _, row in top]
         if keyed and keyed[0] and 2 * sum(keyed) > len(keyed):
-            _note_sheet(table, tables, notes)
             notes.add("with no header, each row is taken as a question, its options and the right one's letter")
-            # The usual width, since a stray separator in a longer row has shifted its options.
+            # The usual width counts, since a stray separator in a longer row has shifted its options.
             width = mode(len(row) for _, row in top)
             header = ["question", *ascii_uppercase[: width - 2], "answerKey"]
-            _note_title(table, start := top[0][0], notes)
+            start = top[0][0]
+            _note_skipped(table, tables, start, notes)
             return [_record(table, line, header, _key_last(row, len(header))) for line, row in table.rows_from(start)]
     return None
 
@@ -109,36 +127,19 @@ def _key_last(row: list[str], width: int) -> list[str]:
 
 
 def _trimmed(row: list[str]) -> list[str]:
-    return row[: max((place for place, cell in enumerate(row, 1) if cell), default=0)]
+    return row[: max((number for number, cell in enumerate(row, 1) if cell), default=0)]
 
 
-def _note_title(table: TextTable, start: int, notes: Notes) -> None:
+def _note_skipped(table: TextTable, tables: Sequence[TextTable], start: int, notes: Notes) -> None:
+    if others := [other.sheet for other in tables if other.sheet != table.sheet and other.top]:
+        notes.add(f"the sheet {table.sheet} is read, and not {', '.join(others)}")
     if start > table.top[0][0]:
         notes.add(f"what stands above {table.unit} {start} is passed over as a title")
 
 
-def _note_sheet(table: TextTable, tables: Sequence[TextTable], notes: Notes) -> None:
-    if others := [each.sheet for each in tables if each.sheet != table.sheet and each.top]:
-        notes.add(f"the sheet {table.sheet} is read, and not {', '.join(others)}")
-
-
 def _lines(text: str) -> Iterator[str]:
     """Yield each line with its end. StringIO would copy the text at four bytes a character."""
-    return (found[0] for found in re.finditer(r"[^\n]*\n|[^\n]+", text))
-
-
-def _rows(text: str, path: Path, delimiter: str, start: int, *, strict: bool, is_quoted: bool) -> Iterator[Row]:
-    """Yield the rows that hold anything, from the line `start`."""
-    lines, quoting = islice(_lines(text), start - 1, None), csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict, quoting=quoting)  # type: ignore[arg-type]
-    line = start
-    try:
-        for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
-                yield line, cells
-            line = start + reader.line_num
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}. Close the quote, and double each quote inside it.") from error
+    return (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
 
 
 def _is_quoted_as_csv(text: str, delimiter: str) -> bool:
@@ -146,25 +147,20 @@ def _is_quoted_as_csv(text: str, delimiter: str) -> bool:
     if '"' not in text:
         return True
     widths = [line.count(delimiter) + 1 if line.strip() else 0 for line in _lines(text)]
-    usual, start = mode([each for each in widths if each > 1] or [0]), 0
+    usual, start = mode([width for width in widths if width > 1] or [0]), 0
     reader = csv.reader(_lines(text), delimiter=delimiter, strict=True)
     try:
         for row in reader:
-            own, start = [each for each in widths[start : reader.line_num] if each], reader.line_num
-            if set(own) == {usual} and len(row) < sum(own):
+            spanned, start = list(filter(None, widths[start : reader.line_num])), reader.line_num
+            if set(spanned) == {usual} and len(row) < sum(spanned):
                 return False
     except csv.Error:
         return False
     return True
 
 
-def refuse_other_workbooks(path: Path) -> None:
-    if (ending := ending_of(path)) in (".xls", ".ods", ".numbers"):
-        raise InputError(f"{path}: {ending} files are not read. Save it as .xlsx or as CSV.")
-
-
 def sheet_tables(path: Path, notes: Notes) -> list[TextTable]:
-    """The visible sheets of a workbook."""
+    """Return the visible sheets of a workbook."""
     import openpyxl
 
     try:
@@ -172,8 +168,7 @@ def sheet_tables(path: Path, notes: Notes) -> list[TextTable]:
             refuse_if_large(path, sum(member.file_size for member in archive.infolist()), MAX_FILE_MIB)
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # they are about styles
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = [each for each in book.worksheets if each.sheet_state == "visible"]
-            return [_sheet_table(sheet, path, notes) for sheet in sheets]
+            return [_sheet_table(sheet, path, notes) for sheet in book.worksheets if sheet.sheet_state == "visible"]
     except InputError:
         raise
     except Exception as error:  # a damaged workbook raises whatever its XML leads to
@@ -184,9 +179,10 @@ def _sheet_table(sheet: Any, path: Path, notes: Notes) -> TextTable:
     sheet.reset_dimensions()  # some programs write a wrong size
     rows, size = list[Row](), 0
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if (size := size + len(row) + 1) > MAX_SHEET_CELLS:
+        size += len(row) + 1
+        if size > MAX_SHEET_CELLS:
             raise InputError(f"{path} has a sheet over the limit of {MAX_SHEET_CELLS:,} cells. Give a smaller one.")
-        if cells := _trimmed([_shown(cell, notes) for cell in row]):
+        if cells := _trimmed([_displayed(cell, notes) for cell in row]):
             rows.append((number, cells))
 
     def rows_from(start: int) -> list[Row]:
@@ -195,16 +191,15 @@ def _sheet_table(sheet: Any, path: Path, notes: Notes) -> TextTable:
     return TextTable(rows[:HEADER_WITHIN], rows_from, rows_from, "row", sheet=sheet.title)
 
 
-def _shown(cell: Any, notes: Notes) -> str:
-    """A cell as its author saw it, as far as that changes an answer."""
+def _displayed(cell: Any, notes: Notes) -> str:
+    """Return a cell as its author saw it, as far as that changes an answer."""
     value = cell.value
     if isinstance(value, datetime.date):
         notes.add("cells that hold dates are read as YYYY-MM-DD; format them as text to keep another spelling")
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, bool) or not isinstance(value, int | float):
         return "" if value is None else str(value).strip()
-    if fixed := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format):
-        decimals = len(fixed[2] or "")
-        width = len(fixed[1]) + decimals + bool(decimals)
-        return f"{value * (100 if fixed[3] else 1):0{width}.{decimals}f}{fixed[3]}"
+    if fixed := re.fullmatch(r"(0+(?:\.(0+))?)(%?)", cell.number_format):
+        digits, decimals, percent = fixed.groups("")
+        return f"{value * 100 if percent else value:0{len(digits)}.{len(decimals)}f}{percent}"
     return str(value) if isinstance(value, int) else f"{value:.15g}"

@@ -12,19 +12,9 @@ from prunelab.data.folders import files_under, note_other_endings, note_skipped,
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.overlap import HeldOutTexts
 from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, among, usual_name
-from prunelab.data.tables.fields import file_records
-from prunelab.data.tables.records import (
-    JSON_ENDINGS,
-    ending_of,
-    json_values,
-    parquet_records,
-    plain,
-    read_unpacked,
-    refuse_if_large,
-    text_of,
-    whole_characters,
-)
-from prunelab.data.tables.separated import TABLE_ENDINGS, WORKBOOK_ENDINGS
+from prunelab.data.tables.reader import JSON_ENDINGS, TABLE_ENDINGS, WORKBOOK_ENDINGS, file_records, read_unpacked
+from prunelab.data.tables.records import Record, ending_of, plain_keys, refuse_if_large, text_of, whole_characters
+from prunelab.data.tables.separated import header_naming
 from prunelab.errors import InputError, shortened
 
 MAX_TEXT_MIB = 1024
@@ -33,74 +23,77 @@ ENDINGS = (".txt", ".text", ".md", ".rst", ".tex", ".raw", *RECORDS)
 DESCRIPTIONS = ("readme.md", "readme.txt", "license.txt", "dataset_info.json", "dataset_infos.json")
 TEXT_KEYS = ("text", "content", "document")
 ALSO_TESTED = "left out of calibration as part of the test"
-KEPT_KEYS = (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction", *chat.SYSTEM_KEYS, *chat.INPUT_KEYS, *chat.OUTPUT_KEYS)
+CONTENT_KEYS = (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction")
+KEPT_KEYS = (*CONTENT_KEYS, *chat.SYSTEM_KEYS, *chat.INPUT_KEYS, *chat.OUTPUT_KEYS)
 
 
 def text_files(path: Path, held_out: bool, notes: Notes) -> list[Path]:
-    """Of a folder that has both a training and a test split, those of the one that is wanted."""
+    """Return the files to read. Of a folder that has a training and a test split, only the wanted one is read."""
     if not path.is_dir():
         return [path]
     everything = files_under(path, notes)
-    note_other_endings([each for each in everything if ending_of(each) not in ENDINGS], path, notes)
-    readable = with_utf8_names([each for each in everything if ending_of(each) in ENDINGS], path, notes)
-    if any(ending_of(each) in RECORDS for each in readable):
-        cards = [each for each in readable if each.name.casefold() in DESCRIPTIONS]
+    note_other_endings([file for file in everything if ending_of(file) not in ENDINGS], path, notes)
+    readable = with_utf8_names([file for file in everything if ending_of(file) in ENDINGS], path, notes)
+    if any(ending_of(file) in RECORDS for file in readable):
+        cards = [file for file in readable if file.name.casefold() in DESCRIPTIONS]
         note_skipped(cards, "they describe the data set", path, notes)
-        readable = [each for each in readable if each not in cards]
-    files = {str(each.relative_to(path)): each for each in readable}
+        readable = [file for file in readable if file not in cards]
+    files = {str(file.relative_to(path)): file for file in readable}
     if not files:
-        raise InputError(" ".join([f"{path} holds no text files ({', '.join(ENDINGS)}).", *notes.sentences()]))
+        raise notes.refusal(f"{path} holds no text files ({', '.join(ENDINGS)}).")
     train, test = among(files, TRAIN_NAMES), among(files, TEST_NAMES)
     if train and test and 2 * len(train + test) >= len(files):  # and not just two chapters among many
         split = usual_name((test if held_out else train)[0])
         others = [file for name, file in files.items() if usual_name(name) != split]
         note_skipped(others, f"they are not of the {split} split", path, notes)
         readable = [file for name, file in files.items() if usual_name(name) == split]
-    refuse_if_large(path, sum(each.stat().st_size for each in readable), MAX_TEXT_MIB)
+    refuse_if_large(path, sum(file.stat().st_size for file in readable), MAX_TEXT_MIB)
     return readable
 
 
 def file_text(path: Path, tokenizer: Any, encoding: str, notes: Notes, tested: HeldOutTexts | None = None) -> str:
     """Return a file's text. Its records are joined by blank lines, without those that hold a `tested` text."""
-    values: list[tuple[str, Any]]
-    if (ending := ending_of(path)) == ".parquet":
-        values = [(each.row, dict(each.pairs)) for each in parquet_records(path)]
-    elif ending in JSON_ENDINGS:
-        values = json_values(read_unpacked(path, MAX_TEXT_MIB, encoding), path)
-    elif ending in WORKBOOK_ENDINGS:
+    ending, records = ending_of(path), None
+    if ending in WORKBOOK_ENDINGS:
         raise InputError(f"{path} is a workbook, and not text. Save its text as a .txt file or as JSON Lines.")
-    elif ending in TABLE_ENDINGS and (rows := file_records(path, encoding, [_names_text_column], notes)) is not None:
-        values = [(each.row, each.fault or dict(each.pairs)) for each in rows]
-    else:
+    if ending in RECORDS:
+        records = file_records(path, encoding, [], notes, MAX_TEXT_MIB, _json_records)
+    elif ending in TABLE_ENDINGS:
+        records = file_records(path, encoding, [header_naming(set(CONTENT_KEYS))], notes)
+    if records is None:
         if ending in TABLE_ENDINGS:
             notes.add("no column is called text, so it is read whole, with its header and its separators")
         return read_unpacked(path, MAX_TEXT_MIB, encoding)
-    own = Notes(str(path), path.name)
-    texts = [document(record, row, tokenizer, own, tested) for row, record in values]
-    own.refuse_if_too_few(len(texts) - own.unusable_rows)
-    notes.include(own)
-    return "\n\n".join(each for each in texts if each is not None)
+    inner = Notes(str(path), path.name)
+    texts = [document(record, tokenizer, inner, tested) for record in records]
+    inner.refuse_if_too_few(len(texts) - inner.unusable_rows)
+    notes.include(inner)
+    return "\n\n".join(text for text in texts if text is not None)
 
 
-def _names_text_column(header: list[str]) -> bool:
-    return any(plain(each) in (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction") for each in header)
+def _json_records(location: str, value: Any) -> list[Record]:
+    if isinstance(value, BrokenRowError):
+        return [Record(location, [], value)]
+    fields = value if isinstance(value, dict) else {"messages" if isinstance(value, list) else "text": value}
+    return [Record(location, list(fields.items()))]
 
 
-def document(record: Any, row: str, tokenizer: Any, notes: Notes, tested: HeldOutTexts | None) -> str | None:
+def document(record: Record, tokenizer: Any, notes: Notes, tested: HeldOutTexts | None) -> str | None:
     """Return a record's text, or None if it is set aside: for a fault, or since it holds a `tested` text."""
+    row = record.location
     with notes.reading(row):
-        content = _content(record, lambda text: notes.add(text, row))
+        content = _content(plain_keys(dict(record.checked())), lambda text: notes.add(text, row))
         text = content if isinstance(content, str) else _rendered(content, tokenizer, f"{notes.source}, {row}")
-        turns = [content] if isinstance(content, str) else [each["content"] for each in content]
+        turns = [content] if isinstance(content, str) else [message["content"] for message in content]
         if not tested or not any(map(tested.found_in, turns)):
             return whole_characters(text)
         notes.add(ALSO_TESTED, row)
     return None
 
 
-def _rendered(messages: list[Any], tokenizer: Any, place: str) -> str:
+def _rendered(messages: list[Any], tokenizer: Any, location: str) -> str:
     if not tokenizer.chat_template:
-        raise InputError(f"{place} holds chat messages, but the model has no chat template. Give plain text.")
+        raise InputError(f"{location} holds chat messages, but the model has no chat template. Give plain text.")
     if not messages:
         raise UnusableRowError("the conversation is empty", "Give it messages, or remove it.")
     # Templates take a tool call's arguments as an object, except for a few that join the logged string to their text.
@@ -114,17 +107,13 @@ def _rendered(messages: list[Any], tokenizer: Any, place: str) -> str:
         raise BrokenRowError(cause, "Mend its messages, or give plain text.") from None
 
 
-def _content(record: Any, note: Callable[[str], None]) -> str | list[Any]:
-    """A record's text, or its messages."""
-    if isinstance(record, UnusableRowError):
-        raise record
-    if isinstance(record, str):
-        return record
-    fields = {plain(key): value for key, value in record.items()} if isinstance(record, dict) else {}
-    if (messages := record if isinstance(record, list) else fields.get("messages")) is not None:
+def _content(fields: dict[str, Any], note: Callable[[str], None]) -> str | list[Any]:
+    """Return a record's text, or its messages. The `fields` have plain names."""
+    if (messages := fields.get("messages")) is not None:
         is_native = chat.has_template_layout(messages)  # the template may know tools and other roles
         return list(map(chat.for_template, messages)) if is_native else chat.messages_of(messages, note)
-    if isinstance(text := next((fields[key] for key in TEXT_KEYS if key in fields), None), str):
+    text = next((fields[key] for key in TEXT_KEYS if key in fields), None)
+    if isinstance(text, str):
         return text
     if messages := next((fields[key] for key in chat.CHAT_KEYS if fields.get(key)), None):
         return chat.with_system(chat.messages_of(messages, note), fields)

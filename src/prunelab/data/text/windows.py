@@ -4,17 +4,16 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from prunelab.data.folders import refuse_bare_encoding
-from prunelab.data.hub import Kept, reaching
+from prunelab.data.hub import Kept, load_splits, preferred_split, reaching
 from prunelab.data.notes import Notes
 from prunelab.data.overlap import HeldOutTexts
-from prunelab.data.tables.records import ending_of, plain
+from prunelab.data.tables.records import Record, ending_of, plain
 from prunelab.data.text.documents import ALSO_TESTED, KEPT_KEYS, document, file_text, text_files
 from prunelab.errors import InputError
 from prunelab.files import Json, read_json
@@ -38,7 +37,7 @@ HUB_SETS = {
 
 @dataclass(frozen=True)
 class WantedText:
-    """What a spec reads of one text."""
+    """A text that a run needs, and how many windows of it."""
 
     role: str
     source: str
@@ -51,8 +50,8 @@ class WantedText:
         self, tokenizer: Any, window: int, progress: Progress = SILENT, tested: HeldOutTexts | None = None
     ) -> np.ndarray:
         notes = Notes(self.source, Path(self.source).name)
-        drawn = partial(token_windows, seed=self.seed, held_out=self.held_out, encoding=self.encoding, notes=notes)
-        rows = drawn(self.source, tokenizer, window, self.count, tested=tested)
+        options: dict[str, Any] = {"seed": self.seed, "held_out": self.held_out, "encoding": self.encoding}
+        rows = token_windows(self.source, tokenizer, window, self.count, notes=notes, tested=tested, **options)
         for note in notes.sentences():
             progress.note(note)
         return rows
@@ -72,7 +71,7 @@ def counted_text(spec: PruneSpec | ProbeSpec, name: str) -> WantedText:
 
 
 def study_text(spec: StudySpec) -> WantedText:
-    """Enough for each seed to draw another proxy set."""
+    """Ask for enough windows that each seed draws another proxy set."""
     held_out, calibration, proxy = spec.window_counts
     return WantedText("text", spec.data, held_out + calibration + POOL * proxy, spec.encoding, seed=0)
 
@@ -105,21 +104,22 @@ def token_windows(
     wanted = count and count * window * (1 if seed is None else POOL)
     notes = notes or Notes(source, path.name)
     if is_file:
-        encoding, files = "utf-8" if source == BUILT_IN else encoding, text_files(path, held_out, notes)
-        refuse_bare_encoding([each for each in files if ending_of(each) != ".parquet"], encoding, path)
-        text = "\n\n".join(file_text(each, tokenizer, encoding, notes, tested) for each in files)
+        encoding = "utf-8" if source == BUILT_IN else encoding
+        files = text_files(path, held_out, notes)
+        refuse_bare_encoding([file for file in files if ending_of(file) != ".parquet"], encoding, path)
+        text = "\n\n".join(file_text(file, tokenizer, encoding, notes, tested) for file in files)
         tokens = _tokens(_without_tested_lines(_text_pieces(text, seed), tested, notes), tokenizer, wanted)
     else:
         piece_chars = min(PIECE_CHARS, (count or PIECE_CHARS) * window * 4)
 
         def tokens_of(rows: Iterable[Json]) -> list[int]:
-            own = Notes(source, notes.name)  # kept rows may run out, and are then read again from the hub
-            found = _tokens(_pieces(rows, tokenizer, piece_chars, own, tested), tokenizer, wanted)
-            notes.include(own)
-            return found
+            inner = Notes(source, notes.name)  # Cached rows may run out, and are then read again from the hub.
+            tokens = _tokens(_hub_pieces(rows, tokenizer, piece_chars, inner, tested), tokenizer, wanted)
+            notes.include(inner)
+            return tokens
 
         tokens = _from_hub(source, held_out, tokens_of)
-    if len(tokens) < window and any(ALSO_TESTED in each for each in notes.sentences()):
+    if len(tokens) < window and any(ALSO_TESTED in note for note in notes.sentences()):
         raise InputError(
             f"Without the text that the model is tested on, {source} has {len(tokens)} tokens left to calibrate on, "
             f"less than a window of {window}. Give --calibration another text, or test on fewer examples."
@@ -158,7 +158,7 @@ def _without_tested_lines(pieces: Iterable[str], tested: HeldOutTexts | None, no
 
 
 def _from_hub(source: str, held_out: bool, tokens_of: Callable[[Iterable[Json]], list[int]]) -> list[int]:
-    """The rows that were read are kept, so that they serve any seed or tokenizer that needs no more of them."""
+    """Stream and tokenise a hub set. Its rows are cached, and serve any seed or tokenizer that needs no more."""
     name, config, calibration_split, test_split = HUB_SETS.get(source, (source, None, "train", "test"))
     usual = [test_split, "validation"] if held_out else [calibration_split]
     kept = Kept(name, ["text", config, usual])
@@ -173,12 +173,10 @@ def _from_hub(source: str, held_out: bool, tokens_of: Callable[[Iterable[Json]],
 
 
 def _streamed(name: str, config: str | None, usual: list[str], read: list[Json | None]) -> Iterator[Json]:
-    """Each row is also added to `read`, and None at the end of the split."""
-    import datasets
-
-    splits = datasets.load_dataset(name, config, streaming=True)
-    for row in splits[next(each for each in [*usual, *splits] if each in splits)]:
-        read.append({key: each for key, each in row.items() if plain(key) in KEPT_KEYS})
+    """Yield the rows of a split. Add each to `read` too, and None at the end of the split."""
+    splits = load_splits(name, config, streaming=True)
+    for row in splits[preferred_split(splits, usual)]:
+        read.append({key: value for key, value in row.items() if plain(key) in KEPT_KEYS})
         yield row
     read.append(None)
 
@@ -189,12 +187,12 @@ def _replayed(rows: list[Json | None]) -> Iterator[Json]:
         raise EOFError
 
 
-def _pieces(
+def _hub_pieces(
     rows: Iterable[Json], tokenizer: Any, piece_chars: int, notes: Notes, tested: HeldOutTexts | None
 ) -> Iterator[str]:
     documents, size, number = list[str](), 0, 0
     for number, row in enumerate(rows, 1):
-        if (text := document(row, f"row {number}", tokenizer, notes, tested)) is not None:
+        if (text := document(Record(f"row {number}", list(row.items())), tokenizer, notes, tested)) is not None:
             documents.append(text)
             size += len(text)
         if number == JUDGED_ROWS:
@@ -208,4 +206,4 @@ def _pieces(
 
 def general_texts() -> dict[str, list[str]]:
     """Return the passages of each kind of text: prose, code and other languages. Nothing is calibrated on them."""
-    return read_json(Path(__file__).parents[1] / "builtin" / "general.json")
+    return read_json(BUILT_IN_TEXT.with_name("general.json"))
