@@ -55,7 +55,7 @@ class Format:
     name: str
     implementation: str  # "module:class" of its `Export`, which is imported on demand
     runtime: str
-    loading: str = ""  # the sentence of its model card that says how to open it
+    loading: str = ""  # how to open it, for its model card; by default as the source's library or `load_pruned` does
     tasks: tuple[str, ...] | None = None  # the kinds of model that it takes; None for all
     extra: tuple[str, ...] = ()  # the name of the pip extra that it needs, and then that extra's modules
     dtype: str | None = None  # if it is exported from only one
@@ -97,6 +97,21 @@ class Format:
     def bits_range(self) -> tuple[float, float]:
         bits = [scheme.bits for scheme in self.schemes]
         return min(bits), max(bits)
+
+    def row_multiple(self, type_name: str | None) -> int:
+        """Return the least that a row's length must be a multiple of under this type, or under mixed types for None."""
+        if type_name is None:
+            return min(scheme.multiple for scheme in self.schemes)
+        if not (scheme := scheme_of(type_name)):
+            return 1
+        return self.row_multiple(scheme.fallback) if scheme.fallback else min((scheme.multiple, *scheme.smaller_groups))
+
+    def odd_rows(self, type_name: str | None, owner: str, width: int) -> str:
+        """Return the refusal for a layer or a model whose rows this type cannot hold."""
+        what = type_name or f"Each quantised type of {self.name.upper()}"
+        remedy = "".join(f" Use --quantise {name}." for name in self.types[:1] if self.row_multiple(name) == 1)
+        multiple = self.row_multiple(type_name)
+        return f"{what} needs rows of a multiple of {multiple} weights, and those of {owner} have {width}.{remedy}"
 
     def weight_files(self, file_name: str) -> set[str]:
         """Return the names of the files that may hold the weights of a single-file export with this name."""

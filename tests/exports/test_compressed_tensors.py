@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 import prunelab
 from prunelab.data.text.windows import token_windows
 from prunelab.errors import InputError
-from prunelab.exports import compressed_tensors
 from prunelab.exports.base import PlannedChanges
+from prunelab.exports.formats import export_for
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.tasks.perplexity import perplexity
 from tests import tiny
@@ -47,4 +47,4 @@ def test_stock_transformers_loads_the_model_that_was_measured(name, group, shard
 )
 def test_what_vllm_could_not_load_is_refused(family, planned, words):
     with pytest.raises(InputError, match=words):
-        compressed_tensors.check(tiny.language_model(family), planned)
+        export_for("compressed-tensors").check(tiny.language_model(family), planned)

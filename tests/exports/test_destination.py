@@ -74,7 +74,7 @@ def test_overwrite_replaces_the_model_and_keeps_all_else(prune_spec, monkeypatch
 def test_a_failed_check_leaves_the_old_model_and_no_draft(prune_spec, monkeypatch):
     prunelab.run(prune_spec, out="out")
     before = contents("out")
-    monkeypatch.setattr("prunelab.exports.safetensors._patched", lambda ours, stored, casts: stored)
+    monkeypatch.setattr("prunelab.exports.safetensors.patching._patched", lambda ours, stored, casts: stored)
     with pytest.raises(prunelab.RunError, match="does not load back"):
         prunelab.run(prune_spec, out="out", overwrite=True, method="wanda")
     assert (contents("out"), sorted(path.name for path in Path().iterdir())) == (before, ["out", "runs"])

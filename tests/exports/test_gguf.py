@@ -8,16 +8,15 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 import prunelab
 from prunelab.errors import InputError, RunError
-from prunelab.exports import gguf as export
 from prunelab.exports.base import PlannedChanges, RuntimeSetup
-from prunelab.exports.gguf import modelfile, runtime
+from prunelab.exports.formats import export_for
+from prunelab.exports.gguf import modelfile, runtime, write_file
+from prunelab.exports.gguf.packing import packed
+from prunelab.formats import FORMATS, scheme_of
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.quantisation.gptq import plainly_rounded
-from prunelab.quantisation.packing import packed
-from prunelab.quantisation.weights import SCHEMES
 from prunelab.report.jobs.dispatch import outline_of
 from prunelab.results.prune import PruneResult
-from prunelab.specs.catalogue import QUANTISED_TYPES
 from prunelab.specs.steps import QuantiseSpec
 from prunelab.steps.quantise import QuantiseStep
 from prunelab.structure.cuts import Cut, apply_cuts
@@ -25,7 +24,8 @@ from tests import tiny
 from tests.exports import tokenizers
 from tests.gguf_files import needs_llama_cpp
 
-PACKED = [name for name in QUANTISED_TYPES["gguf"] if name != "F16"]
+export = export_for("gguf")
+PACKED = [scheme.name for scheme in FORMATS["gguf"].schemes]
 ROPE = {"rope_theta": 100.0, "original_max_position_embeddings": 16}
 LLAMA_3 = ROPE | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = {
@@ -81,7 +81,7 @@ def test_each_type_reads_back_exactly_and_loses_no_more_than_the_librarys_roundi
     torch.manual_seed(0)
     weight = torch.randn(24, 512) * torch.logspace(-2, 1, 24)[:, None]
     weight[0], weight[1], weight[2, :40], weight[3] = 0, 1e-9, 0, weight[3].abs()
-    rounded, kind = plainly_rounded(weight, SCHEMES[name]), gguf.GGMLQuantizationType[name]
+    rounded, kind = plainly_rounded(weight, scheme_of(name)), gguf.GGMLQuantizationType[name]
     assert torch.equal(torch.from_numpy(gguf.dequantize(data := packed(rounded), kind)), rounded.values())
     assert data.nbytes == rounded.nbytes
     # The library packs only the plain types, so the others are held to the one below them.
@@ -95,7 +95,7 @@ def test_each_type_reads_back_exactly_and_loses_no_more_than_the_librarys_roundi
 def test_each_family_gives_transformers_logits_and_tokens_in_llama_cpp(family, tmp_path):
     model = model_of(family)
     assert export.check(model, PlannedChanges()) == []
-    export.write_file(model, tmp_path / "a.gguf")
+    write_file(model, tmp_path / "a.gguf")
     assert_runs_alike(model, tmp_path / "a.gguf", 0.005)
 
 
@@ -107,7 +107,7 @@ def test_llama_cpp_computes_the_quantised_model_that_is_in_memory(family, name, 
     model = model_of(family, intermediate_size=256 if "K" in name else 40)
     step = QuantiseStep(QuantiseSpec(type=name), tiny.inputs(tiny.tokens(6, 32)))
     result = step.apply(model, step.check(model, set()).tensors)
-    export.write_file(model, tmp_path / "a.gguf")
+    write_file(model, tmp_path / "a.gguf")
     assert name in {each.tensor_type.name for each in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
     assert any("multiple of" in note for note in result.notes)
     assert_runs_alike(model, tmp_path / "a.gguf", 0.06)  # it rounds the activations too
@@ -123,7 +123,7 @@ def test_uneven_blocks_and_lost_sublayers(family, heads, widths, architecture, t
     model = model_of(family, num_hidden_layers=3)
     kept = [torch.tensor(each, dtype=torch.long) for each in heads] + list(map(torch.arange, widths))
     apply_cuts([*model.heads, *model.groups], list(map(Cut, kept)))
-    export.write_file(model, tmp_path / "a.gguf")
+    write_file(model, tmp_path / "a.gguf")
     assert gguf.GGUFReader(tmp_path / "a.gguf").fields["general.architecture"].contents() == architecture
     assert_runs_alike(model, tmp_path / "a.gguf", 0.005)
 
@@ -156,7 +156,7 @@ def test_a_pruned_model_leaves_as_one_checked_and_timed_file_within_its_size(pru
 def test_the_check_finds_a_wrong_file_and_other_tokens(tmp_path):
     # llama.cpp's own pattern for Mistral NeMo splits words at their vowel signs, which the original does not.
     model = LanguageModel(model_of("mistral").module, tokenizers.tokenizer("tekken"))
-    export.write_file(model, file := tmp_path / "a.gguf")
+    write_file(model, file := tmp_path / "a.gguf")
     found = export.verify(model, file, RuntimeSetup())
     assert (found.same_tokens, ": Devanagari, Thai." in found.notes[0]) == (False, True)
     model.module.model.layers[1].mlp.down_proj.weight.neg_()
@@ -175,7 +175,7 @@ def test_the_check_finds_a_wrong_file_and_other_tokens(tmp_path):
 def test_the_check_covers_added_tokens_and_normalisers(kind, added, named, tmp_path):
     model = LanguageModel(model_of("mistral").module, tokenizers.tokenizer(kind))
     model.tokenizer.add_tokens([added])
-    export.write_file(model, file := tmp_path / "a.gguf")
+    write_file(model, file := tmp_path / "a.gguf")
     found = export.verify(model, file, RuntimeSetup())
     assert (found.same_tokens, f"does: {named}." in found.notes[0]) == (False, True)
 
@@ -189,7 +189,7 @@ def test_a_normaliser_that_llama_cpp_lacks_is_refused():
 
 @needs_llama_cpp
 def test_a_tokenizer_that_llama_cpp_follows_has_the_same_tokens(tmp_path):
-    export.write_file(model := model_of("llama"), file := tmp_path / "a.gguf")
+    write_file(model := model_of("llama"), file := tmp_path / "a.gguf")
     assert export.verify(model, file, RuntimeSetup()).same_tokens
 
 
@@ -199,7 +199,7 @@ def test_llama_cpp_stops_at_every_end_token(tmp_path):
     model.tokenizer.add_tokens(names := [f"[done {number}]" for number in range(6)], special_tokens=True)
     *ends, spare = model.tokenizer.convert_tokens_to_ids(names)
     model.module.generation_config.eos_token_id = ends
-    export.write_file(model, file := tmp_path / "a.gguf")
+    write_file(model, file := tmp_path / "a.gguf")
     with runtime.serving(file, RuntimeSetup()) as (client, server):
         stops = [client.wait(server.ends_turn([9, 8], token, 0)) for token in (2, *ends, spare)]
     assert stops == [True] * 6 + [False]

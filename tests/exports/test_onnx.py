@@ -9,11 +9,12 @@ import transformers
 
 import prunelab
 from prunelab.errors import InputError, RunError
-from prunelab.exports import onnx as export
 from prunelab.exports.base import PlannedChanges, RuntimeSetup
+from prunelab.exports.formats import export_for
+from prunelab.exports.onnx import opened, write_file
 from prunelab.models.kinds.encoders import Embedder, TextClassifier
 from prunelab.models.source import locate
-from prunelab.quantisation.int8 import dynamically_rounded
+from prunelab.quantisation.weights import dynamically_rounded
 from prunelab.specs.steps import QuantiseSpec
 from prunelab.steps.quantise import QuantiseStep
 from prunelab.structure.tokens import set_merging
@@ -42,7 +43,7 @@ def test_inputs_are_rounded_as_onnx_defines_it():
 
 def test_an_embedder_gives_a_padded_text_its_own_embedding(tmp_path):
     model = Embedder.load(locate(str(kinds.store("BertModel", tmp_path / "model")))).ready("cpu", torch.float32)
-    export.write(model, tmp_path / "a.onnx", torch.float32, {})
+    export_for("onnx").write(model, tmp_path / "a.onnx", torch.float32, {})
     session, texts = onnxruntime.InferenceSession(tmp_path / "a.onnx"), ["one", *kinds.SENTENCES[:2]]
     given = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="np")
     (got,) = session.run(["embeddings"], dict(given))
@@ -58,7 +59,7 @@ def test_a_graph_that_is_right_at_only_some_lengths_is_refused_before_the_work(t
         lambda layer, given, output: -output if not torch.compiler.is_compiling() and output.shape[1] > 50 else output
     )
     with pytest.raises(InputError, match="right only for texts of some lengths"):
-        export.check(model, PlannedChanges())
+        export_for("onnx").check(model, PlannedChanges())
 
 
 def test_a_text_classifier_leaves_in_int8_checked_and_timed(tmp_path):
@@ -81,12 +82,12 @@ def test_convolutions_are_stored_as_integers_and_a_wrong_file_is_found(tmp_path)
     model, dense = tiny.image_model("resnet"), tiny.image_model("resnet")
     assert "no faster" in in_int8(model, pixels := tiny.pixels(model))[0]
     assert 0 < (model.logits(pixels) - dense.logits(pixels)).norm() < 0.1 * dense.logits(pixels).norm()
-    export.write_file(model, file := tmp_path / "a.onnx")
-    assert export.verify(model, file, RuntimeSetup()).relative_error < 1e-4
+    write_file(model, file := tmp_path / "a.onnx")
+    assert export_for("onnx").verify(model, file, RuntimeSetup()).relative_error < 1e-4
     assert floats_in(file) < 0.1 * sum(each.numel() for each in model.module.parameters())
     model.head_parameters()[0].neg_()
     with pytest.raises(RunError, match="does not give"):
-        export.verify(model, file, RuntimeSetup())
+        export_for("onnx").verify(model, file, RuntimeSetup())
 
 
 def test_a_transformers_vit_keeps_its_merged_tokens_though_tracing_gives_it_a_mask(tmp_path):
@@ -94,7 +95,7 @@ def test_a_transformers_vit_keeps_its_merged_tokens_though_tracing_gives_it_a_ma
     pixels = tiny.pixels(model, 3)
     dense = model.logits(pixels)
     set_merging(model.image_blocks, [4, 2, 0], 1)
-    export.write_file(model, tmp_path / "a.onnx")
-    got = export.opened(tmp_path / "a.onnx")(pixels)
+    write_file(model, tmp_path / "a.onnx")
+    got = opened(tmp_path / "a.onnx")(pixels)
     torch.testing.assert_close(got, model.logits(pixels), atol=1e-3, rtol=1e-3)
     assert not torch.allclose(got, dense, atol=1e-2)

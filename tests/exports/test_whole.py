@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import prunelab
 from prunelab import InputError
-from prunelab.exports import safetensors
+from prunelab.exports.safetensors import patching
 from tests import tiny
 from tests.families import language
 from tests.processes import events
@@ -155,8 +155,8 @@ def test_the_check_compares_with_the_source(prune, monkeypatch):
     """A reload alone cannot miss a tensor that the model never loads."""
     tiny.language_model().save(Path("model"))
     save_file(tensors("model") | {"mtp.weight": torch.ones(2)}, "model/model.safetensors")
-    real = safetensors._unshared
-    monkeypatch.setattr(safetensors, "_unshared", lambda own: (each for each in real(own) if each[0] != "mtp.weight"))
+    real = patching._unshared
+    monkeypatch.setattr(patching, "_unshared", lambda own: (each for each in real(own) if each[0] != "mtp.weight"))
     with pytest.raises(prunelab.RunError, match=r"lacks the source's mtp\.weight"):
         prune()
     assert not Path("out").exists()

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, trainers
 
 from prunelab.data.text.windows import BUILT_IN_TEXT
-from prunelab.exports.gguf.samples import SCRIPTS
+from prunelab.exports.gguf.runtime import SCRIPTS
 from prunelab.selfcheck.random_weights import TEMPLATE
 
 SIZE = 900

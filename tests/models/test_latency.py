@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prunelab.hardware import kernels, timing
-from prunelab.quantisation.int8 import Int8Linear
+from prunelab.quantisation.weights import Int8Linear
 from prunelab.structure.flops import flops
 
 
@@ -16,7 +16,7 @@ def test_a_busy_spell_does_not_change_the_ratio_of_two_latencies(monkeypatch):
 
     def taking(seconds):
         def run():
-            clock.now += seconds * (3 if clock.passes <= timing.REPEATS else 1)
+            clock.now += seconds * (3 if clock.passes <= timing.ROUNDS else 1)
             clock.passes += 1
 
         return torch.nn.Identity(), run

@@ -9,9 +9,10 @@ import prunelab
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, SpecError
 from prunelab.evaluate.divergence import distance
+from prunelab.formats import scheme_of
 from prunelab.progress import Progress
 from prunelab.quantisation import gptq
-from prunelab.quantisation.weights import SCHEMES
+from prunelab.quantisation.weights import as_stored
 from prunelab.specs.steps import QuantiseSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
@@ -41,31 +42,35 @@ def divergence(model, dense):
     return float(distance("tokens", dense.logits(held_out), model.logits(held_out)).mean())
 
 
-def plain_gptq(weight, hessian, order, grid):
+def plain_gptq(weight, hessian, order, scheme):
     """Optimal brain quantisation, one weight at a time, with the inverse taken anew for each."""
-    values, levels = weight.double().clone(), torch.tensor(grid.levels or range(grid.low, grid.high + 1)).double()
+    values, levels = weight.double().clone(), torch.tensor(scheme.levels or range(scheme.low, scheme.high + 1)).double()
     inverses = [torch.linalg.inv(hessian.double()[order[at:]][:, order[at:]])[0] for at in range(len(order))]
 
     def swept(row, start, step):
         row, loss = row.clone(), 0
-        for at in range(start, start + grid.group):
+        for at in range(start, start + scheme.group):
             error = row[order[at]] - levels[(row[order[at]] - levels * step).abs().argmin()] * step
             row[order[at:]] -= error / inverses[at][0] * inverses[at]
             loss += error**2 / inverses[at][0]
         return loss, row
 
-    for row, start in product(values, range(0, len(order), grid.group)):
-        steps = grid.storable(gptq.candidate_steps(row[order[start : start + grid.group], None].float(), grid))
+    for row, start in product(values, range(0, len(order), scheme.group)):
+        steps = as_stored(
+            gptq.candidate_steps(row[order[start : start + scheme.group], None].float(), scheme), scheme
+        ).float()
         row.copy_(min((swept(row, start, step) for step in steps.flatten()), key=lambda each: each[0])[1])
     return values.float()
 
 
-@pytest.mark.parametrize("grid", [SCHEMES["IQ4_NL"], replace(SCHEMES["W4A16"], group=32)], ids=lambda grid: grid.name)
-def test_the_sweep_equals_a_plain_one_that_tries_every_step(grid):
+@pytest.mark.parametrize(
+    "scheme", [scheme_of("IQ4_NL"), replace(scheme_of("W4A16"), group=32)], ids=lambda scheme: scheme.name
+)
+def test_the_sweep_equals_a_plain_one_that_tries_every_step(scheme):
     torch.manual_seed(0)
     x, weight = torch.randn(400, 160) @ (torch.eye(160) + 0.1 * torch.randn(160, 160)), torch.randn(2, 160)
-    got = (sweep := gptq.Sweep(x.T @ x, "layer")).rounded(weight, grid).values()
-    torch.testing.assert_close(got, plain_gptq(weight, sweep.hessian, gptq.sweep_order(sweep.hessian, grid), grid))
+    got = (sweep := gptq.GPTQSolver(x.T @ x, "layer")).rounded(weight, scheme).values()
+    torch.testing.assert_close(got, plain_gptq(weight, sweep.hessian, gptq.sweep_order(sweep.hessian, scheme), scheme))
 
 
 @pytest.mark.parametrize("size", [8, 6])
@@ -76,7 +81,7 @@ def test_a_heads_later_rows_make_up_for_its_earlier_ones(size):
 
     def rounded(values, rows):
         turns.append((rows, values.clone()))
-        return gptq.plainly_rounded(values, SCHEMES["Q4_0"])
+        return gptq.plainly_rounded(values, scheme_of("Q4_0"))
 
     errors = gptq.rows_in_turns(weight, heads, rounded).values() - weight
     whole, done = torch.block_diag(*heads), torch.zeros(len(weight), dtype=torch.bool)
@@ -85,7 +90,7 @@ def test_a_heads_later_rows_make_up_for_its_earlier_ones(size):
         best = weight + inverse[:, done] @ torch.linalg.solve(inverse[done][:, done], errors[done])
         torch.testing.assert_close(values, best[rows], atol=1e-3, rtol=0)
         done[rows] = True
-    alone = gptq.plainly_rounded(weight, SCHEMES["Q4_0"]).values() - weight
+    alone = gptq.plainly_rounded(weight, scheme_of("Q4_0")).values() - weight
     assert done.all()
     assert (errors.T @ whole @ errors).trace() < 0.7 * (alone.T @ whole @ alone).trace()
 
@@ -129,8 +134,8 @@ def test_the_first_tokens_keys_are_kept_better_for_being_stressed(monkeypatch):
      ("opt", {"do_layer_norm_before": False}, 2), ("qwen3_moe", {}, 2)],
 )  # fmt: skip
 def test_scales_are_folded_wherever_that_keeps_the_function(family, changes, folds, monkeypatch):
-    found, find = [], blocks.find_folds
-    monkeypatch.setattr(blocks, "find_folds", lambda *given: found.append(find(*given)) or found[-1])
+    found, find = [], blocks.find_smoothing_pairs
+    monkeypatch.setattr(blocks, "find_smoothing_pairs", lambda *given: found.append(find(*given)) or found[-1])
     model = quantised(model_of(family, **changes), {"type": "W8A16"})
     assert list(map(len, found)) == [folds] * 2
     assert 0 < divergence(model, model_of(family, **changes)) < 2e-3
@@ -142,7 +147,7 @@ def test_scales_are_folded_wherever_that_keeps_the_function(family, changes, fol
 def test_calibration_beats_plain_rounding_and_the_refit_beats_both():
     dense, plain = model_of(), model_of()
     for matrix in find_matrices(plain.module).matrices:
-        matrix.weight.copy_(gptq.plainly_rounded(matrix.weight, SCHEMES["Q4_0"]).values())
+        matrix.weight.copy_(gptq.plainly_rounded(matrix.weight, scheme_of("Q4_0")).values())
     swept, refitted = (quantised(model_of(), {"type": "Q4_0", "refit": each}) for each in (False, True))
     assert divergence(refitted, dense) < divergence(swept, dense) < divergence(plain, dense)
 
@@ -178,16 +183,16 @@ def test_a_stopped_step_redoes_no_block_and_gives_the_same_bits(settings, tmp_pa
 
 
 def test_spare_bytes_go_to_the_tensor_that_needs_them():
-    grids = [SCHEMES[name] for name in ("Q4_0", "IQ4_NL", "Q5_0", "Q8_0")]
+    schemes = [scheme_of(name) for name in ("IQ4_NL", "Q4_0", "Q5_0", "Q8_0")]
     choices = {
-        name: budget.TensorOptions(size, grids) for name, size in {"dull": 256, "keen": 256, "large": 4096}.items()
+        name: budget.TensorOptions(size, schemes) for name, size in {"dull": 256, "keen": 256, "large": 4096}.items()
     }
-    chosen = budget.allocate(choices, {"dull": 1, "keen": 100, "large": 110}, spare=160)
+    chosen = budget.choose_schemes(choices, {"dull": 1, "keen": 100, "large": 110}, spare=160)
     assert {name: each.name for name, each in chosen.items()} == {"dull": "Q5_0", "keen": "Q8_0", "large": "IQ4_NL"}
     model = model_of()
     model.module.model.layers[0].mlp.down_proj.weight.mul_(0.01)
     names = [f"model.layers.{block}.mlp.down_proj.weight" for block in range(2)]
-    found = budget.survey(model, names, tiny.inputs(ROWS))
+    found = budget.sensitivities(model, names, tiny.inputs(ROWS))
     assert 0 < 100 * found[names[0]] < found[names[1]]
 
 

@@ -1,26 +1,24 @@
-"""What every format is given, and how two files are timed."""
+"""The seam for formats: what an export is given, and what it must do. `prunelab.formats` has their table."""
 
 import importlib.util
-import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from prunelab.errors import InputError, RunError
-from prunelab.hardware.devices import HOST
+from prunelab.files import Json
+from prunelab.formats import Format, QuantScheme
+from prunelab.hardware.devices import HOST, dtype_name
+from prunelab.hardware.timing import LEAST_SECONDS, ROUNDS, Rates, compare_rates, rate_of  # noqa: F401
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
 from prunelab.progress import SILENT, Progress
-from prunelab.results.prune import Speed
-from prunelab.stats import paired_ratio
-
-ROUNDS = 5
-STEADY = 1.1  # A timing is repeated while the ends of its interval are further apart than this ratio.
-LEAST_SECONDS = 0.05  # of a round: a shorter piece of work is repeated
-Rates = Mapping[str, float]  # a second, by what is counted
+from prunelab.results.prune import RuntimeCheck, Speed
 
 
 @dataclass(frozen=True)
@@ -33,27 +31,109 @@ class PlannedChanges:
 
 
 @dataclass(frozen=True)
+class ExportRules:
+    """What a format can hold of a model, going by the model's config alone."""
+
+    types: list[str]  # that the model's hidden size allows
+    width_multiple: int  # for pruned MLPs and attentions
+    stock_only: str | None = None  # why it refuses shapes that the config cannot express, if it does
+    uneven_needs_prunelab: bool = False  # whether it holds such shapes, but only `load_pruned` then opens it
+    narrow_heads: bool = True  # whether a search may remove the channels inside heads
+    fixed_structures: Mapping[str, str] = field(default_factory=dict)  # that cannot be removed, each with why
+
+    def require(self, planned: PlannedChanges) -> None:
+        if self.stock_only and not planned.is_stock:
+            raise InputError(self.stock_only)
+        for structure in planned.structures:
+            if reason := self.fixed_structures.get(structure):
+                raise InputError(reason)
+
+
+@dataclass(frozen=True)
 class RuntimeSetup:
-    """In which an export is opened and timed."""
+    """How an export is opened and timed."""
 
     device: torch.device = HOST
     progress: Progress = SILENT
     batches: Callable[[Model], Sequence[Input]] = lambda model: [model.examples]  # to time a model on
     rounds: int = ROUNDS
-    repeats_noisy: bool = True  # If the rounds disagree, as many again are timed, and then once more.
+    repeats_noisy: bool = True  # whether to time again if the rounds disagree
 
-
-def require_extra(extra: str, *modules: str) -> None:
-    if not all(map(importlib.util.find_spec, modules)):
-        packages = " ".join(modules).replace("_", "-")
-        raise InputError(
-            f"This export needs prunelab's optional {extra} packages. Install them with `pip install {packages}`."
+    def compare(self, original: Callable[[], Rates], pruned: Callable[[], Rates], is_warm: bool = False) -> list[Speed]:
+        return compare_rates(
+            original, pruned, self.rounds, self.progress, repeats_noisy=self.repeats_noisy, is_warm=is_warm
         )
 
 
+@dataclass(frozen=True)
+class Export(ABC):
+    """Writes one format. Each `path` is that of the file, or of the folder if the format is one."""
+
+    format: Format
+
+    def rules(self, config: Any) -> ExportRules:
+        """Answer before any weight loads. `config` is transformers', or None for a timm model."""
+        width = getattr(config.get_text_config(), "hidden_size", None) if config and self.format.types else None
+        # Rows along the residual stream cannot be padded, so the smallest group of weights must divide them.
+        types = self.format.types
+        if isinstance(width, int):
+            types = [name for name in types if width % self.format.row_multiple(name) == 0]
+        return ExportRules(types, self.format.width_multiple)
+
+    def rules_for(self, model: Model) -> ExportRules:
+        return self.rules(model.module.config if model.library == "transformers" else None)
+
+    def require_setup(self, dtype: str) -> None:
+        """Refuse to go on without the format's packages, or with a model in a dtype that it cannot export."""
+        extra, *modules = self.format.extra or [""]
+        if not all(map(importlib.util.find_spec, modules)):
+            packages = " ".join(modules).replace("_", "-")
+            raise InputError(
+                f"This export needs prunelab's optional {extra} packages. Install them with `pip install {packages}`."
+            )
+        if self.format.dtype and dtype not in ("auto", self.format.dtype):
+            raise InputError(f"{self.format.name.upper()} is exported from {self.format.dtype}. Drop --dtype.")
+
+    def require_timing(self) -> None:
+        """Refuse to go on if a program that `speeds` needs is missing."""
+        return
+
+    def check(self, model: Model, planned: PlannedChanges) -> list[str]:
+        """Refuse, before any work, a model that cannot be written once the steps are done. Return notes."""
+        self.require_setup(dtype_name(model.dtype))
+        self.rules_for(model).require(planned)
+        return []
+
+    @abstractmethod
+    def write(self, model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
+        """Write the model, and `model.quantised` in place of those tensors. `dtype` is for the others."""
+
+    @abstractmethod
+    def verify(self, model: Model, path: Path, setup: RuntimeSetup) -> RuntimeCheck:
+        """Open the export in its runtime, and raise RunError unless it gives the model's outputs."""
+
+    def speeds(self, original: Callable[[], Model], model: Model, path: Path, setup: RuntimeSetup) -> list[Speed]:
+        """Time the export beside the original model in the same format, if that can be done."""
+        return []
+
+    def weight_bytes(self, path: Path) -> int:
+        if not self.format.ending:
+            return sum(file.stat().st_size for file in path.glob("*.safetensors"))
+        files = map(path.with_name, self.format.weight_files(path.name))
+        return sum(file.stat().st_size for file in files if file.exists())
+
+    def max_bytes(self, model: Model, schemes: Mapping[str, QuantScheme]) -> int:
+        """Return a bound on the file's size with these tensors quantised. A format that mixes types must have it."""
+        raise NotImplementedError
+
+    @property
+    def FILE(self) -> str:
+        return self.format.file_name
+
+
 def require_outputs(name: str, model: Model, opened: Callable[[Input], Tensor], inputs: Input) -> None:
-    """For a runtime that computes as the model does."""
-    expected, got = (seeded(forward, inputs) for forward in (model.logits, opened))
+    """Require the model's outputs of a runtime that computes as torch does."""
+    expected, got = (_seeded(forward, inputs) for forward in (model.logits, opened))
     tolerance = (1e-3 if model.dtype == torch.float32 else 2e-2) * max(1.0, float(expected.abs().max()))
     if not (got - expected).abs().max() <= tolerance:
         raise mismatch(name)
@@ -63,41 +143,13 @@ def mismatch(name: str) -> RunError:
     return RunError(f"The {name} export does not give the pruned model's outputs, so nothing was kept.")
 
 
-def seeded(forward: Callable[[Input], Tensor], inputs: Input) -> Tensor:
-    with torch.random.fork_rng([]):  # some kinds of attention draw their buckets
+def _seeded(forward: Callable[[Input], Tensor], inputs: Input) -> Tensor:
+    with torch.random.fork_rng([]):  # Some kinds of attention draw their buckets at random.
         torch.manual_seed(0)
-        return forward(inputs).float().clamp(min=-1e4)  # some heads bar tokens with the lowest float
-
-
-def rate_of(count: int, work: Callable[[], object]) -> float:
-    ends = [time.perf_counter()]
-    while len(ends) < 2 or ends[-1] - ends[0] < LEAST_SECONDS:
-        work()
-        ends.append(time.perf_counter())
-    return count / float(np.median(np.diff(ends)))
+        return forward(inputs).float().clamp(min=-1e4)  # Some heads bar tokens with the lowest float.
 
 
 def in_turns(
-    dense: Callable[[], Rates], pruned: Callable[[], Rates], setting: RuntimeSetup, warm: bool = False
+    dense: Callable[[], Rates], pruned: Callable[[], Rates], setup: RuntimeSetup, warm: bool = False
 ) -> list[Speed]:
-    """So that a busy spell slows both alike. Unless they are `warm`, a first round does not count."""
-    if not warm:
-        setting.progress.stage("Timing the export", 0, setting.rounds)
-        dense(), pruned()
-    rounds: list[tuple[Rates, Rates]] = []
-    while True:
-        total = len(rounds) + setting.rounds
-        while len(rounds) < total:
-            setting.progress.stage("Timing the export", len(rounds), total)
-            rounds.append((dense(), pruned()))
-        speeds = [_speed(counted, rounds) for counted in rounds[0][0]]
-        is_steady = speeds[-1].high <= STEADY * speeds[-1].low
-        if is_steady or not setting.repeats_noisy or total >= 3 * setting.rounds:
-            return speeds
-
-
-def _speed(counted: str, rounds: Sequence[tuple[Rates, Rates]]) -> Speed:
-    before, after = np.array([[side[counted] for side in each] for each in rounds]).T
-    speedup, low, high = paired_ratio(after, before)
-    means = {name: float(np.exp(np.log(each).mean())) for name, each in (("dense", before), ("pruned", after))}
-    return Speed(of=counted, speedup=speedup, low=low, high=high, **means)
+    return setup.compare(dense, pruned, warm)

@@ -1,44 +1,25 @@
-"""The seam for formats, and its table."""
+"""Writing a model into a draft folder, and checking it there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from pkgutil import resolve_name
 
 import torch
 
-from prunelab.exports import compressed_tensors, gguf, onnx, safetensors
-from prunelab.exports.base import PlannedChanges, RuntimeSetup
+from prunelab.exports.base import Export, RuntimeSetup
 from prunelab.exports.local_paths import remove_local_paths
 from prunelab.exports.side_files import copy_licences
 from prunelab.files import RECORD, Json, write_json
+from prunelab.formats import FORMATS
 from prunelab.models.base import Model
-from prunelab.results.prune import RuntimeCheck, Speed
+from prunelab.results.prune import RuntimeCheck
 from prunelab.seen_data import without_seen_data
 from prunelab.specs.jobs import FORMAT
 
 
-class Export(Protocol):
-    FILE: str  # its name in a folder, if the format is a single file
-
-    def check(self, model: Model, planned: PlannedChanges) -> list[str]:
-        """Before any work: refuse a model that it cannot write once the steps are done, or return notes."""
-
-    def write(self, model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
-        """To a file or a folder. `dtype` is that of the weights that are not quantised."""
-
-    def verify(self, model: Model, path: Path, setting: RuntimeSetup) -> RuntimeCheck:
-        """Open it in its runtime, and raise RunError unless that gives the model's outputs."""
-
-    def speeds(self, dense: Callable[[], Model], model: Model, path: Path, setting: RuntimeSetup) -> list[Speed]:
-        """In its runtime, beside the dense model in the same format."""
-
-
-EXPORTS: dict[str, Export] = {
-    "safetensors": safetensors,
-    "onnx": onnx,
-    "gguf": gguf,
-    "compressed-tensors": compressed_tensors,
-}
+def export_for(format_name: str) -> Export:
+    entry = FORMATS[format_name]
+    return resolve_name(entry.implementation)(entry)
 
 
 @torch.no_grad()
@@ -48,25 +29,25 @@ def export(
     draft: Path,
     dtype: torch.dtype,
     record: Json,
-    setting: RuntimeSetup | None = None,
+    setup: RuntimeSetup | None = None,
     file_name: str | None = None,
 ) -> RuntimeCheck:
-    """Of a model on the host, with the `record` of what prunelab did. Each format is opened again, and the check of
-    the last one is returned."""
+    """Write a model on the host in each format, with the `record` of what prunelab did. Return the last one's check."""
     record = without_seen_data(record)
-    for name in formats:
-        EXPORTS[name].write(model, path := draft / (file_name or EXPORTS[name].FILE), dtype, record)
+    for writer in map(export_for, formats):
+        path = draft / (file_name or writer.format.file_name)
+        writer.write(model, path, dtype, record)
         remove_local_paths(draft)
-        found = EXPORTS[name].verify(model, path, setting or RuntimeSetup())
-    if EXPORTS[formats[0]].FILE and model.source:  # a folder has all of its source's side files already
+        check = writer.verify(model, path, setup or RuntimeSetup())
+    if FORMATS[formats[0]].ending and model.source:  # A folder has all of its source's side files already.
         copy_licences(model.source, draft)
     if not (draft / RECORD).exists():
         write_json(draft / RECORD, record | {"export": formats[0], "format": FORMAT})
-    return found
+    return check
 
 
-def weight_bytes(name: str, draft: Path, file_name: str | None = None) -> int:
-    if not (file_name := file_name or EXPORTS[name].FILE):
-        return sum(each.stat().st_size for each in draft.glob("*.safetensors"))
-    files = draft / file_name, draft / f"{file_name}.data"  # past 2 GB, ONNX keeps its weights in a second one
-    return sum(each.stat().st_size for each in files if each.exists())
+EXPORTS = {name: export_for(name) for name in FORMATS}
+
+
+def weight_bytes(name: str, draft: Path) -> int:
+    return export_for(name).weight_bytes(draft / FORMATS[name].file_name)

@@ -1,60 +1,55 @@
 """Two models timed in transformers or timm, as they run without prunelab."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 
-from prunelab.exports.base import Rates, RuntimeSetup, in_turns, rate_of
-from prunelab.hardware.devices import synchronize
-from prunelab.hardware.timing import stock_kernels
+from prunelab.exports.base import RuntimeSetup
+from prunelab.hardware.timing import Rates, rate_of, stock_kernels
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, example_count
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import fits_on, visiting
 from prunelab.results.prune import Speed
 
-READ, WRITTEN = 128, 8  # tokens that are timed
+PROMPT_TOKENS, NEW_TOKENS = 128, 8
 
 
 @torch.no_grad()
-def speeds(dense: Model, pruned: Model, setting: RuntimeSetup, counted: str = "examples") -> list[Speed]:
-    sides = (dense, pruned)
-    if isinstance(dense, LanguageModel) and not all(fits_on(each.module, setting.device) for each in sides):
-        setting.progress.note(f"The model does not fit {setting.device} whole, so the export was not timed.")
+def speeds(original: Model, pruned: Model, setup: RuntimeSetup, counted: str = "examples") -> list[Speed]:
+    if isinstance(original, LanguageModel) and not all(fits_on(m.module, setup.device) for m in (original, pruned)):
+        setup.progress.note(f"The model does not fit {setup.device} whole, so the export was not timed.")
         return []
+
+    def rates(model: Model, batches: Sequence[Input]) -> Rates:
+        with visiting(model.module, setup.device), stock_kernels(model.module):
+            if isinstance(model, LanguageModel):
+                return _token_rates(model, setup.device)
+            return example_rates(counted, model.logits, batches, setup.device)
+
     before, after = (
-        partial(_token_rates, each, setting.device)
-        if isinstance(each, LanguageModel)
-        else partial(_example_rates, each, setting.batches(each), setting.device, counted)
-        for each in sides
+        partial(rates, model, [] if isinstance(model, LanguageModel) else setup.batches(model))
+        for model in (original, pruned)
     )
-    return in_turns(before, after, setting)
+    return setup.compare(before, after)
 
 
-def _example_rates(model: Model, batches: Sequence[Input], device: torch.device, counted: str) -> Rates:
-    def read() -> None:
-        for batch in batches:
-            model.logits(batch)
-        synchronize(device)
-
-    with visiting(model.module, device), stock_kernels(model.module):
-        return {counted: rate_of(sum(map(example_count, batches)), read)}
+def example_rates(
+    counted: str, run: Callable[[Input], object], batches: Sequence[Input], device: torch.device
+) -> Rates:
+    return {counted: rate_of(sum(map(example_count, batches)), lambda: list(map(run, batches)), device)}
 
 
 def _token_rates(model: LanguageModel, device: torch.device) -> Rates:
-    tokens = (torch.arange(min(READ, model.position_limit - WRITTEN)) % len(model.tokenizer))[None]
+    tokens = (torch.arange(min(PROMPT_TOKENS, model.position_limit - NEW_TOKENS)) % len(model.tokenizer))[None]
 
-    def read() -> None:
-        model.logits(tokens)
-        synchronize(device)
-
-    def write() -> None:
+    def generate() -> None:
         start = tokens[:, 3:4].to(device)
-        options = {"min_new_tokens": WRITTEN, "max_new_tokens": WRITTEN, "do_sample": False, "pad_token_id": 0}
+        options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
         model.module.generate(start, attention_mask=torch.ones_like(start), **options)
-        synchronize(device)
 
-    with visiting(model.module, device), stock_kernels(model.module):
-        rates = {"tokens read": rate_of(tokens.numel(), read)}
-        return rates | ({"tokens written": rate_of(WRITTEN, write)} if model.module.can_generate() else {})
+    rates = {"tokens read": rate_of(tokens.numel(), partial(model.logits, tokens), device)}
+    if model.module.can_generate():
+        rates["tokens written"] = rate_of(NEW_TOKENS, generate, device)
+    return rates

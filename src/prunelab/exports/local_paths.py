@@ -3,10 +3,11 @@
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any
 
-from prunelab.files import table_in
+from prunelab.files import Json, table_in
 from prunelab.model_files import BASE_CARD
 
 # These only say where something was loaded from, and the libraries set them anew at each load.
@@ -17,15 +18,20 @@ TEXT_KEY = re.compile(r"id2label|label2id|label_.*|prompts|chat_template|.*token
 PATH_IN_TEXT = re.compile(r"(?:(?<=[\s\[(\"'`=])|(?<=huggingface\.co/))/[\w.@+-]+(?:/[\w.@+-]+)+")
 
 
+def rewrite_json(path: Path, edit: Callable[[Json], Json]) -> None:
+    """Apply `edit` to a config, if there is one. A file that this would not change keeps its bytes."""
+    original = table_in(path)
+    if path.exists() and (edited := edit(original)) != original:
+        path.write_text(json.dumps(edited, indent=2) + "\n", encoding="utf-8")
+
+
 def remove_local_paths(draft: Path) -> None:
     """Rewrite those of a draft's configs, and the source's card, that hold a local path."""
     for path in draft.rglob("*config*.json"):
-        table = table_in(path)
-        if (cleaned := without_local_paths(table)) != table:
-            path.write_text(json.dumps(cleaned, indent=2) + "\n", encoding="utf-8")
+        rewrite_json(path, without_local_paths)
     if (card := draft / BASE_CARD).exists():
         text = card.read_bytes().decode("utf-8", "surrogateescape")
-        card.write_bytes(PATH_IN_TEXT.sub(lambda found: _shortened(found[0]), text).encode("utf-8", "surrogateescape"))
+        card.write_bytes(PATH_IN_TEXT.sub(lambda match: _shortened(match[0]), text).encode("utf-8", "surrogateescape"))
 
 
 def without_local_paths(value: Any, key: str = "") -> Any:
@@ -33,9 +39,9 @@ def without_local_paths(value: Any, key: str = "") -> Any:
     if TEXT_KEY.fullmatch(key):
         return value
     if isinstance(value, dict):
-        return {name: without_local_paths(each, name) for name, each in value.items() if not _is_origin(name, each)}
+        return {name: without_local_paths(item, name) for name, item in value.items() if not _is_origin(name, item)}
     if isinstance(value, list):
-        return [without_local_paths(each, key) for each in value]
+        return [without_local_paths(item, key) for item in value]
     if not isinstance(value, str):
         return value
     return PurePath(value).name if PATH_KEY.fullmatch(key) and _is_anchored(value) else _shortened(value)
@@ -44,7 +50,7 @@ def without_local_paths(value: Any, key: str = "") -> Any:
 def _is_origin(key: str, value: Any) -> bool:
     if not (ORIGIN_KEY.fullmatch(key) and isinstance(value, str)):
         return False
-    return _is_anchored(value) or (value.count("/") > 1 and "://" not in value)  # a hub id has one slash
+    return _is_anchored(value) or (value.count("/") > 1 and "://" not in value)  # A hub id has one slash.
 
 
 def _is_anchored(text: str) -> bool:

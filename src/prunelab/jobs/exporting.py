@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.exports.base import ROUNDS, PlannedChanges, RuntimeSetup
-from prunelab.exports.formats import EXPORTS, export, weight_bytes
+from prunelab.exports.base import PlannedChanges, RuntimeSetup
+from prunelab.exports.formats import export, export_for
 from prunelab.files import RECORD, Json, read_json
+from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT
 from prunelab.hardware.devices import HOST
+from prunelab.hardware.timing import ROUNDS
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
-from prunelab.report.card import RUNTIME_ADVICE, loading_advice, pruning_summary, write_card
+from prunelab.report.card import loading_advice, pruning_summary, write_card
 from prunelab.results.base import optional
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.prune import ExportResult, PruneCell, Published
@@ -47,12 +49,12 @@ def drafting(context: Context, spec: Exporting) -> AbstractContextManager[Path |
 
 
 def exported(context: Context, spec: Exporting, identity: str, kind: type[R], prepare: Callable[[], Cell[R]]) -> R:
-    """The result of the cell that `prepare` makes, whose `identity` is known beforehand, with its draft published."""
+    """Return the result of the cell that `prepare` makes, whose `identity` is known beforehand. Publish its draft."""
     if not spec.out:
         return context.cells.complete([prepare()])[0]
     destination, cells = destination_of(context, spec), context.cells
 
-    # Looked for before the model is opened, since publishing may have begun to replace that very model.
+    # It is looked for before the model is opened, since publishing may have begun to replace that very model.
     stored = Cell(identity, identity, kind, lambda checkpoints: prepare().compute(checkpoints), reusable=False)
     result = cells.find(stored)
 
@@ -67,7 +69,7 @@ def exported(context: Context, spec: Exporting, identity: str, kind: type[R], pr
 
     publishing = Cell("export", "publish", PublishedAt, publish, reusable=False)
     if result is not None and not destination.is_written and cells.find(publishing) is None:
-        cells.forget(stored)  # its draft has been deleted
+        cells.forget(stored)  # Its draft has been deleted.
         result = None
     if result is None:
         destination.check()
@@ -79,7 +81,7 @@ def exported(context: Context, spec: Exporting, identity: str, kind: type[R], pr
         cell = prepare()
 
         def with_notes_and_warnings(checkpoints: Checkpoints) -> R:
-            """An attempt that only publishes will not come across them again."""
+            """Store them with the result, since an attempt that only publishes will not come across them again."""
             computed, said = cell.compute(checkpoints), context.progress
             notes, warnings = said.notes + computed.notes, said.warnings + computed.warnings
             return computed.model_copy(update={"notes": notes, "warnings": warnings})
@@ -91,30 +93,27 @@ def exported(context: Context, spec: Exporting, identity: str, kind: type[R], pr
     return result.model_copy(update={"out": published.out}) if published.out else result
 
 
-def _formats(spec: PruneSpec, recipe: Recipe) -> list[str]:
-    return [format_of(spec, recipe), *["onnx"] * spec.onnx] if spec.out else []
+def _formats(spec: PruneSpec | ShrinkSpec, recipe: Recipe) -> list[str]:
+    if not spec.out:
+        return []
+    if isinstance(spec, ShrinkSpec):
+        return [spec.format]
+    return [format_of(spec, recipe), BESIDE_DEFAULT] if spec.onnx else [format_of(spec, recipe)]
 
 
-def check_formats(context: Context, spec: PruneSpec, recipe: Recipe, model: Model, scope: Scope) -> None:
-    planned, formats = (
-        PlannedChanges(scope.tensors, recipe.structures, scope.is_stock or spec.pad),
-        _formats(spec, recipe),
-    )
+def check_formats(context: Context, spec: PruneSpec | ShrinkSpec, recipe: Recipe, model: Model, scope: Scope) -> None:
+    is_stock, formats = scope.is_stock or (isinstance(spec, PruneSpec) and spec.pad), _formats(spec, recipe)
     for name in formats:
-        for note in EXPORTS[name].check(model, planned):
+        for note in export_for(name).check(model, PlannedChanges(scope.tensors, recipe.structures, is_stock)):
             context.progress.note(note)
-    if "safetensors" in formats:
-        how = (
-            f"stock {model.library}"
-            if planned.is_stock
-            else f"prunelab.load_pruned, and is unlikely to with stock {model.library}"
-        )
-        context.progress.note(f"The export will open with {how}.")
+    if DEFAULT_FORMAT in formats:
+        how = "stock" if is_stock else "prunelab.load_pruned, and is unlikely to with stock"
+        context.progress.note(f"The export will open with {how} {model.library}.")
 
 
 def write(
     context: Context,
-    spec: PruneSpec,
+    spec: PruneSpec | ShrinkSpec,
     task: Task,
     recipe: Recipe,
     model: Model,
@@ -122,9 +121,9 @@ def write(
     record: Json,
     rounds: int = ROUNDS,
 ) -> ExportResult:
-    """Checked, and timed in so many `rounds`. `record` says what was done to the model."""
+    """Write the export, check it, and time it in so many `rounds`. `record` says what was done to the model."""
     context.progress.stage("Exporting")
-    # What the dense model's own record says of seen data stays true of the pruned one.
+    # What the original model's own record says of seen data stays true of the pruned one.
     seen = [passage for step in recipe.steps if step.calibration for passage in task.calibration_for(step).passages]
     record = record | {
         "run": context.run.id,
@@ -133,30 +132,30 @@ def write(
         "calibration_passages": list(dict.fromkeys(task.record.get("calibration_passages", []) + seen)),
     }
     formats, file_name = _formats(spec, recipe), Path(spec.out or "").name if spec.file_format else None
-    setting, chosen = RuntimeSetup(context.device, context.progress, task.timed_batches, rounds), EXPORTS[formats[-1]]
+    setup = RuntimeSetup(context.device, context.progress, task.timed_batches, rounds)
     model.module.to(HOST)
-    check = export(model, formats, draft, task.export_dtype, record, setting, file_name)
-    saved, path = read_json(draft / RECORD), draft / (file_name or chosen.FILE)
+    check = export(model, formats, draft, task.export_dtype, record, setup, file_name)
+    saved, main, last = read_json(draft / RECORD), export_for(formats[0]), export_for(formats[-1])
     return ExportResult(
-        bytes=weight_bytes(formats[0], draft, file_name),
+        bytes=main.weight_bytes(draft / (file_name or main.format.file_name)),
         stock=not saved.get("needs_load_pruned"),
-        loading=loading_advice(model.library, saved) if formats[0] == "safetensors" else RUNTIME_ADVICE[formats[0]],
+        loading=loading_advice(formats[0], model.library, saved),
         format=formats[0],
         checked=check.runtime is not None,
         check=check,
-        speeds=chosen.speeds(task.original, model, path, setting) or None,
+        speeds=last.speeds(task.original, model, draft / (file_name or last.format.file_name), setup) or None,
     )
 
 
 def write_pruned(
     context: Context, spec: PruneSpec, task: Task, recipe: Recipe, model: Model, result: PruneCell, quality: str
 ) -> PruneCell:
-    """Returns the result with its export."""
+    """Return the result with its export."""
     with destination_of(context, spec).drafting() as draft:
         record = result.model_dump(include={"structure", "sparsity", "method"})
         written = write(context, spec, task, recipe, model, draft, record)
-        is_folder, notes = written.format == "safetensors", written.check.notes if written.check else []
-        pruned = result.pruned if is_folder else result.pruned.model_copy(update={"bytes": written.bytes})
+        is_default, notes = written.format == DEFAULT_FORMAT, written.check.notes if written.check else []
+        pruned = result.pruned if is_default else result.pruned.model_copy(update={"bytes": written.bytes})
         result = result.model_copy(
             update={"out": spec.out, "export": written, "pruned": pruned, "notes": result.notes + notes}
         )

@@ -9,20 +9,22 @@ from dataclasses import replace
 from prunelab.data.questions.probe import load_sources, settings_of
 from prunelab.data.questions.sources import NotCachedError
 from prunelab.errors import InputError
-from prunelab.exports.base import PlannedChanges, require_extra
-from prunelab.exports.formats import EXPORTS
+from prunelab.exports.base import PlannedChanges
+from prunelab.exports.formats import export_for
+from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT
 from prunelab.jobs.context import Context
 from prunelab.models.embedder_files import read_embedder_settings
 from prunelab.models.kinds import language
 from prunelab.models.kinds.detection import kind_of, task_of
 from prunelab.models.source import Source, locate
 from prunelab.models.weight_checks import require_unquantised_config
-from prunelab.quantisation.weights import SCHEMES
 from prunelab.specs.catalogue import DIGITS_MODEL, is_served
-from prunelab.specs.idle import QUESTION_KEYS, SUITES, refuse_idle_keys
+from prunelab.specs.idle import QUESTION_KEYS, refuse_idle_keys
+from prunelab.specs.inputs import shrink_inputs
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
+from prunelab.specs.probing import SUITES
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.shrinking import as_prune, recipe_of, sizes_for
+from prunelab.specs.shrinking import sizes_for
 from prunelab.specs.sugar import format_of, recipes_of
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 
@@ -69,8 +71,8 @@ def check_model(spec: Spec, task_in_memory: str | None = None) -> TaskRules:
             (recipe,) = recipes_of(spec, rules)
             _check_recipes(spec, source, rules, [recipe], format_of(spec, recipe) if spec.out else None)
         case ShrinkSpec():
-            base = as_prune(spec, rules, sizes_for(spec, "examples"))
-            recipe_of(base, rules, base.steps)  # which refuses the keys of another kind of model, and missing data
+            # This refuses missing data, and the keys of another kind of model.
+            shrink_inputs(spec, rules, sizes_for(spec, "examples"))
             if absent := [name for name in spec.named_steps if name not in (*rules.structures, "quantise", "distil")]:
                 raise InputError(f"{rules.words.capitalize()} has no {absent[0]} to remove. Drop it from --use.")
             _check_recipes(spec, source, rules, [], spec.format)
@@ -84,7 +86,7 @@ def check_settings(spec: Spec, rules: TaskRules, *, downloads_data: bool = True)
         try:
             data = load_sources(spec.data, replace(settings_of(spec), download=downloads_data))
             suites = {questions.suite for questions in data.questions}
-        except NotCachedError:  # a dry run downloads no data, and says that it has not seen this source
+        except NotCachedError:  # A dry run downloads no data, and says that it has not seen this source.
             pass
     refuse_idle_keys(spec, rules, suites)
 
@@ -102,42 +104,31 @@ def _check_probe(spec: ProbeSpec, source: Source | None, rules: TaskRules) -> No
     takes = "`probe` asks language models"
     _require_task(spec.model, rules, ("language",), takes)
     pruned = [_without_weights(spec, name) for name in spec.pruned_models if not is_served(name)]
-    for each in filter(None, [source, *pruned]):
-        _require_task(each.name, TASK_RULES[task_of(each)], ("language",), takes)
-        if kind_of(each).has_other_head:
-            language.load_skeleton(each).require_token_head("a probe")
+    for model in filter(None, [source, *pruned]):
+        _require_task(model.name, TASK_RULES[task_of(model)], ("language",), takes)
+        if kind_of(model).has_other_head:
+            language.load_skeleton(model).require_token_head("a probe")
     _check_recipes(spec, source, rules, recipes_of(spec, rules), None)
 
 
 def _check_recipes(
     spec: Spec, source: Source | None, rules: TaskRules, recipes: Sequence[Recipe], format_name: str | None
 ) -> None:
-    """`format_name` is that of the export, if there is one."""
-    if format_name == "onnx" or getattr(spec, "onnx", False):
-        require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
-        if spec.dtype not in ("auto", "float32"):
-            raise InputError("ONNX is exported from float32. Drop --dtype.")
+    """Refuse what the model's config rules out. `format_name` is that of the export, if there is one."""
+    if format_name:
+        export_for(BESIDE_DEFAULT if getattr(spec, "onnx", False) else format_name).require_setup(spec.dtype)
     if source is None or rules.name != "language":
         return
     structures = list(dict.fromkeys(structure for recipe in recipes for structure in recipe.structures))
-    types = {recipe.quantising.type for recipe in recipes if recipe.quantising}
     if "experts" in structures and not language.load_skeleton(source).moe_layers:
         raise InputError(
             f"{source.name} has no mixture of experts in a form that can be cut. Try --structure channels."
         )
-    if format_name in ("gguf", "compressed-tensors"):
+    if format_name and format_name != DEFAULT_FORMAT:
         # Without its source, the model is checked for what its shapes tell, and no weight file is looked for.
         skeleton = replace(language.load_skeleton(source), tokenizer=language.load_tokenizer(source), source=None)
-        EXPORTS[format_name].check(skeleton, PlannedChanges(structures=structures))
-    if grouped := types - {"F16", "W8A16"}:
-        _require_whole_groups(source, grouped.pop())
-
-
-def _require_whole_groups(source: Source, quantised_type: str | None) -> None:
-    """Rows along the residual stream cannot be padded, so the smallest group of weights must divide them."""
-    width = language.load_skeleton(source).module.get_input_embeddings().weight.shape[1]
-    if width % (multiple := SCHEMES["Q4_0"].multiple):
-        raise InputError(
-            f"{quantised_type or 'Each quantised type of GGUF'} needs rows of a multiple of {multiple} weights, and "
-            f"those of {source.name} have {width}. Use --quantise {'W8A16' if quantised_type == 'W4A16' else 'F16'}."
-        )
+        export_for(format_name).check(skeleton, PlannedChanges(structures=structures))
+    for step in filter(None, (recipe.quantising for recipe in recipes)):
+        export, config = export_for(step.format), language.load_config(source)
+        if (step.type or export.format.schemes[0].name) not in export.rules(config).types:
+            raise InputError(export.format.odd_rows(step.type, source.name, config.get_text_config().hidden_size))

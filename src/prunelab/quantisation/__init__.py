@@ -1,1 +1,1 @@
-"""Quantised weights, the GPTQ solver that finds them, and their packed bytes."""
+"""Quantised weights, and the GPTQ solver that finds them."""

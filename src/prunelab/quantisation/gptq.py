@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from prunelab.formats import SUPER_BLOCK, QuantScheme
 from prunelab.hardware.devices import upload
 from prunelab.hardware.kernels import matmul
-from prunelab.quantisation.weights import SUPER_BLOCK, QuantisedWeight, QuantScheme, stacked_rows
+from prunelab.quantisation.weights import QuantisedWeight, as_stored, nearest_levels, stacked_rows
 from prunelab.solvers.sweep import BLOCK, columns_in_turn, factorise
 
 STRIDE = 4
-SPREAD = 16  # candidate steps, for each sign
+CANDIDATES = 16  # candidate steps, for each sign
 REACH = (0.85, 1.3)  # of a group's largest weight, as a share of a 4-bit grid's end
 QUICK_REACHES = (0.96, 1.06)
 DAMPING = 0.3  # of the median variance of the inputs: a few huge activations own the mean
@@ -27,8 +28,8 @@ ROWS_AT_ONCE = {"cpu": 4096, "gpu": 65536}
 
 
 @dataclass
-class Sweep:
-    """For the layers that read one input. It damps `hessian` in place."""
+class GPTQSolver:
+    """The solver for the layers that read one input. It damps `hessian` in place."""
 
     hessian: Tensor
     name: str
@@ -39,19 +40,19 @@ class Sweep:
         typical = variances.sort().values[len(variances) // 2].maximum(1e-6 * variances.mean()).clamp(min=1e-20)
         variances.mul_(1 + OWN_DAMPING).add_(DAMPING * typical)
 
-    def _factor(self, grid: QuantScheme) -> tuple[Tensor, Tensor]:
-        if grid.group not in self._factors:
-            order = sweep_order(self.hessian, grid)
-            self._factors[grid.group] = factorise(self.hessian[order][:, order], 0.0, self.name).upper, order
-        return self._factors[grid.group]
+    def _factor(self, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
+        if scheme.group not in self._factors:
+            order = sweep_order(self.hessian, scheme)
+            self._factors[scheme.group] = factorise(self.hessian[order][:, order], 0.0, self.name).upper, order
+        return self._factors[scheme.group]
 
-    def wanted_scales(self, weight: Tensor, grid: QuantScheme) -> Tensor:
-        """Logarithms, for each input. A column that is scaled up is rounded more finely, at its neighbours' cost."""
+    def smoothing_logs(self, weight: Tensor, scheme: QuantScheme) -> Tensor:
+        """Return the log of each input channel's smoothing scale. A column that is scaled up is rounded more finely."""
         sizes = weight.square().mean(0)
         sizes = sizes.maximum(1e-4 * sizes.mean()).clamp(min=1e-30).log()
-        if grid.name == "int8":  # the inputs are rounded too, so both share the range, as in SmoothQuant
+        if scheme.rounds_inputs:  # Weights and inputs then share the range, as in SmoothQuant.
             return (self.hessian.diagonal().log() - sizes) / 4
-        upper, order = self._factor(grid)
+        upper, order = self._factor(scheme)
         # What an error costs is the variance that later inputs leave unexplained. Even steps would give it the power
         # 1/4. A sixth does better, since a group's step follows its largest weight.
         return (-2 * upper.diagonal().log())[order.argsort()] / 6 - sizes / 4
@@ -59,18 +60,18 @@ class Sweep:
     def rounded(
         self,
         weight: Tensor,
-        grid: QuantScheme,
+        scheme: QuantScheme,
         scales: Tensor | None = None,
         kept: Tensor | None = None,
         heads: Tensor | None = None,
     ) -> QuantisedWeight:
-        """Of `weight` times `scales`, for inputs that are divided by them. `heads` has a Hessian of each one's rows."""
-        upper, order = self._factor(grid)
+        """Quantise `weight` times `scales`, for inputs divided by them. `heads` has a Hessian of each head's rows."""
+        upper, order = self._factor(scheme)
         if scales is not None:
             weight, upper = weight * scales, upper * scales[order]
 
         def swept(values: Tensor, rows: Tensor | slice) -> QuantisedWeight:
-            return gptq(values, upper, order, grid, None if kept is None else kept[rows])
+            return gptq(values, upper, order, scheme, None if kept is None else kept[rows])
 
         if heads is not None:
             return rows_in_turns(weight, heads, swept)
@@ -80,14 +81,14 @@ class Sweep:
 def rows_in_turns(
     weight: Tensor, heads: Tensor, rounded: Callable[[Tensor, Tensor], QuantisedWeight]
 ) -> QuantisedWeight:
-    """The sweep's other side, as in BoA (Kim et al., 2025): a head's later rows make up for what its earlier ones lost.
+    """Round each head's rows in turns, so that the later make up for the earlier, as in BoA (Kim et al., 2025).
 
-    `rounded` gets the values of some rows, and their numbers.
+    `rounded` gets the values of some rows, and their indices.
     """
     count, size, _ = heads.shape
-    own = heads.diagonal(dim1=1, dim2=2)
-    heads = heads + torch.diag_embed(ROW_DAMPING * own + 1e-6 * own.mean(1, keepdim=True) + 1e-20)
-    order = (own * weight.square().sum(1).view(count, size)).argsort(dim=1, descending=True, stable=True)
+    diagonal = heads.diagonal(dim1=1, dim2=2)
+    heads = heads + torch.diag_embed(ROW_DAMPING * diagonal + 1e-6 * diagonal.mean(1, keepdim=True) + 1e-20)
+    order = (diagonal * weight.square().sum(1).view(count, size)).argsort(dim=1, descending=True, stable=True)
     heads = heads.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
     rows = order + size * torch.arange(count, device=order.device)[:, None]
     w, parts, span = weight[rows], [], -(-size // TURNS)
@@ -97,7 +98,7 @@ def rows_in_turns(
         if start + span < size:
             lost = w[:, now] - parts[-1].values().view_as(w[:, now])
             w[:, later] += torch.linalg.solve_ex(heads[:, later, later], heads[:, later, now]).result @ lost
-    return stacked_rows(parts).rows(torch.cat([each.flatten() for each in rows.split(span, 1)]).argsort())
+    return stacked_rows(parts).rows(torch.cat([turn.flatten() for turn in rows.split(span, 1)]).argsort())
 
 
 def _row_parts(weight: Tensor) -> list[slice]:
@@ -105,106 +106,106 @@ def _row_parts(weight: Tensor) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
-def plainly_rounded(weight: Tensor, grid: QuantScheme) -> QuantisedWeight:
-    """With no inputs to go by: each group takes the step under which its own weights change least."""
+def plainly_rounded(weight: Tensor, scheme: QuantScheme) -> QuantisedWeight:
+    """Quantise without calibration: each group takes the step under which its own weights change least."""
     inputs = torch.arange(weight.shape[1], device=weight.device)
     identity = torch.eye(len(inputs), device=weight.device)
-    return stacked_rows([gptq(weight[rows], identity, inputs, grid) for rows in _row_parts(weight)])
+    return stacked_rows([gptq(weight[rows], identity, inputs, scheme) for rows in _row_parts(weight)])
 
 
-def sweep_order(hessian: Tensor, grid: QuantScheme) -> Tensor:
-    """The inputs that vary most go first, since the rest can make up for them. A group stays together."""
-    variances = hessian.diagonal().view(-1, grid.group or len(hessian))
+def sweep_order(hessian: Tensor, scheme: QuantScheme) -> Tensor:
+    """Put the inputs that vary most first, since the rest can make up for them. A group stays together."""
+    variances = hessian.diagonal().view(-1, scheme.group or len(hessian))
     inside = variances.argsort(dim=1, descending=True, stable=True)
     groups = variances.clamp(min=1e-30).log().mean(1).argsort(descending=True, stable=True)
     return (inside[groups] + groups[:, None] * variances.shape[1]).flatten()
 
 
-def candidate_steps(w: Tensor, grid: QuantScheme) -> Tensor:
-    """For groups of (..., weights, rows): (candidates, ..., rows, 1 or 2), before they are made storable."""
-    least, most = w.amin(-2), w.amax(-2)
-    if grid.has_minimum:
-        shares = upload(
-            torch.cartesian_prod(*[torch.linspace(*((0.9, 1.0, 2) if grid.is_quick else (0.8, 1.05, 6)))] * 2), w.device
-        )
-        minimum, top = (shares[:, side].view(-1, *[1] * most.dim()) * end for side, end in enumerate((-least, most)))
-        minimum = minimum.clamp(min=0)
-        return torch.stack([(top + minimum).clamp(min=0) / grid.high, minimum], -1)
-    if grid.bits >= 8:
-        return (most.maximum(-least) / grid.high)[None, ..., None]
-    # Where the largest weight lands. Beyond the grid's end it is clipped, which costs more the finer the grid is.
-    coarseness = 16 / (len(grid.levels) or grid.high - grid.low + 1)
-    reaches = torch.tensor(QUICK_REACHES) if grid.is_quick else torch.linspace(*REACH, SPREAD)
-    shares = upload(1 + (reaches - 1) * coarseness**0.5, w.device).view(-1, *[1] * most.dim())
-    if not grid.has_signed_steps:
-        return ((most / (grid.high + 0.5)).maximum(least / (grid.low - 0.5)) / shares)[..., None]
-    peak = torch.where(most > -least, most, least)
-    return torch.cat([peak / (grid.low * shares), peak / (grid.high * shares)])[..., None]
+def candidate_steps(w: Tensor, scheme: QuantScheme) -> Tensor:
+    """Return the steps to try, as (candidates, ..., rows, 1 or 2), for groups of (..., weights, rows)."""
+    lowest, highest = w.amin(-2), w.amax(-2)
+    if scheme.has_minimum:
+        reaches = torch.linspace(0.9, 1.0, 2) if scheme.is_quick else torch.linspace(0.8, 1.05, 6)
+        shares = upload(torch.cartesian_prod(reaches, reaches), w.device).view(-1, 2, *[1] * highest.dim())
+        minimum, top = (shares[:, 0] * -lowest).clamp(min=0), shares[:, 1] * highest
+        return torch.stack([(top + minimum).clamp(min=0) / scheme.high, minimum], -1)
+    if scheme.bits >= 8:
+        return (highest.maximum(-lowest) / scheme.high)[None, ..., None]
+    # A reach says where the largest weight lands. Past the grid's end it is clipped, which costs more in a fine grid.
+    coarseness = 16 / (len(scheme.levels) or scheme.high - scheme.low + 1)
+    reaches = torch.tensor(QUICK_REACHES) if scheme.is_quick else torch.linspace(*REACH, CANDIDATES)
+    shares = upload(1 + (reaches - 1) * coarseness**0.5, w.device).view(-1, *[1] * highest.dim())
+    if not scheme.has_signed_steps:
+        return ((highest / (scheme.high + 0.5)).maximum(lowest / (scheme.low - 0.5)) / shares)[..., None]
+    peak = torch.where(highest > -lowest, highest, lowest)
+    return torch.cat([peak / (scheme.low * shares), peak / (scheme.high * shares)])[..., None]
 
 
-def _super_scales(w: Tensor, grid: QuantScheme) -> Tensor | None:
-    """Of a K type, for (columns, rows): (super-blocks, rows, 1 or 2), with which the widest group just fits."""
-    if not grid.factors:
+def _super_scales(w: Tensor, scheme: QuantScheme) -> Tensor | None:
+    """Return a K type's scales, as (super-blocks, rows, 1 or 2), with which the widest group of each just fits."""
+    if not scheme.factors:
         return None
-    least, most = w.unflatten(0, (-1, grid.group)).aminmax(dim=1)
-    minimum = (-least).clamp(min=0)
-    parts = [(most + minimum) / grid.high, minimum] if grid.has_minimum else [most.maximum(minimum) / grid.high]
-    steps = torch.stack(parts, -1)
-    return grid.storable(steps.unflatten(0, (len(w) // SUPER_BLOCK, -1)).amax(1) / grid.factors[1])
+    lowest, highest = w.unflatten(0, (-1, scheme.group)).aminmax(dim=1)
+    minimum = (-lowest).clamp(min=0)
+    if scheme.has_minimum:
+        steps = torch.stack([(highest + minimum) / scheme.high, minimum], -1)
+    else:
+        steps = (highest.maximum(minimum) / scheme.high)[..., None]
+    return as_stored(steps.unflatten(0, (len(w) // SUPER_BLOCK, -1)).amax(1) / scheme.factors[1], scheme).float()
 
 
-def _stored(steps: Tensor, scales: Tensor | None, grid: QuantScheme) -> tuple[Tensor, Tensor]:
-    """What the file would hold for these steps, and the steps that this gives."""
-    if scales is None or grid.factors is None:
-        return (steps := grid.storable(steps)), steps
-    factors = (steps / scales).nan_to_num_(0, 0, 0).round_().clamp_(*grid.factors)
+def _stored(steps: Tensor, scales: Tensor | None, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
+    """Return what the file would hold for these steps, and the steps that this gives."""
+    if scales is None or scheme.factors is None:
+        steps = as_stored(steps, scheme).float()
+        return steps, steps
+    factors = (steps / scales).nan_to_num_(0, 0, 0).round_().clamp_(*scheme.factors)
     return factors, factors * scales
 
 
 def _round_group(
-    w: Tensor, u: Tensor, steps: Tensor, grid: QuantScheme, kept: Tensor | None
+    w: Tensor, u: Tensor, steps: Tensor, scheme: QuantScheme, kept: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's best candidate, its levels, and its errors over U's diagonal."""
+    """Return each row's best candidate, its levels, and its errors over U's diagonal."""
     # A step that is too small to store is zero. Then any level will do, and the weights must still count as lost.
     step, diagonal = steps[..., 0].masked_fill(steps[..., 0] == 0, 2.0**-30), u.diagonal()
-    x = ((w[:, None] + steps[..., 1] if grid.has_minimum else w[:, None]) * step.reciprocal()).contiguous()
+    x = ((w[:, None] + steps[..., 1] if scheme.has_minimum else w[:, None]) * step.reciprocal()).contiguous()
     errors = torch.empty_like(x)
     for number, column, error in columns_in_turn(x.flatten(1), u / diagonal[:, None], errors.flatten(1), STRIDE):
-        levels = grid.nearest(column)
+        levels = nearest_levels(column, scheme)
         if kept is not None:
             levels.view(x.shape[1:]).mul_(kept[number])
         torch.sub(column, levels, out=error)
     losses = (diagonal.square().reciprocal() @ errors.flatten(1).square()).view(step.shape) * step.square()
     best = losses.min(0, keepdim=True).indices
-    levels, errors = (each.gather(1, best.expand(len(w), 1, -1))[:, 0] for each in (x, errors))
-    return best[0], grid.nearest(levels), errors * step.gather(0, best) / diagonal[:, None]
+    levels, errors = (tried.gather(1, best.expand(len(w), 1, -1))[:, 0] for tried in (x, errors))
+    return best[0], nearest_levels(levels, scheme), errors * step.gather(0, best) / diagonal[:, None]
 
 
 def gptq(
-    weight: Tensor, upper: Tensor, order: Tensor, grid: QuantScheme, kept: Tensor | None = None
+    weight: Tensor, upper: Tensor, order: Tensor, scheme: QuantScheme, kept: Tensor | None = None
 ) -> QuantisedWeight:
-    """`upper` is the factor of the Hessian in the `sweep_order`. Weights that are not `kept` stay zero."""
+    """Quantise a weight. `upper` is the Hessian's factor in the `sweep_order`, and only `kept` may be non-zero."""
     w = weight.T.float()
-    scales, span = _super_scales(w, grid), grid.group or BLOCK
-    whole_row = None if grid.group else candidate_steps(w, grid)
+    scales, span = _super_scales(w, scheme), scheme.group or BLOCK
+    whole_row = None if scheme.group else candidate_steps(w, scheme)
     w, kept = w[order].contiguous(), None if kept is None else kept.T[order]
     levels, errors, stored = torch.empty_like(w, dtype=torch.int8), torch.empty_like(w), []
     own_scales = None if scales is None else scales[order[::span] // SUPER_BLOCK]
     for start in range(0, len(w), span):
         part, first = slice(start, start + span), start - start % BLOCK
         w[part].addmm_(upper[first:start, part].T, errors[first:start], alpha=-1)
-        steps = candidate_steps(w[part], grid) if whole_row is None else whole_row
-        options, steps = _stored(steps, None if own_scales is None else own_scales[start // span], grid)
+        steps = candidate_steps(w[part], scheme) if whole_row is None else whole_row
+        options, steps = _stored(steps, None if own_scales is None else own_scales[start // span], scheme)
         best, levels[part], errors[part] = _round_group(
-            w[part], upper[part, part], steps, grid, None if kept is None else kept[part]
+            w[part], upper[part, part], steps, scheme, None if kept is None else kept[part]
         )
         stored.append(options.gather(0, best[None, :, None].expand(1, *options.shape[1:]))[0])
         if (end := start + span) % BLOCK == 0:
             w[end:] -= matmul(upper[first:end, end:].T, errors[first:end])
-    chosen = torch.stack(stored)[order[::span].argsort()] if grid.group else stored[0][None]
+    chosen = torch.stack(stored)[order[::span].argsort()] if scheme.group else stored[0][None]
     levels, chosen = levels[order.argsort()].T.contiguous(), chosen.transpose(0, 1).contiguous()
     if scales is None:
-        return QuantisedWeight(grid, levels, chosen.to(grid.scale_dtype))
-    return QuantisedWeight(
-        grid, levels, scales.transpose(0, 1).contiguous().to(grid.scale_dtype), chosen.to(torch.int8)
-    )
+        return QuantisedWeight(scheme, levels, as_stored(chosen, scheme))
+    scales = as_stored(scales.transpose(0, 1).contiguous(), scheme)
+    return QuantisedWeight(scheme, levels, scales, chosen.to(torch.int8))

@@ -1,117 +1,89 @@
-"""The values that each runtime's types can hold, and a weight that lies on them."""
+"""A quantised weight as its file will hold it, and rounding as each runtime does it."""
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from prunelab.formats import QuantScheme
 from prunelab.hardware.devices import upload
-
-IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-SUPER_BLOCK = 256
+from prunelab.hardware.kernels import linear
 
 
-@dataclass(frozen=True)
-class QuantScheme:
-    """A weight is its group's step times a level, less the group's minimum if it has one."""
-
-    name: str
-    low: int
-    high: int
-    group: int | None  # weights of a row that share a step; None for all of it
-    bits: float  # for a weight; in GGUF, whose steps are signed, with its share of them
-    levels: tuple[int, ...] = ()  # if not all the integers from `low` to `high`
-    factors: tuple[int, int] | None = None  # K types: a step is an integer in this range times its super-block's scale
-    has_minimum: bool = False
-    has_signed_steps: bool = True
-    scale_dtype: torch.dtype = torch.float16
-    is_quick: bool = False  # whether rounding tries only a few steps for each group
-
-    @property
-    def multiple(self) -> int:
-        """Of which a row's length must be."""
-        return SUPER_BLOCK if self.factors else self.group or 1
-
-    @property
-    def holds_zero(self) -> bool:
-        return not self.levels and not self.has_minimum
-
-    def nearest(self, x: Tensor) -> Tensor:
-        """The level for each value, in units of its step."""
-        if not self.levels:
-            return x.round().clamp_(self.low, self.high)
-        places = (x - self.low).mul_(2).clamp_(0, 2 * (self.high - self.low)).int()
-        return _by_halves(self.levels, x.device).index_select(0, places.flatten()).view(x.shape)
-
-    def storable(self, scales: Tensor) -> Tensor:
-        return scales.to(self.scale_dtype).float()
+def nearest_levels(x: Tensor, scheme: QuantScheme) -> Tensor:
+    """Return the nearest level for each value, which is given in units of its step."""
+    if not scheme.levels:
+        return x.round().clamp_(scheme.low, scheme.high)
+    places = (x - scheme.low).mul_(2).clamp_(0, 2 * (scheme.high - scheme.low)).int()
+    return _levels_by_halves(scheme.levels, x.device).index_select(0, places.flatten()).view(x.shape)
 
 
 @cache
-def _by_halves(levels: tuple[int, ...], device: torch.device) -> Tensor:
-    """The nearest level for each half unit from the lowest on. The borders between integers all fall on halves."""
+def _levels_by_halves(levels: tuple[int, ...], device: torch.device) -> Tensor:
+    """Return the nearest level for each half unit from the lowest on. The borders between integers fall on halves."""
     values = torch.tensor(levels, dtype=torch.float32)
     middles = torch.arange(levels[0], levels[-1] + 0.5, 0.5) + 0.25
     return upload(values[(middles[:, None] - values).abs().argmin(1)], device)
 
 
-SCHEMES = {
-    grid.name: grid
-    for grid in (
-        QuantScheme("Q8_0", -127, 127, 32, 8.5),
-        QuantScheme("Q6_K", -32, 31, 16, 6.5625, factors=(-128, 127)),
-        QuantScheme("Q5_0", -16, 15, 32, 5.5),
-        QuantScheme("Q4_K", 0, 15, 32, 4.5, factors=(0, 63), has_minimum=True),
-        QuantScheme("IQ4_NL", -127, 113, 32, 4.5, levels=IQ4_LEVELS),
-        QuantScheme("Q4_0", -8, 7, 32, 4.5),
-        QuantScheme("W8A16", -127, 127, None, 8, has_signed_steps=False),
-        QuantScheme("W4A16", -8, 7, 128, 4, has_signed_steps=False),
-        # Without VNNI, onnxruntime adds two products in 16 bits. Wider levels would overflow there.
-        QuantScheme("int8", -64, 64, None, 8, has_signed_steps=False, scale_dtype=torch.float32),
-    )
-}
+def as_stored(scales: Tensor, scheme: QuantScheme) -> Tensor:
+    return scales.to(getattr(torch, scheme.scale_dtype or "float16"))
 
 
 @dataclass(frozen=True)
 class QuantisedWeight:
     """A matrix as its file will hold it. The last axis of `scales` and `factors` has the step, and any minimum."""
 
-    grid: QuantScheme
+    scheme: QuantScheme
     levels: Tensor  # int8, (rows, columns)
-    scales: Tensor  # (rows, groups or super-blocks, 1 or 2), in the grid's dtype
+    scales: Tensor  # (rows, groups or super-blocks, 1 or 2), in the scheme's dtype
     factors: Tensor | None = None  # int8, (rows, groups, 1 or 2)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {"levels": self.levels, "scales": self.scales} | (
-            {} if self.factors is None else {"factors": self.factors}
-        )
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     @property
     def nbytes(self) -> int:
-        """In a file."""
-        return int(self.grid.bits * self.levels.numel()) // 8 + self.scales.nbytes * (not self.grid.has_signed_steps)
+        """Its size in a file."""
+        size = int(self.scheme.bits * self.levels.numel()) // 8
+        return size if self.scheme.has_signed_steps else size + self.scales.nbytes
 
     def values(self) -> Tensor:
         steps = self.scales.float()
         if self.factors is not None:
             steps = steps.repeat_interleave(self.factors.shape[1] // steps.shape[1], 1) * self.factors
         values = self.levels.unflatten(1, (steps.shape[1], -1)) * steps[..., :1]
-        return (values - steps[..., 1:] if self.grid.has_minimum else values).flatten(1)
+        return (values - steps[..., 1:] if self.scheme.has_minimum else values).flatten(1)
 
     def rows(self, chosen: Tensor | slice) -> "QuantisedWeight":
-        return QuantisedWeight(self.grid, **{name: each[chosen] for name, each in self.tensors.items()})
+        return QuantisedWeight(self.scheme, **{name: tensor[chosen] for name, tensor in self.tensors.items()})
 
     def to(self, device: torch.device) -> "QuantisedWeight":
-        return QuantisedWeight(self.grid, **{name: each.to(device) for name, each in self.tensors.items()})
+        return QuantisedWeight(self.scheme, **{name: tensor.to(device) for name, tensor in self.tensors.items()})
 
-    def times(self, by_row: Tensor) -> "QuantisedWeight":
-        """As nearly as the scales' dtype allows."""
+    def times(self, by_row: Tensor) -> Self:
+        """Multiply each row by a factor, as nearly as the scales' dtype allows."""
         return replace(self, scales=(self.scales.float() * by_row[:, None, None]).to(self.scales.dtype))
 
 
 def stacked_rows(parts: list[QuantisedWeight]) -> QuantisedWeight:
-    return QuantisedWeight(
-        parts[0].grid, **{name: torch.cat([each.tensors[name] for each in parts]) for name in parts[0].tensors}
-    )
+    tensors = {name: torch.cat([part.tensors[name] for part in parts]) for name in parts[0].tensors}
+    return QuantisedWeight(parts[0].scheme, **tensors)
+
+
+def dynamically_rounded(x: Tensor) -> Tensor:
+    """Round as ONNX's DynamicQuantizeLinear does: to 256 levels over the tensor's range, with one at zero."""
+    low, high = x.min().float().clamp(max=0), x.max().float().clamp(min=0)
+    step = ((high - low) / 255).clamp(min=1e-30)
+    zero = (-low / step).round()
+    return (x / step).round_().clamp_(-zero, 255 - zero).mul_(step)
+
+
+class Int8Linear(nn.Linear):
+    """A layer of a runtime that rounds each batch of inputs to 8 bits."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(dynamically_rounded(input), self.weight, self.bias)

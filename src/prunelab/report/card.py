@@ -7,18 +7,13 @@ from pathlib import Path
 import tomli_w
 
 from prunelab.files import Json
+from prunelab.formats import FORMATS
 from prunelab.report.jobs.prune import general_sentence, runtime_sentences, unmet_budget
 from prunelab.report.redaction import Redaction
 from prunelab.report.text import as_markdown, parameter_count, printable
 from prunelab.results.prune import PruneResult
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import spec_fields
-
-RUNTIME_ADVICE = {
-    "gguf": "It opens with `llama-server -m FILE`, and with Ollama through its Modelfile.",
-    "compressed-tensors": "It opens with `vllm serve FOLDER`, and with transformers and compressed-tensors.",
-    "onnx": "It opens with `onnxruntime.InferenceSession(FILE)`.",
-}
 
 
 def pruning_summary(result: PruneResult, quality: str) -> str:
@@ -30,13 +25,14 @@ def pruning_summary(result: PruneResult, quality: str) -> str:
     if result.structure and all(step.step != "quantise" for step in result.steps):
         sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
     sentences += [quality, general_sentence(result.general), *runtime_sentences(result.export), *result.notes]
-    return " ".join(
-        filter(None, [*(f"Warning: {each}" for each in [*unmet_budget(result), *result.warnings]), *sentences])
-    )
+    warnings = [f"Warning: {warning}" for warning in [*unmet_budget(result), *result.warnings]]
+    return " ".join(filter(None, [*warnings, *sentences]))
 
 
-def loading_advice(library: str, record: Json) -> str:
-    """From an export's own record."""
+def loading_advice(format_name: str, library: str, record: Json) -> str:
+    """Return how to open an export, going by its format and its own record."""
+    if advice := FORMATS[format_name].loading:
+        return advice
     if not record["needs_load_pruned"]:
         return f"It opens with stock {library}, and with `prunelab.load_pruned(path)`."
     only = "It opens with `prunelab.load_pruned(path)`"
@@ -53,7 +49,7 @@ def loading_advice(library: str, record: Json) -> str:
 
 
 def write_card(folder: Path, spec: Spec, summary: str, loading: str, steps: Sequence[Json] = ()) -> None:
-    """`steps` are those that a search chose."""
+    """Write README.md. `steps` are those that a search chose."""
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", spec.model)
     header = "---\n" + (f"base_model: {spec.model}\n" if on_hub else "") + "tags:\n- prunelab\n---\n"
     fields = spec_fields(spec, complete=False) | ({"steps": list(steps)} if steps else {})

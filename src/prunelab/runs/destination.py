@@ -1,6 +1,7 @@
 """The folder that a run exports to. Only a model's own files in it are ever replaced, and a kill loses nothing."""
 
 import filecmp
+import glob
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,7 +9,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from prunelab.errors import InputError
-from prunelab.files import MODELFILE, RECORD, is_card, open_to_colleagues, read_json, table_in, write_json
+from prunelab.files import RECORD, is_card, open_to_colleagues, read_json, table_in, write_json
+from prunelab.formats import BESIDE_DEFAULT, FORMATS, single_files
 from prunelab.model_files import matches, model_side_files
 
 # Left beside a new model, these would be loaded with it or in place of it.
@@ -17,7 +19,6 @@ WEIGHTS = (
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
     *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
 )
-OWN_FILES = {"onnx": ("model.onnx", "model.onnx.data"), "gguf": ("model.gguf", MODELFILE)}  # where a record says so
 MODEL_KEYS = ("model_type", "architectures", "architecture", "pretrained_cfg")
 CARD, OTHER_CARD = "README.md", "README.prunelab.md"
 MANIFEST = ".files.json"  # in a draft: its files. It marks the draft as finished
@@ -62,7 +63,7 @@ class Destination:
 
     @property
     def is_written(self) -> bool:
-        # In the order that they come about.
+        # These are asked in the order in which they come about.
         return self.has_finished_draft or self._is_published or self._set_aside is not None
 
     @property
@@ -85,7 +86,7 @@ class Destination:
         self.check_contents()
         try:
             (trial := self._new_draft().with_suffix(".trial")).mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # another worker of this run
+            with suppress(FileNotFoundError):  # Another worker of this run may have removed it.
                 trial.rmdir()
         except OSError as error:
             raise InputError(f"Cannot write to {self.out}: {error.strerror}. Choose another --out.") from error
@@ -106,11 +107,8 @@ class Destination:
         if not self.overwrite:
             raise InputError(f"{out} already exists. Choose another --out, or add --overwrite.")
         is_adapter = (out / "adapter_config.json").exists() and not (out / "config.json").exists()
-        if (
-            not is_adapter
-            and "run" not in table_in(self.record)
-            and not any(key in table_in(out / "config.json") for key in MODEL_KEYS)
-        ):
+        has_model_config = any(key in table_in(out / "config.json") for key in MODEL_KEYS)
+        if not (is_adapter or has_model_config or "run" in table_in(self.record)):
             raise InputError(f"{out} is not a model folder, so --overwrite will not write to it. Choose another --out.")
 
     def _new_draft(self) -> Path:
@@ -119,12 +117,8 @@ class Destination:
     def drafts(self) -> list[Path]:
         """Return every place where this run may have left a draft."""
         # The first release named its drafts at random.
-        earlier = [
-            path
-            for path in self.out.parent.glob(".*." + "[0-9a-f]" * 8 + ".partial")
-            if path.name[1:-17] == self.out.name
-        ]
-        return self._drafts() + earlier
+        random = self.out.parent.glob(f".{glob.escape(self.out.name)}.{'[0-9a-f]' * 8}.partial")
+        return [*self._drafts(), *random]
 
     def discard(self) -> None:
         for draft in self.drafts():
@@ -132,7 +126,7 @@ class Destination:
 
     @contextmanager
     def drafting(self) -> Iterator[Path]:
-        """An empty folder, which is ready to be published if the block succeeds."""
+        """Yield an empty folder, which is ready to be published if the block succeeds."""
         self.discard()
         (draft := self._new_draft()).mkdir(parents=True)
         try:
@@ -145,7 +139,7 @@ class Destination:
             raise
 
     def publish(self) -> list[str]:
-        """Move the draft in. After a kill it goes on where it was. Returns notes on files that were in the way."""
+        """Move the draft in. After a kill it goes on where it was. Return notes on files that were in the way."""
         notes = []
         if draft := self._finished_draft:
             notes = self._move_in(draft)
@@ -189,7 +183,7 @@ class Destination:
             self.check_contents()
         if not (draft / MOVES).exists():
             plan = self._plan(draft, [name for name in read_json(draft / MANIFEST) if (draft / name).exists()])
-            if self.is_half_moved:  # by an earlier release, which deleted the stale files first
+            if self.is_half_moved:  # An earlier release began this, and deleted the stale files first.
                 plan.stale.clear()
             write_json(draft / MOVES, asdict(plan))
         moves = Moves(**read_json(draft / MOVES))
@@ -200,19 +194,20 @@ class Destination:
             path.unlink(missing_ok=True)
             if path.parent != self._folder and path.parent.is_dir() and not any(path.parent.iterdir()):
                 path.parent.rmdir()
-        self._move(draft / RECORD, self.record)  # last, since it marks a finished export
+        self._move(draft / RECORD, self.record)  # It goes last, since it marks a finished export.
         return moves.notes
 
     def _move(self, new: Path, target: Path) -> None:
-        if not new.exists():  # it was moved before a kill
+        if not new.exists():  # It was moved before a kill.
             return
         if target.parent != self._folder and target.parent.is_symlink():
-            target.parent.unlink()  # the files that it leads to are another folder's
+            target.parent.unlink()  # The files that it leads to are another folder's.
         target.parent.mkdir(parents=True, exist_ok=True)
         new.replace(target)
 
     def _holds_weights(self, name: str) -> bool:
-        return name.endswith((".safetensors", ".safetensors.index.json", ".gguf", ".onnx", ".onnx.data"))
+        endings = (ending for entry in single_files().values() for ending in entry.weight_files(entry.ending))
+        return name.endswith((".safetensors", ".safetensors.index.json", *endings))
 
     def _plan(self, draft: Path, names: list[str]) -> Moves:
         out, earlier, moves = self.out, self._earlier_files(), Moves()
@@ -233,13 +228,17 @@ class Destination:
     def _earlier_files(self) -> set[str]:
         """Return the names of the files in `out` that belong to the model that is there."""
         out = self.out
-        earlier_format = "onnx" if _onnx_is_ours(out) else str(table_in(self.record).get("export"))
-        patterns = (*WEIGHTS, RECORD, *OWN_FILES.get(earlier_format, ()))
+        patterns: tuple[str, ...] = (*WEIGHTS, RECORD)
+        # A single file is the earlier model's only if prunelab wrote it.
+        earlier_format = BESIDE_DEFAULT if _has_second_format(out) else str(table_in(self.record).get("export"))
+        if entry := FORMATS.get(earlier_format):
+            patterns += (*entry.weight_files(entry.file_name), *entry.side_files)
         names = {path.name for path in out.iterdir() if matches(path.name, patterns)}
         names |= {name for name in (CARD, OTHER_CARD) if is_card(out / name)}
         linked = tuple(f"{path.name}/" for path in out.iterdir() if path.is_symlink())
         return names | {name for name in model_side_files(out) if not name.startswith(linked)}
 
 
-def _onnx_is_ours(out: Path) -> bool:
+def _has_second_format(out: Path) -> bool:
+    """Return whether the export in `out` was made with --onnx, which only its card tells."""
     return any(is_card(card) and "\nonnx = true\n" in card.read_text("utf-8") for card in out.glob("README*.md"))

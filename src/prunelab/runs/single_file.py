@@ -7,15 +7,19 @@ from pathlib import Path
 
 from prunelab.errors import InputError
 from prunelab.files import MODELFILE, RECORD, is_card
+from prunelab.formats import Format, single_files
 from prunelab.model_files import is_standard_file
 from prunelab.runs.destination import CARD, OTHER_CARD, Destination, Moves
 
-STARTS = {".gguf": b"GGUF", ".onnx": b"\x08"}  # ONNX opens with the number of its version
-TEMPLATES = "additional_chat_templates."  # a folder's files are named with a dot in place of the slash
+TEMPLATES = "additional_chat_templates."  # A folder's files are named with a dot in place of the slash.
 
 
 @dataclass(frozen=True)
 class SingleFile(Destination):
+    @property
+    def _format(self) -> Format:
+        return single_files()[self.out.suffix.casefold()]
+
     @property
     def record(self) -> Path:
         return self._beside(RECORD)
@@ -41,9 +45,8 @@ class SingleFile(Destination):
         for path in self._folder.iterdir():
             side = path.name.removeprefix(prefix) if path.name.startswith(prefix) else ""
             if (
-                path == self.out
+                path.name in self._format.weight_files(self.out.name)
                 or side in (RECORD, MODELFILE, OTHER_CARD)
-                or (side == "data" and self.out.suffix.casefold() == ".onnx")
                 or side.startswith(TEMPLATES)
                 or is_standard_file(side)
                 or (side == CARD and is_card(path))
@@ -57,13 +60,13 @@ class SingleFile(Destination):
 
     def check_contents(self) -> None:
         out = self.out
-        if not out.name.isprintable():  # a Modelfile has no way to write it
+        if not out.name.isprintable():  # A Modelfile has no way to write it.
             raise InputError(f"The name {out.name!r} holds a character that cannot be printed. Choose another --out.")
         if self._is_published or not (taken := sorted(self._earlier_files())):
             return
         if not self.overwrite:
             raise InputError(f"{out.with_name(taken[0])} already exists. Choose another --out, or add --overwrite.")
-        if out.is_dir() or (out.exists() and not _is_model(out)):
+        if out.is_dir() or (out.exists() and not _starts_with(out, self._format.signature)):
             raise InputError(f"{out} is not a model, so --overwrite will not replace it. Choose another --out.")
 
     def _plan(self, draft: Path, names: list[str]) -> Moves:
@@ -87,7 +90,7 @@ class SingleFile(Destination):
         return moves
 
     def _may_write_modelfile(self, new: Path) -> bool:
-        """With --overwrite, one that opens with our mark and names the same file is the earlier export's."""
+        """With --overwrite, a Modelfile that opens with our mark and names the same file is the earlier export's."""
         if not os.path.lexists(path := self._folder / MODELFILE):
             return True
         if not path.is_file():
@@ -96,7 +99,7 @@ class SingleFile(Destination):
         return (self.overwrite and is_earlier) or filecmp.cmp(path, new, shallow=False)
 
 
-def _is_model(path: Path) -> bool:
+def _starts_with(path: Path, signature: bytes) -> bool:
+    """An empty file counts too."""
     with path.open("rb") as file:
-        start = file.read(4)
-    return not start or start.startswith(STARTS[path.suffix.casefold()])
+        return file.read(len(signature)) in (b"", signature)

@@ -4,6 +4,8 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,126 +13,125 @@ import numpy as np
 import torch
 
 from prunelab.errors import InputError, RunError
-from prunelab.exports.base import PlannedChanges, RuntimeSetup, in_turns, require_extra
+from prunelab.exports.base import Export, ExportRules, PlannedChanges, RuntimeSetup
 from prunelab.exports.gguf import modelfile, runtime
-from prunelab.exports.gguf.architecture import Architecture
-from prunelab.exports.gguf.tensors import Entry, entries
-from prunelab.exports.gguf.tokenizer import add_tokenizer, end_tokens, pre_tokenizer_of
+from prunelab.exports.gguf.architecture import Architecture, family_rules
+from prunelab.exports.gguf.tensors import GGUFTensor, file_tensors
+from prunelab.exports.gguf.tokenizer import add_tokenizer, embedding_rows, end_tokens, pre_tokenizer_of
 from prunelab.files import MODELFILE, Json, scratch_dir
+from prunelab.formats import QuantScheme
 from prunelab.models.base import Model
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.servers.process import find_program
-from prunelab.quantisation.weights import QuantScheme
 from prunelab.results.prune import RuntimeCheck, Speed
 from prunelab.structure.layers import parameter_count
 
-FILE = "model.gguf"
 ALIGNMENT = 32  # bytes, of the header and of each tensor
+FILE_TYPES = {"Q4_K": "Q4_K_S"}  # llama.cpp's name for a file of mostly this type, where that differs
 
 
-def _architecture(model: Model) -> Architecture:
-    assert isinstance(model, LanguageModel)
-    return Architecture(model)
+class GGUFExport(Export):
+    def rules(self, config: Any) -> ExportRules:
+        return family_rules(replace(super().rules(config), narrow_heads=False), config.get_text_config())
+
+    def require_timing(self) -> None:
+        find_program("llama-bench")
+
+    def check(self, model: Model, planned: PlannedChanges) -> list[str]:
+        assert isinstance(model, LanguageModel)
+        notes = super().check(model, planned) + Architecture(model).check()
+        model.require_token_head("GGUF")
+        pre_tokenizer_of(model.tokenizer)
+        end_tokens(model)
+        notes += _notes_on_left_out(model)
+        if problem := _missing_runtime():
+            notes.append(f"The file will not be checked or timed. {problem}")
+        return notes
+
+    def write(self, model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
+        assert isinstance(model, LanguageModel)
+        write_file(model, path)
+        path.with_name(MODELFILE).write_text(modelfile.modelfile(model.tokenizer, path.name), encoding="utf-8")
+
+    def verify(self, model: Model, path: Path, setup: RuntimeSetup) -> RuntimeCheck:
+        assert isinstance(model, LanguageModel)
+        if _missing_runtime():
+            return RuntimeCheck(runtime=None, notes=["llama.cpp was not found, so the file was not checked or timed."])
+        setup.progress.stage("Checking the file in llama.cpp")
+        return runtime.compare_with_model(model, path, setup)
+
+    def speeds(self, original: Callable[[], Model], model: Model, path: Path, setup: RuntimeSetup) -> list[Speed]:
+        """Time the file beside the original model in F16."""
+        if _missing_runtime():
+            return []
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            try:
+                self.require_timing()
+                write_file(original(), original_file := Path(folder, "dense.gguf"))
+                before, after = (partial(runtime.rates, file, setup.device) for file in (original_file, path))
+                return setup.compare(before, after, is_warm=True)
+            except (InputError, RunError, OSError) as error:  # The original may be too large for the disk or the card.
+                setup.progress.note(f"The GGUF file was not timed. {error}")
+                return []
+
+    def max_bytes(self, model: Model, schemes: Mapping[str, QuantScheme]) -> int:
+        with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
+            writer, sizes = _write_header(model, path := Path(folder, self.format.file_name), schemes)
+            writer.close()
+            return path.stat().st_size + sum(sizes.values()) + ALIGNMENT * (1 + len(sizes))
 
 
-def _missing_runtime() -> list[str]:
+def _missing_runtime() -> InputError | None:
     try:
         find_program("llama-server")
     except InputError as error:
-        return [f"The file will not be checked or timed. {error}"]
-    return []
+        return error
+    return None
 
 
-def check(model: Model, planned: PlannedChanges) -> list[str]:
-    require_extra("gguf", "gguf")
-    architecture = _architecture(model)
-    notes, tokenizer = architecture.check(planned), architecture.model.tokenizer
-    model.require_token_head("GGUF")
-    pre_tokenizer_of(tokenizer)
-    end_tokens(architecture.model)
-    held = {entry.source for entry in entries(architecture)}
+def _notes_on_left_out(model: LanguageModel) -> list[str]:
+    notes, held = [], {tensor.source for tensor in file_tensors(Architecture(model))}
     in_blocks = tuple(f"{name}." for name in model.blocks)
-    if left := {
-        name: each
-        for name, each in model.module.named_parameters()
-        if name not in held and not name.startswith(in_blocks)
-    }:
-        parts = dict.fromkeys(name.removeprefix("model.").partition(".")[0] for name in left)
-        share = sum(each.numel() for each in left.values()) / parameter_count(model.module)
-        notes.append(
-            f"GGUF holds the text decoder alone, without {' and '.join(parts)} ({share:.0%} of the parameters)."
-        )
-    if (beyond := len(tokenizer) - len(model.module.get_input_embeddings().weight)) > 0:
-        notes.append(
-            f"The last {beyond} of the tokenizer's tokens have no embedding, so the GGUF file leaves them out."
-        )
-    return notes + _missing_runtime()
+    sizes = {name: parameter.numel() for name, parameter in model.module.named_parameters()}
+    if left := [name for name in sizes if name not in held and not name.startswith(in_blocks)]:
+        parts = " and ".join(dict.fromkeys(name.removeprefix("model.").partition(".")[0] for name in left))
+        share = sum(sizes[name] for name in left) / parameter_count(model.module)
+        notes.append(f"GGUF holds the text decoder alone, without {parts} ({share:.0%} of the parameters).")
+    if (extra := len(model.tokenizer) - embedding_rows(model)) > 0:
+        notes.append(f"The last {extra} of the tokenizer's tokens have no embedding, so the GGUF file leaves them out.")
+    return notes
 
 
-def _with_header(model: Model, path: Path, grids: Mapping[str, QuantScheme]) -> tuple[Any, list[Entry], list[int]]:
-    """A writer that waits for the tensors' data, and the bytes of each."""
+def _write_header(model: Model, path: Path, schemes: Mapping[str, QuantScheme]) -> tuple[Any, dict[GGUFTensor, int]]:
+    """Return a writer that waits for the tensors' data, and those tensors in order, with their bytes."""
     import gguf
 
-    architecture = _architecture(model)
-    writer, listed, sizes, weights = gguf.GGUFWriter(path, architecture.name), entries(architecture), [], Counter[str]()
-    for entry in listed:
-        kind = gguf.GGMLQuantizationType[grids[entry.source].name if entry.source in grids else entry.float_type]
+    assert isinstance(model, LanguageModel)
+    architecture = Architecture(model)
+    writer, sizes, block_weights = gguf.GGUFWriter(path, architecture.name), {}, Counter[str]()
+    for tensor in file_tensors(architecture):
+        kind = gguf.GGMLQuantizationType[schemes[tensor.source].name if tensor.source in schemes else tensor.float_type]
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-        sizes.append(math.prod(entry.shape) // block * block_bytes)
-        weights[kind.name] += math.prod(entry.shape) * entry.name.startswith("blk.") * (kind.name != "F32")
-        writer.add_tensor_info(entry.name, entry.shape, np.dtype(np.float32), sizes[-1], kind)
-    commonest = weights.most_common(1)[0][0]
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{commonest}{'_S' * (commonest == 'Q4_K')}"])
+        sizes[tensor] = math.prod(tensor.shape) // block * block_bytes
+        if tensor.name.startswith("blk.") and kind.name != "F32":
+            block_weights[kind.name] += math.prod(tensor.shape)
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), sizes[tensor], kind)
+    ((commonest, _),) = block_weights.most_common(1)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{FILE_TYPES.get(commonest, commonest)}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     architecture.add_settings(writer)
-    add_tokenizer(writer, architecture.model)
+    add_tokenizer(writer, model)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    return writer, listed, sizes
-
-
-def most_bytes(model: Model, grids: Mapping[str, QuantScheme]) -> int:
-    """Of its file with these types. Other types add just their own bytes to this."""
-    with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
-        writer, _, sizes = _with_header(model, path := Path(folder, FILE), grids)
-        writer.close()
-        return path.stat().st_size + sum(sizes) + ALIGNMENT * (1 + len(sizes))
+    return writer, sizes
 
 
 def write_file(model: Model, path: Path) -> None:
-    """One tensor at a time."""
-    writer, listed, _ = _with_header(model, path, {name: each.grid for name, each in model.quantised.items()})
+    """Write the file one tensor at a time."""
+    writer, tensors = _write_header(model, path, {name: weight.scheme for name, weight in model.quantised.items()})
     try:
-        for entry in listed:
-            writer.write_tensor_data(entry.data(model.quantised.get(entry.source)))
+        for tensor in tensors:
+            writer.write_tensor_data(tensor.data(model.quantised.get(tensor.source)))
     finally:
         writer.close()
-
-
-def write(model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
-    write_file(model, path)
-    text = modelfile.modelfile(_architecture(model).model.tokenizer, path.name)
-    path.with_name(MODELFILE).write_text(text, encoding="utf-8")
-
-
-def verify(model: Model, path: Path, setting: RuntimeSetup) -> RuntimeCheck:
-    if _missing_runtime():
-        return RuntimeCheck(runtime=None, notes=["llama.cpp was not found, so the file was not checked or timed."])
-    setting.progress.stage("Checking the file in llama.cpp")
-    return runtime.compare_with_model(_architecture(model).model, path, setting)
-
-
-def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: RuntimeSetup) -> list[Speed]:
-    """Beside the dense model in F16."""
-    if _missing_runtime():
-        return []
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        try:
-            find_program("llama-bench")
-            write_file(dense(), original := Path(folder, "dense.gguf"))
-            files = (lambda: runtime.rates(original, setting.device), lambda: runtime.rates(path, setting.device))
-            return in_turns(*files, setting, warm=True)
-        except (InputError, RunError, OSError) as error:  # the dense model may be too large for the disk or the card
-            setting.progress.note(f"The GGUF file was not timed. {error}")
-            return []

@@ -1,15 +1,15 @@
 """Which of llama.cpp's architectures holds a model, what it cannot express, and the settings that it reads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from prunelab.errors import InputError
-from prunelab.exports.base import PlannedChanges
+from prunelab.exports.base import ExportRules, PlannedChanges
 from prunelab.files import Json
 from prunelab.models.kinds.language import LanguageModel
 
@@ -25,9 +25,29 @@ ARCHITECTURES = {
 }
 LIKE_LLAMA = ("llama", "qwen2")  # `deci` is Llama with widths and heads by block
 ROTATES_NEIGHBOURS = ("llama", "deci", "granite", "granitemoe")  # transformers rotates a head's two halves
+ROPE_TYPES = ("default", "dynamic", "linear", "yarn")  # Within the model's own length, dynamic changes nothing.
+OWN_ROPE_TYPE = {"llama": "llama3", "phi3": "longrope"}  # by family
 STAND_IN_WIDTH = 32  # of zeros, for a lost MLP: llama.cpp would drop that block's attention with it
 GEMMA_27B_BLOCKS = 62
 OTHER_FORMAT = "Use --quantise W4A16 for vLLM, or export safetensors and convert that with llama.cpp's own script."
+
+
+def _refusal(family: str, what: str, remedy: str = OTHER_FORMAT) -> str:
+    return f"In GGUF a {family} model cannot {what}. {remedy}"
+
+
+def family_rules(rules: ExportRules, config: Any) -> ExportRules:
+    """Add the shapes that llama.cpp's architecture for this text config cannot express."""
+    family, fixed = ARCHITECTURES.get(config.model_type), {}
+    if family is None or family in LIKE_LLAMA:  # `Architecture` refuses the families that it does not know.
+        return rules
+    if family == "phi3":
+        fixed["heads"] = _refusal(family, "have fewer heads", "Remove channels or blocks instead.")
+    if family == "gemma3" and len(set(config.layer_types)) > 1:
+        what = "lose blocks, since its sliding windows must recur evenly"
+        fixed["blocks"] = _refusal(family, what, "Remove channels instead.")
+    what, remedy = "have widths or heads that differ between blocks", "Use --widths uniform and whole blocks, or --pad."
+    return replace(rules, stock_only=_refusal(family, what, remedy), fixed_structures=fixed)
 
 
 @dataclass(frozen=True)
@@ -57,57 +77,42 @@ class Architecture:
 
     @cached_property
     def heads(self) -> list[tuple[int, int]]:
-        """Of queries, and of keys. llama.cpp sizes all heads by the first block, so that keeps one of zeros."""
+        """Each block's query and key heads. llama.cpp sizes all heads by the first block, so that keeps one."""
         counts = []
-        for place, attention in enumerate(block.self_attn for block in self.blocks):
+        for index, attention in enumerate(block.self_attn for block in self.blocks):
             queries = attention.o_proj.in_features // self.head_size
-            fused = getattr(attention, "qkv_proj", None)
-            keys = (
-                (fused.out_features // self.head_size - queries) // 2
-                if fused
-                else attention.k_proj.out_features // self.head_size
-            )
-            counts.append((queries, keys) if queries or (place and attention.o_proj.bias is None) else (1, 1))
+            if fused := getattr(attention, "qkv_proj", None):
+                keys = (fused.out_features // self.head_size - queries) // 2
+            else:
+                keys = attention.k_proj.out_features // self.head_size
+            counts.append((queries, keys) if queries or (index and attention.o_proj.bias is None) else (1, 1))
         return counts
 
     @cached_property
     def widths(self) -> list[int]:
         if self.family == "granitemoe":
-            return [mixture.width for mixture in self.model.moe_layers]
+            return [layer.width for layer in self.model.moe_layers]
         return [block.mlp.down_proj.in_features or STAND_IN_WIDTH for block in self.blocks]
 
     @cached_property
     def name(self) -> str:
         is_even = len({*zip(self.heads, self.widths, strict=True)}) == 1
         fills = self.heads[0][0] * self.head_size == self.config.hidden_size
-        if self.family in LIKE_LLAMA:
-            return "deci" if not is_even else self.family if fills else "llama"
-        if not is_even:
-            raise self._uneven()
-        if self.family == "phi3" and not fills:
-            raise self._fewer_heads()
+        if self.family in LIKE_LLAMA and not (is_even and fills):
+            return "llama" if is_even else "deci"
+        shape = PlannedChanges(structures=[] if fills else ["heads"], is_stock=is_even)
+        family_rules(ExportRules([], 1), self.config).require(shape)
         return self.family
 
-    def _refusal(self, what: str, remedy: str = OTHER_FORMAT) -> InputError:
-        return InputError(f"In GGUF a {self.family} model cannot {what}. {remedy}")
+    def _refuse(self, what: str) -> NoReturn:
+        raise InputError(_refusal(self.family, what))
 
-    def _fewer_heads(self) -> InputError:
-        return self._refusal("have fewer heads", "Remove channels or blocks instead.")
-
-    def _uneven(self) -> InputError:
-        return self._refusal(
-            "have widths or heads that differ between blocks", "Use --widths uniform and whole blocks, or --pad."
-        )
-
-    def check(self, planned: PlannedChanges) -> list[str]:
+    def check(self) -> list[str]:
+        """Refuse the settings that llama.cpp's architecture lacks, and return notes."""
         config, family = self.config, self.family
-        if family not in LIKE_LLAMA and not planned.is_stock:
-            raise self._uneven()
-        if family == "phi3" and "heads" in planned.structures:
-            raise self._fewer_heads()
         activation = config.hidden_activation if family == "gemma3" else config.hidden_act
         if activation != ("gelu_pytorch_tanh" if family == "gemma3" else "silu"):
-            raise self._refusal(f"use the activation {activation}")
+            self._refuse(f"use the activation {activation}")
         if family == "granitemoe" and not self.model.moe_layers:
             raise InputError(
                 "This release of transformers stores the experts in a form that cannot be written as GGUF. "
@@ -116,11 +121,8 @@ class Architecture:
         self._check_rope()
         if family == "gemma3":
             if getattr(config, "use_bidirectional_attention", False):
-                raise self._refusal("attend to later tokens")
-            if self._window_period() not in (1, len(self.blocks) + 1) and "blocks" in planned.structures:
-                raise self._refusal(
-                    "lose blocks, since its sliding windows must recur evenly", "Remove channels instead."
-                )
+                self._refuse("attend to later tokens")
+            self._window_period()
             return []
         window = getattr(config, "sliding_window", None)
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
@@ -134,50 +136,48 @@ class Architecture:
 
     @property
     def rotated(self) -> int:
-        """Of a head's channels."""
-        return (
-            int(self.head_size * self.rope.get("partial_rotary_factor", 1)) if self.family == "phi3" else self.head_size
-        )
+        """How many of a head's channels the rotary embedding turns."""
+        share = self.rope.get("partial_rotary_factor", 1) if self.family == "phi3" else 1
+        return int(self.head_size * share)
 
     def _check_rope(self) -> None:
         kind = self.rope["rope_type"]
-        # Within the model's own length, a dynamic scaling changes nothing.
-        known = {"default", "dynamic", "linear", "yarn"} | {"llama": {"llama3"}, "phi3": {"longrope"}}.get(
-            self.family, set()
-        )
+        known = (*ROPE_TYPES, OWN_ROPE_TYPE.get(self.family))
         usual = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
-        is_unusual = kind == "yarn" and any(self.rope.get(key) not in (None, each) for key, each in usual.items())
+        is_unusual = kind == "yarn" and any(self.rope.get(key) not in (None, value) for key, value in usual.items())
         local = self.config.rope_parameters.get("sliding_attention", {}).get("rope_type", "default")
         if kind not in known or is_unusual or local != "default":
-            raise self._refusal(f"scale its positions by this form of {kind}")
+            self._refuse(f"scale its positions by this form of {kind}")
 
     def _window_period(self) -> int:
-        """Gemma-3 attends to the whole text in every so many blocks."""
-        is_whole = [each == "full_attention" for each in self.config.layer_types]
+        """Return in every how many blocks Gemma-3 attends to the whole text."""
+        is_whole = [kind == "full_attention" for kind in self.config.layer_types]
         period = [*is_whole, True].index(True) + 1
-        if is_whole != [(place + 1) % period == 0 for place in range(len(is_whole))]:
-            raise self._refusal("have sliding windows that do not recur evenly")
+        if is_whole != [(index + 1) % period == 0 for index in range(len(is_whole))]:
+            self._refuse("have sliding windows that do not recur evenly")
         return period
 
     @property
     def query_gain(self) -> float:
         """Gemma-3's scale of attention, over the one that llama.cpp guesses from the count of blocks."""
-        guessed = (
-            self.config.hidden_size // self.heads[0][0] if len(self.blocks) == GEMMA_27B_BLOCKS else self.head_size
-        )
+        is_27b = len(self.blocks) == GEMMA_27B_BLOCKS
+        guessed = self.config.hidden_size // self.heads[0][0] if is_27b else self.head_size
         return math.sqrt(guessed / self.config.query_pre_attn_scalar)
+
+    def _rope_scaling(self) -> tuple[Tensor, float]:
+        """Return the scaled frequencies, and the factor of attention, as transformers computes them."""
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        return ROPE_INIT_FUNCTIONS[self.rope["rope_type"]](self.config)
 
     def rope_tensors(self) -> dict[str, Tensor]:
         if self.rope["rope_type"] == "longrope":
-            return {
-                f"rope_factors_{each}.weight": torch.tensor(self.rope[f"{each}_factor"]) for each in ("long", "short")
-            }
+            factors = {span: self.rope[f"{span}_factor"] for span in ("long", "short")}
+            return {f"rope_factors_{span}.weight": torch.tensor(values) for span, values in factors.items()}
         if self.rope["rope_type"] != "llama3":
             return {}
-        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
         plain = self.rope["rope_theta"] ** -(torch.arange(0, self.head_size, 2) / self.head_size)
-        return {"rope_freqs.weight": plain / ROPE_INIT_FUNCTIONS["llama3"](self.config)[0]}
+        return {"rope_freqs.weight": plain / self._rope_scaling()[0]}
 
     def add_settings(self, writer: Any) -> None:
         config, (queries, keys) = self.config, zip(*self.heads, strict=True)
@@ -220,9 +220,7 @@ class Architecture:
         if kind in ("yarn", "longrope"):
             writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
         if kind == "longrope":
-            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-            writer.add_rope_scaling_attn_factors(ROPE_INIT_FUNCTIONS[kind](self.config)[1])
+            writer.add_rope_scaling_attn_factors(self._rope_scaling()[1])
 
     def _add_gemma(self, writer: Any) -> None:
         if (period := self._window_period()) > 1:

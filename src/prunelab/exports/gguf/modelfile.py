@@ -28,14 +28,14 @@ def from_line(file_name: str) -> str:
 
 
 def go_template(tokenizer: Any) -> str | None:
-    """For a conversation in turns, without tools. None if the turns do not all look alike."""
+    """Return the template for a conversation without tools, or None if its turns do not all look alike."""
     if not (turns := _around(tokenizer, "user", "assistant", "user")) or turns[1] != turns[3]:
         return None
     opening, after_user, after_reply, _ = turns
-    if (with_system := _around(tokenizer, "system", "user")) is None:  # its text then opens the first turn
+    if (with_system := _around(tokenizer, "system", "user")) is None:  # Its text then opens the first turn.
         with_system = [opening, "\n\n"]
     if any(mark in part for part in (*turns, *with_system) for mark in ('"""', "{{", "}}")):
-        return None  # the model's text would be read as Ollama's commands
+        return None  # The model's text would be read as Ollama's commands.
     return (
         f"{{{{ if .System }}}}{with_system[0]}{{{{ .System }}}}{with_system[1]}{{{{ else }}}}{opening}{{{{ end }}}}"
         f'{{{{ range .Messages }}}}{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}{after_user}'
@@ -44,7 +44,7 @@ def go_template(tokenizer: Any) -> str | None:
 
 
 def _around(tokenizer: Any, *roles: str) -> list[str] | None:
-    """What the template puts before, between and after these messages."""
+    """Return what the template puts before, between and after these messages."""
     if not tokenizer.chat_template:
         return None
     try:
@@ -53,6 +53,7 @@ def _around(tokenizer: Any, *roles: str) -> list[str] | None:
         )
     except TemplateError:
         return None
-    if adds(tokenizer, tokenizer.bos_token_id, 0):  # Ollama then adds it too
+    if adds(tokenizer, tokenizer.bos_token_id, 0):  # Ollama then adds it too.
         text = text.removeprefix(tokenizer.bos_token)
-    return parts if len(parts := text.split(SLOT)) == len(roles) + 1 else None
+    parts = text.split(SLOT)
+    return parts if len(parts) == len(roles) + 1 else None

@@ -11,10 +11,10 @@ import torch
 
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.errors import RunError
-from prunelab.exports.base import Rates, RuntimeSetup, mismatch
-from prunelab.exports.gguf.samples import sample_texts
-from prunelab.exports.gguf.tokenizer import end_tokens
+from prunelab.exports.base import RuntimeSetup, mismatch
+from prunelab.exports.gguf.tokenizer import embedding_rows, end_tokens
 from prunelab.files import scratch_dir
+from prunelab.hardware.timing import Rates
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.servers.address import locate
 from prunelab.probe.servers.client import Client
@@ -26,38 +26,53 @@ from prunelab.specs.probing import ServerSettings
 
 COMPARED_TOKENS, EVERY = 48, 4
 LISTED = 1024  # tokens of each prediction; all others count as one
-MOST_KL = 0.1  # llama.cpp rounds its activations, which costs about a fiftieth of this
+MAX_KL = 0.1  # llama.cpp rounds its activations, which costs about a fiftieth of this.
 ONE_SLOT = ServerSettings.model_validate({"concurrency": 1})
-READ, WRITTEN = 128, 32  # tokens that are timed
+PROMPT_TOKENS, NEW_TOKENS = 128, 32  # that are timed
+# Model-written texts on which llama.cpp's tokenizer is compared with the model's own.
+SCRIPTS = {
+    "Latin": "Don't prune  2,048 weights in 1987:\n\tthe café's naïve façade stays.",
+    "Cyrillic": "Эта модель стала меньше и быстрее.",
+    "Greek": "Το μοντέλο έγινε μικρότερο.",
+    "Arabic": "أصبح النموذج أصغر وأسرع.",
+    "Devanagari": "यह मॉडल छोटा और तेज है।",
+    "Thai": "โมเดลนี้เล็กลงและเร็วขึ้น",
+    "Han": "这个模型更小，也更快。",
+}
+# For the normalisers that a file may have: NFC, and SentencePiece's marking of spaces.
+NORMALISED = {
+    "text that is not in Unicode's NFC": "cafe\u0301 and 5 \u212b",
+    "spaces at the ends of a text": "  so it goes  ",
+}
 
 
 @contextmanager
-def serving(file: Path, setting: RuntimeSetup) -> Iterator[tuple[Client, LlamaCpp]]:
-    with llama_server(file, ONE_SLOT, setting.device, COMPARED_TOKENS + 8, None, setting.progress.check_stop) as client:
+def serving(file: Path, setup: RuntimeSetup) -> Iterator[tuple[Client, LlamaCpp]]:
+    with llama_server(file, ONE_SLOT, setup.device, COMPARED_TOKENS + 8, None, setup.progress.check_stop) as client:
         if not (server := client.wait(LlamaCpp.found(client, client.wait(locate(client, client.origin))))):
             raise RunError("This llama-server gives no probabilities, so it cannot check the file. Update llama.cpp.")
         yield client, server
 
 
-def compare_with_model(model: LanguageModel, file: Path, setting: RuntimeSetup) -> RuntimeCheck:
+def compare_with_model(model: LanguageModel, file: Path, setup: RuntimeSetup) -> RuntimeCheck:
     window = getattr(model.module.config.get_text_config(), "sliding_window", None) or COMPARED_TOKENS
     tokens = model.tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8")[:2000], verbose=False)["input_ids"]
     tokens = tokens[: min(COMPARED_TOKENS, window, model.position_limit)]
     lengths = range(len(tokens), 0, -EVERY)[::-1]
-    with serving(file, setting) as (client, server):
+    with serving(file, setup) as (client, server):
         listings = [client.wait(server.listing(tokens[:length], LISTED, 0)) for length in lengths]
-        differing = _split_otherwise(model, client, server)
-        passed = [each for each in end_tokens(model) if not client.wait(server.ends_turn(tokens[:EVERY], each, 0))]
+        differing = _tokenised_differently(model, client, server)
+        ignored = [end for end in end_tokens(model) if not client.wait(server.ends_turn(tokens[:EVERY], end, 0))]
     expected = model.logits(torch.tensor([tokens]))[0].double().log_softmax(-1)
-    kl = sum(_divergence(each, expected[end - 1]) for each, end in zip(listings, lengths, strict=True)) / len(lengths)
-    if not kl <= MOST_KL:
+    kl = sum(_divergence(top, expected[end - 1]) for top, end in zip(listings, lengths, strict=True)) / len(lengths)
+    if not kl <= MAX_KL:
         raise mismatch("GGUF")
-    if passed:
+    if ignored:
         raise RunError(
-            f"llama.cpp does not stop at the end token {model.tokenizer.convert_ids_to_tokens(passed[0])}, so nothing "
+            f"llama.cpp does not stop at the end token {model.tokenizer.convert_ids_to_tokens(ignored[0])}, so nothing "
             "was kept. Update llama.cpp, or take that token out of the model's eos_token_id if it is not needed."
         )
-    notes = launch_notes(setting.device)
+    notes = launch_notes(setup.device)
     if differing:
         notes.append(
             f"llama.cpp splits some text into other tokens than transformers does: {', '.join(differing)}. "
@@ -66,14 +81,29 @@ def compare_with_model(model: LanguageModel, file: Path, setting: RuntimeSetup) 
     return RuntimeCheck(runtime="llama.cpp", kl=max(kl, 0), same_tokens=not differing, notes=notes)
 
 
-def _split_otherwise(model: LanguageModel, client: Client, server: LlamaCpp) -> list[str]:
+def _sample_texts(model: LanguageModel) -> dict[str, str]:
+    """Return each sample text by the words that describe it to a user."""
+    tokenizer, texts = model.tokenizer, SCRIPTS | NORMALISED
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": SCRIPTS["Latin"]}]
+        texts["the chat template"] = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    rows = embedding_rows(model)
+    added = [token for number, token in sorted(tokenizer.added_tokens_decoder.items()) if number < rows]
+    for name, is_special in (("special tokens", True), ("added words", False)):
+        # A token may swallow the spaces beside it, or count only as a whole word.
+        if tokens := [token.content for token in added if token.special == is_special]:
+            texts[f"text around {name}"] = "\n".join(f"{text}one {text} two{text}three{text}" for text in tokens)
+    return texts
+
+
+def _tokenised_differently(model: LanguageModel, client: Client, server: LlamaCpp) -> list[str]:
     """Name the kinds of text for which llama.cpp gives other tokens than the model's own tokenizer."""
 
     def is_same(text: str, add_special: bool) -> bool:
         ours = model.tokenizer(text, add_special_tokens=add_special, verbose=False)["input_ids"]
         return client.wait(server.tokenize(text, add_special)) == ours
 
-    differing = [name for name, text in sample_texts(model).items() if not is_same(text, add_special=False)]
+    differing = [name for name, text in _sample_texts(model).items() if not is_same(text, add_special=False)]
     if not is_same("a", add_special=True):
         differing.append("the tokens that open and close a text")
     return differing
@@ -81,21 +111,20 @@ def _split_otherwise(model: LanguageModel, client: Client, server: LlamaCpp) -> 
 
 def _divergence(listing: TopLogProbs, expected: torch.Tensor) -> float:
     shares = (torch.as_tensor(listing.log_probs).double().exp(), expected[torch.as_tensor(listing.tokens)].exp())
-    theirs, ours = (torch.cat([each, (1 - each.sum(0, keepdim=True)).clamp(min=1e-6)]) for each in shares)
+    theirs, ours = (torch.cat([top, (1 - top.sum(0, keepdim=True)).clamp(min=1e-6)]) for top in shares)
     return float((theirs.xlogy(theirs) - theirs * ours.clamp(min=1e-300).log()).sum())
 
 
 def rates(file: Path, device: torch.device) -> Rates:
-    """By llama-bench, which warms up first."""
+    """Time a file with llama-bench, which warms up first."""
     with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
-        (link := Path(folder, "model.gguf")).symlink_to(file.absolute())  # it would split a path at each comma
-        flags = {"--model": link.name, "--n-prompt": READ, "--n-gen": WRITTEN, "--repetitions": 1, "--output": "json"}
-        line = [
-            find_program("llama-bench"),
-            *(str(word) for flag in (flags | device_flags(device)).items() for word in flag),
-        ]
+        link = Path(folder, "model.gguf")
+        link.symlink_to(file.absolute())  # llama-bench would split a path at each comma.
+        flags = {"--model": link.name, "--n-prompt": PROMPT_TOKENS, "--n-gen": NEW_TOKENS, "--repetitions": 1}
+        flags |= {"--output": "json"} | device_flags(device)
+        line = [find_program("llama-bench"), *(str(word) for flag in flags.items() for word in flag)]
         done = subprocess.run(line, cwd=folder, env=environment_for(device), capture_output=True, check=False)
     if done.returncode:
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise RunError(f"llama-bench could not run {file.name}: {last or f'exit code {done.returncode}'}.")
-    return {"tokens read" if each["n_prompt"] else "tokens written": each["avg_ts"] for each in json.loads(done.stdout)}
+    return {"tokens read" if run["n_prompt"] else "tokens written": run["avg_ts"] for run in json.loads(done.stdout)}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prunelab.errors import InputError
 from prunelab.exports.gguf.architecture import OTHER_FORMAT, ROTATES_NEIGHBOURS, STAND_IN_WIDTH, Architecture
-from prunelab.quantisation.packing import packed
+from prunelab.exports.gguf.packing import packed
 from prunelab.quantisation.weights import QuantisedWeight
 
 IN_A_BLOCK = {
@@ -35,15 +35,15 @@ IN_GEMMA = {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
-TAKES_ANY_BIAS = ("llama", "granite")  # the others only those of queries, keys and values
+TAKES_ANY_BIAS = ("llama", "granite")  # The others take only those of queries, keys and values.
 
 
-@dataclass(frozen=True)
-class Entry:
+@dataclass(frozen=True, eq=False)
+class GGUFTensor:
     name: str  # in the file
     source: str  # in the model
     tensor: Tensor
-    rows: Tensor | None = None  # to take of it, with a mixture's experts one under the other
+    rows: Tensor | None = None  # to take of it, with an MoE layer's experts one under the other
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,48 +53,45 @@ class Entry:
 
     @property
     def float_type(self) -> str:
-        """If it is not quantised. llama.cpp wants vectors and routers in float32."""
+        """Its type if it is not quantised. llama.cpp wants vectors and routers in float32."""
         return "F32" if self.tensor.dim() == 1 or "ffn_gate_inp" in self.name else "F16"
 
-    def data(self, rounded: QuantisedWeight | None) -> np.ndarray:
+    def data(self, quantised: QuantisedWeight | None) -> np.ndarray:
         rows = slice(None) if self.rows is None else self.rows
-        if rounded:
-            return packed(rounded.rows(rows))
+        if quantised:
+            return packed(quantised.rows(rows))
         values = self.tensor.flatten(0, -2) if self.tensor.dim() > 1 else self.tensor
         return values[rows].to("cpu", torch.float32 if self.float_type == "F32" else torch.float16).contiguous().numpy()
 
 
-def entries(architecture: Architecture) -> list[Entry]:
+def file_tensors(architecture: Architecture) -> list[GGUFTensor]:
     module, blocks = architecture.model.module, architecture.model.blocks
     names = {id(parameter): name for name, parameter in module.named_parameters()}
     decoder = module.get_submodule(next(iter(blocks)).rsplit(".", 2)[0])
     outside = {module.get_input_embeddings().weight: "token_embd.weight", decoder.norm.weight: "output_norm.weight"}
-    outside.setdefault(module.get_output_embeddings().weight, "output.weight")  # llama.cpp ties a missing head again
-    found = [Entry(name, names[id(each)], each.detach()) for each, name in outside.items()]
-    found += [Entry(name, name, each.float()) for name, each in architecture.rope_tensors().items()]
-    for number, prefix in enumerate(blocks):
-        found += _of_block(architecture, number, prefix)
-    return [_as_gemma(each, architecture) for each in found] if architecture.family == "gemma3" else found
+    outside.setdefault(module.get_output_embeddings().weight, "output.weight")  # llama.cpp ties a missing head.
+    tensors = [GGUFTensor(name, names[id(weight)], weight.detach()) for weight, name in outside.items()]
+    tensors += [GGUFTensor(name, name, factors.float()) for name, factors in architecture.rope_tensors().items()]
+    for index, prefix in enumerate(blocks):
+        tensors += _block_tensors(architecture, index, prefix)
+    return [_as_gemma(tensor, architecture) for tensor in tensors] if architecture.family == "gemma3" else tensors
 
 
-def _of_block(architecture: Architecture, number: int, prefix: str) -> Iterator[Entry]:
+def _block_tensors(architecture: Architecture, index: int, prefix: str) -> Iterator[GGUFTensor]:
     known = IN_A_BLOCK | (IN_GEMMA if architecture.family == "gemma3" else {})
-    for path, parameter in architecture.blocks[number].named_parameters():
-        layer, kind = (
-            (path.removesuffix(".bias"), "bias") if path.endswith(".bias") else (path.removesuffix(".weight"), "weight")
-        )
-        role = known.get(layer, "")
-        if not role or (
-            kind == "bias" and architecture.family not in TAKES_ANY_BIAS and role not in ("attn_q", "attn_k", "attn_v")
-        ):
+    for path, parameter in architecture.blocks[index].named_parameters():
+        kind = "bias" if path.endswith(".bias") else "weight"
+        role = known.get(path.removesuffix(f".{kind}"), "")
+        takes_bias = architecture.family in TAKES_ANY_BIAS or role in ("attn_q", "attn_k", "attn_v")
+        if not role or (kind == "bias" and not takes_bias):
             raise InputError(f"GGUF has no place for {path} in a {architecture.family} model. {OTHER_FORMAT}")
-        if role.startswith("attn") and not architecture.heads[number][0]:
+        if role.startswith("attn") and not architecture.heads[index][0]:
             continue
         tensor = parameter.detach()
         if not tensor.numel():
             stand_in = architecture.head_size if role.startswith("attn") else STAND_IN_WIDTH
             tensor = tensor.new_zeros([size or stand_in for size in tensor.shape])
-        entry = Entry(f"blk.{number}.{role}.{kind}", f"{prefix}.{path}", tensor)
+        entry = GGUFTensor(f"blk.{index}.{role}.{kind}", f"{prefix}.{path}", tensor)
         if role in ("attn_q", "attn_k") and architecture.name in ROTATES_NEIGHBOURS:
             yield replace(entry, rows=torch.arange(len(tensor)).view(-1, 2, architecture.head_size // 2).mT.flatten())
         elif role == "ffn_up_exps":
@@ -105,10 +102,9 @@ def _of_block(architecture: Architecture, number: int, prefix: str) -> Iterator[
             yield entry
 
 
-def _as_gemma(entry: Entry, architecture: Architecture) -> Entry:
-    """Its norms multiply by 1 + weight."""
+def _as_gemma(entry: GGUFTensor, architecture: Architecture) -> GGUFTensor:
+    """Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight."""
     if not entry.name.endswith("norm.weight"):
         return entry
-    return replace(
-        entry, tensor=(1 + entry.tensor.float()) * (architecture.query_gain if "attn_q_norm" in entry.name else 1)
-    )
+    gain = architecture.query_gain if "attn_q_norm" in entry.name else 1
+    return replace(entry, tensor=(1 + entry.tensor.float()) * gain)

@@ -58,7 +58,7 @@ def _stages(part: Json | None) -> Iterator[Json]:
 def _patterns(stage: Json) -> list[str]:
     match stage:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [GPT2] * stage["use_regex"]
+            return [GPT2] if stage["use_regex"] else []
         case {"type": "Digits", "individual_digits": True}:
             return [DIGIT]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
@@ -69,7 +69,10 @@ def _patterns(stage: Json) -> list[str]:
 
 
 def pre_tokenizer_of(tokenizer: Any) -> str | None:
-    """None for SentencePiece's kind. It follows from the rules, not from the tokens, so a cut vocabulary keeps it."""
+    """Return llama.cpp's name for how the tokenizer splits text, or None for SentencePiece's way.
+
+    It follows from the rules and not from the tokens, so a cut vocabulary keeps it.
+    """
     if tokenizer.is_fast and (description := described(tokenizer))["model"]["type"] == "BPE":
         model, stages = description["model"], list(_stages(description["pre_tokenizer"]))
         normalisers = list(_stages(description["normalizer"]))
@@ -87,7 +90,7 @@ def pre_tokenizer_of(tokenizer: Any) -> str | None:
 
 
 def adds(tokenizer: Any, token: int | None, place: int) -> bool:
-    """Whether it puts that token at that end of a text."""
+    """Return whether the tokenizer puts that token at that end of a text."""
     return token is not None and tokenizer("a")["input_ids"][place] == token
 
 
@@ -102,37 +105,31 @@ def add_tokenizer(writer: Any, model: LanguageModel) -> None:
     writer.add_token_types(_kinds(description, size, is_byte_level=bool(splitting)))
     if splitting:
         writer.add_token_merges([" ".join(pair) for pair in merges])
-    else:  # llama.cpp joins the pair whose token scores highest, which is the one with the earliest merge
+    else:  # llama.cpp joins the pair whose token scores highest, which is the one with the earliest merge.
         scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
         writer.add_token_scores([scores.get(token, UNMERGED) for token in tokens])
         writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(SPACE))
-        if any(each["rstrip"] for each in description["added_tokens"]) and {
-            "<unk>",
-            "<s>",
-            "</s>",
-            "<|endoftext|>",
-        } <= {*tokens}:
-            writer.add_name("phi3")  # only by this name does llama.cpp drop the space after a special token
+        strips = any(added["rstrip"] for added in description["added_tokens"])
+        if strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens):
+            writer.add_name("phi3")  # Only by this name does llama.cpp drop the space after a special token.
     _add_special_tokens(writer, model, size)
     if template := tokenizer.chat_template:
-        named = isinstance(template, dict)
-        writer.add_chat_template(
-            [{"name": key, "template": each} for key, each in template.items()] if named else template
-        )
+        if isinstance(template, dict):
+            template = [{"name": name, "template": text} for name, text in template.items()]
+        writer.add_chat_template(template)
 
 
 def _kinds(description: Json, size: int, *, is_byte_level: bool) -> list[int]:
-    own = model_tokens(description["model"])
+    merged = model_tokens(description["model"])
     kinds = {
         token: BYTE if not is_byte_level and re.fullmatch("<0x[0-9A-F]{2}>", text) else NORMAL
-        for token, text in own.items()
+        for token, text in merged.items()
     }
     for added in description["added_tokens"]:
         if added["special"]:
-            kinds[added["id"]] = (
-                UNKNOWN if added["content"] == description["model"]["unk_token"] and not is_byte_level else CONTROL
-            )
-        elif SPACE not in added["content"] or added["id"] not in own:  # Gemma's runs of spaces come from merges
+            is_unknown = added["content"] == description["model"]["unk_token"] and not is_byte_level
+            kinds[added["id"]] = UNKNOWN if is_unknown else CONTROL
+        elif SPACE not in added["content"] or added["id"] not in merged:  # Gemma's runs of spaces come from merges.
             kinds[added["id"]] = USER_DEFINED
     return [kinds.get(token, UNUSED) for token in range(size)]
 
@@ -141,7 +138,7 @@ def end_tokens(model: LanguageModel) -> list[int]:
     """Return every token at which transformers stops generating, and refuse more than a GGUF file can name."""
     stops, size = getattr(model.module.generation_config, "eos_token_id", None), embedding_rows(model)
     named = [model.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
-    ends = [each for each in dict.fromkeys(named) if each is not None and each < size]
+    ends = [token for token in dict.fromkeys(named) if token is not None and token < size]
     if len(ends) > len(END_KEYS):
         raise InputError(
             f"The model has {len(ends)} end tokens, and a GGUF file can name {len(END_KEYS)}, so llama.cpp would write "

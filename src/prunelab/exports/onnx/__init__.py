@@ -11,66 +11,90 @@ import torch
 from torch import Tensor
 
 from prunelab.errors import InputError, RunError
-from prunelab.exports.base import (
-    PlannedChanges,
-    Rates,
-    RuntimeSetup,
-    in_turns,
-    mismatch,
-    rate_of,
-    require_extra,
-    require_outputs,
-)
+from prunelab.exports.base import Export, PlannedChanges, RuntimeSetup, mismatch, require_outputs
+from prunelab.exports.in_torch import example_rates
 from prunelab.exports.onnx import tokenizer
 from prunelab.exports.onnx.int8 import integer_layers
 from prunelab.files import Json, scratch_dir
 from prunelab.hardware.devices import HOST, is_out_of_memory
 from prunelab.hardware.timing import stock_kernels
 from prunelab.models.base import Model
-from prunelab.models.inputs import Input, example_count, mapped, uploaded
+from prunelab.models.inputs import Input, mapped, uploaded
 from prunelab.models.kinds.encoders import Embedder
 from prunelab.models.kinds.towers import EXAMPLE_TEXT, Towers
 from prunelab.models.placement import visiting
 from prunelab.results.prune import RuntimeCheck, Speed
 
-FILE = "model.onnx"
-MOST_INT8_ERROR = 0.3  # of the outputs' size: a rounding that falls otherwise in one layer spreads to the later ones
-MOST_CHECKED_TOKENS = 1200  # past the usual windows of local attention, and still quick on a CPU
-_DENSE_FILES = WeakKeyDictionary[Model, tempfile.TemporaryDirectory[str]]()  # each goes with its model
+MAX_INT8_ERROR = 0.3  # of the outputs' size: a rounding that falls otherwise in one layer spreads to the later ones
+MAX_CHECKED_TOKENS = 1200  # past the usual windows of local attention, and still quick on a CPU
+_ORIGINAL_FILES = WeakKeyDictionary[Model, tempfile.TemporaryDirectory[str]]()  # Each is deleted with its model.
 
 
-def check(model: Model, planned: PlannedChanges) -> list[str]:
-    require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
-    if model.dtype != torch.float32:
-        raise InputError("ONNX is exported from float32. Drop --dtype.")
-    if not isinstance(model, Towers):
-        _dense_file(model)
-        return []
-    tokenizer.check(model)
-    texts = _shortest_and_longest(model)
-    run = opened(_dense_file(model))
-    try:
-        with visiting(model.module, HOST):
-            _require_every_length(model, run, texts)
-    except RunError as error:
-        raise InputError(
-            f"As ONNX, {type(model.module).__name__} is right only for texts of some lengths, since its code takes "
-            "another path for others. Export it as safetensors."
-        ) from error
-    return []
+class OnnxExport(Export):
+    def check(self, model: Model, planned: PlannedChanges) -> list[str]:
+        notes = super().check(model, planned)
+        if not isinstance(model, Towers):
+            _original_file(model)
+            return notes
+        tokenizer.check(model)
+        texts, run = _shortest_and_longest(model), opened(_original_file(model))
+        try:
+            with visiting(model.module, HOST):
+                _require_every_length(model, run, texts)
+        except RunError as error:
+            raise InputError(
+                f"As ONNX, {type(model.module).__name__} is right only for texts of some lengths, since its code takes "
+                "another path for others. Export it as safetensors."
+            ) from error
+        return notes
+
+    def write(self, model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
+        write_file(model, path)
+        # The config, the tokenizer and the processor are what it takes to prepare an input and to name a class.
+        if path.with_name("config.json").exists():  # A safetensors export lies beside it, with the source's own.
+            if isinstance(model, Towers) and tokenizer.differs_from_source(model):
+                tokenizer.write(model, path.with_name(tokenizer.OWN_FOLDER))
+            return
+        model.save_config(path.parent)
+        if processor := getattr(model, "processor", None):
+            processor.save_pretrained(path.parent)
+        if isinstance(model, Towers):
+            tokenizer.write(model, path.parent)
+
+    def verify(self, model: Model, path: Path, setup: RuntimeSetup) -> RuntimeCheck:
+        run, notes = opened(path), []
+        if not model.quantised:
+            require_outputs("onnx", model, run, _with_padding(model.examples))
+            if isinstance(model, Towers):
+                _require_every_length(model, run, _shortest_and_longest(model))
+        batches = _batches(model, setup)
+        expected, got = (torch.cat([forward(batch) for batch in batches]) for forward in (model.logits, run))
+        error = float((got - expected).norm() / expected.norm().clamp(min=1e-30))
+        if not error <= MAX_INT8_ERROR:
+            raise mismatch("onnx")
+        if path.with_name(tokenizer.OWN_FOLDER).exists():
+            notes.append(f"For {path.name}, use the tokenizer in {tokenizer.OWN_FOLDER}/ and not the one beside it.")
+        return RuntimeCheck(runtime="onnxruntime", relative_error=error, notes=notes)
+
+    @torch.no_grad()
+    def speeds(self, original: Callable[[], Model], model: Model, path: Path, setup: RuntimeSetup) -> list[Speed]:
+        """Time the file on the CPU, beside the original model in float32."""
+        counted, reference = "texts" if isinstance(model, Towers) else "images", original()
+        before = partial(example_rates, counted, opened(_original_file(reference)), _batches(reference, setup), HOST)
+        return setup.compare(before, partial(example_rates, counted, opened(path), _batches(model, setup), HOST))
 
 
 def _shortest_and_longest(model: Towers) -> list[Input]:
     """A graph is traced at one length, and holds only the path that the model's code took for it."""
     try:
-        rows = model.encoded(["a", " ".join([EXAMPLE_TEXT] * (MOST_CHECKED_TOKENS // 8))])
+        rows = model.encoded(["a", " ".join([EXAMPLE_TEXT] * (MAX_CHECKED_TOKENS // 8))])
     except InputError as error:
         raise InputError(f"An ONNX file would be wrong for long texts. {error}") from error
 
     def cut(row: Tensor) -> Tensor:
-        return torch.cat([row[:-1][: MOST_CHECKED_TOKENS - 1], row[-1:]])[None]  # with its closing token
+        return torch.cat([row[:-1][: MAX_CHECKED_TOKENS - 1], row[-1:]])[None]  # with its closing token
 
-    return [mapped(each, cut) for each in rows]
+    return [mapped(row, cut) for row in rows]
 
 
 @torch.no_grad()
@@ -84,14 +108,15 @@ def _require_every_length(model: Model, run: Callable[[Input], Tensor], texts: S
         raise mismatch("onnx") from error
 
 
-def _dense_file(dense: Model) -> Path:
-    """It shows before any work that torch can write this family, and is timed afterwards."""
-    if dense not in _DENSE_FILES or not Path(_DENSE_FILES[dense].name).is_dir():  # it goes when its run ends
+def _original_file(original: Model) -> Path:
+    """Write the original model once, which shows before any work that torch can. The file is timed later."""
+    folder = _ORIGINAL_FILES.get(original)
+    if folder is None or not Path(folder.name).is_dir():  # The scratch folder is deleted when its run ends.
         folder = tempfile.TemporaryDirectory(dir=scratch_dir())
-        with visiting(dense.module, HOST):
-            write_file(dense, Path(folder.name, FILE))
-        _DENSE_FILES[dense] = folder
-    return Path(_DENSE_FILES[dense].name, FILE)
+        with visiting(original.module, HOST):
+            write_file(original, Path(folder.name, "model.onnx"))
+        _ORIGINAL_FILES[original] = folder
+    return Path(folder.name, "model.onnx")
 
 
 def _named(inputs: Input) -> dict[str, Tensor]:
@@ -129,7 +154,7 @@ def write_file(model: Model, path: Path) -> None:
     assert program is not None
     optimizer.optimize_ir(program.model, should_fold=_keeps_integers)
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
+        node.metadata_props.clear()  # They hold stack traces, with the paths of this machine.
     program.save(path)
 
 
@@ -138,34 +163,22 @@ def _keeps_integers(node: Any) -> bool | None:
     return False if node.op_type == "Cast" and str(node.inputs[0].dtype) == "INT8" else None
 
 
-def write(model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
-    write_file(model, path)
-    # The config, the tokenizer and the processor are what it takes to prepare an input and to name a class.
-    if path.with_name("config.json").exists():  # a safetensors export lies beside it, with the source's own
-        if isinstance(model, Towers) and tokenizer.differs_from_source(model):
-            tokenizer.write(model, path.with_name(tokenizer.OWN_FOLDER))
-        return
-    model.save_config(path.parent)
-    if processor := getattr(model, "processor", None):
-        processor.save_pretrained(path.parent)
-    if isinstance(model, Towers):
-        tokenizer.write(model, path.parent)
-
-
 def opened(path: Path) -> Callable[[Input], Tensor]:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow what is timed next
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # It would slow what is timed next.
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda inputs: torch.from_numpy(
-        session.run(None, {name: each.numpy() for name, each in _named(inputs).items()})[0]
-    )
+
+    def run(inputs: Input) -> Tensor:
+        return torch.from_numpy(session.run(None, {name: x.numpy() for name, x in _named(inputs).items()})[0])
+
+    return run
 
 
 def _with_padding(inputs: Input) -> Input:
-    """The graph was traced without any, and must not have come to rely on that."""
+    """Mask some tokens, since the graph was traced without padding and must not rely on that."""
     if isinstance(inputs, Tensor):
         return inputs
     padded = _named(inputs)
@@ -173,33 +186,5 @@ def _with_padding(inputs: Input) -> Input:
     return padded
 
 
-def _batches(model: Model, setting: RuntimeSetup) -> list[Input]:
-    return [uploaded(each, HOST) for each in setting.batches(model)]
-
-
-def verify(model: Model, path: Path, setting: RuntimeSetup) -> RuntimeCheck:
-    run = opened(path)
-    if not model.quantised:
-        require_outputs("onnx", model, run, _with_padding(model.examples))
-        if isinstance(model, Towers):
-            _require_every_length(model, run, _shortest_and_longest(model))
-    batches = _batches(model, setting)
-    expected, got = (torch.cat([forward(each) for each in batches]) for forward in (model.logits, run))
-    if not (error := float((got - expected).norm() / expected.norm().clamp(min=1e-30))) <= MOST_INT8_ERROR:
-        raise mismatch("onnx")
-    notes = []
-    if path.with_name(tokenizer.OWN_FOLDER).exists():
-        notes.append(f"For {path.name}, use the tokenizer in {tokenizer.OWN_FOLDER}/ and not the one beside it.")
-    return RuntimeCheck(runtime="onnxruntime", relative_error=error, notes=notes)
-
-
-@torch.no_grad()
-def speeds(dense: Callable[[], Model], model: Model, path: Path, setting: RuntimeSetup) -> list[Speed]:
-    """On the CPU, beside the dense model in float32."""
-    counted = "texts" if isinstance(model, Towers) else "images"
-
-    def rates(run: Callable[[Input], Tensor], batches: Sequence[Input]) -> Rates:
-        return {counted: rate_of(sum(map(example_count, batches)), lambda: list(map(run, batches)))}
-
-    before = partial(rates, opened(_dense_file(original := dense())), _batches(original, setting))
-    return in_turns(before, partial(rates, opened(path), _batches(model, setting)), setting)
+def _batches(model: Model, setup: RuntimeSetup) -> list[Input]:
+    return [uploaded(batch, HOST) for batch in setup.batches(model)]

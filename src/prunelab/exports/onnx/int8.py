@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from prunelab.models.base import Model
-from prunelab.quantisation.int8 import Int8Linear
+from prunelab.quantisation.weights import Int8Linear
 from prunelab.structure.layers import replaced_forwards
 
 BUFFERS = ("int8_levels", "int8_steps")
 
 
 def _product(layer: Any, x: Tensor) -> Tensor:
-    """In the form that onnxruntime fuses into one integer kernel."""
+    """Multiply in the form that onnxruntime fuses into one integer kernel."""
     ops = torch.onnx.ops
     rounded, step, zero = ops.symbolic_multi_out(
         "DynamicQuantizeLinear", [x], dtypes=[torch.uint8, torch.float32, torch.uint8], shapes=[x.shape, [], []]
@@ -35,19 +35,16 @@ def _lookup(layer: Any, tokens: Tensor) -> Tensor:
 def _in_float(layer: Any, x: Tensor) -> Tensor:
     """onnxruntime computes the weight once, as it loads."""
     weight = layer.int8_levels.float() * layer.int8_steps
-    return (
-        layer._conv_forward(x, weight, layer.bias)
-        if isinstance(layer, nn.Conv2d)
-        else functional.linear(x, weight, layer.bias)
-    )
+    product = layer._conv_forward if isinstance(layer, nn.Conv2d) else functional.linear
+    return product(x, weight, layer.bias)
 
 
 @contextmanager
 def integer_layers(model: Model) -> Iterator[None]:
     forwards = []
-    for name, rounded in model.quantised.items():
+    for name, weight in model.quantised.items():
         layer: Any = model.module.get_submodule(name.removesuffix(".weight"))
-        levels, steps = rounded.levels.view(layer.weight.shape), rounded.scales.flatten()
+        levels, steps = weight.levels.view(layer.weight.shape), weight.scales.flatten()
         forward: Callable[..., Tensor]
         if isinstance(layer, Int8Linear):
             forward, tensors = _product, (levels.T.contiguous(), steps)

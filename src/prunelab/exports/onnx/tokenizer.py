@@ -13,12 +13,17 @@ from prunelab.models.kinds.encoders import Embedder
 from prunelab.models.kinds.towers import EXAMPLE_TEXT, Towers
 
 OWN_FOLDER = "onnx_tokenizer"  # where a safetensors export in the same folder keeps the source's tokenizer
+CANNOT_HOLD = (
+    "The tokenizer beside an ONNX file cannot hold this embedder's default prompt or lower-casing, so the file "
+    "would give other embeddings. Export it as safetensors. Or remove default_prompt_name and do_lower_case from "
+    "its settings, and prepare your texts that way yourself."
+)
 
 
 def check(model: Towers) -> None:
     if _added_normalisers(model):
         with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
-            model.save_config(Path(folder))  # it has a say in the class that loads the tokenizer
+            model.save_config(Path(folder))  # It has a say in the class that loads the tokenizer.
             write(model, Path(folder))
 
 
@@ -29,14 +34,14 @@ def differs_from_source(model: Towers) -> bool:
 def write(model: Towers, folder: Path) -> None:
     added = _added_normalisers(model)
     if added and not model.tokenizer.is_fast:
-        raise _cannot_hold()
+        raise InputError(CANNOT_HOLD)
     tokenizer = _with_normalisers(model.tokenizer, added) if added else copy.deepcopy(model.tokenizer)
     tokenizer.model_max_length = model.position_limit
-    if tokenizer.is_fast:  # for the runtimes that read tokenizer.json alone
+    if tokenizer.is_fast:  # Some runtimes read tokenizer.json alone.
         tokenizer.backend_tokenizer.enable_truncation(model.position_limit, direction=tokenizer.truncation_side)
     tokenizer.save_pretrained(folder)
     if added and not _gives_same_tokens(model, folder):
-        raise _cannot_hold()
+        raise InputError(CANNOT_HOLD)
 
 
 def _added_normalisers(model: Towers) -> list[Any]:
@@ -51,7 +56,7 @@ def _added_normalisers(model: Towers) -> list[Any]:
 
 
 def _with_normalisers(tokenizer: Any, added: list[Any]) -> Any:
-    """Return it as the generic class, since a family's class builds its own normaliser when it is loaded."""
+    """Return the tokenizer as the generic class, since a family's class builds its own normaliser when it is loaded."""
     from transformers import PreTrainedTokenizerFast
 
     backend = copy.deepcopy(tokenizer.backend_tokenizer)
@@ -66,12 +71,4 @@ def _gives_same_tokens(model: Towers, folder: Path) -> bool:
     words = [token.content for token in model.tokenizer.added_tokens_decoder.values() if not token.special]
     texts = [EXAMPLE_TEXT, EXAMPLE_TEXT.upper(), *(f"one {word} two" for word in words)]
     saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)(texts, truncation=True)["input_ids"]
-    return saved == [each["input_ids"].tolist() for each in model.encoded(texts)]
-
-
-def _cannot_hold() -> InputError:
-    return InputError(
-        "The tokenizer beside an ONNX file cannot hold this embedder's default prompt or lower-casing, so the file "
-        "would give other embeddings. Export it as safetensors. Or remove default_prompt_name and do_lower_case from "
-        "its settings, and prepare your texts that way yourself."
-    )
+    return saved == [row["input_ids"].tolist() for row in model.encoded(texts)]

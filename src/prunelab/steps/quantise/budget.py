@@ -1,5 +1,6 @@
 """A type for each tensor, so that a budget of bytes is spent where rounding would cost most."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,25 +10,26 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.calibration.gradients import each_gradient
+from prunelab.formats import SUPER_BLOCK, Format, QuantScheme
 from prunelab.hardware.kernels import matmul
 from prunelab.models.base import Model
 from prunelab.models.placement import whole_on
 from prunelab.quantisation.gptq import plainly_rounded
-from prunelab.quantisation.weights import SCHEMES, SUPER_BLOCK, QuantScheme
-from prunelab.specs.catalogue import QUANTISED_TYPES
+from prunelab.solvers.greedy import Options, allocate
 from prunelab.steps.base import StepInputs
-from prunelab.steps.quantise.tensors import Tensors
-from prunelab.steps.quantise.types import divides
+from prunelab.steps.quantise.tensors import QuantTargets, divides
 
-SURVEYED = 8  # rows of the calibration
+MAX_ROWS = 8  # of the calibration, on which sensitivities are measured
 HEAD_HESSIAN = "the head's Hessian"
 
 
-def survey(model: Model, names: Sequence[str], inputs: StepInputs) -> dict[str, Tensor]:
-    """For each tensor, how much the loss would grow under noise as large as its rows, by the Fisher diagonal. Also
-    the Hessian of the head, which is rounded before any block is."""
+def sensitivities(model: Model, names: Sequence[str], inputs: StepInputs) -> dict[str, Tensor]:
+    """Return how much the loss would grow if each tensor had noise as large as its rows, by the Fisher diagonal.
+
+    Also return the Hessian of the head, which is rounded before any block is.
+    """
     batches = inputs.calibration().batches(1)
-    batches = batches[:: -(-len(batches) // SURVEYED)]
+    batches = batches[:: math.ceil(len(batches) / MAX_ROWS)]
     by_column: dict[str, Any] = dict.fromkeys(names, 0)
     hessian: Any = 0
 
@@ -46,59 +48,48 @@ def survey(model: Model, names: Sequence[str], inputs: StepInputs) -> dict[str, 
             for number, batch in enumerate(batches):
                 inputs.progress.stage("Choosing a type for each tensor", number, len(batches))
                 batch.loss(model.logits(batch.inputs)).backward()
-    return {name: _typical_sum(torch.as_tensor(each)) for name, each in by_column.items()} | {HEAD_HESSIAN: hessian}
+    return {name: _typical_sum(torch.as_tensor(sums)) for name, sums in by_column.items()} | {HEAD_HESSIAN: hessian}
 
 
 def _typical_sum(by_column: Tensor) -> Tensor:
-    """By the geometric mean, since scaling and the sweep take care of the few inputs that own the arithmetic one."""
+    """Sum by the geometric mean, since smoothing and GPTQ take care of the few inputs that own the arithmetic one."""
     live = by_column.cpu().float()[by_column.cpu() > 0]
     return len(live) * live.log().mean().exp().nan_to_num(0)
 
 
 @cache
-def noise_of(grid: QuantScheme) -> float:
-    """The variance that rounding adds to normal weights, as a share of theirs."""
+def noise_of(scheme: QuantScheme) -> float:
+    """Return the variance that rounding adds to normal weights, as a share of theirs."""
     weight = torch.randn(64, SUPER_BLOCK, generator=torch.Generator().manual_seed(0))
-    return float((plainly_rounded(weight, grid).values() - weight).square().mean())
+    return float((plainly_rounded(weight, scheme).values() - weight).square().mean())
 
 
 @dataclass(frozen=True)
 class TensorOptions:
-    """For one tensor."""
-
     weights: int
-    grids: Sequence[QuantScheme]  # that its rows allow
-
-    def bytes_in(self, grid: QuantScheme) -> int:
-        return int(self.weights * grid.bits / 8)
-
-    @property
-    def smallest(self) -> QuantScheme:
-        return min(self.grids, key=lambda grid: (grid.bits, noise_of(grid)))
+    schemes: Sequence[QuantScheme]  # that its rows allow, smallest first
 
 
-def choices_for(tensors: Tensors, keeps_zeros: bool) -> dict[str, TensorOptions]:
-    choices, grids = {}, [SCHEMES[name] for name in QUANTISED_TYPES["gguf"] if name != "F16"]
-    for matrix in tensors.all:
-        needs_zero = keeps_zeros and matrix not in tensors.plain
-        if suited := [each for each in grids if divides(each.multiple, matrix) and (each.holds_zero or not needs_zero)]:
-            choices[matrix.tensor_name] = TensorOptions(matrix.owner.get_parameter(matrix.attribute).numel(), suited)
-    return choices
+def options_for(targets: QuantTargets, format: Format, keeps_zeros: bool) -> dict[str, TensorOptions]:
+    options, schemes = {}, sorted(format.schemes, key=lambda scheme: (scheme.bits, noise_of(scheme)))
+    with_zero = [scheme for scheme in schemes if scheme.holds_zero]
+    for matrix in targets.all:
+        allowed = with_zero if keeps_zeros and matrix not in targets.uncalibrated else schemes
+        if suited := [scheme for scheme in allowed if divides(scheme.multiple, matrix)]:
+            options[matrix.tensor_name] = TensorOptions(matrix.owner.get_parameter(matrix.attribute).numel(), suited)
+    return options
 
 
-def allocate(
-    choices: Mapping[str, TensorOptions], sensitivity: Mapping[str, float], spare: int
+def choose_schemes(
+    options: Mapping[str, TensorOptions], sensitivity: Mapping[str, float], spare: int
 ) -> dict[str, QuantScheme]:
-    """From each tensor's smallest type on, the change that gains most for a byte, while the `spare` bytes last."""
-    chosen = {name: each.smallest for name, each in choices.items()}
-    while True:
-        changes = [
-            (sensitivity[name] * (noise_of(chosen[name]) - noise_of(grid)) / price, price, name, grid.name, grid)
-            for name, choice in choices.items()
-            for grid in choice.grids
-            if 0 < (price := choice.bytes_in(grid) - choice.bytes_in(chosen[name])) <= spare
-        ]
-        if not changes:
-            return chosen
-        _, price, name, _, grid = max(changes)
-        chosen[name], spare = grid, spare - price
+    """From each tensor's smallest type on, make the change that gains most for a byte while the `spare` bytes last."""
+    layers = [
+        Options(
+            [int(tensor.weights * scheme.bits / 8) for scheme in tensor.schemes],
+            [sensitivity[name] * noise_of(scheme) for scheme in tensor.schemes],
+        )
+        for name, tensor in options.items()
+    ]
+    chosen = allocate(layers, spare, jumps=True)
+    return {name: options[name].schemes[index] for name, index in zip(options, chosen, strict=True)}

@@ -1,77 +1,141 @@
-"""Which tensors each format holds rounded."""
+"""Which tensors a format quantises, and which scheme each gets under one named type."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import nn
 
 from prunelab.errors import InputError
+from prunelab.formats import FORMATS, Format, QuantScheme, scheme_of
+from prunelab.hardware.devices import dtype_name
 from prunelab.hardware.kernels import FastLinear
 from prunelab.models.base import Model, ReadsText
-from prunelab.structure.layers import any_index
+from prunelab.specs.steps import QuantiseSpec
+from prunelab.structure.layers import any_index, calls_during
 from prunelab.structure.matrices import ROUTER, Matrix, find_matrices
 
+PLAIN_LAYERS = (nn.Linear, FastLinear, nn.Conv2d, nn.Embedding)  # A subclass may do more than apply its weight.
 CONVOLUTIONS = "Convolutions are stored in 8 bits but computed in float: they become smaller, and no faster."
 
 
 @dataclass(frozen=True)
-class Tensors:
+class QuantTargets:
+    """The tensors that a format quantises."""
+
     blocks: list[list[Matrix]]  # calibrated, block by block
-    plain: list[Matrix] = field(default_factory=list)  # rounded each by itself
-    head: Matrix | None = None  # of a language model; among the plain ones, and the embedding too if they are tied
+    uncalibrated: list[Matrix] = field(default_factory=list)  # rounded each by itself
+    head: Matrix | None = None  # of a language model; among the uncalibrated, and the embedding too if they are tied
     notes: list[str] = field(default_factory=list)
 
     @property
     def all(self) -> list[Matrix]:
-        return [*self.plain, *(matrix for block in self.blocks for matrix in block)]
+        return [*self.uncalibrated, *(matrix for block in self.blocks for matrix in block)]
 
 
-def tensors_to_round(model: Model, format_name: str) -> Tensors:
+def targets_of(model: Model, format: Format) -> QuantTargets:
     names = {module: name for name, module in model.module.named_modules()}
-    if format_name == "onnx":
-        return _for_onnx(model, names)
+    if format.quantises == "called layers":
+        return _called_layers(model, names, format)
     coverage = find_matrices(model.module)
-    blocks = [[each for each in block if each.weight.numel()] for block in coverage.blocks]
+    blocks = [[matrix for matrix in block if matrix.weight.numel()] for block in coverage.blocks]
     notes = [f"Not quantised: {line}." for line in coverage.left_dense() if not line.endswith(ROUTER)]
-    if format_name != "gguf":
-        return Tensors(blocks, notes=notes)
-    model.require_token_head("GGUF")
+    if format.quantises == "blocks":
+        return QuantTargets(blocks, notes=notes)
+    model.require_token_head(format.name.upper())
     embedding, head = model.module.get_input_embeddings(), model.module.get_output_embeddings()
-    plain = [Matrix(names[each], each) for each in (embedding, head)][: 1 if head.weight is embedding.weight else 2]
-    return Tensors(blocks, plain, plain[-1], notes)
+    layers = [embedding] if head.weight is embedding.weight else [embedding, head]
+    outside = [Matrix(names[layer], layer) for layer in layers]
+    return QuantTargets(blocks, outside, outside[-1], notes)
 
 
 @torch.no_grad()
-def _for_onnx(model: Model, names: dict[nn.Module, str]) -> Tensors:
-    """The layers that are called as such. A classifier's head is small, and stays as it is."""
+def _called_layers(model: Model, names: dict[nn.Module, str], format: Format) -> QuantTargets:
+    """Find the layers that a traced graph would hold. A classifier's head is small, and stays as it is."""
     embeddings = [model.module.get_input_embeddings()] if isinstance(model, ReadsText) else []
-    layers = [each for each in names if isinstance(each, nn.Linear | nn.Conv2d) and each.weight.numel()]
-    called: list[nn.Module] = []
-    with ExitStack() as hooks:
-        for layer in (*embeddings, *layers):
-            hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: called.append(module)))
-        model.traced_pass()
-    chosen = [each for each in dict.fromkeys(called[:-1] if model.output == "classes" else called) if _is_plain(each)]
+    layers = [module for module in names if isinstance(module, nn.Linear | nn.Conv2d) and module.weight.numel()]
+    called = calls_during(model.traced_pass, [*embeddings, *layers])
+    called = called[:-1] if model.output == "classes" else called
+    chosen = {layer: Matrix(names[layer], layer) for layer in called if type(layer) in PLAIN_LAYERS}
+    if not chosen:
+        raise InputError(
+            f"{type(model.module).__name__} has no plain layer to hold in {format.types[0]}. "
+            "Export it without --quantise."
+        )
     blocks = [
-        [Matrix(names[each], each) for each in block.modules() if each in chosen and isinstance(each, nn.Linear)]
+        [chosen[layer] for layer in block.modules() if layer in chosen and isinstance(layer, nn.Linear)]
         for block in model.blocks.values()
     ]
-    inside = {matrix.owner for block in blocks for matrix in block}
-    plain = [Matrix(names[each], each) for each in chosen if each not in inside]
-    if not inside and not plain:
-        raise InputError(
-            f"{type(model.module).__name__} has no plain layer to hold in int8. Export it without --quantise."
-        )
-    in_blocks = {module for block in model.blocks.values() for module in block.modules()}
-    left = dict.fromkeys(any_index(names[each]) for each in layers if each in in_blocks and each not in chosen)
-    notes = [f"These were not quantised, since the model does not run them as plain layers: {', '.join(left)}."] * bool(
-        left
-    )
-    notes += [CONVOLUTIONS] * any(each.owner in in_blocks for each in plain)
-    return Tensors(blocks, plain, notes=notes)
+    in_blocks, notes = {module for block in model.blocks.values() for module in block.modules()}, []
+    others = [matrix for layer, matrix in chosen.items() if layer not in in_blocks or not isinstance(layer, nn.Linear)]
+    if left := dict.fromkeys(any_index(names[layer]) for layer in layers if layer in in_blocks and layer not in chosen):
+        notes.append(f"These were not quantised, since the model does not run them as plain layers: {', '.join(left)}.")
+    if any(matrix.owner in in_blocks for matrix in others):
+        notes.append(CONVOLUTIONS)
+    return QuantTargets(blocks, others, notes=notes)
 
 
-def _is_plain(layer: nn.Module) -> bool:
-    """A subclass may do more than multiply by its weight."""
-    return type(layer) in (nn.Linear, FastLinear, nn.Conv2d, nn.Embedding)
+def divides(multiple: int, matrix: Matrix) -> bool:
+    return matrix.weight[0].numel() % multiple == 0
+
+
+def fixed_rows(model: Model, targets: QuantTargets) -> list[Matrix]:
+    """Return the matrices whose rows no channels of zeros can lengthen."""
+    resizable = {group.consumer for group in model.resizable}
+    return [matrix for matrix in targets.all if matrix.owner not in resizable]
+
+
+def row_multiple(spec: QuantiseSpec, model: Model, targets: QuantTargets) -> int:
+    """Return what the rows must be a multiple of. With a choice of groups, that is the largest which suits them."""
+    if spec.scheme and spec.scheme.smaller_groups:
+        for matrices in (targets.all, fixed_rows(model, targets)):
+            for size in (spec.scheme.multiple, *spec.scheme.smaller_groups):
+                if all(divides(size, matrix) for matrix in matrices):
+                    return size
+    return FORMATS[spec.format].row_multiple(spec.type)
+
+
+def schemes_of_type(
+    spec: QuantiseSpec, model: Model, targets: QuantTargets, precision: torch.dtype
+) -> dict[str, QuantScheme]:
+    """Return each tensor's scheme, by its name. One whose rows suit no scheme is left out."""
+    if not (scheme := spec.scheme):
+        return {}
+    if scheme.smaller_groups:
+        scheme = replace(scheme, group=row_multiple(spec, model, targets))
+    scheme = replace(scheme, scale_dtype=scheme.scale_dtype or dtype_name(precision))
+    usual, schemes = [scheme, scheme_of(scheme.fallback)], {}
+    for_head = [scheme_of(name) for name in FORMATS[spec.format].head_types if spec.is_coarse] or usual
+    for matrix in targets.all:
+        options = for_head if matrix is targets.head else usual
+        if suited := [option for option in options if option and divides(option.multiple, matrix)]:
+            schemes[matrix.tensor_name] = suited[0]
+    return schemes
+
+
+def notes_on(spec: QuantiseSpec, targets: QuantTargets, schemes: Mapping[str, QuantScheme]) -> list[str]:
+    """Return notes on the tensors that could not have the type that was asked for."""
+    notes, wanted = [], spec.scheme
+    if not spec.is_float and (left := [matrix for matrix in targets.all if matrix.tensor_name not in schemes]):
+        notes.append(f"These were not quantised, since no type fits the length of their pruned rows: {_listed(left)}.")
+    if wanted and (fallback := scheme_of(wanted.fallback)):
+        short = [matrix for matrix in targets.all if schemes.get(matrix.tensor_name) == fallback]
+        if short:
+            needs = f"{wanted.name} needs rows of a multiple of {wanted.multiple}"
+            notes.append(f"{needs}, so these are {fallback.name}: {_listed(short)}.")
+    return notes
+
+
+def _listed(matrices: Sequence[Matrix]) -> str:
+    return ", ".join(dict.fromkeys(any_index(matrix.name).rpartition(".")[2] for matrix in matrices))
+
+
+def summary_of(types: Mapping[str, str], targets: QuantTargets, schemes: Mapping[str, QuantScheme]) -> str:
+    weights = Counter[str]()
+    for matrix in targets.all:
+        weights[types[matrix.tensor_name]] += matrix.weight.numel()
+    shares = [f"{name} ({count / weights.total():.0%})" for name, count in weights.most_common()]
+    listed = next(iter(weights)) if len(weights) == 1 else f"{', '.join(shares[:-1])} and {shares[-1]}"
+    groups = {f", in groups of {scheme.group}" for scheme in schemes.values() if scheme.smaller_groups}
+    return f"The weights are rounded to {listed}{''.join(groups)}."

@@ -2,19 +2,18 @@
 
 import numpy as np
 
-from prunelab.quantisation.weights import IQ4_LEVELS, QuantisedWeight
+from prunelab.quantisation.weights import QuantisedWeight
 
 
-def packed(rounded: QuantisedWeight) -> np.ndarray:
-    """Of (rows, bytes)."""
-    grid = rounded.grid
-    levels = rounded.levels.numpy().reshape(-1, grid.multiple)
-    scales = rounded.scales.contiguous().numpy().reshape(len(levels), -1).view(np.uint8)
-    factors = np.empty(0, np.uint8) if rounded.factors is None else rounded.factors.numpy().view(np.uint8)
-    codes = (np.searchsorted(IQ4_LEVELS, levels) if grid.levels else levels.astype(np.int16) - grid.low).astype(
-        np.uint8
-    )
-    match grid.name:
+def packed(weight: QuantisedWeight) -> np.ndarray:
+    """Return an array of (rows, bytes)."""
+    scheme = weight.scheme
+    levels = weight.levels.numpy().reshape(-1, scheme.multiple)
+    scales = weight.scales.contiguous().numpy().reshape(len(levels), -1).view(np.uint8)
+    factors = np.empty(0, np.uint8) if weight.factors is None else weight.factors.numpy().view(np.uint8)
+    codes = np.searchsorted(scheme.levels, levels) if scheme.levels else levels.astype(np.int16) - scheme.low
+    codes = codes.astype(np.uint8)
+    match scheme.name:
         case "Q8_0":
             parts = [scales, levels.view(np.uint8)]
         case "Q4_0" | "IQ4_NL":
@@ -26,17 +25,17 @@ def packed(rounded: QuantisedWeight) -> np.ndarray:
         case "Q6_K":
             low, high = _interleaved(codes & 15, 4, 64), _interleaved(codes >> 4, 2, 32)
             parts = [low, high, factors.reshape(len(levels), 16), scales]
-    return np.concatenate(parts, axis=1).reshape(len(rounded.levels), -1)
+    return np.concatenate(parts, axis=1).reshape(len(weight.levels), -1)
 
 
 def _interleaved(codes: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """A byte holds codes that lie `run` apart, the first in its lowest bits."""
+    """Return bytes that each hold codes which lie `run` apart, the first in its lowest bits."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return np.bitwise_or.reduce(codes.reshape(len(codes), -1, len(shifts), run) << shifts, 2).reshape(len(codes), -1)
 
 
 def _six_bit_factors(factors: np.ndarray) -> np.ndarray:
-    """Eight steps and minimums in twelve bytes: the last four pairs give their top bits to the first four's bytes."""
+    """Pack eight steps and minimums in twelve bytes: the last four pairs give their top bits to the first four's."""
     first, last = factors[:, :4], factors[:, 4:]
     whole = first | (last >> 4 << 6)
     return np.concatenate([whole[..., 0], whole[..., 1], last[..., 0] & 15 | (last[..., 1] & 15) << 4], axis=1)

@@ -13,8 +13,8 @@ class NotStored(LookupError):
     """The checkpoint has this tensor in a form that cannot be traced."""
 
 
-class AnyNumber(Container[str]):
-    """Stored names under any block's number, for when blocks have moved up."""
+class AnyBlockNames(Container[str]):
+    """The stored names under any block's index, for when blocks have moved up."""
 
     def __init__(self, stored: Iterable[str]) -> None:
         self.like = {any_index(name): name for name in stored}
@@ -24,39 +24,39 @@ class AnyNumber(Container[str]):
 
 
 def stored_form(model: Model, names: set[str], stored: Container[str]) -> Iterator[tuple[str, Tensor]]:
-    """These tensors, and their neighbours, which a checkpoint may fuse with them. One module's at a time."""
+    """Yield these tensors as they are stored, a module at a time, with the neighbours that they may be fused with."""
     state = model.module.state_dict(keep_vars=True)
     chosen, uses = {id(state[name]) for name in names if name in state}, Counter(map(id, state.values()))
     by_module: dict[str, dict[str, Tensor]] = {}
     for name, tensor in state.items():
         by_module.setdefault(name.rsplit(".", 2)[0], {})[name] = tensor
     for members in by_module.values():
-        if not any(id(each) in chosen for each in members.values()):
+        if not any(id(tensor) in chosen for tensor in members.values()):
             continue
-        for name in [name for name, each in members.items() if uses[id(each)] > 1]:
+        for name in [name for name, tensor in members.items() if uses[id(tensor)] > 1]:
             # Of tied tensors a checkpoint may hold any one.
             yield from _matched(model, {name: members.pop(name).detach()}, stored) or []
-        if (matched := _matched(model, {name: each.detach() for name, each in members.items()}, stored)) is None:
+        if (matched := _matched(model, {name: tensor.detach() for name, tensor in members.items()}, stored)) is None:
             raise NotStored(next(iter(members)))
         yield from matched
 
 
 def loaded_names(model: Model, stored: Container[str], module: nn.Module | None = None) -> set[str]:
-    """The stored tensors that the model is loaded from, or another `module` of its class."""
-    state = {name: each.to("meta") for name, each in (module or model.module).state_dict().items()}
-    return {found for form in _forms(model, state) for name in form if (found := _stored_name(model, name, stored))}
+    """Return the names of the stored tensors that the model is loaded from, or another `module` of its class."""
+    state = {name: tensor.to("meta") for name, tensor in (module or model.module).state_dict().items()}
+    return {_stored_name(model, name, stored) for form in _forms(model, state) for name in form} - {""}
 
 
 def _matched(model: Model, tensors: dict[str, Tensor], stored: Container[str]) -> list[tuple[str, Tensor]] | None:
     for form in _forms(model, tensors):
-        found = [(_stored_name(model, name, stored), tensor) for name, tensor in form.items()]
-        if all(name for name, _ in found):
-            return found
+        named = [(_stored_name(model, name, stored), tensor) for name, tensor in form.items()]
+        if all(name for name, _ in named):
+            return named
     return None
 
 
 def _forms(model: Model, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    """As the library would save them, and as they are."""
+    """Return the tensors as the library would save them, and as they are."""
     if model.library != "transformers":
         return [tensors]
     from transformers.core_model_loading import revert_weight_conversion
@@ -67,4 +67,4 @@ def _forms(model: Model, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
 def _stored_name(model: Model, name: str, stored: Container[str]) -> str:
     # The checkpoint of a bare body lacks the prefix that its tensors have under a head, and the other way round.
     prefix = f"{getattr(model.module, 'base_model_prefix', '')}."
-    return next((each for each in (name, name.removeprefix(prefix), prefix + name) if each in stored), "")
+    return next((key for key in (name, name.removeprefix(prefix), prefix + name) if key in stored), "")
