@@ -8,6 +8,7 @@ from prunelab.errors import SpecError
 from prunelab.formats import FORMATS, QuantScheme, TypeNames, format_of_type, scheme_of, types_help
 from prunelab.specs import values
 from prunelab.specs.catalogue import CHANNEL_METHODS, METHODS, OWN_ANSWERS, UNITS, WEIGHT_METHODS
+from prunelab.specs.needs import Needs, only_for, only_if
 from prunelab.specs.step_bases import PlannedSpec, PruningSpec, StepSpec
 from prunelab.specs.values import Count, Limit, Listed, Name, Share, Size, Sparsity, SpecTable, kept_of_each, one_of
 
@@ -19,6 +20,15 @@ QuantisedType = Annotated[str, BeforeValidator(values.Named("type", TypeNames())
 FormatName = Annotated[str, BeforeValidator(values.Named("format", FORMATS))]
 MIXED = format_of_type(None)  # the format that a size or a number of bits implies
 
+AUTO_SEARCH = Needs("method auto on an image model", step=lambda step: step.method == "auto")
+UNEVEN = Needs("uneven widths", step=lambda step: step.widths != "uniform")
+NO_KEEP = Needs("a sparsity in place of keep", step=lambda step: not getattr(step, "keep", None))
+WEIGHTS = only_for("weights")
+HESSIAN = Needs("method sparsegpt or auto", step=lambda step: step.method in ("sparsegpt", "auto"))
+SPARSEGPT = Needs("method sparsegpt, or auto without its refit", step=lambda step: step.solver == "sparsegpt")
+AUTO_REFIT = Needs("method auto on a language model", step=lambda step: step.method == "auto")
+LOW_BITS = Needs("a type of under 8 bits", step=lambda step: step.is_coarse)
+
 
 def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:
     if any(each.structure == "weights" for each in earlier):
@@ -27,22 +37,22 @@ def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:
 
 
 class SearchSettings(SpecTable):
-    population: int = Field(10, ge=4, le=10_000)
+    population: Annotated[int, AUTO_SEARCH] = Field(10, ge=4, le=10_000)
     """Candidates ("beetles") in each step of a search."""
-    iterations: int = Field(10, ge=1, le=100_000)
+    iterations: Annotated[int, AUTO_SEARCH] = Field(10, ge=1, le=100_000)
     """Steps of a search."""
-    least_width: Share = 0.05
+    least_width: Annotated[Share, NO_KEEP, UNEVEN] = 0.05
     """Share of its channels that every block keeps when widths are uneven."""
 
 
 class ChannelsSettings(SearchSettings):
-    max_drop: Limit | None = None
+    max_drop: Annotated[Limit | None, only_if(lambda job: job.rules.name == "image")] = None
     """Image classifiers: remove as many channels as lose at most this much accuracy, such as 1% for one point."""
-    repair: Repair | None = None
+    repair: Annotated[Repair | None, NO_KEEP, only_for("channels", "heads", "blocks", "experts")] = None
     """none, mean or least-squares; least-squares for reconstruct and auto by default."""
-    widths: Widths | None = None
+    widths: Annotated[Widths | None, NO_KEEP, only_for("channels", "heads")] = None
     """uniform or uneven over blocks; uneven for reconstruct and auto on image models by default."""
-    round_to: Count = 1
+    round_to: Annotated[Count, NO_KEEP, only_for("channels")] = 1
     """Round the kept widths to a multiple of this."""
 
 
@@ -74,12 +84,6 @@ class ChannelsSpec(ChannelsSettings, PlannedSpec):
     def reads_data(self) -> bool:
         return self.method not in ("random", "magnitude") or self.chosen_repair != "none"
 
-    def idle(self) -> dict[str, str]:
-        idle = super().idle()
-        if self.method != "auto":
-            idle |= dict.fromkeys(("population", "iterations"), "method auto on an image model")
-        return idle | ({"least_width": "uneven widths"} if self.widths == "uniform" else {})
-
     def check_order(self, earlier: list[StepSpec]) -> None:
         _refuse_after_zeros(self, earlier)
         super().check_order(earlier)
@@ -110,7 +114,7 @@ class RemovalSpec(PruningSpec):
 
 
 class RepairedSpec(RemovalSpec):
-    repair: Annotated[str, one_of("repair", "none", "least-squares")] | None = None
+    repair: Annotated[Annotated[str, one_of("repair", "none", "least-squares")] | None, NO_KEEP] = None
     """none or least-squares; least-squares for reconstruct by default."""
 
     @property
@@ -135,7 +139,7 @@ class HeadsSpec(RepairedSpec, PlannedSpec):
     method: Annotated[str, one_of("method", *METHODS["heads"])] = "reconstruct"
     unit: Annotated[str, one_of("unit", *UNITS["heads"])] | None = None
     """queries or whole key-value groups, by default whichever fits the sparsity; or the channels inside every head."""
-    widths: Widths | None = None
+    widths: Annotated[Widths | None, NO_KEEP] = None
     """uniform or uneven over blocks; by default uniform if the stock library can then load the model."""
 
     def check_order(self, earlier: list[StepSpec]) -> None:
@@ -197,21 +201,21 @@ class TokensSpec(RemovalSpec, PlannedSpec):
 
 
 class UnstructuredSettings(SpecTable):
-    pattern: Annotated[str, BeforeValidator(values.parse_pattern)] = "unstructured"
+    pattern: Annotated[str, BeforeValidator(values.parse_pattern), WEIGHTS] = "unstructured"
     """unstructured, or N:M to keep N of each M weights."""
-    allocation: Annotated[str, one_of("allocation", "uniform", "owl", "search")] = "uniform"
+    allocation: Annotated[str, one_of("allocation", "uniform", "owl", "search"), WEIGHTS] = "uniform"
     """Sparsity over blocks: uniform, owl, or search (method auto)."""
-    block_sparsity: Annotated[list[Sparsity], Listed] = Field([])
+    block_sparsity: Annotated[list[Sparsity], Listed, WEIGHTS] = Field([])
     """One sparsity for each block."""
-    include: Annotated[list[Name], Listed] = Field([])
+    include: Annotated[list[Name], Listed, WEIGHTS] = Field([])
     """Prune only layers that match these patterns, such as *mlp*."""
-    skip: Annotated[list[Name], Listed] = Field([])
+    skip: Annotated[list[Name], Listed, WEIGHTS] = Field([])
     """Leave layers that match these patterns dense."""
-    damping: float = Field(0.01, ge=0, le=1)
+    damping: Annotated[float, HESSIAN] = Field(0.01, ge=0, le=1)
     """SparseGPT's damping, as a share of the Hessian's mean diagonal."""
-    polish_steps: int = Field(POLISH_STEPS, ge=0, le=1000)
+    polish_steps: Annotated[int, SPARSEGPT] = Field(POLISH_STEPS, ge=0, le=1000)
     """Conjugate-gradient steps on the weights that SparseGPT keeps; 0 gives the paper's method exactly."""
-    refit: bool = True
+    refit: Annotated[bool, AUTO_REFIT] = True
     """Method auto, and --quantise: refit the weights towards the dense outputs."""
 
     def settled(self, given: list[float]) -> list[float]:
@@ -259,16 +263,6 @@ class UnstructuredSpec(UnstructuredSettings, PruningSpec):
     def usual_calibration(self) -> str | None:
         return OWN_ANSWERS if self.method == "auto" else None
 
-    def idle(self) -> dict[str, str]:
-        idle = super().idle()
-        if self.method != "auto":
-            idle["refit"] = "method auto on a language model"
-        if self.solver != "sparsegpt":
-            idle["polish_steps"] = "method sparsegpt, or auto without its refit"
-        if self.solver in ("magnitude", "wanda"):
-            idle["damping"] = "method sparsegpt or auto"
-        return idle
-
     def check_order(self, earlier: list[StepSpec]) -> None:
         if self.block_sparsity and any(step.structure == "blocks" for step in earlier):
             raise SpecError({"block_sparsity": "an earlier step decides which blocks stay. Give one sparsity for all."})
@@ -308,9 +302,9 @@ class QuantiseSpec(StepSpec):
     """In place of a type: the most that the file may take, such as 80MB or 35%. Each tensor gets its own type."""
     bits: float | None = Field(default=None, ge=MIXED.bits_range[0], le=MIXED.bits_range[1])
     """In place of a size: the mean bits of a weight."""
-    quick: bool = Field(default=False, exclude_if=lambda value: not value)
+    quick: Annotated[bool, LOW_BITS] = Field(default=False, exclude_if=lambda value: not value)
     """Try few scales, and refit nothing: for a first look."""
-    refit: bool | None = None
+    refit: Annotated[bool | None, LOW_BITS] = None
     """Let each layer make up for what the earlier ones lost, in twice the time. On by default for most types."""
 
     @property
@@ -354,9 +348,6 @@ class QuantiseSpec(StepSpec):
     @property
     def reads_data(self) -> bool:
         return not self.is_float
-
-    def idle(self) -> dict[str, str]:
-        return super().idle() | ({} if self.is_coarse else dict.fromkeys(("refit", "quick"), "a type of under 8 bits"))
 
     def check_order(self, earlier: list[StepSpec]) -> None:
         if self.scheme and not self.scheme.holds_zero and any(step.structure == "weights" for step in earlier):
