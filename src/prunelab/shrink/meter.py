@@ -10,8 +10,9 @@ from torch import nn
 
 from prunelab.exports import in_torch
 from prunelab.exports.base import RuntimeSetup
-from prunelab.exports.formats import EXPORTS, weight_bytes
+from prunelab.exports.formats import export_for
 from prunelab.files import Json, scratch_dir
+from prunelab.formats import FORMATS
 from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model
 from prunelab.models.placement import visiting
@@ -42,16 +43,17 @@ class Meter:
         self, pruned: Pruned, rounds: int, progress: Progress, *, repeats_noisy: bool = False
     ) -> tuple[Costs, list[Speed]]:
         """Timed in so many `rounds`, if any."""
-        task, model, export = self.task, pruned.model, EXPORTS[self.format]
+        task, model = self.task, pruned.model
+        target, export = FORMATS[self.format], export_for(self.format)
         costs, speeds = self.rough_costs(model), list[Speed]()
         setting = RuntimeSetup(task.workspace.device, progress, task.timed_batches, rounds, repeats_noisy)
-        if self.format == "safetensors" and rounds:
+        if target.timing == "model" and rounds:
             speeds = in_torch.speeds(task.original(), model, setting, self.noun)
-        if self.format != "safetensors" or self.writes_folders:
+        if target.timing != "model" or self.writes_folders:
             with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder, visiting(model.module, HOST):
-                export.write(model, path := Path(folder, export.FILE), task.export_dtype, {})
-                costs = costs.model_copy(update={"bytes": weight_bytes(self.format, Path(folder))})
-                if rounds and export.FILE:  # transformers unpacks vLLM's format, and so cannot time it
+                export.write(model, path := Path(folder, target.file_name), task.export_dtype, {})
+                costs = costs.model_copy(update={"bytes": export.weight_bytes(path)})
+                if rounds and target.timing == "file":
                     speeds = export.speeds(task.original, model, path, setting)
         return costs.model_copy(update={"speedup": speedup_of(speeds, pruned)}), speeds
 
@@ -76,7 +78,7 @@ class Meter:
     def _bits(self, model: Model, block: str) -> float:
         if rounded := [each for name, each in model.quantised.items() if name.startswith(f"{block}.")]:
             return 8 * sum(each.nbytes for each in rounded) / sum(each.levels.numel() for each in rounded)
-        return 16 if self.format == "gguf" else 8 * self.task.export_dtype.itemsize
+        return 16 if FORMATS[self.format].float_type else 8 * self.task.export_dtype.itemsize
 
 
 def speedup_of(speeds: Sequence[Speed], pruned: Pruned) -> float | None:
