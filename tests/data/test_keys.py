@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prunelab import InputError
-from prunelab.calibration.answers import asked_in, calibration_passages
-from prunelab.specs.jobs import TextSettings
+from prunelab.data.questions.probe import load_sources
+from prunelab.data.questions.sources import ReadSettings
+from prunelab.evaluate.splits import calibration_passages
 from tests.data.reading import golds, lines, load, questions, read
 
 TOWNS = ["Rome", "Oslo", "Paris", "Bern"]
@@ -78,8 +79,8 @@ def test_a_number_that_nothing_settles_is_refused(text):
 @pytest.mark.parametrize(("flag", "gold"), [("from-0", "Paris"), ("from-1", "Oslo"), ("text", "2")])
 def test_the_flag_settles_it_for_calibration_too(flag, gold):
     assert golds(read("q.jsonl", keyed(2, ""), answer_key=flag)) == [gold]
-    settings = TextSettings(answer_key=flag)
-    ((question,),) = calibration_passages(asked_in(["q.jsonl"], settings), settings, 0, (), (notes := []).append)
+    data = load_sources(["q.jsonl"], ReadSettings(answer_key=flag))
+    ((question,),) = calibration_passages(data, 128, 0, (), (notes := []).append)
     assert (question.answers, notes[-1]) == ((gold,), "q.jsonl: set aside, since there is no answer (1 row: line 2).")
 
 

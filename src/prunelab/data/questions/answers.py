@@ -119,7 +119,8 @@ def _reading(rows: Sequence[Row], layout: Layout, answer_key: str, notes: Notes)
         if OUTWEIGHS * len(explained[other] - explained[reading]) > len(explained[reading] - explained[other]):
             rivals.append(other)
     # A number among options that are quoted is more likely their index than their text.
-    if rivals and (reading.startswith("from-") or (reading == "text" and all(map(_is_number_among_texts, rows)))):
+    are_numbers = all(isinstance(row.answer_value, Number | int) and row.quoted_options for row in rows)
+    if rivals and (reading.startswith("from-") or (reading == "text" and are_numbers)):
         first = next(row for row, a, b in zip(rows, indices[reading], indices[rivals[0]], strict=True) if a != b)
         raise InputError(
             f"{notes.source}, {first.location}: answer {first.answers[0]} may count the options from 0 or from 1, "
@@ -128,10 +129,6 @@ def _reading(rows: Sequence[Row], layout: Layout, answer_key: str, notes: Notes)
     if rivals or reading.startswith("from-"):
         notes.add(f"each answer is taken as {READINGS[reading]}; {FLAG} says otherwise")
     return reading
-
-
-def _is_number_among_texts(row: Row) -> bool:
-    return isinstance(row.answer_value, Number | int) and row.quoted_options
 
 
 def _answers(row: Row, reading: str | None, answer_key: str, notes: Notes) -> tuple[str, ...]:
@@ -268,9 +265,8 @@ def with_final_answers(rows: Sequence[Row], suite: str, notes: Notes) -> list[tu
             notes.add("the answers are worked solutions, and only the final answer of each is the gold")
             suited.append((replace(row, answers=tuple(dict.fromkeys(final))), worked))
         elif mostly and row.answers and not row.options and len(row.answers[0].split()) > MAX_PLAIN_WORDS:
-            notes.set_aside(
-                row.location, UnusableRowError("the solution marks no final answer", "End it with #### 12.")
-            )
+            fault = UnusableRowError("the solution marks no final answer", "End it with #### 12.")
+            notes.set_aside(row.location, fault)
         else:
             suited.append((row, others))
     return suited

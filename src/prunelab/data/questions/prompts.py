@@ -16,6 +16,7 @@ from prunelab.data.tables.records import MAX_TEXT_CHARS, Record, columns_of, pla
 from prunelab.errors import InputError
 
 IMAGE_KEYS = ("image", "images")
+REPLY_DROPPED = "what follows the user's last turn is dropped, since the models write the reply"
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,7 @@ def _prompts(
                 raise BrokenRowError(f"the prompt is over the limit of {MAX_TEXT_CHARS:,} characters", "Shorten it.")
             name = next((text_of(value) for column, value in record.pairs if layout.roles.get(column) == "id"), "")
             if end < len(messages):
-                notes.add(
-                    "what follows the user's last turn is dropped, since the models write the reply", record.location
-                )
+                notes.add(REPLY_DROPPED, record.location)
             prompts.append(Prompt(name or str(number), tuple(messages[:end]), notes.name))
     notes.refuse_if_too_few(len(prompts))
     return prompts

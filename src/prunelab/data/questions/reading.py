@@ -20,6 +20,8 @@ from prunelab.files import digest
 from prunelab.labels import UNKNOWN_LANGUAGE
 from prunelab.specs.catalogue import LANGUAGES
 
+_cached_digest = lru_cache(maxsize=1024)(digest)  # A passage comes once for each of its questions.
+
 
 @dataclass(frozen=True)
 class Question:
@@ -36,17 +38,12 @@ class Question:
     @property
     def cluster(self) -> str:
         """A key that the questions on one passage share."""
-        return _cluster(self.passage or self.question)
+        return _cached_digest(self.passage or self.question)
 
     @property
     def content(self) -> tuple[str, ...]:
         """What makes two questions the same, whatever their case, spacing and order of options."""
         return normalised(self.passage), normalised(self.question), *sorted(map(normalised, self.options))
-
-
-@lru_cache(maxsize=1024)
-def _cluster(text: str) -> str:
-    return digest(text)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,6 @@ from prunelab.specs.catalogue import BUILT_IN, LANGUAGES, QUESTION_SETS
 BUILT_IN_QUESTIONS = Path(__file__).parents[1] / "builtin" / "questions.json"
 CODES = {name: code for code, name in LANGUAGES.items()} | {code: code for code in LANGUAGES}
 OTHER_SCRIPTS = ("ar", "bn", "el", "hi", "ko", "ru", "te", "th", "zh")
-ASKED_ROLES = {"prompt", "question"}
 MAX_NESTING = 8
 
 
@@ -151,7 +150,8 @@ def _file_records(path: Path, encoding: str, columns: Mapping[str, str], notes: 
         return bool(prompt_columns(row, columns)) or layout_of(row, columns).has("question")
 
     ending = ending_of(path)
-    is_table = ending in TABLE_ENDINGS + WORKBOOK_ENDINGS or (columns.keys() & ASKED_ROLES and ending != ".txt")
+    names_a_column = "prompt" in columns or "question" in columns
+    is_table = ending in TABLE_ENDINGS + WORKBOOK_ENDINGS or (names_a_column and ending != ".txt")
     headers = [header_where(has_usual_names), without_header, header_where(has_other_names)]
     if is_table or "prompt" in columns:  # In other files, a line that holds the word "text" is a prompt like any other.
         headers.append(header_where(has_something_to_ask, widest=True))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +51,8 @@ class WantedText:
         self, tokenizer: Any, window: int, progress: Progress = SILENT, tested: HeldOutTexts | None = None
     ) -> np.ndarray:
         notes = Notes(self.source, Path(self.source).name)
-        options: dict[str, Any] = {"seed": self.seed, "held_out": self.held_out, "encoding": self.encoding}
-        rows = token_windows(self.source, tokenizer, window, self.count, notes=notes, tested=tested, **options)
+        read = partial(token_windows, seed=self.seed, held_out=self.held_out, encoding=self.encoding, notes=notes)
+        rows = read(self.source, tokenizer, window, self.count, tested=tested)
         for note in notes.sentences():
             progress.note(note)
         return rows
@@ -100,7 +101,8 @@ def token_windows(
     """
     path = BUILT_IN_TEXT if source == BUILT_IN else Path(source)
     is_file = path.is_absolute() or (path.exists() and source not in HUB_SETS)
-    count = count or (None if is_file or source == "wikitext2" else STREAMED_WINDOWS)
+    if not count:
+        count = None if is_file or source == "wikitext2" else STREAMED_WINDOWS
     wanted = count and count * window * (1 if seed is None else POOL)
     notes = notes or Notes(source, path.name)
     if is_file:
@@ -108,7 +110,10 @@ def token_windows(
         files = text_files(path, held_out, notes)
         refuse_bare_encoding([file for file in files if ending_of(file) != ".parquet"], encoding, path)
         text = "\n\n".join(file_text(file, tokenizer, encoding, notes, tested) for file in files)
-        tokens = _tokens(_without_tested_lines(_text_pieces(text, seed), tested, notes), tokenizer, wanted)
+        pieces = [text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS)]
+        if seed is not None:
+            pieces = [pieces[index] for index in np.random.default_rng(seed).permutation(len(pieces))]
+        tokens = _tokens(_without_tested_lines(pieces, tested, notes), tokenizer, wanted)
     else:
         piece_chars = min(PIECE_CHARS, (count or PIECE_CHARS) * window * 4)
 
@@ -141,11 +146,6 @@ def _tokens(pieces: Iterable[str], tokenizer: Any, wanted: int | None) -> list[i
         if wanted and len(tokens) >= wanted:
             break
     return tokens
-
-
-def _text_pieces(text: str, seed: int | None) -> list[str]:
-    pieces = [text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS)]
-    return pieces if seed is None else [pieces[index] for index in np.random.default_rng(seed).permutation(len(pieces))]
 
 
 def _without_tested_lines(pieces: Iterable[str], tested: HeldOutTexts | None, notes: Notes) -> Iterator[str]:

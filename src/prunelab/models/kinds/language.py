@@ -16,7 +16,6 @@ from prunelab.models.base import Output, ReadsText
 from prunelab.models.kinds.detection import declared_class, describe, is_encoder_family, kind_of, task_of
 from prunelab.models.loading import completed, fingerprint_of, from_pretrained, loading, opened, without_weights
 from prunelab.models.source import Source
-from prunelab.models.stored import as_stock
 from prunelab.models.tokenizer.loading import load_tokenizer
 from prunelab.models.weight_checks import require_unquantised_config
 from prunelab.structure.layers import cast_weights, find_blocks
@@ -94,7 +93,7 @@ class LanguageModel(ReadsText):
 def load_config(source: Source) -> Any:
     if task_of(source) != "language":
         raise InputError(f"{source.name} is {kind_of(source).words}. Use `study`, or `prune` with --data.")
-    with loading(source), as_stock(source, weights=False) as stock:
+    with opened(source, weights=False, may_be_quantised=True) as stock:
         config = stock.load_part("AutoConfig")
         if source.adapter or not _is_quantised_for_transformers(config):
             require_unquantised_config(source)
