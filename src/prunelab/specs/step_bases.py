@@ -6,17 +6,22 @@ from pydantic import Field, model_validator
 
 from prunelab.errors import SpecError
 from prunelab.specs.catalogue import METHODS
+from prunelab.specs.needs import Needs
 from prunelab.specs.values import Count, Listed, Name, Sparsity, SpecTable
+
+READS_DATA = Needs("a method that reads data", step=lambda step: step.reads_data)
+JOINT = Needs("keep, for channels, heads or blocks", step=lambda step: step.is_joint)
 
 
 class StepSpec(SpecTable):
     name: ClassVar[str]
     implementation: ClassVar[str]  # "module:class". It is imported on demand, so that a spec loads without torch.
     structure: ClassVar[str | None] = None  # what it removes
+    has_checkpoint_folder: ClassVar[bool] = True  # False for the steps that format 1 saved in the recipe's own folder
 
-    calibration: Name | None = None
+    calibration: Annotated[Name | None, READS_DATA] = None
     """This step's own calibration, in place of the job's."""
-    samples: Count | None = None
+    samples: Annotated[Count | None, READS_DATA] = None
     """How many windows, passages, images or texts of it to read, in place of the job's number."""
 
     @property
@@ -42,10 +47,6 @@ class StepSpec(SpecTable):
         """Whether it reads all of its calibration, and not a sample."""
         return self.structure == "vocabulary" and not self.samples
 
-    def idle(self) -> dict[str, str]:
-        """The settings that would change nothing, each with what it needs."""
-        return {} if self.reads_data else dict.fromkeys(("calibration", "samples"), "a method that reads data")
-
     def check_order(self, earlier: list["StepSpec"]) -> None:
         pass
 
@@ -65,17 +66,12 @@ class PlannedSpec(PruningSpec):
 
     keep: Annotated[list[Annotated[int, Field(ge=0)]], Listed] = Field([], exclude_if=lambda value: not value)
     """In place of a sparsity: how many units each layer keeps, or which blocks stay."""
-    quick: bool = Field(default=False, exclude_if=lambda value: not value)
+    quick: Annotated[bool, JOINT] = Field(default=False, exclude_if=lambda value: not value)
     """With keep: fit each layer by itself, with no pass through the pruned model."""
 
     @property
     def is_joint(self) -> bool:
         return bool(self.keep) and self.structure != "tokens"
-
-    def idle(self) -> dict[str, str]:
-        settled = ("widths", "round_to", "least_width", "repair") if self.keep else ()
-        idle = super().idle() | dict.fromkeys(settled, "a sparsity in place of keep")
-        return idle if self.is_joint else idle | {"quick": "keep, for channels, heads or blocks"}
 
     def check_order(self, earlier: list[StepSpec]) -> None:
         before = [each for each in earlier if not each.is_joint] if self.is_joint else []
