@@ -25,8 +25,8 @@ def hostile_probe(probe_spec, monkeypatch, tmp_path):
     (other := tmp_path / "[bold]<i>$m\x1b[2J").mkdir()
     tiny.language_model(seed=1).save(other)
     with monkeypatch.context() as patch:
-        # The dense model, asked first, says every answer; the pruned one says the nasty text.
-        ask = Probe._asking
+        # The original, asked first, says every answer; the pruned one says the nasty text.
+        ask = Probe._runner
 
         def scripted(self, model, label, *args):
             patch.setattr(
@@ -34,7 +34,7 @@ def hostile_probe(probe_spec, monkeypatch, tmp_path):
             )
             return ask(self, model, label, *args)
 
-        patch.setattr(Probe, "_asking", scripted)
+        patch.setattr(Probe, "_runner", scripted)
         result = prunelab.run(
             probe_spec, data=str(questions), method=[], sparsity=[], pruned=str(other), beams=2, samples=2
         )

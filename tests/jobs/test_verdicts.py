@@ -15,7 +15,7 @@ from sklearn.metrics import f1_score
 import prunelab
 from prunelab.data.images.loading import load_images
 from prunelab.data.text.windows import general_texts
-from prunelab.exports import base, in_torch
+from prunelab.exports import in_torch
 from prunelab.hardware import timing
 from prunelab.report.formats import write_report
 from prunelab.report.jobs.dispatch import outline_of
@@ -255,7 +255,7 @@ def test_a_noisy_timing_stays_out_of_a_prunes_headline(vit, monkeypatch):
 
 def test_rounds_that_disagree_are_timed_again():
     rates = iter([1.0, 3.0, *[2.0] * 20])
-    (speed,) = base.in_turns(lambda: {"images": 1.0}, lambda: {"images": next(rates)}, base.RuntimeSetup(), warm=True)
+    (speed,) = timing.compare_rates(lambda: {"images": 1.0}, lambda: {"images": next(rates)}, is_warm=True)
     assert (len(list(rates)), speed.speedup) == (7, pytest.approx((3 * 2**13) ** (1 / 15)))
 
 

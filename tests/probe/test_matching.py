@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from prunelab import InputError
 from prunelab.data.questions.reading import Question, QuestionSet, load_questions
 from prunelab.evaluate.questions.distractors import answer_type
-from prunelab.evaluate.questions.matching import contains, contains_any, exact_match, f1, overlaps, picks
+from prunelab.evaluate.questions.matching import contains, contains_any, exact_match, f1, gold_and_distractor, overlaps
 from prunelab.probe.suites.items import make_items
 
 
@@ -88,7 +88,7 @@ def test_a_number_keeps_its_sign_and_its_bar_and_a_range_its_ends(text, answer, 
     ],
 )
 def test_a_match_inside_a_longer_option_is_not_a_pick(text, gold, wrong, expected):
-    assert picks(text, [gold], wrong, "en") == expected
+    assert gold_and_distractor(text, [gold], wrong, "en") == expected
 
 
 PHRASES = st.lists(st.sampled_from(["red", "fox", "the", "a", "5", "-5", "Den"]), min_size=1, max_size=3).map(" ".join)
@@ -98,7 +98,7 @@ PHRASES = st.lists(st.sampled_from(["red", "fox", "the", "a", "5", "-5", "Den"])
 def test_picks_is_contains_any_where_options_do_not_overlap(text, gold, wrong):
     assume(not overlaps(gold, wrong, "en"))
     for said in (text, f"{gold} {wrong}", f"{text} {gold}"):
-        assert picks(said, [gold], [wrong], "en") == (
+        assert gold_and_distractor(said, [gold], [wrong], "en") == (
             contains_any(said, [gold], "en"),
             contains_any(said, [wrong], "en"),
         )

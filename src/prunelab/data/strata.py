@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 # A search cannot notice that a class collapsed from the one or two examples that its share would give it.
-LEAST_FOR_DEVELOPMENT = 8
+MIN_FOR_DEVELOPMENT = 8
 
 
-def with_rare_classes_first(labels: np.ndarray, count: int, least: int = 1) -> np.ndarray:
+def with_rare_classes_first(labels: np.ndarray, count: int, minimum: int = 1) -> np.ndarray:
     """Return an order of shuffled examples in which the first `count` hold every class.
 
-    A class is rare if it has under half of an even share. It gets its share of the sample, or `least` examples if
+    A class is rare if it has under half of an even share. It gets its share of the sample, or `minimum` examples if
     that is more and leaves half of the class for other uses. Only the swaps that this takes are made, so the sample
     of balanced data stays as it was drawn.
     """
@@ -21,7 +21,7 @@ def with_rare_classes_first(labels: np.ndarray, count: int, least: int = 1) -> n
     if not len(sizes) <= count < len(labels):
         return order
     is_rare = 2 * len(sizes) * sizes < len(labels)
-    floor = np.minimum(np.where(is_rare, np.clip(count // (2 * len(sizes)), 1, least), 1), sizes // 2)
+    floor = np.minimum(np.where(is_rare, np.clip(count // (2 * len(sizes)), 1, minimum), 1), sizes // 2)
     wanted = np.maximum(floor, np.where(is_rare, np.rint(sizes * count / len(labels)), 0))
     surplus = np.bincount(classes[:count], minlength=len(sizes)) - wanted
     leaving = count - 1
@@ -40,7 +40,7 @@ def with_rare_classes_first(labels: np.ndarray, count: int, least: int = 1) -> n
 
 def with_rare_classes_last(labels: np.ndarray, count: int) -> np.ndarray:
     """Return an order in which the last `count` examples, which become the development set, hold every class."""
-    return (len(labels) - 1 - with_rare_classes_first(labels[::-1], count, LEAST_FOR_DEVELOPMENT))[::-1]
+    return (len(labels) - 1 - with_rare_classes_first(labels[::-1], count, MIN_FOR_DEVELOPMENT))[::-1]
 
 
 def rarest_labels(label_sets: Sequence[Sequence[str]]) -> np.ndarray:

@@ -40,7 +40,7 @@ def agreement(output: Output, original: Tensor, pruned: Tensor) -> Tensor:
 def top_k_kl(p: Tensor, log_q: Tensor) -> Tensor:
     """Return KL(p ‖ q) for each row, from both models' values for the same tokens. A token with p = 0 is padding."""
     p_rest = (1 - p.sum(-1)).clamp(min=1e-6)
-    q_rest = (1 - (log_q.exp() * (p > 0)).sum(-1)).clamp(min=1e-6)
+    q_rest = (1 - log_q.exp().where(p > 0, 0).sum(-1)).clamp(min=1e-6)
     return (p.xlogy(p) - p * log_q).sum(-1) + p_rest * (p_rest / q_rest).log()
 
 

@@ -1,4 +1,4 @@
-"""Which images train, calibrate, guide a search and judge the result. No held-out image has another role."""
+"""Split images into training, calibration, development and held-out sets. No held-out image has another role."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,11 +16,11 @@ from prunelab.specs.catalogue import DIGITS_DATA
 
 RESERVE_SHARE = 0.25
 RESERVE_LIMIT = 4096
-LEAST_IMAGES = 4
+MIN_IMAGES = 4
 
 
 def training_images(data: ImageData, size: int | None) -> Split:
-    """The first of the shuffled split; by default all but a reserve that a later study can calibrate on."""
+    """Return the first `size` shuffled training images, or all but a reserve that a later study can calibrate on."""
     reserve = min(int(len(data.train) * RESERVE_SHARE), RESERVE_LIMIT)
     return data.train.take(slice(size or len(data.train) - reserve))
 
@@ -52,7 +52,8 @@ def unseen_test_images(
         for text in copies_notes("images", 0, len(data.test) - len(test), len(test)):
             note(text)
         test = test.take(with_rare_classes_first(test.labels, size))
-    if not len(test := readability.screened(test, size)):
+    test = readability.screened(test, size)
+    if not len(test):
         raise InputError(f"None of the test images in {data.name} can be read. Save them again as JPEG or PNG.")
     return test
 
@@ -66,30 +67,30 @@ def _is_resumed_from_release_0_2(data: ImageData) -> bool:
 class Roles:
     held_out: Split
     calibration: Split
-    proxy_pool: Split
+    proxy_pool: Split  # A search scores its candidates on a sample of these.
     proxy_size: int
-    other_training: Split  # which the model may have seen
+    other_training: Split  # The model may have seen these.
     readability: Readability
-    development: Split | None = None  # which guide a shrink, and never calibrate
+    development: Split | None = None  # These guide a shrink, and never calibrate.
 
     def developing(self) -> "Roles":
         assert self.development is not None
         return replace(self, held_out=self.development)
 
     def for_calibration(self, count: int) -> Split:
-        """The usual images first, then the other unseen ones, and last the rest of the training split."""
+        """Return the calibration images first, then the other unseen ones, and last the rest of the training split."""
         unseen = self.readability.first(self.calibration.followed_by(self.proxy_pool), count)
         return unseen.followed_by(self.readability.first(self.other_training, count - len(unseen)))
 
     def proxy(self, seed: int) -> Split:
-        """A random sample whose classes take turns, since a race judges candidates by its first images."""
+        """Return a random sample whose classes take turns, since racing drops candidates on its first images."""
         order = np.random.default_rng(seed_from("proxy", seed)).permutation(len(self.proxy_pool))
         sample = self.readability.first(self.proxy_pool.take(order), self.proxy_size)
         return sample.take(stratified_order(sample.labels))
 
 
 def stratified_order(labels: np.ndarray) -> np.ndarray:
-    """An order in which every leading part holds each class in nearly its share of the whole."""
+    """Return an order in which every leading part holds each class in nearly its share of the whole."""
     position = np.empty(len(labels))
     for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
         position[labels == label] = (np.arange(count) + 0.5) / count
@@ -105,7 +106,7 @@ def assign_roles(
     development: int = 0,
     note: Callable[[str], None] = lambda text: None,
 ) -> Roles:
-    """`training` is the model's record of its fine-tuning, if it has one."""
+    """Split images by the wanted sizes. `training` is the model's record of its fine-tuning, if it has one."""
     readability, seen = Readability(note), trained_on(data, training)
     test = unseen_test_images(data, training, test_size, readability, note)
     held_out, spare_test = test.take(slice(test_size)), test.take(slice(test_size, None))
@@ -122,12 +123,13 @@ def assign_roles(
                 "A smaller --test-size would leave unseen ones."
             )
     other = data.train if pool is spare_test else data.train.take(~np.isin(data.train.rows, pool.rows))
-    if len(pool := readability.screened(pool, calibration + proxy)) < min(wanted, LEAST_IMAGES):
+    pool = readability.screened(pool, calibration + proxy)
+    if len(pool) < min(wanted, MIN_IMAGES):
         raise InputError(
             f"{data.name} has {len(pool)} images left that were neither trained on nor held out. "
             "Lower --test-size, or fine-tune with a smaller --train-size."
         )
-    if development:  # they alone must be new to the model
+    if development:  # Only these images must be new to the model.
         count = min(development, len(pool) - 1, (len(pool) + len(other)) // 2)
         if not _is_resumed_from_release_0_2(data):
             pool = pool.take(with_rare_classes_last(pool.labels, count))
@@ -140,6 +142,5 @@ def assign_roles(
         calibration = min(calibration, len(pool) - proxy)
         uses = f"{calibration} calibrate and {proxy} guide the search" if proxy else "they all calibrate"
         note(f"Only {len(pool)} images were neither trained on nor held out for the test: {uses}.")
-    return Roles(
-        held_out, pool.take(slice(calibration)), pool.take(slice(calibration, None)), proxy, other, readability
-    )
+    first, rest = pool.take(slice(calibration)), pool.take(slice(calibration, None))
+    return Roles(held_out, first, rest, proxy, other, readability)

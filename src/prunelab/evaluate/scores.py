@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 from scipy import stats
@@ -11,19 +12,21 @@ from prunelab.results.harm import ClassDrop
 from prunelab.results.prune import AGREEMENTS
 from prunelab.stats import Effect, Interval, cluster_numbers, mean_interval, resampled_effect
 
-LEAST_SKILL = 0.1  # An original must beat guessing by this much, or its labels cannot show what it loses.
+MIN_SKILL = 0.1  # An original must beat guessing by this much, or its labels cannot show what it loses.
 COLLAPSED_SHARE = 0.5  # A class has collapsed if its recall falls to this share of the original's, or lower.
 CHANCE_LOSSES = (0.02, 0.2)  # These bound the share of right answers that any class may lose by chance.
-LEAST_OF_A_CLASS = 3  # With fewer examples, a collapse can pass for chance.
+MIN_CLASS_SIZE = 3  # With fewer examples, a collapse can pass for chance.
 
 
 @dataclass(frozen=True)
 class Score:
+    """The original's value of a metric (`dense`), a compressed model's (`quality`), and the loss between them."""
+
     measure: str
     dense: float
     quality: float
     drop: Difference
-    error: float  # The standard error of the drop, which is 0 if no example changed.
+    error: float  # This standard error of the drop is 0 if no example changed.
     examples: int
     collapsed: list[ClassDrop] = field(default_factory=list)
     untested: list[str] = field(default_factory=list)  # These classes have too few examples to show a collapse.
@@ -40,14 +43,14 @@ def as_difference(interval: Interval, effect: Effect) -> Difference:
 
 def paired_score(
     measure: str,
-    dense: np.ndarray,
+    original: np.ndarray,
     pruned: np.ndarray,
     clusters: Sequence[object] | None = None,
     weights: np.ndarray | None = None,
     lowest: float = -1.0,
 ) -> Score:
     """Compare each example's score under both models. The other arguments are those of `stats.mean_interval`."""
-    lost = dense.astype(float) - pruned
+    lost = original.astype(float) - pruned
     weights = np.ones(len(lost)) if weights is None else weights
     interval = mean_interval(lost, clusters, weights=weights, lowest=lowest)
     interval = Interval(interval.mean, interval.low, min(interval.high, max(1.0, interval.mean)))
@@ -56,7 +59,7 @@ def paired_score(
     effect = Effect(interval.mean, 0.0, 1)
     if np.ptp(sums / sizes):
         effect = resampled_effect(lambda counts: float(counts @ sums / (counts @ sizes)), len(sums))
-    before, after = (float(np.average(each, weights=weights)) for each in (dense, pruned))
+    before, after = (float(np.average(each, weights=weights)) for each in (original, pruned))
     return Score(measure, before, after, as_difference(interval, effect), effect.error, len(lost))
 
 
@@ -69,7 +72,7 @@ def agreement_score(
 
 def labels_can_show_loss(skill: float, max_drop: float | None) -> bool:
     """Return whether a model that only guesses would fail. `skill` is the original's lead over guessing."""
-    return skill > max(LEAST_SKILL, max_drop or 0)
+    return skill > max(MIN_SKILL, max_drop or 0)
 
 
 def judged_by_agreement(measure: str, value: float, cause: str) -> str:
@@ -80,17 +83,15 @@ def judged_by_agreement(measure: str, value: float, cause: str) -> str:
     )
 
 
-def class_recalls(names: Sequence[str], members: np.ndarray, dense: np.ndarray, pruned: np.ndarray) -> list[ClassDrop]:
+def class_recalls(names: Sequence[str], members: np.ndarray, old: np.ndarray, new: np.ndarray) -> list[ClassDrop]:
     """Return each class's recall before and after, from boolean tables with a row an example and a column a class.
 
-    `members` says which examples belong to a class, and `dense` and `pruned` which ones each model puts there.
+    `members` says which examples belong to a class, and `old` and `new` which ones each model puts there.
     """
     counts = members.sum(0)
-    before, after = ((members & found).sum(0) / np.maximum(counts, 1) for found in (dense, pruned))
-    return [
-        ClassDrop(name=name, count=count, dense=old, pruned=new)
-        for name, count, old, new in zip(names, counts.tolist(), before.tolist(), after.tolist(), strict=True)
-    ]
+    before, after = ((members & predicted).sum(0) / np.maximum(counts, 1) for predicted in (old, new))
+    rows = zip(names, counts.tolist(), before.tolist(), after.tolist(), strict=True)
+    return [ClassDrop(name=name, count=count, dense=dense, pruned=pruned) for name, count, dense, pruned in rows]
 
 
 def collapsed_classes(classes: Sequence[ClassDrop]) -> list[ClassDrop]:
@@ -98,18 +99,15 @@ def collapsed_classes(classes: Sequence[ClassDrop]) -> list[ClassDrop]:
 
     Among a thousand classes with two examples each, some lose both whenever the model loses anything.
     """
-    found = [(each, round(each.count * each.dense), round(each.count * each.pruned)) for each in classes]
-    found = [(each, before, after) for each, before, after in found if before]
-    if not found:
+    known = [each for each in classes if round(each.count * each.dense)]
+    if not known:
         return []
-    usual = sum(max(0, before - after) for _, before, after in found) / sum(before for _, before, _ in found)
-    chance = float(np.clip(usual, *CHANCE_LOSSES))
-    return [
-        each
-        for each, before, after in found
-        if after <= COLLAPSED_SHARE * before and stats.binom.sf(before - after - 1, before, chance) < 0.05 / len(found)
-    ]
+    before = np.array([round(each.count * each.dense) for each in known])
+    lost = before - np.array([round(each.count * each.pruned) for each in known])
+    chance = np.clip(lost.clip(min=0).sum() / before.sum(), *CHANCE_LOSSES)
+    is_significant = stats.binom.sf(lost - 1, before, chance) < 0.05 / len(known)
+    return list(compress(known, is_significant & (before - lost <= COLLAPSED_SHARE * before)))
 
 
 def untested_classes(classes: Sequence[ClassDrop]) -> list[str]:
-    return [each.name for each in classes if each.count < LEAST_OF_A_CLASS]
+    return [each.name for each in classes if each.count < MIN_CLASS_SIZE]

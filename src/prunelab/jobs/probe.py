@@ -1,11 +1,11 @@
 """`probe`: what has a compressed model lost, on the user's own questions and prompts?"""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions.probe import ProbeData, load_probe_data
-from prunelab.data.questions.reading import QuestionSet
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.evaluate.splits import all_questions, was_calibrated_on
 from prunelab.files import digest
@@ -13,22 +13,45 @@ from prunelab.hardware.devices import dtype_name
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.probe_cells import Probe
-from prunelab.jobs.probe_summary import summary
 from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.labels import UNKNOWN_LANGUAGE
 from prunelab.models.kinds.language import position_limit
 from prunelab.probe.prompts import Prompter
 from prunelab.probe.servers.opening import Served, describe
-from prunelab.probe.suites.prompt_sets import prompt_set
+from prunelab.probe.suites.prompt_sets import PromptSet, prompt_set
 from prunelab.probe.suites.replies import DenseReplies
-from prunelab.probe.suites.sets import ItemSet, item_set
+from prunelab.probe.suites.sets import ItemSet, item_row, item_set
+from prunelab.report.jobs.items import write_items
 from prunelab.results.base import Result
-from prunelab.results.probe import DenseAnswersCell, ProbeResult, PrunedAnswersCell
+from prunelab.results.probe import (
+    DenseAnswersCell,
+    DivergedModel,
+    ItemRow,
+    ProbedModel,
+    ProbeResult,
+    PromptRow,
+    PrunedAnswersCell,
+    PruningSettings,
+    Subject,
+)
 from prunelab.seen_data import lacks_seen_data
 from prunelab.specs.catalogue import is_served
 from prunelab.specs.jobs import ProbeSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.tasks.language import LanguageTask
+from prunelab.verdicts import divergence
+from prunelab.verdicts.gate import gate
+from prunelab.verdicts.illusion import classify, diagnose
+
+MAX_CUT = 0.2  # A note says so if a larger share of the original's reasoning runs out of tokens.
+MEANINGS = {
+    "choice": "choice among options",
+    "ranks": "the ranks of answers",
+    "beams": "beam search",
+    "samples": "sampling",
+    "kl": "KL divergence",
+    "same_top": "same top token",
+}
 
 
 def run(context: Context, spec: ProbeSpec) -> ProbeResult:
@@ -36,33 +59,30 @@ def run(context: Context, spec: ProbeSpec) -> ProbeResult:
     data = load_probe_data(spec)
     for note in data.notes:
         context.progress.note(note)
-    dense = LanguageTask(context, spec, context.model_source())
+    original = LanguageTask(context, spec, context.model_source())
     given = [_given(context, spec, number) for number in range(len(spec.pruned_models))]
-    tasks = [dense, *(each for each in given if isinstance(each, LanguageTask))]
-    seen = {mark for model in (dense, *given) for mark in model.record.get("calibration_passages", [])}
-    sets, replies = _item_sets(context, spec, data, tasks, seen), _dense_replies(context, spec, data, tasks, seen)
+    tasks = [original, *(each for each in given if isinstance(each, LanguageTask))]
+    seen = {mark for model in (original, *given) for mark in model.record.get("calibration_passages", [])}
+    sets, replies = _item_sets(context, spec, data, tasks, seen), _original_replies(context, spec, data, tasks, seen)
     _require_data(context, spec, sets, replies)
-    probe, recipes = Probe(context, spec, tasks, sets, replies), recipes_of(spec, dense.rules)
+    probe, recipes = Probe(context, spec, tasks, sets, replies), recipes_of(spec, original.rules)
     wording = {each.language: spec.prompts_for(each.language).model_dump() for each in sets}
-    chat = bool(dense.tokenizer.chat_template)
-    context.record(dtype=dtype_name(dense.dtype), prompts=wording, thinking="off", chat_template=chat)
-    dense.hold_out([item.question for each in sets for item in each.items], replies.prompts.prompts if replies else [])
+    chat = bool(original.tokenizer.chat_template)
+    context.record(dtype=dtype_name(original.dtype), prompts=wording, thinking="off", chat_template=chat)
+    questions = [item.question for items in sets for item in items.items]
+    original.hold_out(questions, replies.prompts.prompts if replies else [])
     for task in tasks:
         task.require_token_head("a probe")
     for recipe in {repr(each.outline()): each for each in recipes}.values():
-        check_scope(context, dense, recipe)
+        check_scope(context, original, recipe)
     for recipe in recipes:
-        read_calibration(context, dense, recipe)
-    cells: list[Cell[Result]] = [*map(probe.dense_cell, sets), *map(probe.pruned_cell, recipes)]
-    for label, name, each in zip(_labels(spec.pruned_models, given), spec.pruned_models, given, strict=True):
-        cells.append(
-            probe.given_cell(label, each) if isinstance(each, LanguageTask) else probe.served_cell(label, name, each)
-        )
-    probe.complete_dense_replies()
-    answers = context.cells.complete(cells)
-    context.progress.stage("Weighing the answers")
-    before = [each for each in answers if isinstance(each, DenseAnswersCell)]
-    return summary(probe, before, [each for each in answers if isinstance(each, PrunedAnswersCell)])
+        read_calibration(context, original, recipe)
+    cells: list[Cell[Result]] = [*map(probe.original_cell, sets), *map(probe.pruned_cell, recipes)]
+    for label, name, model in zip(_labels(spec.pruned_models, given), spec.pruned_models, given, strict=True):
+        cell = probe.served_cell(label, name, model) if isinstance(model, Served) else probe.given_cell(label, model)
+        cells.append(cell)
+    probe.complete_original_replies()
+    return _summarise(probe, context.cells.complete(cells))
 
 
 def _given(context: Context, spec: ProbeSpec, number: int) -> LanguageTask | Served:
@@ -78,22 +98,19 @@ def _given(context: Context, spec: ProbeSpec, number: int) -> LanguageTask | Ser
     return served
 
 
-def _labels(names: Sequence[str], given: Sequence[LanguageTask | Served]) -> list[str]:
-    """Each model's own name, or as it was given where two share one."""
-    short = [
-        each.label if isinstance(each, Served) else Path(name).name for name, each in zip(names, given, strict=True)
-    ]
+def _labels(names: Sequence[str], models: Sequence[LanguageTask | Served]) -> list[str]:
+    """Return each model's own name, with as much of its path as it takes to tell them apart."""
+    given = zip(names, models, strict=True)
+    labels = [model.label if isinstance(model, Served) else Path(name).name for name, model in given]
     for parts in (2, 3):
         longer = ["/".join(Path(name).parts[-parts:]) for name in names]
-        short = [label if short.count(label) == 1 else other for label, other in zip(short, longer, strict=True)]
-    return [
-        label if short.count(label) == 1 and label != "dense" else name
-        for label, name in zip(short, names, strict=True)
-    ]
+        labels = [old if labels.count(old) == 1 else new for old, new in zip(labels, longer, strict=True)]
+    taken = [*labels, "dense"]
+    return [label if taken.count(label) == 1 else name for label, name in zip(labels, names, strict=True)]
 
 
 def _prompters(spec: ProbeSpec, tasks: Sequence[LanguageTask], language: str) -> list[tuple[Prompter, int]]:
-    """Each model's, with its limit of positions."""
+    """Return each model's prompter and context length."""
     return [(Prompter(task.tokenizer, spec.prompts_for(language)), position_limit(task.config)) for task in tasks]
 
 
@@ -104,12 +121,12 @@ def _item_sets(
     languages = dict.fromkeys(each.language for each in data.questions)
     if absent := [each for each in spec.recovery_languages if each not in languages]:
         raise SpecError({"recovery_languages": unknown_name("language", absent[0], languages)})
-
-    def made(questions: QuestionSet) -> ItemSet | None:
+    sets = []
+    for questions in data.questions:
         prompters, settings = _prompters(spec, tasks, questions.language), spec.for_language(questions.language)
-        return item_set(questions, prompters, settings, spec.limit, spec.seed, seen, note)
-
-    if sets := list(filter(None, map(made, data.questions))):
+        if items := item_set(questions, prompters, settings, spec.limit, spec.seed, seen, note):
+            sets.append(items)
+    if sets:
         context.pin("question set", ", ".join(spec.data), digest([each.fingerprint for each in sets]))
     asked = {item.question.source for each in sets for item in each.items}
     for source in sorted({question.source for question in all_questions(data)} - asked):
@@ -117,7 +134,7 @@ def _item_sets(
     return sets
 
 
-def _dense_replies(
+def _original_replies(
     context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask], seen: set[str]
 ) -> DenseReplies | None:
     prompters, progress = _prompters(spec, tasks, UNKNOWN_LANGUAGE), context.progress
@@ -145,3 +162,64 @@ def _require_data(context: Context, spec: ProbeSpec, sets: Sequence[ItemSet], re
         raise InputError(
             "--max-dissociation and --max-open-drop need questions with answers. For prompts, use --max-kl."
         )
+
+
+def _summarise(probe: Probe, cells: Sequence[Result]) -> ProbeResult:
+    """Write the rows of items.jsonl, and return the result."""
+    probe.context.progress.stage("Summarising the answers")
+    original = [cell for cell in cells if isinstance(cell, DenseAnswersCell)]
+    pruned = [cell for cell in cells if isinstance(cell, PrunedAnswersCell)]
+    parts: list[tuple[ProbedModel | DivergedModel, Sequence[ItemRow | PromptRow]]] = [
+        _on_questions(items, before, after, probe.spec.demotion_rank)
+        for items, before in zip(probe.sets, original, strict=True)
+        for after in pruned
+    ]
+    if probe.replies:
+        parts += [_on_prompts(probe.replies.prompts, after) for after in pruned]
+    write_items(probe.context.run, [row for _, rows in parts for row in rows])
+    results, notes = [result for result, _ in parts], [note for cell in pruned for note in cell.notes]
+    for cell in pruned:
+        missing = [MEANINGS[name] for result in results if result.label == cell.label for name in result.not_measured]
+        if names := ", ".join(dict.fromkeys(missing)):
+            notes.append(f"{cell.label} cannot give these, so they are left empty: {names}.")
+    for result in results:
+        if isinstance(result, ProbedModel) and result.suite == "reasoning" and result.dense.cut > MAX_CUT:
+            cut = f"{result.dense.cut:.0%} of the original's outputs were cut at {result.token_budget} tokens"
+            probe.context.progress.note(f"{result.data_name}: {cut}. A larger --max-new-tokens may raise its score.")
+    parameters = probe.original.parameters
+    return ProbeResult(results=results, gate=gate(results, probe.spec), parameters=parameters, notes=notes)
+
+
+def _subject(cell: PrunedAnswersCell, language: str, suite: str) -> Subject:
+    return Subject(language=language, label=cell.label, method=cell.method, sparsity=cell.sparsity, suite=suite)
+
+
+def _on_questions(
+    items: ItemSet, before: DenseAnswersCell, after: PrunedAnswersCell, demotion_rank: int
+) -> tuple[ProbedModel, list[ItemRow]]:
+    subject = _subject(after, items.language, items.suite)
+    triples = zip(items.items, before.detail[items.name], after.detail[items.name], strict=True)
+    rows = [item_row(subject, item, a, b, *classify(a, b, demotion_rank)) for item, a, b in triples]
+    pruning = after.model_dump(include=set(PruningSettings.model_fields))
+    return ProbedModel(**dict(diagnose(rows)), **dict(items.facts), **pruning), rows
+
+
+def _on_prompts(prompts: PromptSet, after: PrunedAnswersCell) -> tuple[DivergedModel, list[PromptRow]]:
+    subject = _subject(after, UNKNOWN_LANGUAGE, "prompts")
+    rows = [
+        PromptRow(**dict(subject), **dict(record), **asdict(prompt))
+        for prompt, record in zip(prompts.prompts, after.per_example, strict=True)
+    ]
+    figures = divergence.divergence_of(rows)
+    result = DivergedModel(
+        **dict(subject),
+        **after.model_dump(include=set(PruningSettings.model_fields)),
+        items=len(rows),
+        left_out=prompts.left_out,
+        token_budget=prompts.budget,
+        divergence=figures,
+        by_source=divergence.by_source(rows, figures),
+        not_measured=[name for name in ("kl", "same_top") if getattr(figures, name) is None],
+        verdict=divergence.verdict(figures),
+    )
+    return result, rows

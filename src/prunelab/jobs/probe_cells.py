@@ -1,4 +1,4 @@
-"""A probe's cells: the dense model on each part of the data, and each pruned model on all of it."""
+"""A probe's cells: the original on each part of the data, and each pruned model on all of it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place
 from prunelab.models.structures import STRUCTURES
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.prompts import Prompter, difference
+from prunelab.probe.prompts import Prompter, prompt_difference
 from prunelab.probe.servers.opening import Served, serving
 from prunelab.probe.suites.asking import ProbeRunner, accuracies
 from prunelab.probe.suites.replies import DenseReplies
@@ -26,19 +26,19 @@ from prunelab.specs.probing import AskingSettings
 from prunelab.specs.recipes import Recipe
 from prunelab.tasks.language import LanguageTask
 
-REPLY_EFFORT = 2  # of a free reply, against a short answer in all its formats
+REPLY_EFFORT = 2  # A free reply takes this many times the work of a question in all its formats.
 
 
 @dataclass(frozen=True)
 class Probe:
     context: Context
     spec: ProbeSpec
-    tasks: Sequence[LanguageTask]  # the dense model, and the given ones that load in this process
+    tasks: Sequence[LanguageTask]  # The original comes first, and then the given models that load in this process.
     sets: list[ItemSet]
     replies: DenseReplies | None
 
     @property
-    def dense(self) -> LanguageTask:
+    def original(self) -> LanguageTask:
         return self.tasks[0]
 
     def _prompter(self, task: LanguageTask) -> Prompter:
@@ -49,45 +49,47 @@ class Probe:
         wording = self.spec.prompts_for(items.language).model_dump()
         return [items.fingerprint, items.suite, items.facts.token_budget, wording, settings]
 
-    def _asking(self, model: LanguageModel, label: str, checkpoints: Checkpoints) -> ProbeRunner:
+    def _runner(self, model: LanguageModel, label: str, checkpoints: Checkpoints) -> ProbeRunner:
         place(model, self.context.device)
         backend, name = InProcess(model), type(model.module).__name__
         if not backend.batches_queries:
             checkpoints.progress.note(f"The cache of {name} cannot be branched, so the probe is slower.")
         return ProbeRunner(backend, model.tokenizer, label, self.spec, self.context.device, checkpoints)
 
-    def dense_cell(self, items: ItemSet) -> Cell[DenseAnswersCell]:
+    def original_cell(self, items: ItemSet) -> Cell[DenseAnswersCell]:
         def compute(checkpoints: Checkpoints) -> DenseAnswersCell:
-            records = {items.name: self._asking(self.dense.cached(), "dense", checkpoints).answer(items)}
+            records = {items.name: self._runner(self.original.cached(), "dense", checkpoints).answer(items)}
             return DenseAnswersCell(role="dense", label="dense", tallies=_tallies(records), detail=records)
 
-        identity = [self.dense.identity, self._identity(items)]
+        identity = [self.original.identity, self._identity(items)]
         return Cell(in_language(items.name, "dense"), identity, DenseAnswersCell, compute, len(items.items))
 
-    def complete_dense_replies(self) -> None:
-        """Before any pruned model's cell, since those read them."""
+    def complete_original_replies(self) -> None:
+        """Generate the original's replies. The pruned models' cells read them, so this must come first."""
         if (replies := self.replies) is None:
             return
 
         def compute(checkpoints: Checkpoints) -> DenseRepliesCell:
             if replies.missing():
-                self._asking(self.dense.cached(), "dense", checkpoints).generate_reference(replies)
+                self._runner(self.original.cached(), "dense", checkpoints).generate_reference(replies)
             return DenseRepliesCell(prompts=len(replies.prompts.prompts))
 
-        cells, identity = self.context.cells, [self.dense.identity, replies.prompts.fingerprint]
+        cells, identity = self.context.cells, [self.original.identity, replies.prompts.fingerprint]
         cell = Cell("prompts, dense", identity, DenseRepliesCell, compute, reusable=False)
         if cells.find(cell) and replies.missing():
             cells.forget(cell)
         cells.complete([cell])
 
-    def _answers(self, asking: ProbeRunner) -> dict[str, Any]:
-        """The fields that every pruned model's cell has."""
-        records = {items.name: asking.answer(items) for items in self.sets}
-        replies = asking.compare_replies(self.replies) if self.replies else []
+    def _answers(self, runner: ProbeRunner) -> dict[str, Any]:
+        """Ask the model everything, and return the fields that every pruned model's cell has."""
+        records = {items.name: runner.answer(items) for items in self.sets}
+        replies = runner.compare_replies(self.replies) if self.replies else []
         fields = {"tallies": _tallies(records), "detail": records, "per_example": replies}
-        return {"role": "pruned", "label": asking.label} | fields
+        return {"role": "pruned", "label": runner.label} | fields
 
     def pruned_cell(self, recipe: Recipe) -> Cell[PrunedAnswersCell]:
+        task = self.original
+
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
             pruned = run_recipe(recipe, task, self.spec.seed, checkpoints)
             assert isinstance(pruned.model, LanguageModel)
@@ -98,10 +100,9 @@ class Probe:
                 blocks=next((step.blocks for step in reversed(pruned.steps) if step.blocks), []),
                 steps=pruned.steps,
                 notes=[note for step in pruned.steps for note in step.notes],
-                **self._answers(self._asking(pruned.model, recipe.label, checkpoints)),
+                **self._answers(self._runner(pruned.model, recipe.label, checkpoints)),
             )
 
-        task = self.dense
         data = [task.calibration_for(step).fingerprint for step in recipe.steps]
         identity = [task.identity, dtype_name(task.export_dtype), recipe.tables(), data]
         return self._cell(recipe.label, identity, compute)
@@ -112,59 +113,44 @@ class Probe:
             if share is None and not getattr(model.module, "is_quantized", False):
                 left, size = STRUCTURES["weights"].count(model)
                 share = (size - left) / size
-            answers, method = self._answers(self._asking(model, label, checkpoints)), task.record.get("method", "given")
+            answers, method = self._answers(self._runner(model, label, checkpoints)), task.record.get("method", "given")
             return PrunedAnswersCell(method=method, sparsity=share, measured_sparsity=share, **answers)
 
-        dense, own = self._prompter(self.dense), self._prompter(task)
-        if how := next(filter(None, (difference(dense, own, each) for each in self._conversations())), None):
-            self.context.progress.note(f"{label} does not get the same prompt as the dense model: {how}.")
+        original, other = self._prompter(self.original), self._prompter(task)
+        for messages in self._conversations():
+            if how := prompt_difference(original, other, messages):
+                self.context.progress.note(f"{label} does not get the same prompt as the original: {how}.")
+                break
         return self._cell(label, task.identity, compute)
 
     def _conversations(self) -> list[Sequence[Message]]:
-        """One of each kind that the models will get."""
-        asked = [self._prompter(self.dense).messages(each.items[0].question)[:1] for each in self.sets]
+        """Return one conversation of each kind that the models will get."""
+        asked = [self._prompter(self.original).messages(each.items[0].question)[:1] for each in self.sets]
         prompts = self.replies.prompts.prompts if self.replies else []
-        return [*asked, *{tuple(turn["role"] for turn in each.messages): each.messages for each in prompts}.values()]
+        by_roles = {tuple(turn["role"] for turn in prompt.messages): prompt.messages for prompt in prompts}
+        return [*asked, *by_roles.values()]
 
     def served_cell(self, label: str, name: str, served: Served) -> Cell[PrunedAnswersCell]:
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
-            context, notes = self.context, list[str]()
+            context, progress, notes = self.context, self.context.progress, list[str]()
 
-            def note(text: str) -> None:  # kept in the cell, for the runs that reuse it
+            def note(text: str) -> None:  # The cell keeps its notes, for the runs that reuse it.
                 notes.append(text)
-                context.progress.note(text)
+                progress.note(text)
 
-            context.cache.clear()  # the server needs the device's memory
-            context.progress.stage(f"Opening {label}")
-            longest = max(
-                [each.longest for each in self.sets] + ([self.replies.prompts.longest] if self.replies else [])
-            )
-            log = context.run.path / f"llama-server-{served.fingerprint}.log"
-            with serving(
-                name,
-                self.spec,
-                self._prompter(self.dense),
-                context.device,
-                longest,
-                log,
-                note,
-                context.progress.check_stop,
-            ) as backend:
+            context.cache.clear()  # The server needs the device's memory.
+            progress.stage(f"Opening {label}")
+            lengths = [items.longest for items in self.sets]
+            longest = max([*lengths, self.replies.prompts.longest if self.replies else 0])
+            prompter, log = self._prompter(self.original), context.run.path / f"llama-server-{served.fingerprint}.log"
+            with serving(name, self.spec, prompter, context.device, longest, log, note, progress.check_stop) as backend:
                 for mismatch in backend.mismatches:
                     note(f"{label}: {mismatch}. In everyday use it may answer otherwise than is measured here.")
-                answers = self._answers(
-                    ProbeRunner(backend, self.dense.tokenizer, label, self.spec, context.device, checkpoints)
-                )
-            return PrunedAnswersCell(
-                method=served.method,
-                sparsity=None,
-                measured_sparsity=None,
-                mismatches=backend.mismatches,
-                notes=notes,
-                **answers,
-            )
+                runner = ProbeRunner(backend, prompter.tokenizer, label, self.spec, context.device, checkpoints)
+                answers = self._answers(runner) | {"mismatches": backend.mismatches, "notes": notes}
+            return PrunedAnswersCell(method=served.method, sparsity=None, measured_sparsity=None, **answers)
 
-        identity = [served.fingerprint, served.runtime, self.dense.identity]  # it is sent the dense model's prompts
+        identity = [served.fingerprint, served.runtime, self.original.identity]  # It is sent the original's prompts.
         return replace(self._cell(label, identity, compute), reusable=served.reusable)
 
     def _cell(
@@ -173,7 +159,7 @@ class Probe:
         whole: list[object] = [label, identity, list(map(self._identity, self.sets))]
         effort = sum(len(each.items) for each in self.sets)
         if self.replies:
-            whole.append([self.dense.identity, self.replies.prompts.fingerprint])
+            whole.append([self.original.identity, self.replies.prompts.fingerprint])
             effort += REPLY_EFFORT * len(self.replies.prompts.prompts)
         return Cell(label, whole, PrunedAnswersCell, compute, effort)
 

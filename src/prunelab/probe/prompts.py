@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import cycle
 from typing import Any
 
 import jinja2
@@ -15,43 +16,38 @@ BUDGET_PERCENTILE = 95
 BUDGET_SLACK = 4
 MAX_BUDGET = 256
 ENDS_OF_ANSWER = '"\n'
-SHOWN_CHARACTERS, SHOWN_BEFORE = 100, 20  # of two prompts, around where they part
-STAND_IN = "PrunelabStandIn"  # for a turn's text, to find where a template puts it
+SHOWN_CHARACTERS, SHOWN_BEFORE = 100, 20  # A note quotes this much of two prompts, around where they part.
+STAND_IN = "PrunelabStandIn"  # It replaces a turn's text, to find where a template puts that.
 
 
 def common_length(sequences: Sequence[Sequence[Any]]) -> int:
-    """How many tokens, or characters, they all begin with."""
+    """Return the length of the prefix of tokens or characters that all the sequences share."""
     first, last = min(sequences), max(sequences)  # type: ignore[type-var]
-    return next((place for place, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+    return next((index for index, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
 def end_of_answer(text: str, ends: str = ENDS_OF_ANSWER) -> int | None:
-    return min((text.index(each) for each in ends if each in text), default=None)
-
-
-def is_yes_or_no(question: Question) -> bool:
-    return bool(question.options) and {each.casefold() for each in (question.answers[0], *question.options)} == {
-        "yes",
-        "no",
-    }
+    return min((text.index(end) for end in ends if end in text), default=None)
 
 
 def _alternating(turns: Sequence[str]) -> list[Message]:
-    return [{"role": ("user", "assistant")[place % 2], "content": turn} for place, turn in enumerate(turns)]
+    return [{"role": role, "content": turn} for role, turn in zip(cycle(["user", "assistant"]), turns)]
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any, wording: Prompts) -> None:
-        self.tokenizer, self.wording = tokenizer, wording
+    """Builds prompts in one model's chat template and tokens, and decodes its outputs."""
+
+    def __init__(self, tokenizer: Any, wording: Prompts | None = None) -> None:
+        self.tokenizer, self.wording = tokenizer, wording or Prompts()
 
     def text(self, question: Question, candidates: Sequence[str] = (), example: Question | None = None) -> str:
-        """The prompt, up to where the answer begins."""
+        """Return the prompt, up to where the answer begins."""
         return self.conversation(self._turns(question, candidates, example)) + self.wording.reply
 
     def messages(
         self, question: Question, candidates: Sequence[str] = (), example: Question | None = None
     ) -> list[Message]:
-        """The same before the template, with the begun reply as the last."""
+        """Return the prompt before the chat template. A prefilled reply is the last message."""
         return _alternating([*self._turns(question, candidates, example), *filter(None, [self.wording.reply])])
 
     def _turns(self, question: Question, candidates: Sequence[str], example: Question | None) -> list[str]:
@@ -64,7 +60,7 @@ class Prompter:
         return _alternating(["\n\n".join(filter(None, parts))])
 
     def rendered(self, messages: Sequence[Message]) -> str:
-        """The prompt for a free reply."""
+        """Return the prompt for a free reply."""
         return self._opened(messages) + self.opening.rstrip(" ")
 
     def tokens_of(self, messages: Sequence[Message]) -> list[int]:
@@ -72,12 +68,12 @@ class Prompter:
 
     @property
     def closing(self) -> str:
-        return '"' * self.wording.reply.endswith('"')
+        return '"' if self.wording.reply.endswith('"') else ""
 
     def request(self, question: Question, candidates: Sequence[str] = ()) -> str:
         wording = self.wording
         asked = wording.question.format(question=question.question)
-        if is_yes_or_no(question):
+        if question.options and {each.casefold() for each in (question.answers[0], *question.options)} == {"yes", "no"}:
             asked = f"{asked} {wording.yes_or_no}".rstrip()
         if candidates:
             asked += "\n" + wording.candidates.format(candidates=", ".join(f'"{each}"' for each in candidates))
@@ -86,14 +82,14 @@ class Prompter:
         return "\n\n".join(filter(None, [instruction, passage, asked]))
 
     def conversation(self, turns: Sequence[str]) -> str:
-        """The user's and the model's turns in alternation, and then the start of the model's next one."""
-        # A space belongs to the word after it, which is the answer's own where no reply is begun.
+        """Return the user's and the model's turns in alternation, and then the start of the model's next one."""
+        # A space belongs to the word after it, which is the answer's own where no reply is prefilled.
         opening = self.opening if self.wording.reply[:1].strip() else self.opening.rstrip(" ")
         return self._opened(_alternating(turns)) + opening
 
-    def before_turn(self, turns: Sequence[str], place: int) -> str:
-        """The text of that conversation up to one of its turns. Some templates rewrite a turn once another follows."""
-        return self.conversation([*turns[:place], STAND_IN, *turns[place + 1 :]]).partition(STAND_IN)[0]
+    def before_turn(self, turns: Sequence[str], index: int) -> str:
+        """Return a conversation's text up to one of its turns. Some templates rewrite a turn once another follows."""
+        return self.conversation([*turns[:index], STAND_IN, *turns[index + 1 :]]).partition(STAND_IN)[0]
 
     def _opened(self, messages: Sequence[Message]) -> str:
         if not self.tokenizer.chat_template:
@@ -103,11 +99,9 @@ class Prompter:
         return text + "\n</think>\n\n" if text.rstrip().endswith("<think>") else text
 
     def _templated(self, messages: Sequence[Message]) -> str:
+        needs_reply = messages[-1]["role"] != "assistant"
         return self.tokenizer.apply_chat_template(
-            list(messages),
-            tokenize=False,
-            add_generation_prompt=messages[-1]["role"] != "assistant",
-            enable_thinking=False,
+            list(messages), tokenize=False, add_generation_prompt=needs_reply, enable_thinking=False
         )
 
     @cached_property
@@ -118,7 +112,7 @@ class Prompter:
         try:
             prompt = self._opened(_alternating(["?"]))
             written, found, _ = self._templated(_alternating(["?", STAND_IN])).partition(STAND_IN)
-        except jinja2.TemplateError:  # it takes questions only
+        except jinja2.TemplateError:  # This template takes questions only.
             return ""
         return written.removeprefix(prompt) if found and written.startswith(prompt) else ""
 
@@ -128,21 +122,21 @@ class Prompter:
         return [bos] if bos is not None and self.tokenizer("a")["input_ids"][0] == bos else []
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """With one BOS if the model uses one, whether the template or the tokenizer adds it."""
+        """Tokenise with one BOS if the model uses one, whether the template or the tokenizer adds it."""
         return [row if row[:1] == self._start else self._start + row for row in self.encode_plain(texts)]
 
     def encode_plain(self, texts: Sequence[str]) -> list[list[int]]:
         return self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
 
     def joined(self, prompt: str, answer: str) -> str:
-        """The prompt continued by an answer, with the space that a reply such as `Answer:` needs."""
+        """Return the prompt continued by an answer, with the space that a reply such as `Answer:` needs."""
         last = prompt[-1]
         follows_word = last.isascii() and (last.isalnum() or last in ":,.")
         begins_turn = not self.wording.reply and self.opening.endswith(" ") and last != " "
-        return prompt + " " * (follows_word or begins_turn) + answer
+        return f"{prompt} {answer}" if follows_word or begins_turn else prompt + answer
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """An output, up to its closing quote or line end."""
+        """Return an output's text up to its closing quote or line end."""
         text = self.decode_whole(tokens)
         return text[: end_of_answer(text)].strip()
 
@@ -153,37 +147,38 @@ class Prompter:
         return list(map(len, self.encode_plain(texts)))
 
     def budget(self, questions: Sequence[Question]) -> int:
-        """Enough tokens for nearly every gold answer of a language, and too few to copy out the passage."""
+        """Return a number of new tokens that suffices for nearly every gold answer, but not to copy the passage."""
         lengths = self.lengths([question.answers[0] for question in questions])
         return min(MAX_BUDGET, int(np.percentile(lengths, BUDGET_PERCENTILE, method="higher")) + BUDGET_SLACK)
 
 
 def end_tokens(tokenizer: Any, model: Any) -> list[int]:
-    """Those that end the model's turn."""
+    """Return the tokens that end the model's turn."""
     ends = getattr(model.generation_config, "eos_token_id", None)
     declared = [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
     return sorted({token for token in declared if token is not None})
 
 
 def stop_tokens(tokenizer: Any, model: Any) -> list[int]:
-    """End-of-text tokens, and every token that holds a quote or a line end."""
+    """Return the end-of-turn tokens, and every token that holds a quote or a line end."""
     pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     closing = [token for token, piece in enumerate(pieces) if any(end in piece for end in ENDS_OF_ANSWER)]
     return sorted({*end_tokens(tokenizer, model), *closing})
 
 
-def text_difference(dense: str, own: str) -> str | None:
-    if dense == own:
+def text_difference(original: str, other: str) -> str | None:
+    if original == other:
         return None
-    start = max(0, common_length([dense, own]) - SHOWN_BEFORE)
-    theirs, its = (repr(each[start : start + SHOWN_CHARACTERS]) for each in (dense, own))
-    return f"writes {its} where the original's writes {theirs}"
+    start = max(0, common_length([original, other]) - SHOWN_BEFORE)
+    shown = slice(start, start + SHOWN_CHARACTERS)
+    return f"writes {other[shown]!r} where the original's writes {original[shown]!r}"
 
 
-def difference(dense: Prompter, other: Prompter, messages: Sequence[Message]) -> str | None:
-    """How two models' prompts for the same messages differ, if they do."""
-    if how := text_difference(dense.rendered(messages), other.rendered(messages)):
+def prompt_difference(original: Prompter, other: Prompter, messages: Sequence[Message]) -> str | None:
+    """Describe how two models' prompts for the same messages differ, if they do."""
+    if how := text_difference(original.rendered(messages), other.rendered(messages)):
         return f"its chat template {how}"
-    if (own := other.tokens_of(messages)) != (expected := dense.tokens_of(messages)):
-        return f"the same text is other tokens to it ({len(own)}, against the dense model's {len(expected)})"
+    tokens, expected = other.tokens_of(messages), original.tokens_of(messages)
+    if tokens != expected:
+        return f"the same text is other tokens to it ({len(tokens)}, against the original's {len(expected)})"
     return None

@@ -27,7 +27,6 @@ from prunelab.probe.suites.items import items_of
 from prunelab.results.harm import Harmed
 from prunelab.results.prune import Measurement
 from prunelab.specs.catalogue import OWN_ANSWERS
-from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
 from prunelab.stats import rate
 from prunelab.tasks.own_answers import ORIGINAL_STAGE, AnsweringTask
@@ -156,7 +155,7 @@ class QuestionEvaluation(EvaluationSet):
         return len(self.items)
 
     def _answers(self, model: LanguageModel, stage: str | None = None) -> list[Completion]:
-        backend, prompter = self.task.backend(model), Prompter(model.tokenizer, Prompts())
+        backend, prompter = self.task.backend(model), Prompter(model.tokenizer)
         answers: list[Completion] = []
         for pool, items in self._items_by_set:
             questions = [item.question for item in items]

@@ -33,7 +33,6 @@ from prunelab.results.prune import OwnAnswers
 from prunelab.specs.catalogue import BUILT_IN
 from prunelab.specs.inputs import inputs_of
 from prunelab.specs.jobs import ProbeSpec, PruneSpec
-from prunelab.specs.probing import Prompts
 from prunelab.tasks.base import Task
 
 BATCH_SIZE = 64
@@ -81,7 +80,7 @@ class AnsweringTask(Task):
 
     @cached_property
     def prompter(self) -> Prompter:
-        return Prompter(self.tokenizer, Prompts())
+        return Prompter(self.tokenizer)
 
     def prompter_for(self, language: str) -> Prompter:
         return Prompter(self.tokenizer, self.inputs.prompts_for(language))
@@ -186,7 +185,7 @@ class AnsweringTask(Task):
         batch_size: int = BATCH_SIZE,
     ) -> list[Completion]:
         """Return the greedy output for each query. Without a `stage`, no progress is shown."""
-        prompter = Prompter(backend.model.tokenizer, Prompts())
+        prompter = Prompter(backend.model.tokenizer)
         progress = self.workspace.progress if stage else self.workspace.progress.quietly()
 
         def complete(batch: slice) -> list[Completion]:
@@ -195,7 +194,7 @@ class AnsweringTask(Task):
         return generate_in_batches(complete, len(queries), batch_size, progress, stage or "", remedy=remedy)
 
     def replies_by(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[Completion]:
-        prompter, decoding = Prompter(model.tokenizer, Prompts()), Decoding(self.reply_budget, free=True)
+        prompter, decoding = Prompter(model.tokenizer), Decoding(self.reply_budget, free=True)
         queries = [chat_query(prompter, prompt.id, prompt.messages) for prompt in prompts]
         return self.generate(self.backend(model), queries, decoding, None, "Use shorter prompts.")
 

@@ -18,16 +18,16 @@ from prunelab.evaluate.questions.matching import UNSPACED, overlaps
 from prunelab.evaluate.questions.number_words import ORDINAL_VALUES, counting_words, find_number_words, ordinal
 
 LAST_NUMBER = re.compile(r"(.*?)(\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.(\d{1,30}))?(\D*)", re.DOTALL)
-NEARBY = 9  # numbers in the stretch that the gold lies in
+NEARBY = 9  # Made-up numbers come from a range of this many, which holds the gold answer.
 MAX_CHARS = 200
-DISTRACTORS = 3  # for a question that has no options of its own, if so many can be found
-MOST_OTHER_WORDS = 3  # beside a number or a date; an answer with more is a phrase that happens to hold one
+DISTRACTORS = 3  # A question without options of its own gets this many, if they can be found.
+MAX_OTHER_WORDS = 3  # An answer with more words beside a number or a date is a phrase that happens to hold one.
 WORD = regex.compile(rf"(?V1)[[{UNSPACED}]&&\p{{L}}]\p{{M}}*|[\w--[{UNSPACED}]]+(?:[.,'’-][\w--[{UNSPACED}]]+)*")
 CALENDAR = {
     "month": "January February March April May June July August September October November December",
     "weekday": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday",
 }
-# Not inside a word such as "x86" or "CO2". The first alternative that matches names the type.
+# A quantity is not inside a word such as "x86" or "CO2". The first alternative that matches names the type.
 QUANTITY = regex.compile(
     rf"(?V1)(?<![\w--[{UNSPACED}]]|\d[.,])(?:"
     # A month beside another capitalised word is part of a name.
@@ -38,7 +38,7 @@ QUANTITY = regex.compile(
     r"|(?P<number>\d+(?:[.,]\d+)*))"
 )
 ARTICLE = regex.compile(r"(?i)^(?:the|an?) ")
-# A run of capitalised words, which does not begin a sentence unless it has several.
+# A name is a run of capitalised words, which does not begin a sentence unless it has several.
 NAME = regex.compile(
     r"\b(?!The |An? |In |On |At )\p{Lu}[\w'’-]+(?: \p{Lu}[\w'’-]+)+|(?<=[\p{Ll}\d,;] )\p{Lu}[\w'’-]+(?! \p{Lu})\b"
 )
@@ -46,15 +46,15 @@ BREAK = regex.compile(r"[\n\p{Sentence_Terminal},;:()\"]\s|[。，、（）]")
 FUNCTION_WORDS = (
     "and|or|but|that|which|who|is|are|was|were|be|been|has|have|had|of|to|in|on|at|by|for|from|with|as|it|they|not"
 )
-# English words that no answer is likely to begin or end with.
+# No answer is likely to begin or end with these English words.
 FRAGMENT = regex.compile(rf"(?i)^(?:{FUNCTION_WORDS})\b|\b(?:{FUNCTION_WORDS}|the|an?|its|his|her|their|this)$")
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenNumber:
     """A number as it is written: `$1,250.50` is 125050 with two decimals."""
 
-    before: str  # with its sign
+    before: str  # This includes the sign.
     digits: int
     decimals: int
     grouped: bool
@@ -67,34 +67,33 @@ class Written:
     def __str__(self) -> str:
         whole, part = divmod(self.digits, 10**self.decimals)
         decimals = f".{part:0{self.decimals}}" if self.decimals else ""
-        return f"{self.before}{whole:{',' * self.grouped}}{decimals}{self.after}"
+        return self.before + format(whole, "," if self.grouped else "") + decimals + self.after
 
 
 @lru_cache(maxsize=4096)
-def written(text: str) -> Written | None:
+def _parse_number(text: str) -> WrittenNumber | None:
     if len(text) > MAX_CHARS or not (found := LAST_NUMBER.fullmatch(text)):
         return None
     before, whole, part, after = found.groups("")
-    return Written(before, int(whole.replace(",", "") + part), len(part), "," in whole, after)
+    return WrittenNumber(before, int(whole.replace(",", "") + part), len(part), "," in whole, after)
 
 
 def numbers_like(answers: Sequence[str], others: Sequence[str], rng: random.Random) -> Iterator[str]:
-    """Other answers of the gold's shape, then numbers near it; all in its spelling, and none of its value."""
-    gold = written(answers[0])
+    """Yield other answers of the gold's shape and then numbers near it, all in its format and none of its value."""
+    gold = _parse_number(answers[0])
     if gold is None:
         return
-    taken = {each.digits for each in map(written, answers) if each}
-    alike = [each.digits for each in map(written, others) if each and each.shape == gold.shape]
+    taken = {each.digits for each in map(_parse_number, answers) if each}
+    alike = [each.digits for each in map(_parse_number, others) if each and each.shape == gold.shape]
     rng.shuffle(alike)
-    for source in (alike, _nearby(gold.digits, rng)):
-        for digits in source:
-            if digits not in taken:
-                taken.add(digits)
-                yield str(replace(gold, digits=digits))
+    for digits in chain(alike, _nearby(gold.digits, rng)):
+        if digits not in taken:
+            taken.add(digits)
+            yield str(replace(gold, digits=digits))
 
 
 def _nearby(digits: int, rng: random.Random) -> Iterator[int]:
-    """As round and as long as the gold. It lies anywhere among them, so the middle one is no better a guess."""
+    """Yield numbers as round and long as the gold. It lies anywhere among them, so the middle is no better a guess."""
     kept = str(digits).rstrip("0")
     step = 10 ** (len(str(digits)) - len(kept)) if kept else 1
     centre, lowest = digits // step, 10 ** max(0, len(kept) - 1)
@@ -165,7 +164,7 @@ def answer_type(text: str, language: str) -> str:
 def _main_quantity(text: str, language: str) -> Quantity | None:
     """Return the quantity that an answer is about: a date's month or weekday, or else its last number."""
     found = _quantities(text, language)
-    if not found or len(WORD.findall(text)) > len(found) + MOST_OTHER_WORDS:
+    if not found or len(WORD.findall(text)) > len(found) + MAX_OTHER_WORDS:
         return None
     return next((each for each in found if each.type in CALENDAR), found[-1])
 
@@ -225,6 +224,6 @@ def _first_distinct(candidates: Iterable[str], question: Question) -> list[str]:
 
 
 def _too_close(first: str, second: str, language: str) -> bool:
-    """Also 5 beside -5 or 5/8, since a span of a passage may be the gold with a piece cut off."""
+    """Return whether two options overlap. So do 5 and -5 or 5/8, since a span may be the gold with a piece cut off."""
     one, other = (regex.sub("[-‐–/:]", " ", each).replace("−", "− ") for each in (first, second))
     return overlaps(first, second, language) or overlaps(one, other, language)

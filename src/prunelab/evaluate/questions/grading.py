@@ -23,7 +23,7 @@ FINAL_ANSWER = regex.compile(r"(?m)\\boxed(\{(?P<answer>(?:[^{}]++|(?1))*)\})|##
 
 def grade_short_answer(item: Item, output: Completion) -> OpenAnswer:
     text, answers, language = output.text, item.question.answers, item.question.language
-    has_gold, has_distractor = matching.picks(text, answers, item.distractors, language)
+    has_gold, has_distractor = matching.gold_and_distractor(text, answers, item.distractors, language)
     return OpenAnswer(
         text=text,
         right=has_gold,
@@ -47,7 +47,7 @@ def grade_recovery(item: Item, beams: list[str], samples: list[str], one_shot: s
 
     def any_gives(texts: Sequence[str], wanted: Sequence[str] = item.question.answers) -> bool | None:
         others = [option for option in item.options if option not in wanted]
-        return any(matching.picks(text, wanted, others, language)[0] for text in texts) if texts else None
+        return any(matching.gold_and_distractor(text, wanted, others, language)[0] for text in texts) if texts else None
 
     both = beams + samples if beams and samples else []
     right = {

@@ -1,4 +1,4 @@
-"""Whether an output says an answer, in any script."""
+"""Occurrence an output with an answer, in any script: containment, exact match and F1."""
 
 import unicodedata
 from collections import Counter
@@ -11,7 +11,7 @@ import regex
 from prunelab.evaluate.questions.number_words import in_digits
 from prunelab.labels import UNKNOWN_LANGUAGE
 
-# Scripts that put no spaces between words, or (Hangul) none before particles: each letter with its marks is a unit.
+# These scripts put no spaces between words, or (Hangul) before particles, so each letter with its marks is a unit.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\p{Hangul}"
 UNIT = regex.compile(
     rf"(?V1)[[{UNSPACED}]&&\p{{L}}]\p{{M}}*"
@@ -22,7 +22,7 @@ UNIT = regex.compile(
 MINUS = regex.compile(
     r"(?<=^|[\s(\[{=<>≈~:;,/*\"'“‘«„$€£¥]|[\p{Han}\p{Hiragana}])(?<![\d%°]\s+|\d\p{Han}{1,2}\s*)[-‐−–]\p{Sc}?(?=\.?\d)"
 )
-# Two numbers only, and no year first: a date or a season still says its year.
+# A fraction has two numbers only, and no year first, so that a date or a season still gives its year.
 FRACTION = regex.compile(r"(?<![\d/])(?!(?:1\d|20)\d\d/)(\d+) ?/ ?(?!(?:19|20)(?!00)\d\d\b)(\d+)(?![\d/])")
 ARTICLES = ("a", "an", "the")
 Units = tuple[str, ...]
@@ -30,19 +30,19 @@ Units = tuple[str, ...]
 
 @lru_cache(maxsize=1 << 14)
 def units(text: str, language: str = "en", *, keep_articles: bool = False) -> Units:
-    """The words of a text with case, width, punctuation, digit script and number words folded. Combining marks stay."""
+    """Return a text's words with case, width, punctuation, digit script and number words folded. Accents stay."""
     folded = regex.sub(r"\p{Cf}", "", unicodedata.normalize("NFKC", text)).casefold()
-    folded = folded.replace("i\u0307", "i").replace("ı", "i")  # Turkish İ and ı, whichever rule lowered them
+    folded = folded.replace("i\u0307", "i").replace("ı", "i")  # These are Turkish İ and ı, whichever rule lowered them.
     folded = regex.sub(r"\p{Nd}", lambda digit: str(unicodedata.decimal(digit[0], digit[0])), folded)
     folded = regex.sub(r"(?<=\d),(?=\d{3}\b)", "", folded)
-    found = UNIT.findall(in_digits(_with_whole_numbers(folded), language)) or folded.split()
-    if not keep_articles and language in ("en", UNKNOWN_LANGUAGE) and any(word not in ARTICLES for word in found):
-        found = [word for place, word in enumerate(found) if _stays(word, place, found)]
-    return tuple(found)
+    words = UNIT.findall(in_digits(_with_whole_numbers(folded), language)) or folded.split()
+    if not keep_articles and language in ("en", UNKNOWN_LANGUAGE) and any(word not in ARTICLES for word in words):
+        words = [word for index, word in enumerate(words) if _stays(word, index, words)]
+    return tuple(words)
 
 
 def _with_whole_numbers(text: str) -> str:
-    """Signs and fraction bars become ⁻ and ⁄, which `UNIT` keeps inside a number."""
+    """Rewrite signs and fraction bars as ⁻ and ⁄, which `UNIT` keeps inside a number."""
     text = regex.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text).replace("⁄", "/")
     text = FRACTION.sub(r"\1⁄\2", MINUS.sub("⁻", text))
     return regex.sub(r"(?<=^|[\s(⁻$])\.(?=\d)", "0.", text)
@@ -56,46 +56,50 @@ def contains_any(text: str, answers: Sequence[str], language: str) -> bool:
     return any(contains(text, answer, language) for answer in answers)
 
 
-def picks(text: str, answers: Sequence[str], distractors: Sequence[str], language: str) -> tuple[bool, bool]:
-    """Whether a text says a gold, and whether a distractor. "I and II" does not also say the option "I"."""
-    golds, wrongs = (
-        [match for each in side for match in _matches(text, each, language)] for side in (answers, distractors)
-    )
+def gold_and_distractor(
+    text: str, answers: Sequence[str], distractors: Sequence[str], language: str
+) -> tuple[bool, bool]:
+    """Return whether a text holds a gold answer, and whether a distractor. "I and II" does not also hold "I"."""
+    golds = [match for answer in answers for match in _matches(text, answer, language)]
+    wrongs = [match for distractor in distractors for match in _matches(text, distractor, language)]
 
-    def stands(matches: list[Match], others: list[Match]) -> bool:
+    def stands(matches: list[Occurrence], others: list[Occurrence]) -> bool:
         return any(not any(other.covers(each) for other in others) for each in matches)
 
     return stands(golds, wrongs), stands(wrongs, golds)
 
 
 @dataclass(frozen=True)
-class Match:
+class Occurrence:
     start: int
     end: int
-    verbatim: int  # the option's length if the text has it letter for letter, which tells `Aa` from `AA`
+    verbatim: int  # The option's length, or 0 unless the text has it letter for letter. It tells `Aa` from `AA`.
 
-    def covers(self, other: "Match") -> bool:
+    def covers(self, other: "Occurrence") -> bool:
         if (self.start, self.end) == (other.start, other.end):
             return self.verbatim > other.verbatim
         return self.start <= other.start and other.end <= self.end
 
 
-def _matches(text: str, answer: str, language: str) -> list[Match]:
-    """Places count the text's units with its articles, so that those of all options can be compared."""
+def _matches(text: str, answer: str, language: str) -> list[Occurrence]:
+    """Find an answer in a text. Positions count the articles too, so that those of all options can be compared."""
     # Articles are kept in the text when the answer ends in one, or it could never be found.
     ends_in_article = units(answer, language)[-1:] in [(each,) for each in ARTICLES]
     whole, part = (units(each, language, keep_articles=ends_in_article) for each in (text, answer))
     starts = [start for start in range(len(whole) - len(part) + 1) if part and whole[start : start + len(part)] == part]
     if not starts:
         return []
-    every = units(text, language, keep_articles=True)
-    places = [place for place, unit in enumerate(every) if len(whole) == len(every) or _stays(unit, place, every)]
-    return [Match(places[start], places[start + len(part) - 1], len(answer) * (answer in text)) for start in starts]
+    all_units = units(text, language, keep_articles=True)
+    positions = [
+        index for index, unit in enumerate(all_units) if len(whole) == len(all_units) or _stays(unit, index, all_units)
+    ]
+    verbatim = len(answer) if answer in text else 0
+    return [Occurrence(positions[start], positions[start + len(part) - 1], verbatim) for start in starts]
 
 
-def _stays(unit: str, place: int, every: Sequence[str]) -> bool:
+def _stays(unit: str, index: int, all_units: Sequence[str]) -> bool:
     # The A of "vitamin A" is no article.
-    return unit not in ARTICLES or place == len(every) - 1
+    return unit not in ARTICLES or index == len(all_units) - 1
 
 
 def overlaps(first: str, second: str, language: str) -> bool:
@@ -107,6 +111,6 @@ def exact_match(text: str, answers: Sequence[str], language: str) -> bool:
 
 
 def f1(text: str, answers: Sequence[str], language: str) -> float:
-    said = Counter(units(text, language))
+    output = Counter(units(text, language))
     golds = [Counter(units(answer, language)) for answer in answers]
-    return max(2 * (said & gold).total() / max(1, said.total() + gold.total()) for gold in golds)
+    return max(2 * (output & gold).total() / max(1, output.total() + gold.total()) for gold in golds)

@@ -4,7 +4,7 @@ import regex
 
 from prunelab.labels import UNKNOWN_LANGUAGE
 
-# From zero upwards. A dash stands for a word that is also an article or another common word, such as Spanish "una".
+# These count from zero. A dash stands for a word that is also an article or another common word, such as Spanish "una".
 COUNTING = {
     "en": "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
     "seventeen eighteen nineteen",

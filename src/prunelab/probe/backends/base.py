@@ -1,4 +1,4 @@
-"""The seam between what is asked and who answers it."""
+"""The protocol of an inference backend: a model in this process, or a server."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,37 +9,32 @@ from prunelab.evaluate.divergence import Distributions, TokenGaps
 from prunelab.probe.prompts import Prompter
 from prunelab.results.probe import GoldRanks
 
-# Beyond greedy text, which every backend gives.
-Capability = Literal[
-    "scores",  # the log-probability of a given continuation
-    "ranks",  # of a given token, among all
-    "beams",
-    "samples",
-    "distributions",  # the likeliest tokens at each place of a given reply, in the dense model's vocabulary
-]
+# Every backend gives greedy text. With "scores" it also gives the log-probability of a continuation, with "ranks" the
+# rank of a token, and with "distributions" the likeliest tokens along a reply, in the original's vocabulary.
+Capability = Literal["scores", "ranks", "beams", "samples", "distributions"]
 
 
 @dataclass(frozen=True)
 class Decoding:
-    budget: int
+    budget: int  # At most this many new tokens are generated.
     seed: int = 0
     beams: int = 0
     samples: int = 0
     top_p: float = 0.95
-    free: bool = False  # only the end of the model's turn stops it, not a quote or a line end
+    free: bool = False  # If so, only the end of the model's turn stops it, and not a quote or a line end.
 
 
 @dataclass(frozen=True)
 class Query:
     """A prompt to continue greedily. Neighbours that share a `passage` are read together."""
 
-    id: str  # seeds its samples
+    id: str  # It seeds the samples.
     passage: str
     prompt: str
-    options: Sequence[str] = ()  # continuations to score
-    gold: int = 0  # the option whose tokens are also ranked
-    listed: str | None = None  # a second prompt, which lists the options
-    # Both prompts before the template, for a server that applies its own. A last assistant's turn is a begun reply.
+    options: Sequence[str] = ()  # These continuations are scored.
+    gold: int = 0  # The tokens of this option are also ranked.
+    listed: str | None = None  # This second prompt lists the options.
+    # These are both prompts for a server that applies its own template. A last assistant's turn is a prefilled reply.
     messages: Sequence[Message] = ()
     listed_messages: Sequence[Message] = ()
 
@@ -47,12 +42,12 @@ class Query:
 @dataclass(frozen=True)
 class Completion:
     text: str
-    ended: bool  # by itself, within the budget
+    ended: bool  # It stopped by itself, within the budget.
 
 
 @dataclass(frozen=True)
 class OptionScores:
-    sums: list[float]  # of each option's log-probabilities
+    sums: list[float]  # Each option's log-probabilities are summed.
     lengths: list[int]
     gold: GoldRanks | None
 
@@ -62,23 +57,24 @@ class Reply:
     greedy: Completion
     listed: Completion | None = None
     scores: OptionScores | None = None
-    beams: list[str] = field(default_factory=list)  # best first
+    beams: list[str] = field(default_factory=list)  # The best comes first.
     samples: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Reference:
-    """The dense model's greedy reply to a prompt."""
+    """The original's greedy reply to a prompt, with any end token, and its distribution before each token."""
 
     prompt: list[int]
-    reply: list[int]  # with the token that ended it, if one did
-    distributions: Distributions  # before each token of the reply
+    reply: list[int]
+    distributions: Distributions
 
 
 @dataclass(frozen=True)
 class Followed:
-    gaps: TokenGaps  # at each token of the reference
-    # The model's own greedy reply, with the token that ended it: the reference's, up to the first other top token.
+    """Another model's divergence at each token of a reference, and its own greedy reply with any end token."""
+
+    gaps: TokenGaps
     reply: list[int]
     ended: bool
 
@@ -86,7 +82,7 @@ class Followed:
 class Backend(Protocol):
     @property
     def capabilities(self) -> frozenset[Capability]:
-        """It is never asked for anything else. Options that it cannot score are left unscored."""
+        """What it can give. It is never asked for anything else, and leaves options that it cannot score unscored."""
 
     @property
     def batches_queries(self) -> bool:
@@ -95,7 +91,7 @@ class Backend(Protocol):
     def answer(
         self, queries: Sequence[Query], prompter: Prompter, decoding: Decoding, after_step: Callable[[], None] = ...
     ) -> list[Reply]:
-        """Scoring and generating are one call, so that a passage is read once for both."""
+        """Score and generate in one call, so that a passage is read once for both."""
 
     def teacher_force(
         self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = ...

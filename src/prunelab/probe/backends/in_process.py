@@ -13,13 +13,13 @@ from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.backends.base import Capability, Completion, Decoding, Followed, Query, Reference, Reply
 from prunelab.probe.backends.branching import BranchingReader
 from prunelab.probe.backends.decoding import decode
-from prunelab.probe.backends.following import FreeReplies
 from prunelab.probe.backends.readers import reader_for
 from prunelab.probe.backends.scoring import OptionScorer
+from prunelab.probe.backends.teacher_forcing import TeacherForcing
 from prunelab.probe.backends.tree import Node, Reader
 from prunelab.probe.prompts import Prompter, end_tokens, stop_tokens
 
-QUESTIONS_A_GROUP = 16
+QUESTIONS_PER_TREE = 16
 
 
 class InProcess:
@@ -44,7 +44,7 @@ class InProcess:
         decoding: Decoding,
         after_step: Callable[[], None] = lambda: None,
     ) -> list[Reply]:
-        """The queries of one call are alike: all have options or none, and a second prompt or none."""
+        """Answer queries that are alike: all have options or none, and all have a second prompt or none."""
         starts = [
             root.extended(tokens)
             for root, query in zip(_roots(queries), queries, strict=True)
@@ -53,22 +53,22 @@ class InProcess:
         stride = len(starts) // len(queries)
         scorer = OptionScorer(queries, starts[::stride], prompter)
         seeds = {
-            stride * place: [seed_from(decoding.seed, query.id, sample) for sample in range(decoding.samples)]
-            for place, query in enumerate(queries)
+            stride * index: [seed_from(decoding.seed, query.id, sample) for sample in range(decoding.samples)]
+            for index, query in enumerate(queries)
         }
         stops, text = (frozenset(self.ends), prompter.decode_whole) if decoding.free else (self.stops, prompter.decode)
         outputs = decode(self.reader, self._read(starts, scorer, after_step), stops, decoding, seeds, after_step)
-        said = [Completion(text(tokens), tokens[-1] in stops) for tokens in outputs.greedy]
+        completions = [Completion(text(tokens), tokens[-1] in stops) for tokens in outputs.greedy]
         scores = scorer.scores()
         return [
             Reply(
-                said[stride * place],
-                said[stride * place + 1] if query.listed else None,
-                scores[place] if scores else None,
-                [prompter.decode(tokens) for tokens in outputs.beams[place]],
-                [prompter.decode(tokens) for tokens in outputs.samples[place]],
+                completions[stride * index],
+                completions[stride * index + 1] if query.listed else None,
+                scores[index] if scores else None,
+                [prompter.decode(tokens) for tokens in outputs.beams[index]],
+                [prompter.decode(tokens) for tokens in outputs.samples[index]],
             )
-            for place, query in enumerate(queries)
+            for index, query in enumerate(queries)
         ]
 
     def generate_reference(
@@ -76,17 +76,15 @@ class InProcess:
     ) -> list[Reference]:
         # In 16 bits, reading a reply rounds otherwise than writing it, and a model would diverge from itself.
         reads_again = self.model.module.dtype != torch.float32
-        return FreeReplies(self.reader, self.ends, budget, after_step).generate_reference(
-            prompts, reads_again=reads_again
-        )
+        return TeacherForcing(self.reader, self.ends, budget, after_step).generate_reference(prompts, reads_again)
 
     def teacher_force(
         self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = lambda: None
     ) -> list[Followed]:
-        return FreeReplies(self.reader, self.ends, budget, after_step).teacher_force(references)
+        return TeacherForcing(self.reader, self.ends, budget, after_step).teacher_force(references)
 
     def _read(self, starts: Sequence[Node], scorer: OptionScorer, after_step: Callable[[], None]) -> Tensor:
-        """The prompts and their options. Returns the logits after each start."""
+        """Read the prompts and score their options, and return the logits after each start."""
         after: dict[Node, Tensor] = {}
         is_start = set(starts)
         for nodes, logits in self.reader.read(list(dict.fromkeys([*starts, *scorer.children])), starts):
@@ -97,10 +95,11 @@ class InProcess:
 
 
 def _roots(queries: Sequence[Query]) -> list[Node]:
-    """Of each query's tree. Neighbours on one passage share one."""
+    """Return the root of each query's tree. Neighbours on one passage share a tree."""
     roots: list[Node] = []
     for _, members in groupby(queries, key=lambda query: query.passage):
-        for place, _ in enumerate(members):
-            is_first = place % QUESTIONS_A_GROUP == 0
-            roots.append(Node(group=roots[-1].group + 1 if roots else 0) if is_first else roots[-1])
+        for index, _ in enumerate(members):
+            if index % QUESTIONS_PER_TREE == 0:
+                root = Node(group=roots[-1].group + 1 if roots else 0)
+            roots.append(root)
     return roots

@@ -1,1 +1,1 @@
-"""What a probe asks, and how it is judged."""
+"""What a probe asks a model: questions with answers, and prompts without."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions.prompts import Prompt
@@ -18,6 +19,8 @@ from prunelab.probe.suites.prompt_sets import PromptSet
 from prunelab.results.divergence import AlongReply, FreeReply, ReplyRecord
 
 MEMORY_REMEDY = "Use shorter prompts, fewer --max-new-tokens or a smaller model."
+# The nodes of a batch's tree point at each other, so only the garbage collector frees them.
+_reply_in_batches = partial(generate_in_batches, remedy=MEMORY_REMEDY, after_batch=lambda _: release_memory())
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,9 @@ class DenseReplies:
                 self.files.save_tensors(digest(reference.prompt), reference.distributions._asdict(), facts)
             return prompts
 
-        generate_in_batches(
-            generate,
-            len(missing.prompts),
-            batch_size,
-            progress,
-            "Replying: dense",
-            remedy=MEMORY_REMEDY,
-            batch_end=missing.batch_end,
-            after_batch=lambda _: release_memory(),  # The tree's nodes point at each other.
-            skipped=len(self.prompts.prompts) - len(missing.prompts),
-        )
+        count, stage = len(missing.prompts), "Replying: dense"
+        skipped = len(self.prompts.prompts) - count
+        _reply_in_batches(generate, count, batch_size, progress, stage, batch_end=missing.batch_end, skipped=skipped)
 
     def read(self, prompt: Prompt) -> tuple[Reference, FreeReply]:
         if (stored := self._load(prompt)) is None:
@@ -80,15 +75,13 @@ class Follower:
     def follow_all(self, label: str, checkpoints: Checkpoints, batch_size: int) -> list[ReplyRecord]:
         prompts = self.original.prompts
         compare = self._compare_distributions if self.shares_tokens else self._compare_texts
-        return generate_in_batches(
+        return _reply_in_batches(
             lambda batch: compare(prompts.prompts[batch]),
             len(prompts.prompts),
             batch_size,
             checkpoints.progress,
             f"Replying: {label}",
-            remedy=MEMORY_REMEDY,
             batch_end=prompts.batch_end,
-            after_batch=lambda _: release_memory(),
             checkpoints=checkpoints,
             saved_as=list[ReplyRecord],
         )
