@@ -10,8 +10,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import prunelab
-from prunelab.exports import onnx
 from prunelab.exports.base import PlannedChanges
+from prunelab.exports.formats import export_for
 from prunelab.models.kinds.encoders import Embedder
 from prunelab.models.source import locate
 from tests import kinds
@@ -89,7 +89,7 @@ def test_a_prompt_that_no_tokenizer_file_can_hold_is_refused_for_onnx(tmp_path):
     edit(folder / "config_sentence_transformers.json", prompts={"search": "<s>Find "})
     torch.testing.assert_close(ours(folder), theirs(folder), atol=1e-5, rtol=1e-4)
     with pytest.raises(prunelab.InputError, match="cannot hold this embedder's default prompt"):
-        onnx.check(Embedder.load(locate(str(folder))), PlannedChanges())
+        export_for("onnx").check(Embedder.load(locate(str(folder))), PlannedChanges())
 
 
 @pytest.mark.parametrize(

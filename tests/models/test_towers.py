@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import prunelab
-from prunelab.exports import safetensors
+from prunelab.exports.formats import export_for
 from prunelab.exports.padding import pad
 from prunelab.models.depth import Depth
 from prunelab.models.kinds.encoder_decoders import EncoderDecoder, SpeechModel
@@ -73,7 +73,7 @@ def whisper(folder, alignment_heads):
 def exported_alignment_heads(model, folder):
     folder.mkdir()
     model.changed |= model.block_tensor_names()
-    safetensors.write(model, folder, torch.float32, {})
+    export_for("safetensors").write(model, folder, torch.float32, {})
     return json.loads((folder / "generation_config.json").read_text())["alignment_heads"]
 
 

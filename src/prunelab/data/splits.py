@@ -43,9 +43,11 @@ def among(splits: Iterable[str], names: Sequence[str]) -> list[str]:
 
 def chosen_splits(splits: Sequence[str], has_golds: Callable[[str], bool], notes: Notes) -> tuple[str | None, str]:
     """Return the training and the test split. Contests hide their test's golds, so a split with golds is preferred."""
-    held_out, training = among(splits, TEST_NAMES), among(splits, TRAIN_NAMES)
+    held_out = among(splits, TEST_NAMES)
+    training = among(splits, TRAIN_NAMES)
     if held_out:
-        train, test = next(iter(training), None), next(filter(has_golds, held_out), held_out[0])
+        train = next(iter(training), None)
+        test = next(filter(has_golds, held_out), held_out[0])
     else:
         train, test = None, (training or splits)[0]
         if training:

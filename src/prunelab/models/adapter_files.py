@@ -68,7 +68,8 @@ def _trained_class(settings: Json, base_config: Json) -> str | None:
     import transformers
     from transformers.models.auto import modeling_auto
 
-    task, declared = settings.get("task_type"), next(iter(base_config.get("architectures") or []), "")
+    task = settings.get("task_type")
+    declared = next(iter(base_config.get("architectures") or []), "")
     if task == "FEATURE_EXTRACTION" and declared.endswith("EncoderModel"):  # T5's bare class has a decoder too
         return None
     if task in HEAD_TABLES:

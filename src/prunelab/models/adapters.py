@@ -74,11 +74,13 @@ def _with_adapter(module: nn.Module, source: Source) -> Any:
 def _fit_embeddings(model: ReadsText, source: Source) -> None:
     """Give the embeddings and the head as many rows as the adapter was trained with."""
     assert source.adapter is not None
-    module, shapes = model.module, adapter_shapes(source.adapter, allow_pickle=source.allow_pickle)
+    module = model.module
+    shapes = adapter_shapes(source.adapter, allow_pickle=source.allow_pickle)
     try:
-        layers = [each for each in (module.get_input_embeddings(), module.get_output_embeddings()) if each is not None]
+        ends = module.get_input_embeddings(), module.get_output_embeddings()
     except NotImplementedError:  # a model of two towers, such as CLIP, names no embeddings of its own
         return
+    layers = [layer for layer in ends if layer is not None]
     if not isinstance(layers[0], nn.Embedding):
         return
     # Tied layers have one matrix, which the adapter may store under the name of either.

@@ -166,7 +166,8 @@ class Model(ABC):
     def sublayers(self) -> list[Group]:
         """The attentions and MLPs of its blocks that still have units, in the order that they run."""
         inside = {module for block in self.blocks.values() for module in block.modules()}
-        groups = {each.consumer: each for each in (*self.heads, *self.groups) if each.width and each.consumer in inside}
+        candidates = (*self.heads, *self.groups)
+        groups = {group.consumer: group for group in candidates if group.width and group.consumer in inside}
         return [groups[consumer] for consumer in dict.fromkeys(calls_during(self.traced_pass, groups))]
 
     def forget_structure(self) -> None:

@@ -45,14 +45,16 @@ def read_embedder_settings(folder: Path) -> EmbedderSettings | None:
     """Return the folder's settings, or None if it has no modules.json. No weights are needed."""
     if not (folder / MODULES).exists():
         return None
-    modules, model = _supported_modules(folder), _read(folder / MODEL_SETTINGS)
+    modules = _supported_modules(folder)
+    model = _read(folder / MODEL_SETTINGS)
     if (model_type := model.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
         raise InputError(
             f"The model is a {model_type}, as its {MODEL_SETTINGS} says. Of that library's models, prunelab takes "
             "only a SentenceTransformer, which gives one dense vector for a text."
         )
     transformer = _transformer_settings(folder)
-    prompts, prompt_name = model.get("prompts") or {}, model.get("default_prompt_name")
+    prompts = model.get("prompts") or {}
+    prompt_name = model.get("default_prompt_name")
     if prompt_name is not None and prompt_name not in prompts:
         raise InputError(f"The embedder's {MODEL_SETTINGS} names a default prompt {prompt_name!r} that it lacks.")
     if (similarity := model.get("similarity_fn_name") or "cosine") not in SIMILARITIES:

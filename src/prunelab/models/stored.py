@@ -30,15 +30,15 @@ def weight_files(source: Source) -> list[Path]:
     if (named := folder / source.config.get("transformers_weights", "")).suffix == ".safetensors" and named.exists():
         return [named]
     for name in (COMPACT_WEIGHTS, "model.safetensors", INDEXES[0], "*.safetensors", INDEXES[1], "*.bin", "*.pth"):
-        found = [path for path in sorted(folder.glob(name)) if not path.name.startswith(("adapter_", "training_args"))]
+        files = [path for path in sorted(folder.glob(name)) if not path.name.startswith(("adapter_", "training_args"))]
         if name == COMPACT_WEIGHTS and not source.record.get("needs_load_pruned"):
             continue
         if name == "*.safetensors" and not source.is_timm:
             continue
-        if found and name in INDEXES:
-            return [folder / shard for shard in sorted(set(read_json(found[0])["weight_map"].values()))]
-        if found:
-            return found[:1]
+        if files and name in INDEXES:
+            return [folder / shard for shard in sorted(set(read_json(files[0])["weight_map"].values()))]
+        if files:
+            return files[:1]
     raise InputError(f"{source.name} has no weights that its library would load.")
 
 

@@ -48,7 +48,8 @@ class Recording:
         with self._opened() as sound:
             if sound.frames > MAX_SECONDS * sound.samplerate:
                 raise InputError(f"{self.path} is longer than the limit of {MAX_SECONDS:,} seconds. Split it.")
-            mono, rate = sound.read(dtype="float32", always_2d=True).mean(axis=1), sound.samplerate
+            mono = sound.read(dtype="float32", always_2d=True).mean(axis=1)
+            rate = sound.samplerate
         if not len(mono) or not np.isfinite(mono).all():
             raise InputError(f"{self.path} holds no samples, or some that are not finite. Remove or replace it.")
         return mono, rate
@@ -79,7 +80,8 @@ def load_audio(
     """
     refuse_unknown_roles(columns, list(transcripts.ROLES))
     path = Path(os.path.normpath(Path(source).absolute()))
-    notes, root = Notes(source, path.resolve().name), path if path.is_dir() else path.parent
+    notes = Notes(source, path.resolve().name)
+    root = path if path.is_dir() else path.parent
     by_name_and_size = is_by_name_and_size(pinned)
     tables = transcripts.split_tables(root, encoding, columns) if path.is_dir() and not by_name_and_size else {}
     splits = {} if tables else _by_split(_transcripts(path, encoding, columns, notes), root, notes)
@@ -134,7 +136,8 @@ def _transcripts(path: Path, encoding: str, columns: Mapping[str, str], notes: N
 
 def _files(root: Path, notes: Notes) -> list[Path]:
     """Return each file once, though a link may lead to its folder again."""
-    files, first = files_under(root, notes, MAX_FILES), dict[Path, Path]()
+    files = files_under(root, notes, MAX_FILES)
+    first = dict[Path, Path]()
     folders = {first.setdefault(folder.resolve(), folder) for folder in dict.fromkeys(file.parent for file in files)}
     note_skipped([file for file in files if file.parent not in folders], "they are read by another path", root, notes)
     return [file for file in files if file.parent in folders]

@@ -13,8 +13,16 @@ from PIL import Image
 
 from prunelab.data.contents import content_fingerprint, image_hashes, is_by_name_and_size
 from prunelab.data.folders import files_under, relative_names
-from prunelab.data.images.image_folders import ENDINGS, NO_CLASS, NO_SPLIT, ImageListing, folder_listing, images_among
-from prunelab.data.images.image_tables import listing_inside, table_listing
+from prunelab.data.images.listings import (
+    ENDINGS,
+    NO_CLASS,
+    NO_SPLIT,
+    ImageListing,
+    folder_listing,
+    images_among,
+    listing_inside,
+    table_listing,
+)
 from prunelab.data.images.pixels import OPEN_SCALE, Cell, has_open_scale, open_image
 from prunelab.data.notes import Notes, shown
 from prunelab.data.overlap import copies_notes
@@ -53,7 +61,8 @@ class Split:
         if len(other) and other.table is not table:
             parts = [split.table.select_columns("image") for split in (self, other)]
             table, offset = datasets.concatenate_datasets(parts), len(table)
-        rows, labels = np.concatenate([self.rows, other.rows + offset]), np.concatenate([self.labels, other.labels])
+        rows = np.concatenate([self.rows, other.rows + offset])
+        labels = np.concatenate([self.labels, other.labels])
         return Split(table, rows, labels, np.concatenate([self.contents, other.contents]))
 
     def without(self, contents: np.ndarray) -> "Split":
@@ -118,22 +127,27 @@ def _without_copies(data: ImageData) -> ImageData:
     The model may have been trained on a training split, so the test loses its copies of those images. Where prunelab
     drew the test itself, an image stays on the side of its first copy.
     """
-    train, test, trained_on = data.train.distinct(), data.test.distinct(), 0
+    train = data.train.distinct()
+    test = data.test.distinct()
+    trained_on = 0
     if data.train.table is data.test.table:
         everything = data.test.followed_by(data.train)
         firsts = everything.take(np.argsort(everything.rows)).distinct().rows
         train, test = (split.take(np.isin(split.rows, firsts)) for split in (data.train, data.test))
         if len(firsts) < 2:
             raise InputError(f"All images of {data.name} are copies of one. Give images that differ.")
-        everything, count = test.followed_by(train), min(max(1, len(test)), len(firsts) - 1)
+        everything = test.followed_by(train)
+        count = min(max(1, len(test)), len(firsts) - 1)
         everything = everything.take(with_rare_classes_first(everything.labels, count))
-        train, test = everything.take(slice(count, None)), everything.take(slice(count))
+        train = everything.take(slice(count, None))
+        test = everything.take(slice(count))
     else:
         unseen = test.without(train.contents)
         trained_on, test = len(test) - len(unseen), unseen
     repeats = len(data.train) + len(data.test) - len(train) - len(test) - trained_on
     contents = [(split.contents.tolist(), split.labels.tolist()) for split in (train, test)]
-    fingerprint, earlier = content_fingerprint(data.classes, contents), {data.fingerprint: data.train.contents}
+    fingerprint = content_fingerprint(data.classes, contents)
+    earlier = {data.fingerprint: data.train.contents}
     notes = data.notes + copies_notes("images", repeats, trained_on, len(test))
     return replace(data, train=train, test=test, fingerprint=fingerprint, notes=notes, earlier_training=earlier)
 
@@ -153,7 +167,8 @@ def _from_files(
         return _listed(name, path.parent, table_listing(path, encoding, columns, notes), notes, unlabelled)
     if not path.is_dir():
         return None
-    files, chosen = files_under(path, notes), {role: columns[role] for role in columns if role in IMAGE_ROLES}
+    files = files_under(path, notes)
+    chosen = {role: columns[role] for role in columns if role in IMAGE_ROLES}
     on_classes, on_tables = deepcopy(notes), deepcopy(notes)  # Only the notes of the way that is taken are shown.
     by_class = folder_listing(images_among(files, path, on_classes), path, on_classes, with_classes=True)
     if not by_class.splits and any(file.suffix == ".parquet" for file in files):
@@ -230,7 +245,8 @@ def _label_names(table: Any) -> list[str | None]:
     """Return each row's class, or None for a row without one, as in the test splits of contests."""
     if "label" not in table.features:
         return [None] * len(table)
-    values, names = table.data.column("label").to_pylist(), getattr(table.features["label"], "names", None)
+    values = table.data.column("label").to_pylist()
+    names = getattr(table.features["label"], "names", None)
     name_of = names.__getitem__ if names else str
     return [None if value in (None, -1) else name_of(value) for value in values]
 
@@ -244,7 +260,8 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: b
         declared = getattr(tables[used[0]].features["label"], "names", None)
         classes = declared or sorted(spellings.values(), key=lambda text: (int(text) if text.isdecimal() else -1, text))
     elif unlabelled:
-        classes, labels = [], {split: [NO_CLASS] * len(table) for split, table in tables.items() if len(table)}
+        classes = []
+        labels = {split: [NO_CLASS] * len(table) for split, table in tables.items() if len(table)}
         used, notes = _used_splits(name, list(labels), list(labels))
         if sum(len(tables[split]) for split in used) < 2:
             raise InputError(f"{name} has fewer than two images.")

@@ -83,7 +83,8 @@ def _option_index(row: Row, answer: str, reading: str) -> int | None:
     if reading == "text":
         if answer in options:
             return options.index(answer)
-        both, loose = KEY_AND_TEXT.fullmatch(folded), list(map(_loose, options))
+        both = KEY_AND_TEXT.fullmatch(folded)
+        loose = list(map(_loose, options))
         spellings = map(_loose, [answer, both[1]] if both else [answer])
         return next((loose.index(text) for text in spellings if text and text in loose), None)
     match = KEY.fullmatch(folded)

@@ -121,7 +121,8 @@ def _conversation(record: Record, candidates: Sequence[str], used: set[str], not
             notes.add("only the first of the user's turns is asked", record.location)
         messages = [Message(role="user", content=text_of(next(iter(value), "")))]
     elif name == "instruction":
-        messages, read = chat.alpaca_messages(text_of(value), fields), [*read, chat.INPUT_KEYS, chat.OUTPUT_KEYS]
+        messages = chat.alpaca_messages(text_of(value), fields)
+        read = [*read, chat.INPUT_KEYS, chat.OUTPUT_KEYS]
     else:
         messages = [Message(role="user", content=text_of(value))]
     names = {next((key for key in keys if key in fields), None) for keys in read}

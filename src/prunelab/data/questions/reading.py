@@ -70,7 +70,8 @@ def question_sets(questions: Iterable[Question]) -> list[QuestionSet]:
     sets: dict[tuple[str, str], list[Question]] = {}
     unanswerable = Counter[tuple[str, str]]()
     for question in questions:
-        ids, key = taken.setdefault(question.language, set()), (question.language, question.suite)
+        ids = taken.setdefault(question.language, set())
+        key = (question.language, question.suite)
         name = free_id(question.id, ids, len(ids) + 1)
         ids.add(name)
         answerable = sets.setdefault(key, [])
@@ -152,9 +153,12 @@ def read_questions(part: SourcePart, layout: Layout, settings: ReadSettings, not
     named = None
     if part.file and not all(said):
         named = sources.language_in_name(part.file, [row.passage[:200] + row.question for row, _ in suited], notes)
-    questions, seen, has_passages = [], set(), any(row.passage for row, _ in suited)
+    questions = []
+    seen = set()
+    has_passages = any(row.passage for row, _ in suited)
     for (row, suite), language in zip(suited, said, strict=True):
-        code, options = sources.language_code(language or named or UNKNOWN_LANGUAGE), tuple(filter(None, row.options))
+        code = sources.language_code(language or named or UNKNOWN_LANGUAGE)
+        options = tuple(filter(None, row.options))
         if not row.answers:
             notes.add("set aside, since there is no answer", row.location)
         elif (code, row.id) in seen:

@@ -61,7 +61,8 @@ def fields_of(record: Record, layout: Layout) -> dict[str, Any]:
 
 
 def passage_and_question(fields: dict[str, Any]) -> tuple[str, str]:
-    passage, question = text_of(fields.get("passage")), text_of(fields.get("question"))
+    passage = text_of(fields.get("passage"))
+    question = text_of(fields.get("question"))
     if not question:
         raise UnusableRowError("the question is empty", "Fill it in, or remove the row.")
     if len(passage) + len(question) > MAX_TEXT_CHARS:
@@ -83,10 +84,12 @@ def read_rows(records: Sequence[Record], layout: Layout, notes: Notes) -> list[R
             options, labels = _listed_options(listed, answers, divided, notes)
             if not any(options):
                 single = [pair for pair in record.pairs if layout.roles.get(pair[0]) == "option"]
-                options, labels = [text_of(cell) for _, cell in single], [option_label(name) for name, _ in single]
+                options = [text_of(cell) for _, cell in single]
+                labels = [option_label(name) for name, _ in single]
             is_quoted = isinstance(listed, list) and all(type(option) is str for option in listed)
             choices = tuple(_without_letters(options, notes)), tuple(labels), is_quoted
-            name, language = text_of(fields.get("id")) or str(number), text_of(fields.get("language"))
+            name = text_of(fields.get("id")) or str(number)
+            language = text_of(fields.get("language"))
             rows.append(Row(record.location, name, passage, question, language, answers, value, *choices))
     return rows
 

@@ -56,7 +56,8 @@ def usual_spellings(labels: Iterable[str], head: Head | None = None) -> dict[str
 
     Labels that the model itself tells apart stay apart.
     """
-    usual, in_model = dict[str, str](), Counter(map(_folded, set(head.labels if head else ())))
+    usual = dict[str, str]()
+    in_model = Counter(map(_folded, set(head.labels if head else ())))
     return {
         label: label if in_model[_folded(label)] > 1 else usual.setdefault(_folded(label), label)
         for label, _ in Counter(labels).most_common()
@@ -99,7 +100,7 @@ def _split(text: str, head: Head | None) -> list[str]:
 
 
 def without_multi_hot(rows: Mapping[str, list[str]], head: Head) -> Mapping[str, list[str]]:
-    """If every row is a vector with a 0 or 1 for each output, replace it by the names of the outputs that have a 1."""
+    """Replace each row by the names of the outputs that have a 1, if all rows are vectors of a 0 or 1 per output."""
     if not all(len(row) == len(head.labels) and set(row) <= {"0", "1", "true", "false"} for row in rows.values()):
         return rows
     return {location: list(compress(head.labels, map(FLAGS.get, row))) for location, row in rows.items()}

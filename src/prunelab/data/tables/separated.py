@@ -65,7 +65,8 @@ def text_tables(text: str, path: Path) -> list[TextTable]:
             raise InputError(f"{path}, line {line}: {error}. {remedy}") from error
 
     def table(delimiter: str) -> TextTable:
-        top, rows_from = list(islice(rows(delimiter, 1), HEADER_WITHIN)), partial(rows, strict=delimiter != "\t")
+        top = list(islice(rows(delimiter, 1), HEADER_WITHIN))
+        rows_from = partial(rows, strict=delimiter != "\t")
         return TextTable(top, partial(rows_from, delimiter), partial(rows, NO_DELIMITER), delimiter=delimiter)
 
     return [table(delimiter) for delimiter in DELIMITERS]
@@ -147,11 +148,13 @@ def _is_quoted_as_csv(text: str, delimiter: str) -> bool:
     if '"' not in text:
         return True
     widths = [line.count(delimiter) + 1 if line.strip() else 0 for line in _lines(text)]
-    usual, start = mode([width for width in widths if width > 1] or [0]), 0
+    usual = mode([width for width in widths if width > 1] or [0])
+    start = 0
     reader = csv.reader(_lines(text), delimiter=delimiter, strict=True)
     try:
         for row in reader:
-            spanned, start = list(filter(None, widths[start : reader.line_num])), reader.line_num
+            spanned = list(filter(None, widths[start : reader.line_num]))
+            start = reader.line_num
             if set(spanned) == {usual} and len(row) < sum(spanned):
                 return False
     except csv.Error:

@@ -61,7 +61,8 @@ SplitReader = Callable[[Notes], list[Record]]
 
 def split_readers(source: str, gold: Gold, encoding: str, chosen: Mapping[str, str]) -> dict[str, SplitReader]:
     """Return a function that reads each split of a source. The one split of a single file has no name."""
-    path, from_files = Path(source), partial(_files_records, encoding=encoding, gold=gold, chosen=chosen)
+    path = Path(source)
+    from_files = partial(_files_records, encoding=encoding, gold=gold, chosen=chosen)
     if path.is_dir() and (judged := _beir_splits(path)):
         return {split: partial(_beir_records, file, encoding=encoding) for split, file in judged.items()}
     if path.is_dir():
@@ -144,7 +145,8 @@ def _beir_records(qrels: Path, notes: Notes, encoding: str) -> list[Record]:
     missing = BrokenRowError(f"its ids name no text in {QUERIES} or {CORPUS}", "Add the text, or remove the row.")
     pairs = []
     for record, row in zip(records, rows, strict=True):
-        query, passage = queries.get(row.get("queryid", "")), passages.get(row.get("corpusid", ""))
+        query = queries.get(row.get("queryid", ""))
+        passage = passages.get(row.get("corpusid", ""))
         cells = [("query", query), ("passage", passage), ("score", row.get("score") if is_graded else None)]
         pairs.append(Record(record.location, cells, missing if query is None or passage is None else None))
     return pairs

@@ -85,7 +85,8 @@ def _examples(records: list[Record], gold: Gold, chosen: Mapping[str, str], head
     gold_cells = cells_in(records, gold_columns)
     has_lists = gold == "label" and (is_multi_label or any(isinstance(cell, list) for cell in gold_cells))
     single_roles = {column: role for column, role in roles.items() if not has_lists or role != "gold"}
-    rows, label_lists = dict[str, dict[str, str]](), dict[str, list[str]]()
+    rows = dict[str, dict[str, str]]()
+    label_lists = dict[str, list[str]]()
     for record in records:
         with notes.reading(record.location):
             texts = _checked_texts(record, single_roles)
@@ -178,7 +179,8 @@ def _golds(written: dict[str, str], gold: Gold, notes: Notes) -> dict[str, str]:
 
 
 def _scores(written: dict[str, str], notes: Notes) -> dict[str, str]:
-    scores, has_points = {}, any("." in text for text in written.values())
+    scores = {}
+    has_points = any("." in text for text in written.values())
     for row, text in written.items():
         signed = in_ascii(text)
         score = float(signed.replace(",", ".")) if NUMBER.fullmatch(signed) else math.nan

@@ -23,7 +23,8 @@ def numbered_labels(count: int) -> list[str]:
 
 def match_classes(labels: Sequence[str], classes: Sequence[str], name: str) -> tuple[list[int], list[str]]:
     """Return the head's output for each of the data's classes, and a note on each guess."""
-    in_order, same_count = list(range(len(classes))), len(labels) == len(classes)
+    in_order = list(range(len(classes)))
+    same_count = len(labels) == len(classes)
     matched, notes = _by_name(labels, classes)
     misplaced = [index for index in in_order if same_count and not _is_name_of(classes[index], labels[index])]
     if same_count and not misplaced:
@@ -38,7 +39,7 @@ def match_classes(labels: Sequence[str], classes: Sequence[str], name: str) -> t
         if is_nameless and outputs == list(map(int, classes)):
             return outputs, []
         return outputs, [_pairing_note("by their numbers", labels, classes, outputs)]
-    if same_count and (is_nameless or all(re.fullmatch(r"n\d{8}", each) for each in classes)):
+    if same_count and (is_nameless or all(re.fullmatch(r"n\d{8}", synset) for synset in classes)):
         are_numbers = all(map(INTEGER.fullmatch, classes))
         outputs = np.argsort(np.argsort(list(map(int, classes)))).tolist() if are_numbers else in_order
         return outputs, [_pairing_note("in order", labels, classes, outputs)]
@@ -148,7 +149,8 @@ def _by_name(labels: Sequence[str], classes: Sequence[str]) -> tuple[dict[int, i
     """
     matched: dict[int, int] = {}
     notes = []
-    whole, synonyms = [[label] for label in labels], [label.split(",") for label in labels]
+    whole = [[label] for label in labels]
+    synonyms = [label.split(",") for label in labels]
     firsts = [names[:1] for names in synonyms]
     rounds: list[tuple[list[list[str]], Callable[[str], str]]] = [
         (_numbered_repeats(labels), _plain),

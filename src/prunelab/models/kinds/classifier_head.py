@@ -26,7 +26,8 @@ def with_head(model: ImageModel, classes: list[str], image_size: int | None) -> 
             module.pretrained_cfg["input_size"] = (module.pretrained_cfg["input_size"][0], image_size, image_size)
             module.pretrained_cfg.pop("test_input_size", None)
         return ImageModel(module, classes)
-    config, own_size = copy.deepcopy(model.module.config), model.example.shape[-1]
+    config = copy.deepcopy(model.module.config)
+    own_size = model.example.shape[-1]
     config.id2label, config.label2id = dict(enumerate(classes)), {name: index for index, name in enumerate(classes)}
     config.image_size = image_size or own_size
     _check_patches(config.image_size, getattr(config, "patch_size", 1))
@@ -36,7 +37,8 @@ def with_head(model: ImageModel, classes: list[str], image_size: int | None) -> 
     if model.source and model.source.record.get("needs_load_pruned"):
         restore_shape(fitted, model.source.record)
     old_head = set(map(id, model.head_parameters())) if model.labels != classes else set()
-    fresh, old = module.state_dict(), model.module.state_dict(keep_vars=True)
+    fresh = module.state_dict()
+    old = model.module.state_dict(keep_vars=True)
     carried = {name: _resampled(name, old[name], fresh[name]) for name in old if id(old[name]) not in old_head}
     module.load_state_dict(carried, strict=False)
     return fitted

@@ -57,7 +57,8 @@ def kind_of(source: Source) -> Kind:
     import transformers
 
     config = source.config
-    family, declared = config.get("model_type", ""), next(iter(config.get("architectures") or []), "")
+    family = config.get("model_type", "")
+    declared = next(iter(config.get("architectures") or []), "")
     has_classifier = family in _table("IMAGE_CLASSIFICATION")
     model_class: Any = getattr(transformers, declared, None)
     configs = transformers.CONFIG_MAPPING
@@ -123,7 +124,8 @@ def _other_task(model_class: Any, family: str, has_encoder: bool) -> str | None:
 
 def _undeclared(config: Json, family: str, has_classifier: bool) -> Kind:
     """Return the kind of a model that brings its own code, or that declares no class of its family in transformers."""
-    offered, has_encoder = config.get("auto_map") or {}, bool(config.get("is_encoder_decoder"))
+    offered = config.get("auto_map") or {}
+    has_encoder = bool(config.get("is_encoder_decoder"))
     if "AutoModelForImageClassification" in offered or (has_classifier and "text_config" not in config):
         return _known("image", has_classifier=True)
     if "AutoModelForCausalLM" in offered or (_is_decoder(family, config) and not has_encoder):

@@ -47,7 +47,8 @@ class EncoderDecoder(Towers):
         limit = self._max_new_tokens(sources)
         greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": limit, "max_length": None}
         generated = self.module.generate(**self.given(self._batch(sources)), **greedy, return_dict_in_generate=True)
-        rows, end_tokens = generated["sequences"].cpu(), self.module.generation_config.eos_token_id
+        rows = generated["sequences"].cpu()
+        end_tokens = self.module.generation_config.eos_token_id
         ends = torch.isin(rows[:, 1:], torch.tensor(-1 if end_tokens is None else end_tokens))
         return [row[: 2 + int(end.byte().argmax())] if end.any() else row for row, end in zip(rows, ends, strict=True)]
 

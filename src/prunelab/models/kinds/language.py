@@ -155,7 +155,7 @@ def load_language_model(source: Source, dtype: torch.dtype, device: torch.device
     """Load the model on the host. A quantised one cannot be moved, and so loads straight onto `device`."""
     config, tokenizer = load_config(source), load_tokenizer(source)
     is_quantised = _is_quantised_for_transformers(config)
-    placement = {"device_map": device} if is_quantised else {}
+    placement: dict[str, Any] = {"device_map": device} if is_quantised else {}
     with opened(source, may_be_quantised=is_quantised) as stock:
         module, missing, _ = from_pretrained(declared_class(source, "AutoModelForCausalLM"), stock, dtype, **placement)
     if missing:

@@ -55,9 +55,9 @@ def with_model(description: Json, model: Json, new_ids: Mapping[int, int]) -> Js
     return changed
 
 
-def differences(expected: Json, found: Json) -> list[str]:
+def differences(expected: Json, actual: Json) -> list[str]:
     """Return the names of the parts in which two tokenizers differ."""
-    return [part for part in expected if _comparable(part, expected[part]) != _comparable(part, found.get(part))]
+    return [part for part in expected if _comparable(part, expected[part]) != _comparable(part, actual.get(part))]
 
 
 def _comparable(part: str, value: Any) -> Any:

@@ -51,7 +51,8 @@ class Subwords:
         self._merges: dict[tuple[int, int], tuple[int, int]] = {}  # a pair's rank and result
         self._sources: dict[int, list[tuple[int, int]]] = {}
         for rank, (left, right) in enumerate(model.get("merges", ())):
-            pair, result = (self.ids[left], self.ids[right]), self.ids[merged(model, left, right)]
+            pair = (self.ids[left], self.ids[right])
+            result = self.ids[merged(model, left, right)]
             self._merges[pair] = rank, result
             self._sources.setdefault(result, []).append(pair)
 
@@ -227,7 +228,8 @@ class Vocabulary:
 
         A removed token's uses pass to the pieces that now spell it. That keeps those that unseen words will need.
         """
-        uses, zipf = counts.copy(), 1 / (np.arange(len(optional)) + ZIPF_OFFSET)
+        uses = counts.copy()
+        zipf = 1 / (np.arange(len(optional)) + ZIPF_OFFSET)
         uses[optional] += max(1, counts[optional].sum()) * zipf / zipf.sum()
         # Where room is scarce, a word that was seen once must not displace a common one that was not.
         spared = (counts > 0) & (2 * np.count_nonzero(counts[optional]) <= room)
@@ -248,14 +250,14 @@ class Vocabulary:
 
     def _with_parts(self, tokens: list[int], known: set[int]) -> set[int]:
         """Return these tokens and all that they are built from, less the known ones."""
-        found: set[int] = set()
+        needed: set[int] = set()
         waiting = list(tokens)
         while waiting:
             token = waiting.pop()
-            if token not in known and token not in found:
-                found.add(token)
+            if token not in known and token not in needed:
+                needed.add(token)
                 waiting += self._subwords.parts(token)
-        return found
+        return needed
 
     def _refusal(self, cause: str) -> InputError:
         name = type(self._tokenizer).__name__

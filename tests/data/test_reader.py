@@ -1,0 +1,46 @@
+"""The one reader of tables, against the standard library's writers."""
+
+import csv
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from prunelab.data.notes import Notes
+from prunelab.data.tables.reader import file_records
+from prunelab.data.tables.separated import header_naming
+from tests.data.reading import lines, read, turns
+
+ROWS = [{"text": 'a, "b"; c', "label": "007"}, {"text": "Größe|\nzwei", "label": "1,5"}]
+
+
+def separated(delimiter):
+    writer = csv.DictWriter(file := io.StringIO(), list(ROWS[0]), delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(ROWS)
+    return "\ufeffA title\r\n\r\n" + file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *(("t.csv", separated(delimiter)) for delimiter in ",;\t|"),
+        ("T.CSV.gz", separated(";")),
+        ("t.json", json.dumps({"version": 1, "data": ROWS}, indent=1)),
+        ("t.txt", lines(*ROWS)),
+        ("t.txt", "{damaged\n" + lines(*ROWS)),
+    ],
+)
+def test_each_form_of_a_table_gives_the_rows_that_were_written(name, text):
+    Path(name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    records = file_records(Path(name), "utf-8", [header_naming({"text", "label"}, 2)], Notes(name, name))
+    assert [dict(record.pairs) for record in records if not record.fault] == ROWS
+
+
+def test_a_prompt_that_begins_with_a_brace_is_no_json():
+    assert turns(read("p.txt", "{name}, say hi\nName a colour")) == [
+        [("user", "{name}, say hi")],
+        [("user", "Name a colour")],
+    ]
