@@ -22,38 +22,37 @@ from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import rounded
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.step_bases import PlannedSpec, StepSpec
-from prunelab.specs.steps import DistilSpec, QuantiseSpec
 from prunelab.steps.base import Scope, Step, StepInputs
 from prunelab.steps.structured.planned import PlannedStep
 from prunelab.structure.tokens import merging_lifted
 from prunelab.tasks.base import Task
 
 MEMORY_REMEDY = "Use a smaller --window, or --dtype bfloat16."
-SHARE_A_FOLDER = ("channels", "zeros", "distil")  # of checkpoints, where stopped runs of format 1 have theirs
 
 
 @dataclass(frozen=True)
 class Pruned:
+    """The model that a recipe made, and what each step reported."""
+
     model: Model
     steps: list[StepResult]
     structure: str | None  # the last that a step removed, in whose units the sparsity is counted
-    dense_units: int
+    original_units: int
     notes: list[str]
 
     @property
     def sparsity(self) -> float:
-        """The share of the dense model's units that is gone. Channels and weights also go with other steps, so they
-        are counted on the model as it is now."""
-        if self.structure in STRUCTURES:
-            return (self.dense_units - STRUCTURES[self.structure].count(self.model)[0]) / self.dense_units
+        """The share of the original's units that is gone."""
+        if self.structure in STRUCTURES:  # Other steps also take channels and weights, so these are counted anew.
+            return (self.original_units - STRUCTURES[self.structure].count(self.model)[0]) / self.original_units
         return 1 - math.prod(1 - (step.sparsity or 0) for step in self.steps if step.step == self.structure)
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """For one of many recipes on the same model and calibration."""
+    """What one of many recipes on the same model and calibration shares with the others."""
 
-    files: Checkpoints  # for what they learn of the dense model
+    files: Checkpoints  # for what they learn of the original model
     progress: Progress
 
 
@@ -61,9 +60,9 @@ def _steps(
     recipe: Recipe,
     task: Task,
     model: Model,
-    seed: int,
-    checkpoints: Checkpoints,
-    batch_size: int | None,
+    seed: int = 0,
+    checkpoints: Checkpoints = NOT_KEPT,
+    batch_size: int | None = None,
     sharing: Sharing | None = None,
 ) -> list[Step[Any]]:
     def calibration(spec: StepSpec) -> Calibration:
@@ -77,23 +76,21 @@ def _steps(
     def read_by(specs: Sequence[StepSpec]) -> list[Calibration]:
         return [calibration(spec) for spec in specs if spec.reads_data]
 
-    steps, seen, workspace = [], Counter[str](), task.workspace
+    steps, workspace = [], task.workspace
     sharing = sharing or Sharing(checkpoints.within("dense"), workspace.progress)
     together = [spec for spec in recipe.steps if isinstance(spec, PlannedSpec) and spec.is_joint]
-    for place, spec in enumerate(recipe.steps):
-        seen[spec.name] += 1
-        own = checkpoints if seen[spec.name] == 1 else checkpoints.within(f"{spec.name}-{seen[spec.name]}")
-        own = own if spec.name in SHARE_A_FOLDER else checkpoints.within(f"step-{place + 1}")
+    for index, spec in enumerate(recipe.steps):
+        earlier, later = recipe.steps[:index], recipe.steps[index + 1 :]
         inputs = StepInputs(
             calibration=partial(calibration, spec),
             device=workspace.device,
             precision=task.export_dtype,
             seed=seed,
             progress=sharing.progress,
-            checkpoints=own,
-            seen=partial(seen_by, recipe.steps[:place]),
-            later=partial(read_by, recipe.steps[place + 1 :]),
-            keeps_zeros=any(each.structure == "weights" for each in recipe.steps[:place]),
+            checkpoints=_checkpoints_of(spec, earlier, checkpoints),
+            seen=partial(seen_by, earlier),
+            later=partial(read_by, later),
+            keeps_zeros=any(other.structure == "weights" for other in earlier),
             shared=sharing.files,
             together=together,
         )
@@ -102,33 +99,41 @@ def _steps(
     return steps
 
 
-def _merging_for(step: Step[Any], model: Model) -> AbstractContextManager[None]:
-    """Only distillation works on merged tokens."""
-    return nullcontext() if isinstance(step.spec, DistilSpec) else merging_lifted(lambda: model.image_blocks)
+def _checkpoints_of(spec: StepSpec, earlier: Sequence[StepSpec], checkpoints: Checkpoints) -> Checkpoints:
+    if spec.has_checkpoint_folder:
+        return checkpoints.within(f"step-{len(earlier) + 1}")
+    repeats = [other.name for other in earlier].count(spec.name)
+    return checkpoints.within(f"{spec.name}-{repeats + 1}") if repeats else checkpoints
+
+
+def _token_merging_for(step: Step[Any], model: Model) -> AbstractContextManager[None]:
+    return nullcontext() if step.runs_on_merged_tokens else merging_lifted(lambda: model.image_blocks)
 
 
 def _scopes(steps: list[Step[Any]], model: Model) -> list[Scope]:
     scopes: list[Scope] = []
     for step in steps:
-        with _merging_for(step, model):
+        with _token_merging_for(step, model):
             scopes.append(step.check(model, {name for scope in scopes for name in scope.tensors}))
     return scopes
 
 
 def check_recipe(recipe: Recipe, task: Task) -> Scope:
-    """Refuse what a step cannot handle, before any of them works. Returns what they will do together."""
-    task.check(model := task.original())
-    scopes = _scopes(_steps(recipe, task, model, 0, NOT_KEPT, None), model)
-    tensors = {name for each in scopes for name in each.tensors}
-    notes = [note for each in scopes for note in each.notes]
+    """Refuse what a step cannot handle, before any of them works. Return what they will do together."""
+    model = task.original()
+    task.check(model)
+    scopes = _scopes(_steps(recipe, task, model), model)
+    tensors = {name for scope in scopes for name in scope.tensors}
+    notes = [note for scope in scopes for note in scope.notes]
     return Scope(tensors, notes, all(scope.is_stock for scope in scopes) and not task.record.get("needs_load_pruned"))
 
 
 def memory_needed(recipe: Recipe, task: Task) -> dict[str, int]:
-    """Bytes by purpose: of disk for all steps, else for the step that needs most. It reads their calibration."""
-    for spec in recipe.steps:
+    """Return bytes by purpose: the sum over the steps for the disk, and the maximum for the rest."""
+    for spec in recipe.steps:  # Data that cannot be read is refused here, also where no estimate needs it.
         task.calibration_for(spec)
-    needed, steps = Counter[str](), _steps(recipe, task, model := task.original(), 0, NOT_KEPT, None)
+    model, needed = task.original(), Counter[str]()
+    steps = _steps(recipe, task, model)
     for step, scope in zip(steps, _scopes(steps, model), strict=True):
         for purpose, size in step.memory(model, scope.tensors).items():
             needed[purpose] = needed[purpose] + size if purpose == "disk" else max(needed[purpose], size)
@@ -144,26 +149,29 @@ def run_recipe(
     pads: bool = False,
     sharing: Sharing | None = None,
 ) -> Pruned:
-    """If memory runs out, it starts again from the checkpoints with half the batch. `pads` is --pad."""
+    """Run the steps on a copy of the model. If memory runs out, start again from the checkpoints with half the batch.
+
+    With `pads`, zeros fill the layers up to sizes that the model's config can express.
+    """
 
     def attempt(batch_size: int) -> Pruned:
-        steps = _steps(recipe, task, model := task.editable_copy(), seed, checkpoints, batch_size, sharing)
+        model, dtype = task.editable_copy(), task.export_dtype
+        steps = _steps(recipe, task, model, seed, checkpoints, batch_size, sharing)
         structure = recipe.structures[-1] if recipe.structures else None
         units = STRUCTURES[structure].count(model)[1] if structure in STRUCTURES else 0
-        scopes, results = _scopes(steps, model), []
-        _round(model, model.changed, task.export_dtype)  # what an adapter added
+        scopes, results, notes = _scopes(steps, model), [], []
+        _round_to_export(model, model.changed, dtype)  # An adapter may have changed these.
         for step in steps:
             step.prepare(model)
-        notes = []
         for step, scope in zip(steps, scopes, strict=True):
-            if pads and isinstance(step.spec, QuantiseSpec):  # after which no shape may change
-                notes = pad(model, task.export_dtype)
-            with _merging_for(step, model):
+            if pads and step.fixes_shapes:
+                notes = pad(model, dtype)
+            with _token_merging_for(step, model):
                 results.append(step.apply(model, scope.tensors))
             model.changed |= scope.tensors
-            _round(model, scope.tensors, task.export_dtype)
-        if pads and not recipe.quantising:
-            notes = pad(model, task.export_dtype)
+            _round_to_export(model, scope.tensors, dtype)
+        if pads and not any(step.fixes_shapes for step in steps):
+            notes = pad(model, dtype)
         return Pruned(model, results, structure, units, notes)
 
     largest = max((task.calibration_for(step).batch_size for step in recipe.steps), default=1)
@@ -171,15 +179,10 @@ def run_recipe(
 
 
 @torch.no_grad()
-def _round(model: Model, names: set[str], dtype: torch.dtype) -> None:
-    """What is measured must be what is exported."""
+def _round_to_export(model: Model, names: set[str], dtype: torch.dtype) -> None:
+    """Round these tensors to the export's dtype, so that what is measured is what is exported."""
     state = model.module.state_dict()
-    on_a_grid = {state[name].data_ptr() for name in model.quantised}  # under any name, as a tied head has two
-    for name, tensor in state.items():
-        if (
-            name in names
-            and tensor.data_ptr() not in on_a_grid
-            and tensor.is_floating_point()
-            and tensor.dtype != dtype
-        ):
+    quantised = {state[name].data_ptr() for name in model.quantised}  # A tied head has two names, but one address.
+    for tensor in [state[name] for name in names & state.keys()]:
+        if tensor.data_ptr() not in quantised and tensor.is_floating_point() and tensor.dtype != dtype:
             tensor.copy_(rounded(tensor, dtype))
