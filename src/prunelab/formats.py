@@ -6,6 +6,7 @@ It is plain data, so that specs and the front ends can read it without torch. Wh
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -57,7 +58,8 @@ class Format:
     runtime: str
     loading: str = ""  # how to open it, for its model card; by default as the source's library or `load_pruned` does
     tasks: tuple[str, ...] | None = None  # the kinds of model that it takes; None for all
-    extra: tuple[str, ...] = ()  # the name of the pip extra that it needs, and then that extra's modules
+    extra: str = ""  # the pip extra that it needs
+    modules: tuple[str, ...] = ()  # which that installs
     dtype: str | None = None  # if it is exported from only one
     # What is timed for its speed: the model in torch, the file in its runtime, or nothing that prunelab can run.
     timing: Literal["model", "file"] | None = "file"
@@ -109,7 +111,7 @@ class Format:
     def odd_rows(self, type_name: str | None, owner: str, width: int) -> str:
         """Return the refusal for a layer or a model whose rows this type cannot hold."""
         what = type_name or f"Each quantised type of {self.name.upper()}"
-        remedy = "".join(f" Use --quantise {name}." for name in self.types[:1] if self.row_multiple(name) == 1)
+        remedy = f" Use --quantise {self.types[0]}." if self.row_multiple(self.types[0]) == 1 else ""
         multiple = self.row_multiple(type_name)
         return f"{what} needs rows of a multiple of {multiple} weights, and those of {owner} have {width}.{remedy}"
 
@@ -125,9 +127,11 @@ class Format:
         if for_speed or not self.mixes_types:
             return whole
         fewest, most = (round(10 * bits) for bits in self.bits_range)
-        return [whole[0], *(({"bits": tenths / 10}, tenths / 10) for tenths in range(most - 1, fewest - 1, -1))]
+        mixed = [tenths / 10 for tenths in reversed(range(fewest, most))]
+        return whole[:1] + [({"bits": bits}, bits) for bits in mixed]
 
 
+_positive_steps = partial(QuantScheme, has_signed_steps=False)
 FORMATS = {
     entry.name: entry
     for entry in (
@@ -138,7 +142,8 @@ FORMATS = {
             "llama.cpp",
             "It opens with `llama-server -m FILE`, and with Ollama through its Modelfile.",
             tasks=("language",),
-            extra=("gguf", "gguf"),
+            extra="gguf",
+            modules=("gguf",),
             ending=".gguf",
             signature=b"GGUF",
             side_files=(MODELFILE,),
@@ -164,21 +169,12 @@ FORMATS = {
             "vLLM",
             "It opens with `vllm serve FOLDER`, and with transformers and compressed-tensors.",
             tasks=("language",),
-            extra=("vllm", "compressed_tensors"),
+            extra="vllm",
+            modules=("compressed_tensors",),
             timing=None,  # transformers unpacks the weights, so its speed says nothing of vLLM's.
             schemes=(
-                QuantScheme("W8A16", -127, 127, None, 8, has_signed_steps=False, scale_dtype=None),
-                QuantScheme(
-                    "W4A16",
-                    -8,
-                    7,
-                    128,
-                    4,
-                    has_signed_steps=False,
-                    scale_dtype=None,
-                    smaller_groups=(64, 32),
-                    refits=False,
-                ),
+                _positive_steps("W8A16", -127, 127, None, 8, scale_dtype=None),
+                _positive_steps("W4A16", -8, 7, 128, 4, scale_dtype=None, smaller_groups=(64, 32), refits=False),
             ),
             needs_quantising=True,
             search_types=("W8A16", "W4A16"),
@@ -190,17 +186,14 @@ FORMATS = {
             "onnxruntime",
             "It opens with `onnxruntime.InferenceSession(FILE)`.",
             tasks=("image", "backbone", "classifier", "embedder"),
-            extra=("onnx", "onnx", "onnxscript", "onnxruntime"),
+            extra="onnx",
+            modules=("onnx", "onnxscript", "onnxruntime"),
             dtype="float32",
             ending=".onnx",
             signature=b"\x08",  # ONNX opens with the number of its version.
             data_ending=".data",  # past 2 GB
             # Without VNNI, onnxruntime adds two products in 16 bits. Wider levels would overflow there.
-            schemes=(
-                QuantScheme(
-                    "int8", -64, 64, None, 8, has_signed_steps=False, scale_dtype="float32", rounds_inputs=True
-                ),
-            ),
+            schemes=(_positive_steps("int8", -64, 64, None, 8, scale_dtype="float32", rounds_inputs=True),),
             quantises="called layers",
         ),
     )

@@ -10,8 +10,7 @@ import pytest
 
 import prunelab
 from prunelab import InputError
-from prunelab.runs.destination import Destination
-from prunelab.runs.single_file import SingleFile
+from prunelab.runs.destination import Destination, SingleFile
 from prunelab.runs.storage import remove_run
 from tests import tiny
 from tests.processes import events, figures, needs_namespaces, on_a_small_disk, resume_here

@@ -12,8 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import prunelab
 from prunelab.exports.gguf.modelfile import from_line
-from prunelab.exports.local_paths import without_local_paths
-from prunelab.exports.side_files import copy_side_files, left_behind
+from prunelab.exports.side_files import copy_side_files, left_behind, without_local_paths
 from prunelab.models.source import Source, locate
 from prunelab.report.formats import write_report
 from prunelab.report.redaction import Redaction

@@ -85,7 +85,7 @@ class Export(ABC):
 
     def require_setup(self, dtype: str) -> None:
         """Refuse to go on without the format's packages, or with a model in a dtype that it cannot export."""
-        extra, *modules = self.format.extra or [""]
+        extra, modules = self.format.extra, self.format.modules
         if not all(map(importlib.util.find_spec, modules)):
             packages = " ".join(modules).replace("_", "-")
             raise InputError(

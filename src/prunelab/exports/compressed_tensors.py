@@ -15,8 +15,7 @@ from prunelab.errors import InputError, RunError
 from prunelab.exports import in_torch
 from prunelab.exports.base import ExportRules, PlannedChanges, RuntimeSetup, require_outputs
 from prunelab.exports.safetensors import SafetensorsExport, reopened
-from prunelab.exports.safetensors.names import stored_form
-from prunelab.exports.safetensors.patching import write_index
+from prunelab.exports.safetensors.patching import stored_form, write_index
 from prunelab.files import RECORD, Json, read_json
 from prunelab.formats import QuantScheme
 from prunelab.models.base import Model

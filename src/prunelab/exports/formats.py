@@ -7,8 +7,7 @@ from pkgutil import resolve_name
 import torch
 
 from prunelab.exports.base import Export, RuntimeSetup
-from prunelab.exports.local_paths import remove_local_paths
-from prunelab.exports.side_files import copy_licences
+from prunelab.exports.side_files import copy_licences, remove_local_paths
 from prunelab.files import RECORD, Json, write_json
 from prunelab.formats import FORMATS
 from prunelab.models.base import Model

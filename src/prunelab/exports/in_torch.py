@@ -18,21 +18,19 @@ PROMPT_TOKENS, NEW_TOKENS = 128, 8
 
 @torch.no_grad()
 def speeds(original: Model, pruned: Model, setup: RuntimeSetup, counted: str = "examples") -> list[Speed]:
-    if isinstance(original, LanguageModel) and not all(fits_on(m.module, setup.device) for m in (original, pruned)):
+    sides = original, pruned
+    if isinstance(original, LanguageModel) and not all(fits_on(model.module, setup.device) for model in sides):
         setup.progress.note(f"The model does not fit {setup.device} whole, so the export was not timed.")
         return []
 
-    def rates(model: Model, batches: Sequence[Input]) -> Rates:
+    def rates(model: Model) -> Rates:
         with visiting(model.module, setup.device), stock_kernels(model.module):
             if isinstance(model, LanguageModel):
                 return _token_rates(model, setup.device)
-            return example_rates(counted, model.logits, batches, setup.device)
+            return example_rates(counted, model.logits, batches[model], setup.device)
 
-    before, after = (
-        partial(rates, model, [] if isinstance(model, LanguageModel) else setup.batches(model))
-        for model in (original, pruned)
-    )
-    return setup.compare(before, after)
+    batches = {model: setup.batches(model) for model in sides if not isinstance(model, LanguageModel)}
+    return setup.compare(partial(rates, original), partial(rates, pruned))
 
 
 def example_rates(

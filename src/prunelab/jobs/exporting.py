@@ -21,8 +21,7 @@ from prunelab.results.base import optional
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.prune import ExportResult, PruneCell, Published
 from prunelab.results.shrink import ShrinkResult
-from prunelab.runs.destination import Destination
-from prunelab.runs.single_file import SingleFile
+from prunelab.runs.destination import Destination, destination_for
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.sugar import format_of
@@ -39,9 +38,9 @@ class PublishedAt(Published):
 
 
 def destination_of(context: Context, spec: Exporting) -> Destination:
-    assert spec.out is not None
-    kind = SingleFile if not isinstance(spec, FinetuneSpec) and spec.file_format else Destination
-    return kind(Path(spec.out), context.run.id, spec.overwrite)
+    destination = destination_for(spec, context.run.id)
+    assert destination is not None
+    return destination
 
 
 def drafting(context: Context, spec: Exporting) -> AbstractContextManager[Path | None]:

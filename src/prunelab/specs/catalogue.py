@@ -38,7 +38,7 @@ CHANNEL_SCORERS = {
 }
 
 CHANNEL_METHODS = CHANNEL_SCORERS | {
-    "reconstruct": "Keep the channels that explain the dense output; needs no labels",
+    "reconstruct": "Keep the channels that explain the original output; needs no labels",
     "auto": "Try the study's feature classes, reconstruction and searched widths; keep the simplest that wins",
 }
 
@@ -54,7 +54,7 @@ METHODS = {
     "weights": {"sparsegpt": WEIGHT_METHODS["sparsegpt"]} | WEIGHT_METHODS,
     "channels": {"reconstruct": CHANNEL_METHODS["reconstruct"]} | CHANNEL_METHODS,
     "heads": {
-        "reconstruct": "Keep the heads that explain the dense output",
+        "reconstruct": "Keep the heads that explain the original output",
         "magnitude": "L2 norm of the weights that read the head",
         "random": "A seeded random choice",
     },
@@ -64,7 +64,7 @@ METHODS = {
     },
     "vocabulary": {"frequency": "Keep the tokens that your text uses most"},
     "experts": {
-        "reconstruct": "Keep the experts that explain most of the mixture's output",
+        "reconstruct": "Keep the experts that explain most of the MoE layer's output",
         "reap": "Mean of gate times output norm, over the tokens routed there",
         "random": "A seeded random choice",
     },
@@ -73,8 +73,6 @@ METHODS = {
 SHRINKING_STEPS = ("channels", "heads", "blocks", "vocabulary", "experts", "tokens", "quantise", "distil")
 UNITS = {"heads": ("queries", "groups", "channels"), "blocks": ("blocks", "sublayers", "attention", "mlp")}
 
-QUANTISED_TYPES = {name: tuple(entry.types) for name, entry in formats.FORMATS.items() if entry.types}
-FORMATS = tuple(formats.FORMATS)
 SINGLE_FILES = {ending: entry.name for ending, entry in formats.single_files().items()}
 # Files of other runtimes, and archives. They are listed because a folder's name may hold a dot too, as in Llama-3.2.
 OTHER_FILE_ENDINGS = (
@@ -110,7 +108,7 @@ PAPER_GRID = (0.5, 0.6, 0.7, 0.8)
 
 
 def predicted_kappa(sparsity: float) -> int:
-    """The least complexity that Li and Li predict is needed to escape the plateau."""
+    """Return the least complexity that Li and Li predict is needed to escape the plateau."""
     return sum(sparsity > threshold for threshold in KAPPA_THRESHOLDS)
 
 
@@ -119,7 +117,7 @@ def is_url(name: str) -> bool:
 
 
 def is_served(name: str) -> bool:
-    """Whether a server answers for this model, and not this process."""
+    """Return whether a server answers for this model, and not this process."""
     return is_url(name) or (name.casefold().endswith(formats.served_endings()) and not Path(name).is_dir())
 
 

@@ -31,7 +31,7 @@ LOW_BITS = Needs("a type of under 8 bits", step=lambda step: step.is_coarse)
 
 
 def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:
-    if any(each.structure == "weights" for each in earlier):
+    if any(other.structure == "weights" for other in earlier):
         problem = f"removing {step.structure} would undo the zeros of an earlier step. Put {step.name} first."
         raise SpecError({"step": problem})
 
@@ -88,7 +88,7 @@ class ChannelsSpec(ChannelsSettings, PlannedSpec):
         _refuse_after_zeros(self, earlier)
         super().check_order(earlier)
         if earlier and self.method == "auto":
-            raise SpecError({"method": "auto searches on the dense model, so it must be the first step."})
+            raise SpecError({"method": "auto searches on the original model, so it must be the first step."})
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -144,7 +144,7 @@ class HeadsSpec(RepairedSpec, PlannedSpec):
 
     def check_order(self, earlier: list[StepSpec]) -> None:
         super().check_order(earlier)
-        if self.unit == "channels" and any(isinstance(each, HeadsSpec) and each.unit != "channels" for each in earlier):
+        if self.unit == "channels" and any(isinstance(step, HeadsSpec) and step.unit != "channels" for step in earlier):
             raise SpecError({"unit": "an attention that has lost heads keeps its channels. Put this step first."})
 
     @model_validator(mode="after")
@@ -216,10 +216,10 @@ class UnstructuredSettings(SpecTable):
     polish_steps: Annotated[int, SPARSEGPT] = Field(POLISH_STEPS, ge=0, le=1000)
     """Conjugate-gradient steps on the weights that SparseGPT keeps; 0 gives the paper's method exactly."""
     refit: Annotated[bool, AUTO_REFIT] = True
-    """Method auto, and --quantise: refit the weights towards the dense outputs."""
+    """Method auto, and --quantise: refit the weights towards the original outputs."""
 
     def settled(self, given: list[float]) -> list[float]:
-        """The sparsities to run: a pattern or per-block list implies one, which a given one must agree with."""
+        """Return the sparsities to run. A pattern or per-block list implies one, which a given one must agree with."""
         groups = kept_of_each(self.pattern)
         if groups and (self.block_sparsity or self.allocation != "uniform"):
             raise SpecError({"pattern": "N:M fixes every block's sparsity. Drop the pattern or the allocation."})
@@ -228,7 +228,7 @@ class UnstructuredSettings(SpecTable):
         if not groups and not self.block_sparsity:
             return given
         implied = 1 - groups[0] / groups[1] if groups else sum(self.block_sparsity) / len(self.block_sparsity)
-        if any(abs(each - implied) > 0.005 for each in given):
+        if any(abs(sparsity - implied) > 0.005 for sparsity in given):
             source = f"pattern {self.pattern}" if groups else "block_sparsity"
             raise SpecError({"sparsity": f"{source} means a sparsity of {implied:.3g}. Give that, or none."})
         return [round(implied, 10)]
@@ -248,8 +248,10 @@ class UnstructuredSpec(UnstructuredSettings, PruningSpec):
 
     @property
     def solver(self) -> str:
-        """magnitude, wanda, sparsegpt, or refit: SparseGPT towards the dense model's outputs."""
-        return self.method if self.method != "auto" else "refit" if self.refit else "sparsegpt"
+        """magnitude, wanda, sparsegpt, or refit: SparseGPT towards the original model's outputs."""
+        if self.method != "auto":
+            return self.method
+        return "refit" if self.refit else "sparsegpt"
 
     @property
     def label(self) -> str:
@@ -288,9 +290,8 @@ class DistilSpec(StepSpec):
 
     def check_order(self, earlier: list[StepSpec]) -> None:
         if not earlier:
-            raise SpecError(
-                {"step": "distil wins back what earlier steps lost. Put a step such as channels before it."}
-            )
+            problem = "distil wins back what earlier steps lost. Put a step such as channels before it."
+            raise SpecError({"step": problem})
 
 
 class QuantiseSpec(StepSpec):
@@ -313,7 +314,7 @@ class QuantiseSpec(StepSpec):
 
     @property
     def scheme(self) -> QuantScheme | None:
-        """That of its type. It is None for a float type, and where each tensor gets a type of its own."""
+        """The scheme of its type. It is None for a float type, and where each tensor gets a type of its own."""
         return scheme_of(self.type)
 
     @property
@@ -340,10 +341,11 @@ class QuantiseSpec(StepSpec):
 
     @property
     def label(self) -> str:
-        size = self.size or 0
         if self.bits:
             return f"quantise {self.bits:g} bits"
-        return f"quantise {self.type or (f'{size / 1e6:g}MB' if size > 1 else f'{size:.0%}')}"
+        if self.size:
+            return f"quantise {self.size / 1e6:g}MB" if self.size > 1 else f"quantise {self.size:.0%}"
+        return f"quantise {self.type}"
 
     @property
     def reads_data(self) -> bool:
@@ -351,12 +353,13 @@ class QuantiseSpec(StepSpec):
 
     def check_order(self, earlier: list[StepSpec]) -> None:
         if self.scheme and not self.scheme.holds_zero and any(step.structure == "weights" for step in earlier):
-            remedy = "".join(f" Use {name}." for name in FORMATS[self.format].search_types[-1:])
+            usual = FORMATS[self.format].search_types
+            remedy = f" Use {usual[-1]}." if usual else ""
             raise SpecError({"type": f"{self.type} has no level for zero, so it would undo the zeros.{remedy}"})
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if sum(each is not None for each in (self.type, self.size, self.bits)) != 1:
+        if sum(value is not None for value in (self.type, self.size, self.bits)) != 1:
             example = MIXED.search_types[-1]
             raise SpecError({"type": f"give a type such as {example}, or a size such as 80MB, but not both."})
         return self

@@ -11,6 +11,7 @@ import torch
 
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.errors import RunError
+from prunelab.evaluate.divergence import top_k_kl
 from prunelab.exports.base import RuntimeSetup, mismatch
 from prunelab.exports.gguf.tokenizer import embedding_rows, end_tokens
 from prunelab.files import scratch_dir
@@ -18,7 +19,6 @@ from prunelab.hardware.timing import Rates
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.servers.address import locate
 from prunelab.probe.servers.client import Client
-from prunelab.probe.servers.dialect import TopLogProbs
 from prunelab.probe.servers.llama_cpp import LlamaCpp
 from prunelab.probe.servers.process import device_flags, environment_for, find_program, launch_notes, llama_server
 from prunelab.results.prune import RuntimeCheck
@@ -64,7 +64,10 @@ def compare_with_model(model: LanguageModel, file: Path, setup: RuntimeSetup) ->
         differing = _tokenised_differently(model, client, server)
         ignored = [end for end in end_tokens(model) if not client.wait(server.ends_turn(tokens[:EVERY], end, 0))]
     expected = model.logits(torch.tensor([tokens]))[0].double().log_softmax(-1)
-    kl = sum(_divergence(top, expected[end - 1]) for top, end in zip(listings, lengths, strict=True)) / len(lengths)
+    kl = 0.0
+    for listing, length in zip(listings, lengths, strict=True):
+        theirs = torch.as_tensor(listing.log_probs).double().exp()
+        kl += float(top_k_kl(theirs, expected[length - 1, torch.as_tensor(listing.tokens)])) / len(lengths)
     if not kl <= MAX_KL:
         raise mismatch("GGUF")
     if ignored:
@@ -107,12 +110,6 @@ def _tokenised_differently(model: LanguageModel, client: Client, server: LlamaCp
     if not is_same("a", add_special=True):
         differing.append("the tokens that open and close a text")
     return differing
-
-
-def _divergence(listing: TopLogProbs, expected: torch.Tensor) -> float:
-    shares = (torch.as_tensor(listing.log_probs).double().exp(), expected[torch.as_tensor(listing.tokens)].exp())
-    theirs, ours = (torch.cat([top, (1 - top.sum(0, keepdim=True)).clamp(min=1e-6)]) for top in shares)
-    return float((theirs.xlogy(theirs) - theirs * ours.clamp(min=1e-300).log()).sum())
 
 
 def rates(file: Path, device: torch.device) -> Rates:

@@ -85,7 +85,7 @@ class OnnxExport(Export):
 
 
 def _shortest_and_longest(model: Towers) -> list[Input]:
-    """A graph is traced at one length, and holds only the path that the model's code took for it."""
+    """Return texts of both lengths, since a graph holds only the path that the model's code took when it was traced."""
     try:
         rows = model.encoded(["a", " ".join([EXAMPLE_TEXT] * (MAX_CHECKED_TOKENS // 8))])
     except InputError as error:

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from prunelab.errors import InputError, RunError
 from prunelab.exports.base import Export, ExportRules, PlannedChanges, RuntimeSetup, require_outputs
-from prunelab.exports.local_paths import rewrite_json
-from prunelab.exports.safetensors.names import NotStored, loaded_names, stored_form
-from prunelab.exports.safetensors.patching import loads_as, write_patched
+from prunelab.exports.safetensors.patching import NotStored, loaded_names, loads_as, stored_form, write_patched
 from prunelab.exports.safetensors.shapes import head_edits, stock_shape
 from prunelab.exports.safetensors.tokenizer import renumbered, write_tokenizer
-from prunelab.exports.side_files import copy_side_files, left_behind
+from prunelab.exports.side_files import copy_side_files, left_behind, rewrite_json
 from prunelab.files import RECORD, Json, write_json
 from prunelab.hardware.devices import dtype_name
 from prunelab.models.base import Model, ReadsText
@@ -118,7 +116,7 @@ def _check_tensors(model: Model, source: Source, tensors: set[str], stored: dict
 
 
 def _is_stored(model: Model, tensors: set[str], stored: dict[str, Tensor]) -> bool:
-    """An adapter may bring a head that its base does not store. The model is then saved anew, and not patched."""
+    """Return whether the checkpoint can be patched. An adapter may bring a head that its base does not store."""
     try:
         for _ in stored_form(model, tensors, stored):
             pass

@@ -92,7 +92,10 @@ class QuantiseStep(Step[QuantiseSpec]):
                 quantised = self._by_itself(matrix, scheme, head_hessian if matrix is targets.head else None)
                 matrix.weight.copy_(quantised.values().view(matrix.weight.shape))
                 model.quantised[matrix.tensor_name] = quantised
-        blocks = [{m: schemes[m.tensor_name] for m in block if m.tensor_name in schemes} for block in targets.blocks]
+        blocks = [
+            {matrix: schemes[matrix.tensor_name] for matrix in block if matrix.tensor_name in schemes}
+            for block in targets.blocks
+        ]
         if any(blocks):
             notes += quantise_blocks(model, blocks, self.inputs, refits=spec.refits)
         for matrix in (matrix for block in blocks for matrix, scheme in block.items() if scheme.rounds_inputs):
