@@ -1,4 +1,4 @@
-"""What every kind of model goes through as it is loaded: it is checked, unpadded, and merged with its adapter."""
+"""The steps that loading every kind of model shares, and the checks on what was loaded."""
 
 import hashlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Text classifiers and sentence embedders."""
+"""Encoders: text classifiers, sentence embedders, and models like CLIP that embed both images and texts."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
