@@ -1,9 +1,4 @@
-"""Models whose widths their config cannot express.
-
-Such a model is saved padded with zeros to the config's widths, and the all-zero rows and columns are then dropped
-from the file. Loading undoes that, so the tensors keep the library's checkpoint names, which stay readable when its
-module names change.
-"""
+"""Storing a model whose widths its config cannot express."""
 
 from collections.abc import Container
 from pathlib import Path
@@ -16,7 +11,11 @@ KEPT = "::kept"
 
 
 def compact(shards: list[Path], padded: Container[str]) -> None:
-    """Replace the shards by one file beside them, without the zeros of the `padded` tensors."""
+    """Replace the shards by one file beside them, without the zeros of the `padded` tensors.
+
+    A model whose widths its config cannot express is saved padded to the config's, and then compacted. Its tensors so
+    keep the library's checkpoint names, which stay readable when the library's module names change.
+    """
     stored, folder = {}, shards[0].parent
     for shard in shards:
         for name, tensor in load_file(shard).items():
