@@ -14,7 +14,7 @@ from prunelab.errors import InputError, RunError
 from prunelab.files import Json
 from prunelab.formats import Format, QuantScheme
 from prunelab.hardware.devices import HOST, dtype_name
-from prunelab.hardware.timing import LEAST_SECONDS, ROUNDS, Rates, compare_rates, rate_of  # noqa: F401
+from prunelab.hardware.timing import ROUNDS, Rates, compare_rates
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
 from prunelab.progress import SILENT, Progress
@@ -126,10 +126,6 @@ class Export(ABC):
         """Return a bound on the file's size with these tensors quantised. A format that mixes types must have it."""
         raise NotImplementedError
 
-    @property
-    def FILE(self) -> str:
-        return self.format.file_name
-
 
 def require_outputs(name: str, model: Model, opened: Callable[[Input], Tensor], inputs: Input) -> None:
     """Require the model's outputs of a runtime that computes as torch does."""
@@ -147,9 +143,3 @@ def _seeded(forward: Callable[[Input], Tensor], inputs: Input) -> Tensor:
     with torch.random.fork_rng([]):  # Some kinds of attention draw their buckets at random.
         torch.manual_seed(0)
         return forward(inputs).float().clamp(min=-1e4)  # Some heads bar tokens with the lowest float.
-
-
-def in_turns(
-    dense: Callable[[], Rates], pruned: Callable[[], Rates], setup: RuntimeSetup, warm: bool = False
-) -> list[Speed]:
-    return setup.compare(dense, pruned, warm)

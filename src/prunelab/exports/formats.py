@@ -46,7 +46,3 @@ def export(
 
 
 EXPORTS = {name: export_for(name) for name in FORMATS}
-
-
-def weight_bytes(name: str, draft: Path) -> int:
-    return export_for(name).weight_bytes(draft / FORMATS[name].file_name)

@@ -131,5 +131,7 @@ def _is_anchored(text: str) -> bool:
 def _shortened(text: str) -> str:
     """Return the last name of a path in a home folder or on one of this machine's disks, and other text as it is."""
     parts = PurePath(text).parts
-    is_local = len(parts) > 2 and parts[0] == "/" and (parts[1] in ("home", "Users") or os.path.isdir(f"/{parts[1]}"))  # noqa: PTH112 (never raises)
+    if len(parts) <= 2 or parts[0] != "/":
+        return text
+    is_local = parts[1] in ("home", "Users") or os.path.isdir(f"/{parts[1]}")  # noqa: PTH112 (never raises)
     return parts[-1] if is_local else text

@@ -4,6 +4,7 @@ A step that is chosen beforehand suits weights that the sweep then moves. So eac
 candidate step, all at once, and each row keeps the candidate that lost least.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -91,7 +92,8 @@ def rows_in_turns(
     order = (diagonal * weight.square().sum(1).view(count, size)).argsort(dim=1, descending=True, stable=True)
     heads = heads.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
     rows = order + size * torch.arange(count, device=order.device)[:, None]
-    w, parts, span = weight[rows], [], -(-size // TURNS)
+    w, parts = weight[rows], []
+    span = math.ceil(size / TURNS)
     for start in range(0, size, span):
         now, later = slice(start, start + span), slice(start + span, None)
         parts.append(rounded(w[:, now].flatten(0, 1), rows[:, now].flatten()))
@@ -127,7 +129,8 @@ def candidate_steps(w: Tensor, scheme: QuantScheme) -> Tensor:
     if scheme.has_minimum:
         reaches = torch.linspace(0.9, 1.0, 2) if scheme.is_quick else torch.linspace(0.8, 1.05, 6)
         shares = upload(torch.cartesian_prod(reaches, reaches), w.device).view(-1, 2, *[1] * highest.dim())
-        minimum, top = (shares[:, 0] * -lowest).clamp(min=0), shares[:, 1] * highest
+        minimum = (shares[:, 0] * -lowest).clamp(min=0)
+        top = shares[:, 1] * highest
         return torch.stack([(top + minimum).clamp(min=0) / scheme.high, minimum], -1)
     if scheme.bits >= 8:
         return (highest.maximum(-lowest) / scheme.high)[None, ..., None]
@@ -151,7 +154,8 @@ def _super_scales(w: Tensor, scheme: QuantScheme) -> Tensor | None:
         steps = torch.stack([(highest + minimum) / scheme.high, minimum], -1)
     else:
         steps = (highest.maximum(minimum) / scheme.high)[..., None]
-    return as_stored(steps.unflatten(0, (len(w) // SUPER_BLOCK, -1)).amax(1) / scheme.factors[1], scheme).float()
+    widest = steps.unflatten(0, (len(w) // SUPER_BLOCK, -1)).amax(1)
+    return as_stored(widest / scheme.factors[1], scheme).float()
 
 
 def _stored(steps: Tensor, scales: Tensor | None, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
@@ -168,8 +172,10 @@ def _round_group(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return each row's best candidate, its levels, and its errors over U's diagonal."""
     # A step that is too small to store is zero. Then any level will do, and the weights must still count as lost.
-    step, diagonal = steps[..., 0].masked_fill(steps[..., 0] == 0, 2.0**-30), u.diagonal()
-    x = ((w[:, None] + steps[..., 1] if scheme.has_minimum else w[:, None]) * step.reciprocal()).contiguous()
+    step = steps[..., 0].masked_fill(steps[..., 0] == 0, 2.0**-30)
+    diagonal = u.diagonal()
+    x = w[:, None] + steps[..., 1] if scheme.has_minimum else w[:, None]
+    x = (x * step.reciprocal()).contiguous()
     errors = torch.empty_like(x)
     for number, column, error in columns_in_turn(x.flatten(1), u / diagonal[:, None], errors.flatten(1), STRIDE):
         levels = nearest_levels(column, scheme)
@@ -189,7 +195,8 @@ def gptq(
     w = weight.T.float()
     scales, span = _super_scales(w, scheme), scheme.group or BLOCK
     whole_row = None if scheme.group else candidate_steps(w, scheme)
-    w, kept = w[order].contiguous(), None if kept is None else kept.T[order]
+    w = w[order].contiguous()
+    kept = None if kept is None else kept.T[order]
     levels, errors, stored = torch.empty_like(w, dtype=torch.int8), torch.empty_like(w), []
     own_scales = None if scales is None else scales[order[::span] // SUPER_BLOCK]
     for start in range(0, len(w), span):
@@ -204,7 +211,8 @@ def gptq(
         if (end := start + span) % BLOCK == 0:
             w[end:] -= matmul(upper[first:end, end:].T, errors[first:end])
     chosen = torch.stack(stored)[order[::span].argsort()] if scheme.group else stored[0][None]
-    levels, chosen = levels[order.argsort()].T.contiguous(), chosen.transpose(0, 1).contiguous()
+    levels = levels[order.argsort()].T.contiguous()
+    chosen = chosen.transpose(0, 1).contiguous()
     if scales is None:
         return QuantisedWeight(scheme, levels, as_stored(chosen, scheme))
     scales = as_stored(scales.transpose(0, 1).contiguous(), scheme)

@@ -46,7 +46,9 @@ class Destination:
     overwrite: bool = False
 
     def _drafts(self) -> list[Path]:
-        return [self.out / f".prunelab-{self.run}.partial", self.out.parent / f".{self.out.name}.{self.run}.partial"]
+        inside = self.out / f".prunelab-{self.run}.partial"
+        beside = self.out.parent / f".{self.out.name}.{self.run}.partial"
+        return [inside, beside]
 
     @property
     def _finished_draft(self) -> Path | None:

@@ -1,6 +1,6 @@
 """A spec for each step, with just the settings that it reads, and the table of steps."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -60,7 +60,7 @@ class ChannelsSpec(ChannelsSettings, PlannedSpec):
     name = "channels"
     implementation = "prunelab.steps.structured.channels:ChannelsStep"
     structure = "channels"
-    has_checkpoint_folder: ClassVar[bool] = False
+    has_checkpoint_folder = False
 
     method: Annotated[str, one_of("method", *CHANNEL_METHODS)] = "reconstruct"
 
@@ -238,7 +238,7 @@ class UnstructuredSpec(UnstructuredSettings, PruningSpec):
     name = "zeros"
     implementation = "prunelab.steps.unstructured:UnstructuredStep"
     structure = "weights"
-    has_checkpoint_folder: ClassVar[bool] = False
+    has_checkpoint_folder = False
 
     method: Annotated[str, one_of("method", *WEIGHT_METHODS)] = "sparsegpt"
 
@@ -279,7 +279,7 @@ class UnstructuredSpec(UnstructuredSettings, PruningSpec):
 class DistilSpec(StepSpec):
     name = "distil"
     implementation = "prunelab.steps.distil:DistilStep"
-    has_checkpoint_folder: ClassVar[bool] = False
+    has_checkpoint_folder = False
 
     epochs: int = Field(2, ge=1, le=1000)
     """Passes of gradient descent, at most."""

@@ -108,7 +108,8 @@ def _write_header(model: Model, path: Path, schemes: Mapping[str, QuantScheme]) 
 
     assert isinstance(model, LanguageModel)
     architecture = Architecture(model)
-    writer, sizes, block_weights = gguf.GGUFWriter(path, architecture.name), {}, Counter[str]()
+    writer = gguf.GGUFWriter(path, architecture.name)
+    sizes, block_weights = {}, Counter[str]()
     for tensor in file_tensors(architecture):
         kind = gguf.GGMLQuantizationType[schemes[tensor.source].name if tensor.source in schemes else tensor.float_type]
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]

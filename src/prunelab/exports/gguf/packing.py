@@ -11,8 +11,8 @@ def packed(weight: QuantisedWeight) -> np.ndarray:
     levels = weight.levels.numpy().reshape(-1, scheme.multiple)
     scales = weight.scales.contiguous().numpy().reshape(len(levels), -1).view(np.uint8)
     factors = np.empty(0, np.uint8) if weight.factors is None else weight.factors.numpy().view(np.uint8)
-    codes = np.searchsorted(scheme.levels, levels) if scheme.levels else levels.astype(np.int16) - scheme.low
-    codes = codes.astype(np.uint8)
+    indices = np.searchsorted(scheme.levels, levels) if scheme.levels else levels.astype(np.int16) - scheme.low
+    codes = indices.astype(np.uint8)
     match scheme.name:
         case "Q8_0":
             parts = [scales, levels.view(np.uint8)]
@@ -31,11 +31,13 @@ def packed(weight: QuantisedWeight) -> np.ndarray:
 def _interleaved(codes: np.ndarray, bits: int, run: int) -> np.ndarray:
     """Return bytes that each hold codes which lie `run` apart, the first in its lowest bits."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return np.bitwise_or.reduce(codes.reshape(len(codes), -1, len(shifts), run) << shifts, 2).reshape(len(codes), -1)
+    shifted = codes.reshape(len(codes), -1, len(shifts), run) << shifts
+    return np.bitwise_or.reduce(shifted, 2).reshape(len(codes), -1)
 
 
 def _six_bit_factors(factors: np.ndarray) -> np.ndarray:
     """Pack eight steps and minimums in twelve bytes: the last four pairs give their top bits to the first four's."""
     first, last = factors[:, :4], factors[:, 4:]
     whole = first | (last >> 4 << 6)
-    return np.concatenate([whole[..., 0], whole[..., 1], last[..., 0] & 15 | (last[..., 1] & 15) << 4], axis=1)
+    low_bits = last[..., 0] & 15 | (last[..., 1] & 15) << 4
+    return np.concatenate([whole[..., 0], whole[..., 1], low_bits], axis=1)

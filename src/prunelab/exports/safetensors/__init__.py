@@ -24,7 +24,7 @@ from prunelab.models.source import Source, fetch_side_files
 from prunelab.models.stored import as_stock, stored_tensors, weight_files, weights_dtype
 from prunelab.results.prune import RuntimeCheck
 from prunelab.specs.jobs import FORMAT
-from prunelab.structure.cuts import installed, resizing, with_cuts
+from prunelab.structure.cuts import Group, installed, resizing, with_cuts
 from prunelab.structure.head_sizes import FULL_SIZE, found_again
 from prunelab.structure.layers import cast_weights
 
@@ -62,7 +62,8 @@ class SafetensorsExport(Export):
                     padding.enter_context(installed(found_again(group, model.traced_pass).resized(full)))
             else:
                 own_shape = {key: value for key, value in own_shape.items() if key not in ("heads", "head_sizes")}
-            stock, resized = stock_shape(model, edits), [*cut_heads, *narrow_heads]
+            stock = stock_shape(model, edits)
+            resized: list[Group] = [*cut_heads, *narrow_heads]
             if stock.widths:
                 padding.enter_context(with_cuts(model.resizable, resizing(model.resizable, stock.widths)))
                 resized += model.resizable

@@ -40,7 +40,8 @@ class AnyBlockNames(Container[str]):
 def stored_form(model: Model, names: set[str], stored: Container[str]) -> Iterator[tuple[str, Tensor]]:
     """Yield these tensors as they are stored, a module at a time, with the neighbours that they may be fused with."""
     state = model.module.state_dict(keep_vars=True)
-    chosen, uses = {id(state[name]) for name in names if name in state}, Counter(map(id, state.values()))
+    chosen = {id(state[name]) for name in names if name in state}
+    uses = Counter(map(id, state.values()))
     by_module: dict[str, dict[str, Tensor]] = {}
     for name, tensor in state.items():
         by_module.setdefault(name.rsplit(".", 2)[0], {})[name] = tensor

@@ -137,7 +137,8 @@ def _patch(folder: Path, source: Json, cut: Json) -> None:
     if (path := folder / "vocab.txt").exists():
         path.write_bytes("".join(f"{token}\n" for token in tokens.values()).encode())
     if (path := folder / "merges.txt").exists():
-        path.write_bytes("".join(["#version: 0.2\n", *(f"{a} {b}\n" for a, b in model.get("merges", ()))]).encode())
+        merges = "".join(f"{first} {second}\n" for first, second in model.get("merges", ()))
+        path.write_bytes(f"#version: 0.2\n{merges}".encode())
     if (path := folder / "added_tokens.json").exists():
         _write(path, {token: ids[token] for token in read_json(path) if token in ids})
     for path in (folder / name for name in CONFIGS if (folder / name).exists()):

@@ -46,7 +46,8 @@ class QuantiseStep(Step[QuantiseSpec]):
         return FORMATS[self.spec.format]
 
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        spec, targets, keeps_zeros = self.spec, targets_of(model, self.format), self.inputs.keeps_zeros
+        spec, keeps_zeros = self.spec, self.inputs.keeps_zeros
+        targets = targets_of(model, self.format)
         names, notes = {matrix.tensor_name for matrix in targets.all}, list(targets.notes)
         if spec.is_float:
             return Scope(names)
@@ -118,8 +119,10 @@ class QuantiseStep(Step[QuantiseSpec]):
     def _spare_bytes(self, model: Model, options: dict[str, budget.TensorOptions]) -> int:
         """Return the bytes that the budget leaves once each tensor has its smallest type."""
         if bits := self.spec.bits:
-            return max(0, sum(int(tensor.weights * (bits - tensor.schemes[0].bits) / 8) for tensor in options.values()))
-        size, smallest = self.spec.size or 0, {name: tensor.schemes[0] for name, tensor in options.items()}
+            spare = [int(tensor.weights * (bits - tensor.schemes[0].bits) / 8) for tensor in options.values()]
+            return max(0, sum(spare))
+        size = self.spec.size or 0
+        smallest = {name: tensor.schemes[0] for name, tensor in options.items()}
         limit = int(size if size > 1 else size * self.original_bytes)
         needed = export_for(self.spec.format).max_bytes(model, smallest)
         if needed > limit:
@@ -133,7 +136,8 @@ class QuantiseStep(Step[QuantiseSpec]):
     def _within_budget(self, model: Model, targets: QuantTargets) -> tuple[dict[str, QuantScheme], Tensor]:
         """Return a scheme for each tensor, and the Hessian of the head."""
         options = budget.options_for(targets, self.format, self.inputs.keeps_zeros)
-        spare, checkpoints, key = self._spare_bytes(model, options), self.inputs.checkpoints, "survey"
+        spare = self._spare_bytes(model, options)
+        checkpoints, key = self.inputs.checkpoints, "survey"
         if self.spec.quick:  # Any model with these tensors will do.
             checkpoints, key = self.inputs.shared, f"rounding-{digest(list(options))}"
         measured, _ = checkpoints.load_tensors(key) or ({}, {})

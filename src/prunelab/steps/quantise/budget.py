@@ -71,7 +71,8 @@ class TensorOptions:
 
 
 def options_for(targets: QuantTargets, format: Format, keeps_zeros: bool) -> dict[str, TensorOptions]:
-    options, schemes = {}, sorted(format.schemes, key=lambda scheme: (scheme.bits, noise_of(scheme)))
+    options = {}
+    schemes = sorted(format.schemes, key=lambda scheme: (scheme.bits, noise_of(scheme)))
     with_zero = [scheme for scheme in schemes if scheme.holds_zero]
     for matrix in targets.all:
         allowed = with_zero if keeps_zeros and matrix not in targets.uncalibrated else schemes

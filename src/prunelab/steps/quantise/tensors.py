@@ -67,8 +67,9 @@ def _called_layers(model: Model, names: dict[nn.Module, str], format: Format) ->
         [chosen[layer] for layer in block.modules() if layer in chosen and isinstance(layer, nn.Linear)]
         for block in model.blocks.values()
     ]
-    in_blocks, notes = {module for block in model.blocks.values() for module in block.modules()}, []
+    in_blocks = {module for block in model.blocks.values() for module in block.modules()}
     others = [matrix for layer, matrix in chosen.items() if layer not in in_blocks or not isinstance(layer, nn.Linear)]
+    notes = []
     if left := dict.fromkeys(any_index(names[layer]) for layer in layers if layer in in_blocks and layer not in chosen):
         notes.append(f"These were not quantised, since the model does not run them as plain layers: {', '.join(left)}.")
     if any(matrix.owner in in_blocks for matrix in others):
@@ -105,8 +106,9 @@ def schemes_of_type(
     if scheme.smaller_groups:
         scheme = replace(scheme, group=row_multiple(spec, model, targets))
     scheme = replace(scheme, scale_dtype=scheme.scale_dtype or dtype_name(precision))
-    usual, schemes = [scheme, scheme_of(scheme.fallback)], {}
+    usual = [scheme, scheme_of(scheme.fallback)]
     for_head = [scheme_of(name) for name in FORMATS[spec.format].head_types if spec.is_coarse] or usual
+    schemes = {}
     for matrix in targets.all:
         options = for_head if matrix is targets.head else usual
         if suited := [option for option in options if option and divides(option.multiple, matrix)]:
