@@ -4,12 +4,12 @@ UNKNOWN_LANGUAGE = "und"
 
 
 def in_language(language: str, label: str, separator: str = ", ") -> str:
-    """A label with its language before it, unless the file named none."""
+    """Put a language before a label, unless the file named none."""
     return label if language == UNKNOWN_LANGUAGE else f"{language}{separator}{label}"
 
 
 def set_name(language: str, suite: str) -> str:
-    """What tells one part of a probe's data from the others."""
+    """Return the name that tells one part of a probe's data from the others."""
     return language if suite == "answers" else in_language(language, suite, " ")
 
 

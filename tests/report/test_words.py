@@ -4,11 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prunelab.report.markers import SYMBOLS, places_of
-from prunelab.report.outline import Curve, Series, Table
-from prunelab.report.plot import plot
+from prunelab.report.outline import SYMBOLS, Curve, Series, Table, marker_indices
+from prunelab.report.terminal import plot
 from prunelab.report.terms import explained
-from prunelab.report.text import change, lost
+from prunelab.report.text import loss_in_words, signed_change
 from prunelab.results.base import Difference
 from prunelab.specs.catalogue import FEATURES
 
@@ -24,7 +23,7 @@ from prunelab.specs.catalogue import FEATURES
 )
 def test_a_loss_is_in_words_or_has_a_minus(loss, in_words, signed):
     drop = Difference(**dict(zip(("mean", "low", "high"), loss, strict=True)), p=1)
-    assert (lost(drop), change(drop)) == (in_words, signed)
+    assert (loss_in_words(drop), signed_change(drop)) == (in_words, signed)
 
 
 def test_a_term_is_explained_once_and_where_it_first_stands():
@@ -39,9 +38,9 @@ def test_a_term_is_explained_once_and_where_it_first_stands():
 
 @given(st.sets(st.sampled_from(["plateau", *FEATURES]), min_size=1))
 def test_a_class_keeps_its_marker_whichever_others_are_drawn(names):
-    everything = places_of(["plateau", *FEATURES])
+    everything = marker_indices(["plateau", *FEATURES])
     assert len(set(everything.values())) == len(everything)
-    assert places_of(names) == {name: everything[name] for name in names}
+    assert marker_indices(names) == {name: everything[name] for name in names}
 
 
 def test_a_plot_puts_each_marker_at_its_value():

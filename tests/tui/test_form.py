@@ -4,10 +4,9 @@ import pytest
 
 import prunelab
 from prunelab.specs.load import without_idle_keys
-from prunelab_tui.exports import model_exports
+from prunelab_tui.dialogs import best_matches
+from prunelab_tui.exports import model_exports, next_steps
 from prunelab_tui.form import Form
-from prunelab_tui.matching import best_matches
-from prunelab_tui.next_steps import next_steps
 from prunelab_tui.options import without_effect
 
 

@@ -125,7 +125,7 @@ async def test_a_finished_prune_leads_on_to_its_probe(runs, llama):
     prunelab.run(spec, out="sparse")
     async with using(runs) as user:
         await user.press("l")
-        await user.sees("50% zeros", 10)
+        await user.sees("50% sparse", 10)
         await user.press("enter")
         await user.sees("Next (n): probe this, export, report.", 10)
         await user.send(f"nprobe{ENTER}")

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from textual import events, work
+from textual import events
 from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
@@ -22,33 +22,30 @@ from prunelab.runs.folder import ACTIVE, Run, all_runs
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import without_idle_keys
 from prunelab_tui import flows
-from prunelab_tui.dialogs import Confirm, Page
-from prunelab_tui.exports import model_exports
+from prunelab_tui.dialogs import Confirm, Page, guarded, pick, tell, with_dialogs
+from prunelab_tui.exports import EXPORT, REPORT, model_exports
 from prunelab_tui.form import Form
 from prunelab_tui.garbage import QUIET_SECONDS, collect_if_quiet
-from prunelab_tui.guard import guarded, tell
 from prunelab_tui.keys import KeyQueue, read_escape_as_a_key
 from prunelab_tui.memory import Memory, keep, recall
-from prunelab_tui.next_steps import EXPORT, REPORT
 from prunelab_tui.screens.bench import BenchTab
-from prunelab_tui.screens.help import help_page
-from prunelab_tui.screens.items import ItemsTab
+from prunelab_tui.screens.help import HelpFooter, help_page
+from prunelab_tui.screens.item_views import ItemsTab
 from prunelab_tui.screens.results import ResultsTab
 from prunelab_tui.screens.runs import RunsTab
-from prunelab_tui.screens.settings import Settings
-from prunelab_tui.screens.start import StartTab
+from prunelab_tui.screens.start import StartChoice, StartTab
 from prunelab_tui.watched import Watched, Watching
-from prunelab_tui.widgets.foot import Foot
+from prunelab_tui.widgets.fields import SettingsDialog
 from prunelab_tui.widgets.top_bar import TopBar
 
 LINGER_SECONDS = 300
 REDRAW_SECONDS = 0.25
-KEY_SECONDS, STALEST_SECONDS = 0.1, 1  # after a key its effect is drawn first, unless the figures are that old
-KEEP_SECONDS = 1  # a closed terminal gives no time to save
+KEY_SECONDS, STALEST_SECONDS = 0.1, 1  # After a key its effect is drawn first, unless the figures are that old.
+KEEP_SECONDS = 1  # The state is saved this often, since a closed terminal gives no time for it.
 TWO_COLUMNS_FROM = 120
 KEPT_RUNS = 8
 RESUMABLE = ("stopped", "interrupted")
-ENTRY = {
+FIRST_FOCUS = {
     "start": "#start List",
     "bench": "#model-fields",
     "live": "#live",
@@ -93,7 +90,7 @@ class Bench(App[None]):
         self.animation_level = "none"
         read_escape_as_a_key()
         self.keys = KeyQueue(self, super().on_event, self._show_help)
-        self.top_bar, self.bench, self.foot = TopBar(), BenchTab(self.form), Foot()
+        self.top_bar, self.bench, self.foot = TopBar(), BenchTab(self.form), HelpFooter()
         self.tabs = ContentSwitcher(self.bench, StartTab(), initial="start")
         self._is_stale, self._drawn_at = False, 0.0
         self._kept: Memory | None = None
@@ -119,7 +116,7 @@ class Bench(App[None]):
         self._keep(self._memory())
 
     def _restore(self) -> str:
-        """Returns the tab to open."""
+        """Restore the bench as it was left, and return the tab to open."""
         try:
             if (memory := recall(self.root)) is None:
                 return "start"
@@ -132,9 +129,9 @@ class Bench(App[None]):
         self.theme = memory.theme if memory.theme in self.available_themes else self.theme
         self.bench.show_form()
         for name in memory.runs:
-            with suppress(InputError):  # it has been removed since
+            with suppress(InputError):  # It has been removed since.
                 self._watch([Run(self.root / name)])
-        return memory.tab if memory.tab in ENTRY else "bench"
+        return memory.tab if memory.tab in FIRST_FOCUS else "bench"
 
     def _memory(self) -> Memory:
         runs = [run.id for run in self.watching.runs][-KEPT_RUNS:]
@@ -143,11 +140,10 @@ class Bench(App[None]):
     def _keep(self, memory: Memory) -> None:
         if memory != self._kept:
             self._kept = memory
-            with suppress(OSError, ValueError):  # runs can be watched in a folder that cannot be written
+            with suppress(OSError, ValueError):  # Runs can be watched in a folder that cannot be written.
                 keep(self.root, memory)
 
-    @work
-    @guarded
+    @with_dialogs
     async def _offer_to_resume(self) -> None:
         def stopped() -> Run | None:
             with suppress(InputError, OSError):
@@ -161,12 +157,10 @@ class Bench(App[None]):
                 await self._resume(run)
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        for each in self.BINDINGS:
-            if isinstance(each, Binding) and each.action != "command_palette":
-                key = each.key.replace("question_mark", "?")
-                yield SystemCommand(
-                    each.tooltip or each.description, f"key {key}", partial(self.run_action, each.action)
-                )
+        for binding in Binding.make_bindings(self.BINDINGS):
+            if binding.action != "command_palette":
+                title, key = binding.tooltip or binding.description, self.get_key_display(binding)
+                yield SystemCommand(title, f"key {key}", partial(self.run_action, binding.action))
 
     def on_resize(self, event: events.Resize) -> None:
         self.top_bar.is_narrow = event.size.width < TWO_COLUMNS_FROM
@@ -176,7 +170,7 @@ class Bench(App[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         status = watched.state.status if (watched := self.watching.in_view) else None
         if self.tabs.current == "start" and action in ("start", "settings", "export"):
-            return False  # the settings that they act on are not in view
+            return False  # The settings that they act on are not in view.
         wanted = {"stop": ACTIVE, "resume": (*RESUMABLE, "failed"), "next": ("done",)}
         return action not in wanted or status in wanted[action]
 
@@ -185,7 +179,7 @@ class Bench(App[None]):
 
     def _focus(self, widget: Widget) -> None:
         self.screen_stack[0].set_focus(widget)
-        self.bench.mark_focus()  # at once, so that it is in the same frame
+        self.bench.mark_focus()  # Doing it at once puts it in the same frame.
 
     def on_descendant_focus(self) -> None:
         self.bench.mark_focus()
@@ -197,8 +191,8 @@ class Bench(App[None]):
 
     @guarded
     async def _redraw_if_stale(self) -> None:
-        is_key_in_hand = time.monotonic() < self.keys.last_key + KEY_SECONDS < self._drawn_at + STALEST_SECONDS
-        if not self._is_stale or is_key_in_hand or not (watched := self.watching.in_view):
+        is_key_pending = time.monotonic() < self.keys.last_key + KEY_SECONDS < self._drawn_at + STALEST_SECONDS
+        if not self._is_stale or is_key_pending or not (watched := self.watching.in_view):
             return
         self._drawn_at = time.monotonic()
         self._is_stale = False
@@ -215,14 +209,14 @@ class Bench(App[None]):
         self.top_bar.tab, self._is_stale = name, True
         self.top_bar.refresh()
         self.bench.set_class(name == "live", "watching")
-        made = {"results": ResultsTab, "items": ItemsTab, "runs": partial(RunsTab, self.root)}
-        if name in made and not self.tabs.query(f"#{name}"):  # when first needed, for a quick first paint
-            await self.tabs.add_content(made[name]())  # type: ignore[operator]
+        lazy_tabs = {"results": ResultsTab, "items": ItemsTab, "runs": partial(RunsTab, self.root)}
+        if name in lazy_tabs and not self.tabs.query(f"#{name}"):  # Waiting until now speeds up the first paint.
+            await self.tabs.add_content(lazy_tabs[name]())  # type: ignore[operator]
         self.tabs.current = "bench" if name == "live" else name
-        self._focus(self.tabs.query_one(ENTRY[name]))
+        self._focus(self.tabs.query_one(FIRST_FOCUS[name]))
         tab = self.tabs.visible_content
         if isinstance(tab, RunsTab) and tab.lines and not self.keys.has_waiting:
-            tab.call_after_refresh(tab.show)  # the list as it was comes first
+            tab.call_after_refresh(tab.show)  # The list as it was is drawn first.
         elif isinstance(tab, ResultsTab | ItemsTab | RunsTab):
             await tab.show(self.watching.in_view)
 
@@ -235,10 +229,9 @@ class Bench(App[None]):
         self.bench.show_form()
         await self.action_panel(panel)
 
-    @work
-    @guarded
-    async def on_start_tab_chosen(self, chosen: StartTab.Chosen) -> None:
-        if await flows.set_up(self, self.form, chosen.choice):
+    @with_dialogs
+    async def on_start_choice(self, choice: StartChoice) -> None:
+        if await choice.set_up(self, self.form):
             await self._show_form(3 if self.form.kind == "shrink" else 1)
 
     @guarded
@@ -269,22 +262,21 @@ class Bench(App[None]):
 
     def action_stop(self) -> None:
         if watched := self.watching.in_view:
-            self._confirm_stop([each.run for each in watched.sweep if each.state.status in ACTIVE])
+            self._confirm_stop([other.run for other in watched.sweep if other.state.status in ACTIVE])
 
-    @work
-    @guarded
+    @with_dialogs
     async def _confirm_stop(self, runs: Sequence[Run]) -> None:
         if not (active := [run for run in runs if run.status in ACTIVE]):
             return tell(self, "That run is not running.")
         what = f"run {active[0].id}" if len(active) == 1 else f"the {len(active)} runs of this sweep"
         if await self.push_screen_wait(Confirm(f"Stop {what}? It can be resumed.")):
-            for run in reversed(active):  # or the worker would begin the next
+            for run in reversed(active):  # Otherwise the worker would begin the next.
                 await engine.stop(run)
 
     @guarded
     async def action_resume(self) -> None:
         if watched := self.watching.in_view:
-            await self._resume(*(each.run for each in watched.sweep))
+            await self._resume(*(other.run for other in watched.sweep))
 
     async def _resume(self, *runs: Run) -> None:
         for run in runs:
@@ -306,29 +298,27 @@ class Bench(App[None]):
                 self._watch([asked.run])
                 await self.action_tab("results" if asked.run.status == "done" else "live")
 
-    @work
-    @guarded
+    @with_dialogs
     async def action_preset(self) -> None:
         if await flows.load_preset(self, self.form):
             await self._show_form()
 
-    @work
-    @guarded
+    @with_dialogs
     async def action_save(self) -> None:
         await flows.save_preset(self, self.form)
 
     @guarded
     async def action_command(self) -> None:
-        self.copy_to_clipboard(command := self.form.command())
+        command = self.form.command()
+        self.copy_to_clipboard(command)
         self.push_screen(Page("The same from a shell (copied, if the terminal allows)", plain(command)))
 
-    @work
-    @guarded
+    @with_dialogs
     async def action_next(self) -> None:
         if not (watched := self.watching.in_view):
             return
         offers = {name: step.about for name, step in watched.next_steps.items()}
-        name = await flows.pick(self, "next", f"After this {watched.spec.kind}:", offers)
+        name = await pick(self, "next", f"After this {watched.spec.kind}:", offers)
         if name == REPORT:
             await flows.report(self, watched, "html")
         elif name == EXPORT:
@@ -337,8 +327,7 @@ class Bench(App[None]):
             self.form.load_runs(without_idle_keys(values))
             await self._show_form(1 if self.form.kind == "probe" else 3)
 
-    @work
-    @guarded
+    @with_dialogs
     async def action_export(self) -> None:
         watched = self.watching.in_view
         is_form = self.top_bar.tab == "bench" and not self.bench.live.has_focus_within
@@ -347,28 +336,28 @@ class Bench(App[None]):
                 is_form = self.form.spec() != watched.spec
         await self._export(None if is_form else watched)
 
-    @work
-    @guarded
+    @with_dialogs
     async def on_live_panel_export_asked(self) -> None:
         await self._export(self.watching.in_view, with_reports=False)
 
     async def _export(self, watched: Watched | None, *, with_reports: bool = True) -> None:
-        """Without `watched`, the model is the one that the bench is set to."""
+        """Offer the models of a run, or else those that the bench is set to, and the reports of the run in view."""
         if watched:
             self.bench.live.follow(watched)
             saved = getattr(watched.result, "out", None)
-            whose = "of the run in view" + f", which saved {saved}" * bool(saved)
-            sweep = sorted(watched.sweep, key=lambda each: each is not watched)
-            models = [model for each in sweep for model in model_exports(each.spec, self.bench.live.point, each.run)]
+            whose = f"of the run in view, which saved {saved}" if saved else "of the run in view"
+            sweep, candidate = sorted(watched.sweep, key=lambda other: other is not watched), self.bench.live.candidate
+            models = [model for other in sweep for model in model_exports(other.spec, candidate, other.run)]
         else:
             whose, models = "as the bench is set", model_exports(self.form.spec(only_cursor=True))
-        finished = latest if with_reports and (latest := self.watching.in_view) and latest.result else None
+        in_view = self.watching.in_view
+        finished = in_view if with_reports and in_view and in_view.result else None
         if spec := await flows.export(self, models, whose, finished):
             await self._start([spec])
             tell(self, f"Exporting to {getattr(spec, 'out', '')}")
 
     def action_settings(self) -> None:
-        self.push_screen(Settings(self.form))
+        self.push_screen(SettingsDialog(self.form))
 
     def action_help(self) -> None:
         self.push_screen(help_page(type(self)))

@@ -1,24 +1,54 @@
-"""The dialogs: ask for a value, confirm, and show a page."""
+"""What interrupts the user: dialogs that ask, confirm or show a page, and notices of bad input."""
 
 import os
-from collections.abc import Callable
-from typing import ClassVar
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from functools import wraps
+from typing import Any, ClassVar
 
 from rich.console import RenderableType
-from textual.app import ComposeResult
+from textual import work
+from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical
+from textual.css.query import NoMatches
 from textual.screen import ModalScreen
+from textual.widget import Widget
 from textual.widgets import Input, Label, OptionList, Static
-from textual.widgets.option_list import Option
 
-from prunelab.report.terminal import plain
+from prunelab.errors import InputError
+from prunelab.report.terminal import error_text, plain
 from prunelab.report.text import printable
-from prunelab_tui.guard import ERROR
 from prunelab_tui.lists import Scroll
-from prunelab_tui.matching import best_matches
 
-AS_TYPED = "as typed"
+
+def tell(node: App[Any] | Widget, text: object, *, is_error: bool = False) -> None:
+    node.notify(printable(text), markup=False, severity="error" if is_error else "information", timeout=8)
+
+
+def guarded(action: Callable[..., Awaitable[None]]) -> Callable[..., Any]:
+    """Make bad input and file trouble in an action a notice on the screen, rather than a crash."""
+
+    @wraps(action)
+    async def guarding(node: App[Any] | Widget, *args: Any) -> None:
+        try:
+            await action(node, *args)
+        except (InputError, OSError) as error:
+            tell(node, error, is_error=True)
+        except NoMatches:
+            if node.app.is_running:  # While the app quits, a timer may find its widgets gone.
+                raise
+
+    return guarding
+
+
+def with_dialogs(action: Callable[..., Awaitable[None]]) -> Callable[..., Any]:
+    """Guard an action and run it in a worker, which it needs in order to wait for a dialog."""
+    return work(guarded(action))
+
+
+async def pick(app: App[Any], title: str, about: str, offers: dict[str, str]) -> str | None:
+    return await app.push_screen_wait(Ask(title, about, "", lambda _: offers, only_offers=True))
 
 
 class Ask(ModalScreen[str | None]):
@@ -68,12 +98,13 @@ class Ask(ModalScreen[str | None]):
         offers = {name: known[name] for name in best_matches(typed, known)}
         if offers and typed and not self.only_offers and typed not in offers:
             # A path that exists is meant as it stands, though it may begin a longer one.
-            is_there = os.path.exists(os.path.expanduser(typed))  # noqa: PTH110, PTH111 (these never raise)
-            offers = {typed: AS_TYPED} | offers if is_there else offers | {typed: AS_TYPED}
+            exists = os.path.exists(os.path.expanduser(typed))  # noqa: PTH110, PTH111 (these never raise)
+            offers = {typed: "as typed"} | offers if exists else offers | {typed: "as typed"}
         self.offered, options = list(offers), self.query_one(OptionList)
         width = min(48, max(map(len, offers), default=0))
-        options.set_options([Option(plain(f"{name:<{width}}  ") + plain(note, "dim")) for name, note in offers.items()])
-        options.display, options.highlighted = bool(offers), 0 if offers and (typed or self.only_offers) else None
+        options.set_options(plain(f"{name:<{width}}  ") + plain(note, "dim") for name, note in offers.items())
+        options.display = bool(offers)
+        options.highlighted = 0 if offers and (typed or self.only_offers) else None
         self.query_one("#problem").display = False
 
     def action_move(self, by: int) -> None:
@@ -91,8 +122,8 @@ class Ask(ModalScreen[str | None]):
         self._take(self.offered[event.option_index])
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
-        if (place := self.query_one(OptionList).highlighted) is not None:
-            self._take(self.offered[place])
+        if (index := self.query_one(OptionList).highlighted) is not None:
+            self._take(self.offered[index])
         elif not self.only_offers:
             self._take(event.value.strip())
 
@@ -102,9 +133,30 @@ class Ask(ModalScreen[str | None]):
         except ValueError as error:
             problem = self.query_one("#problem", Label)
             problem.display = True
-            problem.update(plain(f"✗ {error}", ERROR))
+            problem.update(error_text(error))
         else:
             self.dismiss(text)
+
+
+def best_matches(typed: str, names: Iterable[str]) -> list[str]:
+    """Return the names that hold the typed characters in order and in any case. Equal matches keep their order."""
+    wanted = typed.strip().casefold()
+    ranks = {name: rank for name in names if (rank := _match_rank(wanted, name.casefold())) is not None}
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def _match_rank(wanted: str, name: str) -> tuple[int, int] | None:
+    if wanted.rstrip("/") == name.rstrip("/") or not wanted:
+        return 0, 0
+    if wanted in name:
+        starts_a_word = re.search(rf"(?<![^\W_]){re.escape(wanted)}", name)
+        return 1 if starts_a_word else 2, 0
+    indices = [-1]
+    for character in wanted.replace(" ", ""):
+        indices.append(name.find(character, indices[-1] + 1))
+        if indices[-1] < 0:
+            return None
+    return 3, indices[-1] - indices[1]
 
 
 class Confirm(ModalScreen[bool]):

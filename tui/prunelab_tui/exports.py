@@ -1,25 +1,21 @@
-"""What the export key offers: the reports of a run, and each model that is in view."""
+"""What can follow a job: the export of each model that it makes, and the jobs that go on from its result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from prunelab.files import Json
+from prunelab.formats import DEFAULT_FORMAT, FORMATS, format_of_type
 from prunelab.report.jobs.shrink import gain_and_loss
 from prunelab.report.text import without_interval
-from prunelab.results.shrink import Point
+from prunelab.results.finetune import FinetuneResult
+from prunelab.results.jobs import JobResult
+from prunelab.results.prune import PruneResult
+from prunelab.results.shrink import Point, ShrinkResult
 from prunelab.runs.folder import Run
-from prunelab.specs.catalogue import OWN_ANSWERS, SINGLE_FILES, format_of_type
-from prunelab.specs.jobs import (
-    ImageSettings,
-    Job,
-    ProbeSpec,
-    PruneSpec,
-    RecipeSettings,
-    ShrinkSpec,
-    Spec,
-    StudySpec,
-    TableSettings,
-)
+from prunelab.specs import jobs
+from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
+from prunelab.specs.jobs import Job, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
 from prunelab.specs.load import derived_spec
 from prunelab.specs.shrinking import point_spec
 from prunelab.specs.steps import SearchSettings
@@ -27,78 +23,104 @@ from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import SpecTable
 
-REPORTS = {
-    "html": "the report: one page with figures",
-    "md": "the report as Markdown",
-    "csv": "a row for each result or question",
-    "json": "the result with its provenance",
-    "png": "the figures",
-    "pdf": "the figures, for a paper",
-}
+EXPORT, REPORT = "export", "report"
+
+
+@dataclass(frozen=True)
+class NextStep:
+    about: str
+    values: Json | None = None  # of the job that it sets the bench to
 
 
 @dataclass(frozen=True)
 class ModelExport:
     label: str
-    spec_for: Callable[[str], Spec]  # from where it goes
-    format: str = "safetensors"
+    spec_for: Callable[[str], Spec]  # It takes the path to export to.
+    format: str = DEFAULT_FORMAT
 
     @property
     def usual_out(self) -> str:
-        return "small" + next((ending for ending, name in SINGLE_FILES.items() if name == self.format), "")
+        return f"small{FORMATS[self.format].ending}"
 
 
-def model_exports(spec: Spec, point: Point | None = None, run: Run | None = None) -> list[ModelExport]:
-    """Return one for each model that the job makes. `point` is the one in hand of a shrink's `run`."""
+def model_exports(spec: Spec, candidate: Point | None = None, run: Run | None = None) -> list[ModelExport]:
+    """Return an export for each model that a job makes, or for one candidate of a shrink's `run`."""
+
+    def with_out(out: str) -> Spec:
+        return derived_spec(spec.model_dump(), out=out)
+
     match spec:
-        case ShrinkSpec() if point and run:
-            label = without_interval(gain_and_loss(point.speedup, point.bytes_share, point.drop))
-            return [ModelExport(label, partial(point_spec, spec, run.provenance, point.steps), spec.format)]
+        case ShrinkSpec() if candidate and run:
+            label = without_interval(gain_and_loss(candidate))
+            return [ModelExport(label, partial(point_spec, spec, run.provenance, candidate.steps), spec.format)]
         case ShrinkSpec():
-            return [ModelExport(f"the best that is {spec.budget_words}", partial(_with_out, spec), spec.format)]
+            return [ModelExport(f"the best that is {spec.budget_words}", with_out, spec.format)]
         case PruneSpec():
             parts = [spec.structure, spec.method, spec.target, spec.quantise, *(step["step"] for step in spec.steps)]
-            label = " ".join(str(each) for each in parts if each is not None)
-            return [ModelExport(label, partial(_with_out, spec), _format_of(spec))]
+            label = " ".join(str(part) for part in parts if part is not None)
+            implied = format_of_type(spec.quantise).name if spec.quantise or spec.size else DEFAULT_FORMAT
+            return [ModelExport(label, with_out, spec.export_format or spec.file_format or implied)]
         case StudySpec() if spec.structure == "channels" and spec.sparsity != "auto":
-            return [ModelExport(f"channels auto {each:g}", partial(_of_study, spec, each)) for each in spec.sparsity]
+            shared = _settings(spec, Job, jobs.TableSettings, jobs.ImageSettings, SearchSettings)
+            shared |= {"data": spec.data, "method": "auto"}
+            return [ModelExport(f"channels auto {s:g}", _prune_to(shared | {"sparsity": s})) for s in spec.sparsity]
         case ProbeSpec() if not spec.pruned:
-            return _of_probe(spec)
+            return _probe_exports(spec)
     return []
 
 
-def _with_out(spec: Spec, out: str) -> Spec:
-    return derived_spec(spec.model_dump(), out=out)
+def _settings(spec: Spec, *tables: type[SpecTable]) -> Json:
+    return spec.model_dump(include={key for table in tables for key in table.model_fields})
 
 
-def _format_of(spec: PruneSpec) -> str:
-    implied = format_of_type(spec.quantise) if spec.quantise or spec.size else "safetensors"
-    return spec.export_format or spec.file_format or implied
+def _prune_to(values: Json) -> Callable[[str], Spec]:
+    return lambda out: derived_spec(values, kind="prune", out=out)
 
 
-def _shared(spec: Spec, *tables: type[SpecTable]) -> dict[str, object]:
-    return spec.model_dump(include={key for table in (Job, *tables) for key in table.model_fields})
-
-
-def _of_study(spec: StudySpec, sparsity: float, out: str) -> Spec:
-    shared = _shared(spec, TableSettings, ImageSettings, SearchSettings)
-    return derived_spec(shared, kind="prune", data=spec.data, method="auto", sparsity=sparsity, out=out)
-
-
-def _of_probe(spec: ProbeSpec) -> list[ModelExport]:
-    def prune(settings: dict[str, object], out: str) -> Spec:
-        return derived_spec(_shared(spec, RecipeSettings) | settings, kind="prune", out=out)
-
-    typed: list[dict[str, object]]
+def _probe_exports(spec: ProbeSpec) -> list[ModelExport]:
+    as_typed: list[Json]
     if spec.steps:
-        typed = [{"steps": each.tables()} for each in spec.listed_recipes()]
+        as_typed = [{"steps": recipe.tables()} for recipe in spec.listed_recipes()]
     else:
-        typed = [{"method": method, "sparsity": sparsity} for method, sparsity in spec.sweep]
+        as_typed = [{"method": method, "sparsity": sparsity} for method, sparsity in spec.sweep]
     exports = []
-    for place, recipe in enumerate(recipes_of(spec, TASK_RULES["language"])):
-        settings = typed[place]
+    for recipe, values in zip(recipes_of(spec, TASK_RULES["language"]), as_typed, strict=True):
         if any(step.calibration == OWN_ANSWERS for step in recipe.steps):
-            settings["calibration_questions"] = spec.calibration_questions or spec.data
-        form = recipe.quantising.format if recipe.quantising else "safetensors"
-        exports.append(ModelExport(recipe.label, partial(prune, settings), form))
+            values["calibration_questions"] = spec.calibration_questions or spec.data
+        form = recipe.quantising.format if recipe.quantising else DEFAULT_FORMAT
+        exports.append(ModelExport(recipe.label, _prune_to(_settings(spec, Job, jobs.RecipeSettings) | values), form))
     return exports
+
+
+def next_steps(spec: Spec, result: JobResult) -> dict[str, NextStep]:
+    shared_keys = {"model", "data", "finetune", "device", *jobs.TableSettings.model_fields}
+    shared = spec.model_dump(include=shared_keys, exclude_none=True)
+    if isinstance(result, FinetuneResult):
+        shared["model"] = result.out
+    steps: dict[str, NextStep] = {}
+    if isinstance(result, FinetuneResult) or (isinstance(spec, StudySpec) and spec.structure == "channels"):
+        steps["shrink this"] = NextStep("meet a budget", shared | {"kind": "shrink", "max_drop": 0.02})
+        by_hand = {"kind": "prune", "method": "reconstruct", "sparsity": 0.5}
+        steps["prune this"] = NextStep("choose the method and share yourself", shared | by_hand)
+    if isinstance(spec, ProbeSpec):
+        shrink = {"kind": "shrink", "data": spec.data[0], "size": 0.7}
+        steps["shrink this"] = NextStep("meet a budget, judged on this data", shared | shrink)
+    if probe := _probe_values(spec, result):
+        steps["probe this"] = NextStep("see what it lost on your questions or prompts", shared | probe)
+    if model_exports(spec):
+        steps[EXPORT] = NextStep("save the model")
+    return steps | {REPORT: NextStep("write one page with the figures")}
+
+
+def _probe_values(spec: Spec, result: JobResult) -> Json | None:
+    is_language_prune = isinstance(result, PruneResult) and result.test_size is None
+    is_language_shrink = isinstance(result, ShrinkResult) and result.examples in ("questions", "prompts")
+    if not (is_language_prune or is_language_shrink):
+        return None
+    probe = {"kind": "probe", "data": [spec.data or BUILT_IN]}
+    if out := getattr(result, "out", None):
+        return probe | {"pruned": out}
+    if not isinstance(spec, PruneSpec):
+        return None  # A shrink's model must be exported first.
+    (recipe,) = recipes_of(spec, TASK_RULES["language"])
+    return probe | _settings(spec, jobs.TextSettings) | {"steps": recipe.tables()}

@@ -1,7 +1,7 @@
 """What the bench is set to: the values of one spec, as the user typed them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -25,10 +25,10 @@ from prunelab.specs.studies import SELECTION_PROBLEMS
 from prunelab.specs.sweeps import swept
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 from prunelab.specs.values import Named, as_list
-from prunelab_tui.library import Size, size_of
+from prunelab_tui.library import ModelSize, size_of
 from prunelab_tui.memory import Memory
 
-SWEEPING = ("study", "probe", "prune")
+SWEEPING_KINDS = ("study", "probe", "prune")
 STARTING_POINTS: dict[str, str | Json] = {
     "shrink": "shrink-digits",
     "study": "plateau-demo",
@@ -63,8 +63,8 @@ PANEL_KEYS = {
     "shrink": ("export_format", "out", "use", "stock"),
 }
 PRUNING_KEYS = {"method", *RecipeSettings.model_fields} - set(ReadingSettings.model_fields)
-HIDDEN_KEYS = ("format", "fingerprints")  # prunelab sets these itself
-SEPARATOR = ";"  # between sources, whose own names may hold commas
+HIDDEN_KEYS = ("format", "fingerprints")  # prunelab sets these itself.
+SEPARATOR = ";"  # It stands between sources, whose own names may hold commas.
 
 
 class Form:
@@ -74,9 +74,9 @@ class Form:
     def reset(self) -> None:
         self.values: Json = {}
         self.cursor, self.pins, self.auto = 0.5, set[float](), False
-        self._left_as: dict[str, Json] = {}
+        self._values_by_kind: dict[str, Json] = {}  # each kind of job as it was left
         self._subject: Json = {}  # the model and data that the user chose last, with the kind of job that was for
-        self._size: tuple[str, Size | None] = ("", None)
+        self._measured: tuple[str, ModelSize | None] = ("", None)
         self.switch("study")
 
     @property
@@ -84,71 +84,71 @@ class Form:
         return self.values["kind"]
 
     @property
-    def size(self) -> Size | None:
-        if (name := self.text("model")) != self._size[0]:
-            self._size = name, size_of(name)
-        return self._size[1]
+    def model_size(self) -> ModelSize | None:
+        if (name := self.text("model")) != self._measured[0]:
+            self._measured = name, size_of(name)
+        return self._measured[1]
 
     @property
     def rules(self) -> TaskRules | None:
         """The rules of the model's kind, if its files are on this machine to tell that."""
         if self.kind == "probe":
             return TASK_RULES["language"]
-        return TASK_RULES[size.task] if (size := self.size) else None
+        return TASK_RULES[self.model_size.task] if self.model_size else None
 
     def load(self, values: Json) -> None:
         self.values = {key: value for key, value in values.items() if key not in HIDDEN_KEYS and value is not None}
         given = self.values.pop("sparsity", [])
-        self.auto, self._steps_take_slider, self._size = given == "auto", bool(given), ("", None)
-        if sparsities := [] if self.auto else as_list(given):
+        self.auto, self._steps_take_slider, self._measured = given == "auto", bool(given), ("", None)
+        if not self.auto and (sparsities := as_list(given)):
             self.cursor, self.pins = sparsities[-1], set(sparsities[:-1])
 
     def load_spec(self, spec: Spec, **changed: Any) -> None:
-        self._leave()
+        self._remember_job()
         self.load(spec.model_dump(exclude_defaults=True) | spec.model_dump(include={"kind", "sparsity"}) | changed)
-        self._choose_subject()
+        self._remember_subject()
 
     def load_runs(self, values: Json) -> None:
-        """From a spec's values, which may be a sweep of prunes."""
-        specs: list[Any] = [load_spec(each) for each in swept(values)]
+        """Load a spec's values, which may be a sweep of prunes."""
+        specs: list[Any] = [load_spec(run_values) for run_values in swept(values)]
         if len(specs) == 1:
             return self.load_spec(specs[0])
-        self.load_spec(specs[0], sparsity=[each.sparsity for each in specs], out=values.get("out"))
+        self.load_spec(specs[0], sparsity=[spec.sparsity for spec in specs], out=values.get("out"))
 
     def switch(self, kind: str) -> None:
-        """Each kind of job comes back as it was left, but with the user's model and data if they suit it."""
-        self._leave()
-        start = self._left_as.get(kind) or STARTING_POINTS[kind]
+        """Go to a kind of job as it was left, but with the user's model and data if they suit it."""
+        self._remember_job()
+        start = self._values_by_kind.get(kind) or STARTING_POINTS[kind]
         self.load(read_values(start) if isinstance(start, str) else start)
-        for key, value in _carried(self._subject, kind).items():
+        for key, value in _suited(self._subject, kind).items():
             self._put(key, value)
 
-    def _leave(self) -> None:
+    def _remember_job(self) -> None:
         if self.values:
             slider = {"sparsity": "auto" if self.auto else [*sorted(self.pins), self.cursor]}
             has_slider = not self.fixed_sparsity or self._steps_take_slider
-            self._left_as[self.kind] = self.values | (slider if has_slider else {})
+            self._values_by_kind[self.kind] = self.values | (slider if has_slider else {})
 
-    def _choose_subject(self) -> None:
+    def _remember_subject(self) -> None:
         self._subject = {key: self.values[key] for key in ("kind", "model", "data") if key in self.values}
 
     def memory(self) -> Json:
-        self._leave()
-        jobs = {kind: _without_secrets(values) for kind, values in self._left_as.items()}
+        self._remember_job()
+        jobs = {kind: _without_secrets(values) for kind, values in self._values_by_kind.items()}
         return {"folder": _here(), "kind": self.kind, "jobs": jobs, "subject": _without_secrets(self._subject)}
 
     def restore(self, memory: Memory) -> None:
-        def settled(values: Json) -> Json:
-            """What was typed in another folder still names the same files."""
+        def moved(values: Json) -> Json:
+            # What was typed in another folder must still name the same files.
             return values if memory.folder == _here() else anchored(values, Path(memory.folder))
 
-        jobs = {kind: settled(values) for kind, values in memory.jobs.items() if values["kind"] == kind in KINDS}
-        self._left_as, self._subject = jobs, settled(memory.subject)
+        jobs = {kind: moved(values) for kind, values in memory.jobs.items() if values["kind"] == kind and kind in KINDS}
+        self._values_by_kind, self._subject = jobs, moved(memory.subject)
         self.load(jobs[memory.kind])
 
     @property
     def fixed_sparsity(self) -> str | None:
-        """Why the slider has no say, if it has none."""
+        """Why the slider does not set the sparsity, or None if it does."""
         if self.kind == "finetune":
             return "fine-tuning prunes nothing"
         if self.kind == "shrink":
@@ -165,27 +165,24 @@ class Form:
 
     @property
     def sparsities(self) -> list[float]:
-        return sorted({self.cursor, *self.pins}) if self.kind in SWEEPING else [self.cursor]
+        return sorted({self.cursor, *self.pins}) if self.kind in SWEEPING_KINDS else [self.cursor]
 
     def _with_slider(self, sparsities: list[float]) -> Json:
         values = dict(self.values)
         if not self.fixed_sparsity:
             values["sparsity"] = "auto" if self.auto and self.kind == "study" else sparsities
-        if values.get("pruned"):  # it is probed as it is
-            values = {key: value for key, value in values.items() if key not in PRUNING_KEYS}
-        return values
+        return _without(values, PRUNING_KEYS) if values.get("pruned") else values  # That model is probed as it is.
 
     def specs(self) -> list[Spec]:
-        """A run each."""
-        return [self._spec_of(each) for each in swept(self._with_slider(self.sparsities))]
+        return [self._spec_of(values) for values in swept(self._with_slider(self.sparsities))]
 
     def spec(self, *, only_cursor: bool = False) -> Spec:
-        """Of a sweep of prunes, the one at the slider's cursor."""
+        """Return the spec. Of a sweep of prunes, that is the one at the slider's cursor."""
         (values,) = swept(self._with_slider([self.cursor] if only_cursor or self.kind == "prune" else self.sparsities))
         return self._spec_of(values)
 
     def _spec_of(self, values: Json) -> Spec:
-        """A setting that has no effect stays in the form, where the options list it as such, but is not sent."""
+        # A setting that has no effect stays in the form, where the options list it as such, but is not sent.
         return load_spec(without_idle_keys(values, self.rules))
 
     def _sweep(self) -> Json:
@@ -208,13 +205,14 @@ class Form:
 
     def field(self, key: str) -> Any:
         *tables, name = key.split(".")
-        return (Prompts if tables[1:] else Training if tables else KINDS[self.kind]).model_fields[name]
+        by_depth = (KINDS[self.kind], Training, Prompts)  # as in `seed`, `finetune.epochs` and `prompts.en.reply`
+        return by_depth[min(len(tables), 2)].model_fields[name]
 
     def get(self, key: str) -> Any:
         *tables, name = key.split(".")
         table, field = self.values, self.field(key)
-        for each in tables:
-            table = table.get(each, {})
+        for inner in tables:
+            table = table.get(inner, {})
         if key == "baselines" and (problem := SELECTION_PROBLEMS.get(table.get("structure", ""))):
             return table.get(key, list(problem.scorers))
         # A default shown under `finetune` would suggest that fine-tuning is on.
@@ -227,35 +225,35 @@ class Form:
         return f"{SEPARATOR} ".join(value) if key in REPEATED_KEYS and isinstance(value, list) else as_text(value)
 
     def set(self, key: str, value: Any) -> None:
-        """An empty text means the default."""
+        """Set a field. An empty text restores its default."""
         if key == "kind":
             return self.switch(value)
         self._put(key, value)
         if key in ("model", "data"):
-            self._choose_subject()
+            self._remember_subject()
 
     def is_set(self, key: str) -> bool:
         return key.partition(".")[0] in self.values
 
     def _put(self, key: str, value: Any) -> None:
-        before = self.size
-        if isinstance(value, str) and key in REPEATED_KEYS and self.is_list(key):
-            value = [each.strip() for each in value.split(SEPARATOR) if each.strip()] or ""
+        before = self.model_size
+        if isinstance(value, str) and key in REPEATED_KEYS and "list" in str(self.field(key).annotation):
+            value = [source.strip() for source in value.split(SEPARATOR) if source.strip()] or ""
         if self.kind == "shrink" and key in BUDGETS and value != "":
-            self.values = {name: each for name, each in self.values.items() if name not in BUDGETS}
+            self.values = _without(self.values, BUDGETS)
         self.values = _with(self.values, key.split("."), value)
-        if key == "model" and before and self.size and before.takes_data != self.size.takes_data:
-            self._adopt(takes_data=self.size.takes_data)
-        elif key == "structure" and self.kind == "study":  # each has scorers of its own
-            self.values = {name: each for name, each in self.values.items() if name not in ("signal", "baselines")}
+        if self.kind == "prune" and before and (now := self.model_size) and before.takes_data != now.takes_data:
+            # The settings of a prune of the other sort of model do not apply.
+            self.values = _without(self.values, PANEL_KEYS["prune"] if now.takes_data else ("data", *DATA_PRUNE_KEYS))
+            if not self.values.get("steps"):
+                self.values["method"] = "reconstruct" if now.takes_data else "wanda"
+        elif key == "structure" and self.kind == "study":  # Each structure has scorers of its own.
+            self.values = _without(self.values, ("signal", "baselines"))
         elif key == "structure" and value in METHODS and self.values.get("method") not in METHODS[value]:
             self.values["method"] = next(iter(METHODS[value]))
 
-    def is_list(self, key: str) -> bool:
-        return "list" in str(self.field(key).annotation)
-
     def choices(self, key: str) -> list[Any]:
-        """The values that the arrow keys step through."""
+        """Return the values that the arrow keys step through."""
         field = self.field(key)
         if key == "kind":
             return list(STARTING_POINTS)
@@ -270,25 +268,17 @@ class Form:
 
     def all_keys(self) -> list[str]:
         fields = KINDS[self.kind].model_fields
-        own = [key for key in fields if key not in ("model", "data", "sparsity", *TABLE_KEYS)]
+        flat = [key for key in fields if key not in ("model", "data", "sparsity", *TABLE_KEYS)]
         training = [f"finetune.{key}" for key in Training.model_fields] if "finetune" in fields else []
         languages = ["default", *self.values.get("prompts", {})] if "prompts" in fields else []
-        prompts = [f"prompts.{each}.{key}" for each in dict.fromkeys(languages) for key in Prompts.model_fields]
-        return own + training + prompts
+        prompts = [f"prompts.{code}.{key}" for code in dict.fromkeys(languages) for key in Prompts.model_fields]
+        return flat + training + prompts
 
     def panel_keys(self) -> tuple[str, ...]:
         if self.values.get("pruned"):
             return tuple(key for key in PANEL_KEYS[self.kind] if key not in PRUNING_KEYS)
-        takes_data = self.size.takes_data if self.size else "data" in self.values
+        takes_data = self.model_size.takes_data if self.model_size else "data" in self.values
         return DATA_PRUNE_KEYS if self.kind == "prune" and takes_data else PANEL_KEYS[self.kind]
-
-    def _adopt(self, *, takes_data: bool) -> None:
-        """Drop what a prune of the other sort of model was set to."""
-        if self.kind == "prune":
-            stale = ("data", *DATA_PRUNE_KEYS) if not takes_data else PANEL_KEYS["prune"]
-            self.values = {key: value for key, value in self.values.items() if key not in stale}
-            if not self.values.get("steps"):
-                self.values |= {"method": "reconstruct"} if takes_data else {"method": "wanda"}
 
 
 def _here() -> str:
@@ -299,19 +289,17 @@ def _here() -> str:
 
 
 def _without_secrets(values: Json) -> Json:
-    """A spec refuses a URL with a password or a query, but it stays in its field until it is mended."""
+    # A spec refuses a URL with a password or a query, but it stays in its field until it is mended.
     return {key: value for key, value in values.items() if not re.search(r"(?i)https?://\S*[@?]", str(value))}
 
 
-def _carried(subject: Json, kind: str) -> Json:
-    """What of the user's model and data suits this kind of job."""
-    if "model" not in subject:
+def _suited(subject: Json, kind: str) -> Json:
+    """Return what of the user's model and data suits this kind of job."""
+    if "model" not in subject or kind == (source := subject["kind"]):  # In its own kind of job it was left as it is.
         return {}
-    if kind == (source := subject["kind"]):
-        return {}  # it was left with them
     size, data = size_of(str(subject["model"])), subject.get("data")
     is_language = not size.takes_data if size else source == "probe" or (source == "prune" and not data)
-    if kind in (("study", "finetune") if is_language else ("probe",) if size else ()):
+    if (is_language and kind in ("study", "finetune")) or (size and not is_language and kind == "probe"):
         return {}
     if is_language and kind == "prune":
         return {"model": subject["model"], "data": ""}
@@ -321,14 +309,22 @@ def _carried(subject: Json, kind: str) -> Json:
 
 
 def _with(table: Json, path: list[str], value: Any) -> Json:
-    inner = (_with(table.get(path[0], {}), path[1:], value) or "") if path[1:] else value
-    return {key: each for key, each in (table | {path[0]: inner}).items() if each != ""}
+    """Return a copy of nested tables with a value at this path. An empty text or table is left out."""
+    if path[1:]:
+        value = _with(table.get(path[0], {}), path[1:], value) or ""
+    return {key: inner for key, inner in (table | {path[0]: value}).items() if inner != ""}
 
 
-def _names_in(parts: Iterable[Any]) -> tuple[str, ...]:
-    for part in parts:
-        if isinstance(reader := getattr(part, "func", None), Named):
-            return reader.known
-        if found := _names_in(get_args(part)):
-            return found
+def _without(values: Json, keys: Container[str]) -> Json:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def _names_in(annotations: Iterable[Any]) -> tuple[str, ...]:
+    """Return the names that a field accepts, from the `Named` validator somewhere in its annotations."""
+    for annotation in annotations:
+        reader = getattr(annotation, "func", None)
+        if isinstance(reader, Named):
+            return tuple(reader.known)
+        if names := _names_in(get_args(annotation)):
+            return names
     return ()

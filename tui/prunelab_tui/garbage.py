@@ -6,7 +6,7 @@ Textual makes thousands of short-lived strips a frame. Python's own collections 
 import gc
 import time
 
-YOUNG_OBJECTS = 2000  # which take about a millisecond
+YOUNG_OBJECTS = 2000  # Collecting this many takes about a millisecond.
 NEVER = 2**30
 QUIET_SECONDS = 3
 YOUNG_COLLECTIONS = 100  # before the older objects are worth a look

@@ -20,10 +20,10 @@ from textual.message import Message
 from textual.message_pump import MessagePump
 
 Typed = events.Key | events.Paste
-LONE_ESCAPE = re.compile(r"\x1b(?=[^\[O\]P_\\])")  # those characters begin or end a longer sequence
+LONE_ESCAPE = re.compile(r"\x1b(?=[^\[O\]P_\\])")  # Those characters begin or end a longer sequence.
 ESCAPE_KEY = "\x1b[27u"
 DRAWING_SECONDS, PATIENCE_SECONDS = 0.04, 5
-CALM_ROUNDS = 2  # a worker that waits for one dialog opens the next a turn of the loop later
+CALM_ROUNDS = 2  # A worker that waits for one dialog opens the next a turn of the loop later.
 
 
 class KeyQueue:
@@ -50,12 +50,12 @@ class KeyQueue:
         return bool(self._waiting)
 
     async def done(self) -> None:
-        """Returns when every key so far has taken effect."""
+        """Return when every key so far has taken effect."""
         if self._task:
             await asyncio.wait([self._task])
 
     async def _drain(self) -> None:
-        with suppress(TimeoutError):  # a key that came alone is drawn first
+        with suppress(TimeoutError):  # A key that came alone is drawn first.
             await asyncio.wait_for(self._another_came.wait(), DRAWING_SECONDS)
         await self._settle()
         while self._waiting and self.app.call_later(self.deliver, self._waiting.popleft()):
@@ -63,7 +63,7 @@ class KeyQueue:
 
     def _drained(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled():
-            self.app.call_later(task.result if task.exception() else self.after)  # a fault must not pass unseen
+            self.app.call_later(task.result if task.exception() else self.after)  # A fault must not pass unseen.
 
     async def _settle(self) -> None:
         """Wait until the latest key has bubbled up to the app, and what it set off has been handled."""
@@ -82,7 +82,7 @@ class KeyQueue:
 
 
 async def _handled(node: MessagePump) -> None:
-    """Wait for all that is in its queue, or until it closes."""
+    """Wait until a node has handled all that is in its queue, or has closed."""
     reached: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     if node.is_running and node.call_later(lambda: reached.set_result(None)):
         closed = [] if isinstance(node, App) else [node.task]

@@ -1,4 +1,4 @@
-"""The models and data at hand, and a model's size as its files state it. Nothing here loads torch."""
+"""The models and data on offer, and a model's size as its files state it. Nothing here loads torch."""
 
 import json
 import math
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from prunelab.errors import InputError
 from prunelab.files import Json
+from prunelab.formats import served_endings
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, DIGITS_VIT, QUESTION_SETS, TEXT_SETS
 from prunelab.specs.load import presets, read_runs
 from prunelab.specs.sources import DATA_ENDINGS
@@ -23,7 +24,7 @@ MLP = re.compile(r"mlp|ffn|intermediate|fc[12]|\d\.output\.dense")
 
 
 @dataclass(frozen=True)
-class Size:
+class ModelSize:
     task: str  # a guess: language, image, or classifier for any other model of text
     parameters: int
     weight_bytes: int
@@ -34,7 +35,7 @@ class Size:
 
     @property
     def takes_data(self) -> bool:
-        """A language model takes calibration text instead."""
+        """Whether a prune of it takes --data. A language model takes calibration text instead."""
         return self.task != "language"
 
 
@@ -53,24 +54,23 @@ def _folder_of(name: str) -> Path | None:
     return None
 
 
-def size_of(name: str) -> Size | None:
-    """None for a model that is not on this machine."""
+def size_of(name: str) -> ModelSize | None:
+    """Return a model's size, or None if it is not on this machine."""
     if name == DIGITS_MODEL:
-        depth, square = DIGITS_VIT["depth"], DIGITS_VIT["embed_dim"] ** 2
-        total = depth * (12 * square + 13 * DIGITS_VIT["embed_dim"])
-        return Size(
-            "image", total, 4 * total, depth, 4 * DIGITS_VIT["embed_dim"], 8 * depth * square, 12 * depth * square
-        )
+        depth, width = DIGITS_VIT["depth"], DIGITS_VIT["embed_dim"]
+        mlp_weights, block_weights = 8 * depth * width**2, 12 * depth * width**2
+        total = block_weights + 13 * depth * width
+        return ModelSize("image", total, 4 * total, depth, 4 * width, mlp_weights, block_weights)
     try:
         folder = _folder_of(name)
         files = tuple((path, path.stat().st_mtime) for path in sorted(folder.glob("*.safetensors"))) if folder else ()
         return _measure(files) if files else None
-    except Exception:  # a damaged file; the run itself will say what is wrong
+    except Exception:  # A file is damaged, and the run itself will say how.
         return None
 
 
 @lru_cache(maxsize=32)
-def _measure(files: tuple[tuple[Path, float], ...]) -> Size:
+def _measure(files: tuple[tuple[Path, float], ...]) -> ModelSize:
     from safetensors import safe_open
 
     shapes: dict[str, list[int]] = {}
@@ -81,7 +81,7 @@ def _measure(files: tuple[tuple[Path, float], ...]) -> Size:
     config = json.loads((files[0][0].parent / "config.json").read_bytes())
     inside = {name: shape for name, shape in shapes.items() if BLOCK.match(name) and len(shape) > 1}
     mlp = {name: shape for name, shape in inside.items() if MLP.search(name) and "gate_up" not in name}
-    return Size(
+    return ModelSize(
         task=_task_of(config),
         parameters=sum(map(math.prod, shapes.values())),
         weight_bytes=sum(path.stat().st_size for path, _ in files),
@@ -93,7 +93,7 @@ def _measure(files: tuple[tuple[Path, float], ...]) -> Size:
 
 
 def _task_of(config: Json) -> str:
-    """A guess that needs no library. The run itself goes by the class."""
+    """Guess a model's kind with no library. The run itself goes by the model's class."""
     if not config.get("is_encoder_decoder") and not {"vocab_size", "text_config"} & set(config):
         return "image"
     encoder = r"Classification|MaskedLM|EncoderModel|(bert|clip|siglip2?|mpnet|roberta)Model"
@@ -102,51 +102,46 @@ def _task_of(config: Json) -> str:
 
 
 def suggestions(key: str, kind: str) -> Callable[[str], dict[str, str]]:
-    """Values for a field, each with where it was found. Paths are listed from the folder typed so far."""
+    """Return a function from the typed text to a field's values, each with where it was found."""
     named = _named(key, kind)
-    endings = (".gguf",) if key == "pruned" else () if key == "model" else DATA_ENDINGS
+    endings = {"pruned": served_endings(), "model": ()}.get(key, DATA_ENDINGS)
     paths = cache(partial(_paths, endings=endings))
     return lambda typed: paths(typed[: typed.rfind("/") + 1]) | named if typed else named | paths("")
 
 
 def _named(key: str, kind: str) -> dict[str, str]:
     is_model = key in ("model", "pruned")
-    found: dict[str, str] = {}
     if is_model:
-        found[DIGITS_MODEL] = "built in"
         cached = sorted(path.name.removeprefix("models--") for path in _hub_cache().glob("models--*"))
-        found |= {name.replace("--", "/"): "downloaded" for name in cached}
+        offers = {DIGITS_MODEL: "built in"} | {name.replace("--", "/"): "downloaded" for name in cached}
     elif key in ("calibration", "perplexity"):
-        found = {BUILT_IN: "model-written, small"} | dict.fromkeys(TEXT_SETS, "hub")
+        offers = {BUILT_IN: "model-written, small"} | dict.fromkeys(TEXT_SETS, "hub")
     elif kind == "probe" or key == "calibration_questions":
-        found[BUILT_IN] = "model-written, small"
-        found |= {
-            f"{name}:{code}": "hub; join languages with commas"
-            for name, codes in QUESTION_SETS.items()
-            for code in codes
-        }
+        on_hub = [f"{name}:{code}" for name, codes in QUESTION_SETS.items() for code in codes]
+        offers = {BUILT_IN: "model-written, small"} | dict.fromkeys(on_hub, "hub; join languages with commas")
     else:
-        found[DIGITS_DATA] = "built in"
-        found |= dict.fromkeys(TEXT_SETS if kind == "study" else (), "hub; text for a language model")
+        texts = TEXT_SETS if kind == "study" else ()
+        offers = {DIGITS_DATA: "built in"} | dict.fromkeys(texts, "hub; text for a language model")
     for name, path in presets().items():
         with suppress(InputError):
             for values in read_runs(path):
                 if is_model or (values.get("kind") == "probe") == (kind == "probe"):
                     value = values.get("model" if is_model else key, [])
-                    for each in [value] if isinstance(value, str) else as_list(value):
-                        found.setdefault(str(each), f"preset {name}")
-    return found
+                    for source in [value] if isinstance(value, str) else as_list(value):
+                        offers.setdefault(str(source), f"preset {name}")
+    return offers
 
 
 def _paths(prefix: str, endings: tuple[str, ...]) -> dict[str, str]:
-    found = {}
+    offers = {}
     with suppress(OSError, RuntimeError, ValueError):
         for path in sorted(Path(prefix or ".").expanduser().iterdir())[:MAX_ENTRIES]:
             if path.name.startswith("."):
                 continue
-            if path.is_dir():
-                has_model = os.path.exists(path / "config.json")  # noqa: PTH110 (never raises)
-                found[f"{prefix}{path.name}" + "/" * (not has_model)] = "model folder" if has_model else "folder"
+            if os.path.exists(path / "config.json"):  # noqa: PTH110 (never raises)
+                offers[prefix + path.name] = "model folder"
+            elif path.is_dir():
+                offers[f"{prefix}{path.name}/"] = "folder"
             elif path.suffix.casefold() in endings:
-                found[f"{prefix}{path.name}"] = "file"
-    return found
+                offers[prefix + path.name] = "file"
+    return offers

@@ -1,7 +1,7 @@
 """What all lists share: `j` and `k`, and for the long ones a search and sorting."""
 
-from collections.abc import Sequence
-from typing import ClassVar, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 from rich.text import Text
 from textual.binding import Binding, BindingType
@@ -21,18 +21,18 @@ class List(OptionList):
         super().__init__(id=id, compact=True)
 
     def highlighted_of(self, rows: Sequence[Row]) -> Row | None:
-        """`rows` are what the options stand for, in their order."""
-        place = self.highlighted
-        return rows[place] if place is not None and place < len(rows) else None
+        """Return the highlighted one of `rows`, which the options stand for in their order."""
+        index = self.highlighted
+        return rows[index] if index is not None and index < len(rows) else None
 
     def replace_rows(self, rows: Sequence[Text]) -> bool:
-        """In place, which spares laying the screen out again. False if that would change the list's height."""
+        """Replace the rows in place, which spares a new layout. Return False if that would change the list's height."""
         before = [option.prompt for option in self.options]
-        if [str(each).count("\n") for each in before] != [each.plain.count("\n") for each in rows]:
+        if [str(row).count("\n") for row in before] != [row.plain.count("\n") for row in rows]:
             return False
-        for place, (old, new) in enumerate(zip(before, rows, strict=True)):
+        for index, (old, new) in enumerate(zip(before, rows, strict=True)):
             if old != new:
-                self.replace_option_prompt_at_index(place, new)
+                self.replace_option_prompt_at_index(index, new)
         return True
 
 
@@ -52,7 +52,7 @@ class Search(Input):
 
 
 class Searchable(Vertical):
-    """Holds a `Search` and a `List`, which `relist` fills."""
+    """A container of a `Search` and a `List`, which `relist` fills."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("slash", "search", "Search", key_display="/"),
@@ -95,21 +95,25 @@ class Searchable(Vertical):
         self.relist()
 
 
-class Sortable(Searchable):
+class Sortable(Searchable, Generic[Row]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("S", "sort", "Sort", tooltip="Sort by the next column"),
         Binding("D", "reverse", "Sort in the other direction", show=False),
     ]
-    ORDERS: ClassVar[Sequence[str]]
+    ORDERS: ClassVar[Sequence[str]]  # The first is the order that the rows come in.
+    listed: Sequence[Row] = ()
     _order, is_reversed = 0, False
 
     @property
-    def order(self) -> str:
-        return self.ORDERS[self._order]
+    def chosen(self) -> Row | None:
+        return self.query_one(List).highlighted_of(self.listed)
 
-    @property
-    def order_words(self) -> str:
-        return f"sorted by {self.order}{', reversed' * self.is_reversed}"
+    def sort_rows(self, rows: Iterable[Row], key: Callable[[Row, str], Any]) -> str:
+        """Set `listed` to the rows in the chosen order, whose name `key` takes, and return that order in words."""
+        order = self.ORDERS[self._order]
+        ordered = sorted(rows, key=lambda row: key(row, order)) if self._order else list(rows)
+        self.listed = ordered[::-1] if self.is_reversed else ordered
+        return f"sorted by {order}, reversed" if self.is_reversed else f"sorted by {order}"
 
     def action_sort(self) -> None:
         self._order, self.is_reversed = (self._order + 1) % len(self.ORDERS), False

@@ -10,7 +10,7 @@ from prunelab.files import write_json
 
 
 class Memory(BaseModel):
-    folder: str  # that the typed paths start from
+    folder: str  # The typed paths start from this.
     kind: str
     jobs: dict[str, dict[str, Any]]  # the form of each kind of job
     subject: dict[str, Any] = {}
@@ -25,7 +25,7 @@ def memory_file(root: Path) -> Path:
 
 
 def recall(root: Path) -> Memory | None:
-    """Raises ValueError if the file is damaged."""
+    """Return the saved state, if there is any. Raise ValueError if its file is damaged."""
     try:
         return Memory.model_validate_json(memory_file(root).read_bytes())
     except OSError:

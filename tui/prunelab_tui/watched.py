@@ -7,16 +7,16 @@ from pathlib import Path
 
 from prunelab import engine
 from prunelab.report.jobs.dispatch import outline_of
-from prunelab.report.jobs.sweep import sweep_outline
+from prunelab.report.jobs.prune import sweep_outline
 from prunelab.report.outline import Outline
 from prunelab.results.jobs import JobResult
 from prunelab.results.summary import PruneSummary
 from prunelab.runs.folder import ACTIVE, Run
 from prunelab.runs.state import RunState
 from prunelab.specs.jobs import Spec
-from prunelab_tui.next_steps import NextStep, next_steps
+from prunelab_tui.exports import NextStep, next_steps
 
-# Runs that agree on these are points of one plot.
+# Runs that agree on these keys share one plot.
 SAME_EXPERIMENT = {
     "kind",
     "model",
@@ -42,10 +42,6 @@ class Watched:
     next_steps: dict[str, NextStep] = field(default_factory=dict)
 
     @property
-    def is_of_a_sweep(self) -> bool:
-        return len(self.sweep) > 1
-
-    @property
     def next_words(self) -> str:
         return f"Next (n): {', '.join(self.next_steps)}." if self.next_steps else ""
 
@@ -57,7 +53,7 @@ class Watched:
             try:
                 if event["event"] == "status" and event["status"] == "done":
                     await asyncio.to_thread(self._read_result)
-            finally:  # a run with a damaged result has ended all the same
+            finally:  # A run with a damaged result has ended all the same.
                 self.state.apply(event)
                 on_change()
 
@@ -65,40 +61,41 @@ class Watched:
         result = self.run.typed_result()
         self.outline, self.result = outline_of(result), result
         self.next_steps = next_steps(self.spec, result)
-        if len(done := [each for each in self.sweep if each.result]) > 1:
+        done = [watched for watched in self.sweep if watched.result]
+        if len(done) > 1:
             name = Path(self.spec.model).name
-            outline = sweep_outline([PruneSummary(**dict(each.result or {}), model=name) for each in done])
-            for each in done:
-                each.outline = outline
+            outline = sweep_outline([PruneSummary(**dict(watched.result or {}), model=name) for watched in done])
+            for watched in done:
+                watched.outline = outline
 
 
 class Watching:
-    """In the order that they came into view."""
+    """The watched runs, in the order that they came into view."""
 
     def __init__(self) -> None:
         self.runs: dict[Run, Watched] = {}
 
     def add(self, runs: Sequence[Run]) -> list[Watched]:
-        """Several are one sweep."""
+        """Watch runs that one key started, which are one sweep if they are several."""
         sweep: list[Watched] = []
         sweep += [Watched(run, run.spec, sweep) for run in runs]
-        for each in sweep:
-            self.runs.pop(each.run, None)
-            self.runs[each.run] = each
+        for watched in sweep:
+            self.runs.pop(watched.run, None)
+            self.runs[watched.run] = watched
         return sweep
 
     @property
     def in_view(self) -> Watched | None:
         """The latest run, or the one that it is waiting behind."""
         latest = next(reversed(self.runs.values()), None)
-        running = [each for each in self.runs.values() if each.state.status == "running"]
+        running = [other for other in self.runs.values() if other.state.status == "running"]
         return running[-1] if latest and latest.state.status == "queued" and running else latest
 
     def history(self, watched: Watched) -> list[Watched]:
-        return [each for each in self.runs.values() if each.is_comparable(watched)]
+        return [other for other in self.runs.values() if other.is_comparable(watched)]
 
     def waiting_behind(self, watched: Watched) -> int:
-        return sum(each.state.status == "queued" and each is not watched for each in self.runs.values())
+        return sum(other.state.status == "queued" and other is not watched for other in self.runs.values())
 
     def is_active(self, spec: Spec) -> bool:
-        return any(each.spec == spec and each.state.status in ACTIVE for each in self.runs.values())
+        return any(other.spec == spec and other.state.status in ACTIVE for other in self.runs.values())

@@ -2,22 +2,44 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from prunelab.cli import doctor, fetching, machine, managing, series, starting
+from prunelab.cli import machine, managing, starting
 from prunelab.cli.options import RunsDir, root_of
-from prunelab.cli.output import say
-from prunelab.cli.repeats import Commands
-from prunelab.cli.watching import BAD_INPUT
+from prunelab.cli.output import BAD_INPUT, say
 from prunelab.errors import InputError
 
-# No locals in tracebacks: they may hold a token.
+
+class CommandGroup(TyperGroup):
+    """It refuses a flag that is given twice. The parser would keep the last value and drop the first in silence."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, command_args = super().resolve_command(ctx, args)
+        if command is not None and not ctx.resilient_parsing:  # That is set while the shell completes a word.
+            _refuse_repeats(command, ctx, command_args)
+        return name, command, command_args
+
+
+def _refuse_repeats(command: Any, parent: Any, args: list[str]) -> None:
+    context = command.context_class(command, parent=parent, info_name=command.name)
+    _, _, options = command.make_parser(context).parse_args(list(args))
+    for option in dict.fromkeys(options):
+        if options.count(option) < 2 or option.multiple:
+            continue
+        if not option.is_flag:
+            raise InputError(f"{option.opts[0]} is given more than once. Give it once; a list of values takes commas.")
+        if option.secondary_opts and option.opts[0] in args and option.secondary_opts[0] in args:
+            raise InputError(f"{option.opts[0]} and {option.secondary_opts[0]} are both given. Keep one.")
+
+
+# Tracebacks show no locals, since those may hold a token.
 app = typer.Typer(
-    cls=Commands, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=CommandGroup, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
-for commands in (starting, fetching, managing, series, machine, doctor):
+for commands in (starting, managing, machine):
     commands.register(app)
 
 
@@ -36,7 +58,7 @@ def bench(
     if context.invoked_subcommand is None:
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise InputError("The bench needs a terminal (`ssh -t`). For scripts, see `prunelab --help`.")
-        os.environ.setdefault("TEXTUAL_FPS", "240")  # a key's effect waits for the next frame, and a new tab for two
+        os.environ.setdefault("TEXTUAL_FPS", "240")  # A key's effect waits for the next frame, and a new tab for two.
         from prunelab_tui.app import Bench
         from prunelab_tui.garbage import collect_only_young
 
@@ -45,7 +67,7 @@ def bench(
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every terminal can show a Δ
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # Not every terminal can show a Δ.
     try:
         app(prog_name="prunelab")
     except InputError as error:

@@ -1,21 +1,29 @@
-"""`--dry-run`: check a spec as its run would, and show it with the size of the work."""
+"""`--dry-run`: check a spec as its run would, and show it with the size of the work and a probe's first items."""
 
+import json
 import os
 import sys
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from prunelab.cli.output import say, show_json
+from prunelab.cli.output import say, show_json, show_line
+from prunelab.data.questions.probe import SourceData, merged, read_source, settings_of
+from prunelab.data.questions.reading import Question
+from prunelab.data.questions.sources import NotCachedError, source_names
 from prunelab.errors import NotFetchedError
 from prunelab.files import Json, did_you_mean
-from prunelab.report.text import printable
+from prunelab.labels import UNKNOWN_LANGUAGE
+from prunelab.probe.suites.items import items_of
+from prunelab.report.text import plural, printable, truncated
 from prunelab.runs.destination import Destination
 from prunelab.runs.single_file import SingleFile
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec, StudySpec, cell_count
 from prunelab.specs.load import to_toml
 from prunelab.specs.sources import MODEL_KEYS, names_in
 
+SHOWN_ITEMS, SHOWN_ANSWERS = 3, 5  # of a source, and of a question
+PASSAGE_CHARACTERS, TEXT_CHARACTERS = 160, 400
 WORK_WORDS = {
     "cells": "to compute",
     "candidates": "candidates to search",
@@ -24,15 +32,29 @@ WORK_WORDS = {
 }
 
 
+@dataclass
+class Preview:
+    counts: list[Json] = field(default_factory=list)  # for each source, suite and language
+    items: list[Json] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
 def show_dry_runs(specs: Sequence[Spec], *, as_json: bool) -> None:
     checked = [_check(spec) for spec in specs]
     if as_json:
-        documents = [_document(spec) | {"model_checked": each} for spec, each in zip(specs, checked, strict=True)]
+        documents = list(map(_document, specs, checked))
         return show_json(documents if len(specs) > 1 else documents[0])
     for number, spec in enumerate(specs, 1):
         if len(specs) > 1:
             print(f"\n# Run {number} of {len(specs)}")
-        _show(spec)
+        show_line(to_toml(spec))
+        print("# Work: " + ", ".join(f"{count:,} {WORK_WORDS[name]}" for name, count in _work(spec).items()))
+        if isinstance(spec, ProbeSpec):
+            encoding = sys.stdout.encoding or "utf-8"  # It may lack the data's script.
+            for line in _preview_lines(_preview(spec)):
+                # As comments, the lines leave the spec above them valid TOML.
+                comment = "# " + printable(line).replace("\n", " ") if line else "#"
+                print(comment.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def _check(spec: Spec) -> bool:
@@ -54,26 +76,14 @@ def _check(spec: Spec) -> bool:
 
 
 def _is_mistyped_folder(name: str) -> bool:
-    """Whether a name that is not there reads more like a path than like a hub id, which is OWNER/NAME."""
+    """Return whether a name that is not there reads more like a path than like a hub id, which is OWNER/NAME."""
     owner, slash, _ = name.partition("/")
     return not Path(name).exists() and (not slash or Path(owner).is_dir() or bool(did_you_mean(name)))
 
 
-def _document(spec: Spec) -> Json:
-    from prunelab.cli.preview import preview  # here, so that no other command loads the readers
-
-    data = asdict(preview(spec)) if isinstance(spec, ProbeSpec) else {}
-    return {"spec": spec.model_dump(), "work": _work(spec)} | data
-
-
-def _show(spec: Spec) -> None:
-    from prunelab.cli.preview import as_comments, preview
-
-    print(printable(to_toml(spec)))
-    print("# Work: " + ", ".join(f"{count:,} {WORK_WORDS[name]}" for name, count in _work(spec).items()))
-    if isinstance(spec, ProbeSpec):
-        encoding = sys.stdout.encoding or "utf-8"  # which may lack the data's script
-        print(as_comments(preview(spec)).encode(encoding, "backslashreplace").decode(encoding))
+def _document(spec: Spec, model_checked: bool) -> Json:
+    data = asdict(_preview(spec)) if isinstance(spec, ProbeSpec) else {}
+    return {"spec": spec.model_dump(), "work": _work(spec), **data, "model_checked": model_checked}
 
 
 def _work(spec: Spec) -> Json:
@@ -81,6 +91,76 @@ def _work(spec: Spec) -> Json:
     if isinstance(spec, StudySpec):
         candidates = work["cells"] * spec.population * (spec.iterations + 1)
         work |= {"candidates": candidates, "proxy_images_at_most": candidates * spec.proxy_size}
-    elif isinstance(spec, ProbeSpec | PruneSpec) and not (spec.pruned if isinstance(spec, ProbeSpec) else spec.data):
+    elif (isinstance(spec, ProbeSpec) and not spec.pruned) or (isinstance(spec, PruneSpec) and not spec.data):
         work["calibration_tokens_at_most"] = spec.calibration_samples * (spec.window or 2048)
     return work
+
+
+def _preview(spec: ProbeSpec) -> Preview:
+    """Read the first items of each source, with no download. Data that the run would refuse is refused here too."""
+    preview, settings, sources = Preview(), replace(settings_of(spec), download=False), dict[str, SourceData]()
+    for source, name in zip(spec.data, source_names(spec.data), strict=True):
+        try:
+            sources[name] = read_source(source, name, settings)
+        except NotCachedError:
+            preview.notes.append(f"{name}: not shown, since it is not cached and a dry run downloads nothing.")
+    data = merged(list(sources.values()))
+    preview.notes += data.notes
+    for name in sources:
+        for group in data.questions:
+            if questions := [question for question in group.questions if question.source == name]:
+                facts: Json = {"source": name, "suite": group.suite, "language": group.language}
+                preview.counts.append(facts | {"count": len(questions)})
+                asked = zip(questions, items_of(questions[:SHOWN_ITEMS], group, spec.seed), strict=False)
+                preview.items += [facts | _question_fields(question, item.options) for question, item in asked]
+        if prompts := [prompt for prompt in data.prompts if prompt.source == name]:
+            facts = {"source": name, "suite": "prompts", "language": None}
+            preview.counts.append(facts | {"count": len(prompts)})
+            preview.items += [facts | {"id": row.id, "messages": list(row.messages)} for row in prompts[:SHOWN_ITEMS]]
+    return preview
+
+
+def _question_fields(question: Question, offered: tuple[str, ...]) -> Json:
+    # A question's own options keep the file's order, so that they can be checked against it.
+    has_options = bool(set(question.options) - set(question.answers))
+    gold = () if question.answers[0] in question.options else question.answers[:1]
+    return {
+        "id": question.id,
+        "question": question.question,
+        "answers": list(question.answers),
+        "options": [*gold, *question.options] if has_options else list(offered),
+        "options_drawn": not has_options,
+        "passage": truncated(question.passage, PASSAGE_CHARACTERS),
+    }
+
+
+def _preview_lines(preview: Preview) -> Iterator[str]:
+    for group in preview.counts:
+        count = plural(group["count"], "prompt" if group["suite"] == "prompts" else "question")
+        language = "not stated" if group["language"] == UNKNOWN_LANGUAGE else group["language"]
+        yield ""
+        yield f"{group['source']}: {count}, suite {group['suite']}" + (f", language {language}" if language else "")
+        for item in preview.items:
+            if all(item[key] == group[key] for key in ("source", "suite", "language")):
+                yield f"  id {truncated(item['id'], PASSAGE_CHARACTERS)}"
+                yield from (f"    {label + ':':<11}{text}" for label, text in _labelled_texts(item))
+    if preview.notes:
+        yield ""
+    yield from (f"Note: {note}" for note in preview.notes)
+
+
+def _labelled_texts(item: Json) -> Iterator[tuple[str, str]]:
+    if "messages" in item:
+        yield from ((message["role"], _quoted(message["content"])) for message in item["messages"])
+        return
+    if item["passage"]:
+        yield "passage", _quoted(item["passage"])
+    yield "question", _quoted(item["question"])
+    more = len(item["answers"]) - SHOWN_ANSWERS
+    yield "gold", _quoted(*item["answers"][:SHOWN_ANSWERS]) + (f" and {more} more" if more > 0 else "")
+    if item["options"]:
+        yield "options", _quoted(*item["options"]) + (" (the wrong ones are drawn)" if item["options_drawn"] else "")
+
+
+def _quoted(*texts: str) -> str:
+    return ", ".join(json.dumps(truncated(text, TEXT_CHARACTERS), ensure_ascii=False) for text in texts)

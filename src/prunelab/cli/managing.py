@@ -9,23 +9,25 @@ import typer
 
 from prunelab import engine
 from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose, root_of
-from prunelab.cli.output import say, show_json, show_outline, show_tables
-from prunelab.cli.watching import FAILED, announce_fetching, leave, watch
+from prunelab.cli.output import FAILED, confirm, say, show_json, show_line, show_outline, show_tables
+from prunelab.cli.watching import announce_fetching, leave, watch
 from prunelab.errors import InputError
-from prunelab.report.compare.outline import comparison_outline
 from prunelab.report.formats import FORMATS, write_report
 from prunelab.report.jobs.items import is_torn, read_rows, torn_note
 from prunelab.report.listing import run_lines
 from prunelab.report.outline import Table
-from prunelab.report.text import bytes_, printable
+from prunelab.report.redaction import Redaction
+from prunelab.report.text import bytes_
 from prunelab.runs import presence, storage
 from prunelab.runs.folder import ACTIVE, Run, find_run, list_runs
 
 PATIENCE_SECONDS = 5
+RunNames = Annotated[list[str], typer.Argument(metavar="RUN...")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file at --out.")]
 
 
 def register(app: typer.Typer) -> None:
-    for command in (runs, attach, stop, resume, report, compare, rename, rm, clean):
+    for command in (runs, attach, stop, resume, report, compare, rename, rm, clean, summary):
         app.command(rich_help_panel="Runs")(command)
 
 
@@ -36,11 +38,9 @@ def runs(context: typer.Context, as_json: AsJson = False, runs_dir: RunsDir = No
         return show_json(list_runs(root))
     if not (lines := run_lines(root)):
         return say(f"There are no runs in {root}. Try `prunelab run shrink-digits`.")
-    rows = [
-        [f"{each.run.id} {each.name}".strip(), each.status, each.job, each.model, each.method, each.budget, each.result]
-        for each in lines
-    ]
-    show_tables([Table(str(root), ["run", "status", "job", "model", "method", "budget", "result"], rows)])
+    columns = ["status", "job", "model", "method", "budget", "result"]
+    rows = [[f"{line.run.id} {line.name}".strip(), *(getattr(line, key) for key in columns)] for line in lines]
+    show_tables([Table(str(root), ["run", *columns], rows)])
 
 
 def rename(
@@ -51,11 +51,10 @@ def rename(
     runs_dir: RunsDir = None,
 ) -> None:
     """Give a run a name to find it by."""
-    (run := find_run(name, root_of(context, runs_dir))).rename(new_name)
-    if as_json:
-        show_json(run.summary())
-    else:
-        say(f"Run {run.id} is now called {run.name}." if run.name else f"Run {run.id} now has no name.")
+    run = find_run(name, root_of(context, runs_dir))
+    run.rename(new_name)
+    sentence = f"Run {run.id} is now called {run.name}." if run.name else f"Run {run.id} now has no name."
+    confirm(sentence, run.summary(), as_json=as_json)
 
 
 def attach(
@@ -68,14 +67,11 @@ def attach(
 
 
 def stop(context: typer.Context, name: RunName, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
-    """Stop a run after the batch in hand, and wait until it has."""
+    """Stop a run after its current batch, and wait until it has."""
     run = find_run(name, root_of(context, runs_dir))
     asyncio.run(engine.stop(run))
     _await_stop(run)
-    if as_json:
-        show_json(run.summary())
-    else:
-        say(f"Run {run.id} is {run.status}.")
+    confirm(f"Run {run.id} is {run.status}.", run.summary(), as_json=as_json)
 
 
 def _await_stop(run: Run) -> None:
@@ -91,12 +87,12 @@ def _await_stop(run: Run) -> None:
         if not has_said and time.monotonic() - started > PATIENCE_SECONDS:
             has_said = True
             workers = "; ".join(" process ".join(path.read_text().split()) for path in run.attempt.live_workers())
-            say(f"Waiting for the batch in hand ({workers}). If it hangs, kill that process and resume.")
+            say(f"Waiting for the current batch ({workers}). If it hangs, kill that process and resume.")
         time.sleep(engine.POLL_SECONDS)
 
 
-def _whole(run: Run) -> Run:
-    """The run, with its questions made anew if their file is torn."""
+def _repaired(run: Run) -> Run:
+    """Return the run, after making its items.jsonl anew if that is damaged."""
     if is_torn(run):
         say(f"Note: items.jsonl of run {run.id} is damaged, so it is made anew from the saved answers.")
         asyncio.run(engine.resume(run))
@@ -134,37 +130,56 @@ def report(
     form: Annotated[
         str | None, typer.Option("--format", help=f"{', '.join(FORMATS)}; by --out's ending, or html.")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file at --out.")] = False,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
     runs_dir: RunsDir = None,
 ) -> None:
     """Write a run's report: one self-contained page, or tables and figures."""
     run = find_run(name, root_of(context, runs_dir))
-    files = [str(path) for path in write_report(_whole(run), out, form, overwrite=overwrite)]
+    files = [str(path) for path in write_report(_repaired(run), out, form, overwrite=overwrite)]
     if as_json:
         show_json(run.summary() | {"files": files})
     else:
-        print(printable("\n".join(files)))
+        show_line("\n".join(files))
 
 
 def compare(context: typer.Context, a: RunName, b: RunName, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
     """Show how the second run differs from the first, in its settings and its results."""
-    from prunelab.report.compare.pairing import compare_runs
+    from prunelab.report.compare.pairing import compare_runs, comparison_outline
 
     root = root_of(context, runs_dir)
-    comparison = compare_runs(_whole(find_run(a, root)), _whole(find_run(b, root)))
+    comparison = compare_runs(_repaired(find_run(a, root)), _repaired(find_run(b, root)))
     if as_json:
         show_json(comparison.model_dump())
     else:
-        show_outline(comparison_outline(comparison), verbose=False)
+        show_outline(comparison_outline(comparison))
 
 
-def rm(
+def summary(
     context: typer.Context,
-    names: Annotated[list[str], typer.Argument(metavar="RUN...")],
+    names: RunNames,
+    out: Annotated[Path | None, typer.Option(help="File to write: .json, .md, .png or .pdf.")] = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
+    verbose: Verbose = False,
     runs_dir: RunsDir = None,
 ) -> None:
+    """Put several prunes, probes or studies into one table and one figure."""
+    from prunelab.report.summary.tables import summary_of, summary_outline, write_summary
+
+    chosen = list(dict.fromkeys(find_run(name, root_of(context, runs_dir)) for name in names))
+    result = summary_of(chosen)
+    if out:
+        write_summary(Redaction.of(*chosen)(result), out, overwrite=overwrite)
+    if as_json:
+        show_json(result.model_dump())
+    elif out:
+        show_line(out)
+    else:
+        show_outline(summary_outline(result), verbose=verbose)
+
+
+def rm(context: typer.Context, names: RunNames, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
     """Remove runs that are not active, and what only they use of the caches. Exported models stay."""
     chosen = list(dict.fromkeys(find_run(name, root_of(context, runs_dir)) for name in names))
     total = 0
@@ -191,9 +206,7 @@ def clean(
     except OSError as error:
         raise InputError(f"Cannot remove {error.filename}: {error.strerror}.") from error
     total = sum(freed.values())
-    if as_json:
-        keyed = {kind.replace(" ", "_").replace("-", "_"): size for kind, size in freed.items()}
-        show_json({"dry_run": dry_run, "bytes": total, "freed": keyed})
-    else:
-        parts = ", ".join(f"{bytes_(size)} of {kind}" for kind, size in freed.items())
-        say(f"{'Would free' if dry_run else 'Freed'} {bytes_(total)}: {parts}.")
+    by_key = {kind.replace(" ", "_").replace("-", "_"): size for kind, size in freed.items()}
+    parts = ", ".join(f"{bytes_(size)} of {kind}" for kind, size in freed.items())
+    sentence = f"{'Would free' if dry_run else 'Freed'} {bytes_(total)}: {parts}."
+    confirm(sentence, {"dry_run": dry_run, "bytes": total, "freed": by_key}, as_json=as_json)

@@ -1,34 +1,23 @@
-"""`run` and the job commands, which only build a spec and hand it on."""
+"""`run`, `export` and the job commands, which build specs and start a run for each."""
 
 import asyncio
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from prunelab import engine
-from prunelab.cli.dry_run import show_dry_runs
-from prunelab.cli.options import (
-    AsJson,
-    Detach,
-    DryRun,
-    NewName,
-    RunName,
-    RunsDir,
-    Settings,
-    SpecSource,
-    Verbose,
-    flags_for,
-    given,
-    root_of,
-    with_flags,
-)
+from prunelab.cli import options
+from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose, flags_for, root_of, with_flags
 from prunelab.cli.output import say
-from prunelab.cli.series import Manner, run_series
-from prunelab.cli.watching import announce_fetching, leave, watch
+from prunelab.cli.watching import announce_fetching, leave, leave_series, watch, watch_series
 from prunelab.errors import InputError
+from prunelab.files import Json
 from prunelab.results.shrink import ShrinkResult
-from prunelab.runs.folder import checked_name, find_run
+from prunelab.runs.folder import MAX_NAME, Run, all_runs, checked_name, find_run
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ShrinkSpec, Spec
 from prunelab.specs.load import read_runs, specs_of
 from prunelab.specs.shrinking import point_spec
@@ -43,12 +32,81 @@ JOB_HELP = {
 
 
 def register(app: typer.Typer) -> None:
-    app.command("run")(with_flags(run, flags_for(Job, [key for key in Job.model_fields if key != "model"])))
+    shared = [option for option in inspect.signature(_launch).parameters.values() if option.kind == option.KEYWORD_ONLY]
+    app.command("run")(with_flags(run, flags_for(Job, [key for key in Job.model_fields if key != "model"]) + shared))
     for kind, table in KINDS.items():
         flags = flags_for(table, [key for key in table.model_fields if key not in TABLE_KEYS])
-        app.command(kind, help=JOB_HELP[kind], no_args_is_help=True)(with_flags(_job_command(kind), flags))
-
+        app.command(kind, help=JOB_HELP[kind], no_args_is_help=True)(with_flags(_job_command(kind), flags + shared))
     app.command(rich_help_panel="Runs")(export)
+
+
+def run(context: typer.Context, source: options.SpecSource, **flags: Any) -> None:
+    """Run a preset or a TOML spec."""
+    _launch(context, read_runs(source), **flags)
+
+
+def _job_command(kind: str) -> Callable[..., None]:
+    def command(context: typer.Context, **flags: Any) -> None:
+        _launch(context, [{"kind": kind}], **flags)
+
+    return command
+
+
+def _launch(
+    context: typer.Context,
+    bases: Sequence[Json],
+    *,
+    settings: options.Settings = None,
+    name: options.NewName = "",
+    detach: Detach = False,
+    dry_run: options.DryRun = False,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+    runs_dir: RunsDir = None,
+    **flags: Any,
+) -> None:
+    """Start the runs of some specs' values under the flags. The keyword parameters are options of every job."""
+    specs = [spec for base in bases for spec in specs_of(base, options.given(flags), settings or [])]
+    root = root_of(context, runs_dir)
+    checked_name(name)
+    if dry_run:
+        from prunelab.cli.dry_run import show_dry_runs  # No other command loads the readers of data.
+
+        return show_dry_runs(specs, as_json=as_json)
+    if len(specs) == 1:
+        return _start(specs[0], root, name, detach=detach, as_json=as_json, verbose=verbose)
+    # All are queued at once, so that they go on if the terminal closes.
+    runs = [_resumed_or_started(spec, root) for spec in specs]
+    for number, queued in enumerate(runs if name else [], 1):
+        queued.rename(f"{name[: MAX_NAME - 4]}-{number}")
+    if detach:
+        return leave_series(runs, as_json=as_json)
+    watch_series(runs, as_json=as_json, verbose=verbose)
+
+
+def _start(spec: Spec, root: Path, name: str = "", *, detach: bool, as_json: bool, verbose: bool) -> None:
+    announce_fetching(spec)
+    started = asyncio.run(engine.start(spec, runs_dir=root))
+    if name:
+        started.rename(name)
+    if detach:
+        return leave(started, as_json=as_json)
+    say(f"Run {started.id}", "dim")
+    watch(started, as_json=as_json, verbose=verbose)
+
+
+def _resumed_or_started(spec: Spec, root: Path) -> Run:
+    """Resume an unfinished run of this spec, or start a new one, which reuses the cells of a finished one."""
+    announce_fetching(spec)
+    for earlier in all_runs(root):
+        with suppress(InputError):  # Another run's damaged spec is no concern of this one.
+            if earlier.spec != spec:
+                continue
+            if earlier.status not in ("done", "failed"):
+                asyncio.run(engine.resume(earlier))
+                return earlier
+            break
+    return asyncio.run(engine.start(spec, runs_dir=root))
 
 
 def export(
@@ -62,64 +120,15 @@ def export(
     verbose: Verbose = False,
     runs_dir: RunsDir = None,
 ) -> None:
-    """Export another model that a shrink tried, with no new search."""
-    found = find_run(name, root := root_of(context, runs_dir))
-    if not isinstance(spec := found.spec, ShrinkSpec) or not isinstance(result := found.typed_result(), ShrinkResult):
-        raise InputError(f"Run {found.id} is a {spec.kind}, and only a shrink has points to export.")
-    if not 1 <= (number := result.chosen if point is None else point) <= len(result.frontier):
-        raise InputError(f"There is no point {number}. Run {found.id} has the points 1 to {len(result.frontier)}.")
-    wanted = point_spec(spec, found.provenance, result.frontier[number - 1].steps, out, overwrite=overwrite)
-    _launch([wanted], Manner(root, "", detach, as_json, verbose))
-
-
-def run(
-    context: typer.Context,
-    source: SpecSource,
-    *,
-    settings: Settings = None,
-    name: NewName = "",
-    detach: Detach = False,
-    dry_run: DryRun = False,
-    as_json: AsJson = False,
-    verbose: Verbose = False,
-    runs_dir: RunsDir = None,
-    **flags: Any,
-) -> None:
-    """Run a preset or a TOML spec."""
-    specs = [spec for base in read_runs(source) for spec in specs_of(base, given(flags), settings or [])]
-    _launch(specs, Manner(root_of(context, runs_dir), name, detach, as_json, verbose), dry_run=dry_run)
-
-
-def _job_command(kind: str) -> Callable[..., None]:
-    def command(
-        context: typer.Context,
-        *,
-        settings: Settings = None,
-        name: NewName = "",
-        detach: Detach = False,
-        dry_run: DryRun = False,
-        as_json: AsJson = False,
-        verbose: Verbose = False,
-        runs_dir: RunsDir = None,
-        **flags: Any,
-    ) -> None:
-        specs = specs_of({"kind": kind}, given(flags), settings or [])
-        _launch(specs, Manner(root_of(context, runs_dir), name, detach, as_json, verbose), dry_run=dry_run)
-
-    return command
-
-
-def _launch(specs: Sequence[Spec], manner: Manner, *, dry_run: bool = False) -> None:
-    checked_name(manner.name)
-    if dry_run:
-        return show_dry_runs(specs, as_json=manner.as_json)
-    if len(specs) > 1:
-        return run_series(specs, manner)
-    announce_fetching(specs[0])
-    started = asyncio.run(engine.start(specs[0], runs_dir=manner.root))
-    if manner.name:
-        started.rename(manner.name)
-    if manner.detach:
-        return leave(started, as_json=manner.as_json)
-    say(f"Run {started.id}", "dim")
-    watch(started, as_json=manner.as_json, verbose=manner.verbose)
+    """Export another candidate that a shrink tried, with no new search."""
+    root = root_of(context, runs_dir)
+    shrink = find_run(name, root)
+    if not isinstance(shrink.spec, ShrinkSpec):
+        raise InputError(f"Run {shrink.id} is a {shrink.spec.kind}, and only a shrink has candidates to export.")
+    result = shrink.typed_result()
+    assert isinstance(result, ShrinkResult)
+    number = result.chosen if point is None else point
+    if not 1 <= number <= len(result.frontier):
+        raise InputError(f"There is no candidate {number}. Run {shrink.id} has candidates 1 to {len(result.frontier)}.")
+    spec = point_spec(shrink.spec, shrink.provenance, result.frontier[number - 1].steps, out, overwrite=overwrite)
+    _start(spec, root, detach=detach, as_json=as_json, verbose=verbose)

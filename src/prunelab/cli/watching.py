@@ -1,10 +1,12 @@
-"""Following a run from the terminal, and ending with its result and exit code."""
+"""Following runs from the terminal, and ending with their results and an exit code."""
 
 import asyncio
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 import typer
@@ -12,11 +14,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from prunelab import engine
-from prunelab.cli.output import say, show_json, show_outline
+from prunelab.cli.output import BAD_INPUT, FAILED, GATE_MISSED, INTERRUPTED, say, show_json, show_outline
+from prunelab.errors import InputError
 from prunelab.report.jobs.dispatch import outline_of
 from prunelab.report.text import printable
 from prunelab.results.events import Event
-from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbeResult
 from prunelab.results.prune import PruneResult
 from prunelab.results.shrink import ShrinkResult
@@ -25,120 +27,128 @@ from prunelab.runs.folder import Run
 from prunelab.runs.state import RunState, time_left
 from prunelab.specs.jobs import Spec
 
-FAILED, BAD_INPUT, GATE_MISSED, INTERRUPTED = 1, 2, 3, 130
 LINE_SECONDS = 10
 
 
-class Bars:
-    """On a terminal: the whole run, and the stage in hand."""
+@contextmanager
+def _progress_bars(state: RunState) -> Iterator[Callable[[Event], None]]:
+    """Show one bar for the whole run and one for its current stage, on a terminal."""
+    name, figures = (TextColumn(form, markup=False) for form in ("{task.description}", "{task.fields[count]}"))
+    with Progress(name, BarColumn(), figures, console=Console(stderr=True), transient=True) as bars:
+        whole, stage = (bars.add_task("", total=None, count="") for _ in range(2))
 
-    def __init__(self) -> None:
-        text = [TextColumn(form, markup=False) for form in ("{task.description}", "{task.fields[count]}")]
-        self.progress = Progress(text[0], BarColumn(), text[1], console=Console(stderr=True), transient=True)
-        self.cells, self.stage = (self.progress.add_task("", total=None, count="") for _ in range(2))
-        self.progress.start()
+        def update(event: Event) -> None:
+            done, total = state.finished_cells, state.planned
+            count = f"{done}/{total}  {time_left(state.seconds_left)}"
+            bars.update(whole, description="In all", completed=done, total=total, count=count, visible=total > 1)
+            count = f"{state.done}/{state.total}  {time_left(state.stage_seconds_left)}" if state.total else ""
+            description = printable(state.stage or state.status.capitalize())
+            bars.update(stage, description=description, completed=state.done, total=state.total or 1, count=count)
 
-    def update(self, event: Event, state: RunState) -> None:
-        count = f"{state.finished_cells}/{state.planned}  {time_left(state.seconds_left)}"
-        done, total = state.finished_cells, state.planned
-        self.progress.update(
-            self.cells, description="In all", completed=done, total=total, count=count, visible=total > 1
-        )
-        count = f"{state.done}/{state.total}  {time_left(state.stage_seconds_left)}" if state.total else ""
-        stage = printable(state.stage or state.status.capitalize())
-        self.progress.update(self.stage, description=stage, completed=state.done, total=state.total or 1, count=count)
-
-    def close(self) -> None:
-        self.progress.stop()
+        yield update
 
 
-class ProgressLines:
-    """Elsewhere: a line for each new stage, and one now and then within it."""
+@contextmanager
+def _progress_lines(state: RunState) -> Iterator[Callable[[Event], None]]:
+    """Print a line for each new stage, and one now and then within it, for a log."""
+    stage, printed_at = "", 0.0
 
-    def __init__(self) -> None:
-        self.stage, self.printed = "", 0.0
-
-    def update(self, event: Event, state: RunState) -> None:
-        is_due = state.stage != self.stage or time.monotonic() - self.printed > LINE_SECONDS
-        if event["event"] == "progress" and is_due:
-            self.stage, self.printed = state.stage, time.monotonic()
+    def update(event: Event) -> None:
+        nonlocal stage, printed_at
+        if event["event"] == "progress" and (state.stage != stage or time.monotonic() - printed_at > LINE_SECONDS):
+            stage, printed_at = state.stage, time.monotonic()
             cells = f"[{state.finished_cells}/{state.planned}] " if state.planned > 1 else ""
             steps = f" {state.done}/{state.total}" if state.total else ""
             say(f"{cells}{state.stage}{steps}  {time_left(state.seconds_left)}".rstrip())
 
-    def close(self) -> None:
-        pass
+    yield update
 
 
 async def _stop_all(runs: Sequence[Run]) -> None:
-    for run in reversed(runs):  # or the worker would begin the next
+    for run in reversed(runs):  # Otherwise the worker would begin the next.
         await engine.stop(run)
 
 
-async def _watch(run: Run, *, stops: bool, also_stops: Sequence[Run]) -> bool:
-    """Whether the user interrupted. If `stops`, the first signal stops the run and the second only leaves."""
-    state, loop, this = RunState(), asyncio.get_running_loop(), asyncio.current_task()
-    assert this is not None
+async def _follow(run: Run, to_stop: Sequence[Run]) -> bool:
+    """Show a run's progress until it ends, and return whether the user left before that.
+
+    The first signal stops the runs in `to_stop` if there are any, and the next one leaves.
+    """
+    state, following = RunState(), asyncio.current_task()
+    assert following is not None
     stopping: list[asyncio.Task[None]] = []
 
     def interrupt() -> None:
-        if stopping or not stops:
-            this.cancel()
+        if stopping or not to_stop:
+            following.cancel()
         else:
-            say("Stopping after the batch in hand. Ctrl-C again leaves at once.")
-            stopping.append(asyncio.create_task(_stop_all([run, *also_stops])))
+            say("Stopping after the current batch. Ctrl-C again leaves at once.")
+            stopping.append(asyncio.create_task(_stop_all(to_stop)))
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, interrupt)
-    view = Bars() if sys.stderr.isatty() else ProgressLines()
+        asyncio.get_running_loop().add_signal_handler(number, interrupt)
     try:
-        async for event in engine.follow(run):
-            known_notes = len(state.notes)
-            state.apply(event)
-            view.update(event, state)
-            for note in state.notes[known_notes:]:
-                say(f"Note: {note}")
+        with _progress_bars(state) if sys.stderr.isatty() else _progress_lines(state) as update:
+            async for event in engine.follow(run):
+                known_notes = len(state.notes)
+                state.apply(event)
+                update(event)
+                for note in state.notes[known_notes:]:
+                    say(f"Note: {note}")
     except asyncio.CancelledError:
         return True
-    finally:
-        view.close()
     return False
 
 
-def follow(run: Run, *, stops: bool = True, also_stops: Sequence[Run] = ()) -> bool:
-    """Show its progress until it ends. Returns whether the user left before that."""
-    return asyncio.run(_watch(run, stops=stops, also_stops=also_stops))
-
-
-def watch(run: Run, *, as_json: bool, verbose: bool = False, stops: bool = True) -> NoReturn:
-    left = follow(run, stops=stops)
+def watch(run: Run, *, as_json: bool, verbose: bool, stops: bool = True) -> NoReturn:
+    has_left = asyncio.run(_follow(run, [run] if stops else []))
     document = run.document()
     if as_json:
         show_json(document)
-    if document["status"] != "done":
-        tell_unfinished(run, left=left)
-    elif as_json:
-        if missed := missed_limit(run.typed_result()):
-            say(missed)
+    if as_json or document["status"] != "done":
+        _report_trouble(run, document["status"], has_left=has_left)
     else:
-        outline = outline_of(result := run.typed_result())
-        show_outline(outline, verbose=verbose, told=_notes_in(run))
-        say(
-            f"`prunelab report {run.id}` writes a page"
-            + ("." if verbose else ", and `attach` with --verbose shows all."),
-            "dim",
-        )
+        result = run.typed_result()
+        notes = {event["text"] for event in EventReader(run.path / "events").read() if event["event"] == "note"}
+        show_outline(outline_of(result), verbose=verbose, stderr_notes=notes)
+        hint = "" if verbose else ", and `attach` with --verbose shows all"
+        say(f"`prunelab report {run.id}` writes a page{hint}.", "dim")
         if isinstance(result, ShrinkResult) and (len(result.frontier) > 1 or not result.out):
-            say(f"`prunelab export {run.id} --point N --out PATH` saves row N.", "dim")
-    raise typer.Exit(exit_code(run, document["status"]))
+            say(f"`prunelab export {run.id} --point N --out PATH` saves candidate N.", "dim")
+    raise typer.Exit(_exit_code(run, document["status"]))
 
 
-def _notes_in(run: Run) -> set[str]:
-    return {event["text"] for event in EventReader(run.path / "events").read() if event["event"] == "note"}
+def watch_series(runs: Sequence[Run], *, as_json: bool, verbose: bool) -> NoReturn:
+    for index, run in enumerate(runs):
+        say(f"Run {run.id}, {index + 1} of {len(runs)}: {Path(run.spec.model).name}", "dim")
+        has_left = asyncio.run(_follow(run, runs[index:]))
+        _report_trouble(run, run.status, has_left=has_left)
+        if has_left:
+            break
+    if as_json:
+        show_json([run.document() for run in runs])
+    if any(run.status != "done" for run in runs):
+        say("The same command goes on with the runs that are not done.")
+    elif not as_json:
+        _show_results(runs, verbose=verbose)
+    raise typer.Exit(max(_exit_code(run, run.status) for run in runs))
 
 
-def missed_limit(result: JobResult) -> str | None:
-    """Return why the result's budget or gate is not met, or None if it is met or there is none."""
+def _show_results(runs: Sequence[Run], *, verbose: bool) -> None:
+    from prunelab.report.summary.tables import summary_of, summary_outline
+
+    try:
+        show_outline(summary_outline(summary_of(runs)), verbose=verbose)
+    except InputError:  # They are not of one kind that a summary takes.
+        for run in runs:
+            show_outline(outline_of(run.typed_result()), verbose=verbose)
+    else:
+        say(f"`prunelab summary {' '.join(run.id for run in runs)} --out figure.png` draws them.", "dim")
+
+
+def _missed_limit(run: Run) -> str | None:
+    """Return why a finished run's budget or gate is not met, or None if it is met or there is none."""
+    result = run.typed_result()
     if isinstance(result, ProbeResult) and result.gate and result.gate.failures:
         return f"Gate {result.gate.verdict or 'missed'}: " + ". ".join(result.gate.failures)
     if isinstance(result, ShrinkResult | PruneResult) and result.verdict not in (None, "met"):
@@ -146,20 +156,23 @@ def missed_limit(result: JobResult) -> str | None:
     return None
 
 
-def exit_code(run: Run, status: str) -> int:
+def _exit_code(run: Run, status: str) -> int:
     if status == "done":
-        return GATE_MISSED if missed_limit(run.typed_result()) else 0
+        return GATE_MISSED if _missed_limit(run) else 0
     if status == "failed":
         return BAD_INPUT if (run.attempt.failure or {}).get("bad_input") else FAILED
     return INTERRUPTED
 
 
-def tell_unfinished(run: Run, *, left: bool) -> None:
-    if (status := (document := run.document())["status"]) == "failed":
-        say(f"Error: {document['error']}", "red")
-    else:
-        why = ": its worker has died" * (status == "interrupted")
-        say(f"Run {run.id} is {status}{why}. Go on with `prunelab {'attach' if left else 'resume'} {run.id}`.")
+def _report_trouble(run: Run, status: str, *, has_left: bool) -> None:
+    """Say why a run did not finish, or which limit it missed."""
+    if status == "failed":
+        say(f"Error: {run.document()['error']}", "red")
+    elif status != "done":
+        why = ": its worker has died" if status == "interrupted" else ""
+        say(f"Run {run.id} is {status}{why}. Go on with `prunelab {'attach' if has_left else 'resume'} {run.id}`.")
+    elif missed := _missed_limit(run):
+        say(missed)
 
 
 def announce_fetching(spec: Spec) -> None:
@@ -171,7 +184,14 @@ def leave(run: Run, *, as_json: bool) -> None:
     for note in run.attempt.slurm_notes:
         say(f"Note: {note}")
     if as_json:
-        show_json(run.summary())
+        return show_json(run.summary())
+    print(run.id)
+    say(f"Follow it with `prunelab attach {run.id}`.")
+
+
+def leave_series(runs: Sequence[Run], *, as_json: bool) -> None:
+    if as_json:
+        show_json([run.summary() for run in runs])
     else:
-        print(run.id)
-        say(f"Follow it with `prunelab attach {run.id}`.")
+        print(*(run.id for run in runs), sep="\n")
+    say("Follow each with `prunelab attach RUN`.")

@@ -1,7 +1,20 @@
 """What a result says, in the order that it is read. The terminal, the bench and the page each draw it their own way."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+
+from prunelab.specs.catalogue import FEATURES, WEIGHT_METHODS
+
+SYMBOLS = "●◆▲■✚▼★○◇△□x◎▽"
+CURVE_FORMATS = {"open": "generation", "choice": "multiple choice"}  # the answer formats that a probe's curves show
+# Series that are drawn together. Each takes the marker at its own index.
+SERIES_FAMILIES = (
+    ("plateau", *FEATURES),
+    tuple(f"{method} {name}" for method in WEIGHT_METHODS for name in CURVE_FORMATS.values()),
+    ("", "chosen"),
+    ("", "this one"),
+)
 
 
 @dataclass(frozen=True)
@@ -10,8 +23,8 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     help: str = ""
-    has_prose: bool = False  # whose line ends a page keeps
-    pictures: Sequence[str] = ()  # for a page: one before each row, a JPEG in base 64
+    has_prose: bool = False  # If so, a page keeps the line ends in its cells.
+    pictures: Sequence[str] = ()  # A page shows one before each row. Each is a JPEG in base 64.
 
 
 @dataclass(frozen=True)
@@ -23,7 +36,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Curve:
-    """Each series has `y` over `x`."""
+    """Several series on one pair of axes, which `y` and `x` name."""
 
     y: str
     x: str
@@ -34,8 +47,8 @@ class Curve:
         return f"{self.y}, by {self.x}"
 
     @property
-    def is_empty(self) -> bool:
-        return not any(each.points for each in self.series)
+    def markers(self) -> dict[str, int]:
+        return marker_indices(series.name for series in self.series)
 
 
 @dataclass(frozen=True)
@@ -43,17 +56,39 @@ class Outline:
     headline: str  # what was gained and lost
     table: Table
     brief: str = ""  # for a list of runs
-    warnings: Sequence[str] = ()  # which stand even before the headline
+    warnings: Sequence[str] = ()  # These stand even before the headline.
     sentences: Sequence[str] = ()
     sweep: Curve | None = None
     details: Sequence[Table] = ()  # behind --verbose or a fold
     notes: Sequence[str] = ()
 
     @property
-    def lead(self) -> str:
+    def opening(self) -> list[str]:
+        """The sentences that come before the table."""
+        return [*(f"Warning: {warning}" for warning in self.warnings), self.headline, *self.sentences]
+
+    @property
+    def prose(self) -> str:
         """All the words that are in view beside the table."""
-        return " ".join([*self.warnings, self.headline, *self.sentences, *self.notes])
+        return " ".join([*self.opening, *self.notes])
 
 
 def prose_table(title: str, sentences: Sequence[str]) -> Table:
-    return Table(title, [""], [[each] for each in sentences])
+    return Table(title, [""], [[sentence] for sentence in sentences])
+
+
+def sparsity_curve(y: str, points: Mapping[str, Mapping[float, float]]) -> Curve:
+    """Return a curve from each series' values by the percentage removed."""
+    return Curve(y, "% removed", [Series(name, values) for name, values in points.items()])
+
+
+def marker_indices(names: Iterable[str]) -> dict[str, int]:
+    """Return each series' marker. It follows from the name, so that it is the same on every tab and page."""
+    fixed = {name: family.index(name) for family in SERIES_FAMILIES for name in family}
+    indices: dict[str, int] = {}
+    for name in sorted(set(names), key=lambda name: (name not in fixed, name)):
+        index = fixed.get(name, zlib.crc32(name.encode(errors="replace")))
+        while index % len(SYMBOLS) in indices.values() and len(indices) < len(SYMBOLS):
+            index += 1
+        indices[name] = index % len(SYMBOLS)
+    return indices

@@ -1,28 +1,45 @@
-"""Outlines and tables as Rich renderables. No cell is ever read as markup."""
+"""Outlines, tables and curves as Rich renderables, for the terminal and the bench.
 
-from collections.abc import Container, Sequence
+No cell is ever read as markup. Curves are drawn in braille dots, and colour is never their only signal.
+"""
+
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 
 from rich import box
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from prunelab.report.outline import Curve, Outline, Table
-from prunelab.report.plot import legend, plot
+from prunelab.report.outline import SYMBOLS, Curve, Outline, Table
 from prunelab.report.terms import explained
 from prunelab.report.text import printable
 
-WARNING = "bold #d75f00"
+ACCENT, WARNING, ERROR = "#0087d7", "bold #d75f00", "bold #d75f5f"
+COLOURS = ("#8a8a8a", ACCENT, "#d75f00", "#00af5f", "#af5fd7", "#af8700")  # legible on dark and on light
 CURVE_WIDTH, CURVE_HEIGHT = 72, 9
+MIN_ROWS, MIN_COLUMNS = 2, 8
+DOTS = ((0x01, 0x02, 0x04, 0x40), (0x08, 0x10, 0x20, 0x80))  # the bits of a braille character, by column and row
+BLANK_BRAILLE = 0x2800
+EIGHTHS = " ▏▎▍▌▋▊▉█"
 
 
 def plain(value: object, style: str = "") -> Text:
     return Text(printable(value), style=style)
 
 
+def error_text(problem: object) -> Text:
+    return plain(f"✗ {problem}", ERROR)
+
+
+def bar(share: float, width: int = 16) -> str:
+    whole, part = divmod(round(min(max(share, 0), 1) * width * 8), 8)
+    return ("█" * whole + EIGHTHS[part].strip()).ljust(width, "·")
+
+
 def rich_grid(table: Table) -> RenderableType:
-    """Without its title and help."""
+    """Return a table without its title and help."""
     has_header = any(table.columns)
     grid = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0), show_header=has_header)
     for column in table.columns:
@@ -33,7 +50,25 @@ def rich_grid(table: Table) -> RenderableType:
 
 
 def rich_table(table: Table) -> RenderableType:
-    return Group(plain(table.title, "bold"), rich_grid(table), *[plain(table.help, "dim")] * bool(table.help), Text())
+    help = [plain(table.help, "dim")] if table.help else []
+    return Group(plain(table.title, "bold"), rich_grid(table), *help, Text())
+
+
+def rich_opening(outline: Outline) -> RenderableType:
+    warnings = [plain(f"Warning: {warning}", WARNING) for warning in outline.warnings]
+    return Group(*warnings, plain(outline.headline, "bold"), *map(plain, outline.sentences), Text())
+
+
+def rich_notes(notes: Sequence[str]) -> RenderableType:
+    return Group(*(plain(f"Note: {note}", "italic") for note in notes))
+
+
+def rich_outline(outline: Outline, *, verbose: bool = False, seen_notes: Container[str] = ()) -> RenderableType:
+    details = outline.details if verbose else ()
+    tables = list(map(rich_table, explained([outline.table, *details], outline.prose)))
+    curves = [RichCurve(outline.sweep)] if outline.sweep else []
+    notes = [note for note in outline.notes if note not in seen_notes]
+    return Group(rich_opening(outline), *tables[:1], *curves, *tables[1:], rich_notes(notes))
 
 
 @dataclass(frozen=True)
@@ -46,18 +81,85 @@ class RichCurve:
         yield from (legend(self.curve), Text())
 
 
-def rich_lead(outline: Outline) -> RenderableType:
-    warnings = [plain(f"Warning: {each}", WARNING) for each in outline.warnings]
-    return Group(*warnings, plain(outline.headline, "bold"), *map(plain, outline.sentences))
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    dots: int
+
+    def dot_of(self, value: float) -> int:
+        share = (value - self.low) / (self.high - self.low) if self.high > self.low else 0.5
+        return round(share * (self.dots - 1))
 
 
-def rich_notes(notes: Sequence[str]) -> RenderableType:
-    return Group(*(plain(f"Note: {note}", "italic") for note in notes))
+def legend(curve: Curve) -> Text:
+    markers, entries = curve.markers, []
+    for series in curve.series:
+        if series.name and series.points:
+            symbol = SYMBOLS[markers[series.name]] if series.is_marked else "⠤"
+            entries.append(plain(symbol + series.name, _colour(markers[series.name])))
+    return Text("  ").join(entries)
 
 
-def rich_outline(outline: Outline, *, verbose: bool = False, told: Container[str] = ()) -> RenderableType:
-    """`told` are the notes that the reader has just seen."""
-    tables = list(map(rich_table, explained([outline.table, *(outline.details if verbose else ())], outline.lead)))
-    curves = [RichCurve(outline.sweep)] if outline.sweep else []
-    notes = [note for note in outline.notes if note not in told]
-    return Group(rich_lead(outline), Text(), *tables[:1], *curves, *tables[1:], rich_notes(notes))
+def plot(curve: Curve, width: int, height: int) -> list[Text]:
+    """Return `height` lines with the axes' labels, or none if there is no room."""
+    xs, ys = ([pair[side] for series in curve.series for pair in series.points.items()] for side in (0, 1))
+    if not xs or (rows := height - 1) < MIN_ROWS:
+        return []
+    labels = _row_labels(min(ys), max(ys), rows)
+    margin = max(map(len, labels.values()))
+    if (columns := width - margin - 1) < MIN_COLUMNS:
+        return []
+    across, down = Axis(min(xs), max(xs), 2 * columns), Axis(-max(ys), -min(ys), 4 * rows)
+    cells = _cells(curve, across, down)
+    lines = []
+    for row in range(rows):
+        spans = groupby((cells.get((column, row), (" ", "")) for column in range(columns)), key=lambda cell: cell[1])
+        axis = f"{labels.get(row, ''):>{margin}}{'┤' if row in labels else '│'}"
+        lines.append(Text.assemble((axis, "dim"), *(("".join(c for c, _ in span), style) for style, span in spans)))
+    return [*lines, Text(" " * (margin + 1) + _column_labels(sorted(set(xs)), across, columns), "dim")]
+
+
+def _colour(marker: int) -> str:
+    return COLOURS[1 + (marker - 1) % (len(COLOURS) - 1)] if marker else COLOURS[0]
+
+
+def _row_labels(low: float, high: float, rows: int) -> dict[int, str]:
+    if low == high:
+        return {rows // 2: f"{low:.4g}"}
+    labelled = [0, rows // 2, rows - 1] if rows >= 5 else [0, rows - 1]
+    digits = next((n for n in range(4) if high - low >= 10 ** (1 - n)), 4)
+    return {row: f"{high - (high - low) * row / (rows - 1):z.{digits}f}" for row in labelled}
+
+
+def _column_labels(xs: Sequence[float], across: Axis, columns: int) -> str:
+    line = ""
+    for x in xs:
+        label = f"{x:.4g}" if abs(x) < 1e4 else f"{x:.0f}"
+        start = max(0, min(across.dot_of(x) // 2 - len(label) // 2, columns - len(label)))
+        if not line or start > len(line) + (1 if len(xs) < 10 else 6):
+            line = line.ljust(start) + label
+    return line
+
+
+def _cells(curve: Curve, across: Axis, down: Axis) -> dict[tuple[int, int], tuple[str, str]]:
+    """Return each cell's character and style by column and row. Markers cover lines, and earlier series later ones."""
+    markers, dots, lines, symbols = curve.markers, dict[tuple[int, int], int](), {}, {}
+    for series in reversed(curve.series):
+        marker = markers[series.name]
+        points = [(across.dot_of(x), down.dot_of(-y)) for x, y in sorted(series.points.items())]
+        for x, y in _line_through(points):
+            cell = x // 2, y // 4
+            dots[cell] = dots.get(cell, 0) | DOTS[x % 2][y % 4]
+            lines[cell] = chr(BLANK_BRAILLE + dots[cell]), _colour(marker)
+        for x, y in points if series.is_marked else ():
+            symbols[x // 2, y // 4] = SYMBOLS[marker], _colour(marker)
+    return lines | symbols
+
+
+def _line_through(points: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    yield from points[:1]
+    for (x, y), (next_x, next_y) in pairwise(points):
+        steps = max(abs(next_x - x), abs(next_y - y))
+        for step in range(1, steps + 1):
+            yield round(x + (next_x - x) * step / steps), round(y + (next_y - y) * step / steps)

@@ -10,12 +10,12 @@ Verdict = Literal["met", "missed", "undecided"]  # on a budget or a gate
 
 
 class Result(BaseModel):
-    # Built on first use, so that a command pays only for the results that it reads.
+    # The schema is built on first use, so that a command pays only for the results that it reads.
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 def optional() -> Any:
-    """A field whose key is left out of the JSON where it does not apply."""
+    """Return a field whose key is left out of the JSON where it does not apply."""
     return Field(default=None, exclude_if=lambda value: value is None)
 
 
@@ -30,7 +30,7 @@ class Rate(Result):
 
 
 class EmptyRate(Result):
-    """A share of nothing."""
+    """A share whose total is zero."""
 
     count: int = 0
     total: int = 0
@@ -49,7 +49,7 @@ class Difference(Result):
 
 
 class ClusteredDifference(Result):
-    """The same over questions that share passages. One passage alone gives no interval."""
+    """A mean paired difference over questions that share passages. One passage alone gives no interval."""
 
     mean: float
     total: int
@@ -62,17 +62,16 @@ AnyDifference = TypeVar("AnyDifference", bound=Difference | ClusteredDifference)
 
 
 def opposite(difference: AnyDifference) -> AnyDifference:
-    """A loss as a gain, or a gain as a loss."""
+    """Turn a loss into a gain, or a gain into a loss."""
     low, high = difference.low, difference.high
     ends = {} if low is None or high is None else {"low": -high, "high": -low}
     return difference.model_copy(update={"mean": -difference.mean} | ends)  # type: ignore[return-value]
 
 
 def in_points(difference: Difference | ClusteredDifference, sign: str = "+") -> str:
-    """In percentage points, with its interval. A plus always means better, so a loss is written with no `sign`."""
-    mean, *ends = (
-        f"{100 * each:{sign}z.1f}" for each in (difference.mean, difference.low, difference.high) if each is not None
-    )
+    """Write a difference and its interval in percentage points. A plus means better, so a loss takes no `sign`."""
+    values = (difference.mean, difference.low, difference.high)
+    mean, *ends = (f"{100 * value:{sign}z.1f}" for value in values if value is not None)
     return f"{mean} [{', '.join(ends)}]" if ends else mean
 
 

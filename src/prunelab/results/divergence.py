@@ -7,17 +7,17 @@ from prunelab.results.base import Result
 
 class FreeReply(Result):
     text: str
-    ended: bool  # by itself, within the budget
+    ended: bool  # whether it ended by itself, within the budget of tokens
     loops: bool
 
 
 class AlongReply(Result):
-    """The pruned model, reading the dense model's reply."""
+    """The pruned model's predictions when it is teacher-forced on the original model's reply."""
 
     kl: list[float]  # at each token
     same_top: int
     variance: float  # of the sum of `kl`, from storing a sample of each distribution's tail
-    unseen: float  # the dense probability that a server's lists left out, summed over the tokens
+    unseen: float  # the original's probability that a server's lists left out, summed over the tokens
 
     @property
     def mean_kl(self) -> float:
@@ -32,17 +32,23 @@ class ReplyRecord(Result):
 
     @property
     def outcome(self) -> str:
-        return "same" if self.departs is None else "loops" if self.pruned.loops else "departs"
+        if self.departs is None:
+            return "same"
+        return "loops" if self.pruned.loops else "departs"
+
+    @property
+    def mean_kl(self) -> float | None:
+        return self.along.mean_kl if self.along else None
 
 
 class Divergence(Result):
     """None stands for what could not be measured, and in `first_divergence` for replies that are all the same."""
 
     prompts: int
-    tokens: int | None  # in the dense replies that were read
+    tokens: int | None  # in the original's replies that were read
     kl: float | None
     kl_p99: float | None
-    kl_error: float | None  # three standard errors of `kl`, from how the dense distributions are stored
+    kl_error: float | None  # three standard errors of `kl`, from how the original's distributions are stored
     kl_at_least: float | None  # in place of `kl`, where a server lists too few tokens
     unseen: float | None
     same_top: float | None

@@ -21,7 +21,7 @@ class Harmed(Result):
 
 
 class Harm(Result):
-    """The worst first."""
+    """What a smaller model broke, the worst first."""
 
     noun: str  # for the examples
     classes: list[ClassDrop] = []

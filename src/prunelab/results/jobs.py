@@ -30,7 +30,7 @@ def _summaries() -> TypeAdapter[CellSummary]:
 
 
 def cell_summary(fields: dict[str, Any]) -> CellSummary | None:
-    """The summary in a `cell` event; None for a cell that has no figure to show."""
+    """Read the summary in a `cell` event. It is None for a cell that has no figure to show."""
     try:
         return _summaries().validate_python(fields)
     except ValidationError:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from prunelab.labels import in_language, set_name
+from prunelab.labels import UNKNOWN_LANGUAGE, in_language, set_name
 from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result, Verdict, optional
 from prunelab.results.divergence import Divergence, ReplyRecord
 from prunelab.results.prune import BlockError, StepResult
@@ -90,7 +90,7 @@ class DenseAnswersCell(Answered):
 
 
 class DenseRepliesCell(Result):
-    """The replies themselves are in files of their own."""
+    """The count of the original model's replies, which are themselves in files of their own."""
 
     prompts: int
 
@@ -114,6 +114,10 @@ class Subject(Result):
         return set_name(self.language, self.suite)
 
     @property
+    def data_label(self) -> str:
+        return "questions" if self.data_name == UNKNOWN_LANGUAGE else self.data_name
+
+    @property
     def title(self) -> str:
         return in_language(self.data_name, self.label)
 
@@ -124,6 +128,10 @@ class PromptRow(ReplyRecord, Subject):
     id: str
     source: str
     messages: list[dict[str, str]]
+
+    @property
+    def prompt(self) -> str:
+        return self.messages[-1]["content"]
 
 
 class ItemRow(Subject):
@@ -197,12 +205,12 @@ class Blind(Result):
 
     @property
     def guessing(self) -> str:
-        """Say how the pruned model's baseline for multiple choice was found."""
+        """How the pruned model's baseline for multiple choice was found."""
         return "at random" if self.pruned is None else "without the passage"
 
 
 class SourceFigures(Result):
-    """Of the questions from one file."""
+    """The figures of the questions from one file."""
 
     items: int
     dense: dict[str, float | None]
@@ -215,9 +223,9 @@ class Diagnosis(Subject):
     """None stands for what needs scores or ranks that the pruned model's backend does not give."""
 
     items: int
-    chance: float = 0.25  # of picking the right option at random
+    chance: float = 0.25  # of choosing the right option at random
     blind: Blind = Blind()
-    # Multiple-choice accuracy less that of guessing, which is picking without the passage, or at random if there is
+    # Multiple-choice accuracy less that of guessing, which is choosing without the passage, or at random if there is
     # none. For the "dense" and the "pruned" model, and for the pruned one on the answers that are "unsaid".
     above_guessing: dict[str, ClusteredDifference] = {}
     dense: Accuracies
@@ -254,11 +262,11 @@ class PruningSettings(Result):
 
 
 class ProbedModel(PruningSettings, QuestionFacts, Diagnosis):
-    """On questions."""
+    """A pruned model's result on questions."""
 
 
 class DivergedModel(PruningSettings, Subject):
-    """On prompts without answers."""
+    """A pruned model's result on prompts without answers."""
 
     items: int
     left_out: int = 0  # prompts that are too long, or that the chat template refuses
@@ -279,14 +287,14 @@ class Gate(Result):
 class ProbeResult(Result):
     results: list[ProbedModel | DivergedModel]
     gate: Gate | None
-    parameters: int | None = None  # of the dense model
+    parameters: int | None = None  # of the original model
     warnings: list[str] = []
     notes: list[str] = []
 
     @property
     def on_questions(self) -> list[ProbedModel]:
-        return [each for each in self.results if isinstance(each, ProbedModel)]
+        return [model for model in self.results if isinstance(model, ProbedModel)]
 
     @property
     def on_prompts(self) -> list[DivergedModel]:
-        return [each for each in self.results if isinstance(each, DivergedModel)]
+        return [model for model in self.results if isinstance(model, DivergedModel)]

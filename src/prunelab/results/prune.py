@@ -36,7 +36,7 @@ class Figures(Result):
     chrf: float | None = optional()
     word_error_rate: float | None = optional()
     character_error_rate: float | None = optional()
-    agreement: float | None = optional()  # with the dense model: as `agreement_of` says
+    agreement: float | None = optional()  # with the original model: as `agreement_of` says
     agreement_of: str | None = optional()
     kl: float | None = optional()
     looping: float | None = optional()  # the share of its replies that end in a loop
@@ -59,7 +59,7 @@ class GeneralText(Result):
 
 
 class Correct(Result):
-    correct: str  # packed: whether each held-out image was named rightly
+    correct: str  # packed: whether each held-out example was right
 
 
 class Measurement(Figures):

@@ -1,4 +1,4 @@
-"""What `shrink` returns, and the points of its frontier."""
+"""What `shrink` returns, and the candidates on its frontier."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -17,14 +17,14 @@ class Costs(Result):
 
 
 class Trial(Costs):
-    """A quick model, beside the dense one's outputs."""
+    """A quick estimate of a model, by the distance of its outputs from the original's."""
 
     role: Literal["trial"] = "trial"
     detail: list[float]  # for each example, its distance
 
 
 class BlockLeft(Result):
-    """Shares of a dense block. None where it has no such part."""
+    """The shares of an original block that are left. Each is None where the block has no such part."""
 
     channels: float | None
     attention: float | None
@@ -41,8 +41,8 @@ class Point(Costs):
     drop: Difference
     most_drop: float  # The interval on the held-out examples is likely to end below this.
     collapsed: list[str] = []  # It has lost these classes.
-    distance: float | None = optional()  # of its outputs from the dense ones
-    is_draft: bool  # measured after a quick repair; its `steps` repair it in full
+    distance: float | None = optional()  # of its outputs from the original's
+    is_draft: bool  # A quick estimate is measured after a quick refit, and its `steps` refit it in full.
     steps: list[dict[str, Any]]
     blocks: list[BlockLeft | None]  # None for one that is gone
 
@@ -81,15 +81,23 @@ class ShrinkResult(Result):
     export: ExportResult | None = optional()
     notes: list[str] = []
 
+    @property
+    def chosen_candidate(self) -> Point:
+        return self.frontier[self.chosen - 1]
+
+    @property
+    def candidate_labels(self) -> list[str]:
+        return [f"{n} chosen" if n == self.chosen else str(n) for n in range(1, len(self.frontier) + 1)]
+
     @model_validator(mode="before")
     @classmethod
     def _with_verdict(cls, fields: Any) -> Any:
-        """Results that release 0.2 stored say only whether the budget was met."""
+        """Add the verdict to a result of release 0.2, which says only whether the budget was met."""
         if isinstance(fields, dict) and "met" in fields and "verdict" not in fields:
             return fields | {"verdict": "met" if fields["met"] else "missed"}
         return fields
 
 
-def in_order(points: Iterable[Point], *, by_bytes: bool) -> list[Point]:
-    """The largest first, or else those with the most arithmetic."""
-    return sorted(points, key=lambda each: (-each.bytes, -each.flops) if by_bytes else (-each.flops, -each.bytes))
+def in_order(candidates: Iterable[Point], *, by_bytes: bool) -> list[Point]:
+    """Sort candidates by falling size, or else by falling FLOPs."""
+    return sorted(candidates, key=lambda row: (-row.bytes, -row.flops) if by_bytes else (-row.flops, -row.bytes))

@@ -71,7 +71,7 @@ StudyCell = DenseCell | ScorerCell | FeatureCell
 
 
 def curve_name(cell: StudyCell) -> str:
-    """What the cell is a point of: dense, plateau, a scorer or a feature class."""
+    """Return the curve that a cell lies on: dense, plateau, a scorer or a feature class."""
     if isinstance(cell, FeatureCell):
         return cell.feature
     return cell.method if isinstance(cell, ScorerCell) and cell.role == "baseline" else cell.role
@@ -159,7 +159,7 @@ class Claim(Result):
 
 
 def claims_sentence(claims: Sequence[Claim]) -> str:
-    counts = Counter(each.verdict for each in claims)
+    counts = Counter(claim.verdict for claim in claims)
     kinds = [kind for kind in ("supported", "contradicted", "inconclusive", NOT_TESTED) if counts[kind]]
     return f"Of the paper's {len(claims)} claims: {', '.join(f'{counts[kind]} {kind}' for kind in kinds)}."
 
@@ -169,6 +169,15 @@ class StudyVerdict(Result):
     sparsities: list[SparsityRow]
     classes: list[ClassRow]
     claims: list[Claim]
+
+    @property
+    def informative_sparsities(self) -> list[float]:
+        return [row.sparsity for row in self.sparsities if row.informative]
+
+    @property
+    def by_feature(self) -> dict[str, list[ClassRow]]:
+        names = dict.fromkeys(row.feature for row in self.classes)
+        return {name: [row for row in self.classes if row.feature == name] for name in names}
 
 
 class StudyResult(Result):
@@ -192,11 +201,11 @@ class StudyResult(Result):
 
     @property
     def baseline_accuracies(self) -> dict[str, list[float]]:
-        """Each plain scorer's at each sparsity, as a mean over the seeds."""
+        """Each plain scorer's accuracy at each sparsity, as a mean over the seeds."""
         return {
             name: [
-                fmean(each.accuracy for each in self.baselines if (each.method, each.sparsity) == (name, sparsity))
+                fmean(cell.accuracy for cell in self.baselines if (cell.method, cell.sparsity) == (name, sparsity))
                 for sparsity in self.sparsities
             ]
-            for name in dict.fromkeys(each.method for each in self.baselines)
+            for name in dict.fromkeys(cell.method for cell in self.baselines)
         }

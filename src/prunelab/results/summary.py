@@ -1,5 +1,6 @@
 """What `summary` returns: studies, probes or prunes side by side, small enough to keep with a paper."""
 
+from prunelab.labels import in_language
 from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result
 from prunelab.results.probe import Blind
 from prunelab.results.prune import PruneResult
@@ -20,6 +21,11 @@ class StudySummary(Result):
     mechanism: Mechanism | None
     verdict: StudyVerdict
 
+    @property
+    def title(self) -> str:
+        # What follows the dot in a timm name tells only how it was trained.
+        return f"{self.structure} of {self.model.partition('.')[0] if '_' in self.model else self.model}"
+
 
 class ProbeSummary(Result):
     """One pruned model in one language."""
@@ -37,9 +43,13 @@ class ProbeSummary(Result):
     dissociation: Rate | EmptyRate
     guessing_dissociation: float | None  # with the passage withheld if `blind` was measured, and else at random
     blind: Blind = Blind()
-    first_ranks: dict[str, float | None]  # medians, of choice-only answers and of those missed when dense
+    first_ranks: dict[str, float | None]  # medians, of choice-only answers and of those that the original missed
     recovered: Rate | EmptyRate  # of the choice-only answers, by the oracle
     finding: str
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}, {in_language(self.language, self.label)}"
 
 
 class PruneSummary(PruneResult):

@@ -1,34 +1,52 @@
-"""The Bench tab: the three panels that set up a run, beside its live figures."""
+"""The Bench tab: the panels for the model, the method and the slider, beside the live figures."""
 
+import asyncio
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import ClassVar
 
+from rich.text import Text
+from textual import work
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
+from textual.widgets import OptionList
 
-from prunelab.report.terminal import plain
+from prunelab.report.terminal import ACCENT, ERROR, plain
+from prunelab.report.text import bytes_, kappa_name, parameter_count
+from prunelab.specs.budgets import BUDGETS
+from prunelab.specs.catalogue import FEATURES
+from prunelab.specs.values import as_list
 from prunelab_tui.form import Form
+from prunelab_tui.lists import List
 from prunelab_tui.watched import Watched
-from prunelab_tui.widgets.budget import BudgetSlider
-from prunelab_tui.widgets.feature_panel import FeaturePanel
+from prunelab_tui.widgets.fields import Fields, FormChanged
 from prunelab_tui.widgets.lines import Lines
 from prunelab_tui.widgets.live import LivePanel, status_line
-from prunelab_tui.widgets.model_panel import ModelPanel
-from prunelab_tui.widgets.slider import SparsitySlider
+from prunelab_tui.widgets.sliders import BudgetSlider, Slider, SparsitySlider
+
+LEVELS = " ▁▂▃▄▅▆▇█"
+MAX_SHAPE_ROWS = 12
+METHOD_TITLES = {"study": "Features", "finetune": "Training", "shrink": "Export"}
 
 
 class BenchTab(Horizontal):
     def __init__(self, form: Form) -> None:
         super().__init__(id="bench")
         self.form, self.live, self._panels = form, LivePanel(), list[Widget]()
+        self.model_fields, self.method = Fields(form, id="model-fields"), MethodPanel(form)
 
     def compose(self) -> ComposeResult:
         with Vertical(id="setup"):
-            yield ModelPanel(self.form)
-            yield FeaturePanel(self.form)
+            with Vertical(id="model-panel", classes="panel") as panel:
+                panel.border_title = "1 Model"
+                yield self.model_fields
+                yield Lines(id="model-size")
+            yield self.method
             yield SparsitySlider(self.form)
             yield BudgetSlider(self.form)
-            yield Lines(id="status")  # where the live panel has no room
+            yield Lines(id="status")  # This shows where the live panel has no room.
         yield self.live
 
     def on_mount(self) -> None:
@@ -36,12 +54,20 @@ class BenchTab(Horizontal):
         self.show_form()
 
     def show_form(self) -> None:
-        size, problems = self.form.size, self.form.problems()
-        self.query_one(ModelPanel).show(size, problems)
-        self.query_one(FeaturePanel).show(self.form.panel_keys(), problems)
-        for each in (self.query_one(SparsitySlider), self.query_one(BudgetSlider)):
-            each.display = each is self.slider
-        self.slider.show(size, problems)
+        problems, keys = self.form.problems(), ["kind", "model", "data"]
+        self.model_fields.show([*keys, "structure"] if self.form.kind == "study" else keys, problems)
+        self.query_one("#model-size", Lines).show(plain(self._size_words(), "dim"))
+        self.method.show(self.form.panel_keys(), problems)
+        for slider in (self.query_one(SparsitySlider), self.query_one(BudgetSlider)):
+            slider.display = slider is self.slider
+        self.slider.show(problems)
+
+    def _size_words(self) -> str:
+        if (size := self.form.model_size) is None:
+            return "not on this machine yet: the first run fetches it"
+        # Training holds gradients and two moments beside the weights; the rest, activations of about half as much.
+        memory = size.weight_bytes * (4 if self.form.kind == "finetune" else 1.5)
+        return f"{size.blocks} blocks · {parameter_count(size.parameters)} parameters · needs ≈{bytes_(memory)}"
 
     def mark_focus(self) -> None:
         if not self.display or not (focused := self.screen.focused):
@@ -52,7 +78,7 @@ class BenchTab(Horizontal):
                 self.app.stylesheet.apply(panel)
 
     def show_run(self, watched: Watched, history: Sequence[Watched], waiting: int) -> bool:
-        """Whether nothing is left to draw."""
+        """Draw the run, and return whether all of it is up to date."""
         if self.live.display:
             return self.live.show(watched, history, waiting)
         brief = watched.outline.brief if watched.outline else ""
@@ -60,10 +86,129 @@ class BenchTab(Horizontal):
         return True
 
     @property
-    def slider(self) -> SparsitySlider | BudgetSlider:
+    def slider(self) -> Slider:
         return self.query_one(BudgetSlider) if self.form.kind == "shrink" else self.query_one(SparsitySlider)
 
     @property
     def entries(self) -> list[Widget]:
         """Where the focus goes in each panel."""
-        return [self.query_one("#model-fields"), self.query_one(FeaturePanel).entry, self.slider]
+        method = self.method.query_one(FeatureList if self.form.kind == "study" else Fields)
+        return [self.model_fields, method, self.slider]
+
+
+class FeatureList(List):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("space", "select", "Use or drop")]
+    names: Sequence[str] = tuple(FEATURES)
+
+    @property
+    def feature(self) -> str:
+        return self.names[self.highlighted or 0]
+
+    @property
+    def help(self) -> str:
+        known = FEATURES.get(self.feature)
+        return f"A shape that the search adds to the ranking. {self.feature}: {known.help if known else 'your own'}."
+
+
+class FeatureShape(Lines):
+    """A feature class's most complex indicator over rank, with the boundary between removed and kept units."""
+
+    heights: Sequence[float] = ()
+    drawn = ("", 0.5)  # the feature and the boundary
+
+    def draw(self, width: int, height: int) -> Text:
+        rows = min(height - 1, MAX_SHAPE_ROWS)
+        if not self.heights or width < 12 or rows < 1:
+            return Text()
+        cut = min(width - 1, int(self.drawn[1] * width))
+        sampled = [self.heights[int((column + 0.5) * len(self.heights) / width)] for column in range(width)]
+        columns = [height * (rows * 8 - 1) + 1 for height in sampled]  # in eighths of a row
+        text = Text(no_wrap=True)
+        for row in reversed(range(rows)):
+            line = "".join(LEVELS[int(min(8, max(0, column - 8 * row)))] for column in columns)
+            text += Text.assemble((line[:cut], "#8a8a8a"), "┊", (line[cut + 1 :], ACCENT), "\n")
+        left, right = _fitting(cut, "← removed ", "← "), _fitting(width - cut - 1, " kept →", " kept", "→")
+        return text + Text(f"{left:>{cut}}┊{right}", "dim")
+
+
+def _fitting(room: int, *labels: str) -> str:
+    return next((label for label in labels if len(label) <= room), "")
+
+
+@lru_cache(maxsize=64)
+def _heights(feature: str, sparsity: float) -> list[float]:
+    from prunelab.features.fusion import reference_indicators
+    from prunelab.features.kappa import shape_of
+
+    return max(reference_indicators(feature, sparsity), key=lambda row: shape_of(row).turning_points).tolist()
+
+
+class MethodPanel(Vertical):
+    """Panel 2: the feature classes of a study, or the method of any other job."""
+
+    def __init__(self, form: Form) -> None:
+        super().__init__(classes="panel")
+        self.form = form
+        self._chosen: list[str] | None = None
+
+    def compose(self) -> ComposeResult:
+        with Horizontal(id="classes"):
+            yield FeatureList()
+            yield FeatureShape()
+        yield Fields(self.form, id="method-fields")
+        yield Lines(id="problems")
+
+    def show(self, keys: Sequence[str], problems: dict[str, str]) -> None:
+        is_study, fields = self.form.kind == "study", self.query_one(Fields)
+        self.border_title = f"2 {METHOD_TITLES.get(self.form.kind, 'Method')}"
+        self.query_one("#classes").display, fields.display = is_study, not is_study
+        fields.show(keys, problems)
+        if is_study:
+            self._list_classes()
+        on_slider = BUDGETS if self.form.kind == "shrink" else ["sparsity"]
+        # What is wrong with a setting that no panel lists is said here.
+        listed = (*keys, *on_slider, "model", "data")
+        strays = [_problem_line(key, text) for key, text in problems.items() if key not in listed]
+        self.query_one("#problems", Lines).show(plain("\n".join(strays), ERROR) if strays else None)
+        self.on_option_list_option_highlighted()
+
+    def _list_classes(self) -> None:
+        chosen, classes = as_list(self.form.get("features")), self.query_one(FeatureList)
+        if chosen == self._chosen:
+            return
+        self._chosen, classes.names = chosen, list(dict.fromkeys([*FEATURES, *chosen]))
+        groups = [kappa_name(FEATURES[name].kappa) if name in FEATURES else "own" for name in classes.names]
+        rows = [
+            plain(f"{group if groups.index(group) == index else '':<7} [{'x' if name in chosen else ' '}] {name}")
+            for index, (group, name) in enumerate(zip(groups, classes.names, strict=True))
+        ]
+        if not classes.replace_rows(rows):
+            highlighted = min(classes.highlighted or 0, len(rows) - 1)
+            classes.set_options(rows).highlighted = highlighted
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        names = self.query_one(FeatureList).names
+        chosen = set(as_list(self.form.get("features"))) ^ {names[event.option_index]}
+        self.form.set("features", [name for name in names if name in chosen])
+        self.post_message(FormChanged())
+
+    def on_option_list_option_highlighted(self) -> None:
+        if self.form.kind == "study":
+            self.call_after_refresh(self._draw_shape, self.query_one(FeatureList).feature)
+
+    @work(exclusive=True)
+    async def _draw_shape(self, name: str) -> None:
+        shape, boundary = self.query_one(FeatureShape), self.form.cursor
+        if shape.drawn == (name, boundary):
+            return
+        # Only Bump moves with the sparsity. A user's own function is never run inside the screen.
+        sparsity = boundary if name == "Bump" else 0.5
+        shape.heights = await asyncio.to_thread(_heights, name, sparsity) if name in FEATURES else ()
+        shape.drawn = name, boundary
+        shape.show(shape.draw)
+
+
+def _problem_line(key: str, problem: str) -> str:
+    if not key:
+        return f"✗ {problem}"
+    return f"✗ {key}: {problem}" if key == "features" else f"✗ {key}: {problem} (o to edit)"

@@ -11,8 +11,8 @@ from textual.widgets import Collapsible
 from prunelab.labels import removed
 from prunelab.report.jobs.probe import OUTCOME_NAMES
 from prunelab.report.jobs.shrink import frontier_curve
-from prunelab.report.outline import Outline, Table
-from prunelab.report.terminal import plain, rich_grid, rich_lead, rich_notes, rich_table
+from prunelab.report.outline import Table
+from prunelab.report.terminal import bar, plain, rich_grid, rich_notes, rich_opening, rich_table
 from prunelab.report.terms import explained
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbedModel, ProbeResult
@@ -23,17 +23,17 @@ from prunelab.specs.jobs import ShrinkSpec
 from prunelab.specs.studies import units_of
 from prunelab_tui.lists import Scroll
 from prunelab_tui.watched import Watched
-from prunelab_tui.widgets.chart import Chart, bar
-from prunelab_tui.widgets.lines import Lines
+from prunelab_tui.widgets.lines import Chart, Lines
 
 BAR_WIDTH = 20
 NO_RESULT = "No result yet. Press r to run the bench, or l to pick an earlier run."
 CURVE_HELP = "Each marker is one measured model. The table above has the exact figures."
 
 
-class Fold(Collapsible):
+class FoldedTable(Collapsible):
     def __init__(self, table: Table) -> None:
-        super().__init__(body := Lines(), title=plain(table.title).markup)
+        body = Lines()
+        super().__init__(body, title=plain(table.title).markup)
         self.help = table.help or "Enter opens and closes it."
         body.show(Group(rich_grid(table), plain(table.help, "dim")))
 
@@ -53,7 +53,8 @@ class ResultsTab(Scroll):
 
     async def show(self, watched: Watched | None) -> None:
         outline = watched.outline if watched else None
-        if (now := watched and (watched.run, watched.state.status, outline)) == self._shown and now:
+        now = watched and (watched.run, watched.state.status, outline)
+        if now and now == self._shown:
             return
         self._shown, folds = now, self.query_one("#folds")
         await folds.remove_children()
@@ -63,38 +64,35 @@ class ResultsTab(Scroll):
             self.query_one("#notes", Lines).show(None)
             self.help = ""
             return self.query_one(Chart).draw(None)
-        self._show_lead(watched, outline)
-        details = [*outline.details, *(() if watched.is_of_a_sweep else _bar_tables(watched.result))]
-        await folds.mount_all(Fold(each) for table in details for each in explained([table]))
-        self.scroll_home(animate=False)
-
-    def _show_lead(self, watched: Watched, outline: Outline) -> None:
-        tables, result, curve = explained([outline.table], outline.lead), watched.result, outline.sweep
-        self.query_one("#verdict", Lines).show(Group(rich_lead(outline), "", *map(rich_table, tables)))
+        result, spec, curve = watched.result, watched.spec, outline.sweep
+        tables = explained([outline.table], outline.prose)
+        self.query_one("#verdict", Lines).show(Group(rich_opening(outline), *map(rich_table, tables)))
         self.query_one("#notes", Lines).show(rich_notes(outline.notes))
-        if isinstance(result, ShrinkResult) and isinstance(watched.spec, ShrinkSpec) and len(result.frontier) > 1:
-            chosen = result.frontier[result.chosen - 1]
-            curve = frontier_curve(result.frontier, chosen, by_bytes=watched.spec.counts_bytes)
+        if isinstance(result, ShrinkResult) and isinstance(spec, ShrinkSpec) and len(result.frontier) > 1:
+            curve = frontier_curve(result.frontier, result.chosen_candidate, by_bytes=spec.counts_bytes)
         self.query_one(Chart).draw(curve, CURVE_HELP)
         self.help = f"{watched.next_words} Tab goes on to the curve and the folded tables."
+        details = [*outline.details, *(_bar_tables(result) if len(watched.sweep) == 1 else ())]
+        await folds.mount_all(FoldedTable(fold) for table in details for fold in explained([table]))
+        self.scroll_home(animate=False)
 
 
 def _bar_tables(result: JobResult) -> Iterator[Table]:
     match result:
         case StudyResult():
             cells = {s: [cell.widths for cell in result.cells if cell.sparsity == s] for s in result.sparsities[-4:]}
-            kept = {removed(s): list(map(fmean, zip(*each, strict=True))) for s, each in cells.items()}
+            kept = {removed(s): list(map(fmean, zip(*widths, strict=True))) for s, widths in cells.items()}
             yield _kept_units(result.widths, kept, units_of(result.structure))
         case PruneResult() if result.dense.widths and len(result.dense.widths) == len(result.pruned.widths or ()):
             yield _kept_units(result.dense.widths, {"kept": result.pruned.widths or []})
         case ProbeResult():
-            yield from (_first_ranks(each) for each in result.on_questions if each.ranks)
+            yield from (_first_ranks(model) for model in result.on_questions if model.ranks)
 
 
 def _kept_units(full: list[int], kept: Mapping[str, Sequence[float]], units: str = "channels") -> Table:
     width = BAR_WIDTH * 2 // len(kept)
     rows = [
-        [str(n), *(f"{bar(each[n] / max(1, size), width)} {each[n]:.0f}" for each in kept.values())]
+        [str(n), *(f"{bar(counts[n] / max(1, size), width)} {counts[n]:.0f}" for counts in kept.values())]
         for n, size in enumerate(full)
     ]
     return Table(f"Kept {units} per block", ["block", *kept], rows)
@@ -103,7 +101,7 @@ def _kept_units(full: list[int], kept: Mapping[str, Sequence[float]], units: str
 def _first_ranks(probed: ProbedModel) -> Table:
     counts = [(group.pruned.histogram, max(1, group.total)) for group in probed.ranks.values()]
     rows = [
-        [name, *(f"{bar(each[name] / total, BAR_WIDTH)} {each[name]}" for each, total in counts)]
+        [name, *(f"{bar(histogram[name] / total, BAR_WIDTH)} {histogram[name]}" for histogram, total in counts)]
         for name in counts[0][0]
     ]
     title = f"{probed.title}: rank of the answer's first token now"

@@ -2,27 +2,25 @@
 
 import asyncio
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
 from rich.cells import cell_len, set_cell_size
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.text import Text
-from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.message import Message
-from textual.widgets.option_list import Option
 
-from prunelab.report.compare.outline import comparison_outline
 from prunelab.report.listing import RunLine, run_lines
-from prunelab.report.terminal import plain, rich_outline
+from prunelab.report.outline import Outline
+from prunelab.report.terminal import error_text, plain, rich_outline
 from prunelab.report.text import printable
 from prunelab.runs.folder import Run, checked_name
 from prunelab.runs.storage import remove_run
 from prunelab.specs.load import to_command
-from prunelab_tui.dialogs import Ask, Confirm, Page
-from prunelab_tui.guard import ERROR, guarded
+from prunelab_tui.dialogs import Ask, Confirm, Page, guarded, with_dialogs
 from prunelab_tui.lists import List, Search, Sortable
 from prunelab_tui.widgets.lines import Lines
 
@@ -30,12 +28,12 @@ REFRESH_SECONDS = 2
 LOG_BYTES = 50_000
 ONE_LINE_FROM = 150
 SIGNS = {"done": "✓", "failed": "✗", "running": "▶", "queued": "…", "stopped": "■", "interrupted": "!"}
-# With the most room that each may take. On a narrow screen the last three make a second line.
+# Each column has its maximum width. On a narrow screen the last three make a second line.
 COLUMNS = {"name": 24, "status": 13, "job": 8, "model": 26, "method": 18, "budget": 20, "result": 200}
 FIRST_LINE = 4
 
 
-class RunsTab(Sortable):
+class RunsTab(Sortable[RunLine]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("R", "rename", "Name", tooltip="Name the run"),
         Binding("u", "ask('resume')", "Resume"),
@@ -48,14 +46,14 @@ class RunsTab(Sortable):
     ORDERS = ("age", *COLUMNS)
     help = "Enter opens the run. A ! before a result means that it comes with a warning."
 
+    @dataclass
     class Asked(Message):
-        def __init__(self, verb: str, run: Run) -> None:
-            super().__init__()
-            self.verb, self.run = verb, run
+        verb: str
+        run: Run
 
     def __init__(self, root: Path) -> None:
         super().__init__(id="runs")
-        self.root, self.lines, self.listed = root, list[RunLine](), list[RunLine]()
+        self.root, self.lines = root, list[RunLine]()
         self.marked: Run | None = None
 
     def compose(self) -> ComposeResult:
@@ -71,10 +69,6 @@ class RunsTab(Sortable):
     def on_resize(self) -> None:
         self.relist()
 
-    @property
-    def chosen(self) -> RunLine | None:
-        return self.query_one(List).highlighted_of(self.listed)
-
     @guarded
     async def show(self, _: object = None) -> None:
         if self.display and (lines := await asyncio.to_thread(run_lines, self.root)) != self.lines:
@@ -82,18 +76,16 @@ class RunsTab(Sortable):
             self.relist()
 
     def relist(self) -> None:
-        chosen, rows = self.chosen, self.query_one(List)
-        found = [line for line in self.lines if self.holds_words(" ".join([line.run.id, *_cells(line).values()]))]
-        if self.order != "age":
-            found.sort(key=lambda line: _naturally(_cells(line)[self.order]))
-        self.listed = found[::-1] if self.is_reversed else found
+        chosen = self.chosen
+        matches = [line for line in self.lines if self.holds_words(" ".join([line.run.id, *_cells(line).values()]))]
+        order = self.sort_rows(matches, lambda line, column: _natural_key(_cells(line)[column]))
         table = [{name: name for name in COLUMNS}, *map(_cells, self.listed)]
-        head, *texts = _aligned(table, in_two=self.app.size.width < ONE_LINE_FROM)
-        count = plain(f"{len(found)} of {len(self.lines)} runs, {self.order_words}", "dim")
+        head, *rows = _aligned(table, in_two_lines=self.app.size.width < ONE_LINE_FROM)
+        count = plain(f"{len(matches)} of {len(self.lines)} runs, {order}", "dim")
         head.stylize("bold")
         self.query_one("#run-head", Lines).show(Group(count, head))
-        place = next((n for n, line in enumerate(self.listed) if chosen and line.run == chosen.run), 0)
-        rows.set_options(map(Option, texts)).highlighted = place if texts else None
+        index = next((n for n, line in enumerate(self.listed) if chosen and line.run == chosen.run), 0)
+        self.query_one(List).set_options(rows).highlighted = index if rows else None
         self.on_option_list_option_highlighted()
 
     def on_option_list_option_highlighted(self) -> None:
@@ -101,8 +93,8 @@ class RunsTab(Sortable):
         if (line := self.chosen) is None:
             return detail.show(plain("No run matches." if self.lines else f"No runs in {self.root} yet. r starts one."))
         try:
-            detail.show(plain(f"✗ {line.error}", ERROR) if line.error else plain(to_command(line.run.spec)))
-        except ValueError as problem:  # it was removed or damaged since the list was read
+            detail.show(error_text(line.error) if line.error else plain(to_command(line.run.spec)))
+        except ValueError as problem:  # It was removed or damaged since the list was read.
             detail.show(plain(problem))
 
     def on_option_list_option_selected(self) -> None:
@@ -112,8 +104,7 @@ class RunsTab(Sortable):
         if self.chosen:
             self.post_message(self.Asked(verb, self.chosen.run))
 
-    @work
-    @guarded
+    @with_dialogs
     async def action_rename(self) -> None:
         if line := self.chosen:
             dialog = Ask("name", f"A name to find run {line.run.id} by.", line.name, check=checked_name)
@@ -126,11 +117,11 @@ class RunsTab(Sortable):
         if not self.chosen:
             return
         first, second = self.marked, self.chosen.run
-        if first in (None, second):
+        if first is None or first == second:
             self.marked = second
             return self.notify("That is run A. Move to run B and press d again.")
         self.marked = None
-        self.app.push_screen(Page("Compare", await asyncio.to_thread(_comparison, first or second, second)))
+        self.app.push_screen(Page("Compare", rich_outline(await asyncio.to_thread(_comparison, first, second))))
 
     @guarded
     async def action_log(self) -> None:
@@ -139,8 +130,7 @@ class RunsTab(Sortable):
             tail = path.read_bytes()[-LOG_BYTES:].decode(errors="replace") if path.exists() else ""
             self.app.push_screen(Page(f"Log of {line.run.id}", plain(tail or "Nothing is logged yet."), from_end=True))
 
-    @work
-    @guarded
+    @with_dialogs
     async def action_remove(self) -> None:
         if (line := self.chosen) is None:
             return
@@ -150,33 +140,33 @@ class RunsTab(Sortable):
 
 
 def _cells(line: RunLine) -> dict[str, str]:
-    own = {"name": line.name or line.run.id, "status": f"{SIGNS[line.status]} {line.status}"}
-    return {name: " ".join(printable(own.get(name) or getattr(line, name)).split()) for name in COLUMNS}
+    cells = vars(line) | {"name": line.name or line.run.id, "status": f"{SIGNS[line.status]} {line.status}"}
+    return {name: " ".join(printable(cells[name]).split()) for name in COLUMNS}
 
 
-def _naturally(text: str) -> list[tuple[float, str]]:
-    """So that 9% comes before 10%."""
+def _natural_key(text: str) -> list[tuple[float, str]]:
+    """Return a key that sorts numbers by their value, so that 9% comes before 10%."""
     parts = re.split(r"(\d+(?:\.\d+)?)", text.casefold())
-    return [(float(part), "") if place % 2 else (0, part) for place, part in enumerate(parts)]
+    return [(float(part), "") if index % 2 else (0, part) for index, part in enumerate(parts)]
 
 
-def _aligned(table: list[dict[str, str]], *, in_two: bool) -> list[Text]:
-    widths = {name: min(most, max(cell_len(row[name]) for row in table)) for name, most in COLUMNS.items()}
+def _aligned(table: list[dict[str, str]], *, in_two_lines: bool) -> list[Text]:
+    widths = {name: min(limit, max(cell_len(row[name]) for row in table)) for name, limit in COLUMNS.items()}
 
     def fitted(text: str, width: int) -> str:
         return set_cell_size(text, width) if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
 
-    def row_text(row: dict[str, str]) -> Text:
+    def joined(row: dict[str, str]) -> str:
         cells = [fitted(row[name], widths[name]) for name in COLUMNS]
-        if in_two:
-            second = " · ".join(filter(None, (each.rstrip() for each in cells[FIRST_LINE:])))
-            return Text(f"{'  '.join(cells[:FIRST_LINE])}\n  {second}", no_wrap=True, overflow="ellipsis")
-        return Text("  ".join(cells).rstrip(), no_wrap=True, overflow="ellipsis")
+        if not in_two_lines:
+            return "  ".join(cells).rstrip()
+        second = " · ".join(filter(None, map(str.rstrip, cells[FIRST_LINE:])))
+        return f"{'  '.join(cells[:FIRST_LINE])}\n  {second}"
 
-    return list(map(row_text, table))
+    return [Text(joined(row), no_wrap=True, overflow="ellipsis") for row in table]
 
 
-def _comparison(first: Run, second: Run) -> RenderableType:
-    from prunelab.report.compare.pairing import compare_runs
+def _comparison(first: Run, second: Run) -> Outline:
+    from prunelab.report.compare.pairing import compare_runs, comparison_outline
 
-    return rich_outline(comparison_outline(compare_runs(first, second)))
+    return comparison_outline(compare_runs(first, second))

@@ -1,27 +1,46 @@
 """The first screen: three things to do, and the few questions that set each up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from rich.text import Text
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.containers import Vertical
 from textual.message import Message
 from textual.widgets import Label, OptionList
-from textual.widgets.option_list import Option
 
+from prunelab.specs.load import read_values
+from prunelab_tui.dialogs import pick
+from prunelab_tui.form import Form
 from prunelab_tui.lists import List
+from prunelab_tui.widgets.fields import field_dialog
 
 
-@dataclass(frozen=True)
-class Choice:
+@dataclass
+class StartChoice(Message):
+    """One thing to do. The first screen posts it when it is chosen."""
+
     title: str
     about: str
     kind: str | None = None  # None for a study, which is chosen next
     questions: tuple[tuple[str, str], ...] = ()  # each a key, and how it is asked for
 
+    async def set_up(self, app: App[Any], form: Form) -> bool:
+        """Ask the questions, and return whether the form was changed. Esc ends them, and keeps the answers so far."""
+        if self.kind is None:
+            if name := await pick(app, "study", "Each takes about a minute, and p has larger ones.", STUDIES):
+                form.load_runs(read_values(name))
+            return bool(name)
+        form.switch(self.kind)
+        for key, question in self.questions:
+            if (answer := await app.push_screen_wait(field_dialog(form, key, question))) is None:
+                break
+            form.set(key, answer)
+        return True
+
 
 CHOICES = (
-    Choice(
+    StartChoice(
         "Shrink my model",
         "Give a model, your data and a budget. Get a smaller, faster file, and what it lost.",
         "shrink",
@@ -30,7 +49,7 @@ CHOICES = (
             ("data", "Which data should it stay good at? Images, texts, recordings, questions or prompts."),
         ),
     ),
-    Choice(
+    StartChoice(
         "Check a compressed model",
         "See what a pruned or quantised language model gets wrong that the original got right.",
         "probe",
@@ -40,32 +59,27 @@ CHOICES = (
             ("data", "Which questions or prompts? builtin has 60 easy ones."),
         ),
     ),
-    Choice("Run a paper's study", "Repeat one of two published findings on pruning, in small or on your own model."),
+    StartChoice("Run a paper's study", "Repeat one of two published findings on pruning, in small or on your model."),
 )
 STUDIES = {
     "plateau-demo": "Does any way of choosing channels beat magnitude? No network needed",
-    "illusion-demo": "Does a pruned language model pick answers that it cannot say?",
+    "illusion-demo": "Does a pruned language model pass multiple choice where generation fails?",
 }
 
 
 class StartTab(Vertical):
     help = "Enter chooses. h comes back to this screen, and b goes straight to the settings."
 
-    class Chosen(Message):
-        def __init__(self, choice: Choice) -> None:
-            super().__init__()
-            self.choice = choice
-
     def __init__(self) -> None:
         super().__init__(id="start")
 
     def compose(self) -> ComposeResult:
         yield Label("What would you like to do?")
-        rows = [Text.assemble((each.title, "bold"), "\n", (each.about, "not bold"), "\n") for each in CHOICES]
-        yield List().add_options(map(Option, rows))
+        rows = [Text.assemble((choice.title, "bold"), "\n", (choice.about, "not bold"), "\n") for choice in CHOICES]
+        yield List().add_options(rows)
 
     def on_mount(self) -> None:
         self.query_one(List).highlighted = 0
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        self.post_message(self.Chosen(CHOICES[event.option_index]))
+        self.post_message(replace(CHOICES[event.option_index]))  # A message can be posted only once.

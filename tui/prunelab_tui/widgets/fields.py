@@ -1,26 +1,30 @@
-"""A list of the form's fields. Being a list and not a row of inputs, it leaves the letter keys to the app."""
+"""The form's fields as a list, and the dialog with all of them, so that the bench can run whatever a command can."""
 
 from collections.abc import Sequence
 from typing import ClassVar
 
 from rich.text import Text
+from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.message import Message
-from textual.widgets import OptionList
+from textual.screen import ModalScreen
+from textual.widgets import Label, OptionList
 from textual.widgets.option_list import Option
 
-from prunelab.report.terminal import plain
+from prunelab.report.terminal import error_text, plain
+from prunelab.report.terms import with_terms
 from prunelab.report.text import printable
 from prunelab.specs.catalogue import METHODS
 from prunelab.specs.load import SOURCE_KEYS
 from prunelab_tui.dialogs import Ask
 from prunelab_tui.form import Form
-from prunelab_tui.guard import ERROR
 from prunelab_tui.library import suggestions
-from prunelab_tui.lists import List
+from prunelab_tui.lists import List, Search, Searchable
+from prunelab_tui.options import grouped, without_effect
 
 LABELS = {"kind": "job", "export_format": "format"}
-HEADING = "#"  # begins the name of a group among the keys
+HEADING = "#"  # It begins the name of a group among the keys.
+NO_EFFECT = "No effect as the bench is set"
 JOBS = {
     "shrink": "Make a model meet a budget of size, speed or quality.",
     "study": "Test whether any way of choosing what to remove beats magnitude.",
@@ -35,6 +39,8 @@ class FormChanged(Message):
 
 
 class Fields(List):
+    """Being a list and not a row of inputs, it leaves the letter keys to the app."""
+
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "edit", "Edit", tooltip="Edit the field"),
         Binding("right,space", "step(1)", "Next choice", show=False),
@@ -45,7 +51,7 @@ class Fields(List):
     def __init__(self, form: Form, *, id: str) -> None:
         super().__init__(id=id)
         self.form, self.keys, self._problems = form, list[str](), dict[str, str]()
-        self._kind = form.kind  # that the keys are of; a dialog may change the job before the panel is drawn again
+        self._kind = form.kind  # The keys are of this kind. A dialog may change the form's before they are drawn again.
 
     @property
     def key(self) -> str | None:
@@ -56,21 +62,20 @@ class Fields(List):
         form, key = self.form, self.key
         if key is None or key == "kind" or self._kind != form.kind:
             return f"{JOBS[form.kind]} ← and → choose another job, and r runs it."
-        structure = form.values.get("structure") or (
-            "channels" if form.values.get("data") and form.kind == "prune" else "weights"
-        )
-        method = METHODS.get(structure, {}).get(form.text(key)) if key == "method" else None
+        usual = "channels" if form.values.get("data") and form.kind == "prune" else "weights"
+        methods = METHODS.get(form.values.get("structure") or usual, {})
+        method = methods.get(form.text(key)) if key == "method" else None
         return f"{method}." if method else form.field(key).description or ""
 
     def show(self, keys: Sequence[str], problems: dict[str, str]) -> None:
         is_same_list = self.keys == list(keys)
         before, self.keys, self._problems, self._kind = self.key, list(keys), problems, self.form.kind
-        places = [place for place, key in enumerate(keys) if not key.startswith(HEADING)]
-        indent = max((len(LABELS.get(keys[place], keys[place])) for place in places), default=0) + 1
+        fields = [index for index, key in enumerate(keys) if not key.startswith(HEADING)]
+        indent = max((len(LABELS.get(keys[index], keys[index])) for index in fields), default=0) + 1
         rows = [self._row(key, indent) for key in keys]
         if not (is_same_list and self.replace_rows(rows)):
-            self.set_options([Option(row, disabled=place not in places) for place, row in enumerate(rows)])
-            self.highlighted = self.keys.index(before) if before and before in keys else next(iter(places), None)
+            self.set_options([Option(row, disabled=index not in fields) for index, row in enumerate(rows)])
+            self.highlighted = self.keys.index(before) if before and before in keys else next(iter(fields), None)
 
     def on_resize(self) -> None:
         if self._kind == self.form.kind:
@@ -80,10 +85,10 @@ class Fields(List):
         if key.startswith(HEADING):
             return plain(key.removeprefix(HEADING), "underline")
         value, room = printable(self.form.text(key)), max(12, (self.size.width or 50) - indent - 6)
-        value = value if len(value) <= room else "…" + value[-room:]  # a path's end says most
+        value = value if len(value) <= room else "…" + value[-room:]  # A path's end says most.
         row = plain(LABELS.get(key, key).replace("_", " ").ljust(indent))
         row += plain(f"‹ {value or 'default'} ›" if self.form.choices(key) else value or "–", "bold")
-        return row + plain(f"\n✗ {self._problems[key]}", ERROR) if key in self._problems else row
+        return row + "\n" + error_text(self._problems[key]) if key in self._problems else row
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         event.stop()
@@ -114,7 +119,62 @@ class Fields(List):
 def field_dialog(form: Form, key: str, about: str | None = None) -> Ask:
     choices = JOBS if key == "kind" else dict.fromkeys(filter(None, form.choices(key)), "")
     offers = suggestions(key, form.kind) if key in SOURCE_KEYS else lambda typed: choices
-    about = (about or form.field(key).description or "What the bench runs.").replace(
-        "Repeatable.", "Separate several with ;"
-    )
+    about = about or form.field(key).description or "What the bench runs."
+    about = about.replace("Repeatable.", "Separate several with ;")
     return Ask(LABELS.get(key, key), about, form.text(key), offers, only_offers=key == "kind")
+
+
+class SettingsList(Searchable):
+    """A job's settings. One that would have no effect is listed only if it has been set, or is searched for."""
+
+    def __init__(self, form: Form) -> None:
+        super().__init__(classes="dialog", id="settings")
+        self.form, self.needs = form, dict[str, str]()
+        self.border_title = f"Options of {form.kind}"
+        self.border_subtitle = "/ searches · enter edits · ←→ choose · del resets · esc closes"
+
+    def compose(self) -> ComposeResult:
+        yield Search()
+        yield Fields(self.form, id="all-fields")
+        yield Label()
+
+    def on_mount(self) -> None:
+        self.relist()
+
+    def on_form_changed(self) -> None:
+        self.relist()
+
+    def on_input_changed(self) -> None:
+        self.call_later(self.query_one(Fields).action_first)
+
+    def relist(self) -> None:
+        form, self.needs = self.form, without_effect(self.form)
+        keys = [key for key in form.all_keys() if self.holds_words(key.replace("_", " ") + key)]
+        keys = keys or [key for key in form.all_keys() if self.holds_words(form.field(key).description or "")]
+        groups = grouped([key for key in keys if not self._need(key)])
+        groups[NO_EFFECT] = [key for key in keys if self._need(key) and (self.words or form.is_set(key))]
+        listed = [row for name, members in groups.items() if members for row in (HEADING + name, *members)]
+        self.query_one(Fields).show(listed, form.problems())
+        self.on_option_list_option_highlighted()
+
+    def _need(self, key: str) -> str | None:
+        return self.needs.get(key.partition(".")[0])
+
+    def on_option_list_option_highlighted(self) -> None:
+        fields = self.query_one(Fields)
+        help = with_terms(fields.help)
+        if fields.key and (need := self._need(fields.key)):
+            help += f" To have an effect, it needs {need}."
+        self.query_one(Label).update(plain(help if fields.key else "No setting matches.", "dim"))
+
+
+class SettingsDialog(ModalScreen[None]):
+    AUTO_FOCUS = "Fields"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,o,q", "dismiss", "Close")]
+
+    def __init__(self, form: Form) -> None:
+        super().__init__()
+        self.form = form
+
+    def compose(self) -> ComposeResult:
+        yield SettingsList(self.form)

@@ -1,23 +1,26 @@
-"""Text that repaints only the lines that changed, so that no key waits for a whole panel."""
+"""Text and charts that repaint only the lines that changed, so that no key waits for a whole panel."""
 
 from collections.abc import Callable
 from itertools import zip_longest
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.style import Style
 from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-Content = RenderableType | Callable[[int, int], RenderableType]  # a function takes the width and height
+from prunelab.report.outline import Curve
+from prunelab.report.terminal import legend, plain, plot
+
+Content = RenderableType | Callable[[int, int], RenderableType]  # A function takes the width and height.
 
 
 class Lines(Widget):
     ALLOW_SELECT = False
     help = ""
 
-    def __init__(self, *, id: str | None = None, classes: str | None = None) -> None:
-        super().__init__(id=id, classes=classes)
+    def __init__(self, *, id: str | None = None) -> None:
+        super().__init__(id=id)
         self._shown: Content | None = None
         self._strips: list[Strip] = []
         self._drawn_for, self._style = Size(0, 0), Style()
@@ -47,7 +50,7 @@ class Lines(Widget):
         return len(self._strips)
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        size, self._style = self.size, self.rich_style  # each is slow to look up for every line
+        size, self._style = self.size, self.rich_style  # Both are slow to look up for every line.
         if size.width != self._drawn_for.width or (not self._grows and size != self._drawn_for):
             self._draw(size)
         return super().render_lines(crop)
@@ -56,3 +59,26 @@ class Lines(Widget):
         if y < len(self._strips):
             return self._strips[y].apply_style(self._style)
         return Strip.blank(self._drawn_for.width, self._style)
+
+
+class Chart(Lines, can_focus=True):
+    """A curve under its title and legend. It takes no room while it has nothing to plot."""
+
+    curve: Curve | None = None
+
+    def draw(self, curve: Curve | None, help: str = "") -> None:
+        if curve and not any(series.points for series in curve.series):
+            curve = None
+        self.help, self.display = help, curve is not None
+        if curve != self.curve:
+            self.curve = curve
+            self.show(self._plot)
+
+    def _plot(self, width: int, height: int) -> RenderableType:
+        if self.curve is None:
+            return ""
+        title, names = plain(self.curve.title, "bold"), legend(self.curve)
+        title.no_wrap, title.overflow = True, "ellipsis"
+        head = [title, *(names.wrap(self.app.console, width) if names else ())]
+        lines = plot(self.curve, width, height - len(head))
+        return Group(*head, *lines) if lines else ""

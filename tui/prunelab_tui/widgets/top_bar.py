@@ -5,9 +5,8 @@ import asyncio
 from rich.text import Text
 from textual.widget import Widget
 
-from prunelab.report.terminal import plain
+from prunelab.report.terminal import bar, plain
 from prunelab.runs.gpus import GpuLoad, gpu_loads
-from prunelab_tui.widgets.chart import bar
 
 TABS = {"start": "h", "bench": "b", "live": "4", "results": "v", "items": "i", "runs": "l"}
 GPU_SECONDS = 2
@@ -46,11 +45,11 @@ class TopBar(Widget):
     def _machine(self) -> Text:
         if not self.loads:
             return plain(self.device or "no NVIDIA GPU", "dim not bold")
-        name = next((each for each in self.loads if self.device.partition(" ")[0] == each), next(iter(self.loads)))
+        name = self.device.partition(" ")[0]
+        if name not in self.loads:
+            name = next(iter(self.loads))
         load = self.loads[name]
-        busy = (
-            f"{load.utilisation:.0%}"
-            if self.is_narrow
-            else f"util {bar(load.utilisation, 6)} {load.utilisation:.0%}  mem"
-        )
+        busy = f"{load.utilisation:.0%}"
+        if not self.is_narrow:
+            busy = f"util {bar(load.utilisation, 6)} {busy}  mem"
         return plain(f"{name} {busy} {load.used_bytes / 2**30:.0f}/{load.total_bytes / 2**30:.0f}G", "not bold")

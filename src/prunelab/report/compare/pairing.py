@@ -1,5 +1,7 @@
 """`compare`: run B minus run A, paired on the same images or questions wherever both have them."""
 
+import re
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count, product
 from typing import Any
@@ -9,13 +11,18 @@ from pydantic import TypeAdapter
 
 from prunelab.errors import InputError, shortened
 from prunelab.files import digest, read_json
+from prunelab.labels import UNKNOWN_LANGUAGE
 from prunelab.report.jobs.items import questions_in, read_rows, torn_note, worst_prompts
-from prunelab.results.base import Difference, unpack
+from prunelab.report.jobs.probe import FORMAT_NAMES
+from prunelab.report.jobs.prune import METRICS, MetricFormat
+from prunelab.report.outline import Outline, Table
+from prunelab.report.text import MISSING, loss_in_words, number, percent, points, signed_change
+from prunelab.results.base import ClusteredDifference, Difference, opposite, unpack
 from prunelab.results.comparison import ComparedFigure, Comparison
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import FORMATS, ItemRow, ProbeResult, PromptRow
-from prunelab.results.prune import PruneCell, PruneResult
+from prunelab.results.prune import ERROR_RATES, MEASURES, PruneCell, PruneResult
 from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import DenseCell, FeatureCell, StudyCell, curve_name
 from prunelab.runs.folder import Run
@@ -25,6 +32,15 @@ from prunelab.stats import clustered_difference, crossed_effect, mean_interval
 from prunelab.verdicts.divergence import MOST_UNSEEN
 
 COMPARABLE_SETTINGS = ("window", "test_size", "perplexity_windows", "max_new_tokens", "choice_score")
+PRUNE_QUALITIES = ("perplexity", "bits_per_byte", "spearman", "chrf", *ERROR_RATES, "agreement")
+COSTS = ("parameters", "flops", "bytes")
+# The figures that are compared by their ratio. All others are compared in points.
+RATIOS = {
+    **{key: metric for key, metric in METRICS.items() if metric.lower},
+    **{MEASURES[key]: METRICS[key] for key in ERROR_RATES},  # A shrink stores its measure's name.
+    "speedup": MetricFormat("times as fast as the original", "{:.2f}".format, "slower", "faster"),
+    "KL": MetricFormat("KL divergence", number, "better", "worse"),
+}
 
 
 def compare_runs(first: Run, second: Run) -> Comparison:
@@ -34,78 +50,63 @@ def compare_runs(first: Run, second: Run) -> Comparison:
     warnings = _warnings(first, second)
     if isinstance(a, ProbeResult):
         items = read_rows(first), read_rows(second)
-        rows = _questions(*map(questions_in, items)) + _prompts(*map(worst_prompts, items))
-        warnings += _other_options(*map(questions_in, items))
+        rows = _compare_questions(*map(questions_in, items)) + _compare_prompts(*map(worst_prompts, items))
+        warnings += _different_options(*map(questions_in, items))
         warnings += torn_note(first, items[0]) + torn_note(second, items[1])
     else:
-        rows = _images(first, second, warnings) + _single_figures(a, b)
-    warnings += ["The runs have no figure or question in common."] * (not rows)
-    return Comparison(
-        a=first.id, b=second.id, kind=kind, differences=rows, settings=_settings(first, second), warnings=warnings
-    )
+        rows = _compare_images(first, second, warnings)
+        ours, theirs = _unpaired_figures(a), _unpaired_figures(b)
+        shared = [key for key in ours if ours[key] is not None and theirs.get(key) is not None]
+        rows += [ComparedFigure(what=key, a=ours[key], b=theirs[key], paired=None) for key in shared]
+    if not rows:
+        warnings.append("The runs have no figure or question in common.")
+    settings = _different_settings(first, second)
+    return Comparison(a=first.id, b=second.id, kind=kind, differences=rows, settings=settings, warnings=warnings)
 
 
-def _settings(first: Run, second: Run) -> dict[str, tuple[str, str]]:
-    def typed(key: str, value: Any) -> str:
+def _different_settings(first: Run, second: Run) -> dict[str, tuple[str, str]]:
+    def as_typed(key: str, value: Any) -> str:
         if key == "steps":
-            return "; ".join(" ".join(map(as_text, step.values())) for step in value)
-        return as_text(value)
+            value = "; ".join(" ".join(map(as_text, step.values())) for step in value)
+        return shortened(as_text(value)) or "default"
 
     a, b = first.spec.model_dump(), second.spec.model_dump()
-    pairs = {flag_of(key): (typed(key, a[key]), typed(key, b[key])) for key in a if a[key] != b[key]}
-    return {key: (shortened(x) or "default", shortened(y) or "default") for key, (x, y) in pairs.items()}
+    return {flag_of(key): (as_typed(key, a[key]), as_typed(key, b[key])) for key in a if a[key] != b[key]}
 
 
 def _warnings(first: Run, second: Run) -> list[str]:
-    a, b = first.provenance, second.provenance
-    inputs = [{role: each["fingerprint"] for role, each in side.get("inputs", {}).items()} for side in (a, b)]
-    warnings = [
-        f"The runs differ in their {role}."
-        for role in inputs[0]
-        if inputs[1].get(role, inputs[0][role]) != inputs[0][role]
-    ]
-    wordings = [{name: Prompts(**each) for name, each in side.get("prompts", {}).items()} for side in (a, b)]
-    if any(wordings[1].get(language, wording) != wording for language, wording in wordings[0].items()):
+    runs = first, second
+    a, b = ({role: data["fingerprint"] for role, data in run.provenance.get("inputs", {}).items()} for run in runs)
+    warnings = [f"The runs differ in their {role}." for role in a if role in b and a[role] != b[role]]
+    a, b = ({name: Prompts(**texts) for name, texts in run.provenance.get("prompts", {}).items()} for run in runs)
+    if any(a[language] != b[language] for language in a.keys() & b.keys()):
         warnings.append("The runs differ in their prompts.")
-    specs = [run.spec.model_dump() | {"dtype": run.provenance.get("dtype")} for run in (first, second)]
+    a, b = (run.spec.model_dump() | {"dtype": run.provenance.get("dtype")} for run in runs)
     return warnings + [
-        f"The runs differ in {key}: {specs[0].get(key) or 'default'} and {specs[1].get(key) or 'default'}."
+        f"The runs differ in {key}: {a.get(key) or 'default'} and {b.get(key) or 'default'}."
         for key in (*COMPARABLE_SETTINGS, "dtype")
-        if specs[0].get(key) != specs[1].get(key)
+        if a.get(key) != b.get(key)
     ]
 
 
-def _single_figures(a: JobResult, b: JobResult) -> list[ComparedFigure]:
-    pairs: dict[str, tuple[Any, Any]] = {}
-    if isinstance(a, FinetuneResult) and isinstance(b, FinetuneResult):
-        pairs["accuracy"] = (a.accuracy, b.accuracy)
-    if isinstance(a, PruneResult) and isinstance(b, PruneResult):
-        keys = (
-            "perplexity",
-            "bits_per_byte",
-            "spearman",
-            "chrf",
-            "word_error_rate",
-            "character_error_rate",
-            "agreement",
-            "parameters",
-            "flops",
-            "bytes",
-            "latency_ms",
-        )
-        pairs = {key: (getattr(a.pruned, key), getattr(b.pruned, key)) for key in keys}
-    if isinstance(a, ShrinkResult) and isinstance(b, ShrinkResult):
-        pairs = {key: (getattr(a.pruned, key), getattr(b.pruned, key)) for key in ("bytes", "flops")}
-        pairs |= {"speedup": (a.speedup, b.speedup)} | (
-            {a.measure: (a.quality, b.quality)} if a.measure == b.measure else {}
-        )
-    return [
-        ComparedFigure(what=key, a=pair[0], b=pair[1], paired=None) for key, pair in pairs.items() if None not in pair
-    ]
+def _unpaired_figures(result: JobResult) -> dict[str, Any]:
+    match result:
+        case FinetuneResult():
+            return {"accuracy": result.accuracy}
+        case PruneResult():
+            return {key: getattr(result.pruned, key) for key in (*PRUNE_QUALITIES, *COSTS, "latency_ms")}
+        case ShrinkResult():
+            costs = {"bytes": result.pruned.bytes, "flops": result.pruned.flops, "speedup": result.speedup}
+            return costs | {result.measure: result.quality}
+    return {}
 
 
-def _per_image(run: Run, warnings: list[str]) -> dict[str, np.ndarray]:
-    """(seeds, images) for each thing that was measured."""
+def _means(what: str, a: np.ndarray, b: np.ndarray, paired: Difference | ClusteredDifference | None) -> ComparedFigure:
+    return ComparedFigure(what=what, a=float(a.mean()), b=float(b.mean()), paired=paired)
+
+
+def _correct_by_image(run: Run, warnings: list[str]) -> dict[str, np.ndarray]:
+    """Return a (seeds, images) table of accuracies for each model that the run measured."""
     reader: TypeAdapter[StudyCell | PruneCell] = TypeAdapter(StudyCell | PruneCell)
     cells = []
     for path in (run.path / "cells").glob("*.json"):
@@ -114,32 +115,31 @@ def _per_image(run: Run, warnings: list[str]) -> dict[str, np.ndarray]:
         except ValueError:
             warnings.append(f"The saved result {path.name} of run {run.id} is damaged, and left out.")
             continue
-        with suppress(ValueError):  # other kinds of cell hold no images
+        with suppress(ValueError):  # Other kinds of cell hold no images.
             cells.append(reader.validate_python(fields))
     tables: dict[str, list[np.ndarray]] = {}
     for cell in sorted(cells, key=lambda cell: getattr(cell, "seed", 0)):
         if cell.detail:
-            tables.setdefault(_name_of(cell), []).append(unpack(cell.detail.correct))
-    together = getattr(run.typed_result(), "per_example", 1) if run.spec.kind == "study" else 1  # a window's tokens
-    return {name: np.reshape(rows, (len(rows), -1, together)).mean(-1) for name, rows in sorted(tables.items())}
+            tables.setdefault(_cell_name(cell), []).append(unpack(cell.detail.correct))
+    per_example = getattr(run.typed_result(), "per_example", 1)  # A window of text counts once, whatever its tokens.
+    return {name: np.reshape(rows, (len(rows), -1, per_example)).mean(-1) for name, rows in sorted(tables.items())}
 
 
-def _name_of(cell: StudyCell | PruneCell) -> str:
+def _cell_name(cell: StudyCell | PruneCell) -> str:
     if isinstance(cell, PruneCell | DenseCell):
         return "accuracy" if isinstance(cell, PruneCell) else "dense"
     control = f" {cell.optimizer}" if isinstance(cell, FeatureCell) and cell.optimizer != "dbo" else ""
     return f"{curve_name(cell)}{control} S={cell.sparsity:g}"
 
 
-def _images(first: Run, second: Run, warnings: list[str]) -> list[ComparedFigure]:
-    a, b = _per_image(first, warnings), _per_image(second, warnings)
+def _compare_images(first: Run, second: Run, warnings: list[str]) -> list[ComparedFigure]:
+    a, b = _correct_by_image(first, warnings), _correct_by_image(second, warnings)
     same_images = first.provenance.get("held_out") == second.provenance.get("held_out")
     rows = []
     for name in [name for name in a if name in b]:
         seeds = min(len(a[name]), len(b[name]))
         ours, theirs = a[name][:seeds], b[name][:seeds]
-        paired = _difference_on_images(theirs - ours) if same_images else None
-        rows.append(ComparedFigure(what=name, a=float(ours.mean()), b=float(theirs.mean()), paired=paired))
+        rows.append(_means(name, ours, theirs, _difference_on_images(theirs - ours) if same_images else None))
     return rows
 
 
@@ -152,15 +152,15 @@ def _difference_on_images(differences: np.ndarray) -> Difference:
     return crossed.model_copy(update={"low": low, "high": high})
 
 
-def _other_options(first: list[ItemRow], second: list[ItemRow]) -> list[str]:
+def _different_options(first: list[ItemRow], second: list[ItemRow]) -> list[str]:
     a, b = ({(row.cluster, row.question): set(row.options) for row in rows} for rows in (first, second))
     if count := sum(a[key] != b[key] for key in a.keys() & b.keys()):
-        return [f"The runs offer different options for {count} questions, which alone can change what a model picks."]
+        return [f"The runs offer different options for {count} questions, which alone can change a model's choice."]
     return []
 
 
-def _by_model(items: list[ItemRow]) -> dict[tuple[str, str], dict[tuple[str, str, int], ItemRow]]:
-    """Keyed by text, since ids differ between files. The same words may be asked twice, with other options."""
+def _questions_by_model(items: list[ItemRow]) -> dict[tuple[str, str], dict[tuple[str, str, int], ItemRow]]:
+    """Key each question by its text, since ids differ between files, and by how often that text came before."""
     tables: dict[tuple[str, str], dict[tuple[str, str, int], ItemRow]] = {}
     for item in items:
         table = tables.setdefault((item.data_name, item.label), {})
@@ -169,22 +169,20 @@ def _by_model(items: list[ItemRow]) -> dict[tuple[str, str], dict[tuple[str, str
     return tables
 
 
-def _questions(first: list[ItemRow], second: list[ItemRow]) -> list[ComparedFigure]:
-    sides = [_by_model(first), _by_model(second)]
-    pairs = [(a, b) for a, b in product(*sides) if a[0] == b[0]]
+def _compare_questions(first: list[ItemRow], second: list[ItemRow]) -> list[ComparedFigure]:
+    models_a, models_b = _questions_by_model(first), _questions_by_model(second)
+    pairs = [(a, b) for a, b in product(models_a, models_b) if a[0] == b[0]]
     rows = []
-    # Like with like where both runs have it; otherwise each of A's models with each of B's.
+    # Like is compared with like where both runs have it, and otherwise each of A's models with each of B's.
     for a, b in [(a, b) for a, b in pairs if a == b] or pairs:
-        shared = [key for key in sides[0][a] if key in sides[1][b]]
+        shared = [key for key in models_a[a] if key in models_b[b]]
         label = a[1] if a == b else f"{a[1]} → {b[1]}"
         for name in (*FORMATS, "F1") if shared else ():
-            scores = [[_score(table[each], name) for each in shared] for table in (sides[0][a], sides[1][b])]
-            if None in scores[0] + scores[1]:  # a server that scores no options
-                continue
-            ours, theirs = np.array(scores, float)
-            paired = clustered_difference(theirs - ours, [cluster for cluster, *_ in shared])
-            what = f"{a[0]}, {label}: {name}"
-            rows.append(ComparedFigure(what=what, a=float(ours.mean()), b=float(theirs.mean()), paired=paired))
+            scores = [[_score(table[key], name) for key in shared] for table in (models_a[a], models_b[b])]
+            if None not in scores[0] + scores[1]:  # Some servers score no options.
+                ours, theirs = np.array(scores, float)
+                paired = clustered_difference(theirs - ours, [cluster for cluster, *_ in shared])
+                rows.append(_means(f"{a[0]}, {label}: {name}", ours, theirs, paired))
     return rows
 
 
@@ -192,35 +190,92 @@ def _score(item: ItemRow, name: str) -> float | None:
     return item.pruned.open.f1 if name == "F1" else item.pruned.is_right(name)
 
 
-def _prompts(first: list[PromptRow], second: list[PromptRow]) -> list[ComparedFigure]:
-    """Paired where the prompt and the dense model's reply are the same."""
+def _compare_prompts(first: list[PromptRow], second: list[PromptRow]) -> list[ComparedFigure]:
+    """Compare the replies to those prompts on which the original model replied alike in both runs."""
     sides: list[dict[str, dict[str, PromptRow]]] = [{}, {}]
-    for side, own in zip(sides, (first, second), strict=True):
-        for row in own:
+    for side, prompts in zip(sides, (first, second), strict=True):
+        for row in prompts:
             side.setdefault(row.label, {})[digest(row.messages, row.dense.text)] = row
     rows = []
     for a, b in sorted([(a, b) for a, b in product(*sides) if a == b] or product(*sides)):
         shared = sorted(sides[0][a].keys() & sides[1][b].keys())
+        label = a if a == b else f"{a} → {b}"
         figures = [_reply_figures([table[key] for key in shared]) for table in (sides[0][a], sides[1][b])]
         for name, (ours, clusters) in figures[0].items() if shared else ():
-            if name in figures[1] and len(theirs := figures[1][name][0]) == len(ours):
+            theirs, _ = figures[1].get(name, (np.empty(0), []))
+            if len(theirs) == len(ours):
                 # Differences are shown in points, which a divergence does not have.
                 paired = None if name == "KL" else clustered_difference(theirs - ours, clusters)
-                what = f"prompts, {a if a == b else f'{a} → {b}'}: {name}"
-                rows.append(ComparedFigure(what=what, a=float(ours.mean()), b=float(theirs.mean()), paired=paired))
+                rows.append(_means(f"prompts, {label}: {name}", ours, theirs, paired))
     return rows
 
 
 def _reply_figures(rows: list[PromptRow]) -> dict[str, tuple[np.ndarray, list[int]]]:
-    """A value for each reply or token, and the prompt that it belongs to."""
-    prompts, along = list(range(len(rows))), [row.along for row in rows if row.along]
+    """Return each figure's value for each reply or token, with the index of the prompt that it belongs to."""
+    prompts, forced = list(range(len(rows))), [row.along for row in rows if row.along]
     figures = {
         "same reply": (np.array([row.departs is None for row in rows], float), prompts),
         "loops": (np.array([row.pruned.loops for row in rows], float), prompts),
     }
-    if along:
-        owners = [number for number, each in enumerate(along) for _ in each.kl]
-        figures["same top token"] = (np.array([along[n].same_top / len(along[n].kl) for n in owners]), owners)
-        if sum(each.unseen for each in along) <= MOST_UNSEEN * len(owners):
-            figures["KL"] = (np.concatenate([each.kl for each in along]), owners)
+    if forced:
+        owners = [index for index, reply in enumerate(forced) for _ in reply.kl]
+        figures["same top token"] = (np.array([forced[n].same_top / len(forced[n].kl) for n in owners]), owners)
+        if sum(reply.unseen for reply in forced) <= MOST_UNSEEN * len(owners):
+            figures["KL"] = (np.concatenate([reply.kl for reply in forced]), owners)
     return figures
+
+
+def comparison_outline(comparison: Comparison) -> Outline:
+    settings = [[f"--{key}", *pair, ""] for key, pair in comparison.settings.items()]
+    rows = [*settings, *map(_row, comparison.differences)]
+    help = "A plus means that B is better." if any(row[-1].startswith(("+", "-")) for row in rows) else ""
+    table = Table(f"A is {comparison.a}, and B is {comparison.b}", ["", "A", "B", "B against A"], rows, help)
+    sentences = [] if settings else ["Their settings are the same."]
+    return Outline(_headline(comparison.differences), table, warnings=comparison.warnings, sentences=sentences)
+
+
+def _headline(figures: Sequence[ComparedFigure]) -> str:
+    if sizes := [figure for figure in figures if figure.what == "bytes"]:
+        size = _ratio(sizes[0], RATIOS["bytes"]).replace("the same", "the same size")
+        quality = next((figure for figure in figures if figure.what not in COSTS), None)
+        if quality is None or quality.what in ("latency_ms", "speedup"):
+            return f"Against A, B is {size}. They share no measure of quality."
+        if quality.paired:
+            return f"Against A, B is {size}, with {loss_in_words(opposite(quality.paired))}."
+        name, a, b, _ = _row(quality)
+        return f"Against A, B is {size}, and its {name} is {b}, not {a}."
+    if gains := [opposite(row.paired) if _counts_loops(row) else row.paired for row in figures if row.paired]:
+        better = sum(gain.low is not None and gain.low > 0 for gain in gains)
+        worse = sum(gain.high is not None and gain.high < 0 for gain in gains)
+        return f"B is clearly better than A on {better} of {len(gains)} figures, and clearly worse on {worse}."
+    if len(figures) == 1:
+        name, a, b, _ = _row(figures[0])
+        return f"B's {name} is {b}, and A's is {a}."
+    return "A and B were not tested on the same examples, so no difference has an interval."
+
+
+def _counts_loops(figure: ComparedFigure) -> bool:
+    return figure.what.endswith(": loops")
+
+
+def _row(figure: ComparedFigure) -> list[str]:
+    a, b = figure.a, figure.b
+    subject, colon, key = figure.what.removeprefix(f"{UNKNOWN_LANGUAGE}, ").rpartition(": ")
+    if metric := RATIOS.get(key):
+        return [subject + colon + metric.name, metric.show(a), metric.show(b), _ratio(figure, metric)]
+    if _counts_loops(figure):
+        return [f"{subject}: replies with no loop", percent(1 - a), percent(1 - b), signed_change(figure.paired)]
+    name = subject + colon + (FORMAT_NAMES | MEASURES | {"dense": "original"}).get(key, key)
+    name = re.sub(r" S=([\d.]+)$", lambda match: f", {100 * float(match[1]):g}% removed", name)
+    show = number if key in ("spearman", "chrf", "agreement") or not 0 <= a <= 1 else percent
+    difference = points(figure.paired) if figure.paired else f"{100 * (b - a):+.1f}"
+    return [name, show(a), show(b), f"{difference} points"]
+
+
+def _ratio(figure: ComparedFigure, metric: MetricFormat) -> str:
+    if figure.a == figure.b:
+        return "the same"
+    if not figure.a:
+        return MISSING
+    share = abs(figure.b / figure.a - 1)
+    return f"{percent(share, 0 if share >= 0.1 else 1)} {metric.lower if figure.b < figure.a else metric.higher}"

@@ -32,7 +32,7 @@ def outline_of(result: JobResult) -> Outline:
 
 
 def _finetune_outline(result: FinetuneResult) -> Outline:
-    low, high = (100 * each for each in result.interval)
+    low, high = (100 * end for end in result.interval)
     rows = [
         ["accuracy, %", f"{100 * result.accuracy:.1f} [{low:.1f}, {high:.1f}]"],
         ["classes", f"{len(result.classes):,}"],

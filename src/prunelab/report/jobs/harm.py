@@ -8,7 +8,7 @@ from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import Run
 
 FILE = "harm.json"
-ON_A_PAGE = 24
+MAX_ROWS = 24  # of a table on a page
 
 
 def write_harm(run: Run, harm: Harm) -> None:
@@ -22,7 +22,8 @@ def read_harm(run: Run) -> Harm | None:
             return Harm.model_validate(read_json(path))
         except ValueError as error:
             raise InputError(f"{path} is damaged. Restore it, or delete it to go on without its examples.") from error
-    if isinstance(result := run.typed_result(), ShrinkResult):
+    result = run.typed_result()
+    if isinstance(result, ShrinkResult):
         return Harm(noun=result.examples, classes=result.classes, examples=result.harmed, total=None)
     return None
 
@@ -30,16 +31,19 @@ def read_harm(run: Run) -> Harm | None:
 def harm_tables(harm: Harm | None) -> list[Table]:
     if harm is None:
         return []
-    classes = [[each.name, str(each.count), f"{each.dense:.0%}", f"{each.pruned:.0%}"] for each in harm.classes]
-    examples, has_gold = harm.examples[:ON_A_PAGE], any(each.gold for each in harm.examples)
+    classes = [[row.name, str(row.count), f"{row.dense:.0%}", f"{row.pruned:.0%}"] for row in harm.classes[:MAX_ROWS]]
+    examples = harm.examples[:MAX_ROWS]
     of_all = f" ({len(examples)} of {harm.total:,})" if (harm.total or 0) > len(examples) else ""
+    columns = {"example": harm.noun[:-1], "gold": "right answer", "dense": "before", "pruned": "now"}
+    if not any(example.gold for example in harm.examples):
+        del columns["gold"]
     return [
-        Table("The classes that suffered most", ["class", harm.noun, "right before", "right now"], classes[:ON_A_PAGE]),
+        Table("The classes that suffered most", ["class", harm.noun, "right before", "right now"], classes),
         Table(
             f"The {harm.noun} that suffered most{of_all}",
-            [harm.noun[:-1], *["right answer"] * has_gold, "before", "now"],
-            [[each.example, *[each.gold or ""] * has_gold, each.dense, each.pruned] for each in examples],
+            list(columns.values()),
+            [[getattr(example, key) or "" for key in columns] for example in examples],
             has_prose=harm.noun == "prompts",
-            pictures=[each.thumbnail for each in examples if each.thumbnail],
+            pictures=[example.thumbnail for example in examples if example.thumbnail],
         ),
     ]

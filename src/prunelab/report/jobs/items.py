@@ -1,15 +1,20 @@
 """A probe's questions and prompts, as stored in the run's items.jsonl."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import inf
 
 from prunelab.files import Json, staged
+from prunelab.report.jobs.probe import OUTCOME_NAMES
+from prunelab.report.outline import Table
+from prunelab.report.text import number, truncated
 from prunelab.results.probe import FORMATS, ItemRow, ProbeResult, PromptRow
 from prunelab.runs.folder import Run
 
 Row = ItemRow | PromptRow
+MAX_QUESTIONS, MAX_PROMPTS = 300, 10  # on a page, the latter for each model; the CSV has them all
+PROMPT_CHARACTERS = 600
 RECOVERED_BY = {
     "top_beam": "top beam",
     "any_beam": "a beam",
@@ -20,12 +25,12 @@ RECOVERED_BY = {
 
 
 def write_items(run: Run, rows: Sequence[Row]) -> None:
-    with staged(run.path / "items.jsonl") as draft, draft.open("w", encoding="utf-8") as file:
+    with staged(run.path / "items.jsonl") as temporary, temporary.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row.model_dump()) + "\n" for row in rows)
 
 
 def read_rows(run: Run) -> list[Row]:
-    """The rows that are whole. `torn_note` tells of the others."""
+    """Return the rows that can be read. `torn_note` reports the others."""
     path, rows = run.path / "items.jsonl", list[Row]()
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(ValueError, AttributeError):
@@ -43,47 +48,66 @@ def questions_in(rows: Sequence[Row]) -> list[ItemRow]:
 
 
 def worst_prompts(rows: Sequence[Row]) -> list[PromptRow]:
-    """All of them, by falling KL divergence; without it, loops and then early departures come first."""
+    """Return the prompts by falling KL divergence. Without it, loops and then early departures come first."""
 
     def distance(row: PromptRow) -> tuple[float, bool, float]:
         is_new_loop = row.pruned.loops and not row.dense.loops
-        return row.along.mean_kl if row.along else 0, is_new_loop, -inf if row.departs is None else -row.departs
+        return row.mean_kl or 0, is_new_loop, -inf if row.departs is None else -row.departs
 
     return sorted((row for row in rows if isinstance(row, PromptRow)), key=distance, reverse=True)
 
 
 def torn_note(run: Run, rows: Sequence[Row]) -> list[str]:
     result = run.typed_result()
-    expected = sum(each.items for each in result.results) if isinstance(result, ProbeResult) else 0
+    expected = sum(model.items for model in result.results) if isinstance(result, ProbeResult) else 0
     lost = f"{expected - len(rows)} of {expected} questions in items.jsonl of run {run.id} are damaged, and left out."
-    return [f"{lost} `prunelab resume {run.id}` makes them anew."] * (len(rows) < expected)
+    return [f"{lost} `prunelab resume {run.id}` makes them anew."] if len(rows) < expected else []
 
 
 def is_torn(run: Run) -> bool:
     return run.status == "done" and bool(torn_note(run, read_rows(run)))
 
 
-def recovered_by(item: ItemRow) -> list[str]:
-    """What brought back an answer that the pruned model's greedy output missed."""
+def recovered_by(item: ItemRow) -> str:
+    """Return the ways of decoding that brought back an answer that the pruned model's greedy output missed."""
     marks = item.pruned.recovery.right if item.pruned.recovery and not item.pruned.open.right else {}
-    return [name for key, name in RECOVERED_BY.items() if marks.get(key)]
+    return ", ".join(name for key, name in RECOVERED_BY.items() if marks.get(key))
 
 
-def flat_item(item: Row) -> Json:
-    """One spreadsheet row."""
+def item_tables(rows: Sequence[Row]) -> Iterator[Table]:
+    """Yield a page's tables of the answers that were lost, and of each model's worst prompts."""
+    lost = [item for item in questions_in(rows) if item.dense.open.right and not item.pruned.open.right]
+    lost.sort(key=lambda item: item.outcome)
+    cells = [
+        [item.title, item.question, item.answers[0], item.pruned.open.text, outcome_of(item), recovered_by(item)]
+        for item in lost[:MAX_QUESTIONS]
+    ]
+    title = f"Answers that it no longer generates ({len(cells)} of {len(lost)})"
+    yield Table(title, ["", "question", "right answer", "its answer", "outcome", "recovered by"], cells)
+    changed = [row for row in worst_prompts(rows) if row.departs is not None or row.mean_kl]
+    for label in sorted({row.label for row in changed}):
+        worst = [row for row in changed if row.label == label][:MAX_PROMPTS]
+        cells = [
+            [truncated(row.prompt, PROMPT_CHARACTERS), row.dense.text, row.pruned.text, number(row.mean_kl, ".3g")]
+            for row in worst
+        ]
+        title = f"{label}: the {len(cells)} prompts where it strays most"
+        yield Table(title, ["prompt", "the original replies", "it now replies", "KL"], cells, has_prose=True)
+
+
+def outcome_of(item: ItemRow) -> str:
+    return ", ".join(filter(None, [OUTCOME_NAMES[item.outcome], item.fate]))
+
+
+def csv_record(item: Row) -> Json:
     if isinstance(item, PromptRow):
-        return _flat_prompt(item)
+        row = {key: getattr(item, key) for key in ("label", "id", "suite", "source", "outcome", "departs", "prompt")}
+        row |= {"dense_output": item.dense.text, "pruned_output": item.pruned.text}
+        return row | {"kl": item.mean_kl, "same_top": item.along and item.along.same_top / len(item.along.kl)}
     row = {key: getattr(item, key) for key in ("language", "label", "id", "question", "outcome", "fate")}
     row |= {"answers": " | ".join(item.answers), "options": " | ".join(item.options)}
     for model, record in (("dense", item.dense), ("pruned", item.pruned)):
         row |= {f"{model}_output": record.open.text, f"{model}_first_rank": record.gold and record.gold.first_rank}
         row |= {f"{model}_{name}": record.is_right(name) for name in FORMATS}
-    row |= {"recovered_by": ", ".join(recovered_by(item)), "passage": item.passage}
+    row |= {"recovered_by": recovered_by(item), "passage": item.passage}
     return row | {"suite": item.suite, "source": item.source}
-
-
-def _flat_prompt(item: PromptRow) -> Json:
-    row = {key: getattr(item, key) for key in ("label", "id", "suite", "source", "outcome", "departs")}
-    row |= {"prompt": item.messages[-1]["content"], "dense_output": item.dense.text, "pruned_output": item.pruned.text}
-    along = item.along
-    return row | {"kl": along and along.mean_kl, "same_top": along and along.same_top / len(along.kl)}

@@ -1,25 +1,26 @@
 """A probe in words and tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language, removed
-from prunelab.report.outline import Curve, Outline, Series, Table, prose_table
-from prunelab.report.text import NOTHING, change, counted, lost, number, percent, without_interval
-from prunelab.results.base import EmptyRate, in_points
+from prunelab.report import text
+from prunelab.report.outline import CURVE_FORMATS, Curve, Outline, Table, prose_table, sparsity_curve
+from prunelab.report.text import MISSING, bare_percent, number, percent, rate_with_total, signed_change
+from prunelab.results.base import in_points
 from prunelab.results.divergence import Divergence
-from prunelab.results.probe import DivergedModel, Flips, Gate, ProbedModel, ProbeResult
+from prunelab.results.probe import DivergedModel, ProbedModel, ProbeResult
 
-Probed = ProbedModel | DivergedModel
-FORMAT_NAMES = {"open": "says it", "prompted": "says it, seeing the options", "choice": "picks it from a list"}
-VERBS = {"open": "says", "choice": "picks"}
+ModelResult = ProbedModel | DivergedModel
+BOTH_MODELS = ["", "original", "now"]
+FORMAT_NAMES = {"open": "open generation", "prompted": "generation, seeing the options", "choice": "multiple choice"}
 OUTCOME_NAMES = {
-    "kept": "still said and picked",
-    "choice_only": "picked, not said",
-    "open_only": "said, not picked",
-    "lost": "neither said nor picked",
-    "said": "still said",
-    "unsaid": "no longer said",
-    "unpaired": "original did not pick",
+    "kept": "right in both formats",
+    "choice_only": "multiple choice only",
+    "open_only": "open generation only",
+    "lost": "wrong in both formats",
+    "said": "still generated",
+    "unsaid": "no longer generated",
+    "unpaired": "original chose wrongly",
     "dense_missed": "original missed it",
 }
 RECOVERY_NAMES = {
@@ -34,228 +35,211 @@ RECOVERY_NAMES = {
 
 
 def probe_outline(result: ProbeResult) -> Outline:
-    """Several models or sets get one summary, and their own tables are details."""
-    results, gate = result.results, result.gate
-    tables = [
-        table for each in results for table in (_probed(each) if isinstance(each, ProbedModel) else _diverged(each))
-    ]
-    passed = ["The gate is passed."] * bool(gate and gate.passed)
-    if len(results) == 1:
-        (only,), (table, *details) = results, tables
-        sentences = [only.verdict, *passed]
-        return Outline(_headline(only), table, _brief(only), _missed(gate), sentences, details=details)
-    own, curve = result.on_questions or result.on_prompts, answers_curve(result)
-    has_sets = len({each.data_name for each in own}) > 1
-    best, worst = (pick(own, key=_harm) for pick in (min, max))
+    """Return a probe's outline. Several models or sets get one summary, and their own tables are details."""
+    models, gate = result.results, result.gate
+    tables = []
+    for model in models:
+        tables += _question_tables(model) if isinstance(model, ProbedModel) else _prompt_tables(model)
+    warnings, sentences = [], []
+    if gate and gate.passed:
+        sentences.append("The gate is passed.")
+    elif gate:
+        warnings.append(f"The gate is {gate.verdict or 'missed'}. {'. '.join(gate.failures)}.")
+    if len(models) == 1:
+        only = models[0]
+        return Outline(_headline(only), tables[0], _brief(only), warnings, [only.verdict, *sentences], None, tables[1:])
+    ranked, curve = result.on_questions or result.on_prompts, _accuracy_curve(result.on_questions)
+    best, worst = min(ranked, key=_harm), max(ranked, key=_harm)
+    if best is not worst:
+        sentences.insert(0, f"That is the worst. {_headline(best, names_data=_has_several_sets(ranked))}")
     return Outline(
-        _headline(worst, names_data=has_sets),
-        _summary(results),
-        brief="at worst " * (len(own) > 1) + _brief(worst),
-        warnings=_missed(gate),
-        sentences=[*[f"That is the worst. {_headline(best, names_data=has_sets)}"] * (best is not worst), *passed],
-        sweep=curve if len({x for each in curve.series for x in each.points}) > 2 else None,
-        details=[prose_table("Each verdict", [f"{each.title}: {each.verdict}" for each in results]), *tables],
+        _headline(worst, names_data=_has_several_sets(ranked)),
+        _summary(models),
+        brief=f"at worst {_brief(worst)}" if len(ranked) > 1 else _brief(worst),
+        warnings=warnings,
+        sentences=sentences,
+        sweep=curve if len({x for series in curve.series for x in series.points}) > 2 else None,
+        details=[prose_table("Each verdict", [f"{model.title}: {model.verdict}" for model in models]), *tables],
     )
 
 
-def _harm(result: Probed) -> float:
+def _has_several_sets(results: Sequence[ModelResult]) -> bool:
+    return len({result.data_name for result in results}) > 1
+
+
+def _harm(result: ModelResult) -> float:
     if isinstance(result, ProbedModel):
         return result.drops["open"].mean
-    found = result.divergence
-    return 1 - (found.same_reply if found.same_top is None else found.same_top)
+    divergence = result.divergence
+    return 1 - (divergence.same_reply if divergence.same_top is None else divergence.same_top)
 
 
-def _headline(result: Probed, *, names_data: bool = False) -> str:
+def _headline(result: ModelResult, *, names_data: bool = False) -> str:
     is_swept = result.sparsity is not None and result.label == f"{result.method} {result.sparsity:g}"
     model = f"With {removed(result.sparsity or 0)} by {result.method}, the model" if is_swept else result.label
     if isinstance(result, ProbedModel):
-        data = f" ({result.data_name})" * (names_data and result.data_name != UNKNOWN_LANGUAGE)
-        says = f"says the right answer to {result.pruned.open:.1%} of {result.items:,} questions{data}"
-        return f"{model} {says}, and the original to {result.dense.open:.1%}: {lost(result.drops['open'])}."
+        data = f" ({result.data_name})" if names_data and result.data_name != UNKNOWN_LANGUAGE else ""
+        right = f"generates the right answer to {result.pruned.open:.1%} of {result.items:,} questions{data}"
+        loss = text.loss_in_words(result.drops["open"])
+        return f"{model} {right}, and the original to {result.dense.open:.1%}: {loss}."
     what = "replies" if result.divergence.same_top is None else "next tokens"
     return f"{model} differs from the original in {_harm(result):.1%} of its {what}, on {result.items:,} prompts."
 
 
-def _brief(result: Probed) -> str:
+def _brief(result: ModelResult) -> str:
     if isinstance(result, ProbedModel):
-        return without_interval(lost(result.drops["open"]))
+        return text.without_interval(text.loss_in_words(result.drops["open"]))
     return f"{_harm(result):.1%} of {'replies' if result.divergence.same_top is None else 'tokens'} differ"
 
 
-def _missed(gate: Gate | None) -> list[str]:
-    if gate is None or gate.passed:
-        return []
-    return [f"The gate is {gate.verdict or 'missed'}. {'. '.join(gate.failures)}."]
-
-
-def answers_curve(result: ProbeResult) -> Curve:
+def _accuracy_curve(results: Sequence[ProbedModel]) -> Curve:
     points: dict[str, dict[float, float]] = {}
-    has_sets = len({each.data_name for each in result.on_questions}) > 1
-    for each in result.on_questions:
-        for form, verb in VERBS.items():
-            if each.sparsity is not None and (share := getattr(each.pruned, form)) is not None:
-                name = in_language(each.data_name, each.method, " ") if has_sets else each.method
-                own = points.setdefault(f"{name} {verb}", {0: 100 * getattr(each.dense, form)})
-                own[round(100 * each.sparsity, 1)] = 100 * share
-    return Curve("Right answers in %", "% removed", [Series(*each) for each in points.items()])
+    for result in results:
+        method = in_language(result.data_name, result.method, " ") if _has_several_sets(results) else result.method
+        for form, name in CURVE_FORMATS.items():
+            if result.sparsity is not None and (share := getattr(result.pruned, form)) is not None:
+                series = points.setdefault(f"{method} {name}", {0: 100 * getattr(result.dense, form)})
+                series[round(100 * result.sparsity, 1)] = 100 * share
+    return sparsity_curve("Right answers in %", points)
 
 
-def _summary(results: Sequence[Probed]) -> Table:
-    def figures(each: Probed) -> list[str]:
-        if isinstance(each, ProbedModel):
-            pairs = [(verb, getattr(each.dense, form), getattr(each.pruned, form)) for form, verb in VERBS.items()]
-            return [f"{verb} {a:.0%} → {b:.0%}" if b is not None else "" for verb, a, b in pairs] + [each.finding]
-        found = each.divergence
-        same = "" if found.same_top is None else f"same token {found.same_top:.0%}"
-        return [same, f"same reply {found.same_reply:.0%}", f"KL {_kl(found)}" * bool(same)]
-
-    has_sets = len({each.data_name for each in results}) > 1
-    rows = [
-        [
-            *["questions" if each.data_name == UNKNOWN_LANGUAGE else each.data_name] * has_sets,
-            each.label,
-            *figures(each),
-        ]
-        for each in results
-    ]
+def _summary(results: Sequence[ModelResult]) -> Table:
+    rows = [[result.data_label, result.label, *_main_figures(result)] for result in results]
+    if not _has_several_sets(results):
+        rows = [row[1:] for row in rows]
     return Table("Each model beside the original", [""] * len(rows[0]), rows)
 
 
-def _kl(found: Divergence) -> str:
-    if found.kl is None:
-        return NOTHING if found.kl_at_least is None else f"at least {found.kl_at_least:.3g}"
-    return f"{found.kl:.3g}"
+def _main_figures(result: ModelResult) -> list[str]:
+    if isinstance(result, ProbedModel):
+        pairs = {name: (getattr(result.dense, key), getattr(result.pruned, key)) for key, name in CURVE_FORMATS.items()}
+        return [*("" if b is None else f"{name} {a:.0%} → {b:.0%}" for name, (a, b) in pairs.items()), result.finding]
+    same_top, same_reply = result.divergence.same_top, f"same reply {result.divergence.same_reply:.0%}"
+    if same_top is None:
+        return ["", same_reply, ""]
+    return [f"same token {same_top:.0%}", same_reply, f"KL {_kl(result.divergence)}"]
 
 
-def _diverged(result: DivergedModel) -> list[Table]:
-    found = result.divergence
+def _kl(divergence: Divergence) -> str:
+    if divergence.kl is None and divergence.kl_at_least is not None:
+        return f"at least {divergence.kl_at_least:.3g}"
+    return number(divergence.kl, ".3g")
 
-    def shown(key: str, form: str) -> str:
-        if (value := getattr(found, key)) is None:
-            return NOTHING
-        ends = found.intervals.get(key)
-        return f"{value:{form}}" + (f" [{ends[0]:{form}}, {ends[1]:{form}}]" if ends else "")
 
+def _prompt_tables(result: DivergedModel) -> list[Table]:
+    divergence = result.divergence
+
+    def estimate(key: str, form: str) -> str:
+        value, ends = getattr(divergence, key), divergence.intervals.get(key)
+        if value is None or not ends:
+            return number(value, form)
+        return f"{value:{form}} [{ends[0]:{form}}, {ends[1]:{form}}]"
+
+    unended = f"not ended after {result.token_budget} tokens"
     rows = [
-        ["KL divergence, mean", _kl(found) if found.kl is None else shown("kl", ".3g"), ""],
-        ["  at the worst 1% of tokens", shown("kl_p99", ".3g"), ""],
-        ["same next token", shown("same_top", ".1%"), ""],
-        ["same reply", shown("same_reply", ".0%"), ""],
-        ["equal tokens before a reply departs, median", shown("first_divergence", ".0f"), ""],
-        ["stuck in a loop", shown("looping", ".0%"), f"{found.dense_looping:.0%}"],
-        [f"not ended after {result.token_budget} tokens", shown("unended", ".0%"), f"{found.dense_unended:.0%}"],
+        ["KL divergence, mean", "", _kl(divergence) if divergence.kl is None else estimate("kl", ".3g")],
+        ["  at the worst 1% of tokens", "", estimate("kl_p99", ".3g")],
+        ["same next token", "", estimate("same_top", ".1%")],
+        ["same reply", "", estimate("same_reply", ".0%")],
+        ["equal tokens before a reply departs, median", "", estimate("first_divergence", ".0f")],
+        ["stuck in a loop", percent(divergence.dense_looping, 0), estimate("looping", ".0%")],
+        [unended, percent(divergence.dense_unended, 0), estimate("unended", ".0%")],
     ]
     files = [
-        [
-            name,
-            str(each.prompts),
-            _kl(each),
-            NOTHING if each.same_top is None else f"{each.same_top:.1%}",
-            f"{each.same_reply:.0%}",
-        ]
-        for name, each in result.by_source.items()
+        [name, str(file.prompts), _kl(file), percent(file.same_top), percent(file.same_reply, 0)]
+        for name, file in result.by_source.items()
     ]
     precision = [
-        ["tokens compared", str(found.tokens or NOTHING)],
-        ["error of the mean KL from storing, at most", NOTHING if found.kl_error is None else f"{found.kl_error:.1g}"],
-        [
-            "the original's probability that the server did not list",
-            NOTHING if found.unseen is None else f"{found.unseen:.2%}",
-        ],
+        ["tokens compared", str(divergence.tokens or MISSING)],
+        ["error of the mean KL from storing, at most", number(divergence.kl_error, ".1g")],
+        ["the original's probability that the server did not list", percent(divergence.unseen, 2)],
     ]
     return [
-        Table(
-            f"{result.title}: beside the original",
-            ["", "original", "now"],
-            [[name, before, now] for name, now, before in rows],
-        ),
-        Table(
-            f"{result.title}: by file",
-            ["file", "prompts", "KL", "same next token", "same reply"],
-            files * (len(files) > 1),
-        ),
+        Table(f"{result.title}: beside the original", BOTH_MODELS, rows),
+        _by_file(result, ["prompts", "KL", "same next token", "same reply"], files),
         Table(f"{result.title}: precision", ["", ""], precision),
     ]
 
 
-def _flips(flips: Flips | None) -> list[str]:
-    return [str(flips.right_to_wrong), str(flips.wrong_to_right)] if flips else [NOTHING] * 2
+def _by_file(result: ModelResult, columns: list[str], rows: list[list[str]]) -> Table:
+    return Table(f"{result.title}: by file", ["file", *columns], rows if len(rows) > 1 else [])
 
 
-def _probed(result: ProbedModel) -> list[Table]:
-    name, rates, sides = result.title, result.rates, ["", "original", "now"]
-
-    def both(key: str) -> list[str]:
-        return [counted(model.rates.get(key, EmptyRate())) for model in (result.dense, result.pruned)]
-
+def _question_tables(result: ProbedModel) -> list[Table]:
+    title, models = result.title, (result.dense, result.pruned)
     accuracy = [
-        [words, *(percent(getattr(side, key)) for side in (result.dense, result.pruned)), change(result.drops.get(key))]
-        for key, words in FORMAT_NAMES.items()
+        [name, *(percent(getattr(model, form)) for model in models), signed_change(result.drops.get(form))]
+        for form, name in FORMAT_NAMES.items()
     ]
-    flips = [[FORMAT_NAMES[key], *_flips(each)] for key, each in result.flips.items()]
-    outcomes = [[OUTCOME_NAMES[key], counted(rates[key])] for key in ("kept", "choice_only", "open_only", "lost")]
-    outcomes[1][0] += " (dissociation)"
-    outcomes.insert(2, [f"  picked {result.blind.guessing}, not said", _whole_percent(result.guessing_dissociation)])
-    if result.demoted is not None:
-        outcomes.append(["answers no longer said: demoted, erased", f"{result.demoted}, {result.erased}"])
-    if result.delta_pr:
-        outcomes.append(["points of the loss that picking hides (Δ_PR)", in_points(result.delta_pr, "")])
+    flips = [[FORMAT_NAMES[form], str(n.right_to_wrong), str(n.wrong_to_right)] for form, n in result.flips.items()]
     files = [
-        [source, str(each.items)]
-        + [f"{percent(each.dense[key])} → {percent(each.pruned[key])}" for key in VERBS]
-        + [change(each.drops["open"])]
-        for source, each in result.by_source.items()
+        [name, str(file.items)]
+        + [f"{percent(file.dense[form])} → {percent(file.pruned[form])}" for form in CURVE_FORMATS]
+        + [signed_change(file.drops["open"])]
+        for name, file in result.by_source.items()
     ]
     recovery = [
-        [label, *(counted(getattr(result.recovery, among)[key]) for among in ("dense", "pruned", "choice_only"))]
-        for key, label in (RECOVERY_NAMES.items() if result.recovery else ())
+        [name, *(rate_with_total(getattr(result.recovery, among)[key]) for among in ("dense", "pruned", "choice_only"))]
+        for key, name in RECOVERY_NAMES.items()
+        if result.recovery
     ]
-    by_file = ["file", "questions", *VERBS.values(), "change in saying, points"]
-    known = f"{name}: of the answers that the original both says and picks, in %"
     return [
-        Table(f"{name}: right answers", [*sides, "change, points"], accuracy),
-        Table(f"{name}: answers that changed", ["", "right to wrong", "wrong to right"], flips),
-        Table(f"{name}: by file", by_file, files * (len(files) > 1)),
-        Table(known, ["", ""], outcomes * (result.kept is not None)),
+        Table(f"{title}: right answers", [*BOTH_MODELS, "change, points"], accuracy),
+        Table(f"{title}: answers that changed", ["", "right to wrong", "wrong to right"], flips),
+        _by_file(result, ["questions", *CURVE_FORMATS.values(), "change in generation, points"], files),
+        Table(f"{title}: of the answers that the original has in both formats, in %", ["", ""], _outcomes(result)),
         _ranks(result),
-        Table(f"{name}: right with more tries, in %", [*sides, OUTCOME_NAMES["choice_only"]], recovery),
-        Table(f"{name}: checks, in %", sides, _checks(result, both)),
+        Table(f"{title}: right with more tries, in %", [*BOTH_MODELS, OUTCOME_NAMES["choice_only"]], recovery),
+        Table(f"{title}: checks, in %", BOTH_MODELS, _checks(result)),
     ]
 
 
-def _whole_percent(share: float | None) -> str:
-    return number(None if share is None else 100 * share, 0)
+def _outcomes(result: ProbedModel) -> list[list[str]]:
+    if result.kept is None:
+        return []
+    rows = [
+        [OUTCOME_NAMES["kept"], rate_with_total(result.rates["kept"])],
+        [f"{OUTCOME_NAMES['choice_only']} (dissociation)", rate_with_total(result.rates["choice_only"])],
+        [f"  the same when choosing {result.blind.guessing}", bare_percent(result.guessing_dissociation, 0)],
+        *([OUTCOME_NAMES[outcome], rate_with_total(result.rates[outcome])] for outcome in ("open_only", "lost")),
+    ]
+    if result.demoted is not None:
+        rows.append(["answers no longer generated: demoted, erased", f"{result.demoted}, {result.erased}"])
+    if result.delta_pr:
+        rows.append(["points of the loss that multiple choice hides (Δ_PR)", in_points(result.delta_pr, "")])
+    return rows
 
 
 def _ranks(result: ProbedModel) -> Table:
-    digits = {"first_rank": 1, "first_probability": 2, "parting_rank": 1, "log_probability": 1}
+    forms = {"first_rank": ".1f", "first_probability": ".2f", "parting_rank": ".1f", "log_probability": ".1f"}
     rows = [
-        [OUTCOME_NAMES[group], str(each.total)]
+        [OUTCOME_NAMES[outcome], str(ranks.total)]
         + [
-            f"{number(getattr(each.dense, key), n)} → {number(getattr(each.pruned, key), n)}"
-            for key, n in digits.items()
+            " → ".join(number(getattr(model, key), forms[key]) for model in (ranks.dense, ranks.pruned))
+            for key in forms
         ]
-        for group, each in result.ranks.items()
+        for outcome, ranks in result.ranks.items()
     ]
     warning = " (here the first token says little)" if result.first_token_uninformative else ""
     columns = ["", "questions", "first token's rank", "its probability", "parting rank", "log-probability"]
     return Table(f"{result.title}: the right answer, original → now, medians{warning}", columns, rows)
 
 
-def _checks(result: ProbedModel, both: Callable[[str], list[str]]) -> list[list[str]]:
-    own = []
-    if result.suite != "reasoning":
-        own = [
-            ["exact match", *both("exact")],
-            ["F1", _whole_percent(result.dense.f1), _whole_percent(result.pruned.f1)],
-            ["picking what is in the passage", _whole_percent(result.shortcut), ""],
-        ]
-    return [
-        *own,
-        ["picking without the passage", _whole_percent(result.blind.dense), _whole_percent(result.blind.pruned)],
-        ["picking at random", _whole_percent(result.chance), ""],
-        [f"cut at {result.token_budget} tokens", *both("cut")],
-        ["says a wrong option", *both("says_distractor")],
-        ["tokens a character (a count)", number(result.tokens_per_character, 2), ""],
+def _checks(result: ProbedModel) -> list[list[str]]:
+    def rates(key: str) -> list[str]:
+        return [rate_with_total(model.rates.get(key)) for model in (result.dense, result.pruned)]
+
+    of_short_answers = [
+        ["exact match", *rates("exact")],
+        ["F1", bare_percent(result.dense.f1, 0), bare_percent(result.pruned.f1, 0)],
+        ["choosing what is in the passage", bare_percent(result.shortcut, 0), ""],
+    ]
+    rows = [
+        ["choosing without the passage", bare_percent(result.blind.dense, 0), bare_percent(result.blind.pruned, 0)],
+        ["choosing at random", bare_percent(result.chance, 0), ""],
+        [f"cut at {result.token_budget} tokens", *rates("cut")],
+        ["generates a wrong option", *rates("says_distractor")],
+        ["tokens a character (a count)", number(result.tokens_per_character, ".2f"), ""],
         ["questions left out: too long; unanswerable", f"{result.too_long}; {result.unanswerable}", ""],
     ]
+    return rows if result.suite == "reasoning" else of_short_answers + rows

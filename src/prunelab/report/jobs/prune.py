@@ -1,42 +1,65 @@
-"""A prune in words and tables."""
+"""A prune, or a sweep of prunes, in words and tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
-from prunelab.report.outline import Outline, Table, prose_table
-from prunelab.report.text import (
-    NOTHING,
-    amount,
-    gains,
-    lost,
-    megabytes,
-    number,
-    parameter_count,
-    percent,
-    without_interval,
-)
+from prunelab.formats import DEFAULT_FORMAT, FORMATS
+from prunelab.labels import removed
+from prunelab.report import text
+from prunelab.report.outline import Curve, Outline, Table, prose_table, sparsity_curve
+from prunelab.report.text import MISSING, abbreviated, megabytes, number, parameter_count, percent
 from prunelab.results.prune import AGREEMENTS, ERROR_RATES, MEASURES, ExportResult, GeneralText, PruneResult, Speed
+from prunelab.results.shrink import ShrinkResult
+from prunelab.results.summary import PruneSummary
 
 UNMEASURED = "what it lost is not measured"
 NOISY_TIMING = "The timing was too noisy to give a speed. Run it again on an idle machine."
 NOISY_RATIO = 1.25  # A speed-up is left out of a headline if the ends of its interval are further apart than this.
+SHARES_OF_ANSWERS = ("same class", "same labels")  # the kinds of agreement that are shown in %
+
+
+@dataclass(frozen=True)
+class MetricFormat:
+    """How a figure is named and written. One that `compare` gives as a ratio has words for each direction."""
+
+    name: str
+    show: Callable[..., str] = number
+    lower: str = ""
+    higher: str = ""
+
+
+QUALITIES = {
+    **{key: MetricFormat(name, percent if key == "accuracy" else number) for key, name in MEASURES.items()},
+    **{key: MetricFormat(MEASURES[key], percent, "better", "worse") for key in ERROR_RATES},
+    "perplexity": MetricFormat("perplexity", "{:.2f}".format, "better", "worse"),
+    "bits_per_byte": MetricFormat("bits a byte", number, "better", "worse"),
+    "agreement": MetricFormat("agreement"),
+}
+METRICS = QUALITIES | {
+    "bytes": MetricFormat("size", megabytes, "smaller", "larger"),
+    "parameters": MetricFormat("parameters", parameter_count, "fewer", "more"),
+    "flops": MetricFormat("FLOPs an example or token", abbreviated, "fewer", "more"),
+    "latency_ms": MetricFormat("ms a batch", "{:.1f}".format, "less time", "more time"),
+    "sparse_kernel_latency_ms": MetricFormat("ms with 2:4 kernels", "{:.1f}".format),
+}
 
 
 def prune_outline(result: PruneResult) -> Outline:
-    loss, is_measured = loss_of(result), loss_of(result) != UNMEASURED
+    loss, brief = _loss(result), _gain(result, briefly=True)
     chosen = [result.auto.reason] if result.auto else []
     done = [*(step.summary for step in result.steps), *chosen, *runtime_sentences(result.export)]
-    sentences = ["--max-drop is met." if result.met else ""]
+    sentences = ["--max-drop is met."] if result.met else []
     if result.general and loss != _general_loss(result.general):
         sentences.append(general_sentence(result.general))
-    if _timing_is_noisy(result) and not _only_zeros(result):
+    if _timing_is_noisy(result) and not _is_only_sparse(result):
         sentences.append(NOISY_TIMING)
     return Outline(
-        f"{gain_of(result)}, {loss}.",
-        _figures(result),
-        brief=", ".join([gain_of(result, briefly=True), *[without_interval(loss)] * is_measured]),
+        f"{_gain(result)}, {loss}.",
+        _before_and_after(result),
+        brief=brief if loss == UNMEASURED else f"{brief}, {text.without_interval(loss)}",
         warnings=unmet_budget(result),
-        sentences=[*filter(None, sentences), *where_saved(result.out, result.export)],
-        details=[prose_table("What was done", done), *_parts(result)],
+        sentences=[*sentences, *where_saved(result)],
+        details=[prose_table("What was done", done), *_layer_tables(result)],
     )
 
 
@@ -65,7 +88,7 @@ def is_noisy(speed: Speed) -> bool:
 
 def _runtime_speed(result: PruneResult) -> Speed | None:
     export = result.export
-    return export.speeds[-1] if export and export.speeds and export.format != "compressed-tensors" else None
+    return export.speeds[-1] if export and export.speeds and FORMATS[export.format or DEFAULT_FORMAT].timing else None
 
 
 def _timing_is_noisy(result: PruneResult) -> bool:
@@ -74,7 +97,7 @@ def _timing_is_noisy(result: PruneResult) -> bool:
     return bool(result.dense.latency_is_noisy or result.pruned.latency_is_noisy)
 
 
-def speedup_of(result: PruneResult) -> float | None:
+def _speedup(result: PruneResult) -> float | None:
     """Return the speed-up, in the export's own runtime if it was timed there. A noisy timing gives none."""
     if _timing_is_noisy(result):
         return None
@@ -84,87 +107,143 @@ def speedup_of(result: PruneResult) -> float | None:
     return before / after if before and after else None
 
 
-def _only_zeros(result: PruneResult) -> bool:
+def _is_only_sparse(result: PruneResult) -> bool:
+    """Return whether the model has unstructured sparsity that saves neither bytes nor time."""
     is_as_large = result.pruned.bytes / result.dense.bytes > 0.995
     return result.structure == "weights" and is_as_large and not result.pruned.sparse_kernel_latency_ms
 
 
-def gain_of(result: PruneResult, *, briefly: bool = False) -> str:
-    if _only_zeros(result):
-        zeros = f"{result.sparsity:.0%} "
-        return zeros + ("zeros" if briefly else "of the blocks' weights are zero (which saves no bytes or time)")
-    return gains(speedup_of(result), result.pruned.bytes / result.dense.bytes)
+def _gain(result: PruneResult, *, briefly: bool = False) -> str:
+    if _is_only_sparse(result):
+        words = "sparse" if briefly else "of the blocks' weights are zero (which saves no bytes or time)"
+        return f"{result.sparsity:.0%} {words}"
+    return text.speed_and_size(_speedup(result), result.pruned.bytes / result.dense.bytes)
 
 
-def loss_of(result: PruneResult) -> str:
-    dense, pruned = result.dense, result.pruned
+def _loss(result: PruneResult) -> str:
+    original, pruned = result.dense, result.pruned
     if result.drop and (result.verdict or result.measure not in AGREEMENTS.values()):
-        return lost(result.drop)
-    if dense.perplexity and pruned.perplexity:
-        return f"perplexity goes from {dense.perplexity:.1f} to {pruned.perplexity:.1f}"
-    if dense.bits_per_byte and pruned.bits_per_byte:
-        return f"bits a byte go from {dense.bits_per_byte:.3f} to {pruned.bits_per_byte:.3f}"
+        return text.loss_in_words(result.drop)
+    if original.perplexity and pruned.perplexity:
+        return f"perplexity goes from {original.perplexity:.1f} to {pruned.perplexity:.1f}"
+    if original.bits_per_byte and pruned.bits_per_byte:
+        return f"bits a byte go from {original.bits_per_byte:.3f} to {pruned.bits_per_byte:.3f}"
     if pruned.agreement is None:
         return _general_loss(result.general) if result.general else UNMEASURED
-    if pruned.agreement_of in ("same class", "same labels"):
+    if pruned.agreement_of in SHARES_OF_ANSWERS:
         return f"{1 - pruned.agreement:.1%} of its answers differ from the original's"
     return f"its {AGREEMENTS.get(pruned.agreement_of or '', 'agreement')} is {pruned.agreement:.3f} of 1"
 
 
-def where_saved(out: str | None, export: ExportResult | None) -> list[str]:
-    return [f"Saved in {out}. {export.loading}"] if export else []
+def where_saved(result: PruneResult | ShrinkResult) -> list[str]:
+    return [f"Saved in {result.out}. {result.export.loading}"] if result.export else []
 
 
 def runtime_sentences(export: ExportResult | None) -> list[str]:
-    """What the export's own runtime made of it."""
+    """Say how the export did in its own runtime, if it was checked and timed there."""
     if not export or not export.check or not export.speeds:
         return []
-    speeds = [f"{each.speedup:.2f}× [{each.low:.2f}, {each.high:.2f}] the {each.of}" for each in export.speeds]
+    speeds = [f"{speed.speedup:.2f}× [{speed.low:.2f}, {speed.high:.2f}] the {speed.of}" for speed in export.speeds]
     return [f"In {export.check.runtime} it matches the measured model, and gives {' and '.join(speeds)} a second."]
 
 
-def _figures(result: PruneResult) -> Table:
-    dense, pruned = result.dense, result.pruned
-    agreement = AGREEMENTS.get(pruned.agreement_of or "", f"agreement with the original: {pruned.agreement_of}")
-    shown: dict[str, tuple[str, Callable[..., str]]] = {
-        **{key: (name, percent if key in ("accuracy", *ERROR_RATES) else number) for key, name in MEASURES.items()},
-        "agreement": (agreement, percent if pruned.agreement_of in ("same class", "same labels") else number),
-        "perplexity": ("perplexity", lambda value: number(value, 2)),
-        "bits_per_byte": ("bits a byte", number),
-        "bytes": ("size", megabytes),
-        "parameters": ("parameters", parameter_count),
-        "flops": ("FLOPs an example or token", amount),
-        "latency_ms": (f"ms for {dense.latency_of}", lambda value: number(value, 1)),
-        "sparse_kernel_latency_ms": ("ms with 2:4 kernels", lambda value: number(value, 1)),
+def metric_row(result: PruneResult | ShrinkResult, key: str, metric: MetricFormat) -> list[str]:
+    values = getattr(result.dense, key), getattr(result.pruned, key)
+    return [metric.name, *(MISSING if value is None else metric.show(value) for value in values)]
+
+
+def speed_rows(speeds: Iterable[Speed], runtime: str | None) -> list[list[str]]:
+    return [[f"{row.of} a second in {runtime}", abbreviated(row.dense), abbreviated(row.pruned)] for row in speeds]
+
+
+def _before_and_after(result: PruneResult) -> Table:
+    kind = result.pruned.agreement_of
+    agreement = AGREEMENTS.get(kind or "", f"agreement with the original: {kind}")
+    metrics = METRICS | {
+        "agreement": MetricFormat(agreement, percent if kind in SHARES_OF_ANSWERS else number),
+        "latency_ms": MetricFormat(f"ms for {result.dense.latency_of}", "{:.1f}".format),
     }
-    rows = [
-        [name, *(NOTHING if (value := getattr(side, key)) is None else show(value) for side in (dense, pruned))]
-        for key, (name, show) in shown.items()
-        if getattr(pruned, key) is not None
-    ]
-    if (export := result.export) and export.check:
-        for speed in export.speeds or []:
-            rows.append([f"{speed.of} a second in {export.check.runtime}", amount(speed.dense), amount(speed.pruned)])
-    removed = f": {result.sparsity:.0%} of the {result.structure.rpartition('+')[2]} removed" * bool(result.structure)
-    tested = f", tested on {result.test_size:,} held-out examples" if result.test_size else ""
-    return Table(result.method + removed + tested, ["", "original", "now"], rows)
+    rows = [metric_row(result, key, metrics[key]) for key in metrics if getattr(result.pruned, key) is not None]
+    if result.export and result.export.check:
+        rows += speed_rows(result.export.speeds or [], result.export.check.runtime)
+    title = result.method
+    if result.structure:
+        title += f": {result.sparsity:.0%} of the {result.structure.rpartition('+')[2]} removed"
+    if result.test_size:
+        title += f", tested on {result.test_size:,} held-out examples"
+    return Table(title, ["", "original", "now"], rows)
 
 
-def _parts(result: PruneResult) -> list[Table]:
-    dense, pruned = result.dense, result.pruned
-    blocks = [[str(n), percent(each.sparsity), number(each.error)] for n, each in enumerate(result.blocks or [])]
-    widths, heads = (
-        [[str(n), str(a), str(b)] for n, (a, b) in enumerate(zip(before or [], after or [], strict=True))]
-        if len(before or []) == len(after or [])  # else blocks have gone
-        else [[str(n), NOTHING, str(b)] for n, b in enumerate(after or [])]
-        for before, after in ((dense.widths, pruned.widths), (dense.heads, pruned.heads))
-    )
+def _layer_tables(result: PruneResult) -> list[Table]:
+    blocks = [[str(n), percent(block.sparsity), number(block.error)] for n, block in enumerate(result.blocks or [])]
     types = [list(pair) for step in result.steps for pair in (step.types or {}).items()]
-    whole = [[part.name, parameter_count(part.parameters), f"{part.share:.1%}"] for part in result.left_whole]
+    whole = [[part.name, parameter_count(part.parameters), percent(part.share)] for part in result.left_whole]
     return [
         Table("Each tensor's type", ["tensor", "type"], types),
         Table("Blocks", ["block", "removed", "relative error of its output"], blocks),
-        Table("Channels", ["layer", "original", "kept"], widths),
-        Table("Heads", ["layer", "original", "kept"], heads),
+        _counts_table("Channels", result.dense.widths or [], result.pruned.widths or []),
+        _counts_table("Heads", result.dense.heads or [], result.pruned.heads or []),
         Table("Left whole", ["part", "parameters", "share"], whole),
     ]
+
+
+def _counts_table(title: str, before: list[int], after: list[int]) -> Table:
+    is_aligned = len(before) == len(after)  # It is not if blocks were removed.
+    rows = [[str(n), str(before[n]) if is_aligned else MISSING, str(kept)] for n, kept in enumerate(after)]
+    return Table(title, ["layer", "original", "kept"], rows)
+
+
+def sweep_outline(prunes: Sequence[PruneSummary]) -> Outline:
+    prunes = sorted(prunes, key=lambda prune: (prune.model, prune.method, prune.sparsity))
+    quality = next((key for key in QUALITIES if all(getattr(row.pruned, key) is not None for row in prunes)), None)
+    ends = [extreme(prunes, key=lambda prune: prune.sparsity) for extreme in (min, max)]
+    headlines = [f"With {removed(round(prune.sparsity, 2))}: {_gain(prune)}, {_loss(prune)}." for prune in ends]
+    outs = [prune.out for prune in prunes if prune.out]
+    warnings = [
+        f"{_series_name(prune, prunes)}, {removed(round(prune.sparsity, 2))}: {warning}"
+        for prune in prunes
+        for warning in prune.warnings
+    ]
+    return Outline(
+        " ".join(dict.fromkeys(headlines)),
+        _sweep_table(prunes, [quality] if quality else []),
+        warnings=warnings,
+        sentences=[f"Saved in {', '.join(outs)}."] if outs else [],
+        sweep=_sweep_curve(prunes, quality) if quality else None,
+        notes=list(dict.fromkeys(note for prune in prunes for note in prune.notes if note not in prune.warnings)),
+    )
+
+
+def _series_name(prune: PruneSummary, prunes: Sequence[PruneSummary]) -> str:
+    return prune.method if all(other.model == prune.model for other in prunes) else f"{prune.model} {prune.method}"
+
+
+def _sweep_table(prunes: Sequence[PruneSummary], qualities: list[str]) -> Table:
+    columns = ["", "removed", "size", "speed", *(QUALITIES[key].name for key in qualities), "change, points"]
+    rows = [
+        [
+            _series_name(prune, prunes),
+            percent(prune.sparsity, 0),
+            megabytes(prune.pruned.bytes),
+            f"{speedup:.1f}×" if (speedup := _speedup(prune)) else MISSING,
+            *(metric_row(prune, key, QUALITIES[key])[2] for key in qualities),
+            text.signed_change(prune.drop),
+        ]
+        for prune in prunes
+    ]
+    if len({prune.model for prune in prunes}) == 1:
+        scores = [metric_row(prunes[0], key, QUALITIES[key])[1] for key in qualities]
+        rows.insert(0, ["original", "", megabytes(prunes[0].dense.bytes), "", *scores, ""])
+    if not any(prune.drop for prune in prunes):
+        columns, rows = columns[:-1], [row[:-1] for row in rows]
+    return Table("Each pruned model", columns, rows)
+
+
+def _sweep_curve(prunes: Sequence[PruneSummary], key: str) -> Curve:
+    name, scale = ("accuracy in %", 100) if key == "accuracy" else (QUALITIES[key].name, 1)
+    points: dict[str, dict[float, float]] = {}
+    for prune in prunes:
+        series = points.setdefault(_series_name(prune, prunes), {})
+        series[0] = scale * getattr(prune.dense, key)
+        series[round(100 * prune.sparsity)] = scale * getattr(prune.pruned, key)
+    return sparsity_curve(name[0].upper() + name[1:], points)

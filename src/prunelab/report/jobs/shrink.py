@@ -2,143 +2,123 @@
 
 from collections.abc import Sequence
 
-from prunelab.report.jobs.prune import NOISY_TIMING, general_sentence, is_noisy, where_saved
+from prunelab.formats import FORMATS
+from prunelab.report.jobs import prune
 from prunelab.report.outline import Curve, Outline, Series, Table, prose_table
 from prunelab.report.text import (
-    NOTHING,
-    amount,
-    change,
-    gains,
-    lost,
+    loss_in_words,
     megabytes,
     number,
-    parameter_count,
+    percent,
+    signed_change,
+    speed_and_size,
     without_interval,
 )
-from prunelab.results.base import Difference
 from prunelab.results.shrink import BlockLeft, Point, ShrinkResult
 
-RUNTIMES = {"gguf": "llama.cpp", "onnx": "onnxruntime", "safetensors": "torch"}
+MEASURES_IN_PERCENT = ("accuracy", "open", "same", "word", "character")  # by how their names begin
 
 
 def shrink_outline(result: ShrinkResult) -> Outline:
-    timing_is_noisy = bool(result.speeds) and is_noisy(result.speeds[-1])
-    speedup = None if timing_is_noisy else result.speedup
-    headline = gain_and_loss(speedup, result.pruned.bytes / result.dense.bytes, result.drop)
+    timing_is_noisy = bool(result.speeds) and prune.is_noisy(result.speeds[-1])
+    gain = speed_and_size(None if timing_is_noisy else result.speedup, result.pruned.bytes / result.dense.bytes)
+    headline = f"{gain}, {loss_in_words(result.drop)}"
     sentences = [_quality(result)]
     if result.met and result.budget:
-        sentences[0] += f" {budget_sentence(result)}"
+        sentences[0] += f" {_budget_sentence(result)}"
     if result.general:
-        sentences.append(general_sentence(result.general))
+        sentences.append(prune.general_sentence(result.general))
+        if result.pruned.kl is not None:  # A language model can keep its score on the user's data and lose much else.
+            headline += f", KL divergence {result.pruned.kl:.3g} on your data"
+            headline += f" and {result.general.kl:.3g} on general text"
     if timing_is_noisy:
-        sentences.append(NOISY_TIMING)
-    blocks = [_block_row(*each) for each in enumerate(result.frontier[result.chosen - 1].blocks)]
-    first, *others = [*[_frontier_table(result)] * (len(result.frontier) > 1), _before_and_after(result)]
+        sentences.append(prune.NOISY_TIMING)
+    blocks = [_block_row(index, block) for index, block in enumerate(result.chosen_candidate.blocks)]
+    tables = [
+        *([_frontier_table(result)] if len(result.frontier) > 1 else []),
+        _before_and_after(result),
+        prose_table("What was done", result.summaries),
+        Table("What each block has left", ["block", "channels", "attention", "tokens", "bits"], blocks),
+    ]
     return Outline(
-        f"{headline}{_divergences(result)}.",
-        first,
+        f"{headline}.",
+        tables[0],
         brief=without_interval(headline),
-        warnings=result.warnings if result.met else [budget_sentence(result), *result.warnings],
-        sentences=[*sentences, *where_saved(result.out, result.export)],
-        details=[
-            *others,
-            prose_table("What was done", result.summaries),
-            Table("What each block has left", ["block", "channels", "attention", "tokens", "bits"], blocks),
-        ],
+        warnings=result.warnings if result.met else [_budget_sentence(result), *result.warnings],
+        sentences=[*sentences, *prune.where_saved(result)],
+        details=tables[1:],
     )
 
 
-def budget_sentence(result: ShrinkResult) -> str:
+def _budget_sentence(result: ShrinkResult) -> str:
     budget = f"The budget, {result.budget}," if result.budget else "The check"
     return f"{budget} is met." if result.met else f"{budget} is {result.verdict}. {result.reason}"
 
 
-def _divergences(result: ShrinkResult) -> str:
-    """A language model can keep its score on the user's data and lose much else, so its headline has the KL too."""
-    if result.general is None or result.pruned.kl is None:
-        return ""
-    return f", KL divergence {result.pruned.kl:.3g} on your data and {result.general.kl:.3g} on general text"
-
-
-def gain_and_loss(speedup: float | None, bytes_share: float, drop: Difference) -> str:
-    """Such as "2.1× as fast, 58% smaller, 0.8 points lost [0.1, 1.5]"."""
-    return f"{gains(speedup, bytes_share)}, {lost(drop)}"
+def gain_and_loss(candidate: Point) -> str:
+    """Return words such as "2.1× as fast, 58% smaller, 0.8 points lost [0.1, 1.5]"."""
+    return f"{speed_and_size(candidate.speedup, candidate.bytes_share)}, {loss_in_words(candidate.drop)}"
 
 
 def _quality(result: ShrinkResult) -> str:
-    percent = "%" * (result.measure.startswith(("accuracy", "open", "same", "word", "character")))
-    dense, pruned = (
-        f"{100 * each:.1f}%" if percent else number(each) for each in (result.dense_quality, result.quality)
-    )
-    figures = pruned if "original" in result.measure else f"{dense} before, {pruned} now"
+    show = percent if result.measure.startswith(MEASURES_IN_PERCENT) else number
+    before, now = show(result.dense_quality), show(result.quality)
+    figures = now if "original" in result.measure else f"{before} before, {now} now"
     return f"On {result.test_size:,} {result.examples} that the search never saw, {result.measure}: {figures}."
 
 
 def card_summary(result: ShrinkResult) -> str:
-    outline = shrink_outline(result.model_copy(update={"export": None}))  # a card gives away no path
-    timed = f"The speed was measured in {RUNTIMES.get(result.format)}, on the machine that made it."
-    warnings = [f"Warning: {each}" for each in outline.warnings]
-    lead = [*warnings, outline.headline, *outline.sentences, *[timed] * bool(result.speedup)]
-    return " ".join([*lead, *result.summaries, *result.notes])
+    sentences = shrink_outline(result.model_copy(update={"export": None})).opening  # A card gives away no path.
+    if result.speedup:
+        sentences.append(f"The speed was measured in {FORMATS[result.format].runtime}, on the machine that made it.")
+    return " ".join([*sentences, *result.summaries, *result.notes])
 
 
-def steps_in(point: Point) -> str:
+def steps_in(candidate: Point) -> str:
     def name(step: dict[str, object]) -> str:
         if step["step"] != "quantise":
             return str(step["step"])
-        return str(step.get("type") or (f"{step['bits']} bits" if "bits" in step else "mixed bits"))
+        return str(step.get("type") or f"{step.get('bits', 'mixed')} bits")
 
-    return ", ".join(map(name, point.steps)) or "none"
+    return ", ".join(map(name, candidate.steps)) or "none"
 
 
 def _frontier_table(result: ShrinkResult) -> Table:
-    rows = [
-        [
-            f"{place}{' chosen' * (place == result.chosen)}",
-            megabytes(point.bytes),
-            f"{point.speedup:.1f}×" if point.speedup else f"{point.flops_share:.0%} FLOPs",
-            change(point.drop),
-            steps_in(point),
-        ]
-        for place, point in enumerate(result.frontier, 1)
-    ]
+    columns = {"": result.candidate_labels, "size": [megabytes(row.bytes) for row in result.frontier]}
+    if result.budget.endswith("FLOPs"):
+        columns["FLOPs"] = [percent(row.flops_share, 0) for row in result.frontier]
+    columns |= {
+        "speed": [f"{row.speedup:.1f}×" if row.speedup else f"{row.flops_share:.0%} FLOPs" for row in result.frontier],
+        "change, points": [signed_change(row.drop) for row in result.frontier],
+        "steps": [steps_in(row) for row in result.frontier],
+    }
     title = f"What else the search tried, on {result.proxy_size:,} other {result.examples}"
-    how = "All but the chosen one are quick drafts, which usually improve on export."
-    if not result.budget.endswith("FLOPs"):
-        return Table(title, ["", "size", "speed", "change, points", "steps"], rows, how)
-    rows = [[*row[:2], f"{each.flops_share:.0%}", *row[2:]] for row, each in zip(rows, result.frontier, strict=True)]
-    return Table(title, ["", "size", "FLOPs", "speed", "change, points", "steps"], rows, how)
+    help = "All candidates but the chosen one are quick estimates, which usually improve on export."
+    return Table(title, list(columns), list(zip(*columns.values(), strict=True)), help)
 
 
-def frontier_curve(points: Sequence[Point], chosen: Point | None, *, by_bytes: bool, name: str = "chosen") -> Curve:
-    def placed(own: Sequence[Point]) -> dict[float, float]:
-        shares = (each.bytes_share if by_bytes else each.flops_share for each in own)
-        return {round(100 - 100 * share): -100 * each.drop.mean for share, each in zip(shares, own, strict=True)}
+def frontier_curve(frontier: Sequence[Point], marked: Point | None, *, by_bytes: bool, name: str = "chosen") -> Curve:
+    def position(candidate: Point) -> tuple[float, float]:
+        share = candidate.bytes_share if by_bytes else candidate.flops_share
+        return round(100 - 100 * share), -100 * candidate.drop.mean
 
-    series = [Series(name, placed([chosen] if chosen else [])), Series("", placed(points))]
+    series = [Series(name, dict([position(marked)] if marked else [])), Series("", dict(map(position, frontier)))]
     return Curve("Change in points", f"% of the {'size' if by_bytes else 'FLOPs'} saved", series)
 
 
-def _block_row(place: int, block: BlockLeft | None) -> list[str]:
+def _block_row(index: int, block: BlockLeft | None) -> list[str]:
     if block is None:
-        return [str(place), "removed", "", "", ""]
-    shares = (NOTHING if each is None else f"{each:.0%}" for each in (block.channels, block.attention, block.tokens))
-    return [str(place), *shares, f"{block.bits:.3g}"]
+        return [str(index), "removed", "", "", ""]
+    shares = (percent(share, 0) for share in (block.channels, block.attention, block.tokens))
+    return [str(index), *shares, f"{block.bits:.3g}"]
 
 
 def _before_and_after(result: ShrinkResult) -> Table:
-    dense, pruned = result.dense, result.pruned
-    figures = [
-        ["size", megabytes(dense.bytes), megabytes(pruned.bytes)],
-        ["parameters", parameter_count(dense.parameters), parameter_count(pruned.parameters)],
-        ["FLOPs an example or token", amount(dense.flops), amount(pruned.flops)],
-        *(
-            [f"{each.of} a second in {RUNTIMES[result.format]}", amount(each.dense), amount(each.pruned)]
-            for each in result.speeds
-        ),
-    ]
+    original, pruned = result.dense, result.pruned
+    rows = [prune.metric_row(result, key, prune.METRICS[key]) for key in ("bytes", "parameters", "flops")]
+    rows += prune.speed_rows(result.speeds, FORMATS[result.format].runtime)
     if pruned.kl is not None:
-        figures.append(["KL divergence", "0", f"{pruned.kl:.3g}"])
-    if dense.looping is not None and pruned.looping is not None:
-        figures.append(["replies stuck in a loop", f"{dense.looping:.0%}", f"{pruned.looping:.0%}"])
-    return Table("Before and after", ["", "original", "now"], figures)
+        rows.append(["KL divergence", "0", f"{pruned.kl:.3g}"])
+    if original.looping is not None and pruned.looping is not None:
+        rows.append(["replies stuck in a loop", f"{original.looping:.0%}", f"{pruned.looping:.0%}"])
+    return Table("Before and after", ["", "original", "now"], rows)
