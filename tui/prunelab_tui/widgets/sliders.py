@@ -1,5 +1,6 @@
 """Panel 3: the slider for the sparsity, with pins for a sweep, or for a shrink's budget."""
 
+from contextlib import suppress
 from typing import ClassVar
 
 from rich.text import Text
@@ -165,9 +166,10 @@ class BudgetSlider(Slider):
 
     @property
     def _budget(self) -> BudgetSettings | None:
-        if self.key in self.problems or self.key not in self.form.values:
-            return None
-        return BudgetSettings.model_validate({self.key: self.form.values[self.key]})
+        if self.key in self.form.values and self.key not in self.problems:
+            with suppress(ValueError):  # A typed value is drawn once before the form's problems are known.
+                return BudgetSettings.model_validate({self.key: self.form.values[self.key]})
+        return None
 
     @property
     def _stop(self) -> int:
