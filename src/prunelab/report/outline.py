@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from prunelab.specs.catalogue import FEATURES, WEIGHT_METHODS
 
 SYMBOLS = "●◆▲■✚▼★○◇△□x◎▽"
-CURVE_FORMATS = {"open": "generation", "choice": "multiple choice"}  # the answer formats that a probe's curves show
+CURVE_FORMATS = {"open": "generation", "choice": "choice"}  # the answer formats that a probe's curves show
 # Series that are drawn together. Each takes the marker at its own index.
 SERIES_FAMILIES = (
     ("plateau", *FEATURES),

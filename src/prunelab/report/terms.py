@@ -9,7 +9,7 @@ from prunelab.report.outline import Table
 TERMS = {
     r"(\d|lost|gained|points) \[[-+]?\d": "Brackets hold 95% intervals.",
     r"\bpoints\b(?! of)": "From 95% to 94% is one point.",
-    r"FLOPs": "FLOPs are the floating-point operations of a forward pass.",
+    r"FLOPs": "FLOPs count floating-point operations.",
     r"(?i)sparsity": "Sparsity is the share that is removed.",
     r"(?i)perplexity": "Perplexity is how much a text surprises the model: lower is better.",
     r"bits a byte": "Bits a byte tell how much a text surprises the model: lower is better.",

@@ -59,7 +59,9 @@ CHOICES = (
             ("data", "Which questions or prompts? builtin has 60 easy ones."),
         ),
     ),
-    StartChoice("Run a paper's study", "Repeat one of two published findings on pruning, in small or on your model."),
+    StartChoice(
+        "Run a paper's study", "Repeat one of two published findings on pruning, in small or on your own model."
+    ),
 )
 STUDIES = {
     "plateau-demo": "Does any way of choosing channels beat magnitude? No network needed",

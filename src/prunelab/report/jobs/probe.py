@@ -12,7 +12,7 @@ from prunelab.results.probe import DivergedModel, ProbedModel, ProbeResult
 
 ModelResult = ProbedModel | DivergedModel
 BOTH_MODELS = ["", "original", "now"]
-FORMAT_NAMES = {"open": "open generation", "prompted": "generation, seeing the options", "choice": "multiple choice"}
+FORMAT_NAMES = {"open": "open generation", "prompted": "generation with options", "choice": "multiple choice"}
 OUTCOME_NAMES = {
     "kept": "right in both formats",
     "choice_only": "multiple choice only",
