@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 import prunelab
 from prunelab.jobs.fetch import fetch
 from prunelab.jobs.inspection import inspect_model
-from prunelab.tasks.writing import has_no_word_spaces, transcript_errors
+from prunelab.tasks.encoder_decoders import has_no_word_spaces, transcript_errors
 from tests import kinds, tiny
 
 

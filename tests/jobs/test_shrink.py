@@ -166,7 +166,7 @@ def test_a_budget_that_cannot_be_met_gives_the_nearest_point_and_exit_code_3(dig
 
 @needs_llama_cpp
 def test_prompts_and_a_size_give_a_gguf_file_and_quantising_alone_where_that_is_best(monkeypatch):
-    monkeypatch.setattr("prunelab.exports.gguf.speeds", lambda *given: [])
+    monkeypatch.setattr("prunelab.exports.gguf.GGUFExport.speeds", lambda *given: [])
     tiny.language_model(hidden_size=64, intermediate_size=256).save(Path("model"))
     Path("prompts.txt").write_text("\n".join(kinds.SENTENCES[:24]))
     spec = SMALL | {"model": "model", "data": "prompts.txt", "window": 48, "calibration_size": None}
@@ -184,7 +184,7 @@ def test_prompts_and_a_size_give_a_gguf_file_and_quantising_alone_where_that_is_
 @pytest.mark.parametrize("measure", ["open answers right", "same next token as the original"])
 def test_a_language_model_is_judged_by_its_open_answers_if_it_knows_them_and_stays_stock(llama, measure, monkeypatch):
     if measure == "open answers right":  # of which a random model knows none
-        monkeypatch.setattr("prunelab.tasks.language_judges.labels_can_show_loss", lambda *given: True)
+        monkeypatch.setattr("prunelab.tasks.language_sets.labels_can_show_loss", lambda *given: True)
     monkeypatch.setattr("prunelab.shrink.search.POINTS", 2)
     spec = SMALL | {"model": llama, "data": "builtin", "calibration_size": None, "test_size": 5, "proxy_size": 5}
     assert {each.role for each in fetch(prunelab.load_spec(spec, size="70%"), {}).fetched} == {
@@ -219,7 +219,7 @@ def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
 )
 def test_other_kinds_of_model(name, labelled, use, measure, tmp_path, monkeypatch):
     monkeypatch.setattr("prunelab.shrink.search.POINTS", 2)
-    monkeypatch.setattr("prunelab.tasks.compared.labels_can_show_loss", lambda *given: True)  # the models are random
+    monkeypatch.setattr("prunelab.evaluate.scores.labels_can_show_loss", lambda *given: True)  # the models are random
     monkeypatch.setattr("prunelab.tasks.text.TIMED_EXAMPLES", 2)
     data = kinds.data(kinds.data_kind(name), tmp_path / "data", labelled)
     result = prunelab.run(SMALL, model=kinds.store(name, tmp_path / "model"), data=data, size="92%", use=use)

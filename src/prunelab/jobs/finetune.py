@@ -9,6 +9,7 @@ from prunelab.evaluate.image_splits import unseen_test_images
 from prunelab.exports.formats import export
 from prunelab.exports.side_files import copy_side_files
 from prunelab.files import Json, cache_dir, digest
+from prunelab.formats import DEFAULT_FORMAT
 from prunelab.hardware.devices import HOST, pick_dtype
 from prunelab.jobs import exporting
 from prunelab.jobs.cells import Cell
@@ -19,7 +20,7 @@ from prunelab.report.card import write_card
 from prunelab.results.finetune import CachedFinetune, FinetuneResult
 from prunelab.runs.destination import Destination
 from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL
-from prunelab.specs.jobs import FinetuneSpec, PruneSpec, StudySpec, Training
+from prunelab.specs.jobs import FinetuneSpec, PruneSpec, ShrinkSpec, StudySpec, Training
 from prunelab.tasks.finetuning import accuracy_of, fit
 from prunelab.tasks.image import image_data
 
@@ -38,9 +39,8 @@ def _fitting_cell(context: Context, spec: FinetuneSpec) -> Cell[FinetuneResult]:
     held_out = unseen_test_images(data, earlier, spec.test_size, Readability(note), note).take(slice(spec.test_size))
 
     def compute(checkpoints: Checkpoints) -> FinetuneResult:
-        model, training = fit(
-            context, source, data, spec, pick_dtype(spec.dtype, context.device), spec.seed, checkpoints
-        )
+        dtype = pick_dtype(spec.dtype, context.device)
+        model, training = fit(context, source, data, spec, dtype, spec.seed, checkpoints)
         accuracy = accuracy_of(model, held_out, spec.batch_size, context.progress)
         with exporting.destination_of(context, spec).drafting() as draft:
             _save(model, source, draft, {"training": training, "run": context.run.id})
@@ -59,12 +59,12 @@ def _fitting_cell(context: Context, spec: FinetuneSpec) -> Cell[FinetuneResult]:
 
 
 def base_source(context: Context) -> Source | None:
-    """None for a model in memory, and for the digits model, which is trained on the spot."""
+    """Return the spec's source. A model in memory has none, nor has the digits model, which is trained on the spot."""
     return None if context.spec.model == DIGITS_MODEL else context.model_source()
 
 
-def fitted_source(context: Context, base: Source | None, spec: StudySpec | PruneSpec) -> Source | None:
-    """The model that a study or prune works on: `base`, or that fine-tuned first and cached."""
+def fitted_source(context: Context, base: Source | None, spec: StudySpec | PruneSpec | ShrinkSpec) -> Source | None:
+    """Return the model that a job works on: `base`, or that model fine-tuned first and cached."""
     if spec.finetune is None and spec.model != DIGITS_MODEL:
         return base
     data_name, settings = (spec.data or "", spec.finetune) if spec.finetune else (DIGITS_DATA, DIGITS_TRAINING)
@@ -75,11 +75,12 @@ def fitted_source(context: Context, base: Source | None, spec: StudySpec | Prune
     context.uses(folder)
 
     def compute(checkpoints: Checkpoints) -> CachedFinetune:
-        # Seed 0 always: --seed changes the search, not the model under study.
+        # The seed is always 0, since --seed changes the search, not the model under study.
         model, training = fit(context, base, data, settings, pick_dtype(spec.dtype, context.device), 0, checkpoints)
-        with (destination := Destination(folder, context.run.id)).drafting() as draft:
+        destination = Destination(folder, context.run.id)
+        with destination.drafting() as draft:
             _save(model, base, draft, {"training": training, "run": key})
-        if folder.exists():  # another run was quicker
+        if folder.exists():  # Another run was quicker.
             destination.discard()
         else:
             destination.publish()
@@ -94,7 +95,7 @@ def fitted_source(context: Context, base: Source | None, spec: StudySpec | Prune
 
 def _save(model: ImageModel, base: Source | None, draft: Path, record: Json) -> None:
     model.module.to(HOST)
-    export(model, ["safetensors"], draft, model.dtype, record | {"versions": package_versions()})
+    export(model, [DEFAULT_FORMAT], draft, model.dtype, record | {"versions": package_versions()})
     if base:
         fetch_side_files(base)
         copy_side_files(base, draft, replace=False)

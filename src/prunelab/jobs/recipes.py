@@ -19,7 +19,7 @@ PARTS_NAMED = 3
 
 
 def check_scope(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, list[Part]]:
-    """Refuse what cannot work, and say what will stay as it is. Returns what may change, and the rest."""
+    """Refuse what cannot work, and say what will stay as it is. Return what may change, and the rest."""
     scope = check_recipe(recipe, task)
     parts = left_whole(task.original(), scope.tensors)
     is_worth_saying = bool(recipe.structures or (recipe.steps and sum(part.share for part in parts) >= 0.01))
@@ -31,7 +31,7 @@ def check_scope(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, li
 
 
 def read_calibration(context: Context, task: Task, recipe: Recipe, export_bytes: int = 0) -> None:
-    """Now, so that bad data and a lack of disk are met before any work."""
+    """Read the steps' calibration now, so that bad data and a lack of disk are met before any work."""
     memory = memory_needed(recipe, task)
     require_disk(context, export=export_bytes, checkpoints=memory.get("disk", 0))
     if memory:
@@ -62,7 +62,8 @@ def require_disk(context: Context, *, export: int, checkpoints: int = 0, scratch
 def _left_whole_note(parts: Sequence[Part]) -> str:
     if (total := sum(part.share for part in parts)) < 0.01:
         return "Under 1% of the parameters are left whole."
-    named = [part for place, part in enumerate(parts) if part.share >= (0.01 if place < PARTS_NAMED else 0.05)]
+    named = [part for rank, part in enumerate(parts) if part.share >= (0.01 if rank < PARTS_NAMED else 0.05)]
     listed = [f"{part.name} {part.share:.0%}" for part in named]
-    listed += ["smaller parts"] * (not named or total - sum(part.share for part in named) >= 0.01)
+    if total - sum(part.share for part in named) >= 0.01:
+        listed.append("smaller parts")
     return f"{total:.0%} of the parameters are left whole: {', '.join(listed)}."

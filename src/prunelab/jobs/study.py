@@ -10,8 +10,6 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.labels import removed
-from prunelab.models.kinds.detection import kind_of
-from prunelab.models.kinds.language import LanguageModel
 from prunelab.results.study import (
     DenseCell,
     FeatureCell,
@@ -25,6 +23,7 @@ from prunelab.results.study import (
     TaylorTerms,
     curve_name,
 )
+from prunelab.specs.inputs import study_inputs
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import FusionSettings
 from prunelab.structure.layers import parameter_count
@@ -34,6 +33,7 @@ from prunelab.study.problems.base import StudyTask
 from prunelab.study.problems.table import problem_of
 from prunelab.tasks.image import ImageTask
 from prunelab.tasks.next_token import NextTokenTask
+from prunelab.tasks.table import task_class
 from prunelab.verdicts.plateau import study_verdict
 
 
@@ -69,12 +69,12 @@ def run(context: Context, spec: StudySpec) -> StudyResult:
 
 
 def _task_for(context: Context, spec: StudySpec) -> StudyTask:
-    source = base_source(context)
-    reads_text = kind_of(source).task == "language" if source else isinstance(context.cache.given, LanguageModel)
+    source, given = base_source(context), context.cache.given
+    reads_text = task_class(spec, source, given.task if given else None).rules.calibrates_on_text
     spec.check_model(reads_text=reads_text)
     if reads_text:
         return NextTokenTask(context, spec, source)
-    return ImageTask(context, spec, fitted_source(context, source, spec))
+    return ImageTask(context, study_inputs(spec), fitted_source(context, source, spec))
 
 
 class Study:

@@ -6,11 +6,11 @@ from pydantic import Field
 
 from prunelab.errors import InputError
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
-from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, TextSettings
+from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, TextSettings
 from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.shrinking import TEXT_WINDOW, Sizes
-from prunelab.specs.sugar import calibration_size, recipes_of, require_format
+from prunelab.specs.shrinking import TEXT_WINDOW, Sizes, example_sizes
+from prunelab.specs.sugar import ResolvedJob, calibration_size, recipes_of, require_format
 from prunelab.specs.tasks import TaskRules
 
 
@@ -28,12 +28,12 @@ class TaskInputs(TextSettings):
     model: str
     seed: int
     dtype: str
-    data: str | None = None  # A language model has `calibration_questions` instead.
+    data: str = ""  # A language model reads `calibration_questions` instead.
     batch_size: int | None = None
     test_size: int = 0
     calibration_size: int = 0
     proxy_size: int = 0  # It is 0 unless a study or method auto scores candidates on labelled images.
-    development_size: int = 0  # It is 0 unless a budget search needs examples to guide it.
+    search_sizes: Sizes | None = None  # Only a task that serves a budget search has them.
     calibration_requests: list[CalibrationRequest] = Field([])
     is_exported: bool = True  # If so, --dtype auto keeps float32 also on a GPU.
     max_default_window: int | None = None
@@ -42,8 +42,21 @@ class TaskInputs(TextSettings):
     prompts: dict[str, Prompts] = Field({})
     calibrates_on_prompts: bool = True  # If not, the model's own answers must be to questions.
 
+    @property
+    def development_size(self) -> int:
+        return self.search_sizes.development if self.search_sizes else 0
+
+    @property
+    def calibration_sources(self) -> list[str]:
+        """The calibration data that the steps name, besides --data."""
+        return list(dict.fromkeys(request.source for request in self.calibration_requests if request.source))
+
     def prompts_for(self, language: str) -> Prompts:
         return self.prompts.get(language) or self.prompts.get("default") or Prompts()
+
+
+def finetunes(spec: Spec) -> bool:
+    return isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
 
 
 def inputs_of(spec: Spec, **overrides: Any) -> TaskInputs:
@@ -54,13 +67,15 @@ def inputs_of(spec: Spec, **overrides: Any) -> TaskInputs:
 
 def prune_inputs(spec: PruneSpec, rules: TaskRules) -> TaskInputs:
     (recipe,) = recipes_of(spec, rules)
-    has_budget = recipe.max_drop is not None
+    sizes = None
+    if recipe.max_drop is not None:
+        sizes = example_sizes(spec.test_size, spec.proxy_size, recipe.steps[0].samples or spec.calibration_size)
     return inputs_of(
         spec,
         calibration_questions=spec.calibration_questions or spec.data or [],
         calibration_size=calibration_size(spec, rules),
-        proxy_size=spec.proxy_size if recipe.searches and not has_budget else 0,
-        development_size=spec.proxy_size if has_budget else 0,
+        proxy_size=spec.proxy_size if recipe.searches and not sizes else 0,
+        search_sizes=sizes,
         calibration_requests=_requests([recipe]),
     )
 
@@ -68,7 +83,7 @@ def prune_inputs(spec: PruneSpec, rules: TaskRules) -> TaskInputs:
 def probe_inputs(spec: ProbeSpec, rules: TaskRules) -> TaskInputs:
     return inputs_of(
         spec,
-        data=None,
+        data="",
         batch_size=None,  # A probe's own batch size counts questions, not windows.
         calibration_questions=spec.calibration_questions or spec.data,
         calibration_requests=_requests(recipes_of(spec, rules)),
@@ -83,10 +98,9 @@ def study_inputs(spec: StudySpec) -> TaskInputs:
 def shrink_inputs(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> TaskInputs:
     """Return a shrink's inputs, or refuse a spec that does not suit this kind of model."""
     require_format(spec.format, rules)
-    kind, source = rules.words.capitalize(), spec.calibration
-    if spec.finetune and "finetune" not in rules.own_keys:
-        raise InputError(f"--finetune does not apply to {rules.words}. Drop it.")
-    overrides: dict[str, Any] = {"test_size": sizes.test, "development_size": sizes.development, "proxy_size": 0}
+    ResolvedJob(spec, rules).refuse_inapplicable()
+    source = spec.calibration
+    overrides: dict[str, Any] = {"test_size": sizes.test, "search_sizes": sizes, "proxy_size": 0}
     if rules.calibrates_on_text:
         source = source or (OWN_ANSWERS if spec.data else TextSettings.model_fields["calibration"].default)
         overrides |= {
@@ -95,10 +109,8 @@ def shrink_inputs(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> TaskInput
             "calibration_questions": spec.data or BUILT_IN,
             "max_default_window": None if source == OWN_ANSWERS else TEXT_WINDOW,
         }
-    elif source and not rules.reads_tables:
-        raise InputError(f"{kind} is calibrated on its --data. Drop --calibration.")
     elif not spec.data:
-        raise InputError(f"{kind} needs --data: {rules.data} to calibrate and test it on.")
+        raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")
     requests = [CalibrationRequest(source, reads_all=True)]
     requests += [CalibrationRequest(source, count) for count in (sizes.draft, sizes.calibration, sizes.distil)]
     return inputs_of(spec, calibration_size=sizes.draft, calibration_requests=requests, **overrides)

@@ -5,7 +5,6 @@ from typing import Literal
 
 Gold = Literal["label", "score", "target"]
 IN_BLOCKS = ("channels", "heads", "blocks")
-ONNX = ("onnx",)
 
 
 @dataclass(frozen=True)
@@ -14,60 +13,25 @@ class TaskRules:
     words: str
     structures: tuple[str, ...]  # that can be removed; the first is the default
     data: str | None  # what --data holds; None where --calibration text takes its place
-    own_keys: tuple[str, ...] = ()  # refused for any kind that does not list them
-    reconstructed_widths: str = "uniform"  # the default
+    reconstructed_widths: str = "uniform"  # the default --widths of method reconstruct
     reads_tables: bool = False  # of texts, from --data or --calibration
     calibration_size: int | None = None  # its own default, where an example is large
     gold: Gold = "label"  # what its texts are scored against
-    formats: tuple[str, ...] = ()  # besides safetensors
 
     @property
     def calibrates_on_text(self) -> bool:
         return self.data is None
 
 
+FOR_IMAGES, FOR_TEXTS = (*IN_BLOCKS, "tokens"), (*IN_BLOCKS, "vocabulary")
 RULES = (
-    TaskRules(
-        "image",
-        "an image model",
-        (*IN_BLOCKS, "tokens"),
-        "images",
-        ("max_drop", "onnx", "finetune"),
-        "uneven",
-        formats=ONNX,
-    ),
-    TaskRules("backbone", "an image backbone", (*IN_BLOCKS, "tokens"), "images", ("onnx",), "uneven", formats=ONNX),
-    TaskRules(
-        "language",
-        "a language model",
-        ("weights", *IN_BLOCKS, "vocabulary", "experts"),
-        None,
-        ("perplexity", "calibration_questions"),
-        formats=("gguf", "compressed-tensors"),
-    ),
-    TaskRules(
-        "classifier",
-        "a text classifier",
-        (*IN_BLOCKS, "vocabulary"),
-        "texts",
-        ("onnx",),
-        reads_tables=True,
-        formats=ONNX,
-    ),
-    TaskRules(
-        "embedder",
-        "a sentence embedder",
-        (*IN_BLOCKS, "vocabulary"),
-        "texts",
-        ("onnx",),
-        reads_tables=True,
-        gold="score",
-        formats=ONNX,
-    ),
-    TaskRules("image_text", "an image-and-text model", (*IN_BLOCKS, "tokens"), "images", reads_tables=True),
-    TaskRules(
-        "text_to_text", "an encoder-decoder", (*IN_BLOCKS, "vocabulary"), "texts", reads_tables=True, gold="target"
-    ),
+    TaskRules("image", "an image model", FOR_IMAGES, "images", reconstructed_widths="uneven"),
+    TaskRules("backbone", "an image backbone", FOR_IMAGES, "images", reconstructed_widths="uneven"),
+    TaskRules("language", "a language model", ("weights", *FOR_TEXTS, "experts"), None),
+    TaskRules("classifier", "a text classifier", FOR_TEXTS, "texts", reads_tables=True),
+    TaskRules("embedder", "a sentence embedder", FOR_TEXTS, "texts", reads_tables=True, gold="score"),
+    TaskRules("image_text", "an image-and-text model", FOR_IMAGES, "images", reads_tables=True),
+    TaskRules("text_to_text", "an encoder-decoder", FOR_TEXTS, "texts", reads_tables=True, gold="target"),
     TaskRules("speech", "a speech recognition model", IN_BLOCKS, "recordings", calibration_size=128),
 )
 TASK_RULES = {rules.name: rules for rules in RULES}

@@ -1,32 +1,31 @@
-"""The seam for kinds of model, and what a task needs of the run that it works in."""
+"""The protocol that each kind of model implements, and what a task needs of the run that it works in."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import torch
 
 from prunelab.calibration.batches import Calibration
+from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.files import Json
-from prunelab.hardware.devices import retry_on_oom
 from prunelab.hardware.timing import Timing
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
 from prunelab.models.source import Source
 from prunelab.models.stored import weights_dtype
 from prunelab.progress import Progress
-from prunelab.results.base import Difference, Result
-from prunelab.results.harm import ClassDrop
-from prunelab.results.prune import Correct, Figures, Measurement
-from prunelab.specs.jobs import RecipeSettings
+from prunelab.results.base import Result
+from prunelab.results.prune import GeneralText, Measurement
+from prunelab.specs.inputs import TaskInputs
+from prunelab.specs.jobs import RecipeSettings, ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.tasks import TaskRules
 from prunelab.tasks.cache import WorkerCache
 
 R = TypeVar("R", bound=Result)
-T = TypeVar("T")
 MEMORY_REMEDY = "Use less data or a smaller model, or --dtype bfloat16."
 
 
@@ -44,31 +43,130 @@ class Workspace(Protocol):
         """Record an input, and refuse to go on if it has changed since the run began."""
 
     def pinned(self, role: str) -> str | None:
-        """The fingerprint that an earlier attempt recorded."""
+        """Return the fingerprint that an earlier attempt recorded."""
 
     def remembered(self, label: str, identity: Any, kind: type[R], compute: Callable[[], R]) -> R:
-        """A result that is computed once for this identity, also across runs."""
+        """Return a result that is computed once for this identity, also across runs."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A pruned model beside the dense one."""
+class FetchedData(NamedTuple):
+    role: str
+    name: str
+    summary: str
 
-    dense: Figures
-    pruned: Figures
-    summary: str = ""  # the change in quality, for the model card
-    drop: Difference | None = None
-    test_size: int | None = None
-    per_example: Correct | None = None
-    warnings: list[str] = field(default_factory=list)
-    measure: str | None = None
-    collapsed: list[ClassDrop] = field(default_factory=list)
+
+class Task(ABC):
+    """One model with its data. Each kind is constructed from a workspace, its inputs and a source."""
+
+    rules: ClassVar[TaskRules]
+
+    def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None, dtype: torch.dtype) -> None:
+        """Use the caller's model in memory if there is no `source`."""
+        self.workspace, self.inputs, self.source, self.dtype = workspace, inputs, source, dtype
+        self.hardware = "cpu" if workspace.device.type == "cpu" else "gpu"
+        self.fingerprint: str = source.fingerprint if source else workspace.cache.given.fingerprint()
+        self.record = source.record if source else {}
+        stored_dtype: torch.dtype = weights_dtype(source) if source else workspace.cache.given.dtype
+        self.export_dtype = stored_dtype if inputs.dtype == "auto" else dtype
+        self._all_text: dict[str | None, Calibration] = {}
+
+    @classmethod
+    @abstractmethod
+    def open(cls, source: Source, *, weights: bool = True) -> Model:
+        """Load the model as it is stored: on the host, or without `weights` on the meta device."""
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, model: Any, settings: RecipeSettings) -> Json:
+        """Return the fields of an `Inspection` that depend on the kind, for a model that has no weights."""
+
+    @classmethod
+    def may_have_cut_heads(cls, record: Json) -> bool:
+        """Return whether an export with this record may have lost heads, which only its weights would show."""
+        return "heads" in record or "head_sizes" in record
+
+    @classmethod
+    @abstractmethod
+    def fetch_data(cls, inputs: TaskInputs, source: Source | None, pinned: str | None) -> Iterator[FetchedData]:
+        """Read, and so cache, all the data that a task with these inputs reads. `pinned` is that of --data."""
+
+    @classmethod
+    def fetch_code(cls, source: Source) -> None:
+        """Cache the model's remote code, which may lie in another repository."""
+        return
+
+    @classmethod
+    def example_kind(cls, spec: ShrinkSpec) -> str:
+        """Return what a shrink's data holds, which decides how many examples it takes by default."""
+        return "examples"
+
+    @abstractmethod
+    def original(self) -> Model:
+        """Return the model that stays in the worker's cache, and must not be changed."""
+
+    @abstractmethod
+    def editable_copy(self) -> Model:
+        """Return the original model, for steps to change."""
+
+    def check(self, model: Model) -> None:
+        """Refuse, before any work, what cannot be pruned or measured."""
+        return
+
+    @abstractmethod
+    def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
+        """Return the data that a step names, and by default as much of it as the inputs say."""
+
+    def all_text(self, name: str | None) -> Calibration:
+        """Return as much of that data as is quick to count tokens in."""
+        return self.calibration(name)
+
+    def calibration_for(self, step: StepSpec) -> Calibration:
+        if not step.counts_all_text:
+            return self.calibration(step.calibration, step.samples)
+        if step.calibration not in self._all_text:
+            self._all_text[step.calibration] = self.all_text(step.calibration)
+        return self._all_text[step.calibration]
+
+    def timed_batches(self, model: Any) -> list[Input]:
+        """Return a few examples, as this model reads them."""
+        return [model.examples]
+
+    @abstractmethod
+    def flops(self, model: Any) -> int:
+        """Return the mean FLOPs of an example or a token."""
+
+    def bytes_of(self, model: Model) -> int:
+        """Return the size of the model's tensors, as an export holds them."""
+        itemsize = self.export_dtype.itemsize
+        sizes = {name: tensor.numel() * itemsize for name, tensor in model.module.named_parameters()}
+        sizes |= {name: weight.nbytes for name, weight in model.quantised.items()}
+        return sum(sizes.values())
+
+    @abstractmethod
+    def measure_original(self, recipe: Recipe) -> Measurement: ...
+
+    @abstractmethod
+    def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment:
+        """Measure a pruned model beside the original, on the held-out examples if the task has any."""
+
+    @abstractmethod
+    def evaluation_sets(self, max_drop: float | None) -> tuple[EvaluationSet, EvaluationSet]:
+        """Return the development set, which guides a budget search, and the held-out set, which tests its result."""
+
+    def general_text_drift(self) -> Callable[[Model], GeneralText | None]:
+        """Return a function that measures how far a model has moved from the original on general text, if it can.
+
+        Call this before the steps run, since they may edit the original in place.
+        """
+        return lambda model: None
 
 
 def unit_counts(model: Model, recipe: Recipe) -> Json:
-    """The fields of `Figures` that list each layer's units."""
+    """Return the fields of `Figures` that list each layer's units."""
     counts = {"widths": [group.width for group in model.resizable]}
-    return counts | ({"heads": [group.width for group in model.heads]} if "heads" in recipe.structures else {})
+    if "heads" in recipe.structures:
+        counts["heads"] = [group.width for group in model.heads]
+    return counts
 
 
 def latency_figures(timing: Timing | None) -> Json:
@@ -78,81 +176,6 @@ def latency_figures(timing: Timing | None) -> Json:
     return {"latency_ms": timing.milliseconds, "latency_is_noisy": timing.is_noisy}
 
 
-class Batching:
-    workspace: Workspace
-    batch_size: int
-
-    def within_memory(self, work: Callable[[int], T]) -> T:
-        """`work(batch size)`; a batch that proved too large stays halved."""
-
-        def remembering(size: int) -> T:
-            self.batch_size = size
-            return work(size)
-
-        return retry_on_oom(remembering, self.batch_size, self.workspace.progress.note, MEMORY_REMEDY)
-
-
-class Task(ABC):
-    rules: TaskRules
-
-    def __init__(self, workspace: Workspace, source: Source | None, dtype: torch.dtype, *, casts: bool) -> None:
-        """Without a `source`, the model is the caller's own. With `casts`, the export takes `dtype` too."""
-        self.workspace, self.source, self.dtype = workspace, source, dtype
-        self.fingerprint: str = source.fingerprint if source else workspace.cache.given.fingerprint()
-        self.record = source.record if source else {}
-        self.stored_dtype: torch.dtype = weights_dtype(source) if source else workspace.cache.given.dtype
-        self.export_dtype = dtype if casts else self.stored_dtype
-
-    @staticmethod
-    @abstractmethod
-    def open(source: Source) -> Model:
-        """As it is stored, on the host."""
-
-    @staticmethod
-    @abstractmethod
-    def inspect(source: Source | None, settings: RecipeSettings) -> tuple[Model, Json]:
-        """The model without its weights, and the fields of its `Inspection` that depend on its kind."""
-
-    @abstractmethod
-    def original(self) -> Model:
-        """The model that stays in the worker's cache, and must not be changed."""
-
-    @abstractmethod
-    def editable_copy(self) -> Model:
-        """The dense model, to change."""
-
-    @abstractmethod
-    def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
-        """The data that a step names, and by default as much of it as the job says."""
-
-    def all_text(self, name: str | None) -> Calibration:
-        """As much of that data as is quick to count tokens in."""
-        return self.calibration(name)
-
-    def calibration_for(self, step: StepSpec) -> Calibration:
-        if step.counts_all_text:
-            return self.all_text(step.calibration)
-        return self.calibration(step.calibration, step.samples)
-
-    def check(self, model: Model) -> None:
-        """Refuse, before any work, what cannot be pruned or measured."""
-        return
-
-    def timed_batches(self, model: Any) -> list[Input]:
-        """A few examples, as this model reads them."""
-        return [model.examples]
-
-    @abstractmethod
-    def flops(self, model: Any) -> int:
-        """For an example or a token, as a mean."""
-
-    def bytes_of(self, model: Model) -> int:
-        """Of its tensors, as an export holds them."""
-        sizes = {name: each.numel() * self.export_dtype.itemsize for name, each in model.module.named_parameters()}
-        return sum((sizes | {name: each.nbytes for name, each in model.quantised.items()}).values())
-
-    @abstractmethod
-    def measure_dense(self, recipe: Recipe) -> Measurement: ...
-
-    @abstractmethod
-    def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome: ...
+def matrix_lines(shapes: Counter[tuple[Any, ...]]) -> list[str]:
+    """Return a line of an `Inspection` for each name and shape of a matrix, with how many there are."""
+    return [f"{count} × {name} ({rows} × {columns})" for (name, rows, columns), count in shapes.items()]

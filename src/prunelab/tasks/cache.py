@@ -14,7 +14,7 @@ class WorkerCache:
         self.given: Any = None  # a caller's model in memory, which stands for the spec's
 
     def get(self, slot: str, key: Hashable, make: Callable[[], T]) -> T:
-        """What is in the slot if it has this key; else it is made, after the old one has left memory."""
+        """Return what is in the slot if it has this key. Otherwise make it, once the old one has left memory."""
         if slot in self._items and self._items[slot][0] != key:
             del self._items[slot]
             if slot == "model":
@@ -24,7 +24,7 @@ class WorkerCache:
         return self._items[slot][1]
 
     def forget(self, slot: str) -> None:
-        """For a caller that will change the thing."""
+        """Empty the slot, for a caller that will change what was in it."""
         del self._items[slot]
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""Models that fit their device whole, and are judged beside the dense one on held-out examples."""
+"""Tasks whose model fits its device whole, and is tested beside the original on held-out examples."""
 
 import copy
 import weakref
@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,61 +16,109 @@ from torch.nn import functional
 
 from prunelab.calibration.batches import Calibration
 from prunelab.errors import RunError
-from prunelab.evaluate import divergence
-from prunelab.evaluate.scores import (
-    Score,
-    agreement_score,
-    as_difference,
-    class_recalls,
-    collapsed_classes,
-    judged_by_agreement,
-    labels_can_show_loss,
-    paired_score,
-    untested_classes,
-)
+from prunelab.evaluate import divergence, scores
+from prunelab.evaluate.scores import Score
+from prunelab.evaluate.sets import Assessment, EvaluationSet
+from prunelab.evaluate.worst_examples import clipped, thumbnail, worst_examples
 from prunelab.files import Json
+from prunelab.hardware.devices import AdaptiveBatch, dtype_name, pick_dtype
 from prunelab.hardware.timing import time_in_turns
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, example_count, same_shapes, stacked
+from prunelab.models.source import Source
 from prunelab.results.base import pack
-from prunelab.results.harm import ClassDrop
+from prunelab.results.harm import ClassDrop, Harm, Harmed
 from prunelab.results.prune import ERROR_RATES, MEASURES, Correct, Measurement
+from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.recipes import Recipe
 from prunelab.stats import rate, resampled_effect, statistic_interval
 from prunelab.structure.flops import flops
 from prunelab.structure.layers import parameter_count
-from prunelab.tasks.base import Batching, Outcome, Task, latency_figures, unit_counts
+from prunelab.tasks.base import MEMORY_REMEDY, Task, Workspace, latency_figures, unit_counts
 from prunelab.tasks.image_evaluator import NOT_FINITE
 
 TIMED_EXAMPLES = 32
-UNRELATED_CHRF = 0.15  # Any two texts in one language share about this much.
+RANKING_EXAMPLES = 320  # A search compares its candidates' outputs on this many.
 WRONG_LABELS = "Check that the labels are right, and that they are this model's."
 
 
 @dataclass(frozen=True)
-class Judged:
-    """One model on the held-out examples."""
+class Metric:
+    """A measure of one model against the labels, other than accuracy."""
 
-    outputs: Any  # as `Model.output` says, in rows; or the texts that it wrote
-    correct: np.ndarray | None = None  # where the measure is accuracy
-    measure: str | None = None  # else its key in `Figures`, and its value when each example counts so many times
-    value: Callable[[np.ndarray], float] = lambda counts: np.nan
+    key: str  # in `MEASURES`, and in the result
+    value: Callable[[np.ndarray], float]  # It takes how often each example counts, so that it can be bootstrapped.
+    chance: float = 0.0  # the value of a model that guesses
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.key in ERROR_RATES else 1
 
 
 @dataclass(frozen=True)
-class Shown:
-    """A held-out example, for a report."""
+class ModelResults:
+    """What one model gives on the test split, and how that scores where there are labels."""
+
+    outputs: Any  # a row for each example, as `Model.output` says; or the texts that it generated
+    correct: np.ndarray | None = None  # where the measure is accuracy
+    metric: Metric | None = None
+
+
+Judged = ModelResults
+
+
+@dataclass(frozen=True)
+class ExampleView:
+    """A held-out example, as a report shows it."""
 
     name: str
-    gold: str | None = None  # its class
+    gold: str | None = None
     image: Image | None = None
 
 
-class ComparedTask(Batching, Task):
-    model: Any  # the dense one
-    batch_size: int
-    noun: str  # for its examples
-    _latest: tuple[weakref.ref[Model], Judged] | None = None
+class ComparedTask(Task):
+    noun: ClassVar[str]  # for its examples
+    usual_batch: ClassVar[dict[str, int]] = {"cpu": 32, "gpu": 128}
+    test_split: Any
+    development_split: Any
+
+    def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
+        # An export keeps the precision that the weights came with, so a GPU's usual half precision would not do.
+        dtype = "float32" if inputs.dtype == "auto" and inputs.is_exported else inputs.dtype
+        super().__init__(workspace, inputs, source, pick_dtype(dtype, workspace.device))
+        self.note = workspace.progress.note
+        self.batch = AdaptiveBatch(inputs.batch_size or self.usual_batch[self.hardware], self.note, MEMORY_REMEDY)
+        self.within_memory = self.batch.run
+        self._latest: tuple[weakref.ref[Model], ModelResults] | None = None
+        workspace.progress.stage("Loading the model")
+        key = (self.fingerprint, self.dtype, workspace.device, self.rules.name)
+        self.model: Any = workspace.cache.get("model", key, self._load)
+        self.model.source = source  # The cached model may have come from a copy of these files.
+        workspace.record(dtype=dtype_name(self.dtype))
+        workspace.progress.stage(f"Reading the {self.noun}")
+        self.read_data()
+
+    def _load(self) -> Model:
+        model: Any = self.open(self.source) if self.source else self.workspace.cache.given.copy()
+        return model.ready(self.workspace.device, self.dtype)
+
+    @abstractmethod
+    def read_data(self) -> None:
+        """Read --data, and set the test and development splits."""
+
+    @abstractmethod
+    def evaluate(self, model: Any) -> ModelResults: ...
+
+    @abstractmethod
+    def test_inputs(self, count: int) -> Calibration:
+        """Return the first examples of the test split, as the original reads them."""
+
+    @abstractmethod
+    def view(self, index: int) -> ExampleView: ...
+
+    def true_classes(self) -> list[str]:
+        """Return the class of each example of the test split, if they have classes."""
+        return []
 
     def original(self) -> Any:
         return self.model
@@ -78,215 +126,233 @@ class ComparedTask(Batching, Task):
     def editable_copy(self) -> Any:
         return self.model.copy()
 
-    @abstractmethod
-    def judge(self, model: Any) -> Judged: ...
-
-    @abstractmethod
-    def timed_batches(self, model: Any) -> list[Input]:
-        """A few held-out examples, as this model reads them."""
-
     @property
-    @abstractmethod
-    def test_size(self) -> int: ...
+    def test_size(self) -> int:
+        return len(self.test_split)
 
-    @abstractmethod
-    def held_out_inputs(self, count: int) -> Calibration:
-        """The first ones, as the dense model reads them."""
-
-    @abstractmethod
-    def shown(self, place: int) -> Shown: ...
-
-    def classes_held_out(self) -> list[str]:
-        """Of each example, if they have classes."""
-        return []
-
-    def developing(self) -> Self:
-        """A twin that judges on the development examples, and knows nothing of the held-out ones."""
+    def evaluation_sets(self, max_drop: float | None) -> tuple[EvaluationSet, EvaluationSet]:
+        # The twin tests on the development split, and must keep nothing that came from the held-out one.
         twin = copy.copy(self)
-        for name in ("_dense_judged", "_latest", "_held_out", "_timed"):
-            vars(twin).pop(name, None)
-        twin.hold_out_development()
-        return twin
-
-    @abstractmethod
-    def hold_out_development(self) -> None: ...
+        twin.test_split, twin._latest = self.development_split, None
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(twin, name)
+        return ComparedSet(twin, max_drop), ComparedSet(self, max_drop)
 
     @torch.no_grad()
     def outputs(self, forward: Callable[[Input], Tensor], examples: Tensor | Sequence[dict[str, Tensor]]) -> Tensor:
-        """For each example, on the host."""
+        """Return the output for each example, on the host."""
 
         def attempt(size: int) -> Tensor:
             if isinstance(examples, Tensor):
                 return torch.cat([run(batch) for batch in examples.split(size)])
-            places = same_shapes(examples, size)
-            rows = torch.cat([run(stacked([examples[place] for place in each])) for each in places])
-            return rows[torch.tensor([place for each in places for place in each]).argsort()]
+            batches = same_shapes(examples, size)
+            rows = torch.cat([run(stacked([examples[index] for index in batch])) for batch in batches])
+            return rows[torch.tensor([index for batch in batches for index in batch]).argsort()]
 
         def run(batch: Input) -> Tensor:
             self.workspace.progress.check_stop()
             return forward(batch).float().cpu()
 
-        if not (found := self.within_memory(attempt)).isfinite().all():
+        outputs = self.batch.run(attempt)
+        if not outputs.isfinite().all():
             raise RunError(NOT_FINITE)
-        return found
+        return outputs
 
     @cached_property
-    def _dense_judged(self) -> Judged:
-        return self.judge(self.model)
+    def _original_results(self) -> ModelResults:
+        return self.evaluate(self.model)
 
-    def both_judged(self, pruned: Model) -> tuple[Judged, Judged]:
+    def _results(self, pruned: Model) -> tuple[ModelResults, ModelResults]:
+        """Return the original's results and this model's. The latest model is not evaluated twice."""
         if self._latest is None or self._latest[0]() is not pruned:
-            self._latest = weakref.ref(pruned), self.judge(pruned)
-        return self._dense_judged, self._latest[1]
-
-    def measure_dense(self, recipe: Recipe) -> Measurement:
-        self.workspace.progress.stage("Testing the dense model")
-        return self._measure(self.model, self._dense_judged, recipe)
+            self._latest = weakref.ref(pruned), self.evaluate(pruned)
+        return self._original_results, self._latest[1]
 
     def flops(self, model: Model) -> int:
         batches = self.timed_batches(model)
         return flops(model.module, partial(_run_batches, model, batches)) // sum(map(example_count, batches))
 
-    def agreements(self, dense: Any, pruned: Any) -> tuple[str, np.ndarray]:
-        """The measure's name, and values for the examples whose mean it is."""
+    def agreements(self, original: Any, pruned: Any) -> tuple[str, np.ndarray]:
+        """Return how two models' outputs are compared, and their agreement on each example."""
         if self.model.output == "classes":
-            return "same class", divergence.agreement("classes", dense, pruned).numpy()
-        if dense.shape[1] == 1:
-            before, after = (functional.normalize(each[:, 0] - each.mean(), dim=0) for each in (dense, pruned))
-            gaps = (before - after).square() + (2 - before.square().sum() - after.square().sum()) / len(dense)
-            return "correlation", (1 - len(dense) * gaps / 2).numpy()
-        return "cosine", divergence.agreement("vector", dense, pruned).numpy()
+            return "same class", divergence.agreement("classes", original, pruned).numpy()
+        if original.shape[1] == 1:
+            # The mean of these values is Pearson's r.
+            before, after = (functional.normalize(side[:, 0] - side.mean(), dim=0) for side in (original, pruned))
+            gaps = (before - after).square() + (2 - before.square().sum() - after.square().sum()) / len(original)
+            return "correlation", (1 - len(original) * gaps / 2).numpy()
+        return "cosine", divergence.agreement("vector", original, pruned).numpy()
 
     def agreement_clusters(self) -> list[object] | None:
         """Return a key for each value of `agreements`, if some of them repeat one input."""
         return None
 
-    def agreement(self, dense: Any, pruned: Any) -> Json:
-        name, values = self.agreements(dense, pruned)
-        figures = {"agreement": float(values.mean()), "agreement_of": name}
-        if name == "same class":
-            figures["kl"] = max(0.0, float(divergence.distance("classes", dense, pruned).mean()))
-        return figures
+    def measure_original(self, recipe: Recipe) -> Measurement:
+        self.workspace.progress.stage("Testing the original model")
+        return self._measure(self.model, self._original_results, recipe)
 
-    def _measure(self, model: Model, judged: Judged, recipe: Recipe) -> Measurement:
-        count, figures = parameter_count(model.module), unit_counts(model, recipe)
-        figures |= self.agreement(self._dense_judged.outputs, judged.outputs)
-        if (correct := judged.correct) is not None:
+    def _measure(self, model: Model, results: ModelResults, recipe: Recipe) -> Measurement:
+        reference = self._original_results.outputs
+        name, agreements = self.agreements(reference, results.outputs)
+        figures = unit_counts(model, recipe)
+        figures |= {"agreement": float(agreements.mean()), "agreement_of": name}
+        if name == "same class":
+            figures["kl"] = max(0.0, float(divergence.distance("classes", reference, results.outputs).mean()))
+        if (correct := results.correct) is not None:
             figures |= {"accuracy": float(correct.mean()), "rate": rate(int(correct.sum()), len(correct))}
             figures["per_example"] = Correct(correct=pack(correct))
-        elif judged.measure:
-            figures[judged.measure] = judged.value(np.ones(self.test_size, int))
-        return Measurement(
-            parameters=count,
-            bytes=self.bytes_of(model),
-            flops=self.flops(model),
-            latency_ms=None,
-            latency_of="",
-            **figures,
-        )
+        elif results.metric:
+            figures[results.metric.key] = results.metric.value(np.ones(self.test_size, int))
+        figures |= {"bytes": self.bytes_of(model), "flops": self.flops(model)}
+        return Measurement(parameters=parameter_count(model.module), latency_ms=None, latency_of="", **figures)
 
-    def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
+    def compare(
+        self, original: Measurement, pruned: Model, recipe: Recipe, max_drop: float | None = None
+    ) -> Assessment:
         self.workspace.progress.stage("Testing")
-        _, after = self.both_judged(pruned)
-        measured = self._measure(pruned, after, recipe)
-        batches = [self.timed_batches(each) for each in (self.model, pruned)]
-        passes = [
-            (model.module, partial(_run_batches, model, own))
-            for model, own in zip((self.model, pruned), batches, strict=True)
-        ]
-        timed = {"latency_of": f"{sum(map(example_count, batches[0]))} {self.noun}"}
-        # torch only imitates int8, so its runtime alone can time that.
-        timings = [None, None] if recipe.quantising else time_in_turns(passes, self.workspace.device)
-        dense, measured = (
-            side.model_copy(update=timed | latency_figures(timing))
-            for side, timing in zip((dense, measured), timings, strict=True)
-        )
-        if key := "accuracy" if after.correct is not None else after.measure:
-            name = MEASURES[key]
-            summary = f"Its {name} is {getattr(measured, key):.3f}, and the original's is {getattr(dense, key):.3f}."
+        _, results = self._results(pruned)
+        measured = self._measure(pruned, results, recipe)
+        latencies = self._latencies(pruned, recipe)
+        if results.correct is not None or results.metric:
+            key = results.metric.key if results.metric else "accuracy"
+            before, after = getattr(original, key), getattr(measured, key)
+            summary = f"Its {MEASURES[key]} is {after:.3f}, and the original's is {before:.3f}."
         else:
-            summary = f"Agreement with the dense model ({measured.agreement_of}): {measured.agreement:.3f}."
-        score = self.score(pruned)
-        return Outcome(
-            dense,
-            measured,
-            summary,
-            drop=score.drop,
+            summary = f"Agreement with the original model ({measured.agreement_of}): {measured.agreement:.3f}."
+        score = self.score(pruned, max_drop)
+        return Assessment(
+            dense=original.model_copy(update=latencies[0]),
+            pruned=measured.model_copy(update=latencies[1]),
+            score=score,
+            harm=self._worst_examples(pruned),
             test_size=self.test_size,
-            per_example=measured.per_example,
+            summary=summary,
             warnings=score.warnings,
-            measure=score.measure,
-            collapsed=score.collapsed,
         )
 
-    def score(self, pruned: Model, max_drop: float | None = None) -> Score:
+    def _latencies(self, pruned: Model, recipe: Recipe) -> list[Json]:
+        """Return the latency figures of the original and of the pruned model, which are timed in turns."""
+        timed = [(model, self.timed_batches(model)) for model in (self.model, pruned)]
+        passes = [(model.module, partial(_run_batches, model, batches)) for model, batches in timed]
+        # torch only imitates quantised layers, so their runtime alone can time them.
+        timings = [None, None] if recipe.quantising else time_in_turns(passes, self.workspace.device)
+        count = sum(map(example_count, timed[0][1]))
+        return [{"latency_of": f"{count} {self.noun}"} | latency_figures(timing) for timing in timings]
+
+    def score(self, pruned: Model, max_drop: float | None) -> Score:
         """Return what a model lost: on the labels if they can show a loss of `max_drop`, and else by agreement."""
-        before, after = self.both_judged(pruned)
+        before, after = self._results(pruned)
         score, classes, warnings = self._score_on_labels(before, after), self.recalls(before, after), []
-        if score and not labels_can_show_loss(_skill(score, before, classes), max_drop):
-            warnings = [judged_by_agreement(score.measure, score.dense, WRONG_LABELS)]
+        if score and not scores.labels_can_show_loss(_skill(score, before, classes), max_drop):
+            warnings = [scores.judged_by_agreement(score.measure, score.dense, WRONG_LABELS)]
             score = None
         if score is None:
-            score = agreement_score(*self.agreements(before.outputs, after.outputs), self.agreement_clusters())
-            classes = self.recalls_of_predictions(before, after)
-        return replace(
-            score, collapsed=collapsed_classes(classes), untested=untested_classes(classes), warnings=warnings
-        )
+            score = scores.agreement_score(*self.agreements(before.outputs, after.outputs), self.agreement_clusters())
+            classes = self._recalls_of_predictions(before, after)
+        collapsed, untested = scores.collapsed_classes(classes), scores.untested_classes(classes)
+        return replace(score, collapsed=collapsed, untested=untested, warnings=warnings)
 
-    def _score_on_labels(self, before: Judged, after: Judged) -> Score | None:
+    def _score_on_labels(self, before: ModelResults, after: ModelResults) -> Score | None:
         if before.correct is not None and after.correct is not None:
-            return paired_score("accuracy", before.correct, after.correct)
-        if not after.measure or self.test_size < 2:
+            return scores.paired_score("accuracy", before.correct, after.correct)
+        old, new, size = before.metric, after.metric, self.test_size
+        if not old or not new or size < 2:
             return None
-        sign = -1 if after.measure in ERROR_RATES else 1
-        effect = resampled_effect(lambda counts: sign * (before.value(counts) - after.value(counts)), self.test_size)
+        effect = resampled_effect(lambda counts: old.sign * (old.value(counts) - new.value(counts)), size)
         if not np.isfinite(effect.error):
             return None
-        drop, once = as_difference(statistic_interval(effect, self.test_size), effect), np.ones(self.test_size, int)
-        return Score(MEASURES[after.measure], before.value(once), after.value(once), drop, effect.error, self.test_size)
+        drop, once = scores.as_difference(statistic_interval(effect, size), effect), np.ones(size, int)
+        return Score(MEASURES[old.key], old.value(once), new.value(once), drop, effect.error, size)
 
     @property
     def class_names(self) -> list[str]:
         """The classes that the model can name."""
         return list(getattr(self.model, "labels", None) or []) if self.model.output == "classes" else []
 
-    def recalls(self, before: Judged, after: Judged) -> list[ClassDrop]:
+    def predicted_classes(self, results: ModelResults) -> np.ndarray | None:
+        """Return a boolean table of the classes that a model gave each example, if it gives classes."""
+        if not self.class_names:
+            return None
+        return results.outputs.argmax(-1).numpy()[:, None] == np.arange(len(self.class_names))
+
+    def recalls(self, before: ModelResults, after: ModelResults) -> list[ClassDrop]:
         """Return each class's recall on the labelled examples, also for the classes that have none."""
-        golds = self.classes_held_out()
+        golds = self.true_classes()
         if before.correct is None or after.correct is None or not golds:
             return []
         names = sorted(set(golds))
         members = np.equal.outer(np.array(golds), np.array(names))
-        found = class_recalls(names, members, before.correct[:, None], after.correct[:, None])
+        recalls = scores.class_recalls(names, members, before.correct[:, None], after.correct[:, None])
         # The data may call a class otherwise than the model does, so a right answer also shows that it has examples.
-        chosen = self.predictions(before)
-        has_examples = np.zeros(len(self.class_names)) if chosen is None else chosen[before.correct].any(0)
-        absent = [
-            name for name, has in zip(self.class_names, has_examples, strict=True) if not has and name not in names
-        ]
-        return found + [ClassDrop(name=name, count=0, dense=0, pruned=0) for name in absent]
+        if (predicted := self.predicted_classes(before)) is not None:
+            for name, has_examples in zip(self.class_names, predicted[before.correct].any(0), strict=True):
+                if not has_examples and name not in names:
+                    recalls.append(ClassDrop(name=name, count=0, dense=0, pruned=0))
+        return recalls
 
-    def predictions(self, judged: Judged) -> np.ndarray | None:
-        """Return a boolean table of the classes that a model gave each example, if it gives classes."""
-        if not self.class_names:
-            return None
-        return judged.outputs.argmax(-1).numpy()[:, None] == np.arange(len(self.class_names))
-
-    def recalls_of_predictions(self, before: Judged, after: Judged) -> list[ClassDrop]:
+    def _recalls_of_predictions(self, before: ModelResults, after: ModelResults) -> list[ClassDrop]:
         """Return each class's recall where the original's predictions stand in for labels."""
-        dense, pruned = self.predictions(before), self.predictions(after)
-        return [] if dense is None or pruned is None else class_recalls(self.class_names, dense, dense, pruned)
+        old, new = self.predicted_classes(before), self.predicted_classes(after)
+        return [] if old is None or new is None else scores.class_recalls(self.class_names, old, old, new)
+
+    def _worst_examples(self, pruned: Model) -> Harm:
+        before, after = self._results(pruned)
+        measure, agreements = self.agreements(before.outputs, after.outputs)
+        harm = 1 - agreements
+        if self.model.output == "classes":  # The surer the original was, the worse it is to differ.
+            harm = harm * before.outputs.softmax(-1).amax(-1).numpy()
+        if before.correct is not None and after.correct is not None:
+            harm = harm * (before.correct & ~after.correct)
+
+        def describe(index: int) -> Harmed:
+            if measure == "cosine":  # An embedding cannot be shown, and CLIP's outputs are not even in rows.
+                old, new = "cosine 1.000", f"cosine {agreements[index]:.3f}"
+            else:
+                old, new = self._answer(before, index), self._answer(after, index)
+            view = self.view(index)
+            image = thumbnail(view.image) if view.image else None
+            return Harmed(example=clipped(view.name), gold=view.gold, dense=old, pruned=new, thumbnail=image)
+
+        classes = self.recalls(before, after) or self._recalls_of_predictions(before, after)
+        return worst_examples(self.noun, harm, describe, classes)
+
+    def _answer(self, results: ModelResults, index: int) -> str:
+        output = results.outputs[index]
+        if isinstance(output, str):
+            return clipped(output)
+        if (predicted := self.predicted_classes(results)) is not None:
+            return ", ".join(self.class_names[label] for label in np.flatnonzero(predicted[index])) or "no label"
+        return f"class {int(output.argmax())}" if self.model.output == "classes" else f"{float(output):.3g}"
 
 
-def _skill(score: Score, original: Judged, classes: Sequence[ClassDrop]) -> float:
+class ComparedSet(EvaluationSet):
+    """A task's test split, as a budget search uses it."""
+
+    def __init__(self, task: ComparedTask, max_drop: float | None) -> None:
+        self.task, self.noun, self.max_drop = task, task.noun, max_drop
+
+    @property
+    def size(self) -> int:
+        return self.task.test_size
+
+    def inputs(self) -> Calibration:
+        return self.task.test_inputs(RANKING_EXAMPLES)
+
+    def score(self, model: Model) -> Score:
+        return self.task.score(model, self.max_drop)
+
+    def assess(self, original: Measurement, model: Model, recipe: Recipe) -> Assessment:
+        return self.task.compare(original, model, recipe, self.max_drop)
+
+
+def _skill(score: Score, original: ModelResults, classes: Sequence[ClassDrop]) -> float:
     """Return how far the original scores above a model that guesses."""
-    if original.correct is not None:
-        # The mean recall, since on unbalanced data a model that always names the commonest class has a high accuracy.
-        recalls = [each.dense for each in classes if each.count] or [score.dense]
-        return float(np.mean(recalls)) - 1 / max(2, len(recalls))
-    if original.measure in ERROR_RATES:
-        return 1 - score.dense
-    return score.dense - UNRELATED_CHRF if original.measure == "chrf" else score.dense
+    if original.metric:
+        return original.metric.sign * (score.dense - original.metric.chance)
+    # The mean recall, since on unbalanced data a model that always names the commonest class has a high accuracy.
+    recalls = [recall.dense for recall in classes if recall.count] or [score.dense]
+    return float(np.mean(recalls)) - 1 / max(2, len(recalls))
 
 
 def _run_batches(model: Model, batches: Sequence[Input]) -> None:

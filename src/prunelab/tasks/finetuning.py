@@ -27,8 +27,8 @@ from prunelab.tasks.image_evaluator import judge
 MEMORY_REMEDY = "Use a smaller --image-size or model."
 
 
-def _load_batch(model: ImageModel, split: Split, places: np.ndarray) -> tuple[Tensor, Tensor]:
-    part = split.take(places)
+def _load_batch(model: ImageModel, split: Split, indices: np.ndarray) -> tuple[Tensor, Tensor]:
+    part = split.take(indices)
     return model.preprocess(part.images()), torch.as_tensor(part.labels)
 
 
@@ -41,7 +41,7 @@ def fit(
     seed: int,
     checkpoints: Checkpoints,
 ) -> tuple[ImageModel, Json]:
-    """The model, and the record of the images that it has now seen."""
+    """Return the fitted model, and the record of the images that it has now seen."""
     images, progress, given = training_images(data, settings.train_size), workspace.progress, workspace.cache.given
     images = Readability(progress.note).first(images, len(images))
     if not len(images):

@@ -1,8 +1,10 @@
 """Image classifiers and backbones: calibrated on images, and scored by accuracy on held-out ones."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -14,25 +16,25 @@ from prunelab.data.images.loading import ImageData, Split, load_images
 from prunelab.data.images.pixels import short_name
 from prunelab.errors import InputError
 from prunelab.evaluate.image_splits import assign_roles
+from prunelab.evaluate.sets import Assessment
 from prunelab.files import Json, digest
-from prunelab.hardware.devices import dtype_name, pick_dtype, storage_for
+from prunelab.hardware.devices import dtype_name, storage_for
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
 from prunelab.models.kinds.class_mapping import CHECKED_EXAMPLES, checked_pairing, match_classes
-from prunelab.models.kinds.image import ImageModel, load_backbone, load_image_model, new_digits_vit
+from prunelab.models.kinds.image import ImageModel, load_backbone, load_image_model
 from prunelab.models.source import Source
-from prunelab.progress import Progress
 from prunelab.results.prune import Measurement
 from prunelab.specs.catalogue import DIGITS_DATA
-from prunelab.specs.jobs import PruneSpec, RecipeSettings, StudySpec, TableSettings
+from prunelab.specs.inputs import TaskInputs
+from prunelab.specs.jobs import RecipeSettings, TableSettings
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.structure.flops import flops
-from prunelab.tasks.base import Outcome, Workspace
-from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, Judged, Shown
+from prunelab.structure.layers import any_index, is_layer, parameter_bytes, parameter_count
+from prunelab.tasks.base import FetchedData, Workspace
+from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, ExampleView, ModelResults
 from prunelab.tasks.image_evaluator import Images, judge
-from prunelab.tasks.inspection import image_facts
 
 DECODE_BATCH = 256
 NEIGHBOURS = 10  # that vote on the class of a backbone's embedding
@@ -51,102 +53,132 @@ def image_data(
     return data
 
 
-def decoded(
-    split: Split, preprocess: Callable[[Sequence[Image]], Tensor], dtype: torch.dtype, progress: Progress
-) -> Tensor:
-    pixels = torch.empty((len(split), *preprocess(split.take(slice(1)).images()).shape[1:]), dtype=dtype)
-    for start in range(0, len(split), DECODE_BATCH):
-        progress.check_stop()
-        part = slice(start, start + DECODE_BATCH)
-        pixels[part] = preprocess(split.take(part).images())
-    return pixels
+def fetch_images(role: str, inputs: TaskInputs, pinned: str | None, **options: bool) -> FetchedData:
+    data = load_images(inputs.data, inputs.encoding, inputs.columns, pinned=pinned, **options)
+    count = len(data.train) + len(data.test)
+    return FetchedData(role, inputs.data, f"{count:,} images of {len(data.classes):,} classes")
 
 
-def class_names(data: ImageData, split: Split) -> list[str]:
-    return [data.classes[label] for label in split.labels] if data.classes else []
+class ImageDataTask(ComparedTask):
+    """What the tasks share whose --data is images."""
+
+    noun = "images"
+    data: ImageData
+
+    def split_images(self, training: Json | None) -> None:
+        """Give each image its role. `training` is the model's record of the images that it was fine-tuned on."""
+        inputs = self.inputs
+        sizes = inputs.test_size, inputs.calibration_size, inputs.proxy_size, inputs.development_size
+        self.roles = assign_roles(self.data, training, *sizes, self.note)
+        self.test_split, self.development_split = self.roles.held_out, self.roles.development
+
+    def decoded(self, split: Split, preprocess: Callable[[Sequence[Image]], Tensor]) -> Tensor:
+        shape = preprocess(split.take(slice(1)).images()).shape[1:]
+        pixels = torch.empty((len(split), *shape), dtype=self.dtype)
+        for start in range(0, len(split), DECODE_BATCH):
+            self.workspace.progress.check_stop()
+            part = slice(start, start + DECODE_BATCH)
+            pixels[part] = preprocess(split.take(part).images())
+        return pixels
+
+    def true_classes(self) -> list[str]:
+        return [self.data.classes[label] for label in self.test_split.labels] if self.data.classes else []
+
+    def view(self, index: int) -> ExampleView:
+        example = self.test_split.take([index])
+        gold = self.data.classes[example.labels[0]] if self.data.classes else None
+        return ExampleView(short_name(example.cells()[0], int(example.rows[0])), gold, example.images()[0])
 
 
-def shown_image(data: ImageData, split: Split, place: int) -> Shown:
-    one = split.take([place])
-    name = short_name(one.cells()[0], int(one.rows[0]))
-    return Shown(name, next(iter(class_names(data, one)), None), one.images()[0])
+class ImageTask(ImageDataTask):
+    rules = TASK_RULES["image"]
+    usual_batch: ClassVar[dict[str, int]] = {"cpu": 64, "gpu": 256}
+    per_example = 1  # predictions that a study scores
+    model: ImageModel
 
+    @classmethod
+    def open(cls, source: Source, *, weights: bool = True) -> ImageModel:
+        return load_image_model(source, weights=weights)
 
-class ImageTask(ComparedTask):
-    rules, noun = TASK_RULES["image"], "images"
-    per_example = 1  # predictions that are scored
+    @classmethod
+    def describe(cls, model: ImageModel, settings: RecipeSettings) -> Json:
+        model.require_channels()
+        groups, size = model.groups, parameter_bytes(model.module)
+        touched = {module for group in groups for module in (*group.producers, group.consumer)}
+        layers = {name: module for name, module in model.module.named_modules() if is_layer(module)}
+        others = [any_index(name) for name, layer in layers.items() if layer not in touched]
+        widths = Counter((any_index(group.name), group.width) for group in groups)
+        return {
+            "structure": "channels",
+            "blocks": len({group.block for group in groups}),
+            "prunable_parameters": sum(map(parameter_count, {module for group in groups for module in group.modules})),
+            "pruned": [f"{count} × {width} input channels of {name}" for (name, width), count in widths.items()],
+            "left_dense": [f"{name}: attention, residual stream or head" for name in dict.fromkeys(others)],
+            "memory": {"weights": size, "fine-tuning": 4 * size, "1,000 images": 1000 * model.example.nbytes},
+        }
 
-    def __init__(
-        self, workspace: Workspace, spec: StudySpec | PruneSpec, source: Source | None, development: int = 0
-    ) -> None:
-        assert spec.data is not None
-        device, progress = workspace.device, workspace.progress
-        if isinstance(spec, StudySpec):
-            dtype, searches = pick_dtype(spec.dtype, device), True
-        else:  # float32 also on a GPU, so that the export keeps the precision that the weights came with
-            dtype = pick_dtype("float32" if spec.dtype == "auto" else spec.dtype, device)
-            searches = recipes_of(spec, self.rules)[0].searches and not development
-        super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
-        progress.stage("Loading the model")
-        self.model: ImageModel = workspace.cache.get(
-            "model", (self.fingerprint, dtype, device, self.rules.name), self._load
-        )
-        self.model.source = source  # the cached model may have come from a copy of these files
-        self.data = image_data(workspace, spec.data, spec, unlabelled=not searches)
-        workspace.pin("data", spec.data, self.data.fingerprint)
+    @classmethod
+    def fetch_data(cls, inputs: TaskInputs, source: Source | None, pinned: str | None) -> Iterator[FetchedData]:
+        yield fetch_images("images", inputs, pinned, unlabelled=not inputs.proxy_size)
+
+    @classmethod
+    def fetch_code(cls, source: Source) -> None:
+        load_image_model(source, weights=False, any_head=True)
+
+    def read_data(self) -> None:
+        inputs, needs_labels = self.inputs, bool(self.inputs.proxy_size)
+        self.data = image_data(self.workspace, inputs.data, inputs, unlabelled=not needs_labels)
+        self.workspace.pin("data", inputs.data, self.data.fingerprint)
         try:
-            self.head_outputs, guesses = self._matched_classes(spec.model)
+            self.head_outputs, notes = self._matched_classes()
         except InputError:
-            if searches or not self.data.labels_found_in:
+            if needs_labels or not self.data.labels_found_in:
                 raise
-            progress.note(f"The labels in {self.data.labels_found_in} are not this model's classes, and are not used.")
+            self.note(f"The labels in {self.data.labels_found_in} are not this model's classes, and are not used.")
             self.data = self.data.without_classes()
-            self.head_outputs, guesses = self._matched_classes(spec.model)
-        sizes = (spec.test_size, spec.calibration_size, spec.proxy_size * searches)
-        self.roles = assign_roles(self.data, self.record.get("training"), *sizes, development, progress.note)
-        self._slot, self.batch_size = "held out", spec.batch_size or (64 if device.type == "cpu" else 256)
-        if guesses and self._has_head_and_classes:
-            self.head_outputs, guesses = self._checked_classes(guesses)
-        for text in guesses:
-            progress.note(text)
-        self.identity = digest(self.fingerprint, self.data.fingerprint, dtype_name(dtype), sizes, spec.batch_size)
-        workspace.record(dtype=dtype_name(dtype), held_out=digest(self.data.fingerprint, len(self.roles.held_out)))
+            self.head_outputs, notes = self._matched_classes()
+        self.split_images(self.record.get("training"))
+        if notes and self._has_head_and_classes:
+            self.head_outputs, notes = self._checked_classes(notes)
+        for note in notes:
+            self.note(note)
+        sizes, dtype = (inputs.test_size, inputs.calibration_size, inputs.proxy_size), dtype_name(self.dtype)
+        self.identity = digest(self.fingerprint, self.data.fingerprint, dtype, sizes, inputs.batch_size)
+        self.workspace.record(held_out=digest(self.data.fingerprint, self.test_size))
 
-    @staticmethod
-    def open(source: Source) -> ImageModel:
-        return load_image_model(source)
-
-    @staticmethod
-    def inspect(source: Source | None, settings: RecipeSettings) -> tuple[Model, Json]:
-        model = load_image_model(source, weights=False) if source else new_digits_vit(list("0123456789"))
-        return model, image_facts(model)
-
-    def _load(self) -> ImageModel:
-        model = self.open(self.source) if self.source else self.workspace.cache.given.copy()
-        return model.ready(self.workspace.device, self.dtype)
-
-    def _matched_classes(self, name: str) -> tuple[list[int], list[str]]:
-        """The head's output for each class of the data, and notes on that."""
+    def _matched_classes(self) -> tuple[list[int], list[str]]:
+        """Return the head's output for each class of the data, and notes on what was guessed."""
         if not self.data.classes and self.model.labels:
-            return [0], ["The images have no classes, so only agreement with the dense model is measured."]
-        return match_classes(self.model.labels or [], self.data.classes or ["any"], name)
+            return [0], ["The images have no classes, so only agreement with the original model is measured."]
+        return match_classes(self.model.labels or [], self.data.classes or ["any"], self.inputs.model)
 
-    def _checked_classes(self, guesses: list[str]) -> tuple[list[int], list[str]]:
+    def _checked_classes(self, notes: list[str]) -> tuple[list[int], list[str]]:
         """Test a guess at the classes' outputs against what the original model predicts."""
         images = self.roles.readability.first(self.data.train, CHECKED_EXAMPLES)
-        pixels = decoded(images, self.model.preprocess, self.dtype, self.workspace.progress)
-        predicted = self.outputs(self.model.logits, pixels).argmax(1).numpy()
-        guess = self.head_outputs, guesses
+        predicted = self.outputs(self.model.logits, self.decoded(images, self.model.preprocess)).argmax(1).numpy()
+        guess = self.head_outputs, notes
         return checked_pairing(self.model.labels or [], self.data.classes, guess, images.labels, predicted)
+
+    @property
+    def _has_head_and_classes(self) -> bool:
+        return bool(self.data.classes) and self.model.output == "classes"
 
     @property
     def chance(self) -> float:
         """The accuracy of always naming the commonest held-out class."""
-        return float(np.bincount(self.roles.held_out.labels).max() / len(self.roles.held_out))
+        return float(np.bincount(self.test_split.labels).max() / self.test_size)
+
+    def _images(self, slot: str, split: Split) -> Images:
+        def decode() -> Images:
+            pixels = self.decoded(split, self.model.preprocess)
+            labels = torch.tensor(self.head_outputs)[torch.as_tensor(split.labels)]
+            return Images(pixels.to(storage_for(pixels.nbytes, self.workspace.device)), labels)
+
+        return self.workspace.cache.get(slot, (self.identity, split.rows.tobytes()), decode)
 
     @property
     def held_out(self) -> Images:
-        return self._images(self._slot, self.roles.held_out)
+        return self._images("development" if self.test_split is self.development_split else "held out", self.test_split)
 
     @property
     def calibration_images(self) -> Images:
@@ -155,66 +187,41 @@ class ImageTask(ComparedTask):
     def proxy(self, seed: int) -> Images:
         return self._images("proxy", self.roles.proxy(seed))
 
-    def calibration(self, name: str | None = None, samples: int | None = None) -> Calibration:
-        images = (
-            self._images(f"{samples} images", self.roles.for_calibration(samples))
-            if samples
-            else self.calibration_images
-        )
-        return Calibration(
-            images.pixels, self.batch_size, self.batch_size, images.labels if self._has_head_and_classes else None
-        )
-
-    @property
-    def _has_head_and_classes(self) -> bool:
-        return bool(self.data.classes) and self.model.output == "classes"
-
-    def _images(self, slot: str, split: Split) -> Images:
-        def decode() -> Images:
-            pixels = decoded(split, self.model.preprocess, self.dtype, self.workspace.progress)
-            labels = torch.tensor(self.head_outputs)[torch.as_tensor(split.labels)]
-            return Images(pixels.to(storage_for(pixels.nbytes, self.workspace.device)), labels)
-
-        return self.workspace.cache.get(slot, (self.identity, split.rows.tobytes()), decode)
-
-    @property
-    def test_size(self) -> int:
-        return len(self.roles.held_out)
-
     @property
     def proxy_size(self) -> int:
         return self.roles.proxy_size
 
-    def hold_out_development(self) -> None:
-        self.roles, self._slot = self.roles.developing(), "development"
+    def calibration(self, name: str | None = None, samples: int | None = None) -> Calibration:
+        if samples:
+            images = self._images(f"{samples} images", self.roles.for_calibration(samples))
+        else:
+            images = self.calibration_images
+        labels = images.labels if self._has_head_and_classes else None
+        return Calibration(images.pixels, self.batch.size, self.batch.size, labels)
 
-    def held_out_inputs(self, count: int) -> Calibration:
-        return Calibration(self.held_out.pixels[:count], self.batch_size)
+    def test_inputs(self, count: int) -> Calibration:
+        return Calibration(self.held_out.pixels[:count], self.batch.size)
 
-    def shown(self, place: int) -> Shown:
-        return shown_image(self.data, self.roles.held_out, place)
-
-    def classes_held_out(self) -> list[str]:
-        return class_names(self.data, self.roles.held_out)
-
-    def judge(self, model: Model) -> Judged:
+    def evaluate(self, model: Model) -> ModelResults:
         outputs = self.outputs(model.logits, self.held_out.pixels)
-        return Judged(outputs, judge(outputs, self.held_out.labels).correct if self.data.classes else None)
+        return ModelResults(outputs, judge(outputs, self.held_out.labels).correct if self.data.classes else None)
 
     def timed_batches(self, model: Model) -> list[Input]:
-        return [self.held_out.pixels[: min(TIMED_EXAMPLES, self.batch_size)].to(self.workspace.device)]
+        return [self.held_out.pixels[: min(TIMED_EXAMPLES, self.batch.size)].to(self.workspace.device)]
 
     def flops(self, model: Model) -> int:
         return flops(model.module, model.traced_pass)
 
-    def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
-        outcome, warnings = super().compare(dense, pruned, recipe), []
-        if outcome.pruned.rate and outcome.pruned.rate.low <= self.chance + 0.01:
-            is_scored = all(step.method not in ("reconstruct", "auto", "merge") for step in recipe.pruning)
-            warnings.append(
-                f"The pruned model is at chance. Try a lower sparsity{', or --method reconstruct' * is_scored}."
-            )
-        return replace(outcome, warnings=outcome.warnings + warnings)
+    def compare(
+        self, original: Measurement, pruned: Model, recipe: Recipe, max_drop: float | None = None
+    ) -> Assessment:
+        assessment = super().compare(original, pruned, recipe, max_drop)
+        if not assessment.pruned.rate or assessment.pruned.rate.low > self.chance + 0.01:
+            return assessment
+        remedy = "Try a lower sparsity"
+        if all(step.method not in ("reconstruct", "auto", "merge") for step in recipe.pruning):
+            remedy += ", or --method reconstruct"
+        return replace(assessment, warnings=[*assessment.warnings, f"The pruned model is at chance. {remedy}."])
 
 
 class BackboneTask(ImageTask):
@@ -222,28 +229,23 @@ class BackboneTask(ImageTask):
 
     rules = TASK_RULES["backbone"]
 
-    @staticmethod
-    def open(source: Source) -> ImageModel:
-        return load_backbone(source)
+    @classmethod
+    def open(cls, source: Source, *, weights: bool = True) -> ImageModel:
+        return load_backbone(source, weights=weights)
 
-    @staticmethod
-    def inspect(source: Source | None, settings: RecipeSettings) -> tuple[Model, Json]:
-        assert source is not None
-        return (model := load_backbone(source, weights=False)), image_facts(model)
+    def _matched_classes(self) -> tuple[list[int], list[str]]:
+        if not self.data.classes:
+            return [0], []
+        vote = f"a vote among the {NEIGHBOURS} nearest calibration images"
+        return list(range(len(self.data.classes))), [f"The model has no head, so accuracy is that of {vote}."]
 
-    def _matched_classes(self, name: str) -> tuple[list[int], list[str]]:
-        note = (
-            f"The model has no head, so accuracy is that of a vote among the {NEIGHBOURS} nearest calibration images."
-        )
-        return list(range(len(self.data.classes) or 1)), [note] * bool(self.data.classes)
-
-    def judge(self, model: Model) -> Judged:
+    def evaluate(self, model: Model) -> ModelResults:
         outputs = self.outputs(model.logits, self.held_out.pixels)
         if not self.data.classes:
-            return Judged(outputs)
+            return ModelResults(outputs)
         from sklearn.neighbors import KNeighborsClassifier
 
         known = self.calibration_images
         voters = KNeighborsClassifier(min(NEIGHBOURS, len(known)), metric="cosine", weights="distance")
         voters.fit(self.outputs(model.logits, known.pixels).numpy(), known.labels.numpy())
-        return Judged(outputs, voters.predict(outputs.numpy()) == self.held_out.labels.numpy())
+        return ModelResults(outputs, voters.predict(outputs.numpy()) == self.held_out.labels.numpy())

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Sized
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from prunelab.structure.cuts import Cut, with_cuts
 from prunelab.structure.layers import calls_during, replaced_forwards
 
 NOT_FINITE = "The model's outputs are not finite. Try --dtype float32 or bfloat16."
-Candidate = Sequence[Cut]  # a cut for each group; none at all for the dense model
+Candidate = Sequence[Cut]  # a cut for each group; none at all for the original model
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Images:
         return [Images(*pair) for pair in zip(self.pixels.split(size), self.labels.split(size), strict=True)]
 
     def scored(self, model: Model) -> "PerExample":
-        """As one candidate's."""
+        """Score the model, as one candidate."""
         return judge(model.logits(self.pixels)[None], self.labels)
 
 
 @dataclass(frozen=True)
 class PerExample:
-    """For each image or token, in the last axis."""
+    """The result for each image or token, along the last axis."""
 
     correct: np.ndarray
     log_likelihood: np.ndarray  # of the true class
@@ -62,14 +62,13 @@ def judge(logits: Tensor, labels: Tensor) -> PerExample:
     log_probs = logits.float().log_softmax(-1)
     truth = upload(labels, logits.device).expand(log_probs.shape[:-1])[..., None]
     others = log_probs.scatter(-1, truth, -torch.inf).amax(-1)
-    # In one transfer, which is one wait for the device.
-    own, others, finite = torch.stack(
-        [log_probs.gather(-1, truth)[..., 0], others, logits.isfinite().all(-1).float()]
-    ).cpu()
+    true = log_probs.gather(-1, truth)[..., 0]
+    # All three go in one transfer, which is one wait for the device.
+    true, others, finite = torch.stack([true, others, logits.isfinite().all(-1).float()]).cpu()
     if not finite.all():
         raise RunError(NOT_FINITE)
-    # Strictly above the rest: a tie is not a win for the first class.
-    return PerExample((own > others).numpy(), own.numpy())
+    # The true class must be strictly above the rest, so that a tie is no win for the first class.
+    return PerExample((true > others).numpy(), true.numpy())
 
 
 class Scorer(ABC):
@@ -80,7 +79,7 @@ class Scorer(ABC):
 
     @abstractmethod
     def loaded(self, candidates: Sequence[Any]) -> AbstractContextManager[Callable[[int], PerExample]]:
-        """A function that scores all the candidates on a batch."""
+        """Provide a function that scores all the candidates on a batch."""
 
     def score(self, candidate: Any, after_batch: Callable[[], None] = lambda: None) -> PerExample:
         parts = []
@@ -92,7 +91,7 @@ class Scorer(ABC):
 
 
 class Evaluator(Scorer):
-    """Selections of channels, on images. With `repeated`, what no selection changes is computed once."""
+    """Scores selections of channels on images. With `repeated`, what no selection changes is computed once."""
 
     batches: list[Images]
 
@@ -125,46 +124,40 @@ class Evaluator(Scorer):
 
         def recall(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             # cat also copies, which guards the stored output against in-place layers.
-            return tree_map_only(Tensor, lambda each: torch.cat([each] * copies), self._stem_outputs[batch, module])
+            return tree_map_only(Tensor, lambda part: torch.cat([part] * copies), self._stem_outputs[batch, module])
 
         with replaced_forwards((module, partial(recall, module)) for module in self._stem):
             logits = self.model.logits(images.pixels if copies == 1 else torch.cat([images.pixels] * copies))
         return judge(logits.unflatten(0, (copies, -1)), images.labels)
 
     def _remember_stem(self, batch: int) -> None:
-        class Done(Exception):
-            pass
-
         def remember(module: nn.Module, args: Any, output: Any) -> None:
             self._stem_outputs[batch, module] = tree_map_only(Tensor, torch.clone, output)
             if module is self._stem[-1]:
-                raise Done
+                raise _StemDone
 
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, suppress(_StemDone):
             for module in self._stem:
                 hooks.enter_context(module.register_forward_hook(remember))
-            try:
-                self.model.logits(self.batches[batch].pixels)
-            except Done:
-                return
+            self.model.logits(self.batches[batch].pixels)
+
+
+class _StemDone(Exception):
+    """Ends a forward pass whose remainder is not needed."""
 
 
 def _stem_modules(model: Model) -> list[nn.Module]:
-    """The outermost modules with weights that have finished when the first prunable layer starts."""
+    """Return the outermost modules with weights that have finished when the first prunable layer starts."""
     first = model.groups[0].producers[0]
     calls = calls_during(lambda: model.logits(model.example), model.module.modules())
     counts = Counter(calls)
-    early = [
-        module
-        for module in calls[: calls.index(first)]
-        if counts[module] == 1 and any(True for _ in module.parameters())
-    ]
+    early = [module for module in calls[: calls.index(first)] if counts[module] == 1 and list(module.parameters())]
     inner = {child for module in early for child in module.modules() if child is not module}
     return [module for module in early if module not in inner]
 
 
 def _tokens_read(model: Model) -> Tensor | None:
-    """The tokens of the last MLP's output that reach the head, if only a few do."""
+    """Return the tokens of the last MLP's output that reach the head, if only a few do."""
     outputs = []
 
     def expose(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -173,7 +166,8 @@ def _tokens_read(model: Model) -> Tensor | None:
 
     with torch.enable_grad(), model.groups[-1].consumer.register_forward_hook(expose):
         total = model.logits(model.example).float().square().sum()
-        if len(outputs) != 1 or not total.requires_grad:  # several branches share the MLP, or the head does not read it
+        # Several branches may share the MLP, or the head may not read it.
+        if len(outputs) != 1 or not total.requires_grad:
             return None
         (gradient,) = torch.autograd.grad(total, outputs)
     if gradient.dim() != 3:
@@ -204,22 +198,15 @@ def _only_tokens(group: ChannelGroup, tokens: Tensor) -> Iterator[None]:
 def _stacked_forwards(
     groups: Sequence[ChannelGroup], candidates: Sequence[Candidate]
 ) -> Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
-    """Each MLP layer as one batched product over the candidates, whose images lie one after another."""
+    """Make each MLP layer one batched product over the candidates, whose images lie one after another."""
     for group, cuts in zip(groups, zip(*candidates, strict=True), strict=True):
         width = max(len(cut.kept) for cut in cuts)
-        tensors = [
-            {
-                (module, name): tensor
-                for module, name, tensor in group.changes(replace(cut, padding=width - len(cut.kept)))
-            }
-            for cut in cuts
-        ]
+        padded = [replace(cut, padding=width - len(cut.kept)) for cut in cuts]
+        changes = [{(module, name): tensor for module, name, tensor in group.changes(cut)} for cut in padded]
         for module in (*group.producers, group.consumer):
-            weight = torch.stack([each[module, "weight"] for each in tensors])
-            biases = [each.get((module, "bias"), module.bias) for each in tensors]
-            bias = (
-                torch.stack([each for each in biases if isinstance(each, Tensor)]) if module.bias is not None else None
-            )
+            weight, bias = torch.stack([tensors[module, "weight"] for tensors in changes]), None
+            if isinstance(module.bias, Tensor):
+                bias = torch.stack([tensors.get((module, "bias"), module.bias) for tensors in changes])
             yield module, partial(_stacked_linear, weight, bias)
 
 

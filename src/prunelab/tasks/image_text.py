@@ -1,6 +1,7 @@
-"""CLIP and its kin: both towers are calibrated, and scored by naming the classes that they were never fitted to."""
+"""CLIP and its kin: both towers are calibrated, and scored by zero-shot classification."""
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import cycle, islice
 from typing import ClassVar
@@ -10,93 +11,90 @@ import torch
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.images.loading import Split
 from prunelab.data.text.windows import BUILT_IN_TEXT
-from prunelab.evaluate.image_splits import assign_roles
 from prunelab.models.inputs import Input
 from prunelab.models.kinds.image_text import ImageTextModel
+from prunelab.models.source import Source
+from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import IMAGE_ROLES
-from prunelab.specs.sugar import calibration_size
 from prunelab.specs.tasks import TASK_RULES
-from prunelab.tasks.compared import TIMED_EXAMPLES, Judged, Shown
-from prunelab.tasks.image import class_names, decoded, image_data, shown_image
+from prunelab.tasks.base import FetchedData
+from prunelab.tasks.compared import TIMED_EXAMPLES, ModelResults
+from prunelab.tasks.image import ImageDataTask, fetch_images, image_data
 from prunelab.tasks.image_evaluator import judge
-from prunelab.tasks.towers import TowersTask
+from prunelab.tasks.towers import Features, TowersTask
 
 PROMPT = "a photo of a {}."
 HELD_OUT_SENTENCES = 16  # of the built-in text, where the images have no classes to name
 
 
-class ImageTextTask(TowersTask):
-    rules, model_class, noun = TASK_RULES["image_text"], ImageTextModel, "images"
+def _with_image_columns(inputs: TaskInputs) -> TaskInputs:
+    columns = {role: name for role, name in inputs.columns.items() if role in IMAGE_ROLES}
+    return inputs.model_copy(update={"columns": columns})
+
+
+class ImageTextTask(ImageDataTask, TowersTask):
+    rules, model_class = TASK_RULES["image_text"], ImageTextModel
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 16, "gpu": 64}
 
+    @classmethod
+    def fetch_data(cls, inputs: TaskInputs, source: Source | None, pinned: str | None) -> Iterator[FetchedData]:
+        yield fetch_images("images", _with_image_columns(inputs), pinned, unlabelled=True)
+        yield from super().fetch_data(inputs, source, pinned)
+
+    @classmethod
+    def text_columns(cls, inputs: TaskInputs, name: str) -> dict[str, str]:
+        return {role: column for role, column in inputs.columns.items() if role not in IMAGE_ROLES}
+
     def read_data(self) -> None:
-        columns = {role: name for role, name in self.spec.columns.items() if role in IMAGE_ROLES}
-        settings = self.spec.model_copy(update={"columns": columns})  # the others are those of its calibration
-        self.data = image_data(self.workspace, self.data_name, settings, unlabelled=True)
-        self.workspace.pin("data", self.data_name, self.data.fingerprint)
-        sizes = self.spec.test_size, calibration_size(self.spec, self.rules), 0, self.development_size
-        self.roles = assign_roles(self.data, None, *sizes, self.workspace.progress.note)
+        self.data = image_data(self.workspace, self.inputs.data, _with_image_columns(self.inputs), unlabelled=True)
+        self.workspace.pin("data", self.inputs.data, self.data.fingerprint)
+        self.split_images(None)
         self.sentences = re.split(r"(?<=[.?!])\s+", BUILT_IN_TEXT.read_text(encoding="utf-8").strip())
         self.prompts = [PROMPT.format(name.replace("_", " ")) for name in self.data.classes]
 
-    def _pixels(self, split: Split) -> Tensor:
-        return decoded(split, self.model.pixels, self.dtype, self.workspace.progress)
-
-    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], None]:
+    def read_calibration(self, name: str | None, count: int) -> tuple[list[Features], None]:
         if name:
-            texts = [each.text for each in self.other_texts(name, "label")]
+            texts = [example.text for example in self.calibration_texts(name)]
         else:
             texts = [*self.prompts, *self.sentences[HELD_OUT_SENTENCES:]]
-            self.workspace.progress.note(
-                f"The text tower is calibrated on {'the class names and ' * bool(self.prompts)}a built-in text. "
-                "Give --calibration a file of your own captions or queries."
+            used = "the class names and a built-in text" if self.prompts else "a built-in text"
+            self.note(
+                f"The text tower is calibrated on {used}. Give --calibration a file of your own captions or queries."
             )
-        pixels = self._pixels(self.roles.for_calibration(count))
-        tokens = self.model.tokens(list(islice(cycle(texts), len(pixels))))
-        return [{"pixel_values": image, "input_ids": text} for image, text in zip(pixels, tokens, strict=True)], None
+        pixels = self.decoded(self.roles.for_calibration(count), self.model.pixels)
+        return _pairs(pixels, self.model.tokens(list(islice(cycle(texts), len(pixels))))), None
 
     @cached_property
-    def _held_out(self) -> tuple[Tensor, Tensor]:
-        return self._pixels(self.roles.held_out), self.model.tokens(self.prompts or self.sentences[:HELD_OUT_SENTENCES])
+    def _pixels_and_tokens(self) -> tuple[Tensor, Tensor]:
+        texts = self.prompts or self.sentences[:HELD_OUT_SENTENCES]
+        return self.decoded(self.test_split, self.model.pixels), self.model.tokens(texts)
 
-    @property
-    def test_size(self) -> int:
-        return len(self.roles.held_out)
-
-    def hold_out_development(self) -> None:
-        self.roles = self.roles.developing()
-
-    def held_out_inputs(self, count: int) -> Calibration:
-        pixels, tokens = self._held_out
-        pairs = zip(pixels[:count], cycle(tokens), strict=False)
-        return Calibration([{"pixel_values": image, "input_ids": text} for image, text in pairs], self.batch_size)
-
-    def shown(self, place: int) -> Shown:
-        return shown_image(self.data, self.roles.held_out, place)
-
-    def classes_held_out(self) -> list[str]:
-        return class_names(self.data, self.roles.held_out)
+    def test_inputs(self, count: int) -> Calibration:
+        pixels, tokens = self._pixels_and_tokens
+        return Calibration(_pairs(pixels[:count], tokens), self.batch.size)
 
     def timed_batches(self, model: ImageTextModel) -> list[Input]:
-        """An image and a text each."""
-        pixels, tokens = self._held_out
-        pixels = pixels[: min(TIMED_EXAMPLES, self.batch_size)]
+        pixels, tokens = self._pixels_and_tokens
+        pixels = pixels[: min(TIMED_EXAMPLES, self.batch.size)]
         return [{"pixel_values": pixels, "input_ids": tokens[torch.arange(len(pixels)) % len(tokens)]}]
 
-    def judge(self, model: ImageTextModel) -> Judged:
-        pixels, tokens = self._held_out
-        images = self.outputs(
-            lambda batch: model.embeddings({"pixel_values": batch, "input_ids": tokens[:1]})[0], pixels
-        )
-        texts = self.outputs(
-            lambda batch: model.embeddings({"pixel_values": pixels[:1], "input_ids": batch})[1], tokens
-        )
-        labels = torch.as_tensor(self.roles.held_out.labels)
-        return Judged((images, texts), judge(images @ texts.T, labels).correct if self.prompts else None)
+    def evaluate(self, model: ImageTextModel) -> ModelResults:
+        def embed(pixels: Input, tokens: Input) -> tuple[Tensor, Tensor]:
+            return model.embeddings({"pixel_values": pixels, "input_ids": tokens})
 
-    def agreements(self, dense: tuple[Tensor, Tensor], pruned: tuple[Tensor, Tensor]) -> tuple[str, np.ndarray]:
-        """The images', lowered to the texts' mean if that tower changed more."""
-        (name, images), (_, texts) = (TowersTask.agreements(self, *pair) for pair in zip(dense, pruned, strict=True))
+        pixels, tokens = self._pixels_and_tokens
+        images = self.outputs(lambda batch: embed(batch, tokens[:1])[0], pixels)
+        texts = self.outputs(lambda batch: embed(pixels[:1], batch)[1], tokens)
+        labels = torch.as_tensor(self.test_split.labels)
+        return ModelResults((images, texts), judge(images @ texts.T, labels).correct if self.prompts else None)
+
+    def agreements(self, original: tuple[Tensor, Tensor], pruned: tuple[Tensor, Tensor]) -> tuple[str, np.ndarray]:
+        """Return the images' agreements, lowered to the texts' mean if that tower changed more."""
+        name, images = super().agreements(original[0], pruned[0])
+        _, texts = super().agreements(original[1], pruned[1])
         return name, images - max(0, images.mean() - texts.mean())
+
+
+def _pairs(pixels: Tensor, tokens: Tensor) -> list[Features]:
+    return [{"pixel_values": image, "input_ids": text} for image, text in zip(pixels, cycle(tokens), strict=False)]

@@ -1,5 +1,7 @@
 """Language models: calibrated on text, chat or their own answers, and scored by perplexity."""
 
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -9,8 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.calibration.batches import Calibration, windows_a_batch
-from prunelab.data.text.windows import WantedText, calibration_text, counted_text, perplexity_text, token_windows
+from prunelab.calibration.memory import Footprint
+from prunelab.data.questions.probe import load_sources, read_source
+from prunelab.data.questions.sources import ReadSettings
+from prunelab.data.text.windows import WantedText, calibration_text, counted_text, token_windows
 from prunelab.errors import InputError
+from prunelab.evaluate.reference import general_text_drift
+from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.files import Json, digest
 from prunelab.hardware import timing
 from prunelab.hardware.devices import HOST, dtype_name, is_out_of_memory, pick_dtype, release_memory
@@ -21,46 +28,118 @@ from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.loading import completed
 from prunelab.models.placement import fits_on, is_spread, visiting
 from prunelab.models.source import Source
-from prunelab.results.prune import Measurement
+from prunelab.results.prune import GeneralText, Measurement
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
-from prunelab.specs.jobs import ProbeSpec, PruneSpec, RecipeSettings
+from prunelab.specs.inputs import TaskInputs, probe_inputs
+from prunelab.specs.jobs import ProbeSpec, ReadingSettings, RecipeSettings, ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import UnstructuredSpec
 from prunelab.specs.tasks import TASK_RULES
+from prunelab.specs.values import kept_of_each
 from prunelab.structure.flops import flops, has_sparse_kernels, semi_structured
-from prunelab.structure.layers import parameter_count
+from prunelab.structure.layers import any_index, parameter_count
 from prunelab.structure.matrices import find_matrices
-from prunelab.tasks.base import Outcome, Workspace, latency_figures, unit_counts
-from prunelab.tasks.inspection import language_facts
+from prunelab.tasks.base import FetchedData, Workspace, latency_figures, matrix_lines, unit_counts
+from prunelab.tasks.language_sets import language_evaluation_sets
 from prunelab.tasks.own_answers import AnsweringTask
 from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss, unseen_windows
 
 SAMPLE_TOKENS = 256  # for general text, and for a step that reads no data but reports each block's error
-COLLAPSE = 20  # times the dense perplexity
+COLLAPSE = 20  # times the original's perplexity
+
+
+def fetch_text(text: WantedText, source: Source, window: int) -> FetchedData:
+    count = len(text.windows(language.load_tokenizer(source), window))
+    summary = f"{count:,} windows of {window:,} tokens" if window > 1 else f"{count:,} tokens"
+    return FetchedData(text.role.replace(f" {text.source}", ""), text.source, summary)
+
+
+def fetch_questions(names: Sequence[str], settings: ReadSettings, role_prefix: str = "") -> Iterator[FetchedData]:
+    for name in names:
+        data = read_source(name, name, settings)
+        counts = {"questions": sum(bool(question.answers) for question in data.questions), "prompts": len(data.prompts)}
+        for noun, count in counts.items():
+            if count:
+                yield FetchedData(role_prefix + noun, name, f"{count:,} {noun}")
+
+
+def _read_settings(settings: ReadingSettings) -> ReadSettings:
+    return ReadSettings(None, settings.encoding, settings.columns, settings.answer_key)
+
+
+def _window(config: Any, inputs: TaskInputs) -> int:
+    window = language.window_for(config, inputs.window)
+    return inputs.window or min(window, inputs.max_default_window or window)
+
+
+def _perplexity_text(inputs: TaskInputs) -> WantedText | None:
+    if not inputs.perplexity:
+        return None
+    return WantedText("perplexity text", inputs.perplexity, inputs.perplexity_windows, inputs.encoding, held_out=True)
 
 
 class LanguageTask(AnsweringTask):
     rules = TASK_RULES["language"]
 
-    def __init__(
-        self, workspace: Workspace, spec: PruneSpec | ProbeSpec, source: Source | None, development: int = 0
-    ) -> None:
-        self._is_searched, self._was_loaded = bool(development), False
-        self.hardware = "cpu" if workspace.device.type == "cpu" else "gpu"
+    def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
+        if isinstance(inputs, ProbeSpec):
+            inputs = probe_inputs(inputs, self.rules)
         self.config = language.load_config(source) if source else workspace.cache.given.module.config
         declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
-        super().__init__(workspace, spec, source, pick_dtype(spec.dtype, workspace.device, declared))
+        super().__init__(workspace, inputs, source, pick_dtype(inputs.dtype, workspace.device, declared))
         self._calibrations: dict[tuple[str | None, int | None], Calibration] = {}
+        self._announces_loading = True
 
-    @staticmethod
-    def open(source: Source) -> LanguageModel:
+    @classmethod
+    def open(cls, source: Source, *, weights: bool = True) -> LanguageModel:
+        if not weights:
+            return completed(language.load_skeleton(source), source)
         return language.load_language_model(source, language.declared_dtype(language.load_config(source)))
 
-    @staticmethod
-    def inspect(source: Source | None, settings: RecipeSettings) -> tuple[Model, Json]:
+    @classmethod
+    def describe(cls, model: LanguageModel, settings: RecipeSettings) -> Json:
+        pattern = kept_of_each(settings.pattern)
+        coverage = find_matrices(model.module, settings.include, settings.skip, pattern[1] if pattern else None)
+        window = language.window_for(model.module.config, settings.window)
+        windows = (settings.calibration_samples, window, windows_a_batch("gpu", window))
+        try:
+            widths = [group.width for group in model.groups]
+        except (InputError, RuntimeError, NotImplementedError, TypeError, ValueError, AttributeError):
+            widths = []  # Expert routing, and some masks, cannot run without values.
+        shapes = Counter((any_index(matrix.name), *matrix.weight.shape) for matrix in coverage.matrices)
+        return {
+            "structure": "weights",
+            "blocks": len(coverage.blocks),
+            "prunable_parameters": sum(matrix.weight.numel() for matrix in coverage.matrices),
+            "pruned": matrix_lines(shapes),
+            "left_dense": ["embeddings, head, norms and biases", *coverage.left_dense()],
+            "mlp_widths": widths,
+            "window": window,
+            "memory": Footprint(model.module, coverage, model.dtype.itemsize, *windows).estimate(),
+        }
+
+    @classmethod
+    def fetch_data(cls, inputs: TaskInputs, source: Source | None, pinned: str | None) -> Iterator[FetchedData]:
         assert source is not None
-        model = completed(language.load_skeleton(source), source)
-        return model, language_facts(model, settings)
+        window, answers = _window(language.load_config(source), inputs), OWN_ANSWERS in inputs.calibration_sources
+        if answers or inputs.search_sizes:  # A search tests on the questions, whatever it calibrates on.
+            role_prefix = "calibration " if answers else ""
+            yield from fetch_questions(inputs.calibration_questions, _read_settings(inputs), role_prefix)
+        for name, samples, reads_all in dict.fromkeys(inputs.calibration_requests):
+            if name and name != OWN_ANSWERS:
+                text = counted_text(inputs, name) if reads_all else calibration_text(inputs, name, samples)
+                yield fetch_text(text, source, 1 if reads_all else window)
+        if perplexity_text := _perplexity_text(inputs):
+            yield fetch_text(perplexity_text, source, window)
+
+    @classmethod
+    def fetch_code(cls, source: Source) -> None:
+        language.load_skeleton(source)
+        language.load_tokenizer(source)
+
+    @classmethod
+    def example_kind(cls, spec: ShrinkSpec) -> str:
+        return "questions" if load_sources([spec.data or BUILT_IN], _read_settings(spec)).questions else "prompts"
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -68,7 +147,7 @@ class LanguageTask(AnsweringTask):
 
     @property
     def window(self) -> int:
-        return language.window_for(self.config, self.spec.window)
+        return _window(self.config, self.inputs)
 
     @property
     def sample_window(self) -> int:
@@ -76,15 +155,15 @@ class LanguageTask(AnsweringTask):
         return min(SAMPLE_TOKENS, language.position_limit(self.config))
 
     def _load(self) -> LanguageModel:
-        if not self._was_loaded:  # a search loads it again for each trial, within its own stage
+        if self._announces_loading:
             self.workspace.progress.stage("Loading the model")
-        self._was_loaded = self._is_searched
+        self._announces_loading = not self.inputs.search_sizes  # A search loads it for each trial, in its own stage.
         if self.source:
             return language.load_language_model(self.source, self.dtype, self.workspace.device)
         return self.workspace.cache.given.copy(self.dtype)
 
     def require_token_head(self, what: str) -> None:
-        """As `Model.require_token_head`, before any weight is loaded."""
+        """Do what `Model.require_token_head` does, before any weight is loaded."""
         if not self.source:
             self.workspace.cache.given.require_token_head(what)
         elif kind_of(self.source).has_other_head:
@@ -92,25 +171,23 @@ class LanguageTask(AnsweringTask):
 
     @property
     def parameters(self) -> int:
-        """As its config builds it, so that no weight is loaded."""
-        model = (
-            completed(language.load_skeleton(self.source), self.source) if self.source else self.workspace.cache.given
-        )
+        """The number of parameters that the config implies, so that no weight is loaded."""
+        model = self.open(self.source, weights=False) if self.source else self.workspace.cache.given
         return parameter_count(model.module)
 
     def cached(self) -> LanguageModel:
         return self.workspace.cache.get("model", (*self.identity, self.workspace.device), self._load)
 
     def original(self) -> LanguageModel:
-        """On the host, where steps take it."""
+        """Return the cached model on the host, where steps take it."""
         if getattr(self.config, "quantization_config", None):
-            raise InputError(f"{self.spec.model} is quantised. Prune its full-precision original.")
-        if is_spread(self.cached()):  # which cannot be undone
+            raise InputError(f"{self.inputs.model} is quantised. Prune its full-precision original.")
+        if is_spread(self.cached()):  # Spreading it over devices cannot be undone.
             self.workspace.cache.forget("model")
             release_memory()
         model = self.cached()
         model.module.to(HOST)
-        model.source = self.source  # the cached model may have come from a copy of these files
+        model.source = self.source  # The cached model may have come from a copy of these files.
         return model
 
     def editable_copy(self) -> LanguageModel:
@@ -123,7 +200,7 @@ class LanguageTask(AnsweringTask):
         try:
             with torch.no_grad():
                 is_text = model.logits(model.example).shape[:-1] == model.example.shape
-        except Exception as error:  # the model's own complaint, of any type
+        except Exception as error:  # The model's own complaint may be of any type.
             if is_out_of_memory(error):
                 raise
             name, cause = type(model.module).__name__, str(error).partition("\n")[0]
@@ -132,7 +209,7 @@ class LanguageTask(AnsweringTask):
             raise InputError(
                 f"{type(model.module).__name__} predicts several streams of tokens, so text cannot calibrate it."
             )
-        if self._perplexity_text is not None:
+        if self._perplexity_windows is not None:
             model.require_token_head("--perplexity")
 
     def _windows(self, text: WantedText, window: int | None = None) -> Tensor:
@@ -146,48 +223,53 @@ class LanguageTask(AnsweringTask):
 
     def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
         if (name, samples) not in self._calibrations:
-            self._calibrations[name, samples] = self._sized(self._read(name, samples))
+            data, given = self._read_calibration(name, samples), self.inputs.batch_size
+            size = given or windows_a_batch(self.hardware, data.inputs.shape[1])
+            self._calibrations[name, samples] = replace(data, batch_size=size, gradient_batch_size=given or 1)
         return self._calibrations[name, samples]
 
-    def all_text(self, name: str | None) -> Calibration:
-        if name is None or name == OWN_ANSWERS:
-            return self.calibration(name)
-        if (name, 0) not in self._calibrations:
-            self._calibrations[name, 0] = Calibration(self._windows(counted_text(self.spec, name), 1).T)
-        return self._calibrations[name, 0]
-
-    def _read(self, name: str | None, samples: int | None) -> Calibration:
+    def _read_calibration(self, name: str | None, samples: int | None) -> Calibration:
         if name == OWN_ANSWERS:
             return self.own_answers(samples)
         if name is None:
             return Calibration(torch.from_numpy(token_windows(BUILT_IN, self.tokenizer, self.sample_window, 1)))
-        return self.text_calibration(self._windows(calibration_text(self.spec, name, samples)), name)
+        return self.text_calibration(self._windows(calibration_text(self.inputs, name, samples)), name)
 
-    def _sized(self, calibration: Calibration) -> Calibration:
-        given = self.spec.batch_size if isinstance(self.spec, PruneSpec) else None  # a probe's counts questions
-        usual = windows_a_batch(self.hardware, calibration.inputs.shape[1])
-        return replace(calibration, batch_size=given or usual, gradient_batch_size=given or 1)
+    def all_text(self, name: str | None) -> Calibration:
+        if name is None or name == OWN_ANSWERS:
+            return self.calibration(name)
+        return Calibration(self._windows(counted_text(self.inputs, name), 1).T)
 
     @cached_property
-    def _perplexity_text(self) -> Tensor | None:
-        return self._windows(text) if (text := perplexity_text(self.spec)) else None
+    def _perplexity_windows(self) -> Tensor | None:
+        text = _perplexity_text(self.inputs)
+        return self._windows(text) if text else None
 
-    def measure_dense(self, recipe: Recipe) -> Measurement:
-        return self._measure("dense", self.original(), recipe)
+    def evaluation_sets(self, max_drop: float | None) -> tuple[EvaluationSet, EvaluationSet]:
+        self.require_token_head("shrink")
+        return language_evaluation_sets(self, max_drop)
 
-    def compare(self, dense: Measurement, pruned: Model, recipe: Recipe) -> Outcome:
-        measured, summary = self._measure("pruned", pruned, recipe), ""
-        warnings = []
-        if dense.perplexity and measured.perplexity:
-            summary = f"Perplexity {dense.perplexity:.2f} dense, {measured.perplexity:.2f} pruned."
-            if measured.perplexity > COLLAPSE * dense.perplexity:
+    def general_text_drift(self) -> Callable[[Model], GeneralText | None]:
+        if self.original().output != "tokens":
+            return super().general_text_drift()
+        device, progress = self.workspace.device, self.workspace.progress
+        return general_text_drift(self.original, self.tokenizer, self.sample_window, device, progress)
+
+    def measure_original(self, recipe: Recipe) -> Measurement:
+        return self._measure("original", self.original(), recipe)
+
+    def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment:
+        measured, summary, warnings = self._measure("pruned", pruned, recipe), "", []
+        if original.perplexity and measured.perplexity:
+            summary = f"Its perplexity is {measured.perplexity:.2f}, and the original's is {original.perplexity:.2f}."
+            if measured.perplexity > COLLAPSE * original.perplexity:
                 warnings.append("The pruned model has collapsed. Try a lower sparsity or another method.")
-        elif dense.bits_per_byte and measured.bits_per_byte:
-            summary = f"Bits a byte {dense.bits_per_byte:.3f} dense, {measured.bits_per_byte:.3f} pruned."
-        sparse = self._sparse_kernel_latency(pruned, recipe)
-        return Outcome(
-            dense, measured.model_copy(update={"sparse_kernel_latency_ms": sparse}), summary, warnings=warnings
-        )
+        elif original.bits_per_byte and measured.bits_per_byte:
+            summary = (
+                f"It takes {measured.bits_per_byte:.3f} bits a byte, and the original {original.bits_per_byte:.3f}."
+            )
+        measured = measured.model_copy(update={"sparse_kernel_latency_ms": self._sparse_kernel_latency(pruned, recipe)})
+        return Assessment(original, measured, summary=summary, warnings=warnings)
 
     def _latency_tokens(self, model: Model) -> Tensor:
         count = min(timing.LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
@@ -198,17 +280,16 @@ class LanguageTask(AnsweringTask):
         return flops(model.module, lambda: model.logits(tokens)) // tokens.numel()
 
     def _measure(self, name: str, model: Model, recipe: Recipe) -> Measurement:
-        tokens, text = self._latency_tokens(model), self._perplexity_text
+        tokens, text = self._latency_tokens(model), self._perplexity_windows
         device, progress, count = self.workspace.device, self.workspace.progress, parameter_count(model.module)
         figures: dict[str, Any] = {"latency_of": f"{tokens.numel()} tokens"}
         if text is not None:
             assert isinstance(model, LanguageModel)
-            text = unseen_windows(
-                text, [self.calibration_for(step) for step in recipe.steps if step.calibration], progress
-            )
+            calibrations = [self.calibration_for(step) for step in recipe.steps if step.calibration]
+            text = unseen_windows(text, calibrations, progress)
             rows = retokenised(text, self.tokenizer, model) if model.spelling else text.split(1)
             loss = total_loss(model, rows, device, progress, f"Perplexity, {name}")
-            if "vocabulary" in recipe.structures:  # perplexities of other tokens cannot be compared
+            if "vocabulary" in recipe.structures:  # Perplexities over different tokens cannot be compared.
                 figures["bits_per_byte"] = bits_per_byte(loss, text, self.tokenizer)
             else:
                 figures["perplexity"] = perplexity_from(loss, text)
@@ -232,8 +313,9 @@ class LanguageTask(AnsweringTask):
         steps = [step for step in recipe.steps if isinstance(step, UnstructuredSpec) and step.pattern == "2:4"]
         if not steps or not has_sparse_kernels(device, self.dtype) or not fits_on(model.module, device):
             return None
-        matrices = [each for step in steps for each in find_matrices(model.module, step.include, step.skip, 4).matrices]
-        layers = list(dict.fromkeys(each.owner for each in matrices if isinstance(each.owner, nn.Linear)))
+        coverages = [find_matrices(model.module, step.include, step.skip, 4) for step in steps]
+        owners = dict.fromkeys(matrix.owner for coverage in coverages for matrix in coverage.matrices)
+        layers = [owner for owner in owners if isinstance(owner, nn.Linear)]
         try:
             with visiting(model.module, device), semi_structured(layers):
                 return timing.time_alone(model.module, lambda: model.logits(tokens), device).milliseconds

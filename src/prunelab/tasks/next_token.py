@@ -11,15 +11,16 @@ from prunelab.data.overlap import copies_notes, distinct
 from prunelab.data.text.windows import study_text
 from prunelab.errors import InputError
 from prunelab.files import digest, seed_from
-from prunelab.hardware.devices import dtype_name, pick_dtype
+from prunelab.hardware.devices import AdaptiveBatch, dtype_name, pick_dtype
 from prunelab.models.base import Model
 from prunelab.models.kinds import language
 from prunelab.models.placement import place
 from prunelab.models.source import Source
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import LEAST_WINDOWS
-from prunelab.tasks.base import Batching, Workspace
+from prunelab.tasks.base import MEMORY_REMEDY, FetchedData, Workspace
 from prunelab.tasks.image_evaluator import PerExample, judge
+from prunelab.tasks.language import fetch_text
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,11 @@ class Windows:
         return self.judged(model.logits(self.tokens))
 
     def judged(self, logits: Tensor) -> PerExample:
-        """As one candidate's, with each window's tokens in turn."""
+        """Score the logits as those of one candidate, with each window's tokens in turn."""
         return judge(logits[:, -self.labels.shape[1] :].flatten(0, 1)[None], self.labels.flatten())
 
 
-class NextTokenTask(Batching):
+class NextTokenTask:
     """Held-out, calibration and proxy windows never overlap. A seed changes only the proxy sample."""
 
     def __init__(self, workspace: Workspace, spec: StudySpec, source: Source | None) -> None:
@@ -55,11 +56,12 @@ class NextTokenTask(Batching):
         workspace.progress.stage("Reading the text")
         tokenizer = language.load_tokenizer(source) if source else given.tokenizer
         rows = study_text(spec).windows(tokenizer, length + 1, workspace.progress)
-        if workspace.pinned("data") != digest(rows.tolist()):  # a stored run may have begun with the repeats
+        if workspace.pinned("data") != digest(rows.tolist()):  # A stored run may have begun with the repeats.
             rows, total = np.array(distinct(rows, np.ndarray.tobytes)), len(rows)
             for note in copies_notes("text's windows", total - len(rows)):
                 workspace.progress.note(note)
-        workspace.pin("data", spec.data, text := digest(rows.tolist()))
+        text = digest(rows.tolist())
+        workspace.pin("data", spec.data, text)
         self._assign_roles(torch.from_numpy(np.random.default_rng(0).permutation(rows)), spec)
         workspace.progress.stage("Loading the model")
         self.model: language.LanguageModel = workspace.cache.get(
@@ -72,10 +74,16 @@ class NextTokenTask(Batching):
         sizes = (spec.test_size, spec.calibration_size, spec.proxy_size, self.window, self.per_example)
         self.identity = digest(fingerprint, text, dtype_name(dtype), sizes, spec.batch_size)
         workspace.record(dtype=dtype_name(dtype), held_out=digest(self.held_out.tokens.tolist(), self.per_example))
-        self.batch_size = spec.batch_size or windows_a_batch("cpu", length) * (1 if device.type == "cpu" else 4)
+        usual = windows_a_batch("cpu", length) * (1 if device.type == "cpu" else 4)
+        self.batch = AdaptiveBatch(spec.batch_size or usual, workspace.progress.note, MEMORY_REMEDY)
+        self.within_memory = self.batch.run
+
+    @staticmethod
+    def fetch_data(spec: StudySpec, source: Source) -> FetchedData:
+        return fetch_text(study_text(spec), source, spec.tokens_read + 1)
 
     def _assign_roles(self, rows: Tensor, spec: StudySpec) -> None:
-        """Too short a text is shared out in the same proportions."""
+        """Divide the windows among their roles, in the wanted proportions if the text is too short."""
         wanted = np.array(spec.window_counts)
         if len(rows) < LEAST_WINDOWS * len(wanted):
             raise InputError(

@@ -9,23 +9,26 @@ from scipy.stats import spearmanr
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
+from prunelab.data.tables.class_labels import Head
 from prunelab.data.text.examples import Example
 from prunelab.errors import InputError
 from prunelab.evaluate.scores import class_recalls
 from prunelab.models.inputs import Input
-from prunelab.models.kinds.class_mapping import match_classes, multi_hot
+from prunelab.models.kinds.class_mapping import CHECKED_EXAMPLES, checked_pairing, match_classes, multi_hot
 from prunelab.models.kinds.encoders import Embedder, TextClassifier
 from prunelab.models.kinds.towers import Towers
 from prunelab.results.harm import ClassDrop
 from prunelab.specs.tasks import TASK_RULES, Gold
-from prunelab.tasks.compared import TIMED_EXAMPLES, Judged, Shown
+from prunelab.tasks.compared import TIMED_EXAMPLES, ExampleView, Metric, ModelResults
 from prunelab.tasks.image_evaluator import judge
-from prunelab.tasks.towers import COUNTED_TEXTS, TowersTask, in_batches
+from prunelab.tasks.towers import Features, TowersTask
+
+COUNTED_TEXTS = 100_000  # to choose a vocabulary by
 
 
-def _spearman(said: Tensor, examples: Sequence[Example], counts: np.ndarray) -> float:
-    golds = np.array([float(each.gold or 0) for each in examples])
-    return float(np.nan_to_num(spearmanr(said.numpy().repeat(counts), golds.repeat(counts)).statistic))
+def _spearman(predicted: Tensor, examples: Sequence[Example], counts: np.ndarray) -> float:
+    golds = np.array([float(example.gold or 0) for example in examples])
+    return float(np.nan_to_num(spearmanr(predicted.numpy().repeat(counts), golds.repeat(counts)).statistic))
 
 
 def _thresholded(logits: Tensor) -> np.ndarray:
@@ -37,153 +40,151 @@ def _micro_f1(predicted: np.ndarray, true: np.ndarray, counts: np.ndarray) -> fl
     return float(2 * counts @ (predicted & true).sum(1) / max(1, counts @ (predicted.sum(1) + true.sum(1))))
 
 
+def encoded(model: Towers, examples: Sequence[Example]) -> list[Features]:
+    has_pairs = any(example.second for example in examples)
+    seconds = [example.second or "" for example in examples] if has_pairs else None
+    return model.encoded([example.text for example in examples], seconds)
+
+
 class TextTask(TowersTask):
     noun = "texts"
-
-    @property
-    def gold(self) -> Gold:
-        return self.rules.gold
+    test_split: list[Example]
 
     def read_data(self) -> None:
-        data = self.texts_in(self.data_name, self.gold, "data")
-        roles = self.divided(data.train, data.test)
-        self.held_out, self.development, self.spare = roles.held_out, roles.development, roles.spare
-        rows = self.encoded(self.model, self.as_read(self.held_out))
-        if full := sum(len(each["input_ids"]) >= self.model.position_limit for each in rows):
-            self.workspace.progress.note(
-                f"{full:,} held-out texts are cut at the model's limit of {self.model.position_limit:,} tokens."
-            )
-
-    def as_read(self, examples: Sequence[Example]) -> list[Example]:
-        """One for each of the model's inputs."""
-        return list(examples)
-
-    @staticmethod
-    def encoded(model: Towers, examples: Sequence[Example]) -> list[dict[str, Tensor]]:
-        seconds = [each.second or "" for each in examples] if any(each.second for each in examples) else None
-        return model.encoded([each.text for each in examples], seconds)
-
-    def free(self, name: str | None) -> list[Example]:
-        spare = self.as_read(self.other_texts(name, self.gold) if name else self.spare)
-        free = self.unseen(spare, self.as_read([*self.held_out, *self.development]), lambda each: each.content)
-        return free or self.as_read(self.held_out)[:1]  # for a step that reads no data
-
-    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
-        return self.encoded(self.model, self.free(name)[:count]), None
-
-    def all_text(self, name: str | None) -> Calibration:
-        if (name, 0) not in self._calibrations:
-            self._calibrations[name, 0] = Calibration(self.encoded(self.model, self.free(name)[:COUNTED_TEXTS]))
-        return self._calibrations[name, 0]
-
-    @property
-    def test_size(self) -> int:
-        return len(self.held_out)
+        data, limit = self.read_texts(self.inputs.data, "data"), self.model.position_limit
+        self.spare = self.split_examples(data.train, data.test)
+        if truncated := sum(len(row["input_ids"]) >= limit for row in self._test_features(self.model)):
+            self.note(f"{truncated:,} held-out texts are cut at the model's limit of {limit:,} tokens.")
 
     @property
     def is_labelled(self) -> bool:
-        return self.held_out[0].gold is not None
+        return self.test_split[0].gold is not None
 
-    def hold_out_development(self) -> None:
-        self.held_out = self.development
+    def as_read(self, examples: Sequence[Example]) -> list[Example]:
+        """Return one example for each input that the model gets."""
+        return list(examples)
 
-    def held_out_inputs(self, count: int) -> Calibration:
-        return Calibration(self.encoded(self.model, self.as_read(self.held_out)[:count]), self.batch_size)
+    def _test_features(self, model: Towers, count: int | None = None) -> list[Features]:
+        return encoded(model, self.as_read(self.test_split)[:count])
 
-    def shown(self, place: int) -> Shown:
-        example = self.held_out[place]
-        return Shown(" | ".join(filter(None, (example.text, example.second))), example.gold)
+    def calibration_examples(self, name: str | None) -> list[Example]:
+        spare = self.as_read(self.calibration_texts(name) if name else self.spare)
+        tested = self.as_read([*self.test_split, *self.development_split])
+        # None may be left if no step reads data, but such a step still takes one example.
+        return self.unseen(spare, tested, lambda example: example.content) or tested[:1]
+
+    def read_calibration(self, name: str | None, count: int) -> tuple[list[Features], Tensor | None]:
+        examples = self.calibration_examples(name)[:count]
+        return encoded(self.model, examples), self.labels_of(examples)
+
+    def labels_of(self, examples: Sequence[Example]) -> Tensor | None:
+        """Return the head's output for each example's class, if they all have one."""
+        return None
+
+    def all_text(self, name: str | None) -> Calibration:
+        return Calibration(encoded(self.model, self.calibration_examples(name)[:COUNTED_TEXTS]))
+
+    def test_inputs(self, count: int) -> Calibration:
+        return Calibration(self._test_features(self.model, count), self.batch.size)
+
+    def view(self, index: int) -> ExampleView:
+        example = self.test_split[index]
+        return ExampleView(" | ".join(filter(None, (example.text, example.second))), example.gold)
 
     def timed_batches(self, model: Towers) -> list[Input]:
-        return in_batches(self.encoded(model, self.as_read(self.held_out)[:TIMED_EXAMPLES]), self.batch_size)
-
-    def held_out_outputs(self, model: Towers) -> Tensor:
-        return self.outputs(model.logits, self.encoded(model, self.as_read(self.held_out)))
+        return self.in_batches(self._test_features(model, TIMED_EXAMPLES))
 
 
 class ClassifierTask(TextTask):
     rules, model_class = TASK_RULES["classifier"], TextClassifier
 
     @property
-    def gold(self) -> Gold:
-        return "score" if len(self.model.labels) == 1 and not self._is_multi_label else "label"
-
-    def read_data(self) -> None:
-        super().read_data()
-        labels, self.classes = self.model.labels, dict[str | None, int]()
-        if getattr(self.model.module.config, "pad_token_id", None) is None:  # a decoder then takes one text at a time
-            self.batch_size = 1
-        if self.is_labelled and self.model.output == "classes":
-            names = sorted(
-                {each.gold for each in (*self.held_out, *self.development, *self.spare) if each.gold is not None}
-            )
-            try:
-                outputs, guesses = match_classes(labels, names, self.spec.model)
-            except InputError:
-                raise InputError(
-                    f"The labels in {self.data_name} ({', '.join(names[:8])}) are not the model's "
-                    f"({', '.join(labels[:8])}). Write the model's names, or their numbers from 0."
-                ) from None
-            examples = [*self.development, *self.spare, *self.held_out]
-            outputs, guesses = self.checked_classes(names, (outputs, guesses), examples)
-            self.classes = dict(zip(names, outputs, strict=True))
-            for note in guesses:
-                self.workspace.progress.note(note)
-        elif self.is_labelled and self._is_multi_label:
-            # All at once, so that numbers count from 0 or from 1 alike in every split.
-            label_sets = list({each.labels for each in (*self.held_out, *self.development, *self.spare)})
-            self._label_rows = dict(zip(label_sets, multi_hot(labels, label_sets, self.data_name), strict=True))
-
-    @property
     def _is_multi_label(self) -> bool:
         return bool(self.model.module.config.problem_type == "multi_label_classification")
 
     @property
+    def gold(self) -> Gold:
+        return "score" if len(self.model.labels) == 1 and not self._is_multi_label else "label"
+
+    @property
+    def head(self) -> Head | None:
+        return Head(self.model.labels, self._is_multi_label) if len(self.model.labels) > 1 else None
+
+    def read_data(self) -> None:
+        super().read_data()
+        if getattr(self.model.module.config, "pad_token_id", None) is None:  # A decoder then takes one text at a time.
+            self.batch.size = 1
+        self._head_outputs: dict[str | None, int] = {}
+        examples = [*self.development_split, *self.spare, *self.test_split]
+        if self.is_labelled and self.model.output == "classes":
+            self._match_classes([example for example in examples if example.gold is not None])
+        elif self.is_labelled and self._is_multi_label:
+            # All are read at once, so that numbers count from 0 or from 1 alike in every split.
+            label_sets = list({example.labels for example in examples})
+            rows = multi_hot(self.model.labels, label_sets, self.inputs.data)
+            self._label_rows = dict(zip(label_sets, rows, strict=True))
+
+    def _match_classes(self, examples: Sequence[Example]) -> None:
+        """Find the head's output for each class of the data, and test any guess against the original's predictions."""
+        labels, names = self.model.labels, sorted({str(example.gold) for example in examples})
+        try:
+            outputs, notes = match_classes(labels, names, self.inputs.model)
+        except InputError:
+            raise InputError(
+                f"The labels in {self.inputs.data} ({', '.join(names[:8])}) are not the model's "
+                f"({', '.join(labels[:8])}). Write the model's names, or their numbers from 0."
+            ) from None
+        if notes:
+            sample = examples[:CHECKED_EXAMPLES]
+            predicted = self.outputs(self.model.logits, encoded(self.model, sample)).argmax(1).numpy()
+            truth = np.array([names.index(str(example.gold)) for example in sample])
+            outputs, notes = checked_pairing(labels, names, (outputs, notes), truth, predicted)
+        self._head_outputs = dict(zip(names, outputs, strict=True))
+        for note in notes:
+            self.note(note)
+
+    def labels_of(self, examples: Sequence[Example]) -> Tensor | None:
+        if all(example.gold in self._head_outputs for example in examples):
+            return torch.tensor([self._head_outputs[example.gold] for example in examples])
+        return None
+
+    def true_classes(self) -> list[str]:
+        labels = self.labels_of(self.test_split)
+        return [] if labels is None else [self.model.labels[label] for label in labels.tolist()]
+
+    @property
     def _true_labels(self) -> np.ndarray:
         """A boolean table of a multi-label model's held-out examples and labels."""
-        return np.stack([self._label_rows[each.labels] for each in self.held_out])
+        return np.stack([self._label_rows[example.labels] for example in self.test_split])
 
     @property
     def class_names(self) -> list[str]:
         return self.model.labels if self._is_multi_label else super().class_names
 
-    def predictions(self, judged: Judged) -> np.ndarray | None:
-        return _thresholded(judged.outputs) if self._is_multi_label else super().predictions(judged)
+    def predicted_classes(self, results: ModelResults) -> np.ndarray | None:
+        return _thresholded(results.outputs) if self._is_multi_label else super().predicted_classes(results)
 
-    def recalls(self, before: Judged, after: Judged) -> list[ClassDrop]:
-        if before.measure != "f1":
+    def recalls(self, before: ModelResults, after: ModelResults) -> list[ClassDrop]:
+        if not (self._is_multi_label and before.metric):
             return super().recalls(before, after)
-        dense, pruned = _thresholded(before.outputs), _thresholded(after.outputs)
-        return class_recalls(self.class_names, self._true_labels, dense, pruned)
+        old, new = _thresholded(before.outputs), _thresholded(after.outputs)
+        return class_recalls(self.class_names, self._true_labels, old, new)
 
-    def agreements(self, dense: Tensor, pruned: Tensor) -> tuple[str, np.ndarray]:
+    def agreements(self, original: Tensor, pruned: Tensor) -> tuple[str, np.ndarray]:
         if not self._is_multi_label:
-            return super().agreements(dense, pruned)
+            return super().agreements(original, pruned)
         # The cosine of the logits stays near 1 even when every label has fallen below its threshold.
-        return "same labels", (_thresholded(dense) == _thresholded(pruned)).all(1).astype(float)
+        return "same labels", (_thresholded(original) == _thresholded(pruned)).all(1).astype(float)
 
-    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
-        examples = self.free(name)[:count]
-        return self.encoded(self.model, examples), self._labels(examples)
-
-    def classes_held_out(self) -> list[str]:
-        labels = self._labels(self.held_out)
-        return [] if labels is None else [self.model.labels[each] for each in labels.tolist()]
-
-    def _labels(self, examples: Sequence[Example]) -> Tensor | None:
-        if all(each.gold in self.classes for each in examples):
-            return torch.tensor([self.classes[each.gold] for each in examples])
-        return None
-
-    def judge(self, model: Towers) -> Judged:
-        outputs = self.held_out_outputs(model)
-        if (labels := self._labels(self.held_out)) is not None:
-            return Judged(outputs, judge(outputs, labels).correct)
+    def evaluate(self, model: Towers) -> ModelResults:
+        outputs, metric = self.outputs(model.logits, self._test_features(model)), None
+        if (labels := self.labels_of(self.test_split)) is not None:
+            return ModelResults(outputs, judge(outputs, labels).correct)
         if self.is_labelled and self._is_multi_label:
-            return Judged(outputs, None, "f1", partial(_micro_f1, _thresholded(outputs), self._true_labels))
-        if self.is_labelled and outputs.shape[1] == 1:
-            return Judged(outputs, None, "spearman", partial(_spearman, outputs[:, 0], self.held_out))
-        return Judged(outputs)
+            metric = Metric("f1", partial(_micro_f1, _thresholded(outputs), self._true_labels))
+        elif self.is_labelled and outputs.shape[1] == 1:
+            metric = Metric("spearman", partial(_spearman, outputs[:, 0], self.test_split))
+        return ModelResults(outputs, metric=metric)
 
 
 class EmbedderTask(TextTask):
@@ -192,30 +193,28 @@ class EmbedderTask(TextTask):
     def read_data(self) -> None:
         super().read_data()
         if self.model.pooling is None:
-            self.workspace.progress.note(
+            self.note(
                 "The model has no modules.json to say how it pools, so a text's embedding is the mean of its tokens."
             )
-        if self.is_labelled and not self._is_scored:
-            self.workspace.progress.note(
-                "The data does not score pairs of texts, so only agreement with the original model is measured."
-            )
+        if self.is_labelled and not self._has_scored_pairs:
+            self.note("The data does not score pairs of texts, so only agreement with the original model is measured.")
 
     @property
-    def _is_scored(self) -> bool:
-        return self.is_labelled and all(each.second is not None for each in self.held_out)
+    def _has_scored_pairs(self) -> bool:
+        return self.is_labelled and all(example.second is not None for example in self.test_split)
 
     def as_read(self, examples: Sequence[Example]) -> list[Example]:
-        return [Example(text) for each in examples for text in (each.text, each.second) if text is not None]
+        return [Example(text) for example in examples for text in (example.text, example.second) if text is not None]
 
     def agreement_clusters(self) -> list[object]:
-        return [each.content for each in self.as_read(self.held_out)]
+        return [example.content for example in self.as_read(self.test_split)]
 
-    def shown(self, place: int) -> Shown:
-        return Shown(self.as_read(self.held_out)[place].text)
+    def view(self, index: int) -> ExampleView:
+        return ExampleView(self.as_read(self.test_split)[index].text)
 
-    def judge(self, model: Towers) -> Judged:
-        outputs = self.held_out_outputs(model)
-        if not self._is_scored:
-            return Judged(outputs)
+    def evaluate(self, model: Towers) -> ModelResults:
+        outputs = self.outputs(model.logits, self._test_features(model))
+        if not self._has_scored_pairs:
+            return ModelResults(outputs)
         similarities = self.model.similarities(outputs[::2], outputs[1::2])
-        return Judged(outputs, None, "spearman", partial(_spearman, similarities, self.held_out))
+        return ModelResults(outputs, metric=Metric("spearman", partial(_spearman, similarities, self.test_split)))

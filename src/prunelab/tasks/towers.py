@@ -1,12 +1,11 @@
-"""What the tasks share whose models take several named tensors: loading, and which examples have which role."""
+"""What the tasks share whose models take several named tensors: loading, reading texts, and calibration."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
-import numpy as np
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
@@ -14,130 +13,119 @@ from prunelab.data.overlap import distinct
 from prunelab.data.tables.class_labels import Head
 from prunelab.data.text.examples import Example, ExampleData, load_examples
 from prunelab.errors import InputError
-from prunelab.evaluate.splits import Divided, E, divided, shuffled
+from prunelab.evaluate.splits import E, divided, shuffled
 from prunelab.files import Json
-from prunelab.hardware.devices import dtype_name, pick_dtype
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, same_shapes, stacked
-from prunelab.models.kinds.class_mapping import CHECKED_EXAMPLES, checked_pairing
-from prunelab.models.kinds.encoders import TextClassifier
 from prunelab.models.kinds.towers import Towers
 from prunelab.models.source import Source
-from prunelab.specs.jobs import IMAGE_ROLES, PruneSpec, RecipeSettings
-from prunelab.specs.sugar import calibration_size, recipes_of
+from prunelab.specs.inputs import TaskInputs
+from prunelab.specs.jobs import RecipeSettings
 from prunelab.specs.tasks import Gold
-from prunelab.tasks.base import Workspace
+from prunelab.structure.layers import any_index, is_layer, parameter_bytes, parameter_count, weight_of
+from prunelab.tasks.base import FetchedData, Workspace, matrix_lines
 from prunelab.tasks.compared import ComparedTask
-from prunelab.tasks.inspection import block_facts
 
 T = TypeVar("T")
-COUNTED_TEXTS = 100_000  # to choose a vocabulary by
+Features = dict[str, Tensor]  # one example, as a model takes it
 
 
 class TowersTask(ComparedTask):
     model_class: ClassVar[type[Towers]]
-    usual_batch: ClassVar[dict[str, int]] = {"cpu": 32, "gpu": 128}
 
-    def __init__(self, workspace: Workspace, spec: PruneSpec, source: Source | None, development: int = 0) -> None:
-        assert source is not None and spec.data is not None
-        self.development_size = development
-        self.spec, self.data_name, device = spec, spec.data, workspace.device
-        dtype = pick_dtype("float32" if spec.dtype == "auto" else spec.dtype, device)
-        super().__init__(workspace, source, dtype, casts=spec.dtype != "auto")
-        workspace.progress.stage("Loading the model")
-        key = (self.fingerprint, dtype, device, self.rules.name)
-        self.model = workspace.cache.get("model", key, lambda: self.model_class.load(source).ready(device, dtype))
-        self.model.source = source  # the cached model may have come from a copy of these files
-        self.batch_size = spec.batch_size or self.usual_batch["cpu" if device.type == "cpu" else "gpu"]
+    def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
+        self.calibrates_on_data = any(request.source is None for request in inputs.calibration_requests)
         self._calibrations: dict[tuple[str | None, int], Calibration] = {}
-        workspace.record(dtype=dtype_name(dtype))
-        workspace.progress.stage(f"Reading the {self.noun}")
-        self.read_data()
-
-    @abstractmethod
-    def read_data(self) -> None: ...
-
-    @abstractmethod
-    def read_calibration(self, name: str | None, count: int) -> tuple[list[dict[str, Tensor]], Tensor | None]:
-        """Examples, and their classes if they have any."""
+        super().__init__(workspace, inputs, source)
 
     @classmethod
-    def open(cls, source: Source) -> Model:
-        return cls.model_class.load(source)
+    def open(cls, source: Source, *, weights: bool = True) -> Model:
+        return cls.model_class.load(source, weights=weights)
 
     @classmethod
-    def inspect(cls, source: Source | None, settings: RecipeSettings) -> tuple[Model, Json]:
-        assert source is not None
-        model = cls.model_class.load(source, weights=False)
-        return model, block_facts(model, cls.rules)
+    def describe(cls, model: Model, settings: RecipeSettings) -> Json:
+        modules = [named for prefix, block in model.blocks.items() for named in block.named_modules(prefix=prefix)]
+        shapes = Counter((any_index(name), *weight_of(layer).shape[:2]) for name, layer in modules if is_layer(layer))
+        exception = ", but for --structure vocabulary" if "vocabulary" in cls.rules.structures else ""
+        size = parameter_bytes(model.module)
+        return {
+            "structure": ", ".join(cls.rules.structures),
+            "blocks": len(model.blocks),
+            "prunable_parameters": sum(map(parameter_count, model.blocks.values())),
+            "pruned": matrix_lines(shapes),
+            "left_dense": [f"all outside the blocks{exception}"],
+            "memory": {"weights": size, "fine-tuning": 4 * size},
+        }
 
-    @cached_property
-    def calibrates_on_data(self) -> bool:
-        return any(step.reads_data and not step.calibration for step in recipes_of(self.spec, self.rules)[0].steps)
+    @classmethod
+    def may_have_cut_heads(cls, record: Json) -> bool:
+        return True
 
-    def divided(self, train: Sequence[E], test: Sequence[E]) -> Divided[E]:
-        """Return distinct held-out, development and calibration examples, and note what was left out."""
-        named = [self.spec.calibration, *(step.calibration for step in recipes_of(self.spec, self.rules)[0].steps)]
-        names_data = any(name and Path(name).resolve() == Path(self.data_name).resolve() for name in named)
-        spares_some = self.calibrates_on_data or names_data
-        roles = divided(train, test, self.spec.test_size, spares_some=spares_some, development=self.development_size)
-        for note in roles.notes:
-            self.workspace.progress.note(note)
-        return roles
+    @classmethod
+    def fetch_data(cls, inputs: TaskInputs, source: Source | None, pinned: str | None) -> Iterator[FetchedData]:
+        names = [inputs.data] if cls.rules.data == "texts" else []
+        for name in dict.fromkeys([*names, *inputs.calibration_sources]):
+            texts = load_examples(name, cls.rules.gold, inputs.encoding, cls.text_columns(inputs, name))
+            yield FetchedData("texts", name, f"{len(texts.train) + len(texts.test):,} texts")
 
-    def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
-        if (key := (name, samples or calibration_size(self.spec, self.rules))) not in self._calibrations:
-            examples, labels = self.read_calibration(*key)
-            if len(examples) < key[1] and not samples and (name or self.calibrates_on_data):
-                self.workspace.progress.note(f"Only {len(examples):,} {self.noun} are available for calibration.")
-            self._calibrations[key] = Calibration(examples, self.batch_size, self.batch_size, labels)
-        return self._calibrations[key]
+    @classmethod
+    def text_columns(cls, inputs: TaskInputs, name: str) -> dict[str, str]:
+        """Return the entries of --columns that apply to this file of texts."""
+        return inputs.columns if name == inputs.data else {}
 
     @property
-    def _head(self) -> Head | None:
-        if not isinstance(self.model, TextClassifier) or len(self.model.labels) < 2:
-            return None
-        return Head(self.model.labels, self.model.module.config.problem_type == "multi_label_classification")
+    def gold(self) -> Gold:
+        return self.rules.gold
 
-    def texts_in(self, name: str, gold: Gold, role: str) -> ExampleData:
-        # --columns names those of --data, unless that holds no texts.
-        columns = self.spec.columns if name == self.data_name or self.rules.data != "texts" else {}
-        if self.rules.data == "images":
-            columns = {role: column for role, column in columns.items() if role not in IMAGE_ROLES}
-        data = load_examples(name, gold, self.spec.encoding, columns, self._head)
+    @property
+    def head(self) -> Head | None:
+        """The classes that the texts' labels must be among, if the model has any."""
+        return None
+
+    def read_texts(self, name: str, role: str) -> ExampleData:
+        data = load_examples(name, self.gold, self.inputs.encoding, self.text_columns(self.inputs, name), self.head)
         self.workspace.pin(role, name, data.fingerprint)
         for note in data.notes:
-            self.workspace.progress.note(note)
+            self.note(note)
         return data
 
-    def other_texts(self, name: str, gold: Gold) -> list[Example]:
-        data = self.texts_in(name, gold, f"calibration texts {name}")
-        return distinct(shuffled(data.train or data.test), lambda each: each.content)
+    def calibration_texts(self, name: str) -> list[Example]:
+        data = self.read_texts(name, f"calibration texts {name}")
+        return distinct(shuffled(data.train or data.test), lambda example: example.content)
 
-    def checked_classes(
-        self, classes: Sequence[str], guess: tuple[list[int], list[str]], examples: Sequence[Example]
-    ) -> tuple[list[int], list[str]]:
-        """Return what `match_classes` found, once the original model's predictions have tested any guess in it."""
-        if not guess[1]:
-            return guess
-        examples = [each for each in examples if each.gold is not None][:CHECKED_EXAMPLES]
-        seconds = [each.second or "" for each in examples] if examples[0].second else None
-        logits = self.outputs(self.model.logits, self.model.encoded([each.text for each in examples], seconds))
-        truth = np.array([classes.index(each.gold) for each in examples])
-        return checked_pairing(self.model.labels, classes, guess, truth, logits.argmax(1).numpy())
+    def split_examples(self, train: Sequence[E], test: Sequence[E]) -> list[E]:
+        """Set the test and development splits, and return the examples that are left to calibrate on."""
+        inputs = self.inputs
+        named = {Path(name).resolve() for name in (inputs.calibration, *inputs.calibration_sources)}
+        spares_some = self.calibrates_on_data or Path(inputs.data).resolve() in named
+        splits = divided(train, test, inputs.test_size, spares_some=spares_some, development=inputs.development_size)
+        for note in splits.notes:
+            self.note(note)
+        self.test_split, self.development_split = splits.held_out, splits.development
+        return splits.spare
 
-    def unseen(self, spare: Sequence[T], held_out: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
-        """Those that repeat no example that a model is judged on."""
-        seen = set(map(key, held_out))
-        free = [each for each in spare if key(each) not in seen]
-        if repeats := len(spare) - len(free):
-            self.workspace.progress.note(
-                f"Calibration leaves out {repeats:,} of the {self.noun}, since the model is also tested on them."
-            )
-        if not free and (spare or self.calibrates_on_data):
+    def unseen(self, spare: Sequence[T], tested: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
+        """Return the spare examples that repeat none that a model is tested on."""
+        seen = set(map(key, tested))
+        unseen = [example for example in spare if key(example) not in seen]
+        if repeats := len(spare) - len(unseen):
+            self.note(f"Calibration leaves out {repeats:,} of the {self.noun}, since the model is also tested on them.")
+        if not unseen and (spare or self.calibrates_on_data):
             raise InputError(f"No {self.noun} are left to calibrate on. Give more, or lower --test-size.")
-        return free
+        return unseen
 
+    @abstractmethod
+    def read_calibration(self, name: str | None, count: int) -> tuple[list[Features], Tensor | None]:
+        """Return examples, and their classes if they have any."""
 
-def in_batches(examples: Sequence[dict[str, Tensor]], size: int) -> list[Input]:
-    return [stacked([examples[place] for place in each]) for each in same_shapes(examples, size)]
+    def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
+        count = samples or self.inputs.calibration_size
+        if (name, count) not in self._calibrations:
+            examples, labels = self.read_calibration(name, count)
+            if len(examples) < count and not samples and (name or self.calibrates_on_data):
+                self.note(f"Only {len(examples):,} {self.noun} are available for calibration.")
+            self._calibrations[name, count] = Calibration(examples, self.batch.size, self.batch.size, labels)
+        return self._calibrations[name, count]
+
+    def in_batches(self, examples: Sequence[Features]) -> list[Input]:
+        return [stacked([examples[index] for index in batch]) for batch in same_shapes(examples, self.batch.size)]

@@ -1,0 +1,60 @@
+"""Whether the model that a search chose meets its budget, and what would help if it does not."""
+
+from collections.abc import Sequence
+
+from prunelab.evaluate.scores import Score
+from prunelab.formats import DEFAULT_FORMAT, formats_for
+from prunelab.report.text import megabytes
+from prunelab.results.prune import Speed
+from prunelab.results.shrink import Costs
+from prunelab.shrink.landing import most_bytes
+from prunelab.shrink.setup import BudgetSearch
+from prunelab.stats import Interval, unseen_share
+from prunelab.verdicts.budgets import MET, Finding, all_of, on_classes, on_loss, on_speed
+from prunelab.verdicts.limits import decide
+
+
+def too_few_warning(search: BudgetSearch) -> str | None:
+    """Return a warning if not even an unchanged model could meet the budget on the held-out examples."""
+    max_drop, count = search.spec.max_drop, search.held_out.size
+    if max_drop is None or decide(Interval(0, 0, unseen_share(count)), max_drop, count).verdict == "met":
+        return None
+    return (
+        f'The verdict cannot be "met": {count:,} held-out {search.held_out.noun} are too few to show '
+        f"{search.spec.budget_words}. Give more data, or a larger --test-size."
+    )
+
+
+def finding_on_quality(search: BudgetSearch, score: Score) -> Finding:
+    """Return whether a model with this held-out score keeps every class, and loses no more than `max_drop`."""
+    max_drop, held_out, findings = search.spec.max_drop, search.held_out, [on_classes(score.collapsed)]
+    if max_drop is not None:
+        findings.append(on_loss(score.loss, max_drop, held_out.size, held_out.noun, held_out.left_out))
+    return all_of(findings)
+
+
+def finding_on_cost(search: BudgetSearch, costs: Costs, speeds: Sequence[Speed]) -> Finding:
+    spec, original = search.spec, search.points.meter.dense
+    model, remedy = ("This model", "") if spec.steps else ("The nearest model that the steps can make", _remedy(search))
+    if spec.size and costs.bytes > most_bytes(spec.size, original):
+        return Finding("missed", f"{model} has {megabytes(costs.bytes)}.{remedy}")
+    if spec.flops and costs.flops > spec.flops * original.flops:
+        return Finding("missed", f"{model} has {costs.flops / original.flops:.1%} of the FLOPs.{remedy}")
+    if not spec.speedup:
+        return MET
+    if costs.speedup is None:
+        return Finding("undecided", "The model could not be timed on this machine.")
+    timed = speeds[-1]
+    scale = costs.speedup / timed.speedup  # It is below 1 where a smaller vocabulary needs more tokens.
+    return on_speed(Interval(costs.speedup, scale * timed.low, scale * timed.high), spec.speedup)
+
+
+def _remedy(search: BudgetSearch) -> str:
+    spec, rules = search.spec, search.task.rules
+    if spec.limits_steps:
+        return " Allow more steps in --use."
+    if spec.size and spec.format == DEFAULT_FORMAT and formats_for(rules.name):
+        return " A quantised --format would go further."
+    if spec.size and "vocabulary" in rules.structures and "vocabulary" not in spec.steps_to_use:
+        return " --use +vocabulary would go further, but the model would do worse on text unlike yours."
+    return ""
