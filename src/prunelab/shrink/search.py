@@ -10,7 +10,7 @@ from prunelab.shrink.plans import Planner
 from prunelab.shrink.points import Points
 from prunelab.shrink.rating import FAR, rated
 from prunelab.shrink.refining import refined
-from prunelab.specs.jobs import ShrinkSpec
+from prunelab.specs.shrinking import SearchSettings
 
 POINTS = 5
 BEYOND = 0.85  # of the budget: the frontier goes at least so far
@@ -27,7 +27,7 @@ class Found:
 
 
 def search(
-    spec: ShrinkSpec, ladders: Sequence[Ladder], least: Mapping[str, int], points: Points, distils_from: float
+    spec: SearchSettings, ladders: Sequence[Ladder], least: Mapping[str, int], points: Points, distils_from: float
 ) -> Found:
     """`least` has the levels that the format demands."""
     landing, is_timed = (OnCost if spec.max_drop is None else OnQuality)(spec, points), bool(spec.speedup)
