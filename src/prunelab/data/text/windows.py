@@ -20,7 +20,8 @@ from prunelab.errors import InputError
 from prunelab.files import Json, read_json
 from prunelab.progress import SILENT, Progress
 from prunelab.specs.catalogue import BUILT_IN
-from prunelab.specs.jobs import ProbeSpec, PruneSpec, StudySpec
+from prunelab.specs.inputs import TaskInputs
+from prunelab.specs.jobs import StudySpec
 
 BUILT_IN_TEXT = Path(__file__).parents[1] / "builtin" / "calibration.txt"
 PIECE_CHARS = 4_000_000  # tokenised at a time; WikiText-2's test split is one piece
@@ -58,29 +59,24 @@ class WantedText:
         return rows
 
 
-def calibration_text(spec: PruneSpec | ProbeSpec, name: str, samples: int | None = None) -> WantedText:
-    """`samples` is a step's own number of windows."""
-    role = "calibration text" if name == spec.calibration else f"calibration text {name}"
-    role += f" ({samples})" if samples else ""
-    seed = spec.seed if spec.calibration_order == "random" else None
-    return WantedText(role, name, samples or spec.calibration_samples, spec.encoding, seed)
+def calibration_text(inputs: TaskInputs, name: str, samples: int | None = None) -> WantedText:
+    """Ask for calibration windows of the text `name`. `samples` is a step's own number of them."""
+    role = "calibration text" if name == inputs.calibration else f"calibration text {name}"
+    if samples:
+        role += f" ({samples})"
+    seed = inputs.seed if inputs.calibration_order == "random" else None
+    return WantedText(role, name, samples or inputs.calibration_samples, inputs.encoding, seed)
 
 
-def counted_text(spec: PruneSpec | ProbeSpec, name: str) -> WantedText:
-    """To choose a vocabulary by, in windows of one token."""
-    return WantedText(f"vocabulary's text {name}", name, COUNTED_TOKENS, spec.encoding)
+def counted_text(inputs: TaskInputs, name: str) -> WantedText:
+    """Ask for the text whose token counts choose a vocabulary, in windows of one token."""
+    return WantedText(f"vocabulary's text {name}", name, COUNTED_TOKENS, inputs.encoding)
 
 
 def study_text(spec: StudySpec) -> WantedText:
     """Ask for enough windows that each seed draws another proxy set."""
     held_out, calibration, proxy = spec.window_counts
     return WantedText("text", spec.data, held_out + calibration + POOL * proxy, spec.encoding, seed=0)
-
-
-def perplexity_text(spec: PruneSpec | ProbeSpec) -> WantedText | None:
-    if not isinstance(spec, PruneSpec) or not spec.perplexity:
-        return None
-    return WantedText("perplexity text", spec.perplexity, spec.perplexity_windows, spec.encoding, held_out=True)
 
 
 def token_windows(
