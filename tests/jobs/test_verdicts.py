@@ -173,7 +173,7 @@ def chat(llama, monkeypatch):
 
 
 def test_the_vocabulary_is_cut_only_on_request_and_the_card_tells_of_general_text(chat, monkeypatch):
-    monkeypatch.setattr("prunelab.tasks.harm.KEPT", 2)
+    monkeypatch.setattr("prunelab.evaluate.worst_examples.MAX_LISTED", 2)
     usual, asked = prunelab.run(chat, out="usual"), prunelab.run(chat, use="+vocabulary", out="asked")
     sizes = [transformers.AutoConfig.from_pretrained(name).vocab_size for name in ("usual", "asked")]
     assert sizes[0] == tiny.VOCABULARY > sizes[1]

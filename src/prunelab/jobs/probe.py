@@ -36,6 +36,7 @@ from prunelab.results.probe import (
 )
 from prunelab.seen_data import lacks_seen_data
 from prunelab.specs.catalogue import is_served
+from prunelab.specs.inputs import TaskInputs, probe_inputs
 from prunelab.specs.jobs import ProbeSpec
 from prunelab.specs.sugar import recipes_of
 from prunelab.tasks.language import LanguageTask
@@ -59,8 +60,9 @@ def run(context: Context, spec: ProbeSpec) -> ProbeResult:
     data = load_probe_data(spec)
     for note in data.notes:
         context.progress.note(note)
-    original = LanguageTask(context, spec, context.model_source())
-    given = [_given(context, spec, number) for number in range(len(spec.pruned_models))]
+    inputs = probe_inputs(spec, LanguageTask.rules)
+    original = LanguageTask(context, inputs, context.model_source())
+    given = [_given(context, spec, inputs, number) for number in range(len(spec.pruned_models))]
     tasks = [original, *(each for each in given if isinstance(each, LanguageTask))]
     seen = {mark for model in (original, *given) for mark in model.record.get("calibration_passages", [])}
     sets, replies = _item_sets(context, spec, data, tasks, seen), _original_replies(context, spec, data, tasks, seen)
@@ -85,10 +87,10 @@ def run(context: Context, spec: ProbeSpec) -> ProbeResult:
     return _summarise(probe, context.cells.complete(cells))
 
 
-def _given(context: Context, spec: ProbeSpec, number: int) -> LanguageTask | Served:
+def _given(context: Context, spec: ProbeSpec, inputs: TaskInputs, number: int) -> LanguageTask | Served:
     name, role = spec.pruned_models[number], spec.pruned_role(number)
     if not is_served(name):
-        return LanguageTask(context, spec, context.locate(name, role))
+        return LanguageTask(context, inputs, context.locate(name, role))
     served = describe(name, spec)
     context.pin(role, name, served.fingerprint)
     if lacks_seen_data(served.record):

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from prunelab.calibration.answers import question_sources
 from prunelab.calibration.batches import Calibration
 from prunelab.data.overlap import HeldOutTexts, normalised, phrase_marks
 from prunelab.data.questions.probe import ProbeData, load_sources
@@ -31,8 +30,6 @@ from prunelab.probe.prompts import Prompter
 from prunelab.probe.suites.prompt_sets import prompt_set
 from prunelab.results.prune import OwnAnswers
 from prunelab.specs.catalogue import BUILT_IN
-from prunelab.specs.inputs import inputs_of
-from prunelab.specs.jobs import ProbeSpec, PruneSpec
 from prunelab.tasks.base import Task
 
 BATCH_SIZE = 64
@@ -46,15 +43,6 @@ class AnsweringTask(Task):
     tested: HeldOutTexts | None = None  # It recognises the held-out passages and prompts in a calibration text.
     _held_out_marks: frozenset[str] = frozenset()
     _held_out_contents: frozenset[tuple[str, ...]] = frozenset()
-
-    def __init__(self, *given: Any, **named: Any) -> None:
-        if isinstance(spec := given[1], PruneSpec | ProbeSpec):
-            self.spec, named, given = spec, {"casts": spec.dtype != "auto"}, (given[0], *given[2:])
-            is_prune = isinstance(spec, PruneSpec)
-            self.inputs = inputs_of(
-                spec, data=None, calibration_questions=question_sources(spec), calibrates_on_prompts=is_prune
-            )
-        super().__init__(*given, **named)
 
     @property
     @abstractmethod
