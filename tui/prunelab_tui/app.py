@@ -21,19 +21,17 @@ from prunelab.report.terminal import plain
 from prunelab.runs.folder import ACTIVE, Run, all_runs
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import without_idle_keys
-from prunelab_tui import flows
 from prunelab_tui.dialogs import Confirm, Page, guarded, pick, tell, with_dialogs
-from prunelab_tui.exports import EXPORT, REPORT, model_exports
+from prunelab_tui.exports import EXPORT, REPORT, ask_export, model_exports, save_report
 from prunelab_tui.form import Form
-from prunelab_tui.garbage import QUIET_SECONDS, collect_if_quiet
-from prunelab_tui.keys import KeyQueue, read_escape_as_a_key
+from prunelab_tui.keys import QUIET_SECONDS, KeyQueue, collect_if_quiet, read_escape_as_a_key
 from prunelab_tui.memory import Memory, keep, recall
 from prunelab_tui.screens.bench import BenchTab
 from prunelab_tui.screens.help import HelpFooter, help_page
 from prunelab_tui.screens.item_views import ItemsTab
 from prunelab_tui.screens.results import ResultsTab
 from prunelab_tui.screens.runs import RunsTab
-from prunelab_tui.screens.start import StartChoice, StartTab
+from prunelab_tui.screens.start import StartChoice, StartTab, load_preset, save_preset
 from prunelab_tui.watched import Watched, Watching
 from prunelab_tui.widgets.fields import SettingsDialog
 from prunelab_tui.widgets.top_bar import TopBar
@@ -86,7 +84,8 @@ class Bench(App[None]):
 
     def __init__(self, root: Path, linger: float = LINGER_SECONDS) -> None:
         super().__init__()
-        self.root, self.linger, self.form, self.watching = root, linger, Form(), Watching()
+        self.root, self.linger = root, linger
+        self.form, self.watching = Form(), Watching()
         self.animation_level = "none"
         read_escape_as_a_key()
         self.keys = KeyQueue(self, super().on_event, self._show_help)
@@ -191,8 +190,9 @@ class Bench(App[None]):
 
     @guarded
     async def _redraw_if_stale(self) -> None:
+        watched = self.watching.in_view
         is_key_pending = time.monotonic() < self.keys.last_key + KEY_SECONDS < self._drawn_at + STALEST_SECONDS
-        if not self._is_stale or is_key_pending or not (watched := self.watching.in_view):
+        if not self._is_stale or is_key_pending or not watched:
             return
         self._drawn_at = time.monotonic()
         self._is_stale = False
@@ -300,12 +300,12 @@ class Bench(App[None]):
 
     @with_dialogs
     async def action_preset(self) -> None:
-        if await flows.load_preset(self, self.form):
+        if await load_preset(self, self.form):
             await self._show_form()
 
     @with_dialogs
     async def action_save(self) -> None:
-        await flows.save_preset(self, self.form)
+        await save_preset(self, self.form)
 
     @guarded
     async def action_command(self) -> None:
@@ -320,7 +320,7 @@ class Bench(App[None]):
         offers = {name: step.about for name, step in watched.next_steps.items()}
         name = await pick(self, "next", f"After this {watched.spec.kind}:", offers)
         if name == REPORT:
-            await flows.report(self, watched, "html")
+            await save_report(self, watched.run, "html")
         elif name == EXPORT:
             await self._export(watched, with_reports=False)
         elif name and (values := watched.next_steps[name].values):
@@ -351,8 +351,8 @@ class Bench(App[None]):
         else:
             whose, models = "as the bench is set", model_exports(self.form.spec(only_cursor=True))
         in_view = self.watching.in_view
-        finished = in_view if with_reports and in_view and in_view.result else None
-        if spec := await flows.export(self, models, whose, finished):
+        finished = in_view.run if with_reports and in_view and in_view.result else None
+        if spec := await ask_export(self, models, whose, finished):
             await self._start([spec])
             tell(self, f"Exporting to {getattr(spec, 'out', '')}")
 

@@ -73,7 +73,8 @@ class Ask(ModalScreen[str | None]):
         check: Callable[[str], object] = lambda text: None,
     ) -> None:
         super().__init__()
-        self.heading, self.about, self.initial = title, about, "" if only_offers else printable(value)
+        self.heading, self.about = title, about
+        self.initial = "" if only_offers else printable(value)
         self.offers, self.only_offers, self.check = offers, only_offers, check
         self.offered: list[str] = []
 

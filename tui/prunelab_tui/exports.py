@@ -1,11 +1,17 @@
-"""What can follow a job: the export of each model that it makes, and the jobs that go on from its result."""
+"""What can follow a job: the export of its models and reports, and the jobs that go on from its result."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from prunelab.files import Json
+from textual.app import App
+
+from prunelab.errors import InputError
+from prunelab.files import Json, user_path
 from prunelab.formats import DEFAULT_FORMAT, FORMATS, format_of_type
+from prunelab.report import formats as reports
 from prunelab.report.jobs.shrink import gain_and_loss
 from prunelab.report.text import without_interval
 from prunelab.results.finetune import FinetuneResult
@@ -22,6 +28,7 @@ from prunelab.specs.steps import SearchSettings
 from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import SpecTable
+from prunelab_tui.dialogs import Ask, pick, tell
 
 EXPORT, REPORT = "export", "report"
 
@@ -37,10 +44,6 @@ class ModelExport:
     label: str
     spec_for: Callable[[str], Spec]  # It takes the path to export to.
     format: str = DEFAULT_FORMAT
-
-    @property
-    def usual_out(self) -> str:
-        return f"small{FORMATS[self.format].ending}"
 
 
 def model_exports(spec: Spec, candidate: Point | None = None, run: Run | None = None) -> list[ModelExport]:
@@ -124,3 +127,28 @@ def _probe_values(spec: Spec, result: JobResult) -> Json | None:
         return None  # A shrink's model must be exported first.
     (recipe,) = recipes_of(spec, TASK_RULES["language"])
     return probe | _settings(spec, jobs.TextSettings) | {"steps": recipe.tables()}
+
+
+async def ask_export(app: App[Any], models: list[ModelExport], whose: str, finished: Run | None) -> Spec | None:
+    """Ask what to export. Write it if it is a report of `finished`, and for a model return the spec that exports it."""
+    by_name = {f"model: {model.label}": model for model in models}
+    offers = dict.fromkeys(by_name, whose) | (reports.FORMATS if finished else {})
+    if not offers:
+        raise InputError("This job makes no model to export, and no finished run is in view.")
+    about = "What should be saved?" + (f" The reports are of run {finished.id}." if finished else "")
+    chosen = next(iter(offers)) if len(offers) == 1 else await pick(app, "export", about, offers)
+    if model := by_name.get(chosen or ""):
+        about = f"The {chosen}, {whose}. Give a new file or folder; it is built and tested first."
+        usual_out = f"small{FORMATS[model.format].ending}"
+        out = await app.push_screen_wait(Ask("export to", about, usual_out, check=model.spec_for))
+        return model.spec_for(out) if out else None
+    if chosen and finished:
+        await save_report(app, finished, chosen)
+    return None
+
+
+async def save_report(app: App[Any], run: Run, form: str) -> None:
+    about = f"The {form} report of run {run.id}. Give a new file."
+    if out := await app.push_screen_wait(Ask("export to", about, f"prunelab-{run.id}.{form}")):
+        files = await asyncio.to_thread(reports.write_report, run, user_path(out), form)
+        tell(app, f"Wrote {', '.join(str(path.absolute()) for path in files)}")

@@ -2,9 +2,13 @@
 
 Textual sends each key to the widget that has the focus as it arrives. In `Enter a b c Enter` the dialog is not open
 by then, and the letters would reach the app as commands.
+
+Garbage is collected when no key is waiting for it. Textual makes thousands of short-lived strips a frame, and Python's
+own collections of the older ones take up to 100 ms.
 """
 
 import asyncio
+import gc
 import re
 import time
 from collections import deque
@@ -24,6 +28,10 @@ LONE_ESCAPE = re.compile(r"\x1b(?=[^\[O\]P_\\])")  # Those characters begin or e
 ESCAPE_KEY = "\x1b[27u"
 DRAWING_SECONDS, PATIENCE_SECONDS = 0.04, 5
 CALM_ROUNDS = 2  # A worker that waits for one dialog opens the next a turn of the loop later.
+YOUNG_OBJECTS = 2000  # Collecting this many takes about a millisecond.
+NEVER = 2**30
+QUIET_SECONDS = 3
+YOUNG_COLLECTIONS = 100  # before the older objects are worth a look
 
 
 class KeyQueue:
@@ -100,3 +108,13 @@ class EscapeFirst(XTermParser):
 
 def read_escape_as_a_key() -> None:
     linux_driver.XTermParser = EscapeFirst  # type: ignore[misc]  # Textual has no setting for it
+
+
+def collect_only_young() -> None:
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS, NEVER, NEVER)
+
+
+def collect_if_quiet(last_key: float) -> None:
+    if gc.get_count()[1] > YOUNG_COLLECTIONS and time.monotonic() > last_key + QUIET_SECONDS:
+        gc.collect()

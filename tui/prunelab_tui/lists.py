@@ -60,6 +60,9 @@ class Searchable(Vertical):
         Binding("down", "leave_search", "Back to the list", show=False),
     ]
 
+    def on_mount(self) -> None:
+        self.relist()
+
     def relist(self) -> None:
         raise NotImplementedError
 

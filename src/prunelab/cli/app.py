@@ -60,7 +60,7 @@ def bench(
             raise InputError("The bench needs a terminal (`ssh -t`). For scripts, see `prunelab --help`.")
         os.environ.setdefault("TEXTUAL_FPS", "240")  # A key's effect waits for the next frame, and a new tab for two.
         from prunelab_tui.app import Bench
-        from prunelab_tui.garbage import collect_only_young
+        from prunelab_tui.keys import collect_only_young
 
         collect_only_young()
         Bench(root_of(context, runs_dir)).run()

@@ -16,8 +16,7 @@ from prunelab.files import Json, did_you_mean
 from prunelab.labels import UNKNOWN_LANGUAGE
 from prunelab.probe.suites.items import items_of
 from prunelab.report.text import plural, printable, truncated
-from prunelab.runs.destination import Destination
-from prunelab.runs.single_file import SingleFile
+from prunelab.runs.destination import destination_for
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec, StudySpec, cell_count
 from prunelab.specs.load import to_toml
 from prunelab.specs.sources import MODEL_KEYS, names_in
@@ -62,9 +61,8 @@ def _check(spec: Spec) -> bool:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from prunelab.jobs.preflight import check_spec
 
-    if out := getattr(spec, "out", None):
-        kind = SingleFile if getattr(spec, "file_format", None) else Destination
-        kind(Path(out), "dry-run", getattr(spec, "overwrite", False)).check_contents()
+    if destination := destination_for(spec, "dry-run"):
+        destination.check_contents()
     try:
         check_spec(spec, downloads_data=False)
     except NotFetchedError as error:

@@ -13,8 +13,8 @@ from prunelab.cli.output import FAILED, confirm, say, show_json, show_line, show
 from prunelab.cli.watching import announce_fetching, leave, watch
 from prunelab.errors import InputError
 from prunelab.report.formats import FORMATS, write_report
+from prunelab.report.jobs.dispatch import run_lines
 from prunelab.report.jobs.items import is_torn, read_rows, torn_note
-from prunelab.report.listing import run_lines
 from prunelab.report.outline import Table
 from prunelab.report.redaction import Redaction
 from prunelab.report.text import bytes_
@@ -119,7 +119,7 @@ def resume(
         announce_fetching(run.spec)
     asyncio.run(engine.resume(run, device=device))
     if detach:
-        return leave(run, as_json=as_json)
+        return leave([run], as_json=as_json)
     watch(run, as_json=as_json, verbose=verbose)
 
 

@@ -13,7 +13,7 @@ from prunelab import engine
 from prunelab.cli import options
 from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose, flags_for, root_of, with_flags
 from prunelab.cli.output import say
-from prunelab.cli.watching import announce_fetching, leave, leave_series, watch, watch_series
+from prunelab.cli.watching import announce_fetching, leave, watch, watch_series
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.results.shrink import ShrinkResult
@@ -80,7 +80,7 @@ def _launch(
     for number, queued in enumerate(runs if name else [], 1):
         queued.rename(f"{name[: MAX_NAME - 4]}-{number}")
     if detach:
-        return leave_series(runs, as_json=as_json)
+        return leave(runs, as_json=as_json)
     watch_series(runs, as_json=as_json, verbose=verbose)
 
 
@@ -90,7 +90,7 @@ def _start(spec: Spec, root: Path, name: str = "", *, detach: bool, as_json: boo
     if name:
         started.rename(name)
     if detach:
-        return leave(started, as_json=as_json)
+        return leave([started], as_json=as_json)
     say(f"Run {started.id}", "dim")
     watch(started, as_json=as_json, verbose=verbose)
 

@@ -180,18 +180,11 @@ def announce_fetching(spec: Spec) -> None:
         say("Fetching what the run needs, before it goes to Slurm.", "dim")
 
 
-def leave(run: Run, *, as_json: bool) -> None:
-    for note in run.attempt.slurm_notes:
+def leave(runs: Sequence[Run], *, as_json: bool) -> None:
+    """Name the runs that were queued with --detach."""
+    for note in dict.fromkeys(note for run in runs for note in run.attempt.slurm_notes):
         say(f"Note: {note}")
     if as_json:
-        return show_json(run.summary())
-    print(run.id)
-    say(f"Follow it with `prunelab attach {run.id}`.")
-
-
-def leave_series(runs: Sequence[Run], *, as_json: bool) -> None:
-    if as_json:
-        show_json([run.summary() for run in runs])
-    else:
-        print(*(run.id for run in runs), sep="\n")
-    say("Follow each with `prunelab attach RUN`.")
+        return show_json([run.summary() for run in runs] if runs[1:] else runs[0].summary())
+    print(*(run.id for run in runs), sep="\n")
+    say("Follow each with `prunelab attach RUN`." if runs[1:] else f"Follow it with `prunelab attach {runs[0].id}`.")

@@ -98,7 +98,10 @@ def _figures(result: JobResult, form: str) -> dict[str, bytes]:
 def _flattened(table: Json, prefix: str = "") -> Json:
     flat: Json = {}
     for key, value in table.items():
-        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        if isinstance(value, dict):
+            flat |= _flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
 
 

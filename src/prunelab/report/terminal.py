@@ -110,13 +110,17 @@ def plot(curve: Curve, width: int, height: int) -> list[Text]:
     margin = max(map(len, labels.values()))
     if (columns := width - margin - 1) < MIN_COLUMNS:
         return []
-    across, down = Axis(min(xs), max(xs), 2 * columns), Axis(-max(ys), -min(ys), 4 * rows)
+    across = Axis(min(xs), max(xs), 2 * columns)
+    down = Axis(-max(ys), -min(ys), 4 * rows)
     cells = _cells(curve, across, down)
     lines = []
     for row in range(rows):
-        spans = groupby((cells.get((column, row), (" ", "")) for column in range(columns)), key=lambda cell: cell[1])
-        axis = f"{labels.get(row, ''):>{margin}}{'┤' if row in labels else '│'}"
-        lines.append(Text.assemble((axis, "dim"), *(("".join(c for c, _ in span), style) for style, span in spans)))
+        line = Text()
+        line.append(f"{labels.get(row, ''):>{margin}}{'┤' if row in labels else '│'}", "dim")
+        characters = (cells.get((column, row), (" ", "")) for column in range(columns))
+        for style, span in groupby(characters, key=lambda cell: cell[1]):
+            line.append("".join(character for character, _ in span), style)
+        lines.append(line)
     return [*lines, Text(" " * (margin + 1) + _column_labels(sorted(set(xs)), across, columns), "dim")]
 
 
@@ -144,7 +148,8 @@ def _column_labels(xs: Sequence[float], across: Axis, columns: int) -> str:
 
 def _cells(curve: Curve, across: Axis, down: Axis) -> dict[tuple[int, int], tuple[str, str]]:
     """Return each cell's character and style by column and row. Markers cover lines, and earlier series later ones."""
-    markers, dots, lines, symbols = curve.markers, dict[tuple[int, int], int](), {}, {}
+    dots: dict[tuple[int, int], int] = {}
+    markers, lines, symbols = curve.markers, {}, {}
     for series in reversed(curve.series):
         marker = markers[series.name]
         points = [(across.dot_of(x), down.dot_of(-y)) for x, y in sorted(series.points.items())]

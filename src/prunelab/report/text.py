@@ -5,6 +5,7 @@ import re
 from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate, in_points, opposite
 
 MISSING = "–"
+UNITS = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
 # Control characters, and the marks that override the direction of the text around them.
 UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -81,7 +82,7 @@ def rate_with_total(rate: Rate | EmptyRate | None) -> str:
 def abbreviated(count: float | None) -> str:
     if count is None:
         return MISSING
-    size, unit = next((pair for pair in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")) if count >= pair[0]), (1, ""))
+    size, unit = next((pair for pair in UNITS if count >= pair[0]), (1, ""))
     return f"{count / size:.{3 if count / size < 999.5 else 4}g}{unit}"
 
 

@@ -1,9 +1,8 @@
 """The table of results by kind of job, and the cells that a screen can draw."""
 
-from functools import cache
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.probe import Answered, ProbeResult, PrunedAnswered
@@ -22,16 +21,12 @@ RESULTS: dict[str, type[JobResult]] = {
 CellSummary = (
     FeatureSummary | ScorerSummary | PrunedAnswered | Answered | PruneResult | FinetuneResult | Point | ShrinkResult
 )
-
-
-@cache
-def _summaries() -> TypeAdapter[CellSummary]:
-    return TypeAdapter(CellSummary)
+CELL_SUMMARIES: TypeAdapter[CellSummary] = TypeAdapter(CellSummary, config=ConfigDict(defer_build=True))
 
 
 def cell_summary(fields: dict[str, Any]) -> CellSummary | None:
     """Read the summary in a `cell` event. It is None for a cell that has no figure to show."""
     try:
-        return _summaries().validate_python(fields)
+        return CELL_SUMMARIES.validate_python(fields)
     except ValidationError:
         return None

@@ -1,7 +1,7 @@
-"""What `summary` returns: studies, probes or prunes side by side, small enough to keep with a paper."""
+"""What `summary` and `compare` return: runs side by side, small enough to keep with a paper."""
 
 from prunelab.labels import in_language
-from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result
+from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate, Result
 from prunelab.results.probe import Blind
 from prunelab.results.prune import PruneResult
 from prunelab.results.study import Claim, Mechanism, StudyVerdict
@@ -62,3 +62,19 @@ class Summary(Result):
     prunes: list[PruneSummary] = []
     claims: list[Claim] = []  # of the benchmark illusion; each study has its own
     notes: list[str] = []
+
+
+class ComparedFigure(Result):
+    what: str
+    a: int | float
+    b: int | float
+    paired: Difference | ClusteredDifference | None
+
+
+class Comparison(Result):
+    a: str
+    b: str
+    kind: str
+    differences: list[ComparedFigure]
+    settings: dict[str, tuple[str, str]] = {}  # those that differ, as they are typed
+    warnings: list[str]

@@ -91,7 +91,7 @@ class BenchTab(Horizontal):
 
     @property
     def entries(self) -> list[Widget]:
-        """Where the focus goes in each panel."""
+        """The widget that takes the focus in each panel."""
         method = self.method.query_one(FeatureList if self.form.kind == "study" else Fields)
         return [self.model_fields, method, self.slider]
 

@@ -86,9 +86,6 @@ class ItemsTab(Sortable[ItemView]):
         with Scroll(id="item"):
             yield Lines()
 
-    def on_mount(self) -> None:
-        self.relist()
-
     @property
     def help(self) -> str:
         return self.chosen.help if self.chosen else ""
@@ -212,7 +209,8 @@ def _replies(item: PromptRow) -> RenderableType:
         ending = "" if reply.ended else f" … ({why})"
         return Text.assemble(plain(reply.text[:shared], "dim"), plain(reply.text[shared:]), (ending, "italic"))
 
-    names, replies = [plain("original", "bold"), plain(item.label, "bold")], [shown(item.dense), shown(item.pruned)]
+    names = [plain("original", "bold"), plain(item.label, "bold")]
+    replies = [shown(item.dense), shown(item.pruned)]
     if UNSURE_WIDTH.search(item.dense.text + item.pruned.text):
         both: RenderableType = Group(names[0], replies[0], names[1], replies[1])
     else:

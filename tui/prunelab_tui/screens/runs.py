@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.console import Group
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.message import Message
 
-from prunelab.report.listing import RunLine, run_lines
+from prunelab.report.jobs.dispatch import RunLine, run_lines
 from prunelab.report.outline import Outline
 from prunelab.report.terminal import error_text, plain, rich_outline
 from prunelab.report.text import printable
@@ -64,7 +64,6 @@ class RunsTab(Sortable[RunLine]):
 
     def on_mount(self) -> None:
         self.set_interval(REFRESH_SECONDS, self.show)
-        self.relist()
 
     def on_resize(self) -> None:
         self.relist()
@@ -153,11 +152,12 @@ def _natural_key(text: str) -> list[tuple[float, str]]:
 def _aligned(table: list[dict[str, str]], *, in_two_lines: bool) -> list[Text]:
     widths = {name: min(limit, max(cell_len(row[name]) for row in table)) for name, limit in COLUMNS.items()}
 
-    def fitted(text: str, width: int) -> str:
-        return set_cell_size(text, width) if cell_len(text) <= width else set_cell_size(text, width - 1) + "…"
-
     def joined(row: dict[str, str]) -> str:
-        cells = [fitted(row[name], widths[name]) for name in COLUMNS]
+        cells = []
+        for name, width in widths.items():
+            cell = Text(row[name])
+            cell.truncate(width, overflow="ellipsis", pad=True)
+            cells.append(cell.plain)
         if not in_two_lines:
             return "  ".join(cells).rstrip()
         second = " · ".join(filter(None, map(str.rstrip, cells[FIRST_LINE:])))

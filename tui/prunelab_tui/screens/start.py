@@ -1,16 +1,21 @@
-"""The first screen: three things to do, and the few questions that set each up."""
+"""The ways to set the bench up: the first screen's three things to do, and presets."""
 
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import tomli_w
 from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.containers import Vertical
 from textual.message import Message
 from textual.widgets import Label, OptionList
 
-from prunelab.specs.load import read_values
-from prunelab_tui.dialogs import pick
+from prunelab.errors import InputError
+from prunelab.files import staged
+from prunelab.specs import load
+from prunelab_tui.dialogs import Ask, Confirm, pick, tell
 from prunelab_tui.form import Form
 from prunelab_tui.lists import List
 from prunelab_tui.widgets.fields import field_dialog
@@ -29,7 +34,7 @@ class StartChoice(Message):
         """Ask the questions, and return whether the form was changed. Esc ends them, and keeps the answers so far."""
         if self.kind is None:
             if name := await pick(app, "study", "Each takes about a minute, and p has larger ones.", STUDIES):
-                form.load_runs(read_values(name))
+                form.load_runs(load.read_values(name))
             return bool(name)
         form.switch(self.kind)
         for key, question in self.questions:
@@ -85,3 +90,30 @@ class StartTab(Vertical):
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self.post_message(replace(CHOICES[event.option_index]))  # A message can be posted only once.
+
+
+async def load_preset(app: App[Any], form: Form) -> bool:
+    """Ask for a preset or a spec file, and return whether one was loaded."""
+    files = {str(path): "file" for path in sorted(Path().glob("*.toml")) if path.name != "pyproject.toml"}
+    known = load.single_runs() | files
+
+    def offers(typed: str) -> dict[str, str]:
+        return known | ({typed: "file"} if typed.endswith(".toml") else {})
+
+    dialog = Ask("preset", "A preset, or the path of a TOML spec.", "", offers, only_offers=True)
+    if name := await app.push_screen_wait(dialog):
+        form.load_runs(load.read_values(name))
+    return bool(name)
+
+
+async def save_preset(app: App[Any], form: Form) -> None:
+    def check(name: str) -> None:
+        if not re.fullmatch(r"\w[\w.-]{0,80}", name):
+            raise InputError("Use letters, digits, dots and dashes.")
+
+    text = f"# Your own {form.kind}.\n{tomli_w.dumps(form.fields())}"
+    name = await app.push_screen_wait(Ask("save as a preset", f"It goes to {load.user_presets_dir()}.", check=check))
+    if name and (name not in load.presets() or await app.push_screen_wait(Confirm(f"Replace the preset {name}?"))):
+        with staged(load.user_presets_dir() / f"{name}.toml") as temporary:
+            temporary.write_text(text, encoding="utf-8")
+        tell(app, f"Saved. `prunelab run {name}` runs it.")

@@ -84,8 +84,10 @@ class Fields(List):
     def _row(self, key: str, indent: int) -> Text:
         if key.startswith(HEADING):
             return plain(key.removeprefix(HEADING), "underline")
-        value, room = printable(self.form.text(key)), max(12, (self.size.width or 50) - indent - 6)
-        value = value if len(value) <= room else "…" + value[-room:]  # A path's end says most.
+        value = printable(self.form.text(key))
+        room = max(12, (self.size.width or 50) - indent - 6)
+        if len(value) > room:
+            value = "…" + value[-room:]  # A path's end says most.
         row = plain(LABELS.get(key, key).replace("_", " ").ljust(indent))
         row += plain(f"‹ {value or 'default'} ›" if self.form.choices(key) else value or "–", "bold")
         return row + "\n" + error_text(self._problems[key]) if key in self._problems else row
@@ -137,9 +139,6 @@ class SettingsList(Searchable):
         yield Search()
         yield Fields(self.form, id="all-fields")
         yield Label()
-
-    def on_mount(self) -> None:
-        self.relist()
 
     def on_form_changed(self) -> None:
         self.relist()

@@ -1,9 +1,10 @@
 """Panel 4: the run in view. Its main figures come first, and the curves take the room that is left."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from statistics import fmean
+from typing import Any, ClassVar
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -12,17 +13,22 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.message import Message
 
-from prunelab.report.jobs.shrink import frontier_curve
-from prunelab.report.outline import sparsity_curve
+from prunelab.labels import in_language, removed
+from prunelab.report.jobs.shrink import frontier_curve, gain_and_loss, steps_in
+from prunelab.report.jobs.study import ESCAPES_TITLE
+from prunelab.report.outline import CURVE_FORMATS, Curve, Series, Table, sparsity_curve
 from prunelab.report.terminal import ACCENT, bar, error_text, plain, rich_grid, rich_notes, rich_opening
 from prunelab.report.terms import explained
-from prunelab.report.text import plural
-from prunelab.results.shrink import Point, ShrinkResult, in_order
-from prunelab.runs.state import time_left
+from prunelab.report.text import MISSING, feature_label, megabytes, plural
+from prunelab.results.jobs import CellSummary
+from prunelab.results.probe import Answered, PrunedAnswered
+from prunelab.results.prune import PruneResult
+from prunelab.results.shrink import BlockLeft, Point, ShrinkResult, in_order
+from prunelab.results.study import FeatureSummary, ScorerSummary
+from prunelab.runs.state import RunState, time_left
 from prunelab.specs.jobs import ShrinkSpec
 from prunelab_tui.lists import Scroll
 from prunelab_tui.watched import Watched
-from prunelab_tui.widgets import live_figures
 from prunelab_tui.widgets.lines import Chart, Lines
 
 WELCOME = """Nothing is running.
@@ -42,6 +48,9 @@ SWEEP_HELP = "Each marker is one pruned model. Move the slider and press r to ad
 FRONTIER_HELP = "Each marker is a candidate that the search tried. ← and → go from one to the next, and x exports it."
 # The figures change with nearly every event, and a key must wait for each repaint. Only a run's first ones are urgent.
 FIRST_SECONDS, FIGURES_SECONDS = 3, 1.5
+Points = dict[str, dict[float, float]]  # by name, then by the percentage removed
+LEVELS = "▁▂▃▄▅▆▇█"
+LABEL_WIDTH, MAP_WIDTH = 11, 48
 
 
 def status_line(watched: Watched, waiting: int) -> Text:
@@ -149,13 +158,13 @@ class LivePanel(Vertical, can_focus=True):
         if isinstance(watched.spec, ShrinkSpec):
             steps.draw(None)
             return self._show_frontier(watched)
-        points = live_figures.sweep_points(history)
-        steps.draw(*live_figures.step_curve(watched.state))
+        points = _sweep_points(history)
+        steps.draw(*_step_curve(watched.state))
         measure = "Perplexity" if getattr(watched.spec, "perplexity", None) else "Accuracy in %"
         sweep.draw(sparsity_curve(measure, points), SWEEP_HELP)
         # A study's own table would lack the results of the runs before it.
-        table = live_figures.escapes_so_far(points, history)
-        table = table or (watched.outline.table if watched.outline else live_figures.answers_so_far(watched.state))
+        table = _escapes_so_far(points, history)
+        table = table or (watched.outline.table if watched.outline else _answers_so_far(watched.state))
         self._show_figures(watched, table, [plain(table.title, "bold"), rich_grid(table)] if table else [])
         self.help = " ".join([watched.next_words, *(row.help for row in explained([table] if table else []))]).strip()
 
@@ -164,7 +173,7 @@ class LivePanel(Vertical, can_focus=True):
         candidates, marked = self.candidates, self.candidate
         curve = frontier_curve(candidates, marked, by_bytes=watched.spec.counts_bytes, name="this one")
         self.query_one("#sweep-chart", Chart).draw(curve, FRONTIER_HELP)
-        self._show_figures(watched, (candidates, marked), live_figures.described(candidates, marked) if marked else [])
+        self._show_figures(watched, (candidates, marked), _described(candidates, marked) if marked else [])
         self.help = f"{watched.next_words} {FRONTIER_HELP if marked else ''}".strip()
 
     def _show_figures(self, watched: Watched, source: object, parts: list[RenderableType]) -> None:
@@ -180,3 +189,106 @@ class LivePanel(Vertical, can_focus=True):
         else:
             parts = [*([error_text(state.error)] if state.error else []), *parts, rich_notes(state.notes)]
         self.query_one("#figures", Lines).show(Group(*parts))
+
+
+def _step_curve(state: RunState) -> tuple[Curve | None, str]:
+    """Return the curve of the current training, pass over the blocks or search, with its line of help."""
+    if state.losses and (state.stage in ("Distilling", "Fine-tuning") or not (state.blocks or state.search)):
+        losses = {float(step): loss for step, loss in state.losses.items()}
+        return Curve("Loss", "step", [Series("", losses, False)]), "The training loss, which should fall."
+    if state.blocks:
+        errors = {float(block): error for block, error in state.blocks.items()}
+        help = "How far each block's output is from the original's, as a share of its size. Lower is better."
+        return Curve("Error", "block", [Series("", errors, False)]), help
+    if not state.search:
+        return None, ""
+    plateau = {float(event["step"]): 100 * event["plateau"] for event in state.search if event["plateau"] is not None}
+    best = {float(event["step"]): 100 * event["best"] for event in state.search}
+    help = f"The best candidate so far for {state.search[-1]['label']}, on the examples that guide the search."
+    return Curve("Accuracy in %", "step of the search", [Series("plateau", plateau, False), Series("best", best)]), help
+
+
+def _sweep_points(runs: Iterable[Watched]) -> Points:
+    """Return each series' values. Seeds are averaged, and a later run replaces an earlier one's value."""
+    drawn: Points = {}
+    for watched in runs:
+        samples: dict[tuple[str, float], list[float]] = {}
+        for cell in watched.state.cells.values():
+            for name, sparsity, value in _cell_points(cell):
+                samples.setdefault((name, round(100 * sparsity, 1)), []).append(value)
+        for (name, percentage), values in samples.items():
+            drawn.setdefault(name, {})[percentage] = fmean(values)
+    return drawn
+
+
+def _cell_points(cell: CellSummary | None) -> list[tuple[str, float, float]]:
+    """Return a cell's values, each after the name of its series and its sparsity."""
+    match cell:
+        case ScorerSummary(role="plateau"):
+            return [("plateau", cell.sparsity, 100 * cell.accuracy)]
+        case FeatureSummary(optimizer="dbo"):
+            return [(cell.feature, cell.sparsity, 100 * cell.accuracy)]
+        case PrunedAnswered() if cell.sparsity is not None and cell.tallies:
+            return [
+                (f"{cell.method} {name}", cell.sparsity, 100 * fmean(tally[form] for tally in cell.tallies.values()))
+                for form, name in CURVE_FORMATS.items()
+            ]
+        case PruneResult() if cell.pruned.accuracy is not None:
+            return [(cell.method, cell.sparsity, 100 * cell.pruned.accuracy)]
+        case PruneResult() if cell.pruned.perplexity is not None:
+            return [(cell.method, cell.sparsity, cell.pruned.perplexity)]
+    return []
+
+
+def _escapes_so_far(points: Points, history: Sequence[Watched]) -> Table | None:
+    if not (plateau := points.get("plateau")):
+        return None
+    cells = (cell for watched in history for cell in watched.state.cells.values())
+    kappas, grid = {cell.feature: cell.kappa for cell in cells if isinstance(cell, FeatureSummary)}, sorted(plateau)
+    rows = [["plateau", *(f"{plateau[x]:.1f}%" for x in grid)]]
+    rows += [
+        [feature_label(name, kappas[name]), *(f"{values[x] - plateau[x]:+.1f}" if x in values else "…" for x in grid)]
+        for name, values in points.items()
+        if name != "plateau"
+    ]
+    return Table(ESCAPES_TITLE, ["", *(removed(x / 100) for x in grid)], rows)
+
+
+def _answers_so_far(state: RunState) -> Table | None:
+    tallies: dict[tuple[str, str], Mapping[str, Any]] = dict(state.tallies)
+    for cell in state.cells.values():  # A reused cell sent no tallies of its own.
+        if isinstance(cell, Answered):
+            tallies |= {(cell.label, language): tally for language, tally in cell.tallies.items()}
+    rows = []
+    for model, language in sorted(tallies, key=lambda key: (key[1], key[0] != "dense")):
+        shares = [tallies[model, language].get(form) for form in CURVE_FORMATS]
+        bars = [MISSING if share is None else f"{bar(share)} {share:.0%}" for share in shares]
+        rows.append([in_language(language, "original" if model == "dense" else model, " "), *bars])
+    help = "Each model must generate the answer in its own words, and then choose it from a list."
+    return Table("Right so far", ["", *CURVE_FORMATS.values()], rows, help) if rows else None
+
+
+def _described(candidates: Sequence[Point], candidate: Point) -> list[RenderableType]:
+    """Return lines on one candidate of a shrink, with a map that has a column for each block."""
+    state, blocks = "a quick estimate" if candidate.is_draft else "finished", candidate.blocks
+    lines: list[RenderableType] = [
+        plain(f"‹ {candidates.index(candidate) + 1} of {len(candidates)} › {state}: {steps_in(candidate)}", "bold"),
+        plain(f"{megabytes(candidate.bytes)}, {gain_and_loss(candidate)} in the search"),
+        plain("What each block has left, from the first to the last (· is gone):", "dim"),
+    ]
+    width = min(3, max(1, MAP_WIDTH // max(1, len(blocks))))
+    for name in ("channels", "attention", "tokens", "bits of 16"):
+        marks = [_mark(block, name) for block in blocks]
+        if set(marks) & set(LEVELS):
+            columns = "".join((mark * max(1, width - 1)).ljust(width) for mark in marks)
+            lines.append(plain(name.ljust(LABEL_WIDTH), "dim") + Text(columns, ACCENT))
+    return lines
+
+
+def _mark(block: BlockLeft | None, part: str) -> str:
+    """Return a bar for how much a block has left of a part. A full one has lost nothing."""
+    if block is None:
+        return "·"
+    bits = block.bits / 16 if block.bits < 16 else None
+    share = bits if part == "bits of 16" else getattr(block, part)
+    return " " if share is None else LEVELS[min(7, int(8 * share))]

@@ -52,4 +52,5 @@ class TopBar(Widget):
         busy = f"{load.utilisation:.0%}"
         if not self.is_narrow:
             busy = f"util {bar(load.utilisation, 6)} {busy}  mem"
-        return plain(f"{name} {busy} {load.used_bytes / 2**30:.0f}/{load.total_bytes / 2**30:.0f}G", "not bold")
+        memory = f"{load.used_bytes / 2**30:.0f}/{load.total_bytes / 2**30:.0f}G"
+        return plain(f"{name} {busy} {memory}", "not bold")

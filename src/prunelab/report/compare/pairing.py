@@ -1,9 +1,9 @@
 """`compare`: run B minus run A, paired on the same images or questions wherever both have them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from itertools import count, product
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,25 +12,26 @@ from pydantic import TypeAdapter
 from prunelab.errors import InputError, shortened
 from prunelab.files import digest, read_json
 from prunelab.labels import UNKNOWN_LANGUAGE
-from prunelab.report.jobs.items import questions_in, read_rows, torn_note, worst_prompts
+from prunelab.report.jobs.items import Row, questions_in, read_rows, torn_note, worst_prompts
 from prunelab.report.jobs.probe import FORMAT_NAMES
 from prunelab.report.jobs.prune import METRICS, MetricFormat
 from prunelab.report.outline import Outline, Table
 from prunelab.report.text import MISSING, loss_in_words, number, percent, points, signed_change
 from prunelab.results.base import ClusteredDifference, Difference, opposite, unpack
-from prunelab.results.comparison import ComparedFigure, Comparison
 from prunelab.results.finetune import FinetuneResult
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import FORMATS, ItemRow, ProbeResult, PromptRow
 from prunelab.results.prune import ERROR_RATES, MEASURES, PruneCell, PruneResult
 from prunelab.results.shrink import ShrinkResult
 from prunelab.results.study import DenseCell, FeatureCell, StudyCell, curve_name
+from prunelab.results.summary import ComparedFigure, Comparison
 from prunelab.runs.folder import Run
 from prunelab.specs.load import as_text, flag_of
 from prunelab.specs.probing import Prompts
 from prunelab.stats import clustered_difference, crossed_effect, mean_interval
 from prunelab.verdicts.divergence import MOST_UNSEEN
 
+Samples = dict[str, tuple[list[Any], list[Any]]]  # by figure: its values, and the passage or prompt of each
 COMPARABLE_SETTINGS = ("window", "test_size", "perplexity_windows", "max_new_tokens", "choice_score")
 PRUNE_QUALITIES = ("perplexity", "bits_per_byte", "spearman", "chrf", *ERROR_RATES, "agreement")
 COSTS = ("parameters", "flops", "bytes")
@@ -50,7 +51,9 @@ def compare_runs(first: Run, second: Run) -> Comparison:
     warnings = _warnings(first, second)
     if isinstance(a, ProbeResult):
         items = read_rows(first), read_rows(second)
-        rows = _compare_questions(*map(questions_in, items)) + _compare_prompts(*map(worst_prompts, items))
+        prompts = [sorted(worst_prompts(side), key=lambda row: (row.label, _text_of(row))) for side in items]
+        rows = list(_compare_items(questions_in(items[0]), questions_in(items[1]), _question_samples))
+        rows += _compare_items(prompts[0], prompts[1], _reply_samples)
         warnings += _different_options(*map(questions_in, items))
         warnings += torn_note(first, items[0]) + torn_note(second, items[1])
     else:
@@ -75,11 +78,13 @@ def _different_settings(first: Run, second: Run) -> dict[str, tuple[str, str]]:
 
 
 def _warnings(first: Run, second: Run) -> list[str]:
-    runs = first, second
-    a, b = ({role: data["fingerprint"] for role, data in run.provenance.get("inputs", {}).items()} for run in runs)
-    warnings = [f"The runs differ in their {role}." for role in a if role in b and a[role] != b[role]]
-    a, b = ({name: Prompts(**texts) for name, texts in run.provenance.get("prompts", {}).items()} for run in runs)
-    if any(a[language] != b[language] for language in a.keys() & b.keys()):
+    runs, warnings = (first, second), []
+    a, b = (run.provenance.get("inputs", {}) for run in runs)
+    for role in a:
+        if role in b and a[role]["fingerprint"] != b[role]["fingerprint"]:
+            warnings.append(f"The runs differ in their {role}.")
+    a, b = (run.provenance.get("prompts", {}) for run in runs)
+    if any(Prompts(**a[language]) != Prompts(**b[language]) for language in a.keys() & b.keys()):
         warnings.append("The runs differ in their prompts.")
     a, b = (run.spec.model_dump() | {"dtype": run.provenance.get("dtype")} for run in runs)
     return warnings + [
@@ -101,8 +106,8 @@ def _unpaired_figures(result: JobResult) -> dict[str, Any]:
     return {}
 
 
-def _means(what: str, a: np.ndarray, b: np.ndarray, paired: Difference | ClusteredDifference | None) -> ComparedFigure:
-    return ComparedFigure(what=what, a=float(a.mean()), b=float(b.mean()), paired=paired)
+def _means(what: str, a: Any, b: Any, paired: Difference | ClusteredDifference | None) -> ComparedFigure:
+    return ComparedFigure(what=what, a=float(np.mean(a)), b=float(np.mean(b)), paired=paired)
 
 
 def _correct_by_image(run: Run, warnings: list[str]) -> dict[str, np.ndarray]:
@@ -159,70 +164,65 @@ def _different_options(first: list[ItemRow], second: list[ItemRow]) -> list[str]
     return []
 
 
-def _questions_by_model(items: list[ItemRow]) -> dict[tuple[str, str], dict[tuple[str, str, int], ItemRow]]:
-    """Key each question by its text, since ids differ between files, and by how often that text came before."""
-    tables: dict[tuple[str, str], dict[tuple[str, str, int], ItemRow]] = {}
+def _text_of(item: Row) -> tuple[str, str]:
+    """Return what pairs an item across runs, whose ids may differ. A prompt needs the original's same reply too."""
+    return (item.cluster, item.question) if isinstance(item, ItemRow) else ("", digest(item.messages, item.dense.text))
+
+
+def _by_model(items: Sequence[Row]) -> dict[tuple[str, str], dict[Hashable, Row]]:
+    tables: dict[tuple[str, str], dict[Hashable, Row]] = {}
     for item in items:
         table = tables.setdefault((item.data_name, item.label), {})
-        keys = ((item.cluster, item.question, repeat) for repeat in count())
-        table[next(key for key in keys if key not in table)] = item
+        key = _text_of(item), 0
+        while key in table and isinstance(item, ItemRow):  # A question may be asked again with other options.
+            key = key[0], key[1] + 1
+        table[key] = item
     return tables
 
 
-def _compare_questions(first: list[ItemRow], second: list[ItemRow]) -> list[ComparedFigure]:
-    models_a, models_b = _questions_by_model(first), _questions_by_model(second)
+def _compare_items(
+    first: Sequence[Row], second: Sequence[Row], measure: Callable[[list[Any]], Samples]
+) -> Iterator[ComparedFigure]:
+    models_a, models_b = _by_model(first), _by_model(second)
     pairs = [(a, b) for a, b in product(models_a, models_b) if a[0] == b[0]]
-    rows = []
     # Like is compared with like where both runs have it, and otherwise each of A's models with each of B's.
     for a, b in [(a, b) for a, b in pairs if a == b] or pairs:
         shared = [key for key in models_a[a] if key in models_b[b]]
+        if not shared:
+            continue
         label = a[1] if a == b else f"{a[1]} → {b[1]}"
-        for name in (*FORMATS, "F1") if shared else ():
-            scores = [[_score(table[key], name) for key in shared] for table in (models_a[a], models_b[b])]
-            if None not in scores[0] + scores[1]:  # Some servers score no options.
-                ours, theirs = np.array(scores, float)
-                paired = clustered_difference(theirs - ours, [cluster for cluster, *_ in shared])
-                rows.append(_means(f"{a[0]}, {label}: {name}", ours, theirs, paired))
-    return rows
-
-
-def _score(item: ItemRow, name: str) -> float | None:
-    return item.pruned.open.f1 if name == "F1" else item.pruned.is_right(name)
-
-
-def _compare_prompts(first: list[PromptRow], second: list[PromptRow]) -> list[ComparedFigure]:
-    """Compare the replies to those prompts on which the original model replied alike in both runs."""
-    sides: list[dict[str, dict[str, PromptRow]]] = [{}, {}]
-    for side, prompts in zip(sides, (first, second), strict=True):
-        for row in prompts:
-            side.setdefault(row.label, {})[digest(row.messages, row.dense.text)] = row
-    rows = []
-    for a, b in sorted([(a, b) for a, b in product(*sides) if a == b] or product(*sides)):
-        shared = sorted(sides[0][a].keys() & sides[1][b].keys())
-        label = a if a == b else f"{a} → {b}"
-        figures = [_reply_figures([table[key] for key in shared]) for table in (sides[0][a], sides[1][b])]
-        for name, (ours, clusters) in figures[0].items() if shared else ():
-            theirs, _ = figures[1].get(name, (np.empty(0), []))
+        samples_a = measure([models_a[a][key] for key in shared])
+        samples_b = measure([models_b[b][key] for key in shared])
+        for name, (ours, clusters) in samples_a.items():
+            theirs = samples_b[name][0] if name in samples_b else []
             if len(theirs) == len(ours):
                 # Differences are shown in points, which a divergence does not have.
-                paired = None if name == "KL" else clustered_difference(theirs - ours, clusters)
-                rows.append(_means(f"prompts, {label}: {name}", ours, theirs, paired))
-    return rows
+                paired = (
+                    None if name == "KL" else clustered_difference(np.subtract(theirs, ours, dtype=float), clusters)
+                )
+                yield _means(f"{a[0]}, {label}: {name}", ours, theirs, paired)
 
 
-def _reply_figures(rows: list[PromptRow]) -> dict[str, tuple[np.ndarray, list[int]]]:
-    """Return each figure's value for each reply or token, with the index of the prompt that it belongs to."""
-    prompts, forced = list(range(len(rows))), [row.along for row in rows if row.along]
-    figures = {
-        "same reply": (np.array([row.departs is None for row in rows], float), prompts),
-        "loops": (np.array([row.pruned.loops for row in rows], float), prompts),
+def _question_samples(rows: list[ItemRow]) -> Samples:
+    scores: dict[str, list[Any]] = {form: [row.pruned.is_right(form) for row in rows] for form in FORMATS}
+    scores["F1"] = [row.pruned.open.f1 for row in rows]
+    clusters = [row.cluster for row in rows]
+    # Some servers score no options.
+    return {name: (values, clusters) for name, values in scores.items() if None not in values}
+
+
+def _reply_samples(rows: list[PromptRow]) -> Samples:
+    prompts = list(range(len(rows)))
+    samples: Samples = {
+        "same reply": ([row.departs is None for row in rows], prompts),
+        "loops": ([row.pruned.loops for row in rows], prompts),
     }
-    if forced:
+    if forced := [row.along for row in rows if row.along]:
         owners = [index for index, reply in enumerate(forced) for _ in reply.kl]
-        figures["same top token"] = (np.array([forced[n].same_top / len(forced[n].kl) for n in owners]), owners)
+        samples["same top token"] = [reply.same_top / len(reply.kl) for reply in forced for _ in reply.kl], owners
         if sum(reply.unseen for reply in forced) <= MOST_UNSEEN * len(owners):
-            figures["KL"] = (np.concatenate([reply.kl for reply in forced]), owners)
-    return figures
+            samples["KL"] = [kl for reply in forced for kl in reply.kl], owners
+    return samples
 
 
 def comparison_outline(comparison: Comparison) -> Outline:

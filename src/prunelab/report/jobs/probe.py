@@ -47,7 +47,8 @@ def probe_outline(result: ProbeResult) -> Outline:
         warnings.append(f"The gate is {gate.verdict or 'missed'}. {'. '.join(gate.failures)}.")
     if len(models) == 1:
         only = models[0]
-        return Outline(_headline(only), tables[0], _brief(only), warnings, [only.verdict, *sentences], None, tables[1:])
+        sentences.insert(0, only.verdict)
+        return Outline(_headline(only), tables[0], _brief(only), warnings, sentences, details=tables[1:])
     ranked, curve = result.on_questions or result.on_prompts, _accuracy_curve(result.on_questions)
     best, worst = min(ranked, key=_harm), max(ranked, key=_harm)
     if best is not worst:
@@ -112,8 +113,11 @@ def _summary(results: Sequence[ModelResult]) -> Table:
 
 def _main_figures(result: ModelResult) -> list[str]:
     if isinstance(result, ProbedModel):
-        pairs = {name: (getattr(result.dense, key), getattr(result.pruned, key)) for key, name in CURVE_FORMATS.items()}
-        return [*("" if b is None else f"{name} {a:.0%} → {b:.0%}" for name, (a, b) in pairs.items()), result.finding]
+        cells = []
+        for form, name in CURVE_FORMATS.items():
+            before, now = getattr(result.dense, form), getattr(result.pruned, form)
+            cells.append("" if now is None else f"{name} {before:.0%} → {now:.0%}")
+        return [*cells, result.finding]
     same_top, same_reply = result.divergence.same_top, f"same reply {result.divergence.same_reply:.0%}"
     if same_top is None:
         return ["", same_reply, ""]

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from prunelab.errors import InputError, unknown_name
@@ -115,8 +114,7 @@ def write_summary(summary: Summary, out: Path, *, overwrite: bool = False) -> No
 
 def summary_outline(summary: Summary) -> Outline:
     if summary.prunes:
-        outline = sweep_outline(summary.prunes)
-        return replace(outline, notes=[*outline.notes, *summary.notes])
+        return sweep_outline(summary.prunes)
     first, *others = summary_tables(summary) or [Table("", [], [])]
     claims = summary.studies[0].verdict.claims if len(summary.studies) == 1 else summary.claims
     sentences = [claims_sentence(claims)] if claims else []
