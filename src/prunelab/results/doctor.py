@@ -1,4 +1,4 @@
-"""What `doctor` returns."""
+"""What the commands that start no run return: `doctor`, `inspect` and `fetch`."""
 
 from prunelab.results.base import Result, optional
 

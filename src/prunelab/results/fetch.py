@@ -16,6 +16,8 @@ class FetchResult(Result):
 
 
 class Prepared(Result):
+    """What a login node learns before it submits a run."""
+
     caches: list[str] = []  # empty unless everything was fetched
     memory: int | None = None  # bytes for a worker
     notes: list[str] = []

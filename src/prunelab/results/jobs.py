@@ -1,4 +1,4 @@
-"""The table of results by kind of job, and the cells that a screen can draw."""
+"""What `finetune` returns, the table of results by kind of job, and the cells that a screen can draw."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What `prune` and each of its steps return."""
+"""What `prune` and each of its steps return, and the examples that the smaller model gets wrong."""
 
 from typing import Any, Literal
 

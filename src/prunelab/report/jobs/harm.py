@@ -7,17 +7,17 @@ from prunelab.results.harm import Harm
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import Run
 
-FILE = "harm.json"
-MAX_ROWS = 24  # of a table on a page
+HARM_FILE = "harm.json"
+MAX_HARMED = 24  # rows of a table on a page
 
 
 def write_harm(run: Run, harm: Harm) -> None:
-    write_json(run.path / FILE, harm.model_dump())
+    write_json(run.path / HARM_FILE, harm.model_dump())
 
 
 def read_harm(run: Run) -> Harm | None:
     """Return what a run broke. A shrink that has no harm.json gives the worst few, which its result holds."""
-    if (path := run.path / FILE).exists():
+    if (path := run.path / HARM_FILE).exists():
         try:
             return Harm.model_validate(read_json(path))
         except ValueError as error:
@@ -31,8 +31,8 @@ def read_harm(run: Run) -> Harm | None:
 def harm_tables(harm: Harm | None) -> list[Table]:
     if harm is None:
         return []
-    classes = [[row.name, str(row.count), f"{row.dense:.0%}", f"{row.pruned:.0%}"] for row in harm.classes[:MAX_ROWS]]
-    examples = harm.examples[:MAX_ROWS]
+    classes = [[row.name, str(row.count), f"{row.dense:.0%}", f"{row.pruned:.0%}"] for row in harm.classes[:MAX_HARMED]]
+    examples = harm.examples[:MAX_HARMED]
     of_all = f" ({len(examples)} of {harm.total:,})" if (harm.total or 0) > len(examples) else ""
     columns = {"example": harm.noun[:-1], "gold": "right answer", "dense": "before", "pruned": "now"}
     if not any(example.gold for example in harm.examples):

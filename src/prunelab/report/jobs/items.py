@@ -1,4 +1,4 @@
-"""A probe's questions and prompts, as stored in the run's items.jsonl."""
+"""A run's items: a probe's questions and prompts in items.jsonl, and what a prune or a shrink broke in harm.json."""
 
 import json
 from collections.abc import Iterator, Sequence
