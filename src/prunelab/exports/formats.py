@@ -43,6 +43,3 @@ def export(
     if not (draft / RECORD).exists():
         write_json(draft / RECORD, record | {"export": formats[0], "format": FORMAT})
     return check
-
-
-EXPORTS = {name: export_for(name) for name in FORMATS}

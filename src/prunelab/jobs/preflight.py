@@ -27,6 +27,7 @@ from prunelab.specs.recipes import Recipe
 from prunelab.specs.shrinking import sizes_for
 from prunelab.specs.sugar import format_of, recipes_of
 from prunelab.specs.tasks import TASK_RULES, TaskRules
+from prunelab.tasks.table import task_class
 
 
 def check_run(context: Context) -> None:
@@ -46,25 +47,20 @@ def check_spec(spec: Spec, *, downloads_data: bool = True) -> None:
 
 def check_model(spec: Spec, task_in_memory: str | None = None) -> TaskRules:
     """Refuse a model that the job cannot take or export as asked. Return the rules of its kind."""
-    if task_in_memory or spec.model == DIGITS_MODEL:
-        source, task = None, task_in_memory or "image"
-    else:
-        source = _without_weights(spec, spec.model, spec.revision)
-        finetunes = isinstance(spec, FinetuneSpec) or getattr(spec, "finetune", None) is not None
-        has_data = isinstance(spec, PruneSpec | ShrinkSpec) and bool(spec.data)
-        task = task_of(source, any_head=finetunes, has_data=has_data)
-        if task == "embedder" and source.embedder_folder:
-            read_embedder_settings(source.embedder_folder)
-        if not isinstance(spec, ProbeSpec):
-            require_unquantised_config(source)
-    rules = TASK_RULES[task]
+    has_files = not task_in_memory and spec.model != DIGITS_MODEL
+    source = _without_weights(spec, spec.model, spec.revision) if has_files else None
+    rules = task_class(spec, source, task_in_memory).rules
+    if source and rules.name == "embedder" and source.embedder_folder:
+        read_embedder_settings(source.embedder_folder)
+    if source and not isinstance(spec, ProbeSpec):
+        require_unquantised_config(source)
     match spec:
         case FinetuneSpec():
             _require_task(spec.model, rules, ("image", "backbone"), "`finetune` fits image models")
         case StudySpec():
             takes = "`study` takes image models and language models"
             _require_task(spec.model, rules, ("image", "backbone", "language"), takes)
-            spec.check_model(reads_text=task == "language")
+            spec.check_model(reads_text=rules.name == "language")
         case ProbeSpec():
             _check_probe(spec, source, rules)
         case PruneSpec():

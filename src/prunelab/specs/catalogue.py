@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from prunelab import formats
+from prunelab.formats import served_endings
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,6 @@ METHODS = {
 SHRINKING_STEPS = ("channels", "heads", "blocks", "vocabulary", "experts", "tokens", "quantise", "distil")
 UNITS = {"heads": ("queries", "groups", "channels"), "blocks": ("blocks", "sublayers", "attention", "mlp")}
 
-SINGLE_FILES = {ending: entry.name for ending, entry in formats.single_files().items()}
 # Files of other runtimes, and archives. They are listed because a folder's name may hold a dot too, as in Llama-3.2.
 OTHER_FILE_ENDINGS = (
     ".safetensors", ".pt", ".pth", ".pt2", ".pte", ".ptl", ".bin", ".ckpt", ".pkl", ".pickle", ".joblib", ".jit",
@@ -118,8 +117,4 @@ def is_url(name: str) -> bool:
 
 def is_served(name: str) -> bool:
     """Return whether a server answers for this model, and not this process."""
-    return is_url(name) or (name.casefold().endswith(formats.served_endings()) and not Path(name).is_dir())
-
-
-def format_of_type(quantised_type: str | None) -> str:
-    return formats.format_of_type(quantised_type).name
+    return is_url(name) or (name.casefold().endswith(served_endings()) and not Path(name).is_dir())

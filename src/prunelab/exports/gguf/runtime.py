@@ -64,10 +64,11 @@ def compare_with_model(model: LanguageModel, file: Path, setup: RuntimeSetup) ->
         differing = _tokenised_differently(model, client, server)
         ignored = [end for end in end_tokens(model) if not client.wait(server.ends_turn(tokens[:EVERY], end, 0))]
     expected = model.logits(torch.tensor([tokens]))[0].double().log_softmax(-1)
-    kl = 0.0
+    total = 0.0
     for listing, length in zip(listings, lengths, strict=True):
         theirs = torch.as_tensor(listing.log_probs).double().exp()
-        kl += float(top_k_kl(theirs, expected[length - 1, torch.as_tensor(listing.tokens)])) / len(lengths)
+        total += float(top_k_kl(theirs, expected[length - 1, torch.as_tensor(listing.tokens)]))
+    kl = total / len(lengths)
     if not kl <= MAX_KL:
         raise mismatch("GGUF")
     if ignored:
