@@ -45,8 +45,8 @@ async def frames_of(runs):
         watched, points = app.watching.in_view, 0
         while watched.state.status in ("queued", "running"):
             await asyncio.sleep(0.3)
-            if len(app.bench.live.points) > points:
-                points = len(app.bench.live.points)
+            if len(app.bench.live.candidates) > points:
+                points = len(app.bench.live.candidates)
                 await show(0.8)
         assert watched.state.status == "done", watched.state.error
         assert not watched.outline.warnings, watched.outline.warnings
