@@ -89,8 +89,9 @@ class Bench(App[None]):
         self.animation_level = "none"
         read_escape_as_a_key()
         self.keys = KeyQueue(self, super().on_event, self._show_help)
-        self.top_bar, self.bench, self.foot = TopBar(), BenchTab(self.form), HelpFooter()
-        self.tabs = ContentSwitcher(self.bench, StartTab(), initial="start")
+        self.top_bar, self.foot = TopBar(), HelpFooter()
+        self.bench = BenchTab(self.form)
+        self.tabs = ContentSwitcher(self.bench, StartTab(id="start"), initial="start")
         self._is_stale, self._drawn_at = False, 0.0
         self._kept: Memory | None = None
         self._offered: str | None = None
@@ -125,7 +126,8 @@ class Bench(App[None]):
             tell(self, "The saved state of the bench cannot be read, so it starts afresh.")
             return "start"
         self._kept, self._offered = memory, memory.offered
-        self.theme = memory.theme if memory.theme in self.available_themes else self.theme
+        if memory.theme in self.available_themes:
+            self.theme = memory.theme
         self.bench.show_form()
         for name in memory.runs:
             with suppress(InputError):  # It has been removed since.
@@ -149,8 +151,9 @@ class Bench(App[None]):
                 return next((run for run in all_runs(self.root)[:KEPT_RUNS] if run.status in RESUMABLE), None)
             return None
 
-        if (run := await asyncio.to_thread(stopped)) and (attempt := str(run.attempt.path)) != self._offered:
-            self._offered, spec = attempt, run.spec
+        run = await asyncio.to_thread(stopped)
+        if run and str(run.attempt.path) != self._offered:
+            self._offered, spec = str(run.attempt.path), run.spec
             question = f"The {spec.kind} of {Path(spec.model).name} ({run.name or run.id}) was {run.status}. Resume it?"
             if await self.push_screen_wait(Confirm(question)):
                 await self._resume(run)
@@ -170,6 +173,8 @@ class Bench(App[None]):
         status = watched.state.status if (watched := self.watching.in_view) else None
         if self.tabs.current == "start" and action in ("start", "settings", "export"):
             return False  # The settings that they act on are not in view.
+        if action == "export_candidate":
+            return self.bench.live.candidate is not None
         wanted = {"stop": ACTIVE, "resume": (*RESUMABLE, "failed"), "next": ("done",)}
         return action not in wanted or status in wanted[action]
 
@@ -196,22 +201,21 @@ class Bench(App[None]):
             return
         self._drawn_at = time.monotonic()
         self._is_stale = False
-        self.top_bar.show_device(watched.state.device)
-        if isinstance(tab := self.tabs.visible_content, ResultsTab | ItemsTab):
+        self.top_bar.device = watched.state.device
+        tab = self.tabs.visible_content
+        if isinstance(tab, ResultsTab | ItemsTab):
             await tab.show(watched)
         elif tab is self.bench:
-            history, waiting = self.watching.history(watched), self.watching.waiting_behind(watched)
-            self._is_stale = not self.bench.show_run(watched, history, waiting)
+            self._is_stale = not self.bench.show_run(watched, self.watching)
         self._show_help()
 
     @guarded
     async def action_tab(self, name: str) -> None:
         self.top_bar.tab, self._is_stale = name, True
-        self.top_bar.refresh()
         self.bench.set_class(name == "live", "watching")
         lazy_tabs = {"results": ResultsTab, "items": ItemsTab, "runs": partial(RunsTab, self.root)}
         if name in lazy_tabs and not self.tabs.query(f"#{name}"):  # Waiting until now speeds up the first paint.
-            await self.tabs.add_content(lazy_tabs[name]())  # type: ignore[operator]
+            await self.tabs.add_content(lazy_tabs[name](), id=name)  # type: ignore[operator]
         self.tabs.current = "bench" if name == "live" else name
         self._focus(self.tabs.query_one(FIRST_FOCUS[name]))
         tab = self.tabs.visible_content
@@ -337,7 +341,7 @@ class Bench(App[None]):
         await self._export(None if is_form else watched)
 
     @with_dialogs
-    async def on_live_panel_export_asked(self) -> None:
+    async def action_export_candidate(self) -> None:
         await self._export(self.watching.in_view, with_reports=False)
 
     async def _export(self, watched: Watched | None, *, with_reports: bool = True) -> None:
@@ -346,7 +350,8 @@ class Bench(App[None]):
             self.bench.live.follow(watched)
             saved = getattr(watched.result, "out", None)
             whose = f"of the run in view, which saved {saved}" if saved else "of the run in view"
-            sweep, candidate = sorted(watched.sweep, key=lambda other: other is not watched), self.bench.live.candidate
+            sweep = sorted(watched.sweep, key=lambda other: other is not watched)
+            candidate = self.bench.live.candidate
             models = [model for other in sweep for model in model_exports(other.spec, candidate, other.run)]
         else:
             whose, models = "as the bench is set", model_exports(self.form.spec(only_cursor=True))

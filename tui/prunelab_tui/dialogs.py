@@ -57,8 +57,8 @@ class Ask(ModalScreen[str | None]):
     AUTO_FOCUS = "Input"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "dismiss(None)", "Cancel"),
-        Binding("down,ctrl+n", "move(1)", "Next offer"),
-        Binding("up", "move(-1)", "Previous offer"),
+        Binding("down,ctrl+n", "move('down')", "Next offer"),
+        Binding("up", "move('up')", "Previous offer"),
         Binding("tab", "complete", "Complete", priority=True),
     ]
 
@@ -77,18 +77,17 @@ class Ask(ModalScreen[str | None]):
         self.initial = "" if only_offers else printable(value)
         self.offers, self.only_offers, self.check = offers, only_offers, check
         self.offered: list[str] = []
+        self.field = Input(self.initial, compact=True, placeholder="type to search" if only_offers else "")
+        self.problem, self.options = Label(), OptionList(compact=True)
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog") as box:
             box.border_title, box.border_subtitle = plain(self.heading), "enter takes it · esc cancels"
             yield Label(plain(self.about, "dim"))
-            yield Input(self.initial, compact=True, placeholder="type to search" if self.only_offers else "")
-            yield Label(id="problem")
-            yield OptionList(compact=True)
+            yield from (self.field, self.problem, self.options)
 
     def on_mount(self) -> None:
-        self.query_one(OptionList).can_focus = False
-        self.query_one(Input).cursor_blink = False
+        self.options.can_focus = self.field.cursor_blink = False
         self._offer("")
 
     def on_input_changed(self, event: Input.Changed) -> None:
@@ -101,30 +100,26 @@ class Ask(ModalScreen[str | None]):
             # A path that exists is meant as it stands, though it may begin a longer one.
             exists = os.path.exists(os.path.expanduser(typed))  # noqa: PTH110, PTH111 (these never raise)
             offers = {typed: "as typed"} | offers if exists else offers | {typed: "as typed"}
-        self.offered, options = list(offers), self.query_one(OptionList)
+        self.offered = list(offers)
         width = min(48, max(map(len, offers), default=0))
-        options.set_options(plain(f"{name:<{width}}  ") + plain(note, "dim") for name, note in offers.items())
-        options.display = bool(offers)
-        options.highlighted = 0 if offers and (typed or self.only_offers) else None
-        self.query_one("#problem").display = False
+        self.options.set_options(plain(f"{name:<{width}}  ") + plain(note, "dim") for name, note in offers.items())
+        self.options.display, self.problem.display = bool(offers), False
+        self.options.highlighted = 0 if offers and (typed or self.only_offers) else None
 
-    def action_move(self, by: int) -> None:
-        if self.offered:
-            options = self.query_one(OptionList)
-            options.highlighted = 0 if options.highlighted is None else (options.highlighted + by) % len(self.offered)
+    async def action_move(self, direction: str) -> None:
+        await self.options.run_action(f"cursor_{direction}")
 
     def action_complete(self) -> None:
         if self.offered:
-            field = self.query_one(Input)
-            field.value = printable(self.offered[self.query_one(OptionList).highlighted or 0])
-            field.action_end()
+            self.field.value = printable(self.offered[self.options.highlighted or 0])
+            self.field.action_end()
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self._take(self.offered[event.option_index])
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
-        if (index := self.query_one(OptionList).highlighted) is not None:
-            self._take(self.offered[index])
+        if self.options.highlighted is not None:
+            self._take(self.offered[self.options.highlighted])
         elif not self.only_offers:
             self._take(event.value.strip())
 
@@ -132,9 +127,8 @@ class Ask(ModalScreen[str | None]):
         try:
             self.check(text)
         except ValueError as error:
-            problem = self.query_one("#problem", Label)
-            problem.display = True
-            problem.update(error_text(error))
+            self.problem.display = True
+            self.problem.update(error_text(error))
         else:
             self.dismiss(text)
 

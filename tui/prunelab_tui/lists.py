@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from rich.text import Text
+from textual import getters
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import Input, OptionList
@@ -48,7 +49,6 @@ class Search(Input):
 
     def __init__(self) -> None:
         super().__init__(compact=True, placeholder="type to search", select_on_focus=False)
-        self.display = False
 
 
 class Searchable(Vertical):
@@ -59,6 +59,7 @@ class Searchable(Vertical):
         Binding("escape", "clear", "Clear the search", show=False),
         Binding("down", "leave_search", "Back to the list", show=False),
     ]
+    search = getters.query_one(Search)
 
     def on_mount(self) -> None:
         self.relist()
@@ -68,28 +69,27 @@ class Searchable(Vertical):
 
     @property
     def words(self) -> str:
-        return self.query_one(Search).value
+        return self.search.value
 
     def holds_words(self, text: str) -> bool:
         return all(word in text.casefold() for word in self.words.casefold().split())
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "leave_search":
-            return self.query_one(Search).has_focus
-        return action != "clear" or self.query_one(Search).display
+            return self.search.has_focus
+        return action != "clear" or self.search.display
 
     def action_search(self) -> None:
-        search = self.query_one(Search)
-        search.display = True
-        self.screen.set_focus(search)
+        self.search.display = True
+        self.screen.set_focus(self.search)
 
     def action_clear(self) -> None:
-        self.query_one(Search).value = ""
+        self.search.value = ""
         self.action_leave_search()
 
     def action_leave_search(self) -> None:
         self.screen.set_focus(self.query_one(List))
-        self.query_one(Search).display = bool(self.words)
+        self.search.display = bool(self.words)
 
     def on_input_submitted(self) -> None:
         self.action_leave_search()

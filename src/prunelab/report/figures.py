@@ -158,7 +158,7 @@ def _frontier(result: ShrinkResult) -> Figure:
     figure, panels = new_figure(len(costs), 2, 4.6)
     drops = [candidate.drop for candidate in frontier]
     for axes, (name, xs) in zip(panels, costs.items(), strict=True):
-        plot_intervals(axes, xs, drops, "mean", -100, color=BLUE, marker="o", linestyle="")
+        plot_intervals(axes, xs, drops, "mean", scale=-100, color=BLUE, marker="o", linestyle="")
         positions = [(x, -100 * drop.mean) for x, drop in zip(xs, drops, strict=True)]
         axes.plot(*positions[result.chosen - 1], marker="*", markersize=13, color=ORANGE, linestyle="")
         for label, position in zip(result.candidate_labels, positions, strict=True):

@@ -20,7 +20,7 @@ from prunelab.specs.catalogue import FEATURES
 from prunelab.specs.values import as_list
 from prunelab_tui.form import Form
 from prunelab_tui.lists import List
-from prunelab_tui.watched import Watched
+from prunelab_tui.watched import Watched, Watching
 from prunelab_tui.widgets.fields import Fields, FormChanged
 from prunelab_tui.widgets.lines import Lines
 from prunelab_tui.widgets.live import LivePanel, status_line
@@ -77,12 +77,12 @@ class BenchTab(Horizontal):
                 panel.set_class(is_focused, "focused", update=False)
                 self.app.stylesheet.apply(panel)
 
-    def show_run(self, watched: Watched, history: Sequence[Watched], waiting: int) -> bool:
+    def show_run(self, watched: Watched, watching: Watching) -> bool:
         """Draw the run, and return whether all of it is up to date."""
         if self.live.display:
-            return self.live.show(watched, history, waiting)
+            return self.live.show(watched, watching)
         brief = watched.outline.brief if watched.outline else ""
-        self.query_one("#status", Lines).show(status_line(watched, waiting) + plain(brief))
+        self.query_one("#status", Lines).show(status_line(watched, watching) + plain(brief))
         return True
 
     @property
@@ -178,10 +178,10 @@ class MethodPanel(Vertical):
             return
         self._chosen, classes.names = chosen, list(dict.fromkeys([*FEATURES, *chosen]))
         groups = [kappa_name(FEATURES[name].kappa) if name in FEATURES else "own" for name in classes.names]
-        rows = [
-            plain(f"{group if groups.index(group) == index else '':<7} [{'x' if name in chosen else ' '}] {name}")
-            for index, (group, name) in enumerate(zip(groups, classes.names, strict=True))
-        ]
+        rows = []
+        for index, (group, name) in enumerate(zip(groups, classes.names, strict=True)):
+            heading = "" if group in groups[:index] else group
+            rows.append(plain(f"{heading:<7} [{'x' if name in chosen else ' '}] {name}"))
         if not classes.replace_rows(rows):
             highlighted = min(classes.highlighted or 0, len(rows) - 1)
             classes.set_options(rows).highlighted = highlighted

@@ -73,7 +73,7 @@ class ItemsTab(Sortable[ItemView]):
     ORDERS = ("harm", "outcome", "group", "text")
 
     def __init__(self) -> None:
-        super().__init__(id="items")
+        super().__init__()
         self.items: list[ItemView] = []
         self.filters: dict[str, str | None] = dict.fromkeys(FILTERS)
         self._shown: object = None

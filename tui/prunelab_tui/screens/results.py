@@ -40,10 +40,7 @@ class FoldedTable(Collapsible):
 
 class ResultsTab(Scroll):
     help = ""
-
-    def __init__(self) -> None:
-        super().__init__(id="results")
-        self._shown: object = None
+    _shown: object = None
 
     def compose(self) -> ComposeResult:
         yield Lines(id="verdict")
@@ -89,20 +86,21 @@ def _bar_tables(result: JobResult) -> Iterator[Table]:
             yield from (_first_ranks(model) for model in result.on_questions if model.ranks)
 
 
+def _bar(count: float, total: int, width: int = BAR_WIDTH) -> str:
+    return f"{bar(count / max(1, total), width)} {count:.0f}"
+
+
 def _kept_units(full: list[int], kept: Mapping[str, Sequence[float]], units: str = "channels") -> Table:
     width = BAR_WIDTH * 2 // len(kept)
-    rows = [
-        [str(n), *(f"{bar(counts[n] / max(1, size), width)} {counts[n]:.0f}" for counts in kept.values())]
-        for n, size in enumerate(full)
-    ]
+    rows = [[str(n), *(_bar(counts[n], size, width) for counts in kept.values())] for n, size in enumerate(full)]
     return Table(f"Kept {units} per block", ["block", *kept], rows)
 
 
 def _first_ranks(probed: ProbedModel) -> Table:
-    counts = [(group.pruned.histogram, max(1, group.total)) for group in probed.ranks.values()]
+    groups = list(probed.ranks.values())
     rows = [
-        [name, *(f"{bar(histogram[name] / total, BAR_WIDTH)} {histogram[name]}" for histogram, total in counts)]
-        for name in counts[0][0]
+        [rank, *(_bar(group.pruned.histogram[rank], group.total) for group in groups)]
+        for rank in groups[0].pruned.histogram
     ]
     title = f"{probed.title}: rank of the answer's first token now"
     return Table(title, ["rank", *(OUTCOME_NAMES[name] for name in probed.ranks)], rows)

@@ -52,7 +52,7 @@ class RunsTab(Sortable[RunLine]):
         run: Run
 
     def __init__(self, root: Path) -> None:
-        super().__init__(id="runs")
+        super().__init__()
         self.root, self.lines = root, list[RunLine]()
         self.marked: Run | None = None
 

@@ -77,9 +77,6 @@ STUDIES = {
 class StartTab(Vertical):
     help = "Enter chooses. h comes back to this screen, and b goes straight to the settings."
 
-    def __init__(self) -> None:
-        super().__init__(id="start")
-
     def compose(self) -> ComposeResult:
         yield Label("What would you like to do?")
         rows = [Text.assemble((choice.title, "bold"), "\n", (choice.about, "not bold"), "\n") for choice in CHOICES]

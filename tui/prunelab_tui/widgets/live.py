@@ -11,7 +11,6 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
-from textual.message import Message
 
 from prunelab.labels import in_language, removed
 from prunelab.report.jobs.shrink import frontier_curve, gain_and_loss, steps_in
@@ -28,7 +27,7 @@ from prunelab.results.study import FeatureSummary, ScorerSummary
 from prunelab.runs.state import RunState, time_left
 from prunelab.specs.jobs import ShrinkSpec
 from prunelab_tui.lists import Scroll
-from prunelab_tui.watched import Watched
+from prunelab_tui.watched import Watched, Watching
 from prunelab_tui.widgets.lines import Chart, Lines
 
 WELCOME = """Nothing is running.
@@ -53,8 +52,9 @@ LEVELS = "▁▂▃▄▅▆▇█"
 LABEL_WIDTH, MAP_WIDTH = 11, 48
 
 
-def status_line(watched: Watched, waiting: int) -> Text:
-    state, queue = watched.state, f", {waiting} queued" if waiting else ""
+def status_line(watched: Watched, watching: Watching) -> Text:
+    state, waiting = watched.state, watching.waiting_behind(watched)
+    queue = f", {waiting} queued" if waiting else ""
     line = plain(f"{watched.spec.kind} {state.status}{queue}  ", "bold")
     if state.status == "running":
         within = state.done / state.total if state.total else 0
@@ -72,12 +72,9 @@ class LivePanel(Vertical, can_focus=True):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("left", "walk(-1)", "The next larger candidate", show=False),
         Binding("right", "walk(1)", "The next smaller candidate", show=False),
-        Binding("x", "export_candidate", "Export this one"),
+        Binding("x", "app.export_candidate", "Export this one"),
     ]
     help = ""
-
-    class ExportAsked(Message):
-        pass
 
     def __init__(self) -> None:
         super().__init__(id="live", classes="panel")
@@ -96,8 +93,6 @@ class LivePanel(Vertical, can_focus=True):
 
     def on_mount(self) -> None:
         self.query_one("#figures", Lines).show(Text(WELCOME))
-        for chart in self.query(Chart):
-            chart.draw(None)
 
     @property
     def _shrink_result(self) -> ShrinkResult | None:
@@ -125,7 +120,7 @@ class LivePanel(Vertical, can_focus=True):
         return self._shrink_result.chosen_candidate if self._shrink_result else candidates[-1]
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action not in ("walk", "export_candidate") or self.candidate is not None
+        return action != "walk" or self.candidate is not None
 
     def action_walk(self, by: int) -> None:
         if self._watched and (candidate := self.candidate):
@@ -133,24 +128,21 @@ class LivePanel(Vertical, can_focus=True):
             self._walked_to = candidates[min(len(candidates) - 1, max(0, candidates.index(candidate) + by))]
             self._show_frontier(self._watched)
 
-    def action_export_candidate(self) -> None:
-        self.post_message(self.ExportAsked())
-
     def follow(self, watched: Watched) -> None:
         if watched is not self._watched:
             self._walked_to, self._watched, self._followed_at = None, watched, time.monotonic()
             self.border_title = plain(f"4 Live: {Path(watched.spec.model).name}")
             self.border_subtitle = plain(watched.run.name or watched.run.id)
 
-    def show(self, watched: Watched, history: Sequence[Watched], waiting: int) -> bool:
+    def show(self, watched: Watched, watching: Watching) -> bool:
         """Draw the run's progress, and return whether its figures are up to date too."""
         self.follow(watched)
-        self.query_one("#progress", Lines).show(status_line(watched, waiting))
+        self.query_one("#progress", Lines).show(status_line(watched, watching))
         now, is_running = time.monotonic(), watched.state.status == "running"
         if is_running and self._followed_at + FIRST_SECONDS < now < self._drawn_at + FIGURES_SECONDS:
             return False
         self._drawn_at = now
-        self._show_all(watched, history)
+        self._show_all(watched, watching.history(watched))
         return True
 
     def _show_all(self, watched: Watched, history: Sequence[Watched]) -> None:
@@ -166,7 +158,8 @@ class LivePanel(Vertical, can_focus=True):
         table = _escapes_so_far(points, history)
         table = table or (watched.outline.table if watched.outline else _answers_so_far(watched.state))
         self._show_figures(watched, table, [plain(table.title, "bold"), rich_grid(table)] if table else [])
-        self.help = " ".join([watched.next_words, *(row.help for row in explained([table] if table else []))]).strip()
+        help = explained([table])[0].help if table and table.rows else ""
+        self.help = f"{watched.next_words} {help}".strip()
 
     def _show_frontier(self, watched: Watched) -> None:
         assert isinstance(watched.spec, ShrinkSpec)

@@ -3,6 +3,7 @@
 import asyncio
 
 from rich.text import Text
+from textual.reactive import reactive
 from textual.widget import Widget
 
 from prunelab.report.terminal import bar, plain
@@ -13,23 +14,17 @@ GPU_SECONDS = 2
 
 
 class TopBar(Widget):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tab, self.is_narrow, self.device = "start", False, ""
-        self.loads: dict[str, GpuLoad] = {}
+    tab = reactive("start")
+    is_narrow = reactive(False)
+    device = reactive("")
+    loads: reactive[dict[str, GpuLoad]] = reactive(dict)
 
     def on_mount(self) -> None:
-        self.run_worker(self._watch_gpus())
+        self.run_worker(self._poll_gpus())
 
-    def show_device(self, device: str) -> None:
-        if device != self.device:
-            self.device = device
-            self.refresh()
-
-    async def _watch_gpus(self) -> None:
+    async def _poll_gpus(self) -> None:
         while loads := await asyncio.to_thread(gpu_loads):
             self.loads = loads
-            self.refresh()
             await asyncio.sleep(GPU_SECONDS)
 
     def render(self) -> Text:

@@ -72,10 +72,10 @@ def _by_model_size(probes: Sequence[ProbeSummary]) -> Figure:
             shift = 1 + METHOD_SPREAD * (index - (len(labels) - 1) / 2)
             rows = [row for row in models if row.delta_pr and row.delta_pr.low is not None]
             x = shift * np.array([row.parameters for row in rows])
-            plot_intervals(gaps, x, [row.delta_pr for row in rows], "mean", 100, label=escaped(label), **style)
+            plot_intervals(gaps, x, [row.delta_pr for row in rows], "mean", label=escaped(label), **style)
             rows = [row for row in models if isinstance(row.dissociation, Rate)]
             x = shift * np.array([row.parameters for row in rows])
-            plot_intervals(shares, x, [row.dissociation for row in rows], "rate", 100, **style)
+            plot_intervals(shares, x, [row.dissociation for row in rows], "rate", **style)
             guessed = [100 * (row.guessing_dissociation or 0) for row in rows]
             shares.plot(x, guessed, "x", color=style["color"], markersize=4)
         gaps.axhline(0, color="black", linewidth=0.8)
