@@ -1,4 +1,4 @@
-"""The engine's async face: start a spec, follow its events, stop it, resume it."""
+"""The async half of the Python API: start a spec, follow its events, stop it, resume it."""
 
 import asyncio
 import errno
@@ -12,9 +12,8 @@ from prunelab.files import Json, write_json
 from prunelab.report.jobs.items import is_torn
 from prunelab.results.events import Event
 from prunelab.results.fetch import Prepared
-from prunelab.runs import folder, slurm
-from prunelab.runs.environment import environment_fingerprint
-from prunelab.runs.events import EventReader, EventWriter
+from prunelab.runs import folder, presence, slurm
+from prunelab.runs.events import EventReader, append_event
 from prunelab.runs.folder import ACTIVE, Run
 from prunelab.runs.inbox import queues_for, wake_workers
 from prunelab.runs.login import prepare
@@ -30,8 +29,7 @@ async def start(spec: Spec, *, runs_dir: str | Path | None = None, linger: float
     """Queue a run for detached workers, which stay `linger` idle seconds with their model loaded."""
 
     def queue() -> Run:
-        root = folder.runs_dir(runs_dir)
-        queues, prepared = _queues(spec), prepare(spec)
+        root, queues, prepared = folder.runs_dir(runs_dir), _queues(spec), prepare(spec)
         with writing_to(root):
             run = folder.create_run(root, spec, queues)
             _place(run, linger, prepared)
@@ -41,55 +39,50 @@ async def start(spec: Spec, *, runs_dir: str | Path | None = None, linger: float
 
 
 async def follow(run: Run) -> AsyncIterator[Event]:
-    """Every event of the run from its beginning, and a `status` event at each change. Ends when the run does."""
-    reader, known = EventReader(run.path / "events"), None
+    """Yield every event of the run from its beginning, and a `status` event at each change, until the run ends."""
+    reader, last_status = EventReader(run.path / "events"), None
     while True:
-        # Status first: once it is final, the events read after it are all that there will be.
+        # The status is read first: once it is final, the events read after it are all that there will be.
         status, events = await asyncio.to_thread(lambda: (_revived_status(run), reader.read()))
         for count, event in enumerate(events, 1):
             yield event
             if count % EVENTS_AT_A_TIME == 0:
                 await asyncio.sleep(0)
-        if status != known:
-            failure = run.attempt.failure if status == "failed" else None
-            yield {
-                "event": "status",
-                "time": time.time(),
-                "status": status,
-                "error": failure["message"] if failure else None,
-            }
-        if (known := status) not in ACTIVE:
+        if status != last_status:
+            error = run.attempt.error if status == "failed" else None
+            yield {"event": "status", "time": time.time(), "status": status, "error": error}
+        if status not in ACTIVE:
             return
+        last_status = status
         await asyncio.sleep(POLL_SECONDS)
 
 
 def _revived_status(run: Run) -> str:
-    """If the worker ahead of the run has died, a watcher with the starter's environment starts another."""
-    if (status := run.status) != "interrupted" or not (attempt := run.attempt).abandoned_queues():
+    """Return the status. If the worker ahead of the run has died, first start another in the run's environment."""
+    status = run.status
+    if status != "interrupted" or not run.attempt.abandoned_queues():
         return status
-    if attempt.environment in (None, environment_fingerprint()):
-        with suppress(OSError):  # a watcher without write access can still watch
-            wake_workers(attempt)
+    if run.attempt.accepts(presence.environment_fingerprint()):
+        with suppress(OSError):  # A watcher without write access can still watch.
+            wake_workers(run.attempt)
     return run.status
 
 
 async def wait(run: Run) -> Json:
-    """The run's JSON result, once it has ended in any way."""
+    """Return the run's JSON result, once it has ended in any way."""
     async for _ in follow(run):
         pass
     return run.document()
 
 
 async def stop(run: Run) -> None:
-    """Ask the workers to stop after the batch in hand. `wait` tells when they have."""
+    """Ask the workers to stop after their current batch. `wait` tells when they have."""
 
     def request() -> None:
-        if run.status not in ACTIVE and not (run.status == "interrupted" and run.attempt.abandoned_queues()):
-            return
-        with writing_to(run.path):
-            run.attempt.request_stop()
-        if job := run.attempt.slurm_job:
-            slurm.cancel_waiting(job)
+        if run.status in ACTIVE or (run.status == "interrupted" and run.attempt.abandoned_queues()):
+            with writing_to(run.path):
+                run.attempt.request_stop()
+            slurm.cancel_waiting(run.attempt.slurm_job)
 
     await asyncio.to_thread(request)
 
@@ -109,34 +102,31 @@ async def resume(run: Run, *, device: str | None = None, linger: float = 0) -> N
             return
         queues, prepared = _queues(spec), prepare(spec, run)
         if run.attempt != latest:
-            return  # another resume won while this one fetched
+            return  # Another resume won while this one fetched.
         with writing_to(run.path):
             if status == "done" and _has_sound_result(run):
                 run.result_path.rename(run.kept_result)
             run.result_path.unlink(missing_ok=True)
             try:
-                number = int(latest.path.name) + 1
-                folder.add_attempt(run, number, queues, on_slurm=spec.slurm, device=spec.device)
+                folder.add_attempt(run, int(latest.path.name) + 1, queues, on_slurm=spec.slurm, device=spec.device)
             except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                    raise
-                return  # another resume won
+                if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                    return  # Another resume won.
+                raise
             _place(run, linger, prepared)
 
     await asyncio.to_thread(queue)
 
 
 def is_damaged(run: Run) -> bool:
-    """Whether a finished run's result or items are torn. Its cells can make both anew."""
+    """Return whether a finished run's result or items are torn. Its cells can make both anew."""
     return not _has_sound_result(run) or is_torn(run)
 
 
 def _has_sound_result(run: Run) -> bool:
-    try:
-        run.typed_result()
-    except InputError:
-        return False
-    return True
+    with suppress(InputError):
+        return bool(run.typed_result())
+    return False
 
 
 def _queues(spec: Spec) -> list[str]:
@@ -146,14 +136,14 @@ def _queues(spec: Spec) -> list[str]:
 
 
 def _place(run: Run, linger: float, prepared: Prepared) -> None:
+    """Hand the run's latest attempt to Slurm, or to the workers of this host."""
     attempt = run.attempt
     try:
         if attempt.request["slurm"]:
             job, notes = slurm.submit(ArrayTask(prepared.caches), attempt.path, run.spec, prepared.memory)
             write_json(attempt.path / "slurm.json", {"job": job, "notes": prepared.notes + notes})
-            events = EventWriter(run.path / "events" / f"{attempt.path.name}-login.jsonl")
             for note in attempt.slurm_notes:
-                events.write({"event": "note", "text": note})
+                append_event(attempt.events_file("login"), {"event": "note", "text": note})
         else:
             wake_workers(attempt, linger)
     except Exception as error:
@@ -166,6 +156,5 @@ def writing_to(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {path}: {error.strerror}. Free space or mend its permissions, or give another --runs-dir."
-        ) from error
+        remedy = "Free space or mend its permissions, or give another --runs-dir."
+        raise InputError(f"Cannot write to {path}: {error.strerror}. {remedy}") from error

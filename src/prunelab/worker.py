@@ -19,7 +19,6 @@ from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError, without_tokens
 from prunelab.files import scratch_in, write_json
 from prunelab.runs import presence
-from prunelab.runs.environment import environment_fingerprint
 from prunelab.runs.folder import Attempt
 from prunelab.runs.inbox import Inbox
 
@@ -31,7 +30,7 @@ TURN_POLL_SECONDS = 0.2
 
 
 def execute(attempt: Attempt, name: str, device: str, cache: "WorkerCache | None" = None) -> "WorkerCache | None":
-    """Do this worker's share of a run, and record how it ended. Returns the cache with the loaded model."""
+    """Do this worker's share of a run, and record how it ended. Return the cache with the loaded model."""
     try:
         from prunelab.jobs.context import Context, Stopped
         from prunelab.jobs.dispatch import run_job
@@ -50,16 +49,14 @@ def execute(attempt: Attempt, name: str, device: str, cache: "WorkerCache | None
 
 
 def explain(error: Exception, attempt: Attempt) -> str:
-    """The cause of a failure, and what to do about it."""
+    """Return the cause of a failure, and what to do about it."""
     resume = f"`prunelab resume {attempt.run.id}`"
     if isinstance(error, InputError | RunError):
         message = str(error)
     elif os.strerror(errno.ENOSPC) in str(error) or os.strerror(errno.EDQUOT) in str(error):
         message = f"The disk is full. Free some space, then {resume}."
-    elif isinstance(error, FileNotFoundError) and not Path(attempt.request["cwd"]).is_dir():
-        message = (
-            f"The run was started in {attempt.request['cwd']}, which has been deleted. From another folder, {resume}."
-        )
+    elif isinstance(error, FileNotFoundError) and not attempt.started_in.is_dir():
+        message = f"The run was started in {attempt.started_in}, which has been deleted. From another folder, {resume}."
     elif isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
         message = f"Cannot use {error.filename}: {error.strerror}. Mend its permissions, then {resume}."
     else:
@@ -77,11 +74,11 @@ def attending(attempt: Attempt, name: str) -> Iterator[None]:
             stream.flush()
             os.dup2(log.fileno(), stream.fileno())
         print(time.strftime("%Y-%m-%d %H:%M:%S"), f"worker {name}, attempt {int(attempt.path.name)}", flush=True)
-        started_in = Path(attempt.request["cwd"])
+        started_in = attempt.started_in
         if not started_in.is_dir():
             print(f"{started_in} has been deleted, so the run works in its own folder.", flush=True)
         os.chdir(started_in if started_in.is_dir() else attempt.run.path)
-        sys.path.append(str(started_in))  # for features given as module:function
+        sys.path.append(str(started_in))  # A feature may be given as module:function.
         try:
             yield
         finally:
@@ -90,11 +87,9 @@ def attending(attempt: Attempt, name: str) -> Iterator[None]:
 
 
 def forget_user_modules(folder: Path, features: list[str]) -> None:
-    """A lingering worker must see the user's next edit of their feature, and of what it imports from their folder."""
+    """Unload the user's features and their local imports, so that a lingering worker sees the next edit."""
     named = {feature.partition(":")[0].partition(".")[0] for feature in features if ":" in feature}
-    installed = [
-        Path(each) for each in (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    ]
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
     for name, module in list(sys.modules.items()):
         top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str) or top in ("prunelab", "__main__"):
@@ -106,12 +101,8 @@ def forget_user_modules(folder: Path, features: list[str]) -> None:
 
 
 def is_wanted(attempt: Attempt) -> bool:
-    return (
-        attempt.path.is_dir()
-        and attempt == attempt.run.attempt
-        and not attempt.stop_requested
-        and not attempt.run.result_path.exists()
-    )
+    is_latest = attempt.path.is_dir() and attempt == attempt.run.attempt
+    return is_latest and not attempt.stop_requested and not attempt.run.result_path.exists()
 
 
 @dataclass
@@ -122,15 +113,16 @@ class ArrayTask:
 
     def __call__(self, path: str, index: int) -> None:
         name = f"slurm-{index}-{os.environ.get('SLURM_RESTART_COUNT', 0)}@{presence.host()}"
-        if is_wanted(attempt := Attempt(Path(path))):
+        attempt = Attempt(Path(path))
+        if is_wanted(attempt):
             os.environ.setdefault("OMP_NUM_THREADS", str(allotted_cores()))
-            if self.caches and all(Path(each).exists() for each in self.caches):
-                os.environ.setdefault("HF_HUB_OFFLINE", "1")  # behind a firewall, asking the hub may hang
+            if self.caches and all(Path(cache).exists() for cache in self.caches):
+                os.environ.setdefault("HF_HUB_OFFLINE", "1")  # Behind a firewall, asking the hub may hang.
             with attending(attempt, name):
                 execute(attempt, name, "cpu" if attempt.run.spec.device == "cpu" else "auto")
 
     def checkpoint(self, path: str, index: int) -> Any:
-        # Called on pre-emption or near the time limit. The work so far is already in the run folder.
+        """Requeue the task, on pre-emption or near the time limit. The work so far is already in the run folder."""
         from submitit.helpers import DelayedSubmission
 
         # Submitit now runs `scontrol requeue`, upon which Slurm sends SIGTERM to all of the job. If scontrol died of
@@ -139,14 +131,16 @@ class ArrayTask:
         return DelayedSubmission(self, path, index)
 
 
+@dataclass
 class Worker:
-    """It takes the runs of its own environment. Workers of several environments take turns, oldest run first."""
+    """A process that takes the runs of its own environment. Those of several take turns, oldest run first."""
 
-    def __init__(self, inbox: Inbox, linger: float, environment: str) -> None:
-        self.inbox, self.linger, self.environment = inbox, linger, environment
-        self.cache: WorkerCache | None = None
-        self.attempt: Attempt | None = None
-        self.terminated = False
+    inbox: Inbox
+    linger: float
+    environment: str
+    cache: "WorkerCache | None" = None
+    attempt: Attempt | None = None
+    terminated: bool = False
 
     def terminate(self, *_: object) -> None:
         self.terminated = True
@@ -154,59 +148,63 @@ class Worker:
             self.attempt.request_stop()
 
     def serve(self, on_present: Callable[[], object]) -> None:
-        path, variables, folder = self.inbox.presence_of(self.environment), dict(os.environ), Path.cwd()
+        path = self.inbox.path / "workers" / f"{self.environment}.{os.getpid()}"
+        variables, folder = dict(os.environ), Path.cwd()
 
         def hand_over() -> bool:
-            """A fresh process waits for the next turn, so that this one's model leaves the device."""
+            """Let a fresh process wait for the next turn, so that this one's model leaves the device."""
             if has_work := self._has_work():
                 self.inbox.start_worker(self.environment, self.linger, variables, folder if folder.is_dir() else None)
             return has_work
 
-        with presence.present(path):
+        with presence.present(path) as has_locks:
             on_present()
-            self._work_through_inbox()
+            self._take_turn(has_locks=has_locks)
             handed_over = hand_over()
         path.unlink(missing_ok=True)
-        if not handed_over:  # a ticket posted while we were leaving saw us, and so started no other worker
+        if not handed_over:  # Whoever posted a ticket while this worker was leaving saw it, and so started no other.
             hand_over()
 
-    def _is_mine(self, attempt: Attempt) -> bool:
-        return attempt.environment in (None, self.environment)
-
-    def _waiting(self) -> list[tuple[Path, Attempt]]:
-        """The tickets that a live worker will take. Those that are taken or no longer wanted are removed."""
+    def _waiting(self) -> list[Attempt]:
+        """Return the attempts that a live worker will take, and remove the tickets that are taken or unwanted."""
         waiting, queue = [], self.inbox.queue
         for ticket, attempt in self.inbox.tickets():
-            with suppress(OSError, InputError):  # the run was removed just now
+            with suppress(OSError, InputError):  # The run may just have been removed.
                 if not is_wanted(attempt) or queue not in attempt.awaited_queues():
                     ticket.unlink(missing_ok=True)
-                elif self._is_mine(attempt) or attempt.workers_of(queue):
-                    waiting.append((ticket, attempt))
+                elif attempt.accepts(self.environment) or attempt.workers_of(queue):
+                    waiting.append(attempt)
         return waiting
 
     def _has_work(self) -> bool:
-        return not self.terminated and any(self._is_mine(attempt) for _, attempt in self._waiting())
+        return not self.terminated and any(attempt.accepts(self.environment) for attempt in self._waiting())
+
+    def _take_turn(self, *, has_locks: bool) -> None:
+        """Wait until a run of this environment is next and the device is free, then work through the inbox."""
+        import filelock
+
+        path = self.inbox.path / "worker.lock"
+        lock = filelock.FileLock(path) if has_locks else filelock.SoftFileLock(path.with_suffix(".pid"))
+        while self._has_work():
+            if any(attempt.accepts(self.environment) for attempt in self._waiting()[:1]):
+                with suppress(filelock.Timeout), lock.acquire(blocking=False):
+                    return self._work_through_inbox()
+            time.sleep(TURN_POLL_SECONDS)
 
     def _work_through_inbox(self) -> None:
-        """Until it has been idle for long enough, or another environment's run is next."""
-        with presence.turn_at(self.inbox.lock_path) as take_turn:
-            while not ((waiting := self._waiting()) and self._is_mine(waiting[0][1]) and take_turn()):
-                if not self._has_work():
-                    return
-                time.sleep(TURN_POLL_SECONDS)
-            idle_since = time.monotonic()
-            while not self.terminated and self.inbox.path.is_dir():
-                if not (waiting := self._waiting()):
-                    if time.monotonic() - idle_since >= self.linger:
-                        return
-                    time.sleep(IDLE_POLL_SECONDS)
-                elif self._is_mine(waiting[0][1]):
-                    self._take(*waiting[0])
-                    idle_since = time.monotonic()
-                else:
-                    return
+        """Take runs until none has come for `linger` seconds, or another environment's run is next."""
+        idle_since = time.monotonic()
+        while not self.terminated and self.inbox.path.is_dir():
+            waiting = self._waiting()
+            if waiting and waiting[0].accepts(self.environment):
+                self._take(waiting[0])
+                idle_since = time.monotonic()
+            elif waiting or time.monotonic() - idle_since >= self.linger:
+                return
+            else:
+                time.sleep(IDLE_POLL_SECONDS)
 
-    def _take(self, ticket: Path, attempt: Attempt) -> None:
+    def _take(self, attempt: Attempt) -> None:
         name, self.attempt = self.inbox.queue, attempt
         try:
             with attending(attempt, name):
@@ -216,21 +214,20 @@ class Worker:
                 attempt.record_failure(explain(error, attempt))
         finally:
             self.attempt = None
-            ticket.unlink(missing_ok=True)
+            self.inbox.ticket_of(attempt).unlink(missing_ok=True)
 
 
-def main(inbox: str, linger: str, environment: str = "", pipe: str = "") -> None:
+def main(inbox: str, linger: str, environment: str, pipe: str) -> None:
     def tell_starter() -> None:
-        if pipe:
-            with suppress(BrokenPipeError), os.fdopen(int(pipe), "w") as starter:
-                starter.write(".")
+        with suppress(BrokenPipeError), os.fdopen(int(pipe), "w") as starter:
+            starter.write(".")
 
-    worker = Worker(Inbox(Path(inbox)), float(linger), environment or environment_fingerprint())
+    worker = Worker(Inbox(Path(inbox)), float(linger), environment)
     signal.signal(signal.SIGTERM, worker.terminate)
-    gc.set_threshold(100_000)  # at the usual one, a tenth of torch's import goes into collecting
+    gc.set_threshold(100_000)  # At the usual one, a tenth of torch's import goes into collecting.
     worker.serve(tell_starter)
     sys.stdout.flush()
-    os._exit(0)  # taking the libraries down takes seconds, in which the next worker would find the device full
+    os._exit(0)  # Taking the libraries down takes seconds, in which the next worker would find the device full.
 
 
 if __name__ == "__main__":

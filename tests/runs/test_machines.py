@@ -5,8 +5,10 @@ import fcntl
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import filelock
 import joblib
 import psutil
 import pytest
@@ -15,7 +17,7 @@ import prunelab
 from prunelab import worker
 from prunelab.cores import allotted_cores
 from prunelab.runs import folder, gpus, inbox, presence
-from prunelab.runs.environment import environment_fingerprint
+from prunelab.runs.presence import environment_fingerprint
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ def serve_here(run, monkeypatch):
     monkeypatch.setattr(os, "dup2", lambda *_: None)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     for queue in run.attempt.awaited_queues():
-        box = inbox.inbox_of(run.path.parent, queue)
+        box = inbox.Inbox(run.path.parent / "inbox" / queue)
         box.post(run.attempt)
         worker.Worker(box, 0, run.attempt.environment).serve(lambda: None)
     return devices
@@ -58,13 +60,21 @@ def test_without_locks_a_worker_is_alive_while_its_heart_beats(no_locks):
 
 
 def test_without_locks_workers_still_take_turns_and_a_dead_one_keeps_none(no_locks, monkeypatch):
-    dying = "import filelock, os; (lock := filelock.SoftFileLock('worker.pid')).acquire(); os._exit(0)"
-    subprocess.run([sys.executable, "-c", dying], check=True)
-    with presence.turn_at(Path("worker.lock")) as second:
-        with presence.turn_at(Path("worker.lock")) as first:
-            assert (first() or first(), second()) == (True, False)
-        assert second()
-    assert serve_here(queued("cpu"), monkeypatch) == ["cpu"]
+    class Waited(Exception):
+        pass
+
+    def sleep(_):
+        raise Waited
+
+    run = queued("cpu")
+    lock_path = run.path.parent / "inbox" / run.attempt.request["queues"][0] / "worker.pid"
+    with monkeypatch.context() as patch, filelock.SoftFileLock(lock_path), pytest.raises(Waited):
+        patch.setattr(worker, "time", types.SimpleNamespace(sleep=sleep))
+        serve_here(run, patch)
+    dying = "import filelock, os, sys; (lock := filelock.SoftFileLock(sys.argv[1])).acquire(); os._exit(0)"
+    subprocess.run([sys.executable, "-c", dying, lock_path], check=True)
+    assert serve_here(run, monkeypatch) == ["cpu"]
+    assert not lock_path.exists()
 
 
 def test_cpu_workers_share_the_allotted_cores(monkeypatch):
@@ -96,10 +106,9 @@ def test_the_allotment_stays_within_the_affinity(monkeypatch):
 def test_a_worker_is_spawned_apart_and_can_be_seen_at_once(runs, tmp_path):
     Path("sitecustomize.py").write_text("import os\nos.fork = None\n")
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    box = inbox.inbox_of(runs, "cpu-0@here")
+    box = inbox.Inbox(runs / "inbox/cpu-0@here")
     box.path.mkdir(parents=True)
-    with presence.turn_at(box.lock_path) as take_turn:  # so that the worker waits
-        assert take_turn()
+    with filelock.FileLock(box.path / "worker.lock"):  # so that the worker waits
         box.post((run := queued("cpu")).attempt)
         request = run.attempt.request | {"queues": [box.queue]}
         folder.write_json(run.attempt.path / "request.json", request)

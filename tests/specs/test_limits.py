@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from prunelab.errors import InputError
+from prunelab.runs.migration import upgraded_spec
 from prunelab.specs.load import load_spec, to_command, to_toml, validate
 from prunelab.specs.values import parse_limit
 
@@ -34,6 +35,6 @@ def test_a_large_limit_survives_every_way_of_writing_a_spec():
 
 
 def test_a_stored_bare_limit_keeps_the_meaning_that_it_had():
-    assert validate(PRUNE | {"max_drop": 1.0}).max_drop == 1
-    stepped = validate(PRUNE | {"steps": [{"step": "channels", "method": "auto", "max_drop": "0.4"}]})
+    assert validate(upgraded_spec(PRUNE | {"max_drop": 1.0})).max_drop == 1
+    stepped = validate(upgraded_spec(PRUNE | {"steps": [{"step": "channels", "method": "auto", "max_drop": "0.4"}]}))
     assert stepped.listed_recipes()[0].max_drop == 0.4

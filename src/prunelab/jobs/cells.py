@@ -4,6 +4,7 @@ import shutil
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from prunelab.files import digest, read_json, write_json
 from prunelab.hardware.devices import is_out_of_memory
 from prunelab.progress import Progress
 from prunelab.results.base import Result
+from prunelab.results.events import Event
 from prunelab.runs import presence
 from prunelab.runs.folder import Attempt
 from prunelab.runs.migration import adopt_cell
@@ -30,7 +32,7 @@ class Cell(Generic[R]):
     identity: Any  # JSON of all that decides the result
     kind: type[R]
     compute: Callable[[Checkpoints], R]
-    effort: float = 1.0  # against the other cells, for the time left
+    effort: float = 1.0  # relative to the other cells, for estimating the time left
     reusable: bool = True  # False if computing it also leaves files elsewhere
     rekeyed: bool = False  # whether the first release had another identity for it; its label is then unique
 
@@ -52,7 +54,7 @@ class CellRunner:
         self.progress.emit({"event": "plan", "effort": {cell.key: cell.effort for cell in cells}})
         for cell in cells:
             if cell.rekeyed:
-                adopt_cell(self.attempt.run, cell.label, cell.key)
+                adopt_cell(self.attempt.run.path, cell.label, cell.key)
         results: dict[str, R] = {}
         failures: dict[str, str] = {}
         while waiting := [cell for cell in cells if cell.key not in results and cell.key not in failures]:
@@ -81,12 +83,13 @@ class CellRunner:
         return self.attempt.run.path.parent / "cells" / f"{digest(cell.key, self.software)}.json"
 
     def shared_folder(self, identity: Any) -> Path:
-        """For results that are too large for a cell. Other runs reuse them as they do cells."""
-        record_use(self.attempt.run, folder := self.attempt.run.path.parent / "cells" / digest(identity, self.software))
+        """Return a folder for results that are too large for a cell. Other runs reuse them as they do cells."""
+        folder = self.attempt.run.path.parent / "cells" / digest(identity, self.software)
+        record_use(self.attempt.run, folder)
         return folder
 
     def find(self, cell: Cell[R]) -> R | None:
-        """The cell's result if it is finished, in this run or in an earlier one."""
+        """Return the cell's result if it is finished, in this run or in an earlier one."""
         result = self._read(cell, self._path(cell))
         if result is None and cell.reusable and (result := self._read(cell, self._shared_path(cell))):
             record_use(self.attempt.run, self._shared_path(cell))
@@ -108,20 +111,18 @@ class CellRunner:
             return None
 
     def _claim(self, cell: Cell[R]) -> bool:
-        """A claim is a link to its worker, made atomically. A dead worker's claim is outbid by the next number."""
+        """Try to claim a cell, by an atomic link to this worker. The next number outbids a dead worker's claim."""
         folder = self.attempt.path / "claims"
         folder.mkdir(exist_ok=True)
         number = 0
         while True:
             claim = folder / f"{cell.key}.{number}"
-            try:
+            with suppress(FileExistsError):
                 claim.symlink_to(Path("..", "workers", self.worker))
-            except FileExistsError:
-                if presence.is_alive(claim):
-                    return claim.readlink().name == self.worker
-                number += 1
-            else:
                 return True
+            if presence.is_alive(claim):
+                return claim.readlink().name == self.worker
+            number += 1
 
     def _compute(self, cell: Cell[R], failure: Path) -> R | None:
         self.progress.emit({"event": "cell_started", "key": cell.key, "label": cell.label})
@@ -130,7 +131,7 @@ class CellRunner:
         try:
             result = cell.compute(Checkpoints(folder, self.progress))
         except (InputError, OSError):
-            raise  # every other cell would meet it too
+            raise  # Every other cell would meet it too.
         except Exception as error:
             if "No space left" in str(error):
                 raise
@@ -148,11 +149,10 @@ class CellRunner:
             self._announce(cell, result, reused=False)
             shutil.rmtree(folder, ignore_errors=True)
             return result
-        self.after_failure()  # outside the handler, whose traceback holds the tensors
+        self.after_failure()  # This is outside the handler, whose traceback holds the tensors.
         return None
 
     def _announce(self, cell: Cell[R], result: Result, *, reused: bool) -> None:
         summary = result.model_dump(exclude={"detail", "per_example"})
-        self.progress.emit(
-            {"event": "cell", "key": cell.key, "label": cell.label, "reused": reused, "summary": summary}
-        )
+        event: Event = {"event": "cell", "key": cell.key, "label": cell.label, "reused": reused, "summary": summary}
+        self.progress.emit(event)

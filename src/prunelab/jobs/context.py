@@ -19,7 +19,7 @@ from prunelab.progress import Progress
 from prunelab.results.base import Result
 from prunelab.results.events import Event
 from prunelab.runs import presence
-from prunelab.runs.events import EventWriter
+from prunelab.runs.events import append_event
 from prunelab.runs.folder import Attempt
 from prunelab.runs.gpus import visible_gpus
 from prunelab.runs.storage import record_use
@@ -33,7 +33,7 @@ R = TypeVar("R", bound=Result)
 
 
 class Stopped(BaseException):
-    """The user asked for a stop. Not an Exception, so that nothing takes it for a failure."""
+    """The user asked for a stop. It is no Exception, so that nothing takes it for a failure."""
 
 
 @cache
@@ -44,11 +44,11 @@ def package_versions() -> dict[str, str]:
 class RunProgress(Progress):
     def __init__(self, attempt: Attempt, worker: str) -> None:
         self.attempt, self.notes, self.warnings = attempt, list[str](), list[str]()
-        self._writer = EventWriter(attempt.run.path / "events" / f"{attempt.path.name}-{worker}.jsonl")
+        self._events_file = attempt.events_file(worker)
         self._reported = ("", 0.0)
 
     def emit(self, event: Event) -> None:
-        self._writer.write(event)
+        append_event(self._events_file, event)
 
     def check_stop(self) -> None:
         if self.attempt.stop_requested:
@@ -71,7 +71,7 @@ class RunProgress(Progress):
         self.note(text)
 
     def announce(self, text: str) -> None:
-        """For those who watch. Unlike a note, it is of no use once the run is done, so the result leaves it out."""
+        """Tell those who watch something that is of no use once the run is done. The result leaves it out."""
         self.emit({"event": "note", "text": text})
 
 
@@ -110,13 +110,11 @@ class Context:
         return self.run.pinned.get(role)
 
     def locate(self, name: str, role: str = "model") -> Source:
-        """A hub model stays at the commit that the run first saw."""
+        """Find and pin a model. A hub model stays at the commit that the run first saw."""
         self.progress.stage(f"Fetching {Path(name).name}")
-        spec, pinned = self.spec, self.pinned(role)
-        revision = pinned or (spec.revision if role == "model" else None)
-        source = locate(
-            name, revision=revision, allow_pickle=spec.allow_pickle, trust_remote_code=spec.trust_remote_code
-        )
+        revision = self.pinned(role) or (self.spec.revision if role == "model" else None)
+        trust = self.spec.model_dump(include={"allow_pickle", "trust_remote_code"})
+        source = locate(name, revision=revision, **trust)
         self.pin(role, name, source.fingerprint)
         if source.adapter:
             self.progress.note(f"The adapter of {Path(name).name} is merged into its weights.")
@@ -128,7 +126,7 @@ class Context:
         return source
 
     def model_source(self) -> Source | None:
-        """None for a caller's model in memory."""
+        """Locate the job's model, or return None for a caller's model in memory."""
         return None if self.cache.given else self.locate(self.spec.model)
 
     def remembered(self, label: str, identity: Any, kind: type[R], compute: Callable[[], R]) -> R:

@@ -1,1 +1,1 @@
-"""Run folders, their events, and the async engine that starts, follows, stops and resumes them."""
+"""Run folders, their events, and how their workers are placed on devices or on Slurm."""

@@ -2,51 +2,38 @@
 
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from prunelab.results.events import Event
 
 
-class EventWriter:
-    def __init__(self, path: Path) -> None:
-        path.parent.mkdir(exist_ok=True)
-        self.path = path
-
-    def write(self, event: Event) -> None:
-        # Opened each time: closing is what makes a line visible to other hosts on NFS.
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(
-                json.dumps({"event": event["event"], "time": round(time.time(), 3), **event}, allow_nan=False) + "\n"
-            )
+def append_event(path: Path, event: Event) -> None:
+    line = json.dumps({"event": event["event"], "time": round(time.time(), 3), **event}, allow_nan=False)
+    # The file is opened each time, since closing it is what shows a line to other hosts on NFS.
+    with path.open("a", encoding="utf-8") as file:
+        file.write(line + "\n")
 
 
 class EventReader:
-    """Reads what is new in all of a run's event files."""
+    """A reader of what is new in all of a run's event files."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.offsets: dict[Path, int] = {}
 
     def read(self) -> list[Event]:
-        events = []
+        events: list[Any] = []
         for path in sorted(self.folder.glob("*.jsonl")):
             with path.open("rb") as file:
                 file.seek(self.offsets.get(path, 0))
-                data = file.read()
-            whole = data[: data.rfind(b"\n") + 1]  # a line without its end is being written, or was torn
-            self.offsets[path] = self.offsets.get(path, 0) + len(whole)
-            events += _parse(whole)
+                # A line without its end is being written, or was torn.
+                *lines, unfinished = file.read().split(b"\n")
+                self.offsets[path] = file.tell() - len(unfinished)
+            for line in lines:
+                with suppress(ValueError):
+                    event = json.loads(line.decode(errors="replace"))
+                    if isinstance(event, dict) and "event" in event and "time" in event:
+                        events.append(event)
         return sorted(events, key=lambda event: event["time"])
-
-
-def _parse(data: bytes) -> list[Event]:
-    events: list[Any] = []
-    for line in data.decode(errors="replace").split("\n")[:-1]:
-        try:
-            event = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(event, dict) and "event" in event and "time" in event:
-            events.append(event)
-    return events

@@ -15,10 +15,10 @@ import platformdirs
 from pydantic import ValidationError
 
 from prunelab.errors import InputError
-from prunelab.files import Json, read_json, staged, user_path, working_folder, write_json
+from prunelab.files import Json, read_json, staged, table_in, user_path, working_folder, write_json
 from prunelab.results.jobs import RESULTS, JobResult
 from prunelab.runs import presence, slurm
-from prunelab.runs.environment import environment_fingerprint
+from prunelab.runs.migration import upgraded_spec
 from prunelab.specs.jobs import FORMAT, Spec
 from prunelab.specs.load import to_toml, validate
 
@@ -26,13 +26,14 @@ ACTIVE = ("queued", "running")
 MAX_NAME = 80
 BALLAST_BYTES = 1 << 16
 PLACING_SECONDS = 60  # for a starter to find or start a worker
+DAMAGE = (OSError, ValueError, KeyError, TypeError)  # what reading a damaged run may raise
 
 
 def runs_dir(given: str | Path | None = None) -> Path:
     chosen = given or os.environ.get("PRUNELAB_RUNS") or platformdirs.user_data_path("prunelab") / "runs"
     path = user_path(chosen)
     path = (path if path.is_absolute() else working_folder() / path).resolve()
-    if re.search(r"[\x00-\x1f\x7f]", str(path)):  # it is written into Slurm's batch script
+    if re.search(r"[\x00-\x1f\x7f]", str(path)):  # It is written into Slurm's batch script.
         raise InputError(f"The runs folder {str(path)!r} holds a control character. Give another --runs-dir.")
     return path
 
@@ -53,27 +54,36 @@ class Attempt:
 
     @property
     def environment(self) -> str | None:
-        """The fingerprint of its starter's. Any worker may serve an attempt that has none."""
+        """The fingerprint of its starter's environment."""
         return self.request.get("environment")
+
+    @property
+    def started_in(self) -> Path:
+        return Path(self.request["cwd"])
+
+    def accepts(self, environment: str) -> bool:
+        """Return whether a worker with this fingerprint may serve it. Any may, if it has recorded none."""
+        return self.environment in (None, environment)
 
     @property
     def stop_requested(self) -> bool:
         return (self.path / "stop").exists()
 
     @property
-    def failure(self) -> Json | None:
-        path = self.path / "failure.json"
-        return read_json(path) if path.exists() else None
+    def failure(self) -> Json:
+        return table_in(self.path / "failure.json")
+
+    @property
+    def error(self) -> str | None:
+        return self.failure.get("message")
 
     @property
     def slurm_job(self) -> str | None:
-        path = self.path / "slurm.json"
-        return read_json(path)["job"] if path.exists() else None
+        return table_in(self.path / "slurm.json").get("job")
 
     @property
     def slurm_notes(self) -> list[str]:
-        """What there was to say as it was submitted."""
-        return read_json(self.path / "slurm.json").get("notes", []) if self.slurm_job else []
+        return table_in(self.path / "slurm.json").get("notes", [])
 
     @property
     def scratch(self) -> Path:
@@ -84,7 +94,7 @@ class Attempt:
         (self.path / "stop").touch()
 
     def record_failure(self, message: str, *, bad_input: bool = False) -> None:
-        (self.path / "ballast").unlink(missing_ok=True)  # makes room for the message on a full disk
+        (self.path / "ballast").unlink(missing_ok=True)  # This makes room for the message on a full disk.
         write_json(self.path / "failure.json", {"message": message, "bad_input": bad_input})
         with suppress(FileNotFoundError):
             self.run.kept_result.rename(self.run.result_path)
@@ -92,17 +102,21 @@ class Attempt:
     def worker_file(self, name: str) -> Path:
         return self.path / "workers" / name
 
+    def events_file(self, worker: str) -> Path:
+        (self.run.path / "events").mkdir(exist_ok=True)
+        return self.run.path / "events" / f"{self.path.name}-{worker}.jsonl"
+
     def awaited_queues(self) -> list[str]:
-        """The device queues whose worker has not come yet."""
+        """Return the device queues whose worker has not come yet."""
         return [queue for queue in self.request["queues"] if not self.worker_file(queue).exists()]
 
     def workers_of(self, queue: str) -> list[Path]:
-        """The presence files of the live workers at this queue that could take the attempt."""
+        """Return the presence files of the live workers at this queue that could take the attempt."""
         folder = self.run.path.parent / "inbox" / queue / "workers"
         return [path for path in folder.glob(f"{self.environment or '[!.]*'}.*") if presence.is_alive(path)]
 
     def abandoned_queues(self) -> list[str]:
-        """Those awaited whose worker has died, so that nothing will take the attempt."""
+        """Return the awaited queues whose worker has died, so that nothing will take the attempt."""
         if not (self.path / "placed").exists() and time.time() - self.request["time"] < PLACING_SECONDS:
             return []
         return [queue for queue in self.awaited_queues() if not self.workers_of(queue)]
@@ -123,13 +137,12 @@ class Run:
 
     @property
     def name(self) -> str | None:
-        """What its user calls it."""
         with suppress(OSError):
             return (self.path / "name").read_text(encoding="utf-8", errors="replace").strip() or None
         return None
 
     def rename(self, name: str) -> None:
-        """An empty name removes it."""
+        """Name the run, or remove its name if `name` is empty."""
         try:
             with staged(self.path / "name") as draft:
                 draft.write_text(checked_name(name), encoding="utf-8")
@@ -139,7 +152,8 @@ class Run:
     @property
     def spec(self) -> Spec:
         try:
-            return validate(tomllib.loads((self.path / "spec.toml").read_text(encoding="utf-8")))
+            values = tomllib.loads((self.path / "spec.toml").read_text(encoding="utf-8"))
+            return validate(upgraded_spec(values))
         except (OSError, ValueError) as error:
             raise InputError(f"Run {self.id} cannot be read: {error}") from error
 
@@ -154,7 +168,7 @@ class Run:
     @property
     def pinned(self) -> dict[str, str]:
         """The fingerprint of each input that the run has read, by its role."""
-        return {role: each["fingerprint"] for role, each in self.provenance.get("inputs", {}).items()}
+        return {role: source["fingerprint"] for role, source in self.provenance.get("inputs", {}).items()}
 
     @property
     def result_path(self) -> Path:
@@ -178,9 +192,9 @@ class Run:
 
     @property
     def status(self) -> str:
-        """queued, running, done, stopped, interrupted or failed."""
+        """One of queued, running, done, stopped, interrupted and failed."""
         attempt = self.attempt
-        # In the order that a worker changes them, so that no step of its life is missed between two looks.
+        # These are read in the order that a worker changes them, so that no step is missed between two looks.
         awaited, abandoned = attempt.awaited_queues(), attempt.abandoned_queues()
         awaited = [queue for queue in awaited if queue not in abandoned]
         if attempt.live_workers():
@@ -195,7 +209,7 @@ class Run:
             return "queued"
         return "interrupted"
 
-    def discard_scratch(self, keep: Attempt | None = None) -> None:
+    def discard_scratch(self, keep: Attempt) -> None:
         """Delete the temporary files that killed workers left behind."""
         for attempt in map(Attempt, (self.path / "attempts").glob("[0-9]*")):
             if attempt != keep:
@@ -209,22 +223,15 @@ class Run:
         except ValidationError as error:
             raise self._damaged("result.json") from error
 
-    def _damaged(self, name: str) -> InputError:
-        remedy = (
-            f"`prunelab resume {self.id}` makes it anew" if name == "result.json" else "Delete that file and resume"
-        )
-        return InputError(f"Run {self.id} is damaged: its {name} cannot be read. {remedy}.")
-
     def summary(self) -> Json:
-        """The keys that every JSON result starts with."""
+        """Return the keys that every JSON result starts with."""
         spec, status = self.spec, self.status
-        failure = self.attempt.failure if status == "failed" else None
         head = {"run": self.id, "path": str(self.path), "status": status, "kind": spec.kind, "model": spec.model}
-        head |= {"name": name} if (name := self.name) else {}
-        return head | ({"error": failure["message"]} if failure else {})
+        optional = {"name": self.name, "error": self.attempt.error if status == "failed" else None}
+        return head | {key: value for key, value in optional.items() if value is not None}
 
     def document(self) -> Json:
-        """What `--json` prints."""
+        """Return what `--json` prints."""
         return self.summary() | (self.result or {})
 
     def _optional(self, name: str) -> Json | None:
@@ -235,9 +242,15 @@ class Run:
         except ValueError as error:
             raise self._damaged(name) from error
 
+    def _damaged(self, name: str) -> InputError:
+        is_result = name == "result.json"
+        remedy = f"`prunelab resume {self.id}` makes it anew" if is_result else "Delete that file and resume"
+        return InputError(f"Run {self.id} is damaged: its {name} cannot be read. {remedy}.")
+
 
 def checked_name(name: str) -> str:
-    if len(name := name.strip()) > MAX_NAME or not name.isprintable() or name == "last":
+    name = name.strip()
+    if len(name) > MAX_NAME or not name.isprintable() or name == "last":
         raise InputError(f"A run's name is one line of at most {MAX_NAME} characters, and not `last`.")
     return name
 
@@ -254,23 +267,17 @@ def create_run(root: Path, spec: Spec, queues: list[str]) -> Run:
 
 
 def add_attempt(run: Run, number: int, queues: list[str], *, on_slurm: bool, device: str | None = None) -> None:
-    """Raises OSError if that attempt exists: of two resumes at once, one wins."""
+    """Add an attempt, or raise OSError if it exists, so that only one of two simultaneous resumes wins."""
     with staged(run.path / "attempts" / f"{number:04d}") as draft:
         (draft / "workers").mkdir(parents=True)
         (draft / "ballast").write_bytes(os.urandom(BALLAST_BYTES))
-        request = {
-            "format": FORMAT,
-            "time": time.time(),
-            "cwd": str(working_folder()),
-            "device": device,
-            "queues": queues,
-            "slurm": on_slurm,
-        }
-        write_json(draft / "request.json", request | {"environment": environment_fingerprint()})
+        request = {"format": FORMAT, "time": time.time(), "device": device, "queues": queues, "slurm": on_slurm}
+        starter = {"cwd": str(working_folder()), "environment": presence.environment_fingerprint()}
+        write_json(draft / "request.json", request | starter)
 
 
 def all_runs(root: Path) -> list[Run]:
-    """Newest first."""
+    """Return the runs in a folder, newest first."""
     return [Run(path) for path in sorted(root.glob("[0-9]*"), reverse=True) if path.is_dir()]
 
 
@@ -279,14 +286,14 @@ def list_runs(root: Path) -> list[Json]:
     for run in all_runs(root):
         try:
             summaries.append(run.summary())
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except DAMAGE as error:
             head = {"run": run.id, "path": str(run.path), "status": "failed", "kind": None, "model": None}
             summaries.append(head | {"error": str(error)})
     return summaries
 
 
 def find_run(name: str | Path, root: Path) -> Run:
-    """The run with this id, unique prefix or folder; or the newest with this name, or of all for `last`."""
+    """Return the run with this id, unique prefix or folder; or the newest with this name, or of all for `last`."""
     runs = all_runs(root)
     matches = runs[:1] if name == "last" else [run for run in runs if name and run.id.startswith(str(name))]
     if len(matches) != 1:

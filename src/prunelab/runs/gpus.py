@@ -14,9 +14,9 @@ import pynvml
 from prunelab.errors import InputError
 from prunelab.files import Json
 
-# Of ROCm, NVIDIA, WSL and Jetson: signs of a card that NVML may not list.
+# The drivers of ROCm, NVIDIA, WSL and Jetson make these files, also for a card that NVML does not list.
 DRIVER_FILES = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg", "/dev/nvmap")
-CHOOSING_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 COUNTING = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
 
 
@@ -41,31 +41,29 @@ def driver_version() -> str | None:
 
 
 def visible_gpus() -> list[str]:
-    """NVIDIA's index or UUID of cuda:0, cuda:1, ..."""
-    everything = [str(index) for index in range(_driver_count())]
+    """Return NVIDIA's index or UUID for cuda:0, cuda:1 and so on."""
+    indices = [str(index) for index in range(_driver_count())]
     chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if chosen is None or not everything:
-        return everything
-    return [
-        name for name in chosen.replace(" ", "").split(",") if name in everything or name.startswith(("GPU", "MIG"))
-    ]
+    if chosen is None or not indices:
+        return indices
+    return [name for name in chosen.replace(" ", "").split(",") if name in indices or name.startswith(("GPU", "MIG"))]
 
 
 def card_names() -> list[str]:
-    """What tells this shell's cuda:0, cuda:1, ... from another shell's."""
-    chosen = next(filter(None, map(os.environ.get, CHOOSING_VARIABLES)), "")
+    """Return names that tell this shell's cuda:0, cuda:1 and so on from another shell's."""
+    chosen = next(filter(None, map(os.environ.get, VISIBILITY_VARIABLES)), "")
     return visible_gpus() or chosen.replace(",", " ").split()
 
 
 def usable_gpu_count() -> int:
-    """Asking torch takes seconds, so NVML's word is taken where its driver is new enough for torch."""
+    """Count the GPUs that torch can use. Asking torch takes seconds, so NVML answers if its driver is new enough."""
     build, cards = _torch_build(), visible_gpus()
     if not build.get("cuda") and not build.get("hip"):
         return 0
     if cards and build.get("cuda") and _driver_cuda_major() >= int(build["cuda"].partition(".")[0]):
         return len(cards)
-    if cards or any(Path(each).exists() for each in DRIVER_FILES):
-        return _counted_by_torch(tuple(map(os.environ.get, CHOOSING_VARIABLES)))
+    if cards or any(Path(name).exists() for name in DRIVER_FILES):
+        return _counted_by_torch(tuple(map(os.environ.get, VISIBILITY_VARIABLES)))
     return 0
 
 
@@ -95,13 +93,13 @@ def gpu_loads() -> dict[str, GpuLoad]:
     loads = {}
     for index, name in enumerate(visible_gpus()):
         try:
-            by_index = name.isdigit()
-            handle = (
-                pynvml.nvmlDeviceGetHandleByIndex(int(name)) if by_index else pynvml.nvmlDeviceGetHandleByUUID(name)
-            )
+            if name.isdigit():
+                handle = pynvml.nvmlDeviceGetHandleByIndex(int(name))
+            else:
+                handle = pynvml.nvmlDeviceGetHandleByUUID(name)
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
             busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100
         except pynvml.NVMLError:
-            continue  # a MIG slice reports no utilisation
+            continue  # A MIG slice reports no utilisation.
         loads[f"cuda:{index}"] = GpuLoad(busy, memory.used, memory.total)
     return loads

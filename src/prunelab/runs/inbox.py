@@ -1,4 +1,4 @@
-"""Placement: each device has an inbox in the runs folder, which detached workers empty, one at a time."""
+"""Each device has an inbox in the runs folder, which detached workers empty, one at a time."""
 
 import os
 import subprocess
@@ -9,13 +9,12 @@ from pathlib import Path
 from prunelab.cores import allotted_cores
 from prunelab.errors import InputError
 from prunelab.runs import presence
-from prunelab.runs.environment import environment_fingerprint
 from prunelab.runs.folder import Attempt
 from prunelab.runs.gpus import card_names, usable_gpu_count
 
 WORKER_DEFAULTS = {
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the driver's order, which the screen shows
-    "GOMP_SPINCOUNT": "3000",  # with OpenMP's long default spin, a busy neighbour slows small models tenfold
+    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # This is the driver's order, which the bench shows.
+    "GOMP_SPINCOUNT": "3000",  # With OpenMP's long default spin, a busy neighbour slows small models tenfold.
 }
 # It leaves at once, so that the worker is nobody's child. A fork without exec would break MPS on macOS.
 LAUNCHER = "import os, sys; os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ)"
@@ -29,38 +28,30 @@ class Inbox:
     def queue(self) -> str:
         return self.path.name
 
-    @property
-    def lock_path(self) -> Path:
-        return self.path / "worker.lock"
-
-    @property
-    def device(self) -> str:
-        """The torch device of this queue."""
+    def device_for(self, attempt: Attempt) -> str:
+        """Return this queue's torch device, or `auto`: only torch can tell whether a card works, and why not."""
+        if attempt.request.get("device") in ("auto", "all") and len(attempt.request["queues"]) == 1:
+            return "auto"
         slot = self.queue.rpartition("@")[0]
         return "cpu" if slot.startswith("cpu") else slot.partition("=")[0].replace("-", ":")
 
-    def device_for(self, attempt: Attempt) -> str:
-        """`auto` is left to the worker, since only torch can tell whether a card works, and why not."""
-        request = attempt.request
-        return "auto" if request.get("device") in ("auto", "all") and len(request["queues"]) == 1 else self.device
+    def ticket_of(self, attempt: Attempt) -> Path:
+        return self.path / f"{attempt.run.id}.{attempt.path.name}.ticket"
 
     def post(self, attempt: Attempt) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        (self.path / f"{attempt.run.id}.{attempt.path.name}.ticket").touch()
-
-    def presence_of(self, environment: str) -> Path:
-        return self.path / "workers" / f"{environment}.{os.getpid()}"
+        self.ticket_of(attempt).touch()
 
     def start_worker(
         self, environment: str, linger: float, variables: dict[str, str], folder: Path | None = None
     ) -> None:
-        """It returns once the worker can be seen. That one belongs to no terminal or parent."""
+        """Start a worker that belongs to no terminal or parent, and return once it can be seen."""
         for path in (self.path / "workers").glob("[!.]*"):
             if not presence.is_alive(path):
                 path.unlink(missing_ok=True)
         log_path, (reading, writing) = self.path / "worker.log", os.pipe()
         worker = [sys.executable, "-P", "-m", "prunelab.worker", str(self.path), str(linger), environment, str(writing)]
-        with os.fdopen(reading, "rb") as news:
+        with os.fdopen(reading, "rb") as from_worker:
             with os.fdopen(writing, "wb"), log_path.open("ab") as log:
                 subprocess.run(
                     [sys.executable, "-I", "-S", "-c", LAUNCHER, *worker],
@@ -73,29 +64,22 @@ class Inbox:
                     cwd=folder,
                     check=False,
                 )
-            if not news.read(1):
+            if not from_worker.read(1):
                 raise InputError(f"The worker did not start. Mend what {log_path} shows, then resume the run.")
 
     def tickets(self) -> list[tuple[Path, Attempt]]:
-        """Oldest first."""
+        """Return the posted tickets with their attempts, oldest first."""
         named = [(ticket, ticket.stem.rsplit(".", 1)) for ticket in sorted(self.path.glob("*.ticket"))]
         return [(ticket, Attempt(self.path.parents[1] / run / "attempts" / number)) for ticket, (run, number) in named]
 
 
-def inbox_of(root: Path, queue: str) -> Inbox:
-    return Inbox(root / "inbox" / queue)
-
-
 def queues_for(devices: str) -> list[str]:
-    """The queue of each device. `auto` and `cuda:0` are one GPU, so they must be one queue."""
-    gpus = card_names()
+    """Return the queue of each device. `auto` and `cuda:0` are one GPU, so they must be one queue."""
+    gpus, names = card_names(), devices.split(",")
     if devices in ("auto", "all"):
-        every = [f"cuda:{index}" for index in range(usable_gpu_count())] or [
-            "mps" if sys.platform == "darwin" else "cpu"
-        ]
-        names = every if devices == "all" else every[:1]
-    else:
-        names = devices.split(",")
+        usable = [f"cuda:{index}" for index in range(usable_gpu_count())]
+        usable = usable or ["mps" if sys.platform == "darwin" else "cpu"]
+        names = usable if devices == "all" else usable[:1]
     slots = []
     for place, name in enumerate(names):
         kind, _, number = name.partition(":")
@@ -115,9 +99,10 @@ def wake_workers(attempt: Attempt, linger: float = 0) -> None:
     for queue in attempt.awaited_queues():
         if not queue.endswith(f"@{presence.host()}"):
             continue
-        inbox = inbox_of(attempt.run.path.parent, queue)
+        inbox = Inbox(attempt.run.path.parent / "inbox" / queue)
         inbox.post(attempt)
         if not attempt.workers_of(queue):
-            # The attempt's own, since an import may have set a variable since it was made.
-            inbox.start_worker(attempt.environment or environment_fingerprint(), linger, variables | dict(os.environ))
+            # An import may have set a variable since the attempt was made, so its own fingerprint is used.
+            environment = attempt.environment or presence.environment_fingerprint()
+            inbox.start_worker(environment, linger, variables | dict(os.environ))
     (attempt.path / "placed").touch()

@@ -16,20 +16,14 @@ PREPARING = ["-m", "prunelab.jobs.preparation"]
 
 
 def prepare(spec: Spec, resumed: Run | None = None) -> Prepared:
-    """Only bad input is refused: the nodes may manage what the login node cannot."""
+    """Fetch for a Slurm run. Only bad input is refused, since the nodes may manage what the login node cannot."""
     if not spec.slurm:
         return Prepared()
     with tempfile.TemporaryDirectory() as folder:
         request, reply = Path(folder, "request.json"), Path(folder, "reply.json")
         write_json(request, {"spec": spec_fields(spec), "pinned": resumed.pinned if resumed else {}})
-        done = subprocess.run(
-            [sys.executable, "-P", *PREPARING, request, reply],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            check=False,
-        )
+        command = [sys.executable, "-P", *PREPARING, str(request), str(reply)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         if not reply.exists():
             cause = "it was killed" if done.returncode < 0 else done.stderr.strip().rpartition("\n")[2]
             note = (

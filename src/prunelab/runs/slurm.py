@@ -26,14 +26,13 @@ def require_slurm() -> None:
 
 
 def submit(task: Callable[[str, int], None], attempt: Path, spec: Spec, estimate: int | None) -> tuple[str, list[str]]:
-    """Returns the array's job id, and a note on its memory. The `estimate` is in bytes."""
+    """Submit the array, and return its job id and a note on its memory. The `estimate` is in bytes."""
     if spec.slurm_memory or not estimate:
         return _submit(task, attempt, spec, spec.slurm_memory), []
     size = math.ceil(estimate / 2**30)
     with suppress(InputError):
-        return _submit(task, attempt, spec, size), [
-            f"Each task asks for {size} GiB of memory, an estimate. --slurm-memory sets another amount."
-        ]
+        note = f"Each task asks for {size} GiB of memory, an estimate. --slurm-memory sets another amount."
+        return _submit(task, attempt, spec, size), [note]
     # The estimate may be high, and some clusters declare no memory. Any other cause is met again here.
     return _submit(task, attempt, spec, None), [
         f"Slurm has no node for the estimated {size} GiB of memory, so each task gets the cluster's default. "
@@ -45,11 +44,8 @@ def _submit(task: Callable[[str, int], None], attempt: Path, spec: Spec, memory_
     import submitit
 
     executor = submitit.SlurmExecutor(folder=attempt / "slurm", max_num_timeout=MAX_REQUEUES)
-    wishes = {
-        "partition": spec.slurm_partition,
-        "gpus_per_node": spec.slurm_gpus,
-        "mem": memory_gib and f"{memory_gib}G",
-    }
+    memory = memory_gib and f"{memory_gib}G"
+    optional = {"partition": spec.slurm_partition, "gpus_per_node": spec.slurm_gpus, "mem": memory}
     executor.update_parameters(
         job_name="prunelab",
         time=spec.slurm_time,
@@ -58,26 +54,24 @@ def _submit(task: Callable[[str, int], None], attempt: Path, spec: Spec, memory_
         array_parallelism=spec.slurm_width,
         additional_parameters={"requeue": True},
         wckey=None,
-        **{key: value for key, value in wishes.items() if value},
+        **{key: value for key, value in optional.items() if value},
     )
     try:
         jobs = executor.map_array(task, [str(attempt)] * spec.slurm_width, range(spec.slurm_width))
     except submitit.core.utils.FailedJobError as error:
-        memory = f"that a node has the {memory_gib} GiB of --slurm-memory, and " if memory_gib else ""
-        raise InputError(
-            f"Slurm refused the job: {str(error).strip()}\nCheck {memory}the --slurm-* options."
-        ) from error
+        hint = f"that a node has the {memory_gib} GiB of --slurm-memory, and " if memory_gib else ""
+        raise InputError(f"Slurm refused the job: {str(error).strip()}\nCheck {hint}the --slurm-* options.") from error
     return str(jobs[0].job_id).partition("_")[0]
 
 
-def cancel_waiting(job: str) -> None:
-    """Running tasks see the stop request themselves, and save first."""
-    if shutil.which("scancel"):
+def cancel_waiting(job: str | None) -> None:
+    """Cancel the job's pending tasks. Running ones see the stop request themselves, and save first."""
+    if job and shutil.which("scancel"):
         subprocess.run(["scancel", "--state=PENDING", job], capture_output=True, check=False)
 
 
 def is_waiting(job: str | None, requested: float) -> bool:
-    """Whether Slurm still holds a task of this job."""
+    """Return whether Slurm still holds a task of this job."""
     if job is None:
         return time.time() - requested < SUBMISSION_SECONDS
     return _in_queue(job, int(time.time() / ASK_EVERY_SECONDS))

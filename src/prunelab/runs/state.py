@@ -1,4 +1,4 @@
-"""The one fold from events to state, shared by the screen, the progress bars and the Python API."""
+"""The state of a run, built up from its events for the bench and the progress bars."""
 
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ class RunState:
     done: int = 0
     total: int = 0
     planned: int = 0
-    label: str = ""  # of the cell in hand
+    label: str = ""  # of the current cell
     cells: dict[str, CellSummary | None] = field(default_factory=dict)
     search: list[SearchStep] = field(default_factory=list)  # the steps of the latest search
     blocks: dict[int, float] = field(default_factory=dict)  # relative error of each pruned block
@@ -31,7 +31,7 @@ class RunState:
     _last_cell_end: float = 0.0
 
     def apply(self, event: Event) -> None:
-        """Unknown events are passed over, so that a later release may add some."""
+        """Update the state. Unknown events are passed over, so that a later release may add some."""
         self._now = event["time"]
         match event["event"]:
             case "status":
@@ -82,7 +82,7 @@ class RunState:
 
     @property
     def seconds_left(self) -> float | None:
-        """For the whole run once a cell has been timed, and until then for the stage in hand."""
+        """The time left for the whole run once a cell has been timed, and until then for the current stage."""
         if not self._effort_spent or self.planned == 1:
             return self.stage_seconds_left
         left = sum(effort for key, effort in self._effort.items() if key not in self.cells)

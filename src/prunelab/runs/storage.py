@@ -9,12 +9,12 @@ from pathlib import Path
 from prunelab.errors import InputError
 from prunelab.files import cache_dir, digest, staged
 from prunelab.runs.destination import Destination
-from prunelab.runs.folder import ACTIVE, Run, all_runs
+from prunelab.runs.folder import ACTIVE, DAMAGE, Run, all_runs
 from prunelab.runs.single_file import SingleFile
+from prunelab.specs.jobs import ShrinkSpec, Spec
 
 USES = "uses.txt"  # in a run's folder: the cached cells and fine-tuned models that it has read or written
 CELLS, MODELS, TEMPORARY = "cached cells", "fine-tuned models", "temporary files"
-DAMAGE = (OSError, ValueError, KeyError, TypeError)  # what reading a damaged run may raise
 
 
 def _models_dir() -> Path:
@@ -25,7 +25,7 @@ def record_use(run: Run, path: Path) -> None:
     """Note that the run uses a cached cell or a fine-tuned model, which other runs may use too."""
     with (run.path / USES).open("a", encoding="utf-8") as file:
         file.write(f"{path.name}\n")
-    if path.parent == _models_dir():  # one cache may serve several runs folders
+    if path.parent == _models_dir():  # One cache may serve several runs folders.
         with staged(_models_dir() / ".runs-folders" / digest(str(run.path.parent))) as draft:
             draft.write_bytes(os.fsencode(run.path.parent))
 
@@ -35,8 +35,8 @@ def _used_by(runs: Iterable[Run]) -> set[str]:
     for run in runs:
         with suppress(*DAMAGE):
             names.update((run.path / USES).read_text(encoding="utf-8").splitlines())
-        with suppress(*DAMAGE):  # a cached model that was given as --model, or that an earlier release used
-            inputs = (Path(each["name"]) for each in run.provenance.get("inputs", {}).values())
+        with suppress(*DAMAGE):  # A cached model may also have been given as --model, or used by an earlier release.
+            inputs = (Path(source["name"]) for source in run.provenance.get("inputs", {}).values())
             names.update(path.name for path in inputs if path.parent.resolve() == _models_dir().resolve())
     return names
 
@@ -53,11 +53,14 @@ def _status(run: Run) -> str:
         return "failed"
 
 
+def _spec(run: Run) -> Spec | None:
+    with suppress(InputError):
+        return run.spec
+    return None
+
+
 def _destination(run: Run) -> Destination | None:
-    try:
-        spec = run.spec
-    except InputError:
-        return None
+    spec = _spec(run)
     if not (out := getattr(spec, "out", None)):
         return None
     kind = SingleFile if getattr(spec, "file_format", None) else Destination
@@ -74,12 +77,12 @@ def remove_run(run: Run) -> int:
         raise InputError(f"Run {run.id} is {status}. Stop it first.")
     paths = list(_model_drafts(run))
     if destination := _destination(run):
-        if destination.is_half_moved:  # without its draft, neither the old model nor the new one would be whole
+        if destination.is_half_moved:  # Without its draft, neither the old model nor the new one would be whole.
             destination.publish()
         paths += destination.drafts()
     root, used = run.path.parent, _used_by([run])
     if used:
-        used -= _used_by(each for each in _runs_sharing_the_cache(root) if each != run)
+        used -= _used_by(other for other in _runs_sharing_the_cache(root) if other != run)
         paths += [path for folder in (root / "cells", _models_dir()) for path in _entries(folder) if path.name in used]
     return sum(map(_delete, [*paths, run.path]))
 
@@ -91,31 +94,25 @@ def clean(root: Path, *, dry_run: bool = False) -> dict[str, int]:
 
 
 def _unneeded(root: Path) -> dict[str, list[Path]]:
-    # Listed before the runs are asked, so that nothing that a run adds meanwhile is among them.
+    # These are listed before the runs are asked, so that nothing that a run adds meanwhile is among them.
     cells, models = _entries(root / "cells"), _entries(_models_dir())
     statuses = {run: _status(run) for run in _runs_sharing_the_cache(root)}
     unfinished = [run for run, status in statuses.items() if status != "done"]
     needed_cells = _used_by(unfinished)
-    needed_models = _used_by([*unfinished, *filter(_can_be_exported, statuses)])
-    idle = [run for run in all_runs(root) if statuses.get(run, "queued") not in ACTIVE]
-    temporary = [path for run in idle for path in _leftovers(run, is_done=statuses[run] == "done")]
+    # `export` builds a finished shrink's other candidates from the model that it began with.
+    shrinks = [run for run in statuses if isinstance(_spec(run), ShrinkSpec)]
+    needed_models = _used_by(unfinished + shrinks)
+    inactive = [run for run in all_runs(root) if statuses.get(run, "queued") not in ACTIVE]
+    temporary = [path for run in inactive for path in _leftovers(run, is_done=statuses[run] == "done")]
     if not any(status in ACTIVE for status in statuses.values()):
         temporary += (root / "cells").glob(".*.partial")
-        # Hashes and Arrow copies of local data. The folder's other files are hub data, which offline runs need.
-        temporary += [path for each in ("hashes-*.npy", "tables-*") for path in (cache_dir() / "data").glob(each)]
+        # These are hashes and Arrow copies of local data. The other files are hub data, which offline runs need.
+        temporary += [path for name in ("hashes-*.npy", "tables-*") for path in (cache_dir() / "data").glob(name)]
     return {
         CELLS: [path for path in cells if path.name not in needed_cells],
         MODELS: [path for path in models if path.name not in needed_models],
         TEMPORARY: temporary,
     }
-
-
-def _can_be_exported(run: Run) -> bool:
-    """`export` builds a finished shrink's other candidates from the model that it began with."""
-    try:
-        return run.spec.kind == "shrink"
-    except InputError:
-        return False
 
 
 def _leftovers(run: Run, *, is_done: bool) -> Iterator[Path]:

@@ -28,7 +28,6 @@ from prunelab.specs.names import refuse_control_characters, refuse_misleading_ou
 from prunelab.specs.needs import refuse_unused
 from prunelab.specs.probing import Prompts
 from prunelab.specs.sources import OWN_NAMES, SOURCE_KEYS, check_sources, names_in, refuse_shared_encoding
-from prunelab.specs.stored import upgraded
 from prunelab.specs.sweeps import swept
 from prunelab.specs.tasks import TaskRules
 from prunelab.specs.values import validated
@@ -172,7 +171,7 @@ def without_idle_keys(values: Json, rules: TaskRules | None = None) -> Json:
 def _keys_in_use(values: Json) -> set[str]:
     """Return the keys that have an effect in a run of these values, or none if they are not yet a whole spec."""
     try:
-        return set(values) - unused_with_any_model(_validated(_with_paths(swept(values)[0])))
+        return set(values) - unused_with_any_model(validate(_with_paths(swept(values)[0])))
     except InputError:
         return set()
 
@@ -189,7 +188,7 @@ def _settled(values: Json) -> Spec:
     if isinstance(values.get("out"), str) and values["out"]:
         values["out"] = str(_resolved(user_path(values["out"])))
         _refuse_broken_text({"out": values["out"]})  # the working folder's name is now part of it
-    spec = _validated(values)
+    spec = validate(values)
     refuse_control_characters(spec)
     refuse_misleading_out(spec)
     check_sources(spec)
@@ -210,14 +209,7 @@ def _resolved(out: Path) -> Path:
 
 
 def validate(values: Mapping[str, Any]) -> Spec:
-    """Return the spec that prunelab itself stored as `values`, in this release or an earlier one.
-
-    What `load_spec` refuses only of a new run is not checked here, so that every stored run opens.
-    """
-    return _validated(upgraded(values))
-
-
-def _validated(values: Mapping[str, Any]) -> Spec:
+    """Return the spec of these values, without the checks that only a new run gets, so that every stored run opens."""
     fields = dict(values)
     if (version := fields.pop("format", FORMAT)) != FORMAT:
         raise SpecError({"format": f"this prunelab reads format {FORMAT}, not {version!r}. Upgrade prunelab."})
