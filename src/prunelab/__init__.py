@@ -31,7 +31,7 @@ _HOMES = ("prunelab.errors", "prunelab.specs.load", "prunelab.engine", "prunelab
 
 
 def __getattr__(name: str) -> Any:
-    # Lazily, so that `import prunelab` and the command line start at once.
+    # The names are imported lazily, so that `import prunelab` and the command line start at once.
     if name not in __all__:
         raise AttributeError(f"module 'prunelab' has no attribute {name!r}")
     return next(getattr(module, name) for module in map(import_module, _HOMES) if hasattr(module, name))

@@ -66,12 +66,12 @@ def _wrapped(module: Any, tokenizer: Any, processor: Any, labels: Sequence[str] 
 
 
 def open_run(name: str | Path = "last", *, runs_dir: str | Path | None = None) -> Run:
-    """A run by its id, a unique prefix, its folder, or `last`."""
+    """Open a run by its id, a unique prefix, its folder, or `last`."""
     return folder.find_run(name, folder.runs_dir(runs_dir))
 
 
 def load_pruned(path: str | Path, *, trust_remote_code: bool = False) -> Any:
-    """The timm or transformers module in an exported folder, whatever its widths: on the CPU, in eval mode."""
+    """Load the timm or transformers module in an exported folder, whatever its widths: on the CPU, in eval mode."""
     from prunelab.hardware.kernels import use_fast_linears
     from prunelab.models.kinds.detection import task_of
     from prunelab.models.source import locate
@@ -81,5 +81,5 @@ def load_pruned(path: str | Path, *, trust_remote_code: bool = False) -> Any:
     model = TASKS[task_of(source)].open(source)
     use_fast_linears(model.module, False)
     for parameter in model.module.parameters():
-        parameter.requires_grad_(parameter.is_floating_point())  # packed weights are integers
+        parameter.requires_grad_(parameter.is_floating_point())  # Packed weights are integers.
     return model.module

@@ -4,7 +4,7 @@ import os
 
 
 def allotted_cores() -> int:
-    """Within its CPU affinity, its container's quota, and Slurm's allotment, which not every cluster enforces."""
+    """Count the cores within the CPU affinity, the container's quota and Slurm's allotment, enforced or not."""
     import joblib
 
     usable, allotted = joblib.cpu_count(), os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")

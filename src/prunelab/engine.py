@@ -29,7 +29,8 @@ async def start(spec: Spec, *, runs_dir: str | Path | None = None, linger: float
     """Queue a run for detached workers, which stay `linger` idle seconds with their model loaded."""
 
     def queue() -> Run:
-        root, queues, prepared = folder.runs_dir(runs_dir), _queues(spec), prepare(spec)
+        root = folder.runs_dir(runs_dir)
+        queues, prepared = _queues(spec), prepare(spec)
         with writing_to(root):
             run = folder.create_run(root, spec, queues)
             _place(run, linger, prepared)
@@ -108,7 +109,8 @@ async def resume(run: Run, *, device: str | None = None, linger: float = 0) -> N
                 run.result_path.rename(run.kept_result)
             run.result_path.unlink(missing_ok=True)
             try:
-                folder.add_attempt(run, int(latest.path.name) + 1, queues, on_slurm=spec.slurm, device=spec.device)
+                number = int(latest.path.name) + 1
+                folder.add_attempt(run, number, queues, on_slurm=spec.slurm, device=spec.device)
             except OSError as error:
                 if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
                     return  # Another resume won.

@@ -32,16 +32,16 @@ def without_tokens(text: str) -> str:
 
 
 def shortened(text: str, limit: int = 300) -> str:
-    """On one line, and cut between words where it has any."""
-    if len(line := " ".join(text.split())) <= limit:
+    """Return the text on one line, cut between words if it is too long."""
+    line = " ".join(text.split())
+    if len(line) <= limit:
         return line
     return (line[:limit].rpartition(" ")[0] or line[: limit - 1]) + "…"
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
-    """A message for a mistyped name that offers the nearest real one."""
-    by_folded = {each.casefold(): each for each in known}
-    nearest = get_close_matches(name.casefold(), by_folded, n=1)
-    if nearest:
+    """Return a message for a mistyped name that offers the nearest real one."""
+    by_folded = {choice.casefold(): choice for choice in known}
+    if nearest := get_close_matches(name.casefold(), by_folded, n=1):
         return f"unknown {what} {name!r}. Did you mean {by_folded[nearest[0]]!r}?"
     return f"unknown {what} {name!r}. Choose from: {', '.join(by_folded.values()) or 'none'}."

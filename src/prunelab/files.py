@@ -51,7 +51,7 @@ def scratch_in(folder: Path) -> Iterator[None]:
 
 
 def user_path(name: str | Path) -> Path:
-    """With `~` expanded, which a shell leaves alone after `--out=` and in a spec."""
+    """Return the path with `~` expanded, which a shell leaves alone after `--out=` and in a spec."""
     try:
         return Path(name).expanduser()
     except RuntimeError:
@@ -59,20 +59,19 @@ def user_path(name: str | Path) -> Path:
 
 
 def is_utf8(text: str) -> bool:
-    """False for half of a surrogate pair, which is also how Python holds a byte of a name in another encoding."""
+    """Return whether the text has no lone surrogate, which is how Python holds a name's bytes in another encoding."""
     return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
 def did_you_mean(name: str) -> str:
-    """For a path that does not exist: a sentence with the nearest one that does, if any is near."""
-    path = Path(name)
+    """Return a sentence that offers the existing path nearest to a missing one, or the empty string."""
     with suppress(OSError, ValueError):
-        there = nearest_existing(path)
-        missing, *rest = path.relative_to(there).parts or [""]
-        entries = {each.name.casefold(): each for each in there.iterdir()}
+        folder = nearest_existing(Path(name))
+        missing, *rest = Path(name).relative_to(folder).parts or [""]
+        entries = {entry.name.casefold(): entry for entry in folder.iterdir()}
         for nearest in get_close_matches(missing.casefold(), entries, n=3, cutoff=0.75):
-            if (found := entries[nearest].joinpath(*rest)).exists():
-                return f" Did you mean {found}{'/' * found.is_dir()}?"
+            if (path := entries[nearest].joinpath(*rest)).exists():
+                return f" Did you mean {path}/?" if path.is_dir() else f" Did you mean {path}?"
     return ""
 
 
@@ -85,7 +84,7 @@ def working_folder() -> Path:
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A path beside `target` that takes its place on success, so that no reader sees half a file or folder."""
+    """Yield a path beside `target` that takes its place on success, so that no reader sees half a file or folder."""
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -101,12 +100,12 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def open_to_colleagues(weights: Path) -> None:
-    """safetensors ignores the umask, which locks others out of an export or a checkpoint."""
+    """Give a weights file its folder's permissions. safetensors ignores the umask, which locks others out."""
     weights.chmod(weights.parent.stat().st_mode & 0o666)
 
 
 def is_card(path: Path) -> bool:
-    """Whether this is a model card that prunelab wrote."""
+    """Return whether this is a model card that prunelab wrote."""
     return "README" in path.name and path.is_file() and b"tags:\n- prunelab\n---" in path.read_bytes()[:1000]
 
 
@@ -132,27 +131,27 @@ def strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from strings_in(each)
+        for entry in value.values() if isinstance(value, Mapping) else value:
+            yield from strings_in(entry)
 
 
 def encodings_by_name(setting: str) -> dict[str, str]:
-    """From `cp1252`, or `a.csv=cp1252,b.txt=utf-16`. The empty name stands for all other files."""
+    """Read `cp1252`, or `a.csv=cp1252,b.txt=utf-16`. The empty name stands for all other files."""
     parts = (part.rpartition("=") for part in setting.split(","))
     return {name.strip(): encoding.strip() for name, _, encoding in parts}
 
 
 def is_named_by(path: Path, name: str) -> bool:
-    """`name` is the end of its path or of one of its folders', and may hold a `*`."""
-    parts = tuple(each for each in Path(name).parts if each not in ("..", "~"))
+    """Return whether `name`, which may hold a `*`, is the end of this path or of one of its folders."""
+    parts = tuple(part for part in Path(name).parts if part not in ("..", "~"))
     return bool(parts) and any(
-        each.parts[-len(parts) :] == parts or each.match(str(Path(*parts))) for each in (path, *path.parents)
+        place.parts[-len(parts) :] == parts or place.match(str(Path(*parts))) for place in (path, *path.parents)
     )
 
 
 def encoding_of(path: Path, setting: str) -> str:
-    known = encodings_by_name(setting)
-    return next((each for name, each in known.items() if name and is_named_by(path, name)), known.get("", "utf-8"))
+    encodings = encodings_by_name(setting)
+    return next((encodings[name] for name in encodings if is_named_by(path, name)), encodings.get("", "utf-8"))
 
 
 def not_text(path: Path, encoding: str) -> InputError:
@@ -163,7 +162,7 @@ def not_text(path: Path, encoding: str) -> InputError:
 
 
 def read_text(path: Path, limit_mib: int, encoding: str = "utf-8") -> str:
-    """A user's text file, without its byte-order mark and with plain line ends."""
+    """Read a user's text file, without its byte-order mark and with plain line ends."""
     encoding = encoding_of(path, encoding)
     try:
         if path.stat().st_size > limit_mib << 20:
@@ -179,23 +178,23 @@ def read_text(path: Path, limit_mib: int, encoding: str = "utf-8") -> str:
 
 
 def digest(*values: Any) -> str:
-    """A short stable hash of JSON values."""
+    """Return a short stable hash of JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def seed_from(*values: Any) -> int:
-    """A seed that depends on these values alone, so that the order of work changes no result."""
+    """Return a seed that depends on these values alone, so that the order of work changes no result."""
     return int(digest(*values), 16) >> 1
 
 
 def digest_files(paths: Iterable[Path]) -> str:
-    """A hash of the files' contents, which survives copying and moving them."""
+    """Return a hash of the files' contents, which survives copying and moving them."""
     return digest(*(_digest_file(path, path.stat().st_mtime_ns, path.stat().st_size) for path in sorted(paths)))
 
 
 @cache
 def code_fingerprint() -> str:
-    """Of prunelab's own source, which can change under one version number."""
+    """Return a hash of prunelab's own source, which can change under one version number."""
     return digest_files(Path(__file__).parent.rglob("*.py"))
 
 
@@ -206,9 +205,9 @@ def _digest_file(path: Path, modified: int, size: int) -> str:
 
 
 def nearest_existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if each.exists())
+    return next(filter(Path.exists, (path, *path.parents)))
 
 
 def free_disk(path: Path) -> int:
-    """Bytes, on the disk that holds this path or would hold it."""
+    """Return the free bytes on the disk that holds this path or would hold it."""
     return shutil.disk_usage(nearest_existing(path)).free

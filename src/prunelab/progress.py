@@ -4,7 +4,7 @@ from prunelab.results.events import Event
 
 
 class Progress:
-    """This one reports to nobody. A run's own writes to its events."""
+    """A reporter that tells nobody. A run's subclass writes to its events."""
 
     def emit(self, event: Event) -> None:
         pass
@@ -19,11 +19,11 @@ class Progress:
         pass
 
     def warn(self, text: str) -> None:
-        """A note that puts the result in doubt, and so stands before it."""
+        """Add a note that puts the result in doubt, and so is shown before it."""
         self.note(text)
 
     def quietly(self) -> "Progress":
-        """For a small part of the work, whose own stages would only flicker."""
+        """Return a reporter for a small part of the work, whose own stages would only flicker."""
         return Quiet(self)
 
     def block(self, index: int, error: float) -> None:

@@ -101,8 +101,12 @@ def forget_user_modules(folder: Path, features: list[str]) -> None:
 
 
 def is_wanted(attempt: Attempt) -> bool:
-    is_latest = attempt.path.is_dir() and attempt == attempt.run.attempt
-    return is_latest and not attempt.stop_requested and not attempt.run.result_path.exists()
+    return (
+        attempt.path.is_dir()
+        and attempt == attempt.run.attempt
+        and not attempt.stop_requested
+        and not attempt.run.result_path.exists()
+    )
 
 
 @dataclass

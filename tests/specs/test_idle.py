@@ -1,14 +1,18 @@
 """A setting that would do nothing is refused, unless it is harmless or was left over from a preset."""
 
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 import tomli_w
 
 from prunelab import InputError, load_spec
 from prunelab.errors import SpecError
-from prunelab.specs.idle import refuse_idle_keys
+from prunelab.specs.idle import needs_of, refuse_idle_keys
 from prunelab.specs.load import derived_spec, read_runs, single_runs, specs_of, validate
+from prunelab.specs.needs import Needs
+from prunelab.specs.step_bases import StepSpec
+from prunelab.specs.steps import STEPS
 from prunelab.specs.tasks import TASK_RULES
 
 LANGUAGE = {"kind": "prune", "model": "org/model", "sparsity": 0.5}
@@ -62,6 +66,32 @@ def test_a_setting_that_would_do_nothing_is_refused(base, task, idle):
 )
 def test_a_harmless_setting_is_accepted(values):
     assert refused_keys(values, "language") == []
+
+
+def test_a_new_steps_field_declares_its_need_once(monkeypatch):
+    class ClipSpec(StepSpec):
+        name = "clip"
+        soft: bool = False
+        slope: Annotated[float, Needs("soft", step=lambda step: step.soft)] = 0.1
+
+    def tables(**settings):
+        spec = load_spec({"kind": "prune", "model": "org/model", "steps": [{"step": "clip"} | settings]})
+        return spec.listed_recipes()[0].tables()
+
+    monkeypatch.setitem(STEPS, "clip", ClipSpec)
+    assert tables() == [{"step": "clip", "soft": False}]
+    assert tables(soft=True) == [{"step": "clip", "soft": True, "slope": 0.1}]
+    with pytest.raises(SpecError, match=r"steps\.1\.slope: would do nothing: it needs soft"):
+        tables(slope=0.2)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("window", 64), ("population", 6), ("skip", "mlp"), ("unit", "groups"), ("perplexity", "c4")]
+)
+def test_what_the_bench_hides_is_what_a_command_refuses(key, value):
+    assert key in needs_of(load_spec(IMAGES), TASK_RULES["image"])
+    with pytest.raises(InputError, match=key):
+        refuse_idle_keys(load_spec(IMAGES | {key: value}), TASK_RULES["image"])
 
 
 def test_a_slurm_flag_is_refused_even_at_its_default():

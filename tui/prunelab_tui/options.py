@@ -9,7 +9,7 @@ from prunelab.specs.probing import AskingSettings, GateSettings, ServerSettings
 from prunelab_tui.form import Form
 
 OWN_GROUP = "Method"
-# Each with the beginnings of its keys.
+# A group takes the keys that begin with one of its entries.
 GROUPS = {
     "Export": ("out", "export_format", "quantise", "onnx", "pad", "stock", "overwrite"),
     OWN_GROUP: (),
@@ -33,7 +33,7 @@ def grouped(keys: list[str]) -> dict[str, list[str]]:
     for key in keys:
         groups[next((name for name, starts in GROUPS.items() if key.startswith(starts)), OWN_GROUP)].append(key)
     groups["Export"].sort(key=lambda key: GROUPS["Export"].index(key))
-    return {name: own for name, own in groups.items() if own}
+    return {name: members for name, members in groups.items() if members}
 
 
 def without_effect(form: Form) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Options that several commands share, and the flags that a spec's fields become."""
 
-import inspect
 from collections.abc import Iterable
+from functools import partial
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,37 +45,38 @@ RunName = Annotated[
 SpecSource = Annotated[str, typer.Argument(metavar="PRESET|FILE.toml", autocompletion=_preset_names)]
 
 
-def flags_for(table: type[SpecTable], keys: Iterable[str]) -> list[inspect.Parameter]:
-    """Values pass through as text, so that a flag, a TOML key and a field on the screen get the same checks."""
-    parameters = []
-    for key in sorted(keys, key=lambda key: MAIN_KEYS.index(key) if key in MAIN_KEYS else len(MAIN_KEYS)):
-        field, flag = table.model_fields[key], flag_of(key)
-        is_switch = field.annotation is bool
-        is_repeated = key in REPEATED_KEYS and "list" in str(field.annotation)
-        default = "" if field.is_required() or is_switch else as_text(field.default)
-        panel = "Slurm" if key.startswith("slurm") else "Machine" if key in Job.model_fields else "Settings"
-        option = typer.Option(
-            (f"--{flag}/--no-{flag}" if field.default or key in NEGATED_KEYS else f"--{flag}")
-            if is_switch
-            else f"--{flag}",
-            help=f"{field.description} Default: {default}." if default else field.description,
-            metavar=None if is_switch else "X",
-            show_default=False,
-            rich_help_panel=None if key in MAIN_KEYS else panel,
-        )
-        kind: Any = bool | None if is_switch else list[str] | None if is_repeated else str | None
-        parameters.append(
-            inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
-        )
-    return parameters
+def flags_for(table: type[SpecTable], keys: Iterable[str]) -> list[Parameter]:
+    """Return a flag for each key. Values stay text, so that a flag, a TOML key and the bench get the same checks."""
+    ordered = sorted(keys, key=lambda key: MAIN_KEYS.index(key) if key in MAIN_KEYS else len(MAIN_KEYS))
+    return [Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=_flag(table, key)) for key in ordered]
 
 
-def with_flags(function: Any, flags: list[inspect.Parameter]) -> Any:
-    """`function` with its `**flags` spelt out for typer."""
-    own = [each for each in inspect.signature(function).parameters.values() if each.kind != each.VAR_KEYWORD]
-    positional = [each for each in own if each.kind != each.KEYWORD_ONLY]
-    function.__signature__ = inspect.Signature([*positional, *flags, *own[len(positional) :]])
-    function.__annotations__ = {name: each.annotation for name, each in function.__signature__.parameters.items()}
+def _flag(table: type[SpecTable], key: str) -> Any:
+    field, flag = table.model_fields[key], flag_of(key)
+    option = partial(typer.Option, help=field.description, show_default=False, rich_help_panel=_panel(key))
+    if field.annotation is bool:
+        is_negatable = field.default or key in NEGATED_KEYS
+        return Annotated[bool | None, option(f"--{flag}/--no-{flag}" if is_negatable else f"--{flag}")]
+    if not field.is_required() and (default := as_text(field.default)):
+        option = partial(option, help=f"{field.description} Default: {default}.")
+    is_repeated = key in REPEATED_KEYS and "list" in str(field.annotation)
+    return Annotated[(list[str] if is_repeated else str) | None, option(f"--{flag}", metavar="X")]
+
+
+def _panel(key: str) -> str | None:
+    if key in MAIN_KEYS:
+        return None
+    if key.startswith("slurm"):
+        return "Slurm"
+    return "Machine" if key in Job.model_fields else "Settings"
+
+
+def with_flags(function: Any, flags: list[Parameter]) -> Any:
+    """Spell out the `**flags` of `function` in its signature, where typer reads them."""
+    named = [param for param in signature(function).parameters.values() if param.kind != param.VAR_KEYWORD]
+    positional = [param for param in named if param.kind != param.KEYWORD_ONLY]
+    function.__signature__ = Signature([*positional, *flags, *named[len(positional) :]])
+    function.__annotations__ = {name: param.annotation for name, param in function.__signature__.parameters.items()}
     return function
 
 
@@ -83,7 +85,7 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def root_of(context: typer.Context, option: Path | None) -> Path:
-    """--runs-dir may stand before the command or after it."""
+    """Return the runs folder. --runs-dir may stand before the command or after it."""
     root = context.find_root()
     before = root.params.get("runs_dir") if context is not root else None
     if option and before and runs_dir(option) != runs_dir(before):

@@ -112,9 +112,11 @@ class Context:
     def locate(self, name: str, role: str = "model") -> Source:
         """Find and pin a model. A hub model stays at the commit that the run first saw."""
         self.progress.stage(f"Fetching {Path(name).name}")
-        revision = self.pinned(role) or (self.spec.revision if role == "model" else None)
-        trust = self.spec.model_dump(include={"allow_pickle", "trust_remote_code"})
-        source = locate(name, revision=revision, **trust)
+        spec = self.spec
+        revision = self.pinned(role) or (spec.revision if role == "model" else None)
+        source = locate(
+            name, revision=revision, allow_pickle=spec.allow_pickle, trust_remote_code=spec.trust_remote_code
+        )
         self.pin(role, name, source.fingerprint)
         if source.adapter:
             self.progress.note(f"The adapter of {Path(name).name} is merged into its weights.")

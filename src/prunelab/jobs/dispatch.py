@@ -10,7 +10,7 @@ from prunelab.results.jobs import RESULTS, JobResult
 
 def run_job(context: Context) -> JobResult:
     check_run(context)
-    # By name, so that a study on a timm model does not wait for the language half's imports.
+    # The job is imported by name, so that a study on a timm model does not wait for the language half's imports.
     job = import_module(f"prunelab.jobs.{context.spec.kind}")
     with without_cudnn_attention():
         result = job.run(context, context.spec)

@@ -42,14 +42,13 @@ def examine(runs: Path) -> Machine:
     warnings += [unusable(index) for index in cards if gpu_problem(index)]
     if visible_gpus() and not cards:
         warnings.append(UNSEEN_GPU)
-    system = {"system": platform.platform(), "python": platform.python_version()}
+    versions: dict[str, str | None] = {"system": platform.platform(), "python": platform.python_version()}
+    versions |= {name: _version(name) for name in PACKAGES + EXTRAS}
     builds = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip, "NVIDIA driver": driver_version()}
     return Machine(
         default_device=f"{device_name(default)}, {dtype_name(pick_dtype('auto', default))}",
         devices=devices | {f"cpu ({allotted_cores()} threads)": psutil.virtual_memory().total},
-        versions=system
-        | {name: _version(name) for name in PACKAGES + EXTRAS}
-        | {name: each for name, each in builds.items() if each},
+        versions=versions | {name: build for name, build in builds.items() if build},
         folders=folders,
         hub_offline=bool(constants.HF_HUB_OFFLINE),
         slurm=shutil.which("sbatch") is not None,
@@ -59,7 +58,7 @@ def examine(runs: Path) -> Machine:
 
 
 def checked_device(name: str) -> str | None:
-    """In words; None for the CPU, which is what the others are checked against."""
+    """Return the name of the device to check, or None for the CPU, which the others are checked against."""
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", name):
         raise InputError(f"--check tries one device, and {name} is none. Give one such as --device cuda:1.")
     device = pick_device(name)
@@ -73,7 +72,7 @@ def _version(package: str) -> str | None:
 
 
 def logout_kills_work(root: Path = Path("/")) -> bool:
-    """systemd-logind's KillUserProcesses, which ends even detached processes."""
+    """Return whether systemd-logind's KillUserProcesses applies, which ends even detached processes."""
     places = [root / prefix / "systemd" for prefix in ("usr/lib", "run", "etc")]
     drop_ins = sorted((path for place in places for path in place.glob("logind.conf.d/*.conf")), key=lambda p: p.name)
     settings = configparser.ConfigParser(strict=False, interpolation=None)

@@ -16,7 +16,7 @@ from prunelab.specs.load import validate
 def prepared(spec: Spec, pinned: Mapping[str, str]) -> Prepared:
     try:
         result = fetch(spec, pinned)
-        caches, notes = sorted({each.cache for each in result.fetched if each.cache}), list(result.notes)
+        caches, notes = sorted({item.cache for item in result.fetched if item.cache}), list(result.notes)
     except NotFetchedError as error:
         caches, notes = [], [without_tokens(f"The tasks will try to download what this node could not. {error}")]
     except InputError as error:
@@ -25,7 +25,7 @@ def prepared(spec: Spec, pinned: Mapping[str, str]) -> Prepared:
     try:
         if not spec.slurm_memory:
             memory = host_memory(spec.model_copy(update={"revision": pinned.get("model", spec.revision)}))
-    except Exception as error:  # a model that cannot be sized from its config may run all the same
+    except Exception as error:  # A model that cannot be sized from its config may run all the same.
         cause = without_tokens(str(error)).partition("\n")[0].partition(". ")[0]
         notes.append(f"Memory cannot be estimated ({cause}). If the cluster's default is too low, give --slurm-memory.")
     return Prepared(caches=caches, memory=memory, notes=notes)

@@ -176,7 +176,7 @@ class Run:
 
     @property
     def kept_result(self) -> Path:
-        """Where a sound result waits while torn items are made anew. It comes back if that fails."""
+        """The file in which a sound result waits while torn items are made anew. It comes back if that fails."""
         return self.path / "result.kept.json"
 
     @property
@@ -271,9 +271,16 @@ def add_attempt(run: Run, number: int, queues: list[str], *, on_slurm: bool, dev
     with staged(run.path / "attempts" / f"{number:04d}") as draft:
         (draft / "workers").mkdir(parents=True)
         (draft / "ballast").write_bytes(os.urandom(BALLAST_BYTES))
-        request = {"format": FORMAT, "time": time.time(), "device": device, "queues": queues, "slurm": on_slurm}
-        starter = {"cwd": str(working_folder()), "environment": presence.environment_fingerprint()}
-        write_json(draft / "request.json", request | starter)
+        request = {
+            "format": FORMAT,
+            "time": time.time(),
+            "cwd": str(working_folder()),
+            "device": device,
+            "queues": queues,
+            "slurm": on_slurm,
+            "environment": presence.environment_fingerprint(),
+        }
+        write_json(draft / "request.json", request)
 
 
 def all_runs(root: Path) -> list[Run]:

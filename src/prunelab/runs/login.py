@@ -22,8 +22,14 @@ def prepare(spec: Spec, resumed: Run | None = None) -> Prepared:
     with tempfile.TemporaryDirectory() as folder:
         request, reply = Path(folder, "request.json"), Path(folder, "reply.json")
         write_json(request, {"spec": spec_fields(spec), "pinned": resumed.pinned if resumed else {}})
-        command = [sys.executable, "-P", *PREPARING, str(request), str(reply)]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            [sys.executable, "-P", *PREPARING, request, reply],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
+        )
         if not reply.exists():
             cause = "it was killed" if done.returncode < 0 else done.stderr.strip().rpartition("\n")[2]
             note = (

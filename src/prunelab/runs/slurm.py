@@ -44,8 +44,11 @@ def _submit(task: Callable[[str, int], None], attempt: Path, spec: Spec, memory_
     import submitit
 
     executor = submitit.SlurmExecutor(folder=attempt / "slurm", max_num_timeout=MAX_REQUEUES)
-    memory = memory_gib and f"{memory_gib}G"
-    optional = {"partition": spec.slurm_partition, "gpus_per_node": spec.slurm_gpus, "mem": memory}
+    optional = {
+        "partition": spec.slurm_partition,
+        "gpus_per_node": spec.slurm_gpus,
+        "mem": memory_gib and f"{memory_gib}G",
+    }
     executor.update_parameters(
         job_name="prunelab",
         time=spec.slurm_time,

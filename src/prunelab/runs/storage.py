@@ -8,10 +8,8 @@ from pathlib import Path
 
 from prunelab.errors import InputError
 from prunelab.files import cache_dir, digest, staged
-from prunelab.runs.destination import Destination
+from prunelab.runs.destination import Destination, destination_for
 from prunelab.runs.folder import ACTIVE, DAMAGE, Run, all_runs
-from prunelab.runs.single_file import SingleFile
-from prunelab.specs.jobs import ShrinkSpec, Spec
 
 USES = "uses.txt"  # in a run's folder: the cached cells and fine-tuned models that it has read or written
 CELLS, MODELS, TEMPORARY = "cached cells", "fine-tuned models", "temporary files"
@@ -53,18 +51,17 @@ def _status(run: Run) -> str:
         return "failed"
 
 
-def _spec(run: Run) -> Spec | None:
+def _destination(run: Run) -> Destination | None:
     with suppress(InputError):
-        return run.spec
+        return destination_for(run.spec, run.id)
     return None
 
 
-def _destination(run: Run) -> Destination | None:
-    spec = _spec(run)
-    if not (out := getattr(spec, "out", None)):
-        return None
-    kind = SingleFile if getattr(spec, "file_format", None) else Destination
-    return kind(Path(out), run.id, getattr(spec, "overwrite", False))
+def _can_be_exported(run: Run) -> bool:
+    """Return whether it is a shrink, whose other candidates `export` builds from the model that it began with."""
+    with suppress(InputError):
+        return run.spec.kind == "shrink"
+    return False
 
 
 def _model_drafts(run: Run) -> Iterator[Path]:
@@ -99,9 +96,7 @@ def _unneeded(root: Path) -> dict[str, list[Path]]:
     statuses = {run: _status(run) for run in _runs_sharing_the_cache(root)}
     unfinished = [run for run, status in statuses.items() if status != "done"]
     needed_cells = _used_by(unfinished)
-    # `export` builds a finished shrink's other candidates from the model that it began with.
-    shrinks = [run for run in statuses if isinstance(_spec(run), ShrinkSpec)]
-    needed_models = _used_by(unfinished + shrinks)
+    needed_models = _used_by([*unfinished, *filter(_can_be_exported, statuses)])
     inactive = [run for run in all_runs(root) if statuses.get(run, "queued") not in ACTIVE]
     temporary = [path for run in inactive for path in _leftovers(run, is_done=statuses[run] == "done")]
     if not any(status in ACTIVE for status in statuses.values()):

@@ -2,59 +2,51 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.files import Json
-from prunelab.selfcheck.figures import (
-    WINDOW,
-    WINDOWS,
-    accuracies,
-    bits_per_byte,
-    divergence_from_dense,
-    divergences,
-    eigenvalues,
-    export_change,
-    option_scores,
-    outputs,
-    perplexities,
-    selections,
-    work_left,
-)
+from prunelab.formats import format_of_type, formats_for
+from prunelab.selfcheck import figures
 from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA
 from prunelab.study.search import RACE_BATCH
 
-TEXT = {"calibration": BUILT_IN, "calibration_samples": WINDOWS, "window": WINDOW, "calibration_order": "first"}
-LANGUAGE = {"kind": "prune", "model": "decoder", "dtype": "float32"} | TEXT
+DECODER = {"model": "decoder", "dtype": "float32"}
+AUTO_DTYPE = {"dtype": "auto"}
+TEXT = {"calibration": BUILT_IN, "calibration_samples": figures.WINDOWS, "calibration_order": "first"}
+TEXT |= {"window": figures.WINDOW}
+LANGUAGE = DECODER | TEXT | {"kind": "prune"}
 HALF = LANGUAGE | {"sparsity": 0.5}
-ON_ANSWERS: Json = {"kind": "prune", "model": "decoder", "dtype": "float32", "calibration_questions": BUILT_IN}
-ON_ANSWERS |= {"calibration_samples": WINDOWS, "window": 512}
-PROBE = {"kind": "probe", "model": "decoder", "dtype": "float32", "data": BUILT_IN, "limit": 16, "max_new_tokens": 6}
-PROMPTS = PROBE | {"suite": "prompts", "limit": 8}
-PROBE |= {"method": "magnitude", "sparsity": 0.5}
+MAGNITUDE = {"method": "magnitude", "sparsity": 0.5}
+MLP = HALF | {"structure": "channels"}
+ON_ANSWERS = {"kind": "prune", "calibration_questions": BUILT_IN, "calibration_samples": figures.WINDOWS, "window": 512}
+PERPLEXITY = {"perplexity": "held_out_text"}
+ASKING = DECODER | {"kind": "probe", "data": BUILT_IN, "limit": 16, "max_new_tokens": 6}
+PROBE, PROMPTS = ASKING | MAGNITUDE, ASKING | {"suite": "prompts", "limit": 8}
 IMAGES = {"model": "vit", "data": DIGITS_DATA, "dtype": "float32", "test_size": 200}
+VIT = IMAGES | {"kind": "prune", "calibration_size": 32}
 SEARCH = {"population": 4, "iterations": 1, "proxy_size": 64, "calibration_size": 128}
-CHANNELS = IMAGES | {"kind": "prune", "sparsity": 0.8, "calibration_size": 128}
+CHANNELS = VIT | {"sparsity": 0.8, "calibration_size": 128}
 STUDY = IMAGES | SEARCH | {"kind": "study", "features": "A5", "sparsity": 0.7, "seeds": 1, "racing": False}
+REFIT = {"repair": "least-squares"}
 TEXT_STUDY = STUDY | {"data": BUILT_IN, "features": "V1b,A5,Noise", "sparsity": 0.5}
 TEXT_STUDY |= {"window": 32, "test_size": 64, "calibration_size": 2}
-TRAINING = {"kind": "finetune", "train_size": 128, "epochs": 1, "learning_rate": 1e-3}
+FINETUNE = IMAGES | {"kind": "finetune", "train_size": 128, "epochs": 1, "learning_rate": 1e-3}
 TEXTS = {"kind": "prune", "model": "encoder_decoder", "data": str(BUILT_IN_TEXT), "test_size": 2, "calibration_size": 6}
-SHRINK = {"kind": "shrink", "dtype": "float32", "flops": 0.7, "iterations": 0, "test_size": 5, "proxy_size": 5}
-FEW_QUESTIONS = {"use": "channels", "calibration_samples": 1}
-USUAL_PRECISION = {"dtype": "auto"}
+SHRINK = {"kind": "shrink", "flops": 0.7, "iterations": 0, "test_size": 5, "proxy_size": 5}
+FEW_QUESTIONS = {"data": BUILT_IN, "use": "channels", "calibration_samples": 1}
 # A GPU judges a race less often, and so may pick another winner. Where winners are compared, both must judge alike.
 SAME_RACE = {"batch_size": min(RACE_BATCH.values())}
-SAME_TEXT_RACE = {"racing": True, "batch_size": 1}  # the CPU may judge after every window
+SAME_TEXT_RACE = {"racing": True, "batch_size": 1}  # The CPU may judge after every window.
+LANGUAGE_TYPE, IMAGE_TYPE = format_of_type(None).search_types[-1], formats_for("image")[0].types[0]
 
 
 @dataclass(frozen=True)
 class Check:
     name: str
     spec: Json
-    allowed: float
-    figures: Callable[[Json, Path], Sequence[Any]] = export_change
+    allowed: float  # the relative difference from the CPU's figures
+    figures: Callable[[Json], Sequence[Any]] = figures.export_change
     detached: bool = False
 
 
@@ -64,81 +56,52 @@ def steps(*names: str, **shared: Any) -> Json:
 
 # Method reconstruct is allowed more, since each device draws its own noise.
 CHECKS = (
-    Check("a run in the background", HALF | {"method": "magnitude"}, 0.001, detached=True),
-    Check("perplexity", HALF | {"method": "magnitude", "perplexity": "held_out_text"}, 0.001, perplexities),
+    Check("a run in the background", LANGUAGE | MAGNITUDE, 0.001, detached=True),
+    Check("perplexity", LANGUAGE | MAGNITUDE | PERPLEXITY, 0.001, figures.of_both_models("perplexity")),
     Check("zeros by Wanda", HALF | {"method": "wanda"}, 0.01),
     Check("zeros by Wanda, spread by OWL", HALF | {"method": "wanda", "allocation": "owl"}, 0.01),
     Check("zeros by SparseGPT", HALF | {"method": "sparsegpt", "polish_steps": 0}, 0.03),
-    Check("zeros by SparseGPT, 2:4, 16-bit", HALF | {"method": "sparsegpt", "pattern": "2:4"} | USUAL_PRECISION, 0.05),
-    Check("zeros by auto", ON_ANSWERS | {"method": "auto", "sparsity": 0.5}, 0.03),
-    Check(
-        "distil",
-        LANGUAGE | {"steps": [{"step": "zeros", "method": "magnitude", "sparsity": 0.5}, {"step": "distil"}]},
-        0.02,
-    ),
-    Check(
-        "decoder's channels by taylor",
-        HALF | {"structure": "channels", "method": "taylor", "repair": "least-squares"},
-        0.02,
-    ),
-    Check(
-        "decoder's channels by reconstruct, 16-bit",
-        HALF | {"structure": "channels", "method": "reconstruct"} | USUAL_PRECISION,
-        0.03,
-    ),
+    Check("zeros by SparseGPT, 2:4, 16-bit", HALF | {"method": "sparsegpt", "pattern": "2:4"} | AUTO_DTYPE, 0.05),
+    Check("zeros by auto", DECODER | ON_ANSWERS | {"method": "auto", "sparsity": 0.5}, 0.03),
+    Check("distil", LANGUAGE | {"steps": [{"step": "zeros"} | MAGNITUDE, {"step": "distil"}]}, 0.02),
+    Check("decoder's channels by taylor", MLP | REFIT | {"method": "taylor"}, 0.02),
+    Check("decoder's channels by reconstruct, 16-bit", MLP | {"method": "reconstruct"} | AUTO_DTYPE, 0.03),
     Check(
         "decoder's vocabulary, heads and blocks",
         LANGUAGE
         | steps("vocabulary", "heads", "blocks", "distil", sparsity=0.5)
-        | {"perplexity": "held_out_text", "perplexity_windows": 4},
+        | PERPLEXITY
+        | {"perplexity_windows": 4},
         0.02,
-        bits_per_byte,
+        figures.of_both_models("bits_per_byte"),
     ),
     Check(
-        "experts, and their channels",
-        LANGUAGE | {"model": "mixture"} | steps("experts", "channels", sparsity=0.25),
-        0.03,
+        "experts, and their channels", LANGUAGE | {"model": "moe"} | steps("experts", "channels", sparsity=0.25), 0.03
     ),
-    Check("decoder in 4 bits", PROMPTS | TEXT | steps("quantise", type="Q4_0"), 0.25, divergence_from_dense),
-    Check(
-        "ViT in int8",
-        IMAGES | {"kind": "prune", "calibration_size": 32, "quantise": "int8"},
-        0.5,
-        divergence_from_dense,
-    ),
+    Check("decoder in 4 bits", PROMPTS | TEXT | steps("quantise", type=LANGUAGE_TYPE), 0.25, figures.kl_from_original),
+    Check(f"ViT in {IMAGE_TYPE}", VIT | {"quantise": IMAGE_TYPE}, 0.5, figures.kl_from_original),
     Check("encoder-decoder's heads", TEXTS | {"structure": "heads", "sparsity": 0.5, "distil_epochs": 1}, 0.25),
-    Check("probe's scores", PROBE, 0.001, option_scores),
-    Check("probe's answers, beams and samples", PROBE, 0.05, outputs),
-    Check("probe's scores, 16-bit", PROBE | USUAL_PRECISION, 0.02, option_scores),
-    Check("probe's divergence", PROBE | {"suite": "prompts", "limit": 8}, 0.03, divergences),
-    Check("finetune", IMAGES | TRAINING, 0.05),
-    Check("finetune, 16-bit", IMAGES | TRAINING | USUAL_PRECISION, 0.1),
-    Check("study", STUDY | {"mechanism": True}, 0.05, accuracies),
-    Check("study's eigenvalues", STUDY | {"mechanism": True}, 0.05, eigenvalues),
+    Check("probe's scores", PROBE, 0.001, figures.option_scores),
+    Check("probe's answers, beams and samples", PROBE, 0.05, figures.generated_texts),
+    Check("probe's scores, 16-bit", PROBE | AUTO_DTYPE, 0.02, figures.option_scores),
+    Check("probe's divergence", PROMPTS | MAGNITUDE, 0.03, figures.divergences),
+    Check("finetune", FINETUNE, 0.05),
+    Check("finetune, 16-bit", FINETUNE | AUTO_DTYPE, 0.1),
+    Check("study", STUDY | {"mechanism": True}, 0.05, figures.accuracies),
+    Check("study's eigenvalues", STUDY | {"mechanism": True}, 0.05, figures.eigenvalues),
     Check(
-        "study with racing and repair, 16-bit",
-        STUDY | {"racing": True, "repair": "least-squares"} | USUAL_PRECISION,
-        0.1,
-        accuracies,
+        "study with racing and repair, 16-bit", STUDY | {"racing": True} | REFIT | AUTO_DTYPE, 0.1, figures.accuracies
     ),
-    Check("study of tokens", STUDY | {"structure": "tokens"}, 0.05, accuracies),
+    Check("study of tokens", STUDY | {"structure": "tokens"}, 0.05, figures.accuracies),
     *(
-        Check(f"study of {structure}{how}", spec | {"structure": structure, "model": model}, 0.34, selections)
-        for structure, model in (("heads", "decoder"), ("cache", "llama"), ("experts", "mixture"))
+        Check(f"study of {structure}{how}", spec | {"structure": structure, "model": model}, 0.34, figures.selections)
+        for structure, model in (("heads", "decoder"), ("cache", "llama"), ("experts", "moe"))
         for how, spec in (("", TEXT_STUDY), (" with racing", TEXT_STUDY | SAME_TEXT_RACE))
     ),
     Check("ViT's channels by reconstruct", CHANNELS | {"method": "reconstruct"}, 0.25),
-    Check(
-        "ViT's heads and tokens",
-        IMAGES | {"kind": "prune", "calibration_size": 32} | steps("heads", "tokens", "distil", sparsity=0.25),
-        0.25,
-    ),
-    Check(
-        "channels inside a ViT's heads",
-        IMAGES | {"kind": "prune", "calibration_size": 32} | steps("heads", unit="channels", sparsity=0.25),
-        0.25,
-    ),
-    Check("shrink of a ViT", IMAGES | SHRINK | {"use": "channels,heads", "calibration_size": 32}, 0.05, work_left),
-    Check("shrink of a decoder", SHRINK | {"model": "decoder", "data": BUILT_IN} | FEW_QUESTIONS, 0.05, work_left),
+    Check("ViT's heads and tokens", VIT | steps("heads", "tokens", "distil", sparsity=0.25), 0.25),
+    Check("channels inside a ViT's heads", VIT | steps("heads", unit="channels", sparsity=0.25), 0.25),
+    Check("shrink of a ViT", VIT | SHRINK | {"use": "channels,heads"}, 0.05, figures.flops_left),
+    Check("shrink of a decoder", DECODER | SHRINK | FEW_QUESTIONS, 0.05, figures.flops_left),
     Check("ViT's channels by auto", CHANNELS | SEARCH | SAME_RACE | {"method": "auto"}, 0.25),
 )

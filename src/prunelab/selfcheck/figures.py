@@ -1,6 +1,6 @@
-"""What a check compares between two devices, each read from a job's result and its source model."""
+"""What a check compares between two devices, each read from a job's result."""
 
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,8 +21,8 @@ WINDOWS, WINDOW = 16, 64
 
 
 @torch.no_grad()
-def _logits(folder: Path) -> torch.Tensor:
-    source = locate(str(folder))
+def _logits(folder: str) -> torch.Tensor:
+    source = locate(folder)
     model: Any = TASKS[task_of(source)].open(source)
     model.module.float()
     if isinstance(model, Towers):
@@ -32,51 +32,50 @@ def _logits(folder: Path) -> torch.Tensor:
     return model.logits(torch.from_numpy(token_windows(BUILT_IN, model.tokenizer, WINDOW, WINDOWS)))
 
 
-def export_change(result: Json, source: Path) -> list[float]:
-    """How far the export's outputs are from its source's. Its weights would not do: one rounding can change a mask."""
-    return [float((_logits(Path(result["out"])) - _logits(source)).norm())]
+def export_change(result: Json) -> list[float]:
+    """Return how far the export's outputs are from its source's. Weights would not do: a rounding can change a mask."""
+    return [float((_logits(result["out"]) - _logits(result["model"])).norm())]
 
 
-def perplexities(result: Json, source: Path) -> list[float]:
-    return [result[side]["perplexity"] for side in ("dense", "pruned")]
+def of_both_models(metric: str) -> Callable[[Json], list[float]]:
+    return lambda result: [result["dense"][metric], result["pruned"][metric]]
 
 
-def bits_per_byte(result: Json, source: Path) -> list[float]:
-    return [result[side]["bits_per_byte"] for side in ("dense", "pruned")]
+def selections(result: Json) -> list[str]:
+    """Return what the searches found. A random decoder has no accuracy to compare, but its likelihoods guide them."""
+    return [cell["selection_hash"] for cell in result["cells"]]
 
 
-def selections(result: Json, source: Path) -> list[str]:
-    """What the searches found. A random decoder has no accuracy to compare, but its likelihoods guide them."""
-    return [each["selection_hash"] for each in result["cells"]]
+def accuracies(result: Json) -> list[float]:
+    return [cell["accuracy"] for kind in ("cells", "plateau", "baselines") for cell in result[kind]]
 
 
-def accuracies(result: Json, source: Path) -> list[float]:
-    return [each["accuracy"] for kind in ("cells", "plateau", "baselines") for each in result[kind]]
-
-
-def work_left(result: Json, source: Path) -> list[float]:
-    """Of the chosen point. Its steps would not do: one rounding can change a close choice."""
+def flops_left(result: Json) -> list[float]:
+    """Return the chosen candidate's share of the FLOPs. Its steps would not do: a rounding can tip a close choice."""
     return [result["pruned"]["flops"] / result["dense"]["flops"]]
 
 
-def eigenvalues(result: Json, source: Path) -> list[float]:
+def eigenvalues(result: Json) -> list[float]:
     return result["mechanism"]["eigenvalues"]
 
 
-def option_scores(result: Json, source: Path) -> list[float]:
+def option_scores(result: Json) -> list[float]:
     choices = [row.pruned.choice for row in read_items(api.open_run(result["path"]))]
-    return [score for each in choices if each for score in each.sums]
+    return [score for choice in choices if choice for score in choice.sums]
 
 
-def divergences(result: Json, source: Path) -> list[float]:
+def divergences(result: Json) -> list[float]:
     return [result["results"][0]["divergence"][key] for key in ("kl", "same_top")]
 
 
-def divergence_from_dense(result: Json, source: Path) -> list[float]:
-    return [(result["results"][0]["divergence"] if result["kind"] == "probe" else result["pruned"])["kl"]]
+def kl_from_original(result: Json) -> list[float]:
+    return divergences(result)[:1] if result["kind"] == "probe" else [result["pruned"]["kl"]]
 
 
-def outputs(result: Json, source: Path) -> list[str]:
-    records = [row.pruned for row in read_items(api.open_run(result["path"]))]
-    tries = [text for each in records if each.recovery for text in (*each.recovery.beams, *each.recovery.samples)]
-    return [*(text for each in records for text in (each.open.text, each.prompted.text)), *tries]
+def generated_texts(result: Json) -> list[str]:
+    texts = []
+    for row in read_items(api.open_run(result["path"])):
+        texts += [row.pruned.open.text, row.pruned.prompted.text]
+        if recovery := row.pruned.recovery:
+            texts += [*recovery.beams, *recovery.samples]
+    return texts

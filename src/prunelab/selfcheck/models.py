@@ -21,13 +21,13 @@ DECODER = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-MIXTURE = DECODER | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+MOE = DECODER | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 ENCODER_DECODER = {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_heads": 4, "num_layers": 2, "decoder_start_token_id": 0}
 VIT_TRAINING = {"train_size": 900, "epochs": 12, "learning_rate": 3e-3, "head_learning_rate": 3e-3}
 
 
 class Models:
-    """In a folder, each made when it is first needed."""
+    """The folders of the models, each of which is made when it is first needed."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -35,24 +35,26 @@ class Models:
     @cached_property
     def held_out_text(self) -> Path:
         """A text to measure perplexity on, which no check calibrates on."""
-        (path := self.folder / "held-out.txt").write_text("\n\n".join(general_texts()["prose"]), encoding="utf-8")
+        path = self.folder / "held-out.txt"
+        path.write_text("\n\n".join(general_texts()["prose"]), encoding="utf-8")
         return path
 
     @cached_property
     def decoder(self) -> Path:
-        random_decoder(DECODER, self._tokenizer, torch.bfloat16).save(self.folder / "decoder")
-        return self.folder / "decoder"
+        return self._save_decoder("decoder", DECODER, "qwen3")
 
     @cached_property
     def llama(self) -> Path:
-        """Its keys differ in length. Those of the random `decoder` are normalised, so only rounding would rank them."""
-        random_decoder(DECODER, self._tokenizer, torch.bfloat16, "llama").save(self.folder / "llama")
-        return self.folder / "llama"
+        """A decoder whose keys differ in length. `decoder` normalises its keys, so only rounding would rank them."""
+        return self._save_decoder("llama", DECODER, "llama")
 
     @cached_property
-    def mixture(self) -> Path:
-        random_decoder(MIXTURE, self._tokenizer, torch.bfloat16, "qwen3_moe").save(self.folder / "mixture")
-        return self.folder / "mixture"
+    def moe(self) -> Path:
+        return self._save_decoder("moe", MOE, "qwen3_moe")
+
+    def _save_decoder(self, name: str, shape: dict[str, int], family: str) -> Path:
+        random_decoder(shape, self._tokenizer, torch.bfloat16, family).save(self.folder / name)
+        return self.folder / name
 
     @cached_property
     def encoder_decoder(self) -> Path:
@@ -60,9 +62,10 @@ class Models:
 
         torch.manual_seed(0)
         module = T5ForConditionalGeneration(T5Config(vocab_size=DECODER["vocab_size"], **ENCODER_DECODER))
-        module.save_pretrained(folder := self.folder / "encoder-decoder")
+        folder = self.folder / "encoder-decoder"
+        module.save_pretrained(folder)
         tokenizer = copy.deepcopy(self._tokenizer)
-        tokenizer.model_max_length = 12  # which keeps its replies short too
+        tokenizer.model_max_length = 12  # This keeps its replies short too.
         tokenizer.save_pretrained(folder)
         return folder
 
@@ -72,7 +75,7 @@ class Models:
 
     @cached_property
     def vit(self) -> Path:
-        """Trained a little from its random start, since a search needs an accuracy to lose."""
+        """A ViT that is trained a little, since a search needs an accuracy to lose."""
         spec = {"kind": "finetune", "model": DIGITS_MODEL, "data": DIGITS_DATA, "device": "cpu"} | VIT_TRAINING
         api.run(spec, out=self.folder / "vit", runs_dir=self.folder / "runs")
         return self.folder / "vit"

@@ -23,12 +23,12 @@ WIDTHS = ("hidden_size", "intermediate_size", "head_dim", "vocab_size")
 
 
 def narrowed(shape: dict[str, int], factor: int) -> dict[str, int]:
-    """Every matrix is then `factor` squared times smaller."""
+    """Divide the widths by `factor`, which makes every matrix `factor` squared times smaller."""
     return shape | {key: shape[key] // factor for key in WIDTHS}
 
 
 def trained_tokenizer(text: str, size: int) -> Any:
-    """Byte-level BPE with a chat template."""
+    """Train a byte-level BPE tokenizer with a chat template."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
     from transformers import PreTrainedTokenizerFast
 
@@ -45,7 +45,7 @@ def trained_tokenizer(text: str, size: int) -> Any:
 def random_decoder(
     shape: dict[str, Any], tokenizer: Any, dtype: torch.dtype = torch.float32, family: str = "qwen3"
 ) -> LanguageModel:
-    """On the default device. Its weights are wide enough that outputs depend on the context."""
+    """Make a decoder on the default device, with weights large enough that its outputs depend on the context."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     ids = {name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}

@@ -22,13 +22,13 @@ from prunelab.specs.load import load_spec
 
 
 def run_check(check: Check, models: Models, device: str | None) -> CheckResult:
-    """Without a `device`, it only shows that the job runs on the CPU."""
+    """Compare a job's figures on `device` with the CPU's. Without a `device`, only show that it runs on the CPU."""
     start, difference, error = time.time(), None, None
-    with redirect_stderr(printed := io.StringIO()):
+    with redirect_stderr(io.StringIO()) as printed:
         try:
             expected = _figures(check, models, "cpu")
             difference = _difference(_figures(check, models, device), expected) if device else None
-        except Exception as failure:  # the later checks may still tell something
+        except Exception as failure:  # The later checks may still tell something.
             logs = [path for path in models.folder.glob("runs/*/worker.log") if path.stat().st_mtime >= start]
             traces = [traceback.format_exc(), *(path.read_text(encoding="utf-8") for path in logs), printed.getvalue()]
             cause = str(failure).partition("\n")[0] or type(failure).__name__
@@ -50,7 +50,7 @@ def _place_in(trace: str) -> str:
 
 def _figures(check: Check, models: Models, device: str) -> Sequence[Any]:
     source, runs = getattr(models, check.spec["model"]), models.folder / "runs"
-    exports = check.spec["kind"] in ("prune", "finetune") and "quantise" not in check.spec  # which would need an extra
+    exports = check.spec["kind"] in ("prune", "finetune") and "quantise" not in check.spec  # That would need an extra.
     out = {"out": tempfile.mkdtemp(dir=models.folder)} if exports else {}
     text = {"perplexity": getattr(models, check.spec["perplexity"])} if "perplexity" in check.spec else {}
     spec = load_spec(check.spec | {"model": source, "device": device} | out | text)
@@ -61,7 +61,7 @@ def _figures(check: Check, models: Models, device: str) -> Sequence[Any]:
     result = asyncio.run(in_the_background()) if check.detached else api.run(spec, runs_dir=runs)
     if result["status"] != "done":
         raise RunError(result["error"] or f"The run was {result['status']}.")
-    return check.figures(result, source)
+    return check.figures(result)
 
 
 def _difference(got: Sequence[Any], expected: Sequence[Any]) -> float:

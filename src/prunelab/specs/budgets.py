@@ -13,7 +13,7 @@ BUDGETS = ("size", "flops", "speedup", "max_drop")
 # A smaller vocabulary costs a model what it knows outside the user's own text, which the search cannot see.
 DEFAULT_STEPS = tuple(name for name in SHRINKING_STEPS if name != "vocabulary")
 ADDED_STEPS = ("+vocabulary",)
-MOST_SPEEDUP = 1000
+MAX_SPEEDUP = 1000
 SEARCHING = Needs("a search, which listed steps take the place of", spec=lambda spec: not spec.steps)
 
 
@@ -28,19 +28,20 @@ StepName = Annotated[str, BeforeValidator(Named("step", _UsableSteps()))]
 
 
 def parse_speedup(value: Any) -> float:
-    """2 from `2`, `2x` or `2×`."""
+    """Read 2 from `2`, `2x` or `2×`."""
     text = str(value).strip()
     try:
         factor = float(text.casefold().removesuffix("x").removesuffix("×"))
     except ValueError:
         raise ValueError(f"{text!r} is not a speed-up. For twice as fast, write 2.") from None
-    if not 1 < factor <= MOST_SPEEDUP:
-        raise ValueError(f"{text} is not above 1 and at most {MOST_SPEEDUP}. For twice as fast, write 2.")
+    if not 1 < factor <= MAX_SPEEDUP:
+        raise ValueError(f"{text} is not above 1 and at most {MAX_SPEEDUP}. For twice as fast, write 2.")
     return factor
 
 
 def parse_flops(value: Any) -> float:
-    if not 0 < (share := parse_share(value)) < 1:
+    share = parse_share(value)
+    if not 0 < share < 1:
         raise ValueError("give the share of the FLOPs that may stay, such as 40%.")
     return share
 
@@ -49,7 +50,7 @@ class BudgetSettings(SpecTable):
     size: Size | None = None
     """Budget: the most that the weights may take on disk, such as 80MB, or 70% of the original's."""
     flops: Annotated[float, BeforeValidator(parse_flops)] | None = None
-    """Budget: the share of the arithmetic that may stay, such as 40%."""
+    """Budget: the share of the FLOPs that may stay, such as 40%."""
     speedup: Annotated[float, BeforeValidator(parse_speedup)] | None = None
     """Budget: how many times as fast it must be, in its runtime on this machine."""
     max_drop: Limit | None = None
@@ -73,11 +74,8 @@ class BudgetSettings(SpecTable):
 
     @property
     def steps_to_use(self) -> list[str]:
-        return [
-            name
-            for name in SHRINKING_STEPS
-            if name in self.named_steps or (name in DEFAULT_STEPS and not self.limits_steps)
-        ]
+        wanted = self.named_steps if self.limits_steps else [*self.named_steps, *DEFAULT_STEPS]
+        return [name for name in SHRINKING_STEPS if name in wanted]
 
     @property
     def budgets(self) -> list[str]:
@@ -85,7 +83,7 @@ class BudgetSettings(SpecTable):
 
     @property
     def counts_bytes(self) -> bool:
-        """Whether its frontier runs along the size, and not along the arithmetic."""
+        """Whether its frontier runs along the size, and not along the FLOPs."""
         return not self.flops and not self.speedup
 
     @property
@@ -100,4 +98,4 @@ class BudgetSettings(SpecTable):
             return f"{self.speedup:g}× as fast"
         if self.max_drop is None:
             return ""
-        return f"at most {100 * self.max_drop:g} point{'s' * (self.max_drop != 0.01)} lost"
+        return "at most 1 point lost" if self.max_drop == 0.01 else f"at most {100 * self.max_drop:g} points lost"

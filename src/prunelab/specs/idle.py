@@ -11,7 +11,6 @@ from prunelab.specs.steps import ChannelsSettings, UnstructuredSettings
 from prunelab.specs.sugar import ResolvedJob, recipes_of
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 
-__all__ = ["SUITES"]
 QUESTION_KEYS = [
     key
     for key, field in ProbeSpec.model_fields.items()

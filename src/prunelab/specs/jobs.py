@@ -1,64 +1,24 @@
 """The kinds of spec. Each field is also a flag of its command, and its description is that flag's help."""
 
-from dataclasses import replace
+import math
 from itertools import chain
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from prunelab.errors import SpecError, unknown_name
-from prunelab.formats import (
-    BESIDE_DEFAULT,
-    DEFAULT_FORMAT,
-    FORMATS,
-    either,
-    formats_for,
-    single_file_format,
-    single_files,
-    types_help,
-)
-from prunelab.specs import values
+from prunelab.errors import SpecError
+from prunelab.formats import DEFAULT_FORMAT, FORMATS, either, single_file_format, single_files, types_help
+from prunelab.specs import needs, probing, values
 from prunelab.specs.budgets import SEARCHING, BudgetSettings
-from prunelab.specs.catalogue import (
-    DIGITS_MODEL,
-    IN_MEMORY,
-    METHODS,
-    OWN_ANSWERS,
-    UNITS,
-    WEIGHT_METHODS,
-    is_served,
-    is_url,
-)
-from prunelab.specs.needs import Condition, Harmless, Needs, only_for, only_if
-from prunelab.specs.probing import (
-    RECOVERY,
-    WITH_ANSWERS,
-    AskingSettings,
-    GateSettings,
-    Prompts,
-    ServerSettings,
-    check_url,
-)
+from prunelab.specs.catalogue import METHODS, UNITS, WEIGHT_METHODS, is_served
+from prunelab.specs.needs import Harmless, only_for
+from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings
 from prunelab.specs.recipes import Recipe, listed_recipes
-from prunelab.specs.steps import ChannelsSettings, DistilSpec, FormatName, QuantisedType, UnstructuredSettings
+from prunelab.specs.steps import ChannelsSettings, FormatName, QuantisedType, UnstructuredSettings
 from prunelab.specs.studies import LEAST_WINDOWS, SELECTION_PROBLEMS, StudySettings
-from prunelab.specs.tasks import IN_BLOCKS
-from prunelab.specs.values import (
-    Count,
-    Distinct,
-    Listed,
-    Name,
-    Size,
-    Sources,
-    Sparsity,
-    SpecTable,
-    Window,
-    one_of,
-)
+from prunelab.specs.values import Count, Distinct, Listed, Name, Size, Sources, Sparsity, SpecTable, Window, one_of
 
 FORMAT = 1
-MAX_CELLS = 10_000
 MAX_STEPS = 32
 
 QUESTION_ROLES = ("id", "passage", "question", "answer", "options", "language", "prompt")
@@ -66,58 +26,16 @@ IMAGE_ROLES = ("image", "label")
 OTHER_ROLES = ("text", "second", "gold", "audio", "transcript", *IMAGE_ROLES)
 Role = Annotated[str, one_of("column role", *QUESTION_ROLES, *OTHER_ROLES)]
 Columns = Annotated[dict[Role, Name], BeforeValidator(values.parse_pairs)]
-Encodings = Annotated[str, AfterValidator(values.parse_encodings)]
 AnswerKey = Annotated[str, one_of("answer key", "auto", "text", "from-0", "from-1")]
 Order = Annotated[str, one_of("order", "random", "first")]
-LanguageCode = Annotated[str, AfterValidator(str.casefold)]
+Unit = Annotated[str, one_of("unit", *chain(*UNITS.values()))]
 OUT_HELP = f"Folder to export the model to, or a file that ends in {either(single_files())}."
-
-
-def _is_from_hub(spec: Any) -> bool:
-    return spec.model not in (DIGITS_MODEL, IN_MEMORY) and not Path(spec.model).is_absolute()
-
-
-def _may_be_table(spec: Any) -> bool:
-    """Return whether the data may be a table: a file, or one that lists the images of a folder."""
-    return isinstance(spec.data, str) and Path(spec.data).is_absolute() and not spec.data.endswith(".parquet")
-
-
-def _may_read_table(job: Any) -> bool:
-    return job.rules.data != "images" or (job.rules.reads_tables and job.spec.calibration) or _may_be_table(job.spec)
-
-
-def _distils(job: Any) -> bool:
-    return any(isinstance(step, DistilSpec) for step in job.steps)
-
-
-def _if_language(what: str, condition: Condition, *kinds: str) -> Needs:
-    """Declare a need that only the job of a language model has."""
-    return Needs(what, job=lambda job: not job.is_language or condition(job), kinds=kinds)
-
-
-SLURM = Needs("--slurm", spec=lambda spec: spec.slurm)
-OUT = Needs("--out", spec=lambda spec: spec.out)
-LANGUAGE_MODEL = Needs("a language model", job=lambda job: job.is_language)
-TAKES_DATA = Needs("a model that takes --data", job=lambda job: not job.is_language)
-ONLY_LANGUAGE = only_if(lambda job: job.is_language)
-IMAGE_MODEL = only_if(lambda job: job.rules.name == "image", kinds=())
-OWN_FILE = Needs("a table or other file of your own as --data", spec=_may_be_table, kinds=("finetune", "study"))
-IMAGE_TABLE = Needs("a table of images as --data", job=_may_read_table, kinds=("prune", "shrink"))
-ON_TEXT, ON_ANSWERS = "a method that calibrates on text", "method auto or --calibration answers"
-QUESTIONS = _if_language(ON_ANSWERS, lambda job: OWN_ANSWERS in job.calibrations, "prune")
-READS_DATA = Needs("a method that reads data", job=lambda job: job.calibrations)
-TEXT_WINDOWS = Needs(ON_TEXT, job=lambda job: job.calibrations - {OWN_ANSWERS})
-READS_TEXT = _if_language(
-    "a method that reads data, or --perplexity", lambda job: job.calibrations or job.spec.perplexity, "prune"
-)
-# One command line can then compare magnitude, which calibrates on nothing, with Wanda.
-UNCALIBRATED = Harmless(lambda job: not any(step.reads_data for step in job.steps))
 
 
 class Job(SpecTable):
     model: Name
     """A timm or transformers hub id, or a folder."""
-    revision: Annotated[Name | None, Needs("a model from the hub", spec=_is_from_hub)] = None
+    revision: Annotated[Name | None, needs.HUB_MODEL] = None
     """Branch, tag or commit of a hub model; main by default."""
     seed: int = Field(0, ge=0, lt=2**31)
     """Seed of every random choice."""
@@ -131,24 +49,24 @@ class Job(SpecTable):
     """Run code that comes with the model."""
     slurm: bool = False
     """Submit the work as a Slurm job array."""
-    slurm_partition: Annotated[Name | None, SLURM] = None
+    slurm_partition: Annotated[Name | None, needs.SLURM] = None
     """Partition to submit to."""
-    slurm_gpus: Annotated[int, SLURM] = Field(1, ge=0)
+    slurm_gpus: Annotated[int, needs.SLURM] = Field(1, ge=0)
     """GPUs for each array task."""
-    slurm_cpus: Annotated[Count, SLURM] = 4
+    slurm_cpus: Annotated[Count, needs.SLURM] = 4
     """CPU cores for each array task."""
-    slurm_memory: Annotated[Count | None, SLURM] = None
+    slurm_memory: Annotated[Count | None, needs.SLURM] = None
     """GiB of memory for each array task; an estimate by default."""
-    slurm_time: Annotated[int, SLURM] = Field(240, ge=1)
+    slurm_time: Annotated[int, needs.SLURM] = Field(240, ge=1)
     """Minutes before a task saves and requeues."""
-    slurm_width: Annotated[int, SLURM] = Field(1, ge=1, le=1000)
+    slurm_width: Annotated[int, needs.SLURM] = Field(1, ge=1, le=1000)
     """Array tasks that share the work."""
 
 
 class TableSettings(SpecTable):
-    encoding: Annotated[Encodings, OWN_FILE, IMAGE_TABLE, READS_TEXT, Harmless()] = "utf-8"
+    encoding: Annotated[values.Encodings, needs.OWN_FILE, needs.IMAGE_TABLE, needs.TEXT_TO_READ, Harmless()] = "utf-8"
     """Encoding of your text files: one for all, or each file's own, as in notes.txt=cp1252,quiz.csv=utf-16."""
-    columns: Annotated[Columns, OWN_FILE, IMAGE_TABLE, QUESTIONS] = Field({})
+    columns: Annotated[Columns, needs.OWN_FILE, needs.IMAGE_TABLE, needs.QUESTIONS_TO_READ] = Field({})
     """Your names for a table's columns, such as question=Frage,answer=Antwort or image=Datei,label=Art."""
 
 
@@ -180,10 +98,10 @@ class FinetuneSpec(TableSettings, Training, Job):
 
 
 class ImageSettings(SpecTable):
-    finetune: Annotated[Training | None, IMAGE_MODEL] = None
-    test_size: Annotated[Count, TAKES_DATA] = 2000
+    finetune: Annotated[Training | None, needs.ONLY_IMAGES] = None
+    test_size: Annotated[Count, needs.OTHER_MODEL] = 2000
     """Held-out images."""
-    proxy_size: Annotated[Count, Needs("method auto", job=lambda job: job.recipes[0].searches), TAKES_DATA] = 512
+    proxy_size: Annotated[Count, needs.AUTO_SEARCH, needs.OTHER_MODEL] = 512
     """Images that method auto compares its trials on."""
 
 
@@ -198,14 +116,14 @@ class StudySpec(TableSettings, StudySettings, ImageSettings, Job):
 
     @property
     def window_counts(self) -> tuple[int, int, int]:
-        """Of a text: held out, for calibration, and in a proxy set."""
-        held_out, proxy = (-(-size // self.scored_tokens) for size in (self.test_size, self.proxy_size))
+        """The numbers of a text's windows that are held out, for calibration, and in the proxy set."""
+        held_out, proxy = (math.ceil(size / self.scored_tokens) for size in (self.test_size, self.proxy_size))
         return max(held_out, LEAST_WINDOWS), max(self.calibration_size, LEAST_WINDOWS), max(proxy, LEAST_WINDOWS)
 
     def check_model(self, *, reads_text: bool) -> None:
         kind = "text" if reads_text else "images"
         if kind not in SELECTION_PROBLEMS[self.structure].data:
-            others = " or ".join(name for name, each in SELECTION_PROBLEMS.items() if kind in each.data)
+            others = " or ".join(name for name, problem in SELECTION_PROBLEMS.items() if kind in problem.data)
             words = "a language model" if reads_text else "an image model"
             raise SpecError({"structure": f"{self.model} is {words}, whose study takes {others}."})
         if reads_text and self.finetune:
@@ -215,36 +133,35 @@ class StudySpec(TableSettings, StudySettings, ImageSettings, Job):
 
 
 class ReadingSettings(TableSettings):
-    answer_key: Annotated[AnswerKey, QUESTIONS, LANGUAGE_MODEL] = "auto"
+    answer_key: Annotated[AnswerKey, needs.QUESTIONS_TO_READ, needs.LANGUAGE_MODEL] = "auto"
     """What an answer such as 2 means beside options: the text itself, or an option counted from-0 or from-1."""
 
 
 class TextSettings(ReadingSettings):
     calibration: Annotated[
-        Name,
-        Needs("a language model", job=lambda job: job.is_language or job.rules.reads_tables),
-        _if_language(ON_TEXT, lambda job: job.spec.calibration in job.calibrations),
-        UNCALIBRATED,
-        # The job's calibration is then only a default, which the user chose to replace.
-        Harmless(lambda job: any("calibration" in table for table in job.spec.steps)),
+        Name, needs.TEXT_MODEL, needs.CALIBRATED_ON_IT, needs.HARMLESS_UNCALIBRATED, needs.HARMLESS_REPLACED
     ] = "c4"
-    """c4, wikitext2, builtin, a text or JSON Lines file, a hub id, or answers (the dense model's own)."""
-    calibration_samples: Annotated[Count, READS_DATA, LANGUAGE_MODEL, UNCALIBRATED] = 128
+    """c4, wikitext2, builtin, a text or JSON Lines file, a hub id, or answers (the original model's own)."""
+    calibration_samples: Annotated[Count, needs.CALIBRATED, needs.LANGUAGE_MODEL, needs.HARMLESS_UNCALIBRATED] = 128
     """Calibration windows, or passages of questions."""
-    calibration_order: Annotated[Order, TEXT_WINDOWS, LANGUAGE_MODEL, UNCALIBRATED] = "random"
+    calibration_order: Annotated[Order, needs.CALIBRATED_ON_TEXT, needs.LANGUAGE_MODEL, needs.HARMLESS_UNCALIBRATED] = (
+        "random"
+    )
     """random draws the windows by --seed; first takes them from the start."""
-    window: Annotated[Window, READS_TEXT, replace(READS_DATA, kinds=("probe",)), LANGUAGE_MODEL, UNCALIBRATED] = None
+    window: Annotated[
+        Window, needs.TEXT_TO_READ, needs.CALIBRATED_PROBE, needs.LANGUAGE_MODEL, needs.HARMLESS_UNCALIBRATED
+    ] = None
     """Tokens a window; by default 2048, or the model's limit if less."""
-    calibration_questions: Annotated[Sources, replace(QUESTIONS, kinds=()), ONLY_LANGUAGE] = Field([])
-    """Questions whose dense answers calibrate method auto, or --calibration answers."""
+    calibration_questions: Annotated[Sources, needs.CALIBRATED_ON_ANSWERS, needs.ONLY_LANGUAGE] = Field([])
+    """Questions that the original model answers, to calibrate method auto or --calibration answers."""
 
 
 class RecipeSettings(UnstructuredSettings, TextSettings):
-    """The steps of `prune` or `probe`: listed, or as flat keys, which specs/sugar.py turns into steps."""
+    """The steps of `prune` or `probe`: listed, or as flat keys, which `recipes_of` turns into steps."""
 
-    distil_epochs: Annotated[int, Needs("a method", job=_distils)] = Field(0, ge=0, le=1000)
-    """Passes of gradient descent towards the dense model after pruning, at most. It needs no labels."""
-    distil_samples: Annotated[Count | None, Needs("--distil-epochs", job=_distils)] = None
+    distil_epochs: Annotated[int, needs.PRUNING_TO_DISTIL] = Field(0, ge=0, le=1000)
+    """Passes of gradient descent towards the original model after pruning, at most. It needs no labels."""
+    distil_samples: Annotated[Count | None, needs.DISTIL_STEP] = None
     """Examples to distil on; by default 8 times the calibration's, or for a language model an eighth more."""
     steps: list[dict[str, Any]] = Field([], max_length=MAX_STEPS)
     """Steps to run in order, in place of a method."""
@@ -256,12 +173,6 @@ class RecipeSettings(UnstructuredSettings, TextSettings):
             raise SpecError(dict.fromkeys(given, "with [[steps]], each step has its own settings. Move it into one."))
 
 
-NO_QUESTIONS = _if_language(
-    "no --calibration-questions, which take its place", lambda job: not job.spec.calibration_questions
-)
-MIXED_TYPES = Needs("a language model", job=lambda job: any(entry.mixes_types for entry in formats_for(job.rules.name)))
-
-
 class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     kind: Literal["prune"] = "prune"
     method: Annotated[str, one_of("method", *chain(*METHODS.values()))] | None = None
@@ -270,28 +181,28 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
     """Share to remove, such as 0.5 or 50%. Several, with commas, make a run each."""
     structure: Annotated[str, one_of("structure", *METHODS)] | None = None
     """channels, heads, blocks, vocabulary, experts, tokens, or weights (a language model's default)."""
-    unit: Annotated[Annotated[str, one_of("unit", *chain(*UNITS.values()))] | None, only_for(*UNITS)] = None
+    unit: Annotated[Unit | None, only_for(*UNITS)] = None
     """Of heads: queries, key-value groups, or the channels inside. Of blocks: blocks, attention, mlp or sublayers."""
     out: Name | None = Field(None, description=OUT_HELP)
     export_format: FormatName | None = Field(
         None, description=f"{either(FORMATS)}; by default as --out or --quantise implies."
     )
     quantise: QuantisedType | None = Field(None, description=types_help())
-    size: Annotated[Size | None, MIXED_TYPES] = None
+    size: Annotated[Size | None, needs.MIXED_TYPES] = None
     """In place of --quantise: the most that the file may take, such as 80MB or 35%. Each tensor gets its own type."""
-    overwrite: Annotated[bool, OUT, Harmless()] = False
+    overwrite: Annotated[bool, needs.OUT, Harmless()] = False
     """Replace the model in --out."""
-    data: Annotated[Name | None, NO_QUESTIONS] = None
+    data: Annotated[Name | None, needs.NO_OTHER_QUESTIONS] = None
     """Images, texts or recordings to calibrate and test on, with or without labels; not for a language model."""
-    calibration_size: Annotated[Count, TAKES_DATA] = 1024
+    calibration_size: Annotated[Count, needs.OTHER_MODEL] = 1024
     """Images, texts or recordings for scorers and repair, at most."""
-    pad: Annotated[bool, only_if(lambda job: job.structures & set(IN_BLOCKS) or job.recipes[0].quantising)] = False
+    pad: Annotated[bool, needs.ONLY_WITH_WIDTHS] = False
     """Pad the widths with zeros up to one that the stock library can load."""
-    onnx: Annotated[bool, only_if(lambda job: FORMATS[BESIDE_DEFAULT] in formats_for(job.rules.name))] = False
+    onnx: Annotated[bool, needs.ONLY_WITH_SECOND_FORMAT] = False
     """Export as ONNX too, beside the safetensors."""
-    perplexity: Annotated[Name | None, ONLY_LANGUAGE] = None
+    perplexity: Annotated[Name | None, needs.ONLY_LANGUAGE] = None
     """Text to measure perplexity on: wikitext2, c4, a file or a hub id."""
-    perplexity_windows: Annotated[Count | None, Needs("--perplexity", spec=lambda spec: spec.perplexity)] = None
+    perplexity_windows: Annotated[Count | None, needs.PERPLEXITY] = None
     """Windows of that text, from its start; all by default."""
     batch_size: Count | None = None
     """Images or windows a forward pass."""
@@ -309,15 +220,15 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
 
     @property
     def file_format(self) -> str | None:
-        """If --out is a single file. With --onnx it is a folder whatever its name."""
+        """The format of --out, if that is a single file. With --onnx it is a folder whatever its name."""
         return None if self.onnx else single_file_format(self.out)
 
     @property
     def prunes(self) -> bool:
-        """False if it only quantises or converts."""
+        """Whether it prunes, and does not only quantise or convert."""
         converts = self.quantise or self.size or self.file_format or self.export_format not in (None, DEFAULT_FORMAT)
         chosen = (self.target, self.max_drop, self.method, self.structure)
-        return bool(self.steps) or not converts or any(each is not None for each in chosen)
+        return bool(self.steps) or not converts or any(value is not None for value in chosen)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -348,7 +259,7 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
     """Questions or prompts: a file, a hub id, xquad:en,de, tydiqa:sw or builtin. Repeatable."""
     suite: Annotated[str, one_of("suite", "auto", "answers", "reasoning", "prompts")] = "auto"
     """How the data is used: short answers, reasoning, or prompts without answers. auto follows the file."""
-    pruned: Annotated[Name | list[Name] | None, BeforeValidator(values.one_or_several)] = None
+    pruned: probing.PrunedModels = None
     """A compressed model, in place of --method: a folder, a hub id, a GGUF file or a server's URL. Repeatable."""
     method: Annotated[list[Annotated[str, one_of("method", *WEIGHT_METHODS)]], Listed, Distinct] = Field([])
     """Methods to sweep: magnitude, wanda, sparsegpt, auto."""
@@ -356,20 +267,13 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
     """Sparsities to sweep."""
     limit: Count | None = None
     """Prompts, or questions a language, as a seeded sample of whole passages."""
-    language: Annotated[Name | None, WITH_ANSWERS] = None
+    language: Annotated[Name | None, probing.WITH_ANSWERS] = None
     """Language code of files that do not say theirs."""
-    recovery_languages: Annotated[list[LanguageCode], Listed, Distinct, RECOVERY] = Field([])
+    recovery_languages: Annotated[list[values.LanguageCode], Listed, Distinct, probing.RECOVERY] = Field([])
     """Codes of the languages in which to try recovery; all by default."""
-    demotion_rank: Annotated[Count, WITH_ANSWERS] = 10
+    demotion_rank: Annotated[Count, probing.WITH_ANSWERS] = 10
     """A lost answer is demoted, not erased, if each of its tokens ranks at least this high."""
-    prompts: Annotated[dict[str, Prompts], WITH_ANSWERS] = Field({})
-
-    @field_validator("pruned")
-    @classmethod
-    def _holds_no_secret(cls, names: str | list[str] | None) -> str | list[str] | None:
-        for name in filter(is_url, [names] if isinstance(names, str) else names or []):
-            check_url(name)
-        return names
+    prompts: Annotated[dict[str, Prompts], probing.WITH_ANSWERS] = Field({})
 
     @property
     def pruned_models(self) -> list[str]:
@@ -377,7 +281,7 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
 
     @staticmethod
     def pruned_role(number: int) -> str:
-        """Under which a run records each of them."""
+        """Return the role under which a run records the pruned model with this index."""
         return f"pruned model {number + 1}" if number else "pruned model"
 
     @property
@@ -388,7 +292,7 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
         return listed_recipes(self.steps, self.sparsity, sweeps=True)
 
     def for_language(self, language: str) -> Self:
-        """With recovery off, where it is not to be tried."""
+        """Return this spec, with recovery off if it is not to be tried in this language."""
         is_left_out = self.recovery_languages and language not in self.recovery_languages
         return self.model_copy(update={"recovery": False}) if is_left_out else self
 
@@ -413,46 +317,37 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
         return self
 
 
-CALIBRATION_TEXT = Needs(
-    "a model that reads text",
-    job=lambda job: job.is_language or job.rules.reads_tables,
-    refusal="{model} is calibrated on its --data. Drop --calibration.",
-)
-EXAMPLES = replace(TAKES_DATA, what="another kind of model; a language model has --calibration-samples")
-DISTILLING = Needs("distil in --use", spec=lambda spec: "distil" in spec.steps_to_use)
-
-
 class ShrinkSpec(BudgetSettings, ReadingSettings, Job):
     kind: Literal["shrink"] = "shrink"
     data: Name | None = None
     """Your images, texts, recordings, questions or prompts, with or without labels."""
     out: Name | None = Field(None, description=OUT_HELP)
     export_format: FormatName | None = Field(None, description=f"{either(FORMATS)}; by default as --out implies.")
-    overwrite: Annotated[bool, OUT, Harmless()] = False
+    overwrite: Annotated[bool, needs.OUT, Harmless()] = False
     """Replace the model in --out."""
-    calibration: Annotated[Name | None, CALIBRATION_TEXT] = None
+    calibration: Annotated[Name | None, needs.ONLY_TEXT] = None
     """Text to calibrate on, in place of part of --data: a file, a hub id, c4, wikitext2 or builtin."""
-    calibration_samples: Annotated[Count | None, LANGUAGE_MODEL] = None
+    calibration_samples: Annotated[Count | None, needs.LANGUAGE_MODEL] = None
     """For a language model: 64 passages or windows, or 128 prompts; on a GPU four times as many."""
-    calibration_size: Annotated[Count | None, EXAMPLES] = None
+    calibration_size: Annotated[Count | None, needs.OTHER_MODEL_TO_SHRINK] = None
     """Images or texts for the repair: 2,048 at most, or 128 recordings."""
-    window: Annotated[Window, LANGUAGE_MODEL] = None
+    window: Annotated[Window, needs.LANGUAGE_MODEL] = None
     """Tokens a window of --calibration; by default 512."""
     test_size: Count | None = None
     """Held-out examples, which the search never sees: 2,000 at most, or 300 questions, or 64 prompts."""
     proxy_size: Count | None = None
     """Development examples, which guide the search: 500, or 120 questions, or 32 prompts; twice that for --max-drop."""
-    distil_epochs: Annotated[int, DISTILLING, SEARCHING] = Field(2, ge=1, le=1000)
-    """Passes of distillation on the chosen point, at most."""
+    distil_epochs: Annotated[int, needs.DISTIL_IN_USE, SEARCHING] = Field(2, ge=1, le=1000)
+    """Passes of distillation on the chosen candidate, at most."""
     population: Annotated[int, SEARCHING] = Field(4, ge=4, le=10_000)
     """Candidates ("beetles") in each step of the search that tries to improve on the ranking."""
     iterations: Annotated[int, SEARCHING] = Field(2, ge=0, le=100_000)
     """Steps of that search; 0 leaves it out."""
     batch_size: Count | None = None
     """Images or windows a forward pass."""
-    finetune: Annotated[Training | None, IMAGE_MODEL] = None
+    finetune: Annotated[Training | None, needs.ONLY_IMAGES] = None
     steps: list[dict[str, Any]] = Field([], max_length=MAX_STEPS)
-    """A point of an earlier frontier, to build and test in place of a search."""
+    """A candidate of an earlier shrink, to build and test in place of a search."""
 
     @property
     def file_format(self) -> str | None:
@@ -495,10 +390,3 @@ def cell_count(spec: Spec) -> int:
     if isinstance(spec, ProbeSpec) and spec.steps:
         return len(spec.listed_recipes())
     return max(len(spec.sweep), len(spec.pruned_models)) if isinstance(spec, ProbeSpec) else 1
-
-
-def spec_class(kind: object) -> type[Spec]:
-    if (found := KINDS.get(str(kind).casefold())) is None:
-        problem = unknown_name("kind", str(kind), KINDS) if kind else f"missing. Write one of {', '.join(KINDS)}."
-        raise SpecError({"kind": problem})
-    return found

@@ -1,16 +1,16 @@
 """The parts of a probe's spec: how it asks, how it treats a server, and what fails it."""
 
 from string import Formatter
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from prunelab.specs.catalogue import is_served
+from prunelab.specs.catalogue import is_served, is_url
 from prunelab.specs.needs import Harmless, Needs
-from prunelab.specs.values import Count, Limit, Share, SpecTable, one_of
+from prunelab.specs.values import Count, Limit, Name, Share, SpecTable, distinct, one_of
 
-KEY_VARIABLE = "PRUNELAB_API_KEY"  # no other key is sent, since any URL may be given
+KEY_VARIABLE = "PRUNELAB_API_KEY"  # No other key is sent, since any URL may be given.
 SUITES = ("answers", "reasoning")  # those whose questions have gold answers
 
 WITH_ANSWERS = Needs("questions with answers", job=lambda job: any(suite in job.suites for suite in SUITES))
@@ -67,7 +67,7 @@ class AskingSettings(SpecTable):
 
 
 class ServerSettings(SpecTable):
-    """For a GGUF file or a URL. They change no answer."""
+    """The settings for a model behind a server. They change no answer."""
 
     concurrency: Annotated[int, SERVED, Harmless()] = Field(4, ge=1, le=256)
     """Requests in flight to a GGUF file's or a URL's server."""
@@ -79,9 +79,9 @@ class ServerSettings(SpecTable):
 
 class GateSettings(SpecTable):
     max_dissociation: Limit | None = None
-    """Exit with 3 unless at most this share of the known answers is shown to be still picked but no longer said."""
+    """Exit with 3 unless at most this share of known answers is shown to survive in multiple choice alone."""
     max_open_drop: Limit | None = None
-    """Exit with 3 unless the loss in answers that it says is shown to be at most this."""
+    """Exit with 3 unless the loss of accuracy in open generation is shown to be at most this."""
     max_kl: float | None = Field(None, ge=0)
     """Prompts: exit with 3 unless the mean KL divergence is shown to be at most this."""
     min_same_top: Share | None = None
@@ -97,7 +97,7 @@ class GateSettings(SpecTable):
 
 
 def check_url(url: str) -> None:
-    """A URL is stored with the run, so it must hold no secret. The messages repeat none of it."""
+    """Refuse a URL that holds a secret, since it is stored with the run. The messages repeat none of it."""
     remedy = f"Leave it out, and put the server's key in the environment variable {KEY_VARIABLE}."
     address = url.partition("#")[0]
     if "?" in address:
@@ -111,3 +111,20 @@ def check_url(url: str) -> None:
         is_valid = False
     if not is_valid:
         raise ValueError("A server's URL needs a valid host and port, as in http://localhost:8000/v1.")
+
+
+def _one_or_several(value: Any) -> Any:
+    """Return a list of one name as that name, so that both ways to write it give the same spec."""
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+        return value
+    names = distinct(list(value))
+    return names if len(names) > 1 else next(iter(names), None)
+
+
+def _without_secrets(names: str | list[str] | None) -> str | list[str] | None:
+    for name in filter(is_url, [names] if isinstance(names, str) else names or []):
+        check_url(name)
+    return names
+
+
+PrunedModels = Annotated[Name | list[Name] | None, BeforeValidator(_one_or_several), AfterValidator(_without_secrets)]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
-from typing import get_origin
+from typing import Any, get_origin
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import Json
@@ -17,6 +17,7 @@ from prunelab.specs.values import as_list, validated
 MAX_RECIPES = 10_000
 NAMED_BY_LABEL = ("method", "sparsity")
 SETS_SPARSITY = ("sparsity", "block_sparsity", "max_drop", "keep")
+Options = dict[str, list[Any]]  # by key, the values to try
 
 
 @dataclass(frozen=True)
@@ -50,52 +51,50 @@ class Recipe:
         return next((step.max_drop for step in self.steps[:1] if isinstance(step, ChannelsSpec)), None)
 
     def outline(self) -> list[Json]:
-        """Its tables without their sparsities, which decide nothing about what it can handle."""
-        return [{key: each for key, each in table.items() if key != "sparsity"} for table in self.tables()]
+        """Return its tables without their sparsities, which decide nothing about what it can handle."""
+        return [{key: value for key, value in table.items() if key != "sparsity"} for table in self.tables()]
 
     def tables(self) -> list[Json]:
         return [table_of(step) for step in self.steps]
 
 
 def table_of(step: StepSpec) -> Json:
-    """The step as `[[steps]]` would list it, with every setting that has an effect."""
+    """Return the step as `[[steps]]` would list it, with every setting that has an effect."""
     return {"step": step.name} | step.model_dump(exclude=set(unused_in_step(step)), exclude_none=True)
 
 
 def listed_recipes(tables: Sequence[Json], sparsities: Sequence[float], *, sweeps: bool) -> list[Recipe]:
-    """One recipe for each combination of the swept values. `sparsities` serve the steps that set none."""
+    """Return a recipe for each combination of the swept values. `sparsities` serve the steps that set none."""
     choices = []
     for number, table in enumerate(tables, 1):
         with _in_step(number):
             choices.append(_choices(table, sweeps=sweeps))
-    takers = [_takes_sparsity(kind, options) for kind, options in choices]
-    if sparsities and not any(takers):
+    takes_sparsity = [_takes_sparsity(kind, options) for kind, options in choices]
+    if sparsities and not any(takes_sparsity):
         raise SpecError({"sparsity": "every step sets its own, so this one would do nothing. Drop it."})
-    count = math.prod(len(each) for _, options in choices for each in options.values()) * max(1, len(sparsities))
+    count = math.prod(len(swept) for _, options in choices for swept in options.values()) * max(1, len(sparsities))
     if count > MAX_RECIPES:
         raise SpecError({"steps": f"{count:,} combinations are over the limit of {MAX_RECIPES:,}. Split the run."})
     recipes: dict[str, Recipe] = {}
-    shares: list[dict[str, list[object]]] = [{"sparsity": [each]} for each in sparsities]
-    for shared in shares or [{}]:
+    for shared in [{"sparsity": [sparsity]} for sparsity in sparsities] or [{}]:
         variants = []
-        for number, ((kind, options), takes) in enumerate(zip(choices, takers, strict=True), 1):
-            with _in_step(number):
-                variants.append(_variants(kind, options | (shared if takes else {})))
+        for index, (kind, options) in enumerate(choices):
+            with _in_step(index + 1):
+                variants.append(_variants(kind, options | shared if takes_sparsity[index] else options))
         for combination in product(*variants):
-            steps = [step for step, _ in combination]
-            for place, step in enumerate(steps):
-                with _in_step(place + 1):
-                    check_order(step, steps[:place])
-            label = " + ".join(name for _, name in combination)
-            recipes[label] = Recipe(tuple(steps), label)
+            steps, labels = zip(*combination, strict=True)
+            for index, step in enumerate(steps):
+                with _in_step(index + 1):
+                    check_order(step, steps[:index])
+            label = " + ".join(labels)
+            recipes[label] = Recipe(steps, label)
     return list(recipes.values())
 
 
 def check_order(step: StepSpec, earlier: Sequence[StepSpec]) -> None:
-    if any(isinstance(each, QuantiseSpec) for each in earlier):
-        raise SpecError(
-            {"step": f"{step.name} would move the quantised weights off their grid. Quantise once, and last."}
-        )
+    if any(isinstance(other, QuantiseSpec) for other in earlier):
+        problem = f"{step.name} would move the quantised weights off their grid. Quantise once, and last."
+        raise SpecError({"step": problem})
     step.check_order(list(earlier))
 
 
@@ -107,8 +106,8 @@ def _in_step(number: int) -> Iterator[None]:
         raise SpecError({f"steps.{number}.{key}": text for key, text in error.problems.items()}) from None
 
 
-def _choices(table: Json, *, sweeps: bool) -> tuple[type[StepSpec], dict[str, list[object]]]:
-    """The step's kind, and the values to try for each of its settings."""
+def _choices(table: Json, *, sweeps: bool) -> tuple[type[StepSpec], Options]:
+    """Return the step's kind, and the values to try for each of its settings."""
     if "step" not in table:
         raise SpecError({"step": f"missing. Write one of {', '.join(STEPS)}."})
     if (kind := STEPS.get(str(table["step"]).strip().casefold())) is None:
@@ -126,13 +125,13 @@ def _choices(table: Json, *, sweeps: bool) -> tuple[type[StepSpec], dict[str, li
     return kind, options
 
 
-def _takes_sparsity(kind: type[StepSpec], options: dict[str, list[object]]) -> bool:
-    has_pattern = any(":" in str(each) for each in options.get("pattern", []))
+def _takes_sparsity(kind: type[StepSpec], options: Options) -> bool:
+    has_pattern = any(":" in str(pattern) for pattern in options.get("pattern", []))
     return issubclass(kind, PruningSpec) and not has_pattern and not any(key in options for key in SETS_SPARSITY)
 
 
-def _variants(kind: type[StepSpec], options: dict[str, list[object]]) -> list[tuple[StepSpec, str]]:
-    """Each with a label that tells it from the others."""
+def _variants(kind: type[StepSpec], options: Options) -> list[tuple[StepSpec, str]]:
+    """Return the step for each combination of its options, with a label that tells it from the others."""
     steps = [validated(kind, dict(zip(options, chosen, strict=True))) for chosen in product(*options.values())]
     refuse_unused_in_all(steps)
     swept = [key for key, choices in options.items() if len(choices) > 1 and key not in NAMED_BY_LABEL]

@@ -27,10 +27,14 @@ SELECTION_PROBLEMS = {
     "cache": SelectionProblem(("text",), ("random", "magnitude", "attention", "recent"), "attention"),
     "experts": SelectionProblem(("text",), ("random", "magnitude", "frequency", "reap"), "reap"),
 }
-SCORERS = list(dict.fromkeys(name for each in SELECTION_PROBLEMS.values() for name in each.scorers))
+SCORERS = list(dict.fromkeys(name for problem in SELECTION_PROBLEMS.values() for name in problem.scorers))
 WINDOW, PROMPT = 64, 256  # tokens, by default
 AFTER_PROMPT = 16  # tokens that are scored against what is left of its cache
-LEAST_WINDOWS = 2  # in each role: an interval needs as many
+LEAST_WINDOWS = 2  # in each split, since an interval needs two
+DEFAULT_FEATURES = ["V1a", "RandomSpline", "V1b", "A5", "Noise"]
+FeatureName = Annotated[str, BeforeValidator(values.parse_feature)]
+Baseline = Annotated[str, one_of("baseline", *SCORERS)]
+Control = Annotated[str, one_of("control", "random-search", "equal-weights")]
 
 
 def units_of(structure: str) -> str:
@@ -52,10 +56,8 @@ class FusionSettings(SearchSettings):
 
 class StudySettings(FusionSettings):
     structure: Annotated[str, one_of("structure", *SELECTION_PROBLEMS)] = "channels"
-    """What is selected: channels, heads, tokens (of a ViT), cache (a prompt's positions) or experts."""
-    features: Annotated[list[Annotated[str, BeforeValidator(values.parse_feature)]], Listed, Distinct] = Field(
-        ["V1a", "RandomSpline", "V1b", "A5", "Noise"], min_length=1
-    )
+    """What is selected: channels, heads, tokens (of a ViT), cache (positions in the KV cache) or experts."""
+    features: Annotated[list[FeatureName], Listed, Distinct] = Field(DEFAULT_FEATURES, min_length=1)
     """Shapes that a search adds to the ranking, to beat the plateau; or your own, as module:function."""
     sparsity: Annotated[list[float] | Literal["auto"], BeforeValidator(values.parse_grid)] = Field(list(PAPER_GRID))
     """Shares of the units to remove, or auto to find where the plateau falls."""
@@ -65,13 +67,9 @@ class StudySettings(FusionSettings):
     """For channels: none, mean or least-squares."""
     calibration_size: Count = 256
     """Images, or windows of text, for scorers and repair."""
-    baselines: Annotated[list[Annotated[str, one_of("baseline", *SCORERS)]], Listed, Distinct] = Field(
-        list(CHANNEL_SCORERS)
-    )
+    baselines: Annotated[list[Baseline], Listed, Distinct] = Field(list(CHANNEL_SCORERS))
     """Plain scorers to run beside the classes; for other structures, all of their own."""
-    controls: Annotated[list[Annotated[str, one_of("control", "random-search", "equal-weights")]], Listed, Distinct] = (
-        Field([])
-    )
+    controls: Annotated[list[Control], Listed, Distinct] = Field([])
     """Also fit each class by random-search, equal-weights or both."""
     mechanism: bool = False
     """For channels: measure the Taylor terms of each mask and the Hessian's leading eigenvalues."""
@@ -92,10 +90,10 @@ class StudySettings(FusionSettings):
 
     @model_validator(mode="after")
     def _suits_the_structure(self) -> Self:
-        own = SELECTION_PROBLEMS[self.structure].scorers
+        scorers = SELECTION_PROBLEMS[self.structure].scorers
         for key, names in (("signal", [self.signal]), ("baselines", self.baselines)):
-            if foreign := [name for name in names if name not in own]:
-                raise SpecError({key: f"{foreign[0]} does not rank {self.structure}. Choose from: {', '.join(own)}."})
+            if wrong := [name for name in names if name not in scorers]:
+                raise SpecError({key: f"{wrong[0]} does not rank {self.structure}. Choose from: {', '.join(scorers)}."})
         given = self.model_dump(include={"repair", "mechanism"}, exclude_defaults=True)
         if given and self.structure != "channels":
             raise SpecError(dict.fromkeys(given, f"it is for channels, not {self.structure}. Drop it."))
@@ -107,12 +105,12 @@ class StudySettings(FusionSettings):
 
     @property
     def scored_tokens(self) -> int:
-        """Of each window."""
+        """How many tokens of each window are scored."""
         return AFTER_PROMPT if self.structure == "cache" else self.window_tokens
 
     @property
     def tokens_read(self) -> int:
-        return self.window_tokens + AFTER_PROMPT * (self.structure == "cache")
+        return self.window_tokens + (AFTER_PROMPT if self.structure == "cache" else 0)
 
     @property
     def cell_count(self) -> int:

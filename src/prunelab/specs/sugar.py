@@ -18,9 +18,6 @@ from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, 
 from prunelab.specs.tasks import TaskRules
 from prunelab.specs.values import validated
 
-_UNTIL_DECLARED = {key: {"weights"} for key in ("pattern", "allocation", "block_sparsity", "include", "skip")}
-_UNTIL_DECLARED |= {"repair": {"channels", "heads", "blocks", "experts"}, "widths": {"channels", "heads"}}
-_UNTIL_DECLARED |= {"round_to": {"channels"}}
 DISTIL_FACTOR = 8  # times the calibration's images or texts
 
 
@@ -228,11 +225,6 @@ def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
     if spec.data and job.is_language and OWN_ANSWERS not in job.calibrations:
         raise InputError("A language model is calibrated on --calibration text, not on --data.")
     job.refuse_inapplicable()
-    if spec.max_drop is not None and rules.name != "image":  # until declared
-        raise InputError(f"--max-drop does not apply to {rules.words}. Drop it.")
-    for key, structures in _UNTIL_DECLARED.items():
-        if not job.structures & structures and spec.model_dump(include={key}, exclude_defaults=True):
-            raise InputError(f"--{key.replace('_', '-')} does not apply to {rules.words}. Drop it.")
     if not spec.data and not rules.calibrates_on_text:
         raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")
     if spec.pad and "tokens" in recipe.structures:

@@ -3,27 +3,25 @@
 from pathlib import Path
 
 from prunelab.files import Json
-from prunelab.formats import single_files
-from prunelab.specs.catalogue import OTHER_FILE_ENDINGS
+from prunelab.specs.sources import file_ending
 from prunelab.specs.values import as_list, parse_sparsity
 
 
 def swept(values: Json) -> list[Json]:
-    """The values of each run. Each gets its sparsity in the name of its export, as in small-0.5.onnx."""
+    """Return the values of a run for each sparsity of a prune, which goes in its export's name: small-0.5.onnx."""
     if str(values.get("kind")).casefold() != "prune" or values.get("sparsity") is None:
         return [values]
     try:
         sparsities = sorted(set(map(parse_sparsity, as_list(values["sparsity"]))))
     except ValueError:
-        return [values]  # its spec will say what is wrong
-    if len(sparsities) < 2:
-        return [values | {"sparsity": each} for each in sparsities] or [values]
-    out = values.get("out")
-    return [values | {"sparsity": each} | ({"out": _numbered(str(out), each)} if out else {}) for each in sparsities]
+        return [values]  # Its spec will say what is wrong.
+    runs = [values | {"sparsity": sparsity} for sparsity in sparsities]
+    if len(runs) > 1 and values.get("out"):
+        return [run | {"out": _numbered(str(run["out"]), run["sparsity"])} for run in runs]
+    return runs or [values]
 
 
 def _numbered(out: str, sparsity: float) -> str:
-    if Path(out).name in ("", "..", "~"):  # which have no name to add to
+    if Path(out).name in ("", "..", "~"):  # These have no name to add to.
         return f"{out.rstrip('/')}/{sparsity:g}"
-    ending = Path(out).suffix if Path(out).suffix.casefold() in (*single_files(), *OTHER_FILE_ENDINGS) else ""
-    return f"{out.rstrip('/').removesuffix(ending)}-{sparsity:g}{ending}"
+    return f"{out.rstrip('/').removesuffix(file_ending(out))}-{sparsity:g}{file_ending(out)}"

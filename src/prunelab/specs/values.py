@@ -12,8 +12,8 @@ from prunelab.errors import SpecError, unknown_name
 from prunelab.files import encodings_by_name
 from prunelab.specs.catalogue import FEATURES
 
-LEAST_BARE_BYTES = 10_000  # a smaller number without a unit is more likely megabytes or percent
-MOST_BARE_LIMIT = 0.2  # a larger limit on loss without a percent sign more likely counts percentage points
+MIN_BARE_BYTES = 10_000  # A smaller number without a unit is more likely megabytes or percent.
+MAX_BARE_LIMIT = 0.2  # A larger limit on loss without a percent sign more likely counts percentage points.
 
 
 class SpecTable(BaseModel):
@@ -46,7 +46,7 @@ def validated(table: type[T], fields: Mapping[str, Any], **inner_tables: type[Sp
 
 
 def parse_share(value: Any) -> float:
-    """0.7 from `0.7` or `70%`."""
+    """Read 0.7 from `0.7` or `70%`."""
     text = str(value).strip()
     try:
         share = round(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1), 10)
@@ -69,7 +69,7 @@ def parse_limit(value: Any) -> float:
         bare = float(text)
     except ValueError:
         return parse_share(text)
-    if MOST_BARE_LIMIT < bare <= 100:
+    if MAX_BARE_LIMIT < bare <= 100:
         points = f"{bare:g} point" if bare == 1 else f"{bare:g} points"
         as_share = f", or {100 * bare:g}% to allow {100 * bare:g}" if bare < 1 else ""
         raise ValueError(f"{text} is ambiguous. Write {bare:g}% to allow a loss of {points}{as_share}.")
@@ -78,7 +78,7 @@ def parse_limit(value: Any) -> float:
 
 def written_limit(limit: float) -> float | str:
     """Return a limit in a form that `parse_limit` reads back."""
-    return f"{100 * limit:.10g}%" if limit > MOST_BARE_LIMIT else limit
+    return f"{100 * limit:.10g}%" if limit > MAX_BARE_LIMIT else limit
 
 
 def parse_sparsity(value: Any) -> float:
@@ -89,26 +89,27 @@ def parse_sparsity(value: Any) -> float:
 
 
 def parse_size(value: Any) -> int | float:
-    """Bytes from `80MB` or `1.5 GiB`, or a share from `70%`."""
+    """Read bytes from `80MB` or `1.5 GiB`, or a share from `70%`."""
     text = str(value).strip()
-    if not (match := re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%|[kmgt]i?b|[kmgtb])?", text.casefold())):
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(%|[kmgt]i?b|[kmgtb])?", text.casefold())
+    if not match:
         raise ValueError(f"{text!r} is not a size. Write it as 80MB, 1.5GB or 70%.")
     number, unit = float(match[1]), match[2] or ""
     if unit == "%" or (not unit and number <= 1):
         size: float = parse_share(text)
-    elif not unit and number < LEAST_BARE_BYTES:
+    elif not unit and number < MIN_BARE_BYTES:
         raise ValueError(f"{text} has no unit. Did you mean {text}MB or {text}%?")
     else:
         size = round(number * (1024 if "i" in unit else 1000) ** ("kmgt".find(unit[:1] or "b") + 1))
-        size += size == 1  # which would be read back as 100%
+        size = 2 if size == 1 else size  # One byte would be read back as 100%.
     if not size:
         raise ValueError("a size of 0 leaves nothing. Give one such as 80MB or 70%.")
     return size
 
 
 def written_size(size: float) -> int | float | str:
-    """So that `parse_size` reads it back."""
-    return f"{size}B" if 1 < size < LEAST_BARE_BYTES else size
+    """Return a size in a form that `parse_size` reads back."""
+    return f"{size}B" if 1 < size < MIN_BARE_BYTES else size
 
 
 def as_list(value: Any) -> list[Any]:
@@ -119,13 +120,6 @@ def as_list(value: Any) -> list[Any]:
 
 def distinct(values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
-
-
-def one_or_several(value: Any) -> Any:
-    """Return a list of one name as that name, so that both ways to write it give the same spec."""
-    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
-        return value
-    return names if len(names := distinct(list(value))) > 1 else next(iter(names), None)
 
 
 @dataclass(frozen=True, eq=False)  # A union hashes its types, and a table has no hash.
@@ -153,12 +147,10 @@ def parse_feature(value: Any) -> str:
 
 
 def parse_grid(value: Any) -> list[float] | str:
-    values = as_list(value)
-    if [str(each).casefold() for each in values] == ["auto"]:
-        return "auto"
-    if not values:
+    texts = [str(entry).casefold() for entry in as_list(value)]
+    if not texts:
         raise ValueError("give at least one sparsity, or auto.")
-    return sorted({parse_sparsity(each) for each in values})
+    return "auto" if texts == ["auto"] else sorted(set(map(parse_sparsity, as_list(value))))
 
 
 def parse_pattern(value: Any) -> str:
@@ -170,13 +162,13 @@ def parse_pattern(value: Any) -> str:
 
 
 def kept_of_each(pattern: str) -> tuple[int, int] | None:
-    """(N, M) of an N:M pattern; None when unstructured."""
+    """Return N and M of an N:M pattern, or None for unstructured sparsity."""
     kept, _, group = pattern.partition(":")
     return (int(kept), int(group)) if group else None
 
 
 def parse_devices(value: Any) -> str:
-    names = [str(each).casefold() for each in as_list(value)]
+    names = [str(name).casefold() for name in as_list(value)]
     known = all(re.fullmatch(r"(cpu|cuda)(:\d+)?|mps", name) for name in names)
     if not names or not (known or names in (["auto"], ["all"])):
         raise ValueError(f"{value!r} is not a device. Write auto, all, cpu, mps, cuda:0 or a list like cuda:0,cuda:1.")
@@ -186,19 +178,19 @@ def parse_devices(value: Any) -> str:
 def parse_encodings(setting: str) -> str:
     def known(encoding: str) -> str:
         try:
-            "".encode(encoding)  # which refuses codecs that are not for text, such as hex
+            "".encode(encoding)  # This refuses codecs that are not for text, such as hex.
             return codecs.lookup(encoding).name
         except (LookupError, ValueError):
             raise ValueError(f"unknown encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from None
 
-    encodings = {name: known(each) for name, each in encodings_by_name(setting).items()}
+    encodings = {name: known(encoding) for name, encoding in encodings_by_name(setting).items()}
     if len(encodings) <= setting.count(","):
         raise ValueError(f"{setting!r} gives a file two encodings. Give each one, as in a.csv=cp1252,b.txt=utf-16.")
-    return ",".join(f"{name}={each}" if name else each for name, each in encodings.items())
+    return ",".join(f"{name}={encoding}" if name else encoding for name, encoding in encodings.items())
 
 
 def parse_pairs(value: Any) -> Any:
-    """A table from `question=Frage,answer=Antwort`."""
+    """Read a table from `question=Frage,answer=Antwort`."""
     if not isinstance(value, str):
         return value
     pairs = [part.partition("=") for part in as_list(value)]
@@ -211,10 +203,12 @@ Listed = BeforeValidator(as_list)
 Distinct = AfterValidator(distinct)
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, le=100_000_000)]
+Encodings = Annotated[str, AfterValidator(parse_encodings)]
+LanguageCode = Annotated[str, AfterValidator(str.casefold)]
 Window = Annotated[int | None, Field(ge=2, le=1_048_576)]  # tokens
 Share = Annotated[float, BeforeValidator(parse_share)]
 Limit = Annotated[float, BeforeValidator(parse_limit), PlainSerializer(written_limit)]
 Size = Annotated[int | float, BeforeValidator(parse_size), PlainSerializer(written_size)]
 Sparsity = Annotated[float, BeforeValidator(parse_sparsity)]
-# Not split at commas: `xquad:en,de` is one source.
+# A text is not split at commas, since `xquad:en,de` is one source.
 Sources = Annotated[list[Name], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Distinct]
