@@ -38,7 +38,7 @@ def test_doctor_checks_every_job_and_step():
         prunelab.load_spec(check.spec | {"out": "out"} if check.spec["kind"] == "finetune" else check.spec)
         for check in CHECKS
     ]
-    rules = {"decoder": "language", "mixture": "language", "vit": "image", "encoder_decoder": "text_to_text"}
+    rules = {"decoder": "language", "moe": "language", "vit": "image", "encoder_decoder": "text_to_text"}
     recipes = [
         each for spec in specs if spec.kind == "prune" for each in recipes_of(spec, TASK_RULES[rules[spec.model]])
     ]
