@@ -1,4 +1,4 @@
-"""A run's events: append-only JSON Lines, a file for each worker of each attempt."""
+"""A run's events, and what they tell. They are append-only JSON Lines, a file for each worker of each attempt."""
 
 import json
 import time
