@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from textual import events
 from textual.app import App, ComposeResult, SystemCommand
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.screen import Screen
 from textual.widget import Widget
 from textual.widgets import ContentSwitcher
@@ -57,7 +57,7 @@ class Bench(App[None]):
     TITLE = "prunelab"
     CSS_PATH = "bench.tcss"
     COMMAND_PALETTE_BINDING = "ctrl+p"
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("r", "start", "Run", tooltip="Run what the bench is set to"),
         Binding("s", "stop", "Stop", tooltip="Stop the run in view"),
         Binding("u", "resume", "Resume", tooltip="Resume the run in view"),

@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from functools import wraps
-from typing import Any, ClassVar
+from typing import Any
 
 from rich.console import RenderableType
 from textual import work
 from textual.app import App, ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.containers import Vertical
 from textual.css.query import NoMatches
 from textual.screen import ModalScreen
@@ -55,7 +55,7 @@ class Ask(ModalScreen[str | None]):
     """A typed value, or one of those on offer. Enter takes the best match, and the text as typed comes last."""
 
     AUTO_FOCUS = "Input"
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("escape", "dismiss(None)", "Cancel"),
         Binding("down,ctrl+n", "move('down')", "Next offer"),
         Binding("up", "move('up')", "Previous offer"),
@@ -155,7 +155,7 @@ def _match_rank(wanted: str, name: str) -> tuple[int, int] | None:
 
 
 class Confirm(ModalScreen[bool]):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("y", "dismiss(True)", "Yes"),
         Binding("n,escape", "dismiss(False)", "No"),
     ]
@@ -172,7 +172,7 @@ class Confirm(ModalScreen[bool]):
 
 class Page(ModalScreen[None]):
     AUTO_FOCUS = "Scroll"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,question_mark,enter", "dismiss", "Close")]
+    BINDINGS = [Binding("escape,q,question_mark,enter", "dismiss", "Close")]
 
     def __init__(self, title: str, content: RenderableType, *, from_end: bool = False) -> None:
         super().__init__()

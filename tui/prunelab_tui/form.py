@@ -99,9 +99,12 @@ class Form:
     def load(self, values: Json) -> None:
         self.values = {key: value for key, value in values.items() if key not in HIDDEN_KEYS and value is not None}
         given = self.values.pop("sparsity", [])
-        self.auto, self._steps_take_slider, self._measured = given == "auto", bool(given), ("", None)
+        self.auto = given == "auto"
+        self._steps_take_slider = bool(given)
+        self._measured = ("", None)
         if not self.auto and (sparsities := as_list(given)):
-            self.cursor, self.pins = sparsities[-1], set(sparsities[:-1])
+            self.cursor = sparsities[-1]
+            self.pins = set(sparsities[:-1])
 
     def load_spec(self, spec: Spec, **changed: Any) -> None:
         self._remember_job()
@@ -297,7 +300,8 @@ def _suited(subject: Json, kind: str) -> Json:
     """Return what of the user's model and data suits this kind of job."""
     if "model" not in subject or kind == (source := subject["kind"]):  # In its own kind of job it was left as it is.
         return {}
-    size, data = size_of(str(subject["model"])), subject.get("data")
+    size = size_of(str(subject["model"]))
+    data = subject.get("data")
     is_language = not size.takes_data if size else source == "probe" or (source == "prune" and not data)
     if (is_language and kind in ("study", "finetune")) or (size and not is_language and kind == "probe"):
         return {}

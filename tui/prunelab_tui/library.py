@@ -58,7 +58,8 @@ def size_of(name: str) -> ModelSize | None:
     """Return a model's size, or None if it is not on this machine."""
     if name == DIGITS_MODEL:
         depth, width = DIGITS_VIT["depth"], DIGITS_VIT["embed_dim"]
-        mlp_weights, block_weights = 8 * depth * width**2, 12 * depth * width**2
+        mlp_weights = 8 * depth * width**2
+        block_weights = 12 * depth * width**2
         total = block_weights + 13 * depth * width
         return ModelSize("image", total, 4 * total, depth, 4 * width, mlp_weights, block_weights)
     try:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from rich.text import Text
 from textual import getters
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import Input, OptionList
 
@@ -13,7 +13,7 @@ Row = TypeVar("Row")
 
 
 class List(OptionList):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("j", "cursor_down", "Down", show=False),
         Binding("k", "cursor_up", "Up", show=False),
     ]
@@ -38,7 +38,7 @@ class List(OptionList):
 
 
 class Scroll(VerticalScroll):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("j", "scroll_down", "Down", show=False),
         Binding("k", "scroll_up", "Up", show=False),
     ]
@@ -54,7 +54,7 @@ class Search(Input):
 class Searchable(Vertical):
     """A container of a `Search` and a `List`, which `relist` fills."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("slash", "search", "Search", key_display="/"),
         Binding("escape", "clear", "Clear the search", show=False),
         Binding("down", "leave_search", "Back to the list", show=False),
@@ -99,7 +99,7 @@ class Searchable(Vertical):
 
 
 class Sortable(Searchable, Generic[Row]):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("S", "sort", "Sort", tooltip="Sort by the next column"),
         Binding("D", "reverse", "Sort in the other direction", show=False),
     ]
@@ -119,7 +119,8 @@ class Sortable(Searchable, Generic[Row]):
         return f"sorted by {order}, reversed" if self.is_reversed else f"sorted by {order}"
 
     def action_sort(self) -> None:
-        self._order, self.is_reversed = (self._order + 1) % len(self.ORDERS), False
+        self._order = (self._order + 1) % len(self.ORDERS)
+        self.is_reversed = False
         self.relist()
 
     def action_reverse(self) -> None:

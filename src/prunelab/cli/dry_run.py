@@ -96,7 +96,9 @@ def _work(spec: Spec) -> Json:
 
 def _preview(spec: ProbeSpec) -> Preview:
     """Read the first items of each source, with no download. Data that the run would refuse is refused here too."""
-    preview, settings, sources = Preview(), replace(settings_of(spec), download=False), dict[str, SourceData]()
+    preview = Preview()
+    settings = replace(settings_of(spec), download=False)
+    sources = dict[str, SourceData]()
     for source, name in zip(spec.data, source_names(spec.data), strict=True):
         try:
             sources[name] = read_source(source, name, settings)

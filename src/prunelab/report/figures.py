@@ -103,7 +103,8 @@ def plot_accuracies(axes: Any, verdict: StudyVerdict, original: float, features:
     axes.axhline(100 * original, color="black", linestyle=":", label="original")
     axes.plot(grid, [100 * row.plateau for row in verdict.sparsities], "ko-", linewidth=2.5, label="plateau")
     for name, rows in features.items():
-        label, style = escaped(feature_label(name, rows[0].kappa)), _feature_style(name, features)
+        label = escaped(feature_label(name, rows[0].kappa))
+        style = _feature_style(name, features)
         axes.plot(grid, [100 * row.accuracy for row in rows], linewidth=0.8, markersize=4, label=label, **style)
     axes.set(xlabel="% removed", xticks=grid)
 
@@ -117,14 +118,16 @@ def escape_figure(verdict: StudyVerdict, dense_accuracy: float) -> Figure:
     if any(row.over_noise for row in verdict.classes):
         titles["over_noise"] = "Gain over random features, points"
     figure, (accuracy, *gains) = new_figure(1 + len(titles), 3, 3.9)
-    features, grid = verdict.by_feature, 100 * np.array([row.sparsity for row in verdict.sparsities])
+    features = verdict.by_feature
+    grid = 100 * np.array([row.sparsity for row in verdict.sparsities])
     plot_accuracies(accuracy, verdict, dense_accuracy, features)
     accuracy.set_title("Held-out accuracy, %")
     spread = (np.diff(grid).min() if len(grid) > 1 else 10) * 0.5
     for axes, (key, title) in zip(gains, titles.items(), strict=True):
         for index, (name, rows) in enumerate(features.items()):
             if getattr(rows[0], key):
-                x, style = grid + spread * (index / len(features) - 0.5), _feature_style(name, features)
+                x = grid + spread * (index / len(features) - 0.5)
+                style = _feature_style(name, features)
                 plot_intervals(axes, x, [getattr(row, key) for row in rows], "mean", linestyle="", **style)
         axes.set(xlabel="% removed", title=title, xticks=grid)
         axes.axhline(0, color="black", linewidth=0.8)
@@ -175,7 +178,8 @@ def _formats(results: list[ProbedModel]) -> Figure:
         for shift, model, label, colour in ((-0.2, "dense", "original", GREY), (0.2, "pruned", "now", BLUE)):
             known = getattr(result, model).rates | getattr(result.recovery, model, {})
             shown = {index: known[name] for index, name in enumerate(names) if isinstance(known.get(name), Rate)}
-            x, rates = np.array(list(shown)) + shift, list(shown.values())
+            x = np.array(list(shown)) + shift
+            rates = list(shown.values())
             axes.bar(x, [100 * rate.rate for rate in rates], 0.38, color=colour, label=label)
             plot_intervals(axes, x, rates, "rate", color="black", linestyle="")
         guessed = [result.chance if share is None else share for share in (result.blind.dense, result.blind.pruned)]
@@ -207,7 +211,8 @@ def _ranks(results: list[ProbedModel]) -> Figure:
     figure, panels = new_figure(len(results), 3, 4)
     for axes, result in zip(panels, results, strict=True):
         for shift, outcome, colour in ((-0.2, "choice_only", ORANGE), (0.2, "dense_missed", GREY)):
-            histogram, total = result.ranks[outcome].pruned.histogram, result.ranks[outcome].total
+            histogram = result.ranks[outcome].pruned.histogram
+            total = result.ranks[outcome].total
             shares = np.array(list(histogram.values())) / max(total, 1)
             label = f"{OUTCOME_NAMES[outcome]} ({total})"
             axes.bar(np.arange(len(histogram)) + shift, shares, 0.38, color=colour, label=label)

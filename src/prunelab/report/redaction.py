@@ -52,7 +52,9 @@ class Redaction:
 
 
 def _replacements(names: Iterable[str]) -> dict[str, str]:
-    replacements, hosts, namesakes = dict[str, str](), dict[str, str](), Counter[str]()
+    replacements = dict[str, str]()
+    hosts = dict[str, str]()
+    namesakes = Counter[str]()
     # Provenance joins the sources of one role with commas.
     for name in (part for joined in (*names, str(cache_dir())) for part in re.split(r", (?=/)", joined)):
         if name.startswith(("http://", "https://")) and (url := urlsplit(name)).hostname not in LOOPBACK:

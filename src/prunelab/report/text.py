@@ -57,7 +57,8 @@ def loss_in_words(loss: Difference | ClusteredDifference) -> str:
     words = f"{abs(mean):.1f} points {'gained' if mean < 0 else 'lost'}"
     if loss.low is None or loss.high is None:
         return words
-    low, high = round(100 * loss.low, 1), round(100 * loss.high, 1)
+    low = round(100 * loss.low, 1)
+    high = round(100 * loss.high, 1)
     if low < 0 < high or (low < 0 == mean):
         return f"{words} [{abs(high):.1f} lost to {-low:.1f} gained]"
     return "{} [{:.1f}, {:.1f}]".format(words, *sorted([abs(low), abs(high)]))

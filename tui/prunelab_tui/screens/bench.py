@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import ClassVar
 
 from rich.text import Text
 from textual import work
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
 from textual.widgets import OptionList
@@ -34,7 +33,9 @@ METHOD_TITLES = {"study": "Features", "finetune": "Training", "shrink": "Export"
 class BenchTab(Horizontal):
     def __init__(self, form: Form) -> None:
         super().__init__(id="bench")
-        self.form, self.live, self._panels = form, LivePanel(), list[Widget]()
+        self.form = form
+        self.live = LivePanel()
+        self._panels = list[Widget]()
         self.model_fields, self.method = Fields(form, id="model-fields"), MethodPanel(form)
 
     def compose(self) -> ComposeResult:
@@ -97,7 +98,7 @@ class BenchTab(Horizontal):
 
 
 class FeatureList(List):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("space", "select", "Use or drop")]
+    BINDINGS = [Binding("space", "select", "Use or drop")]
     names: Sequence[str] = tuple(FEATURES)
 
     @property
@@ -127,7 +128,8 @@ class FeatureShape(Lines):
         for row in reversed(range(rows)):
             line = "".join(LEVELS[int(min(8, max(0, column - 8 * row)))] for column in columns)
             text += Text.assemble((line[:cut], "#8a8a8a"), "┊", (line[cut + 1 :], ACCENT), "\n")
-        left, right = _fitting(cut, "← removed ", "← "), _fitting(width - cut - 1, " kept →", " kept", "→")
+        left = _fitting(cut, "← removed ", "← ")
+        right = _fitting(width - cut - 1, " kept →", " kept", "→")
         return text + Text(f"{left:>{cut}}┊{right}", "dim")
 
 
@@ -173,10 +175,12 @@ class MethodPanel(Vertical):
         self.on_option_list_option_highlighted()
 
     def _list_classes(self) -> None:
-        chosen, classes = as_list(self.form.get("features")), self.query_one(FeatureList)
+        chosen = as_list(self.form.get("features"))
+        classes = self.query_one(FeatureList)
         if chosen == self._chosen:
             return
-        self._chosen, classes.names = chosen, list(dict.fromkeys([*FEATURES, *chosen]))
+        self._chosen = chosen
+        classes.names = list(dict.fromkeys([*FEATURES, *chosen]))
         groups = [kappa_name(FEATURES[name].kappa) if name in FEATURES else "own" for name in classes.names]
         rows = []
         for index, (group, name) in enumerate(zip(groups, classes.names, strict=True)):

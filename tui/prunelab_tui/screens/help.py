@@ -73,7 +73,8 @@ class HelpFooter(Lines):
 
     def _help_lines(self, help: str, width: int) -> list[Text]:
         """Return as many whole sentences as there is room for."""
-        sentences, lines = re.split(r"(?<=\.) (?=\S)", with_terms(help)), list[Text]()
+        sentences = re.split(r"(?<=\.) (?=\S)", with_terms(help))
+        lines = list[Text]()
         for count in range(len(sentences), 0, -1):
             lines = list(plain(" ".join(sentences[:count]), "dim").wrap(self.app.console, width))
             if len(lines) <= HELP_LINES:

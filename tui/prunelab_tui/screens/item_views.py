@@ -12,13 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from os.path import commonprefix
-from typing import ClassVar
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 
 from prunelab.errors import InputError
 from prunelab.labels import in_language
@@ -65,7 +64,7 @@ class ItemView:
 
 
 class ItemsTab(Sortable[ItemView]):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("f", "filter('outcome')", "Filter by outcome", show=False),
         Binding("g", "filter('group')", "Filter by language, suite or class", show=False),
         Binding("m", "filter('model')", "Filter by model", show=False),

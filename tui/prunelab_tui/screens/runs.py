@@ -4,13 +4,12 @@ import asyncio
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 from rich.cells import cell_len
 from rich.console import Group
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.message import Message
 
 from prunelab.report.jobs.dispatch import RunLine, run_lines
@@ -34,7 +33,7 @@ FIRST_LINE = 4
 
 
 class RunsTab(Sortable[RunLine]):
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("R", "rename", "Name", tooltip="Name the run"),
         Binding("u", "ask('resume')", "Resume"),
         Binding("f", "ask('load')", "Load", tooltip="Load its settings into the bench"),

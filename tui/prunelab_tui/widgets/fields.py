@@ -1,11 +1,10 @@
 """The form's fields as a list, and the dialog with all of them, so that the bench can run whatever a command can."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.message import Message
 from textual.screen import ModalScreen
 from textual.widgets import Label, OptionList
@@ -41,7 +40,7 @@ class FormChanged(Message):
 class Fields(List):
     """Being a list and not a row of inputs, it leaves the letter keys to the app."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("enter", "edit", "Edit", tooltip="Edit the field"),
         Binding("right,space", "step(1)", "Next choice", show=False),
         Binding("left", "step(-1)", "Previous choice", show=False),
@@ -50,7 +49,9 @@ class Fields(List):
 
     def __init__(self, form: Form, *, id: str) -> None:
         super().__init__(id=id)
-        self.form, self.keys, self._problems = form, list[str](), dict[str, str]()
+        self.form = form
+        self.keys = list[str]()
+        self._problems = dict[str, str]()
         self._kind = form.kind  # The keys are of this kind. A dialog may change the form's before they are drawn again.
 
     @property
@@ -69,7 +70,10 @@ class Fields(List):
 
     def show(self, keys: Sequence[str], problems: dict[str, str]) -> None:
         is_same_list = self.keys == list(keys)
-        before, self.keys, self._problems, self._kind = self.key, list(keys), problems, self.form.kind
+        before = self.key
+        self.keys = list(keys)
+        self._problems = problems
+        self._kind = self.form.kind
         fields = [index for index, key in enumerate(keys) if not key.startswith(HEADING)]
         indent = max((len(LABELS.get(keys[index], keys[index])) for index in fields), default=0) + 1
         rows = [self._row(key, indent) for key in keys]
@@ -169,7 +173,7 @@ class SettingsList(Searchable):
 
 class SettingsDialog(ModalScreen[None]):
     AUTO_FOCUS = "Fields"
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,o,q", "dismiss", "Close")]
+    BINDINGS = [Binding("escape,o,q", "dismiss", "Close")]
 
     def __init__(self, form: Form) -> None:
         super().__init__()

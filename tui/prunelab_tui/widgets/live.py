@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.containers import Horizontal, Vertical
 
 from prunelab.labels import in_language, removed
@@ -69,7 +69,7 @@ def status_line(watched: Watched, watching: Watching) -> Text:
 
 class LivePanel(Vertical, can_focus=True):
     BORDER_TITLE = "4 Live"
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("left", "walk(-1)", "The next larger candidate", show=False),
         Binding("right", "walk(1)", "The next smaller candidate", show=False),
         Binding("x", "app.export_candidate", "Export this one"),
@@ -237,7 +237,8 @@ def _escapes_so_far(points: Points, history: Sequence[Watched]) -> Table | None:
     if not (plateau := points.get("plateau")):
         return None
     cells = (cell for watched in history for cell in watched.state.cells.values())
-    kappas, grid = {cell.feature: cell.kappa for cell in cells if isinstance(cell, FeatureSummary)}, sorted(plateau)
+    kappas = {cell.feature: cell.kappa for cell in cells if isinstance(cell, FeatureSummary)}
+    grid = sorted(plateau)
     rows = [["plateau", *(f"{plateau[x]:.1f}%" for x in grid)]]
     rows += [
         [feature_label(name, kappas[name]), *(f"{values[x] - plateau[x]:+.1f}" if x in values else "…" for x in grid)]

@@ -1,11 +1,10 @@
 """Panel 3: the slider for the sparsity, with pins for a sweep, or for a shrink's budget."""
 
 from contextlib import suppress
-from typing import ClassVar
 
 from rich.text import Text
 from textual import events
-from textual.binding import Binding, BindingType
+from textual.binding import Binding
 from textual.widget import Widget
 
 from prunelab.errors import InputError
@@ -46,7 +45,7 @@ class Slider(Widget, can_focus=True):
 
 class SparsitySlider(Slider):
     BORDER_TITLE = "3 Share to remove"
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("left", "move(-0.01)", "Less by 0.01", show=False),
         Binding("right", "move(0.01)", "More by 0.01", show=False),
         Binding("down,shift+left,pagedown", "move(-0.1)", "Less by 0.1", show=False),
@@ -134,7 +133,8 @@ class SparsitySlider(Slider):
             if text is not None:
                 grid = parse_grid(text)
                 if isinstance(grid, list):
-                    self.form.cursor, self.form.pins = grid[-1], set(grid[:-1])
+                    self.form.cursor = grid[-1]
+                    self.form.pins = set(grid[:-1])
                 self.changed(auto=grid == "auto")
 
         def check(text: str) -> None:
@@ -147,7 +147,7 @@ class SparsitySlider(Slider):
 
 class BudgetSlider(Slider):
     BORDER_TITLE = "3 Budget"
-    BINDINGS: ClassVar[list[BindingType]] = [
+    BINDINGS = [
         Binding("left", "move(-1)", "Less", show=False),
         Binding("right", "move(1)", "More", show=False),
         Binding("down,shift+left,pagedown", "move(-10)", "Much less", show=False),

@@ -143,17 +143,20 @@ def _compare_images(first: Run, second: Run, warnings: list[str]) -> list[Compar
     rows = []
     for name in [name for name in a if name in b]:
         seeds = min(len(a[name]), len(b[name]))
-        ours, theirs = a[name][:seeds], b[name][:seeds]
+        ours = a[name][:seeds]
+        theirs = b[name][:seeds]
         rows.append(_means(name, ours, theirs, _difference_on_images(theirs - ours) if same_images else None))
     return rows
 
 
 def _difference_on_images(differences: np.ndarray) -> Difference:
     """Return the mean of a (seeds, images) table. Seeds that disagree widen the interval over the images."""
-    over_images, crossed = mean_interval(differences.mean(0)), crossed_effect(differences).summary(0.05)
+    over_images = mean_interval(differences.mean(0))
+    crossed = crossed_effect(differences).summary(0.05)
     low, high = over_images.low, over_images.high
     if len(differences) > 1:
-        low, high = max(-1.0, min(low, crossed.low)), min(1.0, max(high, crossed.high))
+        low = max(-1.0, min(low, crossed.low))
+        high = min(1.0, max(high, crossed.high))
     return crossed.model_copy(update={"low": low, "high": high})
 
 

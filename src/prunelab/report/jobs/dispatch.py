@@ -74,7 +74,9 @@ def run_lines(root: Path) -> list[RunLine]:
 
 
 def _line(summary: Json) -> RunLine:
-    run, status, error = Run(Path(summary["path"])), summary["status"], summary.get("error", "")
+    run = Run(Path(summary["path"]))
+    status = summary["status"]
+    error = summary.get("error", "")
     try:
         method, budget = _method_and_budget(run.spec)
         used, result = _outcome(run, run.result_path.stat().st_mtime_ns) if status == "done" else ("", "")
@@ -84,7 +86,8 @@ def _line(summary: Json) -> RunLine:
     if status == "interrupted" and not error:
         result = "its worker died; resume it"
     result = result or shortened(error, ERROR_CHARACTERS)
-    job, model = summary["kind"] or "?", Path(summary["model"] or "?").name
+    job = summary["kind"] or "?"
+    model = Path(summary["model"] or "?").name
     return RunLine(run, summary.get("name") or "", status, job, model, method, budget, result, error)
 
 

@@ -118,7 +118,8 @@ def _main_figures(result: ModelResult) -> list[str]:
             before, now = getattr(result.dense, form), getattr(result.pruned, form)
             cells.append("" if now is None else f"{name} {before:.0%} → {now:.0%}")
         return [*cells, result.finding]
-    same_top, same_reply = result.divergence.same_top, f"same reply {result.divergence.same_reply:.0%}"
+    same_top = result.divergence.same_top
+    same_reply = f"same reply {result.divergence.same_reply:.0%}"
     if same_top is None:
         return ["", same_reply, ""]
     return [f"same token {same_top:.0%}", same_reply, f"KL {_kl(result.divergence)}"]

@@ -235,7 +235,8 @@ def _sweep_table(prunes: Sequence[PruneSummary], qualities: list[str]) -> Table:
         scores = [metric_row(prunes[0], key, QUALITIES[key])[1] for key in qualities]
         rows.insert(0, ["original", "", megabytes(prunes[0].dense.bytes), "", *scores, ""])
     if not any(prune.drop for prune in prunes):
-        columns, rows = columns[:-1], [row[:-1] for row in rows]
+        columns = columns[:-1]
+        rows = [row[:-1] for row in rows]
     return Table("Each pruned model", columns, rows)
 
 

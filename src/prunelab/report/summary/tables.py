@@ -34,7 +34,11 @@ def summary_of(runs: Sequence[Run]) -> Summary:
         raise InputError(
             f"A summary takes studies, probes or prunes, all of one kind, and these runs are: {', '.join(kinds)}."
         )
-    studies, probes, prunes, notes, items = [], [], [], [], dict[str, list[ItemRow]]()
+    studies = []
+    probes = []
+    prunes = []
+    notes = []
+    items = dict[str, list[ItemRow]]()
     names = Counter(Path(model).name for model in {run.spec.model for run in runs})
     for run in runs:
         spec, result = run.spec, run.typed_result()
@@ -157,7 +161,9 @@ def _findings(studies: Sequence[StudySummary]) -> Table:
 
 def _finding(study: StudySummary) -> list[str]:
     """Return a study's row, from the sparsities where its plateau is clear of chance and of the original model."""
-    verdict, low, high = study.verdict, min(study.widths), max(study.widths)
+    verdict = study.verdict
+    low = min(study.widths)
+    high = max(study.widths)
     grid = verdict.informative_sparsities
 
     def features(holds: Callable[[ClassRow], object]) -> str:
