@@ -147,7 +147,8 @@ class Probe:
                 for mismatch in backend.mismatches:
                     note(f"{label}: {mismatch}. In everyday use it may answer otherwise than is measured here.")
                 runner = ProbeRunner(backend, prompter.tokenizer, label, self.spec, context.device, checkpoints)
-                answers = self._answers(runner) | {"mismatches": backend.mismatches, "notes": notes}
+                answers = self._answers(runner)
+                answers.update(mismatches=backend.mismatches, notes=notes)
             return PrunedAnswersCell(method=served.method, sparsity=None, measured_sparsity=None, **answers)
 
         identity = [served.fingerprint, served.runtime, self.original.identity]  # It is sent the original's prompts.

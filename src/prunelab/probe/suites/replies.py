@@ -75,8 +75,12 @@ class Follower:
     def follow_all(self, label: str, checkpoints: Checkpoints, batch_size: int) -> list[ReplyRecord]:
         prompts = self.original.prompts
         compare = self._compare_distributions if self.shares_tokens else self._compare_texts
+
+        def generate(batch: slice) -> list[ReplyRecord]:
+            return compare(prompts.prompts[batch])
+
         return _reply_in_batches(
-            lambda batch: compare(prompts.prompts[batch]),
+            generate,
             len(prompts.prompts),
             batch_size,
             checkpoints.progress,

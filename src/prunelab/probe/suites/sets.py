@@ -1,4 +1,4 @@
-"""One language's questions, made ready for the models that will be asked."""
+"""One language's questions: made ready for the models, put to one of them in every format, and graded."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
