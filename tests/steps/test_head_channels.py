@@ -13,7 +13,7 @@ from prunelab.jobs.inspection import inspect_model
 from prunelab.solvers.low_rank import score_bases, value_bases, value_gains
 from prunelab.specs.steps import HeadsSpec
 from prunelab.steps.base import StepInputs
-from prunelab.steps.structured.head_channels import HeadChannels
+from prunelab.steps.structured.heads import HeadChannelsStep
 from prunelab.structure.cuts import install
 from prunelab.structure.head_sizes import projections_of
 from tests import tiny
@@ -24,7 +24,7 @@ IMAGES = {"data": "digits", "test_size": 8, "device": "cpu"}
 
 def applied(model, examples, widths=None, sparsity=0.5, **others):
     inputs = StepInputs(lambda: Calibration(examples, 8, 8), model.device, **others)
-    step = HeadChannels(HeadsSpec(sparsity=sparsity, unit="channels", widths=widths), inputs)
+    step = HeadChannelsStep(HeadsSpec(sparsity=sparsity, unit="channels", widths=widths), inputs)
     return step.apply(model, step.check(model, set()).tensors)
 
 

@@ -7,7 +7,8 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, RunError, SpecError
 from prunelab.evaluate.divergence import distance
 from prunelab.specs.recipes import listed_recipes
-from prunelab.steps.structured.planned import PlannedStep, channel_groups
+from prunelab.specs.steps import ChannelsSpec
+from prunelab.steps.structured.planned import channel_groups, step_for
 from prunelab.steps.structured.statistics import LayerStatistics
 from tests import tiny
 
@@ -15,7 +16,7 @@ from tests import tiny
 def planned(model, pixels, folder, *tables, checkpoints=None):
     specs = listed_recipes(tables, [], sweeps=False)[0].steps
     inputs = tiny.inputs(pixels, 128, shared=Checkpoints(folder), together=specs, checkpoints=Checkpoints(checkpoints))
-    steps = [PlannedStep(spec, inputs) for spec in specs]
+    steps = [step_for(spec, inputs) for spec in specs]
     for step in steps:
         step.check(model, set())
         step.prepare(model)
@@ -42,11 +43,12 @@ def test_a_quick_cut_is_the_weighted_least_squares_fit_of_its_layer(tmp_path):
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["timm-vit", "resnet"])
-def test_one_pass_beats_quick_cuts_and_comes_back_from_its_checkpoints(family, tmp_path):
+def test_one_pass_beats_quick_cuts_and_comes_back_from_its_checkpoints(family, tmp_path, monkeypatch):
     dense = tiny.image_model(family)
     pixels, new = tiny.pixels(dense, 96), tiny.pixels(dense, 64, seed=1)
     tables = [{"step": "channels", "keep": [each.width // 2 for each in channel_groups(dense)]}]
-    tables += [{"step": "heads", "unit": "channels", "keep": [4] * len(dense.heads)}] * bool(dense.heads)
+    if dense.heads:
+        tables.append({"step": "heads", "unit": "channels", "keep": [4] * len(dense.heads)})
 
     def outputs(**settings):
         model, folder = tiny.image_model(family), None if settings else tmp_path / "work"
@@ -54,17 +56,54 @@ def test_one_pass_beats_quick_cuts_and_comes_back_from_its_checkpoints(family, t
         assert [each.width for each in channel_groups(model)] == tables[0]["keep"]
         return model.logits(new)
 
-    quick, full, again = outputs(quick=True), outputs(), outputs()
-    assert distance("classes", dense.logits(new), full).mean() < distance("classes", dense.logits(new), quick).mean()
+    quick, ranked, full = outputs(quick=True), outputs(reselect=False), outputs()
+    monkeypatch.setattr("prunelab.steps.structured.pruner.measure_sensitivity", None)  # It must not be needed again.
+    again = outputs()
+    kl_quick, kl_ranked, kl_full = (
+        distance("classes", dense.logits(new), each).mean() for each in (quick, ranked, full)
+    )
+    assert max(kl_ranked, kl_full) < kl_quick
     assert torch.allclose(again, full, atol=1e-5)
 
 
-def test_a_damaged_survey_is_made_again(tmp_path):
+@pytest.mark.parametrize(
+    ("table", "counts"),
+    [
+        ({"step": "channels", "sparsity": 0.5, "widths": "uneven"}, lambda model, _: [g.width for g in model.groups]),
+        ({"step": "channels", "sparsity": 0.8, "widths": "uneven"}, lambda model, _: [g.width for g in model.groups]),
+        ({"step": "heads", "sparsity": 0.4}, lambda model, _: [g.width for g in model.heads]),
+        ({"step": "heads", "sparsity": 0.5, "unit": "channels"}, lambda model, _: [g.found.size for g in model.heads]),
+        (
+            {"step": "blocks", "sparsity": 0.3},
+            lambda _, result: [n for n in range(3) if f"blocks.{n}" not in result.removed],
+        ),
+    ],
+    ids=["channels", "deep-channels", "heads", "head-sizes", "blocks"],
+)
+def test_a_list_gives_the_very_model_of_a_sparsity_with_the_same_counts(table, counts, tmp_path):
+    pixels = tiny.pixels(by_sparsity := tiny.image_model(), 96)
+    (result,) = planned(by_sparsity, pixels, tmp_path, table)
+    table = {key: value for key, value in table.items() if key in ("step", "unit")}
+    (listed,) = planned(by_list := tiny.image_model(), pixels, tmp_path, table | {"keep": counts(by_sparsity, result)})
+    torch.testing.assert_close(by_list.module.state_dict(), by_sparsity.module.state_dict(), atol=0, rtol=0)
+    assert listed.sparsity == result.sparsity
+
+
+@pytest.mark.parametrize(("sparsity", "is_refitted"), [(0.5, False), (0.8, True)])
+def test_only_a_deep_cut_of_channels_refits_the_attentions_too_and_its_scope_says_so(sparsity, is_refitted):
+    model, name = tiny.image_model(), "blocks.1.attn.proj.weight"
+    before = model.module.get_parameter(name).clone()
+    step = step_for(ChannelsSpec(sparsity=sparsity), tiny.inputs(tiny.pixels(model, 96), 128))
+    step.apply(model, tensors := step.check(model, set()).tensors)
+    assert (name in tensors) == (not torch.equal(model.module.get_parameter(name), before)) == is_refitted
+
+
+def test_damaged_statistics_are_gathered_again(tmp_path):
     pixels, table = tiny.pixels(model := tiny.image_model()), {"step": "channels", "quick": True}
     table["keep"], name = [8] * len(model.groups), model.groups[0].name
     planned(model, pixels, tmp_path, table)
     (tmp_path / f"{name}.safetensors").write_bytes(b"torn")
-    with pytest.raises(RunError, match="survey of the dense model is damaged"):
+    with pytest.raises(RunError, match="statistics of the original model are damaged"):
         planned(tiny.image_model(), pixels, tmp_path, table)
     planned(again := tiny.image_model(), pixels, tmp_path, table)
     assert torch.equal(again.logits(pixels), model.logits(pixels))
@@ -77,6 +116,7 @@ def test_a_damaged_survey_is_made_again(tmp_path):
         ([{"step": "channels", "keep": [8, 999, 8]}], InputError, r"asks for 999 of the \d+ channels of layer 1"),
         ([{"step": "channels", "keep": [8] * 2, "sparsity": 0.5}], SpecError, "takes the place of a sparsity"),
         ([{"step": "channels", "keep": [8], "widths": "uneven"}], SpecError, "would do nothing"),
+        ([{"step": "channels", "keep": [8], "quick": True, "reselect": False}], SpecError, "would do nothing"),
         ([{"step": "blocks", "keep": [0, 77]}], InputError, "cannot be built from the blocks"),
         ([{"step": "heads", "sparsity": 0.5}, {"step": "channels", "keep": [8]}], SpecError, "Put such steps first"),
         ([{"step": "heads", "keep": [1], "samples": 4}, {"step": "channels", "keep": [8]}], SpecError, "one repair"),

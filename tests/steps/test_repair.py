@@ -4,11 +4,11 @@ import pytest
 import timm
 import torch
 
-from prunelab.calibration.sensitivity import sensitivity
+from prunelab.calibration.sensitivity import measure_sensitivity
 from prunelab.calibration.streams import CalibrationPass
 from prunelab.models.kinds.image import wrap_image_model
 from prunelab.solvers.subset import Subset
-from prunelab.steps.structured import reconstruct, refit
+from prunelab.steps.structured import refit, selection
 from prunelab.steps.structured.scorers import activation_moments
 from prunelab.structure.cuts import Cut, with_cuts
 from tests import tiny
@@ -52,7 +52,9 @@ def test_least_squares_equals_lstsq():
     calibration, kept = calibration_of(model), torch.arange(0, 64, 3)
     with model.groups[0].consumer.register_forward_hook(lambda _, args, output: seen.append((args[0], output))):
         model.logits(torch.cat(calibration.batches))
-    cut = refit.least_squares(replace(next(refit.dense_regressions(calibration, model.groups)), held_back=None), kept)
+    cut = refit.least_squares(
+        replace(next(refit.original_regressions(calibration, model.groups)), held_back=None), kept
+    )
     x, y = (torch.cat(each).flatten(0, 1).double() for each in zip(*seen, strict=True))
     solution = torch.linalg.lstsq(torch.nn.functional.pad(x[:, kept], (0, 1), value=1), y).solution.float()
     torch.testing.assert_close(cut.weight, solution[:-1].T, atol=5e-3, rtol=0)
@@ -74,10 +76,10 @@ def test_repair_and_reconstruction_come_nearer_to_the_dense_model_on_fresh_image
         model.groups,
     )
     kept, before = [torch.arange(group.width // 2) for group in groups], model.logits(fresh)
-    sensitive = sensitivity(calibration, [group.consumer for group in groups])
+    sensitive = measure_sensitivity(calibration, [group.consumer for group in groups])
 
     def choose(group, moments):
-        return reconstruct.best_channels(moments, sensitive.metric(group.consumer), group.width // 2)
+        return selection.best_channels(moments, sensitive.metric(group.consumer), group.width // 2)
 
     plain = error(model, [Cut(each) for each in kept], fresh)
     refitted = error(
@@ -116,7 +118,7 @@ def test_a_model_that_reads_earlier_blocks_again_is_replayed_rightly():
     model.example, seen = torch.randn(1, 3, 32, 32), []
     with model.groups[-1].consumer.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
         model.logits(tiny.pixels(model, 128))
-    *_, last = refit.dense_regressions(calibration_of(model), model.groups)
+    *_, last = refit.original_regressions(calibration_of(model), model.groups)
     torch.testing.assert_close(last.x_mean.float(), seen[0].mean((0, 1)), atol=1e-4, rtol=1e-4)
 
 
@@ -125,7 +127,7 @@ def test_a_later_block_mends_an_earlier_ones_error():
     calibration, kept = calibration_of(model), [torch.arange(8), torch.arange(64), torch.arange(64)]
     alone = [
         refit.least_squares(*each)
-        for each in zip(refit.dense_regressions(calibration, model.groups), kept, strict=True)
+        for each in zip(refit.original_regressions(calibration, model.groups), kept, strict=True)
     ]
     in_order = refit.BlockRefit(calibration, model.groups, lambda group, _: kept[model.groups.index(group)]).cuts()
     assert error(model, in_order, tiny.pixels(model, 64, 1)) < 0.9 * error(model, alone, tiny.pixels(model, 64, 1))

@@ -26,8 +26,9 @@ from prunelab.steps.base import StepInputs
 from prunelab.steps.structured.blocks import LAST_INSTEAD, BlocksStep
 from prunelab.steps.structured.channels import ChannelsStep
 from prunelab.steps.structured.experts import ExpertsStep, expert_scores
-from prunelab.steps.structured.heads import HeadsStep, backward_elimination
+from prunelab.steps.structured.heads import HeadsStep
 from prunelab.steps.structured.moe import Routed
+from prunelab.steps.structured.selection import HeadShape, backward_elimination
 from prunelab.steps.tokens import schedule, share_gone
 from prunelab.steps.vocabulary import VocabularyStep
 from tests import kinds, tiny
@@ -109,7 +110,7 @@ def test_dropping_heads_equals_trying_each_by_least_squares(seed):
     for _ in range(2):
         spare = [head for head in left if head ^ 1 in left]
         left.remove(max(spare, key=lambda head: explained(set(left) - {head})))
-    kept, costs = backward_elimination(Subset(torch.cat([x.T @ x, x.T @ y], 1), 2), (3, 2), (2, 1))
+    kept, costs = backward_elimination(Subset(torch.cat([x.T @ x, x.T @ y], 1), 2), HeadShape(3, 2), HeadShape(2, 1))
     assert (kept.tolist(), float(sum(costs))) == (left, pytest.approx(explained(range(6)) - explained(left)))
 
 
@@ -209,9 +210,9 @@ def test_images_beyond_the_sample_weigh_as_its_tokens_do_by_place(monkeypatch):
     model = tiny.image_model()
     data = CalibrationPass(model, model.image_blocks, tiny.pixels(model, 18).split(4), model.device)
     layer = model.groups[0].consumer
-    whole = torch.cat(sensitivity.sensitivity(data, [layer]).token_weights[layer]).view(18, -1)
+    whole = torch.cat(sensitivity.measure_sensitivity(data, [layer]).token_weights[layer]).view(18, -1)
     monkeypatch.setattr(sensitivity, "SAMPLE_IMAGES", 8)
-    sampled = torch.cat(sensitivity.sensitivity(data, [layer]).token_weights[layer]).view(18, -1)
+    sampled = torch.cat(sensitivity.measure_sensitivity(data, [layer]).token_weights[layer]).view(18, -1)
     torch.testing.assert_close(sampled[8:16], sampled[:8].mean(0).expand(8, -1))
     assert torch.corrcoef(torch.stack([sampled[:8].flatten(), whole[:8].flatten()]))[0, 1] > 0.999
 

@@ -1,142 +1,145 @@
 """How much the model's outputs depend on a layer's, token by token and direction by direction. It needs no labels."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from prunelab.calibration.gradients import row_parts
+from prunelab.calibration.moments import RowWeights
 from prunelab.calibration.rows import stream_rows
 from prunelab.calibration.streams import CalibrationPass
 from prunelab.hardware.devices import storage_for, upload
 from prunelab.hardware.kernels import matmul
 from prunelab.hardware.offload import Parked
-from prunelab.models.kinds.language import LanguageModel
+from prunelab.models.inputs import Input
 from prunelab.models.placement import whole_on
+from prunelab.structure.layers import forward_hooks
 
 EVEN_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
 RANKING_ROWS = 16_000
 SAMPLE_ROWS = 8  # tokens for each channel of a language model's stream
 SAMPLE_IMAGES = 512  # of a calibration with more than twice as many
+OTHER, FIRST, LAST, ANSWER = TOKEN_KINDS = range(4)
+Layers = Mapping[nn.Module, nn.Module]  # for each module, the layer that says how its output is laid out as rows
 
 
 @dataclass(frozen=True)
 class Sensitivity:
     token_weights: dict[nn.Module, list[Tensor]]  # by batch; their mean is 1
-    products: dict[nn.Module, Parked]  # of the gradients with themselves
+    products: dict[nn.Module, Parked]  # the Gram matrices of the gradients
 
     def metric(self, module: nn.Module) -> Tensor:
-        """R, where an error e in this module's output costs ‖eR‖²."""
+        """Return R, where an error e in this module's output costs ‖eR‖²."""
         product = self.products[module].fetched().cpu().double()
         product.diagonal().add_(EVEN_SHARE * product.diagonal().mean() + 1e-30)
         return torch.linalg.cholesky(product)
 
 
-def sensitivity(
-    data: CalibrationPass, modules: Sequence[nn.Module], layers: Sequence[nn.Module] | None = None
-) -> Sensitivity:
-    """From the gradient of a random projection of the outputs. `layers` say how each module's output makes rows.
+def is_token_rows(batch: Input) -> bool:
+    """Return whether this is the input of a causal language model."""
+    return isinstance(batch, Tensor) and not batch.is_floating_point()
+
+
+def _is_images(batch: Input) -> TypeGuard[Tensor]:
+    return isinstance(batch, Tensor) and batch.is_floating_point()
+
+
+def measure_sensitivity(data: CalibrationPass, modules: Sequence[nn.Module] | Layers) -> Sensitivity:
+    """Measure these layers, or these blocks, by the gradient of a random projection of the model's outputs.
 
     The backward passes cost as much as all the rest of a step, so they take a sample of text, or of many images.
     """
-    if isinstance(data.model, LanguageModel):
-        return _on_some_text(data, modules, layers or modules)
-    if isinstance(data.batches[0], Tensor) and sum(map(len, data.batches)) > 2 * SAMPLE_IMAGES:
-        return _on_some_images(data, modules, layers or modules)
-    return _measured(data, modules, layers or modules)
+    data.progress.stage("Measuring what the output depends on")
+    layers = modules if isinstance(modules, Mapping) else {layer: layer for layer in modules}
+    if is_token_rows(data.batches[0]):
+        return _measure_some_text(data, layers)
+    if _is_images(data.batches[0]) and sum(map(len, data.batches)) > 2 * SAMPLE_IMAGES:
+        return _measure_some_images(data, layers)
+    return _measure(data, layers)
 
 
-def _on_some_images(data: CalibrationPass, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Sensitivity:
-    """A token outside the sample weighs what those in its place do there on average."""
-    *full, last = data.batches  # which may be shorter, so it is measured too
+def _measure_some_images(data: CalibrationPass, layers: Layers) -> Sensitivity:
+    """Measure a sample, and give each other token the mean weight of the tokens in its place."""
+    *full, last = data.batches  # The last batch may be shorter, so it is measured too.
     size = len(data.batches[0])
     sample = full[: max(1, SAMPLE_IMAGES // size)]
-    found = _measured(replace(data, batches=[*sample, last]), modules, layers)
-
-    def extended(measured: list[Tensor]) -> list[Tensor]:
-        mean = torch.stack(measured[: len(sample) or 1]).mean(0)
-        if len(mean) % size == 0:  # else the layer reads no image, as one that makes a bias for positions
+    measured = _measure(replace(data, batches=[*sample, last]), layers)
+    for weights in measured.token_weights.values():
+        mean = torch.stack(weights[: len(sample) or 1]).mean(0)
+        if len(mean) % size == 0:  # Otherwise the layer reads no image, like one that makes a bias for positions.
             mean = mean.view(size, -1).mean(0).repeat(size)
-        return [*measured[:-1], *[mean] * (len(full) - len(sample)), measured[-1]]
+        weights[-1:-1] = [mean] * (len(full) - len(sample))
+    return measured
 
-    return replace(found, token_weights={module: extended(own) for module, own in found.token_weights.items()})
 
-
-def _on_some_text(data: CalibrationPass, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Sensitivity:
+def _measure_some_text(data: CalibrationPass, layers: Layers) -> Sensitivity:
+    """Measure a sample, and give each other token the mean weight of its kind: those of answers, or the others."""
     enough = SAMPLE_ROWS * next(data.model.module.get_input_embeddings().parameters()).shape[1]
-    every = max(1, sum(batch.numel() for batch in data.batches) // enough)
-    found = _measured(replace(data, batches=data.batches[::every], emphasis=data.emphasis[::every]), modules, layers)
-    marks = [each.flatten() > 1 for each in data.emphasis] or [
-        torch.zeros(each.numel(), dtype=torch.bool) for each in data.batches
-    ]
-    marks = [upload(each, data.device) for each in marks]
-    weights = {module: _extended(own, marks, every) for module, own in found.token_weights.items()}
-    return replace(found, token_weights=weights)
+    stride = max(1, sum(batch.numel() for batch in data.batches) // enough)
+    measured = _measure(replace(data, batches=data.batches[::stride], emphasis=data.emphasis[::stride]), layers)
+    if stride == 1:
+        return measured
+    emphasis = data.emphasis or [torch.ones(batch.shape) for batch in data.batches]
+    is_answer = [upload(batch.flatten() > 1, data.device) for batch in emphasis]
+    marks = torch.cat(is_answer[::stride])
+    for module, sample in measured.token_weights.items():
+        answer, other = ((torch.cat(sample) * kind).sum() / kind.sum().clamp(min=1) for kind in (marks, ~marks))
+        measured.token_weights[module] = [
+            torch.where(batch, answer, other) if number % stride else sample[number // stride]
+            for number, batch in enumerate(is_answer)
+        ]
+    return measured
 
 
-def _extended(sample: list[Tensor], is_answer: list[Tensor], every: int) -> list[Tensor]:
-    """A token outside the sample weighs what its like do there on average: those of answers, or the others."""
-    if every == 1:
-        return sample
-    weights, marks = torch.cat(sample), torch.cat(is_answer[::every])
-    answer, other = ((weights * each).sum() / each.sum().clamp(min=1) for each in (marks, ~marks))
-    return [
-        torch.where(own, answer, other) if number % every else sample[number // every]
-        for number, own in enumerate(is_answer)
-    ]
-
-
-def _measured(data: CalibrationPass, modules: Sequence[nn.Module], layers: Sequence[nn.Module]) -> Sensitivity:
-    weights: dict[nn.Module, list[Tensor]] = {module: [] for module in modules}
+def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
+    norms: dict[nn.Module, list[Tensor]] = {module: [] for module in layers}
     products: dict[nn.Module, Parked] = {}
-    layer_of, exposed = dict(zip(modules, layers, strict=True)), dict[nn.Module, torch.Size]()
-    start = torch.zeros((), device=data.device, requires_grad=True)
+    shapes: dict[nn.Module, torch.Size] = {}  # of the outputs in the current batch
+    anchor = torch.zeros((), device=data.device, requires_grad=True)  # added to each output, to give it a gradient
 
     def add(module: nn.Module, gradient: Tensor) -> None:
-        rows = stream_rows(layer_of[module], gradient)
-        weights[module].append(rows.norm(dim=1))
+        rows = stream_rows(layers[module], gradient)
+        norms[module].append(rows.norm(dim=1))
         product = matmul(rows.T.contiguous(), rows)
         if module in products:
             total = products[module].fetched()
             products[module] = Parked(total.add_(product.to(total.device)))
         else:
-            products[module] = Parked(product.to(storage_for(len(modules) * product.nbytes, data.device)))
+            products[module] = Parked(product.to(storage_for(len(layers) * product.nbytes, data.device)))
 
-    def expose(module: nn.Module, args: Any, output: Any) -> Any:
-        first = (output if isinstance(output, Tensor) else output[0]) + start
-        if module not in exposed:  # a block is computed anew in the backward pass
-            exposed[module] = first.shape
-            if first.requires_grad:  # some models run their first rounds without gradients
+    def watch_gradient(module: nn.Module, args: Any, output: Any) -> Any:
+        first = (output if isinstance(output, Tensor) else output[0]) + anchor
+        if module not in shapes:  # A block is computed again in the backward pass.
+            shapes[module] = first.shape
+            if first.requires_grad:  # Some models run their first rounds without gradients.
                 first.register_hook(partial(add, module))
         return first.clone() if isinstance(output, Tensor) else (first.clone(), *output[1:])
 
-    with ExitStack() as hooks, whole_on(data.model, data.device, recompute=True), torch.enable_grad():
-        for module in modules:
-            hooks.enter_context(module.register_forward_hook(expose))
+    with whole_on(data.model, data.device, recompute=True), torch.enable_grad(), forward_hooks(layers, watch_gradient):
         generator = torch.Generator(data.device).manual_seed(0)
         for number, batch in enumerate(data.batches):
-            data.before_batch()
+            data.progress.check_stop()
             outputs = data.model.logits(batch)
             direction = _random_direction(outputs.detach(), generator, is_vector=data.model.output == "vector")
             if data.emphasis:
                 direction *= upload(data.emphasis[number], data.device)[..., None]
             if outputs.requires_grad:
-                torch.autograd.grad(outputs, start, direction, allow_unused=True)
-            for module in [module for module in modules if len(weights[module]) == number]:  # the head does not read it
-                add(module, torch.zeros(exposed[module], device=data.device))
+                torch.autograd.grad(outputs, anchor, direction, allow_unused=True)
+            for module in layers:
+                if len(norms[module]) == number:  # The model's output does not depend on it.
+                    add(module, torch.zeros(shapes[module], device=data.device))
             del outputs, direction
-            exposed.clear()
-    means = {module: torch.cat(each).mean().clamp(min=1e-30) for module, each in weights.items()}
-    scaled = {
-        module: [EVEN_SHARE + (1 - EVEN_SHARE) * part / means[module] for part in each]
-        for module, each in weights.items()
-    }
-    return Sensitivity(scaled, products)
+            shapes.clear()
+    weights = {}
+    for module, parts in norms.items():
+        mean = torch.cat(parts).mean().clamp(min=1e-30)
+        weights[module] = [EVEN_SHARE + (1 - EVEN_SHARE) * part / mean for part in parts]
+    return Sensitivity(weights, products)
 
 
 def _random_direction(outputs: Tensor, generator: torch.Generator, *, is_vector: bool) -> Tensor:
@@ -145,15 +148,53 @@ def _random_direction(outputs: Tensor, generator: torch.Generator, *, is_vector:
     rows = outputs.flatten(0, -2)
     direction = torch.empty_like(rows)
     for part in row_parts(len(rows)) if outputs.dim() > 2 else [slice(None)]:
-        # Softened, so that the likely alternatives to a confident answer count too.
+        # The logits are softened, so that the likely alternatives to a confident answer count too.
         likely = (rows[part].float() / 4).softmax(-1)
         noise = likely.sqrt() * torch.empty_like(likely).normal_(generator=generator)
         direction[part] = noise - likely * noise.sum(-1, keepdim=True)
     return direction.view_as(outputs)
 
 
-def ranking_part(data: CalibrationPass, sensitive: Sensitivity, tokens: int = RANKING_ROWS) -> CalibrationPass:
-    """The first batches, with enough tokens to rank units by."""
-    rows = min(([len(part) for part in each] for each in sensitive.token_weights.values()), key=sum)
+def ranking_part(data: CalibrationPass, sensitivity: Sensitivity, tokens: int = RANKING_ROWS) -> CalibrationPass:
+    """Return the first batches, with enough tokens to rank units by."""
+    rows = min((list(map(len, weights)) for weights in sensitivity.token_weights.values()), key=sum)
     enough = next((count for count, total in enumerate(accumulate(rows), 1) if total >= tokens), len(rows))
     return replace(data, batches=data.batches[:enough])
+
+
+def profile_of(data: CalibrationPass, measured: Sequence[Tensor]) -> Tensor:
+    """Return the mean `measured` weight of each kind of token, so that one measurement can weigh any calibration.
+
+    The profile is empty if the layer's rows have no kinds.
+    """
+    rows_an_image, kinds = len(measured[0]) // len(data.batches[0]), []
+    for number, weights in enumerate(measured):
+        if (batch_kinds := _token_kinds(data, number, rows_an_image)) is None or len(batch_kinds) != len(weights):
+            return torch.zeros(0)
+        kinds.append(batch_kinds)
+    counts = torch.cat(kinds).bincount(minlength=0 if _is_images(data.batches[0]) else len(TOKEN_KINDS))
+    sums = torch.zeros(len(counts)).index_add_(0, torch.cat(kinds), torch.cat(list(measured)).float().cpu())
+    return torch.where(counts > 0, sums / counts, 1.0)
+
+
+def token_weights(data: CalibrationPass, profiles: Mapping[nn.Module, Tensor]) -> RowWeights | None:
+    """Weigh each token by its kind in each layer's profile. Return None if a profile is empty."""
+    if not all(map(len, profiles.values())):
+        return None
+    numbers = range(len(data.batches))
+    return {
+        layer: [upload(profile[_token_kinds(data, number, len(profile))], data.device) for number in numbers]
+        for layer, profile in profiles.items()
+    }
+
+
+def _token_kinds(data: CalibrationPass, number: int, rows_an_image: int) -> Tensor | None:
+    """Return the kind of each row of a batch: for a patch, its place. A model with several streams has no kinds."""
+    batch = data.batches[number]
+    if _is_images(batch):
+        return torch.arange(rows_an_image).repeat(len(batch))
+    if not isinstance(batch, Tensor) and data.model.has_towers:
+        return None
+    kinds = torch.full((batch if isinstance(batch, Tensor) else batch["input_ids"]).shape, OTHER)
+    kinds[:, -1], kinds[:, 0] = LAST, FIRST
+    return (kinds.masked_fill(data.emphasis[number] > 1, ANSWER) if data.emphasis else kinds).flatten()

@@ -9,6 +9,7 @@ from torch import nn
 
 from prunelab.models.base import Model
 from prunelab.models.configs import Edits, Key, settings_named, shapes_of
+from prunelab.structure.layers import suppress_failure
 
 COUNTS_BLOCKS = re.compile("layer|depth|blocks")
 FOR_EACH_BLOCK = re.compile("layer|block|types|size|heads|pattern|window|ratio|theta")
@@ -18,6 +19,8 @@ TIMM_LISTS = ("depths", "layers")
 
 
 class Depth:
+    """Finds the config's edits for a model with fewer blocks, by building the model from each candidate."""
+
     def __init__(self, model: Model) -> None:
         self.model, self.stacks = model, model.stacks
         names = {block: name for name, block in model.blocks.items()}
@@ -36,15 +39,14 @@ class Depth:
         return [len(built.get_submodule(path)._modules) for path in self.paths]
 
     def _try(self, edits: Edits) -> nn.Module | None:
-        try:
+        with suppress_failure():  # The library may refuse the value.
             built = self.model.built(edits)
             self._lengths(built)
-        except Exception:  # the library refuses the value, each in its own way
-            return None
-        return built
+            return built
+        return None
 
     def _with_count(self, key: Key, places: Sequence[int], total: int) -> Edits:
-        """The count, and the settings beside it that have a value for each block."""
+        """Return edits of this count of blocks, and of the settings beside it that have a value for each block."""
         edits: Edits = {key: len(places)}
         for other, value in self._settings.items():
             if other[:-1] == key[:-1] and other[-1] in NAMES_STAGES:
@@ -58,16 +60,16 @@ class Depth:
 
     @cached_property
     def _counts(self) -> Edits:
-        """All settings that may count blocks. Each is written out, since one may follow another unless it is set."""
+        """The settings that may count blocks. Each is written out, since one may follow another unless it is set."""
         lengths = list(map(len, self.stacks))
         if self.model.library == "timm":
             return {("model_args", "depth"): lengths[0]}
-        found = self._settings.items()
-        return {key: n for key, n in found if COUNTS_BLOCKS.search(key[-1]) and type(n) is int and n in lengths}
+        settings = self._settings.items()
+        return {key: n for key, n in settings if COUNTS_BLOCKS.search(key[-1]) and type(n) is int and n in lengths}
 
     @cached_property
     def _count_keys(self) -> list[list[Key]]:
-        """For each stack, the settings that shorten it alone."""
+        """The settings that shorten each stack alone."""
         keys: list[list[Key]] = [[] for _ in self.stacks]
         for key, total in self._counts.items():
             if built := self._try(self._counts | self._with_count(key, range(total - 1), total)):
@@ -86,16 +88,15 @@ class Depth:
         return [by_counts, *({key: list(map(len, kept))} for key in lists)]
 
     def without(self, removed: Container[nn.Module]) -> tuple[Edits, nn.Module] | None:
-        """The config's edits and the model that they build. None if a block would not be built as it was, as when
-        its place decides its window."""
+        """Return the config's edits and the model that they build, or None if a block would not be built as it was,
+        as when its place decides its window."""
         kept = [[place for place, block in enumerate(stack) if block not in removed] for stack in self.stacks]
         if self._lengths(self._before) != list(map(len, self.stacks)):
             return None
         for edits in self._candidates(kept):
             if (built := self._try(edits)) and self._lengths(built) == list(map(len, kept)):
-                old = [
-                    self._blocks(self._before, path)[n] for path, ns in zip(self.paths, kept, strict=True) for n in ns
-                ]
+                stacks = [self._blocks(self._before, path) for path in self.paths]
+                old = [stack[place] for stack, places in zip(stacks, kept, strict=True) for place in places]
                 new = [block for path in self.paths for block in self._blocks(built, path)]
                 is_same = all(map(_are_alike, old, new)) and self._outside(built) == self._outside(self._before)
                 if is_same and self._cache_fits(built, len(kept[-1])):
@@ -103,12 +104,12 @@ class Depth:
         return None
 
     def _cache_fits(self, built: Any, decoder_blocks: int) -> bool:
-        """transformers sizes T5's key-value cache by the encoder's blocks."""
+        """Return whether the key-value cache has room for the decoder. transformers sizes T5's by the encoder."""
         is_decoder = self.model.has_towers and self.model.output == "tokens"
         return not is_decoder or built.config.get_text_config(decoder=True).num_hidden_layers >= decoder_blocks
 
     def _agreeing(self, edits: Edits, built: Any) -> Edits:
-        """Where two names mean one count, both get the value that the library took."""
+        """Where two names mean one count, give both the value that the library took."""
         taken = dict(settings_named(built.config.to_dict(), COUNTS_BLOCKS)) if self.model.library != "timm" else {}
         return {key: taken.get(key, value) if key in self._counts else value for key, value in edits.items()}
 
@@ -121,19 +122,20 @@ class Depth:
         return {name: shape for name, shape in shapes_of(built).items() if not name.startswith(inside)}
 
     def remove(self, removed: Container[nn.Module]) -> None:
-        found = self.without(removed)
-        assert found is not None
-        edits, built = found
+        smaller = self.without(removed)
+        assert smaller is not None
+        edits, built = smaller
         for path, stack in zip(self.paths, self.stacks, strict=True):
             holder, kept = self.model.module.get_submodule(path), [block for block in stack if block not in removed]
             holder._modules = {str(place): block for place, block in enumerate(kept)}
             for block, twin in zip(kept, self._blocks(built, path), strict=True):
                 for name, module in twin.named_modules():
                     numbers = {key: value for key, value in vars(module).items() if BLOCK_NUMBER.search(key)}
-                    if numbers:  # its place in the key-value cache
+                    if numbers:  # They give its place in the key-value cache.
                         vars(block.get_submodule(name)).update(numbers)
         self.model.edit_config(edits)
         self.model.forget_structure()
+        self.model.changed |= self.model.block_tensor_names()  # A place may hold another kind of block.
 
 
 def _following(stages: Sequence[int] | None, places: Sequence[int], total: int) -> list[int] | None:
@@ -148,7 +150,7 @@ def _are_alike(old: nn.Module, new: nn.Module) -> bool:
 
 
 def _plain_attributes(block: nn.Module) -> dict[tuple[str, str], Any]:
-    """Those that can change what it computes. Rates of dropout grow with depth, but only act in training."""
+    """Return the attributes that can change what a block computes. Dropout grows with depth, but only in training."""
     return {
         (path, name): value
         for path, module in block.named_modules()

@@ -21,13 +21,13 @@ def shape_of(model: Model) -> Json:
 
 
 def restore_shape(model: Model, record: Json) -> None:
-    """Of a model that has its config's shapes, with zeros for what was removed."""
-    if (sizes := record.get("head_sizes")) and model.device.type != "meta":  # finding heads takes values
+    """Give the recorded shape to a model that has its config's shapes, with zeros for what was removed."""
+    if (sizes := record.get("head_sizes")) and model.device.type != "meta":  # Finding heads takes values.
         for group, size in zip(model.heads, sizes, strict=True):
             if size != group.found.size:
                 install(found_again(group, model.traced_pass).resized(size))
         model.forget_structure()
-    # In order, since transformers renames modules between releases. A record's `widths` alone are of plain channels.
+    # Groups go by their order, since transformers renames modules. A record's `widths` alone are of plain channels.
     groups = model.resizable if "channels" in record else [group for group in model.groups if group.is_plain]
     widths = record.get("channels", record.get("widths"))
     heads = model.heads if record.get("heads") and model.device.type != "meta" else []

@@ -1,51 +1,30 @@
-"""What can be removed from a model: the seam, its table, and what a recipe leaves whole."""
+"""Counting what is left of a model: its channels and weights, and the parts that a recipe leaves whole."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Protocol
+from itertools import accumulate
+from typing import Any
 
 from torch import Tensor
 
 from prunelab.models.base import Model
 from prunelab.results.prune import Part
-from prunelab.structure.channels import ChannelGroup
-from prunelab.structure.cuts import Cut, install
 from prunelab.structure.experts import routed_channels
 from prunelab.structure.layers import any_index, parameter_count
 from prunelab.structure.matrices import Matrix, find_matrices
 
-Undo = Callable[[], object]
 
-
-class Structure(Protocol):
-    def find(self, model: Model) -> Sequence[Any]:
-        """Its groups of units, in the order that the model computes them."""
-
-    def cut(self, group: Any, kept: Tensor) -> Undo:
-        """Remove all but the `kept` units of a group."""
-
-    def count(self, model: Model) -> tuple[int, int]:
-        """The units that are left, and those that the model has room for. Both count what no step can reach."""
+def channel_count(model: Model) -> int:
+    """Return the number of inner channels, with those that no step can reach."""
+    return sum(group.width for group in model.groups) + routed_channels(model.module)
 
 
 class ChannelUnits:
-    def find(self, model: Model) -> list[ChannelGroup]:
-        return model.groups
-
-    def cut(self, group: ChannelGroup, kept: Tensor) -> Undo:
-        return partial(install, install(group.changes(Cut(kept))))
-
     def count(self, model: Model) -> tuple[int, int]:
-        total = sum(group.width for group in self.find(model)) + routed_channels(model.module)
-        return total, total
+        return channel_count(model), channel_count(model)
 
 
 class WeightUnits:
-    def find(self, model: Model) -> list[Matrix]:
-        return find_matrices(model.module).matrices
-
-    def cut(self, group: Matrix, kept: Tensor) -> Undo:
+    def cut(self, group: Matrix, kept: Tensor) -> Any:
         original = group.weight.clone()
         group.weight.masked_fill_(~kept, 0)
         return lambda: group.weight.copy_(original)
@@ -55,16 +34,19 @@ class WeightUnits:
         return size - zeros, size
 
 
-STRUCTURES: dict[str, Structure] = {"channels": ChannelUnits(), "weights": WeightUnits()}
+STRUCTURES: dict[str, Any] = {"channels": ChannelUnits(), "weights": WeightUnits()}
+
+
+def _prefixes(name: str) -> list[str]:
+    return list(accumulate(name.split("."), lambda prefix, part: f"{prefix}.{part}"))
 
 
 def left_whole(model: Model, touched: set[str]) -> list[Part]:
-    """The outermost parts without a `touched` tensor, largest first, with * for a block's number."""
-    reached = {".".join(name.split(".")[:end]) for name in touched for end in range(1, name.count(".") + 2)}
-    sizes: Counter[str] = Counter()
+    """Return the outermost parts without a `touched` tensor, largest first, with * for a block's number."""
+    reached, sizes = {prefix for name in touched for prefix in _prefixes(name)}, Counter[str]()
     for name, parameter in model.module.named_parameters():
         if name not in touched:
-            prefixes = (".".join(name.split(".")[:end]) for end in range(1, name.count(".") + 2))
-            sizes[any_index(next(prefix for prefix in prefixes if prefix not in reached))] += parameter.numel()
+            outermost = next(prefix for prefix in _prefixes(name) if prefix not in reached)
+            sizes[any_index(outermost)] += parameter.numel()
     total = parameter_count(model.module)
     return [Part(name=name, parameters=size, share=size / total) for name, size in sizes.most_common()]

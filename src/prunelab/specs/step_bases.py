@@ -11,6 +11,7 @@ from prunelab.specs.values import Count, Listed, Name, Sparsity, SpecTable
 
 READS_DATA = Needs("a method that reads data", step=lambda step: step.reads_data)
 JOINT = Needs("keep, for channels, heads or blocks", step=lambda step: step.is_joint)
+NOT_QUICK = Needs("a pass through the pruned model, which quick leaves out", step=lambda step: not step.quick)
 
 
 class StepSpec(SpecTable):
@@ -30,7 +31,7 @@ class StepSpec(SpecTable):
 
     @property
     def is_joint(self) -> bool:
-        """Whether it is cut and repaired together with its neighbours, by prunelab.steps.planned."""
+        """Whether it is cut and refitted in one pass with its neighbours."""
         return False
 
     @property
@@ -39,7 +40,7 @@ class StepSpec(SpecTable):
 
     @property
     def usual_calibration(self) -> str | None:
-        """What it reads in place of the job's calibration, unless it names its own."""
+        """The data that it reads in place of the job's calibration, unless it names its own."""
         return None
 
     @property
@@ -68,19 +69,26 @@ class PlannedSpec(PruningSpec):
     """In place of a sparsity: how many units each layer keeps, or which blocks stay."""
     quick: Annotated[bool, JOINT] = Field(default=False, exclude_if=lambda value: not value)
     """With keep: fit each layer by itself, with no pass through the pruned model."""
+    reselect: Annotated[bool, NOT_QUICK, JOINT] = Field(default=True, exclude_if=bool)
+    """With keep: select the units on the pruned activations. False takes the original's ranking, which is quicker."""
+
+    @property
+    def uses_original_ranking(self) -> bool:
+        return self.is_joint and (self.quick or not self.reselect)
 
     @property
     def is_joint(self) -> bool:
         return bool(self.keep) and self.structure != "tokens"
 
     def check_order(self, earlier: list[StepSpec]) -> None:
-        before = [each for each in earlier if not each.is_joint] if self.is_joint else []
-        is_apart = any(each.is_joint for each in earlier) and not earlier[-1].is_joint
-        if any(each.structure != "vocabulary" for each in before) or (self.is_joint and is_apart):
-            raise SpecError({"keep": "it counts the dense model's units. Put such steps first, or after vocabulary."})
-        for other in (each for each in earlier if isinstance(each, PlannedSpec) and each.is_joint and self.is_joint):
-            if other.name == self.name or _repair_of(other) != _repair_of(self):
-                raise SpecError({"keep": "such steps share one repair: each comes once, with the same calibration."})
+        if not self.is_joint:
+            return
+        neighbours = [step for step in earlier if isinstance(step, PlannedSpec) and step.is_joint]
+        is_apart = neighbours and not earlier[-1].is_joint
+        if is_apart or any(step.structure != "vocabulary" for step in earlier if not step.is_joint):
+            raise SpecError({"keep": "it counts the original's units. Put such steps first, or after vocabulary."})
+        if any(step.name == self.name or _repair_of(step) != _repair_of(self) for step in neighbours):
+            raise SpecError({"keep": "such steps share one repair: each comes once, with the same calibration."})
 
     @model_validator(mode="after")
     def _keeps_by_its_usual_method(self) -> Self:
@@ -90,4 +98,4 @@ class PlannedSpec(PruningSpec):
 
 
 def _repair_of(step: PlannedSpec) -> tuple[object, ...]:
-    return step.calibration, step.samples, step.quick
+    return step.calibration, step.samples, step.quick, step.reselect

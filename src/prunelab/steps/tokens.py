@@ -1,6 +1,6 @@
 """Step `tokens`: merge a ViT's most alike tokens as its blocks go."""
 
-from contextlib import ExitStack
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from prunelab.errors import InputError
 from prunelab.evaluate.divergence import distance
-from prunelab.hardware.devices import is_out_of_memory
 from prunelab.models.base import Model
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import TokensSpec
 from prunelab.steps.base import Scope, Step
+from prunelab.structure.layers import forward_hooks, suppress_failure
 from prunelab.structure.tokens import set_merging
 
 TILTS = (0.0, 1.5, 3.0, 6.0, -1.5)  # the last block's rate of merging is e to this power times the first's
@@ -22,7 +22,7 @@ TRIED_ON = 256  # images
 
 
 def schedule(patches: int, blocks: int, sparsity: float, tilt: float) -> list[int]:
-    """Tokens to merge after each block, so that the blocks see about `sparsity` fewer in all."""
+    """Return how many tokens to merge after each block, so that the blocks see about `sparsity` fewer in all."""
 
     def at(scale: float) -> list[int]:
         left, exact, counts = patches, float(patches), []
@@ -39,8 +39,8 @@ def schedule(patches: int, blocks: int, sparsity: float, tilt: float) -> list[in
     return at(high if sparsity else 0)
 
 
-def share_gone(counts: list[int], patches: int) -> float:
-    """Of the patches, as a mean over the blocks."""
+def share_gone(counts: Sequence[int], patches: int) -> float:
+    """Return the share of the patches that is gone, as a mean over the blocks."""
     return float(np.cumsum([0, *counts[:-1]]).mean() / patches)
 
 
@@ -53,21 +53,18 @@ class TokensStep(Step[TokensSpec]):
                 f"In step tokens, `keep` must start with all {patches} patches, and each later count must lie between "
                 "half of the one before it and all of it."
             )
-        if (most := share_gone(schedule(patches, len(blocks), 1, 0), patches)) < sparsity:
+        if (limit := share_gone(schedule(patches, len(blocks), 1, 0), patches)) < sparsity:
             raise InputError(
-                f"At most half of the tokens merge after a block, so give a sparsity of {most:.2f} or less."
+                f"At most half of the tokens merge after a block, so give a sparsity of {limit:.2f} or less."
             )
         try:
-            set_merging(blocks, schedule(patches, len(blocks), sparsity or 0.1 * bool(seen[1:]), 0), prefix)
-            with torch.no_grad():
+            with suppress_failure(), torch.no_grad():
+                set_merging(blocks, schedule(patches, len(blocks), 0.1 if self.spec.keep else sparsity, 0), prefix)
                 model.traced_pass()
-        except Exception as error:  # whatever the model's own code makes of fewer tokens
-            if is_out_of_memory(error):
-                raise
-            raise _refusal(model) from error
+                return Scope(set(), is_stock=not sparsity and len(set(seen)) == 1)
         finally:
             set_merging(blocks, [], 0)
-        return Scope(set(), is_stock=not sparsity and len(set(seen)) == 1)
+        raise _refusal(model)
 
     @torch.no_grad()
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
@@ -90,8 +87,8 @@ class TokensStep(Step[TokensSpec]):
         batches = calibration.plain(calibration.batch_size)[: -(-TRIED_ON // calibration.batch_size)]
         schedules = dict.fromkeys(tuple(schedule(patches, len(blocks), sparsity, tilt)) for tilt in TILTS)
         # After a step that removed blocks, none may reach the sparsity. The summary then says what was reached.
-        reach = min(sparsity, max(share_gone(list(each), patches) for each in schedules))
-        tried = [each for each in map(list, schedules) if share_gone(each, patches) >= reach]
+        reach = min(sparsity, max(share_gone(counts, patches) for counts in schedules))
+        tried = [list(counts) for counts in schedules if share_gone(counts, patches) >= reach]
 
         def outputs(counts: list[int]) -> Tensor:
             set_merging(blocks, counts, prefix)
@@ -115,7 +112,7 @@ def _refusal(model: Model) -> InputError:
 
 @torch.no_grad()
 def token_counts(model: Model) -> tuple[int, int]:
-    """Of patches, and of the class and register tokens before them."""
+    """Return the numbers of patches, and of the class and register tokens before them."""
     grids, shapes = list[int](), set[Any]()
 
     def note_grid(module: nn.Module, args: Any, output: Tensor) -> None:
@@ -124,20 +121,11 @@ def token_counts(model: Model) -> tuple[int, int]:
     def note_shape(block: nn.Module, args: Any) -> None:
         shapes.add(args[0].shape if args and isinstance(args[0], Tensor) else ())
 
-    with ExitStack() as hooks:
-        for module in model.module.modules():
-            if isinstance(module, nn.Conv2d):
-                hooks.enter_context(module.register_forward_hook(note_grid))
-        for block in model.image_blocks:
-            hooks.enter_context(block.register_forward_pre_hook(note_shape))
+    convolutions = [module for module in model.module.modules() if isinstance(module, nn.Conv2d)]
+    with forward_hooks(convolutions, note_grid), forward_hooks(model.image_blocks, note_shape, before=True):
         model.traced_pass()
-    attends = {group.block for group in model.heads}.intersection(model.image_blocks)
-    if (
-        len(shapes) != 1
-        or len(shape := shapes.pop()) != 3
-        or not grids
-        or not 2 <= grids[-1] <= shape[1]
-        or not attends
-    ):
+    attends = any(group.block in model.image_blocks for group in model.heads)
+    shape: tuple[int, ...] = shapes.pop() if len(shapes) == 1 else ()
+    if not attends or not grids or len(shape) != 3 or not 2 <= grids[-1] <= shape[1]:
         raise _refusal(model)
     return grids[-1], shape[1] - grids[-1]

@@ -10,21 +10,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from prunelab.calibration.batches import Calibration
-from prunelab.calibration.streams import can_replay, outputs_of
+from prunelab.calibration.block_loop import outputs_of
+from prunelab.calibration.streams import can_replay
 from prunelab.data.text.windows import general_texts
 from prunelab.errors import InputError
 from prunelab.exports.tokenizer import named_ids, renumbered, stale_files
 from prunelab.files import Json
-from prunelab.hardware.devices import is_out_of_memory, upload
+from prunelab.hardware.devices import upload
 from prunelab.models.base import Model, ReadsText
 from prunelab.models.configs import Edits, Key, settings_named
-from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.spelling import Spelling
 from prunelab.models.tokenizer.vocabulary import Vocabulary
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import VocabularySpec
 from prunelab.steps.base import Scope, Step
 from prunelab.structure.cuts import Changes, install, installed
+from prunelab.structure.layers import suppress_failure
 
 SIZE_KEY = re.compile("^vocab_size(_per_layer_input)?$")
 OTHER_TOWER = re.compile("vision|audio|vq")
@@ -39,20 +40,20 @@ class VocabularyStep(Step[VocabularySpec]):
         assert isinstance(model, ReadsText)
         model.require_token_head("step vocabulary")
         vocabulary, rows = Vocabulary(model.tokenizer), _rows(model)
-        least = np.array(sorted(vocabulary.required(_named_ids(model))))
-        if self._count(model) < len(least):
+        required = np.array(sorted(vocabulary.required(_named_ids(model))))
+        if self._count(model) < len(required):
             raise InputError(
-                f"{len(least):,} of the {rows:,} tokens must stay, so that any text can be spelt. "
-                f"Give a sparsity of {int(100 * (1 - len(least) / rows)) / 100:g} or less."
+                f"{len(required):,} of the {rows:,} tokens must stay, so that any text can be spelt. "
+                f"Give a sparsity of {int(100 * (1 - len(required) / rows)) / 100:g} or less."
             )
-        vocabulary.cut(least)
-        if not _cut_equals_dense(model, torch.from_numpy(least[least < rows])):
+        vocabulary.cut(required)
+        if not _cut_equals_original(model, torch.from_numpy(required[required < rows])):
             raise InputError(
                 f"The vocabulary of {type(model.module).__name__} cannot be cut, because the model uses the "
                 "tokens' ids outside its embeddings too."
             )
         stale = stale_files(model.source.path) if model.source else []
-        notes = [f"The export will lack {', '.join(stale)}, since only tokenizer.json can be cut."] * bool(stale)
+        notes = [f"The export will lack {', '.join(stale)}, since only tokenizer.json can be cut."] if stale else []
         return Scope(set(_token_axes(model)), notes)
 
     def _count(self, model: ReadsText) -> int:
@@ -65,11 +66,9 @@ class VocabularyStep(Step[VocabularySpec]):
         self.inputs.progress.stage("Choosing the tokens")
         vocabulary, rows, named = Vocabulary(model.tokenizer), _rows(model), _named_ids(model)
         text = torch.cat(self.inputs.calibration().token_rows())
-
         split = len(text) - max(1, len(text) // HELD_BACK)
-        expected = self._expected(model, text[:split]) if isinstance(model, LanguageModel) else torch.zeros(rows)
-
-        spare = max(0, vocabulary.size - rows)  # special tokens without a row, as Gemma 3's for images. They stay last
+        expected = self._predicted_shares(model, text[:split])
+        spare = max(0, vocabulary.size - rows)  # Special tokens without a row, as Gemma 3's for images, stay last.
 
         def chosen(tokens: Tensor) -> np.ndarray:
             counts = functional.pad(tokens.bincount(minlength=rows) + len(tokens) * expected, (0, spare))
@@ -89,7 +88,7 @@ class VocabularyStep(Step[VocabularySpec]):
         spelling = Spelling.of(vocabulary.pieces(kept), torch.from_numpy(kept), model.position_limit)
         model.spelling = model.spelling.then(spelling) if model.spelling else spelling
         model.tokenizer = vocabulary.cut(kept)
-        vars(model).pop("example", None)  # which may be cached in the old tokens
+        vars(model).pop("example", None)  # It may be cached in the old tokens.
         others = ", ".join(
             f"{count / before[kind] - 1:.0%} for {kind}" for kind, count in _general_token_counts(model).items()
         )
@@ -100,22 +99,25 @@ class VocabularyStep(Step[VocabularySpec]):
         return self.result(summary, sparsity=1 - _rows(model) / rows, token_growth=growth)
 
     @torch.no_grad()
-    def _expected(self, model: LanguageModel, text: Tensor) -> Tensor:
-        """Each token's share of what the model would say: in its own answers, if the recipe has any, or else in the
-        text. That keeps the openings of names, say, which a text spells otherwise than a reply does."""
-        inputs, blocks = self.inputs, list(model.blocks.values())
-        if model.device.type != inputs.device.type and not can_replay(model, blocks):
+    def _predicted_shares(self, model: Model, text: Tensor) -> Tensor:
+        """Return each token's share of what a language model would say: in its own answers, if the recipe has any, or
+        else in the text. That keeps the openings of names, say, which a text spells otherwise than a reply does."""
+        inputs = self.inputs
+        is_elsewhere = model.device.type != inputs.device.type
+        if not inputs.calibration().is_token_rows or (
+            is_elsewhere and not can_replay(model, list(model.blocks.values()))
+        ):
             return torch.zeros(_rows(model))
         window = max(1, min(PREDICTED_WINDOW, len(text)))
         windows = Calibration(text[: len(text) // window * window].view(-1, window))
-        data = next((each for each in (inputs.calibration(), *inputs.later()) if each.is_answer is not None), windows)
-        if saved := inputs.shared.load_tensors(name := f"expected-{_rows(model)}-{data.fingerprint}"):
+        data = next((data for data in (inputs.calibration(), *inputs.later()) if data.is_answer is not None), windows)
+        name = f"expected-{_rows(model)}-{data.fingerprint}"
+        if saved := inputs.shared.load_tensors(name):
             return saved[0]["shares"]
         rows = data.plain(1)
         places = range(0, len(rows), max(1, sum(map(torch.numel, rows)) // PREDICTED_TOKENS))
-        outputs = outputs_of(
-            model, [rows[place] for place in places], inputs.device, inputs.progress, "Asking the model"
-        )
+        sample = [rows[place] for place in places]
+        outputs = outputs_of(model, sample, inputs.device, inputs.progress, "Asking the model")
         total = torch.zeros(_rows(model))
         for place, logits in zip(places, outputs, strict=True):
             weights = upload(data.position_weights(place, ANSWER_WEIGHT), logits.device)
@@ -137,7 +139,7 @@ def _general_token_counts(model: ReadsText) -> dict[str, int]:
 
 
 def _rows(model: Model) -> int:
-    """Of the embeddings, which may have spare ones."""
+    """Return the number of rows of the embeddings, which may have spare ones."""
     return len(next(model.module.get_input_embeddings().parameters()))
 
 
@@ -155,18 +157,18 @@ def _new_ids(kept: Any) -> dict[int, int]:
 
 
 def _size_edits(model: Model, size: int) -> Edits:
-    found = settings_named(model.edited_settings(), SIZE_KEY)
-    return {key: size for key, value in found if value == _rows(model) and not OTHER_TOWER.search(key[0])}
+    settings = settings_named(model.edited_settings(), SIZE_KEY)
+    return {key: size for key, value in settings if value == _rows(model) and not OTHER_TOWER.search(key[0])}
 
 
 def _token_axes(model: Model) -> dict[str, int]:
-    """The tensors that grow with the vocabulary, each with that axis."""
+    """Return the tensors that grow with the vocabulary, each with that axis."""
     before, after = (model.built(edits).state_dict() for edits in ({}, _size_edits(model, _rows(model) + 1)))
     return {
         name: axis
-        for name, each in before.items()
+        for name, tensor in before.items()
         for axis, size in enumerate(after[name].shape)
-        if size != each.shape[axis]
+        if size != tensor.shape[axis]
     }
 
 
@@ -197,27 +199,23 @@ def _changes(model: Model, kept: Tensor) -> tuple[Changes, Edits]:
 
 
 @torch.no_grad()
-def _cut_equals_dense(model: ReadsText, kept: Tensor) -> bool:
-    """On a text of tokens that stay, from the end of the vocabulary so that their ids change."""
+def _cut_equals_original(model: ReadsText, kept: Tensor) -> bool:
+    """Try the cut on a text of tokens that stay. They come from the vocabulary's end, so that their ids change."""
 
     def text(ids: Tensor) -> Any:
         if isinstance(example := model.example, Tensor):
             return ids[None, -example.shape[1] :]
-        return example | {
-            name: ids[None, -each.shape[1] :] for name, each in example.items() if name.endswith("input_ids")
-        }
+        lengths = {name: tensor.shape[1] for name, tensor in example.items() if name.endswith("input_ids")}
+        return example | {name: ids[None, -length:] for name, length in lengths.items()}
 
     named, new_ids = _named_ids(model), _new_ids(kept)
     ordinary = [new for old, new in new_ids.items() if old not in named][-64:]
-    ordinary += [new_ids[end]] if (end := model.tokenizer.eos_token_id) in new_ids else []  # some heads read it
-    dense = model.logits(text(kept[ordinary])).float()
-    dense = dense[..., upload(kept, dense.device)] if model.output == "tokens" else dense
-    try:
-        with installed(_changes(model, kept)[0]):
-            cut = model.logits(text(torch.tensor(ordinary))).float()
-    except (RuntimeError, IndexError, ValueError) as error:
-        if is_out_of_memory(error):
-            raise
-        return False
+    if (end := model.tokenizer.eos_token_id) in new_ids:  # Some heads read this token.
+        ordinary.append(new_ids[end])
+    original = model.logits(text(kept[ordinary])).float()
+    original = original[..., upload(kept, original.device)] if model.output == "tokens" else original
     tolerance = 1e-5 if model.dtype == torch.float32 else 2e-2
-    return cut.shape == dense.shape and bool((cut - dense).norm() <= tolerance * dense.norm())
+    with suppress_failure(RuntimeError, IndexError, ValueError), installed(_changes(model, kept)[0]):
+        cut = model.logits(text(torch.tensor(ordinary))).float()
+        return cut.shape == original.shape and bool((cut - original).norm() <= tolerance * original.norm())
+    return False

@@ -11,7 +11,7 @@ MARK = "alignment_heads"  # on a decoder block: its alignment heads, numbered as
 
 
 def mark_alignment_heads(module: Any) -> None:
-    """Record them on the blocks themselves, which keep the mark when they are copied or move up."""
+    """Record the alignment heads on the blocks themselves, which keep the mark when they are copied or move up."""
     for number, block in enumerate(module.get_decoder().layers):
         heads = _heads_left(block)
         named = [head for layer, head in module.generation_config.alignment_heads if layer == number]
@@ -19,7 +19,7 @@ def mark_alignment_heads(module: Any) -> None:
 
 
 def alignment_heads(module: Any) -> list[list[int]]:
-    """Return those that are left. If none is, return all heads of the decoder's later half, as OpenAI's code does."""
+    """Return the alignment heads that are left, or else all heads of the decoder's later half, as OpenAI does."""
     blocks, marked, later = module.get_decoder().layers, [], []
     for number, block in enumerate(blocks):
         if not (heads := _heads_left(block)):

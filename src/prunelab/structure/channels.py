@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from prunelab.hardware.devices import is_out_of_memory, upload
+from prunelab.hardware.devices import upload
 from prunelab.structure.cuts import Changes, Cut, Group, padded, resizing, with_cuts
-from prunelab.structure.layers import any_index, channel_axis, is_depthwise, is_transposed, weight_of
+from prunelab.structure.layers import any_index, channel_axis, is_depthwise, is_transposed, suppress_failure, weight_of
 from prunelab.structure.tracing import Trace, graph_behind, numbered_ancestors, trace
 
 MIXES_CHANNELS = re.compile("Softmax|Attention|mm|(?<!Batch)Norm|Mean")  # in the names of autograd nodes
@@ -31,16 +31,25 @@ class ChannelGroup(Group):
         return (*self.producers, *self.between, *filter(None, (self.squeeze, self.excite)), self.consumer)
 
     @property
+    def has_gate(self) -> bool:
+        return self.squeeze is not None
+
+    @property
+    def min_width(self) -> int:
+        """The fewest channels that it can keep. A depthwise convolution of one could not be told from a plain one."""
+        return 2 if any(map(is_depthwise, self.between)) else 1
+
+    @property
     def is_plain(self) -> bool:
         """Whether it passes through neither a depthwise convolution nor a squeeze-excitation."""
-        return self.squeeze is None and not any(map(is_depthwise, self.between))
+        return not self.has_gate and self.min_width == 1
 
     def per_channel(self, tensor: Tensor) -> Tensor:
-        """A producer's weight or gradient with a row for each channel. A fused gate and up layer holds each twice."""
+        """Lay out a producer's weight or gradient with a row for each channel, which a fused layer holds twice."""
         return tensor.reshape(len(tensor) // self.width, self.width, -1).transpose(0, 1).flatten(1)
 
     def changes(self, cut: Cut) -> Changes:
-        """The consumer's weight comes last."""
+        """Return the cut's changes, of which the consumer's weight comes last."""
         kept, changes = upload(cut.kept, self.weight.device), Changes()
         for module in (*self.producers, *self.between, *filter(None, [self.excite])):
             parts = self._parts(module)
@@ -60,7 +69,7 @@ class ChannelGroup(Group):
         return [*changes, *self.shifted(cut.shift), *self.reading(padded(weight, 1, 1, cut.padding))]
 
     def _parts(self, module: nn.Module) -> int:
-        """2 for a fused gate and up layer."""
+        """Return 2 for a fused gate and up layer, and otherwise 1."""
         if module not in self.producers:
             return 1
         return len(weight_of(module)) // self.width if self.width else getattr(module, PARTS, 1)
@@ -80,7 +89,7 @@ def _columns(weight: Tensor, kept: Tensor) -> Tensor:
 def find_channel_groups(
     model: nn.Module, run: Callable[[], object], blocks: Sequence[nn.Module] = ()
 ) -> list[ChannelGroup]:
-    """The inner channels of every block, in the order that `run`, a small forward pass, computes them.
+    """Return the inner channels of every block, in the order that `run`, a small forward pass, computes them.
 
     Without `blocks`, a block is the innermost member of a list that holds a group.
     """
@@ -92,14 +101,14 @@ def find_channel_groups(
             for source in traced.sources[layer]:
                 readers[source].add(layer)
         for consumer in traced.outputs:
-            around = [each for each in numbered_ancestors(model, names[consumer]) if not blocks or each in blocks]
+            around = [block for block in numbered_ancestors(model, names[consumer]) if not blocks or block in blocks]
             if around and (group := _group_of(ChannelGroup(names[consumer], consumer, around[0], ()), traced, readers)):
                 groups.append(group)
     return _in_outermost_blocks(_that_run_narrower(groups, run))
 
 
 def _group_of(group: ChannelGroup, traced: Trace, readers: dict[nn.Module, set[nn.Module]]) -> ChannelGroup | None:
-    """`group` with all that makes its consumer's input, if those channels can go one by one."""
+    """Return `group` with all that makes its consumer's input, if those channels can go one by one."""
     consumer, sources, inside = group.consumer, traced.sources[group.consumer], set(group.block.modules())
     makers = [module for module in traced.outputs if module in sources]
     between = [module for module in traced.inputs if module not in traced.outputs and traced.sources[module] & sources]
@@ -117,49 +126,39 @@ def _group_of(group: ChannelGroup, traced: Trace, readers: dict[nn.Module, set[n
         group = replace(group, producers=(makers[0],), squeeze=squeeze, excite=makers[1])
     else:
         return None
-    group = replace(group, between=tuple(between))
-    return (
-        group
-        if _is_one_to_one(group, traced.inputs[consumer], {each: traced.outputs[each] for each in makers})
-        else None
-    )
+    group, outputs = replace(group, between=tuple(between)), {maker: traced.outputs[maker] for maker in makers}
+    return group if _is_one_to_one(group, traced.inputs[consumer], outputs) else None
 
 
 def _in_outermost_blocks(groups: list[ChannelGroup]) -> list[ChannelGroup]:
-    """Blocks are replayed one after another, so none may lie inside another."""
+    """Assign each group to its outermost block. Blocks are replayed in turn, so none may lie inside another."""
     members = {group.block: set(group.block.modules()) for group in groups}
     largest_first = sorted(members, key=lambda block: -len(members[block]))
-    return [
-        replace(each, block=next(block for block in largest_first if each.block in members[block])) for each in groups
-    ]
+    outermost = {inner: next(block for block in largest_first if inner in members[block]) for inner in members}
+    return [replace(group, block=outermost[group.block]) for group in groups]
 
 
 @torch.no_grad()
 def _that_run_narrower(groups: list[ChannelGroup], run: Callable[[], object]) -> list[ChannelGroup]:
-    """Tried on one group of each name: a trace shows neither a fixed size in the code nor a second use of a layer."""
+    """Try a cut of one group of each name. A trace shows neither a size fixed in the code nor a layer's second use."""
     runs: dict[str, bool] = {}
     for group in groups:
-        if any_index(group.name) not in runs:
-            try:
-                with with_cuts([group], resizing([group], [max(1, group.width - 1)])):
-                    run()
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                runs[any_index(group.name)] = False
-            else:
-                runs[any_index(group.name)] = True
+        if (name := any_index(group.name)) not in runs:
+            runs[name] = False
+            with suppress_failure(RuntimeError), with_cuts([group], resizing([group], [max(1, group.width - 1)])):
+                run()
+                runs[name] = True
     return [group for group in groups if runs[any_index(group.name)]]
 
 
 def _is_one_to_one(group: ChannelGroup, hidden: Tensor, outputs: dict[nn.Module, Tensor]) -> bool:
-    """Whether each channel that the consumer reads depends on the same channel of the producers, and no other."""
+    """Return whether each channel that the consumer reads depends on that channel of the producers alone."""
     width = group.width
     if any(len(weight_of(producer)) not in (width, 2 * width) for producer in outputs):
         return False
     if any(len(module.get_parameter("weight")) != width for module in group.between if is_depthwise(module)):
         return False
-    if hidden.is_meta or not width:  # it has no values to test with, so go by the operations on the way
+    if hidden.is_meta or not width:  # There are no values to test with, so go by the operations on the way.
         return not any(MIXES_CHANNELS.search(node.name()) for node in graph_behind(hidden))
     chosen = torch.rand(width, generator=torch.Generator().manual_seed(0)).to(hidden.device) < 0.5
     total = hidden.movedim(channel_axis(group.consumer), -1)[..., chosen].sum()

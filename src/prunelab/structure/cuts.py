@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -33,6 +33,8 @@ class Cut:
 
 @dataclass(frozen=True)
 class Group(ABC):
+    """Units that one layer, the `consumer`, reads."""
+
     name: str  # the consumer's
     consumer: nn.Module
     block: nn.Module
@@ -40,25 +42,30 @@ class Group(ABC):
     @property
     @abstractmethod
     def modules(self) -> tuple[nn.Module, ...]:
-        """Those whose tensors a cut replaces."""
+        """The modules whose tensors a cut replaces."""
 
     @property
     def weight(self) -> Tensor:
-        """The consumer's, as (outputs, units, ...)."""
+        """The consumer's weight, as (outputs, units, ...)."""
         return weight_of(self.consumer)
 
     @property
     def width(self) -> int:
         return self.weight.shape[1]
 
+    @property
+    def has_gate(self) -> bool:
+        """Whether a squeeze-excitation reads its units too."""
+        return False
+
     @abstractmethod
     def changes(self, cut: Cut) -> Changes: ...
 
     def reading(self, weight: Tensor) -> Changes:
-        """Those that give the consumer this weight, of (outputs, inputs, ...)."""
+        """Return the changes that give the consumer this weight, of (outputs, inputs, ...)."""
         if not is_transposed(self.consumer):
             return [(self.consumer, "weight", weight.contiguous())]
-        forward = ABSENT if weight.numel() else partial(_only_bias, self.consumer)  # GPT-2's layer fails on no input
+        forward = ABSENT if weight.numel() else partial(_only_bias, self.consumer)  # GPT-2's layer fails on no input.
         return [(self.consumer, "forward", forward), (self.consumer, "weight", weight.T.contiguous())]
 
     def shifted(self, shift: Tensor | None) -> Changes:
@@ -74,7 +81,7 @@ def _only_bias(layer: Any, x: Tensor) -> Tensor:
 
 
 def shift_target(group: Group) -> tuple[nn.Module, str, int] | None:
-    """Where a constant can be added to the consumer's output: its bias, or the mean of the batch norm after it."""
+    """Return the tensor that adds a constant to the consumer's output, and its sign: a bias or a batch norm's mean."""
     if getattr(group.consumer, "bias", None) is not None:
         return group.consumer, "bias", 1
     modules = list(group.block.modules())
@@ -83,21 +90,21 @@ def shift_target(group: Group) -> tuple[nn.Module, str, int] | None:
 
 
 def padded(tensor: Tensor, axis: int, parts: int, padding: int) -> Tensor:
-    """With zeros after each of its `parts`: a fused gate and up layer has two."""
+    """Append zeros to each of the tensor's `parts`. A fused gate and up layer has two."""
     if not padding:
         return tensor
     zeros = tensor.new_zeros([padding if place == axis else size for place, size in enumerate(tensor.shape)])
-    return torch.cat([each for part in tensor.tensor_split(parts, axis) for each in (part, zeros)], axis)
+    return torch.cat([piece for part in tensor.tensor_split(parts, axis) for piece in (part, zeros)], axis)
 
 
 def resizing(groups: Sequence[Group], widths: Sequence[int]) -> list[Cut]:
-    """Cuts that bring each group to a width, by dropping its last units or by appending zeros."""
+    """Return cuts that bring each group to a width, by dropping its last units or by appending zeros."""
     pairs = zip(groups, widths, strict=True)
     return [Cut(torch.arange(min(group.width, width)), padding=max(0, width - group.width)) for group, width in pairs]
 
 
 def install(changes: Changes) -> Changes:
-    """Make the changes. Returns those that undo them."""
+    """Make the changes, and return those that undo them."""
     undo: Changes = []
     for module, name, value in changes:
         old = getattr(module, name) if _has_own(module, name) else ABSENT
@@ -108,7 +115,7 @@ def install(changes: Changes) -> Changes:
             setattr(module, name, nn.Parameter(value, requires_grad=False))
         else:
             setattr(module, name, value)
-        _settle_sizes(module)
+        _update_sizes(module)
     return undo
 
 
@@ -127,23 +134,20 @@ def installed(changes: Changes) -> Iterator[None]:
 
 def apply_cuts(groups: Sequence[Group], cuts: Sequence[Cut]) -> None:
     """Shrink the model for good. Each group's old tensors are freed before the next group's new ones are made."""
-    # In order, each from the model as it then is: a bottleneck's middle layer is in two groups.
+    # Each cut is made from the model as it then is, since a bottleneck's middle layer is in two groups.
     for group, cut in zip(groups, cuts, strict=True):
         install(group.changes(cut))
 
 
 @contextmanager
 def with_cuts(groups: Sequence[Group], cuts: Sequence[Cut]) -> Iterator[None]:
-    undo: Changes = []
-    try:
+    with ExitStack() as undo:
         for group, cut in zip(groups, cuts, strict=True):
-            undo = install(group.changes(cut)) + undo
+            undo.callback(install, install(group.changes(cut)))
         yield
-    finally:
-        install(undo)
 
 
-def _settle_sizes(module: nn.Module) -> None:
+def _update_sizes(module: nn.Module) -> None:
     """Make the module's size attributes agree with its tensors again."""
     if isinstance(module, nn.Linear):
         module.out_features, module.in_features = module.weight.shape

@@ -1,10 +1,10 @@
-"""Mixtures of experts: removing experts with their rows of the router, and the channels inside them."""
+"""Mixtures of experts (MoE): removing experts with their rows of the router, and the channels inside them."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ COUNTS_EXPERTS = re.compile(r"^(n|num|moe_num)_(local_|routed_)?experts$")
 
 @dataclass(frozen=True)
 class MoELayer(Group):
-    """Its `consumer` holds all experts' weights in tensors of three axes. As a group, its units are their channels."""
+    """A layer whose `consumer` holds all experts' weights in 3-D tensors. As a group, its units are their channels."""
 
     owner: nn.Module  # of the experts and the router
 
@@ -51,7 +51,7 @@ class MoELayer(Group):
         return self._upright(getattr(self.experts, self._first))[expert]
 
     def channels(self, expert: int, x: Tensor) -> Tensor:
-        """What one expert's last layer is given."""
+        """Return what one expert's last layer is given."""
         bias = getattr(self.experts, f"{self._first}_bias", None)
         made = functional.linear(x, self.first_weight(expert), None if bias is None else bias[expert])
         return self.experts.act_fn(made) if self._first == "up_proj" else self.experts._apply_gate(made)
@@ -61,7 +61,7 @@ class MoELayer(Group):
         return functional.linear(channels, self.weight[..., expert], None if bias is None else bias[expert])
 
     def rows_of(self, channels: Tensor) -> Tensor:
-        """Of the first layer, which may hold a gate's row and another for each channel."""
+        """Return these channels' rows of the first layer, which may hold a gate's row and another for each."""
         if self._first == "up_proj":
             return channels
         if getattr(self.experts, "is_concatenated", True):
@@ -69,37 +69,37 @@ class MoELayer(Group):
         return torch.stack([2 * channels, 2 * channels + 1], -1).flatten(-2)
 
     def changes(self, cut: Cut) -> Changes:
-        """`cut.kept` may have a row for each expert. `cut.weight` is (experts, outputs, kept)."""
+        """Return the changes. `cut.kept` may have a row for each expert. `cut.weight` is (experts, outputs, kept)."""
         experts, kept = self.experts, upload(cut.kept, self.weight.device).expand(self.count, -1)
-        rows, each = self.rows_of(kept), torch.arange(self.count, device=kept.device)[:, None]
+        rows, every = self.rows_of(kept), torch.arange(self.count, device=kept.device)[:, None]
         factor = 1 if self._first == "up_proj" else 2
         parts = factor if getattr(experts, "is_concatenated", True) else 1
-        first = self._upright(getattr(experts, self._first))[each, rows]
-        last = self.weight.permute(2, 1, 0)[each, kept].mT if cut.weight is None else cut.weight.to(self.weight)
+        first = self._upright(getattr(experts, self._first))[every, rows]
+        last = self.weight.permute(2, 1, 0)[every, kept].mT if cut.weight is None else cut.weight.to(self.weight)
         weights = {
             self._first: padded(first, 1, parts, cut.padding * factor // parts),
             "down_proj": padded(last, 2, 1, cut.padding),
         }
         changes: Changes = [(experts, name, self._upright(weight).contiguous()) for name, weight in weights.items()]
         if (bias := getattr(experts, f"{self._first}_bias", None)) is not None:
-            chosen = padded(bias.detach()[each, rows], 1, parts, cut.padding * factor // parts)
+            chosen = padded(bias.detach()[every, rows], 1, parts, cut.padding * factor // parts)
             changes.append((experts, f"{self._first}_bias", chosen))
         sizes = [name for name, size in vars(experts).items() if "intermediate" in name and size == self.width]
         return changes + [(experts, name, kept.shape[1] + cut.padding) for name in sizes]
 
     def routing_tensors(self) -> list[tuple[nn.Module, str, int]]:
-        """The router's, each with its axis of experts."""
-        found = []
+        """Return the router's tensors, each with its axis of experts."""
+        tensors = []
         for path, tensor in (*self.owner.named_parameters(), *self.owner.named_buffers()):
-            axis = 0 if tensor.shape[:1] == (self.count,) else 1 if tensor.shape == (1, self.count) else None
-            if ROUTER.search(path) and "shared" not in path and axis is not None:
+            is_row = tensor.shape == (1, self.count)
+            if ROUTER.search(path) and "shared" not in path and (is_row or tensor.shape[:1] == (self.count,)):
                 module, _, name = path.rpartition(".")
-                found.append((self.owner.get_submodule(module), name, axis))
-        return found
+                tensors.append((self.owner.get_submodule(module), name, int(len(tensor) != self.count)))
+        return tensors
 
     def tensors_by_expert(self) -> list[tuple[nn.Module, str, int]]:
-        own = [(self.consumer, name, 0) for name, _ in self.consumer.named_parameters(recurse=False)]
-        return [*own, *self.routing_tensors()]
+        weights = [(self.consumer, name, 0) for name, _ in self.consumer.named_parameters(recurse=False)]
+        return [*weights, *self.routing_tensors()]
 
     def without_experts(self, kept: Tensor, *, only_router: bool = False) -> Changes:
         changes = Changes()
@@ -113,8 +113,8 @@ class MoELayer(Group):
 
     @contextmanager
     def routing_among(self, kept: Tensor) -> Iterator[None]:
-        """As if only these experts were left. The router alone is cut, so no expert is copied."""
-        changes = [each for each in self.without_experts(kept, only_router=True) if each[0] is not self.consumer]
+        """Run as if only these experts were left. The router alone is cut, so no expert is copied."""
+        changes = [change for change in self.without_experts(kept, only_router=True) if change[0] is not self.consumer]
         numbers = upload(kept, self.weight.device)
 
         def renumbered(experts: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -125,12 +125,12 @@ class MoELayer(Group):
 
 
 def router_groups(model: Any) -> int:
-    """Some routers choose among groups of experts first, and those must stay of one size."""
+    """Return the number of groups of experts that the router first chooses among. They must stay of one size."""
     return getattr(model.config.get_text_config(), "n_group", None) or 1
 
 
 def find_mixtures(model: nn.Module, blocks: Sequence[nn.Module]) -> list[MoELayer]:
-    """Those in transformers' usual form, where the experts are given tokens, their choices and their gates."""
+    """Return the MoE layers in transformers' usual form, whose experts are given tokens, choices and gates."""
     names = {module: name for name, module in model.named_modules()}
     return [
         MoELayer(names[module], module, block, model.get_submodule(names[module].rpartition(".")[0]))
@@ -147,7 +147,7 @@ def holds_experts(module: nn.Module) -> bool:
 
 @contextmanager
 def one_at_a_time(experts: Any) -> Iterator[None]:
-    """With a plain product for each expert, in place of a grouped one."""
+    """Run with a plain product for each expert, in place of a grouped one."""
     usual, experts.config._experts_implementation = experts.config._experts_implementation, "eager"
     try:
         yield
@@ -156,8 +156,9 @@ def one_at_a_time(experts: Any) -> Iterator[None]:
 
 
 def routed_channels(model: nn.Module) -> int:
-    """The inner channels of all experts that are stored as one tensor."""
-    holders: list[Any] = list(filter(holds_experts, model.modules()))
-    return sum(
-        len(each.down_proj) * each.down_proj.shape[1 if getattr(each, "is_transposed", True) else 2] for each in holders
-    )
+    """Return the number of inner channels of all experts that are stored as one tensor."""
+    total = 0
+    for experts in filter(holds_experts, model.modules()):
+        shape = cast("Tensor", experts.down_proj).shape
+        total += shape[0] * shape[1 if getattr(experts, "is_transposed", True) else 2]
+    return total

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from prunelab.hardware.devices import is_out_of_memory
 from prunelab.structure.cuts import Cut, installed, with_cuts
 from prunelab.structure.heads import STATE, HeadGroup, Heads, Quirk, Rows
-from prunelab.structure.layers import any_index, is_layer, is_transposed
+from prunelab.structure.layers import any_index, is_layer, is_transposed, suppress_failure
 from prunelab.structure.tracing import Trace, graph_behind, trace
 
 ATTENDS = re.compile("Softmax|Attention")  # in the names of autograd nodes
@@ -23,7 +22,7 @@ Run = Callable[[], Tensor]
 
 
 def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) -> tuple[list[HeadGroup], list[str]]:
-    """The attentions in these blocks that can lose heads, in the model's order, and the names of those that cannot."""
+    """Return the attentions in these blocks that can lose heads, in order, and the names of those that cannot."""
     names = {module: name for name, module in model.named_modules()}
     layouts: dict[object, Heads | None] = {}
     groups, others = [], []
@@ -33,9 +32,9 @@ def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) ->
             inside = {module: name for name, module in block.named_modules()}
             for consumer in filter(is_layer, inside):
                 if (heads := getattr(consumer, STATE, None)) is None and _attends(consumer, traced):
-                    producers = [each for each in traced.outputs if each in traced.sources[consumer]]
-                    # By its full name, since two towers of one width may have other heads.
-                    shapes = (each.weight.shape for each in (*producers, consumer))
+                    producers = [layer for layer in traced.outputs if layer in traced.sources[consumer]]
+                    # The full name counts, since two towers of one width may have other heads.
+                    shapes = (layer.weight.shape for layer in (*producers, consumer))
                     kind = (any_index(names[consumer]), *shapes, len(inside))
                     if kind not in layouts and (found := _layout(consumer, producers, block, traced)):
                         layouts[kind] = _verified(HeadGroup(names[consumer], consumer, block, found), run)
@@ -49,15 +48,12 @@ def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) ->
 
 @contextmanager
 def _own_tensors_traced(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Some heads own more than rows of a projection: a sink, a table of biases, a scale."""
-    frozen = [tensor for block in blocks for _, _, tensor in _own_tensors(block) if not tensor.requires_grad]
-    try:
-        for tensor in frozen:
+    """Give gradients to what heads may own beside rows of a projection: a sink, a table of biases, a scale."""
+    with ExitStack() as undo:
+        for _, _, tensor in (entry for block in blocks for entry in _own_tensors(block)):
+            undo.callback(tensor.requires_grad_, tensor.requires_grad)
             tensor.requires_grad_(True)
         yield
-    finally:
-        for tensor in frozen:
-            tensor.requires_grad_(False)
 
 
 def _own_tensors(module: nn.Module) -> list[tuple[str, str, Tensor]]:
@@ -71,33 +67,32 @@ def _own_tensors(module: nn.Module) -> list[tuple[str, str, Tensor]]:
 
 
 def _attends(consumer: nn.Module, traced: Trace) -> bool:
-    """Whether it reads an attention's result, and not a residual stream or a mixture."""
+    """Return whether the layer reads an attention's result, and not a residual stream or an MoE layer's."""
     if consumer not in traced.outputs or isinstance(consumer, nn.Conv2d) or not 1 <= len(traced.sources[consumer]) <= 4:
         return False
     nodes = [node.name() for node in graph_behind(traced.inputs[consumer])]
-    return any(map(ATTENDS.search, nodes)) and not any("Topk" in each for each in nodes)
+    return any(map(ATTENDS.search, nodes)) and not any("Topk" in node for node in nodes)
 
 
 def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, traced: Trace) -> Heads | None:
     inside = {module: name for name, module in block.named_modules()}
-    if not all(each in inside and not isinstance(each, nn.Conv2d) for each in producers):
+    if not all(layer in inside and not isinstance(layer, nn.Conv2d) for layer in producers):
         return None
-    attention_name = _common_owner([inside[each] for each in (*producers, consumer)])
+    attention_name = _common_owner([inside[layer] for layer in (*producers, consumer)])
     attention = block.get_submodule(attention_name)
     within = {module: name for name, module in attention.named_modules()}
-    hidden, own = traced.inputs[consumer], _own_tensors(attention)
-    leaves = [*(traced.outputs[each] for each in producers), *(tensor for _, _, tensor in own)]
+    hidden, extras = traced.inputs[consumer], _own_tensors(attention)
+    leaves = [*(traced.outputs[layer] for layer in producers), *(tensor for _, _, tensor in extras)]
     signs = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden)
 
     def reached(columns: slice) -> list[Tensor]:
         total = (hidden * signs)[..., columns].sum()
-        return [
-            each.ne(0).cpu() for each in torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
-        ]
+        gradients = torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
+        return [gradient.ne(0).cpu() for gradient in gradients]
 
     @cache
     def rows_of_column(column: int) -> Tensor:
-        return torch.cat([_along(each, -1) for each in reached(slice(column, column + 1))[: len(producers)]])
+        return torch.cat([_along(mask, -1) for mask in reached(slice(column, column + 1))[: len(producers)]])
 
     def in_common(column: int) -> int:
         return int((rows_of_column(0) & rows_of_column(column)).sum())
@@ -107,22 +102,23 @@ def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, t
     sizes = (size for size in range(2, width) if width % size == 0 and in_common(size) < in_common(1))
     size = next(sizes, width)
     by_head = [reached(slice(start, start + size)) for start in range(0, width, size)]
-    gradients, rows = [torch.stack(each) for each in zip(*by_head, strict=True)], []
+    gradients, rows = [torch.stack(masks) for masks in zip(*by_head, strict=True)], []
     for layer, gradient in zip(producers, gradients, strict=False):
-        read = torch.stack([_along(each, -1) for each in gradient])
+        read = torch.stack([_along(mask, -1) for mask in gradient])
         rows.append(Rows(within[layer], "weight", int(is_transposed(layer)), read))
-        rows += [Rows(within[layer], "bias", 0, read)] * (layer.bias is not None)
-    for (path, name, tensor), gradient in zip(own, gradients[len(producers) :], strict=True):
-        by_axis = [torch.stack([_along(each, axis) for each in gradient]) for axis in range(tensor.dim())]
+        if layer.bias is not None:
+            rows.append(Rows(within[layer], "bias", 0, read))
+    for (path, name, tensor), gradient in zip(extras, gradients[len(producers) :], strict=True):
+        by_axis = [torch.stack([_along(mask, axis) for mask in gradient]) for axis in range(tensor.dim())]
         apart = [axis for axis, read in enumerate(by_axis) if len(read) > 1 and read.any() and not read.all(0).any()]
         rows += [Rows(path, name, axis, by_axis[axis]) for axis in apart[:1]]
-    mixer = _common_owner([within[each] for each in producers])
+    mixer = _common_owner([within[layer] for layer in producers])
     numbers = {
         path: {name: value for name, value in vars(module).items() if type(value) is int}
         for module, path in within.items()
         if not is_layer(module)
     }
-    return Heads(size, _families(rows), tuple(rows), attention_name, mixer, 0, numbers, torch.arange(len(by_head)))
+    return Heads(size, _kv_groups(rows), tuple(rows), attention_name, mixer, 0, numbers, torch.arange(len(by_head)))
 
 
 def _along(mask: Tensor, axis: int) -> Tensor:
@@ -134,17 +130,17 @@ def _common_owner(names: list[str]) -> str:
     return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
-def _families(rows: Sequence[Rows]) -> Tensor:
-    """Neighbours that share rows read the same keys and values. A latent attention's heads all share a few more."""
-    read = torch.cat([each.read for each in rows], 1)
-    shared, own = (read[1:] & read[:-1]).sum(1), int((read.sum(0) == 1).sum()) // len(read)
-    starts = shared < shared.max() if len(shared.unique()) > 1 else shared < own
+def _kv_groups(rows: Sequence[Rows]) -> Tensor:
+    """Return each head's key-value group, whose heads share rows. A latent attention's heads all share a few more."""
+    read = torch.cat([tensor.read for tensor in rows], 1)
+    shared, private = (read[1:] & read[:-1]).sum(1), int((read.sum(0) == 1).sum()) // len(read)
+    starts = shared < shared.max() if len(shared.unique()) > 1 else shared < private
     return torch.cat([torch.zeros(1, dtype=torch.long), starts.cumsum(0)])
 
 
 @torch.no_grad()
 def _verified(group: HeadGroup, run: Run) -> Heads | None:
-    """The layout, if cutting heads gives what masking them gives. A trace shows no size that is fixed in the code."""
+    """Return the layout if cutting heads gives what masking them gives. A trace shows no size fixed in the code."""
 
     def note_form(module: nn.Module, args: Any, output: Any) -> None:
         forms.append(len(output) if isinstance(output, tuple) else 0)
@@ -168,7 +164,7 @@ class _RefusingEmptyAttention(TorchFunctionMode):
     """A wrong trial cut may leave no key-value heads. torch 2.11 divides by their number, which kills the process."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.nn.functional.scaled_dot_product_attention and not all(each.numel() for each in args[:3]):
+        if function is torch.nn.functional.scaled_dot_product_attention and not all(map(Tensor.numel, args[:3])):
             raise ValueError("The attention has no heads.")
         return function(*args, **(kwargs or {}))
 
@@ -180,15 +176,15 @@ def cut_equals_mask(group: HeadGroup, kept: Tensor, run: Run) -> bool:
     with group.consumer.register_forward_hook(lambda module, args, output: outputs.append(output.float().clone())):
         with installed([(group.consumer, "weight", masked.T if is_transposed(group.consumer) else masked)]):
             outputs.append(run().float().clamp(min=-1e4))
-        try:
-            with with_cuts([group], [Cut(kept)]), _RefusingEmptyAttention():
-                outputs.append(run().float().clamp(min=-1e4))
-        except Exception as error:  # whatever the model's own code makes of another size
-            if is_out_of_memory(error):
-                raise
-            return False
-    half, tolerance = len(outputs) // 2, 1e-3 if group.weight.dtype == torch.float32 else 1e-1
-    pairs = list(zip(outputs[:half], outputs[half:], strict=False))
-    return len(outputs) % 2 == 0 and all(
-        a.shape == b.shape and (a - b).norm() <= tolerance * a.norm() for a, b in pairs
-    )
+        count = len(outputs)
+        with suppress_failure(), with_cuts([group], [Cut(kept)]), _RefusingEmptyAttention():
+            outputs.append(run().float().clamp(min=-1e4))
+            return outputs_agree(outputs[:count], outputs[count:], group.weight.dtype)
+    return False
+
+
+def outputs_agree(masked: Sequence[Tensor], cut: Sequence[Tensor], dtype: torch.dtype) -> bool:
+    tolerance = 1e-3 if dtype == torch.float32 else 1e-1
+    if [output.shape for output in masked] != [output.shape for output in cut]:
+        return False
+    return all((a - b).norm() <= tolerance * a.norm() for a, b in zip(masked, cut, strict=True))

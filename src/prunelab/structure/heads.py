@@ -23,7 +23,7 @@ Quirk = Literal["plain", "reads the config", "shares a bias"]
 
 @dataclass(frozen=True)
 class Rows:
-    """Along one axis of a tensor: which head reads which row."""
+    """Which head reads which row, along one axis of a tensor."""
 
     module: str  # within the attention
     name: str
@@ -31,7 +31,7 @@ class Rows:
     read: Tensor  # (heads, rows) of booleans
 
     def of(self, heads: Tensor) -> Tensor:
-        """A mask of the rows that stay with these heads."""
+        """Return a mask of the rows that stay with these heads."""
         return self.read[heads].any(0) | ~self.read.any(0)
 
 
@@ -40,7 +40,7 @@ class Heads:
     """An attention as its config builds it, and the heads that it has left."""
 
     size: int  # of a head, in the output projection's inputs
-    families: Tensor  # for each head, the number of the keys and values that it reads
+    families: Tensor  # for each head, the index of its key-value group
     rows: tuple[Rows, ...]
     attention: str  # within the block: the module that holds all of it
     mixer: str  # within the attention: the module that calls the projections of queries, keys and values
@@ -51,7 +51,7 @@ class Heads:
 
     @property
     def counts(self) -> tuple[int, int]:
-        """Of query heads, and of key-value heads."""
+        """The numbers of query heads and of key-value heads."""
         return len(self.kept), len(self.families[self.kept].unique())
 
     @property
@@ -75,7 +75,7 @@ class HeadGroup(Group):
 
     @property
     def modules(self) -> tuple[nn.Module, ...]:
-        return (*dict.fromkeys(self.attention.get_submodule(each.module) for each in self.found.rows), self.consumer)
+        return (*dict.fromkeys(self.attention.get_submodule(rows.module) for rows in self.found.rows), self.consumer)
 
     @property
     def weight(self) -> Tensor:
@@ -83,16 +83,16 @@ class HeadGroup(Group):
 
     @property
     def unit_norms(self) -> Tensor:
-        """Of the weights that read each head."""
+        """The norm of the weights that read each head."""
         return self.weight.float().square().sum((0, 2)).sqrt()
 
     @property
     def families(self) -> Tensor:
-        """For each head that is left, the number of its keys and values."""
+        """The index of the key-value group of each head that is left."""
         return self.found.families[self.heads.kept]
 
     def changes(self, cut: Cut) -> Changes:
-        """Each family that stays must keep as many heads as the others."""
+        """Return the cut's changes. Each key-value group that stays must keep as many heads as the others."""
         now, device = self.heads, self.weight.device
         new = replace(now, kept=now.kept[cut.kept])
         changes = Changes()
@@ -103,7 +103,7 @@ class HeadGroup(Group):
         return [*changes, *self.shifted(cut.shift), *self._becoming(new, weight)]
 
     def restored(self) -> Changes:
-        """Back to the config's shapes, with zeros where heads were."""
+        """Return the changes that restore the config's shapes, with zeros where heads were."""
         now, device, changes = self.heads, self.weight.device, Changes()
         for rows, module, tensor in self._tensors():
             places = upload(rows.of(now.kept).nonzero()[:, 0], device)
@@ -113,7 +113,7 @@ class HeadGroup(Group):
         return [*changes, *self._becoming(now.whole, weight.index_copy_(1, upload(now.kept, device), self.weight))]
 
     def shapes(self, kept: Tensor) -> dict[tuple[nn.Module, str], tuple[int, ...]]:
-        """Of the tensors that a cut to these heads would leave."""
+        """Return the shapes of the tensors that a cut to these heads would leave."""
         heads = self.heads.kept[kept]
         shapes = {
             (module, rows.name): tuple(
@@ -121,8 +121,8 @@ class HeadGroup(Group):
             )
             for rows, module, tensor in self._tensors()
         }
-        own = (len(self.weight), len(kept) * self.found.size)
-        return shapes | {(self.consumer, "weight"): own[::-1] if is_transposed(self.consumer) else own}
+        shape = (len(self.weight), len(kept) * self.found.size)
+        return shapes | {(self.consumer, "weight"): shape[::-1] if is_transposed(self.consumer) else shape}
 
     def _tensors(self) -> Iterator[tuple[Rows, nn.Module, Tensor]]:
         for rows in self.found.rows:
@@ -130,7 +130,7 @@ class HeadGroup(Group):
             yield rows, module, getattr(module, rows.name).detach()
 
     def _becoming(self, new: Heads, weight: Tensor) -> Changes:
-        """The consumer's weight, and all but the tensors."""
+        """Return the changes to the consumer's weight, and to the attention's sizes and forward pass."""
         changes, mixer = self.reading(weight.flatten(1)), self.attention.get_submodule(new.mixer)
         is_whole, whole = len(new.kept) == len(new.families), new.whole
         changes.append((self.consumer, STATE, ABSENT if is_whole else new))
@@ -144,14 +144,13 @@ class HeadGroup(Group):
             changes += [(module, name, size) for name, size in _sizes(attributes, whole, new).items()]
             if new.quirk == "reads the config" and (config := getattr(module, "config", None)) is not None:
                 config = config.shared if isinstance(config, _OwnConfig) else config
-                changes.append(
-                    (module, "config", config if is_whole else _OwnConfig(config, _sizes(vars(config), whole, new)))
-                )
+                new_config = config if is_whole else _OwnConfig(config, _sizes(vars(config), whole, new))
+                changes.append((module, "config", new_config))
         return changes
 
 
 def _sizes(attributes: dict[str, Any], old: Heads, new: Heads) -> dict[str, int]:
-    """Those attributes that count heads, with their new values."""
+    """Return the attributes that count heads, with their new values."""
     (queries, keys), (new_queries, new_keys), sizes = old.counts, new.counts, {}
     for name, value in attributes.items():
         before, after = (keys, new_keys) if OF_KEYS.search(name) else (queries, new_queries)
@@ -175,16 +174,16 @@ class _OwnConfig:
         self.__dict__.update(own, shared=shared)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "shared" or name.startswith("__"):  # asked of an empty instance while it is copied
+        if name == "shared" or name.startswith("__"):  # These are asked of an empty instance while it is copied.
             raise AttributeError(name)
         return getattr(self.shared, name)
 
 
 def _on_own_bias(mixer: nn.Module, kept: Tensor, *args: Any, **kwargs: Any) -> Any:
-    given = inspect.signature(type(mixer).forward).bind(mixer, *args, **kwargs)
-    whole = given.arguments["position_bias"]
-    given.arguments["position_bias"] = own = whole[:, upload(kept, whole.device)]
-    return tuple(whole if each is own else each for each in type(mixer).forward(*given.args, **given.kwargs))
+    call = inspect.signature(type(mixer).forward).bind(mixer, *args, **kwargs)
+    whole = call.arguments["position_bias"]
+    call.arguments["position_bias"] = sliced = whole[:, upload(kept, whole.device)]
+    return tuple(whole if output is sliced else output for output in type(mixer).forward(*call.args, **call.kwargs))
 
 
 def _without_heads(consumer: nn.Module | None, output_count: int, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
+from prunelab.hardware.devices import is_out_of_memory
 
 
 def parameter_count(module: nn.Module) -> int:
@@ -20,7 +21,7 @@ def parameter_bytes(module: nn.Module) -> int:
 
 
 def cast_weights(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """Parameters only: `Module.to` would also round the rotary frequencies."""
+    """Cast the parameters alone, since `Module.to` would also round the rotary frequencies."""
     for parameter in module.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
@@ -28,12 +29,12 @@ def cast_weights(module: nn.Module, dtype: torch.dtype) -> nn.Module:
 
 
 def any_index(name: str) -> str:
-    """The name with * for each number of a block or expert."""
+    """Return the name with * for each number of a block or expert."""
     return re.sub(r"(?<=\.)\d+(?=\.|$)|(?<=\[)\d+(?=\])", "*", name)
 
 
 def find_blocks(model: Any) -> dict[str, nn.Module]:
-    """The members of the heaviest list of modules in the model's text decoder, by name."""
+    """Return the members of the heaviest list of modules in the model's text decoder, by name."""
     lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList) and module}
     if not lists:
         raise InputError(f"{type(model).__name__} has no list of blocks, so it cannot be pruned block by block.")
@@ -52,14 +53,14 @@ def _config_over(model: nn.Module, name: str) -> object:
 
 
 def is_transposed(module: nn.Module) -> bool:
-    """GPT-2's Conv1D is a linear layer that stores its weight as (inputs, outputs)."""
+    """Return whether this is GPT-2's Conv1D, a linear layer that stores its weight as (inputs, outputs)."""
     return type(module).__name__ == "Conv1D"
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Whether the module mixes all its input channels into each output."""
-    dense_convolution = isinstance(module, nn.Conv2d) and module.groups == 1
-    return isinstance(module, nn.Linear) or dense_convolution or is_transposed(module)
+    """Return whether the module mixes all its input channels into each output."""
+    is_full_convolution = isinstance(module, nn.Conv2d) and module.groups == 1
+    return isinstance(module, nn.Linear) or is_full_convolution or is_transposed(module)
 
 
 def is_depthwise(module: nn.Module) -> bool:
@@ -71,7 +72,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def weight_of(module: nn.Module) -> Tensor:
-    """A view of a layer's weight as (outputs, inputs, ...)."""
+    """Return a view of a layer's weight as (outputs, inputs, ...)."""
     weight = module.get_parameter("weight").detach()
     return weight.T if is_transposed(module) else weight
 
@@ -80,13 +81,31 @@ def channel_axis(module: nn.Module) -> int:
     return 1 if isinstance(module, nn.Conv2d) else -1
 
 
-@torch.no_grad()
-def calls_during(run: Callable[[], object], modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """These modules in the order that they finish in `run`, once for each call."""
-    calls: list[nn.Module] = []
+@contextmanager
+def forward_hooks(modules: Iterable[nn.Module], hook: Callable[..., Any], *, before: bool = False) -> Iterator[None]:
+    """Register a forward hook, or with `before` a forward pre-hook, on each of these modules."""
     with ExitStack() as hooks:
         for module in modules:
-            hooks.enter_context(module.register_forward_hook(lambda module, *_: calls.append(module)))
+            register = module.register_forward_pre_hook if before else module.register_forward_hook
+            hooks.enter_context(register(hook))
+        yield
+
+
+@contextmanager
+def suppress_failure(*kinds: type[Exception]) -> Iterator[None]:
+    """Suppress what a model's own code raises in a trial, by default of any kind, unless memory has run out."""
+    try:
+        yield
+    except kinds or Exception as error:  # noqa: B030
+        if is_out_of_memory(error):
+            raise
+
+
+@torch.no_grad()
+def calls_during(run: Callable[[], object], modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """Return these modules in the order that they finish in `run`, once for each call."""
+    calls: list[nn.Module] = []
+    with forward_hooks(modules, lambda module, *_: calls.append(module)):
         run()
     return calls
 

@@ -48,24 +48,25 @@ class Coverage:
         return [matrix for block in self.blocks for matrix in block]
 
     def left_dense(self) -> list[str]:
-        """A line for each kind of weight that is left, with * for the block's number."""
+        """Return a line for each kind of weight that is left, with * for the block's number."""
         return list(dict.fromkeys(f"{any_index(name)}: {reason}" for name, (_, reason) in self.left.items()))
 
     def zero_counts(self) -> tuple[int, int]:
-        """Zeros and size of the blocks' linear weights, those left dense included."""
-        weights = [each.weight for each in self.matrices] + [w for w, why in self.left.values() if why != ROUTER]
+        """Return the zeros and the size of the blocks' linear weights, those left dense included."""
+        weights = [matrix.weight for matrix in self.matrices]
+        weights += [weight for weight, reason in self.left.values() if reason != ROUTER]
         size = sum(weight.numel() for weight in weights)
         return size - sum(int(weight.count_nonzero()) for weight in weights), size
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*")
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
 def find_matrices(
     model: nn.Module, include: Sequence[str] = (), skip: Sequence[str] = (), group: int | None = None
 ) -> Coverage:
-    """`group` is the M of an N:M pattern."""
+    """Return the matrices of the blocks that can be made sparse. `group` is the M of an N:M pattern."""
     config = model.config.get_text_config()  # type: ignore[union-attr, operator]
     experts = next((count for key in EXPERT_COUNTS if (count := getattr(config, key, None))), None)
     coverage, names = Coverage([], {}), []
@@ -77,28 +78,25 @@ def find_matrices(
             if sum(size > 1 for size in parameter.shape) < 2 or "bias" in attribute or "Norm" in type(owner).__name__:
                 continue
             names.append(name)
+            matrices = []
             if parameter.dim() == 3 and hasattr(owner, "is_transposed"):
-                found = [Matrix(f"{name}[{index}]", owner, attribute, index) for index in range(len(parameter))]
-            else:
-                found = (
-                    [Matrix(name, owner)] if is_layer(owner) and attribute == "weight" and parameter.dim() == 2 else []
-                )
+                matrices = [Matrix(f"{name}[{index}]", owner, attribute, index) for index in range(len(parameter))]
+            elif is_layer(owner) and attribute == "weight" and parameter.dim() == 2:
+                matrices = [Matrix(name, owner)]
             if len(parameter) == experts and parameter.dim() == 2 and re.search(r"\.(gate|router)(\.|$)", name):
                 reason = ROUTER
-            elif not found or not parameter.is_floating_point():
+            elif not matrices or not parameter.is_floating_point():
                 reason = f"a {parameter.dim()}-D tensor of {type(owner).__name__}, which is no plain linear layer"
-            elif any(_matches(name, each) for each in skip) or (
-                include and not any(_matches(name, each) for each in include)
-            ):
+            elif _matches(name, skip) or (include and not _matches(name, include)):
                 reason = "left out by --include or --skip"
-            elif group and found[0].weight.shape[1] % group:
-                reason = f"its {found[0].weight.shape[1]} inputs do not divide into groups of {group}"
+            elif group and matrices[0].weight.shape[1] % group:
+                reason = f"its {matrices[0].weight.shape[1]} inputs do not divide into groups of {group}"
             else:
-                coverage.blocks[-1] += found
+                coverage.blocks[-1] += matrices
                 continue
             coverage.left[name] = (parameter, reason)
     for pattern in (*include, *skip):
-        if not any(_matches(name, pattern) for name in names):
+        if not any(_matches(name, [pattern]) for name in names):
             known = ", ".join(dict.fromkeys(map(any_index, names)))
             raise InputError(f"The pattern {pattern!r} matches no layer. The layers are {known}.")
     if not coverage.matrices:

@@ -26,7 +26,7 @@ class Merger:
 
 
 class WeightedAttention(TorchFunctionMode):
-    """A token draws as much attention as the patches that it stands for would. It also notes what it is given."""
+    """Attention in which a token draws as much as the patches that it stands for would. It records its inputs."""
 
     def __init__(self, sizes: Tensor | None) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class WeightedAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
-            self.given += [each.detach() for each in args[:3]]
+            self.given += [tensor.detach() for tensor in args[:3]]
             if self.sizes is not None:
                 bias, mask = self.sizes.log()[:, None, None].to(args[0].dtype), kwargs.get("attn_mask")
                 kwargs = kwargs | {"attn_mask": bias if mask is None else mask + bias}
@@ -43,67 +43,71 @@ class WeightedAttention(TorchFunctionMode):
 
 
 def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    sizes, places = (each.get(index) if any(merger.counts[:index]) else None for each in (merger.sizes, merger.places))
+    is_merged = any(merger.counts[:index])
+    sizes, places = (merger.sizes.get(index), merger.places.get(index)) if is_merged else (None, None)
     if sizes is not None and torch.compiler.is_compiling():
-        args, kwargs = tuple(map(_unless_mask, args)), {name: _unless_mask(each) for name, each in kwargs.items()}
+        args, kwargs = tuple(map(_unless_mask, args)), {name: _unless_mask(value) for name, value in kwargs.items()}
     with WeightedAttention(sizes) as attention:
         output = type(block).forward(block, *args, **kwargs)
     hidden = output[0] if isinstance(output, tuple) else output
     if count := merger.counts[index]:
         sizes = torch.ones_like(hidden[..., 0], dtype=torch.float32) if sizes is None else sizes
-        traits, worth = hidden.detach(), sizes
-        if attention.given:  # a block may have lost its attention
-            traits, worth = _as_attention_sees(attention.given, sizes, merger.prefix)
-        hidden, sizes, moves = merged(hidden, sizes, traits, worth, count, merger.prefix)
+        features, importance = hidden.detach(), sizes
+        if attention.given:  # A block may have lost its attention.
+            features, importance = _as_attention_sees(attention.given, sizes, merger.prefix)
+        hidden, sizes, moves = merged(hidden, sizes, features, importance, count, merger.prefix)
         places = moves if places is None else moves.gather(1, places)
     if sizes is not None and places is not None:
         merger.sizes[index + 1], merger.places[index + 1] = sizes, places
-        if index == len(merger.counts) - 1:  # so that any pooling or dense head finds a token for each patch
+        if index == len(merger.counts) - 1:  # A pooling or per-patch head needs a token for each patch.
             hidden = _tokens_at(hidden, places)
     return (hidden, *output[1:]) if isinstance(output, tuple) else hidden
 
 
 def _unless_mask(argument: Any) -> Any:
-    """While it is traced, transformers gives each block a mask that hides nothing, sized for the unmerged tokens."""
+    """Drop the mask that transformers gives a traced block. It hides nothing, and is sized for the unmerged tokens."""
     return None if isinstance(argument, Tensor) and argument.dim() == 4 else argument
 
 
 def _as_attention_sees(given: list[Tensor], sizes: Tensor, prefix: int) -> tuple[Tensor, Tensor]:
-    """Each token's keys and values, and its worth: the geometric mean of its size and the class token's attention."""
+    """Return each token's keys and values, and the geometric mean of its size and the class token's attention."""
     queries, keys, values = given[:3]
-    traits = torch.cat([keys, values], 1).transpose(1, 2).flatten(2)
+    features = torch.cat([keys, values], 1).transpose(1, 2).flatten(2)
     if not prefix:
-        return traits, sizes
+        return features, sizes
     scores = (queries[:, :, :1] @ keys.mT)[:, :, 0].float() * keys.shape[-1] ** -0.5
-    return traits, ((scores + sizes.log()[:, None]).softmax(-1).mean(1) * sizes + 1e-12).sqrt()
+    return features, ((scores + sizes.log()[:, None]).softmax(-1).mean(1) * sizes + 1e-12).sqrt()
 
 
 def merged(
-    hidden: Tensor, sizes: Tensor, traits: Tensor, worth: Tensor, count: int, prefix: int
+    hidden: Tensor, sizes: Tensor, features: Tensor, importance: Tensor, count: int, prefix: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Every other token looks for its cheapest partner among the rest, and the `count` best pairs become their means.
+    """Merge the `count` cheapest pairs, and return the new tokens, their sizes, and each old token's new place.
 
-    A pair costs the cosine distance of its traits, weighted by worth as in Ward's clustering. Returns the new tokens,
-    their sizes, and each old token's new place.
+    Every other token looks for its cheapest partner among the rest. A pair costs the cosine distance of its features,
+    weighted by importance as in Ward's clustering.
     """
-    traits, length = functional.normalize(traits.float(), dim=-1), hidden.shape[1]
-    distances = 1 - traits[:, prefix::2] @ traits[:, prefix + 1 :: 2].mT
-    costs, partners = (distances / (1 / worth[:, prefix::2, None] + 1 / worth[:, None, prefix + 1 :: 2])).min(-1)
+    features, length = functional.normalize(features.float(), dim=-1), hidden.shape[1]
+    distances = 1 - features[:, prefix::2] @ features[:, prefix + 1 :: 2].mT
+    costs, partners = (distances / (1 / importance[:, prefix::2, None] + 1 / importance[:, None, prefix + 1 :: 2])).min(
+        -1
+    )
     chosen = costs.topk(count, largest=False).indices
     leaving, joined = prefix + 2 * chosen, prefix + 1 + 2 * partners.gather(1, chosen)
     stays = torch.ones_like(sizes, dtype=torch.long).scatter(1, leaving, torch.zeros_like(leaving))
     staying = (stays * torch.arange(length, 0, -1, device=stays.device)).topk(length - count).indices
     moves = stays.cumsum(1) - 1
-    moves = moves.scatter(1, leaving, targets := moves.gather(1, joined))
+    targets = moves.gather(1, joined)
+    moves = moves.scatter(1, leaving, targets)
     totals = torch.zeros_like(sizes[:, : length - count]).scatter_add(1, moves, sizes)
     shares = (sizes / totals.gather(1, moves)).to(hidden.dtype)
-    kept, added = (_tokens_at(hidden, each) * shares.gather(1, each)[..., None] for each in (staying, leaving))
+    kept, added = (_tokens_at(hidden, part) * shares.gather(1, part)[..., None] for part in (staying, leaving))
     lands = targets[:, None] == torch.arange(length - count, device=targets.device)[:, None]
     return kept + lands.to(added.dtype) @ added, totals, moves
 
 
 def _tokens_at(hidden: Tensor, places: Tensor) -> Tensor:
-    """Whole rows at a time. onnxruntime's `gather` and `scatter` move one number after another."""
+    """Gather whole rows at a time, since onnxruntime's `gather` and `scatter` move one number after another."""
     starts = torch.arange(hidden.shape[0], device=hidden.device)[:, None] * hidden.shape[1]
     return functional.embedding(places + starts, hidden.flatten(0, 1))
 
@@ -114,7 +118,7 @@ def merger_of(blocks: Sequence[nn.Module]) -> Merger | None:
 
 
 def set_merging(blocks: Sequence[nn.Module], counts: Sequence[int], prefix: int) -> None:
-    """Counts of zero take it off."""
+    """Merge so many tokens after each block. Counts of zero switch merging off."""
     merger = Merger(list(counts), prefix)
     for index, block in enumerate(blocks):
         block.__dict__.pop("forward", None)
@@ -124,7 +128,7 @@ def set_merging(blocks: Sequence[nn.Module], counts: Sequence[int], prefix: int)
 
 @contextmanager
 def merging_lifted(blocks_of: Callable[[], Sequence[nn.Module]]) -> Iterator[None]:
-    """For work that sets two models' tokens side by side. `blocks_of()` may give fewer blocks afterwards."""
+    """Switch merging off, for work that compares two models' tokens. `blocks_of()` may give fewer blocks afterwards."""
     blocks = blocks_of()
     if (merger := merger_of(blocks)) is None:
         yield

@@ -1,14 +1,13 @@
 """Following the data through a model, from layer to layer, on the autograd graph of one small forward pass."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from prunelab.structure.layers import is_layer
+from prunelab.structure.layers import forward_hooks, is_layer
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Trace:
 
 
 def trace(model: nn.Module, run: Callable[[], object], *, noise: bool = False) -> Trace:
-    """Call it with gradients enabled. With `noise` in place of each output, no weight of zero can hide a path."""
+    """Trace `run`, with gradients enabled. With `noise` in place of each output, no zero weight can hide a path."""
     inputs: dict[nn.Module, Tensor] = {}
     outputs: dict[nn.Module, Tensor] = {}
     generator = torch.Generator().manual_seed(0)
@@ -28,23 +27,20 @@ def trace(model: nn.Module, run: Callable[[], object], *, noise: bool = False) -
         if not args or not isinstance(args[0], Tensor):
             return None
         inputs[module] = args[0]
-        if not is_layer(module) or not isinstance(output, Tensor):  # some routers are linear layers that do more
+        if not is_layer(module) or not isinstance(output, Tensor):  # Some routers are linear layers that do more.
             return None
         leaf = torch.randn(output.shape, generator=generator).div(2).to(output) if noise else output.detach()
         outputs[module] = leaf.requires_grad_()
-        return leaf.clone()  # an in-place activation may follow
+        return leaf.clone()  # An in-place activation may follow.
 
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if any(True for _ in module.parameters(recurse=False)):
-                hooks.enter_context(module.register_forward_hook(record))
+    with forward_hooks([module for module in model.modules() if list(module.parameters(recurse=False))], record):
         run()
     made_by = {id(output): module for module, output in outputs.items()}
     return Trace(inputs, outputs, {module: _layers_behind(tensor, made_by) for module, tensor in inputs.items()})
 
 
 def graph_behind(tensor: Tensor) -> set[Any]:
-    """The autograd nodes between this tensor and the outputs of the layers before it."""
+    """Return the autograd nodes between this tensor and the outputs of the layers before it."""
     seen, waiting = set(), [tensor.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -59,8 +55,8 @@ def _layers_behind(tensor: Tensor, made_by: dict[int, nn.Module]) -> set[nn.Modu
 
 
 def numbered_ancestors(model: nn.Module, name: str) -> list[nn.Module]:
-    """The members of a list that hold this layer and another, innermost first."""
+    """Return the members of a list that hold this layer and another, innermost first."""
     parts = name.split(".")
     ends = [end for end in range(len(parts) - 1, 0, -1) if parts[end - 1].isdigit()]
     ancestors = (model.get_submodule(".".join(parts[:end])) for end in ends)
-    return [each for each in ancestors if sum(map(is_layer, each.modules())) > 1]
+    return [ancestor for ancestor in ancestors if sum(map(is_layer, ancestor.modules())) > 1]

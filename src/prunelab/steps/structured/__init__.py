@@ -1,1 +1,1 @@
-"""Structured pruning: removing channels, heads, blocks and experts, and refitting what read them."""
+"""Structured pruning. Each step allocates how many units stay, and `pruner.py` selects them and refits what is left."""

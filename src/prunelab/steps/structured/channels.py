@@ -1,4 +1,4 @@
-"""Step `channels`: remove the inner channels of MLPs and residual blocks, and repair what read them."""
+"""Step `channels`: remove the inner channels of MLPs and residual blocks, and repair the layers that read them."""
 
 import math
 from collections.abc import Sequence
@@ -7,25 +7,26 @@ from dataclasses import replace
 import numpy as np
 from pydantic import Field
 
-from prunelab.calibration.streams import require_replay
 from prunelab.errors import InputError
-from prunelab.exports.widths import stock_shape
-from prunelab.features.fusion import kept_count
+from prunelab.exports.safetensors.shapes import stock_shape
+from prunelab.features.fusion import kept_count, top
 from prunelab.models.base import Model
-from prunelab.models.kinds.language import LanguageModel
-from prunelab.models.structures import STRUCTURES
+from prunelab.models.structures import channel_count
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import ChannelsSpec
-from prunelab.steps.base import Scope, Step
-from prunelab.steps.structured import expert_channels
-from prunelab.steps.structured.pruner import ChannelPruner
-from prunelab.steps.structured.reconstruct import rounded_widths
-from prunelab.steps.structured.refit import blocks_of, repaired_tensors
-from prunelab.structure.cuts import Cut, Group, apply_cuts, shift_target
+from prunelab.steps.base import Scope
+from prunelab.steps.structured import moe
+from prunelab.steps.structured.planned import StructuredStep, channel_groups
+from prunelab.steps.structured.pruner import ChannelPruner, CutPlan, Pruner, rounded_width
+from prunelab.steps.structured.refit import blocks_of
+from prunelab.structure.channels import ChannelGroup
+from prunelab.structure.cuts import Group, shift_target
 from prunelab.structure.experts import MoELayer, routed_channels
 
-GROUPED_ROW_BYTES = 16  # of which torch's product over all experts wants a multiple
+GROUPED_ROW_BYTES = 16  # torch's product over all experts wants rows of a multiple of this size.
 NEEDS_LOSS = ("gradient", "taylor", "fisher")
+# From this sparsity on, the attentions are refitted too. That takes a quarter longer, and pays only for large errors.
+DEEP_CUT = 2 / 3
 
 
 class ChosenChannels(ChannelsSpec):
@@ -35,81 +36,143 @@ class ChosenChannels(ChannelsSpec):
     kept: list[list[int]] | None = Field(exclude=True)
 
 
-class ChannelsStep(Step[ChannelsSpec]):
+class ChannelsStep(StructuredStep[ChannelsSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        spec, groups, mixtures, notes = self.spec, model.groups, self._mixtures(model), []
-        if not mixtures:
+        spec, groups, moe_layers, notes = self.spec, self._groups(model), self._moe_layers(model), []
+        remedy = "Use a method such as taylor, with --repair mean or none."
+        if not moe_layers:
             model.require_channels()
+        if spec.keep:
+            model.require_own_weights("channels")
+            self.require_replay(model)
+        elif spec.reconstructs or spec.refits:
+            self.require_replay(model, remedy, blocks_of(groups))
+            if moe_layers:
+                self.require_replay(model, remedy)
         if spec.method in NEEDS_LOSS:
             model.require_token_head(f"--method {spec.method}")
             if model.output != "tokens" and self.inputs.calibration().labels is None:
                 raise InputError(
                     f"--method {spec.method} needs labelled classes. Use reconstruct, which needs no labels."
                 )
-        if spec.reconstructs or spec.refits:
-            for blocks in filter(None, (blocks_of(groups), list(model.blocks.values()) * bool(mixtures))):
-                require_replay(model, blocks, "Use a method such as taylor, with --repair mean or none.")
         if spec.chosen_repair == "mean":
             if not any(map(shift_target, groups)):
                 raise InputError(
                     "--repair mean would change nothing, since this model's MLPs have no bias to hold the mean. "
                     "Use --repair least-squares or none."
                 )
-            if mixtures or not all(map(shift_target, groups)):
+            if moe_layers or not all(map(shift_target, groups)):
                 notes.append("Some MLPs have no bias to hold the mean. --repair least-squares would repair those too.")
-        if left := routed_channels(model.module) - sum(each.count * each.width for each in mixtures):
-            share = left / STRUCTURES["channels"].count(model)[0]
-            remedy = " Method reconstruct cuts them." * bool(model.moe_layers)
-            notes.append(f"The routed experts are left whole. They hold {share:.0%} of the channels.{remedy}")
-        tensors = model.tensor_names([module for group in (*groups, *mixtures) for module in group.modules])
-        if spec.chosen_repair != "none":
-            tensors |= repaired_tensors(model, groups)
-        return Scope(tensors, notes, self._is_stock(model))
+        if left := routed_channels(model.module) - sum(layer.count * layer.width for layer in moe_layers):
+            note = f"The routed experts are left whole. They hold {left / channel_count(model):.0%} of the channels."
+            notes.append(f"{note} Method reconstruct cuts them." if model.moe_layers and not spec.keep else note)
+        is_stock = self.is_stock(model)  # This refuses a list that does not fit, before its counts are used.
+        tensors = self.changed_tensors(model, [*groups, *moe_layers], is_repaired=spec.chosen_repair != "none")
+        return Scope(tensors, notes, is_stock)
 
-    def _mixtures(self, model: Model) -> list[MoELayer]:
-        return model.moe_layers if self.spec.method in expert_channels.METHODS else []
+    def _groups(self, model: Model) -> list[ChannelGroup]:
+        return channel_groups(model) if self.spec.keep else [group for group in model.groups if group.width]
 
-    def _even_widths(self, groups: Sequence[Group], multiple: int = 1) -> list[int]:
-        full, multiple = [group.width for group in groups], math.lcm(self.spec.round_to, multiple)
-        return rounded_widths([kept_count(each, self.spec.sparsity or 0) for each in full], full, multiple)
+    def _moe_layers(self, model: Model) -> list[MoELayer]:
+        return model.moe_layers if self.spec.method in moe.CHANNEL_METHODS and not self.spec.keep else []
 
-    def _expert_widths(self, model: Model) -> list[int]:
-        itemsize = min(model.dtype.itemsize, self.inputs.precision.itemsize)
-        return self._even_widths(self._mixtures(model), GROUPED_ROW_BYTES // itemsize)
+    def refitted(self, model: Model) -> Sequence[Group]:
+        spec, groups = self.spec, self._groups(model)
+        if spec.uses_original_ranking:
+            return model.sublayers
+        sparsity = 1 - sum(spec.keep) / sum(group.width for group in groups) if spec.keep else spec.sparsity or 0
+        if sparsity < DEEP_CUT or not (spec.reconstructs and spec.refits) or getattr(spec, "kept", None):
+            return groups
+        is_same_pass = channel_groups(model) == groups and blocks_of(model.sublayers) == blocks_of(groups)
+        return model.sublayers if is_same_pass else groups
 
-    def _is_stock(self, model: Model) -> bool:
-        if self.spec.widths == "uneven" or self.spec.sparsity is None:
-            return self.spec.sparsity == 0
-        widths = self._even_widths(model.groups) + self._expert_widths(model)
-        widths += [group.width for group in model.resizable[len(widths) :]]
-        return stock_shape(model, needed=widths).widths == widths
+    def pruner(self, model: Model) -> Pruner:
+        groups, checkpoints = self.refitted(model), self.inputs.checkpoints
+        # A checkpoint numbers its groups, so one from a release that refitted fewer of them must not be read.
+        if not all(group.is_plain for group in model.groups):
+            checkpoints = checkpoints.within("depthwise")
+        if groups != self._groups(model):
+            checkpoints = checkpoints.within("with-attention")
+        return Pruner(model, replace(self.inputs, checkpoints=checkpoints), groups, blocks_of(groups))
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         spec = self.spec
-        if not isinstance(model, LanguageModel) or not spec.reads_data:
-            return {}
+        if spec.keep or not spec.reads_data:
+            return super().memory(model, tensors)
         if spec.reconstructs or spec.refits:
             return self.repair_memory(model, model.resizable, 1 - (spec.sparsity or 0))
         return self.language_memory(model, "taylor", 0)
 
-    def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        spec, before = self.spec, STRUCTURES["channels"].count(model)[0]
-        groups = [group for group in model.groups if group.width]
-        if groups and (cuts := self._cuts(model)):
-            apply_cuts(groups, cuts)
-        if widths := self._expert_widths(model):
-            expert_channels.cut_expert_channels(model, self.inputs, spec.method, widths, refits=spec.refits)
-        sparsity = 1 - STRUCTURES["channels"].count(model)[0] / before
-        summary = f"{sparsity:.1%} of the inner channels were removed, by {spec.method}."
-        return self.result(summary, sparsity=sparsity, repair=spec.chosen_repair)
+    def is_stock(self, model: Model) -> bool:
+        spec = self.spec
+        if spec.keep:
+            counts = self.listed_plan(model).channels
+        elif spec.widths == "uneven" or spec.sparsity is None:
+            return spec.sparsity == 0
+        else:
+            counts = self._uniform_widths(self._groups(model)) | self._expert_widths(model)
+        widths = [counts.get(group, group.width) for group in model.resizable]
+        if spec.keep and len(set(widths)) > len({group.width for group in model.resizable}):
+            return False  # This spares building the model, which a search would do for each of its candidates.
+        return stock_shape(model, needed=widths).widths == widths
 
-    def _cuts(self, model: Model) -> list[Cut]:
-        spec, inputs, repair = self.spec, self.inputs, self.spec.chosen_repair
-        if not all(group.is_plain for group in model.groups):  # a run that stopped before these were found has fewer
-            inputs = replace(inputs, checkpoints=inputs.checkpoints.within("depthwise"))
-        pruner = ChannelPruner(model, inputs, spec.least_width, spec.round_to, in_place=spec.refits)
-        if not isinstance(spec, ChosenChannels):
-            return pruner.pruned(spec.method, spec.sparsity or 0.0, repair, uneven=spec.widths == "uneven")
-        if spec.kept is None:
-            return pruner.reconstructed(spec.counts, repair, inputs.checkpoints)
-        return pruner.repaired([np.array(each) for each in spec.kept], repair, checkpoints=inputs.checkpoints)
+    def _uniform_widths(self, groups: Sequence[Group], multiple: int = 1) -> dict[Group, int]:
+        sparsity, multiple = self.spec.sparsity or 0, math.lcm(self.spec.round_to, multiple)
+        return {group: rounded_width(group, kept_count(group.width, sparsity), multiple) for group in groups}
+
+    def _expert_widths(self, model: Model) -> dict[Group, int]:
+        itemsize = min(model.dtype.itemsize, self.inputs.precision.itemsize)
+        return self._uniform_widths(self._moe_layers(model), GROUPED_ROW_BYTES // itemsize)
+
+    def listed_plan(self, model: Model) -> CutPlan:
+        groups = self._groups(model)
+        allowed = [range(min(group.min_width, group.width), group.width + 1) for group in groups]
+        return CutPlan(dict(zip(groups, self.listed_counts(allowed, "channels"), strict=True)))
+
+    def allocate(self, pruner: Pruner) -> CutPlan:
+        spec, checkpoints, repair = self.spec, pruner.inputs.checkpoints, self.spec.chosen_repair
+        channels = ChannelPruner(pruner.model, pruner.inputs, spec.least_width, spec.round_to, pruner)
+        if not channels.groups:
+            return CutPlan()
+        # The choice is saved, since the checkpoints after it fit no other.
+        if isinstance(spec, ChosenChannels):
+            widths, kept = spec.counts, spec.kept
+        elif spec.method == "reconstruct":
+            widths, kept = checkpoints.remembered("widths", list[int], lambda: self._widths_by_gain(channels)), None
+        else:
+            kept = checkpoints.remembered("kept", list[list[int]], lambda: self._best_scored(channels))
+            widths = list(map(len, kept))
+        plan = CutPlan(dict(zip(channels.groups, widths, strict=True)))
+        if kept is not None:
+            cuts = channels.repaired(list(map(np.array, kept)), "none" if spec.refits else repair)
+        elif not spec.refits:
+            cuts = channels.reconstructed(widths, repair, checkpoints)
+        else:
+            return plan
+        return replace(plan, chosen=dict(zip(channels.groups, cuts, strict=True)))
+
+    def _widths_by_gain(self, channels: ChannelPruner) -> list[int]:
+        sparsity = self.spec.sparsity or 0
+        return channels.widths(sparsity, channels.gains(sparsity) if self.spec.widths == "uneven" else None)
+
+    def _best_scored(self, channels: ChannelPruner) -> list[list[int]]:
+        self.inputs.progress.stage(f"Scoring by {self.spec.method}")
+        scores = channels.scores(self.spec.method, self.inputs.seed)
+        # Scores have a scale of their own in each block, so each is divided by its block's mean.
+        relative = [layer / (np.mean(layer) or 1) for layer in scores] if self.spec.widths == "uneven" else None
+        widths = channels.widths(self.spec.sparsity or 0, relative)
+        return [top(layer, width).tolist() for layer, width in zip(scores, widths, strict=True)]
+
+    def summarise(self, model: Model, plan: CutPlan) -> StepResult:
+        total, expert_widths = channel_count(model), self._expert_widths(model)
+        removed = sum(group.width - count for group, count in plan.channels.items())
+        removed += sum(layer.count * (layer.width - expert_widths[layer]) for layer in self._moe_layers(model))
+        sparsity = 1 - (total - removed) / total
+        summary = f"{sparsity:.1%} of the inner channels were removed{self.by_method}."
+        return self.result(summary, sparsity=sparsity, repair=self.spec.chosen_repair)
+
+    def apply(self, model: Model, tensors: set[str]) -> StepResult:
+        result = super().apply(model, tensors)
+        if widths := self._expert_widths(model):
+            moe.cut_expert_channels(model, self.inputs, self.spec.method, widths, refits=self.spec.refits)
+        return result

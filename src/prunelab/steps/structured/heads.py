@@ -1,199 +1,217 @@
-"""Step `heads`: remove attention heads, or whole key-value groups, and repair what read them."""
+"""Step `heads`: remove attention heads or key-value groups, or with unit `channels` make every head smaller."""
 
-from collections.abc import Iterable, Sequence
-from itertools import product
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, product
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.calibration.sensitivity import Sensitivity, ranking_part, sensitivity
-from prunelab.calibration.streams import require_replay
+from prunelab.calibration.sensitivity import is_token_rows
 from prunelab.errors import InputError
-from prunelab.exports.heads import head_edits
-from prunelab.files import seed_from
+from prunelab.exports.safetensors.shapes import expresses_head_size, head_edits
 from prunelab.models.base import Model
-from prunelab.models.kinds.language import LanguageModel
 from prunelab.results.prune import StepResult
+from prunelab.solvers.greedy import Options, allocate
 from prunelab.solvers.least_squares import Regression
 from prunelab.solvers.subset import Subset
 from prunelab.specs.steps import HeadsSpec
 from prunelab.steps.base import Scope, Step, StepInputs
-from prunelab.steps.structured.head_channels import HeadChannels, tied_heads_notes
-from prunelab.steps.structured.reconstruct import subset_of
-from prunelab.steps.structured.refit import BlockRefit, dense_regressions, repaired_tensors
-from prunelab.structure.cuts import Cut, Group, apply_cuts
+from prunelab.steps.structured.head_channels import direction_gains, narrowable, sizes_of, tied_heads_notes
+from prunelab.steps.structured.planned import StructuredStep, head_counts, head_groups
+from prunelab.steps.structured.pruner import CutPlan, Pruner
+from prunelab.steps.structured.scorers import random_scores
+from prunelab.steps.structured.selection import HeadShape, backward_elimination, nested_shapes, shape_of, subset_of
+from prunelab.structure.cuts import Cut, Group
+from prunelab.structure.head_sizes import Projections
 from prunelab.structure.heads import HeadGroup
 
-STOCK_WITHIN = 0.1  # of the heads: how far from the sparsity a shape may lie, and still be taken for loading as stock
-Shape = tuple[int, int]  # key-value groups, and query heads in each
+STOCK_WITHIN = 0.1  # A shape that the stock library loads is taken if it lies this near to the sparsity.
 
 
-def shape_of(group: HeadGroup) -> Shape:
-    queries, keys = group.heads.counts
-    return keys, queries // keys
+def heads_step(spec: HeadsSpec, inputs: StepInputs) -> Step[HeadsSpec]:
+    return HeadChannelsStep(spec, inputs) if spec.unit == "channels" else HeadsStep(spec, inputs)
 
 
-def fewest_of(group: HeadGroup, unit: str | None) -> Shape:
-    """What an uneven cut may come down to."""
-    keys, each = shape_of(group)
-    return (1, each) if unit == "groups" or (unit is None and each == 1) else (keys, 1)
+def _attentions(model: Model) -> list[HeadGroup]:
+    return [group for group in model.heads if group.width]
 
 
-def nested_shapes(group: HeadGroup) -> list[Shape]:
-    """From the fewest heads to all."""
-    (keys, each), fewest = shape_of(group), fewest_of(group, None)
-    return list(product(range(fewest[0], keys + 1), range(fewest[1], each + 1)))
+def _is_expressible(model: Model, shapes: dict[HeadGroup, HeadShape]) -> bool:
+    """Return whether the model's config can give every attention its shape."""
+
+    def first_heads(group: HeadGroup) -> Tensor:
+        kv_groups, queries = shapes[group]
+        return torch.arange(group.width).view(shape_of(group))[:kv_groups, :queries].flatten()
+
+    return len(shapes) == len(model.heads) and head_edits(model, list(map(first_heads, model.heads))) is not None
 
 
-def first_heads(group: HeadGroup, shape: Shape) -> Tensor:
-    return torch.arange(group.width).view(shape_of(group))[: shape[0], : shape[1]].flatten()
-
-
-def backward_elimination(subset: Subset, full: Shape, shape: Shape) -> tuple[Tensor, list[Tensor]]:
-    """Drops whole groups, then rounds of a head from each. The kept heads, and each move's cost."""
-    everything, costs = torch.arange(full[0] * full[1], device=subset.table.device), []
-    subset.sweep(everything, adding=True)
-    by_group = subset.coarser(full[1])
-    costs += [-by_group.move(1, adding=False)[1][0] for _ in range(full[0] - shape[0])]
-    subset.inside, subset.count = by_group.inside.repeat_interleave(full[1]), shape[0] * full[1]
-    for left in range(full[1], shape[1], -1):
-        cost = subset.table.new_zeros(())
-        for _ in range(shape[0]):
-            done = (subset.inside.view(full).sum(1) < left).repeat_interleave(full[1])
-            cost = cost - subset.move(1, adding=False, spared=done)[1][0]
-        costs.append(cost)
-    return subset.inside.cpu().nonzero()[:, 0], costs
-
-
-class HeadsStep(Step[HeadsSpec]):
-    def _groups(self, model: Model) -> list[HeadGroup]:
-        return [group for group in model.heads if group.width]
-
+class HeadsStep(StructuredStep[HeadsSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         model.require_own_weights("heads")
-        groups, name = self._groups(model), type(model.module).__name__
+        spec, groups, name = self.spec, _attentions(model), type(model.module).__name__
         if not any(group.width > 1 for group in groups):
             raise InputError(
                 f"{name} has no attention heads that can be removed alone: a norm, a bias for positions or a fixed "
                 "size in its code ties them together, or it has none. Try --structure channels or blocks."
             )
-        if self.spec.unit and all(self._fewest(group) == shape_of(group) for group in groups):
+        if spec.unit and all(len(nested_shapes(group, spec.unit)) == 1 for group in groups):
             other, why = (
                 ("queries", "all the heads of a layer share one set of keys and values")
-                if self.spec.unit == "groups"
+                if spec.unit == "groups"
                 else ("groups", "each of its heads has keys and values of its own")
             )
-            raise InputError(f"{name} cannot lose {self.spec.unit}, because {why}. Try --unit {other}.")
-        tensors = model.tensor_names([module for group in groups for module in group.modules])
-        if self.spec.reads_data:
-            require_replay(model, list(model.blocks.values()), "Use --method magnitude, with --repair none.")
-        if self.spec.refits:
-            tensors |= repaired_tensors(model, model.sublayers)
-        notes = tied_heads_notes(model)
-        shapes = self._even_shapes(model)
-        return Scope(tensors, notes, is_stock=shapes is not None and self._is_stock(model, shapes))
+            raise InputError(f"{name} cannot lose {spec.unit}, because {why}. Try --unit {other}.")
+        if spec.reads_data:
+            self.require_replay(model, "Use --method magnitude, with --repair none.")
+        tensors = self.changed_tensors(model, groups, is_repaired=spec.refits)
+        return Scope(tensors, tied_heads_notes(model), self.is_stock(model))
 
-    def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
-        return self.repair_memory(model, model.sublayers) if self.spec.reads_data else {}
+    def refitted(self, model: Model) -> Sequence[Group]:
+        return model.sublayers if self.spec.refits else _attentions(model)
 
-    def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        spec, inputs, groups = self.spec, self.inputs, self._groups(model)
-        before = np.sum([group.heads.counts for group in groups], 0)
-        refitted: Sequence[Group] = model.sublayers if spec.refits else groups
-        data = inputs.through(model) if spec.reads_data else None
-        sensitive: Sensitivity | None = None
-        if data and spec.method == "reconstruct":
-            inputs.progress.stage("Measuring what the output depends on")
-            sensitive = sensitivity(data, [group.consumer for group in refitted])
+    def is_stock(self, model: Model) -> bool:
+        shapes = self.listed_plan(model).heads if self.spec.keep else self._uniform_shapes(model)
+        return _is_expressible(model, shapes)
 
-        def subset(group: HeadGroup, regression: Regression | None) -> Subset:
-            if sensitive is None or regression is None:
-                return self._scored(group)
-            return subset_of(regression, sensitive.metric(group.consumer))
+    def listed_plan(self, model: Model) -> CutPlan:
+        groups = head_groups(model)
+        pairs = zip(groups, self.listed_counts(list(map(head_counts, groups)), "heads"), strict=True)
+        return CutPlan(heads={group: nested_shapes(group)[head_counts(group).index(count)] for group, count in pairs})
 
-        def regressions() -> Iterable[Regression | None]:
-            if data is None or sensitive is None:
-                return [None] * len(groups)
-            return dense_regressions(ranking_part(data, sensitive), groups, sensitive.token_weights)
+    def allocate(self, pruner: Pruner) -> CutPlan:
+        spec, groups = self.spec, _attentions(pruner.model)
 
-        def planned() -> list[Shape]:
-            return self._even_shapes(model) or self._uneven_shapes(groups, map(subset, groups, regressions()))
+        def choose() -> list[HeadShape]:
+            return list(self._uniform_shapes(pruner.model).values()) or self._uneven_shapes(pruner, groups)
 
-        shapes = dict(zip(groups, inputs.checkpoints.remembered("shapes", list[Shape], planned), strict=True))
+        shapes = self.inputs.checkpoints.remembered("shapes", list[HeadShape], choose)
+        plan = CutPlan(heads=dict(zip(groups, shapes, strict=True)))
+        if spec.method == "reconstruct" and spec.refits:  # The refit selects as it goes.
+            return plan
+        cuts = [Cut(kept) for kept, _ in self._eliminate(pruner, plan.heads)]
+        return replace(plan, chosen=dict(zip(groups, cuts, strict=True)))
 
-        def choose(group: Group, regression: Regression | None) -> Tensor:
-            if not isinstance(group, HeadGroup) or shapes[group] == shape_of(group):
-                return torch.arange(group.width)
-            return backward_elimination(subset(group, regression), shape_of(group), shapes[group])[0]
+    def _eliminate(self, pruner: Pruner, shapes: dict[HeadGroup, HeadShape]) -> list[tuple[Tensor, list[Tensor]]]:
+        """Return what backward elimination down to each shape keeps and costs in the uncut model."""
 
-        if data and spec.refits:
-            BlockRefit(
-                data, refitted, choose, sensitive.token_weights if sensitive else None, inputs.checkpoints
-            ).apply()
-        else:
-            apply_cuts(groups, [Cut(kept) for kept in map(choose, groups, regressions())])
-        heads, keys = 1 - np.sum([group.heads.counts for group in groups], 0) / before
-        cache = f" The key-value cache is {keys:.0%} smaller." * bool(keys and isinstance(model, LanguageModel))
-        return self.result(f"{heads:.1%} of the attention heads were removed, by {spec.method}.{cache}", sparsity=heads)
+        def by_reconstruction(group: HeadGroup, regression: Regression, metric: Tensor) -> tuple[Tensor, list[Tensor]]:
+            return backward_elimination(subset_of(regression, metric), shape_of(group), shapes[group])
+
+        if self.spec.method == "reconstruct":
+            return pruner.rank(list(shapes), by_reconstruction, "Ranking the heads")
+        return [backward_elimination(self._scored(group), shape_of(group), shape) for group, shape in shapes.items()]
 
     def _scored(self, group: HeadGroup) -> Subset:
-        """A regression in which each head explains its score, and no other's."""
+        """Return a regression in which each head explains its own score, and no other's."""
         if self.spec.method == "random":
-            scores = torch.from_numpy(
-                np.random.default_rng(seed_from(self.inputs.seed, group.name)).random(group.width)
-            )
+            scores = random_scores(self.inputs.seed, group, group.width)
         else:
             scores = group.unit_norms.cpu().double()
         return Subset(torch.cat([torch.eye(group.width), scores.diag()], 1), 1)
 
-    def _fewest(self, group: HeadGroup) -> Shape:
-        return fewest_of(group, self.spec.unit)
+    def _uniform_shapes(self, model: Model) -> dict[HeadGroup, HeadShape]:
+        """Return shapes that keep the same share of each attention, or none if the heads are to go unevenly."""
+        spec, groups = self.spec, _attentions(model)
+        if spec.widths != "uneven" and len(set(map(shape_of, groups))) == 1:
+            for shape in self._nearest_first(shape_of(groups[0])):
+                miss = abs(1 - shape.heads / groups[0].width - (spec.sparsity or 0))
+                if miss <= STOCK_WITHIN and _is_expressible(model, dict.fromkeys(groups, shape)):
+                    return dict.fromkeys(groups, shape)
+        return {group: self._nearest_first(shape_of(group))[0] for group in groups if spec.widths == "uniform"}
 
-    def _even_shapes(self, model: Model) -> list[Shape] | None:
-        """The same share of each attention. None if the heads are to be spread unevenly."""
-        spec, groups = self.spec, self._groups(model)
-        if spec.widths == "uneven":
-            return None
-        options = [self._nearest_first(shape_of(group)) for group in groups]
-        if len({shape_of(group) for group in groups}) == 1:
-            for shape in options[0]:
-                miss = abs(1 - shape[0] * shape[1] / groups[0].width - (spec.sparsity or 0))
-                if miss <= STOCK_WITHIN and self._is_stock(model, [shape] * len(groups)):
-                    return [shape] * len(groups)
-        return [each[0] for each in options] if spec.widths == "uniform" else None
+    def _nearest_first(self, full: HeadShape) -> list[HeadShape]:
+        """Order the shapes by nearness to the sparsity. A tie keeps more key-value groups, as queries cost less."""
+        kv_groups = [full.kv_groups] if self.spec.unit == "queries" else range(1, full.kv_groups + 1)
+        queries = [full.queries] if self.spec.unit == "groups" else range(1, full.queries + 1)
+        shapes = [HeadShape(*pair) for pair in product(kv_groups, queries) if pair != full or not self.spec.sparsity]
+        wanted = (1 - (self.spec.sparsity or 0)) * full.heads
+        return sorted(shapes or [full], key=lambda shape: (round(abs(shape.heads - wanted), 6), -shape.kv_groups))
 
-    def _nearest_first(self, full: Shape) -> list[Shape]:
-        """Of equally near shapes, the one with more keys and values: queries are the cheaper to lose."""
-        keys = [full[0]] if self.spec.unit == "queries" else range(1, full[0] + 1)
-        each = [full[1]] if self.spec.unit == "groups" else range(1, full[1] + 1)
-        wanted = (1 - (self.spec.sparsity or 0)) * full[0] * full[1]
-        shapes = [shape for shape in product(keys, each) if shape != full or not self.spec.sparsity] or [full]
-        return sorted(shapes, key=lambda shape: (round(abs(shape[0] * shape[1] - wanted), 6), -shape[0]))
+    def _uneven_shapes(self, pruner: Pruner, groups: list[HeadGroup]) -> list[HeadShape]:
+        """Remove the heads that cost least, from any attention."""
+        options = {group: nested_shapes(group, self.spec.unit)[::-1] for group in groups}
+        ranked = self._eliminate(pruner, {group: shapes[-1] for group, shapes in options.items()})
+        layers = [
+            Options([-shape.heads for shape in options[group]], list(accumulate(map(float, costs), initial=0.0)))
+            for group, (_, costs) in zip(groups, ranked, strict=True)
+        ]
+        budget = (self.spec.sparsity or 0) * sum(group.width for group in groups)
+        chosen = allocate(layers, budget, overshoot=0.5)
+        return [options[group][option] for group, option in zip(groups, chosen, strict=True)]
 
-    def _is_stock(self, model: Model, shapes: list[Shape]) -> bool:
-        groups = self._groups(model)
-        return len(groups) == len(model.heads) and head_edits(model, list(map(first_heads, groups, shapes))) is not None
-
-    def _uneven_shapes(self, groups: list[HeadGroup], subsets: Iterable[Subset]) -> list[Shape]:
-        """The moves that cost least for each head that they remove, from any attention."""
-        self.inputs.progress.stage("Ranking the heads")
-
-        def costs_of(group: HeadGroup, subset: Subset) -> list[float]:
-            return [float(cost) for cost in backward_elimination(subset, shape_of(group), self._fewest(group))[1]]
-
-        shapes, moves = [shape_of(group) for group in groups], []
-        for place, costs in enumerate(map(costs_of, groups, subsets)):
-            axis = int(self._fewest(groups[place])[0] == shapes[place][0])
-            size = shapes[place][1 - axis]
-            moves += [(cost / size, place, axis, size) for cost in np.maximum.accumulate(costs)]
-        wanted = (self.spec.sparsity or 0) * sum(group.width for group in groups)
-        for _, place, axis, size in sorted(moves):
-            if size / 2 <= wanted:
-                shapes[place] = (shapes[place][0] - 1 + axis, shapes[place][1] - axis)
-                wanted -= size
-        return shapes
+    def summarise(self, model: Model, plan: CutPlan) -> StepResult:
+        before, after = list(map(shape_of, plan.heads)), plan.heads.values()
+        sparsity = 1 - sum(shape.heads for shape in after) / sum(shape.heads for shape in before)
+        kv_saved = 1 - sum(shape.kv_groups for shape in after) / sum(shape.kv_groups for shape in before)
+        summary = f"{sparsity:.1%} of the attention heads were removed{self.by_method}."
+        if kv_saved and is_token_rows(model.example):
+            summary += f" The key-value cache is {kv_saved:.0%} smaller."
+        return self.result(summary, sparsity=sparsity, repair="least-squares" if self.spec.keep else None)
 
 
-def heads_step(spec: HeadsSpec, inputs: StepInputs) -> Step[HeadsSpec]:
-    return (HeadChannels if spec.unit == "channels" else HeadsStep)(spec, inputs)
+class HeadChannelsStep(StructuredStep[HeadsSpec]):
+    def check(self, model: Model, earlier: set[str]) -> Scope:
+        model.require_own_weights("channels")
+        if not (attentions := narrowable(model)):
+            raise InputError(
+                f"The heads of {type(model.module).__name__} cannot lose channels: that takes plain attention with all "
+                "its heads, and with no rotary positions, shared keys or norm of its queries. Drop --unit channels."
+            )
+        self.require_replay(model)
+        if self.spec.keep:
+            self._listed_sizes(attentions)
+        notes, total = tied_heads_notes(model), len(model.heads)
+        if whole := total - len(attentions):
+            notes.append(f"{whole} of the {total} attention layers cannot lose channels, and are left whole.")
+        tensors = self.changed_tensors(model, [attention.group for attention in attentions], is_repaired=True)
+        return Scope(tensors, notes, self.is_stock(model))
+
+    def is_stock(self, model: Model) -> bool:
+        sizes = self.spec.keep or self._uniform_sizes(narrowable(model))
+        is_uniform = self.spec.widths != "uneven" and len(sizes) == len(model.heads) and len(set(sizes)) == 1
+        return is_uniform and expresses_head_size(model, sizes[0])
+
+    def listed_plan(self, model: Model) -> CutPlan:
+        attentions = narrowable(model)
+        return CutPlan(head_sizes=dict(zip(attentions, self._listed_sizes(attentions), strict=True)))
+
+    def _listed_sizes(self, attentions: list[Projections]) -> list[int]:
+        return self.listed_counts([range(1, attention.size + 1) for attention in attentions], "channels in each head")
+
+    def allocate(self, pruner: Pruner) -> CutPlan:
+        model, attentions = pruner.model, narrowable(pruner.model)
+
+        def choose() -> list[int]:
+            is_uniform = self.spec.widths == "uniform" or self.is_stock(model)
+            return self._uniform_sizes(attentions) if is_uniform else self._uneven_sizes(pruner, attentions)
+
+        sizes = self.inputs.checkpoints.remembered("sizes", list[int], choose)
+        return CutPlan(head_sizes=dict(zip(attentions, sizes, strict=True)))
+
+    def _uniform_sizes(self, attentions: list[Projections]) -> list[int]:
+        def nearest(attention: Projections) -> int:
+            options = sizes_of(attention)[1:] if self.spec.sparsity else []
+            wanted = (1 - (self.spec.sparsity or 0)) * attention.size
+            return min(options, key=lambda size: abs(size - wanted), default=attention.size)
+
+        return list(map(nearest, attentions))
+
+    def _uneven_sizes(self, pruner: Pruner, attentions: list[Projections]) -> list[int]:
+        """Remove the channels whose values explain least, from any attention. Queries and keys lose as many."""
+        ranked = pruner.rank([attention.group for attention in attentions], direction_gains, "Ranking the channels")
+        layers = []
+        for attention, gains in zip(attentions, map(Tensor.tolist, ranked), strict=True):
+            sizes, heads = sizes_of(attention), attention.group.width
+            layers.append(Options([-heads * size for size in sizes], [sum(gains[size:]) for size in sizes]))
+        budget = (self.spec.sparsity or 0) * sum(attention.group.width * attention.size for attention in attentions)
+        chosen = allocate(layers, budget, overshoot=0.5)
+        return [sizes_of(attention)[option] for attention, option in zip(attentions, chosen, strict=True)]
+
+    def summarise(self, model: Model, plan: CutPlan) -> StepResult:
+        before = sum(attention.group.width * attention.size for attention in plan.head_sizes)
+        after = sum(attention.group.width * size for attention, size in plan.head_sizes.items())
+        sparsity = 1 - after / max(before, 1)
+        summary = f"{sparsity:.1%} of the channels inside attention heads were removed."
+        return self.result(summary, sparsity=sparsity, repair="least-squares" if self.spec.keep else None)

@@ -1,30 +1,36 @@
-"""Mixtures of experts under calibration: what each expert adds, and refitting those that stay.
+"""Mixtures of experts (MoE) under calibration: what each expert adds, cutting their channels, and refitting them.
 
-Its products do not go through models.kernels: each expert has its own count of tokens, and oneDNN keeps memory for
-every shape that it has met.
+The products here do not go through hardware.kernels: each expert has its own count of tokens, and oneDNN keeps memory
+for every shape that it has met.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from prunelab.calibration.block_loop import BlockEditor, edit_blocks
 from prunelab.calibration.moments import HELD_BACK_EVERY
 from prunelab.calibration.replay import Stream
-from prunelab.calibration.streams import CalibrationPass, each_block
-from prunelab.calibration.targets import ResidualConnection, Targets, observe, residual_connection
-from prunelab.checkpoints import Checkpoints
+from prunelab.calibration.targets import RefitTargets, observe, residual_connection
 from prunelab.hardware.devices import precise_device
+from prunelab.models.base import Model
 from prunelab.models.inputs import example_count
-from prunelab.solvers.least_squares import fit_change
+from prunelab.solvers.least_squares import Regression, fit_change
 from prunelab.solvers.ridge import HeldBack
+from prunelab.steps.base import StepInputs
+from prunelab.steps.structured.scorers import random_scores
+from prunelab.steps.structured.selection import best_channels
+from prunelab.structure.cuts import Changes, Cut, Group, install
 from prunelab.structure.experts import MoELayer
+
+CHANNEL_METHODS = ("reconstruct", "magnitude", "random")  # that can cut the channels inside experts
 
 
 @dataclass(frozen=True)
 class Routed:
-    """The calibration's tokens as one mixture is given them."""
+    """The calibration's tokens as one MoE layer is given them."""
 
     x: Tensor
     choices: Tensor  # (tokens, top k)
@@ -32,94 +38,132 @@ class Routed:
 
     @staticmethod
     def of(arguments: Sequence[tuple[Tensor, ...]]) -> "Routed":
-        x, choices, gates = (torch.cat([each[place].flatten(0, -2) for each in arguments]) for place in range(3))
+        x, choices, gates = (torch.cat([batch[place].flatten(0, -2) for batch in arguments]) for place in range(3))
         return Routed(x, choices, gates.float())
 
-    def by_expert(self, mixture: MoELayer) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
-        """Each expert that is reached: its number, its tokens, their gates, and its channels for them."""
-        order, top = self.choices.flatten().argsort(stable=True), self.choices.shape[1]
-        counts = self.choices.flatten().bincount(minlength=mixture.count).tolist()
-        for expert, picks in enumerate(order.split(counts)[: mixture.count]):
+    def by_expert(self, layer: MoELayer) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+        """Yield each expert that is reached: its number, its tokens, their gates, and its channels for them."""
+        order, top_k = self.choices.flatten().argsort(stable=True), self.choices.shape[1]
+        counts = self.choices.flatten().bincount(minlength=layer.count).tolist()
+        for expert, picks in enumerate(order.split(counts)[: layer.count]):
             if len(picks):
-                yield (
-                    expert,
-                    picks // top,
-                    self.gates.flatten()[picks, None],
-                    mixture.channels(expert, self.x[picks // top]),
-                )
+                tokens = picks // top_k
+                yield expert, tokens, self.gates.flatten()[picks, None], layer.channels(expert, self.x[tokens])
 
 
-def routed(stream: Stream, mixture: MoELayer) -> Routed:
-    return Routed.of([observe(stream, batch, mixture.consumer).arguments for batch in range(len(stream))])
+Select = Callable[[MoELayer, Routed | None], Tensor]  # returns the experts or channels that stay
+Change = Callable[[MoELayer, Tensor], Changes]  # returns the changes that leave only those
 
 
-def gram_of(x: Tensor) -> Tensor:
+def cut_moe_layers(
+    model: Model, inputs: StepInputs, select: Select, change: Change, *, reads_data: bool, refits: bool
+) -> None:
+    """Cut each MoE layer in place. With `refits`, the experts' last layers are then fitted so that the pruned
+    activations match the original's."""
+    if not reads_data:
+        for layer in model.moe_layers:
+            install(change(layer, select(layer, None)))
+        return
+    edit_blocks(
+        inputs.through(model, inputs.calibration().batch_size),
+        lambda block: _MoEEditor(
+            block, [layer for layer in model.moe_layers if layer.block is block.module], select, change
+        ),
+        inputs.checkpoints,
+        checkpoint_name="experts-{:04d}",
+        stage="Pruning the experts",
+        reads="both" if refits else "edited",
+    )
+
+
+@dataclass
+class _MoEEditor(BlockEditor):
+    layers: list[MoELayer]
+    select: Select
+    change: Change
+
+    def edit(self) -> None:
+        stream, targets = self.block.stream, None
+        if self.block.original is not None:
+            consumers = [layer.consumer for layer in self.layers]
+            connections = {last: residual_connection(stream, last, is_last=last is consumers[-1]) for last in consumers}
+            targets = RefitTargets(self.block, connections)
+        self._tensors = {}
+        for place, layer in enumerate(self.layers):
+            self._tensors[f"{place}.kept"] = kept = self.select(layer, _routed(stream, layer))
+            install(self.change(layer, kept))
+            if targets:
+                _refit(layer, stream, targets)
+                self._tensors[f"{place}.weight"] = layer.weight
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._tensors
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        for place, layer in enumerate(self.layers):
+            install(self.change(layer, tensors[f"{place}.kept"]))
+            if self.block.original is not None:
+                layer.weight.copy_(tensors[f"{place}.weight"])
+
+
+def _routed(stream: Stream, layer: MoELayer) -> Routed:
+    return Routed.of([observe(stream, batch, layer.consumer).arguments for batch in range(len(stream))])
+
+
+def _gram(x: Tensor) -> Tensor:
     return (x.T @ x).to(precise_device(x.device)).double()
 
 
-@torch.no_grad()
-def cut_in_order(
-    data: CalibrationPass,
-    mixtures: Sequence[MoELayer],
-    choose: Callable[[MoELayer, Routed], Tensor],
-    cut: Callable[[MoELayer, Tensor], None],
-    checkpoints: Checkpoints,
-    *,
-    refits: bool,
-) -> None:
-    """In place, block by block: `choose` what stays and `cut` to it. With `refits`, the experts' last layers are
-    then fitted so that the pruned stream, with its earlier errors, lands on the dense one."""
-    progress, total = checkpoints.progress, len(data.blocks)
-    progress.stage("Pruning the experts", 0, total)
-    with data.streams(1 + refits) as (pruned, *dense):
-        for index in each_block(pruned):
-            inside = [mixture for mixture in mixtures if mixture.block is pruned.block]
-            saved, _ = checkpoints.load_tensors(f"experts-{index:04d}") or ({}, {})
-            connections: dict[torch.nn.Module, ResidualConnection | None] = {}
-            if refits and not saved:
-                connections = {
-                    each.consumer: residual_connection(pruned, each.consumer, is_last=each is inside[-1])
-                    for each in inside
-                }
-            targets, made = [Targets(pruned, each, connections) for each in dense], {}
-            for place, mixture in enumerate(inside):
-                kept = saved[f"{place}.kept"] if saved else choose(mixture, routed(pruned, mixture))
-                cut(mixture, kept)
-                made[f"{place}.kept"] = kept
-                if refits and saved:
-                    mixture.weight.copy_(saved[f"{place}.weight"])
-                elif refits:
-                    _refit(mixture, targets[0])
-                    made[f"{place}.weight"] = mixture.weight
-            pruned.advance()
-            if made and not saved:
-                checkpoints.save_tensors(f"experts-{index:04d}", made)
-            if dense and not saved:
-                progress.block(index, pruned.error_beside(dense[0]))
-            progress.stage("Pruning the experts", index + 1, total)
-
-
-def _refit(mixture: MoELayer, targets: Targets) -> None:
-    """One expert after another takes on what the output still lacks on its own tokens."""
-    stream = targets.pruned
-    seen, parts = zip(*(targets.residual(mixture.consumer, batch) for batch in range(len(stream))), strict=True)
-    tokens, residual = Routed.of([each.arguments for each in seen]), torch.cat(parts)
-    is_held = _held_back([example_count(batch) for batch in stream.batches], list(map(len, parts))).to(residual.device)
-    del seen, parts
-    for expert, rows, gates, channels in tokens.by_expert(mixture):
+def _refit(layer: MoELayer, stream: Stream, targets: RefitTargets) -> None:
+    """Fit one expert after another to what the output still lacks on its own tokens."""
+    observed, parts = zip(*(targets.residual(layer.consumer, batch) for batch in range(len(stream))), strict=True)
+    tokens, residual = Routed.of([batch.arguments for batch in observed]), torch.cat(parts)
+    is_held = _is_held_back(list(map(example_count, stream.batches)), list(map(len, parts))).to(residual.device)
+    del observed, parts
+    for expert, rows, gates, channels in tokens.by_expert(layer):
         x, y, held = gates * channels.float(), residual[rows], is_held[rows].nonzero()[:, 0]
-        if not 0 < len(held) < len(rows):  # too few tokens to tell a fit from learning them by heart
+        if not 0 < len(held) < len(rows):  # There are too few tokens to tell a fit from overfitting.
             continue
-        gram = gram_of(x)
+        gram = _gram(x)
         held_back = HeldBack(x[held].to(gram.device), y[held].to(gram.device))
         change = fit_change(gram, (x.T @ y).to(gram.device).double(), held_back).float().to(x.device)
-        mixture.weight[..., expert] += change.to(mixture.weight.dtype)
+        layer.weight[..., expert] += change.to(layer.weight.dtype)
         residual[rows] = y - x @ change.T
 
 
-def _held_back(examples: Sequence[int], rows: Sequence[int]) -> Tensor:
-    """For each row, whether it is of a held-back example; of too few examples, whether it is among the last."""
+def _is_held_back(examples: Sequence[int], rows: Sequence[int]) -> Tensor:
+    """Mark the rows of held-back examples, given each batch's counts. Of too few examples, mark the last rows."""
     lengths = torch.tensor([total // count for count, total in zip(examples, rows, strict=True) for _ in range(count)])
     if len(lengths) < HELD_BACK_EVERY:
         return torch.arange(sum(rows)) >= sum(rows) - sum(rows) // HELD_BACK_EVERY
     return (torch.arange(len(lengths)) % HELD_BACK_EVERY == HELD_BACK_EVERY // 2).repeat_interleave(lengths)
+
+
+def cut_expert_channels(
+    model: Model, inputs: StepInputs, method: str, widths: Mapping[Group, int], *, refits: bool
+) -> None:
+    """Cut the channels inside experts. Each expert of a layer keeps as many as the others, but its own."""
+
+    def select(layer: MoELayer, tokens: Routed | None) -> Tensor:
+        scores = (
+            random_scores(inputs.seed, layer, layer.count, layer.width) if method == "random" else _magnitudes(layer)
+        )
+        kept = scores.topk(widths[layer]).indices.sort().values
+        if tokens and method == "reconstruct":  # An expert that no token reaches has only its weights to go by.
+            for expert, _, gates, channels in tokens.by_expert(layer):
+                gram, weight = _gram(gates * channels.float()), layer.weight[..., expert]
+                no_mean = gram.new_zeros(1)
+                regression = Regression(gram, gram @ weight.T.to(gram.device).double(), no_mean, no_mean, weight)
+                kept[expert] = best_channels(regression, torch.eye(len(weight)), widths[layer])
+        return kept
+
+    reads_data = refits or method == "reconstruct"
+    cut_moe_layers(
+        model, inputs, select, lambda layer, kept: layer.changes(Cut(kept)), reads_data=reads_data, refits=refits
+    )
+
+
+def _magnitudes(layer: MoELayer) -> Tensor:
+    rows = layer.rows_of(torch.arange(layer.width)[:, None])
+    squares = torch.stack([layer.first_weight(expert).float().square().sum(1) for expert in range(layer.count)])
+    return squares.cpu()[:, rows].sum(-1)

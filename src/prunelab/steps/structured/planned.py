@@ -1,158 +1,161 @@
-"""Steps `channels`, `heads` and `blocks` when they list what to `keep`. Neighbours are cut and repaired in one pass."""
+"""What the steps `channels`, `heads` and `blocks` share. Each allocates from a `sparsity`, or from its list `keep`."""
 
+import operator
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from functools import reduce
+from pkgutil import resolve_name
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from prunelab.calibration.batches import Calibration
 from prunelab.calibration.streams import require_replay
 from prunelab.errors import InputError
-from prunelab.exports.heads import expresses_head_size, head_edits
-from prunelab.exports.widths import stock_shape
 from prunelab.models.base import Model
-from prunelab.models.depth import Depth
 from prunelab.results.prune import StepResult
-from prunelab.specs.step_bases import PlannedSpec
+from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import BlocksSpec, ChannelsSpec, HeadsSpec
-from prunelab.steps.base import Scope, Step
-from prunelab.steps.structured.cutting import Cutting
-from prunelab.steps.structured.head_channels import narrowable
-from prunelab.steps.structured.heads import first_heads, nested_shapes
-from prunelab.steps.structured.refit import repaired_tensors
+from prunelab.steps.base import Step, StepInputs
+from prunelab.steps.structured.pruner import CutPlan, Pruner
+from prunelab.steps.structured.selection import nested_shapes
 from prunelab.steps.structured.statistics import LayerStatistics, survey_bytes
 from prunelab.structure.channels import ChannelGroup
-from prunelab.structure.head_sizes import Projections
+from prunelab.structure.cuts import Group, shift_target
 from prunelab.structure.heads import HeadGroup
-from prunelab.structure.layers import is_depthwise
+
+Spec = TypeVar("Spec", ChannelsSpec, HeadsSpec, BlocksSpec)
 
 
 def channel_groups(model: Model) -> list[ChannelGroup]:
+    """Return the groups that a `keep` of channels counts, in its order."""
     return [group for group in model.sublayers if isinstance(group, ChannelGroup)]
 
 
 def head_groups(model: Model) -> list[HeadGroup]:
+    """Return the attentions that a `keep` of heads counts, in its order."""
     return [group for group in model.sublayers if isinstance(group, HeadGroup)]
 
 
-def fewest_channels(group: ChannelGroup) -> int:
-    """A depthwise convolution of one channel could not be told from a plain one."""
-    return 2 if any(map(is_depthwise, group.between)) else 1
-
-
 def head_counts(group: HeadGroup) -> list[int]:
-    return [keys * each for keys, each in nested_shapes(group)]
+    return [shape.heads for shape in nested_shapes(group)]
 
 
-def loads_as_stock(model: Model, spec: PlannedSpec) -> bool:
-    if isinstance(spec, ChannelsSpec):
-        planned = {group.consumer: count for group, count in zip(channel_groups(model), spec.keep, strict=True)}
-        widths = [planned.get(group.consumer, group.width) for group in model.resizable]
-        return len(set(widths)) <= len({group.width for group in model.resizable}) and (
-            stock_shape(model, needed=widths).widths == widths
-        )
-    if isinstance(spec, BlocksSpec):
-        return True
-    if len(spec.keep) < len(model.heads) or len(set(spec.keep)) > 1:
-        return False
-    if isinstance(spec, HeadsSpec) and spec.unit == "channels":
-        return expresses_head_size(model, spec.keep[0])
-    kept = [first_heads(each, nested_shapes(each)[head_counts(each).index(spec.keep[0])]) for each in model.heads]
-    return head_edits(model, kept) is not None
+def fewest_channels(group: ChannelGroup) -> int:
+    return group.min_width
 
 
-class PlannedStep(Step[PlannedSpec]):
-    """The first of the neighbours does the work of all."""
+class StructuredStep(Step[Spec]):
+    """A step that only allocates, and leaves selection and refit to the `Pruner`.
 
-    def check(self, model: Model, earlier: set[str]) -> Scope:
-        spec = self.spec
-        model.require_own_weights(spec.name)
-        require_replay(model, list(model.blocks.values()))
-        if isinstance(spec, BlocksSpec):
-            if not set(spec.keep) <= set(range(len(model.blocks))) or not Depth(model).without(_removed(model, spec)):
-                raise InputError(f"{type(model.module).__name__} cannot be built from the blocks {spec.keep}.")
-            return Scope(model.block_tensor_names())
-        allowed = _allowed(model, spec)
-        if len(allowed) != len(spec.keep):
-            raise InputError(
-                f"In step {spec.name}, `keep` needs a count for each of the model's {len(allowed)} layers, "
-                f"but it lists {len(spec.keep)}."
-            )
-        for number, (count, counts) in enumerate(zip(spec.keep, allowed, strict=True)):
-            if count not in counts:
-                raise InputError(
-                    f"In step {spec.name}, `keep` asks for {count} of the {max(counts)} {_units(spec)} of layer "
-                    f"{number}, and that layer cannot be cut to this number."
-                )
-        groups = channel_groups(model) if isinstance(spec, ChannelsSpec) else head_groups(model)
-        tensors = model.tensor_names([module for group in groups for module in group.modules])
-        return Scope(tensors | repaired_tensors(model, model.sublayers), is_stock=loads_as_stock(model, spec))
+    Neighbours that list what to `keep` are cut in one pass, which the first of them makes.
+    """
 
-    @property
-    def _leads(self) -> bool:
-        return self.spec is self.inputs.together[0]
+    @abstractmethod
+    def listed_plan(self, model: Model) -> CutPlan:
+        """Return the allocation that `keep` lists, or refuse it."""
+
+    @abstractmethod
+    def allocate(self, pruner: Pruner) -> CutPlan:
+        """Return the allocation for the step's sparsity."""
+
+    @abstractmethod
+    def is_stock(self, model: Model) -> bool:
+        """Return whether the library's config is sure to express what the step leaves."""
+
+    @abstractmethod
+    def summarise(self, model: Model, plan: CutPlan) -> StepResult:
+        """Describe what the plan removes from a model that has not been cut yet."""
+
+    def refitted(self, model: Model) -> Sequence[Group]:
+        """Return the groups whose consumers are fitted again."""
+        return model.sublayers
+
+    def pruner(self, model: Model) -> Pruner:
+        return Pruner(model, self.inputs, self.refitted(model))
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
-        sizes = self.repair_memory(model, model.sublayers) if self._leads else {}
-        return sizes | {"disk": sizes.get("disk", 0) + survey_bytes(model) * self._leads}
+        if not self.spec.reads_data or (self.spec.keep and not self._leads):
+            return {}
+        sizes = self.repair_memory(model, model.sublayers)
+        if self.spec.keep:  # The search that writes such steps also keeps the layers' statistics.
+            sizes["disk"] = sizes.get("disk", 0) + survey_bytes(model)
+        return sizes
 
-    def prepare(self, dense: Model) -> None:
-        spec = self.spec
-        self._names = [name for number, name in enumerate(dense.blocks) if number not in spec.keep]
-        self._total = len(dense.blocks) if isinstance(spec, BlocksSpec) else sum(map(max, _allowed(dense, spec)))
-        if self._leads:
-            LayerStatistics(self.inputs.shared).complete(dense, self.inputs)
+    def prepare(self, original: Model) -> None:
+        if self.spec.keep:  # By this step's turn, a neighbour may have made its cut.
+            self._result = self.summarise(original, self.listed_plan(original))
+        if self._leads and self.spec.uses_original_ranking:
+            LayerStatistics(self.inputs.shared).complete(original, self.inputs)
 
     @torch.no_grad()
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        spec = self.spec
-        if self._leads:
-            cutting = Cutting(
-                model, LayerStatistics(self.inputs.shared), self.inputs, *_plan(model, self.inputs.together)
+        if not self.spec.keep:
+            plan = self.allocate(pruner := self.pruner(model))
+            self._result = self.summarise(model, plan)
+            pruner.cut(plan, refits=self.spec.refits)
+        elif self._leads:
+            self._cut_with_neighbours(model)
+        return self._result
+
+    @property
+    def _leads(self) -> bool:
+        return bool(self.spec.keep) and self.spec is self.inputs.together[0]
+
+    def _cut_with_neighbours(self, model: Model) -> None:
+        inputs = self.inputs
+        plan = reduce(operator.or_, (step_for(spec, inputs).listed_plan(model) for spec in inputs.together))
+        if self.spec.uses_original_ranking:
+            LayerStatistics(inputs.shared).cut(model, plan, inputs, quick=self.spec.quick)
+            return
+        groups = model.sublayers if len(inputs.together) > 1 else self.refitted(model)
+        # A cut by the original's ranking numbers the units otherwise, so its checkpoints must not be read.
+        inputs = replace(inputs, checkpoints=inputs.checkpoints.within("reselected"))
+        Pruner(model, inputs, groups).cut(plan, refits=True)
+
+    @property
+    def by_method(self) -> str:
+        """The end of the summary's sentence."""
+        return "" if self.spec.keep else f", by {self.spec.method}"
+
+    def require_replay(self, model: Model, remedy: str = "", blocks: Sequence[nn.Module] = ()) -> None:
+        """Refuse a model whose blocks cannot be calibrated in turn. `keep` has no other method, and so no remedy."""
+        require_replay(model, blocks or list(model.blocks.values()), "" if self.spec.keep else remedy)
+
+    def listed_counts(self, allowed: Sequence[Sequence[int]], units: str) -> list[int]:
+        """Return `keep`, if it has one of the `allowed` counts for each layer."""
+        name, keep = self.spec.name, self.spec.keep
+        if len(allowed) != len(keep):
+            raise InputError(
+                f"In step {name}, `keep` needs a count for each of the model's {len(allowed)} layers, "
+                f"but it lists {len(keep)}."
             )
-            cutting.alone() if spec.quick else cutting.in_order()
-        if isinstance(spec, BlocksSpec):
-            summary = f"{len(self._names)} of the {self._total} blocks were removed."
-            return self.result(summary, sparsity=len(self._names) / self._total, removed=self._names)
-        share = 1 - sum(spec.keep) / self._total
-        what = "inner channels" if isinstance(spec, ChannelsSpec) else "attention heads"
-        return self.result(
-            f"{share:.1%} of the {'channels inside ' * _narrows(spec)}{what} were removed.",
-            sparsity=share,
-            repair="least-squares",
-        )
+        for layer, (count, counts) in enumerate(zip(keep, allowed, strict=True)):
+            if count not in counts:
+                raise InputError(
+                    f"In step {name}, `keep` asks for {count} of the {max(counts)} {units} of layer {layer}, "
+                    "and that layer cannot be cut to this number."
+                )
+        return keep
+
+    def changed_tensors(self, model: Model, cut: Sequence[Group], *, is_repaired: bool) -> set[str]:
+        """Return the names of the tensors of the groups that are `cut`, and of those that the repair changes."""
+        modules = [module for group in cut for module in group.modules]
+        if is_repaired:
+            groups = self.refitted(model)
+            modules += [group.consumer for group in groups]
+            modules += [target[0] for target in map(shift_target, groups) if target]
+        return model.tensor_names(modules)
 
 
-def _narrows(spec: Any) -> bool:
-    return isinstance(spec, HeadsSpec) and spec.unit == "channels"
+def step_for(spec: StepSpec, inputs: StepInputs) -> StructuredStep[Any]:
+    return resolve_name(spec.implementation)(spec, inputs)
 
 
-def _units(spec: PlannedSpec) -> str:
-    return "channels in each head" if _narrows(spec) else spec.name
+def loads_as_stock(model: Model, spec: StepSpec) -> bool:
+    return step_for(spec, StepInputs(lambda: Calibration([]), model.device)).is_stock(model)
 
 
-def _allowed(model: Model, spec: PlannedSpec) -> list[Sequence[int]]:
-    if isinstance(spec, ChannelsSpec):
-        return [range(min(fewest_channels(group), group.width), group.width + 1) for group in channel_groups(model)]
-    if _narrows(spec):
-        return [range(1, each.size + 1) for each in narrowable(model)]
-    return list(map(head_counts, head_groups(model)))
-
-
-def _removed(model: Model, spec: PlannedSpec) -> set[nn.Module]:
-    return {block for number, block in enumerate(model.blocks.values()) if number not in spec.keep}
-
-
-def _plan(
-    model: Model, specs: Sequence[PlannedSpec]
-) -> tuple[dict[nn.Module, int], list[tuple[Projections, int]], set[nn.Module]]:
-    counts, sizes, removed = dict[nn.Module, int](), list[tuple[Projections, int]](), set[nn.Module]()
-    for spec in specs:
-        if isinstance(spec, BlocksSpec):
-            removed = _removed(model, spec)
-        elif _narrows(spec):
-            sizes = list(zip(narrowable(model), spec.keep, strict=True))
-        else:
-            groups = channel_groups(model) if isinstance(spec, ChannelsSpec) else head_groups(model)
-            counts |= {group.consumer: count for group, count in zip(groups, spec.keep, strict=True)}
-    return counts, sizes, removed
+PlannedStep: Any = step_for

@@ -1,177 +1,275 @@
-"""One method, sparsity and repair applied to the channels of a model."""
+"""The structured pruner. Given how many units each layer keeps, it selects them and refits the model in one pass."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TypeVar
+from itertools import dropwhile
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from prunelab.calibration.moments import RowWeights
-from prunelab.calibration.sensitivity import Sensitivity, sensitivity
+from prunelab.calibration.moments import Need, moments_as_is
+from prunelab.calibration.replay import Stream
+from prunelab.calibration.sensitivity import Sensitivity, measure_sensitivity, ranking_part
 from prunelab.calibration.streams import CalibrationPass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
-from prunelab.features.fusion import Selection, global_widths, kept_count, top
-from prunelab.hardware.devices import retry_on_oom
+from prunelab.features.fusion import Selection, global_widths, kept_count
+from prunelab.hardware.devices import AdaptiveBatch
 from prunelab.models.base import Model
+from prunelab.models.depth import Depth
 from prunelab.models.placement import whole_on
 from prunelab.solvers.least_squares import Regression
 from prunelab.steps.base import StepInputs
-from prunelab.steps.structured import reconstruct, refit, scorers
-from prunelab.structure.cuts import Cut, Group
+from prunelab.steps.structured import refit, scorers
+from prunelab.steps.structured.head_channels import as_channels, directions_of, narrow, score_moments
+from prunelab.steps.structured.selection import HeadShape, backward_elimination, best_channels, shape_of, subset_of
+from prunelab.structure.cuts import Cut, Group, apply_cuts
+from prunelab.structure.head_sizes import Projections
+from prunelab.structure.heads import HeadGroup
 
 T = TypeVar("T")
 MEMORY_REMEDY = "Use less calibration data or a smaller model, or --dtype bfloat16."
+DIRECTIONS = "directions-{:04d}"  # the checkpoint of an attention whose heads were made smaller
+
+
+@dataclass(frozen=True)
+class CutPlan:
+    """An allocation: how much of each layer stays. The plans of neighbouring steps are joined with `|`."""
+
+    channels: dict[Group, int] = field(default_factory=dict)
+    heads: dict[HeadGroup, HeadShape] = field(default_factory=dict)
+    head_sizes: dict[Projections, int] = field(default_factory=dict)
+    removed: Set[nn.Module] = frozenset()  # whole blocks, or the consumers of whole sublayers
+    chosen: dict[Group, Cut] = field(default_factory=dict)  # where the step's method has selected the units itself
+
+    def __or__(self, other: "CutPlan") -> "CutPlan":
+        return CutPlan(**{name: part | getattr(other, name) for name, part in vars(self).items()})
+
+    @cached_property
+    def counts(self) -> dict[Group, int]:
+        """How many channels or heads each group keeps."""
+        return self.channels | {group: shape.heads for group, shape in self.heads.items()}
+
+    @property
+    def to_narrow(self) -> dict[nn.Module, Projections]:
+        """The attentions whose heads are still larger than planned, by their consumer."""
+        larger = [attention for attention, size in self.head_sizes.items() if attention.size > size]
+        return {attention.group.consumer: attention for attention in larger}
+
+    def refitted(self, groups: Sequence[Group]) -> list[Group]:
+        """Return these groups as the refit sees them, less those in removed blocks."""
+        resized = {attention.group for attention in self.head_sizes}
+        staying = [group for group in groups if group.block not in self.removed]
+        return [as_channels(group) if group in resized else group for group in staying]
+
+    def finish(self, model: Model) -> None:
+        """Remove the blocks, and have the model find its heads again if their size has changed."""
+        if blocks := self.removed & set(model.blocks.values()):
+            Depth(model).remove(blocks)
+        if self.head_sizes:
+            model.forget_structure()
 
 
 @dataclass
-class ChannelPruner:
+class Pruner:
     model: Model
     inputs: StepInputs
-    least_width: float = 0.0
-    round_to: int = 1
-    in_place: bool = False  # then a refit changes the model as it goes, and leaves no cuts to make
+    groups: Sequence[Group]  # that are refitted, in the order that the model computes them
+    blocks: Sequence[nn.Module] = ()  # that the calibration passes through; by default the model's
+    _sensitivities: dict[int, Sensitivity] = field(default_factory=dict, init=False)  # by batch size
 
-    def __post_init__(self) -> None:
-        self.groups, self.progress = [group for group in self.model.groups if group.width], self.inputs.progress
-        self._batch_size = 0
+    @cached_property
+    def batch(self) -> AdaptiveBatch:
+        return AdaptiveBatch(self.inputs.calibration().gradient_batch_size, self.inputs.progress.note, MEMORY_REMEDY)
+
+    @property
+    def data(self) -> CalibrationPass:
+        return self.inputs.through(self.model, self.batch.size, self.blocks)
+
+    @property
+    def sensitivity(self) -> Sensitivity:
+        """The output's sensitivity to each group. It is measured once, unless the batch size has to change."""
+        if (size := self.batch.size) not in self._sensitivities:
+            self._sensitivities = {size: measure_sensitivity(self.data, [group.consumer for group in self.groups])}
+        return self._sensitivities[size]
+
+    def rank(self, groups: Sequence[Group], ranker: Callable[[Any, Regression, Tensor], T], stage: str) -> list[T]:
+        """Return `ranker(group, regression, metric)` for each group, on the uncut model and part of the data."""
+
+        def run(batch_size: int) -> list[T]:
+            sensitivity = self.sensitivity
+            self.inputs.progress.stage(stage)
+            data = ranking_part(self.data, sensitivity)
+            with closing(refit.original_regressions(data, groups, sensitivity.token_weights)) as regressions:
+                # No variable holds a regression, which would keep one block's moments beside the next one's.
+                return [ranker(group, next(regressions), sensitivity.metric(group.consumer)) for group in groups]
+
+        return self.batch.run(run)
+
+    def cut(self, plan: CutPlan, *, refits: bool) -> None:
+        """Cut the model in place. Without `refits`, the plan must have `chosen` all of its units."""
+        groups = self.groups if plan.counts or plan.head_sizes else self._from_first_removal(plan.removed)
+        if refits and groups:
+            # If memory runs out halfway through the pass, the whole recipe starts again.
+            self.batch.run(lambda _: self._refit(plan, groups, self.inputs.checkpoints)).apply()
+        else:
+            cuts = plan.chosen | {group: refit.NOTHING for group in groups if group.consumer in plan.removed}
+            apply_cuts(list(cuts), list(cuts.values()))
+        plan.finish(self.model)
+
+    def trial_cuts(self, plan: CutPlan, checkpoints: Checkpoints) -> list[Cut]:
+        """Return each group's refitted cut, and leave the model as it was."""
+        return self.batch.run(lambda _: self._refit(plan, self.groups, checkpoints).cuts())
+
+    def _from_first_removal(self, removed: Set[nn.Module]) -> list[Group]:
+        """Return the groups from the block before the first removal on. Earlier ones have nothing to make up for."""
+        blocks = list(self.model.blocks.values())
+        later = list(dropwhile(lambda block: removed.isdisjoint(block.modules()), blocks))
+        affected = blocks[-len(later) - 1 :] if later else []
+        return [group for block in affected for group in refit.groups_in(block, self.groups)]
+
+    def _refit(self, plan: CutPlan, groups: Sequence[Group], checkpoints: Checkpoints) -> refit.BlockRefit:
+        data, selects = self.data, (plan.counts or plan.head_sizes) and not plan.chosen
+        sensitivity = self.sensitivity if selects and not _is_saved(plan, data.blocks, checkpoints) else None
+
+        def select(group: Group, regression: Regression) -> Tensor:
+            if group in plan.chosen:
+                return plan.chosen[group].kept
+            if plan.counts.get(group, group.width) == group.width:
+                return torch.arange(group.width)
+            metric = self.sensitivity.metric(group.consumer)
+            if isinstance(group, HeadGroup):
+                return backward_elimination(subset_of(regression, metric), shape_of(group), plan.heads[group])[0]
+            return best_channels(regression, metric, plan.channels[group])
+
+        def narrow_heads(stream: Stream, group: Group) -> None:
+            if attention := plan.to_narrow.get(group.consumer):
+                name, size = _directions_name(plan, attention), plan.head_sizes[attention]
+                directions, _ = checkpoints.load_tensors(name) or ({}, {})
+                if not directions:
+                    directions = _best_directions(stream, attention, size, self.sensitivity, data)
+                    checkpoints.save_tensors(name, directions)
+                narrow(attention, size, directions)
+
+        weights = sensitivity.token_weights if sensitivity else None
+        return refit.BlockRefit(data, plan.refitted(groups), select, weights, checkpoints, plan.removed, narrow_heads)
+
+
+def _directions_name(plan: CutPlan, attention: Projections) -> str:
+    return DIRECTIONS.format(list(plan.head_sizes).index(attention))
+
+
+def _is_saved(plan: CutPlan, blocks: Sequence[nn.Module], checkpoints: Checkpoints) -> bool:
+    """Return whether the whole pass will come back from its checkpoints, which spares measuring the sensitivity."""
+    names = [_directions_name(plan, attention) for attention in plan.to_narrow.values()]
+    names += [refit.CHECKPOINT.format(index) for index, block in enumerate(blocks) if block not in plan.removed]
+    return all(map(Checkpoints(checkpoints.folder).load_tensors, reversed(names)))  # The pass reports any damage.
+
+
+def _best_directions(
+    stream: Stream, attention: Projections, size: int, sensitivity: Sensitivity, data: CalibrationPass
+) -> dict[str, Tensor]:
+    group, weights = attention.group, sensitivity.token_weights
+    batches = len(ranking_part(data, sensitivity).batches)
+    with score_moments(stream, attention, weights) as scores:
+        (moments,), _ = moments_as_is(
+            stream, [refit.consumer_of(group)], Need.REGRESSION, weights=weights, batches=batches
+        )
+    return directions_of(refit.regression_of(group, moments), sensitivity.metric(group.consumer), scores, size)
+
+
+def rounded_width(group: Group, count: int, multiple: int) -> int:
+    return min(group.width, multiple * max(1, round(count / multiple)))
+
+
+class ChannelPruner:
+    """Scores, widths and trial cuts of a model's channels, for a step or a search. It leaves the model as it was."""
+
+    def __init__(
+        self, model: Model, inputs: StepInputs, least_width: float = 0, round_to: int = 1, pruner: Pruner | None = None
+    ) -> None:
+        self.model, self.inputs, self.least_width, self.round_to = model, inputs, least_width, round_to
+        self.groups = [group for group in model.groups if group.width]
+        self.pruner = pruner or Pruner(model, inputs, self.groups, refit.blocks_of(self.groups))
         self._scores: dict[tuple[str, int], scorers.Scores] = {}
-        self._sensitivities: dict[int, Sensitivity] = {}
-        self._gains: tuple[float, scorers.Scores] = (0.0, [])
+        self._gains: dict[float, scorers.Scores] = {}
 
-    def _within_memory(self, work: Callable[[int], T]) -> T:
-        """`work(batch size)`; a batch that proved too large stays halved."""
-
-        def remembering(size: int) -> T:
-            self._batch_size = size
-            return work(size)
-
-        size = self._batch_size or self.inputs.calibration().gradient_batch_size
-        return retry_on_oom(remembering, size, self.progress.note, MEMORY_REMEDY)
-
-    def _on_whole_model(self, work: Callable[[int], T]) -> T:
+    def _on_whole_model(self, work: Callable[[scorers.Losses], T], passes: Callable[[int], Iterator[Tensor]]) -> T:
         with whole_on(self.model, self.inputs.device):
-            return self._within_memory(work)
+            return self.pruner.batch.run(lambda size: work(partial(passes, size)))
 
     def _losses(self, size: int) -> Iterator[Tensor]:
-        return scorers.calibration_losses(self.model, self.inputs.calibration(), size, self.progress)
+        return scorers.calibration_losses(self.model, self.inputs.calibration(), size, self.inputs.progress)
 
     def _outputs(self, size: int) -> Iterator[Tensor]:
         for batch in self.inputs.calibration().plain(size):
-            self.progress.check_stop()
+            self.inputs.progress.check_stop()
             yield self.model.logits(batch)
 
-    def _pass(self, size: int) -> CalibrationPass:
-        return self.inputs.through(self.model, size, refit.blocks_of(self.groups))
-
-    def _in_order(
-        self, choose: Callable[[int], tuple[refit.Choose, RowWeights | None]], checkpoints: Checkpoints
-    ) -> list[Cut]:
-        """`choose(batch size)` gives the choice of channels, and the tokens' weights."""
-
-        def prepared(size: int) -> refit.BlockRefit:
-            return refit.BlockRefit(self._pass(size), self.groups, *choose(size), checkpoints)
-
-        if not self.in_place:
-            return self._within_memory(lambda size: prepared(size).cuts())
-        self._within_memory(prepared).apply()  # if memory runs out halfway, the whole recipe starts again
-        return []
-
     def scores(self, name: str, seed: int = 0) -> scorers.Scores:
-        def score(size: int) -> scorers.Scores:
-            passes = partial(self._outputs if name == "variance" else self._losses, size)
-            return scorers.channel_scores(name, self.groups, passes, seed)
-
         if (name, seed) not in self._scores:
-            self._scores[name, seed] = score(1) if name in scorers.WITHOUT_DATA else self._on_whole_model(score)
+            score = partial(scorers.channel_scores, name, self.groups, seed=seed)
+            passes = self._outputs if name == "variance" else self._losses
+            self._scores[name, seed] = (
+                score(list) if name in scorers.WITHOUT_DATA else self._on_whole_model(score, passes)
+            )
         return self._scores[name, seed]
+
+    def gains(self, sparsity: float) -> scorers.Scores:
+        """Return what each channel explains when forward selection reaches it, in one unit for all groups.
+
+        Each group is ranked only as deep as its share could reach at this sparsity. The other channels get 0.
+        """
+
+        def ranker(group: Group, regression: Regression, metric: Tensor) -> np.ndarray:
+            order, gains = subset_of(regression, metric).grow(max(1, round(depth * group.width)))
+            scores = np.zeros(group.width)
+            scores[order.cpu()] = np.sort(gains.cpu())[::-1]
+            return scores
+
+        if (depth := min(1.0, 3 * (1 - sparsity))) not in self._gains:
+            self._gains[depth] = self.pruner.rank(self.groups, ranker, "Ranking the channels")
+        return self._gains[depth]
+
+    def widths(self, sparsity: float, scores: scorers.Scores | None = None) -> list[int]:
+        """Return how many channels each group keeps: the same share, or its part of one Top-K over `scores`."""
+        uniform = [kept_count(group.width, sparsity) for group in self.groups]
+        counts = global_widths(scores, sparsity, self.least_width) if scores else uniform
+        pairs = zip(self.groups, counts, strict=True)
+        return [rounded_width(group, max(count, group.min_width), self.round_to) for group, count in pairs]
 
     @cached_property
     def _means(self) -> list[Tensor]:
-        moments = self._on_whole_model(
-            lambda size: scorers.activation_moments(self.groups, partial(self._outputs, size))
-        )
+        moments = self._on_whole_model(partial(scorers.activation_moments, self.groups), self._outputs)
         return [mean for mean, _ in moments]
 
     @cached_property
-    def _dense_regressions(self) -> list[Regression]:
-        """Without held-back rows: a search cannot afford to try each ridge for each candidate."""
+    def _regressions(self) -> list[Regression]:
+        """The regressions without held-back rows, since a search cannot afford to try each ridge for each candidate."""
 
-        def gather(size: int) -> list[Regression]:
-            return [replace(each, held_back=None) for each in refit.dense_regressions(self._pass(size), self.groups)]
+        def gather(batch_size: int) -> list[Regression]:
+            regressions = refit.original_regressions(self.pruner.data, self.groups)
+            return [replace(regression, held_back=None) for regression in regressions]
 
-        return self._within_memory(gather)
+        return self.pruner.batch.run(gather)
 
     def repaired(
-        self, selection: Selection, how: str, *, quickly: bool = False, checkpoints: Checkpoints = NOT_KEPT
+        self, selection: Selection, repair: str, *, quickly: bool = False, checkpoints: Checkpoints = NOT_KEPT
     ) -> list[Cut]:
-        """With `quickly`, least squares fits each group alone, from moments that are gathered once."""
-        kept = [torch.as_tensor(each) for each in selection]
-        if how == "none":
-            return [Cut(each) for each in kept]
-        if how == "mean":
-            return [refit.mean_repair(*each) for each in zip(self.groups, self._means, kept, strict=True)]
+        """Return the cuts to these channels. With `quickly`, each group is fitted alone, from cached moments."""
+        kept = [torch.as_tensor(channels) for channels in selection]
+        if repair == "none":
+            return list(map(Cut, kept))
+        if repair == "mean":
+            return list(map(refit.mean_repair, self.groups, self._means, kept))
         if quickly:
-            return [refit.least_squares(*each) for each in zip(self._dense_regressions, kept, strict=True)]
-        by_group: dict[Group, Tensor] = dict(zip(self.groups, kept, strict=True))
-        return self._in_order(lambda _: (lambda group, _: by_group[group], None), checkpoints)
+            return list(map(refit.least_squares, self._regressions, kept))
+        return self.pruner.trial_cuts(CutPlan(chosen=dict(zip(self.groups, map(Cut, kept), strict=True))), checkpoints)
 
-    def widths(self, sparsity: float, scores: scorers.Scores | None = None) -> list[int]:
-        """Uniform, or by one Top-K over `scores`."""
-        full = [group.width for group in self.groups]
-        exact = global_widths(scores, sparsity, self.least_width) if scores else [kept_count(n, sparsity) for n in full]
-        # A depthwise convolution of one channel could not be told from a plain one.
-        exact = [max(count, 1 if group.is_plain else 2) for count, group in zip(exact, self.groups, strict=True)]
-        return reconstruct.rounded_widths(exact, full, self.round_to)
-
-    def _sensitivity(self, size: int) -> Sensitivity:
-        if size not in self._sensitivities:
-            self.progress.stage("Measuring what the output depends on")
-            self._sensitivities = {size: sensitivity(self._pass(size), [group.consumer for group in self.groups])}
-        return self._sensitivities[size]
-
-    def gains(self, sparsity: float) -> scorers.Scores:
-        """Reconstruction's ranking, deep enough for any block's share at this sparsity."""
-
-        def rank(size: int) -> scorers.Scores:
-            sensitive = self._sensitivity(size)
-            self.progress.stage("Ranking the channels")
-            return reconstruct.channel_gains(self._pass(size), self.groups, sensitive, depth)
-
-        if self._gains[0] != (depth := min(1.0, 3 * (1 - sparsity))):
-            self._gains = (depth, self._within_memory(rank))
-        return self._gains[1]
-
-    def reconstructed(self, widths: list[int], how: str, checkpoints: Checkpoints = NOT_KEPT) -> list[Cut]:
-        counts: dict[Group, int] = dict(zip(self.groups, widths, strict=True))
-
-        def choice(size: int) -> tuple[refit.Choose, RowWeights]:
-            sensitive = self._sensitivity(size)
-
-            def choose(group: Group, regression: Regression) -> Tensor:
-                return reconstruct.best_channels(regression, sensitive.metric(group.consumer), counts[group])
-
-            return choose, sensitive.token_weights
-
-        cuts = self._in_order(choice, checkpoints)
-        return cuts if how == "least-squares" else self.repaired([cut.kept.numpy() for cut in cuts], how)
-
-    def pruned(self, method: str, sparsity: float, how: str, *, uneven: bool) -> list[Cut]:
-        """What was chosen is saved, since the checkpoints after it fit no other choice."""
-        checkpoints = self.inputs.checkpoints
-        if method == "reconstruct":
-            widths = checkpoints.remembered(
-                "widths", list[int], lambda: self.widths(sparsity, self.gains(sparsity) if uneven else None)
-            )
-            return self.reconstructed(widths, how, checkpoints)
-        kept = checkpoints.remembered("kept", list[list[int]], partial(self._best_scored, method, sparsity, uneven))
-        return self.repaired([np.array(each) for each in kept], how, checkpoints=checkpoints)
-
-    def _best_scored(self, method: str, sparsity: float, uneven: bool) -> list[list[int]]:
-        self.progress.stage(f"Scoring by {method}")
-        scores = self.scores(method, self.inputs.seed)
-        # Scores have a scale of their own in each block, so each is set against its block's mean.
-        widths = self.widths(sparsity, [each / (np.mean(each) or 1) for each in scores] if uneven else None)
-        return [top(*pair).tolist() for pair in zip(scores, widths, strict=True)]
+    def reconstructed(self, widths: list[int], repair: str, checkpoints: Checkpoints = NOT_KEPT) -> list[Cut]:
+        """Return the cuts to these widths that method reconstruct selects."""
+        cuts = self.pruner.trial_cuts(CutPlan(dict(zip(self.groups, widths, strict=True))), checkpoints)
+        return cuts if repair == "least-squares" else self.repaired([cut.kept.numpy() for cut in cuts], repair)

@@ -1,8 +1,7 @@
 """Plain importance scores, one for each channel. Higher means keep."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 from prunelab.calibration.batches import Calibration
 from prunelab.calibration.gradients import each_gradient
 from prunelab.errors import RunError
+from prunelab.files import seed_from
 from prunelab.hardware.devices import storage_for
 from prunelab.models.base import Model
 from prunelab.progress import Progress
 from prunelab.structure.channels import ChannelGroup
 from prunelab.structure.cuts import Group
-from prunelab.structure.layers import channel_axis, is_transposed, weight_of
+from prunelab.structure.layers import channel_axis, forward_hooks, is_transposed, weight_of
 
 Scores = list[np.ndarray]
 Losses = Callable[[], Iterable[Tensor]]  # runs the calibration batches, and yields the summed loss of each
@@ -28,6 +28,10 @@ def calibration_losses(model: Model, calibration: Calibration, size: int, progre
     for batch in calibration.batches(size):
         progress.check_stop()
         yield batch.loss(model.logits(batch.inputs))
+
+
+def random_scores(seed: int, group: Group, *shape: int) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(seed_from(seed, group.name)).random(shape))
 
 
 def channel_scores(name: str, groups: Sequence[ChannelGroup], losses: Losses, seed: int = 0) -> Scores:
@@ -51,8 +55,8 @@ def magnitude(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
 
 def gradient(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
     weights = {module: module.get_parameter("weight") for group in groups for module in group.producers}
-    storage = storage_for(sum(4 * each.numel() for each in weights.values()), next(iter(weights.values())).device)
-    sums = [torch.zeros(each.shape, device=storage) for each in weights.values()]
+    storage = storage_for(sum(4 * weight.numel() for weight in weights.values()), next(iter(weights.values())).device)
+    sums = [torch.zeros(weight.shape, device=storage) for weight in weights.values()]
 
     def add(number: int, part: Tensor) -> None:
         sums[number] += part.to(sums[number].device)
@@ -60,18 +64,17 @@ def gradient(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
     with each_gradient(list(weights.values()), add):
         for loss in losses():
             loss.backward()
-    totals = dict(zip(weights, sums, strict=True))
-    upright = {module: total.T if is_transposed(module) else total for module, total in totals.items()}
+    upright = {module: total.T if is_transposed(module) else total for module, total in zip(weights, sums, strict=True)}
     return [_row_norms(group, [upright[module] for module in group.producers]) for group in groups]
 
 
 def taylor(groups: Sequence[Group], losses: Losses) -> list[Tensor]:
-    """|∂L/∂gate|, taken for each example so that signs do not cancel (Molchanov et al., 2017)."""
+    """Return |∂L/∂gate|, taken for each example so that signs do not cancel (Molchanov et al., 2017)."""
     return _summed_over_examples(groups, losses, torch.abs)
 
 
 def fisher(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
-    """Σ (∂L/∂gate)², the empirical Fisher's diagonal (Theis et al., 2018)."""
+    """Return Σ (∂L/∂gate)², the empirical Fisher's diagonal (Theis et al., 2018)."""
     return _summed_over_examples(groups, losses, torch.square)
 
 
@@ -80,46 +83,38 @@ def variance(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
 
 
 def activation_moments(groups: Sequence[ChannelGroup], losses: Losses) -> list[tuple[Tensor, Tensor]]:
-    """Mean and variance of each channel."""
-    parts: list[list[tuple[int, Tensor, Tensor]]] = [[] for _ in groups]
+    """Return the mean and the variance of each group's channels."""
+    parts: dict[nn.Module, list[tuple[int, Tensor, Tensor]]] = {group.consumer: [] for group in groups}
 
-    def record(index: int, module: nn.Module, args: tuple[Any, ...]) -> None:
-        rows = args[0].movedim(channel_axis(module), -1).flatten(0, -2).float()
-        parts[index].append((len(rows), rows.mean(0), rows.var(0, correction=0)))
+    def record(consumer: nn.Module, args: tuple[Any, ...]) -> None:
+        rows = args[0].movedim(channel_axis(consumer), -1).flatten(0, -2).float()
+        parts[consumer].append((len(rows), rows.mean(0), rows.var(0, correction=0)))
 
-    with torch.no_grad(), _before_consumers(groups, record):
+    with torch.no_grad(), forward_hooks(parts, record, before=True):
         for _ in losses():
             pass
     moments = []
-    for layer in parts:
-        total = sum(count for count, _, _ in layer)
-        mean = torch.stack([count / total * each for count, each, _ in layer]).sum(0)
-        moments.append((mean, torch.stack([n / total * (var + (each - mean) ** 2) for n, each, var in layer]).sum(0)))
+    for batches in parts.values():
+        total = sum(count for count, _, _ in batches)
+        overall = torch.stack([count / total * mean for count, mean, _ in batches]).sum(0)
+        spreads = [count / total * (spread + (mean - overall) ** 2) for count, mean, spread in batches]
+        moments.append((overall, torch.stack(spreads).sum(0)))
     return moments
 
 
-@contextmanager
-def gated(groups: Sequence[Group], gate_of: Callable[[int, Tensor], Tensor]) -> Iterator[None]:
+def gated(groups: Sequence[Group], gate_of: Callable[[int, Tensor], Tensor]) -> AbstractContextManager[None]:
     """Multiply each group's units by `gate_of(index, hidden)`, of shape (examples or 1, units)."""
+    indices = {group.consumer: index for index, group in enumerate(groups)}
 
-    def multiply(index: int, module: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor]:
-        hidden = args[0].movedim(channel_axis(module), -1)
-        gate = gate_of(index, hidden)
-        if (size := hidden.shape[-1] // gate.shape[1]) > 1:  # a head is several channels
+    def multiply(consumer: nn.Module, args: tuple[Any, ...]) -> tuple[Tensor]:
+        hidden = args[0].movedim(channel_axis(consumer), -1)
+        gate = gate_of(indices[consumer], hidden)
+        if (size := hidden.shape[-1] // gate.shape[1]) > 1:  # A head is several channels.
             gate = gate[..., None].expand(-1, -1, size).flatten(1)
         gate = gate.view(len(gate), *[1] * (hidden.dim() - 2), -1)
-        return ((hidden * gate).to(hidden.dtype).movedim(-1, channel_axis(module)),)
+        return ((hidden * gate).to(hidden.dtype).movedim(-1, channel_axis(consumer)),)
 
-    with _before_consumers(groups, multiply):
-        yield
-
-
-@contextmanager
-def _before_consumers(groups: Sequence[Group], hook: Callable[..., Any]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for index, group in enumerate(groups):
-            hooks.enter_context(group.consumer.register_forward_pre_hook(partial(hook, index)))
-        yield
+    return forward_hooks(indices, multiply, before=True)
 
 
 def _summed_over_examples(
@@ -143,10 +138,4 @@ def _row_norms(group: ChannelGroup, tensors: list[Tensor]) -> Tensor:
     return torch.cat([group.per_channel(tensor).float() for tensor in tensors], dim=1).norm(dim=1)
 
 
-SCORERS: dict[str, Callable[[Sequence[ChannelGroup], Losses], list[Tensor]]] = {
-    "magnitude": magnitude,
-    "gradient": gradient,
-    "taylor": taylor,
-    "fisher": fisher,
-    "variance": variance,
-}
+SCORERS = {scorer.__name__: scorer for scorer in (magnitude, gradient, taylor, fisher, variance)}

@@ -1,4 +1,4 @@
-"""One look at the dense model, from which any number of its channels, heads and blocks can then be cut."""
+"""The original model's moments and rankings, from which a search allocates and makes its quick cuts."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,31 +8,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prunelab.calibration.moments import Need, RowWeights, moments_as_is
+from prunelab.calibration.block_loop import each_block
+from prunelab.calibration.moments import RowWeights
+from prunelab.calibration.replay import Stream
 from prunelab.calibration.rows import input_rows
-from prunelab.calibration.sensitivity import Sensitivity, sensitivity
-from prunelab.calibration.streams import CalibrationPass, each_block
-from prunelab.calibration.token_profiles import profile_of, token_weights
+from prunelab.calibration.sensitivity import Sensitivity, is_token_rows, measure_sensitivity, profile_of, token_weights
+from prunelab.calibration.streams import CalibrationPass
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import RunError
-from prunelab.hardware.devices import upload
+from prunelab.hardware.devices import precise_device, upload
 from prunelab.models.base import Model
 from prunelab.models.inputs import tensors_of
-from prunelab.models.kinds.language import LanguageModel
 from prunelab.solvers.least_squares import Regression
-from prunelab.solvers.low_rank import value_gains
 from prunelab.steps.base import StepInputs
-from prunelab.steps.structured.blocks import removal_costs
-from prunelab.steps.structured.head_channels import narrowable, score_products
-from prunelab.steps.structured.heads import backward_elimination, nested_shapes, shape_of
-from prunelab.steps.structured.reconstruct import subset_of
-from prunelab.steps.structured.refit import consumer_of, groups_in, regression_of
-from prunelab.structure.cuts import Group
-from prunelab.structure.head_sizes import Projections
+from prunelab.steps.structured.head_channels import direction_gains, directions_of, narrow, narrowable, score_moments
+from prunelab.steps.structured.pruner import CutPlan
+from prunelab.steps.structured.refit import BlockRefit, block_regressions, groups_in, least_squares
+from prunelab.steps.structured.selection import backward_elimination, nested_shapes, removal_costs, shape_of, subset_of
+from prunelab.structure.cuts import Cut, Group, apply_cuts
 from prunelab.structure.heads import HeadGroup
+from prunelab.structure.layers import forward_hooks
 
-ROWS, ROWS_AN_INPUT = 32_000, 8  # that it reads at least: in all, and for each input of the widest layer
-BACKWARD_ROWS = 10_000
+MIN_ROWS, MIN_ROWS_AN_INPUT = 32_000, 8  # that the moments take: in all, and for each input of the widest layer
+SENSITIVITY_ROWS = 10_000
 BLOCK_ROWS = 6_000
 MOMENTS = ("gram", "cross", "x_mean", "y_mean")
 
@@ -44,142 +42,160 @@ class LayerStatistics:
     files: Checkpoints
 
     def of(self, group: Group) -> dict[str, Tensor]:
-        """Its moments; `order`, the units from the best to the worst; and `losses`, for each count that may stay."""
+        """Return the group's moments, the `order` of its units from best to worst, and its `losses` by kept count."""
         return self._load(group.name)
 
     def _load(self, name: str) -> dict[str, Tensor]:
-        if (found := self.files.load_tensors(name)) is None:
+        if (saved := self.files.load_tensors(name)) is None:
             self.files.discard("blocks")
-            raise RunError("The survey of the dense model is damaged, and must be made again.")
-        return found[0]
+            raise RunError("The statistics of the original model are damaged, and must be gathered again.")
+        return saved[0]
 
-    def regression(self, group: Group, found: dict[str, Tensor], device: torch.device) -> Regression:
-        gram, cross, x_mean, y_mean = (upload(found[name], device).double() for name in MOMENTS)
-        return Regression(gram, cross, x_mean, y_mean, group.weight)
-
-    def weights_for(self, data: CalibrationPass, groups: Sequence[Group]) -> RowWeights | None:
+    def _token_weights(self, data: CalibrationPass, groups: Sequence[Group]) -> RowWeights | None:
         profiles = self._load("profiles")
         return token_weights(data, {group.consumer: profiles[group.name] for group in groups})
 
     @property
     def block_losses(self) -> list[float]:
-        """Infinite for one that cannot go."""
+        """The loss from removing each block, which is infinite for one that cannot go."""
         return self._load("blocks")["losses"].tolist()
 
     @property
     def is_complete(self) -> bool:
-        return self.files.load_tensors("blocks") is not None  # the last to be written
+        return self.files.load_tensors("blocks") is not None  # It is the last file to be written.
 
     @torch.no_grad()
     def complete(self, model: Model, inputs: StepInputs) -> None:
-        """Of the dense model, unless that is done."""
+        """Gather the statistics of the original model, unless that has been done."""
         if self.is_complete:
             return
         whole, groups = inputs.through(model), model.sublayers
-        rows = _rows_a_value(model)
-        wanted = max([ROWS, *(ROWS_AN_INPUT * group.weight[0].numel() for group in groups)])
-        data = _part(whole, wanted / rows)
-        # `sensitivity` takes its own sample of text.
-        sample = data if isinstance(model, LanguageModel) else _part(whole, BACKWARD_ROWS / rows)
-        lasts = {group.block: group.consumer for group in groups}
-        blocks = {block: lasts[block] for stack in model.stacks for block in stack[1:] if block in lasts}
-        consumers = [group.consumer for group in groups]
-        inputs.progress.stage("Measuring what the output depends on")
-        sensitive = sensitivity(sample, [*consumers, *blocks], [*consumers, *blocks.values()])
-        profiles = {group.name: profile_of(sample, sensitive.token_weights[group.consumer]) for group in groups}
+        # This is how many rows the layer with the fewest gets for each number of the input.
+        rows_a_value = min(rows_read(model).values(), default=1) / tensors_of(model.example)[0].numel()
+        rows = max([MIN_ROWS, *(MIN_ROWS_AN_INPUT * group.weight[0].numel() for group in groups)])
+        data = _sample(whole, rows / rows_a_value)
+        # `measure_sensitivity` takes its own sample of text.
+        sample = data if is_token_rows(model.example) else _sample(whole, SENSITIVITY_ROWS / rows_a_value)
+        last_layers = {group.block: group.consumer for group in groups}
+        blocks = {block: last_layers[block] for stack in model.stacks for block in stack[1:] if block in last_layers}
+        sensitivity = measure_sensitivity(sample, {group.consumer: group.consumer for group in groups} | blocks)
+        profiles = {group.name: profile_of(sample, sensitivity.token_weights[group.consumer]) for group in groups}
         self.files.save_tensors("profiles", profiles)
-        self._rank_units(data, groups, sensitive, inputs)
+        self._rank_units(data, groups, sensitivity)
         inputs.progress.stage("Ranking the blocks")
-        some = replace(sample, batches=sample.batches[: len(_part(sample, BLOCK_ROWS / rows).batches)])
-        losses = {
-            block: cost / float(torch.cat(sensitive.token_weights[block][: len(some.batches)]).sum())
-            for block, cost in removal_costs(some, blocks, sensitive)
-        }
-        self.files.save_tensors(
-            "blocks", {"losses": torch.tensor([losses.get(each, torch.inf) for each in data.blocks])}
-        )
+        batches = len(_sample(sample, BLOCK_ROWS / rows_a_value).batches)
+        losses = dict.fromkeys(data.blocks, torch.inf)
+        for block, cost in removal_costs(replace(sample, batches=sample.batches[:batches]), blocks, sensitivity):
+            losses[block] = cost / float(torch.cat(sensitivity.token_weights[block][:batches]).sum())
+        self.files.save_tensors("blocks", {"losses": torch.tensor(list(losses.values()))})
 
-    def _rank_units(
-        self, data: CalibrationPass, groups: Sequence[Group], sensitive: Sensitivity, inputs: StepInputs
-    ) -> None:
-        weights, narrow = self.weights_for(data, groups), {each.group: each for each in narrowable(data.model)}
-        with data.streams(1) as (stream,):
-            for index in each_block(stream):
-                inputs.progress.stage("Ranking the units", index, len(data.blocks))
-                inside = {consumer_of(group): group for group in groups_in(stream.block, groups)}
-                with ExitStack() as hooks:
-                    products = {
-                        group: hooks.enter_context(score_products(stream, narrow[group], weights))
-                        for group in inside.values()
-                        if group in narrow
-                    }
-                    found, _ = moments_as_is(stream, list(inside), Need.REGRESSION, weights=weights, advance=True)
-                while found:
-                    group = inside[found[0].layers[0]]
-                    regression, metric = regression_of(group, found.pop(0)), sensitive.metric(group.consumer)
+    def _rank_units(self, data: CalibrationPass, groups: Sequence[Group], sensitivity: Sensitivity) -> None:
+        weights, attentions = self._token_weights(data, groups), narrowable(data.model)
+        for block in each_block(data, "Ranking the units"):
+            inside = groups_in(block.module, groups)
+            with ExitStack() as hooks:
+                scores: dict[Group, list[Tensor]] = {
+                    attention.group: hooks.enter_context(score_moments(block.stream, attention, weights))
+                    for attention in attentions
+                    if attention.group in inside
+                }
+                for group, regression in zip(inside, block_regressions(block.stream, inside, weights), strict=True):
+                    metric = sensitivity.metric(group.consumer)
                     tensors = {name: getattr(regression, name).float() for name in MOMENTS}
-                    tensors |= _ranked(group, regression, metric)
-                    if group in narrow:
-                        tensors |= _inside_heads(narrow[group], regression, metric, products[group])
+                    tensors["order"], tensors["losses"] = _ranking(group, regression, metric)
+                    if group in scores:
+                        tensors["queries"], tensors["keys"] = scores[group]
+                        tensors["metric"] = metric.float()
+                        tensors["size_losses"] = _losses_by_count(direction_gains(group, regression, metric))
                     self.files.save_tensors(group.name, tensors)
+
+    def cut(self, model: Model, plan: CutPlan, inputs: StepInputs, *, quick: bool) -> None:
+        """Keep the units that rank best in the original, and refit in one pass.
+
+        With `quick`, each layer is fitted by itself from the saved moments, which reads no data.
+        """
+        groups, device = plan.refitted(model.sublayers), precise_device(inputs.device)
+
+        def best_units(group: Group, saved: dict[str, Tensor]) -> Tensor:
+            return saved["order"][: plan.counts.get(group, group.width)].sort().values
+
+        def loses_units(group: Group) -> bool:
+            return plan.counts.get(group, group.width) < group.width
+
+        def cut_alone(group: Group) -> None:
+            saved = self.of(group)
+            gram, cross, x_mean, y_mean = (upload(saved[name], device).double() for name in MOMENTS)
+            regression = Regression(gram, cross, x_mean, y_mean, group.weight)
+            if attention := plan.to_narrow.get(group.consumer):
+                size, scores = plan.head_sizes[attention], [upload(saved[name], device) for name in ("queries", "keys")]
+                narrow(attention, size, directions_of(regression, saved["metric"], scores, size))
+            else:
+                apply_cuts([group], [least_squares(regression, best_units(group, saved))])
+
+        def cut_before_refit(stream: Stream, group: Group) -> None:
+            # The refit then gathers moments of the kept units alone. Their weights stay the original ones, since a
+            # fit from the saved moments has seen the rows that the refit holds back.
+            if group.consumer in plan.to_narrow:
+                cut_alone(group)
+            elif loses_units(group) and not group.has_gate:
+                apply_cuts([group], [Cut(best_units(group, self.of(group)))])
+
+        def select(group: Group, regression: Regression) -> Tensor:
+            # The refit must see a squeeze-excitation whole, so that one has not been cut yet.
+            return best_units(group, self.of(group)) if group.has_gate else torch.arange(group.width)
+
+        if quick:
+            for group in groups:
+                if group.consumer in plan.to_narrow or loses_units(group):
+                    cut_alone(group)
+        else:
+            data = inputs.through(model)
+            weights = self._token_weights(data, groups)
+            BlockRefit(data, groups, select, weights, inputs.checkpoints, plan.removed, cut_before_refit).apply()
+        plan.finish(model)
 
 
 def survey_bytes(model: Model) -> int:
-    return sum(4 * (inputs := group.weight[0].numel()) * (inputs + len(group.weight)) for group in model.sublayers)
+    """Return the size of the model's statistics on disk."""
+    shapes = [group.weight.flatten(1).shape for group in model.sublayers]
+    return sum(4 * inputs * (inputs + outputs) for outputs, inputs in shapes)
 
 
-def _left_out(gains: Tensor) -> Tensor:
-    """For each count of the best, what the rest would have explained."""
+def _losses_by_count(gains: Tensor) -> Tensor:
+    """Return, for each count of the best units, what the rest would have explained."""
     return functional.pad(gains.float().cpu().sort().values.cumsum(0), (1, 0)).flip(0)
 
 
-def _ranked(group: Group, regression: Regression, metric: Tensor) -> dict[str, Tensor]:
+def _ranking(group: Group, regression: Regression, metric: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the units from the best to the worst, and the loss for each count that may stay."""
     if not isinstance(group, HeadGroup):
         order, gains = subset_of(regression, metric).grow(group.width)
-        return {"order": order, "losses": _left_out(gains)}
+        return order, _losses_by_count(gains)
     heads, losses = list[int](), torch.zeros(group.width + 1)
-    for shape in nested_shapes(group):  # each holds the heads of the one before
+    for shape in nested_shapes(group):  # Each shape holds the heads of the one before.
         kept, costs = backward_elimination(subset_of(regression, metric), shape_of(group), shape)
         heads += [head for head in kept.tolist() if head not in heads]
         losses[len(kept)] = float(sum(costs))
-    return {"order": torch.tensor(heads), "losses": losses}
-
-
-def _inside_heads(
-    projections: Projections, regression: Regression, metric: Tensor, products: Sequence[Tensor]
-) -> dict[str, Tensor]:
-    gram, cross = replace(regression, dense=regression.dense.flatten(1)).regularised()
-    gains = value_gains(gram, cross @ metric.to(cross), projections.group.width)
-    return {"queries": products[0], "keys": products[1], "metric": metric.float(), "size_losses": _left_out(gains)}
+    return torch.tensor(heads), losses
 
 
 @torch.no_grad()
 def rows_read(model: Model) -> dict[nn.Module, int]:
-    """By the last layer of each sublayer, for the model's small example."""
+    """Return how many rows each sublayer's consumer reads of the model's small example."""
     rows: dict[nn.Module, int] = {}
 
-    def count(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+    def count(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         rows[layer] = len(input_rows(layer, args[0]))
 
-    with ExitStack() as hooks:
-        for group in model.sublayers:
-            hooks.enter_context(group.consumer.register_forward_pre_hook(count))
+    with forward_hooks([group.consumer for group in model.sublayers], count):
         model.traced_pass()
     return rows
 
 
-def _rows_a_value(model: Model) -> float:
-    """How many rows the layer with the fewest gets for each number of the input."""
-    return min(rows_read(model).values(), default=1) / tensors_of(model.example)[0].numel()
-
-
-def _part(data: CalibrationPass, values: float) -> CalibrationPass:
-    """Evenly spread batches, with about this many numbers in their inputs."""
+def _sample(data: CalibrationPass, values: float) -> CalibrationPass:
+    """Return evenly spread batches, with about this many numbers in their inputs."""
     total = sum(tensors_of(batch)[0].numel() for batch in data.batches)
     count = min(len(data.batches), max(1, round(len(data.batches) * values / total)))
     places = [place * len(data.batches) // count for place in range(count)]
-    return replace(
-        data,
-        batches=[data.batches[place] for place in places],
-        emphasis=[data.emphasis[place] for place in places if data.emphasis],
-    )
+    emphasis = [data.emphasis[place] for place in places if data.emphasis]
+    return replace(data, batches=[data.batches[place] for place in places], emphasis=emphasis)
