@@ -12,10 +12,20 @@ from prunelab.structure.experts import routed_channels
 from prunelab.structure.layers import any_index, parameter_count
 from prunelab.structure.matrices import Matrix, find_matrices
 
+COUNTED = ("channels", "weights")  # the structures that other steps change too, and so are counted on the model
+
 
 def channel_count(model: Model) -> int:
     """Return the number of inner channels, with those that no step can reach."""
     return sum(group.width for group in model.groups) + routed_channels(model.module)
+
+
+def unit_counts(model: Model, structure: str) -> tuple[int, int]:
+    """Return the "channels" or the nonzero "weights" that are left, and how many the model has room for."""
+    if structure == "channels":
+        return channel_count(model), channel_count(model)
+    zeros, size = find_matrices(model.module).zero_counts()
+    return size - zeros, size
 
 
 class ChannelUnits:
