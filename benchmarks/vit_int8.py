@@ -13,8 +13,8 @@ import torch
 from common.resumable import remembered, run, step
 
 from prunelab.data.images.loading import load_images
-from prunelab.exports.base import RuntimeSetup, in_turns, rate_of
 from prunelab.exports.onnx import opened
+from prunelab.hardware.timing import compare_rates, rate_of
 from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import locate
 from prunelab.results.base import in_points
@@ -64,6 +64,6 @@ for name, file in files.items():
     print(f"{name}: {file.stat().st_size / 1e6:.1f} MB, accuracy {right[name].mean():.4f}")
 print("drop", in_points(crossed_effect((right["dense"] - right["pruned"]).numpy()[None]).summary(0.05), ""))
 for size in map(int, args.batch_sizes.split(",")):
-    (speed,) = in_turns(*(partial(rates, each, size) for each in sessions.values()), RuntimeSetup())
+    (speed,) = compare_rates(*(partial(rates, each, size) for each in sessions.values()))
     ratio = f"{speed.speedup:.2f}× [{speed.low:.2f}, {speed.high:.2f}]"
     print(f"batch {size}: {speed.dense:.0f} → {speed.pruned:.0f} images a second, {ratio}")

@@ -41,7 +41,9 @@ class Effort:
             samples = sizes.draft if is_draft or kind in ("Q8_0", "W8A16") else sizes.quantising
             is_quick = is_draft and kind not in ("Q8_0", "W8A16", "int8")
             return source | {"samples": samples} | ({"quick": True} if is_quick else {})
-        if is_draft and "keep" in table and not loses_blocks:  # only a pass can fold a block into the one before
+        if is_draft and "keep" in table and loses_blocks:  # only a pass can fold a block into the one before
+            return source | {"samples": sizes.draft, "reselect": False}
+        if is_draft and "keep" in table:
             return source | {"samples": sizes.calibration, "quick": True}
         return source | {"samples": sizes.draft if is_draft else sizes.calibration}
 

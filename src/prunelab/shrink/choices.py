@@ -19,7 +19,7 @@ from prunelab.specs.step_bases import PlannedSpec
 from prunelab.specs.steps import STEPS, ChannelsSpec
 from prunelab.steps.structured.blocks import expressible
 from prunelab.steps.structured.head_channels import narrowable, sizes_of
-from prunelab.steps.structured.planned import channel_groups, fewest_channels, head_counts, head_groups, loads_as_stock
+from prunelab.steps.structured.planned import channel_groups, head_counts, head_groups, loads_as_stock
 from prunelab.steps.structured.statistics import LayerStatistics, rows_read
 from prunelab.steps.tokens import schedule, share_gone, token_counts
 from prunelab.steps.vocabulary import removable_share
@@ -111,7 +111,7 @@ class Choices:
             return [width, *(count for count in range(multiple, width, multiple)[::-1] if count >= fewest)]
 
         groups = channel_groups(self.model)
-        return self._ranked("channels", [(each, counts(each.width, fewest_channels(each))) for each in groups], {})
+        return self._ranked("channels", [(each, counts(each.width, each.min_width)) for each in groups], {})
 
     def _heads(self) -> Ladder:
         """Narrower heads lose less than fewer ones, where the model allows them."""

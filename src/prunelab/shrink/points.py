@@ -93,7 +93,7 @@ class Points:
             return self._point(pruned, steps, self.meter.rough_costs(pruned.model), is_draft=False)
 
         return self.builder.task.workspace.remembered(
-            "a finished point", [self.identity, "finished", steps, self.needs_distances], Point, compute
+            "a finished point", [self.identity, "finished, reselected", steps, self.needs_distances], Point, compute
         )
 
     def _point(self, pruned: Pruned, steps: Sequence[Json], costs: Costs, *, is_draft: bool) -> Point:
