@@ -16,14 +16,13 @@ from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.exports.padding import pad
 from prunelab.hardware.devices import retry_on_oom
 from prunelab.models.base import Model
-from prunelab.models.structures import STRUCTURES
+from prunelab.models.structures import COUNTED, unit_counts
 from prunelab.progress import Progress
 from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import rounded
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.step_bases import PlannedSpec, StepSpec
+from prunelab.specs.step_bases import StepSpec
 from prunelab.steps.base import Scope, Step, StepInputs
-from prunelab.steps.structured.planned import PlannedStep
 from prunelab.structure.tokens import merging_lifted
 from prunelab.tasks.base import Task
 
@@ -43,8 +42,8 @@ class Pruned:
     @property
     def sparsity(self) -> float:
         """The share of the original's units that is gone."""
-        if self.structure in STRUCTURES:  # Other steps also take channels and weights, so these are counted anew.
-            return (self.original_units - STRUCTURES[self.structure].count(self.model)[0]) / self.original_units
+        if self.structure in COUNTED:  # Other steps also take channels and weights, so these are counted anew.
+            return (self.original_units - unit_counts(self.model, self.structure)[0]) / self.original_units
         return 1 - math.prod(1 - (step.sparsity or 0) for step in self.steps if step.step == self.structure)
 
 
@@ -78,7 +77,6 @@ def _steps(
 
     steps, workspace = [], task.workspace
     sharing = sharing or Sharing(checkpoints.within("dense"), workspace.progress)
-    together = [spec for spec in recipe.steps if isinstance(spec, PlannedSpec) and spec.is_joint]
     for index, spec in enumerate(recipe.steps):
         earlier, later = recipe.steps[:index], recipe.steps[index + 1 :]
         inputs = StepInputs(
@@ -92,10 +90,9 @@ def _steps(
             later=partial(read_by, later),
             keeps_zeros=any(other.structure == "weights" for other in earlier),
             shared=sharing.files,
-            together=together,
+            together=[other for other in recipe.steps if other.is_joint],
         )
-        kind: type[Step[Any]] = PlannedStep if spec.is_joint else resolve_name(spec.implementation)
-        steps.append(kind(spec, inputs))
+        steps.append(resolve_name(spec.implementation)(spec, inputs))
     return steps
 
 
@@ -158,7 +155,7 @@ def run_recipe(
         model, dtype = task.editable_copy(), task.export_dtype
         steps = _steps(recipe, task, model, seed, checkpoints, batch_size, sharing)
         structure = recipe.structures[-1] if recipe.structures else None
-        units = STRUCTURES[structure].count(model)[1] if structure in STRUCTURES else 0
+        units = unit_counts(model, structure)[1] if structure in COUNTED else 0
         scopes, results, notes = _scopes(steps, model), [], []
         _round_to_export(model, model.changed, dtype)  # An adapter may have changed these.
         for step in steps:

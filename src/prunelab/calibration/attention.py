@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from prunelab.calibration.replay import EnoughSeen, Stream
 from prunelab.hardware.devices import upload
-from prunelab.structure.layers import replaced_forwards
+from prunelab.structure.layers import forward_hooks, replaced_forwards
 
 HESSIAN_TOKENS = 4096  # rounded up to whole batches
 SINK_SHARE = 0.1  # of a row's total weight, which its first token gets on top of its own
@@ -29,7 +28,7 @@ def head_hessians(stream: Stream, attention: Any, producers: Sequence[nn.Module]
     """
     outputs: dict[nn.Module, Tensor] = {}
     parts: list[Tensor] = []
-    generator, forward = torch.Generator().manual_seed(0), attention.forward
+    generator = torch.Generator().manual_seed(0)
 
     def at_producer(producer: nn.Module, args: Any, output: Tensor) -> Tensor:
         outputs[producer] = output.detach().requires_grad_()
@@ -43,11 +42,11 @@ def head_hessians(stream: Stream, attention: Any, producers: Sequence[nn.Module]
         parts.append(by_head.mT @ by_head)
         raise EnoughSeen
 
-    with ExitStack() as hooks:
-        hooks.enter_context(replaced_forwards([(attention, torch.enable_grad()(forward))]))
-        hooks.enter_context(closing.register_forward_hook(at_end))
-        for producer in producers:
-            hooks.enter_context(producer.register_forward_hook(at_producer))
+    with (
+        replaced_forwards([(attention, torch.enable_grad()(attention.forward))]),
+        forward_hooks(producers, at_producer),
+        closing.register_forward_hook(at_end),
+    ):
         batches = math.ceil(HESSIAN_TOKENS / torch.as_tensor(stream.batches[0]).numel())
         for batch in range(0, len(stream), math.ceil(len(stream) / batches)):
             stream.peek(batch)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from prunelab.calibration.block_loop import CurrentBlock
 from prunelab.calibration.replay import EnoughSeen, Stream
 from prunelab.calibration.rows import input_rows, output_rows, watching
-from prunelab.calibration.targets import RefitTargets, block_of, residual_connection
+from prunelab.calibration.targets import RefitTargets, residual_connection
 from prunelab.errors import RunError
 from prunelab.hardware.devices import converted, precise_device, upload
 from prunelab.hardware.kernels import matmul
@@ -203,7 +203,7 @@ def _add_batch(
 @torch.no_grad()
 def moments_towards(targets: RefitTargets, layer: Matrix, need: Need, weights: RowWeights | None = None) -> Moments:
     """Gather a layer's inputs in the edited stream with its target output; for a Hessian, with that one's residual."""
-    stream = targets.pruned
+    stream = targets.stream
     moments = Moments(need, [layer], examples=stream.example_count)
     for batch in range(len(stream)):
         seen, y = targets.residual(layer.owner, batch)
@@ -213,12 +213,6 @@ def moments_towards(targets: RefitTargets, layer: Matrix, need: Need, weights: R
         del seen
         _add_batch(moments, stream, layer, x, y, weights)
     return moments
-
-
-def hessians_towards_dense(
-    pruned: Stream, dense: Stream, readers: Sequence[list[Matrix]], weights: RowWeights | None = None
-) -> Iterator[Moments]:
-    return hessians_towards_original(block_of(pruned, dense), readers, weights)
 
 
 @torch.no_grad()

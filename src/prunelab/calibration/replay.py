@@ -42,13 +42,6 @@ class Stream:
     def __len__(self) -> int:
         return len(self.batches)
 
-    def beside(self, batches: Sequence[Input]) -> "Stream":
-        return Stream(self.forward, self.blocks, batches, self.device, self.device, self.reread)
-
-    def error_beside(self, dense: "Stream") -> float:
-        wanted = dense.hidden[0].float()
-        return float((self.hidden[0] - wanted).norm() / wanted.norm().clamp(min=1e-30))
-
     @property
     def position(self) -> int:
         """The index of the current block, which is the number of finished ones."""

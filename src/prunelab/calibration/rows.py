@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from prunelab.structure.experts import one_at_a_time
-from prunelab.structure.layers import channel_axis, replaced_forwards
+from prunelab.structure.layers import channel_axis, forward_hooks, replaced_forwards
 from prunelab.structure.matrices import Matrix
 
 MAX_POSITIONS = 256  # of an image, for a convolution's statistics
@@ -41,16 +41,16 @@ class _ExpertWatcher(TorchFunctionMode):
 def watching(matrices: Sequence[Matrix], on_call: OnCall, *, outputs: bool = False) -> Iterator[None]:
     """Call `on_call` with each layer's input before it runs; with `outputs`, after it runs and with its output too."""
 
-    def hook(matrix: Matrix, module: nn.Module, args: Any, output: Tensor | None = None) -> None:
-        on_call(matrix, args[0], output)
+    def hook(module: nn.Module, args: Any, output: Tensor | None = None) -> None:
+        on_call(by_module[module], args[0], output)
 
+    by_module = {matrix.owner: matrix for matrix in matrices if matrix.expert is None}
     experts = [matrix for matrix in matrices if matrix.expert is not None]
     watcher, owners = _ExpertWatcher(experts, on_call), dict.fromkeys(matrix.owner for matrix in experts)
-    with replaced_forwards((owner, partial(watcher.forward, owner)) for owner in owners), ExitStack() as hooks:
-        for matrix in matrices:
-            if matrix.expert is None:
-                register = matrix.owner.register_forward_hook if outputs else matrix.owner.register_forward_pre_hook
-                hooks.enter_context(register(partial(hook, matrix)))
+    with (
+        replaced_forwards((owner, partial(watcher.forward, owner)) for owner in owners),
+        forward_hooks(by_module, hook, before=not outputs),
+    ):
         yield
 
 

@@ -1,15 +1,14 @@
 """Caching the finished part of a block, which is run again for each layer that is edited."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor, nn
 
 from prunelab.calibration.replay import Stream, padded_tuple
-from prunelab.structure.layers import is_layer, replaced_forwards
+from prunelab.structure.layers import forward_hooks, is_layer, replaced_forwards
 
 
 def closing_layers(trial: Stream) -> dict[nn.Module, tuple[nn.Module, int]]:
@@ -33,11 +32,9 @@ def closing_layers(trial: Stream) -> dict[nn.Module, tuple[nn.Module, int]]:
             closing[calls[-1]] = sublayer, len(output) if isinstance(output, tuple) else 0
         latest = None
 
-    with ExitStack() as hooks:
-        for sublayer in filterfalse(is_layer, trial.block.children()):
-            hooks.enter_context(sublayer.register_forward_hook(at_sublayer))
-            for layer in filter(is_layer, sublayer.modules()):
-                hooks.enter_context(layer.register_forward_hook(at_layer))
+    sublayers = [child for child in trial.block.children() if not is_layer(child)]
+    layers = [module for sublayer in sublayers for module in sublayer.modules() if is_layer(module)]
+    with forward_hooks(layers, at_layer), forward_hooks(sublayers, at_sublayer):
         trial.output(0)
     return {layer: closed for layer, closed in closing.items() if calls.count(layer) == 1}
 

@@ -1,7 +1,7 @@
 """Calibration batches on their way through a model, with one block on the device at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from prunelab.calibration.replay import Stream
 from prunelab.errors import InputError
-from prunelab.hardware.devices import is_out_of_memory, storage_for
+from prunelab.hardware.devices import storage_for
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
-from prunelab.models.placement import InMemoryWeights, WeightStore, visiting
+from prunelab.models.placement import InMemoryWeights, WeightStore
 from prunelab.progress import SILENT, Progress
+from prunelab.structure.layers import suppress_failure
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,6 @@ class CalibrationPass:
     @property
     def weights(self) -> WeightStore:
         return InMemoryWeights(self.model, self.device)
-
-    def before_batch(self) -> None:
-        self.progress.check_stop()
 
     def stream(self, batches: Sequence[Input], storage: torch.device | None = None) -> Stream:
         """Return a stream of these batches at the first block. It runs only while the model's shell is loaded."""
@@ -58,43 +56,6 @@ class CalibrationPass:
         return self.model.logits(inputs)
 
 
-def streams(
-    model: Model,
-    blocks: Sequence[nn.Module],
-    batches: Sequence[Input],
-    device: torch.device,
-    count: int = 1,
-    before_batch: Callable[[], None] = lambda: None,
-    recordings: int = 0,
-) -> AbstractContextManager[list[Stream]]:
-    progress = getattr(before_batch, "__self__", SILENT)
-    return CalibrationPass(model, blocks, batches, device, progress).streams(count, recordings)
-
-
-def each_block(stream: Stream) -> Iterator[int]:
-    """The blocks' numbers in order. Each is on the device only while it is in hand."""
-    for index, block in enumerate(stream.blocks):
-        with visiting(block, stream.device):
-            yield index
-
-
-def outputs_of(
-    model: Model, batches: Sequence[Input], device: torch.device, progress: Progress, stage: str
-) -> Iterator[Tensor]:
-    """A model that lives on the host goes to the device a block at a time."""
-    if model.device.type == device.type:
-        for number, batch in enumerate(batches):
-            progress.stage(stage, number, len(batches))
-            yield model.logits(batch)
-        return
-    blocks = list(model.blocks.values())
-    with streams(model, blocks, batches, device, before_batch=progress.check_stop) as (stream,):
-        for index in each_block(stream):
-            progress.stage(stage, index, len(blocks))
-            stream.advance()
-        yield from map(stream.finish, range(len(stream)))
-
-
 def can_replay(model: Model, blocks: Sequence[nn.Module]) -> bool:
     """Return False for a model whose blocks pass more to each other than their outputs."""
     return _reread_blocks(model, blocks) is not None
@@ -115,15 +76,14 @@ def _replay_agrees(model: Model, blocks: Sequence[nn.Module], reread: frozenset[
     inputs = model.examples
     expected = model.logits(inputs).float()
     stream = Stream(model.logits, blocks, [inputs], model.device, model.device, reread)
-    try:
+    actual = None
+    with suppress_failure():  # The model's own code may fail in any way on a block that is passed over.
         for _ in blocks:
             stream.advance()
-        got = stream.finish(0).float()
-    except Exception as error:  # The model's own code may fail in any way on a block that is passed over.
-        if is_out_of_memory(error):
-            raise
+        actual = stream.finish(0).float()
+    if actual is None or actual.shape != expected.shape:
         return False
-    return got.shape == expected.shape and not ((got - expected).abs() > 1e-2 * expected.abs().max()).any()
+    return not ((actual - expected).abs() > 1e-2 * expected.abs().max()).any()
 
 
 def require_replay(model: Model, blocks: Sequence[nn.Module], remedy: str = "") -> None:

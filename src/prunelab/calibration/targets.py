@@ -1,6 +1,6 @@
 """What a refitted layer should output, so that the edited stream with all its errors comes back to the original."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from prunelab.calibration.block_loop import CurrentBlock
 from prunelab.calibration.replay import EnoughSeen, Stream
 from prunelab.calibration.rows import output_rows, stream_rows
-from prunelab.models.placement import InMemoryWeights
-from prunelab.structure.layers import is_norm
+from prunelab.structure.layers import forward_hooks, is_norm
 
 
 @dataclass(frozen=True)
@@ -78,10 +77,9 @@ def _downstream_of(stream: Stream, layer: nn.Module) -> tuple[dict[nn.Module | N
             values[module] = args[0].clone()
             outputs.append(output)
 
-    with ExitStack() as hooks:
-        for module in stream.block.modules():
-            if module is layer or (is_norm(module) and not isinstance(module, nn.BatchNorm2d)):  # That one is linear.
-                hooks.enter_context(module.register_forward_hook(record))
+    # A batch norm is linear, so the residual connection can lie beyond it.
+    norms = [module for module in stream.block.modules() if is_norm(module) and not isinstance(module, nn.BatchNorm2d)]
+    with forward_hooks([layer, *norms], record):
         values[None] = stream.output(0)
     return values, outputs[-1] is values[None]
 
@@ -101,10 +99,8 @@ def observe(stream: Stream, batch: int, layer: nn.Module, connection: ResidualCo
             seen.append(args[0])
             raise EnoughSeen
 
-    with ExitStack() as hooks:
-        hooks.enter_context(layer.register_forward_hook(at_layer))
-        if connection and connection.norm is not None:
-            hooks.enter_context(connection.norm.register_forward_pre_hook(at_norm))
+    norms = [connection.norm] if connection and connection.norm is not None else []
+    with layer.register_forward_hook(at_layer), forward_hooks(norms, at_norm, before=True):
         output = stream.peek(batch)
     return Observation(seen[0], seen[1], seen[2] if seen[2:] else output)
 
@@ -136,7 +132,7 @@ class RefitTargets:
 
     def __init__(self, block: CurrentBlock, connections: Connections) -> None:
         assert block.original is not None
-        self.pruned, self.original, self.connections = block.stream, block.original, connections
+        self.stream, self.original, self.connections = block.stream, block.original, connections
         self._recorded: dict[nn.Module, dict[int, Tensor]] = {layer: {} for layer in connections}
         twins = _final_norms(block, connections)
         with ExitStack() as hooks:
@@ -155,7 +151,7 @@ class RefitTargets:
     def residual(self, layer: nn.Module, batch: int) -> tuple[Observation, Tensor]:
         """Return the layer's observation in the edited stream, and the rows to add to its output. Ask once a batch."""
         connection = self.connections[layer]
-        seen = observe(self.pruned, batch, layer, connection)
+        seen = observe(self.stream, batch, layer, connection)
         is_block_output = connection is not None and connection.norm is None
         wanted = self.original.hidden[batch] if is_block_output else self._recorded[layer].pop(batch)
         wanted = wanted.to(seen.output.device).float()
@@ -163,17 +159,3 @@ class RefitTargets:
             return seen, wanted - seen.output
         gain = connection.gain
         return seen, stream_rows(layer, wanted - seen.stream.float()) * gain / (gain**2 + 1e-12)
-
-
-class Targets(RefitTargets):
-    norm_taken_over: Any = None
-
-    def __init__(
-        self, pruned: Stream, dense: Stream, connections: Connections, beyond: Sequence[nn.Module] = ()
-    ) -> None:
-        super().__init__(block_of(pruned, dense, beyond), connections)
-
-
-def block_of(pruned: Stream, dense: Stream, beyond: Sequence[nn.Module] = ()) -> CurrentBlock:
-    weights = InMemoryWeights(None, dense.device)  # type: ignore[arg-type]
-    return CurrentBlock(pruned.position, pruned.block, weights, pruned, dense, beyond)

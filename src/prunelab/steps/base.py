@@ -17,7 +17,7 @@ from prunelab.models.inputs import Input
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import StepResult
 from prunelab.specs.recipes import table_of
-from prunelab.specs.step_bases import PlannedSpec, StepSpec
+from prunelab.specs.step_bases import StepSpec
 from prunelab.structure.cuts import Group
 from prunelab.structure.matrices import find_matrices
 
@@ -36,7 +36,7 @@ class StepInputs:
     later: Callable[[], list[Calibration]] = list  # of the steps after it
     keeps_zeros: bool = False  # whether it must keep the zeros that a step before it made
     shared: Checkpoints = NOT_KEPT  # for what it learns of the original model, which other recipes may use too
-    together: Sequence[PlannedSpec] = ()  # the recipe's steps that are cut in one pass
+    together: Sequence[StepSpec] = ()  # the recipe's steps that are cut in one pass
 
     def pass_over(self, model: Model, batches: Sequence[Input]) -> CalibrationPass:
         """Return a pass of these batches through all of the model's blocks."""

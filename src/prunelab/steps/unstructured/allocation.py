@@ -9,7 +9,6 @@ from torch import Tensor
 from prunelab.calibration.block_loop import CurrentBlock, each_block, outputs_by_block
 from prunelab.calibration.moments import Need, moments_as_is
 from prunelab.models.base import Model
-from prunelab.models.structures import STRUCTURES
 from prunelab.optimizers import DungBeetles
 from prunelab.solvers.masks import wanda_mask, wanda_scores
 from prunelab.specs.steps import UnstructuredSpec
@@ -78,7 +77,8 @@ def _searched(
     def mask_block(sparsities: list[float], block: CurrentBlock) -> None:
         for matrix in [matrix for matrix in coverage.blocks[block.index] if matrix in norms]:
             removed = wanda_mask(matrix.weight, norms[matrix].to(inputs.device), sparsities[block.index], None)
-            block.until_advanced.callback(STRUCTURES["weights"].cut(matrix, ~removed))
+            block.until_advanced.callback(matrix.weight.copy_, matrix.weight.clone())
+            matrix.weight.masked_fill_(removed, 0)
 
     def cost(knots: np.ndarray) -> float:
         outputs = outputs_by_block(inputs.pass_over(model, rows), prepare=partial(mask_block, profile(knots)))
