@@ -11,6 +11,7 @@ from torch.nn import functional
 import prunelab
 from prunelab.calibration.batches import Calibration
 from prunelab.features.fusion import top_of_each
+from prunelab.hardware.devices import AdaptiveBatch
 from prunelab.progress import SILENT
 from prunelab.structure.cuts import Cut, installed, with_cuts
 from prunelab.study.problems.cache import KVCacheProblem
@@ -28,7 +29,7 @@ def task_of(model, examples, calibration):
     return SimpleNamespace(
         model=model,
         workspace=SimpleNamespace(progress=SILENT),
-        within_memory=lambda work: work(3),
+        batch=AdaptiveBatch(3, print, ""),
         held_out=examples,
         calibration_images=examples,
         calibration_windows=examples,

@@ -99,7 +99,7 @@ class Expansions:
         return model if model.dtype == torch.float32 else model.copy().ready(model.device, torch.float32)
 
     def _with_gates(self, work: Callable[[GateLoss], T]) -> T:
-        return self.task.within_memory(
+        return self.task.batch.run(
             lambda size: work(GateLoss(self.model, self.images, max(1, size // 2), self.progress.check_stop))
         )
 

@@ -73,4 +73,4 @@ class ProxySearch:
                 search.tell(costs)
             return search.best, state
 
-        return task.within_memory(attempt)
+        return task.batch.run(attempt)

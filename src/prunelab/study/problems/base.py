@@ -58,7 +58,7 @@ class Problem(ABC, Generic[AnyTask]):
 
     def score(self, candidate: Any, examples: Examples) -> PerExample:
         tick = self.progress.check_stop
-        return self.task.within_memory(lambda size: self.evaluator(examples, size).score(candidate, tick))
+        return self.task.batch.run(lambda size: self.evaluator(examples, size).score(candidate, tick))
 
     def score_dense(self, examples: Examples) -> PerExample:
         return self.score(self.candidate([np.arange(width) for width in self.widths], "magnitude"), examples)

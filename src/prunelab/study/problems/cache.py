@@ -94,7 +94,7 @@ class KVCacheProblem(RankProblem[NextTokenTask]):
         )
 
     def measure(self, name: str) -> Scores:
-        stored = self.task.within_memory(partial(self._read, self.task.calibration_windows.batches(PROFILE_WINDOWS)[0]))
+        stored = self.task.batch.run(partial(self._read, self.task.calibration_windows.batches(PROFILE_WINDOWS)[0]))
         return [each.scores[name].sort().values.mean((0, 1)).cpu().numpy() for each in stored.values()]
 
     def evaluator(self, examples: Windows, batch_size: int, *, repeated: bool = False) -> Scorer:

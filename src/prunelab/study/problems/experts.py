@@ -47,7 +47,7 @@ class ExpertProblem(Problem[NextTokenTask]):
     def measure(self, name: str) -> Scores:
         if name == "magnitude":
             return as_scores(name, self.moe_layers, list(map(_weight_norms, self.moe_layers)))
-        return as_scores(name, self.moe_layers, self.task.within_memory(partial(self._over_calibration, name)))
+        return as_scores(name, self.moe_layers, self.task.batch.run(partial(self._over_calibration, name)))
 
     @torch.no_grad()
     def _over_calibration(self, name: str, size: int) -> list[Tensor]:

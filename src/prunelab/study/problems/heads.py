@@ -27,7 +27,7 @@ class HeadProblem(Problem[StudyTask]):
     def measure(self, name: str) -> Scores:
         if name == "magnitude":
             return as_scores(name, self.groups, [group.unit_norms for group in self.groups])
-        return as_scores(name, self.groups, self.task.within_memory(self._taylor))
+        return as_scores(name, self.groups, self.task.batch.run(self._taylor))
 
     def _taylor(self, size: int) -> list[Tensor]:
         return taylor(

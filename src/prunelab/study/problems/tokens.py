@@ -50,7 +50,7 @@ class TokenProblem(RankProblem[ImageTask]):
             ) from error
 
     def measure(self, name: str) -> Scores:
-        early = self.task.within_memory(partial(self._early, self.task.calibration_images))
+        early = self.task.batch.run(partial(self._early, self.task.calibration_images))
         return [early.scores[name].sort().values.mean(0).cpu().numpy()]
 
     def evaluator(self, examples: Images, batch_size: int, *, repeated: bool = False) -> Scorer:
