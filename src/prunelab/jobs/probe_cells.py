@@ -12,7 +12,7 @@ from prunelab.jobs.context import Context
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place
-from prunelab.models.structures import STRUCTURES
+from prunelab.models.structures import unit_counts
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.prompts import Prompter, prompt_difference
 from prunelab.probe.servers.opening import Served, serving
@@ -111,7 +111,7 @@ class Probe:
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
             model, share = task.cached(), task.record.get("sparsity")
             if share is None and not getattr(model.module, "is_quantized", False):
-                left, size = STRUCTURES["weights"].count(model)
+                left, size = unit_counts(model, "weights")
                 share = (size - left) / size
             answers, method = self._answers(self._runner(model, label, checkpoints)), task.record.get("method", "given")
             return PrunedAnswersCell(method=method, sparsity=share, measured_sparsity=share, **answers)
