@@ -67,7 +67,7 @@ def _steps(
     def calibration(spec: StepSpec) -> Calibration:
         data = task.calibration_for(spec)
         data = data.spelled(model.spelling) if model.spelling else data
-        return data.limited(batch_size) if batch_size else data
+        return data.with_max_batch(batch_size) if batch_size else data
 
     def seen_by(specs: Sequence[StepSpec]) -> list[Calibration]:
         return [task.calibration_for(spec) for spec in specs if spec.reads_data and not spec.counts_all_text]
@@ -78,7 +78,7 @@ def _steps(
     steps, workspace = [], task.workspace
     sharing = sharing or Sharing(checkpoints.within("dense"), workspace.progress)
     for index, spec in enumerate(recipe.steps):
-        earlier, later = recipe.steps[:index], recipe.steps[index + 1 :]
+        earlier = recipe.steps[:index]
         inputs = StepInputs(
             calibration=partial(calibration, spec),
             device=workspace.device,
@@ -87,7 +87,7 @@ def _steps(
             progress=sharing.progress,
             checkpoints=_checkpoints_of(spec, earlier, checkpoints),
             seen=partial(seen_by, earlier),
-            later=partial(read_by, later),
+            later=partial(read_by, recipe.steps[index + 1 :]),
             keeps_zeros=any(other.structure == "weights" for other in earlier),
             shared=sharing.files,
             together=[other for other in recipe.steps if other.is_joint],

@@ -31,7 +31,7 @@ def test_replay_equals_the_full_forward_pass(family):
     for _ in model.blocks:
         stream.advance()
     torch.testing.assert_close(
-        torch.cat([stream.finish(0), stream.finish(1)]), model.logits(TOKENS), atol=1e-4, rtol=1e-4
+        torch.cat([stream.model_output(0), stream.model_output(1)]), model.logits(TOKENS), atol=1e-4, rtol=1e-4
     )
 
 

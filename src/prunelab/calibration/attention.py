@@ -49,5 +49,5 @@ def head_hessians(stream: Stream, attention: Any, producers: Sequence[nn.Module]
     ):
         batches = math.ceil(HESSIAN_TOKENS / torch.as_tensor(stream.batches[0]).numel())
         for batch in range(0, len(stream), math.ceil(len(stream) / batches)):
-            stream.peek(batch)
+            stream.run_block(batch)
     return torch.stack(parts).sum(0)

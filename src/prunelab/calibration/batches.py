@@ -73,7 +73,7 @@ class Calibration:
         marks = [None if mark is None else mark.tolist() for mark in (self.lengths, self.is_answer)]
         return digest(self.inputs.tolist(), marks)
 
-    def limited(self, batch_size: int) -> "Calibration":
+    def with_max_batch(self, batch_size: int) -> "Calibration":
         size, gradient_size = min(self.batch_size, batch_size), min(self.gradient_batch_size, batch_size)
         return replace(self, batch_size=size, gradient_batch_size=gradient_size)
 

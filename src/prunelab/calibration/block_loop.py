@@ -89,7 +89,7 @@ def outputs_by_block(
     with data.streams(1) as (stream,):
         for block in _visit_blocks(data, stage, stream):
             prepare(block)
-        yield from map(stream.finish, range(len(stream)))
+        yield from map(stream.model_output, range(len(stream)))
 
 
 def outputs_of(

@@ -189,7 +189,7 @@ def moments_as_is(
             if 0 < len(calls) == len(layers) and not any(layer.is_routed for layer in layers):
                 last_needed = calls[-1]
             for batch in range(1, batches or len(stream)):
-                stream.peek(batch)
+                stream.run_block(batch)
     return [moments for layer, moments in by_layer.items() if layer is moments.layers[0]], first_output
 
 
@@ -258,7 +258,7 @@ def _towards_original_inputs(
 
     with watching(layers[:1], add):
         for batch in range(len(stream)):
-            stream.peek(batch)
+            stream.run_block(batch)
     moments.project_y(torch.cat([layer.weight for layer in layers]).float())
     return moments
 

@@ -1,4 +1,4 @@
-"""Running a model one block at a time.
+"""Running calibration batches through a model one block at a time.
 
 The model's own forward pass runs each time, with the finished blocks replaced by their stored output, and is cut
 short after the current block. So every block gets its own mask and rotary angles, whatever the model's family.
@@ -55,7 +55,7 @@ class Stream:
     def example_count(self) -> int:
         return sum(map(example_count, self.batches))
 
-    def peek(self, batch: int) -> Tensor | None:
+    def run_block(self, batch: int) -> Tensor | None:
         """Run a batch through the current block. Return its output, or None if a hook raised `EnoughSeen` first."""
         outputs = []
 
@@ -66,13 +66,13 @@ class Stream:
 
         with self.block.register_forward_hook(capture):
             try:
-                self.finish(batch)
+                self.model_output(batch)
             except EnoughSeen:
                 return outputs[0] if outputs else None
         raise RuntimeError("The model's forward pass did not reach one of its blocks.")
 
     def output(self, batch: int) -> Tensor:
-        output = self.peek(batch)
+        output = self.run_block(batch)
         assert output is not None
         return output
 
@@ -103,7 +103,7 @@ class Stream:
             self._reread_outputs[self.position - 1] = [hidden.clone() for hidden in self.hidden]
 
     @torch.no_grad()
-    def finish(self, batch: int) -> Tensor:
+    def model_output(self, batch: int) -> Tensor:
         """Return the model's output for a batch, computing only what comes after the finished blocks."""
         stubs = [(self.blocks[index], partial(self._stored_output, index, batch)) for index in range(self.position)]
         self.batch, inputs = batch, self.batches[batch]

@@ -80,7 +80,7 @@ def _replay_agrees(model: Model, blocks: Sequence[nn.Module], reread: frozenset[
     with suppress_failure():  # The model's own code may fail in any way on a block that is passed over.
         for _ in blocks:
             stream.advance()
-        actual = stream.finish(0).float()
+        actual = stream.model_output(0).float()
     if actual is None or actual.shape != expected.shape:
         return False
     return not ((actual - expected).abs() > 1e-2 * expected.abs().max()).any()

@@ -101,7 +101,7 @@ def observe(stream: Stream, batch: int, layer: nn.Module, connection: ResidualCo
 
     norms = [connection.norm] if connection and connection.norm is not None else []
     with layer.register_forward_hook(at_layer), forward_hooks(norms, at_norm, before=True):
-        output = stream.peek(batch)
+        output = stream.run_block(batch)
     return Observation(seen[0], seen[1], seen[2] if seen[2:] else output)
 
 

@@ -1,4 +1,4 @@
-"""A model's place in memory: whole on a device, spread over several, or a block at a time."""
+"""A model's place in memory: whole on a device, spread over several, a block at a time, or in a temporary file."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager

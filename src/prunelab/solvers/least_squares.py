@@ -1,4 +1,4 @@
-"""Refitting a layer in closed form, on the inputs or on the weights that it keeps."""
+"""Refitting a layer in closed form, on the inputs or weights that it keeps, with a ridge against overfitting."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,13 +23,13 @@ class Regression:
     cross: Tensor  # E[x yᵀ]
     x_mean: Tensor
     y_mean: Tensor
-    dense: Tensor  # the layer's original weight; a convolution has several inputs for each channel
+    weight: Tensor  # the layer's original one; a convolution has several inputs for each channel
     held_back: HeldBack | None = None
 
     @property
     def taps(self) -> int:
         """The number of inputs for each channel: a convolution's kernel size, or else 1."""
-        return self.dense[0, 0].numel()
+        return self.weight[0, 0].numel()
 
     def regularised(self, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the Gram and cross moments of these inputs, with a ridge that pulls towards the original weight."""
@@ -37,7 +37,7 @@ class Regression:
         ridge = ridge.maximum(ROUNDING * self.x_mean.square().mean())
         gram = self.gram.clone() if inputs is None else self.gram[inputs[:, None], inputs]
         gram.diagonal().add_(ridge)
-        return gram, self.cross[rows] + ridge * converted(self.dense.flatten(1).T, gram)[rows]
+        return gram, self.cross[rows] + ridge * converted(self.weight.flatten(1).T, gram)[rows]
 
 
 def fit_channels(regression: Regression, kept: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,14 +46,14 @@ def fit_channels(regression: Regression, kept: Tensor) -> tuple[Tensor, Tensor]:
     inputs = upload((kept[:, None] * taps + torch.arange(taps)).flatten(), regression.gram.device)
     gram, cross = regression.regularised(inputs)
     if (validation := regression.held_back) is not None:
-        original, tried = converted(regression.dense.flatten(1).T, gram)[inputs], some_outputs(cross.shape[1])
+        original, tried = converted(regression.weight.flatten(1).T, gram)[inputs], some_outputs(cross.shape[1])
         rows = HeldBack(validation.x[:, inputs], validation.y[:, tried])
         ridge = best_ridge(gram, cross[:, tried], rows, lambda a, b, ridge: _solved(a, b + ridge * original[:, tried]))
         gram.diagonal().add_(ridge)
         cross += ridge * original
     weight = torch.linalg.solve_ex(gram, cross).result.T  # The ridge rules out a failure.
     shift = regression.y_mean - weight @ regression.x_mean[inputs]
-    return weight.float().reshape(len(weight), len(kept), *regression.dense.shape[2:]), shift.float()
+    return weight.float().reshape(len(weight), len(kept), *regression.weight.shape[2:]), shift.float()
 
 
 def _solved(gram: Tensor, cross: Tensor) -> Tensor:
