@@ -31,7 +31,7 @@ def optimiser_bytes(weights: Iterable[Tensor]) -> int:
     return 13 * sum(weight.numel() for weight in weights)
 
 
-def _reader_sizes(block: Iterable[Matrix]) -> list[tuple[int, int]]:
+def _reader_sizes(block: list[Matrix]) -> list[tuple[int, int]]:
     """Return the size of each input inside a block, and of all the outputs that are computed from it."""
     sizes = []
     for _, sublayer in groupby(block, key=lambda matrix: matrix.name.rpartition(".")[0]):

@@ -69,7 +69,7 @@ class UnstructuredStep(Step[UnstructuredSpec]):
             rows = len(self.inputs.calibration().inputs)
             notes.append(f"{rows} passages are few, so the refit also read {copies * rows} copies with words swapped.")
         reports = self.prune_blocks(model, coverage, sparsities)
-        errors = [report.error for report in reports]
+        errors = [report.error for report in reports if report.error is not None]
         zeros, size = coverage.zero_counts()
         return self.result(
             f"{zeros / size:.1%} of the blocks' linear weights are zero, by {spec.method}.",
