@@ -44,7 +44,8 @@ def budget_search(context: Context, task: Task, settings: SearchSettings) -> Bud
             context.cells.forget(cell)
         context.cells.complete([cell])
 
-    folder, require_room = context.run.path / CANDIDATES_FOLDER, partial(read_calibration, context, task)
+    folder = context.run.path / CANDIDATES_FOLDER
+    require_room = partial(read_calibration, context, task)
     services = RunServices(context.run.id, folder, context.cells.shared_folder, require_room, complete_once)
     search = BudgetSearch(task, settings, services)
     if warning := too_few_warning(search):

@@ -35,7 +35,8 @@ def _fitting_cell(context: Context, spec: FinetuneSpec) -> Cell[FinetuneResult]:
     source = base_source(context)
     data = image_data(context, spec.data, spec, whole=True)
     context.pin("data", spec.data, data.fingerprint)
-    note, earlier = context.progress.note, source.record.get("training") if source else None
+    note = context.progress.note
+    earlier = source.record.get("training") if source else None
     held_out = unseen_test_images(data, earlier, spec.test_size, Readability(note), note).take(slice(spec.test_size))
 
     def compute(checkpoints: Checkpoints) -> FinetuneResult:
@@ -68,7 +69,8 @@ def fitted_source(context: Context, base: Source | None, spec: StudySpec | Prune
     if spec.finetune is None and spec.model != DIGITS_MODEL:
         return base
     data_name, settings = (spec.data or "", spec.finetune) if spec.finetune else (DIGITS_DATA, DIGITS_TRAINING)
-    data, given = image_data(context, data_name, spec, whole=True), context.cache.given
+    data = image_data(context, data_name, spec, whole=True)
+    given = context.cache.given
     fingerprint = given.fingerprint() if given else base and base.fingerprint
     key = digest(fingerprint, data.fingerprint, settings.model_dump(), spec.dtype)
     folder = cache_dir() / "models" / f"{Path(spec.model).name}-{key}"

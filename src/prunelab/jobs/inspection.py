@@ -34,7 +34,8 @@ def _inspect(spec: Spec, settings: RecipeSettings) -> Inspection:
     facts = kind.describe(model, settings)
     if source and source.record.get("needs_load_pruned") and kind.may_have_cut_heads(source.record):
         model = kind.open(located())
-    architecture, parameters = type(model.module).__name__, parameter_count(model.module)
+    architecture = type(model.module).__name__
+    parameters = parameter_count(model.module)
     return Inspection(
         model=spec.model, architecture=architecture, parameters=parameters, dtype=dtype_name(model.dtype), **facts
     )

@@ -13,7 +13,7 @@ from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.recipe import Pruned, Sharing, run_recipe
 from prunelab.results.prune import AutoChoice, Measurement, PruneCell, TrialCell
-from prunelab.shrink.max_drop import choice_of, with_verdict
+from prunelab.shrink.verdict import choice_of, with_verdict
 from prunelab.specs.jobs import PruneSpec
 from prunelab.specs.recipes import Recipe, table_of
 from prunelab.specs.shrinking import SearchSettings
@@ -44,14 +44,18 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
         kept = parameter_count(task.original().module)
     read_calibration(context, task, recipe, kept * task.export_dtype.itemsize if spec.out else 0)
 
-    method, search, choice, sharing, searched_checkpoints = recipe.method, None, None, None, None
-    if recipe.searches and isinstance(step := recipe.steps[0], ChannelsSpec):
+    method = recipe.method
+    search = choice = sharing = searched_checkpoints = None
+    if recipe.searches:
+        step = recipe.steps[0]
+        assert isinstance(step, ChannelsSpec)
         if step.max_drop is None:
             chosen, choice = _choose_method(context, task, step)
         else:
             search = budget_search(context, task, SearchSettings.of_channels(step))
             found, builder = search.search(), search.points.builder
-            (chosen,), choice = builder.recipe_of(found.chosen.steps).steps, choice_of(found, step.max_drop)
+            (chosen,) = builder.recipe_of(found.chosen.steps).steps
+            choice = choice_of(found, step.max_drop)
             # The search's checkpoints hold the refit of the channels that it chose.
             searched_checkpoints = builder.kept.within(digest(found.chosen.steps))
             sharing = Sharing(builder.shared, context.progress)
@@ -64,7 +68,8 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
         build = cache(lambda: run_recipe(recipe, task, spec.seed, checkpoints, pads=spec.pad, sharing=sharing))
         assessment, general = assess_final_model(context, task, search, original, recipe, build)
         fields = {"method": method, "auto": choice, "left_whole": left_whole, "general": general}
-        result, score = _result(recipe, build(), assessment, fields), assessment.score
+        result = _result(recipe, build(), assessment, fields)
+        score = assessment.score
         if score and search:
             result = with_verdict(result, search, score)
         elif score and (collapse := on_classes(score.collapsed).reason):

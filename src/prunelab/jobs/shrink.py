@@ -55,7 +55,7 @@ def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
     require_disk(context, export=export_bytes, scratch=scratch)
     found = _listed_candidate(context, spec, search) if spec.steps else search.search()
     compute = partial(_test_and_export, context, spec, search, found)
-    return Cell("the chosen point", "shrink", ShrinkResult, lambda _: compute(), reusable=False)
+    return Cell("the chosen candidate", "shrink", ShrinkResult, lambda _: compute(), reusable=False)
 
 
 def _listed_candidate(context: Context, spec: ShrinkSpec, search: BudgetSearch) -> Found:
@@ -70,7 +70,8 @@ def _listed_candidate(context: Context, spec: ShrinkSpec, search: BudgetSearch) 
 def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, found: Found) -> ShrinkResult:
     """Test the chosen candidate, which meets the held-out examples here for the first time, and export it."""
     chosen, original_costs = found.chosen, search.points.meter.dense
-    recipe, build = search.points.builder.recipe_of(chosen.steps), partial(search.points.builder.finished, chosen.steps)
+    recipe = search.points.builder.recipe_of(chosen.steps)
+    build = partial(search.points.builder.finished, chosen.steps)
     original = search.task.measure_original(recipe).model_copy(update={"flops": original_costs.flops})
     assessment, general = assess_final_model(context, search.task, search, original, recipe, build)
     score, harm, pruned = assessment.score, assessment.harm, build()
@@ -126,7 +127,8 @@ def _time_and_write(
     draft: Path | None,
     flops: int,
 ) -> tuple[Costs, list[Speed], ExportResult | None]:
-    rounds, timing = SPEED_ROUNDS if spec.speedup else ROUNDS, FORMATS[spec.format].timing
+    rounds = SPEED_ROUNDS if spec.speedup else ROUNDS
+    timing = FORMATS[spec.format].timing
     speeds: list[Speed] = []
     if not draft or timing == "model":  # Any other export times itself.
         context.progress.stage("Timing it")

@@ -42,11 +42,11 @@ def run(context: Context, spec: StudySpec) -> StudyResult:
     grid = spec.sparsity if isinstance(spec.sparsity, list) else study.automatic_grid()
     study.check(grid)
     cells, task = context.cells.complete(study.plan(grid)), study.task
-    scorers = [each for each in cells if isinstance(each, ScorerCell)]
-    features = [each for each in cells if isinstance(each, FeatureCell)]
-    plateau = [each for each in scorers if each.role == "plateau"]
-    searched = [each for each in features if each.optimizer == "dbo"]
-    masks = [each for each in searched if each.seed == spec.seed and each.kappa != 0]
+    scorers = [cell for cell in cells if isinstance(cell, ScorerCell)]
+    features = [cell for cell in cells if isinstance(cell, FeatureCell)]
+    plateau = [cell for cell in scorers if cell.role == "plateau"]
+    searched = [cell for cell in features if cell.optimizer == "dbo"]
+    masks = [cell for cell in searched if cell.seed == spec.seed and cell.kappa != 0]
     mechanism = study.mechanism([*plateau, *masks]) if spec.mechanism else None
     context.progress.stage("Weighing the claims")
     return StudyResult(
@@ -61,8 +61,8 @@ def run(context: Context, spec: StudySpec) -> StudyResult:
         sparsities=grid,
         cells=[*searched],
         plateau=[*plateau],
-        baselines=[each for each in scorers if each.role == "baseline"],
-        controls=[each for each in features if each.optimizer != "dbo"],
+        baselines=[cell for cell in scorers if cell.role == "baseline"],
+        controls=[cell for cell in features if cell.optimizer != "dbo"],
         mechanism=mechanism,
         verdict=study_verdict(cells, task.chance, spec, mechanism, study.experiment.widths, task.per_example),
     )
@@ -88,14 +88,15 @@ class Study:
 
     def check(self, grid: list[float]) -> None:
         experiment = self.experiment
-        if too_high := [each for each in grid if not experiment.keeps_enough(each)]:
+        if too_high := [sparsity for sparsity in grid if not experiment.keeps_enough(sparsity)]:
             fewest, width = experiment.problem.fewest, max(experiment.widths)
-            most = f"Give {int(100 * (1 - fewest / width)) / 100:g} or less."
+            remedy = f"Give {int(100 * (1 - fewest / width)) / 100:g} or less."
             problem = f"{too_high[0]:g} leaves under {fewest} of {width} {self.spec.structure}, which a token needs."
-            raise SpecError({"sparsity": f"{problem} {most}"})
+            raise SpecError({"sparsity": f"{problem} {remedy}"})
 
     def plan(self, grid: list[float]) -> list[Cell[StudyCell]]:
-        spec, seeds = self.spec, range(self.spec.seed, self.spec.seed + self.spec.seeds)
+        spec = self.spec
+        seeds = range(spec.seed, spec.seed + spec.seeds)
         cells: list[Cell[StudyCell]] = [
             Cell("dense", [self.task.identity, "dense"], DenseCell, lambda _: self.experiment.dense())
         ]
@@ -129,8 +130,11 @@ class Study:
             self.context.progress.stage(label)
             return self.experiment.feature(feature, sparsity, seed, optimizer, label, checkpoints)
 
-        spec, searches = self.spec, kappa_of(feature) != 0 and optimizer in OPTIMIZERS
-        label = f"{feature}, {removed(sparsity)}, seed {seed}" + ("" if optimizer == "dbo" else f", {optimizer}")
+        spec = self.spec
+        searches = kappa_of(feature) != 0 and optimizer in OPTIMIZERS
+        label = f"{feature}, {removed(sparsity)}, seed {seed}"
+        if optimizer != "dbo":
+            label += f", {optimizer}"
         identity = [self.identity, self.settings.model_dump(), feature, self.shapes[feature], sparsity, seed, optimizer]
         candidates = spec.population * (spec.iterations + 1) / 3 if searches else 1
         return Cell(label, identity, FeatureCell, compute, 1 + candidates * spec.proxy_size / self.task.test_size)
@@ -142,7 +146,8 @@ class Study:
 
     def mechanism(self, masks: list[ScorerCell | FeatureCell]) -> Mechanism:
         assert isinstance(self.task, ImageTask)
-        expansions, identity = Expansions(self.task), [self.task.identity, "mechanism"]
+        expansions = Expansions(self.task)
+        identity = [self.task.identity, "mechanism"]
         spectrum = self.context.remembered("Hessian", [*identity, "spectrum"], SpectrumCell, expansions.spectrum)
 
         def cell(mask: ScorerCell | FeatureCell) -> Cell[TaylorTerms]:

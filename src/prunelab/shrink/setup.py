@@ -46,7 +46,10 @@ class RunServices:
 
 class BudgetSearch:
     def __init__(self, task: Task, spec: SearchSettings, run: RunServices) -> None:
-        self.task, self.spec, self.run, self.progress = task, spec, run, task.workspace.progress
+        self.task = task
+        self.spec = spec
+        self.run = run
+        self.progress = task.progress
         self._source = next(iter(task.inputs.calibration_sources), None)
         self._distils = "distil" in spec.steps_to_use
         task.check(task.original())
@@ -123,7 +126,8 @@ class BudgetSearch:
         columns = {} if spec.limits else inputs.columns  # Stopped runs of `prune --max-drop` have none in their keys.
         tested = [data, inputs.seed, self.development.size, self.held_out.size, columns, spec.max_drop]
         identity = [self._identity, self.sizes.draft, self.sizes.quantising, spec.format, tested, bool(spec.size)]
-        rounds, has_limit = SPEED_ROUNDS if spec.speedup else POINT_ROUNDS, spec.max_drop is not None
+        rounds = SPEED_ROUNDS if spec.speedup else POINT_ROUNDS
+        has_limit = spec.max_drop is not None
         return Points(
             builder, meter, self.development, self.held_out.size, identity, self.run.run_id, rounds, has_limit
         )
@@ -161,12 +165,13 @@ class BudgetSearch:
         return True
 
     def _survey(self) -> LayerStatistics:
-        task, statistics = self.task, LayerStatistics(self.points.builder.shared)
-        calibration = partial(task.calibration, self._source, self.sizes.calibration)
-        inputs = StepInputs(calibration, task.workspace.device, progress=self.progress)
-        self.run.complete_once(
-            ["survey", self._identity], statistics, lambda: statistics.complete(task.original(), inputs)
-        )
+        statistics = LayerStatistics(self.points.builder.shared)
+
+        def gather() -> None:
+            calibration = partial(self.task.calibration, self._source, self.sizes.calibration)
+            statistics.complete(self.task.original(), StepInputs(calibration, self.task.device, progress=self.progress))
+
+        self.run.complete_once(["survey", self._identity], statistics, gather)
         return statistics
 
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from prunelab.evaluate.scores import Score
 from prunelab.formats import DEFAULT_FORMAT, formats_for
 from prunelab.report.text import megabytes
-from prunelab.results.prune import Speed
-from prunelab.results.shrink import Costs
+from prunelab.results.prune import AutoChoice, MethodTrial, PruneCell, Speed
+from prunelab.results.shrink import Costs, Point, in_order
 from prunelab.shrink.landing import most_bytes
+from prunelab.shrink.search import Found
 from prunelab.shrink.setup import BudgetSearch
 from prunelab.stats import Interval, unseen_share
-from prunelab.verdicts.budgets import MET, Finding, all_of, on_classes, on_loss, on_speed
+from prunelab.verdicts.budgets import MET, Finding, all_of, on_classes, on_loss, on_speed, untested_warnings
 from prunelab.verdicts.limits import decide
 
 
@@ -27,15 +28,17 @@ def too_few_warning(search: BudgetSearch) -> str | None:
 
 def finding_on_quality(search: BudgetSearch, score: Score) -> Finding:
     """Return whether a model with this held-out score keeps every class, and loses no more than `max_drop`."""
-    max_drop, held_out, findings = search.spec.max_drop, search.held_out, [on_classes(score.collapsed)]
-    if max_drop is not None:
-        findings.append(on_loss(score.loss, max_drop, held_out.size, held_out.noun, held_out.left_out))
+    held_out = search.held_out
+    findings = [on_classes(score.collapsed)]
+    if search.spec.max_drop is not None:
+        findings.append(on_loss(score.loss, search.spec.max_drop, held_out.size, held_out.noun, held_out.left_out))
     return all_of(findings)
 
 
 def finding_on_cost(search: BudgetSearch, costs: Costs, speeds: Sequence[Speed]) -> Finding:
     spec, original = search.spec, search.points.meter.dense
-    model, remedy = ("This model", "") if spec.steps else ("The nearest model that the steps can make", _remedy(search))
+    model = "This model" if spec.steps else "The nearest model that the steps can make"
+    remedy = "" if spec.steps else _remedy(search)
     if spec.size and costs.bytes > most_bytes(spec.size, original):
         return Finding("missed", f"{model} has {megabytes(costs.bytes)}.{remedy}")
     if spec.flops and costs.flops > spec.flops * original.flops:
@@ -58,3 +61,27 @@ def _remedy(search: BudgetSearch) -> str:
     if spec.size and "vocabulary" in rules.structures and "vocabulary" not in spec.steps_to_use:
         return " --use +vocabulary would go further, but the model would do worse on text unlike yours."
     return ""
+
+
+def choice_of(found: Found, max_drop: float) -> AutoChoice:
+    """Return what `prune --max-drop` reports of its search over an image classifier's channels."""
+    chosen = _trial(found.chosen)
+    reason = (
+        f"Chose {chosen.trial}, at {chosen.proxy_accuracy:.1%} on the images that guide the search: "
+        f"the search found none smaller within {100 * max_drop:g} points of the original, with room for noise."
+    )
+    trials = [_trial(point) for point in in_order(found.frontier, by_bytes=True)]
+    return AutoChoice(chose=chosen.trial, reason=reason, trials=trials)
+
+
+def _trial(point: Point) -> MethodTrial:
+    widths = point.steps[0]["keep"]
+    return MethodTrial(trial=f"{sum(widths):,} channels", proxy_accuracy=point.quality, widths=widths)
+
+
+def with_verdict(result: PruneCell, search: BudgetSearch, score: Score) -> PruneCell:
+    """Return a prune's result with its verdict on --max-drop."""
+    finding = finding_on_quality(search, score)
+    fields = {"verdict": finding.verdict, "met": finding.verdict == "met", "reason": finding.reason}
+    warnings = result.warnings + untested_warnings(score.untested, search.held_out.noun)
+    return result.model_copy(update=fields | {"untested_classes": score.untested, "warnings": warnings})

@@ -63,7 +63,10 @@ class Task(ABC):
     def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None, dtype: torch.dtype) -> None:
         """Use the caller's model in memory if there is no `source`."""
         self.workspace, self.inputs, self.source, self.dtype = workspace, inputs, source, dtype
-        self.hardware = "cpu" if workspace.device.type == "cpu" else "gpu"
+        self.device = workspace.device
+        self.progress = workspace.progress
+        self.note = workspace.progress.note
+        self.hardware = "cpu" if self.device.type == "cpu" else "gpu"
         self.fingerprint: str = source.fingerprint if source else workspace.cache.given.fingerprint()
         self.record = source.record if source else {}
         stored_dtype: torch.dtype = weights_dtype(source) if source else workspace.cache.given.dtype

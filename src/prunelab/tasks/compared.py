@@ -1,7 +1,6 @@
 """Tasks whose model fits its device whole, and is tested beside the original on held-out examples."""
 
 import copy
-import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -64,9 +63,6 @@ class ModelResults:
     metric: Metric | None = None
 
 
-Judged = ModelResults
-
-
 @dataclass(frozen=True)
 class ExampleView:
     """A held-out example, as a report shows it."""
@@ -86,21 +82,19 @@ class ComparedTask(Task):
         # An export keeps the precision that the weights came with, so a GPU's usual half precision would not do.
         dtype = "float32" if inputs.dtype == "auto" and inputs.is_exported else inputs.dtype
         super().__init__(workspace, inputs, source, pick_dtype(dtype, workspace.device))
-        self.note = workspace.progress.note
         self.batch = AdaptiveBatch(inputs.batch_size or self.usual_batch[self.hardware], self.note, MEMORY_REMEDY)
         self.within_memory = self.batch.run
-        self._latest: tuple[weakref.ref[Model], ModelResults] | None = None
-        workspace.progress.stage("Loading the model")
-        key = (self.fingerprint, self.dtype, workspace.device, self.rules.name)
+        self.progress.stage("Loading the model")
+        key = (self.fingerprint, self.dtype, self.device, self.rules.name)
         self.model: Any = workspace.cache.get("model", key, self._load)
         self.model.source = source  # The cached model may have come from a copy of these files.
         workspace.record(dtype=dtype_name(self.dtype))
-        workspace.progress.stage(f"Reading the {self.noun}")
+        self.progress.stage(f"Reading the {self.noun}")
         self.read_data()
 
     def _load(self) -> Model:
         model: Any = self.open(self.source) if self.source else self.workspace.cache.given.copy()
-        return model.ready(self.workspace.device, self.dtype)
+        return model.ready(self.device, self.dtype)
 
     @abstractmethod
     def read_data(self) -> None:
@@ -133,7 +127,7 @@ class ComparedTask(Task):
     def evaluation_sets(self, max_drop: float | None) -> tuple[EvaluationSet, EvaluationSet]:
         # The twin tests on the development split, and must keep nothing that came from the held-out one.
         twin = copy.copy(self)
-        twin.test_split, twin._latest = self.development_split, None
+        twin.test_split = self.development_split
         for name in vars(self):
             if isinstance(getattr(type(self), name, None), cached_property):
                 delattr(twin, name)
@@ -151,7 +145,7 @@ class ComparedTask(Task):
             return rows[torch.tensor([index for batch in batches for index in batch]).argsort()]
 
         def run(batch: Input) -> Tensor:
-            self.workspace.progress.check_stop()
+            self.progress.check_stop()
             return forward(batch).float().cpu()
 
         outputs = self.batch.run(attempt)
@@ -162,12 +156,6 @@ class ComparedTask(Task):
     @cached_property
     def _original_results(self) -> ModelResults:
         return self.evaluate(self.model)
-
-    def _results(self, pruned: Model) -> tuple[ModelResults, ModelResults]:
-        """Return the original's results and this model's. The latest model is not evaluated twice."""
-        if self._latest is None or self._latest[0]() is not pruned:
-            self._latest = weakref.ref(pruned), self.evaluate(pruned)
-        return self._original_results, self._latest[1]
 
     def flops(self, model: Model) -> int:
         batches = self.timed_batches(model)
@@ -189,7 +177,7 @@ class ComparedTask(Task):
         return None
 
     def measure_original(self, recipe: Recipe) -> Measurement:
-        self.workspace.progress.stage("Testing the original model")
+        self.progress.stage("Testing the original model")
         return self._measure(self.model, self._original_results, recipe)
 
     def _measure(self, model: Model, results: ModelResults, recipe: Recipe) -> Measurement:
@@ -210,22 +198,22 @@ class ComparedTask(Task):
     def compare(
         self, original: Measurement, pruned: Model, recipe: Recipe, max_drop: float | None = None
     ) -> Assessment:
-        self.workspace.progress.stage("Testing")
-        _, results = self._results(pruned)
-        measured = self._measure(pruned, results, recipe)
+        self.progress.stage("Testing")
+        before, after = self._original_results, self.evaluate(pruned)
+        measured = self._measure(pruned, after, recipe)
         latencies = self._latencies(pruned, recipe)
-        if results.correct is not None or results.metric:
-            key = results.metric.key if results.metric else "accuracy"
-            before, after = getattr(original, key), getattr(measured, key)
-            summary = f"Its {MEASURES[key]} is {after:.3f}, and the original's is {before:.3f}."
+        if after.correct is not None or after.metric:
+            key = after.metric.key if after.metric else "accuracy"
+            old, new = getattr(original, key), getattr(measured, key)
+            summary = f"Its {MEASURES[key]} is {new:.3f}, and the original's is {old:.3f}."
         else:
             summary = f"Agreement with the original model ({measured.agreement_of}): {measured.agreement:.3f}."
-        score = self.score(pruned, max_drop)
+        score = self.score(after, max_drop)
         return Assessment(
             dense=original.model_copy(update=latencies[0]),
             pruned=measured.model_copy(update=latencies[1]),
             score=score,
-            harm=self._worst_examples(pruned),
+            harm=self._worst_examples(before, after),
             test_size=self.test_size,
             summary=summary,
             warnings=score.warnings,
@@ -236,22 +224,23 @@ class ComparedTask(Task):
         timed = [(model, self.timed_batches(model)) for model in (self.model, pruned)]
         passes = [(model.module, partial(_run_batches, model, batches)) for model, batches in timed]
         # torch only imitates quantised layers, so their runtime alone can time them.
-        timings = [None, None] if recipe.quantising else time_in_turns(passes, self.workspace.device)
+        timings = [None, None] if recipe.quantising else time_in_turns(passes, self.device)
         count = sum(map(example_count, timed[0][1]))
         return [{"latency_of": f"{count} {self.noun}"} | latency_figures(timing) for timing in timings]
 
-    def score(self, pruned: Model, max_drop: float | None) -> Score:
+    def score(self, after: ModelResults, max_drop: float | None) -> Score:
         """Return what a model lost: on the labels if they can show a loss of `max_drop`, and else by agreement."""
-        before, after = self._results(pruned)
-        score, classes, warnings = self._score_on_labels(before, after), self.recalls(before, after), []
+        before, warnings = self._original_results, []
+        score = self._score_on_labels(before, after)
+        classes = self.recalls(before, after)
         if score and not scores.labels_can_show_loss(_skill(score, before, classes), max_drop):
             warnings = [scores.judged_by_agreement(score.measure, score.dense, WRONG_LABELS)]
             score = None
         if score is None:
             score = scores.agreement_score(*self.agreements(before.outputs, after.outputs), self.agreement_clusters())
             classes = self._recalls_of_predictions(before, after)
-        collapsed, untested = scores.collapsed_classes(classes), scores.untested_classes(classes)
-        return replace(score, collapsed=collapsed, untested=untested, warnings=warnings)
+        collapsed = scores.collapsed_classes(classes)
+        return replace(score, collapsed=collapsed, untested=scores.untested_classes(classes), warnings=warnings)
 
     def _score_on_labels(self, before: ModelResults, after: ModelResults) -> Score | None:
         if before.correct is not None and after.correct is not None:
@@ -262,7 +251,8 @@ class ComparedTask(Task):
         effect = resampled_effect(lambda counts: old.sign * (old.value(counts) - new.value(counts)), size)
         if not np.isfinite(effect.error):
             return None
-        drop, once = scores.as_difference(statistic_interval(effect, size), effect), np.ones(size, int)
+        drop = scores.as_difference(statistic_interval(effect, size), effect)
+        once = np.ones(size, int)
         return Score(MEASURES[old.key], old.value(once), new.value(once), drop, effect.error, size)
 
     @property
@@ -296,8 +286,7 @@ class ComparedTask(Task):
         old, new = self.predicted_classes(before), self.predicted_classes(after)
         return [] if old is None or new is None else scores.class_recalls(self.class_names, old, old, new)
 
-    def _worst_examples(self, pruned: Model) -> Harm:
-        before, after = self._results(pruned)
+    def _worst_examples(self, before: ModelResults, after: ModelResults) -> Harm:
         measure, agreements = self.agreements(before.outputs, after.outputs)
         harm = 1 - agreements
         if self.model.output == "classes":  # The surer the original was, the worse it is to differ.
@@ -330,7 +319,9 @@ class ComparedSet(EvaluationSet):
     """A task's test split, as a budget search uses it."""
 
     def __init__(self, task: ComparedTask, max_drop: float | None) -> None:
-        self.task, self.noun, self.max_drop = task, task.noun, max_drop
+        self.task = task
+        self.noun = task.noun
+        self.max_drop = max_drop
 
     @property
     def size(self) -> int:
@@ -340,7 +331,7 @@ class ComparedSet(EvaluationSet):
         return self.task.test_inputs(RANKING_EXAMPLES)
 
     def score(self, model: Model) -> Score:
-        return self.task.score(model, self.max_drop)
+        return self.task.score(self.task.evaluate(model), self.max_drop)
 
     def assess(self, original: Measurement, model: Model, recipe: Recipe) -> Assessment:
         return self.task.compare(original, model, recipe, self.max_drop)

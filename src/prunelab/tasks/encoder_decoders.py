@@ -78,7 +78,7 @@ class EncoderDecoderTask(TowersTask):
         def attempt(size: int) -> dict[int, Tensor]:
             replies: dict[int, Tensor] = {}
             for batch in self.generation_batches(rows, size):
-                self.workspace.progress.stage(stage, len(replies), len(rows))
+                self.progress.stage(stage, len(replies), len(rows))
                 replies |= zip(batch, model.replies([rows[index] for index in batch]), strict=True)
             return replies
 
@@ -86,7 +86,8 @@ class EncoderDecoderTask(TowersTask):
         return [row | {"decoder_input_ids": replies[index]} for index, row in enumerate(rows)]
 
     def generated_texts(self, model: EncoderDecoder) -> list[str]:
-        replies, size = [], 8 * self.batch.size  # It works in parts, since the features of a recording are large.
+        replies = []
+        size = 8 * self.batch.size  # It works in parts, since the features of a recording are large.
         parts = math.ceil(self.test_size / size)
         for part in range(parts):
             examples = self.test_split[part * size : (part + 1) * size]
@@ -178,7 +179,8 @@ class SpeechTask(EncoderDecoderTask):
         return self.with_replies(self.model, first_readable(self.spare, count, self.note) or self.test_split[:1]), None
 
     def evaluate(self, model: Any) -> ModelResults:
-        texts, golds = self.generated_texts(model), [clip.transcript for clip in self.test_split]
+        texts = self.generated_texts(model)
+        golds = [clip.transcript for clip in self.test_split]
         if golds[0] is None:
             return ModelResults(texts)
         errors, lengths = transcript_errors(texts, golds, by_character=self.by_character)

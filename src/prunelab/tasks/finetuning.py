@@ -42,7 +42,9 @@ def fit(
     checkpoints: Checkpoints,
 ) -> tuple[ImageModel, Json]:
     """Return the fitted model, and the record of the images that it has now seen."""
-    images, progress, given = training_images(data, settings.train_size), workspace.progress, workspace.cache.given
+    images = training_images(data, settings.train_size)
+    progress = workspace.progress
+    given = workspace.cache.given
     images = Readability(progress.note).first(images, len(images))
     if not len(images):
         raise InputError(f"None of the training images in {data.name} can be read. Save them again as JPEG or PNG.")

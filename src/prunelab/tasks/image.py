@@ -70,13 +70,14 @@ class ImageDataTask(ComparedTask):
         inputs = self.inputs
         sizes = inputs.test_size, inputs.calibration_size, inputs.proxy_size, inputs.development_size
         self.roles = assign_roles(self.data, training, *sizes, self.note)
-        self.test_split, self.development_split = self.roles.held_out, self.roles.development
+        self.test_split = self.roles.held_out
+        self.development_split = self.roles.development
 
     def decoded(self, split: Split, preprocess: Callable[[Sequence[Image]], Tensor]) -> Tensor:
         shape = preprocess(split.take(slice(1)).images()).shape[1:]
         pixels = torch.empty((len(split), *shape), dtype=self.dtype)
         for start in range(0, len(split), DECODE_BATCH):
-            self.workspace.progress.check_stop()
+            self.progress.check_stop()
             part = slice(start, start + DECODE_BATCH)
             pixels[part] = preprocess(split.take(part).images())
         return pixels
@@ -142,7 +143,8 @@ class ImageTask(ImageDataTask):
             self.head_outputs, notes = self._checked_classes(notes)
         for note in notes:
             self.note(note)
-        sizes, dtype = (inputs.test_size, inputs.calibration_size, inputs.proxy_size), dtype_name(self.dtype)
+        sizes = (inputs.test_size, inputs.calibration_size, inputs.proxy_size)
+        dtype = dtype_name(self.dtype)
         self.identity = digest(self.fingerprint, self.data.fingerprint, dtype, sizes, inputs.batch_size)
         self.workspace.record(held_out=digest(self.data.fingerprint, self.test_size))
 
@@ -172,7 +174,7 @@ class ImageTask(ImageDataTask):
         def decode() -> Images:
             pixels = self.decoded(split, self.model.preprocess)
             labels = torch.tensor(self.head_outputs)[torch.as_tensor(split.labels)]
-            return Images(pixels.to(storage_for(pixels.nbytes, self.workspace.device)), labels)
+            return Images(pixels.to(storage_for(pixels.nbytes, self.device)), labels)
 
         return self.workspace.cache.get(slot, (self.identity, split.rows.tobytes()), decode)
 
@@ -207,7 +209,7 @@ class ImageTask(ImageDataTask):
         return ModelResults(outputs, judge(outputs, self.held_out.labels).correct if self.data.classes else None)
 
     def timed_batches(self, model: Model) -> list[Input]:
-        return [self.held_out.pixels[: min(TIMED_EXAMPLES, self.batch.size)].to(self.workspace.device)]
+        return [self.held_out.pixels[: min(TIMED_EXAMPLES, self.batch.size)].to(self.device)]
 
     def flops(self, model: Model) -> int:
         return flops(model.module, model.traced_pass)

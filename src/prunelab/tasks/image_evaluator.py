@@ -204,7 +204,8 @@ def _stacked_forwards(
         padded = [replace(cut, padding=width - len(cut.kept)) for cut in cuts]
         changes = [{(module, name): tensor for module, name, tensor in group.changes(cut)} for cut in padded]
         for module in (*group.producers, group.consumer):
-            weight, bias = torch.stack([tensors[module, "weight"] for tensors in changes]), None
+            weight = torch.stack([tensors[module, "weight"] for tensors in changes])
+            bias = None
             if isinstance(module.bias, Tensor):
                 bias = torch.stack([tensors.get((module, "bias"), module.bias) for tensors in changes])
             yield module, partial(_stacked_linear, weight, bias)

@@ -30,8 +30,8 @@ from prunelab.models.placement import fits_on, is_spread, visiting
 from prunelab.models.source import Source
 from prunelab.results.prune import GeneralText, Measurement
 from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
-from prunelab.specs.inputs import TaskInputs, probe_inputs
-from prunelab.specs.jobs import ProbeSpec, ReadingSettings, RecipeSettings, ShrinkSpec
+from prunelab.specs.inputs import TaskInputs
+from prunelab.specs.jobs import ReadingSettings, RecipeSettings, ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import UnstructuredSpec
 from prunelab.specs.tasks import TASK_RULES
@@ -82,8 +82,6 @@ class LanguageTask(AnsweringTask):
     rules = TASK_RULES["language"]
 
     def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
-        if isinstance(inputs, ProbeSpec):
-            inputs = probe_inputs(inputs, self.rules)
         self.config = language.load_config(source) if source else workspace.cache.given.module.config
         declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
         super().__init__(workspace, inputs, source, pick_dtype(inputs.dtype, workspace.device, declared))
@@ -121,7 +119,8 @@ class LanguageTask(AnsweringTask):
     @classmethod
     def fetch_data(cls, inputs: TaskInputs, source: Source | None, pinned: str | None) -> Iterator[FetchedData]:
         assert source is not None
-        window, answers = _window(language.load_config(source), inputs), OWN_ANSWERS in inputs.calibration_sources
+        window = _window(language.load_config(source), inputs)
+        answers = OWN_ANSWERS in inputs.calibration_sources
         if answers or inputs.search_sizes:  # A search tests on the questions, whatever it calibrates on.
             role_prefix = "calibration " if answers else ""
             yield from fetch_questions(inputs.calibration_questions, _read_settings(inputs), role_prefix)
@@ -156,10 +155,10 @@ class LanguageTask(AnsweringTask):
 
     def _load(self) -> LanguageModel:
         if self._announces_loading:
-            self.workspace.progress.stage("Loading the model")
+            self.progress.stage("Loading the model")
         self._announces_loading = not self.inputs.search_sizes  # A search loads it for each trial, in its own stage.
         if self.source:
-            return language.load_language_model(self.source, self.dtype, self.workspace.device)
+            return language.load_language_model(self.source, self.dtype, self.device)
         return self.workspace.cache.given.copy(self.dtype)
 
     def require_token_head(self, what: str) -> None:
@@ -176,7 +175,7 @@ class LanguageTask(AnsweringTask):
         return parameter_count(model.module)
 
     def cached(self) -> LanguageModel:
-        return self.workspace.cache.get("model", (*self.identity, self.workspace.device), self._load)
+        return self.workspace.cache.get("model", (*self.identity, self.device), self._load)
 
     def original(self) -> LanguageModel:
         """Return the cached model on the host, where steps take it."""
@@ -203,7 +202,8 @@ class LanguageTask(AnsweringTask):
         except Exception as error:  # The model's own complaint may be of any type.
             if is_out_of_memory(error):
                 raise
-            name, cause = type(model.module).__name__, str(error).partition("\n")[0]
+            name = type(model.module).__name__
+            cause = str(error).partition("\n")[0]
             raise InputError(f"{name} needs more than text to run, so text cannot calibrate it: {cause}") from error
         if not is_text:
             raise InputError(
@@ -213,17 +213,17 @@ class LanguageTask(AnsweringTask):
             model.require_token_head("--perplexity")
 
     def _windows(self, text: WantedText, window: int | None = None) -> Tensor:
-        progress, role, count = self.workspace.progress, text.role, text.count
-        progress.stage(f"Reading the {role}")
-        rows = text.windows(self.tokenizer, window or self.window, progress, None if text.held_out else self.tested)
-        self.workspace.pin(role, text.source, digest(rows.tolist()))
-        if count and len(rows) < count and not window:
-            progress.note(f"The {role} has only {len(rows)} windows of {self.window} tokens, not {count}.")
+        self.progress.stage(f"Reading the {text.role}")
+        rows = text.windows(self.tokenizer, window or self.window, self.progress, None if text.held_out else self.tested)
+        self.workspace.pin(text.role, text.source, digest(rows.tolist()))
+        if text.count and len(rows) < text.count and not window:
+            self.note(f"The {text.role} has only {len(rows)} windows of {self.window} tokens, not {text.count}.")
         return torch.from_numpy(rows)
 
     def calibration(self, name: str | None, samples: int | None = None) -> Calibration:
         if (name, samples) not in self._calibrations:
-            data, given = self._read_calibration(name, samples), self.inputs.batch_size
+            data = self._read_calibration(name, samples)
+            given = self.inputs.batch_size
             size = given or windows_a_batch(self.hardware, data.inputs.shape[1])
             self._calibrations[name, samples] = replace(data, batch_size=size, gradient_batch_size=given or 1)
         return self._calibrations[name, samples]
@@ -252,14 +252,15 @@ class LanguageTask(AnsweringTask):
     def general_text_drift(self) -> Callable[[Model], GeneralText | None]:
         if self.original().output != "tokens":
             return super().general_text_drift()
-        device, progress = self.workspace.device, self.workspace.progress
-        return general_text_drift(self.original, self.tokenizer, self.sample_window, device, progress)
+        return general_text_drift(self.original, self.tokenizer, self.sample_window, self.device, self.progress)
 
     def measure_original(self, recipe: Recipe) -> Measurement:
         return self._measure("original", self.original(), recipe)
 
     def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment:
-        measured, summary, warnings = self._measure("pruned", pruned, recipe), "", []
+        measured = self._measure("pruned", pruned, recipe)
+        summary = ""
+        warnings = []
         if original.perplexity and measured.perplexity:
             summary = f"Its perplexity is {measured.perplexity:.2f}, and the original's is {original.perplexity:.2f}."
             if measured.perplexity > COLLAPSE * original.perplexity:
@@ -280,15 +281,14 @@ class LanguageTask(AnsweringTask):
         return flops(model.module, lambda: model.logits(tokens)) // tokens.numel()
 
     def _measure(self, name: str, model: Model, recipe: Recipe) -> Measurement:
-        tokens, text = self._latency_tokens(model), self._perplexity_windows
-        device, progress, count = self.workspace.device, self.workspace.progress, parameter_count(model.module)
-        figures: dict[str, Any] = {"latency_of": f"{tokens.numel()} tokens"}
+        text = self._perplexity_windows
+        figures: dict[str, Any] = {"latency_of": f"{self._latency_tokens(model).numel()} tokens"}
         if text is not None:
             assert isinstance(model, LanguageModel)
             calibrations = [self.calibration_for(step) for step in recipe.steps if step.calibration]
-            text = unseen_windows(text, calibrations, progress)
+            text = unseen_windows(text, calibrations, self.progress)
             rows = retokenised(text, self.tokenizer, model) if model.spelling else text.split(1)
-            loss = total_loss(model, rows, device, progress, f"Perplexity, {name}")
+            loss = total_loss(model, rows, self.device, self.progress, f"Perplexity, {name}")
             if "vocabulary" in recipe.structures:  # Perplexities over different tokens cannot be compared.
                 figures["bits_per_byte"] = bits_per_byte(loss, text, self.tokenizer)
             else:
@@ -297,29 +297,31 @@ class LanguageTask(AnsweringTask):
             figures |= {"flops": self.flops(model)} | unit_counts(model, recipe)
         # torch multiplies quantised weights as floats, so only their runtime can time them.
         figures |= latency_figures(None if recipe.quantising else self._latency(name, model))
-        return Measurement(parameters=count, bytes=self.bytes_of(model), **figures)
+        return Measurement(parameters=parameter_count(model.module), bytes=self.bytes_of(model), **figures)
+
+    def _time(self, model: Model) -> timing.Timing:
+        tokens = self._latency_tokens(model)
+        return timing.time_alone(model.module, lambda: model.logits(tokens), self.device)
 
     def _latency(self, name: str, model: Model) -> timing.Timing | None:
-        device, progress, tokens = self.workspace.device, self.workspace.progress, self._latency_tokens(model)
-        if fits_on(model.module, device):
-            progress.stage(f"Latency, {name}")
-            with suppress(torch.OutOfMemoryError), visiting(model.module, device):
-                return timing.time_alone(model.module, lambda: model.logits(tokens), device)
-        progress.note(f"The {name} model does not fit {device} whole, so it was not timed.")
+        if fits_on(model.module, self.device):
+            self.progress.stage(f"Latency, {name}")
+            with suppress(torch.OutOfMemoryError), visiting(model.module, self.device):
+                return self._time(model)
+        self.note(f"The {name} model does not fit {self.device} whole, so it was not timed.")
         return None
 
     def _sparse_kernel_latency(self, model: Model, recipe: Recipe) -> float | None:
-        device, tokens = self.workspace.device, self._latency_tokens(model)
         steps = [step for step in recipe.steps if isinstance(step, UnstructuredSpec) and step.pattern == "2:4"]
-        if not steps or not has_sparse_kernels(device, self.dtype) or not fits_on(model.module, device):
+        if not steps or not has_sparse_kernels(self.device, self.dtype) or not fits_on(model.module, self.device):
             return None
         coverages = [find_matrices(model.module, step.include, step.skip, 4) for step in steps]
         owners = dict.fromkeys(matrix.owner for coverage in coverages for matrix in coverage.matrices)
         layers = [owner for owner in owners if isinstance(owner, nn.Linear)]
         try:
-            with visiting(model.module, device), semi_structured(layers):
-                return timing.time_alone(model.module, lambda: model.logits(tokens), device).milliseconds
+            with visiting(model.module, self.device), semi_structured(layers):
+                return self._time(model).milliseconds
         except (RuntimeError, NotImplementedError) as error:
             cause = str(error).partition("\n")[0]
-            self.workspace.progress.note(f"torch's 2:4 kernels cannot run this model, so they were not timed: {cause}")
+            self.note(f"torch's 2:4 kernels cannot run this model, so they were not timed: {cause}")
             return None

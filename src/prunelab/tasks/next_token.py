@@ -11,16 +11,17 @@ from prunelab.data.overlap import copies_notes, distinct
 from prunelab.data.text.windows import study_text
 from prunelab.errors import InputError
 from prunelab.files import digest, seed_from
-from prunelab.hardware.devices import AdaptiveBatch, dtype_name, pick_dtype
+from prunelab.hardware.devices import AdaptiveBatch, dtype_name
 from prunelab.models.base import Model
-from prunelab.models.kinds import language
+from prunelab.models.kinds.language import position_limit
 from prunelab.models.placement import place
 from prunelab.models.source import Source
+from prunelab.specs.inputs import study_inputs
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import LEAST_WINDOWS
 from prunelab.tasks.base import MEMORY_REMEDY, FetchedData, Workspace
 from prunelab.tasks.image_evaluator import PerExample, judge
-from prunelab.tasks.language import fetch_text
+from prunelab.tasks.language import LanguageTask, fetch_text
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,13 @@ class NextTokenTask:
     """Held-out, calibration and proxy windows never overlap. A seed changes only the proxy sample."""
 
     def __init__(self, workspace: Workspace, spec: StudySpec, source: Source | None) -> None:
-        self.workspace, given, device = workspace, workspace.cache.given, workspace.device
-        config = language.load_config(source) if source else given.module.config
-        dtype = pick_dtype(spec.dtype, device, language.declared_dtype(config) if source else given.dtype)
-        fingerprint = source.fingerprint if source else given.fingerprint()
+        task = LanguageTask(workspace, study_inputs(spec), source)
+        self.workspace = workspace
         self.window, self.per_example, length = spec.window_tokens, spec.scored_tokens, spec.tokens_read
-        if length > (limit := language.position_limit(config)):
+        if length > (limit := position_limit(task.config)):
             raise InputError(f"This model reads {limit} tokens. Give --window {limit - length + self.window} or less.")
         workspace.progress.stage("Reading the text")
-        tokenizer = language.load_tokenizer(source) if source else given.tokenizer
-        rows = study_text(spec).windows(tokenizer, length + 1, workspace.progress)
+        rows = study_text(spec).windows(task.tokenizer, length + 1, workspace.progress)
         if workspace.pinned("data") != digest(rows.tolist()):  # A stored run may have begun with the repeats.
             rows, total = np.array(distinct(rows, np.ndarray.tobytes)), len(rows)
             for note in copies_notes("text's windows", total - len(rows)):
@@ -63,18 +61,14 @@ class NextTokenTask:
         text = digest(rows.tolist())
         workspace.pin("data", spec.data, text)
         self._assign_roles(torch.from_numpy(np.random.default_rng(0).permutation(rows)), spec)
-        workspace.progress.stage("Loading the model")
-        self.model: language.LanguageModel = workspace.cache.get(
-            "model",
-            (fingerprint, dtype_name(dtype), device),
-            lambda: language.load_language_model(source, dtype, device) if source else given.copy(dtype),
-        )
+        self.model = task.cached()
         self.model.require_token_head("a study")
-        place(self.model, device)
+        place(self.model, workspace.device)
         sizes = (spec.test_size, spec.calibration_size, spec.proxy_size, self.window, self.per_example)
-        self.identity = digest(fingerprint, text, dtype_name(dtype), sizes, spec.batch_size)
-        workspace.record(dtype=dtype_name(dtype), held_out=digest(self.held_out.tokens.tolist(), self.per_example))
-        usual = windows_a_batch("cpu", length) * (1 if device.type == "cpu" else 4)
+        dtype = dtype_name(task.dtype)
+        self.identity = digest(task.fingerprint, text, dtype, sizes, spec.batch_size)
+        workspace.record(dtype=dtype, held_out=digest(self.held_out.tokens.tolist(), self.per_example))
+        usual = windows_a_batch("cpu", length) * (1 if task.hardware == "cpu" else 4)
         self.batch = AdaptiveBatch(spec.batch_size or usual, workspace.progress.note, MEMORY_REMEDY)
         self.within_memory = self.batch.run
 
@@ -98,7 +92,8 @@ class NextTokenTask:
                 f"{counts[2]} guide the search."
             )
         held_out, calibration, self._proxy_pool = rows.tensor_split(np.cumsum(counts[:2]).tolist())
-        self.held_out, self.calibration_windows = self._windows(held_out), self._windows(calibration)
+        self.held_out = self._windows(held_out)
+        self.calibration_windows = self._windows(calibration)
         self.test_size, self.proxy_size = (int(counts[role]) * self.per_example for role in (0, 2))
 
     def _windows(self, rows: Tensor) -> Windows:

@@ -51,7 +51,8 @@ class TextTask(TowersTask):
     test_split: list[Example]
 
     def read_data(self) -> None:
-        data, limit = self.read_texts(self.inputs.data, "data"), self.model.position_limit
+        data = self.read_texts(self.inputs.data, "data")
+        limit = self.model.position_limit
         self.spare = self.split_examples(data.train, data.test)
         if truncated := sum(len(row["input_ids"]) >= limit for row in self._test_features(self.model)):
             self.note(f"{truncated:,} held-out texts are cut at the model's limit of {limit:,} tokens.")
@@ -126,7 +127,8 @@ class ClassifierTask(TextTask):
 
     def _match_classes(self, examples: Sequence[Example]) -> None:
         """Find the head's output for each class of the data, and test any guess against the original's predictions."""
-        labels, names = self.model.labels, sorted({str(example.gold) for example in examples})
+        labels = self.model.labels
+        names = sorted({str(example.gold) for example in examples})
         try:
             outputs, notes = match_classes(labels, names, self.inputs.model)
         except InputError:
@@ -177,7 +179,8 @@ class ClassifierTask(TextTask):
         return "same labels", (_thresholded(original) == _thresholded(pruned)).all(1).astype(float)
 
     def evaluate(self, model: Towers) -> ModelResults:
-        outputs, metric = self.outputs(model.logits, self._test_features(model)), None
+        outputs = self.outputs(model.logits, self._test_features(model))
+        metric = None
         if (labels := self.labels_of(self.test_split)) is not None:
             return ModelResults(outputs, judge(outputs, labels).correct)
         if self.is_labelled and self._is_multi_label:

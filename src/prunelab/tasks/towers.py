@@ -101,7 +101,8 @@ class TowersTask(ComparedTask):
         splits = divided(train, test, inputs.test_size, spares_some=spares_some, development=inputs.development_size)
         for note in splits.notes:
             self.note(note)
-        self.test_split, self.development_split = splits.held_out, splits.development
+        self.test_split = splits.held_out
+        self.development_split = splits.development
         return splits.spare
 
     def unseen(self, spare: Sequence[T], tested: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
