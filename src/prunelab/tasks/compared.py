@@ -168,7 +168,8 @@ class ComparedTask(Task):
         if original.shape[1] == 1:
             # The mean of these values is Pearson's r.
             before, after = (functional.normalize(side[:, 0] - side.mean(), dim=0) for side in (original, pruned))
-            gaps = (before - after).square() + (2 - before.square().sum() - after.square().sum()) / len(original)
+            constant = 2 - before.square().sum() - after.square().sum()  # It is 0 unless a model's scores never vary.
+            gaps = (before - after).square() + constant / len(original)
             return "correlation", (1 - len(original) * gaps / 2).numpy()
         return "cosine", divergence.agreement("vector", original, pruned).numpy()
 
@@ -188,7 +189,8 @@ class ComparedTask(Task):
         if name == "same class":
             figures["kl"] = max(0.0, float(divergence.distance("classes", reference, results.outputs).mean()))
         if (correct := results.correct) is not None:
-            figures |= {"accuracy": float(correct.mean()), "rate": rate(int(correct.sum()), len(correct))}
+            figures["accuracy"] = float(correct.mean())
+            figures["rate"] = rate(int(correct.sum()), len(correct))
             figures["per_example"] = Correct(correct=pack(correct))
         elif results.metric:
             figures[results.metric.key] = results.metric.value(np.ones(self.test_size, int))
@@ -312,7 +314,9 @@ class ComparedTask(Task):
             return clipped(output)
         if (predicted := self.predicted_classes(results)) is not None:
             return ", ".join(self.class_names[label] for label in np.flatnonzero(predicted[index])) or "no label"
-        return f"class {int(output.argmax())}" if self.model.output == "classes" else f"{float(output):.3g}"
+        if self.model.output == "classes":
+            return f"class {int(output.argmax())}"
+        return f"{float(output):.3g}"
 
 
 class ComparedSet(EvaluationSet):

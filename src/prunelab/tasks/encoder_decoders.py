@@ -24,8 +24,8 @@ from prunelab.specs.jobs import ShrinkSpec
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.base import FetchedData
 from prunelab.tasks.compared import ExampleView, Metric, ModelResults
+from prunelab.tasks.multi_input import Features, MultiInputTask
 from prunelab.tasks.text import COUNTED_TEXTS, TextTask, encoded
-from prunelab.tasks.towers import Features, TowersTask
 
 TIMED_REPLIES = 8
 UNRELATED_CHRF = 0.15  # Any two texts in one language share about this much.
@@ -36,13 +36,18 @@ def chrf_of_each(texts: Sequence[str], golds: Sequence[str]) -> np.ndarray:
     """Return each text's chrF (Popović, 2015), from 0 to 1."""
     from sacrebleu.metrics import CHRF
 
-    metric, pairs = CHRF(), zip(texts, golds, strict=True)
-    return np.array([1.0 if text == gold else metric.sentence_score(text, [gold]).score / 100 for text, gold in pairs])
+    metric = CHRF()
+    scores = np.ones(len(texts))
+    for index, (text, gold) in enumerate(zip(texts, golds, strict=True)):
+        if text != gold:  # Two empty texts would score 0.
+            scores[index] = metric.sentence_score(text, [gold]).score / 100
+    return scores
 
 
 def has_no_word_spaces(transcript: str) -> bool:
     """Return whether most of its words are in a script that puts no spaces between words."""
-    return len(WITHOUT_SPACES.findall(transcript)) > len(regex.findall(r"\w+", WITHOUT_SPACES.sub(" ", transcript)))
+    spaced_words = regex.findall(r"\w+", WITHOUT_SPACES.sub(" ", transcript))
+    return len(WITHOUT_SPACES.findall(transcript)) > len(spaced_words)
 
 
 def transcript_errors(
@@ -59,10 +64,11 @@ def transcript_errors(
 
     edits = [jiwer.process_words(units(gold), units(text)) for text, gold in zip(texts, golds, strict=True)]
     errors = [edit.substitutions + edit.deletions + edit.insertions for edit in edits]
-    return np.array(errors), np.array([edit.hits + edit.substitutions + edit.deletions for edit in edits])
+    lengths = [edit.hits + edit.substitutions + edit.deletions for edit in edits]
+    return np.array(errors), np.array(lengths)
 
 
-class EncoderDecoderTask(TowersTask):
+class EncoderDecoderTask(MultiInputTask):
     @abstractmethod
     def encoder_inputs(self, model: Any, examples: Sequence[Any]) -> list[Features]: ...
 
@@ -176,7 +182,9 @@ class SpeechTask(EncoderDecoderTask):
         return [model.features(clip.samples(model.processor.sampling_rate)) for clip in examples]
 
     def read_calibration(self, name: str | None, count: int) -> tuple[list[Features], None]:
-        return self.with_replies(self.model, first_readable(self.spare, count, self.note) or self.test_split[:1]), None
+        # None may be left if no step reads data, but such a step still takes one example.
+        clips = first_readable(self.spare, count, self.note) or self.test_split[:1]
+        return self.with_replies(self.model, clips), None
 
     def evaluate(self, model: Any) -> ModelResults:
         texts = self.generated_texts(model)

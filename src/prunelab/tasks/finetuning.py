@@ -78,7 +78,8 @@ def accuracy_of(model: ImageModel, images: Split, batch_size: int, progress: Pro
         right = 0
         for start in range(0, len(images), size):
             progress.stage("Testing", start, len(images))
-            pixels, labels = _load_batch(model, images, np.arange(start, min(start + size, len(images))))
+            indices = np.arange(start, min(start + size, len(images)))
+            pixels, labels = _load_batch(model, images, indices)
             right += int(judge(model.logits(pixels), labels).correct.sum())
         return rate(right, len(images))
 

@@ -88,7 +88,8 @@ class ImageDataTask(ComparedTask):
     def view(self, index: int) -> ExampleView:
         example = self.test_split.take([index])
         gold = self.data.classes[example.labels[0]] if self.data.classes else None
-        return ExampleView(short_name(example.cells()[0], int(example.rows[0])), gold, example.images()[0])
+        name = short_name(example.cells()[0], int(example.rows[0]))
+        return ExampleView(name, gold, example.images()[0])
 
 
 class ImageTask(ImageDataTask):
@@ -157,7 +158,8 @@ class ImageTask(ImageDataTask):
     def _checked_classes(self, notes: list[str]) -> tuple[list[int], list[str]]:
         """Test a guess at the classes' outputs against what the original model predicts."""
         images = self.roles.readability.first(self.data.train, CHECKED_EXAMPLES)
-        predicted = self.outputs(self.model.logits, self.decoded(images, self.model.preprocess)).argmax(1).numpy()
+        pixels = self.decoded(images, self.model.preprocess)
+        predicted = self.outputs(self.model.logits, pixels).argmax(1).numpy()
         guess = self.head_outputs, notes
         return checked_pairing(self.model.labels or [], self.data.classes, guess, images.labels, predicted)
 

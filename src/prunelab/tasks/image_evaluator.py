@@ -127,7 +127,8 @@ class Evaluator(Scorer):
             return tree_map_only(Tensor, lambda part: torch.cat([part] * copies), self._stem_outputs[batch, module])
 
         with replaced_forwards((module, partial(recall, module)) for module in self._stem):
-            logits = self.model.logits(images.pixels if copies == 1 else torch.cat([images.pixels] * copies))
+            pixels = images.pixels if copies == 1 else torch.cat([images.pixels] * copies)
+            logits = self.model.logits(pixels)
         return judge(logits.unflatten(0, (copies, -1)), images.labels)
 
     def _remember_stem(self, batch: int) -> None:
@@ -151,7 +152,8 @@ def _stem_modules(model: Model) -> list[nn.Module]:
     first = model.groups[0].producers[0]
     calls = calls_during(lambda: model.logits(model.example), model.module.modules())
     counts = Counter(calls)
-    early = [module for module in calls[: calls.index(first)] if counts[module] == 1 and list(module.parameters())]
+    before_first = calls[: calls.index(first)]
+    early = [module for module in before_first if counts[module] == 1 and list(module.parameters())]
     inner = {child for module in early for child in module.modules() if child is not module}
     return [module for module in early if module not in inner]
 

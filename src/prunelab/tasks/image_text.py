@@ -22,7 +22,7 @@ from prunelab.tasks.base import FetchedData
 from prunelab.tasks.compared import TIMED_EXAMPLES, ModelResults
 from prunelab.tasks.image import ImageDataTask, fetch_images, image_data
 from prunelab.tasks.image_evaluator import judge
-from prunelab.tasks.towers import Features, TowersTask
+from prunelab.tasks.multi_input import Features, MultiInputTask
 
 PROMPT = "a photo of a {}."
 HELD_OUT_SENTENCES = 16  # of the built-in text, where the images have no classes to name
@@ -33,7 +33,7 @@ def _with_image_columns(inputs: TaskInputs) -> TaskInputs:
     return inputs.model_copy(update={"columns": columns})
 
 
-class ImageTextTask(ImageDataTask, TowersTask):
+class ImageTextTask(ImageDataTask, MultiInputTask):
     rules, model_class = TASK_RULES["image_text"], ImageTextModel
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 16, "gpu": 64}
 
@@ -63,7 +63,8 @@ class ImageTextTask(ImageDataTask, TowersTask):
                 f"The text tower is calibrated on {used}. Give --calibration a file of your own captions or queries."
             )
         pixels = self.decoded(self.roles.for_calibration(count), self.model.pixels)
-        return _pairs(pixels, self.model.tokens(list(islice(cycle(texts), len(pixels))))), None
+        captions = list(islice(cycle(texts), len(pixels)))
+        return _pairs(pixels, self.model.tokens(captions)), None
 
     @cached_property
     def _pixels_and_tokens(self) -> tuple[Tensor, Tensor]:

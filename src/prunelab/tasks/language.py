@@ -214,7 +214,9 @@ class LanguageTask(AnsweringTask):
 
     def _windows(self, text: WantedText, window: int | None = None) -> Tensor:
         self.progress.stage(f"Reading the {text.role}")
-        rows = text.windows(self.tokenizer, window or self.window, self.progress, None if text.held_out else self.tested)
+        rows = text.windows(
+            self.tokenizer, window or self.window, self.progress, None if text.held_out else self.tested
+        )
         self.workspace.pin(text.role, text.source, digest(rows.tolist()))
         if text.count and len(rows) < text.count and not window:
             self.note(f"The {text.role} has only {len(rows)} windows of {self.window} tokens, not {text.count}.")

@@ -40,7 +40,8 @@ class Windows:
 
     def judged(self, logits: Tensor) -> PerExample:
         """Score the logits as those of one candidate, with each window's tokens in turn."""
-        return judge(logits[:, -self.labels.shape[1] :].flatten(0, 1)[None], self.labels.flatten())
+        scored = logits[:, -self.labels.shape[1] :]
+        return judge(scored.flatten(0, 1)[None], self.labels.flatten())
 
 
 class NextTokenTask:

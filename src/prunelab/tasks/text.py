@@ -21,7 +21,7 @@ from prunelab.results.harm import ClassDrop
 from prunelab.specs.tasks import TASK_RULES, Gold
 from prunelab.tasks.compared import TIMED_EXAMPLES, ExampleView, Metric, ModelResults
 from prunelab.tasks.image_evaluator import judge
-from prunelab.tasks.towers import Features, TowersTask
+from prunelab.tasks.multi_input import Features, MultiInputTask
 
 COUNTED_TEXTS = 100_000  # to choose a vocabulary by
 
@@ -37,7 +37,9 @@ def _thresholded(logits: Tensor) -> np.ndarray:
 
 
 def _micro_f1(predicted: np.ndarray, true: np.ndarray, counts: np.ndarray) -> float:
-    return float(2 * counts @ (predicted & true).sum(1) / max(1, counts @ (predicted.sum(1) + true.sum(1))))
+    hits = counts @ (predicted & true).sum(1)
+    total = counts @ (predicted.sum(1) + true.sum(1))
+    return float(2 * hits / max(1, total))
 
 
 def encoded(model: Towers, examples: Sequence[Example]) -> list[Features]:
@@ -46,7 +48,7 @@ def encoded(model: Towers, examples: Sequence[Example]) -> list[Features]:
     return model.encoded([example.text for example in examples], seconds)
 
 
-class TextTask(TowersTask):
+class TextTask(MultiInputTask):
     noun = "texts"
     test_split: list[Example]
 

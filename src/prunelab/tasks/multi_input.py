@@ -30,7 +30,7 @@ T = TypeVar("T")
 Features = dict[str, Tensor]  # one example, as a model takes it
 
 
-class TowersTask(ComparedTask):
+class MultiInputTask(ComparedTask):
     model_class: ClassVar[type[Towers]]
 
     def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
