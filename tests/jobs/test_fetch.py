@@ -156,3 +156,14 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(hub, hub_llama):
     Path("cache").write_text("a file in its way")
     with pytest.raises(prunelab.InputError, match="HF_HOME"):
         fetch({"kind": "prune", "model": hub_llama, "method": "magnitude", "sparsity": 0.5})
+
+
+def test_fetch_takes_the_unlabelled_images_that_max_drop_takes():
+    tiny.image_model().save(Path("model"))
+    data = kinds.data("images", Path("data"), labelled=False)
+    assert "40 images" in fetch({"kind": "prune", "model": "model", "data": str(data), "max_drop": "5%"})
+
+
+def test_a_study_of_a_language_model_has_a_memory_estimate(llama):
+    spec = {"kind": "study", "model": str(llama), "data": "builtin", "structure": "heads"}
+    assert 2**30 < host_memory(prunelab.load_spec(spec)) < 9 << 30

@@ -21,6 +21,7 @@ from prunelab.results.prune import TrialCell
 from prunelab.runs.destination import Destination
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.study.auto import AutoSearch
+from prunelab.tasks.image import ImageTask
 from tests import kinds, tiny
 from tests.jobs.reports import assert_warnings_lead_the_report
 from tests.processes import events, resume_here
@@ -192,6 +193,14 @@ def test_auto_finds_a_small_model_within_a_drop_and_says_why(image_spec):
 
 
 BRIEF_SEARCH = {"method": "auto", "sparsity": None, "population": 4, "iterations": 1, "calibration_size": 64}
+
+
+@pytest.mark.usefixtures("brief_search")
+def test_max_drop_tests_its_final_model_once_on_the_held_out_images(image_spec, monkeypatch):
+    sizes, score = [], ImageTask.score
+    monkeypatch.setattr(ImageTask, "score", lambda task, *given: sizes.append(task.test_size) or score(task, *given))
+    prunelab.run(image_spec | BRIEF_SEARCH, max_drop="30%", proxy_size=40, test_size=20)
+    assert (set(sizes[:-1]), sizes[-1]) == ({40}, 20)
 
 
 @pytest.mark.usefixtures("brief_search")
