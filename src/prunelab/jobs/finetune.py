@@ -68,7 +68,8 @@ def fitted_source(context: Context, base: Source | None, spec: StudySpec | Prune
     """Return the model that a job works on: `base`, or that model fine-tuned first and cached."""
     if spec.finetune is None and spec.model != DIGITS_MODEL:
         return base
-    data_name, settings = (spec.data or "", spec.finetune) if spec.finetune else (DIGITS_DATA, DIGITS_TRAINING)
+    data_name = (spec.data or "") if spec.finetune else DIGITS_DATA
+    settings = spec.finetune or DIGITS_TRAINING
     data = image_data(context, data_name, spec, whole=True)
     given = context.cache.given
     fingerprint = given.fingerprint() if given else base and base.fingerprint

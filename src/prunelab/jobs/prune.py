@@ -53,7 +53,8 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
             chosen, choice = _choose_method(context, task, step)
         else:
             search = budget_search(context, task, SearchSettings.of_channels(step))
-            found, builder = search.search(), search.points.builder
+            found = search.search()
+            builder = search.points.builder
             (chosen,) = builder.recipe_of(found.chosen.steps).steps
             choice = choice_of(found, step.max_drop)
             # The search's checkpoints hold the refit of the channels that it chose.

@@ -22,10 +22,10 @@ def check_scope(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, li
     """Refuse what cannot work, and say what will stay as it is. Return what may change, and the rest."""
     scope = check_recipe(recipe, task)
     parts = left_whole(task.original(), scope.tensors)
-    is_worth_saying = bool(recipe.structures or (recipe.steps and sum(part.share for part in parts) >= 0.01))
+    whole_share = sum(part.share for part in parts)
     for note in scope.notes:
         context.progress.note(note)
-    if is_worth_saying:
+    if recipe.structures or (recipe.steps and whole_share >= 0.01):
         context.progress.note(_left_whole_note(parts))
     return scope, parts
 
@@ -60,7 +60,8 @@ def require_disk(context: Context, *, export: int, checkpoints: int = 0, scratch
 
 
 def _left_whole_note(parts: Sequence[Part]) -> str:
-    if (total := sum(part.share for part in parts)) < 0.01:
+    total = sum(part.share for part in parts)
+    if total < 0.01:
         return "Under 1% of the parameters are left whole."
     named = [part for rank, part in enumerate(parts) if part.share >= (0.01 if rank < PARTS_NAMED else 0.05)]
     listed = [f"{part.name} {part.share:.0%}" for part in named]

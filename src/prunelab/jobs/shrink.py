@@ -74,8 +74,9 @@ def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, f
     build = partial(search.points.builder.finished, chosen.steps)
     original = search.task.measure_original(recipe).model_copy(update={"flops": original_costs.flops})
     assessment, general = assess_final_model(context, search.task, search, original, recipe, build)
-    score, harm, pruned = assessment.score, assessment.harm, build()
+    score, harm = assessment.score, assessment.harm
     assert score and harm
+    pruned = build()
     with exporting.drafting(context, spec) as draft:
         costs, speeds, export = _time_and_write(context, spec, search, pruned, recipe, draft, chosen.flops)
         final = chosen.model_copy(update=dict(costs) | {"bytes_share": costs.bytes / original_costs.bytes})

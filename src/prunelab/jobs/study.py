@@ -41,7 +41,8 @@ def run(context: Context, spec: StudySpec) -> StudyResult:
     study = Study(context, spec)
     grid = spec.sparsity if isinstance(spec.sparsity, list) else study.automatic_grid()
     study.check(grid)
-    cells, task = context.cells.complete(study.plan(grid)), study.task
+    cells = context.cells.complete(study.plan(grid))
+    task = study.task
     scorers = [cell for cell in cells if isinstance(cell, ScorerCell)]
     features = [cell for cell in cells if isinstance(cell, FeatureCell)]
     plateau = [cell for cell in scorers if cell.role == "plateau"]

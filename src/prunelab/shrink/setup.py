@@ -133,7 +133,8 @@ class BudgetSearch:
         )
 
     def search(self) -> Found:
-        spec, lightest = self.spec, {name: self._choices().ladder(name).tables[0] for name in self.names}
+        spec = self.spec
+        lightest = {name: self._choices().ladder(name).tables[0] for name in self.names}
         if not (names := [name for name in self.names if self._runs(name, [lightest[name]])]):
             raise InputError(
                 f"No step that {'--use names' if spec.limits_steps else 'prunelab has'} can shrink this model."

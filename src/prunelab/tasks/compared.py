@@ -83,7 +83,6 @@ class ComparedTask(Task):
         dtype = "float32" if inputs.dtype == "auto" and inputs.is_exported else inputs.dtype
         super().__init__(workspace, inputs, source, pick_dtype(dtype, workspace.device))
         self.batch = AdaptiveBatch(inputs.batch_size or self.usual_batch[self.hardware], self.note, MEMORY_REMEDY)
-        self.within_memory = self.batch.run
         self.progress.stage("Loading the model")
         key = (self.fingerprint, self.dtype, self.device, self.rules.name)
         self.model: Any = workspace.cache.get("model", key, self._load)

@@ -214,9 +214,8 @@ class LanguageTask(AnsweringTask):
 
     def _windows(self, text: WantedText, window: int | None = None) -> Tensor:
         self.progress.stage(f"Reading the {text.role}")
-        rows = text.windows(
-            self.tokenizer, window or self.window, self.progress, None if text.held_out else self.tested
-        )
+        tested = None if text.held_out else self.tested
+        rows = text.windows(self.tokenizer, window or self.window, self.progress, tested)
         self.workspace.pin(text.role, text.source, digest(rows.tolist()))
         if text.count and len(rows) < text.count and not window:
             self.note(f"The {text.role} has only {len(rows)} windows of {self.window} tokens, not {text.count}.")
@@ -276,7 +275,8 @@ class LanguageTask(AnsweringTask):
 
     def _latency_tokens(self, model: Model) -> Tensor:
         count = min(timing.LATENCY_TOKENS[self.hardware], language.position_limit(self.config))
-        return torch.arange(count)[None] % (len(model.spelling.kept) if model.spelling else len(self.tokenizer))
+        vocabulary = model.spelling.kept if model.spelling else self.tokenizer
+        return torch.arange(count)[None] % len(vocabulary)
 
     def flops(self, model: Model) -> int:
         tokens = self._latency_tokens(model)[:, :64]

@@ -44,8 +44,12 @@ class MultiInputTask(ComparedTask):
 
     @classmethod
     def describe(cls, model: Model, settings: RecipeSettings) -> Json:
-        modules = [named for prefix, block in model.blocks.items() for named in block.named_modules(prefix=prefix)]
-        shapes = Counter((any_index(name), *weight_of(layer).shape[:2]) for name, layer in modules if is_layer(layer))
+        shapes = Counter(
+            (any_index(name), *weight_of(layer).shape[:2])
+            for prefix, block in model.blocks.items()
+            for name, layer in block.named_modules(prefix=prefix)
+            if is_layer(layer)
+        )
         exception = ", but for --structure vocabulary" if "vocabulary" in cls.rules.structures else ""
         size = parameter_bytes(model.module)
         return {

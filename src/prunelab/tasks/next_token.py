@@ -56,7 +56,8 @@ class NextTokenTask:
         workspace.progress.stage("Reading the text")
         rows = study_text(spec).windows(task.tokenizer, length + 1, workspace.progress)
         if workspace.pinned("data") != digest(rows.tolist()):  # A stored run may have begun with the repeats.
-            rows, total = np.array(distinct(rows, np.ndarray.tobytes)), len(rows)
+            total = len(rows)
+            rows = np.array(distinct(rows, np.ndarray.tobytes))
             for note in copies_notes("text's windows", total - len(rows)):
                 workspace.progress.note(note)
         text = digest(rows.tolist())
@@ -71,7 +72,6 @@ class NextTokenTask:
         workspace.record(dtype=dtype, held_out=digest(self.held_out.tokens.tolist(), self.per_example))
         usual = windows_a_batch("cpu", length) * (1 if task.hardware == "cpu" else 4)
         self.batch = AdaptiveBatch(spec.batch_size or usual, workspace.progress.note, MEMORY_REMEDY)
-        self.within_memory = self.batch.run
 
     @staticmethod
     def fetch_data(spec: StudySpec, source: Source) -> FetchedData:
