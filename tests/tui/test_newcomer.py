@@ -38,7 +38,7 @@ async def test_the_first_screen_leads_to_a_shrink_and_no_key_of_a_burst_is_lost(
 async def test_a_mistyped_budget_is_explained_on_its_slider(runs):
     async with using(runs) as user:
         await user.press("enter", "escape", "enter", "x", "enter")
-        await user.sees("✗ 'x' is not a size.", 5)
+        await user.sees("✗ 'x' is not a share.", 5)
 
 
 async def test_the_other_two_choices(runs, llama):

@@ -98,7 +98,7 @@ def _repaired(run: Run) -> Run:
         asyncio.run(engine.resume(run))
         asyncio.run(engine.wait(run))
         for note in torn_note(run, read_rows(run)):
-            say(f"Note: that failed ({(run.attempt.failure or {}).get('message', 'it was stopped')}) {note}")
+            say(f"Note: that failed ({run.attempt.error or 'it was stopped'}) {note}")
     return run
 
 

@@ -160,7 +160,7 @@ def _exit_code(run: Run, status: str) -> int:
     if status == "done":
         return GATE_MISSED if _missed_limit(run) else 0
     if status == "failed":
-        return BAD_INPUT if (run.attempt.failure or {}).get("bad_input") else FAILED
+        return BAD_INPUT if run.attempt.failure.get("bad_input") else FAILED
     return INTERRUPTED
 
 
