@@ -76,7 +76,7 @@ def test_repair_and_reconstruction_come_nearer_to_the_dense_model_on_fresh_image
         model.groups,
     )
     kept, before = [torch.arange(group.width // 2) for group in groups], model.logits(fresh)
-    sensitive = measure_sensitivity(calibration, [group.consumer for group in groups])
+    sensitive = measure_sensitivity(calibration, {group.consumer: group.consumer for group in groups})
 
     def choose(group, moments):
         return selection.best_channels(moments, sensitive.metric(group.consumer), group.width // 2)

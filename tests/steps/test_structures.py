@@ -210,9 +210,9 @@ def test_images_beyond_the_sample_weigh_as_its_tokens_do_by_place(monkeypatch):
     model = tiny.image_model()
     data = CalibrationPass(model, model.image_blocks, tiny.pixels(model, 18).split(4), model.device)
     layer = model.groups[0].consumer
-    whole = torch.cat(sensitivity.measure_sensitivity(data, [layer]).token_weights[layer]).view(18, -1)
+    whole = torch.cat(sensitivity.measure_sensitivity(data, {layer: layer}).token_weights[layer]).view(18, -1)
     monkeypatch.setattr(sensitivity, "SAMPLE_IMAGES", 8)
-    sampled = torch.cat(sensitivity.measure_sensitivity(data, [layer]).token_weights[layer]).view(18, -1)
+    sampled = torch.cat(sensitivity.measure_sensitivity(data, {layer: layer}).token_weights[layer]).view(18, -1)
     torch.testing.assert_close(sampled[8:16], sampled[:8].mean(0).expand(8, -1))
     assert torch.corrcoef(torch.stack([sampled[:8].flatten(), whole[:8].flatten()]))[0, 1] > 0.999
 

@@ -49,13 +49,12 @@ def _is_images(batch: Input) -> TypeGuard[Tensor]:
     return isinstance(batch, Tensor) and batch.is_floating_point()
 
 
-def measure_sensitivity(data: CalibrationPass, modules: Sequence[nn.Module] | Layers) -> Sensitivity:
+def measure_sensitivity(data: CalibrationPass, layers: Layers) -> Sensitivity:
     """Measure these layers, or these blocks, by the gradient of a random projection of the model's outputs.
 
     The backward passes cost as much as all the rest of a step, so they take a sample of text, or of many images.
     """
     data.progress.stage("Measuring what the output depends on")
-    layers = modules if isinstance(modules, Mapping) else {layer: layer for layer in modules}
     if is_token_rows(data.batches[0]):
         return _measure_some_text(data, layers)
     if _is_images(data.batches[0]) and sum(map(len, data.batches)) > 2 * SAMPLE_IMAGES:

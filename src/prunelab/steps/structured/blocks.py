@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 
 from torch import nn
 
-from prunelab.calibration.sensitivity import RANKING_ROWS, measure_sensitivity, ranking_part
+from prunelab.calibration.sensitivity import RANKING_ROWS, ranking_part
 from prunelab.errors import InputError
 from prunelab.models.base import Model
 from prunelab.models.depth import Depth
@@ -40,6 +40,12 @@ class BlocksStep(StructuredStep[BlocksSpec]):
         if spec.unit == "blocks":  # The blocks after a removed one move up, so any tensor may change.
             return Scope(model.block_tensor_names())
         return Scope(self.changed_tensors(model, self._sublayers(model), is_repaired=spec.refits), is_stock=False)
+
+    def pruner(self, model: Model) -> Pruner:
+        groups, reconstructs = model.sublayers, self.spec.method == "reconstruct"
+        last_layers = {group.block: group.consumer for group in groups}
+        candidates = {module: last_layers.get(module, module) for module in self._candidates(model) if reconstructs}
+        return Pruner(model, self.inputs, groups, weighs_tokens=reconstructs, candidates=candidates)
 
     def is_stock(self, model: Model) -> bool:
         return self.spec.unit == "blocks"
@@ -139,15 +145,12 @@ class BlocksStep(StructuredStep[BlocksSpec]):
         return sorted(self._candidates(model), key=depths.__getitem__)[::-1]
 
     def _cheapest_first(self, pruner: Pruner) -> list[nn.Module]:
-        model, data = pruner.model, pruner.data
-        last_layers = {group.block: group.consumer for group in pruner.groups}
-        candidates = {module: last_layers.get(module, module) for module in self._candidates(model)}
-        sensitivity = measure_sensitivity(data, candidates)
+        sensitivity = pruner.sensitivity
         self.inputs.progress.stage(f"Ranking the {WORDS[self.spec.unit]}")
         widest = max((group.weight[0].numel() for group in pruner.groups), default=RANKING_ROWS)
-        part = ranking_part(data, sensitivity, min(RANKING_ROWS, ROWS_AN_INPUT * widest))
-        costs = dict(removal_costs(part, candidates, sensitivity))
-        return sorted(self._last_first(model), key=costs.__getitem__)
+        part = ranking_part(pruner.data, sensitivity, min(RANKING_ROWS, ROWS_AN_INPUT * widest))
+        costs = dict(removal_costs(part, pruner.candidates, sensitivity))
+        return sorted(self._last_first(pruner.model), key=costs.__getitem__)
 
 
 def _names(model: Model, modules: Container[nn.Module]) -> list[str]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from prunelab.calibration.moments import Need, moments_as_is
 from prunelab.calibration.replay import Stream
-from prunelab.calibration.sensitivity import Sensitivity, measure_sensitivity, ranking_part
+from prunelab.calibration.sensitivity import Layers, Sensitivity, measure_sensitivity, ranking_part
 from prunelab.calibration.streams import CalibrationPass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.features.fusion import Selection, global_widths, kept_count
@@ -79,6 +79,8 @@ class Pruner:
     inputs: StepInputs
     groups: Sequence[Group]  # that are refitted, in the order that the model computes them
     blocks: Sequence[nn.Module] = ()  # that the calibration passes through; by default the model's
+    weighs_tokens: bool = True  # whether the refit weighs tokens by the sensitivity, unless the units are `chosen`
+    candidates: Layers = field(default_factory=dict)  # blocks whose sensitivity is measured too
     _sensitivities: dict[int, Sensitivity] = field(default_factory=dict, init=False)  # by batch size
 
     @cached_property
@@ -93,7 +95,8 @@ class Pruner:
     def sensitivity(self) -> Sensitivity:
         """The output's sensitivity to each group. It is measured once, unless the batch size has to change."""
         if (size := self.batch.size) not in self._sensitivities:
-            self._sensitivities = {size: measure_sensitivity(self.data, [group.consumer for group in self.groups])}
+            consumers = {group.consumer: group.consumer for group in self.groups}
+            self._sensitivities = {size: measure_sensitivity(self.data, {**consumers, **self.candidates})}
         return self._sensitivities[size]
 
     def rank(self, groups: Sequence[Group], ranker: Callable[[Any, Regression, Tensor], T], stage: str) -> list[T]:
@@ -132,8 +135,9 @@ class Pruner:
         return [group for block in affected for group in refit.groups_in(block, self.groups)]
 
     def _refit(self, plan: CutPlan, groups: Sequence[Group], checkpoints: Checkpoints) -> refit.BlockRefit:
-        data, selects = self.data, (plan.counts or plan.head_sizes) and not plan.chosen
-        sensitivity = self.sensitivity if selects and not _is_saved(plan, data.blocks, checkpoints) else None
+        data, weights = self.data, None
+        if self.weighs_tokens and not plan.chosen and not _is_saved(plan, data.blocks, checkpoints):
+            weights = self.sensitivity.token_weights
 
         def select(group: Group, regression: Regression) -> Tensor:
             if group in plan.chosen:
@@ -154,7 +158,6 @@ class Pruner:
                     checkpoints.save_tensors(name, directions)
                 narrow(attention, size, directions)
 
-        weights = sensitivity.token_weights if sensitivity else None
         return refit.BlockRefit(data, plan.refitted(groups), select, weights, checkpoints, plan.removed, narrow_heads)
 
 
