@@ -87,7 +87,8 @@ def _measure_some_text(data: CalibrationPass, layers: Layers) -> Sensitivity:
     is_answer = [upload(batch.flatten() > 1, data.device) for batch in emphasis]
     marks = torch.cat(is_answer[::stride])
     for module, sample in measured.token_weights.items():
-        answer, other = ((torch.cat(sample) * kind).sum() / kind.sum().clamp(min=1) for kind in (marks, ~marks))
+        weights = torch.cat(sample)
+        answer, other = ((weights * kind).sum() / kind.sum().clamp(min=1) for kind in (marks, ~marks))
         measured.token_weights[module] = [
             torch.where(batch, answer, other) if number % stride else sample[number // stride]
             for number, batch in enumerate(is_answer)
@@ -171,8 +172,9 @@ def profile_of(data: CalibrationPass, measured: Sequence[Tensor]) -> Tensor:
         if (batch_kinds := _token_kinds(data, number, rows_an_image)) is None or len(batch_kinds) != len(weights):
             return torch.zeros(0)
         kinds.append(batch_kinds)
-    counts = torch.cat(kinds).bincount(minlength=0 if _is_images(data.batches[0]) else len(TOKEN_KINDS))
-    sums = torch.zeros(len(counts)).index_add_(0, torch.cat(kinds), torch.cat(list(measured)).float().cpu())
+    every_kind, every_weight = torch.cat(kinds), torch.cat(list(measured)).float().cpu()
+    counts = every_kind.bincount(minlength=0 if _is_images(data.batches[0]) else len(TOKEN_KINDS))
+    sums = torch.zeros(len(counts)).index_add_(0, every_kind, every_weight)
     return torch.where(counts > 0, sums / counts, 1.0)
 
 

@@ -49,12 +49,14 @@ class Depth:
         """Return edits of this count of blocks, and of the settings beside it that have a value for each block."""
         edits: Edits = {key: len(places)}
         for other, value in self._settings.items():
-            if other[:-1] == key[:-1] and other[-1] in NAMES_STAGES:
-                edits[other] = _following(value, places, total) if other[-1] == "out_indices" else None
-            elif other[:-1] == key[:-1] and FOR_EACH_BLOCK.search(other[-1]) and "token" not in other[-1]:
+            if other[:-1] != key[:-1]:
+                continue
+            if (name := other[-1]) in NAMES_STAGES:
+                edits[other] = _following(value, places, total) if name == "out_indices" else None
+            elif FOR_EACH_BLOCK.search(name) and "token" not in name:
                 if isinstance(value, list) and len(value) == total:
                     edits[other] = [value[place] for place in places]
-                elif isinstance(value, str) and len(value) == total and "pattern" in other[-1]:
+                elif isinstance(value, str) and len(value) == total and "pattern" in name:
                     edits[other] = "".join(value[place] for place in places)
         return edits
 
@@ -74,7 +76,8 @@ class Depth:
         for key, total in self._counts.items():
             if built := self._try(self._counts | self._with_count(key, range(total - 1), total)):
                 lengths = zip(self._lengths(built), self.stacks, strict=True)
-                if len(shorter := [n for n, (length, stack) in enumerate(lengths) if length != len(stack)]) == 1:
+                shorter = [place for place, (length, stack) in enumerate(lengths) if length != len(stack)]
+                if len(shorter) == 1:
                     keys[shorter[0]].append(key)
         return keys
 
@@ -109,7 +112,7 @@ class Depth:
         return not is_decoder or built.config.get_text_config(decoder=True).num_hidden_layers >= decoder_blocks
 
     def _agreeing(self, edits: Edits, built: Any) -> Edits:
-        """Where two names mean one count, give both the value that the library took."""
+        """Give two names that mean one count the same value: the one that the library took."""
         taken = dict(settings_named(built.config.to_dict(), COUNTS_BLOCKS)) if self.model.library != "timm" else {}
         return {key: taken.get(key, value) if key in self._counts else value for key, value in edits.items()}
 

@@ -33,6 +33,7 @@ def restore_shape(model: Model, record: Json) -> None:
     heads = model.heads if record.get("heads") and model.device.type != "meta" else []
     if widths:
         apply_cuts(groups, resizing(groups, widths))
-    apply_cuts(heads, [Cut(torch.tensor(kept, dtype=torch.long)) for kept in record.get("heads", [])[: len(heads)]])
+    kept_heads = record.get("heads", [])[: len(heads)]
+    apply_cuts(heads, [Cut(torch.tensor(kept, dtype=torch.long)) for kept in kept_heads])
     if merging := record.get("merging"):
         set_merging(model.image_blocks, merging["counts"], merging["prefix"])

@@ -2,15 +2,12 @@
 
 from collections import Counter
 from itertools import accumulate
-from typing import Any
-
-from torch import Tensor
 
 from prunelab.models.base import Model
 from prunelab.results.prune import Part
 from prunelab.structure.experts import routed_channels
 from prunelab.structure.layers import any_index, parameter_count
-from prunelab.structure.matrices import Matrix, find_matrices
+from prunelab.structure.matrices import find_matrices
 
 COUNTED = ("channels", "weights")  # the structures that other steps change too, and so are counted on the model
 
@@ -26,25 +23,6 @@ def unit_counts(model: Model, structure: str) -> tuple[int, int]:
         return channel_count(model), channel_count(model)
     zeros, size = find_matrices(model.module).zero_counts()
     return size - zeros, size
-
-
-class ChannelUnits:
-    def count(self, model: Model) -> tuple[int, int]:
-        return channel_count(model), channel_count(model)
-
-
-class WeightUnits:
-    def cut(self, group: Matrix, kept: Tensor) -> Any:
-        original = group.weight.clone()
-        group.weight.masked_fill_(~kept, 0)
-        return lambda: group.weight.copy_(original)
-
-    def count(self, model: Model) -> tuple[int, int]:
-        zeros, size = find_matrices(model.module).zero_counts()
-        return size - zeros, size
-
-
-STRUCTURES: dict[str, Any] = {"channels": ChannelUnits(), "weights": WeightUnits()}
 
 
 def _prefixes(name: str) -> list[str]:

@@ -46,9 +46,11 @@ def share_gone(counts: Sequence[int], patches: int) -> float:
 
 class TokensStep(Step[TokensSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        blocks, (patches, prefix), sparsity = model.image_blocks, token_counts(model), self.spec.sparsity or 0
+        blocks, sparsity = model.image_blocks, self.spec.sparsity or 0
+        patches, prefix = token_counts(model)
         seen = [patches, *self.spec.keep]
-        if self.spec.keep and (seen[1] != patches or any(not (a + 1) // 2 <= b <= a for a, b in pairwise(seen))):
+        is_gradual = all(before / 2 <= after <= before for before, after in pairwise(seen))
+        if self.spec.keep and (seen[1] != patches or not is_gradual):
             raise InputError(
                 f"In step tokens, `keep` must start with all {patches} patches, and each later count must lie between "
                 "half of the one before it and all of it."
@@ -68,13 +70,17 @@ class TokensStep(Step[TokensSpec]):
 
     @torch.no_grad()
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        blocks, (patches, prefix), keep = model.image_blocks, token_counts(model), self.spec.keep
+        blocks, keep = model.image_blocks, self.spec.keep
+        patches, prefix = token_counts(model)
         if keep and len(keep) != len(blocks):
             raise InputError(
                 f"In step tokens, `keep` needs a count for each of the {len(blocks)} blocks that the model has "
                 f"by then, but it lists {len(keep)}."
             )
-        counts = [a - b for a, b in pairwise([*keep, keep[-1]])] if keep else self._best_counts(model, patches, prefix)
+        if keep:
+            counts = [before - after for before, after in pairwise([*keep, keep[-1]])]
+        else:
+            counts = self._best_counts(model, patches, prefix)
         set_merging(blocks, counts, prefix)
         share, left = share_gone(counts, patches), patches - sum(counts)
         return self.result(

@@ -65,8 +65,8 @@ class ChannelGroup(Group):
                 changes.append((module, PARTS, parts))
         if self.squeeze is not None:
             changes += self.squeezing.changes(replace(cut.gate or Cut(cut.kept), padding=cut.padding))
-        weight = _columns(self.weight, kept) if cut.weight is None else cut.weight.to(self.weight)
-        return [*changes, *self.shifted(cut.shift), *self.reading(padded(weight, 1, 1, cut.padding))]
+        weight = padded(self.weight_after(cut), 1, 1, cut.padding)
+        return changes + self.shifted(cut.shift) + self.reading(weight)
 
     def _parts(self, module: nn.Module) -> int:
         """Return 2 for a fused gate and up layer, and otherwise 1."""
@@ -79,11 +79,6 @@ class ChannelGroup(Group):
         """The same channels, as the squeeze reads them."""
         assert self.squeeze is not None
         return ChannelGroup(f"{self.name}'s squeeze", self.squeeze, self.block, ())
-
-
-def _columns(weight: Tensor, kept: Tensor) -> Tensor:
-    # On the CPU, gather is several times faster than index_select along the last axis.
-    return weight.gather(1, kept.expand(len(weight), -1)) if weight.dim() == 2 else weight.index_select(1, kept)
 
 
 def find_channel_groups(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.hardware.devices import upload
 from prunelab.structure.layers import is_transposed, weight_of
 
 Changes = list[tuple[nn.Module, str, Any]]  # a module's tensor or other attribute, and its new value
@@ -61,6 +62,15 @@ class Group(ABC):
     @abstractmethod
     def changes(self, cut: Cut) -> Changes: ...
 
+    def weight_after(self, cut: Cut) -> Tensor:
+        """Return the consumer's weight for the kept units: the refitted one, if the cut has one."""
+        if cut.weight is not None:
+            return cut.weight.to(self.weight)
+        weight, kept = self.weight, upload(cut.kept, self.weight.device)
+        if weight.dim() == 2:  # On the CPU, gather is several times faster than index_select along the last axis.
+            return weight.gather(1, kept.expand(len(weight), -1))
+        return weight.index_select(1, kept)
+
     def reading(self, weight: Tensor) -> Changes:
         """Return the changes that give the consumer this weight, of (outputs, inputs, ...)."""
         if not is_transposed(self.consumer):
@@ -89,11 +99,15 @@ def shift_target(group: Group) -> tuple[nn.Module, str, int] | None:
     return (following[0], "running_mean", -1) if following and isinstance(following[0], nn.BatchNorm2d) else None
 
 
+def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def padded(tensor: Tensor, axis: int, parts: int, padding: int) -> Tensor:
     """Append zeros to each of the tensor's `parts`. A fused gate and up layer has two."""
     if not padding:
         return tensor
-    zeros = tensor.new_zeros([padding if place == axis else size for place, size in enumerate(tensor.shape)])
+    zeros = tensor.new_zeros(resized(tensor.shape, axis, padding))
     return torch.cat([piece for part in tensor.tensor_split(parts, axis) for piece in (part, zeros)], axis)
 
 

@@ -92,7 +92,8 @@ def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, t
 
     @cache
     def rows_of_column(column: int) -> Tensor:
-        return torch.cat([_along(mask, -1) for mask in reached(slice(column, column + 1))[: len(producers)]])
+        masks = reached(slice(column, column + 1))[: len(producers)]
+        return torch.cat([_along(mask, -1) for mask in masks])
 
     def in_common(column: int) -> int:
         return int((rows_of_column(0) & rows_of_column(column)).sum())
@@ -109,9 +110,11 @@ def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, t
         if layer.bias is not None:
             rows.append(Rows(within[layer], "bias", 0, read))
     for (path, name, tensor), gradient in zip(extras, gradients[len(producers) :], strict=True):
-        by_axis = [torch.stack([_along(mask, axis) for mask in gradient]) for axis in range(tensor.dim())]
-        apart = [axis for axis, read in enumerate(by_axis) if len(read) > 1 and read.any() and not read.all(0).any()]
-        rows += [Rows(path, name, axis, by_axis[axis]) for axis in apart[:1]]
+        for axis in range(tensor.dim()):
+            read = torch.stack([_along(mask, axis) for mask in gradient])
+            if len(read) > 1 and read.any() and not read.all(0).any():
+                rows.append(Rows(path, name, axis, read))
+                break
     mixer = _common_owner([within[layer] for layer in producers])
     numbers = {
         path: {name: value for name, value in vars(module).items() if type(value) is int}
@@ -133,7 +136,8 @@ def _common_owner(names: list[str]) -> str:
 def _kv_groups(rows: Sequence[Rows]) -> Tensor:
     """Return each head's key-value group, whose heads share rows. A latent attention's heads all share a few more."""
     read = torch.cat([tensor.read for tensor in rows], 1)
-    shared, private = (read[1:] & read[:-1]).sum(1), int((read.sum(0) == 1).sum()) // len(read)
+    shared = (read[1:] & read[:-1]).sum(1)  # by each pair of neighbours
+    private = int((read.sum(0) == 1).sum()) // len(read)
     starts = shared < shared.max() if len(shared.unique()) > 1 else shared < private
     return torch.cat([torch.zeros(1, dtype=torch.long), starts.cumsum(0)])
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.hardware.devices import upload
-from prunelab.structure.cuts import ABSENT, Changes, Cut, Group
+from prunelab.structure.cuts import ABSENT, Changes, Cut, Group, resized
 from prunelab.structure.layers import is_transposed, weight_of
 
 STATE = "pruned_heads"  # the attribute of an output projection that holds its `Heads`, once some are cut
@@ -99,26 +99,24 @@ class HeadGroup(Group):
         for rows, module, tensor in self._tensors():
             chosen = rows.of(new.kept)[rows.of(now.kept)].nonzero()[:, 0]
             changes.append((module, rows.name, tensor.index_select(rows.axis, upload(chosen, device))))
-        weight = self.weight[:, upload(cut.kept, device)] if cut.weight is None else cut.weight.to(self.weight)
-        return [*changes, *self.shifted(cut.shift), *self._becoming(new, weight)]
+        return changes + self.shifted(cut.shift) + self._becoming(new, self.weight_after(cut))
 
     def restored(self) -> Changes:
         """Return the changes that restore the config's shapes, with zeros where heads were."""
         now, device, changes = self.heads, self.weight.device, Changes()
         for rows, module, tensor in self._tensors():
             places = upload(rows.of(now.kept).nonzero()[:, 0], device)
-            shape = [rows.read.shape[1] if axis == rows.axis else size for axis, size in enumerate(tensor.shape)]
+            shape = resized(tensor.shape, rows.axis, rows.read.shape[1])
             changes.append((module, rows.name, tensor.new_zeros(shape).index_copy_(rows.axis, places, tensor)))
         weight = self.weight.new_zeros(len(self.weight), len(now.families), now.size)
-        return [*changes, *self._becoming(now.whole, weight.index_copy_(1, upload(now.kept, device), self.weight))]
+        weight.index_copy_(1, upload(now.kept, device), self.weight)
+        return changes + self._becoming(now.whole, weight)
 
     def shapes(self, kept: Tensor) -> dict[tuple[nn.Module, str], tuple[int, ...]]:
         """Return the shapes of the tensors that a cut to these heads would leave."""
         heads = self.heads.kept[kept]
         shapes = {
-            (module, rows.name): tuple(
-                int(rows.of(heads).sum()) if axis == rows.axis else size for axis, size in enumerate(tensor.shape)
-            )
+            (module, rows.name): resized(tensor.shape, rows.axis, int(rows.of(heads).sum()))
             for rows, module, tensor in self._tensors()
         }
         shape = (len(self.weight), len(kept) * self.found.size)
@@ -183,7 +181,8 @@ def _on_own_bias(mixer: nn.Module, kept: Tensor, *args: Any, **kwargs: Any) -> A
     call = inspect.signature(type(mixer).forward).bind(mixer, *args, **kwargs)
     whole = call.arguments["position_bias"]
     call.arguments["position_bias"] = sliced = whole[:, upload(kept, whole.device)]
-    return tuple(whole if output is sliced else output for output in type(mixer).forward(*call.args, **call.kwargs))
+    outputs = type(mixer).forward(*call.args, **call.kwargs)
+    return tuple(whole if output is sliced else output for output in outputs)
 
 
 def _without_heads(consumer: nn.Module | None, output_count: int, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
-from prunelab.structure.layers import any_index, find_blocks, is_layer, is_transposed
+from prunelab.structure.layers import any_index, find_blocks, is_layer, is_norm, is_transposed
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 ROUTER = "an expert router"
@@ -75,7 +75,7 @@ def find_matrices(
         for full_name, parameter in block.named_parameters(prefix):
             path, _, attribute = full_name.rpartition(".")
             owner, name = model.get_submodule(path), full_name.removesuffix(".weight")
-            if sum(size > 1 for size in parameter.shape) < 2 or "bias" in attribute or "Norm" in type(owner).__name__:
+            if sum(size > 1 for size in parameter.shape) < 2 or "bias" in attribute or is_norm(owner):
                 continue
             names.append(name)
             matrices = []

@@ -37,7 +37,8 @@ class WeightedAttention(TorchFunctionMode):
         if func is functional.scaled_dot_product_attention:
             self.given += [tensor.detach() for tensor in args[:3]]
             if self.sizes is not None:
-                bias, mask = self.sizes.log()[:, None, None].to(args[0].dtype), kwargs.get("attn_mask")
+                bias = self.sizes.log()[:, None, None].to(args[0].dtype)
+                mask = kwargs.get("attn_mask")
                 kwargs = kwargs | {"attn_mask": bias if mask is None else mask + bias}
         return func(*args, **kwargs)
 
@@ -46,7 +47,8 @@ def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, *
     is_merged = any(merger.counts[:index])
     sizes, places = (merger.sizes.get(index), merger.places.get(index)) if is_merged else (None, None)
     if sizes is not None and torch.compiler.is_compiling():
-        args, kwargs = tuple(map(_unless_mask, args)), {name: _unless_mask(value) for name, value in kwargs.items()}
+        args = tuple(map(_unless_mask, args))
+        kwargs = {name: _unless_mask(value) for name, value in kwargs.items()}
     with WeightedAttention(sizes) as attention:
         output = type(block).forward(block, *args, **kwargs)
     hidden = output[0] if isinstance(output, tuple) else output
@@ -76,7 +78,8 @@ def _as_attention_sees(given: list[Tensor], sizes: Tensor, prefix: int) -> tuple
     if not prefix:
         return features, sizes
     scores = (queries[:, :, :1] @ keys.mT)[:, :, 0].float() * keys.shape[-1] ** -0.5
-    return features, ((scores + sizes.log()[:, None]).softmax(-1).mean(1) * sizes + 1e-12).sqrt()
+    attention = (scores + sizes.log()[:, None]).softmax(-1).mean(1)
+    return features, (attention * sizes + 1e-12).sqrt()
 
 
 def merged(
@@ -89,11 +92,11 @@ def merged(
     """
     features, length = functional.normalize(features.float(), dim=-1), hidden.shape[1]
     distances = 1 - features[:, prefix::2] @ features[:, prefix + 1 :: 2].mT
-    costs, partners = (distances / (1 / importance[:, prefix::2, None] + 1 / importance[:, None, prefix + 1 :: 2])).min(
-        -1
-    )
+    inverse = 1 / importance
+    costs, partners = (distances / (inverse[:, prefix::2, None] + inverse[:, None, prefix + 1 :: 2])).min(-1)
     chosen = costs.topk(count, largest=False).indices
-    leaving, joined = prefix + 2 * chosen, prefix + 1 + 2 * partners.gather(1, chosen)
+    leaving = prefix + 2 * chosen
+    joined = prefix + 1 + 2 * partners.gather(1, chosen)
     stays = torch.ones_like(sizes, dtype=torch.long).scatter(1, leaving, torch.zeros_like(leaving))
     staying = (stays * torch.arange(length, 0, -1, device=stays.device)).topk(length - count).indices
     moves = stays.cumsum(1) - 1

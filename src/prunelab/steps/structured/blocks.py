@@ -87,7 +87,7 @@ class BlocksStep(StructuredStep[BlocksSpec]):
         return len(model.blocks) if self.spec.unit == "blocks" else len(self._sublayers(model))
 
     def _count(self, model: Model) -> int:
-        return round((self.spec.sparsity or 0) * self._total(model))
+        return round(self.sparsity * self._total(model))
 
     def _candidates(self, model: Model) -> list[nn.Module]:
         """Return the blocks, or the consumers of the sublayers, that can go."""
@@ -164,7 +164,8 @@ def expressible(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn.
         return removed
     removed = set()
     # Each try builds the model, so a stack that cannot lose even its last block is passed over.
-    can_go = {block for stack in depth.stacks if len(stack) > 1 and depth.without({stack[-1]}) for block in stack}
+    stacks = [stack for stack in depth.stacks if len(stack) > 1 and depth.without({stack[-1]})]
+    can_go = {block for stack in stacks for block in stack}
     while len(removed) < count:
         possible = (block for block in order if block in can_go - removed and depth.without(removed | {block}))
         if (block := next(possible, None)) is None:

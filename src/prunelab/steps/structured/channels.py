@@ -38,7 +38,8 @@ class ChosenChannels(ChannelsSpec):
 
 class ChannelsStep(StructuredStep[ChannelsSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        spec, groups, moe_layers, notes = self.spec, self._groups(model), self._moe_layers(model), []
+        spec, notes = self.spec, []
+        groups, moe_layers = self._groups(model), self._moe_layers(model)
         remedy = "Use a method such as taylor, with --repair mean or none."
         if not moe_layers:
             model.require_channels()
@@ -80,7 +81,8 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
         spec, groups = self.spec, self._groups(model)
         if spec.uses_original_ranking:
             return model.sublayers
-        sparsity = 1 - sum(spec.keep) / sum(group.width for group in groups) if spec.keep else spec.sparsity or 0
+        total = sum(group.width for group in groups)
+        sparsity = 1 - sum(spec.keep) / total if spec.keep else self.sparsity
         if sparsity < DEEP_CUT or not (spec.reconstructs and spec.refits) or getattr(spec, "kept", None):
             return groups
         is_same_pass = channel_groups(model) == groups and blocks_of(model.sublayers) == blocks_of(groups)
@@ -100,7 +102,7 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
         if spec.keep or not spec.reads_data:
             return super().memory(model, tensors)
         if spec.reconstructs or spec.refits:
-            return self.repair_memory(model, model.resizable, 1 - (spec.sparsity or 0))
+            return self.repair_memory(model, model.resizable, 1 - self.sparsity)
         return self.language_memory(model, "taylor", 0)
 
     def is_stock(self, model: Model) -> bool:
@@ -117,8 +119,8 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
         return stock_shape(model, needed=widths).widths == widths
 
     def _uniform_widths(self, groups: Sequence[Group], multiple: int = 1) -> dict[Group, int]:
-        sparsity, multiple = self.spec.sparsity or 0, math.lcm(self.spec.round_to, multiple)
-        return {group: rounded_width(group, kept_count(group.width, sparsity), multiple) for group in groups}
+        multiple = math.lcm(self.spec.round_to, multiple)
+        return {group: rounded_width(group, kept_count(group.width, self.sparsity), multiple) for group in groups}
 
     def _expert_widths(self, model: Model) -> dict[Group, int]:
         itemsize = min(model.dtype.itemsize, self.inputs.precision.itemsize)
@@ -152,15 +154,15 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
         return replace(plan, chosen=dict(zip(channels.groups, cuts, strict=True)))
 
     def _widths_by_gain(self, channels: ChannelPruner) -> list[int]:
-        sparsity = self.spec.sparsity or 0
-        return channels.widths(sparsity, channels.gains(sparsity) if self.spec.widths == "uneven" else None)
+        gains = channels.gains(self.sparsity) if self.spec.widths == "uneven" else None
+        return channels.widths(self.sparsity, gains)
 
     def _best_scored(self, channels: ChannelPruner) -> list[list[int]]:
         self.inputs.progress.stage(f"Scoring by {self.spec.method}")
         scores = channels.scores(self.spec.method, self.inputs.seed)
         # Scores have a scale of their own in each block, so each is divided by its block's mean.
         relative = [layer / (np.mean(layer) or 1) for layer in scores] if self.spec.widths == "uneven" else None
-        widths = channels.widths(self.spec.sparsity or 0, relative)
+        widths = channels.widths(self.sparsity, relative)
         return [top(layer, width).tolist() for layer, width in zip(scores, widths, strict=True)]
 
     def summarise(self, model: Model, plan: CutPlan) -> StepResult:

@@ -12,7 +12,7 @@ from prunelab.specs.steps import ExpertsSpec
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.structured.moe import Routed, cut_moe_layers
 from prunelab.steps.structured.scorers import random_scores
-from prunelab.structure.cuts import installed
+from prunelab.structure.cuts import installed, resized
 from prunelab.structure.experts import COUNTS_EXPERTS, MoELayer, router_groups
 from prunelab.structure.layers import suppress_failure
 
@@ -79,7 +79,7 @@ def _best_experts(model: Model, scores: Tensor, count: int) -> Tensor:
     """Return the `count` experts with the highest scores, as many from each of the router's groups."""
     groups = router_groups(model.module)
     best = scores.view(groups, -1).argsort(descending=True, stable=True)[:, : count // groups]
-    return (best + torch.arange(groups)[:, None] * (len(scores) // groups)).flatten().sort().values
+    return torch.arange(len(scores)).view(groups, -1).gather(1, best).flatten().sort().values
 
 
 def _config_edits(model: Model, count: int) -> Edits | None:
@@ -92,7 +92,7 @@ def _config_edits(model: Model, count: int) -> Edits | None:
     for layer in model.moe_layers:
         for module, name, axis in layer.tensors_by_expert():
             if shape := wanted.get(key := f"{names[module]}.{name}"):
-                wanted[key] = (*shape[:axis], count, *shape[axis + 1 :])
+                wanted[key] = resized(shape, axis, count)
     with suppress_failure():  # The library may refuse the value.
         return edits if shapes_of(model.built(edits)) == wanted else None
     return None

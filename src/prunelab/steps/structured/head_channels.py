@@ -81,7 +81,8 @@ def directions_of(regression: Regression, metric: Tensor, moments: Sequence[Tens
     """Return the best `bases` for queries, keys and values, and the `weight` that best reads the new values."""
     gram, cross = regression.regularised()
     values = value_bases(gram, cross @ metric.to(cross), len(moments[0]), size)
-    queries, keys = (converted(part / part.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30), gram) for part in moments)
+    scales = [part.diagonal(dim1=1, dim2=2).mean().clamp(min=1e-30) for part in moments]
+    queries, keys = (converted(moments[role] / scales[role], gram) for role in (QUERIES, KEYS))
     kept = torch.block_diag(*values)
     return {
         "bases": torch.stack([*score_bases(queries, keys, size), values]).float(),

@@ -44,7 +44,9 @@ def _is_expressible(model: Model, shapes: dict[HeadGroup, HeadShape]) -> bool:
         kv_groups, queries = shapes[group]
         return torch.arange(group.width).view(shape_of(group))[:kv_groups, :queries].flatten()
 
-    return len(shapes) == len(model.heads) and head_edits(model, list(map(first_heads, model.heads))) is not None
+    if len(shapes) != len(model.heads):
+        return False
+    return head_edits(model, list(map(first_heads, model.heads))) is not None
 
 
 class HeadsStep(StructuredStep[HeadsSpec]):
@@ -116,7 +118,7 @@ class HeadsStep(StructuredStep[HeadsSpec]):
         spec, groups = self.spec, _attentions(model)
         if spec.widths != "uneven" and len(set(map(shape_of, groups))) == 1:
             for shape in self._nearest_first(shape_of(groups[0])):
-                miss = abs(1 - shape.heads / groups[0].width - (spec.sparsity or 0))
+                miss = abs(1 - shape.heads / groups[0].width - self.sparsity)
                 if miss <= STOCK_WITHIN and _is_expressible(model, dict.fromkeys(groups, shape)):
                     return dict.fromkeys(groups, shape)
         return {group: self._nearest_first(shape_of(group))[0] for group in groups if spec.widths == "uniform"}
@@ -126,18 +128,18 @@ class HeadsStep(StructuredStep[HeadsSpec]):
         kv_groups = [full.kv_groups] if self.spec.unit == "queries" else range(1, full.kv_groups + 1)
         queries = [full.queries] if self.spec.unit == "groups" else range(1, full.queries + 1)
         shapes = [HeadShape(*pair) for pair in product(kv_groups, queries) if pair != full or not self.spec.sparsity]
-        wanted = (1 - (self.spec.sparsity or 0)) * full.heads
+        wanted = (1 - self.sparsity) * full.heads
         return sorted(shapes or [full], key=lambda shape: (round(abs(shape.heads - wanted), 6), -shape.kv_groups))
 
     def _uneven_shapes(self, pruner: Pruner, groups: list[HeadGroup]) -> list[HeadShape]:
         """Remove the heads that cost least, from any attention."""
         options = {group: nested_shapes(group, self.spec.unit)[::-1] for group in groups}
         ranked = self._eliminate(pruner, {group: shapes[-1] for group, shapes in options.items()})
-        layers = [
-            Options([-shape.heads for shape in options[group]], list(accumulate(map(float, costs), initial=0.0)))
-            for group, (_, costs) in zip(groups, ranked, strict=True)
-        ]
-        budget = (self.spec.sparsity or 0) * sum(group.width for group in groups)
+        layers = []
+        for group, (_, costs) in zip(groups, ranked, strict=True):
+            removed = [group.width - shape.heads for shape in options[group]]
+            layers.append(Options(removed, list(accumulate(map(float, costs), initial=0.0))))
+        budget = self.sparsity * sum(group.width for group in groups)
         chosen = allocate(layers, budget, overshoot=0.5)
         return [options[group][option] for group, option in zip(groups, chosen, strict=True)]
 
@@ -170,8 +172,9 @@ class HeadChannelsStep(StructuredStep[HeadsSpec]):
 
     def is_stock(self, model: Model) -> bool:
         sizes = self.spec.keep or self._uniform_sizes(narrowable(model))
-        is_uniform = self.spec.widths != "uneven" and len(sizes) == len(model.heads) and len(set(sizes)) == 1
-        return is_uniform and expresses_head_size(model, sizes[0])
+        if self.spec.widths == "uneven" or len(sizes) != len(model.heads):
+            return False
+        return len(set(sizes)) == 1 and expresses_head_size(model, sizes[0])
 
     def listed_plan(self, model: Model) -> CutPlan:
         attentions = narrowable(model)
@@ -193,7 +196,7 @@ class HeadChannelsStep(StructuredStep[HeadsSpec]):
     def _uniform_sizes(self, attentions: list[Projections]) -> list[int]:
         def nearest(attention: Projections) -> int:
             options = sizes_of(attention)[1:] if self.spec.sparsity else []
-            wanted = (1 - (self.spec.sparsity or 0)) * attention.size
+            wanted = (1 - self.sparsity) * attention.size
             return min(options, key=lambda size: abs(size - wanted), default=attention.size)
 
         return list(map(nearest, attentions))
@@ -203,9 +206,10 @@ class HeadChannelsStep(StructuredStep[HeadsSpec]):
         ranked = pruner.rank([attention.group for attention in attentions], direction_gains, "Ranking the channels")
         layers = []
         for attention, gains in zip(attentions, map(Tensor.tolist, ranked), strict=True):
-            sizes, heads = sizes_of(attention), attention.group.width
-            layers.append(Options([-heads * size for size in sizes], [sum(gains[size:]) for size in sizes]))
-        budget = (self.spec.sparsity or 0) * sum(attention.group.width * attention.size for attention in attentions)
+            sizes = sizes_of(attention)
+            removed = [attention.group.width * (attention.size - size) for size in sizes]
+            layers.append(Options(removed, [sum(gains[size:]) for size in sizes]))
+        budget = self.sparsity * sum(attention.group.width * attention.size for attention in attentions)
         chosen = allocate(layers, budget, overshoot=0.5)
         return [sizes_of(attention)[option] for attention, option in zip(attentions, chosen, strict=True)]
 

@@ -121,12 +121,14 @@ def _refit(layer: MoELayer, stream: Stream, targets: RefitTargets) -> None:
     is_held = _is_held_back(list(map(example_count, stream.batches)), list(map(len, parts))).to(residual.device)
     del observed, parts
     for expert, rows, gates, channels in tokens.by_expert(layer):
-        x, y, held = gates * channels.float(), residual[rows], is_held[rows].nonzero()[:, 0]
+        held = is_held[rows].nonzero()[:, 0]
         if not 0 < len(held) < len(rows):  # There are too few tokens to tell a fit from overfitting.
             continue
+        x, y = gates * channels.float(), residual[rows]
         gram = _gram(x)
         held_back = HeldBack(x[held].to(gram.device), y[held].to(gram.device))
-        change = fit_change(gram, (x.T @ y).to(gram.device).double(), held_back).float().to(x.device)
+        cross = (x.T @ y).to(gram.device).double()
+        change = fit_change(gram, cross, held_back).float().to(x.device)
         layer.weight[..., expert] += change.to(layer.weight.dtype)
         residual[rows] = y - x @ change.T
 

@@ -43,10 +43,6 @@ def head_counts(group: HeadGroup) -> list[int]:
     return [shape.heads for shape in nested_shapes(group)]
 
 
-def fewest_channels(group: ChannelGroup) -> int:
-    return group.min_width
-
-
 class StructuredStep(Step[Spec]):
     """A step that only allocates, and leaves selection and refit to the `Pruner`.
 
@@ -116,6 +112,10 @@ class StructuredStep(Step[Spec]):
         Pruner(model, inputs, groups).cut(plan, refits=True)
 
     @property
+    def sparsity(self) -> float:
+        return self.spec.sparsity or 0
+
+    @property
     def by_method(self) -> str:
         """The end of the summary's sentence."""
         return "" if self.spec.keep else f", by {self.spec.method}"
@@ -156,6 +156,3 @@ def step_for(spec: StepSpec, inputs: StepInputs) -> StructuredStep[Any]:
 
 def loads_as_stock(model: Model, spec: StepSpec) -> bool:
     return step_for(spec, StepInputs(lambda: Calibration([]), model.device)).is_stock(model)
-
-
-PlannedStep: Any = step_for

@@ -135,7 +135,8 @@ class Pruner:
         return [group for block in affected for group in refit.groups_in(block, self.groups)]
 
     def _refit(self, plan: CutPlan, groups: Sequence[Group], checkpoints: Checkpoints) -> refit.BlockRefit:
-        data, weights = self.data, None
+        data = self.data
+        weights = None
         if self.weighs_tokens and not plan.chosen and not _is_saved(plan, data.blocks, checkpoints):
             weights = self.sensitivity.token_weights
 
@@ -194,7 +195,8 @@ class ChannelPruner:
     def __init__(
         self, model: Model, inputs: StepInputs, least_width: float = 0, round_to: int = 1, pruner: Pruner | None = None
     ) -> None:
-        self.model, self.inputs, self.least_width, self.round_to = model, inputs, least_width, round_to
+        self.model, self.inputs = model, inputs
+        self.least_width, self.round_to = least_width, round_to
         self.groups = [group for group in model.groups if group.width]
         self.pruner = pruner or Pruner(model, inputs, self.groups, refit.blocks_of(self.groups))
         self._scores: dict[tuple[str, int], scorers.Scores] = {}

@@ -49,7 +49,8 @@ def regression_of(group: Group, moments: Moments) -> Regression:
     if held_back is not None:
         x, y, roots = (part.to(gram.device) for part in held_back)
         scale = total.rsqrt().float()
-        rows = HeldBack((x - roots * x_mean.float()).mul_(scale), (y - roots * y_mean.float()).mul_(scale))
+        x, y = x - roots * x_mean.float(), y - roots * y_mean.float()
+        rows = HeldBack(x.mul_(scale), y.mul_(scale))
     gram.addr_(x_mean, x_mean, alpha=-1)
     cross.addr_(x_mean, y_mean, alpha=-1)
     return Regression(gram, cross, x_mean, y_mean, group.weight, rows)
@@ -146,7 +147,8 @@ class _RefitEditor(BlockEditor):
     def restore(self, tensors: dict[str, Tensor]) -> None:
         def saved(name: str) -> Cut:
             gate = saved(f"{name}.gate") if f"{name}.gate.kept" in tensors else None
-            return Cut(tensors[f"{name}.kept"], tensors.get(f"{name}.weight"), tensors.get(f"{name}.shift"), gate=gate)
+            weight, shift = tensors.get(f"{name}.weight"), tensors.get(f"{name}.shift")
+            return Cut(tensors[f"{name}.kept"], weight, shift, gate=gate)
 
         if self.block.removed_after:
             inherit_final_norm(self.block, self._connections())
@@ -167,10 +169,12 @@ class _RefitEditor(BlockEditor):
 
     def _connections(self) -> Connections:
         groups, stream = self.groups, self.block.stream
-        found = [residual_connection(stream, group.consumer, is_last=group is groups[-1]) for group in groups]
-        if len(groups) > 1 and groups[-1] in self.emptied and found[-2] and found[-1] and found[-1].norm is None:
-            found[-2] = replace(found[-2], norm=None)  # It then ends the block, and supplies what the last one added.
-        pairs = zip(groups, found, strict=True)
+        connections = [residual_connection(stream, group.consumer, is_last=group is groups[-1]) for group in groups]
+        if len(groups) > 1 and groups[-1] in self.emptied:
+            previous, last = connections[-2:]
+            if previous and last and last.norm is None:  # The one before then ends the block, and supplies both parts.
+                connections[-2] = replace(previous, norm=None)
+        pairs = zip(groups, connections, strict=True)
         return {group.consumer: connection for group, connection in pairs if group not in self.emptied}
 
     def _fit(self, group: Group, targets: RefitTargets) -> Cut:

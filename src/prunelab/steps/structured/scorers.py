@@ -55,7 +55,8 @@ def magnitude(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
 
 def gradient(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
     weights = {module: module.get_parameter("weight") for group in groups for module in group.producers}
-    storage = storage_for(sum(4 * weight.numel() for weight in weights.values()), next(iter(weights.values())).device)
+    size = sum(4 * weight.numel() for weight in weights.values())
+    storage = storage_for(size, groups[0].weight.device)
     sums = [torch.zeros(weight.shape, device=storage) for weight in weights.values()]
 
     def add(number: int, part: Tensor) -> None:

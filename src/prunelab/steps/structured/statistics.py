@@ -127,7 +127,8 @@ class LayerStatistics:
             gram, cross, x_mean, y_mean = (upload(saved[name], device).double() for name in MOMENTS)
             regression = Regression(gram, cross, x_mean, y_mean, group.weight)
             if attention := plan.to_narrow.get(group.consumer):
-                size, scores = plan.head_sizes[attention], [upload(saved[name], device) for name in ("queries", "keys")]
+                size = plan.head_sizes[attention]
+                scores = [upload(saved[name], device) for name in ("queries", "keys")]
                 narrow(attention, size, directions_of(regression, saved["metric"], scores, size))
             else:
                 apply_cuts([group], [least_squares(regression, best_units(group, saved))])
