@@ -95,7 +95,7 @@ def test_a_model_larger_than_the_card(changes, prune_spec, card, tmp_path, monke
     spec = prune_spec | text | {"model": tmp_path / "deep"} | changes
     card.reset(capacity=model.module.num_parameters() * 4 * 9 // 10)
     ours, expected = (prunelab.run(spec, device=device) for device in ("auto", "cpu"))
-    assert "The dense model does not fit gpu:0 whole, so it was not timed." in ours["notes"]
+    assert "The original model does not fit gpu:0 whole, so it was not timed." in ours["notes"]
     assert ours["pruned"]["perplexity"] == pytest.approx(expected["pruned"]["perplexity"], rel=0.005)
 
 
