@@ -68,7 +68,7 @@ def _by_model_size(probes: Sequence[ProbeSummary]) -> Figure:
     for language, gaps, shares in zip(languages, panels[::2], panels[1::2], strict=True):
         for index, label in enumerate(labels):
             models = [row for row in smallest_first if (row.language, row.label) == (language, label)]
-            style = {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+            style: dict[str, Any] = {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
             shift = 1 + METHOD_SPREAD * (index - (len(labels) - 1) / 2)
             rows = [row for row in models if row.delta_pr and row.delta_pr.low is not None]
             x = shift * np.array([row.parameters for row in rows])
