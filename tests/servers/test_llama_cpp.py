@@ -99,9 +99,9 @@ def test_its_key_is_checked_although_it_lists_its_models_to_anyone(url, monkeypa
 
 def test_a_listing_that_misses_too_much_is_widened(url, opened, monkeypatch):
     monkeypatch.setenv("PRUNELAB_API_KEY", KEY)
-    monkeypatch.setattr(llama_cpp, "FEWEST", 5)
-    monkeypatch.setattr(llama_cpp, "PER_TAIL", 0)
-    monkeypatch.setattr(llama_cpp, "WIDTHS", (2, 8, 1000))
+    monkeypatch.setattr(llama_cpp, "MIN_TOP_K", 5)
+    monkeypatch.setattr(llama_cpp, "TOP_K_PER_TAIL", 0)
+    monkeypatch.setattr(llama_cpp, "SEARCH_TOP_KS", (2, 8, 1000))
     query = replace(plain.queries()[2], listed=None)
     with opened(url) as (backend, _):
         (followed,) = backend.teacher_force(plain.references(BUDGET)[:1], BUDGET)
@@ -120,7 +120,7 @@ def test_questions_on_a_passage_reuse_its_cache(url, opened, monkeypatch):
     assert [slots[tuple(each)] for each in plain.prompter().encode([q.prompt for q in queries])] == [0, 0, 1, 1]
 
 
-def test_through_its_chat_route_alone_it_continues_a_begun_reply(url, opened, monkeypatch):
+def test_through_its_chat_route_alone_it_continues_a_prefilled_reply(url, opened, monkeypatch):
     monkeypatch.setenv("PRUNELAB_API_KEY", KEY)
     # Its chat parser fails on broken characters, which a random model writes.
     letter = {"logit_bias": [["x", 1000]]}
@@ -130,4 +130,4 @@ def test_through_its_chat_route_alone_it_continues_a_begun_reply(url, opened, mo
     ):
         (reply,) = backend.answer(plain.queries()[:1], plain.prompter(), Decoding(3))
     assert (backend.capabilities, reply.greedy.text, reply.listed.text) == (frozenset(), "xxx", "xxx")
-    assert "It continues a begun reply" in notes[0]
+    assert "It continues a prefilled reply" in notes[0]

@@ -88,7 +88,7 @@ def test_a_server_with_its_own_template_is_sent_chats(continues, says, expected,
     assert (reply.greedy, reply.listed, reply.scores) == (Completion(expected, True), Completion(expected, True), None)
     assert not backend.capabilities
     assert backend.mismatches[0].startswith("its chat template makes a one-word chat 9 tokens long")
-    assert "own chat template" in note and ("It continues a begun reply" in note) == continues
+    assert "own chat template" in note and ("It continues a prefilled reply" in note) == continues
     path, body, _ = server.requests[-1]
     assert (path, body["temperature"]) == ("/v1/chat/completions", 0)
     assert body["messages"] == query.listed_messages[: 1 + continues]

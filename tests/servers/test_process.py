@@ -97,7 +97,7 @@ def test_it_is_private_and_ends_with_its_context(damaged_file, opened, monkeypat
         with httpx.Client(base_url=backend.client.origin, trust_env=False) as http:
             assert http.post("/completion", json={"prompt": "a"}).status_code == 401
             assert http.get("/", headers={"Authorization": f"Bearer {key}"}).status_code == 404
-        assert backend.dialect.lanes == 3
+        assert backend.dialect.slots == 3
         assert "ignores LLAMA_ARG_API_PREFIX, LLAMA_ARG_HOST" in notes[0]
     until(lambda: not any(map(is_running, family)))
 

@@ -1,48 +1,38 @@
 """What prunelab needs of a server that continues a prompt as it is given, whatever its API."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
-from prunelab.evaluate.distributions import Distributions, TokenGaps, compare_listed
+from prunelab.evaluate.divergence import Distributions, TokenGaps, compare_listed
+from prunelab.files import Json
 from prunelab.probe.backends.base import Capability, Reference
-from prunelab.probe.servers.client import MORE_CONTEXT
+from prunelab.probe.servers.client import Client, Endpoint
 
 Prompt = list[int] | str
-LEAST_LOG_PROB = -1e30  # stands for a probability of zero, as it does in this process
+MIN_LOG_PROB = -1e30  # It stands for a probability of zero, as it does in this process.
 
 
-class BrokenTemplateError(Exception):
-    """A server's chat template fails on a plain conversation."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    top_p: float
-    seed: int
-
-
-@dataclass(frozen=True)
-class Generated:
+class Generated(NamedTuple):
     text: str
     ended: bool
-    tokens: list[int] | None = None  # with the one that ended it, if the server names them all
+    tokens: list[int] | None = None  # They include the one that ended it. None if the server does not name them all.
+    probabilities: Sequence[Json] = ()  # llama.cpp has an entry for each token that does not end inside a character.
 
 
 class Scored(NamedTuple):
     log_prob: float
-    rank: int | None = None  # a tie counts against it
+    rank: int | None = None  # A tie counts against the token.
 
 
 class TopLogProbs(NamedTuple):
-    """The likeliest tokens at one place, best first."""
+    """The likeliest tokens at one position, best first."""
 
     tokens: np.ndarray
     log_probs: np.ndarray
@@ -53,69 +43,59 @@ class TopLogProbs(NamedTuple):
         order = np.argsort(-log_probs, kind="stable")
         return TopLogProbs(np.array([token for token, _ in pairs])[order], log_probs[order])
 
-    def gaps(self, dense: Distributions) -> TokenGaps:
-        """From the dense model's distribution at the same place."""
-        known = self.log_probs > LEAST_LOG_PROB  # not a probability that was rounded to zero
+    def divergence_from(self, original: Distributions) -> TokenGaps:
+        known = self.log_probs > MIN_LOG_PROB  # The others were rounded to zero.
         tokens, log_probs = torch.from_numpy(self.tokens[known]), torch.from_numpy(self.log_probs[known])
-        return compare_listed(dense, tokens[None], log_probs[None])
+        return compare_listed(original, tokens[None], log_probs[None])
 
 
-class Continuation(NamedTuple):
-    tokens: list[int]
-    ranked: bool
+class Dialect(ABC):
+    """One API for completions. Each slot sends one request at a time, so that a server can keep a KV cache for it."""
 
+    capabilities: frozenset[Capability]  # It has these when it is given token ids.
+    sampling: ClassVar[Json]  # These options turn greedy decoding into sampling.
 
-class Dialect(Protocol):
-    """A lane sends one request at a time, so that a server can keep a cache for it."""
+    def __init__(self, client: Client, endpoint: Endpoint, extras: Json) -> None:
+        self.client, self.endpoint, self.extras = client, endpoint, extras
+        self.path, self.slots = f"{endpoint.api}/completions", client.settings.concurrency
 
-    capabilities: frozenset[Capability]  # given token ids
-    lanes: int
+    async def try_own_route(self, route: str, body: Json) -> Json:
+        """Call a route outside OpenAI's API. The reply is empty if the server cannot do this."""
+        return await self.client.attempt(f"{self.endpoint.root}/{route}", {"model": self.endpoint.model} | body)
 
-    async def generate(
-        self, prompt: Prompt, budget: int, lane: int, stops: str = "", sampling: Sampling | None = None
-    ) -> Generated:
-        """Each character of `stops` ends it."""
+    @abstractmethod
+    async def generate(self, prompt: Prompt, budget: int, slot: int, options: Json) -> Generated:
+        """Continue the prompt by at most `budget` tokens, greedily unless the options say otherwise."""
 
-    async def greedy_tokens(self, prompt: list[int], budget: int, lane: int) -> tuple[list[int], bool]:
-        """And whether the last of them ended the turn."""
+    @abstractmethod
+    async def greedy_tokens(self, prompt: list[int], budget: int, slot: int) -> Generated: ...
 
-    async def ends_turn(self, prompt: list[int], token: int, lane: int) -> bool: ...
+    @abstractmethod
+    async def ends_turn(self, prompt: list[int], token: int, slot: int) -> bool: ...
 
-    async def score(
-        self, prompt: list[int], continuations: Sequence[Continuation], lane: int
-    ) -> list[list[Scored]]: ...
+    @abstractmethod
+    async def score(self, prompt: list[int], options: Sequence[list[int]], gold: int, slot: int) -> list[list[Scored]]:
+        """Score each token of each option. Only the option numbered `gold` needs ranks."""
 
-    async def gaps(self, reference: Reference, lane: int) -> list[TokenGaps]:
-        """One for each token of its reply."""
+    @abstractmethod
+    async def divergences(self, reference: Reference, slot: int) -> list[TokenGaps]:
+        """Return the divergence from the original at each token of the reference's reply."""
 
+    @abstractmethod
     async def tokenize(self, text: str, add_special: bool) -> list[int] | None:
-        """None, here and below, if the server does not tell."""
+        """Return the server's tokens for a text. Like the two methods below, return None if it does not tell."""
 
-    async def spell(self, tokens: list[int]) -> str | None:
-        """Their text, perhaps without the special ones."""
+    @abstractmethod
+    async def detokenize(self, tokens: list[int]) -> str | None:
+        """Return the text of these tokens, perhaps without the special ones."""
 
-    async def templated(self, messages: list[Message]) -> str | None:
-        """The prompt that its own chat template makes. Raises BrokenTemplateError if that is seen to fail."""
+    @abstractmethod
+    async def apply_template(self, messages: list[Message]) -> str | None:
+        """Return the prompt that the server's chat template makes. Raise BrokenTemplateError if it is seen to fail."""
 
 
 def checked(log_prob: Any) -> float:
-    """JSON has no NaN, so a server sends null in its place."""
+    """Return a server's log-probability as a finite number. JSON has no NaN, so a server sends null in its place."""
     if log_prob is None or math.isnan(log_prob) or log_prob == math.inf:
         raise RunError("The served model's scores are not finite. Its weights are damaged, or overflow their type.")
-    return max(log_prob, LEAST_LOG_PROB)
-
-
-def require_room(ended: bool, written: int | None, budget: int) -> None:
-    if not ended and written is not None and written < budget:
-        raise RunError(f"The server ran out of context after {written} of {budget} new tokens. {MORE_CONTEXT}")
-
-
-@contextmanager
-def parsing_reply(origin: str) -> Iterator[None]:
-    """A reply of another form is the server's fault, and is reported so."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise RunError(
-            f"{origin} sent a reply that is not in the OpenAI form ({type(error).__name__}). See the server's log."
-        ) from None
+    return max(log_prob, MIN_LOG_PROB)

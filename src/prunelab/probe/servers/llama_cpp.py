@@ -7,205 +7,174 @@ cannot take every token.
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from prunelab.data.chat import Message
-from prunelab.evaluate.distributions import Distributions, TokenGaps
+from prunelab.errors import RunError
+from prunelab.evaluate.divergence import TokenGaps
 from prunelab.files import Json
-from prunelab.probe.backends.base import Capability, Reference
-from prunelab.probe.servers.address import Endpoint
-from prunelab.probe.servers.client import Client, RefusedError, is_transient
-from prunelab.probe.servers.dialect import (
-    BrokenTemplateError,
-    Continuation,
-    Generated,
-    Prompt,
-    Sampling,
-    Scored,
-    TopLogProbs,
-    checked,
-    parsing_reply,
-    require_room,
-)
+from prunelab.probe.backends.base import Reference
+from prunelab.probe.servers.client import BrokenTemplateError, Client, Endpoint, RefusedError, require_room
+from prunelab.probe.servers.dialect import Dialect, Generated, Prompt, Scored, TopLogProbs, checked
 
-# A listing to compare grows with the dense model's tail. Most places need few tokens, and a few need thousands.
-FEWEST, PER_TAIL, MOST = 256, 50_000, 16_384
-UNSEEN = 0.02  # of the dense model's probability; a listing that misses more is asked for again at its widest
-WIDTHS = (256, 8192, 1 << 20)  # of listings that look for one token; the last is any whole vocabulary
-FORCE = 1e4
-LETTER = "a"  # a whole character in every vocabulary, to force where the token that is written does not matter
+# The top-k for a KL divergence grows with the original's tail. Most positions need few tokens, and some thousands.
+MIN_TOP_K, TOP_K_PER_TAIL, MAX_TOP_K = 256, 50_000, 16_384
+MAX_UNSEEN = 0.02  # A top-k that misses more of the original's probability is asked for again at its largest.
+SEARCH_TOP_KS = (256, 8192, 1 << 20)  # One token is looked for in these. The last holds any whole vocabulary.
+FORCING_BIAS = 1e4
+LETTER = "a"  # It is a whole character in every vocabulary, and is forced where the written token does not matter.
 # Naming the samplers turns off all the others, whatever the server was started with.
 PLAIN = {"mirostat": 0, "ignore_eos": False, "backend_sampling": False, "post_sampling_probs": False, "min_keep": 0}
 GREEDY = {"samplers": ["top_k"], "top_k": 1}
 # The server parses even a plain completion, and fails on the broken UTF-8 that a damaged model writes.
 NO_PARSING = {"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})}
-TEMPLATE_FAILURES = (400, 500)  # HTTP statuses
 FIELDS = ["content", "tokens", "stop_type", "tokens_predicted", "completion_probabilities"]
 
 
-@dataclass(frozen=True)
-class _Output:
-    generated: Generated
-    places: list[Json]  # none for a token that ends inside a character
-
-
-class LlamaCpp:
-    capabilities: frozenset[Capability] = frozenset({"scores", "ranks", "samples", "distributions"})
-
-    def __init__(self, client: Client, endpoint: Endpoint, extras: Json) -> None:
-        self.client, self.endpoint, self.extras = client, endpoint, extras
-        self.is_native, self.has_slots, self.lanes = False, False, client.settings.concurrency
-        self._pieces: dict[int, str] = {}
+class LlamaCpp(Dialect):
+    capabilities = frozenset({"scores", "ranks", "samples", "distributions"})
+    sampling: ClassVar[Json] = {"samplers": ["top_p"]}
+    is_native = False  # Its own routes can be reached.
+    names_slots = False
+    _pieces: dict[int, str] | None = None
 
     @classmethod
     async def found(cls, client: Client, endpoint: Endpoint) -> Self | None:
-        """If the server forces a token, and reports its probability all the same."""
+        """Return the dialect if the server forces a token, and reports its probability all the same."""
         for extras in (NO_PARSING, {}):
             server = cls(client, endpoint, extras)
-            trial = server._body(LETTER, 1, 0, {"n_probs": 1, "logit_bias": [[LETTER, FORCE]]})
-            if reply := await client.attempt(f"{endpoint.api}/completions", trial):
+            trial = server._body(LETTER, 1, 0, {"n_probs": 1, "logit_bias": [[LETTER, FORCING_BIAS]]})
+            if reply := await client.attempt(server.path, trial):
                 break
         try:
-            place = (reply or {})["choices"][0]["logprobs"]["content"][0]
-            if place["token"].strip() != LETTER or "id" not in place["top_logprobs"][0]:
+            entry = reply["choices"][0]["logprobs"]["content"][0]
+            if entry["token"].strip() != LETTER or "id" not in entry["top_logprobs"][0]:
                 return None
         except (LookupError, TypeError):
             return None
-        checked(place["logprob"])
-        native = await client.attempt(f"{endpoint.root}/completion", trial | {"return_tokens": True})
-        server.is_native = bool(native and native.get("tokens"))
-        if slots := (await client.attempt(f"{endpoint.root}/props") or {}).get("total_slots"):
-            # Two lanes in one slot would wipe each other's cache at every token.
-            server.has_slots, server.lanes = True, min(server.lanes, slots)
+        checked(entry["logprob"])
+        native = await server.try_own_route("completion", trial | {"return_tokens": True})
+        server.is_native = bool(native.get("tokens"))
+        if slots := (await client.attempt(f"{endpoint.root}/props")).get("total_slots"):
+            # Two of our slots in one of the server's would wipe each other's cache at every token.
+            server.names_slots, server.slots = True, min(server.slots, slots)
         return server
 
-    def _body(self, prompt: Prompt, budget: int, lane: int, options: Json) -> Json:
+    def _body(self, prompt: Prompt, budget: int, slot: int, options: Json) -> Json:
         body = {"model": self.endpoint.model, "prompt": prompt, "max_tokens": budget, "cache_prompt": True}
-        slot = {"id_slot": lane} if self.has_slots else {}
-        return body | slot | self.extras | PLAIN | GREEDY | {"n_probs": 0} | options
+        placement = {"id_slot": slot} if self.names_slots else {}
+        return body | placement | self.extras | PLAIN | GREEDY | {"n_probs": 0} | options
 
-    async def _complete(self, prompt: Prompt, budget: int, lane: int, options: Json) -> _Output:
-        body = self._body(prompt, budget, lane, options)
+    async def generate(self, prompt: Prompt, budget: int, slot: int, options: Json) -> Generated:
+        body = self._body(prompt, budget, slot, options)
         if self.is_native:
             body |= {"return_tokens": True, "response_fields": FIELDS}
-            reply = await self.client.post(f"{self.endpoint.root}/completion", body)
-            with parsing_reply(self.client.origin):
-                generated = Generated(reply["content"], reply["stop_type"] in ("eos", "word"), reply["tokens"])
-                places, written = reply.get("completion_probabilities", []), reply["tokens_predicted"]
-        else:
-            reply = await self.client.post(f"{self.endpoint.api}/completions", body)
-            with parsing_reply(self.client.origin):
-                choice, written = reply["choices"][0], reply["usage"]["completion_tokens"]
-                places = (choice["logprobs"] or {}).get("content", [])
-                tokens = [place["id"] for place in places] if len(places) == written else None
-                generated = Generated(choice["text"], choice["finish_reason"] == "stop", tokens)
-        require_room(generated.ended, written, budget)
-        return _Output(generated, places)
+            reply = await self.client.request(f"{self.endpoint.root}/completion", body)
+            with self.client.parsing():
+                ended = reply["stop_type"] in ("eos", "word")
+                require_room(ended, reply["tokens_predicted"], budget)
+                return Generated(reply["content"], ended, reply["tokens"], reply.get("completion_probabilities", []))
+        reply = await self.client.request(self.path, body)
+        with self.client.first_choice(reply, budget) as (choice, ended):
+            entries = (choice["logprobs"] or {}).get("content", [])
+            names_all = len(entries) == reply["usage"]["completion_tokens"]
+            return Generated(choice["text"], ended, [entry["id"] for entry in entries] if names_all else None, entries)
 
-    async def generate(
-        self, prompt: Prompt, budget: int, lane: int, stops: str = "", sampling: Sampling | None = None
-    ) -> Generated:
-        options: Json = {"stop": list(stops)}
-        if sampling:
-            options |= {"samplers": ["top_p"], "top_p": sampling.top_p, "seed": sampling.seed}
-        return (await self._complete(prompt, budget, lane, options)).generated
-
-    async def greedy_tokens(self, prompt: list[int], budget: int, lane: int) -> tuple[list[int], bool]:
-        said = (await self._complete(prompt, budget, lane, {"n_probs": int(not self.is_native)})).generated
-        if said.tokens is not None:
-            return said.tokens, said.ended
-        tokens: list[int] = []  # the OpenAI route left out the parts of a character
+    async def greedy_tokens(self, prompt: list[int], budget: int, slot: int) -> Generated:
+        output = await self.generate(prompt, budget, slot, {"n_probs": int(not self.is_native)})
+        if output.tokens is not None:
+            return output
+        tokens: list[int] = []  # The OpenAI route left out the parts of a character, so go a token at a time.
         while len(tokens) < budget:
-            step = await self._complete(prompt + tokens, 1, lane, {"n_probs": 1})
-            tokens += step.generated.tokens or [int((await self.listing(prompt + tokens, 1, lane)).tokens[0])]
-            if step.generated.ended:
-                return tokens, True
-        return tokens, False
-
-    async def _forced(self, prompt: Prompt, token: int | str, width: int, lane: int) -> _Output:
-        return await self._complete(prompt, 1, lane, {"n_probs": width, "logit_bias": [[token, FORCE]]})
-
-    async def ends_turn(self, prompt: list[int], token: int, lane: int) -> bool:
-        return (await self._forced(prompt, token, 0, lane)).generated.ended
-
-    async def listing(self, prompt: list[int], width: int, lane: int) -> TopLogProbs:
-        output = await self._forced(prompt, LETTER, width, lane)
-        with parsing_reply(self.client.origin):
-            return _listing_of(output.places[0])
-
-    async def gaps(self, reference: Reference, lane: int) -> list[TokenGaps]:
-        prompt, reply, rows = reference.prompt, reference.reply, reference.distributions.rows
-        return [await self._gaps_at(prompt + reply[:at], rows(slice(at, at + 1)), lane) for at in range(len(reply))]
-
-    async def _gaps_at(self, prompt: list[int], dense: Distributions, lane: int) -> TokenGaps:
-        for width in sorted({min(MOST, FEWEST + int(PER_TAIL * dense.tail.item())), MOST}):
-            gaps = (await self.listing(prompt, width, lane)).gaps(dense)
-            if gaps.unseen.item() <= UNSEEN:
+            step = await self.generate(prompt + tokens, 1, slot, {"n_probs": 1})
+            tokens += step.tokens or [int((await self.listing(prompt + tokens, 1, slot)).tokens[0])]
+            if step.ended:
                 break
-        return gaps
+        return Generated(output.text, step.ended, tokens)
 
-    async def score(self, prompt: list[int], continuations: Sequence[Continuation], lane: int) -> list[list[Scored]]:
-        seen: dict[tuple[int, ...], TopLogProbs] = {}  # options that begin alike share requests
-        scores = []
-        for tokens, ranked in continuations:
-            row = []
-            for place, token in enumerate(tokens):
-                before = tuple(tokens[:place])
-                scored = _find(seen[before], token, ranked, WIDTHS[0]) if before in seen else None
-                if not scored:
-                    scored, listing = await self._score(prompt + tokens[:place], token, ranked, lane)
-                    seen.setdefault(before, listing)
-                row.append(scored)
-            scores.append(row)
-        return scores
+    async def _force(self, prompt: Prompt, token: int | str, top_k: int, slot: int) -> Generated:
+        return await self.generate(prompt, 1, slot, {"n_probs": top_k, "logit_bias": [[token, FORCING_BIAS]]})
 
-    async def _score(self, prompt: list[int], token: int, ranked: bool, lane: int) -> tuple[Scored, TopLogProbs]:
-        if not ranked and (places := (await self._forced(prompt, token, WIDTHS[0], lane)).places):
-            with parsing_reply(self.client.origin):
-                if places[0]["id"] == token:
-                    return Scored(checked(places[0]["logprob"])), _listing_of(places[0])
-        # A rank, or a token that ends inside a character, can only be read from a listing that reaches it.
-        for width in WIDTHS:
-            listing = await self.listing(prompt, width, lane)
-            if scored := _find(listing, token, ranked, width):
-                return scored, listing
-        raise RefusedError(f"{self.client.origin} has no token {token}. Check that it still serves this model.", 200)
+    async def ends_turn(self, prompt: list[int], token: int, slot: int) -> bool:
+        return (await self._force(prompt, token, 0, slot)).ended
+
+    async def listing(self, prompt: list[int], top_k: int, slot: int) -> TopLogProbs:
+        output = await self._force(prompt, LETTER, top_k, slot)
+        with self.client.parsing():
+            return _top_of(output.probabilities[0])
+
+    async def divergences(self, reference: Reference, slot: int) -> list[TokenGaps]:
+        divergences = []
+        for index in range(len(reference.reply)):
+            original = reference.distributions.rows(slice(index, index + 1))
+            for top_k in sorted({min(MAX_TOP_K, MIN_TOP_K + int(TOP_K_PER_TAIL * original.tail.item())), MAX_TOP_K}):
+                top = await self.listing(reference.prompt + reference.reply[:index], top_k, slot)
+                divergence = top.divergence_from(original)
+                if divergence.unseen.item() <= MAX_UNSEEN:
+                    break
+            divergences.append(divergence)
+        return divergences
+
+    async def score(self, prompt: list[int], options: Sequence[list[int]], gold: int, slot: int) -> list[list[Scored]]:
+        seen: dict[tuple[int, ...], TopLogProbs] = {}  # Options that begin alike share requests.
+
+        async def score_token(prefix: tuple[int, ...], token: int, ranked: bool) -> Scored:
+            scored = _find(seen[prefix], token, ranked, SEARCH_TOP_KS[0]) if prefix in seen else None
+            if not scored:
+                scored, top = await self._score([*prompt, *prefix], token, ranked, slot)
+                seen.setdefault(prefix, top)
+            return scored
+
+        return [
+            [await score_token(tuple(option[:index]), token, number == gold) for index, token in enumerate(option)]
+            for number, option in enumerate(options)
+        ]
+
+    async def _score(self, prompt: list[int], token: int, ranked: bool, slot: int) -> tuple[Scored, TopLogProbs]:
+        if not ranked:
+            entries = (await self._force(prompt, token, SEARCH_TOP_KS[0], slot)).probabilities
+            with self.client.parsing():
+                if entries and entries[0]["id"] == token:
+                    return Scored(checked(entries[0]["logprob"])), _top_of(entries[0])
+        # A rank, or a token that ends inside a character, can only be read from a top-k that reaches it.
+        for top_k in SEARCH_TOP_KS:
+            top = await self.listing(prompt, top_k, slot)
+            if scored := _find(top, token, ranked, top_k):
+                return scored, top
+        raise RunError(f"{self.client.origin} has no token {token}. Check that it still serves this model.")
 
     async def tokenize(self, text: str, add_special: bool) -> list[int] | None:
-        body = {"model": self.endpoint.model, "content": text, "add_special": add_special, "parse_special": True}
-        return (await self.client.attempt(f"{self.endpoint.root}/tokenize", body) or {}).get("tokens")
+        body = {"content": text, "add_special": add_special, "parse_special": True}
+        return (await self.try_own_route("tokenize", body)).get("tokens")
 
-    async def spell(self, tokens: list[int]) -> str | None:
-        if self.is_native:
-            body = {"model": self.endpoint.model, "tokens": tokens}
-            # It fails on a token that it does not have.
-            return (await self.client.attempt(f"{self.endpoint.root}/detokenize", body) or {}).get("content", "")
+    async def detokenize(self, tokens: list[int]) -> str | None:
+        if self.is_native:  # The route fails on a token that the model does not have.
+            return (await self.try_own_route("detokenize", {"tokens": tokens})).get("content", "")
         if not self._pieces:
-            output = await self._forced(LETTER, LETTER, WIDTHS[-1], 0)
-            with parsing_reply(self.client.origin):
-                self._pieces = {each["id"]: each["token"] for each in output.places[0]["top_logprobs"]}
+            output = await self._force(LETTER, LETTER, SEARCH_TOP_KS[-1], 0)
+            with self.client.parsing():
+                self._pieces = {entry["id"]: entry["token"] for entry in output.probabilities[0]["top_logprobs"]}
         return "".join(self._pieces.get(token, "\ufffd") for token in tokens)
 
-    async def templated(self, messages: list[Message]) -> str | None:
+    async def apply_template(self, messages: list[Message]) -> str | None:
         body = {"model": self.endpoint.model, "messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
         try:
             return (await self.client.request(f"{self.endpoint.root}/apply-template", body, 0)).get("prompt")
         except RefusedError as error:
-            if self.is_native and error.status in TEMPLATE_FAILURES:
+            if self.is_native and error.status in (400, 500):
                 raise BrokenTemplateError(str(error).rstrip(".")) from None
-            if is_transient(error.status) and error.status != 500:
+            if error.is_busy:
                 raise
             return None  # A proxy may hide the route.
 
 
-def _listing_of(place: Json) -> TopLogProbs:
-    return TopLogProbs.of([(each["id"], each["logprob"]) for each in place["top_logprobs"]])
+def _top_of(entry: Json) -> TopLogProbs:
+    return TopLogProbs.of([(other["id"], other["logprob"]) for other in entry["top_logprobs"]])
 
 
-def _find(listing: TopLogProbs, token: int, ranked: bool, width: int) -> Scored | None:
-    """A rank is sure only if the listing goes on past the token's ties, or is the whole vocabulary."""
-    own = listing.log_probs[listing.tokens == token]
-    if not len(own) or (ranked and own[0] == listing.log_probs[-1] and len(listing.tokens) >= width):
+def _find(top: TopLogProbs, token: int, ranked: bool, top_k: int) -> Scored | None:
+    """Look a token up. Its rank is sure only if the list goes on past its ties, or is the whole vocabulary."""
+    matches = top.log_probs[top.tokens == token]
+    if not len(matches) or (ranked and matches[0] == top.log_probs[-1] and len(top.tokens) >= top_k):
         return None
-    return Scored(float(own[0]), int((listing.log_probs >= own[0]).sum()) if ranked else None)
+    return Scored(float(matches[0]), int((top.log_probs >= matches[0]).sum()) if ranked else None)

@@ -1,7 +1,7 @@
-"""From the name of a GGUF file or a URL to a backend."""
+"""From the name of a GGUF file or a URL to a backend. Small trial requests find what its server can do."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -11,18 +11,19 @@ import torch
 from prunelab.errors import InputError, RunError
 from prunelab.files import RECORD, Json, digest, digest_files, table_in
 from prunelab.probe.prompts import Prompter
-from prunelab.probe.servers.address import check_key, client_for, locate
 from prunelab.probe.servers.backend import ServerBackend
 from prunelab.probe.servers.chat import ChatBackend
-from prunelab.probe.servers.discovery import discover
-from prunelab.probe.servers.gguf import parts_of
-from prunelab.probe.servers.process import launch_notes, llama_server, server_version
+from prunelab.probe.servers.client import MORE_CONTEXT, Client, check_key, client_for, locate
+from prunelab.probe.servers.completions import TOP_KS, Completions
+from prunelab.probe.servers.llama_cpp import LlamaCpp
+from prunelab.probe.servers.process import gguf_parts, launch_notes, llama_server, server_version
+from prunelab.probe.servers.vocabulary import ServerVocabulary
 from prunelab.seen_data import with_seen_data
 from prunelab.specs.catalogue import is_url
 from prunelab.specs.probing import ServerSettings
 
-SPARE_TOKENS = 8  # llama.cpp stops just short of the end of a slot
-OTHER_VOCABULARY = 3  # times as many tokens may be needed for the same text
+SPARE_TOKENS = 8  # llama.cpp stops just short of the end of a slot.
+OTHER_VOCABULARY_FACTOR = 3  # Another vocabulary may need this many times the tokens for the same text.
 LIST_TIMEOUT = 30.0
 
 
@@ -31,21 +32,19 @@ class Served:
     label: str
     fingerprint: str
     method: Literal["gguf", "server"]
-    reusable: bool  # whether its results may be kept for another run; the model behind a URL can change
-    runtime: str = ""  # llama.cpp's version, since another may round otherwise
-    record: Json = field(default_factory=dict)  # of a file that prunelab exported, which says what calibrated it
+    reusable: bool  # Its results may be kept for another run. The model behind a URL can change.
+    runtime: str = ""  # This is llama.cpp's version, since another may round otherwise.
+    record: Json = field(default_factory=dict)  # For a file that prunelab exported, it says what calibrated it.
 
 
 def describe(name: str, settings: ServerSettings) -> Served:
-    """Raises InputError for whatever can be found wrong without running the model."""
+    """Identify a served model. Raise InputError for whatever can be found wrong without running it."""
     if not is_url(name):
-        parts = parts_of(name)
-        record = with_seen_data(table_in(parts[0].with_name(f"{parts[0].name}.{RECORD}")))
-        return Served(
-            parts[0].name, digest_files(parts), "gguf", reusable=True, runtime=server_version(), record=record
-        )
-    brisk = settings.model_copy(update={"timeout": min(settings.timeout, LIST_TIMEOUT)})
-    with client_for(name, brisk) as client:
+        first, *others = gguf_parts(name)
+        record = with_seen_data(table_in(first.with_name(f"{first.name}.{RECORD}")))
+        fingerprint = digest_files([first, *others])
+        return Served(first.name, fingerprint, "gguf", reusable=True, runtime=server_version(), record=record)
+    with client_for(name, settings.model_copy(update={"timeout": min(settings.timeout, LIST_TIMEOUT)})) as client:
         try:
             endpoint = client.wait(locate(client, name))
             client.wait(check_key(client, endpoint))
@@ -68,32 +67,69 @@ def serving(
     note: Callable[[str], None],
     after_step: Callable[[], None] = lambda: None,
 ) -> Iterator[ServerBackend | ChatBackend]:
-    """`context_tokens` is the longest prompt plus output, and `log` takes the output of a file's llama-server.
+    """Provide a backend with room for `context_tokens`, the longest prompt plus output. `log` is for llama-server.
 
     `note` and `after_step`, which may raise to stop a slow start, are called from this thread.
     """
-    notes: list[str] = []
-    if is_url(name):
-        with client_for(name, settings) as client:
-            endpoint = client.wait(locate(client, name), after_step)
-            backend = client.wait(discover(client, endpoint, prompter, context_tokens, notes.append), after_step)
-            yield _noted(backend, notes, note)
-        return
-    for factor in (1, OTHER_VOCABULARY):
-        notes, context = launch_notes(device), factor * context_tokens + SPARE_TOKENS
-        with llama_server(parts_of(name)[0], settings, device, context, log, after_step) as client:
-            endpoint = client.wait(locate(client, client.origin), after_step)
-            backend = client.wait(discover(client, endpoint, prompter, context_tokens, notes.append), after_step)
-            if "distributions" in backend.capabilities or factor == OTHER_VOCABULARY:
-                yield _noted(backend, notes, note)
+    for factor in (1, OTHER_VOCABULARY_FACTOR):
+        if is_url(name):
+            notes, url = [], name
+            server: AbstractContextManager[Client] = client_for(name, settings)
+        else:
+            notes, url, context = launch_notes(device), "", factor * context_tokens + SPARE_TOKENS
+            server = llama_server(gguf_parts(name)[0], settings, device, context, log, after_step)
+        with server as client:
+            backend = client.wait(_discover(client, url, prompter, context_tokens, notes), after_step)
+            # Only a file with another vocabulary is started a second time, with a larger context.
+            if url or "distributions" in backend.capabilities or factor > 1:
+                for text in notes:
+                    note(text)
+                if isinstance(backend, ChatBackend):
+                    backend.note = note  # It may learn more as it answers.
+                yield backend
                 return
 
 
-def _noted(
-    backend: ServerBackend | ChatBackend, notes: list[str], note: Callable[[str], None]
+async def _discover(
+    client: Client, url: str, prompter: Prompter, context_tokens: int, notes: list[str]
 ) -> ServerBackend | ChatBackend:
-    for each in notes:
-        note(each)
-    if isinstance(backend, ChatBackend):
-        backend.note = note  # it may learn more as it answers
+    """Return the backend that suits a server, and add what the user should know of it to `notes`."""
+    endpoint = await locate(client, url)
+    if endpoint.context and endpoint.context < context_tokens:
+        raise _too_long(context_tokens, endpoint.context)
+    dialect = await LlamaCpp.found(client, endpoint) or await Completions.found(client, endpoint)
+    if dialect is None:
+        chat = await ChatBackend.found(client, endpoint, prompter, notes.append)
+        if not endpoint.context:
+            await _check_truncation(chat, context_tokens, notes)
+        return chat
+    vocabulary = await ServerVocabulary.of(dialect, prompter)
+    backend = ServerBackend(vocabulary, [mismatch async for mismatch in vocabulary.mismatches()])
+    if not vocabulary.is_shared:
+        what = "does not show its" if vocabulary.is_shared is None else "has another"
+        lost = "distributions cannot be compared" + ("" if vocabulary.has_tokens else ", and options cannot be scored")
+        notes.append(f"The served model {what} vocabulary. It gets the same text, in its own tokens, so {lost}.")
+    if isinstance(dialect, Completions):
+        if not (vocabulary.has_tokens or endpoint.context):
+            await _check_truncation(dialect, context_tokens, notes)
+        if "distributions" in backend.capabilities and dialect.top_k < min(TOP_KS[0], len(prompter.tokenizer)):
+            notes.append(
+                f"The server lists only its {dialect.top_k} likeliest tokens, so its KL divergence reads too low. "
+                f"vLLM lists more if it is started with --max-logprobs {TOP_KS[0]}."
+            )
     return backend
+
+
+async def _check_truncation(server: Completions | ChatBackend, context_tokens: int, notes: list[str]) -> None:
+    """Refuse a server that silently cuts long prompts, as Ollama does. Each " a" is a token, so its count shows it."""
+    if (shortest := await server.count_tokens("a")) is None:
+        notes.append("The server does not count a prompt's tokens, so prunelab cannot tell whether it cuts long ones.")
+    elif (extra_tokens := context_tokens - shortest - 1) > 0:
+        read = await server.count_tokens("a" + " a" * extra_tokens)
+        if read is not None and read < shortest + extra_tokens:
+            raise _too_long(context_tokens, read, " For Ollama, set OLLAMA_CONTEXT_LENGTH.")
+
+
+def _too_long(needed: int, room: int, hint: str = "") -> InputError:
+    problem = f"The longest prompt and its reply need {needed} tokens, but the served model reads only {room}."
+    return InputError(f"{problem} {MORE_CONTEXT}{hint}")

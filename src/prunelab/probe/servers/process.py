@@ -1,4 +1,4 @@
-"""A llama-server of our own, which only this process can use and which does not outlive it."""
+"""Running a GGUF model in a llama-server that only this process can use, and that does not outlive it."""
 
 import os
 import re
@@ -25,26 +25,49 @@ from prunelab.specs.probing import KEY_VARIABLE, ServerSettings
 HOST = "127.0.0.1"
 FOLDER_VARIABLE = "PRUNELAB_LLAMA_CPP"
 STARTS_TO_TRY = 3
-COMPLAINT = re.compile(r"(?i)error|failed|assert")
+GGUF_MAGIC = b"GGUF"
+SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+ERROR_LINE = re.compile(r"(?i)error|failed|assert")
 # The shell becomes the server, and leaves behind a watcher on its input. That pipe closes however this process ends,
 # and the watcher then kills its own process group, which holds the two of them and nothing else.
 WATCHED = 'exec 3<&0; (trap "" HUP INT TERM; read -r _ <&3; kill -s KILL 0) & exec "$@" </dev/null 3<&-'
-# As variables, since a release that lacks one ignores it, but would refuse the flag.
+# These are variables, since a release that lacks one ignores it, but would refuse the flag.
 OPTIONS = {
     "LLAMA_ARG_UI": "0",
     "LLAMA_ARG_WEBUI": "0",
     "LLAMA_ARG_ENDPOINT_SLOTS": "0",
-    "LLAMA_ARG_CACHE_RAM": "0",  # each passage stays in one slot, so no second cache is needed
-    "LLAMA_ARG_SWA_FULL": "1",  # or a sliding window's cache could not go back to the end of the passage
+    "LLAMA_ARG_CACHE_RAM": "0",  # Each passage stays in one slot, so no second cache is needed.
+    "LLAMA_ARG_SWA_FULL": "1",  # Otherwise a sliding window's cache could not go back to the end of the passage.
     "LLAMA_ARG_CTX_CHECKPOINTS": "4",
     "LLAMA_OFFLINE": "1",
 }
 
 
+def gguf_parts(name: str) -> list[Path]:
+    """Return all the files of a GGUF model in order, given any one of them."""
+    path = user_path(name).absolute()
+    parts = [path]
+    if (split := SPLIT_NAME.fullmatch(path.name)) and int(split[2]):
+        stem, count, suffix = split.groups()
+        parts = [path.with_name(f"{stem}-{number + 1:05}-of-{count}{suffix}") for number in range(int(count))]
+    for part in parts:
+        try:
+            with part.open("rb") as file:
+                start = file.read(len(GGUF_MAGIC))
+        except OSError as error:
+            remedy = f"All {len(parts)} parts must be in one folder." if len(parts) > 1 else "Check the path."
+            raise InputError(f"Cannot read {part}: {error.strerror}. {remedy}") from error
+        if start != GGUF_MAGIC:
+            raise InputError(
+                f"{part} is not a GGUF file. It may be a web page or a Git LFS pointer: download or convert it again."
+            )
+    return parts
+
+
 def find_program(name: str) -> str:
     folder = os.environ.get(FOLDER_VARIABLE)
-    if found := shutil.which(name, path=user_path(folder) if folder else None):
-        return str(Path(found).absolute())
+    if program := shutil.which(name, path=user_path(folder) if folder else None):
+        return str(Path(program).absolute())
     where = f"in {folder}, which {FOLDER_VARIABLE} names" if folder else "on PATH"
     raise InputError(
         f"A GGUF file is run by llama.cpp, and there is no {name} {where}. Install it, with "
@@ -54,14 +77,12 @@ def find_program(name: str) -> str:
 
 
 def server_version() -> str:
-    """Its release and its compiler, without the lines about this machine's devices."""
+    """Return llama-server's release and compiler, without the lines about this machine's devices."""
     try:
-        said = subprocess.run(
-            [find_program("llama-server"), "--version"], capture_output=True, text=True, check=False
-        ).stderr
+        output = subprocess.run([find_program("llama-server"), "--version"], capture_output=True, text=True).stderr
     except OSError as error:
         raise InputError(f"Cannot run llama-server: {error.strerror}. Install llama.cpp again.") from error
-    return " ".join(re.findall(r"(?m)^(?:version:|built with) .*", said))
+    return " ".join(re.findall(r"(?m)^(?:version:|built with) .*", output))
 
 
 def launch_notes(device: torch.device) -> list[str]:
@@ -85,12 +106,14 @@ def llama_server(
     log: Path | None,
     after_step: Callable[[], None],
 ) -> Iterator[Client]:
-    """With `context` tokens in each of its slots."""
+    """Start a server with `context` tokens in each of its slots, and provide a client for it."""
+    flags = {"--model": model, "--parallel": settings.concurrency, "--ctx-size": settings.concurrency * context}
+    arguments = [str(word) for flag in (flags | device_flags(device)).items() for word in flag]
     with ExitStack() as stack:
         output = log or Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch_dir()))) / "llama-server.log"
         output.parent.mkdir(parents=True, exist_ok=True)
         for tries_left in reversed(range(STARTS_TO_TRY)):
-            server = _Server(_command(model, settings.concurrency, device, context), environment_for(device), output)
+            server = _Server([find_program("llama-server"), *arguments], environment_for(device), output)
             stack.callback(server.end)
             if server.wait_until_ready(settings.timeout, after_step):
                 break
@@ -122,23 +145,23 @@ class _Server:
                 start_new_session=True,
             )
 
-    def wait_until_ready(self, patience: float, after_step: Callable[[], None]) -> bool:
-        """False if it ends first. The alias shows that it is this server that has the port."""
-        deadline = time.monotonic() + patience
+    def wait_until_ready(self, timeout: float, after_step: Callable[[], None]) -> bool:
+        """Return False if the server ends first. Its alias shows that no other server has taken the port."""
+        deadline = time.monotonic() + timeout
         with httpx.Client(headers={"Authorization": f"Bearer {self.key}"}, timeout=1, trust_env=False) as http:
             while self.process.poll() is None:
                 with suppress(httpx.HTTPError):
                     if self.alias in http.get(f"{self.origin}/v1/models").raise_for_status().text:
                         return True
                 if time.monotonic() > deadline:
-                    raise RunError(f"llama.cpp did not load the file within {patience:g} s. Raise --timeout.")
+                    raise RunError(f"llama.cpp did not load the file within {timeout:g} s. Raise --timeout.")
                 after_step()
                 time.sleep(0.03)
         return False
 
     def check_alive(self) -> None:
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(0.2)  # its sockets close just before it ends
+            self.process.wait(0.2)  # Its sockets close just before it ends.
             raise RunError(f"llama-server ended in mid-run: {self.cause()}. If memory ran out, lower --concurrency.")
 
     def log_lines(self) -> list[str]:
@@ -148,18 +171,18 @@ class _Server:
         return [" ".join(re.sub(r"^[\d.]+ [A-Z] ", "", line).split()) for line in output.splitlines()]
 
     def is_worth_another_start(self) -> bool:
-        """Another program took the port first, or the reason is missing.
+        """Return whether another program took the port first, or the reason for the failure is missing.
 
         llama.cpp logs from a thread and exits without waiting for it, so a busy machine can lose the last lines.
         """
         lines = self.log_lines()
-        lost_its_reason = self.process.returncode > 0 and not any(map(COMPLAINT.search, lines))
+        lost_its_reason = self.process.returncode > 0 and not any(map(ERROR_LINE.search, lines))
         return lost_its_reason or any("couldn't bind" in line for line in lines)
 
     def cause(self) -> str:
-        """Its first complaints, since the later ones only repeat that it failed."""
+        """Return the log's first errors and how the server ended. Later errors only repeat that it failed."""
         lines = self.log_lines()
-        errors = list(dict.fromkeys(filter(COMPLAINT.search, lines)))
+        errors = list(dict.fromkeys(filter(ERROR_LINE.search, lines)))
         code = self.process.returncode
         ending = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
         return "; ".join([*map(shortened, errors[:2] or lines[-1:]), ending])
@@ -167,27 +190,21 @@ class _Server:
     def end(self) -> None:
         assert self.process.stdin
         if not self.process.stdin.closed:
-            with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group that has only just ended
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group that has only just ended.
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.stdin.close()
             self.process.wait()
 
 
 def device_flags(device: torch.device) -> dict[str, object]:
-    threads = min(allotted_cores(), torch.get_num_threads())  # torch's count is this worker's share
+    threads = min(allotted_cores(), torch.get_num_threads())  # torch's count is this worker's share.
     return {"--threads": threads} | ({"--device": "none", "--n-gpu-layers": 0} if device.type == "cpu" else {})
 
 
-def _command(model: Path, slots: int, device: torch.device, context: int) -> list[str]:
-    flags = {"--model": model, "--parallel": slots, "--ctx-size": slots * context} | device_flags(device)
-    return [find_program("llama-server"), *(str(word) for flag in flags.items() for word in flag)]
-
-
 def environment_for(device: torch.device) -> dict[str, str]:
-    """Without llama.cpp's own variables, which could open the server to others or change its answers."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    for name in (KEY_VARIABLE, "OPENAI_API_KEY"):
-        kept.pop(name, None)
+    """Return the environment without keys and llama.cpp's variables, which could open the server or change answers."""
+    keys = (KEY_VARIABLE, "OPENAI_API_KEY")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_") and name not in keys}
     if device.type == "cuda":
         index, visible = device.index or 0, kept.get("CUDA_VISIBLE_DEVICES")
         kept["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index].strip() if visible else str(index)

@@ -1,6 +1,7 @@
-"""How a prompt reaches a server: as the dense model's tokens, as the server's own, or as text."""
+"""How a prompt reaches a server: as the original model's tokens, as the server's own, or as text."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,9 +11,10 @@ import numpy as np
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
 from prunelab.probe.prompts import Prompter, common_length, text_difference
-from prunelab.probe.servers.dialect import BrokenTemplateError, Dialect, Prompt
+from prunelab.probe.servers.client import BrokenTemplateError
+from prunelab.probe.servers.dialect import Dialect, Prompt
 
-SPELLED = 200  # tokens, from all over the vocabulary; a cut or foreign one moves nearly all of them
+COMPARED_TOKENS = 200  # They come from all over the vocabulary. A cut or foreign one moves nearly all of them.
 # It has what pre-tokenizers disagree on: digits, contractions, runs of spaces, other scripts.
 SAMPLE = 'In 2024, it\'s 1234567 km...  She SAID: "naïve café"?\n\n    x += f(y);\nПривет, 世界。'
 CHAT: list[Message] = [{"role": "user", "content": "Hello?"}]
@@ -27,112 +29,107 @@ CHATS: list[list[Message]] = [
 @dataclass(frozen=True)
 class ServerVocabulary:
     dialect: Dialect
-    is_shared: bool | None  # with the dense model; None if the server does not show its vocabulary
-    start: list[int] | None  # the server's BOS, if it adds one; None if it does not show its tokens
+    original: Prompter
+    is_shared: bool | None  # None if the server does not show its vocabulary.
+    bos: list[int] | None  # It is empty if the server adds no BOS, and None if it does not show its tokens.
 
     @classmethod
-    async def of(cls, dialect: Dialect, prompter: Prompter) -> Self:
+    async def of(cls, dialect: Dialect, original: Prompter) -> Self:
         bare, marked = await dialect.tokenize("a", False), await dialect.tokenize("a", True)
-        start = marked[: marked[0] != bare[0]] if bare and marked else None
-        return cls(dialect, await _is_shared(dialect, prompter), start)
+        bos = None
+        if bare and marked:
+            bos = [] if marked[0] == bare[0] else marked[:1]
+        return cls(dialect, original, await _is_shared(dialect, original), bos)
 
-    async def mismatches(self, prompter: Prompter) -> list[str]:
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self.is_shared) or self.bos is not None
+
+    async def prompt(self, text: str) -> Prompt:
+        if self.has_tokens:
+            return await self.encode(text)
+        # The server adds a BOS to text if the tokenizer does.
+        return text.removeprefix(self.original.tokenizer.bos_token) if self.original.encode([""])[0] else text
+
+    async def encode(self, text: str) -> list[int]:
+        return self.original.encode([text])[0] if self.is_shared else await self._server_tokens(text)
+
+    async def decode(self, token: int) -> str:
+        if self.is_shared:
+            return self.original.tokenizer.decode([token])
+        return await self.dialect.detokenize([token]) or ""
+
+    async def _server_tokens(self, text: str) -> list[int]:
+        tokens, bos = await self.dialect.tokenize(text, False), self.bos or []
+        if tokens is None:
+            raise RunError("The server failed to split a prompt into tokens. See its log.")
+        return tokens if tokens[:1] == bos else bos + tokens
+
+    async def mismatches(self) -> AsyncIterator[str]:
         """Say how the server's own tokenizer and chat template differ from the original's, as far as it shows them.
 
         The probe sends the original's prompts, so its figures do not show the harm that such a difference does.
         """
-        found = []
+        tokenizer = self.original.tokenizer
         if self.is_shared is False:
-            found.append("its tokenizer has another vocabulary than the original's")
-        if self.is_shared and self.start is not None and (how := await self._tokenizer_difference(prompter)):
-            found.append(f"its tokenizer {how}")
-        if self.is_shared and await self._runs_past_the_end(prompter):
-            found.append(
-                f"its tokenizer does not end a reply at {prompter.tokenizer.eos_token!r}, as the original's does"
-            )
-        if how := await _template_difference(self.dialect, prompter):
-            found.append(f"its chat template {how}")
-        return found
+            yield "its tokenizer has another vocabulary than the original's"
+        if self.is_shared and self.bos is not None and (how := await self._tokenizer_difference()):
+            yield f"its tokenizer {how}"
+        can_force_end = "distributions" in self.dialect.capabilities and tokenizer.eos_token_id is not None
+        prompt = self.original.encode(["Hello"])[0]
+        if self.is_shared and can_force_end and not await self.dialect.ends_turn(prompt, tokenizer.eos_token_id, 0):
+            yield f"its tokenizer does not end a reply at {tokenizer.eos_token!r}, as the original's does"
+        try:
+            if how := await self._template_difference():
+                yield f"its chat template {how}"
+        except BrokenTemplateError as error:
+            yield f"its chat template is broken: {error}"
 
-    @property
-    def has_tokens(self) -> bool:
-        return bool(self.is_shared) or self.start is not None
-
-    async def prompt(self, text: str, prompter: Prompter) -> Prompt:
-        if self.has_tokens:
-            return (await self.encode([text], prompter))[0]
-        # The server adds a BOS to text if the tokenizer does.
-        return text.removeprefix(prompter.tokenizer.bos_token) if prompter.encode([""])[0] else text
-
-    async def encode(self, texts: Sequence[str], prompter: Prompter) -> list[list[int]]:
-        return prompter.encode(texts) if self.is_shared else [await self._own_tokens(text) for text in texts]
-
-    async def spell(self, token: int, prompter: Prompter) -> str:
-        return prompter.tokenizer.decode([token]) if self.is_shared else await self.dialect.spell([token]) or ""
-
-    async def _own_tokens(self, text: str) -> list[int]:
-        tokens, start = await self.dialect.tokenize(text, False), self.start or []
-        if tokens is None:
-            raise RunError("The server failed to split a prompt into tokens. See its log.")
-        return tokens if tokens[:1] == start else start + tokens
-
-    async def _tokenizer_difference(self, prompter: Prompter) -> str | None:
-        for text in (SAMPLE, _dense_chat(prompter) or SAMPLE):
-            (dense,), own = prompter.encode([text]), await self._own_tokens(text)
-            if dense != own:
-                place = common_length([dense, own])
-                its, theirs = ([prompter.tokenizer.decode([t]) for t in row[place : place + 4]] for row in (own, dense))
+    async def _tokenizer_difference(self) -> str | None:
+        decode = self.original.tokenizer.decode
+        for text in (SAMPLE, _templated(self.original, CHAT) or SAMPLE):
+            expected, served = await self.encode(text), await self._server_tokens(text)
+            if served != expected:
+                start = common_length([served, expected])
+                its, theirs = ([decode([token]) for token in row[start : start + 4]] for row in (served, expected))
                 return f"makes the tokens {its} where the original's makes {theirs}"
         return None
 
-    async def _runs_past_the_end(self, prompter: Prompter) -> bool:
-        end = prompter.tokenizer.eos_token_id
-        if end is None or "distributions" not in self.dialect.capabilities:  # Other servers cannot force a token.
-            return False
-        return not await self.dialect.ends_turn(prompter.encode(["Hello"])[0], end, 0)
+    async def _template_difference(self) -> str | None:
+        tokenizer = self.original.tokenizer
+        for chat in CHATS:
+            if (expected := _templated(self.original, chat)) is None:
+                continue
+            if (served := await self.dialect.apply_template(chat)) is None:
+                break
+            # llama.cpp leaves the BOS to its tokenizer. Other servers show tokens, whose text may be spaced otherwise.
+            texts = (expected, served, tokenizer.decode(self.original.encode_plain([expected])[0]))
+            expected, served, respaced = (text.removeprefix(tokenizer.bos_token or "") for text in texts)
+            if served not in (expected, respaced):
+                return text_difference(expected, served)
+        return None
 
 
-async def _is_shared(dialect: Dialect, prompter: Prompter) -> bool | None:
-    tokenizer = prompter.tokenizer
+async def _is_shared(dialect: Dialect, original: Prompter) -> bool | None:
+    tokenizer = original.tokenizer
     added = set(tokenizer.added_tokens_decoder)
-    spread = np.unique(np.linspace(0, len(tokenizer) - 1, SPELLED).astype(int)).tolist()
+    spread = np.unique(np.linspace(0, len(tokenizer) - 1, COMPARED_TOKENS).astype(int)).tolist()
     # Runtimes spell broken characters and control codes in their own ways.
     pieces = {token: tokenizer.decode([token]) for token in spread if token not in added}
     plain = [token for token, piece in pieces.items() if piece.isprintable() and "\ufffd" not in piece]
-    special = sorted(added & set(prompter.encode([_dense_chat(prompter) or ""])[0]))
-    spelled = await dialect.spell(special + plain)
-    if spelled is None:
+    special = sorted(added & set(original.encode([_templated(original, CHAT) or ""])[0]))
+    if (served := await dialect.detokenize(special + plain)) is None:
         return None
     expected = (tokenizer.decode(special + plain, skip_special_tokens=skip) for skip in (False, True))
-    return any("".join(spelled.split()) == "".join(each.split()) for each in expected)
+    return any("".join(served.split()) == "".join(text.split()) for text in expected)
 
 
-def _dense_chat(prompter: Prompter, chat: list[Message] = CHAT) -> str | None:
-    if not prompter.tokenizer.chat_template:
-        return None
-    try:
-        return prompter.tokenizer.apply_chat_template(
-            chat, tokenize=False, add_generation_prompt=True, enable_thinking=False
-        )
-    except jinja2.TemplateError:
-        return None
-
-
-async def _template_difference(dialect: Dialect, prompter: Prompter) -> str | None:
-    for chat in CHATS:
-        if (dense := _dense_chat(prompter, chat)) is None:
-            continue
-        try:
-            own = await dialect.templated(chat)
-        except BrokenTemplateError as error:
-            return f"is broken: {error}"
-        if own is None:
-            return None
-        # llama.cpp leaves the BOS to its tokenizer. Other servers show tokens, whose text may be spaced otherwise.
-        respelled = prompter.tokenizer.decode(prompter.encode_plain([dense])[0])
-        dense, own, respelled = (
-            each.removeprefix(prompter.tokenizer.bos_token or "") for each in (dense, own, respelled)
-        )
-        if own not in (dense, respelled):
-            return text_difference(dense, own)
+def _templated(original: Prompter, chat: list[Message]) -> str | None:
+    """Return the original's prompt for a chat, or None if it has no template or its template refuses the chat."""
+    tokenizer = original.tokenizer
+    if tokenizer.chat_template:
+        with suppress(jinja2.TemplateError):
+            return tokenizer.apply_chat_template(
+                chat, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
     return None
