@@ -4,7 +4,6 @@ Tokens, stop flags and beams stay on the device. The host learns only how many s
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from prunelab.hardware.devices import upload
 from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.tree import Reader
 
-ROWS_AT_A_TIME = 128  # of logits, which are copied in float32
+ROWS_AT_A_TIME = 128  # Logits are copied in float32, so many rows at a time.
 NO_TOKEN = -1
 
 
@@ -25,26 +24,26 @@ class NextTokens(NamedTuple):
 
     is_finite: Tensor
     greedy: Tensor
-    drawn: Tensor  # for each sample of its prompt
-    best_gains: Tensor  # log-probabilities, for as many tokens as there are beams
+    drawn: Tensor  # It has a column for each sample of its prompt.
+    best_log_probs: Tensor  # These are the log-probabilities of as many tokens as there are beams.
     best_tokens: Tensor
-    going_gains: Tensor  # the same among the tokens that do not stop
-    going_tokens: Tensor
+    continuing_log_probs: Tensor  # These are the same among the tokens that do not stop.
+    continuing_tokens: Tensor
 
 
 class Paths:
     """Outputs that take one token a step: (prompts, paths of each)."""
 
     def __init__(self, starts: Tensor, count: int, budget: int) -> None:
-        self.parent = starts[:, None].repeat(1, count)  # in the frontier
+        self.parent = starts[:, None].repeat(1, count)  # This is each path's index in the frontier.
         self.live = torch.ones_like(self.parent, dtype=torch.bool)
         self.tokens = starts.new_full((len(starts), count, budget), NO_TOKEN)
 
     def take(self, tokens: Tensor, is_stop: Tensor, step: int) -> None:
-        """`tokens` has a column for each path of a prompt."""
-        own = tokens.gather(0, self.parent)
-        self.tokens[..., step] = own.masked_fill(~self.live, NO_TOKEN)
-        self.live &= ~is_stop[own]
+        """Extend each live path by its parent's token. `tokens` has a column for each path of a prompt."""
+        taken = tokens.gather(0, self.parent)
+        self.tokens[..., step] = taken.masked_fill(~self.live, NO_TOKEN)
+        self.live &= ~is_stop[taken]
 
 
 class Beams:
@@ -56,39 +55,40 @@ class Beams:
         self.finished_scores = torch.full_like(self.running.parent, -torch.inf, dtype=torch.float32)
         self.scores = self.finished_scores.masked_fill(torch.arange(width, device=starts.device) == 0, 0)
 
-    def step(self, choices: NextTokens, is_stop: Tensor, step: int) -> None:
+    def step(self, options: NextTokens, is_stop: Tensor, step: int) -> None:
         running, length = self.running, step + 1
-        scores, _, tokens = self._best_moves(choices.best_gains, choices.best_tokens, step)
+        scores, _, tokens = self._best_moves(options.best_log_probs, options.best_tokens, step)
         ending = (scores / length).masked_fill(~is_stop[tokens[..., step]] & (length < self.budget), -torch.inf)
-        self.finished_scores, places = self._best(torch.cat([self.finished_scores, ending], 1))
-        self.finished = torch.cat([self.finished, tokens], 1).take_along_dim(places[..., None], 1)
-        scores, running.parent, running.tokens = self._best_moves(choices.going_gains, choices.going_tokens, step)
+        self.finished_scores, indices = self._best(torch.cat([self.finished_scores, ending], 1))
+        self.finished = torch.cat([self.finished, tokens], 1).take_along_dim(indices[..., None], 1)
+        scores, running.parent, running.tokens = self._best_moves(
+            options.continuing_log_probs, options.continuing_tokens, step
+        )
         self.scores = scores.masked_fill(scores[:, :1] / length <= self.finished_scores[:, -1:], -torch.inf)
         running.live = self.scores > -torch.inf
 
-    def _best_moves(self, gains: Tensor, tokens: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Their scores, their parents in the frontier, and all their tokens."""
+    def _best_moves(self, log_probs: Tensor, tokens: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the best extensions of the beams: their scores, their parents in the frontier, and their tokens."""
         parents = self.running.parent
-        scores, places = self._best((self.scores[..., None] + gains[parents]).flatten(1))
-        beams = places // gains.shape[1]
+        scores, indices = self._best((self.scores[..., None] + log_probs[parents]).flatten(1))
+        beams = indices // log_probs.shape[1]
         so_far = self.running.tokens.take_along_dim(beams[..., None], 1)
-        so_far[..., step] = tokens[parents].flatten(1).gather(1, places)
+        so_far[..., step] = tokens[parents].flatten(1).gather(1, indices)
         return scores, parents.gather(1, beams), so_far
 
     def _best(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        ordered, places = scores.sort(dim=1, descending=True, stable=True)
-        return ordered[:, : self.width], places[:, : self.width]
+        ordered, indices = scores.sort(dim=1, descending=True, stable=True)
+        return ordered[:, : self.width], indices[:, : self.width]
 
     def outputs(self) -> Tensor:
         return self.finished.masked_fill(self.finished_scores.isinf()[..., None], NO_TOKEN)
 
 
-@dataclass(frozen=True)
-class Outputs:
-    """Tokens, with the one that stopped them."""
+class Outputs(NamedTuple):
+    """The generated tokens, including the one that stopped them."""
 
-    greedy: list[list[int]]  # of each start
-    beams: list[list[list[int]]]  # of each start that has seeds; best first
+    greedy: list[list[int]]  # Each start has one.
+    beams: list[list[list[int]]]  # Each start that has seeds has these, best first.
     samples: list[list[list[int]]]
 
 
@@ -107,8 +107,8 @@ def decode(
     device, budget, (starts, vocabulary) = logits.device, decoding.budget, logits.shape
     is_stop = upload(np.isin(np.arange(vocabulary), list(stops)), device)
     uniforms = np.zeros((budget, starts, decoding.samples), np.float32)
-    for start, own in seeds.items():
-        for sample, seed in enumerate(own):
+    for start, sample_seeds in seeds.items():
+        for sample, seed in enumerate(sample_seeds):
             uniforms[:, start, sample] = np.random.default_rng(seed).random(budget)
     draws, searched = upload(uniforms, device), upload(np.array(list(seeds), int), device)
     origin, is_finite = torch.arange(starts, device=device), torch.ones((), dtype=torch.bool, device=device)
@@ -117,23 +117,24 @@ def decode(
     for step in range(budget):
         parts, done = [], 0
         for part in (part for each in passes for part in each.split(ROWS_AT_A_TIME)):
-            parts.append(_choices(part, is_stop, draws[step, origin[done : done + len(part)]], decoding))
+            parts.append(_next_tokens(part, is_stop, draws[step, origin[done : done + len(part)]], decoding))
             done += len(part)
         if not parts:
             break
-        choices = NextTokens(*(torch.cat(each) for each in zip(*parts, strict=True)))
-        is_finite &= choices.is_finite.all()
-        greedy.take(choices.greedy, is_stop, step)
+        options = NextTokens(*(torch.cat(each) for each in zip(*parts, strict=True)))
+        is_finite &= options.is_finite.all()
+        greedy.take(options.greedy, is_stop, step)
         if decoding.samples:
-            samples.take(choices.drawn, is_stop, step)
+            samples.take(options.drawn, is_stop, step)
         if decoding.beams:
-            beams.step(choices, is_stop, step)
+            beams.step(options, is_stop, step)
         after_step()
         parents, tokens, live = _merge([greedy, samples, beams.running], step, vocabulary)
         origin, passes = origin[parents], reader.extend(parents, tokens, live)
     require_finite(is_finite)
-    said = [each[0] for each in _listed(greedy.tokens)]
-    return Outputs(said, [list(filter(None, each)) for each in _listed(beams.outputs())], _listed(samples.tokens))
+    greedy_tokens = [paths[0] for paths in _listed(greedy.tokens)]
+    beam_tokens = [[path for path in paths if path] for paths in _listed(beams.outputs())]
+    return Outputs(greedy_tokens, beam_tokens, _listed(samples.tokens))
 
 
 def require_finite(is_finite: Tensor) -> None:
@@ -145,7 +146,7 @@ def _listed(tokens: Tensor) -> list[list[list[int]]]:
     return [[[token for token in path if token != NO_TOKEN] for path in paths] for paths in tokens.tolist()]
 
 
-def _choices(logits: Tensor, is_stop: Tensor, uniforms: Tensor, decoding: Decoding) -> NextTokens:
+def _next_tokens(logits: Tensor, is_stop: Tensor, uniforms: Tensor, decoding: Decoding) -> NextTokens:
     top, greedy = logits.max(1, keepdim=True)
     log_probs = logits.float().log_softmax(1) if decoding.beams or decoding.samples else logits
     drawn = _from_nucleus(log_probs.exp(), uniforms, decoding.top_p) if decoding.samples else greedy
@@ -157,28 +158,27 @@ def _choices(logits: Tensor, is_stop: Tensor, uniforms: Tensor, decoding: Decodi
 
 
 def _from_nucleus(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
-    """A token is in the nucleus if the likelier ones hold less than top_p."""
+    """Draw a token for each uniform number. A token is in the nucleus if the likelier ones hold less than top_p."""
     last = probabilities.shape[1] - 1
     # NumPy sorts with vector instructions, many times faster than torch.
     rising = torch.from_numpy(np.sort(probabilities.numpy())) if probabilities.is_cpu else probabilities.sort().values
     below = rising.cumsum(1)
-    least = rising.gather(1, torch.searchsorted(below, (1 - top_p) * below[:, -1:], right=True).clamp_(max=last))
-    cumulative = probabilities.masked_fill_(probabilities < least, 0).cumsum_(1)
+    threshold = rising.gather(1, torch.searchsorted(below, (1 - top_p) * below[:, -1:], right=True).clamp_(max=last))
+    cumulative = probabilities.masked_fill_(probabilities < threshold, 0).cumsum_(1)
     return torch.searchsorted(cumulative, (1 - uniforms).clamp_(min=1e-7) * cumulative[:, -1:]).clamp_(max=last)
 
 
 def _merge(all_paths: Sequence[Paths], step: int, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The next frontier, where live paths with the same tokens share a place. Each path is pointed at its own."""
-    parents, tokens, live = (
-        torch.cat([each.flatten() for each in kind])
-        for kind in zip(*((paths.parent, paths.tokens[..., step], paths.live) for paths in all_paths), strict=True)
-    )
+    """Return the next frontier, where live paths with the same tokens share an entry, and point each path at it."""
+    parents = torch.cat([paths.parent.flatten() for paths in all_paths])
+    tokens = torch.cat([paths.tokens[..., step].flatten() for paths in all_paths])
+    live = torch.cat([paths.live.flatten() for paths in all_paths])
     dead = torch.iinfo(torch.int64).max
     keys, order = (parents * vocabulary + tokens).masked_fill(~live, dead).sort()
     ranks = (keys.diff(prepend=keys[:1]) > 0).cumsum(0)
-    places = torch.empty_like(ranks).scatter_(0, order, ranks).masked_fill_(~live, 0)
-    for paths, own in zip(all_paths, places.split([each.parent.numel() for each in all_paths]), strict=True):
-        paths.parent = own.view_as(paths.parent)
+    indices = torch.empty_like(ranks).scatter_(0, order, ranks).masked_fill_(~live, 0)
+    for paths, entries in zip(all_paths, indices.split([each.parent.numel() for each in all_paths]), strict=True):
+        paths.parent = entries.view_as(paths.parent)
     distinct = torch.full_like(keys, dead).scatter_(0, ranks, keys)
-    going = distinct < dead
-    return (distinct // vocabulary).masked_fill_(~going, 0), distinct % vocabulary, going
+    is_live = distinct < dead
+    return (distinct // vocabulary).masked_fill_(~is_live, 0), distinct % vocabulary, is_live

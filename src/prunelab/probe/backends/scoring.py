@@ -18,11 +18,11 @@ class OptionScorer:
     def __init__(self, queries: Sequence[Query], starts: Sequence[Node], prompter: Prompter) -> None:
         self.prompter = prompter
         self.options: list[list[list[Node]]] = []
-        self.answers: list[list[Node]] = []  # the gold option's own tokens
+        self.answers: list[list[Node]] = []  # These are the gold option's tokens after the prompt.
         for query, start in zip(queries, starts, strict=True):
             if query.options:
                 self._add(query, start)
-        self.children: dict[Node, list[Node]] = {}  # by the node whose logits score them
+        self.children: dict[Node, list[Node]] = {}  # They are listed by the node whose logits score them.
         for node in dict.fromkeys(node for each in self.options for option in each for node in option):
             assert node.parent is not None
             self.children.setdefault(node.parent, []).append(node)
@@ -32,27 +32,27 @@ class OptionScorer:
 
     def _add(self, query: Query, start: Node) -> None:
         prompt = start.tokens()
-        wholes = self.prompter.encode([self.prompter.joined(query.prompt, each) for each in query.options])
-        fork = start.path()[scoring_start(prompt, wholes) - 1]
-        self.options.append([fork.extended(whole[fork.position + 1 :]).path(fork) for whole in wholes])
-        own_start, gold = common_length([prompt, wholes[query.gold]]) - fork.position - 1, self.options[-1][query.gold]
-        self.answers.append(gold[own_start:] or gold[-1:])
+        sequences = self.prompter.encode([self.prompter.joined(query.prompt, each) for each in query.options])
+        fork = start.path()[scoring_start(prompt, sequences) - 1]
+        self.options.append([fork.extended(sequence[fork.position + 1 :]).path(fork) for sequence in sequences])
+        answer_start = scoring_start(prompt, [sequences[query.gold]]) - fork.position - 1
+        self.answers.append(self.options[-1][query.gold][answer_start:])
 
     def take(self, parents: Sequence[Node], logits: Tensor) -> None:
-        """From the logits after these nodes."""
+        """Score the options' tokens that follow these nodes, given the logits after them."""
         for start in range(0, len(parents), ROWS_AT_A_TIME):
             part = slice(start, start + ROWS_AT_A_TIME)
             pairs = [(row, child) for row, each in enumerate(parents[part]) for child in self.children.get(each, [])]
             if not pairs:
                 continue
             pairs.sort(key=lambda pair: pair[1] not in self._ranked)
-            nodes, golden = [child for _, child in pairs], sum(child in self._ranked for _, child in pairs)
+            nodes, ranked = [child for _, child in pairs], sum(child in self._ranked for _, child in pairs)
             rows, tokens = upload([(row, child.token) for row, child in pairs], logits.device).T
             table = logits[part].float().log_softmax(-1)
-            own = table[rows, tokens]
-            self._log_probs.append((nodes, own.clamp(min=-1e30)))
+            scored = table[rows, tokens]
+            self._log_probs.append((nodes, scored.clamp(min=-1e30)))
             # A tie counts against the answer, so that a flat distribution does not rank everything first.
-            self._ranks.append((nodes[:golden], (table[rows[:golden]] >= own[:golden, None]).count_nonzero(1)))
+            self._ranks.append((nodes[:ranked], (table[rows[:ranked]] >= scored[:ranked, None]).count_nonzero(1)))
 
     def scores(self) -> list[OptionScores]:
         if not self.options:
@@ -67,18 +67,18 @@ class OptionScorer:
         return scores
 
 
-def scoring_start(prompt: list[int], wholes: Sequence[list[int]]) -> int:
-    """Where the first of the options parts from the prompt, which is before its end if a token spans the join."""
-    return min(common_length([prompt, *wholes]), min(map(len, wholes)) - 1)
+def scoring_start(prompt: list[int], sequences: Sequence[list[int]]) -> int:
+    """Return where the first option departs from the prompt, which is before its end if a token spans the join."""
+    return min(common_length([prompt, *sequences]), min(map(len, sequences)) - 1)
 
 
 def gold_ranks(first_token: str, ranks: Sequence[int], log_probs: Sequence[float]) -> GoldRanks:
-    """From the rank and log-probability of each token of the right answer."""
+    """Summarise the rank and log-probability of each token of the right answer."""
     return GoldRanks(
         first_token=first_token,
         first_rank=ranks[0],
         first_probability=float(np.exp(log_probs[0])),
-        parting_rank=next((each for each in ranks if each > 1), 1),
+        parting_rank=next((rank for rank in ranks if rank > 1), 1),
         worst_rank=max(ranks),
         log_probability=sum(log_probs),
     )

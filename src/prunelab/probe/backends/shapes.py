@@ -15,69 +15,62 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of queries, keys, values and an additive mask
-Attention = Callable[[Kernel, Tensor, Tensor, Tensor], Tensor]  # of a pass's queries, and a layer's keys and values
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # It takes queries, keys, values and an additive mask.
+Attention = Callable[[Kernel, Tensor, Tensor, Tensor], Tensor]  # It takes a kernel, queries, keys and values.
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     rows: int
-    slots: int  # in each row
-    row: np.ndarray  # of each group
+    slots: int  # Each row has so many.
+    row: np.ndarray  # Each group is in this row.
 
 
-@dataclass(frozen=True)
-class ForwardPass:
-    """The tokens of one forward pass, and their places in the cache."""
+class ForwardPass(NamedTuple):
+    """The tokens of one forward pass, and where they are in the cache."""
 
     token: Tensor
     position: Tensor
     row: Tensor
     slot: Tensor
-    column: Tensor  # among its row's tokens in this pass
+    column: Tensor  # This is a token's index among those of its row in this pass.
     visible: Tensor  # (tokens, slots of its row)
-    counts: np.ndarray  # tokens in each row
+    counts: np.ndarray  # Each row has so many tokens.
 
     def padded_to(self, size: int) -> "ForwardPass":
-        """With the last token repeated, which writes the same keys to the same slot."""
+        """Pad with copies of the last token, which write the same keys to the same slot."""
         if size == len(self.token):
             return self
-        at = torch.arange(size, device=self.token.device).clamp_(max=len(self.token) - 1)
-        each = (self.token, self.position, self.row, self.slot, self.column, self.visible)
-        token, position, row, slot, column, visible = (tensor[at] for tensor in each)
-        return ForwardPass(token, position, row, slot, column, visible, self.counts)
+        indices = torch.arange(size, device=self.token.device).clamp_(max=len(self.token) - 1)
+        return ForwardPass._make([*(tensor[indices] for tensor in self[:-1]), self.counts])
 
 
 class Shapes(Protocol):
-    @property
-    def pass_tokens(self) -> int: ...
-
-    @property
-    def reads_whole_rows(self) -> bool: ...
+    pass_tokens: int
+    reads_whole_rows: bool
 
     def zeros(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """For keys or values. Attention reads some unused slots, and its mask would not hide a NaN there."""
+        """Allocate keys or values. Attention reads some unused slots, and its mask would not hide a NaN there."""
 
     def place(self, needs: np.ndarray) -> Placement:
-        """Rows with room for each group's need of slots."""
+        """Put the groups in rows that have the slots that each needs."""
 
     def passes(self, row: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
-        """These tokens' numbers, split into passes that read each row from left to right."""
+        """Split these tokens' indices into passes that read each row from left to right."""
 
     def padded(self, tokens: int) -> int:
-        """The size of a pass with this many."""
+        """Return the padded size of a pass with this many tokens."""
 
     def attention(self, tokens: ForwardPass, mask: Tensor, heads_per_key: int) -> Attention:
-        """Queries and outputs are (tokens, key heads, heads per key, size), so that keys need no repeating."""
+        """Prepare attention on queries of shape (tokens, key heads, heads per key, size), so no key is repeated."""
 
 
 def _in_parts(numbers: np.ndarray, size: int) -> list[np.ndarray]:
     return [numbers[start : start + size] for start in range(0, len(numbers), size)]
 
 
-def next_power(base: int, least: int) -> int:
+def next_power(base: int, minimum: int) -> int:
     power = 1
-    while power < least:
+    while power < minimum:
         power *= base
     return power
 
@@ -87,7 +80,7 @@ class Call(NamedTuple):
 
     rows: slice
     tokens: slice
-    length: int  # the slots that it reads of each row
+    length: int  # It reads so many slots of each row.
 
 
 def _size(part: slice) -> int:
@@ -95,31 +88,31 @@ def _size(part: slice) -> int:
 
 
 def _by_rows(kernel: Kernel, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """The queries and the outputs of all the rows lie end to end."""
-    if (rows := keys.shape[0]) == 1:  # the usual case, where even views would show in the time
+    """Run the kernel on queries that lie end to end, row after row, and return the outputs in that order."""
+    if (rows := keys.shape[0]) == 1:  # This is the usual case, where even views would show in the time.
         return kernel(queries, keys, values, mask)
     outputs = kernel(queries[0].unflatten(1, (rows, -1)).transpose(0, 1), keys, values, mask)
     return outputs.transpose(0, 1).flatten(1, 2)[None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class ExactShapes:
     """A row for each group. Slots that are never written take no memory, so rows are generous."""
 
     pass_tokens: int = 768
-    call_tokens: int = 96  # few, so that a call reads little past its own tokens
-    call_padding: int = 64  # the unused slots that a row's tokens may read between them, to save a call
+    call_tokens: int = 96  # They are few, so that a call reads little past its own tokens.
+    call_padding: int = 64  # To save a call, a row's tokens may read so many unused slots between them.
     reads_whole_rows: bool = False
 
     def zeros(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        try:  # torch's own zeros would write every page
+        try:  # torch's own zeros would write every page.
             pages = mmap.mmap(-1, math.prod(shape) * like.itemsize, mmap.MAP_PRIVATE)
         except OSError as error:
             raise MemoryError from error
         return torch.frombuffer(pages, dtype=like.dtype).view(shape)
 
     def place(self, needs: np.ndarray) -> Placement:
-        row = np.maximum((needs > 0).cumsum() - 1, 0)  # a finished group leaves no gap between its neighbours
+        row = np.maximum((needs > 0).cumsum() - 1, 0)  # A finished group leaves no gap between its neighbours.
         return Placement(int(row[-1]) + 1, int(needs.max()) * 3 // 2 + 64, row)
 
     def passes(self, row: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
@@ -130,22 +123,22 @@ class ExactShapes:
 
     def attention(self, tokens: ForwardPass, mask: Tensor, heads_per_key: int) -> Attention:
         calls, masks = list(self._calls(tokens)), []
-        sizes = [_size(each.tokens) * heads_per_key for each in calls]
-        for rows, own, length in calls:
-            masks.append(mask[own, :length].repeat_interleave(heads_per_key, 0).view(_size(rows), 1, -1, length))
+        sizes = [_size(call.tokens) * heads_per_key for call in calls]
+        for rows, part, length in calls:
+            masks.append(mask[part, :length].repeat_interleave(heads_per_key, 0).view(_size(rows), 1, -1, length))
 
         def attend(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             parts = query.transpose(0, 1).flatten(1, 2)[None].split(sizes, 2)
             outputs = [
-                _by_rows(kernel, part, keys[rows, :, :length], values[rows, :, :length], own_mask)
-                for part, (rows, _, length), own_mask in zip(parts, calls, masks, strict=True)
+                _by_rows(kernel, part, keys[rows, :, :length], values[rows, :, :length], call_mask)
+                for part, (rows, _, length), call_mask in zip(parts, calls, masks, strict=True)
             ]
             return torch.cat(outputs, 2)[0].unflatten(1, (-1, heads_per_key)).transpose(0, 1)
 
         return attend
 
     def _calls(self, tokens: ForwardPass) -> Iterator[Call]:
-        """In decoding a row has a token or a few, and a call for each row would cost more than its arithmetic."""
+        """Join neighbouring rows into calls. In decoding, a call for each row would cost more than its FLOPs."""
         slots, call, shortest = tokens.slot.tolist(), None, 0
         for row, (first, last) in enumerate(pairwise([0, *tokens.counts.cumsum().tolist()])):
             for start, end in pairwise([*range(first, last, self.call_tokens), last]):
@@ -162,7 +155,7 @@ class ExactShapes:
             yield call
 
 
-@dataclass(frozen=True)
+@dataclass
 class FixedShapes:
     """Groups share rows. A call's shape follows from the rows' length and its columns, which take few values."""
 
@@ -178,7 +171,7 @@ class FixedShapes:
     def place(self, needs: np.ndarray) -> Placement:
         slots = max(self.least_slots, next_power(2, needs.max()))
         used, row = np.zeros(len(needs), int), np.zeros(len(needs), int)
-        for group in np.argsort(-needs, kind="stable"):  # first fit, largest first
+        for group in np.argsort(-needs, kind="stable"):  # This is first-fit decreasing.
             row[group] = np.argmax(used + needs[group] <= slots)
             used[row[group]] += needs[group]
         return Placement(max(int(row.max()) + 1, self._call_rows(slots)), slots, row)
@@ -192,17 +185,16 @@ class FixedShapes:
 
     def padded(self, tokens: int) -> int:
         step = min(256, next_power(2, max(16, tokens)))
-        return -(-tokens // step) * step
+        return math.ceil(tokens / step) * step
 
     def attention(self, tokens: ForwardPass, mask: Tensor, heads_per_key: int) -> Attention:
         rows, slots = len(tokens.counts), mask.shape[1]
         columns, size = next_power(4, max(16, tokens.counts.max())), self._call_rows(slots)
         # The last call steps back over rows that are done, so that it has the shape of the others.
-        starts = [
-            min(start, rows - size) for start in range(0, rows, size) if tokens.counts[start : start + size].any()
-        ]
+        in_use = [start for start in range(0, rows, size) if tokens.counts[start : start + size].any()]
+        starts = [min(start, rows - size) for start in in_use]
         row, column = tokens.row.to(mask.device), tokens.column.to(mask.device)
-        masks = mask.new_zeros(rows, columns, heads_per_key, slots)  # padding must see something, or it turns into NaN
+        masks = mask.new_zeros(rows, columns, heads_per_key, slots)  # Padding must see something, or it turns into NaN.
         masks[row, column] = mask[:, None]
         masks = masks.flatten(1, 2)[:, None]
 

@@ -13,9 +13,8 @@ class Node:
     __slots__ = ("children", "group", "parent", "position", "token")
 
     def __init__(self, parent: "Node | None" = None, token: int = -1, group: int = 0) -> None:
-        """Each group of prompts has a root of its own, which holds no token."""
         self.parent, self.token, self.group = parent, token, group
-        self.position: int = parent.position + 1 if parent else -1
+        self.position: int = parent.position + 1 if parent else -1  # Each group has a root, which holds no token.
         self.children: dict[int, Node] = {}
 
     def extended(self, tokens: Sequence[int]) -> "Node":
@@ -27,7 +26,7 @@ class Node:
         return node
 
     def path(self, after: "Node | None" = None) -> list["Node"]:
-        """From below the root, or below `after`, down to this node."""
+        """Return the nodes from below the root, or below `after`, down to this node."""
         nodes, node = [], self
         while node.parent is not None and node is not after:
             nodes.append(node)
@@ -39,7 +38,7 @@ class Node:
 
 
 def depth_first(wanted: Sequence[Node]) -> dict[Node, int]:
-    """These nodes and their ancestors, group by group, each just before those below it and with their number."""
+    """Return these nodes and their ancestors in depth-first order, group by group, with their descendant counts."""
     below: dict[Node | None, list[Node]] = {}
     for start in wanted:
         node: Node | None = start
@@ -59,7 +58,7 @@ def depth_first(wanted: Sequence[Node]) -> dict[Node, int]:
 
 
 class Reader(Protocol):
-    """It holds a frontier: the sequences that decoding may go on from."""
+    """A model that reads trees. It holds a frontier: the sequences that decoding may go on from."""
 
     device: torch.device
     tokens_read: int
@@ -71,7 +70,7 @@ class Reader(Protocol):
         """
 
     def start_from(self, starts: Sequence[Node]) -> None:
-        """After `read`, make these nodes of it the frontier."""
+        """Make these nodes, which the last `read` has passed, the frontier."""
 
     def extend(self, parents: Tensor, tokens: Tensor, live: Tensor) -> Iterator[Tensor]:
         """Make the frontier these members of it, each with one more token, and yield the logits after them.
