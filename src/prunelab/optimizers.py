@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-ROLE_SHARES = (6, 6, 7, 11)  # rollers, breeders, foragers and thieves, of 30
+ROLE_SHARES = (6, 6, 7, 11)  # A population of 30 has so many rollers, breeders, foragers and thieves.
 
 
 class RandomSearch:
-    """`steps + 1` uniform populations: the same budget as the beetles get."""
+    """A search of `steps + 1` uniform populations, which is the same budget as the beetles get."""
 
     def __init__(self, lower: np.ndarray, upper: np.ndarray, population: int, steps: int, seed: int) -> None:
         self.lower, self.upper, self.steps = lower, upper, steps
@@ -25,7 +25,7 @@ class RandomSearch:
         return self.step > self.steps
 
     def ask(self) -> np.ndarray:
-        """The positions to score next, a row each."""
+        """Return the positions to score next, a row each."""
         return self.trials
 
     def tell(self, costs: Sequence[float] | np.ndarray) -> None:
@@ -46,23 +46,25 @@ class DungBeetles(RandomSearch):
         self.roles = role_slices(population)
 
     def _next_trials(self, costs: np.ndarray) -> np.ndarray:
-        earlier, improved = self.positions, costs < self.costs
-        self.positions = x = np.where(improved[:, None], self.trials, earlier)
+        rng, earlier, improved = self.rng, self.positions, costs < self.costs
+        self.positions = np.where(improved[:, None], self.trials, earlier)
         self.costs = np.where(improved, costs, self.costs)
         latest_best, latest_worst = self.trials[costs.argmin()], self.trials[costs.argmax()]
-        r = max(0.0, 1 - self.step / max(self.steps, 1))
-        rollers, breeders, foragers, thieves = self.roles
-        trials = [
-            roll(self.rng, x[rollers], earlier[rollers], latest_worst),
-            breed(self.rng, x[breeders], latest_best, *self._region(latest_best, r)),
-            forage(self.rng, x[foragers], *self._region(self.best, r)),
-            steal(self.rng, x[thieves], latest_best, self.best),
-        ]
-        return np.clip(np.concatenate(trials), self.lower, self.upper)
+        rollers, breeders, foragers, thieves = (self.positions[role] for role in self.roles)
+        rolled = _roll(rng, rollers, earlier[self.roles[0]], latest_worst)
+        low, high = self._region(latest_best)
+        eggs = latest_best + rng.random(breeders.shape) * (breeders - low)
+        bred = np.clip(eggs + rng.random(breeders.shape) * (breeders - high), low, high)
+        low, high = self._region(self.best)
+        foraged = foragers + rng.normal(size=(len(foragers), 1)) * (foragers - low)
+        foraged += rng.random(foragers.shape) * (foragers - high)
+        distances = np.abs(thieves - latest_best) + np.abs(thieves - self.best)
+        stolen = self.best + 0.5 * rng.normal(size=thieves.shape) * distances
+        return np.clip(np.concatenate([rolled, bred, foraged, stolen]), self.lower, self.upper)
 
-    def _region(self, centre: np.ndarray, r: float) -> tuple[np.ndarray, np.ndarray]:
-        # centre·(1 ∓ R), in order also where a coordinate is negative.
-        reach = np.abs(centre) * r
+    def _region(self, centre: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return centre·(1 ∓ R), in order also where a coordinate is negative. R falls from 1 to 0 over the steps."""
+        reach = np.abs(centre) * max(0.0, 1 - self.step / max(self.steps, 1))
         return np.maximum(centre - reach, self.lower), np.minimum(centre + reach, self.upper)
 
 
@@ -71,22 +73,10 @@ def role_slices(population: int) -> list[slice]:
     return [slice(start, end) for start, end in zip([0, *ends[:-1]], ends, strict=True)]
 
 
-def roll(rng: np.random.Generator, x: np.ndarray, earlier: np.ndarray, worst: np.ndarray) -> np.ndarray:
-    each = (len(x), 1)
-    a = np.where(rng.random(each) < 0.9, 1, -1)
-    rolled = x + a * 0.1 * earlier + 0.3 * np.abs(x - worst)
-    theta = rng.uniform(0, np.pi, each)
+def _roll(rng: np.random.Generator, x: np.ndarray, earlier: np.ndarray, worst: np.ndarray) -> np.ndarray:
+    per_beetle = (len(x), 1)
+    direction = np.where(rng.random(per_beetle) < 0.9, 1, -1)
+    rolled = x + direction * 0.1 * earlier + 0.3 * np.abs(x - worst)
+    theta = rng.uniform(0, np.pi, per_beetle)
     danced = x + np.where(theta == np.pi / 2, 0, np.tan(theta)) * np.abs(x - earlier)
-    return np.where(rng.random(each) < 0.9, rolled, danced)
-
-
-def breed(rng: np.random.Generator, x: np.ndarray, best: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return np.clip(best + rng.random(x.shape) * (x - low) + rng.random(x.shape) * (x - high), low, high)
-
-
-def forage(rng: np.random.Generator, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    return x + rng.normal(size=(len(x), 1)) * (x - low) + rng.random(x.shape) * (x - high)
-
-
-def steal(rng: np.random.Generator, x: np.ndarray, latest_best: np.ndarray, best: np.ndarray) -> np.ndarray:
-    return best + 0.5 * rng.normal(size=x.shape) * (np.abs(x - latest_best) + np.abs(x - best))
+    return np.where(rng.random(per_beetle) < 0.9, rolled, danced)

@@ -1,4 +1,4 @@
-"""Intervals and paired tests, on SciPy."""
+"""Confidence intervals and paired tests."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,11 +12,11 @@ from prunelab.results.base import ClusteredDifference, Difference, Rate
 
 RESAMPLES = 1000
 PERMUTATIONS = 9999
-CLEAR_LEAD = 1.0  # standard errors
-TAIL = 0.025  # on each side of a 95% interval
-DRAWS = 4000  # of the Bayesian bootstrap
+CLEAR_LEAD = 1.0  # It is in standard errors.
+TAIL = 0.025  # A 95% interval leaves this out on each side.
+DRAWS = 4000  # The Bayesian bootstrap takes this many.
 UNSEEN_FACTOR = 4  # A measure with no upper end is taken to reach this many times the largest value seen.
-LEAST_UNSEEN = 1e-6  # It reaches at least this far, even if every value seen is 0.
+MIN_UNSEEN = 1e-6  # It reaches at least this far, even if every value seen is 0.
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,25 @@ class Interval:
     mean: float
     low: float
     high: float
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A mean difference with its standard error and degrees of freedom."""
+
+    mean: float
+    error: float
+    freedom: float
+
+    @property
+    def p(self) -> float:
+        if self.error == 0:
+            return float(self.mean == 0)
+        return float(2 * stats.t.sf(abs(self.mean) / self.error, self.freedom))
+
+    def summary(self, level: float) -> Difference:
+        reach = float(stats.t.isf(level / 2, self.freedom)) * self.error
+        return Difference(mean=self.mean, low=self.mean - reach, high=self.mean + reach, p=self.p)
 
 
 def cluster_numbers(clusters: Sequence[object]) -> np.ndarray:
@@ -52,17 +71,17 @@ def mean_interval(
     Clopper-Pearson interval. Unlike a plain bootstrap it has a width when no example has changed.
     With no upper end, the worst case is only an assumption, which a heavy tail can exceed when examples are few.
     """
-    each = np.asarray(values, dtype=float)
-    sizes = np.ones(len(each)) if weights is None else np.asarray(weights, dtype=float)
+    sample = np.asarray(values, dtype=float)
+    sizes = np.ones(len(sample)) if weights is None else np.asarray(weights, dtype=float)
     # A difference of two differences can lie outside the usual ends.
-    lowest, highest = min(lowest, float(each.min())), max(highest, float(each.max()))
+    lowest, highest = min(lowest, float(sample.min())), max(highest, float(sample.max()))
     if math.isinf(highest):
-        highest = max(UNSEEN_FACTOR * float(each.max()), LEAST_UNSEEN)
-    mean = float(each @ sizes / sizes.sum())
-    low, high = _bootstrap_with_unseen(each * sizes, sizes, lowest, highest)
+        highest = max(UNSEEN_FACTOR * float(sample.max()), MIN_UNSEEN)
+    mean = float(sample @ sizes / sizes.sum())
+    low, high = _bootstrap_with_unseen(sample * sizes, sizes, lowest, highest)
     if clusters is not None:
         members = cluster_numbers(clusters)
-        sums, totals = np.bincount(members, each * sizes), np.bincount(members, sizes)
+        sums, totals = np.bincount(members, sample * sizes), np.bincount(members, sizes)
         clustered_low, clustered_high = _bootstrap_with_unseen(sums, totals, lowest, highest)
         # A few clusters may agree by chance, which must not make the interval narrower.
         low, high = min(low, clustered_low), max(high, clustered_high)
@@ -74,7 +93,7 @@ def _bootstrap_with_unseen(sums: np.ndarray, sizes: np.ndarray, lowest: float, h
     units, counts = np.unique(np.column_stack([sums, sizes]), axis=0, return_counts=True)
     rng = np.random.default_rng(0)
     drawn = np.zeros((DRAWS, 2))
-    for start in range(0, len(units), 500):  # to bound the memory
+    for start in range(0, len(units), 500):  # Going in parts bounds the memory.
         part = slice(start, start + 500)
         drawn += rng.standard_gamma(counts[part], (DRAWS, len(counts[part]))) @ units[part]
     # The unseen unit is as large as the one that a random example lies in. Its weights are evenly spaced quantiles,
@@ -89,43 +108,43 @@ def unseen_share(count: float) -> float:
     return 1 - TAIL ** (1 / count)
 
 
-def reach_with(found: Interval, examples: int, total: int) -> float:
+def reach_with(interval: Interval, examples: int, total: int) -> float:
     """Return how far above its mean the interval would reach with `total` examples that went like these."""
     # The room for unseen examples shrinks as 1/n, and the rest of the interval as 1/√n.
-    reach = found.high - found.mean
+    reach = interval.high - interval.mean
     unseen = min(reach, unseen_share(examples))
     spread = math.sqrt(reach**2 - unseen**2)
     return math.hypot(unseen * unseen_share(total) / unseen_share(examples), spread * math.sqrt(examples / total))
 
 
-def statistic_interval(effect: "Effect", count: int) -> Interval:
+def statistic_interval(effect: Effect, count: int) -> Interval:
     """Return the interval for a loss that is no mean, such as one in Spearman's ρ, from its bootstrap error.
 
     As in `mean_interval`, it leaves room for broken examples that are too rare to be among the `count`.
     """
-    found, room = effect.summary(2 * TAIL), unseen_share(count)
+    interval, room = effect.summary(2 * TAIL), unseen_share(count)
     end = max(1.0, abs(effect.mean))
-    return Interval(effect.mean, max(-end, found.low - room), min(end, found.high + room))
+    return Interval(effect.mean, max(-end, interval.low - room), min(end, interval.high + room))
 
 
 def rate(count: int, total: int) -> Rate:
-    """With Wilson's 95% interval."""
+    """Return a share with Wilson's 95% interval."""
     low, high = stats.binomtest(count, total).proportion_ci(method="wilson")
     return Rate(count=count, total=total, rate=count / total, low=float(low), high=float(high))
 
 
-def resampled_interval(statistic: Callable[[np.ndarray], float], size: int) -> tuple[float, float] | None:
-    """95%, for a statistic of how often each of `size` units is counted. One unit gives none.
+def share_of(marks: Sequence[bool], clusters: Sequence[str] | None = None) -> Rate:
+    """Return the share of true marks. Items in one cluster, such as questions on one passage, may go together."""
+    interval = mean_interval(marks, clusters, lowest=0)
+    return Rate(count=sum(marks), total=len(marks), rate=interval.mean, low=interval.low, high=interval.high)
+
+
+def resampled_effect(statistic: Callable[[np.ndarray], float], size: int) -> Effect:
+    """Bootstrap a statistic of how often each of `size` units is counted.
 
     A percentile interval from a few units is far too narrow, so the bootstrap's error is read against Student's t.
     """
-    if size < 2:
-        return None
-    found = resampled_effect(statistic, size).summary(0.05)
-    return found.low, found.high
 
-
-def resampled_effect(statistic: Callable[[np.ndarray], float], size: int) -> "Effect":
     def of_sample(units: np.ndarray) -> float:
         return statistic(np.bincount(units.astype(int), minlength=size))
 
@@ -134,34 +153,15 @@ def resampled_effect(statistic: Callable[[np.ndarray], float], size: int) -> "Ef
     return Effect(statistic(np.ones(size, int)), float(error), size - 1)
 
 
-@dataclass(frozen=True)
-class Effect:
-    """A mean difference with its standard error."""
-
-    mean: float
-    error: float
-    freedom: float
-
-    @property
-    def p(self) -> float:
-        if self.error == 0:
-            return float(self.mean == 0)
-        return float(2 * stats.t.sf(abs(self.mean) / self.error, self.freedom))
-
-    def summary(self, level: float) -> Difference:
-        reach = float(stats.t.isf(level / 2, self.freedom)) * self.error
-        return Difference(mean=self.mean, low=self.mean - reach, high=self.mean + reach, p=self.p)
-
-
 def paired_ratio(values: np.ndarray, others: np.ndarray) -> tuple[float, float, float]:
-    """The geometric mean of the pairs' ratios, and the ends of its 95% interval."""
+    """Return the geometric mean of the pairs' ratios, and the ends of its 95% interval."""
     logs = np.log(values / others)
-    found = Effect(float(logs.mean()), float(stats.sem(logs)), len(logs) - 1).summary(0.05)
-    return float(np.exp(found.mean)), float(np.exp(found.low)), float(np.exp(found.high))
+    interval = Effect(float(logs.mean()), float(stats.sem(logs)), len(logs) - 1).summary(0.05)
+    return float(np.exp(interval.mean)), float(np.exp(interval.low)), float(np.exp(interval.high))
 
 
 def is_clear_lead(differences: np.ndarray) -> bool:
-    """Whether paired differences are far enough above zero for a search to change its choice. This is not a test."""
+    """Return whether paired differences are far enough above zero for a search to switch. This is not a test."""
     return len(differences) > 1 and bool(differences.mean() > CLEAR_LEAD * stats.sem(differences))
 
 
@@ -174,19 +174,19 @@ def _bootstrap_variance(values: np.ndarray) -> float:
 
 
 def crossed_effect(differences: np.ndarray) -> Effect:
-    """The mean of a (seeds, images) table, with its error from a bootstrap over each axis.
+    """Return the mean of a (seeds, images) table, with its error from a bootstrap over each axis.
 
     A percentile interval from a handful of seeds is far too narrow. So the two bootstrap variances are added, and
     read against Student's t with Satterthwaite's degrees of freedom.
     """
-    margins = [each for each in (differences.mean(1), differences.mean(0)) if len(each) > 1]
-    variances = [_bootstrap_variance(each) for each in margins]
-    spread = sum(variance**2 / (len(each) - 1) for variance, each in zip(variances, margins, strict=True))
+    margins = [means for means in (differences.mean(1), differences.mean(0)) if len(means) > 1]
+    variances = list(map(_bootstrap_variance, margins))
+    spread = sum(variance**2 / (len(means) - 1) for variance, means in zip(variances, margins, strict=True))
     return Effect(float(differences.mean()), sum(variances) ** 0.5, sum(variances) ** 2 / spread if spread else 1.0)
 
 
 def holm(effects: Sequence[Effect], level: float) -> list[Difference]:
-    """Each effect at its step of Holm's procedure, so that an interval excludes 0 just when the test rejects."""
+    """Summarise each effect at its step of Holm's procedure, so that an interval excludes 0 if its test rejects."""
     summaries: dict[int, Difference] = {}
     adjusted, step_level = 0.0, level
     for rank, index in enumerate(np.argsort([effect.p for effect in effects], kind="stable")):
@@ -203,10 +203,10 @@ def clustered_difference(differences: Sequence[float] | np.ndarray, clusters: Se
 
     The p-value flips the signs of whole clusters, such as the questions on one passage.
     """
-    found = mean_interval(differences, clusters)
+    interval = mean_interval(differences, clusters)
     members = cluster_numbers(clusters)
     sums, p = np.bincount(members, np.asarray(differences, dtype=float)), None
     if len(sums) > 1:
         options = {"n_resamples": PERMUTATIONS, "batch": 500, "rng": 0}
         p = float(stats.permutation_test((sums,), np.sum, permutation_type="samples", **options).pvalue)
-    return ClusteredDifference(mean=found.mean, total=len(members), low=found.low, high=found.high, p=p)
+    return ClusteredDifference(mean=interval.mean, total=len(members), low=interval.low, high=interval.high, p=p)

@@ -6,8 +6,7 @@ import prunelab
 from prunelab.report.formats import write_report
 from prunelab.specs.studies import SELECTION_PROBLEMS
 from prunelab.study.experiment import falling_range
-from prunelab.study.race import Race
-from prunelab.study.search import ProxySearch
+from prunelab.study.search import Race, search_proxy
 from prunelab.tasks.next_token import NextTokenTask
 from tests import tiny
 from tests.processes import events, figures
@@ -64,16 +63,14 @@ def test_per_block_weights_another_signal_and_an_automatic_grid(study_spec):
 
 
 def test_the_automatic_grid_lies_where_the_plateau_falls():
-    assert falling_range(lambda s: max(0.1, min(0.9, 1.305 - 2 * s)), 0.9, 0.1) == [0.25, 0.34, 0.42, 0.51]
+    assert falling_range(lambda s: max(0.1, min(0.9, 1.305 - 2 * s)), 0.9, 0.1, 99) == [0.25, 0.34, 0.42, 0.51]
 
 
 async def test_a_failed_cell_is_recorded_the_others_finish_and_resume_retries_it(study_spec, monkeypatch, tmp_path):
-    real = ProxySearch.run
-    monkeypatch.setattr(
-        ProxySearch,
-        "run",
-        lambda self, label, *a, **k: 1 / 0 if label.startswith("A5") else real(self, label, *a, **k),
-    )
+    def failing(problem, label, *args, **options):
+        return 1 / 0 if label.startswith("A5") else search_proxy(problem, label, *args, **options)
+
+    monkeypatch.setattr("prunelab.study.experiment.search_proxy", failing)
     with pytest.raises(prunelab.RunError, match=r"2 of 10 parts failed.*ZeroDivisionError"):
         prunelab.run(study_spec)
     monkeypatch.undo()

@@ -7,7 +7,7 @@ from prunelab import RunError
 from prunelab.steps.structured.scorers import channel_scores, gated
 from prunelab.structure.cuts import Cut
 from prunelab.study.mechanism import GateLoss
-from prunelab.study.race import Race
+from prunelab.study.search import Race
 from prunelab.tasks.image_evaluator import Evaluator, Images, judge
 from tests import tiny
 
@@ -118,10 +118,8 @@ def test_the_mechanism_against_finite_differences_and_the_whole_hessian():
     values, vectors = loss.leading_eigenpairs(3)
     np.testing.assert_allclose(values, sorted(np.linalg.eigvalsh(hessian), key=abs, reverse=True)[:3], rtol=1e-2)
     kept = selection(model, 0)
-    terms, step = (
-        loss.expansion(kept, values, vectors),
-        np.concatenate([np.isin(np.arange(48), each) for each in kept]) - 1.0,
-    )
+    mask = np.concatenate([np.isin(np.arange(48), each) for each in kept])
+    terms, step = loss.expansion(mask, values, vectors), mask - 1.0
     below, at, above = (loss.value(1 + h * step) for h in (-1e-3, 0, 1e-3))
     assert terms.first_order == pytest.approx((above - below) / 2e-3, rel=1e-3)
     assert terms.second_order == pytest.approx((above - 2 * at + below) / 2e-6, rel=1e-2)

@@ -14,10 +14,8 @@ from prunelab.features.fusion import top_of_each
 from prunelab.hardware.devices import AdaptiveBatch
 from prunelab.progress import SILENT
 from prunelab.structure.cuts import Cut, installed, with_cuts
-from prunelab.study.problems.cache import KVCacheProblem
-from prunelab.study.problems.experts import ExpertProblem
-from prunelab.study.problems.heads import HeadProblem
-from prunelab.study.problems.tokens import TokenProblem
+from prunelab.study.problems.activations import KVCacheProblem, TokenProblem
+from prunelab.study.problems.weights import ExpertProblem, HeadProblem
 from prunelab.tasks.image_evaluator import Images
 from prunelab.tasks.next_token import Windows
 from tests import tiny
@@ -106,7 +104,7 @@ def test_tokens_are_dropped_by_their_rank_in_each_image(family, scorer):
     with Watch(), block.register_forward_hook(drop):
         expected = plainly(task)
     np.testing.assert_allclose(likelihoods(problem, [ranks], scorer), expected, atol=1e-4)
-    np.testing.assert_allclose(problem.score_dense(task.held_out).log_likelihood, plainly(task), atol=1e-4)
+    np.testing.assert_allclose(problem.score_original(task.held_out).log_likelihood, plainly(task), atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])

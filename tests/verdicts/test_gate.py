@@ -49,12 +49,15 @@ def test_an_original_that_knows_too_little_never_passes():
     silent = judged(result(choice_only=16, others=[(record(False, True),) * 2] * 18), max_dissociation="100%")
     assert (silent.verdict, "only 16 answers" in silent.failures[0]) == ("undecided", True)
     nothing = judged(result(missed=300), max_open_drop="5%")
-    assert (nothing.verdict, "says and picks no answer" in nothing.failures[0]) == ("undecided", True)
+    assert (nothing.verdict, "no answer right in both formats" in nothing.failures[0]) == ("undecided", True)
 
 
 def test_a_model_that_cannot_pick_does_not_pass_for_having_no_dissociation():
     collapsed = judged(result(choice_only=2, lost=98), max_dissociation="50%")
-    assert (collapsed.verdict, "it does not pick clearly better" in collapsed.failures[0]) == ("missed", True)
+    assert (collapsed.verdict, "it is not clearly better in multiple choice" in collapsed.failures[0]) == (
+        "missed",
+        True,
+    )
     given_away = result(others=[(record(True, True, blind=True),) * 2] * 100)
     assert judged(given_away, max_dissociation="10%").verdict == "undecided"
     assert judged(given_away, max_open_drop="10%").verdict == "met"

@@ -62,11 +62,11 @@ def test_the_verdicts_counts_add_up_and_flips_count_all():
     got = result(kept=40, choice_only=10, lost=6, others=[said_only, gained, gained])
     assert (got.demoted, got.erased) == (10, 6)
     assert got.verdict.startswith(
-        "Of 56 answers that the original knew, it no longer says 16, and still picks 10 of those from a list, "
-        "where picking at random would give 4."
+        "Of 56 answers that the original knew, it no longer generates 16, and still gets 10 of those in multiple "
+        "choice, where choosing at random would give 4."
     )
     details = outline_of(ProbeResult(results=[got], gate=None, parameters=1, notes=[])).details
-    assert ["answers no longer said: demoted, erased", "10, 6"] in [row for table in details for row in table.rows]
+    assert ["answers no longer generated: demoted, erased", "10, 6"] in [row for table in details for row in table.rows]
     assert dict(got.flips["open"]) == {"right_to_wrong": 17, "wrong_to_right": 2}
     assert dict(got.flips["choice"]) == {"right_to_wrong": 6, "wrong_to_right": 1}
 
@@ -109,13 +109,13 @@ def test_answers_that_are_picked_without_the_passage_too_are_no_illusion():
         {"dense": 0, "pruned": 0.1},
     )
     assert (guessed.finding, guessed.guessing_dissociation, guessed.chance) == ("degraded", 0.38, 0.25)
-    assert "still picks 40 of those from a list, where without the passage it picks 38." in guessed.verdict
+    assert "still gets 40 of those in multiple choice, where without the passage it gets 38." in guessed.verdict
 
 
 def test_an_original_that_needs_no_passage_shows_nothing_about_picking():
     got = result(others=[(record(True, True, blind=True), record(False, True, blind=True))] * 60)
     assert got.finding == "inconclusive"
-    assert "the original does not pick clearly better than with the passage withheld" in got.verdict
+    assert "the original is not clearly better in multiple choice than without the passage" in got.verdict
 
 
 def test_few_passages_that_agree_never_narrow_an_interval():

@@ -4,7 +4,7 @@ from prunelab.results.base import ClusteredDifference, EmptyRate
 from prunelab.results.probe import ItemRow
 from prunelab.results.summary import ProbeSummary
 from prunelab.stats import rate
-from prunelab.verdicts.illusion_claims import judge_claims
+from prunelab.verdicts.illusion import judge_claims
 from tests.verdicts.test_illusion import record
 
 

@@ -9,8 +9,7 @@ from scipy import stats
 from prunelab.evaluate.scores import collapsed_classes
 from prunelab.results.harm import ClassDrop
 from prunelab.stats import Interval, mean_interval, resampled_effect, statistic_interval
-from prunelab.verdicts.budgets import on_speed
-from prunelab.verdicts.limits import decide
+from prunelab.verdicts.limits import decide, on_speed
 
 RUNS = 400
 

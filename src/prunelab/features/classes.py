@@ -1,26 +1,34 @@
-"""The indicators of each feature class. The names are Li and Li's; the formulas are our reconstruction."""
+"""Each feature class's indicators, and the κ meter, which reads a class's complexity from their shape over rank.
+
+The names are Li and Li's. The formulas are our reconstruction.
+"""
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
+from scipy.fft import dct
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import entr
 
 from prunelab.errors import InputError
 from prunelab.files import seed_from
+from prunelab.specs.catalogue import FEATURES
 
 SMOOTHING = 0.03
 PEAK, VARIANCE, RANGE, MEAN, LYAPUNOV, ENTROPY = range(6)
+METER_CHANNELS = 1536
+LOW_FREQUENCIES = 24  # It counts half-waves over all the ranks. The classes' smoothing passes fewer.
+ROUGH_SHARE = 0.01
+ROUGH_TURNS = 24
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """What a feature may know of one layer."""
 
-    values: np.ndarray  # the driving signal, ascending
+    values: np.ndarray  # These are the signal's scores, in ascending order.
     sparsity: float
     seed: int
 
@@ -38,7 +46,7 @@ def ranks(channels: int) -> np.ndarray:
 
 @lru_cache(maxsize=32)
 def orbit_statistics(channels: int) -> np.ndarray:
-    """Six statistics of the logistic map at each rank's growth rate."""
+    """Return six statistics of the logistic map at each rank's growth rate."""
     r = 3.57 + 0.43 * ranks(channels)
     x = np.full(channels, 0.3)
     steps = []
@@ -53,15 +61,15 @@ def orbit_statistics(channels: int) -> np.ndarray:
 
 
 def chaos(*statistics: int, smooth: bool) -> Callable[[Layer], np.ndarray]:
-    def of(layer: Layer) -> np.ndarray:
+    def feature(layer: Layer) -> np.ndarray:
         raw = orbit_statistics(len(layer.u))[list(statistics)]
         return gaussian_filter1d(raw, SMOOTHING * len(layer.u), mode="nearest") if smooth else raw
 
-    return of
+    return feature
 
 
 def random_spline(layer: Layer) -> np.ndarray:
-    from scipy.interpolate import PchipInterpolator  # slow to import, and the bench draws these shapes
+    from scipy.interpolate import PchipInterpolator  # It is slow to import, and the bench draws these shapes.
 
     return PchipInterpolator(np.linspace(0, 1, 8), np.sort(layer.rng("spline").random(8)))(layer.u)
 
@@ -106,8 +114,8 @@ CLASSES: dict[str, Callable[[Layer], np.ndarray]] = {
 
 
 def indicators(feature: str, layer: Layer) -> np.ndarray:
-    """The class's indicators as rows over ascending rank, each scaled to [0, 1]."""
-    raw = CLASSES[feature](layer) if feature in CLASSES else _users_own(feature, layer.u)
+    """Return the class's indicators as rows over ascending rank, each scaled to [0, 1]."""
+    raw = CLASSES[feature](layer) if feature in CLASSES else _user_feature(feature, layer.u)
     return unit_range(np.atleast_2d(raw))
 
 
@@ -116,7 +124,7 @@ def unit_range(rows: np.ndarray) -> np.ndarray:
     return (rows - rows.min(-1, keepdims=True)) / np.where(span > 0, span, 1)
 
 
-def _users_own(feature: str, u: np.ndarray) -> np.ndarray:
+def _user_feature(feature: str, u: np.ndarray) -> np.ndarray:
     module, _, function = feature.partition(":")
     try:
         rows = np.atleast_2d(np.asarray(getattr(importlib.import_module(module), function)(u), dtype=float))
@@ -128,3 +136,53 @@ def _users_own(feature: str, u: np.ndarray) -> np.ndarray:
     if rows.ndim != 2 or rows.shape[1] != len(u) or not len(rows) or not np.isfinite(rows).all():
         raise InputError(f"Feature {feature} must return finite numbers of shape ({len(u)},) or (k, {len(u)}).")
     return rows
+
+
+class CurveShape(NamedTuple):
+    rank_correlation: float
+    turning_points: int
+    high_frequency_share: float
+
+    @property
+    def kappa(self) -> int:
+        if self.turning_points == 0 and self.rank_correlation >= 0:
+            return 0
+        # A step has high frequencies but few turns, and rounding noise has turns but no energy.
+        rough = self.high_frequency_share > ROUGH_SHARE and self.turning_points > 1
+        return 2 if rough or (self.turning_points > ROUGH_TURNS and self.high_frequency_share > 1e-4) else 1
+
+
+def shape_of(indicator: np.ndarray) -> CurveShape:
+    if np.ptp(indicator) == 0:
+        return CurveShape(0.0, 0, 0.0)
+    steps = np.diff(indicator)
+    signs = np.sign(steps[np.abs(steps) > 1e-12 * np.ptp(indicator)])
+    energy = dct(indicator, norm="ortho")[1:] ** 2
+    # Spearman's ρ is computed by hand, since importing scipy.stats would stall the bench for a second.
+    _, inverse, ties = np.unique(indicator, return_inverse=True, return_counts=True)
+    mean_ranks = (ties.cumsum() - ties / 2)[inverse]
+    return CurveShape(
+        rank_correlation=float(np.corrcoef(np.arange(len(indicator)), mean_ranks)[0, 1]),
+        turning_points=int(np.count_nonzero(np.diff(signs))),
+        high_frequency_share=float(energy[LOW_FREQUENCIES:].sum() / energy.sum()),
+    )
+
+
+def measure_kappa(indicators: np.ndarray) -> int:
+    """Return the κ of a class, which is that of its most complex indicator."""
+    return max(shape_of(row).kappa for row in np.atleast_2d(indicators))
+
+
+def reference_indicators(feature: str, sparsity: float = 0.7, seed: int = 0) -> np.ndarray:
+    """Return a class's indicators on a standard layer, so that its κ and its plot do not depend on the model."""
+    return indicators(feature, Layer(ranks(METER_CHANNELS), sparsity, seed))
+
+
+def kappa_of(feature: str) -> int | None:
+    """Return the table's κ, None for a control, or the meter's for a user's own feature."""
+    return FEATURES[feature].kappa if feature in FEATURES else measure_kappa(reference_indicators(feature))
+
+
+def has_shape(feature: str, units: int) -> bool:
+    """Return whether so few ranks can hold what gives the class its κ."""
+    return measure_kappa(indicators(feature, Layer(ranks(units), 0.7, 0))) >= (kappa_of(feature) or 0)

@@ -1,7 +1,6 @@
 """Method `auto` for image models: try the κ classes and reconstruction, and keep the simplest that wins."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -14,14 +13,14 @@ from prunelab.specs.catalogue import predicted_kappa
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.stats import is_clear_lead
 from prunelab.steps.structured.channels import ChosenChannels
-from prunelab.study.problems.channels import ChannelProblem
-from prunelab.study.search import ProxySearch
+from prunelab.study.problems.weights import ChannelProblem
+from prunelab.study.search import search_proxy
 from prunelab.tasks.image import ImageTask
 
 KAPPA_CLASSES = ("V1a", "V1b", "A5")
 RECONSTRUCTIONS = ("reconstruct, uniform widths", "reconstruct, widths by gain", "reconstruct, searched widths")
-WIDTH_REACH = 1.5  # a block's gains may be scaled by up to e to this power
-RunTrials = Callable[[Sequence[str], float], list[TrialCell]]  # these trials at one sparsity, wherever they run
+WIDTH_REACH = 1.5  # A block's gains may be scaled by up to e to this power.
+RunTrials = Callable[[Sequence[str], float], list[TrialCell]]  # It runs the named trials at one sparsity.
 
 
 def trial_label(name: str, sparsity: float) -> str:
@@ -31,16 +30,14 @@ def trial_label(name: str, sparsity: float) -> str:
 class AutoSearch:
     def __init__(self, task: ImageTask, spec: ChannelsSpec, seed: int) -> None:
         self.task, self.spec, self.seed = task, spec, seed
-        self.problem = ChannelProblem(
-            task, spec.chosen_repair, seed=seed, least_width=spec.least_width, round_to=spec.round_to
-        )
-        self.pruner = self.problem.pruner
+        repair = spec.chosen_repair
+        self.problem = ChannelProblem(task, repair, seed=seed, least_width=spec.least_width, round_to=spec.round_to)
 
     def choose(self, run_trials: RunTrials) -> tuple[ChosenChannels, AutoChoice]:
-        """The step that won, and why."""
+        """Return the step of the trial that won, and why it won."""
         spec, sparsity = self.spec, self.spec.sparsity or 0.0
-        # The predicted class runs first; the choice is still made from the simplest up.
-        names = [*KAPPA_CLASSES, *self._reconstructions]
+        names = [*KAPPA_CLASSES, *(RECONSTRUCTIONS[:1] if spec.widths == "uniform" else RECONSTRUCTIONS)]
+        # The predicted class runs first, but the choice is still made from the simplest up.
         order = sorted(names, key=lambda name: name != KAPPA_CLASSES[predicted_kappa(sparsity)])
         trials = sorted(run_trials(order, sparsity), key=lambda trial: names.index(trial.trial))
         winner, *later = trials
@@ -56,19 +53,20 @@ class AutoSearch:
         step = ChosenChannels(**dict(spec), counts=winner.widths, kept=winner.detail.kept)
         return step, AutoChoice(chose=winner.trial, reason=reason, trials=list(trials))
 
-    @property
-    def _reconstructions(self) -> tuple[str, ...]:
-        return RECONSTRUCTIONS[:1] if self.spec.widths == "uniform" else RECONSTRUCTIONS
-
     def trial(self, name: str, sparsity: float, checkpoints: Checkpoints) -> TrialCell:
         self.task.workspace.progress.stage(f"Trying {name}")
-        pruner, repair, kept = self.pruner, self.spec.chosen_repair, None
-        search = partial(self._search, trial_label(name, sparsity), checkpoints)
+        spec, pruner, repair, kept = self.spec, self.problem.pruner, self.spec.chosen_repair, None
+
+        def search(lower: np.ndarray, upper: np.ndarray, select: Callable[[np.ndarray], Selection]) -> np.ndarray:
+            label = trial_label(name, sparsity)
+            beetles = DungBeetles(lower, upper, spec.population, spec.iterations, seed_from(label, self.seed))
+            return search_proxy(self.problem, label, beetles, select, self.seed, checkpoints)[0]
+
         if name in KAPPA_CLASSES:
             fusion = Fusion(name, pruner.scores("magnitude"), sparsity, self.seed, widths=pruner.widths(sparsity))
             selection = fusion.select(search(fusion.lower, fusion.upper, fusion.select))
             cuts = pruner.repaired(selection, repair, checkpoints=checkpoints)
-            kept = [each.tolist() for each in selection]
+            kept = [channels.tolist() for channels in selection]
         else:
             cuts = pruner.reconstructed(self._widths(name, sparsity, search), repair, checkpoints)
         scored = self.problem.score(cuts, self.task.proxy(self.seed))
@@ -81,27 +79,15 @@ class AutoSearch:
         )
 
     def _widths(self, name: str, sparsity: float, search: Callable[..., np.ndarray]) -> list[int]:
-        pruner = self.pruner
+        pruner = self.problem.pruner
         if name == RECONSTRUCTIONS[0]:
             return pruner.widths(sparsity)
         gains = pruner.gains(sparsity)
 
-        def select(tilts: np.ndarray) -> Selection:
-            widths = pruner.widths(sparsity, [each * np.exp(tilt) for each, tilt in zip(gains, tilts, strict=True)])
-            return [top(*pair) for pair in zip(gains, widths, strict=True)]
+        def select(log_scales: np.ndarray) -> Selection:
+            scaled = [block * np.exp(log_scale) for block, log_scale in zip(gains, log_scales, strict=True)]
+            return list(map(top, gains, pruner.widths(sparsity, scaled)))
 
         reach = np.full(len(gains), WIDTH_REACH)
-        tilts = search(-reach, reach, select) if name == RECONSTRUCTIONS[2] else 0 * reach
-        return [len(kept) for kept in select(tilts)]
-
-    def _search(
-        self,
-        label: str,
-        checkpoints: Checkpoints,
-        lower: np.ndarray,
-        upper: np.ndarray,
-        select: Callable[[np.ndarray], Selection],
-    ) -> np.ndarray:
-        spec = self.spec
-        beetles = partial(DungBeetles, lower, upper, spec.population, spec.iterations, seed_from(label, self.seed))
-        return ProxySearch(self.problem).run(label, beetles, select, self.seed, checkpoints)[0]
+        log_scales = search(-reach, reach, select) if name == RECONSTRUCTIONS[2] else np.zeros(len(gains))
+        return [len(kept) for kept in select(log_scales)]

@@ -1,5 +1,6 @@
 """The measurements of a study: the plateau, plain scorers and fitted feature classes."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -8,35 +9,36 @@ import numpy as np
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
-from prunelab.features.fusion import (
-    Fusion,
-    Selection,
-    kappa_of,
-    kept_count,
-    kept_masks,
-    reference_indicators,
-    top_of_each,
-)
-from prunelab.features.kappa import measure_kappa
+from prunelab.features.classes import kappa_of, measure_kappa, reference_indicators
+from prunelab.features.fusion import Fusion, Selection, kept_count, kept_masks, top_of_each
 from prunelab.files import seed_from
 from prunelab.optimizers import DungBeetles, RandomSearch
 from prunelab.results.base import pack
 from prunelab.results.prune import Correct
-from prunelab.results.study import (
-    DenseCell,
-    FeatureCell,
-    GridCell,
-    MaskDetail,
-    MeasuredSelection,
-    ScorerCell,
-)
+from prunelab.results.study import DenseCell, FeatureCell, GridCell, MaskDetail, MeasuredSelection, ScorerCell
+from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import FusionSettings
-from prunelab.study.problems.base import Problem
-from prunelab.study.search import ProxySearch
+from prunelab.study.problems.activations import KVCacheProblem, TokenProblem
+from prunelab.study.problems.base import Problem, StudyTask
+from prunelab.study.problems.weights import ChannelProblem, ExpertProblem, HeadProblem
+from prunelab.study.search import search_proxy
 
 GRID_POINTS = 4
-GRID_ENDS = (0.9, 0.25)  # shares of the dense model's lead over chance that the plateau keeps at the grid's ends
+GRID_ENDS = (0.9, 0.25)  # At the grid's ends, the plateau keeps these shares of the original's lead over chance.
 OPTIMIZERS = {"dbo": DungBeetles, "random-search": RandomSearch}
+# specs/studies.py names the scorers of each.
+PROBLEMS: dict[str, Callable[..., Problem[Any]]] = {
+    "channels": ChannelProblem,
+    "heads": HeadProblem,
+    "tokens": TokenProblem,
+    "cache": KVCacheProblem,
+    "experts": ExpertProblem,
+}
+
+
+def problem_of(task: StudyTask, spec: StudySpec) -> Problem[Any]:
+    settings = {"repair": spec.repair} if spec.structure == "channels" else {}
+    return PROBLEMS[spec.structure](task, **settings)
 
 
 class Experiment:
@@ -46,7 +48,7 @@ class Experiment:
         self._plateau_on_proxy: dict[tuple[float, int], float] = {}
 
     def dense(self) -> DenseCell:
-        correct = self.problem.score_dense(self.task.held_out).correct
+        correct = self.problem.score_original(self.task.held_out).correct
         return DenseCell(accuracy=float(correct.mean()), detail=Correct(correct=pack(correct)))
 
     def _held_out(self, selection: Selection, scorer: str, candidate: Any = None) -> MeasuredSelection:
@@ -57,7 +59,7 @@ class Experiment:
             self._measured[key] = MeasuredSelection(
                 accuracy=float(correct.mean()),
                 selection_hash=key,
-                widths=[len(each) for each in selection],
+                widths=list(map(len, selection)),
                 detail=MaskDetail(correct=pack(correct), kept=pack(np.concatenate(kept))),
             )
         return self._measured[key]
@@ -75,16 +77,14 @@ class Experiment:
         fusion = Fusion(feature, signal, sparsity, seed, per_block=per_block, least_width=least_width)
         weights, state = fusion.equal, None
         if optimizer in OPTIMIZERS:
-            box = (fusion.lower, fusion.upper, settings.population, settings.iterations)
-            weights, state = ProxySearch(problem, settings.signal, settings.racing).run(
-                label,
-                partial(OPTIMIZERS[optimizer], *box, seed_from(feature, sparsity, seed)),
-                fusion.select,
-                seed,
-                checkpoints,
-                self._plateau(sparsity, seed),
+            box, search_seed = (fusion.lower, fusion.upper), seed_from(feature, sparsity, seed)
+            search = OPTIMIZERS[optimizer](*box, settings.population, settings.iterations, search_seed)
+            run = partial(search_proxy, problem, label, search, fusion.select, seed, checkpoints)
+            weights, state = run(
+                scorer=settings.signal, racing=settings.racing, reference=self._plateau(sparsity, seed)
             )
-        candidate = problem.candidate(selection := fusion.select(weights), settings.signal)
+        selection = fusion.select(weights)
+        candidate = problem.candidate(selection, settings.signal)
         if state and problem.searches_exactly:
             on_proxy = state.race.leader_accuracy
         else:
@@ -105,7 +105,7 @@ class Experiment:
         )
 
     def _plateau(self, sparsity: float, seed: int) -> float:
-        """Its accuracy on a seed's proxy set."""
+        """Return the plateau's accuracy on a seed's proxy set."""
         problem, signal = self.problem, self.settings.signal
         if (sparsity, seed) not in self._plateau_on_proxy:
             candidate = problem.candidate(top_of_each(problem.scores(signal), sparsity), signal, quickly=True)
@@ -119,35 +119,29 @@ class Experiment:
     def grid(self) -> GridCell:
         self.problem.progress.stage("Finding where the plateau falls")
         proxy = self.task.proxy(0)
-        # Not the task's chance, which is of the held-out examples: those must not steer the grid.
+        # The task's own chance is that of the held-out examples, which must not steer the grid.
         chance = int(proxy.labels.flatten().bincount().max()) / proxy.labels.numel()
-        dense = float(self.problem.score_dense(proxy).correct.mean())
-        most = max(filter(lambda each: self.keeps_enough(each / 100), range(100)))
-        grid = falling_range(partial(self._plateau, seed=0), dense, chance, most)
+        original = float(self.problem.score_original(proxy).correct.mean())
+        max_percent = max(percent for percent in range(100) if self.keeps_enough(percent / 100))
+        grid = falling_range(partial(self._plateau, seed=0), original, chance, max_percent)
         # With few units, several sparsities keep the same number.
         by_counts = {tuple(kept_count(width, each) for width in self.widths): each for each in reversed(grid)}
         return GridCell(grid=sorted(by_counts.values()))
 
 
-def falling_range(plateau: Callable[[float], float], dense: float, chance: float, most: int = 99) -> list[float]:
-    """An even grid over the sparsities at which the plateau falls from near dense towards chance.
-
-    It ends at `most` hundredths at the latest.
-    """
-    if dense - chance < 0.05:
+def falling_range(plateau: Callable[[float], float], original: float, chance: float, max_percent: int) -> list[float]:
+    """Return an even grid over the sparsities at which the plateau falls from the original's accuracy to chance."""
+    if original - chance < 0.05:
         raise InputError(
-            "The dense model is at chance on this data, so a study cannot show what pruning loses. "
+            "The original model is at chance on this data, so a study cannot show what pruning loses. "
             "Run `prunelab finetune` first."
         )
-    ends = []
-    for share in GRID_ENDS:
-        low, high = 0, most
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if plateau(middle / 100) > chance + share * (dense - chance) else (low, middle)
-        ends.append(high)
-    first = max(1, min(ends[0], ends[1] - (GRID_POINTS - 1)))
-    return [
-        round(point) / 100
-        for point in np.linspace(first, min(most, max(ends[1], first + GRID_POINTS - 1)), GRID_POINTS)
-    ]
+
+    def first_percent_below(share: float) -> int:
+        accuracy, descending = chance + share * (original - chance), range(max_percent - 1, 0, -1)
+        return max_percent - bisect_left(descending, True, key=lambda percent: plateau(percent / 100) > accuracy)
+
+    start, end = map(first_percent_below, GRID_ENDS)
+    first = max(1, min(start, end - (GRID_POINTS - 1)))
+    last = min(max_percent, max(end, first + GRID_POINTS - 1))
+    return [round(percent) / 100 for percent in np.linspace(first, last, GRID_POINTS)]

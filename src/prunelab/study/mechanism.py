@@ -1,4 +1,4 @@
-"""Why a mask costs what it does: the loss as a function of the channel gates, expanded around the dense model."""
+"""Why a mask costs what it does: the loss as a function of the channel gates, expanded around the original."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from prunelab.features.fusion import Selection, kept_masks
 from prunelab.models.kinds.image import ImageModel
 from prunelab.results.base import unpack
 from prunelab.results.study import Eigenvectors, MaskDetail, SpectrumCell, TaylorTerms
@@ -51,7 +50,7 @@ class GateLoss:
 
     @torch.enable_grad()
     def derivatives(self, direction: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The gradient, and the Hessian times `direction`, with every gate open."""
+        """Return the gradient, and the Hessian times `direction`, with every gate open."""
         gradient, product = np.zeros(self.size), np.zeros(self.size)
         for batch in self.batches:
             gates = self._tensor(np.ones(self.size)).requires_grad_()
@@ -62,16 +61,15 @@ class GateLoss:
         return gradient, product
 
     def leading_eigenpairs(self, count: int = EIGENVALUES) -> tuple[np.ndarray, np.ndarray]:
-        """Largest in size first; the vectors are rows."""
-        hessian = LinearOperator((self.size,) * 2, matvec=lambda vector: self.derivatives(vector)[1], dtype=float)
+        """Return the Hessian's eigenvalues of largest magnitude, and their eigenvectors as rows."""
+        hessian = LinearOperator((self.size, self.size), matvec=lambda vector: self.derivatives(vector)[1], dtype=float)
         start = np.random.default_rng(0).normal(size=self.size)
         values, vectors = eigsh(hessian, k=min(count, self.size - 1), v0=start, tol=1e-2)
         order = np.argsort(-np.abs(values))
         return values[order], vectors.T[order]
 
-    def expansion(self, selection: Selection, eigenvalues: np.ndarray, eigenvectors: np.ndarray) -> TaylorTerms:
-        """The true change in loss under a mask, beside its Taylor terms."""
-        mask = np.concatenate(kept_masks(selection, self.widths))
+    def expansion(self, mask: np.ndarray, eigenvalues: np.ndarray, eigenvectors: np.ndarray) -> TaylorTerms:
+        """Return the true change in loss under a mask of all channels, beside its Taylor terms."""
         step = mask - 1.0
         gradient, product = self.derivatives(step)
         change = self.value(mask) - self.value(np.ones(self.size))
@@ -94,7 +92,7 @@ class Expansions:
 
     @cached_property
     def model(self) -> ImageModel:
-        """In float32. A run that reuses all its cells needs no copy."""
+        """The model in float32. A run that reuses all its cells needs no copy."""
         model = self.task.model
         return model if model.dtype == torch.float32 else model.copy().ready(model.device, torch.float32)
 
@@ -110,7 +108,5 @@ class Expansions:
 
     def terms(self, mask: MaskDetail, spectrum: SpectrumCell) -> TaylorTerms:
         self.progress.stage("Taylor terms")
-        ends = np.cumsum([group.width for group in self.model.groups])
-        selection = [np.flatnonzero(each) for each in np.split(unpack(mask.kept), ends[:-1])]
         eigenpairs = np.array(spectrum.eigenvalues), np.array(spectrum.detail.vectors)
-        return self._with_gates(lambda loss: loss.expansion(selection, *eigenpairs))
+        return self._with_gates(lambda loss: loss.expansion(unpack(mask.kept), *eigenpairs))

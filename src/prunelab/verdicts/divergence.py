@@ -1,16 +1,15 @@
 """What the replies to prompts without answers say: the figures of divergence, and a verdict."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from prunelab.results.divergence import Divergence, ReplyRecord
 from prunelab.results.probe import PromptRow
-from prunelab.stats import mean_interval, resampled_interval
-from prunelab.verdicts.limits import LEAST_EXAMPLES, share_of
+from prunelab.stats import mean_interval, resampled_effect, share_of
+from prunelab.verdicts.limits import MIN_EXAMPLES
 
-MOST_UNSEEN = 0.02  # of the dense probability; past it, a server's lists understate the divergence
-Statistic = Callable[[np.ndarray], float]  # of how often each prompt is counted
+MOST_UNSEEN = 0.02  # A server's top-k that misses more of the original's probability understates the divergence.
 
 
 def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
@@ -28,11 +27,21 @@ def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
     intervals = {name: (each.low, each.high) for name, each in shares.items()}
 
     def measure_quantile(name: str, by_prompt: Sequence[Sequence[float]], share: float) -> None:
-        statistic, size = _quantile(by_prompt, share), len(by_prompt)
-        figures[name] = statistic(np.ones(size))
+        size = len(by_prompt)
+        values, owners = np.concatenate(by_prompt), np.repeat(np.arange(size), list(map(len, by_prompt)))
+        order = values.argsort()  # One sort serves all the resamples.
+        values, owners = values[order], owners[order]
+
+        def quantile(prompt_counts: np.ndarray) -> float:
+            below = prompt_counts[owners].cumsum()
+            return float(values[np.searchsorted(below, share * below[-1])])
+
+        figures[name] = quantile(np.ones(size))
         # Resampling says nothing where prompts are few or all alike, so the quantile then has no interval.
-        if size >= LEAST_EXAMPLES and (ends := resampled_interval(statistic, size)) and ends[0] < ends[1]:
-            intervals[name] = (max(0.0, ends[0]), ends[1])
+        if size >= MIN_EXAMPLES:
+            interval = resampled_effect(quantile, size).summary(0.05)
+            if interval.low < interval.high:
+                intervals[name] = (max(0.0, interval.low), interval.high)
 
     if departures := [[each.departs] for each in records if each.departs is not None]:
         measure_quantile("first_divergence", departures, 0.5)
@@ -51,18 +60,6 @@ def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
             measure_quantile("kl_p99", [each.kl for each in along], 0.99)
             figures["kl_error"] = error
     return Divergence.model_validate(figures | {"prompts": count, "intervals": intervals})
-
-
-def _quantile(by_prompt: Sequence[Sequence[float]], share: float) -> Statistic:
-    values, owners = np.concatenate(by_prompt), np.repeat(np.arange(len(by_prompt)), list(map(len, by_prompt)))
-    order = values.argsort()  # once, for all the resamples
-    values, owners = values[order], owners[order]
-
-    def quantile(weights: np.ndarray) -> float:
-        below = weights[owners].cumsum()
-        return float(values[np.searchsorted(below, share * below[-1])])
-
-    return quantile
 
 
 def by_source(rows: Sequence[PromptRow], whole: Divergence) -> dict[str, Divergence]:

@@ -1,44 +1,34 @@
 """A probe's gate: each limit is met, missed or undecided by the rule in `limits.py`, on the printed intervals."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from math import ceil
 
-from prunelab.results.base import ClusteredDifference, Rate, Verdict
+from prunelab.results.base import ClusteredDifference, Rate
 from prunelab.results.probe import DivergedModel, Gate, ProbedModel
 from prunelab.specs.probing import GateSettings
 from prunelab.stats import Interval
-from prunelab.verdicts.illusion import LEAST_PAIRED, is_clear, picks_like_guessing, too_few_paired
-from prunelab.verdicts.limits import LEAST_EXAMPLES, combined, decide
+from prunelab.verdicts.illusion import MIN_PAIRED, is_clear, like_guessing, too_few_paired
+from prunelab.verdicts.limits import MIN_EXAMPLES, Finding, combined, decide
 
 Probed = ProbedModel | DivergedModel
-
-
-@dataclass(frozen=True)
-class Failure:
-    """One reason why a model does not pass."""
-
-    verdict: Verdict
-    reason: str
-    needed: int | None = None  # how many items in all would settle it, if they went like these
 
 
 def gate(results: Sequence[Probed], limits: GateSettings) -> Gate | None:
     if not limits.gates_questions and not limits.gates_prompts:
         return None
-    judged = [(each, list(dict.fromkeys(_failures(each, limits)))) for each in results]
-    failed = [(each, failures) for each, failures in judged if failures]
-    more = [count for each, failures in failed if (count := _more_needed(each, failures))]
+    judged = [(result, list(dict.fromkeys(_failures(result, limits)))) for result in results]
+    failed = [(result, failures) for result, failures in judged if failures]
+    more = list(filter(None, (_more_needed(result, failures) for result, failures in failed)))
     verdict = combined(failure.verdict for _, failures in failed for failure in failures)
     return Gate(
         verdict=verdict,
         passed=verdict == "met",
-        failures=[_in_words(each, failures) for each, failures in failed],
+        failures=[_in_words(result, failures) for result, failures in failed],
         more_needed=max(more) if more and len(more) == len(failed) else None,
     )
 
 
-def _failures(result: Probed, limits: GateSettings) -> Iterator[Failure]:
+def _failures(result: Probed, limits: GateSettings) -> Iterator[Finding]:
     if isinstance(result, ProbedModel) and limits.gates_questions:
         on_figures = _of_questions(result, limits)
     elif isinstance(result, DivergedModel) and limits.gates_prompts:
@@ -46,18 +36,18 @@ def _failures(result: Probed, limits: GateSettings) -> Iterator[Failure]:
     else:
         return
     for mismatch in result.mismatches:
-        yield Failure("missed", mismatch)
+        yield Finding("missed", mismatch)
     yield from on_figures
 
 
-def _more_needed(result: Probed, failures: Sequence[Failure]) -> int | None:
+def _more_needed(result: Probed, failures: Sequence[Finding]) -> int | None:
     """Return how many more items would settle all of these failures, or None if more items are no remedy."""
-    totals = [each.needed for each in failures if each.needed]
+    totals = [failure.needed for failure in failures if failure.needed]
     return max(totals) - result.items if len(totals) == len(failures) else None
 
 
-def _in_words(result: Probed, failures: Sequence[Failure]) -> str:
-    text = f"{result.title}: {'; '.join(each.reason for each in failures)}"
+def _in_words(result: Probed, failures: Sequence[Finding]) -> str:
+    text = f"{result.title}: {'; '.join(failure.reason for failure in failures if failure.reason)}"
     if more := _more_needed(result, failures):
         return f"{text}. About {more:,} more {_noun(result)} like these would settle it"
     return text
@@ -67,49 +57,49 @@ def _noun(result: Probed) -> str:
     return "questions" if isinstance(result, ProbedModel) else "prompts"
 
 
-def _of_questions(result: ProbedModel, limits: GateSettings) -> Iterator[Failure]:
+def _of_questions(result: ProbedModel, limits: GateSettings) -> Iterator[Finding]:
     paired = result.paired
     if not paired:
-        reason = f"the original both says and picks no answer, and it takes at least {LEAST_PAIRED} easier questions"
-        yield Failure("undecided", reason)
-    elif paired < LEAST_PAIRED:
-        yield Failure("undecided", too_few_paired(paired), ceil(result.items * LEAST_PAIRED / paired))
+        reason = f"the original gets no answer right in both formats, and it takes {MIN_PAIRED} easier questions"
+        yield Finding("undecided", reason)
+    elif paired < MIN_PAIRED:
+        yield Finding("undecided", too_few_paired(paired), ceil(result.items * MIN_PAIRED / paired))
     if result.finding == "collapsed":
-        yield Failure("missed", picks_like_guessing("it", result))
+        yield Finding("missed", like_guessing("it", result))
     if limits.max_open_drop is not None:
         drop = _interval(result.drops["open"])
-        yield from _within(result, "the loss in answers that it says", drop, limits.max_open_drop)
+        yield from _within(result, "the loss in open generation", drop, limits.max_open_drop)
     if limits.max_dissociation is not None and paired:
         yield from _of_dissociation(result, limits.max_dissociation)
 
 
-def _of_dissociation(result: ProbedModel, limit: float) -> Iterator[Failure]:
+def _of_dissociation(result: ProbedModel, limit: float) -> Iterator[Finding]:
     if not isinstance(share := result.rates["choice_only"], Rate):
-        yield Failure("undecided", "what it picks cannot be measured, since this server scores no options")
+        yield Finding("undecided", "multiple choice cannot be measured, since this server scores no options")
         return
-    # A model that cannot pick has no dissociation, which must not count in its favour.
+    # A model that fails at multiple choice has no dissociation, which must not count in its favour.
     for side, name in (("dense", "the original"), ("pruned", "it")):
         if not is_clear(result.above_guessing[side]) and result.finding != "collapsed":
             needed = decide(_subtracted_from(0, _interval(result.above_guessing[side])), 0, result.items).needed
-            yield Failure("undecided", picks_like_guessing(name, result), needed)
-    found = Interval(share.rate, share.low, share.high)
-    yield from _within(result, "the share that is picked but no longer said", found, limit, examples=result.paired)
+            yield Finding("undecided", like_guessing(name, result), needed)
+    interval = Interval(share.rate, share.low, share.high)
+    yield from _within(result, "the share right in multiple choice only", interval, limit, examples=result.paired)
 
 
-def _of_prompts(result: DivergedModel, limits: GateSettings) -> Iterator[Failure]:
+def _of_prompts(result: DivergedModel, limits: GateSettings) -> Iterator[Finding]:
     figures = result.divergence
     if limits.max_kl is not None:
         if figures.kl is not None:
             kl = Interval(figures.kl, *figures.intervals["kl"])
             yield from _within(result, "the KL divergence", kl, limits.max_kl)
         elif figures.kl_at_least is not None and figures.intervals["kl_at_least"][0] > limits.max_kl:
-            yield Failure("missed", f"the KL divergence is at least {figures.kl_at_least:.3g}, above {limits.max_kl:g}")
+            yield Finding("missed", f"the KL divergence is at least {figures.kl_at_least:.3g}, above {limits.max_kl:g}")
         else:
-            yield Failure("undecided", "the KL divergence cannot be measured for this model")
+            yield Finding("undecided", "the KL divergence cannot be measured for this model")
     if limits.min_same_top is not None:
         name = "the share of same top tokens"
         if figures.same_top is None:
-            yield Failure("undecided", f"{name} cannot be measured for this model")
+            yield Finding("undecided", f"{name} cannot be measured for this model")
         else:
             same = Interval(figures.same_top, *figures.intervals["same_top"])
             yield from _within(result, name, same, limits.min_same_top, is_floor=True)
@@ -117,24 +107,24 @@ def _of_prompts(result: DivergedModel, limits: GateSettings) -> Iterator[Failure
 
 def _within(
     result: Probed, name: str, figure: Interval, limit: float, *, examples: int | None = None, is_floor: bool = False
-) -> Iterator[Failure]:
+) -> Iterator[Finding]:
     """Hold a figure to an upper limit, or to a lower one. `examples` is given if only some of the items count."""
     examples = examples or result.items
     left_out = result.too_long if isinstance(result, ProbedModel) else result.left_out
-    loss, most = (_subtracted_from(1, figure), 1 - limit) if is_floor else (figure, limit)
-    decision = decide(loss, most, examples, left_out=ceil(left_out * examples / result.items))
+    loss, max_loss = (_subtracted_from(1, figure), 1 - limit) if is_floor else (figure, limit)
+    decision = decide(loss, max_loss, examples, left_out=ceil(left_out * examples / result.items))
     if decision.verdict == "met":
         return
-    found = f"{name} is {figure.mean:.3g} [{figure.low:.3g}, {figure.high:.3g}]"
+    stated = f"{name} is {figure.mean:.3g} [{figure.low:.3g}, {figure.high:.3g}]"
     if decision.verdict == "missed":
-        reason = f"{found}, {'below' if is_floor else 'above'} {limit:g}"
+        reason = f"{stated}, {'below' if is_floor else 'above'} {limit:g}"
     elif decision.mostly_left_out:
         reason = f"{left_out:,} of {left_out + result.items:,} {_noun(result)} were left out, which is too many"
-    elif loss.high <= most:
-        reason = f"it takes {LEAST_EXAMPLES} distinct {_noun(result)} to meet a limit, and only {examples} count"
+    elif loss.high <= max_loss:
+        reason = f"it takes {MIN_EXAMPLES} distinct {_noun(result)} to meet a limit, and only {examples} count"
     else:
-        reason = f"{found}, which may be {'below' if is_floor else 'above'} {limit:g}"
-    yield Failure(decision.verdict, reason, decision.needed and ceil(decision.needed * result.items / examples))
+        reason = f"{stated}, which may be {'below' if is_floor else 'above'} {limit:g}"
+    yield Finding(decision.verdict, reason, decision.needed and ceil(decision.needed * result.items / examples))
 
 
 def _interval(difference: ClusteredDifference) -> Interval:

@@ -1,14 +1,16 @@
-"""The one rule that decides whether a limit holds, for every budget on quality and every gate."""
+"""The one rule that decides whether a limit holds, and the verdicts on budgets that follow from it."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from prunelab.results.base import EmptyRate, Rate, Verdict
-from prunelab.stats import Interval, mean_interval, reach_with
+from prunelab.results.base import Verdict
+from prunelab.results.harm import ClassDrop
+from prunelab.stats import Interval, reach_with
 
-LEAST_EXAMPLES = 10  # Fewer can show that a limit is missed, but not that it is met.
-MOST_EXAMPLES = 1_000_000  # Past this, more examples are no remedy.
+MIN_EXAMPLES = 10  # Fewer can show that a limit is missed, but not that it is met.
+MAX_EXAMPLES = 1_000_000  # Past this, more examples are no remedy.
+NAMED_CLASSES = 5
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,16 @@ class Decision:
     # None if no number would, or if the number is not what is wrong.
     needed: int | None = None
     mostly_left_out: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    reason: str | None = None  # A limit that is met has none.
+    needed: int | None = None  # So many items in all would settle a gate, if they went like these.
+
+
+MET = Finding("met")
 
 
 def decide(loss: Interval, limit: float, examples: int, *, left_out: int = 0) -> Decision:
@@ -30,33 +42,72 @@ def decide(loss: Interval, limit: float, examples: int, *, left_out: int = 0) ->
         return Decision("missed")
     if left_out > examples:
         return Decision("undecided", mostly_left_out=True)
-    if loss.high <= limit and examples >= LEAST_EXAMPLES:
+    if loss.high <= limit and examples >= MIN_EXAMPLES:
         return Decision("met")
     return Decision("undecided", _examples_needed(loss, limit, examples))
 
 
 def combined(verdicts: Iterable[Verdict]) -> Verdict:
     """Return the verdict on several limits that must all hold."""
-    found = set(verdicts)
-    if "missed" in found:
+    verdicts = set(verdicts)
+    if "missed" in verdicts:
         return "missed"
-    return "undecided" if "undecided" in found else "met"
+    return "undecided" if "undecided" in verdicts else "met"
 
 
 def _examples_needed(loss: Interval, limit: float, examples: int) -> int | None:
-    total = max(examples + 1, LEAST_EXAMPLES)
-    while total <= MOST_EXAMPLES:
+    total = max(examples + 1, MIN_EXAMPLES)
+    while total <= MAX_EXAMPLES:
         if loss.mean + reach_with(loss, examples, total) <= limit:
             return total
         total = math.ceil(total * 1.02)
     return None
 
 
-def share_of(marks: Sequence[bool], clusters: Sequence[str] | None = None) -> Rate:
-    """Return the share of true marks. Items in one cluster, such as questions on one passage, may go together."""
-    found = mean_interval(marks, clusters, lowest=0)
-    return Rate(count=sum(marks), total=len(marks), rate=found.mean, low=found.low, high=found.high)
+def all_of(findings: Iterable[Finding]) -> Finding:
+    """Return the finding on several conditions that must all hold."""
+    findings = list(findings)
+    reasons = [finding.reason for finding in findings if finding.reason]
+    return Finding(combined(finding.verdict for finding in findings), " ".join(reasons) or None)
 
 
-def share_or_empty(marks: Sequence[bool], clusters: Sequence[str]) -> Rate | EmptyRate:
-    return share_of(marks, clusters) if marks else EmptyRate()
+def on_loss(loss: Interval, max_drop: float, examples: int, noun: str, left_out: int = 0) -> Finding:
+    decision = decide(loss, max_drop, examples, left_out=left_out)
+    if decision.verdict == "met":
+        return MET
+    if decision.verdict == "missed":
+        return Finding("missed", f"On the held-out {noun} it lost {100 * loss.mean:.1f} points.")
+    if decision.mostly_left_out:
+        return Finding("undecided", f"Most of the {noun} are too long for the model, and were not tested.")
+    doubt = f"{examples:,} held-out {noun} cannot rule out a loss of {100 * max(loss.high, max_drop):.1f} points."
+    if decision.needed is None:
+        return Finding("undecided", doubt)
+    remedy = f"About {decision.needed:,} like these would settle it: give more data, or a larger --test-size."
+    return Finding("undecided", f"{doubt} {remedy}")
+
+
+def on_classes(collapsed: Sequence[ClassDrop]) -> Finding:
+    """Fail a model that has lost a class, however little that moves its overall score."""
+    if not collapsed:
+        return MET
+    falls = [f"{each.name} from {each.dense:.0%} to {each.pruned:.0%}" for each in collapsed[:NAMED_CLASSES]]
+    count = "a class" if len(collapsed) == 1 else f"{len(collapsed):,} classes"
+    return Finding("missed", f"The recall of {count} has collapsed: {', '.join(falls)}.")
+
+
+def on_speed(speedup: Interval, wanted: float) -> Finding:
+    """Judge a speed-up. As for a loss, the whole interval must reach the budget."""
+    if speedup.low >= wanted:
+        return MET
+    if speedup.high < wanted:
+        return Finding("missed", f"The model is {speedup.mean:.2f}× as fast on this machine.")
+    doubt = f"The timing puts it between {speedup.low:.2f}× and {speedup.high:.2f}× as fast."
+    return Finding("undecided", f"{doubt} `prunelab export` times it again, best on an idle machine.")
+
+
+def untested_warnings(names: Sequence[str], noun: str) -> list[str]:
+    if not names:
+        return []
+    more = f" and {len(names) - NAMED_CLASSES:,} more" if len(names) > NAMED_CLASSES else ""
+    listed = ", ".join(names[:NAMED_CLASSES]) + more
+    return [f"No promise is made for these classes, which have no held-out {noun} or too few: {listed}."]

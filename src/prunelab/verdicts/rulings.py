@@ -3,17 +3,19 @@
 from prunelab.results.study import NOT_TESTED, Claim
 
 SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
-Ruling = tuple[str, str]  # one of those or NOT_TESTED, and the figure behind it
+Ruling = tuple[str, str]  # It is one of those or NOT_TESTED, and the figure behind it.
+
+
+def outcome_of(*, supported: bool, contradicted: bool) -> str:
+    if supported:
+        return SUPPORTED
+    return CONTRADICTED if contradicted else INCONCLUSIVE
 
 
 def claims_of(rulings: dict[str, Ruling]) -> list[Claim]:
-    return [
-        Claim(
-            number=number,
-            claim=claim,
-            outcome=INCONCLUSIVE if outcome == NOT_TESTED else outcome,
-            figure=figure,
-            tested=outcome != NOT_TESTED,
-        )
-        for number, (claim, (outcome, figure)) in enumerate(rulings.items(), 1)
-    ]
+    claims = []
+    for number, (claim, (outcome, figure)) in enumerate(rulings.items(), 1):
+        tested = outcome != NOT_TESTED
+        outcome = outcome if tested else INCONCLUSIVE
+        claims.append(Claim(number=number, claim=claim, outcome=outcome, figure=figure, tested=tested))
+    return claims
