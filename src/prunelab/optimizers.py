@@ -31,7 +31,8 @@ class RandomSearch:
     def tell(self, costs: Sequence[float] | np.ndarray) -> None:
         costs = np.asarray(costs, dtype=float)
         if costs.min() < self.best_cost:
-            self.best, self.best_cost = self.trials[costs.argmin()], float(costs.min())
+            self.best = self.trials[costs.argmin()]
+            self.best_cost = float(costs.min())
         self.step += 1
         self.trials = self._next_trials(costs)
 
@@ -42,11 +43,14 @@ class RandomSearch:
 class DungBeetles(RandomSearch):
     def __init__(self, lower: np.ndarray, upper: np.ndarray, population: int, steps: int, seed: int) -> None:
         super().__init__(lower, upper, population, steps, seed)
-        self.positions, self.costs = self.trials, np.full(population, np.inf)
+        self.positions = self.trials
+        self.costs = np.full(population, np.inf)
         self.roles = role_slices(population)
 
     def _next_trials(self, costs: np.ndarray) -> np.ndarray:
-        rng, earlier, improved = self.rng, self.positions, costs < self.costs
+        rng = self.rng
+        earlier = self.positions
+        improved = costs < self.costs
         self.positions = np.where(improved[:, None], self.trials, earlier)
         self.costs = np.where(improved, costs, self.costs)
         latest_best, latest_worst = self.trials[costs.argmin()], self.trials[costs.argmax()]

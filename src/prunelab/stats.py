@@ -74,14 +74,16 @@ def mean_interval(
     sample = np.asarray(values, dtype=float)
     sizes = np.ones(len(sample)) if weights is None else np.asarray(weights, dtype=float)
     # A difference of two differences can lie outside the usual ends.
-    lowest, highest = min(lowest, float(sample.min())), max(highest, float(sample.max()))
+    lowest = min(lowest, float(sample.min()))
+    highest = max(highest, float(sample.max()))
     if math.isinf(highest):
         highest = max(UNSEEN_FACTOR * float(sample.max()), MIN_UNSEEN)
     mean = float(sample @ sizes / sizes.sum())
     low, high = _bootstrap_with_unseen(sample * sizes, sizes, lowest, highest)
     if clusters is not None:
         members = cluster_numbers(clusters)
-        sums, totals = np.bincount(members, sample * sizes), np.bincount(members, sizes)
+        sums = np.bincount(members, sample * sizes)
+        totals = np.bincount(members, sizes)
         clustered_low, clustered_high = _bootstrap_with_unseen(sums, totals, lowest, highest)
         # A few clusters may agree by chance, which must not make the interval narrower.
         low, high = min(low, clustered_low), max(high, clustered_high)
@@ -122,7 +124,8 @@ def statistic_interval(effect: Effect, count: int) -> Interval:
 
     As in `mean_interval`, it leaves room for broken examples that are too rare to be among the `count`.
     """
-    interval, room = effect.summary(2 * TAIL), unseen_share(count)
+    interval = effect.summary(2 * TAIL)
+    room = unseen_share(count)
     end = max(1.0, abs(effect.mean))
     return Interval(effect.mean, max(-end, interval.low - room), min(end, interval.high + room))
 
@@ -205,7 +208,8 @@ def clustered_difference(differences: Sequence[float] | np.ndarray, clusters: Se
     """
     interval = mean_interval(differences, clusters)
     members = cluster_numbers(clusters)
-    sums, p = np.bincount(members, np.asarray(differences, dtype=float)), None
+    sums = np.bincount(members, np.asarray(differences, dtype=float))
+    p = None
     if len(sums) > 1:
         options = {"n_resamples": PERMUTATIONS, "batch": 500, "rng": 0}
         p = float(stats.permutation_test((sums,), np.sum, permutation_type="samples", **options).pvalue)

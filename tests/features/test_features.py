@@ -3,8 +3,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prunelab.features.classes import kappa_of, measure_kappa, orbit_statistics, ranks, reference_indicators, shape_of
-from prunelab.features.fusion import Fusion, global_widths, selection_hash, top_of_each
+from prunelab.features.fusion import (
+    Fusion,
+    global_widths,
+    kappa_of,
+    measure_kappa,
+    orbit_statistics,
+    ranks,
+    reference_indicators,
+    selection_hash,
+    shape_of,
+    top_of_each,
+)
 from prunelab.specs.catalogue import FEATURES
 
 CLASSED = [name for name, feature in FEATURES.items() if feature.kappa is not None]

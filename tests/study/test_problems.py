@@ -14,8 +14,8 @@ from prunelab.features.fusion import top_of_each
 from prunelab.hardware.devices import AdaptiveBatch
 from prunelab.progress import SILENT
 from prunelab.structure.cuts import Cut, installed, with_cuts
-from prunelab.study.problems.activations import KVCacheProblem, TokenProblem
-from prunelab.study.problems.weights import ExpertProblem, HeadProblem
+from prunelab.study.problems.base import ExpertProblem, HeadProblem
+from prunelab.study.rank_problems import KVCacheProblem, TokenProblem
 from prunelab.tasks.image_evaluator import Images
 from prunelab.tasks.next_token import Windows
 from tests import tiny

@@ -1,13 +1,193 @@
-"""From fusion weights to the channels kept: score = u + Σ w·φ, then Top-K."""
+"""Feature classes over channel rank, the κ meter, and their fusion into a selection: score = u + Σ w·φ, then Top-K.
+
+The classes' names are Li and Li's. The formulas are our reconstruction.
+"""
 
 import hashlib
-from collections.abc import Sequence
+import importlib
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
+from scipy.fft import dct
+from scipy.ndimage import gaussian_filter1d
+from scipy.special import entr
 
-from prunelab.features.classes import Layer, indicators, kappa_of, ranks, reference_indicators  # noqa: F401
+from prunelab.errors import InputError
+from prunelab.files import seed_from
+from prunelab.specs.catalogue import FEATURES
 
+SMOOTHING = 0.03
+PEAK, VARIANCE, RANGE, MEAN, LYAPUNOV, ENTROPY = range(6)
+METER_CHANNELS = 1536
+LOW_FREQUENCIES = 24  # It counts half-waves over all the ranks. The classes' smoothing passes fewer.
+ROUGH_SHARE = 0.01
+ROUGH_TURNS = 24
 Selection = list[np.ndarray]  # It holds the indices of each layer's kept units, in ascending order.
+
+
+class Layer(NamedTuple):
+    """What a feature may know of one layer."""
+
+    values: np.ndarray  # These are the signal's scores, in ascending order.
+    sparsity: float
+    seed: int
+
+    @property
+    def u(self) -> np.ndarray:
+        return ranks(len(self.values))
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng(seed_from(purpose, self.seed))
+
+
+def ranks(channels: int) -> np.ndarray:
+    return (np.arange(channels) + 0.5) / channels
+
+
+@lru_cache(maxsize=32)
+def orbit_statistics(channels: int) -> np.ndarray:
+    """Return six statistics of the logistic map at each rank's growth rate."""
+    r = 3.57 + 0.43 * ranks(channels)
+    x = np.full(channels, 0.3)
+    steps = []
+    for _ in range(200 + 256):
+        x = r * x * (1 - x)
+        steps.append(x)
+    orbit = np.array(steps[200:])
+    lyapunov = np.log(np.maximum(np.abs(r * (1 - 2 * orbit)), 1e-12)).mean(0)
+    counts = (np.minimum(orbit * 32, 31).astype(int)[..., None] == np.arange(32)).sum(0)
+    entropy = entr(counts / counts.sum(1, keepdims=True)).sum(1)
+    return np.stack([orbit.max(0), orbit.var(0), np.ptp(orbit, axis=0), orbit.mean(0), lyapunov, entropy])
+
+
+def chaos(*statistics: int, smooth: bool) -> Callable[[Layer], np.ndarray]:
+    def feature(layer: Layer) -> np.ndarray:
+        raw = orbit_statistics(len(layer.u))[list(statistics)]
+        return gaussian_filter1d(raw, SMOOTHING * len(layer.u), mode="nearest") if smooth else raw
+
+    return feature
+
+
+def random_spline(layer: Layer) -> np.ndarray:
+    from scipy.interpolate import PchipInterpolator  # It is slow to import, and the bench draws these shapes.
+
+    return PchipInterpolator(np.linspace(0, 1, 8), np.sort(layer.rng("spline").random(8)))(layer.u)
+
+
+def pure_magnitude(layer: Layer) -> np.ndarray:
+    m = unit_range(layer.values)
+    return np.stack([4 * m * (1 - m), np.sin(2 * np.pi * m), np.cos(3 * np.pi * m), np.abs(m - np.median(m))])
+
+
+def sines(layer: Layer) -> np.ndarray:
+    return np.sin(np.pi * np.arange(1, 5)[:, None] * layer.u)
+
+
+def weierstrass(layer: Layer) -> np.ndarray:
+    n = np.arange(6)[:, None]
+    return np.cumsum(0.5**n * np.cos(3.0**n * np.pi * layer.u), axis=0)[2:]
+
+
+def bump(layer: Layer) -> np.ndarray:
+    return np.exp(-0.5 * ((layer.u - layer.sparsity) / 0.1) ** 2)
+
+
+def noise(layer: Layer) -> np.ndarray:
+    return layer.rng("noise").random((4, len(layer.u)))
+
+
+CLASSES: dict[str, Callable[[Layer], np.ndarray]] = {
+    "V1a": chaos(PEAK, smooth=True),
+    "V1d": chaos(RANGE, smooth=True),
+    "RandomSpline": random_spline,
+    "V1b": chaos(VARIANCE, smooth=True),
+    "V1": chaos(PEAK, VARIANCE, RANGE, MEAN, smooth=True),
+    "A5_Log6_smooth": chaos(PEAK, VARIANCE, RANGE, MEAN, LYAPUNOV, ENTROPY, smooth=True),
+    "A5": chaos(PEAK, VARIANCE, RANGE, MEAN, smooth=False),
+    "A5_Log6": chaos(PEAK, VARIANCE, RANGE, MEAN, LYAPUNOV, ENTROPY, smooth=False),
+    "PureMag4": pure_magnitude,
+    "NL_sin": sines,
+    "Weier4": weierstrass,
+    "Bump": bump,
+    "Noise": noise,
+}
+
+
+def indicators(feature: str, layer: Layer) -> np.ndarray:
+    """Return the class's indicators as rows over ascending rank, each scaled to [0, 1]."""
+    raw = CLASSES[feature](layer) if feature in CLASSES else _user_feature(feature, layer.u)
+    return unit_range(np.atleast_2d(raw))
+
+
+def unit_range(rows: np.ndarray) -> np.ndarray:
+    span = np.ptp(rows, axis=-1, keepdims=True)
+    return (rows - rows.min(-1, keepdims=True)) / np.where(span > 0, span, 1)
+
+
+def _user_feature(feature: str, u: np.ndarray) -> np.ndarray:
+    module, _, function = feature.partition(":")
+    try:
+        rows = np.atleast_2d(np.asarray(getattr(importlib.import_module(module), function)(u), dtype=float))
+    except Exception as error:
+        raise InputError(
+            f"Feature {feature} failed: {type(error).__name__}: {error}. "
+            "It must be a function of the ranks u, in the working folder or on PYTHONPATH."
+        ) from error
+    if rows.ndim != 2 or rows.shape[1] != len(u) or not len(rows) or not np.isfinite(rows).all():
+        raise InputError(f"Feature {feature} must return finite numbers of shape ({len(u)},) or (k, {len(u)}).")
+    return rows
+
+
+class CurveShape(NamedTuple):
+    rank_correlation: float
+    turning_points: int
+    high_frequency_share: float
+
+    @property
+    def kappa(self) -> int:
+        if self.turning_points == 0 and self.rank_correlation >= 0:
+            return 0
+        # A step has high frequencies but few turns, and rounding noise has turns but no energy.
+        rough = self.high_frequency_share > ROUGH_SHARE and self.turning_points > 1
+        return 2 if rough or (self.turning_points > ROUGH_TURNS and self.high_frequency_share > 1e-4) else 1
+
+
+def shape_of(indicator: np.ndarray) -> CurveShape:
+    if np.ptp(indicator) == 0:
+        return CurveShape(0.0, 0, 0.0)
+    steps = np.diff(indicator)
+    signs = np.sign(steps[np.abs(steps) > 1e-12 * np.ptp(indicator)])
+    energy = dct(indicator, norm="ortho")[1:] ** 2
+    # Spearman's ρ is computed by hand, since importing scipy.stats would stall the bench for a second.
+    _, inverse, ties = np.unique(indicator, return_inverse=True, return_counts=True)
+    mean_ranks = (ties.cumsum() - ties / 2)[inverse]
+    return CurveShape(
+        rank_correlation=float(np.corrcoef(np.arange(len(indicator)), mean_ranks)[0, 1]),
+        turning_points=int(np.count_nonzero(np.diff(signs))),
+        high_frequency_share=float(energy[LOW_FREQUENCIES:].sum() / energy.sum()),
+    )
+
+
+def measure_kappa(indicators: np.ndarray) -> int:
+    """Return the κ of a class, which is that of its most complex indicator."""
+    return max(shape_of(row).kappa for row in np.atleast_2d(indicators))
+
+
+def reference_indicators(feature: str, sparsity: float = 0.7, seed: int = 0) -> np.ndarray:
+    """Return a class's indicators on a standard layer, so that its κ and its plot do not depend on the model."""
+    return indicators(feature, Layer(ranks(METER_CHANNELS), sparsity, seed))
+
+
+def kappa_of(feature: str) -> int | None:
+    """Return the table's κ, None for a control, or the meter's for a user's own feature."""
+    return FEATURES[feature].kappa if feature in FEATURES else measure_kappa(reference_indicators(feature))
+
+
+def has_shape(feature: str, units: int) -> bool:
+    """Return whether so few ranks can hold what gives the class its κ."""
+    return measure_kappa(indicators(feature, Layer(ranks(units), 0.7, 0))) >= (kappa_of(feature) or 0)
 
 
 def kept_count(channels: int, sparsity: float) -> int:
@@ -67,7 +247,8 @@ class Fusion:
         self.indicators = [indicators(feature, Layer(np.sort(layer), sparsity, seed)) for layer in signal]
         count = len(self.indicators[0])
         self.lower = np.full(count, 0.0 if kappa_of(feature) == 0 else -2.0)
-        self.upper, self.equal = np.full(count, 2.0), np.ones(count)
+        self.upper = np.full(count, 2.0)
+        self.equal = np.ones(count)
         if per_block:  # Each block has its own weights, and then an offset.
             self.lower = np.tile([*self.lower, -1], len(signal))
             self.upper = np.tile([*self.upper, 1], len(signal))
@@ -79,6 +260,7 @@ class Fusion:
             scores = [ranks(phi.shape[1]) + row[:-1] @ phi + row[-1] for row, phi in rows]
             widths: Sequence[int] = global_widths(scores, self.sparsity, self.least_width)
         else:
-            scores, widths = [ranks(phi.shape[1]) + weights @ phi for phi in self.indicators], self.widths
+            scores = [ranks(phi.shape[1]) + weights @ phi for phi in self.indicators]
+            widths = self.widths
         kept_ranks = map(top, scores, widths)
         return [np.sort(channels[kept]) for channels, kept in zip(self.by_rank, kept_ranks, strict=True)]

@@ -1,1 +1,1 @@
-from prunelab.features.classes import shape_of  # noqa: F401
+from prunelab.features.fusion import shape_of  # noqa: F401

@@ -13,7 +13,7 @@ from prunelab.specs.catalogue import predicted_kappa
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.stats import is_clear_lead
 from prunelab.steps.structured.channels import ChosenChannels
-from prunelab.study.problems.weights import ChannelProblem
+from prunelab.study.problems.base import ChannelProblem
 from prunelab.study.search import search_proxy
 from prunelab.tasks.image import ImageTask
 
@@ -35,7 +35,8 @@ class AutoSearch:
 
     def choose(self, run_trials: RunTrials) -> tuple[ChosenChannels, AutoChoice]:
         """Return the step of the trial that won, and why it won."""
-        spec, sparsity = self.spec, self.spec.sparsity or 0.0
+        spec = self.spec
+        sparsity = self.spec.sparsity or 0.0
         names = [*KAPPA_CLASSES, *(RECONSTRUCTIONS[:1] if spec.widths == "uniform" else RECONSTRUCTIONS)]
         # The predicted class runs first, but the choice is still made from the simplest up.
         order = sorted(names, key=lambda name: name != KAPPA_CLASSES[predicted_kappa(sparsity)])

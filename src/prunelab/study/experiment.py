@@ -9,8 +9,16 @@ import numpy as np
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
-from prunelab.features.classes import kappa_of, measure_kappa, reference_indicators
-from prunelab.features.fusion import Fusion, Selection, kept_count, kept_masks, top_of_each
+from prunelab.features.fusion import (
+    Fusion,
+    Selection,
+    kappa_of,
+    kept_count,
+    kept_masks,
+    measure_kappa,
+    reference_indicators,
+    top_of_each,
+)
 from prunelab.files import seed_from
 from prunelab.optimizers import DungBeetles, RandomSearch
 from prunelab.results.base import pack
@@ -18,9 +26,8 @@ from prunelab.results.prune import Correct
 from prunelab.results.study import DenseCell, FeatureCell, GridCell, MaskDetail, MeasuredSelection, ScorerCell
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import FusionSettings
-from prunelab.study.problems.activations import KVCacheProblem, TokenProblem
-from prunelab.study.problems.base import Problem, StudyTask
-from prunelab.study.problems.weights import ChannelProblem, ExpertProblem, HeadProblem
+from prunelab.study.problems.base import ChannelProblem, ExpertProblem, HeadProblem, Problem, StudyTask
+from prunelab.study.rank_problems import KVCacheProblem, TokenProblem
 from prunelab.study.search import search_proxy
 
 GRID_POINTS = 4
@@ -72,16 +79,16 @@ class Experiment:
         self, feature: str, sparsity: float, seed: int, optimizer: str, label: str, checkpoints: Checkpoints
     ) -> FeatureCell:
         settings, problem = self.settings, self.problem
-        signal, per_block = problem.scores(settings.signal), settings.weights == "per-block"
+        signal = problem.scores(settings.signal)
+        per_block = settings.weights == "per-block"
         least_width = max(settings.least_width, problem.fewest / max(self.widths))
         fusion = Fusion(feature, signal, sparsity, seed, per_block=per_block, least_width=least_width)
         weights, state = fusion.equal, None
         if optimizer in OPTIMIZERS:
-            box, search_seed = (fusion.lower, fusion.upper), seed_from(feature, sparsity, seed)
-            search = OPTIMIZERS[optimizer](*box, settings.population, settings.iterations, search_seed)
-            run = partial(search_proxy, problem, label, search, fusion.select, seed, checkpoints)
-            weights, state = run(
-                scorer=settings.signal, racing=settings.racing, reference=self._plateau(sparsity, seed)
+            budget = (settings.population, settings.iterations)
+            search = OPTIMIZERS[optimizer](fusion.lower, fusion.upper, *budget, seed_from(feature, sparsity, seed))
+            weights, state = search_proxy(
+                problem, label, search, fusion.select, seed, checkpoints, settings, self._plateau(sparsity, seed)
             )
         selection = fusion.select(weights)
         candidate = problem.candidate(selection, settings.signal)
@@ -138,7 +145,8 @@ def falling_range(plateau: Callable[[float], float], original: float, chance: fl
         )
 
     def first_percent_below(share: float) -> int:
-        accuracy, descending = chance + share * (original - chance), range(max_percent - 1, 0, -1)
+        accuracy = chance + share * (original - chance)
+        descending = range(max_percent - 1, 0, -1)
         return max_percent - bisect_left(descending, True, key=lambda percent: plateau(percent / 100) > accuracy)
 
     start, end = map(first_percent_below, GRID_ENDS)

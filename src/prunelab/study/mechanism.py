@@ -29,8 +29,11 @@ class GateLoss:
     def __init__(
         self, model: ImageModel, images: Images, batch_size: int, after_batch: Callable[[], None] = lambda: None
     ) -> None:
-        self.model, self.batches, self.count = model, images.batches(batch_size), len(images)
-        self.widths, self.after_batch = [group.width for group in model.groups], after_batch
+        self.model = model
+        self.batches = images.batches(batch_size)
+        self.count = len(images)
+        self.widths = [group.width for group in model.groups]
+        self.after_batch = after_batch
         self.size = sum(self.widths)
 
     def _tensor(self, vector: np.ndarray) -> Tensor:
@@ -73,7 +76,8 @@ class GateLoss:
         step = mask - 1.0
         gradient, product = self.derivatives(step)
         change = self.value(mask) - self.value(np.ones(self.size))
-        first, second = float(gradient @ step), float(step @ product / 2)
+        first = float(gradient @ step)
+        second = float(step @ product / 2)
         return TaylorTerms(
             loss_change=change,
             first_order=first,

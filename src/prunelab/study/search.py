@@ -12,6 +12,7 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.features.fusion import Selection, selection_hash
 from prunelab.optimizers import RandomSearch
 from prunelab.results.base import Result
+from prunelab.specs.studies import FusionSettings
 from prunelab.study.problems.base import Problem
 from prunelab.tasks.image_evaluator import PerExample, Scorer
 
@@ -87,7 +88,8 @@ class Race:
                 best = sorted(running, key=lambda key: -_probabilities(seen[key]).mean())[: max(1, len(entered) // 2)]
                 running = {key: running[key] for key in best}
         for key in running:
-            probabilities, accuracy = _probabilities(seen[key]), float(PerExample.joined(seen[key]).correct.mean())
+            probabilities = _probabilities(seen[key])
+            accuracy = float(PerExample.joined(seen[key]).correct.mean())
             self.known[key] = cost = 1 - accuracy - TIE_BREAK * float(probabilities.mean())
             if cost < self.leader_cost:
                 self.leader, self.leader_cost, self.leader_accuracy = probabilities, cost, accuracy
@@ -134,12 +136,11 @@ def search_proxy(
     select: Callable[[np.ndarray], Selection],
     seed: int,
     checkpoints: Checkpoints,
-    *,
-    scorer: str = "magnitude",
-    racing: bool = True,
+    settings: FusionSettings | None = None,
     reference: float | None = None,
 ) -> tuple[np.ndarray, SearchState]:
-    """Return the best point that the optimizer finds, and what it took. The selections rank units by `scorer`."""
+    """Return the best point that the optimizer finds, and what it took. Without `settings`, it races by magnitude."""
+    scorer, racing = (settings.signal, settings.racing) if settings else ("magnitude", True)
     task, progress = problem.task, problem.progress
     on_cpu = task.workspace.device.type == "cpu"
     race_batch = RACE_BATCH["cpu" if on_cpu else "gpu"]

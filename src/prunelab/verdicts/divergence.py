@@ -14,7 +14,8 @@ MOST_UNSEEN = 0.02  # A server's top-k that misses more of the original's probab
 
 def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
     """Return the figures for one record a distinct prompt. A prompt's tokens count as one example."""
-    count, along = len(records), [each.along for each in records if each.along]
+    count = len(records)
+    along = [each.along for each in records if each.along]
     shares = {
         "same_reply": share_of([each.departs is None for each in records]),
         "looping": share_of([each.pruned.loops for each in records]),
@@ -28,7 +29,8 @@ def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
 
     def measure_quantile(name: str, by_prompt: Sequence[Sequence[float]], share: float) -> None:
         size = len(by_prompt)
-        values, owners = np.concatenate(by_prompt), np.repeat(np.arange(size), list(map(len, by_prompt)))
+        values = np.concatenate(by_prompt)
+        owners = np.repeat(np.arange(size), list(map(len, by_prompt)))
         order = values.argsort()  # One sort serves all the resamples.
         values, owners = values[order], owners[order]
 
@@ -55,7 +57,8 @@ def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
         kl = mean_interval([max(0.0, each.mean_kl) for each in along], weights=lengths, lowest=0, highest=np.inf)
         error = 3 * sum(each.variance for each in along) ** 0.5 / tokens
         name = "kl" if unseen <= MOST_UNSEEN else "kl_at_least"
-        figures[name], intervals[name] = kl.mean, (max(0.0, kl.low - error), kl.high + error)
+        figures[name] = kl.mean
+        intervals[name] = (max(0.0, kl.low - error), kl.high + error)
         if name == "kl":
             measure_quantile("kl_p99", [each.kl for each in along], 0.99)
             figures["kl_error"] = error

@@ -16,8 +16,7 @@ Probed = ProbedModel | DivergedModel
 def gate(results: Sequence[Probed], limits: GateSettings) -> Gate | None:
     if not limits.gates_questions and not limits.gates_prompts:
         return None
-    judged = [(result, list(dict.fromkeys(_failures(result, limits)))) for result in results]
-    failed = [(result, failures) for result, failures in judged if failures]
+    failed = [(result, failures) for result in results if (failures := _failures(result, limits))]
     more = list(filter(None, (_more_needed(result, failures) for result, failures in failed)))
     verdict = combined(failure.verdict for _, failures in failed for failure in failures)
     return Gate(
@@ -28,16 +27,15 @@ def gate(results: Sequence[Probed], limits: GateSettings) -> Gate | None:
     )
 
 
-def _failures(result: Probed, limits: GateSettings) -> Iterator[Finding]:
+def _failures(result: Probed, limits: GateSettings) -> list[Finding]:
     if isinstance(result, ProbedModel) and limits.gates_questions:
         on_figures = _of_questions(result, limits)
     elif isinstance(result, DivergedModel) and limits.gates_prompts:
         on_figures = _of_prompts(result, limits)
     else:
-        return
-    for mismatch in result.mismatches:
-        yield Finding("missed", mismatch)
-    yield from on_figures
+        return []
+    mismatches = [Finding("missed", mismatch) for mismatch in result.mismatches]
+    return list(dict.fromkeys([*mismatches, *on_figures]))
 
 
 def _more_needed(result: Probed, failures: Sequence[Finding]) -> int | None:

@@ -51,14 +51,17 @@ def classify(dense: AnswerRecord, pruned: AnswerRecord, demotion_rank: int) -> t
 
 def diagnose(rows: Sequence[ItemRow]) -> Diagnosis:
     """Return the figures and the verdict for one pruned model on one set of questions."""
-    clusters, dropped = [row.cluster for row in rows], _drops(rows)
+    clusters = [row.cluster for row in rows]
+    dropped = _drops(rows)
     originals, pruned = [row.dense for row in rows], [row.pruned for row in rows]
     dropped["f1"] = clustered_difference([row.dense.open.f1 - row.pruned.open.f1 for row in rows], clusters)
-    has_choice, has_ranks = "choice" in dropped, all(row.pruned.gold for row in rows)
+    has_choice = "choice" in dropped
+    has_ranks = all(row.pruned.gold for row in rows)
     known = [row for row in rows if row.outcome not in ("unpaired", "dense_missed")]
     choice_only, missed = ([row for row in rows if row.outcome == name] for name in ("choice_only", "dense_missed"))
     not_generated = [row for row in rows if row.outcome in ("choice_only", "lost")]
-    guessed, compared = sum(_guess(row, row.pruned) for row in not_generated), known if has_choice else []
+    guessed = sum(_guess(row, row.pruned) for row in not_generated)
+    compared = known if has_choice else []
     gaps = [_drop(row, "open") - _drop(row, "choice") for row in rows]
     counts: dict[str, Any] = dict.fromkeys(OUTCOME_OF.values())
     if has_choice:
@@ -142,7 +145,8 @@ def _drop(row: ItemRow, name: str) -> int:
 
 
 def _drops(rows: Sequence[ItemRow]) -> dict[str, ClusteredDifference]:
-    clusters, names = [row.cluster for row in rows], _formats([row.pruned for row in rows])
+    clusters = [row.cluster for row in rows]
+    names = _formats([row.pruned for row in rows])
     return {name: clustered_difference([_drop(row, name) for row in rows], clusters) for name in names}
 
 
@@ -240,7 +244,8 @@ def like_guessing(model: str, result: Diagnosis) -> str:
 def _verdict(result: Diagnosis, guessed: float) -> tuple[str, str]:
     """Return the finding and its words. Guessing would get `guessed` of the answers that are no longer generated."""
     paired, leads = result.paired, result.above_guessing
-    open_falls, choice_falls = is_clear(result.drops["open"]), is_clear(result.drops.get("choice"))
+    open_falls = is_clear(result.drops["open"])
+    choice_falls = is_clear(result.drops.get("choice"))
     no_loss = ("no clear loss", "No loss is clear at this number of questions.")
     if paired < MIN_PAIRED:
         return "inconclusive", f"The result is inconclusive: {too_few_paired(paired)}."

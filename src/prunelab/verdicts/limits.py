@@ -44,7 +44,12 @@ def decide(loss: Interval, limit: float, examples: int, *, left_out: int = 0) ->
         return Decision("undecided", mostly_left_out=True)
     if loss.high <= limit and examples >= MIN_EXAMPLES:
         return Decision("met")
-    return Decision("undecided", _examples_needed(loss, limit, examples))
+    total = max(examples + 1, MIN_EXAMPLES)
+    while total <= MAX_EXAMPLES:
+        if loss.mean + reach_with(loss, examples, total) <= limit:
+            return Decision("undecided", needed=total)
+        total = math.ceil(total * 1.02)
+    return Decision("undecided")
 
 
 def combined(verdicts: Iterable[Verdict]) -> Verdict:
@@ -53,15 +58,6 @@ def combined(verdicts: Iterable[Verdict]) -> Verdict:
     if "missed" in verdicts:
         return "missed"
     return "undecided" if "undecided" in verdicts else "met"
-
-
-def _examples_needed(loss: Interval, limit: float, examples: int) -> int | None:
-    total = max(examples + 1, MIN_EXAMPLES)
-    while total <= MAX_EXAMPLES:
-        if loss.mean + reach_with(loss, examples, total) <= limit:
-            return total
-        total = math.ceil(total * 1.02)
-    return None
 
 
 def all_of(findings: Iterable[Finding]) -> Finding:

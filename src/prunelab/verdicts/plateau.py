@@ -1,17 +1,17 @@
 """What a study's cells say at each sparsity: escapes, margins over Noise, κ(S), and the rulings on Li and Li."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 from statistics import median_low
 
 import numpy as np
 
-from prunelab.features.classes import METER_CHANNELS, has_shape
+from prunelab.features.fusion import METER_CHANNELS, has_shape
 from prunelab.labels import removed
 from prunelab.results.base import in_points, unpack
 from prunelab.results.study import (
     NOT_TESTED,
-    Claim,
     ClassRow,
     FeatureCell,
     Mechanism,
@@ -39,26 +39,23 @@ class Evidence:
     def __init__(self, cells: Sequence[StudyCell], spec: StudySpec, widths: Sequence[int], per_example: int) -> None:
         self.spec, self.per_example, self.units = spec, per_example, median_low(widths)
         self.too_few_units = [name for name in spec.features if not has_shape(name, self.units)]
-        self._cells: dict[tuple[str, float | None, str], list[StudyCell]] = {}
+        self._cells: dict[tuple[str, float | None, str], list[StudyCell]] = defaultdict(list)
         for cell in cells:
             key = (curve_name(cell), getattr(cell, "sparsity", None), getattr(cell, "optimizer", "dbo"))
-            self._cells.setdefault(key, []).append(cell)
+            self._cells[key].append(cell)
         self.plateau = {
             cell.sparsity: cell for cell in cells if isinstance(cell, ScorerCell) and cell.role == "plateau"
         }
         self.grid = list(self.plateau)
         self.on_paper_grid = set(self.grid) <= set(PAPER_GRID)
 
-    def cells(self, name: str, sparsity: float | None = None, optimizer: str = "dbo") -> list[StudyCell]:
-        return self._cells.get((name, sparsity, optimizer), [])
-
     def searches(self, feature: str, sparsity: float) -> list[FeatureCell]:
         """Return a feature class's searches, one for each seed."""
-        return [cell for cell in self.cells(feature, sparsity) if isinstance(cell, FeatureCell)]
+        return [cell for cell in self._cells[feature, sparsity, "dbo"] if isinstance(cell, FeatureCell)]
 
     def correct(self, name: str, sparsity: float | None = None, optimizer: str = "dbo") -> np.ndarray:
         """Return accuracies as (seeds, examples). A window's tokens go together, so their mean is one example."""
-        rows = np.array([unpack(cell.detail.correct) for cell in self.cells(name, sparsity, optimizer)], float)
+        rows = np.array([unpack(cell.detail.correct) for cell in self._cells[name, sparsity, optimizer]], float)
         return rows.reshape(len(rows), -1, self.per_example).mean(-1)
 
 
@@ -71,12 +68,20 @@ def study_verdict(
     per_example: int = 1,
 ) -> StudyVerdict:
     evidence = Evidence(results, spec, widths, per_example)
-    classes, sparsities = [], []
-    for sparsity in evidence.grid:
-        rows = _class_rows(evidence, sparsity)
-        classes += rows
-        sparsities.append(_sparsity_row(evidence, sparsity, rows, chance))
-    claims = _claims(evidence, [row for row in sparsities if row.informative], classes, mechanism)
+    classes = [row for sparsity in evidence.grid for row in _class_rows(evidence, sparsity)]
+    sparsities = [_sparsity_row(evidence, sparsity, classes, chance) for sparsity in evidence.grid]
+    usable = [row for row in sparsities if row.informative]
+    # These are Li and Li's seven claims. docs/reference/study.md states the rules.
+    rulings = {
+        f"Monotone scorers keep the same {units_of(spec.structure)} (Lemma 1)": _lemma(evidence),
+        "Escape needs a complexity κ(S) that rises with S": _spectrum(evidence, usable),
+        "PureMag4 is below the gradient baseline": _below(evidence, usable, "PureMag4", "gradient"),
+        "More indicators can hurt: A5_Log6 is below A5": _below(evidence, usable, "A5_Log6", "A5"),
+        "A bump at the keep boundary gains less than A5": _below(evidence, usable, "Bump", "A5"),
+        "Seeds agree in the κ=0 zone and scatter in the κ=1 zone": _agreement(evidence, usable, classes),
+        "Higher Taylor orders take over as S rises": _orders(evidence, usable, mechanism),
+    }
+    claims = claims_of(rulings)
     summary = [*(_sentence(row, classes) for row in sparsities), claims_sentence(claims)]
     if names := " and ".join(evidence.too_few_units):
         layer = f"A layer of {evidence.units} {units_of(spec.structure)}"
@@ -84,13 +89,13 @@ def study_verdict(
     return StudyVerdict(summary=summary, sparsities=sparsities, classes=classes, claims=claims)
 
 
-def _class_rows(evidence: Evidence, sparsity: float) -> list[ClassRow]:
-    spec, plateau = evidence.spec, evidence.correct("plateau", sparsity)
+def _class_rows(evidence: Evidence, sparsity: float) -> Iterator[ClassRow]:
+    spec = evidence.spec
+    plateau = evidence.correct("plateau", sparsity)
     correct = {name: evidence.correct(name, sparsity) for name in spec.features}
     escapes = holm([crossed_effect(each - plateau) for each in correct.values()], spec.level)
     others = [name for name in correct if name != NOISE] if NOISE in correct else []
     over_noise = holm([crossed_effect(correct[name] - correct[NOISE]) for name in others], spec.level)
-    rows = []
     for (name, table), escape in zip(correct.items(), escapes, strict=True):
         cells = evidence.searches(name, sparsity)
         proxy = float(np.mean([cell.proxy_accuracy for cell in cells]))
@@ -99,23 +104,20 @@ def _class_rows(evidence: Evidence, sparsity: float) -> list[ClassRow]:
             control: crossed_effect(table - evidence.correct(name, sparsity, control)).summary(spec.level)
             for control in spec.controls
         }
-        rows.append(
-            ClassRow(
-                feature=name,
-                kappa=cells[0].kappa,
-                sparsity=sparsity,
-                accuracy=float(table.mean()),
-                escape=escape,
-                finding="escapes" if escape.low > 0 else otherwise,
-                over_noise=over_noise[others.index(name)] if name in others else None,
-                over_controls=controls,
-                proxy_accuracy=proxy,
-                proxy_gap=proxy - float(table.mean()),
-                seed_agreement=seed_agreement([unpack(cell.detail.kept) for cell in cells]),
-                too_few_units=name in evidence.too_few_units,
-            )
+        yield ClassRow(
+            feature=name,
+            kappa=cells[0].kappa,
+            sparsity=sparsity,
+            accuracy=float(table.mean()),
+            escape=escape,
+            finding="escapes" if escape.low > 0 else otherwise,
+            over_noise=over_noise[others.index(name)] if name in others else None,
+            over_controls=controls,
+            proxy_accuracy=proxy,
+            proxy_gap=proxy - float(table.mean()),
+            seed_agreement=seed_agreement([unpack(cell.detail.kept) for cell in cells]),
+            too_few_units=name in evidence.too_few_units,
         )
-    return rows
 
 
 def seed_agreement(masks: Sequence[np.ndarray]) -> float | None:
@@ -135,17 +137,19 @@ def _accuracy(correct: np.ndarray, per_example: int) -> tuple[float, float, floa
     return interval.mean, max(0.0, interval.low), min(1.0, interval.high)
 
 
-def _sparsity_row(evidence: Evidence, sparsity: float, rows: list[ClassRow], chance: float) -> SparsityRow:
-    spec, correct = evidence.spec, evidence.correct("plateau", sparsity)
+def _sparsity_row(evidence: Evidence, sparsity: float, classes: list[ClassRow], chance: float) -> SparsityRow:
+    spec = evidence.spec
+    correct = evidence.correct("plateau", sparsity)
     plateau, low, high = _accuracy(correct, evidence.per_example)
     room = crossed_effect(evidence.correct("dense") - correct).summary(spec.level)
-    at_chance, no_room = low <= chance + spec.margin, room.low <= spec.margin
+    at_chance = low <= chance + spec.margin
+    no_room = room.low <= spec.margin
     flags = {"at chance": at_chance, "no room under dense": no_room}
     if "random" in spec.baselines:
         lead = crossed_effect(evidence.correct("random", sparsity) - correct).summary(spec.level)
         flags["below random"] = lead.low > 0
     informative = not (at_chance or no_room)
-    rows = [row for row in rows if not row.too_few_units]
+    rows = [row for row in classes if row.sparsity == sparsity and not row.too_few_units]
     classed = [(row.kappa, row.escape, row.over_noise) for row in rows if row.kappa is not None and row.over_noise]
     winners = [kappa for kappa, escape, over_noise in classed if escape.low > 0 and over_noise.low > 0]
     possible = {kappa for kappa, escape, over_noise in classed if min(escape.high, over_noise.high) >= spec.margin}
@@ -179,22 +183,6 @@ def _sentence(row: SparsityRow, classes: list[ClassRow]) -> str:
     if beyond and any(each.feature == NOISE and each.escape.mean < 0 for each in here):
         parts[-1] += ", but ends below the plateau itself"
     return "; ".join(parts) + "."
-
-
-def _claims(
-    evidence: Evidence, usable: list[SparsityRow], classes: list[ClassRow], mechanism: Mechanism | None
-) -> list[Claim]:
-    """Rule on Li and Li's seven claims, at the `usable` sparsities. docs/reference/study.md states the rules."""
-    rulings = {
-        f"Monotone scorers keep the same {units_of(evidence.spec.structure)} (Lemma 1)": _lemma(evidence),
-        "Escape needs a complexity κ(S) that rises with S": _spectrum(evidence, usable),
-        "PureMag4 is below the gradient baseline": _below(evidence, usable, "PureMag4", "gradient"),
-        "More indicators can hurt: A5_Log6 is below A5": _below(evidence, usable, "A5_Log6", "A5"),
-        "A bump at the keep boundary gains less than A5": _below(evidence, usable, "Bump", "A5"),
-        "Seeds agree in the κ=0 zone and scatter in the κ=1 zone": _agreement(evidence, usable, classes),
-        "Higher Taylor orders take over as S rises": _orders(evidence, usable, mechanism),
-    }
-    return claims_of(rulings)
 
 
 def _lemma(evidence: Evidence) -> Ruling:

@@ -1,7 +1,16 @@
-"""The KV cache of a tree of tokens, and attention over it. It has rows of slots, and a group is all in one row."""
+"""The KV cache of a tree of tokens, and attention over it. It has rows of slots, and a group is all in one row.
 
+A CPU pays for padding, so it gets nearly exact shapes and many calls. A GPU pays for each call and each new shape,
+so it gets few of both.
+"""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,16 +18,203 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from prunelab.hardware.devices import upload
-from prunelab.probe.backends.shapes import Attention, ForwardPass, Shapes
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # It takes queries, keys, values and an additive mask.
+Attention = Callable[[Kernel, Tensor, Tensor, Tensor], Tensor]  # It takes a kernel, queries, keys and values.
+
+
+class Placement(NamedTuple):
+    rows: int
+    slots: int  # Each row has so many.
+    row: np.ndarray  # Each group is in this row.
+
+
+class ForwardPass(NamedTuple):
+    """The tokens of one forward pass, and where they are in the cache."""
+
+    token: Tensor
+    position: Tensor
+    row: Tensor
+    slot: Tensor
+    column: Tensor  # This is a token's index among those of its row in this pass.
+    visible: Tensor  # (tokens, slots of its row)
+    counts: np.ndarray  # Each row has so many tokens.
+
+    def padded_to(self, size: int) -> "ForwardPass":
+        """Pad with copies of the last token, which write the same keys to the same slot."""
+        if size == len(self.token):
+            return self
+        indices = torch.arange(size, device=self.token.device).clamp_(max=len(self.token) - 1)
+        return ForwardPass._make([*(tensor[indices] for tensor in self[:-1]), self.counts])
+
+
+def _in_parts(numbers: np.ndarray, size: int) -> list[np.ndarray]:
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]
+
+
+def next_power(base: int, minimum: int) -> int:
+    power = 1
+    while power < minimum:
+        power *= base
+    return power
+
+
+class Call(NamedTuple):
+    """One call of attention, over neighbouring rows that have equally many tokens in it."""
+
+    rows: slice
+    tokens: slice
+    length: int  # It reads so many slots of each row.
+
+
+def _size(part: slice) -> int:
+    return part.stop - part.start
+
+
+def _by_rows(kernel: Kernel, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Run the kernel on queries that lie end to end, row after row, and return the outputs in that order."""
+    if (rows := keys.shape[0]) == 1:  # This is the usual case, where even views would show in the time.
+        return kernel(queries, keys, values, mask)
+    outputs = kernel(queries[0].unflatten(1, (rows, -1)).transpose(0, 1), keys, values, mask)
+    return outputs.transpose(0, 1).flatten(1, 2)[None]
+
+
+@dataclass
+class ExactShapes:
+    """A row for each group. Slots that are never written take no memory, so rows are generous."""
+
+    pass_tokens: int = 768
+    call_tokens: int = 96  # They are few, so that a call reads little past its own tokens.
+    call_padding: int = 64  # To save a call, a row's tokens may read so many unused slots between them.
+    reads_whole_rows: bool = False
+
+    def zeros(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Allocate keys or values. Attention reads some unused slots, and its mask would not hide a NaN there."""
+        try:  # torch's own zeros would write every page.
+            pages = mmap.mmap(-1, math.prod(shape) * like.itemsize, mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError from error
+        return torch.frombuffer(pages, dtype=like.dtype).view(shape)
+
+    def place(self, needs: np.ndarray) -> Placement:
+        row = np.maximum((needs > 0).cumsum() - 1, 0)  # A finished group leaves no gap between its neighbours.
+        return Placement(int(row[-1]) + 1, int(needs.max()) * 3 // 2 + 64, row)
+
+    def passes(self, row: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
+        """Split these tokens' indices into passes that read each row from left to right."""
+        return _in_parts(np.lexsort((slot, row)), self.pass_tokens)
+
+    def padded(self, tokens: int) -> int:
+        return tokens
+
+    def attention(self, tokens: ForwardPass, mask: Tensor, heads_per_key: int) -> Attention:
+        """Prepare attention on queries of shape (tokens, key heads, heads per key, size), so no key is repeated."""
+        calls = list(self._calls(tokens))
+        masks = []
+        sizes = [_size(call.tokens) * heads_per_key for call in calls]
+        for rows, part, length in calls:
+            masks.append(mask[part, :length].repeat_interleave(heads_per_key, 0).view(_size(rows), 1, -1, length))
+
+        def attend(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            parts = query.transpose(0, 1).flatten(1, 2)[None].split(sizes, 2)
+            outputs = [
+                _by_rows(kernel, part, keys[rows, :, :length], values[rows, :, :length], call_mask)
+                for part, (rows, _, length), call_mask in zip(parts, calls, masks, strict=True)
+            ]
+            return torch.cat(outputs, 2)[0].unflatten(1, (-1, heads_per_key)).transpose(0, 1)
+
+        return attend
+
+    def _calls(self, tokens: ForwardPass) -> Iterator[Call]:
+        """Join neighbouring rows into calls. In decoding, a call for each row would cost more than its FLOPs."""
+        slots, call, shortest = tokens.slot.tolist(), None, 0
+        for row, (first, last) in enumerate(pairwise([0, *tokens.counts.cumsum().tolist()])):
+            for start, end in pairwise([*range(first, last, self.call_tokens), last]):
+                length = slots[end - 1] + 1
+                if call and call.rows.stop == row and _size(call.tokens) == _size(call.rows) * (end - start):
+                    shortest = min(shortest, length)
+                    longest = max(call.length, length)
+                    if (longest - shortest) * (end - start) <= self.call_padding:
+                        call = Call(slice(call.rows.start, row + 1), slice(call.tokens.start, end), longest)
+                        continue
+                if call:
+                    yield call
+                call = Call(slice(row, row + 1), slice(start, end), length)
+                shortest = length
+        if call:
+            yield call
+
+
+@dataclass
+class FixedShapes:
+    """Groups share rows. A call's shape follows from the rows' length and its columns, which take few values."""
+
+    call_slots: int = 16384
+    least_slots: int = 1024
+    prompt_columns: int = 256
+    pass_tokens: int = 4096
+    reads_whole_rows: bool = True
+
+    def zeros(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return like.new_zeros(shape)
+
+    def place(self, needs: np.ndarray) -> Placement:
+        slots = max(self.least_slots, next_power(2, needs.max()))
+        used = np.zeros(len(needs), int)
+        row = np.zeros(len(needs), int)
+        for group in np.argsort(-needs, kind="stable"):  # This is first-fit decreasing.
+            row[group] = np.argmax(used + needs[group] <= slots)
+            used[row[group]] += needs[group]
+        return Placement(max(int(row.max()) + 1, self._call_rows(slots)), slots, row)
+
+    def _call_rows(self, slots: int) -> int:
+        return max(1, self.call_slots // slots)
+
+    def passes(self, row: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
+        order = np.lexsort((slot, row))
+        strip = slot // self.prompt_columns
+        return [part for each in np.unique(strip) for part in _in_parts(order[strip[order] == each], self.pass_tokens)]
+
+    def padded(self, tokens: int) -> int:
+        step = min(256, next_power(2, max(16, tokens)))
+        return math.ceil(tokens / step) * step
+
+    def attention(self, tokens: ForwardPass, mask: Tensor, heads_per_key: int) -> Attention:
+        rows = len(tokens.counts)
+        slots = mask.shape[1]
+        columns = next_power(4, max(16, tokens.counts.max()))
+        size = self._call_rows(slots)
+        # The last call steps back over rows that are done, so that it has the shape of the others.
+        in_use = [start for start in range(0, rows, size) if tokens.counts[start : start + size].any()]
+        starts = [min(start, rows - size) for start in in_use]
+        row = tokens.row.to(mask.device)
+        column = tokens.column.to(mask.device)
+        masks = mask.new_zeros(rows, columns, heads_per_key, slots)  # Padding must see something, or it turns into NaN.
+        masks[row, column] = mask[:, None]
+        masks = masks.flatten(1, 2)[:, None]
+
+        def attend(kernel: Kernel, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            queries = query.new_zeros(rows, query.shape[1], columns, *query.shape[2:])
+            queries[row, :, column] = query
+            outputs = query.new_empty(*queries.shape[:-1], values.shape[-1])
+            for part in (slice(start, start + size) for start in starts):
+                output = kernel(queries[part].flatten(2, 3), keys[part], values[part], masks[part])
+                outputs[part] = output.unflatten(2, (columns, -1))
+            return outputs[row, :, column]
+
+        return attend
+
+
+Shapes = ExactShapes | FixedShapes
 
 
 class TreeCache:
     def __init__(self, shapes: Shapes, sizes: np.ndarray, room: np.ndarray, device: torch.device) -> None:
         """Give each group `sizes` slots side by side, in a row that has `room` for more."""
         self.shapes, self.device = shapes, device
-        placement = shapes.place(sizes + room)
-        self.rows, self.slots, self.row_of = placement.rows, placement.slots, placement.row
-        self.used, self.start_of = np.zeros(self.rows, int), np.zeros(len(sizes), int)
+        self.rows, self.slots, self.row_of = shapes.place(sizes + room)
+        self.used = np.zeros(self.rows, int)
+        self.start_of = np.zeros(len(sizes), int)
         for number, (row, size) in enumerate(zip(self.row_of, sizes, strict=True)):
             self.start_of[number] = self.used[row]
             self.used[row] += size
@@ -27,10 +223,17 @@ class TreeCache:
         self.row = self.row_of[group]
         self.slot = self.start_of[group] + np.arange(len(group)) - (sizes.cumsum() - sizes)[group]
         self.indices = (upload(self.row, device), upload(self.slot, device))
-        self.owners, self.positions = self.table(upload(group, device), len(sizes)), torch.empty(0)
+        self.owners = self.table(upload(group, device), len(sizes))
+        self.positions = torch.empty(0)
         self._row_of, self._used = upload(self.row_of, device), upload(self.used, device)
         self.layers: dict[nn.Module, list[Tensor]] = {}
         self.wasted = 0  # This counts the slots that no live sequence saw, summed over the passes.
+
+    def fixed_shapes_within(self, memory: int) -> FixedShapes:
+        """Return shapes for this model whose smallest cache, that of one call of attention, fits in `memory` bytes."""
+        total_bytes = sum(tensor.nbytes for layer in self.layers.values() for tensor in layer)
+        slot_bytes = total_bytes // (self.rows * self.slots)
+        return FixedShapes(call_slots=min(FixedShapes.call_slots, next_power(2, memory // (2 * slot_bytes))))
 
     def table(self, values: Tensor, elsewhere: int = 0) -> Tensor:
         """Return a value for every slot, given those of the slots that were in use from the start."""
@@ -47,7 +250,8 @@ class TreeCache:
         column = so_far.gather(1, row[:, None])[:, 0] - 1
         slot = self._used[row] + column
         self.owners[row, slot], self.positions[row, slot] = groups, positions
-        self.used, self._used = self.used + counts, self._used + so_far[-1]
+        self.used = self.used + counts
+        self._used = self._used + so_far[-1]
         return row, slot, column
 
     def store(self, layer: nn.Module, row: Tensor, slot: Tensor, fresh: list[Tensor]) -> list[Tensor]:
@@ -78,7 +282,8 @@ class TreeCache:
         """Move the `needed` slots to a new cache, and return it with what these sequences see there."""
         new = TreeCache(self.shapes, sizes, room, self.device)
         kept = needed.flatten().argsort(stable=True)[: int(sizes.sum())]
-        row, slot = kept // self.slots, kept % self.slots
+        row = kept // self.slots
+        slot = kept % self.slots
         new.positions = new.table(self.positions[row, slot])
         for layer in list(self.layers):  # Each layer is freed as it goes.
             moved = [tensor[row.to(tensor.device), :, slot.to(tensor.device)] for tensor in self.layers.pop(layer)]
@@ -99,7 +304,8 @@ class TreeAttention:
             raise NotImplementedError("attention sinks")
         query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
         keys, values = self.cache.store(layer, self.tokens.row, self.tokens.slot, [key, value])
-        query, window = query.unflatten(1, (key.shape[1], -1)), options.get("sliding_window")
+        query = query.unflatten(1, (key.shape[1], -1))
+        window = options.get("sliding_window")
         if (kind := (window, query.shape[2], query.device)) not in self._prepared:
             self.windows.add(window)
             self._prepared[kind] = self.cache.shapes.attention(self.tokens, self._mask(window, query), query.shape[2])

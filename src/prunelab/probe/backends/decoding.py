@@ -50,7 +50,9 @@ class Beams:
     """Beam search by the rules of transformers' `generate`: length penalty 1, no early stopping."""
 
     def __init__(self, starts: Tensor, width: int, budget: int) -> None:
-        self.running, self.width, self.budget = Paths(starts, width, budget), width, budget
+        self.running = Paths(starts, width, budget)
+        self.width = width
+        self.budget = budget
         self.finished = self.running.tokens.clone()
         self.finished_scores = torch.full_like(self.running.parent, -torch.inf, dtype=torch.float32)
         self.scores = self.finished_scores.masked_fill(torch.arange(width, device=starts.device) == 0, 0)
@@ -110,10 +112,14 @@ def decode(
     for start, sample_seeds in seeds.items():
         for sample, seed in enumerate(sample_seeds):
             uniforms[:, start, sample] = np.random.default_rng(seed).random(budget)
-    draws, searched = upload(uniforms, device), upload(np.array(list(seeds), int), device)
-    origin, is_finite = torch.arange(starts, device=device), torch.ones((), dtype=torch.bool, device=device)
-    greedy, samples = Paths(origin, 1, budget), Paths(searched, decoding.samples, budget)
-    beams, passes = Beams(searched, decoding.beams, budget), iter([logits])
+    draws = upload(uniforms, device)
+    searched = upload(np.array(list(seeds), int), device)
+    origin = torch.arange(starts, device=device)
+    is_finite = torch.ones((), dtype=torch.bool, device=device)
+    greedy = Paths(origin, 1, budget)
+    samples = Paths(searched, decoding.samples, budget)
+    beams = Beams(searched, decoding.beams, budget)
+    passes = iter([logits])
     for step in range(budget):
         parts, done = [], 0
         for part in (part for each in passes for part in each.split(ROWS_AT_A_TIME)):
@@ -130,7 +136,8 @@ def decode(
             beams.step(options, is_stop, step)
         after_step()
         parents, tokens, live = _merge([greedy, samples, beams.running], step, vocabulary)
-        origin, passes = origin[parents], reader.extend(parents, tokens, live)
+        origin = origin[parents]
+        passes = reader.extend(parents, tokens, live)
     require_finite(is_finite)
     greedy_tokens = [paths[0] for paths in _listed(greedy.tokens)]
     beam_tokens = [[path for path in paths if path] for paths in _listed(beams.outputs())]

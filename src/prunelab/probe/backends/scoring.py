@@ -46,7 +46,8 @@ class OptionScorer:
             if not pairs:
                 continue
             pairs.sort(key=lambda pair: pair[1] not in self._ranked)
-            nodes, ranked = [child for _, child in pairs], sum(child in self._ranked for _, child in pairs)
+            nodes = [child for _, child in pairs]
+            ranked = sum(child in self._ranked for _, child in pairs)
             rows, tokens = upload([(row, child.token) for row, child in pairs], logits.device).T
             table = logits[part].float().log_softmax(-1)
             scored = table[rows, tokens]
@@ -58,7 +59,9 @@ class OptionScorer:
         if not self.options:
             return []
         require_finite(torch.cat([values for _, values in self._log_probs]).isfinite())
-        log_prob, rank, scores = _on_host(self._log_probs), _on_host(self._ranks), []
+        log_prob = _on_host(self._log_probs)
+        rank = _on_host(self._ranks)
+        scores = []
         for paths, answer in zip(self.options, self.answers, strict=True):
             first_token = self.prompter.tokenizer.decode([answer[0].token])
             gold = gold_ranks(first_token, [int(rank[node]) for node in answer], [log_prob[node] for node in answer])

@@ -46,7 +46,8 @@ def depth_first(wanted: Sequence[Node]) -> dict[Node, int]:
         while node is not None and node not in below:
             below[node], last, node = last, [node], node.parent
         below.setdefault(node, []).extend(last)
-    order, waiting = [], sorted(below[None], key=lambda root: -root.group)
+    order = []
+    waiting = sorted(below[None], key=lambda root: -root.group)
     while waiting:
         order.append(waiting.pop())
         waiting += below[order[-1]]

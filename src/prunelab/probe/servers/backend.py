@@ -1,20 +1,42 @@
-"""The backend for a server that continues the original model's own prompt."""
+"""The two backends for a server: one that sends it the original's own prompts, and one that can only send chats."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Self
 
 import torch
 
+from prunelab.data.chat import Message
+from prunelab.errors import RunError
 from prunelab.evaluate.divergence import Distributions, TokenGaps
 from prunelab.files import Json, seed_from
-from prunelab.probe.backends.base import Completion, Decoding, Followed, OptionScores, Query, Reference, Reply
+from prunelab.probe.backends.base import (
+    Capability,
+    Completion,
+    Decoding,
+    Followed,
+    OptionScores,
+    Query,
+    Reference,
+    Reply,
+)
 from prunelab.probe.backends.scoring import gold_ranks, scoring_start
 from prunelab.probe.prompts import ENDS_OF_ANSWER, Prompter, end_of_answer
+from prunelab.probe.servers.client import Client, Endpoint
+from prunelab.probe.servers.completions import GREEDY, NO_DEFAULTS, prompt_tokens
 from prunelab.probe.servers.vocabulary import ServerVocabulary
 
 SEEDS = 2**31  # Every server takes a seed below this. llama.cpp reads 2**32 - 1 as "random".
+# Each server has its own names for these. A strict one refuses them, and is then asked with fewer.
+NO_PENALTY = NO_DEFAULTS | {"repeat_penalty": 1, "dry_multiplier": 0, "xtc_probability": 0, "mirostat": 0}
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+EXTRAS: tuple[Json, ...] = (NO_PENALTY | NO_THINKING | {"reasoning_effort": "none"}, NO_PENALTY | NO_THINKING, {})
+CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+QUESTION: Message = {"role": "user", "content": "a"}
+PREFILL: Message = {"role": "assistant", "content": "a a a a"}
+PREFILL_TOKENS = (3, 4)  # It is 3 if the template's last space joins the first letter. A closed turn would add more.
 
 
 class ServerBackend:
@@ -50,7 +72,8 @@ class ServerBackend:
             return Completion(text, output.ended) if decoding.free else short_answer(text, output.ended)
 
         prompt = await self.vocabulary.prompt(query.prompt)
-        greedy, sampling = await generate(prompt, {}), self.dialect.sampling | {"top_p": decoding.top_p}
+        greedy = await generate(prompt, {})
+        sampling = self.dialect.sampling | {"top_p": decoding.top_p}
         seeds = [seed_from(decoding.seed, query.id, sample) % SEEDS for sample in range(decoding.samples)]
         samples = [(await generate(prompt, sampling | {"seed": seed})).text for seed in seeds]
         scores = await self._score(query, prompter, slot) if query.options and "scores" in self.capabilities else None
@@ -61,9 +84,11 @@ class ServerBackend:
     async def _score(self, query: Query, prompter: Prompter, slot: int) -> OptionScores:
         prompt = await self.vocabulary.encode(query.prompt)
         joined = [await self.vocabulary.encode(prompter.joined(query.prompt, option)) for option in query.options]
-        fork, gold = scoring_start(prompt, joined), joined[query.gold]
+        fork = scoring_start(prompt, joined)
+        gold = joined[query.gold]
         rows = await self.dialect.score(prompt[:fork], [tokens[fork:] for tokens in joined], query.gold, slot)
-        sums, lengths = [sum(token.log_prob for token in row) for row in rows], list(map(len, rows))
+        sums = [sum(token.log_prob for token in row) for row in rows]
+        lengths = list(map(len, rows))
         start = scoring_start(prompt, [gold])
         answer = rows[query.gold][start - fork :]
         ranks = [token.rank for token in answer if token.rank is not None]
@@ -101,6 +126,98 @@ def _groups(queries: Sequence[Query], slots: int) -> list[list[Query]]:
     """Group neighbours on one passage, so that they share a slot's cache, unless that would leave other slots idle."""
     groups = []
     for passage, neighbours in groupby(queries, key=lambda query: query.passage):
-        members, size = list(neighbours), math.ceil(len(queries) / slots) if passage else 1
+        members = list(neighbours)
+        size = math.ceil(len(queries) / slots) if passage else 1
         groups += [members[start : start + size] for start in range(0, len(members), size)]
     return groups
+
+
+class ChatBackend:
+    """A server that puts its own template round every prompt. It gives text, and nothing else."""
+
+    capabilities: frozenset[Capability] = frozenset()
+    batches_queries = True
+
+    def __init__(self, client: Client, endpoint: Endpoint, extras: Json, note: Callable[[str], None]) -> None:
+        self.client = client
+        self.path = f"{endpoint.api}/chat/completions"
+        self.note = note
+        self.common = {"model": endpoint.model, "max_tokens": 1} | GREEDY | extras
+        self.prefill_options: Json | None = None  # These make the server continue a prefilled reply.
+        self.mismatches: list[str] = []
+        self._has_thought = False
+
+    @classmethod
+    async def found(cls, client: Client, endpoint: Endpoint, prompter: Prompter, note: Callable[[str], None]) -> Self:
+        for extras in EXTRAS:
+            server = cls(client, endpoint, extras, note)
+            if await client.attempt(server.path, server.common | {"messages": [QUESTION]}):
+                break
+        read = await server.count_tokens(QUESTION["content"])  # If it took none of them, this raises with its reason.
+        if read:
+            for options in ({}, CONTINUE):
+                reply = await client.attempt(server.path, server.common | {"messages": [QUESTION, PREFILL]} | options)
+                if (prompt_tokens(reply) or 0) - read in PREFILL_TOKENS:
+                    server.prefill_options = options
+                    break
+        expected = len(prompter.encode([prompter.conversation([QUESTION["content"]])])[0])
+        # Its count of tokens is all that it shows of its template, and may leave out a BOS.
+        if read and prompter.tokenizer.chat_template and abs(read - expected) > 1:
+            server.mismatches.append(
+                f"its chat template makes a one-word chat {read} tokens long, and the original's makes it {expected}"
+            )
+        prefill = "It continues a prefilled reply."
+        if server.prefill_options is None:
+            prefill = "It was not seen to continue a prefilled reply, so it writes each reply from the start."
+        note(
+            "The server puts its own chat template round each prompt, and may keep a repetition penalty of "
+            f"its own. {prefill} Only its text can be measured."
+        )
+        return server
+
+    async def count_tokens(self, text: str) -> int | None:
+        body = self.common | {"messages": [{"role": "user", "content": text}]}
+        return prompt_tokens(await self.client.request(self.path, body))
+
+    def answer(
+        self,
+        queries: Sequence[Query],
+        prompter: Prompter,
+        decoding: Decoding,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> list[Reply]:
+        async def answer_one(query: Query, slot: int) -> Reply:
+            greedy = await self._generate(query.messages, prompter, decoding)
+            listed = await self._generate(query.listed_messages, prompter, decoding) if query.listed else None
+            return Reply(greedy, listed)
+
+        had_thought = self._has_thought
+        replies = self.client.map(answer_one, queries, self.client.settings.concurrency, after_step)
+        if self._has_thought and not had_thought:
+            self.note("The served model thinks before it answers, which uses up its tokens. Turn that off there.")
+        return replies
+
+    async def _generate(self, messages: Sequence[Message], prompter: Prompter, decoding: Decoding) -> Completion:
+        if not messages:
+            raise RunError(f"{self.client.origin} takes only chats, and this prompt is not one. Use another server.")
+        prefill = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
+        options: Json = {"messages": list(messages), "max_tokens": decoding.budget}
+        is_continued = bool(prefill) and self.prefill_options is not None
+        if is_continued:
+            options |= self.prefill_options or {}
+        elif messages[-1]["role"] == "assistant":  # The model needs room to write the prefill itself.
+            options = {"messages": list(messages[:-1]), "max_tokens": decoding.budget + prompter.lengths([prefill])[0]}
+        reply = await self.client.request(self.path, self.common | options)
+        with self.client.first_choice(reply, options["max_tokens"]) as (choice, ended):
+            text = choice["message"]["content"] or ""
+            self._has_thought |= any(choice["message"].get(field) for field in ("reasoning", "reasoning_content"))
+        if prefill and text.lstrip().startswith(prefill):
+            text = text.lstrip().removeprefix(prefill)
+        elif prefill and not is_continued and not decoding.free:  # No quote is open, so a quote does not end it.
+            return short_answer(text.lstrip(), ended, "\n")
+        return Completion(text, ended) if decoding.free else short_answer(text, ended)
+
+    def teacher_force(
+        self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = lambda: None
+    ) -> list[Followed]:
+        raise NotImplementedError("A chat server gives no distributions.")

@@ -226,7 +226,8 @@ def client_for(url: str, settings: ServerSettings) -> Client:
         check_url(url)
     except ValueError as error:
         raise InputError(str(error)) from None
-    parts, key = urlsplit(url), os.environ.get(KEY_VARIABLE, "").strip()
+    parts = urlsplit(url)
+    key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{KEY_VARIABLE} holds characters that cannot be part of a key. Set it again.")
     return Client(f"{parts.scheme}://{parts.netloc.lower()}", key, settings)

@@ -96,7 +96,8 @@ class Completions(Dialect):
             return [parse(await self._post(prompt + each, request), prompt + each, len(prompt)) for each in options]
 
     async def divergences(self, reference: Reference, slot: int) -> list[TokenGaps]:
-        tokens, rows = reference.prompt + reference.reply, reference.distributions.rows
+        tokens = reference.prompt + reference.reply
+        rows = reference.distributions.rows
         reply = await self._post(tokens, {"echo": True, "logprobs": self.top_k} | AS_IDS)
         with self.client.parsing():
             tops = _top_log_probs(reply, tokens, len(reference.prompt))

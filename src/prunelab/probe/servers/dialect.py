@@ -45,7 +45,8 @@ class TopLogProbs(NamedTuple):
 
     def divergence_from(self, original: Distributions) -> TokenGaps:
         known = self.log_probs > MIN_LOG_PROB  # The others were rounded to zero.
-        tokens, log_probs = torch.from_numpy(self.tokens[known]), torch.from_numpy(self.log_probs[known])
+        tokens = torch.from_numpy(self.tokens[known])
+        log_probs = torch.from_numpy(self.log_probs[known])
         return compare_listed(original, tokens[None], log_probs[None])
 
 
@@ -57,7 +58,8 @@ class Dialect(ABC):
 
     def __init__(self, client: Client, endpoint: Endpoint, extras: Json) -> None:
         self.client, self.endpoint, self.extras = client, endpoint, extras
-        self.path, self.slots = f"{endpoint.api}/completions", client.settings.concurrency
+        self.path = f"{endpoint.api}/completions"
+        self.slots = client.settings.concurrency
 
     async def try_own_route(self, route: str, body: Json) -> Json:
         """Call a route outside OpenAI's API. The reply is empty if the server cannot do this."""

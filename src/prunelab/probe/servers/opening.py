@@ -11,8 +11,7 @@ import torch
 from prunelab.errors import InputError, RunError
 from prunelab.files import RECORD, Json, digest, digest_files, table_in
 from prunelab.probe.prompts import Prompter
-from prunelab.probe.servers.backend import ServerBackend
-from prunelab.probe.servers.chat import ChatBackend
+from prunelab.probe.servers.backend import ChatBackend, ServerBackend
 from prunelab.probe.servers.client import MORE_CONTEXT, Client, check_key, client_for, locate
 from prunelab.probe.servers.completions import TOP_KS, Completions
 from prunelab.probe.servers.llama_cpp import LlamaCpp
@@ -76,7 +75,9 @@ def serving(
             notes, url = [], name
             server: AbstractContextManager[Client] = client_for(name, settings)
         else:
-            notes, url, context = launch_notes(device), "", factor * context_tokens + SPARE_TOKENS
+            notes = launch_notes(device)
+            url = ""
+            context = factor * context_tokens + SPARE_TOKENS
             server = llama_server(gguf_parts(name)[0], settings, device, context, log, after_step)
         with server as client:
             backend = client.wait(_discover(client, url, prompter, context_tokens, notes), after_step)

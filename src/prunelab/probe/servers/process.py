@@ -132,7 +132,9 @@ class _Server:
         with socket.socket() as free:
             free.bind((HOST, 0))
             port = free.getsockname()[1]
-        self.origin, self.key, self.alias = f"http://{HOST}:{port}", secrets.token_hex(24), secrets.token_hex(8)
+        self.origin = f"http://{HOST}:{port}"
+        self.key = secrets.token_hex(24)
+        self.alias = secrets.token_hex(8)
         with log.open("ab") as file:
             self.log, self.log_start = log, file.tell()
             self.process = subprocess.Popen(
@@ -206,6 +208,7 @@ def environment_for(device: torch.device) -> dict[str, str]:
     keys = (KEY_VARIABLE, "OPENAI_API_KEY")
     kept = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_") and name not in keys}
     if device.type == "cuda":
-        index, visible = device.index or 0, kept.get("CUDA_VISIBLE_DEVICES")
+        index = device.index or 0
+        visible = kept.get("CUDA_VISIBLE_DEVICES")
         kept["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index].strip() if visible else str(index)
     return kept

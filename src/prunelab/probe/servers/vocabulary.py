@@ -35,7 +35,8 @@ class ServerVocabulary:
 
     @classmethod
     async def of(cls, dialect: Dialect, original: Prompter) -> Self:
-        bare, marked = await dialect.tokenize("a", False), await dialect.tokenize("a", True)
+        bare = await dialect.tokenize("a", False)
+        marked = await dialect.tokenize("a", True)
         bos = None
         if bare and marked:
             bos = [] if marked[0] == bare[0] else marked[:1]
@@ -60,7 +61,8 @@ class ServerVocabulary:
         return await self.dialect.detokenize([token]) or ""
 
     async def _server_tokens(self, text: str) -> list[int]:
-        tokens, bos = await self.dialect.tokenize(text, False), self.bos or []
+        tokens = await self.dialect.tokenize(text, False)
+        bos = self.bos or []
         if tokens is None:
             raise RunError("The server failed to split a prompt into tokens. See its log.")
         return tokens if tokens[:1] == bos else bos + tokens

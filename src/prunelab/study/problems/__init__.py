@@ -1,1 +1,1 @@
-"""The selection problems that a study can take: which units there are, what ranks them, and how a selection runs."""
+"""The selection problems of a study: which units there are, what ranks them, and how a selection runs."""

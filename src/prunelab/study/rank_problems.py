@@ -133,13 +133,15 @@ class TokenProblem(RankProblem[ImageTask]):
         self.refusal = f"{self.model_name} does not run with fewer tokens. Try --structure channels or heads."
         blocks = self.model.image_blocks
         patches, self.prefix = token_counts(self.model)
-        self.early_blocks, self.widths = blocks[: max(1, round(EARLY_SHARE * len(blocks)))], [patches]
+        self.early_blocks = blocks[: max(1, round(EARLY_SHARE * len(blocks)))]
+        self.widths = [patches]
         self.trial(Images(self.model.example, torch.zeros(1, dtype=torch.long)), 1)
 
     @torch.no_grad()
     def read(self, examples: Images, batch_size: int) -> Activations:
         last, parts = self.early_blocks[-1], []
-        forward, storage = last.forward, storage_for(2 * examples.pixels.nbytes, self.model.device)
+        forward = last.forward
+        storage = storage_for(2 * examples.pixels.nbytes, self.model.device)
 
         def store(*args: Any, **kwargs: Any) -> None:
             with WeightedAttention(None) as attention:
@@ -179,7 +181,8 @@ class KVCacheProblem(RankProblem[NextTokenTask]):
             f"The cache of {self.model_name} cannot be studied: that takes a decoder whose layers all have plain "
             "attention. Try --structure heads."
         )
-        self.prompt_tokens, example = task.window, task.calibration_windows.batches(1)[0]
+        self.prompt_tokens = task.window
+        example = task.calibration_windows.batches(1)[0]
         layers, from_cache = self.trial(example, self.prompt_tokens)
         self.widths = [self.prompt_tokens] * len(layers)
         plain = MaskedEvaluator(self.model, example, 1).score(nullcontext)
@@ -197,7 +200,8 @@ class KVCacheProblem(RankProblem[NextTokenTask]):
     def read(self, examples: Windows, batch_size: int) -> Activations:
         parts: dict[nn.Module, list[LayerActivations]] = {}
         storages: dict[nn.Module, torch.device] = {}
-        length, layers = examples.tokens.shape[1], len(self.model.blocks)
+        length = examples.tokens.shape[1]
+        layers = len(self.model.blocks)
 
         def store(layer: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
             if options.get("softcap") or options.get("s_aux") is not None:
@@ -250,7 +254,9 @@ def _position_scores(queries: Tensor, keys: Tensor, scale: float) -> dict[str, T
 
 def _causal_attention(queries: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any]) -> Tensor:
     """Attend with queries that belong to the last of the keys' tokens."""
-    count, length, heads = queries.shape[2], keys.shape[2], queries.shape[1] // keys.shape[1]
+    count = queries.shape[2]
+    length = keys.shape[2]
+    heads = queries.shape[1] // keys.shape[1]
     visible = torch.ones(count, length, dtype=torch.bool, device=queries.device).tril(length - count)
     keys, values = keys.repeat_interleave(heads, 1), values.repeat_interleave(heads, 1)
     scale = options.get("scaling")
