@@ -26,7 +26,7 @@ from prunelab.report.jobs.dispatch import outline_of
 from prunelab.report.text import as_markdown
 from prunelab.results.prune import Speed
 from prunelab.seen_data import with_seen_data
-from prunelab.shrink import building
+from prunelab.shrink.measure import ModelBuilder
 from prunelab.structure.flops import flops
 from tests import kinds, tiny
 from tests.gguf_files import needs_llama_cpp
@@ -120,7 +120,7 @@ def test_the_search_never_sees_the_held_out_images_and_says_when_they_are_too_fe
 
 
 def test_a_stop_loses_only_the_point_in_hand(digits, monkeypatch):
-    built, draft = [], building.Builder.draft
+    built, draft = [], ModelBuilder.quick
 
     def stopping(self, tables, progress):
         built.append(repr(tables))
@@ -128,7 +128,7 @@ def test_a_stop_loses_only_the_point_in_hand(digits, monkeypatch):
             prunelab.open_run().attempt.request_stop()
         return draft(self, tables, progress)
 
-    monkeypatch.setattr(building.Builder, "draft", stopping)
+    monkeypatch.setattr(ModelBuilder, "quick", stopping)
     monkeypatch.setattr("prunelab.jobs.recipes.LARGE_BYTES", 0)
     assert prunelab.run(digits, max_drop="8%")["status"] == "stopped"
     before, result = set(built[2:4]), resume_here(prunelab.open_run())
@@ -185,7 +185,7 @@ def test_prompts_and_a_size_give_a_gguf_file_and_quantising_alone_where_that_is_
 def test_a_language_model_is_judged_by_its_open_answers_if_it_knows_them_and_stays_stock(llama, measure, monkeypatch):
     if measure == "open answers right":  # of which a random model knows none
         monkeypatch.setattr("prunelab.tasks.language_sets.labels_can_show_loss", lambda *given: True)
-    monkeypatch.setattr("prunelab.shrink.search.POINTS", 2)
+    monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 2)
     spec = SMALL | {"model": llama, "data": "builtin", "calibration_size": None, "test_size": 5, "proxy_size": 5}
     assert {each.role for each in fetch(prunelab.load_spec(spec, size="70%"), {}).fetched} == {
         "model",
@@ -199,7 +199,7 @@ def test_a_language_model_is_judged_by_its_open_answers_if_it_knows_them_and_sta
 
 
 def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
-    monkeypatch.setattr("prunelab.shrink.search.POINTS", 1)
+    monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 1)
     tiny.language_model("qwen3_moe").save(Path("model"))
     Path("prompts.txt").write_text("\n".join(kinds.SENTENCES[:8]))
     spec = SMALL | {"model": "model", "data": "prompts.txt", "window": 48, "calibration_size": None}
@@ -218,7 +218,7 @@ def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
     ],
 )
 def test_other_kinds_of_model(name, labelled, use, measure, tmp_path, monkeypatch):
-    monkeypatch.setattr("prunelab.shrink.search.POINTS", 2)
+    monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 2)
     monkeypatch.setattr("prunelab.evaluate.scores.labels_can_show_loss", lambda *given: True)  # the models are random
     monkeypatch.setattr("prunelab.tasks.text.TIMED_EXAMPLES", 2)
     data = kinds.data(kinds.data_kind(name), tmp_path / "data", labelled)

@@ -20,7 +20,7 @@ from prunelab.hardware import timing
 from prunelab.report.formats import write_report
 from prunelab.report.jobs.dispatch import outline_of
 from prunelab.results.prune import Speed
-from prunelab.shrink import building
+from prunelab.shrink import measure
 from prunelab.specs.shrinking import point_spec
 from tests import kinds, tiny
 
@@ -50,7 +50,7 @@ def outline(result):
 @pytest.fixture
 def forgetting_sevens(monkeypatch):
     """Makes every candidate with fewer than so many channels unable to answer 7."""
-    real = building.run_recipe
+    real = measure.run_recipe
 
     def forget_below(channels):
         def run_recipe(*given, **keys):
@@ -59,7 +59,7 @@ def forgetting_sevens(monkeypatch):
                 pruned.model.module.head.bias.data[7] = -50
             return pruned
 
-        monkeypatch.setattr(building, "run_recipe", run_recipe)
+        monkeypatch.setattr(measure, "run_recipe", run_recipe)
 
     return forget_below
 
@@ -167,7 +167,7 @@ def test_a_multi_label_model_is_judged_by_its_thresholded_labels(tmp_path):
 
 @pytest.fixture
 def chat(llama, monkeypatch):
-    monkeypatch.setattr("prunelab.shrink.search.POINTS", 1)
+    monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 1)
     Path("prompts.txt").write_text("\n".join(kinds.SENTENCES[:24]))
     return SHRINK | {"model": llama, "data": "prompts.txt", "window": 48, "distil_epochs": 1, "size": "1kB"}
 
@@ -260,7 +260,7 @@ def test_rounds_that_disagree_are_timed_again():
 
 
 def test_a_repeated_shrink_times_its_candidates_again(digits, monkeypatch):
-    monkeypatch.setattr("prunelab.shrink.search.POINTS", 2)
+    monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 2)
     for ratio in (1.5, 2.5):
         speed = Speed(of="images", dense=1, pruned=ratio, speedup=ratio, low=ratio, high=ratio)
         monkeypatch.setattr(in_torch, "speeds", lambda *given, speed=speed: [speed])

@@ -27,7 +27,7 @@ BY_NAME = {check.name: check for check in CHECKS}
 
 @pytest.mark.parametrize("name", [check.name for check in CHECKS if not check.detached])
 def test_doctors_check_passes(name, models, card, brief_search, monkeypatch):
-    monkeypatch.setattr("prunelab.shrink.search.POINTS", 1)
+    monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 1)
     result = run_check(BY_NAME[name], models, "auto")
     assert (result.error, result.passed) == (None, True), result
     assert result.difference is not None

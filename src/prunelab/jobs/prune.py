@@ -53,12 +53,12 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
             chosen, choice = _choose_method(context, task, step)
         else:
             search = budget_search(context, task, SearchSettings.of_channels(step))
-            found = search.search()
-            builder = search.points.builder
-            (chosen,) = builder.recipe_of(found.chosen.steps).steps
-            choice = choice_of(found, step.max_drop)
+            outcome = search.search()
+            builder = search.builder
+            (chosen,) = builder.recipe(outcome.chosen.steps).steps
+            choice = choice_of(outcome, step.max_drop)
             # The search's checkpoints hold the refit of the channels that it chose.
-            searched_checkpoints = builder.kept.within(digest(found.chosen.steps))
+            searched_checkpoints = builder.kept.within(digest(outcome.chosen.steps))
             sharing = Sharing(builder.shared, context.progress)
         recipe = replace(recipe, steps=(chosen, *recipe.steps[1:]))
     measuring = Cell("original", "dense", Measurement, lambda _: task.measure_original(recipe), reusable=False)

@@ -16,9 +16,8 @@ from prunelab.report.card import write_card
 from prunelab.report.jobs.shrink import card_summary
 from prunelab.results.prune import ExportResult, Speed
 from prunelab.results.shrink import Costs, ShrinkResult, in_order
-from prunelab.shrink.landing import most_bytes
-from prunelab.shrink.meter import speedup_of
-from prunelab.shrink.search import Found
+from prunelab.shrink.costs import max_bytes, speedup_of
+from prunelab.shrink.search import SearchOutcome
 from prunelab.shrink.setup import SPEED_ROUNDS, BudgetSearch
 from prunelab.shrink.verdict import finding_on_cost, finding_on_quality
 from prunelab.specs.catalogue import OWN_ANSWERS
@@ -48,30 +47,30 @@ def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
     if task.rules.calibrates_on_text and task.inputs.calibration != OWN_ANSWERS:
         context.progress.note(ON_TEXT if spec.data else NO_DATA)
     search = budget_search(context, task, SearchSettings.of_shrink(spec))
-    original = search.points.meter.dense
-    export_bytes = min(original.bytes, most_bytes(spec.size, original)) if spec.size else original.bytes
+    original = search.meter.original
+    export_bytes = min(original.bytes, max_bytes(spec.size, original)) if spec.size else original.bytes
     # Unless the model is timed in torch, a trial export is timed beside a file of the original.
     scratch = 0 if FORMATS[spec.format].timing == "model" else original.bytes + export_bytes
     require_disk(context, export=export_bytes, scratch=scratch)
-    found = _listed_candidate(context, spec, search) if spec.steps else search.search()
-    compute = partial(_test_and_export, context, spec, search, found)
+    outcome = _listed_candidate(context, spec, search) if spec.steps else search.search()
+    compute = partial(_test_and_export, context, spec, search, outcome)
     return Cell("the chosen candidate", "shrink", ShrinkResult, lambda _: compute(), reusable=False)
 
 
-def _listed_candidate(context: Context, spec: ShrinkSpec, search: BudgetSearch) -> Found:
-    recipe = search.points.builder.recipe_of(spec.steps)
+def _listed_candidate(context: Context, spec: ShrinkSpec, search: BudgetSearch) -> SearchOutcome:
+    recipe = search.builder.recipe(spec.steps)
     if spec.out and recipe.quantising and recipe.quantising.format != spec.format:
         raise InputError(f"Step quantise is for {recipe.quantising.format}, not {spec.format}. Give that --format.")
     exporting.check_formats(context, spec, recipe, search.task.original(), check_recipe(recipe, search.task))
-    point = search.points.of_steps(spec.steps)
-    return Found([point], point, [])
+    candidate = search.measurer.full(spec.steps)
+    return SearchOutcome([candidate], candidate, [])
 
 
-def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, found: Found) -> ShrinkResult:
+def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, outcome: SearchOutcome) -> ShrinkResult:
     """Test the chosen candidate, which meets the held-out examples here for the first time, and export it."""
-    chosen, original_costs = found.chosen, search.points.meter.dense
-    recipe = search.points.builder.recipe_of(chosen.steps)
-    build = partial(search.points.builder.finished, chosen.steps)
+    chosen, original_costs = outcome.chosen, search.meter.original
+    recipe = search.builder.recipe(chosen.steps)
+    build = partial(search.builder.full, chosen.steps)
     original = search.task.measure_original(recipe).model_copy(update={"flops": original_costs.flops})
     assessment, general = assess_final_model(context, search.task, search, original, recipe, build)
     score, harm = assessment.score, assessment.harm
@@ -80,8 +79,8 @@ def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, f
     with exporting.drafting(context, spec) as draft:
         costs, speeds, export = _time_and_write(context, spec, search, pruned, recipe, draft, chosen.flops)
         final = chosen.model_copy(update=dict(costs) | {"bytes_share": costs.bytes / original_costs.bytes})
-        points = [final if point is chosen else point for point in found.frontier]
-        frontier = in_order(points, by_bytes=spec.counts_bytes)
+        candidates = [final if candidate is chosen else candidate for candidate in outcome.frontier]
+        frontier = in_order(candidates, by_bytes=spec.counts_bytes)
         finding = all_of([finding_on_cost(search, costs, speeds), finding_on_quality(search, score)])
         export_notes = export.check.notes if export and export.check else []
         result = ShrinkResult(
@@ -104,7 +103,7 @@ def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, f
             speedup=costs.speedup,
             speeds=speeds,
             steps=chosen.steps,
-            summaries=[*found.summaries, *(step.summary for step in pruned.steps)],
+            summaries=[*outcome.summaries, *(step.summary for step in pruned.steps)],
             frontier=frontier,
             chosen=1 + frontier.index(final),
             classes=harm.classes[:IN_RESULT],
@@ -133,7 +132,7 @@ def _time_and_write(
     speeds: list[Speed] = []
     if not draft or timing == "model":  # Any other export times itself.
         context.progress.stage("Timing it")
-        costs, speeds = search.points.meter.costs(pruned, rounds, context.progress.quietly(), repeats_noisy=True)
+        costs, speeds = search.meter.measure(pruned, rounds, context.progress.quietly(), repeats_noisy=True)
         if not draft:
             return costs, speeds, None
     record = {"structure": "+".join(recipe.structures), "sparsity": pruned.sparsity, "method": "shrink"}

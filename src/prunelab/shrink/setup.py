@@ -1,36 +1,33 @@
 """Setting up a budget search for a task: its evaluation sets, its calibration, and the steps that it may use."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
 from prunelab.exports.base import PlannedChanges
 from prunelab.exports.formats import export_for
-from prunelab.files import Json, digest
+from prunelab.files import digest
 from prunelab.hardware.devices import dtype_name
 from prunelab.recipe import check_recipe
-from prunelab.shrink.building import Builder, Effort
-from prunelab.shrink.choices import Choices
-from prunelab.shrink.meter import Meter
-from prunelab.shrink.points import Points
-from prunelab.shrink.search import Found, search
+from prunelab.shrink.costs import CostMeter
+from prunelab.shrink.measure import Measurer, ModelBuilder
+from prunelab.shrink.search import SearchOutcome, search
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.shrinking import SearchSettings, Sizes
-from prunelab.specs.sugar import recipe_of
+from prunelab.specs.step_bases import StepSpec
+from prunelab.specs.steps import STEPS
 from prunelab.steps.base import StepInputs
+from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phase
 from prunelab.steps.structured.statistics import LayerStatistics, survey_bytes
 from prunelab.tasks.base import Task
 
-ORDER = ("vocabulary", "channels", "heads", "blocks", "experts", "tokens", "quantise")
-RANKED = ("channels", "heads", "blocks")
-POINT_ROUNDS, SPEED_ROUNDS = 2, 7  # of timing a candidate: as a rule, and where the budget rests on it
+CANDIDATE_ROUNDS, SPEED_ROUNDS = 2, 7  # of timing a candidate: as a rule, and where the budget rests on it
 SHARED_BYTES = 2 << 30  # Larger layer statistics are not kept for later runs.
 WRITTEN_BYTES = 100_000_000  # In a smaller model a file's header shows, so each candidate is written.
-WORTH_DISTILLING = 0.1  # of the cost, saved by pruning
 
 
 @dataclass(frozen=True)
@@ -49,14 +46,12 @@ class BudgetSearch:
         self.task = task
         self.spec = spec
         self.run = run
-        self.progress = task.progress
         self._source = next(iter(task.inputs.calibration_sources), None)
-        self._distils = "distil" in spec.steps_to_use
         task.check(task.original())
         self._export = export_for(spec.format)
         if spec.speedup:
             self._export.require_timing()
-        self.names = [] if spec.steps else self._usable()
+        self._offers = {} if spec.steps else self._usable_offers()
         self.development, self.held_out = task.evaluation_sets(spec.max_drop)
         self.sizes = self._available_sizes()
 
@@ -67,41 +62,46 @@ class BudgetSearch:
         count = len(self.task.calibration(self._source, sizes.calibration).inputs)
         if count >= sizes.calibration:
             return sizes
-        self.progress.note(f"Only {count:,} examples are left to calibrate on. More would keep more quality.")
-        if self._distils:  # A tenth stays new to distillation, which tests itself on that.
-            count -= count // 10
+        self.task.progress.note(f"Only {count:,} examples are left to calibrate on. More would keep more quality.")
+        if self.spec.steps or any(offer.phase is Phase.RECOVERY for offer in self._offers.values()):
+            count -= count // 10  # A tenth stays new to the recovery, which tests itself on that.
         count = max(1, count)
         return replace(sizes, calibration=count, draft=min(sizes.draft, count), quantising=min(sizes.quantising, count))
 
-    @cached_property
-    def _is_stock(self) -> bool:
-        rules = self._export.rules_for(self.task.original())
+    def _offer(self, name: str, statistics: Checkpoints | None = None) -> Candidates:
+        """Return a step's candidates, or refuse the step for this model and format."""
+        step, model, task_rules = STEPS[name], self.task.original(), self.task.rules
+        if step.structure and step.structure not in task_rules.structures:
+            raise InputError(f"{task_rules.words.capitalize()} has no {step.structure} to remove.")
+        rules = self._export.rules_for(model)
         # A language model's folder must open in the libraries that serve it.
-        must_open = rules.uneven_needs_prunelab and self.task.rules.calibrates_on_text
-        return self.spec.stock or bool(rules.stock_only) or must_open
+        must_open = rules.uneven_needs_prunelab and task_rules.calibrates_on_text
+        is_stock = self.spec.stock or bool(rules.stock_only) or must_open
+        offer = resolve_name(str(step.candidates))(CandidateRequest(model, self.spec, rules, is_stock, statistics))
+        if not offer.items:
+            shape = " in a shape that the stock library can load" if is_stock else ""
+            raise InputError(f"{type(model.module).__name__} has no {name} that can go{shape}.")
+        rules.require(PlannedChanges(structures=[step.structure] if step.structure else []))
+        return offer
 
-    def _choices(self, survey: LayerStatistics | None = None) -> Choices:
-        return Choices(self.task.original(), self.spec.format, self._is_stock, self.spec, survey, self.spec.limits)
-
-    def _usable(self) -> list[str]:
-        """Return the steps that fit the model and the format. One that the user named must fit."""
-        spec, rules = self.spec, self.task.rules
+    def _usable_offers(self) -> dict[str, Candidates]:
+        """Return the offers of the steps that fit the model and the format, in the order of a recipe."""
         for note in self._export.check(self.task.original(), PlannedChanges()):
-            self.progress.note(note)
-        names = []
-        for name in (each for each in ORDER if each in spec.steps_to_use):
+            self.task.progress.note(note)
+        offers = {}
+        for name in self.spec.steps_to_use:
             try:
-                if name not in (*rules.structures, "quantise"):
-                    raise InputError(f"{rules.words.capitalize()} has no {name} to remove.")
-                self._choices().ladder(name)
-                self._export.rules_for(self.task.original()).require(PlannedChanges(structures=[name]))
-                names.append(name)
+                offers[name] = self._offer(name)
             except InputError as error:
-                if name in spec.named_steps:
-                    raise _does_not_fit(name, error) from error
-        if self._export.format.needs_quantising and "quantise" not in names:
-            raise InputError(f"{spec.format} holds quantised weights. Add quantise to --use.")
-        return names
+                self._refuse_if_named(name, error)
+        quantises = any(offer.phase is Phase.QUANTISATION for offer in offers.values())
+        if self._export.format.needs_quantising and not quantises:
+            raise InputError(f"{self.spec.format} holds quantised weights. Add quantise to --use.")
+        return dict(sorted(offers.items(), key=lambda item: item[1].phase))
+
+    def _refuse_if_named(self, name: str, cause: InputError) -> None:
+        if name in self.spec.named_steps:
+            raise InputError(f"--use {name} does not fit. {cause}") from cause
 
     @cached_property
     def _identity(self) -> list[object]:
@@ -111,70 +111,68 @@ class BudgetSearch:
         return [self.task.fingerprint, dtypes, digest(calibration.checksums()), calibration.batch_size]
 
     @cached_property
-    def points(self) -> Points:
-        spec, task, inputs = self.spec, self.task, self.task.inputs
-        kept = Checkpoints(self.run.candidates_folder, self.progress)
-        shared = Checkpoints(self.run.shared_folder(["survey", self._identity]), self.progress)
-        shared = shared if survey_bytes(task.original()) < SHARED_BYTES else kept.within("dense")
-        size = inputs.calibration_samples if task.rules.calibrates_on_text else inputs.calibration_size
-        to_recipe = partial(recipe_of, rules=task.rules, calibration=inputs.calibration, size=size)
-        effort = Effort(self.sizes, spec.distil_epochs, self._source)
-        builder = Builder(task, to_recipe, effort, spec.format, inputs.seed, shared, kept)
-        writes_folders = bool(spec.size) or task.bytes_of(task.original()) < WRITTEN_BYTES
-        meter = Meter(task, spec.format, self.held_out.noun, writes_folders)
-        data = [task.workspace.pinned(role) for role in ("data", "prompts", "questions")]
+    def builder(self) -> ModelBuilder:
+        task = self.task
+        kept = Checkpoints(self.run.candidates_folder, task.progress)
+        shared = Checkpoints(self.run.shared_folder(["survey", self._identity]), task.progress)
+        if survey_bytes(task.original()) >= SHARED_BYTES:
+            shared = kept.within("dense")
+        return ModelBuilder(task, self._export.format, Effort(self.sizes, self._source), self._offers, shared, kept)
+
+    @cached_property
+    def meter(self) -> CostMeter:
+        always_writes = bool(self.spec.size) or self.task.bytes_of(self.task.original()) < WRITTEN_BYTES
+        return CostMeter(self.task, self._export.format, self.held_out.noun, always_writes)
+
+    @cached_property
+    def measurer(self) -> Measurer:
+        spec, inputs, test_size = self.spec, self.task.inputs, self.held_out.size
+        data = [self.task.workspace.pinned(role) for role in ("data", "prompts", "questions")]
         columns = {} if spec.limits else inputs.columns  # Stopped runs of `prune --max-drop` have none in their keys.
-        tested = [data, inputs.seed, self.development.size, self.held_out.size, columns, spec.max_drop]
+        tested = [data, inputs.seed, self.development.size, test_size, columns, spec.max_drop]
         identity = [self._identity, self.sizes.draft, self.sizes.quantising, spec.format, tested, bool(spec.size)]
-        rounds = SPEED_ROUNDS if spec.speedup else POINT_ROUNDS
+        rounds = SPEED_ROUNDS if spec.speedup else CANDIDATE_ROUNDS
         has_limit = spec.max_drop is not None
-        return Points(
-            builder, meter, self.development, self.held_out.size, identity, self.run.run_id, rounds, has_limit
+        return Measurer(
+            self.builder, self.meter, self.development, test_size, identity, self.run.run_id, rounds, has_limit
         )
 
-    def search(self) -> Found:
-        spec = self.spec
-        lightest = {name: self._choices().ladder(name).tables[0] for name in self.names}
-        if not (names := [name for name in self.names if self._runs(name, [lightest[name]])]):
-            raise InputError(
-                f"No step that {'--use names' if spec.limits_steps else 'prunelab has'} can shrink this model."
-            )
-        distils = (
-            self._distils and names != ["quantise"] and self._runs("distil", [lightest[names[0]], {"step": "distil"}])
-        )
-        for name in [name for name in names if name in RANKED][:1]:  # which needs most memory and disk
-            builder = self.points.builder
-            self.run.require_room(builder.recipe_of(builder.steps([lightest[name]])))
-        choices = self._choices(self._survey() if set(names) & set(RANKED) else None)
-        ladders = [choices.ladder(name) for name in names]
-        # An MoE layer's channels are cut by a step of their own, which must follow the planned ones.
-        ladders.sort(key=lambda each: each.name == "quantise" or (each.name in RANKED and "keep" not in each.tables[0]))
-        is_demanded = self._export.format.always_quantises or (spec.flops and "quantise" in spec.use)
-        distils_from = math.inf if not distils else -math.inf if "distil" in spec.use else WORTH_DISTILLING
-        return search(spec, ladders, {"quantise": 1} if is_demanded else {}, self.points, distils_from)
+    def search(self) -> SearchOutcome:
+        offers = [offer for offer in self._offers.values() if offer.phase is not Phase.RECOVERY]
+        offers = [offer for offer in offers if self._passes_checks([offer.lightest])]
+        if not offers:
+            allowed = "--use names" if self.spec.limits_steps else "prunelab has"
+            raise InputError(f"No step that {allowed} can shrink this model.")
+        first = offers[0]
+        for recovery in (offer for offer in self._offers.values() if offer.phase is Phase.RECOVERY):
+            if first.phase < Phase.RECOVERY and self._passes_checks([first.lightest, recovery.lightest]):
+                offers.append(recovery)
+        joint_cuts = [offer for offer in offers if offer.phase is Phase.JOINT_CUTS]
+        self.run.require_room(self._recipe([(joint_cuts or offers)[0].lightest]))  # Those need most memory and disk.
+        if joint_cuts:
+            self._gather_layer_statistics()
+            for index, offer in enumerate(offers):
+                if offer.phase is Phase.JOINT_CUTS:
+                    offers[index] = self._offer(offer.lightest.name, self.builder.shared)
+        return search(self.spec, offers, self.measurer)
 
-    def _runs(self, name: str, tables: Sequence[Json]) -> bool:
-        builder = self.points.builder
+    def _recipe(self, specs: Sequence[StepSpec]) -> Recipe:
+        return self.builder.recipe(self.builder.tables(specs))
+
+    def _passes_checks(self, specs: Sequence[StepSpec]) -> bool:
+        """Return whether the last of these steps can run after the others, and say why if it cannot."""
         try:
-            for note in check_recipe(builder.recipe_of(builder.steps(tables)), self.task).notes:
-                self.progress.note(note)
+            for note in check_recipe(self._recipe(specs), self.task).notes:
+                self.task.progress.note(note)
         except InputError as error:
-            if name in self.spec.named_steps:
-                raise _does_not_fit(name, error) from error
-            self.progress.note(f"Step {name} is left out. {error}")
+            self._refuse_if_named(specs[-1].name, error)
+            self.task.progress.note(f"Step {specs[-1].name} is left out. {error}")
             return False
         return True
 
-    def _survey(self) -> LayerStatistics:
-        statistics = LayerStatistics(self.points.builder.shared)
-
-        def gather() -> None:
-            calibration = partial(self.task.calibration, self._source, self.sizes.calibration)
-            statistics.complete(self.task.original(), StepInputs(calibration, self.task.device, progress=self.progress))
-
+    def _gather_layer_statistics(self) -> None:
+        task, statistics = self.task, LayerStatistics(self.builder.shared)
+        calibration = partial(task.calibration, self._source, self.sizes.calibration)
+        inputs = StepInputs(calibration, task.device, progress=task.progress)
+        gather = partial(statistics.complete, task.original(), inputs)
         self.run.complete_once(["survey", self._identity], statistics, gather)
-        return statistics
-
-
-def _does_not_fit(step: str, cause: InputError) -> InputError:
-    return InputError(f"--use {step} does not fit. {cause}")

@@ -7,9 +7,10 @@ from prunelab.formats import DEFAULT_FORMAT, formats_for
 from prunelab.report.text import megabytes
 from prunelab.results.prune import AutoChoice, MethodTrial, PruneCell, Speed
 from prunelab.results.shrink import Costs, Point, in_order
-from prunelab.shrink.landing import most_bytes
-from prunelab.shrink.search import Found
+from prunelab.shrink.costs import max_bytes
+from prunelab.shrink.search import SearchOutcome
 from prunelab.shrink.setup import BudgetSearch
+from prunelab.specs.steps import STEPS
 from prunelab.stats import Interval, unseen_share
 from prunelab.verdicts.budgets import MET, Finding, all_of, on_classes, on_loss, on_speed, untested_warnings
 from prunelab.verdicts.limits import decide
@@ -36,10 +37,10 @@ def finding_on_quality(search: BudgetSearch, score: Score) -> Finding:
 
 
 def finding_on_cost(search: BudgetSearch, costs: Costs, speeds: Sequence[Speed]) -> Finding:
-    spec, original = search.spec, search.points.meter.dense
+    spec, original = search.spec, search.meter.original
     model = "This model" if spec.steps else "The nearest model that the steps can make"
     remedy = "" if spec.steps else _remedy(search)
-    if spec.size and costs.bytes > most_bytes(spec.size, original):
+    if spec.size and costs.bytes > max_bytes(spec.size, original):
         return Finding("missed", f"{model} has {megabytes(costs.bytes)}.{remedy}")
     if spec.flops and costs.flops > spec.flops * original.flops:
         return Finding("missed", f"{model} has {costs.flops / original.flops:.1%} of the FLOPs.{remedy}")
@@ -58,25 +59,26 @@ def _remedy(search: BudgetSearch) -> str:
         return " Allow more steps in --use."
     if spec.size and spec.format == DEFAULT_FORMAT and formats_for(rules.name):
         return " A quantised --format would go further."
-    if spec.size and "vocabulary" in rules.structures and "vocabulary" not in spec.steps_to_use:
-        return " --use +vocabulary would go further, but the model would do worse on text unlike yours."
+    for name, step in STEPS.items():
+        if spec.size and step.opt_in_risk and step.structure in rules.structures and name not in spec.steps_to_use:
+            return f" --use +{name} would go further, but {step.opt_in_risk}."
     return ""
 
 
-def choice_of(found: Found, max_drop: float) -> AutoChoice:
+def choice_of(outcome: SearchOutcome, max_drop: float) -> AutoChoice:
     """Return what `prune --max-drop` reports of its search over an image classifier's channels."""
-    chosen = _trial(found.chosen)
+    chosen = _trial(outcome.chosen)
     reason = (
         f"Chose {chosen.trial}, at {chosen.proxy_accuracy:.1%} on the images that guide the search: "
         f"the search found none smaller within {100 * max_drop:g} points of the original, with room for noise."
     )
-    trials = [_trial(point) for point in in_order(found.frontier, by_bytes=True)]
+    trials = [_trial(candidate) for candidate in in_order(outcome.frontier, by_bytes=True)]
     return AutoChoice(chose=chosen.trial, reason=reason, trials=trials)
 
 
-def _trial(point: Point) -> MethodTrial:
-    widths = point.steps[0]["keep"]
-    return MethodTrial(trial=f"{sum(widths):,} channels", proxy_accuracy=point.quality, widths=widths)
+def _trial(candidate: Point) -> MethodTrial:
+    widths = candidate.steps[0]["keep"]
+    return MethodTrial(trial=f"{sum(widths):,} channels", proxy_accuracy=candidate.quality, widths=widths)
 
 
 def with_verdict(result: PruneCell, search: BudgetSearch, score: Score) -> PruneCell:

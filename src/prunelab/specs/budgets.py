@@ -5,14 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from prunelab.specs.catalogue import SHRINKING_STEPS
 from prunelab.specs.needs import Needs
+from prunelab.specs.steps import STEPS
 from prunelab.specs.values import Distinct, Limit, Listed, Named, Size, SpecTable, parse_share
 
 BUDGETS = ("size", "flops", "speedup", "max_drop")
-# A smaller vocabulary costs a model what it knows outside the user's own text, which the search cannot see.
-DEFAULT_STEPS = tuple(name for name in SHRINKING_STEPS if name != "vocabulary")
-ADDED_STEPS = ("+vocabulary",)
 MAX_SPEEDUP = 1000
 SEARCHING = Needs("a search, which listed steps take the place of", spec=lambda spec: not spec.steps)
 
@@ -21,7 +18,8 @@ class _UsableSteps:
     """The names that --use takes, looked up anew at each validation."""
 
     def __iter__(self) -> Iterator[str]:
-        return iter((*SHRINKING_STEPS, *ADDED_STEPS))
+        yield from (name for name, step in STEPS.items() if step.candidates)
+        yield from (f"+{name}" for name, step in STEPS.items() if step.opt_in_risk)
 
 
 StepName = Annotated[str, BeforeValidator(Named("step", _UsableSteps()))]
@@ -74,8 +72,9 @@ class BudgetSettings(SpecTable):
 
     @property
     def steps_to_use(self) -> list[str]:
-        wanted = self.named_steps if self.limits_steps else [*self.named_steps, *DEFAULT_STEPS]
-        return [name for name in SHRINKING_STEPS if name in wanted]
+        defaults = [name for name, step in STEPS.items() if step.candidates and not step.opt_in_risk]
+        wanted = self.named_steps if self.limits_steps else [*self.named_steps, *defaults]
+        return [name for name in STEPS if name in wanted]
 
     @property
     def budgets(self) -> list[str]:

@@ -70,7 +70,7 @@ METHODS = {
     },
     "tokens": {"merge": "Merge the tokens whose keys are most alike"},
 }
-SHRINKING_STEPS = ("channels", "heads", "blocks", "vocabulary", "experts", "tokens", "quantise", "distil")
+
 UNITS = {"heads": ("queries", "groups", "channels"), "blocks": ("blocks", "sublayers", "attention", "mlp")}
 
 # Files of other runtimes, and archives. They are listed because a folder's name may hold a dot too, as in Llama-3.2.

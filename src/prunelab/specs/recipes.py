@@ -9,6 +9,7 @@ from typing import Any, get_origin
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import Json
+from prunelab.formats import Format
 from prunelab.specs.needs import refuse_unused, unused_in_step
 from prunelab.specs.step_bases import PruningSpec, StepSpec
 from prunelab.specs.steps import STEPS, ChannelsSpec, QuantiseSpec
@@ -56,6 +57,13 @@ class Recipe:
 
     def tables(self) -> list[Json]:
         return [table_of(step) for step in self.steps]
+
+
+def with_float_type(steps: Sequence[StepSpec], target: Format) -> list[StepSpec]:
+    """Return the steps, ending in the format's type for "not quantised" if it has one and none of them quantises."""
+    if target.float_type and not any(isinstance(step, QuantiseSpec) for step in steps):
+        return [*steps, QuantiseSpec(type=target.float_type)]
+    return list(steps)
 
 
 def table_of(step: StepSpec) -> Json:

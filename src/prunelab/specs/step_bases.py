@@ -17,6 +17,8 @@ NOT_QUICK = Needs("a pass through the pruned model, which quick leaves out", ste
 class StepSpec(SpecTable):
     name: ClassVar[str]
     implementation: ClassVar[str]  # "module:class". It is imported on demand, so that a spec loads without torch.
+    candidates: ClassVar[str | None] = None  # "module:function" that offers `Candidates`, if `shrink` may use the step
+    opt_in_risk: ClassVar[str | None] = None  # If `shrink` uses it only when asked to, this says what it may cost.
     structure: ClassVar[str | None] = None  # what it removes
     has_checkpoint_folder: ClassVar[bool] = True  # False for the steps that format 1 saved in the recipe's own folder
 

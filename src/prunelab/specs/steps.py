@@ -59,6 +59,7 @@ class ChannelsSettings(SearchSettings):
 class ChannelsSpec(ChannelsSettings, PlannedSpec):
     name = "channels"
     implementation = "prunelab.steps.structured.channels:ChannelsStep"
+    candidates = "prunelab.steps.structured.candidates:channel_candidates"
     structure = "channels"
     has_checkpoint_folder = False
 
@@ -134,6 +135,7 @@ class RepairedSpec(RemovalSpec):
 class HeadsSpec(RepairedSpec, PlannedSpec):
     name = "heads"
     implementation = "prunelab.steps.structured.heads:heads_step"
+    candidates = "prunelab.steps.structured.candidates:head_candidates"
     structure = "heads"
 
     method: Annotated[str, one_of("method", *METHODS["heads"])] = "reconstruct"
@@ -159,6 +161,7 @@ class HeadsSpec(RepairedSpec, PlannedSpec):
 class BlocksSpec(RepairedSpec, PlannedSpec):
     name = "blocks"
     implementation = "prunelab.steps.structured.blocks:BlocksStep"
+    candidates = "prunelab.steps.structured.candidates:block_candidates"
     structure = "blocks"
 
     method: Annotated[str, one_of("method", *METHODS["blocks"])] = "reconstruct"
@@ -175,6 +178,7 @@ class BlocksSpec(RepairedSpec, PlannedSpec):
 class ExpertsSpec(RepairedSpec):
     name = "experts"
     implementation = "prunelab.steps.structured.experts:ExpertsStep"
+    candidates = "prunelab.steps.structured.candidates:expert_candidates"
     structure = "experts"
 
     method: Annotated[str, one_of("method", *METHODS["experts"])] = "reconstruct"
@@ -183,6 +187,8 @@ class ExpertsSpec(RepairedSpec):
 class VocabularySpec(RemovalSpec):
     name = "vocabulary"
     implementation = "prunelab.steps.vocabulary:VocabularyStep"
+    candidates = "prunelab.steps.vocabulary:vocabulary_candidates"
+    opt_in_risk = "the model would do worse on text unlike yours"  # which the search cannot see
     structure = "vocabulary"
 
     method: Annotated[str, one_of("method", *METHODS["vocabulary"])] = "frequency"
@@ -191,6 +197,7 @@ class VocabularySpec(RemovalSpec):
 class TokensSpec(RemovalSpec, PlannedSpec):
     name = "tokens"
     implementation = "prunelab.steps.tokens:TokensStep"
+    candidates = "prunelab.steps.tokens:token_candidates"
     structure = "tokens"
 
     method: Annotated[str, one_of("method", *METHODS["tokens"])] = "merge"
@@ -279,6 +286,7 @@ class UnstructuredSpec(UnstructuredSettings, PruningSpec):
 class DistilSpec(StepSpec):
     name = "distil"
     implementation = "prunelab.steps.distil:DistilStep"
+    candidates = "prunelab.steps.distil:distil_candidates"
     has_checkpoint_folder = False
 
     epochs: int = Field(2, ge=1, le=1000)
@@ -297,6 +305,7 @@ class DistilSpec(StepSpec):
 class QuantiseSpec(StepSpec):
     name = "quantise"
     implementation = "prunelab.steps.quantise:QuantiseStep"
+    candidates = "prunelab.steps.quantise:quantise_candidates"
 
     type: QuantisedType | None = Field(default=None, description=f"In the runtime's own name: {types_help()}")
     size: Size | None = None

@@ -12,7 +12,7 @@ from prunelab.specs.catalogue import METHODS, OWN_ANSWERS
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec
 from prunelab.specs.needs import unmet_needs
 from prunelab.specs.probing import SUITES
-from prunelab.specs.recipes import Recipe, check_order, listed_recipes, refuse_unused_in_all
+from prunelab.specs.recipes import Recipe, check_order, listed_recipes, refuse_unused_in_all, with_float_type
 from prunelab.specs.step_bases import PruningSpec, StepSpec
 from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, UnstructuredSettings, UnstructuredSpec
 from prunelab.specs.tasks import TaskRules
@@ -142,8 +142,7 @@ def _with_quantise(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:
     require_format(chosen.name, rules)
     if chosen.needs_quantising and not recipe.quantising:
         raise InputError(f"{chosen.name} holds quantised weights. Add --quantise {either(reversed(chosen.types))}.")
-    if chosen.float_type and not recipe.quantising:
-        steps.append(QuantiseSpec(type=chosen.float_type))
+    steps = with_float_type(steps, chosen)
     return Recipe(tuple(steps), recipe.label or (steps[0].label if steps else "unpruned"))
 
 

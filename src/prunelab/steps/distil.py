@@ -25,8 +25,10 @@ from prunelab.models.placement import ROOM_FOR_GRADIENTS, whole_on
 from prunelab.models.training import epoch_order, one_cycle, require_finite, restore_training, save_training
 from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import rounded
+from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import DistilSpec
 from prunelab.steps.base import Scope, Step
+from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phase, StepCandidate
 from prunelab.structure.layers import parameter_bytes
 
 CHECKPOINT_BYTES = 16  # for a weight: its float32 copy, Adam's two moments, and its best value
@@ -215,3 +217,11 @@ class MaskedAdam:
     @torch.no_grad()
     def write_back(self, index: int) -> None:
         self.weights[index].copy_(rounded(self.masters[index], self.weights[index].dtype))
+
+
+def distil_candidates(request: CandidateRequest) -> Candidates:
+    def configure(spec: StepSpec, recipe: Sequence[StepSpec], effort: Effort) -> StepSpec | None:
+        return None if effort.is_quick else effort.reading(spec, effort.sizes.distil)
+
+    only = StepCandidate(DistilSpec(epochs=request.settings.distil_epochs), 0, 0)
+    return Candidates([only], Phase.RECOVERY, configure, is_required=DistilSpec.name in request.settings.use)

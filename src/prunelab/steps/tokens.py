@@ -1,7 +1,8 @@
 """Step `tokens`: merge a ViT's most alike tokens as its blocks go."""
 
+import operator
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,16 @@ from prunelab.errors import InputError
 from prunelab.evaluate.divergence import distance
 from prunelab.models.base import Model
 from prunelab.results.prune import StepResult
-from prunelab.specs.steps import TokensSpec
+from prunelab.specs.step_bases import StepSpec
+from prunelab.specs.steps import BlocksSpec, TokensSpec
 from prunelab.steps.base import Scope, Step
+from prunelab.steps.candidates import SHARES, CandidateRequest, Candidates, Effort, StepCandidate
 from prunelab.structure.layers import forward_hooks, suppress_failure
-from prunelab.structure.tokens import set_merging
+from prunelab.structure.tokens import merger_of, merging_lifted, set_merging
 
 TILTS = (0.0, 1.5, 3.0, 6.0, -1.5)  # the last block's rate of merging is e to this power times the first's
+SEARCH_TILT = 2.0  # A budget search takes this one.
+LOSS_POWER = 3.0  # This is only the shape of the loss curve that it is told. Its trials set the scale.
 TRIED_ON = 256  # images
 
 
@@ -135,3 +140,38 @@ def token_counts(model: Model) -> tuple[int, int]:
     if not attends or not grids or len(shape) != 3 or not 2 <= grids[-1] <= shape[1]:
         raise _refusal(model)
     return grids[-1], shape[1] - grids[-1]
+
+
+def patch_shares(model: Model) -> dict[nn.Module, float]:
+    """Return the share of the patches that each block sees. It is empty if the model merges no tokens."""
+    blocks = model.image_blocks
+    if not (merger := merger_of(blocks)):
+        return {}
+    with merging_lifted(lambda: blocks):
+        patches, _ = token_counts(model)
+    return {block: count / patches for block, count in zip(blocks, _patches_seen(patches, merger.counts), strict=True)}
+
+
+def _patches_seen(patches: int, merges: Sequence[int]) -> list[int]:
+    return list(accumulate(merges[:-1], operator.sub, initial=patches))
+
+
+def token_candidates(request: CandidateRequest) -> Candidates:
+    if request.needs_stock_shapes:
+        raise InputError("No stock library merges tokens.")
+    model, items = request.model, []
+    patches, _ = token_counts(model)
+    schedules = {tuple(schedule(patches, len(model.image_blocks), share, SEARCH_TILT)) for share in SHARES}
+    for share, merges in sorted((share_gone(merges, patches), merges) for merges in schedules):
+        if share:
+            items.append(StepCandidate(TokensSpec(keep=_patches_seen(patches, merges)), share, share**LOSS_POWER))
+    blocks = list(model.blocks.values())
+    image_blocks = [blocks.index(block) for block in model.image_blocks]
+
+    def configure(spec: TokensSpec, recipe: Sequence[StepSpec], effort: Effort) -> StepSpec:
+        """Drop the counts of the blocks that the recipe removes. At most half of the tokens merge in each other one."""
+        staying = next((step.keep for step in recipe if isinstance(step, BlocksSpec)), image_blocks)
+        counts = [count for count, block in zip(spec.keep, image_blocks, strict=True) if block in staying]
+        return TokensSpec(keep=list(accumulate(counts, lambda before, count: max(count, (before + 1) // 2))))
+
+    return Candidates(items, configure=configure, scales_the_rest=True, has_quick_trials=True)

@@ -1,5 +1,6 @@
 """Step `vocabulary`: tokens that the user's text does not need leave the embeddings, the head and the tokenizer."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,7 @@ from prunelab.models.tokenizer.vocabulary import Vocabulary
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import VocabularySpec
 from prunelab.steps.base import Scope, Step
+from prunelab.steps.candidates import SHARES, CandidateRequest, Candidates, Phase, StepCandidate
 from prunelab.structure.cuts import Changes, install, installed
 from prunelab.structure.layers import suppress_failure
 
@@ -219,3 +221,14 @@ def _cut_equals_original(model: ReadsText, kept: Tensor) -> bool:
         cut = model.logits(text(torch.tensor(ordinary))).float()
         return cut.shape == original.shape and bool((cut - original).norm() <= tolerance * original.norm())
     return False
+
+
+def vocabulary_candidates(request: CandidateRequest) -> Candidates:
+    assert isinstance(request.model, ReadsText)
+    shares = SHARES[removable_share(request.model) > SHARES + 0.01].tolist()
+    # The loss is only the shape of a curve. The search's trials set its scale.
+    items = [StepCandidate(VocabularySpec(sparsity=share), share, (-math.log1p(-share)) ** 1.5) for share in shares]
+    # With no number of samples, the step counts the tokens of all the text.
+    return Candidates(
+        items, Phase.BEFORE_CUTS, lambda spec, _, effort: effort.reading(spec, None), is_recoverable=False
+    )

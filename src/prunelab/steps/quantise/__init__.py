@@ -1,6 +1,7 @@
 """Step `quantise`: round the weights to a runtime's own types, so that what is measured is what is saved."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -17,8 +18,10 @@ from prunelab.models.base import Model
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
 from prunelab.quantisation.weights import Int8Linear, QuantisedWeight
 from prunelab.results.prune import StepResult
+from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import QuantiseSpec
 from prunelab.steps.base import Scope, Step
+from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phase, StepCandidate
 from prunelab.steps.quantise import budget
 from prunelab.steps.quantise.blocks import quantise_blocks
 from prunelab.steps.quantise.tensors import (
@@ -163,3 +166,34 @@ class QuantiseStep(Step[QuantiseSpec]):
             finest = self.format.schemes[0].name
             raise InputError(f"{matrix.name} has weights that float16 cannot hold. Use --quantise {finest}.")
         matrix.weight.copy_(half)
+
+
+def quantise_candidates(request: CandidateRequest) -> Candidates:
+    settings, target = request.settings, FORMATS[request.settings.format]
+    if not target.schemes:
+        raise InputError(f"{target.name} holds no quantised weights. Give another --format.")
+    items: list[StepCandidate] = []
+    for options, bits in target.candidates(for_speed=bool(settings.speedup)):
+        spec = QuantiseSpec(**options)
+        # The finest type is always offered, so that the step's own check can say why it does not fit.
+        if not items or not spec.type or spec.type in request.rules.types:
+            items.append(StepCandidate(spec, 16 - bits, 4.0**-bits))
+    return Candidates(
+        items,
+        Phase.QUANTISATION,
+        _configure,
+        # Quantising saves no FLOPs, so a search for fewer would never choose it.
+        is_required=target.always_quantises or bool(settings.flops and QuantiseSpec.name in settings.use),
+        scales_the_rest=True,
+        is_recoverable=False,
+        # Where one type is no faster, the other may be. Among mixed types, the second trial has about 5.6 bits.
+        trial_depths=(1.0, 0.0 if len(items) == 2 else 0.9),
+        fill_size=lambda spec, max_bytes: QuantiseSpec(size=max_bytes) if spec.bits else spec,
+    )
+
+
+def _configure(spec: QuantiseSpec, recipe: Sequence[StepSpec], effort: Effort) -> StepSpec:
+    if effort.is_quick:
+        return effort.reading(spec, effort.sizes.draft, quick=spec.is_coarse or None)
+    gains_from_data = spec.is_coarse or (spec.scheme and spec.scheme.rounds_inputs)
+    return effort.reading(spec, effort.sizes.quantising if gains_from_data else effort.sizes.draft)

@@ -1,0 +1,164 @@
+"""Building the model of a plan, and measuring it. Each measurement is a cell, so a kill loses only the current one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from prunelab.checkpoints import NOT_KEPT, Checkpoints
+from prunelab.evaluate.reference import ReferenceOutputs
+from prunelab.evaluate.sets import EvaluationSet
+from prunelab.files import Json, digest
+from prunelab.formats import Format
+from prunelab.hardware.devices import HOST
+from prunelab.models.placement import is_spread
+from prunelab.progress import Progress
+from prunelab.recipe import Pruned, Sharing, run_recipe
+from prunelab.results.shrink import Costs, Point, Trial
+from prunelab.shrink.costs import CostMeter
+from prunelab.specs.recipes import Recipe, with_float_type
+from prunelab.specs.step_bases import StepSpec
+from prunelab.specs.sugar import recipe_of
+from prunelab.stats import Interval, reach_with
+from prunelab.steps.candidates import Candidates, Effort
+from prunelab.tasks.base import Task
+
+STANDARD_ERRORS = 1.3  # This is the room for noise. A normal error exceeds it one time in ten.
+
+
+@dataclass
+class ModelBuilder:
+    task: Task
+    format: Format
+    effort: Effort
+    offers: Mapping[str, Candidates]  # by the step's name
+    shared: Checkpoints  # for the original's layer statistics
+    kept: Checkpoints  # for the work on fully built candidates, until the run is done
+    _latest: tuple[str, Pruned] | None = field(default=None, init=False)
+
+    def tables(self, specs: Sequence[StepSpec], *, is_quick: bool = False) -> list[Json]:
+        """Return a plan's steps with their calibration, as a spec's `[[steps]]` lists them."""
+        effort = replace(self.effort, is_quick=is_quick)
+        configured = (self.offers[spec.name].configure(spec, specs, effort) for spec in specs)
+        steps = with_float_type(list(filter(None, configured)), self.format)
+        return _settings(steps)
+
+    def recipe(self, tables: Sequence[Json]) -> Recipe:
+        rules, inputs = self.task.rules, self.task.inputs
+        size = inputs.calibration_samples if rules.calibrates_on_text else inputs.calibration_size
+        return recipe_of(tables, rules, inputs.calibration, size)
+
+    def quick(self, specs: Sequence[StepSpec], progress: Progress) -> Pruned:
+        self._latest = None
+        return self._run(self.tables(specs, is_quick=True), NOT_KEPT, progress)
+
+    def full(self, tables: Sequence[Json]) -> Pruned:
+        """Return the model with all its calibration. The latest stays in memory, and others have checkpoints."""
+        key = digest(tables)
+        if not self._latest or self._latest[0] != key or is_spread(self._latest[1].model):
+            self._latest = None  # This frees the old model before the new one is built.
+            self._latest = (key, self._run(tables, self.kept.within(key), self.task.progress))
+        pruned = self._latest[1]
+        if self.task.rules.calibrates_on_text:  # An evaluation may have left it on the device.
+            pruned.model.module.to(HOST)
+        return pruned
+
+    def _run(self, tables: Sequence[Json], checkpoints: Checkpoints, progress: Progress) -> Pruned:
+        sharing = Sharing(self.shared, progress)
+        return run_recipe(self.recipe(tables), self.task, self.task.inputs.seed, checkpoints, sharing=sharing)
+
+
+@dataclass
+class Measurer:
+    builder: ModelBuilder
+    meter: CostMeter
+    development: EvaluationSet
+    test_size: int
+    identity: object  # all else that decides a result
+    run_id: str  # It keeps a timing to its own run, since the machine may be busier or quieter in another.
+    rounds: int  # of timing
+    needs_distances: bool  # whether candidates need them too, and not only trials
+
+    @property
+    def progress(self) -> Progress:
+        return self.builder.task.progress
+
+    @cached_property
+    def _references(self) -> list[ReferenceOutputs]:
+        task, halves = self.builder.task, self.development.inputs().halves()
+        return [ReferenceOutputs(task.original, half, task.device, self.progress.quietly()) for half in halves]
+
+    def predicted_max_drop(self, loss: Interval, error: float) -> float:
+        """Predict, from a loss on the development examples, where its interval on the held-out ones will end."""
+        examples = self.development.size
+        # A few examples that did not change prove little, so the error has the floor of Bonett and Price (2012).
+        noise = math.hypot(error, 2**0.5 / (examples + 2)) * math.sqrt(1 + examples / self.test_size)
+        return loss.mean + STANDARD_ERRORS * noise + reach_with(loss, examples, self.test_size)
+
+    def trial(self, specs: Sequence[StepSpec], *, is_timed: bool = False, half: int = 0) -> Trial:
+        """Measure how far a quick model lies from the original. The second `half` is for confirming the first."""
+
+        def compute() -> Trial:
+            quiet = self.progress.quietly()
+            pruned = self.builder.quick(specs, quiet)
+            costs = self.meter.estimate(pruned.model)
+            if is_timed:
+                timed, _ = self.meter.measure(pruned, self.rounds, quiet)
+                costs = costs.model_copy(update={"speedup": timed.speedup})
+            return Trial(detail=self._references[half].distances(pruned.model).tolist(), **dict(costs))
+
+        identity = [self.identity, "trial", _settings(specs), is_timed and self.run_id, half]
+        return self.builder.task.workspace.remembered("a trial", identity, Trial, compute)
+
+    def costs(self, specs: Sequence[StepSpec], *, is_timed: bool) -> Costs:
+        def compute() -> Costs:
+            quiet = self.progress.quietly()
+            return self.meter.measure(self.builder.quick(specs, quiet), self.rounds if is_timed else 0, quiet)[0]
+
+        identity = [self.identity, "costs", _settings(specs), is_timed and self.run_id]
+        return self.builder.task.workspace.remembered("a trial's costs", identity, Costs, compute)
+
+    def quick_estimate(self, specs: Sequence[StepSpec]) -> Point:
+        tables = self.builder.tables(specs)
+
+        def compute() -> Point:
+            quiet = self.progress.quietly()
+            pruned = self.builder.quick(specs, quiet)
+            return self._scored(pruned, tables, self.meter.measure(pruned, self.rounds, quiet)[0], is_quick=True)
+
+        identity = [self.identity, "draft", tables, self.needs_distances, self.run_id]
+        return self.builder.task.workspace.remembered("a quick estimate", identity, Point, compute)
+
+    def full(self, tables: Sequence[Json]) -> Point:
+        """Build a candidate with all its calibration, and score it. It is timed later, if it is chosen."""
+
+        def compute() -> Point:
+            pruned = self.builder.full(tables)
+            self.progress.stage("Trying it on the examples that guide the search")
+            return self._scored(pruned, tables, self.meter.estimate(pruned.model), is_quick=False)
+
+        identity = [self.identity, "finished, reselected", tables, self.needs_distances]
+        return self.builder.task.workspace.remembered("a finished candidate", identity, Point, compute)
+
+    def _scored(self, pruned: Pruned, tables: Sequence[Json], costs: Costs, *, is_quick: bool) -> Point:
+        blocks, original = self.meter.blocks_left(pruned), self.meter.original
+        distance = float(self._references[0].distances(pruned.model).mean()) if self.needs_distances else None
+        score = self.development.score(pruned.model)
+        return Point(
+            **dict(costs),
+            bytes_share=costs.bytes / original.bytes,
+            flops_share=costs.flops / original.flops,
+            measure=score.measure,
+            quality=score.quality,
+            drop=score.drop,
+            most_drop=self.predicted_max_drop(score.loss, score.error),
+            collapsed=[lost_class.name for lost_class in score.collapsed],
+            distance=distance,
+            is_draft=is_quick,
+            steps=list(tables),
+            blocks=blocks,
+        )
+
+
+def _settings(specs: Sequence[StepSpec]) -> list[Json]:
+    return [{"step": spec.name} | spec.model_dump(exclude_unset=True) for spec in specs]
