@@ -38,13 +38,20 @@ def test_shrink_uses_a_toy_step_and_a_toy_format(monkeypatch):
     assert toy_format.read(file)["model.layers.0.mlp.down_proj.weight"].shape == (32, truncate["width"])
 
 
+def files_that_name(names, files):
+    return {str(file.relative_to(SOURCE)): found for file in files if (found := strings_in(file) & names)}
+
+
 def test_the_search_names_no_step():
-    assert {
-        file.name: found for file in (SOURCE / "shrink").glob("*.py") if (found := strings_in(file) & set(STEPS))
-    } == {}
+    names = set(STEPS) - {"tokens"}  # That is also what a language model outputs.
+    assert files_that_name(names, (SOURCE / "shrink").glob("*.py")) == {}
 
 
 def test_only_the_table_and_the_exports_name_a_format_or_a_type():
     names = {*FORMATS, *(name for entry in FORMATS.values() for name in entry.types)}
     others = [file for file in SOURCE.rglob("*.py") if file != SOURCE / "formats.py" and "exports" not in file.parts]
-    assert {str(file.relative_to(SOURCE)): found for file in others if (found := strings_in(file) & names)} == {}
+    assert files_that_name(names, others) == {
+        "jobs/preflight.py": {"onnx"},  # the flag --onnx
+        "models/source.py": {"safetensors"},  # the files of a model that is read
+        "probe/servers/opening.py": {"gguf"},  # likewise
+    }

@@ -25,6 +25,7 @@ from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, 
 from prunelab.specs.probing import SUITES
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.shrinking import sizes_for
+from prunelab.specs.steps import STEPS
 from prunelab.specs.sugar import format_of, recipes_of
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 from prunelab.tasks.table import task_class
@@ -69,8 +70,9 @@ def check_model(spec: Spec, task_in_memory: str | None = None) -> TaskRules:
         case ShrinkSpec():
             # This refuses missing data, and the keys of another kind of model.
             shrink_inputs(spec, rules, sizes_for(spec, "examples"))
-            if absent := [name for name in spec.named_steps if name not in (*rules.structures, "quantise", "distil")]:
-                raise InputError(f"{rules.words.capitalize()} has no {absent[0]} to remove. Drop it from --use.")
+            for structure in filter(None, (STEPS[name].structure for name in spec.named_steps)):
+                if structure not in rules.structures:
+                    raise InputError(f"{rules.words.capitalize()} has no {structure} to remove. Drop it from --use.")
             _check_recipes(spec, source, rules, [], spec.format)
     return rules
 
