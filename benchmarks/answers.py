@@ -11,8 +11,8 @@ from common.resumable import answer_figures, run
 
 import prunelab
 from prunelab.data.questions.reading import load_questions
-from prunelab.probe.suites.items import make_items
-from prunelab.report.compare.pairing import compare_runs
+from prunelab.evaluate.questions.items import make_items
+from prunelab.report.compare import compare_runs
 from prunelab.report.text import points
 
 parser = argparse.ArgumentParser(description=__doc__)

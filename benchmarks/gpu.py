@@ -18,11 +18,14 @@ import torch
 import transformers
 from common import baselines
 
-from prunelab.calibration.batches import Calibration, windows_a_batch
+from prunelab.calibration.batches import Calibration, windows_per_batch
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions.reading import load_questions
 from prunelab.data.text.windows import BUILT_IN_TEXT
-from prunelab.features.fusion import Fusion, selection_hash
+from prunelab.evaluate.backend import Decoding
+from prunelab.evaluate.prompts import Prompter
+from prunelab.evaluate.questions.items import make_items
+from prunelab.features import Fusion, selection_hash
 from prunelab.hardware.devices import (
     device_name,
     pick_device,
@@ -33,12 +36,9 @@ from prunelab.hardware.devices import (
 )
 from prunelab.models.kinds.image import wrap_image_model
 from prunelab.optimizers import DungBeetles
-from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.asking import BATCH_QUESTIONS
-from prunelab.probe.suites.items import make_items
-from prunelab.probe.suites.short_answers import Asker
+from prunelab.probe.suites.questions import QuestionRunner
+from prunelab.probe.suites.runner import BATCH_QUESTIONS
 from prunelab.progress import Progress
 from prunelab.runs.gpus import gpu_loads
 from prunelab.selfcheck.random_weights import QWEN3_8B, narrowed, random_decoder, trained_tokenizer
@@ -50,9 +50,8 @@ from prunelab.steps.structured.channels import ChannelsStep
 from prunelab.steps.structured.scorers import channel_scores
 from prunelab.steps.unstructured import UnstructuredStep
 from prunelab.structure.cuts import Cut
-from prunelab.study.race import Race
-from prunelab.study.search import GPU_LAUNCH, RACE_BATCH
-from prunelab.tasks.image_evaluator import Evaluator, Images
+from prunelab.study.search import GPU_LAUNCH, RACE_BATCH, Race
+from prunelab.tasks.image_evaluator import ChannelEvaluator, LabelledImages
 
 WINDOWS, WINDOW, SPARSITY = 128, 2048, 0.5
 ANSWER_TOKENS = 16
@@ -134,7 +133,7 @@ def decoder(home):
 def pruning(step, spec, baseline, *settings):
     shape = (WINDOWS // args.smaller, WINDOW // args.smaller)
     windows = torch.randint(QWEN3_8B["vocab_size"] // args.smaller, shape, generator=torch.Generator().manual_seed(0))
-    calibration = Calibration(windows, windows_a_batch(hardware, windows.shape[1]))
+    calibration = Calibration(windows, windows_per_batch(hardware, windows.shape[1]))
 
     def ours():
         model = decoder("cpu")
@@ -150,7 +149,7 @@ def pruning(step, spec, baseline, *settings):
 def probe():
     model = decoder(device)
     prompter, backend = Prompter(model.tokenizer, Prompts()), InProcess(model)
-    asker = Asker(backend, prompter, Decoding(ANSWER_TOKENS, beams=5, samples=10))
+    asker = QuestionRunner(backend, prompter, Decoding(ANSWER_TOKENS, beams=5, samples=10))
     items = make_items(load_questions(["builtin"])[0], max(2, 60 // args.smaller), 0)
     queries, size, mine, other = list(map(asker.query, items)), BATCH_QUESTIONS[hardware], [], []
 
@@ -178,7 +177,7 @@ def search():
     pixels = torch.randn(PROXY_IMAGES // args.smaller, 3, 224, 224).to(device, dtype)
     labels = torch.cat([model.logits(batch).argmax(1) for batch in pixels.split(64)])  # the dense model's own
     fusion, asked, accuracies = Fusion("A5", channel_scores("magnitude", model.groups, list), SPARSITY, 0), {}, []
-    evaluator = Evaluator(model, Images(pixels, labels.cpu()), RACE_BATCH[hardware], repeated=True)
+    evaluator = ChannelEvaluator(model, LabelledImages(pixels, labels.cpu()), RACE_BATCH[hardware], repeated=True)
     launch = 1 if hardware == "cpu" else GPU_LAUNCH
     race = Race(evaluator, lambda kept: [Cut(torch.as_tensor(each)) for each in kept], racing=True, launch=launch)
 

@@ -16,12 +16,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from prunelab.calibration.batches import Calibration
-from prunelab.features.fusion import global_widths, top, top_of_each
-from prunelab.specs.catalogue import PAPER_GRID
+from prunelab.features import global_widths, top_indices, top_of_each
+from prunelab.specs.choices import PAPER_GRID
 from prunelab.steps.base import StepInputs
 from prunelab.steps.structured.pruner import ChannelPruner
 from prunelab.structure.cuts import with_cuts
-from prunelab.tasks.image_evaluator import Evaluator
+from prunelab.tasks.image_evaluator import ChannelEvaluator
 
 IMAGES = 500
 FLOOR = 1.0  # a sparsity that leaves each block one channel, so that the selection cannot matter
@@ -43,7 +43,7 @@ class Plateau:
         self.pruner = ChannelPruner(self.model, StepInputs(lambda *_: calibration, self.model.device))
 
     def accuracy(self, cuts):
-        return float(Evaluator(self.model, self.images, 32).score(cuts).correct.mean())
+        return float(ChannelEvaluator(self.model, self.images, 32).score(cuts).correct.mean())
 
     @cached_property
     def dense(self):
@@ -57,7 +57,7 @@ class Plateau:
 
     def by_one_top_k(self, sparsity):
         scores = self.pruner.scores("magnitude")
-        kept = [top(*each) for each in zip(scores, global_widths(scores, sparsity, LEAST_WIDTH), strict=True)]
+        kept = [top_indices(*each) for each in zip(scores, global_widths(scores, sparsity, LEAST_WIDTH), strict=True)]
         return self.accuracy(self.pruner.repaired(kept, "none"))
 
     def with_new_head(self, sparsity):

@@ -16,15 +16,14 @@ from common.resumable import remembered
 
 from prunelab.calibration.batches import Batch
 from prunelab.data.images.loading import load_images
-from prunelab.features.fusion import Fusion, selection_hash
+from prunelab.features import Fusion, selection_hash
 from prunelab.optimizers import DungBeetles
 from prunelab.results.base import in_points
 from prunelab.stats import crossed_effect
 from prunelab.steps.structured.scorers import channel_scores
 from prunelab.structure.cuts import Cut
-from prunelab.study.race import Race
-from prunelab.study.search import GPU_LAUNCH, RACE_BATCH
-from prunelab.tasks.image_evaluator import Evaluator
+from prunelab.study.search import GPU_LAUNCH, RACE_BATCH, Race
+from prunelab.tasks.image_evaluator import ChannelEvaluator
 
 TIMED_SEARCH = (10, 10)  # beetles and steps: the defaults
 STUDY_SEARCH = (8, 5)  # those of the preset plateau-vit
@@ -63,7 +62,7 @@ def timed(work):
 def run_search(feature, sparsity, seed, size, proxy, *, racing):
     """The winner, every distinct selection that was asked for, and the images that were scored."""
     fusion, asked = Fusion(feature, signal, sparsity, seed), {}
-    evaluator = Evaluator(model, proxy, RACE_BATCH["cpu" if on_cpu else "gpu"] if racing else 32, repeated=True)
+    evaluator = ChannelEvaluator(model, proxy, RACE_BATCH["cpu" if on_cpu else "gpu"] if racing else 32, repeated=True)
     race = Race(evaluator, cuts, racing=racing, launch=1 if on_cpu else GPU_LAUNCH)
     beetles = DungBeetles(fusion.lower, fusion.upper, *size, seed)
     while not beetles.done:
@@ -75,7 +74,7 @@ def run_search(feature, sparsity, seed, size, proxy, *, racing):
 
 def candidate(sparsity):
     proxy, rng = decoded(roles.proxy(0)), np.random.default_rng(0)
-    fusion, evaluator = Fusion("A5", signal, sparsity, 0), Evaluator(model, proxy, 64, repeated=True)
+    fusion, evaluator = Fusion("A5", signal, sparsity, 0), ChannelEvaluator(model, proxy, 64, repeated=True)
     selections = [fusion.select(rng.uniform(fusion.lower, fusion.upper)) for _ in range(4)]
     ours, fast = timed(lambda: [evaluator.score(cuts(each)).correct for each in selections])
     theirs, slow = timed(lambda: [right_answers(prune_to(model, each), proxy) for each in selections])
@@ -93,7 +92,7 @@ def search(sparsity):
 
 
 def accuracy():
-    tested = Evaluator(model, decoded(load_images(args.data).test.take(slice(-TESTED, None))), 32)
+    tested = ChannelEvaluator(model, decoded(load_images(args.data).test.take(slice(-TESTED, None))), 32)
 
     def outcome(sparsity, seed, racing):
         def compute():

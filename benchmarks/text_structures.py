@@ -17,7 +17,7 @@ from common.resumable import remembered, run, step
 
 from prunelab.data.text.examples import load_examples
 from prunelab.hardware.devices import pick_device
-from prunelab.models.inputs import same_shapes, stacked
+from prunelab.models.inputs import batches_by_shape, stack_examples
 from prunelab.models.kinds.encoders import TextClassifier
 from prunelab.models.source import locate
 from prunelab.results.base import Difference, in_points
@@ -54,7 +54,7 @@ def torch_pruning_figures():
             model.encoded([each.text for each in examples]),
             torch.tensor([int(each.gold) for each in examples]),
         )
-        return [(stacked([rows[place] for place in each]), labels[each]) for each in same_shapes(rows, 32)]
+        return [(stack_examples([rows[place] for place in each]), labels[each]) for each in batches_by_shape(rows, 32)]
 
     order = np.random.default_rng(0).permutation(len(data.train))[:CALIBRATION]
     gradients, test, figures = (

@@ -18,7 +18,7 @@ from common.resumable import remembered, run, stage_seconds, step
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.images.loading import load_images
-from prunelab.evaluate.image_splits import assign_roles
+from prunelab.evaluate.image_splits import split_images
 from prunelab.hardware.devices import pick_device
 from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import locate
@@ -55,7 +55,7 @@ args = parser.parse_args()
 
 device, source, data = pick_device("auto"), locate(str(Path(args.model).resolve())), load_images(args.data)
 dense = load_image_model(source).ready(device, torch.float32)
-roles = assign_roles(data, source.record["training"], DEVELOPMENT, CALIBRATION, 0)
+roles = split_images(data, source.record["training"], DEVELOPMENT, CALIBRATION, 0)
 
 
 def decoded(split):
@@ -102,7 +102,7 @@ def peer(share):
     variant = max(tried, key=lambda each: sum(correct(tried[each], *development)))
     if RECIPES[share][-1]["step"] == "distil":
         examples = Calibration(decoded(roles.for_calibration(DISTIL["samples"]))[0])
-        inputs = StepInputs(lambda: examples, device, seen=lambda: [Calibration(pixels)])
+        inputs = StepInputs(lambda: examples, device, earlier_calibrations=lambda: [Calibration(pixels)])
         distil = DistilStep(DistilSpec(trains="blocks", **DISTIL), inputs)
         distil.prepare(dense)
         distil.apply(tried[variant], distil.check(tried[variant], set()).tensors)

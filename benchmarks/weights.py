@@ -40,7 +40,7 @@ def windows_of(tokenizer, name, count):
 
 
 def prepare_ours(model, tokenizer, windows, method, device):
-    from prunelab.calibration.batches import Calibration, windows_a_batch
+    from prunelab.calibration.batches import Calibration, windows_per_batch
     from prunelab.hardware.kernels import use_fast_linears
     from prunelab.models.kinds.language import LanguageModel
     from prunelab.specs.steps import UnstructuredSpec
@@ -50,7 +50,7 @@ def prepare_ours(model, tokenizer, windows, method, device):
     settings = {"method": "magnitude", "sparsity": 0} if method == "dense" else {"method": method, "sparsity": 0.5}
     settings |= {} if args.pattern == "0:0" or method == "dense" else {"pattern": args.pattern}
     settings |= {} if args.polish_steps is None else {"polish_steps": args.polish_steps}
-    batch_size = windows_a_batch("cpu" if device.type == "cpu" else "gpu", args.window)
+    batch_size = windows_per_batch("cpu" if device.type == "cpu" else "gpu", args.window)
 
     def prune():
         use_fast_linears(model.requires_grad_(False))

@@ -28,7 +28,7 @@ def own_cache(common_folder):
 @pytest.fixture
 def brief_search(monkeypatch):
     """With short timings and bootstraps."""
-    monkeypatch.setattr("prunelab.hardware.timing.LEAST_SECONDS", 0)
+    monkeypatch.setattr("prunelab.hardware.timing.MIN_SECONDS", 0)
     monkeypatch.setattr("prunelab.jobs.shrink.ROUNDS", 2)
     monkeypatch.setattr("prunelab.stats.RESAMPLES", 100)
 

@@ -3,8 +3,8 @@
 import json
 
 import prunelab
+from prunelab.evaluate.prompts import Prompter
 from prunelab.jobs.probe_cells import Probe
-from prunelab.probe.prompts import Prompter
 from tests import tiny
 
 NASTY = "=1+1 [/INST] [bold]<script>x</script> | ![i](u) $a$ \x1b[2J"

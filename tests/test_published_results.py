@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from prunelab.report.pages import markdown_table
-from prunelab.report.summary.figures import summary_figure
-from prunelab.report.summary.tables import summary_tables
+from prunelab.report.figures import summary_figure
+from prunelab.report.formats import markdown_table
+from prunelab.report.summary import summary_tables
 from prunelab.results.summary import Summary
 from prunelab.specs.load import read_runs, validate
 

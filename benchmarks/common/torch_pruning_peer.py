@@ -24,7 +24,7 @@ def gradients_of(model, batches):
 
 def pruned_by(model, ratio, importance, spread, gradients):
     twin = model.copy()
-    attentions = [(group.attention.get_submodule(group.found.mixer), group) for group in twin.heads]
+    attentions = [(group.attention.get_submodule(group.layout.mixer), group) for group in twin.heads]
     inner = {layer for group in twin.groups for layer in group.producers}
     heads = {layer: group.width for _, group in attentions for layer in group.modules[:-1]}
     use_fast_linears(twin.module.requires_grad_(True), False)
@@ -48,8 +48,13 @@ def pruned_by(model, ratio, importance, spread, gradients):
     )
     pruner.step()
     for mixer, group in attentions:  # as its examples for timm and transformers do
-        count = group.consumer.in_features // group.found.size
-        for name, size in (("num_heads", 1), ("n_heads", 1), ("attn_dim", group.found.size), ("dim", group.found.size)):
+        count = group.consumer.in_features // group.layout.size
+        for name, size in (
+            ("num_heads", 1),
+            ("n_heads", 1),
+            ("attn_dim", group.layout.size),
+            ("dim", group.layout.size),
+        ):
             if hasattr(mixer, name):
                 setattr(mixer, name, count * size)
     twin.module.zero_grad()

@@ -17,15 +17,15 @@ import torch
 
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.data.questions.probe import load_probe_data
+from prunelab.evaluate.prompt_sets import prompt_set
+from prunelab.evaluate.prompts import Prompter
 from prunelab.hardware.devices import pick_device
 from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.kinds.language import load_language_model, position_limit
 from prunelab.models.source import locate
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.asking import BATCH_PROMPTS
-from prunelab.probe.suites.prompt_sets import prompt_set
-from prunelab.probe.suites.replies import DenseReplies, Follower
+from prunelab.probe.suites.replies import OriginalReplies, ReplyComparer
+from prunelab.probe.suites.runner import BATCH_PROMPTS
 from prunelab.specs.jobs import ProbeSpec
 from prunelab.specs.probing import Prompts
 from prunelab.verdicts.divergence import divergence_of
@@ -55,9 +55,9 @@ def chosen(limit):
 
 def ours(prompts, batch_size=BATCH_PROMPTS):
     with tempfile.TemporaryDirectory() as folder:
-        replies = DenseReplies(prompts, prompter, Checkpoints(Path(folder)))
+        replies = OriginalReplies(prompts, prompter, Checkpoints(Path(folder)))
         replies.write(InProcess(dense), batch_size)
-        records = Follower(replies, InProcess(pruned), prompter, True).follow_all("pruned", NOT_KEPT, batch_size)
+        records = ReplyComparer(replies, InProcess(pruned), prompter, True).compare_all("pruned", NOT_KEPT, batch_size)
         return records, sum(path.stat().st_size for path in Path(folder).iterdir())
 
 

@@ -9,14 +9,14 @@ import argparse
 import torch
 
 from prunelab.data.questions.reading import load_questions
+from prunelab.evaluate.backend import Decoding, Query
+from prunelab.evaluate.prompts import Prompter
+from prunelab.evaluate.questions.items import make_items
 from prunelab.hardware.devices import pick_device
 from prunelab.models.kinds.language import load_language_model
 from prunelab.models.source import locate
-from prunelab.probe.backends.base import Decoding, Query
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.prompts import Prompter
 from prunelab.probe.servers.opening import serving
-from prunelab.probe.suites.items import make_items
 from prunelab.specs.probing import Prompts, ServerSettings
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -17,16 +17,16 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 from prunelab.data.questions.reading import load_questions
+from prunelab.evaluate.backend import Decoding
+from prunelab.evaluate.prompts import Prompter, stop_tokens
+from prunelab.evaluate.questions.items import make_items
 from prunelab.hardware.devices import pick_device, release_memory
 from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.kinds.language import load_language_model
 from prunelab.models.source import locate
-from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.prompts import Prompter, stop_tokens
-from prunelab.probe.suites.asking import BATCH_QUESTIONS
-from prunelab.probe.suites.items import make_items
-from prunelab.probe.suites.short_answers import Asker
+from prunelab.probe.suites.questions import QuestionRunner
+from prunelab.probe.suites.runner import BATCH_QUESTIONS
 from prunelab.specs.probing import Prompts
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -45,7 +45,7 @@ use_fast_linears(module, False)
 (questions,) = load_questions([args.questions])
 items, budget = make_items(questions, args.limit, 0), prompter.budget(questions.questions)
 stops, backend = stop_tokens(model.tokenizer, module), InProcess(model)
-reader, asker = backend.reader, Asker(backend, prompter, Decoding(budget))
+reader, asker = backend.reader, QuestionRunner(backend, prompter, Decoding(budget))
 batch_size = BATCH_QUESTIONS["cpu" if device.type == "cpu" else "gpu"]
 
 

@@ -10,7 +10,7 @@ from prunelab.files import Json, user_path
 from prunelab.runs import folder, presence
 from prunelab.runs.folder import Run
 from prunelab.runs.inbox import queues_for
-from prunelab.specs.catalogue import IN_MEMORY
+from prunelab.specs.choices import IN_MEMORY
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import load_spec
 from prunelab.worker import execute
@@ -55,7 +55,7 @@ def run(
 def _wrapped(module: Any, tokenizer: Any, processor: Any, labels: Sequence[str] | None) -> Any:
     from prunelab.models.kinds.image import wrap_image_model
     from prunelab.models.kinds.language import LanguageModel
-    from prunelab.models.weight_checks import require_finite
+    from prunelab.models.loading import require_finite
 
     require_finite(module, "your model")
     if tokenizer is not None:

@@ -11,7 +11,7 @@ from prunelab.errors import InputError
 from prunelab.files import Json, write_json
 from prunelab.report.jobs.items import is_torn
 from prunelab.results.events import Event
-from prunelab.results.fetch import Prepared
+from prunelab.results.machine import Prepared
 from prunelab.runs import folder, presence, slurm
 from prunelab.runs.events import EventReader, append_event
 from prunelab.runs.folder import ACTIVE, Run

@@ -90,7 +90,7 @@ def staged(target: Path) -> Iterator[Path]:
     try:
         yield draft
         if target.suffix == ".safetensors":
-            open_to_colleagues(draft)
+            inherit_permissions(draft)
         draft.replace(target)
     finally:
         if draft.is_dir():
@@ -99,12 +99,12 @@ def staged(target: Path) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
-def open_to_colleagues(weights: Path) -> None:
+def inherit_permissions(weights: Path) -> None:
     """Give a weights file its folder's permissions. safetensors ignores the umask, which locks others out."""
     weights.chmod(weights.parent.stat().st_mode & 0o666)
 
 
-def is_card(path: Path) -> bool:
+def is_model_card(path: Path) -> bool:
     """Return whether this is a model card that prunelab wrote."""
     return "README" in path.name and path.is_file() and b"tags:\n- prunelab\n---" in path.read_bytes()[:1000]
 
@@ -118,7 +118,7 @@ def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 
 
-def table_in(path: Path) -> Json:
+def json_object_in(path: Path) -> Json:
     """Return the JSON object in a file, or an empty one if the file is absent or holds anything else."""
     with suppress(OSError, ValueError):
         if isinstance(table := read_json(path), dict):

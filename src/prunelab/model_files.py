@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from prunelab.files import read_json, strings_in, table_in
+from prunelab.files import json_object_in, read_json, strings_in
 
 CONFIGS = (
     *("config.json", "generation_config.json"),
@@ -82,7 +82,7 @@ def _part_folders(folder: Path) -> list[str]:
 
 def _remote_code(folder: Path) -> set[str]:
     """Return the Python files that the configs name, and those that these import from the same folder."""
-    tables = [table_in(folder / name) for name in (*CONFIGS, "tokenizer_config.json")]
+    tables = [json_object_in(folder / name) for name in (*CONFIGS, "tokenizer_config.json")]
     references = [table.get(key) for table in tables for key in ("auto_map", "custom_pipelines")]
     references += [entry.get("type") for entry in _modules(folder)]
     waiting = [text.rpartition("--")[2].rpartition(".")[0] for text in strings_in(references)]

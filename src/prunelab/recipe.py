@@ -13,13 +13,13 @@ import torch
 
 from prunelab.calibration.batches import Calibration
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
-from prunelab.exports.padding import pad
+from prunelab.exports.safetensors.shapes import pad
 from prunelab.hardware.devices import retry_on_oom
 from prunelab.models.base import Model
-from prunelab.models.structures import COUNTED, unit_counts
+from prunelab.models.counts import COUNTED, unit_counts
 from prunelab.progress import Progress
 from prunelab.results.prune import StepResult
-from prunelab.solvers.masks import rounded
+from prunelab.solvers.masks import cast_keeping_nonzeros
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.step_bases import StepSpec
 from prunelab.steps.base import Scope, Step, StepInputs
@@ -30,7 +30,7 @@ MEMORY_REMEDY = "Use a smaller --window, or --dtype bfloat16."
 
 
 @dataclass(frozen=True)
-class Pruned:
+class PrunedModel:
     """The model that a recipe made, and what each step reported."""
 
     model: Model
@@ -48,7 +48,7 @@ class Pruned:
 
 
 @dataclass(frozen=True)
-class Sharing:
+class SharedWork:
     """What one of many recipes on the same model and calibration shares with the others."""
 
     files: Checkpoints  # for what they learn of the original model
@@ -62,7 +62,7 @@ def _steps(
     seed: int = 0,
     checkpoints: Checkpoints = NOT_KEPT,
     batch_size: int | None = None,
-    sharing: Sharing | None = None,
+    sharing: SharedWork | None = None,
 ) -> list[Step[Any]]:
     def calibration(spec: StepSpec) -> Calibration:
         data = task.calibration_for(spec)
@@ -76,7 +76,7 @@ def _steps(
         return [calibration(spec) for spec in specs if spec.reads_data]
 
     steps, workspace = [], task.workspace
-    sharing = sharing or Sharing(checkpoints.within("dense"), workspace.progress)
+    sharing = sharing or SharedWork(checkpoints.within("dense"), workspace.progress)
     for index, spec in enumerate(recipe.steps):
         earlier = recipe.steps[:index]
         inputs = StepInputs(
@@ -86,8 +86,8 @@ def _steps(
             seed=seed,
             progress=sharing.progress,
             checkpoints=_checkpoints_of(spec, earlier, checkpoints),
-            seen=partial(seen_by, earlier),
-            later=partial(read_by, recipe.steps[index + 1 :]),
+            earlier_calibrations=partial(seen_by, earlier),
+            later_calibrations=partial(read_by, recipe.steps[index + 1 :]),
             keeps_zeros=any(other.structure == "weights" for other in earlier),
             shared=sharing.files,
             together=[other for other in recipe.steps if other.is_joint],
@@ -144,14 +144,14 @@ def run_recipe(
     checkpoints: Checkpoints,
     *,
     pads: bool = False,
-    sharing: Sharing | None = None,
-) -> Pruned:
+    sharing: SharedWork | None = None,
+) -> PrunedModel:
     """Run the steps on a copy of the model. If memory runs out, start again from the checkpoints with half the batch.
 
     With `pads`, zeros fill the layers up to sizes that the model's config can express.
     """
 
-    def attempt(batch_size: int) -> Pruned:
+    def attempt(batch_size: int) -> PrunedModel:
         model, dtype = task.editable_copy(), task.export_dtype
         steps = _steps(recipe, task, model, seed, checkpoints, batch_size, sharing)
         structure = recipe.structures[-1] if recipe.structures else None
@@ -169,7 +169,7 @@ def run_recipe(
             _round_to_export(model, scope.tensors, dtype)
         if pads and not any(step.fixes_shapes for step in steps):
             notes = pad(model, dtype)
-        return Pruned(model, results, structure, units, notes)
+        return PrunedModel(model, results, structure, units, notes)
 
     largest = max((task.calibration_for(step).batch_size for step in recipe.steps), default=1)
     return retry_on_oom(attempt, largest, task.workspace.progress.note, MEMORY_REMEDY)
@@ -182,4 +182,4 @@ def _round_to_export(model: Model, names: set[str], dtype: torch.dtype) -> None:
     quantised = {state[name].data_ptr() for name in model.quantised}  # A tied head has two names, but one address.
     for tensor in [state[name] for name in names & state.keys()]:
         if tensor.data_ptr() not in quantised and tensor.is_floating_point() and tensor.dtype != dtype:
-            tensor.copy_(rounded(tensor, dtype))
+            tensor.copy_(cast_keeping_nonzeros(tensor, dtype))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import platformdirs
 
-from prunelab.files import Json, cache_dir, digest, table_in, write_json
+from prunelab.files import Json, cache_dir, digest, json_object_in, write_json
 
 PRIVATE_KEYS = ("training", "calibration_passages")  # of an export's record
 MARK = "seen_data_is_private"
@@ -32,9 +32,9 @@ def without_seen_data(record: Json) -> Json:
 
 def with_seen_data(record: Json) -> Json:
     """Return an export's record with the private keys that this machine has for it."""
-    return record | table_in(_path(record)) if record.get(MARK) else record
+    return record | json_object_in(_path(record)) if record.get(MARK) else record
 
 
 def lacks_seen_data(record: Json) -> bool:
     """Return whether the model has seen data of which this machine has no record."""
-    return bool(record.get(MARK)) and not table_in(_path(record))
+    return bool(record.get(MARK)) and not json_object_in(_path(record))

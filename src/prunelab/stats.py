@@ -110,7 +110,7 @@ def unseen_share(count: float) -> float:
     return 1 - TAIL ** (1 / count)
 
 
-def reach_with(interval: Interval, examples: int, total: int) -> float:
+def projected_reach(interval: Interval, examples: int, total: int) -> float:
     """Return how far above its mean the interval would reach with `total` examples that went like these."""
     # The room for unseen examples shrinks as 1/n, and the rest of the interval as 1/√n.
     reach = interval.high - interval.mean

@@ -49,7 +49,7 @@ def test_a_terminal_gets_progress_bars(prune_spec):
 def test_a_gate_that_could_measure_nothing_exits_with_3(probe_spec):
     done = command(*flags(probe_spec), "--no-recovery", "--max-dissociation", "50%", "--json")
     (result,) = json.loads(done.stdout)["results"]
-    assert (done.returncode, "both says and picks no answer" in " ".join(done.stderr.split())) == (3, True)
+    assert (done.returncode, "no answer right in both formats" in " ".join(done.stderr.split())) == (3, True)
     assert {
         "language",
         "method",

@@ -9,7 +9,7 @@ import pytest
 from prunelab import InputError
 from prunelab.data import splits
 from prunelab.data.tables import records
-from prunelab.data.tables.class_labels import Head
+from prunelab.data.tables.class_labels import HeadLabels
 from prunelab.data.text.examples import Example, load_examples
 from prunelab.models.kinds.class_mapping import multi_hot
 
@@ -152,13 +152,13 @@ def labels(name, text, head):
 )
 def test_the_model_decides_which_labels_are_classes(written, outputs, kept):
     rows = "".join(f"text {number},{label}\n" for number, label in enumerate(written.split()))
-    assert labels("t.csv", "text,label\n" + rows, Head(outputs.split())) == [(each,) for each in kept.split()]
+    assert labels("t.csv", "text,label\n" + rows, HeadLabels(outputs.split())) == [(each,) for each in kept.split()]
 
 
 def test_a_class_is_spelt_one_way_in_all_splits_and_a_note_says_so():
     write("set/train.csv", "text,label\na,Urgent\nb,Urgent\nc,later")
     write("set/test.csv", "text,label\nd,urgent\ne,-")
-    data = load_examples("set", "label", head=Head(["LABEL_0", "LABEL_1"]))
+    data = load_examples("set", "label", head=HeadLabels(["LABEL_0", "LABEL_1"]))
     assert data.test == [Example("d", None, "Urgent")]
     assert data.notes == [
         "set/test.csv: the label 'urgent' is read as 'Urgent' (1 row: line 2).",
@@ -166,7 +166,7 @@ def test_a_class_is_spelt_one_way_in_all_splits_and_a_note_says_so():
     ]
 
 
-TAGS = Head(["bug", "user interface", "docs"], is_multi_label=True)
+TAGS = HeadLabels(["bug", "user interface", "docs"], is_multi_label=True)
 
 
 @pytest.mark.parametrize(

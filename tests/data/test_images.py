@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 from prunelab import InputError
 from prunelab.data.images import loading, pixels
 from prunelab.data.images.loading import load_images
-from prunelab.evaluate.image_splits import assign_roles, stratified_order, training_images
+from prunelab.evaluate.image_splits import split_images, stratified_order, training_images
 from tests.data.pictures import distinct_image, save
 
 
@@ -53,7 +53,7 @@ def test_images_that_cannot_be_decoded_get_no_role_and_are_named():
     Image.effect_noise((64, 64), 50).save(cut := Path("set/train/b/cut.jpg"))
     cut.write_bytes(cut.read_bytes()[:900])
     notes = []
-    roles = assign_roles(load_images("set"), None, 100, 2, 0, 4, notes.append)
+    roles = split_images(load_images("set"), None, 100, 2, 0, 4, notes.append)
     assert [len(each.images()) for each in (roles.held_out, roles.development)] == [6, len(roles.development)]
     assert len(roles.for_calibration(100).images()) + len(roles.development) == 12
     assert "a/page.png (it is not an image)" in notes[0] and "b/cut.jpg (image file is truncated" in notes[-1]
@@ -138,7 +138,7 @@ def test_of_many_parquet_shards_in_the_hubs_schema_only_some_are_read(monkeypatc
 def test_no_image_has_two_roles(train_size, test_size):
     data = load_images("digits")
     training = training_images(data, train_size)
-    roles = assign_roles(data, {"data_fingerprint": data.fingerprint, "train_size": len(training)}, test_size, 64, 64)
+    roles = split_images(data, {"data_fingerprint": data.fingerprint, "train_size": len(training)}, test_size, 64, 64)
     rows = np.concatenate([each.rows for each in (training, roles.calibration, roles.proxy(0), roles.held_out)])
     assert len(set(rows)) == len(rows)
     assert list(roles.proxy(0).rows) != list(roles.proxy(1).rows)
@@ -151,7 +151,7 @@ def test_more_images_than_are_unseen_come_from_the_training_split(fitted_on, tmp
             (folder := tmp_path / split / str(shade % 2)).mkdir(parents=True, exist_ok=True)
             Image.new("L", (2, 2), shade).save(folder / f"{shade}.png")
     data = load_images(str(tmp_path))
-    roles = assign_roles(data, fitted_on and {"data_fingerprint": data.fingerprint, "train_size": fitted_on}, 4, 4, 0)
+    roles = split_images(data, fitted_on and {"data_fingerprint": data.fingerprint, "train_size": fitted_on}, 4, 4, 0)
 
     def shades_of(split):
         return [each.getpixel((0, 0))[0] for each in split.images()]

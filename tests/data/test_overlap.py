@@ -20,8 +20,8 @@ from prunelab.data.overlap import HeldOutTexts, is_marked, phrase_marks, seen_wi
 from prunelab.data.strata import with_rare_classes_first
 from prunelab.data.text.examples import Example
 from prunelab.data.text.windows import token_windows
-from prunelab.evaluate.image_splits import assign_roles, training_images, training_record
-from prunelab.evaluate.splits import divided
+from prunelab.evaluate.image_splits import split_images, training_images, training_record
+from prunelab.evaluate.splits import split_examples
 from prunelab.files import digest
 from tests import tiny
 from tests.data.pictures import distinct_image, fill, placed
@@ -67,7 +67,7 @@ def test_what_a_model_was_fitted_on_stays_out_of_the_test_when_the_data_grows():
     record, seen = training_record(before, fitted, None), files_of(before, fitted)
     fill("a/more b/more", 7)
     data, notes = load_images("set"), []
-    roles = assign_roles(data, record, 100, 4, 0, 8, notes.append)
+    roles = split_images(data, record, 100, 4, 0, 8, notes.append)
     assert (overlap := len(seen & files_of(data, data.test))) > 0
     assert not seen & files_of(data, roles.held_out, roles.development)
     assert notes == [f"{overlap} of the test images are also training images, and are left out of the test."]
@@ -78,7 +78,7 @@ def test_a_record_of_fine_tuning_from_release_0_2_is_honoured():
     files = sorted(Path("set").rglob("*.png"), key=str)
     stored = digest([(os.path.relpath(each, "set"), each.stat().st_size) for each in files])
     then, data = load_images("set", pinned=stored), load_images("set")
-    roles = assign_roles(data, {"data_fingerprint": stored, "train_size": 40}, 100, 100, 0)
+    roles = split_images(data, {"data_fingerprint": stored, "train_size": 40}, 100, 100, 0)
     assert then.fingerprint == stored
     assert files_of(data, roles.calibration) == files_of(then, then.train.take(slice(40, None)))
 
@@ -128,19 +128,19 @@ def examples(texts, label="x"):
 
 def test_texts_are_distinct_whatever_their_case_and_spacing():
     train, test = examples(["Seen it", "one", "two", "two"]), examples(["seen  IT", "new", "New", "newer"])
-    roles = divided(train, test, 10, spares_some=True, development=1)
+    roles = split_examples(train, test, 10, spares_some=True, development=1)
     assert sorted(each.text.lower() for each in roles.held_out) == ["new", "newer"]
     assert sorted(each.text for each in roles.spare + roles.development) == ["Seen it", "one", "two"]
     assert [each[:22] for each in roles.notes] == ["2 of the examples repe", "1 of the test examples"]
     with pytest.raises(InputError, match="All 3 test examples are copies"):
-        divided(train, train, 10, spares_some=True)
+        split_examples(train, train, 10, spares_some=True)
     with pytest.raises(InputError, match="too few distinct"):
-        divided([], examples(["same"] * 50), 10, spares_some=True, development=5)
+        split_examples([], examples(["same"] * 50), 10, spares_some=True, development=5)
 
 
 def test_a_rare_class_reaches_every_role():
     rows = examples(map(str, range(3980))) + examples("abcdefghijklmnopqrst", "fraud")
-    roles = divided([], rows, 100, spares_some=True, development=100)
+    roles = split_examples([], rows, 100, spares_some=True, development=100)
     found = [Counter(each.gold for each in part) for part in (roles.held_out, roles.development, roles.spare)]
     assert [each.total() for each in found] == [100, 100, 3800]
     assert found[0]["fraud"] >= 1 and found[1]["fraud"] == 8 and found[2]["fraud"] >= 8

@@ -5,8 +5,8 @@ import torch
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import RunError
-from prunelab.evaluate.divergence import top_k_kl
 from prunelab.evaluate.generation import generate_in_batches
+from prunelab.evaluate.kl import top_k_kl
 from prunelab.progress import SILENT
 
 EXAMPLES = list(range(10))

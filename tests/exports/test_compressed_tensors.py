@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 import prunelab
 from prunelab.data.text.windows import token_windows
 from prunelab.errors import InputError
+from prunelab.evaluate.perplexity import perplexity
 from prunelab.exports.base import PlannedChanges
-from prunelab.exports.formats import export_for
+from prunelab.exports.writing import export_for
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.tasks.perplexity import perplexity
 from tests import tiny
 
 

@@ -9,13 +9,13 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 import prunelab
 from prunelab.errors import InputError, RunError
 from prunelab.exports.base import PlannedChanges, RuntimeSetup
-from prunelab.exports.formats import export_for
 from prunelab.exports.gguf import modelfile, runtime, write_file
 from prunelab.exports.gguf.packing import packed
+from prunelab.exports.writing import export_for
 from prunelab.formats import FORMATS, scheme_of
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.quantisation.gptq import plainly_rounded
-from prunelab.report.jobs.dispatch import outline_of
+from prunelab.report.runs import outline_of
 from prunelab.results.prune import PruneResult
 from prunelab.specs.steps import QuantiseSpec
 from prunelab.steps.quantise import QuantiseStep

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prunelab.features.fusion import (
+from prunelab.features import (
     Fusion,
     global_widths,
     kappa_of,
@@ -15,7 +15,7 @@ from prunelab.features.fusion import (
     shape_of,
     top_of_each,
 )
-from prunelab.specs.catalogue import FEATURES
+from prunelab.specs.choices import FEATURES
 
 CLASSED = [name for name, feature in FEATURES.items() if feature.kappa is not None]
 

@@ -17,7 +17,7 @@ from prunelab.cli.app import app
 from prunelab.data.images import loading
 from prunelab.jobs.inspection import host_memory
 from prunelab.jobs.preparation import prepared
-from prunelab.results.fetch import Prepared
+from prunelab.results.machine import Prepared
 from prunelab.runs import folder, login, slurm
 from tests import kinds, tiny
 from tests.data.test_hub import PARAGRAPHS, SORTED, put_images

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 import prunelab
 from prunelab.cli.app import app
-from prunelab.report.compare.pairing import compare_runs
+from prunelab.report.compare import compare_runs
 from prunelab.report.formats import write_report
-from prunelab.report.jobs.dispatch import outline_of
 from prunelab.report.jobs.items import read_items, read_rows, worst_prompts
+from prunelab.report.runs import outline_of
 from prunelab.specs.load import to_command
 from tests import tiny
 from tests.processes import events

@@ -16,7 +16,7 @@ from prunelab.cli.app import app
 from prunelab.data.images.loading import load_images
 from prunelab.jobs.inspection import inspect_model
 from prunelab.models.kinds.image import wrap_image_model
-from prunelab.report.jobs.dispatch import outline_of
+from prunelab.report.runs import outline_of
 from prunelab.results.prune import TrialCell
 from prunelab.runs.destination import Destination
 from prunelab.specs.steps import ChannelsSpec

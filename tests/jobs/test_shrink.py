@@ -22,7 +22,7 @@ from prunelab.jobs.fetch import fetch
 from prunelab.models.kinds.image import load_image_model
 from prunelab.models.source import locate
 from prunelab.report.formats import write_report
-from prunelab.report.jobs.dispatch import outline_of
+from prunelab.report.runs import outline_of
 from prunelab.report.text import as_markdown
 from prunelab.results.prune import Speed
 from prunelab.seen_data import with_seen_data
@@ -219,7 +219,7 @@ def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
 )
 def test_other_kinds_of_model(name, labelled, use, measure, tmp_path, monkeypatch):
     monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 2)
-    monkeypatch.setattr("prunelab.evaluate.scores.labels_can_show_loss", lambda *given: True)  # the models are random
+    monkeypatch.setattr("prunelab.evaluate.metrics.labels_can_show_loss", lambda *given: True)  # the models are random
     monkeypatch.setattr("prunelab.tasks.text.TIMED_EXAMPLES", 2)
     data = kinds.data(kinds.data_kind(name), tmp_path / "data", labelled)
     result = prunelab.run(SMALL, model=kinds.store(name, tmp_path / "model"), data=data, size="92%", use=use)

@@ -18,7 +18,7 @@ from prunelab.data.text.windows import general_texts
 from prunelab.exports import in_torch
 from prunelab.hardware import timing
 from prunelab.report.formats import write_report
-from prunelab.report.jobs.dispatch import outline_of
+from prunelab.report.runs import outline_of
 from prunelab.results.prune import Speed
 from prunelab.shrink import measure
 from prunelab.specs.shrinking import point_spec
@@ -208,7 +208,7 @@ def test_a_language_models_export_is_tested_on_the_same_prompts_or_refused(chat,
 @torch.no_grad()
 def test_a_quantised_model_gets_its_kl_divergence(monkeypatch):
     monkeypatch.setattr("prunelab.tasks.language.SAMPLE_TOKENS", 1024)  # so that each passage is one row
-    monkeypatch.setattr("prunelab.calibration.teacher.LIKELIEST", tiny.VOCABULARY)
+    monkeypatch.setattr("prunelab.evaluate.teacher.LIKELIEST", tiny.VOCABULARY)
     (model := tiny.language_model(hidden_size=128, intermediate_size=128)).save(Path("model"))
     spec = {"kind": "prune", "model": "model", "calibration": "builtin", "calibration_samples": 2, "window": 32}
     result = prunelab.run(spec, quantise="W4A16", out="small", device="cpu")

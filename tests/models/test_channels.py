@@ -3,8 +3,8 @@ import timm
 import torch
 
 import prunelab
-from prunelab.exports import padding
-from prunelab.exports.formats import export
+from prunelab.exports.safetensors import shapes
+from prunelab.exports.writing import export
 from prunelab.files import read_json
 from prunelab.models.kinds.image import wrap_image_model
 from prunelab.steps.structured.scorers import gated
@@ -63,7 +63,7 @@ def exported(family, folder, shares, pad=False, formats=("safetensors",)):
     model, inputs = model_and_input(family)
     apply_cuts(model.groups, random_cuts(model, shares))
     if pad:
-        padding.pad(model, torch.float32)
+        shapes.pad(model, torch.float32)
     export(model, formats, folder, torch.float32, {})
     return model, inputs, read_json(folder / "prunelab.json")
 

@@ -14,8 +14,8 @@ from prunelab.files import digest_files
 from prunelab.models.kinds.encoders import TextClassifier
 from prunelab.models.kinds.image import load_image_model
 from prunelab.models.kinds.language import load_language_model
+from prunelab.models.loading import load_tokenizer
 from prunelab.models.source import locate
-from prunelab.models.tokenizer.loading import load_tokenizer
 from tests import kinds, tiny
 
 MODEL = Path("model")

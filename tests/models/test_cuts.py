@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from prunelab.models.depth import Depth
+from prunelab.models.kinds.encoders import ImageTextModel
 from prunelab.models.kinds.image import wrap_image_model
-from prunelab.models.kinds.image_text import ImageTextModel
 from prunelab.models.source import locate
 from prunelab.structure.cuts import Cut, apply_cuts, install, installed, with_cuts
 from prunelab.structure.tokens import merged, set_merging

@@ -6,15 +6,15 @@ import torch
 import transformers
 
 import prunelab
-from prunelab.exports.formats import export_for
-from prunelab.exports.padding import pad
+from prunelab.exports.safetensors.shapes import pad
+from prunelab.exports.writing import export_for
 from prunelab.models.depth import Depth
 from prunelab.models.kinds.encoder_decoders import EncoderDecoder, SpeechModel
 from prunelab.models.kinds.encoders import TextClassifier
 from prunelab.models.kinds.image import load_backbone
 from prunelab.models.kinds.language import position_limit
 from prunelab.models.source import locate
-from prunelab.report.jobs.harm import read_harm
+from prunelab.report.jobs.items import read_harm
 from prunelab.runs.folder import Run
 from prunelab.structure.cuts import Cut, apply_cuts
 from tests import kinds, tiny

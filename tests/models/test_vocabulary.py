@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.errors import InputError
-from prunelab.exports.tokenizer import named_ids, renumbered, stale_files, write_tokenizer
-from prunelab.models.tokenizer.serialised import described
+from prunelab.exports.safetensors.tokenizer import named_ids, renumbered, stale_files, write_tokenizer
+from prunelab.models.tokenizer.serialised import tokenizer_json
 from prunelab.models.tokenizer.vocabulary import Vocabulary
 
 TEXT = BUILT_IN_TEXT.read_text(encoding="utf-8")[:6000]
@@ -163,7 +163,7 @@ def test_the_saved_folder_loads_and_holds_no_stale_id(kind, tmp_path):
     assert json.loads((draft / "added_tokens.json").read_bytes()) == {"<turn>": len(kept) - 1}
     decoder = json.loads((draft / "tokenizer_config.json").read_bytes())["added_tokens_decoder"]
     assert all(cut.convert_ids_to_tokens(int(at)) == each["content"] for at, each in decoder.items())
-    model = described(cut)["model"]
+    model = tokenizer_json(cut)["model"]
     if model["type"] == "BPE":
         vocab, merges = models.BPE.read_file(str(draft / "vocab.json"), str(draft / "merges.txt"))
         assert vocab == model["vocab"]

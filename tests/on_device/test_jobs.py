@@ -16,8 +16,8 @@ from prunelab.selfcheck.models import DECODER
 from prunelab.selfcheck.random_weights import random_decoder
 from prunelab.solvers import sparsegpt
 from prunelab.specs.jobs import KINDS
+from prunelab.specs.resolve import recipes_of
 from prunelab.specs.steps import STEPS
-from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from tests import tiny
 

@@ -9,19 +9,19 @@ import torch
 
 import prunelab
 from prunelab.data.questions.reading import load_questions
-from prunelab.probe.backends.base import Decoding
-from prunelab.probe.backends.branching import BranchingReader
+from prunelab.evaluate.backend import Decoding
+from prunelab.evaluate.prompts import Prompter
+from prunelab.evaluate.questions.items import make_items
+from prunelab.probe.backends.cache import FixedShapes
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.backends.shapes import FixedShapes
-from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.items import make_items
-from prunelab.probe.suites.short_answers import Asker
+from prunelab.probe.backends.readers import BranchingReader
+from prunelab.probe.suites.questions import QuestionRunner
 from prunelab.solvers.sparsegpt import sparsegpt
-from prunelab.solvers.subset import Subset
+from prunelab.solvers.subset import SubsetRegression
 from prunelab.solvers.sweep import factorise
 from prunelab.specs.probing import Prompts
-from prunelab.study.race import Race
-from prunelab.tasks.image_evaluator import Evaluator
+from prunelab.study.search import Race
+from prunelab.tasks.image_evaluator import ChannelEvaluator
 from tests import tiny
 from tests.on_device.device import DEVICE
 from tests.on_device.shapes import measured
@@ -31,7 +31,7 @@ from tests.on_device.shapes import measured
 def test_a_decoding_pass_waits_once_and_a_pass_of_prompts_never(family, card, monkeypatch):
     model = tiny.language_model(family)
     model.module.to(DEVICE)
-    reader, passes = BranchingReader(model.module, FixedShapes(call_slots=1024, least_slots=256)), []
+    reader, passes = BranchingReader(model.module, FixedShapes(call_slots=1024, min_slots=256)), []
     forward = reader._forward
 
     def counted(tokens, keep=None):
@@ -41,7 +41,9 @@ def test_a_decoding_pass_waits_once_and_a_pass_of_prompts_never(family, card, mo
         return forward(tokens, keep)
 
     monkeypatch.setattr(reader, "_forward", counted)
-    asker = Asker(InProcess(model, reader), Prompter(model.tokenizer, Prompts()), Decoding(12, beams=3, samples=4))
+    asker = QuestionRunner(
+        InProcess(model, reader), Prompter(model.tokenizer, Prompts()), Decoding(12, beams=3, samples=4)
+    )
     items = make_items(load_questions(["builtin"])[0], 6, 0)
     # One passage for all of them makes a row that fills up while they are decoded.
     questions = [replace(item.question, passage=items[0].question.passage) for item in items]
@@ -86,7 +88,7 @@ def test_rows_hold_their_groups_with_little_to_spare(seed):
 def test_choosing_channels_does_not_wait(taps, card):
     x = torch.randn(2000, 200 * taps + 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     table = x[:, :-8].T @ x
-    ours, expected = Subset(table.to(DEVICE), taps), Subset(table.clone(), taps)
+    ours, expected = SubsetRegression(table.to(DEVICE), taps), SubsetRegression(table.clone(), taps)
     card.reset()
     order, _ = ours.grow(100)
     assert card.waits.total() == 0
@@ -108,13 +110,13 @@ def test_sparsegpts_waits_do_not_grow_with_the_columns(card):
 @pytest.mark.parametrize("racing", [True, False])
 @pytest.mark.parametrize("repair", ["none", "least-squares"])
 def test_the_search_scores_several_candidates_for_each_wait(racing, repair, study_spec, card, monkeypatch):
-    costs, score, launches, waits = Race.costs, Evaluator._score_batch, [], []
+    costs, score, launches, waits = Race.costs, ChannelEvaluator._score_batch, [], []
 
     def watched_costs(self, selections):
         self.to_candidate(selections[0])  # the moments are gathered once, for the first
         before, earlier = card.waits.total(), len(launches)
         with monkeypatch.context() as inside:
-            inside.setattr(Evaluator, "_score_batch", lambda *args: launches.append(args[1]) or score(*args))
+            inside.setattr(ChannelEvaluator, "_score_batch", lambda *args: launches.append(args[1]) or score(*args))
             result = costs(self, selections)
         waits.append((card.waits.total() - before, len(launches) - earlier))
         return result

@@ -6,13 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from prunelab.evaluate.divergence import compare, compare_listed, summarise
+from prunelab.evaluate.kl import sample_distributions, sampled_kl, sampled_kl_of_listed
 from prunelab.evaluate.questions.grading import is_looping
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.probe.backends.branching import BranchingReader
+from prunelab.probe.backends.cache import ExactShapes, FixedShapes
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.backends.plain import PlainReader
-from prunelab.probe.backends.shapes import ExactShapes, FixedShapes
+from prunelab.probe.backends.readers import BranchingReader, PlainReader
 from tests import tiny
 
 BUDGET = 20
@@ -111,8 +110,8 @@ def zipf_pair(seed, steepness, noise, rows=400, vocabulary=8000):
 @pytest.mark.parametrize(("steepness", "noise"), [(0.3, 0.05), (1.0, 0.5), (1.2, 1.5), (2.0, 0.02)])
 def test_the_stored_form_keeps_the_mean_within_its_stated_error(steepness, noise):
     dense, other, offsets = zipf_pair(0, steepness, noise)
-    stored = summarise(dense, offsets)
-    gaps, exact = compare(stored, other), plain_kl(dense, other)
+    stored = sample_distributions(dense, offsets)
+    gaps, exact = sampled_kl(stored, other), plain_kl(dense, other)
     bound = 3 * gaps.variance.sum().sqrt() / len(dense)
     assert abs(gaps.kl.mean() - exact) <= max(bound, 1e-7) < 0.02 * exact
     assert sum(each.nbytes for each in stored) / len(dense) < 2100
@@ -120,9 +119,9 @@ def test_the_stored_form_keeps_the_mean_within_its_stated_error(steepness, noise
 
 def test_a_servers_list_gives_a_lower_bound_that_closes_as_it_grows():
     dense, other, offsets = zipf_pair(1, 1.5, 0.7)
-    stored, exact = summarise(dense, offsets), plain_kl(dense, other)
+    stored, exact = sample_distributions(dense, offsets), plain_kl(dense, other)
     tops = [other.log_softmax(1).topk(count) for count in (5, 200, 8000)]
-    short, longer, whole = (compare_listed(stored, each.indices, each.values) for each in tops)
+    short, longer, whole = (sampled_kl_of_listed(stored, each.indices, each.values) for each in tops)
     assert short.kl.mean() < longer.kl.mean() < exact
     assert (whole.kl.mean(), whole.unseen.max()) == (pytest.approx(exact, rel=0.01), 0)
     assert short.unseen.mean() == pytest.approx(

@@ -9,19 +9,16 @@ from scipy.stats import chisquare
 
 from prunelab import RunError
 from prunelab.data.questions.reading import Question, load_questions
-from prunelab.probe.backends import attention
-from prunelab.probe.backends.base import Decoding
-from prunelab.probe.backends.branching import BranchingReader
-from prunelab.probe.backends.cache import TreeCache
+from prunelab.evaluate.backend import Decoding
+from prunelab.evaluate.prompts import Prompter
+from prunelab.evaluate.questions.items import Item, make_items
+from prunelab.probe.backends import cache
+from prunelab.probe.backends.cache import ExactShapes, FixedShapes, TreeCache
 from prunelab.probe.backends.decoding import decode
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.backends.plain import PlainReader
-from prunelab.probe.backends.readers import reader_for
-from prunelab.probe.backends.shapes import ExactShapes, FixedShapes
+from prunelab.probe.backends.readers import BranchingReader, PlainReader, reader_for
 from prunelab.probe.backends.tree import Node
-from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.items import Item, make_items
-from prunelab.probe.suites.short_answers import Asker
+from prunelab.probe.suites.questions import QuestionRunner
 from prunelab.specs.probing import Prompts
 from tests import tiny
 
@@ -30,7 +27,7 @@ UNBRANCHABLE = ("bloom", "lfm2")
 # Small, so that these short prompts take several passes and calls, and fill their rows.
 SHAPES = {
     "exact": ExactShapes(16, 5),
-    "fixed": FixedShapes(call_slots=128, least_slots=32, prompt_columns=8, pass_tokens=16),
+    "fixed": FixedShapes(call_slots=128, min_slots=32, prompt_columns=8, pass_tokens=16),
 }
 
 
@@ -45,7 +42,7 @@ def decoded(reader, groups, stops, decoding, seeds):
 
 
 def asker_for(model, reader=None, wording=None, per_token=True, **decoding):
-    return Asker(
+    return QuestionRunner(
         InProcess(model, reader), Prompter(model.tokenizer, wording or Prompts()), Decoding(5, **decoding), per_token
     )
 
@@ -110,8 +107,8 @@ def test_compacting_the_cache_changes_no_output(shapes, seed, monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 def test_neighbours_share_calls_of_attention_on_a_cpu_and_finished_ones_leave_no_gap(seed, monkeypatch):
     model, rng, rows = tiny.language_model(), np.random.default_rng(seed), []
-    kernel = attention._kernel
-    monkeypatch.setattr(attention, "_kernel", lambda *args: rows.append(len(args[2])) or kernel(*args))
+    kernel = cache._kernel
+    monkeypatch.setattr(cache, "_kernel", lambda *args: rows.append(len(args[2])) or kernel(*args))
     groups = [[rng.integers(3, 600, length).tolist()] for length in sorted(rng.integers(2, 30, 12))]
     work = (groups, range(2, 600, 15), Decoding(40), [])
     reader = BranchingReader(model.module, ExactShapes(call_padding=8))

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prunelab.data.questions.reading import Question
+from prunelab.evaluate.backend import Completion
 from prunelab.evaluate.questions.grading import grade_reasoning
-from prunelab.probe.backends.base import Completion
-from prunelab.probe.suites.items import Item
+from prunelab.evaluate.questions.items import Item
 
 
 def marked(text, gold):

@@ -7,7 +7,7 @@ import pytest
 
 from prunelab.data.questions.reading import Question
 from prunelab.evaluate.conversations import CalibrationQuestions
-from prunelab.probe.prompts import Prompter
+from prunelab.evaluate.prompts import Prompter
 from prunelab.specs.probing import Prompts
 from tests import tiny
 

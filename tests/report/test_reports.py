@@ -8,10 +8,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 import prunelab
-from prunelab.report.compare.pairing import compare_runs
+from prunelab.report.compare import compare_runs
 from prunelab.report.figures import figures_of
-from prunelab.report.formats import FORMATS, write_report
-from prunelab.report.jobs.dispatch import outline_of
+from prunelab.report.formats import REPORT_FORMATS, write_report
+from prunelab.report.runs import outline_of
 from prunelab.report.terms import TERMS
 from prunelab.runs.folder import all_runs
 from tests.hostile import hostile_probe
@@ -50,7 +50,7 @@ def test_other_peoples_text_stays_text(probe_spec, monkeypatch, tmp_path):
 @pytest.mark.parametrize("name", ["study_spec", "prune_spec", "probe_spec"])
 def test_every_format_for_every_job(request, name, monkeypatch):
     run = finished(request.getfixturevalue(name))
-    written = {form: write_report(run, Path(f"out.{form}"))[0].read_bytes() for form in FORMATS}
+    written = {form: write_report(run, Path(f"out.{form}"))[0].read_bytes() for form in REPORT_FORMATS}
     assert (written["png"][:4], written["pdf"][:4]) == (b"\x89PNG", b"%PDF")
     document = json.loads(written["json"])
     assert {key: document[key] for key in run.result} == run.result

@@ -9,7 +9,7 @@ from prunelab.report.terminal import plot
 from prunelab.report.terms import explained
 from prunelab.report.text import loss_in_words, signed_change
 from prunelab.results.base import Difference
-from prunelab.specs.catalogue import FEATURES
+from prunelab.specs.choices import FEATURES
 
 
 @pytest.mark.parametrize(

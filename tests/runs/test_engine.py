@@ -2,8 +2,8 @@ import pytest
 
 import prunelab
 from prunelab.jobs.context import RunProgress
+from prunelab.runs.events import RunState
 from prunelab.runs.folder import create_run, find_run, list_runs
-from prunelab.runs.state import RunState
 from tests.processes import events, figures, until, worker_pids
 
 

@@ -13,7 +13,7 @@ import torch
 import prunelab
 from prunelab.checkpoints import Checkpoints
 from prunelab.jobs.doctor import logout_kills_work
-from prunelab.probe.suites.short_answers import Asker
+from prunelab.probe.suites.questions import QuestionRunner
 from prunelab.runs import presence
 from tests import tiny
 from tests.processes import (
@@ -42,7 +42,7 @@ def test_sigkill_then_resume_equals_an_uninterrupted_run(kind, vit, tmp_path):
 
 
 def test_a_stopped_probe_resumes_at_its_batch(probe_spec, monkeypatch):
-    real, asked = Asker.ask, []
+    real, asked = QuestionRunner.ask, []
 
     def ask_then_stop(self, items, examples):
         records = real(self, items, examples)
@@ -51,7 +51,7 @@ def test_a_stopped_probe_resumes_at_its_batch(probe_spec, monkeypatch):
             prunelab.open_run().attempt.request_stop()
         return records
 
-    monkeypatch.setattr(Asker, "ask", ask_then_stop)
+    monkeypatch.setattr(QuestionRunner, "ask", ask_then_stop)
     assert prunelab.run(probe_spec, batch_size=6)["status"] == "stopped"
     assert (resume_here(prunelab.open_run())["status"], len(asked)) == ("done", 4)
 

@@ -12,7 +12,7 @@ import pytest
 
 import prunelab
 from prunelab import engine
-from prunelab.results.fetch import Prepared
+from prunelab.results.machine import Prepared
 from tests import processes
 from tests.processes import events, figures, flags, until
 

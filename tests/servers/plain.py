@@ -5,9 +5,9 @@ from functools import cache
 import pytest
 import torch
 
-from prunelab.evaluate.distributions import summarise
-from prunelab.probe.backends.base import Completion, Query, Reference
-from prunelab.probe.prompts import Prompter, common_length
+from prunelab.evaluate.backend import Completion, Query, ReferenceReply
+from prunelab.evaluate.kl import sample_distributions
+from prunelab.evaluate.prompts import Prompter, common_length
 from prunelab.specs.probing import Prompts
 from tests import tiny
 
@@ -102,7 +102,7 @@ def references(budget):
     for prompt in prompter().encode([query.prompt for query in queries()]):
         reply, _ = greedy(dense(), prompt, budget)
         rows = log_probs(dense(), prompt + reply)[len(prompt) - 1 : -1]
-        found.append(Reference(prompt, reply, summarise(rows, torch.full([len(reply)], 0.5))))
+        found.append(ReferenceReply(prompt, reply, sample_distributions(rows, torch.full([len(reply)], 0.5))))
     return found
 
 

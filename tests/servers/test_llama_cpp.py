@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from prunelab.errors import InputError, RunError
-from prunelab.probe.backends.base import Decoding, Query
+from prunelab.evaluate.backend import Decoding, Query
 from prunelab.probe.servers import llama_cpp
 from prunelab.probe.servers.opening import describe
 from prunelab.specs.probing import ServerSettings

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from prunelab.errors import InputError, RunError
-from prunelab.probe.backends.base import Completion, Decoding, Query
+from prunelab.evaluate.backend import Completion, Decoding, Query
 from tests import tiny
 from tests.servers import plain
 from tests.servers.stand_ins import MISSING, listening, ollama, vllm

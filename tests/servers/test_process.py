@@ -12,12 +12,12 @@ import pytest
 import torch
 
 from prunelab.errors import InputError, RunError
-from prunelab.probe.backends.base import Decoding
-from prunelab.probe.prompts import Prompter
+from prunelab.evaluate.backend import Decoding
+from prunelab.evaluate.prompts import Prompter
 from prunelab.probe.servers import process
 from prunelab.probe.servers.opening import describe, serving
 from prunelab.selfcheck.random_weights import trained_tokenizer
-from prunelab.specs.catalogue import is_served
+from prunelab.specs.choices import is_served
 from prunelab.specs.probing import Prompts, ServerSettings
 from tests import tiny
 from tests.gguf_files import needs_llama_cpp, tiny_gguf, write_gguf

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from prunelab.errors import InputError, RunError
-from prunelab.probe.backends.base import Decoding
+from prunelab.evaluate.backend import Decoding
 from prunelab.probe.servers import client
 from prunelab.probe.servers.opening import describe
 from prunelab.specs.probing import ServerSettings, check_url

@@ -8,11 +8,11 @@ from rich.console import Console
 
 import prunelab
 from prunelab.data.overlap import phrase_marks
-from prunelab.report.compare.pairing import compare_runs
-from prunelab.report.formats import FORMATS, write_report
+from prunelab.report.compare import compare_runs
+from prunelab.report.formats import REPORT_FORMATS, write_report
 from prunelab.report.jobs.items import read_items, read_rows
 from prunelab.seen_data import without_seen_data
-from prunelab_tui.screens.item_views import items_of
+from prunelab_tui.screens.items import items_of
 from tests import tiny
 from tests.gguf_files import needs_llama_cpp, tiny_gguf
 from tests.servers.stand_ins import KEY, listening, ollama, users_llama_server, vllm
@@ -94,7 +94,9 @@ def test_what_other_servers_cannot_measure_is_named_and_left_empty(spec):
     assert sum("KL divergence cannot be measured" in each for each in result["gate"]["failures"]) == 2
     assert any("left empty: choice among options" in note for note in result["notes"])
     run = prunelab.open_run()
-    assert all(path.stat().st_size for form in set(FORMATS) - {"pdf", "png"} for path in write_report(run, form=form))
+    assert all(
+        path.stat().st_size for form in set(REPORT_FORMATS) - {"pdf", "png"} for path in write_report(run, form=form)
+    )
     with (console := Console()).capture() as shown:
         console.print(*(item.full() for item in items_of(run)[0] if item.model == text_only["label"]))
     assert "Paris" in shown.get()

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prunelab.calibration.moments import Moments, Need
+from prunelab.calibration.moments import MomentKind, Moments
 from prunelab.solvers import masks
 from prunelab.solvers.least_squares import nearest_on_mask
 from prunelab.solvers.sparsegpt import sparsegpt
@@ -37,7 +37,7 @@ def test_magnitude_compares_across_the_whole_matrix():
 
 
 def test_the_hessian_from_strips():
-    (_, x), sums = problem(columns=600), Moments(Need.HESSIAN)
+    (_, x), sums = problem(columns=600), Moments(MomentKind.HESSIAN)
     for part in x.split(400):
         sums.add(part)
     torch.testing.assert_close(sums.gram(), x.T @ x, atol=2e-2, rtol=1e-4)

@@ -8,12 +8,12 @@ import tomli_w
 
 from prunelab import InputError, load_spec
 from prunelab.errors import SpecError
-from prunelab.specs.idle import needs_of, refuse_idle_keys
 from prunelab.specs.load import derived_spec, read_runs, single_runs, specs_of, validate
 from prunelab.specs.needs import Needs
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import STEPS
 from prunelab.specs.tasks import TASK_RULES
+from prunelab.specs.unused import needs_of, refuse_unused_keys
 
 LANGUAGE = {"kind": "prune", "model": "org/model", "sparsity": 0.5}
 IMAGES = LANGUAGE | {"data": "digits"}
@@ -25,7 +25,7 @@ STUDY = {"kind": "study", "model": "org/model", "data": "digits"}
 
 def refused_keys(values, task=None):
     try:
-        refuse_idle_keys(load_spec(values), TASK_RULES.get(task))
+        refuse_unused_keys(load_spec(values), TASK_RULES.get(task))
     except SpecError as error:
         return sorted(key for key, problem in error.problems.items() if "would do nothing" in problem)
     return []
@@ -91,7 +91,7 @@ def test_a_new_steps_field_declares_its_need_once(monkeypatch):
 def test_what_the_bench_hides_is_what_a_command_refuses(key, value):
     assert key in needs_of(load_spec(IMAGES), TASK_RULES["image"])
     with pytest.raises(InputError, match=key):
-        refuse_idle_keys(load_spec(IMAGES | {key: value}), TASK_RULES["image"])
+        refuse_unused_keys(load_spec(IMAGES | {key: value}), TASK_RULES["image"])
 
 
 def test_a_slurm_flag_is_refused_even_at_its_default():

@@ -5,10 +5,10 @@ import torch
 from torch.nn import functional
 
 from prunelab import InputError
-from prunelab.calibration import teacher
 from prunelab.calibration.batches import Calibration
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
-from prunelab.models.spelling import Spelling
+from prunelab.evaluate import teacher
+from prunelab.models.spelling import TokenMapping
 from prunelab.progress import SILENT
 from prunelab.specs.steps import DistilSpec, UnstructuredSpec
 from prunelab.steps import distil
@@ -33,7 +33,7 @@ def test_the_loss_is_torchs_divergence_when_every_token_is_kept():
     dense, pruned = torch.randn(2, 3, 5, teacher.LIKELIEST + 1, generator=torch.Generator().manual_seed(0))
     weights = torch.arange(15.0).view(3, 5)
     each = functional.kl_div(pruned.log_softmax(-1), dense.softmax(-1), reduction="none").sum(-1)
-    loss = teacher.divergence(pruned, teacher.prediction(dense) | {"weights": weights})
+    loss = teacher.weighted_kl(pruned, teacher.top_k_targets(dense) | {"weights": weights})
     torch.testing.assert_close(loss, (each * weights).sum() / weights.sum())
 
 
@@ -42,9 +42,9 @@ def test_it_nears_the_original_and_keeps_each_zero(family):
     work = student(family)
     coverage = find_matrices(work.model.module)
     zeros = [matrix.weight == 0 for matrix in coverage.matrices]
-    before = teacher.loss_of(work.model, work.training[1])
+    before = teacher.distillation_loss(work.model, work.training[1])
     list(work.run(3, 1e-3, 0))
-    assert teacher.loss_of(work.model, work.training[1]) < before
+    assert teacher.distillation_loss(work.model, work.training[1]) < before
     assert all(torch.equal(matrix.weight == 0, old) for matrix, old in zip(coverage.matrices, zeros, strict=True))
 
 
@@ -71,20 +71,20 @@ def test_training_that_only_harms_stops_early_and_is_undone():
 def test_the_development_split_is_what_no_earlier_step_was_fitted_on():
     model = tiny.language_model()
     step = distil.DistilStep(
-        DistilSpec(), tiny.inputs(TOKENS, seen=lambda: [Calibration(TOKENS[[0, 1, 2, 3, 5, 6, 7, 8]])])
+        DistilSpec(), tiny.inputs(TOKENS, earlier_calibrations=lambda: [Calibration(TOKENS[[0, 1, 2, 3, 5, 6, 7, 8]])])
     )
     step.prepare(model)
     assert step.unseen == [4, 9]
 
 
 def test_a_student_without_a_token_is_taught_its_pieces():
-    spelling = Spelling.of([[0], [1], [2], [1, 2]], torch.arange(3), 9)  # token 3 is now 1 and then 2
+    spelling = TokenMapping.of([[0], [1], [2], [1, 2]], torch.arange(3), 9)  # token 3 is now 1 and then 2
     targets = {
         "likeliest": torch.tensor([[3, 1], [0, 2]]),
         "probabilities": torch.tensor([[0.6, 0.3], [0.5, 0.25]]),
         "weights": torch.tensor([16.0, 1.0]),
     }
-    got = teacher.spelled(teacher.TeacherExample(torch.tensor([0, 3]), targets), spelling)
+    got = teacher.retokenised_example(teacher.TeacherExample(torch.tensor([0, 3]), targets), spelling)
     wanted = torch.zeros(3, 3).scatter_add(1, got.targets["likeliest"], got.targets["probabilities"])
     assert (got.inputs.tolist(), got.targets["weights"].tolist()) == ([0, 1, 2], [16, 16, 1])
     torch.testing.assert_close(wanted, torch.tensor([[0, 0.9, 0], [0, 0, 1], [0.5, 0, 0.25]]))

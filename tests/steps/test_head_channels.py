@@ -41,7 +41,7 @@ def test_the_cut_equals_the_masked_model(family):
         install(projections.resized(6))
     torch.testing.assert_close(model.logits(inputs), masked.logits(inputs), atol=2e-4, rtol=1e-3)
     model.forget_structure()
-    assert {group.found.size for group in model.heads} == {6}
+    assert {group.layout.size for group in model.heads} == {6}
     if family == "gpt2":
         said = [each.module.generate(inputs, max_new_tokens=4, do_sample=False) for each in (model, masked)]
         assert torch.equal(*said)
@@ -77,7 +77,7 @@ def test_heads_of_low_rank_are_found_and_lose_nothing():
     fresh = tiny.pixels(model, seed=1)
     dense = model.logits(fresh)
     result = applied(model, tiny.pixels(model, 64), sparsity=0.25)
-    assert ([group.found.size for group in model.heads], result.sparsity) == ([8, 2, 8], 0.25)
+    assert ([group.layout.size for group in model.heads], result.sparsity) == ([8, 2, 8], 0.25)
     assert (model.logits(fresh) - dense).norm() < 0.01 * dense.norm()
 
 

@@ -5,10 +5,10 @@ import torch
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, RunError, SpecError
-from prunelab.evaluate.divergence import distance
+from prunelab.evaluate.kl import output_distance
 from prunelab.specs.recipes import listed_recipes
 from prunelab.specs.steps import ChannelsSpec
-from prunelab.steps.structured.planned import channel_groups, step_for
+from prunelab.steps.structured.base import channel_groups, step_for
 from prunelab.steps.structured.statistics import LayerStatistics
 from tests import tiny
 
@@ -60,7 +60,7 @@ def test_one_pass_beats_quick_cuts_and_comes_back_from_its_checkpoints(family, t
     monkeypatch.setattr("prunelab.steps.structured.pruner.measure_sensitivity", None)  # It must not be needed again.
     again = outputs()
     kl_quick, kl_ranked, kl_full = (
-        distance("classes", dense.logits(new), each).mean() for each in (quick, ranked, full)
+        output_distance("classes", dense.logits(new), each).mean() for each in (quick, ranked, full)
     )
     assert max(kl_ranked, kl_full) < kl_quick
     assert torch.allclose(again, full, atol=1e-5)
@@ -72,7 +72,7 @@ def test_one_pass_beats_quick_cuts_and_comes_back_from_its_checkpoints(family, t
         ({"step": "channels", "sparsity": 0.5, "widths": "uneven"}, lambda model, _: [g.width for g in model.groups]),
         ({"step": "channels", "sparsity": 0.8, "widths": "uneven"}, lambda model, _: [g.width for g in model.groups]),
         ({"step": "heads", "sparsity": 0.4}, lambda model, _: [g.width for g in model.heads]),
-        ({"step": "heads", "sparsity": 0.5, "unit": "channels"}, lambda model, _: [g.found.size for g in model.heads]),
+        ({"step": "heads", "sparsity": 0.5, "unit": "channels"}, lambda model, _: [g.layout.size for g in model.heads]),
         (
             {"step": "blocks", "sparsity": 0.3},
             lambda _, result: [n for n in range(3) if f"blocks.{n}" not in result.removed],

@@ -8,13 +8,13 @@ import torch
 import prunelab
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, SpecError
-from prunelab.evaluate.divergence import distance
+from prunelab.evaluate.kl import output_distance
 from prunelab.formats import scheme_of
 from prunelab.progress import Progress
 from prunelab.quantisation import gptq
 from prunelab.quantisation.weights import as_stored
+from prunelab.specs.resolve import recipes_of
 from prunelab.specs.steps import QuantiseSpec
-from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import parse_size
 from prunelab.steps.quantise import QuantiseStep, blocks, budget
@@ -39,7 +39,7 @@ def quantised(model, settings, **inputs):
 
 def divergence(model, dense):
     held_out = tiny.tokens(8, 32, seed=1)
-    return float(distance("tokens", dense.logits(held_out), model.logits(held_out)).mean())
+    return float(output_distance("tokens", dense.logits(held_out), model.logits(held_out)).mean())
 
 
 def plain_gptq(weight, hessian, order, scheme):
@@ -124,7 +124,7 @@ def test_the_first_tokens_keys_are_kept_better_for_being_stressed(monkeypatch):
         return (first_keys(model) - first_keys(model_of())).square().sum()
 
     stressed = error()
-    monkeypatch.setattr(blocks, "stressing_sink", lambda weights: weights)
+    monkeypatch.setattr(blocks, "upweight_attention_sink", lambda weights: weights)
     assert stressed < 0.7 * error()
 
 
@@ -159,7 +159,7 @@ def test_the_shortcuts_save_passes_and_change_nothing(monkeypatch):
         return quantised(model, {"type": "Q4_0"}).logits(ROWS), len(passes)
 
     short, fewer = logits_and_passes()
-    monkeypatch.setattr(blocks.Shortcut, "taken", lambda _: nullcontext())
+    monkeypatch.setattr(blocks.SublayerCache, "taken", lambda _: nullcontext())
     plain, more = logits_and_passes()
     assert (torch.equal(short, plain), more - fewer) == (True, 3 * 5)  # stages after attention, and batches
 

@@ -20,8 +20,8 @@ from prunelab.specs.load import to_command, to_toml, with_settings
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import STEPS
 from prunelab.steps.base import Scope, Step
-from prunelab_tui.exports import model_exports
 from prunelab_tui.form import Form
+from prunelab_tui.next_steps import model_exports
 
 CHANNELS = {"step": "channels", "method": "reconstruct", "sparsity": 0.25}
 ZEROS = {"step": "zeros", "method": "wanda", "sparsity": 0.5}

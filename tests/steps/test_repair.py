@@ -4,10 +4,10 @@ import pytest
 import timm
 import torch
 
+from prunelab.calibration.replay import CalibrationPass
 from prunelab.calibration.sensitivity import measure_sensitivity
-from prunelab.calibration.streams import CalibrationPass
 from prunelab.models.kinds.image import wrap_image_model
-from prunelab.solvers.subset import Subset
+from prunelab.solvers.subset import SubsetRegression
 from prunelab.steps.structured import refit, selection
 from prunelab.steps.structured.scorers import activation_moments
 from prunelab.structure.cuts import Cut, with_cuts
@@ -33,7 +33,7 @@ def test_forward_selection_equals_refitting_for_each_candidate_and_swaps_only_he
         (x, y), chosen = regression(taps, seed), []
         for _ in range(4):
             chosen.append(max(set(range(12)) - set(chosen), key=lambda each: explained(x, y, [*chosen, each], taps)))
-        subset = Subset(torch.cat([x.T @ x, x.T @ y], 1), taps)
+        subset = SubsetRegression(torch.cat([x.T @ x, x.T @ y], 1), taps)
         order, steps = subset.grow(4)
         assert (order.tolist(), float(steps.sum())) == (chosen, pytest.approx(explained(x, y, chosen, taps)))
         kept = subset.swapped()
@@ -53,7 +53,7 @@ def test_least_squares_equals_lstsq():
     with model.groups[0].consumer.register_forward_hook(lambda _, args, output: seen.append((args[0], output))):
         model.logits(torch.cat(calibration.batches))
     cut = refit.least_squares(
-        replace(next(refit.original_regressions(calibration, model.groups)), held_back=None), kept
+        replace(next(refit.original_regressions(calibration, model.groups)), validation_rows=None), kept
     )
     x, y = (torch.cat(each).flatten(0, 1).double() for each in zip(*seen, strict=True))
     solution = torch.linalg.lstsq(torch.nn.functional.pad(x[:, kept], (0, 1), value=1), y).solution.float()

@@ -10,17 +10,16 @@ from hypothesis import given, strategies
 from prunelab import InputError
 from prunelab.calibration import sensitivity
 from prunelab.calibration.batches import Calibration
-from prunelab.calibration.streams import CalibrationPass
+from prunelab.calibration.replay import CalibrationPass
 from prunelab.checkpoints import Checkpoints
-from prunelab.hardware.offload import Parked
 from prunelab.models.depth import Depth
 from prunelab.models.kinds.encoders import Embedder
+from prunelab.models.placement import OffloadedTensor
 from prunelab.models.source import locate
-from prunelab.models.spelling import Spelling
+from prunelab.models.spelling import TokenMapping
 from prunelab.progress import Progress
-from prunelab.solvers.least_squares import Regression, fit_channels
-from prunelab.solvers.ridge import HeldBack
-from prunelab.solvers.subset import Subset
+from prunelab.solvers.least_squares import Regression, ValidationRows, fit_channels
+from prunelab.solvers.subset import SubsetRegression
 from prunelab.specs.steps import BlocksSpec, ChannelsSpec, ExpertsSpec, HeadsSpec, VocabularySpec
 from prunelab.steps.base import StepInputs
 from prunelab.steps.structured.blocks import LAST_INSTEAD, BlocksStep
@@ -110,7 +109,9 @@ def test_dropping_heads_equals_trying_each_by_least_squares(seed):
     for _ in range(2):
         spare = [head for head in left if head ^ 1 in left]
         left.remove(max(spare, key=lambda head: explained(set(left) - {head})))
-    kept, costs = backward_elimination(Subset(torch.cat([x.T @ x, x.T @ y], 1), 2), HeadShape(3, 2), HeadShape(2, 1))
+    kept, costs = backward_elimination(
+        SubsetRegression(torch.cat([x.T @ x, x.T @ y], 1), 2), HeadShape(3, 2), HeadShape(2, 1)
+    )
     assert (kept.tolist(), float(sum(costs))) == (left, pytest.approx(explained(range(6)) - explained(left)))
 
 
@@ -155,7 +156,7 @@ def test_a_ridge_from_held_back_rows_keeps_a_refit_from_learning_noise():
         weight, _ = fit_channels(Regression(x.T @ x, x.T @ y, zero, zero[:8], dense, held), torch.arange(40))
         return float((fresh @ (weight.double() - dense).T).norm())
 
-    assert error(HeldBack(x[:12], y[:12])) < 0.3 * error(None)
+    assert error(ValidationRows(x[:12], y[:12])) < 0.3 * error(None)
 
 
 @given(strategies.integers(4, 600), strategies.integers(2, 24), strategies.floats(0, 0.2), strategies.floats(-2, 6))
@@ -183,8 +184,8 @@ def test_a_cut_vocabulary_gives_the_dense_logits_of_the_tokens_that_stay(family)
 
 def test_two_spellings_in_a_row_are_one():
     first, second = (
-        Spelling.of([[0], [1], [0, 1], [2]], torch.tensor([0, 1, 3]), 9),
-        Spelling.of([[0], [1], [1, 1]], torch.tensor([0, 1]), 9),
+        TokenMapping.of([[0], [1], [0, 1], [2]], torch.tensor([0, 1, 3]), 9),
+        TokenMapping.of([[0], [1], [1, 1]], torch.tensor([0, 1]), 9),
     )
     tokens = torch.tensor([3, 2, 0, 3])
     assert (
@@ -220,8 +221,8 @@ def test_images_beyond_the_sample_weigh_as_its_tokens_do_by_place(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.long])
 def test_a_parked_tensor_comes_back_and_is_not_held(dtype):
     tensor = torch.arange(12).view(3, 4).T.to(dtype).clone()
-    parked, expected, alive = Parked(tensor), tensor.clone(), weakref.ref(tensor)
+    parked, expected, alive = OffloadedTensor(tensor), tensor.clone(), weakref.ref(tensor)
     del tensor
     assert alive() is None
     for _ in range(2):
-        torch.testing.assert_close(parked.fetched(), expected)
+        torch.testing.assert_close(parked.load(), expected)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from prunelab.calibration.augmentation import augmented, copies_for
 from prunelab.calibration.batches import Calibration
-from prunelab.calibration.variations import augmented, copies_for
 from tests import tiny
 
 

@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from prunelab import InputError, RunError
-from prunelab.calibration.replay import Stream
-from prunelab.calibration.streams import can_replay
+from prunelab.calibration.replay import Stream, can_replay
+from prunelab.evaluate.perplexity import perplexity
 from prunelab.models import placement
 from prunelab.specs.steps import UnstructuredSpec
 from prunelab.steps.unstructured import UnstructuredStep, allocation
 from prunelab.structure.matrices import find_matrices
-from prunelab.tasks.perplexity import perplexity
 from tests import plain, tiny
 
 CPU, TOKENS = torch.device("cpu"), tiny.tokens(16, 32)

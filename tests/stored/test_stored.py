@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 
 import prunelab
 from prunelab.report.formats import write_report
-from prunelab.report.jobs.harm import read_harm
-from prunelab.report.jobs.items import read_rows
+from prunelab.report.jobs.items import read_harm, read_rows
 from prunelab.runs.folder import all_runs
 from prunelab.specs.jobs import FORMAT
 from prunelab.specs.shrinking import point_spec

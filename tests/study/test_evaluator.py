@@ -8,14 +8,14 @@ from prunelab.steps.structured.scorers import channel_scores, gated
 from prunelab.structure.cuts import Cut
 from prunelab.study.mechanism import GateLoss
 from prunelab.study.search import Race
-from prunelab.tasks.image_evaluator import Evaluator, Images, judge
+from prunelab.tasks.image_evaluator import ChannelEvaluator, LabelledImages, score_logits
 from tests import tiny
 
 
 def bench(family="timm-vit", count=48):
     model = tiny.image_model(family)
     pixels = tiny.pixels(model, count)
-    return model, Images(pixels, model.logits(pixels).argmax(1))
+    return model, LabelledImages(pixels, model.logits(pixels).argmax(1))
 
 
 def selection(model, seed, share=None):
@@ -42,7 +42,10 @@ def masked(model, images, kept):
 @pytest.mark.parametrize("family", tiny.IMAGE_FAMILIES)
 def test_every_short_cut_gives_the_masked_models_answer(family):
     model, images = bench(family)
-    evaluator, selections = Evaluator(model, images, 20, repeated=True), [selection(model, seed) for seed in range(3)]
+    evaluator, selections = (
+        ChannelEvaluator(model, images, 20, repeated=True),
+        [selection(model, seed) for seed in range(3)],
+    )
     expected = [masked(model, images, kept) for kept in selections]
     np.testing.assert_allclose([evaluator.score(cuts(kept)).log_likelihood for kept in selections], expected, atol=1e-4)
     if evaluator.takes_several:
@@ -53,7 +56,7 @@ def test_every_short_cut_gives_the_masked_models_answer(family):
 @pytest.mark.parametrize(("family", "tokens"), [("timm-vit", 1), ("timm-deit", 2), ("dinov2", 17)])
 def test_the_last_mlp_sees_only_the_tokens_that_the_head_reads_and_the_stem_runs_once(family, tokens):
     model, images = bench(family)
-    evaluator, shapes, stem_runs = Evaluator(model, images, 48, repeated=True), [], []
+    evaluator, shapes, stem_runs = ChannelEvaluator(model, images, 48, repeated=True), [], []
     model.groups[-1].consumer.register_forward_pre_hook(lambda _, args: shapes.append(tuple(args[0].shape[1:])))
     next(each for each in model.module.modules() if isinstance(each, torch.nn.Conv2d)).register_forward_hook(
         lambda *_: stem_runs.append(1)
@@ -67,19 +70,19 @@ def test_the_last_mlp_sees_only_the_tokens_that_the_head_reads_and_the_stem_runs
 def test_racing_finds_the_same_winner_on_fewer_images_and_scores_a_selection_once(launch):
     model, images = bench(count=128)
     selections = [selection(model, seed, share) for seed, share in enumerate([0.9, 0.3, 0.4, 0.2, 0.99, 0.3, 0.5])]
-    races = [Race(Evaluator(model, images, 16), cuts, racing=racing, launch=launch) for racing in (False, True)]
+    races = [Race(ChannelEvaluator(model, images, 16), cuts, racing=racing, launch=launch) for racing in (False, True)]
     full, raced = (race.costs(selections * 2) for race in races)
     assert np.argmin(full) == np.argmin(raced) == 4
     assert races[1].images_scored < races[0].images_scored == 7 * 128
     assert full[:7] == pytest.approx(
-        [1 - Evaluator(model, images, 64).score(cuts(each)).correct.mean() for each in selections], abs=2e-4
+        [1 - ChannelEvaluator(model, images, 64).score(cuts(each)).correct.mean() for each in selections], abs=2e-4
     )
 
 
 def test_a_tie_is_not_a_win_and_nan_is_an_error():
-    assert not judge(torch.zeros(2, 3), torch.tensor([0, 0])).correct.any()
+    assert not score_logits(torch.zeros(2, 3), torch.tensor([0, 0])).correct.any()
     with pytest.raises(RunError, match="not finite"):
-        judge(torch.full((1, 3), torch.nan), torch.tensor([0]))
+        score_logits(torch.full((1, 3), torch.nan), torch.tensor([0]))
 
 
 def test_the_scorers_against_their_definitions():
@@ -129,8 +132,8 @@ def test_the_mechanism_against_finite_differences_and_the_whole_hessian():
 def test_of_equally_good_candidates_half_leave_each_time_that_the_images_double():
     model, images = bench(count=128)
     selections = [selection(model, seed, 0.98) for seed in range(8)]
-    race = Race(Evaluator(model, images, 16), cuts, racing=True)
+    race = Race(ChannelEvaluator(model, images, 16), cuts, racing=True)
     costs = race.costs(selections)
-    winner = Evaluator(model, images, 64).score(cuts(selections[np.argmin(costs)]))
+    winner = ChannelEvaluator(model, images, 64).score(cuts(selections[np.argmin(costs)]))
     assert race.images_scored == 8 * 16 + 4 * 16 + 2 * 32 + 64
     assert (race.leader_accuracy, sorted(costs)[1] > race.leader_cost) == (winner.correct.mean(), True)

@@ -10,13 +10,13 @@ from torch.nn import functional
 
 import prunelab
 from prunelab.calibration.batches import Calibration
-from prunelab.features.fusion import top_of_each
+from prunelab.features import top_of_each
 from prunelab.hardware.devices import AdaptiveBatch
 from prunelab.progress import SILENT
 from prunelab.structure.cuts import Cut, installed, with_cuts
-from prunelab.study.problems.base import ExpertProblem, HeadProblem
+from prunelab.study.problems import ExpertProblem, HeadProblem
 from prunelab.study.rank_problems import KVCacheProblem, TokenProblem
-from prunelab.tasks.image_evaluator import Images
+from prunelab.tasks.image_evaluator import LabelledImages
 from prunelab.tasks.next_token import Windows
 from tests import tiny
 
@@ -39,7 +39,7 @@ def task_of(model, examples, calibration):
 def on_images(family):
     model = tiny.image_model(family)
     pixels, labels = tiny.pixels(model, 7), torch.arange(7)
-    return task_of(model, Images(pixels, labels), Calibration(pixels, labels=labels))
+    return task_of(model, LabelledImages(pixels, labels), Calibration(pixels, labels=labels))
 
 
 def on_text(family, **changes):
@@ -74,7 +74,7 @@ def test_a_heads_taylor_score_is_the_slope_of_each_examples_loss():
     for head in range(first.width):
         losses = []
         for change in (1e-2, -1e-2):
-            scale = torch.ones(first.width, first.found.size, dtype=torch.double).index_fill(
+            scale = torch.ones(first.width, first.layout.size, dtype=torch.double).index_fill(
                 0, torch.tensor(head), 1 + change
             )
             with first.consumer.register_forward_pre_hook(lambda _, args, scale=scale: args[0] * scale.flatten()):
@@ -163,7 +163,7 @@ def test_routing_among_some_experts_is_removing_the_others(family, sizes):
     with installed([each for mixture, kept in pairs for each in mixture.without_experts(torch.as_tensor(kept))]):
         expected = plainly(task)
     np.testing.assert_allclose(likelihoods(problem, selection), expected, atol=1e-4)
-    assert (problem.fewest, np.abs(expected - plainly(task)).max() > 1e-2) == (2, True)
+    assert (problem.min_units, np.abs(expected - plainly(task)).max() > 1e-2) == (2, True)
 
 
 def test_the_experts_scores_against_their_definitions():

@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 import prunelab
-from prunelab.specs.load import without_idle_keys
+from prunelab.specs.load import without_unused_keys
 from prunelab_tui.dialogs import best_matches
-from prunelab_tui.exports import model_exports, next_steps
 from prunelab_tui.form import Form
+from prunelab_tui.next_steps import model_exports, next_steps
 from prunelab_tui.options import without_effect
 
 
@@ -88,7 +88,7 @@ def test_the_best_match_comes_first():
 def test_every_next_step_and_export_is_a_valid_job(request, name, expected):
     run = prunelab.open_run(prunelab.run(request.getfixturevalue(name))["path"])
     steps = next_steps(run.spec, run.typed_result())
-    jobs = [prunelab.load_spec(without_idle_keys(each.values)) for each in steps.values() if each.values]
+    jobs = [prunelab.load_spec(without_unused_keys(each.values)) for each in steps.values() if each.values]
     assert ({each.kind for each in jobs}, {each.model for each in jobs}) == (expected, {run.spec.model})
     assert [each.spec_for("out").kind for each in model_exports(run.spec)] == ["prune"]
 

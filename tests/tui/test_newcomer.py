@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import prunelab
-from prunelab.report.jobs.harm import read_harm
+from prunelab.report.jobs.items import read_harm
 from prunelab.runs.folder import all_runs, create_run
-from prunelab_tui.memory import memory_file
+from prunelab_tui.form import memory_file
 from tests.tui.driving import SIZES, using
 
 ENTER, ESCAPE, RIGHT = "\r", "\x1b", "\x1b[C"

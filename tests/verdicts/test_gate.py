@@ -3,8 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from prunelab.results.divergence import AlongReply, FreeReply, ReplyRecord
-from prunelab.results.probe import DivergedModel
+from prunelab.results.probe import DivergedModel, ForcedReply, FreeReply, ReplyRecord
 from prunelab.specs.probing import GateSettings
 from prunelab.verdicts.divergence import divergence_of
 from prunelab.verdicts.gate import gate
@@ -93,7 +92,7 @@ def test_a_bare_limit_that_could_mean_points_is_refused(key):
 
 def reply(kl, same, departs=None, unseen=0.0, loops=False):
     said = FreeReply(text="", ended=True, loops=False)
-    along = kl and AlongReply(kl=kl, same_top=same, variance=0, unseen=unseen * len(kl))
+    along = kl and ForcedReply(kl=kl, same_top=same, variance=0, unseen=unseen * len(kl))
     return ReplyRecord(
         dense=said, pruned=FreeReply(text="", ended=not loops, loops=loops), departs=departs, along=along
     )

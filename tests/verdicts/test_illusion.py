@@ -1,10 +1,10 @@
 import pytest
 
 from prunelab.data.questions.reading import Question
-from prunelab.probe.suites.items import Item
-from prunelab.probe.suites.sets import item_row
-from prunelab.report.jobs.dispatch import outline_of
-from prunelab.results.probe import AnswerRecord, ProbedModel, ProbeResult, Subject
+from prunelab.evaluate.questions.items import Item
+from prunelab.probe.suites.questions import item_row
+from prunelab.report.runs import outline_of
+from prunelab.results.probe import AnswerRecord, ProbedModel, ProbeResult, ProbeSubject
 from prunelab.verdicts.illusion import classify, diagnose
 
 
@@ -23,7 +23,7 @@ def result(kept=0, choice_only=0, open_only=0, lost=0, missed=0, others=(), opti
     after = [right] * kept + [record(False, True)] * choice_only + [record(True, False)] * open_only
     pairs = [(right, each) for each in after + [record(False, False, 500)] * lost]
     pairs += [(record(False, False),) * 2] * missed + list(others)
-    subject = Subject(language="en", label="test", method="wanda", sparsity=0.5)
+    subject = ProbeSubject(language="en", label="test", method="wanda", sparsity=0.5)
     questions = [
         Question(str(n), f"passage {n // sharing}", "?", ("a",), source=sources[n % len(sources)])
         for n in range(len(pairs))

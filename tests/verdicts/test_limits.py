@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from prunelab.evaluate.scores import collapsed_classes
-from prunelab.results.harm import ClassDrop
+from prunelab.evaluate.metrics import collapsed_classes
+from prunelab.results.prune import ClassDrop
 from prunelab.stats import Interval, mean_interval, resampled_effect, statistic_interval
 from prunelab.verdicts.limits import decide, on_speed
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from prunelab import load_spec
-from prunelab.features.fusion import kappa_of
+from prunelab.features import kappa_of
 from prunelab.results.base import pack
 from prunelab.results.study import Claim, DenseCell, FeatureCell, ScorerCell
 from prunelab.specs.studies import StudySettings

@@ -20,15 +20,14 @@ from prunelab.errors import InputError
 from prunelab.report.terminal import plain
 from prunelab.runs.folder import ACTIVE, Run, all_runs
 from prunelab.specs.jobs import Spec
-from prunelab.specs.load import without_idle_keys
+from prunelab.specs.load import without_unused_keys
 from prunelab_tui.dialogs import Confirm, Page, guarded, pick, tell, with_dialogs
-from prunelab_tui.exports import EXPORT, REPORT, ask_export, model_exports, save_report
-from prunelab_tui.form import Form
+from prunelab_tui.form import Form, SavedBench, keep, recall
 from prunelab_tui.keys import QUIET_SECONDS, KeyQueue, collect_if_quiet, read_escape_as_a_key
-from prunelab_tui.memory import Memory, keep, recall
+from prunelab_tui.next_steps import EXPORT, REPORT, ask_export, model_exports, save_report
 from prunelab_tui.screens.bench import BenchTab
 from prunelab_tui.screens.help import HelpFooter, help_page
-from prunelab_tui.screens.item_views import ItemsTab
+from prunelab_tui.screens.items import ItemsTab
 from prunelab_tui.screens.results import ResultsTab
 from prunelab_tui.screens.runs import RunsTab
 from prunelab_tui.screens.start import StartChoice, StartTab, load_preset, save_preset
@@ -93,7 +92,7 @@ class Bench(App[None]):
         self.bench = BenchTab(self.form)
         self.tabs = ContentSwitcher(self.bench, StartTab(id="start"), initial="start")
         self._is_stale, self._drawn_at = False, 0.0
-        self._kept: Memory | None = None
+        self._kept: SavedBench | None = None
         self._offered: str | None = None
 
     def compose(self) -> ComposeResult:
@@ -134,11 +133,13 @@ class Bench(App[None]):
                 self._watch([Run(self.root / name)])
         return memory.tab if memory.tab in FIRST_FOCUS else "bench"
 
-    def _memory(self) -> Memory:
+    def _memory(self) -> SavedBench:
         runs = [run.id for run in self.watching.runs][-KEPT_RUNS:]
-        return Memory(**self.form.memory(), tab=self.top_bar.tab, theme=self.theme, runs=runs, offered=self._offered)
+        return SavedBench(
+            **self.form.memory(), tab=self.top_bar.tab, theme=self.theme, runs=runs, offered=self._offered
+        )
 
-    def _keep(self, memory: Memory) -> None:
+    def _keep(self, memory: SavedBench) -> None:
         if memory != self._kept:
             self._kept = memory
             with suppress(OSError, ValueError):  # Runs can be watched in a folder that cannot be written.
@@ -328,7 +329,7 @@ class Bench(App[None]):
         elif name == EXPORT:
             await self._export(watched, with_reports=False)
         elif name and (values := watched.next_steps[name].values):
-            self.form.load_runs(without_idle_keys(values))
+            self.form.load_runs(without_unused_keys(values))
             await self._show_form(1 if self.form.kind == "probe" else 3)
 
     @with_dialogs

@@ -1,14 +1,17 @@
 """What the bench is set to: the values of one spec, as the user typed them."""
 
+import os
 import re
 from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, get_args
 
+from pydantic import BaseModel
+
 from prunelab.errors import InputError, SpecError
-from prunelab.files import Json, working_folder
+from prunelab.files import Json, working_folder, write_json
 from prunelab.specs.budgets import BUDGETS
-from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL, METHODS
+from prunelab.specs.choices import DIGITS_DATA, DIGITS_MODEL, METHODS
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, ReadingSettings, RecipeSettings, Spec, Training
 from prunelab.specs.load import (
     REPEATED_KEYS,
@@ -16,17 +19,16 @@ from prunelab.specs.load import (
     as_text,
     load_spec,
     read_values,
+    runs_by_sparsity,
     spec_fields,
     to_command,
-    without_idle_keys,
+    without_unused_keys,
 )
 from prunelab.specs.probing import Prompts
 from prunelab.specs.studies import SELECTION_PROBLEMS
-from prunelab.specs.sweeps import swept
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 from prunelab.specs.values import Named, as_list
 from prunelab_tui.library import ModelSize, size_of
-from prunelab_tui.memory import Memory
 
 SWEEPING_KINDS = ("study", "probe", "prune")
 STARTING_POINTS: dict[str, str | Json] = {
@@ -65,6 +67,33 @@ PANEL_KEYS = {
 PRUNING_KEYS = {"method", *RecipeSettings.model_fields} - set(ReadingSettings.model_fields)
 HIDDEN_KEYS = ("format", "fingerprints")  # prunelab sets these itself.
 SEPARATOR = ";"  # It stands between sources, whose own names may hold commas.
+
+
+class SavedBench(BaseModel):
+    folder: str  # The typed paths start from this.
+    kind: str
+    jobs: dict[str, dict[str, Any]]  # the form of each kind of job
+    subject: dict[str, Any] = {}
+    tab: str = "bench"
+    theme: str = "textual-dark"
+    runs: list[str] = []  # the ids of those in view, the latest last
+    offered: str | None = None  # the attempt whose resuming was offered last
+
+
+def memory_file(root: Path) -> Path:
+    return root / f"bench-{os.getuid()}.json"
+
+
+def recall(root: Path) -> SavedBench | None:
+    """Return the saved state, if there is any. Raise ValueError if its file is damaged."""
+    try:
+        return SavedBench.model_validate_json(memory_file(root).read_bytes())
+    except OSError:
+        return None
+
+
+def keep(root: Path, memory: SavedBench) -> None:
+    write_json(memory_file(root), memory.model_dump(mode="json"))
 
 
 class Form:
@@ -113,7 +142,7 @@ class Form:
 
     def load_runs(self, values: Json) -> None:
         """Load a spec's values, which may be a sweep of prunes."""
-        specs: list[Any] = [load_spec(run_values) for run_values in swept(values)]
+        specs: list[Any] = [load_spec(run_values) for run_values in runs_by_sparsity(values)]
         if len(specs) == 1:
             return self.load_spec(specs[0])
         self.load_spec(specs[0], sparsity=[spec.sparsity for spec in specs], out=values.get("out"))
@@ -140,7 +169,7 @@ class Form:
         jobs = {kind: _without_secrets(values) for kind, values in self._values_by_kind.items()}
         return {"folder": _here(), "kind": self.kind, "jobs": jobs, "subject": _without_secrets(self._subject)}
 
-    def restore(self, memory: Memory) -> None:
+    def restore(self, memory: SavedBench) -> None:
         def moved(values: Json) -> Json:
             # What was typed in another folder must still name the same files.
             return values if memory.folder == _here() else anchored(values, Path(memory.folder))
@@ -177,16 +206,18 @@ class Form:
         return _without(values, PRUNING_KEYS) if values.get("pruned") else values  # That model is probed as it is.
 
     def specs(self) -> list[Spec]:
-        return [self._spec_of(values) for values in swept(self._with_slider(self.sparsities))]
+        return [self._spec_of(values) for values in runs_by_sparsity(self._with_slider(self.sparsities))]
 
     def spec(self, *, only_cursor: bool = False) -> Spec:
         """Return the spec. Of a sweep of prunes, that is the one at the slider's cursor."""
-        (values,) = swept(self._with_slider([self.cursor] if only_cursor or self.kind == "prune" else self.sparsities))
+        (values,) = runs_by_sparsity(
+            self._with_slider([self.cursor] if only_cursor or self.kind == "prune" else self.sparsities)
+        )
         return self._spec_of(values)
 
     def _spec_of(self, values: Json) -> Spec:
         # A setting that has no effect stays in the form, where the options list it as such, but is not sent.
-        return load_spec(without_idle_keys(values, self.rules))
+        return load_spec(without_unused_keys(values, self.rules))
 
     def _sweep(self) -> Json:
         return {"sparsity": self.sparsities} if len(self.specs()) > 1 else {}

@@ -13,7 +13,7 @@ from pathlib import Path
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.formats import served_endings
-from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, DIGITS_VIT, QUESTION_SETS, TEXT_SETS
+from prunelab.specs.choices import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, DIGITS_VIT, QUESTION_SETS, TEXT_SETS
 from prunelab.specs.load import presets, read_runs
 from prunelab.specs.sources import DATA_ENDINGS
 from prunelab.specs.values import as_list

@@ -3,9 +3,9 @@
 from contextlib import suppress
 
 from prunelab.errors import InputError
-from prunelab.specs.idle import needs_of
 from prunelab.specs.jobs import Job
 from prunelab.specs.probing import AskingSettings, GateSettings, ServerSettings
+from prunelab.specs.unused import needs_of
 from prunelab_tui.form import Form
 
 OWN_GROUP = "Method"

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from prunelab import engine
-from prunelab.report.jobs.dispatch import outline_of
 from prunelab.report.jobs.prune import sweep_outline
 from prunelab.report.outline import Outline
+from prunelab.report.runs import outline_of
 from prunelab.results.jobs import JobResult
 from prunelab.results.summary import PruneSummary
+from prunelab.runs.events import RunState
 from prunelab.runs.folder import ACTIVE, Run
-from prunelab.runs.state import RunState
 from prunelab.specs.jobs import Spec
-from prunelab_tui.exports import NextStep, next_steps
+from prunelab_tui.next_steps import NextStep, next_steps
 
 # Runs that agree on these keys share one plot.
 SAME_EXPERIMENT = {

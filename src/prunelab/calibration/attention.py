@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.calibration.replay import EnoughSeen, Stream
+from prunelab.calibration.replay import StopForward, Stream
 from prunelab.hardware.devices import upload
 from prunelab.structure.layers import forward_hooks, replaced_forwards
 
@@ -15,7 +15,7 @@ HESSIAN_TOKENS = 4096  # rounded up to whole batches
 SINK_SHARE = 0.1  # of a row's total weight, which its first token gets on top of its own
 
 
-def stressing_sink(weights: Tensor) -> Tensor:
+def upweight_attention_sink(weights: Tensor) -> Tensor:
     """Give more weight to each row's first token, the attention sink, whose key and value reach all the others."""
     return torch.cat([weights[:, :1] + SINK_SHARE * weights.sum(1, keepdim=True), weights[:, 1:]], 1)
 
@@ -40,7 +40,7 @@ def head_hessians(stream: Stream, attention: Any, producers: Sequence[nn.Module]
         rows = torch.cat([nn.functional.normalize(part.flatten(0, -2).float(), dim=1) for part in gradients], 1)
         by_head = rows.unflatten(1, (-1, attention.head_dim)).transpose(0, 1)
         parts.append(by_head.mT @ by_head)
-        raise EnoughSeen
+        raise StopForward
 
     with (
         replaced_forwards([(attention, torch.enable_grad()(attention.forward))]),

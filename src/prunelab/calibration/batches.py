@@ -14,19 +14,19 @@ from prunelab.calibration.gradients import summed_in_parts
 from prunelab.checkpoints import checksum
 from prunelab.files import digest
 from prunelab.hardware.devices import upload
-from prunelab.models.inputs import Input, same_shapes, stacked, tensors_of
-from prunelab.models.spelling import Spelling
+from prunelab.models.inputs import Input, batches_by_shape, stack_examples, tensors_of
+from prunelab.models.spelling import TokenMapping
 
 ANSWER_WEIGHT = 4.0  # of a position that predicts an answer's token, against any other
 NO_TARGET = -100  # cross_entropy ignores it.
 BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
 
 
-def windows_a_batch(hardware: str, window: int) -> int:
+def windows_per_batch(hardware: str, window: int) -> int:
     return max(1, BATCH_TOKENS[hardware] // window)
 
 
-def predicting(inputs: Input) -> Tensor:
+def decoder_tokens(inputs: Input) -> Tensor:
     """Return the tokens that the decoder reads, after each of which it predicts the next."""
     return inputs if isinstance(inputs, Tensor) else inputs["decoder_input_ids"]
 
@@ -41,7 +41,7 @@ class Batch:
         loss = partial(functional.cross_entropy, reduction="sum")
         if self.labels is not None:
             return loss(logits.float(), upload(self.labels, logits.device))
-        next_tokens = functional.pad(predicting(self.inputs)[:, 1:], (0, 1), value=NO_TARGET)
+        next_tokens = functional.pad(decoder_tokens(self.inputs)[:, 1:], (0, 1), value=NO_TARGET)
         targets = upload(next_tokens.flatten(), logits.device)
         return summed_in_parts(logits, lambda rows, part: loss(rows, targets[part]))
 
@@ -91,33 +91,33 @@ class Calibration:
     def checksums(self) -> list[int]:
         return [checksum(tensors_of(self.example(index))[0]) for index in range(len(self.inputs))]
 
-    def places(self, size: int) -> list[list[int]]:
+    def batch_indices(self, size: int) -> list[list[int]]:
         """Return the indices of each batch's examples.
 
         No batch is padded, so that no statistic depends on `size`: conversations go one by one, and texts by length.
         """
         if not isinstance(self.inputs, Tensor):
-            return same_shapes(self.inputs, size)
+            return batches_by_shape(self.inputs, size)
         return [part.tolist() for part in torch.arange(len(self.inputs)).split(size if self.lengths is None else 1)]
 
     def batches(self, size: int) -> list[Batch]:
         return [
             Batch(self._stacked(indices), None if self.labels is None else self.labels[indices])
-            for indices in self.places(size)
+            for indices in self.batch_indices(size)
         ]
 
-    def plain(self, size: int) -> list[Input]:
+    def input_batches(self, size: int) -> list[Input]:
         """Return the batches without their labels."""
         return [batch.inputs for batch in self.batches(size)]
 
     def _stacked(self, indices: list[int]) -> Input:
         if not isinstance(self.inputs, Tensor):
-            return stacked([self.inputs[index] for index in indices])
+            return stack_examples([self.inputs[index] for index in indices])
         return self.inputs[indices[0] : indices[-1] + 1] if self.lengths is None else self.example(indices[0])[None]
 
     def position_weights(self, index: int, answer_weight: float) -> Tensor:
         """Return a weight for each position of an example: `answer_weight` where it predicts an answer, else 1."""
-        weights = torch.ones(len(predicting(self.example(index))))
+        weights = torch.ones(len(decoder_tokens(self.example(index))))
         if self.is_answer is None:
             return weights
         return weights.masked_fill(self.is_answer[index].roll(-1)[: len(weights)], answer_weight)
@@ -128,10 +128,10 @@ class Calibration:
             return []
         return [self.position_weights(index, ANSWER_WEIGHT)[None] for index in range(len(self.inputs))]
 
-    def weighted(self, size: int) -> tuple[list[Tensor], list[Tensor]]:
+    def weighted_batches(self, size: int) -> tuple[list[Tensor], list[Tensor]]:
         """Return padded batches of tokens, and their position weights, which are 0 for the padding."""
         if self.lengths is None or self.is_answer is None:
-            return self.plain(size), list(torch.ones(self.inputs.shape).split(size))
+            return self.input_batches(size), list(torch.ones(self.inputs.shape).split(size))
         weights = torch.where(self.is_answer.roll(-1, 1), ANSWER_WEIGHT, 1.0)
         weights[torch.arange(self.inputs.shape[1]) >= self.lengths[:, None]] = 0
         ends = [int(lengths.max()) for lengths in self.lengths.split(size)]
@@ -147,7 +147,7 @@ class Calibration:
             return list(examples)
         return [row for example in examples for name, row in example.items() if name.endswith("input_ids")]
 
-    def spelled(self, spelling: Spelling) -> "Calibration":
+    def spelled(self, spelling: TokenMapping) -> "Calibration":
         """Return the same data in the tokens of a model whose vocabulary was pruned. Windows keep their size."""
         if not isinstance(self.inputs, Tensor):
             return replace(self, inputs=[spelling.example(example) for example in self.inputs])

@@ -14,13 +14,12 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from prunelab.calibration.replay import Stream
-from prunelab.calibration.streams import CalibrationPass, can_replay
+from prunelab.calibration.replay import CalibrationPass, Stream, can_replay
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import RunError
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
-from prunelab.models.placement import WeightStore, whole_on
+from prunelab.models.placement import WeightStore, whole_model_on
 from prunelab.progress import Progress
 
 
@@ -100,7 +99,7 @@ def outputs_of(
     if model.device.type != device.type and can_replay(model, blocks):
         yield from outputs_by_block(CalibrationPass(model, blocks, batches, device, progress), stage)
         return
-    with whole_on(model, device):
+    with whole_model_on(model, device):
         for number, batch in enumerate(batches):
             progress.stage(stage, number, len(batches))
             yield model.logits(batch)

@@ -43,7 +43,7 @@ def _reader_sizes(block: list[Matrix]) -> list[tuple[int, int]]:
 
 
 @dataclass
-class Footprint:
+class MemoryEstimator:
     module: Any
     coverage: Coverage
     itemsize: int

@@ -8,9 +8,9 @@ from enum import Enum, auto
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.activations import input_rows, output_rows, watching
 from prunelab.calibration.block_loop import CurrentBlock
-from prunelab.calibration.replay import EnoughSeen, Stream
-from prunelab.calibration.rows import input_rows, output_rows, watching
+from prunelab.calibration.replay import StopForward, Stream
 from prunelab.calibration.targets import RefitTargets, residual_connection
 from prunelab.errors import RunError
 from prunelab.hardware.devices import converted, precise_device, upload
@@ -19,13 +19,13 @@ from prunelab.models.inputs import example_count
 from prunelab.structure.matrices import Matrix
 
 RowWeights = Mapping[nn.Module, Sequence[Tensor]]  # by layer and batch
-HELD_BACK_EVERY = 5  # One example in so many validates the ridge, or fewer where that would pass MAX_ROWS_AN_INPUT.
+VALIDATION_EVERY = 5  # One example in so many validates the ridge, or fewer where that would pass MAX_ROWS_AN_INPUT.
 MAX_ROWS_AN_INPUT = 2  # validation rows for each of a layer's inputs
 MIN_ROWS_ON_CPU = 1024  # With fewer at once, adding to a float64 sum costs about as much as the product.
 GRAM_STRIPS = 4
 
 
-class Need(Enum):
+class MomentKind(Enum):
     NORMS = auto()  # of each input
     HESSIAN = auto()  # XᵀX in float32; towards the original model, also Xᵀ times the output's residual
     REGRESSION = auto()  # XᵀX, XᵀY and the means in float64, where Y is the whole output that is wanted
@@ -35,7 +35,7 @@ class Need(Enum):
 class Moments:
     """Weighted sums over the rows of one input, which several layers may read: q, k and v, or gate and up."""
 
-    need: Need
+    need: MomentKind
     layers: list[Matrix] = field(default_factory=list)
     sums: dict[str, Tensor] = field(default_factory=dict)
     examples: int = 0  # in all, if some are to be kept for validation
@@ -48,14 +48,14 @@ class Moments:
         root = None if weights is None else upload(weights, x.device).reshape(-1, 1).sqrt()
         if root is not None:
             x, y = x * root, None if y is None else y * root
-        if self.need is Need.NORMS:
+        if self.need is MomentKind.NORMS:
             return self._add("squares", x.square().sum(0))
         if y is None:
             return self._add_products(x, None)
         root = torch.ones_like(x[:, :1]) if root is None else root
         if self.examples:
             self._keep_for_validation((x, y, root), examples)
-        if self.need is Need.HESSIAN:
+        if self.need is MomentKind.HESSIAN:
             return self._add_products(x, y)
         self._add("weight", root.square().sum())
         self._add("x", root[:, 0] @ x)
@@ -90,12 +90,12 @@ class Moments:
         """Keep whole examples, evenly spread, since the tokens of one are too alike to test a fit on each other."""
         count, width = parts[0].shape
         if self.examples == 1:  # Then its last rows must do.
-            self._validation.append(tuple(part[count - count // HELD_BACK_EVERY :].clone() for part in parts))
+            self._validation.append(tuple(part[count - count // VALIDATION_EVERY :].clone() for part in parts))
             return
         length = count // examples
         if not self._validation_stride:
             stride_at_limit = min(self.examples * length // (MAX_ROWS_AN_INPUT * width), self.examples // 2)
-            self._validation_stride = min(self.examples, max(HELD_BACK_EVERY, stride_at_limit))
+            self._validation_stride = min(self.examples, max(VALIDATION_EVERY, stride_at_limit))
         stride = self._validation_stride
         chosen = slice((stride // 2 - self._examples_seen) % stride, None, stride)
         self._validation.append(
@@ -108,7 +108,7 @@ class Moments:
         self.sums["cross"] = matmul(weight, self.sums["cross"].T.contiguous()).T
         self._validation = [(x, y @ weight.T, root) for x, y, root in self._validation]
 
-    def held_back(self) -> tuple[Tensor, Tensor, Tensor] | None:
+    def validation_rows(self) -> tuple[Tensor, Tensor, Tensor] | None:
         """Hand over the validation rows: x, y, and the roots of their weights, by which both are scaled."""
         batches, self._validation = self._validation, []
         if not sum(len(x) for x, _, _ in batches):
@@ -117,7 +117,7 @@ class Moments:
         return x, y, root
 
     def _sum(self, name: str, shape: Sequence[int], like: Tensor) -> Tensor:
-        if name not in self.sums and self.need is Need.REGRESSION:
+        if name not in self.sums and self.need is MomentKind.REGRESSION:
             self.sums[name] = torch.zeros(shape, dtype=torch.float64, device=precise_device(like.device))
         elif name not in self.sums:
             self.sums[name] = like.new_zeros(shape)
@@ -148,10 +148,10 @@ class Moments:
 
 
 @torch.no_grad()
-def moments_as_is(
+def gather_moments(
     stream: Stream,
     layers: Sequence[Matrix],
-    need: Need,
+    need: MomentKind,
     *,
     weights: RowWeights | None = None,
     batches: int | None = None,
@@ -164,7 +164,7 @@ def moments_as_is(
     by_layer: dict[Matrix, Moments] = {}
     calls: list[Matrix] = []
     latest: tuple[Tensor, Moments] | None = None  # Layers that read the same input in a row share its moments.
-    last_needed, examples = None, stream.example_count if need is Need.REGRESSION else 0
+    last_needed, examples = None, stream.example_count if need is MomentKind.REGRESSION else 0
 
     def on_call(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
         nonlocal latest
@@ -177,9 +177,9 @@ def moments_as_is(
             latest[1].layers.append(layer)
         calls.append(layer)
         if layer is last_needed:
-            raise EnoughSeen
+            raise StopForward
 
-    with watching(layers, on_call, outputs=need is Need.REGRESSION):
+    with watching(layers, on_call, outputs=need is MomentKind.REGRESSION):
         if advance:
             stream.advance()
             first_output = stream.hidden[0]
@@ -201,13 +201,15 @@ def _add_batch(
 
 
 @torch.no_grad()
-def moments_towards(targets: RefitTargets, layer: Matrix, need: Need, weights: RowWeights | None = None) -> Moments:
+def gather_refit_moments(
+    targets: RefitTargets, layer: Matrix, need: MomentKind, weights: RowWeights | None = None
+) -> Moments:
     """Gather a layer's inputs in the edited stream with its target output; for a Hessian, with that one's residual."""
     stream = targets.stream
     moments = Moments(need, [layer], examples=stream.example_count)
     for batch in range(len(stream)):
         seen, y = targets.residual(layer.owner, batch)
-        if need is Need.REGRESSION:
+        if need is MomentKind.REGRESSION:
             y = _without_bias(layer.owner, seen.output + y)
         x = input_rows(layer.owner, seen.arguments[0])
         del seen
@@ -243,18 +245,18 @@ def hessians_towards_original(
         if layers[0] in recorded:
             yield _towards_original_inputs(stream, layers, recorded.pop(layers[0]), weights)
         else:
-            yield moments_towards(targets, layers[0], Need.HESSIAN, weights)
+            yield gather_refit_moments(targets, layers[0], MomentKind.HESSIAN, weights)
 
 
 def _towards_original_inputs(
     stream: Stream, layers: list[Matrix], original_inputs: dict[int, Tensor], weights: RowWeights | None
 ) -> Moments:
-    moments = Moments(Need.HESSIAN, layers, examples=stream.example_count)
+    moments = Moments(MomentKind.HESSIAN, layers, examples=stream.example_count)
 
     def add(layer: Matrix, hidden: Tensor, output: Tensor | None) -> None:
         x = input_rows(layer.owner, hidden)
         _add_batch(moments, stream, layer, x, original_inputs.pop(stream.batch).to(x.device).float() - x, weights)
-        raise EnoughSeen
+        raise StopForward
 
     with watching(layers[:1], add):
         for batch in range(len(stream)):

@@ -4,7 +4,8 @@ The model's own forward pass runs each time, with the finished blocks replaced b
 short after the current block. So every block gets its own mask and rotary angles, whatever the model's family.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,11 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.models.inputs import Input, example_count, uploaded
-from prunelab.structure.layers import replaced_forwards
+from prunelab.errors import InputError
+from prunelab.hardware.devices import storage_for
+from prunelab.models.base import Model
+from prunelab.models.inputs import Input, example_count, to_device
+from prunelab.models.placement import InMemoryWeights, WeightStore
+from prunelab.progress import SILENT, Progress
+from prunelab.structure.layers import replaced_forwards, suppress_failure
 
 
-class EnoughSeen(Exception):
+class StopForward(Exception):
     """Raised by a hook to end a forward pass that has given what was needed."""
 
 
@@ -56,18 +62,18 @@ class Stream:
         return sum(map(example_count, self.batches))
 
     def run_block(self, batch: int) -> Tensor | None:
-        """Run a batch through the current block. Return its output, or None if a hook raised `EnoughSeen` first."""
+        """Run a batch through the current block. Return its output, or None if a hook raised `StopForward` first."""
         outputs = []
 
         def capture(module: nn.Module, args: Any, output: Any) -> None:
             self._latest_extras = list(output[1:]) if isinstance(output, tuple | list) else None
             outputs.append(output if self._latest_extras is None else output[0])
-            raise EnoughSeen
+            raise StopForward
 
         with self.block.register_forward_hook(capture):
             try:
                 self.model_output(batch)
-            except EnoughSeen:
+            except StopForward:
                 return outputs[0] if outputs else None
         raise RuntimeError("The model's forward pass did not reach one of its blocks.")
 
@@ -111,7 +117,7 @@ class Stream:
         if stubs and isinstance(inputs, Tensor) and inputs.is_floating_point() and not self.reread:
             inputs = inputs[:1]
         with replaced_forwards(stubs):
-            return self.forward(uploaded(inputs, self.device))
+            return self.forward(to_device(inputs, self.device))
 
     def _stored_output(self, index: int, batch: int, *args: Any, **kwargs: Any) -> Any:
         """Stand in for a finished block. An output that nothing reads needs only the right shape."""
@@ -135,3 +141,81 @@ def padded_tuple(output: Tensor, length: int) -> Any:
 
 def _tensors_on(values: list[Any], device: torch.device) -> list[Any]:
     return [value.to(device) if isinstance(value, Tensor) else None for value in values]
+
+
+@dataclass(frozen=True)
+class CalibrationPass:
+    """A model, and the unlabelled batches to pass through its blocks on a device."""
+
+    model: Model
+    blocks: Sequence[nn.Module]
+    batches: Sequence[Input]
+    device: torch.device
+    progress: Progress = SILENT
+    emphasis: Sequence[Tensor] = ()  # for each batch, how much the output at each position counts
+
+    @property
+    def weights(self) -> WeightStore:
+        return InMemoryWeights(self.model, self.device)
+
+    def stream(self, batches: Sequence[Input], storage: torch.device | None = None) -> Stream:
+        """Return a stream of these batches at the first block. It runs only while the model's shell is loaded."""
+        return Stream(self._forward, self.blocks, batches, self.device, storage or self.device, self._reread)
+
+    @contextmanager
+    def streams(self, count: int, recordings: int = 0) -> Iterator[list[Stream]]:
+        """Load the model's shell, and yield streams whose activations stay on the host if the device lacks room.
+
+        `recordings` is how many more sets of activations the caller keeps beside them.
+        """
+        copies = count * (1 + len(self._reread)) + recordings
+        with self.weights.shell(self.blocks):
+            storage = storage_for(copies * self.model.activation_bytes(self.batches), self.device)
+            yield [self.stream(self.batches, storage) for _ in range(count)]
+
+    @property
+    def _reread(self) -> frozenset[int]:
+        return _reread_blocks(self.model, self.blocks) or frozenset()
+
+    def _forward(self, inputs: Input) -> Tensor:
+        self.progress.check_stop()
+        return self.model.logits(inputs)
+
+
+def can_replay(model: Model, blocks: Sequence[nn.Module]) -> bool:
+    """Return False for a model whose blocks pass more to each other than their outputs."""
+    return _reread_blocks(model, blocks) is not None
+
+
+def _reread_blocks(model: Model, blocks: Sequence[nn.Module]) -> frozenset[int] | None:
+    """Return the blocks whose outputs a stream must keep to give the model's own output, or None if even all fail."""
+    if (key := tuple(blocks)) not in model.replays:
+        towers = model.stacks if model.has_towers else []
+        tower_ends = frozenset(blocks.index(tower[-1]) for tower in towers if tower[-1] in blocks)
+        choices = (tower_ends, frozenset(range(len(blocks))))
+        model.replays[key] = next((reread for reread in choices if _replay_agrees(model, blocks, reread)), None)
+    return model.replays[key]
+
+
+@torch.no_grad()
+def _replay_agrees(model: Model, blocks: Sequence[nn.Module], reread: frozenset[int]) -> bool:
+    inputs = model.examples
+    expected = model.logits(inputs).float()
+    stream = Stream(model.logits, blocks, [inputs], model.device, model.device, reread)
+    actual = None
+    with suppress_failure():  # The model's own code may fail in any way on a block that is passed over.
+        for _ in blocks:
+            stream.advance()
+        actual = stream.model_output(0).float()
+    if actual is None or actual.shape != expected.shape:
+        return False
+    return not ((actual - expected).abs() > 1e-2 * expected.abs().max()).any()
+
+
+def require_replay(model: Model, blocks: Sequence[nn.Module], remedy: str = "") -> None:
+    """Refuse a model that cannot run one block at a time, before it is pruned wrongly."""
+    if not can_replay(model, blocks):
+        raise InputError(
+            f"The blocks of {type(model.module).__name__} share state, such as keys and values, so they cannot be "
+            f"calibrated one at a time. {remedy}".strip()
+        )

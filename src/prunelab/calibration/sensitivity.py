@@ -9,15 +9,14 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.activations import stream_rows
 from prunelab.calibration.gradients import row_parts
 from prunelab.calibration.moments import RowWeights
-from prunelab.calibration.rows import stream_rows
-from prunelab.calibration.streams import CalibrationPass
+from prunelab.calibration.replay import CalibrationPass
 from prunelab.hardware.devices import storage_for, upload
 from prunelab.hardware.kernels import matmul
-from prunelab.hardware.offload import Parked
 from prunelab.models.inputs import Input
-from prunelab.models.placement import whole_on
+from prunelab.models.placement import OffloadedTensor, whole_model_on
 from prunelab.structure.layers import forward_hooks
 
 EVEN_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
@@ -31,11 +30,11 @@ Layers = Mapping[nn.Module, nn.Module]  # for each module, the layer that says h
 @dataclass(frozen=True)
 class Sensitivity:
     token_weights: dict[nn.Module, list[Tensor]]  # by batch; their mean is 1
-    products: dict[nn.Module, Parked]  # the Gram matrices of the gradients
+    products: dict[nn.Module, OffloadedTensor]  # the Gram matrices of the gradients
 
     def metric(self, module: nn.Module) -> Tensor:
         """Return R, where an error e in this module's output costs ‖eR‖²."""
-        product = self.products[module].fetched().cpu().double()
+        product = self.products[module].load().cpu().double()
         product.diagonal().add_(EVEN_SHARE * product.diagonal().mean() + 1e-30)
         return torch.linalg.cholesky(product)
 
@@ -98,7 +97,7 @@ def _measure_some_text(data: CalibrationPass, layers: Layers) -> Sensitivity:
 
 def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
     norms: dict[nn.Module, list[Tensor]] = {module: [] for module in layers}
-    products: dict[nn.Module, Parked] = {}
+    products: dict[nn.Module, OffloadedTensor] = {}
     shapes: dict[nn.Module, torch.Size] = {}  # of the outputs in the current batch
     anchor = torch.zeros((), device=data.device, requires_grad=True)  # added to each output, to give it a gradient
 
@@ -107,10 +106,10 @@ def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
         norms[module].append(rows.norm(dim=1))
         product = matmul(rows.T.contiguous(), rows)
         if module in products:
-            total = products[module].fetched()
-            products[module] = Parked(total.add_(product.to(total.device)))
+            total = products[module].load()
+            products[module] = OffloadedTensor(total.add_(product.to(total.device)))
         else:
-            products[module] = Parked(product.to(storage_for(len(layers) * product.nbytes, data.device)))
+            products[module] = OffloadedTensor(product.to(storage_for(len(layers) * product.nbytes, data.device)))
 
     def watch_gradient(module: nn.Module, args: Any, output: Any) -> Any:
         first = (output if isinstance(output, Tensor) else output[0]) + anchor
@@ -120,7 +119,11 @@ def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
                 first.register_hook(partial(add, module))
         return first.clone() if isinstance(output, Tensor) else (first.clone(), *output[1:])
 
-    with whole_on(data.model, data.device, recompute=True), torch.enable_grad(), forward_hooks(layers, watch_gradient):
+    with (
+        whole_model_on(data.model, data.device, recompute=True),
+        torch.enable_grad(),
+        forward_hooks(layers, watch_gradient),
+    ):
         generator = torch.Generator(data.device).manual_seed(0)
         for number, batch in enumerate(data.batches):
             data.progress.check_stop()

@@ -39,7 +39,7 @@ def closing_layers(trial: Stream) -> dict[nn.Module, tuple[nn.Module, int]]:
     return {layer: closed for layer, closed in closing.items() if calls.count(layer) == 1}
 
 
-class Shortcut:
+class SublayerCache:
     """A cache of the input of a sublayer's closing layer. Nothing before that layer may change while it is in use."""
 
     def __init__(self, stream: Stream, layer: nn.Module, sublayer: nn.Module, tuple_length: int) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.activations import output_rows, stream_rows
 from prunelab.calibration.block_loop import CurrentBlock
-from prunelab.calibration.replay import EnoughSeen, Stream
-from prunelab.calibration.rows import output_rows, stream_rows
+from prunelab.calibration.replay import StopForward, Stream
 from prunelab.structure.layers import forward_hooks, is_norm
 
 
@@ -92,12 +92,12 @@ def observe(stream: Stream, batch: int, layer: nn.Module, connection: ResidualCo
     def at_layer(module: nn.Module, args: Any, output: Tensor) -> None:
         seen.extend([args, output_rows(layer, output).clone()])
         if connection is None:
-            raise EnoughSeen
+            raise StopForward
 
     def at_norm(module: nn.Module, args: Any) -> None:
         if seen:
             seen.append(args[0])
-            raise EnoughSeen
+            raise StopForward
 
     norms = [connection.norm] if connection and connection.norm is not None else []
     with layer.register_forward_hook(at_layer), forward_hooks(norms, at_norm, before=True):

@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from prunelab.cli.output import say, show_json, show_line
-from prunelab.data.questions.probe import SourceData, merged, read_source, settings_of
+from prunelab.data.questions.probe import SourceData, merge_sources, read_source, settings_of
 from prunelab.data.questions.reading import Question
 from prunelab.data.questions.sources import NotCachedError, source_names
 from prunelab.errors import NotFetchedError
+from prunelab.evaluate.questions.items import items_of
 from prunelab.files import Json, did_you_mean
 from prunelab.labels import UNKNOWN_LANGUAGE
-from prunelab.probe.suites.items import items_of
 from prunelab.report.text import plural, printable, truncated
 from prunelab.runs.destination import destination_for
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec, StudySpec, cell_count
@@ -104,7 +104,7 @@ def _preview(spec: ProbeSpec) -> Preview:
             sources[name] = read_source(source, name, settings)
         except NotCachedError:
             preview.notes.append(f"{name}: not shown, since it is not cached and a dry run downloads nothing.")
-    data = merged(list(sources.values()))
+    data = merge_sources(list(sources.values()))
     preview.notes += data.notes
     for name in sources:
         for group in data.questions:

@@ -12,9 +12,8 @@ from prunelab.cli.options import AsJson, RunsDir, Settings, SpecSource, flags_fo
 from prunelab.cli.output import FAILED, confirm, say, show_json, show_line, show_tables
 from prunelab.errors import InputError
 from prunelab.report.outline import Table
-from prunelab.report.text import bytes_, parameter_count
-from prunelab.results.doctor import CheckResult, Machine
-from prunelab.results.fetch import Fetched, FetchResult
+from prunelab.report.text import binary_size, parameter_count
+from prunelab.results.machine import CheckResult, Fetched, FetchResult, Machine
 from prunelab.specs import load
 from prunelab.specs.jobs import PruneSpec
 
@@ -83,7 +82,7 @@ def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: A
 
 
 def _sizes(sizes: dict[str, int]) -> list[list[str]]:
-    return [[name, bytes_(size)] for name, size in sizes.items()]
+    return [[name, binary_size(size)] for name, size in sizes.items()]
 
 
 def doctor(
@@ -114,7 +113,7 @@ def doctor(
 
 def _show_machine(machine: Machine) -> None:
     versions = [[name, version or "absent"] for name, version in machine.versions.items()]
-    folders = [[name, folder.path, bytes_(folder.free_bytes)] for name, folder in machine.folders.items()]
+    folders = [[name, folder.path, binary_size(folder.free_bytes)] for name, folder in machine.folders.items()]
     tables = [
         Table("Devices", ["device", "memory"], _sizes(machine.devices)),
         Table("Versions", ["package", "version"], versions),

@@ -12,12 +12,12 @@ from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose, root
 from prunelab.cli.output import FAILED, confirm, say, show_json, show_line, show_outline, show_tables
 from prunelab.cli.watching import announce_fetching, leave, watch
 from prunelab.errors import InputError
-from prunelab.report.formats import FORMATS, write_report
-from prunelab.report.jobs.dispatch import run_lines
+from prunelab.report.formats import REPORT_FORMATS, write_report
 from prunelab.report.jobs.items import is_torn, read_rows, torn_note
 from prunelab.report.outline import Table
 from prunelab.report.redaction import Redaction
-from prunelab.report.text import bytes_
+from prunelab.report.runs import run_lines
+from prunelab.report.text import binary_size
 from prunelab.runs import presence, storage
 from prunelab.runs.folder import ACTIVE, Run, find_run, list_runs
 
@@ -77,7 +77,7 @@ def stop(context: typer.Context, name: RunName, as_json: AsJson = False, runs_di
 def _await_stop(run: Run) -> None:
     started, has_said = time.monotonic(), False
     while run.status in ACTIVE:
-        if frozen := next(filter(None, map(presence.frozen_process, run.attempt.live_workers())), None):
+        if frozen := next(filter(None, map(presence.suspended_pid, run.attempt.live_workers())), None):
             say(
                 f"The worker of run {run.id} is frozen, so it cannot stop. `kill -CONT {frozen}` lets it save and "
                 f"stop; `kill -KILL {frozen}` ends it at its last checkpoint.",
@@ -128,7 +128,7 @@ def report(
     name: RunName,
     out: Annotated[Path | None, typer.Option(help="File or folder to write; the run's folder by default.")] = None,
     form: Annotated[
-        str | None, typer.Option("--format", help=f"{', '.join(FORMATS)}; by --out's ending, or html.")
+        str | None, typer.Option("--format", help=f"{', '.join(REPORT_FORMATS)}; by --out's ending, or html.")
     ] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
@@ -145,7 +145,7 @@ def report(
 
 def compare(context: typer.Context, a: RunName, b: RunName, as_json: AsJson = False, runs_dir: RunsDir = None) -> None:
     """Show how the second run differs from the first, in its settings and its results."""
-    from prunelab.report.compare.pairing import compare_runs, comparison_outline
+    from prunelab.report.compare import compare_runs, comparison_outline
 
     root = root_of(context, runs_dir)
     comparison = compare_runs(_repaired(find_run(a, root)), _repaired(find_run(b, root)))
@@ -165,7 +165,7 @@ def summary(
     runs_dir: RunsDir = None,
 ) -> None:
     """Put several prunes, probes or studies into one table and one figure."""
-    from prunelab.report.summary.tables import summary_of, summary_outline, write_summary
+    from prunelab.report.summary import summary_of, summary_outline, write_summary
 
     chosen = list(dict.fromkeys(find_run(name, root_of(context, runs_dir)) for name in names))
     result = summary_of(chosen)
@@ -189,7 +189,7 @@ def rm(context: typer.Context, names: RunNames, as_json: AsJson = False, runs_di
         except OSError as error:
             raise InputError(f"Cannot remove {run.path}: {error.strerror}.") from error
         total += freed
-        say(f"Removed {run.id}, which freed {bytes_(freed)}.")
+        say(f"Removed {run.id}, which freed {binary_size(freed)}.")
     if as_json:
         show_json({"removed": [run.id for run in chosen], "bytes": total})
 
@@ -207,6 +207,6 @@ def clean(
         raise InputError(f"Cannot remove {error.filename}: {error.strerror}.") from error
     total = sum(freed.values())
     by_key = {kind.replace(" ", "_").replace("-", "_"): size for kind, size in freed.items()}
-    parts = ", ".join(f"{bytes_(size)} of {kind}" for kind, size in freed.items())
-    sentence = f"{'Would free' if dry_run else 'Freed'} {bytes_(total)}: {parts}."
+    parts = ", ".join(f"{binary_size(size)} of {kind}" for kind, size in freed.items())
+    sentence = f"{'Would free' if dry_run else 'Freed'} {binary_size(total)}: {parts}."
     confirm(sentence, {"dry_run": dry_run, "bytes": total, "freed": by_key}, as_json=as_json)

@@ -16,15 +16,14 @@ from rich.progress import BarColumn, Progress, TextColumn
 from prunelab import engine
 from prunelab.cli.output import BAD_INPUT, FAILED, GATE_MISSED, INTERRUPTED, say, show_json, show_outline
 from prunelab.errors import InputError
-from prunelab.report.jobs.dispatch import outline_of
+from prunelab.report.runs import outline_of
 from prunelab.report.text import printable
 from prunelab.results.events import Event
 from prunelab.results.probe import ProbeResult
 from prunelab.results.prune import PruneResult
 from prunelab.results.shrink import ShrinkResult
-from prunelab.runs.events import EventReader
+from prunelab.runs.events import EventReader, RunState, time_left
 from prunelab.runs.folder import Run
-from prunelab.runs.state import RunState, time_left
 from prunelab.specs.jobs import Spec
 
 LINE_SECONDS = 10
@@ -135,7 +134,7 @@ def watch_series(runs: Sequence[Run], *, as_json: bool, verbose: bool) -> NoRetu
 
 
 def _show_results(runs: Sequence[Run], *, verbose: bool) -> None:
-    from prunelab.report.summary.tables import summary_of, summary_outline
+    from prunelab.report.summary import summary_of, summary_outline
 
     try:
         show_outline(summary_outline(summary_of(runs)), verbose=verbose)

@@ -10,10 +10,10 @@ from prunelab.calibration.batches import Calibration
 from prunelab.data.questions.prompts import Prompt
 from prunelab.data.questions.reading import Question
 from prunelab.errors import InputError
+from prunelab.evaluate.backend import Completion
 from prunelab.evaluate.generation import short_answer_query
+from prunelab.evaluate.prompts import Prompter, common_length
 from prunelab.evaluate.splits import Passages, prompt_mark
-from prunelab.probe.backends.base import Completion
-from prunelab.probe.prompts import Prompter, common_length
 
 
 class CalibrationQuestions:

@@ -8,9 +8,9 @@ from typing import TypeVar
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.data.chat import Message
 from prunelab.data.questions.reading import Question
+from prunelab.evaluate.backend import Query
+from prunelab.evaluate.prompts import Prompter
 from prunelab.hardware.devices import retry_on_oom
-from prunelab.probe.backends.base import Query
-from prunelab.probe.prompts import Prompter
 from prunelab.progress import Progress
 
 T = TypeVar("T")

@@ -6,20 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from prunelab.data.contents import is_by_name_and_size
-from prunelab.data.images.loading import ImageData, Split
-from prunelab.data.images.readable import Readability
+from prunelab.data.images.loading import ImageData, ImageScreener, ImageSplit
 from prunelab.data.overlap import copies_notes
 from prunelab.data.strata import with_rare_classes_first, with_rare_classes_last
 from prunelab.errors import InputError
 from prunelab.files import Json, seed_from
-from prunelab.specs.catalogue import DIGITS_DATA
+from prunelab.specs.choices import DIGITS_DATA
 
 RESERVE_SHARE = 0.25
 RESERVE_LIMIT = 4096
 MIN_IMAGES = 4
 
 
-def training_images(data: ImageData, size: int | None) -> Split:
+def training_images(data: ImageData, size: int | None) -> ImageSplit:
     """Return the first `size` shuffled training images, or all but a reserve that a later study can calibrate on."""
     reserve = min(int(len(data.train) * RESERVE_SHARE), RESERVE_LIMIT)
     return data.train.take(slice(size or len(data.train) - reserve))
@@ -35,7 +34,7 @@ def trained_on(data: ImageData, training: Json | None) -> np.ndarray:
     return orders.get(training["data_fingerprint"], data.train.contents[:0])[: training["train_size"]]
 
 
-def training_record(data: ImageData, images: Split, earlier: Json | None) -> Json:
+def training_record(data: ImageData, images: ImageSplit, earlier: Json | None) -> Json:
     """Return the record of a model that has now seen `images`, besides those of its `earlier` record."""
     seen = np.union1d(trained_on(data, earlier), images.contents)
     count = int(np.isin(data.train.contents, seen).sum())
@@ -43,8 +42,8 @@ def training_record(data: ImageData, images: Split, earlier: Json | None) -> Jso
 
 
 def unseen_test_images(
-    data: ImageData, training: Json | None, size: int, readability: Readability, note: Callable[[str], None]
-) -> Split:
+    data: ImageData, training: Json | None, size: int, readability: ImageScreener, note: Callable[[str], None]
+) -> ImageSplit:
     """Return the test images that the model has not seen. The first `size` are readable, and hold every class."""
     test = data.test
     if not _is_resumed_from_release_0_2(data):
@@ -64,25 +63,25 @@ def _is_resumed_from_release_0_2(data: ImageData) -> bool:
 
 
 @dataclass(frozen=True)
-class Roles:
-    held_out: Split
-    calibration: Split
-    proxy_pool: Split  # A search scores its candidates on a sample of these.
+class ImageSplits:
+    held_out: ImageSplit
+    calibration: ImageSplit
+    proxy_pool: ImageSplit  # A search scores its candidates on a sample of these.
     proxy_size: int
-    other_training: Split  # The model may have seen these.
-    readability: Readability
-    development: Split | None = None  # These guide a shrink, and never calibrate.
+    other_training: ImageSplit  # The model may have seen these.
+    readability: ImageScreener
+    development: ImageSplit | None = None  # These guide a shrink, and never calibrate.
 
-    def developing(self) -> "Roles":
+    def developing(self) -> "ImageSplits":
         assert self.development is not None
         return replace(self, held_out=self.development)
 
-    def for_calibration(self, count: int) -> Split:
+    def for_calibration(self, count: int) -> ImageSplit:
         """Return the calibration images first, then the other unseen ones, and last the rest of the training split."""
         unseen = self.readability.first(self.calibration.followed_by(self.proxy_pool), count)
         return unseen.followed_by(self.readability.first(self.other_training, count - len(unseen)))
 
-    def proxy(self, seed: int) -> Split:
+    def proxy(self, seed: int) -> ImageSplit:
         """Return a random sample whose classes take turns, since racing drops candidates on its first images."""
         order = np.random.default_rng(seed_from("proxy", seed)).permutation(len(self.proxy_pool))
         sample = self.readability.first(self.proxy_pool.take(order), self.proxy_size)
@@ -97,7 +96,7 @@ def stratified_order(labels: np.ndarray) -> np.ndarray:
     return np.argsort(position, kind="stable")
 
 
-def assign_roles(
+def split_images(
     data: ImageData,
     training: Json | None,
     test_size: int,
@@ -105,9 +104,9 @@ def assign_roles(
     proxy: int,
     development: int = 0,
     note: Callable[[str], None] = lambda text: None,
-) -> Roles:
+) -> ImageSplits:
     """Split images by the wanted sizes. `training` is the model's record of its fine-tuning, if it has one."""
-    readability, seen = Readability(note), trained_on(data, training)
+    readability, seen = ImageScreener(note), trained_on(data, training)
     test = unseen_test_images(data, training, test_size, readability, note)
     held_out, spare_test = test.take(slice(test_size)), test.take(slice(test_size, None))
     wanted, unseen = development or calibration + proxy, data.train.without(seen)
@@ -136,11 +135,11 @@ def assign_roles(
         developing = readability.first(pool.take(slice(len(pool) - count, None)), count)
         rest = readability.screened(pool.take(slice(len(pool) - count)), calibration)
         first, rest = rest.take(slice(calibration)), rest.take(slice(calibration, None))
-        return Roles(held_out, first, rest, 0, other, readability, developing)
+        return ImageSplits(held_out, first, rest, 0, other, readability, developing)
     if len(pool) < wanted:
         proxy = min(proxy, len(pool) // 2)
         calibration = min(calibration, len(pool) - proxy)
         uses = f"{calibration} calibrate and {proxy} guide the search" if proxy else "they all calibrate"
         note(f"Only {len(pool)} images were neither trained on nor held out for the test: {uses}.")
     first, rest = pool.take(slice(calibration)), pool.take(slice(calibration, None))
-    return Roles(held_out, first, rest, proxy, other, readability)
+    return ImageSplits(held_out, first, rest, proxy, other, readability)

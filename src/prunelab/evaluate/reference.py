@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.calibration.batches import Calibration, predicting
+from prunelab.calibration.batches import Calibration, decoder_tokens
 from prunelab.calibration.block_loop import outputs_of
-from prunelab.calibration.teacher import STAGE, TeacherExample, divergence, spelled, teacher_examples
 from prunelab.data.text.windows import general_texts
-from prunelab.evaluate.divergence import distance
+from prunelab.evaluate.kl import output_distance
+from prunelab.evaluate.teacher import STAGE, TeacherExample, retokenised_example, teacher_examples, weighted_kl
 from prunelab.models.base import Model
-from prunelab.models.inputs import mapped
+from prunelab.models.inputs import map_tensors
 from prunelab.progress import Progress
 from prunelab.results.prune import GeneralText
 
@@ -53,7 +53,7 @@ class ReferenceOutputs:
             replies = self.teacher_force(model)
             return replies.kl_sums / max(1, replies.lengths.mean())
         temperature = TEMPERATURE if model.output == "classes" else 1
-        return distance(model.output, self._original_rows / temperature, self._rows(model) / temperature).numpy()
+        return output_distance(model.output, self._original_rows / temperature, self._rows(model) / temperature).numpy()
 
     @cached_property
     def _original_rows(self) -> Tensor:
@@ -62,8 +62,8 @@ class ReferenceOutputs:
     @torch.no_grad()
     def _rows(self, model: Model) -> Tensor:
         examples = self.examples.spelled(model.spelling) if model.spelling else self.examples
-        indices = [index for batch in examples.places(examples.batch_size) for index in batch]
-        outputs = outputs_of(model, examples.plain(examples.batch_size), self.device, self.progress, STAGE)
+        indices = [index for batch in examples.batch_indices(examples.batch_size) for index in batch]
+        outputs = outputs_of(model, examples.input_batches(examples.batch_size), self.device, self.progress, STAGE)
         return torch.cat([output.float().cpu() for output in outputs])[torch.tensor(indices).argsort()]
 
     @cached_property
@@ -78,17 +78,17 @@ class ReferenceOutputs:
     @torch.no_grad()
     def teacher_force(self, model: Model) -> ReplyAgreement:
         """Read the original's replies with the model. Where its vocabulary lacks a token, it is to write the pieces."""
-        examples = [spelled(each, model.spelling) if model.spelling else each for each in self.predictions]
-        batches = [mapped(example.inputs, lambda row: row[None]) for example in examples]
+        examples = [retokenised_example(each, model.spelling) if model.spelling else each for each in self.predictions]
+        batches = [map_tensors(example.inputs, lambda row: row[None]) for example in examples]
         outputs = outputs_of(model, batches, self.device, self.progress, STAGE)
         rows = []
         for example, logits in zip(examples, outputs, strict=True):
             targets = example.targets
             in_reply = targets["weights"] > 0
             expected = targets["likeliest"].gather(1, targets["probabilities"].argmax(1, keepdim=True))[:, 0]
-            is_same = logits[0, : len(predicting(example.inputs))].argmax(-1).cpu() == expected
+            is_same = logits[0, : len(decoder_tokens(example.inputs))].argmax(-1).cpu() == expected
             length = int(in_reply.sum())
-            kl = max(0.0, float(divergence(logits, targets))) if length else 0.0
+            kl = max(0.0, float(weighted_kl(logits, targets))) if length else 0.0
             rows.append((length * kl, int(is_same[in_reply].sum()), length))
         return ReplyAgreement(*map(np.array, zip(*rows, strict=True)))
 

@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from prunelab.calibration.batches import Calibration
-from prunelab.evaluate.scores import Score
+from prunelab.evaluate.metrics import Score
 from prunelab.models.base import Model
-from prunelab.results.harm import Harm
-from prunelab.results.prune import Measurement
+from prunelab.results.prune import Harm, Measurement
 from prunelab.specs.recipes import Recipe
 
 

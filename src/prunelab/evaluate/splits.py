@@ -37,7 +37,7 @@ Passages = list[list[Question]]  # Each inner list holds the questions on one pa
 
 
 @dataclass(frozen=True)
-class Divided(Generic[T]):
+class DataSplit(Generic[T]):
     held_out: list[T]
     spare: list[T]  # These may calibrate, and are in a fixed random order.
     development: list[T]
@@ -62,9 +62,9 @@ def shuffled_passages(questions: Sequence[Question], seed: int) -> Passages:
     return sorted(passages.values(), key=lambda group: seed_from(seed, min(question.id for question in group)))
 
 
-def divided(
+def split_examples(
     train: Sequence[E], test: Sequence[E], test_size: int, *, spares_some: bool, development: int = 0
-) -> Divided[E]:
+) -> DataSplit[E]:
     """Split distinct examples so that the held-out and development sets each hold every class.
 
     The model may have been trained on `train`, so its copies leave the test. Without a training split, at most half
@@ -87,7 +87,7 @@ def divided(
         )
     spare = [spare[index] for index in with_rare_classes_last(_strata(spare), development_size)]
     start = len(spare) - development_size
-    return Divided(unseen[:count], spare[:start], spare[start:], notes)
+    return DataSplit(unseen[:count], spare[:start], spare[start:], notes)
 
 
 def _strata(examples: Sequence[LabelledExample]) -> np.ndarray:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL.Image import Image
 
-from prunelab.results.harm import ClassDrop, Harm, Harmed
+from prunelab.results.prune import ClassDrop, Harm, HarmedExample
 
 MAX_LISTED = 200
 MAX_CHARACTERS = 400
@@ -15,7 +15,7 @@ THUMBNAIL_SIZE = (96, 96)
 
 
 def worst_examples(
-    noun: str, losses: np.ndarray, describe: Callable[[int], Harmed], classes: Sequence[ClassDrop] = ()
+    noun: str, losses: np.ndarray, describe: Callable[[int], HarmedExample], classes: Sequence[ClassDrop] = ()
 ) -> Harm:
     """List the examples with a positive loss and the classes that lost recall, worst first."""
     lost_recall = np.array([each.dense - each.pruned for each in classes])

@@ -10,7 +10,7 @@ from prunelab.hardware.timing import Rates, rate_of, stock_kernels
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, example_count
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.models.placement import fits_on, visiting
+from prunelab.models.placement import fits_on, moved_to
 from prunelab.results.prune import Speed
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 8
@@ -24,7 +24,7 @@ def speeds(original: Model, pruned: Model, setup: RuntimeSetup, counted: str = "
         return []
 
     def rates(model: Model) -> Rates:
-        with visiting(model.module, setup.device), stock_kernels(model.module):
+        with moved_to(model.module, setup.device), stock_kernels(model.module):
             if isinstance(model, LanguageModel):
                 return _token_rates(model, setup.device)
             return example_rates(counted, model.logits, batches[model], setup.device)

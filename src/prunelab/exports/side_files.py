@@ -12,10 +12,10 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import Any
 
-from prunelab.files import RECORD, Json, is_card, table_in
+from prunelab.files import RECORD, Json, is_model_card, json_object_in
 from prunelab.model_files import BASE_CARD, is_licence, is_standard_file, model_side_files
 from prunelab.models.source import Source
-from prunelab.models.stored import as_stock, weight_files
+from prunelab.models.stored import plain_checkpoint, weight_files
 
 # The libraries have parsed these as the model's, wherever a link leads.
 ALWAYS_LOADED = ("config.json", "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json")
@@ -30,7 +30,7 @@ PATH_IN_TEXT = re.compile(r"(?:(?<=[\s\[(\"'`=])|(?<=huggingface\.co/))/[\w.@+-]
 @contextmanager
 def _side_files(source: Source) -> Iterator[dict[str, Path]]:
     """Yield the files that an export takes along, by their names in it."""
-    with as_stock(source, weights=False) as stock:
+    with plain_checkpoint(source, weights=False) as stock:
         homes = [folder.resolve() for folder in (source.path, source.adapter, stock.path) if folder]
         paths = {name: stock.path / name for name in [*model_side_files(stock.path), "README.md"]}
         taken = {
@@ -56,7 +56,7 @@ def _may_follow(name: str, target: Path, homes: list[Path]) -> bool:
 def _is_publishers_card(readme: Path) -> bool:
     """Return whether it opens with a card's metadata, such as its licence. Any other README may be private notes."""
     start = readme.read_bytes()[:1000]
-    return start.startswith((b"---\n", b"---\r\n")) and not is_card(readme)
+    return start.startswith((b"---\n", b"---\r\n")) and not is_model_card(readme)
 
 
 def left_behind(source: Source) -> list[str]:
@@ -71,7 +71,7 @@ def left_behind(source: Source) -> list[str]:
         if path.name not in taken
         and not path.name.endswith(".index.json")
         and not path.name.startswith(("adapter_config.", "adapter_model."))
-        and not is_card(path)
+        and not is_model_card(path)
     ]
 
 
@@ -91,7 +91,7 @@ def copy_side_files(source: Source, draft: Path, *, replace: bool = True) -> Non
 
 def rewrite_json(path: Path, edit: Callable[[Json], Json]) -> None:
     """Apply `edit` to a config, if there is one. A file that this would not change keeps its bytes."""
-    original = table_in(path)
+    original = json_object_in(path)
     if path.exists() and (edited := edit(original)) != original:
         path.write_text(json.dumps(edited, indent=2) + "\n", encoding="utf-8")
 

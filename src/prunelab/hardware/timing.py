@@ -25,7 +25,7 @@ MAX_ERROR = 0.02  # A median with a larger relative error could show a speed-up 
 MAX_SPREAD = 1.1  # Rates are measured again while the ends of their ratio's interval differ by more than this factor.
 BUSY_SHARE = 0.2  # The machine is busy if other processes take this share of the cores' time.
 MIN_WATCHED_SECONDS = 0.1  # The system counts CPU time in steps of 10 ms.
-LEAST_SECONDS = 0.05  # Shorter work is repeated to measure its rate.
+MIN_SECONDS = 0.05  # Shorter work is repeated to measure its rate.
 LATENCY_TOKENS = {"cpu": 64, "gpu": 2048}
 STAGE = "Timing the export"
 
@@ -118,7 +118,7 @@ def _seconds_of_other_processes() -> float:
 def rate_of(count: int, work: Callable[[], object], device: torch.device = HOST) -> float:
     """Return how many things `work` gets through in a second, if it does `count` at each call."""
     times = [_seconds(work, device)]
-    while sum(times) < LEAST_SECONDS:
+    while sum(times) < MIN_SECONDS:
         times.append(_seconds(work, device))
     return count / float(np.median(times))
 

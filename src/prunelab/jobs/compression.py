@@ -10,15 +10,15 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.recipes import read_calibration
-from prunelab.recipe import Pruned
-from prunelab.report.jobs.harm import write_harm
+from prunelab.recipe import PrunedModel
+from prunelab.report.jobs.items import write_harm
 from prunelab.results.prune import GeneralText, Measurement
 from prunelab.results.shrink import Surveyed
 from prunelab.shrink.setup import BudgetSearch, RunServices
 from prunelab.shrink.verdict import too_few_warning
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.shrinking import SearchSettings
+from prunelab.specs.shrinking import ShrinkSettings
 from prunelab.steps.structured.statistics import LayerStatistics
 from prunelab.tasks.base import Task
 from prunelab.tasks.table import task_class, task_inputs
@@ -33,7 +33,7 @@ def open_task(context: Context, spec: PruneSpec | ShrinkSpec) -> Task:
     return kind(context, inputs, fitted_source(context, base, spec))
 
 
-def budget_search(context: Context, task: Task, settings: SearchSettings) -> BudgetSearch:
+def budget_search(context: Context, task: Task, settings: ShrinkSettings) -> BudgetSearch:
     def complete_once(identity: object, statistics: LayerStatistics, gather: Callable[[], None]) -> None:
         def compute(_: Checkpoints) -> Surveyed:
             gather()
@@ -64,7 +64,7 @@ def assess_final_model(
     search: BudgetSearch | None,
     original: Measurement,
     recipe: Recipe,
-    build: Callable[[], Pruned],
+    build: Callable[[], PrunedModel],
 ) -> tuple[Assessment, GeneralText | None]:
     """Test the model that `build` returns on the held-out examples and on general text, and save its worst examples.
 

@@ -18,7 +18,7 @@ from prunelab.errors import InputError
 from prunelab.files import cache_dir, free_disk
 from prunelab.hardware.devices import device_name, dtype_name, gpu_problem, pick_device, pick_dtype, unusable
 from prunelab.jobs.context import PACKAGES, UNSEEN_GPU
-from prunelab.results.doctor import Folder, Machine
+from prunelab.results.machine import FolderSpace, Machine
 from prunelab.runs.gpus import driver_version, visible_gpus
 
 EXTRAS = ("textual", "submitit", "onnxruntime")
@@ -30,7 +30,7 @@ def examine(runs: Path) -> Machine:
     gpus = [torch.device("cuda", index) for index in cards if not gpu_problem(index)]
     devices = {device_name(gpu): torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus}
     paths = {"runs": runs, "prunelab cache": cache_dir(), "hub cache": Path(constants.HF_HUB_CACHE)}
-    folders = {name: Folder(path=str(path), free_bytes=free_disk(path)) for name, path in paths.items()}
+    folders = {name: FolderSpace(path=str(path), free_bytes=free_disk(path)) for name, path in paths.items()}
     warnings = [
         f"The disk of the {name} has under 5 GiB free." for name in folders if folders[name].free_bytes < LOW_DISK_BYTES
     ]

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.exports.base import PlannedChanges, RuntimeSetup
-from prunelab.exports.formats import export, export_for
+from prunelab.exports.writing import export, export_for
 from prunelab.files import RECORD, Json, read_json
 from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT
 from prunelab.hardware.devices import HOST
@@ -18,13 +18,13 @@ from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
 from prunelab.report.card import loading_advice, pruning_summary, write_card
 from prunelab.results.base import optional
-from prunelab.results.finetune import FinetuneResult
+from prunelab.results.jobs import FinetuneResult
 from prunelab.results.prune import ExportResult, PruneCell, Published
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.destination import Destination, destination_for
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.sugar import format_of
+from prunelab.specs.resolve import format_of
 from prunelab.steps.base import Scope
 from prunelab.tasks.base import Task
 

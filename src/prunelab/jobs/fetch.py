@@ -8,9 +8,9 @@ from prunelab.data.questions.probe import settings_of
 from prunelab.errors import NotFetchedError, without_tokens
 from prunelab.jobs.preflight import check_spec
 from prunelab.models.source import Source, fetch_side_files, locate
-from prunelab.report.text import bytes_
-from prunelab.results.fetch import Fetched, FetchResult
-from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, is_served, is_url
+from prunelab.report.text import binary_size
+from prunelab.results.machine import Fetched, FetchResult
+from prunelab.specs.choices import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, is_served, is_url
 from prunelab.specs.inputs import finetunes, inputs_of, study_inputs
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, Spec, StudySpec
 from prunelab.tasks.base import FetchedData
@@ -67,7 +67,9 @@ def _folders(role: str, name: str, source: Source) -> Iterator[Fetched]:
 
     def described(role: str, name: str, folder: Path) -> Fetched:
         size = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
-        return Fetched(role=role, name=name, summary=bytes_(size), cache=None if Path(name).exists() else str(folder))
+        return Fetched(
+            role=role, name=name, summary=binary_size(size), cache=None if Path(name).exists() else str(folder)
+        )
 
     if source.adapter and source.adapter != source.path:
         yield described(role, name, source.adapter)

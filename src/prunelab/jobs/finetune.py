@@ -4,10 +4,10 @@ from functools import partial
 from pathlib import Path
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.data.images.readable import Readability
+from prunelab.data.images.loading import ImageScreener
 from prunelab.evaluate.image_splits import unseen_test_images
-from prunelab.exports.formats import export
 from prunelab.exports.side_files import copy_side_files
+from prunelab.exports.writing import export
 from prunelab.files import Json, cache_dir, digest
 from prunelab.formats import DEFAULT_FORMAT
 from prunelab.hardware.devices import HOST, pick_dtype
@@ -17,9 +17,9 @@ from prunelab.jobs.context import Context, package_versions
 from prunelab.models.kinds.image import ImageModel
 from prunelab.models.source import Source, fetch_side_files, locate
 from prunelab.report.card import write_card
-from prunelab.results.finetune import CachedFinetune, FinetuneResult
+from prunelab.results.jobs import CachedFinetune, FinetuneResult
 from prunelab.runs.destination import Destination
-from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL
+from prunelab.specs.choices import DIGITS_DATA, DIGITS_MODEL
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, ShrinkSpec, StudySpec, Training
 from prunelab.tasks.finetuning import accuracy_of, fit
 from prunelab.tasks.image import image_data
@@ -37,7 +37,7 @@ def _fitting_cell(context: Context, spec: FinetuneSpec) -> Cell[FinetuneResult]:
     context.pin("data", spec.data, data.fingerprint)
     note = context.progress.note
     earlier = source.record.get("training") if source else None
-    held_out = unseen_test_images(data, earlier, spec.test_size, Readability(note), note).take(slice(spec.test_size))
+    held_out = unseen_test_images(data, earlier, spec.test_size, ImageScreener(note), note).take(slice(spec.test_size))
 
     def compute(checkpoints: Checkpoints) -> FinetuneResult:
         dtype = pick_dtype(spec.dtype, context.device)

@@ -8,12 +8,12 @@ from prunelab.hardware.devices import dtype_name
 from prunelab.models.kinds.detection import task_of
 from prunelab.models.kinds.image import new_digits_vit
 from prunelab.models.source import locate
-from prunelab.results.inspection import Inspection
-from prunelab.specs.catalogue import DIGITS_MODEL
+from prunelab.results.machine import Inspection
+from prunelab.specs.choices import DIGITS_MODEL
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, RecipeSettings, ShrinkSpec, Spec
+from prunelab.specs.resolve import recipes_of
 from prunelab.specs.shrinking import TEXT_WINDOW, sizes_for
 from prunelab.specs.steps import DistilSpec
-from prunelab.specs.sugar import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.structure.layers import parameter_count
 from prunelab.tasks.table import TASKS

@@ -10,24 +10,24 @@ from prunelab.data.questions.probe import load_sources, settings_of
 from prunelab.data.questions.sources import NotCachedError
 from prunelab.errors import InputError
 from prunelab.exports.base import PlannedChanges
-from prunelab.exports.formats import export_for
+from prunelab.exports.writing import export_for
 from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT
 from prunelab.jobs.context import Context
 from prunelab.models.embedder_files import read_embedder_settings
 from prunelab.models.kinds import language
 from prunelab.models.kinds.detection import kind_of, task_of
+from prunelab.models.loading import require_unquantised_config
 from prunelab.models.source import Source, locate
-from prunelab.models.weight_checks import require_unquantised_config
-from prunelab.specs.catalogue import DIGITS_MODEL, is_served
-from prunelab.specs.idle import QUESTION_KEYS, refuse_idle_keys
+from prunelab.specs.choices import DIGITS_MODEL, is_served
 from prunelab.specs.inputs import shrink_inputs
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
 from prunelab.specs.probing import SUITES
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.resolve import format_of, recipes_of
 from prunelab.specs.shrinking import sizes_for
 from prunelab.specs.steps import STEPS
-from prunelab.specs.sugar import format_of, recipes_of
 from prunelab.specs.tasks import TASK_RULES, TaskRules
+from prunelab.specs.unused import QUESTION_KEYS, refuse_unused_keys
 from prunelab.tasks.table import task_class
 
 
@@ -86,7 +86,7 @@ def check_settings(spec: Spec, rules: TaskRules, *, downloads_data: bool = True)
             suites = {questions.suite for questions in data.questions}
         except NotCachedError:  # A dry run downloads no data, and says that it has not seen this source.
             pass
-    refuse_idle_keys(spec, rules, suites)
+    refuse_unused_keys(spec, rules, suites)
 
 
 def _without_weights(spec: Spec, name: str, revision: str | None = None) -> Source:

@@ -8,7 +8,7 @@ from prunelab.errors import InputError, NotFetchedError, without_tokens
 from prunelab.files import read_json, write_json
 from prunelab.jobs.fetch import fetch
 from prunelab.jobs.inspection import host_memory
-from prunelab.results.fetch import Prepared
+from prunelab.results.machine import Prepared
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import validate
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions.probe import ProbeData, load_probe_data
 from prunelab.errors import InputError, SpecError, unknown_name
+from prunelab.evaluate.prompt_sets import PromptSet, prompt_set
+from prunelab.evaluate.prompts import Prompter
 from prunelab.evaluate.splits import all_questions, was_calibrated_on
 from prunelab.files import digest
 from prunelab.hardware.devices import dtype_name
@@ -16,11 +18,9 @@ from prunelab.jobs.probe_cells import Probe
 from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.labels import UNKNOWN_LANGUAGE
 from prunelab.models.kinds.language import position_limit
-from prunelab.probe.prompts import Prompter
 from prunelab.probe.servers.opening import Served, describe
-from prunelab.probe.suites.prompt_sets import PromptSet, prompt_set
-from prunelab.probe.suites.replies import DenseReplies
-from prunelab.probe.suites.sets import ItemSet, item_row, item_set
+from prunelab.probe.suites.questions import ItemSet, item_row, item_set
+from prunelab.probe.suites.replies import OriginalReplies
 from prunelab.report.jobs.items import write_items
 from prunelab.results.base import Result
 from prunelab.results.probe import (
@@ -29,16 +29,16 @@ from prunelab.results.probe import (
     ItemRow,
     ProbedModel,
     ProbeResult,
+    ProbeSubject,
     PromptRow,
     PrunedAnswersCell,
     PruningSettings,
-    Subject,
 )
 from prunelab.seen_data import lacks_seen_data
-from prunelab.specs.catalogue import is_served
+from prunelab.specs.choices import is_served
 from prunelab.specs.inputs import TaskInputs, probe_inputs
 from prunelab.specs.jobs import ProbeSpec
-from prunelab.specs.sugar import recipes_of
+from prunelab.specs.resolve import recipes_of
 from prunelab.tasks.language import LanguageTask
 from prunelab.verdicts import divergence
 from prunelab.verdicts.gate import gate
@@ -138,7 +138,7 @@ def _item_sets(
 
 def _original_replies(
     context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask], seen: set[str]
-) -> DenseReplies | None:
+) -> OriginalReplies | None:
     prompters, progress = _prompters(spec, tasks, UNKNOWN_LANGUAGE), context.progress
     unseen = [each for each in data.prompts if not was_calibrated_on(each, seen)]
     if overlap := len(data.prompts) - len(unseen):
@@ -150,10 +150,10 @@ def _original_replies(
     for source in sorted({each.source for each in data.prompts} - {each.source for each in prompts.prompts}):
         progress.note(f"No prompt of {source} is asked.")
     folder = context.cells.shared_folder(["replies", tasks[0].identity, prompts.budget])
-    return DenseReplies(prompts, prompters[0][0], Checkpoints(folder, progress))
+    return OriginalReplies(prompts, prompters[0][0], Checkpoints(folder, progress))
 
 
-def _require_data(context: Context, spec: ProbeSpec, sets: Sequence[ItemSet], replies: DenseReplies | None) -> None:
+def _require_data(context: Context, spec: ProbeSpec, sets: Sequence[ItemSet], replies: OriginalReplies | None) -> None:
     if not sets and not replies:
         raise InputError(f"Nothing is left to ask. {' '.join(context.progress.notes)} Give other --data.")
     if spec.gates_prompts and not replies:
@@ -192,8 +192,8 @@ def _summarise(probe: Probe, cells: Sequence[Result]) -> ProbeResult:
     return ProbeResult(results=results, gate=gate(results, probe.spec), parameters=parameters, notes=notes)
 
 
-def _subject(cell: PrunedAnswersCell, language: str, suite: str) -> Subject:
-    return Subject(language=language, label=cell.label, method=cell.method, sparsity=cell.sparsity, suite=suite)
+def _subject(cell: PrunedAnswersCell, language: str, suite: str) -> ProbeSubject:
+    return ProbeSubject(language=language, label=cell.label, method=cell.method, sparsity=cell.sparsity, suite=suite)
 
 
 def _on_questions(

@@ -6,19 +6,19 @@ from typing import Any
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.chat import Message
+from prunelab.evaluate.prompts import Prompter, prompt_difference
 from prunelab.hardware.devices import dtype_name
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language
+from prunelab.models.counts import unit_counts
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place
-from prunelab.models.structures import unit_counts
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.prompts import Prompter, prompt_difference
 from prunelab.probe.servers.opening import Served, serving
-from prunelab.probe.suites.asking import ProbeRunner, accuracies
-from prunelab.probe.suites.replies import DenseReplies
-from prunelab.probe.suites.sets import ItemSet
+from prunelab.probe.suites.questions import ItemSet
+from prunelab.probe.suites.replies import OriginalReplies
+from prunelab.probe.suites.runner import ProbeRunner, accuracies
 from prunelab.recipe import run_recipe
 from prunelab.results.probe import AnswerRecord, DenseAnswersCell, DenseRepliesCell, PrunedAnswersCell
 from prunelab.specs.jobs import ProbeSpec
@@ -35,7 +35,7 @@ class Probe:
     spec: ProbeSpec
     tasks: Sequence[LanguageTask]  # The original comes first, and then the given models that load in this process.
     sets: list[ItemSet]
-    replies: DenseReplies | None
+    replies: OriginalReplies | None
 
     @property
     def original(self) -> LanguageTask:

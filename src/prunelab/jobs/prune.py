@@ -11,20 +11,20 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.compression import assess_final_model, budget_search, discard_candidates, open_task
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import check_scope, read_calibration
-from prunelab.recipe import Pruned, Sharing, run_recipe
+from prunelab.recipe import PrunedModel, SharedWork, run_recipe
 from prunelab.results.prune import AutoChoice, Measurement, PruneCell, TrialCell
 from prunelab.shrink.verdict import choice_of, with_verdict
 from prunelab.specs.jobs import PruneSpec
 from prunelab.specs.recipes import Recipe, table_of
-from prunelab.specs.shrinking import SearchSettings
+from prunelab.specs.resolve import recipes_of
+from prunelab.specs.shrinking import ShrinkSettings
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import ChannelsSpec
-from prunelab.specs.sugar import recipes_of
 from prunelab.structure.layers import parameter_count
 from prunelab.study.auto import AutoSearch, trial_label
 from prunelab.tasks.base import Task
 from prunelab.tasks.image import ImageTask
-from prunelab.verdicts.budgets import on_classes
+from prunelab.verdicts.limits import on_classes
 
 
 def run(context: Context, spec: PruneSpec) -> PruneCell:
@@ -52,14 +52,14 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
         if step.max_drop is None:
             chosen, choice = _choose_method(context, task, step)
         else:
-            search = budget_search(context, task, SearchSettings.of_channels(step))
+            search = budget_search(context, task, ShrinkSettings.of_channels(step))
             outcome = search.search()
             builder = search.builder
             (chosen,) = builder.recipe(outcome.chosen.steps).steps
             choice = choice_of(outcome, step.max_drop)
             # The search's checkpoints hold the refit of the channels that it chose.
             searched_checkpoints = builder.kept.within(digest(outcome.chosen.steps))
-            sharing = Sharing(builder.shared, context.progress)
+            sharing = SharedWork(builder.shared, context.progress)
         recipe = replace(recipe, steps=(chosen, *recipe.steps[1:]))
     measuring = Cell("original", "dense", Measurement, lambda _: task.measure_original(recipe), reusable=False)
     (original,) = context.cells.complete([measuring])
@@ -95,7 +95,7 @@ def _choose_method(context: Context, task: Task, step: ChannelsSpec) -> tuple[St
     return search.choose(lambda names, sparsity: context.cells.complete([cell(name, sparsity) for name in names]))
 
 
-def _result(recipe: Recipe, pruned: Pruned, assessment: Assessment, fields: Json) -> PruneCell:
+def _result(recipe: Recipe, pruned: PrunedModel, assessment: Assessment, fields: Json) -> PruneCell:
     for step in pruned.steps:
         fields = fields | step.model_dump(include={"blocks", "token_growth"})
     if assessment.score:

@@ -6,10 +6,10 @@ from pathlib import Path
 from prunelab.errors import InputError
 from prunelab.files import free_disk, nearest_existing
 from prunelab.jobs.context import Context
-from prunelab.models.structures import left_whole
+from prunelab.models.counts import left_whole
 from prunelab.recipe import check_recipe, memory_needed
-from prunelab.report.text import bytes_
-from prunelab.results.prune import Part
+from prunelab.report.text import binary_size
+from prunelab.results.prune import WholePart
 from prunelab.specs.recipes import Recipe
 from prunelab.steps.base import Scope
 from prunelab.tasks.base import Task
@@ -18,7 +18,7 @@ LARGE_BYTES = 1 << 30
 PARTS_NAMED = 3
 
 
-def check_scope(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, list[Part]]:
+def check_scope(context: Context, task: Task, recipe: Recipe) -> tuple[Scope, list[WholePart]]:
     """Refuse what cannot work, and say what will stay as it is. Return what may change, and the rest."""
     scope = check_recipe(recipe, task)
     parts = left_whole(task.original(), scope.tensors)
@@ -37,9 +37,9 @@ def read_calibration(context: Context, task: Task, recipe: Recipe, export_bytes:
     if memory:
         context.record(memory_estimate=memory)
     if memory.get("device", 0) > LARGE_BYTES and context.device.type != "cpu":
-        context.progress.note(f"Pruning takes up to {bytes_(memory['device'])} on {context.device}.")
+        context.progress.note(f"Pruning takes up to {binary_size(memory['device'])} on {context.device}.")
     if memory.get("disk", 0) > LARGE_BYTES:
-        context.progress.announce(f"Checkpoints take {bytes_(memory['disk'])} of disk until the run is done.")
+        context.progress.announce(f"Checkpoints take {binary_size(memory['disk'])} of disk until the run is done.")
 
 
 def require_disk(context: Context, *, export: int, checkpoints: int = 0, scratch: int = 0) -> None:
@@ -54,12 +54,12 @@ def require_disk(context: Context, *, export: int, checkpoints: int = 0, scratch
     for folder, needed, flag in needs:
         if needed > (free := free_disk(folder)):
             raise InputError(
-                f"The run needs {bytes_(needed)} on the disk of {folder}, which has {bytes_(free)} free. "
+                f"The run needs {binary_size(needed)} on the disk of {folder}, which has {binary_size(free)} free. "
                 f"Free some space, or give another {flag}."
             )
 
 
-def _left_whole_note(parts: Sequence[Part]) -> str:
+def _left_whole_note(parts: Sequence[WholePart]) -> str:
     total = sum(part.share for part in parts)
     if total < 0.01:
         return "Under 1% of the parameters are left whole."

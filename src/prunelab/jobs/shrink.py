@@ -11,20 +11,20 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.compression import assess_final_model, budget_search, discard_candidates, open_task
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import require_disk
-from prunelab.recipe import Pruned, check_recipe
+from prunelab.recipe import PrunedModel, check_recipe
 from prunelab.report.card import write_card
 from prunelab.report.jobs.shrink import card_summary
 from prunelab.results.prune import ExportResult, Speed
-from prunelab.results.shrink import Costs, ShrinkResult, in_order
+from prunelab.results.shrink import Costs, ShrinkResult, largest_first
 from prunelab.shrink.costs import max_bytes, speedup_of
 from prunelab.shrink.search import SearchOutcome
 from prunelab.shrink.setup import SPEED_ROUNDS, BudgetSearch
 from prunelab.shrink.verdict import finding_on_cost, finding_on_quality
-from prunelab.specs.catalogue import OWN_ANSWERS
+from prunelab.specs.choices import OWN_ANSWERS
 from prunelab.specs.jobs import ShrinkSpec
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.shrinking import SearchSettings
-from prunelab.verdicts.budgets import all_of, untested_warnings
+from prunelab.specs.shrinking import ShrinkSettings
+from prunelab.verdicts.limits import all_of, untested_warnings
 
 NO_DATA = "With no --data, quality is judged on 60 built-in questions. Give your own prompts or questions."
 ON_TEXT = "The model's own answers to your data usually calibrate better than other text. For that, drop --calibration."
@@ -46,7 +46,7 @@ def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
     context.record(sizes={"test_size": task.inputs.test_size, "proxy_size": task.inputs.development_size})
     if task.rules.calibrates_on_text and task.inputs.calibration != OWN_ANSWERS:
         context.progress.note(ON_TEXT if spec.data else NO_DATA)
-    search = budget_search(context, task, SearchSettings.of_shrink(spec))
+    search = budget_search(context, task, ShrinkSettings.of_shrink(spec))
     original = search.meter.original
     export_bytes = min(original.bytes, max_bytes(spec.size, original)) if spec.size else original.bytes
     # Unless the model is timed in torch, a trial export is timed beside a file of the original.
@@ -80,7 +80,7 @@ def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, o
         costs, speeds, export = _time_and_write(context, spec, search, pruned, recipe, draft, chosen.flops)
         final = chosen.model_copy(update=dict(costs) | {"bytes_share": costs.bytes / original_costs.bytes})
         candidates = [final if candidate is chosen else candidate for candidate in outcome.frontier]
-        frontier = in_order(candidates, by_bytes=spec.counts_bytes)
+        frontier = largest_first(candidates, by_bytes=spec.counts_bytes)
         finding = all_of([finding_on_cost(search, costs, speeds), finding_on_quality(search, score)])
         export_notes = export.check.notes if export and export.check else []
         result = ShrinkResult(
@@ -122,7 +122,7 @@ def _time_and_write(
     context: Context,
     spec: ShrinkSpec,
     search: BudgetSearch,
-    pruned: Pruned,
+    pruned: PrunedModel,
     recipe: Recipe,
     draft: Path | None,
     flops: int,

@@ -4,7 +4,7 @@ from typing import Literal
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import SpecError
-from prunelab.features.fusion import kappa_of, reference_indicators
+from prunelab.features import kappa_of, reference_indicators
 from prunelab.files import digest
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
@@ -27,10 +27,9 @@ from prunelab.specs.inputs import study_inputs
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import FusionSettings
 from prunelab.structure.layers import parameter_count
-from prunelab.study.experiment import OPTIMIZERS, Experiment
+from prunelab.study.experiment import OPTIMIZERS, Experiment, problem_of
 from prunelab.study.mechanism import Expansions
-from prunelab.study.problems.base import StudyTask
-from prunelab.study.problems.table import problem_of
+from prunelab.study.problems import StudyTask
 from prunelab.tasks.image import ImageTask
 from prunelab.tasks.next_token import NextTokenTask
 from prunelab.tasks.table import task_class
@@ -90,16 +89,16 @@ class Study:
     def check(self, grid: list[float]) -> None:
         experiment = self.experiment
         if too_high := [sparsity for sparsity in grid if not experiment.keeps_enough(sparsity)]:
-            fewest, width = experiment.problem.fewest, max(experiment.widths)
-            remedy = f"Give {int(100 * (1 - fewest / width)) / 100:g} or less."
-            problem = f"{too_high[0]:g} leaves under {fewest} of {width} {self.spec.structure}, which a token needs."
+            min_units, width = experiment.problem.min_units, max(experiment.widths)
+            remedy = f"Give {int(100 * (1 - min_units / width)) / 100:g} or less."
+            problem = f"{too_high[0]:g} leaves under {min_units} of {width} {self.spec.structure}, which a token needs."
             raise SpecError({"sparsity": f"{problem} {remedy}"})
 
     def plan(self, grid: list[float]) -> list[Cell[StudyCell]]:
         spec = self.spec
         seeds = range(spec.seed, spec.seed + spec.seeds)
         cells: list[Cell[StudyCell]] = [
-            Cell("dense", [self.task.identity, "dense"], DenseCell, lambda _: self.experiment.dense())
+            Cell("dense", [self.task.identity, "dense"], DenseCell, lambda _: self.experiment.original())
         ]
         cells += [self._scorer_cell("plateau", spec.signal, sparsity, 0) for sparsity in grid]
         for optimizer in ("dbo", *spec.controls):

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from prunelab.errors import InputError
-from prunelab.files import Json, read_json, table_in
+from prunelab.files import Json, json_object_in, read_json
 
 ADAPTER_CONFIG = "adapter_config.json"
 PREFIX = "base_model.model."  # of every tensor's name in an adapter
@@ -22,7 +22,7 @@ CLASSIFIER_SETTINGS = ("id2label", "label2id", "problem_type", "pad_token_id")
 
 
 def adapter_settings(folder: Path) -> Json:
-    if settings := table_in(folder / ADAPTER_CONFIG):
+    if settings := json_object_in(folder / ADAPTER_CONFIG):
         return settings
     raise InputError(f"The {ADAPTER_CONFIG} in {folder} is damaged. Save the adapter again.")
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from prunelab.errors import InputError
 from prunelab.models.adapter_files import adapter_shapes
-from prunelab.models.base import Model, ReadsText
+from prunelab.models.base import Model, TextModel
 from prunelab.models.configs import settings_named
 from prunelab.models.source import Source
 
@@ -26,7 +26,7 @@ def merge_adapter(model: Model, source: Source) -> None:
     if importlib.util.find_spec("peft") is None:
         raise InputError(f"Merging the adapter in {source.name} needs peft. Install it with `pip install peft`.")
     before = dict(settings_named(model.settings(), EMBEDDING_SETTINGS))
-    if isinstance(model, ReadsText):
+    if isinstance(model, TextModel):
         _fit_embeddings(model, source)
     adapted = _with_adapter(model.module, source)
     expected = model.logits(model.example).float()  # peft has put its layers into the module itself
@@ -71,7 +71,7 @@ def _with_adapter(module: nn.Module, source: Source) -> Any:
     return adapted.eval()
 
 
-def _fit_embeddings(model: ReadsText, source: Source) -> None:
+def _fit_embeddings(model: TextModel, source: Source) -> None:
     """Give the embeddings and the head as many rows as the adapter was trained with."""
     assert source.adapter is not None
     module = model.module

@@ -16,17 +16,17 @@ from torch import Tensor, nn
 from prunelab.errors import InputError
 from prunelab.files import Json, read_json, scratch_dir, write_json
 from prunelab.hardware.kernels import use_fast_linears
-from prunelab.models.configs import Edits, edited
+from prunelab.models.configs import Edits, edited_config
 from prunelab.models.inputs import Input
 from prunelab.models.source import Source
-from prunelab.models.spelling import Spelling
+from prunelab.models.spelling import TokenMapping
 from prunelab.quantisation.weights import QuantisedWeight
 from prunelab.structure.channels import ChannelGroup, find_channel_groups
 from prunelab.structure.cuts import Group
-from prunelab.structure.experts import MoELayer, find_mixtures
+from prunelab.structure.experts import MoELayer, find_moe_layers
 from prunelab.structure.head_sizes import FULL_SIZE
 from prunelab.structure.head_tracing import find_head_groups
-from prunelab.structure.heads import STATE, HeadGroup
+from prunelab.structure.heads import PRUNED_HEADS, HeadGroup
 from prunelab.structure.layers import calls_during
 from prunelab.structure.tokens import merging_lifted
 
@@ -45,7 +45,7 @@ class Model(ABC):
     changed: set[str] = field(default_factory=set, kw_only=True)  # tensors that may differ from the source's
     adapter_edits: Edits = field(default_factory=dict, kw_only=True)  # for added tokens, and for an untied head
     config_edits: Edits = field(default_factory=dict, init=False)  # for the blocks, experts and tokens that are gone
-    spelling: Spelling | None = field(default=None, init=False)  # set once its vocabulary is cut
+    spelling: TokenMapping | None = field(default=None, init=False)  # set once its vocabulary is cut
     quantised: dict[str, QuantisedWeight] = field(default_factory=dict, init=False)  # by tensor, on the host
     replays: dict[tuple[nn.Module, ...], frozenset[int] | None] = field(default_factory=dict, init=False)  # by blocks
 
@@ -140,7 +140,7 @@ class Model(ABC):
     @property
     def cut_heads(self) -> list[HeadGroup]:
         """The attentions that have fewer heads than the config gives them."""
-        return self._heads_marked(STATE)
+        return self._heads_marked(PRUNED_HEADS)
 
     @property
     def narrow_heads(self) -> list[HeadGroup]:
@@ -154,7 +154,7 @@ class Model(ABC):
 
     @cached_property
     def moe_layers(self) -> list[MoELayer]:
-        return find_mixtures(self.module, list(self.blocks.values()))
+        return find_moe_layers(self.module, list(self.blocks.values()))
 
     @property
     def resizable(self) -> list[Group]:
@@ -205,15 +205,15 @@ class Model(ABC):
         return self.module.config.to_dict()
 
     def edited_settings(self) -> Json:
-        return edited(self.settings(), self.config_edits)
+        return edited_config(self.settings(), self.config_edits)
 
     def stock_config(self) -> Json:
         """Return the contents of config.json, which still has the original's widths and heads."""
         if self.source:
-            return edited(self.source.config, self.adapter_edits | self.config_edits)
+            return edited_config(self.source.config, self.adapter_edits | self.config_edits)
         with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
             self.save_config(Path(folder))
-            return edited(read_json(Path(folder, "config.json")), self.config_edits)
+            return edited_config(read_json(Path(folder, "config.json")), self.config_edits)
 
     def generation_edits(self) -> Json:
         """Return the keys of generation_config.json that name parts of the model, as those are numbered after cuts."""
@@ -229,7 +229,7 @@ class Model(ABC):
     def built(self, edits: Edits, config: Json | None = None) -> nn.Module:
         """Build a module of this class on the meta device, from its own config or another, with these edits."""
         with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
-            write_json(Path(folder, "config.json"), edited(config or self.stock_config(), edits), allow_nan=True)
+            write_json(Path(folder, "config.json"), edited_config(config or self.stock_config(), edits), allow_nan=True)
             return self.built_from(Path(folder))
 
     def built_from(self, folder: Path) -> nn.Module:
@@ -253,7 +253,7 @@ class Model(ABC):
 
 
 @dataclass(eq=False)
-class ReadsText(Model):
+class TextModel(Model):
     """A model that has a tokenizer."""
 
     tokenizer: Any

@@ -13,7 +13,7 @@ Key = tuple[str, ...]  # a path into nested configs
 Edits = dict[Key, Any]
 
 
-def edited(config: Json, edits: Edits) -> Json:
+def edited_config(config: Json, edits: Edits) -> Json:
     patched = copy.deepcopy(config)
     for key, value in edits.items():
         table = patched

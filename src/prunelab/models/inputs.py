@@ -19,18 +19,18 @@ def example_count(inputs: Input) -> int:
     return len(tensors_of(inputs)[0])
 
 
-def mapped(inputs: Input, change: Callable[[Tensor], Tensor]) -> Input:
+def map_tensors(inputs: Input, change: Callable[[Tensor], Tensor]) -> Input:
     return change(inputs) if isinstance(inputs, Tensor) else {name: change(rows) for name, rows in inputs.items()}
 
 
-def uploaded(inputs: Input, device: torch.device, dtype: torch.dtype | None = None) -> Input:
+def to_device(inputs: Input, device: torch.device, dtype: torch.dtype | None = None) -> Input:
     """Copy a batch to the device, and cast its floating-point tensors to `dtype`."""
-    return mapped(
+    return map_tensors(
         inputs, lambda rows: upload(rows, device).to(dtype if dtype and rows.is_floating_point() else rows.dtype)
     )
 
 
-def same_shapes(examples: Sequence[dict[str, Tensor]], size: int) -> list[list[int]]:
+def batches_by_shape(examples: Sequence[dict[str, Tensor]], size: int) -> list[list[int]]:
     """Group the examples' indices into batches of at most `size` that need no padding."""
     by_shape: dict[tuple[torch.Size, ...], list[int]] = {}
     for index, example in enumerate(examples):
@@ -38,5 +38,5 @@ def same_shapes(examples: Sequence[dict[str, Tensor]], size: int) -> list[list[i
     return [group[start : start + size] for group in by_shape.values() for start in range(0, len(group), size)]
 
 
-def stacked(examples: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+def stack_examples(examples: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.stack([example[name] for example in examples]) for name in examples[0]}

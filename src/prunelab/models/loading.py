@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from prunelab.errors import InputError
 from prunelab.hardware.devices import is_out_of_memory
@@ -14,10 +14,64 @@ from prunelab.models.adapters import merge_adapter
 from prunelab.models.base import Model
 from prunelab.models.shapes import restore_shape
 from prunelab.models.source import Source
-from prunelab.models.stored import as_stock
-from prunelab.models.weight_checks import require_finite, require_unquantised_config, require_unquantised_tensors
+from prunelab.models.stored import plain_checkpoint, stored_tensors
 
+# Masks and position tables are stored as integers too, but not under these names.
+WEIGHT_NAMES = ("weight", "_blocks")
+PACKED_TYPES = (torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32)
 AnyModel = TypeVar("AnyModel", bound=Model)
+SAMPLE = "this is a test of it"
+BYTE_LEVEL_SPACE = "Ġ"
+
+
+def _quantised_error(source: Source, evidence: str) -> InputError:
+    if source.adapter:
+        return InputError(
+            f"The base model of the adapter {source.name} is quantised ({evidence}), so the adapter cannot be merged "
+            "into it. Set base_model_name_or_path in adapter_config.json to the base's full-precision original."
+        )
+    return InputError(f"{source.name} is quantised ({evidence}). Give its full-precision original.")
+
+
+def require_unquantised_config(source: Source) -> None:
+    """Refuse a model whose settings say that it is quantised. No weights are needed."""
+    config = source.config
+    if config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config"):
+        raise _quantised_error(source, "its config.json has a quantization_config")
+    if (source.path / "hf_quant_config.json").exists():
+        raise _quantised_error(source, "it has an hf_quant_config.json")
+
+
+def require_unquantised_tensors(source: Source) -> None:
+    """Refuse quantised tensors that no config describes. Libraries cast them to floats and drop their scales."""
+    for name, tensor in stored_tensors(source).items():
+        is_small_float = tensor.is_floating_point() and tensor.element_size() == 1
+        is_packed = tensor.dtype in PACKED_TYPES and tensor.dim() > 1 and any(part in name for part in WEIGHT_NAMES)
+        if is_small_float or is_packed:
+            raise _quantised_error(source, f"{name} is stored as {str(tensor.dtype).removeprefix('torch.')}")
+
+
+def require_finite(module: nn.Module, model_name: str, source: Source | None = None) -> None:
+    """Refuse NaN and infinite weights. Given the `source`, tell damaged files from an overflow in loading."""
+    statistics = [(name, buffer) for name, buffer in module.named_buffers() if "running_" in name]  # masks hold -inf
+    for name, tensor in (*module.named_parameters(), *statistics):
+        if _is_finite(tensor):
+            continue
+        if source and tensor.dtype == torch.float16 and all(map(_is_finite, stored_tensors(source).values())):
+            raise InputError(f"{name} of {model_name} is too large for float16. Use --dtype bfloat16 or float32.")
+        damaged = ~torch.atleast_1d(tensor).isfinite()
+        raise InputError(
+            f"The weights of {model_name} are damaged: {name} has {int(damaged.sum()):,} values that are NaN or "
+            f"infinite, the first in row {int(damaged.nonzero()[0, 0])}. Download the model again or take an earlier "
+            "checkpoint. If the model never uses that row, set it to zero."
+        )
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    if tensor.is_meta or not tensor.is_floating_point() or tensor.element_size() == 1 or not tensor.numel():
+        return True
+    # The extremes show any NaN or infinity, and need no mask of the tensor's size.
+    return bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
 
 
 @contextmanager
@@ -43,7 +97,7 @@ def opened(source: Source, *, weights: bool = True, may_be_quantised: bool = Fal
             require_unquantised_config(source)
         if weights and not may_be_quantised:
             require_unquantised_tensors(source)
-        with as_stock(source, weights=weights) as stock:
+        with plain_checkpoint(source, weights=weights) as stock:
             yield stock
 
 
@@ -87,7 +141,7 @@ def load_encoder(model_class: Any, stock: Source, *, weights: bool) -> tuple[Any
     return module, not missing
 
 
-def completed(model: AnyModel, source: Source) -> AnyModel:
+def finish_loading(model: AnyModel, source: Source) -> AnyModel:
     """Finish a model that its library has loaded: cut its padding, check its weights and merge its adapter."""
     model.source = source
     model.module.eval().requires_grad_(False)
@@ -108,3 +162,40 @@ def fingerprint_of(module: nn.Module, *others: object) -> str:
         hashed.update(name.encode())
         hashed.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return hashed.hexdigest()[:16]
+
+
+def load_tokenizer(source: Source) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    with loading(source), plain_checkpoint(source, weights=False) as stock:
+        tokenizer = stock.load_part("AutoTokenizer")
+        if not _round_trips(tokenizer) and (stock.path / "tokenizer.json").exists():
+            # A family's class takes only the vocabulary from tokenizer.json, and applies its own rules to it. Some
+            # checkpoints name a class whose rules do not fit, as DeepSeek's distilled Llamas do.
+            as_stored = PreTrainedTokenizerFast.from_pretrained(stock.path)
+            if _round_trips(as_stored):
+                tokenizer = as_stored
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise InputError(f"{source.name} has no tokenizer files. Save the tokenizer into the same folder.")
+    if _loses_byte_level_spaces(tokenizer):
+        raise InputError(
+            f"The tokenizer of {source.name} does not round-trip: it reads {SAMPLE!r} as {_read_back(tokenizer)!r}. "
+            f"Its vocabulary is byte-level, which {type(tokenizer).__name__} does not expect. Correct tokenizer_class "
+            "in tokenizer_config.json, or add the model's own tokenizer.json."
+        )
+    return tokenizer
+
+
+def _read_back(tokenizer: Any) -> str:
+    return tokenizer.decode(tokenizer(SAMPLE, add_special_tokens=False)["input_ids"])
+
+
+def _round_trips(tokenizer: Any) -> bool:
+    return _read_back(tokenizer).strip() == SAMPLE
+
+
+def _loses_byte_level_spaces(tokenizer: Any) -> bool:
+    # Other tokenizers may fail to round-trip by design, as one does that knows no English or drops all spaces.
+    if _round_trips(tokenizer) or any(BYTE_LEVEL_SPACE in token for token in tokenizer.tokenize(SAMPLE)):
+        return False
+    return any(token.startswith(BYTE_LEVEL_SPACE) and len(token) > 1 for token in tokenizer.get_vocab())

@@ -1,5 +1,7 @@
 """A model's place in memory: whole on a device, spread over several, a block at a time, or in a temporary file."""
 
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -7,17 +9,35 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from prunelab.files import scratch_dir
 from prunelab.hardware.devices import free_bytes, has_own_memory
-from prunelab.hardware.offload import Parked
 from prunelab.models.base import Model
 from prunelab.structure.layers import parameter_bytes, replaced_forwards
 
 ROOM_TO_WORK = 0.8  # share of a GPU's free memory that weights may take
 ROOM_FOR_GRADIENTS = 0.7  # the same, where a backward pass follows
+
+
+class OffloadedTensor:
+    """A host tensor in a temporary file. A tensor on a device stays there, since copying it would block."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._on_device = None if tensor.is_cpu else tensor
+        if tensor.is_cpu:
+            self._file = tempfile.TemporaryFile(dir=scratch_dir())  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            self._file.write(save({"tensor": tensor.detach().contiguous()}))
+
+    def load(self) -> Tensor:
+        if self._on_device is not None:
+            return self._on_device
+        self._file.seek(0)
+        return load(self._file.read())["tensor"]
 
 
 class WeightStore(Protocol):
@@ -42,7 +62,7 @@ class InMemoryWeights:
         return _moved([module for module in self.model.module.modules() if module not in inside], self.device)
 
     def block(self, block: nn.Module) -> AbstractContextManager[None]:
-        return visiting(block, self.device)
+        return moved_to(block, self.device)
 
 
 def fits_on(module: nn.Module, device: torch.device, share: float = ROOM_TO_WORK) -> bool:
@@ -74,7 +94,7 @@ def place(model: Model, device: torch.device) -> None:
 
 
 @contextmanager
-def whole_on(model: Model, device: torch.device, *, recompute: bool = False) -> Iterator[None]:
+def whole_model_on(model: Model, device: torch.device, *, recompute: bool = False) -> Iterator[None]:
     """Let forward and backward passes through the whole of a model that lives on the host run on the device.
 
     Each block is checkpointed, so a backward pass needs the activations of one. If the weights do not fit, each
@@ -85,7 +105,7 @@ def whole_on(model: Model, device: torch.device, *, recompute: bool = False) -> 
         return
     blocks, fits = list(model.blocks.values()), fits_on(model.module, device, ROOM_FOR_GRADIENTS)
     with (
-        visiting(model.module, device) if fits else InMemoryWeights(model, device).shell(blocks),
+        moved_to(model.module, device) if fits else InMemoryWeights(model, device).shell(blocks),
         replaced_forwards((block, partial(_checkpointed, block, block.forward, device)) for block in blocks),
     ):
         yield
@@ -102,7 +122,7 @@ def _checkpointed(
 
     if not torch.is_grad_enabled():
         return run(*args)
-    with saved_tensors_hooks(Parked, Parked.fetched):  # A checkpoint saves only the block's input.
+    with saved_tensors_hooks(OffloadedTensor, OffloadedTensor.load):  # A checkpoint saves only the block's input.
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
 
@@ -117,7 +137,7 @@ def _copied_to(block: nn.Module, device: torch.device) -> Iterator[None]:
         yield
 
 
-def visiting(module: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+def moved_to(module: nn.Module, device: torch.device) -> AbstractContextManager[None]:
     """Move the module to the device, and afterwards back to where it was."""
     return _moved(list(module.modules()), device)
 

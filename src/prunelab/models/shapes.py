@@ -5,7 +5,7 @@ import torch
 from prunelab.files import Json
 from prunelab.models.base import Model
 from prunelab.structure.cuts import Cut, apply_cuts, install, resizing
-from prunelab.structure.head_sizes import found_again
+from prunelab.structure.head_sizes import require_projections
 from prunelab.structure.tokens import merger_of, set_merging
 
 
@@ -14,7 +14,7 @@ def shape_of(model: Model) -> Json:
     shape = {
         "channels": [group.width for group in model.resizable],
         "heads": [group.heads.kept.tolist() for group in model.heads] if model.cut_heads else [],
-        "head_sizes": [group.found.size for group in model.heads] if model.narrow_heads else [],
+        "head_sizes": [group.layout.size for group in model.heads] if model.narrow_heads else [],
         "merging": {"counts": merger.counts, "prefix": merger.prefix} if merger else {},
     }
     return {key: value for key, value in shape.items() if value}
@@ -24,8 +24,8 @@ def restore_shape(model: Model, record: Json) -> None:
     """Give the recorded shape to a model that has its config's shapes, with zeros for what was removed."""
     if (sizes := record.get("head_sizes")) and model.device.type != "meta":  # Finding heads takes values.
         for group, size in zip(model.heads, sizes, strict=True):
-            if size != group.found.size:
-                install(found_again(group, model.traced_pass).resized(size))
+            if size != group.layout.size:
+                install(require_projections(group, model.traced_pass).resized(size))
         model.forget_structure()
     # Groups go by their order, since transformers renames modules. A record's `widths` alone are of plain channels.
     groups = model.resizable if "channels" in record else [group for group in model.groups if group.is_plain]

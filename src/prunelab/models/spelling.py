@@ -10,15 +10,15 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Spelling:
+class TokenMapping:
     pieces: Tensor  # the new ids of all old tokens, one after another
     lengths: Tensor  # the number of pieces of each old token
     kept: Tensor  # the old id of each new one
     limit: int  # the maximum number of tokens in one input
 
     @staticmethod
-    def of(pieces: Sequence[Sequence[int]], kept: Tensor, limit: int) -> "Spelling":
-        return Spelling(torch.tensor(list(chain(*pieces))), torch.tensor(list(map(len, pieces))), kept, limit)
+    def of(pieces: Sequence[Sequence[int]], kept: Tensor, limit: int) -> "TokenMapping":
+        return TokenMapping(torch.tensor(list(chain(*pieces))), torch.tensor(list(map(len, pieces))), kept, limit)
 
     @cached_property
     def _starts(self) -> Tensor:
@@ -45,9 +45,9 @@ class Spelling:
                 spelled["token_type_ids"] = example["token_type_ids"][origins]
         return spelled
 
-    def then(self, later: "Spelling") -> "Spelling":
+    def then(self, later: "TokenMapping") -> "TokenMapping":
         """Compose this mapping with that of a later cut."""
         pieces, origins = later.row(self.pieces)
         owners = torch.arange(len(self.lengths)).repeat_interleave(self.lengths)
         lengths = owners[origins].bincount(minlength=len(self.lengths))
-        return Spelling(pieces, lengths, self.kept[later.kept], self.limit)
+        return TokenMapping(pieces, lengths, self.kept[later.kept], self.limit)

@@ -25,7 +25,7 @@ WARM_UP = 0.15  # share of the steps
 
 
 @dataclass
-class Batches(Dataset):
+class TrainingBatches(Dataset):
     """A training run's batches by step. Each is the same whenever it is asked for."""
 
     load: Callable[[np.ndarray], tuple[Tensor, Tensor]]
@@ -49,7 +49,7 @@ class Batches(Dataset):
 @torch.enable_grad()
 def train(
     model: ImageModel,
-    batches: Batches,
+    batches: TrainingBatches,
     settings: Training,
     dtype: torch.dtype,
     checkpoints: Checkpoints,

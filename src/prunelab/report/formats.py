@@ -1,22 +1,23 @@
 """`report`: a finished run as HTML, Markdown, CSV, JSON, or its figures as PNG or PDF."""
 
+import base64
 import csv
 import io
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import Json, staged, user_path
-from prunelab.report.jobs.dispatch import outline_of
-from prunelab.report.jobs.harm import harm_tables, read_harm
-from prunelab.report.jobs.items import Row, csv_record, item_tables, read_rows, torn_note
+from prunelab.report.jobs.items import Row, csv_record, harm_tables, item_tables, read_harm, read_rows, torn_note
 from prunelab.report.jobs.shrink import steps_in
-from prunelab.report.outline import Table
-from prunelab.report.pages import html_page, markdown_page
+from prunelab.report.outline import Outline, Table
 from prunelab.report.redaction import Redaction, shared_provenance
-from prunelab.report.text import printable
+from prunelab.report.runs import outline_of
+from prunelab.report.terms import explained
+from prunelab.report.text import as_markdown, printable
 from prunelab.results.jobs import JobResult
 from prunelab.results.probe import ProbeResult
 from prunelab.results.prune import PruneResult
@@ -25,7 +26,7 @@ from prunelab.results.study import StudyResult
 from prunelab.runs.folder import Run
 from prunelab.specs.load import to_command
 
-FORMATS = {
+REPORT_FORMATS = {
     "html": "the report: one page with figures",
     "md": "the report as Markdown",
     "csv": "a row for each result or question",
@@ -35,17 +36,53 @@ FORMATS = {
 }
 
 
+def html_page(title: str, outline: Outline, figures: Mapping[str, bytes], command: str) -> str:
+    """Return a page on which the first figure and table are in view, and all else is folded."""
+    import jinja2
+
+    source = Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, finalize=_harmless).from_string(source)
+    tables = explained([outline.table], outline.prose)
+    # A fold may be opened alone, so each explains its own terms, but for those of the table in view.
+    folded = [fold for table in outline.details for fold in explained([outline.table, table], outline.prose)[1:]]
+    images = [(name, base64.b64encode(data).decode()) for name, data in figures.items()]
+    return template.render(title=title, outline=outline, tables=tables, folded=folded, images=images, command=command)
+
+
+def _harmless(value: object) -> object:
+    return value if hasattr(value, "__html__") else printable(value)  # A macro's output is escaped already.
+
+
+def markdown_table(table: Table) -> str:
+    head, *rows = ([*map(as_markdown, row)] for row in (table.columns, *table.rows))
+    return "\n".join(f"| {' | '.join(line)} |" for line in (head, ["---"] * len(head), *rows))
+
+
+def markdown_outline(outline: Outline) -> str:
+    tables = [
+        "\n\n".join(filter(None, [f"## {as_markdown(table.title)}", markdown_table(table), as_markdown(table.help)]))
+        for table in explained([outline.table, *outline.details], outline.prose)
+    ]
+    notes = [f"Note: {as_markdown(note)}" for note in outline.notes]
+    return "\n\n".join([*map(as_markdown, outline.opening), *tables[:1], *notes, *tables[1:]]) + "\n"
+
+
+def markdown_page(title: str, outline: Outline, command: str) -> str:
+    indented = "\n".join(f"    {line}" for line in printable(command).split("\n"))
+    return f"# {as_markdown(title)}\n\n{markdown_outline(outline)}\n## To repeat it\n\n{indented}\n"
+
+
 def write_report(run: Run, out: Path | None = None, form: str | None = None, *, overwrite: bool = False) -> list[Path]:
     """Write a report, by default into the run's folder and in the format of `out`'s ending, and return its files."""
     target = user_path(out) if out else run.path
     is_folder = out is None or target.is_dir()
     ending = "" if is_folder else target.suffix[1:]
     form = (form or ending or "html").casefold().replace("markdown", "md")
-    if form not in FORMATS:
-        raise InputError(unknown_name("format", form, FORMATS))
+    if form not in REPORT_FORMATS:
+        raise InputError(unknown_name("format", form, REPORT_FORMATS))
     if is_folder:
         target /= f"report.{form}"
-    elif form in ("png", "pdf") and ending.casefold() not in FORMATS:
+    elif form in ("png", "pdf") and ending.casefold() not in REPORT_FORMATS:
         target = target.with_name(f"{target.name}.{form}")
     if not (contents := _contents(run, form)):
         raise InputError("A fine-tuning run has no figures. Choose html, md, csv or json.")

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from prunelab.specs.catalogue import FEATURES, WEIGHT_METHODS
+from prunelab.specs.choices import FEATURES, WEIGHT_METHODS
 
 SYMBOLS = "●◆▲■✚▼★○◇△□x◎▽"
 CURVE_FORMATS = {"open": "generation", "choice": "choice"}  # the answer formats that a probe's curves show

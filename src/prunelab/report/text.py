@@ -2,7 +2,7 @@
 
 import re
 
-from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate, in_points, opposite
+from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate, in_points, negated
 
 MISSING = "–"
 UNITS = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
@@ -48,7 +48,7 @@ def points(gain: Difference | ClusteredDifference | None) -> str:
 
 def signed_change(loss: Difference | ClusteredDifference | None) -> str:
     """Return a stored loss with the sign that every table uses: a plus means better."""
-    return points(loss and opposite(loss))
+    return points(loss and negated(loss))
 
 
 def loss_in_words(loss: Difference | ClusteredDifference) -> str:
@@ -92,7 +92,7 @@ def parameter_count(count: float | None) -> str:
     return abbreviated(count).replace("G", "B")
 
 
-def bytes_(count: float) -> str:
+def binary_size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 

@@ -61,7 +61,7 @@ class ClusteredDifference(Result):
 AnyDifference = TypeVar("AnyDifference", bound=Difference | ClusteredDifference)
 
 
-def opposite(difference: AnyDifference) -> AnyDifference:
+def negated(difference: AnyDifference) -> AnyDifference:
     """Turn a loss into a gain, or a gain into a loss."""
     low, high = difference.low, difference.high
     ends = {} if low is None or high is None else {"low": -high, "high": -low}

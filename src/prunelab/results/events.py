@@ -3,35 +3,35 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 
-class Stamped(TypedDict):
+class TimedEvent(TypedDict):
     time: NotRequired[float]  # set as it is written
 
 
-class Started(Stamped):
+class StartedEvent(TimedEvent):
     event: Literal["started"]
     device: str
     host: str
 
 
-class PlanEvent(Stamped):
+class PlanEvent(TimedEvent):
     event: Literal["plan"]
     effort: dict[str, float]
 
 
-class Stage(Stamped):
+class ProgressEvent(TimedEvent):
     event: Literal["progress"]
     stage: str
     done: int
     total: int
 
 
-class CellStarted(Stamped):
+class CellStarted(TimedEvent):
     event: Literal["cell_started"]
     key: str
     label: str
 
 
-class CellDone(Stamped):
+class CellDone(TimedEvent):
     event: Literal["cell"]
     key: str
     label: str
@@ -39,14 +39,14 @@ class CellDone(Stamped):
     summary: dict[str, Any]
 
 
-class CellFailed(Stamped):
+class CellFailed(TimedEvent):
     event: Literal["cell_failed"]
     key: str
     label: str
     message: str
 
 
-class SearchStep(Stamped):
+class SearchStep(TimedEvent):
     event: Literal["search"]
     label: str
     step: int
@@ -54,19 +54,19 @@ class SearchStep(Stamped):
     plateau: float | None
 
 
-class BlockDone(Stamped):
+class BlockDone(TimedEvent):
     event: Literal["block"]
     block: int
     error: float
 
 
-class Loss(Stamped):
+class LossEvent(TimedEvent):
     event: Literal["loss"]
     step: int
     loss: float
 
 
-class Tally(Stamped):
+class Tally(TimedEvent):
     event: Literal["tally"]
     model: str
     language: str
@@ -76,16 +76,16 @@ class Tally(Stamped):
     choice: float | None
 
 
-class Note(Stamped):
+class NoteEvent(TimedEvent):
     event: Literal["note"]
     text: str
 
 
-class Status(Stamped):
+class StatusEvent(TimedEvent):
     event: Literal["status"]
     status: str
     error: str | None
 
 
 CellEvent = PlanEvent | CellStarted | CellDone | CellFailed
-Event = Started | Stage | CellEvent | SearchStep | BlockDone | Loss | Tally | Note | Status
+Event = StartedEvent | ProgressEvent | CellEvent | SearchStep | BlockDone | LossEvent | Tally | NoteEvent | StatusEvent

@@ -1,14 +1,32 @@
 """What `finetune` returns, the table of results by kind of job, and the cells that a screen can draw."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from prunelab.results.finetune import FinetuneResult
-from prunelab.results.probe import Answered, ProbeResult, PrunedAnswered
+from prunelab.results.base import Result
+from prunelab.results.probe import AnswerTallies, ProbeResult, PrunedTallies
 from prunelab.results.prune import PruneResult
-from prunelab.results.shrink import Point, ShrinkResult
+from prunelab.results.shrink import Candidate, ShrinkResult
 from prunelab.results.study import FeatureSummary, ScorerSummary, StudyResult
+
+
+class FinetuneResult(Result):
+    accuracy: float
+    interval: list[float]
+    classes: list[str]
+    out: str
+    train_size: int
+    test_size: int
+    warnings: list[str] = []
+    notes: list[str] = []
+
+
+class CachedFinetune(Result):
+    """A fine-tuning before another job, whose model goes to the cache."""
+
+    role: Literal["finetune"] = "finetune"
+
 
 JobResult = FinetuneResult | StudyResult | PruneResult | ProbeResult | ShrinkResult
 RESULTS: dict[str, type[JobResult]] = {
@@ -19,7 +37,14 @@ RESULTS: dict[str, type[JobResult]] = {
     "shrink": ShrinkResult,
 }
 CellSummary = (
-    FeatureSummary | ScorerSummary | PrunedAnswered | Answered | PruneResult | FinetuneResult | Point | ShrinkResult
+    FeatureSummary
+    | ScorerSummary
+    | PrunedTallies
+    | AnswerTallies
+    | PruneResult
+    | FinetuneResult
+    | Candidate
+    | ShrinkResult
 )
 CELL_SUMMARIES: TypeAdapter[CellSummary] = TypeAdapter(CellSummary, config=ConfigDict(defer_build=True))
 

@@ -1,13 +1,69 @@
 """What `probe` returns, from one answer up to the gate."""
 
+from statistics import fmean
 from typing import Literal
 
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language, set_name
 from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result, Verdict, optional
-from prunelab.results.divergence import Divergence, ReplyRecord
 from prunelab.results.prune import BlockError, StepResult
 
-FORMATS = ("open", "prompted", "choice")
+ANSWER_FORMATS = ("open", "prompted", "choice")
+
+
+class FreeReply(Result):
+    text: str
+    ended: bool  # whether it ended by itself, within the budget of tokens
+    loops: bool
+
+
+class ForcedReply(Result):
+    """The pruned model's predictions when it is teacher-forced on the original model's reply."""
+
+    kl: list[float]  # at each token
+    same_top: int
+    variance: float  # of the sum of `kl`, from storing a sample of each distribution's tail
+    unseen: float  # the original's probability that a server's lists left out, summed over the tokens
+
+    @property
+    def mean_kl(self) -> float:
+        return fmean(self.kl)
+
+
+class ReplyRecord(Result):
+    dense: FreeReply
+    pruned: FreeReply
+    departs: int | None  # after this many equal tokens; None if the replies are the same
+    along: ForcedReply | None
+
+    @property
+    def outcome(self) -> str:
+        if self.departs is None:
+            return "same"
+        return "loops" if self.pruned.loops else "departs"
+
+    @property
+    def mean_kl(self) -> float | None:
+        return self.along.mean_kl if self.along else None
+
+
+class Divergence(Result):
+    """None stands for what could not be measured, and in `first_divergence` for replies that are all the same."""
+
+    prompts: int
+    tokens: int | None  # in the original's replies that were read
+    kl: float | None
+    kl_p99: float | None
+    kl_error: float | None  # three standard errors of `kl`, from how the original's distributions are stored
+    kl_at_least: float | None  # in place of `kl`, where a server lists too few tokens
+    unseen: float | None
+    same_top: float | None
+    same_reply: float
+    first_divergence: float | None  # the median of `departs`
+    looping: float
+    unended: float
+    dense_looping: float
+    dense_unended: float
+    intervals: dict[str, tuple[float, float]]  # 95%, over prompts
 
 
 class OpenAnswer(Result):
@@ -67,7 +123,7 @@ class AnswerRecord(Result):
         return answer and answer.right
 
 
-class Answered(Result):
+class AnswerTallies(Result):
     """The records of one model. `tallies` has each language's count and its accuracy in each format."""
 
     role: Literal["dense", "pruned"]
@@ -75,7 +131,7 @@ class Answered(Result):
     tallies: dict[str, dict[str, int | float]]
 
 
-class PrunedAnswered(Answered):
+class PrunedTallies(AnswerTallies):
     method: str
     sparsity: float | None
     measured_sparsity: float | None
@@ -85,7 +141,7 @@ class PrunedAnswered(Answered):
     notes: list[str] = []
 
 
-class DenseAnswersCell(Answered):
+class DenseAnswersCell(AnswerTallies):
     detail: dict[str, list[AnswerRecord]]
 
 
@@ -95,12 +151,12 @@ class DenseRepliesCell(Result):
     prompts: int
 
 
-class PrunedAnswersCell(PrunedAnswered):
+class PrunedAnswersCell(PrunedTallies):
     detail: dict[str, list[AnswerRecord]]
     per_example: list[ReplyRecord] = []  # for the prompts without answers
 
 
-class Subject(Result):
+class ProbeSubject(Result):
     """Which pruned model was asked, in which language and suite."""
 
     language: str
@@ -122,7 +178,7 @@ class Subject(Result):
         return in_language(self.data_name, self.label)
 
 
-class PromptRow(ReplyRecord, Subject):
+class PromptRow(ReplyRecord, ProbeSubject):
     """A line of items.jsonl, for a prompt."""
 
     id: str
@@ -134,7 +190,7 @@ class PromptRow(ReplyRecord, Subject):
         return self.messages[-1]["content"]
 
 
-class ItemRow(Subject):
+class ItemRow(ProbeSubject):
     """A line of items.jsonl, for a question."""
 
     id: str
@@ -197,7 +253,7 @@ class Flips(Result):
     wrong_to_right: int
 
 
-class Blind(Result):
+class NoPassageAccuracy(Result):
     """Multiple-choice accuracy with the passage withheld. It is None if there are no passages, or no scores."""
 
     dense: float | None = None
@@ -219,12 +275,12 @@ class SourceFigures(Result):
     flips: dict[str, Flips]
 
 
-class Diagnosis(Subject):
+class Diagnosis(ProbeSubject):
     """None stands for what needs scores or ranks that the pruned model's backend does not give."""
 
     items: int
     chance: float = 0.25  # of choosing the right option at random
-    blind: Blind = Blind()
+    blind: NoPassageAccuracy = NoPassageAccuracy()
     # Multiple-choice accuracy less that of guessing, which is choosing without the passage, or at random if there is
     # none. For the "dense" and the "pruned" model, and for the pruned one on the answers that are "unsaid".
     above_guessing: dict[str, ClusteredDifference] = {}
@@ -265,7 +321,7 @@ class ProbedModel(PruningSettings, QuestionFacts, Diagnosis):
     """A pruned model's result on questions."""
 
 
-class DivergedModel(PruningSettings, Subject):
+class DivergedModel(PruningSettings, ProbeSubject):
     """A pruned model's result on prompts without answers."""
 
     items: int

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from prunelab.results.base import Difference, Rate, Result, Verdict, optional
 
-# The keys of `Figures` that score a model against labels, each with its name.
+# The keys of `ModelFigures` that score a model against labels, each with its name.
 MEASURES = {
     "accuracy": "accuracy",
     "f1": "F1",
@@ -24,7 +24,7 @@ AGREEMENTS = {  # by `agreement_of`
 }
 
 
-class Figures(Result):
+class ModelFigures(Result):
     """One model's size, speed and quality."""
 
     accuracy: float | None = optional()
@@ -58,12 +58,12 @@ class GeneralText(Result):
     same_top: float
 
 
-class Correct(Result):
+class PackedCorrect(Result):
     correct: str  # packed: whether each held-out example was right
 
 
-class Measurement(Figures):
-    per_example: Correct | None = optional()
+class Measurement(ModelFigures):
+    per_example: PackedCorrect | None = optional()
 
 
 class BlockError(Result):
@@ -90,7 +90,7 @@ class StepResult(Result):
     notes: list[str] = []
 
 
-class Part(Result):
+class WholePart(Result):
     """A part of the model that no step changed."""
 
     name: str
@@ -164,8 +164,8 @@ class PruneResult(Result):
     structure: str
     method: str
     sparsity: float
-    dense: Figures
-    pruned: Figures
+    dense: ModelFigures
+    pruned: ModelFigures
     drop: Difference | None = optional()
     test_size: int | None = optional()
     measure: str | None = optional()  # The result is judged by this, which is agreement if the labels cannot tell.
@@ -178,7 +178,7 @@ class PruneResult(Result):
     blocks: list[BlockError] | None = optional()  # These are from the last step that reports them.
     auto: AutoChoice | None = None
     steps: list[StepResult] = []
-    left_whole: list[Part] = []
+    left_whole: list[WholePart] = []
     out: str | None = optional()
     export: ExportResult | None = optional()
     warnings: list[str] = []
@@ -186,4 +186,30 @@ class PruneResult(Result):
 
 
 class PruneCell(PruneResult):
-    detail: Correct | None = optional()
+    detail: PackedCorrect | None = optional()
+
+
+class ClassDrop(Result):
+    name: str
+    count: int
+    dense: float
+    pruned: float
+
+
+class HarmedExample(Result):
+    """A held-out example that suffered."""
+
+    example: str
+    gold: str | None = None
+    dense: str
+    pruned: str
+    thumbnail: str | None = optional()  # a JPEG, in base 64
+
+
+class Harm(Result):
+    """What a smaller model broke, the worst first."""
+
+    noun: str  # for the examples
+    classes: list[ClassDrop] = []
+    examples: list[HarmedExample]
+    total: int | None  # This many suffered, of which `examples` may be only the worst. None if that is not known.

@@ -6,8 +6,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from prunelab.results.base import Difference, Result, Verdict, optional
-from prunelab.results.harm import ClassDrop, Harmed
-from prunelab.results.prune import ExportResult, Figures, GeneralText, Speed
+from prunelab.results.prune import ClassDrop, ExportResult, GeneralText, HarmedExample, ModelFigures, Speed
 
 
 class Costs(Result):
@@ -16,14 +15,14 @@ class Costs(Result):
     speedup: float | None = None  # None if it was not timed
 
 
-class Trial(Costs):
+class QuickTrial(Costs):
     """A quick estimate of a model, by the distance of its outputs from the original's."""
 
     role: Literal["trial"] = "trial"
     detail: list[float]  # for each example, its distance
 
 
-class BlockLeft(Result):
+class BlockShares(Result):
     """The shares of an original block that are left. Each is None where the block has no such part."""
 
     channels: float | None
@@ -32,7 +31,7 @@ class BlockLeft(Result):
     bits: float  # of a weight, as a mean
 
 
-class Point(Costs):
+class Candidate(Costs):
     role: Literal["point"] = "point"
     bytes_share: float
     flops_share: float
@@ -44,7 +43,7 @@ class Point(Costs):
     distance: float | None = optional()  # of its outputs from the original's
     is_draft: bool  # A quick estimate is measured after a quick refit, and its `steps` refit it in full.
     steps: list[dict[str, Any]]
-    blocks: list[BlockLeft | None]  # None for one that is gone
+    blocks: list[BlockShares | None]  # None for one that is gone
 
 
 class Surveyed(Result):
@@ -59,8 +58,8 @@ class ShrinkResult(Result):
     format: str
     measure: str
     examples: str  # what the data holds
-    dense: Figures
-    pruned: Figures
+    dense: ModelFigures
+    pruned: ModelFigures
     dense_quality: float
     quality: float
     drop: Difference
@@ -72,17 +71,17 @@ class ShrinkResult(Result):
     speeds: list[Speed]
     steps: list[dict[str, Any]]
     summaries: list[str]  # of the choice, and of each step
-    frontier: list[Point]  # the largest first
+    frontier: list[Candidate]  # the largest first
     chosen: int  # its number there, from 1
     classes: list[ClassDrop]
-    harmed: list[Harmed]
+    harmed: list[HarmedExample]
     warnings: list[str]
     out: str | None = optional()
     export: ExportResult | None = optional()
     notes: list[str] = []
 
     @property
-    def chosen_candidate(self) -> Point:
+    def chosen_candidate(self) -> Candidate:
         return self.frontier[self.chosen - 1]
 
     @property
@@ -98,6 +97,6 @@ class ShrinkResult(Result):
         return fields
 
 
-def in_order(candidates: Iterable[Point], *, by_bytes: bool) -> list[Point]:
+def largest_first(candidates: Iterable[Candidate], *, by_bytes: bool) -> list[Candidate]:
     """Sort candidates by falling size, or else by falling FLOPs."""
     return sorted(candidates, key=lambda row: (-row.bytes, -row.flops) if by_bytes else (-row.flops, -row.bytes))

@@ -9,17 +9,17 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from prunelab.results.base import Difference, Result, optional
-from prunelab.results.prune import Correct
+from prunelab.results.prune import PackedCorrect
 
 NOT_TESTED = "not tested"
 UNTESTED_FIGURE = re.compile(r"needs |measured for|per-block|no sparsity has|\d+ units are too few")
 
 
-class MaskDetail(Correct):
+class MaskDetail(PackedCorrect):
     kept: str  # packed: whether each unit was kept
 
 
-class Selected(Result):
+class SelectionScore(Result):
     """A selection of units on the held-out examples."""
 
     accuracy: float
@@ -27,18 +27,18 @@ class Selected(Result):
     widths: list[int]
 
 
-class MeasuredSelection(Selected):
+class MeasuredSelection(SelectionScore):
     detail: MaskDetail
 
 
-class ScorerSummary(Selected):
+class ScorerSummary(SelectionScore):
     role: Literal["plateau", "baseline"]
     method: str
     sparsity: float
     seed: int
 
 
-class FeatureSummary(Selected):
+class FeatureSummary(SelectionScore):
     role: Literal["feature"] = "feature"
     feature: str
     kappa: int | None
@@ -64,7 +64,7 @@ class FeatureCell(FeatureSummary):
 class DenseCell(Result):
     role: Literal["dense"] = "dense"
     accuracy: float
-    detail: Correct
+    detail: PackedCorrect
 
 
 StudyCell = DenseCell | ScorerCell | FeatureCell

@@ -2,7 +2,7 @@
 
 from prunelab.labels import in_language
 from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate, Result
-from prunelab.results.probe import Blind
+from prunelab.results.probe import NoPassageAccuracy
 from prunelab.results.prune import PruneResult
 from prunelab.results.study import Claim, Mechanism, StudyVerdict
 
@@ -42,7 +42,7 @@ class ProbeSummary(Result):
     delta_pr: ClusteredDifference | None
     dissociation: Rate | EmptyRate
     guessing_dissociation: float | None  # with the passage withheld if `blind` was measured, and else at random
-    blind: Blind = Blind()
+    blind: NoPassageAccuracy = NoPassageAccuracy()
     first_ranks: dict[str, float | None]  # medians, of choice-only answers and of those that the original missed
     recovered: Rate | EmptyRate  # of the choice-only answers, by the oracle
     finding: str

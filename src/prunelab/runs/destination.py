@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from prunelab.errors import InputError
-from prunelab.files import MODELFILE, RECORD, is_card, open_to_colleagues, read_json, table_in, write_json
+from prunelab.files import MODELFILE, RECORD, inherit_permissions, is_model_card, json_object_in, read_json, write_json
 from prunelab.formats import BESIDE_DEFAULT, FORMATS, Format, single_files
 from prunelab.model_files import is_standard_file, matches, model_side_files
 from prunelab.specs.jobs import Spec
@@ -64,7 +64,7 @@ class Destination:
 
     @property
     def _is_published(self) -> bool:
-        return self.out.exists() and table_in(self.record).get("run") == self.run
+        return self.out.exists() and json_object_in(self.record).get("run") == self.run
 
     @property
     def is_written(self) -> bool:
@@ -112,8 +112,8 @@ class Destination:
         if not self.overwrite:
             raise InputError(f"{out} already exists. Choose another --out, or add --overwrite.")
         is_adapter = (out / "adapter_config.json").exists() and not (out / "config.json").exists()
-        has_model_config = any(key in table_in(out / "config.json") for key in MODEL_KEYS)
-        if not (is_adapter or has_model_config or "run" in table_in(self.record)):
+        has_model_config = any(key in json_object_in(out / "config.json") for key in MODEL_KEYS)
+        if not (is_adapter or has_model_config or "run" in json_object_in(self.record)):
             raise InputError(f"{out} is not a model folder, so --overwrite will not write to it. Choose another --out.")
 
     def _new_draft(self) -> Path:
@@ -137,7 +137,7 @@ class Destination:
         try:
             yield draft
             for weights in draft.glob("*.safetensors"):
-                open_to_colleagues(weights)
+                inherit_permissions(weights)
             write_json(draft / MANIFEST, [str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file()])
         except BaseException:
             self.discard()
@@ -219,7 +219,7 @@ class Destination:
         needed = model_side_files(draft)
         for name in names:
             new, target = draft / name, out / name
-            is_users = target.exists() and name not in earlier and not is_card(target)
+            is_users = target.exists() and name not in earlier and not is_model_card(target)
             if not is_users or name in needed or self._holds_weights(name):
                 moves.targets[name] = name
             elif name == CARD:
@@ -235,18 +235,18 @@ class Destination:
         out = self.out
         patterns: tuple[str, ...] = (*WEIGHTS, RECORD)
         # A single file is the earlier model's only if prunelab wrote it.
-        earlier_format = BESIDE_DEFAULT if _has_second_format(out) else str(table_in(self.record).get("export"))
+        earlier_format = BESIDE_DEFAULT if _has_second_format(out) else str(json_object_in(self.record).get("export"))
         if entry := FORMATS.get(earlier_format):
             patterns += (*entry.weight_files(entry.file_name), *entry.side_files)
         names = {path.name for path in out.iterdir() if matches(path.name, patterns)}
-        names |= {name for name in (CARD, OTHER_CARD) if is_card(out / name)}
+        names |= {name for name in (CARD, OTHER_CARD) if is_model_card(out / name)}
         linked = tuple(f"{path.name}/" for path in out.iterdir() if path.is_symlink())
         return names | {name for name in model_side_files(out) if not name.startswith(linked)}
 
 
 def _has_second_format(out: Path) -> bool:
     """Return whether the export in `out` was made with --onnx, which only its card tells."""
-    return any(is_card(card) and "\nonnx = true\n" in card.read_text("utf-8") for card in out.glob("README*.md"))
+    return any(is_model_card(card) and "\nonnx = true\n" in card.read_text("utf-8") for card in out.glob("README*.md"))
 
 
 @dataclass(frozen=True)
@@ -286,7 +286,7 @@ class SingleFile(Destination):
                 or side in (RECORD, MODELFILE, OTHER_CARD)
                 or side.startswith(TEMPLATES)
                 or is_standard_file(side)
-                or (side == CARD and is_card(path))
+                or (side == CARD and is_model_card(path))
             ):
                 names.add(path.name)
         return names

@@ -15,7 +15,7 @@ import platformdirs
 from pydantic import ValidationError
 
 from prunelab.errors import InputError
-from prunelab.files import Json, read_json, staged, table_in, user_path, working_folder, write_json
+from prunelab.files import Json, json_object_in, read_json, staged, user_path, working_folder, write_json
 from prunelab.results.jobs import RESULTS, JobResult
 from prunelab.runs import presence, slurm
 from prunelab.runs.migration import upgraded_spec
@@ -71,7 +71,7 @@ class Attempt:
 
     @property
     def failure(self) -> Json:
-        return table_in(self.path / "failure.json")
+        return json_object_in(self.path / "failure.json")
 
     @property
     def error(self) -> str | None:
@@ -79,11 +79,11 @@ class Attempt:
 
     @property
     def slurm_job(self) -> str | None:
-        return table_in(self.path / "slurm.json").get("job")
+        return json_object_in(self.path / "slurm.json").get("job")
 
     @property
     def slurm_notes(self) -> list[str]:
-        return table_in(self.path / "slurm.json").get("notes", [])
+        return json_object_in(self.path / "slurm.json").get("notes", [])
 
     @property
     def scratch(self) -> Path:

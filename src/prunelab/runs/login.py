@@ -7,7 +7,7 @@ from pathlib import Path
 
 from prunelab.errors import InputError, without_tokens
 from prunelab.files import read_json, write_json
-from prunelab.results.fetch import Prepared
+from prunelab.results.machine import Prepared
 from prunelab.runs.folder import Run
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import spec_fields

@@ -84,7 +84,7 @@ def is_alive(path: Path) -> bool:
     return False
 
 
-def frozen_process(path: Path) -> int | None:
+def suspended_pid(path: Path) -> int | None:
     """Return the pid of the worker at `path`, if it is on this host and a signal or a debugger has suspended it."""
     import psutil
 

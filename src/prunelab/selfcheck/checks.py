@@ -8,7 +8,7 @@ from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.files import Json
 from prunelab.formats import format_of_type, formats_for
 from prunelab.selfcheck import figures
-from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA
+from prunelab.specs.choices import BUILT_IN, DIGITS_DATA
 from prunelab.study.search import RACE_BATCH
 
 DECODER = {"model": "decoder", "dtype": "float32"}

@@ -11,10 +11,10 @@ from prunelab.data.text.windows import token_windows
 from prunelab.files import Json
 from prunelab.models.kinds.detection import task_of
 from prunelab.models.kinds.image import ImageModel
-from prunelab.models.kinds.towers import Towers
+from prunelab.models.kinds.towers import MultiInputModel
 from prunelab.models.source import locate
 from prunelab.report.jobs.items import read_items
-from prunelab.specs.catalogue import BUILT_IN, DIGITS_DATA
+from prunelab.specs.choices import BUILT_IN, DIGITS_DATA
 from prunelab.tasks.table import TASKS
 
 WINDOWS, WINDOW = 16, 64
@@ -25,7 +25,7 @@ def _logits(folder: str) -> torch.Tensor:
     source = locate(folder)
     model: Any = TASKS[task_of(source)].open(source)
     model.module.float()
-    if isinstance(model, Towers):
+    if isinstance(model, MultiInputModel):
         return model.logits(model.examples)
     if isinstance(model, ImageModel):
         return model.logits(model.preprocess(load_images(DIGITS_DATA).test.images()))

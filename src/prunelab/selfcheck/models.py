@@ -10,7 +10,7 @@ import torch
 from prunelab import api
 from prunelab.data.text.windows import BUILT_IN_TEXT, general_texts
 from prunelab.selfcheck.random_weights import random_decoder, trained_tokenizer
-from prunelab.specs.catalogue import DIGITS_DATA, DIGITS_MODEL
+from prunelab.specs.choices import DIGITS_DATA, DIGITS_MODEL
 
 DECODER = {
     "hidden_size": 128,

@@ -15,7 +15,7 @@ import numpy as np
 from prunelab import api, engine
 from prunelab.errors import RunError, without_tokens
 from prunelab.files import Json
-from prunelab.results.doctor import CheckResult
+from prunelab.results.machine import CheckResult
 from prunelab.selfcheck.checks import Check
 from prunelab.selfcheck.models import Models
 from prunelab.specs.load import load_spec

@@ -10,16 +10,16 @@ from torch import nn
 
 from prunelab.exports import in_torch
 from prunelab.exports.base import RuntimeSetup
-from prunelab.exports.formats import export_for
+from prunelab.exports.writing import export_for
 from prunelab.files import scratch_dir
 from prunelab.formats import Format
 from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model
-from prunelab.models.placement import visiting
+from prunelab.models.placement import moved_to
 from prunelab.progress import Progress
-from prunelab.recipe import Pruned
+from prunelab.recipe import PrunedModel
 from prunelab.results.prune import Speed
-from prunelab.results.shrink import BlockLeft, Costs
+from prunelab.results.shrink import BlockShares, Costs
 from prunelab.steps.tokens import patch_shares
 from prunelab.structure.cuts import Group
 from prunelab.tasks.base import Task
@@ -41,7 +41,7 @@ class CostMeter:
         return Costs(bytes=self.task.bytes_of(model), flops=self.task.flops(model))
 
     def measure(
-        self, pruned: Pruned, rounds: int, progress: Progress, *, repeats_noisy: bool = False
+        self, pruned: PrunedModel, rounds: int, progress: Progress, *, repeats_noisy: bool = False
     ) -> tuple[Costs, list[Speed]]:
         """Return the model's costs, with its speeds if there are any `rounds` of timing."""
         task, model, export = self.task, pruned.model, export_for(self.format.name)
@@ -50,7 +50,7 @@ class CostMeter:
         if rounds and self.format.timing == "model":
             speeds = in_torch.speeds(task.original(), model, setup, self.noun)
         if self.format.timing != "model" or self.always_writes:
-            with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder, visiting(model.module, HOST):
+            with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder, moved_to(model.module, HOST):
                 path = Path(folder, self.format.file_name)
                 export.write(model, path, task.export_dtype, {})
                 costs = costs.model_copy(update={"bytes": export.weight_bytes(path)})
@@ -58,18 +58,18 @@ class CostMeter:
                     speeds = export.speeds(task.original, model, path, setup)
         return costs.model_copy(update={"speedup": speedup_of(speeds, pruned)}), speeds
 
-    def blocks_left(self, pruned: Pruned) -> list[BlockLeft | None]:
+    def blocks_left(self, pruned: PrunedModel) -> list[BlockShares | None]:
         """Return what is left of each block of the original model, or None for one that is gone."""
         original, model = self.task.original(), pruned.model
         removed = {name for step in pruned.steps for name in step.removed or ()}
-        left: dict[str, BlockLeft | None] = dict.fromkeys(original.blocks)
+        left: dict[str, BlockShares | None] = dict.fromkeys(original.blocks)
         kept = [(name, block) for name, block in original.blocks.items() if name not in removed]
         tokens = patch_shares(model)
         for (old_name, old), (name, block) in zip(kept, model.blocks.items(), strict=False):
             channels = _share(_weights_in(block, model.resizable), _weights_in(old, original.resizable))
             attention = _share(_weights_in(block, model.heads), _weights_in(old, original.heads))
             bits = self._mean_bits(model, name)
-            left[old_name] = BlockLeft(channels=channels, attention=attention, tokens=tokens.get(block), bits=bits)
+            left[old_name] = BlockShares(channels=channels, attention=attention, tokens=tokens.get(block), bits=bits)
         return list(left.values())
 
     def _mean_bits(self, model: Model, block: str) -> float:
@@ -86,7 +86,7 @@ def _share(part: int, whole: int) -> float | None:
     return part / whole if whole else None
 
 
-def speedup_of(speeds: Sequence[Speed], pruned: Pruned) -> float | None:
+def speedup_of(speeds: Sequence[Speed], pruned: PrunedModel) -> float | None:
     """Return the speed-up that a budget is judged on. For a language model it is that of generation."""
     if not speeds:
         return None

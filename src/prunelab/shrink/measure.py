@@ -13,13 +13,13 @@ from prunelab.formats import Format
 from prunelab.hardware.devices import HOST
 from prunelab.models.placement import is_spread
 from prunelab.progress import Progress
-from prunelab.recipe import Pruned, Sharing, run_recipe
-from prunelab.results.shrink import Costs, Point, Trial
+from prunelab.recipe import PrunedModel, SharedWork, run_recipe
+from prunelab.results.shrink import Candidate, Costs, QuickTrial
 from prunelab.shrink.costs import CostMeter
 from prunelab.specs.recipes import Recipe, with_float_type
+from prunelab.specs.resolve import recipe_of
 from prunelab.specs.step_bases import StepSpec
-from prunelab.specs.sugar import recipe_of
-from prunelab.stats import Interval, reach_with
+from prunelab.stats import Interval, projected_reach
 from prunelab.steps.candidates import Candidates, Effort
 from prunelab.tasks.base import Task
 
@@ -34,7 +34,7 @@ class ModelBuilder:
     offers: Mapping[str, Candidates]  # by the step's name
     shared: Checkpoints  # for the original's layer statistics
     kept: Checkpoints  # for the work on fully built candidates, until the run is done
-    _latest: tuple[str, Pruned] | None = field(default=None, init=False)
+    _latest: tuple[str, PrunedModel] | None = field(default=None, init=False)
 
     def tables(self, specs: Sequence[StepSpec], *, is_quick: bool = False) -> list[Json]:
         """Return a plan's steps with their calibration, as a spec's `[[steps]]` lists them."""
@@ -48,11 +48,11 @@ class ModelBuilder:
         size = inputs.calibration_samples if rules.calibrates_on_text else inputs.calibration_size
         return recipe_of(tables, rules, inputs.calibration, size)
 
-    def quick(self, specs: Sequence[StepSpec], progress: Progress) -> Pruned:
+    def quick(self, specs: Sequence[StepSpec], progress: Progress) -> PrunedModel:
         self._latest = None
         return self._run(self.tables(specs, is_quick=True), NOT_KEPT, progress)
 
-    def full(self, tables: Sequence[Json]) -> Pruned:
+    def full(self, tables: Sequence[Json]) -> PrunedModel:
         """Return the model with all its calibration. The latest stays in memory, and others have checkpoints."""
         key = digest(tables)
         if not self._latest or self._latest[0] != key or is_spread(self._latest[1].model):
@@ -63,8 +63,8 @@ class ModelBuilder:
             pruned.model.module.to(HOST)
         return pruned
 
-    def _run(self, tables: Sequence[Json], checkpoints: Checkpoints, progress: Progress) -> Pruned:
-        sharing = Sharing(self.shared, progress)
+    def _run(self, tables: Sequence[Json], checkpoints: Checkpoints, progress: Progress) -> PrunedModel:
+        sharing = SharedWork(self.shared, progress)
         return run_recipe(self.recipe(tables), self.task, self.task.inputs.seed, checkpoints, sharing=sharing)
 
 
@@ -93,22 +93,22 @@ class Measurer:
         examples = self.development.size
         # A few examples that did not change prove little, so the error has the floor of Bonett and Price (2012).
         noise = math.hypot(error, 2**0.5 / (examples + 2)) * math.sqrt(1 + examples / self.test_size)
-        return loss.mean + STANDARD_ERRORS * noise + reach_with(loss, examples, self.test_size)
+        return loss.mean + STANDARD_ERRORS * noise + projected_reach(loss, examples, self.test_size)
 
-    def trial(self, specs: Sequence[StepSpec], *, is_timed: bool = False, half: int = 0) -> Trial:
+    def trial(self, specs: Sequence[StepSpec], *, is_timed: bool = False, half: int = 0) -> QuickTrial:
         """Measure how far a quick model lies from the original. The second `half` is for confirming the first."""
 
-        def compute() -> Trial:
+        def compute() -> QuickTrial:
             quiet = self.progress.quietly()
             pruned = self.builder.quick(specs, quiet)
             costs = self.meter.estimate(pruned.model)
             if is_timed:
                 timed, _ = self.meter.measure(pruned, self.rounds, quiet)
                 costs = costs.model_copy(update={"speedup": timed.speedup})
-            return Trial(detail=self._references[half].distances(pruned.model).tolist(), **dict(costs))
+            return QuickTrial(detail=self._references[half].distances(pruned.model).tolist(), **dict(costs))
 
         identity = [self.identity, "trial", _settings(specs), is_timed and self.run_id, half]
-        return self.builder.task.workspace.remembered("a trial", identity, Trial, compute)
+        return self.builder.task.workspace.remembered("a trial", identity, QuickTrial, compute)
 
     def costs(self, specs: Sequence[StepSpec], *, is_timed: bool) -> Costs:
         def compute() -> Costs:
@@ -118,33 +118,33 @@ class Measurer:
         identity = [self.identity, "costs", _settings(specs), is_timed and self.run_id]
         return self.builder.task.workspace.remembered("a trial's costs", identity, Costs, compute)
 
-    def quick_estimate(self, specs: Sequence[StepSpec]) -> Point:
+    def quick_estimate(self, specs: Sequence[StepSpec]) -> Candidate:
         tables = self.builder.tables(specs)
 
-        def compute() -> Point:
+        def compute() -> Candidate:
             quiet = self.progress.quietly()
             pruned = self.builder.quick(specs, quiet)
             return self._scored(pruned, tables, self.meter.measure(pruned, self.rounds, quiet)[0], is_quick=True)
 
         identity = [self.identity, "draft", tables, self.needs_distances, self.run_id]
-        return self.builder.task.workspace.remembered("a quick estimate", identity, Point, compute)
+        return self.builder.task.workspace.remembered("a quick estimate", identity, Candidate, compute)
 
-    def full(self, tables: Sequence[Json]) -> Point:
+    def full(self, tables: Sequence[Json]) -> Candidate:
         """Build a candidate with all its calibration, and score it. It is timed later, if it is chosen."""
 
-        def compute() -> Point:
+        def compute() -> Candidate:
             pruned = self.builder.full(tables)
             self.progress.stage("Trying it on the examples that guide the search")
             return self._scored(pruned, tables, self.meter.estimate(pruned.model), is_quick=False)
 
         identity = [self.identity, "finished, reselected", tables, self.needs_distances]
-        return self.builder.task.workspace.remembered("a finished candidate", identity, Point, compute)
+        return self.builder.task.workspace.remembered("a finished candidate", identity, Candidate, compute)
 
-    def _scored(self, pruned: Pruned, tables: Sequence[Json], costs: Costs, *, is_quick: bool) -> Point:
+    def _scored(self, pruned: PrunedModel, tables: Sequence[Json], costs: Costs, *, is_quick: bool) -> Candidate:
         blocks, original = self.meter.blocks_left(pruned), self.meter.original
         distance = float(self._references[0].distances(pruned.model).mean()) if self.needs_distances else None
         score = self.development.score(pruned.model)
-        return Point(
+        return Candidate(
             **dict(costs),
             bytes_share=costs.bytes / original.bytes,
             flops_share=costs.flops / original.flops,

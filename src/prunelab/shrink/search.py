@@ -12,11 +12,11 @@ import numpy as np
 
 from prunelab.files import seed_from
 from prunelab.optimizers import DungBeetles
-from prunelab.results.shrink import Point
+from prunelab.results.shrink import Candidate
 from prunelab.shrink.allocate import Allocation, Planner, RatedStep, TrialResult
 from prunelab.shrink.measure import Measurer
 from prunelab.shrink.solve import BudgetSolver, CostSolver, QualitySolver
-from prunelab.specs.shrinking import SearchSettings
+from prunelab.specs.shrinking import ShrinkSettings
 from prunelab.stats import is_clear_lead
 from prunelab.steps.candidates import Candidates, Phase
 
@@ -33,12 +33,12 @@ AS_IT_IS = "The model meets the budget as it is."
 
 @dataclass(frozen=True)
 class SearchOutcome:
-    frontier: list[Point]
-    chosen: Point
+    frontier: list[Candidate]
+    chosen: Candidate
     summaries: list[str]
 
 
-def search(settings: SearchSettings, offers: Sequence[Candidates], measurer: Measurer) -> SearchOutcome:
+def search(settings: ShrinkSettings, offers: Sequence[Candidates], measurer: Measurer) -> SearchOutcome:
     """Return the frontier and the candidate that meets the budget. `offers` are in the order of a recipe."""
     solver = CostSolver(settings, measurer) if settings.max_drop is None else QualitySolver(settings, measurer)
     useless = USELESS_DISTANCE[measurer.builder.task.original().output]
@@ -82,7 +82,7 @@ def _trials(offer: Candidates, solver: BudgetSolver, useless: float) -> list[Tri
     ]
 
 
-def _refine(ranking: Allocation, solver: BudgetSolver, settings: SearchSettings) -> Allocation | None:
+def _refine(ranking: Allocation, solver: BudgetSolver, settings: ShrinkSettings) -> Allocation | None:
     """Let the Dung Beetle Optimizer weigh the steps' losses anew, and tilt them by depth.
 
     Return its allocation only if that is clearly nearer to the original on examples that the optimizer did not see.

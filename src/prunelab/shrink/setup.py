@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
 from prunelab.exports.base import PlannedChanges
-from prunelab.exports.formats import export_for
+from prunelab.exports.writing import export_for
 from prunelab.files import digest
 from prunelab.hardware.devices import dtype_name
 from prunelab.recipe import check_recipe
@@ -17,12 +17,12 @@ from prunelab.shrink.costs import CostMeter
 from prunelab.shrink.measure import Measurer, ModelBuilder
 from prunelab.shrink.search import SearchOutcome, search
 from prunelab.specs.recipes import Recipe
-from prunelab.specs.shrinking import SearchSettings, Sizes
+from prunelab.specs.shrinking import ShrinkSettings, Sizes
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import STEPS
 from prunelab.steps.base import StepInputs
 from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phase
-from prunelab.steps.structured.statistics import LayerStatistics, survey_bytes
+from prunelab.steps.structured.statistics import LayerStatistics, statistics_bytes
 from prunelab.tasks.base import Task
 
 CANDIDATE_ROUNDS, SPEED_ROUNDS = 2, 7  # of timing a candidate: as a rule, and where the budget rests on it
@@ -42,7 +42,7 @@ class RunServices:
 
 
 class BudgetSearch:
-    def __init__(self, task: Task, spec: SearchSettings, run: RunServices) -> None:
+    def __init__(self, task: Task, spec: ShrinkSettings, run: RunServices) -> None:
         self.task = task
         self.spec = spec
         self.run = run
@@ -115,7 +115,7 @@ class BudgetSearch:
         task = self.task
         kept = Checkpoints(self.run.candidates_folder, task.progress)
         shared = Checkpoints(self.run.shared_folder(["survey", self._identity]), task.progress)
-        if survey_bytes(task.original()) >= SHARED_BYTES:
+        if statistics_bytes(task.original()) >= SHARED_BYTES:
             shared = kept.within("dense")
         return ModelBuilder(task, self._export.format, Effort(self.sizes, self._source), self._offers, shared, kept)
 

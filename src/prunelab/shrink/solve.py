@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from prunelab.results.shrink import Costs, Point
+from prunelab.results.shrink import Candidate, Costs
 from prunelab.shrink.allocate import Plan, Planner
 from prunelab.shrink.costs import max_bytes
 from prunelab.shrink.measure import Measurer
@@ -26,9 +26,9 @@ WORTH_A_FULL_BUILD = 0.88  # A deeper plan is built only if it leaves at most th
 class BudgetSolver(ABC):
     budget: BudgetSettings
     measurer: Measurer
-    estimates: list[tuple[Plan, Point]] = field(default_factory=list, init=False)
+    estimates: list[tuple[Plan, Candidate]] = field(default_factory=list, init=False)
 
-    def estimate(self, plan: Plan) -> Point:
+    def estimate(self, plan: Plan) -> Candidate:
         for known, candidate in self.estimates:
             if known.specs == plan.specs:
                 return candidate
@@ -36,7 +36,7 @@ class BudgetSolver(ABC):
         self.estimates.append((plan, candidate))
         return candidate
 
-    def build(self, plan: Plan) -> Point:
+    def build(self, plan: Plan) -> Candidate:
         return self.measurer.full(self.measurer.builder.tables(plan.specs))
 
     @abstractmethod
@@ -53,7 +53,7 @@ class BudgetSolver(ABC):
         """Return the predicted cost of the plan that it will end on, going by the quick estimates so far."""
 
     @abstractmethod
-    def solve(self, planner: Planner) -> tuple[Plan, Point]:
+    def solve(self, planner: Planner) -> tuple[Plan, Candidate]:
         """Return the plan that meets the budget, or else the nearest, with its fully built candidate."""
 
 
@@ -95,7 +95,7 @@ class CostSolver(BudgetSolver):
         log_predicted, log_measured = np.log([deep, light]).T
         return float(np.exp(np.interp(math.log(aim), log_measured, log_predicted)))
 
-    def solve(self, planner: Planner) -> tuple[Plan, Point]:
+    def solve(self, planner: Planner) -> tuple[Plan, Candidate]:
         tried, (low, high) = self._measured, self._near
         for attempt in range(COST_TRIES):
             self.measurer.progress.stage(STAGE, attempt, COST_TRIES)
@@ -130,7 +130,7 @@ class QualitySolver(BudgetSolver):
         original = self.measurer.meter.original
         return (costs.bytes / original.bytes + costs.flops / original.flops) / 2
 
-    def _holds(self, candidate: Point) -> bool:
+    def _holds(self, candidate: Candidate) -> bool:
         return not candidate.collapsed and candidate.most_drop <= self._limit
 
     @cached_property
@@ -151,7 +151,7 @@ class QualitySolver(BudgetSolver):
     def likely_cost(self) -> float:
         return min((plan.cost for plan, _ in self.estimates if plan.cost > self._failing_cost), default=1.0)
 
-    def solve(self, planner: Planner) -> tuple[Plan, Point]:
+    def solve(self, planner: Planner) -> tuple[Plan, Candidate]:
         for attempt in range(BISECTIONS):
             self.measurer.progress.stage(STAGE, attempt, BISECTIONS)
             low = max(self._failing_cost, planner.deepest.cost)
@@ -171,7 +171,7 @@ class QualitySolver(BudgetSolver):
                 break
         return plan, candidate
 
-    def _try_deeper(self, planner: Planner, plan: Plan, candidate: Point) -> tuple[Plan, Point]:
+    def _try_deeper(self, planner: Planner, plan: Plan, candidate: Candidate) -> tuple[Plan, Candidate]:
         """Use the room that the full refit and the recovery may have left."""
         gain = (self.estimate(plan).distance or 0) / max(candidate.distance or 0, 1e-12)
         deeper = planner.at_loss(plan.loss * gain)

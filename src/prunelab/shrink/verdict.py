@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 
-from prunelab.evaluate.scores import Score
+from prunelab.evaluate.metrics import Score
 from prunelab.formats import DEFAULT_FORMAT, formats_for
 from prunelab.report.text import megabytes
 from prunelab.results.prune import AutoChoice, MethodTrial, PruneCell, Speed
-from prunelab.results.shrink import Costs, Point, in_order
+from prunelab.results.shrink import Candidate, Costs, largest_first
 from prunelab.shrink.costs import max_bytes
 from prunelab.shrink.search import SearchOutcome
 from prunelab.shrink.setup import BudgetSearch
 from prunelab.specs.steps import STEPS
 from prunelab.stats import Interval, unseen_share
-from prunelab.verdicts.budgets import MET, Finding, all_of, on_classes, on_loss, on_speed, untested_warnings
-from prunelab.verdicts.limits import decide
+from prunelab.verdicts.limits import MET, Finding, all_of, decide, on_classes, on_loss, on_speed, untested_warnings
 
 
 def too_few_warning(search: BudgetSearch) -> str | None:
@@ -72,11 +71,11 @@ def choice_of(outcome: SearchOutcome, max_drop: float) -> AutoChoice:
         f"Chose {chosen.trial}, at {chosen.proxy_accuracy:.1%} on the images that guide the search: "
         f"the search found none smaller within {100 * max_drop:g} points of the original, with room for noise."
     )
-    trials = [_trial(candidate) for candidate in in_order(outcome.frontier, by_bytes=True)]
+    trials = [_trial(candidate) for candidate in largest_first(outcome.frontier, by_bytes=True)]
     return AutoChoice(chose=chosen.trial, reason=reason, trials=trials)
 
 
-def _trial(candidate: Point) -> MethodTrial:
+def _trial(candidate: Candidate) -> MethodTrial:
     widths = candidate.steps[0]["keep"]
     return MethodTrial(trial=f"{sum(widths):,} channels", proxy_accuracy=candidate.quality, widths=widths)
 

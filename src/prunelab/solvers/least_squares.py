@@ -1,5 +1,6 @@
 """Refitting a layer in closed form, on the inputs or weights that it keeps, with a ridge against overfitting."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,11 +9,44 @@ from torch import Tensor
 
 from prunelab.hardware.devices import converted, upload
 from prunelab.hardware.kernels import matmul
-from prunelab.solvers.ridge import HeldBack, best_ridge, some_outputs
 
+# These are shares of the inputs' median variance, since a few huge activations dominate the mean.
+RIDGES = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+TRIED_OUTPUTS = 64  # that a ridge is judged on
 RIDGE = 1e-4  # the minimum, as a share of the mean variance
 ROUNDING = 1e-6  # of the squared mean: where the inputs hardly vary, centring leaves errors of this size
 CONJUGATE_GRADIENT_STEPS = 12
+
+
+@dataclass(frozen=True)
+class ValidationRows:
+    """Whole examples that validate a ridge. The moments include them: xᵀx is their part of the Gram matrix."""
+
+    x: Tensor
+    y: Tensor
+
+
+def tried_outputs(count: int) -> slice:
+    return slice(None, None, math.ceil(count / TRIED_OUTPUTS))
+
+
+def best_ridge(
+    gram: Tensor, cross: Tensor, rows: ValidationRows, fit: Callable[[Tensor, Tensor, Tensor], Tensor]
+) -> Tensor:
+    """Return the ridge under which a fit without the validation rows predicts them best.
+
+    `fit(gram, cross, ridge)` gives a weight of (inputs, outputs); the ridge is on that Gram's diagonal already.
+    """
+    x, y, variances = rows.x, rows.y, gram.diagonal()
+    ridges = variances.sort().values[len(variances) // 2] * upload(RIDGES, variances.device).to(variances.dtype)
+    # The rows' products are taken out in the precision in which they were added.
+    gram, cross = (x.T @ x).to(gram.dtype).neg_().add_(gram), cross - x.T @ y
+    variances, errors = gram.diagonal().clone(), []
+    for ridge in ridges:
+        gram.diagonal().copy_(variances + ridge)
+        errors.append((x @ fit(gram, cross, ridge).to(x.dtype) - y).square().sum())
+    # A fit that fails counts as the worst. No value comes to the host, so the device is not waited for.
+    return ridges.gather(0, torch.stack(errors).nan_to_num(torch.inf).argmin(0, keepdim=True))[0]
 
 
 @dataclass(frozen=True)
@@ -24,10 +58,10 @@ class Regression:
     x_mean: Tensor
     y_mean: Tensor
     weight: Tensor  # the layer's original one; a convolution has several inputs for each channel
-    held_back: HeldBack | None = None
+    validation_rows: ValidationRows | None = None
 
     @property
-    def taps(self) -> int:
+    def kernel_size(self) -> int:
         """The number of inputs for each channel: a convolution's kernel size, or else 1."""
         return self.weight[0, 0].numel()
 
@@ -42,12 +76,12 @@ class Regression:
 
 def fit_channels(regression: Regression, kept: Tensor) -> tuple[Tensor, Tensor]:
     """Return the weight over the `kept` channels, and the constant to add to the output."""
-    taps = regression.taps
-    inputs = upload((kept[:, None] * taps + torch.arange(taps)).flatten(), regression.gram.device)
+    kernel_size = regression.kernel_size
+    inputs = upload((kept[:, None] * kernel_size + torch.arange(kernel_size)).flatten(), regression.gram.device)
     gram, cross = regression.regularised(inputs)
-    if (validation := regression.held_back) is not None:
-        original, tried = converted(regression.weight.flatten(1).T, gram)[inputs], some_outputs(cross.shape[1])
-        rows = HeldBack(validation.x[:, inputs], validation.y[:, tried])
+    if (validation := regression.validation_rows) is not None:
+        original, tried = converted(regression.weight.flatten(1).T, gram)[inputs], tried_outputs(cross.shape[1])
+        rows = ValidationRows(validation.x[:, inputs], validation.y[:, tried])
         ridge = best_ridge(gram, cross[:, tried], rows, lambda a, b, ridge: _solved(a, b + ridge * original[:, tried]))
         gram.diagonal().add_(ridge)
         cross += ridge * original
@@ -68,28 +102,28 @@ def damp(hessian: Tensor, damping: float = RIDGE) -> Tensor:
     return hessian
 
 
-def fit_change(gram: Tensor, residual: Tensor, validation: HeldBack | None) -> Tensor:
+def fit_change(gram: Tensor, residual: Tensor, validation: ValidationRows | None) -> Tensor:
     """Return what to add to a weight, as (outputs, inputs). `residual` is Xᵀ times the output's. `gram` is changed."""
     damp(gram)
     if validation is not None:
-        tried = some_outputs(residual.shape[1])
-        rows = HeldBack(validation.x, validation.y[:, tried])
+        tried = tried_outputs(residual.shape[1])
+        rows = ValidationRows(validation.x, validation.y[:, tried])
         gram.diagonal().add_(best_ridge(gram, residual[:, tried], rows, lambda a, b, _: _solved(a, b)))
     return torch.linalg.solve_ex(gram, residual).result.T
 
 
 def sparse_ridge(
-    weight: Tensor, hessian: Tensor, residual: Tensor, validation: HeldBack, mask_of: Callable[[Tensor], Tensor]
+    weight: Tensor, hessian: Tensor, residual: Tensor, validation: ValidationRows, mask_of: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Choose the ridge for `fit_sparse`, on a few outputs without the weights that `mask_of` removes."""
-    tried = some_outputs(len(weight))
+    tried = tried_outputs(len(weight))
     original = weight[tried]
     start = original.masked_fill(mask_of(original), 0)
 
     def change(gram: Tensor, cross: Tensor, _: Tensor) -> Tensor:
         return (nearest_on_mask(start, original, gram, residual=cross.T) - original).T
 
-    return best_ridge(hessian, residual[:, tried], HeldBack(validation.x, validation.y[:, tried]), change)
+    return best_ridge(hessian, residual[:, tried], ValidationRows(validation.x, validation.y[:, tried]), change)
 
 
 def fit_sparse(

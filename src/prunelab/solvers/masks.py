@@ -15,7 +15,7 @@ def share_of(size: int, sparsity: float) -> int:
     return math.floor(size * Fraction(str(sparsity)))
 
 
-def rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def cast_keeping_nonzeros(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast a weight to `dtype`, with no non-zero value underflowing to zero."""
     cast = weight.to(dtype)
     return torch.where((cast == 0) & (weight != 0), 2.0**-24, cast) if dtype == torch.float16 else cast

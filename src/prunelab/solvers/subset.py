@@ -8,20 +8,20 @@ STEPS = 48  # in which a whole layer's width would be added
 SWAP_ROUNDS = 6
 
 
-class Subset:
+class SubsetRegression:
     """A regression on some of the channels, kept up to date by the sweep operator (Goodnight, 1979).
 
     In the swept table, one formula gives both what an absent channel would add and what a present one would cost to
     drop. A channel of a convolution is `taps` columns. Choices stay on the device, so none of them is waited for.
     """
 
-    def __init__(self, table: Tensor, taps: int) -> None:
-        self.table, self.taps = table, taps  # [XᵀX, XᵀY]
-        self.inside, self.count = torch.zeros(len(table) // taps, dtype=torch.bool, device=table.device), 0
-        self.explained, self._offsets = table.new_zeros(()), torch.arange(taps, device=table.device)
+    def __init__(self, table: Tensor, kernel_size: int) -> None:
+        self.table, self.kernel_size = table, kernel_size  # [XᵀX, XᵀY]
+        self.inside, self.count = torch.zeros(len(table) // kernel_size, dtype=torch.bool, device=table.device), 0
+        self.explained, self._offsets = table.new_zeros(()), torch.arange(kernel_size, device=table.device)
 
     def _columns(self, channels: Tensor) -> Tensor:
-        return channels if self.taps == 1 else (channels[:, None] * self.taps + self._offsets).flatten()
+        return channels if self.kernel_size == 1 else (channels[:, None] * self.kernel_size + self._offsets).flatten()
 
     def sweep(self, channels: Tensor, *, adding: bool) -> None:
         """Move channels that are all absent in, or all present out."""
@@ -37,9 +37,9 @@ class Subset:
         self.inside.index_fill_(0, channels, adding)
         self.count += sign * len(channels)
 
-    def coarser(self, size: int) -> "Subset":
+    def coarser(self, size: int) -> "SubsetRegression":
         """Return a view in which each `size` neighbours, all present or all absent, count as one channel."""
-        subset = Subset(self.table, size * self.taps)
+        subset = SubsetRegression(self.table, size * self.kernel_size)
         subset.inside, subset.count = self.inside[::size].clone(), self.count // size
         return subset
 
@@ -47,14 +47,16 @@ class Subset:
         """Add the best channels or drop the cheapest, one by one within a shortlist, so that twins are seen as such."""
         sign, barred = 1 if adding else -1, self.inside == adding
         barred = barred if spared is None else barred | spared
-        ranked = (-sign * _worth(self.table, self.taps)).masked_fill(barred, torch.inf).argsort(stable=True)
+        ranked = (-sign * _worth(self.table, self.kernel_size)).masked_fill(barred, torch.inf).argsort(stable=True)
         shortlist = ranked[: min(SHORTLIST * count, len(self.inside) - self.count if adding else self.count)]
         columns = self._columns(shortlist)
         rows = self.table[columns]
         subtable, taken = torch.cat([rows[:, columns], rows[:, len(self.table) :]], 1), barred[shortlist]
         picks, changes = [], []
         for _ in range(count):
-            change, pick = (sign * _worth(subtable, self.taps)).masked_fill_(taken, -torch.inf).max(0, keepdim=True)
+            change, pick = (
+                (sign * _worth(subtable, self.kernel_size)).masked_fill_(taken, -torch.inf).max(0, keepdim=True)
+            )
             picks.append(pick)
             changes.append(change)
             taken.index_fill_(0, pick, True)
@@ -86,11 +88,11 @@ class Subset:
         return max(1, len(self.inside) // STEPS)
 
 
-def _worth(table: Tensor, taps: int) -> Tensor:
+def _worth(table: Tensor, kernel_size: int) -> Tensor:
     """Return what each absent channel would explain, and what each present one would cost to drop."""
-    size, count = len(table), len(table) // taps
+    size, count = len(table), len(table) // kernel_size
     cross = table[:, size:]
-    if taps == 1:
+    if kernel_size == 1:
         return cross.norm(dim=1).square() / table.diagonal().abs()
     blocks = table[:, :size].unflatten(1, (count, -1)).unflatten(0, (count, -1)).diagonal(0, 0, 2)
     cross = cross.unflatten(0, (count, -1))

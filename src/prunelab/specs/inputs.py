@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from prunelab.errors import InputError
-from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
+from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, TextSettings
 from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.resolve import ResolvedJob, calibration_size, recipes_of, require_format
 from prunelab.specs.shrinking import TEXT_WINDOW, Sizes, example_sizes
-from prunelab.specs.sugar import ResolvedJob, calibration_size, recipes_of, require_format
 from prunelab.specs.tasks import TaskRules
 
 

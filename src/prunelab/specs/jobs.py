@@ -10,12 +10,12 @@ from prunelab.errors import SpecError
 from prunelab.formats import DEFAULT_FORMAT, FORMATS, either, single_file_format, single_files, types_help
 from prunelab.specs import needs, probing, values
 from prunelab.specs.budgets import SEARCHING, BudgetSettings
-from prunelab.specs.catalogue import METHODS, UNITS, WEIGHT_METHODS, is_served
+from prunelab.specs.choices import METHODS, UNITS, WEIGHT_METHODS, is_served
 from prunelab.specs.needs import Harmless, only_for
 from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings
 from prunelab.specs.recipes import Recipe, listed_recipes
 from prunelab.specs.steps import ChannelsSettings, FormatName, QuantisedType, UnstructuredSettings
-from prunelab.specs.studies import LEAST_WINDOWS, SELECTION_PROBLEMS, StudySettings
+from prunelab.specs.studies import MIN_WINDOWS, SELECTION_PROBLEMS, StudySettings
 from prunelab.specs.values import Count, Distinct, Listed, Name, Size, Sources, Sparsity, SpecTable, Window, one_of
 
 FORMAT = 1
@@ -118,7 +118,7 @@ class StudySpec(TableSettings, StudySettings, ImageSettings, Job):
     def window_counts(self) -> tuple[int, int, int]:
         """The numbers of a text's windows that are held out, for calibration, and in the proxy set."""
         held_out, proxy = (math.ceil(size / self.scored_tokens) for size in (self.test_size, self.proxy_size))
-        return max(held_out, LEAST_WINDOWS), max(self.calibration_size, LEAST_WINDOWS), max(proxy, LEAST_WINDOWS)
+        return max(held_out, MIN_WINDOWS), max(self.calibration_size, MIN_WINDOWS), max(proxy, MIN_WINDOWS)
 
     def check_model(self, *, reads_text: bool) -> None:
         kind = "text" if reads_text else "images"

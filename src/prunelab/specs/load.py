@@ -15,20 +15,46 @@ import tomli_w
 
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.files import Json, did_you_mean, is_utf8, read_text, user_path, working_folder
-from prunelab.specs.idle import refuse_idle_keys, unused_keys, unused_with_any_model
 from prunelab.specs.jobs import FORMAT, KINDS, TABLE_KEYS, Spec, Training, cell_count
 from prunelab.specs.needs import refuse_unused
 from prunelab.specs.probing import Prompts
-from prunelab.specs.sources import RESERVED_NAMES, SOURCE_KEYS, check_names, names_in, refuse_shared_encoding
-from prunelab.specs.sweeps import swept
+from prunelab.specs.sources import (
+    RESERVED_NAMES,
+    SOURCE_KEYS,
+    check_names,
+    file_ending,
+    names_in,
+    refuse_shared_encoding,
+)
 from prunelab.specs.tasks import TaskRules
-from prunelab.specs.values import validated
+from prunelab.specs.unused import refuse_unused_keys, unused_keys, unused_with_any_model
+from prunelab.specs.values import as_list, parse_sparsity, validated
 
 MAX_SPEC_MIB = 1
 MAX_NESTING = 8
 MAX_RUNS = 100
 MAX_CELLS = 10_000
 REPEATED_KEYS = ("data", "calibration_questions", "pruned")
+
+
+def runs_by_sparsity(values: Json) -> list[Json]:
+    """Return the values of a run for each sparsity of a prune, which goes in its export's name: small-0.5.onnx."""
+    if str(values.get("kind")).casefold() != "prune" or values.get("sparsity") is None:
+        return [values]
+    try:
+        sparsities = sorted(set(map(parse_sparsity, as_list(values["sparsity"]))))
+    except ValueError:
+        return [values]  # Its spec will say what is wrong.
+    runs = [values | {"sparsity": sparsity} for sparsity in sparsities]
+    if len(runs) > 1 and values.get("out"):
+        return [run | {"out": _numbered(str(run["out"]), run["sparsity"])} for run in runs]
+    return runs or [values]
+
+
+def _numbered(out: str, sparsity: float) -> str:
+    if Path(out).name in ("", "..", "~"):  # These have no name to add to.
+        return f"{out.rstrip('/')}/{sparsity:g}"
+    return f"{out.rstrip('/').removesuffix(file_ending(out))}-{sparsity:g}{file_ending(out)}"
 
 
 def user_presets_dir() -> Path:
@@ -131,7 +157,7 @@ def specs_of(base: Json, flags: Json, settings: Sequence[str]) -> list[Spec]:
     keys = [_key(setting.partition("=")[0]) for setting in settings]
     if both := [key for key in flags if key in keys or flag_of(key) in keys]:
         raise InputError(f"--{flag_of(both[0])} and --set both give {both[0]}. Keep one.")
-    return [overridden_spec(base, values) for values in swept(with_settings(base | flags, settings))]
+    return [overridden_spec(base, values) for values in runs_by_sparsity(with_settings(base | flags, settings))]
 
 
 def overridden_spec(base: Json, values: Json) -> Spec:
@@ -144,7 +170,7 @@ def overridden_spec(base: Json, values: Json) -> Spec:
     inherited = {key for key in base if values.get(key) == base[key]}
     if values != base and (left_over := unused_with_any_model(spec) & inherited):
         spec = _settled(_without(values, left_over & _keys_in_use(base)))
-    refuse_idle_keys(spec)
+    refuse_unused_keys(spec)
     if not spec.slurm:  # Even at its default value, such a flag shows that the run was meant for a cluster.
         given = [key for key, value in values.items() if value is not None and key not in inherited]
         refuse_unused({key: "--slurm" for key in given if key.startswith("slurm_")})
@@ -154,10 +180,10 @@ def overridden_spec(base: Json, values: Json) -> Spec:
 
 def derived_spec(values: Json, /, **changes: Any) -> Spec:
     """Return a spec that prunelab makes from the settings of another job, without those that it has no use for."""
-    return _settled(without_idle_keys(values | changes))
+    return _settled(without_unused_keys(values | changes))
 
 
-def without_idle_keys(values: Json, rules: TaskRules | None = None) -> Json:
+def without_unused_keys(values: Json, rules: TaskRules | None = None) -> Json:
     """Drop the keys that would have no effect. `rules` are those of the model's kind, if that is known."""
     spec = _settled(values)
     unused = unused_with_any_model(spec)
@@ -169,7 +195,7 @@ def without_idle_keys(values: Json, rules: TaskRules | None = None) -> Json:
 def _keys_in_use(values: Json) -> set[str]:
     """Return the keys that have an effect in a run of these values, or none if they are not yet a whole spec."""
     try:
-        return set(values) - unused_with_any_model(validate(anchored(swept(values)[0], working_folder())))
+        return set(values) - unused_with_any_model(validate(anchored(runs_by_sparsity(values)[0], working_folder())))
     except InputError:
         return set()
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from prunelab.errors import SpecError
 from prunelab.formats import BESIDE_DEFAULT, FORMATS, formats_for
-from prunelab.specs.catalogue import DIGITS_MODEL, IN_MEMORY, OWN_ANSWERS
+from prunelab.specs.choices import DIGITS_MODEL, IN_MEMORY, OWN_ANSWERS
 from prunelab.specs.tasks import IN_BLOCKS
 
 Condition = Callable[[Any], object]

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from prunelab.specs.catalogue import is_served, is_url
+from prunelab.specs.choices import is_served, is_url
 from prunelab.specs.needs import Harmless, Needs
 from prunelab.specs.values import Count, Limit, Name, Share, SpecTable, distinct, one_of
 

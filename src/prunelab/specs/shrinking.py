@@ -8,7 +8,7 @@ from typing import Self
 from prunelab.files import Json
 from prunelab.formats import DEFAULT_FORMAT
 from prunelab.specs.budgets import BudgetSettings
-from prunelab.specs.catalogue import OWN_ANSWERS
+from prunelab.specs.choices import OWN_ANSWERS
 from prunelab.specs.jobs import ShrinkSpec, Spec
 from prunelab.specs.load import derived_spec
 from prunelab.specs.steps import ChannelsSpec
@@ -41,7 +41,7 @@ class Sizes:
     distil: int
 
 
-class SearchSettings(BudgetSettings):
+class ShrinkSettings(BudgetSettings):
     """A budget, with all else that a search needs besides its task. The values come from a checked spec."""
 
     format: str = DEFAULT_FORMAT

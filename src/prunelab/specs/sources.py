@@ -8,7 +8,7 @@ from typing import Any
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import did_you_mean, encodings_by_name, is_named_by, strings_in
 from prunelab.formats import DEFAULT_FORMAT, either, served_endings, single_files
-from prunelab.specs.catalogue import (
+from prunelab.specs.choices import (
     BUILT_IN,
     DIGITS_DATA,
     DIGITS_MODEL,

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, model_validator
 
 from prunelab.errors import SpecError
-from prunelab.specs.catalogue import METHODS
+from prunelab.specs.choices import METHODS
 from prunelab.specs.needs import Needs
 from prunelab.specs.values import Count, Listed, Name, Sparsity, SpecTable
 
@@ -64,7 +64,7 @@ class PruningSpec(StepSpec):
         return self.sparsity
 
 
-class PlannedSpec(PruningSpec):
+class KeepSpec(PruningSpec):
     """A step that may list what stays, as `shrink` writes it."""
 
     keep: Annotated[list[Annotated[int, Field(ge=0)]], Listed] = Field([], exclude_if=lambda value: not value)
@@ -85,7 +85,7 @@ class PlannedSpec(PruningSpec):
     def check_order(self, earlier: list[StepSpec]) -> None:
         if not self.is_joint:
             return
-        neighbours = [step for step in earlier if isinstance(step, PlannedSpec) and step.is_joint]
+        neighbours = [step for step in earlier if isinstance(step, KeepSpec) and step.is_joint]
         is_apart = neighbours and not earlier[-1].is_joint
         if is_apart or any(step.structure != "vocabulary" for step in earlier if not step.is_joint):
             raise SpecError({"keep": "it counts the original's units. Put such steps first, or after vocabulary."})
@@ -99,5 +99,5 @@ class PlannedSpec(PruningSpec):
         return self
 
 
-def _repair_of(step: PlannedSpec) -> tuple[object, ...]:
+def _repair_of(step: KeepSpec) -> tuple[object, ...]:
     return step.calibration, step.samples, step.quick, step.reselect

@@ -7,10 +7,10 @@ from pydantic import BeforeValidator, Field, model_validator
 from prunelab.errors import SpecError
 from prunelab.formats import FORMATS, QuantScheme, TypeNames, format_of_type, scheme_of, types_help
 from prunelab.specs import values
-from prunelab.specs.catalogue import CHANNEL_METHODS, METHODS, OWN_ANSWERS, UNITS, WEIGHT_METHODS
+from prunelab.specs.choices import CHANNEL_METHODS, METHODS, OWN_ANSWERS, UNITS, WEIGHT_METHODS
 from prunelab.specs.needs import Needs, only_for, only_if
-from prunelab.specs.step_bases import PlannedSpec, PruningSpec, StepSpec
-from prunelab.specs.values import Count, Limit, Listed, Name, Share, Size, Sparsity, SpecTable, kept_of_each, one_of
+from prunelab.specs.step_bases import KeepSpec, PruningSpec, StepSpec
+from prunelab.specs.values import Count, Limit, Listed, Name, Share, Size, Sparsity, SpecTable, n_and_m, one_of
 
 POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
@@ -56,7 +56,7 @@ class ChannelsSettings(SearchSettings):
     """Round the kept widths to a multiple of this."""
 
 
-class ChannelsSpec(ChannelsSettings, PlannedSpec):
+class ChannelsSpec(ChannelsSettings, KeepSpec):
     name = "channels"
     implementation = "prunelab.steps.structured.channels:ChannelsStep"
     candidates = "prunelab.steps.structured.candidates:channel_candidates"
@@ -109,7 +109,7 @@ class RemovalSpec(PruningSpec):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.sparsity is None and not (isinstance(self, PlannedSpec) and self.keep):
+        if self.sparsity is None and not (isinstance(self, KeepSpec) and self.keep):
             raise SpecError({"sparsity": f"give the share of the {self.structure} to remove, such as 0.25."})
         return self
 
@@ -132,7 +132,7 @@ class RepairedSpec(RemovalSpec):
         super().check_order(earlier)
 
 
-class HeadsSpec(RepairedSpec, PlannedSpec):
+class HeadsSpec(RepairedSpec, KeepSpec):
     name = "heads"
     implementation = "prunelab.steps.structured.heads:heads_step"
     candidates = "prunelab.steps.structured.candidates:head_candidates"
@@ -158,7 +158,7 @@ class HeadsSpec(RepairedSpec, PlannedSpec):
         return self
 
 
-class BlocksSpec(RepairedSpec, PlannedSpec):
+class BlocksSpec(RepairedSpec, KeepSpec):
     name = "blocks"
     implementation = "prunelab.steps.structured.blocks:BlocksStep"
     candidates = "prunelab.steps.structured.candidates:block_candidates"
@@ -194,7 +194,7 @@ class VocabularySpec(RemovalSpec):
     method: Annotated[str, one_of("method", *METHODS["vocabulary"])] = "frequency"
 
 
-class TokensSpec(RemovalSpec, PlannedSpec):
+class TokensSpec(RemovalSpec, KeepSpec):
     name = "tokens"
     implementation = "prunelab.steps.tokens:TokensStep"
     candidates = "prunelab.steps.tokens:token_candidates"
@@ -227,7 +227,7 @@ class UnstructuredSettings(SpecTable):
 
     def settled(self, given: list[float]) -> list[float]:
         """Return the sparsities to run. A pattern or per-block list implies one, which a given one must agree with."""
-        groups = kept_of_each(self.pattern)
+        groups = n_and_m(self.pattern)
         if groups and (self.block_sparsity or self.allocation != "uniform"):
             raise SpecError({"pattern": "N:M fixes every block's sparsity. Drop the pattern or the allocation."})
         if self.block_sparsity and self.allocation != "uniform":

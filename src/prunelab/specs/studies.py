@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError
 from prunelab.specs import values
-from prunelab.specs.catalogue import CHANNEL_SCORERS, PAPER_GRID
+from prunelab.specs.choices import CHANNEL_SCORERS, PAPER_GRID
 from prunelab.specs.needs import Needs
 from prunelab.specs.steps import Repair, SearchSettings
 from prunelab.specs.values import Count, Distinct, Limit, Listed, Share, Window, one_of
@@ -30,7 +30,7 @@ SELECTION_PROBLEMS = {
 SCORERS = list(dict.fromkeys(name for problem in SELECTION_PROBLEMS.values() for name in problem.scorers))
 WINDOW, PROMPT = 64, 256  # tokens, by default
 AFTER_PROMPT = 16  # tokens that are scored against what is left of its cache
-LEAST_WINDOWS = 2  # in each split, since an interval needs two
+MIN_WINDOWS = 2  # in each split, since an interval needs two
 DEFAULT_FEATURES = ["V1a", "RandomSpline", "V1b", "A5", "Noise"]
 FeatureName = Annotated[str, BeforeValidator(values.parse_feature)]
 Baseline = Annotated[str, one_of("baseline", *SCORERS)]

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import encodings_by_name
-from prunelab.specs.catalogue import FEATURES
+from prunelab.specs.choices import FEATURES
 
 MIN_BARE_BYTES = 10_000  # A smaller number without a unit is more likely megabytes or percent.
 MAX_BARE_LIMIT = 0.2  # A larger limit on loss without a percent sign more likely counts percentage points.
@@ -161,7 +161,7 @@ def parse_pattern(value: Any) -> str:
     return text
 
 
-def kept_of_each(pattern: str) -> tuple[int, int] | None:
+def n_and_m(pattern: str) -> tuple[int, int] | None:
     """Return N and M of an N:M pattern, or None for unstructured sparsity."""
     kept, _, group = pattern.partition(":")
     return (int(kept), int(group)) if group else None

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from prunelab.calibration.batches import Calibration
-from prunelab.calibration.memory import Footprint
-from prunelab.calibration.streams import CalibrationPass
+from prunelab.calibration.memory import MemoryEstimator
+from prunelab.calibration.replay import CalibrationPass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
@@ -32,8 +32,10 @@ class StepInputs:
     seed: int = 0
     progress: Progress = SILENT
     checkpoints: Checkpoints = NOT_KEPT
-    seen: Callable[[], list[Calibration]] = list  # of the steps before it, in the original model's tokens
-    later: Callable[[], list[Calibration]] = list  # of the steps after it
+    earlier_calibrations: Callable[[], list[Calibration]] = (
+        list  # of the steps before it, in the original model's tokens
+    )
+    later_calibrations: Callable[[], list[Calibration]] = list  # of the steps after it
     keeps_zeros: bool = False  # whether it must keep the zeros that a step before it made
     shared: Checkpoints = NOT_KEPT  # for what it learns of the original model, which other recipes may use too
     together: Sequence[StepSpec] = ()  # the recipe's steps that are cut in one pass
@@ -42,10 +44,12 @@ class StepInputs:
         """Return a pass of these batches through all of the model's blocks."""
         return CalibrationPass(model, list(model.blocks.values()), batches, self.device, self.progress)
 
-    def through(self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()) -> CalibrationPass:
+    def calibration_pass(
+        self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()
+    ) -> CalibrationPass:
         """Return the calibration's pass through the blocks; by default in batches that suit a backward pass."""
         calibration = self.calibration()
-        data = self.pass_over(model, calibration.plain(batch_size or calibration.gradient_batch_size))
+        data = self.pass_over(model, calibration.input_batches(batch_size or calibration.gradient_batch_size))
         return replace(data, blocks=blocks or data.blocks, emphasis=calibration.emphasis())
 
 
@@ -83,7 +87,7 @@ class Step(ABC, Generic[AnySpec]):
             return {"disk": disk}
         windows, window = calibration.inputs.shape
         shape = (windows * (1 + copies), window, calibration.batch_size)
-        sizes = Footprint(model.module, find_matrices(model.module), model.dtype.itemsize, *shape).estimate()
+        sizes = MemoryEstimator(model.module, find_matrices(model.module), model.dtype.itemsize, *shape).estimate()
         return sizes | {"device": sizes[f"device, {like}"], "disk": disk}
 
     def repair_memory(self, model: Model, groups: Sequence[Group], kept: float = 1.0) -> dict[str, int]:

@@ -11,7 +11,7 @@ import numpy as np
 from prunelab.checkpoints import Checkpoints
 from prunelab.exports.base import ExportRules
 from prunelab.models.base import Model
-from prunelab.specs.shrinking import SearchSettings, Sizes
+from prunelab.specs.shrinking import ShrinkSettings, Sizes
 from prunelab.specs.step_bases import StepSpec
 
 SHARES = np.arange(2, 92, 2) / 100  # the usual sparsities to offer
@@ -33,7 +33,7 @@ class CandidateRequest:
     """What a step is told when it is asked for candidates. It raises InputError if the model or format rule it out."""
 
     model: Model
-    settings: SearchSettings
+    settings: ShrinkSettings
     rules: ExportRules
     needs_stock_shapes: bool  # whether the model's config must be able to express the result
     # Joint cuts are asked twice: to see cheaply whether they fit, and then with the original's saved layer statistics.

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from prunelab.calibration.gradients import each_gradient
 from prunelab.calibration.memory import DISTIL_ROWS, optimiser_bytes
-from prunelab.calibration.streams import require_replay
-from prunelab.calibration.teacher import TeacherExample, batched, loss_of, spelled, teacher_examples
+from prunelab.calibration.replay import require_replay
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
+from prunelab.evaluate.teacher import TeacherExample, batched, distillation_loss, retokenised_example, teacher_examples
 from prunelab.hardware.devices import HOST, free_bytes
 from prunelab.models.base import Model
 from prunelab.models.inputs import example_count
-from prunelab.models.placement import ROOM_FOR_GRADIENTS, whole_on
+from prunelab.models.placement import ROOM_FOR_GRADIENTS, whole_model_on
 from prunelab.models.training import epoch_order, one_cycle, require_finite, restore_training, save_training
 from prunelab.results.prune import StepResult
-from prunelab.solvers.masks import rounded
+from prunelab.solvers.masks import cast_keeping_nonzeros
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import DistilSpec
 from prunelab.steps.base import Scope, Step
@@ -65,13 +65,13 @@ class DistilStep(Step[DistilSpec]):
         self.batch_size = DISTIL_ROWS if calibration.is_token_rows else BATCH_SIZE[original.output]
         self.examples = teacher_examples(original, calibration, self.batch_size, inputs.device, inputs.progress)
         # An example that an earlier step was fitted on would flatter the start.
-        seen = {checksum for earlier in inputs.seen() for checksum in earlier.checksums()}
+        seen = {checksum for earlier in inputs.earlier_calibrations() for checksum in earlier.checksums()}
         self.unseen = [index for index, checksum in enumerate(calibration.checksums()) if checksum not in seen]
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         spec, inputs, size = self.spec, self.inputs, self.batch_size
         training, development = self._split(model)
-        with whole_on(model, inputs.device):
+        with whole_model_on(model, inputs.device):
             weights = [weight for name, weight in model.module.named_parameters() if name in tensors and weight.numel()]
             work = Distillation(model, weights, batched(training, size), batched(development, size), inputs.checkpoints)
             for step, steps, loss in work.run(spec.epochs, spec.learning_rate or PEAK_RATE[model.output], inputs.seed):
@@ -83,7 +83,11 @@ class DistilStep(Step[DistilSpec]):
 
     def _split(self, model: Model) -> tuple[list[TeacherExample], list[TeacherExample]]:
         """Return the training and the development examples. The second are spread evenly over the unseen ones."""
-        examples = [spelled(example, model.spelling) for example in self.examples] if model.spelling else self.examples
+        examples = (
+            [retokenised_example(example, model.spelling) for example in self.examples]
+            if model.spelling
+            else self.examples
+        )
         pool, count = self.unseen or range(len(examples)), math.ceil(len(examples) / DEVELOPMENT_EVERY)
         held_out = {pool[number * len(pool) // count] for number in range(count)}
         development = [examples[index] for index in sorted(held_out)]
@@ -129,7 +133,7 @@ class Distillation:
                 break
             for step, index in enumerate(epoch_order(count, seed, epoch), epoch * count):
                 with adam.stepping(one_cycle(step, epochs * count)):
-                    loss = loss_of(self.model, self.training[index])
+                    loss = distillation_loss(self.model, self.training[index])
                     value = loss.item()
                     require_finite(value, step, "Try --dtype bfloat16.")
                     loss.backward()
@@ -178,7 +182,7 @@ class Distillation:
     @torch.no_grad()
     def _development_loss(self) -> float:
         counts = [example_count(batch.inputs) for batch in self.development]
-        losses = torch.stack([loss_of(self.model, batch) for batch in self.development]).cpu()
+        losses = torch.stack([distillation_loss(self.model, batch) for batch in self.development]).cpu()
         return float(np.average(losses, weights=counts))
 
 
@@ -216,7 +220,7 @@ class MaskedAdam:
 
     @torch.no_grad()
     def write_back(self, index: int) -> None:
-        self.weights[index].copy_(rounded(self.masters[index], self.weights[index].dtype))
+        self.weights[index].copy_(cast_keeping_nonzeros(self.masters[index], self.weights[index].dtype))
 
 
 def distil_candidates(request: CandidateRequest) -> Candidates:

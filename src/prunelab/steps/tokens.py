@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
-from prunelab.evaluate.divergence import distance
+from prunelab.evaluate.kl import output_distance
 from prunelab.models.base import Model
 from prunelab.results.prune import StepResult
 from prunelab.specs.step_bases import StepSpec
@@ -95,7 +95,7 @@ class TokensStep(Step[TokensSpec]):
     def _best_counts(self, model: Model, patches: int, prefix: int) -> list[int]:
         blocks, inputs = model.image_blocks, self.inputs
         calibration, sparsity = inputs.calibration(), self.spec.sparsity or 0
-        batches = calibration.plain(calibration.batch_size)[: -(-TRIED_ON // calibration.batch_size)]
+        batches = calibration.input_batches(calibration.batch_size)[: -(-TRIED_ON // calibration.batch_size)]
         schedules = dict.fromkeys(tuple(schedule(patches, len(blocks), sparsity, tilt)) for tilt in TILTS)
         # After a step that removed blocks, none may reach the sparsity. The summary then says what was reached.
         reach = min(sparsity, max(share_gone(counts, patches) for counts in schedules))
@@ -109,7 +109,7 @@ class TokensStep(Step[TokensSpec]):
         def best() -> list[int]:
             inputs.progress.stage("Choosing where to merge")
             whole = outputs([])
-            return min(tried, key=lambda counts: float(distance(model.output, whole, outputs(counts)).mean()))
+            return min(tried, key=lambda counts: float(output_distance(model.output, whole, outputs(counts)).mean()))
 
         return inputs.checkpoints.remembered("merges", list[int], best)
 

@@ -12,15 +12,15 @@ from torch.nn import functional
 
 from prunelab.calibration.batches import Calibration
 from prunelab.calibration.block_loop import outputs_of
-from prunelab.calibration.streams import can_replay
+from prunelab.calibration.replay import can_replay
 from prunelab.data.text.windows import general_texts
 from prunelab.errors import InputError
-from prunelab.exports.tokenizer import named_ids, renumbered, stale_files
+from prunelab.exports.safetensors.tokenizer import named_ids, renumbered, stale_files
 from prunelab.files import Json
 from prunelab.hardware.devices import upload
-from prunelab.models.base import Model, ReadsText
+from prunelab.models.base import Model, TextModel
 from prunelab.models.configs import Edits, Key, settings_named
-from prunelab.models.spelling import Spelling
+from prunelab.models.spelling import TokenMapping
 from prunelab.models.tokenizer.vocabulary import Vocabulary
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import VocabularySpec
@@ -39,7 +39,7 @@ HELD_BACK = 10  # the growth in tokens is measured on the last of this many part
 
 class VocabularyStep(Step[VocabularySpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        assert isinstance(model, ReadsText)
+        assert isinstance(model, TextModel)
         model.require_token_head("step vocabulary")
         vocabulary, rows = Vocabulary(model.tokenizer), _rows(model)
         required = np.array(sorted(vocabulary.required(_named_ids(model))))
@@ -58,13 +58,13 @@ class VocabularyStep(Step[VocabularySpec]):
         notes = [f"The export will lack {', '.join(stale)}, since only tokenizer.json can be cut."] if stale else []
         return Scope(set(_token_axes(model)), notes)
 
-    def _count(self, model: ReadsText) -> int:
+    def _count(self, model: TextModel) -> int:
         rows = _rows(model)
         step = ROUND_TO if rows >= 100 * ROUND_TO and self.spec.sparsity else 1
         return step * round((1 - (self.spec.sparsity or 0)) * rows / step)
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        assert isinstance(model, ReadsText)
+        assert isinstance(model, TextModel)
         self.inputs.progress.stage("Choosing the tokens")
         vocabulary, rows, named = Vocabulary(model.tokenizer), _rows(model), _named_ids(model)
         text = torch.cat(self.inputs.calibration().token_rows())
@@ -87,7 +87,7 @@ class VocabularyStep(Step[VocabularySpec]):
             for name, value in renumbered(generation, _new_ids(kept)).items():
                 if value != generation[name]:
                     setattr(model.module.generation_config, name, value)
-        spelling = Spelling.of(vocabulary.pieces(kept), torch.from_numpy(kept), model.position_limit)
+        spelling = TokenMapping.of(vocabulary.pieces(kept), torch.from_numpy(kept), model.position_limit)
         model.spelling = model.spelling.then(spelling) if model.spelling else spelling
         model.tokenizer = vocabulary.cut(kept)
         vars(model).pop("example", None)  # It may be cached in the old tokens.
@@ -112,11 +112,14 @@ class VocabularyStep(Step[VocabularySpec]):
             return torch.zeros(_rows(model))
         window = max(1, min(PREDICTED_WINDOW, len(text)))
         windows = Calibration(text[: len(text) // window * window].view(-1, window))
-        data = next((data for data in (inputs.calibration(), *inputs.later()) if data.is_answer is not None), windows)
+        data = next(
+            (data for data in (inputs.calibration(), *inputs.later_calibrations()) if data.is_answer is not None),
+            windows,
+        )
         name = f"expected-{_rows(model)}-{data.fingerprint}"
         if saved := inputs.shared.load_tensors(name):
             return saved[0]["shares"]
-        rows = data.plain(1)
+        rows = data.input_batches(1)
         places = range(0, len(rows), max(1, sum(map(torch.numel, rows)) // PREDICTED_TOKENS))
         sample = [rows[place] for place in places]
         outputs = outputs_of(model, sample, inputs.device, inputs.progress, "Asking the model")
@@ -128,11 +131,11 @@ class VocabularyStep(Step[VocabularySpec]):
         return total
 
 
-def removable_share(model: ReadsText) -> float:
+def removable_share(model: TextModel) -> float:
     return 1 - len(Vocabulary(model.tokenizer).required(_named_ids(model))) / _rows(model)
 
 
-def _general_token_counts(model: ReadsText) -> dict[str, int]:
+def _general_token_counts(model: TextModel) -> dict[str, int]:
     """Return how many tokens the model's tokenizer needs for each kind of general text."""
     return {
         kind: sum(map(len, model.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]))
@@ -201,7 +204,7 @@ def _changes(model: Model, kept: Tensor) -> tuple[Changes, Edits]:
 
 
 @torch.no_grad()
-def _cut_equals_original(model: ReadsText, kept: Tensor) -> bool:
+def _cut_equals_original(model: TextModel, kept: Tensor) -> bool:
     """Try the cut on a text of tokens that stay. They come from the vocabulary's end, so that their ids change."""
 
     def text(ids: Tensor) -> Any:
@@ -224,7 +227,7 @@ def _cut_equals_original(model: ReadsText, kept: Tensor) -> bool:
 
 
 def vocabulary_candidates(request: CandidateRequest) -> Candidates:
-    assert isinstance(request.model, ReadsText)
+    assert isinstance(request.model, TextModel)
     shares = SHARES[removable_share(request.model) > SHARES + 0.01].tolist()
     # The loss is only the shape of a curve. The search's trials set its scale.
     items = [StepCandidate(VocabularySpec(sparsity=share), share, (-math.log1p(-share)) ** 1.5) for share in shares]

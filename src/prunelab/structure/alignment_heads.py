@@ -5,7 +5,7 @@ The generation config names each by its block's number and its own, and both cha
 
 from typing import Any
 
-from prunelab.structure.heads import STATE
+from prunelab.structure.heads import PRUNED_HEADS
 
 MARK = "alignment_heads"  # on a decoder block: its alignment heads, numbered as in the uncut attention
 
@@ -37,5 +37,5 @@ def alignment_heads(module: Any) -> list[list[int]]:
 
 
 def _heads_left(block: Any) -> list[int]:
-    state = getattr(block.encoder_attn.out_proj, STATE, None)
+    state = getattr(block.encoder_attn.out_proj, PRUNED_HEADS, None)
     return state.kept.tolist() if state else list(range(block.encoder_attn.num_heads))

@@ -129,7 +129,7 @@ def router_groups(model: Any) -> int:
     return getattr(model.config.get_text_config(), "n_group", None) or 1
 
 
-def find_mixtures(model: nn.Module, blocks: Sequence[nn.Module]) -> list[MoELayer]:
+def find_moe_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> list[MoELayer]:
     """Return the MoE layers in transformers' usual form, whose experts are given tokens, choices and gates."""
     names = {module: name for name, module in model.named_modules()}
     return [

@@ -15,7 +15,7 @@ from prunelab.errors import RunError
 from prunelab.hardware.devices import upload
 from prunelab.structure.cuts import ABSENT, Changes, installed
 from prunelab.structure.head_tracing import Run, outputs_agree
-from prunelab.structure.heads import ALL_HEADS_SIZE, STATE, HeadGroup
+from prunelab.structure.heads import ALL_HEADS_SIZE, PRUNED_HEADS, HeadGroup
 from prunelab.structure.layers import forward_hooks, is_layer, is_transposed, suppress_failure, weight_of
 
 FULL_SIZE = "full_head_size"  # the attribute of an output projection that holds the config's size, while it has less
@@ -119,7 +119,7 @@ def _stop(*_: Any) -> None:
 @torch.no_grad()
 def projections_of(group: HeadGroup, run: Run) -> Projections | None:
     """Return None if heads were cut or share keys, or if a norm, rotation or pooling comes before the attention."""
-    if hasattr(group.consumer, STATE):
+    if hasattr(group.consumer, PRUNED_HEADS):
         return None
     numbering, layers = _Numbering(), filter(is_layer, group.modules[:-1])
     # The pass ends in an error: either `_stop`, or whatever the model's own code makes of the indices.
@@ -130,7 +130,7 @@ def projections_of(group: HeadGroup, run: Run) -> Projections | None:
         numbering,
     ):
         run()
-    heads, qkv = len(group.found.families), numbering.qkv
+    heads, qkv = len(group.layout.kv_group_ids), numbering.qkv
     size = weight_of(group.consumer).shape[1] // heads
     is_by_head = all(tensor.dim() == 4 and tensor.shape[1::2] == (heads, size) for tensor in qkv)
     if not qkv or not is_by_head or numbering.rows != 3 * heads * size:
@@ -156,7 +156,7 @@ def narrower_equals_mask(projections: Projections, run: Run) -> bool:
     return False
 
 
-def found_again(group: HeadGroup, run: Run) -> Projections:
+def require_projections(group: HeadGroup, run: Run) -> Projections:
     """Return the projections of an attention whose heads were made smaller, here or according to a record."""
     if (projections := projections_of(group, run)) is None:
         raise RunError(f"The heads of {group.name} cannot be resized with this version of the model's library.")

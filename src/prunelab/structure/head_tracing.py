@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from prunelab.structure.cuts import Cut, installed, with_cuts
-from prunelab.structure.heads import STATE, HeadGroup, Heads, Quirk, Rows
+from prunelab.structure.heads import PRUNED_HEADS, HeadGroup, HeadLayout, HeadRows, Quirk
 from prunelab.structure.layers import any_index, is_layer, is_transposed, suppress_failure
 from prunelab.structure.tracing import Trace, graph_behind, trace
 
@@ -24,20 +24,20 @@ Run = Callable[[], Tensor]
 def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) -> tuple[list[HeadGroup], list[str]]:
     """Return the attentions in these blocks that can lose heads, in order, and the names of those that cannot."""
     names = {module: name for name, module in model.named_modules()}
-    layouts: dict[object, Heads | None] = {}
+    layouts: dict[object, HeadLayout | None] = {}
     groups, others = [], []
     with torch.enable_grad(), _own_tensors_traced(blocks):
         traced = trace(model, run, noise=True)
         for block in blocks:
             inside = {module: name for name, module in block.named_modules()}
             for consumer in filter(is_layer, inside):
-                if (heads := getattr(consumer, STATE, None)) is None and _attends(consumer, traced):
+                if (heads := getattr(consumer, PRUNED_HEADS, None)) is None and _attends(consumer, traced):
                     producers = [layer for layer in traced.outputs if layer in traced.sources[consumer]]
                     # The full name counts, since two towers of one width may have other heads.
                     shapes = (layer.weight.shape for layer in (*producers, consumer))
                     kind = (any_index(names[consumer]), *shapes, len(inside))
-                    if kind not in layouts and (found := _layout(consumer, producers, block, traced)):
-                        layouts[kind] = _verified(HeadGroup(names[consumer], consumer, block, found), run)
+                    if kind not in layouts and (layout := _layout(consumer, producers, block, traced)):
+                        layouts[kind] = _verified(HeadGroup(names[consumer], consumer, block, layout), run)
                     if (heads := layouts.setdefault(kind, None)) is None:
                         others.append(names[consumer])
                 if heads is not None:
@@ -74,7 +74,7 @@ def _attends(consumer: nn.Module, traced: Trace) -> bool:
     return any(map(ATTENDS.search, nodes)) and not any("Topk" in node for node in nodes)
 
 
-def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, traced: Trace) -> Heads | None:
+def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, traced: Trace) -> HeadLayout | None:
     inside = {module: name for name, module in block.named_modules()}
     if not all(layer in inside and not isinstance(layer, nn.Conv2d) for layer in producers):
         return None
@@ -106,14 +106,14 @@ def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, t
     gradients, rows = [torch.stack(masks) for masks in zip(*by_head, strict=True)], []
     for layer, gradient in zip(producers, gradients, strict=False):
         read = torch.stack([_along(mask, -1) for mask in gradient])
-        rows.append(Rows(within[layer], "weight", int(is_transposed(layer)), read))
+        rows.append(HeadRows(within[layer], "weight", int(is_transposed(layer)), read))
         if layer.bias is not None:
-            rows.append(Rows(within[layer], "bias", 0, read))
+            rows.append(HeadRows(within[layer], "bias", 0, read))
     for (path, name, tensor), gradient in zip(extras, gradients[len(producers) :], strict=True):
         for axis in range(tensor.dim()):
             read = torch.stack([_along(mask, axis) for mask in gradient])
             if len(read) > 1 and read.any() and not read.all(0).any():
-                rows.append(Rows(path, name, axis, read))
+                rows.append(HeadRows(path, name, axis, read))
                 break
     mixer = _common_owner([within[layer] for layer in producers])
     numbers = {
@@ -121,7 +121,9 @@ def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, t
         for module, path in within.items()
         if not is_layer(module)
     }
-    return Heads(size, _kv_groups(rows), tuple(rows), attention_name, mixer, 0, numbers, torch.arange(len(by_head)))
+    return HeadLayout(
+        size, _kv_groups(rows), tuple(rows), attention_name, mixer, 0, numbers, torch.arange(len(by_head))
+    )
 
 
 def _along(mask: Tensor, axis: int) -> Tensor:
@@ -133,7 +135,7 @@ def _common_owner(names: list[str]) -> str:
     return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
-def _kv_groups(rows: Sequence[Rows]) -> Tensor:
+def _kv_groups(rows: Sequence[HeadRows]) -> Tensor:
     """Return each head's key-value group, whose heads share rows. A latent attention's heads all share a few more."""
     read = torch.cat([tensor.read for tensor in rows], 1)
     shared = (read[1:] & read[:-1]).sum(1)  # by each pair of neighbours
@@ -143,23 +145,23 @@ def _kv_groups(rows: Sequence[Rows]) -> Tensor:
 
 
 @torch.no_grad()
-def _verified(group: HeadGroup, run: Run) -> Heads | None:
+def _verified(group: HeadGroup, run: Run) -> HeadLayout | None:
     """Return the layout if cutting heads gives what masking them gives. A trace shows no size fixed in the code."""
 
     def note_form(module: nn.Module, args: Any, output: Any) -> None:
         forms.append(len(output) if isinstance(output, tuple) else 0)
 
     forms: list[int] = []
-    with group.attention.get_submodule(group.found.mixer).register_forward_hook(note_form):
+    with group.attention.get_submodule(group.layout.mixer).register_forward_hook(note_form):
         run()
-    families = group.families
-    if len(forms) != 1 or len(families.bincount().unique()) > 1:
+    kv_group_ids = group.kv_group_ids
+    if len(forms) != 1 or len(kv_group_ids.bincount().unique()) > 1:
         return None
-    is_first = torch.cat([torch.ones(1, dtype=torch.bool), families[1:] != families[:-1]])
-    trials = [mask.nonzero()[:, 0] for mask in (families > 0, ~is_first) if mask.any()]
+    is_first = torch.cat([torch.ones(1, dtype=torch.bool), kv_group_ids[1:] != kv_group_ids[:-1]])
+    trials = [mask.nonzero()[:, 0] for mask in (kv_group_ids > 0, ~is_first) if mask.any()]
     for quirk in get_args(Quirk):
-        heads = replace(group.found, output_count=forms[0], quirk=quirk)
-        if all(cut_equals_mask(replace(group, found=heads), kept, run) for kept in trials):
+        heads = replace(group.layout, output_count=forms[0], quirk=quirk)
+        if all(cut_equals_mask(replace(group, layout=heads), kept, run) for kept in trials):
             return heads
     return None
 

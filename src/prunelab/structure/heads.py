@@ -14,15 +14,15 @@ from prunelab.hardware.devices import upload
 from prunelab.structure.cuts import ABSENT, Changes, Cut, Group, resized
 from prunelab.structure.layers import is_transposed, weight_of
 
-STATE = "pruned_heads"  # the attribute of an output projection that holds its `Heads`, once some are cut
-OF_KEYS = re.compile("kv|key_value")
+PRUNED_HEADS = "pruned_heads"  # the attribute of an output projection that holds its `HeadLayout`, once some are cut
+KV_NAME = re.compile("kv|key_value")
 ALL_HEADS_SIZE = re.compile("all_head|(inner|attn|embed|q|kv)_?(dim|size)|split_size|hidden_size|^dim$")
 # Some attentions take their count of heads from the config as they run. T5's are given one bias for all blocks.
 Quirk = Literal["plain", "reads the config", "shares a bias"]
 
 
 @dataclass(frozen=True)
-class Rows:
+class HeadRows:
     """Which head reads which row, along one axis of a tensor."""
 
     module: str  # within the attention
@@ -36,12 +36,12 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadLayout:
     """An attention as its config builds it, and the heads that it has left."""
 
     size: int  # of a head, in the output projection's inputs
-    families: Tensor  # for each head, the index of its key-value group
-    rows: tuple[Rows, ...]
+    kv_group_ids: Tensor  # for each head, the index of its key-value group
+    rows: tuple[HeadRows, ...]
     attention: str  # within the block: the module that holds all of it
     mixer: str  # within the attention: the module that calls the projections of queries, keys and values
     output_count: int  # the length of the mixer's tuple of outputs, or 0 for a tensor
@@ -52,34 +52,34 @@ class Heads:
     @property
     def counts(self) -> tuple[int, int]:
         """The numbers of query heads and of key-value heads."""
-        return len(self.kept), len(self.families[self.kept].unique())
+        return len(self.kept), len(self.kv_group_ids[self.kept].unique())
 
     @property
-    def whole(self) -> "Heads":
-        return replace(self, kept=torch.arange(len(self.families)))
+    def whole(self) -> "HeadLayout":
+        return replace(self, kept=torch.arange(len(self.kv_group_ids)))
 
 
 @dataclass(frozen=True, eq=False)
 class HeadGroup(Group):
     """The heads that one output projection reads."""
 
-    found: Heads
+    layout: HeadLayout
 
     @property
-    def heads(self) -> Heads:
-        return getattr(self.consumer, STATE, None) or self.found.whole
+    def heads(self) -> HeadLayout:
+        return getattr(self.consumer, PRUNED_HEADS, None) or self.layout.whole
 
     @property
     def attention(self) -> nn.Module:
-        return self.block.get_submodule(self.found.attention)
+        return self.block.get_submodule(self.layout.attention)
 
     @property
     def modules(self) -> tuple[nn.Module, ...]:
-        return (*dict.fromkeys(self.attention.get_submodule(rows.module) for rows in self.found.rows), self.consumer)
+        return (*dict.fromkeys(self.attention.get_submodule(rows.module) for rows in self.layout.rows), self.consumer)
 
     @property
     def weight(self) -> Tensor:
-        return weight_of(self.consumer).unflatten(1, (len(self.heads.kept), self.found.size))
+        return weight_of(self.consumer).unflatten(1, (len(self.heads.kept), self.layout.size))
 
     @property
     def unit_norms(self) -> Tensor:
@@ -87,9 +87,9 @@ class HeadGroup(Group):
         return self.weight.float().square().sum((0, 2)).sqrt()
 
     @property
-    def families(self) -> Tensor:
+    def kv_group_ids(self) -> Tensor:
         """The index of the key-value group of each head that is left."""
-        return self.found.families[self.heads.kept]
+        return self.layout.kv_group_ids[self.heads.kept]
 
     def changes(self, cut: Cut) -> Changes:
         """Return the cut's changes. Each key-value group that stays must keep as many heads as the others."""
@@ -108,7 +108,7 @@ class HeadGroup(Group):
             places = upload(rows.of(now.kept).nonzero()[:, 0], device)
             shape = resized(tensor.shape, rows.axis, rows.read.shape[1])
             changes.append((module, rows.name, tensor.new_zeros(shape).index_copy_(rows.axis, places, tensor)))
-        weight = self.weight.new_zeros(len(self.weight), len(now.families), now.size)
+        weight = self.weight.new_zeros(len(self.weight), len(now.kv_group_ids), now.size)
         weight.index_copy_(1, upload(now.kept, device), self.weight)
         return changes + self._becoming(now.whole, weight)
 
@@ -119,19 +119,19 @@ class HeadGroup(Group):
             (module, rows.name): resized(tensor.shape, rows.axis, int(rows.of(heads).sum()))
             for rows, module, tensor in self._tensors()
         }
-        shape = (len(self.weight), len(kept) * self.found.size)
+        shape = (len(self.weight), len(kept) * self.layout.size)
         return shapes | {(self.consumer, "weight"): shape[::-1] if is_transposed(self.consumer) else shape}
 
-    def _tensors(self) -> Iterator[tuple[Rows, nn.Module, Tensor]]:
-        for rows in self.found.rows:
+    def _tensors(self) -> Iterator[tuple[HeadRows, nn.Module, Tensor]]:
+        for rows in self.layout.rows:
             module = self.attention.get_submodule(rows.module)
             yield rows, module, getattr(module, rows.name).detach()
 
-    def _becoming(self, new: Heads, weight: Tensor) -> Changes:
+    def _becoming(self, new: HeadLayout, weight: Tensor) -> Changes:
         """Return the changes to the consumer's weight, and to the attention's sizes and forward pass."""
         changes, mixer = self.reading(weight.flatten(1)), self.attention.get_submodule(new.mixer)
-        is_whole, whole = len(new.kept) == len(new.families), new.whole
-        changes.append((self.consumer, STATE, ABSENT if is_whole else new))
+        is_whole, whole = len(new.kept) == len(new.kv_group_ids), new.whole
+        changes.append((self.consumer, PRUNED_HEADS, ABSENT if is_whole else new))
         if not len(new.kept):
             inner = self.consumer if self.consumer in set(mixer.modules()) else None
             return [*changes, (mixer, "forward", partial(_without_heads, inner, new.output_count))]
@@ -147,11 +147,11 @@ class HeadGroup(Group):
         return changes
 
 
-def _sizes(attributes: dict[str, Any], old: Heads, new: Heads) -> dict[str, int]:
+def _sizes(attributes: dict[str, Any], old: HeadLayout, new: HeadLayout) -> dict[str, int]:
     """Return the attributes that count heads, with their new values."""
     (queries, keys), (new_queries, new_keys), sizes = old.counts, new.counts, {}
     for name, value in attributes.items():
-        before, after = (keys, new_keys) if OF_KEYS.search(name) else (queries, new_queries)
+        before, after = (keys, new_keys) if KV_NAME.search(name) else (queries, new_queries)
         if type(value) is not int:
             continue
         if re.search("group|n_rep", name):

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.features.fusion import Fusion, Selection, top
+from prunelab.features import Fusion, Selection, top_indices
 from prunelab.files import seed_from
 from prunelab.optimizers import DungBeetles
 from prunelab.results.prune import AutoChoice, TrialCell, TrialDetail
-from prunelab.specs.catalogue import predicted_kappa
+from prunelab.specs.choices import predicted_kappa
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.stats import is_clear_lead
 from prunelab.steps.structured.channels import ChosenChannels
-from prunelab.study.problems.base import ChannelProblem
+from prunelab.study.problems import ChannelProblem
 from prunelab.study.search import search_proxy
 from prunelab.tasks.image import ImageTask
 
@@ -87,7 +87,7 @@ class AutoSearch:
 
         def select(log_scales: np.ndarray) -> Selection:
             scaled = [block * np.exp(log_scale) for block, log_scale in zip(gains, log_scales, strict=True)]
-            return list(map(top, gains, pruner.widths(sparsity, scaled)))
+            return list(map(top_indices, gains, pruner.widths(sparsity, scaled)))
 
         reach = np.full(len(gains), WIDTH_REACH)
         log_scales = search(-reach, reach, select) if name == RECONSTRUCTIONS[2] else np.zeros(len(gains))

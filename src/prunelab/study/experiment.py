@@ -9,7 +9,7 @@ import numpy as np
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
-from prunelab.features.fusion import (
+from prunelab.features import (
     Fusion,
     Selection,
     kappa_of,
@@ -22,11 +22,11 @@ from prunelab.features.fusion import (
 from prunelab.files import seed_from
 from prunelab.optimizers import DungBeetles, RandomSearch
 from prunelab.results.base import pack
-from prunelab.results.prune import Correct
+from prunelab.results.prune import PackedCorrect
 from prunelab.results.study import DenseCell, FeatureCell, GridCell, MaskDetail, MeasuredSelection, ScorerCell
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import FusionSettings
-from prunelab.study.problems.base import ChannelProblem, ExpertProblem, HeadProblem, Problem, StudyTask
+from prunelab.study.problems import ChannelProblem, ExpertProblem, HeadProblem, Problem, StudyTask
 from prunelab.study.rank_problems import KVCacheProblem, TokenProblem
 from prunelab.study.search import search_proxy
 
@@ -54,9 +54,9 @@ class Experiment:
         self._measured: dict[str, MeasuredSelection] = {}
         self._plateau_on_proxy: dict[tuple[float, int], float] = {}
 
-    def dense(self) -> DenseCell:
+    def original(self) -> DenseCell:
         correct = self.problem.score_original(self.task.held_out).correct
-        return DenseCell(accuracy=float(correct.mean()), detail=Correct(correct=pack(correct)))
+        return DenseCell(accuracy=float(correct.mean()), detail=PackedCorrect(correct=pack(correct)))
 
     def _held_out(self, selection: Selection, scorer: str, candidate: Any = None) -> MeasuredSelection:
         problem = self.problem
@@ -81,7 +81,7 @@ class Experiment:
         settings, problem = self.settings, self.problem
         signal = problem.scores(settings.signal)
         per_block = settings.weights == "per-block"
-        least_width = max(settings.least_width, problem.fewest / max(self.widths))
+        least_width = max(settings.least_width, problem.min_units / max(self.widths))
         fusion = Fusion(feature, signal, sparsity, seed, per_block=per_block, least_width=least_width)
         weights, state = fusion.equal, None
         if optimizer in OPTIMIZERS:
@@ -121,7 +121,7 @@ class Experiment:
         return self._plateau_on_proxy[sparsity, seed]
 
     def keeps_enough(self, sparsity: float) -> bool:
-        return kept_count(max(self.widths), sparsity) >= self.problem.fewest
+        return kept_count(max(self.widths), sparsity) >= self.problem.min_units
 
     def grid(self) -> GridCell:
         self.problem.progress.stage("Finding where the plateau falls")

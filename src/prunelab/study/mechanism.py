@@ -16,7 +16,7 @@ from prunelab.results.base import unpack
 from prunelab.results.study import Eigenvectors, MaskDetail, SpectrumCell, TaylorTerms
 from prunelab.steps.structured.scorers import gated
 from prunelab.tasks.image import ImageTask
-from prunelab.tasks.image_evaluator import Images
+from prunelab.tasks.image_evaluator import LabelledImages
 
 T = TypeVar("T")
 EIGENVALUES = 5
@@ -27,7 +27,7 @@ class GateLoss:
     """Mean cross-entropy on some images, as a function of one gate for each channel. Use a float32 model."""
 
     def __init__(
-        self, model: ImageModel, images: Images, batch_size: int, after_batch: Callable[[], None] = lambda: None
+        self, model: ImageModel, images: LabelledImages, batch_size: int, after_batch: Callable[[], None] = lambda: None
     ) -> None:
         self.model = model
         self.batches = images.batches(batch_size)
@@ -39,7 +39,7 @@ class GateLoss:
     def _tensor(self, vector: np.ndarray) -> Tensor:
         return torch.tensor(vector.ravel(), dtype=self.model.dtype, device=self.model.device)
 
-    def _loss(self, gates: Tensor, batch: Images) -> Tensor:
+    def _loss(self, gates: Tensor, batch: LabelledImages) -> Tensor:
         self.after_batch()
         layers = gates.split(self.widths)
         # The fused attention kernels have no second derivative.

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from prunelab.calibration.replay import EnoughSeen
+from prunelab.calibration.replay import StopForward
 from prunelab.errors import InputError
-from prunelab.features.fusion import Selection, selection_hash
+from prunelab.features import Selection, selection_hash
 from prunelab.files import digest
 from prunelab.hardware.devices import is_out_of_memory, storage_for, upload
 from prunelab.steps.structured.scorers import Scores
@@ -21,9 +21,9 @@ from prunelab.steps.tokens import token_counts
 from prunelab.structure.attention_override import attending_by
 from prunelab.structure.layers import replaced_forwards
 from prunelab.structure.tokens import WeightedAttention
-from prunelab.study.problems.base import AnyTask, Examples, MaskedEvaluator, Problem
+from prunelab.study.problems import AnyTask, Examples, MaskedEvaluator, Problem
 from prunelab.tasks.image import ImageTask
-from prunelab.tasks.image_evaluator import Images, PerExample, Scorer
+from prunelab.tasks.image_evaluator import LabelledImages, PerExample, Scorer
 from prunelab.tasks.next_token import NextTokenTask, Windows
 
 EARLY_SHARE = 0.25  # This share of a ViT's blocks sees every token. EViT too drops its first ones there.
@@ -135,10 +135,10 @@ class TokenProblem(RankProblem[ImageTask]):
         patches, self.prefix = token_counts(self.model)
         self.early_blocks = blocks[: max(1, round(EARLY_SHARE * len(blocks)))]
         self.widths = [patches]
-        self.trial(Images(self.model.example, torch.zeros(1, dtype=torch.long)), 1)
+        self.trial(LabelledImages(self.model.example, torch.zeros(1, dtype=torch.long)), 1)
 
     @torch.no_grad()
-    def read(self, examples: Images, batch_size: int) -> Activations:
+    def read(self, examples: LabelledImages, batch_size: int) -> Activations:
         last, parts = self.early_blocks[-1], []
         forward = last.forward
         storage = storage_for(2 * examples.pixels.nbytes, self.model.device)
@@ -154,16 +154,16 @@ class TokenProblem(RankProblem[ImageTask]):
             scores = {"magnitude": hidden.float().norm(dim=-1), "attention": weights.softmax(-1).mean((1, 2))}
             of_patches = {name: values[:, self.prefix :] for name, values in scores.items()}
             parts.append(LayerActivations([hidden.to(storage)], of_patches))
-            raise EnoughSeen
+            raise StopForward
 
         with replaced_forwards([(last, store)]):
             for batch in examples.batches(batch_size):
                 self.progress.check_stop()
-                with suppress(EnoughSeen):
+                with suppress(StopForward):
                     self.model.logits(batch.pixels)
         return {last: LayerActivations.joined(parts)}
 
-    def score_batch(self, batch: Images, kept_units: KeptUnits) -> PerExample:
+    def score_batch(self, batch: LabelledImages, kept_units: KeptUnits) -> PerExample:
         (hidden,), kept = kept_units(self.early_blocks[-1])
         hidden = upload(hidden, self.model.device)
         hidden = torch.cat([hidden[:, : self.prefix], hidden[:, self.prefix :].take_along_dim(kept, 1)], 1)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.features.fusion import Selection, selection_hash
+from prunelab.features import Selection, selection_hash
 from prunelab.optimizers import RandomSearch
 from prunelab.results.base import Result
 from prunelab.specs.studies import FusionSettings
-from prunelab.study.problems.base import Problem
+from prunelab.study.problems import Problem
 from prunelab.tasks.image_evaluator import PerExample, Scorer
 
 RACE_BATCH = {"cpu": 12, "gpu": 32}  # A race is judged each time that it has seen so many more images.

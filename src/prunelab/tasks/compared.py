@@ -15,19 +15,18 @@ from torch.nn import functional
 
 from prunelab.calibration.batches import Calibration
 from prunelab.errors import RunError
-from prunelab.evaluate import divergence, scores
-from prunelab.evaluate.scores import Score
+from prunelab.evaluate import kl, metrics
+from prunelab.evaluate.metrics import Score
 from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.evaluate.worst_examples import clipped, thumbnail, worst_examples
 from prunelab.files import Json
 from prunelab.hardware.devices import AdaptiveBatch, dtype_name, pick_dtype
 from prunelab.hardware.timing import time_in_turns
 from prunelab.models.base import Model
-from prunelab.models.inputs import Input, example_count, same_shapes, stacked
+from prunelab.models.inputs import Input, batches_by_shape, example_count, stack_examples
 from prunelab.models.source import Source
 from prunelab.results.base import pack
-from prunelab.results.harm import ClassDrop, Harm, Harmed
-from prunelab.results.prune import ERROR_RATES, MEASURES, Correct, Measurement
+from prunelab.results.prune import ERROR_RATES, MEASURES, ClassDrop, Harm, HarmedExample, Measurement, PackedCorrect
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.recipes import Recipe
 from prunelab.stats import rate, resampled_effect, statistic_interval
@@ -139,8 +138,8 @@ class ComparedTask(Task):
         def attempt(size: int) -> Tensor:
             if isinstance(examples, Tensor):
                 return torch.cat([run(batch) for batch in examples.split(size)])
-            batches = same_shapes(examples, size)
-            rows = torch.cat([run(stacked([examples[index] for index in batch])) for batch in batches])
+            batches = batches_by_shape(examples, size)
+            rows = torch.cat([run(stack_examples([examples[index] for index in batch])) for batch in batches])
             return rows[torch.tensor([index for batch in batches for index in batch]).argsort()]
 
         def run(batch: Input) -> Tensor:
@@ -163,14 +162,14 @@ class ComparedTask(Task):
     def agreements(self, original: Any, pruned: Any) -> tuple[str, np.ndarray]:
         """Return how two models' outputs are compared, and their agreement on each example."""
         if self.model.output == "classes":
-            return "same class", divergence.agreement("classes", original, pruned).numpy()
+            return "same class", kl.agreement("classes", original, pruned).numpy()
         if original.shape[1] == 1:
             # The mean of these values is Pearson's r.
             before, after = (functional.normalize(side[:, 0] - side.mean(), dim=0) for side in (original, pruned))
             constant = 2 - before.square().sum() - after.square().sum()  # It is 0 unless a model's scores never vary.
             gaps = (before - after).square() + constant / len(original)
             return "correlation", (1 - len(original) * gaps / 2).numpy()
-        return "cosine", divergence.agreement("vector", original, pruned).numpy()
+        return "cosine", kl.agreement("vector", original, pruned).numpy()
 
     def agreement_clusters(self) -> list[object] | None:
         """Return a key for each value of `agreements`, if some of them repeat one input."""
@@ -186,11 +185,11 @@ class ComparedTask(Task):
         figures = unit_counts(model, recipe)
         figures |= {"agreement": float(agreements.mean()), "agreement_of": name}
         if name == "same class":
-            figures["kl"] = max(0.0, float(divergence.distance("classes", reference, results.outputs).mean()))
+            figures["kl"] = max(0.0, float(kl.output_distance("classes", reference, results.outputs).mean()))
         if (correct := results.correct) is not None:
             figures["accuracy"] = float(correct.mean())
             figures["rate"] = rate(int(correct.sum()), len(correct))
-            figures["per_example"] = Correct(correct=pack(correct))
+            figures["per_example"] = PackedCorrect(correct=pack(correct))
         elif results.metric:
             figures[results.metric.key] = results.metric.value(np.ones(self.test_size, int))
         figures |= {"bytes": self.bytes_of(model), "flops": self.flops(model)}
@@ -234,25 +233,25 @@ class ComparedTask(Task):
         before, warnings = self._original_results, []
         score = self._score_on_labels(before, after)
         classes = self.recalls(before, after)
-        if score and not scores.labels_can_show_loss(_skill(score, before, classes), max_drop):
-            warnings = [scores.judged_by_agreement(score.measure, score.dense, WRONG_LABELS)]
+        if score and not metrics.labels_can_show_loss(_skill(score, before, classes), max_drop):
+            warnings = [metrics.agreement_warning(score.measure, score.dense, WRONG_LABELS)]
             score = None
         if score is None:
-            score = scores.agreement_score(*self.agreements(before.outputs, after.outputs), self.agreement_clusters())
+            score = metrics.agreement_score(*self.agreements(before.outputs, after.outputs), self.agreement_clusters())
             classes = self._recalls_of_predictions(before, after)
-        collapsed = scores.collapsed_classes(classes)
-        return replace(score, collapsed=collapsed, untested=scores.untested_classes(classes), warnings=warnings)
+        collapsed = metrics.collapsed_classes(classes)
+        return replace(score, collapsed=collapsed, untested=metrics.untested_classes(classes), warnings=warnings)
 
     def _score_on_labels(self, before: ModelResults, after: ModelResults) -> Score | None:
         if before.correct is not None and after.correct is not None:
-            return scores.paired_score("accuracy", before.correct, after.correct)
+            return metrics.paired_score("accuracy", before.correct, after.correct)
         old, new, size = before.metric, after.metric, self.test_size
         if not old or not new or size < 2:
             return None
         effect = resampled_effect(lambda counts: old.sign * (old.value(counts) - new.value(counts)), size)
         if not np.isfinite(effect.error):
             return None
-        drop = scores.as_difference(statistic_interval(effect, size), effect)
+        drop = metrics.as_difference(statistic_interval(effect, size), effect)
         once = np.ones(size, int)
         return Score(MEASURES[old.key], old.value(once), new.value(once), drop, effect.error, size)
 
@@ -274,7 +273,7 @@ class ComparedTask(Task):
             return []
         names = sorted(set(golds))
         members = np.equal.outer(np.array(golds), np.array(names))
-        recalls = scores.class_recalls(names, members, before.correct[:, None], after.correct[:, None])
+        recalls = metrics.class_recalls(names, members, before.correct[:, None], after.correct[:, None])
         # The data may call a class otherwise than the model does, so a right answer also shows that it has examples.
         if (predicted := self.predicted_classes(before)) is not None:
             for name, has_examples in zip(self.class_names, predicted[before.correct].any(0), strict=True):
@@ -285,7 +284,7 @@ class ComparedTask(Task):
     def _recalls_of_predictions(self, before: ModelResults, after: ModelResults) -> list[ClassDrop]:
         """Return each class's recall where the original's predictions stand in for labels."""
         old, new = self.predicted_classes(before), self.predicted_classes(after)
-        return [] if old is None or new is None else scores.class_recalls(self.class_names, old, old, new)
+        return [] if old is None or new is None else metrics.class_recalls(self.class_names, old, old, new)
 
     def _worst_examples(self, before: ModelResults, after: ModelResults) -> Harm:
         measure, agreements = self.agreements(before.outputs, after.outputs)
@@ -295,14 +294,14 @@ class ComparedTask(Task):
         if before.correct is not None and after.correct is not None:
             harm = harm * (before.correct & ~after.correct)
 
-        def describe(index: int) -> Harmed:
+        def describe(index: int) -> HarmedExample:
             if measure == "cosine":  # An embedding cannot be shown, and CLIP's outputs are not even in rows.
                 old, new = "cosine 1.000", f"cosine {agreements[index]:.3f}"
             else:
                 old, new = self._answer(before, index), self._answer(after, index)
             view = self.view(index)
             image = thumbnail(view.image) if view.image else None
-            return Harmed(example=clipped(view.name), gold=view.gold, dense=old, pruned=new, thumbnail=image)
+            return HarmedExample(example=clipped(view.name), gold=view.gold, dense=old, pruned=new, thumbnail=image)
 
         classes = self.recalls(before, after) or self._recalls_of_predictions(before, after)
         return worst_examples(self.noun, harm, describe, classes)

@@ -16,7 +16,7 @@ from prunelab.calibration.batches import Calibration
 from prunelab.data.audio.loading import Recording, first_readable, load_audio
 from prunelab.data.text.examples import Example
 from prunelab.errors import InputError
-from prunelab.models.inputs import Input, same_shapes
+from prunelab.models.inputs import Input, batches_by_shape
 from prunelab.models.kinds.encoder_decoders import EncoderDecoder, SpeechModel
 from prunelab.models.source import Source
 from prunelab.specs.inputs import TaskInputs
@@ -73,7 +73,7 @@ class EncoderDecoderTask(MultiInputTask):
     def encoder_inputs(self, model: Any, examples: Sequence[Any]) -> list[Features]: ...
 
     def generation_batches(self, rows: Sequence[Features], size: int) -> list[list[int]]:
-        return same_shapes(rows, size)
+        return batches_by_shape(rows, size)
 
     def with_replies(
         self, model: EncoderDecoder, examples: Sequence[Any], stage: str = "Asking the original model"

@@ -7,27 +7,25 @@ import torch
 from torch import Tensor
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.data.images.loading import ImageData, Split
-from prunelab.data.images.readable import Readability
+from prunelab.data.images.loading import ImageData, ImageScreener, ImageSplit
 from prunelab.errors import InputError
 from prunelab.evaluate.image_splits import training_images, training_record
 from prunelab.files import Json
 from prunelab.hardware.devices import dtype_name, retry_on_oom
-from prunelab.models.kinds.classifier_head import with_head
-from prunelab.models.kinds.image import ImageModel, load_image_model, new_digits_vit
+from prunelab.models.kinds.image import ImageModel, load_image_model, new_digits_vit, with_head
 from prunelab.models.source import Source
-from prunelab.models.training import Batches, train
+from prunelab.models.training import TrainingBatches, train
 from prunelab.progress import Progress
 from prunelab.results.base import Rate
 from prunelab.specs.jobs import Training
 from prunelab.stats import rate
 from prunelab.tasks.base import Workspace
-from prunelab.tasks.image_evaluator import judge
+from prunelab.tasks.image_evaluator import score_logits
 
 MEMORY_REMEDY = "Use a smaller --image-size or model."
 
 
-def _load_batch(model: ImageModel, split: Split, indices: np.ndarray) -> tuple[Tensor, Tensor]:
+def _load_batch(model: ImageModel, split: ImageSplit, indices: np.ndarray) -> tuple[Tensor, Tensor]:
     part = split.take(indices)
     return model.preprocess(part.images()), torch.as_tensor(part.labels)
 
@@ -45,7 +43,7 @@ def fit(
     images = training_images(data, settings.train_size)
     progress = workspace.progress
     given = workspace.cache.given
-    images = Readability(progress.note).first(images, len(images))
+    images = ImageScreener(progress.note).first(images, len(images))
     if not len(images):
         raise InputError(f"None of the training images in {data.name} can be read. Save them again as JPEG or PNG.")
     if settings.train_size and len(images) < settings.train_size:
@@ -61,7 +59,7 @@ def fit(
         torch.manual_seed(seed)
         model = with_head(base or new_digits_vit(data.classes), data.classes, settings.image_size)
         model.ready(workspace.device, torch.float32)
-        batches = Batches(partial(_load_batch, model, images), len(images), settings.batch_size, seed)
+        batches = TrainingBatches(partial(_load_batch, model, images), len(images), settings.batch_size, seed)
         for step, steps, loss in train(model, batches, settings, dtype, checkpoints, micro_batch):
             if step % max(1, steps // 100) == 0:
                 progress.loss(step, loss)
@@ -72,7 +70,7 @@ def fit(
     return model, training_record(data, images, source.record.get("training") if source else None)
 
 
-def accuracy_of(model: ImageModel, images: Split, batch_size: int, progress: Progress) -> Rate:
+def accuracy_of(model: ImageModel, images: ImageSplit, batch_size: int, progress: Progress) -> Rate:
     @torch.no_grad()
     def attempt(size: int) -> Rate:
         right = 0
@@ -80,7 +78,7 @@ def accuracy_of(model: ImageModel, images: Split, batch_size: int, progress: Pro
             progress.stage("Testing", start, len(images))
             indices = np.arange(start, min(start + size, len(images)))
             pixels, labels = _load_batch(model, images, indices)
-            right += int(judge(model.logits(pixels), labels).correct.sum())
+            right += int(score_logits(model.logits(pixels), labels).correct.sum())
         return rate(right, len(images))
 
     return retry_on_oom(attempt, batch_size, progress.note, MEMORY_REMEDY)

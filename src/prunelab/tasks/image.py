@@ -12,10 +12,10 @@ from PIL.Image import Image
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.images.loading import ImageData, Split, load_images
+from prunelab.data.images.loading import ImageData, ImageSplit, load_images
 from prunelab.data.images.pixels import short_name
 from prunelab.errors import InputError
-from prunelab.evaluate.image_splits import assign_roles
+from prunelab.evaluate.image_splits import split_images as assign_roles
 from prunelab.evaluate.sets import Assessment
 from prunelab.files import Json, digest
 from prunelab.hardware.devices import dtype_name, storage_for
@@ -25,7 +25,7 @@ from prunelab.models.kinds.class_mapping import CHECKED_EXAMPLES, checked_pairin
 from prunelab.models.kinds.image import ImageModel, load_backbone, load_image_model
 from prunelab.models.source import Source
 from prunelab.results.prune import Measurement
-from prunelab.specs.catalogue import DIGITS_DATA
+from prunelab.specs.choices import DIGITS_DATA
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import RecipeSettings, TableSettings
 from prunelab.specs.recipes import Recipe
@@ -34,7 +34,7 @@ from prunelab.structure.flops import flops
 from prunelab.structure.layers import any_index, is_layer, parameter_bytes, parameter_count
 from prunelab.tasks.base import FetchedData, Workspace
 from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, ExampleView, ModelResults
-from prunelab.tasks.image_evaluator import Images, judge
+from prunelab.tasks.image_evaluator import LabelledImages, score_logits
 
 DECODE_BATCH = 256
 NEIGHBOURS = 10  # that vote on the class of a backbone's embedding
@@ -73,7 +73,7 @@ class ImageDataTask(ComparedTask):
         self.test_split = self.roles.held_out
         self.development_split = self.roles.development
 
-    def decoded(self, split: Split, preprocess: Callable[[Sequence[Image]], Tensor]) -> Tensor:
+    def decoded(self, split: ImageSplit, preprocess: Callable[[Sequence[Image]], Tensor]) -> Tensor:
         shape = preprocess(split.take(slice(1)).images()).shape[1:]
         pixels = torch.empty((len(split), *shape), dtype=self.dtype)
         for start in range(0, len(split), DECODE_BATCH):
@@ -172,23 +172,23 @@ class ImageTask(ImageDataTask):
         """The accuracy of always naming the commonest held-out class."""
         return float(np.bincount(self.test_split.labels).max() / self.test_size)
 
-    def _images(self, slot: str, split: Split) -> Images:
-        def decode() -> Images:
+    def _images(self, slot: str, split: ImageSplit) -> LabelledImages:
+        def decode() -> LabelledImages:
             pixels = self.decoded(split, self.model.preprocess)
             labels = torch.tensor(self.head_outputs)[torch.as_tensor(split.labels)]
-            return Images(pixels.to(storage_for(pixels.nbytes, self.device)), labels)
+            return LabelledImages(pixels.to(storage_for(pixels.nbytes, self.device)), labels)
 
         return self.workspace.cache.get(slot, (self.identity, split.rows.tobytes()), decode)
 
     @property
-    def held_out(self) -> Images:
+    def held_out(self) -> LabelledImages:
         return self._images("development" if self.test_split is self.development_split else "held out", self.test_split)
 
     @property
-    def calibration_images(self) -> Images:
+    def calibration_images(self) -> LabelledImages:
         return self._images("calibration", self.roles.calibration)
 
-    def proxy(self, seed: int) -> Images:
+    def proxy(self, seed: int) -> LabelledImages:
         return self._images("proxy", self.roles.proxy(seed))
 
     @property
@@ -208,7 +208,7 @@ class ImageTask(ImageDataTask):
 
     def evaluate(self, model: Model) -> ModelResults:
         outputs = self.outputs(model.logits, self.held_out.pixels)
-        return ModelResults(outputs, judge(outputs, self.held_out.labels).correct if self.data.classes else None)
+        return ModelResults(outputs, score_logits(outputs, self.held_out.labels).correct if self.data.classes else None)
 
     def timed_batches(self, model: Model) -> list[Input]:
         return [self.held_out.pixels[: min(TIMED_EXAMPLES, self.batch.size)].to(self.device)]

@@ -25,19 +25,19 @@ Candidate = Sequence[Cut]  # a cut for each group; none at all for the original 
 
 
 @dataclass(frozen=True)
-class Images:
+class LabelledImages:
     pixels: Tensor
     labels: Tensor
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batches(self, size: int) -> list["Images"]:
-        return [Images(*pair) for pair in zip(self.pixels.split(size), self.labels.split(size), strict=True)]
+    def batches(self, size: int) -> list["LabelledImages"]:
+        return [LabelledImages(*pair) for pair in zip(self.pixels.split(size), self.labels.split(size), strict=True)]
 
     def scored(self, model: Model) -> "PerExample":
         """Score the model, as one candidate."""
-        return judge(model.logits(self.pixels)[None], self.labels)
+        return score_logits(model.logits(self.pixels)[None], self.labels)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class PerExample:
         return PerExample(self.correct[candidate], self.log_likelihood[candidate])
 
 
-def judge(logits: Tensor, labels: Tensor) -> PerExample:
+def score_logits(logits: Tensor, labels: Tensor) -> PerExample:
     log_probs = logits.float().log_softmax(-1)
     truth = upload(labels, logits.device).expand(log_probs.shape[:-1])[..., None]
     others = log_probs.scatter(-1, truth, -torch.inf).amax(-1)
@@ -90,12 +90,12 @@ class Scorer(ABC):
         return PerExample.joined(parts)
 
 
-class Evaluator(Scorer):
+class ChannelEvaluator(Scorer):
     """Scores selections of channels on images. With `repeated`, what no selection changes is computed once."""
 
-    batches: list[Images]
+    batches: list[LabelledImages]
 
-    def __init__(self, model: Model, images: Images, batch_size: int, *, repeated: bool = False) -> None:
+    def __init__(self, model: Model, images: LabelledImages, batch_size: int, *, repeated: bool = False) -> None:
         self.model, self.batches = model, images.batches(batch_size)
         self.takes_several = all(
             isinstance(module, nn.Linear) for group in model.groups for module in (*group.producers, group.consumer)
@@ -129,7 +129,7 @@ class Evaluator(Scorer):
         with replaced_forwards((module, partial(recall, module)) for module in self._stem):
             pixels = images.pixels if copies == 1 else torch.cat([images.pixels] * copies)
             logits = self.model.logits(pixels)
-        return judge(logits.unflatten(0, (copies, -1)), images.labels)
+        return score_logits(logits.unflatten(0, (copies, -1)), images.labels)
 
     def _remember_stem(self, batch: int) -> None:
         def remember(module: nn.Module, args: Any, output: Any) -> None:

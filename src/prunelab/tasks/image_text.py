@@ -13,7 +13,7 @@ from torch import Tensor
 from prunelab.calibration.batches import Calibration
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.models.inputs import Input
-from prunelab.models.kinds.image_text import ImageTextModel
+from prunelab.models.kinds.encoders import ImageTextModel
 from prunelab.models.source import Source
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import IMAGE_ROLES
@@ -21,7 +21,7 @@ from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.base import FetchedData
 from prunelab.tasks.compared import TIMED_EXAMPLES, ModelResults
 from prunelab.tasks.image import ImageDataTask, fetch_images, image_data
-from prunelab.tasks.image_evaluator import judge
+from prunelab.tasks.image_evaluator import score_logits
 from prunelab.tasks.multi_input import Features, MultiInputTask
 
 PROMPT = "a photo of a {}."
@@ -88,7 +88,7 @@ class ImageTextTask(ImageDataTask, MultiInputTask):
         images = self.outputs(lambda batch: embed(batch, tokens[:1])[0], pixels)
         texts = self.outputs(lambda batch: embed(pixels[:1], batch)[1], tokens)
         labels = torch.as_tensor(self.test_split.labels)
-        return ModelResults((images, texts), judge(images @ texts.T, labels).correct if self.prompts else None)
+        return ModelResults((images, texts), score_logits(images @ texts.T, labels).correct if self.prompts else None)
 
     def agreements(self, original: tuple[Tensor, Tensor], pruned: tuple[Tensor, Tensor]) -> tuple[str, np.ndarray]:
         """Return the images' agreements, lowered to the texts' mean if that tower changed more."""

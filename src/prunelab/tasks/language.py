@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prunelab.calibration.batches import Calibration, windows_a_batch
-from prunelab.calibration.memory import Footprint
+from prunelab.calibration.batches import Calibration, windows_per_batch
+from prunelab.calibration.memory import MemoryEstimator
 from prunelab.data.questions.probe import load_sources, read_source
 from prunelab.data.questions.sources import ReadSettings
-from prunelab.data.text.windows import WantedText, calibration_text, counted_text, token_windows
+from prunelab.data.text.windows import TextRequest, calibration_text, counted_text, token_windows
 from prunelab.errors import InputError
+from prunelab.evaluate.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss, unseen_windows
 from prunelab.evaluate.reference import general_text_drift
 from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.files import Json, digest
@@ -25,30 +26,29 @@ from prunelab.models.base import Model
 from prunelab.models.kinds import language
 from prunelab.models.kinds.detection import kind_of
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.models.loading import completed
-from prunelab.models.placement import fits_on, is_spread, visiting
+from prunelab.models.loading import finish_loading
+from prunelab.models.placement import fits_on, is_spread, moved_to
 from prunelab.models.source import Source
 from prunelab.results.prune import GeneralText, Measurement
-from prunelab.specs.catalogue import BUILT_IN, OWN_ANSWERS
+from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import ReadingSettings, RecipeSettings, ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import UnstructuredSpec
 from prunelab.specs.tasks import TASK_RULES
-from prunelab.specs.values import kept_of_each
+from prunelab.specs.values import n_and_m
 from prunelab.structure.flops import flops, has_sparse_kernels, semi_structured
 from prunelab.structure.layers import any_index, parameter_count
 from prunelab.structure.matrices import find_matrices
 from prunelab.tasks.base import FetchedData, Workspace, latency_figures, matrix_lines, unit_counts
 from prunelab.tasks.language_sets import language_evaluation_sets
 from prunelab.tasks.own_answers import AnsweringTask
-from prunelab.tasks.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss, unseen_windows
 
 SAMPLE_TOKENS = 256  # for general text, and for a step that reads no data but reports each block's error
 COLLAPSE = 20  # times the original's perplexity
 
 
-def fetch_text(text: WantedText, source: Source, window: int) -> FetchedData:
+def fetch_text(text: TextRequest, source: Source, window: int) -> FetchedData:
     count = len(text.windows(language.load_tokenizer(source), window))
     summary = f"{count:,} windows of {window:,} tokens" if window > 1 else f"{count:,} tokens"
     return FetchedData(text.role.replace(f" {text.source}", ""), text.source, summary)
@@ -72,10 +72,10 @@ def _window(config: Any, inputs: TaskInputs) -> int:
     return inputs.window or min(window, inputs.max_default_window or window)
 
 
-def _perplexity_text(inputs: TaskInputs) -> WantedText | None:
+def _perplexity_text(inputs: TaskInputs) -> TextRequest | None:
     if not inputs.perplexity:
         return None
-    return WantedText("perplexity text", inputs.perplexity, inputs.perplexity_windows, inputs.encoding, held_out=True)
+    return TextRequest("perplexity text", inputs.perplexity, inputs.perplexity_windows, inputs.encoding, held_out=True)
 
 
 class LanguageTask(AnsweringTask):
@@ -91,15 +91,15 @@ class LanguageTask(AnsweringTask):
     @classmethod
     def open(cls, source: Source, *, weights: bool = True) -> LanguageModel:
         if not weights:
-            return completed(language.load_skeleton(source), source)
+            return finish_loading(language.load_skeleton(source), source)
         return language.load_language_model(source, language.declared_dtype(language.load_config(source)))
 
     @classmethod
     def describe(cls, model: LanguageModel, settings: RecipeSettings) -> Json:
-        pattern = kept_of_each(settings.pattern)
+        pattern = n_and_m(settings.pattern)
         coverage = find_matrices(model.module, settings.include, settings.skip, pattern[1] if pattern else None)
         window = language.window_for(model.module.config, settings.window)
-        windows = (settings.calibration_samples, window, windows_a_batch("gpu", window))
+        windows = (settings.calibration_samples, window, windows_per_batch("gpu", window))
         try:
             widths = [group.width for group in model.groups]
         except (InputError, RuntimeError, NotImplementedError, TypeError, ValueError, AttributeError):
@@ -113,7 +113,7 @@ class LanguageTask(AnsweringTask):
             "left_dense": ["embeddings, head, norms and biases", *coverage.left_dense()],
             "mlp_widths": widths,
             "window": window,
-            "memory": Footprint(model.module, coverage, model.dtype.itemsize, *windows).estimate(),
+            "memory": MemoryEstimator(model.module, coverage, model.dtype.itemsize, *windows).estimate(),
         }
 
     @classmethod
@@ -212,7 +212,7 @@ class LanguageTask(AnsweringTask):
         if self._perplexity_windows is not None:
             model.require_token_head("--perplexity")
 
-    def _windows(self, text: WantedText, window: int | None = None) -> Tensor:
+    def _windows(self, text: TextRequest, window: int | None = None) -> Tensor:
         self.progress.stage(f"Reading the {text.role}")
         tested = None if text.held_out else self.tested
         rows = text.windows(self.tokenizer, window or self.window, self.progress, tested)
@@ -225,7 +225,7 @@ class LanguageTask(AnsweringTask):
         if (name, samples) not in self._calibrations:
             data = self._read_calibration(name, samples)
             given = self.inputs.batch_size
-            size = given or windows_a_batch(self.hardware, data.inputs.shape[1])
+            size = given or windows_per_batch(self.hardware, data.inputs.shape[1])
             self._calibrations[name, samples] = replace(data, batch_size=size, gradient_batch_size=given or 1)
         return self._calibrations[name, samples]
 
@@ -308,7 +308,7 @@ class LanguageTask(AnsweringTask):
     def _latency(self, name: str, model: Model) -> timing.Timing | None:
         if fits_on(model.module, self.device):
             self.progress.stage(f"Latency, {name}")
-            with suppress(torch.OutOfMemoryError), visiting(model.module, self.device):
+            with suppress(torch.OutOfMemoryError), moved_to(model.module, self.device):
                 return self._time(model)
         self.note(f"The {name} model does not fit {self.device} whole, so it was not timed.")
         return None
@@ -321,7 +321,7 @@ class LanguageTask(AnsweringTask):
         owners = dict.fromkeys(matrix.owner for coverage in coverages for matrix in coverage.matrices)
         layers = [owner for owner in owners if isinstance(owner, nn.Linear)]
         try:
-            with visiting(model.module, self.device), semi_structured(layers):
+            with moved_to(model.module, self.device), semi_structured(layers):
                 return self._time(model).milliseconds
         except (RuntimeError, NotImplementedError) as error:
             cause = str(error).partition("\n")[0]

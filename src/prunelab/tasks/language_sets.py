@@ -10,23 +10,22 @@ import numpy as np
 from prunelab.calibration.batches import Calibration
 from prunelab.data.questions.prompts import Prompt
 from prunelab.errors import InputError
+from prunelab.evaluate.backend import Completion, Decoding
 from prunelab.evaluate.conversations import CalibrationQuestions, reply_conversations
 from prunelab.evaluate.generation import REASONING_BUDGET, chat_query, short_answer_query
+from prunelab.evaluate.metrics import Score, agreement_score, agreement_warning, labels_can_show_loss, paired_score
+from prunelab.evaluate.prompts import Prompter
 from prunelab.evaluate.questions.grading import grade_reasoning, grade_short_answer, is_looping
+from prunelab.evaluate.questions.items import items_of
 from prunelab.evaluate.reference import ReferenceOutputs, ReplyAgreement
-from prunelab.evaluate.scores import Score, agreement_score, judged_by_agreement, labels_can_show_loss, paired_score
 from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.evaluate.splits import QUESTIONS_PER_PASSAGE, Passages, all_questions, shuffled_passages, split_groups
 from prunelab.evaluate.worst_examples import clipped, worst_examples
 from prunelab.files import Json, digest
 from prunelab.models.base import Model
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.probe.backends.base import Completion, Decoding
-from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.items import items_of
-from prunelab.results.harm import Harmed
-from prunelab.results.prune import Measurement
-from prunelab.specs.catalogue import OWN_ANSWERS
+from prunelab.results.prune import HarmedExample, Measurement
+from prunelab.specs.choices import OWN_ANSWERS
 from prunelab.specs.recipes import Recipe
 from prunelab.stats import rate
 from prunelab.tasks.own_answers import ORIGINAL_STAGE, AnsweringTask
@@ -116,9 +115,9 @@ class PromptEvaluation(EvaluationSet):
         # A reply that differs has suffered, even where its KL divergence rounds to 0.
         losses = np.where(differs, np.maximum(forced.kl_sums / np.maximum(forced.lengths, 1), 1e-30), 0)
 
-        def describe(index: int) -> Harmed:
+        def describe(index: int) -> HarmedExample:
             request = clipped(self.prompts[index].messages[-1]["content"])
-            return Harmed(example=request, dense=clipped(before[index].text), pruned=clipped(after[index].text))
+            return HarmedExample(example=request, dense=clipped(before[index].text), pruned=clipped(after[index].text))
 
         def looping(replies: Sequence[Completion]) -> Json:
             return {"looping": float(np.mean([not reply.ended and is_looping(reply.text) for reply in replies]))}
@@ -194,7 +193,7 @@ class QuestionEvaluation(EvaluationSet):
         return paired_score(ACCURACY, self._original_correct, correct, [item.question.cluster for item in self.items])
 
     def _score_by_agreement(self, forced: ReplyAgreement) -> Score:
-        warning = judged_by_agreement(ACCURACY, float(self._original_correct.mean()), WRONG_ANSWERS)
+        warning = agreement_warning(ACCURACY, float(self._original_correct.mean()), WRONG_ANSWERS)
         return replace(_same_token_score(forced), warnings=[warning])
 
     def score(self, model: Model) -> Score:
@@ -210,10 +209,10 @@ class QuestionEvaluation(EvaluationSet):
         answers = self._answers(model, "Asking the smaller model")
         before, after = self._original_correct, self._correct(answers)
 
-        def describe(index: int) -> Harmed:
+        def describe(index: int) -> HarmedExample:
             question = self.items[index].question
             old, new = clipped(self._original_answers[index].text), clipped(answers[index].text)
-            return Harmed(example=clipped(question.question), gold=question.answers[0], dense=old, pruned=new)
+            return HarmedExample(example=clipped(question.question), gold=question.answers[0], dense=old, pruned=new)
 
         def accuracy(correct: np.ndarray) -> Json:
             return {"accuracy": float(correct.mean()), "rate": rate(int(correct.sum()), len(correct))}

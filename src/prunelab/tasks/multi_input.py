@@ -10,14 +10,15 @@ from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.overlap import distinct
-from prunelab.data.tables.class_labels import Head
+from prunelab.data.tables.class_labels import HeadLabels
 from prunelab.data.text.examples import Example, ExampleData, load_examples
 from prunelab.errors import InputError
-from prunelab.evaluate.splits import E, divided, shuffled
+from prunelab.evaluate.splits import E, shuffled
+from prunelab.evaluate.splits import split_examples as divided
 from prunelab.files import Json
 from prunelab.models.base import Model
-from prunelab.models.inputs import Input, same_shapes, stacked
-from prunelab.models.kinds.towers import Towers
+from prunelab.models.inputs import Input, batches_by_shape, stack_examples
+from prunelab.models.kinds.towers import MultiInputModel
 from prunelab.models.source import Source
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import RecipeSettings
@@ -31,7 +32,7 @@ Features = dict[str, Tensor]  # one example, as a model takes it
 
 
 class MultiInputTask(ComparedTask):
-    model_class: ClassVar[type[Towers]]
+    model_class: ClassVar[type[MultiInputModel]]
 
     def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
         self.calibrates_on_data = any(request.source is None for request in inputs.calibration_requests)
@@ -82,7 +83,7 @@ class MultiInputTask(ComparedTask):
         return self.rules.gold
 
     @property
-    def head(self) -> Head | None:
+    def head(self) -> HeadLabels | None:
         """The classes that the texts' labels must be among, if the model has any."""
         return None
 
@@ -133,4 +134,7 @@ class MultiInputTask(ComparedTask):
         return self._calibrations[name, count]
 
     def in_batches(self, examples: Sequence[Features]) -> list[Input]:
-        return [stacked([examples[index] for index in batch]) for batch in same_shapes(examples, self.batch.size)]
+        return [
+            stack_examples([examples[index] for index in batch])
+            for batch in batches_by_shape(examples, self.batch.size)
+        ]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prunelab.calibration.batches import Calibration, windows_a_batch
+from prunelab.calibration.batches import Calibration, windows_per_batch
 from prunelab.data.overlap import copies_notes, distinct
 from prunelab.data.text.windows import study_text
 from prunelab.errors import InputError
@@ -18,9 +18,9 @@ from prunelab.models.placement import place
 from prunelab.models.source import Source
 from prunelab.specs.inputs import study_inputs
 from prunelab.specs.jobs import StudySpec
-from prunelab.specs.studies import LEAST_WINDOWS
+from prunelab.specs.studies import MIN_WINDOWS
 from prunelab.tasks.base import MEMORY_REMEDY, FetchedData, Workspace
-from prunelab.tasks.image_evaluator import PerExample, judge
+from prunelab.tasks.image_evaluator import PerExample, score_logits
 from prunelab.tasks.language import LanguageTask, fetch_text
 
 
@@ -41,7 +41,7 @@ class Windows:
     def judged(self, logits: Tensor) -> PerExample:
         """Score the logits as those of one candidate, with each window's tokens in turn."""
         scored = logits[:, -self.labels.shape[1] :]
-        return judge(scored.flatten(0, 1)[None], self.labels.flatten())
+        return score_logits(scored.flatten(0, 1)[None], self.labels.flatten())
 
 
 class NextTokenTask:
@@ -70,7 +70,7 @@ class NextTokenTask:
         dtype = dtype_name(task.dtype)
         self.identity = digest(task.fingerprint, text, dtype, sizes, spec.batch_size)
         workspace.record(dtype=dtype, held_out=digest(self.held_out.tokens.tolist(), self.per_example))
-        usual = windows_a_batch("cpu", length) * (1 if task.hardware == "cpu" else 4)
+        usual = windows_per_batch("cpu", length) * (1 if task.hardware == "cpu" else 4)
         self.batch = AdaptiveBatch(spec.batch_size or usual, workspace.progress.note, MEMORY_REMEDY)
 
     @staticmethod
@@ -80,14 +80,14 @@ class NextTokenTask:
     def _assign_roles(self, rows: Tensor, spec: StudySpec) -> None:
         """Divide the windows among their roles, in the wanted proportions if the text is too short."""
         wanted = np.array(spec.window_counts)
-        if len(rows) < LEAST_WINDOWS * len(wanted):
+        if len(rows) < MIN_WINDOWS * len(wanted):
             raise InputError(
                 f"{spec.data} has {len(rows)} windows of {rows.shape[1]} tokens, and a study needs "
-                f"{LEAST_WINDOWS * len(wanted)}. Give more text or a smaller --window."
+                f"{MIN_WINDOWS * len(wanted)}. Give more text or a smaller --window."
             )
-        counts, spare = wanted, wanted - LEAST_WINDOWS
+        counts, spare = wanted, wanted - MIN_WINDOWS
         if len(rows) < wanted.sum():
-            counts = LEAST_WINDOWS + spare * (len(rows) - LEAST_WINDOWS * len(wanted)) // spare.sum()
+            counts = MIN_WINDOWS + spare * (len(rows) - MIN_WINDOWS * len(wanted)) // spare.sum()
             self.workspace.progress.note(
                 f"The text has only {len(rows)} windows: {counts[0]} are held out, {counts[1]} calibrate and "
                 f"{counts[2]} guide the search."

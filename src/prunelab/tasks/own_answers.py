@@ -17,19 +17,19 @@ from prunelab.data.questions.sources import ReadSettings
 from prunelab.data.text.windows import HUB_SETS
 from prunelab.errors import InputError
 from prunelab.evaluate import splits
+from prunelab.evaluate.backend import Completion, Decoding, Query
 from prunelab.evaluate.conversations import CalibrationQuestions, reply_conversations
 from prunelab.evaluate.generation import REPLY_BUDGET, chat_query, generate_in_batches
+from prunelab.evaluate.prompt_sets import prompt_set
+from prunelab.evaluate.prompts import Prompter
 from prunelab.evaluate.splits import Asked, prompt_mark
 from prunelab.files import digest
 from prunelab.hardware.devices import dtype_name
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place
-from prunelab.probe.backends.base import Completion, Decoding, Query
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.prompts import Prompter
-from prunelab.probe.suites.prompt_sets import prompt_set
 from prunelab.results.prune import OwnAnswers
-from prunelab.specs.catalogue import BUILT_IN
+from prunelab.specs.choices import BUILT_IN
 from prunelab.tasks.base import Task
 
 BATCH_SIZE = 64

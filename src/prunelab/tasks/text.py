@@ -9,18 +9,18 @@ from scipy.stats import spearmanr
 from torch import Tensor
 
 from prunelab.calibration.batches import Calibration
-from prunelab.data.tables.class_labels import Head
+from prunelab.data.tables.class_labels import HeadLabels
 from prunelab.data.text.examples import Example
 from prunelab.errors import InputError
-from prunelab.evaluate.scores import class_recalls
+from prunelab.evaluate.metrics import class_recalls
 from prunelab.models.inputs import Input
 from prunelab.models.kinds.class_mapping import CHECKED_EXAMPLES, checked_pairing, match_classes, multi_hot
 from prunelab.models.kinds.encoders import Embedder, TextClassifier
-from prunelab.models.kinds.towers import Towers
-from prunelab.results.harm import ClassDrop
+from prunelab.models.kinds.towers import MultiInputModel
+from prunelab.results.prune import ClassDrop
 from prunelab.specs.tasks import TASK_RULES, Gold
 from prunelab.tasks.compared import TIMED_EXAMPLES, ExampleView, Metric, ModelResults
-from prunelab.tasks.image_evaluator import judge
+from prunelab.tasks.image_evaluator import score_logits
 from prunelab.tasks.multi_input import Features, MultiInputTask
 
 COUNTED_TEXTS = 100_000  # to choose a vocabulary by
@@ -42,7 +42,7 @@ def _micro_f1(predicted: np.ndarray, true: np.ndarray, counts: np.ndarray) -> fl
     return float(2 * hits / max(1, total))
 
 
-def encoded(model: Towers, examples: Sequence[Example]) -> list[Features]:
+def encoded(model: MultiInputModel, examples: Sequence[Example]) -> list[Features]:
     has_pairs = any(example.second for example in examples)
     seconds = [example.second or "" for example in examples] if has_pairs else None
     return model.encoded([example.text for example in examples], seconds)
@@ -67,7 +67,7 @@ class TextTask(MultiInputTask):
         """Return one example for each input that the model gets."""
         return list(examples)
 
-    def _test_features(self, model: Towers, count: int | None = None) -> list[Features]:
+    def _test_features(self, model: MultiInputModel, count: int | None = None) -> list[Features]:
         return encoded(model, self.as_read(self.test_split)[:count])
 
     def calibration_examples(self, name: str | None) -> list[Example]:
@@ -94,7 +94,7 @@ class TextTask(MultiInputTask):
         example = self.test_split[index]
         return ExampleView(" | ".join(filter(None, (example.text, example.second))), example.gold)
 
-    def timed_batches(self, model: Towers) -> list[Input]:
+    def timed_batches(self, model: MultiInputModel) -> list[Input]:
         return self.in_batches(self._test_features(model, TIMED_EXAMPLES))
 
 
@@ -110,8 +110,8 @@ class ClassifierTask(TextTask):
         return "score" if len(self.model.labels) == 1 and not self._is_multi_label else "label"
 
     @property
-    def head(self) -> Head | None:
-        return Head(self.model.labels, self._is_multi_label) if len(self.model.labels) > 1 else None
+    def head(self) -> HeadLabels | None:
+        return HeadLabels(self.model.labels, self._is_multi_label) if len(self.model.labels) > 1 else None
 
     def read_data(self) -> None:
         super().read_data()
@@ -180,11 +180,11 @@ class ClassifierTask(TextTask):
         # The cosine of the logits stays near 1 even when every label has fallen below its threshold.
         return "same labels", (_thresholded(original) == _thresholded(pruned)).all(1).astype(float)
 
-    def evaluate(self, model: Towers) -> ModelResults:
+    def evaluate(self, model: MultiInputModel) -> ModelResults:
         outputs = self.outputs(model.logits, self._test_features(model))
         metric = None
         if (labels := self.labels_of(self.test_split)) is not None:
-            return ModelResults(outputs, judge(outputs, labels).correct)
+            return ModelResults(outputs, score_logits(outputs, labels).correct)
         if self.is_labelled and self._is_multi_label:
             metric = Metric("f1", partial(_micro_f1, _thresholded(outputs), self._true_labels))
         elif self.is_labelled and outputs.shape[1] == 1:
@@ -217,7 +217,7 @@ class EmbedderTask(TextTask):
     def view(self, index: int) -> ExampleView:
         return ExampleView(self.as_read(self.test_split)[index].text)
 
-    def evaluate(self, model: Towers) -> ModelResults:
+    def evaluate(self, model: MultiInputModel) -> ModelResults:
         outputs = self.outputs(model.logits, self._test_features(model))
         if not self._has_scored_pairs:
             return ModelResults(outputs)

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prunelab.results.divergence import Divergence, ReplyRecord
-from prunelab.results.probe import PromptRow
+from prunelab.results.probe import Divergence, PromptRow, ReplyRecord
 from prunelab.stats import mean_interval, resampled_effect, share_of
 from prunelab.verdicts.limits import MIN_EXAMPLES
 
-MOST_UNSEEN = 0.02  # A server's top-k that misses more of the original's probability understates the divergence.
+MAX_UNSEEN = 0.02  # A server's top-k that misses more of the original's probability understates the divergence.
 
 
 def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
@@ -56,7 +55,7 @@ def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
         intervals["same_top"] = (same.low, same.high)
         kl = mean_interval([max(0.0, each.mean_kl) for each in along], weights=lengths, lowest=0, highest=np.inf)
         error = 3 * sum(each.variance for each in along) ** 0.5 / tokens
-        name = "kl" if unseen <= MOST_UNSEEN else "kl_at_least"
+        name = "kl" if unseen <= MAX_UNSEEN else "kl_at_least"
         figures[name] = kl.mean
         intervals[name] = (max(0.0, kl.low - error), kl.high + error)
         if name == "kl":

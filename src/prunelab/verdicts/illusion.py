@@ -8,19 +8,19 @@ from typing import Any
 
 from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, in_points
 from prunelab.results.probe import (
-    FORMATS,
+    ANSWER_FORMATS,
     Accuracies,
     AnswerRecord,
-    Blind,
     Diagnosis,
     Flips,
     GoldRanks,
     ItemRow,
+    NoPassageAccuracy,
+    ProbeSubject,
     RankMedians,
     Ranks,
     RecoveryRates,
     SourceFigures,
-    Subject,
 )
 from prunelab.results.study import NOT_TESTED, Claim
 from prunelab.results.summary import ProbeSummary
@@ -66,16 +66,16 @@ def diagnose(rows: Sequence[ItemRow]) -> Diagnosis:
     counts: dict[str, Any] = dict.fromkeys(OUTCOME_OF.values())
     if has_choice:
         counts = {name: sum(row.outcome == name for row in rows) for name in counts}
-    means = [dropped[name].mean for name in FORMATS if name in dropped]
+    means = [dropped[name].mean for name in ANSWER_FORMATS if name in dropped]
     recovery = _recovery(rows, choice_only) if rows[0].dense.recovery else None
     measured = {"choice": has_choice, "ranks": has_ranks}
     if tried := rows[0].pruned.recovery:
         measured |= {"beams": bool(tried.beams), "samples": bool(tried.samples)}
     result = Diagnosis(
-        **rows[0].model_dump(include=set(Subject.model_fields)),
+        **rows[0].model_dump(include=set(ProbeSubject.model_fields)),
         items=len(rows),
         chance=fmean(1 / len(row.options) for row in rows),
-        blind=Blind(dense=_blind(originals), pruned=_blind(pruned)),
+        blind=NoPassageAccuracy(dense=_blind(originals), pruned=_blind(pruned)),
         above_guessing=_leads_over_guessing(rows, not_generated),
         dense=_accuracies(originals, clusters),
         pruned=_accuracies(pruned, clusters),
@@ -137,7 +137,7 @@ def _leads_over_guessing(rows: Sequence[ItemRow], not_generated: Sequence[ItemRo
 
 
 def _formats(records: Sequence[AnswerRecord]) -> list[str]:
-    return [name for name in FORMATS if all(each.is_right(name) is not None for each in records)]
+    return [name for name in ANSWER_FORMATS if all(each.is_right(name) is not None for each in records)]
 
 
 def _drop(row: ItemRow, name: str) -> int:
@@ -164,7 +164,7 @@ def _by_source(rows: Sequence[ItemRow], pooled: dict[str, ClusteredDifference]) 
             items=len(subset),
             dense=_by_format([row.dense for row in subset]),
             pruned=_by_format([row.pruned for row in subset]),
-            drops={name: drops[name] for name in FORMATS if name in drops},
+            drops={name: drops[name] for name in ANSWER_FORMATS if name in drops},
             flips=_flips(subset),
         )
     return figures
@@ -172,7 +172,7 @@ def _by_source(rows: Sequence[ItemRow], pooled: dict[str, ClusteredDifference]) 
 
 def _by_format(records: Sequence[AnswerRecord]) -> dict[str, float | None]:
     measured = {name: fmean(bool(each.is_right(name)) for each in records) for name in _formats(records)}
-    return {name: measured.get(name) for name in FORMATS}
+    return {name: measured.get(name) for name in ANSWER_FORMATS}
 
 
 def _accuracies(records: Sequence[AnswerRecord], clusters: Sequence[str]) -> Accuracies:

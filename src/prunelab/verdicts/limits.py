@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from prunelab.results.base import Verdict
-from prunelab.results.harm import ClassDrop
-from prunelab.stats import Interval, reach_with
+from prunelab.results.prune import ClassDrop
+from prunelab.stats import Interval, projected_reach
 
 MIN_EXAMPLES = 10  # Fewer can show that a limit is missed, but not that it is met.
 MAX_EXAMPLES = 1_000_000  # Past this, more examples are no remedy.
@@ -46,7 +46,7 @@ def decide(loss: Interval, limit: float, examples: int, *, left_out: int = 0) ->
         return Decision("met")
     total = max(examples + 1, MIN_EXAMPLES)
     while total <= MAX_EXAMPLES:
-        if loss.mean + reach_with(loss, examples, total) <= limit:
+        if loss.mean + projected_reach(loss, examples, total) <= limit:
             return Decision("undecided", needed=total)
         total = math.ceil(total * 1.02)
     return Decision("undecided")

@@ -7,7 +7,7 @@ from statistics import median_low
 
 import numpy as np
 
-from prunelab.features.fusion import METER_CHANNELS, has_shape
+from prunelab.features import METER_CHANNELS, has_shape
 from prunelab.labels import removed
 from prunelab.results.base import in_points, unpack
 from prunelab.results.study import (
@@ -22,7 +22,7 @@ from prunelab.results.study import (
     claims_sentence,
     curve_name,
 )
-from prunelab.specs.catalogue import NOISE, PAPER_GRID, predicted_kappa
+from prunelab.specs.choices import NOISE, PAPER_GRID, predicted_kappa
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import units_of
 from prunelab.stats import crossed_effect, holm, rate

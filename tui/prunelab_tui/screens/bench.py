@@ -13,9 +13,9 @@ from textual.widget import Widget
 from textual.widgets import OptionList
 
 from prunelab.report.terminal import ACCENT, ERROR, plain
-from prunelab.report.text import bytes_, kappa_name, parameter_count
+from prunelab.report.text import binary_size, kappa_name, parameter_count
 from prunelab.specs.budgets import BUDGETS
-from prunelab.specs.catalogue import FEATURES
+from prunelab.specs.choices import FEATURES
 from prunelab.specs.values import as_list
 from prunelab_tui.form import Form
 from prunelab_tui.lists import List
@@ -68,7 +68,7 @@ class BenchTab(Horizontal):
             return "not on this machine yet: the first run fetches it"
         # Training holds gradients and two moments beside the weights; the rest, activations of about half as much.
         memory = size.weight_bytes * (4 if self.form.kind == "finetune" else 1.5)
-        return f"{size.blocks} blocks · {parameter_count(size.parameters)} parameters · needs ≈{bytes_(memory)}"
+        return f"{size.blocks} blocks · {parameter_count(size.parameters)} parameters · needs ≈{binary_size(memory)}"
 
     def mark_focus(self) -> None:
         if not self.display or not (focused := self.screen.focused):
@@ -139,8 +139,7 @@ def _fitting(room: int, *labels: str) -> str:
 
 @lru_cache(maxsize=64)
 def _heights(feature: str, sparsity: float) -> list[float]:
-    from prunelab.features.fusion import reference_indicators
-    from prunelab.features.kappa import shape_of
+    from prunelab.features import reference_indicators, shape_of
 
     return max(reference_indicators(feature, sparsity), key=lambda row: shape_of(row).turning_points).tolist()
 

@@ -18,7 +18,7 @@ from prunelab.report.terms import TERMS, with_terms
 from prunelab_tui.dialogs import Page
 from prunelab_tui.lists import List, Searchable, Sortable
 from prunelab_tui.screens.bench import FeatureList
-from prunelab_tui.screens.item_views import ItemsTab
+from prunelab_tui.screens.items import ItemsTab
 from prunelab_tui.screens.runs import RunsTab
 from prunelab_tui.widgets.fields import Fields
 from prunelab_tui.widgets.lines import Lines

@@ -12,8 +12,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.message import Message
 
-from prunelab.report.jobs.dispatch import RunLine, run_lines
 from prunelab.report.outline import Outline
+from prunelab.report.runs import RunLine, run_lines
 from prunelab.report.terminal import error_text, plain, rich_outline
 from prunelab.report.text import printable
 from prunelab.runs.folder import Run, checked_name
@@ -166,6 +166,6 @@ def _aligned(table: list[dict[str, str]], *, in_two_lines: bool) -> list[Text]:
 
 
 def _comparison(first: Run, second: Run) -> Outline:
-    from prunelab.report.compare.pairing import compare_runs, comparison_outline
+    from prunelab.report.compare import compare_runs, comparison_outline
 
     return comparison_outline(compare_runs(first, second))

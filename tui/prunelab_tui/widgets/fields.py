@@ -13,7 +13,7 @@ from textual.widgets.option_list import Option
 from prunelab.report.terminal import error_text, plain
 from prunelab.report.terms import with_terms
 from prunelab.report.text import printable
-from prunelab.specs.catalogue import METHODS
+from prunelab.specs.choices import METHODS
 from prunelab.specs.load import SOURCE_KEYS
 from prunelab_tui.dialogs import Ask
 from prunelab_tui.form import Form

@@ -20,11 +20,11 @@ from prunelab.report.terminal import ACCENT, bar, error_text, plain, rich_grid, 
 from prunelab.report.terms import explained
 from prunelab.report.text import MISSING, feature_label, megabytes, plural
 from prunelab.results.jobs import CellSummary
-from prunelab.results.probe import Answered, PrunedAnswered
+from prunelab.results.probe import AnswerTallies, PrunedTallies
 from prunelab.results.prune import PruneResult
-from prunelab.results.shrink import BlockLeft, Point, ShrinkResult, in_order
+from prunelab.results.shrink import BlockShares, Candidate, ShrinkResult, largest_first
 from prunelab.results.study import FeatureSummary, ScorerSummary
-from prunelab.runs.state import RunState, time_left
+from prunelab.runs.events import RunState, time_left
 from prunelab.specs.jobs import ShrinkSpec
 from prunelab_tui.lists import Scroll
 from prunelab_tui.watched import Watched, Watching
@@ -79,7 +79,7 @@ class LivePanel(Vertical, can_focus=True):
     def __init__(self) -> None:
         super().__init__(id="live", classes="panel")
         self._watched: Watched | None = None
-        self._walked_to: Point | None = None
+        self._walked_to: Candidate | None = None
         self._figures: object = None
         self._followed_at = self._drawn_at = 0.0
 
@@ -100,18 +100,18 @@ class LivePanel(Vertical, can_focus=True):
         return next((cell for cell in cells if isinstance(cell, ShrinkResult)), None)
 
     @property
-    def candidates(self) -> list[Point]:
+    def candidates(self) -> list[Candidate]:
         if result := self._shrink_result:
             return result.frontier
         if not self._watched:
             return []
         cells, spec = self._watched.state.cells.values(), self._watched.spec
         # A finished candidate replaces its quick estimate.
-        latest = {repr(cell.steps): cell for cell in cells if isinstance(cell, Point)}
-        return in_order(latest.values(), by_bytes=isinstance(spec, ShrinkSpec) and spec.counts_bytes)
+        latest = {repr(cell.steps): cell for cell in cells if isinstance(cell, Candidate)}
+        return largest_first(latest.values(), by_bytes=isinstance(spec, ShrinkSpec) and spec.counts_bytes)
 
     @property
-    def candidate(self) -> Point | None:
+    def candidate(self) -> Candidate | None:
         """The candidate that the user walked to, or else the chosen one, or the smallest so far."""
         if not (candidates := self.candidates):
             return None
@@ -221,7 +221,7 @@ def _cell_points(cell: CellSummary | None) -> list[tuple[str, float, float]]:
             return [("plateau", cell.sparsity, 100 * cell.accuracy)]
         case FeatureSummary(optimizer="dbo"):
             return [(cell.feature, cell.sparsity, 100 * cell.accuracy)]
-        case PrunedAnswered() if cell.sparsity is not None and cell.tallies:
+        case PrunedTallies() if cell.sparsity is not None and cell.tallies:
             return [
                 (f"{cell.method} {name}", cell.sparsity, 100 * fmean(tally[form] for tally in cell.tallies.values()))
                 for form, name in CURVE_FORMATS.items()
@@ -251,7 +251,7 @@ def _escapes_so_far(points: Points, history: Sequence[Watched]) -> Table | None:
 def _answers_so_far(state: RunState) -> Table | None:
     tallies: dict[tuple[str, str], Mapping[str, Any]] = dict(state.tallies)
     for cell in state.cells.values():  # A reused cell sent no tallies of its own.
-        if isinstance(cell, Answered):
+        if isinstance(cell, AnswerTallies):
             tallies |= {(cell.label, language): tally for language, tally in cell.tallies.items()}
     rows = []
     for model, language in sorted(tallies, key=lambda key: (key[1], key[0] != "dense")):
@@ -262,7 +262,7 @@ def _answers_so_far(state: RunState) -> Table | None:
     return Table("Right so far", ["", *CURVE_FORMATS.values()], rows, help) if rows else None
 
 
-def _described(candidates: Sequence[Point], candidate: Point) -> list[RenderableType]:
+def _described(candidates: Sequence[Candidate], candidate: Candidate) -> list[RenderableType]:
     """Return lines on one candidate of a shrink, with a map that has a column for each block."""
     state, blocks = "a quick estimate" if candidate.is_draft else "finished", candidate.blocks
     lines: list[RenderableType] = [
@@ -279,7 +279,7 @@ def _described(candidates: Sequence[Point], candidate: Point) -> list[Renderable
     return lines
 
 
-def _mark(block: BlockLeft | None, part: str) -> str:
+def _mark(block: BlockShares | None, part: str) -> str:
     """Return a bar for how much a block has left of a part. A full one has lost nothing."""
     if block is None:
         return "·"

@@ -11,7 +11,7 @@ from prunelab.errors import InputError
 from prunelab.report.terminal import ACCENT, error_text, plain
 from prunelab.report.text import kappa_name, megabytes, parameter_count
 from prunelab.specs.budgets import BUDGETS, BudgetSettings
-from prunelab.specs.catalogue import KAPPA_THRESHOLDS, predicted_kappa
+from prunelab.specs.choices import KAPPA_THRESHOLDS, predicted_kappa
 from prunelab.specs.values import parse_grid
 from prunelab_tui.dialogs import Ask
 from prunelab_tui.form import Form

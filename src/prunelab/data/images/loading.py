@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from prunelab.data.contents import content_fingerprint, image_hashes, is_by_name_and_size
+from prunelab.data.contents import READERS, content_fingerprint, image_hashes, is_by_name_and_size
 from prunelab.data.folders import files_under, relative_names
 from prunelab.data.images.listings import (
     ENDINGS,
@@ -23,8 +24,8 @@ from prunelab.data.images.listings import (
     listing_inside,
     table_listing,
 )
-from prunelab.data.images.pixels import OPEN_SCALE, Cell, has_open_scale, open_image
-from prunelab.data.notes import Notes, shown
+from prunelab.data.images.pixels import OPEN_SCALE, Cell, fault_of, has_open_scale, open_image, short_name
+from prunelab.data.notes import NAMED_ROWS, Notes, shown
 from prunelab.data.overlap import copies_notes
 from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES
 from prunelab.data.strata import with_rare_classes_first
@@ -32,15 +33,16 @@ from prunelab.data.tables.reader import RECORD_ENDINGS, refuse_other_workbooks
 from prunelab.data.tables.records import ending_of
 from prunelab.errors import InputError
 from prunelab.files import digest
-from prunelab.specs.catalogue import DIGITS_DATA
+from prunelab.specs.choices import DIGITS_DATA
 from prunelab.specs.jobs import IMAGE_ROLES
 
 SAMPLED_BYTES = 2 << 30  # of a split's parquet shards; enough for some 15,000 ImageNet images
 HELD_OUT_SHARE = 0.2
+CHECKED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class Split:
+class ImageSplit:
     """Some images of a table, in a fixed order."""
 
     table: Any  # a `datasets.Dataset` whose `image` column is undecoded
@@ -51,10 +53,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, indices: Any) -> "Split":
-        return Split(self.table, self.rows[indices], self.labels[indices], self.contents[indices])
+    def take(self, indices: Any) -> "ImageSplit":
+        return ImageSplit(self.table, self.rows[indices], self.labels[indices], self.contents[indices])
 
-    def followed_by(self, other: "Split") -> "Split":
+    def followed_by(self, other: "ImageSplit") -> "ImageSplit":
         import datasets
 
         table, offset = self.table, 0
@@ -63,12 +65,12 @@ class Split:
             table, offset = datasets.concatenate_datasets(parts), len(table)
         rows = np.concatenate([self.rows, other.rows + offset])
         labels = np.concatenate([self.labels, other.labels])
-        return Split(table, rows, labels, np.concatenate([self.contents, other.contents]))
+        return ImageSplit(table, rows, labels, np.concatenate([self.contents, other.contents]))
 
-    def without(self, contents: np.ndarray) -> "Split":
+    def without(self, contents: np.ndarray) -> "ImageSplit":
         return self.take(~np.isin(self.contents, contents))
 
-    def distinct(self) -> "Split":
+    def distinct(self) -> "ImageSplit":
         return self.take(np.sort(np.unique(self.contents, return_index=True)[1]))
 
     def cells(self) -> list[Cell]:
@@ -82,8 +84,8 @@ class Split:
 class ImageData:
     name: str
     classes: list[str]  # none if the images are unlabelled, and then every label is 0
-    train: Split
-    test: Split
+    train: ImageSplit
+    test: ImageSplit
     fingerprint: str
     notes: list[str] = field(default_factory=list)
     labels_found_in: str | None = None  # where the labels were found, if the user may not have meant them as labels
@@ -273,7 +275,7 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: b
     for split in used:
         rows = np.flatnonzero([label is not None for label in labels[split]])
         numbers = [number.get(label, number[label.casefold()]) for label in labels[split] if label is not None]
-        images = Split(tables[split], rows, np.array(numbers), image_hashes(tables[split])[rows])
+        images = ImageSplit(tables[split], rows, np.array(numbers), image_hashes(tables[split])[rows])
         # The shuffle is fixed, so that the first n rows are always a fair sample, and always the same one.
         splits.append(images.take(np.random.default_rng(0).permutation(len(images))))
     train, test = splits if len(splits) == 2 else _divide(splits[0], max(1, len(classes)))
@@ -289,10 +291,42 @@ def _used_splits(name: str, usable: Sequence[str], present: Sequence[str]) -> tu
     return used, [note] if others else []
 
 
-def _divide(everything: Split, classes: int) -> list[Split]:
+def _divide(everything: ImageSplit, classes: int) -> list[ImageSplit]:
     from sklearn.model_selection import train_test_split
 
     can_balance = np.unique_counts(everything.labels).counts.min() >= 2 and len(everything) * HELD_OUT_SHARE >= classes
     strata = everything.labels if can_balance else None
     parts = train_test_split(np.arange(len(everything)), test_size=HELD_OUT_SHARE, random_state=0, stratify=strata)
     return [everything.take(part) for part in parts]
+
+
+class ImageScreener:
+    """A check that decodes each image at most once, and only as many as a run uses. It tells `note` of failures."""
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
+        self._is_readable: dict[int, bool] = {}  # by content
+
+    def screened(self, split: ImageSplit, count: int) -> ImageSplit:
+        """Return the split without as many faulty images as it takes for its first `count` to be readable."""
+        kept, faults, start = np.ones(len(split), bool), list[str](), 0
+        while start < len(split) and (needed := count - int(kept[:start].sum())) > 0:
+            part = split.take(slice(start, start + min(needed, CHECKED_AT_ONCE)))
+            faults += self._check(part.take([key not in self._is_readable for key in part.contents.tolist()]))
+            kept[start : start + len(part)] = [self._is_readable[key] for key in part.contents.tolist()]
+            start += len(part)
+        if faults:
+            more = f"; and {len(faults) - NAMED_ROWS:,} more" if len(faults) > NAMED_ROWS else ""
+            self._note(f"Images that cannot be read are set aside: {'; '.join(faults[:NAMED_ROWS])}{more}.")
+        return split.take(kept)
+
+    def first(self, split: ImageSplit, count: int) -> ImageSplit:
+        return self.screened(split, count).take(slice(count))
+
+    def _check(self, split: ImageSplit) -> list[str]:
+        cells = split.cells()
+        with ThreadPoolExecutor(READERS) as pool:
+            faults = list(pool.map(fault_of, cells))
+        self._is_readable |= zip(split.contents.tolist(), (fault is None for fault in faults), strict=True)
+        named = zip(cells, split.rows.tolist(), faults, strict=True)
+        return [f"{short_name(cell, row)} ({fault})" for cell, row, fault in named if fault]

@@ -36,7 +36,7 @@ def settings_of(spec: ProbeSpec) -> ReadSettings:
 
 def load_sources(sources: Sequence[str], settings: ReadSettings) -> ProbeData:
     names = source_names(sources)
-    return merged([read_source(source, name, settings) for source, name in zip(sources, names, strict=True)])
+    return merge_sources([read_source(source, name, settings) for source, name in zip(sources, names, strict=True)])
 
 
 def read_source(source: str, name: str, settings: ReadSettings) -> SourceData:
@@ -49,7 +49,7 @@ def read_source(source: str, name: str, settings: ReadSettings) -> SourceData:
     return SourceData(questions, prompts, notes.sentences())
 
 
-def merged(sources: Sequence[SourceData]) -> ProbeData:
+def merge_sources(sources: Sequence[SourceData]) -> ProbeData:
     prompts: dict[str, Prompt] = {}
     for prompt in (prompt for source in sources for prompt in source.prompts):
         name = free_id(prompt.id, prompts, len(prompts) + 1)

@@ -18,7 +18,7 @@ from prunelab.data.tables.records import Record, cells_in, columns_named, column
 from prunelab.errors import InputError
 from prunelab.files import digest
 from prunelab.labels import UNKNOWN_LANGUAGE
-from prunelab.specs.catalogue import LANGUAGES
+from prunelab.specs.choices import LANGUAGES
 
 _cached_digest = lru_cache(maxsize=1024)(digest)  # A passage comes once for each of its questions.
 

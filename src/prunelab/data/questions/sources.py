@@ -24,7 +24,7 @@ from prunelab.data.tables.records import (
 from prunelab.data.tables.separated import header_where, without_header
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import read_json, read_text
-from prunelab.specs.catalogue import BUILT_IN, LANGUAGES, QUESTION_SETS
+from prunelab.specs.choices import BUILT_IN, LANGUAGES, QUESTION_SETS
 
 BUILT_IN_QUESTIONS = Path(__file__).parents[1] / "builtin" / "questions.json"
 CODES = {name: code for code, name in LANGUAGES.items()} | {code: code for code in LANGUAGES}

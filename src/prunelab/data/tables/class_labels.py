@@ -22,7 +22,7 @@ FLAGS = {"0": False, "false": False, "no": False, "": False, "1": True, "true": 
 
 
 @dataclass(frozen=True)
-class Head:
+class HeadLabels:
     """What a classifier's outputs tell about how the labels of its data are meant."""
 
     labels: Sequence[str]
@@ -51,7 +51,7 @@ def _folded(label: str) -> str:
     return " ".join(in_ascii(label).casefold().rstrip(".,;").split())
 
 
-def usual_spellings(labels: Iterable[str], head: Head | None = None) -> dict[str, str]:
+def usual_spellings(labels: Iterable[str], head: HeadLabels | None = None) -> dict[str, str]:
     """Map each label to the commonest of those that differ from it only in case, spacing or a final stop.
 
     Labels that the model itself tells apart stay apart.
@@ -64,7 +64,7 @@ def usual_spellings(labels: Iterable[str], head: Head | None = None) -> dict[str
     }
 
 
-def missing_value_marks(labels: Collection[str], head: Head) -> set[str]:
+def missing_value_marks(labels: Collection[str], head: HeadLabels) -> set[str]:
     """Return those of the distinct labels that stand for no label.
 
     The model decides, since NA may be North America and -1 a negative review.
@@ -77,7 +77,7 @@ def missing_value_marks(labels: Collection[str], head: Head) -> set[str]:
     return marks
 
 
-def labels_in(cell: Any, head: Head | None) -> list[str]:
+def labels_in(cell: Any, head: HeadLabels | None) -> list[str]:
     """Return the labels in a list, or in a cell such as `[0, 2]`, `['joy', 'fear']`, `joy|fear` or `0 2`."""
     if isinstance(cell, list):
         parts = list(map(text_of, cell))
@@ -88,7 +88,7 @@ def labels_in(cell: Any, head: Head | None) -> list[str]:
     return [label_of(part.strip()) for part in parts if part.strip()]
 
 
-def _split(text: str, head: Head | None) -> list[str]:
+def _split(text: str, head: HeadLabels | None) -> list[str]:
     if inside := BRACKETED.fullmatch(text):
         text = inside[1].strip()
         if text.startswith(("'", '"')):
@@ -99,14 +99,14 @@ def _split(text: str, head: Head | None) -> list[str]:
     return words if all(NUMBER.fullmatch(word) or (head and head.has(word)) for word in words) else [text]
 
 
-def without_multi_hot(rows: Mapping[str, list[str]], head: Head) -> Mapping[str, list[str]]:
+def without_multi_hot(rows: Mapping[str, list[str]], head: HeadLabels) -> Mapping[str, list[str]]:
     """Replace each row by the names of the outputs that have a 1, if all rows are vectors of a 0 or 1 per output."""
     if not all(len(row) == len(head.labels) and set(row) <= {"0", "1", "true", "false"} for row in rows.values()):
         return rows
     return {location: list(compress(head.labels, map(FLAGS.get, row))) for location, row in rows.items()}
 
 
-def label_columns(columns: Sequence[str], head: Head) -> dict[str, str]:
+def label_columns(columns: Sequence[str], head: HeadLabels) -> dict[str, str]:
     """Return each column's label, if the table has a column of flags for every one of the model's labels."""
     names = {plain(label): label for label in head.labels}
     labels = {column: names[plain(column)] for column in columns if plain(column) in names}

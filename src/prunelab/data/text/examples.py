@@ -12,7 +12,7 @@ from prunelab.data.overlap import normalised
 from prunelab.data.splits import SplitData, chosen_splits
 from prunelab.data.tables import class_labels
 from prunelab.data.tables import records as tables
-from prunelab.data.tables.class_labels import NUMBER, Head, in_ascii, label_of
+from prunelab.data.tables.class_labels import NUMBER, HeadLabels, in_ascii, label_of
 from prunelab.data.tables.records import MAX_TEXT_CHARS, Record, cells_in, columns_of, plain
 from prunelab.data.text.example_sources import ROLES, roles_of, split_readers
 from prunelab.errors import InputError
@@ -42,7 +42,7 @@ ExampleData = SplitData[Example]
 
 
 def load_examples(
-    source: str, gold: Gold, encoding: str = "utf-8", columns: Mapping[str, str] = {}, head: Head | None = None
+    source: str, gold: Gold, encoding: str = "utf-8", columns: Mapping[str, str] = {}, head: HeadLabels | None = None
 ) -> ExampleData:
     """Read a file, a folder of split files or a hub id. Within a split, all examples have a gold or none.
 
@@ -74,7 +74,9 @@ def load_examples(
     return SplitData(source, train, test, fingerprint, notes.sentences() + sentences)
 
 
-def _examples(records: list[Record], gold: Gold, chosen: Mapping[str, str], head: Head | None, notes: Notes) -> Rows:
+def _examples(
+    records: list[Record], gold: Gold, chosen: Mapping[str, str], head: HeadLabels | None, notes: Notes
+) -> Rows:
     """Return the examples of one split, of which there is at least one."""
     columns = columns_of(records)
     is_multi_label = bool(head and head.is_multi_label)
@@ -132,7 +134,7 @@ def _checked_texts(record: Record, roles: Mapping[str, str]) -> dict[str, str]:
     return texts
 
 
-def _label_sets(lists: Mapping[str, list[str]], head: Head | None) -> dict[str, tuple[str, ...]]:
+def _label_sets(lists: Mapping[str, list[str]], head: HeadLabels | None) -> dict[str, tuple[str, ...]]:
     """Return the labels of each row, or nothing if they are hidden. Only a multi-label model takes a row with none."""
     if set().union(*lists.values()) <= {HIDDEN}:
         return {}
@@ -142,7 +144,7 @@ def _label_sets(lists: Mapping[str, list[str]], head: Head | None) -> dict[str, 
     return {row: tuple(dict.fromkeys(labels)) for row, labels in lists.items() if labels or keeps_empty}
 
 
-def _with_settled_labels(splits: Sequence[tuple[Rows, Notes]], head: Head | None) -> list[list[Example]]:
+def _with_settled_labels(splits: Sequence[tuple[Rows, Notes]], head: HeadLabels | None) -> list[list[Example]]:
     """Spell each class one way in all splits, and set aside the rows whose label stands for none."""
     written = (label for rows, _ in splits for example in rows.values() for label in example.labels)
     spellings = class_labels.usual_spellings(written, head)

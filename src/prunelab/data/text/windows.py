@@ -19,7 +19,7 @@ from prunelab.data.text.documents import ALSO_TESTED, KEPT_KEYS, document, file_
 from prunelab.errors import InputError
 from prunelab.files import Json, read_json
 from prunelab.progress import SILENT, Progress
-from prunelab.specs.catalogue import BUILT_IN
+from prunelab.specs.choices import BUILT_IN
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import StudySpec
 
@@ -38,7 +38,7 @@ HUB_SETS = {
 
 
 @dataclass(frozen=True)
-class WantedText:
+class TextRequest:
     """A text that a run needs, and how many windows of it."""
 
     role: str
@@ -59,24 +59,24 @@ class WantedText:
         return rows
 
 
-def calibration_text(inputs: TaskInputs, name: str, samples: int | None = None) -> WantedText:
+def calibration_text(inputs: TaskInputs, name: str, samples: int | None = None) -> TextRequest:
     """Ask for calibration windows of the text `name`. `samples` is a step's own number of them."""
     role = "calibration text" if name == inputs.calibration else f"calibration text {name}"
     if samples:
         role += f" ({samples})"
     seed = inputs.seed if inputs.calibration_order == "random" else None
-    return WantedText(role, name, samples or inputs.calibration_samples, inputs.encoding, seed)
+    return TextRequest(role, name, samples or inputs.calibration_samples, inputs.encoding, seed)
 
 
-def counted_text(inputs: TaskInputs, name: str) -> WantedText:
+def counted_text(inputs: TaskInputs, name: str) -> TextRequest:
     """Ask for the text whose token counts choose a vocabulary, in windows of one token."""
-    return WantedText(f"vocabulary's text {name}", name, COUNTED_TOKENS, inputs.encoding)
+    return TextRequest(f"vocabulary's text {name}", name, COUNTED_TOKENS, inputs.encoding)
 
 
-def study_text(spec: StudySpec) -> WantedText:
+def study_text(spec: StudySpec) -> TextRequest:
     """Ask for enough windows that each seed draws another proxy set."""
     held_out, calibration, proxy = spec.window_counts
-    return WantedText("text", spec.data, held_out + calibration + POOL * proxy, spec.encoding, seed=0)
+    return TextRequest("text", spec.data, held_out + calibration + POOL * proxy, spec.encoding, seed=0)
 
 
 def token_windows(

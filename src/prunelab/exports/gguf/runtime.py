@@ -11,14 +11,13 @@ import torch
 
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.errors import RunError
-from prunelab.evaluate.divergence import top_k_kl
+from prunelab.evaluate.kl import top_k_kl
 from prunelab.exports.base import RuntimeSetup, mismatch
 from prunelab.exports.gguf.tokenizer import embedding_rows, end_tokens
 from prunelab.files import scratch_dir
 from prunelab.hardware.timing import Rates
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.probe.servers.address import locate
-from prunelab.probe.servers.client import Client
+from prunelab.probe.servers.client import Client, locate
 from prunelab.probe.servers.llama_cpp import LlamaCpp
 from prunelab.probe.servers.process import device_flags, environment_for, find_program, launch_notes, llama_server
 from prunelab.results.prune import RuntimeCheck
@@ -49,7 +48,7 @@ NORMALISED = {
 @contextmanager
 def serving(file: Path, setup: RuntimeSetup) -> Iterator[tuple[Client, LlamaCpp]]:
     with llama_server(file, ONE_SLOT, setup.device, COMPARED_TOKENS + 8, None, setup.progress.check_stop) as client:
-        if not (server := client.wait(LlamaCpp.found(client, client.wait(locate(client, client.origin))))):
+        if not (server := client.wait(LlamaCpp.detect(client, client.wait(locate(client, client.origin))))):
             raise RunError("This llama-server gives no probabilities, so it cannot check the file. Update llama.cpp.")
         yield client, server
 
@@ -60,7 +59,7 @@ def compare_with_model(model: LanguageModel, file: Path, setup: RuntimeSetup) ->
     tokens = tokens[: min(COMPARED_TOKENS, window, model.position_limit)]
     lengths = range(len(tokens), 0, -EVERY)[::-1]
     with serving(file, setup) as (client, server):
-        listings = [client.wait(server.listing(tokens[:length], LISTED, 0)) for length in lengths]
+        listings = [client.wait(server.top_log_probs(tokens[:length], LISTED, 0)) for length in lengths]
         differing = _tokenised_differently(model, client, server)
         ignored = [end for end in end_tokens(model) if not client.wait(server.ends_turn(tokens[:EVERY], end, 0))]
     expected = model.logits(torch.tensor([tokens]))[0].double().log_softmax(-1)

@@ -7,7 +7,7 @@ from typing import Any
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.models.tokenizer.serialised import all_tokens, described, model_tokens
+from prunelab.models.tokenizer.serialised import all_tokens, model_tokens, tokenizer_json
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # GGUF's kinds of token
 SPACE = "▁"
@@ -73,7 +73,7 @@ def pre_tokenizer_of(tokenizer: Any) -> str | None:
 
     It follows from the rules and not from the tokens, so a cut vocabulary keeps it.
     """
-    if tokenizer.is_fast and (description := described(tokenizer))["model"]["type"] == "BPE":
+    if tokenizer.is_fast and (description := tokenizer_json(tokenizer))["model"]["type"] == "BPE":
         model, stages = description["model"], list(_stages(description["pre_tokenizer"]))
         normalisers = list(_stages(description["normalizer"]))
         if model["byte_fallback"] and all(each in MARKS_SPACES for each in normalisers):
@@ -96,7 +96,7 @@ def adds(tokenizer: Any, token: int | None, place: int) -> bool:
 
 def add_tokenizer(writer: Any, model: LanguageModel) -> None:
     tokenizer, size = model.tokenizer, embedding_rows(model)
-    description, splitting = described(tokenizer), pre_tokenizer_of(tokenizer)
+    description, splitting = tokenizer_json(tokenizer), pre_tokenizer_of(tokenizer)
     known, merges = all_tokens(description), description["model"]["merges"]
     tokens = [known.get(token, f"[PAD{token}]") for token in range(size)]
     writer.add_tokenizer_model("gpt2" if splitting else "llama")

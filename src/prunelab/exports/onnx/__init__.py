@@ -19,10 +19,10 @@ from prunelab.files import Json, scratch_dir
 from prunelab.hardware.devices import HOST, is_out_of_memory
 from prunelab.hardware.timing import stock_kernels
 from prunelab.models.base import Model
-from prunelab.models.inputs import Input, mapped, uploaded
+from prunelab.models.inputs import Input, map_tensors, to_device
 from prunelab.models.kinds.encoders import Embedder
-from prunelab.models.kinds.towers import EXAMPLE_TEXT, Towers
-from prunelab.models.placement import visiting
+from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
+from prunelab.models.placement import moved_to
 from prunelab.results.prune import RuntimeCheck, Speed
 
 MAX_INT8_ERROR = 0.3  # of the outputs' size: a rounding that falls otherwise in one layer spreads to the later ones
@@ -33,13 +33,13 @@ _ORIGINAL_FILES = WeakKeyDictionary[Model, tempfile.TemporaryDirectory[str]]()  
 class OnnxExport(Export):
     def check(self, model: Model, planned: PlannedChanges) -> list[str]:
         notes = super().check(model, planned)
-        if not isinstance(model, Towers):
+        if not isinstance(model, MultiInputModel):
             _original_file(model)
             return notes
         tokenizer.check(model)
         texts, run = _shortest_and_longest(model), opened(_original_file(model))
         try:
-            with visiting(model.module, HOST):
+            with moved_to(model.module, HOST):
                 _require_every_length(model, run, texts)
         except RunError as error:
             raise InputError(
@@ -52,20 +52,20 @@ class OnnxExport(Export):
         write_file(model, path)
         # The config, the tokenizer and the processor are what it takes to prepare an input and to name a class.
         if path.with_name("config.json").exists():  # A safetensors export lies beside it, with the source's own.
-            if isinstance(model, Towers) and tokenizer.differs_from_source(model):
+            if isinstance(model, MultiInputModel) and tokenizer.differs_from_source(model):
                 tokenizer.write(model, path.with_name(tokenizer.OWN_FOLDER))
             return
         model.save_config(path.parent)
         if processor := getattr(model, "processor", None):
             processor.save_pretrained(path.parent)
-        if isinstance(model, Towers):
+        if isinstance(model, MultiInputModel):
             tokenizer.write(model, path.parent)
 
     def verify(self, model: Model, path: Path, setup: RuntimeSetup) -> RuntimeCheck:
         run, notes = opened(path), []
         if not model.quantised:
             require_outputs("onnx", model, run, _with_padding(model.examples))
-            if isinstance(model, Towers):
+            if isinstance(model, MultiInputModel):
                 _require_every_length(model, run, _shortest_and_longest(model))
         batches = _batches(model, setup)
         expected, got = (torch.cat([forward(batch) for batch in batches]) for forward in (model.logits, run))
@@ -79,12 +79,12 @@ class OnnxExport(Export):
     @torch.no_grad()
     def speeds(self, original: Callable[[], Model], model: Model, path: Path, setup: RuntimeSetup) -> list[Speed]:
         """Time the file on the CPU, beside the original model in float32."""
-        counted, reference = "texts" if isinstance(model, Towers) else "images", original()
+        counted, reference = "texts" if isinstance(model, MultiInputModel) else "images", original()
         before = partial(example_rates, counted, opened(_original_file(reference)), _batches(reference, setup), HOST)
         return setup.compare(before, partial(example_rates, counted, opened(path), _batches(model, setup), HOST))
 
 
-def _shortest_and_longest(model: Towers) -> list[Input]:
+def _shortest_and_longest(model: MultiInputModel) -> list[Input]:
     """Return texts of both lengths, since a graph holds only the path that the model's code took when it was traced."""
     try:
         rows = model.encoded(["a", " ".join([EXAMPLE_TEXT] * (MAX_CHECKED_TOKENS // 8))])
@@ -94,7 +94,7 @@ def _shortest_and_longest(model: Towers) -> list[Input]:
     def cut(row: Tensor) -> Tensor:
         return torch.cat([row[:-1][: MAX_CHECKED_TOKENS - 1], row[-1:]])[None]  # with its closing token
 
-    return [mapped(row, cut) for row in rows]
+    return [map_tensors(row, cut) for row in rows]
 
 
 @torch.no_grad()
@@ -113,7 +113,7 @@ def _original_file(original: Model) -> Path:
     folder = _ORIGINAL_FILES.get(original)
     if folder is None or not Path(folder.name).is_dir():  # The scratch folder is deleted when its run ends.
         folder = tempfile.TemporaryDirectory(dir=scratch_dir())
-        with visiting(original.module, HOST):
+        with moved_to(original.module, HOST):
             write_file(original, Path(folder.name, "model.onnx"))
         _ORIGINAL_FILES[original] = folder
     return Path(folder.name, "model.onnx")
@@ -129,7 +129,7 @@ def _named(inputs: Input) -> dict[str, Tensor]:
 def write_file(model: Model, path: Path) -> None:
     from onnxscript import optimizer
 
-    examples = _named(model.examples if isinstance(model, Towers) else torch.cat([model.example] * 2))
+    examples = _named(model.examples if isinstance(model, MultiInputModel) else torch.cat([model.example] * 2))
 
     class Graph(torch.nn.Module):
         def __init__(self) -> None:
@@ -187,4 +187,4 @@ def _with_padding(inputs: Input) -> Input:
 
 
 def _batches(model: Model, setup: RuntimeSetup) -> list[Input]:
-    return [uploaded(batch, HOST) for batch in setup.batches(model)]
+    return [to_device(batch, HOST) for batch in setup.batches(model)]

@@ -10,7 +10,7 @@ from tokenizers import normalizers
 from prunelab.errors import InputError
 from prunelab.files import scratch_dir
 from prunelab.models.kinds.encoders import Embedder
-from prunelab.models.kinds.towers import EXAMPLE_TEXT, Towers
+from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
 
 OWN_FOLDER = "onnx_tokenizer"  # where a safetensors export in the same folder keeps the source's tokenizer
 CANNOT_HOLD = (
@@ -20,18 +20,18 @@ CANNOT_HOLD = (
 )
 
 
-def check(model: Towers) -> None:
+def check(model: MultiInputModel) -> None:
     if _added_normalisers(model):
         with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
             model.save_config(Path(folder))  # It has a say in the class that loads the tokenizer.
             write(model, Path(folder))
 
 
-def differs_from_source(model: Towers) -> bool:
+def differs_from_source(model: MultiInputModel) -> bool:
     return bool(_added_normalisers(model)) or model.tokenizer.model_max_length != model.position_limit
 
 
-def write(model: Towers, folder: Path) -> None:
+def write(model: MultiInputModel, folder: Path) -> None:
     added = _added_normalisers(model)
     if added and not model.tokenizer.is_fast:
         raise InputError(CANNOT_HOLD)
@@ -44,7 +44,7 @@ def write(model: Towers, folder: Path) -> None:
         raise InputError(CANNOT_HOLD)
 
 
-def _added_normalisers(model: Towers) -> list[Any]:
+def _added_normalisers(model: MultiInputModel) -> list[Any]:
     """Return what sentence-transformers does to a text before its tokenizer sees it."""
     added: list[Any] = []
     if isinstance(model, Embedder):
@@ -65,7 +65,7 @@ def _with_normalisers(tokenizer: Any, added: list[Any]) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, **settings, **tokenizer.special_tokens_map)
 
 
-def _gives_same_tokens(model: Towers, folder: Path) -> bool:
+def _gives_same_tokens(model: MultiInputModel, folder: Path) -> bool:
     from transformers import AutoTokenizer
 
     words = [token.content for token in model.tokenizer.added_tokens_decoder.values() if not token.special]

@@ -16,16 +16,15 @@ from prunelab.exports.safetensors.tokenizer import renumbered, write_tokenizer
 from prunelab.exports.side_files import copy_side_files, left_behind, rewrite_json
 from prunelab.files import RECORD, Json, write_json
 from prunelab.hardware.devices import dtype_name
-from prunelab.models.base import Model, ReadsText
-from prunelab.models.compact import compact
-from prunelab.models.configs import Edits, edited
+from prunelab.models.base import Model, TextModel
+from prunelab.models.configs import Edits, edited_config
 from prunelab.models.shapes import shape_of
 from prunelab.models.source import Source, fetch_side_files
-from prunelab.models.stored import as_stock, stored_tensors, weight_files, weights_dtype
+from prunelab.models.stored import compact, plain_checkpoint, stored_tensors, weight_files, weights_dtype
 from prunelab.results.prune import RuntimeCheck
 from prunelab.specs.jobs import FORMAT
 from prunelab.structure.cuts import Group, installed, resizing, with_cuts
-from prunelab.structure.head_sizes import FULL_SIZE, found_again
+from prunelab.structure.head_sizes import FULL_SIZE, require_projections
 from prunelab.structure.layers import cast_weights
 
 MAX_FILES_NAMED = 20
@@ -44,7 +43,7 @@ class SafetensorsExport(Export):
         if left := left_behind(source):
             more = f", and {len(left) - MAX_FILES_NAMED} more" if len(left) > MAX_FILES_NAMED else ""
             notes.append(f"Not copied into the export: {', '.join(left[:MAX_FILES_NAMED])}{more}.")
-        with as_stock(source) as stock:
+        with plain_checkpoint(source) as stock:
             return notes + _check_tensors(model, source, planned.tensors, stored_tensors(stock))
 
     def write(self, model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
@@ -59,7 +58,7 @@ class SafetensorsExport(Export):
                     padding.enter_context(installed(group.restored()))
                 for group in narrow_heads:  # They are not rescaled, so that loading gives the same bits.
                     full = getattr(group.consumer, FULL_SIZE)
-                    padding.enter_context(installed(found_again(group, model.traced_pass).resized(full)))
+                    padding.enter_context(installed(require_projections(group, model.traced_pass).resized(full)))
             else:
                 own_shape = {key: value for key, value in own_shape.items() if key not in ("heads", "head_sizes")}
             stock = stock_shape(model, edits)
@@ -129,7 +128,7 @@ def _is_stored(model: Model, tensors: set[str], stored: dict[str, Tensor]) -> bo
 def _write_weights(model: Model, draft: Path, dtype: torch.dtype, changed: set[str], casts: bool) -> set[str]:
     """Patch the source's files if possible, or else save anew. Return the stored names that came from memory."""
     if model.source:
-        with as_stock(model.source) as source, suppress(NotStored):
+        with plain_checkpoint(model.source) as source, suppress(NotStored):
             return write_patched(model, source, draft, changed, casts)
     # Nothing is lost on the way back, since the weights were rounded to `dtype` before they were measured.
     working = model.dtype
@@ -142,7 +141,7 @@ def _write_weights(model: Model, draft: Path, dtype: torch.dtype, changed: set[s
 
 
 def _patch_tokens(model: Model, draft: Path) -> None:
-    if isinstance(model, ReadsText) and model.spelling:
+    if isinstance(model, TextModel) and model.spelling:
         write_tokenizer(model.tokenizer, draft)
         new_ids = {old: new for new, old in enumerate(model.spelling.kept.tolist())}
         rewrite_json(draft / "generation_config.json", lambda config: renumbered(config, new_ids))
@@ -154,7 +153,7 @@ def _patch_config(draft: Path, edits: Edits, dtype: torch.dtype | None) -> None:
         return inner | {key: name for key in ("dtype", "torch_dtype") if table.get(key)}
 
     def patched(original: Json) -> Json:
-        config = edited(cast(original, dtype_name(dtype)) if dtype else original, edits)
+        config = edited_config(cast(original, dtype_name(dtype)) if dtype else original, edits)
         config.pop("transformers_weights", None)  # The export's weights have their usual name.
         return config
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from prunelab.errors import RunError
 from prunelab.exports.side_files import without_local_paths
-from prunelab.files import table_in
+from prunelab.files import json_object_in
 from prunelab.models.base import Model
 from prunelab.models.source import Source
 from prunelab.models.stored import INDEXES, file_metadata, read_tensors, stored_tensors, weight_files
@@ -128,7 +128,7 @@ def write_index(path: Path, shards: list[Path], original: Path | None = None) ->
     """Write the index of these shards, or copy the `original` one if their size has not changed."""
     tensors = [(name, shard.name, tensor) for shard in shards for name, tensor in read_tensors(shard).items()]
     size = sum(tensor.nbytes for *_, tensor in tensors)
-    if original and table_in(original).get("metadata", {}).get("total_size") == size:
+    if original and json_object_in(original).get("metadata", {}).get("total_size") == size:
         shutil.copyfile(original, path)
         return
     metadata = {"total_parameters": sum(tensor.numel() for *_, tensor in tensors), "total_size": size}

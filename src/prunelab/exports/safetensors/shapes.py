@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from prunelab.errors import RunError
 from prunelab.models.base import Model
 from prunelab.models.configs import Edits, Key, settings_named, shapes_of
-from prunelab.solvers.masks import rounded
+from prunelab.solvers.masks import cast_keeping_nonzeros
 from prunelab.structure.cuts import apply_cuts, install, resizing
-from prunelab.structure.head_sizes import FULL_SIZE, found_again
-from prunelab.structure.heads import OF_KEYS
+from prunelab.structure.head_sizes import FULL_SIZE, require_projections
+from prunelab.structure.heads import KV_NAME
 from prunelab.structure.layers import weight_of
 
 WIDTH_KEY = re.compile("intermediate|ffn|inner|d_?ff|mlp|feed_forward|laurel_rank|^hidden_dim$")
@@ -103,10 +103,12 @@ def head_edits(model: Model, kept: Sequence[Tensor] | None = None) -> Edits | No
     groups = model.heads
     pairs = list(zip(groups, kept or [torch.arange(group.width) for group in groups], strict=True))
     # Each count is of query heads, and of key-value heads.
-    counts = {((len(heads), len(group.families[heads].unique())), group.found.whole.counts) for group, heads in pairs}
+    counts = {
+        ((len(heads), len(group.kv_group_ids[heads].unique())), group.layout.whole.counts) for group, heads in pairs
+    }
     if all(new == old for new, old in counts) and not is_narrow:
         return {}
-    if len(counts) > 1 or model.library == "timm" or groups[0].found.quirk == "shares a bias":
+    if len(counts) > 1 or model.library == "timm" or groups[0].layout.quirk == "shares a bias":
         return None  # A config has one count for all blocks, and timm's decides the heads' size too.
     ((new, old),) = counts
     names = {module: name for name, module in model.module.named_modules()}
@@ -117,9 +119,9 @@ def head_edits(model: Model, kept: Sequence[Tensor] | None = None) -> Edits | No
     }
     settings = dict(settings_named(model.edited_settings(), HEAD_COUNT_KEY))
     for table in dict.fromkeys(key[:-1] for key in settings):
-        sides = {key: 1 if OF_KEYS.search(key[-1]) else 0 for key in settings if key[:-1] == table}
+        sides = {key: 1 if KV_NAME.search(key[-1]) else 0 for key in settings if key[:-1] == table}
         edits: Edits = {key: new[side] for key, side in sides.items() if settings[key] == old[side]}
-        for candidate in (edits, edits | {(*table, "head_dim"): groups[0].found.size}):
+        for candidate in (edits, edits | {(*table, "head_dim"): groups[0].layout.size}):
             if (built := _built(model, candidate)) is not None and shapes_of(built) == wanted:
                 return candidate
     return None
@@ -147,8 +149,13 @@ def pad(model: Model, dtype: torch.dtype) -> list[str]:
             install(group.restored())
         if narrow := model.narrow_heads:
             for group in narrow:
-                projections, full = found_again(group, model.traced_pass), getattr(group.consumer, FULL_SIZE)
-                install([(layer, name, rounded(value, dtype)) for layer, name, value in projections.scaled_for(full)])
+                projections, full = require_projections(group, model.traced_pass), getattr(group.consumer, FULL_SIZE)
+                install(
+                    [
+                        (layer, name, cast_keeping_nonzeros(value, dtype))
+                        for layer, name, value in projections.scaled_for(full)
+                    ]
+                )
                 install(projections.resized(full))
             model.changed |= model.tensor_names([module for group in narrow for module in group.modules])
             model.forget_structure()

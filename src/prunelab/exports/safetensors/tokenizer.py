@@ -8,7 +8,7 @@ from typing import Any
 
 from prunelab.errors import RunError
 from prunelab.files import Json, read_json
-from prunelab.models.tokenizer.serialised import all_tokens, described, differences, model_tokens, with_model
+from prunelab.models.tokenizer.serialised import all_tokens, differences, model_tokens, tokenizer_json, with_model
 
 # SentencePiece's, tiktoken's and Mistral's own formats. Some runtimes would prefer them to tokenizer.json.
 STALE = re.compile(r".*\.(model(\.v\w+)?|spm|tiktoken)|tekken.*\.json")
@@ -98,11 +98,11 @@ def write_tokenizer(tokenizer: Any, draft: Path) -> None:
     """Patch the copies of the source's files in `draft`, and check that they load as this tokenizer."""
     if not stale_files(draft) and not any((draft / name).exists() for name in VOCABULARIES):
         tokenizer.save_pretrained(draft)  # The source's tokenizer came from elsewhere.
-    description = described(tokenizer)
+    description = tokenizer_json(tokenizer)
     for folder in _tokenizer_folders(draft):
-        source = described(type(tokenizer).from_pretrained(folder))
+        source = tokenizer_json(type(tokenizer).from_pretrained(folder))
         _patch(folder, source, description)
-        if changed := differences(description, described(type(tokenizer).from_pretrained(folder))):
+        if changed := differences(description, tokenizer_json(type(tokenizer).from_pretrained(folder))):
             raise RunError(
                 f"The saved tokenizer loads with another {' and '.join(changed)} than the cut one has. "
                 "Leave the vocabulary whole."

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from prunelab.files import Json
-from prunelab.models.inputs import Input, mapped, stacked
-from prunelab.models.kinds.towers import EXAMPLE_TEXT, Towers
+from prunelab.models.inputs import Input, map_tensors, stack_examples
+from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
 from prunelab.models.source import Source
 from prunelab.structure.alignment_heads import alignment_heads, mark_alignment_heads
 
@@ -20,7 +20,7 @@ MIN_NEW_TOKENS = 32
 
 
 @dataclass(eq=False)
-class EncoderDecoder(Towers):
+class EncoderDecoder(MultiInputModel):
     task = "text_to_text"
     output = "tokens"
 
@@ -29,7 +29,7 @@ class EncoderDecoder(Towers):
 
     @cached_property
     def example(self) -> Input:
-        return mapped(self._example_source() | {"decoder_input_ids": torch.arange(3, 11)}, lambda row: row[None])
+        return map_tensors(self._example_source() | {"decoder_input_ids": torch.arange(3, 11)}, lambda row: row[None])
 
     def logits(self, inputs: Input) -> Tensor:
         return self.module(**self.given(inputs), use_cache=False).logits
@@ -87,4 +87,4 @@ class SpeechModel(EncoderDecoder):
         return min(MAX_NEW_TOKENS, getattr(self.module.config, "max_target_positions", 2 * MAX_NEW_TOKENS) // 2)
 
     def _batch(self, sources: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
-        return stacked(sources)
+        return stack_examples(sources)

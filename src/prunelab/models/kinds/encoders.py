@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from PIL import Image
 from tokenizers import normalizers
 from torch import Tensor, nn
 
@@ -17,7 +18,7 @@ from prunelab.models.embedder_files import EmbedderSettings, read_embedder_setti
 from prunelab.models.inputs import Input
 from prunelab.models.kinds.detection import kind_of
 from prunelab.models.kinds.language import learnt_positions
-from prunelab.models.kinds.towers import Towers
+from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
 from prunelab.models.source import Source
 
 WITH_WEIGHTS = ("Dense", "LayerNorm")
@@ -74,7 +75,7 @@ def _without_prompt(mask: Tensor, prompt_tokens: int) -> Tensor:
 
 
 @dataclass(eq=False)
-class TextClassifier(Towers):
+class TextClassifier(MultiInputModel):
     task = "classifier"
 
     @property
@@ -101,7 +102,7 @@ def _without_cache(module: Any) -> dict[str, bool]:
 
 
 @dataclass(eq=False)
-class Embedder(Towers):
+class Embedder(MultiInputModel):
     """A model that gives the vectors that sentence-transformers' `encode` gives for the same folder."""
 
     task = "embedder"
@@ -179,3 +180,36 @@ def _lower_casing(tokenizer: Any, is_wanted: bool) -> Iterator[None]:
         yield
     finally:
         backend.normalizer = original
+
+
+@dataclass(eq=False)
+class ImageTextModel(MultiInputModel):
+    task = "image_text"
+    output = "vector"
+    processor_class = "AutoImageProcessor"
+
+    @property
+    def image_blocks(self) -> list[nn.Module]:
+        return [block for name, block in self.blocks.items() if "vision" in name]
+
+    def pixels(self, images: Sequence[Image.Image]) -> Tensor:
+        return self.processor(list(images), return_tensors="pt")["pixel_values"]
+
+    def tokens(self, texts: Sequence[str]) -> Tensor:
+        """Tokenise the texts, padded to the full length as SigLIP was trained. CLIP does not look past a text's end."""
+        options = {"padding": "max_length", "truncation": True, "max_length": self.position_limit}
+        return self.tokenizer(list(texts), return_tensors="pt", **options)["input_ids"]
+
+    @cached_property
+    def example(self) -> Input:
+        shape = self.pixels([Image.new("RGB", (64, 64))]).shape
+        pixels = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        return {"pixel_values": pixels, "input_ids": self.tokens([EXAMPLE_TEXT])}
+
+    def embeddings(self, inputs: Input) -> tuple[Tensor, Tensor]:
+        """Return the unit-length embeddings of the images and of the texts, which need not be as many."""
+        output = self.module(**self.given(inputs))
+        return output.image_embeds, output.text_embeds
+
+    def logits(self, inputs: Input) -> Tensor:
+        return torch.cat(self.embeddings(inputs), -1)

@@ -12,12 +12,19 @@ from torch import Tensor, nn
 from prunelab.errors import InputError
 from prunelab.hardware.devices import HOST, upload
 from prunelab.hardware.kernels import use_fast_linears
-from prunelab.models.base import Output, ReadsText
+from prunelab.models.base import Output, TextModel
 from prunelab.models.kinds.detection import declared_class, describe, is_encoder_family, kind_of, task_of
-from prunelab.models.loading import completed, fingerprint_of, from_pretrained, loading, opened, without_weights
+from prunelab.models.loading import (
+    fingerprint_of,
+    finish_loading,
+    from_pretrained,
+    load_tokenizer,
+    loading,
+    opened,
+    require_unquantised_config,
+    without_weights,
+)
 from prunelab.models.source import Source
-from prunelab.models.tokenizer.loading import load_tokenizer
-from prunelab.models.weight_checks import require_unquantised_config
 from prunelab.structure.layers import cast_weights, find_blocks
 
 DEFAULT_WINDOW = 2048
@@ -25,7 +32,7 @@ EXAMPLE_TOKENS = 8
 
 
 @dataclass(eq=False)
-class LanguageModel(ReadsText):
+class LanguageModel(TextModel):
     task = "language"
 
     @property
@@ -160,6 +167,6 @@ def load_language_model(source: Source, dtype: torch.dtype, device: torch.device
         module, missing, _ = from_pretrained(declared_class(source, "AutoModelForCausalLM"), stock, dtype, **placement)
     if missing:
         raise InputError(f"{source.name} is not a whole language model: it lacks {missing[0]}.")
-    model = completed(LanguageModel(module, tokenizer), source)
+    model = finish_loading(LanguageModel(module, tokenizer), source)
     use_fast_linears(model.module)
     return model

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from prunelab.errors import InputError
 from prunelab.hardware.devices import HOST
-from prunelab.models.base import ReadsText
-from prunelab.models.inputs import Input, mapped, tensors_of, uploaded
+from prunelab.models.base import TextModel
+from prunelab.models.inputs import Input, map_tensors, tensors_of, to_device
 from prunelab.models.kinds.detection import declared_class
 from prunelab.models.kinds.language import learnt_positions, position_limit
-from prunelab.models.loading import completed, load_encoder, opened
+from prunelab.models.loading import finish_loading, load_encoder, load_tokenizer, opened
 from prunelab.models.source import Source
-from prunelab.models.tokenizer.loading import load_tokenizer
 from prunelab.structure.channels import ChannelGroup, find_channel_groups
 from prunelab.structure.layers import calls_during, is_layer
 
@@ -24,7 +23,7 @@ EXAMPLE_TEXT = "The quick brown fox jumps over the lazy dog."
 
 
 @dataclass(eq=False)
-class Towers(ReadsText):
+class MultiInputModel(TextModel):
     processor_class: ClassVar[str | None] = None  # the Auto class that loads its processor of images or sound
 
     processor: Any = field(default=None, kw_only=True)
@@ -39,7 +38,7 @@ class Towers(ReadsText):
                 return cls(module, None, source=source)
             model = cls(module, load_tokenizer(source))
             model.load_parts(stock)
-        return completed(model, source)
+        return finish_loading(model, source)
 
     @classmethod
     def class_of(cls, source: Source) -> Any:
@@ -71,7 +70,7 @@ class Towers(ReadsText):
 
     @cached_property
     def example(self) -> Input:
-        return mapped(self.encoded([EXAMPLE_TEXT])[0], lambda row: row[None])
+        return map_tensors(self.encoded([EXAMPLE_TEXT])[0], lambda row: row[None])
 
     @property
     def examples(self) -> Input:
@@ -80,11 +79,11 @@ class Towers(ReadsText):
             other[..., 1:-1] = rows[..., 1:-1].flip(-1)  # a text keeps its opening and closing tokens
             return torch.cat([rows, other])
 
-        return mapped(self.example, varied)
+        return map_tensors(self.example, varied)
 
     def given(self, inputs: Input) -> dict[str, Tensor]:
         """Return a batch on the model's device and in its dtype."""
-        return uploaded(inputs, self.device, self.dtype)
+        return to_device(inputs, self.device, self.dtype)
 
     @cached_property
     def blocks(self) -> dict[str, nn.Module]:

@@ -8,7 +8,7 @@ from typing import Any
 from prunelab.files import Json
 
 
-def described(tokenizer: Any) -> Json:
+def tokenizer_json(tokenizer: Any) -> Json:
     """Return the tokenizer's JSON, without the padding and truncation that transformers leaves after each call."""
     return json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
 

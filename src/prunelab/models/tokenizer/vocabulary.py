@@ -17,11 +17,11 @@ from prunelab.files import Json, scratch_dir, write_json
 from prunelab.models.tokenizer.serialised import (
     all_tokens,
     cut_model,
-    described,
     differences,
     inserted_ids,
     merged,
     model_tokens,
+    tokenizer_json,
     with_model,
 )
 
@@ -149,7 +149,7 @@ class Vocabulary:
         if getattr(tokenizer, "backend_tokenizer", None) is None:
             raise self._refusal("it has no `tokenizers` backend")
         try:
-            self._description = described(tokenizer)
+            self._description = tokenizer_json(tokenizer)
         except Exception as error:  # `tokenizers` raises no narrower class for a part that is written in Python
             raise self._refusal(f"it cannot be saved ({error})") from error
         model = self._description["model"]
@@ -196,7 +196,7 @@ class Vocabulary:
                 smaller = type(self._tokenizer).from_pretrained(folder)
             except Exception as error:  # each class fails in its own way
                 raise self._refusal(f"its class does not load a smaller one ({error})") from error
-        if changed := differences(expected, described(smaller)):
+        if changed := differences(expected, tokenizer_json(smaller)):
             raise self._refusal(f"its class loads a smaller one with another {' and '.join(changed)}")
         for name in UNSAVED:
             if hasattr(self._tokenizer, name):

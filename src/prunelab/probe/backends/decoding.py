@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from prunelab.errors import RunError
+from prunelab.evaluate.backend import Decoding
 from prunelab.hardware.devices import upload
-from prunelab.probe.backends.base import Decoding
 from prunelab.probe.backends.tree import Reader
 
 ROWS_AT_A_TIME = 128  # Logits are copied in float32, so many rows at a time.

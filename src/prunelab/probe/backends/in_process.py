@@ -8,16 +8,15 @@ from typing import get_args
 import torch
 from torch import Tensor
 
+from prunelab.evaluate.backend import Capability, Completion, Decoding, Query, ReferenceReply, Reply, TeacherForced
+from prunelab.evaluate.prompts import Prompter, end_tokens, stop_tokens
 from prunelab.files import seed_from
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.probe.backends.base import Capability, Completion, Decoding, Followed, Query, Reference, Reply
-from prunelab.probe.backends.branching import BranchingReader
 from prunelab.probe.backends.decoding import decode
-from prunelab.probe.backends.readers import reader_for
+from prunelab.probe.backends.readers import BranchingReader, reader_for
 from prunelab.probe.backends.scoring import OptionScorer
 from prunelab.probe.backends.teacher_forcing import TeacherForcing
 from prunelab.probe.backends.tree import Node, Reader
-from prunelab.probe.prompts import Prompter, end_tokens, stop_tokens
 
 QUESTIONS_PER_TREE = 16
 
@@ -73,14 +72,14 @@ class InProcess:
 
     def generate_reference(
         self, prompts: Sequence[list[int]], budget: int, after_step: Callable[[], None] = lambda: None
-    ) -> list[Reference]:
+    ) -> list[ReferenceReply]:
         # In 16 bits, reading a reply rounds otherwise than writing it, and a model would diverge from itself.
         reads_again = self.model.module.dtype != torch.float32
         return TeacherForcing(self.reader, self.ends, budget, after_step).generate_reference(prompts, reads_again)
 
     def teacher_force(
-        self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = lambda: None
-    ) -> list[Followed]:
+        self, references: Sequence[ReferenceReply], budget: int, after_step: Callable[[], None] = lambda: None
+    ) -> list[TeacherForced]:
         return TeacherForcing(self.reader, self.ends, budget, after_step).teacher_force(references)
 
     def _read(self, starts: Sequence[Node], scorer: OptionScorer, after_step: Callable[[], None]) -> Tensor:

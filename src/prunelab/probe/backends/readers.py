@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from prunelab.hardware.devices import free_bytes, upload
-from prunelab.probe.backends.attention import ExactShapes, FixedShapes, ForwardPass, Shapes, TreeAttention, TreeCache
+from prunelab.probe.backends.cache import ExactShapes, FixedShapes, ForwardPass, Shapes, TreeAttention, TreeCache
 from prunelab.probe.backends.tree import Node, Reader, depth_first
 from prunelab.structure.attention_override import attending_by
 from prunelab.structure.layers import suppress_failure
@@ -24,7 +24,7 @@ ROOM_FOR_PASSES = 8  # A compacted cache has room for so many more.
 READS_PER_MOVE = 10  # On a CPU, moving a slot takes about as long as reading it so many times.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # It varies by family and by release of transformers.
 SMALL_TREE = ([[3, 5, 7, 9, 11, 13, 2], [3, 5, 7, 4, 6, 8]], [[3, 10, 12, 14, 1, 9]])
-SMALL_SHAPES = FixedShapes(call_slots=32, least_slots=32)
+SMALL_SHAPES = FixedShapes(call_slots=32, min_slots=32)
 
 
 class Frontier(NamedTuple):

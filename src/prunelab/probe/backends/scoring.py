@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prunelab.evaluate.backend import OptionScores, Query
+from prunelab.evaluate.prompts import Prompter, common_length
 from prunelab.hardware.devices import upload
-from prunelab.probe.backends.base import OptionScores, Query
 from prunelab.probe.backends.decoding import ROWS_AT_A_TIME, require_finite
 from prunelab.probe.backends.tree import Node
-from prunelab.probe.prompts import Prompter, common_length
 from prunelab.results.probe import GoldRanks
 
 

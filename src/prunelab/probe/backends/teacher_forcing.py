@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from prunelab.evaluate.divergence import Distributions, TokenGaps, compare, summarise
+from prunelab.evaluate.backend import ReferenceReply, TeacherForced
+from prunelab.evaluate.kl import SampledDistributions, TokenDivergence, sample_distributions, sampled_kl
 from prunelab.files import seed_from
 from prunelab.hardware.devices import HOST, upload
-from prunelab.probe.backends.base import Followed, Reference
 from prunelab.probe.backends.decoding import NO_TOKEN, ROWS_AT_A_TIME, require_finite
 from prunelab.probe.backends.tree import Node, Reader
 
@@ -27,15 +27,15 @@ class TeacherForcing:
     budget: int
     after_step: Callable[[], None]
 
-    def generate_reference(self, prompts: Sequence[list[int]], reads_again: bool) -> list[Reference]:
+    def generate_reference(self, prompts: Sequence[list[int]], reads_again: bool) -> list[ReferenceReply]:
         """Reply greedily. With `reads_again`, a pass like `teacher_force`'s gives the distributions, to round alike."""
         draws = [np.random.default_rng(seed_from(prompt)).random(self.budget, np.float32) for prompt in prompts]
         offsets = upload(np.stack(draws), self.reader.device)
-        positions, parts = list[Tensor](), list[Distributions]()
+        positions, parts = list[Tensor](), list[SampledDistributions]()
 
         def choose(logits: Tensor, indices: Tensor, step: int) -> Tensor:
             positions.append(indices * self.budget + step)
-            parts.append(summarise(logits, offsets[indices, step]))
+            parts.append(sample_distributions(logits, offsets[indices, step]))
             return parts[-1].tokens[:, 0].long()
 
         starts = [Node(group=index).extended(prompt) for index, prompt in enumerate(prompts)]
@@ -49,20 +49,20 @@ class TeacherForcing:
             used = torch.cat([row[:length] for row, length in zip(offsets, lengths, strict=True)])
             for indices, logits in self._read(_paths(prompts, replies), []):
                 positions.append(indices)
-                parts.append(summarise(logits, used[indices]))
-        whole = Distributions.joined(parts).rows(torch.cat(positions).argsort())
+                parts.append(sample_distributions(logits, used[indices]))
+        whole = SampledDistributions.joined(parts).rows(torch.cat(positions).argsort())
         require_finite(whole.tail.isfinite())
         split = zip(*(each.to(HOST).split(lengths) for each in whole), strict=True)
         return [
-            Reference(prompt, reply, Distributions(*rows))
+            ReferenceReply(prompt, reply, SampledDistributions(*rows))
             for prompt, reply, rows in zip(prompts, replies, split, strict=True)
         ]
 
-    def teacher_force(self, references: Sequence[Reference]) -> list[Followed]:
+    def teacher_force(self, references: Sequence[ReferenceReply]) -> list[TeacherForced]:
         nodes = _paths([each.prompt for each in references], [each.reply for each in references])
         lengths = [len(reference.reply) for reference in references]
         columns = (column.split(lengths) for column in self._gaps(nodes, references))
-        gaps = [TokenGaps(*rows) for rows in zip(*columns, strict=True)]
+        gaps = [TokenDivergence(*rows) for rows in zip(*columns, strict=True)]
         # A model's own greedy reply is the reference up to its first other top token, and goes on alone from there.
         shared = [int(each.same_top.long().cumprod(0).sum()) for each in gaps]
         replies = [reference.reply[:count] for reference, count in zip(references, shared, strict=True)]
@@ -73,20 +73,20 @@ class TeacherForcing:
             rests = self._generate(tokens, [self.budget - shared[index] for index in departing], _likeliest)
             for index, rest in zip(departing, rests, strict=True):
                 replies[index] += rest
-        return [Followed(each, reply, reply[-1] in self.ends) for each, reply in zip(gaps, replies, strict=True)]
+        return [TeacherForced(each, reply, reply[-1] in self.ends) for each, reply in zip(gaps, replies, strict=True)]
 
-    def _gaps(self, nodes: Sequence[Node], references: Sequence[Reference]) -> TokenGaps:
-        original = Distributions.joined([reference.distributions for reference in references])
+    def _gaps(self, nodes: Sequence[Node], references: Sequence[ReferenceReply]) -> TokenDivergence:
+        original = SampledDistributions.joined([reference.distributions for reference in references])
         width = int(original.tokens.max()) + 1  # Models with one vocabulary may pad it to different sizes.
-        original = Distributions(*(upload(column, self.reader.device) for column in original))
+        original = SampledDistributions(*(upload(column, self.reader.device) for column in original))
         positions, parts = [], []
         for indices, logits in self._read(nodes, []):
             if logits.shape[1] < width:
                 logits = functional.pad(logits, (0, width - logits.shape[1]), value=-torch.inf)
             positions.append(indices)
-            parts.append(compare(original.rows(indices), logits))
+            parts.append(sampled_kl(original.rows(indices), logits))
         order = torch.cat(positions).argsort()
-        gaps = TokenGaps(*(torch.cat(each)[order].to(HOST) for each in zip(*parts, strict=True)))
+        gaps = TokenDivergence(*(torch.cat(each)[order].to(HOST) for each in zip(*parts, strict=True)))
         require_finite(gaps.kl.isfinite())
         return gaps
 

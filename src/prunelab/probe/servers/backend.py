@@ -10,20 +10,20 @@ import torch
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
-from prunelab.evaluate.divergence import Distributions, TokenGaps
-from prunelab.files import Json, seed_from
-from prunelab.probe.backends.base import (
+from prunelab.evaluate.backend import (
     Capability,
     Completion,
     Decoding,
-    Followed,
     OptionScores,
     Query,
-    Reference,
+    ReferenceReply,
     Reply,
+    TeacherForced,
 )
+from prunelab.evaluate.kl import SampledDistributions, TokenDivergence
+from prunelab.evaluate.prompts import ENDS_OF_ANSWER, Prompter, end_of_answer
+from prunelab.files import Json, seed_from
 from prunelab.probe.backends.scoring import gold_ranks, scoring_start
-from prunelab.probe.prompts import ENDS_OF_ANSWER, Prompter, end_of_answer
 from prunelab.probe.servers.client import Client, Endpoint
 from prunelab.probe.servers.completions import GREEDY, NO_DEFAULTS, prompt_tokens
 from prunelab.probe.servers.vocabulary import ServerVocabulary
@@ -98,21 +98,21 @@ class ServerBackend:
         return OptionScores(sums, lengths, gold_ranks(first_token, ranks, [token.log_prob for token in answer]))
 
     def teacher_force(
-        self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = lambda: None
-    ) -> list[Followed]:
-        async def force_one(reference: Reference, slot: int) -> Followed:
-            on_host = Distributions(*(column.cpu() for column in reference.distributions))
+        self, references: Sequence[ReferenceReply], budget: int, after_step: Callable[[], None] = lambda: None
+    ) -> list[TeacherForced]:
+        async def force_one(reference: ReferenceReply, slot: int) -> TeacherForced:
+            on_host = SampledDistributions(*(column.cpu() for column in reference.distributions))
             by_position = await self.dialect.divergences(replace(reference, distributions=on_host), slot)
-            gaps = TokenGaps(*map(torch.cat, zip(*by_position, strict=True)))
+            gaps = TokenDivergence(*map(torch.cat, zip(*by_position, strict=True)))
             prompt, reply = reference.prompt, list(reference.reply)
             if departures := (~gaps.same_top).nonzero().flatten().tolist():
                 reply = [*reply[: departures[0]], int(gaps.top[departures[0]])]
             # The server is asked, because a file that names the wrong end token really does run on.
             ended = await self.dialect.ends_turn(prompt + reply[:-1], reply[-1], slot)
             if ended or len(reply) >= budget:
-                return Followed(gaps, reply, ended)
+                return TeacherForced(gaps, reply, ended)
             rest = await self.dialect.greedy_tokens(prompt + reply, budget - len(reply), slot)
-            return Followed(gaps, reply + (rest.tokens or []), rest.ended)
+            return TeacherForced(gaps, reply + (rest.tokens or []), rest.ended)
 
         return self.client.map(force_one, references, self.dialect.slots, after_step)
 
@@ -148,7 +148,7 @@ class ChatBackend:
         self._has_thought = False
 
     @classmethod
-    async def found(cls, client: Client, endpoint: Endpoint, prompter: Prompter, note: Callable[[str], None]) -> Self:
+    async def detect(cls, client: Client, endpoint: Endpoint, prompter: Prompter, note: Callable[[str], None]) -> Self:
         for extras in EXTRAS:
             server = cls(client, endpoint, extras, note)
             if await client.attempt(server.path, server.common | {"messages": [QUESTION]}):
@@ -218,6 +218,6 @@ class ChatBackend:
         return Completion(text, ended) if decoding.free else short_answer(text, ended)
 
     def teacher_force(
-        self, references: Sequence[Reference], budget: int, after_step: Callable[[], None] = lambda: None
-    ) -> list[Followed]:
+        self, references: Sequence[ReferenceReply], budget: int, after_step: Callable[[], None] = lambda: None
+    ) -> list[TeacherForced]:
         raise NotImplementedError("A chat server gives no distributions.")

@@ -6,9 +6,9 @@ from typing import ClassVar, Self
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
-from prunelab.evaluate.divergence import TokenGaps
+from prunelab.evaluate.backend import ReferenceReply
+from prunelab.evaluate.kl import TokenDivergence
 from prunelab.files import Json
-from prunelab.probe.backends.base import Reference
 from prunelab.probe.servers.client import MALFORMED, MORE_CONTEXT, Client, Endpoint
 from prunelab.probe.servers.dialect import Dialect, Generated, Prompt, Scored, TopLogProbs, checked
 
@@ -30,7 +30,7 @@ class Completions(Dialect):
     top_k = 0  # It lists this many of the likeliest tokens at most.
 
     @classmethod
-    async def found(cls, client: Client, endpoint: Endpoint) -> Self | None:
+    async def detect(cls, client: Client, endpoint: Endpoint) -> Self | None:
         """Return the dialect if the server continues a prompt without putting a template round it."""
         for extras in (NO_DEFAULTS, {}):
             server = cls(client, endpoint, extras)
@@ -95,7 +95,7 @@ class Completions(Dialect):
         with self.client.parsing():
             return [parse(await self._post(prompt + each, request), prompt + each, len(prompt)) for each in options]
 
-    async def divergences(self, reference: Reference, slot: int) -> list[TokenGaps]:
+    async def divergences(self, reference: ReferenceReply, slot: int) -> list[TokenDivergence]:
         tokens = reference.prompt + reference.reply
         rows = reference.distributions.rows
         reply = await self._post(tokens, {"echo": True, "logprobs": self.top_k} | AS_IDS)

@@ -10,9 +10,9 @@ import torch
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
-from prunelab.evaluate.divergence import Distributions, TokenGaps, compare_listed
+from prunelab.evaluate.backend import Capability, ReferenceReply
+from prunelab.evaluate.kl import SampledDistributions, TokenDivergence, sampled_kl_of_listed
 from prunelab.files import Json
-from prunelab.probe.backends.base import Capability, Reference
 from prunelab.probe.servers.client import Client, Endpoint
 
 Prompt = list[int] | str
@@ -43,11 +43,11 @@ class TopLogProbs(NamedTuple):
         order = np.argsort(-log_probs, kind="stable")
         return TopLogProbs(np.array([token for token, _ in pairs])[order], log_probs[order])
 
-    def divergence_from(self, original: Distributions) -> TokenGaps:
+    def divergence_from(self, original: SampledDistributions) -> TokenDivergence:
         known = self.log_probs > MIN_LOG_PROB  # The others were rounded to zero.
         tokens = torch.from_numpy(self.tokens[known])
         log_probs = torch.from_numpy(self.log_probs[known])
-        return compare_listed(original, tokens[None], log_probs[None])
+        return sampled_kl_of_listed(original, tokens[None], log_probs[None])
 
 
 class Dialect(ABC):
@@ -80,7 +80,7 @@ class Dialect(ABC):
         """Score each token of each option. Only the option numbered `gold` needs ranks."""
 
     @abstractmethod
-    async def divergences(self, reference: Reference, slot: int) -> list[TokenGaps]:
+    async def divergences(self, reference: ReferenceReply, slot: int) -> list[TokenDivergence]:
         """Return the divergence from the original at each token of the reference's reply."""
 
     @abstractmethod

@@ -11,9 +11,9 @@ from typing import ClassVar, Self
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
-from prunelab.evaluate.divergence import TokenGaps
+from prunelab.evaluate.backend import ReferenceReply
+from prunelab.evaluate.kl import TokenDivergence
 from prunelab.files import Json
-from prunelab.probe.backends.base import Reference
 from prunelab.probe.servers.client import BrokenTemplateError, Client, Endpoint, RefusedError, require_room
 from prunelab.probe.servers.dialect import Dialect, Generated, Prompt, Scored, TopLogProbs, checked
 
@@ -39,7 +39,7 @@ class LlamaCpp(Dialect):
     _pieces: dict[int, str] | None = None
 
     @classmethod
-    async def found(cls, client: Client, endpoint: Endpoint) -> Self | None:
+    async def detect(cls, client: Client, endpoint: Endpoint) -> Self | None:
         """Return the dialect if the server forces a token, and reports its probability all the same."""
         for extras in (NO_PARSING, {}):
             server = cls(client, endpoint, extras)
@@ -87,7 +87,7 @@ class LlamaCpp(Dialect):
         tokens: list[int] = []  # The OpenAI route left out the parts of a character, so go a token at a time.
         while len(tokens) < budget:
             step = await self.generate(prompt + tokens, 1, slot, {"n_probs": 1})
-            tokens += step.tokens or [int((await self.listing(prompt + tokens, 1, slot)).tokens[0])]
+            tokens += step.tokens or [int((await self.top_log_probs(prompt + tokens, 1, slot)).tokens[0])]
             if step.ended:
                 break
         return Generated(output.text, step.ended, tokens)
@@ -98,17 +98,17 @@ class LlamaCpp(Dialect):
     async def ends_turn(self, prompt: list[int], token: int, slot: int) -> bool:
         return (await self._force(prompt, token, 0, slot)).ended
 
-    async def listing(self, prompt: list[int], top_k: int, slot: int) -> TopLogProbs:
+    async def top_log_probs(self, prompt: list[int], top_k: int, slot: int) -> TopLogProbs:
         output = await self._force(prompt, LETTER, top_k, slot)
         with self.client.parsing():
             return _top_of(output.probabilities[0])
 
-    async def divergences(self, reference: Reference, slot: int) -> list[TokenGaps]:
+    async def divergences(self, reference: ReferenceReply, slot: int) -> list[TokenDivergence]:
         divergences = []
         for index in range(len(reference.reply)):
             original = reference.distributions.rows(slice(index, index + 1))
             for top_k in sorted({min(MAX_TOP_K, MIN_TOP_K + int(TOP_K_PER_TAIL * original.tail.item())), MAX_TOP_K}):
-                top = await self.listing(reference.prompt + reference.reply[:index], top_k, slot)
+                top = await self.top_log_probs(reference.prompt + reference.reply[:index], top_k, slot)
                 divergence = top.divergence_from(original)
                 if divergence.unseen.item() <= MAX_UNSEEN:
                     break
@@ -138,7 +138,7 @@ class LlamaCpp(Dialect):
                     return Scored(checked(entries[0]["logprob"])), _top_of(entries[0])
         # A rank, or a token that ends inside a character, can only be read from a top-k that reaches it.
         for top_k in SEARCH_TOP_KS:
-            top = await self.listing(prompt, top_k, slot)
+            top = await self.top_log_probs(prompt, top_k, slot)
             if scored := _find(top, token, ranked, top_k):
                 return scored, top
         raise RunError(f"{self.client.origin} has no token {token}. Check that it still serves this model.")

@@ -9,8 +9,8 @@ from typing import Literal
 import torch
 
 from prunelab.errors import InputError, RunError
-from prunelab.files import RECORD, Json, digest, digest_files, table_in
-from prunelab.probe.prompts import Prompter
+from prunelab.evaluate.prompts import Prompter
+from prunelab.files import RECORD, Json, digest, digest_files, json_object_in
 from prunelab.probe.servers.backend import ChatBackend, ServerBackend
 from prunelab.probe.servers.client import MORE_CONTEXT, Client, check_key, client_for, locate
 from prunelab.probe.servers.completions import TOP_KS, Completions
@@ -18,7 +18,7 @@ from prunelab.probe.servers.llama_cpp import LlamaCpp
 from prunelab.probe.servers.process import gguf_parts, launch_notes, llama_server, server_version
 from prunelab.probe.servers.vocabulary import ServerVocabulary
 from prunelab.seen_data import with_seen_data
-from prunelab.specs.catalogue import is_url
+from prunelab.specs.choices import is_url
 from prunelab.specs.probing import ServerSettings
 
 SPARE_TOKENS = 8  # llama.cpp stops just short of the end of a slot.
@@ -40,7 +40,7 @@ def describe(name: str, settings: ServerSettings) -> Served:
     """Identify a served model. Raise InputError for whatever can be found wrong without running it."""
     if not is_url(name):
         first, *others = gguf_parts(name)
-        record = with_seen_data(table_in(first.with_name(f"{first.name}.{RECORD}")))
+        record = with_seen_data(json_object_in(first.with_name(f"{first.name}.{RECORD}")))
         fingerprint = digest_files([first, *others])
         return Served(first.name, fingerprint, "gguf", reusable=True, runtime=server_version(), record=record)
     with client_for(name, settings.model_copy(update={"timeout": min(settings.timeout, LIST_TIMEOUT)})) as client:
@@ -98,9 +98,9 @@ async def _discover(
     endpoint = await locate(client, url)
     if endpoint.context and endpoint.context < context_tokens:
         raise _too_long(context_tokens, endpoint.context)
-    dialect = await LlamaCpp.found(client, endpoint) or await Completions.found(client, endpoint)
+    dialect = await LlamaCpp.detect(client, endpoint) or await Completions.detect(client, endpoint)
     if dialect is None:
-        chat = await ChatBackend.found(client, endpoint, prompter, notes.append)
+        chat = await ChatBackend.detect(client, endpoint, prompter, notes.append)
         if not endpoint.context:
             await _check_truncation(chat, context_tokens, notes)
         return chat

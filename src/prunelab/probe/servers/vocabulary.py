@@ -10,7 +10,7 @@ import numpy as np
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
-from prunelab.probe.prompts import Prompter, common_length, text_difference
+from prunelab.evaluate.prompts import Prompter, common_length, text_difference
 from prunelab.probe.servers.client import BrokenTemplateError
 from prunelab.probe.servers.dialect import Dialect, Prompt
 

@@ -7,16 +7,16 @@ from functools import partial
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions.prompts import Prompt
 from prunelab.errors import RunError
-from prunelab.evaluate.divergence import Distributions
+from prunelab.evaluate.backend import Backend, Decoding, ReferenceReply
 from prunelab.evaluate.generation import chat_query, generate_in_batches
+from prunelab.evaluate.kl import SampledDistributions
+from prunelab.evaluate.prompt_sets import PromptSet
+from prunelab.evaluate.prompts import Prompter, common_length
 from prunelab.evaluate.questions.grading import is_looping
 from prunelab.files import digest
 from prunelab.hardware.devices import release_memory
-from prunelab.probe.backends.base import Backend, Decoding, Reference
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.prompts import Prompter, common_length
-from prunelab.probe.suites.prompt_sets import PromptSet
-from prunelab.results.divergence import AlongReply, FreeReply, ReplyRecord
+from prunelab.results.probe import ForcedReply, FreeReply, ReplyRecord
 
 MEMORY_REMEDY = "Use shorter prompts, fewer --max-new-tokens or a smaller model."
 # The nodes of a batch's tree point at each other, so only the garbage collector frees them.
@@ -24,7 +24,7 @@ _reply_in_batches = partial(generate_in_batches, remedy=MEMORY_REMEDY, after_bat
 
 
 @dataclass(frozen=True)
-class DenseReplies:
+class OriginalReplies:
     """The original's replies in a file each, so that only a batch is ever in memory and other runs can share them."""
 
     prompts: PromptSet
@@ -49,30 +49,30 @@ class DenseReplies:
         skipped = len(self.prompts.prompts) - count
         _reply_in_batches(generate, count, batch_size, progress, stage, batch_end=missing.batch_end, skipped=skipped)
 
-    def read(self, prompt: Prompt) -> tuple[Reference, FreeReply]:
+    def read(self, prompt: Prompt) -> tuple[ReferenceReply, FreeReply]:
         if (stored := self._load(prompt)) is None:
             raise RunError(f"The original model's reply to prompt {prompt.id} has gone from {self.files.folder}.")
         return stored
 
-    def _load(self, prompt: Prompt) -> tuple[Reference, FreeReply] | None:
+    def _load(self, prompt: Prompt) -> tuple[ReferenceReply, FreeReply] | None:
         tokens = self.prompter.tokens_of(prompt.messages)
         if (saved := self.files.load_tensors(digest(tokens))) is None:
             return None
         tensors, facts = saved
         reply = _free_reply(self.prompter.decode_whole(facts["reply"]), facts["ended"])
-        return Reference(tokens, facts["reply"], Distributions(**tensors)), reply
+        return ReferenceReply(tokens, facts["reply"], SampledDistributions(**tensors)), reply
 
 
 @dataclass(frozen=True)
-class Follower:
+class ReplyComparer:
     """Compares one model's replies with the original's."""
 
-    original: DenseReplies
+    original: OriginalReplies
     backend: Backend
     prompter: Prompter
     shares_tokens: bool  # Distributions can be compared only over the same vocabulary.
 
-    def follow_all(self, label: str, checkpoints: Checkpoints, batch_size: int) -> list[ReplyRecord]:
+    def compare_all(self, label: str, checkpoints: Checkpoints, batch_size: int) -> list[ReplyRecord]:
         prompts = self.original.prompts
         compare = self._compare_distributions if self.shares_tokens else self._compare_texts
 
@@ -99,7 +99,7 @@ class Follower:
         budget, check_stop = self.original.prompts.budget, self.original.files.progress.check_stop
         outputs = self.backend.teacher_force(references, budget, check_stop)
         for (reference, original), output in zip(stored, outputs, strict=True):
-            along = AlongReply(
+            along = ForcedReply(
                 kl=[float(f"{kl:.5g}") for kl in output.gaps.kl.tolist()],
                 same_top=int(output.gaps.same_top.sum()),
                 variance=float(output.gaps.variance.sum()),

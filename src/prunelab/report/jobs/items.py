@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import inf
 
-from prunelab.files import Json, staged
+from prunelab.errors import InputError
+from prunelab.files import Json, read_json, staged, write_json
 from prunelab.report.jobs.probe import OUTCOME_NAMES
 from prunelab.report.outline import Table
 from prunelab.report.text import number, truncated
-from prunelab.results.probe import FORMATS, ItemRow, ProbeResult, PromptRow
+from prunelab.results.probe import ANSWER_FORMATS, ItemRow, ProbeResult, PromptRow
+from prunelab.results.prune import Harm
+from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import Run
 
 Row = ItemRow | PromptRow
@@ -22,6 +25,8 @@ RECOVERED_BY = {
     "any_sample": "a sample",
     "example": "the example",
 }
+HARM_FILE = "harm.json"
+MAX_HARMED = 24  # rows of a table on a page
 
 
 def write_items(run: Run, rows: Sequence[Row]) -> None:
@@ -108,6 +113,44 @@ def csv_record(item: Row) -> Json:
     row |= {"answers": " | ".join(item.answers), "options": " | ".join(item.options)}
     for model, record in (("dense", item.dense), ("pruned", item.pruned)):
         row |= {f"{model}_output": record.open.text, f"{model}_first_rank": record.gold and record.gold.first_rank}
-        row |= {f"{model}_{name}": record.is_right(name) for name in FORMATS}
+        row |= {f"{model}_{name}": record.is_right(name) for name in ANSWER_FORMATS}
     row |= {"recovered_by": recovered_by(item), "passage": item.passage}
     return row | {"suite": item.suite, "source": item.source}
+
+
+def write_harm(run: Run, harm: Harm) -> None:
+    write_json(run.path / HARM_FILE, harm.model_dump())
+
+
+def read_harm(run: Run) -> Harm | None:
+    """Return what a run broke. A shrink that has no harm.json gives the worst few, which its result holds."""
+    if (path := run.path / HARM_FILE).exists():
+        try:
+            return Harm.model_validate(read_json(path))
+        except ValueError as error:
+            raise InputError(f"{path} is damaged. Restore it, or delete it to go on without its examples.") from error
+    result = run.typed_result()
+    if isinstance(result, ShrinkResult):
+        return Harm(noun=result.examples, classes=result.classes, examples=result.harmed, total=None)
+    return None
+
+
+def harm_tables(harm: Harm | None) -> list[Table]:
+    if harm is None:
+        return []
+    classes = [[row.name, str(row.count), f"{row.dense:.0%}", f"{row.pruned:.0%}"] for row in harm.classes[:MAX_HARMED]]
+    examples = harm.examples[:MAX_HARMED]
+    of_all = f" ({len(examples)} of {harm.total:,})" if (harm.total or 0) > len(examples) else ""
+    columns = {"example": harm.noun[:-1], "gold": "right answer", "dense": "before", "pruned": "now"}
+    if not any(example.gold for example in harm.examples):
+        del columns["gold"]
+    return [
+        Table("The classes that suffered most", ["class", harm.noun, "right before", "right now"], classes),
+        Table(
+            f"The {harm.noun} that suffered most{of_all}",
+            list(columns.values()),
+            [[getattr(example, key) or "" for key in columns] for example in examples],
+            has_prose=harm.noun == "prompts",
+            pictures=[example.thumbnail for example in examples if example.thumbnail],
+        ),
+    ]

@@ -7,8 +7,7 @@ from prunelab.report import text
 from prunelab.report.outline import CURVE_FORMATS, Curve, Outline, Table, prose_table, sparsity_curve
 from prunelab.report.text import MISSING, bare_percent, number, percent, rate_with_total, signed_change
 from prunelab.results.base import in_points
-from prunelab.results.divergence import Divergence
-from prunelab.results.probe import DivergedModel, ProbedModel, ProbeResult
+from prunelab.results.probe import DivergedModel, Divergence, ProbedModel, ProbeResult
 
 ModelResult = ProbedModel | DivergedModel
 BOTH_MODELS = ["", "original", "now"]

@@ -14,7 +14,7 @@ from prunelab.report.text import (
     speed_and_size,
     without_interval,
 )
-from prunelab.results.shrink import BlockLeft, Point, ShrinkResult
+from prunelab.results.shrink import BlockShares, Candidate, ShrinkResult
 
 MEASURES_IN_PERCENT = ("accuracy", "open", "same", "word", "character")  # by how their names begin
 
@@ -55,7 +55,7 @@ def _budget_sentence(result: ShrinkResult) -> str:
     return f"{budget} is met." if result.met else f"{budget} is {result.verdict}. {result.reason}"
 
 
-def gain_and_loss(candidate: Point) -> str:
+def gain_and_loss(candidate: Candidate) -> str:
     """Return words such as "2.1× as fast, 58% smaller, 0.8 points lost [0.1, 1.5]"."""
     return f"{speed_and_size(candidate.speedup, candidate.bytes_share)}, {loss_in_words(candidate.drop)}"
 
@@ -74,7 +74,7 @@ def card_summary(result: ShrinkResult) -> str:
     return " ".join([*sentences, *result.summaries, *result.notes])
 
 
-def steps_in(candidate: Point) -> str:
+def steps_in(candidate: Candidate) -> str:
     def name(step: dict[str, object]) -> str:
         if step["step"] != "quantise":
             return str(step["step"])
@@ -97,8 +97,10 @@ def _frontier_table(result: ShrinkResult) -> Table:
     return Table(title, list(columns), list(zip(*columns.values(), strict=True)), help)
 
 
-def frontier_curve(frontier: Sequence[Point], marked: Point | None, *, by_bytes: bool, name: str = "chosen") -> Curve:
-    def position(candidate: Point) -> tuple[float, float]:
+def frontier_curve(
+    frontier: Sequence[Candidate], marked: Candidate | None, *, by_bytes: bool, name: str = "chosen"
+) -> Curve:
+    def position(candidate: Candidate) -> tuple[float, float]:
         share = candidate.bytes_share if by_bytes else candidate.flops_share
         return round(100 - 100 * share), -100 * candidate.drop.mean
 
@@ -106,7 +108,7 @@ def frontier_curve(frontier: Sequence[Point], marked: Point | None, *, by_bytes:
     return Curve("Change in points", f"% of the {'size' if by_bytes else 'FLOPs'} saved", series)
 
 
-def _block_row(index: int, block: BlockLeft | None) -> list[str]:
+def _block_row(index: int, block: BlockShares | None) -> list[str]:
     if block is None:
         return [str(index), "removed", "", "", ""]
     shares = (percent(share, 0) for share in (block.channels, block.attention, block.tokens))

@@ -9,7 +9,7 @@ from prunelab.report.text import MISSING, bare_percent, feature_label, number, p
 from prunelab.results.base import in_points
 from prunelab.results.study import Claim, ClassRow, Mechanism, SparsityRow, StudyResult, StudyVerdict, claims_sentence
 from prunelab.results.summary import StudySummary
-from prunelab.specs.catalogue import FEATURES, NOISE
+from prunelab.specs.choices import FEATURES, NOISE
 from prunelab.specs.studies import units_of
 
 ESCAPES_TITLE = "Accuracy that each feature class adds to the plateau, in points"

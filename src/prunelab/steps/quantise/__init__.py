@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from prunelab.calibration.streams import require_replay
+from prunelab.calibration.replay import require_replay
 from prunelab.errors import InputError
 from prunelab.exports.base import PlannedChanges
-from prunelab.exports.formats import export_for
+from prunelab.exports.writing import export_for
 from prunelab.files import digest
 from prunelab.formats import FORMATS, Format, QuantScheme
 from prunelab.hardware.devices import HOST

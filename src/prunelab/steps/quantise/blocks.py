@@ -6,21 +6,19 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from prunelab.calibration.attention import head_hessians, stressing_sink
+from prunelab.calibration.attention import head_hessians, upweight_attention_sink
 from prunelab.calibration.block_loop import BlockEditor, edit_blocks, notes_of
 from prunelab.calibration.memory import QUANTISE_RECORDINGS
-from prunelab.calibration.moments import Moments, Need, hessians_towards_original, moments_as_is
-from prunelab.calibration.replay import Stream
-from prunelab.calibration.shortcuts import Shortcut, closing_layers
-from prunelab.calibration.streams import CalibrationPass
+from prunelab.calibration.moments import MomentKind, Moments, gather_moments, hessians_towards_original
+from prunelab.calibration.replay import CalibrationPass, Stream
+from prunelab.calibration.shortcuts import SublayerCache, closing_layers
 from prunelab.formats import QuantScheme
 from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
 from prunelab.quantisation.weights import QuantisedWeight, stacked_rows
-from prunelab.solvers.least_squares import fit_change
-from prunelab.solvers.ridge import HeldBack
+from prunelab.solvers.least_squares import ValidationRows, fit_change
 from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise.smoothing import find_smoothing_pairs
 from prunelab.structure.cuts import install
@@ -36,7 +34,7 @@ def quantise_blocks(
     """Quantise each block's matrices to their `schemes`, in place and into `model.quantised`. Return notes."""
     calibration = inputs.calibration()
     size = calibration.batch_size
-    batches, weights = calibration.weighted(size) if refits else (calibration.plain(size), None)
+    batches, weights = calibration.weighted_batches(size) if refits else (calibration.input_batches(size), None)
     data = CalibrationPass(model, list(model.blocks.values()), batches, inputs.device, inputs.progress)
     trial = data.stream([model.examples])
     reports = edit_blocks(
@@ -75,7 +73,7 @@ class BlockQuantiser(BlockEditor):
     def __post_init__(self) -> None:
         unrouted = [matrix for matrix in self.schemes if not matrix.is_routed]
         # Each entry lists the layers that read one input.
-        self.readers = [moments.layers for moments in moments_as_is(self.trial, unrouted, Need.NORMS)[0]]
+        self.readers = [moments.layers for moments in gather_moments(self.trial, unrouted, MomentKind.NORMS)[0]]
         self.pairs = find_smoothing_pairs(self.trial, self.readers, _shared_head_size(self.model))
         self.closing = closing_layers(self.trial)
         self.trial.advance()
@@ -83,11 +81,11 @@ class BlockQuantiser(BlockEditor):
     def edit(self) -> None:
         if self.token_weights is None:
             assert self.block.original is not None
-            moments, _ = moments_as_is(self.block.original, list(self.schemes), Need.HESSIAN, advance=True)
+            moments, _ = gather_moments(self.block.original, list(self.schemes), MomentKind.HESSIAN, advance=True)
         else:
             self._refit(self.token_weights)
             # Which tokens an expert gets differs between the streams, so it has no original output to aim at.
-            moments = moments_as_is(self.block.stream, self._left, Need.HESSIAN)[0] if self._left else []
+            moments = gather_moments(self.block.stream, self._left, MomentKind.HESSIAN)[0] if self._left else []
         while moments:  # Each Hessian is freed as it is used.
             self._quantise(moments.pop(0))
         for matrix in self._left:
@@ -117,7 +115,7 @@ class BlockQuantiser(BlockEditor):
         block, by_layer = self.block, {matrix.owner: token_weights for matrix in self.schemes}
         if self._opens_with_attention:
             producers, closing = [matrix.owner for matrix in self.readers[0]], self.readers[1][0].owner
-            by_layer |= dict.fromkeys(producers, tuple(map(stressing_sink, token_weights)))
+            by_layer |= dict.fromkeys(producers, tuple(map(upweight_attention_sink, token_weights)))
             heads = head_hessians(block.stream, self.closing[closing][0], producers, closing)
             counts = [len(matrix.weight) // heads.shape[1] for matrix in self.readers[0]]
             self.heads = dict(zip(self.readers[0], heads.split(counts), strict=True))
@@ -126,7 +124,7 @@ class BlockQuantiser(BlockEditor):
             shortcut = None
             # The original's stream passes through the same modules just before the first layer's turn.
             if index and first.owner in self.closing:
-                shortcut = Shortcut(block.stream, first.owner, *self.closing[first.owner])
+                shortcut = SublayerCache(block.stream, first.owner, *self.closing[first.owner])
                 block.until_advanced.enter_context(shortcut.taken())
             self._quantise(next(hessians))
             if shortcut:
@@ -140,8 +138,8 @@ class BlockQuantiser(BlockEditor):
         weight = torch.cat([layer.weight for layer in layers]).float()
         kept = weight != 0 if self.inputs.keeps_zeros else None
         if "cross" in moments.sums:
-            held = moments.held_back()
-            weight += fit_change(hessian.clone(), moments.cross(), held and HeldBack(*held[:2]))
+            held = moments.validation_rows()
+            weight += fit_change(hessian.clone(), moments.cross(), held and ValidationRows(*held[:2]))
             del held
         solver, scales = GPTQSolver(hessian, layers[0].name), None
         if pair := self.pairs.get(layers[0]):

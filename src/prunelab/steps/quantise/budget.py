@@ -13,7 +13,7 @@ from prunelab.calibration.gradients import each_gradient
 from prunelab.formats import SUPER_BLOCK, Format, QuantScheme
 from prunelab.hardware.kernels import matmul
 from prunelab.models.base import Model
-from prunelab.models.placement import whole_on
+from prunelab.models.placement import whole_model_on
 from prunelab.quantisation.gptq import plainly_rounded
 from prunelab.solvers.greedy import Options, allocate
 from prunelab.steps.base import StepInputs
@@ -42,7 +42,7 @@ def sensitivities(model: Model, names: Sequence[str], inputs: StepInputs) -> dic
         x = args[0].detach().flatten(0, -2).float()
         hessian += matmul(x.T, x)
 
-    with whole_on(model, inputs.device, recompute=True):
+    with whole_model_on(model, inputs.device, recompute=True):
         weights = [model.module.get_parameter(name) for name in names]
         with each_gradient(weights, add), model.module.get_output_embeddings().register_forward_pre_hook(at_head):
             for number, batch in enumerate(batches):

@@ -11,7 +11,7 @@ from prunelab.errors import InputError
 from prunelab.formats import FORMATS, Format, QuantScheme, scheme_of
 from prunelab.hardware.devices import dtype_name
 from prunelab.hardware.kernels import FastLinear
-from prunelab.models.base import Model, ReadsText
+from prunelab.models.base import Model, TextModel
 from prunelab.specs.steps import QuantiseSpec
 from prunelab.structure.layers import any_index, calls_during
 from prunelab.structure.matrices import ROUTER, Matrix, find_matrices
@@ -53,7 +53,7 @@ def targets_of(model: Model, format: Format) -> QuantTargets:
 @torch.no_grad()
 def _called_layers(model: Model, names: dict[nn.Module, str], format: Format) -> QuantTargets:
     """Find the layers that a traced graph would hold. A classifier's head is small, and stays as it is."""
-    embeddings = [model.module.get_input_embeddings()] if isinstance(model, ReadsText) else []
+    embeddings = [model.module.get_input_embeddings()] if isinstance(model, TextModel) else []
     layers = [module for module in names if isinstance(module, nn.Linear | nn.Conv2d) and module.weight.numel()]
     called = calls_during(model.traced_pass, [*embeddings, *layers])
     called = called[:-1] if model.output == "classes" else called

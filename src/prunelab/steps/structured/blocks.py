@@ -11,7 +11,7 @@ from prunelab.models.depth import Depth
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import BlocksSpec
 from prunelab.steps.base import Scope
-from prunelab.steps.structured.planned import StructuredStep
+from prunelab.steps.structured.base import StructuredStep
 from prunelab.steps.structured.pruner import CutPlan, Pruner
 from prunelab.steps.structured.refit import NOTHING
 from prunelab.steps.structured.selection import removal_costs
@@ -114,7 +114,7 @@ class BlocksStep(StructuredStep[BlocksSpec]):
     def _first_of(self, model: Model, order: list[nn.Module]) -> set[nn.Module]:
         """Return the first candidates that can go together. They may be fewer than the sparsity asks for."""
         count = self._count(model)
-        return expressible(Depth(model), order, count) if self.spec.unit == "blocks" else set(order[:count])
+        return removable_blocks(Depth(model), order, count) if self.spec.unit == "blocks" else set(order[:count])
 
     def _last(self, model: Model) -> set[nn.Module]:
         """Return what method `last` removes, or refuse a sparsity that not even that method can reach."""
@@ -157,7 +157,7 @@ def _names(model: Model, modules: Container[nn.Module]) -> list[str]:
     return [name for name, module in model.module.named_modules() if module in modules]
 
 
-def expressible(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn.Module]:
+def removable_blocks(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn.Module]:
     """Return the first `count` blocks in this order that the config can do without, or as many as there are."""
     removed = set(order[:count])
     if not removed or depth.without(removed):

@@ -13,9 +13,9 @@ from prunelab.solvers.greedy import Options, greedy_moves
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import BlocksSpec, ChannelsSpec, ExpertsSpec, HeadsSpec
 from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phase, StepCandidate
-from prunelab.steps.structured.blocks import expressible
-from prunelab.steps.structured.head_channels import narrowable, sizes_of
-from prunelab.steps.structured.planned import channel_groups, head_counts, head_groups, loads_as_stock
+from prunelab.steps.structured.base import channel_groups, head_counts, head_groups, loads_as_stock
+from prunelab.steps.structured.blocks import removable_blocks
+from prunelab.steps.structured.head_channels import allowed_head_sizes, narrowable
 from prunelab.steps.structured.statistics import LayerStatistics, rows_read
 from prunelab.structure.channels import ChannelGroup
 from prunelab.structure.cuts import Group
@@ -62,14 +62,14 @@ def head_candidates(request: CandidateRequest) -> Candidates:
     groups, multiple = head_groups(request.model), request.rules.width_multiple
     # Narrower heads lose less than fewer ones, where the model allows them.
     if request.rules.narrow_heads and len(attentions := narrowable(request.model)) >= len(groups):
-        sizes = {attention.group: sizes_of(attention) for attention in attentions}
+        sizes = {attention.group: allowed_head_sizes(attention) for attention in attentions}
         narrower = _by_layer(request, partial(HeadsSpec, unit="channels"), sizes, losses_key="size_losses")
         if narrower.items:
             return narrower
     counts = {}
     for group in groups:
         whole, *fewer = head_counts(group)[::-1]
-        counts[group] = [whole, *(count for count in fewer if count * group.found.size % multiple == 0)]
+        counts[group] = [whole, *(count for count in fewer if count * group.layout.size % multiple == 0)]
     return _by_layer(request, HeadsSpec, counts)
 
 
@@ -83,7 +83,7 @@ def block_candidates(request: CandidateRequest) -> Candidates:
     removable.sort(key=losses.__getitem__)
     items = []
     for count in range(1, 1 + (int(MAX_BLOCKS_REMOVED * len(blocks)) if statistics else 1)):
-        removed = expressible(depth, removable, count)
+        removed = removable_blocks(depth, removable, count)
         if len(removed) < count:
             break
         spec = BlocksSpec(keep=[index for index, block in enumerate(blocks) if block not in removed])

@@ -9,14 +9,14 @@ from pydantic import Field
 
 from prunelab.errors import InputError
 from prunelab.exports.safetensors.shapes import stock_shape
-from prunelab.features.fusion import kept_count, top
+from prunelab.features import kept_count, top_indices
 from prunelab.models.base import Model
-from prunelab.models.structures import channel_count
+from prunelab.models.counts import channel_count
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.steps.base import Scope
 from prunelab.steps.structured import moe
-from prunelab.steps.structured.planned import StructuredStep, channel_groups
+from prunelab.steps.structured.base import StructuredStep, channel_groups
 from prunelab.steps.structured.pruner import ChannelPruner, CutPlan, Pruner, rounded_width
 from prunelab.steps.structured.refit import blocks_of
 from prunelab.structure.channels import ChannelGroup
@@ -163,7 +163,7 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
         # Scores have a scale of their own in each block, so each is divided by its block's mean.
         relative = [layer / (np.mean(layer) or 1) for layer in scores] if self.spec.widths == "uneven" else None
         widths = channels.widths(self.sparsity, relative)
-        return [top(layer, width).tolist() for layer, width in zip(scores, widths, strict=True)]
+        return [top_indices(layer, width).tolist() for layer, width in zip(scores, widths, strict=True)]
 
     def summarise(self, model: Model, plan: CutPlan) -> StepResult:
         total, expert_widths = channel_count(model), self._expert_widths(model)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from prunelab.calibration.streams import require_replay
+from prunelab.calibration.replay import require_replay
 from prunelab.errors import InputError
 from prunelab.models.base import Model
 from prunelab.models.configs import Edits, settings_named, shapes_of

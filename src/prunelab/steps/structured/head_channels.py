@@ -26,7 +26,7 @@ def tied_heads_notes(model: Model) -> list[str]:
     return [f"The heads of {name} depend on each other, so they are left whole." for name in model.fixed_heads]
 
 
-def sizes_of(projections: Projections) -> list[int]:
+def allowed_head_sizes(projections: Projections) -> list[int]:
     """Return the sizes that an attention's heads may have, the largest first."""
     multiple = MULTIPLE if projections.size >= 4 * MULTIPLE else max(2, projections.size // 4)
     return [projections.size, *range(multiple, projections.size, multiple)[::-1]]

@@ -14,11 +14,11 @@ from prunelab.models.base import Model
 from prunelab.results.prune import StepResult
 from prunelab.solvers.greedy import Options, allocate
 from prunelab.solvers.least_squares import Regression
-from prunelab.solvers.subset import Subset
+from prunelab.solvers.subset import SubsetRegression
 from prunelab.specs.steps import HeadsSpec
 from prunelab.steps.base import Scope, Step, StepInputs
-from prunelab.steps.structured.head_channels import direction_gains, narrowable, sizes_of, tied_heads_notes
-from prunelab.steps.structured.planned import StructuredStep, head_counts, head_groups
+from prunelab.steps.structured.base import StructuredStep, head_counts, head_groups
+from prunelab.steps.structured.head_channels import allowed_head_sizes, direction_gains, narrowable, tied_heads_notes
 from prunelab.steps.structured.pruner import CutPlan, Pruner
 from prunelab.steps.structured.scorers import random_scores
 from prunelab.steps.structured.selection import HeadShape, backward_elimination, nested_shapes, shape_of, subset_of
@@ -105,13 +105,13 @@ class HeadsStep(StructuredStep[HeadsSpec]):
             return pruner.rank(list(shapes), by_reconstruction, "Ranking the heads")
         return [backward_elimination(self._scored(group), shape_of(group), shape) for group, shape in shapes.items()]
 
-    def _scored(self, group: HeadGroup) -> Subset:
+    def _scored(self, group: HeadGroup) -> SubsetRegression:
         """Return a regression in which each head explains its own score, and no other's."""
         if self.spec.method == "random":
             scores = random_scores(self.inputs.seed, group, group.width)
         else:
             scores = group.unit_norms.cpu().double()
-        return Subset(torch.cat([torch.eye(group.width), scores.diag()], 1), 1)
+        return SubsetRegression(torch.cat([torch.eye(group.width), scores.diag()], 1), 1)
 
     def _uniform_shapes(self, model: Model) -> dict[HeadGroup, HeadShape]:
         """Return shapes that keep the same share of each attention, or none if the heads are to go unevenly."""
@@ -195,7 +195,7 @@ class HeadChannelsStep(StructuredStep[HeadsSpec]):
 
     def _uniform_sizes(self, attentions: list[Projections]) -> list[int]:
         def nearest(attention: Projections) -> int:
-            options = sizes_of(attention)[1:] if self.spec.sparsity else []
+            options = allowed_head_sizes(attention)[1:] if self.spec.sparsity else []
             wanted = (1 - self.sparsity) * attention.size
             return min(options, key=lambda size: abs(size - wanted), default=attention.size)
 
@@ -206,12 +206,12 @@ class HeadChannelsStep(StructuredStep[HeadsSpec]):
         ranked = pruner.rank([attention.group for attention in attentions], direction_gains, "Ranking the channels")
         layers = []
         for attention, gains in zip(attentions, map(Tensor.tolist, ranked), strict=True):
-            sizes = sizes_of(attention)
+            sizes = allowed_head_sizes(attention)
             removed = [attention.group.width * (attention.size - size) for size in sizes]
             layers.append(Options(removed, [sum(gains[size:]) for size in sizes]))
         budget = self.sparsity * sum(attention.group.width * attention.size for attention in attentions)
         chosen = allocate(layers, budget, overshoot=0.5)
-        return [sizes_of(attention)[option] for attention, option in zip(attentions, chosen, strict=True)]
+        return [allowed_head_sizes(attention)[option] for attention, option in zip(attentions, chosen, strict=True)]
 
     def summarise(self, model: Model, plan: CutPlan) -> StepResult:
         before = sum(attention.group.width * attention.size for attention in plan.head_sizes)

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor
 
 from prunelab.calibration.block_loop import BlockEditor, edit_blocks
-from prunelab.calibration.moments import HELD_BACK_EVERY
+from prunelab.calibration.moments import VALIDATION_EVERY
 from prunelab.calibration.replay import Stream
 from prunelab.calibration.targets import RefitTargets, observe, residual_connection
 from prunelab.hardware.devices import precise_device
 from prunelab.models.base import Model
 from prunelab.models.inputs import example_count
-from prunelab.solvers.least_squares import Regression, fit_change
-from prunelab.solvers.ridge import HeldBack
+from prunelab.solvers.least_squares import Regression, ValidationRows, fit_change
 from prunelab.steps.base import StepInputs
 from prunelab.steps.structured.scorers import random_scores
 from prunelab.steps.structured.selection import best_channels
@@ -65,7 +64,7 @@ def cut_moe_layers(
             install(change(layer, select(layer, None)))
         return
     edit_blocks(
-        inputs.through(model, inputs.calibration().batch_size),
+        inputs.calibration_pass(model, inputs.calibration().batch_size),
         lambda block: _MoEEditor(
             block, [layer for layer in model.moe_layers if layer.block is block.module], select, change
         ),
@@ -126,9 +125,9 @@ def _refit(layer: MoELayer, stream: Stream, targets: RefitTargets) -> None:
             continue
         x, y = gates * channels.float(), residual[rows]
         gram = _gram(x)
-        held_back = HeldBack(x[held].to(gram.device), y[held].to(gram.device))
+        validation_rows = ValidationRows(x[held].to(gram.device), y[held].to(gram.device))
         cross = (x.T @ y).to(gram.device).double()
-        change = fit_change(gram, cross, held_back).float().to(x.device)
+        change = fit_change(gram, cross, validation_rows).float().to(x.device)
         layer.weight[..., expert] += change.to(layer.weight.dtype)
         residual[rows] = y - x @ change.T
 
@@ -136,9 +135,9 @@ def _refit(layer: MoELayer, stream: Stream, targets: RefitTargets) -> None:
 def _is_held_back(examples: Sequence[int], rows: Sequence[int]) -> Tensor:
     """Mark the rows of held-back examples, given each batch's counts. Of too few examples, mark the last rows."""
     lengths = torch.tensor([total // count for count, total in zip(examples, rows, strict=True) for _ in range(count)])
-    if len(lengths) < HELD_BACK_EVERY:
-        return torch.arange(sum(rows)) >= sum(rows) - sum(rows) // HELD_BACK_EVERY
-    return (torch.arange(len(lengths)) % HELD_BACK_EVERY == HELD_BACK_EVERY // 2).repeat_interleave(lengths)
+    if len(lengths) < VALIDATION_EVERY:
+        return torch.arange(sum(rows)) >= sum(rows) - sum(rows) // VALIDATION_EVERY
+    return (torch.arange(len(lengths)) % VALIDATION_EVERY == VALIDATION_EVERY // 2).repeat_interleave(lengths)
 
 
 def cut_expert_channels(

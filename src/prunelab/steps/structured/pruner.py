@@ -11,16 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from prunelab.calibration.moments import Need, moments_as_is
-from prunelab.calibration.replay import Stream
+from prunelab.calibration.moments import MomentKind, gather_moments
+from prunelab.calibration.replay import CalibrationPass, Stream
 from prunelab.calibration.sensitivity import Layers, Sensitivity, measure_sensitivity, ranking_part
-from prunelab.calibration.streams import CalibrationPass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
-from prunelab.features.fusion import Selection, global_widths, kept_count
+from prunelab.features import Selection, global_widths, kept_count
 from prunelab.hardware.devices import AdaptiveBatch
 from prunelab.models.base import Model
 from prunelab.models.depth import Depth
-from prunelab.models.placement import whole_on
+from prunelab.models.placement import whole_model_on
 from prunelab.solvers.least_squares import Regression
 from prunelab.steps.base import StepInputs
 from prunelab.steps.structured import refit, scorers
@@ -89,7 +88,7 @@ class Pruner:
 
     @property
     def data(self) -> CalibrationPass:
-        return self.inputs.through(self.model, self.batch.size, self.blocks)
+        return self.inputs.calibration_pass(self.model, self.batch.size, self.blocks)
 
     @property
     def sensitivity(self) -> Sensitivity:
@@ -179,8 +178,8 @@ def _best_directions(
     group, weights = attention.group, sensitivity.token_weights
     batches = len(ranking_part(data, sensitivity).batches)
     with score_moments(stream, attention, weights) as scores:
-        (moments,), _ = moments_as_is(
-            stream, [refit.consumer_of(group)], Need.REGRESSION, weights=weights, batches=batches
+        (moments,), _ = gather_moments(
+            stream, [refit.consumer_of(group)], MomentKind.REGRESSION, weights=weights, batches=batches
         )
     return directions_of(refit.regression_of(group, moments), sensitivity.metric(group.consumer), scores, size)
 
@@ -203,14 +202,14 @@ class ChannelPruner:
         self._gains: dict[float, scorers.Scores] = {}
 
     def _on_whole_model(self, work: Callable[[scorers.Losses], T], passes: Callable[[int], Iterator[Tensor]]) -> T:
-        with whole_on(self.model, self.inputs.device):
+        with whole_model_on(self.model, self.inputs.device):
             return self.pruner.batch.run(lambda size: work(partial(passes, size)))
 
     def _losses(self, size: int) -> Iterator[Tensor]:
         return scorers.calibration_losses(self.model, self.inputs.calibration(), size, self.inputs.progress)
 
     def _outputs(self, size: int) -> Iterator[Tensor]:
-        for batch in self.inputs.calibration().plain(size):
+        for batch in self.inputs.calibration().input_batches(size):
             self.inputs.progress.check_stop()
             yield self.model.logits(batch)
 
@@ -257,7 +256,7 @@ class ChannelPruner:
 
         def gather(batch_size: int) -> list[Regression]:
             regressions = refit.original_regressions(self.pruner.data, self.groups)
-            return [replace(regression, held_back=None) for regression in regressions]
+            return [replace(regression, validation_rows=None) for regression in regressions]
 
         return self.pruner.batch.run(gather)
 

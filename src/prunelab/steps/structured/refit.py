@@ -7,14 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.calibration.block_loop import BlockEditor, each_block, edit_blocks
-from prunelab.calibration.moments import Moments, Need, RowWeights, moments_as_is, moments_towards
-from prunelab.calibration.replay import Stream
-from prunelab.calibration.streams import CalibrationPass
+from prunelab.calibration.moments import MomentKind, Moments, RowWeights, gather_moments, gather_refit_moments
+from prunelab.calibration.replay import CalibrationPass, Stream
 from prunelab.calibration.targets import Connections, RefitTargets, inherit_final_norm, residual_connection
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.hardware.devices import upload
-from prunelab.solvers.least_squares import Regression, fit_channels
-from prunelab.solvers.ridge import HeldBack
+from prunelab.solvers.least_squares import Regression, ValidationRows, fit_channels
 from prunelab.structure.channels import ChannelGroup
 from prunelab.structure.cuts import Cut, Group, apply_cuts, shift_target, with_cuts
 from prunelab.structure.matrices import Matrix
@@ -39,18 +37,18 @@ def consumer_of(group: Group) -> Matrix:
 
 def regression_of(group: Group, moments: Moments) -> Regression:
     """Turn the sums into a regression, in place to save memory. `moments` is left empty."""
-    total, held_back = moments.sums["weight"], moments.held_back()
+    total, validation_rows = moments.sums["weight"], moments.validation_rows()
     sums = (moments.gram(), moments.cross(), moments.sums["x"], moments.sums["y"])
     gram, cross, x_mean, y_mean = (part.div_(total) for part in sums)
     moments.sums.clear()
     if shift_target(group) is None:
         x_mean, y_mean = x_mean * 0, y_mean * 0
     rows = None
-    if held_back is not None:
-        x, y, roots = (part.to(gram.device) for part in held_back)
+    if validation_rows is not None:
+        x, y, roots = (part.to(gram.device) for part in validation_rows)
         scale = total.rsqrt().float()
         x, y = x - roots * x_mean.float(), y - roots * y_mean.float()
-        rows = HeldBack(x.mul_(scale), y.mul_(scale))
+        rows = ValidationRows(x.mul_(scale), y.mul_(scale))
     gram.addr_(x_mean, x_mean, alpha=-1)
     cross.addr_(x_mean, y_mean, alpha=-1)
     return Regression(gram, cross, x_mean, y_mean, group.weight, rows)
@@ -59,7 +57,7 @@ def regression_of(group: Group, moments: Moments) -> Regression:
 def block_regressions(stream: Stream, groups: Sequence[Group], weights: RowWeights | None) -> Iterator[Regression]:
     """Advance the stream through its block, and yield the regression of each of these groups of that block."""
     by_layer = {consumer_of(group): group for group in groups}
-    moments, _ = moments_as_is(stream, list(by_layer), Need.REGRESSION, weights=weights, advance=True)
+    moments, _ = gather_moments(stream, list(by_layer), MomentKind.REGRESSION, weights=weights, advance=True)
     while moments:
         yield regression_of(by_layer[moments[0].layers[0]], moments.pop(0))
 
@@ -178,11 +176,11 @@ class _RefitEditor(BlockEditor):
         return {group.consumer: connection for group, connection in pairs if group not in self.emptied}
 
     def _fit(self, group: Group, targets: RefitTargets) -> Cut:
-        moments = moments_towards(targets, consumer_of(group), Need.REGRESSION, self.refit.weights)
+        moments = gather_refit_moments(targets, consumer_of(group), MomentKind.REGRESSION, self.refit.weights)
         regression = regression_of(group, moments)
         cut = least_squares(regression, self.refit.select(group, regression))
         if not isinstance(group, ChannelGroup) or group.squeeze is None:
             return cut
         # The squeeze-excitation's gates must stay about as they were, so that the consumer's fit holds.
-        (moments,), _ = moments_as_is(self.block.stream, [consumer_of(group.squeezing)], Need.REGRESSION)
+        (moments,), _ = gather_moments(self.block.stream, [consumer_of(group.squeezing)], MomentKind.REGRESSION)
         return replace(cut, gate=least_squares(regression_of(group.squeezing, moments), cut.kept))

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.activations import input_rows, stream_rows
 from prunelab.calibration.block_loop import each_block
-from prunelab.calibration.moments import Moments, Need
-from prunelab.calibration.rows import input_rows, stream_rows
+from prunelab.calibration.moments import MomentKind, Moments
+from prunelab.calibration.replay import CalibrationPass
 from prunelab.calibration.sensitivity import Sensitivity
-from prunelab.calibration.streams import CalibrationPass
 from prunelab.solvers.least_squares import RIDGE, Regression
-from prunelab.solvers.subset import Subset
+from prunelab.solvers.subset import SubsetRegression
 from prunelab.steps.structured.refit import groups_in
 from prunelab.structure.heads import HeadGroup
 from prunelab.structure.layers import forward_hooks
@@ -43,9 +43,9 @@ def nested_shapes(group: HeadGroup, unit: str | None = None) -> list[HeadShape]:
     return [HeadShape(kv_groups, count) for count in range(1, queries + 1)]
 
 
-def subset_of(regression: Regression, metric: Tensor) -> Subset:
+def subset_of(regression: Regression, metric: Tensor) -> SubsetRegression:
     gram, cross = regression.regularised()
-    return Subset(torch.cat([gram, cross @ metric.to(cross)], 1), regression.taps)
+    return SubsetRegression(torch.cat([gram, cross @ metric.to(cross)], 1), regression.kernel_size)
 
 
 def best_channels(regression: Regression, metric: Tensor, count: int) -> Tensor:
@@ -55,7 +55,7 @@ def best_channels(regression: Regression, metric: Tensor, count: int) -> Tensor:
     return subset.swapped()
 
 
-def backward_elimination(subset: Subset, full: HeadShape, shape: HeadShape) -> tuple[Tensor, list[Tensor]]:
+def backward_elimination(subset: SubsetRegression, full: HeadShape, shape: HeadShape) -> tuple[Tensor, list[Tensor]]:
     """Drop whole key-value groups, then rounds of one head from each. Return the kept heads, and each move's cost."""
     subset.sweep(torch.arange(full.heads, device=subset.table.device), adding=True)
     by_group = subset.coarser(full.queries)
@@ -110,7 +110,7 @@ def _unexplained(
     if not added:  # The module changes the stream's shape.
         return torch.inf
     metric = sensitivity.metric(module).float().to(device)
-    moments, total = Moments(Need.REGRESSION, [Matrix("a block", layer)]), torch.zeros((), device=device)
+    moments, total = Moments(MomentKind.REGRESSION, [Matrix("a block", layer)]), torch.zeros((), device=device)
     for batch, output in added.items():
         y, weights = stream_rows(layer, output.to(device)) @ metric, sensitivity.token_weights[module][batch]
         total += weights @ y.square().sum(1)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from prunelab.calibration.activations import input_rows
 from prunelab.calibration.block_loop import each_block
 from prunelab.calibration.moments import RowWeights
-from prunelab.calibration.replay import Stream
-from prunelab.calibration.rows import input_rows
+from prunelab.calibration.replay import CalibrationPass, Stream
 from prunelab.calibration.sensitivity import Sensitivity, is_token_rows, measure_sensitivity, profile_of, token_weights
-from prunelab.calibration.streams import CalibrationPass
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import RunError
 from prunelab.hardware.devices import precise_device, upload
@@ -69,7 +68,7 @@ class LayerStatistics:
         """Gather the statistics of the original model, unless that has been done."""
         if self.is_complete:
             return
-        whole, groups = inputs.through(model), model.sublayers
+        whole, groups = inputs.calibration_pass(model), model.sublayers
         # This is how many rows the layer with the fewest gets for each number of the input.
         rows_a_value = min(rows_read(model).values(), default=1) / tensors_of(model.example)[0].numel()
         rows = max([MIN_ROWS, *(MIN_ROWS_AN_INPUT * group.weight[0].numel() for group in groups)])
@@ -150,13 +149,13 @@ class LayerStatistics:
                 if group.consumer in plan.to_narrow or loses_units(group):
                     cut_alone(group)
         else:
-            data = inputs.through(model)
+            data = inputs.calibration_pass(model)
             weights = self._token_weights(data, groups)
             BlockRefit(data, groups, select, weights, inputs.checkpoints, plan.removed, cut_before_refit).apply()
         plan.finish(model)
 
 
-def survey_bytes(model: Model) -> int:
+def statistics_bytes(model: Model) -> int:
     """Return the size of the model's statistics on disk."""
     shapes = [group.weight.flatten(1).shape for group in model.sublayers]
     return sum(4 * inputs * (inputs + outputs) for outputs, inputs in shapes)

@@ -10,22 +10,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from prunelab.calibration.augmentation import augmented, copies_for
 from prunelab.calibration.block_loop import BlockEditor, BlockReport, CurrentBlock, edit_blocks, notes_of
 from prunelab.calibration.memory import REFIT_RECORDINGS
-from prunelab.calibration.moments import Moments, Need, hessians_towards_original, moments_as_is
-from prunelab.calibration.replay import Stream
-from prunelab.calibration.streams import require_replay
-from prunelab.calibration.variations import augmented, copies_for
+from prunelab.calibration.moments import MomentKind, Moments, gather_moments, hessians_towards_original
+from prunelab.calibration.replay import Stream, require_replay
 from prunelab.errors import InputError
-from prunelab.models.base import Model, ReadsText
+from prunelab.models.base import Model, TextModel
 from prunelab.results.prune import BlockError, StepResult
-from prunelab.solvers.least_squares import damp, fit_sparse, nearest_on_mask, sparse_ridge
-from prunelab.solvers.masks import Pattern, magnitude_mask, rounded, wanda_mask
-from prunelab.solvers.ridge import HeldBack
+from prunelab.solvers.least_squares import ValidationRows, damp, fit_sparse, nearest_on_mask, sparse_ridge
+from prunelab.solvers.masks import Pattern, cast_keeping_nonzeros, magnitude_mask, wanda_mask
 from prunelab.solvers.sparsegpt import sparsegpt
 from prunelab.solvers.sweep import factorise
 from prunelab.specs.steps import UnstructuredSpec
-from prunelab.specs.values import kept_of_each
+from prunelab.specs.values import n_and_m
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.unstructured.allocation import block_sparsities
 from prunelab.structure.layers import any_index
@@ -36,7 +34,7 @@ MEMORY_LIKE = {"magnitude": "Wanda", "wanda": "Wanda", "sparsegpt": "SparseGPT",
 
 class UnstructuredStep(Step[UnstructuredSpec]):
     def coverage(self, model: Model) -> Coverage:
-        pattern = kept_of_each(self.spec.pattern)
+        pattern = n_and_m(self.spec.pattern)
         return find_matrices(model.module, self.spec.include, self.spec.skip, pattern[1] if pattern else None)
 
     def check(self, model: Model, earlier: set[str]) -> Scope:
@@ -86,11 +84,11 @@ class UnstructuredStep(Step[UnstructuredSpec]):
         """Prune each block in place to its own sparsity."""
         spec, inputs, calibration = self.spec, self.inputs, self.inputs.calibration()
         if copies := self._copies:
-            assert isinstance(model, ReadsText)
+            assert isinstance(model, TextModel)
             calibration = augmented(calibration, copies, model.tokenizer, inputs.seed)
         size, refits = calibration.batch_size, spec.solver == "refit"
         # Only the refit can give padding no weight.
-        batches, token_weights = calibration.weighted(size) if refits else (calibration.plain(size), [])
+        batches, token_weights = calibration.weighted_batches(size) if refits else (calibration.input_batches(size), [])
 
         def pruner_for(block: CurrentBlock) -> BlockPruner:
             matrices, sparsity = coverage.blocks[block.index], sparsities[block.index]
@@ -117,7 +115,7 @@ class BlockPruner(BlockEditor):
 
     @property
     def pattern(self) -> Pattern:
-        return kept_of_each(self.spec.pattern)
+        return n_and_m(self.spec.pattern)
 
     def edit(self) -> Tensor | None:
         if self.block.original is not None:
@@ -127,8 +125,10 @@ class BlockPruner(BlockEditor):
             unedited_output = self.block.stream.output(0)
             self._by_magnitude(self.matrices)
             return unedited_output
-        need, prune = (Need.NORMS, self._wanda) if self.spec.solver == "wanda" else (Need.HESSIAN, self._sparsegpt)
-        statistics, unedited_output = moments_as_is(self.block.stream, self.matrices, need)
+        need, prune = (
+            (MomentKind.NORMS, self._wanda) if self.spec.solver == "wanda" else (MomentKind.HESSIAN, self._sparsegpt)
+        )
+        statistics, unedited_output = gather_moments(self.block.stream, self.matrices, need)
         self._prune_unreached([moments.layers for moments in statistics])
         while statistics:  # Each Hessian is freed as it is used.
             prune(statistics.pop(0))
@@ -142,13 +142,15 @@ class BlockPruner(BlockEditor):
             matrix.weight.copy_(tensors[matrix.name])
 
     def _refit_block(self, original: Stream) -> None:
-        readers = [moments.layers for moments in moments_as_is(original, self.matrices, Need.NORMS, batches=1)[0]]
+        readers = [
+            moments.layers for moments in gather_moments(original, self.matrices, MomentKind.NORMS, batches=1)[0]
+        ]
         by_layer = {matrix.owner: self.token_weights for matrix in self.matrices}
         for moments in hessians_towards_original(self.block, readers, by_layer):
             self._refit(moments)
             del moments  # Otherwise it would stay in memory while the next are gathered.
         for matrix in self.matrices:
-            matrix.weight.copy_(rounded(matrix.weight, self.precision))
+            matrix.weight.copy_(cast_keeping_nonzeros(matrix.weight, self.precision))
         self._prune_unreached(readers)
 
     def _by_magnitude(self, matrices: Sequence[Matrix]) -> None:
@@ -180,7 +182,7 @@ class BlockPruner(BlockEditor):
         if steps := self.spec.polish_steps:  # One sweep only approaches the best values for the weights that stay.
             pruned = nearest_on_mask(pruned, torch.cat(weights).float(), damp(hessian, damping), steps)
         for weight, part in zip(weights, pruned.split(list(map(len, weights))), strict=True):
-            weight.copy_(rounded(part, self.precision))
+            weight.copy_(cast_keeping_nonzeros(part, self.precision))
 
     def _refit(self, moments: Moments) -> None:
         hessian, weights = moments.gram(), [matrix.weight for matrix in moments.layers]
@@ -189,10 +191,12 @@ class BlockPruner(BlockEditor):
         def sparsify(ideal: Tensor) -> Tensor:
             return self._sweep(ideal.split(heights), hessian, moments.layers[0].name)[0]
 
-        if validation := moments.held_back():
+        if validation := moments.validation_rows():
             norms = hessian.diagonal().sqrt()
             mask_of = partial(wanda_mask, input_norms=norms, sparsity=self.sparsity, pattern=self.pattern)
-            hessian.diagonal().add_(sparse_ridge(stacked, hessian, moments.cross(), HeldBack(*validation[:2]), mask_of))
+            hessian.diagonal().add_(
+                sparse_ridge(stacked, hessian, moments.cross(), ValidationRows(*validation[:2]), mask_of)
+            )
         del validation
         fitted = fit_sparse(stacked, hessian, moments.cross(), self.spec.damping, sparsify)
         for weight, part in zip(weights, fitted.split(heights), strict=True):

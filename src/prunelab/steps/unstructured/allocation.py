@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prunelab.calibration.block_loop import CurrentBlock, each_block, outputs_by_block
-from prunelab.calibration.moments import Need, moments_as_is
+from prunelab.calibration.moments import MomentKind, gather_moments
 from prunelab.models.base import Model
 from prunelab.optimizers import DungBeetles
 from prunelab.solvers.masks import wanda_mask, wanda_scores
@@ -30,8 +30,8 @@ def block_sparsities(model: Model, coverage: Coverage, spec: UnstructuredSpec, i
         return spec.block_sparsity or [sparsity] * len(coverage.blocks)
     inputs.progress.stage(STAGE)
     norms: dict[Matrix, Tensor] = {}
-    for block in each_block(inputs.through(model, inputs.calibration().batch_size)):
-        for moments in moments_as_is(block.stream, coverage.blocks[block.index], Need.NORMS, advance=True)[0]:
+    for block in each_block(inputs.calibration_pass(model, inputs.calibration().batch_size)):
+        for moments in gather_moments(block.stream, coverage.blocks[block.index], MomentKind.NORMS, advance=True)[0]:
             norms |= dict.fromkeys(moments.layers, moments.norms().cpu())
     if spec.allocation == "owl":
         return _owl(coverage, norms, sparsity)
@@ -65,7 +65,7 @@ def _searched(
 ) -> list[float]:
     """Search for the profile over depth that best keeps the answers' tokens on top, with Wanda standing in."""
     calibration = inputs.calibration()
-    rows = calibration.plain(1)[:SEARCH_ROWS]
+    rows = calibration.input_batches(1)[:SEARCH_ROWS]
     is_answer = calibration.is_answer
     if is_answer is None:  # In plain text, every token that is predicted counts.
         is_answer = (torch.arange(calibration.inputs.shape[1]) > 0).expand_as(calibration.inputs)

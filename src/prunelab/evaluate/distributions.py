@@ -1,1 +1,0 @@
-from prunelab.evaluate.divergence import Distributions, TokenGaps, compare_listed, summarise  # noqa: F401

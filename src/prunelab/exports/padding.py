@@ -1,1 +1,0 @@
-from prunelab.exports.safetensors.shapes import pad  # noqa: F401

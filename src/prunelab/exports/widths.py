@@ -1,1 +1,0 @@
-from prunelab.exports.safetensors.shapes import stock_shape  # noqa: F401

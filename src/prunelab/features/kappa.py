@@ -1,1 +1,0 @@
-from prunelab.features.fusion import shape_of  # noqa: F401

@@ -1,1 +1,0 @@
-from prunelab.probe.backends.readers import BranchingReader  # noqa: F401

@@ -1,1 +1,0 @@
-from prunelab.probe.backends.attention import ExactShapes, FixedShapes  # noqa: F401

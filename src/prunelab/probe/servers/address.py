@@ -1,1 +1,0 @@
-from prunelab.probe.servers.client import locate  # noqa: F401

@@ -1,0 +1,227 @@
+"""One language's questions: made ready for the models, put to one of them in every format, and graded."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from prunelab.data.questions.reading import Question, QuestionSet
+from prunelab.evaluate.backend import Backend, Decoding, Query, Reply
+from prunelab.evaluate.generation import MAX_PROMPT_TOKENS, REASONING_BUDGET, chat_query, short_answer_query
+from prunelab.evaluate.prompts import Prompter
+from prunelab.evaluate.questions.distractors import DISTRACTORS
+from prunelab.evaluate.questions.grading import grade_choice, grade_reasoning, grade_recovery, grade_short_answer
+from prunelab.evaluate.questions.items import Item, make_items
+from prunelab.evaluate.splits import shuffled_passages, was_calibrated_on, without_repeats
+from prunelab.files import digest
+from prunelab.labels import in_language, set_name
+from prunelab.results.probe import AnswerRecord, ItemRow, ProbeSubject, PromptedAnswer, QuestionFacts
+from prunelab.specs.probing import AskingSettings
+
+BATCH_TOKENS_PER_QUESTION = 256  # Long passages make smaller batches, so that the KV cache stays the same size.
+
+
+@dataclass(frozen=True)
+class ItemSet:
+    """Items, shortest passage first, each with its prompt's length in the original's tokens and a one-shot example."""
+
+    language: str
+    items: list[Item]
+    lengths: list[int]
+    examples: list[Question | None]
+    facts: QuestionFacts
+    pool: list[Question]  # The items were sampled from these.
+    suite: str
+    longest: int  # No prompt with its output has more tokens.
+
+    @property
+    def name(self) -> str:
+        return set_name(self.language, self.suite)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(repr(self.items), repr(self.examples))
+
+    def batch_end(self, start: int, size: int) -> int:
+        """Return where a batch ends: between two passages if it can, and before its KV cache grows too large."""
+        boundary, rows = None, 1
+        for end in range(start + 1, len(self.items)):
+            if self.items[end].question.passage != self.items[end - 1].question.passage:
+                boundary, rows = end, rows + 1
+            is_too_long = boundary == end and rows * self.lengths[end] > size * BATCH_TOKENS_PER_QUESTION
+            if end - start >= size or is_too_long:
+                return boundary or end
+        return len(self.items)
+
+
+def item_set(
+    questions: QuestionSet,
+    models: Sequence[tuple[Prompter, int]],
+    settings: AskingSettings,
+    limit: int | None,
+    seed: int,
+    calibration_marks: Collection[str],
+    note: Callable[[str], None],
+) -> ItemSet | None:
+    """Sample the questions that fit all `models`, if any. Each is a prompter and context length, the original first."""
+    original, is_reasoning = models[0][0], questions.suite == "reasoning"
+
+    def report(text: str) -> None:
+        note(in_language(set_name(questions.language, questions.suite), text, ": "))
+
+    def budget(prompter: Prompter) -> int:
+        return settings.max_new_tokens or (REASONING_BUDGET if is_reasoning else prompter.budget(pool))
+
+    unique = without_repeats(questions.questions, "questions", report)
+    pool = [question for question in unique if not was_calibrated_on(question, calibration_marks)]
+    if overlap := len(unique) - len(pool):
+        report(f"{overlap} questions are left out, since their passages calibrated the pruning.")
+    if not pool:
+        return None
+    items = make_items(replace(questions, questions=pool), limit, seed)
+    if few := sum(not item.question.options and len(item.distractors) < DISTRACTORS for item in items):
+        report(f"{few} questions have fewer than {DISTRACTORS + 1} options, since few answers are of their type.")
+    examples = examples_for(pool if settings.recovery and not is_reasoning else [], items, seed)
+    too_long, lengths, longest = set(), [], 0
+    for prompter, context in models:
+        room = min(context, MAX_PROMPT_TOKENS) - budget(prompter)
+        for index, item in enumerate(items):
+            texts = [prompter.text(item.question, example=examples[index]), prompter.text(item.question, item.options)]
+            if is_reasoning:
+                texts.append(prompter.rendered(prompter.reasoning_messages(item.question)))
+            one_shot, *required = prompter.lengths(texts)
+            lengths.append(max(required))
+            if lengths[-1] >= room:
+                too_long.add(index)
+            if one_shot >= room:
+                examples[index] = None
+            longest = max([longest, *(length for length in (lengths[-1], one_shot) if length < room)])
+    if too_long:
+        report(f"{len(too_long)} questions are left out, since they are too long for the model.")
+    texts = [item.question.passage or item.question.question for item in items]
+    facts = QuestionFacts(
+        too_long=len(too_long),
+        unanswerable=questions.unanswerable,
+        token_budget=budget(original),
+        tokens_per_character=sum(original.lengths(texts)) / sum(map(len, texts)),
+    )
+    order = [index for index in range(len(items)) if index not in too_long]
+    order.sort(key=lambda index: (len(items[index].question.passage), items[index].question.passage))
+    chosen = [items[i] for i in order], [lengths[i] for i in order], [examples[i] for i in order]
+    longest += max(facts.token_budget, original.budget(pool)) + 1  # An option or an output follows, and a BOS leads.
+    return ItemSet(questions.language, *chosen, facts, pool, questions.suite, longest) if order else None
+
+
+def examples_for(questions: Sequence[Question], items: Sequence[Item], seed: int) -> list[Question | None]:
+    """Return a short solved question for each item, from another passage and with another answer."""
+    passages = shuffled_passages(questions, seed)[::-1][:16]  # A --limit does not reach the last passages.
+    pool = sorted((group[0] for group in passages), key=lambda question: len(question.passage))
+
+    def suits(example: Question, question: Question) -> bool:
+        return example.cluster != question.cluster and not set(example.answers) & set(question.answers)
+
+    return [next((example for example in pool if suits(example, item.question)), None) for item in items]
+
+
+def item_row(
+    subject: ProbeSubject, item: Item, dense: AnswerRecord, pruned: AnswerRecord, outcome: str, fate: str | None
+) -> ItemRow:
+    question = item.question
+    return ItemRow(
+        **dict(subject),
+        id=question.id,
+        source=question.source,
+        passage=question.passage,
+        question=question.question,
+        answers=list(question.answers),
+        options=list(item.options),
+        gold=item.gold,
+        shortcut=item.shortcut,
+        cluster=question.cluster,
+        outcome=outcome,
+        fate=fate,
+        dense=dense,
+        pruned=pruned,
+    )
+
+
+@dataclass(frozen=True)
+class QuestionRunner:
+    backend: Backend
+    prompter: Prompter
+    decoding: Decoding  # If it has beams, recovery of each answer is tried too.
+    per_token: bool = True
+    after_step: Callable[[], None] = lambda: None
+    reasoning_budget: int | None = None  # If it is given, the open answer comes after free reasoning.
+
+    def ask(self, items: Sequence[Item], examples: Sequence[Question | None] = ()) -> list[AnswerRecord]:
+        """Return a record for each item. Items on one passage should be neighbours."""
+        if self.reasoning_budget is None:
+            return self._ask_directly(items, examples)
+        prompter = self.prompter
+        queries = [chat_query(prompter, item.question.id, prompter.reasoning_messages(item.question)) for item in items]
+        replies = self._answer(queries, Decoding(self.reasoning_budget, free=True))
+        # The formats that offer options ask for the answer at once.
+        return [
+            record.model_copy(update={"prompt": query.prompt, "open": grade_reasoning(item, reply.greedy)})
+            for item, query, reply, record in zip(items, queries, replies, self._ask_directly(items, ()), strict=True)
+        ]
+
+    def _ask_directly(self, items: Sequence[Item], examples: Sequence[Question | None]) -> list[AnswerRecord]:
+        queries = [self.query(item) for item in items]
+        beams = self.decoding.beams if "beams" in self.backend.capabilities else 0
+        samples = self.decoding.samples if "samples" in self.backend.capabilities else 0
+        replies = self._answer(queries, replace(self.decoding, beams=beams, samples=samples))
+        one_shot = self._one_shot(items, examples) if self.decoding.beams else [None] * len(items)
+        blind = self._without_passages(items)
+        return [self._record(*row) for row in zip(items, queries, replies, one_shot, blind, strict=True)]
+
+    def query(self, item: Item) -> Query:
+        return replace(
+            short_answer_query(self.prompter, item.question),
+            options=item.options if "scores" in self.backend.capabilities else (),
+            gold=item.gold,
+            listed=self.prompter.text(item.question, item.options),
+            messages=self.prompter.messages(item.question),
+            listed_messages=self.prompter.messages(item.question, item.options),
+        )
+
+    def _answer(self, queries: Sequence[Query], decoding: Decoding) -> list[Reply]:
+        return self.backend.answer(queries, self.prompter, decoding, self.after_step) if queries else []
+
+    def _without_passages(self, items: Sequence[Item]) -> list[Reply | None]:
+        """Score each question's options with its passage withheld, which shows how far guessing goes."""
+        if "scores" not in self.backend.capabilities:
+            return [None] * len(items)
+        queries = [
+            Query(item.question.id, "", self.prompter.text(replace(item.question, passage="")), item.options, item.gold)
+            for item in items
+            if item.question.passage
+        ]
+        replies = iter(self._answer(queries, Decoding(1)))
+        return [next(replies) if item.question.passage else None for item in items]
+
+    def _one_shot(self, items: Sequence[Item], examples: Sequence[Question | None]) -> list[str | None]:
+        pairs = [(item.question, example) for item, example in zip(items, examples, strict=True) if example]
+        text, messages = self.prompter.text, self.prompter.messages
+        queries = [
+            Query(question.id, question.passage, text(question, (), example), messages=messages(question, (), example))
+            for question, example in pairs
+        ]
+        replies = iter(self._answer(queries, Decoding(self.decoding.budget)))
+        return [next(replies).greedy.text if example else None for example in examples]
+
+    def _record(
+        self, item: Item, query: Query, reply: Reply, one_shot: str | None, blind: Reply | None
+    ) -> AnswerRecord:
+        assert reply.listed and query.listed
+        listed = grade_short_answer(item, reply.listed)
+        picks_gold = listed.right and not listed.says_distractor
+        return AnswerRecord(
+            id=item.question.id,
+            prompt=query.prompt,
+            open=grade_short_answer(item, reply.greedy),
+            prompted=PromptedAnswer(text=listed.text, right=picks_gold, prompt=query.listed),
+            choice=grade_choice(item, reply.scores, self.per_token) if reply.scores else None,
+            blind=grade_choice(item, blind.scores, self.per_token) if blind and blind.scores else None,
+            gold=reply.scores.gold if reply.scores else None,
+            recovery=grade_recovery(item, reply.beams, reply.samples, one_shot) if self.decoding.beams else None,
+        )

@@ -1,1 +1,0 @@
-"""`summary`: several runs as a few tables and one figure."""

@@ -1,1 +1,0 @@
-from prunelab.runs.destination import SingleFile  # noqa: F401

@@ -1,0 +1,230 @@
+"""Turn a job's flags into recipes of steps, and fill in the defaults that depend on the kind of model."""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from prunelab.errors import InputError, SpecError, unknown_name
+from prunelab.files import Json
+from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT, FORMATS, either, formats_for
+from prunelab.specs.choices import METHODS, OWN_ANSWERS
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec
+from prunelab.specs.needs import unmet_needs
+from prunelab.specs.probing import SUITES
+from prunelab.specs.recipes import Recipe, check_order, listed_recipes, refuse_unused_in_all, with_float_type
+from prunelab.specs.step_bases import PruningSpec, StepSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, UnstructuredSettings, UnstructuredSpec
+from prunelab.specs.tasks import TaskRules
+from prunelab.specs.values import validated
+
+DISTIL_FACTOR = 8  # times the calibration's images or texts
+
+
+@dataclass(frozen=True)
+class ResolvedJob:
+    """A job once its kind of model is known, which is what `Needs(job=...)` is given."""
+
+    spec: Spec
+    rules: TaskRules
+    recipes: Sequence[Recipe] = ()  # none for a job that lists no steps of its own
+    suites: Container[str] = SUITES  # those of a probe's questions
+
+    @property
+    def steps(self) -> list[StepSpec]:
+        return [step for recipe in self.recipes for step in recipe.steps]
+
+    @property
+    def structures(self) -> set[str]:
+        return {step.structure for step in self.steps if step.structure}
+
+    @property
+    def calibrations(self) -> set[str]:
+        """The names of the data that its steps calibrate on."""
+        return {step.calibration for step in self.steps if step.calibration}
+
+    @property
+    def is_language(self) -> bool:
+        return self.rules.calibrates_on_text
+
+    def refuse_inapplicable(self) -> None:
+        """Refuse a given setting that belongs to another structure or kind of model."""
+        given, target = self.spec.model_dump(exclude_defaults=True), self.rules.words
+        if self.recipes:
+            structures = " and ".join(self.recipes[0].structures)
+            target = f"the {structures} of {target}" if structures else "a model that is not pruned"
+        for key, need in unmet_needs(self.spec, "job", self):
+            if need.refusal and key in given:
+                flag, model = key.replace("_", "-"), self.rules.words.capitalize()
+                raise InputError(need.refusal.format(flag=flag, target=target, model=model))
+
+
+def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
+    """Return a prune's one recipe, or a probe's recipe for each cell."""
+    if spec.steps:
+        recipes = spec.listed_recipes()
+    elif isinstance(spec, ProbeSpec):
+        recipes = [_with_distil(_unstructured(spec, method, sparsity), spec) for method, sparsity in spec.sweep]
+    else:
+        recipes = [_with_distil(_flagged_step(spec, rules), spec) if spec.prunes else Recipe((), "")]
+    size = spec.calibration_samples
+    if isinstance(spec, PruneSpec):
+        recipes = [_with_quantise(recipes[0], spec, rules)]
+        size = size if rules.calibrates_on_text else calibration_size(spec, rules)
+    recipes = [_with_defaults(recipe, rules, spec.calibration, size) for recipe in recipes]
+    if spec.steps:
+        _refuse_unused(recipes)
+    if isinstance(spec, PruneSpec):
+        _check_keys(spec, recipes[0], rules)
+    return recipes
+
+
+def recipe_of(tables: Sequence[Json], rules: TaskRules, calibration: str, size: int) -> Recipe:
+    """Return the recipe that `tables` list. `calibration` and `size` serve the steps that set none of their own."""
+    if not tables:
+        return Recipe((), "unpruned")
+    recipe = _with_defaults(listed_recipes(tables, [], sweeps=False)[0], rules, calibration, size)
+    _refuse_unused([recipe])
+    return recipe
+
+
+def _refuse_unused(recipes: Sequence[Recipe]) -> None:
+    for variants in zip(*(recipe.steps for recipe in recipes), strict=True):
+        refuse_unused_in_all(variants)
+
+
+def calibration_size(spec: PruneSpec, rules: TaskRules) -> int:
+    is_default = spec.calibration_size == PruneSpec.model_fields["calibration_size"].default
+    return rules.calibration_size if is_default and rules.calibration_size else spec.calibration_size
+
+
+def format_of(spec: PruneSpec, recipe: Recipe) -> str:
+    """Return the export's format. All the flags that name or imply one must agree."""
+    by_flag = {f"--format {spec.export_format}": spec.export_format}
+    by_flag[f"--out {Path(spec.out or '').name}"] = spec.file_format
+    if step := recipe.quantising:
+        by_flag[f"--quantise {step.type}" if step.type else "--size"] = step.format
+    if spec.onnx:
+        by_flag["--onnx"] = DEFAULT_FORMAT
+    asked = [(flag, name) for flag, name in by_flag.items() if name]
+    first_flag, chosen = asked[0] if asked else ("", DEFAULT_FORMAT)
+    for flag, name in asked:
+        if name != chosen:
+            raise InputError(f"{first_flag} is for {chosen}, but {flag} is for {name}.{_remedy(flag, chosen)}")
+    return chosen
+
+
+def _remedy(flag: str, chosen: str) -> str:
+    if flag == "--onnx":
+        return f" Use --format {BESIDE_DEFAULT} in place of --onnx."
+    types = FORMATS[chosen].types
+    return f" The types of {chosen} are {', '.join(types)}." if types else ""
+
+
+def require_format(name: str, rules: TaskRules) -> None:
+    allowed = formats_for(rules.name)
+    if name != DEFAULT_FORMAT and FORMATS[name] not in allowed:
+        choices = [f"{entry.name} ({', '.join(entry.types)})" for entry in allowed] + [DEFAULT_FORMAT]
+        raise InputError(f"{rules.words.capitalize()} cannot go into {name}. Use {' or '.join(choices)}.")
+
+
+def _with_quantise(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:
+    """Add the `quantise` step that the flags ask for, or else the one to the format's float type if it has one."""
+    steps = list(recipe.steps)
+    if spec.quantise or spec.size:
+        step = QuantiseSpec(type=spec.quantise, size=spec.size)
+        if step.is_coarse and not spec.refit:
+            step = step.model_copy(update={"refit": False})
+        check_order(step, steps)
+        steps.append(step)
+    recipe = replace(recipe, steps=tuple(steps))
+    chosen = FORMATS[format_of(spec, recipe)]
+    require_format(chosen.name, rules)
+    if chosen.needs_quantising and not recipe.quantising:
+        raise InputError(f"{chosen.name} holds quantised weights. Add --quantise {either(reversed(chosen.types))}.")
+    steps = with_float_type(steps, chosen)
+    return Recipe(tuple(steps), recipe.label or (steps[0].label if steps else "unpruned"))
+
+
+def _flagged_step(spec: PruneSpec, rules: TaskRules) -> StepSpec:
+    """Return the pruning step that --structure, --method and the other flat keys describe."""
+    structure = spec.structure or rules.structures[0]
+    if spec.max_drop is not None and (structure, rules.name) != ("channels", "image"):
+        raise InputError("Here --max-drop takes an image classifier's channels. For all else, use `prunelab shrink`.")
+    if structure not in rules.structures:
+        raise InputError(f"{_is_pruned_by(rules)} Drop --structure {structure}.")
+    methods = list(METHODS[structure])
+    if structure == "channels" and rules.name != "image":
+        methods.remove("auto")
+    method = spec.method or ("auto" if spec.max_drop is not None else methods[0])
+    if method not in methods:
+        others = [other for other in rules.structures if method in METHODS[other] and other != structure]
+        hint = f" Or add --structure {others[0]}." if others else ""
+        raise InputError(f"For the {structure} of {rules.words}: {unknown_name('method', method, methods)}{hint}")
+    if structure == "weights":
+        return _unstructured(spec, method, spec.target or 0.0)
+    kind = STEPS[structure]
+    settings = spec.model_dump(include=set(kind.model_fields) - {"calibration"}, exclude_none=True)
+    return validated(kind, settings | {"method": method, "sparsity": spec.target})
+
+
+def _is_pruned_by(rules: TaskRules) -> str:
+    return f"{rules.words.capitalize()} is pruned by {either(rules.structures)}."
+
+
+def _unstructured(spec: PruneSpec | ProbeSpec, method: str, sparsity: float) -> StepSpec:
+    settings = spec.model_dump(include=set(UnstructuredSettings.model_fields))
+    return UnstructuredSpec(method=method, sparsity=sparsity, **settings)
+
+
+def _with_distil(step: StepSpec, spec: PruneSpec | ProbeSpec) -> Recipe:
+    if not spec.distil_epochs:
+        return Recipe((step,), step.label)
+    distil = DistilSpec(epochs=spec.distil_epochs, calibration=step.usual_calibration, samples=spec.distil_samples)
+    return Recipe((step, distil), step.label)
+
+
+def _with_defaults(recipe: Recipe, rules: TaskRules, calibration: str, size: int) -> Recipe:
+    steps = (step.model_copy(update=_defaults(step, recipe, rules, calibration, size)) for step in recipe.steps)
+    return replace(recipe, steps=tuple(steps))
+
+
+def _defaults(step: StepSpec, recipe: Recipe, rules: TaskRules, calibration: str, size: int) -> Json:
+    """Return the settings that a step gets from its job and kind of model, or refuse a step that does not suit."""
+    defaults: Json = {}
+    if isinstance(step, PruningSpec) and step.structure not in rules.structures:
+        raise InputError(f"Step {step.name} does not take {rules.words}. {_is_pruned_by(rules)}")
+    if isinstance(step, ChannelsSpec) and not step.keep:
+        if step.method == "auto" and rules.name != "image":
+            raise InputError(f"Method auto of step channels compares accuracy on images, and this is {rules.words}.")
+        widths = rules.reconstructed_widths if step.reconstructs else "uniform"
+        defaults |= {"widths": step.widths or widths, "repair": step.chosen_repair}
+        if recipe.quantising and step.round_to == 1:
+            defaults["round_to"] = recipe.quantising.width_multiple
+    if isinstance(step, QuantiseSpec):
+        require_format(step.format, rules)
+    if isinstance(step, DistilSpec):
+        defaults["trains"] = step.trains or ("changed" if "weights" in recipe.structures else "blocks")
+        # On text, it reads an eighth more than the other steps, for its development split.
+        samples = size + math.ceil(size / 8) if rules.calibrates_on_text else DISTIL_FACTOR * size
+        defaults["samples"] = step.samples or samples
+    if rules.calibrates_on_text:
+        if step.reads_data:
+            defaults["calibration"] = step.calibration or step.usual_calibration or calibration
+    elif rules.reads_tables:
+        if step.reads_data and calibration != PruneSpec.model_fields["calibration"].default:
+            defaults["calibration"] = step.calibration or calibration
+    elif step.calibration:
+        raise SpecError({"calibration": f"{rules.words} is calibrated on its data. Drop it from step {step.name}."})
+    return defaults
+
+
+def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
+    job = ResolvedJob(spec, rules, [recipe])
+    if spec.data and job.is_language and OWN_ANSWERS not in job.calibrations:
+        raise InputError("A language model is calibrated on --calibration text, not on --data.")
+    job.refuse_inapplicable()
+    if not spec.data and not rules.calibrates_on_text:
+        raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")
+    if spec.pad and "tokens" in recipe.structures:
+        raise InputError("--pad is for stock loading, which no model with merged tokens has. Drop it.")

@@ -1,1 +1,0 @@
-from prunelab.study.experiment import problem_of  # noqa: F401

@@ -1,1 +1,0 @@
-from prunelab.study.search import Race  # noqa: F401

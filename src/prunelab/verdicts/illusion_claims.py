@@ -1,1 +1,0 @@
-from prunelab.verdicts.illusion import judge_claims  # noqa: F401
