@@ -41,7 +41,7 @@ from prunelab.probe.suites.questions import QuestionRunner
 from prunelab.probe.suites.runner import BATCH_QUESTIONS
 from prunelab.progress import Progress
 from prunelab.runs.gpus import gpu_loads
-from prunelab.selfcheck.random_weights import QWEN3_8B, narrowed, random_decoder, trained_tokenizer
+from prunelab.selfcheck.models import QWEN3_8B, narrowed, random_decoder, trained_tokenizer
 from prunelab.specs.probing import Prompts
 from prunelab.specs.steps import ChannelsSpec, QuantiseSpec, UnstructuredSpec
 from prunelab.steps.base import StepInputs

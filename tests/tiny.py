@@ -11,7 +11,7 @@ from prunelab.calibration.batches import Calibration
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.models.kinds.image import wrap_image_model
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.selfcheck.random_weights import TEMPLATE, trained_tokenizer
+from prunelab.selfcheck.models import TEMPLATE, trained_tokenizer
 from prunelab.steps.base import StepInputs
 
 VOCABULARY = 600

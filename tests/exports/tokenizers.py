@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors, tra
 
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.exports.gguf.runtime import SCRIPTS
-from prunelab.selfcheck.random_weights import TEMPLATE
+from prunelab.selfcheck.models import TEMPLATE
 
 SIZE = 900
 # Model-written. None of it is trained on, and it has letters that the training text lacks.

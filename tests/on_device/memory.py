@@ -18,7 +18,7 @@ from prunelab.calibration.batches import BATCH_TOKENS
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.hardware.timing import LATENCY_TOKENS
 from prunelab.jobs.inspection import inspect_model
-from prunelab.selfcheck.random_weights import QWEN3_8B, narrowed, random_decoder
+from prunelab.selfcheck.models import QWEN3_8B, narrowed, random_decoder
 from prunelab.steps.distil import DistilStep
 from prunelab.steps.structured.channels import ChannelsStep
 from prunelab.steps.unstructured import UnstructuredStep

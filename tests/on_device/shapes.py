@@ -19,7 +19,7 @@ from prunelab.data.questions.reading import load_questions
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.probe.backends import in_process
 from prunelab.probe.backends.readers import BranchingReader
-from prunelab.selfcheck.random_weights import random_decoder, trained_tokenizer
+from prunelab.selfcheck.models import random_decoder, trained_tokenizer
 from tests.on_device.device import card, stand_in
 
 TYDIQA = ("english", "swahili", "bengali", "telugu")

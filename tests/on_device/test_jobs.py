@@ -12,8 +12,7 @@ from prunelab.cli.app import app
 from prunelab.hardware import kernels
 from prunelab.report.jobs.items import read_items
 from prunelab.selfcheck import CHECKS, run_check
-from prunelab.selfcheck.models import DECODER
-from prunelab.selfcheck.random_weights import random_decoder
+from prunelab.selfcheck.models import DECODER, random_decoder
 from prunelab.solvers import sparsegpt
 from prunelab.specs.jobs import KINDS
 from prunelab.specs.resolve import recipes_of

@@ -4,7 +4,7 @@ import pytest
 
 import prunelab
 from prunelab.jobs.inspection import inspect_model
-from prunelab.selfcheck.random_weights import QWEN3_8B
+from prunelab.selfcheck.models import QWEN3_8B
 from tests import tiny
 from tests.on_device.memory import FACTOR, STEPS, peaks, scaled_spec
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from prunelab import InputError
 from prunelab.data.questions.reading import Question, QuestionSet, load_questions
-from prunelab.evaluate.questions.distractors import answer_type
-from prunelab.evaluate.questions.items import make_items
+from prunelab.evaluate.questions.items import answer_type, make_items
 from prunelab.evaluate.questions.matching import contains, contains_any, exact_match, f1, gold_and_distractor, overlaps
 
 

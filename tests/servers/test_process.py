@@ -16,7 +16,7 @@ from prunelab.evaluate.backend import Decoding
 from prunelab.evaluate.prompts import Prompter
 from prunelab.probe.servers import process
 from prunelab.probe.servers.opening import describe, serving
-from prunelab.selfcheck.random_weights import trained_tokenizer
+from prunelab.selfcheck.models import trained_tokenizer
 from prunelab.specs.choices import is_served
 from prunelab.specs.probing import Prompts, ServerSettings
 from tests import tiny

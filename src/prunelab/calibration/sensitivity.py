@@ -1,5 +1,6 @@
 """How much the model's outputs depend on a layer's, token by token and direction by direction. It needs no labels."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,12 +13,12 @@ from torch import Tensor, nn
 from prunelab.calibration.activations import stream_rows
 from prunelab.calibration.gradients import row_parts
 from prunelab.calibration.moments import RowWeights
-from prunelab.calibration.replay import CalibrationPass
+from prunelab.calibration.replay import CalibrationPass, StopForward, Stream
 from prunelab.hardware.devices import storage_for, upload
 from prunelab.hardware.kernels import matmul
 from prunelab.models.inputs import Input
 from prunelab.models.placement import OffloadedTensor, whole_model_on
-from prunelab.structure.layers import forward_hooks
+from prunelab.structure.layers import forward_hooks, replaced_forwards
 
 EVEN_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
 RANKING_ROWS = 16_000
@@ -25,6 +26,8 @@ SAMPLE_ROWS = 8  # tokens for each channel of a language model's stream
 SAMPLE_IMAGES = 512  # of a calibration with more than twice as many
 OTHER, FIRST, LAST, ANSWER = TOKEN_KINDS = range(4)
 Layers = Mapping[nn.Module, nn.Module]  # for each module, the layer that says how its output is laid out as rows
+HESSIAN_TOKENS = 4096  # rounded up to whole batches
+SINK_SHARE = 0.1  # of a row's total weight, which its first token gets on top of its own
 
 
 @dataclass(frozen=True)
@@ -202,3 +205,41 @@ def _token_kinds(data: CalibrationPass, number: int, rows_an_image: int) -> Tens
     kinds = torch.full((batch if isinstance(batch, Tensor) else batch["input_ids"]).shape, OTHER)
     kinds[:, -1], kinds[:, 0] = LAST, FIRST
     return (kinds.masked_fill(data.emphasis[number] > 1, ANSWER) if data.emphasis else kinds).flatten()
+
+
+def upweight_attention_sink(weights: Tensor) -> Tensor:
+    """Give more weight to each row's first token, the attention sink, whose key and value reach all the others."""
+    return torch.cat([weights[:, :1] + SINK_SHARE * weights.sum(1, keepdim=True), weights[:, 1:]], 1)
+
+
+def head_hessians(stream: Stream, attention: Any, producers: Sequence[nn.Module], closing: nn.Module) -> Tensor:
+    """Return a Hessian for each head of the `producers`' outputs in turn, in the shape (heads, size, size).
+
+    They come from the gradients of noise at the `closing` layer's output. Each token's gradient is normalised, or a
+    few would dominate the sum.
+    """
+    outputs: dict[nn.Module, Tensor] = {}
+    parts: list[Tensor] = []
+    generator = torch.Generator().manual_seed(0)
+
+    def at_producer(producer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        outputs[producer] = output.detach().requires_grad_()
+        return outputs[producer].clone()  # Attention may write into it.
+
+    def at_end(layer: nn.Module, args: Any, output: Tensor) -> None:
+        noise = upload(torch.randn(output.shape, generator=generator), output.device).to(output.dtype)
+        gradients = torch.autograd.grad(output, [outputs.pop(producer) for producer in producers], noise)
+        rows = torch.cat([nn.functional.normalize(part.flatten(0, -2).float(), dim=1) for part in gradients], 1)
+        by_head = rows.unflatten(1, (-1, attention.head_dim)).transpose(0, 1)
+        parts.append(by_head.mT @ by_head)
+        raise StopForward
+
+    with (
+        replaced_forwards([(attention, torch.enable_grad()(attention.forward))]),
+        forward_hooks(producers, at_producer),
+        closing.register_forward_hook(at_end),
+    ):
+        batches = math.ceil(HESSIAN_TOKENS / torch.as_tensor(stream.batches[0]).numel())
+        for batch in range(0, len(stream), math.ceil(len(stream) / batches)):
+            stream.run_block(batch)
+    return torch.stack(parts).sum(0)

@@ -1,6 +1,8 @@
 """The text and tokens that put a question to one model."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle
 from typing import Any
@@ -9,7 +11,11 @@ import jinja2
 import numpy as np
 
 from prunelab.data.chat import Message
+from prunelab.data.questions.prompts import Prompt
 from prunelab.data.questions.reading import Question
+from prunelab.evaluate.generation import MAX_PROMPT_TOKENS, REPLY_BUDGET
+from prunelab.evaluate.splits import shuffled_prompts, without_repeats
+from prunelab.files import digest
 from prunelab.specs.probing import Prompts
 
 BUDGET_PERCENTILE = 95
@@ -18,6 +24,8 @@ MAX_BUDGET = 256
 ENDS_OF_ANSWER = '"\n'
 SHOWN_CHARACTERS, SHOWN_BEFORE = 100, 20  # A note quotes this much of two prompts, around where they part.
 STAND_IN = "PrunelabStandIn"  # It replaces a turn's text, to find where a template puts that.
+BATCH_TOKENS_PER_PROMPT = 512  # Long prompts make smaller batches, so that the KV cache stays the same size.
+MAX_NAMED = 3  # A note names this many of the prompts that are left out.
 
 
 def common_length(sequences: Sequence[Sequence[Any]]) -> int:
@@ -182,3 +190,63 @@ def prompt_difference(original: Prompter, other: Prompter, messages: Sequence[Me
     if tokens != expected:
         return f"the same text is other tokens to it ({len(tokens)}, against the original's {len(expected)})"
     return None
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    """Prompts, shortest first, with their lengths in the original's tokens."""
+
+    prompts: list[Prompt]
+    lengths: list[int]
+    budget: int
+    left_out: int = 0  # This many are too long, or are refused by the chat template.
+
+    @property
+    def fingerprint(self) -> str:
+        return digest([(prompt.id, prompt.messages) for prompt in self.prompts], self.budget)
+
+    @property
+    def longest(self) -> int:
+        return self.lengths[-1] + self.budget
+
+    def subset(self, indices: Sequence[int]) -> "PromptSet":
+        return replace(self, prompts=[self.prompts[i] for i in indices], lengths=[self.lengths[i] for i in indices])
+
+    def batch_end(self, start: int, size: int) -> int:
+        for end in range(start + 1, len(self.prompts)):
+            tokens = (end - start + 1) * (self.lengths[end] + self.budget)
+            if end - start == size or tokens > size * BATCH_TOKENS_PER_PROMPT:
+                return end
+        return len(self.prompts)
+
+
+def prompt_set(
+    prompts: Sequence[Prompt],
+    models: Sequence[tuple[Prompter, int]],
+    budget: int | None,
+    limit: int | None,
+    seed: int,
+    note: Callable[[str], None],
+) -> PromptSet | None:
+    """Sample the prompts that fit all `models`, if any. Each is a prompter and a context length, the original first."""
+    budget = budget or REPLY_BUDGET
+    rooms = [min(context, MAX_PROMPT_TOKENS) - budget for _, context in models]
+    kept, left_out = [], defaultdict(list)
+    for prompt in shuffled_prompts(without_repeats(prompts, "prompts", note), seed)[:limit]:
+        try:
+            lengths = [len(prompter.tokens_of(prompt.messages)) for prompter, _ in models]
+        except jinja2.TemplateError as error:
+            left_out[f"the chat template refuses them ({error})"].append(prompt.id)
+            continue
+        if all(length <= room for length, room in zip(lengths, rooms, strict=True)):
+            kept.append((lengths[0], prompt))
+        else:
+            left_out[f"they leave the model no room for {budget} new tokens"].append(prompt.id)
+    for reason, names in left_out.items():
+        shown = [*names[:MAX_NAMED], "…"] if len(names) > MAX_NAMED else names
+        note(f"{len(names)} prompts are left out, since {reason}: {', '.join(shown)}.")
+    if not kept:
+        return None
+    kept.sort(key=lambda pair: pair[0])
+    unusable = sum(map(len, left_out.values()))
+    return PromptSet([prompt for _, prompt in kept], [length for length, _ in kept], budget, unusable)

@@ -7,8 +7,7 @@ from pathlib import Path
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions.probe import ProbeData, load_probe_data
 from prunelab.errors import InputError, SpecError, unknown_name
-from prunelab.evaluate.prompt_sets import PromptSet, prompt_set
-from prunelab.evaluate.prompts import Prompter
+from prunelab.evaluate.prompts import Prompter, PromptSet, prompt_set
 from prunelab.evaluate.splits import all_questions, was_calibrated_on
 from prunelab.files import digest
 from prunelab.hardware.devices import dtype_name

@@ -10,8 +10,18 @@ from torch import Tensor, nn
 
 from prunelab.hardware.devices import upload
 from prunelab.structure.cuts import Changes, Cut, Group, padded, resizing, with_cuts
-from prunelab.structure.layers import any_index, channel_axis, is_depthwise, is_transposed, suppress_failure, weight_of
-from prunelab.structure.tracing import Trace, graph_behind, numbered_ancestors, trace
+from prunelab.structure.layers import (
+    Trace,
+    any_index,
+    channel_axis,
+    graph_behind,
+    is_depthwise,
+    is_transposed,
+    numbered_ancestors,
+    suppress_failure,
+    trace,
+    weight_of,
+)
 
 MIXES_CHANNELS = re.compile("Softmax|Attention|mm|(?<!Batch)Norm|Mean")  # in the names of autograd nodes
 PARTS = "fused_parts"  # an attribute of a layer that has no rows left to tell them by

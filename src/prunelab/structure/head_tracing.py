@@ -14,8 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from prunelab.structure.cuts import Cut, installed, with_cuts
 from prunelab.structure.heads import PRUNED_HEADS, HeadGroup, HeadLayout, HeadRows, Quirk
-from prunelab.structure.layers import any_index, is_layer, is_transposed, suppress_failure
-from prunelab.structure.tracing import Trace, graph_behind, trace
+from prunelab.structure.layers import Trace, any_index, graph_behind, is_layer, is_transposed, suppress_failure, trace
 
 ATTENDS = re.compile("Softmax|Attention")  # in the names of autograd nodes
 Run = Callable[[], Tensor]

@@ -25,7 +25,7 @@ from prunelab.results.probe import (
 from prunelab.results.study import NOT_TESTED, Claim
 from prunelab.results.summary import ProbeSummary
 from prunelab.stats import clustered_difference, mean_interval, share_of
-from prunelab.verdicts.rulings import CONTRADICTED, INCONCLUSIVE, SUPPORTED, Ruling, claims_of, outcome_of
+from prunelab.verdicts.limits import CONTRADICTED, INCONCLUSIVE, SUPPORTED, Ruling, claims_of, outcome_of
 
 RECOVERIES = ("oracle", "any_beam", "any_sample", "top_beam", "majority", "example", "oracle_distractor")
 MIN_PAIRED = 20

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 from prunelab.results.base import Verdict
 from prunelab.results.prune import ClassDrop
+from prunelab.results.study import NOT_TESTED, Claim
 from prunelab.stats import Interval, projected_reach
 
 MIN_EXAMPLES = 10  # Fewer can show that a limit is missed, but not that it is met.
 MAX_EXAMPLES = 1_000_000  # Past this, more examples are no remedy.
 NAMED_CLASSES = 5
+SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
+Ruling = tuple[str, str]  # It is one of those or NOT_TESTED, and the figure behind it.
 
 
 @dataclass(frozen=True)
@@ -107,3 +110,18 @@ def untested_warnings(names: Sequence[str], noun: str) -> list[str]:
     more = f" and {len(names) - NAMED_CLASSES:,} more" if len(names) > NAMED_CLASSES else ""
     listed = ", ".join(names[:NAMED_CLASSES]) + more
     return [f"No promise is made for these classes, which have no held-out {noun} or too few: {listed}."]
+
+
+def outcome_of(*, supported: bool, contradicted: bool) -> str:
+    if supported:
+        return SUPPORTED
+    return CONTRADICTED if contradicted else INCONCLUSIVE
+
+
+def claims_of(rulings: dict[str, Ruling]) -> list[Claim]:
+    claims = []
+    for number, (claim, (outcome, figure)) in enumerate(rulings.items(), 1):
+        tested = outcome != NOT_TESTED
+        outcome = outcome if tested else INCONCLUSIVE
+        claims.append(Claim(number=number, claim=claim, outcome=outcome, figure=figure, tested=tested))
+    return claims

@@ -26,7 +26,7 @@ from prunelab.specs.choices import NOISE, PAPER_GRID, predicted_kappa
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import units_of
 from prunelab.stats import crossed_effect, holm, rate
-from prunelab.verdicts.rulings import CONTRADICTED, SUPPORTED, Ruling, claims_of, outcome_of
+from prunelab.verdicts.limits import CONTRADICTED, SUPPORTED, Ruling, claims_of, outcome_of
 
 ORDERS = ("first_order", "second_order", "higher_orders")
 NO_USABLE_PLATEAU: Ruling = (NOT_TESTED, "needs a plateau above chance and below the original")

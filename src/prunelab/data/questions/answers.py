@@ -9,8 +9,7 @@ from dataclasses import replace
 from string import ascii_lowercase
 
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError, listed
-from prunelab.data.questions.columns import Layout
-from prunelab.data.questions.rows import Row
+from prunelab.data.questions.rows import Layout, Row
 from prunelab.data.tables.records import ClassLabel, Number, columns_named
 from prunelab.errors import InputError
 

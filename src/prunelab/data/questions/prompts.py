@@ -7,9 +7,8 @@ from prunelab.data import chat
 from prunelab.data.chat import Message
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError, shown
 from prunelab.data.overlap import normalised
-from prunelab.data.questions.columns import Layout, prompt_columns
 from prunelab.data.questions.reading import check_layout
-from prunelab.data.questions.rows import fields_of, passage_and_question
+from prunelab.data.questions.rows import Layout, fields_of, passage_and_question, prompt_columns
 from prunelab.data.questions.sources import SourcePart
 from prunelab.data.tables import records as tables
 from prunelab.data.tables.records import MAX_TEXT_CHARS, Record, columns_of, plain, text_of

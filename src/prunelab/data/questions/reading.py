@@ -11,8 +11,7 @@ from prunelab.data.notes import Notes, shown
 from prunelab.data.overlap import normalised
 from prunelab.data.questions import sources
 from prunelab.data.questions.answers import is_key, refuse_stray_keys, resolve_keys, with_final_answers, with_yes_no
-from prunelab.data.questions.columns import Layout, layout_of, prompt_columns
-from prunelab.data.questions.rows import read_rows, without_nesting
+from prunelab.data.questions.rows import Layout, layout_of, prompt_columns, read_rows, without_nesting
 from prunelab.data.questions.sources import ReadSettings, SourcePart
 from prunelab.data.tables.records import Record, cells_in, columns_named, columns_of, plain
 from prunelab.errors import InputError

@@ -10,7 +10,7 @@ from typing import Any
 
 from prunelab.data import hub
 from prunelab.data.notes import BrokenRowError, Notes
-from prunelab.data.questions.columns import layout_of, prompt_columns, usual_role
+from prunelab.data.questions.rows import layout_of, prompt_columns, usual_role
 from prunelab.data.tables.reader import TABLE_ENDINGS, WORKBOOK_ENDINGS, file_records, line_records
 from prunelab.data.tables.records import (
     MAX_FILE_MIB,

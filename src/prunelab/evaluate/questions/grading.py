@@ -10,7 +10,7 @@ import regex
 from prunelab.evaluate.backend import Completion, OptionScores
 from prunelab.evaluate.questions import matching
 from prunelab.evaluate.questions.items import Item
-from prunelab.evaluate.questions.number_words import in_digits
+from prunelab.evaluate.questions.matching import in_digits
 from prunelab.results.probe import MultipleChoiceAnswer, OpenAnswer, Recovery
 
 TIE = 1e-5  # Scores closer than float32's noise are a tie, and a tie is not a win.

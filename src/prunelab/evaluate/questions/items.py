@@ -1,18 +1,240 @@
 """Questions with the options among which a model chooses, in a sample of whole passages."""
 
 import random
-from collections.abc import Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain, islice
 
+import regex
+
 from prunelab.data.questions.reading import Question, QuestionSet
-from prunelab.evaluate.questions.distractors import distractors_for
-from prunelab.evaluate.questions.matching import contains
+from prunelab.errors import InputError
+from prunelab.evaluate.questions.matching import (
+    ORDINAL_VALUES,
+    UNSPACED,
+    contains,
+    counting_words,
+    find_number_words,
+    ordinal,
+    overlaps,
+)
 from prunelab.evaluate.splits import shuffled_passages
 from prunelab.files import seed_from
 
+LAST_NUMBER = re.compile(r"(.*?)(\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.(\d{1,30}))?(\D*)", re.DOTALL)
+NEARBY = 9  # Made-up numbers come from a range of this many, which holds the gold answer.
+MAX_CHARS = 200
+DISTRACTORS = 3  # A question without options of its own gets this many, if they can be found.
+MAX_OTHER_WORDS = 3  # An answer with more words beside a number or a date is a phrase that happens to hold one.
+WORD = regex.compile(rf"(?V1)[[{UNSPACED}]&&\p{{L}}]\p{{M}}*|[\w--[{UNSPACED}]]+(?:[.,'’-][\w--[{UNSPACED}]]+)*")
+CALENDAR = {
+    "month": "January February March April May June July August September October November December",
+    "weekday": "Monday Tuesday Wednesday Thursday Friday Saturday Sunday",
+}
+# A quantity is not inside a word such as "x86" or "CO2". The first alternative that matches names the type.
+QUANTITY = regex.compile(
+    rf"(?V1)(?<![\w--[{UNSPACED}]]|\d[.,])(?:"
+    # A month beside another capitalised word is part of a name.
+    rf"(?<!\p{{Lu}}\p{{Ll}}+ )(?P<month>{CALENDAR['month'].replace(' ', '|')})\b(?! \p{{Lu}})"
+    rf"|(?P<weekday>{CALENDAR['weekday'].replace(' ', '|')})(?=s?\b)"
+    r"|(?P<year>1\d{3}|20\d\d)(?![.,]?\d)"
+    r"|(?P<ordinal>\d{1,9}(?:st|nd|rd|th))\b"
+    r"|(?P<number>\d+(?:[.,]\d+)*))"
+)
+ARTICLE = regex.compile(r"(?i)^(?:the|an?) ")
+# A name is a run of capitalised words, which does not begin a sentence unless it has several.
+NAME = regex.compile(
+    r"\b(?!The |An? |In |On |At )\p{Lu}[\w'’-]+(?: \p{Lu}[\w'’-]+)+|(?<=[\p{Ll}\d,;] )\p{Lu}[\w'’-]+(?! \p{Lu})\b"
+)
+BREAK = regex.compile(r"[\n\p{Sentence_Terminal},;:()\"]\s|[。，、（）]")
+FUNCTION_WORDS = (
+    "and|or|but|that|which|who|is|are|was|were|be|been|has|have|had|of|to|in|on|at|by|for|from|with|as|it|they|not"
+)
+# No answer is likely to begin or end with these English words.
+FRAGMENT = regex.compile(rf"(?i)^(?:{FUNCTION_WORDS})\b|\b(?:{FUNCTION_WORDS}|the|an?|its|his|her|their|this)$")
 MAX_OTHER_ANSWERS = 2000
 CROWDED_SAMPLE = 50  # A passage with more than MAX_OTHER_ANSWERS answers offers this many of them.
+
+
+@dataclass(frozen=True)
+class WrittenNumber:
+    """A number as it is written: `$1,250.50` is 125050 with two decimals."""
+
+    before: str  # This includes the sign.
+    digits: int
+    decimals: int
+    grouped: bool
+    after: str
+
+    @property
+    def shape(self) -> tuple[str, int, int, str]:
+        return self.before, len(str(self.digits)), self.decimals, self.after
+
+    def __str__(self) -> str:
+        whole, part = divmod(self.digits, 10**self.decimals)
+        decimals = f".{part:0{self.decimals}}" if self.decimals else ""
+        return self.before + format(whole, "," if self.grouped else "") + decimals + self.after
+
+
+@lru_cache(maxsize=4096)
+def _parse_number(text: str) -> WrittenNumber | None:
+    if len(text) > MAX_CHARS or not (found := LAST_NUMBER.fullmatch(text)):
+        return None
+    before, whole, part, after = found.groups("")
+    return WrittenNumber(before, int(whole.replace(",", "") + part), len(part), "," in whole, after)
+
+
+def numbers_like(answers: Sequence[str], others: Sequence[str], rng: random.Random) -> Iterator[str]:
+    """Yield other answers of the gold's shape and then numbers near it, all in its format and none of its value."""
+    gold = _parse_number(answers[0])
+    if gold is None:
+        return
+    taken = {each.digits for each in map(_parse_number, answers) if each}
+    alike = [each.digits for each in map(_parse_number, others) if each and each.shape == gold.shape]
+    rng.shuffle(alike)
+    for digits in chain(alike, _nearby(gold.digits, rng)):
+        if digits not in taken:
+            taken.add(digits)
+            yield str(replace(gold, digits=digits))
+
+
+def _nearby(digits: int, rng: random.Random) -> Iterator[int]:
+    """Yield numbers as round and long as the gold. It lies anywhere among them, so the middle is no better a guess."""
+    kept = str(digits).rstrip("0")
+    step = 10 ** (len(str(digits)) - len(kept)) if kept else 1
+    centre, lowest = digits // step, 10 ** max(0, len(kept) - 1)
+    start = max(lowest, min(centre - rng.randrange(NEARBY), 10 * lowest - NEARBY))
+    yield from (step * each for each in rng.sample(range(start, start + NEARBY), NEARBY))
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """A number, a year, a month or a weekday within a text."""
+
+    type: str
+    text: str
+    start: int
+
+    @property
+    def is_in_words(self) -> bool:
+        return self.text[0].isalpha()
+
+
+def distractors_for(question: Question, nearby: Sequence[str], others: Sequence[str], rng: random.Random) -> list[str]:
+    """Draw from the answers on the same passage (`nearby`), the passage itself, and the `others` of the set."""
+    chosen = _first_distinct(_of_the_same_type(question, nearby, others, rng), question)
+    # A few questions may share no type. The baseline without the passage then shows what the options give away.
+    chosen = chosen or _first_distinct(_shuffled([*nearby, *others], rng), question)
+    if not chosen:
+        raise InputError(
+            f"Question {question.id} needs wrong options, and none could be found. "
+            "Give it options or a passage, or add questions with other answers."
+        )
+    return chosen
+
+
+def _of_the_same_type(
+    question: Question, nearby: Sequence[str], others: Sequence[str], rng: random.Random
+) -> Iterator[str]:
+    gold, language = question.answers[0], question.language
+    wanted = answer_type(gold, language)
+
+    def alike(texts: Sequence[str]) -> list[str]:
+        typed = [text for text in texts if answer_type(text, language) == wanted]
+        return sorted(_shuffled(typed, rng), key=lambda text: not 0.5 <= len(text) / len(gold) <= 2)
+
+    if question.suite == "reasoning":
+        yield from numbers_like(question.answers, others, rng)
+    if quantity := _main_quantity(gold, language):
+        # Only the quantity changes, so that "41 metres" is set against "12 metres", and not against "12 windows".
+        before, after = gold[: quantity.start], gold[quantity.start + len(quantity.text) :]
+        yield from (before + each + after for each in _other_quantities(quantity, question, others, rng))
+    else:
+        yield from alike(nearby)
+        if wanted == "name":
+            yield from alike(NAME.findall(question.passage))
+        yield from alike(_spans_like(gold, question.passage))
+    yield from alike(others)
+    if wanted == "name" and regex.search(r"\p{Lo}", question.passage):  # Scripts without capitals do not mark names.
+        yield from _shuffled(_spans_like(gold, question.passage), rng)
+
+
+@lru_cache(maxsize=8192)
+def answer_type(text: str, language: str) -> str:
+    """Return month, weekday, year, ordinal, number, name or phrase."""
+    if quantity := _main_quantity(text, language):
+        return quantity.type
+    return "name" if ARTICLE.sub("", text)[:1].isupper() else "phrase"
+
+
+def _main_quantity(text: str, language: str) -> Quantity | None:
+    """Return the quantity that an answer is about: a date's month or weekday, or else its last number."""
+    found = _quantities(text, language)
+    if not found or len(WORD.findall(text)) > len(found) + MAX_OTHER_WORDS:
+        return None
+    return next((each for each in found if each.type in CALENDAR), found[-1])
+
+
+@lru_cache(maxsize=64)
+def _quantities(text: str, language: str) -> list[Quantity]:
+    found = [Quantity(str(each.lastgroup), each[0], each.start()) for each in QUANTITY.finditer(text)]
+    for each in find_number_words(text, language):
+        is_ordinal = each[0].casefold().rpartition("-")[2] in ORDINAL_VALUES
+        found.append(Quantity("ordinal" if is_ordinal else "number", each[0], each.start()))
+    return sorted(found, key=lambda each: each.start)
+
+
+def _other_quantities(gold: Quantity, question: Question, others: Sequence[str], rng: random.Random) -> Iterator[str]:
+    """Yield quantities that are written like the gold one: those of the passage, and then made-up ones."""
+    in_passage = [
+        each.text
+        for each in _quantities(question.passage, question.language)
+        if (each.type, each.is_in_words) == (gold.type, gold.is_in_words)
+    ]
+    in_passage = sorted(_shuffled(in_passage, rng), key=lambda text: abs(len(text) - len(gold.text)) > 1)
+    for text in chain(in_passage, _made_up_quantities(gold, question.language, others, rng)):
+        yield text.capitalize() if gold.text[0].isupper() else text.lower()
+
+
+def _made_up_quantities(gold: Quantity, language: str, others: Sequence[str], rng: random.Random) -> Iterator[str]:
+    if gold.type in CALENDAR:
+        yield from _shuffled(CALENDAR[gold.type].split(), rng)
+    elif gold.is_in_words:
+        yield from _shuffled(list(ORDINAL_VALUES)[:10] if gold.type == "ordinal" else counting_words(language), rng)
+    elif gold.type == "ordinal":
+        yield from (ordinal(int(each)) for each in numbers_like([gold.text[:-2]], [], rng))
+    else:
+        alike = [each for each in others if answer_type(each, language) == gold.type]
+        yield from numbers_like([gold.text], alike, rng)
+
+
+def _spans_like(gold: str, passage: str) -> list[str]:
+    """Return the stretches of a passage that have as many words as the gold answer, and stay within a clause."""
+    words, length = list(WORD.finditer(passage)), max(1, len(WORD.findall(gold)))
+    spans = [passage[first.start() : last.end()] for first, last in zip(words, words[length - 1 :], strict=False)]
+    return [span for span in spans if not BREAK.search(span) and not FRAGMENT.search(span)]
+
+
+def _shuffled(texts: Sequence[str], rng: random.Random) -> list[str]:
+    return rng.sample(texts, len(texts))
+
+
+def _first_distinct(candidates: Iterable[str], question: Question) -> list[str]:
+    chosen: list[str] = []
+    for candidate in candidates:
+        if not any(_too_close(candidate, other, question.language) for other in (*question.answers, *chosen)):
+            chosen.append(candidate)
+        if len(chosen) == DISTRACTORS:
+            break
+    return chosen
+
+
+def _too_close(first: str, second: str, language: str) -> bool:
+    """Return whether two options overlap. So do 5 and -5 or 5/8, since a span may be the gold with a piece cut off."""
+    one, other = (regex.sub("[-‐–/:]", " ", each).replace("−", "− ") for each in (first, second))
+    return overlaps(first, second, language) or overlaps(one, other, language)
 
 
 @dataclass(frozen=True)

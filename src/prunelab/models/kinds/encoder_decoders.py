@@ -13,7 +13,7 @@ from prunelab.files import Json
 from prunelab.models.inputs import Input, map_tensors, stack_examples
 from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
 from prunelab.models.source import Source
-from prunelab.structure.alignment_heads import alignment_heads, mark_alignment_heads
+from prunelab.structure.heads import alignment_heads, mark_alignment_heads
 
 MAX_NEW_TOKENS = 256
 MIN_NEW_TOKENS = 32

@@ -10,8 +10,7 @@ from prunelab.errors import RunError
 from prunelab.evaluate.backend import Backend, Decoding, ReferenceReply
 from prunelab.evaluate.generation import chat_query, generate_in_batches
 from prunelab.evaluate.kl import SampledDistributions
-from prunelab.evaluate.prompt_sets import PromptSet
-from prunelab.evaluate.prompts import Prompter, common_length
+from prunelab.evaluate.prompts import Prompter, PromptSet, common_length
 from prunelab.evaluate.questions.grading import is_looping
 from prunelab.files import digest
 from prunelab.hardware.devices import release_memory

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from prunelab.calibration.attention import head_hessians, upweight_attention_sink
 from prunelab.calibration.block_loop import BlockEditor, edit_blocks, notes_of
 from prunelab.calibration.memory import QUANTISE_RECORDINGS
 from prunelab.calibration.moments import MomentKind, Moments, gather_moments, hessians_towards_original
-from prunelab.calibration.replay import CalibrationPass, Stream
-from prunelab.calibration.shortcuts import SublayerCache, closing_layers
+from prunelab.calibration.replay import CalibrationPass, Stream, SublayerCache, closing_layers
+from prunelab.calibration.sensitivity import head_hessians, upweight_attention_sink
 from prunelab.formats import QuantScheme
 from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model
