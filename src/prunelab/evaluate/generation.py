@@ -14,8 +14,6 @@ from prunelab.hardware.devices import retry_on_oom
 from prunelab.progress import Progress
 
 T = TypeVar("T")
-MAX_PROMPT_TOKENS = 16_384
-REPLY_BUDGET, REASONING_BUDGET = 128, 512  # These are the default numbers of new tokens.
 
 
 def generate_in_batches(

@@ -13,11 +13,12 @@ import numpy as np
 from prunelab.data.chat import Message
 from prunelab.data.questions.prompts import Prompt
 from prunelab.data.questions.reading import Question
-from prunelab.evaluate.generation import MAX_PROMPT_TOKENS, REPLY_BUDGET
 from prunelab.evaluate.splits import shuffled_prompts, without_repeats
 from prunelab.files import digest
 from prunelab.specs.probing import Prompts
 
+MAX_PROMPT_TOKENS = 16_384
+REPLY_BUDGET, REASONING_BUDGET = 128, 512  # These are the default numbers of new tokens.
 BUDGET_PERCENTILE = 95
 BUDGET_SLACK = 4
 MAX_BUDGET = 256

@@ -12,9 +12,9 @@ from prunelab.data.questions.prompts import Prompt
 from prunelab.errors import InputError
 from prunelab.evaluate.backend import Completion, Decoding
 from prunelab.evaluate.conversations import CalibrationQuestions, reply_conversations
-from prunelab.evaluate.generation import REASONING_BUDGET, chat_query, short_answer_query
+from prunelab.evaluate.generation import chat_query, short_answer_query
 from prunelab.evaluate.metrics import Score, agreement_score, agreement_warning, labels_can_show_loss, paired_score
-from prunelab.evaluate.prompts import Prompter
+from prunelab.evaluate.prompts import REASONING_BUDGET, Prompter
 from prunelab.evaluate.questions.grading import grade_reasoning, grade_short_answer, is_looping
 from prunelab.evaluate.questions.items import items_of
 from prunelab.evaluate.reference import ReferenceOutputs, ReplyAgreement

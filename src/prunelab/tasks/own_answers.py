@@ -19,8 +19,8 @@ from prunelab.errors import InputError
 from prunelab.evaluate import splits
 from prunelab.evaluate.backend import Completion, Decoding, Query
 from prunelab.evaluate.conversations import CalibrationQuestions, reply_conversations
-from prunelab.evaluate.generation import REPLY_BUDGET, chat_query, generate_in_batches
-from prunelab.evaluate.prompts import Prompter, prompt_set
+from prunelab.evaluate.generation import chat_query, generate_in_batches
+from prunelab.evaluate.prompts import REPLY_BUDGET, Prompter, prompt_set
 from prunelab.evaluate.splits import Asked, prompt_mark
 from prunelab.files import digest
 from prunelab.hardware.devices import dtype_name

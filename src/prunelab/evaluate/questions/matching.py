@@ -1,4 +1,4 @@
-"""Occurrence an output with an answer, in any script: containment, exact match and F1."""
+"""Match an output with an answer, in any script and with numbers as words: containment, exact match and F1."""
 
 import unicodedata
 from collections import Counter

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from prunelab.data.questions.reading import Question, QuestionSet
 from prunelab.evaluate.backend import Backend, Decoding, Query, Reply
-from prunelab.evaluate.generation import MAX_PROMPT_TOKENS, REASONING_BUDGET, chat_query, short_answer_query
-from prunelab.evaluate.prompts import Prompter
+from prunelab.evaluate.generation import chat_query, short_answer_query
+from prunelab.evaluate.prompts import MAX_PROMPT_TOKENS, REASONING_BUDGET, Prompter
 from prunelab.evaluate.questions.grading import grade_choice, grade_reasoning, grade_recovery, grade_short_answer
 from prunelab.evaluate.questions.items import DISTRACTORS, Item, make_items
 from prunelab.evaluate.splits import shuffled_passages, was_calibrated_on, without_repeats
