@@ -44,7 +44,7 @@ class TextRequest:
     role: str
     source: str
     count: int | None
-    encoding: str
+    encoding: str = "utf-8"
     seed: int | None = None
     held_out: bool = False
 
