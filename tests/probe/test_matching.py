@@ -8,7 +8,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from prunelab import InputError
-from prunelab.data.questions.reading import Question, QuestionSet, load_questions
+from prunelab.data.questions.probe import load_sources
+from prunelab.data.questions.reading import Question, QuestionSet
 from prunelab.evaluate.questions.items import answer_type, make_items
 from prunelab.evaluate.questions.matching import contains, contains_any, exact_match, f1, gold_and_distractor, overlaps
 
@@ -123,7 +124,7 @@ def check_options(items):
 
 
 def test_a_limit_takes_seeded_whole_passages_whatever_the_files_order():
-    (questions,) = load_questions(["builtin"])
+    (questions,) = load_sources(["builtin"]).questions
     items = make_items(questions, 20, 0)
     assert len({item.question.passage for item in items}) == 10
     assert items == make_items(questions, None, 0)[:20] != make_items(questions, 20, 1)
@@ -198,7 +199,7 @@ def test_questions_without_a_passage_take_other_answers_of_their_type():
 
 
 def test_the_built_in_options_share_a_type_and_the_gold_is_not_alone_in_its_passage():
-    for item in make_items(load_questions(["builtin"])[0], None, 0):
+    for item in make_items(load_sources(["builtin"]).questions[0], None, 0):
         assert (item.shortcut, len({answer_type(each, "en") for each in item.options})) == (0.5, 1)
 
 
@@ -245,4 +246,4 @@ def test_too_few_wrong_options_are_refused():
 
 @pytest.mark.parametrize("name", ["xquad/xquad.th.json", "xquad/xquad.zh.json", "tydiqa/tydiqa-goldp-dev-telugu.json"])
 def test_distractors_on_real_questions(real_data, name):
-    check_options(make_items(load_questions([str(real_data / name)])[0], 100, 0))
+    check_options(make_items(load_sources([str(real_data / name)]).questions[0], 100, 0))

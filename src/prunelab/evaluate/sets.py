@@ -40,6 +40,16 @@ class EvaluationSet(ABC):
     def inputs(self) -> Calibration:
         """Return some of its examples, as the original model reads them."""
 
+    @property
+    def test_size(self) -> int:
+        return self.size
+
+    def test_inputs(self) -> Calibration:
+        return self.inputs()
+
+    def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment:
+        return self.assess(original, pruned, recipe)
+
     @abstractmethod
     def score(self, model: Model) -> Score: ...
 

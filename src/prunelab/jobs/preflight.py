@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from prunelab.data.questions.probe import load_sources, settings_of
-from prunelab.data.questions.sources import NotCachedError
 from prunelab.errors import InputError
 from prunelab.exports.base import PlannedChanges
 from prunelab.exports.writing import export_for
@@ -81,11 +80,9 @@ def check_settings(spec: Spec, rules: TaskRules, *, downloads_data: bool = True)
     """Refuse the settings that would do nothing with this kind of model, or with a probe's data."""
     suites = set(SUITES)
     if isinstance(spec, ProbeSpec) and spec.model_dump(include=set(QUESTION_KEYS), exclude_defaults=True):
-        try:
-            data = load_sources(spec.data, replace(settings_of(spec), download=downloads_data))
+        data = load_sources(spec.data, replace(settings_of(spec), download=downloads_data))
+        if not data.not_cached:  # A dry run downloads no data, and says that it has not seen such a source.
             suites = {questions.suite for questions in data.questions}
-        except NotCachedError:  # A dry run downloads no data, and says that it has not seen this source.
-            pass
     refuse_unused_keys(spec, rules, suites)
 
 

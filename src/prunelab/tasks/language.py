@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from prunelab.calibration.batches import Calibration, windows_per_batch
 from prunelab.calibration.memory import MemoryEstimator
-from prunelab.data.questions.probe import load_sources, read_source
+from prunelab.data.questions.probe import load_sources
 from prunelab.data.questions.sources import ReadSettings
-from prunelab.data.text.windows import TextRequest, calibration_text, counted_text, token_windows
+from prunelab.data.text.windows import TextRequest, calibration_text, counted_text
 from prunelab.errors import InputError
 from prunelab.evaluate.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss, unseen_windows
 from prunelab.evaluate.reference import general_text_drift
 from prunelab.evaluate.sets import Assessment, EvaluationSet
+from prunelab.evaluate.splits import all_questions
 from prunelab.files import Json, digest
 from prunelab.hardware import timing
 from prunelab.hardware.devices import HOST, dtype_name, is_out_of_memory, pick_dtype, release_memory
@@ -56,8 +57,8 @@ def fetch_text(text: TextRequest, source: Source, window: int) -> FetchedData:
 
 def fetch_questions(names: Sequence[str], settings: ReadSettings, role_prefix: str = "") -> Iterator[FetchedData]:
     for name in names:
-        data = read_source(name, name, settings)
-        counts = {"questions": sum(bool(question.answers) for question in data.questions), "prompts": len(data.prompts)}
+        data = load_sources([name], settings)
+        counts = {"questions": len(all_questions(data)), "prompts": len(data.prompts)}
         for noun, count in counts.items():
             if count:
                 yield FetchedData(role_prefix + noun, name, f"{count:,} {noun}")
@@ -233,7 +234,8 @@ class LanguageTask(AnsweringTask):
         if name == OWN_ANSWERS:
             return self.own_answers(samples)
         if name is None:
-            return Calibration(torch.from_numpy(token_windows(BUILT_IN, self.tokenizer, self.sample_window, 1)))
+            sample = TextRequest("sample", BUILT_IN, 1).windows(self.tokenizer, self.sample_window)
+            return Calibration(torch.from_numpy(sample))
         return self.text_calibration(self._windows(calibration_text(self.inputs, name, samples)), name)
 
     def all_text(self, name: str | None) -> Calibration:
