@@ -26,15 +26,15 @@ def hostile_probe(probe_spec, monkeypatch, tmp_path):
     tiny.language_model(seed=1).save(other)
     with monkeypatch.context() as patch:
         # The original, asked first, says every answer; the pruned one says the nasty text.
-        ask = Probe._runner
+        ask = Probe._ask
 
-        def scripted(self, model, label, *args):
+        def scripted(self, sets, backend, tokenizer, label, *args):
             patch.setattr(
                 Prompter, "decode", lambda *_: " ".join(f"w{n}" for n in range(8)) if label == "dense" else NASTY
             )
-            return ask(self, model, label, *args)
+            return ask(self, sets, backend, tokenizer, label, *args)
 
-        patch.setattr(Probe, "_runner", scripted)
+        patch.setattr(Probe, "_ask", scripted)
         result = prunelab.run(
             probe_spec, data=str(questions), method=[], sparsity=[], pruned=str(other), beams=2, samples=2
         )

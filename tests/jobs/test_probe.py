@@ -99,11 +99,11 @@ def test_auto_needs_passages_that_are_not_probed(probe_spec):
 
 
 def test_the_example_never_comes_from_the_questions_own_passage():
-    from prunelab.data.questions.reading import load_questions
+    from prunelab.data.questions.probe import load_sources
     from prunelab.evaluate.questions.items import make_items
     from prunelab.probe.suites.questions import examples_for
 
-    (questions,) = load_questions(["builtin"])
+    (questions,) = load_sources(["builtin"]).questions
     items = make_items(questions, None, 0)
     assert all(
         example.passage != item.question.passage

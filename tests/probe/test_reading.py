@@ -8,7 +8,8 @@ import torch
 from scipy.stats import chisquare
 
 from prunelab import RunError
-from prunelab.data.questions.reading import Question, load_questions
+from prunelab.data.questions.probe import load_sources
+from prunelab.data.questions.reading import Question
 from prunelab.evaluate.backend import Decoding
 from prunelab.evaluate.prompts import Prompter
 from prunelab.evaluate.questions.items import Item, make_items
@@ -22,7 +23,7 @@ from prunelab.probe.suites.questions import QuestionRunner
 from prunelab.specs.probing import Prompts
 from tests import tiny
 
-ITEMS = make_items(load_questions(["builtin"])[0], 12, 0)[3:]
+ITEMS = make_items(load_sources(["builtin"]).questions[0], 12, 0)[3:]
 UNBRANCHABLE = ("bloom", "lfm2")
 # Small, so that these short prompts take several passes and calls, and fill their rows.
 SHAPES = {

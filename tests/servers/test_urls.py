@@ -29,8 +29,8 @@ def server():
         yield server
 
 
-def ask(backend, count=1, after_step=lambda: None):
-    return backend.answer([replace(plain.queries()[0], listed=None)] * count, plain.prompter(), Decoding(4), after_step)
+def ask(backend, count=1):
+    return backend.answer([replace(plain.queries()[0], listed=None)] * count, plain.prompter(), Decoding(4))
 
 
 def failing(server, *answers):
@@ -134,7 +134,7 @@ def test_passing_failures_are_retried_within_bounds(server, opened, monkeypatch)
         monkeypatch.setattr(asyncio, "sleep", lambda seconds: sleep(0, seconds and waits.append(seconds)))
         failing(server, (503, {}), None, (429, {}, ("Retry-After", "86400")))
         assert ask(backend)[0].greedy.text == "Paris"
-        assert waits[0] < waits[1] < waits[2] == client.LONGEST_WAIT
+        assert waits[0] < waits[1] < waits[2] == client.MAX_WAIT
         failing(server, *[(502, b"Bad gateway")] * 4)
         with pytest.raises(RunError, match=r"HTTP 502 \(4 tries\): Bad gateway"):
             ask(backend)
@@ -164,7 +164,7 @@ def test_a_silent_server_times_out(server):
 def test_requests_run_together_and_are_abandoned_on_a_stop(server, opened):
     released, caller = threading.Event(), threading.current_thread()
 
-    def after_step():
+    def check_stop():
         assert threading.current_thread() is caller
         if len(server.requests) >= 3:
             raise Stopped
@@ -172,8 +172,9 @@ def test_requests_run_together_and_are_abandoned_on_a_stop(server, opened):
     with opened(server.url, concurrency=3) as (backend, _):
         server.requests.clear()
         server.answer = lambda *_: released.wait() and None
+        backend.client.check_stop = check_stop
         with pytest.raises(Stopped):
-            ask(backend, 10, after_step)
+            ask(backend, 10)
     released.set()
     assert len(server.requests) == 3
 

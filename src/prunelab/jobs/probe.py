@@ -62,22 +62,24 @@ def run(context: Context, spec: ProbeSpec) -> ProbeResult:
     inputs = probe_inputs(spec, LanguageTask.rules)
     original = LanguageTask(context, inputs, context.model_source())
     given = [_given(context, spec, inputs, number) for number in range(len(spec.pruned_models))]
-    tasks = [original, *(each for each in given if isinstance(each, LanguageTask))]
+    tasks = [original, *(model for model in given if isinstance(model, LanguageTask))]
     seen = {mark for model in (original, *given) for mark in model.record.get("calibration_passages", [])}
-    sets, replies = _item_sets(context, spec, data, tasks, seen), _original_replies(context, spec, data, tasks, seen)
+    sets = _item_sets(context, spec, data, tasks, seen)
+    replies = _original_replies(context, spec, data, tasks, seen)
     _require_data(context, spec, sets, replies)
-    probe, recipes = Probe(context, spec, tasks, sets, replies), recipes_of(spec, original.rules)
-    wording = {each.language: spec.prompts_for(each.language).model_dump() for each in sets}
+    recipes = recipes_of(spec, original.rules)
+    wording = {items.language: spec.prompts_for(items.language).model_dump() for items in sets}
     chat = bool(original.tokenizer.chat_template)
     context.record(dtype=dtype_name(original.dtype), prompts=wording, thinking="off", chat_template=chat)
     questions = [item.question for items in sets for item in items.items]
     original.hold_out(questions, replies.prompts.prompts if replies else [])
     for task in tasks:
         task.require_token_head("a probe")
-    for recipe in {repr(each.outline()): each for each in recipes}.values():
+    for recipe in {repr(recipe.outline()): recipe for recipe in recipes}.values():
         check_scope(context, original, recipe)
     for recipe in recipes:
         read_calibration(context, original, recipe)
+    probe = Probe(context, spec, original, sets, replies)
     cells: list[Cell[Result]] = [*map(probe.original_cell, sets), *map(probe.pruned_cell, recipes)]
     for label, name, model in zip(_labels(spec.pruned_models, given), spec.pruned_models, given, strict=True):
         cell = probe.served_cell(label, name, model) if isinstance(model, Served) else probe.given_cell(label, model)
@@ -119,17 +121,17 @@ def _item_sets(
     context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask], seen: set[str]
 ) -> list[ItemSet]:
     note = context.progress.note
-    languages = dict.fromkeys(each.language for each in data.questions)
-    if absent := [each for each in spec.recovery_languages if each not in languages]:
+    languages = dict.fromkeys(questions.language for questions in data.questions)
+    if absent := [code for code in spec.recovery_languages if code not in languages]:
         raise SpecError({"recovery_languages": unknown_name("language", absent[0], languages)})
     sets = []
     for questions in data.questions:
-        prompters, settings = _prompters(spec, tasks, questions.language), spec.for_language(questions.language)
-        if items := item_set(questions, prompters, settings, spec.limit, spec.seed, seen, note):
+        prompters = _prompters(spec, tasks, questions.language)
+        if items := item_set(questions, prompters, spec.for_language(questions.language), seen, note):
             sets.append(items)
     if sets:
-        context.pin("question set", ", ".join(spec.data), digest([each.fingerprint for each in sets]))
-    asked = {item.question.source for each in sets for item in each.items}
+        context.pin("question set", ", ".join(spec.data), digest([items.fingerprint for items in sets]))
+    asked = {item.question.source for items in sets for item in items.items}
     for source in sorted({question.source for question in all_questions(data)} - asked):
         note(f"No question of {source} is asked.")
     return sets
@@ -139,14 +141,14 @@ def _original_replies(
     context: Context, spec: ProbeSpec, data: ProbeData, tasks: Sequence[LanguageTask], seen: set[str]
 ) -> OriginalReplies | None:
     prompters, progress = _prompters(spec, tasks, UNKNOWN_LANGUAGE), context.progress
-    unseen = [each for each in data.prompts if not was_calibrated_on(each, seen)]
+    unseen = [prompt for prompt in data.prompts if not was_calibrated_on(prompt, seen)]
     if overlap := len(data.prompts) - len(unseen):
         progress.note(f"{overlap} prompts are left out, since they calibrated the pruning.")
     prompts = prompt_set(unseen, prompters, spec.max_new_tokens, spec.limit, spec.seed, progress.note)
     if prompts is None:
         return None
     context.pin("prompts", ", ".join(spec.data), prompts.fingerprint)
-    for source in sorted({each.source for each in data.prompts} - {each.source for each in prompts.prompts}):
+    for source in sorted({prompt.source for prompt in data.prompts} - {prompt.source for prompt in prompts.prompts}):
         progress.note(f"No prompt of {source} is asked.")
     folder = context.cells.shared_folder(["replies", tasks[0].identity, prompts.budget])
     return OriginalReplies(prompts, prompters[0][0], Checkpoints(folder, progress))
@@ -178,7 +180,8 @@ def _summarise(probe: Probe, cells: Sequence[Result]) -> ProbeResult:
     if probe.replies:
         parts += [_on_prompts(probe.replies.prompts, after) for after in pruned]
     write_items(probe.context.run, [row for _, rows in parts for row in rows])
-    results, notes = [result for result, _ in parts], [note for cell in pruned for note in cell.notes]
+    results = [result for result, _ in parts]
+    notes = [note for cell in pruned for note in cell.notes]
     for cell in pruned:
         missing = [MEANINGS[name] for result in results if result.label == cell.label for name in result.not_measured]
         if names := ", ".join(dict.fromkeys(missing)):

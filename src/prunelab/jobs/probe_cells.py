@@ -6,6 +6,7 @@ from typing import Any
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.data.chat import Message
+from prunelab.evaluate.backend import Backend
 from prunelab.evaluate.prompts import Prompter, prompt_difference
 from prunelab.hardware.devices import dtype_name
 from prunelab.jobs.cells import Cell
@@ -16,11 +17,10 @@ from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.servers.opening import Served, serving
-from prunelab.probe.suites.questions import ItemSet
-from prunelab.probe.suites.replies import OriginalReplies
-from prunelab.probe.suites.runner import ProbeRunner, accuracies
+from prunelab.probe.suites.questions import BATCH_QUESTIONS, ItemSet, answer_questions, tally
+from prunelab.probe.suites.replies import BATCH_PROMPTS, OriginalReplies, compare_replies
 from prunelab.recipe import run_recipe
-from prunelab.results.probe import AnswerRecord, DenseAnswersCell, DenseRepliesCell, PrunedAnswersCell
+from prunelab.results.probe import DenseAnswersCell, DenseRepliesCell, PrunedAnswersCell
 from prunelab.specs.jobs import ProbeSpec
 from prunelab.specs.probing import AskingSettings
 from prunelab.specs.recipes import Recipe
@@ -33,35 +33,51 @@ REPLY_EFFORT = 2  # A free reply takes this many times the work of a question in
 class Probe:
     context: Context
     spec: ProbeSpec
-    tasks: Sequence[LanguageTask]  # The original comes first, and then the given models that load in this process.
+    original: LanguageTask
     sets: list[ItemSet]
     replies: OriginalReplies | None
-
-    @property
-    def original(self) -> LanguageTask:
-        return self.tasks[0]
 
     def _prompter(self, task: LanguageTask) -> Prompter:
         return Prompter(task.tokenizer, self.spec.prompts_for(self.sets[0].language if self.sets else UNKNOWN_LANGUAGE))
 
-    def _identity(self, items: ItemSet) -> list[object]:
-        settings = self.spec.for_language(items.language).model_dump(include={"seed", *AskingSettings.model_fields})
-        wording = self.spec.prompts_for(items.language).model_dump()
-        return [items.fingerprint, items.suite, items.facts.token_budget, wording, settings]
-
-    def _runner(self, model: LanguageModel, label: str, checkpoints: Checkpoints) -> ProbeRunner:
+    def _in_process(self, model: LanguageModel) -> InProcess:
         place(model, self.context.device)
-        backend, name = InProcess(model), type(model.module).__name__
+        progress = self.context.progress
+        backend = InProcess(model, check_stop=progress.check_stop)
         if not backend.batches_queries:
-            checkpoints.progress.note(f"The cache of {name} cannot be branched, so the probe is slower.")
-        return ProbeRunner(backend, model.tokenizer, label, self.spec, self.context.device, checkpoints)
+            progress.note(f"The cache of {type(model.module).__name__} cannot be branched, so the probe is slower.")
+        return backend
+
+    def _batch_size(self, backend: Backend, default: int) -> int:
+        if not backend.batches_queries:
+            return 1
+        if not isinstance(backend, InProcess):  # A batch must keep all the server's requests in flight.
+            default = max(default, 2 * self.spec.concurrency)
+        return self.spec.batch_size or default
+
+    def _ask(
+        self, sets: list[ItemSet], backend: Backend, tokenizer: Any, label: str, checkpoints: Checkpoints
+    ) -> dict[str, Any]:
+        """Put these questions to a model, and return the fields of its cell that they fill."""
+        size = self._batch_size(backend, BATCH_QUESTIONS["cpu" if self.context.device.type == "cpu" else "gpu"])
+        records = {items.name: answer_questions(items, backend, tokenizer, label, size, checkpoints) for items in sets}
+        return {"label": label, "tallies": {name: tally(records[name]) for name in records}, "detail": records}
+
+    def _ask_pruned(self, backend: Backend, tokenizer: Any, label: str, checkpoints: Checkpoints) -> dict[str, Any]:
+        """Put all the questions and prompts to a model, and return the fields that every pruned model's cell has."""
+        fields = self._ask(self.sets, backend, tokenizer, label, checkpoints)
+        if self.replies:
+            size = self._batch_size(backend, BATCH_PROMPTS)
+            fields["per_example"] = compare_replies(self.replies, backend, tokenizer, label, size, checkpoints)
+        return fields | {"role": "pruned"}
 
     def original_cell(self, items: ItemSet) -> Cell[DenseAnswersCell]:
         def compute(checkpoints: Checkpoints) -> DenseAnswersCell:
-            records = {items.name: self._runner(self.original.cached(), "dense", checkpoints).answer(items)}
-            return DenseAnswersCell(role="dense", label="dense", tallies=_tallies(records), detail=records)
+            model = self.original.cached()
+            answers = self._ask([items], self._in_process(model), model.tokenizer, "dense", checkpoints)
+            return DenseAnswersCell(role="dense", **answers)
 
-        identity = [self.original.identity, self._identity(items)]
+        identity = [self.original.identity, _identity(items)]
         return Cell(in_language(items.name, "dense"), identity, DenseAnswersCell, compute, len(items.items))
 
     def complete_original_replies(self) -> None:
@@ -69,23 +85,18 @@ class Probe:
         if (replies := self.replies) is None:
             return
 
-        def compute(checkpoints: Checkpoints) -> DenseRepliesCell:
+        def compute(_: Checkpoints) -> DenseRepliesCell:
             if replies.missing():
-                self._runner(self.original.cached(), "dense", checkpoints).generate_reference(replies)
+                backend = self._in_process(self.original.cached())
+                replies.write(backend, self._batch_size(backend, BATCH_PROMPTS))
             return DenseRepliesCell(prompts=len(replies.prompts.prompts))
 
-        cells, identity = self.context.cells, [self.original.identity, replies.prompts.fingerprint]
+        cells = self.context.cells
+        identity = [self.original.identity, replies.prompts.fingerprint]
         cell = Cell("prompts, dense", identity, DenseRepliesCell, compute, reusable=False)
         if cells.find(cell) and replies.missing():
             cells.forget(cell)
         cells.complete([cell])
-
-    def _answers(self, runner: ProbeRunner) -> dict[str, Any]:
-        """Ask the model everything, and return the fields that every pruned model's cell has."""
-        records = {items.name: runner.answer(items) for items in self.sets}
-        replies = runner.compare_replies(self.replies) if self.replies else []
-        fields = {"tallies": _tallies(records), "detail": records, "per_example": replies}
-        return {"role": "pruned", "label": runner.label} | fields
 
     def pruned_cell(self, recipe: Recipe) -> Cell[PrunedAnswersCell]:
         task = self.original
@@ -100,7 +111,7 @@ class Probe:
                 blocks=next((step.blocks for step in reversed(pruned.steps) if step.blocks), []),
                 steps=pruned.steps,
                 notes=[note for step in pruned.steps for note in step.notes],
-                **self._answers(self._runner(pruned.model, recipe.label, checkpoints)),
+                **self._ask_pruned(self._in_process(pruned.model), pruned.model.tokenizer, recipe.label, checkpoints),
             )
 
         data = [task.calibration_for(step).fingerprint for step in recipe.steps]
@@ -113,7 +124,8 @@ class Probe:
             if share is None and not getattr(model.module, "is_quantized", False):
                 left, size = unit_counts(model, "weights")
                 share = (size - left) / size
-            answers, method = self._answers(self._runner(model, label, checkpoints)), task.record.get("method", "given")
+            answers = self._ask_pruned(self._in_process(model), model.tokenizer, label, checkpoints)
+            method = task.record.get("method", "given")
             return PrunedAnswersCell(method=method, sparsity=share, measured_sparsity=share, **answers)
 
         original, other = self._prompter(self.original), self._prompter(task)
@@ -125,29 +137,32 @@ class Probe:
 
     def _conversations(self) -> list[Sequence[Message]]:
         """Return one conversation of each kind that the models will get."""
-        asked = [self._prompter(self.original).messages(each.items[0].question)[:1] for each in self.sets]
+        asked = [self._prompter(self.original).messages(items.items[0].question)[:1] for items in self.sets]
         prompts = self.replies.prompts.prompts if self.replies else []
         by_roles = {tuple(turn["role"] for turn in prompt.messages): prompt.messages for prompt in prompts}
         return [*asked, *by_roles.values()]
 
     def served_cell(self, label: str, name: str, served: Served) -> Cell[PrunedAnswersCell]:
+        context, progress = self.context, self.context.progress
+
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
-            context, progress, notes = self.context, self.context.progress, list[str]()
+            notes: list[str] = []
 
             def note(text: str) -> None:  # The cell keeps its notes, for the runs that reuse it.
-                notes.append(text)
-                progress.note(text)
+                if text not in notes:
+                    notes.append(text)
+                    progress.note(text)
 
             context.cache.clear()  # The server needs the device's memory.
             progress.stage(f"Opening {label}")
             lengths = [items.longest for items in self.sets]
             longest = max([*lengths, self.replies.prompts.longest if self.replies else 0])
-            prompter, log = self._prompter(self.original), context.run.path / f"llama-server-{served.fingerprint}.log"
+            prompter = self._prompter(self.original)
+            log = context.run.path / f"llama-server-{served.fingerprint}.log"
             with serving(name, self.spec, prompter, context.device, longest, log, note, progress.check_stop) as backend:
                 for mismatch in backend.mismatches:
                     note(f"{label}: {mismatch}. In everyday use it may answer otherwise than is measured here.")
-                runner = ProbeRunner(backend, prompter.tokenizer, label, self.spec, context.device, checkpoints)
-                answers = self._answers(runner)
+                answers = self._ask_pruned(backend, prompter.tokenizer, label, checkpoints)
                 answers.update(mismatches=backend.mismatches, notes=notes)
             return PrunedAnswersCell(method=served.method, sparsity=None, measured_sparsity=None, **answers)
 
@@ -157,13 +172,15 @@ class Probe:
     def _cell(
         self, label: str, identity: object, compute: Callable[[Checkpoints], PrunedAnswersCell]
     ) -> Cell[PrunedAnswersCell]:
-        whole: list[object] = [label, identity, list(map(self._identity, self.sets))]
-        effort = sum(len(each.items) for each in self.sets)
+        whole: list[object] = [label, identity, list(map(_identity, self.sets))]
+        effort = sum(len(items.items) for items in self.sets)
         if self.replies:
             whole.append([self.original.identity, self.replies.prompts.fingerprint])
             effort += REPLY_EFFORT * len(self.replies.prompts.prompts)
         return Cell(label, whole, PrunedAnswersCell, compute, effort)
 
 
-def _tallies(records: dict[str, list[AnswerRecord]]) -> dict[str, dict[str, int | float]]:
-    return {name: {"items": len(each)} | accuracies(each) for name, each in records.items()}
+def _identity(items: ItemSet) -> list[object]:
+    settings = items.spec.model_dump(include={"seed", *AskingSettings.model_fields})
+    wording = items.spec.prompts_for(items.language).model_dump()
+    return [items.fingerprint, items.suite, items.facts.token_budget, wording, settings]

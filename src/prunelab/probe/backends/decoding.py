@@ -100,13 +100,14 @@ def decode(
     stops: frozenset[int],
     decoding: Decoding,
     seeds: dict[int, list[int]],
-    after_step: Callable[[], None] = lambda: None,
+    check_stop: Callable[[], None] = lambda: None,
 ) -> Outputs:
     """Go on from the reader's frontier, whose `logits` these are, until each output stops or fills the budget.
 
     Each start gets a greedy output. Those numbered in `seeds` also get beams, and a sample for each seed.
     """
-    device, budget, (starts, vocabulary) = logits.device, decoding.budget, logits.shape
+    device, budget = logits.device, decoding.budget
+    starts, vocabulary = logits.shape
     is_stop = upload(np.isin(np.arange(vocabulary), list(stops)), device)
     uniforms = np.zeros((budget, starts, decoding.samples), np.float32)
     for start, sample_seeds in seeds.items():
@@ -122,26 +123,28 @@ def decode(
     passes = iter([logits])
     for step in range(budget):
         parts, done = [], 0
-        for part in (part for each in passes for part in each.split(ROWS_AT_A_TIME)):
+        for part in (part for whole in passes for part in whole.split(ROWS_AT_A_TIME)):
             parts.append(_next_tokens(part, is_stop, draws[step, origin[done : done + len(part)]], decoding))
             done += len(part)
         if not parts:
             break
-        options = NextTokens(*(torch.cat(each) for each in zip(*parts, strict=True)))
+        options = NextTokens(*(torch.cat(column) for column in zip(*parts, strict=True)))
         is_finite &= options.is_finite.all()
         greedy.take(options.greedy, is_stop, step)
         if decoding.samples:
             samples.take(options.drawn, is_stop, step)
         if decoding.beams:
             beams.step(options, is_stop, step)
-        after_step()
+        check_stop()
         parents, tokens, live = _merge([greedy, samples, beams.running], step, vocabulary)
         origin = origin[parents]
         passes = reader.extend(parents, tokens, live)
     require_finite(is_finite)
-    greedy_tokens = [paths[0] for paths in _listed(greedy.tokens)]
-    beam_tokens = [[path for path in paths if path] for paths in _listed(beams.outputs())]
-    return Outputs(greedy_tokens, beam_tokens, _listed(samples.tokens))
+    return Outputs(
+        greedy=without_padding(greedy.tokens[:, 0].tolist()),
+        beams=[[path for path in without_padding(paths) if path] for paths in beams.outputs().tolist()],
+        samples=[without_padding(paths) for paths in samples.tokens.tolist()],
+    )
 
 
 def require_finite(is_finite: Tensor) -> None:
@@ -149,8 +152,8 @@ def require_finite(is_finite: Tensor) -> None:
         raise RunError("The model's scores are not finite. Try --dtype bfloat16 or float32.")
 
 
-def _listed(tokens: Tensor) -> list[list[list[int]]]:
-    return [[[token for token in path if token != NO_TOKEN] for path in paths] for paths in tokens.tolist()]
+def without_padding(paths: list[list[int]]) -> list[list[int]]:
+    return [[token for token in path if token != NO_TOKEN] for path in paths]
 
 
 def _next_tokens(logits: Tensor, is_stop: Tensor, uniforms: Tensor, decoding: Decoding) -> NextTokens:
@@ -184,7 +187,7 @@ def _merge(all_paths: Sequence[Paths], step: int, vocabulary: int) -> tuple[Tens
     keys, order = (parents * vocabulary + tokens).masked_fill(~live, dead).sort()
     ranks = (keys.diff(prepend=keys[:1]) > 0).cumsum(0)
     indices = torch.empty_like(ranks).scatter_(0, order, ranks).masked_fill_(~live, 0)
-    for paths, entries in zip(all_paths, indices.split([each.parent.numel() for each in all_paths]), strict=True):
+    for paths, entries in zip(all_paths, indices.split([paths.parent.numel() for paths in all_paths]), strict=True):
         paths.parent = entries.view_as(paths.parent)
     distinct = torch.full_like(keys, dead).scatter_(0, ranks, keys)
     is_live = distinct < dead

@@ -50,17 +50,11 @@ class ServerBackend:
         if not vocabulary.has_tokens:
             self.capabilities -= {"scores", "ranks"}
 
-    def answer(
-        self,
-        queries: Sequence[Query],
-        prompter: Prompter,
-        decoding: Decoding,
-        after_step: Callable[[], None] = lambda: None,
-    ) -> list[Reply]:
+    def answer(self, queries: Sequence[Query], prompter: Prompter, decoding: Decoding) -> list[Reply]:
         async def answer_group(group: list[Query], slot: int) -> list[Reply]:
             return [await self._answer(query, prompter, decoding, slot) for query in group]
 
-        groups = self.client.map(answer_group, _groups(queries, self.dialect.slots), self.dialect.slots, after_step)
+        groups = self.client.map(answer_group, _groups(queries, self.dialect.slots), self.dialect.slots)
         return [reply for group in groups for reply in group]
 
     async def _answer(self, query: Query, prompter: Prompter, decoding: Decoding, slot: int) -> Reply:
@@ -97,24 +91,22 @@ class ServerBackend:
         first_token = await self.vocabulary.decode(gold[start])
         return OptionScores(sums, lengths, gold_ranks(first_token, ranks, [token.log_prob for token in answer]))
 
-    def teacher_force(
-        self, references: Sequence[ReferenceReply], budget: int, after_step: Callable[[], None] = lambda: None
-    ) -> list[TeacherForced]:
+    def teacher_force(self, references: Sequence[ReferenceReply], budget: int) -> list[TeacherForced]:
         async def force_one(reference: ReferenceReply, slot: int) -> TeacherForced:
             on_host = SampledDistributions(*(column.cpu() for column in reference.distributions))
             by_position = await self.dialect.divergences(replace(reference, distributions=on_host), slot)
-            gaps = TokenDivergence(*map(torch.cat, zip(*by_position, strict=True)))
+            divergence = TokenDivergence(*map(torch.cat, zip(*by_position, strict=True)))
             prompt, reply = reference.prompt, list(reference.reply)
-            if departures := (~gaps.same_top).nonzero().flatten().tolist():
-                reply = [*reply[: departures[0]], int(gaps.top[departures[0]])]
+            if departures := (~divergence.same_top).nonzero().flatten().tolist():
+                reply = [*reply[: departures[0]], int(divergence.top[departures[0]])]
             # The server is asked, because a file that names the wrong end token really does run on.
             ended = await self.dialect.ends_turn(prompt + reply[:-1], reply[-1], slot)
             if ended or len(reply) >= budget:
-                return TeacherForced(gaps, reply, ended)
+                return TeacherForced(divergence, reply, ended)
             rest = await self.dialect.greedy_tokens(prompt + reply, budget - len(reply), slot)
-            return TeacherForced(gaps, reply + (rest.tokens or []), rest.ended)
+            return TeacherForced(divergence, reply + (rest.tokens or []), rest.ended)
 
-        return self.client.map(force_one, references, self.dialect.slots, after_step)
+        return self.client.map(force_one, references, self.dialect.slots)
 
 
 def short_answer(text: str, ended: bool, ends: str = ENDS_OF_ANSWER) -> Completion:
@@ -145,7 +137,6 @@ class ChatBackend:
         self.common = {"model": endpoint.model, "max_tokens": 1} | GREEDY | extras
         self.prefill_options: Json | None = None  # These make the server continue a prefilled reply.
         self.mismatches: list[str] = []
-        self._has_thought = False
 
     @classmethod
     async def detect(cls, client: Client, endpoint: Endpoint, prompter: Prompter, note: Callable[[str], None]) -> Self:
@@ -179,23 +170,13 @@ class ChatBackend:
         body = self.common | {"messages": [{"role": "user", "content": text}]}
         return prompt_tokens(await self.client.request(self.path, body))
 
-    def answer(
-        self,
-        queries: Sequence[Query],
-        prompter: Prompter,
-        decoding: Decoding,
-        after_step: Callable[[], None] = lambda: None,
-    ) -> list[Reply]:
+    def answer(self, queries: Sequence[Query], prompter: Prompter, decoding: Decoding) -> list[Reply]:
         async def answer_one(query: Query, slot: int) -> Reply:
             greedy = await self._generate(query.messages, prompter, decoding)
             listed = await self._generate(query.listed_messages, prompter, decoding) if query.listed else None
             return Reply(greedy, listed)
 
-        had_thought = self._has_thought
-        replies = self.client.map(answer_one, queries, self.client.settings.concurrency, after_step)
-        if self._has_thought and not had_thought:
-            self.note("The served model thinks before it answers, which uses up its tokens. Turn that off there.")
-        return replies
+        return self.client.map(answer_one, queries, self.client.settings.concurrency)
 
     async def _generate(self, messages: Sequence[Message], prompter: Prompter, decoding: Decoding) -> Completion:
         if not messages:
@@ -210,14 +191,14 @@ class ChatBackend:
         reply = await self.client.request(self.path, self.common | options)
         with self.client.first_choice(reply, options["max_tokens"]) as (choice, ended):
             text = choice["message"]["content"] or ""
-            self._has_thought |= any(choice["message"].get(field) for field in ("reasoning", "reasoning_content"))
+            has_thought = any(choice["message"].get(field) for field in ("reasoning", "reasoning_content"))
+        if has_thought:
+            self.note("The served model thinks before it answers, which uses up its tokens. Turn that off there.")
         if prefill and text.lstrip().startswith(prefill):
             text = text.lstrip().removeprefix(prefill)
         elif prefill and not is_continued and not decoding.free:  # No quote is open, so a quote does not end it.
             return short_answer(text.lstrip(), ended, "\n")
         return Completion(text, ended) if decoding.free else short_answer(text, ended)
 
-    def teacher_force(
-        self, references: Sequence[ReferenceReply], budget: int, after_step: Callable[[], None] = lambda: None
-    ) -> list[TeacherForced]:
+    def teacher_force(self, references: Sequence[ReferenceReply], budget: int) -> list[TeacherForced]:
         raise NotImplementedError("A chat server gives no distributions.")

@@ -20,12 +20,13 @@ from prunelab.specs.probing import KEY_VARIABLE, ServerSettings, check_url
 
 T = TypeVar("T")
 R = TypeVar("R")
+Check = Callable[[], None]
 
 FIRST_WAIT = 0.5
-LONGEST_WAIT = 30.0
+MAX_WAIT = 30.0
 CONNECT_TIMEOUT = 10.0
 POLL_SECONDS = 0.05
-SHORTEST_SECRET = 16  # A stand-in key such as "EMPTY" may be part of a model's honest reply.
+MIN_SECRET_LENGTH = 16  # A stand-in key such as "EMPTY" may be part of a model's honest reply.
 PASTED_ROUTES = ("/chat/completions", "/completions", "/models")  # People paste URLs that end in these too.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError)  # Reading a reply of the wrong form raises these.
 TOO_LONG = ("context size", "context length", "maximum model length", "too long")
@@ -58,13 +59,15 @@ class Endpoint(NamedTuple):
 
 
 class Client:
-    """Requests run on an event loop, where they can be cancelled, and in a thread, apart from a notebook's loop."""
+    """Requests run on an event loop, where they can be cancelled, and in a thread, apart from a notebook's loop.
 
-    def __init__(
-        self, origin: str, key: str, settings: ServerSettings, check_alive: Callable[[], None] = lambda: None
-    ) -> None:
-        self.origin, self.settings = origin, settings
-        self._key, self._check_alive, self._has_answered = key, check_alive, False
+    `check_stop` is called while the caller waits, and `check_alive` when a request gets no reply. Both may raise.
+    """
+
+    def __init__(self, origin: str, key: str, settings: ServerSettings, check_stop: Check, check_alive: Check) -> None:
+        self.origin, self.settings, self._key = origin, settings, key
+        self.check_stop, self._check_alive = check_stop, check_alive
+        self._has_answered = False
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=settings.concurrency)
         try:
             self._http = httpx.AsyncClient(
@@ -87,7 +90,7 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self.wait(self._close())
+            asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
@@ -100,21 +103,19 @@ class Client:
         await asyncio.gather(*pending, return_exceptions=True)
         await self._http.aclose()
 
-    def wait(self, work: Coroutine[Any, Any, T], after_step: Callable[[], None] = lambda: None) -> T:
-        """Return the result of the work. If `after_step` raises, cancel it, which closes its connections."""
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Return the result of the work. On a stop, cancel it, which closes its connections."""
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             while True:
                 is_done = futures.wait([future], POLL_SECONDS).done
-                after_step()
+                self.check_stop()
                 if is_done:
                     return future.result()
         finally:
             future.cancel()
 
-    def map(
-        self, work: Callable[[T, int], Awaitable[R]], jobs: Sequence[T], slots: int, after_step: Callable[[], None]
-    ) -> list[R]:
+    def map(self, work: Callable[[T, int], Awaitable[R]], jobs: Sequence[T], slots: int) -> list[R]:
         """Return `work(job, slot)` for each job. A slot takes one job after another, and a failure cancels the rest."""
         waiting, results = iter(enumerate(jobs)), {}
 
@@ -130,7 +131,7 @@ class Client:
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
 
-        self.wait(run_all(), after_step)
+        self.wait(run_all())
         return [results[index] for index in range(len(jobs))]
 
     async def attempt(self, path: str, body: Json | None = None) -> Json:
@@ -165,7 +166,7 @@ class Client:
                 with suppress(ValueError):
                     asked_wait = float(response.headers.get("Retry-After", ""))
             backoff = FIRST_WAIT * 2 ** (tries - 1) * random.uniform(1, 1.25)
-            await asyncio.sleep(min(LONGEST_WAIT, max(backoff, asked_wait)))
+            await asyncio.sleep(min(MAX_WAIT, max(backoff, asked_wait)))
 
     @contextmanager
     def parsing(self) -> Iterator[None]:
@@ -188,7 +189,7 @@ class Client:
     def _parsed(self, response: httpx.Response, path: str) -> Json:
         text = response.content.decode(errors="replace")
         with suppress(ValueError):
-            value = json.loads(self._redacted(text) if len(self._key) >= SHORTEST_SECRET else text)
+            value = json.loads(self._redacted(text) if len(self._key) >= MIN_SECRET_LENGTH else text)
             if isinstance(value, dict):
                 return value
         raise RefusedError(f"{self.origin}{path} did not answer in JSON. Check that the URL is the server's API.", 200)
@@ -221,7 +222,7 @@ class Client:
         return text
 
 
-def client_for(url: str, settings: ServerSettings) -> Client:
+def client_for(url: str, settings: ServerSettings, check_stop: Check = lambda: None) -> Client:
     try:
         check_url(url)
     except ValueError as error:
@@ -230,7 +231,7 @@ def client_for(url: str, settings: ServerSettings) -> Client:
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{KEY_VARIABLE} holds characters that cannot be part of a key. Set it again.")
-    return Client(f"{parts.scheme}://{parts.netloc.lower()}", key, settings)
+    return Client(f"{parts.scheme}://{parts.netloc.lower()}", key, settings, check_stop, check_alive=lambda: None)
 
 
 async def locate(client: Client, url: str) -> Endpoint:

@@ -1,7 +1,7 @@
 """From the name of a GGUF file or a URL to a backend. Small trial requests find what its server can do."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -12,7 +12,7 @@ from prunelab.errors import InputError, RunError
 from prunelab.evaluate.prompts import Prompter
 from prunelab.files import RECORD, Json, digest, digest_files, json_object_in
 from prunelab.probe.servers.backend import ChatBackend, ServerBackend
-from prunelab.probe.servers.client import MORE_CONTEXT, Client, check_key, client_for, locate
+from prunelab.probe.servers.client import MORE_CONTEXT, Check, Client, check_key, client_for, locate
 from prunelab.probe.servers.completions import TOP_KS, Completions
 from prunelab.probe.servers.llama_cpp import LlamaCpp
 from prunelab.probe.servers.process import gguf_parts, launch_notes, llama_server, server_version
@@ -24,6 +24,8 @@ from prunelab.specs.probing import ServerSettings
 SPARE_TOKENS = 8  # llama.cpp stops just short of the end of a slot.
 OTHER_VOCABULARY_FACTOR = 3  # Another vocabulary may need this many times the tokens for the same text.
 LIST_TIMEOUT = 30.0
+AnyBackend = ServerBackend | ChatBackend
+Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -63,68 +65,61 @@ def serving(
     device: torch.device,
     context_tokens: int,
     log: Path | None,
-    note: Callable[[str], None],
-    after_step: Callable[[], None] = lambda: None,
-) -> Iterator[ServerBackend | ChatBackend]:
+    note: Note,
+    check_stop: Check = lambda: None,
+) -> Iterator[AnyBackend]:
     """Provide a backend with room for `context_tokens`, the longest prompt plus output. `log` is for llama-server.
 
-    `note` and `after_step`, which may raise to stop a slow start, are called from this thread.
+    `note` may get a text more than once, and from the client's thread.
     """
+    if is_url(name):
+        with client_for(name, settings, check_stop) as client:
+            yield client.wait(_discover(client, name, prompter, context_tokens, note))
+        return
+    for text in launch_notes(device):
+        note(text)
+    # Only a file with another vocabulary is started a second time, with a larger context.
     for factor in (1, OTHER_VOCABULARY_FACTOR):
-        if is_url(name):
-            notes, url = [], name
-            server: AbstractContextManager[Client] = client_for(name, settings)
-        else:
-            notes = launch_notes(device)
-            url = ""
-            context = factor * context_tokens + SPARE_TOKENS
-            server = llama_server(gguf_parts(name)[0], settings, device, context, log, after_step)
-        with server as client:
-            backend = client.wait(_discover(client, url, prompter, context_tokens, notes), after_step)
-            # Only a file with another vocabulary is started a second time, with a larger context.
-            if url or "distributions" in backend.capabilities or factor > 1:
-                for text in notes:
-                    note(text)
-                if isinstance(backend, ChatBackend):
-                    backend.note = note  # It may learn more as it answers.
+        context = factor * context_tokens + SPARE_TOKENS
+        with llama_server(gguf_parts(name)[0], settings, device, context, log, check_stop) as client:
+            backend = client.wait(_discover(client, client.origin, prompter, context_tokens, note))
+            if "distributions" in backend.capabilities or factor > 1:
                 yield backend
                 return
 
 
-async def _discover(
-    client: Client, url: str, prompter: Prompter, context_tokens: int, notes: list[str]
-) -> ServerBackend | ChatBackend:
-    """Return the backend that suits a server, and add what the user should know of it to `notes`."""
+async def _discover(client: Client, url: str, prompter: Prompter, context_tokens: int, note: Note) -> AnyBackend:
+    """Return the backend that suits a server, and note what the user should know of it."""
     endpoint = await locate(client, url)
     if endpoint.context and endpoint.context < context_tokens:
         raise _too_long(context_tokens, endpoint.context)
     dialect = await LlamaCpp.detect(client, endpoint) or await Completions.detect(client, endpoint)
     if dialect is None:
-        chat = await ChatBackend.detect(client, endpoint, prompter, notes.append)
+        chat = await ChatBackend.detect(client, endpoint, prompter, note)
         if not endpoint.context:
-            await _check_truncation(chat, context_tokens, notes)
+            await _check_truncation(chat, context_tokens, note)
         return chat
     vocabulary = await ServerVocabulary.of(dialect, prompter)
     backend = ServerBackend(vocabulary, [mismatch async for mismatch in vocabulary.mismatches()])
     if not vocabulary.is_shared:
         what = "does not show its" if vocabulary.is_shared is None else "has another"
         lost = "distributions cannot be compared" + ("" if vocabulary.has_tokens else ", and options cannot be scored")
-        notes.append(f"The served model {what} vocabulary. It gets the same text, in its own tokens, so {lost}.")
+        note(f"The served model {what} vocabulary. It gets the same text, in its own tokens, so {lost}.")
     if isinstance(dialect, Completions):
         if not (vocabulary.has_tokens or endpoint.context):
-            await _check_truncation(dialect, context_tokens, notes)
+            await _check_truncation(dialect, context_tokens, note)
         if "distributions" in backend.capabilities and dialect.top_k < min(TOP_KS[0], len(prompter.tokenizer)):
-            notes.append(
+            note(
                 f"The server lists only its {dialect.top_k} likeliest tokens, so its KL divergence reads too low. "
                 f"vLLM lists more if it is started with --max-logprobs {TOP_KS[0]}."
             )
     return backend
 
 
-async def _check_truncation(server: Completions | ChatBackend, context_tokens: int, notes: list[str]) -> None:
+async def _check_truncation(server: Completions | ChatBackend, context_tokens: int, note: Note) -> None:
     """Refuse a server that silently cuts long prompts, as Ollama does. Each " a" is a token, so its count shows it."""
     if (shortest := await server.count_tokens("a")) is None:
-        notes.append("The server does not count a prompt's tokens, so prunelab cannot tell whether it cuts long ones.")
+        note("The server does not count a prompt's tokens, so prunelab cannot tell whether it cuts long ones.")
     elif (extra_tokens := context_tokens - shortest - 1) > 0:
         read = await server.count_tokens("a" + " a" * extra_tokens)
         if read is not None and read < shortest + extra_tokens:

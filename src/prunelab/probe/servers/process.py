@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -19,7 +19,7 @@ import torch
 from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError, shortened
 from prunelab.files import scratch_dir, user_path
-from prunelab.probe.servers.client import Client
+from prunelab.probe.servers.client import Check, Client
 from prunelab.specs.probing import KEY_VARIABLE, ServerSettings
 
 HOST = "127.0.0.1"
@@ -99,12 +99,7 @@ def launch_notes(device: torch.device) -> list[str]:
 
 @contextmanager
 def llama_server(
-    model: Path,
-    settings: ServerSettings,
-    device: torch.device,
-    context: int,
-    log: Path | None,
-    after_step: Callable[[], None],
+    model: Path, settings: ServerSettings, device: torch.device, context: int, log: Path | None, check_stop: Check
 ) -> Iterator[Client]:
     """Start a server with `context` tokens in each of its slots, and provide a client for it."""
     flags = {"--model": model, "--parallel": settings.concurrency, "--ctx-size": settings.concurrency * context}
@@ -115,7 +110,7 @@ def llama_server(
         for tries_left in reversed(range(STARTS_TO_TRY)):
             server = _Server([find_program("llama-server"), *arguments], environment_for(device), output)
             stack.callback(server.end)
-            if server.wait_until_ready(settings.timeout, after_step):
+            if server.wait_until_ready(settings.timeout, check_stop):
                 break
             server.end()
             if not (tries_left and server.is_worth_another_start()):
@@ -123,7 +118,7 @@ def llama_server(
                     f"llama.cpp could not load {model.name}: {server.cause()}. The file may be damaged, too large for "
                     f"the memory, or newer than this llama.cpp.{f' Its log is {log}.' if log else ''}"
                 )
-        with Client(server.origin, server.key, settings, server.check_alive) as client:
+        with Client(server.origin, server.key, settings, check_stop, server.check_alive) as client:
             yield client
 
 
@@ -147,7 +142,7 @@ class _Server:
                 start_new_session=True,
             )
 
-    def wait_until_ready(self, timeout: float, after_step: Callable[[], None]) -> bool:
+    def wait_until_ready(self, timeout: float, check_stop: Check) -> bool:
         """Return False if the server ends first. Its alias shows that no other server has taken the port."""
         deadline = time.monotonic() + timeout
         with httpx.Client(headers={"Authorization": f"Bearer {self.key}"}, timeout=1, trust_env=False) as http:
@@ -157,7 +152,7 @@ class _Server:
                         return True
                 if time.monotonic() > deadline:
                     raise RunError(f"llama.cpp did not load the file within {timeout:g} s. Raise --timeout.")
-                after_step()
+                check_stop()
                 time.sleep(0.03)
         return False
 

@@ -1,20 +1,24 @@
-"""One language's questions: made ready for the models, put to one of them in every format, and graded."""
+"""Sample one language's questions, put them to a model in every format, and grade the answers."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions.reading import Question, QuestionSet
-from prunelab.evaluate.backend import Backend, Decoding, Query, Reply
-from prunelab.evaluate.generation import chat_query, short_answer_query
+from prunelab.evaluate.backend import Backend, Decoding, OptionScores, Query, Reply
+from prunelab.evaluate.generation import chat_query, generate_in_batches, short_answer_query
 from prunelab.evaluate.prompts import MAX_PROMPT_TOKENS, REASONING_BUDGET, Prompter
 from prunelab.evaluate.questions.grading import grade_choice, grade_reasoning, grade_recovery, grade_short_answer
 from prunelab.evaluate.questions.items import DISTRACTORS, Item, make_items
 from prunelab.evaluate.splits import shuffled_passages, was_calibrated_on, without_repeats
 from prunelab.files import digest
+from prunelab.hardware.devices import release_memory
 from prunelab.labels import in_language, set_name
-from prunelab.results.probe import AnswerRecord, ItemRow, ProbeSubject, PromptedAnswer, QuestionFacts
-from prunelab.specs.probing import AskingSettings
+from prunelab.results.probe import ANSWER_FORMATS, AnswerRecord, ItemRow, ProbeSubject, PromptedAnswer, QuestionFacts
+from prunelab.specs.jobs import ProbeSpec
 
+BATCH_QUESTIONS = {"cpu": 48, "gpu": 128}
 BATCH_TOKENS_PER_QUESTION = 256  # Long passages make smaller batches, so that the KV cache stays the same size.
 
 
@@ -30,6 +34,7 @@ class ItemSet:
     pool: list[Question]  # The items were sampled from these.
     suite: str
     longest: int  # No prompt with its output has more tokens.
+    spec: ProbeSpec  # This is the probe's spec for this language.
 
     @property
     def name(self) -> str:
@@ -54,20 +59,19 @@ class ItemSet:
 def item_set(
     questions: QuestionSet,
     models: Sequence[tuple[Prompter, int]],
-    settings: AskingSettings,
-    limit: int | None,
-    seed: int,
+    spec: ProbeSpec,
     calibration_marks: Collection[str],
     note: Callable[[str], None],
 ) -> ItemSet | None:
     """Sample the questions that fit all `models`, if any. Each is a prompter and context length, the original first."""
-    original, is_reasoning = models[0][0], questions.suite == "reasoning"
+    original = models[0][0]
+    is_reasoning = questions.suite == "reasoning"
 
     def report(text: str) -> None:
         note(in_language(set_name(questions.language, questions.suite), text, ": "))
 
     def budget(prompter: Prompter) -> int:
-        return settings.max_new_tokens or (REASONING_BUDGET if is_reasoning else prompter.budget(pool))
+        return spec.max_new_tokens or (REASONING_BUDGET if is_reasoning else prompter.budget(pool))
 
     unique = without_repeats(questions.questions, "questions", report)
     pool = [question for question in unique if not was_calibrated_on(question, calibration_marks)]
@@ -75,10 +79,10 @@ def item_set(
         report(f"{overlap} questions are left out, since their passages calibrated the pruning.")
     if not pool:
         return None
-    items = make_items(replace(questions, questions=pool), limit, seed)
+    items = make_items(replace(questions, questions=pool), spec.limit, spec.seed)
     if few := sum(not item.question.options and len(item.distractors) < DISTRACTORS for item in items):
         report(f"{few} questions have fewer than {DISTRACTORS + 1} options, since few answers are of their type.")
-    examples = examples_for(pool if settings.recovery and not is_reasoning else [], items, seed)
+    examples = examples_for(pool if spec.recovery and not is_reasoning else [], items, spec.seed)
     too_long, lengths, longest = set(), [], 0
     for prompter, context in models:
         room = min(context, MAX_PROMPT_TOKENS) - budget(prompter)
@@ -106,7 +110,7 @@ def item_set(
     order.sort(key=lambda index: (len(items[index].question.passage), items[index].question.passage))
     chosen = [items[i] for i in order], [lengths[i] for i in order], [examples[i] for i in order]
     longest += max(facts.token_budget, original.budget(pool)) + 1  # An option or an output follows, and a BOS leads.
-    return ItemSet(questions.language, *chosen, facts, pool, questions.suite, longest) if order else None
+    return ItemSet(questions.language, *chosen, facts, pool, questions.suite, longest, spec) if order else None
 
 
 def examples_for(questions: Sequence[Question], items: Sequence[Item], seed: int) -> list[Question | None]:
@@ -148,7 +152,6 @@ class QuestionRunner:
     prompter: Prompter
     decoding: Decoding  # If it has beams, recovery of each answer is tried too.
     per_token: bool = True
-    after_step: Callable[[], None] = lambda: None
     reasoning_budget: int | None = None  # If it is given, the open answer comes after free reasoning.
 
     def ask(self, items: Sequence[Item], examples: Sequence[Question | None] = ()) -> list[AnswerRecord]:
@@ -169,9 +172,25 @@ class QuestionRunner:
         beams = self.decoding.beams if "beams" in self.backend.capabilities else 0
         samples = self.decoding.samples if "samples" in self.backend.capabilities else 0
         replies = self._answer(queries, replace(self.decoding, beams=beams, samples=samples))
-        one_shot = self._one_shot(items, examples) if self.decoding.beams else [None] * len(items)
-        blind = self._without_passages(items)
-        return [self._record(*row) for row in zip(items, queries, replies, one_shot, blind, strict=True)]
+        one_shots = self._one_shot(items, examples) if self.decoding.beams else [None] * len(items)
+        blind_scores = self._without_passages(items)
+        records = []
+        for item, query, reply, one_shot, blind in zip(items, queries, replies, one_shots, blind_scores, strict=True):
+            assert reply.listed and query.listed
+            listed = grade_short_answer(item, reply.listed)
+            picks_gold = listed.right and not listed.says_distractor
+            record = AnswerRecord(
+                id=item.question.id,
+                prompt=query.prompt,
+                open=grade_short_answer(item, reply.greedy),
+                prompted=PromptedAnswer(text=listed.text, right=picks_gold, prompt=query.listed),
+                choice=grade_choice(item, reply.scores, self.per_token) if reply.scores else None,
+                blind=grade_choice(item, blind, self.per_token) if blind else None,
+                gold=reply.scores.gold if reply.scores else None,
+                recovery=grade_recovery(item, reply.beams, reply.samples, one_shot) if self.decoding.beams else None,
+            )
+            records.append(record)
+        return records
 
     def query(self, item: Item) -> Query:
         return replace(
@@ -184,9 +203,9 @@ class QuestionRunner:
         )
 
     def _answer(self, queries: Sequence[Query], decoding: Decoding) -> list[Reply]:
-        return self.backend.answer(queries, self.prompter, decoding, self.after_step) if queries else []
+        return self.backend.answer(queries, self.prompter, decoding) if queries else []
 
-    def _without_passages(self, items: Sequence[Item]) -> list[Reply | None]:
+    def _without_passages(self, items: Sequence[Item]) -> list[OptionScores | None]:
         """Score each question's options with its passage withheld, which shows how far guessing goes."""
         if "scores" not in self.backend.capabilities:
             return [None] * len(items)
@@ -196,7 +215,7 @@ class QuestionRunner:
             if item.question.passage
         ]
         replies = iter(self._answer(queries, Decoding(1)))
-        return [next(replies) if item.question.passage else None for item in items]
+        return [next(replies).scores if item.question.passage else None for item in items]
 
     def _one_shot(self, items: Sequence[Item], examples: Sequence[Question | None]) -> list[str | None]:
         pairs = [(item.question, example) for item, example in zip(items, examples, strict=True) if example]
@@ -208,19 +227,47 @@ class QuestionRunner:
         replies = iter(self._answer(queries, Decoding(self.decoding.budget)))
         return [next(replies).greedy.text if example else None for example in examples]
 
-    def _record(
-        self, item: Item, query: Query, reply: Reply, one_shot: str | None, blind: Reply | None
-    ) -> AnswerRecord:
-        assert reply.listed and query.listed
-        listed = grade_short_answer(item, reply.listed)
-        picks_gold = listed.right and not listed.says_distractor
-        return AnswerRecord(
-            id=item.question.id,
-            prompt=query.prompt,
-            open=grade_short_answer(item, reply.greedy),
-            prompted=PromptedAnswer(text=listed.text, right=picks_gold, prompt=query.listed),
-            choice=grade_choice(item, reply.scores, self.per_token) if reply.scores else None,
-            blind=grade_choice(item, blind.scores, self.per_token) if blind and blind.scores else None,
-            gold=reply.scores.gold if reply.scores else None,
-            recovery=grade_recovery(item, reply.beams, reply.samples, one_shot) if self.decoding.beams else None,
-        )
+
+def answer_questions(
+    questions: ItemSet, backend: Backend, tokenizer: Any, label: str, batch_size: int, checkpoints: Checkpoints
+) -> list[AnswerRecord]:
+    """Put a whole set to one model. For a served model, the `tokenizer` that builds the prompts is the original's."""
+    spec = questions.spec
+    prompter = Prompter(tokenizer, spec.prompts_for(questions.language))
+    if questions.suite == "reasoning":
+        decoding = Decoding(prompter.budget(questions.pool))
+        reasoning_budget = questions.facts.token_budget
+    else:
+        beams, samples = (spec.beams, spec.samples) if spec.recovery else (0, 0)
+        budget = spec.max_new_tokens or prompter.budget(questions.pool)
+        decoding = Decoding(budget, spec.seed, beams, samples, spec.top_p)
+        reasoning_budget = None
+    runner = QuestionRunner(backend, prompter, decoding, spec.choice_score == "mean", reasoning_budget)
+
+    def after_batch(records: list[AnswerRecord]) -> None:
+        release_memory()  # The tree's nodes point at each other.
+        counts = tally(records)
+        checkpoints.progress.emit({
+            "event": "tally", "model": label, "language": questions.name, "items": len(records),
+            "open": counts["open"], "prompted": counts["prompted"], "choice": counts.get("choice"),
+        })  # fmt: skip
+
+    return generate_in_batches(
+        lambda batch: runner.ask(questions.items[batch], questions.examples[batch]),
+        len(questions.items),
+        batch_size,
+        checkpoints.progress,
+        f"Asking: {in_language(questions.name, label)}",
+        remedy="Use --no-recovery, shorter passages or a smaller model.",
+        batch_end=questions.batch_end,
+        after_batch=after_batch,
+        checkpoints=checkpoints.within(f"answers-{digest(questions.name)}"),
+        saved_as=list[AnswerRecord],
+    )
+
+
+def tally(records: Sequence[AnswerRecord]) -> dict[str, int | float]:
+    """Return the number of items, and the accuracy in each format that was measured."""
+    formats = [name for name in ANSWER_FORMATS if records[0].is_right(name) is not None]
+    accuracies = {name: sum(bool(record.is_right(name)) for record in records) / len(records) for name in formats}
+    return {"items": len(records), **accuracies}
