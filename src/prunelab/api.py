@@ -15,6 +15,8 @@ from prunelab.specs.jobs import Spec
 from prunelab.specs.load import load_spec
 from prunelab.worker import execute
 
+MIN_COLLECTED_BYTES = 32 << 20
+
 
 def run(
     spec: Spec | str | Path | Mapping[str, Any],
@@ -31,9 +33,11 @@ def run(
 
     `model` may be a torch module, with its `tokenizer` or image `processor`. It is copied, never changed.
     """
+    import psutil
+
     from prunelab.tasks.cache import WorkerCache
 
-    cache = WorkerCache()
+    cache, memory_before = WorkerCache(), psutil.Process().memory_info().rss
     if model is not None:
         is_name = isinstance(model, str | Path)
         cache.given = None if is_name else _wrapped(model, tokenizer, processor, labels)
@@ -46,7 +50,9 @@ def run(
         started = folder.create_run(root, spec, [queue])
     with presence.present(started.attempt.worker_file(queue)):
         execute(started.attempt, queue, spec.device, cache)
-    cache.clear()
+    # Clearing collects garbage among all that the libraries have imported, which takes longer than a small job does.
+    if not queue.startswith("cpu") or psutil.Process().memory_info().rss - memory_before > MIN_COLLECTED_BYTES:
+        cache.clear()
     if failure := started.attempt.failure:
         raise (InputError if failure["bad_input"] else RunError)(failure["message"])
     return started.document()
