@@ -57,6 +57,8 @@ def explain(error: Exception, attempt: Attempt) -> str:
         message = f"The disk is full. Free some space, then {resume}."
     elif isinstance(error, FileNotFoundError) and not attempt.started_in.is_dir():
         message = f"The run was started in {attempt.started_in}, which has been deleted. From another folder, {resume}."
+    elif isinstance(error, OSError) and error.errno == errno.ENOLCK:
+        message = "The file system cannot lock files. Start its lock service, or give another --runs-dir."
     elif isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES):
         message = f"Cannot use {error.filename}: {error.strerror}. Mend its permissions, then {resume}."
     else:
@@ -161,9 +163,9 @@ class Worker:
                 self.inbox.start_worker(self.environment, self.linger, variables, folder if folder.is_dir() else None)
             return has_work
 
-        with presence.present(path) as has_locks:
+        with presence.present(path):
             on_present()
-            self._take_turn(has_locks=has_locks)
+            self._take_turn()
             handed_over = hand_over()
         path.unlink(missing_ok=True)
         if not handed_over:  # Whoever posted a ticket while this worker was leaving saw it, and so started no other.
@@ -172,10 +174,10 @@ class Worker:
     def _waiting(self) -> list[Attempt]:
         """Return the attempts that a live worker will take, and remove the tickets that are taken or unwanted."""
         waiting, queue = [], self.inbox.queue
-        for ticket, attempt in self.inbox.tickets():
+        for attempt in self.inbox.posted():
             with suppress(OSError, InputError):  # The run may just have been removed.
                 if not is_wanted(attempt) or queue not in attempt.awaited_queues():
-                    ticket.unlink(missing_ok=True)
+                    self.inbox.withdraw(attempt)
                 elif attempt.accepts(self.environment) or attempt.workers_of(queue):
                     waiting.append(attempt)
         return waiting
@@ -183,15 +185,15 @@ class Worker:
     def _has_work(self) -> bool:
         return not self.terminated and any(attempt.accepts(self.environment) for attempt in self._waiting())
 
-    def _take_turn(self, *, has_locks: bool) -> None:
+    def _take_turn(self) -> None:
         """Wait until a run of this environment is next and the device is free, then work through the inbox."""
         import filelock
 
-        path = self.inbox.path / "worker.lock"
-        lock = filelock.FileLock(path) if has_locks else filelock.SoftFileLock(path.with_suffix(".pid"))
+        lock = filelock.FileLock(self.inbox.path / "worker.lock", blocking=False)
         while self._has_work():
-            if any(attempt.accepts(self.environment) for attempt in self._waiting()[:1]):
-                with suppress(filelock.Timeout), lock.acquire(blocking=False):
+            waiting = self._waiting()
+            if waiting and waiting[0].accepts(self.environment):
+                with self._failing(waiting[0]), suppress(filelock.Timeout), lock:
                     return self._work_through_inbox()
             time.sleep(TURN_POLL_SECONDS)
 
@@ -210,15 +212,20 @@ class Worker:
 
     def _take(self, attempt: Attempt) -> None:
         name, self.attempt = self.inbox.queue, attempt
+        with self._failing(attempt), attending(attempt, name):
+            self.cache = execute(attempt, name, self.inbox.device_for(attempt), self.cache)
+        self.attempt = None
+        self.inbox.withdraw(attempt)
+
+    @contextmanager
+    def _failing(self, attempt: Attempt) -> Iterator[None]:
+        """Fail the attempt if the block cannot use the runs folder, and live on for the other runs."""
         try:
-            with attending(attempt, name):
-                self.cache = execute(attempt, name, self.inbox.device_for(attempt), self.cache)
+            yield
         except (OSError, InputError) as error:
             with suppress(OSError):
                 attempt.record_failure(explain(error, attempt))
-        finally:
-            self.attempt = None
-            self.inbox.ticket_of(attempt).unlink(missing_ok=True)
+            self.inbox.withdraw(attempt)
 
 
 def main(inbox: str, linger: str, environment: str, pipe: str) -> None:

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import signal
 import subprocess
 import sys
 import types
@@ -18,12 +19,12 @@ from prunelab import worker
 from prunelab.cores import allotted_cores
 from prunelab.runs import folder, gpus, inbox, presence
 from prunelab.runs.presence import environment_fingerprint
+from tests.processes import until
 
 
-@pytest.fixture
-def no_locks(monkeypatch):
+def break_locks(monkeypatch, code):
     def flock(*_):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", flock)
 
@@ -50,24 +51,59 @@ def queued(device):
     return folder.create_run(folder.runs_dir(), spec, inbox.queues_for(device))
 
 
-def test_without_locks_a_worker_is_alive_while_its_heart_beats(no_locks):
+def test_a_worker_that_can_be_looked_up_needs_neither_locks_nor_a_heartbeat(monkeypatch):
+    break_locks(monkeypatch, errno.ENOLCK)
     with presence.present(path := Path("worker")):
-        assert presence.is_alive(path)
         os.utime(path, (0, 0))
-        assert not presence.is_alive(path)
-        path.touch()
+        assert presence.is_alive(path)
+        *lines, identity = path.read_text().splitlines()
+        Path("reused-pid").write_text("\n".join([*lines, str(int(identity) + 1)]))
+        assert not presence.is_alive(Path("reused-pid"))
     assert not presence.is_alive(path)
 
 
-def test_without_locks_workers_still_take_turns_and_a_dead_one_keeps_none(no_locks, monkeypatch):
+def test_a_killed_worker_is_dead_at_once_even_if_nothing_reaps_it():
+    script = (
+        "import pathlib; from prunelab.runs import presence\nwith presence.present(pathlib.Path('worker')): input()"
+    )
+    path = Path("worker")
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as process:
+        until(lambda: presence.is_alive(path))
+        process.send_signal(signal.SIGSTOP)
+        assert until(lambda: presence.suspended_pid(path), patience=10) == process.pid
+        assert presence.is_alive(path)
+        process.kill()
+        until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE)
+        assert not presence.is_alive(path)
+    assert not presence.is_alive(path)
+
+
+@pytest.mark.parametrize("rest", ["", "{host}/pid:[1]/0\n7\n"], ids=["release 0.2", "another container"])
+def test_a_worker_on_this_host_that_cannot_be_looked_up_is_alive_while_its_heart_beats(rest):
+    (path := Path("worker")).write_text(("{host}\n99999999\n" + rest).format(host=presence.host()))
+    assert (presence.is_alive(path), presence.suspended_pid(path)) == (True, None)
+    os.utime(path, (0, 0))
+    assert not presence.is_alive(path)
+
+
+def test_locks_that_fail_are_named(monkeypatch):
+    break_locks(monkeypatch, errno.ENOLCK)
+    run = queued("cpu")
+    assert serve_here(run, monkeypatch) == []
+    assert (run.status, "cannot lock files" in run.attempt.error) == ("failed", True)
+
+
+@pytest.mark.filterwarnings("ignore:.*flock")
+def test_without_locks_workers_still_take_turns_and_a_dead_one_keeps_none(monkeypatch):
     class Waited(Exception):
         pass
 
     def sleep(_):
         raise Waited
 
+    break_locks(monkeypatch, errno.ENOSYS)
     run = queued("cpu")
-    lock_path = run.path.parent / "inbox" / run.attempt.request["queues"][0] / "worker.pid"
+    lock_path = run.path.parent / "inbox" / run.attempt.request["queues"][0] / "worker.lock"
     with monkeypatch.context() as patch, filelock.SoftFileLock(lock_path), pytest.raises(Waited):
         patch.setattr(worker, "time", types.SimpleNamespace(sleep=sleep))
         serve_here(run, patch)

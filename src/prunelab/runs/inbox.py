@@ -35,12 +35,20 @@ class Inbox:
         slot = self.queue.rpartition("@")[0]
         return "cpu" if slot.startswith("cpu") else slot.partition("=")[0].replace("-", ":")
 
-    def ticket_of(self, attempt: Attempt) -> Path:
+    def _ticket(self, attempt: Attempt) -> Path:
         return self.path / f"{attempt.run.id}.{attempt.path.name}.ticket"
 
     def post(self, attempt: Attempt) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        self.ticket_of(attempt).touch()
+        self._ticket(attempt).touch()
+
+    def withdraw(self, attempt: Attempt) -> None:
+        self._ticket(attempt).unlink(missing_ok=True)
+
+    def posted(self) -> list[Attempt]:
+        """Return the attempts that have a ticket here, oldest first."""
+        names = [ticket.stem.rsplit(".", 1) for ticket in sorted(self.path.glob("*.ticket"))]
+        return [Attempt(self.path.parents[1] / run / "attempts" / number) for run, number in names]
 
     def start_worker(
         self, environment: str, linger: float, variables: dict[str, str], folder: Path | None = None
@@ -67,11 +75,6 @@ class Inbox:
             if not from_worker.read(1):
                 raise InputError(f"The worker did not start. Mend what {log_path} shows, then resume the run.")
 
-    def tickets(self) -> list[tuple[Path, Attempt]]:
-        """Return the posted tickets with their attempts, oldest first."""
-        named = [(ticket, ticket.stem.rsplit(".", 1)) for ticket in sorted(self.path.glob("*.ticket"))]
-        return [(ticket, Attempt(self.path.parents[1] / run / "attempts" / number)) for ticket, (run, number) in named]
-
 
 def queues_for(devices: str) -> list[str]:
     """Return the queue of each device. `auto` and `cuda:0` are one GPU, so they must be one queue."""
@@ -81,9 +84,9 @@ def queues_for(devices: str) -> list[str]:
         usable = usable or ["mps" if sys.platform == "darwin" else "cpu"]
         names = usable if devices == "all" else usable[:1]
     slots = []
-    for place, name in enumerate(names):
+    for position, name in enumerate(names):
         kind, _, number = name.partition(":")
-        index = int(number or (names[:place].count(name) if kind == "cpu" else 0))
+        index = int(number or (names[:position].count(name) if kind == "cpu" else 0))
         # Shells with different CUDA_VISIBLE_DEVICES mean different GPUs by cuda:0.
         card = f"={gpus[index].replace('/', '_')}" if kind == "cuda" and index < len(gpus) else ""
         slots.append(f"{kind}-{index}{card}" if kind in ("cpu", "cuda") else kind)

@@ -1,9 +1,9 @@
 """Whether a worker is alive, and which environment it has.
 
-On its own host a worker is known by a file lock. From another host, or where locks fail, it is known by a heartbeat.
+A worker keeps a file that names its process. Whoever can look that process up does so. All others, such as those on
+another host, go by the heartbeat with which the worker touches the file.
 """
 
-import fcntl
 import os
 import re
 import socket
@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
 
 from prunelab.files import code_fingerprint, digest, staged
 
@@ -41,22 +40,21 @@ def environment_fingerprint() -> str:
     return digest(sys.executable, code_fingerprint(), mask, variables)
 
 
-def _try_lock(file: IO[Any], kind: int) -> bool | None:
-    """Return whether the lock was acquired, or None on a file system without locks, as some clusters have."""
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except OSError as error:
-        return False if isinstance(error, BlockingIOError) else None
-    return True
+def _process_table() -> str:
+    """Name the processes that this one can look up. A container has its own, and a host may hide other users'."""
+    namespace = Path("/proc/self/ns/pid").resolve().name  # This is just "pid" on a system without namespaces.
+    return f"{host()}/{namespace}/{os.getuid()}"
 
 
 @contextmanager
-def present(path: Path) -> Iterator[bool]:
-    """Show this process as alive at `path` until the block ends or it dies. Yield whether file locks work there."""
+def present(path: Path) -> Iterator[None]:
+    """Show this process as alive at `path` until the block ends or it dies."""
+    import psutil
+
+    # The hash covers the pid and the start time. Unlike `create_time`, it stays the same when the clock is set.
+    identity = hash(psutil.Process())
     with staged(path) as draft:
-        file = draft.open("w", encoding="utf-8")
-        print(host(), os.getpid(), sep="\n", file=file, flush=True)
-        is_locked = _try_lock(file, fcntl.LOCK_EX)
+        draft.write_text(f"{host()}\n{os.getpid()}\n{_process_table()}\n{identity}\n", encoding="utf-8")
     leaving = threading.Event()
 
     def beat() -> None:
@@ -66,31 +64,38 @@ def present(path: Path) -> Iterator[bool]:
 
     threading.Thread(target=beat, daemon=True).start()
     try:
-        yield bool(is_locked)
+        yield
     finally:
         leaving.set()
-        with file:
-            file.truncate(0)
+        with suppress(FileNotFoundError):  # The run may have been removed.
+            os.truncate(path, 0)
 
 
 def is_alive(path: Path) -> bool:
-    with suppress(FileNotFoundError), path.open(encoding="utf-8") as file:
-        worker_host = file.readline().strip()
-        # filelock has no shared lock on a read-only file, without which watchers would take each other for workers.
-        is_free = _try_lock(file, fcntl.LOCK_SH) if worker_host == host() else None
-        if is_free is not None:
-            return not is_free
-        return bool(worker_host) and time.time() - path.stat().st_mtime < SILENCE_SECONDS
+    with suppress(FileNotFoundError):
+        lines = path.read_text(encoding="utf-8").splitlines()
+        if _process_table() in lines:
+            return _process_status(lines) not in ("dead", "zombie")
+        return bool(lines) and time.time() - path.stat().st_mtime < SILENCE_SECONDS
     return False
 
 
 def suspended_pid(path: Path) -> int | None:
-    """Return the pid of the worker at `path`, if it is on this host and a signal or a debugger has suspended it."""
+    """Return the pid of the worker at `path`, if it can be looked up and a signal or a debugger has suspended it."""
+    with suppress(OSError):
+        lines = path.read_text(encoding="utf-8").splitlines()
+        if _process_table() in lines and _process_status(lines) in ("stopped", "tracing-stop"):
+            return int(lines[1])
+    return None
+
+
+def _process_status(lines: list[str]) -> str:
+    """Return psutil's status of the process that a worker's file names. It is dead if another one has its pid."""
     import psutil
 
-    with suppress(OSError, ValueError, psutil.Error):
-        worker_host, pid = path.read_text(encoding="utf-8").split()
-        suspended = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        if worker_host == host() and psutil.Process(int(pid)).status() in suspended:
-            return int(pid)
-    return None
+    _, pid, _, identity = lines
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(pid))
+        if hash(process) == int(identity):
+            return process.status()
+    return psutil.STATUS_DEAD
