@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file
 
 import prunelab
-from prunelab.data.text.windows import token_windows
+from prunelab.data.text.windows import TextRequest
 from prunelab.errors import InputError
 from prunelab.evaluate.perplexity import perplexity
 from prunelab.exports.base import PlannedChanges
@@ -31,7 +31,7 @@ def test_stock_transformers_loads_the_model_that_was_measured(name, group, shard
     assert stored["model.layers.0.mlp.down_proj.weight_packed"].shape == (32, 128 * int(name[1]) // 32)
     module = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed", dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "packed")
-    module(windows := torch.from_numpy(token_windows("builtin", tokenizer, 64, 2)))
+    module(windows := torch.from_numpy(TextRequest("sample", "builtin", 2).windows(tokenizer, 64)))
     again = perplexity(LanguageModel(module, tokenizer), windows, torch.device("cpu"))
     assert again == pytest.approx(result["pruned"]["perplexity"], rel=1e-4)
     assert [each["of"] for each in result["export"]["speeds"]] == ["tokens read", "tokens written"]

@@ -122,11 +122,11 @@ def test_the_search_never_sees_the_held_out_images_and_says_when_they_are_too_fe
 def test_a_stop_loses_only_the_point_in_hand(digits, monkeypatch):
     built, draft = [], ModelBuilder.quick
 
-    def stopping(self, tables, progress):
+    def stopping(self, tables):
         built.append(repr(tables))
         if len(built) == 5:
             prunelab.open_run().attempt.request_stop()
-        return draft(self, tables, progress)
+        return draft(self, tables)
 
     monkeypatch.setattr(ModelBuilder, "quick", stopping)
     monkeypatch.setattr("prunelab.jobs.recipes.LARGE_BYTES", 0)

@@ -44,7 +44,7 @@ def files_that_name(names, files):
 
 def test_the_search_names_no_step():
     names = set(STEPS) - {"tokens"}  # That is also what a language model outputs.
-    assert files_that_name(names, (SOURCE / "shrink").glob("*.py")) == {}
+    assert files_that_name(names, [*(SOURCE / "shrink").glob("*.py"), SOURCE / "jobs/compression.py"]) == {}
 
 
 def test_only_the_table_and_the_exports_name_a_format_or_a_type():

@@ -37,7 +37,6 @@ class ExportRules:
     types: list[str]  # that the model's hidden size allows
     width_multiple: int  # for pruned MLPs and attentions
     stock_only: str | None = None  # why it refuses shapes that the config cannot express, if it does
-    uneven_needs_prunelab: bool = False  # whether it holds such shapes, but only `load_pruned` then opens it
     narrow_heads: bool = True  # whether a search may remove the channels inside heads
     fixed_structures: Mapping[str, str] = field(default_factory=dict)  # that cannot be removed, each with why
 

@@ -34,7 +34,7 @@ STOCK_ONLY = (
 
 class CompressedTensorsExport(SafetensorsExport):
     def rules(self, config: Any) -> ExportRules:
-        return replace(super().rules(config), stock_only=STOCK_ONLY, uneven_needs_prunelab=False, narrow_heads=False)
+        return replace(super().rules(config), stock_only=STOCK_ONLY, narrow_heads=False)
 
     def check(self, model: Model, planned: PlannedChanges) -> list[str]:
         for matrix in find_matrices(model.module).matrices:

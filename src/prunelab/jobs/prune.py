@@ -8,7 +8,7 @@ from prunelab.evaluate.sets import Assessment
 from prunelab.files import Json, digest
 from prunelab.jobs import exporting
 from prunelab.jobs.cells import Cell
-from prunelab.jobs.compression import assess_final_model, budget_search, discard_candidates, open_task
+from prunelab.jobs.compression import BudgetSearch, assess_final_model, discard_candidates, open_task
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.recipe import PrunedModel, SharedWork, run_recipe
@@ -52,8 +52,8 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
         if step.max_drop is None:
             chosen, choice = _choose_method(context, task, step)
         else:
-            search = budget_search(context, task, ShrinkSettings.of_channels(step))
-            outcome = search.search()
+            search = BudgetSearch(context, task, ShrinkSettings.of_channels(step))
+            outcome = search.run()
             builder = search.builder
             (chosen,) = builder.recipe(outcome.chosen.steps).steps
             choice = choice_of(outcome, step.max_drop)
@@ -72,7 +72,7 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
         result = _result(recipe, build(), assessment, fields)
         score = assessment.score
         if score and search:
-            result = with_verdict(result, search, score)
+            result = with_verdict(result, search.spec.max_drop, search.held_out, score)
         elif score and (collapse := on_classes(score.collapsed).reason):
             result = result.model_copy(update={"warnings": [*result.warnings, collapse]})
         if not spec.out:

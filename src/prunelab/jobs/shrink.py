@@ -8,21 +8,20 @@ from prunelab.formats import FORMATS
 from prunelab.hardware.timing import ROUNDS
 from prunelab.jobs import exporting
 from prunelab.jobs.cells import Cell
-from prunelab.jobs.compression import assess_final_model, budget_search, discard_candidates, open_task
+from prunelab.jobs.compression import BudgetSearch, assess_final_model, discard_candidates, open_task
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import require_disk
 from prunelab.recipe import PrunedModel, check_recipe
 from prunelab.report.card import write_card
 from prunelab.report.jobs.shrink import card_summary
 from prunelab.results.prune import ExportResult, Speed
-from prunelab.results.shrink import Costs, ShrinkResult, largest_first
+from prunelab.results.shrink import Candidate, Costs, ShrinkResult, largest_first
 from prunelab.shrink.costs import max_bytes, speedup_of
+from prunelab.shrink.measure import SPEED_ROUNDS
 from prunelab.shrink.search import SearchOutcome
-from prunelab.shrink.setup import SPEED_ROUNDS, BudgetSearch
 from prunelab.shrink.verdict import finding_on_cost, finding_on_quality
 from prunelab.specs.choices import OWN_ANSWERS
 from prunelab.specs.jobs import ShrinkSpec
-from prunelab.specs.recipes import Recipe
 from prunelab.specs.shrinking import ShrinkSettings
 from prunelab.verdicts.limits import all_of, untested_warnings
 
@@ -46,29 +45,30 @@ def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
     context.record(sizes={"test_size": task.inputs.test_size, "proxy_size": task.inputs.development_size})
     if task.rules.calibrates_on_text and task.inputs.calibration != OWN_ANSWERS:
         context.progress.note(ON_TEXT if spec.data else NO_DATA)
-    search = budget_search(context, task, ShrinkSettings.of_shrink(spec))
+    search = BudgetSearch(context, task, ShrinkSettings.of_shrink(spec))
     original = search.meter.original
     export_bytes = min(original.bytes, max_bytes(spec.size, original)) if spec.size else original.bytes
     # Unless the model is timed in torch, a trial export is timed beside a file of the original.
     scratch = 0 if FORMATS[spec.format].timing == "model" else original.bytes + export_bytes
     require_disk(context, export=export_bytes, scratch=scratch)
-    outcome = _listed_candidate(context, spec, search) if spec.steps else search.search()
-    compute = partial(_test_and_export, context, spec, search, outcome)
+    outcome = _listed_candidate(spec, search) if spec.steps else search.run()
+    compute = partial(_test_and_export, spec, search, outcome)
     return Cell("the chosen candidate", "shrink", ShrinkResult, lambda _: compute(), reusable=False)
 
 
-def _listed_candidate(context: Context, spec: ShrinkSpec, search: BudgetSearch) -> SearchOutcome:
+def _listed_candidate(spec: ShrinkSpec, search: BudgetSearch) -> SearchOutcome:
     recipe = search.builder.recipe(spec.steps)
     if spec.out and recipe.quantising and recipe.quantising.format != spec.format:
         raise InputError(f"Step quantise is for {recipe.quantising.format}, not {spec.format}. Give that --format.")
-    exporting.check_formats(context, spec, recipe, search.task.original(), check_recipe(recipe, search.task))
+    exporting.check_formats(search.context, spec, recipe, search.task.original(), check_recipe(recipe, search.task))
     candidate = search.measurer.full(spec.steps)
     return SearchOutcome([candidate], candidate, [])
 
 
-def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, outcome: SearchOutcome) -> ShrinkResult:
+def _test_and_export(spec: ShrinkSpec, search: BudgetSearch, outcome: SearchOutcome) -> ShrinkResult:
     """Test the chosen candidate, which meets the held-out examples here for the first time, and export it."""
-    chosen, original_costs = outcome.chosen, search.meter.original
+    context, chosen = search.context, outcome.chosen
+    original_costs = search.meter.original
     recipe = search.builder.recipe(chosen.steps)
     build = partial(search.builder.full, chosen.steps)
     original = search.task.measure_original(recipe).model_copy(update={"flops": original_costs.flops})
@@ -77,11 +77,12 @@ def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, o
     assert score and harm
     pruned = build()
     with exporting.drafting(context, spec) as draft:
-        costs, speeds, export = _time_and_write(context, spec, search, pruned, recipe, draft, chosen.flops)
+        costs, speeds, export = _time_and_write(spec, search, chosen, pruned, draft)
         final = chosen.model_copy(update=dict(costs) | {"bytes_share": costs.bytes / original_costs.bytes})
         candidates = [final if candidate is chosen else candidate for candidate in outcome.frontier]
         frontier = largest_first(candidates, by_bytes=spec.counts_bytes)
-        finding = all_of([finding_on_cost(search, costs, speeds), finding_on_quality(search, score)])
+        on_cost = finding_on_cost(search.spec, search.meter, costs, speeds)
+        finding = all_of([on_cost, finding_on_quality(spec.max_drop, search.held_out, score)])
         export_notes = export.check.notes if export and export.check else []
         result = ShrinkResult(
             verdict=finding.verdict,
@@ -98,8 +99,8 @@ def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, o
             drop=score.drop,
             general=general,
             untested_classes=score.untested,
-            test_size=search.held_out.size,
-            proxy_size=search.development.size,
+            test_size=search.held_out.test_size,
+            proxy_size=search.development.test_size,
             speedup=costs.speedup,
             speeds=speeds,
             steps=chosen.steps,
@@ -119,26 +120,21 @@ def _test_and_export(context: Context, spec: ShrinkSpec, search: BudgetSearch, o
 
 
 def _time_and_write(
-    context: Context,
-    spec: ShrinkSpec,
-    search: BudgetSearch,
-    pruned: PrunedModel,
-    recipe: Recipe,
-    draft: Path | None,
-    flops: int,
+    spec: ShrinkSpec, search: BudgetSearch, chosen: Candidate, pruned: PrunedModel, draft: Path | None
 ) -> tuple[Costs, list[Speed], ExportResult | None]:
     rounds = SPEED_ROUNDS if spec.speedup else ROUNDS
     timing = FORMATS[spec.format].timing
     speeds: list[Speed] = []
     if not draft or timing == "model":  # Any other export times itself.
-        context.progress.stage("Timing it")
-        costs, speeds = search.meter.measure(pruned, rounds, context.progress.quietly(), repeats_noisy=True)
+        search.context.progress.stage("Timing it")
+        costs, speeds = search.meter.measure(pruned, rounds, repeats_noisy=True)
         if not draft:
             return costs, speeds, None
+    recipe = search.builder.recipe(chosen.steps)
     record = {"structure": "+".join(recipe.structures), "sparsity": pruned.sparsity, "method": "shrink"}
-    export = exporting.write(context, spec, search.task, recipe, pruned.model, draft, record, rounds)
+    export = exporting.write(search.context, spec, search.task, recipe, pruned.model, draft, record, rounds)
     if not export.stock:
         export = export.model_copy(update={"loading": OWN_SHAPES.format(pruned.model.library)})
     if timing and not speeds:
         speeds = export.speeds or []
-    return Costs(bytes=export.bytes, flops=flops, speedup=speedup_of(speeds, pruned)), speeds, export
+    return Costs(bytes=export.bytes, flops=chosen.flops, speedup=speedup_of(speeds, pruned)), speeds, export

@@ -132,11 +132,7 @@ class Plan:
     cost: float  # as a share of the original's
     loss: float
     specs: list[StepSpec]
-    phases: list[Phase]
-
-    @property
-    def only_quantises(self) -> bool:
-        return self.phases == [Phase.QUANTISATION]
+    only_quantises: bool
 
 
 @dataclass(frozen=True)
@@ -156,8 +152,7 @@ class Planner:
         if self.recovery and self._recovers(levels):
             position = sum(phase < Phase.RECOVERY for phase in phases)
             specs.insert(position, self.recovery.lightest)
-            phases.insert(position, Phase.RECOVERY)
-        return Plan(allocation.cost(levels), allocation.loss(levels), specs, phases)
+        return Plan(allocation.cost(levels), allocation.loss(levels), specs, phases == [Phase.QUANTISATION])
 
     def _recovers(self, levels: Levels) -> bool:
         pairs = zip(self.allocation.steps, levels, strict=True)

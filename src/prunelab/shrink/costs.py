@@ -9,14 +9,11 @@ from pathlib import Path
 from torch import nn
 
 from prunelab.exports import in_torch
-from prunelab.exports.base import RuntimeSetup
-from prunelab.exports.writing import export_for
+from prunelab.exports.base import Export, RuntimeSetup
 from prunelab.files import scratch_dir
-from prunelab.formats import Format
 from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model
 from prunelab.models.placement import moved_to
-from prunelab.progress import Progress
 from prunelab.recipe import PrunedModel
 from prunelab.results.prune import Speed
 from prunelab.results.shrink import BlockShares, Costs
@@ -28,7 +25,7 @@ from prunelab.tasks.base import Task
 @dataclass
 class CostMeter:
     task: Task
-    format: Format
+    export: Export
     noun: str  # for the examples that are timed
     always_writes: bool  # A folder is otherwise not written, and its tensors' bytes stand for its size.
 
@@ -40,21 +37,20 @@ class CostMeter:
         """Return the model's costs without writing or timing it."""
         return Costs(bytes=self.task.bytes_of(model), flops=self.task.flops(model))
 
-    def measure(
-        self, pruned: PrunedModel, rounds: int, progress: Progress, *, repeats_noisy: bool = False
-    ) -> tuple[Costs, list[Speed]]:
+    def measure(self, pruned: PrunedModel, rounds: int, *, repeats_noisy: bool = False) -> tuple[Costs, list[Speed]]:
         """Return the model's costs, with its speeds if there are any `rounds` of timing."""
-        task, model, export = self.task, pruned.model, export_for(self.format.name)
-        costs, speeds = self.estimate(model), list[Speed]()
-        setup = RuntimeSetup(task.device, progress, task.timed_batches, rounds, repeats_noisy)
-        if rounds and self.format.timing == "model":
+        task, model, export = self.task, pruned.model, self.export
+        costs = self.estimate(model)
+        speeds: list[Speed] = []
+        setup = RuntimeSetup(task.device, task.progress.quietly(), task.timed_batches, rounds, repeats_noisy)
+        if rounds and export.format.timing == "model":
             speeds = in_torch.speeds(task.original(), model, setup, self.noun)
-        if self.format.timing != "model" or self.always_writes:
+        if export.format.timing != "model" or self.always_writes:
             with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder, moved_to(model.module, HOST):
-                path = Path(folder, self.format.file_name)
+                path = Path(folder, export.format.file_name)
                 export.write(model, path, task.export_dtype, {})
                 costs = costs.model_copy(update={"bytes": export.weight_bytes(path)})
-                if rounds and self.format.timing == "file":
+                if rounds and export.format.timing == "file":
                     speeds = export.speeds(task.original, model, path, setup)
         return costs.model_copy(update={"speedup": speedup_of(speeds, pruned)}), speeds
 
@@ -75,7 +71,7 @@ class CostMeter:
     def _mean_bits(self, model: Model, block: str) -> float:
         if weights := [weight for name, weight in model.quantised.items() if name.startswith(f"{block}.")]:
             return 8 * sum(weight.nbytes for weight in weights) / sum(weight.levels.numel() for weight in weights)
-        return 16 if self.format.float_type else 8 * self.task.export_dtype.itemsize
+        return 16 if self.export.format.float_type else 8 * self.task.export_dtype.itemsize
 
 
 def _weights_in(block: nn.Module, groups: Sequence[Group]) -> int:

@@ -18,11 +18,14 @@ from prunelab.results.shrink import Candidate, Costs, QuickTrial
 from prunelab.shrink.costs import CostMeter
 from prunelab.specs.recipes import Recipe, with_float_type
 from prunelab.specs.resolve import recipe_of
+from prunelab.specs.shrinking import ShrinkSettings
 from prunelab.specs.step_bases import StepSpec
 from prunelab.stats import Interval, projected_reach
 from prunelab.steps.candidates import Candidates, Effort
 from prunelab.tasks.base import Task
 
+CANDIDATE_ROUNDS = 2  # A candidate is timed in this many rounds.
+SPEED_ROUNDS = 7  # It gets this many where the budget rests on its speed.
 STANDARD_ERRORS = 1.3  # This is the room for noise. A normal error exceeds it one time in ten.
 
 
@@ -48,9 +51,9 @@ class ModelBuilder:
         size = inputs.calibration_samples if rules.calibrates_on_text else inputs.calibration_size
         return recipe_of(tables, rules, inputs.calibration, size)
 
-    def quick(self, specs: Sequence[StepSpec], progress: Progress) -> PrunedModel:
+    def quick(self, specs: Sequence[StepSpec]) -> PrunedModel:
         self._latest = None
-        return self._run(self.tables(specs, is_quick=True), NOT_KEPT, progress)
+        return self._run(self.tables(specs, is_quick=True), NOT_KEPT, self.task.progress.quietly())
 
     def full(self, tables: Sequence[Json]) -> PrunedModel:
         """Return the model with all its calibration. The latest stays in memory, and others have checkpoints."""
@@ -70,14 +73,13 @@ class ModelBuilder:
 
 @dataclass
 class Measurer:
+    budget: ShrinkSettings
     builder: ModelBuilder
     meter: CostMeter
     development: EvaluationSet
     test_size: int
     identity: object  # all else that decides a result
     run_id: str  # It keeps a timing to its own run, since the machine may be busier or quieter in another.
-    rounds: int  # of timing
-    needs_distances: bool  # whether candidates need them too, and not only trials
 
     @property
     def progress(self) -> Progress:
@@ -85,35 +87,39 @@ class Measurer:
 
     @cached_property
     def _references(self) -> list[ReferenceOutputs]:
-        task, halves = self.builder.task, self.development.inputs().halves()
+        task, halves = self.builder.task, self.development.test_inputs().halves()
         return [ReferenceOutputs(task.original, half, task.device, self.progress.quietly()) for half in halves]
 
     def predicted_max_drop(self, loss: Interval, error: float) -> float:
         """Predict, from a loss on the development examples, where its interval on the held-out ones will end."""
-        examples = self.development.size
+        examples = self.development.test_size
         # A few examples that did not change prove little, so the error has the floor of Bonett and Price (2012).
         noise = math.hypot(error, 2**0.5 / (examples + 2)) * math.sqrt(1 + examples / self.test_size)
         return loss.mean + STANDARD_ERRORS * noise + projected_reach(loss, examples, self.test_size)
+
+    def _timed_costs(self, pruned: PrunedModel) -> Costs:
+        costs, _ = self.meter.measure(pruned, SPEED_ROUNDS if self.budget.speedup else CANDIDATE_ROUNDS)
+        return costs
 
     def trial(self, specs: Sequence[StepSpec], *, is_timed: bool = False, half: int = 0) -> QuickTrial:
         """Measure how far a quick model lies from the original. The second `half` is for confirming the first."""
 
         def compute() -> QuickTrial:
-            quiet = self.progress.quietly()
-            pruned = self.builder.quick(specs, quiet)
+            pruned = self.builder.quick(specs)
             costs = self.meter.estimate(pruned.model)
             if is_timed:
-                timed, _ = self.meter.measure(pruned, self.rounds, quiet)
-                costs = costs.model_copy(update={"speedup": timed.speedup})
+                costs = costs.model_copy(update={"speedup": self._timed_costs(pruned).speedup})
             return QuickTrial(detail=self._references[half].distances(pruned.model).tolist(), **dict(costs))
 
         identity = [self.identity, "trial", _settings(specs), is_timed and self.run_id, half]
         return self.builder.task.workspace.remembered("a trial", identity, QuickTrial, compute)
 
-    def costs(self, specs: Sequence[StepSpec], *, is_timed: bool) -> Costs:
+    def costs(self, specs: Sequence[StepSpec]) -> Costs:
+        """Measure a quick model's costs alone. It is timed only for a budget of speed."""
+        is_timed = bool(self.budget.speedup)
+
         def compute() -> Costs:
-            quiet = self.progress.quietly()
-            return self.meter.measure(self.builder.quick(specs, quiet), self.rounds if is_timed else 0, quiet)[0]
+            return self.meter.measure(self.builder.quick(specs), SPEED_ROUNDS if is_timed else 0)[0]
 
         identity = [self.identity, "costs", _settings(specs), is_timed and self.run_id]
         return self.builder.task.workspace.remembered("a trial's costs", identity, Costs, compute)
@@ -122,11 +128,10 @@ class Measurer:
         tables = self.builder.tables(specs)
 
         def compute() -> Candidate:
-            quiet = self.progress.quietly()
-            pruned = self.builder.quick(specs, quiet)
-            return self._scored(pruned, tables, self.meter.measure(pruned, self.rounds, quiet)[0], is_quick=True)
+            pruned = self.builder.quick(specs)
+            return self._scored(pruned, tables, self._timed_costs(pruned), is_quick=True)
 
-        identity = [self.identity, "draft", tables, self.needs_distances, self.run_id]
+        identity = [self.identity, "draft", tables, self.budget.max_drop is not None, self.run_id]
         return self.builder.task.workspace.remembered("a quick estimate", identity, Candidate, compute)
 
     def full(self, tables: Sequence[Json]) -> Candidate:
@@ -137,12 +142,14 @@ class Measurer:
             self.progress.stage("Trying it on the examples that guide the search")
             return self._scored(pruned, tables, self.meter.estimate(pruned.model), is_quick=False)
 
-        identity = [self.identity, "finished, reselected", tables, self.needs_distances]
+        identity = [self.identity, "finished, reselected", tables, self.budget.max_drop is not None]
         return self.builder.task.workspace.remembered("a finished candidate", identity, Candidate, compute)
 
     def _scored(self, pruned: PrunedModel, tables: Sequence[Json], costs: Costs, *, is_quick: bool) -> Candidate:
         blocks, original = self.meter.blocks_left(pruned), self.meter.original
-        distance = float(self._references[0].distances(pruned.model).mean()) if self.needs_distances else None
+        distance = None
+        if self.budget.max_drop is not None:
+            distance = float(self._references[0].distances(pruned.model).mean())
         score = self.development.score(pruned.model)
         return Candidate(
             **dict(costs),

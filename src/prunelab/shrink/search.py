@@ -5,8 +5,8 @@ It sees only development examples, and knows a step only by the `Candidates` tha
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from prunelab.results.shrink import Candidate
 from prunelab.shrink.allocate import Allocation, Planner, RatedStep, TrialResult
 from prunelab.shrink.measure import Measurer
 from prunelab.shrink.solve import BudgetSolver, CostSolver, QualitySolver
-from prunelab.specs.shrinking import ShrinkSettings
 from prunelab.stats import is_clear_lead
 from prunelab.steps.candidates import Candidates, Phase
 
@@ -31,16 +30,15 @@ ONLY_QUANTISED = "Quantising alone is best for this budget, so nothing was prune
 AS_IT_IS = "The model meets the budget as it is."
 
 
-@dataclass(frozen=True)
-class SearchOutcome:
+class SearchOutcome(NamedTuple):
     frontier: list[Candidate]
     chosen: Candidate
     summaries: list[str]
 
 
-def search(settings: ShrinkSettings, offers: Sequence[Candidates], measurer: Measurer) -> SearchOutcome:
+def search(offers: Sequence[Candidates], measurer: Measurer) -> SearchOutcome:
     """Return the frontier and the candidate that meets the budget. `offers` are in the order of a recipe."""
-    solver = CostSolver(settings, measurer) if settings.max_drop is None else QualitySolver(settings, measurer)
+    solver = CostSolver(measurer) if measurer.budget.max_drop is None else QualitySolver(measurer)
     useless = USELESS_DISTANCE[measurer.builder.task.original().output]
     recovery = next((offer for offer in offers if offer.phase is Phase.RECOVERY), None)
     saving, rated = [offer for offer in offers if offer.phase is not Phase.RECOVERY], []
@@ -53,7 +51,7 @@ def search(settings: ShrinkSettings, offers: Sequence[Candidates], measurer: Mea
         measurer.progress.stage("Measuring the frontier", index, len(plans))
         solver.estimate(plan)
     summaries = []
-    if refined := _refine(planner.allocation, solver, settings):
+    if refined := _refine(planner.allocation, solver):
         planner = Planner(refined, recovery)
         summaries.append(REFINED)
     plan, chosen = solver.solve(planner)
@@ -82,12 +80,13 @@ def _trials(offer: Candidates, solver: BudgetSolver, useless: float) -> list[Tri
     ]
 
 
-def _refine(ranking: Allocation, solver: BudgetSolver, settings: ShrinkSettings) -> Allocation | None:
+def _refine(ranking: Allocation, solver: BudgetSolver) -> Allocation | None:
     """Let the Dung Beetle Optimizer weigh the steps' losses anew, and tilt them by depth.
 
     Return its allocation only if that is clearly nearer to the original on examples that the optimizer did not see.
     """
-    measurer, goal = solver.measurer, solver.likely_cost()
+    measurer, settings = solver.measurer, solver.budget
+    goal = solver.likely_cost()
     levels = ranking.levels_for(goal)
     free = [index for index, step in enumerate(ranking.steps) if step.candidates.has_quick_trials]
     if not settings.iterations or not any(levels[index] for index in free):

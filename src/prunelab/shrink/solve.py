@@ -2,8 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from prunelab.results.shrink import Candidate, Costs
 from prunelab.shrink.allocate import Plan, Planner
 from prunelab.shrink.costs import max_bytes
 from prunelab.shrink.measure import Measurer
-from prunelab.specs.budgets import BudgetSettings
 from prunelab.stats import Interval, unseen_share
 
 STAGE = "Closing in on the budget"
@@ -22,11 +20,14 @@ NEAR = {"size": (0.98, 1.0), "flops": (0.985, 1.0), "speedup": (1 / 1.14, 1 / 1.
 WORTH_A_FULL_BUILD = 0.88  # A deeper plan is built only if it leaves at most this share of the cost so far.
 
 
-@dataclass
 class BudgetSolver(ABC):
-    budget: BudgetSettings
-    measurer: Measurer
-    estimates: list[tuple[Plan, Candidate]] = field(default_factory=list, init=False)
+    goal = 1.0  # This share of the original's cost may be left.
+
+    def __init__(self, measurer: Measurer) -> None:
+        self.measurer = measurer
+        self.budget = measurer.budget
+        self.original = measurer.meter.original
+        self.estimates: list[tuple[Plan, Candidate]] = []
 
     def estimate(self, plan: Plan) -> Candidate:
         for known, candidate in self.estimates:
@@ -43,11 +44,6 @@ class BudgetSolver(ABC):
     def cost_of(self, costs: Costs) -> float:
         """Return what the search spends, as a share of the original's."""
 
-    @property
-    def goal(self) -> float:
-        """The largest share of that which may be left."""
-        return 1.0
-
     @abstractmethod
     def likely_cost(self) -> float:
         """Return the predicted cost of the plan that it will end on, going by the quick estimates so far."""
@@ -58,23 +54,20 @@ class BudgetSolver(ABC):
 
 
 class CostSolver(BudgetSolver):
+    def __init__(self, measurer: Measurer) -> None:
+        super().__init__(measurer)
+        if self.budget.size:
+            self.goal = max_bytes(self.budget.size, self.original) / self.original.bytes
+        else:
+            self.goal = self.budget.flops or 1 / (self.budget.speedup or 1)
+        self._near = [share * self.goal for share in NEAR[self.budget.budgets[0]]]
+
     def cost_of(self, costs: Costs) -> float:
-        original = self.measurer.meter.original
         if self.budget.speedup:
             return 1 / (costs.speedup or 1)
-        return costs.bytes / original.bytes if self.budget.size else costs.flops / original.flops
-
-    @property
-    def goal(self) -> float:
-        budget, original = self.budget, self.measurer.meter.original
-        if budget.size:
-            return max_bytes(budget.size, original) / original.bytes
-        return budget.flops or 1 / (budget.speedup or 1)
-
-    @property
-    def _near(self) -> tuple[float, float]:
-        low, high = NEAR[self.budget.budgets[0]]
-        return low * self.goal, high * self.goal
+        if self.budget.size:
+            return costs.bytes / self.original.bytes
+        return costs.flops / self.original.flops
 
     @property
     def _measured(self) -> list[tuple[Plan, float]]:
@@ -96,7 +89,8 @@ class CostSolver(BudgetSolver):
         return float(np.exp(np.interp(math.log(aim), log_measured, log_predicted)))
 
     def solve(self, planner: Planner) -> tuple[Plan, Candidate]:
-        tried, (low, high) = self._measured, self._near
+        tried = self._measured
+        low, high = self._near
         for attempt in range(COST_TRIES):
             self.measurer.progress.stage(STAGE, attempt, COST_TRIES)
             misses = [plan.specs for plan, cost in tried if cost > high]
@@ -106,7 +100,7 @@ class CostSolver(BudgetSolver):
                 wanted = 0.99 * min(wanted, plan.cost)
             if any(plan.specs == other.specs for other, _ in tried):
                 break
-            cost = self.cost_of(self.measurer.costs(plan.specs, is_timed=bool(self.budget.speedup)))
+            cost = self.cost_of(self.measurer.costs(plan.specs))
             tried.append((plan, cost))
             if low <= cost <= high:
                 break
@@ -121,27 +115,23 @@ class CostSolver(BudgetSolver):
         """Let the plan's steps spend the bytes that are left under a budget of size."""
         if not self.budget.size:
             return plan
-        limit, offers = max_bytes(self.budget.size, self.measurer.meter.original), self.measurer.builder.offers
+        limit, offers = max_bytes(self.budget.size, self.original), self.measurer.builder.offers
         return replace(plan, specs=[offers[spec.name].fill_size(spec, limit) for spec in plan.specs])
 
 
 class QualitySolver(BudgetSolver):
     def cost_of(self, costs: Costs) -> float:
-        original = self.measurer.meter.original
-        return (costs.bytes / original.bytes + costs.flops / original.flops) / 2
+        return (costs.bytes / self.original.bytes + costs.flops / self.original.flops) / 2
 
     def _holds(self, candidate: Candidate) -> bool:
-        return not candidate.collapsed and candidate.most_drop <= self._limit
-
-    @cached_property
-    def _limit(self) -> float:
-        """The most that a candidate's predicted interval may reach."""
-        measurer, budget = self.measurer, self.budget.max_drop or 0
-        unchanged = measurer.predicted_max_drop(Interval(0, 0, unseen_share(measurer.development.size)), 0) * 1.01
-        if unseen_share(measurer.test_size) > budget:
+        """Return whether the candidate keeps every class, and its predicted interval ends within the budget."""
+        measurer, max_drop = self.measurer, self.budget.max_drop or 0
+        unchanged = measurer.predicted_max_drop(Interval(0, 0, unseen_share(measurer.development.test_size)), 0) * 1.01
+        limit = max(max_drop, unchanged)
+        if unseen_share(measurer.test_size) > max_drop:
             # No model can meet the budget on so few examples, so take one that seems well within it.
-            return unchanged + budget / 2
-        return max(budget, unchanged)
+            limit = unchanged + max_drop / 2
+        return not candidate.collapsed and candidate.most_drop <= limit
 
     @property
     def _failing_cost(self) -> float:

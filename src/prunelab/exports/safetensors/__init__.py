@@ -1,15 +1,13 @@
 """The source's own format. Its files are copied as they are, and only what a step changed is patched."""
 
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from prunelab.errors import InputError, RunError
-from prunelab.exports.base import Export, ExportRules, PlannedChanges, RuntimeSetup, require_outputs
+from prunelab.exports.base import Export, PlannedChanges, RuntimeSetup, require_outputs
 from prunelab.exports.safetensors.patching import NotStored, loaded_names, loads_as, stored_form, write_patched
 from prunelab.exports.safetensors.shapes import head_edits, stock_shape
 from prunelab.exports.safetensors.tokenizer import renumbered, write_tokenizer
@@ -31,9 +29,6 @@ MAX_FILES_NAMED = 20
 
 
 class SafetensorsExport(Export):
-    def rules(self, config: Any) -> ExportRules:
-        return replace(super().rules(config), uneven_needs_prunelab=True)
-
     def check(self, model: Model, planned: PlannedChanges) -> list[str]:
         notes = super().check(model, planned)
         if not (source := model.source):
