@@ -56,6 +56,13 @@ class Checkpoints:
         """Return the tensors and the report that was saved with them, or None if there are none."""
         return self._read(f"{name}.safetensors", _read_tensors)
 
+    def remembered_tensors(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        if saved := self.load_tensors(name):
+            return saved[0]
+        tensors = compute()
+        self.save_tensors(name, tensors)
+        return tensors
+
     def discard(self, name: str) -> None:
         if self.folder:
             (self.folder / f"{name}.safetensors").unlink(missing_ok=True)

@@ -19,6 +19,12 @@ def optional() -> Any:
     return Field(default=None, exclude_if=lambda value: value is None)
 
 
+class Milestone(Result):
+    """The result of a cell that leaves its work in other files, and so records only that it is done."""
+
+    role: str
+
+
 class Rate(Result):
     """A share with its counts and 95% interval."""
 

@@ -7,7 +7,7 @@ import torch
 
 from prunelab import api
 from prunelab.data.images.loading import load_images
-from prunelab.data.text.windows import token_windows
+from prunelab.data.text.windows import TextRequest
 from prunelab.files import Json
 from prunelab.models.kinds.detection import task_of
 from prunelab.models.kinds.image import ImageModel
@@ -29,7 +29,8 @@ def _logits(folder: str) -> torch.Tensor:
         return model.logits(model.examples)
     if isinstance(model, ImageModel):
         return model.logits(model.preprocess(load_images(DIGITS_DATA).test.images()))
-    return model.logits(torch.from_numpy(token_windows(BUILT_IN, model.tokenizer, WINDOW, WINDOWS)))
+    windows = TextRequest("sample", BUILT_IN, WINDOWS).windows(model.tokenizer, WINDOW)
+    return model.logits(torch.from_numpy(windows))
 
 
 def export_change(result: Json) -> list[float]:
