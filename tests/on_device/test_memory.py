@@ -5,7 +5,9 @@ import pytest
 import prunelab
 from prunelab.jobs.inspection import inspect_model
 from prunelab.selfcheck.models import QWEN3_8B
+from prunelab.steps.structured.pruner import ChannelPruner
 from tests import tiny
+from tests.on_device.device import DEVICE
 from tests.on_device.memory import FACTOR, STEPS, peaks, scaled_spec
 
 CARD = 24e9
@@ -48,6 +50,13 @@ def test_no_step_needs_more_than_24_gb_at_the_usual_calibration(tmp_path):
     ).memory
     assert max(memory[f"device, {name}"] for name in STEPS) <= CARD
     assert memory["disk, checkpoints"] == pytest.approx(14e9, rel=0.02)
+
+
+def test_the_trial_cuts_of_a_model_on_the_host_do_not_pile_up_on_the_card(card):
+    pruner = ChannelPruner(tiny.language_model(), tiny.inputs(tiny.tokens(), device=DEVICE))
+    cuts = pruner.reconstructed(pruner.widths(0.5), "least-squares")
+    assert card.launches > 0
+    assert all(cut.weight.is_cpu for cut in cuts)
 
 
 def test_a_full_card_halves_the_probes_batch(probe_spec, card, tmp_path):

@@ -106,9 +106,10 @@ class BlockRefit:
     def _run(self, collected: list[Cut] | None) -> None:
         # Work that is not saved is one of a search's many trials, so it reports no progress.
         progress = self.data.progress if self.checkpoints.folder else self.data.progress.quietly()
+        home = self.data.model.device  # During the pass, the model's first layer is on the pass's device.
         edit_blocks(
             replace(self.data, progress=progress),
-            lambda block: _RefitEditor(block, self, collected),
+            lambda block: _RefitEditor(block, self, collected, home),
             self.checkpoints,
             checkpoint_name=CHECKPOINT,
             stage="Repairing",
@@ -121,6 +122,7 @@ class BlockRefit:
 class _RefitEditor(BlockEditor):
     refit: BlockRefit
     collected: list[Cut] | None  # If this is a list, the cuts are added to it and undone in the model.
+    home: torch.device  # where the collected cuts wait
 
     def __post_init__(self) -> None:
         self.groups = groups_in(self.block.module, self.refit.groups)
@@ -156,7 +158,7 @@ class _RefitEditor(BlockEditor):
 
     def finish(self) -> None:
         if self.collected is not None:
-            self.collected += [self.cuts[group].to(self.refit.data.model.device) for group in self.groups]
+            self.collected += [self.cuts[group].to(self.home) for group in self.groups]
 
     def _install(self, group: Group, cut: Cut) -> None:
         self.cuts[group] = cut
