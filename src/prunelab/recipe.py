@@ -62,7 +62,8 @@ def _steps(
     seed: int = 0,
     checkpoints: Checkpoints = NOT_KEPT,
     batch_size: int | None = None,
-    sharing: SharedWork | None = None,
+    shared: Checkpoints | None = None,
+    progress: Progress | None = None,
 ) -> list[Step[Any]]:
     def calibration(spec: StepSpec) -> Calibration:
         data = task.calibration_for(spec)
@@ -75,21 +76,20 @@ def _steps(
     def read_by(specs: Sequence[StepSpec]) -> list[Calibration]:
         return [calibration(spec) for spec in specs if spec.reads_data]
 
-    steps, workspace = [], task.workspace
-    sharing = sharing or SharedWork(checkpoints.within("dense"), workspace.progress)
+    steps = []
     for index, spec in enumerate(recipe.steps):
         earlier = recipe.steps[:index]
         inputs = StepInputs(
             calibration=partial(calibration, spec),
-            device=workspace.device,
+            device=task.workspace.device,
             precision=task.export_dtype,
             seed=seed,
-            progress=sharing.progress,
+            progress=progress or task.workspace.progress,
             checkpoints=_checkpoints_of(spec, earlier, checkpoints),
             earlier_calibrations=partial(seen_by, earlier),
             later_calibrations=partial(read_by, recipe.steps[index + 1 :]),
             keeps_zeros=any(other.structure == "weights" for other in earlier),
-            shared=sharing.files,
+            shared=shared or checkpoints.within("dense"),
             together=[other for other in recipe.steps if other.is_joint],
         )
         steps.append(resolve_name(spec.implementation)(spec, inputs))
@@ -145,15 +145,20 @@ def run_recipe(
     *,
     pads: bool = False,
     sharing: SharedWork | None = None,
+    shared: Checkpoints | None = None,
+    progress: Progress | None = None,
 ) -> PrunedModel:
     """Run the steps on a copy of the model. If memory runs out, start again from the checkpoints with half the batch.
 
-    With `pads`, zeros fill the layers up to sizes that the model's config can express.
+    With `pads`, zeros fill the layers up to sizes that the model's config can express. Where many recipes have the same
+    model and calibration, `shared` holds what they learn of the original, and `progress` may replace the task's.
     """
+    if sharing:
+        shared, progress = sharing.files, sharing.progress
 
     def attempt(batch_size: int) -> PrunedModel:
         model, dtype = task.editable_copy(), task.export_dtype
-        steps = _steps(recipe, task, model, seed, checkpoints, batch_size, sharing)
+        steps = _steps(recipe, task, model, seed, checkpoints, batch_size, shared, progress)
         structure = recipe.structures[-1] if recipe.structures else None
         units = unit_counts(model, structure)[1] if structure in COUNTED else 0
         scopes, results, notes = _scopes(steps, model), [], []

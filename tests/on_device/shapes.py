@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import prunelab
-from prunelab.data.questions.reading import load_questions
+from prunelab.data.questions.probe import load_sources
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.probe.backends import in_process
 from prunelab.probe.backends.readers import BranchingReader
@@ -65,7 +65,7 @@ def measured(monkeypatch, data, **changes):
 
 
 def passages_in(path):
-    return "\n".join(dict.fromkeys(each.passage for each in load_questions([str(path)])[0].questions[:150]))
+    return "\n".join(dict.fromkeys(each.passage for each in load_sources([str(path)]).questions[0].questions[:150]))
 
 
 if __name__ == "__main__":

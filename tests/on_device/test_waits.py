@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import prunelab
-from prunelab.data.questions.reading import load_questions
+from prunelab.data.questions.probe import load_sources
 from prunelab.evaluate.backend import Decoding
 from prunelab.evaluate.prompts import Prompter
 from prunelab.evaluate.questions.items import make_items
@@ -44,7 +44,7 @@ def test_a_decoding_pass_waits_once_and_a_pass_of_prompts_never(family, card, mo
     asker = QuestionRunner(
         InProcess(model, reader), Prompter(model.tokenizer, Prompts()), Decoding(12, beams=3, samples=4)
     )
-    items = make_items(load_questions(["builtin"])[0], 6, 0)
+    items = make_items(load_sources(["builtin"]).questions[0], 6, 0)
     # One passage for all of them makes a row that fills up while they are decoded.
     questions = [replace(item.question, passage=items[0].question.passage) for item in items]
     queries = [asker.query(replace(item, question=each)) for item, each in zip(items, questions, strict=True)]

@@ -5,7 +5,6 @@ and tests hold them to the measured peaks.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -16,9 +15,7 @@ from prunelab.hardware.timing import LATENCY_TOKENS
 from prunelab.structure.layers import find_blocks, parameter_count
 from prunelab.structure.matrices import Coverage, Matrix
 
-REFIT_RECORDINGS = (
-    3  # sets of the original's inputs that the refit keeps: of attention, of its output layer, and of the MLP
-)
+REFIT_RECORDINGS = 3  # sets of the original's inputs that it keeps: of attention, of its output layer, and of the MLP
 QUANTISE_RECORDINGS = 8  # those, attention's output, and the MLP's channels, which are up to four times as many
 DISTIL_ROWS = 2  # for each step. It is not the batch size, which differs between devices and would change the result.
 HIDDEN_COPIES = 6  # of a batch's hidden states, while it passes through a block
@@ -42,89 +39,69 @@ def _reader_sizes(block: list[Matrix]) -> list[tuple[int, int]]:
     return sizes
 
 
-@dataclass
-class MemoryEstimator:
-    module: Any
-    coverage: Coverage
-    itemsize: int
-    windows: int
-    window: int
-    batch_size: int
+def estimate_memory(
+    module: Any, coverage: Coverage, itemsize: int, windows: int, window: int, batch_size: int
+) -> dict[str, int]:
+    """Return bytes by purpose. A card with little room keeps the activations on the host, and so needs less."""
+    vocabulary, width = next(module.get_input_embeddings().parameters()).shape
+    blocks = [itemsize * parameter_count(block) for block in find_blocks(module).values()]
+    matrices = [matrix.weight for matrix in coverage.matrices]
+    readers = _reader_sizes(max(coverage.blocks, key=len))
+    widest = max(inputs for inputs, _ in readers)
+    tokens = min(windows, batch_size) * window  # in one batch
+    weights = itemsize * parameter_count(module)
+    activations = itemsize * windows * window * width
+    hidden = itemsize * tokens * width
+    one_stream = weights - sum(blocks) + max(blocks) + activations  # One block is loaded at a time.
+    two_streams = one_stream + activations
 
-    def __post_init__(self) -> None:
-        self._vocabulary, self._width = next(self.module.get_input_embeddings().parameters()).shape
-        self._blocks = [self.itemsize * parameter_count(block) for block in find_blocks(self.module).values()]
-        self._weights = self.itemsize * parameter_count(self.module)
-        self._activations = self._hidden(self.windows * self.window)
-        self._batch_tokens = min(self.windows, self.batch_size) * self.window
-        self._readers = _reader_sizes(max(self.coverage.blocks, key=len))
-        self._widest = max(inputs for inputs, _ in self._readers)
+    # Gathering statistics holds the widest input as it is, and twice in float32.
+    gathering = HIDDEN_COPIES * hidden + (itemsize + 8) * tokens * widest
+    hessians = [4 * inputs**2 for inputs, _ in readers]
+    solving = max(
+        sum(hessians[index:]) + max(FACTOR_COPIES * hessians[index], POLISH_COPIES * 4 * inputs * outputs)
+        for index, (inputs, outputs) in enumerate(readers)
+    )
+    sparsegpt = one_stream + max(sum(hessians) + gathering, solving + 2 * hidden)
+
+    recording = REFIT_RECORDINGS * activations + (HIDDEN_COPIES - 1) * hidden + 3 * itemsize * tokens * widest
+    summing = 4 * widest**2 + tokens * (12 * widest + 10 * width)
+    factoring = max((2 + FACTOR_COPIES) * inputs**2 + 3 * inputs * outputs for inputs, outputs in readers)
+    polishing = max(2 * inputs**2 + POLISH_COPIES * inputs * outputs for inputs, outputs in readers)
+    refit = two_streams + max(recording, summing, 4 * max(factoring, polishing) + hidden)
+
+    # A backward pass holds the whole model. The next figures are for each window that it takes.
+    logits = itemsize * window * vocabulary
+    logit_part = window * vocabulary / LOGIT_PARTS
+    in_block = window * (6 * itemsize * widest + (8 * itemsize + 24) * width)
+    backward = len(blocks) * itemsize * window * width + max(2 * logits + 16 * logit_part, in_block)
+
+    # The sensitivity keeps each block's input, its MLP's output, the products of that one's gradient, and its token
+    # weights. Selection keeps the moments, their regularised copy and the table that is swept, in float64.
+    for_each_block = 2 * itemsize * window * width + 4 * width**2 + 4 * windows * window
+    sensitivity = weights + len(blocks) * for_each_block + 2 * logits + max(20 * logit_part, in_block)
+    selection = two_streams + 8 * widest * (3 * widest + 4 * width)
+
+    sizes = {
+        "weights": weights,
+        "activations": activations,
+        "device, Wanda": one_stream + gathering,
+        "device, SparseGPT": sparsegpt,
+        "device, auto": refit,
+        "device, quantise": refit + (QUANTISE_RECORDINGS - REFIT_RECORDINGS) * activations,
+        "device, reconstruct": max(sensitivity, selection),
+        "device, taylor": weights + backward,
+        "device, distil": weights + DISTIL_ROWS * backward,
+        "device, timing": weights + itemsize * LATENCY_TOKENS["gpu"] * (vocabulary + width),
+        "distil's optimiser": optimiser_bytes(matrices),
+        "disk, checkpoints": itemsize * sum(weight.numel() for weight in matrices),
+    }
+    return {purpose: int(size) for purpose, size in sizes.items()}
+
+
+class MemoryEstimator:
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
 
     def estimate(self) -> dict[str, int]:
-        """Return bytes by purpose. A card with little room keeps the activations on the host, and so needs less."""
-        weights, timed_tokens = [matrix.weight for matrix in self.coverage.matrices], LATENCY_TOKENS["gpu"]
-        sizes = {
-            "weights": self._weights,
-            "activations": self._activations,
-            "device, Wanda": self._one_block_loaded(1) + self._gathering(),
-            "device, SparseGPT": self._one_block_loaded(1) + self._sparsegpt(),
-            "device, auto": self._refit(),
-            "device, quantise": self._refit() + (QUANTISE_RECORDINGS - REFIT_RECORDINGS) * self._activations,
-            "device, reconstruct": max(self._sensitivity(), self._selection()),
-            "device, taylor": self._backward(1),
-            "device, distil": self._backward(DISTIL_ROWS),
-            "device, timing": self._weights + self._logits(timed_tokens) + self._hidden(timed_tokens),
-            "distil's optimiser": optimiser_bytes(weights),
-            "disk, checkpoints": self.itemsize * sum(weight.numel() for weight in weights),
-        }
-        return {purpose: int(size) for purpose, size in sizes.items()}
-
-    def _hidden(self, tokens: int) -> int:
-        return self.itemsize * tokens * self._width
-
-    def _one_block_loaded(self, streams: int) -> int:
-        return self._weights - sum(self._blocks) + max(self._blocks) + streams * self._activations
-
-    def _gathering(self) -> int:
-        """Count the widest input as it is, and twice in float32."""
-        tokens = self._batch_tokens
-        return HIDDEN_COPIES * self._hidden(tokens) + (self.itemsize + 8) * tokens * self._widest
-
-    def _sparsegpt(self) -> float:
-        hessians = [4 * inputs**2 for inputs, _ in self._readers]
-        solving = max(
-            sum(hessians[index:]) + max(FACTOR_COPIES * hessians[index], POLISH_COPIES * 4 * inputs * outputs)
-            for index, (inputs, outputs) in enumerate(self._readers)
-        )
-        return max(sum(hessians) + self._gathering(), solving + 2 * self._hidden(self._batch_tokens))
-
-    def _refit(self) -> float:
-        tokens = self._batch_tokens
-        passing = (HIDDEN_COPIES - 1) * self._hidden(tokens) + 3 * self.itemsize * tokens * self._widest
-        gathering = 4 * self._widest**2 + tokens * (12 * self._widest + 10 * self._width)
-        factoring = max((2 + FACTOR_COPIES) * inputs**2 + 3 * inputs * outputs for inputs, outputs in self._readers)
-        polishing = max(2 * inputs**2 + POLISH_COPIES * inputs * outputs for inputs, outputs in self._readers)
-        solving = 4 * max(factoring, polishing) + self._hidden(tokens)
-        return self._one_block_loaded(2) + max(REFIT_RECORDINGS * self._activations + passing, gathering, solving)
-
-    def _selection(self) -> int:
-        """Count the moments, their regularised copy and the table that is swept, in float64."""
-        return self._one_block_loaded(2) + 8 * self._widest * (3 * self._widest + 4 * self._width)
-
-    def _logits(self, tokens: int) -> int:
-        return self.itemsize * tokens * self._vocabulary
-
-    def _block_backward(self, tokens: int) -> int:
-        return tokens * (6 * self.itemsize * self._widest + (8 * self.itemsize + 24) * self._width)
-
-    def _backward(self, rows: int) -> float:
-        tokens = rows * self.window
-        head = 2 * self._logits(tokens) + 16 * tokens * self._vocabulary / LOGIT_PARTS
-        return self._weights + len(self._blocks) * self._hidden(tokens) + max(head, self._block_backward(tokens))
-
-    def _sensitivity(self) -> float:
-        """Count each block's input, its MLP's output, the products of that one's gradient, and its token weights."""
-        tokens = self.window
-        for_each_block = 2 * self._hidden(tokens) + 4 * self._width**2 + 4 * self.windows * tokens
-        peak = max(20 * tokens * self._vocabulary / LOGIT_PARTS, self._block_backward(tokens))
-        return self._weights + len(self._blocks) * for_each_block + 2 * self._logits(tokens) + peak
+        return estimate_memory(*self.arguments)

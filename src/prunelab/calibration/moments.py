@@ -16,6 +16,7 @@ from prunelab.errors import RunError
 from prunelab.hardware.devices import converted, precise_device, upload
 from prunelab.hardware.kernels import matmul
 from prunelab.models.inputs import example_count
+from prunelab.solvers.least_squares import ValidationRows
 from prunelab.structure.matrices import Matrix
 
 RowWeights = Mapping[nn.Module, Sequence[Tensor]]  # by layer and batch
@@ -108,13 +109,12 @@ class Moments:
         self.sums["cross"] = matmul(weight, self.sums["cross"].T.contiguous()).T
         self._validation = [(x, y @ weight.T, root) for x, y, root in self._validation]
 
-    def validation_rows(self) -> tuple[Tensor, Tensor, Tensor] | None:
-        """Hand over the validation rows: x, y, and the roots of their weights, by which both are scaled."""
+    def validation_rows(self) -> ValidationRows | None:
+        """Hand over the validation rows, if there are any."""
         batches, self._validation = self._validation, []
         if not sum(len(x) for x, _, _ in batches):
             return None
-        x, y, root = map(torch.cat, zip(*batches, strict=True))
-        return x, y, root
+        return ValidationRows(*map(torch.cat, zip(*batches, strict=True)))
 
     def _sum(self, name: str, shape: Sequence[int], like: Tensor) -> Tensor:
         if name not in self.sums and self.need is MomentKind.REGRESSION:

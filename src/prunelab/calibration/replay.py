@@ -182,9 +182,9 @@ class CalibrationPass:
         return self.model.logits(inputs)
 
 
-def can_replay(model: Model, blocks: Sequence[nn.Module]) -> bool:
-    """Return False for a model whose blocks pass more to each other than their outputs."""
-    return _reread_blocks(model, blocks) is not None
+def can_replay(model: Model, blocks: Sequence[nn.Module] = ()) -> bool:
+    """Return False if the blocks, by default all of the model's, pass more to each other than their outputs."""
+    return _reread_blocks(model, blocks or list(model.blocks.values())) is not None
 
 
 def _reread_blocks(model: Model, blocks: Sequence[nn.Module]) -> frozenset[int] | None:
@@ -212,7 +212,7 @@ def _replay_agrees(model: Model, blocks: Sequence[nn.Module], reread: frozenset[
     return not ((actual - expected).abs() > 1e-2 * expected.abs().max()).any()
 
 
-def require_replay(model: Model, blocks: Sequence[nn.Module], remedy: str = "") -> None:
+def require_replay(model: Model, blocks: Sequence[nn.Module] = (), remedy: str = "") -> None:
     """Refuse a model that cannot run one block at a time, before it is pruned wrongly."""
     if not can_replay(model, blocks):
         raise InputError(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,12 +19,12 @@ ROUNDING = 1e-6  # of the squared mean: where the inputs hardly vary, centring l
 CONJUGATE_GRADIENT_STEPS = 12
 
 
-@dataclass(frozen=True)
-class ValidationRows:
+class ValidationRows(NamedTuple):
     """Whole examples that validate a ridge. The moments include them: xᵀx is their part of the Gram matrix."""
 
     x: Tensor
     y: Tensor
+    roots: Tensor | float = 1.0  # of the rows' weights, by which x and y are scaled
 
 
 def tried_outputs(count: int) -> slice:
@@ -35,12 +36,13 @@ def best_ridge(
 ) -> Tensor:
     """Return the ridge under which a fit without the validation rows predicts them best.
 
-    `fit(gram, cross, ridge)` gives a weight of (inputs, outputs); the ridge is on that Gram's diagonal already.
+    `fit(gram, cross, ridge)` gives a weight of (inputs, `tried_outputs`); the ridge is on that Gram's diagonal already.
     """
-    x, y, variances = rows.x, rows.y, gram.diagonal()
+    tried = tried_outputs(cross.shape[1])
+    x, y, variances = rows.x, rows.y[:, tried], gram.diagonal()
     ridges = variances.sort().values[len(variances) // 2] * upload(RIDGES, variances.device).to(variances.dtype)
     # The rows' products are taken out in the precision in which they were added.
-    gram, cross = (x.T @ x).to(gram.dtype).neg_().add_(gram), cross - x.T @ y
+    gram, cross = (x.T @ x).to(gram.dtype).neg_().add_(gram), cross[:, tried] - x.T @ y
     variances, errors = gram.diagonal().clone(), []
     for ridge in ridges:
         gram.diagonal().copy_(variances + ridge)
@@ -81,8 +83,8 @@ def fit_channels(regression: Regression, kept: Tensor) -> tuple[Tensor, Tensor]:
     gram, cross = regression.regularised(inputs)
     if (validation := regression.validation_rows) is not None:
         original, tried = converted(regression.weight.flatten(1).T, gram)[inputs], tried_outputs(cross.shape[1])
-        rows = ValidationRows(validation.x[:, inputs], validation.y[:, tried])
-        ridge = best_ridge(gram, cross[:, tried], rows, lambda a, b, ridge: _solved(a, b + ridge * original[:, tried]))
+        rows = ValidationRows(validation.x[:, inputs], validation.y)
+        ridge = best_ridge(gram, cross, rows, lambda a, b, ridge: _solved(a, b + ridge * original[:, tried]))
         gram.diagonal().add_(ridge)
         cross += ridge * original
     weight = torch.linalg.solve_ex(gram, cross).result.T  # The ridge rules out a failure.
@@ -106,9 +108,7 @@ def fit_change(gram: Tensor, residual: Tensor, validation: ValidationRows | None
     """Return what to add to a weight, as (outputs, inputs). `residual` is Xᵀ times the output's. `gram` is changed."""
     damp(gram)
     if validation is not None:
-        tried = tried_outputs(residual.shape[1])
-        rows = ValidationRows(validation.x, validation.y[:, tried])
-        gram.diagonal().add_(best_ridge(gram, residual[:, tried], rows, lambda a, b, _: _solved(a, b)))
+        gram.diagonal().add_(best_ridge(gram, residual, validation, lambda a, b, _: _solved(a, b)))
     return torch.linalg.solve_ex(gram, residual).result.T
 
 
@@ -116,14 +116,13 @@ def sparse_ridge(
     weight: Tensor, hessian: Tensor, residual: Tensor, validation: ValidationRows, mask_of: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """Choose the ridge for `fit_sparse`, on a few outputs without the weights that `mask_of` removes."""
-    tried = tried_outputs(len(weight))
-    original = weight[tried]
+    original = weight[tried_outputs(len(weight))]
     start = original.masked_fill(mask_of(original), 0)
 
     def change(gram: Tensor, cross: Tensor, _: Tensor) -> Tensor:
         return (nearest_on_mask(start, original, gram, residual=cross.T) - original).T
 
-    return best_ridge(hessian, residual[:, tried], ValidationRows(validation.x, validation.y[:, tried]), change)
+    return best_ridge(hessian, residual, validation, change)
 
 
 def fit_sparse(

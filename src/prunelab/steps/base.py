@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from prunelab.calibration.batches import Calibration
-from prunelab.calibration.memory import MemoryEstimator
+from prunelab.calibration.memory import estimate_memory
 from prunelab.calibration.replay import CalibrationPass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
@@ -87,7 +87,7 @@ class Step(ABC, Generic[AnySpec]):
             return {"disk": disk}
         windows, window = calibration.inputs.shape
         shape = (windows * (1 + copies), window, calibration.batch_size)
-        sizes = MemoryEstimator(model.module, find_matrices(model.module), model.dtype.itemsize, *shape).estimate()
+        sizes = estimate_memory(model.module, find_matrices(model.module), model.dtype.itemsize, *shape)
         return sizes | {"device": sizes[f"device, {like}"], "disk": disk}
 
     def repair_memory(self, model: Model, groups: Sequence[Group], kept: float = 1.0) -> dict[str, int]:

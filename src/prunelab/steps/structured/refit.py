@@ -45,7 +45,7 @@ def regression_of(group: Group, moments: Moments) -> Regression:
         x_mean, y_mean = x_mean * 0, y_mean * 0
     rows = None
     if validation_rows is not None:
-        x, y, roots = (part.to(gram.device) for part in validation_rows)
+        x, y, roots = (torch.as_tensor(part, device=gram.device) for part in validation_rows)
         scale = total.rsqrt().float()
         x, y = x - roots * x_mean.float(), y - roots * y_mean.float()
         rows = ValidationRows(x.mul_(scale), y.mul_(scale))
