@@ -1,4 +1,4 @@
-"""KL divergence from the original model's predictions, and agreement with them. Neither needs labels.
+"""KL divergence from the original model's predictions, which needs no labels.
 
 There are three forms. `output_distance` is exact, and needs both whole distributions. `top_k_kl` needs only the
 original's likeliest tokens, and counts the rest as one token, which reads a few percent too low. `sampled_kl` also
@@ -28,13 +28,6 @@ def output_distance(output: Output, original: Tensor, pruned: Tensor) -> Tensor:
         return (pruned - original).square().sum(-1) / original.square().sum(-1).mean().clamp(min=EPSILON)
     terms = functional.kl_div(pruned.log_softmax(-1), original.log_softmax(-1), reduction="none", log_target=True)
     return terms.sum(-1)
-
-
-def agreement(output: Output, original: Tensor, pruned: Tensor) -> Tensor:
-    """Return whether each row's top prediction is the same, or the cosine between its two embeddings."""
-    if output == "vector":
-        return functional.cosine_similarity(original, pruned, dim=-1)
-    return (original.argmax(-1) == pruned.argmax(-1)).float()
 
 
 def top_k_kl(p: Tensor, log_q: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from prunelab.stats import Effect, Interval, cluster_numbers, mean_interval, res
 MIN_SKILL = 0.1  # An original must beat guessing by this much, or its labels cannot show what it loses.
 COLLAPSED_SHARE = 0.5  # A class has collapsed if its recall falls to this share of the original's, or lower.
 CHANCE_LOSSES = (0.02, 0.2)  # These bound the share of right answers that any class may lose by chance.
-MIN_CLASS_SIZE = 3  # With fewer examples, a collapse can pass for chance.
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ def paired_score(
     effect = Effect(interval.mean, 0.0, 1)
     if np.ptp(sums / sizes):
         effect = resampled_effect(lambda counts: float(counts @ sums / (counts @ sizes)), len(sums))
-    before, after = (float(np.average(each, weights=weights)) for each in (original, pruned))
+    before, after = (float(np.average(scores, weights=weights)) for scores in (original, pruned))
     return Score(measure, before, after, as_difference(interval, effect), effect.error, len(lost))
 
 
@@ -90,7 +89,7 @@ def class_recalls(names: Sequence[str], members: np.ndarray, old: np.ndarray, ne
     counts = members.sum(0)
     before, after = ((members & predicted).sum(0) / np.maximum(counts, 1) for predicted in (old, new))
     rows = zip(names, counts.tolist(), before.tolist(), after.tolist(), strict=True)
-    return [ClassDrop(name=name, count=count, dense=dense, pruned=pruned) for name, count, dense, pruned in rows]
+    return [ClassDrop(name=name, count=count, dense=was, pruned=now) for name, count, was, now in rows]
 
 
 def collapsed_classes(classes: Sequence[ClassDrop]) -> list[ClassDrop]:
@@ -98,15 +97,11 @@ def collapsed_classes(classes: Sequence[ClassDrop]) -> list[ClassDrop]:
 
     Among a thousand classes with two examples each, some lose both whenever the model loses anything.
     """
-    known = [each for each in classes if round(each.count * each.dense)]
+    known = [recall for recall in classes if round(recall.count * recall.dense)]
     if not known:
         return []
-    before = np.array([round(each.count * each.dense) for each in known])
-    lost = before - np.array([round(each.count * each.pruned) for each in known])
+    before = np.array([round(recall.count * recall.dense) for recall in known])
+    lost = before - np.array([round(recall.count * recall.pruned) for recall in known])
     chance = np.clip(lost.clip(min=0).sum() / before.sum(), *CHANCE_LOSSES)
     is_significant = stats.binom.sf(lost - 1, before, chance) < 0.05 / len(known)
     return list(compress(known, is_significant & (before - lost <= COLLAPSED_SHARE * before)))
-
-
-def untested_classes(classes: Sequence[ClassDrop]) -> list[str]:
-    return [each.name for each in classes if each.count < MIN_CLASS_SIZE]

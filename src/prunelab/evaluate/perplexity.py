@@ -15,8 +15,24 @@ from prunelab.models.base import Model, TextModel
 from prunelab.progress import SILENT, Progress
 
 
+def perplexity(
+    model: Model, windows: Tensor, device: torch.device, progress: Progress = SILENT, stage: str = ""
+) -> float:
+    loss = _total_loss(model, windows.split(1), device, progress, stage)
+    return math.exp(min(loss / windows[:, 1:].numel(), 700))
+
+
+def bits_per_byte(
+    model: TextModel, windows: Tensor, tokenizer: Any, device: torch.device, progress: Progress, stage: str
+) -> float:
+    """Return the loss in bits for each byte of the windows, which are in the tokens of the original's `tokenizer`."""
+    rows = _retokenised(windows, tokenizer, model) if model.spelling else windows.split(1)
+    texts = tokenizer.batch_decode(windows[:, 1:], clean_up_tokenization_spaces=False)  # A first token is given.
+    return _total_loss(model, rows, device, progress, stage) / math.log(2) / sum(len(text.encode()) for text in texts)
+
+
 @torch.no_grad()
-def total_loss(model: Model, rows: Sequence[Tensor], device: torch.device, progress: Progress, stage: str) -> float:
+def _total_loss(model: Model, rows: Sequence[Tensor], device: torch.device, progress: Progress, stage: str) -> float:
     """Return the cross-entropy in nats, summed over every token but each row's first."""
     # A loop over `zip` would hold one row's logits while the next are computed.
     outputs = outputs_of(model, rows, device, progress, stage)
@@ -26,21 +42,7 @@ def total_loss(model: Model, rows: Sequence[Tensor], device: torch.device, progr
     return total
 
 
-def perplexity(model: Model, windows: Tensor, device: torch.device) -> float:
-    return perplexity_from(total_loss(model, windows.split(1), device, SILENT, ""), windows)
-
-
-def perplexity_from(loss: float, windows: Tensor) -> float:
-    return math.exp(min(loss / windows[:, 1:].numel(), 700))
-
-
-def bits_per_byte(loss: float, windows: Tensor, tokenizer: Any) -> float:
-    """Return the loss in bits for each byte of the windows' text, whose first tokens are given and do not count."""
-    texts = tokenizer.batch_decode(windows[:, 1:], clean_up_tokenization_spaces=False)
-    return loss / math.log(2) / sum(len(text.encode()) for text in texts)
-
-
-def retokenised(windows: Tensor, tokenizer: Any, model: TextModel) -> list[Tensor]:
+def _retokenised(windows: Tensor, tokenizer: Any, model: TextModel) -> list[Tensor]:
     """Return the same texts in the model's own tokens. One that outgrows the context goes on in another row."""
     texts, limit = tokenizer.batch_decode(windows, clean_up_tokenization_spaces=False), model.position_limit
     rows = model.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
@@ -49,7 +51,7 @@ def retokenised(windows: Tensor, tokenizer: Any, model: TextModel) -> list[Tenso
 
 def unseen_windows(windows: Tensor, calibrations: Sequence[Calibration], progress: Progress) -> Tensor:
     """Return the windows that share no text with the calibration, which would flatter the pruned model."""
-    seen = seen_windows(windows.numpy(), [row for each in calibrations for row in each.inputs.cpu().numpy()])
+    seen = seen_windows(windows.numpy(), [row for data in calibrations for row in data.inputs.cpu().numpy()])
     if seen.all():
         raise InputError(
             f"All {len(windows):,} windows of the perplexity text also calibrate the pruning, so none is left to test "

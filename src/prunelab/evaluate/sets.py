@@ -29,29 +29,19 @@ class EvaluationSet(ABC):
 
     @property
     @abstractmethod
-    def size(self) -> int: ...
+    def test_size(self) -> int: ...
 
     @property
     def left_out(self) -> int:
         """How many more examples it would hold, if none were too long."""
-        return round(self.size * (1 / self.usable_share - 1))
+        return round(self.test_size * (1 / self.usable_share - 1))
 
     @abstractmethod
-    def inputs(self) -> Calibration:
-        """Return some of its examples, as the original model reads them."""
-
-    @property
-    def test_size(self) -> int:
-        return self.size
-
     def test_inputs(self) -> Calibration:
-        return self.inputs()
-
-    def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment:
-        return self.assess(original, pruned, recipe)
+        """Return its first few examples, as the original model reads them."""
 
     @abstractmethod
     def score(self, model: Model) -> Score: ...
 
     @abstractmethod
-    def assess(self, original: Measurement, model: Model, recipe: Recipe) -> Assessment: ...
+    def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment: ...

@@ -19,7 +19,7 @@ from prunelab.models.base import Model
 from prunelab.models.inputs import Input, batches_by_shape, stack_examples
 from prunelab.models.spelling import TokenMapping
 from prunelab.progress import Progress
-from prunelab.structure.layers import is_layer
+from prunelab.structure.layers import forward_hooks, is_layer
 
 ANSWER_WEIGHT = 16.0
 LIKELIEST = 32  # This many tokens or classes are kept of each prediction, and all others count as one.
@@ -42,11 +42,8 @@ class TeacherExample:
 def _head_inputs(model: Model) -> Iterator[list[Tensor]]:
     """Collect what a classifier's head reads in each forward pass. For any other model the list stays empty."""
     features: list[Tensor] = []
-    if model.output != "classes":
-        yield features
-        return
-    head = list(filter(is_layer, model.module.modules()))[-1]
-    with head.register_forward_pre_hook(lambda _, args: features.append(args[0].flatten(1))):
+    head = list(filter(is_layer, model.module.modules()))[-1:] if model.output == "classes" else []
+    with forward_hooks(head, lambda _, args: features.append(args[0].flatten(1)), before=True):
         yield features
 
 
@@ -84,7 +81,7 @@ def retokenised_example(example: TeacherExample, spelling: TokenMapping) -> Teac
     inputs = spelling.row(given)[0][: spelling.limit] if isinstance(given, Tensor) else spelling.example(given)
     if "weights" not in targets:
         return TeacherExample(inputs, targets)
-    tokens, origins = (each[: len(decoder_tokens(inputs))] for each in spelling.row(decoder_tokens(given)))
+    tokens, origins = (row[: len(decoder_tokens(inputs))] for row in spelling.row(decoder_tokens(given)))
     likeliest = spelling.first(targets["likeliest"].clamp(max=len(spelling.lengths) - 1))[origins]
     # Tokens that now begin alike pool their probability in the first of them.
     firsts = (likeliest[:, :, None] == likeliest[:, None, :]).byte().argmax(-1)
@@ -107,8 +104,8 @@ def batched(examples: Sequence[TeacherExample], size: int) -> list[TeacherExampl
         return TeacherExample(padded(inputs) if isinstance(inputs[0], Tensor) else stack_examples(inputs), targets)
 
     if isinstance(examples[0].inputs, Tensor) and "weights" in examples[0].targets:
-        return [joined(each.tolist()) for each in torch.arange(len(examples)).split(size)]
-    named = [{"inputs": each.inputs} if isinstance(each.inputs, Tensor) else each.inputs for each in examples]
+        return [joined(indices.tolist()) for indices in torch.arange(len(examples)).split(size)]
+    named = [{"inputs": item.inputs} if isinstance(item.inputs, Tensor) else item.inputs for item in examples]
     return list(map(joined, batches_by_shape(named, size)))
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from prunelab.data.hub import data_cache
 from prunelab.data.questions.probe import settings_of
+from prunelab.data.text.windows import study_text
 from prunelab.errors import NotFetchedError, without_tokens
 from prunelab.jobs.preflight import check_spec
 from prunelab.models.source import Source, fetch_side_files, locate
@@ -15,8 +16,7 @@ from prunelab.specs.inputs import finetunes, inputs_of, study_inputs
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, Spec, StudySpec
 from prunelab.tasks.base import FetchedData
 from prunelab.tasks.image import fetch_images
-from prunelab.tasks.language import fetch_questions
-from prunelab.tasks.next_token import NextTokenTask
+from prunelab.tasks.language import fetch_questions, fetch_text
 from prunelab.tasks.table import TaskClass, task_class, task_inputs
 
 
@@ -84,7 +84,7 @@ def _data(spec: Spec, kind: TaskClass, source: Source | None, pinned: str | None
         yield from fetch_questions(spec.data, settings_of(spec))
     if isinstance(spec, StudySpec):
         if source and kind.rules.calibrates_on_text:
-            yield NextTokenTask.fetch_data(spec, source)
+            yield fetch_text(study_text(spec), source, spec.tokens_read + 1)
         else:
             yield from kind.fetch_data(study_inputs(spec), source, pinned)
     elif not isinstance(spec, FinetuneSpec):

@@ -16,6 +16,7 @@ from prunelab.specs.shrinking import TEXT_WINDOW, sizes_for
 from prunelab.specs.steps import DistilSpec
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.structure.layers import parameter_count
+from prunelab.tasks.multi_input import MultiInputTask
 from prunelab.tasks.table import TASKS
 
 WORKING_BYTES = 8 << 30  # for the libraries, and a batch on its way
@@ -32,7 +33,9 @@ def _inspect(spec: Spec, settings: RecipeSettings) -> Inspection:
     kind = TASKS[task_of(source) if source else "image"]
     model: Any = kind.open(source, weights=False) if source else new_digits_vit(list("0123456789"))
     facts = kind.describe(model, settings)
-    if source and source.record.get("needs_load_pruned") and kind.may_have_cut_heads(source.record):
+    record = source.record if source else {}
+    may_have_cut_heads = "heads" in record or "head_sizes" in record or issubclass(kind, MultiInputTask)
+    if record.get("needs_load_pruned") and may_have_cut_heads:  # Only the weights show the heads that are left.
         model = kind.open(located())
     architecture = type(model.module).__name__
     parameters = parameter_count(model.module)

@@ -51,6 +51,10 @@ class TaskInputs(TextSettings):
         """The calibration data that the steps name, besides --data."""
         return list(dict.fromkeys(request.source for request in self.calibration_requests if request.source))
 
+    @property
+    def calibrates_on_data(self) -> bool:
+        return any(request.source is None for request in self.calibration_requests)
+
     def prompts_for(self, language: str) -> Prompts:
         return self.prompts.get(language) or self.prompts.get("default") or Prompts()
 

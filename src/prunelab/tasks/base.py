@@ -59,6 +59,8 @@ class Task(ABC):
     """One model with its data. Each kind is constructed from a workspace, its inputs and a source."""
 
     rules: ClassVar[TaskRules]
+    # `open(source)` loads the model as it is stored, on the host. With `weights=False` it is on the meta device.
+    open: ClassVar[Callable[..., Model]]
 
     def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None, dtype: torch.dtype) -> None:
         """Use the caller's model in memory if there is no `source`."""
@@ -71,22 +73,13 @@ class Task(ABC):
         self.record = source.record if source else {}
         stored_dtype: torch.dtype = weights_dtype(source) if source else workspace.cache.given.dtype
         self.export_dtype = stored_dtype if inputs.dtype == "auto" else dtype
+        self._calibrations: dict[tuple[str | None, int | None], Calibration] = {}  # by source and size
         self._all_text: dict[str | None, Calibration] = {}
-
-    @classmethod
-    @abstractmethod
-    def open(cls, source: Source, *, weights: bool = True) -> Model:
-        """Load the model as it is stored: on the host, or without `weights` on the meta device."""
 
     @classmethod
     @abstractmethod
     def describe(cls, model: Any, settings: RecipeSettings) -> Json:
         """Return the fields of an `Inspection` that depend on the kind, for a model that has no weights."""
-
-    @classmethod
-    def may_have_cut_heads(cls, record: Json) -> bool:
-        """Return whether an export with this record may have lost heads, which only its weights would show."""
-        return "heads" in record or "head_sizes" in record
 
     @classmethod
     @abstractmethod
@@ -165,7 +158,7 @@ class Task(ABC):
 
 
 def unit_counts(model: Model, recipe: Recipe) -> Json:
-    """Return the fields of `Figures` that list each layer's units."""
+    """Return the fields of `ModelFigures` that list each layer's units."""
     counts = {"widths": [group.width for group in model.resizable]}
     if "heads" in recipe.structures:
         counts["heads"] = [group.width for group in model.heads]
@@ -173,7 +166,7 @@ def unit_counts(model: Model, recipe: Recipe) -> Json:
 
 
 def latency_figures(timing: Timing | None) -> Json:
-    """Return the fields of `Figures` for a timing, or for a model that was not timed."""
+    """Return the fields of `ModelFigures` for a timing, or for a model that was not timed."""
     if timing is None:
         return {"latency_ms": None}
     return {"latency_ms": timing.milliseconds, "latency_is_noisy": timing.is_noisy}

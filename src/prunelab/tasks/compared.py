@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from prunelab.calibration.batches import Calibration
 from prunelab.errors import RunError
-from prunelab.evaluate import kl, metrics
+from prunelab.evaluate import metrics
+from prunelab.evaluate.kl import output_distance
 from prunelab.evaluate.metrics import Score
 from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.evaluate.worst_examples import clipped, thumbnail, worst_examples
@@ -23,7 +24,7 @@ from prunelab.files import Json
 from prunelab.hardware.devices import AdaptiveBatch, dtype_name, pick_dtype
 from prunelab.hardware.timing import time_in_turns
 from prunelab.models.base import Model
-from prunelab.models.inputs import Input, batches_by_shape, example_count, stack_examples
+from prunelab.models.inputs import Input, example_count
 from prunelab.models.source import Source
 from prunelab.results.base import pack
 from prunelab.results.prune import ERROR_RATES, MEASURES, ClassDrop, Harm, HarmedExample, Measurement, PackedCorrect
@@ -37,6 +38,7 @@ from prunelab.tasks.image_evaluator import NOT_FINITE
 
 TIMED_EXAMPLES = 32
 RANKING_EXAMPLES = 320  # A search compares its candidates' outputs on this many.
+MIN_CLASS_SIZE = 3  # With fewer examples, a collapse can pass for chance.
 WRONG_LABELS = "Check that the labels are right, and that they are this model's."
 
 
@@ -71,11 +73,13 @@ class ExampleView:
     image: Image | None = None
 
 
-class ComparedTask(Task):
-    noun: ClassVar[str]  # for its examples
+class ComparedTask(Task, EvaluationSet):
+    """The task is its own held-out set. Its development set is a copy whose test split is the development split."""
+
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 32, "gpu": 128}
     test_split: Any
     development_split: Any
+    max_drop: float | None = None  # A budget search sets it.
 
     def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
         # An export keeps the precision that the weights came with, so a GPU's usual half precision would not do.
@@ -102,10 +106,6 @@ class ComparedTask(Task):
     def evaluate(self, model: Any) -> ModelResults: ...
 
     @abstractmethod
-    def test_inputs(self, count: int) -> Calibration:
-        """Return the first examples of the test split, as the original reads them."""
-
-    @abstractmethod
     def view(self, index: int) -> ExampleView: ...
 
     def true_classes(self) -> list[str]:
@@ -123,24 +123,22 @@ class ComparedTask(Task):
         return len(self.test_split)
 
     def evaluation_sets(self, max_drop: float | None) -> tuple[EvaluationSet, EvaluationSet]:
-        # The twin tests on the development split, and must keep nothing that came from the held-out one.
-        twin = copy.copy(self)
-        twin.test_split = self.development_split
-        for name in vars(self):
+        self.max_drop = max_drop
+        development = copy.copy(self)
+        development.test_split = self.development_split
+        for name in vars(self):  # It must keep nothing that came from the held-out split.
             if isinstance(getattr(type(self), name, None), cached_property):
-                delattr(twin, name)
-        return ComparedSet(twin, max_drop), ComparedSet(self, max_drop)
+                delattr(development, name)
+        return development, self
 
     @torch.no_grad()
     def outputs(self, forward: Callable[[Input], Tensor], examples: Tensor | Sequence[dict[str, Tensor]]) -> Tensor:
         """Return the output for each example, on the host."""
+        data = Calibration(examples)
 
         def attempt(size: int) -> Tensor:
-            if isinstance(examples, Tensor):
-                return torch.cat([run(batch) for batch in examples.split(size)])
-            batches = batches_by_shape(examples, size)
-            rows = torch.cat([run(stack_examples([examples[index] for index in batch])) for batch in batches])
-            return rows[torch.tensor([index for batch in batches for index in batch]).argsort()]
+            rows = torch.cat([run(batch) for batch in data.input_batches(size)])
+            return rows[torch.tensor([index for batch in data.batch_indices(size) for index in batch]).argsort()]
 
         def run(batch: Input) -> Tensor:
             self.progress.check_stop()
@@ -162,14 +160,14 @@ class ComparedTask(Task):
     def agreements(self, original: Any, pruned: Any) -> tuple[str, np.ndarray]:
         """Return how two models' outputs are compared, and their agreement on each example."""
         if self.model.output == "classes":
-            return "same class", kl.agreement("classes", original, pruned).numpy()
+            return "same class", (original.argmax(-1) == pruned.argmax(-1)).float().numpy()
         if original.shape[1] == 1:
             # The mean of these values is Pearson's r.
             before, after = (functional.normalize(side[:, 0] - side.mean(), dim=0) for side in (original, pruned))
             constant = 2 - before.square().sum() - after.square().sum()  # It is 0 unless a model's scores never vary.
             gaps = (before - after).square() + constant / len(original)
             return "correlation", (1 - len(original) * gaps / 2).numpy()
-        return "cosine", kl.agreement("vector", original, pruned).numpy()
+        return "cosine", functional.cosine_similarity(original, pruned, dim=-1).numpy()
 
     def agreement_clusters(self) -> list[object] | None:
         """Return a key for each value of `agreements`, if some of them repeat one input."""
@@ -185,7 +183,7 @@ class ComparedTask(Task):
         figures = unit_counts(model, recipe)
         figures |= {"agreement": float(agreements.mean()), "agreement_of": name}
         if name == "same class":
-            figures["kl"] = max(0.0, float(kl.output_distance("classes", reference, results.outputs).mean()))
+            figures["kl"] = max(0.0, float(output_distance("classes", reference, results.outputs).mean()))
         if (correct := results.correct) is not None:
             figures["accuracy"] = float(correct.mean())
             figures["rate"] = rate(int(correct.sum()), len(correct))
@@ -195,9 +193,7 @@ class ComparedTask(Task):
         figures |= {"bytes": self.bytes_of(model), "flops": self.flops(model)}
         return Measurement(parameters=parameter_count(model.module), latency_ms=None, latency_of="", **figures)
 
-    def compare(
-        self, original: Measurement, pruned: Model, recipe: Recipe, max_drop: float | None = None
-    ) -> Assessment:
+    def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment:
         self.progress.stage("Testing")
         before, after = self._original_results, self.evaluate(pruned)
         measured = self._measure(pruned, after, recipe)
@@ -208,7 +204,7 @@ class ComparedTask(Task):
             summary = f"Its {MEASURES[key]} is {new:.3f}, and the original's is {old:.3f}."
         else:
             summary = f"Agreement with the original model ({measured.agreement_of}): {measured.agreement:.3f}."
-        score = self.score(after, max_drop)
+        score = self.score_results(after)
         return Assessment(
             dense=original.model_copy(update=latencies[0]),
             pruned=measured.model_copy(update=latencies[1]),
@@ -228,19 +224,22 @@ class ComparedTask(Task):
         count = sum(map(example_count, timed[0][1]))
         return [{"latency_of": f"{count} {self.noun}"} | latency_figures(timing) for timing in timings]
 
-    def score(self, after: ModelResults, max_drop: float | None) -> Score:
+    def score(self, model: Model) -> Score:
+        return self.score_results(self.evaluate(model))
+
+    def score_results(self, after: ModelResults) -> Score:
         """Return what a model lost: on the labels if they can show a loss of `max_drop`, and else by agreement."""
         before, warnings = self._original_results, []
         score = self._score_on_labels(before, after)
         classes = self.recalls(before, after)
-        if score and not metrics.labels_can_show_loss(_skill(score, before, classes), max_drop):
+        if score and not metrics.labels_can_show_loss(_skill(score, before, classes), self.max_drop):
             warnings = [metrics.agreement_warning(score.measure, score.dense, WRONG_LABELS)]
             score = None
         if score is None:
             score = metrics.agreement_score(*self.agreements(before.outputs, after.outputs), self.agreement_clusters())
             classes = self._recalls_of_predictions(before, after)
-        collapsed = metrics.collapsed_classes(classes)
-        return replace(score, collapsed=collapsed, untested=metrics.untested_classes(classes), warnings=warnings)
+        untested = [recall.name for recall in classes if recall.count < MIN_CLASS_SIZE]
+        return replace(score, collapsed=metrics.collapsed_classes(classes), untested=untested, warnings=warnings)
 
     def _score_on_labels(self, before: ModelResults, after: ModelResults) -> Score | None:
         if before.correct is not None and after.correct is not None:
@@ -315,28 +314,6 @@ class ComparedTask(Task):
         if self.model.output == "classes":
             return f"class {int(output.argmax())}"
         return f"{float(output):.3g}"
-
-
-class ComparedSet(EvaluationSet):
-    """A task's test split, as a budget search uses it."""
-
-    def __init__(self, task: ComparedTask, max_drop: float | None) -> None:
-        self.task = task
-        self.noun = task.noun
-        self.max_drop = max_drop
-
-    @property
-    def size(self) -> int:
-        return self.task.test_size
-
-    def inputs(self) -> Calibration:
-        return self.task.test_inputs(RANKING_EXAMPLES)
-
-    def score(self, model: Model) -> Score:
-        return self.task.score(self.task.evaluate(model), self.max_drop)
-
-    def assess(self, original: Measurement, model: Model, recipe: Recipe) -> Assessment:
-        return self.task.compare(original, model, recipe, self.max_drop)
 
 
 def _skill(score: Score, original: ModelResults, classes: Sequence[ClassDrop]) -> float:

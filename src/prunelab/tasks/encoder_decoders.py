@@ -23,7 +23,7 @@ from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import ShrinkSpec
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.base import FetchedData
-from prunelab.tasks.compared import ExampleView, Metric, ModelResults
+from prunelab.tasks.compared import RANKING_EXAMPLES, ExampleView, Metric, ModelResults
 from prunelab.tasks.multi_input import Features, MultiInputTask
 from prunelab.tasks.text import COUNTED_TEXTS, TextTask, encoded
 
@@ -102,22 +102,24 @@ class EncoderDecoderTask(MultiInputTask):
         return [text.strip() for text in model.tokenizer.batch_decode(replies, skip_special_tokens=True)]
 
     @cached_property
-    def _timed(self) -> list[Features]:
-        return self.with_replies(self.model, self.test_split[:TIMED_REPLIES])
+    def _timed(self) -> Calibration:
+        return Calibration(self.with_replies(self.model, self.test_split[:TIMED_REPLIES]))
 
     def timed_batches(self, model: Any) -> list[Input]:
         # Every model reads the original's replies, so that a shorter reply does not pass for speed.
-        return self.in_batches(list(map(model.spelling.example, self._timed)) if model.spelling else self._timed)
+        examples = self._timed.spelled(model.spelling) if model.spelling else self._timed
+        return examples.input_batches(self.batch.size)
 
     def agreements(self, original: Sequence[str], pruned: Sequence[str]) -> tuple[str, np.ndarray]:
         return "chrF", chrf_of_each(pruned, original)
 
-    def test_inputs(self, count: int) -> Calibration:
-        return Calibration(self.with_replies(self.model, self.test_split[:count]), self.batch.size)
+    def test_inputs(self) -> Calibration:
+        return Calibration(self.with_replies(self.model, self.test_split[:RANKING_EXAMPLES]), self.batch.size)
 
 
 class TextToTextTask(EncoderDecoderTask, TextTask):
-    rules, model_class = TASK_RULES["text_to_text"], EncoderDecoder
+    rules = TASK_RULES["text_to_text"]
+    open = EncoderDecoder.load
 
     def encoder_inputs(self, model: Any, examples: Sequence[Example]) -> list[Features]:
         return [{"input_ids": row["input_ids"]} for row in encoded(model, examples)]
@@ -145,7 +147,9 @@ class TextToTextTask(EncoderDecoderTask, TextTask):
 
 
 class SpeechTask(EncoderDecoderTask):
-    rules, model_class, noun = TASK_RULES["speech"], SpeechModel, "recordings"
+    rules = TASK_RULES["speech"]
+    open = SpeechModel.load
+    noun = "recordings"
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 4, "gpu": 16}
 
     @classmethod

@@ -33,7 +33,7 @@ from prunelab.specs.tasks import TASK_RULES
 from prunelab.structure.flops import flops
 from prunelab.structure.layers import any_index, is_layer, parameter_bytes, parameter_count
 from prunelab.tasks.base import FetchedData, Workspace
-from prunelab.tasks.compared import TIMED_EXAMPLES, ComparedTask, ExampleView, ModelResults
+from prunelab.tasks.compared import RANKING_EXAMPLES, TIMED_EXAMPLES, ComparedTask, ExampleView, ModelResults
 from prunelab.tasks.image_evaluator import LabelledImages, score_logits
 
 DECODE_BATCH = 256
@@ -94,13 +94,10 @@ class ImageDataTask(ComparedTask):
 
 class ImageTask(ImageDataTask):
     rules = TASK_RULES["image"]
+    open = staticmethod(load_image_model)
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 64, "gpu": 256}
     per_example = 1  # predictions that a study scores
     model: ImageModel
-
-    @classmethod
-    def open(cls, source: Source, *, weights: bool = True) -> ImageModel:
-        return load_image_model(source, weights=weights)
 
     @classmethod
     def describe(cls, model: ImageModel, settings: RecipeSettings) -> Json:
@@ -140,6 +137,7 @@ class ImageTask(ImageDataTask):
             self.data = self.data.without_classes()
             self.head_outputs, notes = self._matched_classes()
         self.split_images(self.record.get("training"))
+        self.proxy_size = self.roles.proxy_size
         if notes and self._has_head_and_classes:
             self.head_outputs, notes = self._checked_classes(notes)
         for note in notes:
@@ -191,10 +189,6 @@ class ImageTask(ImageDataTask):
     def proxy(self, seed: int) -> LabelledImages:
         return self._images("proxy", self.roles.proxy(seed))
 
-    @property
-    def proxy_size(self) -> int:
-        return self.roles.proxy_size
-
     def calibration(self, name: str | None = None, samples: int | None = None) -> Calibration:
         if samples:
             images = self._images(f"{samples} images", self.roles.for_calibration(samples))
@@ -203,8 +197,8 @@ class ImageTask(ImageDataTask):
         labels = images.labels if self._has_head_and_classes else None
         return Calibration(images.pixels, self.batch.size, self.batch.size, labels)
 
-    def test_inputs(self, count: int) -> Calibration:
-        return Calibration(self.held_out.pixels[:count], self.batch.size)
+    def test_inputs(self) -> Calibration:
+        return Calibration(self.held_out.pixels[:RANKING_EXAMPLES], self.batch.size)
 
     def evaluate(self, model: Model) -> ModelResults:
         outputs = self.outputs(model.logits, self.held_out.pixels)
@@ -216,10 +210,8 @@ class ImageTask(ImageDataTask):
     def flops(self, model: Model) -> int:
         return flops(model.module, model.traced_pass)
 
-    def compare(
-        self, original: Measurement, pruned: Model, recipe: Recipe, max_drop: float | None = None
-    ) -> Assessment:
-        assessment = super().compare(original, pruned, recipe, max_drop)
+    def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment:
+        assessment = super().compare(original, pruned, recipe)
         if not assessment.pruned.rate or assessment.pruned.rate.low > self.chance + 0.01:
             return assessment
         remedy = "Try a lower sparsity"
@@ -232,10 +224,7 @@ class BackboneTask(ImageTask):
     """Where the images have classes, a held-out one gets that of its nearest calibration images."""
 
     rules = TASK_RULES["backbone"]
-
-    @classmethod
-    def open(cls, source: Source, *, weights: bool = True) -> ImageModel:
-        return load_backbone(source, weights=weights)
+    open = staticmethod(load_backbone)
 
     def _matched_classes(self) -> tuple[list[int], list[str]]:
         if not self.data.classes:

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from prunelab.calibration.replay import StopForward
 from prunelab.errors import RunError
 from prunelab.hardware.devices import upload
 from prunelab.models.base import Model
 from prunelab.structure.channels import ChannelGroup
 from prunelab.structure.cuts import Cut, with_cuts
-from prunelab.structure.layers import calls_during, replaced_forwards
+from prunelab.structure.layers import calls_during, forward_hooks, replaced_forwards
 
 NOT_FINITE = "The model's outputs are not finite. Try --dtype float32 or bfloat16."
 Candidate = Sequence[Cut]  # a cut for each group; none at all for the original model
@@ -135,16 +136,10 @@ class ChannelEvaluator(Scorer):
         def remember(module: nn.Module, args: Any, output: Any) -> None:
             self._stem_outputs[batch, module] = tree_map_only(Tensor, torch.clone, output)
             if module is self._stem[-1]:
-                raise _StemDone
+                raise StopForward
 
-        with ExitStack() as hooks, suppress(_StemDone):
-            for module in self._stem:
-                hooks.enter_context(module.register_forward_hook(remember))
+        with forward_hooks(self._stem, remember), suppress(StopForward):
             self.model.logits(self.batches[batch].pixels)
-
-
-class _StemDone(Exception):
-    """Ends a forward pass whose remainder is not needed."""
 
 
 def _stem_modules(model: Model) -> list[nn.Module]:
@@ -190,10 +185,7 @@ def _only_tokens(group: ChannelGroup, tokens: Tensor) -> Iterator[None]:
     def widen(module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return output.new_zeros(len(output), length, output.shape[-1]).index_copy_(1, tokens, output)
 
-    with ExitStack() as hooks:
-        for producer in group.producers:
-            hooks.enter_context(producer.register_forward_pre_hook(narrow))
-        hooks.enter_context(group.consumer.register_forward_hook(widen))
+    with forward_hooks(group.producers, narrow, before=True), group.consumer.register_forward_hook(widen):
         yield
 
 

@@ -19,7 +19,7 @@ from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import IMAGE_ROLES
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.base import FetchedData
-from prunelab.tasks.compared import TIMED_EXAMPLES, ModelResults
+from prunelab.tasks.compared import RANKING_EXAMPLES, TIMED_EXAMPLES, ModelResults
 from prunelab.tasks.image import ImageDataTask, fetch_images, image_data
 from prunelab.tasks.image_evaluator import score_logits
 from prunelab.tasks.multi_input import Features, MultiInputTask
@@ -34,7 +34,8 @@ def _with_image_columns(inputs: TaskInputs) -> TaskInputs:
 
 
 class ImageTextTask(ImageDataTask, MultiInputTask):
-    rules, model_class = TASK_RULES["image_text"], ImageTextModel
+    rules = TASK_RULES["image_text"]
+    open = ImageTextModel.load
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 16, "gpu": 64}
 
     @classmethod
@@ -71,9 +72,9 @@ class ImageTextTask(ImageDataTask, MultiInputTask):
         texts = self.prompts or self.sentences[:HELD_OUT_SENTENCES]
         return self.decoded(self.test_split, self.model.pixels), self.model.tokens(texts)
 
-    def test_inputs(self, count: int) -> Calibration:
+    def test_inputs(self) -> Calibration:
         pixels, tokens = self._pixels_and_tokens
-        return Calibration(_pairs(pixels[:count], tokens), self.batch.size)
+        return Calibration(_pairs(pixels[:RANKING_EXAMPLES], tokens), self.batch.size)
 
     def timed_batches(self, model: ImageTextModel) -> list[Input]:
         pixels, tokens = self._pixels_and_tokens

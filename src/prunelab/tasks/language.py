@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from prunelab.calibration.batches import Calibration, windows_per_batch
 from prunelab.calibration.memory import MemoryEstimator
+from prunelab.data.overlap import phrase_marks
 from prunelab.data.questions.probe import load_sources
 from prunelab.data.questions.sources import ReadSettings
-from prunelab.data.text.windows import TextRequest, calibration_text, counted_text
+from prunelab.data.text.windows import HUB_SETS, TextRequest, calibration_text, counted_text
 from prunelab.errors import InputError
-from prunelab.evaluate.perplexity import bits_per_byte, perplexity_from, retokenised, total_loss, unseen_windows
+from prunelab.evaluate.perplexity import bits_per_byte, perplexity, unseen_windows
 from prunelab.evaluate.reference import general_text_drift
 from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.evaluate.splits import all_questions
@@ -33,7 +34,7 @@ from prunelab.models.source import Source
 from prunelab.results.prune import GeneralText, Measurement
 from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.inputs import TaskInputs
-from prunelab.specs.jobs import ReadingSettings, RecipeSettings, ShrinkSpec
+from prunelab.specs.jobs import RecipeSettings, ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.steps import UnstructuredSpec
 from prunelab.specs.tasks import TASK_RULES
@@ -43,7 +44,7 @@ from prunelab.structure.layers import any_index, parameter_count
 from prunelab.structure.matrices import find_matrices
 from prunelab.tasks.base import FetchedData, Workspace, latency_figures, matrix_lines, unit_counts
 from prunelab.tasks.language_sets import language_evaluation_sets
-from prunelab.tasks.own_answers import AnsweringTask
+from prunelab.tasks.own_answers import AnsweringTask, read_settings
 
 SAMPLE_TOKENS = 256  # for general text, and for a step that reads no data but reports each block's error
 COLLAPSE = 20  # times the original's perplexity
@@ -64,10 +65,6 @@ def fetch_questions(names: Sequence[str], settings: ReadSettings, role_prefix: s
                 yield FetchedData(role_prefix + noun, name, f"{count:,} {noun}")
 
 
-def _read_settings(settings: ReadingSettings) -> ReadSettings:
-    return ReadSettings(None, settings.encoding, settings.columns, settings.answer_key)
-
-
 def _window(config: Any, inputs: TaskInputs) -> int:
     window = language.window_for(config, inputs.window)
     return inputs.window or min(window, inputs.max_default_window or window)
@@ -86,11 +83,11 @@ class LanguageTask(AnsweringTask):
         self.config = language.load_config(source) if source else workspace.cache.given.module.config
         declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
         super().__init__(workspace, inputs, source, pick_dtype(inputs.dtype, workspace.device, declared))
-        self._calibrations: dict[tuple[str | None, int | None], Calibration] = {}
+        self.identity = [self.fingerprint, dtype_name(self.dtype)]
         self._announces_loading = True
 
-    @classmethod
-    def open(cls, source: Source, *, weights: bool = True) -> LanguageModel:
+    @staticmethod
+    def open(source: Source, *, weights: bool = True) -> LanguageModel:
         if not weights:
             return finish_loading(language.load_skeleton(source), source)
         return language.load_language_model(source, language.declared_dtype(language.load_config(source)))
@@ -124,7 +121,7 @@ class LanguageTask(AnsweringTask):
         answers = OWN_ANSWERS in inputs.calibration_sources
         if answers or inputs.search_sizes:  # A search tests on the questions, whatever it calibrates on.
             role_prefix = "calibration " if answers else ""
-            yield from fetch_questions(inputs.calibration_questions, _read_settings(inputs), role_prefix)
+            yield from fetch_questions(inputs.calibration_questions, read_settings(inputs), role_prefix)
         for name, samples, reads_all in dict.fromkeys(inputs.calibration_requests):
             if name and name != OWN_ANSWERS:
                 text = counted_text(inputs, name) if reads_all else calibration_text(inputs, name, samples)
@@ -139,13 +136,13 @@ class LanguageTask(AnsweringTask):
 
     @classmethod
     def example_kind(cls, spec: ShrinkSpec) -> str:
-        return "questions" if load_sources([spec.data or BUILT_IN], _read_settings(spec)).questions else "prompts"
+        return "questions" if load_sources([spec.data or BUILT_IN], read_settings(spec)).questions else "prompts"
 
     @cached_property
     def tokenizer(self) -> Any:
         return language.load_tokenizer(self.source) if self.source else self.workspace.cache.given.tokenizer
 
-    @property
+    @cached_property
     def window(self) -> int:
         return _window(self.config, self.inputs)
 
@@ -197,19 +194,17 @@ class LanguageTask(AnsweringTask):
 
     def check(self, model: Model) -> None:
         self.workspace.record(dtype=dtype_name(self.dtype))
+        name = type(model.module).__name__
         try:
             with torch.no_grad():
                 is_text = model.logits(model.example).shape[:-1] == model.example.shape
         except Exception as error:  # The model's own complaint may be of any type.
             if is_out_of_memory(error):
                 raise
-            name = type(model.module).__name__
             cause = str(error).partition("\n")[0]
             raise InputError(f"{name} needs more than text to run, so text cannot calibrate it: {cause}") from error
         if not is_text:
-            raise InputError(
-                f"{type(model.module).__name__} predicts several streams of tokens, so text cannot calibrate it."
-            )
+            raise InputError(f"{name} predicts several streams of tokens, so text cannot calibrate it.")
         if self._perplexity_windows is not None:
             model.require_token_head("--perplexity")
 
@@ -236,7 +231,12 @@ class LanguageTask(AnsweringTask):
         if name is None:
             sample = TextRequest("sample", BUILT_IN, 1).windows(self.tokenizer, self.sample_window)
             return Calibration(torch.from_numpy(sample))
-        return self.text_calibration(self._windows(calibration_text(self.inputs, name, samples)), name)
+        windows = self._windows(calibration_text(self.inputs, name, samples))
+        if name in (BUILT_IN, *HUB_SETS):
+            return Calibration(windows)
+        # By these marks, a later test of the export recognises the user's own text.
+        marks = phrase_marks(self.tokenizer.decode(windows.flatten(), skip_special_tokens=True))
+        return Calibration(windows, passages=tuple(sorted(marks)))
 
     def all_text(self, name: str | None) -> Calibration:
         if name is None or name == OWN_ANSWERS:
@@ -291,12 +291,11 @@ class LanguageTask(AnsweringTask):
             assert isinstance(model, LanguageModel)
             calibrations = [self.calibration_for(step) for step in recipe.steps if step.calibration]
             text = unseen_windows(text, calibrations, self.progress)
-            rows = retokenised(text, self.tokenizer, model) if model.spelling else text.split(1)
-            loss = total_loss(model, rows, self.device, self.progress, f"Perplexity, {name}")
+            stage = f"Perplexity, {name}"
             if "vocabulary" in recipe.structures:  # Perplexities over different tokens cannot be compared.
-                figures["bits_per_byte"] = bits_per_byte(loss, text, self.tokenizer)
+                figures["bits_per_byte"] = bits_per_byte(model, text, self.tokenizer, self.device, self.progress, stage)
             else:
-                figures["perplexity"] = perplexity_from(loss, text)
+                figures["perplexity"] = perplexity(model, text, self.device, self.progress, stage)
         if set(recipe.structures) - {"weights"}:
             figures |= {"flops": self.flops(model)} | unit_counts(model, recipe)
         # torch multiplies quantised weights as floats, so only their runtime can time them.

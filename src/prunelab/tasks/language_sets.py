@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
 from prunelab.calibration.batches import Calibration
 from prunelab.data.questions.prompts import Prompt
 from prunelab.errors import InputError
+from prunelab.evaluate import splits
 from prunelab.evaluate.backend import Completion, Decoding
 from prunelab.evaluate.conversations import CalibrationQuestions, reply_conversations
 from prunelab.evaluate.generation import chat_query, short_answer_query
@@ -19,7 +21,7 @@ from prunelab.evaluate.questions.grading import grade_reasoning, grade_short_ans
 from prunelab.evaluate.questions.items import items_of
 from prunelab.evaluate.reference import ReferenceOutputs, ReplyAgreement
 from prunelab.evaluate.sets import Assessment, EvaluationSet
-from prunelab.evaluate.splits import QUESTIONS_PER_PASSAGE, Passages, all_questions, shuffled_passages, split_groups
+from prunelab.evaluate.splits import QUESTIONS_PER_PASSAGE, Asked, Passages, split_groups
 from prunelab.evaluate.worst_examples import clipped, worst_examples
 from prunelab.files import Json, digest
 from prunelab.models.base import Model
@@ -38,35 +40,45 @@ KL_PASSAGES, KL_PROMPTS = 20, 32  # A quick KL divergence reads this many.
 
 def language_evaluation_sets(task: AnsweringTask, max_drop: float | None) -> tuple[EvaluationSet, EvaluationSet]:
     """Return the development set and the held-out set. The task is told of both, and calibrates on neither."""
-    inputs, data, note = task.inputs, task.question_data, task.workspace.progress.note
-    calibrates = inputs.calibration == OWN_ANSWERS or task.calibration_is_its_data
+    inputs, data = task.inputs, task.question_data
+    # Where --calibration names a file of these questions or prompts, some must stay out of the test too.
+    files = {Path(source).resolve() for source in inputs.calibration_questions if Path(source).exists()}
+    calibrates = inputs.calibration == OWN_ANSWERS or Path(inputs.calibration).resolve() in files
     if not data.questions:
-        singles = [[prompt] for prompt in task.testable(task.prompts, "prompts")]
+        singles = [[prompt] for prompt in _testable(task, task.prompts, "prompts")]
         parts = split_groups(singles, inputs.test_size, inputs.development_size, calibrates=calibrates)
         held_out, development = (list(chain(*part)) for part in parts)
         task.hold_out(prompts=held_out + development)
         share = len(task.prompts) / len({prompt.content for prompt in data.prompts})
         return PromptEvaluation(task, development, share), PromptEvaluation(task, held_out, share)
     for text in data.notes:
-        note(text)
-    if data.prompts:
-        note(f"The data has questions with answers, so its {len(data.prompts):,} prompts without answers are not used.")
-    questions = all_questions(data)
+        task.note(text)
+    if unused := len(data.prompts):
+        task.note(f"The data has questions with answers, so its {unused:,} prompts without answers are not used.")
+    questions = splits.all_questions(data)
     task.pin_questions("questions", digest(repr(questions)))
     lengths = task.prompter.lengths([task.prompter.text(question) for question in questions])
     room = task.window - task.prompter.budget(questions)
     fitting = [question for question, length in zip(questions, lengths, strict=True) if length < room]
     if too_long := len(questions) - len(fitting):
-        note(f"{too_long:,} questions are left out, since they are too long for the model.")
-    passages = shuffled_passages(task.testable(fitting, "questions"), inputs.seed)
-    tested, tried = split_groups(passages, inputs.test_size, inputs.development_size, calibrates=calibrates)
-    task.hold_out(list(chain(*tested, *tried)))
+        task.note(f"{too_long:,} questions are left out, since they are too long for the model.")
+    passages = splits.shuffled_passages(_testable(task, fitting, "questions"), inputs.seed)
+    held_out, development = split_groups(passages, inputs.test_size, inputs.development_size, calibrates=calibrates)
+    task.hold_out(list(chain(*held_out, *development)))
     share = len(fitting) / len(questions)
-    return QuestionEvaluation(task, tried, max_drop, share), QuestionEvaluation(task, tested, max_drop, share)
+    return QuestionEvaluation(task, development, max_drop, share), QuestionEvaluation(task, held_out, max_drop, share)
 
 
-def _reference_outputs(task: AnsweringTask, examples: Calibration) -> ReferenceOutputs:
-    return ReferenceOutputs(task.original, examples, task.workspace.device, task.workspace.progress.quietly())
+def _testable(task: AnsweringTask, items: Sequence[Asked], noun: str) -> list[Asked]:
+    """Return the distinct questions or prompts that calibrated no earlier pruning of this model."""
+    marks = set(task.record.get("calibration_passages", []))
+    unique = splits.without_repeats(items, noun, task.note)
+    unseen = [item for item in unique if not splits.was_calibrated_on(item, marks)]
+    if unique and not unseen:
+        raise InputError(f"All {len(unique):,} {noun} calibrated an earlier pruning of this model. Test on others.")
+    if seen := len(unique) - len(unseen):
+        task.note(f"{seen:,} {noun} are left out of the test, since they calibrated an earlier pruning of this model.")
+    return unseen
 
 
 def _same_token_score(replies: ReplyAgreement) -> Score:
@@ -89,28 +101,29 @@ class PromptEvaluation(EvaluationSet):
     def __init__(self, task: AnsweringTask, prompts: list[Prompt], usable_share: float) -> None:
         self.task, self.prompts, self.usable_share = task, prompts, usable_share
         self._original_replies = task.original_replies(prompts)
-        self._reference = _reference_outputs(task, self._conversations(len(prompts)))
+        examples = self._conversations(len(prompts))
+        self._reference = ReferenceOutputs(task.original, examples, task.device, task.progress.quietly())
 
     @property
-    def size(self) -> int:
+    def test_size(self) -> int:
         return len(self.prompts)
 
     def _conversations(self, count: int) -> Calibration:
         task = self.task
         return reply_conversations(task.prompter, self.prompts[:count], self._original_replies[:count], task.window)
 
-    def inputs(self) -> Calibration:
+    def test_inputs(self) -> Calibration:
         return self._conversations(KL_PROMPTS)
 
     def score(self, model: Model) -> Score:
         return _same_token_score(self._reference.teacher_force(model))
 
-    def assess(self, original: Measurement, model: Model, recipe: Recipe) -> Assessment:
-        assert isinstance(model, LanguageModel)
-        outcome = self.task.compare(original, model, recipe)
-        forced = self._reference.teacher_force(model)
+    def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment:
+        assert isinstance(pruned, LanguageModel)
+        outcome = self.task.compare(original, pruned, recipe)
+        forced = self._reference.teacher_force(pruned)
         score = _same_token_score(forced)
-        before, after = self._original_replies, self.task.replies_by(model, self.prompts)
+        before, after = self._original_replies, self.task.replies_by(pruned, self.prompts)
         differs = np.array([old != new for old, new in zip(before, after, strict=True)])
         # A reply that differs has suffered, even where its KL divergence rounds to 0.
         losses = np.where(differs, np.maximum(forced.kl_sums / np.maximum(forced.lengths, 1), 1e-30), 0)
@@ -127,7 +140,7 @@ class PromptEvaluation(EvaluationSet):
             _with_agreement(outcome.pruned, looping(after), forced.same_top, forced.kl),
             score,
             worst_examples(self.noun, losses, describe),
-            self.size,
+            self.test_size,
         )
 
 
@@ -150,7 +163,7 @@ class QuestionEvaluation(EvaluationSet):
         self._knows_answers = labels_can_show_loss(float(self._original_correct.mean()), max_drop)
 
     @property
-    def size(self) -> int:
+    def test_size(self) -> int:
         return len(self.items)
 
     def _answers(self, model: LanguageModel, stage: str | None = None) -> list[Completion]:
@@ -160,7 +173,7 @@ class QuestionEvaluation(EvaluationSet):
             questions = [item.question for item in items]
             if pool.suite == "reasoning":
                 decoding = Decoding(min(REASONING_BUDGET, self.task.window // 2), free=True)
-                queries = [chat_query(prompter, each.id, prompter.reasoning_messages(each)) for each in questions]
+                queries = [chat_query(prompter, asked.id, prompter.reasoning_messages(asked)) for asked in questions]
             else:
                 decoding = Decoding(prompter.budget(pool.questions))
                 queries = [short_answer_query(prompter, question) for question in questions]
@@ -174,7 +187,7 @@ class QuestionEvaluation(EvaluationSet):
             correct.append(grade(item, answer).right)
         return np.array(correct)
 
-    def inputs(self) -> Calibration:
+    def test_inputs(self) -> Calibration:
         return self._conversations(self.passages[:KL_PASSAGES])
 
     def _conversations(self, passages: Passages) -> Calibration:
@@ -186,8 +199,8 @@ class QuestionEvaluation(EvaluationSet):
     @cached_property
     def _reference(self) -> ReferenceOutputs:
         # Every passage is read only if the score rests on agreement.
-        examples = self.inputs() if self._knows_answers else self._conversations(self.passages)
-        return _reference_outputs(self.task, examples)
+        examples = self.test_inputs() if self._knows_answers else self._conversations(self.passages)
+        return ReferenceOutputs(self.task.original, examples, self.task.device, self.task.progress.quietly())
 
     def _score_on_answers(self, correct: np.ndarray) -> Score:
         return paired_score(ACCURACY, self._original_correct, correct, [item.question.cluster for item in self.items])
@@ -202,11 +215,11 @@ class QuestionEvaluation(EvaluationSet):
             return self._score_on_answers(self._correct(self._answers(model)))
         return self._score_by_agreement(self._reference.teacher_force(model))
 
-    def assess(self, original: Measurement, model: Model, recipe: Recipe) -> Assessment:
-        assert isinstance(model, LanguageModel)
-        outcome = self.task.compare(original, model, recipe)
-        forced = self._reference.teacher_force(model)
-        answers = self._answers(model, "Asking the smaller model")
+    def compare(self, original: Measurement, pruned: Model, recipe: Recipe) -> Assessment:
+        assert isinstance(pruned, LanguageModel)
+        outcome = self.task.compare(original, pruned, recipe)
+        forced = self._reference.teacher_force(pruned)
+        answers = self._answers(pruned, "Asking the smaller model")
         before, after = self._original_correct, self._correct(answers)
 
         def describe(index: int) -> HarmedExample:
@@ -222,5 +235,5 @@ class QuestionEvaluation(EvaluationSet):
             _with_agreement(outcome.pruned, accuracy(after), forced.same_top, forced.kl),
             self._score_on_answers(after) if self._knows_answers else self._score_by_agreement(forced),
             worst_examples(self.noun, (before & ~after).astype(int), describe),
-            self.size,
+            self.test_size,
         )

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -17,14 +17,12 @@ from prunelab.evaluate.splits import E, shuffled
 from prunelab.evaluate.splits import split_examples as divided
 from prunelab.files import Json
 from prunelab.models.base import Model
-from prunelab.models.inputs import Input, batches_by_shape, stack_examples
-from prunelab.models.kinds.towers import MultiInputModel
 from prunelab.models.source import Source
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import RecipeSettings
 from prunelab.specs.tasks import Gold
 from prunelab.structure.layers import any_index, is_layer, parameter_bytes, parameter_count, weight_of
-from prunelab.tasks.base import FetchedData, Workspace, matrix_lines
+from prunelab.tasks.base import FetchedData, matrix_lines
 from prunelab.tasks.compared import ComparedTask
 
 T = TypeVar("T")
@@ -32,16 +30,8 @@ Features = dict[str, Tensor]  # one example, as a model takes it
 
 
 class MultiInputTask(ComparedTask):
-    model_class: ClassVar[type[MultiInputModel]]
-
-    def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
-        self.calibrates_on_data = any(request.source is None for request in inputs.calibration_requests)
-        self._calibrations: dict[tuple[str | None, int], Calibration] = {}
-        super().__init__(workspace, inputs, source)
-
-    @classmethod
-    def open(cls, source: Source, *, weights: bool = True) -> Model:
-        return cls.model_class.load(source, weights=weights)
+    head: HeadLabels | None = None  # The texts' labels must be among its classes.
+    gold: Gold | None = None  # If it is set, it replaces that of the rules.
 
     @classmethod
     def describe(cls, model: Model, settings: RecipeSettings) -> Json:
@@ -63,10 +53,6 @@ class MultiInputTask(ComparedTask):
         }
 
     @classmethod
-    def may_have_cut_heads(cls, record: Json) -> bool:
-        return True
-
-    @classmethod
     def fetch_data(cls, inputs: TaskInputs, source: Source | None, pinned: str | None) -> Iterator[FetchedData]:
         names = [inputs.data] if cls.rules.data == "texts" else []
         for name in dict.fromkeys([*names, *inputs.calibration_sources]):
@@ -78,17 +64,9 @@ class MultiInputTask(ComparedTask):
         """Return the entries of --columns that apply to this file of texts."""
         return inputs.columns if name == inputs.data else {}
 
-    @property
-    def gold(self) -> Gold:
-        return self.rules.gold
-
-    @property
-    def head(self) -> HeadLabels | None:
-        """The classes that the texts' labels must be among, if the model has any."""
-        return None
-
     def read_texts(self, name: str, role: str) -> ExampleData:
-        data = load_examples(name, self.gold, self.inputs.encoding, self.text_columns(self.inputs, name), self.head)
+        columns = self.text_columns(self.inputs, name)
+        data = load_examples(name, self.gold or self.rules.gold, self.inputs.encoding, columns, self.head)
         self.workspace.pin(role, name, data.fingerprint)
         for note in data.notes:
             self.note(note)
@@ -102,7 +80,7 @@ class MultiInputTask(ComparedTask):
         """Set the test and development splits, and return the examples that are left to calibrate on."""
         inputs = self.inputs
         named = {Path(name).resolve() for name in (inputs.calibration, *inputs.calibration_sources)}
-        spares_some = self.calibrates_on_data or Path(inputs.data).resolve() in named
+        spares_some = inputs.calibrates_on_data or Path(inputs.data).resolve() in named
         splits = divided(train, test, inputs.test_size, spares_some=spares_some, development=inputs.development_size)
         for note in splits.notes:
             self.note(note)
@@ -116,7 +94,7 @@ class MultiInputTask(ComparedTask):
         unseen = [example for example in spare if key(example) not in seen]
         if repeats := len(spare) - len(unseen):
             self.note(f"Calibration leaves out {repeats:,} of the {self.noun}, since the model is also tested on them.")
-        if not unseen and (spare or self.calibrates_on_data):
+        if not unseen and (spare or self.inputs.calibrates_on_data):
             raise InputError(f"No {self.noun} are left to calibrate on. Give more, or lower --test-size.")
         return unseen
 
@@ -128,13 +106,7 @@ class MultiInputTask(ComparedTask):
         count = samples or self.inputs.calibration_size
         if (name, count) not in self._calibrations:
             examples, labels = self.read_calibration(name, count)
-            if len(examples) < count and not samples and (name or self.calibrates_on_data):
+            if len(examples) < count and not samples and (name or self.inputs.calibrates_on_data):
                 self.note(f"Only {len(examples):,} {self.noun} are available for calibration.")
             self._calibrations[name, count] = Calibration(examples, self.batch.size, self.batch.size, labels)
         return self._calibrations[name, count]
-
-    def in_batches(self, examples: Sequence[Features]) -> list[Input]:
-        return [
-            stack_examples([examples[index] for index in batch])
-            for batch in batches_by_shape(examples, self.batch.size)
-        ]

@@ -19,9 +19,9 @@ from prunelab.models.source import Source
 from prunelab.specs.inputs import study_inputs
 from prunelab.specs.jobs import StudySpec
 from prunelab.specs.studies import MIN_WINDOWS
-from prunelab.tasks.base import MEMORY_REMEDY, FetchedData, Workspace
+from prunelab.tasks.base import MEMORY_REMEDY, Workspace
 from prunelab.tasks.image_evaluator import PerExample, score_logits
-from prunelab.tasks.language import LanguageTask, fetch_text
+from prunelab.tasks.language import LanguageTask
 
 
 @dataclass(frozen=True)
@@ -72,10 +72,6 @@ class NextTokenTask:
         workspace.record(dtype=dtype, held_out=digest(self.held_out.tokens.tolist(), self.per_example))
         usual = windows_per_batch("cpu", length) * (1 if task.hardware == "cpu" else 4)
         self.batch = AdaptiveBatch(spec.batch_size or usual, workspace.progress.note, MEMORY_REMEDY)
-
-    @staticmethod
-    def fetch_data(spec: StudySpec, source: Source) -> FetchedData:
-        return fetch_text(study_text(spec), source, spec.tokens_read + 1)
 
     def _assign_roles(self, rows: Tensor, spec: StudySpec) -> None:
         """Divide the windows among their roles, in the wanted proportions if the text is too short."""

@@ -3,32 +3,27 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from prunelab.calibration.batches import Calibration
-from prunelab.data.overlap import HeldOutTexts, normalised, phrase_marks
+from prunelab.data.overlap import HeldOutTexts, normalised
 from prunelab.data.questions.probe import ProbeData, load_sources
 from prunelab.data.questions.prompts import Prompt
 from prunelab.data.questions.reading import Question
 from prunelab.data.questions.sources import ReadSettings
-from prunelab.data.text.windows import HUB_SETS
 from prunelab.errors import InputError
 from prunelab.evaluate import splits
 from prunelab.evaluate.backend import Completion, Decoding, Query
 from prunelab.evaluate.conversations import CalibrationQuestions, reply_conversations
 from prunelab.evaluate.generation import chat_query, generate_in_batches
 from prunelab.evaluate.prompts import REPLY_BUDGET, Prompter, prompt_set
-from prunelab.evaluate.splits import Asked, prompt_mark
+from prunelab.evaluate.splits import prompt_mark
 from prunelab.files import digest
-from prunelab.hardware.devices import dtype_name
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.results.prune import OwnAnswers
-from prunelab.specs.choices import BUILT_IN
+from prunelab.specs.jobs import ReadingSettings
 from prunelab.tasks.base import Task
 
 BATCH_SIZE = 64
@@ -36,34 +31,28 @@ REPLIES_PER_CELL = 32
 ORIGINAL_STAGE = "Asking the original model"
 
 
+def read_settings(settings: ReadingSettings) -> ReadSettings:
+    return ReadSettings(None, settings.encoding, settings.columns, settings.answer_key)
+
+
 class AnsweringTask(Task):
     """The part of `LanguageTask` that generates. Answers are to questions, and replies are to free prompts."""
 
+    tokenizer: Any
+    window: int
+    identity: list[str]  # It names the original model in the identities of cells.
     tested: HeldOutTexts | None = None  # It recognises the held-out passages and prompts in a calibration text.
     _held_out_marks: frozenset[str] = frozenset()
     _held_out_contents: frozenset[tuple[str, ...]] = frozenset()
-
-    @property
-    @abstractmethod
-    def tokenizer(self) -> Any: ...
-
-    @property
-    @abstractmethod
-    def window(self) -> int: ...
 
     @abstractmethod
     def cached(self) -> LanguageModel:
         """Return the original model, wherever it was last placed."""
 
     @cached_property
-    def identity(self) -> list[str]:
-        return [self.fingerprint, dtype_name(self.dtype)]
-
-    @cached_property
     def question_data(self) -> ProbeData:
         """The questions and prompts that the model may be calibrated on."""
-        settings = ReadSettings(None, self.inputs.encoding, self.inputs.columns, self.inputs.answer_key)
-        return load_sources(self.inputs.calibration_questions, settings)
+        return load_sources(self.inputs.calibration_questions, read_settings(self.inputs))
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -79,11 +68,11 @@ class AnsweringTask(Task):
     @cached_property
     def prompts(self) -> list[Prompt]:
         """The distinct prompts that fit a window, shuffled."""
-        seed, note = self.inputs.seed, self.workspace.progress.note
+        seed = self.inputs.seed
         for text in self.question_data.notes:
-            note(text)
+            self.note(text)
         models = [(self.prompter, self.window)]
-        fitting = prompt_set(self.question_data.prompts, models, self.reply_budget, None, seed, note)
+        fitting = prompt_set(self.question_data.prompts, models, self.reply_budget, None, seed, self.note)
         if not fitting:
             raise InputError(f"No prompt fits a window of {self.window} tokens with its reply. Give shorter ones.")
         self.pin_questions("prompts", fitting.fingerprint)
@@ -92,35 +81,11 @@ class AnsweringTask(Task):
     def pin_questions(self, role: str, fingerprint: str) -> None:
         self.workspace.pin(role, ", ".join(self.inputs.calibration_questions), fingerprint)
 
-    @property
-    def calibration_is_its_data(self) -> bool:
-        """Whether --calibration names a file of the questions or prompts, so that some must stay out of the test."""
-        files = {Path(source).resolve() for source in self.inputs.calibration_questions if Path(source).exists()}
-        return Path(self.inputs.calibration).resolve() in files
-
-    def testable(self, items: Sequence[Asked], noun: str) -> list[Asked]:
-        """Return the distinct questions or prompts that calibrated no earlier pruning of this model."""
-        marks, note = set(self.record.get("calibration_passages", [])), self.workspace.progress.note
-        unique = splits.without_repeats(items, noun, note)
-        unseen = [item for item in unique if not splits.was_calibrated_on(item, marks)]
-        if unique and not unseen:
-            raise InputError(f"All {len(unique):,} {noun} calibrated an earlier pruning of this model. Test on others.")
-        if seen := len(unique) - len(unseen):
-            note(f"{seen:,} {noun} are left out of the test, since they calibrated an earlier pruning of this model.")
-        return unseen
-
-    def text_calibration(self, windows: Tensor, source: str) -> Calibration:
-        """Return the windows, with marks by which a later test of the export recognises the user's own text."""
-        if source in (BUILT_IN, *HUB_SETS):
-            return Calibration(windows)
-        text = self.tokenizer.decode(windows.flatten(), skip_special_tokens=True)
-        return Calibration(windows, passages=tuple(sorted(phrase_marks(text))))
-
     def hold_out(self, questions: Sequence[Question] = (), prompts: Sequence[Prompt] = ()) -> None:
         """Keep these out of all calibration that is read from now on, in whichever file or layout they come again."""
         passages = {question.passage or question.question for question in questions}
         self.tested = HeldOutTexts([*passages, *(text for prompt in prompts for text in prompt.requests)])
-        self._held_out_marks = frozenset(each.cluster for each in questions).union(map(prompt_mark, prompts))
+        self._held_out_marks = frozenset(question.cluster for question in questions).union(map(prompt_mark, prompts))
         contents = [(normalised(passage),) for passage in passages] + [prompt.content for prompt in prompts]
         self._held_out_contents = frozenset(contents)
 
@@ -137,7 +102,7 @@ class AnsweringTask(Task):
             return self._own_replies(count)
         copies = {question.cluster for question in splits.all_questions(data) if self._is_held_out(question)}
         held_out = self._held_out_marks | copies
-        passages = splits.calibration_passages(data, count, inputs.seed, held_out, self.workspace.progress.note)
+        passages = splits.calibration_passages(data, count, inputs.seed, held_out, self.note)
         role = f"calibration questions ({samples})" if samples else "calibration questions"
         self.pin_questions(role, digest(repr(passages)))
         asked = CalibrationQuestions(passages, self.prompter_for, self.window)
@@ -159,7 +124,7 @@ class AnsweringTask(Task):
 
     def backend(self, model: LanguageModel) -> InProcess:
         model.require_token_head("calibration on its own answers")
-        place(model, self.workspace.device)
+        place(model, self.device)
         return InProcess(model)
 
     def generate(
@@ -173,7 +138,7 @@ class AnsweringTask(Task):
     ) -> list[Completion]:
         """Return the greedy output for each query. Without a `stage`, no progress is shown."""
         prompter = Prompter(backend.model.tokenizer)
-        progress = self.workspace.progress if stage else self.workspace.progress.quietly()
+        progress = self.progress if stage else self.progress.quietly()
 
         def complete(batch: slice) -> list[Completion]:
             return [reply.greedy for reply in backend.answer(queries[batch], prompter, decoding, progress.check_stop)]
@@ -190,7 +155,7 @@ class AnsweringTask(Task):
 
         def as_result() -> OwnAnswers:
             outputs = compute()
-            return OwnAnswers(detail=[each.text for each in outputs], ended=[each.ended for each in outputs])
+            return OwnAnswers(detail=[output.text for output in outputs], ended=[output.ended for output in outputs])
 
         stored = self.workspace.remembered(f"the original model's {noun}", identity, OwnAnswers, as_result)
         return list(map(Completion, stored.detail, stored.ended or []))
@@ -207,6 +172,6 @@ class AnsweringTask(Task):
             identity = [self.identity, "replies", self.reply_budget, [prompt.messages for prompt in missing[batch]]]
             return self.remembered_outputs("replies", identity, lambda: self.replies_by(self.cached(), missing[batch]))
 
-        replies = generate_in_batches(reply, len(missing), REPLIES_PER_CELL, self.workspace.progress, ORIGINAL_STAGE)
+        replies = generate_in_batches(reply, len(missing), REPLIES_PER_CELL, self.progress, ORIGINAL_STAGE)
         self._replies_by_mark.update(zip(map(prompt_mark, missing), replies, strict=True))
         return [self._replies_by_mark[prompt_mark(prompt)] for prompt in prompts]

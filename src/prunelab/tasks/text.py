@@ -18,8 +18,8 @@ from prunelab.models.kinds.class_mapping import CHECKED_EXAMPLES, checked_pairin
 from prunelab.models.kinds.encoders import Embedder, TextClassifier
 from prunelab.models.kinds.towers import MultiInputModel
 from prunelab.results.prune import ClassDrop
-from prunelab.specs.tasks import TASK_RULES, Gold
-from prunelab.tasks.compared import TIMED_EXAMPLES, ExampleView, Metric, ModelResults
+from prunelab.specs.tasks import TASK_RULES
+from prunelab.tasks.compared import RANKING_EXAMPLES, TIMED_EXAMPLES, ExampleView, Metric, ModelResults
 from prunelab.tasks.image_evaluator import score_logits
 from prunelab.tasks.multi_input import Features, MultiInputTask
 
@@ -87,35 +87,30 @@ class TextTask(MultiInputTask):
     def all_text(self, name: str | None) -> Calibration:
         return Calibration(encoded(self.model, self.calibration_examples(name)[:COUNTED_TEXTS]))
 
-    def test_inputs(self, count: int) -> Calibration:
-        return Calibration(self._test_features(self.model, count), self.batch.size)
+    def test_inputs(self) -> Calibration:
+        return Calibration(self._test_features(self.model, RANKING_EXAMPLES), self.batch.size)
 
     def view(self, index: int) -> ExampleView:
         example = self.test_split[index]
         return ExampleView(" | ".join(filter(None, (example.text, example.second))), example.gold)
 
     def timed_batches(self, model: MultiInputModel) -> list[Input]:
-        return self.in_batches(self._test_features(model, TIMED_EXAMPLES))
+        return Calibration(self._test_features(model, TIMED_EXAMPLES)).input_batches(self.batch.size)
 
 
 class ClassifierTask(TextTask):
-    rules, model_class = TASK_RULES["classifier"], TextClassifier
-
-    @property
-    def _is_multi_label(self) -> bool:
-        return bool(self.model.module.config.problem_type == "multi_label_classification")
-
-    @property
-    def gold(self) -> Gold:
-        return "score" if len(self.model.labels) == 1 and not self._is_multi_label else "label"
-
-    @property
-    def head(self) -> HeadLabels | None:
-        return HeadLabels(self.model.labels, self._is_multi_label) if len(self.model.labels) > 1 else None
+    rules = TASK_RULES["classifier"]
+    open = TextClassifier.load
 
     def read_data(self) -> None:
+        config = self.model.module.config
+        self._is_multi_label = config.problem_type == "multi_label_classification"
+        if len(self.model.labels) > 1:
+            self.head = HeadLabels(self.model.labels, self._is_multi_label)
+        elif not self._is_multi_label:
+            self.gold = "score"
         super().read_data()
-        if getattr(self.model.module.config, "pad_token_id", None) is None:  # A decoder then takes one text at a time.
+        if getattr(config, "pad_token_id", None) is None:  # A decoder then takes one text at a time.
             self.batch.size = 1
         self._head_outputs: dict[str | None, int] = {}
         examples = [*self.development_split, *self.spare, *self.test_split]
@@ -193,7 +188,8 @@ class ClassifierTask(TextTask):
 
 
 class EmbedderTask(TextTask):
-    rules, model_class = TASK_RULES["embedder"], Embedder
+    rules = TASK_RULES["embedder"]
+    open = Embedder.load
 
     def read_data(self) -> None:
         super().read_data()

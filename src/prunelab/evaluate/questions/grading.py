@@ -78,7 +78,7 @@ def grade_reasoning(item: Item, output: Completion) -> OpenAnswer:
         if is_numeric or marks:
             given, *wanted = (_value(in_digits(each, question.language)) for each in (answer, *answers))
             return given in wanted
-        return matching.contains_any(answer, answers, question.language)
+        return any(matching.contains(answer, wanted, question.language) for wanted in answers)
 
     right = gives(question.answers)
     return OpenAnswer(

@@ -132,10 +132,6 @@ def contains(text: str, answer: str, language: str = "en") -> bool:
     return bool(_matches(text, answer, language))
 
 
-def contains_any(text: str, answers: Sequence[str], language: str) -> bool:
-    return any(contains(text, answer, language) for answer in answers)
-
-
 def gold_and_distractor(
     text: str, answers: Sequence[str], distractors: Sequence[str], language: str
 ) -> tuple[bool, bool]:
