@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prunelab.optimizers import DungBeetles, RandomSearch, role_slices
+from prunelab.optimizers import DungBeetles, RandomSearch
 
 BOX = np.full(5, -2.0), np.full(5, 2.0)
 OPTIMUM = np.array([0.9, -1.3, 0.4, 1.5, -0.6])  # away from the origin, to which the beetles are drawn
@@ -26,15 +26,17 @@ def test_the_beetles_beat_random_search_on_a_shifted_sphere():
     assert medians[0] < 1e-3 < 0.05 < medians[1]
 
 
+def role_sizes(population):
+    return np.diff([0, *DungBeetles(*BOX, population, 1, 0).role_starts, population]).tolist()
+
+
 def test_the_papers_roles():
-    assert [each.stop - each.start for each in role_slices(30)] == [6, 6, 7, 11]
+    assert role_sizes(30) == [6, 6, 7, 11]
 
 
 @given(st.integers(4, 200))
 def test_every_role_has_a_beetle_at_any_population(population):
-    slices = role_slices(population)
-    assert all(each.stop > each.start for each in slices)
-    assert slices[-1].stop == population
+    assert min(role_sizes(population)) > 0
 
 
 @pytest.mark.parametrize("kind", [DungBeetles, RandomSearch])

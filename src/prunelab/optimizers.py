@@ -45,7 +45,7 @@ class DungBeetles(RandomSearch):
         super().__init__(lower, upper, population, steps, seed)
         self.positions = self.trials
         self.costs = np.full(population, np.inf)
-        self.roles = role_slices(population)
+        self.role_starts = np.round(np.cumsum(ROLE_SHARES[:-1]) * population / sum(ROLE_SHARES)).astype(int)
 
     def _next_trials(self, costs: np.ndarray) -> np.ndarray:
         rng = self.rng
@@ -54,8 +54,8 @@ class DungBeetles(RandomSearch):
         self.positions = np.where(improved[:, None], self.trials, earlier)
         self.costs = np.where(improved, costs, self.costs)
         latest_best, latest_worst = self.trials[costs.argmin()], self.trials[costs.argmax()]
-        rollers, breeders, foragers, thieves = (self.positions[role] for role in self.roles)
-        rolled = _roll(rng, rollers, earlier[self.roles[0]], latest_worst)
+        rollers, breeders, foragers, thieves = np.split(self.positions, self.role_starts)
+        rolled = _roll(rng, rollers, earlier[: len(rollers)], latest_worst)
         low, high = self._region(latest_best)
         eggs = latest_best + rng.random(breeders.shape) * (breeders - low)
         bred = np.clip(eggs + rng.random(breeders.shape) * (breeders - high), low, high)
@@ -70,11 +70,6 @@ class DungBeetles(RandomSearch):
         """Return centre·(1 ∓ R), in order also where a coordinate is negative. R falls from 1 to 0 over the steps."""
         reach = np.abs(centre) * max(0.0, 1 - self.step / max(self.steps, 1))
         return np.maximum(centre - reach, self.lower), np.minimum(centre + reach, self.upper)
-
-
-def role_slices(population: int) -> list[slice]:
-    ends = np.round(np.cumsum(ROLE_SHARES) * population / sum(ROLE_SHARES)).astype(int)
-    return [slice(start, end) for start, end in zip([0, *ends[:-1]], ends, strict=True)]
 
 
 def _roll(rng: np.random.Generator, x: np.ndarray, earlier: np.ndarray, worst: np.ndarray) -> np.ndarray:

@@ -36,7 +36,7 @@ class AutoSearch:
     def choose(self, run_trials: RunTrials) -> tuple[ChosenChannels, AutoChoice]:
         """Return the step of the trial that won, and why it won."""
         spec = self.spec
-        sparsity = self.spec.sparsity or 0.0
+        sparsity = spec.sparsity or 0.0
         names = [*KAPPA_CLASSES, *(RECONSTRUCTIONS[:1] if spec.widths == "uniform" else RECONSTRUCTIONS)]
         # The predicted class runs first, but the choice is still made from the simplest up.
         order = sorted(names, key=lambda name: name != KAPPA_CLASSES[predicted_kappa(sparsity)])
@@ -52,11 +52,11 @@ class AutoSearch:
             f"it is the simplest trial that no later one clearly beat ({others})."
         )
         step = ChosenChannels(**dict(spec), counts=winner.widths, kept=winner.detail.kept)
-        return step, AutoChoice(chose=winner.trial, reason=reason, trials=list(trials))
+        return step, AutoChoice(chose=winner.trial, reason=reason, trials=trials)
 
     def trial(self, name: str, sparsity: float, checkpoints: Checkpoints) -> TrialCell:
-        self.task.workspace.progress.stage(f"Trying {name}")
-        spec, pruner, repair, kept = self.spec, self.problem.pruner, self.spec.chosen_repair, None
+        self.problem.progress.stage(f"Trying {name}")
+        spec, pruner = self.spec, self.problem.pruner
 
         def search(lower: np.ndarray, upper: np.ndarray, select: Callable[[np.ndarray], Selection]) -> np.ndarray:
             label = trial_label(name, sparsity)
@@ -64,12 +64,14 @@ class AutoSearch:
             return search_proxy(self.problem, label, beetles, select, self.seed, checkpoints)[0]
 
         if name in KAPPA_CLASSES:
-            fusion = Fusion(name, pruner.scores("magnitude"), sparsity, self.seed, widths=pruner.widths(sparsity))
+            signal = self.problem.scores("magnitude")
+            fusion = Fusion(name, signal, sparsity, self.seed, widths=pruner.widths(sparsity))
             selection = fusion.select(search(fusion.lower, fusion.upper, fusion.select))
-            cuts = pruner.repaired(selection, repair, checkpoints=checkpoints)
+            cuts = pruner.repaired(selection, spec.chosen_repair, checkpoints=checkpoints)
             kept = [channels.tolist() for channels in selection]
         else:
-            cuts = pruner.reconstructed(self._widths(name, sparsity, search), repair, checkpoints)
+            cuts = pruner.reconstructed(self._widths(name, sparsity, search), spec.chosen_repair, checkpoints)
+            kept = None
         scored = self.problem.score(cuts, self.task.proxy(self.seed))
         return TrialCell(
             trial=name,

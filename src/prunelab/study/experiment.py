@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.errors import InputError
+from prunelab.errors import InputError, SpecError
 from prunelab.features import (
     Fusion,
     Selection,
@@ -25,7 +25,6 @@ from prunelab.results.base import pack
 from prunelab.results.prune import PackedCorrect
 from prunelab.results.study import DenseCell, FeatureCell, GridCell, MaskDetail, MeasuredSelection, ScorerCell
 from prunelab.specs.jobs import StudySpec
-from prunelab.specs.studies import FusionSettings
 from prunelab.study.problems import ChannelProblem, ExpertProblem, HeadProblem, Problem, StudyTask
 from prunelab.study.rank_problems import KVCacheProblem, TokenProblem
 from prunelab.study.search import search_proxy
@@ -43,14 +42,14 @@ PROBLEMS: dict[str, Callable[..., Problem[Any]]] = {
 }
 
 
-def problem_of(task: StudyTask, spec: StudySpec) -> Problem[Any]:
-    settings = {"repair": spec.repair} if spec.structure == "channels" else {}
-    return PROBLEMS[spec.structure](task, **settings)
-
-
 class Experiment:
-    def __init__(self, problem: Problem[Any], settings: FusionSettings) -> None:
-        self.problem, self.task, self.settings, self.widths = problem, problem.task, settings, problem.widths
+    def __init__(self, task: StudyTask, spec: StudySpec) -> None:
+        self.task, self.spec = task, spec
+        is_channels = spec.structure == "channels"
+        options = {"repair": spec.repair} if is_channels else {}
+        self.problem = PROBLEMS[spec.structure](task, **options)
+        self.identity = [task.identity, spec.repair if is_channels else spec.structure]
+        self.widths = self.problem.widths
         self._measured: dict[str, MeasuredSelection] = {}
         self._plateau_on_proxy: dict[tuple[float, int], float] = {}
 
@@ -71,27 +70,31 @@ class Experiment:
             )
         return self._measured[key]
 
-    def scorer(self, role: Literal["plateau", "baseline"], name: str, sparsity: float, seed: int) -> ScorerCell:
+    def scorer(
+        self, role: Literal["plateau", "baseline"], name: str, sparsity: float, seed: int, label: str
+    ) -> ScorerCell:
+        self.problem.progress.stage(label)
         measured = self._held_out(top_of_each(self.problem.scores(name, seed), sparsity), name)
         return ScorerCell(role=role, method=name, sparsity=sparsity, seed=seed, **dict(measured))
 
     def feature(
         self, feature: str, sparsity: float, seed: int, optimizer: str, label: str, checkpoints: Checkpoints
     ) -> FeatureCell:
-        settings, problem = self.settings, self.problem
-        signal = problem.scores(settings.signal)
-        per_block = settings.weights == "per-block"
-        least_width = max(settings.least_width, problem.min_units / max(self.widths))
+        spec, problem = self.spec, self.problem
+        problem.progress.stage(label)
+        signal = problem.scores(spec.signal)
+        per_block = spec.weights == "per-block"
+        least_width = max(spec.least_width, problem.min_units / max(self.widths))
         fusion = Fusion(feature, signal, sparsity, seed, per_block=per_block, least_width=least_width)
         weights, state = fusion.equal, None
         if optimizer in OPTIMIZERS:
-            budget = (settings.population, settings.iterations)
+            budget = (spec.population, spec.iterations)
             search = OPTIMIZERS[optimizer](fusion.lower, fusion.upper, *budget, seed_from(feature, sparsity, seed))
             weights, state = search_proxy(
-                problem, label, search, fusion.select, seed, checkpoints, settings, self._plateau(sparsity, seed)
+                problem, label, search, fusion.select, seed, checkpoints, spec, self._plateau(sparsity, seed)
             )
         selection = fusion.select(weights)
-        candidate = problem.candidate(selection, settings.signal)
+        candidate = problem.candidate(selection, spec.signal)
         if state and problem.searches_exactly:
             on_proxy = state.race.leader_accuracy
         else:
@@ -108,20 +111,27 @@ class Experiment:
             distinct_candidates=len(state.race.known) if state else None,
             images_scored=state.race.images_scored if state else None,
             proxy_accuracy=on_proxy,
-            **dict(self._held_out(selection, settings.signal, candidate)),
+            **dict(self._held_out(selection, spec.signal, candidate)),
         )
 
     def _plateau(self, sparsity: float, seed: int) -> float:
         """Return the plateau's accuracy on a seed's proxy set."""
-        problem, signal = self.problem, self.settings.signal
+        problem, signal = self.problem, self.spec.signal
         if (sparsity, seed) not in self._plateau_on_proxy:
             candidate = problem.candidate(top_of_each(problem.scores(signal), sparsity), signal, quickly=True)
             scored = problem.score(candidate, self.task.proxy(seed))
             self._plateau_on_proxy[sparsity, seed] = float(scored.correct.mean())
         return self._plateau_on_proxy[sparsity, seed]
 
-    def keeps_enough(self, sparsity: float) -> bool:
+    def _keeps_enough(self, sparsity: float) -> bool:
         return kept_count(max(self.widths), sparsity) >= self.problem.min_units
+
+    def check(self, grid: list[float]) -> None:
+        if too_high := [sparsity for sparsity in grid if not self._keeps_enough(sparsity)]:
+            min_units, width = self.problem.min_units, max(self.widths)
+            remedy = f"Give {int(100 * (1 - min_units / width)) / 100:g} or less."
+            problem = f"{too_high[0]:g} leaves under {min_units} of {width} {self.spec.structure}, which a token needs."
+            raise SpecError({"sparsity": f"{problem} {remedy}"})
 
     def grid(self) -> GridCell:
         self.problem.progress.stage("Finding where the plateau falls")
@@ -129,10 +139,10 @@ class Experiment:
         # The task's own chance is that of the held-out examples, which must not steer the grid.
         chance = int(proxy.labels.flatten().bincount().max()) / proxy.labels.numel()
         original = float(self.problem.score_original(proxy).correct.mean())
-        max_percent = max(percent for percent in range(100) if self.keeps_enough(percent / 100))
+        max_percent = max(percent for percent in range(100) if self._keeps_enough(percent / 100))
         grid = falling_range(partial(self._plateau, seed=0), original, chance, max_percent)
         # With few units, several sparsities keep the same number.
-        by_counts = {tuple(kept_count(width, each) for width in self.widths): each for each in reversed(grid)}
+        by_counts = {tuple(kept_count(width, share) for width in self.widths): share for share in reversed(grid)}
         return GridCell(grid=sorted(by_counts.values()))
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,7 +17,6 @@ from prunelab.steps.structured.scorers import gated
 from prunelab.tasks.image import ImageTask
 from prunelab.tasks.image_evaluator import LabelledImages
 
-T = TypeVar("T")
 EIGENVALUES = 5
 IMAGES = 128
 
@@ -100,17 +98,15 @@ class Expansions:
         model = self.task.model
         return model if model.dtype == torch.float32 else model.copy().ready(model.device, torch.float32)
 
-    def _with_gates(self, work: Callable[[GateLoss], T]) -> T:
-        return self.task.batch.run(
-            lambda size: work(GateLoss(self.model, self.images, max(1, size // 2), self.progress.check_stop))
-        )
+    def _loss(self, batch_size: int) -> GateLoss:
+        return GateLoss(self.model, self.images, max(1, batch_size // 2), self.progress.check_stop)
 
     def spectrum(self) -> SpectrumCell:
         self.progress.stage("Hessian eigenvalues")
-        values, vectors = self._with_gates(GateLoss.leading_eigenpairs)
+        values, vectors = self.task.batch.run(lambda size: self._loss(size).leading_eigenpairs())
         return SpectrumCell(eigenvalues=values.tolist(), detail=Eigenvectors(vectors=vectors.tolist()))
 
     def terms(self, mask: MaskDetail, spectrum: SpectrumCell) -> TaylorTerms:
         self.progress.stage("Taylor terms")
         eigenpairs = np.array(spectrum.eigenvalues), np.array(spectrum.detail.vectors)
-        return self._with_gates(lambda loss: loss.expansion(unpack(mask.kept), *eigenpairs))
+        return self.task.batch.run(lambda size: self._loss(size).expansion(unpack(mask.kept), *eigenpairs))

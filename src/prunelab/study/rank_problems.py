@@ -139,7 +139,8 @@ class TokenProblem(RankProblem[ImageTask]):
 
     @torch.no_grad()
     def read(self, examples: LabelledImages, batch_size: int) -> Activations:
-        last, parts = self.early_blocks[-1], []
+        last = self.early_blocks[-1]
+        parts = []
         forward = last.forward
         storage = storage_for(2 * examples.pixels.nbytes, self.model.device)
 
@@ -190,7 +191,7 @@ class KVCacheProblem(RankProblem[NextTokenTask]):
         if not layers or error > TOLERANCE[self.model.dtype.itemsize]:
             raise InputError(self.refusal)
         lengths = [-layer.scores["magnitude"] for layer in layers.values()]
-        if tied := sum(bool((each.std(-1) < SAME_LENGTH * each.mean(-1)).all()) for each in lengths):
+        if tied := sum(bool((keys.std(-1) < SAME_LENGTH * keys.mean(-1)).all()) for keys in lengths):
             self.progress.note(
                 f"In {tied} of {len(lengths)} layers all keys have the same length, so only rounding ranks them by "
                 "magnitude. --signal attention does not use their lengths."

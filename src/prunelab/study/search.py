@@ -55,10 +55,12 @@ class Race:
         after_batch: Callable[[], None] = lambda: None,
     ) -> None:
         self.evaluator, self.to_candidate, self.after_batch = evaluator, to_candidate, after_batch
-        self.racing, self.launch = racing, launch if evaluator.takes_several else 1
+        self.racing = racing
+        self.launch = launch if evaluator.takes_several else 1
         self.known: dict[str, float] = {}
         self.leader = np.zeros(0)  # This is its probability of the true class on each example.
-        self.leader_cost, self.leader_accuracy, self.images_scored = 2.0, 0.0, 0
+        self.leader_cost, self.leader_accuracy = 2.0, 0.0
+        self.images_scored = 0
 
     def restore(self, state: RaceState, leader: Selection) -> None:
         vars(self).update(state.model_dump())
@@ -80,7 +82,8 @@ class Race:
         start, batches = 0, len(self.evaluator.batches)
         while running and start < batches:
             end = min(max(1, 2 * start), batches) if self.racing and len(running) > 1 else batches
-            entered, running = list(running.items()), {}
+            entered = list(running.items())
+            running = {}
             for first in range(0, len(entered), self.launch):
                 running |= self._advance(dict(entered[first : first + self.launch]), seen, start, end)
             start = end
@@ -139,7 +142,7 @@ def search_proxy(
     settings: FusionSettings | None = None,
     reference: float | None = None,
 ) -> tuple[np.ndarray, SearchState]:
-    """Return the best point that the optimizer finds, and what it took. Without `settings`, it races by magnitude."""
+    """Return the optimizer's best position, and what it took. Without `settings`, it races by magnitude."""
     scorer, racing = (settings.signal, settings.racing) if settings else ("magnitude", True)
     task, progress = problem.task, problem.progress
     on_cpu = task.workspace.device.type == "cpu"
@@ -163,7 +166,7 @@ def search_proxy(
             race.restore(state.race, select(search.best))
         while not search.done:
             progress.stage(label, search.step, search.steps + 1)
-            costs = race.costs([select(point) for point in search.ask()])
+            costs = race.costs([select(position) for position in search.ask()])
             curve = [*state.curve, race.leader_accuracy]
             state = SearchState(costs=[*state.costs, costs], curve=curve, race=RaceState.model_validate(vars(race)))
             checkpoints.save("search", state)
