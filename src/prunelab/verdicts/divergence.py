@@ -14,17 +14,17 @@ MAX_UNSEEN = 0.02  # A server's top-k that misses more of the original's probabi
 def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
     """Return the figures for one record a distinct prompt. A prompt's tokens count as one example."""
     count = len(records)
-    along = [each.along for each in records if each.along]
+    along = [record.along for record in records if record.along]
     shares = {
-        "same_reply": share_of([each.departs is None for each in records]),
-        "looping": share_of([each.pruned.loops for each in records]),
-        "unended": share_of([not each.pruned.ended for each in records]),
-        "dense_looping": share_of([each.dense.loops for each in records]),
-        "dense_unended": share_of([not each.dense.ended for each in records]),
+        "same_reply": share_of([record.departs is None for record in records]),
+        "looping": share_of([record.pruned.loops for record in records]),
+        "unended": share_of([not record.pruned.ended for record in records]),
+        "dense_looping": share_of([record.dense.loops for record in records]),
+        "dense_unended": share_of([not record.dense.ended for record in records]),
     }
     figures: dict[str, float | None] = dict.fromkeys(Divergence.model_fields)
-    figures |= {name: each.rate for name, each in shares.items()}
-    intervals = {name: (each.low, each.high) for name, each in shares.items()}
+    figures |= {name: share.rate for name, share in shares.items()}
+    intervals = {name: (share.low, share.high) for name, share in shares.items()}
 
     def measure_quantile(name: str, by_prompt: Sequence[Sequence[float]], share: float) -> None:
         size = len(by_prompt)
@@ -44,22 +44,22 @@ def divergence_of(records: Sequence[ReplyRecord]) -> Divergence:
             if interval.low < interval.high:
                 intervals[name] = (max(0.0, interval.low), interval.high)
 
-    if departures := [[each.departs] for each in records if each.departs is not None]:
+    if departures := [[record.departs] for record in records if record.departs is not None]:
         measure_quantile("first_divergence", departures, 0.5)
     if along:
-        lengths = [len(each.kl) for each in along]
+        lengths = [len(reply.kl) for reply in along]
         tokens = sum(lengths)
-        unseen = sum(each.unseen for each in along) / tokens
-        same = mean_interval([each.same_top / len(each.kl) for each in along], weights=lengths, lowest=0)
+        unseen = sum(reply.unseen for reply in along) / tokens
+        same = mean_interval([reply.same_top / len(reply.kl) for reply in along], weights=lengths, lowest=0)
         figures |= {"tokens": tokens, "unseen": unseen, "same_top": same.mean}
         intervals["same_top"] = (same.low, same.high)
-        kl = mean_interval([max(0.0, each.mean_kl) for each in along], weights=lengths, lowest=0, highest=np.inf)
-        error = 3 * sum(each.variance for each in along) ** 0.5 / tokens
+        kl = mean_interval([max(0.0, reply.mean_kl) for reply in along], weights=lengths, lowest=0, highest=np.inf)
+        error = 3 * sum(reply.variance for reply in along) ** 0.5 / tokens
         name = "kl" if unseen <= MAX_UNSEEN else "kl_at_least"
         figures[name] = kl.mean
         intervals[name] = (max(0.0, kl.low - error), kl.high + error)
         if name == "kl":
-            measure_quantile("kl_p99", [each.kl for each in along], 0.99)
+            measure_quantile("kl_p99", [reply.kl for reply in along], 0.99)
             figures["kl_error"] = error
     return Divergence.model_validate(figures | {"prompts": count, "intervals": intervals})
 

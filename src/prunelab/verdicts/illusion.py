@@ -6,6 +6,8 @@ from dataclasses import asdict
 from statistics import fmean, median
 from typing import Any
 
+import numpy as np
+
 from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, in_points
 from prunelab.results.probe import (
     ANSWER_FORMATS,
@@ -37,11 +39,11 @@ NEAR_THE_TOP = 10
 MARGIN = 0.01
 
 
-def classify(dense: AnswerRecord, pruned: AnswerRecord, demotion_rank: int) -> tuple[str, str | None]:
+def classify(original: AnswerRecord, pruned: AnswerRecord, demotion_rank: int) -> tuple[str, str | None]:
     """Return a question's outcome, and the fate of a known answer that the pruned model no longer generates."""
     generated, chosen = pruned.open.right, pruned.is_right("choice")
-    if not (dense.open.right and dense.is_right("choice")):
-        return "unpaired" if dense.open.right else "dense_missed", None
+    if not (original.open.right and original.is_right("choice")):
+        return "unpaired" if original.open.right else "dense_missed", None
     without_choice = "said" if generated else "unsaid"
     outcome = without_choice if chosen is None else OUTCOME_OF[generated, chosen]
     if generated or pruned.gold is None:
@@ -58,14 +60,15 @@ def diagnose(rows: Sequence[ItemRow]) -> Diagnosis:
     has_choice = "choice" in dropped
     has_ranks = all(row.pruned.gold for row in rows)
     known = [row for row in rows if row.outcome not in ("unpaired", "dense_missed")]
-    choice_only, missed = ([row for row in rows if row.outcome == name] for name in ("choice_only", "dense_missed"))
+    choice_only = [row for row in rows if row.outcome == "choice_only"]
+    missed = [row for row in rows if row.outcome == "dense_missed"]
     not_generated = [row for row in rows if row.outcome in ("choice_only", "lost")]
     guessed = sum(_guess(row, row.pruned) for row in not_generated)
     compared = known if has_choice else []
-    gaps = [_drop(row, "open") - _drop(row, "choice") for row in rows]
-    counts: dict[str, Any] = dict.fromkeys(OUTCOME_OF.values())
-    if has_choice:
-        counts = {name: sum(row.outcome == name for row in rows) for name in counts}
+    losses = _losses(rows)
+    counts: dict[str, Any] = {
+        name: sum(row.outcome == name for row in rows) if has_choice else None for name in OUTCOME_OF.values()
+    }
     means = [dropped[name].mean for name in ANSWER_FORMATS if name in dropped]
     recovery = _recovery(rows, choice_only) if rows[0].dense.recovery else None
     measured = {"choice": has_choice, "ranks": has_ranks}
@@ -88,7 +91,7 @@ def diagnose(rows: Sequence[ItemRow]) -> Diagnosis:
         rates={outcome: _outcome_rate(compared, outcome) for outcome in OUTCOME_OF.values()}
         | {"picked_of_unsaid": _outcome_rate(not_generated, "choice_only")},
         drops=dropped,
-        delta_pr=clustered_difference(gaps, clusters) if has_choice else None,
+        delta_pr=clustered_difference(losses["open"] - losses["choice"], clusters) if has_choice else None,
         support_gradient=means[0] > means[1] > means[2] if has_choice else None,
         demoted=sum(row.fate == "demoted" for row in rows) if has_ranks else None,
         erased=sum(row.fate == "erased" for row in rows) if has_ranks else None,
@@ -111,7 +114,7 @@ def _share_or_empty(marks: Sequence[bool], clusters: Sequence[str]) -> Rate | Em
 
 
 def _blind(records: Sequence[AnswerRecord]) -> float | None:
-    marks = [each.blind.right for each in records if each.blind]
+    marks = [record.blind.right for record in records if record.blind]
     return fmean(marks) if marks else None
 
 
@@ -136,23 +139,26 @@ def _leads_over_guessing(rows: Sequence[ItemRow], not_generated: Sequence[ItemRo
     return leads
 
 
-def _formats(records: Sequence[AnswerRecord]) -> list[str]:
-    return [name for name in ANSWER_FORMATS if all(each.is_right(name) is not None for each in records)]
+def _marks(records: Sequence[AnswerRecord]) -> dict[str, list[bool]]:
+    """Return whether each record is right, in each format that was measured."""
+    measured = [name for name in ANSWER_FORMATS if all(record.is_right(name) is not None for record in records)]
+    return {name: [bool(record.is_right(name)) for record in records] for name in measured}
 
 
-def _drop(row: ItemRow, name: str) -> int:
-    return bool(row.dense.is_right(name)) - bool(row.pruned.is_right(name))
+def _losses(rows: Sequence[ItemRow]) -> dict[str, np.ndarray]:
+    """Return each question's loss by format: 1 if only the original is right, and -1 if only the pruned model is."""
+    original, pruned = _marks([row.dense for row in rows]), _marks([row.pruned for row in rows])
+    return {name: np.subtract(original[name], marks, dtype=int) for name, marks in pruned.items()}
 
 
 def _drops(rows: Sequence[ItemRow]) -> dict[str, ClusteredDifference]:
     clusters = [row.cluster for row in rows]
-    names = _formats([row.pruned for row in rows])
-    return {name: clustered_difference([_drop(row, name) for row in rows], clusters) for name in names}
+    return {name: clustered_difference(losses, clusters) for name, losses in _losses(rows).items()}
 
 
 def _flips(rows: Sequence[ItemRow]) -> dict[str, Flips]:
-    counts = {name: Counter(_drop(row, name) for row in rows) for name in _formats([row.pruned for row in rows])}
-    return {name: Flips(right_to_wrong=each[1], wrong_to_right=each[-1]) for name, each in counts.items()}
+    counts = {name: Counter(losses) for name, losses in _losses(rows).items()}
+    return {name: Flips(right_to_wrong=count[1], wrong_to_right=count[-1]) for name, count in counts.items()}
 
 
 def _by_source(rows: Sequence[ItemRow], pooled: dict[str, ClusteredDifference]) -> dict[str, SourceFigures]:
@@ -171,23 +177,21 @@ def _by_source(rows: Sequence[ItemRow], pooled: dict[str, ClusteredDifference]) 
 
 
 def _by_format(records: Sequence[AnswerRecord]) -> dict[str, float | None]:
-    measured = {name: fmean(bool(each.is_right(name)) for each in records) for name in _formats(records)}
-    return {name: measured.get(name) for name in ANSWER_FORMATS}
+    return dict.fromkeys(ANSWER_FORMATS) | {name: fmean(marks) for name, marks in _marks(records).items()}
 
 
 def _accuracies(records: Sequence[AnswerRecord], clusters: Sequence[str]) -> Accuracies:
-    rates = {name: share_of([bool(each.is_right(name)) for each in records], clusters) for name in _formats(records)}
+    rates = {name: share_of(marks, clusters) for name, marks in _marks(records).items()}
     for name in ("exact", "cut", "says_distractor"):
-        if None not in (marks := [getattr(each.open, name) for each in records]):
-            rates[name] = share_of(marks, clusters)
-    plain: dict[str, Any] = {"choice": None} | {name: each.rate for name, each in rates.items()}
-    return Accuracies(**plain, f1=fmean(each.open.f1 for each in records), rates=rates)
+        rates[name] = share_of([getattr(record.open, name) for record in records], clusters)
+    plain: dict[str, Any] = {"choice": None} | {name: share.rate for name, share in rates.items()}
+    return Accuracies(**plain, f1=fmean(record.open.f1 for record in records), rates=rates)
 
 
 def _ranks(rows: Sequence[ItemRow]) -> Ranks:
-    dense = [row.dense.gold for row in rows if row.dense.gold]
+    original = [row.dense.gold for row in rows if row.dense.gold]
     pruned = [row.pruned.gold for row in rows if row.pruned.gold]
-    return Ranks(total=len(rows), dense=_medians(dense), pruned=_medians(pruned))
+    return Ranks(total=len(rows), dense=_medians(original), pruned=_medians(pruned))
 
 
 def _medians(golds: Sequence[GoldRanks]) -> RankMedians:
@@ -210,14 +214,14 @@ def _first_token_says_little(records: Sequence[AnswerRecord]) -> bool:
 def _recovery(rows: Sequence[ItemRow], choice_only: Sequence[ItemRow]) -> RecoveryRates:
     def marks(among: Sequence[ItemRow], side: str, name: str) -> tuple[list[bool], list[str]]:
         """Return the marks of the questions on which this way of recovery was tried, and their clusters."""
-        tried = [(row, getattr(row, side).recovery) for row in among]
-        subset = [(each.right[name], row.cluster) for row, each in tried if each and each.right[name] is not None]
-        return [mark for mark, _ in subset], [cluster for _, cluster in subset]
+        tried = [row for row in among if getattr(row, side).recovery.right[name] is not None]
+        return [getattr(row, side).recovery.right[name] for row in tried], [row.cluster for row in tried]
 
     def rates(among: Sequence[ItemRow], side: str) -> dict[str, Rate | EmptyRate]:
         return {name: _share_or_empty(*marks(among, side, name)) for name in RECOVERIES}
 
-    (before, clusters), (after, _) = marks(rows, "dense", "oracle"), marks(rows, "pruned", "oracle")
+    before, clusters = marks(rows, "dense", "oracle")
+    after, _ = marks(rows, "pruned", "oracle")
     drops = [first - second for first, second in zip(before, after, strict=False)]
     return RecoveryRates(
         dense=rates(rows, "dense"),

@@ -89,7 +89,7 @@ def on_classes(collapsed: Sequence[ClassDrop]) -> Finding:
     """Fail a model that has lost a class, however little that moves its overall score."""
     if not collapsed:
         return MET
-    falls = [f"{each.name} from {each.dense:.0%} to {each.pruned:.0%}" for each in collapsed[:NAMED_CLASSES]]
+    falls = [f"{drop.name} from {drop.dense:.0%} to {drop.pruned:.0%}" for drop in collapsed[:NAMED_CLASSES]]
     count = "a class" if len(collapsed) == 1 else f"{len(collapsed):,} classes"
     return Finding("missed", f"The recall of {count} has collapsed: {', '.join(falls)}.")
 

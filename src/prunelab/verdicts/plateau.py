@@ -7,7 +7,7 @@ from statistics import median_low
 
 import numpy as np
 
-from prunelab.features import METER_CHANNELS, has_shape
+from prunelab.features import has_shape
 from prunelab.labels import removed
 from prunelab.results.base import in_points, unpack
 from prunelab.results.study import (
@@ -60,14 +60,14 @@ class Evidence:
 
 
 def study_verdict(
-    results: Sequence[StudyCell],
+    cells: Sequence[StudyCell],
     chance: float,
     spec: StudySpec,
-    mechanism: Mechanism | None = None,
-    widths: Sequence[int] = (METER_CHANNELS,),
-    per_example: int = 1,
+    mechanism: Mechanism | None,
+    widths: Sequence[int],
+    per_example: int,
 ) -> StudyVerdict:
-    evidence = Evidence(results, spec, widths, per_example)
+    evidence = Evidence(cells, spec, widths, per_example)
     classes = [row for sparsity in evidence.grid for row in _class_rows(evidence, sparsity)]
     sparsities = [_sparsity_row(evidence, sparsity, classes, chance) for sparsity in evidence.grid]
     usable = [row for row in sparsities if row.informative]
@@ -93,7 +93,7 @@ def _class_rows(evidence: Evidence, sparsity: float) -> Iterator[ClassRow]:
     spec = evidence.spec
     plateau = evidence.correct("plateau", sparsity)
     correct = {name: evidence.correct(name, sparsity) for name in spec.features}
-    escapes = holm([crossed_effect(each - plateau) for each in correct.values()], spec.level)
+    escapes = holm([crossed_effect(table - plateau) for table in correct.values()], spec.level)
     others = [name for name in correct if name != NOISE] if NOISE in correct else []
     over_noise = holm([crossed_effect(correct[name] - correct[NOISE]) for name in others], spec.level)
     for (name, table), escape in zip(correct.items(), escapes, strict=True):
@@ -173,14 +173,14 @@ def _sentence(row: SparsityRow, classes: list[ClassRow]) -> str:
     head = f"With {removed(row.sparsity)} the plateau is {row.plateau:.1%}"
     if not row.informative:
         return f"{head}: {', '.join(row.flags)}, so it supports nothing."
-    here = [each for each in classes if each.sparsity == row.sparsity]
-    escaping = [each.feature for each in here if each.finding == "escapes"]
-    beyond = [each.feature for each in here if each.over_noise and each.over_noise.low > 0]
+    here = [result for result in classes if result.sparsity == row.sparsity]
+    escaping = [result.feature for result in here if result.finding == "escapes"]
+    beyond = [result.feature for result in here if result.over_noise and result.over_noise.low > 0]
     parts = [f"{head}, below random selection" if row.flags else head]
     parts.append(f"escaped by {', '.join(escaping)}" if escaping else "no class is shown to escape")
-    if any(each.over_noise for each in here):
+    if any(result.over_noise for result in here):
         parts.append(f"Noise is beaten by {', '.join(beyond)}" if beyond else "no class is shown to beat Noise")
-    if beyond and any(each.feature == NOISE and each.escape.mean < 0 for each in here):
+    if beyond and any(result.feature == NOISE and result.escape.mean < 0 for result in here):
         parts[-1] += ", but ends below the plateau itself"
     return "; ".join(parts) + "."
 
@@ -201,10 +201,8 @@ def _lemma(evidence: Evidence) -> Ruling:
 
 
 def _spectrum(evidence: Evidence, usable: list[SparsityRow]) -> Ruling:
-    if not usable:
-        return NO_USABLE_PLATEAU
-    if evidence.spec.seeds < 2:
-        return ONE_SEED
+    if not usable or evidence.spec.seeds < 2:
+        return ONE_SEED if usable else NO_USABLE_PLATEAU
     if any(row.measured_kappa is None for row in usable):
         return NOT_TESTED, "needs Noise and a class with κ of 1 or 2"
     measured = [row.measured_kappa or 0 for row in usable]
@@ -264,7 +262,7 @@ def _agreement(evidence: Evidence, usable: list[SparsityRow], classes: list[Clas
     if not all(zones) or len(searched) < 2:
         return NOT_TESTED, "needs both zones on the grid, and 2 classes with κ of 1 or 2"
     zone_0, zone_1 = (
-        np.array([np.mean([overlap[name, each] for each in zone]) for name in searched]) for zone in zones
+        np.array([np.mean([overlap[name, sparsity] for sparsity in zone]) for name in searched]) for zone in zones
     )
     gap = crossed_effect((zone_0 - zone_1)[None]).summary(evidence.spec.level)
     outcome = outcome_of(supported=gap.low > 0, contradicted=gap.high <= 0)

@@ -127,7 +127,8 @@ class ExactShapes:
 
     def _calls(self, tokens: ForwardPass) -> Iterator[Call]:
         """Join neighbouring rows into calls. In decoding, a call for each row would cost more than its FLOPs."""
-        slots, call, shortest = tokens.slot.tolist(), None, 0
+        slots = tokens.slot.tolist()
+        call, shortest = None, 0
         for row, (first, last) in enumerate(pairwise([0, *tokens.counts.cumsum().tolist()])):
             for start, end in pairwise([*range(first, last, self.call_tokens), last]):
                 length = slots[end - 1] + 1
@@ -172,8 +173,9 @@ class FixedShapes:
 
     def passes(self, row: np.ndarray, slot: np.ndarray) -> list[np.ndarray]:
         order = np.lexsort((slot, row))
-        strip = slot // self.prompt_columns
-        return [part for each in np.unique(strip) for part in _in_parts(order[strip[order] == each], self.pass_tokens)]
+        strips = slot[order] // self.prompt_columns
+        by_strip = (order[strips == strip] for strip in np.unique(strips))
+        return [part for numbers in by_strip for part in _in_parts(numbers, self.pass_tokens)]
 
     def padded(self, tokens: int) -> int:
         step = min(256, next_power(2, max(16, tokens)))
@@ -302,7 +304,7 @@ class TreeAttention:
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         if options.get("s_aux") is not None:
             raise NotImplementedError("attention sinks")
-        query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
         keys, values = self.cache.store(layer, self.tokens.row, self.tokens.slot, [key, value])
         query = query.unflatten(1, (key.shape[1], -1))
         window = options.get("sliding_window")

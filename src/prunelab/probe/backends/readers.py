@@ -56,13 +56,13 @@ class TreeLayout:
     def tokens(self, numbers: np.ndarray) -> ForwardPass:
         row = self.cache.row[numbers]
         at, column = upload(np.stack([numbers, np.arange(len(row)) - np.searchsorted(row, row)]), self.cache.device)
-        rows, slots = (each[at] for each in self.cache.indices)
+        rows, slots = (index[at] for index in self.cache.indices)
         counts = np.bincount(row, minlength=self.cache.rows)
         return ForwardPass(self._tokens[at], self.positions[at], rows, slots, column, self.visible(at), counts)
 
     def visible(self, numbers: Tensor) -> Tensor:
         """Return the mask of each token's ancestors: the earlier ones in its row whose descendants reach up to it."""
-        rows, slots = (each[numbers] for each in self.cache.indices)
+        rows, slots = (index[numbers] for index in self.cache.indices)
         is_earlier = torch.arange(self.cache.slots, device=slots.device) <= slots[:, None]
         return is_earlier & (slots[:, None] <= self._last_below[rows])
 
@@ -80,7 +80,8 @@ class BranchingReader:
     _layout: TreeLayout
 
     def __init__(self, module: Any, shapes: Shapes) -> None:
-        self.module, self.shapes, self.device = module, shapes, module.get_input_embeddings().weight.device
+        self.module, self.shapes = module, shapes
+        self.device = module.get_input_embeddings().weight.device
         self.tokens_read = 0
         self.windows_seen: set[int | None] = set()
 
@@ -187,7 +188,8 @@ class PlainReader:
         self._frontier = [(tokens, self._forward(tokens)[1]) for tokens in paths]
 
     def extend(self, parents: Tensor, tokens: Tensor, live: Tensor) -> Iterator[Tensor]:
-        earlier, self._frontier, rows = self._frontier, [], []
+        earlier, self._frontier = self._frontier, []
+        rows = []
         for parent, token in zip(parents.masked_fill(~live, -1).tolist(), tokens.split(1), strict=True):
             if parent >= 0:
                 sequence = torch.cat([earlier[parent][0], token])

@@ -23,7 +23,7 @@ class OptionScorer:
             if query.options:
                 self._add(query, start)
         self.children: dict[Node, list[Node]] = {}  # They are listed by the node whose logits score them.
-        for node in dict.fromkeys(node for each in self.options for option in each for node in option):
+        for node in dict.fromkeys(node for paths in self.options for option in paths for node in option):
             assert node.parent is not None
             self.children.setdefault(node.parent, []).append(node)
         self._ranked = {node for answer in self.answers for node in answer}
@@ -32,7 +32,7 @@ class OptionScorer:
 
     def _add(self, query: Query, start: Node) -> None:
         prompt = start.tokens()
-        sequences = self.prompter.encode([self.prompter.joined(query.prompt, each) for each in query.options])
+        sequences = self.prompter.encode([self.prompter.joined(query.prompt, option) for option in query.options])
         fork = start.path()[scoring_start(prompt, sequences) - 1]
         self.options.append([fork.extended(sequence[fork.position + 1 :]).path(fork) for sequence in sequences])
         answer_start = scoring_start(prompt, [sequences[query.gold]]) - fork.position - 1
@@ -42,7 +42,7 @@ class OptionScorer:
         """Score the options' tokens that follow these nodes, given the logits after them."""
         for start in range(0, len(parents), ROWS_AT_A_TIME):
             part = slice(start, start + ROWS_AT_A_TIME)
-            pairs = [(row, child) for row, each in enumerate(parents[part]) for child in self.children.get(each, [])]
+            pairs = [(row, child) for row, node in enumerate(parents[part]) for child in self.children.get(node, [])]
             if not pairs:
                 continue
             pairs.sort(key=lambda pair: pair[1] not in self._ranked)
@@ -88,5 +88,5 @@ def gold_ranks(first_token: str, ranks: Sequence[int], log_probs: Sequence[float
 
 
 def _on_host(parts: Sequence[tuple[list[Node], Tensor]]) -> dict[Node, float]:
-    nodes = (node for each, _ in parts for node in each)
+    nodes = (node for scored, _ in parts for node in scored)
     return dict(zip(nodes, torch.cat([values for _, values in parts]).tolist(), strict=True))

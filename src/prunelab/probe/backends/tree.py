@@ -52,10 +52,10 @@ def depth_first(wanted: Sequence[Node]) -> dict[Node, int]:
         order.append(waiting.pop())
         waiting += below[order[-1]]
     counts = dict.fromkeys(order, 0)
-    for each in reversed(order):
-        if each.parent:
-            counts[each.parent] += counts[each] + 1
-    return {each: count for each, count in counts.items() if each.parent}
+    for node in reversed(order):
+        if node.parent:
+            counts[node.parent] += counts[node] + 1
+    return {node: count for node, count in counts.items() if node.parent}
 
 
 class Reader(Protocol):

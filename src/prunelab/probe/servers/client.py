@@ -147,7 +147,8 @@ class Client:
         """POST the body, or GET if there is none. A trial passes `retries_of_500`, to give up sooner on that status."""
         tries = 0
         while True:
-            tries, asked_wait = tries + 1, 0.0
+            tries += 1
+            asked_wait = 0.0
             try:
                 async with asyncio.timeout(self.settings.timeout):
                     response = await self._http.request("GET" if body is None else "POST", path, json=body)
@@ -157,7 +158,8 @@ class Client:
                 if is_absent or tries > self.settings.retries:
                     raise RunError(self._no_reply(error, tries)) from None
             else:
-                self._has_answered, status = True, response.status_code
+                self._has_answered = True
+                status = response.status_code
                 if response.is_success:
                     return self._parsed(response, path)
                 retries = retries_of_500 if status == 500 and retries_of_500 is not None else self.settings.retries

@@ -92,8 +92,9 @@ class Completions(Dialect):
 
     async def score(self, prompt: list[int], options: Sequence[list[int]], gold: int, slot: int) -> list[list[Scored]]:
         request, parse = (RANKED, _ranked) if "ranks" in self.capabilities else (ECHOED, _echoed)
+        sequences = [prompt + option for option in options]
         with self.client.parsing():
-            return [parse(await self._post(prompt + each, request), prompt + each, len(prompt)) for each in options]
+            return [parse(await self._post(tokens, request), tokens, len(prompt)) for tokens in sequences]
 
     async def divergences(self, reference: ReferenceReply, slot: int) -> list[TokenDivergence]:
         tokens = reference.prompt + reference.reply

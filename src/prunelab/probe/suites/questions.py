@@ -83,7 +83,8 @@ def item_set(
     if few := sum(not item.question.options and len(item.distractors) < DISTRACTORS for item in items):
         report(f"{few} questions have fewer than {DISTRACTORS + 1} options, since few answers are of their type.")
     examples = examples_for(pool if spec.recovery and not is_reasoning else [], items, spec.seed)
-    too_long, lengths, longest = set(), [], 0
+    too_long, longest = set(), 0
+    lengths: dict[int, int] = {}
     for prompter, context in models:
         room = min(context, MAX_PROMPT_TOKENS) - budget(prompter)
         for index, item in enumerate(items):
@@ -91,12 +92,13 @@ def item_set(
             if is_reasoning:
                 texts.append(prompter.rendered(prompter.reasoning_messages(item.question)))
             one_shot, *required = prompter.lengths(texts)
-            lengths.append(max(required))
-            if lengths[-1] >= room:
+            length = max(required)
+            lengths.setdefault(index, length)  # The original's tokens count.
+            if length >= room:
                 too_long.add(index)
             if one_shot >= room:
                 examples[index] = None
-            longest = max([longest, *(length for length in (lengths[-1], one_shot) if length < room)])
+            longest = max([longest, *(size for size in (length, one_shot) if size < room)])
     if too_long:
         report(f"{len(too_long)} questions are left out, since they are too long for the model.")
     texts = [item.question.passage or item.question.question for item in items]
