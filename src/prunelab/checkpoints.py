@@ -49,8 +49,10 @@ class Checkpoints:
                 key: tensor.detach().to("cpu", copy=users[tensor.untyped_storage().data_ptr()] > 1).contiguous()
                 for key, tensor in tensors.items()
             }
-            with staged(self.folder / f"{name}.safetensors") as draft:
-                save_file(on_host, draft, metadata={"report": json.dumps(report or {}), "checksum": _total(on_host)})
+            with staged(self.folder / f"{name}.safetensors") as temporary:
+                save_file(
+                    on_host, temporary, metadata={"report": json.dumps(report or {}), "checksum": _total(on_host)}
+                )
 
     def load_tensors(self, name: str) -> tuple[dict[str, Tensor], Json] | None:
         """Return the tensors and the report that was saved with them, or None if there are none."""

@@ -33,7 +33,7 @@ async def start(spec: Spec, *, runs_dir: str | Path | None = None, linger: float
         queues, prepared = _queues(spec), prepare(spec)
         with writing_to(root):
             run = folder.create_run(root, spec, queues)
-            _place(run, linger, prepared)
+            _hand_to_workers(run, linger, prepared)
         return run
 
     return await asyncio.to_thread(queue)
@@ -115,7 +115,7 @@ async def resume(run: Run, *, device: str | None = None, linger: float = 0) -> N
                 if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
                     return  # Another resume won.
                 raise
-            _place(run, linger, prepared)
+            _hand_to_workers(run, linger, prepared)
 
     await asyncio.to_thread(queue)
 
@@ -137,7 +137,7 @@ def _queues(spec: Spec) -> list[str]:
     return [] if spec.slurm else queues_for(spec.device)
 
 
-def _place(run: Run, linger: float, prepared: Prepared) -> None:
+def _hand_to_workers(run: Run, linger: float, prepared: Prepared) -> None:
     """Hand the run's latest attempt to Slurm, or to the workers of this host."""
     attempt = run.attempt
     try:

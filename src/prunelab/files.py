@@ -86,17 +86,17 @@ def working_folder() -> Path:
 def staged(target: Path) -> Iterator[Path]:
     """Yield a path beside `target` that takes its place on success, so that no reader sees half a file or folder."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield draft
+        yield temporary
         if target.suffix == ".safetensors":
-            inherit_permissions(draft)
-        draft.replace(target)
+            inherit_permissions(temporary)
+        temporary.replace(target)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
+        if temporary.is_dir():
+            shutil.rmtree(temporary, ignore_errors=True)
         else:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def inherit_permissions(weights: Path) -> None:
@@ -110,8 +110,8 @@ def is_model_card(path: Path) -> bool:
 
 
 def write_json(path: Path, value: Any, *, allow_nan: bool = False) -> None:
-    with staged(path) as draft:
-        draft.write_text(json.dumps(value, allow_nan=allow_nan), encoding="utf-8")
+    with staged(path) as temporary:
+        temporary.write_text(json.dumps(value, allow_nan=allow_nan), encoding="utf-8")
 
 
 def read_json(path: Path) -> Any:
@@ -145,7 +145,7 @@ def is_named_by(path: Path, name: str) -> bool:
     """Return whether `name`, which may hold a `*`, is the end of this path or of one of its folders."""
     parts = tuple(part for part in Path(name).parts if part not in ("..", "~"))
     return bool(parts) and any(
-        place.parts[-len(parts) :] == parts or place.match(str(Path(*parts))) for place in (path, *path.parents)
+        entry.parts[-len(parts) :] == parts or entry.match(str(Path(*parts))) for entry in (path, *path.parents)
     )
 
 

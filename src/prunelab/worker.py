@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import shutil
 import signal
 import site
 import sys
@@ -37,8 +38,10 @@ def execute(attempt: Attempt, name: str, device: str, cache: "WorkerCache | None
         from prunelab.tasks.cache import WorkerCache
 
         cache = cache or WorkerCache()
-        attempt.run.discard_scratch(keep=attempt)
-        with suppress(Stopped), scratch_in(attempt.scratch / name):
+        for scratch in attempt.run.path.glob("attempts/*/scratch"):
+            if scratch.parent != attempt.path:  # A killed worker left it behind.
+                shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(Stopped), scratch_in(attempt.path / "scratch" / name):
             write_json(attempt.run.result_path, run_job(Context(attempt, name, device, cache)).model_dump())
             attempt.run.kept_result.unlink(missing_ok=True)
     except Exception as error:
@@ -67,7 +70,7 @@ def explain(error: Exception, attempt: Attempt) -> str:
 
 
 @contextmanager
-def attending(attempt: Attempt, name: str) -> Iterator[None]:
+def working_on(attempt: Attempt, name: str) -> Iterator[None]:
     """Be this run's worker: alive in its folder, printing to its log, and importing from where it was started."""
     for quiet in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS", "TQDM_DISABLE"):
         os.environ.setdefault(quiet, "1")
@@ -124,7 +127,7 @@ class ArrayTask:
             os.environ.setdefault("OMP_NUM_THREADS", str(allotted_cores()))
             if self.caches and all(Path(cache).exists() for cache in self.caches):
                 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # Behind a firewall, asking the hub may hang.
-            with attending(attempt, name):
+            with working_on(attempt, name):
                 execute(attempt, name, "cpu" if attempt.run.spec.device == "cpu" else "auto")
 
     def checkpoint(self, path: str, index: int) -> Any:
@@ -212,7 +215,7 @@ class Worker:
 
     def _take(self, attempt: Attempt) -> None:
         name, self.attempt = self.inbox.queue, attempt
-        with self._failing(attempt), attending(attempt, name):
+        with self._failing(attempt), working_on(attempt, name):
             self.cache = execute(attempt, name, self.inbox.device_for(attempt), self.cache)
         self.attempt = None
         self.inbox.withdraw(attempt)

@@ -60,8 +60,8 @@ def test_clean_keeps_what_a_resume_or_a_live_worker_needs_and_a_dry_run_deletes_
     spent, awaited = stored(runs / "cells" / "spent.json", 100), stored(runs / "cells" / "awaited.json", 1)
     orphan, fitted = (stored(cache_dir() / "models" / name / "w", 20).parent for name in ("orphan", "fitted"))
     done, killed, live = a_run(runs, spent), a_run(runs, awaited, fitted, is_done=False), a_run(runs, is_done=False)
-    junk = [stored(done.path / "checkpoints" / "a", 3), stored(killed.attempt.scratch / "cpu" / "dense.onnx", 4)]
-    kept = [awaited, fitted, stored(killed.path / "checkpoints" / "a", 1), stored(live.attempt.scratch / "b", 1)]
+    junk = [stored(done.path / "checkpoints" / "a", 3), stored(killed.attempt.path / "scratch/cpu" / "dense.onnx", 4)]
+    kept = [awaited, fitted, stored(killed.path / "checkpoints" / "a", 1), stored(live.attempt.path / "scratch/b", 1)]
     with presence.present(live.attempt.worker_file("cpu")):
         said = json.loads(CliRunner().invoke(app, ["clean", "--dry-run", "--json"]).stdout)
         assert said["freed"] == {"cached_cells": 100, "fine_tuned_models": 20, "temporary_files": 7}
@@ -97,7 +97,7 @@ def test_a_runs_folder_with_a_newline_is_refused():
 
 
 def test_no_part_of_a_run_writes_to_the_systems_temporary_folder():
-    package, outside_runs = Path(prunelab.__file__).parent, ("cli/doctor.py", "runs/login.py")
+    package, outside_runs = Path(prunelab.__file__).parent, ("cli/machine.py", "runs/login.py")
     call = re.compile(r"tempfile\.(?:\w*Temporary\w+|mk[ds]temp)\((?![^)]*dir=)")
     found = [str(path.relative_to(package)) for path in package.rglob("*.py") if call.search(path.read_text("utf-8"))]
     assert sorted(found) == sorted(outside_runs)

@@ -43,7 +43,9 @@ def package_versions() -> dict[str, str]:
 
 class RunProgress(Progress):
     def __init__(self, attempt: Attempt, worker: str) -> None:
-        self.attempt, self.notes, self.warnings = attempt, list[str](), list[str]()
+        self.attempt = attempt
+        self.notes: list[str] = []
+        self.warnings: list[str] = []
         self._events_file = attempt.events_file(worker)
         self._reported = ("", 0.0)
 

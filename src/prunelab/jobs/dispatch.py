@@ -1,4 +1,4 @@
-"""From a spec's kind to its job."""
+"""Check a run, hand it to the job of its kind, and add the notes that the job made on its way."""
 
 from importlib import import_module
 

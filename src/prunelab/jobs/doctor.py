@@ -73,10 +73,10 @@ def _version(package: str) -> str | None:
 
 def logout_kills_work(root: Path = Path("/")) -> bool:
     """Return whether systemd-logind's KillUserProcesses applies, which ends even detached processes."""
-    places = [root / prefix / "systemd" for prefix in ("usr/lib", "run", "etc")]
-    drop_ins = sorted((path for place in places for path in place.glob("logind.conf.d/*.conf")), key=lambda p: p.name)
+    folders = [root / prefix / "systemd" for prefix in ("usr/lib", "run", "etc")]
+    drop_ins = [path for folder in folders for path in folder.glob("logind.conf.d/*.conf")]
     settings = configparser.ConfigParser(strict=False, interpolation=None)
-    settings.read([*(place / "logind.conf" for place in places), *drop_ins])
+    settings.read([folder / "logind.conf" for folder in folders] + sorted(drop_ins, key=lambda path: path.name))
     login, user = settings["Login"] if "Login" in settings else settings["DEFAULT"], getpass.getuser()
     if user in login.get("KillExcludeUsers", "root").split():
         return False

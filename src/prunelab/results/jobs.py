@@ -36,16 +36,7 @@ RESULTS: dict[str, type[JobResult]] = {
     "probe": ProbeResult,
     "shrink": ShrinkResult,
 }
-CellSummary = (
-    FeatureSummary
-    | ScorerSummary
-    | PrunedTallies
-    | AnswerTallies
-    | PruneResult
-    | FinetuneResult
-    | Candidate
-    | ShrinkResult
-)
+CellSummary = FeatureSummary | ScorerSummary | PrunedTallies | AnswerTallies | PruneResult | Candidate | ShrinkResult
 CELL_SUMMARIES: TypeAdapter[CellSummary] = TypeAdapter(CellSummary, config=ConfigDict(defer_build=True))
 
 

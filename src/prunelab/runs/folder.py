@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import time
 import tomllib
 import uuid
@@ -24,7 +23,7 @@ from prunelab.specs.load import to_toml, validate
 
 ACTIVE = ("queued", "running")
 MAX_NAME = 80
-BALLAST_BYTES = 1 << 16
+BALLAST_BYTES = 1 << 16  # of a file that reserves room for a failure's message
 PLACING_SECONDS = 60  # for a starter to find or start a worker
 DAMAGE = (OSError, ValueError, KeyError, TypeError)  # what reading a damaged run may raise
 
@@ -85,11 +84,6 @@ class Attempt:
     def slurm_notes(self) -> list[str]:
         return json_object_in(self.path / "slurm.json").get("notes", [])
 
-    @property
-    def scratch(self) -> Path:
-        """The folder that holds each worker's temporary files."""
-        return self.path / "scratch"
-
     def request_stop(self) -> None:
         (self.path / "stop").touch()
 
@@ -144,8 +138,8 @@ class Run:
     def rename(self, name: str) -> None:
         """Name the run, or remove its name if `name` is empty."""
         try:
-            with staged(self.path / "name") as draft:
-                draft.write_text(checked_name(name), encoding="utf-8")
+            with staged(self.path / "name") as temporary:
+                temporary.write_text(checked_name(name), encoding="utf-8")
         except OSError as error:
             raise InputError(f"Cannot name run {self.id}: {error.strerror}.") from error
 
@@ -192,7 +186,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """One of queued, running, done, stopped, interrupted and failed."""
+        """The run is queued, running, done, stopped, interrupted or failed."""
         attempt = self.attempt
         # These are read in the order that a worker changes them, so that no step is missed between two looks.
         awaited, abandoned = attempt.awaited_queues(), attempt.abandoned_queues()
@@ -208,12 +202,6 @@ class Run:
         if awaited or (attempt.request["slurm"] and slurm.is_waiting(attempt.slurm_job, attempt.request["time"])):
             return "queued"
         return "interrupted"
-
-    def discard_scratch(self, keep: Attempt) -> None:
-        """Delete the temporary files that killed workers left behind."""
-        for attempt in map(Attempt, (self.path / "attempts").glob("[0-9]*")):
-            if attempt != keep:
-                shutil.rmtree(attempt.scratch, ignore_errors=True)
 
     def typed_result(self) -> JobResult:
         if (status := self.status) != "done":
@@ -259,18 +247,18 @@ def create_run(root: Path, spec: Spec, queues: list[str]) -> Run:
     now = time.time()
     # Milliseconds keep runs that start together in order.
     stamp = time.strftime("%y%m%d-%H%M%S", time.gmtime(now)) + f"-{int(now % 1 * 1000):03d}{uuid.uuid4().hex[:3]}"
-    with staged(root / stamp) as draft:
-        draft.mkdir()
-        (draft / "spec.toml").write_text(to_toml(spec), encoding="utf-8")
-        add_attempt(Run(draft), 1, queues, on_slurm=spec.slurm, device=spec.device)
+    with staged(root / stamp) as temporary:
+        temporary.mkdir()
+        (temporary / "spec.toml").write_text(to_toml(spec), encoding="utf-8")
+        add_attempt(Run(temporary), 1, queues, on_slurm=spec.slurm, device=spec.device)
     return Run(root / stamp)
 
 
 def add_attempt(run: Run, number: int, queues: list[str], *, on_slurm: bool, device: str | None = None) -> None:
     """Add an attempt, or raise OSError if it exists, so that only one of two simultaneous resumes wins."""
-    with staged(run.path / "attempts" / f"{number:04d}") as draft:
-        (draft / "workers").mkdir(parents=True)
-        (draft / "ballast").write_bytes(os.urandom(BALLAST_BYTES))
+    with staged(run.path / "attempts" / f"{number:04d}") as temporary:
+        (temporary / "workers").mkdir(parents=True)
+        (temporary / "ballast").write_bytes(os.urandom(BALLAST_BYTES))
         request = {
             "format": FORMAT,
             "time": time.time(),
@@ -280,7 +268,7 @@ def add_attempt(run: Run, number: int, queues: list[str], *, on_slurm: bool, dev
             "slurm": on_slurm,
             "environment": presence.environment_fingerprint(),
         }
-        write_json(draft / "request.json", request)
+        write_json(temporary / "request.json", request)
 
 
 def all_runs(root: Path) -> list[Run]:

@@ -53,8 +53,8 @@ def present(path: Path) -> Iterator[None]:
 
     # The hash covers the pid and the start time. Unlike `create_time`, it stays the same when the clock is set.
     identity = hash(psutil.Process())
-    with staged(path) as draft:
-        draft.write_text(f"{host()}\n{os.getpid()}\n{_process_table()}\n{identity}\n", encoding="utf-8")
+    with staged(path) as temporary:
+        temporary.write_text(f"{host()}\n{os.getpid()}\n{_process_table()}\n{identity}\n", encoding="utf-8")
     leaving = threading.Event()
 
     def beat() -> None:

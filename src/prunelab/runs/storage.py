@@ -24,8 +24,8 @@ def record_use(run: Run, path: Path) -> None:
     with (run.path / USES).open("a", encoding="utf-8") as file:
         file.write(f"{path.name}\n")
     if path.parent == _models_dir():  # One cache may serve several runs folders.
-        with staged(_models_dir() / ".runs-folders" / digest(str(run.path.parent))) as draft:
-            draft.write_bytes(os.fsencode(run.path.parent))
+        with staged(_models_dir() / ".runs-folders" / digest(str(run.path.parent))) as temporary:
+            temporary.write_bytes(os.fsencode(run.path.parent))
 
 
 def _used_by(runs: Iterable[Run]) -> set[str]:

@@ -132,7 +132,7 @@ def run_check(check: Check, models: Models, device: str | None) -> CheckResult:
             logs = [path for path in models.folder.glob("runs/*/worker.log") if path.stat().st_mtime >= start]
             traces = [traceback.format_exc(), *(path.read_text(encoding="utf-8") for path in logs), printed.getvalue()]
             cause = str(failure).partition("\n")[0] or type(failure).__name__
-            error = without_tokens(cause) + _place_in("".join(traces))
+            error = without_tokens(cause) + _location_in("".join(traces))
     return CheckResult(
         name=check.name,
         passed=error is None and (difference or 0) <= check.allowed,
@@ -143,9 +143,9 @@ def run_check(check: Check, models: Models, device: str | None) -> CheckResult:
     )
 
 
-def _place_in(trace: str) -> str:
-    places = re.findall(r'File ".*/prunelab/(.*?\.py)", line (\d+)', trace)
-    return " (at {}:{})".format(*places[-1]) if places else ""
+def _location_in(trace: str) -> str:
+    frames = re.findall(r'File ".*/prunelab/(.*?\.py)", line (\d+)', trace)
+    return " (at {}:{})".format(*frames[-1]) if frames else ""
 
 
 def _figures(check: Check, models: Models, device: str) -> Sequence[Any]:

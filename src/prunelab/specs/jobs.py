@@ -10,7 +10,7 @@ from prunelab.errors import SpecError
 from prunelab.formats import DEFAULT_FORMAT, FORMATS, either, single_file_format, single_files, types_help
 from prunelab.specs import needs, probing, values
 from prunelab.specs.budgets import SEARCHING, BudgetSettings
-from prunelab.specs.choices import METHODS, UNITS, WEIGHT_METHODS, is_served
+from prunelab.specs.choices import METHODS, PAPER_GRID, UNITS, WEIGHT_METHODS, is_served
 from prunelab.specs.needs import Harmless, only_for
 from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings
 from prunelab.specs.recipes import Recipe, listed_recipes
@@ -128,8 +128,8 @@ class StudySpec(TableSettings, StudySettings, ImageSettings, Job):
             raise SpecError({"structure": f"{self.model} is {words}, whose study takes {others}."})
         if reads_text and self.finetune:
             raise SpecError({"finetune": "it fits image models only. Drop it."})
-        if not reads_text and (given := self.model_dump(include={"window"}, exclude_defaults=True)):
-            raise SpecError(dict.fromkeys(given, "it is for a language model's text. Drop it."))
+        if not reads_text and self.window:
+            raise SpecError({"window": "it is for a language model's text. Drop it."})
 
 
 class ReadingSettings(TableSettings):
@@ -277,7 +277,7 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
 
     @property
     def pruned_models(self) -> list[str]:
-        return [self.pruned] if isinstance(self.pruned, str) else self.pruned or []
+        return values.names_in(self.pruned)
 
     @staticmethod
     def pruned_role(number: int) -> str:
@@ -386,7 +386,8 @@ TABLE_KEYS = ("kind", "finetune", "prompts", "steps", "fingerprints")  # set wit
 
 def cell_count(spec: Spec) -> int:
     if isinstance(spec, StudySpec):
-        return spec.cell_count
-    if isinstance(spec, ProbeSpec) and spec.steps:
-        return len(spec.listed_recipes())
-    return max(len(spec.sweep), len(spec.pruned_models)) if isinstance(spec, ProbeSpec) else 1
+        sparsities = PAPER_GRID if spec.sparsity == "auto" else spec.sparsity
+        return len(spec.features) * len(sparsities) * spec.seeds
+    if isinstance(spec, ProbeSpec):
+        return len(spec.listed_recipes()) if spec.steps else max(len(spec.sweep), len(spec.pruned_models))
+    return 1

@@ -15,20 +15,14 @@ import tomli_w
 
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.files import Json, did_you_mean, is_utf8, read_text, user_path, working_folder
+from prunelab.specs.choices import RESERVED_NAMES
 from prunelab.specs.jobs import FORMAT, KINDS, TABLE_KEYS, Spec, Training, cell_count
 from prunelab.specs.needs import refuse_unused
 from prunelab.specs.probing import Prompts
-from prunelab.specs.sources import (
-    RESERVED_NAMES,
-    SOURCE_KEYS,
-    check_names,
-    file_ending,
-    names_in,
-    refuse_shared_encoding,
-)
+from prunelab.specs.sources import SOURCE_KEYS, check_names, file_ending, refuse_shared_encoding
 from prunelab.specs.tasks import TaskRules
 from prunelab.specs.unused import refuse_unused_keys, unused_keys, unused_with_any_model
-from prunelab.specs.values import as_list, parse_sparsity, validated
+from prunelab.specs.values import as_list, names_in, parse_sparsity, validated
 
 MAX_SPEC_MIB = 1
 MAX_NESTING = 8
@@ -166,10 +160,10 @@ def overridden_spec(base: Json, values: Json) -> Spec:
     A setting that would do nothing is refused, unless it comes from `base` and only the changes took its effect away.
     """
     values = _with_export_format(values)
-    spec = _settled(values)
+    spec = _checked_spec(values)
     inherited = {key for key in base if values.get(key) == base[key]}
     if values != base and (left_over := unused_with_any_model(spec) & inherited):
-        spec = _settled(_without(values, left_over & _keys_in_use(base)))
+        spec = _checked_spec(_without(values, left_over & _keys_in_use(base)))
     refuse_unused_keys(spec)
     if not spec.slurm:  # Even at its default value, such a flag shows that the run was meant for a cluster.
         given = [key for key, value in values.items() if value is not None and key not in inherited]
@@ -180,12 +174,12 @@ def overridden_spec(base: Json, values: Json) -> Spec:
 
 def derived_spec(values: Json, /, **changes: Any) -> Spec:
     """Return a spec that prunelab makes from the settings of another job, without those that it has no use for."""
-    return _settled(without_unused_keys(values | changes))
+    return _checked_spec(without_unused_keys(values | changes))
 
 
 def without_unused_keys(values: Json, rules: TaskRules | None = None) -> Json:
     """Drop the keys that would have no effect. `rules` are those of the model's kind, if that is known."""
-    spec = _settled(values)
+    spec = _checked_spec(values)
     unused = unused_with_any_model(spec)
     with suppress(InputError):  # The run will say why this kind of model cannot take the spec.
         unused.update(unused_keys(spec, rules))
@@ -200,26 +194,22 @@ def _keys_in_use(values: Json) -> set[str]:
         return set()
 
 
-def _settled(values: Json) -> Spec:
+def _checked_spec(values: Json) -> Spec:
     """Return the spec of these values with absolute paths, once its names and files are checked."""
     values = anchored(values, working_folder())
-    _refuse_broken_text(values)
-    if isinstance(values.get("out"), str) and values["out"]:
-        out = user_path(values["out"])
+    out = values.get("out")
+    if out and isinstance(out, str) and is_utf8(out):
+        path = user_path(out)
         try:
-            values["out"] = str(out.resolve())
+            values["out"] = str(path.resolve())
         except (RuntimeError, OSError, ValueError) as error:
-            raise SpecError({"out": f"cannot follow {out}: {error}."}) from None
-        _refuse_broken_text(values)  # The working folder's name has become part of it.
-    spec = validate(values)
-    check_names(spec)
-    return spec
-
-
-def _refuse_broken_text(values: Json) -> None:
+            raise SpecError({"out": f"cannot follow {path}: {error}."}) from None
     texts = {key: json.dumps(value, ensure_ascii=False, default=str) for key, value in values.items()}
     if broken := [key for key, text in texts.items() if not is_utf8(text)]:
         raise SpecError(dict.fromkeys(broken, "it holds a name or text that is not UTF-8. Rename or retype it."))
+    spec = validate(values)
+    check_names(spec)
+    return spec
 
 
 def validate(values: Mapping[str, Any]) -> Spec:

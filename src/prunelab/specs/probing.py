@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from prunelab.specs.choices import is_served, is_url
 from prunelab.specs.needs import Harmless, Needs
-from prunelab.specs.values import Count, Limit, Name, Share, SpecTable, distinct, one_of
+from prunelab.specs.values import Count, Limit, Name, Share, SpecTable, distinct, names_in, one_of
 
 KEY_VARIABLE = "PRUNELAB_API_KEY"  # No other key is sent, since any URL may be given.
 SUITES = ("answers", "reasoning")  # those whose questions have gold answers
@@ -122,8 +122,8 @@ def _one_or_several(value: Any) -> Any:
 
 
 def _without_secrets(names: str | list[str] | None) -> str | list[str] | None:
-    for name in filter(is_url, [names] if isinstance(names, str) else names or []):
-        check_url(name)
+    for url in filter(is_url, names_in(names)):
+        check_url(url)
     return names
 
 

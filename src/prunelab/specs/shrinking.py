@@ -26,7 +26,7 @@ USUAL = {
 USUAL_WINDOWS = 64, 6  # the last two of those, for a calibration text
 # To show a loss as small as --max-drop, so many examples are held out that this many of them make up that loss.
 EXAMPLES_OF_A_LOSS = 12
-MOST_GROWTH = 8  # But they are at most this many times the usual number.
+MAX_GROWTH = 8  # But they are at most this many times the usual number.
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def sizes_for(spec: ShrinkSpec, holds: str, *, on_gpu: bool = False) -> Sizes:
     if spec.max_drop is not None:
         development *= 2
     if spec.max_drop and not spec.steps:  # An export names its shrink's sizes, so that it tests the same examples.
-        test = min(max(test, math.ceil(EXAMPLES_OF_A_LOSS / spec.max_drop)), MOST_GROWTH * test)
+        test = min(max(test, math.ceil(EXAMPLES_OF_A_LOSS / spec.max_drop)), MAX_GROWTH * test)
         development = max(development, test // 2)
     test, development = spec.test_size or test, spec.proxy_size or development
     if holds in ("examples", "recordings"):

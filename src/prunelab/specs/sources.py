@@ -3,34 +3,21 @@
 import os
 import unicodedata
 from pathlib import Path
-from typing import Any
 
 from prunelab.errors import SpecError, unknown_name
 from prunelab.files import did_you_mean, encodings_by_name, is_named_by, strings_in
 from prunelab.formats import DEFAULT_FORMAT, either, served_endings, single_files
-from prunelab.specs.choices import (
-    BUILT_IN,
-    DIGITS_DATA,
-    DIGITS_MODEL,
-    OTHER_FILE_ENDINGS,
-    OWN_ANSWERS,
-    TEXT_SETS,
-    is_url,
-)
+from prunelab.specs.choices import OTHER_FILE_ENDINGS, RESERVED_NAMES, is_url
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, Spec
+from prunelab.specs.values import names_in
 
 MODEL_KEYS = ("model", "pruned")
 DATA_KEYS = ("data", "calibration", "calibration_questions", "perplexity")
 SOURCE_KEYS = (*MODEL_KEYS, *DATA_KEYS)
 DATA_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".md", ".xlsx", ".gz")
 BINARY_ENDINGS = (".parquet", ".xlsx", ".xlsm")
-RESERVED_NAMES = (BUILT_IN, OWN_ANSWERS, DIGITS_DATA, DIGITS_MODEL, *TEXT_SETS)  # These are never taken for paths.
 FREE_TEXT_KEYS = {"prompts", "columns"}  # A prompt may have several lines, and so may the heading of a column.
 CONTROL_CATEGORIES = ("Cc", "Zl", "Zp")  # control characters, and Unicode's own line breaks
-
-
-def names_in(value: Any) -> list[str]:
-    return [name for name in (value if isinstance(value, list | tuple) else [value]) if isinstance(name, str)]
 
 
 def data_paths(spec: Spec) -> list[Path]:

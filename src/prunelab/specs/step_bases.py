@@ -1,4 +1,4 @@
-"""What the specs of all steps share, of those that prune, and of those that may list what stays."""
+"""The bases of the steps' specs: for every step, for one that prunes, and for one that may list what stays."""
 
 from typing import Annotated, ClassVar, Self
 
@@ -89,7 +89,7 @@ class KeepSpec(PruningSpec):
         is_apart = neighbours and not earlier[-1].is_joint
         if is_apart or any(step.structure != "vocabulary" for step in earlier if not step.is_joint):
             raise SpecError({"keep": "it counts the original's units. Put such steps first, or after vocabulary."})
-        if any(step.name == self.name or _repair_of(step) != _repair_of(self) for step in neighbours):
+        if any(step.name == self.name or _refit_settings(step) != _refit_settings(self) for step in neighbours):
             raise SpecError({"keep": "such steps share one repair: each comes once, with the same calibration."})
 
     @model_validator(mode="after")
@@ -99,5 +99,5 @@ class KeepSpec(PruningSpec):
         return self
 
 
-def _repair_of(step: KeepSpec) -> tuple[object, ...]:
+def _refit_settings(step: KeepSpec) -> tuple[object, ...]:
     return step.calibration, step.samples, step.quick, step.reselect

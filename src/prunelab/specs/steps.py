@@ -255,7 +255,7 @@ class UnstructuredSpec(UnstructuredSettings, PruningSpec):
 
     @property
     def solver(self) -> str:
-        """magnitude, wanda, sparsegpt, or refit: SparseGPT towards the original model's outputs."""
+        """The solver is magnitude, wanda, sparsegpt, or refit, which is SparseGPT towards the original's outputs."""
         if self.method != "auto":
             return self.method
         return "refit" if self.refit else "sparsegpt"

@@ -17,7 +17,7 @@ from prunelab.specs.values import Count, Distinct, Limit, Listed, Share, Window,
 class SelectionProblem:
     data: tuple[str, ...]  # what its models read
     scorers: tuple[str, ...]
-    usual: str  # the field's baseline
+    usual: str  # the scorer that papers usually compare with
 
 
 SELECTION_PROBLEMS = {
@@ -28,7 +28,7 @@ SELECTION_PROBLEMS = {
     "experts": SelectionProblem(("text",), ("random", "magnitude", "frequency", "reap"), "reap"),
 }
 SCORERS = list(dict.fromkeys(name for problem in SELECTION_PROBLEMS.values() for name in problem.scorers))
-WINDOW, PROMPT = 64, 256  # tokens, by default
+WINDOW_TOKENS, PROMPT_TOKENS = 64, 256  # by default
 AFTER_PROMPT = 16  # tokens that are scored against what is left of its cache
 MIN_WINDOWS = 2  # in each split, since an interval needs two
 DEFAULT_FEATURES = ["V1a", "RandomSpline", "V1b", "A5", "Noise"]
@@ -84,7 +84,7 @@ class StudySettings(FusionSettings):
 
     @model_validator(mode="before")
     @classmethod
-    def _with_own_baselines(cls, given: Any) -> Any:
+    def _with_default_baselines(cls, given: Any) -> Any:
         problem = SELECTION_PROBLEMS.get(str(given.get("structure")).strip().casefold())
         return {"baselines": list(problem.scorers)} | given if problem else given
 
@@ -101,7 +101,7 @@ class StudySettings(FusionSettings):
 
     @property
     def window_tokens(self) -> int:
-        return self.window or (PROMPT if self.structure == "cache" else WINDOW)
+        return self.window or (PROMPT_TOKENS if self.structure == "cache" else WINDOW_TOKENS)
 
     @property
     def scored_tokens(self) -> int:
@@ -111,8 +111,3 @@ class StudySettings(FusionSettings):
     @property
     def tokens_read(self) -> int:
         return self.window_tokens + (AFTER_PROMPT if self.structure == "cache" else 0)
-
-    @property
-    def cell_count(self) -> int:
-        grid = len(PAPER_GRID if self.sparsity == "auto" else self.sparsity)
-        return len(self.features) * grid * self.seeds

@@ -118,6 +118,11 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+def names_in(value: Any) -> list[str]:
+    """Return the names in a setting that may hold one, several or none."""
+    return [name for name in (value if isinstance(value, list | tuple) else [value]) if isinstance(name, str)]
+
+
 def distinct(values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
 
