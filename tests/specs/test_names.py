@@ -63,3 +63,9 @@ def test_a_prompt_may_have_several_lines():
     probe = PRUNE | {"kind": "probe", "method": "wanda", "data": "builtin"}
     spec = load_spec(probe, prompts={"default": {"instruction": "Read.\nAnswer."}})
     assert spec.prompts_for("en").instruction == "Read.\nAnswer."
+
+
+def test_an_empty_pruned_model_is_refused_under_its_own_key():
+    with pytest.raises(InputError) as refusal:
+        load_spec({"kind": "probe", "model": "org/model", "data": "builtin", "pruned": [""]})
+    assert str(refusal.value) == "pruned: String should have at least 1 character, not ''."

@@ -31,7 +31,8 @@ def validated(table: type[T], fields: Mapping[str, Any], **inner_tables: type[Sp
         complaints = error.errors()
     problems: dict[str, str] = {}
     for complaint in complaints:
-        path = [part for part in complaint["loc"] if isinstance(part, str) and "[" not in part]
+        # Beside the keys, a location has indices and pydantic's names for the members of a union.
+        path = [part for part in complaint["loc"] if isinstance(part, str) and not re.search(r"\[|^constrained-", part)]
         key, cause = ".".join(path), complaint.get("ctx", {}).get("error")
         if isinstance(cause, SpecError):
             problems |= cause.problems
