@@ -75,18 +75,13 @@ def left_behind(source: Source) -> list[str]:
     ]
 
 
-def copy_licences(source: Source, draft: Path) -> None:
-    with _side_files(source) as files:
-        for name in filter(is_licence, files):
-            shutil.copyfile(files[name], draft / name)
-
-
-def copy_side_files(source: Source, draft: Path, *, replace: bool = True) -> None:
+def copy_side_files(source: Source, draft: Path, *, replace: bool = True, licences_only: bool = False) -> None:
     with _side_files(source) as files:
         for name, path in files.items():
-            if replace or not (draft / name).exists():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, draft / name)
+            target = draft / name
+            if (replace or not target.exists()) and (is_licence(name) or not licences_only):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, target)
 
 
 def rewrite_json(path: Path, edit: Callable[[Json], Json]) -> None:

@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 import torch
 
 from prunelab.exports.base import Export, RuntimeSetup
-from prunelab.exports.side_files import copy_licences, remove_local_paths
+from prunelab.exports.side_files import copy_side_files, remove_local_paths
 from prunelab.files import RECORD, Json, write_json
 from prunelab.formats import FORMATS
 from prunelab.models.base import Model
@@ -39,7 +39,7 @@ def export(
         remove_local_paths(draft)
         check = writer.verify(model, path, setup or RuntimeSetup())
     if FORMATS[formats[0]].ending and model.source:  # A folder has all of its source's side files already.
-        copy_licences(model.source, draft)
+        copy_side_files(model.source, draft, licences_only=True)
     if not (draft / RECORD).exists():
         write_json(draft / RECORD, record | {"export": formats[0], "format": FORMAT})
     return check

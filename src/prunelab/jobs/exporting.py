@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.exports.base import PlannedChanges, RuntimeSetup
@@ -17,9 +17,9 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
 from prunelab.report.card import loading_advice, pruning_summary, write_card
-from prunelab.results.base import optional
+from prunelab.results.base import Result, optional
 from prunelab.results.jobs import FinetuneResult
-from prunelab.results.prune import ExportResult, PruneCell, Published
+from prunelab.results.prune import ExportResult, PruneCell
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.destination import Destination, destination_for
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, ShrinkSpec
@@ -32,7 +32,8 @@ R = TypeVar("R", PruneCell, FinetuneResult, ShrinkResult)
 Exporting = PruneSpec | FinetuneSpec | ShrinkSpec
 
 
-class PublishedAt(Published):
+class Published(Result):
+    role: Literal["published"] = "published"
     out: str | None = optional()  # where the model went, if not to --out
     notes: tuple[str, ...] = ()
 
@@ -57,16 +58,16 @@ def exported(context: Context, spec: Exporting, identity: str, kind: type[R], pr
     stored = Cell(identity, identity, kind, lambda checkpoints: prepare().compute(checkpoints), reusable=False)
     result = cells.find(stored)
 
-    def publish(_: Checkpoints) -> PublishedAt:
+    def publish(_: Checkpoints) -> Published:
         if getattr(result, "met", None) is not False:
-            return PublishedAt(notes=tuple(destination.publish()))
+            return Published(notes=tuple(destination.publish()))
         path, notes = destination.publish_without_replacing()
         if path == destination.out:
-            return PublishedAt(notes=tuple(notes))
+            return Published(notes=tuple(notes))
         note = f"The budget is not met, so {spec.out} is left as it was. The nearest model is in {path}."
-        return PublishedAt(out=str(path), notes=(note,))
+        return Published(out=str(path), notes=(note,))
 
-    publishing = Cell("export", "publish", PublishedAt, publish, reusable=False)
+    publishing = Cell("export", "publish", Published, publish, reusable=False)
     if result is not None and not destination.is_written and cells.find(publishing) is None:
         cells.forget(stored)  # Its draft has been deleted.
         result = None

@@ -11,7 +11,7 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.compression import BudgetSearch, assess_final_model, discard_candidates, open_task
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import check_scope, read_calibration
-from prunelab.recipe import PrunedModel, SharedWork, run_recipe
+from prunelab.recipe import PrunedModel, run_recipe
 from prunelab.results.prune import AutoChoice, Measurement, PruneCell, TrialCell
 from prunelab.shrink.verdict import choice_of, with_verdict
 from prunelab.specs.jobs import PruneSpec
@@ -45,7 +45,7 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     read_calibration(context, task, recipe, kept * task.export_dtype.itemsize if spec.out else 0)
 
     method = recipe.method
-    search = choice = sharing = searched_checkpoints = None
+    search = choice = shared = searched_checkpoints = None
     if recipe.searches:
         step = recipe.steps[0]
         assert isinstance(step, ChannelsSpec)
@@ -59,14 +59,14 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
             choice = choice_of(outcome, step.max_drop)
             # The search's checkpoints hold the refit of the channels that it chose.
             searched_checkpoints = builder.kept.within(digest(outcome.chosen.steps))
-            sharing = SharedWork(builder.shared, context.progress)
+            shared = builder.shared
         recipe = replace(recipe, steps=(chosen, *recipe.steps[1:]))
     measuring = Cell("original", "dense", Measurement, lambda _: task.measure_original(recipe), reusable=False)
     (original,) = context.cells.complete([measuring])
 
     def compute(checkpoints: Checkpoints) -> PruneCell:
         checkpoints = searched_checkpoints or checkpoints
-        build = cache(lambda: run_recipe(recipe, task, spec.seed, checkpoints, pads=spec.pad, sharing=sharing))
+        build = cache(lambda: run_recipe(recipe, task, spec.seed, checkpoints, pads=spec.pad, shared=shared))
         assessment, general = assess_final_model(context, task, search, original, recipe, build)
         fields = {"method": method, "auto": choice, "left_whole": left_whole, "general": general}
         result = _result(recipe, build(), assessment, fields)

@@ -1,4 +1,4 @@
-"""Rounding onto a grid: GPTQ (Frantar et al., 2023), with each group's step chosen by the sweep itself.
+"""Rounding to a scheme's levels by GPTQ (Frantar et al., 2023), with each group's step chosen by the sweep itself.
 
 A step that is chosen beforehand suits weights that the sweep then moves. So each group is swept once for each
 candidate step, all at once, and each row keeps the candidate that lost least.
@@ -6,7 +6,6 @@ candidate step, all at once, and each row keeps the candidate that lost least.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from prunelab.solvers.sweep import BLOCK, columns_in_turn, factorise
 
 STRIDE = 4
 CANDIDATES = 16  # candidate steps, for each sign
-REACH = (0.85, 1.3)  # of a group's largest weight, as a share of a 4-bit grid's end
+REACH = (0.85, 1.3)  # of a group's largest weight, as a share of the last level at 4 bits
 QUICK_REACHES = (0.96, 1.06)
 DAMPING = 0.3  # of the median variance of the inputs: a few huge activations own the mean
 OWN_DAMPING = 1e-4  # of each input's own variance, which float32 needs for those few
@@ -28,16 +27,14 @@ ROW_DAMPING = 0.3  # of each row's own term in the Hessian of its head
 ROWS_AT_ONCE = {"cpu": 4096, "gpu": 65536}
 
 
-@dataclass
 class GPTQSolver:
     """The solver for the layers that read one input. It damps `hessian` in place."""
 
-    hessian: Tensor
-    name: str
-    _factors: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        variances = self.hessian.diagonal()
+    def __init__(self, hessian: Tensor, name: str) -> None:
+        self.hessian = hessian
+        self.name = name
+        self._factors: dict[int | None, tuple[Tensor, Tensor]] = {}
+        variances = hessian.diagonal()
         typical = variances.sort().values[len(variances) // 2].maximum(1e-6 * variances.mean()).clamp(min=1e-20)
         variances.mul_(1 + OWN_DAMPING).add_(DAMPING * typical)
 
@@ -134,7 +131,7 @@ def candidate_steps(w: Tensor, scheme: QuantScheme) -> Tensor:
         return torch.stack([(top + minimum).clamp(min=0) / scheme.high, minimum], -1)
     if scheme.bits >= 8:
         return (highest.maximum(-lowest) / scheme.high)[None, ..., None]
-    # A reach says where the largest weight lands. Past the grid's end it is clipped, which costs more in a fine grid.
+    # A reach says where the largest weight lands. Past the last level it is clipped, which costs more with more bits.
     coarseness = 16 / (len(scheme.levels) or scheme.high - scheme.low + 1)
     reaches = torch.tensor(QUICK_REACHES) if scheme.is_quick else torch.linspace(*REACH, CANDIDATES)
     shares = upload(1 + (reaches - 1) * coarseness**0.5, w.device).view(-1, *[1] * highest.dim())
@@ -198,12 +195,12 @@ def gptq(
     w = w[order].contiguous()
     kept = None if kept is None else kept.T[order]
     levels, errors, stored = torch.empty_like(w, dtype=torch.int8), torch.empty_like(w), []
-    own_scales = None if scales is None else scales[order[::span] // SUPER_BLOCK]
+    group_scales = None if scales is None else scales[order[::span] // SUPER_BLOCK]
     for start in range(0, len(w), span):
         part, first = slice(start, start + span), start - start % BLOCK
         w[part].addmm_(upper[first:start, part].T, errors[first:start], alpha=-1)
         steps = candidate_steps(w[part], scheme) if whole_row is None else whole_row
-        options, steps = _stored(steps, None if own_scales is None else own_scales[start // span], scheme)
+        options, steps = _stored(steps, None if group_scales is None else group_scales[start // span], scheme)
         best, levels[part], errors[part] = _round_group(
             w[part], upper[part, part], steps, scheme, None if kept is None else kept[part]
         )

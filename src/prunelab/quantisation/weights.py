@@ -16,8 +16,8 @@ def nearest_levels(x: Tensor, scheme: QuantScheme) -> Tensor:
     """Return the nearest level for each value, which is given in units of its step."""
     if not scheme.levels:
         return x.round().clamp_(scheme.low, scheme.high)
-    places = (x - scheme.low).mul_(2).clamp_(0, 2 * (scheme.high - scheme.low)).int()
-    return _levels_by_halves(scheme.levels, x.device).index_select(0, places.flatten()).view(x.shape)
+    halves = (x - scheme.low).mul_(2).clamp_(0, 2 * (scheme.high - scheme.low)).int()
+    return _levels_by_halves(scheme.levels, x.device).index_select(0, halves.flatten()).view(x.shape)
 
 
 @cache
@@ -47,7 +47,7 @@ class QuantisedWeight:
 
     @property
     def nbytes(self) -> int:
-        """Its size in a file."""
+        """The bytes that the weight takes in a file."""
         size = int(self.scheme.bits * self.levels.numel()) // 8
         return size if self.scheme.has_signed_steps else size + self.scales.nbytes
 

@@ -24,8 +24,8 @@ WEIGHTS = (
 MODEL_KEYS = ("model_type", "architectures", "architecture", "pretrained_cfg")
 CARD, OTHER_CARD = "README.md", "README.prunelab.md"
 TEMPLATES = "additional_chat_templates."  # A folder's files are named with a dot in place of the slash.
-MANIFEST = ".files.json"  # in a draft: its files. It marks the draft as finished
-MOVES = ".moves.json"  # in a draft: how it goes into place. It marks that this has begun
+MANIFEST = ".files.json"  # It lists a draft's files, and so marks the draft as finished.
+MOVES = ".moves.json"  # It holds a draft's `Moves`, and so marks that they have begun.
 
 
 @dataclass
@@ -51,12 +51,12 @@ class Destination:
         return [inside, beside]
 
     @property
-    def _finished_draft(self) -> Path | None:
+    def finished_draft(self) -> Path | None:
         return next((draft for draft in self._drafts() if (draft / MANIFEST).exists()), None)
 
     @property
     def has_finished_draft(self) -> bool:
-        return self._finished_draft is not None
+        return self.finished_draft is not None
 
     @property
     def record(self) -> Path:
@@ -69,12 +69,12 @@ class Destination:
     @property
     def is_written(self) -> bool:
         # These are asked in the order in which they come about.
-        return self.has_finished_draft or self._is_published or self._set_aside is not None
+        return bool(self.finished_draft or self._is_published or self._set_aside)
 
     @property
     def is_half_moved(self) -> bool:
         """Whether a kill left the new model partly in its draft and partly in place."""
-        if not (draft := self._finished_draft):
+        if not (draft := self.finished_draft):
             return False
         return (draft / MOVES).exists() or not all((draft / name).exists() for name in read_json(draft / MANIFEST))
 
@@ -146,7 +146,7 @@ class Destination:
     def publish(self) -> list[str]:
         """Move the draft in. After a kill it goes on where it was. Return notes on files that were in the way."""
         notes = []
-        if draft := self._finished_draft:
+        if draft := self.finished_draft:
             notes = self._move_in(draft)
             (draft / MANIFEST).unlink(missing_ok=True)
         elif not self._is_published:
@@ -158,7 +158,7 @@ class Destination:
 
     def publish_without_replacing(self) -> tuple[Path, list[str]]:
         """Publish at `out` if that is free, and else in a new folder beside it. Return the model's path, and notes."""
-        draft = self._finished_draft
+        draft = self.finished_draft
         if draft and not self.is_half_moved and self._is_taken:
             beside, inside = self._spare_folders()
             try:
@@ -169,11 +169,8 @@ class Destination:
                 draft.rename(inside)
         if folder := self._set_aside:
             (folder / MANIFEST).unlink(missing_ok=True)
-            return self._model_in(folder), []
+            return folder / self.out.relative_to(self._folder), []
         return self.out, replace(self, overwrite=False).publish()
-
-    def _model_in(self, folder: Path) -> Path:
-        return folder
 
     @property
     def _folder(self) -> Path:
@@ -267,9 +264,6 @@ class SingleFile(Destination):
 
     def _beside(self, name: str) -> Path:
         return self.out.with_name(f"{self.out.name}.{name}")
-
-    def _model_in(self, folder: Path) -> Path:
-        return folder / self.out.name
 
     def _holds_weights(self, name: str) -> bool:
         return name.startswith(self.out.name)

@@ -13,7 +13,7 @@ from prunelab.formats import Format
 from prunelab.hardware.devices import HOST
 from prunelab.models.placement import is_spread
 from prunelab.progress import Progress
-from prunelab.recipe import PrunedModel, SharedWork, run_recipe
+from prunelab.recipe import PrunedModel, run_recipe
 from prunelab.results.shrink import Candidate, Costs, QuickTrial
 from prunelab.shrink.costs import CostMeter
 from prunelab.specs.recipes import Recipe, with_float_type
@@ -67,8 +67,8 @@ class ModelBuilder:
         return pruned
 
     def _run(self, tables: Sequence[Json], checkpoints: Checkpoints, progress: Progress) -> PrunedModel:
-        sharing = SharedWork(self.shared, progress)
-        return run_recipe(self.recipe(tables), self.task, self.task.inputs.seed, checkpoints, sharing=sharing)
+        recipe, seed = self.recipe(tables), self.task.inputs.seed
+        return run_recipe(recipe, self.task, seed, checkpoints, shared=self.shared, progress=progress)
 
 
 @dataclass

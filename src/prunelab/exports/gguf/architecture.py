@@ -1,7 +1,7 @@
 """Which of llama.cpp's architectures holds a model, what it cannot express, and the settings that it reads."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from prunelab.errors import InputError
 from prunelab.exports.base import ExportRules, PlannedChanges
-from prunelab.files import Json
+from prunelab.exports.gguf.tokenizer import embedding_rows
 from prunelab.models.kinds.language import LanguageModel
 
 ARCHITECTURES = {
@@ -50,30 +50,21 @@ def family_rules(rules: ExportRules, config: Any) -> ExportRules:
     return replace(rules, stock_only=_refusal(family, what, remedy), fixed_structures=fixed)
 
 
-@dataclass(frozen=True)
 class Architecture:
-    model: LanguageModel
+    """A model in the terms of one of llama.cpp's architectures."""
 
-    @cached_property
-    def config(self) -> Any:
-        return self.model.module.config.get_text_config()
-
-    @cached_property
-    def blocks(self) -> list[Any]:
-        return list(self.model.blocks.values())
-
-    @cached_property
-    def family(self) -> str:
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        self.config = model.module.config.get_text_config()
         if self.config.model_type not in ARCHITECTURES:
             raise InputError(
                 f"prunelab writes GGUF for Llama, Mistral, Qwen2, Qwen3, Phi-3, Gemma-3 and Granite, and this model is "
                 f"{self.config.model_type}. {OTHER_FORMAT}"
             )
-        return ARCHITECTURES[self.config.model_type]
-
-    @property
-    def head_size(self) -> int:
-        return self.blocks[0].self_attn.head_dim
+        self.family = ARCHITECTURES[self.config.model_type]
+        self.blocks: list[Any] = list(model.blocks.values())
+        self.head_size: int = self.blocks[0].self_attn.head_dim
+        self.rope = self.config.rope_parameters.get("full_attention", self.config.rope_parameters)
 
     @cached_property
     def heads(self) -> list[tuple[int, int]]:
@@ -130,16 +121,6 @@ class Architecture:
             return [f"llama.cpp has no sliding window for this family, so its outputs differ past {window:,} tokens."]
         return []
 
-    @property
-    def rope(self) -> Json:
-        return self.config.rope_parameters.get("full_attention", self.config.rope_parameters)
-
-    @property
-    def rotated(self) -> int:
-        """How many of a head's channels the rotary embedding turns."""
-        share = self.rope.get("partial_rotary_factor", 1) if self.family == "phi3" else 1
-        return int(self.head_size * share)
-
     def _check_rope(self) -> None:
         kind = self.rope["rope_type"]
         known = (*ROPE_TYPES, OWN_ROPE_TYPE.get(self.family))
@@ -180,8 +161,9 @@ class Architecture:
         return {"rope_freqs.weight": plain / self._rope_scaling()[0]}
 
     def add_settings(self, writer: Any) -> None:
-        config, (queries, keys) = self.config, zip(*self.heads, strict=True)
-        writer.add_vocab_size(len(self.model.module.get_input_embeddings().weight))
+        config = self.config
+        queries, keys = zip(*self.heads, strict=True)
+        writer.add_vocab_size(embedding_rows(self.model))
         writer.add_context_length(config.max_position_embeddings)
         writer.add_embedding_length(config.hidden_size)
         writer.add_block_count(len(self.blocks))
@@ -212,7 +194,8 @@ class Architecture:
         import gguf
 
         rope, kind = self.rope, self.rope["rope_type"]
-        writer.add_rope_dimension_count(self.rotated)
+        rotated_share = rope.get("partial_rotary_factor", 1) if self.family == "phi3" else 1
+        writer.add_rope_dimension_count(int(self.head_size * rotated_share))
         writer.add_rope_freq_base(rope["rope_theta"])
         if kind in ("linear", "yarn"):
             writer.add_rope_scaling_type(gguf.RopeScalingType(kind))

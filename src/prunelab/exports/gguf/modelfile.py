@@ -7,12 +7,11 @@ from jinja2 import TemplateError
 
 from prunelab.exports.gguf.tokenizer import adds
 
-MARK = "# Written by prunelab"
 SLOT = "PRUNELABSLOT"
 
 
 def modelfile(tokenizer: Any, file_name: str) -> str:
-    lines = [f"{MARK}. Use it with: ollama create NAME -f FILE", from_line(file_name)]
+    lines = ["# Written by prunelab. Use it with: ollama create NAME -f FILE", from_line(file_name)]
     if template := go_template(tokenizer):
         lines.append(f'TEMPLATE """{template}"""')
     elif tokenizer.chat_template:
@@ -21,7 +20,7 @@ def modelfile(tokenizer: Any, file_name: str) -> str:
 
 
 def from_line(file_name: str) -> str:
-    """Ollama has no escapes, so a name with a quote needs triple quotes."""
+    """Return the line that names the file. Ollama has no escapes, so a name with a quote needs triple quotes."""
     if '"' in file_name:
         return f'FROM """./{file_name}"""'
     return f'FROM "./{file_name}"' if re.search(r"\s", file_name) else f"FROM ./{file_name}"

@@ -12,28 +12,11 @@ from prunelab.exports.gguf.architecture import OTHER_FORMAT, ROTATES_NEIGHBOURS,
 from prunelab.exports.gguf.packing import packed
 from prunelab.quantisation.weights import QuantisedWeight
 
-IN_A_BLOCK = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.qkv_proj": "attn_qkv",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
+# The gguf package knows the experts only by the names that older releases of transformers gave them.
+EXPERT_ROLES = {
     "block_sparse_moe.router": "ffn_gate_inp",
     "block_sparse_moe.experts.gate_up_proj": "ffn_up_exps",
     "block_sparse_moe.experts.down_proj": "ffn_down_exps",
-}
-IN_GEMMA = {
-    "post_attention_layernorm": "post_attention_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
 }
 TAKES_ANY_BIAS = ("llama", "granite")  # The others take only those of queries, keys and values.
 
@@ -43,7 +26,7 @@ class GGUFTensor:
     name: str  # in the file
     source: str  # in the model
     tensor: Tensor
-    rows: Tensor | None = None  # to take of it, with an MoE layer's experts one under the other
+    rows: Tensor | None = None  # The file takes these rows, counted on through an MoE layer's experts.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,7 +36,7 @@ class GGUFTensor:
 
     @property
     def float_type(self) -> str:
-        """Its type if it is not quantised. llama.cpp wants vectors and routers in float32."""
+        """The tensor's type if it is not quantised. llama.cpp wants vectors and routers in float32."""
         return "F32" if self.tensor.dim() == 1 or "ffn_gate_inp" in self.name else "F16"
 
     def data(self, quantised: QuantisedWeight | None) -> np.ndarray:
@@ -78,10 +61,15 @@ def file_tensors(architecture: Architecture) -> list[GGUFTensor]:
 
 
 def _block_tensors(architecture: Architecture, index: int, prefix: str) -> Iterator[GGUFTensor]:
-    known = IN_A_BLOCK | (IN_GEMMA if architecture.family == "gemma3" else {})
+    import gguf
+
+    by_name = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(by_name[architecture.family], n_blocks=1)
     for path, parameter in architecture.blocks[index].named_parameters():
         kind = "bias" if path.endswith(".bias") else "weight"
-        role = known.get(path.removesuffix(f".{kind}"), "")
+        layer = path.removesuffix(f".{kind}")
+        role = names.get_name(f"model.layers.0.{layer}") or EXPERT_ROLES.get(layer, "")
+        role = role.removeprefix("blk.0.")
         takes_bias = architecture.family in TAKES_ANY_BIAS or role in ("attn_q", "attn_k", "attn_v")
         if not role or (kind == "bias" and not takes_bias):
             raise InputError(f"GGUF has no place for {path} in a {architecture.family} model. {OTHER_FORMAT}")
@@ -103,7 +91,7 @@ def _block_tensors(architecture: Architecture, index: int, prefix: str) -> Itera
 
 
 def _as_gemma(entry: GGUFTensor, architecture: Architecture) -> GGUFTensor:
-    """Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight."""
+    """Convert a norm's weight: Gemma's norms multiply by 1 + weight, and llama.cpp's by the weight."""
     if not entry.name.endswith("norm.weight"):
         return entry
     gain = architecture.query_gain if "attn_q_norm" in entry.name else 1

@@ -76,10 +76,11 @@ def pre_tokenizer_of(tokenizer: Any) -> str | None:
     if tokenizer.is_fast and (description := tokenizer_json(tokenizer))["model"]["type"] == "BPE":
         model, stages = description["model"], list(_stages(description["pre_tokenizer"]))
         normalisers = list(_stages(description["normalizer"]))
-        if model["byte_fallback"] and all(each in MARKS_SPACES for each in normalisers):
-            if all(each["type"] == "Metaspace" or each.get("pattern") == {"String": " "} for each in stages):
+        is_byte_level = any(stage["type"] == "ByteLevel" for stage in stages)
+        if model["byte_fallback"] and all(normaliser in MARKS_SPACES for normaliser in normalisers):
+            if all(stage["type"] == "Metaspace" or stage.get("pattern") == {"String": " "} for stage in stages):
                 return None
-        elif all(each["type"] == "NFC" for each in normalisers) and any(each["type"] == "ByteLevel" for each in stages):
+        elif is_byte_level and all(normaliser["type"] == "NFC" for normaliser in normalisers):
             patterns = tuple(pattern for stage in stages for pattern in _patterns(stage))
             if name := PRE_TOKENIZERS.get((patterns, bool(model["ignore_merges"]))):
                 return name
@@ -89,9 +90,9 @@ def pre_tokenizer_of(tokenizer: Any) -> str | None:
     )
 
 
-def adds(tokenizer: Any, token: int | None, place: int) -> bool:
+def adds(tokenizer: Any, token: int | None, position: int) -> bool:
     """Return whether the tokenizer puts that token at that end of a text."""
-    return token is not None and tokenizer("a")["input_ids"][place] == token
+    return token is not None and tokenizer("a")["input_ids"][position] == token
 
 
 def add_tokenizer(writer: Any, model: LanguageModel) -> None:

@@ -37,7 +37,8 @@ class OnnxExport(Export):
             _original_file(model)
             return notes
         tokenizer.check(model)
-        texts, run = _shortest_and_longest(model), opened(_original_file(model))
+        texts = _shortest_and_longest(model)
+        run = opened(_original_file(model))
         try:
             with moved_to(model.module, HOST):
                 _require_every_length(model, run, texts)
@@ -79,9 +80,11 @@ class OnnxExport(Export):
     @torch.no_grad()
     def speeds(self, original: Callable[[], Model], model: Model, path: Path, setup: RuntimeSetup) -> list[Speed]:
         """Time the file on the CPU, beside the original model in float32."""
-        counted, reference = "texts" if isinstance(model, MultiInputModel) else "images", original()
+        counted = "texts" if isinstance(model, MultiInputModel) else "images"
+        reference = original()
         before = partial(example_rates, counted, opened(_original_file(reference)), _batches(reference, setup), HOST)
-        return setup.compare(before, partial(example_rates, counted, opened(path), _batches(model, setup), HOST))
+        after = partial(example_rates, counted, opened(path), _batches(model, setup), HOST)
+        return setup.compare(before, after)
 
 
 def _shortest_and_longest(model: MultiInputModel) -> list[Input]:
@@ -159,7 +162,7 @@ def write_file(model: Model, path: Path) -> None:
 
 
 def _keeps_integers(node: Any) -> bool | None:
-    """Folded, a quantised weight would be saved as floats. None leaves the choice to the library."""
+    """Refuse to fold a quantised weight, which would save it as floats. None leaves the choice to the library."""
     return False if node.op_type == "Cast" and str(node.inputs[0].dtype) == "INT8" else None
 
 

@@ -1,7 +1,7 @@
 """Quantised layers as ONNX's own operators, with our integers as their weights."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,6 @@ from torch.nn import functional
 from prunelab.models.base import Model
 from prunelab.quantisation.weights import Int8Linear
 from prunelab.structure.layers import replaced_forwards
-
-BUFFERS = ("int8_levels", "int8_steps")
 
 
 def _product(layer: Any, x: Tensor) -> Tensor:
@@ -28,12 +26,12 @@ def _product(layer: Any, x: Tensor) -> Tensor:
     return output if layer.bias is None else output + layer.bias
 
 
-def _lookup(layer: Any, tokens: Tensor) -> Tensor:
-    return functional.embedding(tokens, layer.int8_levels).float() * functional.embedding(tokens, layer.int8_steps)
+def _lookup(layer: Any, x: Tensor) -> Tensor:
+    return functional.embedding(x, layer.int8_levels).float() * functional.embedding(x, layer.int8_steps)
 
 
 def _in_float(layer: Any, x: Tensor) -> Tensor:
-    """onnxruntime computes the weight once, as it loads."""
+    """Apply the layer in floats. onnxruntime computes the weight once, as it loads."""
     weight = layer.int8_levels.float() * layer.int8_steps
     product = layer._conv_forward if isinstance(layer, nn.Conv2d) else functional.linear
     return product(x, weight, layer.bias)
@@ -41,23 +39,20 @@ def _in_float(layer: Any, x: Tensor) -> Tensor:
 
 @contextmanager
 def integer_layers(model: Model) -> Iterator[None]:
-    forwards = []
-    for name, weight in model.quantised.items():
-        layer: Any = model.module.get_submodule(name.removesuffix(".weight"))
-        levels, steps = weight.levels.view(layer.weight.shape), weight.scales.flatten()
-        forward: Callable[..., Tensor]
-        if isinstance(layer, Int8Linear):
-            forward, tensors = _product, (levels.T.contiguous(), steps)
-        else:
+    """Give each quantised layer its integers as buffers, and a forward pass that reads them."""
+    with ExitStack() as undo:
+        for name, weight in model.quantised.items():
+            layer: Any = model.module.get_submodule(name.removesuffix(".weight"))
+            levels = weight.levels.view(layer.weight.shape)
+            steps = weight.scales.flatten()
             forward = _lookup if isinstance(layer, nn.Embedding) else _in_float
-            tensors = levels, steps.view(-1, *[1] * (levels.dim() - 1))
-        for buffer, tensor in zip(BUFFERS, tensors, strict=True):
-            layer.register_buffer(buffer, tensor)
-        forwards.append((layer, partial(forward, layer)))
-    try:
-        with replaced_forwards(forwards):
-            yield
-    finally:
-        for layer, _ in forwards:
-            for buffer in BUFFERS:
-                delattr(layer, buffer)
+            if isinstance(layer, Int8Linear):
+                forward = _product
+                levels = levels.T.contiguous()
+            else:
+                steps = steps.view(-1, *[1] * (levels.dim() - 1))
+            for buffer, tensor in (("int8_levels", levels), ("int8_steps", steps)):
+                layer.register_buffer(buffer, tensor)
+                undo.callback(delattr, layer, buffer)
+            undo.enter_context(replaced_forwards([(layer, partial(forward, layer))]))
+        yield

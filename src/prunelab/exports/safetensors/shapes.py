@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,7 @@ HEAD_COUNT_KEY = re.compile(r"^(n|num)_(attention_|query_|key_value_|kv_)?heads?
 UNSET_WIDTHS = ("intermediate_size", "ffn_dim", "n_inner", "ffn_hidden_size")
 
 
-@dataclass(frozen=True)
-class StockShape:
+class StockShape(NamedTuple):
     edits: Edits  # to the config
     widths: list[int] | None  # of each of `Model.resizable` after them; None if its config needs no other widths
 
@@ -149,13 +148,10 @@ def pad(model: Model, dtype: torch.dtype) -> list[str]:
             install(group.restored())
         if narrow := model.narrow_heads:
             for group in narrow:
-                projections, full = require_projections(group, model.traced_pass), getattr(group.consumer, FULL_SIZE)
-                install(
-                    [
-                        (layer, name, cast_keeping_nonzeros(value, dtype))
-                        for layer, name, value in projections.scaled_for(full)
-                    ]
-                )
+                projections = require_projections(group, model.traced_pass)
+                full = getattr(group.consumer, FULL_SIZE)
+                scaled = projections.scaled_for(full)
+                install([(layer, name, cast_keeping_nonzeros(value, dtype)) for layer, name, value in scaled])
                 install(projections.resized(full))
             model.changed |= model.tensor_names([module for group in narrow for module in group.modules])
             model.forget_structure()

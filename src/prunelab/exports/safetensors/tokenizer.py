@@ -58,9 +58,9 @@ def named_ids(config: Json) -> set[int]:
 def _mapped(config: Json, new_id: Callable[[str, int], int | None], tokens: int) -> Json:
     def ids(key: str, value: Any) -> Any:
         if isinstance(value, dict):
-            return {name: ids(key, each) for name, each in value.items()}
+            return {name: ids(key, item) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return [ids(key, each) for each in value]
+            return [ids(key, item) for item in value]
         return new_id(key, value) if type(value) is int and value >= 0 else value
 
     def entry(key: str, value: Any) -> Any:
@@ -76,7 +76,7 @@ def _mapped(config: Json, new_id: Callable[[str, int], int | None], tokens: int)
         if ID_KEY.fullmatch(key):
             return ids(key, value)
         if isinstance(value, list):
-            return [entry("", each) for each in value]
+            return [entry("", item) for item in value]
         # A part with fewer rows than there are tokens has a vocabulary of its own, of sounds or image patches.
         if isinstance(value, dict) and not (type(value.get("vocab_size")) is int and value["vocab_size"] < tokens):
             return _mapped(value, new_id, tokens)
@@ -126,8 +126,8 @@ def _patch(folder: Path, source: Json, cut: Json) -> None:
     stored = read_json(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else source
     settings = stored["model"] if stored["model"].get("type") == cut["model"]["type"] else cut["model"]
     model = settings | {key: cut["model"][key] for key in ("vocab", "merges", "unk_id") if key in cut["model"]}
-    added = {each["content"]: each for each in [*cut["added_tokens"], *stored["added_tokens"]]}
-    renumbered_added = sorted((each | {"id": ids[token]} for token, each in added.items()), key=lambda each: each["id"])
+    added = {entry["content"]: entry for entry in [*cut["added_tokens"], *stored["added_tokens"]]}
+    renumbered_added = [added[token] | {"id": ids[token]} for token in sorted(added, key=ids.__getitem__)]
     patched = with_model(stored | {"added_tokens": []}, model, new_ids) | {"added_tokens": renumbered_added}
     _write(folder / "tokenizer.json", patched, indent=None)
 
@@ -144,7 +144,7 @@ def _patch(folder: Path, source: Json, cut: Json) -> None:
     for path in (folder / name for name in CONFIGS if (folder / name).exists()):
         config = renumbered(before := read_json(path), new_ids)
         if decoder := config.get("added_tokens_decoder"):
-            config["added_tokens_decoder"] = {str(ids[each["content"]]): each for each in decoder.values()}
+            config["added_tokens_decoder"] = {str(ids[entry["content"]]): entry for entry in decoder.values()}
         if config != before:
             _write(path, config)
 

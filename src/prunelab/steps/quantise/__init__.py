@@ -54,7 +54,7 @@ class QuantiseStep(Step[QuantiseSpec]):
         names, notes = {matrix.tensor_name for matrix in targets.all}, list(targets.notes)
         if spec.is_float:
             return Scope(names)
-        require_replay(model, list(model.blocks.values()))
+        require_replay(model)
         model.require_own_weights("precision")
         multiple = row_multiple(spec, model, targets)
         for matrix in fixed_rows(model, targets):
@@ -75,8 +75,8 @@ class QuantiseStep(Step[QuantiseSpec]):
         disk = sum(matrix.weight.numel() for matrix in targets_of(model, self.format).all)
         return self.language_memory(model, "quantise" if self.spec.refits else "SparseGPT", disk)
 
-    def prepare(self, dense: Model) -> None:
-        self.original_bytes = parameter_count(dense.module) * self.inputs.precision.itemsize
+    def prepare(self, original: Model) -> None:
+        self.original_bytes = parameter_count(original.module) * self.inputs.precision.itemsize
 
     @torch.no_grad()
     def apply(self, model: Model, tensors: set[str]) -> StepResult:

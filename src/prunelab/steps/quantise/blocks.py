@@ -9,7 +9,7 @@ from torch import Tensor
 from prunelab.calibration.block_loop import BlockEditor, edit_blocks, notes_of
 from prunelab.calibration.memory import QUANTISE_RECORDINGS
 from prunelab.calibration.moments import MomentKind, Moments, gather_moments, hessians_towards_original
-from prunelab.calibration.replay import CalibrationPass, Stream, SublayerCache, closing_layers
+from prunelab.calibration.replay import Stream, SublayerCache, closing_layers
 from prunelab.calibration.sensitivity import head_hessians, upweight_attention_sink
 from prunelab.formats import QuantScheme
 from prunelab.hardware.devices import HOST
@@ -17,7 +17,7 @@ from prunelab.models.base import Model
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
 from prunelab.quantisation.weights import QuantisedWeight, stacked_rows
-from prunelab.solvers.least_squares import ValidationRows, fit_change
+from prunelab.solvers.least_squares import fit_change
 from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise.smoothing import find_smoothing_pairs
 from prunelab.structure.cuts import install
@@ -34,7 +34,7 @@ def quantise_blocks(
     calibration = inputs.calibration()
     size = calibration.batch_size
     batches, weights = calibration.weighted_batches(size) if refits else (calibration.input_batches(size), None)
-    data = CalibrationPass(model, list(model.blocks.values()), batches, inputs.device, inputs.progress)
+    data = inputs.pass_over(model, batches)
     trial = data.stream([model.examples])
     reports = edit_blocks(
         data,
@@ -137,9 +137,7 @@ class BlockQuantiser(BlockEditor):
         weight = torch.cat([layer.weight for layer in layers]).float()
         kept = weight != 0 if self.inputs.keeps_zeros else None
         if "cross" in moments.sums:
-            held = moments.validation_rows()
-            weight += fit_change(hessian.clone(), moments.cross(), held and ValidationRows(*held[:2]))
-            del held
+            weight += fit_change(hessian.clone(), moments.cross(), moments.validation_rows())
         solver, scales = GPTQSolver(hessian, layers[0].name), None
         if pair := self.pairs.get(layers[0]):
             scales = pair.feasible(solver.smoothing_logs(weight, self.schemes[layers[0]]), self.inputs.precision)
@@ -152,8 +150,9 @@ class BlockQuantiser(BlockEditor):
             stacked = solver.rounded(weight[rows], scheme, scales, None if kept is None else kept[rows], heads)
             start = 0
             for layer in alike:
-                self._store(layer, stacked.rows(slice(start, start + len(layer.weight))), scales)
-                start += len(layer.weight)
+                end = start + len(layer.weight)
+                self._store(layer, stacked.rows(slice(start, end)), scales)
+                start = end
 
     def _store(self, matrix: Matrix, quantised: QuantisedWeight, scales: Tensor | None = None) -> None:
         self.quantised[matrix] = quantised

@@ -52,7 +52,7 @@ def sensitivities(model: Model, names: Sequence[str], inputs: StepInputs) -> dic
 
 
 def _typical_sum(by_column: Tensor) -> Tensor:
-    """Sum by the geometric mean, since smoothing and GPTQ take care of the few inputs that own the arithmetic one."""
+    """Sum by the geometric mean, since smoothing and GPTQ take care of the few inputs that dominate the plain sum."""
     live = by_column.cpu().float()[by_column.cpu() > 0]
     return len(live) * live.log().mean().exp().nan_to_num(0)
 
@@ -84,7 +84,7 @@ def options_for(targets: QuantTargets, format: Format, keeps_zeros: bool) -> dic
 def choose_schemes(
     options: Mapping[str, TensorOptions], sensitivity: Mapping[str, float], spare: int
 ) -> dict[str, QuantScheme]:
-    """From each tensor's smallest type on, make the change that gains most for a byte while the `spare` bytes last."""
+    """Start each tensor at its smallest type, and spend the `spare` bytes on the changes that gain most for a byte."""
     layers = [
         Options(
             [int(tensor.weights * scheme.bits / 8) for scheme in tensor.schemes],
