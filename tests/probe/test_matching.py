@@ -11,7 +11,7 @@ from prunelab import InputError
 from prunelab.data.questions.probe import load_sources
 from prunelab.data.questions.reading import Question, QuestionSet
 from prunelab.evaluate.questions.items import answer_type, make_items
-from prunelab.evaluate.questions.matching import contains, contains_any, exact_match, f1, gold_and_distractor, overlaps
+from prunelab.evaluate.questions.matching import contains, exact_match, f1, gold_and_distractor, overlaps
 
 
 @pytest.mark.parametrize(
@@ -95,12 +95,12 @@ PHRASES = st.lists(st.sampled_from(["red", "fox", "the", "a", "5", "-5", "Den"])
 
 
 @given(st.lists(PHRASES, max_size=3).map(", ".join), PHRASES, PHRASES)
-def test_picks_is_contains_any_where_options_do_not_overlap(text, gold, wrong):
+def test_gold_and_distractor_is_containment_where_options_do_not_overlap(text, gold, wrong):
     assume(not overlaps(gold, wrong, "en"))
     for said in (text, f"{gold} {wrong}", f"{text} {gold}"):
         assert gold_and_distractor(said, [gold], [wrong], "en") == (
-            contains_any(said, [gold], "en"),
-            contains_any(said, [wrong], "en"),
+            contains(said, gold, "en"),
+            contains(said, wrong, "en"),
         )
 
 

@@ -1,6 +1,6 @@
 """The protocol of an inference backend: a model in this process, or a server."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -88,12 +88,8 @@ class Backend(Protocol):
     def batches_queries(self) -> bool:
         """Whether several queries in one call are cheaper than one by one."""
 
-    def answer(
-        self, queries: Sequence[Query], prompter: Prompter, decoding: Decoding, after_step: Callable[[], None] = ...
-    ) -> list[Reply]:
+    def answer(self, queries: Sequence[Query], prompter: Prompter, decoding: Decoding) -> list[Reply]:
         """Score and generate in one call, so that a passage is read once for both."""
 
-    def teacher_force(
-        self, references: Sequence[ReferenceReply], budget: int, after_step: Callable[[], None] = ...
-    ) -> list[TeacherForced]:
+    def teacher_force(self, references: Sequence[ReferenceReply], budget: int) -> list[TeacherForced]:
         """Read each reference, then go on alone from where it first departs, to `budget` tokens in all."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +11,11 @@ from torch import Tensor
 
 from prunelab.calibration.batches import Calibration, decoder_tokens
 from prunelab.calibration.block_loop import outputs_of
-from prunelab.data.text.windows import general_texts
 from prunelab.evaluate.kl import output_distance
 from prunelab.evaluate.teacher import STAGE, TeacherExample, retokenised_example, teacher_examples, weighted_kl
 from prunelab.models.base import Model
 from prunelab.models.inputs import map_tensors
 from prunelab.progress import Progress
-from prunelab.results.prune import GeneralText
 
 TEMPERATURE = 2.0  # It keeps a few examples near a class boundary from dominating the mean.
 
@@ -78,7 +76,9 @@ class ReferenceOutputs:
     @torch.no_grad()
     def teacher_force(self, model: Model) -> ReplyAgreement:
         """Read the original's replies with the model. Where its vocabulary lacks a token, it is to write the pieces."""
-        examples = [retokenised_example(each, model.spelling) if model.spelling else each for each in self.predictions]
+        examples = self.predictions
+        if model.spelling:
+            examples = [retokenised_example(example, model.spelling) for example in examples]
         batches = [map_tensors(example.inputs, lambda row: row[None]) for example in examples]
         outputs = outputs_of(model, batches, self.device, self.progress, STAGE)
         rows = []
@@ -91,22 +91,3 @@ class ReferenceOutputs:
             kl = max(0.0, float(weighted_kl(logits, targets))) if length else 0.0
             rows.append((length * kl, int(is_same[in_reply].sum()), length))
         return ReplyAgreement(*map(np.array, zip(*rows, strict=True)))
-
-
-def general_text_drift(
-    original: Callable[[], Model], tokenizer: Any, window: int, device: torch.device, progress: Progress
-) -> Callable[[Model], GeneralText]:
-    """Return a function that compares a model with the original on general text, which no user's data covers."""
-    texts = [text for passages in general_texts().values() for text in passages]
-    rows = [row for ids in tokenizer(texts, verbose=False)["input_ids"] for row in torch.tensor(ids).split(window)]
-    rows = sorted((row for row in rows if len(row) > 1), key=len)
-    # Every token but the first is predicted, and so counts.
-    examples = Calibration.of_conversations([(row, torch.arange(len(row)) > 0) for row in rows], ())
-    reference = ReferenceOutputs(original, examples, device, progress.quietly())
-    _ = reference.predictions  # They are read at once, since the steps may edit the original in place.
-
-    def drift(model: Model) -> GeneralText:
-        replies = reference.teacher_force(model)
-        return GeneralText(kl=replies.kl, same_top=replies.same_top)
-
-    return drift

@@ -64,17 +64,14 @@ def _everything(spec: Spec, pinned: Mapping[str, str], note: Callable[[str], Non
 
 def _folders(role: str, name: str, source: Source) -> Iterator[Fetched]:
     """Yield the model's folder, and before it that of its adapter if it has one."""
-
-    def described(role: str, name: str, folder: Path) -> Fetched:
-        size = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
-        return Fetched(
-            role=role, name=name, summary=binary_size(size), cache=None if Path(name).exists() else str(folder)
-        )
-
+    folders = [(role, name, source.path)]
     if source.adapter and source.adapter != source.path:
-        yield described(role, name, source.adapter)
-        role, name = f"base of the {role}", source.repository or str(source.path)
-    yield described(role, name, source.path)
+        base = source.repository or str(source.path)
+        folders = [(role, name, source.adapter), (f"base of the {role}", base, source.path)]
+    for role, name, folder in folders:
+        size = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
+        cache = None if Path(name).exists() else str(folder)
+        yield Fetched(role=role, name=name, summary=binary_size(size), cache=cache)
 
 
 def _data(spec: Spec, kind: TaskClass, source: Source | None, pinned: str | None) -> Iterator[FetchedData]:

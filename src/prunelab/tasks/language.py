@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.calibration.batches import Calibration, windows_per_batch
-from prunelab.calibration.memory import MemoryEstimator
+from prunelab.calibration.memory import estimate_memory
 from prunelab.data.overlap import phrase_marks
 from prunelab.data.questions.probe import load_sources
 from prunelab.data.questions.sources import ReadSettings
-from prunelab.data.text.windows import HUB_SETS, TextRequest, calibration_text, counted_text
+from prunelab.data.text.windows import HUB_SETS, TextRequest, calibration_text, counted_text, general_texts
 from prunelab.errors import InputError
 from prunelab.evaluate.perplexity import bits_per_byte, perplexity, unseen_windows
-from prunelab.evaluate.reference import general_text_drift
 from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.evaluate.splits import all_questions
 from prunelab.files import Json, digest
@@ -111,7 +110,7 @@ class LanguageTask(AnsweringTask):
             "left_dense": ["embeddings, head, norms and biases", *coverage.left_dense()],
             "mlp_widths": widths,
             "window": window,
-            "memory": MemoryEstimator(model.module, coverage, model.dtype.itemsize, *windows).estimate(),
+            "memory": estimate_memory(model.module, coverage, model.dtype.itemsize, *windows),
         }
 
     @classmethod
@@ -142,7 +141,7 @@ class LanguageTask(AnsweringTask):
     def tokenizer(self) -> Any:
         return language.load_tokenizer(self.source) if self.source else self.workspace.cache.given.tokenizer
 
-    @cached_property
+    @property
     def window(self) -> int:
         return _window(self.config, self.inputs)
 
@@ -255,7 +254,20 @@ class LanguageTask(AnsweringTask):
     def general_text_drift(self) -> Callable[[Model], GeneralText | None]:
         if self.original().output != "tokens":
             return super().general_text_drift()
-        return general_text_drift(self.original, self.tokenizer, self.sample_window, self.device, self.progress)
+        texts = [text for passages in general_texts().values() for text in passages]
+        encoded = self.tokenizer(texts, verbose=False)["input_ids"]
+        rows = [row for tokens in encoded for row in torch.tensor(tokens).split(self.sample_window) if len(row) > 1]
+        rows.sort(key=len)
+        # Every token but the first is predicted, and so counts.
+        examples = Calibration.of_conversations([(row, torch.arange(len(row)) > 0) for row in rows], ())
+        reference = self.reference_outputs(examples)
+        _ = reference.predictions  # They are read at once, since the steps may edit the original in place.
+
+        def drift(model: Model) -> GeneralText:
+            replies = reference.teacher_force(model)
+            return GeneralText(kl=replies.kl, same_top=replies.same_top)
+
+        return drift
 
     def measure_original(self, recipe: Recipe) -> Measurement:
         return self._measure("original", self.original(), recipe)

@@ -63,10 +63,10 @@ def language_evaluation_sets(task: AnsweringTask, max_drop: float | None) -> tup
     if too_long := len(questions) - len(fitting):
         task.note(f"{too_long:,} questions are left out, since they are too long for the model.")
     passages = splits.shuffled_passages(_testable(task, fitting, "questions"), inputs.seed)
-    held_out, development = split_groups(passages, inputs.test_size, inputs.development_size, calibrates=calibrates)
-    task.hold_out(list(chain(*held_out, *development)))
+    tested, tried = split_groups(passages, inputs.test_size, inputs.development_size, calibrates=calibrates)
+    task.hold_out(list(chain(*tested, *tried)))
     share = len(fitting) / len(questions)
-    return QuestionEvaluation(task, development, max_drop, share), QuestionEvaluation(task, held_out, max_drop, share)
+    return QuestionEvaluation(task, tried, max_drop, share), QuestionEvaluation(task, tested, max_drop, share)
 
 
 def _testable(task: AnsweringTask, items: Sequence[Asked], noun: str) -> list[Asked]:
@@ -101,8 +101,7 @@ class PromptEvaluation(EvaluationSet):
     def __init__(self, task: AnsweringTask, prompts: list[Prompt], usable_share: float) -> None:
         self.task, self.prompts, self.usable_share = task, prompts, usable_share
         self._original_replies = task.original_replies(prompts)
-        examples = self._conversations(len(prompts))
-        self._reference = ReferenceOutputs(task.original, examples, task.device, task.progress.quietly())
+        self._reference = task.reference_outputs(self._conversations(len(prompts)))
 
     @property
     def test_size(self) -> int:
@@ -200,7 +199,7 @@ class QuestionEvaluation(EvaluationSet):
     def _reference(self) -> ReferenceOutputs:
         # Every passage is read only if the score rests on agreement.
         examples = self.test_inputs() if self._knows_answers else self._conversations(self.passages)
-        return ReferenceOutputs(self.task.original, examples, self.task.device, self.task.progress.quietly())
+        return self.task.reference_outputs(examples)
 
     def _score_on_answers(self, correct: np.ndarray) -> Score:
         return paired_score(ACCURACY, self._original_correct, correct, [item.question.cluster for item in self.items])

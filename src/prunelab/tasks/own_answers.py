@@ -17,6 +17,7 @@ from prunelab.evaluate.backend import Completion, Decoding, Query
 from prunelab.evaluate.conversations import CalibrationQuestions, reply_conversations
 from prunelab.evaluate.generation import chat_query, generate_in_batches
 from prunelab.evaluate.prompts import REPLY_BUDGET, Prompter, prompt_set
+from prunelab.evaluate.reference import ReferenceOutputs
 from prunelab.evaluate.splits import prompt_mark
 from prunelab.files import digest
 from prunelab.models.kinds.language import LanguageModel
@@ -39,11 +40,14 @@ class AnsweringTask(Task):
     """The part of `LanguageTask` that generates. Answers are to questions, and replies are to free prompts."""
 
     tokenizer: Any
-    window: int
     identity: list[str]  # It names the original model in the identities of cells.
     tested: HeldOutTexts | None = None  # It recognises the held-out passages and prompts in a calibration text.
     _held_out_marks: frozenset[str] = frozenset()
     _held_out_contents: frozenset[tuple[str, ...]] = frozenset()
+
+    @property
+    @abstractmethod
+    def window(self) -> int: ...
 
     @abstractmethod
     def cached(self) -> LanguageModel:
@@ -122,10 +126,13 @@ class AnsweringTask(Task):
             raise InputError("No prompt is left to calibrate on. Give more prompts, or give --calibration a text.")
         return reply_conversations(self.prompter, free, self.original_replies(free), self.window)
 
+    def reference_outputs(self, examples: Calibration) -> ReferenceOutputs:
+        return ReferenceOutputs(self.original, examples, self.device, self.progress.quietly())
+
     def backend(self, model: LanguageModel) -> InProcess:
         model.require_token_head("calibration on its own answers")
         place(model, self.device)
-        return InProcess(model)
+        return InProcess(model, check_stop=self.progress.check_stop)
 
     def generate(
         self,
@@ -141,7 +148,7 @@ class AnsweringTask(Task):
         progress = self.progress if stage else self.progress.quietly()
 
         def complete(batch: slice) -> list[Completion]:
-            return [reply.greedy for reply in backend.answer(queries[batch], prompter, decoding, progress.check_stop)]
+            return [reply.greedy for reply in backend.answer(queries[batch], prompter, decoding)]
 
         return generate_in_batches(complete, len(queries), batch_size, progress, stage or "", remedy=remedy)
 
