@@ -1,1 +1,1 @@
-"""Devices, kernels, offloading to disk, and timing."""
+"""Devices, kernels and timing."""

@@ -25,7 +25,9 @@ def gpu_problem(index: int) -> str | None:
     try:
         torch.ones(1, device=f"cuda:{index}").add_(1).item()
     except (RuntimeError, AssertionError) as error:
-        return None if is_out_of_memory(error) else str(error).strip().partition("\n")[0]
+        if not is_out_of_memory(error):
+            cause = str(error).strip().partition("\n")[0]
+            return f"torch cannot use cuda:{index} ({cause}). Update the driver, or install a torch built for it."
     return None
 
 
@@ -35,12 +37,12 @@ def pick_device(name: str, note: Callable[[str], None] = lambda _: None) -> torc
     others = ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     if name in ("auto", "all"):
         if gpus and gpu_problem(0):
-            note(f"The run uses the CPU, since {unusable(0)}")
+            note(f"The run uses the CPU, since {gpu_problem(0)}")
         name = "cuda" if gpus and not gpu_problem(0) else others[0]
     device = torch.device(name)
     if device.type == "cuda" and (index := device.index or 0) < gpus:
         if gpu_problem(index):
-            raise InputError(f"{unusable(index)} Or give --device cpu.")
+            raise InputError(f"{gpu_problem(index)} Or give --device cpu.")
         return torch.device("cuda", index)
     if device.type in others:
         return torch.device(device.type)
@@ -49,7 +51,7 @@ def pick_device(name: str, note: Callable[[str], None] = lambda _: None) -> torc
 
 
 def unusable(index: int) -> str:
-    return f"torch cannot use cuda:{index} ({gpu_problem(index)}). Update the driver, or install a torch built for it."
+    return gpu_problem(index) or ""
 
 
 def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None = None) -> torch.dtype:

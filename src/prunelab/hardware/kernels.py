@@ -16,7 +16,7 @@ HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 USE_ONEDNN = HAS_ONEDNN and os.environ.get("PRUNELAB_ONEDNN", "1" if ON_AMD and HAS_AVX512 else "0") == "1"
 # Below this many multiplications, oneDNN's set-up for a new shape costs more than it saves.
-WORTHWHILE = 1 << 22
+MIN_MULTIPLICATIONS = 1 << 22
 
 
 def _product_flops(x: torch.Size, weight: torch.Size, *_: object, **__: object) -> int:
@@ -33,7 +33,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         USE_ONEDNN
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
-        and x.numel() * len(weight) >= WORTHWHILE
+        and x.numel() * len(weight) >= MIN_MULTIPLICATIONS
         and not torch.is_autocast_enabled("cpu")
     ):
         return (_Differentiable.apply if torch.is_grad_enabled() else _product)(x, weight, bias)

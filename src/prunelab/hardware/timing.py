@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import psutil
@@ -29,8 +27,7 @@ MIN_SECONDS = 0.05  # Shorter work is repeated to measure its rate.
 LATENCY_TOKENS = {"cpu": 64, "gpu": 2048}
 STAGE = "Timing the export"
 
-Rates = Mapping[str, float]  # a second, by what is counted
-Reading = TypeVar("Reading")
+Rates = Mapping[str, float]  # per second, by the name of what is counted
 
 
 @dataclass(frozen=True)
@@ -57,22 +54,6 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def _take_turns(
-    measures: Sequence[Callable[[], Reading]],
-    count: int,
-    more_rounds: Callable[[list[list[Reading]]], int],
-    progress: Progress = SILENT,
-) -> list[list[Reading]]:
-    """Return the readings of `count` rounds, and of as many more as `more_rounds` asks for whenever those are done."""
-    rounds: list[list[Reading]] = []
-    while len(rounds) < count:
-        progress.stage(STAGE, len(rounds), count)
-        rounds.append([measure() for measure in measures])
-        if len(rounds) == count:
-            count += more_rounds(rounds)
-    return rounds
-
-
 def time_alone(module: nn.Module, run: Callable[[], object], device: torch.device) -> Timing:
     return time_in_turns([(module, run)], device)[0]
 
@@ -85,14 +66,12 @@ def time_in_turns(passes: Sequence[tuple[nn.Module, Callable[[], object]]], devi
         with stock_kernels(module):
             return _seconds(run, device)
 
-    def more_rounds(rounds: list[list[float]]) -> int:
-        return int(_disagree(rounds) and len(rounds) < MAX_ROUNDS and time.monotonic() - start < MAX_SECONDS)
-
-    measures = [partial(seconds_of, module, run) for module, run in passes]
-    for warm_up in measures:
-        warm_up()
+    for module, run in passes:
+        seconds_of(module, run)
     start, others = time.monotonic(), _seconds_of_other_processes()
-    rounds = _take_turns(measures, ROUNDS, more_rounds)
+    rounds = [[seconds_of(module, run) for module, run in passes] for _ in range(ROUNDS)]
+    while _disagree(rounds) and len(rounds) < MAX_ROUNDS and time.monotonic() - start < MAX_SECONDS:
+        rounds.append([seconds_of(module, run) for module, run in passes])
     # A steady load from other processes gives times that agree, and are all too long.
     elapsed = max(time.monotonic() - start, MIN_WATCHED_SECONDS)
     is_busy = device.type == "cpu" and _seconds_of_other_processes() - others > BUSY_SHARE * elapsed * len(_cores())
@@ -133,16 +112,20 @@ def compare_rates(
     is_warm: bool = False,
 ) -> list[Speed]:
     """Return the speed-up of each rate over `count` rounds. With `repeats_noisy`, up to three times as many are run."""
-
-    def more_rounds(rounds: list[list[Rates]]) -> int:
-        last = _speeds(rounds)[-1]
-        return count if repeats_noisy and last.high > MAX_SPREAD * last.low and len(rounds) < 3 * count else 0
-
     if not is_warm:
         progress.stage(STAGE, 0, count)
         original()
         pruned()
-    return _speeds(_take_turns([original, pruned], count, more_rounds, progress))
+    rounds: list[list[Rates]] = []
+    for total in (count, 2 * count, 3 * count):
+        for done in range(len(rounds), total):
+            progress.stage(STAGE, done, total)
+            rounds.append([original(), pruned()])
+        speeds = _speeds(rounds)
+        is_noisy = speeds[-1].high > MAX_SPREAD * speeds[-1].low
+        if not (repeats_noisy and is_noisy):
+            break
+    return speeds
 
 
 def _speeds(rounds: list[list[Rates]]) -> list[Speed]:
