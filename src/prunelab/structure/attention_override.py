@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from prunelab.structure.layers import overridden
+
 NAME = "prunelab"
 # From a layer, its queries, keys and values as (batch, heads, tokens, size), and its options, to (batch, tokens, heads,
 # size). It gets no mask.
@@ -20,11 +22,11 @@ def attending_by(module: Any, attend: Attend) -> Iterator[None]:
     from transformers import AttentionInterface
 
     AttentionInterface.register(NAME, _attend)
-    outer, usual, module.config._attn_implementation = _current.set(attend), module.config._attn_implementation, NAME
+    outer = _current.set(attend)
     try:
-        yield
+        with overridden(module.config, "_attn_implementation", NAME):
+            yield
     finally:
-        module.config._attn_implementation = usual
         _current.reset(outer)
 
 

@@ -19,16 +19,16 @@ ABSENT = object()  # the value of an attribute that the module does not have
 
 @dataclass(frozen=True)
 class Cut:
-    """What is left of one group: its kept units and, if it was repaired, the consumer's new weight."""
+    """What is left of one group: its kept units and, if it was refitted, the consumer's new weight."""
 
     kept: Tensor
     weight: Tensor | None = None  # (outputs, kept, ...)
     shift: Tensor | None = None  # to add to the consumer's output
     padding: int = 0  # units of zeros to append
-    gate: "Cut | None" = None  # the same repair for a squeeze-excitation that also reads them
+    gate: "Cut | None" = None  # the same refit for a squeeze-excitation that also reads them
 
     def to(self, device: torch.device) -> "Cut":
-        weight, shift = (None if each is None else each.to(device) for each in (self.weight, self.shift))
+        weight, shift = (None if part is None else part.to(device) for part in (self.weight, self.shift))
         return replace(self, weight=weight, shift=shift, gate=self.gate and self.gate.to(device))
 
 
@@ -121,7 +121,8 @@ def install(changes: Changes) -> Changes:
     """Make the changes, and return those that undo them."""
     undo: Changes = []
     for module, name, value in changes:
-        old = getattr(module, name) if _has_own(module, name) else ABSENT
+        is_own = any(name in table for table in (vars(module), module._parameters, module._buffers, module._modules))
+        old = getattr(module, name) if is_own else ABSENT
         undo.insert(0, (module, name, old))
         if value is ABSENT:
             module.__dict__.pop(name, None)
@@ -131,10 +132,6 @@ def install(changes: Changes) -> Changes:
             setattr(module, name, value)
         _update_sizes(module)
     return undo
-
-
-def _has_own(module: nn.Module, name: str) -> bool:
-    return any(name in table for table in (module.__dict__, module._parameters, module._buffers, module._modules))
 
 
 @contextmanager

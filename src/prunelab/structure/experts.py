@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from prunelab.hardware.devices import upload
 from prunelab.structure.cuts import Changes, Cut, Group, installed, padded
+from prunelab.structure.layers import overridden
 
 ROUTER = re.compile(r"(^|\.)(gate|router)(\.|$)|correction_bias")
 COUNTS_EXPERTS = re.compile(r"^(n|num|moe_num)_(local_|routed_)?experts$")
@@ -75,7 +76,8 @@ class MoELayer(Group):
         factor = 1 if self._first == "up_proj" else 2
         parts = factor if getattr(experts, "is_concatenated", True) else 1
         first = self._upright(getattr(experts, self._first))[every, rows]
-        last = self.weight.permute(2, 1, 0)[every, kept].mT if cut.weight is None else cut.weight.to(self.weight)
+        by_channel = self.weight.permute(2, 1, 0)
+        last = by_channel[every, kept].mT if cut.weight is None else cut.weight.to(self.weight)
         weights = {
             self._first: padded(first, 1, parts, cut.padding * factor // parts),
             "down_proj": padded(last, 2, 1, cut.padding),
@@ -87,9 +89,9 @@ class MoELayer(Group):
         sizes = [name for name, size in vars(experts).items() if "intermediate" in name and size == self.width]
         return changes + [(experts, name, kept.shape[1] + cut.padding) for name in sizes]
 
-    def routing_tensors(self) -> list[tuple[nn.Module, str, int]]:
-        """Return the router's tensors, each with its axis of experts."""
-        tensors = []
+    def tensors_by_expert(self) -> list[tuple[nn.Module, str, int]]:
+        """Return the experts' tensors and the router's, each as its module, its name and its axis of experts."""
+        tensors = [(self.consumer, name, 0) for name, _ in self.consumer.named_parameters(recurse=False)]
         for path, tensor in (*self.owner.named_parameters(), *self.owner.named_buffers()):
             is_row = tensor.shape == (1, self.count)
             if ROUTER.search(path) and "shared" not in path and (is_row or tensor.shape[:1] == (self.count,)):
@@ -97,24 +99,21 @@ class MoELayer(Group):
                 tensors.append((self.owner.get_submodule(module), name, int(len(tensor) != self.count)))
         return tensors
 
-    def tensors_by_expert(self) -> list[tuple[nn.Module, str, int]]:
-        weights = [(self.consumer, name, 0) for name, _ in self.consumer.named_parameters(recurse=False)]
-        return [*weights, *self.routing_tensors()]
-
     def without_experts(self, kept: Tensor, *, only_router: bool = False) -> Changes:
-        changes = Changes()
-        for module, name, axis in self.routing_tensors() if only_router else self.tensors_by_expert():
-            tensor = getattr(module, name).detach()
-            changes.append((module, name, tensor.index_select(axis, upload(kept, tensor.device))))
+        changes, skipped = Changes(), self.consumer if only_router else None
+        for module, name, axis in self.tensors_by_expert():
+            if module is not skipped:
+                tensor = getattr(module, name).detach()
+                changes.append((module, name, tensor.index_select(axis, upload(kept, tensor.device))))
         for module in self.owner.modules():
             names = [name for name, value in vars(module).items() if COUNTS_EXPERTS.match(name) and value == self.count]
-            changes += [(module, name, len(kept)) for name in names]
+            changes += [(module, name, len(kept)) for name in names if module is not skipped]
         return changes
 
     @contextmanager
     def routing_among(self, kept: Tensor) -> Iterator[None]:
         """Run as if only these experts were left. The router alone is cut, so no expert is copied."""
-        changes = [change for change in self.without_experts(kept, only_router=True) if change[0] is not self.consumer]
+        changes = self.without_experts(kept, only_router=True)
         numbers = upload(kept, self.weight.device)
 
         def renumbered(experts: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -135,9 +134,8 @@ def find_moe_layers(model: nn.Module, blocks: Sequence[nn.Module]) -> list[MoELa
     return [
         MoELayer(names[module], module, block, model.get_submodule(names[module].rpartition(".")[0]))
         for block in blocks
-        for module in block.modules()
-        if holds_experts(module) and hasattr(module, "is_transposed")
-        if not getattr(module, "has_post_expert_norm", False)
+        for module in filter(holds_experts, block.modules())
+        if hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False)
     ]
 
 
@@ -145,20 +143,15 @@ def holds_experts(module: nn.Module) -> bool:
     return isinstance(down := getattr(module, "down_proj", None), Tensor) and down.dim() == 3
 
 
-@contextmanager
-def one_at_a_time(experts: Any) -> Iterator[None]:
+def one_at_a_time(experts: Any) -> AbstractContextManager[None]:
     """Run with a plain product for each expert, in place of a grouped one."""
-    usual, experts.config._experts_implementation = experts.config._experts_implementation, "eager"
-    try:
-        yield
-    finally:
-        experts.config._experts_implementation = usual
+    return overridden(experts.config, "_experts_implementation", "eager")
 
 
-def routed_channels(model: nn.Module) -> int:
+def routed_channels(model: Any) -> int:
     """Return the number of inner channels of all experts that are stored as one tensor."""
     total = 0
     for experts in filter(holds_experts, model.modules()):
-        shape = cast("Tensor", experts.down_proj).shape
-        total += shape[0] * shape[1 if getattr(experts, "is_transposed", True) else 2]
+        count, rows, columns = experts.down_proj.shape
+        total += count * (rows if getattr(experts, "is_transposed", True) else columns)
     return total

@@ -50,7 +50,8 @@ class Projections:
 
     def scaled_for(self, size: int) -> Changes:
         """Return changes that scale the queries for this size, since attention divides by the root of the size."""
-        factors = torch.ones(self.runs.numel()).index_fill_(0, self.runs[QUERIES], math.sqrt(size / self.size))
+        factors = torch.ones(self.runs.numel())
+        factors[self.runs[QUERIES]] = math.sqrt(size / self.size)
         return self._each_tensor(lambda runs, span: (runs * upload(factors[span, None, None], runs.device)).to(runs))
 
     def resized(self, size: int) -> Changes:
@@ -146,7 +147,8 @@ def projections_of(group: HeadGroup, run: Run) -> Projections | None:
 def narrower_equals_mask(projections: Projections, run: Run) -> bool:
     """Return False where a size is fixed in the code, or where attention is scaled by another rule."""
     size, consumer, outputs = projections.size // 2, projections.group.consumer, []
-    first_half = (torch.arange(projections.size) < size).float().diag().expand(*projections.runs.shape, -1, -1)
+    is_kept = torch.arange(projections.size) < size
+    first_half = is_kept.float().diag().expand(*projections.runs.shape, -1, -1)
     with consumer.register_forward_hook(lambda module, args, output: outputs.append(output.float().clone())):
         with installed(projections.mixed(first_half)):
             run()

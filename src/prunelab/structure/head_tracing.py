@@ -1,8 +1,8 @@
 """Finding attention heads by their gradients, whatever the layout of queries, keys and values."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
@@ -25,7 +25,11 @@ def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) ->
     names = {module: name for name, module in model.named_modules()}
     layouts: dict[object, HeadLayout | None] = {}
     groups, others = [], []
-    with torch.enable_grad(), _own_tensors_traced(blocks):
+    with torch.enable_grad(), ExitStack() as undo:
+        for block in blocks:
+            for _, _, tensor in _extra_tensors(block):
+                undo.callback(tensor.requires_grad_, tensor.requires_grad)
+                tensor.requires_grad_(True)
         traced = trace(model, run, noise=True)
         for block in blocks:
             inside = {module: name for name, module in block.named_modules()}
@@ -41,21 +45,13 @@ def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) ->
                         others.append(names[consumer])
                 if heads is not None:
                     groups.append(HeadGroup(names[consumer], consumer, block, heads))
-    partly = {any_index(group.name) for group in groups}
-    return groups, list(dict.fromkeys(name if any_index(name) in partly else any_index(name) for name in others))
+    prunable = {any_index(group.name) for group in groups}
+    fixed = (name if any_index(name) in prunable else any_index(name) for name in others)
+    return groups, list(dict.fromkeys(fixed))
 
 
-@contextmanager
-def _own_tensors_traced(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Give gradients to what heads may own beside rows of a projection: a sink, a table of biases, a scale."""
-    with ExitStack() as undo:
-        for _, _, tensor in (entry for block in blocks for entry in _own_tensors(block)):
-            undo.callback(tensor.requires_grad_, tensor.requires_grad)
-            tensor.requires_grad_(True)
-        yield
-
-
-def _own_tensors(module: nn.Module) -> list[tuple[str, str, Tensor]]:
+def _extra_tensors(module: nn.Module) -> list[tuple[str, str, Tensor]]:
+    """Return what heads may own beside rows of a projection: a sink, a table of biases, a scale."""
     return [
         (path, name, tensor)
         for path, inner in module.named_modules()
@@ -80,7 +76,7 @@ def _layout(consumer: nn.Module, producers: list[nn.Module], block: nn.Module, t
     attention_name = _common_owner([inside[layer] for layer in (*producers, consumer)])
     attention = block.get_submodule(attention_name)
     within = {module: name for name, module in attention.named_modules()}
-    hidden, extras = traced.inputs[consumer], _own_tensors(attention)
+    hidden, extras = traced.inputs[consumer], _extra_tensors(attention)
     leaves = [*(traced.outputs[layer] for layer in producers), *(tensor for _, _, tensor in extras)]
     signs = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0)).to(hidden)
 
@@ -146,20 +142,17 @@ def _kv_groups(rows: Sequence[HeadRows]) -> Tensor:
 @torch.no_grad()
 def _verified(group: HeadGroup, run: Run) -> HeadLayout | None:
     """Return the layout if cutting heads gives what masking them gives. A trace shows no size fixed in the code."""
-
-    def note_form(module: nn.Module, args: Any, output: Any) -> None:
-        forms.append(len(output) if isinstance(output, tuple) else 0)
-
-    forms: list[int] = []
-    with group.attention.get_submodule(group.layout.mixer).register_forward_hook(note_form):
+    mixer, outputs = group.attention.get_submodule(group.layout.mixer), []
+    with mixer.register_forward_hook(lambda module, args, output: outputs.append(output)):
         run()
     kv_group_ids = group.kv_group_ids
-    if len(forms) != 1 or len(kv_group_ids.bincount().unique()) > 1:
+    if len(outputs) != 1 or len(kv_group_ids.bincount().unique()) > 1:
         return None
-    is_first = torch.cat([torch.ones(1, dtype=torch.bool), kv_group_ids[1:] != kv_group_ids[:-1]])
+    is_first = kv_group_ids.diff(prepend=torch.tensor([-1])) != 0
     trials = [mask.nonzero()[:, 0] for mask in (kv_group_ids > 0, ~is_first) if mask.any()]
+    output_count = len(outputs[0]) if isinstance(outputs[0], tuple) else 0
     for quirk in get_args(Quirk):
-        heads = replace(group.layout, output_count=forms[0], quirk=quirk)
+        heads = replace(group.layout, output_count=output_count, quirk=quirk)
         if all(cut_equals_mask(replace(group, layout=heads), kept, run) for kept in trials):
             return heads
     return None
@@ -179,7 +172,7 @@ def cut_equals_mask(group: HeadGroup, kept: Tensor, run: Run) -> bool:
     mask = torch.zeros(group.width, 1).index_fill_(0, kept, 1).to(group.weight)
     masked, outputs = (group.weight * mask).flatten(1), []
     with group.consumer.register_forward_hook(lambda module, args, output: outputs.append(output.float().clone())):
-        with installed([(group.consumer, "weight", masked.T if is_transposed(group.consumer) else masked)]):
+        with installed(group.reading(masked)):
             outputs.append(run().float().clamp(min=-1e4))
         count = len(outputs)
         with suppress_failure(), with_cuts([group], [Cut(kept)]), _RefusingEmptyAttention():

@@ -40,14 +40,15 @@ def find_blocks(model: Any) -> dict[str, nn.Module]:
     if not lists:
         raise InputError(f"{type(model).__name__} has no list of blocks, so it cannot be pruned block by block.")
     # A tower for images or sound may be heavier than the decoder, but has a config of another type.
-    text = type(model.config.get_text_config())
-    name = max(lists, key=lambda name: (isinstance(_config_over(model, name), text), parameter_count(lists[name])))
+    text = model.config.get_text_config()
+    of_text = [name for name in lists if isinstance(_nearest_config(model, name), type(text))]
+    name = max(of_text or lists, key=lambda name: parameter_count(lists[name]))
     # Blocks that attend to an image are passed over when there is none, so text cannot calibrate them.
-    idle = getattr(model.config.get_text_config(), "cross_attention_layers", None) or ()
+    idle = getattr(text, "cross_attention_layers", None) or ()
     return {f"{name}.{index}": block for index, block in enumerate(lists[name]) if index not in idle}
 
 
-def _config_over(model: nn.Module, name: str) -> object:
+def _nearest_config(model: nn.Module, name: str) -> object:
     while not hasattr(module := model.get_submodule(name), "config"):
         name = name.rpartition(".")[0]
     return module.config
@@ -112,18 +113,25 @@ def calls_during(run: Callable[[], object], modules: Iterable[nn.Module]) -> lis
 
 
 @contextmanager
-def replaced_forwards(forwards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
-    pairs = list(forwards)
-    before = [module.__dict__.get("forward") for module, _ in pairs]
-    for module, forward in pairs:
-        module.__dict__["forward"] = forward
+def overridden(owner: object, name: str, value: object) -> Iterator[None]:
+    """Give an attribute another value until the context ends."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        for (module, _), original in zip(pairs, before, strict=True):
-            del module.__dict__["forward"]
-            if original:
-                module.__dict__["forward"] = original
+        setattr(owner, name, original)
+
+
+@contextmanager
+def replaced_forwards(forwards: Iterable[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+    """Give each module another `forward` until the context ends."""
+    with ExitStack() as undo:
+        for module, forward in list(forwards):
+            if "forward" not in vars(module):
+                undo.callback(delattr, module, "forward")
+            undo.enter_context(overridden(module, "forward", forward))
+        yield
 
 
 @dataclass(frozen=True)
@@ -152,7 +160,11 @@ def trace(model: nn.Module, run: Callable[[], object], *, noise: bool = False) -
     with forward_hooks([module for module in model.modules() if list(module.parameters(recurse=False))], record):
         run()
     made_by = {id(output): module for module, output in outputs.items()}
-    return Trace(inputs, outputs, {module: _layers_behind(tensor, made_by) for module, tensor in inputs.items()})
+    sources = {}
+    for module, tensor in inputs.items():
+        leaves = (id(getattr(node, "variable", None)) for node in graph_behind(tensor))
+        sources[module] = {made_by[leaf] for leaf in leaves if leaf in made_by}
+    return Trace(inputs, outputs, sources)
 
 
 def graph_behind(tensor: Tensor) -> set[Any]:
@@ -163,11 +175,6 @@ def graph_behind(tensor: Tensor) -> set[Any]:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return seen
-
-
-def _layers_behind(tensor: Tensor, made_by: dict[int, nn.Module]) -> set[nn.Module]:
-    leaves = (id(getattr(node, "variable", None)) for node in graph_behind(tensor))
-    return {made_by[leaf] for leaf in leaves if leaf in made_by}
 
 
 def numbered_ancestors(model: nn.Module, name: str) -> list[nn.Module]:

@@ -71,13 +71,14 @@ def _unless_mask(argument: Any) -> Any:
     return None if isinstance(argument, Tensor) and argument.dim() == 4 else argument
 
 
-def _as_attention_sees(given: list[Tensor], sizes: Tensor, prefix: int) -> tuple[Tensor, Tensor]:
+def _as_attention_sees(qkv: list[Tensor], sizes: Tensor, prefix: int) -> tuple[Tensor, Tensor]:
     """Return each token's keys and values, and the geometric mean of its size and the class token's attention."""
-    queries, keys, values = given[:3]
+    queries, keys, values = qkv[:3]
     features = torch.cat([keys, values], 1).transpose(1, 2).flatten(2)
     if not prefix:
         return features, sizes
-    scores = (queries[:, :, :1] @ keys.mT)[:, :, 0].float() * keys.shape[-1] ** -0.5
+    products = (queries[:, :, :1] @ keys.mT)[:, :, 0]
+    scores = products.float() * keys.shape[-1] ** -0.5
     attention = (scores + sizes.log()[:, None]).softmax(-1).mean(1)
     return features, (attention * sizes + 1e-12).sqrt()
 
@@ -93,7 +94,8 @@ def merged(
     features, length = functional.normalize(features.float(), dim=-1), hidden.shape[1]
     distances = 1 - features[:, prefix::2] @ features[:, prefix + 1 :: 2].mT
     inverse = 1 / importance
-    costs, partners = (distances / (inverse[:, prefix::2, None] + inverse[:, None, prefix + 1 :: 2])).min(-1)
+    pair_inverses = inverse[:, prefix::2, None] + inverse[:, None, prefix + 1 :: 2]
+    costs, partners = (distances / pair_inverses).min(-1)
     chosen = costs.topk(count, largest=False).indices
     leaving = prefix + 2 * chosen
     joined = prefix + 1 + 2 * partners.gather(1, chosen)
