@@ -86,11 +86,11 @@ def _remote_code(folder: Path) -> set[str]:
     references = [table.get(key) for table in tables for key in ("auto_map", "custom_pipelines")]
     references += [entry.get("type") for entry in _modules(folder)]
     waiting = [text.rpartition("--")[2].rpartition(".")[0] for text in strings_in(references)]
-    found: set[str] = set()
+    files: set[str] = set()
     while waiting:
         module = waiting.pop()
-        if module.isidentifier() and (name := f"{module}.py") not in found and (folder / name).is_file():
-            found.add(name)
+        if module.isidentifier() and (name := f"{module}.py") not in files and (folder / name).is_file():
+            files.add(name)
             code = (folder / name).read_text(encoding="utf-8", errors="replace")
             waiting += [first or second for first, second in RELATIVE_IMPORT.findall(code)]
-    return found
+    return files

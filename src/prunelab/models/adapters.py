@@ -25,7 +25,7 @@ def merge_adapter(model: Model, source: Source) -> None:
     """Change the model in place, and record in `adapter_edits` what its config must say afterwards."""
     if importlib.util.find_spec("peft") is None:
         raise InputError(f"Merging the adapter in {source.name} needs peft. Install it with `pip install peft`.")
-    before = dict(settings_named(model.settings(), EMBEDDING_SETTINGS))
+    before = dict(settings_named(model.edited_settings(), EMBEDDING_SETTINGS))
     if isinstance(model, TextModel):
         _fit_embeddings(model, source)
     adapted = _with_adapter(model.module, source)
@@ -40,7 +40,7 @@ def merge_adapter(model: Model, source: Source) -> None:
             f"The adapter in {source.name} gives other outputs once peft has merged it, so no plain model can stand "
             "for it. Train it as a plain LoRA, or give its base model."
         )
-    after = settings_named(model.settings(), EMBEDDING_SETTINGS)
+    after = settings_named(model.edited_settings(), EMBEDDING_SETTINGS)
     model.adapter_edits = {key: value for key, value in after if value != before.get(key)}
     model.changed |= set(model.module.state_dict())
     model.forget_structure()

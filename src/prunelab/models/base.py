@@ -200,12 +200,10 @@ class Model(ABC):
     def save_config(self, folder: Path) -> None:
         self.module.config.save_pretrained(folder)
 
-    def settings(self) -> Json:
-        """Return the whole config, with the defaults that the file leaves out."""
-        return self.module.config.to_dict()
-
     def edited_settings(self) -> Json:
-        return edited_config(self.settings(), self.config_edits)
+        """Return transformers' whole config after the edits, with the defaults that the file leaves out."""
+        settings = self.module.config.to_dict() if self.library == "transformers" else {}
+        return edited_config(settings, self.config_edits)
 
     def stock_config(self) -> Json:
         """Return the contents of config.json, which still has the original's widths and heads."""

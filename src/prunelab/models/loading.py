@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
-from prunelab.hardware.devices import is_out_of_memory
+from prunelab.hardware.devices import dtype_name, is_out_of_memory
 from prunelab.models.adapters import merge_adapter
 from prunelab.models.base import Model
 from prunelab.models.shapes import restore_shape
@@ -42,13 +42,13 @@ def require_unquantised_config(source: Source) -> None:
         raise _quantised_error(source, "it has an hf_quant_config.json")
 
 
-def require_unquantised_tensors(source: Source) -> None:
+def _require_unquantised_tensors(source: Source) -> None:
     """Refuse quantised tensors that no config describes. Libraries cast them to floats and drop their scales."""
     for name, tensor in stored_tensors(source).items():
         is_small_float = tensor.is_floating_point() and tensor.element_size() == 1
         is_packed = tensor.dtype in PACKED_TYPES and tensor.dim() > 1 and any(part in name for part in WEIGHT_NAMES)
         if is_small_float or is_packed:
-            raise _quantised_error(source, f"{name} is stored as {str(tensor.dtype).removeprefix('torch.')}")
+            raise _quantised_error(source, f"{name} is stored as {dtype_name(tensor.dtype)}")
 
 
 def require_finite(module: nn.Module, model_name: str, source: Source | None = None) -> None:
@@ -89,23 +89,26 @@ def loading(source: Source) -> Iterator[None]:
         raise InputError(f"Cannot load {source.name}: {first_line}") from error
 
 
+def _runs_quantised(source: Source) -> bool:
+    """Return whether transformers knows the model's quantisation, so a probe can run it. It ignores any other."""
+    quantisation = source.config.get("quantization_config")
+    if source.adapter or not quantisation:
+        return False
+    from transformers.quantizers import AutoHfQuantizer
+
+    return AutoHfQuantizer.supports_quant_method(quantisation)
+
+
 @contextmanager
 def opened(source: Source, *, weights: bool = True, may_be_quantised: bool = False) -> Iterator[Source]:
     """Yield the source in the form that its library can load. That library's errors then name the model."""
     with loading(source):
-        if not may_be_quantised:
+        if not (may_be_quantised and _runs_quantised(source)):
             require_unquantised_config(source)
-        if weights and not may_be_quantised:
-            require_unquantised_tensors(source)
+            if weights:
+                _require_unquantised_tensors(source)
         with plain_checkpoint(source, weights=weights) as stock:
             yield stock
-
-
-def without_weights(model_class: Any, config: Any, dtype: torch.dtype, source: Source) -> nn.Module:
-    with torch.device("meta"):
-        if hasattr(model_class, "from_config"):  # an Auto class
-            return model_class.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
-        return model_class._from_config(config, dtype=dtype)
 
 
 def from_pretrained(
@@ -116,7 +119,11 @@ def from_pretrained(
     Tensors that an adapter brings are not counted as lacking. Without `weights`, the module is on the meta device.
     """
     if not weights:
-        return without_weights(model_class, stock.load_part("AutoConfig"), dtype, stock), [], []
+        config = stock.load_part("AutoConfig")
+        with torch.device("meta"):
+            if hasattr(model_class, "from_config"):  # an Auto class
+                return model_class.from_config(config, dtype=dtype, trust_remote_code=stock.trust_remote_code), [], []
+            return model_class._from_config(config, dtype=dtype), [], []
     module, report = model_class.from_pretrained(
         stock.path,
         dtype=dtype,

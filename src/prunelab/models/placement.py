@@ -90,7 +90,8 @@ def place(model: Model, device: torch.device) -> None:
     unsplit = list({type(block).__name__ for block in model.blocks.values()})
     limits = room | {"cpu": 2 * parameter_bytes(module)}
     device_map = infer_auto_device_map(module, max_memory=limits, no_split_module_classes=unsplit)
-    dispatch_model(module, {name: str(cards.get(where, where)) for name, where in device_map.items()}, str(device))
+    by_name = {name: str(cards.get(where, where)) for name, where in device_map.items()}
+    dispatch_model(module, by_name, str(device))
 
 
 @contextmanager

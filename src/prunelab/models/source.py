@@ -96,10 +96,10 @@ def locate(
     weights: bool = True,
 ) -> Source:
     """Find the model's folder, or download it. A `revision` may also be the fingerprint from an earlier call."""
-    own_revision, _, base_revision = (revision or "").partition("+")
+    revision, _, base_revision = (revision or "").partition("+")
     path = Path(name)
     if path.is_dir():
-        fingerprint = _folder_fingerprint(path, own_revision) if weights else ""
+        fingerprint = _folder_fingerprint(path, revision) if weights else ""
     elif path.is_absolute():
         raise InputError(f"{name} is not a folder. Give the folder that holds the model's config.json.")
     else:
@@ -108,7 +108,7 @@ def locate(
             patterns.append("*.safetensors")
         if trust_remote_code:
             patterns.append("*.py")
-        path = _download(name, own_revision or None, patterns)
+        path = _download(name, revision or None, patterns)
         if weights and allow_pickle and not any(path.glob("*.safetensors")):
             _download(name, path.name, ["*.bin"])
         if folders := module_folders(path):  # sentence-transformers keeps its pooling in a subfolder

@@ -18,7 +18,8 @@ class TokenMapping:
 
     @staticmethod
     def of(pieces: Sequence[Sequence[int]], kept: Tensor, limit: int) -> "TokenMapping":
-        return TokenMapping(torch.tensor(list(chain(*pieces))), torch.tensor(list(map(len, pieces))), kept, limit)
+        lengths = torch.tensor(list(map(len, pieces)))
+        return TokenMapping(torch.tensor(list(chain(*pieces))), lengths, kept, limit)
 
     @cached_property
     def _starts(self) -> Tensor:
@@ -39,11 +40,14 @@ class TokenMapping:
         """Retokenise an example of named tensors. A text that grows past the limit keeps its closing token."""
         spelled = dict(example)
         for name in example.keys() & {"input_ids", "decoder_input_ids"}:
-            tokens, origins = (torch.cat([row[:-1][: self.limit - 1], row[-1:]]) for row in self.row(example[name]))
+            tokens, origins = map(self._truncated, self.row(example[name]))
             spelled[name] = tokens
             if name == "input_ids" and "token_type_ids" in example:
                 spelled["token_type_ids"] = example["token_type_ids"][origins]
         return spelled
+
+    def _truncated(self, row: Tensor) -> Tensor:
+        return row if len(row) <= self.limit else torch.cat([row[: self.limit - 1], row[-1:]])
 
     def then(self, later: "TokenMapping") -> "TokenMapping":
         """Compose this mapping with that of a later cut."""

@@ -18,6 +18,7 @@ from prunelab.files import RECORD, read_json, scratch_dir, write_json
 from prunelab.models.adapter_files import adapter_shapes
 from prunelab.models.embedder_files import module_folders
 from prunelab.models.source import Source
+from prunelab.structure.cuts import resized
 
 # Not model.safetensors: a stock loader must fail on it, not fill the mismatched layers at random.
 COMPACT_WEIGHTS = "pruned.safetensors"
@@ -53,9 +54,10 @@ def inflate(compact_file: Path, stock_file: Path) -> None:
     """Write a checkpoint that any loader takes, by padding the compact tensors with their zeros again."""
     stored = load_file(compact_file)
     for key in [key for key in stored if KEPT in key]:
-        (name, _, axis), kept = key.rpartition(KEPT), stored.pop(key)
-        shape = [len(kept) if index == int(axis) else size for index, size in enumerate(stored[name].shape)]
-        stored[name] = stored[name].new_zeros(shape).index_copy_(int(axis), kept.nonzero()[:, 0], stored[name])
+        name, _, axis = key.rpartition(KEPT)
+        kept, tensor = stored.pop(key), stored[name]
+        zeros = tensor.new_zeros(resized(tensor.shape, int(axis), len(kept)))
+        stored[name] = zeros.index_copy_(int(axis), kept.nonzero()[:, 0], tensor)
     save_file(stored, stock_file, metadata={"format": "pt"})
 
 

@@ -19,7 +19,6 @@ KV_NAME = re.compile("kv|key_value")
 ALL_HEADS_SIZE = re.compile("all_head|(inner|attn|embed|q|kv)_?(dim|size)|split_size|hidden_size|^dim$")
 # Some attentions take their count of heads from the config as they run. T5's are given one bias for all blocks.
 Quirk = Literal["plain", "reads the config", "shares a bias"]
-MARK = "alignment_heads"  # on a decoder block: its alignment heads, numbered as in the uncut attention
 
 
 @dataclass(frozen=True)
@@ -169,8 +168,8 @@ def _sizes(attributes: dict[str, Any], old: HeadLayout, new: HeadLayout) -> dict
 class _OwnConfig:
     """The model's config, but for one attention's counts."""
 
-    def __init__(self, shared: Any, own: dict[str, int]) -> None:
-        self.__dict__.update(own, shared=shared)
+    def __init__(self, shared: Any, counts: dict[str, int]) -> None:
+        self.__dict__.update(counts, shared=shared)
 
     def __getattr__(self, name: str) -> Any:
         if name == "shared" or name.startswith("__"):  # These are asked of an empty instance while it is copied.
@@ -190,34 +189,3 @@ def _without_heads(consumer: nn.Module | None, output_count: int, *args: Any, **
     nothing = (args[0] if args else kwargs["hidden_states"])[..., :0]
     output = nothing if consumer is None else consumer(nothing)
     return (output, *[None] * (output_count - 1)) if output_count else output
-
-
-def mark_alignment_heads(module: Any) -> None:
-    """Record the alignment heads on the blocks themselves, which keep the mark when they are copied or move up."""
-    for number, block in enumerate(module.get_decoder().layers):
-        heads = _heads_left(block)
-        named = [head for layer, head in module.generation_config.alignment_heads if layer == number]
-        setattr(block, MARK, [heads[place] for place in named if place < len(heads)])
-
-
-def alignment_heads(module: Any) -> list[list[int]]:
-    """Return the alignment heads that are left, or else all heads of the decoder's later half, as OpenAI does."""
-    blocks, marked, later = module.get_decoder().layers, [], []
-    for number, block in enumerate(blocks):
-        if not (heads := _heads_left(block)):
-            continue
-        readers = block.encoder_attn.out_proj.weight.unflatten(1, (len(heads), -1))
-        for place, head in enumerate(heads):
-            if not readers[:, place].any():  # --pad puts zeros where a head was
-                continue
-            if head in getattr(block, MARK):
-                marked.append([number, place])
-            if number >= len(blocks) // 2:
-                later.append([number, place])
-    original = module.generation_config.alignment_heads
-    return original if sorted(original) == marked else marked or later
-
-
-def _heads_left(block: Any) -> list[int]:
-    state = getattr(block.encoder_attn.out_proj, PRUNED_HEADS, None)
-    return state.kept.tolist() if state else list(range(block.encoder_attn.num_heads))

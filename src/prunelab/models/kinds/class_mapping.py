@@ -99,7 +99,8 @@ def checked_pairing(
         for fitted, scored in ((even, odd), (odd, even))
     )
     guessed = float((np.array(guess[0])[truth] == predicted).mean())
-    if binom.sf(right - 1, len(truth), max(guessed, np.bincount(truth).max() / len(truth))) > SIGNIFICANCE:
+    majority = np.bincount(truth).max() / len(truth)
+    if binom.sf(right - 1, len(truth), max(guessed, majority)) > SIGNIFICANCE:
         return guess
     outputs, confusion = best_pairing(slice(None))
     figures = f"{right / len(truth):.0%} of {len(truth):,} examples right, against {guessed:.0%}"
@@ -177,5 +178,6 @@ def _numbered_repeats(labels: Sequence[str]) -> list[list[str]]:
     seen, names = Counter[str](), []
     for label in labels:
         seen[label] += 1
-        names.append([f"{label}{seen[label]}"] if seen[label] > 1 and f"{label}{seen[label]}" not in labels else [])
+        numbered = f"{label}{seen[label]}"
+        names.append([numbered] if seen[label] > 1 and numbered not in labels else [])
     return names

@@ -1,12 +1,11 @@
 """What a checkpoint is, by the class that it declares."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.models.source import Source
-from prunelab.specs.tasks import TASK_RULES
 
 # A model's description, by a part of its class's name. The first that fits counts.
 CLASS_WORDS = {
@@ -34,10 +33,9 @@ FAMILY_WORDS = {
 @dataclass(frozen=True)
 class Kind:
     task: str | None  # a key of the tables of tasks; None if no step handles it
-    words: str  # such as "an image classifier"
     class_name: str | None = None  # in transformers; None leaves the choice to its Auto class
-    has_classifier: bool = False  # whether its family has an image classifier, which `finetune` could fit
     has_other_head: bool = False  # a decoder that does not predict tokens
+    description: str = ""  # of a model without a task, such as "an object detector"
 
 
 def _table(name: str) -> dict[str, Any]:
@@ -53,42 +51,39 @@ def _listed(table: str, declared: str) -> bool:
 def kind_of(source: Source) -> Kind:
     if source.is_timm:  # before transformers is imported, which takes seconds
         classes = source.config.get("model_args", {}).get("num_classes", source.config.get("num_classes"))
-        return _known("backbone" if classes == 0 else "image", has_classifier=True)
+        return Kind("backbone" if classes == 0 else "image")
     import transformers
 
     config = source.config
     family = config.get("model_type", "")
     declared = next(iter(config.get("architectures") or []), "")
-    has_classifier = family in _table("IMAGE_CLASSIFICATION")
     model_class: Any = getattr(transformers, declared, None)
     configs = transformers.CONFIG_MAPPING
     is_of_family = family in configs and getattr(model_class, "config_class", None) is configs[family]
     if not is_of_family or (source.trust_remote_code and config.get("auto_map")):
-        return _undeclared(config, family, has_classifier)
+        return _undeclared(config, family)
     is_bare = declared == transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES.get(family)
     if _listed("IMAGE_CLASSIFICATION", declared):
-        return _known("image", declared, has_classifier=True)
-    if has_classifier and is_bare and "text_config" not in config:
-        return _known("backbone", declared, has_classifier=True)
+        return Kind("image", declared)
+    if is_bare and _is_image_family(family, config):
+        return Kind("backbone", declared)
     if _listed("CAUSAL_LM", declared):
-        return _known("language", declared)
+        return Kind("language", declared)
     has_encoder = config.get("is_encoder_decoder", getattr(model_class.config_class, "is_encoder_decoder", False))
     has_decoder = family in _table("MULTIMODAL_LM") or "text_config" in config
     if not has_encoder and has_decoder and model_class.can_generate():
-        return _known("language", declared)
+        return Kind("language", declared)
     if not has_encoder and _is_decoder(family, config):
         # Without a head of its own, a decoder that ties its embeddings is a whole language model all the same.
         is_tied = config.get("tie_word_embeddings", getattr(model_class.config_class, "tie_word_embeddings", False))
-        if is_bare and is_tied:
-            return _known("language")
-        return replace(_known("language", declared), has_other_head=True)
+        return Kind("language") if is_bare and is_tied else Kind("language", declared, has_other_head=True)
     if task := _other_task(model_class, family, has_encoder):
-        return _known(task, declared, has_classifier)
-    return Kind(None, f"{describe(declared, family, has_encoder)} ({declared})", has_classifier=has_classifier)
+        return Kind(task, declared)
+    return Kind(None, description=f"{describe(declared, family, has_encoder)} ({declared})")
 
 
-def _known(task: str, class_name: str | None = None, has_classifier: bool = False) -> Kind:
-    return Kind(task, TASK_RULES[task].words, class_name, has_classifier)
+def _is_image_family(family: str, config: Json) -> bool:
+    return family in _table("IMAGE_CLASSIFICATION") and "text_config" not in config
 
 
 def is_encoder_family(family: str) -> bool:
@@ -122,17 +117,17 @@ def _other_task(model_class: Any, family: str, has_encoder: bool) -> str | None:
     return None
 
 
-def _undeclared(config: Json, family: str, has_classifier: bool) -> Kind:
+def _undeclared(config: Json, family: str) -> Kind:
     """Return the kind of a model that brings its own code, or that declares no class of its family in transformers."""
     offered = config.get("auto_map") or {}
     has_encoder = bool(config.get("is_encoder_decoder"))
-    if "AutoModelForImageClassification" in offered or (has_classifier and "text_config" not in config):
-        return _known("image", has_classifier=True)
+    if "AutoModelForImageClassification" in offered or _is_image_family(family, config):
+        return Kind("image")
     if "AutoModelForCausalLM" in offered or (_is_decoder(family, config) and not has_encoder):
-        return _known("language")
+        return Kind("language")
     if family in _table("MULTIMODAL_LM") and not has_encoder:
-        return _known("language", _table("MULTIMODAL_LM")[family])
-    return Kind(None, describe("", family, has_encoder), has_classifier=has_classifier)
+        return Kind("language", _table("MULTIMODAL_LM")[family])
+    return Kind(None, description=describe("", family, has_encoder))
 
 
 def describe(declared: str, family: str, has_encoder: bool = False) -> str:
@@ -152,7 +147,8 @@ def task_of(source: Source, *, any_head: bool = False, has_data: bool = False) -
     that classifies or embeds is judged as such.
     """
     kind = kind_of(source)
-    if any_head and kind.has_classifier and kind.task != "language":
+    has_classifier = source.is_timm or source.config.get("model_type") in _table("IMAGE_CLASSIFICATION")
+    if any_head and has_classifier and kind.task != "language":
         return "image"
     if has_data and kind.task == "language":
         if _listed("SEQUENCE_CLASSIFICATION", kind.class_name or ""):
@@ -160,9 +156,9 @@ def task_of(source: Source, *, any_head: bool = False, has_data: bool = False) -
         if source.embedder_folder:
             return "embedder"
     if kind.task is None:
-        hint = " `prunelab finetune` can make a classifier of it." if kind.has_classifier else ""
+        hint = " `prunelab finetune` can make a classifier of it." if has_classifier else ""
         raise InputError(
-            f"{source.name} is {kind.words}. prunelab takes language models, encoder-decoders of text or speech, "
+            f"{source.name} is {kind.description}. prunelab takes language models, encoder-decoders of text or speech, "
             f"classifiers and embedders of images or texts, and models like CLIP.{hint}"
         )
     return kind.task

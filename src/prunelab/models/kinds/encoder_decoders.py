@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from prunelab.files import Json
 from prunelab.models.inputs import Input, map_tensors, stack_examples
 from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
 from prunelab.models.source import Source
-from prunelab.structure.heads import alignment_heads, mark_alignment_heads
+from prunelab.structure.heads import PRUNED_HEADS
 
 MAX_NEW_TOKENS = 256
 MIN_NEW_TOKENS = 32
@@ -61,16 +61,35 @@ class SpeechModel(EncoderDecoder):
     @classmethod
     def load(cls, source: Source, *, weights: bool = True) -> Self:
         model = super().load(source, weights=weights)
-        if weights and model._has_alignment_heads:
-            mark_alignment_heads(model.module)
+        if weights and (listed := model._alignment_heads):
+            # Each block records its own, numbered as in the uncut attention, and keeps them when it is copied or moves.
+            for number, block in enumerate(model.module.get_decoder().layers):
+                heads = _heads_left(block)
+                indices = [index for layer, index in listed if layer == number]
+                block.alignment_heads = [heads[index] for index in indices if index < len(heads)]
         return model
 
     @property
-    def _has_alignment_heads(self) -> bool:
-        return bool(getattr(self.module.generation_config, "alignment_heads", None))
+    def _alignment_heads(self) -> list[list[int]] | None:
+        """The cross-attention heads with which Whisper times its words, each as its block's number and its own."""
+        return getattr(self.module.generation_config, "alignment_heads", None)
 
     def generation_edits(self) -> Json:
-        return {"alignment_heads": alignment_heads(self.module)} if self._has_alignment_heads else {}
+        """Return the alignment heads that are left, or else all heads of the decoder's later half, as OpenAI does."""
+        if not (original := self._alignment_heads):
+            return {}
+        blocks, left, later = self.module.get_decoder().layers, [], []
+        for number, block in enumerate(blocks):
+            heads = _heads_left(block)
+            for index, head in enumerate(heads):
+                readers = block.encoder_attn.out_proj.weight.chunk(len(heads), 1)[index]
+                if not readers.any():  # --pad puts zeros where a head was.
+                    continue
+                if head in block.alignment_heads:
+                    left.append([number, index])
+                if number >= len(blocks) // 2:
+                    later.append([number, index])
+        return {"alignment_heads": original if sorted(original) == left else left or later}
 
     @property
     def longest_seconds(self) -> float:
@@ -88,3 +107,8 @@ class SpeechModel(EncoderDecoder):
 
     def _batch(self, sources: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
         return stack_examples(sources)
+
+
+def _heads_left(block: Any) -> list[int]:
+    layout = getattr(block.encoder_attn.out_proj, PRUNED_HEADS, None)
+    return layout.kept.tolist() if layout else list(range(block.encoder_attn.num_heads))

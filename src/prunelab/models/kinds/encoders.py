@@ -1,7 +1,7 @@
 """Encoders: text classifiers, sentence embedders, and models like CLIP that embed both images and texts."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -20,58 +20,9 @@ from prunelab.models.kinds.detection import kind_of
 from prunelab.models.kinds.language import learnt_positions
 from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
 from prunelab.models.source import Source
+from prunelab.structure.layers import overridden
 
 WITH_WEIGHTS = ("Dense", "LayerNorm")
-
-
-@dataclass(frozen=True)
-class Pooling:
-    """sentence-transformers' modules after the transformer. No step changes them, so a model's copies share them."""
-
-    settings: EmbedderSettings
-    modules: nn.Sequential
-
-    @staticmethod
-    def read(folder: Path) -> "Pooling | None":
-        if (settings := read_embedder_settings(folder)) is None:
-            return None
-        from sentence_transformers.sentence_transformer import modules as library
-
-        modules = []
-        for name, path in settings.modules:
-            if name in WITH_WEIGHTS and not (folder / path / "model.safetensors").exists():  # it would read a pickle
-                raise InputError(
-                    f"The embedder's {name} module has no {path}/model.safetensors. Load and save the model with "
-                    "sentence-transformers, which converts its weights."
-                )
-            modules.append(getattr(library, name).load(str(folder), subfolder=path, local_files_only=True))
-        # The library's version branches on the mask's values, which cannot be traced for ONNX.
-        modules[0]._exclude_prompt_from_mask = _without_prompt
-        return Pooling(settings, nn.Sequential(*modules).eval().requires_grad_(False))
-
-    @staticmethod
-    @cache
-    def mean() -> "Pooling":
-        """Return what the library uses for an encoder without a modules.json."""
-        from sentence_transformers.sentence_transformer import modules as library
-
-        return Pooling(EmbedderSettings(), nn.Sequential(library.Pooling(0, "mean")))  # it only reports that size
-
-    @property
-    def skips_prompt(self) -> bool:
-        return bool(self.settings.prompt) and not self.modules[0].include_prompt
-
-    def __call__(self, hidden: Tensor, mask: Tensor | None, prompt_tokens: int = 0) -> Tensor:
-        features = {"token_embeddings": hidden, "prompt_length": prompt_tokens}
-        if mask is not None:
-            features["attention_mask"] = mask
-        weights = {name: weight.to(hidden) for name, weight in self.modules.named_parameters()}
-        pooled = torch.func.functional_call(self.modules, weights, (features,))["sentence_embedding"]
-        return pooled[:, : self.settings.dimensions]
-
-
-def _without_prompt(mask: Tensor, prompt_tokens: int) -> Tensor:
-    return mask * (mask.cumsum(1) > prompt_tokens)
 
 
 @dataclass(eq=False)
@@ -108,17 +59,15 @@ class Embedder(MultiInputModel):
     task = "embedder"
     output = "vector"
 
-    pooling: Pooling | None = field(default=None, kw_only=True)  # None if the checkpoint does not say
+    embedder_settings: EmbedderSettings = field(default_factory=EmbedderSettings, kw_only=True)
+    # These are the modules after the transformer, if the checkpoint lists any. No step changes them: copies share them.
+    pooling: nn.Sequential | None = field(default=None, kw_only=True)
 
     @classmethod
     def load(cls, source: Source, *, weights: bool = True) -> Self:
-        # Read first, so that a folder which cannot be followed is refused without its weights.
-        folder = source.embedder_folder
-        settings = read_embedder_settings(folder) if folder else None
-        model = super().load(source, weights=weights)
-        if weights and settings and settings.lower_case and not model.tokenizer.is_fast:
-            raise InputError(f"{source.name} sets do_lower_case, which prunelab follows only with a tokenizer.json.")
-        return model
+        if source.embedder_folder:  # A folder that cannot be followed is refused without its weights.
+            read_embedder_settings(source.embedder_folder)
+        return super().load(source, weights=weights)
 
     @classmethod
     def class_of(cls, source: Source) -> Any:
@@ -130,11 +79,12 @@ class Embedder(MultiInputModel):
         return AutoModel if kind.task == "language" or has_stale_head else super().class_of(source)
 
     def load_parts(self, stock: Source) -> None:
-        self.pooling = Pooling.read(stock.path)
-
-    @property
-    def embedder_settings(self) -> EmbedderSettings:
-        return self.pooling.settings if self.pooling else EmbedderSettings()
+        if (settings := read_embedder_settings(stock.path)) is None:
+            return
+        if settings.lower_case and not self.tokenizer.is_fast:
+            raise InputError(f"{stock.name} sets do_lower_case, which prunelab follows only with a tokenizer.json.")
+        self.embedder_settings = settings
+        self.pooling = _load_pooling(stock.path, settings)
 
     @property
     def position_limit(self) -> int:
@@ -143,20 +93,31 @@ class Embedder(MultiInputModel):
         return min(limit, learnt_positions(self.module) or limit)
 
     def encoded(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[dict[str, Tensor]]:
-        settings = self.embedder_settings
-        with _lower_casing(self.tokenizer, settings.lower_case):
-            return super().encoded([settings.prompt + text for text in texts], seconds)
+        with self._lower_casing():
+            return super().encoded([self.embedder_settings.prompt + text for text in texts], seconds)
+
+    def _lower_casing(self) -> AbstractContextManager[None]:
+        """Make the tokenizer lower-case for a while, so its saved files stay the same. `str.lower` spoils [SEP]."""
+        if not self.embedder_settings.lower_case:
+            return nullcontext()
+        backend = self.tokenizer.backend_tokenizer
+        lowering = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        return overridden(backend, "normalizer", lowering)
 
     def logits(self, inputs: Input) -> Tensor:
-        given = self.given(inputs)
-        hidden = self.module.base_model(**given, **_without_cache(self.module))[0]
-        pooling = self.pooling or Pooling.mean()
-        prompt_tokens = self._prompt_tokens() if pooling.skips_prompt else 0
-        return pooling(hidden, given.get("attention_mask"), prompt_tokens)
+        batch, pooling = self.given(inputs), self.pooling or _mean_pooling()
+        hidden = self.module.base_model(**batch, **_without_cache(self.module))[0]
+        skips_prompt = self.embedder_settings.prompt and not pooling[0].include_prompt
+        features = {"token_embeddings": hidden, "prompt_length": self._prompt_tokens() if skips_prompt else 0}
+        if "attention_mask" in batch:
+            features["attention_mask"] = batch["attention_mask"]
+        weights = {name: weight.to(hidden) for name, weight in pooling.named_parameters()}
+        pooled = torch.func.functional_call(pooling, weights, (features,))["sentence_embedding"]
+        return pooled[:, : self.embedder_settings.dimensions]
 
     def _prompt_tokens(self) -> int:
         """Count the prompt's tokens with those that open a text, but not the one that closes it."""
-        with _lower_casing(self.tokenizer, self.embedder_settings.lower_case):
+        with self._lower_casing():
             tokens = self.tokenizer(self.embedder_settings.prompt)["input_ids"]
         return len(tokens) - 1 if tokens[-1] in self.tokenizer.all_special_ids else len(tokens)
 
@@ -167,19 +128,32 @@ class Embedder(MultiInputModel):
         return SimilarityFunction.to_similarity_pairwise_fn(self.embedder_settings.similarity)(first, second)
 
 
-@contextmanager
-def _lower_casing(tokenizer: Any, is_wanted: bool) -> Iterator[None]:
-    """Make the tokenizer lower-case for a while, so its saved files stay the same. `str.lower` spoils [SEP]."""
-    if not is_wanted:
-        yield
-        return
-    backend = tokenizer.backend_tokenizer
-    original = backend.normalizer
-    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [original])])
-    try:
-        yield
-    finally:
-        backend.normalizer = original
+def _load_pooling(folder: Path, settings: EmbedderSettings) -> nn.Sequential:
+    from sentence_transformers.sentence_transformer import modules as library
+
+    modules = []
+    for name, path in settings.modules:
+        if name in WITH_WEIGHTS and not (folder / path / "model.safetensors").exists():  # It would read a pickle.
+            raise InputError(
+                f"The embedder's {name} module has no {path}/model.safetensors. Load and save the model with "
+                "sentence-transformers, which converts its weights."
+            )
+        modules.append(getattr(library, name).load(str(folder), subfolder=path, local_files_only=True))
+    # The library's version branches on the mask's values, which cannot be traced for ONNX.
+    modules[0]._exclude_prompt_from_mask = _without_prompt
+    return nn.Sequential(*modules).eval().requires_grad_(False)
+
+
+def _without_prompt(mask: Tensor, prompt_tokens: int) -> Tensor:
+    return mask * (mask.cumsum(1) > prompt_tokens)
+
+
+@cache
+def _mean_pooling() -> nn.Sequential:
+    """Return what sentence-transformers uses for an encoder without a modules.json."""
+    from sentence_transformers.sentence_transformer import modules as library
+
+    return nn.Sequential(library.Pooling(0, "mean"))  # It only reports that size.
 
 
 @dataclass(eq=False)

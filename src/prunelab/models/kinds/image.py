@@ -14,7 +14,6 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
-from prunelab.files import Json
 from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model, Output
 from prunelab.models.kinds.class_mapping import numbered_labels
@@ -23,6 +22,7 @@ from prunelab.models.loading import fingerprint_of, finish_loading, from_pretrai
 from prunelab.models.shapes import restore_shape
 from prunelab.models.source import Source
 from prunelab.specs.choices import DIGITS_VIT
+from prunelab.specs.tasks import TASK_RULES
 from prunelab.structure.layers import is_layer
 from prunelab.structure.tokens import merger_of
 
@@ -99,9 +99,6 @@ class ImageModel(Model):
 
         save_config_for_hf(self.module, folder / "config.json", {"label_names": self.labels} if self.labels else {})
 
-    def settings(self) -> Json:
-        return {} if self.processor is None else super().settings()
-
     def built_from(self, folder: Path) -> nn.Module:
         return _timm_module(folder, weights=False) if self.processor is None else super().built_from(folder)
 
@@ -128,9 +125,9 @@ def load_image_model(source: Source, *, weights: bool = True, any_head: bool = F
 
     With `any_head`, a model that has another head gets its family's classifier in its place.
     """
-    kind = kind_of(source)
-    if task_of(source, any_head=any_head or kind.task == "backbone") != "image":
-        raise InputError(f"{source.name} is {kind.words}, not an image model. Use `prune` or `probe`.")
+    task = task_of(source, any_head=any_head or kind_of(source).task == "backbone")
+    if task != "image":
+        raise InputError(f"{source.name} is {TASK_RULES[task].words}, not an image model. Use `prune` or `probe`.")
     with opened(source, weights=weights) as stock:
         model = wrap_image_model(_timm_module(stock.path, weights)) if source.is_timm else _classifier(stock, weights)
     return finish_loading(model, source)
@@ -169,7 +166,8 @@ class Backbone(ImageModel):
         pooled = output.get("image_embeds", output.get("pooler_output") if self.has_pooler else None)
         if pooled is not None:
             return pooled.flatten(1)
-        return output[0].mean((2, 3)) if output[0].dim() == 4 else output[0][:, 0]
+        hidden = output[0]
+        return hidden.mean((2, 3)) if hidden.dim() == 4 else hidden[:, 0]
 
     def reopened(self, source: Source) -> "Backbone":
         return load_backbone(source).ready(HOST, self.dtype)
@@ -211,11 +209,12 @@ def with_head(model: ImageModel, classes: list[str], image_size: int | None) -> 
             module.pretrained_cfg.pop("test_input_size", None)
         return ImageModel(module, classes)
     config = copy.deepcopy(model.module.config)
-    own_size = model.example.shape[-1]
-    config.id2label, config.label2id = dict(enumerate(classes)), {name: index for index, name in enumerate(classes)}
-    config.image_size = image_size or own_size
+    old_size = model.example.shape[-1]
+    config.id2label = dict(enumerate(classes))
+    config.label2id = {name: index for index, name in enumerate(classes)}
+    config.image_size = image_size or old_size
     _check_patches(config.image_size, getattr(config, "patch_size", 1))
-    processor = _scaled_processor(model.processor, config.image_size / own_size)
+    processor = _scaled_processor(model.processor, config.image_size / old_size)
     module = type(model.module)(config).eval()
     fitted = ImageModel(module, classes, processor)
     if model.source and model.source.record.get("needs_load_pruned"):

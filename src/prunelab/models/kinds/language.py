@@ -13,18 +13,10 @@ from prunelab.errors import InputError
 from prunelab.hardware.devices import HOST, upload
 from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.base import Output, TextModel
-from prunelab.models.kinds.detection import declared_class, describe, is_encoder_family, kind_of, task_of
-from prunelab.models.loading import (
-    fingerprint_of,
-    finish_loading,
-    from_pretrained,
-    load_tokenizer,
-    loading,
-    opened,
-    require_unquantised_config,
-    without_weights,
-)
+from prunelab.models.kinds.detection import declared_class, describe, is_encoder_family, task_of
+from prunelab.models.loading import fingerprint_of, finish_loading, from_pretrained, load_tokenizer, opened
 from prunelab.models.source import Source
+from prunelab.specs.tasks import TASK_RULES
 from prunelab.structure.layers import cast_weights, find_blocks
 
 DEFAULT_WINDOW = 2048
@@ -51,8 +43,8 @@ class LanguageModel(TextModel):
         tokens = self.example.to(self.device)
         # A ready mask, because building one reads tensors' values, which the meta device does not have.
         mask = torch.zeros(1, 1, EXAMPLE_TOKENS, EXAMPLE_TOKENS, dtype=self.module.dtype, device=self.device)
-        given = {"attention_mask": mask, "position_ids": tokens} if self.device.type == "meta" else {}
-        return self.logits(tokens, **given)
+        options = {"attention_mask": mask, "position_ids": tokens} if self.device.type == "meta" else {}
+        return self.logits(tokens, **options)
 
     @property
     def example(self) -> Tensor:
@@ -72,14 +64,15 @@ class LanguageModel(TextModel):
             kind = describe(name, "") if self.module.base_model is not self.module else "a decoder without a head"
             raise InputError(f"This model is {kind} ({name}). It predicts no next token, which {what} needs.")
 
-    def logits(self, inputs: Tensor, **given: Tensor) -> Tensor:
+    def logits(self, inputs: Tensor, **options: Tensor) -> Tensor:
         """Return the next-token logits, or the last hidden states of a decoder that has another head or none."""
         module = self.module if self.predicts_tokens else self.module.base_model
-        output = module(input_ids=upload(inputs, self.device), use_cache=False, **given)
+        output = module(input_ids=upload(inputs, self.device), use_cache=False, **options)
         return output.logits if self.predicts_tokens else output[0]
 
     def activation_bytes(self, batches: Sequence[Tensor]) -> int:
-        return sum(batch.numel() for batch in batches) * next(self.module.get_input_embeddings().parameters())[0].nbytes
+        embeddings = next(self.module.get_input_embeddings().parameters())
+        return sum(batch.numel() for batch in batches) * embeddings[0].nbytes
 
     def fingerprint(self) -> str:
         tokenizer = self.tokenizer
@@ -98,22 +91,10 @@ class LanguageModel(TextModel):
 
 
 def load_config(source: Source) -> Any:
-    if task_of(source) != "language":
-        raise InputError(f"{source.name} is {kind_of(source).words}. Use `study`, or `prune` with --data.")
+    if (task := task_of(source)) != "language":
+        raise InputError(f"{source.name} is {TASK_RULES[task].words}. Use `study`, or `prune` with --data.")
     with opened(source, weights=False, may_be_quantised=True) as stock:
-        config = stock.load_part("AutoConfig")
-        if source.adapter or not _is_quantised_for_transformers(config):
-            require_unquantised_config(source)
-    return config
-
-
-def _is_quantised_for_transformers(config: Any) -> bool:
-    """Return whether transformers knows the model's quantisation, so a probe can run it. It ignores any other."""
-    if not (quantisation := getattr(config, "quantization_config", None)):
-        return False
-    from transformers.quantizers import AutoHfQuantizer
-
-    return AutoHfQuantizer.supports_quant_method(quantisation)
+        return stock.load_part("AutoConfig")
 
 
 def declared_dtype(config: Any) -> torch.dtype:
@@ -152,18 +133,18 @@ def window_for(config: Any, wanted: int | None) -> int:
 
 def load_skeleton(source: Source) -> LanguageModel:
     """Build the model on the meta device, without weights or tokenizer, and with the widths of its config."""
-    config = load_config(source)
-    with loading(source):
-        module = without_weights(declared_class(source, "AutoModelForCausalLM"), config, declared_dtype(config), source)
+    dtype = declared_dtype(load_config(source))
+    with opened(source, weights=False, may_be_quantised=True) as stock:
+        module, _, _ = from_pretrained(declared_class(source, "AutoModelForCausalLM"), stock, dtype, weights=False)
     return LanguageModel(module.eval(), None, source=source)
 
 
 def load_language_model(source: Source, dtype: torch.dtype, device: torch.device = HOST) -> LanguageModel:
     """Load the model on the host. A quantised one cannot be moved, and so loads straight onto `device`."""
     config, tokenizer = load_config(source), load_tokenizer(source)
-    is_quantised = _is_quantised_for_transformers(config)
-    placement: dict[str, Any] = {"device_map": device} if is_quantised else {}
-    with opened(source, may_be_quantised=is_quantised) as stock:
+    # `load_config` has refused any quantisation that transformers cannot run.
+    placement: dict[str, Any] = {"device_map": device} if getattr(config, "quantization_config", None) else {}
+    with opened(source, may_be_quantised=True) as stock:
         module, missing, _ = from_pretrained(declared_class(source, "AutoModelForCausalLM"), stock, dtype, **placement)
     if missing:
         raise InputError(f"{source.name} is not a whole language model: it lacks {missing[0]}.")

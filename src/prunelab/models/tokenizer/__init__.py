@@ -1,1 +1,1 @@
-"""Loading a tokenizer, and cutting its vocabulary."""
+"""Reading a tokenizer's JSON, and cutting its vocabulary."""

@@ -75,7 +75,8 @@ class Subwords:
             return np.argsort([-score for _, score in self.model["vocab"]], kind="stable")
         # `_sources` is in the order of the merges. WordPiece has none, and its first ids are often placeholders.
         others = [index for index in range(len(self.tokens)) if index not in self._sources]
-        return np.array([*self._sources, *sorted(others, key=lambda at: bool(PLACEHOLDER.fullmatch(self.tokens[at])))])
+        others.sort(key=lambda index: bool(PLACEHOLDER.fullmatch(self.tokens[index])))
+        return np.array([*self._sources, *others])
 
     def parts(self, token: int) -> tuple[int, ...]:
         """Return the two tokens that BPE joins into this one, if it does."""
@@ -126,7 +127,9 @@ class Subwords:
         continues, text, ends = self._unmarked(token)
         if len(text) < 2:
             return False
-        letters = [self.prefix + text[0] if continues else text[0], *(self.prefix + letter for letter in text[1:])]
+        letters = [self.prefix + letter for letter in text]
+        if not continues:
+            letters[0] = text[0]
         if ends:
             letters[-1] += self.suffix
         return all(letter in self.ids for letter in letters)
@@ -234,7 +237,8 @@ class Vocabulary:
         # Where room is scarce, a word that was seen once must not displace a common one that was not.
         spared = (counts > 0) & (2 * np.count_nonzero(counts[optional]) <= room)
         for size in np.geomspace(len(optional), room, ROUNDS + 1)[1:].round().astype(int):
-            optional, removed = np.split(optional[np.lexsort((-uses[optional], ~spared[optional]))], [size])
+            best_first = np.lexsort((-uses[optional], ~spared[optional]))
+            optional, removed = np.split(optional[best_first], [size])
             if size == room:
                 break
             spellings = self._subwords.spell(removed, required.union(optional.tolist()))
