@@ -42,7 +42,8 @@ class CalibrationQuestions:
 
     def _row(self, questions: Sequence[Question], answers: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Return one passage and then its questions in turn, so that answers are a fair share of the tokens."""
-        prompter, turns = self.prompter_for(questions[0].language), list[str]()
+        prompter = self.prompter_for(questions[0].language)
+        turns = list[str]()
         wording = prompter.wording
         for question, answer in zip(questions, answers, strict=True):
             turns.append(wording.question.format(question=question.question) if turns else prompter.request(question))
@@ -66,7 +67,8 @@ def reply_conversations(
     prompter: Prompter, prompts: Sequence[Prompt], replies: Sequence[Completion], window: int
 ) -> Calibration:
     """Return a row for each prompt with its reply, in the prompts' order."""
-    end_token, rows = prompter.tokenizer.eos_token_id, []
+    end_token = prompter.tokenizer.eos_token_id
+    rows = []
     for prompt, reply in zip(prompts, replies, strict=True):
         text = prompter.rendered(prompt.messages)
         before, after = prompter.encode([text, text + reply.text])

@@ -77,7 +77,8 @@ def sample_distributions(logits: Tensor, offsets: Tensor) -> SampledDistribution
 
 def sampled_kl(original: SampledDistributions, logits: Tensor) -> TokenDivergence:
     """Estimate the divergence of a model that gives its logits for the whole vocabulary."""
-    log_probs, tokens = logits.float().log_softmax(1), original.tokens.long()
+    log_probs = logits.float().log_softmax(1)
+    tokens = original.tokens.long()
     log_q = log_probs.gather(1, tokens).clamp_(min=-1e4)
     best, top = log_probs.max(1)
     tail = log_probs.exp_().scatter_(1, tokens[:, :-TAIL_SAMPLES], 0).sum(1)

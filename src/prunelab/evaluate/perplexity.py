@@ -44,7 +44,8 @@ def _total_loss(model: Model, rows: Sequence[Tensor], device: torch.device, prog
 
 def _retokenised(windows: Tensor, tokenizer: Any, model: TextModel) -> list[Tensor]:
     """Return the same texts in the model's own tokens. One that outgrows the context goes on in another row."""
-    texts, limit = tokenizer.batch_decode(windows, clean_up_tokenization_spaces=False), model.position_limit
+    texts = tokenizer.batch_decode(windows, clean_up_tokenization_spaces=False)
+    limit = model.position_limit
     rows = model.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
     return [torch.tensor([row[start : start + limit]]) for row in rows for start in range(0, len(row) - 1, limit - 1)]
 

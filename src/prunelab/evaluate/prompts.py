@@ -82,10 +82,11 @@ class Prompter:
     def request(self, question: Question, candidates: Sequence[str] = ()) -> str:
         wording = self.wording
         asked = wording.question.format(question=question.question)
-        if question.options and {each.casefold() for each in (question.answers[0], *question.options)} == {"yes", "no"}:
+        options = {option.casefold() for option in (*question.answers[:1], *question.options)}
+        if options == {"yes", "no"}:
             asked = f"{asked} {wording.yes_or_no}".rstrip()
         if candidates:
-            asked += "\n" + wording.candidates.format(candidates=", ".join(f'"{each}"' for each in candidates))
+            asked += "\n" + wording.candidates.format(candidates=", ".join(f'"{option}"' for option in candidates))
         passage = question.passage and wording.passage.format(passage=question.passage)
         instruction = wording.instruction if passage else wording.closed_book_instruction
         return "\n\n".join(filter(None, [instruction, passage, asked]))
@@ -102,7 +103,7 @@ class Prompter:
 
     def _opened(self, messages: Sequence[Message]) -> str:
         if not self.tokenizer.chat_template:
-            return "".join(each["content"] + ("\n" if each["role"] == "user" else "\n\n") for each in messages)
+            return "".join(turn["content"] + ("\n" if turn["role"] == "user" else "\n\n") for turn in messages)
         text = self._templated(messages)
         # Some templates open a thinking block whatever they are told.
         return text + "\n</think>\n\n" if text.rstrip().endswith("<think>") else text
@@ -120,10 +121,10 @@ class Prompter:
             return ""
         try:
             prompt = self._opened(_alternating(["?"]))
-            written, found, _ = self._templated(_alternating(["?", STAND_IN])).partition(STAND_IN)
+            written, stand_in, _ = self._templated(_alternating(["?", STAND_IN])).partition(STAND_IN)
         except jinja2.TemplateError:  # This template takes questions only.
             return ""
-        return written.removeprefix(prompt) if found and written.startswith(prompt) else ""
+        return written.removeprefix(prompt) if stand_in and written.startswith(prompt) else ""
 
     @cached_property
     def _start(self) -> list[int]:
@@ -232,7 +233,8 @@ def prompt_set(
     """Sample the prompts that fit all `models`, if any. Each is a prompter and a context length, the original first."""
     budget = budget or REPLY_BUDGET
     rooms = [min(context, MAX_PROMPT_TOKENS) - budget for _, context in models]
-    kept, left_out = [], defaultdict(list)
+    kept = []
+    left_out = defaultdict(list)
     for prompt in shuffled_prompts(without_repeats(prompts, "prompts", note), seed)[:limit]:
         try:
             lengths = [len(prompter.tokens_of(prompt.messages)) for prompter, _ in models]

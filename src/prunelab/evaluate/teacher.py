@@ -49,7 +49,8 @@ def _head_inputs(model: Model) -> Iterator[list[Tensor]]:
 
 def top_k_targets(logits: Tensor) -> dict[str, Tensor]:
     """Return the likeliest tokens or classes at each position, and their probabilities."""
-    rows, count = logits.flatten(0, -2), min(LIKELIEST, logits.shape[-1] - 1)
+    rows = logits.flatten(0, -2)
+    count = min(LIKELIEST, logits.shape[-1] - 1)
     parts = [rows[part].float().softmax(-1).topk(count) for part in row_parts(len(rows))]
     shape = (*logits.shape[:-1], count)
     probabilities, likeliest = (torch.cat(column).cpu().view(shape) for column in zip(*parts, strict=True))
@@ -60,7 +61,8 @@ def top_k_targets(logits: Tensor) -> dict[str, Tensor]:
 def teacher_examples(
     model: Model, calibration: Calibration, size: int, device: torch.device, progress: Progress
 ) -> list[TeacherExample]:
-    outputs, examples = outputs_of(model, calibration.input_batches(size), device, progress, STAGE), {}
+    outputs = outputs_of(model, calibration.input_batches(size), device, progress, STAGE)
+    examples = {}
     with _head_inputs(model) as features:
         for indices, output in zip(calibration.batch_indices(size), outputs, strict=True):
             batch = {"vector": output.float().cpu()} if model.output == "vector" else top_k_targets(output)
@@ -87,7 +89,8 @@ def retokenised_example(example: TeacherExample, spelling: TokenMapping) -> Teac
     firsts = (likeliest[:, :, None] == likeliest[:, None, :]).byte().argmax(-1)
     probabilities = torch.zeros(likeliest.shape).scatter_add_(1, firsts, targets["probabilities"][origins])
     inside = (origins[:-1] == origins[1:]).nonzero()[:, 0]
-    likeliest[inside, 0], probabilities[inside] = tokens[inside + 1], torch.eye(likeliest.shape[1])[0]
+    likeliest[inside, 0] = tokens[inside + 1]
+    probabilities[inside] = torch.eye(likeliest.shape[1])[0]
     origins[inside] = (origins[inside] - 1).clamp(min=0)  # A piece weighs as much as predicting its token did.
     weights = targets["weights"][origins]
     return TeacherExample(inputs, {"likeliest": likeliest, "probabilities": probabilities, "weights": weights})

@@ -18,7 +18,7 @@ def worst_examples(
     noun: str, losses: np.ndarray, describe: Callable[[int], HarmedExample], classes: Sequence[ClassDrop] = ()
 ) -> Harm:
     """List the examples with a positive loss and the classes that lost recall, worst first."""
-    lost_recall = np.array([each.dense - each.pruned for each in classes])
+    lost_recall = np.array([recall.dense - recall.pruned for recall in classes])
     return Harm(
         noun=noun,
         classes=[classes[index] for index in _worst_indices(lost_recall)],

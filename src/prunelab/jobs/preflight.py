@@ -124,6 +124,7 @@ def _check_recipes(
         skeleton = replace(language.load_skeleton(source), tokenizer=language.load_tokenizer(source), source=None)
         export_for(format_name).check(skeleton, PlannedChanges(structures=structures))
     for step in filter(None, (recipe.quantising for recipe in recipes)):
-        export, config = export_for(step.format), language.load_config(source)
+        export = export_for(step.format)
+        config = language.load_config(source)
         if (step.type or export.format.schemes[0].name) not in export.rules(config).types:
             raise InputError(export.format.odd_rows(step.type, source.name, config.get_text_config().hidden_size))

@@ -229,7 +229,8 @@ class ComparedTask(Task, EvaluationSet):
 
     def score_results(self, after: ModelResults) -> Score:
         """Return what a model lost: on the labels if they can show a loss of `max_drop`, and else by agreement."""
-        before, warnings = self._original_results, []
+        before = self._original_results
+        warnings = []
         score = self._score_on_labels(before, after)
         classes = self.recalls(before, after)
         if score and not metrics.labels_can_show_loss(_skill(score, before, classes), self.max_drop):

@@ -162,7 +162,8 @@ class SpeechTask(EncoderDecoderTask):
         return cls.noun
 
     def read_data(self) -> None:
-        name, limit = self.inputs.data, self.model.longest_seconds
+        name = self.inputs.data
+        limit = self.model.longest_seconds
         data = load_audio(name, self.inputs.encoding, self.inputs.columns, self.workspace.pinned("data"))
         self.workspace.pin("data", name, data.fingerprint)
         train, test = ([clip for clip in split if clip.seconds <= limit] for split in (data.train, data.test))

@@ -37,7 +37,7 @@ from prunelab.tasks.compared import RANKING_EXAMPLES, TIMED_EXAMPLES, ComparedTa
 from prunelab.tasks.image_evaluator import LabelledImages, score_logits
 
 DECODE_BATCH = 256
-NEIGHBOURS = 10  # that vote on the class of a backbone's embedding
+NEIGHBOURS = 10  # This many vote on the class of a backbone's embedding.
 
 
 def image_data(
@@ -96,13 +96,14 @@ class ImageTask(ImageDataTask):
     rules = TASK_RULES["image"]
     open = staticmethod(load_image_model)
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 64, "gpu": 256}
-    per_example = 1  # predictions that a study scores
+    per_example = 1  # A study scores this many predictions for each example.
     model: ImageModel
 
     @classmethod
     def describe(cls, model: ImageModel, settings: RecipeSettings) -> Json:
         model.require_channels()
-        groups, size = model.groups, parameter_bytes(model.module)
+        groups = model.groups
+        size = parameter_bytes(model.module)
         touched = {module for group in groups for module in (*group.producers, group.consumer)}
         layers = {name: module for name, module in model.module.named_modules() if is_layer(module)}
         others = [any_index(name) for name, layer in layers.items() if layer not in touched]
@@ -125,7 +126,8 @@ class ImageTask(ImageDataTask):
         load_image_model(source, weights=False, any_head=True)
 
     def read_data(self) -> None:
-        inputs, needs_labels = self.inputs, bool(self.inputs.proxy_size)
+        inputs = self.inputs
+        needs_labels = bool(self.inputs.proxy_size)
         self.data = image_data(self.workspace, inputs.data, inputs, unlabelled=not needs_labels)
         self.workspace.pin("data", inputs.data, self.data.fingerprint)
         try:

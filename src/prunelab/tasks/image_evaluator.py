@@ -97,7 +97,8 @@ class ChannelEvaluator(Scorer):
     batches: list[LabelledImages]
 
     def __init__(self, model: Model, images: LabelledImages, batch_size: int, *, repeated: bool = False) -> None:
-        self.model, self.batches = model, images.batches(batch_size)
+        self.model = model
+        self.batches = images.batches(batch_size)
         self.takes_several = all(
             isinstance(module, nn.Linear) for group in model.groups for module in (*group.producers, group.consumer)
         )

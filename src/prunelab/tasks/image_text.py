@@ -25,7 +25,7 @@ from prunelab.tasks.image_evaluator import score_logits
 from prunelab.tasks.multi_input import Features, MultiInputTask
 
 PROMPT = "a photo of a {}."
-HELD_OUT_SENTENCES = 16  # of the built-in text, where the images have no classes to name
+HELD_OUT_SENTENCES = 16  # This many built-in sentences test the text tower, if there are no class names.
 
 
 def _with_image_columns(inputs: TaskInputs) -> TaskInputs:

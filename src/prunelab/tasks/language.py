@@ -46,7 +46,7 @@ from prunelab.tasks.language_sets import language_evaluation_sets
 from prunelab.tasks.own_answers import AnsweringTask, read_settings
 
 SAMPLE_TOKENS = 256  # for general text, and for a step that reads no data but reports each block's error
-COLLAPSE = 20  # times the original's perplexity
+COLLAPSE = 20  # A model has collapsed at this many times the original's perplexity.
 
 
 def fetch_text(text: TextRequest, source: Source, window: int) -> FetchedData:
@@ -316,7 +316,7 @@ class LanguageTask(AnsweringTask):
 
     def _time(self, model: Model) -> timing.Timing:
         tokens = self._latency_tokens(model)
-        return timing.time_alone(model.module, lambda: model.logits(tokens), self.device)
+        return timing.time_in_turns([(model.module, lambda: model.logits(tokens))], self.device)[0]
 
     def _latency(self, name: str, model: Model) -> timing.Timing | None:
         if fits_on(model.module, self.device):

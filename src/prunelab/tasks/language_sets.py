@@ -32,7 +32,8 @@ from prunelab.specs.recipes import Recipe
 from prunelab.stats import rate
 from prunelab.tasks.own_answers import ORIGINAL_STAGE, AnsweringTask
 
-ACCURACY, SAME_TOKEN = "open answers right", "same next token"
+ACCURACY = "open answers right"
+SAME_TOKEN = "same next token"
 WRONG_ANSWERS = "The model may not know these answers, or the file's answers may be wrong."
 BATCH_SIZE = 48
 KL_PASSAGES, KL_PROMPTS = 20, 32  # A quick KL divergence reads this many.
@@ -166,7 +167,8 @@ class QuestionEvaluation(EvaluationSet):
         return len(self.items)
 
     def _answers(self, model: LanguageModel, stage: str | None = None) -> list[Completion]:
-        backend, prompter = self.task.backend(model), Prompter(model.tokenizer)
+        backend = self.task.backend(model)
+        prompter = Prompter(model.tokenizer)
         answers: list[Completion] = []
         for pool, items in self._items_by_set:
             questions = [item.question for item in items]

@@ -1,4 +1,4 @@
-"""What the tasks share whose models take several named tensors: loading, reading texts, and calibration."""
+"""What the tasks share whose models take several named tensors: reading texts, splitting, and calibration."""
 
 from abc import abstractmethod
 from collections import Counter

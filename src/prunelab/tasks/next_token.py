@@ -50,7 +50,9 @@ class NextTokenTask:
     def __init__(self, workspace: Workspace, spec: StudySpec, source: Source | None) -> None:
         task = LanguageTask(workspace, study_inputs(spec), source)
         self.workspace = workspace
-        self.window, self.per_example, length = spec.window_tokens, spec.scored_tokens, spec.tokens_read
+        self.window = spec.window_tokens
+        self.per_example = spec.scored_tokens
+        length = spec.tokens_read
         if length > (limit := position_limit(task.config)):
             raise InputError(f"This model reads {limit} tokens. Give --window {limit - length + self.window} or less.")
         workspace.progress.stage("Reading the text")
@@ -81,7 +83,8 @@ class NextTokenTask:
                 f"{spec.data} has {len(rows)} windows of {rows.shape[1]} tokens, and a study needs "
                 f"{MIN_WINDOWS * len(wanted)}. Give more text or a smaller --window."
             )
-        counts, spare = wanted, wanted - MIN_WINDOWS
+        counts = wanted
+        spare = wanted - MIN_WINDOWS
         if len(rows) < wanted.sum():
             counts = MIN_WINDOWS + spare * (len(rows) - MIN_WINDOWS * len(wanted)) // spare.sum()
             self.workspace.progress.note(

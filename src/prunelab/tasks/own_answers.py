@@ -112,8 +112,9 @@ class AnsweringTask(Task):
         asked = CalibrationQuestions(passages, self.prompter_for, self.window)
 
         def compute() -> OwnAnswers:
-            decoding, remedy = Decoding(asked.budget), "Use a smaller --window."
-            answers = self.generate(self.backend(self.cached()), asked.queries, decoding, ORIGINAL_STAGE, remedy)
+            backend = self.backend(self.cached())
+            remedy = "Use a smaller --window."
+            answers = self.generate(backend, asked.queries, Decoding(asked.budget), ORIGINAL_STAGE, remedy)
             return OwnAnswers(detail=[answer.text for answer in answers])
 
         identity = [self.identity, "answers", asked.budget, [query.prompt for query in asked.queries]]
@@ -153,7 +154,8 @@ class AnsweringTask(Task):
         return generate_in_batches(complete, len(queries), batch_size, progress, stage or "", remedy=remedy)
 
     def replies_by(self, model: LanguageModel, prompts: Sequence[Prompt]) -> list[Completion]:
-        prompter, decoding = Prompter(model.tokenizer), Decoding(self.reply_budget, free=True)
+        prompter = Prompter(model.tokenizer)
+        decoding = Decoding(self.reply_budget, free=True)
         queries = [chat_query(prompter, prompt.id, prompt.messages) for prompt in prompts]
         return self.generate(self.backend(model), queries, decoding, None, "Use shorter prompts.")
 

@@ -23,7 +23,7 @@ from prunelab.tasks.compared import RANKING_EXAMPLES, TIMED_EXAMPLES, ExampleVie
 from prunelab.tasks.image_evaluator import score_logits
 from prunelab.tasks.multi_input import Features, MultiInputTask
 
-COUNTED_TEXTS = 100_000  # to choose a vocabulary by
+COUNTED_TEXTS = 100_000  # A vocabulary is chosen on at most this many.
 
 
 def _spearman(predicted: Tensor, examples: Sequence[Example], counts: np.ndarray) -> float:

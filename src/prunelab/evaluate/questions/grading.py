@@ -65,7 +65,8 @@ def grade_recovery(item: Item, beams: list[str], samples: list[str], one_shot: s
 
 def grade_reasoning(item: Item, output: Completion) -> OpenAnswer:
     """Grade the last number or marked answer. The output ends at that mark, as a short answer ends at its quote."""
-    question, marks = item.question, list(FINAL_ANSWER.finditer(output.text))
+    question = item.question
+    marks = list(FINAL_ANSWER.finditer(output.text))
     text = output.text[: marks[-1].end() if marks else None].strip()
     if is_numeric := bool(PLAIN_NUMBER.fullmatch(_bare(question.answers[0]))):
         # Words count only where there are no digits, since "one" is often no number.
@@ -76,7 +77,7 @@ def grade_reasoning(item: Item, output: Completion) -> OpenAnswer:
 
     def gives(answers: Sequence[str]) -> bool:
         if is_numeric or marks:
-            given, *wanted = (_value(in_digits(each, question.language)) for each in (answer, *answers))
+            given, *wanted = (_value(in_digits(value, question.language)) for value in (answer, *answers))
             return given in wanted
         return any(matching.contains(answer, wanted, question.language) for wanted in answers)
 

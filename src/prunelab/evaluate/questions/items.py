@@ -80,9 +80,9 @@ class WrittenNumber:
 
 @lru_cache(maxsize=4096)
 def _parse_number(text: str) -> WrittenNumber | None:
-    if len(text) > MAX_CHARS or not (found := LAST_NUMBER.fullmatch(text)):
+    if len(text) > MAX_CHARS or not (match := LAST_NUMBER.fullmatch(text)):
         return None
-    before, whole, part, after = found.groups("")
+    before, whole, part, after = match.groups("")
     return WrittenNumber(before, int(whole.replace(",", "") + part), len(part), "," in whole, after)
 
 
@@ -91,8 +91,8 @@ def numbers_like(answers: Sequence[str], others: Sequence[str], rng: random.Rand
     gold = _parse_number(answers[0])
     if gold is None:
         return
-    taken = {each.digits for each in map(_parse_number, answers) if each}
-    alike = [each.digits for each in map(_parse_number, others) if each and each.shape == gold.shape]
+    taken = {number.digits for number in map(_parse_number, answers) if number}
+    alike = [number.digits for number in map(_parse_number, others) if number and number.shape == gold.shape]
     rng.shuffle(alike)
     for digits in chain(alike, _nearby(gold.digits, rng)):
         if digits not in taken:
@@ -104,9 +104,10 @@ def _nearby(digits: int, rng: random.Random) -> Iterator[int]:
     """Yield numbers as round and long as the gold. It lies anywhere among them, so the middle is no better a guess."""
     kept = str(digits).rstrip("0")
     step = 10 ** (len(str(digits)) - len(kept)) if kept else 1
-    centre, lowest = digits // step, 10 ** max(0, len(kept) - 1)
+    centre = digits // step
+    lowest = 10 ** max(0, len(kept) - 1)
     start = max(lowest, min(centre - rng.randrange(NEARBY), 10 * lowest - NEARBY))
-    yield from (step * each for each in rng.sample(range(start, start + NEARBY), NEARBY))
+    yield from (step * multiple for multiple in rng.sample(range(start, start + NEARBY), NEARBY))
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ def _of_the_same_type(
     if quantity := _main_quantity(gold, language):
         # Only the quantity changes, so that "41 metres" is set against "12 metres", and not against "12 windows".
         before, after = gold[: quantity.start], gold[quantity.start + len(quantity.text) :]
-        yield from (before + each + after for each in _other_quantities(quantity, question, others, rng))
+        yield from (before + other + after for other in _other_quantities(quantity, question, others, rng))
     else:
         yield from alike(nearby)
         if wanted == "name":
@@ -171,27 +172,27 @@ def answer_type(text: str, language: str) -> str:
 
 def _main_quantity(text: str, language: str) -> Quantity | None:
     """Return the quantity that an answer is about: a date's month or weekday, or else its last number."""
-    found = _quantities(text, language)
-    if not found or len(WORD.findall(text)) > len(found) + MAX_OTHER_WORDS:
+    quantities = _quantities(text, language)
+    if not quantities or len(WORD.findall(text)) > len(quantities) + MAX_OTHER_WORDS:
         return None
-    return next((each for each in found if each.type in CALENDAR), found[-1])
+    return next((quantity for quantity in quantities if quantity.type in CALENDAR), quantities[-1])
 
 
 @lru_cache(maxsize=64)
 def _quantities(text: str, language: str) -> list[Quantity]:
-    found = [Quantity(str(each.lastgroup), each[0], each.start()) for each in QUANTITY.finditer(text)]
-    for each in find_number_words(text, language):
-        is_ordinal = each[0].casefold().rpartition("-")[2] in ORDINAL_VALUES
-        found.append(Quantity("ordinal" if is_ordinal else "number", each[0], each.start()))
-    return sorted(found, key=lambda each: each.start)
+    quantities = [Quantity(str(match.lastgroup), match[0], match.start()) for match in QUANTITY.finditer(text)]
+    for match in find_number_words(text, language):
+        is_ordinal = match[0].casefold().rpartition("-")[2] in ORDINAL_VALUES
+        quantities.append(Quantity("ordinal" if is_ordinal else "number", match[0], match.start()))
+    return sorted(quantities, key=lambda quantity: quantity.start)
 
 
 def _other_quantities(gold: Quantity, question: Question, others: Sequence[str], rng: random.Random) -> Iterator[str]:
     """Yield quantities that are written like the gold one: those of the passage, and then made-up ones."""
     in_passage = [
-        each.text
-        for each in _quantities(question.passage, question.language)
-        if (each.type, each.is_in_words) == (gold.type, gold.is_in_words)
+        quantity.text
+        for quantity in _quantities(question.passage, question.language)
+        if (quantity.type, quantity.is_in_words) == (gold.type, gold.is_in_words)
     ]
     in_passage = sorted(_shuffled(in_passage, rng), key=lambda text: abs(len(text) - len(gold.text)) > 1)
     for text in chain(in_passage, _made_up_quantities(gold, question.language, others, rng)):
@@ -204,15 +205,16 @@ def _made_up_quantities(gold: Quantity, language: str, others: Sequence[str], rn
     elif gold.is_in_words:
         yield from _shuffled(list(ORDINAL_VALUES)[:10] if gold.type == "ordinal" else counting_words(language), rng)
     elif gold.type == "ordinal":
-        yield from (ordinal(int(each)) for each in numbers_like([gold.text[:-2]], [], rng))
+        yield from (ordinal(int(number)) for number in numbers_like([gold.text[:-2]], [], rng))
     else:
-        alike = [each for each in others if answer_type(each, language) == gold.type]
+        alike = [other for other in others if answer_type(other, language) == gold.type]
         yield from numbers_like([gold.text], alike, rng)
 
 
 def _spans_like(gold: str, passage: str) -> list[str]:
     """Return the stretches of a passage that have as many words as the gold answer, and stay within a clause."""
-    words, length = list(WORD.finditer(passage)), max(1, len(WORD.findall(gold)))
+    words = list(WORD.finditer(passage))
+    length = max(1, len(WORD.findall(gold)))
     spans = [passage[first.start() : last.end()] for first, last in zip(words, words[length - 1 :], strict=False)]
     return [span for span in spans if not BREAK.search(span) and not FRAGMENT.search(span)]
 
@@ -233,7 +235,7 @@ def _first_distinct(candidates: Iterable[str], question: Question) -> list[str]:
 
 def _too_close(first: str, second: str, language: str) -> bool:
     """Return whether two options overlap. So do 5 and -5 or 5/8, since a span may be the gold with a piece cut off."""
-    one, other = (regex.sub("[-‐–/:]", " ", each).replace("−", "− ") for each in (first, second))
+    one, other = (regex.sub("[-‐–/:]", " ", text).replace("−", "− ") for text in (first, second))
     return overlaps(first, second, language) or overlaps(one, other, language)
 
 
@@ -269,7 +271,7 @@ def items_of(chosen: Iterable[Question], questions: QuestionSet, seed: int) -> l
     """Give each of the `chosen` questions its options, which do not depend on which others are chosen."""
     passages = shuffled_passages(questions.questions, seed)
     other_answers = [question.answers[0] for question in islice(chain.from_iterable(passages), MAX_OTHER_ANSWERS)]
-    on_passage = {group[0].cluster: [each.answers[0] for each in group if each.passage] for group in passages}
+    on_passage = {group[0].cluster: [asked.answers[0] for asked in group if asked.passage] for group in passages}
     return [_with_options(question, on_passage[question.cluster], other_answers, seed) for question in chosen]
 
 

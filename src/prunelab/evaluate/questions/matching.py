@@ -51,7 +51,9 @@ Units = tuple[str, ...]
 
 def _english_pattern() -> str:
     """Match an ordinal or a number below a million. Larger scales stay words, as they do in `1.5 million`."""
-    small, tens, ordinals = COUNTING["en"].split(), TENS.replace(" ", "|"), ORDINALS.split()
+    small = COUNTING["en"].split()
+    tens = TENS.replace(" ", "|")
+    ordinals = ORDINALS.split()
     below_100 = rf"(?:(?:{tens})(?:[ -](?:{'|'.join(small[1:10])})\b)?|{'|'.join(small)})\b"
     below_1000 = rf"(?:(?:a|{below_100})[ -]hundred\b(?:(?: and)?[ -]{below_100})?|{below_100})"
     thousands = rf"(?:a|{below_1000})[ -]thousand\b(?:(?: and)? {below_1000})?"
@@ -85,7 +87,7 @@ def in_digits(text: str, language: str) -> str:
     if language not in PATTERNS:
         return text
     # The spaces keep "one,two" from becoming one number.
-    return PATTERNS[language].sub(lambda found: f" {_digits(found[0], language)} ", text)
+    return PATTERNS[language].sub(lambda match: f" {_digits(match[0], language)} ", text)
 
 
 def _digits(phrase: str, language: str) -> str:
@@ -140,7 +142,7 @@ def gold_and_distractor(
     wrongs = [match for distractor in distractors for match in _matches(text, distractor, language)]
 
     def stands(matches: list[Occurrence], others: list[Occurrence]) -> bool:
-        return any(not any(other.covers(each) for other in others) for each in matches)
+        return any(not any(other.covers(match) for other in others) for match in matches)
 
     return stands(golds, wrongs), stands(wrongs, golds)
 
@@ -160,8 +162,8 @@ class Occurrence:
 def _matches(text: str, answer: str, language: str) -> list[Occurrence]:
     """Find an answer in a text. Positions count the articles too, so that those of all options can be compared."""
     # Articles are kept in the text when the answer ends in one, or it could never be found.
-    ends_in_article = units(answer, language)[-1:] in [(each,) for each in ARTICLES]
-    whole, part = (units(each, language, keep_articles=ends_in_article) for each in (text, answer))
+    ends_in_article = units(answer, language)[-1:] in [(article,) for article in ARTICLES]
+    whole, part = (units(side, language, keep_articles=ends_in_article) for side in (text, answer))
     starts = [start for start in range(len(whole) - len(part) + 1) if part and whole[start : start + len(part)] == part]
     if not starts:
         return []
