@@ -57,7 +57,8 @@ def orbit_statistics(channels: int) -> np.ndarray:
         steps.append(x)
     orbit = np.array(steps[200:])
     lyapunov = np.log(np.maximum(np.abs(r * (1 - 2 * orbit)), 1e-12)).mean(0)
-    counts = (np.minimum(orbit * 32, 31).astype(int)[..., None] == np.arange(32)).sum(0)
+    bins = np.minimum(orbit * 32, 31).astype(int)
+    counts = (bins[..., None] == np.arange(32)).sum(0)
     entropy = entr(counts / counts.sum(1, keepdims=True)).sum(1)
     return np.stack([orbit.max(0), orbit.var(0), np.ptp(orbit, axis=0), orbit.mean(0), lyapunov, entropy])
 

@@ -52,7 +52,7 @@ class AutoSearch:
             f"it is the simplest trial that no later one clearly beat ({others})."
         )
         step = ChosenChannels(**dict(spec), counts=winner.widths, kept=winner.detail.kept)
-        return step, AutoChoice(chose=winner.trial, reason=reason, trials=trials)
+        return step, AutoChoice(chose=winner.trial, reason=reason, trials=list(trials))
 
     def trial(self, name: str, sparsity: float, checkpoints: Checkpoints) -> TrialCell:
         self.problem.progress.stage(f"Trying {name}")

@@ -151,7 +151,8 @@ class TokenProblem(RankProblem[ImageTask]):
             hidden = output[0] if self._returns_tuple else output
             queries, keys = attention.given[:2]
             # The class token's attention counts, or without one that of all tokens.
-            weights = queries[:, :, : 1 if self.prefix else None].float() @ keys.float().mT * keys.shape[-1] ** -0.5
+            observers = queries[:, :, :1] if self.prefix else queries
+            weights = observers.float() @ keys.float().mT * keys.shape[-1] ** -0.5
             scores = {"magnitude": hidden.float().norm(dim=-1), "attention": weights.softmax(-1).mean((1, 2))}
             of_patches = {name: values[:, self.prefix :] for name, values in scores.items()}
             parts.append(LayerActivations([hidden.to(storage)], of_patches))

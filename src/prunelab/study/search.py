@@ -88,8 +88,9 @@ class Race:
                 running |= self._advance(dict(entered[first : first + self.launch]), seen, start, end)
             start = end
             if end < batches and len(_probabilities(seen[entered[0][0]])) >= MIN_EXAMPLES:
-                best = sorted(running, key=lambda key: -_probabilities(seen[key]).mean())[: max(1, len(entered) // 2)]
-                running = {key: running[key] for key in best}
+                ranked = sorted(running, key=lambda key: -_probabilities(seen[key]).mean())
+                better_half = ranked[: max(1, len(entered) // 2)]
+                running = {key: running[key] for key in better_half}
         for key in running:
             probabilities = _probabilities(seen[key])
             accuracy = float(PerExample.joined(seen[key]).correct.mean())

@@ -320,7 +320,8 @@ def _demotion_claim(row: ProbeSummary) -> Ruling:
     rank, missed = row.first_ranks.get("choice_only"), row.first_ranks.get("dense_missed")
     if rank is None or missed is None:
         return NOT_TESTED, "needs choice-only answers, and some that the original missed"
-    return SUPPORTED if rank <= NEAR_THE_TOP and rank < missed else CONTRADICTED, f"rank {rank:g} against {missed:g}"
+    outcome = SUPPORTED if rank <= NEAR_THE_TOP and rank < missed else CONTRADICTED
+    return outcome, f"rank {rank:g} against {missed:g}"
 
 
 def _recovery_claim(row: ProbeSummary) -> Ruling:

@@ -125,7 +125,8 @@ def seed_agreement(masks: Sequence[np.ndarray]) -> float | None:
     kept = float(np.mean(masks))
     if len(masks) < 2 or kept == 1:
         return None
-    return float(np.mean([((a & b).mean() / kept - kept) / (1 - kept) for a, b in combinations(masks, 2)]))
+    overlaps = np.array([(a & b).mean() / kept for a, b in combinations(masks, 2)])
+    return float(np.mean((overlaps - kept) / (1 - kept)))
 
 
 def _accuracy(correct: np.ndarray, per_example: int) -> tuple[float, float, float]:
@@ -278,7 +279,8 @@ def _orders(evidence: Evidence, usable: list[SparsityRow], mechanism: Mechanism 
     leading = []
     for row in usable:
         masks = [mask for mask in mechanism.masks if mask.sparsity == row.sparsity]
-        leading.append(1 + int(np.argmax([np.mean([abs(getattr(mask, order)) for mask in masks]) for order in ORDERS])))
+        sizes = [np.mean([abs(getattr(mask, order)) for mask in masks]) for order in ORDERS]
+        leading.append(1 + int(np.argmax(sizes)))
     figure = f"largest order {_listed(leading)} at S = {_listed([row.sparsity for row in usable])} (3: all higher)"
     if evidence.on_paper_grid:
         return SUPPORTED if leading == [row.predicted_kappa + 1 for row in usable] else CONTRADICTED, figure

@@ -66,7 +66,8 @@ class Beams:
         scores, running.parent, running.tokens = self._best_moves(
             options.continuing_log_probs, options.continuing_tokens, step
         )
-        self.scores = scores.masked_fill(scores[:, :1] / length <= self.finished_scores[:, -1:], -torch.inf)
+        cannot_improve = scores[:, :1] / length <= self.finished_scores[:, -1:]
+        self.scores = scores.masked_fill(cannot_improve, -torch.inf)
         running.live = self.scores > -torch.inf
 
     def _best_moves(self, log_probs: Tensor, tokens: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -173,7 +174,8 @@ def _from_nucleus(probabilities: Tensor, uniforms: Tensor, top_p: float) -> Tens
     # NumPy sorts with vector instructions, many times faster than torch.
     rising = torch.from_numpy(np.sort(probabilities.numpy())) if probabilities.is_cpu else probabilities.sort().values
     below = rising.cumsum(1)
-    threshold = rising.gather(1, torch.searchsorted(below, (1 - top_p) * below[:, -1:], right=True).clamp_(max=last))
+    first_kept = torch.searchsorted(below, (1 - top_p) * below[:, -1:], right=True).clamp_(max=last)
+    threshold = rising.gather(1, first_kept)
     cumulative = probabilities.masked_fill_(probabilities < threshold, 0).cumsum_(1)
     return torch.searchsorted(cumulative, (1 - uniforms).clamp_(min=1e-7) * cumulative[:, -1:]).clamp_(max=last)
 

@@ -45,15 +45,8 @@ class InProcess:
     def stops(self) -> frozenset[int]:
         return frozenset(stop_tokens(self.model.tokenizer, self.model.module))
 
-    def answer(
-        self,
-        queries: Sequence[Query],
-        prompter: Prompter,
-        decoding: Decoding,
-        after_step: Callable[[], None] | None = None,
-    ) -> list[Reply]:
+    def answer(self, queries: Sequence[Query], prompter: Prompter, decoding: Decoding) -> list[Reply]:
         """Answer queries that are alike: all have options or none, and all have a second prompt or none."""
-        self.check_stop = after_step or self.check_stop
         starts = [
             root.extended(tokens)
             for root, query in zip(_roots(queries), queries, strict=True)

@@ -55,7 +55,8 @@ class TreeLayout:
 
     def tokens(self, numbers: np.ndarray) -> ForwardPass:
         row = self.cache.row[numbers]
-        at, column = upload(np.stack([numbers, np.arange(len(row)) - np.searchsorted(row, row)]), self.cache.device)
+        index_in_row = np.arange(len(row)) - np.searchsorted(row, row)
+        at, column = upload(np.stack([numbers, index_in_row]), self.cache.device)
         rows, slots = (index[at] for index in self.cache.indices)
         counts = np.bincount(row, minlength=self.cache.rows)
         return ForwardPass(self._tokens[at], self.positions[at], rows, slots, column, self.visible(at), counts)

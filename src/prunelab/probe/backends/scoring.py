@@ -53,7 +53,8 @@ class OptionScorer:
             scored = table[rows, tokens]
             self._log_probs.append((nodes, scored.clamp(min=-1e30)))
             # A tie counts against the answer, so that a flat distribution does not rank everything first.
-            self._ranks.append((nodes[:ranked], (table[rows[:ranked]] >= scored[:ranked, None]).count_nonzero(1)))
+            ranks = (table[rows[:ranked]] >= scored[:ranked, None]).count_nonzero(1)
+            self._ranks.append((nodes[:ranked], ranks))
 
     def scores(self) -> list[OptionScores]:
         if not self.options:

@@ -72,8 +72,12 @@ def compare_replies(
     prompter = Prompter(tokenizer, original.prompter.wording)
     shares_tokens = tokenizer.get_vocab() == original.prompter.tokenizer.get_vocab()
     compare = _compare_distributions if shares_tokens and "distributions" in backend.capabilities else _compare_texts
+
+    def generate(batch: slice) -> list[ReplyRecord]:
+        return compare(prompts.prompts[batch], original, backend, prompter)
+
     return _reply_in_batches(
-        lambda batch: compare(prompts.prompts[batch], original, backend, prompter),
+        generate,
         len(prompts.prompts),
         batch_size,
         checkpoints.progress,
