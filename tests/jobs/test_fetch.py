@@ -167,3 +167,16 @@ def test_fetch_takes_the_unlabelled_images_that_max_drop_takes():
 def test_a_study_of_a_language_model_has_a_memory_estimate(llama):
     spec = {"kind": "study", "model": str(llama), "data": "builtin", "structure": "heads"}
     assert 2**30 < host_memory(prunelab.load_spec(spec)) < 9 << 30
+
+
+def test_clips_images_and_its_calibration_texts_each_get_their_own_columns():
+    kinds.store("CLIPModel", Path("model"))
+    images = kinds.data("images", Path("data"), labelled=False)
+    rows = [f"{number}.png,{('cat', 'dog')[number % 2]}" for number in range(40)]
+    (images / "table.csv").write_text("\n".join(["shot,animal", *rows]))
+    Path("texts.csv").write_text("\n".join(["first,second", *(f"same,line {number}" for number in range(7))]))
+    spec = {"kind": "prune", "model": "model", "data": "data/table.csv", "calibration": "texts.csv", "sparsity": 0.5}
+    assert fetch(spec | {"columns": {"image": "shot", "label": "animal", "text": "second"}}).splitlines()[1:] == [
+        f"images: {images.resolve()}/table.csv (40 images of 2 classes)",
+        f"texts: {Path.cwd()}/texts.csv (7 texts)",
+    ]

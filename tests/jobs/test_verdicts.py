@@ -266,3 +266,11 @@ def test_a_repeated_shrink_times_its_candidates_again(digits, monkeypatch):
         monkeypatch.setattr(in_torch, "speeds", lambda *given, speed=speed: [speed])
         frontier = prunelab.run(digits, flops="70%")["frontier"]
         assert ({each["speedup"] for each in frontier}, len(frontier) > 1) == ({ratio}, True)
+
+
+@pytest.mark.parametrize("data", [None, "builtin"])
+def test_a_shrink_records_its_questions_under_the_name_of_their_source(llama, data, monkeypatch):
+    monkeypatch.setattr("prunelab.tasks.language_sets.split_groups", lambda *given, **options: 1 / 0)  # It ends here.
+    with pytest.raises(prunelab.RunError, match="ZeroDivisionError"):
+        prunelab.run(SHRINK | {"model": llama, "data": data, "size": "70%"})
+    assert prunelab.open_run().provenance["inputs"]["questions"]["name"] == "builtin"
