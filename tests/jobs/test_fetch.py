@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 import torch
+import transformers
 from safetensors.torch import save_file
 from typer.testing import CliRunner
 
@@ -180,3 +181,10 @@ def test_clips_images_and_its_calibration_texts_each_get_their_own_columns():
         f"images: {images.resolve()}/table.csv (40 images of 2 classes)",
         f"texts: {Path.cwd()}/texts.csv (7 texts)",
     ]
+
+
+def test_remote_code_is_fetched_for_a_backbone_whose_family_has_no_classifier():
+    transformers.ViTMAEModel(transformers.ViTMAEConfig(**kinds.VISION)).save_pretrained("model")
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("model")
+    spec = {"kind": "prune", "model": "model", "data": str(kinds.data("images", Path("data"))), "sparsity": 0.5}
+    assert "40 images" in fetch(spec | {"trust_remote_code": True})

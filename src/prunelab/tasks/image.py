@@ -228,6 +228,10 @@ class BackboneTask(ImageTask):
     rules = TASK_RULES["backbone"]
     open = staticmethod(load_backbone)
 
+    @classmethod
+    def fetch_code(cls, source: Source) -> None:
+        load_backbone(source, weights=False)
+
     def _matched_classes(self) -> tuple[list[int], list[str]]:
         if not self.data.classes:
             return [0], []
