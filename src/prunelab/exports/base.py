@@ -1,4 +1,4 @@
-"""The seam for formats: what an export is given, and what it must do. `prunelab.formats` has their table."""
+"""The interface of an export format, and writing a model through it. `prunelab.formats` has the formats' table."""
 
 import importlib.util
 from abc import ABC, abstractmethod
@@ -25,20 +25,20 @@ from prunelab.results.prune import RuntimeCheck, Speed
 class PlannedChanges:
     """What the steps will do to a model, known before any work."""
 
-    tensors: set[str] = field(default_factory=set)  # that may change
+    tensors: set[str] = field(default_factory=set)  # These may change.
     structures: Sequence[str] = ()
-    is_stock: bool = True  # whether the library's config can express what they leave
+    is_stock: bool = True  # whether the library's config can express the result
 
 
 @dataclass(frozen=True)
 class ExportRules:
     """What a format can hold of a model, going by the model's config alone."""
 
-    types: list[str]  # that the model's hidden size allows
+    types: list[str]  # The model's hidden size allows these.
     width_multiple: int  # for pruned MLPs and attentions
     stock_only: str | None = None  # why it refuses shapes that the config cannot express, if it does
     narrow_heads: bool = True  # whether a search may remove the channels inside heads
-    fixed_structures: Mapping[str, str] = field(default_factory=dict)  # that cannot be removed, each with why
+    fixed_structures: Mapping[str, str] = field(default_factory=dict)  # These cannot go, each for its reason.
 
     def require(self, planned: PlannedChanges) -> None:
         if self.stock_only and not planned.is_stock:
@@ -54,7 +54,7 @@ class RuntimeSetup:
 
     device: torch.device = HOST
     progress: Progress = SILENT
-    batches: Callable[[Model], Sequence[Input]] = lambda model: [model.examples]  # to time a model on
+    batches: Callable[[Model], Sequence[Input]] = lambda model: [model.examples]  # A model is timed on these.
     rounds: int = ROUNDS
     repeats_noisy: bool = True  # whether to time again if the rounds disagree
 
@@ -71,10 +71,10 @@ class Export(ABC):
     format: Format
 
     def rules(self, config: Any) -> ExportRules:
-        """Answer before any weight loads. `config` is transformers', or None for a timm model."""
-        width = getattr(config.get_text_config(), "hidden_size", None) if config and self.format.types else None
-        # Rows along the residual stream cannot be padded, so the smallest group of weights must divide them.
+        """Return the rules before any weight loads. `config` is transformers', or None for a timm model."""
         types = self.format.types
+        width = getattr(config.get_text_config(), "hidden_size", None) if config and types else None
+        # Rows along the residual stream cannot be padded, so the smallest group of weights must divide them.
         if isinstance(width, int):
             types = [name for name in types if width % self.format.row_multiple(name) == 0]
         return ExportRules(types, self.format.width_multiple)

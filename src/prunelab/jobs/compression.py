@@ -20,10 +20,9 @@ from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.jobs.recipes import read_calibration
 from prunelab.recipe import PrunedModel, check_recipe
 from prunelab.report.jobs.items import write_harm
+from prunelab.results.base import Milestone
 from prunelab.results.prune import GeneralText, Measurement
-from prunelab.results.shrink import Surveyed
-from prunelab.shrink.costs import CostMeter
-from prunelab.shrink.measure import Measurer, ModelBuilder
+from prunelab.shrink.measure import CostMeter, Measurer, ModelBuilder
 from prunelab.shrink.search import SearchOutcome, search
 from prunelab.shrink.verdict import too_few_warning
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
@@ -84,7 +83,7 @@ class BudgetSearch:
         count = len(self.task.calibration(source, sizes.calibration).inputs)
         if count >= sizes.calibration:
             return sizes
-        self.task.progress.note(f"Only {count:,} examples are left to calibrate on. More would keep more quality.")
+        self.task.note(f"Only {count:,} examples are left to calibrate on. More would keep more quality.")
         if self.spec.steps or any(offer.phase is Phase.RECOVERY for offer in self._offers.values()):
             count -= count // 10  # A tenth stays new to the recovery, which tests itself on that.
         count = max(1, count)
@@ -92,7 +91,8 @@ class BudgetSearch:
 
     def _offer(self, name: str, statistics: Checkpoints | None = None) -> Candidates:
         """Return a step's candidates, or refuse the step for this model and format."""
-        step, model, task_rules = STEPS[name], self.task.original(), self.task.rules
+        step = STEPS[name]
+        model, task_rules = self.task.original(), self.task.rules
         if step.structure and step.structure not in task_rules.structures:
             raise InputError(f"{task_rules.words.capitalize()} has no {step.structure} to remove.")
         rules = self._export.rules_for(model)
@@ -109,7 +109,7 @@ class BudgetSearch:
     def _usable_offers(self) -> dict[str, Candidates]:
         """Return the offers of the steps that fit the model and the format, in the order of a recipe."""
         for note in self._export.check(self.task.original(), PlannedChanges()):
-            self.task.progress.note(note)
+            self.task.note(note)
         offers = {}
         for name in self.spec.steps_to_use:
             try:
@@ -142,14 +142,14 @@ class BudgetSearch:
         return Measurer(spec, self.builder, self.meter, self.development, test_size, identity, self.context.run.id)
 
     def run(self) -> SearchOutcome:
-        offers = [offer for offer in self._offers.values() if offer.phase is not Phase.RECOVERY]
-        offers = [offer for offer in offers if self._passes_checks([offer.lightest])]
+        saving = [offer for offer in self._offers.values() if offer.phase is not Phase.RECOVERY]
+        offers = [offer for offer in saving if self._passes_checks(offer.lightest)]
         if not offers:
             allowed = "--use names" if self.spec.limits_steps else "prunelab has"
             raise InputError(f"No step that {allowed} can shrink this model.")
         first = offers[0]
         for recovery in (offer for offer in self._offers.values() if offer.phase is Phase.RECOVERY):
-            if first.phase < Phase.RECOVERY and self._passes_checks([first.lightest, recovery.lightest]):
+            if first.phase < Phase.RECOVERY and self._passes_checks(first.lightest, recovery.lightest):
                 offers.append(recovery)
         joint_cuts = [offer for offer in offers if offer.phase is Phase.JOINT_CUTS]
         costliest = (joint_cuts or offers)[0]  # Joint cuts need the most memory and disk.
@@ -164,14 +164,14 @@ class BudgetSearch:
     def _recipe(self, specs: Sequence[StepSpec]) -> Recipe:
         return self.builder.recipe(self.builder.tables(specs))
 
-    def _passes_checks(self, specs: Sequence[StepSpec]) -> bool:
+    def _passes_checks(self, *specs: StepSpec) -> bool:
         """Return whether the last of these steps can run after the others, and say why if it cannot."""
         try:
             for note in check_recipe(self._recipe(specs), self.task).notes:
-                self.task.progress.note(note)
+                self.task.note(note)
         except InputError as error:
             self._refuse_if_named(specs[-1].name, error)
-            self.task.progress.note(f"Step {specs[-1].name} is left out. {error}")
+            self.task.note(f"Step {specs[-1].name} is left out. {error}")
             return False
         return True
 
@@ -180,11 +180,11 @@ class BudgetSearch:
         task, cells = self.task, self.context.cells
         statistics = LayerStatistics(self.builder.shared)
 
-        def compute(_: Checkpoints) -> Surveyed:
+        def compute(_: Checkpoints) -> Milestone:
             statistics.complete(task.original(), StepInputs(self._calibration, task.device, progress=task.progress))
-            return Surveyed()
+            return Milestone(role="surveyed")
 
-        cell = Cell("the original model", ["survey", self._identity], Surveyed, compute, reusable=False)
+        cell = Cell("the original model", ["survey", self._identity], Milestone, compute, reusable=False)
         if cells.find(cell) and not statistics.is_complete:
             cells.forget(cell)
         cells.complete([cell])

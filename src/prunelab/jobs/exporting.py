@@ -1,4 +1,4 @@
-"""The way of a job's model into the user's folder: a checked draft, published once its result is saved."""
+"""Exporting a job's model: it is written to a draft and checked there, and published once the result is saved."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -82,8 +82,9 @@ def exported(context: Context, spec: Exporting, identity: str, kind: type[R], pr
 
         def with_notes_and_warnings(checkpoints: Checkpoints) -> R:
             """Store them with the result, since an attempt that only publishes will not come across them again."""
-            computed, said = cell.compute(checkpoints), context.progress
-            notes, warnings = said.notes + computed.notes, said.warnings + computed.warnings
+            computed = cell.compute(checkpoints)
+            notes = context.progress.notes + computed.notes
+            warnings = context.progress.warnings + computed.warnings
             return computed.model_copy(update={"notes": notes, "warnings": warnings})
 
         (result,) = cells.complete([replace(cell, compute=with_notes_and_warnings)])
@@ -102,7 +103,8 @@ def _formats(spec: PruneSpec | ShrinkSpec, recipe: Recipe) -> list[str]:
 
 
 def check_formats(context: Context, spec: PruneSpec | ShrinkSpec, recipe: Recipe, model: Model, scope: Scope) -> None:
-    is_stock, formats = scope.is_stock or (isinstance(spec, PruneSpec) and spec.pad), _formats(spec, recipe)
+    is_stock = scope.is_stock or (isinstance(spec, PruneSpec) and spec.pad)
+    formats = _formats(spec, recipe)
     for name in formats:
         for note in export_for(name).check(model, PlannedChanges(scope.tensors, recipe.structures, is_stock)):
             context.progress.note(note)
@@ -131,11 +133,13 @@ def write(
         "training": task.record.get("training", {}),
         "calibration_passages": list(dict.fromkeys(task.record.get("calibration_passages", []) + seen)),
     }
-    formats, file_name = _formats(spec, recipe), Path(spec.out or "").name if spec.file_format else None
+    formats = _formats(spec, recipe)
+    file_name = Path(spec.out or "").name if spec.file_format else None
     setup = RuntimeSetup(context.device, context.progress, task.timed_batches, rounds)
     model.module.to(HOST)
     check = export(model, formats, draft, task.export_dtype, record, setup, file_name)
-    saved, main, last = read_json(draft / RECORD), export_for(formats[0]), export_for(formats[-1])
+    saved = read_json(draft / RECORD)
+    main, last = export_for(formats[0]), export_for(formats[-1])
     return ExportResult(
         bytes=main.weight_bytes(draft / (file_name or main.format.file_name)),
         stock=not saved.get("needs_load_pruned"),
@@ -154,10 +158,10 @@ def write_pruned(
     with destination_of(context, spec).drafting() as draft:
         record = result.model_dump(include={"structure", "sparsity", "method"})
         written = write(context, spec, task, recipe, model, draft, record)
-        is_default, notes = written.format == DEFAULT_FORMAT, written.check.notes if written.check else []
-        pruned = result.pruned if is_default else result.pruned.model_copy(update={"bytes": written.bytes})
-        result = result.model_copy(
-            update={"out": spec.out, "export": written, "pruned": pruned, "notes": result.notes + notes}
-        )
+        notes = written.check.notes if written.check else []
+        update: Json = {"out": spec.out, "export": written, "notes": result.notes + notes}
+        if written.format != DEFAULT_FORMAT:
+            update["pruned"] = result.pruned.model_copy(update={"bytes": written.bytes})
+        result = result.model_copy(update=update)
         write_card(draft, spec, pruning_summary(result, quality), written.loading)
     return result

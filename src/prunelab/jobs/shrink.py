@@ -16,8 +16,7 @@ from prunelab.report.card import write_card
 from prunelab.report.jobs.shrink import card_summary
 from prunelab.results.prune import ExportResult, Speed
 from prunelab.results.shrink import Candidate, Costs, ShrinkResult, largest_first
-from prunelab.shrink.costs import max_bytes, speedup_of
-from prunelab.shrink.measure import SPEED_ROUNDS
+from prunelab.shrink.measure import SPEED_ROUNDS, max_bytes, speedup_of
 from prunelab.shrink.search import SearchOutcome
 from prunelab.shrink.verdict import finding_on_cost, finding_on_quality
 from prunelab.specs.choices import OWN_ANSWERS

@@ -194,10 +194,13 @@ def gptq(
     whole_row = None if scheme.group else candidate_steps(w, scheme)
     w = w[order].contiguous()
     kept = None if kept is None else kept.T[order]
-    levels, errors, stored = torch.empty_like(w, dtype=torch.int8), torch.empty_like(w), []
+    levels = torch.empty_like(w, dtype=torch.int8)
+    errors = torch.empty_like(w)
+    stored = []
     group_scales = None if scales is None else scales[order[::span] // SUPER_BLOCK]
     for start in range(0, len(w), span):
-        part, first = slice(start, start + span), start - start % BLOCK
+        part = slice(start, start + span)
+        first = start - start % BLOCK
         w[part].addmm_(upper[first:start, part].T, errors[first:start], alpha=-1)
         steps = candidate_steps(w[part], scheme) if whole_row is None else whole_row
         options, steps = _stored(steps, None if group_scales is None else group_scales[start // span], scheme)

@@ -76,7 +76,8 @@ def stacked_rows(parts: list[QuantisedWeight]) -> QuantisedWeight:
 
 def dynamically_rounded(x: Tensor) -> Tensor:
     """Round as ONNX's DynamicQuantizeLinear does: to 256 levels over the tensor's range, with one at zero."""
-    low, high = x.min().float().clamp(max=0), x.max().float().clamp(min=0)
+    low = x.min().float().clamp(max=0)
+    high = x.max().float().clamp(min=0)
     step = ((high - low) / 255).clamp(min=1e-30)
     zero = (-low / step).round()
     return (x / step).round_().clamp_(-zero, 255 - zero).mul_(step)

@@ -90,7 +90,8 @@ class Destination:
         """Refuse, before any work, a folder that must not or cannot be written to."""
         self.check_contents()
         try:
-            (trial := self._new_draft().with_suffix(".trial")).mkdir(parents=True, exist_ok=True)
+            trial = self._new_draft().with_suffix(".trial")
+            trial.mkdir(parents=True, exist_ok=True)
             with suppress(FileNotFoundError):  # Another worker of this run may have removed it.
                 trial.rmdir()
         except OSError as error:
@@ -133,7 +134,8 @@ class Destination:
     def drafting(self) -> Iterator[Path]:
         """Yield an empty folder, which is ready to be published if the block succeeds."""
         self.discard()
-        (draft := self._new_draft()).mkdir(parents=True)
+        draft = self._new_draft()
+        draft.mkdir(parents=True)
         try:
             yield draft
             for weights in draft.glob("*.safetensors"):
@@ -272,7 +274,8 @@ class SingleFile(Destination):
         """Return the names of the file and of the side files that an export to it would replace or leave stale."""
         if not self._folder.is_dir():
             return set()
-        prefix, names = f"{self.out.name}.", set[str]()
+        prefix = f"{self.out.name}."
+        names = set()
         for path in self._folder.iterdir():
             side = path.name.removeprefix(prefix) if path.name.startswith(prefix) else ""
             if (

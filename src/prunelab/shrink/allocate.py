@@ -53,7 +53,8 @@ class RatedStep:
 
     @cached_property
     def savings(self) -> np.ndarray:
-        amounts, savings = np.array([(0.0, 0.0), *sorted((trial.amount, trial.saving) for trial in self.trials)]).T
+        measured = sorted((trial.amount, trial.saving) for trial in self.trials)
+        amounts, savings = np.array([(0.0, 0.0), *measured]).T
         extrapolated = np.maximum(0, self.candidates.amounts - amounts[-1]) * savings[-1] / amounts[-1]
         return np.minimum(np.interp(self.candidates.amounts, amounts, savings) + extrapolated, 0.99)
 
@@ -86,7 +87,8 @@ class Allocation:
         savings = np.tile(current, (len(self.steps[index].savings), 1))
         savings[:, index] = self.steps[index].savings
         scales = np.array([step.candidates.scales_the_rest for step in self.steps])
-        return np.maximum(1 - savings[:, ~scales].sum(1), 0.01) * (1 - savings[:, scales]).prod(1)
+        left = np.maximum(1 - savings[:, ~scales].sum(1), 0.01)
+        return left * (1 - savings[:, scales]).prod(1)
 
     def levels_for(self, goal: float, fixed: Mapping[int, int] = {}) -> Levels:
         """Return the levels that lose least within the cost `goal`, or else cost least. Those in `fixed` stay."""
@@ -113,7 +115,8 @@ class Allocation:
             levels[min(rates, key=rates.__getitem__)] += 1
         # A coarse step may have gone so far that finer ones before it are not needed.
         for index in sorted(free, key=lambda index: -self.steps[index].losses[levels[index]]):
-            min_level, limit = self.steps[index].min_level, max(goal, self.cost(levels))
+            min_level = self.steps[index].min_level
+            limit = max(goal, self.cost(levels))
             levels[index] = min_level + int((self._costs(levels, index)[min_level:] <= limit).argmax())
         return tuple(levels)
 
@@ -163,6 +166,7 @@ class Planner:
 
     @cached_property
     def _recovered(self) -> Allocation:
+        """The allocation in which the losses that a recovery wins back count for less."""
         steps = list(self.allocation.steps)
         for index, step in enumerate(steps):
             if step.candidates.is_recoverable:

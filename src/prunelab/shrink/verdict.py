@@ -8,7 +8,7 @@ from prunelab.formats import DEFAULT_FORMAT, formats_for
 from prunelab.report.text import megabytes
 from prunelab.results.prune import AutoChoice, MethodTrial, PruneCell, Speed
 from prunelab.results.shrink import Candidate, Costs, largest_first
-from prunelab.shrink.costs import CostMeter, max_bytes
+from prunelab.shrink.measure import CostMeter, max_bytes
 from prunelab.shrink.search import SearchOutcome
 from prunelab.specs.shrinking import ShrinkSettings
 from prunelab.specs.steps import STEPS

@@ -67,7 +67,7 @@ class GGUFExport(Export):
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             try:
                 self.require_timing()
-                write_file(original(), original_file := Path(folder, "dense.gguf"))
+                write_file(original(), original_file := Path(folder, "original.gguf"))
                 before, after = (partial(runtime.rates, file, setup.device) for file in (original_file, path))
                 return setup.compare(before, after, is_warm=True)
             except (InputError, RunError, OSError) as error:  # The original may be too large for the disk or the card.
@@ -90,7 +90,8 @@ def _missing_runtime() -> InputError | None:
 
 
 def _notes_on_left_out(model: LanguageModel) -> list[str]:
-    notes, held = [], {tensor.source for tensor in file_tensors(Architecture(model))}
+    notes = []
+    held = {tensor.source for tensor in file_tensors(Architecture(model))}
     in_blocks = tuple(f"{name}." for name in model.blocks)
     sizes = {name: parameter.numel() for name, parameter in model.module.named_parameters()}
     if left := [name for name in sizes if name not in held and not name.startswith(in_blocks)]:

@@ -23,7 +23,8 @@ def packed(weight: QuantisedWeight) -> np.ndarray:
         case "Q4_K":
             parts = [scales, _six_bit_factors(factors.reshape(len(levels), 8, 2)), _interleaved(codes, 4, 32)]
         case "Q6_K":
-            low, high = _interleaved(codes & 15, 4, 64), _interleaved(codes >> 4, 2, 32)
+            low = _interleaved(codes & 15, 4, 64)
+            high = _interleaved(codes >> 4, 2, 32)
             parts = [low, high, factors.reshape(len(levels), 16), scales]
     return np.concatenate(parts, axis=1).reshape(len(weight.levels), -1)
 

@@ -74,7 +74,8 @@ def pre_tokenizer_of(tokenizer: Any) -> str | None:
     It follows from the rules and not from the tokens, so a cut vocabulary keeps it.
     """
     if tokenizer.is_fast and (description := tokenizer_json(tokenizer))["model"]["type"] == "BPE":
-        model, stages = description["model"], list(_stages(description["pre_tokenizer"]))
+        model = description["model"]
+        stages = list(_stages(description["pre_tokenizer"]))
         normalisers = list(_stages(description["normalizer"]))
         is_byte_level = any(stage["type"] == "ByteLevel" for stage in stages)
         if model["byte_fallback"] and all(normaliser in MARKS_SPACES for normaliser in normalisers):
@@ -137,9 +138,9 @@ def _kinds(description: Json, size: int, *, is_byte_level: bool) -> list[int]:
 
 def end_tokens(model: LanguageModel) -> list[int]:
     """Return every token at which transformers stops generating, and refuse more than a GGUF file can name."""
-    stops, size = getattr(model.module.generation_config, "eos_token_id", None), embedding_rows(model)
+    stops = getattr(model.module.generation_config, "eos_token_id", None)
     named = [model.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
-    ends = [token for token in dict.fromkeys(named) if token is not None and token < size]
+    ends = [token for token in dict.fromkeys(named) if token is not None and token < embedding_rows(model)]
     if len(ends) > len(END_KEYS):
         raise InputError(
             f"The model has {len(ends)} end tokens, and a GGUF file can name {len(END_KEYS)}, so llama.cpp would write "

@@ -45,7 +45,8 @@ class SafetensorsExport(Export):
         """Shapes that the config cannot express are saved padded to ones that it can, and then without those zeros."""
         casts = model.source is not None and dtype != weights_dtype(model.source)
         changed = set(model.module.state_dict()) if casts else set(model.changed)
-        own_shape, generation_edits = shape_of(model), model.generation_edits()
+        pruned_shape = shape_of(model)
+        generation_edits = model.generation_edits()
         cut_heads, narrow_heads = model.cut_heads, model.narrow_heads
         with ExitStack() as padding:
             if (edits := head_edits(model)) is None:
@@ -55,7 +56,7 @@ class SafetensorsExport(Export):
                     full = getattr(group.consumer, FULL_SIZE)
                     padding.enter_context(installed(require_projections(group, model.traced_pass).resized(full)))
             else:
-                own_shape = {key: value for key, value in own_shape.items() if key not in ("heads", "head_sizes")}
+                pruned_shape = {key: value for key, value in pruned_shape.items() if key not in ("heads", "head_sizes")}
             stock = stock_shape(model, edits)
             resized: list[Group] = [*cut_heads, *narrow_heads]
             if stock.widths:
@@ -68,12 +69,12 @@ class SafetensorsExport(Export):
                 _patch_tokens(model, path)
         _patch_config(path, model.adapter_edits | model.config_edits | stock.edits, dtype if casts else None)
         rewrite_json(path / "generation_config.json", lambda config: config | generation_edits)
-        is_stock = own_shape.keys() <= {"channels"} and stock.widths in (None, own_shape.get("channels"))
+        is_stock = pruned_shape.keys() <= {"channels"} and stock.widths in (None, pruned_shape.get("channels"))
         if stock.widths:
-            record = record | {"widths": own_shape["channels"], "stock_widths": stock.widths}
+            record = record | {"widths": pruned_shape["channels"], "stock_widths": stock.widths}
         if not is_stock:
             compact(weight_files(Source(path.name, path, "")), written)
-            record = record | own_shape
+            record = record | pruned_shape
         write_json(path / RECORD, record | {"needs_load_pruned": not is_stock, "format": FORMAT})
 
     def verify(self, model: Model, path: Path, setup: RuntimeSetup) -> RuntimeCheck:
@@ -92,13 +93,13 @@ def reopened(model: Model, draft: Path) -> Model:
 
 
 def _check_tensors(model: Model, source: Source, tensors: set[str], stored: dict[str, Tensor]) -> list[str]:
-    name, state = type(model.module).__name__, model.module.state_dict(keep_vars=True)
+    name = type(model.module).__name__
     try:
         for key, ours in stored_form(model, tensors - model.changed, stored):
             if ours.shape == stored[key].shape and not loads_as(ours, stored[key]):
                 raise InputError(f"{name} changes its own weights as it runs, such as {key}, so it cannot be exported.")
     except NotStored as error:
-        if sum(map(torch.numel, stored.values())) > sum(map(torch.numel, state.values())):
+        if sum(map(torch.numel, stored.values())) > sum(map(torch.numel, model.module.state_dict().values())):
             raise InputError(
                 f"Cannot tell where {source.name} keeps {error}, so an export would lose tensors."
             ) from None

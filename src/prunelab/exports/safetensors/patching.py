@@ -87,7 +87,7 @@ def _stored_name(model: Model, name: str, stored: Container[str]) -> str:
 
 def write_patched(model: Model, source: Source, draft: Path, changed: set[str], casts: bool) -> set[str]:
     """Write the shards, in which only the `changed` tensors may differ. Return the stored names of those."""
-    stored, shards, files = stored_tensors(source), weight_files(source), list[Path]()
+    stored, shards = stored_tensors(source), weight_files(source)
     in_any_block = AnyBlockNames(stored)
     ours = dict(stored_form(model, changed, in_any_block if model.config_edits else stored))
     new = {
@@ -96,6 +96,7 @@ def write_patched(model: Model, source: Source, draft: Path, changed: set[str], 
         if name not in stored
     }
     gone = _removed_names(model, source, stored)
+    files = []
     for number, shard in enumerate(shards, 1):
         kept = {name: tensor for name, tensor in read_tensors(shard).items() if name not in gone}
         tensors = {name: _patched(ours.get(name), tensor, casts) for name, tensor in kept.items()}
@@ -105,7 +106,7 @@ def write_patched(model: Model, source: Source, draft: Path, changed: set[str], 
             files.append(draft / _file_name(shard, number, len(shards)))
             save_file(dict(_unshared(tensors)), files[-1], metadata=without_local_paths(file_metadata(shard)))
     written = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
-    for name in (name for name in stored if name not in gone):
+    for name in sorted(stored.keys() - gone):
         if name not in written or not (name in ours or torch.equal(_bits(stored[name]), _bits(written[name]))):
             raise RunError(f"The export lacks the source's {name}, so it was not kept. Please report this.")
     if len(shards) > 1:

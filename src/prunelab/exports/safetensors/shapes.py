@@ -64,7 +64,8 @@ def _widths(
         return None
     shapes, groups = shapes_of(built), model.resizable
     free = model.tensor_names([module for group in groups for module in group.modules])
-    if expected.keys() != shapes.keys() or any(shapes[name] != expected[name] for name in expected.keys() - free):
+    fixed = expected.keys() - free
+    if expected.keys() != shapes.keys() or any(shapes[name] != expected[name] for name in fixed):
         return None
     widths = [replace(group, consumer=built.get_submodule(group.name)).width for group in groups]
     return widths if all(width >= need for width, need in zip(widths, needed, strict=True)) else None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ class QuantiseStep(Step[QuantiseSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         spec, keeps_zeros = self.spec, self.inputs.keeps_zeros
         targets = targets_of(model, self.format)
-        names, notes = {matrix.tensor_name for matrix in targets.all}, list(targets.notes)
+        names = {matrix.tensor_name for matrix in targets.all}
         if spec.is_float:
             return Scope(names)
         require_replay(model)
@@ -65,6 +66,7 @@ class QuantiseStep(Step[QuantiseSpec]):
             if not earlier:  # Otherwise what will be left is not known yet.
                 self.prepare(model)
                 self._spare_bytes(model, budget.options_for(targets, self.format, keeps_zeros))
+        notes = list(targets.notes)
         if model.source and "weights" in model.source.record.get("structure", "") and not keeps_zeros:
             notes.append(LOST_ZEROS)
         return Scope(names | model.block_tensor_names(), notes)
@@ -80,8 +82,10 @@ class QuantiseStep(Step[QuantiseSpec]):
 
     @torch.no_grad()
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        spec, notes = self.spec, self._widen(model)
-        targets, head_hessian = targets_of(model, self.format), None
+        spec = self.spec
+        notes = self._widen(model)
+        targets = targets_of(model, self.format)
+        head_hessian = None
         if spec.type:
             schemes = schemes_of_type(spec, model, targets, self.inputs.precision)
         else:
@@ -93,7 +97,7 @@ class QuantiseStep(Step[QuantiseSpec]):
                 self._to_float16(matrix)
         for matrix in targets.uncalibrated:
             if scheme := schemes.get(matrix.tensor_name):
-                quantised = self._by_itself(matrix, scheme, head_hessian if matrix is targets.head else None)
+                quantised = self._quantise_alone(matrix, scheme, head_hessian if matrix is targets.head else None)
                 matrix.weight.copy_(quantised.values().view(matrix.weight.shape))
                 model.quantised[matrix.tensor_name] = quantised
         blocks = [
@@ -102,8 +106,10 @@ class QuantiseStep(Step[QuantiseSpec]):
         ]
         if any(blocks):
             notes += quantise_blocks(model, blocks, self.inputs, refits=spec.refits)
-        for matrix in (matrix for block in blocks for matrix, scheme in block.items() if scheme.rounds_inputs):
-            matrix.owner.__class__ = Int8Linear
+        for block in blocks:
+            for matrix, scheme in block.items():
+                if scheme.rounds_inputs:
+                    matrix.owner.__class__ = Int8Linear
         types = dict.fromkeys((matrix.tensor_name for matrix in targets.all), self.format.float_type or "float")
         types |= {name: scheme.name for name, scheme in schemes.items()}
         return self.result(summary_of(types, targets, schemes), types=types, notes=notes)
@@ -140,17 +146,15 @@ class QuantiseStep(Step[QuantiseSpec]):
         """Return a scheme for each tensor, and the Hessian of the head."""
         options = budget.options_for(targets, self.format, self.inputs.keeps_zeros)
         spare = self._spare_bytes(model, options)
-        checkpoints, key = self.inputs.checkpoints, "survey"
+        measure = partial(budget.sensitivities, model, list(options), self.inputs)
         if self.spec.quick:  # Any model with these tensors will do.
-            checkpoints, key = self.inputs.shared, f"rounding-{digest(list(options))}"
-        measured, _ = checkpoints.load_tensors(key) or ({}, {})
-        if not measured:
-            measured = budget.sensitivities(model, list(options), self.inputs)
-            checkpoints.save_tensors(key, measured)
+            measured = self.inputs.shared.remembered_tensors(f"rounding-{digest(list(options))}", measure)
+        else:
+            measured = self.inputs.checkpoints.remembered_tensors("survey", measure)
         sensitivity = {name: float(measured[name]) for name in options}
         return budget.choose_schemes(options, sensitivity, spare), measured[budget.HEAD_HESSIAN]
 
-    def _by_itself(self, matrix: Matrix, scheme: QuantScheme, hessian: Tensor | None) -> QuantisedWeight:
+    def _quantise_alone(self, matrix: Matrix, scheme: QuantScheme, hessian: Tensor | None) -> QuantisedWeight:
         checkpoints, device = self.inputs.checkpoints, self.inputs.device
         if saved := checkpoints.load_tensors(matrix.name):
             return QuantisedWeight(scheme, **saved[0])

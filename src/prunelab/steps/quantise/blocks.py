@@ -66,8 +66,8 @@ class BlockQuantiser(BlockEditor):
     trial: Stream  # of a small batch, for finding the block's structure
     token_weights: Sequence[Tensor] | None  # for the refit, if there is one
     quantised: dict[Matrix, QuantisedWeight] = field(default_factory=dict)
-    scales: dict[Matrix, Tensor] = field(default_factory=dict)  # of its inputs
-    heads: dict[Matrix, Tensor] = field(default_factory=dict)  # a Hessian of the rows of each
+    scales: dict[Matrix, Tensor] = field(default_factory=dict)  # These smooth each layer's inputs.
+    heads: dict[Matrix, Tensor] = field(default_factory=dict)  # Each head has a Hessian of its rows.
 
     def __post_init__(self) -> None:
         unrouted = [matrix for matrix in self.schemes if not matrix.is_routed]
@@ -113,7 +113,8 @@ class BlockQuantiser(BlockEditor):
         """Fit each layer to the original's output and quantise it, one after the other."""
         block, by_layer = self.block, {matrix.owner: token_weights for matrix in self.schemes}
         if self._opens_with_attention:
-            producers, closing = [matrix.owner for matrix in self.readers[0]], self.readers[1][0].owner
+            producers = [matrix.owner for matrix in self.readers[0]]
+            closing = self.readers[1][0].owner
             by_layer |= dict.fromkeys(producers, tuple(map(upweight_attention_sink, token_weights)))
             heads = head_hessians(block.stream, self.closing[closing][0], producers, closing)
             counts = [len(matrix.weight) // heads.shape[1] for matrix in self.readers[0]]

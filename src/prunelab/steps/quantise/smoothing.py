@@ -25,17 +25,17 @@ MAX_SCALE = 16.0
 class SmoothingPair:
     """The norm or layer that makes some layers' inputs, and so can take the inverse of their scales."""
 
-    producer: nn.Module
+    producer: Any  # a module with a `weight`
     rows: Tensor  # for each input, the row of the producer's weight that it is proportional to
     offset: float = 0.0  # Gemma's norms multiply by 1 + weight.
 
     def by_row(self, scales: Tensor) -> Tensor:
         """Return the scale of each of the producer's rows. It is 1 for those that make none of the inputs."""
-        return scales.new_ones(len(self.producer.get_parameter("weight"))).index_copy_(0, self.rows, scales)
+        return scales.new_ones(len(self.producer.weight)).index_copy_(0, self.rows, scales)
 
     def feasible(self, logs: Tensor, precision: torch.dtype) -> Tensor:
         """Return scales near to these logs: equal where inputs share a row, and such that a norm needs no rounding."""
-        weight = self.producer.get_parameter("weight").detach().float()
+        weight = self.producer.weight.detach().float()
         sums = logs.new_zeros(len(weight)).index_add_(0, self.rows, logs)
         counts = logs.new_zeros(len(weight)).index_add_(0, self.rows, torch.ones_like(logs))
         logs = (sums / counts)[self.rows]
@@ -43,12 +43,13 @@ class SmoothingPair:
         if weight.dim() > 1:
             return scales
         gain = weight + self.offset
-        stored = (gain / scales - self.offset).to(precision).to(self.producer.get_parameter("weight").dtype)
+        stored = (gain / scales - self.offset).to(precision).to(self.producer.weight.dtype)
         return (gain / (stored.float() + self.offset)).nan_to_num(1, 1, 1)
 
     def changes(self, scales: Tensor) -> Changes:
         """Return the changes to the producer that divide the inputs by `scales`."""
-        by_row, weight = self.by_row(scales), self.producer.get_parameter("weight").detach()
+        by_row = self.by_row(scales)
+        weight = self.producer.weight.detach()
         gain = (weight.float() + self.offset) / by_row.view(-1, *[1] * (weight.dim() - 1))
         changes: Changes = [(self.producer, "weight", (gain - self.offset).to(weight.dtype))]
         if isinstance(bias := getattr(self.producer, "bias", None), Tensor):
@@ -59,7 +60,7 @@ class SmoothingPair:
 def find_smoothing_pairs(
     trial: Stream, readers: Sequence[list[Matrix]], head_size: int | None
 ) -> dict[Matrix, SmoothingPair]:
-    """Return them by the first of each set of layers that read one input. `trial` has a small batch at the block."""
+    """Return a pair for the first of each set of layers that read one input. `trial` is a small batch at the block."""
     norms = [norm for norm in trial.block.modules() if is_norm(norm) and getattr(norm, "weight", None) is not None]
     pairs = {}
     for earlier, layers in zip([[], *readers], readers, strict=False):
@@ -75,10 +76,11 @@ def _candidates(
     size: int, norms: list[nn.Module], earlier: list[Matrix], head_size: int | None
 ) -> Iterator[SmoothingPair]:
     inputs = torch.arange(size)
+    heads = size // head_size if head_size else 1
     # An up projection makes them one for one, and values once for each head that shares them.
     # A fused layer has those rows last.
     for layer in reversed([matrix for matrix in earlier if isinstance(matrix.owner, nn.Linear)]):
-        height, heads = len(layer.weight), size // head_size if head_size else 1
+        height = len(layer.weight)
         for sharing in (count for count in range(1, heads + 1) if heads % count == 0 and size // count <= height):
             made = inputs // (head_size * sharing) * head_size + inputs % head_size if head_size else inputs
             if height - size // sharing in (0, size, 2 * size, size + size // sharing):
@@ -90,14 +92,17 @@ def _candidates(
 
 def _keeps_function(trial: Stream, pair: SmoothingPair, layers: Sequence[Matrix]) -> bool:
     """Return whether the layers, with their inputs scaled back, get what they did, and the block gives what it did."""
-    height = len(pair.producer.get_parameter("weight"))
+    height = len(pair.producer.weight)
     powers = torch.randint(-2, 3, (height,), generator=torch.Generator().manual_seed(0))
     scales = upload(2.0**powers, pair.rows.device)[pair.rows]
     expected = _inputs_and_output(trial, layers, torch.ones_like(scales))
     with installed(pair.changes(scales)):
         got = _inputs_and_output(trial, layers, scales)
-    errors = [(a - b).norm(dim=-1) / b.norm(dim=-1).clamp(min=1e-30) for a, b in zip(got, expected, strict=True)]
-    return bool(torch.stack([error.mean() for error in errors]).max() < TOLERANCE)
+    errors = []
+    for after, before in zip(got, expected, strict=True):
+        by_token = (after - before).norm(dim=-1) / before.norm(dim=-1).clamp(min=1e-30)
+        errors.append(by_token.mean())
+    return bool(torch.stack(errors).max() < TOLERANCE)
 
 
 def _inputs_and_output(trial: Stream, layers: Sequence[Matrix], scales: Tensor) -> list[Tensor]:

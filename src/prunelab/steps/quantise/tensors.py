@@ -118,13 +118,13 @@ def schemes_of_type(
 
 def notes_on(spec: QuantiseSpec, targets: QuantTargets, schemes: Mapping[str, QuantScheme]) -> list[str]:
     """Return notes on the tensors that could not have the type that was asked for."""
-    notes, wanted = [], spec.scheme
+    notes = []
     if not spec.is_float and (left := [matrix for matrix in targets.all if matrix.tensor_name not in schemes]):
         notes.append(f"These were not quantised, since no type fits the length of their pruned rows: {_listed(left)}.")
-    if wanted and (fallback := scheme_of(wanted.fallback)):
+    if spec.scheme and (fallback := scheme_of(spec.scheme.fallback)):
         short = [matrix for matrix in targets.all if schemes.get(matrix.tensor_name) == fallback]
         if short:
-            needs = f"{wanted.name} needs rows of a multiple of {wanted.multiple}"
+            needs = f"{spec.type} needs rows of a multiple of {spec.scheme.multiple}"
             notes.append(f"{needs}, so these are {fallback.name}: {_listed(short)}.")
     return notes
 
@@ -137,7 +137,7 @@ def summary_of(types: Mapping[str, str], targets: QuantTargets, schemes: Mapping
     weights = Counter[str]()
     for matrix in targets.all:
         weights[types[matrix.tensor_name]] += matrix.weight.numel()
-    shares = [f"{name} ({count / weights.total():.0%})" for name, count in weights.most_common()]
-    listed = next(iter(weights)) if len(weights) == 1 else f"{', '.join(shares[:-1])} and {shares[-1]}"
+    *shares, last = [f"{name} ({count / weights.total():.0%})" for name, count in weights.most_common()]
+    listed = f"{', '.join(shares)} and {last}" if shares else next(iter(weights))
     groups = {f", in groups of {scheme.group}" for scheme in schemes.values() if scheme.smaller_groups}
     return f"The weights are rounded to {listed}{''.join(groups)}."
