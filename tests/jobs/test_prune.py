@@ -197,8 +197,10 @@ BRIEF_SEARCH = {"method": "auto", "sparsity": None, "population": 4, "iterations
 
 @pytest.mark.usefixtures("brief_search")
 def test_max_drop_tests_its_final_model_once_on_the_held_out_images(image_spec, monkeypatch):
-    sizes, score = [], ImageTask.score
-    monkeypatch.setattr(ImageTask, "score", lambda task, *given: sizes.append(task.test_size) or score(task, *given))
+    sizes, score = [], ImageTask.score_results
+    monkeypatch.setattr(
+        ImageTask, "score_results", lambda task, *given: sizes.append(task.test_size) or score(task, *given)
+    )
     prunelab.run(image_spec | BRIEF_SEARCH, max_drop="30%", proxy_size=40, test_size=20)
     assert (set(sizes[:-1]), sizes[-1]) == ({40}, 20)
 
