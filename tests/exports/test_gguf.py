@@ -65,7 +65,7 @@ def assert_runs_alike(model, file, tolerance=0.03):
     row = tiny.tokens(1, 20)[0].tolist()
     texts = [*tokenizers.TEXTS, "<|im_end|>"]
     with runtime.serving(file, RuntimeSetup()) as (client, server):
-        listings = [client.wait(server.listing(prompt, runtime.LISTED, 0)) for prompt in (row[:3], row[:11], row)]
+        listings = [client.wait(server.top_log_probs(prompt, runtime.LISTED, 0)) for prompt in (row[:3], row[:11], row)]
         split = [client.wait(server.tokenize(text, add_special=False)) for text in texts]
     expected = model.logits(torch.tensor([row]))[0, [2, 10, 19]].log_softmax(-1)
     for listing, wanted in zip(listings, expected, strict=True):

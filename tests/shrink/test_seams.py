@@ -49,7 +49,7 @@ def test_the_search_names_no_step():
 
 def test_only_the_table_and_the_exports_name_a_format_or_a_type():
     names = {*FORMATS, *(name for entry in FORMATS.values() for name in entry.types)}
-    others = [file for file in SOURCE.rglob("*.py") if file != SOURCE / "formats.py" and "exports" not in file.parts]
+    others = set(SOURCE.rglob("*.py")) - {SOURCE / "formats.py", *(SOURCE / "exports").rglob("*.py")}
     assert files_that_name(names, others) == {
         "jobs/preflight.py": {"onnx"},  # the flag --onnx
         "models/source.py": {"safetensors"},  # the files of a model that is read
