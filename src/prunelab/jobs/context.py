@@ -22,7 +22,6 @@ from prunelab.runs import presence
 from prunelab.runs.events import append_event
 from prunelab.runs.folder import Attempt
 from prunelab.runs.gpus import visible_gpus
-from prunelab.runs.storage import record_use
 from prunelab.seen_data import lacks_seen_data
 from prunelab.tasks.cache import WorkerCache
 
@@ -103,10 +102,6 @@ class Context:
                 f"The {role} ({name}) has changed since it was first read. Restore it, or start a new run."
             )
         self.record(inputs=inputs | {role: {"name": name, "fingerprint": fingerprint}})
-
-    def uses(self, path: Path) -> None:
-        """Keep `rm` and `clean` from deleting a fine-tuned model in the cache while this run needs it."""
-        record_use(self.run, path)
 
     def pinned(self, role: str) -> str | None:
         return self.run.pinned.get(role)

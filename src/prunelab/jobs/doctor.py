@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from prunelab.cores import allotted_cores
 from prunelab.errors import InputError
 from prunelab.files import cache_dir, free_disk
-from prunelab.hardware.devices import device_name, dtype_name, gpu_problem, pick_device, pick_dtype, unusable
+from prunelab.hardware.devices import device_name, dtype_name, gpu_problem, pick_device, pick_dtype
 from prunelab.jobs.context import PACKAGES, UNSEEN_GPU
 from prunelab.results.machine import FolderSpace, Machine
 from prunelab.runs.gpus import driver_version, visible_gpus
@@ -39,7 +39,7 @@ def examine(runs: Path) -> Machine:
             "This machine kills a user's processes at logout. Run `loginctl enable-linger`, and start runs under "
             "`systemd-run --user --scope`."
         )
-    warnings += [unusable(index) for index in cards if gpu_problem(index)]
+    warnings += filter(None, map(gpu_problem, cards))
     if visible_gpus() and not cards:
         warnings.append(UNSEEN_GPU)
     versions: dict[str, str | None] = {"system": platform.platform(), "python": platform.python_version()}

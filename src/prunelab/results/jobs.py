@@ -1,6 +1,6 @@
 """What `finetune` returns, the table of results by kind of job, and the cells that a screen can draw."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -20,12 +20,6 @@ class FinetuneResult(Result):
     test_size: int
     warnings: list[str] = []
     notes: list[str] = []
-
-
-class CachedFinetune(Result):
-    """A fine-tuning before another job, whose model goes to the cache."""
-
-    role: Literal["finetune"] = "finetune"
 
 
 JobResult = FinetuneResult | StudyResult | PruneResult | ProbeResult | ShrinkResult

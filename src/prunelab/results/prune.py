@@ -156,10 +156,6 @@ class ExportResult(Result):
     speeds: list[Speed] | None = optional()
 
 
-class Published(Result):
-    role: Literal["published"] = "published"
-
-
 class PruneResult(Result):
     structure: str
     method: str

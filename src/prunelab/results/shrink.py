@@ -46,10 +46,6 @@ class Candidate(Costs):
     blocks: list[BlockShares | None]  # None for one that is gone
 
 
-class Surveyed(Result):
-    role: Literal["surveyed"] = "surveyed"
-
-
 class ShrinkResult(Result):
     verdict: Verdict
     met: bool

@@ -116,7 +116,7 @@ def _leftovers(run: Run, *, is_done: bool) -> Iterator[Path]:
     yield from _model_drafts(run)
     if is_done:
         yield run.path / "checkpoints"
-    if (destination := _destination(run)) and not destination.has_finished_draft:
+    if (destination := _destination(run)) and not destination.finished_draft:
         yield from destination.drafts()
 
 
