@@ -53,7 +53,7 @@ class Depth:
             if other[:-1] != key[:-1]:
                 continue
             if (name := other[-1]) in NAMES_STAGES:
-                edits[other] = _following(value, kept, total) if name == "out_indices" else None
+                edits[other] = _renumbered_stages(value, kept, total) if name == "out_indices" else None
             elif FOR_EACH_BLOCK.search(name) and "token" not in name:
                 if isinstance(value, list) and len(value) == total:
                     edits[other] = [value[index] for index in kept]
@@ -138,7 +138,7 @@ class Depth:
         self.model.changed |= self.model.block_tensor_names()  # A position may hold another kind of block.
 
 
-def _following(stages: Sequence[int] | None, kept: Sequence[int], total: int) -> list[int] | None:
+def _renumbered_stages(stages: Sequence[int] | None, kept: Sequence[int], total: int) -> list[int] | None:
     """Renumber a backbone's outputs, where stage n is the state after n blocks. `kept` are the blocks that stay."""
     if not stages:
         return None

@@ -24,7 +24,7 @@ from prunelab.structure.layers import (
 )
 
 MIXES_CHANNELS = re.compile("Softmax|Attention|mm|(?<!Batch)Norm|Mean")  # in the names of autograd nodes
-PARTS = "fused_parts"  # an attribute of a layer that has no rows left to tell them by
+FUSED_PARTS = "fused_parts"  # an attribute of a layer that has no rows left to tell them by
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,17 @@ class ChannelGroup(Group):
             if is_depthwise(module):
                 changes.append((module, "groups", len(kept) + cut.padding))
             if not len(kept):
-                changes.append((module, PARTS, parts))
+                changes.append((module, FUSED_PARTS, parts))
         if self.squeeze is not None:
             changes += self.squeezing.changes(replace(cut.gate or Cut(cut.kept), padding=cut.padding))
         weight = padded(self.weight_after(cut), 1, 1, cut.padding)
-        return changes + self.shifted(cut.shift) + self.reading(weight)
+        return changes + self.bias_changes(cut.shift) + self.reading(weight)
 
     def _parts(self, module: nn.Module) -> int:
         """Return 2 for a fused gate and up layer, and otherwise 1."""
         if module not in self.producers:
             return 1
-        return len(weight_of(module)) // self.width if self.width else getattr(module, PARTS, 1)
+        return len(weight_of(module)) // self.width if self.width else getattr(module, FUSED_PARTS, 1)
 
     @property
     def squeezing(self) -> "ChannelGroup":

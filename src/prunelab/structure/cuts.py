@@ -78,7 +78,7 @@ class Group(ABC):
         forward = ABSENT if weight.numel() else partial(_only_bias, self.consumer)  # GPT-2's layer fails on no input.
         return [(self.consumer, "forward", forward), (self.consumer, "weight", weight.T.contiguous())]
 
-    def shifted(self, shift: Tensor | None) -> Changes:
+    def bias_changes(self, shift: Tensor | None) -> Changes:
         if shift is None or not (target := shift_target(self)):
             return []
         module, name, sign = target

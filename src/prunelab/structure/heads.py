@@ -99,7 +99,7 @@ class HeadGroup(Group):
         for rows, module, tensor in self._tensors():
             chosen = rows.of(new.kept)[rows.of(now.kept)].nonzero()[:, 0]
             changes.append((module, rows.name, tensor.index_select(rows.axis, upload(chosen, device))))
-        return changes + self.shifted(cut.shift) + self._becoming(new, self.weight_after(cut))
+        return changes + self.bias_changes(cut.shift) + self._layout_changes(new, self.weight_after(cut))
 
     def restored(self) -> Changes:
         """Return the changes that restore the config's shapes, with zeros where heads were."""
@@ -110,7 +110,7 @@ class HeadGroup(Group):
             changes.append((module, rows.name, tensor.new_zeros(shape).index_copy_(rows.axis, places, tensor)))
         weight = self.weight.new_zeros(len(self.weight), len(now.kv_group_ids), now.size)
         weight.index_copy_(1, upload(now.kept, device), self.weight)
-        return changes + self._becoming(now.whole, weight)
+        return changes + self._layout_changes(now.whole, weight)
 
     def shapes(self, kept: Tensor) -> dict[tuple[nn.Module, str], tuple[int, ...]]:
         """Return the shapes of the tensors that a cut to these heads would leave."""
@@ -127,7 +127,7 @@ class HeadGroup(Group):
             module = self.attention.get_submodule(rows.module)
             yield rows, module, getattr(module, rows.name).detach()
 
-    def _becoming(self, new: HeadLayout, weight: Tensor) -> Changes:
+    def _layout_changes(self, new: HeadLayout, weight: Tensor) -> Changes:
         """Return the changes to the consumer's weight, and to the attention's sizes and forward pass."""
         changes, mixer = self.reading(weight.flatten(1)), self.attention.get_submodule(new.mixer)
         is_whole, whole = len(new.kept) == len(new.kv_group_ids), new.whole

@@ -32,7 +32,7 @@ class EncoderDecoder(MultiInputModel):
         return map_tensors(self._example_source() | {"decoder_input_ids": torch.arange(3, 11)}, lambda row: row[None])
 
     def logits(self, inputs: Input) -> Tensor:
-        return self.module(**self.given(inputs), use_cache=False).logits
+        return self.module(**self.on_device(inputs), use_cache=False).logits
 
     def _max_new_tokens(self, sources: Sequence[dict[str, Tensor]]) -> int:
         longest = max(len(source["input_ids"]) for source in sources)
@@ -46,7 +46,7 @@ class EncoderDecoder(MultiInputModel):
         """Decode each source greedily, and return its tokens from the decoder's start token to its end token."""
         limit = self._max_new_tokens(sources)
         greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": limit, "max_length": None}
-        generated = self.module.generate(**self.given(self._batch(sources)), **greedy, return_dict_in_generate=True)
+        generated = self.module.generate(**self.on_device(self._batch(sources)), **greedy, return_dict_in_generate=True)
         rows = generated["sequences"].cpu()
         end_tokens = self.module.generation_config.eos_token_id
         ends = torch.isin(rows[:, 1:], torch.tensor(-1 if end_tokens is None else end_tokens))

@@ -41,7 +41,7 @@ class TextClassifier(MultiInputModel):
         return "classes" if config.num_labels > 1 and is_single_label else "vector"
 
     def logits(self, inputs: Input) -> Tensor:
-        return self.module(**self.given(inputs), **_without_cache(self.module)).logits
+        return self.module(**self.on_device(inputs), **_without_cache(self.module)).logits
 
 
 def _without_cache(module: Any) -> dict[str, bool]:
@@ -105,7 +105,7 @@ class Embedder(MultiInputModel):
         return overridden(backend, "normalizer", lowering)
 
     def logits(self, inputs: Input) -> Tensor:
-        batch, pooling = self.given(inputs), self.pooling or _mean_pooling()
+        batch, pooling = self.on_device(inputs), self.pooling or _mean_pooling()
         hidden = self.module.base_model(**batch, **_without_cache(self.module))[0]
         skips_prompt = self.embedder_settings.prompt and not pooling[0].include_prompt
         features = {"token_embeddings": hidden, "prompt_length": self._prompt_tokens() if skips_prompt else 0}
@@ -182,7 +182,7 @@ class ImageTextModel(MultiInputModel):
 
     def embeddings(self, inputs: Input) -> tuple[Tensor, Tensor]:
         """Return the unit-length embeddings of the images and of the texts, which need not be as many."""
-        output = self.module(**self.given(inputs))
+        output = self.module(**self.on_device(inputs))
         return output.image_embeds, output.text_embeds
 
     def logits(self, inputs: Input) -> Tensor:

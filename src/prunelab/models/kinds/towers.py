@@ -63,8 +63,8 @@ class MultiInputModel(TextModel):
 
     def encoded(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[dict[str, Tensor]]:
         """Tokenise each text or pair, truncated to the model's limit."""
-        given = (list(texts), list(seconds)) if seconds else (list(texts),)
-        rows = self.tokenizer(*given, truncation=True, max_length=self.position_limit, return_attention_mask=False)
+        columns = (list(texts), list(seconds)) if seconds else (list(texts),)
+        rows = self.tokenizer(*columns, truncation=True, max_length=self.position_limit, return_attention_mask=False)
         _require_full_attention(self.module.config, max(map(len, rows["input_ids"])))
         return [{name: torch.tensor(rows[name][index]) for name in rows} for index in range(len(texts))]
 
@@ -81,7 +81,7 @@ class MultiInputModel(TextModel):
 
         return map_tensors(self.example, varied)
 
-    def given(self, inputs: Input) -> dict[str, Tensor]:
+    def on_device(self, inputs: Input) -> dict[str, Tensor]:
         """Return a batch on the model's device and in its dtype."""
         return to_device(inputs, self.device, self.dtype)
 
