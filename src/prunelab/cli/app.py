@@ -8,13 +8,14 @@ import typer
 from typer.core import TyperGroup
 
 from prunelab.cli import machine, managing, starting
-from prunelab.cli.options import RunsDir, root_of
+from prunelab.cli.options import RunsDir
 from prunelab.cli.output import BAD_INPUT, say
 from prunelab.errors import InputError
+from prunelab.runs.folder import runs_dir
 
 
 class CommandGroup(TyperGroup):
-    """It refuses a flag that is given twice. The parser would keep the last value and drop the first in silence."""
+    """Commands that refuse a repeated flag. The parser would keep the last value and drop the first in silence."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, command_args = super().resolve_command(ctx, args)
@@ -46,7 +47,7 @@ for commands in (starting, managing, machine):
 @app.callback(invoke_without_command=True)
 def bench(
     context: typer.Context,
-    runs_dir: RunsDir = None,
+    root: RunsDir = None,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Prune a neural network, and learn what is left. Without a command, open the bench."""
@@ -63,7 +64,7 @@ def bench(
         from prunelab_tui.keys import collect_only_young
 
         collect_only_young()
-        Bench(root_of(context, runs_dir)).run()
+        Bench(runs_dir(root)).run()
 
 
 def main() -> None:

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from prunelab.cli.output import say, show_json, show_line
-from prunelab.data.questions.probe import SourceData, merge_sources, read_source, settings_of
+from prunelab.data.questions.probe import load_sources, settings_of
 from prunelab.data.questions.reading import Question
-from prunelab.data.questions.sources import NotCachedError, source_names
+from prunelab.data.questions.sources import source_names
 from prunelab.errors import NotFetchedError
 from prunelab.evaluate.questions.items import items_of
 from prunelab.files import Json, did_you_mean
@@ -41,7 +41,10 @@ class Preview:
 def show_dry_runs(specs: Sequence[Spec], *, as_json: bool) -> None:
     checked = [_check(spec) for spec in specs]
     if as_json:
-        documents = list(map(_document, specs, checked))
+        documents = []
+        for spec, model_checked in zip(specs, checked, strict=True):
+            data = asdict(_preview(spec)) if isinstance(spec, ProbeSpec) else {}
+            documents.append({"spec": spec.model_dump(), "work": _work(spec), **data, "model_checked": model_checked})
         return show_json(documents if len(specs) > 1 else documents[0])
     for number, spec in enumerate(specs, 1):
         if len(specs) > 1:
@@ -79,11 +82,6 @@ def _is_mistyped_folder(name: str) -> bool:
     return not Path(name).exists() and (not slash or Path(owner).is_dir() or bool(did_you_mean(name)))
 
 
-def _document(spec: Spec, model_checked: bool) -> Json:
-    data = asdict(_preview(spec)) if isinstance(spec, ProbeSpec) else {}
-    return {"spec": spec.model_dump(), "work": _work(spec), **data, "model_checked": model_checked}
-
-
 def _work(spec: Spec) -> Json:
     work = {"cells": cell_count(spec)}
     if isinstance(spec, StudySpec):
@@ -97,16 +95,11 @@ def _work(spec: Spec) -> Json:
 def _preview(spec: ProbeSpec) -> Preview:
     """Read the first items of each source, with no download. Data that the run would refuse is refused here too."""
     preview = Preview()
-    settings = replace(settings_of(spec), download=False)
-    sources = dict[str, SourceData]()
-    for source, name in zip(spec.data, source_names(spec.data), strict=True):
-        try:
-            sources[name] = read_source(source, name, settings)
-        except NotCachedError:
-            preview.notes.append(f"{name}: not shown, since it is not cached and a dry run downloads nothing.")
-    data = merge_sources(list(sources.values()))
+    data = load_sources(spec.data, replace(settings_of(spec), download=False))
+    for name in data.not_cached:
+        preview.notes.append(f"{name}: not shown, since it is not cached and a dry run downloads nothing.")
     preview.notes += data.notes
-    for name in sources:
+    for name in source_names(spec.data):
         for group in data.questions:
             if questions := [question for question in group.questions if question.source == name]:
                 facts: Json = {"source": name, "suite": group.suite, "language": group.language}

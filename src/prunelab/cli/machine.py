@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from prunelab.cli.options import AsJson, RunsDir, Settings, SpecSource, flags_for, given, root_of, with_flags
+from prunelab.cli.options import AsJson, RunsDir, Settings, SpecSource, flags_for, given, with_flags
 from prunelab.cli.output import FAILED, confirm, say, show_json, show_line, show_tables
 from prunelab.errors import InputError
 from prunelab.report.outline import Table
 from prunelab.report.text import binary_size, parameter_count
 from prunelab.results.machine import CheckResult, Fetched, FetchResult, Machine
+from prunelab.runs.folder import runs_dir
 from prunelab.specs import load
 from prunelab.specs.jobs import PruneSpec
 
@@ -86,11 +87,10 @@ def _sizes(sizes: dict[str, int]) -> list[list[str]]:
 
 
 def doctor(
-    context: typer.Context,
     check: Annotated[bool, typer.Option("--check", help="Try every job on small models, against the CPU.")] = False,
     device: Annotated[str | None, typer.Option(metavar="X", help="The device to check, such as cuda:1.")] = None,
     as_json: AsJson = False,
-    runs_dir: RunsDir = None,
+    root: RunsDir = None,
 ) -> None:
     """Report devices, versions, caches, free disk, and whether logout would kill a detached run."""
     if device and not check:
@@ -98,7 +98,7 @@ def doctor(
     os.environ.setdefault("TQDM_DISABLE", "1")
     from prunelab.jobs.doctor import examine
 
-    machine = examine(root_of(context, runs_dir))
+    machine = examine(runs_dir(root))
     if check:
         machine = _with_checks(machine, device or "auto", as_json=as_json)
     if as_json:

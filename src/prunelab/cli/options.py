@@ -18,14 +18,20 @@ MAIN_KEYS = ("model", "data", "method", "sparsity", "quantise", *BUDGETS, "use",
 NEGATED_KEYS = ("racing",)  # switches that are off by default, and have a --no- form all the same
 
 
-def _run_ids(incomplete: str) -> list[str]:
-    names = ["last", *(name for run in all_runs(runs_dir()) for name in (run.id, run.name) if name)]
-    return [name for name in names if name.startswith(incomplete)]
+def _run_names() -> list[str]:
+    return ["last", *(name for run in all_runs(runs_dir()) for name in (run.id, run.name) if name)]
 
 
-def _preset_names(incomplete: str) -> list[str]:
-    names = [*presets(), *(str(path) for path in Path().glob("*.toml"))]
-    return [name for name in names if name.startswith(incomplete)]
+def _spec_names() -> list[str]:
+    return [*presets(), *map(str, Path().glob("*.toml"))]
+
+
+def _given_root(context: typer.Context, value: Path | None) -> Path | None:
+    """Return --runs-dir, which may stand before the command or after it."""
+    before = context.parent.params["root"] if context.parent else None
+    if value and before and runs_dir(value) != runs_dir(before):
+        raise InputError("--runs-dir is given more than once. Give it once.")
+    return value or before
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
@@ -36,13 +42,14 @@ DryRun = Annotated[
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show every table, and not only the main one.")]
 NewName = Annotated[str, typer.Option("--name", help="A name to find the run by.", show_default=False)]
 RunsDir = Annotated[
-    Path | None, typer.Option("--runs-dir", help="Folder of runs; else PRUNELAB_RUNS, else your data folder.")
+    Path | None,
+    typer.Option("--runs-dir", callback=_given_root, help="Folder of runs; else PRUNELAB_RUNS, else your data folder."),
 ]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set any key of the spec.")]
 RunName = Annotated[
-    str, typer.Argument(metavar="RUN", help="An id, a unique prefix, a name, or last.", autocompletion=_run_ids)
+    str, typer.Argument(metavar="RUN", help="An id, a unique prefix, a name, or last.", autocompletion=_run_names)
 ]
-SpecSource = Annotated[str, typer.Argument(metavar="PRESET|FILE.toml", autocompletion=_preset_names)]
+SpecSource = Annotated[str, typer.Argument(metavar="PRESET|FILE.toml", autocompletion=_spec_names)]
 
 
 def flags_for(table: type[SpecTable], keys: Iterable[str]) -> list[Parameter]:
@@ -82,12 +89,3 @@ def with_flags(function: Any, flags: list[Parameter]) -> Any:
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
-
-
-def root_of(context: typer.Context, option: Path | None) -> Path:
-    """Return the runs folder. --runs-dir may stand before the command or after it."""
-    root = context.find_root()
-    before = root.params.get("runs_dir") if context is not root else None
-    if option and before and runs_dir(option) != runs_dir(before):
-        raise InputError("--runs-dir is given more than once. Give it once.")
-    return runs_dir(option or before)

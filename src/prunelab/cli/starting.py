@@ -2,8 +2,9 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,13 +12,13 @@ import typer
 
 from prunelab import engine
 from prunelab.cli import options
-from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose, flags_for, root_of, with_flags
+from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose, flags_for, with_flags
 from prunelab.cli.output import say
-from prunelab.cli.watching import announce_fetching, leave, watch, watch_series
+from prunelab.cli.watching import announce_fetching, show_queued, watch, watch_series
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.results.shrink import ShrinkResult
-from prunelab.runs.folder import MAX_NAME, Run, all_runs, checked_name, find_run
+from prunelab.runs.folder import MAX_NAME, Run, all_runs, checked_name, find_run, runs_dir
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ShrinkSpec, Spec
 from prunelab.specs.load import read_runs, specs_of
 from prunelab.specs.shrinking import point_spec
@@ -36,24 +37,17 @@ def register(app: typer.Typer) -> None:
     app.command("run")(with_flags(run, flags_for(Job, [key for key in Job.model_fields if key != "model"]) + shared))
     for kind, table in KINDS.items():
         flags = flags_for(table, [key for key in table.model_fields if key not in TABLE_KEYS])
-        app.command(kind, help=JOB_HELP[kind], no_args_is_help=True)(with_flags(_job_command(kind), flags + shared))
+        command = with_flags(partial(_launch, [{"kind": kind}]), flags)
+        app.command(kind, help=JOB_HELP[kind], no_args_is_help=True)(command)
     app.command(rich_help_panel="Runs")(export)
 
 
-def run(context: typer.Context, source: options.SpecSource, **flags: Any) -> None:
+def run(source: options.SpecSource, **flags: Any) -> None:
     """Run a preset or a TOML spec."""
-    _launch(context, read_runs(source), **flags)
-
-
-def _job_command(kind: str) -> Callable[..., None]:
-    def command(context: typer.Context, **flags: Any) -> None:
-        _launch(context, [{"kind": kind}], **flags)
-
-    return command
+    _launch(read_runs(source), **flags)
 
 
 def _launch(
-    context: typer.Context,
     bases: Sequence[Json],
     *,
     settings: options.Settings = None,
@@ -62,12 +56,12 @@ def _launch(
     dry_run: options.DryRun = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
-    runs_dir: RunsDir = None,
+    root: RunsDir = None,
     **flags: Any,
 ) -> None:
-    """Start the runs of some specs' values under the flags. The keyword parameters are options of every job."""
+    """Start the runs that `bases` describe, as changed by the flags. The keyword parameters are every job's options."""
     specs = [spec for base in bases for spec in specs_of(base, options.given(flags), settings or [])]
-    root = root_of(context, runs_dir)
+    root = runs_dir(root)
     checked_name(name)
     if dry_run:
         from prunelab.cli.dry_run import show_dry_runs  # No other command loads the readers of data.
@@ -80,7 +74,7 @@ def _launch(
     for number, queued in enumerate(runs if name else [], 1):
         queued.rename(f"{name[: MAX_NAME - 4]}-{number}")
     if detach:
-        return leave(runs, as_json=as_json)
+        return show_queued(runs, as_json=as_json)
     watch_series(runs, as_json=as_json, verbose=verbose)
 
 
@@ -90,7 +84,7 @@ def _start(spec: Spec, root: Path, name: str = "", *, detach: bool, as_json: boo
     if name:
         started.rename(name)
     if detach:
-        return leave([started], as_json=as_json)
+        return show_queued([started], as_json=as_json)
     say(f"Run {started.id}", "dim")
     watch(started, as_json=as_json, verbose=verbose)
 
@@ -110,7 +104,6 @@ def _resumed_or_started(spec: Spec, root: Path) -> Run:
 
 
 def export(
-    context: typer.Context,
     name: RunName,
     out: Annotated[str, typer.Option(help="File or folder to export to, in the run's format.")],
     point: Annotated[int | None, typer.Option(help="Its row in the shrink's table; by default the chosen one.")] = None,
@@ -118,10 +111,10 @@ def export(
     detach: Detach = False,
     as_json: AsJson = False,
     verbose: Verbose = False,
-    runs_dir: RunsDir = None,
+    root: RunsDir = None,
 ) -> None:
     """Export another candidate that a shrink tried, with no new search."""
-    root = root_of(context, runs_dir)
+    root = runs_dir(root)
     shrink = find_run(name, root)
     if not isinstance(shrink.spec, ShrinkSpec):
         raise InputError(f"Run {shrink.id} is a {shrink.spec.kind}, and only a shrink has candidates to export.")

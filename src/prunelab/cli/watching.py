@@ -4,8 +4,8 @@ import asyncio
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,21 +22,29 @@ from prunelab.results.events import Event
 from prunelab.results.probe import ProbeResult
 from prunelab.results.prune import PruneResult
 from prunelab.results.shrink import ShrinkResult
-from prunelab.runs.events import EventReader, RunState, time_left
-from prunelab.runs.folder import Run
+from prunelab.runs.events import RunState, time_left
+from prunelab.runs.folder import ACTIVE, Run
 from prunelab.specs.jobs import Spec
 
 LINE_SECONDS = 10
 
 
-@contextmanager
-def _progress_bars(state: RunState) -> Iterator[Callable[[Event], None]]:
+async def _events(run: Run, state: RunState) -> AsyncIterator[Event]:
+    """Yield a run's events as they are applied to `state`, and print each new note."""
+    async for event in engine.follow(run):
+        known_notes = len(state.notes)
+        state.apply(event)
+        yield event
+        for note in state.notes[known_notes:]:
+            say(f"Note: {note}")
+
+
+async def _show_bars(run: Run, state: RunState) -> None:
     """Show one bar for the whole run and one for its current stage, on a terminal."""
     name, figures = (TextColumn(form, markup=False) for form in ("{task.description}", "{task.fields[count]}"))
     with Progress(name, BarColumn(), figures, console=Console(stderr=True), transient=True) as bars:
         whole, stage = (bars.add_task("", total=None, count="") for _ in range(2))
-
-        def update(event: Event) -> None:
+        async for _ in _events(run, state):
             done, total = state.finished_cells, state.planned
             count = f"{done}/{total}  {time_left(state.seconds_left)}"
             bars.update(whole, description="In all", completed=done, total=total, count=count, visible=total > 1)
@@ -44,23 +52,16 @@ def _progress_bars(state: RunState) -> Iterator[Callable[[Event], None]]:
             description = printable(state.stage or state.status.capitalize())
             bars.update(stage, description=description, completed=state.done, total=state.total or 1, count=count)
 
-        yield update
 
-
-@contextmanager
-def _progress_lines(state: RunState) -> Iterator[Callable[[Event], None]]:
+async def _show_lines(run: Run, state: RunState) -> None:
     """Print a line for each new stage, and one now and then within it, for a log."""
     stage, printed_at = "", 0.0
-
-    def update(event: Event) -> None:
-        nonlocal stage, printed_at
+    async for event in _events(run, state):
         if event["event"] == "progress" and (state.stage != stage or time.monotonic() - printed_at > LINE_SECONDS):
             stage, printed_at = state.stage, time.monotonic()
             cells = f"[{state.finished_cells}/{state.planned}] " if state.planned > 1 else ""
             steps = f" {state.done}/{state.total}" if state.total else ""
             say(f"{cells}{state.stage}{steps}  {time_left(state.seconds_left)}".rstrip())
-
-    yield update
 
 
 async def _stop_all(runs: Sequence[Run]) -> None:
@@ -68,13 +69,14 @@ async def _stop_all(runs: Sequence[Run]) -> None:
         await engine.stop(run)
 
 
-async def _follow(run: Run, to_stop: Sequence[Run]) -> bool:
-    """Show a run's progress until it ends, and return whether the user left before that.
+async def _follow(run: Run, to_stop: Sequence[Run]) -> RunState:
+    """Show a run's progress until it ends, and return its last state, which is an active one if the user left.
 
     The first signal stops the runs in `to_stop` if there are any, and the next one leaves.
     """
-    state, following = RunState(), asyncio.current_task()
-    assert following is not None
+    state = RunState()
+    show = _show_bars if sys.stderr.isatty() else _show_lines
+    following = asyncio.create_task(show(run, state))
     stopping: list[asyncio.Task[None]] = []
 
     def interrupt() -> None:
@@ -86,30 +88,21 @@ async def _follow(run: Run, to_stop: Sequence[Run]) -> bool:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, interrupt)
-    try:
-        with _progress_bars(state) if sys.stderr.isatty() else _progress_lines(state) as update:
-            async for event in engine.follow(run):
-                known_notes = len(state.notes)
-                state.apply(event)
-                update(event)
-                for note in state.notes[known_notes:]:
-                    say(f"Note: {note}")
-    except asyncio.CancelledError:
-        return True
-    return False
+    with suppress(asyncio.CancelledError):
+        await following
+    return state
 
 
 def watch(run: Run, *, as_json: bool, verbose: bool, stops: bool = True) -> NoReturn:
-    has_left = asyncio.run(_follow(run, [run] if stops else []))
+    state = asyncio.run(_follow(run, [run] if stops else []))
     document = run.document()
     if as_json:
         show_json(document)
     if as_json or document["status"] != "done":
-        _report_trouble(run, document["status"], has_left=has_left)
+        _report_trouble(run, document["status"], has_left=state.status in ACTIVE)
     else:
         result = run.typed_result()
-        notes = {event["text"] for event in EventReader(run.path / "events").read() if event["event"] == "note"}
-        show_outline(outline_of(result), verbose=verbose, stderr_notes=notes)
+        show_outline(outline_of(result), verbose=verbose, stderr_notes=state.notes)
         hint = "" if verbose else ", and `attach` with --verbose shows all"
         say(f"`prunelab report {run.id}` writes a page{hint}.", "dim")
         if isinstance(result, ShrinkResult) and (len(result.frontier) > 1 or not result.out):
@@ -120,7 +113,7 @@ def watch(run: Run, *, as_json: bool, verbose: bool, stops: bool = True) -> NoRe
 def watch_series(runs: Sequence[Run], *, as_json: bool, verbose: bool) -> NoReturn:
     for index, run in enumerate(runs):
         say(f"Run {run.id}, {index + 1} of {len(runs)}: {Path(run.spec.model).name}", "dim")
-        has_left = asyncio.run(_follow(run, runs[index:]))
+        has_left = asyncio.run(_follow(run, runs[index:])).status in ACTIVE
         _report_trouble(run, run.status, has_left=has_left)
         if has_left:
             break
@@ -179,7 +172,7 @@ def announce_fetching(spec: Spec) -> None:
         say("Fetching what the run needs, before it goes to Slurm.", "dim")
 
 
-def leave(runs: Sequence[Run], *, as_json: bool) -> None:
+def show_queued(runs: Sequence[Run], *, as_json: bool) -> None:
     """Name the runs that were queued with --detach."""
     for note in dict.fromkeys(note for run in runs for note in run.attempt.slurm_notes):
         say(f"Note: {note}")
