@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prunelab.report.outline import SYMBOLS, Curve, Series, Table, marker_indices
+from prunelab.report.outline import SYMBOLS, Curve, Table, marker_indices
 from prunelab.report.terminal import plot
 from prunelab.report.terms import explained
 from prunelab.report.text import loss_in_words, signed_change
@@ -44,7 +44,7 @@ def test_a_class_keeps_its_marker_whichever_others_are_drawn(names):
 
 
 def test_a_plot_puts_each_marker_at_its_value():
-    lines = [each.plain for each in plot(Curve("y", "x", [Series("plateau", {0: 90, 50: 50, 100: 10})]), 44, 6)]
+    lines = [each.plain for each in plot(Curve("y", {"plateau": {0: 90, 50: 50, 100: 10}}), 44, 6)]
     assert [(line[:3], line.find("●") - 3) for line in lines[:5:2]] == [("90┤", 0), ("50┤", 20), ("10┤", 40)]
     assert re.fullmatch(r" {3}0 +50 +100", lines[-1])
 
@@ -54,6 +54,6 @@ values = st.floats(-1e6, 1e6)
 
 @given(st.dictionaries(values, values, min_size=1, max_size=8), st.integers(0, 120), st.integers(0, 30))
 def test_a_plot_keeps_to_its_room(points, width, height):
-    lines = plot(Curve("y", "x", [Series("mine", points)]), width, height)
+    lines = plot(Curve("y", {"mine": points}), width, height)
     assert len(lines) in (0, height) and all(each.cell_len <= width for each in lines)
     assert not lines or any(set(SYMBOLS) & set(each.plain) for each in lines)

@@ -7,7 +7,7 @@ from prunelab.specs.load import without_unused_keys
 from prunelab_tui.dialogs import best_matches
 from prunelab_tui.form import Form
 from prunelab_tui.next_steps import model_exports, next_steps
-from prunelab_tui.options import without_effect
+from prunelab_tui.screens.options import without_effect
 
 
 def test_the_slider_prunes_no_model_that_is_only_to_be_quantised():

@@ -21,35 +21,28 @@ from prunelab.report.terminal import plain
 from prunelab.runs.folder import ACTIVE, Run, all_runs
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import without_unused_keys
-from prunelab_tui.dialogs import Confirm, Page, guarded, pick, tell, with_dialogs
-from prunelab_tui.form import Form, SavedBench, keep, recall
+from prunelab_tui.dialogs import Confirm, Page, guarded, notify, pick, with_dialogs
+from prunelab_tui.form import Form, SavedBench, keep, memory_file
 from prunelab_tui.keys import QUIET_SECONDS, KeyQueue, collect_if_quiet, read_escape_as_a_key
+from prunelab_tui.lists import List
 from prunelab_tui.next_steps import EXPORT, REPORT, ask_export, model_exports, save_report
 from prunelab_tui.screens.bench import BenchTab
 from prunelab_tui.screens.help import HelpFooter, help_page
 from prunelab_tui.screens.items import ItemsTab
+from prunelab_tui.screens.options import SettingsDialog
 from prunelab_tui.screens.results import ResultsTab
 from prunelab_tui.screens.runs import RunsTab
 from prunelab_tui.screens.start import StartChoice, StartTab, load_preset, save_preset
 from prunelab_tui.watched import Watched, Watching
-from prunelab_tui.widgets.fields import SettingsDialog
-from prunelab_tui.widgets.top_bar import TopBar
+from prunelab_tui.widgets.top_bar import TABS, TopBar
 
 LINGER_SECONDS = 300
 REDRAW_SECONDS = 0.25
-KEY_SECONDS, STALEST_SECONDS = 0.1, 1  # After a key its effect is drawn first, unless the figures are that old.
-KEEP_SECONDS = 1  # The state is saved this often, since a closed terminal gives no time for it.
+KEY_SECONDS, MAX_STALE_SECONDS = 0.1, 1  # After a key its effect is drawn first, unless the figures are that old.
+SAVE_SECONDS = 1  # The state is saved this often, since a closed terminal gives no time for it.
 TWO_COLUMNS_FROM = 120
 KEPT_RUNS = 8
 RESUMABLE = ("stopped", "interrupted")
-FIRST_FOCUS = {
-    "start": "#start List",
-    "bench": "#model-fields",
-    "live": "#live",
-    "results": "#results",
-    "items": "#items List",
-    "runs": "#runs List",
-}
 
 
 class Bench(App[None]):
@@ -88,15 +81,16 @@ class Bench(App[None]):
         self.animation_level = "none"
         read_escape_as_a_key()
         self.keys = KeyQueue(self, super().on_event, self._show_help)
-        self.top_bar, self.foot = TopBar(), HelpFooter()
+        self.top_bar, self.footer = TopBar(), HelpFooter()
         self.bench = BenchTab(self.form)
         self.tabs = ContentSwitcher(self.bench, StartTab(id="start"), initial="start")
-        self._is_stale, self._drawn_at = False, 0.0
-        self._kept: SavedBench | None = None
+        self._is_stale = False
+        self._drawn_at = 0.0
+        self._saved: SavedBench | None = None
         self._offered: str | None = None
 
     def compose(self) -> ComposeResult:
-        yield from (self.top_bar, self.tabs, self.foot)
+        yield from (self.top_bar, self.tabs, self.footer)
 
     async def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Key | events.Paste) and not event.is_forwarded:
@@ -107,43 +101,45 @@ class Bench(App[None]):
     async def on_mount(self) -> None:
         await self.action_tab(self._restore())
         self.set_interval(REDRAW_SECONDS, self._redraw_if_stale)
-        self.set_interval(KEEP_SECONDS, lambda: asyncio.to_thread(self._keep, self._memory()))
+        self.set_interval(SAVE_SECONDS, lambda: asyncio.to_thread(self._save, self._state()))
         self.set_interval(QUIET_SECONDS, lambda: collect_if_quiet(self.keys.last_key))
         self._offer_to_resume()
 
     def on_unmount(self) -> None:
-        self._keep(self._memory())
+        self._save(self._state())
 
     def _restore(self) -> str:
         """Restore the bench as it was left, and return the tab to open."""
         try:
-            if (memory := recall(self.root)) is None:
-                return "start"
-            self.form.restore(memory)
+            saved = SavedBench.model_validate_json(memory_file(self.root).read_bytes())
+            self.form.restore(saved)
+        except OSError:  # No state has been saved.
+            return "start"
         except (ValueError, KeyError, TypeError):
             self.form.reset()
-            tell(self, "The saved state of the bench cannot be read, so it starts afresh.")
+            notify(self, "The saved state of the bench cannot be read, so it starts afresh.")
             return "start"
-        self._kept, self._offered = memory, memory.offered
-        if memory.theme in self.available_themes:
-            self.theme = memory.theme
+        self._saved = saved
+        self._offered = saved.offered
+        if saved.theme in self.available_themes:
+            self.theme = saved.theme
         self.bench.show_form()
-        for name in memory.runs:
+        for name in saved.runs:
             with suppress(InputError):  # It has been removed since.
                 self._watch([Run(self.root / name)])
-        return memory.tab if memory.tab in FIRST_FOCUS else "bench"
+        return saved.tab if saved.tab in TABS else "bench"
 
-    def _memory(self) -> SavedBench:
+    def _state(self) -> SavedBench:
         runs = [run.id for run in self.watching.runs][-KEPT_RUNS:]
         return SavedBench(
             **self.form.memory(), tab=self.top_bar.tab, theme=self.theme, runs=runs, offered=self._offered
         )
 
-    def _keep(self, memory: SavedBench) -> None:
-        if memory != self._kept:
-            self._kept = memory
+    def _save(self, saved: SavedBench) -> None:
+        if saved != self._saved:
+            self._saved = saved
             with suppress(OSError, ValueError):  # Runs can be watched in a folder that cannot be written.
-                keep(self.root, memory)
+                keep(self.root, saved)
 
     @with_dialogs
     async def _offer_to_resume(self) -> None:
@@ -154,7 +150,8 @@ class Bench(App[None]):
 
         run = await asyncio.to_thread(stopped)
         if run and str(run.attempt.path) != self._offered:
-            self._offered, spec = str(run.attempt.path), run.spec
+            self._offered = str(run.attempt.path)
+            spec = run.spec
             question = f"The {spec.kind} of {Path(spec.model).name} ({run.name or run.id}) was {run.status}. Resume it?"
             if await self.push_screen_wait(Confirm(question)):
                 await self._resume(run)
@@ -175,7 +172,7 @@ class Bench(App[None]):
         if self.tabs.current == "start" and action in ("start", "settings", "export"):
             return False  # The settings that they act on are not in view.
         if action == "export_candidate":
-            return self.bench.live.candidate is not None
+            return bool(watched and watched.candidates)
         wanted = {"stop": ACTIVE, "resume": (*RESUMABLE, "failed"), "next": ("done",)}
         return action not in wanted or status in wanted[action]
 
@@ -191,13 +188,13 @@ class Bench(App[None]):
         self._show_help()
 
     def _show_help(self) -> None:
-        if self.screen_stack and self.foot.is_running:
-            self.foot.call_after_refresh(self.foot.follow, self.screen_stack[0])
+        if self.screen_stack and self.footer.is_running:
+            self.footer.call_after_refresh(self.footer.follow, self.screen_stack[0])
 
     @guarded
     async def _redraw_if_stale(self) -> None:
         watched = self.watching.in_view
-        is_key_pending = time.monotonic() < self.keys.last_key + KEY_SECONDS < self._drawn_at + STALEST_SECONDS
+        is_key_pending = time.monotonic() < self.keys.last_key + KEY_SECONDS < self._drawn_at + MAX_STALE_SECONDS
         if not self._is_stale or is_key_pending or not watched:
             return
         self._drawn_at = time.monotonic()
@@ -212,15 +209,16 @@ class Bench(App[None]):
 
     @guarded
     async def action_tab(self, name: str) -> None:
-        self.top_bar.tab, self._is_stale = name, True
+        self.top_bar.tab = name
+        self._is_stale = True
         self.bench.set_class(name == "live", "watching")
         lazy_tabs = {"results": ResultsTab, "items": ItemsTab, "runs": partial(RunsTab, self.root)}
         if name in lazy_tabs and not self.tabs.query(f"#{name}"):  # Waiting until now speeds up the first paint.
             await self.tabs.add_content(lazy_tabs[name](), id=name)  # type: ignore[operator]
         self.tabs.current = "bench" if name == "live" else name
-        self._focus(self.tabs.query_one(FIRST_FOCUS[name]))
-        tab = self.tabs.visible_content
-        if isinstance(tab, RunsTab) and tab.lines and not self.keys.has_waiting:
+        tab = self.tabs.get_widget_by_id(name)
+        self._focus(tab if tab.can_focus else tab.query_one(List))
+        if isinstance(tab, RunsTab) and tab.lines and not self.keys.waiting:
             tab.call_after_refresh(tab.show)  # The list as it was is drawn first.
         elif isinstance(tab, ResultsTab | ItemsTab | RunsTab):
             await tab.show(self.watching.in_view)
@@ -228,7 +226,7 @@ class Bench(App[None]):
     async def action_panel(self, number: int) -> None:
         if self.top_bar.tab != "bench":
             await self.action_tab("bench")
-        self._focus(self.bench.entries[number - 1])
+        self._focus(self.bench.focus_targets[number - 1])
 
     async def _show_form(self, panel: int = 1) -> None:
         self.bench.show_form()
@@ -245,7 +243,7 @@ class Bench(App[None]):
 
     async def _start(self, specs: Sequence[Spec]) -> None:
         if not (new := [spec for spec in specs if not self.watching.is_active(spec)]):
-            return tell(self, "That is running already.")
+            return notify(self, "That is running already.")
         runs = []
         try:
             for spec in new:
@@ -272,7 +270,7 @@ class Bench(App[None]):
     @with_dialogs
     async def _confirm_stop(self, runs: Sequence[Run]) -> None:
         if not (active := [run for run in runs if run.status in ACTIVE]):
-            return tell(self, "That run is not running.")
+            return notify(self, "That run is not running.")
         what = f"run {active[0].id}" if len(active) == 1 else f"the {len(active)} runs of this sweep"
         if await self.push_screen_wait(Confirm(f"Stop {what}? It can be resumed.")):
             for run in reversed(active):  # Otherwise the worker would begin the next.
@@ -290,18 +288,21 @@ class Bench(App[None]):
         await self.action_tab("live")
 
     @guarded
-    async def on_runs_tab_asked(self, asked: RunsTab.Asked) -> None:
-        match asked.verb:
+    async def action_chosen_run(self, verb: str) -> None:
+        """Act on the run that is highlighted in the Runs tab."""
+        if (line := self.tabs.query_one(RunsTab).chosen) is None:
+            return
+        match verb:
             case "stop":
-                self._confirm_stop([asked.run])
+                self._confirm_stop([line.run])
             case "load":
-                self.form.load_spec(asked.run.spec)
+                self.form.load_spec(line.run.spec)
                 await self._show_form()
             case "resume":
-                await self._resume(asked.run)
+                await self._resume(line.run)
             case _:
-                self._watch([asked.run])
-                await self.action_tab("results" if asked.run.status == "done" else "live")
+                self._watch([line.run])
+                await self.action_tab("results" if line.run.status == "done" else "live")
 
     @with_dialogs
     async def action_preset(self) -> None:
@@ -348,19 +349,18 @@ class Bench(App[None]):
     async def _export(self, watched: Watched | None, *, with_reports: bool = True) -> None:
         """Offer the models of a run, or else those that the bench is set to, and the reports of the run in view."""
         if watched:
-            self.bench.live.follow(watched)
             saved = getattr(watched.result, "out", None)
             whose = f"of the run in view, which saved {saved}" if saved else "of the run in view"
             sweep = sorted(watched.sweep, key=lambda other: other is not watched)
-            candidate = self.bench.live.candidate
-            models = [model for other in sweep for model in model_exports(other.spec, candidate, other.run)]
+            models = [model for other in sweep for model in model_exports(other.spec, watched.candidate, other.run)]
         else:
-            whose, models = "as the bench is set", model_exports(self.form.spec(only_cursor=True))
+            whose = "as the bench is set"
+            models = model_exports(self.form.specs(only_cursor=True)[0])
         in_view = self.watching.in_view
         finished = in_view.run if with_reports and in_view and in_view.result else None
         if spec := await ask_export(self, models, whose, finished):
             await self._start([spec])
-            tell(self, f"Exporting to {getattr(spec, 'out', '')}")
+            notify(self, f"Exporting to {getattr(spec, 'out', '')}")
 
     def action_settings(self) -> None:
         self.push_screen(SettingsDialog(self.form))

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterable
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import RenderableType
 from textual import work
@@ -21,8 +21,10 @@ from prunelab.report.terminal import error_text, plain
 from prunelab.report.text import printable
 from prunelab_tui.lists import Scroll
 
+Answer = TypeVar("Answer")
 
-def tell(node: App[Any] | Widget, text: object, *, is_error: bool = False) -> None:
+
+def notify(node: App[Any] | Widget, text: object, *, is_error: bool = False) -> None:
     node.notify(printable(text), markup=False, severity="error" if is_error else "information", timeout=8)
 
 
@@ -34,7 +36,7 @@ def guarded(action: Callable[..., Awaitable[None]]) -> Callable[..., Any]:
         try:
             await action(node, *args)
         except (InputError, OSError) as error:
-            tell(node, error, is_error=True)
+            notify(node, error, is_error=True)
         except NoMatches:
             if node.app.is_running:  # While the app quits, a timer may find its widgets gone.
                 raise
@@ -51,7 +53,20 @@ async def pick(app: App[Any], title: str, about: str, offers: dict[str, str]) ->
     return await app.push_screen_wait(Ask(title, about, "", lambda _: offers, only_offers=True))
 
 
-class Ask(ModalScreen[str | None]):
+class Dialog(ModalScreen[Answer]):
+    """A box over the screen, with a title in its upper border and its keys in the lower one."""
+
+    def __init__(self, box: Widget, title: str, keys: str) -> None:
+        super().__init__()
+        self.box = box.add_class("dialog")
+        box.border_title = plain(title)
+        box.border_subtitle = keys
+
+    def compose(self) -> ComposeResult:
+        yield self.box
+
+
+class Ask(Dialog[str | None]):
     """A typed value, or one of those on offer. Enter takes the best match, and the text as typed comes last."""
 
     AUTO_FOCUS = "Input"
@@ -72,19 +87,13 @@ class Ask(ModalScreen[str | None]):
         only_offers: bool = False,
         check: Callable[[str], object] = lambda text: None,
     ) -> None:
-        super().__init__()
-        self.heading, self.about = title, about
         self.initial = "" if only_offers else printable(value)
         self.offers, self.only_offers, self.check = offers, only_offers, check
         self.offered: list[str] = []
         self.field = Input(self.initial, compact=True, placeholder="type to search" if only_offers else "")
         self.problem, self.options = Label(), OptionList(compact=True)
-
-    def compose(self) -> ComposeResult:
-        with Vertical(classes="dialog") as box:
-            box.border_title, box.border_subtitle = plain(self.heading), "enter takes it · esc cancels"
-            yield Label(plain(self.about, "dim"))
-            yield from (self.field, self.problem, self.options)
+        box = Vertical(Label(plain(about, "dim")), self.field, self.problem, self.options)
+        super().__init__(box, title, "enter takes it · esc cancels")
 
     def on_mount(self) -> None:
         self.options.can_focus = self.field.cursor_blink = False
@@ -94,7 +103,8 @@ class Ask(ModalScreen[str | None]):
         self._offer("" if event.value == self.initial else event.value)
 
     def _offer(self, typed: str) -> None:
-        known, typed = self.offers(typed), typed.strip()
+        known = self.offers(typed)
+        typed = typed.strip()
         offers = {name: known[name] for name in best_matches(typed, known)}
         if offers and typed and not self.only_offers and typed not in offers:
             # A path that exists is meant as it stands, though it may begin a longer one.
@@ -103,7 +113,8 @@ class Ask(ModalScreen[str | None]):
         self.offered = list(offers)
         width = min(48, max(map(len, offers), default=0))
         self.options.set_options(plain(f"{name:<{width}}  ") + plain(note, "dim") for name, note in offers.items())
-        self.options.display, self.problem.display = bool(offers), False
+        self.options.display = bool(offers)
+        self.problem.display = False
         self.options.highlighted = 0 if offers and (typed or self.only_offers) else None
 
     async def action_move(self, direction: str) -> None:
@@ -154,35 +165,24 @@ def _match_rank(wanted: str, name: str) -> tuple[int, int] | None:
     return 3, indices[-1] - indices[1]
 
 
-class Confirm(ModalScreen[bool]):
+class Confirm(Dialog[bool]):
     BINDINGS = [
         Binding("y", "dismiss(True)", "Yes"),
         Binding("n,escape", "dismiss(False)", "No"),
     ]
 
     def __init__(self, question: str) -> None:
-        super().__init__()
-        self.question = question
-
-    def compose(self) -> ComposeResult:
-        with Vertical(classes="dialog") as box:
-            box.border_subtitle = "y yes · n no"
-            yield Label(plain(self.question))
+        super().__init__(Vertical(Label(plain(question))), "", "y yes · n no")
 
 
-class Page(ModalScreen[None]):
+class Page(Dialog[None]):
     AUTO_FOCUS = "Scroll"
     BINDINGS = [Binding("escape,q,question_mark,enter", "dismiss", "Close")]
 
     def __init__(self, title: str, content: RenderableType, *, from_end: bool = False) -> None:
-        super().__init__()
-        self.heading, self.page, self.from_end = title, content, from_end
-
-    def compose(self) -> ComposeResult:
-        with Scroll(classes="dialog page") as box:
-            box.border_title, box.border_subtitle = plain(self.heading), "↑↓ scroll · esc closes"
-            yield Static(self.page)
+        super().__init__(Scroll(Static(content)), title, "↑↓ scroll · esc closes")
+        self.from_end = from_end
 
     def on_mount(self) -> None:
         if self.from_end:
-            self.query_one(Scroll).scroll_end(animate=False)
+            self.box.scroll_end(animate=False)

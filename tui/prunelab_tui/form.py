@@ -28,9 +28,8 @@ from prunelab.specs.probing import Prompts
 from prunelab.specs.studies import SELECTION_PROBLEMS
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 from prunelab.specs.values import Named, as_list
-from prunelab_tui.library import ModelSize, size_of
+from prunelab_tui.library import size_of
 
-SWEEPING_KINDS = ("study", "probe", "prune")
 STARTING_POINTS: dict[str, str | Json] = {
     "shrink": "shrink-digits",
     "study": "plateau-demo",
@@ -84,16 +83,8 @@ def memory_file(root: Path) -> Path:
     return root / f"bench-{os.getuid()}.json"
 
 
-def recall(root: Path) -> SavedBench | None:
-    """Return the saved state, if there is any. Raise ValueError if its file is damaged."""
-    try:
-        return SavedBench.model_validate_json(memory_file(root).read_bytes())
-    except OSError:
-        return None
-
-
-def keep(root: Path, memory: SavedBench) -> None:
-    write_json(memory_file(root), memory.model_dump(mode="json"))
+def keep(root: Path, saved: SavedBench) -> None:
+    write_json(memory_file(root), saved.model_dump(mode="json"))
 
 
 class Form:
@@ -105,18 +96,11 @@ class Form:
         self.cursor, self.pins, self.auto = 0.5, set[float](), False
         self._values_by_kind: dict[str, Json] = {}  # each kind of job as it was left
         self._subject: Json = {}  # the model and data that the user chose last, with the kind of job that was for
-        self._measured: tuple[str, ModelSize | None] = ("", None)
         self.switch("study")
 
     @property
     def kind(self) -> str:
         return self.values["kind"]
-
-    @property
-    def model_size(self) -> ModelSize | None:
-        if (name := self.text("model")) != self._measured[0]:
-            self._measured = name, size_of(name)
-        return self._measured[1]
 
     @property
     def rules(self) -> TaskRules | None:
@@ -130,7 +114,7 @@ class Form:
         given = self.values.pop("sparsity", [])
         self.auto = given == "auto"
         self._steps_take_slider = bool(given)
-        self._measured = ("", None)
+        self.model_size = size_of(self.text("model"))
         if not self.auto and (sparsities := as_list(given)):
             self.cursor = sparsities[-1]
             self.pins = set(sparsities[:-1])
@@ -169,14 +153,15 @@ class Form:
         jobs = {kind: _without_secrets(values) for kind, values in self._values_by_kind.items()}
         return {"folder": _here(), "kind": self.kind, "jobs": jobs, "subject": _without_secrets(self._subject)}
 
-    def restore(self, memory: SavedBench) -> None:
+    def restore(self, saved: SavedBench) -> None:
         def moved(values: Json) -> Json:
             # What was typed in another folder must still name the same files.
-            return values if memory.folder == _here() else anchored(values, Path(memory.folder))
+            return values if saved.folder == _here() else anchored(values, Path(saved.folder))
 
-        jobs = {kind: moved(values) for kind, values in memory.jobs.items() if values["kind"] == kind and kind in KINDS}
-        self._values_by_kind, self._subject = jobs, moved(memory.subject)
-        self.load(jobs[memory.kind])
+        jobs = {kind: moved(values) for kind, values in saved.jobs.items() if values["kind"] == kind and kind in KINDS}
+        self._values_by_kind = jobs
+        self._subject = moved(saved.subject)
+        self.load(jobs[saved.kind])
 
     @property
     def fixed_sparsity(self) -> str | None:
@@ -197,27 +182,21 @@ class Form:
 
     @property
     def sparsities(self) -> list[float]:
-        return sorted({self.cursor, *self.pins}) if self.kind in SWEEPING_KINDS else [self.cursor]
+        return sorted({self.cursor, *self.pins})
 
-    def _with_slider(self, sparsities: list[float]) -> Json:
+    def specs(self, *, only_cursor: bool = False) -> list[Spec]:
         values = dict(self.values)
         if not self.fixed_sparsity:
+            sparsities = [self.cursor] if only_cursor else self.sparsities
             values["sparsity"] = "auto" if self.auto and self.kind == "study" else sparsities
-        return _without(values, PRUNING_KEYS) if values.get("pruned") else values  # That model is probed as it is.
-
-    def specs(self) -> list[Spec]:
-        return [self._spec_of(values) for values in runs_by_sparsity(self._with_slider(self.sparsities))]
-
-    def spec(self, *, only_cursor: bool = False) -> Spec:
-        """Return the spec. Of a sweep of prunes, that is the one at the slider's cursor."""
-        (values,) = runs_by_sparsity(
-            self._with_slider([self.cursor] if only_cursor or self.kind == "prune" else self.sparsities)
-        )
-        return self._spec_of(values)
-
-    def _spec_of(self, values: Json) -> Spec:
+        if values.get("pruned"):  # That model is probed as it is.
+            values = _without(values, PRUNING_KEYS)
         # A setting that has no effect stays in the form, where the options list it as such, but is not sent.
-        return load_spec(without_unused_keys(values, self.rules))
+        return [load_spec(without_unused_keys(run, self.rules)) for run in runs_by_sparsity(values)]
+
+    def spec(self) -> Spec:
+        """Return the spec. Of a sweep of prunes, that is the one at the slider's cursor."""
+        return self.specs(only_cursor=self.kind == "prune")[0]
 
     def _sweep(self) -> Json:
         return {"sparsity": self.sparsities} if len(self.specs()) > 1 else {}
@@ -266,9 +245,6 @@ class Form:
         if key in ("model", "data"):
             self._remember_subject()
 
-    def is_set(self, key: str) -> bool:
-        return key.partition(".")[0] in self.values
-
     def _put(self, key: str, value: Any) -> None:
         before = self.model_size
         if isinstance(value, str) and key in REPEATED_KEYS and "list" in str(self.field(key).annotation):
@@ -276,6 +252,8 @@ class Form:
         if self.kind == "shrink" and key in BUDGETS and value != "":
             self.values = _without(self.values, BUDGETS)
         self.values = _with(self.values, key.split("."), value)
+        if key == "model":
+            self.model_size = size_of(self.text("model"))
         if self.kind == "prune" and before and (now := self.model_size) and before.takes_data != now.takes_data:
             # The settings of a prune of the other sort of model do not apply.
             self.values = _without(self.values, PANEL_KEYS["prune"] if now.takes_data else ("data", *DATA_PRUNE_KEYS))

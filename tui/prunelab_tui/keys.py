@@ -38,24 +38,20 @@ class KeyQueue:
     def __init__(self, app: App[Any], deliver: Callable[[Typed], Awaitable[None]], after: Callable[[], object]) -> None:
         self.app, self.deliver, self.after = app, deliver, after
         self.last_key = time.monotonic()
-        self._waiting: deque[Typed] = deque()
+        self.waiting: deque[Typed] = deque()
         self._another_came = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     async def put(self, event: Typed) -> None:
-        self._waiting.append(event)
+        self.waiting.append(event)
         self.last_key = time.monotonic()
         if self._task is None or self._task.done():
             self._another_came.clear()
             self._task = asyncio.create_task(self._drain())
             self._task.add_done_callback(self._drained)
-            await self.deliver(self._waiting.popleft())
+            await self.deliver(self.waiting.popleft())
         else:
             self._another_came.set()
-
-    @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
 
     async def done(self) -> None:
         """Return when every key so far has taken effect."""
@@ -66,7 +62,7 @@ class KeyQueue:
         with suppress(TimeoutError):  # A key that came alone is drawn first.
             await asyncio.wait_for(self._another_came.wait(), DRAWING_SECONDS)
         await self._settle()
-        while self._waiting and self.app.call_later(self.deliver, self._waiting.popleft()):
+        while self.waiting and self.app.call_later(self.deliver, self.waiting.popleft()):
             await self._settle()
 
     def _drained(self, task: asyncio.Task[None]) -> None:
@@ -75,7 +71,9 @@ class KeyQueue:
 
     async def _settle(self) -> None:
         """Wait until the latest key has bubbled up to the app, and what it set off has been handled."""
-        app, calm, deadline = self.app, 0, time.monotonic() + PATIENCE_SECONDS
+        app = self.app
+        calm = 0
+        deadline = time.monotonic() + PATIENCE_SECONDS
         while calm < CALM_ROUNDS and app.is_running and time.monotonic() < deadline:
             path = self._path()
             for node in path:

@@ -67,12 +67,8 @@ class Searchable(Vertical):
     def relist(self) -> None:
         raise NotImplementedError
 
-    @property
-    def words(self) -> str:
-        return self.search.value
-
     def holds_words(self, text: str) -> bool:
-        return all(word in text.casefold() for word in self.words.casefold().split())
+        return all(word in text.casefold() for word in self.search.value.casefold().split())
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "leave_search":
@@ -89,7 +85,7 @@ class Searchable(Vertical):
 
     def action_leave_search(self) -> None:
         self.screen.set_focus(self.query_one(List))
-        self.search.display = bool(self.words)
+        self.search.display = bool(self.search.value)
 
     def on_input_submitted(self) -> None:
         self.action_leave_search()
@@ -105,7 +101,8 @@ class Sortable(Searchable, Generic[Row]):
     ]
     ORDERS: ClassVar[Sequence[str]]  # The first is the order that the rows come in.
     listed: Sequence[Row] = ()
-    _order, is_reversed = 0, False
+    _order = 0
+    is_reversed = False
 
     @property
     def chosen(self) -> Row | None:

@@ -27,7 +27,7 @@ from prunelab.specs.shrinking import point_spec
 from prunelab.specs.steps import SearchSettings
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import SpecTable
-from prunelab_tui.dialogs import Ask, pick, tell
+from prunelab_tui.dialogs import Ask, notify, pick
 
 EXPORT, REPORT = "export", "report"
 
@@ -47,25 +47,21 @@ class ModelExport:
 
 def model_exports(spec: Spec, candidate: Candidate | None = None, run: Run | None = None) -> list[ModelExport]:
     """Return an export for each model that a job makes, or for one candidate of a shrink's `run`."""
-
-    def with_out(out: str) -> Spec:
-        return derived_spec(spec.model_dump(), out=out)
-
     match spec:
         case ShrinkSpec() if candidate and run:
             label = without_interval(gain_and_loss(candidate))
             return [ModelExport(label, partial(point_spec, spec, run.provenance, candidate.steps), spec.format)]
         case ShrinkSpec():
-            return [ModelExport(f"the best that is {spec.budget_words}", with_out, spec.format)]
+            return [ModelExport(f"the best that is {spec.budget_words}", _with_out(spec.model_dump()), spec.format)]
         case PruneSpec():
             parts = [spec.structure, spec.method, spec.target, spec.quantise, *(step["step"] for step in spec.steps)]
             label = " ".join(str(part) for part in parts if part is not None)
             implied = format_of_type(spec.quantise).name if spec.quantise or spec.size else DEFAULT_FORMAT
-            return [ModelExport(label, with_out, spec.export_format or spec.file_format or implied)]
+            return [ModelExport(label, _with_out(spec.model_dump()), spec.export_format or spec.file_format or implied)]
         case StudySpec() if spec.structure == "channels" and spec.sparsity != "auto":
             shared = _settings(spec, Job, jobs.TableSettings, jobs.ImageSettings, SearchSettings)
-            shared |= {"data": spec.data, "method": "auto"}
-            return [ModelExport(f"channels auto {s:g}", _prune_to(shared | {"sparsity": s})) for s in spec.sparsity]
+            shared |= {"kind": "prune", "data": spec.data, "method": "auto"}
+            return [ModelExport(f"channels auto {s:g}", _with_out(shared | {"sparsity": s})) for s in spec.sparsity]
         case ProbeSpec() if not spec.pruned:
             return _probe_exports(spec)
     return []
@@ -75,8 +71,8 @@ def _settings(spec: Spec, *tables: type[SpecTable]) -> Json:
     return spec.model_dump(include={key for table in tables for key in table.model_fields})
 
 
-def _prune_to(values: Json) -> Callable[[str], Spec]:
-    return lambda out: derived_spec(values, kind="prune", out=out)
+def _with_out(values: Json) -> Callable[[str], Spec]:
+    return lambda out: derived_spec(values, out=out)
 
 
 def _probe_exports(spec: ProbeSpec) -> list[ModelExport]:
@@ -85,12 +81,13 @@ def _probe_exports(spec: ProbeSpec) -> list[ModelExport]:
         as_typed = [{"steps": recipe.tables()} for recipe in spec.listed_recipes()]
     else:
         as_typed = [{"method": method, "sparsity": sparsity} for method, sparsity in spec.sweep]
+    shared = _settings(spec, Job, jobs.RecipeSettings) | {"kind": "prune"}
     exports = []
     for recipe, values in zip(recipes_of(spec, TASK_RULES["language"]), as_typed, strict=True):
         if any(step.calibration == OWN_ANSWERS for step in recipe.steps):
             values["calibration_questions"] = spec.calibration_questions or spec.data
         form = recipe.quantising.format if recipe.quantising else DEFAULT_FORMAT
-        exports.append(ModelExport(recipe.label, _prune_to(_settings(spec, Job, jobs.RecipeSettings) | values), form))
+        exports.append(ModelExport(recipe.label, _with_out(shared | values), form))
     return exports
 
 
@@ -150,4 +147,4 @@ async def save_report(app: App[Any], run: Run, form: str) -> None:
     about = f"The {form} report of run {run.id}. Give a new file."
     if out := await app.push_screen_wait(Ask("export to", about, f"prunelab-{run.id}.{form}")):
         files = await asyncio.to_thread(reports.write_report, run, user_path(out), form)
-        tell(app, f"Wrote {', '.join(str(path.absolute()) for path in files)}")
+        notify(app, f"Wrote {', '.join(str(path.absolute()) for path in files)}")

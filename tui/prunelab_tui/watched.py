@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from prunelab import engine
+from prunelab.files import Json
 from prunelab.report.jobs.prune import sweep_outline
 from prunelab.report.outline import Outline
 from prunelab.report.runs import outline_of
 from prunelab.results.jobs import JobResult
+from prunelab.results.shrink import Candidate, ShrinkResult, largest_first
 from prunelab.results.summary import PruneSummary
 from prunelab.runs.events import RunState
 from prunelab.runs.folder import ACTIVE, Run
-from prunelab.specs.jobs import Spec
+from prunelab.specs.jobs import ShrinkSpec, Spec
 from prunelab_tui.next_steps import NextStep, next_steps
 
 # Runs that agree on these keys share one plot.
@@ -40,13 +42,31 @@ class Watched:
     result: JobResult | None = None
     outline: Outline | None = None
     next_steps: dict[str, NextStep] = field(default_factory=dict)
+    walked_to: list[Json] | None = None  # the steps of a shrink's candidate
 
     @property
     def next_words(self) -> str:
         return f"Next (n): {', '.join(self.next_steps)}." if self.next_steps else ""
 
-    def is_comparable(self, other: "Watched") -> bool:
-        return all(getattr(self.spec, key, None) == getattr(other.spec, key, None) for key in SAME_EXPERIMENT)
+    @property
+    def _shrink_result(self) -> ShrinkResult | None:
+        return next((cell for cell in self.state.cells.values() if isinstance(cell, ShrinkResult)), None)
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        if result := self._shrink_result:
+            return result.frontier
+        # A finished candidate replaces its quick estimate.
+        latest = {repr(cell.steps): cell for cell in self.state.cells.values() if isinstance(cell, Candidate)}
+        return largest_first(latest.values(), by_bytes=isinstance(self.spec, ShrinkSpec) and self.spec.counts_bytes)
+
+    @property
+    def candidate(self) -> Candidate | None:
+        """The candidate that the user walked to, or else the chosen one, or the smallest so far."""
+        if not (candidates := self.candidates):
+            return None
+        default = self._shrink_result.chosen_candidate if self._shrink_result else candidates[-1]
+        return next((candidate for candidate in candidates if candidate.steps == self.walked_to), default)
 
     async def follow(self, on_change: Callable[[], None]) -> None:
         async for event in engine.follow(self.run):
@@ -92,10 +112,8 @@ class Watching:
         return running[-1] if latest and latest.state.status == "queued" and running else latest
 
     def history(self, watched: Watched) -> list[Watched]:
-        return [other for other in self.runs.values() if other.is_comparable(watched)]
-
-    def waiting_behind(self, watched: Watched) -> int:
-        return sum(other.state.status == "queued" and other is not watched for other in self.runs.values())
+        experiment = watched.spec.model_dump(include=SAME_EXPERIMENT)
+        return [other for other in self.runs.values() if other.spec.model_dump(include=SAME_EXPERIMENT) == experiment]
 
     def is_active(self, spec: Spec) -> bool:
         return any(other.spec == spec and other.state.status in ACTIVE for other in self.runs.values())

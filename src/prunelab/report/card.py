@@ -17,11 +17,11 @@ from prunelab.specs.load import spec_fields
 
 
 def pruning_summary(result: PruneResult, quality: str) -> str:
-    dense, pruned = result.dense.parameters, result.pruned.parameters
+    original, pruned = result.dense.parameters, result.pruned.parameters
     sentences = [step.summary for step in result.steps]
-    if pruned < dense:
-        counts = f"{parameter_count(pruned)}, from {parameter_count(dense)}"
-        sentences.append(f"It has {1 - pruned / dense:.1%} fewer parameters: {counts}.")
+    if pruned < original:
+        counts = f"{parameter_count(pruned)}, from {parameter_count(original)}"
+        sentences.append(f"It has {1 - pruned / original:.1%} fewer parameters: {counts}.")
     if result.structure and all(step.step != "quantise" for step in result.steps):
         sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
     sentences += [quality, general_sentence(result.general), *runtime_sentences(result.export), *result.notes]

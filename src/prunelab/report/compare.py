@@ -57,9 +57,9 @@ def compare_runs(first: Run, second: Run) -> Comparison:
         warnings += torn_note(first, items[0]) + torn_note(second, items[1])
     else:
         rows = _compare_images(first, second, warnings)
-        ours, theirs = _unpaired_figures(a), _unpaired_figures(b)
-        shared = [key for key in ours if ours[key] is not None and theirs.get(key) is not None]
-        rows += [ComparedFigure(what=key, a=ours[key], b=theirs[key], paired=None) for key in shared]
+        of_a, of_b = _unpaired_figures(a), _unpaired_figures(b)
+        shared = [key for key in of_a if of_a[key] is not None and of_b.get(key) is not None]
+        rows += [ComparedFigure(what=key, a=of_a[key], b=of_b[key], paired=None) for key in shared]
     if not rows:
         warnings.append("The runs have no figure or question in common.")
     settings = _different_settings(first, second)
@@ -142,9 +142,9 @@ def _compare_images(first: Run, second: Run, warnings: list[str]) -> list[Compar
     rows = []
     for name in [name for name in a if name in b]:
         seeds = min(len(a[name]), len(b[name]))
-        ours = a[name][:seeds]
-        theirs = b[name][:seeds]
-        rows.append(_means(name, ours, theirs, _difference_on_images(theirs - ours) if same_images else None))
+        of_a = a[name][:seeds]
+        of_b = b[name][:seeds]
+        rows.append(_means(name, of_a, of_b, _difference_on_images(of_b - of_a) if same_images else None))
     return rows
 
 
@@ -195,14 +195,12 @@ def _compare_items(
         label = a[1] if a == b else f"{a[1]} → {b[1]}"
         samples_a = measure([models_a[a][key] for key in shared])
         samples_b = measure([models_b[b][key] for key in shared])
-        for name, (ours, clusters) in samples_a.items():
-            theirs = samples_b[name][0] if name in samples_b else []
-            if len(theirs) == len(ours):
+        for name, (of_a, clusters) in samples_a.items():
+            of_b = samples_b[name][0] if name in samples_b else []
+            if len(of_b) == len(of_a):
                 # Differences are shown in points, which a divergence does not have.
-                paired = (
-                    None if name == "KL" else clustered_difference(np.subtract(theirs, ours, dtype=float), clusters)
-                )
-                yield _means(f"{a[0]}, {label}: {name}", ours, theirs, paired)
+                paired = None if name == "KL" else clustered_difference(np.subtract(of_b, of_a, dtype=float), clusters)
+                yield _means(f"{a[0]}, {label}: {name}", of_a, of_b, paired)
 
 
 def _question_samples(rows: list[ItemRow]) -> Samples:

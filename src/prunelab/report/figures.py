@@ -91,13 +91,14 @@ def plot_intervals(axes: Any, x: Any, values: Sequence[Any], centre: str, scale:
 
 def curve_figure(curve: Curve) -> Figure:
     figure, (axes,) = new_figure(1, 1, 7)
-    for series in curve.series:
-        marker = curve.markers[series.name]
+    markers = marker_indices(curve.series)
+    for name, points in curve.series.items():
+        marker = markers[name]
         # One model's open generation and multiple choice share a colour.
-        colour = marker // 2 if series.name.endswith(tuple(CURVE_FORMATS.values())) else marker
-        line = "--" if series.name.endswith(CURVE_FORMATS["choice"]) else "-"
+        colour = marker // 2 if name.endswith(tuple(CURVE_FORMATS.values())) else marker
+        line = "--" if name.endswith(CURVE_FORMATS["choice"]) else "-"
         style = {"color": COLOURS[colour % len(COLOURS)], "marker": MARKERS[marker], "linestyle": line}
-        axes.plot(*zip(*sorted(series.points.items()), strict=True), label=escaped(series.name), **style)
+        axes.plot(*zip(*sorted(points.items()), strict=True), label=escaped(name), **style)
     axes.set(xlabel=curve.x, ylabel=curve.y)
     figure.legend(loc="outside right center", frameon=False)
     return figure
@@ -105,14 +106,14 @@ def curve_figure(curve: Curve) -> Figure:
 
 def plot_accuracies(axes: Any, verdict: StudyVerdict, original: float, features: dict[str, list[ClassRow]]) -> None:
     """Plot a study's original accuracy, its plateau and these feature classes over the percentage removed."""
-    grid = [100 * row.sparsity for row in verdict.sparsities]
+    xs = [100 * row.sparsity for row in verdict.sparsities]
     axes.axhline(100 * original, color="black", linestyle=":", label="original")
-    axes.plot(grid, [100 * row.plateau for row in verdict.sparsities], "ko-", linewidth=2.5, label="plateau")
+    axes.plot(xs, [100 * row.plateau for row in verdict.sparsities], "ko-", linewidth=2.5, label="plateau")
     for name, rows in features.items():
         label = escaped(feature_label(name, rows[0].kappa))
         style = _feature_style(name, features)
-        axes.plot(grid, [100 * row.accuracy for row in rows], linewidth=0.8, markersize=4, label=label, **style)
-    axes.set(xlabel="% removed", xticks=grid)
+        axes.plot(xs, [100 * row.accuracy for row in rows], linewidth=0.8, markersize=4, label=label, **style)
+    axes.set(xlabel="% removed", xticks=xs)
 
 
 def _feature_style(name: str, features: dict[str, list[ClassRow]]) -> dict[str, Any]:
@@ -125,17 +126,17 @@ def escape_figure(verdict: StudyVerdict, dense_accuracy: float) -> Figure:
         titles["over_noise"] = "Gain over random features, points"
     figure, (accuracy, *gains) = new_figure(1 + len(titles), 3, 3.9)
     features = verdict.by_feature
-    grid = 100 * np.array([row.sparsity for row in verdict.sparsities])
+    xs = 100 * np.array([row.sparsity for row in verdict.sparsities])
     plot_accuracies(accuracy, verdict, dense_accuracy, features)
     accuracy.set_title("Held-out accuracy, %")
-    spread = (np.diff(grid).min() if len(grid) > 1 else 10) * 0.5
+    spread = (np.diff(xs).min() if len(xs) > 1 else 10) * 0.5
     for axes, (key, title) in zip(gains, titles.items(), strict=True):
         for index, (name, rows) in enumerate(features.items()):
             if getattr(rows[0], key):
-                x = grid + spread * (index / len(features) - 0.5)
+                x = xs + spread * (index / len(features) - 0.5)
                 style = _feature_style(name, features)
                 plot_intervals(axes, x, [getattr(row, key) for row in rows], "mean", linestyle="", **style)
-        axes.set(xlabel="% removed", title=title, xticks=grid)
+        axes.set(xlabel="% removed", title=title, xticks=xs)
         axes.axhline(0, color="black", linewidth=0.8)
     figure.legend(loc="outside right center", frameon=False, fontsize=8)
     return figure

@@ -36,7 +36,7 @@ REPORT_FORMATS = {
 }
 
 
-def html_page(title: str, outline: Outline, figures: Mapping[str, bytes], command: str) -> str:
+def _html_page(title: str, outline: Outline, figures: Mapping[str, bytes], command: str) -> str:
     """Return a page on which the first figure and table are in view, and all else is folded."""
     import jinja2
 
@@ -65,11 +65,6 @@ def markdown_outline(outline: Outline) -> str:
     ]
     notes = [f"Note: {as_markdown(note)}" for note in outline.notes]
     return "\n\n".join([*map(as_markdown, outline.opening), *tables[:1], *notes, *tables[1:]]) + "\n"
-
-
-def markdown_page(title: str, outline: Outline, command: str) -> str:
-    indented = "\n".join(f"    {line}" for line in printable(command).split("\n"))
-    return f"# {as_markdown(title)}\n\n{markdown_outline(outline)}\n## To repeat it\n\n{indented}\n"
 
 
 def write_report(run: Run, out: Path | None = None, form: str | None = None, *, overwrite: bool = False) -> list[Path]:
@@ -121,9 +116,11 @@ def _contents(run: Run, form: str) -> dict[str, bytes]:
     outline = replace(outline, details=details, notes=[*outline.notes, *torn_note(run, items)])
     title = f"prunelab {spec.kind}: {run.name or Path(spec.model).name}"
     if form == "md":
-        return {"report": markdown_page(title, outline, to_command(spec)).encode()}
+        command = printable(to_command(spec)).replace("\n", "\n    ")
+        page = f"# {as_markdown(title)}\n\n{markdown_outline(outline)}\n## To repeat it\n\n    {command}\n"
+        return {"report": page.encode()}
     sweep_first = dict(sorted(_figures(result, "png").items(), key=lambda pair: pair[0] != "sweep"))
-    return {"report": html_page(title, outline, sweep_first, to_command(spec)).encode()}
+    return {"report": _html_page(title, outline, sweep_first, to_command(spec)).encode()}
 
 
 def _figures(result: JobResult, form: str) -> dict[str, bytes]:
@@ -155,7 +152,8 @@ def _records(model: str, result: JobResult, items: list[Row]) -> list[Json]:
         case StudyResult():
             return [cell.model_dump() for cell in (*result.cells, *result.plateau, *result.baselines, *result.controls)]
         case PruneResult():
-            shared, models = {"method": result.method, "sparsity": result.sparsity}, result.model_dump()
+            shared = {"method": result.method, "sparsity": result.sparsity}
+            models = result.model_dump()
             return [{"model": name} | shared | _flattened(models[name]) for name in ("dense", "pruned")]
     return [{"model": model} | result.model_dump(include={"accuracy", "train_size", "test_size"})]
 

@@ -1,8 +1,9 @@
 """What a result says, in the order that it is read. The terminal, the bench and the page each draw it their own way."""
 
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from prunelab.specs.choices import FEATURES, WEIGHT_METHODS
 
@@ -28,27 +29,17 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Series:
-    name: str
-    points: Mapping[float, float]
-    is_marked: bool = True
-
-
-@dataclass(frozen=True)
 class Curve:
     """Several series on one pair of axes, which `y` and `x` name."""
 
     y: str
-    x: str
-    series: Sequence[Series]
+    series: Mapping[str, Mapping[Any, float]]  # by name, each series' y at each x
+    x: str = "% removed"
+    unmarked: Container[str] = ()  # These series are lines without markers.
 
     @property
     def title(self) -> str:
         return f"{self.y}, by {self.x}"
-
-    @property
-    def markers(self) -> dict[str, int]:
-        return marker_indices(series.name for series in self.series)
 
 
 @dataclass(frozen=True)
@@ -69,17 +60,12 @@ class Outline:
 
     @property
     def prose(self) -> str:
-        """All the words that are in view beside the table."""
+        """The opening and the notes as one text, whose terms the first table explains."""
         return " ".join([*self.opening, *self.notes])
 
 
 def prose_table(title: str, sentences: Sequence[str]) -> Table:
     return Table(title, [""], [[sentence] for sentence in sentences])
-
-
-def sparsity_curve(y: str, points: Mapping[str, Mapping[float, float]]) -> Curve:
-    """Return a curve from each series' values by the percentage removed."""
-    return Curve(y, "% removed", [Series(name, values) for name, values in points.items()])
 
 
 def marker_indices(names: Iterable[str]) -> dict[str, int]:

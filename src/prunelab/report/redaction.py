@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
-from prunelab.files import Json, cache_dir
+from prunelab.files import Json, cache_dir, encodings_by_name
 from prunelab.runs.folder import Run
 from prunelab.specs.jobs import Spec
 from prunelab.specs.sources import SOURCE_KEYS
@@ -22,7 +22,7 @@ SHARED_PROVENANCE = (
 
 
 class Redaction:
-    """It replaces only the paths and hosts that the runs used, so a path in a prompt or a reply stays as it is."""
+    """A replacer of the paths and hosts that some runs used. Any other path, in a prompt or a reply, stays as it is."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.replacements = _replacements(names)
@@ -90,7 +90,7 @@ def _names_in(value: Any, key: str = "") -> Iterator[str]:
     elif isinstance(value, str) and key in (*SOURCE_KEYS, "out"):
         yield value
     elif isinstance(value, str) and key == "encoding":
-        yield from (part.rpartition("=")[0] for part in value.split(","))
+        yield from encodings_by_name(value)
 
 
 def shared_provenance(run: Run) -> Json:

@@ -162,16 +162,16 @@ def _finding(study: StudySummary) -> list[str]:
     verdict = study.verdict
     low = min(study.widths)
     high = max(study.widths)
-    grid = verdict.informative_sparsities
+    informative = verdict.informative_sparsities
 
     def features(holds: Callable[[ClassRow], object]) -> str:
-        names = dict.fromkeys(row.feature for row in verdict.classes if row.sparsity in grid and holds(row))
-        return ", ".join(names) or ("none" if grid else MISSING)
+        names = dict.fromkeys(row.feature for row in verdict.classes if row.sparsity in informative and holds(row))
+        return ", ".join(names) or ("none" if informative else MISSING)
 
     return [
         study.title,
         str(low) if low == high else f"{low} to {high}",
-        ", ".join(f"{100 * sparsity:.3g}" for sparsity in grid) or "none",
+        ", ".join(f"{100 * sparsity:.3g}" for sparsity in informative) or "none",
         features(lambda row: row.finding == "escapes"),
         features(lambda row: row.over_noise and row.over_noise.low > 0),
         ", ".join(dict.fromkeys(row.feature for row in verdict.classes if row.too_few_units)) or MISSING,
@@ -179,7 +179,8 @@ def _finding(study: StudySummary) -> list[str]:
 
 
 def _accuracies(study: StudySummary) -> Table:
-    features, plateau = study.verdict.by_feature, [row.plateau for row in study.verdict.sparsities]
+    features = study.verdict.by_feature
+    plateau = [row.plateau for row in study.verdict.sparsities]
     # Classes that keep the plateau's own units would be rows of zeros.
     same = [name for name, rows in features.items() if not any(row.escape.low or row.escape.high for row in rows)]
     rows = [[f"plateau: {', '.join([study.signal, *same])}", *map(bare_percent, plateau)]]

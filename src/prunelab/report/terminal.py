@@ -12,7 +12,7 @@ from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderR
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from prunelab.report.outline import SYMBOLS, Curve, Outline, Table
+from prunelab.report.outline import SYMBOLS, Curve, Outline, Table, marker_indices
 from prunelab.report.terms import explained
 from prunelab.report.text import printable
 
@@ -93,24 +93,25 @@ class Axis:
 
 
 def legend(curve: Curve) -> Text:
-    markers, entries = curve.markers, []
-    for series in curve.series:
-        if series.name and series.points:
-            symbol = SYMBOLS[markers[series.name]] if series.is_marked else "⠤"
-            entries.append(plain(symbol + series.name, _colour(markers[series.name])))
+    markers, entries = marker_indices(curve.series), []
+    for name, points in curve.series.items():
+        if name and points:
+            symbol = "⠤" if name in curve.unmarked else SYMBOLS[markers[name]]
+            entries.append(plain(symbol + name, _colour(markers[name])))
     return Text("  ").join(entries)
 
 
 def plot(curve: Curve, width: int, height: int) -> list[Text]:
     """Return `height` lines with the axes' labels, or none if there is no room."""
-    xs, ys = ([pair[side] for series in curve.series for pair in series.points.items()] for side in (0, 1))
+    xs = sorted({x for points in curve.series.values() for x in points})
+    ys = [y for points in curve.series.values() for y in points.values()]
     if not xs or (rows := height - 1) < MIN_ROWS:
         return []
     labels = _row_labels(min(ys), max(ys), rows)
     margin = max(map(len, labels.values()))
     if (columns := width - margin - 1) < MIN_COLUMNS:
         return []
-    across = Axis(min(xs), max(xs), 2 * columns)
+    across = Axis(xs[0], xs[-1], 2 * columns)
     down = Axis(-max(ys), -min(ys), 4 * rows)
     cells = _cells(curve, across, down)
     lines = []
@@ -121,7 +122,7 @@ def plot(curve: Curve, width: int, height: int) -> list[Text]:
         for style, span in groupby(characters, key=lambda cell: cell[1]):
             line.append("".join(character for character, _ in span), style)
         lines.append(line)
-    return [*lines, Text(" " * (margin + 1) + _column_labels(sorted(set(xs)), across, columns), "dim")]
+    return [*lines, Text(" " * (margin + 1) + _column_labels(xs, across, columns), "dim")]
 
 
 def _colour(marker: int) -> str:
@@ -149,15 +150,15 @@ def _column_labels(xs: Sequence[float], across: Axis, columns: int) -> str:
 def _cells(curve: Curve, across: Axis, down: Axis) -> dict[tuple[int, int], tuple[str, str]]:
     """Return each cell's character and style by column and row. Markers cover lines, and earlier series later ones."""
     dots: dict[tuple[int, int], int] = {}
-    markers, lines, symbols = curve.markers, {}, {}
-    for series in reversed(curve.series):
-        marker = markers[series.name]
-        points = [(across.dot_of(x), down.dot_of(-y)) for x, y in sorted(series.points.items())]
+    markers, lines, symbols = marker_indices(curve.series), {}, {}
+    for name, values in reversed(list(curve.series.items())):
+        marker = markers[name]
+        points = [(across.dot_of(x), down.dot_of(-y)) for x, y in sorted(values.items())]
         for x, y in _line_through(points):
             cell = x // 2, y // 4
             dots[cell] = dots.get(cell, 0) | DOTS[x % 2][y % 4]
             lines[cell] = chr(BLANK_BRAILLE + dots[cell]), _colour(marker)
-        for x, y in points if series.is_marked else ():
+        for x, y in () if name in curve.unmarked else points:
             symbols[x // 2, y // 4] = SYMBOLS[marker], _colour(marker)
     return lines | symbols
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from rich.text import Text
 from textual import work
@@ -10,7 +10,6 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical
 from textual.widget import Widget
-from textual.widgets import OptionList
 
 from prunelab.report.terminal import ACCENT, ERROR, plain
 from prunelab.report.text import binary_size, kappa_name, parameter_count
@@ -34,9 +33,10 @@ class BenchTab(Horizontal):
     def __init__(self, form: Form) -> None:
         super().__init__(id="bench")
         self.form = form
-        self.live = LivePanel()
+        self.live = LivePanel(id="live", classes="panel")
         self._panels = list[Widget]()
-        self.model_fields, self.method = Fields(form, id="model-fields"), MethodPanel(form)
+        self.model_fields = Fields(form, id="model-fields")
+        self.method = MethodPanel(form)
 
     def compose(self) -> ComposeResult:
         with Vertical(id="setup"):
@@ -55,7 +55,8 @@ class BenchTab(Horizontal):
         self.show_form()
 
     def show_form(self) -> None:
-        problems, keys = self.form.problems(), ["kind", "model", "data"]
+        problems = self.form.problems()
+        keys = ["kind", "model", "data"]
         self.model_fields.show([*keys, "structure"] if self.form.kind == "study" else keys, problems)
         self.query_one("#model-size", Lines).show(plain(self._size_words(), "dim"))
         self.method.show(self.form.panel_keys(), problems)
@@ -91,7 +92,7 @@ class BenchTab(Horizontal):
         return self.query_one(BudgetSlider) if self.form.kind == "shrink" else self.query_one(SparsitySlider)
 
     @property
-    def entries(self) -> list[Widget]:
+    def focus_targets(self) -> list[Widget]:
         """The widget that takes the focus in each panel."""
         method = self.method.query_one(FeatureList if self.form.kind == "study" else Fields)
         return [self.model_fields, method, self.slider]
@@ -99,7 +100,11 @@ class BenchTab(Horizontal):
 
 class FeatureList(List):
     BINDINGS = [Binding("space", "select", "Use or drop")]
-    names: Sequence[str] = tuple(FEATURES)
+
+    def __init__(self, form: Form) -> None:
+        super().__init__()
+        self.form = form
+        self.names = list(FEATURES)
 
     @property
     def feature(self) -> str:
@@ -110,27 +115,39 @@ class FeatureList(List):
         known = FEATURES.get(self.feature)
         return f"A shape that the search adds to the ranking. {self.feature}: {known.help if known else 'your own'}."
 
+    def show(self) -> None:
+        chosen = as_list(self.form.get("features"))
+        self.names = list(dict.fromkeys([*FEATURES, *chosen]))
+        groups = [kappa_name(FEATURES[name].kappa) if name in FEATURES else "own" for name in self.names]
+        rows = []
+        for index, (group, name) in enumerate(zip(groups, self.names, strict=True)):
+            heading = "" if group in groups[:index] else group
+            rows.append(plain(f"{heading:<7} [{'x' if name in chosen else ' '}] {name}"))
+        if not self.replace_rows(rows):
+            highlighted = min(self.highlighted or 0, len(rows) - 1)
+            self.set_options(rows).highlighted = highlighted
 
-class FeatureShape(Lines):
-    """A feature class's most complex indicator over rank, with the boundary between removed and kept units."""
+    def action_select(self) -> None:
+        chosen = set(as_list(self.form.get("features"))) ^ {self.feature}
+        self.form.set("features", [name for name in self.names if name in chosen])
+        self.post_message(FormChanged())
 
-    heights: Sequence[float] = ()
-    drawn = ("", 0.5)  # the feature and the boundary
 
-    def draw(self, width: int, height: int) -> Text:
-        rows = min(height - 1, MAX_SHAPE_ROWS)
-        if not self.heights or width < 12 or rows < 1:
-            return Text()
-        cut = min(width - 1, int(self.drawn[1] * width))
-        sampled = [self.heights[int((column + 0.5) * len(self.heights) / width)] for column in range(width)]
-        columns = [height * (rows * 8 - 1) + 1 for height in sampled]  # in eighths of a row
-        text = Text(no_wrap=True)
-        for row in reversed(range(rows)):
-            line = "".join(LEVELS[int(min(8, max(0, column - 8 * row)))] for column in columns)
-            text += Text.assemble((line[:cut], "#8a8a8a"), "┊", (line[cut + 1 :], ACCENT), "\n")
-        left = _fitting(cut, "← removed ", "← ")
-        right = _fitting(width - cut - 1, " kept →", " kept", "→")
-        return text + Text(f"{left:>{cut}}┊{right}", "dim")
+def _shape(heights: Sequence[float], boundary: float, width: int, height: int) -> Text:
+    """Draw a feature class's indicator over rank, with the boundary between removed and kept units."""
+    rows = min(height - 1, MAX_SHAPE_ROWS)
+    if not heights or width < 12 or rows < 1:
+        return Text()
+    cut = min(width - 1, int(boundary * width))
+    sampled = [heights[int((column + 0.5) * len(heights) / width)] for column in range(width)]
+    columns = [share * (rows * 8 - 1) + 1 for share in sampled]  # in eighths of a row
+    text = Text(no_wrap=True)
+    for row in reversed(range(rows)):
+        line = "".join(LEVELS[int(min(8, max(0, column - 8 * row)))] for column in columns)
+        text += Text.assemble((line[:cut], "#8a8a8a"), "┊", (line[cut + 1 :], ACCENT), "\n")
+    left = _fitting(cut, "← removed ", "← ")
+    right = _fitting(width - cut - 1, " kept →", " kept", "→")
+    return text + Text(f"{left:>{cut}}┊{right}", "dim")
 
 
 def _fitting(room: int, *labels: str) -> str:
@@ -139,6 +156,7 @@ def _fitting(room: int, *labels: str) -> str:
 
 @lru_cache(maxsize=64)
 def _heights(feature: str, sparsity: float) -> list[float]:
+    """Return the most complex of a feature class's indicators."""
     from prunelab.features import reference_indicators, shape_of
 
     return max(reference_indicators(feature, sparsity), key=lambda row: shape_of(row).turning_points).tolist()
@@ -150,50 +168,29 @@ class MethodPanel(Vertical):
     def __init__(self, form: Form) -> None:
         super().__init__(classes="panel")
         self.form = form
-        self._chosen: list[str] | None = None
 
     def compose(self) -> ComposeResult:
         with Horizontal(id="classes"):
-            yield FeatureList()
-            yield FeatureShape()
+            yield FeatureList(self.form)
+            yield Lines(id="shape")
         yield Fields(self.form, id="method-fields")
         yield Lines(id="problems")
 
     def show(self, keys: Sequence[str], problems: dict[str, str]) -> None:
-        is_study, fields = self.form.kind == "study", self.query_one(Fields)
+        is_study = self.form.kind == "study"
+        fields = self.query_one(Fields)
         self.border_title = f"2 {METHOD_TITLES.get(self.form.kind, 'Method')}"
-        self.query_one("#classes").display, fields.display = is_study, not is_study
+        self.query_one("#classes").display = is_study
+        fields.display = not is_study
         fields.show(keys, problems)
         if is_study:
-            self._list_classes()
+            self.query_one(FeatureList).show()
         on_slider = BUDGETS if self.form.kind == "shrink" else ["sparsity"]
         # What is wrong with a setting that no panel lists is said here.
         listed = (*keys, *on_slider, "model", "data")
-        strays = [_problem_line(key, text) for key, text in problems.items() if key not in listed]
-        self.query_one("#problems", Lines).show(plain("\n".join(strays), ERROR) if strays else None)
+        unlisted = [_problem_line(key, text) for key, text in problems.items() if key not in listed]
+        self.query_one("#problems", Lines).show(plain("\n".join(unlisted), ERROR) if unlisted else None)
         self.on_option_list_option_highlighted()
-
-    def _list_classes(self) -> None:
-        chosen = as_list(self.form.get("features"))
-        classes = self.query_one(FeatureList)
-        if chosen == self._chosen:
-            return
-        self._chosen = chosen
-        classes.names = list(dict.fromkeys([*FEATURES, *chosen]))
-        groups = [kappa_name(FEATURES[name].kappa) if name in FEATURES else "own" for name in classes.names]
-        rows = []
-        for index, (group, name) in enumerate(zip(groups, classes.names, strict=True)):
-            heading = "" if group in groups[:index] else group
-            rows.append(plain(f"{heading:<7} [{'x' if name in chosen else ' '}] {name}"))
-        if not classes.replace_rows(rows):
-            highlighted = min(classes.highlighted or 0, len(rows) - 1)
-            classes.set_options(rows).highlighted = highlighted
-
-    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        names = self.query_one(FeatureList).names
-        chosen = set(as_list(self.form.get("features"))) ^ {names[event.option_index]}
-        self.form.set("features", [name for name in names if name in chosen])
-        self.post_message(FormChanged())
 
     def on_option_list_option_highlighted(self) -> None:
         if self.form.kind == "study":
@@ -201,14 +198,11 @@ class MethodPanel(Vertical):
 
     @work(exclusive=True)
     async def _draw_shape(self, name: str) -> None:
-        shape, boundary = self.query_one(FeatureShape), self.form.cursor
-        if shape.drawn == (name, boundary):
-            return
+        boundary = self.form.cursor
         # Only Bump moves with the sparsity. A user's own function is never run inside the screen.
         sparsity = boundary if name == "Bump" else 0.5
-        shape.heights = await asyncio.to_thread(_heights, name, sparsity) if name in FEATURES else ()
-        shape.drawn = name, boundary
-        shape.show(shape.draw)
+        heights = await asyncio.to_thread(_heights, name, sparsity) if name in FEATURES else ()
+        self.query_one("#shape", Lines).show_if_new((name, boundary), partial(_shape, heights, boundary))
 
 
 def _problem_line(key: str, problem: str) -> str:

@@ -28,7 +28,7 @@ from prunelab_tui.widgets.sliders import BudgetSlider, SparsitySlider
 HELP_LINES = 2
 SPELLINGS = {"question_mark": "?", "full_stop": ".", "slash": "/"}
 ALWAYS_SHOWN = ("question_mark", "q")
-PLACES: dict[str, type[DOMNode]] = {
+KEY_SECTIONS: dict[str, type[DOMNode]] = {
     "Any list": List,
     "Options, Items and Runs": Searchable,
     "Items and Runs": Sortable,
@@ -49,14 +49,12 @@ def help_page(app: type[DOMNode]) -> Page:
 
     tables = [
         Table(name, ["key", ""], [row(binding) for binding in node.BINDINGS if isinstance(binding, Binding)])
-        for name, node in ({"Anywhere": app} | PLACES).items()
+        for name, node in ({"Anywhere": app} | KEY_SECTIONS).items()
     ]
     return Page("Keys and terms", Group(*map(rich_table, [*tables, prose_table("Terms", list(TERMS.values()))])))
 
 
 class HelpFooter(Lines):
-    _described: object = None
-
     def follow(self, screen: Screen[Any]) -> None:
         if not screen.is_running:
             return
@@ -67,9 +65,9 @@ class HelpFooter(Lines):
             if active.binding.show:
                 by_action.setdefault(active.binding.action, active.binding)
         bindings = list(by_action.values())
-        if (help, bindings) != self._described:
-            self._described = help, bindings
-            self.show(lambda width, _: Group(*self._help_lines(help, width), _key_line(bindings, width)))
+        self.show_if_new(
+            (help, bindings), lambda width, _: Group(*self._help_lines(help, width), _key_line(bindings, width))
+        )
 
     def _help_lines(self, help: str, width: int) -> list[Text]:
         """Return as many whole sentences as there is room for."""

@@ -21,21 +21,13 @@ from textual.binding import Binding
 
 from prunelab.errors import InputError
 from prunelab.labels import in_language
-from prunelab.report.jobs.items import (
-    outcome_of,
-    questions_in,
-    read_harm,
-    read_rows,
-    recovered_by,
-    torn_note,
-    worst_prompts,
-)
+from prunelab.report.jobs import items
 from prunelab.report.jobs.probe import OUTCOME_NAMES
 from prunelab.report.terminal import plain
 from prunelab.results.probe import FreeReply, ItemRow, OpenAnswer, PromptedAnswer, PromptRow
 from prunelab.results.prune import ClassDrop, HarmedExample
 from prunelab.runs.folder import Run
-from prunelab_tui.dialogs import tell
+from prunelab_tui.dialogs import notify
 from prunelab_tui.lists import List, Scroll, Search, Sortable
 from prunelab_tui.watched import Watched
 from prunelab_tui.widgets.lines import Lines
@@ -97,12 +89,13 @@ class ItemsTab(Sortable[ItemView]):
 
     async def show(self, watched: Watched | None) -> None:
         if watched and (now := (watched.run, watched.result is None)) != self._shown:
-            self._shown, self.filters = now, dict.fromkeys(FILTERS)
+            self._shown = now
+            self.filters = dict.fromkeys(FILTERS)
             self.items, notes = await asyncio.to_thread(items_of, watched.run) if watched.result else ([], [])
             self._why_empty = NO_ITEMS.get(watched.spec.kind, NO_RUN) if watched.result else NO_RUN
             self.relist()
             for note in notes:
-                tell(self.app, note)
+                notify(self.app, note)
 
     def action_filter(self, key: str) -> None:
         choices = [None, *self._values(key)]
@@ -135,20 +128,21 @@ class ItemsTab(Sortable[ItemView]):
 def items_of(run: Run) -> tuple[list[ItemView], list[str]]:
     """Return a run's items, the worst first, and notes on those that are not shown."""
     try:
-        harm = read_harm(run)
+        harm = items.read_harm(run)
     except InputError as error:
         return [], [str(error)]
     if harm:
-        items = [*(_class_item(drop, harm.noun) for drop in harm.classes), *map(_example_item, harm.examples)]
+        views = [*(_class_item(drop, harm.noun) for drop in harm.classes), *map(_example_item, harm.examples)]
         kept = len(harm.examples)
         if harm.total is None:
-            return items, [f"The run kept only the worst {kept} of the {harm.noun} that suffered."]
+            return views, [f"The run kept only the worst {kept} of the {harm.noun} that suffered."]
         if harm.total > kept:
-            return items, [f"Of {harm.total:,} {harm.noun} that suffered, these are the worst {kept}."]
-        return items, []
-    rows = read_rows(run)
-    questions = sorted(questions_in(rows), key=lambda row: (*WORST_FIRST, row.outcome).index(row.outcome))
-    return [*map(_question_item, questions), *map(_prompt_item, worst_prompts(rows))], torn_note(run, rows)
+            return views, [f"Of {harm.total:,} {harm.noun} that suffered, these are the worst {kept}."]
+        return views, []
+    rows = items.read_rows(run)
+    questions = sorted(items.questions_in(rows), key=lambda row: (*WORST_FIRST, row.outcome).index(row.outcome))
+    views = [*map(_question_item, questions), *map(_prompt_item, items.worst_prompts(rows))]
+    return views, items.torn_note(run, rows)
 
 
 def _one_line(text: str) -> str:
@@ -246,13 +240,13 @@ def _question(item: ItemRow) -> Text:
         _labelled("answer", " | ".join(item.answers)),
         _labelled("original", marked_answer(original.open)),
         _labelled("now", marked_answer(pruned.open)),
-        _labelled("outcome", f"{item.label}, {outcome_of(item)}"),
+        _labelled("outcome", f"{item.label}, {items.outcome_of(item)}"),
     ]
     if pruned.gold:
         first = f"first token {change('first_rank', 'd')} (probability {change('first_probability', '.2f')})"
         lines.append(_labelled("ranks", f"{first}, worst {change('worst_rank', 'd')}"))
     if pruned.recovery and not pruned.open.right:
-        lines.append(_labelled("recovered", recovered_by(item) or "by nothing"))
+        lines.append(_labelled("recovered", items.recovered_by(item) or "by nothing"))
     scores = [record.choice.scores for record in (original, pruned) if record.choice]
     for index, option in enumerate(item.options):
         marked = " → ".join(f"{model[index]:6.2f}{'*' if model[index] == max(model) else ' '}" for model in scores)

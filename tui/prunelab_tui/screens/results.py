@@ -53,7 +53,8 @@ class ResultsTab(Scroll):
         now = watched and (watched.run, watched.state.status, outline)
         if now and now == self._shown:
             return
-        self._shown, folds = now, self.query_one("#folds")
+        self._shown = now
+        folds = self.query_one("#folds")
         await folds.remove_children()
         if watched is None or outline is None or watched.result is None:
             words = f"This run is {watched.state.status}. {watched.state.error or ''}" if watched else NO_RESULT
@@ -61,10 +62,11 @@ class ResultsTab(Scroll):
             self.query_one("#notes", Lines).show(None)
             self.help = ""
             return self.query_one(Chart).draw(None)
-        result, spec, curve = watched.result, watched.spec, outline.sweep
+        result, spec = watched.result, watched.spec
         tables = explained([outline.table], outline.prose)
         self.query_one("#verdict", Lines).show(Group(rich_opening(outline), *map(rich_table, tables)))
         self.query_one("#notes", Lines).show(rich_notes(outline.notes))
+        curve = outline.sweep
         if isinstance(result, ShrinkResult) and isinstance(spec, ShrinkSpec) and len(result.frontier) > 1:
             curve = frontier_curve(result.frontier, result.chosen_candidate, by_bytes=spec.counts_bytes)
         self.query_one(Chart).draw(curve, CURVE_HELP)

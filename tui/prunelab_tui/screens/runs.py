@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from rich.cells import cell_len
@@ -10,7 +9,6 @@ from rich.console import Group
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.message import Message
 
 from prunelab.report.outline import Outline
 from prunelab.report.runs import RunLine, run_lines
@@ -35,24 +33,20 @@ FIRST_LINE = 4
 class RunsTab(Sortable[RunLine]):
     BINDINGS = [
         Binding("R", "rename", "Name", tooltip="Name the run"),
-        Binding("u", "ask('resume')", "Resume"),
-        Binding("f", "ask('load')", "Load", tooltip="Load its settings into the bench"),
+        Binding("u", "app.chosen_run('resume')", "Resume"),
+        Binding("f", "app.chosen_run('load')", "Load", tooltip="Load its settings into the bench"),
         Binding("d", "compare", "Compare", tooltip="Mark run A, then compare it with run B"),
-        Binding("s", "ask('stop')", "Stop"),
+        Binding("s", "app.chosen_run('stop')", "Stop"),
         Binding("g", "log", "Log"),
         Binding("x", "remove", "Remove", show=False),
     ]
     ORDERS = ("age", *COLUMNS)
     help = "Enter opens the run. A ! before a result means that it comes with a warning."
 
-    @dataclass
-    class Asked(Message):
-        verb: str
-        run: Run
-
     def __init__(self, root: Path) -> None:
         super().__init__()
-        self.root, self.lines = root, list[RunLine]()
+        self.root = root
+        self.lines: list[RunLine] = []
         self.marked: Run | None = None
 
     def compose(self) -> ComposeResult:
@@ -96,11 +90,7 @@ class RunsTab(Sortable[RunLine]):
             detail.show(plain(problem))
 
     def on_option_list_option_selected(self) -> None:
-        self.action_ask("attach")
-
-    def action_ask(self, verb: str) -> None:
-        if self.chosen:
-            self.post_message(self.Asked(verb, self.chosen.run))
+        self.app.call_later(self.app.run_action, "chosen_run('attach')")
 
     @with_dialogs
     async def action_rename(self) -> None:

@@ -15,7 +15,7 @@ from textual.widgets import Label, OptionList
 from prunelab.errors import InputError
 from prunelab.files import staged
 from prunelab.specs import load
-from prunelab_tui.dialogs import Ask, Confirm, pick, tell
+from prunelab_tui.dialogs import Ask, Confirm, notify, pick
 from prunelab_tui.form import Form
 from prunelab_tui.lists import List
 from prunelab_tui.widgets.fields import field_dialog
@@ -113,4 +113,4 @@ async def save_preset(app: App[Any], form: Form) -> None:
     if name and (name not in load.presets() or await app.push_screen_wait(Confirm(f"Replace the preset {name}?"))):
         with staged(load.user_presets_dir() / f"{name}.toml") as temporary:
             temporary.write_text(text, encoding="utf-8")
-        tell(app, f"Saved. `prunelab run {name}` runs it.")
+        notify(app, f"Saved. `prunelab run {name}` runs it.")

@@ -1,29 +1,23 @@
-"""The form's fields as a list, and the dialog with all of them, so that the bench can run whatever a command can."""
+"""The form's fields as a list, and the dialog that edits one."""
 
 from collections.abc import Sequence
 
 from rich.text import Text
-from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.message import Message
-from textual.screen import ModalScreen
-from textual.widgets import Label, OptionList
 from textual.widgets.option_list import Option
 
 from prunelab.report.terminal import error_text, plain
-from prunelab.report.terms import with_terms
 from prunelab.report.text import printable
 from prunelab.specs.choices import METHODS
 from prunelab.specs.load import SOURCE_KEYS
 from prunelab_tui.dialogs import Ask
 from prunelab_tui.form import Form
 from prunelab_tui.library import suggestions
-from prunelab_tui.lists import List, Search, Searchable
-from prunelab_tui.options import grouped, without_effect
+from prunelab_tui.lists import List
 
 LABELS = {"kind": "job", "export_format": "format"}
 HEADING = "#"  # It begins the name of a group among the keys.
-NO_EFFECT = "No effect as the bench is set"
 JOBS = {
     "shrink": "Make a model meet a budget of size, speed or quality.",
     "study": "Test whether any way of choosing what to remove beats magnitude.",
@@ -34,14 +28,14 @@ JOBS = {
 
 
 class FormChanged(Message):
-    """Any panel's way of saying that the others must be drawn again."""
+    """A panel posts this when it has changed the form, so that the others are drawn again."""
 
 
 class Fields(List):
-    """Being a list and not a row of inputs, it leaves the letter keys to the app."""
+    """A list of fields. Unlike a row of inputs, it leaves the letter keys to the app."""
 
     BINDINGS = [
-        Binding("enter", "edit", "Edit", tooltip="Edit the field"),
+        Binding("enter", "select", "Edit", tooltip="Edit the field"),
         Binding("right,space", "step(1)", "Next choice", show=False),
         Binding("left", "step(-1)", "Previous choice", show=False),
         Binding("delete,backspace", "reset", "Back to the default", show=False),
@@ -96,10 +90,6 @@ class Fields(List):
         row += plain(f"‹ {value or 'default'} ›" if self.form.choices(key) else value or "–", "bold")
         return row + "\n" + error_text(self._problems[key]) if key in self._problems else row
 
-    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
-        event.stop()
-        self.action_edit()
-
     def _set(self, key: str, value: object) -> None:
         if value is not None:
             self.form.set(key, value)
@@ -114,7 +104,7 @@ class Fields(List):
             now = self.form.get(self.key) if isinstance(choices[0], bool) else self.form.text(self.key)
             self._set(self.key, choices[(choices.index(now) + by) % len(choices) if now in choices else 0])
 
-    def action_edit(self) -> None:
+    def action_select(self) -> None:
         if (key := self.key) is None:
             return
         if isinstance(next(iter(self.form.choices(key)), None), bool):
@@ -128,56 +118,3 @@ def field_dialog(form: Form, key: str, about: str | None = None) -> Ask:
     about = about or form.field(key).description or "What the bench runs."
     about = about.replace("Repeatable.", "Separate several with ;")
     return Ask(LABELS.get(key, key), about, form.text(key), offers, only_offers=key == "kind")
-
-
-class SettingsList(Searchable):
-    """A job's settings. One that would have no effect is listed only if it has been set, or is searched for."""
-
-    def __init__(self, form: Form) -> None:
-        super().__init__(classes="dialog", id="settings")
-        self.form, self.needs = form, dict[str, str]()
-        self.border_title = f"Options of {form.kind}"
-        self.border_subtitle = "/ searches · enter edits · ←→ choose · del resets · esc closes"
-
-    def compose(self) -> ComposeResult:
-        yield Search()
-        yield Fields(self.form, id="all-fields")
-        yield Label()
-
-    def on_form_changed(self) -> None:
-        self.relist()
-
-    def on_input_changed(self) -> None:
-        self.call_later(self.query_one(Fields).action_first)
-
-    def relist(self) -> None:
-        form, self.needs = self.form, without_effect(self.form)
-        keys = [key for key in form.all_keys() if self.holds_words(key.replace("_", " ") + key)]
-        keys = keys or [key for key in form.all_keys() if self.holds_words(form.field(key).description or "")]
-        groups = grouped([key for key in keys if not self._need(key)])
-        groups[NO_EFFECT] = [key for key in keys if self._need(key) and (self.words or form.is_set(key))]
-        listed = [row for name, members in groups.items() if members for row in (HEADING + name, *members)]
-        self.query_one(Fields).show(listed, form.problems())
-        self.on_option_list_option_highlighted()
-
-    def _need(self, key: str) -> str | None:
-        return self.needs.get(key.partition(".")[0])
-
-    def on_option_list_option_highlighted(self) -> None:
-        fields = self.query_one(Fields)
-        help = with_terms(fields.help)
-        if fields.key and (need := self._need(fields.key)):
-            help += f" To have an effect, it needs {need}."
-        self.query_one(Label).update(plain(help if fields.key else "No setting matches.", "dim"))
-
-
-class SettingsDialog(ModalScreen[None]):
-    AUTO_FOCUS = "Fields"
-    BINDINGS = [Binding("escape,o,q", "dismiss", "Close")]
-
-    def __init__(self, form: Form) -> None:
-        super().__init__()
-        self.form = form
-
-    def compose(self) -> ComposeResult:
-        yield SettingsList(self.form)

@@ -1,6 +1,7 @@
 """Text and charts that repaint only the lines that changed, so that no key waits for a whole panel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import zip_longest
 
 from rich.console import Group, RenderableType
@@ -18,27 +19,34 @@ Content = RenderableType | Callable[[int, int], RenderableType]  # A function ta
 class Lines(Widget):
     ALLOW_SELECT = False
     help = ""
-
-    def __init__(self, *, id: str | None = None) -> None:
-        super().__init__(id=id)
-        self._shown: Content | None = None
-        self._strips: list[Strip] = []
-        self._drawn_for, self._style = Size(0, 0), Style()
+    _shown: Content | None = None
+    _source: object = None
+    _strips: Sequence[Strip] = ()
+    _drawn_for = Size(0, 0)
+    _style = Style()
 
     def show(self, content: Content | None) -> None:
-        before, self._shown = self._strips, content
+        before = self._strips
+        self._shown = content
         self._draw(self.size)
         if (self._grows and len(before) != len(self._strips)) or not self.size.width:
             self.refresh(layout=self._grows)
         elif rows := [y for y, (old, new) in enumerate(zip_longest(before, self._strips)) if old != new]:
             self.refresh(*(Region(0, y, self.size.width, 1) for y in rows))
 
+    def show_if_new(self, source: object, content: Content) -> None:
+        """Show the content, unless what is shown was made from an equal `source`."""
+        if source != self._source:
+            self._source = source
+            self.show(content)
+
     @property
     def _grows(self) -> bool:
         return self.styles.height is None or self.styles.height.is_auto
 
     def _draw(self, size: Size) -> None:
-        self._drawn_for, self._strips = size, []
+        self._drawn_for = size
+        self._strips = []
         if self._shown is not None and size.width:
             content = self._shown(*size) if callable(self._shown) else self._shown
             options = self.app.console_options.update(width=size.width, height=None, highlight=False)
@@ -64,21 +72,15 @@ class Lines(Widget):
 class Chart(Lines, can_focus=True):
     """A curve under its title and legend. It takes no room while it has nothing to plot."""
 
-    curve: Curve | None = None
-
     def draw(self, curve: Curve | None, help: str = "") -> None:
-        if curve and not any(series.points for series in curve.series):
-            curve = None
-        self.help, self.display = help, curve is not None
-        if curve != self.curve:
-            self.curve = curve
-            self.show(self._plot)
+        self.help = help
+        self.display = curve is not None and any(curve.series.values())
+        if curve:
+            self.show_if_new(curve, partial(self._plot, curve))
 
-    def _plot(self, width: int, height: int) -> RenderableType:
-        if self.curve is None:
-            return ""
-        title, names = plain(self.curve.title, "bold"), legend(self.curve)
+    def _plot(self, curve: Curve, width: int, height: int) -> RenderableType:
+        title, names = plain(curve.title, "bold"), legend(curve)
         title.no_wrap, title.overflow = True, "ellipsis"
         head = [title, *(names.wrap(self.app.console, width) if names else ())]
-        lines = plot(self.curve, width, height - len(head))
+        lines = plot(curve, width, height - len(head))
         return Group(*head, *lines) if lines else ""

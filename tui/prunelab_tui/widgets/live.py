@@ -11,18 +11,19 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.containers import Horizontal, Vertical
+from textual.geometry import clamp
 
 from prunelab.labels import in_language, removed
 from prunelab.report.jobs.shrink import frontier_curve, gain_and_loss, steps_in
 from prunelab.report.jobs.study import ESCAPES_TITLE
-from prunelab.report.outline import CURVE_FORMATS, Curve, Series, Table, sparsity_curve
+from prunelab.report.outline import CURVE_FORMATS, Curve, Table
 from prunelab.report.terminal import ACCENT, bar, error_text, plain, rich_grid, rich_notes, rich_opening
 from prunelab.report.terms import explained
 from prunelab.report.text import MISSING, feature_label, megabytes, plural
 from prunelab.results.jobs import CellSummary
 from prunelab.results.probe import AnswerTallies, PrunedTallies
 from prunelab.results.prune import PruneResult
-from prunelab.results.shrink import BlockShares, Candidate, ShrinkResult, largest_first
+from prunelab.results.shrink import BlockShares, Candidate
 from prunelab.results.study import FeatureSummary, ScorerSummary
 from prunelab.runs.events import RunState, time_left
 from prunelab.specs.jobs import ShrinkSpec
@@ -53,7 +54,8 @@ LABEL_WIDTH, MAP_WIDTH = 11, 48
 
 
 def status_line(watched: Watched, watching: Watching) -> Text:
-    state, waiting = watched.state, watching.waiting_behind(watched)
+    state = watched.state
+    waiting = sum(other.state.status == "queued" and other is not watched for other in watching.runs.values())
     queue = f", {waiting} queued" if waiting else ""
     line = plain(f"{watched.spec.kind} {state.status}{queue}  ", "bold")
     if state.status == "running":
@@ -75,13 +77,8 @@ class LivePanel(Vertical, can_focus=True):
         Binding("x", "app.export_candidate", "Export this one"),
     ]
     help = ""
-
-    def __init__(self) -> None:
-        super().__init__(id="live", classes="panel")
-        self._watched: Watched | None = None
-        self._walked_to: Candidate | None = None
-        self._figures: object = None
-        self._followed_at = self._drawn_at = 0.0
+    _watched: Watched | None = None
+    _followed_at = _drawn_at = 0.0
 
     def compose(self) -> ComposeResult:
         yield Lines(id="progress")
@@ -94,49 +91,21 @@ class LivePanel(Vertical, can_focus=True):
     def on_mount(self) -> None:
         self.query_one("#figures", Lines).show(Text(WELCOME))
 
-    @property
-    def _shrink_result(self) -> ShrinkResult | None:
-        cells = self._watched.state.cells.values() if self._watched else ()
-        return next((cell for cell in cells if isinstance(cell, ShrinkResult)), None)
-
-    @property
-    def candidates(self) -> list[Candidate]:
-        if result := self._shrink_result:
-            return result.frontier
-        if not self._watched:
-            return []
-        cells, spec = self._watched.state.cells.values(), self._watched.spec
-        # A finished candidate replaces its quick estimate.
-        latest = {repr(cell.steps): cell for cell in cells if isinstance(cell, Candidate)}
-        return largest_first(latest.values(), by_bytes=isinstance(spec, ShrinkSpec) and spec.counts_bytes)
-
-    @property
-    def candidate(self) -> Candidate | None:
-        """The candidate that the user walked to, or else the chosen one, or the smallest so far."""
-        if not (candidates := self.candidates):
-            return None
-        if walked := [row for row in candidates if self._walked_to and row.steps == self._walked_to.steps]:
-            return walked[0]
-        return self._shrink_result.chosen_candidate if self._shrink_result else candidates[-1]
-
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "walk" or self.candidate is not None
+        return action != "walk" or bool(self._watched and self._watched.candidates)
 
     def action_walk(self, by: int) -> None:
-        if self._watched and (candidate := self.candidate):
-            candidates = self.candidates
-            self._walked_to = candidates[min(len(candidates) - 1, max(0, candidates.index(candidate) + by))]
-            self._show_frontier(self._watched)
-
-    def follow(self, watched: Watched) -> None:
-        if watched is not self._watched:
-            self._walked_to, self._watched, self._followed_at = None, watched, time.monotonic()
-            self.border_title = plain(f"4 Live: {Path(watched.spec.model).name}")
-            self.border_subtitle = plain(watched.run.name or watched.run.id)
+        if (watched := self._watched) and watched.candidate:
+            index = watched.candidates.index(watched.candidate) + by
+            watched.walked_to = watched.candidates[clamp(index, 0, len(watched.candidates) - 1)].steps
+            self._show_frontier(watched)
 
     def show(self, watched: Watched, watching: Watching) -> bool:
         """Draw the run's progress, and return whether its figures are up to date too."""
-        self.follow(watched)
+        if watched is not self._watched:
+            self._watched, self._followed_at = watched, time.monotonic()
+            self.border_title = plain(f"4 Live: {Path(watched.spec.model).name}")
+            self.border_subtitle = plain(watched.run.name or watched.run.id)
         self.query_one("#progress", Lines).show(status_line(watched, watching))
         now, is_running = time.monotonic(), watched.state.status == "running"
         if is_running and self._followed_at + FIRST_SECONDS < now < self._drawn_at + FIGURES_SECONDS:
@@ -153,7 +122,7 @@ class LivePanel(Vertical, can_focus=True):
         points = _sweep_points(history)
         steps.draw(*_step_curve(watched.state))
         measure = "Perplexity" if getattr(watched.spec, "perplexity", None) else "Accuracy in %"
-        sweep.draw(sparsity_curve(measure, points), SWEEP_HELP)
+        sweep.draw(Curve(measure, points), SWEEP_HELP)
         # A study's own table would lack the results of the runs before it.
         table = _escapes_so_far(points, history)
         table = table or (watched.outline.table if watched.outline else _answers_so_far(watched.state))
@@ -163,42 +132,38 @@ class LivePanel(Vertical, can_focus=True):
 
     def _show_frontier(self, watched: Watched) -> None:
         assert isinstance(watched.spec, ShrinkSpec)
-        candidates, marked = self.candidates, self.candidate
+        candidates, marked = watched.candidates, watched.candidate
         curve = frontier_curve(candidates, marked, by_bytes=watched.spec.counts_bytes, name="this one")
         self.query_one("#sweep-chart", Chart).draw(curve, FRONTIER_HELP)
-        self._show_figures(watched, (candidates, marked), _described(candidates, marked) if marked else [])
+        self._show_figures(watched, (candidates, marked), _candidate_lines(candidates, marked) if marked else [])
         self.help = f"{watched.next_words} {FRONTIER_HELP if marked else ''}".strip()
 
     def _show_figures(self, watched: Watched, source: object, parts: list[RenderableType]) -> None:
         """Show the parts with the run's headline and notes, unless these and the parts' `source` are unchanged."""
         state, outline = watched.state, watched.outline
-        if (shown := (watched.run, source, state.status, outline, len(state.notes))) == self._figures:
-            return
-        self._figures = shown
         if outline:
             parts = [rich_opening(outline), *parts]
             if outline.notes:
                 parts.append(plain(f"The Results tab (v) has {plural(len(outline.notes), 'note')}.", "italic"))
         else:
             parts = [*([error_text(state.error)] if state.error else []), *parts, rich_notes(state.notes)]
-        self.query_one("#figures", Lines).show(Group(*parts))
+        source = watched.run, source, state.status, outline, len(state.notes)
+        self.query_one("#figures", Lines).show_if_new(source, Group(*parts))
 
 
 def _step_curve(state: RunState) -> tuple[Curve | None, str]:
     """Return the curve of the current training, pass over the blocks or search, with its line of help."""
     if state.losses and (state.stage in ("Distilling", "Fine-tuning") or not (state.blocks or state.search)):
-        losses = {float(step): loss for step, loss in state.losses.items()}
-        return Curve("Loss", "step", [Series("", losses, False)]), "The training loss, which should fall."
+        return Curve("Loss", {"": dict(state.losses)}, "step", unmarked=[""]), "The training loss, which should fall."
     if state.blocks:
-        errors = {float(block): error for block, error in state.blocks.items()}
         help = "How far each block's output is from the original's, as a share of its size. Lower is better."
-        return Curve("Error", "block", [Series("", errors, False)]), help
+        return Curve("Error", {"": dict(state.blocks)}, "block", unmarked=[""]), help
     if not state.search:
         return None, ""
-    plateau = {float(event["step"]): 100 * event["plateau"] for event in state.search if event["plateau"] is not None}
-    best = {float(event["step"]): 100 * event["best"] for event in state.search}
+    plateau = {event["step"]: 100 * event["plateau"] for event in state.search if event["plateau"] is not None}
+    best = {event["step"]: 100 * event["best"] for event in state.search}
     help = f"The best candidate so far for {state.search[-1]['label']}, on the examples that guide the search."
-    return Curve("Accuracy in %", "step of the search", [Series("plateau", plateau, False), Series("best", best)]), help
+    return Curve("Accuracy in %", {"plateau": plateau, "best": best}, "step of the search", ["plateau"]), help
 
 
 def _sweep_points(runs: Iterable[Watched]) -> Points:
@@ -238,14 +203,14 @@ def _escapes_so_far(points: Points, history: Sequence[Watched]) -> Table | None:
         return None
     cells = (cell for watched in history for cell in watched.state.cells.values())
     kappas = {cell.feature: cell.kappa for cell in cells if isinstance(cell, FeatureSummary)}
-    grid = sorted(plateau)
-    rows = [["plateau", *(f"{plateau[x]:.1f}%" for x in grid)]]
+    xs = sorted(plateau)
+    rows = [["plateau", *(f"{plateau[x]:.1f}%" for x in xs)]]
     rows += [
-        [feature_label(name, kappas[name]), *(f"{values[x] - plateau[x]:+.1f}" if x in values else "…" for x in grid)]
+        [feature_label(name, kappas[name]), *(f"{values[x] - plateau[x]:+.1f}" if x in values else "…" for x in xs)]
         for name, values in points.items()
         if name != "plateau"
     ]
-    return Table(ESCAPES_TITLE, ["", *(removed(x / 100) for x in grid)], rows)
+    return Table(ESCAPES_TITLE, ["", *(removed(x / 100) for x in xs)], rows)
 
 
 def _answers_so_far(state: RunState) -> Table | None:
@@ -262,9 +227,10 @@ def _answers_so_far(state: RunState) -> Table | None:
     return Table("Right so far", ["", *CURVE_FORMATS.values()], rows, help) if rows else None
 
 
-def _described(candidates: Sequence[Candidate], candidate: Candidate) -> list[RenderableType]:
+def _candidate_lines(candidates: Sequence[Candidate], candidate: Candidate) -> list[RenderableType]:
     """Return lines on one candidate of a shrink, with a map that has a column for each block."""
-    state, blocks = "a quick estimate" if candidate.is_draft else "finished", candidate.blocks
+    state = "a quick estimate" if candidate.is_draft else "finished"
+    blocks = candidate.blocks
     lines: list[RenderableType] = [
         plain(f"‹ {candidates.index(candidate) + 1} of {len(candidates)} › {state}: {steps_in(candidate)}", "bold"),
         plain(f"{megabytes(candidate.bytes)}, {gain_and_loss(candidate)} in the search"),

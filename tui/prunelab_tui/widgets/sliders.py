@@ -32,7 +32,8 @@ BUDGET_NAMES = {"size": "size", "flops": "FLOPs", "speedup": "speed", "max_drop"
 class Slider(Widget, can_focus=True):
     def __init__(self, form: Form) -> None:
         super().__init__(classes="panel")
-        self.form, self.problems = form, dict[str, str]()
+        self.form = form
+        self.problems: dict[str, str] = {}
 
     def show(self, problems: dict[str, str]) -> None:
         self.problems = problems

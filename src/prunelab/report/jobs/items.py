@@ -36,7 +36,8 @@ def write_items(run: Run, rows: Sequence[Row]) -> None:
 
 def read_rows(run: Run) -> list[Row]:
     """Return the rows that can be read. `torn_note` reports the others."""
-    path, rows = run.path / "items.jsonl", list[Row]()
+    path = run.path / "items.jsonl"
+    rows: list[Row] = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(ValueError, AttributeError):
             fields = json.loads(line)

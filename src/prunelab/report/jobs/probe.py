@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language, removed
 from prunelab.report import text
-from prunelab.report.outline import CURVE_FORMATS, Curve, Outline, Table, prose_table, sparsity_curve
+from prunelab.report.outline import CURVE_FORMATS, Curve, Outline, Table, prose_table
 from prunelab.report.text import MISSING, bare_percent, number, percent, rate_with_total, signed_change
 from prunelab.results.base import in_points
 from prunelab.results.probe import DivergedModel, Divergence, ProbedModel, ProbeResult
@@ -48,7 +48,8 @@ def probe_outline(result: ProbeResult) -> Outline:
         only = models[0]
         sentences.insert(0, only.verdict)
         return Outline(_headline(only), tables[0], _brief(only), warnings, sentences, details=tables[1:])
-    ranked, curve = result.on_questions or result.on_prompts, _accuracy_curve(result.on_questions)
+    ranked = result.on_questions or result.on_prompts
+    curve = _accuracy_curve(result.on_questions)
     best, worst = min(ranked, key=_harm), max(ranked, key=_harm)
     if best is not worst:
         sentences.insert(0, f"That is the worst. {_headline(best, names_data=_has_several_sets(ranked))}")
@@ -58,7 +59,7 @@ def probe_outline(result: ProbeResult) -> Outline:
         brief=f"at worst {_brief(worst)}" if len(ranked) > 1 else _brief(worst),
         warnings=warnings,
         sentences=sentences,
-        sweep=curve if len({x for series in curve.series for x in series.points}) > 2 else None,
+        sweep=curve if len({x for points in curve.series.values() for x in points}) > 2 else None,
         details=[prose_table("Each verdict", [f"{model.title}: {model.verdict}" for model in models]), *tables],
     )
 
@@ -100,7 +101,7 @@ def _accuracy_curve(results: Sequence[ProbedModel]) -> Curve:
             if result.sparsity is not None and (share := getattr(result.pruned, form)) is not None:
                 series = points.setdefault(f"{method} {name}", {0: 100 * getattr(result.dense, form)})
                 series[round(100 * result.sparsity, 1)] = 100 * share
-    return sparsity_curve("Right answers in %", points)
+    return Curve("Right answers in %", points)
 
 
 def _summary(results: Sequence[ModelResult]) -> Table:
@@ -170,7 +171,8 @@ def _by_file(result: ModelResult, columns: list[str], rows: list[list[str]]) -> 
 
 
 def _question_tables(result: ProbedModel) -> list[Table]:
-    title, models = result.title, (result.dense, result.pruned)
+    title = result.title
+    models = result.dense, result.pruned
     accuracy = [
         [name, *(percent(getattr(model, form)) for model in models), signed_change(result.drops.get(form))]
         for form, name in FORMAT_NAMES.items()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from prunelab.formats import DEFAULT_FORMAT, FORMATS
 from prunelab.labels import removed
 from prunelab.report import text
-from prunelab.report.outline import Curve, Outline, Table, prose_table, sparsity_curve
+from prunelab.report.outline import Curve, Outline, Table, prose_table
 from prunelab.report.text import MISSING, abbreviated, megabytes, number, parameter_count, percent
 from prunelab.results.prune import AGREEMENTS, ERROR_RATES, MEASURES, ExportResult, GeneralText, PruneResult, Speed
 from prunelab.results.shrink import ShrinkResult
@@ -45,7 +45,8 @@ METRICS = QUALITIES | {
 
 
 def prune_outline(result: PruneResult) -> Outline:
-    loss, brief = _loss(result), _gain(result, briefly=True)
+    loss = _loss(result)
+    brief = _gain(result, briefly=True)
     chosen = [result.auto.reason] if result.auto else []
     done = [*(step.summary for step in result.steps), *chosen, *runtime_sentences(result.export)]
     sentences = ["--max-drop is met."] if result.met else []
@@ -103,7 +104,8 @@ def _speedup(result: PruneResult) -> float | None:
         return None
     if speed := _runtime_speed(result):
         return speed.speedup
-    before, after = result.dense.latency_ms, result.pruned.sparse_kernel_latency_ms or result.pruned.latency_ms
+    before = result.dense.latency_ms
+    after = result.pruned.sparse_kernel_latency_ms or result.pruned.latency_ms
     return before / after if before and after else None
 
 
@@ -247,4 +249,4 @@ def _sweep_curve(prunes: Sequence[PruneSummary], key: str) -> Curve:
         series = points.setdefault(_series_name(prune, prunes), {})
         series[0] = scale * getattr(prune.dense, key)
         series[round(100 * prune.sparsity)] = scale * getattr(prune.pruned, key)
-    return sparsity_curve(name[0].upper() + name[1:], points)
+    return Curve(name[0].upper() + name[1:], points)

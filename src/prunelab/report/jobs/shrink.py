@@ -3,17 +3,10 @@
 from collections.abc import Sequence
 
 from prunelab.formats import FORMATS
+from prunelab.report import text
 from prunelab.report.jobs import prune
-from prunelab.report.outline import Curve, Outline, Series, Table, prose_table
-from prunelab.report.text import (
-    loss_in_words,
-    megabytes,
-    number,
-    percent,
-    signed_change,
-    speed_and_size,
-    without_interval,
-)
+from prunelab.report.outline import Curve, Outline, Table, prose_table
+from prunelab.report.text import megabytes, number, percent
 from prunelab.results.shrink import BlockShares, Candidate, ShrinkResult
 
 MEASURES_IN_PERCENT = ("accuracy", "open", "same", "word", "character")  # by how their names begin
@@ -21,8 +14,8 @@ MEASURES_IN_PERCENT = ("accuracy", "open", "same", "word", "character")  # by ho
 
 def shrink_outline(result: ShrinkResult) -> Outline:
     timing_is_noisy = bool(result.speeds) and prune.is_noisy(result.speeds[-1])
-    gain = speed_and_size(None if timing_is_noisy else result.speedup, result.pruned.bytes / result.dense.bytes)
-    headline = f"{gain}, {loss_in_words(result.drop)}"
+    gain = text.speed_and_size(None if timing_is_noisy else result.speedup, result.pruned.bytes / result.dense.bytes)
+    headline = f"{gain}, {text.loss_in_words(result.drop)}"
     sentences = [_quality(result)]
     if result.met and result.budget:
         sentences[0] += f" {_budget_sentence(result)}"
@@ -43,7 +36,7 @@ def shrink_outline(result: ShrinkResult) -> Outline:
     return Outline(
         f"{headline}.",
         tables[0],
-        brief=without_interval(headline),
+        brief=text.without_interval(headline),
         warnings=result.warnings if result.met else [_budget_sentence(result), *result.warnings],
         sentences=[*sentences, *prune.where_saved(result)],
         details=tables[1:],
@@ -57,7 +50,7 @@ def _budget_sentence(result: ShrinkResult) -> str:
 
 def gain_and_loss(candidate: Candidate) -> str:
     """Return words such as "2.1× as fast, 58% smaller, 0.8 points lost [0.1, 1.5]"."""
-    return f"{speed_and_size(candidate.speedup, candidate.bytes_share)}, {loss_in_words(candidate.drop)}"
+    return f"{text.speed_and_size(candidate.speedup, candidate.bytes_share)}, {text.loss_in_words(candidate.drop)}"
 
 
 def _quality(result: ShrinkResult) -> str:
@@ -89,7 +82,7 @@ def _frontier_table(result: ShrinkResult) -> Table:
         columns["FLOPs"] = [percent(row.flops_share, 0) for row in result.frontier]
     columns |= {
         "speed": [f"{row.speedup:.1f}×" if row.speedup else f"{row.flops_share:.0%} FLOPs" for row in result.frontier],
-        "change, points": [signed_change(row.drop) for row in result.frontier],
+        "change, points": [text.signed_change(row.drop) for row in result.frontier],
         "steps": [steps_in(row) for row in result.frontier],
     }
     title = f"What else the search tried, on {result.proxy_size:,} other {result.examples}"
@@ -104,8 +97,8 @@ def frontier_curve(
         share = candidate.bytes_share if by_bytes else candidate.flops_share
         return round(100 - 100 * share), -100 * candidate.drop.mean
 
-    series = [Series(name, dict([position(marked)] if marked else [])), Series("", dict(map(position, frontier)))]
-    return Curve("Change in points", f"% of the {'size' if by_bytes else 'FLOPs'} saved", series)
+    series = {name: dict([position(marked)] if marked else []), "": dict(map(position, frontier))}
+    return Curve("Change in points", series, f"% of the {'size' if by_bytes else 'FLOPs'} saved")
 
 
 def _block_row(index: int, block: BlockShares | None) -> list[str]:

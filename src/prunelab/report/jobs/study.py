@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from prunelab.labels import removed
-from prunelab.report.outline import Curve, Outline, Table, prose_table, sparsity_curve
+from prunelab.report.outline import Curve, Outline, Table, prose_table
 from prunelab.report.text import MISSING, bare_percent, feature_label, number, points
 from prunelab.results.base import in_points
 from prunelab.results.study import Claim, ClassRow, Mechanism, SparsityRow, StudyResult, StudyVerdict, claims_sentence
@@ -16,7 +16,8 @@ ESCAPES_TITLE = "Accuracy that each feature class adds to the plateau, in points
 
 
 def study_outline(result: StudyResult) -> Outline:
-    verdict, best = result.verdict, _best_escape(result.verdict)
+    verdict = result.verdict
+    best = _best_escape(verdict)
     sentences = []
     if best and best.over_noise and best.over_noise.low > 0:
         sentences.append("It also beats random features (Noise) that are searched in the same way.")
@@ -37,8 +38,8 @@ def study_outline(result: StudyResult) -> Outline:
 
 
 def _best_escape(verdict: StudyVerdict) -> ClassRow | None:
-    grid = verdict.informative_sparsities
-    clear = [row for row in verdict.classes if row.finding == "escapes" and row.sparsity in grid]
+    informative = verdict.informative_sparsities
+    clear = [row for row in verdict.classes if row.finding == "escapes" and row.sparsity in informative]
     return max(clear, key=lambda row: (row.feature != NOISE, row.escape.mean), default=None)
 
 
@@ -70,7 +71,7 @@ def accuracy_curve(verdict: StudyVerdict) -> Curve:
     for row in verdict.classes:
         if row.kappa != 0:  # Classes of κ = 0 lie on the plateau.
             series.setdefault(row.feature, {})[100 * row.sparsity] = 100 * row.accuracy
-    return sparsity_curve("Accuracy in %", series)
+    return Curve("Accuracy in %", series)
 
 
 def _per_class(verdict: StudyVerdict, title: str, show: Callable[[ClassRow], str]) -> Table:
@@ -93,14 +94,14 @@ def _details(result: StudyResult) -> list[Table]:
     def over_control(name: str, row: ClassRow) -> str:
         return points(row.over_controls[name])
 
-    verdict, grid = result.verdict, result.verdict.sparsities
+    verdict = result.verdict
     columns = ["", *map(removed, result.sparsities)]
     scorers = [[name, *map(bare_percent, shares)] for name, shares in result.baseline_accuracies.items()]
     complexity = [
-        ["least κ that escapes and beats Noise", *(number(row.measured_kappa, "d") for row in grid)],
-        ["the paper predicts", *(str(row.predicted_kappa) for row in grid)],
-        ["overlap of the seeds' selections", *(number(row.seed_agreement, ".2f") for row in grid)],
-        ["the plateau is", *(", ".join(row.flags) or MISSING for row in grid)],
+        ["least κ that escapes and beats Noise", *(number(row.measured_kappa, "d") for row in verdict.sparsities)],
+        ["the paper predicts", *(str(row.predicted_kappa) for row in verdict.sparsities)],
+        ["overlap of the seeds' selections", *(number(row.seed_agreement, ".2f") for row in verdict.sparsities)],
+        ["the plateau is", *(", ".join(row.flags) or MISSING for row in verdict.sparsities)],
     ]
     controls = verdict.classes[0].over_controls
     kappas = {row.feature: row.kappa for row in verdict.classes}
