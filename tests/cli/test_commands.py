@@ -13,7 +13,7 @@ from tests.processes import command, flags, json_of
 
 def test_help_and_the_screen_load_no_torch():
     script = (
-        "import sys, prunelab, prunelab_tui.app, prunelab.report.compare, prunelab.features.fusion\n"
+        "import sys, prunelab, prunelab_tui.app, prunelab.report.compare, prunelab.features\n"
         "from prunelab.cli.app import app\n"
         "app(['study', '--help'], standalone_mode=False); prunelab.start, prunelab.run\n"
         "assert not {'torch', 'transformers', 'timm', 'datasets'} & set(sys.modules)"

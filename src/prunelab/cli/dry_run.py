@@ -19,7 +19,8 @@ from prunelab.report.text import plural, printable, truncated
 from prunelab.runs.destination import destination_for
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec, StudySpec, cell_count
 from prunelab.specs.load import to_toml
-from prunelab.specs.sources import MODEL_KEYS, names_in
+from prunelab.specs.sources import MODEL_KEYS
+from prunelab.specs.values import names_in
 
 SHOWN_ITEMS, SHOWN_ANSWERS = 3, 5  # of a source, and of a question
 PASSAGE_CHARACTERS, TEXT_CHARACTERS = 160, 400
