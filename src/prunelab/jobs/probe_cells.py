@@ -120,7 +120,8 @@ class Probe:
 
     def given_cell(self, label: str, task: LanguageTask) -> Cell[PrunedAnswersCell]:
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
-            model, share = task.cached(), task.record.get("sparsity")
+            model = task.cached()
+            share = task.record.get("sparsity")
             if share is None and not getattr(model.module, "is_quantized", False):
                 left, size = unit_counts(model, "weights")
                 share = (size - left) / size

@@ -37,7 +37,8 @@ class Evidence:
     """A study's cells, by class or scorer and sparsity."""
 
     def __init__(self, cells: Sequence[StudyCell], spec: StudySpec, widths: Sequence[int], per_example: int) -> None:
-        self.spec, self.per_example, self.units = spec, per_example, median_low(widths)
+        self.spec, self.per_example = spec, per_example
+        self.units = median_low(widths)
         self.too_few_units = [name for name in spec.features if not has_shape(name, self.units)]
         self._cells: dict[tuple[str, float | None, str], list[StudyCell]] = defaultdict(list)
         for cell in cells:

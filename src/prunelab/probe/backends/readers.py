@@ -37,7 +37,8 @@ class TreeLayout:
     """The `wanted` nodes and their ancestors, laid out in a cache depth first. Each has its index in `nodes`."""
 
     def __init__(self, wanted: Sequence[Node], shapes: Shapes, device: torch.device) -> None:
-        descendants, asked = depth_first(wanted), set(wanted)
+        descendants = depth_first(wanted)
+        asked = set(wanted)
         self.nodes = list(descendants)
         facts = np.array([(node.token, node.position, node.group, count) for node, count in descendants.items()])
         token, self.position, group, below = facts.T
@@ -165,7 +166,8 @@ class PlainReader:
     """A slow reader for any model: one path at a time, through the model's own cache where it has one."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self.device = module, module.get_input_embeddings().weight.device
+        self.module = module
+        self.device = module.get_input_embeddings().weight.device
         self.tokens_read = 0
         accepted = inspect.signature(module.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in accepted), "past_key_values")

@@ -117,7 +117,8 @@ class Client:
 
     def map(self, work: Callable[[T, int], Awaitable[R]], jobs: Sequence[T], slots: int) -> list[R]:
         """Return `work(job, slot)` for each job. A slot takes one job after another, and a failure cancels the rest."""
-        waiting, results = iter(enumerate(jobs)), {}
+        waiting = iter(enumerate(jobs))
+        results = {}
 
         async def run_slot(slot: int) -> None:
             for index, job in waiting:
