@@ -15,9 +15,8 @@ from prunelab.features import Selection, kept_masks, selection_hash
 from prunelab.hardware.devices import upload
 from prunelab.models.base import Model
 from prunelab.steps.base import StepInputs
-from prunelab.steps.structured.experts import expert_scores
+from prunelab.steps.structured.experts import Routed, expert_scores
 from prunelab.steps.structured.head_channels import tied_heads_notes
-from prunelab.steps.structured.moe import Routed
 from prunelab.steps.structured.pruner import ChannelPruner
 from prunelab.steps.structured.scorers import Scores, as_scores, calibration_losses, gated, taylor
 from prunelab.structure.experts import MoELayer, router_groups
