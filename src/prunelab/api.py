@@ -37,7 +37,9 @@ def run(
 
     from prunelab.tasks.cache import WorkerCache
 
-    cache, memory_before = WorkerCache(), psutil.Process().memory_info().rss
+    process = psutil.Process()
+    memory_before = process.memory_info().rss
+    cache = WorkerCache()
     if model is not None:
         is_name = isinstance(model, str | Path)
         cache.given = None if is_name else _wrapped(model, tokenizer, processor, labels)
@@ -45,13 +47,14 @@ def run(
     spec = load_spec(spec.model_dump() if isinstance(spec, Spec) else spec, **overrides)
     if spec.slurm or "," in spec.device or spec.device == "all":
         raise InputError("run() uses one device of this process. For several, or for Slurm, use start().")
-    root, (queue,) = folder.runs_dir(runs_dir), queues_for(spec.device)
+    root = folder.runs_dir(runs_dir)
+    (queue,) = queues_for(spec.device)
     with writing_to(root):
         started = folder.create_run(root, spec, [queue])
     with presence.present(started.attempt.worker_file(queue)):
         execute(started.attempt, queue, spec.device, cache)
     # Clearing collects garbage among all that the libraries have imported, which takes longer than a small job does.
-    if not queue.startswith("cpu") or psutil.Process().memory_info().rss - memory_before > MIN_COLLECTED_BYTES:
+    if not queue.startswith("cpu") or process.memory_info().rss - memory_before > MIN_COLLECTED_BYTES:
         cache.clear()
     if failure := started.attempt.failure:
         raise (InputError if failure["bad_input"] else RunError)(failure["message"])

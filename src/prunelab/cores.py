@@ -7,5 +7,6 @@ def allotted_cores() -> int:
     """Count the cores within the CPU affinity, the container's quota and Slurm's allotment, enforced or not."""
     import joblib
 
-    usable, allotted = joblib.cpu_count(), os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
+    usable = joblib.cpu_count()
+    allotted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
     return min(usable, int(allotted or usable))

@@ -57,7 +57,8 @@ class Inbox:
         for path in (self.path / "workers").glob("[!.]*"):
             if not presence.is_alive(path):
                 path.unlink(missing_ok=True)
-        log_path, (reading, writing) = self.path / "worker.log", os.pipe()
+        log_path = self.path / "worker.log"
+        reading, writing = os.pipe()
         worker = [sys.executable, "-P", "-m", "prunelab.worker", str(self.path), str(linger), environment, str(writing)]
         with os.fdopen(reading, "rb") as from_worker:
             with os.fdopen(writing, "wb"), log_path.open("ab") as log:
