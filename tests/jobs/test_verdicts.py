@@ -237,7 +237,7 @@ def test_a_timing_that_disagrees_is_repeated_and_a_busy_machine_is_noticed(
         clock.now += seconds[clock.passes % len(seconds)]
         clock.passes += 1
 
-    assert (timing.time_alone(torch.nn.Identity(), run, torch.device("cpu")).is_noisy, clock.passes) == (
+    assert (timing.time_in_turns([(torch.nn.Identity(), run)], torch.device("cpu"))[0].is_noisy, clock.passes) == (
         is_noisy,
         passes,
     )

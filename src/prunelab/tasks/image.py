@@ -94,7 +94,7 @@ class ImageDataTask(ComparedTask):
 
 class ImageTask(ImageDataTask):
     rules = TASK_RULES["image"]
-    open = staticmethod(load_image_model)
+    open: ClassVar[Callable[..., ImageModel]] = staticmethod(load_image_model)
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 64, "gpu": 256}
     per_example = 1  # A study scores this many predictions for each example.
     model: ImageModel
