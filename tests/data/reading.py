@@ -4,11 +4,20 @@ import json
 from pathlib import Path
 
 from prunelab.data.questions.probe import load_probe_data
+from prunelab.data.text.windows import TextRequest
+from prunelab.progress import Progress
 from prunelab.specs.jobs import ProbeSpec
 
 
 def load(*sources, **settings):
     return load_probe_data(ProbeSpec(model="m", pruned="p", data=[str(each) for each in sources], **settings))
+
+
+def text_windows(source, tokenizer, window, count=None, tested=None, **settings):
+    """Return the windows of a text, and the notes on it."""
+    progress, notes = Progress(), []
+    progress.note = notes.append
+    return TextRequest("text", str(source), count, **settings).windows(tokenizer, window, progress, tested), notes
 
 
 def lines(*records):

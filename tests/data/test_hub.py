@@ -10,20 +10,20 @@ import pytest
 from PIL import Image
 
 from prunelab import InputError
-from prunelab.data.hub import reaching
+from prunelab.data.hub import explaining_failure
 from prunelab.data.images import loading
 from prunelab.data.images.loading import load_images
-from prunelab.data.notes import Notes
-from prunelab.data.questions.reading import load_questions
-from prunelab.data.text.windows import BUILT_IN_TEXT, token_windows
+from prunelab.data.questions.probe import load_sources
+from prunelab.data.text.windows import BUILT_IN_TEXT
 from tests import tiny
+from tests.data.reading import text_windows
 
 PARAGRAPHS = BUILT_IN_TEXT.read_text().split("\n\n")
 SORTED = [label for label in range(10) for _ in range(10 + 30 * (label == 3))]
 
 
 def windows(source, count=3, window=8, **options):
-    return token_windows(source, tiny.tokenizer(), window, count, **options).tolist()
+    return text_windows(source, tiny.tokenizer(), window, count, **options)[0].tolist()
 
 
 def put_images(hub, labels, shards, names="abcdefghij", test_from=150):
@@ -51,6 +51,20 @@ def test_text_that_was_drawn_serves_any_seed_offline_and_more_names_the_remedy(h
             windows(source, count)
 
 
+def test_a_longer_text_goes_on_from_the_cached_rows_and_a_failure_offline_leaves_them(hub):
+    hub.put("org/pages", {"train": [{"text": PARAGRAPHS}]})
+    short = windows("org/pages")
+    hub.go_offline()
+    with pytest.raises(InputError, match="prunelab fetch"):
+        windows("org/pages", 200)
+    hub.go_offline(False)
+    hub.downloads.clear()
+    assert (windows("org/pages"), hub.downloads) == (short, [])
+    assert windows("org/pages", 200) == windows("builtin", 200)
+    hub.go_offline()
+    assert windows("org/pages", 200) == windows("builtin", 200)
+
+
 def test_a_whole_split_is_kept_until_the_hub_changes_or_the_copy_is_damaged(hub):
     hub.put("Salesforce/wikitext", {"test": [{"text": PARAGRAPHS}]}, config="wikitext-2-raw-v1")
     assert windows("wikitext2", None, held_out=True) == windows("builtin", None)
@@ -64,9 +78,9 @@ def test_a_whole_split_is_kept_until_the_hub_changes_or_the_copy_is_damaged(hub)
 
 def test_a_broken_row_of_a_streamed_text_is_set_aside_unless_most_are(hub):
     hub.put("org/pages", {"train": [{"text": [PARAGRAPHS[0], None, *PARAGRAPHS[1:]]}]})
-    notes = Notes("org/pages", "pages")
-    assert windows("org/pages", 40, notes=notes) == windows("builtin", 40)
-    assert notes.sentences() == ["pages: set aside, since it holds no text (1 row: row 2)."]
+    rows, notes = text_windows("org/pages", tiny.tokenizer(), 8, 40)
+    assert rows.tolist() == windows("builtin", 40)
+    assert notes == ["pages: set aside, since it holds no text (1 row: row 2)."]
     hub.put("org/table", {"train": [{"body": PARAGRAPHS}]})
     with pytest.raises(InputError, match="org/table, row 1: it holds no text"):
         windows("org/table")
@@ -77,12 +91,12 @@ def test_questions_are_kept_by_their_config(hub):
         hub.put("google/xquad", {"validation": [{"question": [code], "answer": ["a"]}]}, config=f"xquad.{code}")
     hub.put("org/quiz", {"test": [{"question": ["usual"], "answer": ["a"]}]})
     hub.put("org/quiz", {"test": [{"question": ["harder"], "answer": ["a"]}]}, config="hard")
-    online = load_questions(sources := ["xquad:en", "org/quiz", "org/quiz:hard"])
+    online = load_sources(sources := ["xquad:en", "org/quiz", "org/quiz:hard"])
     hub.go_offline()
-    assert load_questions(sources) == online
-    assert [each.question for found in online for each in found.questions] == ["en", "usual", "harder"]
+    assert load_sources(sources) == online
+    assert [each.question for found in online.questions for each in found.questions] == ["en", "usual", "harder"]
     with pytest.raises(InputError, match="prunelab fetch"):
-        load_questions(["xquad:de"])
+        load_sources(["xquad:de"])
 
 
 def test_sorted_shards_give_every_class_in_proportion_also_offline(hub, monkeypatch):
@@ -121,5 +135,5 @@ def test_a_name_that_the_hub_lacks_may_be_a_mistyped_folder(hub, is_offline):
 
 def test_the_hubs_own_words_are_given_whole():
     said = "word " * 100 + "end"
-    with pytest.raises(InputError, match=said), reaching("."):
+    with pytest.raises(InputError, match=said), explaining_failure("."):
         raise ConnectionError(f"{said}\nRequest ID: 1")

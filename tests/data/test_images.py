@@ -102,7 +102,7 @@ def test_a_scale_that_is_guessed_gets_a_note():
     save("set/a.tif", Image.fromarray(np.array([[-1000, 0, np.nan, 3000]], np.float32)))
     save("set/b.tif")
     data = load_images("set", unlabelled=True)
-    assert data.notes == [f"set: {pixels.OPEN_SCALE}: a.tif."]
+    assert data.notes == [f"set: {pixels.UNKNOWN_RANGE}: a.tif."]
     greys = np.asarray(pixels.open_image({"path": "set/a.tif", "bytes": None}, 0))[0, :, 0]
     assert greys.tolist() == [0, 64, 64, 255]
 

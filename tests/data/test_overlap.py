@@ -15,17 +15,15 @@ from PIL import Image
 from prunelab import InputError
 from prunelab.data import contents
 from prunelab.data.images.loading import load_images
-from prunelab.data.notes import Notes
 from prunelab.data.overlap import HeldOutTexts, is_marked, phrase_marks, seen_windows
 from prunelab.data.strata import with_rare_classes_first
 from prunelab.data.text.examples import Example
-from prunelab.data.text.windows import token_windows
 from prunelab.evaluate.image_splits import split_images, training_images, training_record
 from prunelab.evaluate.splits import split_examples
 from prunelab.files import digest
 from tests import tiny
 from tests.data.pictures import distinct_image, fill, placed
-from tests.data.reading import lines
+from tests.data.reading import lines, text_windows
 
 INSTRUCTION = "Read the ticket below and say in one short sentence which team should handle it: "
 
@@ -188,12 +186,11 @@ def test_calibration_text_loses_the_records_and_lines_that_are_tested():
         ("a.jsonl", tokenizer.apply_chat_template(chats[1], tokenize=False)),
         ("a.txt", f"\n{asked[1]}"),
     ):
-        notes = Notes(name, name)
-        tokens = token_windows(name, tokenizer, 1, None, notes=notes, tested=HeldOutTexts(asked[:1]))
+        tokens, notes = text_windows(name, tokenizer, 1, tested=HeldOutTexts(asked[:1]))
         assert tokenizer.decode(tokens.ravel()) == rest
-        assert "left out of calibration as part of the test" in notes.sentences()[0]
+        assert "left out of calibration as part of the test" in notes[0]
         with pytest.raises(InputError, match=r"[01] tokens left to calibrate on"):
-            token_windows(name, tokenizer, 4, None, tested=HeldOutTexts(asked))
+            text_windows(name, tokenizer, 4, tested=HeldOutTexts(asked))
 
 
 def test_windows_are_seen_at_any_offset_but_not_for_a_shared_opening():

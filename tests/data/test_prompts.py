@@ -5,7 +5,6 @@ import pytest
 
 from prunelab import InputError
 from prunelab.data.chat import TOOLS_LEFT_OUT
-from prunelab.data.questions.reading import load_questions
 from prunelab.data.tables import records
 from tests.data.reading import lines, load, read, turns
 
@@ -100,8 +99,6 @@ def test_questions_beside_an_unknown_column_are_prompts_only_when_told():
 def test_prompts_are_refused_where_answers_are_needed():
     with pytest.raises(InputError, match="Prompts have no answers"):
         read("p.txt", "Say hi", suite="answers")
-    with pytest.raises(InputError, match="Prompts have no answers"):
-        load_questions(["p.txt"])
 
 
 def test_ids_are_unique_over_the_run():

@@ -5,7 +5,8 @@ import datasets
 import pytest
 
 from prunelab import InputError
-from prunelab.data.questions.reading import load_questions
+from prunelab.data.questions.probe import load_sources
+from prunelab.data.questions.sources import ReadSettings
 
 ROWS = [("Agent 007, of London.", "Which agent?", "007"), ("It holds 1,5 litres.", "How much?", "1,5")]
 ROWS += [("Code: NA", "Which code?", "NA"), ('He said "None".\nThen left.', "What was said?", "None")]
@@ -13,7 +14,7 @@ ROWS += [("Code: NA", "Which code?", "NA"), ('He said "None".\nThen left.', "Wha
 
 def read(name, text, saved_as="utf-8", **options):
     Path(name).write_bytes(text.encode(saved_as))
-    (questions,) = load_questions([name], **options)
+    (questions,) = load_sources([name], ReadSettings(**options)).questions
     return questions
 
 
@@ -121,16 +122,16 @@ def test_hub_sets_by_name_in_the_hubs_schema(hub):
         hub.put(name, {"validation": [datasets.Dataset.from_list(rows).to_dict()]}, config=config)
     found = [
         (each.language, each.questions[0].id, each.questions[0].answers)
-        for each in load_questions(["xquad:en,de", "tydiqa:sw"])
+        for each in load_sources(["xquad:en,de", "tydiqa:sw"]).questions
     ]
     assert found == [("en", "1", ("a", "b")), ("de", "2", ("a", "b")), ("sw", "swahili-1-0", ("a", "b"))]
     with pytest.raises(InputError, match="no language 'sw'"):
-        load_questions(["xquad:sw"])
+        load_sources(["xquad:sw"])
 
 
 def test_the_real_files(real_data):
-    sets = load_questions(
+    sets = load_sources(
         [str(real_data / "xquad/xquad.zh.json"), str(real_data / "tydiqa/tydiqa-goldp-dev-bengali.json")]
-    )
+    ).questions
     assert [(each.language, len(each.questions)) for each in sets] == [("zh", 1190), ("bn", 113)]
     assert not any("\ufeff" in question.passage for question in sets[0].questions)

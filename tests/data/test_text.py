@@ -9,17 +9,16 @@ import pyarrow.parquet
 import pytest
 
 from prunelab import InputError
-from prunelab.data.notes import Notes
-from prunelab.data.text.windows import BUILT_IN_TEXT, token_windows
+from prunelab.data.text.windows import BUILT_IN_TEXT
 from tests import tiny
-from tests.data.reading import lines
+from tests.data.reading import lines, text_windows
 
 TEXT = BUILT_IN_TEXT.read_text()
 PARAGRAPHS = TEXT.split("\n\n")
 
 
 def windows(source, count=3, **options):
-    return token_windows(str(source), tiny.tokenizer(), 32, count, **options)
+    return text_windows(source, tiny.tokenizer(), 32, count, **options)[0]
 
 
 def test_the_first_windows_are_the_texts_first_tokens_however_it_was_saved():
@@ -76,9 +75,9 @@ def test_other_chat_layouts_give_the_same_tokens_as_messages(record, hub):
 
 def read(source, tokenizer=None, **options):
     """All of its text, and the notes."""
-    tokenizer, notes = tokenizer or tiny.tokenizer(), Notes(source, source)
-    tokens = token_windows(source, tokenizer, 1, None, notes=notes, **options)
-    return tokenizer.decode(tokens.ravel()), notes.sentences()
+    tokenizer = tokenizer or tiny.tokenizer()
+    tokens, notes = text_windows(source, tokenizer, 1, **options)
+    return tokenizer.decode(tokens.ravel()), notes
 
 
 def write(files):

@@ -62,7 +62,7 @@ def test_a_cached_fine_tuning_is_not_reused_for_other_pixels(vit):
     first, second = map(fitted_model, (0, 1))
     assert first != second
     before, after = (set(locate(each).record["training"]["images"]) for each in (first, second))
-    assert set() < after - before <= set(load_images("set").train.contents.tolist())
+    assert set() < after - before <= set(load_images("set").train.hashes.tolist())
 
 
 def test_class_folders_in_another_order_than_a_nameless_head_are_scored_rightly(vit, tmp_path):

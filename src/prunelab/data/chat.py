@@ -1,4 +1,4 @@
-"""Conversations, in the layouts that people keep them in."""
+"""Read conversations in OpenAI's, ShareGPT's and Alpaca's layouts."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypedDict
 
 from prunelab.data.notes import BrokenRowError, UnusableRowError
-from prunelab.data.tables.records import parse_cell, plain, plain_keys, text_of
+from prunelab.data.tables.records import first_field, parse_cell, plain, plain_keys, text_of
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -38,7 +38,7 @@ def messages_of(value: Any, note: Callable[[str], None]) -> list[Message]:
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):  # as the hub has it
         value = [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=False)]
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise _no_message()
+        raise _no_message_error()
     messages, follows_tool = list[Message](), False
     for turn in value:
         message, has_tool = _message(plain_keys(turn))
@@ -82,7 +82,7 @@ def with_parsed_arguments(message: Mapping[str, Any]) -> dict[str, Any]:
     return {**message, "tool_calls": list(map(parsed, calls))} if isinstance(calls, list) else dict(message)
 
 
-def _no_message() -> BrokenRowError:
+def _no_message_error() -> BrokenRowError:
     return BrokenRowError('each message needs a "role" and a "content"', 'ShareGPT\'s "from" and "value" do too.')
 
 
@@ -94,11 +94,11 @@ def _message(fields: Mapping[str, Any]) -> tuple[Message | None, bool]:
     parts = _parts(fields.get("content") or fields.get("value"))
     has_tool = bool(fields.get("toolcalls") or fields.get("functioncall")) or any(map(_is_tool_part, parts))
     if not role or not (has_tool or fields.keys() & {"content", "value"}):
-        raise _no_message()
+        raise _no_message_error()
     if role not in ROLES:
         raise UnusableRowError("a message has an unknown role", "Use system, user and assistant.")
     if fields.get("images"):
-        raise not_text()
+        raise not_text_error()
     text = _joined([part for part in parts if not _is_tool_part(part)])
     return (Message(role=ROLES[role], content=text) if text or not has_tool else None), has_tool
 
@@ -115,33 +115,29 @@ def _joined(parts: list[Any]) -> str:
     texts = []
     for part in parts:
         if isinstance(part, dict) and part.get("type") not in TEXT_PARTS:
-            raise not_text()
+            raise not_text_error()
         value = part.get("text") if isinstance(part, dict) else part
         text = text_of(value)
         texts.append(str(value) if text and isinstance(value, str) else text)  # Indented code keeps its spaces.
     return "\n".join(texts)
 
 
-def not_text() -> UnusableRowError:
+def not_text_error() -> UnusableRowError:
     return UnusableRowError("it holds an image or another part that is not text", "Give conversations of text alone.")
-
-
-def _first_of(fields: Mapping[str, Any], keys: tuple[str, ...]) -> str:
-    return next((text_of(fields[key]) for key in keys if key in fields), "")
 
 
 def alpaca_messages(instruction: str, fields: Mapping[str, Any]) -> list[Message]:
     """Return an Alpaca record as a request, and a reply if it has an output. The `fields` have plain names."""
-    request = "\n\n".join(filter(None, [instruction, _first_of(fields, INPUT_KEYS)]))
+    request = "\n\n".join(filter(None, [instruction, text_of(first_field(fields, INPUT_KEYS))]))
     messages = [Message(role="user", content=request)]
-    if output := _first_of(fields, OUTPUT_KEYS):
+    if output := text_of(first_field(fields, OUTPUT_KEYS)):
         messages.append(Message(role="assistant", content=output))
     return messages
 
 
 def with_system(messages: list[Message], fields: Mapping[str, Any]) -> list[Message]:
     """Put the text of a `system` column first, unless the messages have a system prompt already."""
-    system = _first_of(fields, SYSTEM_KEYS)
+    system = text_of(first_field(fields, SYSTEM_KEYS))
     if not system or any(message["role"] == "system" for message in messages):
         return messages
     return [Message(role="system", content=system), *messages]

@@ -111,5 +111,5 @@ def _read(cache: Path | None) -> np.ndarray:
 
 
 def _write(cache: Path, hashes: np.ndarray) -> None:
-    with suppress(OSError), staged(cache) as draft, draft.open("wb") as stream:  # a full cache costs only time
+    with suppress(OSError), staged(cache) as temporary, temporary.open("wb") as stream:  # a full cache costs only time
         np.save(stream, hashes)

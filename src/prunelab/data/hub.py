@@ -1,10 +1,9 @@
-"""Data sets on the hub: keeping what was drawn for a machine with no internet, and saying what to do on a failure."""
+"""Load data sets from the hub, cache them for a machine with no internet, and say what to do on a failure."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,15 @@ import huggingface_hub
 from prunelab.data.contents import data_cache, file_hashes
 from prunelab.data.folders import files_under
 from prunelab.data.notes import Notes
+from prunelab.data.tables.records import plain
 from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
-from prunelab.files import did_you_mean, digest, read_json, write_json
+from prunelab.files import did_you_mean, digest, json_object_in, write_json
 
-ASKING_SECONDS = 10
+TIMEOUT_SECONDS = 10
+
+
+class NotCachedError(InputError):
+    """A hub source would have to be downloaded."""
 
 
 def arrow_cache(name: str) -> str | None:
@@ -26,7 +30,7 @@ def arrow_cache(name: str) -> str | None:
     """
     if not (path := Path(name)).exists():
         return None
-    files = files_under(path, Notes(name, name)) if path.is_dir() else [path]
+    files = files_under(path, Notes(name)) if path.is_dir() else [path]
     return str(data_cache() / f"tables-{digest(file_hashes(files).tolist())}")
 
 
@@ -45,7 +49,7 @@ def preferred_split(splits: dict[str, Any], preferred: Iterable[str]) -> str:
 
 
 @contextmanager
-def reaching(name: str) -> Iterator[None]:
+def explaining_failure(name: str) -> Iterator[None]:
     """Turn a failure to load a data set into an error that says what to do."""
     try:
         yield
@@ -68,58 +72,70 @@ def reaching(name: str) -> Iterator[None]:
         ) from error
 
 
-@dataclass(frozen=True)
-class Kept:
-    """A cache of what was read from a hub set. It is valid until the hub is seen to have another commit."""
+class HubCache:
+    """What was read from a hub set with some `settings`. It is valid until the hub is seen to have another commit."""
 
-    name: str
-    part: Any  # JSON of the settings that decide what is read
-
-    @property
-    def path(self) -> Path:
-        return data_cache() / f"{Path(self.name).name}-{digest(self.name, self.part)}.json"
-
-    @cached_property
-    def _commit(self) -> str | None:
-        with suppress(Exception):  # whatever keeps the hub away is reported when the data is asked for
-            return huggingface_hub.dataset_info(self.name, timeout=ASKING_SECONDS, expand=["sha"]).sha
-        return None
+    def __init__(self, name: str, settings: Any, *, asks_hub: bool = True) -> None:
+        self.name = name
+        self.path = data_cache() / f"{Path(name).name}-{digest(name, settings)}.json"
+        self.commit: str | None = None
+        if asks_hub:  # This comes before the data is read, so that old data is never cached under a new commit.
+            with suppress(Exception):  # Whatever keeps the hub away is reported when the data is asked for.
+                self.commit = huggingface_hub.dataset_info(name, timeout=TIMEOUT_SECONDS, expand=["sha"]).sha
 
     def read(self) -> Any:
         """Return the cached value, or None if the data must be read again."""
-        commit = self._commit  # asked before the data is read, so that old data is never kept under a new commit
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            kept = read_json(self.path)
-            if commit in (None, kept["commit"]):
-                return kept["value"]
-        return None
+        entry = json_object_in(self.path)
+        return entry.get("value") if self.commit in (None, entry.get("commit")) else None
 
     def write(self, value: Any) -> None:
         try:
-            write_json(self.path, {"commit": self._commit, "value": value})
-        except (OSError, TypeError) as error:  # the run has its data all the same
+            write_json(self.path, {"commit": self.commit, "value": value})
+        except (OSError, TypeError) as error:  # The run has its data all the same.
             warnings.warn(f"{self.name} is not kept for offline runs: {error}. Set PRUNELAB_CACHE.", stacklevel=1)
 
 
-def kept_tables(name: str, part: Any, load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+def cached_splits(
+    name: str, settings: Any, load: Callable[[], dict[str, Any]], download: bool = True
+) -> dict[str, Any]:
     """Return the splits that `load` gives, cached. Offline, `datasets` finds no sample, and may mix up configs."""
-    with reaching(name):
-        if Path(name).exists():
+    with explaining_failure(name):
+        if download and Path(name).exists():
             return load()
-        kept = Kept(name, part)
-        if files := kept.read():
-            with suppress(OSError, ValueError):  # the cache of `datasets` has been cleared
-                return tables_in(files)
+        cache = HubCache(name, settings, asks_hub=download)
+        if files := cache.read():
+            from datasets import Dataset, concatenate_datasets
+
+            with suppress(OSError, ValueError, TypeError):  # The cache of `datasets` may have been cleared.
+                return {split: concatenate_datasets(list(map(Dataset.from_file, files[split]))) for split in files}
+        if not download:
+            raise NotCachedError(f"{name} is no file, and is not cached.")
         tables = load()
-    kept.write({split: [file["filename"] for file in table.cache_files] for split, table in tables.items()})
+    cache.write({split: [file["filename"] for file in table.cache_files] for split, table in tables.items()})
     return tables
 
 
-def tables_in(files: dict[str, list[str]]) -> dict[str, Any]:
-    """Open each split from its cached Arrow files."""
-    from datasets import Dataset, concatenate_datasets
+def streamed_rows(name: str, config: str | None, preferred: list[str], columns: Container[str]) -> Generator:
+    """Yield the rows of a split, first from the cache and then from the hub. Closing the generator caches them.
 
-    return {split: concatenate_datasets(list(map(Dataset.from_file, paths))) for split, paths in files.items()}
+    Only the `columns` with these plain names are read. The cache serves any seed or tokenizer that needs no more rows.
+    """
+    cache = HubCache(name, ["text", config, preferred])
+    rows = cache.read() or []  # A None marks the end of the split.
+    cached = len(rows)
+    yield from (row for row in rows if row is not None)
+    if None in rows:
+        return
+    try:
+        with explaining_failure(name):
+            splits = load_splits(name, config, streaming=True)
+            for row in islice(splits[preferred_split(splits, preferred)], cached, None):
+                rows.append({key: value for key, value in row.items() if plain(key) in columns})
+                yield rows[-1]
+        rows.append(None)
+    finally:
+        if len(rows) > cached:
+            cache.write(rows)
 
 
 def declared_classes(table: Any) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from prunelab.errors import InputError
 
@@ -24,8 +25,8 @@ class BrokenRowError(UnusableRowError):
 class Notes:
     """The notes on one source. Errors give its path, `source`. Notes reach reports, so they give only its `name`."""
 
-    def __init__(self, source: str, name: str) -> None:
-        self.source, self.name = source, name
+    def __init__(self, source: str, name: str = "") -> None:
+        self.source, self.name = source, name or Path(source).name
         self._rows: dict[str, list[str]] = {}
         self._included: list[str] = []
         self._unusable: list[str] = []
@@ -74,7 +75,12 @@ class Notes:
         return InputError(" ".join([message, *self.sentences()]))
 
     def sentences(self) -> list[str]:
-        return self._included + [f"{self.name}: {text}{_counted(rows)}." for text, rows in self._rows.items()]
+        sentences = list(self._included)
+        for text, rows in self._rows.items():
+            noun = "rows" if len(rows) > 1 else "row"
+            count = f" ({len(rows):,} {noun}: {listed(rows, NAMED_ROWS, '; ')})" if rows else ""
+            sentences.append(f"{self.name}: {text}{count}.")
+        return sentences
 
 
 def listed(names: Sequence[str], limit: int, separator: str = ", ") -> str:
@@ -86,8 +92,3 @@ def listed(names: Sequence[str], limit: int, separator: str = ", ") -> str:
 def shown(columns: Sequence[str]) -> str:
     """List the names of columns or splits for a message."""
     return listed([column or "(no name)" for column in columns], NAMED_COLUMNS)
-
-
-def _counted(rows: list[str]) -> str:
-    noun = "rows" if len(rows) > 1 else "row"
-    return f" ({len(rows):,} {noun}: {listed(rows, NAMED_ROWS, '; ')})" if rows else ""

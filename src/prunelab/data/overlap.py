@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -65,7 +65,8 @@ class HeldOutTexts:
             if words := _words(text):
                 spellings[words].add(text)
         self._short = {words: written for words, written in spellings.items() if len(words) < SHORTEST_PHRASE}
-        phrases = {words: _phrases(words) for words in spellings if words not in self._short}
+        longer = [words for words in spellings if words not in self._short]
+        phrases = {words: set(_ngrams(words, PHRASE_WORDS)) or {words} for words in longer}
         uses = Counter(phrase for runs in phrases.values() for phrase in runs)
         self._by_start: dict[Phrase, list[tuple[Phrase, set[str]]]] = {}
         for words, runs in phrases.items():
@@ -74,20 +75,20 @@ class HeldOutTexts:
 
     def found_in(self, text: str) -> set[str]:
         """Return the held-out texts that occur in `text`, whole or in part, spelt as they were given."""
-        words, found = _words(text), set[str]()
-        for index, start in enumerate(zip(*(words[skip:] for skip in range(SHORTEST_PHRASE)), strict=False)):
+        words = _words(text)
+        occurring = set[str]()
+        for index, start in enumerate(_ngrams(words, SHORTEST_PHRASE)):
             for phrase, spellings in self._by_start.get(start, ()):
                 if words[index : index + len(phrase)] == phrase:
-                    found |= spellings
+                    occurring |= spellings
         if self._short:
-            found = found.union(*(self._short.get(_words(line), ()) for line in text.split("\n")))
-        return found
+            occurring.update(*(self._short.get(_words(line), ()) for line in text.split("\n")))
+        return occurring
 
 
 def phrase_marks(text: str) -> set[str]:
     """Return hashes of the text's runs of four words, by which an export remembers its calibration text."""
-    words = _words(text)
-    runs = {" ".join(words[start : start + SHORTEST_PHRASE]) for start in range(len(words) - SHORTEST_PHRASE + 1)}
+    runs = set(map(" ".join, _ngrams(_words(text), SHORTEST_PHRASE)))
     return {hashlib.blake2s(run.encode(errors="replace"), digest_size=6).hexdigest() for run in runs}
 
 
@@ -101,8 +102,8 @@ def _words(text: str) -> Phrase:
     return tuple(WORD.findall(normalised(text)))
 
 
-def _phrases(words: Phrase) -> set[Phrase]:
-    return {words[start : start + PHRASE_WORDS] for start in range(max(1, len(words) - PHRASE_WORDS + 1))}
+def _ngrams(words: Phrase, length: int) -> Iterator[Phrase]:
+    return zip(*(words[skip:] for skip in range(length)), strict=False)
 
 
 def seen_windows(windows: np.ndarray, calibration: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,5 +1,6 @@
-"""The splits of a file, a folder or a hub set, and which of them are used."""
+"""Find the splits of a file, a folder or a hub set, and choose those to use."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from prunelab.errors import InputError
 
 TRAIN_NAMES = ("train", "training")
 TEST_NAMES = ("test", "testing", "val", "valid", "validation", "dev")
-HUB_ROWS = 100_000  # of a split; a user cannot cut a hub set down as they can a file
+HUB_ROWS = 100_000  # No more of a split are read, since a user cannot cut a hub set down as they can a file.
 SHARD = re.compile(r"-\d+-of-\d+.*")
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ def usual_name(split: str) -> str | None:
     return next((word for word in words if word in TRAIN_NAMES + TEST_NAMES), None)
 
 
-def among(splits: Iterable[str], names: Sequence[str]) -> list[str]:
+def splits_named(splits: Iterable[str], names: Sequence[str]) -> list[str]:
     """Return the splits that go by one of `names`, in the order of those, and `train` before `train_extra`."""
     shortest_first = sorted(splits, key=lambda split: (len(split), split))
     return [split for name in names for split in shortest_first if usual_name(split) == name]
@@ -43,8 +44,8 @@ def among(splits: Iterable[str], names: Sequence[str]) -> list[str]:
 
 def chosen_splits(splits: Sequence[str], has_golds: Callable[[str], bool], notes: Notes) -> tuple[str | None, str]:
     """Return the training and the test split. Contests hide their test's golds, so a split with golds is preferred."""
-    held_out = among(splits, TEST_NAMES)
-    training = among(splits, TRAIN_NAMES)
+    held_out = splits_named(splits, TEST_NAMES)
+    training = splits_named(splits, TRAIN_NAMES)
     if held_out:
         train = next(iter(training), None)
         test = next(filter(has_golds, held_out), held_out[0])
@@ -87,9 +88,9 @@ def folder_splits(folder: Path) -> dict[str, list[Path]]:
 
 def hub_records(table: Any, notes: Notes) -> list[Record]:
     """Return the records of a hub split, or an evenly spaced sample of a large one."""
-    step = max(1, -(-len(table) // HUB_ROWS))
-    if step > 1:  # spread out, since a split may be sorted by class
+    step = max(1, math.ceil(len(table) / HUB_ROWS))
+    if step > 1:  # The sample is spread out, since a split may be sorted by class.
         notes.add(f"one row in {step:,} of its {len(table):,} is read")
     # It is read as Arrow, so that a column of images or sound beside the texts is not decoded.
-    records = labelled_records(table.with_format("arrow")[::step].to_pylist(), declared_classes(table))
-    return unnested(Record(f"row {index * step + 1}", record.pairs) for index, record in enumerate(records))
+    rows = table.with_format("arrow")[::step].to_pylist()
+    return list(map(unnested, labelled_records(rows, declared_classes(table), step)))

@@ -1,8 +1,5 @@
 """Make sure that a sample of labelled data holds its rare classes."""
 
-from collections import Counter
-from collections.abc import Sequence
-
 import numpy as np
 
 # A search cannot notice that a class collapsed from the one or two examples that its share would give it.
@@ -41,9 +38,3 @@ def with_rare_classes_first(labels: np.ndarray, count: int, minimum: int = 1) ->
 def with_rare_classes_last(labels: np.ndarray, count: int) -> np.ndarray:
     """Return an order in which the last `count` examples, which become the development set, hold every class."""
     return (len(labels) - 1 - with_rare_classes_first(labels[::-1], count, MIN_FOR_DEVELOPMENT))[::-1]
-
-
-def rarest_labels(label_sets: Sequence[Sequence[str]]) -> np.ndarray:
-    """Return the label by which each example is sampled: the rarest of its own, or "" if it has none."""
-    counts = Counter(label for labels in label_sets for label in labels)
-    return np.array([min(labels, key=counts.__getitem__, default="") for labels in label_sets], str)

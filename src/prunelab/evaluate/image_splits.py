@@ -1,7 +1,7 @@
 """Split images into training, calibration, development and held-out sets. No held-out image has another role."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -30,14 +30,14 @@ def trained_on(data: ImageData, training: Json | None) -> np.ndarray:
         return np.zeros(0, np.uint64)
     if "images" in training:
         return np.array(training["images"], np.uint64)
-    orders = data.earlier_training | {data.fingerprint: data.train.contents}
-    return orders.get(training["data_fingerprint"], data.train.contents[:0])[: training["train_size"]]
+    orders = data.earlier_training | {data.fingerprint: data.train.hashes}
+    return orders.get(training["data_fingerprint"], data.train.hashes[:0])[: training["train_size"]]
 
 
 def training_record(data: ImageData, images: ImageSplit, earlier: Json | None) -> Json:
     """Return the record of a model that has now seen `images`, besides those of its `earlier` record."""
-    seen = np.union1d(trained_on(data, earlier), images.contents)
-    count = int(np.isin(data.train.contents, seen).sum())
+    seen = np.union1d(trained_on(data, earlier), images.hashes)
+    count = int(np.isin(data.train.hashes, seen).sum())
     return {"data_fingerprint": data.fingerprint, "train_size": count, "images": seen.tolist()}
 
 
@@ -72,10 +72,6 @@ class ImageSplits:
     readability: ImageScreener
     development: ImageSplit | None = None  # These guide a shrink, and never calibrate.
 
-    def developing(self) -> "ImageSplits":
-        assert self.development is not None
-        return replace(self, held_out=self.development)
-
     def for_calibration(self, count: int) -> ImageSplit:
         """Return the calibration images first, then the other unseen ones, and last the rest of the training split."""
         unseen = self.readability.first(self.calibration.followed_by(self.proxy_pool), count)
@@ -106,10 +102,11 @@ def split_images(
     note: Callable[[str], None] = lambda text: None,
 ) -> ImageSplits:
     """Split images by the wanted sizes. `training` is the model's record of its fine-tuning, if it has one."""
-    readability, seen = ImageScreener(note), trained_on(data, training)
+    readability = ImageScreener(note)
     test = unseen_test_images(data, training, test_size, readability, note)
     held_out, spare_test = test.take(slice(test_size)), test.take(slice(test_size, None))
-    wanted, unseen = development or calibration + proxy, data.train.without(seen)
+    wanted = development or calibration + proxy
+    unseen = data.train.without(trained_on(data, training))
     if len(unseen) < len(data.train):
         pool = unseen if len(unseen) >= wanted else max(unseen, spare_test, key=len)
     elif len(spare_test) >= wanted:
@@ -132,10 +129,10 @@ def split_images(
         count = min(development, len(pool) - 1, (len(pool) + len(other)) // 2)
         if not _is_resumed_from_release_0_2(data):
             pool = pool.take(with_rare_classes_last(pool.labels, count))
-        developing = readability.first(pool.take(slice(len(pool) - count, None)), count)
+        development_set = readability.first(pool.take(slice(len(pool) - count, None)), count)
         rest = readability.screened(pool.take(slice(len(pool) - count)), calibration)
         first, rest = rest.take(slice(calibration)), rest.take(slice(calibration, None))
-        return ImageSplits(held_out, first, rest, 0, other, readability, developing)
+        return ImageSplits(held_out, first, rest, 0, other, readability, development_set)
     if len(pool) < wanted:
         proxy = min(proxy, len(pool) // 2)
         calibration = min(calibration, len(pool) - proxy)

@@ -4,6 +4,7 @@ No two parts share any content. Stored runs and exports rely on the split that e
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -14,7 +15,7 @@ from prunelab.data.overlap import copies_notes, distinct, is_marked
 from prunelab.data.questions.probe import ProbeData
 from prunelab.data.questions.prompts import Prompt
 from prunelab.data.questions.reading import Question
-from prunelab.data.strata import rarest_labels, with_rare_classes_first, with_rare_classes_last
+from prunelab.data.strata import with_rare_classes_first, with_rare_classes_last
 from prunelab.errors import InputError
 from prunelab.files import digest, seed_from
 
@@ -91,7 +92,9 @@ def split_examples(
 
 
 def _strata(examples: Sequence[LabelledExample]) -> np.ndarray:
-    return rarest_labels([example.labels for example in examples])
+    """Return the label by which each example is sampled: the rarest of its own, or "" if it has none."""
+    counts = Counter(label for example in examples for label in example.labels)
+    return np.array([min(example.labels, key=counts.__getitem__, default="") for example in examples], str)
 
 
 def split_groups(

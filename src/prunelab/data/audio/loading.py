@@ -1,4 +1,4 @@
-"""Recordings, with transcripts or without, from a folder or a table of files. Only those that are used are decoded."""
+"""Load recordings, with or without transcripts, from a folder or a table. Only those that are used are decoded."""
 
 import os
 import re
@@ -24,9 +24,9 @@ from prunelab.files import digest
 
 MAX_FILES = 500_000
 MAX_SECONDS = 3600
-# Whole names only, since train_station/ is no split. The endings are LibriSpeech's.
+# Only whole names count, since train_station/ is no split. The endings are LibriSpeech's.
 SPLIT_FOLDER = re.compile(rf"({'|'.join(TRAIN_NAMES + TEST_NAMES)})(-(clean|other)(-\d+)?)?", re.IGNORECASE)
-NO_SPLIT = "what is outside the splits"
+OUTSIDE_SPLITS = "what is outside the splits"
 
 
 @dataclass(frozen=True)
@@ -147,15 +147,15 @@ def _by_split(texts: Transcripts, root: Path, notes: Notes) -> dict[str, Transcr
     splits: dict[str, Transcripts] = {}
     for file, transcript in texts.items():
         folders = file.parent.relative_to(root).parts if file.is_relative_to(root) else ()
-        splits.setdefault(next(filter(SPLIT_FOLDER.fullmatch, folders), NO_SPLIT), {})[file] = transcript
-    if NO_SPLIT in splits and len(splits) > 1:
-        note_skipped(list(splits.pop(NO_SPLIT)), "they lie outside the splits' folders", root, notes)
+        splits.setdefault(next(filter(SPLIT_FOLDER.fullmatch, folders), OUTSIDE_SPLITS), {})[file] = transcript
+    if OUTSIDE_SPLITS in splits and len(splits) > 1:
+        note_skipped(list(splits.pop(OUTSIDE_SPLITS)), "they lie outside the splits' folders", root, notes)
     return splits
 
 
 def _recordings(texts: Transcripts, split: str, root: Path, notes: Notes) -> list[Recording]:
     if not any(texts.values()):
-        notes.add("no transcripts were found" if split == NO_SPLIT else f"no transcripts were found for {split}")
+        notes.add("no transcripts were found" + ("" if split == OUTSIDE_SPLITS else f" for {split}"))
     else:
         note_skipped([file for file, text in texts.items() if not text], "they have no transcript", root, notes)
         texts = {file: text for file, text in texts.items() if text}

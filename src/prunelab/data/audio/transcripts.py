@@ -1,4 +1,4 @@
-"""Which recordings a folder or a table holds, and what is said in each."""
+"""Find the recordings that a folder or a table holds, and the transcript of each."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,10 @@ from itertools import product
 from pathlib import Path
 from unicodedata import normalize
 
-from prunelab.data.folders import is_hidden, note_skipped, refuse_bare_encoding, relative_names
+from prunelab.data.folders import is_hidden, note_skipped, relative_names
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.splits import usual_name
-from prunelab.data.tables.reader import RECORD_ENDINGS, is_text_table, listed_files
+from prunelab.data.tables.reader import RECORD_ENDINGS, listed_files, refuse_bare_encoding
 from prunelab.data.tables.records import Record, columns_of, ending_of, texts_by_role
 from prunelab.errors import InputError
 from prunelab.files import read_text
@@ -51,7 +51,7 @@ def split_tables(root: Path, encoding: str, columns: Mapping[str, str]) -> dict[
 
     def lists_recordings(table: Path) -> bool:
         try:
-            return "audio" in _roles(table, encoding, columns, Notes(str(table), table.name))[1].values()
+            return "audio" in _roles(table, encoding, columns, Notes(str(table)))[1].values()
         except InputError:  # any other table may lie beside the recordings, and is then named as skipped
             return False
 
@@ -59,7 +59,7 @@ def split_tables(root: Path, encoding: str, columns: Mapping[str, str]) -> dict[
     if any(map(_is_metadata, tables)):
         return {}
     splits = {table.name: table for table in tables if usual_name(table.name) and lists_recordings(table)}
-    refuse_bare_encoding(list(filter(is_text_table, splits.values())), encoding, root)
+    refuse_bare_encoding(splits.values(), encoding, root)
     return splits
 
 
@@ -105,7 +105,7 @@ def folder_transcripts(
     transcripts |= {file: None for file in sounds if file not in transcripts}
     texts = {(file.parent, file.name.casefold()): file for file in files if file.suffix.casefold() == ".txt"}
     lists = [file for (_, name), file in texts.items() if name.endswith(".trans.txt")]
-    in_lists = {(file.parent, name): text for file in lists for name, text in _listed_texts(file, encoding)}
+    in_lists = {(file.parent, name): text for file in lists for name, text in _librispeech_texts(file, encoding)}
     used = {*tables, *lists, *transcripts}
     for file in [file for file, transcript in transcripts.items() if not transcript]:
         keys = [(file.parent, f"{name}.txt".casefold()) for name in (file.stem, file.name)]
@@ -114,7 +114,7 @@ def folder_transcripts(
         if beside and not transcripts[file]:
             transcripts[file] = " ".join(read_text(beside, MAX_TRANSCRIPT_MIB, encoding).split()) or None
             used.add(beside)
-    refuse_bare_encoding(sorted(filter(is_text_table, used - transcripts.keys())), encoding, root)
+    refuse_bare_encoding(sorted(used - transcripts.keys()), encoding, root)
     skipped = [file for file in files if file not in used]
     if not transcripts:
         held = f", only {relative_names(skipped, root)}" if skipped else ""
@@ -123,6 +123,6 @@ def folder_transcripts(
     return transcripts
 
 
-def _listed_texts(file: Path, encoding: str) -> list[tuple[str, str]]:
+def _librispeech_texts(file: Path, encoding: str) -> list[tuple[str, str]]:
     lines = (line.split() for line in read_text(file, MAX_TRANSCRIPT_MIB, encoding).split("\n"))
     return [(words[0], " ".join(words[1:])) for words in lines if len(words) > 1]

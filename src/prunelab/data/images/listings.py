@@ -1,4 +1,4 @@
-"""Which image files a source holds, and the split and class of each: by its folders, or by a table that lists it."""
+"""Find a source's image files, and the split and class of each, by its folders or by a table that lists them."""
 
 import os
 import unicodedata
@@ -7,27 +7,20 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from prunelab.data.folders import (
-    files_under,
-    note_other_endings,
-    note_skipped,
-    refuse_bare_encoding,
-    relative_names,
-    with_utf8_names,
-)
+from prunelab.data.folders import files_under, note_skipped, readable_files, relative_names
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError, shown
-from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, among, usual_name
+from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, splits_named, usual_name
 from prunelab.data.tables.class_labels import NEVER_CLASSES, label_of, usual_spellings
-from prunelab.data.tables.reader import RECORD_ENDINGS, is_text_table, listed_files
+from prunelab.data.tables.reader import RECORD_ENDINGS, listed_files, refuse_bare_encoding
 from prunelab.data.tables.records import cells_in, columns_of, ending_of, refuse_unknown_roles, texts_by_role
 from prunelab.errors import InputError
 from prunelab.specs.jobs import IMAGE_ROLES
 
 ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".jfif")
 NO_SPLIT, NO_CLASS = "all", ""
-NOT_CLASSES = ("images", "unknown", "unlabeled", "unlabelled")  # as the only folder of a split
-Inside = list[tuple[tuple[str, ...], Path]]  # the images below a folder, each after the subfolders that lead to it
-Folders = Mapping[str, Inside]
+NOT_CLASSES = ("images", "unknown", "unlabeled", "unlabelled")  # These are no class if they are a split's only folder.
+NestedImages = list[tuple[tuple[str, ...], Path]]  # Each image comes after the subfolders that lead to it.
+Folders = Mapping[str, NestedImages]
 USUAL_COLUMNS = {
     "image": (
         ("filename", "filepath", "imagepath", "imgpath", "imagefile", "file", "path"),
@@ -56,11 +49,6 @@ class ImageListing:
 
 def is_image(file: Path) -> bool:
     return file.suffix.casefold() in ENDINGS
-
-
-def images_among(files: Sequence[Path], root: Path, notes: Notes) -> list[Path]:
-    note_other_endings([file for file in files if not is_image(file)], root, notes)
-    return with_utf8_names(list(filter(is_image, files)), root, notes)
 
 
 def folder_listing(images: Sequence[Path], root: Path, notes: Notes, *, with_classes: bool) -> ImageListing:
@@ -97,19 +85,19 @@ def folder_listing(images: Sequence[Path], root: Path, notes: Notes, *, with_cla
     return listing
 
 
-def _files(inside: Inside) -> list[Path]:
+def _files(inside: NestedImages) -> list[Path]:
     return [file for _, file in inside]
 
 
-def _subfolders(inside: Inside) -> dict[str, Inside]:
-    by_name: dict[str, Inside] = {}
+def _subfolders(inside: NestedImages) -> dict[str, NestedImages]:
+    by_name: dict[str, NestedImages] = {}
     for folders, file in inside:
         if folders:
             by_name.setdefault(folders[0], []).append((folders[1:], file))
     return dict(sorted(by_name.items()))
 
 
-def _unwrapped(inside: Inside, classes: Container[str] = ()) -> Inside:
+def _unwrapped(inside: NestedImages, classes: Container[str] = ()) -> NestedImages:
     """Skip the extra folder that an unpacked archive often has, as in seg_train/seg_train/CLASS or test/unknown/."""
     while len(folders := _subfolders(inside)) == 1:
         ((name, content),) = folders.items()
@@ -120,17 +108,17 @@ def _unwrapped(inside: Inside, classes: Container[str] = ()) -> Inside:
     return inside
 
 
-def _class_names(inside: Inside) -> set[str]:
+def _class_names(inside: NestedImages) -> set[str]:
     return {name.casefold() for name in _subfolders(_unwrapped(inside))}
 
 
-def _class_folders(splits: Folders) -> dict[str, dict[str, Inside]]:
+def _class_folders(splits: Folders) -> dict[str, dict[str, NestedImages]]:
     """Return the class folders of each split. A split's only folder is a class if another split has it too."""
     known = {name for names in map(_class_names, splits.values()) if len(names) > 1 for name in names}
     return {split: _subfolders(_unwrapped(content, known)) for split, content in splits.items()}
 
 
-def _holds_classes(inside: Inside) -> bool:
+def _holds_classes(inside: NestedImages) -> bool:
     in_folders = sum(bool(folders) for folders, _ in _unwrapped(inside))
     return len(_class_names(inside)) > 1 and 2 * in_folders > len(inside)
 
@@ -144,12 +132,12 @@ def _named_like_splits(names: Sequence[str]) -> list[str]:
 
 
 def _are_train_and_test(names: Sequence[str]) -> bool:
-    return bool(among(names, TRAIN_NAMES) and among(names, TEST_NAMES))
+    return bool(splits_named(names, TRAIN_NAMES) and splits_named(names, TEST_NAMES))
 
 
 def _split_names(folders: Folders) -> list[str]:
     """Return the folders that are splits. A name alone does not tell, since `train` may be a kind of vehicle."""
-    named = [name for usual in TRAIN_NAMES + TEST_NAMES for name in among(folders, [usual])[:1]]
+    named = [name for usual in TRAIN_NAMES + TEST_NAMES for name in splits_named(folders, [usual])[:1]]
     exact = list(filter(_is_split_name, named))
     nested = [name for name in named if _holds_classes(folders[name])]
     if _are_train_and_test(exact):
@@ -170,7 +158,7 @@ def _split_names(folders: Folders) -> list[str]:
     return [name for name in named if name in exact or classes & _class_names(folders[name])]
 
 
-def _is_one_of_the_classes(inside: Inside, others: Folders) -> bool:
+def _is_one_of_the_classes(inside: NestedImages, others: Folders) -> bool:
     """Return whether several folders of about its size stand beside it, each with subfolders of other names."""
     classes = _class_names(inside)
     peers = [peer for peer in others.values() if 2 * len(peer) >= len(inside) and not classes & _class_names(peer)]
@@ -217,9 +205,8 @@ def table_listing(table: Path, encoding: str, columns: Mapping[str, str], notes:
 def _splits_by_folder(files: Sequence[Path], root: Path) -> dict[Path, str]:
     """Return each image's split, if every image lies in a split's folder and both train/ and test/ have some."""
     tops = {file: Path(os.path.relpath(file, root)).parts[0].casefold() for file in files}
-    names = set(tops.values())
-    is_split = names <= {*TRAIN_NAMES, *TEST_NAMES} and names & {*TRAIN_NAMES} and names & {*TEST_NAMES}
-    return tops if is_split else {}
+    names = list(set(tops.values()))
+    return tops if all(map(_is_split_name, names)) and _are_train_and_test(names) else {}
 
 
 def listing_inside(
@@ -239,7 +226,7 @@ def listing_inside(
                 listings[table] = listing
         except InputError as error:
             errors.append(error)
-    refuse_bare_encoding(list(filter(is_text_table, listings)), encoding, folder)
+    refuse_bare_encoding(listings, encoding, folder)
     whole = _joined(listings, folder)
     names = relative_names(list(listings), folder)
     if whole is None:
@@ -254,7 +241,7 @@ def listing_inside(
     for table in listings:
         notes.include(inner_notes[table])
     used = set(map(os.path.normpath, (*whole.files, *listings)))
-    unused = images_among([file for file in files if os.path.normpath(file) not in used], folder, notes)
+    unused = readable_files([file for file in files if os.path.normpath(file) not in used], is_image, folder, notes)
     note_skipped(unused, "no row with a label names them", folder, notes)
     return replace(whole, found_in=None if columns else names)
 
@@ -285,7 +272,8 @@ def _finder(folder: Path, notes: Notes) -> Callable[[str], Path]:
     @cache
     def by_name() -> dict[str, list[Path]]:
         files: dict[str, list[Path]] = {}
-        for file in with_utf8_names(list(filter(is_image, files_under(folder, notes))), folder, notes):
+        images = list(filter(is_image, files_under(folder, notes)))  # Files of other kinds need no note.
+        for file in readable_files(images, is_image, folder, notes):
             for name in (file.name, file.stem):
                 files.setdefault(_folded(name), []).append(file)
         return files

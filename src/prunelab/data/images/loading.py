@@ -1,4 +1,4 @@
-"""Images from the hub, parquet files or folders. All are hashed, but only those that are used are decoded."""
+"""Load images from the hub, parquet files or folders. All are hashed, but only those that are used are decoded."""
 
 import io
 import os
@@ -13,18 +13,10 @@ import numpy as np
 from PIL import Image
 
 from prunelab.data.contents import READERS, content_fingerprint, image_hashes, is_by_name_and_size
-from prunelab.data.folders import files_under, relative_names
-from prunelab.data.images.listings import (
-    ENDINGS,
-    NO_CLASS,
-    NO_SPLIT,
-    ImageListing,
-    folder_listing,
-    images_among,
-    listing_inside,
-    table_listing,
-)
-from prunelab.data.images.pixels import OPEN_SCALE, Cell, fault_of, has_open_scale, open_image, short_name
+from prunelab.data.folders import files_under, readable_files, relative_names
+from prunelab.data.images import listings
+from prunelab.data.images.listings import ENDINGS, NO_CLASS, NO_SPLIT, ImageListing, folder_listing, is_image
+from prunelab.data.images.pixels import UNKNOWN_RANGE, Cell, fault_of, has_unknown_range, open_image, short_name
 from prunelab.data.notes import NAMED_ROWS, Notes, shown
 from prunelab.data.overlap import copies_notes
 from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES
@@ -36,7 +28,7 @@ from prunelab.files import digest
 from prunelab.specs.choices import DIGITS_DATA
 from prunelab.specs.jobs import IMAGE_ROLES
 
-SAMPLED_BYTES = 2 << 30  # of a split's parquet shards; enough for some 15,000 ImageNet images
+SAMPLED_BYTES = 2 << 30  # This much of a split's parquet shards holds some 15,000 ImageNet images.
 HELD_OUT_SHARE = 0.2
 CHECKED_AT_ONCE = 256
 
@@ -48,13 +40,13 @@ class ImageSplit:
     table: Any  # a `datasets.Dataset` whose `image` column is undecoded
     rows: np.ndarray
     labels: np.ndarray
-    contents: np.ndarray  # a hash of each image's bytes
+    hashes: np.ndarray  # Each is a hash of an image's bytes.
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, indices: Any) -> "ImageSplit":
-        return ImageSplit(self.table, self.rows[indices], self.labels[indices], self.contents[indices])
+        return ImageSplit(self.table, self.rows[indices], self.labels[indices], self.hashes[indices])
 
     def followed_by(self, other: "ImageSplit") -> "ImageSplit":
         import datasets
@@ -65,13 +57,13 @@ class ImageSplit:
             table, offset = datasets.concatenate_datasets(parts), len(table)
         rows = np.concatenate([self.rows, other.rows + offset])
         labels = np.concatenate([self.labels, other.labels])
-        return ImageSplit(table, rows, labels, np.concatenate([self.contents, other.contents]))
+        return ImageSplit(table, rows, labels, np.concatenate([self.hashes, other.hashes]))
 
-    def without(self, contents: np.ndarray) -> "ImageSplit":
-        return self.take(~np.isin(self.contents, contents))
+    def without(self, hashes: np.ndarray) -> "ImageSplit":
+        return self.take(~np.isin(self.hashes, hashes))
 
     def distinct(self) -> "ImageSplit":
-        return self.take(np.sort(np.unique(self.contents, return_index=True)[1]))
+        return self.take(np.sort(np.unique(self.hashes, return_index=True)[1]))
 
     def cells(self) -> list[Cell]:
         return self.table[self.rows.tolist()]["image"]
@@ -113,13 +105,13 @@ def load_images(
     """
     if name == DIGITS_DATA:
         return _assemble(name, {NO_SPLIT: _digits()}, "digits")
-    if not is_by_name_and_size(pinned):
+    if not is_by_name_and_size(pinned):  # Only such a fingerprint changes what is read.
         pinned = None
     data = _from_files(name, encoding, columns, pinned, unlabelled)
     if data is None:
-        data = _stored(name, "whole" if whole else "classes", unlabelled)
+        data = _from_parquet(name, "whole" if whole else "classes", unlabelled)
         if pinned not in (None, data.fingerprint) and not whole:  # The first release sampled with no regard to classes.
-            data = _stored(name, "shards", unlabelled)
+            data = _from_parquet(name, "shards", unlabelled)
     return _without_copies(data) if pinned is None else data
 
 
@@ -144,12 +136,12 @@ def _without_copies(data: ImageData) -> ImageData:
         train = everything.take(slice(count, None))
         test = everything.take(slice(count))
     else:
-        unseen = test.without(train.contents)
+        unseen = test.without(train.hashes)
         trained_on, test = len(test) - len(unseen), unseen
     repeats = len(data.train) + len(data.test) - len(train) - len(test) - trained_on
-    contents = [(split.contents.tolist(), split.labels.tolist()) for split in (train, test)]
+    contents = [(split.hashes.tolist(), split.labels.tolist()) for split in (train, test)]
     fingerprint = content_fingerprint(data.classes, contents)
-    earlier = {data.fingerprint: data.train.contents}
+    earlier = {data.fingerprint: data.train.hashes}
     notes = data.notes + copies_notes("images", repeats, trained_on, len(test))
     return replace(data, train=train, test=test, fingerprint=fingerprint, notes=notes, earlier_training=earlier)
 
@@ -161,44 +153,46 @@ def _from_files(
 
     A folder is read by its class folders, or else by a table in it, or else without classes.
     """
-    path, notes = Path(name), Notes(name, Path(name).name)
+    path, notes = Path(name), Notes(name)
     if path.is_file() and ending_of(path) != ".parquet":
         refuse_other_workbooks(path)
         if ending_of(path) not in RECORD_ENDINGS:
             raise InputError(f"{name} is not image data. Give class folders, a table of files, parquet or a hub id.")
-        return _listed(name, path.parent, table_listing(path, encoding, columns, notes), notes, unlabelled)
+        return _from_listing(
+            name, path.parent, listings.table_listing(path, encoding, columns, notes), notes, unlabelled
+        )
     if not path.is_dir():
         return None
     files = files_under(path, notes)
     chosen = {role: columns[role] for role in columns if role in IMAGE_ROLES}
-    on_classes, on_tables = deepcopy(notes), deepcopy(notes)  # Only the notes of the way that is taken are shown.
-    by_class = folder_listing(images_among(files, path, on_classes), path, on_classes, with_classes=True)
+    class_notes, table_notes = deepcopy(notes), deepcopy(notes)  # Only those of the way that is taken are shown.
+    by_class = folder_listing(readable_files(files, is_image, path, class_notes), path, class_notes, with_classes=True)
     if not by_class.splits and any(file.suffix == ".parquet" for file in files):
         return None
     if chosen or not by_class.has_classes:
-        if by_table := listing_inside(path, files, encoding, chosen, on_tables):
-            data = _listed(name, path, by_table, on_tables, unlabelled)
+        if by_table := listings.listing_inside(path, files, encoding, chosen, table_notes):
+            data = _from_listing(name, path, by_table, table_notes, unlabelled)
             if pinned in (None, data.fingerprint):  # The first release looked for no table in a folder.
                 return data
         elif chosen:
-            raise on_tables.refusal(f"--columns is given, but no table in {path} is read. Give the table itself.")
+            raise table_notes.refusal(f"--columns is given, but no table in {path} is read. Give the table itself.")
         else:
-            notes = on_tables
+            notes = table_notes
     if by_class.has_classes:
-        return _listed(name, path, by_class, on_classes, unlabelled)
-    if not (images := images_among(files, path, notes)):
+        return _from_listing(name, path, by_class, class_notes, unlabelled)
+    if not (images := readable_files(files, is_image, path, notes)):
         raise notes.refusal(f"{path} holds no parquet files and no images that can be read ({', '.join(ENDINGS)}).")
     listing = folder_listing(images, path, notes, with_classes=False)
     if not unlabelled:
         remedy = f"Lay it out as {path.name}/CLASS/*.jpg, or give a table of labels."
         raise notes.refusal(f"{path} has fewer than two class folders. {remedy}")
-    return _listed(name, path, listing, notes, unlabelled)
+    return _from_listing(name, path, listing, notes, unlabelled)
 
 
-def _listed(name: str, root: Path, listing: ImageListing, notes: Notes, unlabelled: bool) -> ImageData:
+def _from_listing(name: str, root: Path, listing: ImageListing, notes: Notes, unlabelled: bool) -> ImageData:
     """Return the images of a listing, under a fingerprint of their names and sizes."""
-    if unscaled := list(filter(has_open_scale, listing.files)):
-        notes.add(f"{OPEN_SCALE}: {relative_names(unscaled, root)}")
+    if unscaled := list(filter(has_unknown_range, listing.files)):
+        notes.add(f"{UNKNOWN_RANGE}: {relative_names(unscaled, root)}")
     labels, tables = {}, {}
     for split, images in listing.splits.items():
         labels[split] = [label for _, label in images]
@@ -213,11 +207,11 @@ def _listed(name: str, root: Path, listing: ImageListing, notes: Notes, unlabell
     return replace(data, notes=notes.sentences() + data.notes, labels_found_in=listing.found_in)
 
 
-def _stored(name: str, sampling: str, unlabelled: bool) -> ImageData:
+def _from_parquet(name: str, sampling: str, unlabelled: bool) -> ImageData:
     from prunelab.data.images.stored import stored_splits  # It imports `datasets`, which takes seconds.
 
     tables = stored_splits(name, sampling, SAMPLED_BYTES, unlabelled)
-    return _assemble(name, tables, digest([_content(table) for table in tables.values()]), unlabelled)
+    return _assemble(name, tables, digest([_sampled_fingerprint(table) for table in tables.values()]), unlabelled)
 
 
 def _table(cells: list[dict[str, Any]], labels: list[str]) -> Any:
@@ -237,7 +231,7 @@ def _digits() -> Any:
     return _table(cells, [str(label) for label in digits.target])
 
 
-def _content(table: Any) -> str:
+def _sampled_fingerprint(table: Any) -> str:
     """Return a digest of all labels and of a spread of the images, as release 0.2 fingerprinted a table."""
     spread = table[:: max(1, len(table) // 64)]["image"]
     return digest(_label_names(table), [cell and (cell["bytes"] or b"")[-256:].hex() for cell in spread])
@@ -278,7 +272,7 @@ def _assemble(name: str, tables: dict[str, Any], fingerprint: str, unlabelled: b
         images = ImageSplit(tables[split], rows, np.array(numbers), image_hashes(tables[split])[rows])
         # The shuffle is fixed, so that the first n rows are always a fair sample, and always the same one.
         splits.append(images.take(np.random.default_rng(0).permutation(len(images))))
-    train, test = splits if len(splits) == 2 else _divide(splits[0], max(1, len(classes)))
+    train, test = splits if len(splits) == 2 else _train_and_test(splits[0], max(1, len(classes)))
     return ImageData(name, list(classes), train, test, fingerprint, notes)
 
 
@@ -291,7 +285,7 @@ def _used_splits(name: str, usable: Sequence[str], present: Sequence[str]) -> tu
     return used, [note] if others else []
 
 
-def _divide(everything: ImageSplit, classes: int) -> list[ImageSplit]:
+def _train_and_test(everything: ImageSplit, classes: int) -> list[ImageSplit]:
     from sklearn.model_selection import train_test_split
 
     can_balance = np.unique_counts(everything.labels).counts.min() >= 2 and len(everything) * HELD_OUT_SHARE >= classes
@@ -312,8 +306,8 @@ class ImageScreener:
         kept, faults, start = np.ones(len(split), bool), list[str](), 0
         while start < len(split) and (needed := count - int(kept[:start].sum())) > 0:
             part = split.take(slice(start, start + min(needed, CHECKED_AT_ONCE)))
-            faults += self._check(part.take([key not in self._is_readable for key in part.contents.tolist()]))
-            kept[start : start + len(part)] = [self._is_readable[key] for key in part.contents.tolist()]
+            faults += self._check(part.take([key not in self._is_readable for key in part.hashes.tolist()]))
+            kept[start : start + len(part)] = [self._is_readable[key] for key in part.hashes.tolist()]
             start += len(part)
         if faults:
             more = f"; and {len(faults) - NAMED_ROWS:,} more" if len(faults) > NAMED_ROWS else ""
@@ -327,6 +321,6 @@ class ImageScreener:
         cells = split.cells()
         with ThreadPoolExecutor(READERS) as pool:
             faults = list(pool.map(fault_of, cells))
-        self._is_readable |= zip(split.contents.tolist(), (fault is None for fault in faults), strict=True)
+        self._is_readable |= zip(split.hashes.tolist(), (fault is None for fault in faults), strict=True)
         named = zip(cells, split.rows.tolist(), faults, strict=True)
         return [f"{short_name(cell, row)} ({fault})" for cell, row, fault in named if fault]

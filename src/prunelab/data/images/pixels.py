@@ -1,4 +1,4 @@
-"""One image file as upright 8-bit RGB."""
+"""Decode one image file as upright 8-bit RGB."""
 
 import io
 from contextlib import suppress
@@ -12,14 +12,14 @@ from prunelab.errors import InputError
 
 MAX_PIXELS = 100_000_000
 WHITES = (1, 255, 65535)
-OVERSHOOT = 0.1  # of the range, which resampling leaves in floats
-DARKEST = 1 / 16  # of white; an image that stays below it is on some other scale
-OPEN_SCALE = (
+OVERSHOOT = 0.1  # Resampling leaves floats up to this share outside their range.
+DARKEST = 1 / 16  # An image that stays below this share of white is on some other scale.
+UNKNOWN_RANGE = (
     "some images' type sets no value for white, so it is taken as 1, 255 or 65,535, whichever fits the image, "
     "or else as its highest value"
 )
 Cell = dict[str, Any] | None  # an image's bytes or its path, as `datasets` holds them
-# By EXIF orientation. ImageOps.exif_transpose also writes the tags back, and fails on any of an unusual type.
+# The keys are EXIF orientations. ImageOps.exif_transpose writes the tags back, and fails on any of an unusual type.
 TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -69,7 +69,7 @@ def _decoded(cell: Cell, *, is_trial: bool = False) -> Image.Image:
             image.draft(None, (1, 1))  # a JPEG is then read whole, but decoded at an eighth of its size
         upright = _upright(image)
         # convert() would clip 16-bit grey to white, and round floats to black.
-        if _has_open_scale(image):
+        if _has_unknown_range(image):
             upright = Image.fromarray(_scaled(np.nan_to_num(np.asarray(upright), posinf=0, neginf=0)))
         elif upright.mode.startswith("I"):
             upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
@@ -84,14 +84,14 @@ def _upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def has_open_scale(file: Path) -> bool:
+def has_unknown_range(file: Path) -> bool:
     if file.suffix.casefold() in (".tif", ".tiff"):
         with suppress(OSError, SyntaxError, ValueError, Image.DecompressionBombError), Image.open(file) as image:
-            return _has_open_scale(image)
+            return _has_unknown_range(image)
     return False  # one that cannot be read is named when it is used
 
 
-def _has_open_scale(image: Image.Image) -> bool:
+def _has_unknown_range(image: Image.Image) -> bool:
     # Pillow reads a 16-bit PGM as 32-bit integers too, but on a known scale.
     return image.mode == "F" or (image.mode == "I" and image.format != "PPM")
 

@@ -1,4 +1,4 @@
-"""Images that are stored as tables, on the hub or in parquet files, and a seeded sample of a set in many shards."""
+"""Load images that are stored in tables, on the hub or as parquet, and take a seeded sample of a very large set."""
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +17,13 @@ from pyarrow import parquet
 from scipy.stats import binomtest, chisquare
 
 from prunelab.data.contents import READERS, data_cache
-from prunelab.data.hub import arrow_cache, kept_tables
+from prunelab.data.hub import arrow_cache, cached_splits
 from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES
 from prunelab.errors import InputError
 from prunelab.files import digest, staged
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "category")
-UNFAIR_BELOW = 1e-3  # the chance that shuffled shards look so sorted
+SIGNIFICANCE = 1e-3  # Shards count as sorted by class below this p-value.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def stored_splits(name: str, sampling: str, size: int, unlabelled: bool) -> dict
 
     `sampling` is "whole", or else about `size` bytes are taken: as whole "shards", or with "classes" in proportion.
     """
-    splits = kept_tables(name, ["images", sampling, size], partial(_tables, name, sampling, size, unlabelled))
+    splits = cached_splits(name, ["images", sampling, size], partial(_tables, name, sampling, size, unlabelled))
     for split, table in splits.items():
         image, label = _columns(name, table.features, unlabelled)
         names = {image: "image", label: "label"} if label else {image: "image"}
@@ -92,7 +92,7 @@ def _sampled_split(files: Any, features: Any, label: str | None, size: int, cach
             if not _is_shuffled(sample, features[label]):
                 groups = _row_groups(files, label)
                 everything = Counter(_labels(groups))
-                if not _is_fair(Counter(sample), everything):
+                if not _is_representative(Counter(sample), everything):
                     _write(path, _stratified(groups, everything, len(sample) / everything.total()), features)
         if path.exists():
             return datasets.Dataset.from_file(str(path))
@@ -136,14 +136,14 @@ def _is_shuffled(labels: list[Any], kind: Any) -> bool:
         return False
     chance = sum((count / len(labels)) ** 2 for count in counts.values())
     agreeing = sum(a == b for a, b in pairwise(labels))
-    return binomtest(agreeing, len(labels) - 1, chance, alternative="greater").pvalue >= UNFAIR_BELOW
+    return binomtest(agreeing, len(labels) - 1, chance, alternative="greater").pvalue >= SIGNIFICANCE
 
 
-def _is_fair(sample: Counter[Any], everything: Counter[Any]) -> bool:
+def _is_representative(sample: Counter[Any], everything: Counter[Any]) -> bool:
     if len(everything) < 2 or len(sample) < len(everything):
         return len(everything) < 2
     expected = np.array(list(everything.values())) * sample.total() / everything.total()
-    return chisquare([sample[label] for label in everything], expected).pvalue >= UNFAIR_BELOW
+    return chisquare([sample[label] for label in everything], expected).pvalue >= SIGNIFICANCE
 
 
 def _stratified(groups: list[RowGroup], everything: Counter[Any], share: float) -> list[tuple[RowGroup, list[int]]]:
@@ -163,7 +163,7 @@ def _write(path: Path, parts: list[tuple[RowGroup, list[int]]], features: Any) -
         with _open(part[0].file) as stream:
             return parquet.ParquetFile(stream).read_row_group(part[0].number, list(features)).take(part[1])
 
-    with staged(path) as draft, ArrowWriter(features=features, path=str(draft)) as writer:
+    with staged(path) as temporary, ArrowWriter(features=features, path=str(temporary)) as writer:
         with ThreadPoolExecutor(READERS) as pool:
             for table in pool.map(read, parts):
                 writer.write_table(table)

@@ -1,4 +1,4 @@
-"""From an answer as it is written to the gold text: keys to options, yes or no, and worked solutions.
+"""Turn an answer as it is written into the gold text. It may be an option's key, yes or no, or a worked solution.
 
 The whole column decides how its answers are read, since one row often cannot.
 """
@@ -20,15 +20,14 @@ KEY = re.compile(
 KEY_AND_TEXT = re.compile(r"(?:option |choice )?\(?(?:[a-z]|\d\d?)(?:\)|[.:]\s|\s[-–]\s)\s*(.+)", re.DOTALL)
 SEVERAL_KEYS = re.compile(r"[a-z](?:\s*(?:[,;&/]|and)\s*[a-z])+")
 UNLABELLED = ("-1", "-1.0")
-SAME = {"true": "yes", "false": "no"}
-READINGS = {
+KEY_STYLES = {
     "text": "an option's text",
     "label": "an option's label",
     "from-0": "an option's place, counted from 0",
     "from-1": "an option's place, counted from 1",
 }
 FLAG = "--answer-key text|from-0|from-1"
-OUTWEIGHS = 5  # A reading that explains this many times as many rows makes the others mistakes.
+OUTWEIGHS = 5  # A key style that explains this many times as many rows makes the others mistakes.
 YES_NO = ("yes", "no")
 TRUTHS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 BOOLQ_LABELS = TRUTHS | {"1": "yes", "0": "no"}
@@ -38,18 +37,17 @@ MAX_PLAIN_WORDS = 3
 
 def resolve_keys(rows: Sequence[Row], layout: Layout, answer_key: str, notes: Notes) -> list[Row]:
     """Return the rows with an option's own text as each answer. Those that name no option are set aside."""
-    reading = None
+    style = None
     if not layout.has_only_wrong_options:
-        labelled = [row for row in rows if _needs_reading(row) and row.answers[0] not in UNLABELLED]
-        reading = _reading(labelled, layout, answer_key, notes) if labelled else _without_evidence(rows, answer_key)
-    is_keyed = reading not in (None, "text") and 2 * sum(any(row.options) for row in rows) > len(rows)
+        style = _key_style(list(filter(_may_hold_key, rows)), layout, answer_key, notes)
+    is_keyed = style not in (None, "text") and 2 * sum(any(row.options) for row in rows) > len(rows)
     resolved = []
     for row in rows:
         with notes.reading(row.location):
             if is_keyed and row.is_open and is_key(row.answers[0]):
                 raise BrokenRowError("the answer is a key, but the row has no options", "Fill them in.")
             if row.answers and any(row.options):
-                answers = row.answers if layout.has_only_wrong_options else _answers(row, reading, answer_key, notes)
+                answers = row.answers if layout.has_only_wrong_options else _answers(row, style, answer_key, notes)
                 row = _without_further_golds(replace(row, answers=answers), notes)
             resolved.append(row)
     return resolved
@@ -59,27 +57,19 @@ def is_key(answer: str) -> bool:
     return bool(KEY.fullmatch(answer.casefold()))
 
 
-def _needs_reading(row: Row) -> bool:
+def _may_hold_key(row: Row) -> bool:
     return bool(row.answers) and any(row.options) and not isinstance(row.answer_value, ClassLabel)
-
-
-def _without_evidence(rows: Sequence[Row], answer_key: str) -> str:
-    """Return the reading for a column of nothing but -1. That marks a withheld label, unless it is an option too."""
-    if answer_key != "auto":
-        return answer_key
-    is_text = all(_option_index(row, row.answers[0], "text") is not None for row in rows if _needs_reading(row))
-    return "text" if is_text else "from-0"
 
 
 def _loose(text: str) -> str:
     folded = " ".join(text.casefold().split()).removesuffix(".")
-    return SAME.get(folded, folded)
+    return TRUTHS.get(folded, folded)
 
 
-def _option_index(row: Row, answer: str, reading: str) -> int | None:
-    """Return the index of the option that an answer names under one reading."""
+def _option_index(row: Row, answer: str, style: str) -> int | None:
+    """Return the index of the option that an answer names under one key style."""
     options, folded = row.options, answer.casefold()
-    if reading == "text":
+    if style == "text":
         if answer in options:
             return options.index(answer)
         both = KEY_AND_TEXT.fullmatch(folded)
@@ -88,8 +78,8 @@ def _option_index(row: Row, answer: str, reading: str) -> int | None:
         return next((loose.index(text) for text in spellings if text and text in loose), None)
     match = KEY.fullmatch(folded)
     key = match[1] if match else folded
-    if reading != "label":
-        first = 1 if reading == "from-1" else 0
+    if style != "label":
+        first = 1 if style == "from-1" else 0
         index = int(key) - first if match and key.isdecimal() else -1
     elif key in row.labels and len(row.labels) == len(options):
         index = row.labels.index(key)
@@ -99,39 +89,44 @@ def _option_index(row: Row, answer: str, reading: str) -> int | None:
     return index if 0 <= index < len(options) and options[index] else None
 
 
-def _reading(rows: Sequence[Row], layout: Layout, answer_key: str, notes: Notes) -> str | None:
-    """Return the reading that explains the most rows, or None if the options seem to be the wrong ones only."""
-    indices = {reading: [_option_index(row, row.answers[0], reading) for row in rows] for reading in READINGS}
-    explained = {name: {row for row, index in enumerate(indices[name]) if index is not None} for name in READINGS}
+def _key_style(rows: Sequence[Row], layout: Layout, answer_key: str, notes: Notes) -> str | None:
+    """Return the key style that explains the most rows, or None if the options seem to be the wrong ones only."""
+    if all(row.answers[0] in UNLABELLED for row in rows):  # A -1 marks a withheld label, unless it is an option too.
+        if answer_key != "auto":
+            return answer_key
+        return "text" if all(_option_index(row, row.answers[0], "text") is not None for row in rows) else "from-0"
+    rows = [row for row in rows if row.answers[0] not in UNLABELLED]
+    indices = {style: [_option_index(row, row.answers[0], style) for row in rows] for style in KEY_STYLES}
+    explained = {name: {row for row, index in enumerate(indices[name]) if index is not None} for name in KEY_STYLES}
     if answer_key != "auto":
         return answer_key if answer_key != "text" or 2 * len(explained["text"]) > len(rows) else None
     if 2 * len(set().union(*explained.values())) <= len(rows):
         return None
-    best = [reading for reading in READINGS if len(explained[reading]) == max(map(len, explained.values()))]
+    best = [style for style in KEY_STYLES if len(explained[style]) == max(map(len, explained.values()))]
     if layout.counts_from_zero and "from-0" in best:
         best = ["from-0"]
     elif layout.has_key_column and best != ["text"]:
-        best = [reading for reading in best if reading != "text"]
-    reading = best[0]
-    rivals = [rival for rival in best if indices[rival] != indices[reading]]
-    if reading.startswith("from-"):
-        other = "from-1" if reading == "from-0" else "from-0"
-        if OUTWEIGHS * len(explained[other] - explained[reading]) > len(explained[reading] - explained[other]):
+        best = [style for style in best if style != "text"]
+    style = best[0]
+    rivals = [rival for rival in best if indices[rival] != indices[style]]
+    if style.startswith("from-"):
+        other = "from-1" if style == "from-0" else "from-0"
+        if OUTWEIGHS * len(explained[other] - explained[style]) > len(explained[style] - explained[other]):
             rivals.append(other)
     # A number among options that are quoted is more likely their index than their text.
     are_numbers = all(isinstance(row.answer_value, Number | int) and row.quoted_options for row in rows)
-    if rivals and (reading.startswith("from-") or (reading == "text" and are_numbers)):
-        first = next(row for row, a, b in zip(rows, indices[reading], indices[rivals[0]], strict=True) if a != b)
+    if rivals and (style.startswith("from-") or (style == "text" and are_numbers)):
+        first = next(row for row, a, b in zip(rows, indices[style], indices[rivals[0]], strict=True) if a != b)
         raise InputError(
             f"{notes.source}, {first.location}: answer {first.answers[0]} may count the options from 0 or from 1, "
             f"or be the answer itself. Say which with {FLAG}."
         )
-    if rivals or reading.startswith("from-"):
-        notes.add(f"each answer is taken as {READINGS[reading]}; {FLAG} says otherwise")
-    return reading
+    if rivals or style.startswith("from-"):
+        notes.add(f"each answer is taken as {KEY_STYLES[style]}; {FLAG} says otherwise")
+    return style
 
 
-def _answers(row: Row, reading: str | None, answer_key: str, notes: Notes) -> tuple[str, ...]:
+def _answers(row: Row, style: str | None, answer_key: str, notes: Notes) -> tuple[str, ...]:
     if isinstance(label := row.answer_value, ClassLabel):
         if len(label.name) > 1 and label.name in row.options:
             return (label.name,)
@@ -140,27 +135,27 @@ def _answers(row: Row, reading: str | None, answer_key: str, notes: Notes) -> tu
         raise BrokenRowError("the answer names none of the options", "Mend the answer, or add the option.")
     first = row.answers[0]
     if first in UNLABELLED and answer_key != "text":
-        is_text = first in row.options if reading == "text" else reading is None and _could_be_text(first, row.options)
+        is_text = first in row.options if style == "text" else style is None and _could_be_text(first, row.options)
         return row.answers if is_text else ()
-    options = {answer: _option(row, answer, reading, answer_key) for answer in row.answers}
+    options = {answer: _option(row, answer, style, answer_key) for answer in row.answers}
     if any(options.values()):
         # Beside an option's text, the others are its other spellings. Beside a key, they are keys to nothing.
         spellings = [answer for answer, option in options.items() if not option and not is_key(answer)]
         return tuple(dict.fromkeys([*filter(None, options.values()), *spellings]))
-    if reading or not (answer_key == "text" or _could_be_text(first, row.options)):
+    if style or not (answer_key == "text" or _could_be_text(first, row.options)):
         raise BrokenRowError("the answer names none of the options", f"Mend it, or say what it is with {FLAG}.")
     notes.add("the answer is not among the options, so these are taken as the wrong ones", row.location)
     return row.answers
 
 
-def _option(row: Row, answer: str, reading: str | None, answer_key: str) -> str | None:
+def _option(row: Row, answer: str, style: str | None, answer_key: str) -> str | None:
     """Return the option that an answer names. Texts may mix with letters, but not with numbers: that is a guess."""
     if answer_key == "text":
         tried = ["text"]
     elif any(map(str.isdecimal, answer)) and is_key(answer):
-        tried = [reading or "text"]
+        tried = [style or "text"]
     else:
-        tried = ["text", "label"] if reading in (None, "text") else ["label", "text"]
+        tried = ["text", "label"] if style in (None, "text") else ["label", "text"]
     indices = (_option_index(row, answer, name) for name in tried)
     return next((row.options[index] for index in indices if index is not None), None)
 
@@ -200,21 +195,21 @@ def with_yes_no(rows: Sequence[Row], layout: Layout, notes: Notes) -> list[Row]:
             notes.add("the label 1 is taken as yes and 0 as no, as in BoolQ")
 
     def truth(row: Row) -> str | None:
-        said = {truths.get(answer.casefold().removesuffix(".")) for answer in row.answers}
-        return said.pop() if len(said) == 1 else None
+        meanings = {truths.get(answer.casefold().removesuffix(".")) for answer in row.answers}
+        return meanings.pop() if len(meanings) == 1 else None
 
     open_rows = [row for row in rows if row.is_open]
-    said = list(filter(None, map(truth, open_rows)))
+    golds = list(filter(None, map(truth, open_rows)))
     others = {row.answers[0] for row in open_rows if not truth(row)}
-    changed, has_both = [], len(set(said)) == 2
+    has_both = len(set(golds)) == 2
+    changed = []
     for row in rows:
+        gold = truth(row) if row.is_open else None
         # Among other answers, a span of a passage or a lone "No" (nobelium) is a text like them.
         among_others = has_both and isinstance(row.answer_value, str)
-        if not row.is_open:
-            changed.append(row)
-        elif (gold := truth(row)) and (not others or among_others or isinstance(row.answer_value, bool)):
+        if gold and (not others or among_others or isinstance(row.answer_value, bool)):
             changed.append(replace(row, answers=(gold,), options=YES_NO))
-        elif len(others) == 1 and 2 * len(said) > len(open_rows) and not gold:
+        elif row.is_open and not gold and len(others) == 1 and 2 * len(golds) > len(open_rows):
             notes.set_aside(row.location, UnusableRowError("the answer is neither yes nor no", "Give it options."))
         else:
             changed.append(row)
@@ -256,9 +251,10 @@ def with_final_answers(rows: Sequence[Row], suite: str, notes: Notes) -> list[tu
     """Return each row with its suite. The gold of a worked solution is its final answer alone."""
     finals = [list(filter(None, map(_final_answer, row.answers))) for row in rows]
     mostly = 2 * sum(map(bool, finals)) > sum(bool(row.answers) for row in rows)
-    worked, others = suite, suite
+    worked = others = suite
     if suite == "auto":
-        worked, others = "reasoning", "reasoning" if mostly else "answers"
+        worked = "reasoning"
+        others = "reasoning" if mostly else "answers"
     suited = []
     for row, final in zip(rows, finals, strict=True):
         if final and row.answers[0] not in row.options:

@@ -1,12 +1,13 @@
-"""All that a probe's --data holds: questions with answers, and prompts without."""
+"""Load all that a probe's --data holds: questions with answers, and prompts without."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from prunelab.data.hub import NotCachedError
 from prunelab.data.notes import Notes
 from prunelab.data.questions.prompts import Prompt, holds_prompts, read_prompts
-from prunelab.data.questions.reading import Question, QuestionSet, free_id, question_sets, read_questions, with_layout
-from prunelab.data.questions.sources import NotCachedError, ReadSettings, parts_of, source_names
+from prunelab.data.questions.reading import QuestionSet, free_id, question_sets, read_questions, with_layout
+from prunelab.data.questions.sources import ReadSettings, parts_of, source_names
 from prunelab.specs.jobs import ProbeSpec
 
 
@@ -18,15 +19,6 @@ class ProbeData:
     not_cached: list[str]  # the sources that are missing from all this, since nothing was to be downloaded
 
 
-@dataclass(frozen=True)
-class SourceData:
-    """What one --data entry holds, before its ids are made unique."""
-
-    questions: list[Question]
-    prompts: list[Prompt]
-    notes: list[str]
-
-
 def load_probe_data(spec: ProbeSpec) -> ProbeData:
     return load_sources(spec.data, settings_of(spec))
 
@@ -36,29 +28,22 @@ def settings_of(spec: ProbeSpec) -> ReadSettings:
 
 
 def load_sources(sources: Sequence[str], settings: ReadSettings = ReadSettings()) -> ProbeData:  # noqa: B008 (frozen)
-    read, not_cached = [], []
+    """Read the --data entries, and make the ids of their questions and prompts unique."""
+    questions, sentences, not_cached = [], [], []
+    prompts: dict[str, Prompt] = {}
     for source, name in zip(sources, source_names(sources), strict=True):
+        notes = Notes(source, name)
         try:
-            read.append(read_source(source, name, settings))
+            parts = parts_of(source, settings, notes)
         except NotCachedError:
             not_cached.append(name)
-    return replace(merge_sources(read), not_cached=not_cached)
-
-
-def read_source(source: str, name: str, settings: ReadSettings) -> SourceData:
-    notes, questions, prompts = Notes(source, name), [], []
-    for part, layout in map(with_layout, parts_of(source, settings, notes)):
-        if holds_prompts(part, layout, settings.suite):
-            prompts += read_prompts(part, layout, settings.suite, notes)
-        else:
-            questions += read_questions(part, layout, settings, notes)
-    return SourceData(questions, prompts, notes.sentences())
-
-
-def merge_sources(sources: Sequence[SourceData]) -> ProbeData:
-    prompts: dict[str, Prompt] = {}
-    for prompt in (prompt for source in sources for prompt in source.prompts):
-        name = free_id(prompt.id, prompts, len(prompts) + 1)
-        prompts[name] = replace(prompt, id=name)
-    questions = question_sets(question for source in sources for question in source.questions)
-    return ProbeData(questions, list(prompts.values()), [note for source in sources for note in source.notes], [])
+            continue
+        for part, layout in map(with_layout, parts):
+            if holds_prompts(part, layout, settings.suite):
+                for prompt in read_prompts(part, layout, settings.suite, notes):
+                    unique = free_id(prompt.id, prompts)
+                    prompts[unique] = replace(prompt, id=unique)
+            else:
+                questions += read_questions(part, layout, settings, notes)
+        sentences += notes.sentences()
+    return ProbeData(question_sets(questions), list(prompts.values()), sentences, not_cached)

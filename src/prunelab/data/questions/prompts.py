@@ -1,6 +1,6 @@
-"""Prompts without answers, from a source's records."""
+"""Read prompts without answers from a source's records."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prunelab.data import chat
@@ -11,7 +11,7 @@ from prunelab.data.questions.reading import check_layout
 from prunelab.data.questions.rows import Layout, fields_of, passage_and_question, prompt_columns
 from prunelab.data.questions.sources import SourcePart
 from prunelab.data.tables import records as tables
-from prunelab.data.tables.records import MAX_TEXT_CHARS, Record, columns_of, plain, text_of
+from prunelab.data.tables.records import MAX_TEXT_CHARS, Record, cells_in, columns_of, plain, text_of
 from prunelab.errors import InputError
 
 IMAGE_KEYS = ("image", "images")
@@ -44,15 +44,15 @@ def holds_prompts(part: SourcePart, layout: Layout, suite: str) -> bool:
         return True
     # An unknown column may be the answer under another name.
     unknown = [*layout.unused, *(column for column, role in layout.guessed.items() if role == "passage")]
-    return layout.has("question") and not unknown and "answer" not in part.columns
+    return layout.has("question") and not unknown and "answer" not in part.chosen
 
 
 def _prompt_columns(part: SourcePart, layout: Layout) -> list[str]:
     """Return the columns that hold prompts. A `text` beside a question is rather its passage."""
-    columns = prompt_columns(columns_of(part.records), part.columns)
+    columns = prompt_columns(columns_of(part.records), part.chosen)
     if not layout.has("question") or layout.has("prompt"):
         return columns
-    if "question" in part.columns:
+    if "question" in part.chosen:
         return []
     return [column for column in columns if plain(column) in (*chat.CHAT_KEYS, "prompt", "turns")]
 
@@ -60,43 +60,37 @@ def _prompt_columns(part: SourcePart, layout: Layout) -> list[str]:
 def read_prompts(part: SourcePart, layout: Layout, suite: str, notes: Notes) -> list[Prompt]:
     tables.refuse_if_many(notes.source, len(part.records))
     columns = columns_of(part.records)
-    if candidates := _prompt_columns(part, layout):
-        used = set(layout.named("id"))
-        prompts = _prompts(part.records, layout, lambda record: _conversation(record, candidates, used, notes), notes)
-        notes.unused(columns, used)
-        return prompts
-    if columns and not layout.has("question"):
-        remedy = "Name it with --columns prompt=NAME."
-        raise InputError(f"{notes.source}, {part.records[0].location}: no prompt among {shown(columns)}. {remedy}")
-    if suite == "auto":
-        notes.add("there is no answer column, so the questions are asked as prompts")
-    check_layout(part, layout, ["question", *part.columns.keys() & {"passage"}], notes)
-    notes.unused(column for column in columns if layout.roles.get(column) not in ("id", "passage", "question"))
-
-    def asked(record: Record) -> list[Message]:
-        texts = passage_and_question(fields_of(record, layout))
-        return [Message(role="user", content="\n\n".join(filter(None, texts)))]
-
-    return _prompts(part.records, layout, asked, notes)
-
-
-def _prompts(
-    records: Sequence[Record], layout: Layout, messages_of: Callable[[Record], list[Message]], notes: Notes
-) -> list[Prompt]:
+    candidates = _prompt_columns(part, layout)
+    if not candidates:  # The questions are asked, each after its passage.
+        if columns and not layout.has("question"):
+            remedy = "Name it with --columns prompt=NAME."
+            raise InputError(f"{notes.source}, {part.records[0].location}: no prompt among {shown(columns)}. {remedy}")
+        if suite == "auto":
+            notes.add("there is no answer column, so the questions are asked as prompts")
+        check_layout(part, layout, ["question", *part.chosen.keys() & {"passage"}], notes)
+        notes.unused(column for column in columns if layout.roles.get(column) not in ("id", "passage", "question"))
     prompts = []
-    for number, record in enumerate(records, 1):
+    id_columns = layout.named("id")
+    used = set(id_columns)
+    for number, record in enumerate(part.records, 1):
         with notes.reading(record.location):
-            messages = messages_of(record)
+            if candidates:
+                messages = _conversation(record, candidates, used, notes)
+            else:
+                texts = passage_and_question(fields_of(record, layout))
+                messages = [Message(role="user", content="\n\n".join(filter(None, texts)))]
             end = max((count for count, turn in enumerate(messages, 1) if turn["role"] == "user"), default=0)
             if not end or not messages[end - 1]["content"]:
                 raise UnusableRowError("the prompt is empty", "Give it a user's message, or remove the row.")
             if sum(len(turn["content"]) for turn in messages[:end]) > MAX_TEXT_CHARS:
                 raise BrokenRowError(f"the prompt is over the limit of {MAX_TEXT_CHARS:,} characters", "Shorten it.")
-            name = next((text_of(value) for column, value in record.pairs if layout.roles.get(column) == "id"), "")
+            name = text_of(next(cells_in([record], id_columns), ""))
             if end < len(messages):
                 notes.add(REPLY_DROPPED, record.location)
             prompts.append(Prompt(name or str(number), tuple(messages[:end]), notes.name))
     notes.refuse_if_too_few(len(prompts))
+    if candidates:
+        notes.unused(columns, used)
     return prompts
 
 
@@ -108,7 +102,7 @@ def _conversation(record: Record, candidates: Sequence[str], used: set[str], not
     if column is None:
         return []
     if any(fields.get(key) for key in IMAGE_KEYS):
-        raise chat.not_text()
+        raise chat.not_text_error()
     name, value = plain(column), values[column]
     read: list[tuple[str, ...]] = [chat.SYSTEM_KEYS]
     if name == "turns" and isinstance(value, str) and value.startswith("["):
@@ -121,7 +115,7 @@ def _conversation(record: Record, candidates: Sequence[str], used: set[str], not
         messages = [Message(role="user", content=text_of(next(iter(value), "")))]
     elif name == "instruction":
         messages = chat.alpaca_messages(text_of(value), fields)
-        read = [*read, chat.INPUT_KEYS, chat.OUTPUT_KEYS]
+        read += [chat.INPUT_KEYS, chat.OUTPUT_KEYS]
     else:
         messages = [Message(role="user", content=text_of(value))]
     names = {next((key for key in keys if key in fields), None) for keys in read}

@@ -1,11 +1,10 @@
-"""Questions with gold answers, from a source's records."""
+"""Read questions with gold answers from a source's records."""
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
 
 from prunelab.data.notes import Notes, shown
 from prunelab.data.overlap import normalised
@@ -53,16 +52,6 @@ class QuestionSet:
     suite: str = "answers"
 
 
-def load_questions(entries: Sequence[str], **options: Any) -> list[QuestionSet]:
-    """Return the question sets in these --data entries, read with the `options` of ReadSettings. Refuse prompts."""
-    settings, questions = ReadSettings(**options), []
-    for source, name in zip(entries, sources.source_names(entries), strict=True):
-        notes = Notes(source, name)
-        for part in sources.parts_of(source, settings, notes):
-            questions += read_questions(*with_layout(part), settings, notes)
-    return question_sets(questions)
-
-
 def question_sets(questions: Iterable[Question]) -> list[QuestionSet]:
     """Group the questions by language and suite, and make their ids unique within each language."""
     taken: dict[str, set[str]] = {}
@@ -71,7 +60,7 @@ def question_sets(questions: Iterable[Question]) -> list[QuestionSet]:
     for question in questions:
         ids = taken.setdefault(question.language, set())
         key = (question.language, question.suite)
-        name = free_id(question.id, ids, len(ids) + 1)
+        name = free_id(question.id, ids)
         ids.add(name)
         answerable = sets.setdefault(key, [])
         if question.answers:
@@ -81,8 +70,9 @@ def question_sets(questions: Iterable[Question]) -> list[QuestionSet]:
     return [QuestionSet(key[0], group, unanswerable[key], key[1]) for key, group in sets.items() if group]
 
 
-def free_id(name: str, taken: Container[str], number: int) -> str:
-    free = name
+def free_id(name: str, taken: Collection[str]) -> str:
+    """Return the id, with a number after it if it is taken."""
+    free, number = name, len(taken) + 1
     while free in taken:
         free, number = f"{name}#{number}", number + 1
     return free
@@ -91,9 +81,9 @@ def free_id(name: str, taken: Container[str], number: int) -> str:
 def with_layout(part: SourcePart) -> tuple[SourcePart, Layout]:
     records = list(map(without_nesting, part.records))
     columns = columns_of(records)
-    layout = layout_of(columns, part.columns)
+    layout = layout_of(columns, part.chosen)
     if misnamed := _misnamed(records, layout):
-        rest = layout_of([column for column in columns if column not in misnamed], part.columns)
+        rest = layout_of([column for column in columns if column not in misnamed], part.chosen)
         layout = replace(rest, unused=[*rest.unused, *misnamed])
     return replace(part, records=records), layout
 
@@ -125,7 +115,7 @@ def check_layout(part: SourcePart, layout: Layout, wanted: Iterable[str], notes:
             if role == "answer":
                 flags += ", or give --suite prompts to ask the questions without answers"
             elif role == "question":
-                has_prompts = prompt_columns(columns, part.columns)
+                has_prompts = prompt_columns(columns, part.chosen)
                 flags += ". Prompts have no answers to judge" if has_prompts else ", or --columns prompt=NAME"
             first = part.records[0].location
             raise InputError(f"{notes.source}, {first}: no {role} among {shown(columns)}. Name it with {flags}.")
@@ -135,7 +125,7 @@ def check_layout(part: SourcePart, layout: Layout, wanted: Iterable[str], notes:
 
 def read_questions(part: SourcePart, layout: Layout, settings: ReadSettings, notes: Notes) -> list[Question]:
     """Return the part's questions, including those with no answer, which a QuestionSet counts."""
-    check_layout(part, layout, ["question", "answer", *part.columns], notes)
+    check_layout(part, layout, ["question", "answer", *part.chosen], notes)
     notes.unused(layout.unused)
     rows = read_rows(part.records, layout, notes)
     rows = with_yes_no(resolve_keys(rows, layout, settings.answer_key, notes), layout, notes)
@@ -148,14 +138,14 @@ def read_questions(part: SourcePart, layout: Layout, settings: ReadSettings, not
             f"{notes.source} holds no question with an answer. Give a file or a split that has answers, "
             "or --suite prompts to ask the questions without them."
         )
-    said = [row.language or _language_in_id(row.id) or part.language for row, _ in suited]
+    stated = [row.language or _language_in_id(row.id) or part.language for row, _ in suited]
     named = None
-    if part.file and not all(said):
+    if part.file and not all(stated):
         named = sources.language_in_name(part.file, [row.passage[:200] + row.question for row, _ in suited], notes)
     questions = []
     seen = set()
     has_passages = any(row.passage for row, _ in suited)
-    for (row, suite), language in zip(suited, said, strict=True):
+    for (row, suite), language in zip(suited, stated, strict=True):
         code = sources.language_code(language or named or UNKNOWN_LANGUAGE)
         options = tuple(filter(None, row.options))
         if not row.answers:

@@ -1,4 +1,4 @@
-"""One record as a question, its answers and its options, all as written. Keys are resolved later, by the column."""
+"""Find each column's role, and read a record's question, answers and options as they are written."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,16 +8,8 @@ from string import ascii_lowercase
 from typing import Any
 
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
-from prunelab.data.tables.records import (
-    MAX_TEXT_CHARS,
-    Record,
-    cells_in,
-    columns_named,
-    parse_cell,
-    plain,
-    plain_keys,
-    text_of,
-)
+from prunelab.data.tables import records as tables
+from prunelab.data.tables.records import MAX_TEXT_CHARS, Record, columns_named, parse_cell, plain, plain_keys, text_of
 
 USUAL_NAMES = {
     "id": ("id", "qid", "questionid"),
@@ -201,8 +193,8 @@ def passage_and_question(fields: dict[str, Any]) -> tuple[str, str]:
 
 
 def read_rows(records: Sequence[Record], layout: Layout, notes: Notes) -> list[Row]:
-    cells = cells_in(records, layout.named("options"))
-    divided = any(isinstance(cell, str) and re.search("[|;\n]", cell) for cell in cells)
+    cells = tables.cells_in(records, layout.named("options"))
+    has_separators = any(isinstance(cell, str) and re.search("[|;\n]", cell) for cell in cells)
     rows = []
     for number, record in enumerate(records, 1):
         with notes.reading(record.location):
@@ -211,8 +203,8 @@ def read_rows(records: Sequence[Record], layout: Layout, notes: Notes) -> list[R
             value, listed = fields.get("answer"), fields.get("options")
             is_impossible = str(fields.get("impossible")).casefold() == "true"
             answers = () if is_impossible else tuple(dict.fromkeys(_texts(value, notes)))
-            options, labels = _listed_options(listed, answers, divided, notes)
-            if not any(options):
+            options, labels = _listed_options(listed, answers, has_separators, notes)
+            if not any(options):  # Each option may have a column of its own.
                 single = [pair for pair in record.pairs if layout.roles.get(pair[0]) == "option"]
                 options = [text_of(cell) for _, cell in single]
                 labels = [option_label(name) for name, _ in single]
@@ -254,8 +246,8 @@ def _answer_fields(value: dict[str, Any], notes: Notes) -> list[Any]:
     return list(value.values())
 
 
-def _listed_options(value: Any, answers: Sequence[str], divided: bool, notes: Notes) -> Options:
-    """Return the options in one cell. `divided` says whether the column has any separator other than a comma."""
+def _listed_options(value: Any, answers: Sequence[str], has_separators: bool, notes: Notes) -> Options:
+    """Return the options in one cell. `has_separators` says whether the column has any but the comma."""
     if isinstance(value, str) and re.fullmatch(r'\[[-\d.,\s]+\]|\{\s*".*\}', value.strip(), re.DOTALL):
         value = parse_cell(value, "the options look like JSON but are not", "Separate them with |.")
     value = _parsed(value)
@@ -270,16 +262,16 @@ def _listed_options(value: Any, answers: Sequence[str], divided: bool, notes: No
     if isinstance(value, list):
         labels = [option.get("label") for option in value if isinstance(option, dict)]
         return list(map(_one_option, value)), [plain(text_of(label)) for label in labels]
-    return _split(text_of(value), answers, divided, notes), []
+    return _split(text_of(value), answers, has_separators, notes), []
 
 
 def _one_option(value: Any) -> str:
     fields = plain_keys(value) if isinstance(value, dict) else {}
-    return text_of(next((fields[key] for key in ("text", "value", "option", "choice") if key in fields), value))
+    return text_of(tables.first_field(fields, ("text", "value", "option", "choice"), value))
 
 
-def _split(cell: str, answers: Sequence[str], divided: bool, notes: Notes) -> list[str]:
-    separator = next((mark for mark in "|;\n" if mark in cell), "|" if divided else ",")
+def _split(cell: str, answers: Sequence[str], has_separators: bool, notes: Notes) -> list[str]:
+    separator = next((mark for mark in "|;\n" if mark in cell), "|" if has_separators else ",")
     options = [option.strip() for option in cell.split(separator)]
     if separator == "," and len(options) > 1:
         if not set(answers) & set(options):

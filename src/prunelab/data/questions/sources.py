@@ -1,9 +1,8 @@
-"""From a --data entry to its records, whether it is a file, a hub id or a set known by name."""
+"""Read the records of a --data entry, whether it is a file, a hub id or a set known by name."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,29 +10,18 @@ from typing import Any
 from prunelab.data import hub
 from prunelab.data.notes import BrokenRowError, Notes
 from prunelab.data.questions.rows import layout_of, prompt_columns, usual_role
+from prunelab.data.tables import records as tables
 from prunelab.data.tables.reader import TABLE_ENDINGS, WORKBOOK_ENDINGS, file_records, line_records
-from prunelab.data.tables.records import (
-    MAX_FILE_MIB,
-    Record,
-    columns_of,
-    ending_of,
-    labelled_records,
-    plain,
-    refuse_if_many,
-)
+from prunelab.data.tables.records import MAX_FILE_MIB, Record, columns_of, ending_of, plain
 from prunelab.data.tables.separated import header_where, without_header
 from prunelab.errors import InputError, unknown_name
-from prunelab.files import read_json, read_text
+from prunelab.files import read_text
 from prunelab.specs.choices import BUILT_IN, LANGUAGES, QUESTION_SETS
 
 BUILT_IN_QUESTIONS = Path(__file__).parents[1] / "builtin" / "questions.json"
 CODES = {name: code for code, name in LANGUAGES.items()} | {code: code for code in LANGUAGES}
 OTHER_SCRIPTS = ("ar", "bn", "el", "hi", "ko", "ru", "te", "th", "zh")
 MAX_NESTING = 8
-
-
-class NotCachedError(InputError):
-    """A hub source would have to be downloaded."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +39,7 @@ class SourcePart:
     """A source's records: all of them, or those of one language."""
 
     records: list[Record]
-    columns: Mapping[str, str]
+    chosen: Mapping[str, str]  # the column that --columns names for each role
     language: str | None
     file: Path | None = None  # whose name may tell the language
 
@@ -123,20 +111,12 @@ def _hub_records(name: str, config: str | None, settings: ReadSettings, notes: N
         split = hub.preferred_split(splits, ["validation", "test"])
         return {split: splits[split]}
 
-    part = ["questions", config]
-    ((split, rows),) = (hub.kept_tables(name, part, load) if settings.download else _cached_tables(name, part)).items()
-    if notes and split != "asked":  # under which the first release kept any split
+    ((split, rows),) = hub.cached_splits(name, ["questions", config], load, settings.download).items()
+    if notes and split != "asked":  # The first release cached any split under that name.
         notes.add(f"its split {split} is read")
     if not layout_of(rows.column_names, settings.columns).has("answer"):
-        refuse_if_many(name, len(rows))
-    return labelled_records(rows, hub.declared_classes(rows))
-
-
-def _cached_tables(name: str, part: Any) -> dict[str, Any]:
-    """Return what an earlier run cached, without a request to the hub."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return hub.tables_in(read_json(hub.Kept(name, part).path)["value"])
-    raise NotCachedError(f"{name} is no file, and is not cached.")
+        tables.refuse_if_many(name, len(rows))
+    return tables.labelled_records(rows, hub.declared_classes(rows))
 
 
 def _file_records(path: Path, encoding: str, columns: Mapping[str, str], notes: Notes) -> list[Record]:

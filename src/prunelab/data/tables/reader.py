@@ -1,5 +1,6 @@
-"""The one reader of tables: from separated text, a workbook, JSON or parquet to records."""
+"""Read any table as records, whether it is separated text, a workbook, JSON or parquet."""
 
+import codecs
 import gzip
 import io
 import json
@@ -42,7 +43,7 @@ def file_records(
     refuse_other_workbooks(path)
     ending = ending_of(path)
     if ending == ".parquet":
-        return _parquet_records(path) if from_json else records.unnested(_parquet_records(path))
+        return _parquet_records(path) if from_json else list(map(records.unnested, _parquet_records(path)))
     if ending in WORKBOOK_ENDINGS:
         tables = separated.sheet_tables(path, notes)
     else:
@@ -53,7 +54,7 @@ def file_records(
             values = _json_values(text, path)
             if from_json:
                 return [record for location, value in values for record in from_json(location, value)]
-            return records.unnested(_flat_json_records(values, path))
+            return list(map(records.unnested, _flat_json_records(values, path)))
         tables = separated.text_tables(text, path)
     attempts = (rule(tables, notes) for rule in headers)
     return next((rows for rows in attempts if rows is not None), None)
@@ -86,8 +87,17 @@ def listed_files(
     return rows, roles
 
 
-def is_text_table(path: Path) -> bool:
-    return ending_of(path) not in (*WORKBOOK_ENDINGS, ".parquet")
+def refuse_bare_encoding(files: Iterable[Path], encoding: str, root: Path) -> None:
+    """Refuse an --encoding that names no file and would apply to several, since a wrong one garbles text silently."""
+    named = ",".join(part for part in encoding.split(",") if "=" in part)
+    texts = [file for file in files if ending_of(file) not in (*WORKBOOK_ENDINGS, ".parquet")]
+    reached = [file for file in texts if encoding_of(file, f"{named},?") == "?"]
+    bare = encoding_of(reached[0], encoding) if len(reached) > 1 else "utf-8"
+    if codecs.lookup(bare).name not in ("utf-8", "utf-8-sig"):
+        raise InputError(
+            f"--encoding {bare} would apply to {len(reached):,} files in {root}. Name those that are not UTF-8, as in "
+            f"--encoding {reached[0].name}={bare}, or all of them with --encoding {root.resolve().name}={bare}."
+        )
 
 
 def refuse_other_workbooks(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""A table's records, their values as text, and finding the column that has a role by its name."""
+"""Hold a table's rows as records, turn their values into text, and find a column's role by its name."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from typing import Any
 
 from prunelab.data.notes import BrokenRowError, shown
 from prunelab.errors import InputError, unknown_name
-from prunelab.files import is_utf8
+from prunelab.files import Json, is_utf8
 
 MAX_FILE_MIB = 256
 MAX_ROWS = 1_000_000
@@ -59,6 +59,11 @@ def plain(name: str) -> str:
 
 def plain_keys(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {plain(key): value for key, value in fields.items()}
+
+
+def first_field(fields: Mapping[str, Any], names: Iterable[str], default: Any = None) -> Any:
+    """Return the value under the first of the `names` that the fields have."""
+    return next((fields[name] for name in names if name in fields), default)
 
 
 def text_of(value: Any) -> str:
@@ -112,8 +117,8 @@ def parse_cell(text: str, cause: str, remedy: str = "Use double quotes.") -> Any
         raise BrokenRowError(cause, remedy) from None
 
 
-def labelled_records(rows: Iterable[Mapping[str, Any]], classes: Mapping[str, Sequence[str]]) -> list[Record]:
-    """Return the rows as records, with a ClassLabel for each number in a column that declares its `classes`."""
+def labelled_records(rows: Iterable[Json], classes: Mapping[str, Sequence[str]], step: int = 1) -> list[Record]:
+    """Return the rows, which stand `step` apart in their table, as records. Declared `classes` become ClassLabels."""
 
     def labelled(column: str, value: Any) -> Any:
         if column in classes and isinstance(value, list):
@@ -123,22 +128,20 @@ def labelled_records(rows: Iterable[Mapping[str, Any]], classes: Mapping[str, Se
         return ClassLabel(value, classes[column][value]) if 0 <= value < len(classes[column]) else None
 
     return [
-        Record(f"row {number}", [(column, labelled(column, value)) for column, value in row.items()])
-        for number, row in enumerate(rows, 1)
+        Record(f"row {1 + index * step}", [(column, labelled(column, value)) for column, value in row.items()])
+        for index, row in enumerate(rows)
     ]
 
 
-def unnested(records: Iterable[Record]) -> list[Record]:
+def unnested(record: Record) -> Record:
     """Turn an object's fields into columns, such as the `translation.de` of the hub's translation sets."""
-
-    def spread(record: Record) -> Iterator[tuple[str, Any]]:
-        for column, value in record.pairs:
-            if isinstance(value, dict):
-                yield from ((f"{column}.{key}", field) for key, field in value.items())
-            else:
-                yield column, value
-
-    return [Record(record.location, list(spread(record)), record.fault) for record in records]
+    pairs: list[tuple[str, Any]] = []
+    for column, value in record.pairs:
+        if isinstance(value, dict):
+            pairs += [(f"{column}.{key}", field) for key, field in value.items()]
+        else:
+            pairs.append((column, value))
+    return Record(record.location, pairs, record.fault)
 
 
 def columns_named(columns: Sequence[str], names: Iterable[str]) -> list[str]:

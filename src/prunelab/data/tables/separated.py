@@ -1,4 +1,4 @@
-"""Records from separated text and from spreadsheets. Every value stays text."""
+"""Find the header of separated text or a spreadsheet, and read its rows. Every value stays text."""
 
 import csv
 import datetime
@@ -20,7 +20,7 @@ from prunelab.errors import InputError
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
-HEADER_WITHIN = 30  # rows
+HEADER_WITHIN = 30  # A header is sought in this many rows.
 MAX_CELL_CHARS = 1 << 24
 MAX_SHEET_CELLS = 20_000_000
 Row = tuple[int, list[str]]  # its first line, and its cells
@@ -30,7 +30,7 @@ Row = tuple[int, list[str]]  # its first line, and its cells
 class TextTable:
     """One way to see a file as rows: split at one separator, or one of its sheets."""
 
-    top: list[Row]
+    top: list[Row]  # the first rows, among which the header is sought
     rows_from: Callable[[int], Iterable[Row]]
     lines_from: Callable[[int], Iterable[Row]]  # not split, since in a single column a comma is the text's own
     unit: str = "line"
@@ -64,12 +64,12 @@ def text_tables(text: str, path: Path) -> list[TextTable]:
             remedy = "Close the quote, and double each quote inside it."
             raise InputError(f"{path}, line {line}: {error}. {remedy}") from error
 
-    def table(delimiter: str) -> TextTable:
+    tables = []
+    for delimiter in DELIMITERS:
         top = list(islice(rows(delimiter, 1), HEADER_WITHIN))
-        rows_from = partial(rows, strict=delimiter != "\t")
-        return TextTable(top, partial(rows_from, delimiter), partial(rows, NO_DELIMITER), delimiter=delimiter)
-
-    return [table(delimiter) for delimiter in DELIMITERS]
+        rows_from = partial(rows, delimiter, strict=delimiter != "\t")
+        tables.append(TextTable(top, rows_from, partial(rows, NO_DELIMITER), delimiter=delimiter))
+    return tables
 
 
 def header_where(is_header: Callable[[list[str]], bool], *, widest: bool = False) -> HeaderRule:

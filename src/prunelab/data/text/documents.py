@@ -1,4 +1,4 @@
-"""The text in a user's file or folder, or in one record of a data set."""
+"""Read the text in a user's file or folder, or in one record of a data set."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,12 +8,13 @@ from typing import Any
 from jinja2 import TemplateError
 
 from prunelab.data import chat
-from prunelab.data.folders import files_under, note_other_endings, note_skipped, with_utf8_names
+from prunelab.data.folders import files_under, note_skipped, readable_files
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.overlap import HeldOutTexts
-from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, among, usual_name
+from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, splits_named, usual_name
+from prunelab.data.tables import records as tables
 from prunelab.data.tables.reader import JSON_ENDINGS, TABLE_ENDINGS, WORKBOOK_ENDINGS, file_records, read_unpacked
-from prunelab.data.tables.records import Record, ending_of, plain_keys, refuse_if_large, text_of, whole_characters
+from prunelab.data.tables.records import Record, ending_of, first_field, plain_keys, text_of, whole_characters
 from prunelab.data.tables.separated import header_naming
 from prunelab.errors import InputError, shortened
 
@@ -24,16 +25,14 @@ DESCRIPTIONS = ("readme.md", "readme.txt", "license.txt", "dataset_info.json", "
 TEXT_KEYS = ("text", "content", "document")
 ALSO_TESTED = "left out of calibration as part of the test"
 CONTENT_KEYS = (*TEXT_KEYS, *chat.CHAT_KEYS, "instruction")
-KEPT_KEYS = (*CONTENT_KEYS, *chat.SYSTEM_KEYS, *chat.INPUT_KEYS, *chat.OUTPUT_KEYS)
+USED_KEYS = (*CONTENT_KEYS, *chat.SYSTEM_KEYS, *chat.INPUT_KEYS, *chat.OUTPUT_KEYS)
 
 
 def text_files(path: Path, held_out: bool, notes: Notes) -> list[Path]:
     """Return the files to read. Of a folder that has a training and a test split, only the wanted one is read."""
     if not path.is_dir():
         return [path]
-    everything = files_under(path, notes)
-    note_other_endings([file for file in everything if ending_of(file) not in ENDINGS], path, notes)
-    readable = with_utf8_names([file for file in everything if ending_of(file) in ENDINGS], path, notes)
+    readable = readable_files(files_under(path, notes), lambda file: ending_of(file) in ENDINGS, path, notes)
     if any(ending_of(file) in RECORDS for file in readable):
         cards = [file for file in readable if file.name.casefold() in DESCRIPTIONS]
         note_skipped(cards, "they describe the data set", path, notes)
@@ -41,13 +40,13 @@ def text_files(path: Path, held_out: bool, notes: Notes) -> list[Path]:
     files = {str(file.relative_to(path)): file for file in readable}
     if not files:
         raise notes.refusal(f"{path} holds no text files ({', '.join(ENDINGS)}).")
-    train, test = among(files, TRAIN_NAMES), among(files, TEST_NAMES)
+    train, test = splits_named(files, TRAIN_NAMES), splits_named(files, TEST_NAMES)
     if train and test and 2 * len(train + test) >= len(files):  # and not just two chapters among many
         split = usual_name((test if held_out else train)[0])
         others = [file for name, file in files.items() if usual_name(name) != split]
         note_skipped(others, f"they are not of the {split} split", path, notes)
         readable = [file for name, file in files.items() if usual_name(name) == split]
-    refuse_if_large(path, sum(file.stat().st_size for file in readable), MAX_TEXT_MIB)
+    tables.refuse_if_large(path, sum(file.stat().st_size for file in readable), MAX_TEXT_MIB)
     return readable
 
 
@@ -64,7 +63,7 @@ def file_text(path: Path, tokenizer: Any, encoding: str, notes: Notes, tested: H
         if ending in TABLE_ENDINGS:
             notes.add("no column is called text, so it is read whole, with its header and its separators")
         return read_unpacked(path, MAX_TEXT_MIB, encoding)
-    inner = Notes(str(path), path.name)
+    inner = Notes(str(path))
     texts = [document(record, tokenizer, inner, tested) for record in records]
     inner.refuse_if_too_few(len(texts) - inner.unusable_rows)
     notes.include(inner)
@@ -112,8 +111,7 @@ def _content(fields: dict[str, Any], note: Callable[[str], None]) -> str | list[
     if (messages := fields.get("messages")) is not None:
         is_native = chat.has_template_layout(messages)  # the template may know tools and other roles
         return list(map(chat.for_template, messages)) if is_native else chat.messages_of(messages, note)
-    text = next((fields[key] for key in TEXT_KEYS if key in fields), None)
-    if isinstance(text, str):
+    if isinstance(text := first_field(fields, TEXT_KEYS), str):
         return text
     if messages := next((fields[key] for key in chat.CHAT_KEYS if fields.get(key)), None):
         return chat.with_system(chat.messages_of(messages, note), fields)

@@ -1,4 +1,4 @@
-"""Where a source keeps its labelled texts: its splits, the records of each, and the columns that hold the texts."""
+"""Find a source's labelled texts: its splits, the records of each, and the columns that hold the texts."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,12 +9,11 @@ from itertools import chain
 from pathlib import Path
 
 from prunelab.data import hub
-from prunelab.data.folders import refuse_bare_encoding
 from prunelab.data.notes import BrokenRowError, Notes, shown
 from prunelab.data.questions.sources import is_file
 from prunelab.data.splits import folder_splits, hub_records
 from prunelab.data.tables import records as tables
-from prunelab.data.tables.reader import RECORD_ENDINGS, file_records, is_text_table, line_records, read_unpacked
+from prunelab.data.tables.reader import RECORD_ENDINGS, file_records, line_records, read_unpacked, refuse_bare_encoding
 from prunelab.data.tables.records import Record, Tiers, ending_of, parse_json, plain, text_of, usual_roles
 from prunelab.data.tables.separated import header_naming
 from prunelab.errors import InputError
@@ -67,12 +66,12 @@ def split_readers(source: str, gold: Gold, encoding: str, chosen: Mapping[str, s
         return {split: partial(_beir_records, file, encoding=encoding) for split, file in judged.items()}
     if path.is_dir():
         splits = folder_splits(path)
-        refuse_bare_encoding(list(filter(is_text_table, chain(*splits.values()))), encoding, path)
+        refuse_bare_encoding(chain(*splits.values()), encoding, path)
         return {split: partial(from_files, files) for split, files in splits.items()}
     if is_file(source) or ending_of(path) in (*RECORD_ENDINGS, ".txt"):
         return {"": partial(from_files, [path])}
     name, _, config = source.partition(":")
-    cached = hub.kept_tables(name, ["examples", config], partial(hub.load_splits, name, config or None))
+    cached = hub.cached_splits(name, ["examples", config], partial(hub.load_splits, name, config or None))
     return {split: partial(hub_records, table) for split, table in cached.items()}
 
 

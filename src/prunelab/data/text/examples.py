@@ -1,4 +1,4 @@
-"""Short texts or pairs of them, each with a label, a score or a target text, or all without."""
+"""Load short texts or pairs of them, each with a label, a score or a target text, or all without."""
 
 import math
 import re
