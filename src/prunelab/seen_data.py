@@ -11,7 +11,7 @@ import platformdirs
 
 from prunelab.files import Json, cache_dir, digest, json_object_in, write_json
 
-PRIVATE_KEYS = ("training", "calibration_passages")  # of an export's record
+PRIVATE_KEYS = ("training", "calibration_passages")  # These are keys of an export's record.
 MARK = "seen_data_is_private"
 
 

@@ -35,7 +35,7 @@ def messages_of(value: Any, note: Callable[[str], None]) -> list[Message]:
     """
     if isinstance(value, str):
         value = parse_cell(value or "[]", "the messages are not JSON", "Give a list, with double quotes.")
-    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):  # as the hub has it
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):  # the hub's layout
         value = [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=False)]
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         raise _no_message_error()

@@ -148,7 +148,7 @@ class Row:
     question: str
     language: str
     answers: tuple[str, ...]
-    answer_value: Any  # as the file has it, since a number or a boolean says more than its text
+    answer_value: Any  # This is the file's own value, since a number or a boolean says more than its text
     options: tuple[str, ...]  # An empty one keeps its position, since keys count it.
     labels: tuple[str, ...] = ()
     quoted_options: bool = False  # a list of texts, in a format that has numbers too

@@ -48,7 +48,7 @@ def file_records(
         tables = separated.sheet_tables(path, notes)
     else:
         text = read_unpacked(path, limit_mib, encoding)
-        if not from_json and ending != ".json":  # in which a record may take many lines
+        if not from_json and ending != ".json":  # In .json, a record may take many lines.
             records.refuse_if_many(path, text.count("\n") - 1)
         if ending in JSON_ENDINGS or JSON_START.match(text):
             values = _json_values(text, path)
@@ -182,7 +182,7 @@ def _parquet_records(path: Path) -> list[Record]:
             stored = sum(footer.row_group(group).total_byte_size for group in range(footer.num_row_groups))
             refuse_if_large(path, stored, records.MAX_FILE_MIB)
             for batch in file.iter_batches(PARQUET_BATCH):
-                size += batch.nbytes  # which can exceed `stored`, since a repeated value is stored once
+                size += batch.nbytes  # This can exceed `stored`, since a repeated value is stored once
                 refuse_if_large(path, size, records.MAX_FILE_MIB)
                 rows += batch.to_pylist()
             declared = (file.schema_arrow.metadata or {}).get(b"huggingface", b"{}")

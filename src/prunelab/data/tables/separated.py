@@ -23,16 +23,16 @@ NO_DELIMITER = "\x1f"
 HEADER_WITHIN = 30  # A header is sought in this many rows.
 MAX_CELL_CHARS = 1 << 24
 MAX_SHEET_CELLS = 20_000_000
-Row = tuple[int, list[str]]  # its first line, and its cells
+NumberedRow = tuple[int, list[str]]  # its first line, and its cells
 
 
 @dataclass(frozen=True)
 class TextTable:
     """One way to see a file as rows: split at one separator, or one of its sheets."""
 
-    top: list[Row]  # the first rows, among which the header is sought
-    rows_from: Callable[[int], Iterable[Row]]
-    lines_from: Callable[[int], Iterable[Row]]  # not split, since in a single column a comma is the text's own
+    top: list[NumberedRow]  # the first rows, among which the header is sought
+    rows_from: Callable[[int], Iterable[NumberedRow]]
+    lines_from: Callable[[int], Iterable[NumberedRow]]  # not split, since in a single column a comma is the text's own
     unit: str = "line"
     delimiter: str = ""
     sheet: str = ""
@@ -50,7 +50,7 @@ def text_tables(text: str, path: Path) -> list[TextTable]:
         # Tab-separated files and single columns are mostly written without quoting, so a quote may be the text's own.
         return delimiter not in ("\t", NO_DELIMITER) or _is_quoted_as_csv(text, delimiter)
 
-    def rows(delimiter: str, start: int, *, strict: bool = False) -> Iterator[Row]:
+    def rows(delimiter: str, start: int, *, strict: bool = False) -> Iterator[NumberedRow]:
         """Yield the rows that hold anything, from the line `start`."""
         quoting: Any = csv.QUOTE_MINIMAL if is_quoted(delimiter) else csv.QUOTE_NONE
         lines, line = islice(_lines(text), start - 1, None), start
@@ -180,7 +180,7 @@ def sheet_tables(path: Path, notes: Notes) -> list[TextTable]:
 
 def _sheet_table(sheet: Any, path: Path, notes: Notes) -> TextTable:
     sheet.reset_dimensions()  # some programs write a wrong size
-    rows, size = list[Row](), 0
+    rows, size = list[NumberedRow](), 0
     for number, row in enumerate(sheet.iter_rows(), 1):
         size += len(row) + 1
         if size > MAX_SHEET_CELLS:
@@ -188,7 +188,7 @@ def _sheet_table(sheet: Any, path: Path, notes: Notes) -> TextTable:
         if cells := _trimmed([_displayed(cell, notes) for cell in row]):
             rows.append((number, cells))
 
-    def rows_from(start: int) -> list[Row]:
+    def rows_from(start: int) -> list[NumberedRow]:
         return [row for row in rows if row[0] >= start]
 
     return TextTable(rows[:HEADER_WITHIN], rows_from, rows_from, "row", sheet=sheet.title)

@@ -52,7 +52,7 @@ GOLD_NAMES: dict[Gold, Tiers] = {
     ),
     "target": ((*TARGETS, "gold"), ("reference", "answer", "response", "completion", "abstract")),
 }
-CORPUS, QUERIES = "corpus.jsonl", "queries.jsonl"  # of a retrieval set in BEIR's layout
+CORPUS, QUERIES = "corpus.jsonl", "queries.jsonl"  # These are the files of a retrieval set in BEIR's layout.
 COLA_ROW = re.compile(r"[\w-]+\t([01])\t[*?]*\t([^\t]+)")  # a source, the label, the source's mark, the sentence
 COLA_BYTES = 1 << 20
 SplitReader = Callable[[Notes], list[Record]]
