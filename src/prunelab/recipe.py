@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import cast_keeping_nonzeros
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.step_bases import StepSpec
-from prunelab.steps.base import Scope, Step, StepInputs
+from prunelab.steps.base import Scope, Step, StepInputs, step_for
 from prunelab.structure.tokens import merging_lifted
 from prunelab.tasks.base import Task
 
@@ -45,14 +44,6 @@ class PrunedModel:
         if self.structure in COUNTED:  # Other steps also take channels and weights, so these are counted anew.
             return (self.original_units - unit_counts(self.model, self.structure)[0]) / self.original_units
         return 1 - math.prod(1 - (step.sparsity or 0) for step in self.steps if step.step == self.structure)
-
-
-@dataclass(frozen=True)
-class SharedWork:
-    """What one of many recipes on the same model and calibration shares with the others."""
-
-    files: Checkpoints  # for what they learn of the original model
-    progress: Progress
 
 
 def _steps(
@@ -92,7 +83,7 @@ def _steps(
             shared=shared or checkpoints.within("dense"),
             together=[other for other in recipe.steps if other.is_joint],
         )
-        steps.append(resolve_name(spec.implementation)(spec, inputs))
+        steps.append(step_for(spec, inputs))
     return steps
 
 
@@ -144,7 +135,6 @@ def run_recipe(
     checkpoints: Checkpoints,
     *,
     pads: bool = False,
-    sharing: SharedWork | None = None,
     shared: Checkpoints | None = None,
     progress: Progress | None = None,
 ) -> PrunedModel:
@@ -153,8 +143,6 @@ def run_recipe(
     With `pads`, zeros fill the layers up to sizes that the model's config can express. Where many recipes have the same
     model and calibration, `shared` holds what they learn of the original, and `progress` may replace the task's.
     """
-    if sharing:
-        shared, progress = sharing.files, sharing.progress
 
     def attempt(batch_size: int) -> PrunedModel:
         model, dtype = task.editable_copy(), task.export_dtype

@@ -8,7 +8,8 @@ from prunelab.errors import InputError, RunError, SpecError
 from prunelab.evaluate.kl import output_distance
 from prunelab.specs.recipes import listed_recipes
 from prunelab.specs.steps import ChannelsSpec
-from prunelab.steps.structured.base import channel_groups, step_for
+from prunelab.steps.base import step_for
+from prunelab.steps.structured.base import channel_groups
 from prunelab.steps.structured.statistics import LayerStatistics
 from tests import tiny
 
@@ -32,7 +33,7 @@ def test_a_quick_cut_is_the_weighted_least_squares_fit_of_its_layer(tmp_path):
     keep = [group.width // 2, *(each.width for each in channel_groups(dense)[1:])]
     planned(model, pixels, tmp_path, {"step": "channels", "keep": keep, "quick": True})
     survey = LayerStatistics(Checkpoints(tmp_path))
-    kept = survey.of(group)["order"][: keep[0]].sort().values
+    kept = survey.load(group.name)["order"][: keep[0]].sort().values
     roots = Checkpoints(tmp_path).load_tensors("profiles")[0][group.name].repeat(96).sqrt()[:, None].double()
     x, y = seen[0].flatten(0, 1)[:, kept].double(), seen[1].flatten(0, 1).double()
     x_and_one = torch.cat([x, torch.ones(len(x), 1)], 1)

@@ -61,6 +61,10 @@ def test_least_squares_equals_lstsq():
     torch.testing.assert_close(model.groups[0].consumer.bias + cut.shift, solution[-1], atol=5e-3, rtol=0)
 
 
+def trial_cuts(*arguments):
+    return refit.BlockRefit(*arguments).run(is_trial=True)
+
+
 def error(model, cuts, pixels):
     dense = model.logits(pixels)
     with with_cuts(model.groups, cuts):
@@ -83,9 +87,11 @@ def test_repair_and_reconstruction_come_nearer_to_the_dense_model_on_fresh_image
 
     plain = error(model, [Cut(each) for each in kept], fresh)
     refitted = error(
-        model, refit.BlockRefit(calibration, groups, lambda group, _: kept[groups.index(group)]).cuts(), fresh
+        model,
+        trial_cuts(calibration, groups, lambda group, _: kept[groups.index(group)]),
+        fresh,
     )
-    rebuilt = error(model, refit.BlockRefit(calibration, groups, choose, sensitive.token_weights).cuts(), fresh)
+    rebuilt = error(model, trial_cuts(calibration, groups, choose, sensitive.token_weights), fresh)
     assert max(refitted, rebuilt) < plain
     assert rebuilt < refitted or "vit" not in family
     assert torch.equal(model.logits(fresh), before)
@@ -129,7 +135,9 @@ def test_a_later_block_mends_an_earlier_ones_error():
         refit.least_squares(*each)
         for each in zip(refit.original_regressions(calibration, model.groups), kept, strict=True)
     ]
-    in_order = refit.BlockRefit(calibration, model.groups, lambda group, _: kept[model.groups.index(group)]).cuts()
+    in_order = refit.BlockRefit(calibration, model.groups, lambda group, _: kept[model.groups.index(group)]).run(
+        is_trial=True
+    )
     assert error(model, in_order, tiny.pixels(model, 64, 1)) < 0.9 * error(model, alone, tiny.pixels(model, 64, 1))
 
 
@@ -144,6 +152,6 @@ def test_channels_behind_a_squeeze_excitation_are_repaired_with_their_gates():
     module.eval()
     calibration, fresh = calibration_of(model, 256), tiny.pixels(model, 64, 1)
     kept = {group: torch.arange(group.width // (2 if group.squeeze else 1)) for group in model.groups}
-    cuts = refit.BlockRefit(calibration, model.groups, lambda group, _: kept[group]).cuts()
+    cuts = trial_cuts(calibration, model.groups, lambda group, _: kept[group])
     without_gates, plain = [replace(cut, gate=None) for cut in cuts], list(map(Cut, kept.values()))
     assert error(model, cuts, fresh) < error(model, without_gates, fresh) < error(model, plain, fresh)

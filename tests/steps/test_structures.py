@@ -24,11 +24,10 @@ from prunelab.specs.steps import BlocksSpec, ChannelsSpec, ExpertsSpec, HeadsSpe
 from prunelab.steps.base import StepInputs
 from prunelab.steps.structured.blocks import LAST_INSTEAD, BlocksStep
 from prunelab.steps.structured.channels import ChannelsStep
-from prunelab.steps.structured.experts import ExpertsStep, expert_scores
+from prunelab.steps.structured.experts import ExpertsStep, Routed, expert_scores
 from prunelab.steps.structured.heads import HeadsStep
-from prunelab.steps.structured.moe import Routed
 from prunelab.steps.structured.selection import HeadShape, backward_elimination
-from prunelab.steps.tokens import schedule, share_gone
+from prunelab.steps.tokens import merged_share, schedule
 from prunelab.steps.vocabulary import VocabularyStep
 from tests import kinds, tiny
 
@@ -165,7 +164,7 @@ def test_a_schedule_merges_at_most_half_and_reaches_its_share(patches, blocks, s
     for count in counts:
         assert 0 <= count <= left // 2
         left -= count
-    assert (len(counts), counts[-1], share_gone(counts, patches) >= sparsity) == (blocks, 0, True)
+    assert (len(counts), counts[-1], merged_share(counts, patches) >= sparsity) == (blocks, 0, True)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_neox"])

@@ -9,7 +9,7 @@ from prunelab.calibration.replay import Stream, can_replay
 from prunelab.evaluate.perplexity import perplexity
 from prunelab.models import placement
 from prunelab.specs.steps import UnstructuredSpec
-from prunelab.steps.unstructured import UnstructuredStep, allocation
+from prunelab.steps.unstructured import UnstructuredStep, block_sparsities
 from prunelab.structure.matrices import find_matrices
 from tests import plain, tiny
 
@@ -20,13 +20,13 @@ DENSE_FAMILIES = [name for name in tiny.FAMILIES if "moe" not in name]
 def prune(model, method, pattern=None, tokens=TOKENS, polish_steps=0, **inputs):
     coverage, written = find_matrices(model.module), "{}:{}".format(*pattern) if pattern else "unstructured"
     spec = UnstructuredSpec(method=method, sparsity=0.5, pattern=written, polish_steps=polish_steps)
-    return coverage, UnstructuredStep(spec, tiny.inputs(tokens, **inputs)).prune_blocks(model, coverage, [0.5, 0.5])
+    return coverage, UnstructuredStep(spec, tiny.inputs(tokens, **inputs)).apply(model, set())
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_replay_equals_the_full_forward_pass(family):
     model = tiny.language_model(family)
-    stream = Stream(model.logits, list(model.blocks.values()), TOKENS.split(9), CPU, CPU)
+    stream = Stream(model, list(model.blocks.values()), TOKENS.split(9), CPU, CPU)
     for _ in model.blocks:
         stream.advance()
     torch.testing.assert_close(
@@ -38,28 +38,28 @@ def test_replay_equals_the_full_forward_pass(family):
 @pytest.mark.parametrize(("method", "pattern"), [("wanda", None), ("sparsegpt", (2, 4))])
 def test_block_by_block_equals_a_plain_loop(family, method, pattern):
     model, reference = tiny.language_model(family), tiny.language_model(family)
-    coverage, reports = prune(model, method, pattern)
+    coverage, result = prune(model, method, pattern)
     plain.prune(reference, getattr(plain, method), TOKENS, 0.5, pattern)
     torch.testing.assert_close(model.module.state_dict(), reference.module.state_dict(), atol=2e-3, rtol=0)
     assert all(((each.weight == 0).sum(1) == each.weight.shape[1] // 2).all() for each in coverage.matrices)
-    assert all(0 < report.error < 2 for report in reports)
+    assert all(0 < block.error < 2 for block in result.blocks)
 
 
 @pytest.mark.parametrize("method", ["magnitude", "wanda", "sparsegpt"])
 def test_each_expert_is_pruned_and_the_router_is_named(method):
     model = tiny.language_model("qwen3_moe")
     router = model.module.model.layers[0].mlp.gate.weight.clone()
-    coverage, reports = prune(model, method)
+    coverage, result = prune(model, method)
     experts = [each for each in coverage.matrices if each.expert is not None]
     assert (len(experts), {float((each.weight == 0).float().mean()) for each in experts}) == (16, {0.5})
     assert coverage.left_dense() == ["model.layers.*.mlp.gate: an expert router"]
     assert torch.equal(router, model.module.model.layers[0].mlp.gate.weight)
-    assert not any(report.notes for report in reports)
+    assert not result.notes
 
 
 def test_an_expert_that_saw_no_token_is_not_passed_over_in_silence():
-    coverage, reports = prune(tiny.language_model("qwen3_moe"), "wanda", tokens=TOKENS[:1, :1])
-    assert "pruned by magnitude" in reports[0].notes[0]
+    coverage, result = prune(tiny.language_model("qwen3_moe"), "wanda", tokens=TOKENS[:1, :1])
+    assert "pruned by magnitude" in result.notes[0]
     assert coverage.zero_counts()[0] * 2 == coverage.zero_counts()[1]
 
 
@@ -134,7 +134,7 @@ def test_owl_spares_the_block_with_outliers_and_keeps_the_total():
     model.module.model.layers[1].input_layernorm.weight[:3] = 30
     coverage = find_matrices(model.module)
     spec = UnstructuredSpec(method="wanda", sparsity=0.6, allocation="owl")
-    sparsities = allocation.block_sparsities(model, coverage, spec, tiny.inputs(TOKENS))
+    sparsities = block_sparsities(model, coverage, spec, tiny.inputs(TOKENS))
     assert (np.argmin(sparsities), np.mean(sparsities), np.ptp(sparsities)) == pytest.approx((1, 0.6, 0.16), abs=1e-5)
 
 
@@ -146,8 +146,8 @@ def test_perplexity_equals_the_models_own_loss():
 def test_polish_lowers_each_blocks_error_and_keeps_the_count():
     errors = []
     for steps in (0, 6):
-        coverage, reports = prune(tiny.language_model(), "sparsegpt", polish_steps=steps, batch_size=16)
-        errors.append([report.error for report in reports])
+        coverage, result = prune(tiny.language_model(), "sparsegpt", polish_steps=steps, batch_size=16)
+        errors.append([block.error for block in result.blocks])
         zeros, size = coverage.zero_counts()
         assert zeros * 2 == size
     assert np.less(errors[1], errors[0]).all()

@@ -46,7 +46,8 @@ def watching(matrices: Sequence[Matrix], on_call: OnCall, *, outputs: bool = Fal
 
     by_module = {matrix.owner: matrix for matrix in matrices if matrix.expert is None}
     experts = [matrix for matrix in matrices if matrix.expert is not None]
-    watcher, owners = _ExpertWatcher(experts, on_call), dict.fromkeys(matrix.owner for matrix in experts)
+    watcher = _ExpertWatcher(experts, on_call)
+    owners = dict.fromkeys(matrix.owner for matrix in experts)
     with (
         replaced_forwards((owner, partial(watcher.forward, owner)) for owner in owners),
         forward_hooks(by_module, hook, before=not outputs),

@@ -27,7 +27,8 @@ def copies_for(calibration: Calibration) -> int:
 
 def augmented(calibration: Calibration, copies: int, tokenizer: Any, seed: int) -> Calibration:
     """Return each conversation followed by its copies."""
-    rows, similar, generator = calibration.token_rows(), _similar_tokens(tokenizer), np.random.default_rng(seed)
+    rows, similar = calibration.token_rows(), _similar_tokens(tokenizer)
+    generator = np.random.default_rng(seed)
     is_content = torch.cat([row.unique() for row in rows]).bincount() <= max(1, COMMON_SHARE * len(rows))
     repeated = calibration.selected(torch.arange(len(rows)).repeat_interleave(1 + copies))
     for index, row in enumerate(repeated.token_rows()):
@@ -38,7 +39,8 @@ def augmented(calibration: Calibration, copies: int, tokenizer: Any, seed: int) 
 
 def _similar_tokens(tokenizer: Any) -> dict[int, list[int]]:
     """Map each word or word piece to all those with its spacing, case and script. Ids run from common to rare."""
-    by_form, similar = dict[tuple[int, ...], list[int]](), {}
+    by_form: dict[tuple[int, ...], list[int]] = {}
+    similar = {}
     for token, name in enumerate(tokenizer.convert_ids_to_tokens(range(len(tokenizer)))):
         text = tokenizer.decode([token]) if name else ""
         if (word := text.strip()).isalnum():

@@ -20,6 +20,7 @@ from prunelab.models.spelling import TokenMapping
 ANSWER_WEIGHT = 4.0  # of a position that predicts an answer's token, against any other
 NO_TARGET = -100  # cross_entropy ignores it.
 BATCH_TOKENS = {"cpu": 1024, "gpu": 16384}
+_padded = partial(pad_sequence, batch_first=True)
 
 
 def windows_per_batch(hardware: str, window: int) -> int:
@@ -59,7 +60,7 @@ class Calibration:
     @staticmethod
     def of_conversations(rows: Sequence[tuple[Tensor, Tensor]], passages: tuple[str, ...]) -> "Calibration":
         """Build it from each conversation's tokens and the mask of its answers' tokens."""
-        tokens, is_answer = (pad_sequence([row[part] for row in rows], batch_first=True) for part in (0, 1))
+        tokens, is_answer = (_padded([row[part] for row in rows]) for part in (0, 1))
         lengths = torch.tensor([len(row[0]) for row in rows])
         return Calibration(tokens, lengths=lengths, is_answer=is_answer, passages=passages)
 
@@ -70,8 +71,8 @@ class Calibration:
 
     @property
     def fingerprint(self) -> str:
-        marks = [None if mark is None else mark.tolist() for mark in (self.lengths, self.is_answer)]
-        return digest(self.inputs.tolist(), marks)
+        masks = [None if mask is None else mask.tolist() for mask in (self.lengths, self.is_answer)]
+        return digest(self.inputs.tolist(), masks)
 
     def with_max_batch(self, batch_size: int) -> "Calibration":
         size, gradient_size = min(self.batch_size, batch_size), min(self.gradient_batch_size, batch_size)
@@ -130,16 +131,11 @@ class Calibration:
 
     def weighted_batches(self, size: int) -> tuple[list[Tensor], list[Tensor]]:
         """Return padded batches of tokens, and their position weights, which are 0 for the padding."""
-        if self.lengths is None or self.is_answer is None:
+        if self.is_answer is None:
             return self.input_batches(size), list(torch.ones(self.inputs.shape).split(size))
-        weights = torch.where(self.is_answer.roll(-1, 1), ANSWER_WEIGHT, 1.0)
-        weights[torch.arange(self.inputs.shape[1]) >= self.lengths[:, None]] = 0
-        ends = [int(lengths.max()) for lengths in self.lengths.split(size)]
-
-        def trimmed_batches(rows: Tensor) -> list[Tensor]:
-            return [batch[:, :end] for batch, end in zip(rows.split(size), ends, strict=True)]
-
-        return trimmed_batches(self.inputs), trimmed_batches(weights)
+        rows, weights = self.token_rows(), [batch[0] for batch in self.emphasis()]
+        parts = [slice(start, start + size) for start in range(0, len(rows), size)]
+        return [_padded(rows[part]) for part in parts], [_padded(weights[part]) for part in parts]
 
     def token_rows(self) -> list[Tensor]:
         examples = map(self.example, range(len(self.inputs)))
@@ -154,7 +150,7 @@ class Calibration:
         rows = [spelling.row(row) for row in self.token_rows()]
         if self.is_answer is None:
             return replace(self, inputs=torch.stack([tokens[: self.inputs.shape[1]] for tokens, _ in rows]))
-        marks = [mark[origins[: spelling.limit]] for mark, (_, origins) in zip(self.is_answer, rows, strict=True)]
-        tokens = pad_sequence([tokens[: spelling.limit] for tokens, _ in rows], batch_first=True)
-        lengths = torch.tensor(list(map(len, marks)))
-        return replace(self, inputs=tokens, lengths=lengths, is_answer=pad_sequence(marks, batch_first=True))
+        masks = [mask[origins[: spelling.limit]] for mask, (_, origins) in zip(self.is_answer, rows, strict=True)]
+        tokens = _padded([tokens[: spelling.limit] for tokens, _ in rows])
+        lengths = torch.tensor(list(map(len, masks)))
+        return replace(self, inputs=tokens, lengths=lengths, is_answer=_padded(masks))

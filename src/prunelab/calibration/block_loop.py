@@ -61,7 +61,8 @@ def _visit_blocks(
     original: Stream | None = None,
     removed: Container[nn.Module] = (),
 ) -> Iterator[CurrentBlock]:
-    progress, total = data.progress if stage else data.progress.quietly(), len(data.blocks)
+    progress = data.progress if stage else data.progress.quietly()
+    total = len(data.blocks)
     for index, module in enumerate(data.blocks):
         progress.stage(stage, index, total)
         if module in removed:
@@ -95,9 +96,9 @@ def outputs_of(
     model: Model, batches: Sequence[Input], device: torch.device, progress: Progress, stage: str
 ) -> Iterator[Tensor]:
     """Yield the model's output for each batch. A model that is not on the device goes there by blocks, if it can."""
-    blocks = list(model.blocks.values())
-    if model.device.type != device.type and can_replay(model, blocks):
-        yield from outputs_by_block(CalibrationPass(model, blocks, batches, device, progress), stage)
+    if model.device.type != device.type and can_replay(model):
+        data = CalibrationPass(model, list(model.blocks.values()), batches, device, progress)
+        yield from outputs_by_block(data, stage)
         return
     with whole_model_on(model, device):
         for number, batch in enumerate(batches):

@@ -97,11 +97,3 @@ def estimate_memory(
         "disk, checkpoints": itemsize * sum(weight.numel() for weight in matrices),
     }
     return {purpose: int(size) for purpose, size in sizes.items()}
-
-
-class MemoryEstimator:
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def estimate(self) -> dict[str, int]:
-        return estimate_memory(*self.arguments)

@@ -20,8 +20,8 @@ from prunelab.solvers.least_squares import ValidationRows
 from prunelab.structure.matrices import Matrix
 
 RowWeights = Mapping[nn.Module, Sequence[Tensor]]  # by layer and batch
-VALIDATION_EVERY = 5  # One example in so many validates the ridge, or fewer where that would pass MAX_ROWS_AN_INPUT.
-MAX_ROWS_AN_INPUT = 2  # validation rows for each of a layer's inputs
+VALIDATION_EVERY = 5  # One example in so many validates the ridge, or fewer where that would pass MAX_ROWS_PER_INPUT.
+MAX_ROWS_PER_INPUT = 2  # validation rows for each of a layer's inputs
 MIN_ROWS_ON_CPU = 1024  # With fewer at once, adding to a float64 sum costs about as much as the product.
 GRAM_STRIPS = 4
 
@@ -36,7 +36,7 @@ class MomentKind(Enum):
 class Moments:
     """Weighted sums over the rows of one input, which several layers may read: q, k and v, or gate and up."""
 
-    need: MomentKind
+    kind: MomentKind
     layers: list[Matrix] = field(default_factory=list)
     sums: dict[str, Tensor] = field(default_factory=dict)
     examples: int = 0  # in all, if some are to be kept for validation
@@ -49,14 +49,14 @@ class Moments:
         root = None if weights is None else upload(weights, x.device).reshape(-1, 1).sqrt()
         if root is not None:
             x, y = x * root, None if y is None else y * root
-        if self.need is MomentKind.NORMS:
+        if self.kind is MomentKind.NORMS:
             return self._add("squares", x.square().sum(0))
         if y is None:
             return self._add_products(x, None)
         root = torch.ones_like(x[:, :1]) if root is None else root
         if self.examples:
             self._keep_for_validation((x, y, root), examples)
-        if self.need is MomentKind.HESSIAN:
+        if self.kind is MomentKind.HESSIAN:
             return self._add_products(x, y)
         self._add("weight", root.square().sum())
         self._add("x", root[:, 0] @ x)
@@ -68,14 +68,12 @@ class Moments:
             self._add_pending()
 
     def _add_products(self, x: Tensor, y: Tensor | None) -> None:
-        self._add_upper_gram(x)
+        """Add XᵀY, and only the strips of XᵀX on and above the diagonal, since that is symmetric."""
         if y is not None:
             self._add("cross", matmul(x.T, y))
-
-    def _add_upper_gram(self, x: Tensor) -> None:
-        """Add only the strips of XᵀX on and above the diagonal, since it is symmetric."""
         width = x.shape[1]
-        gram, columns = self._sum("gram", (width, width), x), x.T.contiguous()
+        gram = self._sum("gram", (width, width), x)
+        columns = x.T.contiguous()
         strip = max(128, math.ceil(width / GRAM_STRIPS))
         for start in range(0, width, strip):
             part = matmul(columns[start : start + strip], columns[start:].T)
@@ -95,7 +93,7 @@ class Moments:
             return
         length = count // examples
         if not self._validation_stride:
-            stride_at_limit = min(self.examples * length // (MAX_ROWS_AN_INPUT * width), self.examples // 2)
+            stride_at_limit = min(self.examples * length // (MAX_ROWS_PER_INPUT * width), self.examples // 2)
             self._validation_stride = min(self.examples, max(VALIDATION_EVERY, stride_at_limit))
         stride = self._validation_stride
         chosen = slice((stride // 2 - self._examples_seen) % stride, None, stride)
@@ -117,7 +115,7 @@ class Moments:
         return ValidationRows(*map(torch.cat, zip(*batches, strict=True)))
 
     def _sum(self, name: str, shape: Sequence[int], like: Tensor) -> Tensor:
-        if name not in self.sums and self.need is MomentKind.REGRESSION:
+        if name not in self.sums and self.kind is MomentKind.REGRESSION:
             self.sums[name] = torch.zeros(shape, dtype=torch.float64, device=precise_device(like.device))
         elif name not in self.sums:
             self.sums[name] = like.new_zeros(shape)
@@ -151,7 +149,7 @@ class Moments:
 def gather_moments(
     stream: Stream,
     layers: Sequence[Matrix],
-    need: MomentKind,
+    kind: MomentKind,
     *,
     weights: RowWeights | None = None,
     batches: int | None = None,
@@ -164,12 +162,12 @@ def gather_moments(
     by_layer: dict[Matrix, Moments] = {}
     calls: list[Matrix] = []
     latest: tuple[Tensor, Moments] | None = None  # Layers that read the same input in a row share its moments.
-    last_needed, examples = None, stream.example_count if need is MomentKind.REGRESSION else 0
+    last_needed, examples = None, stream.example_count if kind is MomentKind.REGRESSION else 0
 
     def on_call(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
         nonlocal latest
         if latest is None or x is not latest[0] or output is not None:
-            latest = (x, by_layer.get(layer) or Moments(need, examples=examples))
+            latest = (x, by_layer.get(layer) or Moments(kind, examples=examples))
             y = None if output is None else _without_bias(layer.owner, output_rows(layer.owner, output))
             _add_batch(latest[1], stream, layer, input_rows(layer.owner, x), y, weights)
         if layer not in by_layer:
@@ -179,7 +177,7 @@ def gather_moments(
         if layer is last_needed:
             raise StopForward
 
-    with watching(layers, on_call, outputs=need is MomentKind.REGRESSION):
+    with watching(layers, on_call, outputs=kind is MomentKind.REGRESSION):
         if advance:
             stream.advance()
             first_output = stream.hidden[0]
@@ -202,14 +200,14 @@ def _add_batch(
 
 @torch.no_grad()
 def gather_refit_moments(
-    targets: RefitTargets, layer: Matrix, need: MomentKind, weights: RowWeights | None = None
+    targets: RefitTargets, layer: Matrix, kind: MomentKind, weights: RowWeights | None = None
 ) -> Moments:
     """Gather a layer's inputs in the edited stream with its target output; for a Hessian, with that one's residual."""
     stream = targets.stream
-    moments = Moments(need, [layer], examples=stream.example_count)
+    moments = Moments(kind, [layer], examples=stream.example_count)
     for batch in range(len(stream)):
         seen, y = targets.residual(layer.owner, batch)
-        if need is MomentKind.REGRESSION:
+        if kind is MomentKind.REGRESSION:
             y = _without_bias(layer.owner, seen.output + y)
         x = input_rows(layer.owner, seen.arguments[0])
         del seen

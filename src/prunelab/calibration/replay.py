@@ -4,9 +4,9 @@ The model's own forward pass runs each time, with the finished blocks replaced b
 short after the current block. So every block gets its own mask and rotary angles, whatever the model's family.
 """
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -30,12 +30,13 @@ class StopForward(Exception):
 class Stream:
     """The activations of some batches on their way through the blocks."""
 
-    forward: Callable[[Input], Tensor]
+    model: Model
     blocks: Sequence[nn.Module]
     batches: Sequence[Input]
     device: torch.device
     storage: torch.device  # where the activations wait between passes
     reread: Container[int] = ()  # blocks whose outputs the model reads again, as a decoder does its encoder's
+    progress: Progress = SILENT
 
     def __post_init__(self) -> None:
         self.hidden: list[Tensor] = []  # each batch after the last finished block
@@ -111,13 +112,14 @@ class Stream:
     @torch.no_grad()
     def model_output(self, batch: int) -> Tensor:
         """Return the model's output for a batch, computing only what comes after the finished blocks."""
+        self.progress.check_stop()
         stubs = [(self.blocks[index], partial(self._stored_output, index, batch)) for index in range(self.position)]
         self.batch, inputs = batch, self.batches[batch]
         # Later blocks need nothing from the pixels, so one image will do. Tokens also size the attention masks.
         if stubs and isinstance(inputs, Tensor) and inputs.is_floating_point() and not self.reread:
             inputs = inputs[:1]
         with replaced_forwards(stubs):
-            return self.forward(to_device(inputs, self.device))
+            return self.model.logits(to_device(inputs, self.device))
 
     def _stored_output(self, index: int, batch: int, *args: Any, **kwargs: Any) -> Any:
         """Stand in for a finished block. An output that nothing reads needs only the right shape."""
@@ -158,9 +160,15 @@ class CalibrationPass:
     def weights(self) -> WeightStore:
         return InMemoryWeights(self.model, self.device)
 
+    def subset(self, indices: Sequence[int]) -> "CalibrationPass":
+        """Return the pass of only these batches."""
+        emphasis = [self.emphasis[index] for index in indices if self.emphasis]
+        return replace(self, batches=[self.batches[index] for index in indices], emphasis=emphasis)
+
     def stream(self, batches: Sequence[Input], storage: torch.device | None = None) -> Stream:
         """Return a stream of these batches at the first block. It runs only while the model's shell is loaded."""
-        return Stream(self._forward, self.blocks, batches, self.device, storage or self.device, self._reread)
+        reread = _reread_blocks(self.model, self.blocks) or ()
+        return Stream(self.model, self.blocks, batches, self.device, storage or self.device, reread, self.progress)
 
     @contextmanager
     def streams(self, count: int, recordings: int = 0) -> Iterator[list[Stream]]:
@@ -168,18 +176,11 @@ class CalibrationPass:
 
         `recordings` is how many more sets of activations the caller keeps beside them.
         """
-        copies = count * (1 + len(self._reread)) + recordings
+        reread = _reread_blocks(self.model, self.blocks) or ()
+        copies = count * (1 + len(reread)) + recordings
         with self.weights.shell(self.blocks):
             storage = storage_for(copies * self.model.activation_bytes(self.batches), self.device)
             yield [self.stream(self.batches, storage) for _ in range(count)]
-
-    @property
-    def _reread(self) -> frozenset[int]:
-        return _reread_blocks(self.model, self.blocks) or frozenset()
-
-    def _forward(self, inputs: Input) -> Tensor:
-        self.progress.check_stop()
-        return self.model.logits(inputs)
 
 
 def can_replay(model: Model, blocks: Sequence[nn.Module] = ()) -> bool:
@@ -201,15 +202,14 @@ def _reread_blocks(model: Model, blocks: Sequence[nn.Module]) -> frozenset[int] 
 def _replay_agrees(model: Model, blocks: Sequence[nn.Module], reread: frozenset[int]) -> bool:
     inputs = model.examples
     expected = model.logits(inputs).float()
-    stream = Stream(model.logits, blocks, [inputs], model.device, model.device, reread)
-    actual = None
+    stream = Stream(model, blocks, [inputs], model.device, model.device, reread)
     with suppress_failure():  # The model's own code may fail in any way on a block that is passed over.
         for _ in blocks:
             stream.advance()
         actual = stream.model_output(0).float()
-    if actual is None or actual.shape != expected.shape:
-        return False
-    return not ((actual - expected).abs() > 1e-2 * expected.abs().max()).any()
+        if actual.shape == expected.shape:
+            return not ((actual - expected).abs() > 1e-2 * expected.abs().max()).any()
+    return False
 
 
 def require_replay(model: Model, blocks: Sequence[nn.Module] = (), remedy: str = "") -> None:

@@ -20,7 +20,7 @@ from prunelab.models.inputs import Input
 from prunelab.models.placement import OffloadedTensor, whole_model_on
 from prunelab.structure.layers import forward_hooks, replaced_forwards
 
-EVEN_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
+UNIFORM_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
 RANKING_ROWS = 16_000
 SAMPLE_ROWS = 8  # tokens for each channel of a language model's stream
 SAMPLE_IMAGES = 512  # of a calibration with more than twice as many
@@ -38,7 +38,7 @@ class Sensitivity:
     def metric(self, module: nn.Module) -> Tensor:
         """Return R, where an error e in this module's output costs ‖eR‖²."""
         product = self.products[module].load().cpu().double()
-        product.diagonal().add_(EVEN_SHARE * product.diagonal().mean() + 1e-30)
+        product.diagonal().add_(UNIFORM_SHARE * product.diagonal().mean() + 1e-30)
         return torch.linalg.cholesky(product)
 
 
@@ -65,7 +65,7 @@ def measure_sensitivity(data: CalibrationPass, layers: Layers) -> Sensitivity:
 
 
 def _measure_some_images(data: CalibrationPass, layers: Layers) -> Sensitivity:
-    """Measure a sample, and give each other token the mean weight of the tokens in its place."""
+    """Measure a sample, and give each other token the mean weight of the tokens at its position."""
     *full, last = data.batches  # The last batch may be shorter, so it is measured too.
     size = len(data.batches[0])
     sample = full[: max(1, SAMPLE_IMAGES // size)]
@@ -82,7 +82,7 @@ def _measure_some_text(data: CalibrationPass, layers: Layers) -> Sensitivity:
     """Measure a sample, and give each other token the mean weight of its kind: those of answers, or the others."""
     enough = SAMPLE_ROWS * next(data.model.module.get_input_embeddings().parameters()).shape[1]
     stride = max(1, sum(batch.numel() for batch in data.batches) // enough)
-    measured = _measure(replace(data, batches=data.batches[::stride], emphasis=data.emphasis[::stride]), layers)
+    measured = _measure(data.subset(range(0, len(data.batches), stride)), layers)
     if stride == 1:
         return measured
     emphasis = data.emphasis or [torch.ones(batch.shape) for batch in data.batches]
@@ -144,7 +144,7 @@ def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
     weights = {}
     for module, parts in norms.items():
         mean = torch.cat(parts).mean().clamp(min=1e-30)
-        weights[module] = [EVEN_SHARE + (1 - EVEN_SHARE) * part / mean for part in parts]
+        weights[module] = [UNIFORM_SHARE + (1 - UNIFORM_SHARE) * part / mean for part in parts]
     return Sensitivity(weights, products)
 
 
@@ -165,7 +165,7 @@ def ranking_part(data: CalibrationPass, sensitivity: Sensitivity, tokens: int = 
     """Return the first batches, with enough tokens to rank units by."""
     rows = min((list(map(len, weights)) for weights in sensitivity.token_weights.values()), key=sum)
     enough = next((count for count, total in enumerate(accumulate(rows), 1) if total >= tokens), len(rows))
-    return replace(data, batches=data.batches[:enough])
+    return data.subset(range(enough))
 
 
 def profile_of(data: CalibrationPass, measured: Sequence[Tensor]) -> Tensor:
@@ -173,9 +173,10 @@ def profile_of(data: CalibrationPass, measured: Sequence[Tensor]) -> Tensor:
 
     The profile is empty if the layer's rows have no kinds.
     """
-    rows_an_image, kinds = len(measured[0]) // len(data.batches[0]), []
+    rows_per_image = len(measured[0]) // len(data.batches[0])
+    kinds = []
     for number, weights in enumerate(measured):
-        if (batch_kinds := _token_kinds(data, number, rows_an_image)) is None or len(batch_kinds) != len(weights):
+        if (batch_kinds := _token_kinds(data, number, rows_per_image)) is None or len(batch_kinds) != len(weights):
             return torch.zeros(0)
         kinds.append(batch_kinds)
     every_kind, every_weight = torch.cat(kinds), torch.cat(list(measured)).float().cpu()
@@ -195,11 +196,11 @@ def token_weights(data: CalibrationPass, profiles: Mapping[nn.Module, Tensor]) -
     }
 
 
-def _token_kinds(data: CalibrationPass, number: int, rows_an_image: int) -> Tensor | None:
-    """Return the kind of each row of a batch: for a patch, its place. A model with several streams has no kinds."""
+def _token_kinds(data: CalibrationPass, number: int, rows_per_image: int) -> Tensor | None:
+    """Return the kind of each row of a batch: for a patch, its position. A model with several streams has no kinds."""
     batch = data.batches[number]
     if _is_images(batch):
-        return torch.arange(rows_an_image).repeat(len(batch))
+        return torch.arange(rows_per_image).repeat(len(batch))
     if not isinstance(batch, Tensor) and data.model.has_towers:
         return None
     kinds = torch.full((batch if isinstance(batch, Tensor) else batch["input_ids"]).shape, OTHER)

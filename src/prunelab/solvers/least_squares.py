@@ -10,6 +10,7 @@ from torch import Tensor
 
 from prunelab.hardware.devices import converted, upload
 from prunelab.hardware.kernels import matmul
+from prunelab.solvers.masks import Pattern, wanda_mask
 
 # These are shares of the inputs' median variance, since a few huge activations dominate the mean.
 RIDGES = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -42,7 +43,8 @@ def best_ridge(
     x, y, variances = rows.x, rows.y[:, tried], gram.diagonal()
     ridges = variances.sort().values[len(variances) // 2] * upload(RIDGES, variances.device).to(variances.dtype)
     # The rows' products are taken out in the precision in which they were added.
-    gram, cross = (x.T @ x).to(gram.dtype).neg_().add_(gram), cross[:, tried] - x.T @ y
+    gram = (x.T @ x).to(gram.dtype).neg_().add_(gram)
+    cross = cross[:, tried] - x.T @ y
     variances, errors = gram.diagonal().clone(), []
     for ridge in ridges:
         gram.diagonal().copy_(variances + ridge)
@@ -69,7 +71,8 @@ class Regression:
 
     def regularised(self, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the Gram and cross moments of these inputs, with a ridge that pulls towards the original weight."""
-        ridge, rows = RIDGE * self.gram.diagonal().mean().clamp(min=1e-30), slice(None) if inputs is None else inputs
+        ridge = RIDGE * self.gram.diagonal().mean().clamp(min=1e-30)
+        rows = slice(None) if inputs is None else inputs
         ridge = ridge.maximum(ROUNDING * self.x_mean.square().mean())
         gram = self.gram.clone() if inputs is None else self.gram[inputs[:, None], inputs]
         gram.diagonal().add_(ridge)
@@ -82,7 +85,8 @@ def fit_channels(regression: Regression, kept: Tensor) -> tuple[Tensor, Tensor]:
     inputs = upload((kept[:, None] * kernel_size + torch.arange(kernel_size)).flatten(), regression.gram.device)
     gram, cross = regression.regularised(inputs)
     if (validation := regression.validation_rows) is not None:
-        original, tried = converted(regression.weight.flatten(1).T, gram)[inputs], tried_outputs(cross.shape[1])
+        original = converted(regression.weight.flatten(1).T, gram)[inputs]
+        tried = tried_outputs(cross.shape[1])
         rows = ValidationRows(validation.x[:, inputs], validation.y)
         ridge = best_ridge(gram, cross, rows, lambda a, b, ridge: _solved(a, b + ridge * original[:, tried]))
         gram.diagonal().add_(ridge)
@@ -113,25 +117,16 @@ def fit_change(gram: Tensor, residual: Tensor, validation: ValidationRows | None
 
 
 def sparse_ridge(
-    weight: Tensor, hessian: Tensor, residual: Tensor, validation: ValidationRows, mask_of: Callable[[Tensor], Tensor]
+    weight: Tensor, hessian: Tensor, residual: Tensor, validation: ValidationRows, sparsity: float, pattern: Pattern
 ) -> Tensor:
-    """Choose the ridge for `fit_sparse`, on a few outputs without the weights that `mask_of` removes."""
+    """Choose the ridge for a sparse refit, on a few outputs under Wanda's mask. `residual` is as for `fit_change`."""
     original = weight[tried_outputs(len(weight))]
-    start = original.masked_fill(mask_of(original), 0)
+    start = original.masked_fill(wanda_mask(original, hessian.diagonal().sqrt(), sparsity, pattern), 0)
 
     def change(gram: Tensor, cross: Tensor, _: Tensor) -> Tensor:
         return (nearest_on_mask(start, original, gram, residual=cross.T) - original).T
 
     return best_ridge(hessian, residual, validation, change)
-
-
-def fit_sparse(
-    weight: Tensor, hessian: Tensor, residual: Tensor, damping: float, sparsify: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """Return the sparse weight nearest to one that also corrects the output. `residual` is Xᵀ times the output's."""
-    damped = damp(hessian.clone(), damping)
-    ideal = weight + torch.cholesky_solve(residual, torch.linalg.cholesky(damped)).T
-    return nearest_on_mask(sparsify(ideal), ideal, damped)
 
 
 def nearest_on_mask(

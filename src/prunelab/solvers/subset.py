@@ -12,20 +12,23 @@ class SubsetRegression:
     """A regression on some of the channels, kept up to date by the sweep operator (Goodnight, 1979).
 
     In the swept table, one formula gives both what an absent channel would add and what a present one would cost to
-    drop. A channel of a convolution is `taps` columns. Choices stay on the device, so none of them is waited for.
+    drop. A convolution's channel is `kernel_size` columns. Choices stay on the device, so none is waited for.
     """
 
     def __init__(self, table: Tensor, kernel_size: int) -> None:
         self.table, self.kernel_size = table, kernel_size  # [XᵀX, XᵀY]
-        self.inside, self.count = torch.zeros(len(table) // kernel_size, dtype=torch.bool, device=table.device), 0
-        self.explained, self._offsets = table.new_zeros(()), torch.arange(kernel_size, device=table.device)
+        self.inside = torch.zeros(len(table) // kernel_size, dtype=torch.bool, device=table.device)
+        self.count = 0
+        self.explained = table.new_zeros(())
+        self._offsets = torch.arange(kernel_size, device=table.device)
 
     def _columns(self, channels: Tensor) -> Tensor:
         return channels if self.kernel_size == 1 else (channels[:, None] * self.kernel_size + self._offsets).flatten()
 
     def sweep(self, channels: Tensor, *, adding: bool) -> None:
         """Move channels that are all absent in, or all present out."""
-        columns, size, sign = self._columns(channels), len(self.table), 1 if adding else -1
+        columns, size = self._columns(channels), len(self.table)
+        sign = 1 if adding else -1
         rows = self.table[columns]
         inverse = torch.linalg.inv_ex(rows[:, columns]).inverse
         solved = inverse @ rows
@@ -51,7 +54,8 @@ class SubsetRegression:
         shortlist = ranked[: min(SHORTLIST * count, len(self.inside) - self.count if adding else self.count)]
         columns = self._columns(shortlist)
         rows = self.table[columns]
-        subtable, taken = torch.cat([rows[:, columns], rows[:, len(self.table) :]], 1), barred[shortlist]
+        subtable = torch.cat([rows[:, columns], rows[:, len(self.table) :]], 1)
+        taken = barred[shortlist]
         picks, changes = [], []
         for _ in range(count):
             change, pick = (

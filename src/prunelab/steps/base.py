@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -18,7 +19,6 @@ from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import StepResult
 from prunelab.specs.recipes import table_of
 from prunelab.specs.step_bases import StepSpec
-from prunelab.structure.cuts import Group
 from prunelab.structure.matrices import find_matrices
 
 AnySpec = TypeVar("AnySpec", bound=StepSpec)
@@ -32,9 +32,7 @@ class StepInputs:
     seed: int = 0
     progress: Progress = SILENT
     checkpoints: Checkpoints = NOT_KEPT
-    earlier_calibrations: Callable[[], list[Calibration]] = (
-        list  # of the steps before it, in the original model's tokens
-    )
+    earlier_calibrations: Callable[[], list[Calibration]] = list  # of the steps before it, in the original's tokens
     later_calibrations: Callable[[], list[Calibration]] = list  # of the steps after it
     keeps_zeros: bool = False  # whether it must keep the zeros that a step before it made
     shared: Checkpoints = NOT_KEPT  # for what it learns of the original model, which other recipes may use too
@@ -90,11 +88,6 @@ class Step(ABC, Generic[AnySpec]):
         sizes = estimate_memory(model.module, find_matrices(model.module), model.dtype.itemsize, *shape)
         return sizes | {"device": sizes[f"device, {like}"], "disk": disk}
 
-    def repair_memory(self, model: Model, groups: Sequence[Group], kept: float = 1.0) -> dict[str, int]:
-        """Estimate the memory of a step that refits these groups, and saves the share `kept` of their weights."""
-        disk = int(4 * kept * sum(group.weight.numel() for group in groups))
-        return self.language_memory(model, "reconstruct", disk) if self.inputs.calibration().is_token_rows else {}
-
     def prepare(self, original: Model) -> None:
         """Take what it needs of the original model, before any step has changed that."""
         return
@@ -105,3 +98,7 @@ class Step(ABC, Generic[AnySpec]):
 
     def result(self, summary: str, **figures: Any) -> StepResult:
         return StepResult(step=self.spec.name, settings=table_of(self.spec), summary=summary, **figures)
+
+
+def step_for(spec: StepSpec, inputs: StepInputs) -> Any:
+    return resolve_name(spec.implementation)(spec, inputs)

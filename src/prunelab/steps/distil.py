@@ -45,14 +45,13 @@ class DistilStep(Step[DistilSpec]):
 
     def check(self, model: Model, earlier: set[str]) -> Scope:
         if model.device.type != self.inputs.device.type:
-            require_replay(model, list(model.blocks.values()))
+            require_replay(model)
         weights = {name: weight for name, weight in model.module.named_parameters() if weight.is_floating_point()}
         trained = {name for name in earlier & weights.keys() if weights[name].dim() > 1}
         if self.spec.trains == "blocks":
             trained |= model.block_tensor_names() & weights.keys()
-        check_room(
-            parameter_bytes(model.module), optimiser_bytes(weights[name] for name in trained), self.inputs.device
-        )
+        optimiser = optimiser_bytes(weights[name] for name in trained)
+        check_room(parameter_bytes(model.module), optimiser, self.inputs.device)
         return Scope(trained)
 
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
@@ -83,12 +82,11 @@ class DistilStep(Step[DistilSpec]):
 
     def _split(self, model: Model) -> tuple[list[TeacherExample], list[TeacherExample]]:
         """Return the training and the development examples. The second are spread evenly over the unseen ones."""
-        examples = (
-            [retokenised_example(example, model.spelling) for example in self.examples]
-            if model.spelling
-            else self.examples
-        )
-        pool, count = self.unseen or range(len(examples)), math.ceil(len(examples) / DEVELOPMENT_EVERY)
+        examples = self.examples
+        if model.spelling:
+            examples = [retokenised_example(example, model.spelling) for example in examples]
+        pool = self.unseen or range(len(examples))
+        count = math.ceil(len(examples) / DEVELOPMENT_EVERY)
         held_out = {pool[number * len(pool) // count] for number in range(count)}
         development = [examples[index] for index in sorted(held_out)]
         training = [example for index, example in enumerate(examples) if index not in held_out]
@@ -129,7 +127,7 @@ class Distillation:
         adam, count = MaskedAdam(self.weights, rate), len(self.training)
         self._best_weights = self._weights_on_host()
         for epoch in range(self._resume(adam), epochs):
-            if self._has_stalled:
+            if epoch - self.best_epoch >= PATIENCE and not self.losses[-1] < self.losses[-2]:
                 break
             for step, index in enumerate(epoch_order(count, seed, epoch), epoch * count):
                 with adam.stepping(one_cycle(step, epochs * count)):
@@ -171,10 +169,6 @@ class Distillation:
     def best_epoch(self) -> int:
         """The epoch with the lowest development loss, where 0 is the start."""
         return int(np.nanargmin(self.losses))
-
-    @property
-    def _has_stalled(self) -> bool:
-        return len(self.losses) - 1 - self.best_epoch >= PATIENCE and not self.losses[-1] < self.losses[-2]
 
     def _weights_on_host(self) -> dict[str, Tensor]:
         return {str(index): weight.detach().to(HOST, copy=True) for index, weight in enumerate(self.weights)}

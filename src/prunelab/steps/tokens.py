@@ -1,7 +1,9 @@
 """Step `tokens`: merge a ViT's most alike tokens as its blocks go."""
 
+import math
 import operator
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -23,7 +25,7 @@ from prunelab.structure.tokens import merger_of, merging_lifted, set_merging
 TILTS = (0.0, 1.5, 3.0, 6.0, -1.5)  # the last block's rate of merging is e to this power times the first's
 SEARCH_TILT = 2.0  # A budget search takes this one.
 LOSS_POWER = 3.0  # This is only the shape of the loss curve that it is told. Its trials set the scale.
-TRIED_ON = 256  # images
+TRIAL_IMAGES = 256  # on which the schedules are compared
 
 
 def schedule(patches: int, blocks: int, sparsity: float, tilt: float) -> list[int]:
@@ -31,8 +33,8 @@ def schedule(patches: int, blocks: int, sparsity: float, tilt: float) -> list[in
 
     def at(scale: float) -> list[int]:
         left, exact, counts = patches, float(patches), []
-        for place in range(blocks - 1):
-            exact *= np.exp(-scale * np.exp(tilt * place / max(1, blocks - 2)))
+        for index in range(blocks - 1):
+            exact *= np.exp(-scale * np.exp(tilt * index / max(1, blocks - 2)))
             counts.append(min(left - max(1, round(exact)), left // 2))
             left -= counts[-1]
         return [*counts, 0]
@@ -40,11 +42,11 @@ def schedule(patches: int, blocks: int, sparsity: float, tilt: float) -> list[in
     low, high = 0.0, 10.0
     for _ in range(40):
         middle = (low + high) / 2
-        low, high = (middle, high) if share_gone(at(middle), patches) < sparsity else (low, middle)
+        low, high = (middle, high) if merged_share(at(middle), patches) < sparsity else (low, middle)
     return at(high if sparsity else 0)
 
 
-def share_gone(counts: Sequence[int], patches: int) -> float:
+def merged_share(counts: Sequence[int], patches: int) -> float:
     """Return the share of the patches that is gone, as a mean over the blocks."""
     return float(np.cumsum([0, *counts[:-1]]).mean() / patches)
 
@@ -60,7 +62,7 @@ class TokensStep(Step[TokensSpec]):
                 f"In step tokens, `keep` must start with all {patches} patches, and each later count must lie between "
                 "half of the one before it and all of it."
             )
-        if (limit := share_gone(schedule(patches, len(blocks), 1, 0), patches)) < sparsity:
+        if (limit := merged_share(schedule(patches, len(blocks), 1, 0), patches)) < sparsity:
             raise InputError(
                 f"At most half of the tokens merge after a block, so give a sparsity of {limit:.2f} or less."
             )
@@ -85,33 +87,30 @@ class TokensStep(Step[TokensSpec]):
         if keep:
             counts = [before - after for before, after in pairwise([*keep, keep[-1]])]
         else:
-            counts = self._best_counts(model, patches, prefix)
+            choose = partial(self._best_counts, model, patches, prefix)
+            counts = self.inputs.checkpoints.remembered("merges", list[int], choose)
         set_merging(blocks, counts, prefix)
-        share, left = share_gone(counts, patches), patches - sum(counts)
-        return self.result(
-            f"The blocks see {share:.1%} fewer tokens: {patches} are merged down to {left}.", sparsity=share
-        )
+        share, left = merged_share(counts, patches), patches - sum(counts)
+        summary = f"The blocks see {share:.1%} fewer tokens: {patches} are merged down to {left}."
+        return self.result(summary, sparsity=share)
 
     def _best_counts(self, model: Model, patches: int, prefix: int) -> list[int]:
         blocks, inputs = model.image_blocks, self.inputs
         calibration, sparsity = inputs.calibration(), self.spec.sparsity or 0
-        batches = calibration.input_batches(calibration.batch_size)[: -(-TRIED_ON // calibration.batch_size)]
+        batches = calibration.input_batches(calibration.batch_size)[: math.ceil(TRIAL_IMAGES / calibration.batch_size)]
         schedules = dict.fromkeys(tuple(schedule(patches, len(blocks), sparsity, tilt)) for tilt in TILTS)
         # After a step that removed blocks, none may reach the sparsity. The summary then says what was reached.
-        reach = min(sparsity, max(share_gone(counts, patches) for counts in schedules))
-        tried = [list(counts) for counts in schedules if share_gone(counts, patches) >= reach]
+        reach = min(sparsity, max(merged_share(counts, patches) for counts in schedules))
+        tried = [list(counts) for counts in schedules if merged_share(counts, patches) >= reach]
 
         def outputs(counts: list[int]) -> Tensor:
             set_merging(blocks, counts, prefix)
             inputs.progress.check_stop()
             return torch.cat([model.logits(batch).float() for batch in batches])
 
-        def best() -> list[int]:
-            inputs.progress.stage("Choosing where to merge")
-            whole = outputs([])
-            return min(tried, key=lambda counts: float(output_distance(model.output, whole, outputs(counts)).mean()))
-
-        return inputs.checkpoints.remembered("merges", list[int], best)
+        inputs.progress.stage("Choosing where to merge")
+        unmerged = outputs([])
+        return min(tried, key=lambda counts: float(output_distance(model.output, unmerged, outputs(counts)).mean()))
 
 
 def _refusal(model: Model) -> InputError:
@@ -162,7 +161,7 @@ def token_candidates(request: CandidateRequest) -> Candidates:
     model, items = request.model, []
     patches, _ = token_counts(model)
     schedules = {tuple(schedule(patches, len(model.image_blocks), share, SEARCH_TILT)) for share in SHARES}
-    for share, merges in sorted((share_gone(merges, patches), merges) for merges in schedules):
+    for share, merges in sorted((merged_share(merges, patches), merges) for merges in schedules):
         if share:
             items.append(StepCandidate(TokensSpec(keep=_patches_seen(patches, merges)), share, share**LOSS_POWER))
     blocks = list(model.blocks.values())

@@ -34,7 +34,7 @@ OTHER_TOWER = re.compile("vision|audio|vq")
 ROUND_TO = 64  # rows of a large vocabulary, for faster kernels
 PREDICTED_TOKENS, PREDICTED_WINDOW = 8192, 128
 ANSWER_WEIGHT = 16.0
-HELD_BACK = 10  # the growth in tokens is measured on the last of this many parts of the text
+TEXT_PARTS = 10  # The growth in tokens is measured on the last of this many parts of the text.
 
 
 class VocabularyStep(Step[VocabularySpec]):
@@ -68,7 +68,7 @@ class VocabularyStep(Step[VocabularySpec]):
         self.inputs.progress.stage("Choosing the tokens")
         vocabulary, rows, named = Vocabulary(model.tokenizer), _rows(model), _named_ids(model)
         text = torch.cat(self.inputs.calibration().token_rows())
-        split = len(text) - max(1, len(text) // HELD_BACK)
+        split = len(text) - max(1, len(text) // TEXT_PARTS)
         expected = self._predicted_shares(model, text[:split])
         spare = max(0, vocabulary.size - rows)  # Special tokens without a row, as Gemma 3's for images, stay last.
 
@@ -102,37 +102,31 @@ class VocabularyStep(Step[VocabularySpec]):
 
     @torch.no_grad()
     def _predicted_shares(self, model: Model, text: Tensor) -> Tensor:
-        """Return each token's share of what a language model would say: in its own answers, if the recipe has any, or
-        else in the text. That keeps the openings of names, say, which a text spells otherwise than a reply does."""
+        """Return each token's share of what a language model would say, in the recipe's answers or else the text.
+
+        That keeps the openings of names, say, which a text spells otherwise than a reply does.
+        """
         inputs = self.inputs
         is_elsewhere = model.device.type != inputs.device.type
-        if not inputs.calibration().is_token_rows or (
-            is_elsewhere and not can_replay(model, list(model.blocks.values()))
-        ):
+        if not inputs.calibration().is_token_rows or (is_elsewhere and not can_replay(model)):
             return torch.zeros(_rows(model))
         window = max(1, min(PREDICTED_WINDOW, len(text)))
         windows = Calibration(text[: len(text) // window * window].view(-1, window))
-        data = next(
-            (data for data in (inputs.calibration(), *inputs.later_calibrations()) if data.is_answer is not None),
-            windows,
-        )
+        calibrations = (inputs.calibration(), *inputs.later_calibrations())
+        data = next((data for data in calibrations if data.is_answer is not None), windows)
         name = f"expected-{_rows(model)}-{data.fingerprint}"
         if saved := inputs.shared.load_tensors(name):
             return saved[0]["shares"]
         rows = data.input_batches(1)
-        places = range(0, len(rows), max(1, sum(map(torch.numel, rows)) // PREDICTED_TOKENS))
-        sample = [rows[place] for place in places]
+        indices = range(0, len(rows), max(1, sum(map(torch.numel, rows)) // PREDICTED_TOKENS))
+        sample = [rows[index] for index in indices]
         outputs = outputs_of(model, sample, inputs.device, inputs.progress, "Asking the model")
         total = torch.zeros(_rows(model))
-        for place, logits in zip(places, outputs, strict=True):
-            weights = upload(data.position_weights(place, ANSWER_WEIGHT), logits.device)
+        for index, logits in zip(indices, outputs, strict=True):
+            weights = upload(data.position_weights(index, ANSWER_WEIGHT), logits.device)
             total[: logits.shape[-1]] += (weights @ logits[0].float().softmax(-1)).cpu()
         inputs.shared.save_tensors(name, {"shares": total.div_(total.sum().clamp(min=1e-30))})
         return total
-
-
-def removable_share(model: TextModel) -> float:
-    return 1 - len(Vocabulary(model.tokenizer).required(_named_ids(model))) / _rows(model)
 
 
 def _general_token_counts(model: TextModel) -> dict[str, int]:
@@ -186,7 +180,8 @@ def _differences(old: Json, new: Json, under: Key = ()) -> Iterator[tuple[Key, A
 
 
 def _changes(model: Model, kept: Tensor) -> tuple[Changes, Edits]:
-    new_ids, state, changes = _new_ids(kept), model.module.state_dict(keep_vars=True), Changes()
+    new_ids, changes = _new_ids(kept), Changes()
+    state = model.module.state_dict(keep_vars=True)
     made: dict[int, Tensor] = {}  # so that tied tensors stay tied
     for path, axis in _token_axes(model).items():
         owner, _, name = path.rpartition(".")
@@ -227,8 +222,10 @@ def _cut_equals_original(model: TextModel, kept: Tensor) -> bool:
 
 
 def vocabulary_candidates(request: CandidateRequest) -> Candidates:
-    assert isinstance(request.model, TextModel)
-    shares = SHARES[removable_share(request.model) > SHARES + 0.01].tolist()
+    model = request.model
+    assert isinstance(model, TextModel)
+    removable = 1 - len(Vocabulary(model.tokenizer).required(_named_ids(model))) / _rows(model)
+    shares = SHARES[removable > SHARES + 0.01].tolist()
     # The loss is only the shape of a curve. The search's trials set its scale.
     items = [StepCandidate(VocabularySpec(sparsity=share), share, (-math.log1p(-share)) ** 1.5) for share in shares]
     # With no number of samples, the step counts the tokens of all the text.

@@ -5,8 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
-from pkgutil import resolve_name
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -18,7 +17,7 @@ from prunelab.models.base import Model
 from prunelab.results.prune import StepResult
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import BlocksSpec, ChannelsSpec, HeadsSpec
-from prunelab.steps.base import Step, StepInputs
+from prunelab.steps.base import Step, StepInputs, step_for
 from prunelab.steps.structured.pruner import CutPlan, Pruner
 from prunelab.steps.structured.selection import nested_shapes
 from prunelab.steps.structured.statistics import LayerStatistics, statistics_bytes
@@ -58,10 +57,6 @@ class StructuredStep(Step[Spec]):
         """Return the allocation for the step's sparsity."""
 
     @abstractmethod
-    def is_stock(self, model: Model) -> bool:
-        """Return whether the library's config is sure to express what the step leaves."""
-
-    @abstractmethod
     def summarise(self, model: Model, plan: CutPlan) -> StepResult:
         """Describe what the plan removes from a model that has not been cut yet."""
 
@@ -75,10 +70,15 @@ class StructuredStep(Step[Spec]):
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         if not self.spec.reads_data or (self.spec.keep and not self._leads):
             return {}
-        sizes = self.repair_memory(model, model.sublayers)
+        sizes = self.refit_memory(model, model.sublayers)
         if self.spec.keep:  # The search that writes such steps also keeps the layers' statistics.
             sizes["disk"] = sizes.get("disk", 0) + statistics_bytes(model)
         return sizes
+
+    def refit_memory(self, model: Model, groups: Sequence[Group], kept: float = 1.0) -> dict[str, int]:
+        """Estimate the memory for refitting these groups, and for saving the share `kept` of their weights."""
+        disk = int(4 * kept * sum(group.weight.numel() for group in groups))
+        return self.language_memory(model, "reconstruct", disk) if self.inputs.calibration().is_token_rows else {}
 
     def prepare(self, original: Model) -> None:
         if self.spec.keep:  # By this step's turn, a neighbour may have made its cut.
@@ -122,7 +122,7 @@ class StructuredStep(Step[Spec]):
 
     def require_replay(self, model: Model, remedy: str = "", blocks: Sequence[nn.Module] = ()) -> None:
         """Refuse a model whose blocks cannot be calibrated in turn. `keep` has no other method, and so no remedy."""
-        require_replay(model, blocks or list(model.blocks.values()), "" if self.spec.keep else remedy)
+        require_replay(model, blocks, "" if self.spec.keep else remedy)
 
     def listed_counts(self, allowed: Sequence[Sequence[int]], units: str) -> list[int]:
         """Return `keep`, if it has one of the `allowed` counts for each layer."""
@@ -150,9 +150,6 @@ class StructuredStep(Step[Spec]):
         return model.tensor_names(modules)
 
 
-def step_for(spec: StepSpec, inputs: StepInputs) -> StructuredStep[Any]:
-    return resolve_name(spec.implementation)(spec, inputs)
-
-
 def loads_as_stock(model: Model, spec: StepSpec) -> bool:
+    """Return whether the library's config is sure to express what a step of `channels` or `heads` leaves."""
     return step_for(spec, StepInputs(lambda: Calibration([]), model.device)).is_stock(model)

@@ -24,7 +24,7 @@ WORDS = {"blocks": "blocks", "sublayers": "sublayers", "attention": "attention s
 LAST_INSTEAD = (
     "The last blocks were removed, since the model's config cannot describe it without its least useful ones."
 )
-ROWS_AN_INPUT = 5  # for each input of the layer that takes on a block's work, which is enough for so few candidates
+ROWS_PER_INPUT = 5  # for each input of the layer that takes on a block's work, which is enough for so few candidates
 
 
 class BlocksStep(StructuredStep[BlocksSpec]):
@@ -44,28 +44,30 @@ class BlocksStep(StructuredStep[BlocksSpec]):
     def pruner(self, model: Model) -> Pruner:
         groups, reconstructs = model.sublayers, self.spec.method == "reconstruct"
         last_layers = {group.block: group.consumer for group in groups}
-        candidates = {module: last_layers.get(module, module) for module in self._candidates(model) if reconstructs}
+        candidates = {module: last_layers.get(module, module) for module in self._last_first(model) if reconstructs}
         return Pruner(model, self.inputs, groups, weighs_tokens=reconstructs, candidates=candidates)
-
-    def is_stock(self, model: Model) -> bool:
-        return self.spec.unit == "blocks"
 
     def listed_plan(self, model: Model) -> CutPlan:
         blocks = enumerate(model.blocks.values())
         return CutPlan(removed={block for index, block in blocks if index not in self.spec.keep})
 
     def allocate(self, pruner: Pruner) -> CutPlan:
+        names = self.inputs.checkpoints.remembered("removed", list[str], lambda: self._names_to_remove(pruner))
+        return CutPlan(removed=set(map(pruner.model.module.get_submodule, names)))
+
+    def _names_to_remove(self, pruner: Pruner) -> list[str]:
         model = pruner.model
-
-        def choose() -> list[str]:
-            if self.spec.method == "reconstruct":
-                if len(removed := self._first_of(model, self._cheapest_first(pruner))) == self._count(model):
-                    return _names(model, removed)
-                self.inputs.progress.note(LAST_INSTEAD)  # Cheap ones may bar the way, where the last ones did not.
-            return _names(model, self._last(model))
-
-        names = self.inputs.checkpoints.remembered("removed", list[str], choose)
-        return CutPlan(removed=set(map(model.module.get_submodule, names)))
+        if self.spec.method == "reconstruct":
+            sensitivity = pruner.sensitivity
+            self.inputs.progress.stage(f"Ranking the {WORDS[self.spec.unit]}")
+            widest = max((group.weight[0].numel() for group in pruner.groups), default=RANKING_ROWS)
+            data = ranking_part(pruner.data, sensitivity, min(RANKING_ROWS, ROWS_PER_INPUT * widest))
+            costs = dict(removal_costs(data, pruner.candidates, sensitivity))
+            removed = self._first_of(model, sorted(pruner.candidates, key=costs.__getitem__))
+            if len(removed) == self._count(model):
+                return _names(model, removed)
+            self.inputs.progress.note(LAST_INSTEAD)  # Cheap ones may bar the way, where the last ones did not.
+        return _names(model, self._last(model))
 
     def summarise(self, model: Model, plan: CutPlan) -> StepResult:
         names, total = _names(model, plan.removed), self._total(model)
@@ -95,7 +97,8 @@ class BlocksStep(StructuredStep[BlocksSpec]):
             return [block for stack in model.stacks for block in stack[1:]]
         # Generation reads the cache of every attention in an encoder-decoder.
         decoder = model.stacks[-1] if model.has_towers and model.output == "tokens" else []
-        can_go, candidates, kinds = dict[str, bool](), [], set()
+        can_go: dict[str, bool] = {}
+        candidates, kinds = [], set()
         for group in self._sublayers(model):
             name = any_index(group.name)
             if isinstance(group, HeadGroup):
@@ -118,8 +121,8 @@ class BlocksStep(StructuredStep[BlocksSpec]):
 
     def _last(self, model: Model) -> set[nn.Module]:
         """Return what method `last` removes, or refuse a sparsity that not even that method can reach."""
-        spec, total, name = self.spec, self._total(model), type(model.module).__name__
-        count, words = self._count(model), WORDS[spec.unit]
+        spec, words = self.spec, WORDS[self.spec.unit]
+        total, count = self._total(model), self._count(model)
         if spec.sparsity and not count and total:
             raise InputError(
                 f"A sparsity of {spec.sparsity:g} removes none of the {total} {words}. Give at least {1 / total:.3g}."
@@ -131,26 +134,19 @@ class BlocksStep(StructuredStep[BlocksSpec]):
                 if spec.unit == "blocks"
                 else "the model does not run without the others"
             )
+            name = type(model.module).__name__
             raise InputError(f"{name} can lose {len(removed)} of its {total} {words}, not {max(count, 1)}: {why}.")
         return removed
 
     def _last_first(self, model: Model) -> list[nn.Module]:
         """Order the candidates by their relative depth, so that all stacks get shorter in step."""
         depths = {
-            module: (place + 1) / len(stack)
+            module: (index + 1) / len(stack)
             for stack in model.stacks
-            for place, block in enumerate(stack)
+            for index, block in enumerate(stack)
             for module in block.modules()
         }
         return sorted(self._candidates(model), key=depths.__getitem__)[::-1]
-
-    def _cheapest_first(self, pruner: Pruner) -> list[nn.Module]:
-        sensitivity = pruner.sensitivity
-        self.inputs.progress.stage(f"Ranking the {WORDS[self.spec.unit]}")
-        widest = max((group.weight[0].numel() for group in pruner.groups), default=RANKING_ROWS)
-        part = ranking_part(pruner.data, sensitivity, min(RANKING_ROWS, ROWS_AN_INPUT * widest))
-        costs = dict(removal_costs(part, pruner.candidates, sensitivity))
-        return sorted(self._last_first(pruner.model), key=costs.__getitem__)
 
 
 def _names(model: Model, modules: Container[nn.Module]) -> list[str]:

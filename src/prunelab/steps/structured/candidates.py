@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,9 +15,10 @@ from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phas
 from prunelab.steps.structured.base import channel_groups, head_counts, head_groups, loads_as_stock
 from prunelab.steps.structured.blocks import removable_blocks
 from prunelab.steps.structured.head_channels import allowed_head_sizes, narrowable
+from prunelab.steps.structured.refit import AnyGroup
 from prunelab.steps.structured.statistics import LayerStatistics, rows_read
 from prunelab.structure.channels import ChannelGroup
-from prunelab.structure.cuts import Group
+from prunelab.structure.experts import router_groups
 
 KERNEL_MULTIPLE = 16  # A width is a multiple of this, or of less in a narrow layer.
 EXPERT_MULTIPLE = 8  # torch's grouped products need this of an expert's width.
@@ -26,7 +26,6 @@ MAX_WIDTHS = 96  # for one layer
 MAX_CANDIDATES = 200
 MAX_BLOCKS_REMOVED = 0.75
 EXPERTS_POWER = 2.0  # This is only the shape of the loss curve. Trials set its scale.
-AnyGroup = TypeVar("AnyGroup", bound=Group)
 SpecFor = Callable[..., StepSpec]  # It makes a step from its `keep` or `sparsity`.
 
 
@@ -95,8 +94,9 @@ def expert_candidates(request: CandidateRequest) -> Candidates:
     model = request.model
     if not model.moe_layers:
         return Candidates([])
-    config, count = model.module.config.get_text_config(), model.moe_layers[0].count
-    routed, groups = getattr(config, "num_experts_per_tok", 2), getattr(config, "n_group", None) or 1
+    config = model.module.config.get_text_config()
+    count = model.moe_layers[0].count
+    routed, groups = getattr(config, "num_experts_per_tok", 2), router_groups(model.module)
     stride = groups * math.ceil(count // groups / 32)
     return _by_sparsity(ExpertsSpec, np.arange(stride, count - max(routed, 2 * groups) + 1, stride) / count)
 
@@ -117,12 +117,13 @@ def _by_layer(
     has_free_widths: bool = False,
 ) -> Candidates:
     """Return candidates that list a count for each layer. `has_free_widths` says that configs have no rule for them."""
-    model, settings, statistics = request.model, request.settings, request.statistics
+    model, settings = request.model, request.settings
+    statistics = request.statistics and LayerStatistics(request.statistics)
     rows, layers = rows_read(model), []
     for group, allowed in counts.items():
         weights = sum(weight.numel() for module in group.modules for weight in module.parameters(recurse=False))
         cost = weights if settings.size else weights * rows[group.consumer]
-        losses = LayerStatistics(statistics).of(group)[losses_key].numpy() if statistics else np.zeros(allowed[0] + 1)
+        losses = statistics.load(group.name)[losses_key].numpy() if statistics else np.zeros(allowed[0] + 1)
         layers.append(LayerOptions(allowed, cost / allowed[0], losses))
     is_uniform = request.needs_stock_shapes or (settings.limits and settings.limits.widths == "uniform")
     if not layers or not is_uniform:
@@ -155,8 +156,10 @@ def uneven_candidates(spec_for: SpecFor, layers: Sequence[LayerOptions]) -> Cand
     def tilted(tilt: float) -> Candidates:
         options = []
         for index, layer in enumerate(layers):
-            counts, weight = np.array(layer.counts), math.exp(tilt * (index / max(1, len(layers) - 1) - 0.5))
-            savings, losses = layer.unit_cost * (counts[0] - counts), weight * layer.losses[counts].astype(float)
+            counts = np.array(layer.counts)
+            weight = math.exp(tilt * (index / max(1, len(layers) - 1) - 0.5))
+            savings = layer.unit_cost * (counts[0] - counts)
+            losses = weight * layer.losses[counts].astype(float)
             options.append(Options(savings.tolist(), losses.tolist()))
         keep, keeps = [layer.counts[0] for layer in layers], []
         for index, option in greedy_moves(options):

@@ -15,7 +15,7 @@ from prunelab.models.counts import channel_count
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import ChannelsSpec
 from prunelab.steps.base import Scope
-from prunelab.steps.structured import moe
+from prunelab.steps.structured import experts
 from prunelab.steps.structured.base import StructuredStep, channel_groups
 from prunelab.steps.structured.pruner import ChannelPruner, CutPlan, Pruner, rounded_width
 from prunelab.steps.structured.refit import blocks_of
@@ -75,7 +75,7 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
         return channel_groups(model) if self.spec.keep else [group for group in model.groups if group.width]
 
     def _moe_layers(self, model: Model) -> list[MoELayer]:
-        return model.moe_layers if self.spec.method in moe.CHANNEL_METHODS and not self.spec.keep else []
+        return model.moe_layers if self.spec.method in experts.CHANNEL_METHODS and not self.spec.keep else []
 
     def refitted(self, model: Model) -> Sequence[Group]:
         spec, groups = self.spec, self._groups(model)
@@ -102,7 +102,7 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
         if spec.keep or not spec.reads_data:
             return super().memory(model, tensors)
         if spec.reconstructs or spec.refits:
-            return self.repair_memory(model, model.resizable, 1 - self.sparsity)
+            return self.refit_memory(model, model.resizable, 1 - self.sparsity)
         return self.language_memory(model, "taylor", 0)
 
     def is_stock(self, model: Model) -> bool:
@@ -140,7 +140,8 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
         if isinstance(spec, ChosenChannels):
             widths, kept = spec.counts, spec.kept
         elif spec.method == "reconstruct":
-            widths, kept = checkpoints.remembered("widths", list[int], lambda: self._widths_by_gain(channels)), None
+            kept = None
+            widths = checkpoints.remembered("widths", list[int], lambda: self._widths_by_gain(channels))
         else:
             kept = checkpoints.remembered("kept", list[list[int]], lambda: self._best_scored(channels))
             widths = list(map(len, kept))
@@ -176,5 +177,5 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         result = super().apply(model, tensors)
         if widths := self._expert_widths(model):
-            moe.cut_expert_channels(model, self.inputs, self.spec.method, widths, refits=self.spec.refits)
+            experts.cut_expert_channels(model, self.inputs, self.spec.method, widths, refits=self.spec.refits)
         return result

@@ -19,6 +19,7 @@ from prunelab.structure.cuts import Group, install
 from prunelab.structure.head_sizes import KEYS, QUERIES, Projections, narrower_equals_mask, projections_of
 from prunelab.structure.layers import any_index, forward_hooks, weight_of
 
+Directions = dict[str, Tensor]
 MULTIPLE = 8  # of a head's size, which the GPU's attention kernels want; less for heads smaller than 32
 
 
@@ -77,7 +78,7 @@ def direction_gains(group: Group, regression: Regression, metric: Tensor) -> Ten
     return value_gains(gram, cross @ metric.to(cross), group.width)
 
 
-def directions_of(regression: Regression, metric: Tensor, moments: Sequence[Tensor], size: int) -> dict[str, Tensor]:
+def directions_of(regression: Regression, metric: Tensor, moments: Sequence[Tensor], size: int) -> Directions:
     """Return the best `bases` for queries, keys and values, and the `weight` that best reads the new values."""
     gram, cross = regression.regularised()
     values = value_bases(gram, cross @ metric.to(cross), len(moments[0]), size)
@@ -90,7 +91,7 @@ def directions_of(regression: Regression, metric: Tensor, moments: Sequence[Tens
     }
 
 
-def narrow(projections: Projections, size: int, directions: dict[str, Tensor]) -> None:
+def narrow(projections: Projections, size: int, directions: Directions) -> None:
     install(projections.mixed(functional.pad(directions["bases"], (0, projections.size - size))))
     install(projections.scaled_for(size))
     install(projections.resized(size))

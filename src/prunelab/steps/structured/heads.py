@@ -39,20 +39,20 @@ def _attentions(model: Model) -> list[HeadGroup]:
 
 def _is_expressible(model: Model, shapes: dict[HeadGroup, HeadShape]) -> bool:
     """Return whether the model's config can give every attention its shape."""
-
-    def first_heads(group: HeadGroup) -> Tensor:
-        kv_groups, queries = shapes[group]
-        return torch.arange(group.width).view(shape_of(group))[:kv_groups, :queries].flatten()
-
     if len(shapes) != len(model.heads):
         return False
-    return head_edits(model, list(map(first_heads, model.heads))) is not None
+    kept = []
+    for group in model.heads:
+        kv_groups, queries = shapes[group]
+        kept.append(torch.arange(group.width).view(shape_of(group))[:kv_groups, :queries].flatten())
+    return head_edits(model, kept) is not None
 
 
 class HeadsStep(StructuredStep[HeadsSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         model.require_own_weights("heads")
-        spec, groups, name = self.spec, _attentions(model), type(model.module).__name__
+        spec, groups = self.spec, _attentions(model)
+        name = type(model.module).__name__
         if not any(group.width > 1 for group in groups):
             raise InputError(
                 f"{name} has no attention heads that can be removed alone: a norm, a bias for positions or a fixed "
@@ -84,11 +84,7 @@ class HeadsStep(StructuredStep[HeadsSpec]):
 
     def allocate(self, pruner: Pruner) -> CutPlan:
         spec, groups = self.spec, _attentions(pruner.model)
-
-        def choose() -> list[HeadShape]:
-            return list(self._uniform_shapes(pruner.model).values()) or self._uneven_shapes(pruner, groups)
-
-        shapes = self.inputs.checkpoints.remembered("shapes", list[HeadShape], choose)
+        shapes = self.inputs.checkpoints.remembered("shapes", list[HeadShape], lambda: self._shapes(pruner, groups))
         plan = CutPlan(heads=dict(zip(groups, shapes, strict=True)))
         if spec.method == "reconstruct" and spec.refits:  # The refit selects as it goes.
             return plan
@@ -131,8 +127,10 @@ class HeadsStep(StructuredStep[HeadsSpec]):
         wanted = (1 - self.sparsity) * full.heads
         return sorted(shapes or [full], key=lambda shape: (round(abs(shape.heads - wanted), 6), -shape.kv_groups))
 
-    def _uneven_shapes(self, pruner: Pruner, groups: list[HeadGroup]) -> list[HeadShape]:
-        """Remove the heads that cost least, from any attention."""
+    def _shapes(self, pruner: Pruner, groups: list[HeadGroup]) -> list[HeadShape]:
+        """Return the uniform shapes if there are any, or else remove the heads that cost least from any attention."""
+        if uniform := self._uniform_shapes(pruner.model):
+            return list(uniform.values())
         options = {group: nested_shapes(group, self.spec.unit)[::-1] for group in groups}
         ranked = self._eliminate(pruner, {group: shapes[-1] for group, shapes in options.items()})
         layers = []
@@ -171,7 +169,7 @@ class HeadChannelsStep(StructuredStep[HeadsSpec]):
         return Scope(tensors, notes, self.is_stock(model))
 
     def is_stock(self, model: Model) -> bool:
-        sizes = self.spec.keep or self._uniform_sizes(narrowable(model))
+        sizes = self.spec.keep or list(map(self._uniform_size, narrowable(model)))
         if self.spec.widths == "uneven" or len(sizes) != len(model.heads):
             return False
         return len(set(sizes)) == 1 and expresses_head_size(model, sizes[0])
@@ -184,25 +182,19 @@ class HeadChannelsStep(StructuredStep[HeadsSpec]):
         return self.listed_counts([range(1, attention.size + 1) for attention in attentions], "channels in each head")
 
     def allocate(self, pruner: Pruner) -> CutPlan:
-        model, attentions = pruner.model, narrowable(pruner.model)
-
-        def choose() -> list[int]:
-            is_uniform = self.spec.widths == "uniform" or self.is_stock(model)
-            return self._uniform_sizes(attentions) if is_uniform else self._uneven_sizes(pruner, attentions)
-
-        sizes = self.inputs.checkpoints.remembered("sizes", list[int], choose)
+        attentions = narrowable(pruner.model)
+        sizes = self.inputs.checkpoints.remembered("sizes", list[int], lambda: self._sizes(pruner, attentions))
         return CutPlan(head_sizes=dict(zip(attentions, sizes, strict=True)))
 
-    def _uniform_sizes(self, attentions: list[Projections]) -> list[int]:
-        def nearest(attention: Projections) -> int:
-            options = allowed_head_sizes(attention)[1:] if self.spec.sparsity else []
-            wanted = (1 - self.sparsity) * attention.size
-            return min(options, key=lambda size: abs(size - wanted), default=attention.size)
+    def _uniform_size(self, attention: Projections) -> int:
+        options = allowed_head_sizes(attention)[1:] if self.spec.sparsity else []
+        wanted = (1 - self.sparsity) * attention.size
+        return min(options, key=lambda size: abs(size - wanted), default=attention.size)
 
-        return list(map(nearest, attentions))
-
-    def _uneven_sizes(self, pruner: Pruner, attentions: list[Projections]) -> list[int]:
-        """Remove the channels whose values explain least, from any attention. Queries and keys lose as many."""
+    def _sizes(self, pruner: Pruner, attentions: list[Projections]) -> list[int]:
+        """Return the uniform sizes, or remove the channels whose values explain least, with their queries and keys."""
+        if self.spec.widths == "uniform" or self.is_stock(pruner.model):
+            return list(map(self._uniform_size, attentions))
         ranked = pruner.rank([attention.group for attention in attentions], direction_gains, "Ranking the channels")
         layers = []
         for attention, gains in zip(attentions, map(Tensor.tolist, ranked), strict=True):

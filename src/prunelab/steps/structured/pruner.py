@@ -1,10 +1,12 @@
-"""The structured pruner. Given how many units each layer keeps, it selects them and refits the model in one pass."""
+"""The structured pruner. Given how many units each layer keeps, it selects them and refits the model in one pass.
+
+`ChannelPruner` makes trial cuts with it, and leaves the model as it was.
+"""
 
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import dropwhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,7 +25,7 @@ from prunelab.models.placement import whole_model_on
 from prunelab.solvers.least_squares import Regression
 from prunelab.steps.base import StepInputs
 from prunelab.steps.structured import refit, scorers
-from prunelab.steps.structured.head_channels import as_channels, directions_of, narrow, score_moments
+from prunelab.steps.structured.head_channels import Directions, as_channels, directions_of, narrow, score_moments
 from prunelab.steps.structured.selection import HeadShape, backward_elimination, best_channels, shape_of, subset_of
 from prunelab.structure.cuts import Cut, Group, apply_cuts
 from prunelab.structure.head_sizes import Projections
@@ -31,7 +33,6 @@ from prunelab.structure.heads import HeadGroup
 
 T = TypeVar("T")
 MEMORY_REMEDY = "Use less calibration data or a smaller model, or --dtype bfloat16."
-DIRECTIONS = "directions-{:04d}"  # the checkpoint of an attention whose heads were made smaller
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ class CutPlan:
     def __or__(self, other: "CutPlan") -> "CutPlan":
         return CutPlan(**{name: part | getattr(other, name) for name, part in vars(self).items()})
 
-    @cached_property
-    def counts(self) -> dict[Group, int]:
-        """How many channels or heads each group keeps."""
-        return self.channels | {group: shape.heads for group, shape in self.heads.items()}
+    def kept_count(self, group: Group) -> int:
+        """Return how many channels or heads the group keeps."""
+        if isinstance(group, HeadGroup) and group in self.heads:
+            return self.heads[group].heads
+        return self.channels.get(group, group.width)
 
     @property
     def to_narrow(self) -> dict[nn.Module, Projections]:
@@ -113,10 +115,11 @@ class Pruner:
 
     def cut(self, plan: CutPlan, *, refits: bool) -> None:
         """Cut the model in place. Without `refits`, the plan must have `chosen` all of its units."""
-        groups = self.groups if plan.counts or plan.head_sizes else self._from_first_removal(plan.removed)
+        cuts_units = plan.channels or plan.heads or plan.head_sizes
+        groups = self.groups if cuts_units else self._from_first_removal(plan.removed)
         if refits and groups:
             # If memory runs out halfway through the pass, the whole recipe starts again.
-            self.batch.run(lambda _: self._refit(plan, groups, self.inputs.checkpoints)).apply()
+            self.batch.run(lambda _: self._prepared(plan, groups, self.inputs.checkpoints)).run()
         else:
             cuts = plan.chosen | {group: refit.NOTHING for group in groups if group.consumer in plan.removed}
             apply_cuts(list(cuts), list(cuts.values()))
@@ -124,16 +127,16 @@ class Pruner:
 
     def trial_cuts(self, plan: CutPlan, checkpoints: Checkpoints) -> list[Cut]:
         """Return each group's refitted cut, and leave the model as it was."""
-        return self.batch.run(lambda _: self._refit(plan, self.groups, checkpoints).cuts())
+        return self.batch.run(lambda _: self._prepared(plan, self.groups, checkpoints).run(is_trial=True))
 
     def _from_first_removal(self, removed: Set[nn.Module]) -> list[Group]:
         """Return the groups from the block before the first removal on. Earlier ones have nothing to make up for."""
         blocks = list(self.model.blocks.values())
-        later = list(dropwhile(lambda block: removed.isdisjoint(block.modules()), blocks))
-        affected = blocks[-len(later) - 1 :] if later else []
+        removals = [index for index, block in enumerate(blocks) if not removed.isdisjoint(block.modules())]
+        affected = blocks[max(0, removals[0] - 1) :] if removals else []
         return [group for block in affected for group in refit.groups_in(block, self.groups)]
 
-    def _refit(self, plan: CutPlan, groups: Sequence[Group], checkpoints: Checkpoints) -> refit.BlockRefit:
+    def _prepared(self, plan: CutPlan, groups: Sequence[Group], checkpoints: Checkpoints) -> refit.BlockRefit:
         data = self.data
         weights = None
         if self.weighs_tokens and not plan.chosen and not _is_saved(plan, data.blocks, checkpoints):
@@ -142,27 +145,32 @@ class Pruner:
         def select(group: Group, regression: Regression) -> Tensor:
             if group in plan.chosen:
                 return plan.chosen[group].kept
-            if plan.counts.get(group, group.width) == group.width:
+            if plan.kept_count(group) == group.width:
                 return torch.arange(group.width)
             metric = self.sensitivity.metric(group.consumer)
             if isinstance(group, HeadGroup):
                 return backward_elimination(subset_of(regression, metric), shape_of(group), plan.heads[group])[0]
             return best_channels(regression, metric, plan.channels[group])
 
-        def narrow_heads(stream: Stream, group: Group) -> None:
+        def narrow_heads(group: Group, stream: Stream) -> None:
             if attention := plan.to_narrow.get(group.consumer):
-                name, size = _directions_name(plan, attention), plan.head_sizes[attention]
-                directions, _ = checkpoints.load_tensors(name) or ({}, {})
-                if not directions:
-                    directions = _best_directions(stream, attention, size, self.sensitivity, data)
-                    checkpoints.save_tensors(name, directions)
-                narrow(attention, size, directions)
+                size = plan.head_sizes[attention]
+                choose = partial(self._best_directions, data, stream, attention, size)
+                narrow(attention, size, checkpoints.remembered_tensors(_directions_name(plan, attention), choose))
 
         return refit.BlockRefit(data, plan.refitted(groups), select, weights, checkpoints, plan.removed, narrow_heads)
 
+    def _best_directions(self, data: CalibrationPass, stream: Stream, attention: Projections, size: int) -> Directions:
+        group, weights = attention.group, self.sensitivity.token_weights
+        layers = [refit.consumer_of(group)]
+        batches = len(ranking_part(data, self.sensitivity).batches)
+        with score_moments(stream, attention, weights) as scores:
+            (moments,), _ = gather_moments(stream, layers, MomentKind.REGRESSION, weights=weights, batches=batches)
+        return directions_of(refit.regression_of(group, moments), self.sensitivity.metric(group.consumer), scores, size)
+
 
 def _directions_name(plan: CutPlan, attention: Projections) -> str:
-    return DIRECTIONS.format(list(plan.head_sizes).index(attention))
+    return f"directions-{list(plan.head_sizes).index(attention):04d}"
 
 
 def _is_saved(plan: CutPlan, blocks: Sequence[nn.Module], checkpoints: Checkpoints) -> bool:
@@ -170,18 +178,6 @@ def _is_saved(plan: CutPlan, blocks: Sequence[nn.Module], checkpoints: Checkpoin
     names = [_directions_name(plan, attention) for attention in plan.to_narrow.values()]
     names += [refit.CHECKPOINT.format(index) for index, block in enumerate(blocks) if block not in plan.removed]
     return all(map(Checkpoints(checkpoints.folder).load_tensors, reversed(names)))  # The pass reports any damage.
-
-
-def _best_directions(
-    stream: Stream, attention: Projections, size: int, sensitivity: Sensitivity, data: CalibrationPass
-) -> dict[str, Tensor]:
-    group, weights = attention.group, sensitivity.token_weights
-    batches = len(ranking_part(data, sensitivity).batches)
-    with score_moments(stream, attention, weights) as scores:
-        (moments,), _ = gather_moments(
-            stream, [refit.consumer_of(group)], MomentKind.REGRESSION, weights=weights, batches=batches
-        )
-    return directions_of(refit.regression_of(group, moments), sensitivity.metric(group.consumer), scores, size)
 
 
 def rounded_width(group: Group, count: int, multiple: int) -> int:
@@ -198,29 +194,17 @@ class ChannelPruner:
         self.least_width, self.round_to = least_width, round_to
         self.groups = [group for group in model.groups if group.width]
         self.pruner = pruner or Pruner(model, inputs, self.groups, refit.blocks_of(self.groups))
-        self._scores: dict[tuple[str, int], scorers.Scores] = {}
         self._gains: dict[float, scorers.Scores] = {}
 
-    def _on_whole_model(self, work: Callable[[scorers.Losses], T], passes: Callable[[int], Iterator[Tensor]]) -> T:
-        with whole_model_on(self.model, self.inputs.device):
-            return self.pruner.batch.run(lambda size: work(partial(passes, size)))
-
-    def _losses(self, size: int) -> Iterator[Tensor]:
-        return scorers.calibration_losses(self.model, self.inputs.calibration(), size, self.inputs.progress)
-
-    def _outputs(self, size: int) -> Iterator[Tensor]:
-        for batch in self.inputs.calibration().input_batches(size):
-            self.inputs.progress.check_stop()
-            yield self.model.logits(batch)
+    def _on_whole_model(self, work: Callable[[scorers.Losses], T], passes: Callable[..., Iterator[Tensor]]) -> T:
+        model, calibration, progress = self.model, self.inputs.calibration(), self.inputs.progress
+        with whole_model_on(model, self.inputs.device):
+            return self.pruner.batch.run(lambda size: work(partial(passes, model, calibration, size, progress)))
 
     def scores(self, name: str, seed: int = 0) -> scorers.Scores:
-        if (name, seed) not in self._scores:
-            score = partial(scorers.channel_scores, name, self.groups, seed=seed)
-            passes = self._outputs if name == "variance" else self._losses
-            self._scores[name, seed] = (
-                score(list) if name in scorers.WITHOUT_DATA else self._on_whole_model(score, passes)
-            )
-        return self._scores[name, seed]
+        score = partial(scorers.channel_scores, name, self.groups, seed=seed)
+        passes = scorers.calibration_outputs if name == "variance" else scorers.calibration_losses
+        return score(list) if name in scorers.WITHOUT_DATA else self._on_whole_model(score, passes)
 
     def gains(self, sparsity: float) -> scorers.Scores:
         """Return what each channel explains when forward selection reaches it, in one unit for all groups.
@@ -247,12 +231,12 @@ class ChannelPruner:
 
     @cached_property
     def _means(self) -> list[Tensor]:
-        moments = self._on_whole_model(partial(scorers.activation_moments, self.groups), self._outputs)
+        moments = self._on_whole_model(partial(scorers.activation_moments, self.groups), scorers.calibration_outputs)
         return [mean for mean, _ in moments]
 
     @cached_property
     def _regressions(self) -> list[Regression]:
-        """The regressions without held-back rows, since a search cannot afford to try each ridge for each candidate."""
+        """The regressions without validation rows, since a search cannot afford to try each ridge on each candidate."""
 
         def gather(batch_size: int) -> list[Regression]:
             regressions = refit.original_regressions(self.pruner.data, self.groups)

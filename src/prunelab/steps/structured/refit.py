@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +21,14 @@ from prunelab.structure.matrices import Matrix
 CHECKPOINT = "cuts-{:04d}"
 CUT_PARTS = ("kept", "weight", "shift")
 NOTHING = Cut(torch.arange(0))
+AnyGroup = TypeVar("AnyGroup", bound=Group)
 
 
 def blocks_of(groups: Sequence[Group]) -> list[nn.Module]:
     return list(dict.fromkeys(group.block for group in groups))
 
 
-def groups_in(block: nn.Module, groups: Sequence[Group]) -> list[Group]:
+def groups_in(block: nn.Module, groups: Sequence[AnyGroup]) -> list[AnyGroup]:
     modules = set(block.modules())
     return [group for group in groups if group.consumer in modules]
 
@@ -37,21 +39,20 @@ def consumer_of(group: Group) -> Matrix:
 
 def regression_of(group: Group, moments: Moments) -> Regression:
     """Turn the sums into a regression, in place to save memory. `moments` is left empty."""
-    total, validation_rows = moments.sums["weight"], moments.validation_rows()
+    total, validation = moments.sums["weight"], moments.validation_rows()
     sums = (moments.gram(), moments.cross(), moments.sums["x"], moments.sums["y"])
     gram, cross, x_mean, y_mean = (part.div_(total) for part in sums)
     moments.sums.clear()
     if shift_target(group) is None:
         x_mean, y_mean = x_mean * 0, y_mean * 0
-    rows = None
-    if validation_rows is not None:
-        x, y, roots = (torch.as_tensor(part, device=gram.device) for part in validation_rows)
+    if validation is not None:
+        x, y, roots = (torch.as_tensor(part, device=gram.device) for part in validation)
         scale = total.rsqrt().float()
         x, y = x - roots * x_mean.float(), y - roots * y_mean.float()
-        rows = ValidationRows(x.mul_(scale), y.mul_(scale))
+        validation = ValidationRows(x.mul_(scale), y.mul_(scale))
     gram.addr_(x_mean, x_mean, alpha=-1)
     cross.addr_(x_mean, y_mean, alpha=-1)
-    return Regression(gram, cross, x_mean, y_mean, group.weight, rows)
+    return Regression(gram, cross, x_mean, y_mean, group.weight, validation)
 
 
 def block_regressions(stream: Stream, groups: Sequence[Group], weights: RowWeights | None) -> Iterator[Regression]:
@@ -83,8 +84,7 @@ def mean_repair(group: Group, means: Tensor, kept: Tensor) -> Cut:
 
 @dataclass(frozen=True)
 class BlockRefit:
-    """One pass that selects each group's units, and fits its consumer so that the pruned activations match the
-    original's, despite the errors of earlier layers."""
+    """One pass that selects each group's units, and fits its consumer to undo the errors of all earlier layers."""
 
     data: CalibrationPass
     groups: Sequence[Group]  # in the order that the model computes them
@@ -92,37 +92,33 @@ class BlockRefit:
     weights: RowWeights | None = None
     checkpoints: Checkpoints = NOT_KEPT
     removed: Container[nn.Module] = ()  # blocks that the caller will remove, and consumers of sublayers to empty
-    before_group: Callable[[Stream, Group], None] = lambda stream, group: None  # may change the group for good
+    before_group: Callable[[Group, Stream], None] = lambda group, stream: None  # may change the group for good
 
-    def apply(self) -> None:
-        """Cut the model in place, so that no more than one block's new weights lie beside it."""
-        self._run(None)
+    def run(self, *, is_trial: bool = False) -> list[Cut]:
+        """Cut the model in place, so that no more than one block's new weights lie beside it.
 
-    def cuts(self) -> list[Cut]:
-        """Return the cuts, and leave the model as it was."""
-        self._run(cuts := list[Cut]())
-        return cuts
-
-    def _run(self, collected: list[Cut] | None) -> None:
+        A trial leaves the model as it was, and returns the cuts.
+        """
+        cuts, home = list[Cut](), self.data.model.device  # During the pass, that would be the pass's device.
         # Work that is not saved is one of a search's many trials, so it reports no progress.
         progress = self.data.progress if self.checkpoints.folder else self.data.progress.quietly()
-        home = self.data.model.device  # During the pass, the model's first layer is on the pass's device.
         edit_blocks(
             replace(self.data, progress=progress),
-            lambda block: _RefitEditor(block, self, collected, home),
+            lambda block: _RefitEditor(block, self, cuts if is_trial else None, home),
             self.checkpoints,
             checkpoint_name=CHECKPOINT,
             stage="Repairing",
             reads="both",
             removed=self.removed,
         )
+        return cuts
 
 
 @dataclass
 class _RefitEditor(BlockEditor):
     refit: BlockRefit
-    collected: list[Cut] | None  # If this is a list, the cuts are added to it and undone in the model.
-    home: torch.device  # where the collected cuts wait
+    collected: list[Cut] | None  # A trial adds its cuts to this list, and undoes them in the model.
+    home: torch.device  # where those cuts wait
 
     def __post_init__(self) -> None:
         self.groups = groups_in(self.block.module, self.refit.groups)
@@ -135,11 +131,11 @@ class _RefitEditor(BlockEditor):
             self._install(group, NOTHING)
         for group in self.groups:
             if group not in self.emptied:
-                self.refit.before_group(self.block.stream, group)
+                self.refit.before_group(group, self.block.stream)
                 self._install(group, self._fit(group, targets))
 
     def tensors(self) -> dict[str, Tensor]:
-        cuts = {str(place): self.cuts[group] for place, group in enumerate(self.groups)}
+        cuts = {str(index): self.cuts[group] for index, group in enumerate(self.groups)}
         cuts |= {f"{name}.gate": cut.gate for name, cut in cuts.items() if cut.gate}
         parts = {f"{name}.{part}": getattr(cut, part) for name, cut in cuts.items() for part in CUT_PARTS}
         return {name: tensor for name, tensor in parts.items() if tensor is not None}
@@ -152,19 +148,16 @@ class _RefitEditor(BlockEditor):
 
         if self.block.removed_after:
             inherit_final_norm(self.block, self._connections())
-        for place, group in enumerate(self.groups):
-            self.refit.before_group(self.block.stream, group)
-            self._install(group, saved(str(place)))
-
-    def finish(self) -> None:
-        if self.collected is not None:
-            self.collected += [self.cuts[group].to(self.home) for group in self.groups]
+        for index, group in enumerate(self.groups):
+            self.refit.before_group(group, self.block.stream)
+            self._install(group, saved(str(index)))
 
     def _install(self, group: Group, cut: Cut) -> None:
         self.cuts[group] = cut
         if self.collected is None:
             apply_cuts([group], [cut])
         else:
+            self.collected.append(cut.to(self.home))
             self.block.until_advanced.enter_context(with_cuts([group], [cut]))
 
     def _connections(self) -> Connections:

@@ -30,6 +30,12 @@ def calibration_losses(model: Model, calibration: Calibration, size: int, progre
         yield batch.loss(model.logits(batch.inputs))
 
 
+def calibration_outputs(model: Model, calibration: Calibration, size: int, progress: Progress) -> Iterator[Tensor]:
+    for batch in calibration.input_batches(size):
+        progress.check_stop()
+        yield model.logits(batch)
+
+
 def random_scores(seed: int, group: Group, *shape: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(seed_from(seed, group.name)).random(shape))
 
@@ -38,7 +44,15 @@ def channel_scores(name: str, groups: Sequence[ChannelGroup], losses: Losses, se
     if name == "random":
         rng = np.random.default_rng(seed)
         return [rng.random(group.width) for group in groups]
-    return as_scores(name, groups, SCORERS[name](groups, losses))
+    if name == "magnitude":
+        scores = [_row_norms(group, weight_of) for group in groups]
+    elif name == "gradient":
+        scores = _gradient_norms(groups, losses)
+    elif name == "variance":
+        scores = [variance for _, variance in activation_moments(groups, losses)]
+    else:
+        scores = taylor(groups, losses, {"taylor": torch.abs, "fisher": torch.square}[name])
+    return as_scores(name, groups, scores)
 
 
 def as_scores(name: str, groups: Sequence[Group], layers: Sequence[Tensor]) -> Scores:
@@ -49,11 +63,7 @@ def as_scores(name: str, groups: Sequence[Group], layers: Sequence[Tensor]) -> S
     return scores
 
 
-def magnitude(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
-    return [_row_norms(group, [weight_of(producer) for producer in group.producers]) for group in groups]
-
-
-def gradient(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
+def _gradient_norms(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
     weights = {module: module.get_parameter("weight") for group in groups for module in group.producers}
     size = sum(4 * weight.numel() for weight in weights.values())
     storage = storage_for(size, groups[0].weight.device)
@@ -66,21 +76,7 @@ def gradient(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
         for loss in losses():
             loss.backward()
     upright = {module: total.T if is_transposed(module) else total for module, total in zip(weights, sums, strict=True)}
-    return [_row_norms(group, [upright[module] for module in group.producers]) for group in groups]
-
-
-def taylor(groups: Sequence[Group], losses: Losses) -> list[Tensor]:
-    """Return |∂L/∂gate|, taken for each example so that signs do not cancel (Molchanov et al., 2017)."""
-    return _summed_over_examples(groups, losses, torch.abs)
-
-
-def fisher(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
-    """Return Σ (∂L/∂gate)², the empirical Fisher's diagonal (Theis et al., 2018)."""
-    return _summed_over_examples(groups, losses, torch.square)
-
-
-def variance(groups: Sequence[ChannelGroup], losses: Losses) -> list[Tensor]:
-    return [spread for _, spread in activation_moments(groups, losses)]
+    return [_row_norms(group, upright.__getitem__) for group in groups]
 
 
 def activation_moments(groups: Sequence[ChannelGroup], losses: Losses) -> list[tuple[Tensor, Tensor]]:
@@ -98,8 +94,8 @@ def activation_moments(groups: Sequence[ChannelGroup], losses: Losses) -> list[t
     for batches in parts.values():
         total = sum(count for count, _, _ in batches)
         overall = torch.stack([count / total * mean for count, mean, _ in batches]).sum(0)
-        spreads = [count / total * (spread + (mean - overall) ** 2) for count, mean, spread in batches]
-        moments.append((overall, torch.stack(spreads).sum(0)))
+        variances = [count / total * (variance + (mean - overall) ** 2) for count, mean, variance in batches]
+        moments.append((overall, torch.stack(variances).sum(0)))
     return moments
 
 
@@ -118,9 +114,11 @@ def gated(groups: Sequence[Group], gate_of: Callable[[int, Tensor], Tensor]) -> 
     return forward_hooks(indices, multiply, before=True)
 
 
-def _summed_over_examples(
-    groups: Sequence[Group], losses: Losses, transform: Callable[[Tensor], Tensor]
-) -> list[Tensor]:
+def taylor(groups: Sequence[Group], losses: Losses, transform: Callable[[Tensor], Tensor] = torch.abs) -> list[Tensor]:
+    """Return Σ |∂L/∂gate|, taken for each example so that signs do not cancel (Molchanov et al., 2017).
+
+    With `torch.square` as the transform, this is the empirical Fisher's diagonal (Theis et al., 2018).
+    """
     gates: dict[int, Tensor] = {}
 
     def fresh_gate(index: int, hidden: Tensor) -> Tensor:
@@ -135,8 +133,6 @@ def _summed_over_examples(
     return totals
 
 
-def _row_norms(group: ChannelGroup, tensors: list[Tensor]) -> Tensor:
-    return torch.cat([group.per_channel(tensor).float() for tensor in tensors], dim=1).norm(dim=1)
-
-
-SCORERS = {scorer.__name__: scorer for scorer in (magnitude, gradient, taylor, fisher, variance)}
+def _row_norms(group: ChannelGroup, tensor_of: Callable[[nn.Module], Tensor]) -> Tensor:
+    rows = [group.per_channel(tensor_of(producer)).float() for producer in group.producers]
+    return torch.cat(rows, dim=1).norm(dim=1)

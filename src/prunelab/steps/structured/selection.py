@@ -1,5 +1,6 @@
 """Method `reconstruct`: which channels, heads and blocks explain most of the original's output. It needs no labels."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -60,7 +61,8 @@ def backward_elimination(subset: SubsetRegression, full: HeadShape, shape: HeadS
     subset.sweep(torch.arange(full.heads, device=subset.table.device), adding=True)
     by_group = subset.coarser(full.queries)
     costs = [-by_group.move(1, adding=False)[1][0] for _ in range(full.kv_groups - shape.kv_groups)]
-    subset.inside, subset.count = by_group.inside.repeat_interleave(full.queries), shape.kv_groups * full.queries
+    subset.inside = by_group.inside.repeat_interleave(full.queries)
+    subset.count = shape.kv_groups * full.queries
     for left in range(full.queries, shape.queries, -1):
         cost = subset.table.new_zeros(())
         for _ in range(shape.kv_groups):
@@ -78,41 +80,41 @@ def removal_costs(
     `candidates` maps each to its last layer. The costs are weighted by the output's sensitivity.
     """
     groups, earlier_inputs = data.model.sublayers, ByBatch()
-    inputs, outputs = dict[nn.Module, ByBatch](), dict[nn.Module, ByBatch]()
+    inputs: dict[nn.Module, ByBatch] = defaultdict(dict)
+    outputs: dict[nn.Module, ByBatch] = defaultdict(dict)
 
     def record(consumer: nn.Module, args: Any, output: Tensor) -> None:
-        inputs.setdefault(consumer, {})[stream.batch] = input_rows(consumer, args[0]).to(stream.storage)
+        inputs[consumer][stream.batch] = input_rows(consumer, args[0]).to(stream.storage)
         if consumer in candidates:
-            outputs.setdefault(consumer, {})[stream.batch] = output.to(stream.storage, copy=True)
-
-    def cost(module: nn.Module, added: ByBatch) -> float:
-        return _unexplained(module, candidates[module], earlier_inputs, added, sensitivity, data.device)
+            outputs[consumer][stream.batch] = output.to(stream.storage, copy=True)
 
     for block in each_block(data):
-        stream, consumers = block.stream, [group.consumer for group in groups_in(block.module, groups)]
+        stream = block.stream
+        consumers = [group.consumer for group in groups_in(block.module, groups)]
         entering = [hidden.clone() for hidden in stream.hidden] if block.module in candidates else []
         with forward_hooks(consumers, record):
             stream.advance()
         if block.module in candidates:
             pairs = enumerate(zip(entering, stream.hidden, strict=True))
             added = {batch: after - before for batch, (before, after) in pairs if after.shape == before.shape}
-            yield block.module, cost(block.module, added)
+            yield block.module, _fit_error(block.module, candidates[block.module], earlier_inputs, added, sensitivity)
         for consumer in consumers:
             if consumer in candidates:
-                yield consumer, cost(consumer, outputs.pop(consumer))
+                yield consumer, _fit_error(consumer, consumer, earlier_inputs, outputs.pop(consumer), sensitivity)
             earlier_inputs = inputs.pop(consumer)
 
 
-def _unexplained(
-    module: nn.Module, layer: nn.Module, inputs: ByBatch, added: ByBatch, sensitivity: Sensitivity, device: torch.device
-) -> float:
-    """Return the weighted squared error of the least-squares fit from `inputs` to what the module `added`."""
-    if not added:  # The module changes the stream's shape.
+def _fit_error(part: nn.Module, layer: nn.Module, inputs: ByBatch, added: ByBatch, sensitivity: Sensitivity) -> float:
+    """Return the weighted squared error of the least-squares fit from `inputs` to what this `part` has `added`."""
+    if not added:  # The part changes the stream's shape.
         return torch.inf
-    metric = sensitivity.metric(module).float().to(device)
-    moments, total = Moments(MomentKind.REGRESSION, [Matrix("a block", layer)]), torch.zeros((), device=device)
+    device = sensitivity.token_weights[part][0].device
+    metric = sensitivity.metric(part).float().to(device)
+    moments = Moments(MomentKind.REGRESSION, [Matrix("a block", layer)])
+    total = torch.zeros((), device=device)
     for batch, output in added.items():
-        y, weights = stream_rows(layer, output.to(device)) @ metric, sensitivity.token_weights[module][batch]
+        y = stream_rows(layer, output.to(device)) @ metric
+        weights = sensitivity.token_weights[part][batch]
         total += weights @ y.square().sum(1)
         if batch in inputs and len(inputs[batch]) == len(y):
             moments.add(inputs[batch].to(device), y, weights)

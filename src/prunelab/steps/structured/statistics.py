@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +28,7 @@ from prunelab.structure.cuts import Cut, Group, apply_cuts
 from prunelab.structure.heads import HeadGroup
 from prunelab.structure.layers import forward_hooks
 
-MIN_ROWS, MIN_ROWS_AN_INPUT = 32_000, 8  # that the moments take: in all, and for each input of the widest layer
+MIN_ROWS, MIN_ROWS_PER_INPUT = 32_000, 8  # that the moments take: in all, and for each input of the widest layer
 SENSITIVITY_ROWS = 10_000
 BLOCK_ROWS = 6_000
 MOMENTS = ("gram", "cross", "x_mean", "y_mean")
@@ -40,24 +40,21 @@ class LayerStatistics:
 
     files: Checkpoints
 
-    def of(self, group: Group) -> dict[str, Tensor]:
-        """Return the group's moments, the `order` of its units from best to worst, and its `losses` by kept count."""
-        return self._load(group.name)
-
-    def _load(self, name: str) -> dict[str, Tensor]:
+    def load(self, name: str) -> dict[str, Tensor]:
+        """Read a file. A group's has its moments, its units' `order` from best to worst, and `losses` by kept count."""
         if (saved := self.files.load_tensors(name)) is None:
             self.files.discard("blocks")
             raise RunError("The statistics of the original model are damaged, and must be gathered again.")
         return saved[0]
 
     def _token_weights(self, data: CalibrationPass, groups: Sequence[Group]) -> RowWeights | None:
-        profiles = self._load("profiles")
+        profiles = self.load("profiles")
         return token_weights(data, {group.consumer: profiles[group.name] for group in groups})
 
     @property
     def block_losses(self) -> list[float]:
         """The loss from removing each block, which is infinite for one that cannot go."""
-        return self._load("blocks")["losses"].tolist()
+        return self.load("blocks")["losses"].tolist()
 
     @property
     def is_complete(self) -> bool:
@@ -70,11 +67,11 @@ class LayerStatistics:
             return
         whole, groups = inputs.calibration_pass(model), model.sublayers
         # This is how many rows the layer with the fewest gets for each number of the input.
-        rows_a_value = min(rows_read(model).values(), default=1) / tensors_of(model.example)[0].numel()
-        rows = max([MIN_ROWS, *(MIN_ROWS_AN_INPUT * group.weight[0].numel() for group in groups)])
-        data = _sample(whole, rows / rows_a_value)
+        rows_per_value = min(rows_read(model).values(), default=1) / tensors_of(model.example)[0].numel()
+        rows = max([MIN_ROWS, *(MIN_ROWS_PER_INPUT * group.weight[0].numel() for group in groups)])
+        data = _sample(whole, rows / rows_per_value)
         # `measure_sensitivity` takes its own sample of text.
-        sample = data if is_token_rows(model.example) else _sample(whole, SENSITIVITY_ROWS / rows_a_value)
+        sample = data if is_token_rows(model.example) else _sample(whole, SENSITIVITY_ROWS / rows_per_value)
         last_layers = {group.block: group.consumer for group in groups}
         blocks = {block: last_layers[block] for stack in model.stacks for block in stack[1:] if block in last_layers}
         sensitivity = measure_sensitivity(sample, {group.consumer: group.consumer for group in groups} | blocks)
@@ -82,9 +79,9 @@ class LayerStatistics:
         self.files.save_tensors("profiles", profiles)
         self._rank_units(data, groups, sensitivity)
         inputs.progress.stage("Ranking the blocks")
-        batches = len(_sample(sample, BLOCK_ROWS / rows_a_value).batches)
+        batches = len(_sample(sample, BLOCK_ROWS / rows_per_value).batches)
         losses = dict.fromkeys(data.blocks, torch.inf)
-        for block, cost in removal_costs(replace(sample, batches=sample.batches[:batches]), blocks, sensitivity):
+        for block, cost in removal_costs(sample.subset(range(batches)), blocks, sensitivity):
             losses[block] = cost / float(torch.cat(sensitivity.token_weights[block][:batches]).sum())
         self.files.save_tensors("blocks", {"losses": torch.tensor(list(losses.values()))})
 
@@ -116,42 +113,34 @@ class LayerStatistics:
         groups, device = plan.refitted(model.sublayers), precise_device(inputs.device)
 
         def best_units(group: Group, saved: dict[str, Tensor]) -> Tensor:
-            return saved["order"][: plan.counts.get(group, group.width)].sort().values
+            return saved["order"][: plan.kept_count(group)].sort().values
 
-        def loses_units(group: Group) -> bool:
-            return plan.counts.get(group, group.width) < group.width
-
-        def cut_alone(group: Group) -> None:
-            saved = self.of(group)
+        def regression(group: Group, saved: dict[str, Tensor]) -> Regression:
             gram, cross, x_mean, y_mean = (upload(saved[name], device).double() for name in MOMENTS)
-            regression = Regression(gram, cross, x_mean, y_mean, group.weight)
-            if attention := plan.to_narrow.get(group.consumer):
-                size = plan.head_sizes[attention]
+            return Regression(gram, cross, x_mean, y_mean, group.weight)
+
+        def cut_group(group: Group, _: Stream | None = None) -> None:
+            # A refit must see a squeeze-excitation whole, so it leaves that cut to `select`.
+            if plan.kept_count(group) < group.width and (quick or not group.has_gate):
+                saved = self.load(group.name)
+                kept = best_units(group, saved)
+                # Before a refit the weights stay the original ones, since the saved moments hold its validation rows.
+                apply_cuts([group], [least_squares(regression(group, saved), kept) if quick else Cut(kept)])
+            elif attention := plan.to_narrow.get(group.consumer):
+                saved, size = self.load(group.name), plan.head_sizes[attention]
                 scores = [upload(saved[name], device) for name in ("queries", "keys")]
-                narrow(attention, size, directions_of(regression, saved["metric"], scores, size))
-            else:
-                apply_cuts([group], [least_squares(regression, best_units(group, saved))])
+                narrow(attention, size, directions_of(regression(group, saved), saved["metric"], scores, size))
 
-        def cut_before_refit(stream: Stream, group: Group) -> None:
-            # The refit then gathers moments of the kept units alone. Their weights stay the original ones, since a
-            # fit from the saved moments has seen the rows that the refit holds back.
-            if group.consumer in plan.to_narrow:
-                cut_alone(group)
-            elif loses_units(group) and not group.has_gate:
-                apply_cuts([group], [Cut(best_units(group, self.of(group)))])
-
-        def select(group: Group, regression: Regression) -> Tensor:
-            # The refit must see a squeeze-excitation whole, so that one has not been cut yet.
-            return best_units(group, self.of(group)) if group.has_gate else torch.arange(group.width)
+        def select(group: Group, _: Regression) -> Tensor:
+            return best_units(group, self.load(group.name)) if group.has_gate else torch.arange(group.width)
 
         if quick:
             for group in groups:
-                if group.consumer in plan.to_narrow or loses_units(group):
-                    cut_alone(group)
+                cut_group(group)
         else:
             data = inputs.calibration_pass(model)
             weights = self._token_weights(data, groups)
-            BlockRefit(data, groups, select, weights, inputs.checkpoints, plan.removed, cut_before_refit).apply()
+            BlockRefit(data, groups, select, weights, inputs.checkpoints, plan.removed, cut_group).run()
         plan.finish(model)
 
 
@@ -196,6 +185,4 @@ def _sample(data: CalibrationPass, values: float) -> CalibrationPass:
     """Return evenly spread batches, with about this many numbers in their inputs."""
     total = sum(tensors_of(batch)[0].numel() for batch in data.batches)
     count = min(len(data.batches), max(1, round(len(data.batches) * values / total)))
-    places = [place * len(data.batches) // count for place in range(count)]
-    emphasis = [data.emphasis[place] for place in places if data.emphasis]
-    return replace(data, batches=[data.batches[place] for place in places], emphasis=emphasis)
+    return data.subset([number * len(data.batches) // count for number in range(count)])

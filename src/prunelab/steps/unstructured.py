@@ -7,29 +7,44 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from prunelab.calibration.augmentation import augmented, copies_for
-from prunelab.calibration.block_loop import BlockEditor, BlockReport, CurrentBlock, edit_blocks, notes_of
+from prunelab.calibration.block_loop import (
+    BlockEditor,
+    CurrentBlock,
+    each_block,
+    edit_blocks,
+    notes_of,
+    outputs_by_block,
+)
 from prunelab.calibration.memory import REFIT_RECORDINGS
 from prunelab.calibration.moments import MomentKind, Moments, gather_moments, hessians_towards_original
 from prunelab.calibration.replay import Stream, require_replay
 from prunelab.errors import InputError
 from prunelab.models.base import Model, TextModel
+from prunelab.optimizers import DungBeetles
 from prunelab.results.prune import BlockError, StepResult
-from prunelab.solvers.least_squares import ValidationRows, damp, fit_sparse, nearest_on_mask, sparse_ridge
-from prunelab.solvers.masks import Pattern, cast_keeping_nonzeros, magnitude_mask, wanda_mask
+from prunelab.solvers.least_squares import damp, nearest_on_mask, sparse_ridge
+from prunelab.solvers.masks import Pattern, cast_keeping_nonzeros, magnitude_mask, wanda_mask, wanda_scores
 from prunelab.solvers.sparsegpt import sparsegpt
 from prunelab.solvers.sweep import factorise
 from prunelab.specs.steps import UnstructuredSpec
 from prunelab.specs.values import n_and_m
-from prunelab.steps.base import Scope, Step
-from prunelab.steps.unstructured.allocation import block_sparsities
+from prunelab.steps.base import Scope, Step, StepInputs
 from prunelab.structure.layers import any_index
 from prunelab.structure.matrices import Coverage, Matrix, find_matrices
 
 MEMORY_LIKE = {"magnitude": "Wanda", "wanda": "Wanda", "sparsegpt": "SparseGPT", "refit": "auto"}
+ALLOCATION_STAGE = "Spreading the sparsity"
+OWL_OUTLIER = 5.0  # The paper's M: an outlier's score is this many times its block's mean.
+OWL_REACH = 0.08  # the paper's λ
+SEARCH_KNOTS = 4
+SEARCH_REACH = 0.12
+SEARCH_BUDGET = (5, 3)  # population, steps
+SEARCH_ROWS = 8
 
 
 class UnstructuredStep(Step[UnstructuredSpec]):
@@ -46,7 +61,7 @@ class UnstructuredStep(Step[UnstructuredSpec]):
             raise InputError("The refit does not work on a mixture of experts. Add --no-refit.")
         if spec.allocation == "search":
             model.require_token_head("--allocation search")
-        require_replay(model, list(model.blocks.values()), "Try --structure channels with a method such as taylor.")
+        require_replay(model, remedy="Try --structure channels with a method such as taylor.")
         tensors = {matrix.tensor_name for matrix in coverage.matrices}
         return Scope(tensors, [f"Left dense: {line}." for line in coverage.left_dense()])
 
@@ -60,13 +75,33 @@ class UnstructuredStep(Step[UnstructuredSpec]):
         return copies_for(self.inputs.calibration()) if self.spec.solver == "refit" else 0
 
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
-        spec, coverage, notes = self.spec, self.coverage(model), []
-        allocate = partial(block_sparsities, model, coverage, spec, self.inputs)
-        sparsities = self.inputs.checkpoints.remembered("allocation", list[float], allocate)
+        spec, inputs = self.spec, self.inputs
+        coverage, notes = self.coverage(model), []
+        allocate = partial(block_sparsities, model, coverage, spec, inputs)
+        sparsities = inputs.checkpoints.remembered("allocation", list[float], allocate)
+        calibration = inputs.calibration()
         if copies := self._copies:
-            rows = len(self.inputs.calibration().inputs)
+            assert isinstance(model, TextModel)
+            rows = len(calibration.inputs)
             notes.append(f"{rows} passages are few, so the refit also read {copies * rows} copies with words swapped.")
-        reports = self.prune_blocks(model, coverage, sparsities)
+            calibration = augmented(calibration, copies, model.tokenizer, inputs.seed)
+        size, refits = calibration.batch_size, spec.solver == "refit"
+        # Only the refit can give padding no weight.
+        batches, token_weights = calibration.weighted_batches(size) if refits else (calibration.input_batches(size), [])
+
+        def pruner_for(block: CurrentBlock) -> BlockPruner:
+            matrices, sparsity = coverage.blocks[block.index], sparsities[block.index]
+            return BlockPruner(block, spec, sparsity, n_and_m(spec.pattern), inputs.precision, matrices, token_weights)
+
+        reports = edit_blocks(
+            inputs.pass_over(model, batches),
+            pruner_for,
+            inputs.checkpoints,
+            checkpoint_name="block-{}",
+            stage=f"Pruning: {spec.label}",
+            reads="both" if refits else "edited",
+            recordings=REFIT_RECORDINGS if refits else 0,
+        )
         errors = [report.error for report in reports if report.error is not None]
         zeros, size = coverage.zero_counts()
         return self.result(
@@ -80,42 +115,15 @@ class UnstructuredStep(Step[UnstructuredSpec]):
             notes=notes + notes_of(reports),
         )
 
-    def prune_blocks(self, model: Model, coverage: Coverage, sparsities: Sequence[float]) -> list[BlockReport]:
-        """Prune each block in place to its own sparsity."""
-        spec, inputs, calibration = self.spec, self.inputs, self.inputs.calibration()
-        if copies := self._copies:
-            assert isinstance(model, TextModel)
-            calibration = augmented(calibration, copies, model.tokenizer, inputs.seed)
-        size, refits = calibration.batch_size, spec.solver == "refit"
-        # Only the refit can give padding no weight.
-        batches, token_weights = calibration.weighted_batches(size) if refits else (calibration.input_batches(size), [])
-
-        def pruner_for(block: CurrentBlock) -> BlockPruner:
-            matrices, sparsity = coverage.blocks[block.index], sparsities[block.index]
-            return BlockPruner(block, spec, sparsity, inputs.precision, matrices, token_weights)
-
-        return edit_blocks(
-            inputs.pass_over(model, batches),
-            pruner_for,
-            inputs.checkpoints,
-            checkpoint_name="block-{}",
-            stage=f"Pruning: {spec.label}",
-            reads="both" if refits else "edited",
-            recordings=REFIT_RECORDINGS if refits else 0,
-        )
-
 
 @dataclass
 class BlockPruner(BlockEditor):
     spec: UnstructuredSpec
     sparsity: float
+    pattern: Pattern
     precision: torch.dtype
     matrices: list[Matrix]
     token_weights: Sequence[Tensor]  # for each batch; only the refit has them
-
-    @property
-    def pattern(self) -> Pattern:
-        return n_and_m(self.spec.pattern)
 
     def edit(self) -> Tensor | None:
         if self.block.original is not None:
@@ -125,10 +133,9 @@ class BlockPruner(BlockEditor):
             unedited_output = self.block.stream.output(0)
             self._by_magnitude(self.matrices)
             return unedited_output
-        need, prune = (
-            (MomentKind.NORMS, self._wanda) if self.spec.solver == "wanda" else (MomentKind.HESSIAN, self._sparsegpt)
-        )
-        statistics, unedited_output = gather_moments(self.block.stream, self.matrices, need)
+        is_wanda = self.spec.solver == "wanda"
+        kind, prune = (MomentKind.NORMS, self._wanda) if is_wanda else (MomentKind.HESSIAN, self._sparsegpt)
+        statistics, unedited_output = gather_moments(self.block.stream, self.matrices, kind)
         self._prune_unreached([moments.layers for moments in statistics])
         while statistics:  # Each Hessian is freed as it is used.
             prune(statistics.pop(0))
@@ -142,9 +149,8 @@ class BlockPruner(BlockEditor):
             matrix.weight.copy_(tensors[matrix.name])
 
     def _refit_block(self, original: Stream) -> None:
-        readers = [
-            moments.layers for moments in gather_moments(original, self.matrices, MomentKind.NORMS, batches=1)[0]
-        ]
+        first_batch, _ = gather_moments(original, self.matrices, MomentKind.NORMS, batches=1)
+        readers = [moments.layers for moments in first_batch]
         by_layer = {matrix.owner: self.token_weights for matrix in self.matrices}
         for moments in hessians_towards_original(self.block, readers, by_layer):
             self._refit(moments)
@@ -185,19 +191,94 @@ class BlockPruner(BlockEditor):
             weight.copy_(cast_keeping_nonzeros(part, self.precision))
 
     def _refit(self, moments: Moments) -> None:
+        """Find the dense weight that best corrects the output, and then the sparse one that is nearest to that."""
         hessian, weights = moments.gram(), [matrix.weight for matrix in moments.layers]
         stacked, heights = torch.cat(weights).float(), list(map(len, weights))
-
-        def sparsify(ideal: Tensor) -> Tensor:
-            return self._sweep(ideal.split(heights), hessian, moments.layers[0].name)[0]
-
         if validation := moments.validation_rows():
-            norms = hessian.diagonal().sqrt()
-            mask_of = partial(wanda_mask, input_norms=norms, sparsity=self.sparsity, pattern=self.pattern)
-            hessian.diagonal().add_(
-                sparse_ridge(stacked, hessian, moments.cross(), ValidationRows(*validation[:2]), mask_of)
-            )
+            ridge = sparse_ridge(stacked, hessian, moments.cross(), validation, self.sparsity, self.pattern)
+            hessian.diagonal().add_(ridge)
         del validation
-        fitted = fit_sparse(stacked, hessian, moments.cross(), self.spec.damping, sparsify)
+        damped = damp(hessian.clone(), self.spec.damping)
+        ideal = stacked + torch.cholesky_solve(moments.cross(), torch.linalg.cholesky(damped)).T
+        pruned, _ = self._sweep(ideal.split(heights), hessian, moments.layers[0].name)
+        fitted = nearest_on_mask(pruned, ideal, damped)
         for weight, part in zip(weights, fitted.split(heights), strict=True):
             weight.copy_(part)
+
+
+def block_sparsities(model: Model, coverage: Coverage, spec: UnstructuredSpec, inputs: StepInputs) -> list[float]:
+    sparsity = spec.target or 0.0
+    if spec.allocation == "uniform":
+        return spec.block_sparsity or [sparsity] * len(coverage.blocks)
+    inputs.progress.stage(ALLOCATION_STAGE)
+    norms: dict[Matrix, Tensor] = {}
+    for block in each_block(inputs.calibration_pass(model, inputs.calibration().batch_size)):
+        for moments in gather_moments(block.stream, coverage.blocks[block.index], MomentKind.NORMS, advance=True)[0]:
+            norms |= dict.fromkeys(moments.layers, moments.norms().cpu())
+    if spec.allocation == "owl":
+        return _owl(coverage, norms, sparsity)
+    return _searched(model, coverage, norms, sparsity, inputs)
+
+
+def _with_offsets(sparsity: float, offsets: np.ndarray, coverage: Coverage) -> list[float]:
+    """Return sparsities that differ by `offsets`, shrunk if need be to stay in range, and remove the same total."""
+    sizes = [sum(matrix.weight.numel() for matrix in block) for block in coverage.blocks]
+    centred = offsets - np.average(offsets, weights=sizes)
+    room = min(sparsity, max(0.0, 0.99 - sparsity))
+    shrink = min(1.0, room / max(float(np.abs(centred).max()), 1e-12))
+    return [round(float(share), 6) for share in sparsity + shrink * centred]
+
+
+def _owl(coverage: Coverage, norms: dict[Matrix, Tensor], sparsity: float) -> list[float]:
+    """Take less from blocks with more outlying Wanda scores (Yin et al., 2024)."""
+    shares = []
+    for block in coverage.blocks:
+        scores = [wanda_scores(matrix.weight, norms[matrix]) for matrix in block if matrix in norms]
+        size = max(1, sum(part.numel() for part in scores))
+        mean = sum(float(part.sum()) for part in scores) / size
+        shares.append(sum(int((part > OWL_OUTLIER * mean).count_nonzero()) for part in scores) / size)
+    scaled = (np.array(shares) - min(shares)) / (np.ptp(shares) or 1)
+    return _with_offsets(sparsity, -2 * OWL_REACH * scaled, coverage)
+
+
+@torch.no_grad()
+def _searched(
+    model: Model, coverage: Coverage, norms: dict[Matrix, Tensor], sparsity: float, inputs: StepInputs
+) -> list[float]:
+    """Search for the profile over depth that best keeps the answers' tokens on top, with Wanda standing in."""
+    calibration = inputs.calibration()
+    rows = calibration.input_batches(1)[:SEARCH_ROWS]
+    is_answer = calibration.is_answer
+    if is_answer is None:  # In plain text, every token that is predicted counts.
+        is_answer = (torch.arange(calibration.inputs.shape[1]) > 0).expand_as(calibration.inputs)
+
+    def profile(knots: np.ndarray) -> list[float]:
+        depths = np.linspace(0, len(knots) - 1, len(coverage.blocks))
+        return _with_offsets(sparsity, np.interp(depths, np.arange(len(knots)), knots), coverage)
+
+    def mask_block(sparsities: list[float], block: CurrentBlock) -> None:
+        for matrix in [matrix for matrix in coverage.blocks[block.index] if matrix in norms]:
+            removed = wanda_mask(matrix.weight, norms[matrix].to(inputs.device), sparsities[block.index], None)
+            block.until_advanced.callback(matrix.weight.copy_, matrix.weight.clone())
+            matrix.weight.masked_fill_(removed, 0)
+
+    def cost(knots: np.ndarray) -> float:
+        outputs = outputs_by_block(inputs.pass_over(model, rows), prepare=partial(mask_block, profile(knots)))
+        return 1 - float(torch.cat(list(map(_soft_top_1, outputs, rows, is_answer))).mean())
+
+    reach, uniform = np.full(SEARCH_KNOTS, SEARCH_REACH), np.zeros(SEARCH_KNOTS)
+    search = DungBeetles(-reach, reach, *SEARCH_BUDGET, inputs.seed)
+    uniform_cost = cost(uniform)
+    while not search.done:
+        search.tell([cost(knots) for knots in search.ask()])
+        inputs.progress.search("sparsity over blocks", search.step - 1, 1 - search.best_cost)
+        inputs.progress.stage(ALLOCATION_STAGE, search.step, search.steps + 1)
+    return profile(search.best if search.best_cost < uniform_cost else uniform)
+
+
+def _soft_top_1(logits: Tensor, tokens: Tensor, is_answer: Tensor) -> Tensor:
+    """Return for each answer token of one row the sigmoid of its logit's lead over the best other token."""
+    is_answer = is_answer[None, : tokens.shape[1]]
+    rows = logits[:, :-1][is_answer[:, 1:].to(logits.device)].float()
+    truth = tokens[is_answer].to(logits.device)[:, None]
+    return (rows.gather(1, truth)[:, 0] - rows.scatter(1, truth, -torch.inf).amax(1)).sigmoid()
