@@ -1,3 +1,0 @@
-from prunelab.steps.structured.experts import Routed
-
-__all__ = ["Routed"]
