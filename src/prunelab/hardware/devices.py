@@ -50,10 +50,6 @@ def pick_device(name: str, note: Callable[[str], None] = lambda _: None) -> torc
     raise InputError(f"There is no device {name} here; torch sees {available}. Choose one with --device.")
 
 
-def unusable(index: int) -> str:
-    return gpu_problem(index) or ""
-
-
 def pick_dtype(name: str, device: torch.device, stored: torch.dtype | None = None) -> torch.dtype:
     """Return the named dtype. `auto` is float32 on the CPU, and elsewhere `stored` or else the fastest safe one."""
     if name != "auto":

@@ -54,10 +54,6 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def time_alone(module: nn.Module, run: Callable[[], object], device: torch.device) -> Timing:
-    return time_in_turns([(module, run)], device)[0]
-
-
 @torch.no_grad()
 def time_in_turns(passes: Sequence[tuple[nn.Module, Callable[[], object]]], device: torch.device) -> list[Timing]:
     """Time each forward pass a few times after one to warm up, and more often if the times disagree."""
