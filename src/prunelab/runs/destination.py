@@ -55,10 +55,6 @@ class Destination:
         return next((draft for draft in self._drafts() if (draft / MANIFEST).exists()), None)
 
     @property
-    def has_finished_draft(self) -> bool:
-        return self.finished_draft is not None
-
-    @property
     def record(self) -> Path:
         return self.out / RECORD
 
