@@ -52,6 +52,14 @@ def test_only_the_models_own_files_are_taken_and_the_others_are_named():
     assert set(left_behind(Source("model", Path("model"), ""))) == {*others, "README.md", "2024_logs/"}
 
 
+def test_a_single_file_takes_only_the_licences_along(llama):
+    shutil.copytree(llama, "source")
+    Path("source/LICENSE").write_text("for research only")
+    Path("draft").mkdir()
+    copy_side_files(locate("source"), Path("draft"), licences_only=True)
+    assert [path.name for path in Path("draft").iterdir()] == ["LICENSE"]
+
+
 def test_links_lead_out_of_the_folder_only_to_a_models_files():
     write_files(".", {"diary.txt": "secret", "private/config.json": "secret", "base/merges.txt": "merges"})
     write_files(".", {"base/config.json": {}, "model/config.json": {}, "model/modules.json": [{"path": "1_Pooling"}]})

@@ -210,7 +210,8 @@ class Destination:
         return name.endswith((".safetensors", ".safetensors.index.json", *endings))
 
     def _plan(self, draft: Path, names: list[str]) -> Moves:
-        out, earlier, moves = self.out, self._earlier_files(), Moves()
+        out, earlier = self.out, self._earlier_files()
+        moves = Moves()
         needed = model_side_files(draft)
         for name in names:
             new, target = draft / name, out / name

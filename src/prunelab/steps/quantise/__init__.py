@@ -50,7 +50,8 @@ class QuantiseStep(Step[QuantiseSpec]):
         return FORMATS[self.spec.format]
 
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        spec, keeps_zeros = self.spec, self.inputs.keeps_zeros
+        spec = self.spec
+        keeps_zeros = self.inputs.keeps_zeros
         targets = targets_of(model, self.format)
         names = {matrix.tensor_name for matrix in targets.all}
         if spec.is_float:

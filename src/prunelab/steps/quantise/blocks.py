@@ -111,7 +111,8 @@ class BlockQuantiser(BlockEditor):
 
     def _refit(self, token_weights: Sequence[Tensor]) -> None:
         """Fit each layer to the original's output and quantise it, one after the other."""
-        block, by_layer = self.block, {matrix.owner: token_weights for matrix in self.schemes}
+        block = self.block
+        by_layer = {matrix.owner: token_weights for matrix in self.schemes}
         if self._opens_with_attention:
             producers = [matrix.owner for matrix in self.readers[0]]
             closing = self.readers[1][0].owner
