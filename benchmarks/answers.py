@@ -10,7 +10,7 @@ from pathlib import Path
 from common.resumable import answer_figures, run
 
 import prunelab
-from prunelab.data.questions.reading import load_questions
+from prunelab.data.questions.probe import load_sources
 from prunelab.evaluate.questions.items import make_items
 from prunelab.report.compare import compare_runs
 from prunelab.report.text import points
@@ -46,7 +46,7 @@ SETS = {"xquad": (XQUAD, 300), "tydiqa": (TYDIQA, None)}
 def left_over():
     """A file of the XQuAD questions whose passages the final set lacks. The probe then drops the calibration's too."""
     data, limit = SETS["xquad"]
-    (questions,) = load_questions([data])
+    (questions,) = load_sources([data]).questions
     final = {item.question.cluster for item in make_items(questions, limit, seed=0)}
     lines = [
         json.dumps({"id": each.id, "passage": each.passage, "question": each.question, "answers": each.answers})

@@ -17,7 +17,7 @@ from pathlib import Path
 from common import same_text
 from common.resumable import remembered, run, stage_seconds, step
 
-from prunelab.data.text.windows import token_windows
+from prunelab.data.text.windows import TextRequest
 from prunelab.models.kinds.language import load_tokenizer
 from prunelab.models.source import locate
 
@@ -56,7 +56,7 @@ def made(path, make):
 def draw_calibration(path):
     tokenizer = load_tokenizer(locate(args.model))
     # One more, so that both sides find enough when they tokenise the file again.
-    rows = token_windows(str(args.calibration), tokenizer, WINDOW, WINDOWS + 1, seed=0)
+    rows = TextRequest("text", str(args.calibration), WINDOWS + 1, seed=0).windows(tokenizer, WINDOW)
     path.write_text("".join(tokenizer.batch_decode(rows)), encoding="utf-8")
 
 

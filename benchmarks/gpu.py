@@ -20,7 +20,7 @@ from common import baselines
 
 from prunelab.calibration.batches import Calibration, windows_per_batch
 from prunelab.checkpoints import Checkpoints
-from prunelab.data.questions.reading import load_questions
+from prunelab.data.questions.probe import load_sources
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.evaluate.backend import Decoding
 from prunelab.evaluate.prompts import Prompter
@@ -37,8 +37,7 @@ from prunelab.hardware.devices import (
 from prunelab.models.kinds.image import wrap_image_model
 from prunelab.optimizers import DungBeetles
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.suites.questions import QuestionRunner
-from prunelab.probe.suites.runner import BATCH_QUESTIONS
+from prunelab.probe.suites.questions import BATCH_QUESTIONS, QuestionRunner
 from prunelab.progress import Progress
 from prunelab.runs.gpus import gpu_loads
 from prunelab.selfcheck.models import QWEN3_8B, narrowed, random_decoder, trained_tokenizer
@@ -150,7 +149,7 @@ def probe():
     model = decoder(device)
     prompter, backend = Prompter(model.tokenizer, Prompts()), InProcess(model)
     asker = QuestionRunner(backend, prompter, Decoding(ANSWER_TOKENS, beams=5, samples=10))
-    items = make_items(load_questions(["builtin"])[0], max(2, 60 // args.smaller), 0)
+    items = make_items(load_sources(["builtin"]).questions[0], max(2, 60 // args.smaller), 0)
     queries, size, mine, other = list(map(asker.query, items)), BATCH_QUESTIONS[hardware], [], []
 
     def ours(clock):

@@ -62,7 +62,7 @@ if args.as_peer:
 from common import same_text  # noqa: E402 (the peer's process has other versions)
 from common.resumable import remembered, run, seconds_by_stage, step  # noqa: E402
 
-from prunelab.data.text.windows import token_windows  # noqa: E402
+from prunelab.data.text.windows import TextRequest  # noqa: E402
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
 
@@ -72,7 +72,7 @@ def losses(folder):
 
 
 def peer():
-    np.save(work / "windows.npy", token_windows(args.calibration, tokenizer, WINDOW, WINDOWS, seed=0))
+    np.save(work / "windows.npy", TextRequest("text", args.calibration, WINDOWS, seed=0).windows(tokenizer, WINDOW))
     line, environment = [sys.executable, *sys.argv, "--as-peer"], os.environ | {"PYTHONPATH": args.peer_path}
     said = subprocess.run(line, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     return {"seconds": float(said.split()[-1]), "losses": losses(work / "peer")}

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import transformers
 
-from prunelab.data.text.windows import token_windows
+from prunelab.data.text.windows import TextRequest
 from prunelab.hardware.devices import pick_device
 from prunelab.hardware.kernels import use_fast_linears
 from prunelab.stats import paired_ratio
@@ -21,7 +21,7 @@ def losses(export, dense, text, window, count):
     use_fast_linears(model)
     own = transformers.AutoTokenizer.from_pretrained(where, **file)
     whole, found = transformers.AutoTokenizer.from_pretrained(dense), []
-    for row in token_windows(str(text), whole, window, count):
+    for row in TextRequest("text", str(text), count).windows(whole, window):
         tokens = torch.tensor([own(whole.decode(row), add_special_tokens=False)["input_ids"]], device=device)
         found.append(float(model(tokens, labels=tokens).loss) * (tokens.shape[1] - 1) / (window - 1))
     return found

@@ -23,8 +23,7 @@ from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.kinds.language import load_language_model, position_limit
 from prunelab.models.source import locate
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.suites.replies import OriginalReplies, ReplyComparer
-from prunelab.probe.suites.runner import BATCH_PROMPTS
+from prunelab.probe.suites.replies import BATCH_PROMPTS, OriginalReplies, compare_replies
 from prunelab.specs.jobs import ProbeSpec
 from prunelab.specs.probing import Prompts
 from prunelab.verdicts.divergence import divergence_of
@@ -56,7 +55,7 @@ def ours(prompts, batch_size=BATCH_PROMPTS):
     with tempfile.TemporaryDirectory() as folder:
         replies = OriginalReplies(prompts, prompter, Checkpoints(Path(folder)))
         replies.write(InProcess(dense), batch_size)
-        records = ReplyComparer(replies, InProcess(pruned), prompter, True).compare_all("pruned", NOT_KEPT, batch_size)
+        records = compare_replies(replies, InProcess(pruned), tokenizer, "pruned", batch_size, NOT_KEPT)
         return records, sum(path.stat().st_size for path in Path(folder).iterdir())
 
 

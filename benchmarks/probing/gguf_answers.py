@@ -8,7 +8,7 @@ import argparse
 
 import torch
 
-from prunelab.data.questions.reading import load_questions
+from prunelab.data.questions.probe import load_sources
 from prunelab.evaluate.backend import Decoding, Query
 from prunelab.evaluate.prompts import Prompter
 from prunelab.evaluate.questions.items import make_items
@@ -28,7 +28,7 @@ args = parser.parse_args()
 
 device, model = pick_device("auto"), load_language_model(locate(args.model), torch.float32)
 model.module.to(device)
-prompter, (questions,) = Prompter(model.tokenizer, Prompts()), load_questions([args.questions])
+prompter, (questions,) = Prompter(model.tokenizer, Prompts()), load_sources([args.questions]).questions
 chosen = [item.question for item in make_items(questions, args.limit, 0)]
 queries = [Query(each.id, each.passage, prompter.text(each)) for each in chosen]
 decoding = Decoding(prompter.budget(questions.questions))

@@ -16,7 +16,7 @@ import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
-from prunelab.data.questions.reading import load_questions
+from prunelab.data.questions.probe import load_sources
 from prunelab.evaluate.backend import Decoding
 from prunelab.evaluate.prompts import Prompter, stop_tokens
 from prunelab.evaluate.questions.items import make_items
@@ -25,8 +25,7 @@ from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.kinds.language import load_language_model
 from prunelab.models.source import locate
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.suites.questions import QuestionRunner
-from prunelab.probe.suites.runner import BATCH_QUESTIONS
+from prunelab.probe.suites.questions import BATCH_QUESTIONS, QuestionRunner
 from prunelab.specs.probing import Prompts
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -42,7 +41,7 @@ device = pick_device("auto")
 model = load_language_model(locate(args.model), torch.float32)
 module, prompter = model.module.to(device), Prompter(model.tokenizer, Prompts())
 use_fast_linears(module, False)
-(questions,) = load_questions([args.questions])
+(questions,) = load_sources([args.questions]).questions
 items, budget = make_items(questions, args.limit, 0), prompter.budget(questions.questions)
 stops, backend = stop_tokens(model.tokenizer, module), InProcess(model)
 reader, asker = backend.reader, QuestionRunner(backend, prompter, Decoding(budget))
