@@ -42,11 +42,11 @@ async def frames_of(runs):
         await show(0.8, "space")
         await show(1.5, "down", "down", "down")
         await show(0.8, "r")
-        watched, points = app.watching.in_view, 0
+        watched, shown = app.watching.in_view, 0
         while watched.state.status in ("queued", "running"):
             await asyncio.sleep(0.3)
-            if len(app.bench.live.candidates) > points:
-                points = len(app.bench.live.candidates)
+            if len(watched.candidates) > shown:
+                shown = len(watched.candidates)
                 await show(0.8)
         assert watched.state.status == "done", watched.state.error
         assert not watched.outline.warnings, watched.outline.warnings

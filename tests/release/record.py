@@ -116,6 +116,8 @@ def tensor_hashes(folder):
 def record(work, name, *patterns):
     if not (work / "models").exists():
         make_models(work / "models")
+    if name == "models":
+        sys.exit("WORK/models holds the jobs' models. Give the record another name.")
     shutil.rmtree(folder := work / name, ignore_errors=True)
     os.environ["PRUNELAB_CACHE"], results = str(folder / "cache"), {}
     for job in JOBS:

@@ -163,12 +163,3 @@ def _language_in_id(name: str) -> str | None:
     """Return the language with which a TyDiQA id begins."""
     prefix = name.partition("-")[0]
     return prefix if prefix in LANGUAGES.values() else None
-
-
-def load_questions(entries: Sequence[str]) -> list[QuestionSet]:
-    settings, questions = ReadSettings(), []
-    for source, name in zip(entries, sources.source_names(entries), strict=True):
-        notes = Notes(source, name)
-        for part in sources.parts_of(source, settings, notes):
-            questions += read_questions(*with_layout(part), settings, notes)
-    return question_sets(questions)

@@ -155,7 +155,3 @@ def _hub_pieces(
 def general_texts() -> dict[str, list[str]]:
     """Return the passages of each kind of text: prose, code and other languages. Nothing is calibrated on them."""
     return read_json(BUILT_IN_TEXT.with_name("general.json"))
-
-
-def token_windows(source: str, tokenizer: Any, window: int, count: int | None, seed: int | None = None) -> np.ndarray:
-    return TextRequest("text", source, count, seed=seed).windows(tokenizer, window)

@@ -131,7 +131,6 @@ def _compare_texts(
     return records
 
 
-ReplyComparer = None  # Delete this once the benchmarks have moved.
 
 
 def _free_reply(text: str, ended: bool) -> FreeReply:
