@@ -25,7 +25,7 @@ import psutil
 
 import prunelab
 from prunelab.runs.folder import all_runs, create_run
-from prunelab_tui.form import Form, SavedBench, keep
+from prunelab_tui.form import Form, SavedBench, save_state
 
 STYLES = re.compile(rb"\x1b\[[0-9;]*m")
 EVENTS, ROUNDS = 100_000, 75
@@ -141,7 +141,7 @@ def attach(runs):
     (run.path / "events/0001-worker.jsonl").write_text("".join(lines))
     times = []
     for _ in range(3):
-        keep(runs, SavedBench(**Form().memory(), tab="start", offered=str(run.attempt.path)))
+        save_state(runs, SavedBench(**Form().saved_state(), tab="start", offered=str(run.attempt.path)))
         with bench(runs) as terminal:
             terminal.seconds_until("Run a paper's study")
             terminal.drain(2)

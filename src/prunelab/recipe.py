@@ -22,7 +22,7 @@ from prunelab.solvers.masks import cast_keeping_nonzeros
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.step_bases import StepSpec
 from prunelab.steps.base import Scope, Step, StepInputs, step_for
-from prunelab.structure.tokens import merging_lifted
+from prunelab.structure.tokens import merging_disabled
 from prunelab.tasks.base import Task
 
 MEMORY_REMEDY = "Use a smaller --window, or --dtype bfloat16."
@@ -95,7 +95,7 @@ def _checkpoints_of(spec: StepSpec, earlier: Sequence[StepSpec], checkpoints: Ch
 
 
 def _token_merging_for(step: Step[Any], model: Model) -> AbstractContextManager[None]:
-    return nullcontext() if step.runs_on_merged_tokens else merging_lifted(lambda: model.image_blocks)
+    return nullcontext() if step.runs_on_merged_tokens else merging_disabled(lambda: model.image_blocks)
 
 
 def _scopes(steps: list[Step[Any]], model: Model) -> list[Scope]:

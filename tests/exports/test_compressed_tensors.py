@@ -9,8 +9,7 @@ import prunelab
 from prunelab.data.text.windows import TextRequest
 from prunelab.errors import InputError
 from prunelab.evaluate.perplexity import perplexity
-from prunelab.exports.base import PlannedChanges
-from prunelab.exports.writing import export_for
+from prunelab.exports.base import PlannedChanges, export_for
 from prunelab.models.kinds.language import LanguageModel
 from tests import tiny
 

@@ -5,8 +5,7 @@ import transformers
 
 import prunelab
 from prunelab.errors import InputError, SpecError
-from prunelab.exports.base import PlannedChanges
-from prunelab.exports.writing import export_for
+from prunelab.exports.base import PlannedChanges, export_for
 from prunelab.formats import FORMATS
 from tests import tiny
 from tests.exports import toy_format

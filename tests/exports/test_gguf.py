@@ -8,10 +8,9 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 import prunelab
 from prunelab.errors import InputError, RunError
-from prunelab.exports.base import PlannedChanges, RuntimeSetup
+from prunelab.exports.base import PlannedChanges, RuntimeSetup, export_for
 from prunelab.exports.gguf import modelfile, runtime, write_file
 from prunelab.exports.gguf.packing import packed
-from prunelab.exports.writing import export_for
 from prunelab.formats import FORMATS, scheme_of
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.quantisation.gptq import plainly_rounded

@@ -9,9 +9,8 @@ import transformers
 
 import prunelab
 from prunelab.errors import InputError, RunError
-from prunelab.exports.base import PlannedChanges, RuntimeSetup
+from prunelab.exports.base import PlannedChanges, RuntimeSetup, export_for
 from prunelab.exports.onnx import opened, write_file
-from prunelab.exports.writing import export_for
 from prunelab.models.kinds.encoders import Embedder, TextClassifier
 from prunelab.models.source import locate
 from prunelab.quantisation.weights import dynamically_rounded

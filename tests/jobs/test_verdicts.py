@@ -21,7 +21,7 @@ from prunelab.report.formats import write_report
 from prunelab.report.runs import outline_of
 from prunelab.results.prune import Speed
 from prunelab.shrink import measure
-from prunelab.specs.shrinking import point_spec
+from prunelab.specs.shrinking import candidate_spec
 from tests import kinds, tiny
 
 SHRINK = {"kind": "shrink", "device": "cpu", "iterations": 0}
@@ -109,7 +109,7 @@ def test_an_export_keeps_the_budget_and_refuses_inputs_that_changed(digits):
     run = prunelab.open_run(result["path"])
 
     def export(out):
-        return prunelab.run(point_spec(run.spec, run.provenance, result["steps"], out))
+        return prunelab.run(candidate_spec(run.spec, run.provenance, result["steps"], out))
 
     again = export("first")
     assert [again[key] for key in ("verdict", "test_size", "quality")] == [
@@ -198,11 +198,11 @@ def test_a_language_models_export_is_tested_on_the_same_prompts_or_refused(chat,
         chat, calibration=calibration, calibration_samples=8, use="channels", size=None, max_drop="2%", distil_epochs=2
     )
     run = prunelab.open_run(result["path"])
-    again = prunelab.run(point_spec(run.spec, run.provenance, result["steps"], "small"))
+    again = prunelab.run(candidate_spec(run.spec, run.provenance, result["steps"], "small"))
     assert (again["verdict"], again["drop"]) == (result["verdict"], pytest.approx(result["drop"]))
     Path("prompts.txt").write_text("\n".join(kinds.SENTENCES[1:25]))
     with pytest.raises(prunelab.InputError, match="has changed"):
-        prunelab.run(point_spec(run.spec, run.provenance, result["steps"], "other"))
+        prunelab.run(candidate_spec(run.spec, run.provenance, result["steps"], "other"))
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import prunelab
 from prunelab import InputError
-from prunelab.exports.writing import export
+from prunelab.exports.base import export
 from prunelab.models.kinds.detection import task_of
 from prunelab.models.kinds.encoders import Embedder, TextClassifier
 from prunelab.models.kinds.image import load_image_model

@@ -3,8 +3,8 @@ import timm
 import torch
 
 import prunelab
+from prunelab.exports.base import export
 from prunelab.exports.safetensors import shapes
-from prunelab.exports.writing import export
 from prunelab.files import read_json
 from prunelab.models.kinds.image import wrap_image_model
 from prunelab.steps.structured.scorers import gated

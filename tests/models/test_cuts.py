@@ -7,7 +7,7 @@ import timm
 import torch
 from torch import nn
 
-from prunelab.models.depth import Depth
+from prunelab.models.depth import BlockRemover
 from prunelab.models.kinds.encoders import ImageTextModel
 from prunelab.models.kinds.image import wrap_image_model
 from prunelab.models.source import locate
@@ -100,7 +100,7 @@ def test_a_removed_block_equals_one_that_is_passed_over(family, changes):
     model = tiny.language_model(family, num_hidden_layers=4, **changes)
     skipping = copy.deepcopy(model.module)
     skipping.model.layers[1].register_forward_hook(lambda _, args, output: args[0])
-    Depth(model).remove({model.module.model.layers[1]})
+    BlockRemover(model).remove({model.module.model.layers[1]})
     close(model.logits(TOKENS), skipping(TOKENS).logits)
     assert torch.equal(generated(model.module), generated(skipping))
     assert model.stock_config()["num_hidden_layers"] == len(model.blocks) == 3
@@ -109,8 +109,8 @@ def test_a_removed_block_equals_one_that_is_passed_over(family, changes):
 def test_a_block_stays_if_the_next_would_be_built_otherwise_in_its_place():
     model = tiny.language_model("gpt2", n_layer=3, scale_attn_by_inverse_layer_idx=True)
     _, middle, last = model.blocks.values()
-    assert Depth(model).without({middle}) is None
-    assert Depth(model).without({last}) is not None
+    assert BlockRemover(model).without({middle}) is None
+    assert BlockRemover(model).without({last}) is not None
 
 
 def mixture_model(family):

@@ -10,8 +10,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import prunelab
-from prunelab.exports.base import PlannedChanges
-from prunelab.exports.writing import export_for
+from prunelab.exports.base import PlannedChanges, export_for
 from prunelab.models.kinds.encoders import Embedder
 from prunelab.models.source import locate
 from tests import kinds

@@ -6,9 +6,9 @@ import torch
 import transformers
 
 import prunelab
+from prunelab.exports.base import export_for
 from prunelab.exports.safetensors.shapes import pad
-from prunelab.exports.writing import export_for
-from prunelab.models.depth import Depth
+from prunelab.models.depth import BlockRemover
 from prunelab.models.kinds.encoder_decoders import EncoderDecoder, SpeechModel
 from prunelab.models.kinds.encoders import TextClassifier
 from prunelab.models.kinds.image import load_backbone
@@ -79,7 +79,7 @@ def exported_alignment_heads(model, folder):
 
 def test_whispers_alignment_heads_follow_cuts_of_blocks_and_heads(tmp_path):
     model = whisper(tmp_path / "model", [[1, 0], [2, 1], [2, 3]])
-    Depth(model).remove({model.stacks[1][1]})
+    BlockRemover(model).remove({model.stacks[1][1]})
     assert exported_alignment_heads(model, tmp_path / "blocks") == [[1, 1], [1, 3]]
     (cross,) = [each for each in model.heads if each.consumer is model.stacks[1][1].encoder_attn.out_proj]
     apply_cuts([cross], [Cut(torch.tensor([0, 2, 3]))])
@@ -92,7 +92,7 @@ def test_whispers_alignment_heads_follow_cuts_of_blocks_and_heads(tmp_path):
 
 def test_a_whisper_that_lost_all_alignment_heads_times_words_by_its_later_blocks(tmp_path):
     model = whisper(tmp_path / "model", [[2, 0]])
-    Depth(model).remove({model.stacks[1][2]})
+    BlockRemover(model).remove({model.stacks[1][2]})
     assert exported_alignment_heads(model, tmp_path / "out") == [[1, 0], [1, 1], [1, 2], [1, 3]]
 
 
@@ -101,7 +101,7 @@ def test_a_backbones_output_stages_follow_a_cut(tmp_path):
     for part in (transformers.Dinov2Model(config), transformers.ViTImageProcessor(size={"height": 16, "width": 16})):
         part.save_pretrained(tmp_path)
     model = load_backbone(locate(str(tmp_path)))
-    Depth(model).remove({model.stacks[0][1]})
+    BlockRemover(model).remove({model.stacks[0][1]})
     assert model.built({}).config.out_features == ["stage1", "stage2", "stage3"]
 
 

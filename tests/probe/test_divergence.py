@@ -69,8 +69,8 @@ def test_replies_kl_and_same_top_are_those_of_plain_passes(family, reader, noise
         )
         for model in (dense, pruned)
     )
-    assert torch.cat([each.gaps.kl for each in followed]).mean() == pytest.approx(plain_kl(p, q), rel=0.01)
-    assert torch.equal(torch.cat([each.gaps.same_top for each in followed]), p.argmax(1) == q.argmax(1))
+    assert torch.cat([each.divergence.kl for each in followed]).mean() == pytest.approx(plain_kl(p, q), rel=0.01)
+    assert torch.equal(torch.cat([each.divergence.same_top for each in followed]), p.argmax(1) == q.argmax(1))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -80,7 +80,7 @@ def test_a_model_does_not_diverge_from_itself(dtype, reader):
     backend = InProcess(model, READERS[reader](model.module))
     references = backend.generate_reference(PROMPTS, BUDGET)
     for reference, own in zip(references, backend.teacher_force(references, BUDGET), strict=True):
-        assert (own.gaps.kl.tolist(), own.gaps.same_top.all(), own.reply) == (
+        assert (own.divergence.kl.tolist(), own.divergence.same_top.all(), own.reply) == (
             [0] * len(own.reply),
             True,
             reference.reply,
@@ -93,7 +93,7 @@ def test_a_vocabulary_that_is_padded_less_is_still_compared():
     narrow.module.resize_token_embeddings(600)
     reference, *_ = InProcess(wide).generate_reference(PROMPTS[:1], 1)
     assert reference.distributions.tokens.max() >= 600
-    assert InProcess(narrow).teacher_force([replace(reference, reply=[5])], 1)[0].gaps.kl.item() > 0
+    assert InProcess(narrow).teacher_force([replace(reference, reply=[5])], 1)[0].divergence.kl.item() > 0
 
 
 def zipf_pair(seed, steepness, noise, rows=400, vocabulary=8000):

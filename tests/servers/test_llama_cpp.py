@@ -63,9 +63,9 @@ def test_following_gives_the_plain_divergence_and_the_models_own_reply(served):
     followed = served.teacher_force(references, BUDGET)
     expected = [plain.divergences(plain.damaged(), each) for each in references]
     mean = torch.cat([kl for kl, _ in expected]).mean().item()
-    assert torch.cat([each.gaps.kl for each in followed]).mean().item() == pytest.approx(mean, rel=0.01)
+    assert torch.cat([each.divergence.kl for each in followed]).mean().item() == pytest.approx(mean, rel=0.01)
     for reference, own, (_, top) in zip(references, followed, expected, strict=True):
-        assert own.gaps.top.tolist() == top.tolist()
+        assert own.divergence.top.tolist() == top.tolist()
         assert (own.reply, own.ended) == plain.greedy(plain.damaged(), reference.prompt, BUDGET)
     assert {own.reply == each.reply for own, each in zip(followed, references, strict=True)} == {True, False}
     assert {own.ended for own in followed} == {True, False}
@@ -106,7 +106,7 @@ def test_a_listing_that_misses_too_much_is_widened(url, opened, monkeypatch):
     with opened(url) as (backend, _):
         (followed,) = backend.teacher_force(plain.references(BUDGET)[:1], BUDGET)
         (reply,) = backend.answer([query], plain.prompter(), Decoding(1))
-    assert not followed.gaps.unseen.any()
+    assert not followed.divergence.unseen.any()
     plain.check_scores(plain.damaged(), query, reply.scores)
 
 

@@ -45,7 +45,9 @@ def test_following_a_completions_server(most, opened):
     references = plain.references(12)
     with listening(vllm(plain.damaged(), most=most)) as server, opened(server.url) as (backend, _):
         followed = backend.teacher_force(references, 12)
-    kl, unseen = (torch.cat([getattr(each.gaps, name) for each in followed]).mean().item() for name in ("kl", "unseen"))
+    kl, unseen = (
+        torch.cat([getattr(each.divergence, name) for each in followed]).mean().item() for name in ("kl", "unseen")
+    )
     whole = torch.cat([plain.divergences(plain.damaged(), each)[0] for each in references]).mean().item()
     assert (kl < whole and unseen > 0.1) if most == 20 else (kl == pytest.approx(whole, rel=0.01) and unseen == 0)
     for reference, own in zip(references, followed, strict=True):

@@ -8,7 +8,7 @@ from prunelab import InputError
 from prunelab.calibration.batches import Calibration
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.evaluate import teacher
-from prunelab.models.spelling import TokenMapping
+from prunelab.models.tokenizer.mapping import TokenMapping
 from prunelab.progress import SILENT
 from prunelab.specs.steps import DistilSpec, UnstructuredSpec
 from prunelab.steps import distil

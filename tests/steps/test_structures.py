@@ -12,11 +12,11 @@ from prunelab.calibration import sensitivity
 from prunelab.calibration.batches import Calibration
 from prunelab.calibration.replay import CalibrationPass
 from prunelab.checkpoints import Checkpoints
-from prunelab.models.depth import Depth
+from prunelab.models.depth import BlockRemover
 from prunelab.models.kinds.encoders import Embedder
 from prunelab.models.placement import OffloadedTensor
 from prunelab.models.source import locate
-from prunelab.models.spelling import TokenMapping
+from prunelab.models.tokenizer.mapping import TokenMapping
 from prunelab.progress import Progress
 from prunelab.solvers.least_squares import Regression, ValidationRows, fit_channels
 from prunelab.solvers.subset import SubsetRegression
@@ -200,8 +200,8 @@ def test_blocks_say_when_the_last_go_in_place_of_the_cheapest(monkeypatch):
     for layer in (layers[1].self_attn.o_proj, layers[1].mlp.down_proj):
         layer.weight *= 1e-3
     # As where a block's place decides its window: the cheapest can go, but then no other.
-    allowed, without = [{layers[1]}, {layers[3]}, set(layers[2:])], Depth.without
-    monkeypatch.setattr(Depth, "without", lambda self, gone: without(self, gone) if gone in allowed else None)
+    allowed, without = [{layers[1]}, {layers[3]}, set(layers[2:])], BlockRemover.without
+    monkeypatch.setattr(BlockRemover, "without", lambda self, gone: without(self, gone) if gone in allowed else None)
     result = applied(BlocksSpec(sparsity=0.5), model, progress=progress)
     assert (result.removed, notes) == (["model.layers.2", "model.layers.3"], [LAST_INSTEAD])
 

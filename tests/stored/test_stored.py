@@ -14,7 +14,7 @@ from prunelab.report.formats import write_report
 from prunelab.report.jobs.items import read_harm, read_rows
 from prunelab.runs.folder import all_runs
 from prunelab.specs.jobs import FORMAT
-from prunelab.specs.shrinking import point_spec
+from prunelab.specs.shrinking import candidate_spec
 from tests.processes import events
 from tests.release.record import leaves
 from tests.stored.make import PIXELS, PLACEHOLDER, TOKENS, outputs
@@ -134,5 +134,6 @@ def test_a_stored_frontier_opens_and_exports_a_point(stored):
     assert (run.name, harm.classes[2].name, harm.examples[0].thumbnail[:4]) == ("first try", "7", "/9j/")
     point = run.result["frontier"][-1]
     assert (
-        prunelab.run(point_spec(run.spec, run.provenance, point["steps"], "small"))["pruned"]["flops"] == point["flops"]
+        prunelab.run(candidate_spec(run.spec, run.provenance, point["steps"], "small"))["pruned"]["flops"]
+        == point["flops"]
     )

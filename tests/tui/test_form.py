@@ -97,4 +97,4 @@ def test_a_password_in_a_typed_url_is_not_remembered():
     form = Form()
     form.switch("probe")
     form.set("pruned", "http://me:hunter2@localhost:8000/v1")
-    assert ("pruned" in form.problems(), "hunter2" in str(form.memory())) == (True, False)
+    assert ("pruned" in form.problems(), "hunter2" in str(form.saved_state())) == (True, False)

@@ -9,7 +9,7 @@ import pytest
 import prunelab
 from prunelab.report.jobs.items import read_harm
 from prunelab.runs.folder import all_runs, create_run
-from prunelab_tui.form import memory_file
+from prunelab_tui.form import state_file
 from tests.tui.driving import SIZES, using
 
 ENTER, ESCAPE, RIGHT = "\r", "\x1b", "\x1b[C"
@@ -69,7 +69,7 @@ async def test_it_comes_back_as_it_was_left_even_elsewhere_and_offers_a_stopped_
             await user.pilot.pause(0.3)
             assert (len(user.app.screen_stack), user.app.form.spec()) == (1 + is_offered, left)
             assert not user.app.current_theme.dark
-    memory_file(runs).write_text('{"folder": "", "kind": "what", "jobs": {}}')
+    state_file(runs).write_text('{"folder": "", "kind": "what", "jobs": {}}')
     async with using(runs, notifications=True) as user:
         await user.sees("Resume it?", 10)
         await user.press("y")

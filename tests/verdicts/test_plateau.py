@@ -4,7 +4,7 @@ import pytest
 from prunelab import load_spec
 from prunelab.features import kappa_of
 from prunelab.results.base import pack
-from prunelab.results.study import Claim, DenseCell, FeatureCell, ScorerCell
+from prunelab.results.study import Claim, FeatureCell, OriginalCell, ScorerCell
 from prunelab.specs.studies import StudySettings
 from prunelab.verdicts.plateau import study_verdict
 
@@ -38,7 +38,7 @@ def simulate(
         unread = {"accuracy": 0, "widths": [], "seed": 0, "measured_kappa": 0, "weights": [], "optimizer": "dbo"}
         return kind(detail=detail, selection_hash=pack(correct), proxy_accuracy=0.7, **unread, **fields)
 
-    cells = [cell(DenseCell, right(dense))]
+    cells = [cell(OriginalCell, right(dense))]
     for sparsity in grid:
         cells.append(cell(ScorerCell, base := right(plateau), role="plateau", method="magnitude", sparsity=sparsity))
         cells += [

@@ -22,7 +22,7 @@ from prunelab.runs.folder import ACTIVE, Run, all_runs
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import without_unused_keys
 from prunelab_tui.dialogs import Confirm, Page, guarded, notify, pick, with_dialogs
-from prunelab_tui.form import Form, SavedBench, keep, memory_file
+from prunelab_tui.form import Form, SavedBench, save_state, state_file
 from prunelab_tui.keys import QUIET_SECONDS, KeyQueue, collect_if_quiet, read_escape_as_a_key
 from prunelab_tui.lists import List
 from prunelab_tui.next_steps import EXPORT, REPORT, ask_export, model_exports, save_report
@@ -111,7 +111,7 @@ class Bench(App[None]):
     def _restore(self) -> str:
         """Restore the bench as it was left, and return the tab to open."""
         try:
-            saved = SavedBench.model_validate_json(memory_file(self.root).read_bytes())
+            saved = SavedBench.model_validate_json(state_file(self.root).read_bytes())
             self.form.restore(saved)
         except OSError:  # No state has been saved.
             return "start"
@@ -132,14 +132,14 @@ class Bench(App[None]):
     def _state(self) -> SavedBench:
         runs = [run.id for run in self.watching.runs][-KEPT_RUNS:]
         return SavedBench(
-            **self.form.memory(), tab=self.top_bar.tab, theme=self.theme, runs=runs, offered=self._offered
+            **self.form.saved_state(), tab=self.top_bar.tab, theme=self.theme, runs=runs, offered=self._offered
         )
 
     def _save(self, saved: SavedBench) -> None:
         if saved != self._saved:
             self._saved = saved
             with suppress(OSError, ValueError):  # Runs can be watched in a folder that cannot be written.
-                keep(self.root, saved)
+                save_state(self.root, saved)
 
     @with_dialogs
     async def _offer_to_resume(self) -> None:

@@ -15,13 +15,13 @@ from prunelab.specs.choices import DIGITS_DATA, DIGITS_MODEL, METHODS
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, ReadingSettings, RecipeSettings, Spec, Training
 from prunelab.specs.load import (
     REPEATED_KEYS,
-    anchored,
     as_text,
     load_spec,
     read_values,
     runs_by_sparsity,
     spec_fields,
     to_command,
+    with_absolute_paths,
     without_unused_keys,
 )
 from prunelab.specs.probing import Prompts
@@ -79,12 +79,12 @@ class SavedBench(BaseModel):
     offered: str | None = None  # the attempt whose resuming was offered last
 
 
-def memory_file(root: Path) -> Path:
+def state_file(root: Path) -> Path:
     return root / f"bench-{os.getuid()}.json"
 
 
-def keep(root: Path, saved: SavedBench) -> None:
-    write_json(memory_file(root), saved.model_dump(mode="json"))
+def save_state(root: Path, saved: SavedBench) -> None:
+    write_json(state_file(root), saved.model_dump(mode="json"))
 
 
 class Form:
@@ -148,7 +148,7 @@ class Form:
     def _remember_subject(self) -> None:
         self._subject = {key: self.values[key] for key in ("kind", "model", "data") if key in self.values}
 
-    def memory(self) -> Json:
+    def saved_state(self) -> Json:
         self._remember_job()
         jobs = {kind: _without_secrets(values) for kind, values in self._values_by_kind.items()}
         return {"folder": _here(), "kind": self.kind, "jobs": jobs, "subject": _without_secrets(self._subject)}
@@ -156,7 +156,7 @@ class Form:
     def restore(self, saved: SavedBench) -> None:
         def moved(values: Json) -> Json:
             # What was typed in another folder must still name the same files.
-            return values if saved.folder == _here() else anchored(values, Path(saved.folder))
+            return values if saved.folder == _here() else with_absolute_paths(values, Path(saved.folder))
 
         jobs = {kind: moved(values) for kind, values in saved.jobs.items() if values["kind"] == kind and kind in KINDS}
         self._values_by_kind = jobs

@@ -23,7 +23,7 @@ from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import Job, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
 from prunelab.specs.load import derived_spec
 from prunelab.specs.resolve import recipes_of
-from prunelab.specs.shrinking import point_spec
+from prunelab.specs.shrinking import candidate_spec
 from prunelab.specs.steps import SearchSettings
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import SpecTable
@@ -50,7 +50,7 @@ def model_exports(spec: Spec, candidate: Candidate | None = None, run: Run | Non
     match spec:
         case ShrinkSpec() if candidate and run:
             label = without_interval(gain_and_loss(candidate))
-            return [ModelExport(label, partial(point_spec, spec, run.provenance, candidate.steps), spec.format)]
+            return [ModelExport(label, partial(candidate_spec, spec, run.provenance, candidate.steps), spec.format)]
         case ShrinkSpec():
             return [ModelExport(f"the best that is {spec.budget_words}", _with_out(spec.model_dump()), spec.format)]
         case PruneSpec():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from prunelab.structure.experts import one_at_a_time
+from prunelab.structure.experts import eager_experts
 from prunelab.structure.layers import channel_axis, forward_hooks, replaced_forwards
 from prunelab.structure.matrices import Matrix
 
@@ -33,7 +33,7 @@ class _ExpertWatcher(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def forward(self, owner: Any, *args: Any, **kwargs: Any) -> Any:
-        with one_at_a_time(owner), self:
+        with eager_experts(owner), self:
             return type(owner).forward(owner, *args, **kwargs)
 
 

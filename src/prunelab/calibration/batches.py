@@ -15,7 +15,7 @@ from prunelab.checkpoints import checksum
 from prunelab.files import digest
 from prunelab.hardware.devices import upload
 from prunelab.models.inputs import Input, batches_by_shape, stack_examples, tensors_of
-from prunelab.models.spelling import TokenMapping
+from prunelab.models.tokenizer.mapping import TokenMapping
 
 ANSWER_WEIGHT = 4.0  # of a position that predicts an answer's token, against any other
 NO_TARGET = -100  # cross_entropy ignores it.

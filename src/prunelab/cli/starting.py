@@ -21,7 +21,7 @@ from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import MAX_NAME, Run, all_runs, checked_name, find_run, runs_dir
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ShrinkSpec, Spec
 from prunelab.specs.load import read_runs, specs_of
-from prunelab.specs.shrinking import point_spec
+from prunelab.specs.shrinking import candidate_spec
 
 JOB_HELP = {
     "shrink": "Make a model meet a budget of size, speed or quality, and export it.",
@@ -123,5 +123,5 @@ def export(
     number = result.chosen if point is None else point
     if not 1 <= number <= len(result.frontier):
         raise InputError(f"There is no candidate {number}. Run {shrink.id} has candidates 1 to {len(result.frontier)}.")
-    spec = point_spec(shrink.spec, shrink.provenance, result.frontier[number - 1].steps, out, overwrite=overwrite)
+    spec = candidate_spec(shrink.spec, shrink.provenance, result.frontier[number - 1].steps, out, overwrite=overwrite)
     _start(spec, root, detach=detach, as_json=as_json, verbose=verbose)

@@ -74,7 +74,7 @@ class ReferenceReply:
 class TeacherForced:
     """Another model's divergence at each token of a reference, and its own greedy reply with any end token."""
 
-    gaps: TokenDivergence
+    divergence: TokenDivergence
     reply: list[int]
     ended: bool
 

@@ -42,7 +42,7 @@ def training_record(data: ImageData, images: ImageSplit, earlier: Json | None) -
 
 
 def unseen_test_images(
-    data: ImageData, training: Json | None, size: int, readability: ImageScreener, note: Callable[[str], None]
+    data: ImageData, training: Json | None, size: int, screener: ImageScreener, note: Callable[[str], None]
 ) -> ImageSplit:
     """Return the test images that the model has not seen. The first `size` are readable, and hold every class."""
     test = data.test
@@ -51,7 +51,7 @@ def unseen_test_images(
         for text in copies_notes("images", 0, len(data.test) - len(test), len(test)):
             note(text)
         test = test.take(with_rare_classes_first(test.labels, size))
-    test = readability.screened(test, size)
+    test = screener.screened(test, size)
     if not len(test):
         raise InputError(f"None of the test images in {data.name} can be read. Save them again as JPEG or PNG.")
     return test
@@ -69,18 +69,18 @@ class ImageSplits:
     proxy_pool: ImageSplit  # A search scores its candidates on a sample of these.
     proxy_size: int
     other_training: ImageSplit  # The model may have seen these.
-    readability: ImageScreener
+    screener: ImageScreener
     development: ImageSplit | None = None  # These guide a shrink, and never calibrate.
 
     def for_calibration(self, count: int) -> ImageSplit:
         """Return the calibration images first, then the other unseen ones, and last the rest of the training split."""
-        unseen = self.readability.first(self.calibration.followed_by(self.proxy_pool), count)
-        return unseen.followed_by(self.readability.first(self.other_training, count - len(unseen)))
+        unseen = self.screener.first(self.calibration.followed_by(self.proxy_pool), count)
+        return unseen.followed_by(self.screener.first(self.other_training, count - len(unseen)))
 
     def proxy(self, seed: int) -> ImageSplit:
         """Return a random sample whose classes take turns, since racing drops candidates on its first images."""
         order = np.random.default_rng(seed_from("proxy", seed)).permutation(len(self.proxy_pool))
-        sample = self.readability.first(self.proxy_pool.take(order), self.proxy_size)
+        sample = self.screener.first(self.proxy_pool.take(order), self.proxy_size)
         return sample.take(stratified_order(sample.labels))
 
 
@@ -102,8 +102,8 @@ def split_images(
     note: Callable[[str], None] = lambda text: None,
 ) -> ImageSplits:
     """Split images by the wanted sizes. `training` is the model's record of its fine-tuning, if it has one."""
-    readability = ImageScreener(note)
-    test = unseen_test_images(data, training, test_size, readability, note)
+    screener = ImageScreener(note)
+    test = unseen_test_images(data, training, test_size, screener, note)
     held_out, spare_test = test.take(slice(test_size)), test.take(slice(test_size, None))
     wanted = development or calibration + proxy
     unseen = data.train.without(trained_on(data, training))
@@ -119,7 +119,7 @@ def split_images(
                 "A smaller --test-size would leave unseen ones."
             )
     other = data.train if pool is spare_test else data.train.take(~np.isin(data.train.rows, pool.rows))
-    pool = readability.screened(pool, calibration + proxy)
+    pool = screener.screened(pool, calibration + proxy)
     if len(pool) < min(wanted, MIN_IMAGES):
         raise InputError(
             f"{data.name} has {len(pool)} images left that were neither trained on nor held out. "
@@ -129,14 +129,14 @@ def split_images(
         count = min(development, len(pool) - 1, (len(pool) + len(other)) // 2)
         if not _is_resumed_from_release_0_2(data):
             pool = pool.take(with_rare_classes_last(pool.labels, count))
-        development_set = readability.first(pool.take(slice(len(pool) - count, None)), count)
-        rest = readability.screened(pool.take(slice(len(pool) - count)), calibration)
+        development_set = screener.first(pool.take(slice(len(pool) - count, None)), count)
+        rest = screener.screened(pool.take(slice(len(pool) - count)), calibration)
         first, rest = rest.take(slice(calibration)), rest.take(slice(calibration, None))
-        return ImageSplits(held_out, first, rest, 0, other, readability, development_set)
+        return ImageSplits(held_out, first, rest, 0, other, screener, development_set)
     if len(pool) < wanted:
         proxy = min(proxy, len(pool) // 2)
         calibration = min(calibration, len(pool) - proxy)
         uses = f"{calibration} calibrate and {proxy} guide the search" if proxy else "they all calibrate"
         note(f"Only {len(pool)} images were neither trained on nor held out for the test: {uses}.")
     first, rest = pool.take(slice(calibration)), pool.take(slice(calibration, None))
-    return ImageSplits(held_out, first, rest, proxy, other, readability)
+    return ImageSplits(held_out, first, rest, proxy, other, screener)

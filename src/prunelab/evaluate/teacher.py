@@ -17,7 +17,7 @@ from prunelab.evaluate.kl import top_k_kl
 from prunelab.hardware.devices import upload
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, batches_by_shape, stack_examples
-from prunelab.models.spelling import TokenMapping
+from prunelab.models.tokenizer.mapping import TokenMapping
 from prunelab.progress import Progress
 from prunelab.structure.layers import forward_hooks, is_layer
 

@@ -9,8 +9,7 @@ from pkgutil import resolve_name
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
 from prunelab.evaluate.sets import Assessment
-from prunelab.exports.base import PlannedChanges
-from prunelab.exports.writing import export_for
+from prunelab.exports.base import PlannedChanges, export_for
 from prunelab.files import digest
 from prunelab.formats import DEFAULT_FORMAT
 from prunelab.hardware.devices import dtype_name
@@ -87,7 +86,7 @@ class BudgetSearch:
         if self.spec.steps or any(offer.phase is Phase.RECOVERY for offer in self._offers.values()):
             count -= count // 10  # A tenth stays new to the recovery, which tests itself on that.
         count = max(1, count)
-        return replace(sizes, calibration=count, draft=min(sizes.draft, count), quantising=min(sizes.quantising, count))
+        return replace(sizes, calibration=count, quick=min(sizes.quick, count), quantising=min(sizes.quantising, count))
 
     def _offer(self, name: str, statistics: Checkpoints | None = None) -> Candidates:
         """Return a step's candidates, or refuse the step for this model and format."""
@@ -138,7 +137,7 @@ class BudgetSearch:
         data = [self.context.pinned(role) for role in ("data", "prompts", "questions")]
         columns = {} if spec.limits else inputs.columns  # Stopped runs of `prune --max-drop` have none in their keys.
         tested = [data, inputs.seed, self.development.test_size, test_size, columns, spec.max_drop]
-        identity = [self._identity, sizes.draft, sizes.quantising, spec.format, tested, bool(spec.size)]
+        identity = [self._identity, sizes.quick, sizes.quantising, spec.format, tested, bool(spec.size)]
         return Measurer(spec, self.builder, self.meter, self.development, test_size, identity, self.context.run.id)
 
     def run(self) -> SearchOutcome:

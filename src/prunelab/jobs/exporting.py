@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from prunelab.checkpoints import Checkpoints
-from prunelab.exports.base import PlannedChanges, RuntimeSetup
-from prunelab.exports.writing import export, export_for
+from prunelab.exports.base import PlannedChanges, RuntimeSetup, export, export_for
 from prunelab.files import RECORD, Json, read_json
 from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT
 from prunelab.hardware.devices import HOST

@@ -11,8 +11,8 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.data.images.loading import ImageData, ImageScreener, ImageSplit
 from prunelab.errors import InputError
 from prunelab.evaluate.image_splits import training_images, training_record, unseen_test_images
+from prunelab.exports.base import export
 from prunelab.exports.side_files import copy_side_files
-from prunelab.exports.writing import export
 from prunelab.files import Json, cache_dir, digest
 from prunelab.formats import DEFAULT_FORMAT
 from prunelab.hardware.devices import HOST, dtype_name, pick_dtype, retry_on_oom

@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from prunelab.data.questions.probe import load_sources, settings_of
 from prunelab.errors import InputError
-from prunelab.exports.base import PlannedChanges
-from prunelab.exports.writing import export_for
+from prunelab.exports.base import PlannedChanges, export_for
 from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT
 from prunelab.jobs.context import Context
 from prunelab.models.embedder_files import read_embedder_settings

@@ -23,9 +23,9 @@ from prunelab.probe.suites.replies import OriginalReplies
 from prunelab.report.jobs.items import write_items
 from prunelab.results.base import Result
 from prunelab.results.probe import (
-    DenseAnswersCell,
     DivergedModel,
     ItemRow,
+    OriginalAnswersCell,
     ProbedModel,
     ProbeResult,
     ProbeSubject,
@@ -170,7 +170,7 @@ def _require_data(context: Context, spec: ProbeSpec, sets: Sequence[ItemSet], re
 def _summarise(probe: Probe, cells: Sequence[Result]) -> ProbeResult:
     """Write the rows of items.jsonl, and return the result."""
     probe.context.progress.stage("Summarising the answers")
-    original = [cell for cell in cells if isinstance(cell, DenseAnswersCell)]
+    original = [cell for cell in cells if isinstance(cell, OriginalAnswersCell)]
     pruned = [cell for cell in cells if isinstance(cell, PrunedAnswersCell)]
     parts: list[tuple[ProbedModel | DivergedModel, Sequence[ItemRow | PromptRow]]] = [
         _on_questions(items, before, after, probe.spec.demotion_rank)
@@ -199,7 +199,7 @@ def _subject(cell: PrunedAnswersCell, language: str, suite: str) -> ProbeSubject
 
 
 def _on_questions(
-    items: ItemSet, before: DenseAnswersCell, after: PrunedAnswersCell, demotion_rank: int
+    items: ItemSet, before: OriginalAnswersCell, after: PrunedAnswersCell, demotion_rank: int
 ) -> tuple[ProbedModel, list[ItemRow]]:
     subject = _subject(after, items.language, items.suite)
     triples = zip(items.items, before.detail[items.name], after.detail[items.name], strict=True)

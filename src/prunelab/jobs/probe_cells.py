@@ -14,13 +14,13 @@ from prunelab.jobs.context import Context
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language
 from prunelab.models.counts import unit_counts
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.models.placement import place
+from prunelab.models.placement import place_model
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.probe.servers.opening import Served, serving
 from prunelab.probe.suites.questions import BATCH_QUESTIONS, ItemSet, answer_questions, tally
 from prunelab.probe.suites.replies import BATCH_PROMPTS, OriginalReplies, compare_replies
 from prunelab.recipe import run_recipe
-from prunelab.results.probe import DenseAnswersCell, DenseRepliesCell, PrunedAnswersCell
+from prunelab.results.probe import OriginalAnswersCell, OriginalRepliesCell, PrunedAnswersCell
 from prunelab.specs.jobs import ProbeSpec
 from prunelab.specs.probing import AskingSettings
 from prunelab.specs.recipes import Recipe
@@ -41,7 +41,7 @@ class Probe:
         return Prompter(task.tokenizer, self.spec.prompts_for(self.sets[0].language if self.sets else UNKNOWN_LANGUAGE))
 
     def _in_process(self, model: LanguageModel) -> InProcess:
-        place(model, self.context.device)
+        place_model(model, self.context.device)
         progress = self.context.progress
         backend = InProcess(model, check_stop=progress.check_stop)
         if not backend.batches_queries:
@@ -71,29 +71,29 @@ class Probe:
             fields["per_example"] = compare_replies(self.replies, backend, tokenizer, label, size, checkpoints)
         return fields | {"role": "pruned"}
 
-    def original_cell(self, items: ItemSet) -> Cell[DenseAnswersCell]:
-        def compute(checkpoints: Checkpoints) -> DenseAnswersCell:
+    def original_cell(self, items: ItemSet) -> Cell[OriginalAnswersCell]:
+        def compute(checkpoints: Checkpoints) -> OriginalAnswersCell:
             model = self.original.cached()
             answers = self._ask([items], self._in_process(model), model.tokenizer, "dense", checkpoints)
-            return DenseAnswersCell(role="dense", **answers)
+            return OriginalAnswersCell(role="dense", **answers)
 
         identity = [self.original.identity, _identity(items)]
-        return Cell(in_language(items.name, "dense"), identity, DenseAnswersCell, compute, len(items.items))
+        return Cell(in_language(items.name, "dense"), identity, OriginalAnswersCell, compute, len(items.items))
 
     def complete_original_replies(self) -> None:
         """Generate the original's replies. The pruned models' cells read them, so this must come first."""
         if (replies := self.replies) is None:
             return
 
-        def compute(_: Checkpoints) -> DenseRepliesCell:
+        def compute(_: Checkpoints) -> OriginalRepliesCell:
             if replies.missing():
                 backend = self._in_process(self.original.cached())
                 replies.write(backend, self._batch_size(backend, BATCH_PROMPTS))
-            return DenseRepliesCell(prompts=len(replies.prompts.prompts))
+            return OriginalRepliesCell(prompts=len(replies.prompts.prompts))
 
         cells = self.context.cells
         identity = [self.original.identity, replies.prompts.fingerprint]
-        cell = Cell("prompts, dense", identity, DenseRepliesCell, compute, reusable=False)
+        cell = Cell("prompts, dense", identity, OriginalRepliesCell, compute, reusable=False)
         if cells.find(cell) and replies.missing():
             cells.forget(cell)
         cells.complete([cell])

@@ -11,11 +11,11 @@ from prunelab.jobs.context import Context
 from prunelab.jobs.finetune import base_source, fitted_source
 from prunelab.labels import removed
 from prunelab.results.study import (
-    DenseCell,
     FeatureCell,
     GridCell,
     MaskTerms,
     Mechanism,
+    OriginalCell,
     ScorerCell,
     SpectrumCell,
     StudyCell,
@@ -103,7 +103,9 @@ def _plan(experiment: Experiment, grid: list[float], shapes: dict[str, str]) -> 
         candidates = spec.population * (spec.iterations + 1) / 3 if searches else 1
         return Cell(label, identity, FeatureCell, compute, 1 + candidates * spec.proxy_size / task.test_size)
 
-    cells: list[Cell[StudyCell]] = [Cell("dense", [task.identity, "dense"], DenseCell, lambda _: experiment.original())]
+    cells: list[Cell[StudyCell]] = [
+        Cell("dense", [task.identity, "dense"], OriginalCell, lambda _: experiment.original())
+    ]
     cells += [scorer_cell("plateau", spec.signal, sparsity, 0) for sparsity in grid]
     for optimizer, seed, sparsity, feature in product(("dbo", *spec.controls), seeds, grid, spec.features):
         cells.append(feature_cell(feature, sparsity, seed, optimizer))

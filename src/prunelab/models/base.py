@@ -19,7 +19,7 @@ from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.configs import Edits, edited_config
 from prunelab.models.inputs import Input
 from prunelab.models.source import Source
-from prunelab.models.spelling import TokenMapping
+from prunelab.models.tokenizer.mapping import TokenMapping
 from prunelab.quantisation.weights import QuantisedWeight
 from prunelab.structure.channels import ChannelGroup, find_channel_groups
 from prunelab.structure.cuts import Group
@@ -28,7 +28,7 @@ from prunelab.structure.head_sizes import FULL_SIZE
 from prunelab.structure.head_tracing import find_head_groups
 from prunelab.structure.heads import PRUNED_HEADS, HeadGroup
 from prunelab.structure.layers import calls_during
-from prunelab.structure.tokens import merging_lifted
+from prunelab.structure.tokens import merging_disabled
 
 Output = Literal["tokens", "classes", "vector"]  # logits at each position, logits, or an embedding or score
 CACHED_STRUCTURE = ("blocks", "groups", "_attentions", "moe_layers")  # properties that removing a block makes stale
@@ -125,7 +125,7 @@ class Model(ABC):
 
     @cached_property
     def _attentions(self) -> tuple[list[HeadGroup], list[str]]:
-        with merging_lifted(lambda: self.image_blocks):  # a trial cut would change which tokens merge
+        with merging_disabled(lambda: self.image_blocks):  # a trial cut would change which tokens merge
             return find_head_groups(self.module, self.traced_pass, list(self.blocks.values()))
 
     @property

@@ -18,7 +18,7 @@ NAMES_STAGES = ("stage_names", "out_features", "out_indices")  # of a backbone; 
 BLOCK_NUMBER = re.compile(r"(layer|block)_?(id|idx|index|number|num)$|^idx$")
 
 
-class Depth:
+class BlockRemover:
     """Finds the config's edits for a model with fewer blocks, by building the model from each candidate."""
 
     def __init__(self, model: Model) -> None:

@@ -19,8 +19,8 @@ from prunelab.hardware.devices import free_bytes, has_own_memory
 from prunelab.models.base import Model
 from prunelab.structure.layers import parameter_bytes, replaced_forwards
 
-ROOM_TO_WORK = 0.8  # share of a GPU's free memory that weights may take
-ROOM_FOR_GRADIENTS = 0.7  # the same, where a backward pass follows
+MAX_WEIGHT_SHARE = 0.8  # share of a GPU's free memory that weights may take
+MAX_TRAINING_SHARE = 0.7  # the same, where a backward pass follows
 
 
 class OffloadedTensor:
@@ -65,7 +65,7 @@ class InMemoryWeights:
         return moved_to(block, self.device)
 
 
-def fits_on(module: nn.Module, device: torch.device, share: float = ROOM_TO_WORK) -> bool:
+def fits_on(module: nn.Module, device: torch.device, share: float = MAX_WEIGHT_SHARE) -> bool:
     elsewhere = sum(weight.nbytes for weight in module.parameters() if weight.device != device)
     return not has_own_memory(device) or elsewhere < share * free_bytes(device)
 
@@ -74,7 +74,7 @@ def is_spread(model: Model) -> bool:
     return bool(getattr(model.module, "hf_device_map", None))
 
 
-def place(model: Model, device: torch.device) -> None:
+def place_model(model: Model, device: torch.device) -> None:
     """Put the whole model on the device; if it is too large, on all GPUs and then the host."""
     module = model.module
     if getattr(module, "is_quantized", False) or is_spread(model):
@@ -86,7 +86,7 @@ def place(model: Model, device: torch.device) -> None:
 
     gpus = sorted(range(torch.get_device_module(device).device_count()), key=lambda index: index != device.index)
     cards = {index: torch.device(device.type, index) for index in gpus}
-    room = {index: int(ROOM_TO_WORK * free_bytes(card)) for index, card in cards.items()}
+    room = {index: int(MAX_WEIGHT_SHARE * free_bytes(card)) for index, card in cards.items()}
     unsplit = list({type(block).__name__ for block in model.blocks.values()})
     limits = room | {"cpu": 2 * parameter_bytes(module)}
     device_map = infer_auto_device_map(module, max_memory=limits, no_split_module_classes=unsplit)
@@ -104,7 +104,7 @@ def whole_model_on(model: Model, device: torch.device, *, recompute: bool = Fals
     if model.device.type == device.type and not recompute:
         yield
         return
-    blocks, fits = list(model.blocks.values()), fits_on(model.module, device, ROOM_FOR_GRADIENTS)
+    blocks, fits = list(model.blocks.values()), fits_on(model.module, device, MAX_TRAINING_SHARE)
     with (
         moved_to(model.module, device) if fits else InMemoryWeights(model, device).shell(blocks),
         replaced_forwards((block, partial(_checkpointed, block, block.forward, device)) for block in blocks),

@@ -81,7 +81,7 @@ def train(
             loss = functional.cross_entropy(logits.float(), labels.to(device), reduction="sum") / len(batch[1])
             scaler.scale(loss).backward()
             total += loss.item()
-        require_finite(total, step, "Lower --learning-rate, or use --dtype float32.")
+        require_finite_loss(total, step, "Lower --learning-rate, or use --dtype float32.")
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         scaler.step(optimizer)
@@ -104,7 +104,7 @@ def one_cycle(step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))) / 2
 
 
-def require_finite(loss: float, step: int, remedy: str) -> None:
+def require_finite_loss(loss: float, step: int, remedy: str) -> None:
     if not math.isfinite(loss):
         raise RunError(f"The loss is not finite at step {step + 1} of the training. {remedy}")
 

@@ -22,7 +22,7 @@ from prunelab.results.jobs import FinetuneResult, JobResult
 from prunelab.results.probe import ANSWER_FORMATS, ItemRow, ProbeResult, PromptRow
 from prunelab.results.prune import ERROR_RATES, MEASURES, PruneCell, PruneResult
 from prunelab.results.shrink import ShrinkResult
-from prunelab.results.study import DenseCell, FeatureCell, StudyCell, curve_name
+from prunelab.results.study import FeatureCell, OriginalCell, StudyCell, curve_name
 from prunelab.results.summary import ComparedFigure, Comparison
 from prunelab.runs.folder import Run
 from prunelab.specs.load import as_text, flag_of
@@ -130,7 +130,7 @@ def _correct_by_image(run: Run, warnings: list[str]) -> dict[str, np.ndarray]:
 
 
 def _cell_name(cell: StudyCell | PruneCell) -> str:
-    if isinstance(cell, PruneCell | DenseCell):
+    if isinstance(cell, PruneCell | OriginalCell):
         return "accuracy" if isinstance(cell, PruneCell) else "dense"
     control = f" {cell.optimizer}" if isinstance(cell, FeatureCell) and cell.optimizer != "dbo" else ""
     return f"{curve_name(cell)}{control} S={cell.sparsity:g}"

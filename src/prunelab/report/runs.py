@@ -114,13 +114,13 @@ def _method_and_budget(spec: Spec) -> tuple[str, str]:
             sparsities = spec.sparsity if isinstance(spec, ProbeSpec) else spec.sparsities
             return "+".join(str(step["step"]) for step in spec.steps), _shares(sparsities)
         case ProbeSpec():
-            return ",".join(spec.method), _shares(spec.settled(spec.sparsity))
+            return ",".join(spec.method), _shares(spec.sparsities_to_run(spec.sparsity))
     method = " ".join(
         filter(None, [spec.structure, spec.method, spec.quantise, "distil" if spec.distil_epochs else ""])
     )
     if spec.max_drop is not None:
         return method, f"≤ {100 * spec.max_drop:g} points lost"
-    return method, _shares(spec.settled(spec.sparsities))
+    return method, _shares(spec.sparsities_to_run(spec.sparsities))
 
 
 def _shares(sparsities: list[float]) -> str:

@@ -141,11 +141,11 @@ class PrunedTallies(AnswerTallies):
     notes: list[str] = []
 
 
-class DenseAnswersCell(AnswerTallies):
+class OriginalAnswersCell(AnswerTallies):
     detail: dict[str, list[AnswerRecord]]
 
 
-class DenseRepliesCell(Result):
+class OriginalRepliesCell(Result):
     """The count of the original model's replies, which are themselves in files of their own."""
 
     prompts: int

@@ -61,13 +61,13 @@ class FeatureCell(FeatureSummary):
     detail: MaskDetail
 
 
-class DenseCell(Result):
+class OriginalCell(Result):
     role: Literal["dense"] = "dense"
     accuracy: float
     detail: PackedCorrect
 
 
-StudyCell = DenseCell | ScorerCell | FeatureCell
+StudyCell = OriginalCell | ScorerCell | FeatureCell
 
 
 def curve_name(cell: StudyCell) -> str:

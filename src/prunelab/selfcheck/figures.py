@@ -11,7 +11,7 @@ from prunelab.data.text.windows import TextRequest
 from prunelab.files import Json
 from prunelab.models.kinds.detection import task_of
 from prunelab.models.kinds.image import ImageModel
-from prunelab.models.kinds.towers import MultiInputModel
+from prunelab.models.kinds.multi_input import MultiInputModel
 from prunelab.models.source import locate
 from prunelab.report.jobs.items import read_items
 from prunelab.specs.choices import BUILT_IN, DIGITS_DATA

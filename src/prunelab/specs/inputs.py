@@ -116,8 +116,8 @@ def shrink_inputs(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> TaskInput
     elif not spec.data:
         raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")
     requests = [CalibrationRequest(source, reads_all=True)]
-    requests += [CalibrationRequest(source, count) for count in (sizes.draft, sizes.calibration, sizes.distil)]
-    return inputs_of(spec, calibration_size=sizes.draft, calibration_requests=requests, **overrides)
+    requests += [CalibrationRequest(source, count) for count in (sizes.quick, sizes.calibration, sizes.distil)]
+    return inputs_of(spec, calibration_size=sizes.quick, calibration_requests=requests, **overrides)
 
 
 def _requests(recipes: list[Recipe]) -> list[CalibrationRequest]:

@@ -216,7 +216,7 @@ class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
 
     @property
     def target(self) -> float | None:
-        return next(iter(self.settled(self.sparsities)), None)
+        return next(iter(self.sparsities_to_run(self.sparsities)), None)
 
     @property
     def file_format(self) -> str | None:
@@ -286,7 +286,7 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
 
     @property
     def sweep(self) -> list[tuple[str, float]]:
-        return [(method, sparsity) for method in self.method for sparsity in self.settled(self.sparsity)]
+        return [(method, sparsity) for method in self.method for sparsity in self.sparsities_to_run(self.sparsity)]
 
     def listed_recipes(self) -> list[Recipe]:
         return listed_recipes(self.steps, self.sparsity, sweeps=True)

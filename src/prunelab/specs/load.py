@@ -105,7 +105,7 @@ def read_runs(source: str | Path) -> list[Json]:
     if not isinstance(tables, list) or not 0 < len(tables) <= MAX_RUNS or {type(table) for table in tables} != {dict}:
         raise SpecError({"runs": f"give 1 to {MAX_RUNS} tables, each headed [[runs]]."})
     folder = (working_folder() / path).parent
-    runs = [anchored(_with_export_format(deepcopy(values) | table), folder) for table in tables]
+    runs = [with_absolute_paths(_with_export_format(deepcopy(values) | table), folder) for table in tables]
     if len(runs) == 1:
         return runs
     # A key above the runs may serve only some of them. One that serves none stays, and is refused.
@@ -189,14 +189,16 @@ def without_unused_keys(values: Json, rules: TaskRules | None = None) -> Json:
 def _keys_in_use(values: Json) -> set[str]:
     """Return the keys that have an effect in a run of these values, or none if they are not yet a whole spec."""
     try:
-        return set(values) - unused_with_any_model(validate(anchored(runs_by_sparsity(values)[0], working_folder())))
+        return set(values) - unused_with_any_model(
+            validate(with_absolute_paths(runs_by_sparsity(values)[0], working_folder()))
+        )
     except InputError:
         return set()
 
 
 def _checked_spec(values: Json) -> Spec:
     """Return the spec of these values with absolute paths, once its names and files are checked."""
-    values = anchored(values, working_folder())
+    values = with_absolute_paths(values, working_folder())
     out = values.get("out")
     if out and isinstance(out, str) and is_utf8(out):
         path = user_path(out)
@@ -337,7 +339,7 @@ def _tidy(value: Any, depth: int = 0) -> Any:
     return tidy
 
 
-def anchored(values: Json, folder: Path) -> Json:
+def with_absolute_paths(values: Json, folder: Path) -> Json:
     """Return `values` with the sources that exist in `folder` as absolute paths, since a worker may run elsewhere."""
 
     def anchor(name: Any) -> Any:
@@ -354,5 +356,5 @@ def anchored(values: Json, folder: Path) -> Json:
         if not all(isinstance(step, Mapping) for step in steps):
             raise SpecError({"steps": 'each step is a table, such as {step = "zeros", sparsity = 0.5}.'})
         tables = [{key: value for key, value in _tidy(dict(step)).items() if value is not None} for step in steps]
-        values["steps"] = [anchored(table, folder) for table in tables]
+        values["steps"] = [with_absolute_paths(table, folder) for table in tables]
     return values

@@ -36,7 +36,7 @@ class Sizes:
     test: int
     development: int
     calibration: int
-    draft: int
+    quick: int
     quantising: int
     distil: int
 
@@ -61,14 +61,14 @@ class ShrinkSettings(BudgetSettings):
         return cls.model_construct(max_drop=step.max_drop, use=[step.name], limits=step, **effort)
 
 
-def example_sizes(test: int, development: int, calibration: int, draft: int = USUAL["examples"][3]) -> Sizes:
+def example_sizes(test: int, development: int, calibration: int, quick: int = USUAL["examples"][3]) -> Sizes:
     quantising = min(QUANTISING_EXAMPLES, calibration)
-    return Sizes(test, development, calibration, min(draft, calibration), quantising, 4 * calibration)
+    return Sizes(test, development, calibration, min(quick, calibration), quantising, 4 * calibration)
 
 
 def sizes_for(spec: ShrinkSpec, holds: str, *, on_gpu: bool = False) -> Sizes:
     """Return the sizes that the spec gives, and else the usual ones for what its data `holds`, a key of USUAL."""
-    test, development, calibration, draft = USUAL[holds]
+    test, development, calibration, quick = USUAL[holds]
     if spec.max_drop is not None:
         development *= 2
     if spec.max_drop and not spec.steps:  # An export names its shrink's sizes, so that it tests the same examples.
@@ -76,15 +76,17 @@ def sizes_for(spec: ShrinkSpec, holds: str, *, on_gpu: bool = False) -> Sizes:
         development = max(development, test // 2)
     test, development = spec.test_size or test, spec.proxy_size or development
     if holds in ("examples", "recordings"):
-        return example_sizes(test, development, spec.calibration_size or calibration, draft)
+        return example_sizes(test, development, spec.calibration_size or calibration, quick)
     if spec.calibration not in (None, OWN_ANSWERS) or not spec.data:
-        calibration, draft = USUAL_WINDOWS
+        calibration, quick = USUAL_WINDOWS
     calibration = spec.calibration_samples or calibration * (GPU_FACTOR if on_gpu else 1)
     distil = calibration + math.ceil(calibration / 8)  # Distillation tests itself on the extra ones.
-    return Sizes(test, development, calibration, min(draft, calibration), calibration, distil)
+    return Sizes(test, development, calibration, min(quick, calibration), calibration, distil)
 
 
-def point_spec(spec: ShrinkSpec, provenance: Json, steps: Sequence[Json], out: str, *, overwrite: bool = False) -> Spec:
+def candidate_spec(
+    spec: ShrinkSpec, provenance: Json, steps: Sequence[Json], out: str, *, overwrite: bool = False
+) -> Spec:
     """Return the spec that exports one candidate of a shrink: from the same inputs, and judged by the same budget."""
     fields = spec.model_dump(exclude={"use", "stock", "population", "iterations", "distil_epochs"})
     fields |= provenance.get("sizes", {}) | {"export_format": spec.format, "steps": list(steps)}

@@ -225,7 +225,7 @@ class UnstructuredSettings(SpecTable):
     refit: Annotated[bool, AUTO_REFIT] = True
     """Method auto, and --quantise: refit the weights towards the original outputs."""
 
-    def settled(self, given: list[float]) -> list[float]:
+    def sparsities_to_run(self, given: list[float]) -> list[float]:
         """Return the sparsities to run. A pattern or per-block list implies one, which a given one must agree with."""
         groups = n_and_m(self.pattern)
         if groups and (self.block_sparsity or self.allocation != "uniform"):
@@ -251,7 +251,7 @@ class UnstructuredSpec(UnstructuredSettings, PruningSpec):
 
     @property
     def target(self) -> float | None:
-        return next(iter(self.settled([] if self.sparsity is None else [self.sparsity])), None)
+        return next(iter(self.sparsities_to_run([] if self.sparsity is None else [self.sparsity])), None)
 
     @property
     def solver(self) -> str:

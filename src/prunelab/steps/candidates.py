@@ -48,14 +48,14 @@ class Effort:
     calibration: str | None
     is_quick: bool = False  # whether the recipe is built only for a quick estimate
 
-    def reading(self, spec: StepSpec, samples: int | None, **settings: object) -> StepSpec:
+    def with_calibration(self, spec: StepSpec, samples: int | None, **settings: object) -> StepSpec:
         """Return the step with the search's calibration, this many samples of it, and these settings."""
         settings |= {"calibration": self.calibration, "samples": samples}
         return spec.model_copy(update={key: value for key, value in settings.items() if value is not None})
 
 
 def with_usual_calibration(spec: StepSpec, recipe: Sequence[StepSpec], effort: Effort) -> StepSpec:
-    return effort.reading(spec, effort.sizes.draft if effort.is_quick else effort.sizes.calibration)
+    return effort.with_calibration(spec, effort.sizes.quick if effort.is_quick else effort.sizes.calibration)
 
 
 class StepCandidate(NamedTuple):

@@ -21,8 +21,8 @@ from prunelab.evaluate.teacher import TeacherExample, batched, distillation_loss
 from prunelab.hardware.devices import HOST, free_bytes
 from prunelab.models.base import Model
 from prunelab.models.inputs import example_count
-from prunelab.models.placement import ROOM_FOR_GRADIENTS, whole_model_on
-from prunelab.models.training import epoch_order, one_cycle, require_finite, restore_training, save_training
+from prunelab.models.placement import MAX_TRAINING_SHARE, whole_model_on
+from prunelab.models.training import epoch_order, one_cycle, require_finite_loss, restore_training, save_training
 from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import cast_keeping_nonzeros
 from prunelab.specs.step_bases import StepSpec
@@ -104,7 +104,7 @@ def _summary(trained: int, losses: list[float], best: int) -> str:
 
 def check_room(weights: int, optimiser: int, device: torch.device) -> None:
     """Refuse an optimiser of so many bytes if it fits neither beside the weights on the device nor on the host."""
-    if weights + optimiser < ROOM_FOR_GRADIENTS * free_bytes(device):
+    if weights + optimiser < MAX_TRAINING_SHARE * free_bytes(device):
         return
     if optimiser > (free := free_bytes(HOST)):
         raise InputError(
@@ -133,7 +133,7 @@ class Distillation:
                 with adam.stepping(one_cycle(step, epochs * count)):
                     loss = distillation_loss(self.model, self.training[index])
                     value = loss.item()
-                    require_finite(value, step, "Try --dtype bfloat16.")
+                    require_finite_loss(value, step, "Try --dtype bfloat16.")
                     loss.backward()
                 yield step + 1, epochs * count, value
             self._end_epoch(adam, (epoch + 1) * count)
@@ -185,7 +185,7 @@ class MaskedAdam:
 
     def __init__(self, weights: Sequence[Tensor], rate: float) -> None:
         self.weights, device = weights, weights[0].device
-        home = device if optimiser_bytes(weights) < ROOM_FOR_GRADIENTS * free_bytes(device) else HOST
+        home = device if optimiser_bytes(weights) < MAX_TRAINING_SHARE * free_bytes(device) else HOST
         self.masters = nn.ParameterList(weight.detach().to(home).to(torch.float32, copy=True) for weight in weights)
         self.masks = [master != 0 for master in self.masters]
         self.peak_rates = [rate * float(master.detach().square().mean().sqrt()) for master in self.masters]
@@ -219,7 +219,7 @@ class MaskedAdam:
 
 def distil_candidates(request: CandidateRequest) -> Candidates:
     def configure(spec: StepSpec, recipe: Sequence[StepSpec], effort: Effort) -> StepSpec | None:
-        return None if effort.is_quick else effort.reading(spec, effort.sizes.distil)
+        return None if effort.is_quick else effort.with_calibration(spec, effort.sizes.distil)
 
     only = StepCandidate(DistilSpec(epochs=request.settings.distil_epochs), 0, 0)
     return Candidates([only], Phase.RECOVERY, configure, is_required=DistilSpec.name in request.settings.use)

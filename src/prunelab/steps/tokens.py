@@ -20,7 +20,7 @@ from prunelab.specs.steps import BlocksSpec, TokensSpec
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.candidates import SHARES, CandidateRequest, Candidates, Effort, StepCandidate
 from prunelab.structure.layers import forward_hooks, suppress_failure
-from prunelab.structure.tokens import merger_of, merging_lifted, set_merging
+from prunelab.structure.tokens import merger_of, merging_disabled, set_merging
 
 TILTS = (0.0, 1.5, 3.0, 6.0, -1.5)  # the last block's rate of merging is e to this power times the first's
 SEARCH_TILT = 2.0  # A budget search takes this one.
@@ -146,7 +146,7 @@ def patch_shares(model: Model) -> dict[nn.Module, float]:
     blocks = model.image_blocks
     if not (merger := merger_of(blocks)):
         return {}
-    with merging_lifted(lambda: blocks):
+    with merging_disabled(lambda: blocks):
         patches, _ = token_counts(model)
     return {block: count / patches for block, count in zip(blocks, _patches_seen(patches, merger.counts), strict=True)}
 

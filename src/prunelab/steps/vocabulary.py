@@ -20,7 +20,7 @@ from prunelab.files import Json
 from prunelab.hardware.devices import upload
 from prunelab.models.base import Model, TextModel
 from prunelab.models.configs import Edits, Key, settings_named
-from prunelab.models.spelling import TokenMapping
+from prunelab.models.tokenizer.mapping import TokenMapping
 from prunelab.models.tokenizer.vocabulary import Vocabulary
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import VocabularySpec
@@ -230,5 +230,5 @@ def vocabulary_candidates(request: CandidateRequest) -> Candidates:
     items = [StepCandidate(VocabularySpec(sparsity=share), share, (-math.log1p(-share)) ** 1.5) for share in shares]
     # With no number of samples, the step counts the tokens of all the text.
     return Candidates(
-        items, Phase.BEFORE_CUTS, lambda spec, _, effort: effort.reading(spec, None), is_recoverable=False
+        items, Phase.BEFORE_CUTS, lambda spec, _, effort: effort.with_calibration(spec, None), is_recoverable=False
     )

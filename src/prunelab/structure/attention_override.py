@@ -18,7 +18,7 @@ _current: ContextVar[Attend] = ContextVar("attention")
 
 
 @contextmanager
-def attending_by(module: Any, attend: Attend) -> Iterator[None]:
+def custom_attention(module: Any, attend: Attend) -> Iterator[None]:
     from transformers import AttentionInterface
 
     AttentionInterface.register(NAME, _attend)

@@ -143,7 +143,7 @@ def holds_experts(module: nn.Module) -> bool:
     return isinstance(down := getattr(module, "down_proj", None), Tensor) and down.dim() == 3
 
 
-def one_at_a_time(experts: Any) -> AbstractContextManager[None]:
+def eager_experts(experts: Any) -> AbstractContextManager[None]:
     """Run with a plain product for each expert, in place of a grouped one."""
     return overridden(experts.config, "_experts_implementation", "eager")
 

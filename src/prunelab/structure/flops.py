@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from prunelab.hardware.kernels import FLOP_FORMULAS
 from prunelab.hardware.timing import stock_kernels
 from prunelab.structure.cuts import installed
-from prunelab.structure.experts import holds_experts, one_at_a_time
+from prunelab.structure.experts import eager_experts, holds_experts
 
 
 @torch.no_grad()
@@ -20,7 +20,7 @@ def flops(module: nn.Module, run: Callable[[], object]) -> int:
     with ExitStack() as stack, stock_kernels(module), sdpa_kernel(SDPBackend.MATH):
         for experts in filter(holds_experts, module.modules()):
             if hasattr(experts, "config"):
-                stack.enter_context(one_at_a_time(experts))
+                stack.enter_context(eager_experts(experts))
         with FlopCounterMode(display=False, custom_mapping=FLOP_FORMULAS) as counter:
             run()
     return counter.get_total_flops()

@@ -30,12 +30,12 @@ class WeightedAttention(TorchFunctionMode):
 
     def __init__(self, sizes: Tensor | None) -> None:
         super().__init__()
-        self.sizes, self.given = sizes, list[Tensor]()  # queries, keys and values
+        self.sizes, self.qkv = sizes, list[Tensor]()  # queries, keys and values
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
-            self.given += [tensor.detach() for tensor in args[:3]]
+            self.qkv += [tensor.detach() for tensor in args[:3]]
             if self.sizes is not None:
                 bias = self.sizes.log()[:, None, None].to(args[0].dtype)
                 mask = kwargs.get("attn_mask")
@@ -55,8 +55,8 @@ def _merging_forward(merger: Merger, index: int, block: nn.Module, *args: Any, *
     if count := merger.counts[index]:
         sizes = torch.ones_like(hidden[..., 0], dtype=torch.float32) if sizes is None else sizes
         features, importance = hidden.detach(), sizes
-        if attention.given:  # A block may have lost its attention.
-            features, importance = _as_attention_sees(attention.given, sizes, merger.prefix)
+        if attention.qkv:  # A block may have lost its attention.
+            features, importance = _as_attention_sees(attention.qkv, sizes, merger.prefix)
         hidden, sizes, moves = merged(hidden, sizes, features, importance, count, merger.prefix)
         places = moves if places is None else moves.gather(1, places)
     if sizes is not None and places is not None:
@@ -132,7 +132,7 @@ def set_merging(blocks: Sequence[nn.Module], counts: Sequence[int], prefix: int)
 
 
 @contextmanager
-def merging_lifted(blocks_of: Callable[[], Sequence[nn.Module]]) -> Iterator[None]:
+def merging_disabled(blocks_of: Callable[[], Sequence[nn.Module]]) -> Iterator[None]:
     """Switch merging off, for work that compares two models' tokens. `blocks_of()` may give fewer blocks afterwards."""
     blocks = blocks_of()
     if (merger := merger_of(blocks)) is None:

@@ -23,7 +23,7 @@ from prunelab.files import seed_from
 from prunelab.optimizers import DungBeetles, RandomSearch
 from prunelab.results.base import pack
 from prunelab.results.prune import PackedCorrect
-from prunelab.results.study import DenseCell, FeatureCell, GridCell, MaskDetail, MeasuredSelection, ScorerCell
+from prunelab.results.study import FeatureCell, GridCell, MaskDetail, MeasuredSelection, OriginalCell, ScorerCell
 from prunelab.specs.jobs import StudySpec
 from prunelab.study.problems import ChannelProblem, ExpertProblem, HeadProblem, Problem, StudyTask
 from prunelab.study.rank_problems import KVCacheProblem, TokenProblem
@@ -53,9 +53,9 @@ class Experiment:
         self._measured: dict[str, MeasuredSelection] = {}
         self._plateau_on_proxy: dict[tuple[float, int], float] = {}
 
-    def original(self) -> DenseCell:
+    def original(self) -> OriginalCell:
         correct = self.problem.score_original(self.task.held_out).correct
-        return DenseCell(accuracy=float(correct.mean()), detail=PackedCorrect(correct=pack(correct)))
+        return OriginalCell(accuracy=float(correct.mean()), detail=PackedCorrect(correct=pack(correct)))
 
     def _held_out(self, selection: Selection, scorer: str, candidate: Any = None) -> MeasuredSelection:
         problem = self.problem

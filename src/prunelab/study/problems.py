@@ -22,7 +22,7 @@ from prunelab.steps.structured.scorers import Scores, as_scores, calibration_los
 from prunelab.structure.experts import MoELayer, router_groups
 from prunelab.structure.layers import forward_hooks
 from prunelab.tasks.image import ImageTask
-from prunelab.tasks.image_evaluator import Candidate, ChannelEvaluator, LabelledImages, PerExample, Scorer
+from prunelab.tasks.image_evaluator import ChannelCuts, ChannelEvaluator, LabelledImages, PerExample, Scorer
 from prunelab.tasks.next_token import NextTokenTask, Windows
 
 StudyTask = ImageTask | NextTokenTask
@@ -104,7 +104,7 @@ class ChannelProblem(Problem[ImageTask]):
     def measure(self, name: str) -> Scores:
         return self.pruner.scores(name)
 
-    def candidate(self, selection: Selection, scorer: str, *, quickly: bool = False) -> Candidate:
+    def candidate(self, selection: Selection, scorer: str, *, quickly: bool = False) -> ChannelCuts:
         return self.pruner.repaired(selection, self.repair, quickly=quickly)
 
     def evaluator(self, examples: LabelledImages, batch_size: int, *, repeated: bool = False) -> ChannelEvaluator:

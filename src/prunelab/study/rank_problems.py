@@ -18,7 +18,7 @@ from prunelab.files import digest
 from prunelab.hardware.devices import is_out_of_memory, storage_for, upload
 from prunelab.steps.structured.scorers import Scores
 from prunelab.steps.tokens import token_counts
-from prunelab.structure.attention_override import attending_by
+from prunelab.structure.attention_override import custom_attention
 from prunelab.structure.layers import replaced_forwards
 from prunelab.structure.tokens import WeightedAttention
 from prunelab.study.problems import AnyTask, Examples, MaskedEvaluator, Problem
@@ -149,7 +149,7 @@ class TokenProblem(RankProblem[ImageTask]):
                 output = forward(*args, **kwargs)
             self._returns_tuple = isinstance(output, tuple)
             hidden = output[0] if self._returns_tuple else output
-            queries, keys = attention.given[:2]
+            queries, keys = attention.qkv[:2]
             # The class token's attention counts, or without one that of all tokens.
             observers = queries[:, :, :1] if self.prefix else queries
             weights = observers.float() @ keys.float().mT * keys.shape[-1] ** -0.5
@@ -218,7 +218,7 @@ class KVCacheProblem(RankProblem[NextTokenTask]):
             parts.setdefault(layer, []).append(LayerActivations([keys.to(storage), values.to(storage)], scores))
             return _causal_attention(queries, keys, values, options)
 
-        with attending_by(self.model.module, store):
+        with custom_attention(self.model.module, store):
             for batch in examples.tokens[:, : self.prompt_tokens].split(batch_size):
                 self.progress.check_stop()
                 self.model.module.base_model(input_ids=upload(batch, self.model.device), use_cache=False)
@@ -235,7 +235,7 @@ class KVCacheProblem(RankProblem[NextTokenTask]):
 
         start = self.prompt_tokens
         positions = torch.arange(start, batch.tokens.shape[1], device=self.model.device)
-        with attending_by(self.model.module, attend):
+        with custom_attention(self.model.module, attend):
             logits = self.task.model.logits(batch.tokens[:, start:], position_ids=positions.expand(len(batch), -1))
         return batch.judged(logits)
 

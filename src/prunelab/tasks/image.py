@@ -157,7 +157,7 @@ class ImageTask(ImageDataTask):
 
     def _checked_classes(self, notes: list[str]) -> tuple[list[int], list[str]]:
         """Test a guess at the classes' outputs against what the original model predicts."""
-        images = self.roles.readability.first(self.data.train, CHECKED_EXAMPLES)
+        images = self.roles.screener.first(self.data.train, CHECKED_EXAMPLES)
         pixels = self.decoded(images, self.model.preprocess)
         predicted = self.outputs(self.model.logits, pixels).argmax(1).numpy()
         guess = self.head_outputs, notes

@@ -22,7 +22,7 @@ from prunelab.structure.cuts import Cut, with_cuts
 from prunelab.structure.layers import calls_during, forward_hooks, replaced_forwards
 
 NOT_FINITE = "The model's outputs are not finite. Try --dtype float32 or bfloat16."
-Candidate = Sequence[Cut]  # a cut for each group; none at all for the original model
+ChannelCuts = Sequence[Cut]  # a cut for each group; none at all for the original model
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class ChannelEvaluator(Scorer):
         self._stem_outputs: dict[tuple[int, nn.Module], Any] = {}
 
     @contextmanager
-    def loaded(self, candidates: Sequence[Candidate]) -> Iterator[Callable[[int], PerExample]]:
+    def loaded(self, candidates: Sequence[ChannelCuts]) -> Iterator[Callable[[int], PerExample]]:
         groups = self.model.groups
         with ExitStack() as stack:
             if len(candidates) > 1:
@@ -191,7 +191,7 @@ def _only_tokens(group: ChannelGroup, tokens: Tensor) -> Iterator[None]:
 
 
 def _stacked_forwards(
-    groups: Sequence[ChannelGroup], candidates: Sequence[Candidate]
+    groups: Sequence[ChannelGroup], candidates: Sequence[ChannelCuts]
 ) -> Iterator[tuple[nn.Module, Callable[[Tensor], Tensor]]]:
     """Make each MLP layer one batched product over the candidates, whose images lie one after another."""
     for group, cuts in zip(groups, zip(*candidates, strict=True), strict=True):

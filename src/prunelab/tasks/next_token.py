@@ -14,7 +14,7 @@ from prunelab.files import digest, seed_from
 from prunelab.hardware.devices import AdaptiveBatch, dtype_name
 from prunelab.models.base import Model
 from prunelab.models.kinds.language import position_limit
-from prunelab.models.placement import place
+from prunelab.models.placement import place_model
 from prunelab.models.source import Source
 from prunelab.specs.inputs import study_inputs
 from prunelab.specs.jobs import StudySpec
@@ -67,7 +67,7 @@ class NextTokenTask:
         self._assign_roles(torch.from_numpy(np.random.default_rng(0).permutation(rows)), spec)
         self.model = task.cached()
         self.model.require_token_head("a study")
-        place(self.model, workspace.device)
+        place_model(self.model, workspace.device)
         sizes = (spec.test_size, spec.calibration_size, spec.proxy_size, self.window, self.per_example)
         dtype = dtype_name(task.dtype)
         self.identity = digest(task.fingerprint, text, dtype, sizes, spec.batch_size)

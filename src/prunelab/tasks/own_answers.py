@@ -21,7 +21,7 @@ from prunelab.evaluate.reference import ReferenceOutputs
 from prunelab.evaluate.splits import prompt_mark
 from prunelab.files import digest
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.models.placement import place
+from prunelab.models.placement import place_model
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.results.prune import OwnAnswers
 from prunelab.specs.jobs import ReadingSettings
@@ -132,7 +132,7 @@ class AnsweringTask(Task):
 
     def backend(self, model: LanguageModel) -> InProcess:
         model.require_token_head("calibration on its own answers")
-        place(model, self.device)
+        place_model(model, self.device)
         return InProcess(model, check_stop=self.progress.check_stop)
 
     def generate(

@@ -16,7 +16,7 @@ from prunelab.evaluate.metrics import class_recalls
 from prunelab.models.inputs import Input
 from prunelab.models.kinds.class_mapping import CHECKED_EXAMPLES, checked_pairing, match_classes, multi_hot
 from prunelab.models.kinds.encoders import Embedder, TextClassifier
-from prunelab.models.kinds.towers import MultiInputModel
+from prunelab.models.kinds.multi_input import MultiInputModel
 from prunelab.results.prune import ClassDrop
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.compared import RANKING_EXAMPLES, TIMED_EXAMPLES, ExampleView, Metric, ModelResults

@@ -21,7 +21,7 @@ from prunelab.hardware.timing import stock_kernels
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, map_tensors, to_device
 from prunelab.models.kinds.encoders import Embedder
-from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
+from prunelab.models.kinds.multi_input import EXAMPLE_TEXT, MultiInputModel
 from prunelab.models.placement import moved_to
 from prunelab.results.prune import RuntimeCheck, Speed
 

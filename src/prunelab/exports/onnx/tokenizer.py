@@ -10,7 +10,7 @@ from tokenizers import normalizers
 from prunelab.errors import InputError
 from prunelab.files import scratch_dir
 from prunelab.models.kinds.encoders import Embedder
-from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
+from prunelab.models.kinds.multi_input import EXAMPLE_TEXT, MultiInputModel
 
 OWN_FOLDER = "onnx_tokenizer"  # where a safetensors export in the same folder keeps the source's tokenizer
 CANNOT_HOLD = (

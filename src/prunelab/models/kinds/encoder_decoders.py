@@ -11,7 +11,7 @@ from torch import Tensor
 
 from prunelab.files import Json
 from prunelab.models.inputs import Input, map_tensors, stack_examples
-from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
+from prunelab.models.kinds.multi_input import EXAMPLE_TEXT, MultiInputModel
 from prunelab.models.source import Source
 from prunelab.structure.heads import PRUNED_HEADS
 

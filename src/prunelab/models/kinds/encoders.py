@@ -18,7 +18,7 @@ from prunelab.models.embedder_files import EmbedderSettings, read_embedder_setti
 from prunelab.models.inputs import Input
 from prunelab.models.kinds.detection import kind_of
 from prunelab.models.kinds.language import learnt_positions
-from prunelab.models.kinds.towers import EXAMPLE_TEXT, MultiInputModel
+from prunelab.models.kinds.multi_input import EXAMPLE_TEXT, MultiInputModel
 from prunelab.models.source import Source
 from prunelab.structure.layers import overridden
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from prunelab.hardware.devices import free_bytes, upload
 from prunelab.probe.backends.cache import ExactShapes, FixedShapes, ForwardPass, Shapes, TreeAttention, TreeCache
 from prunelab.probe.backends.tree import Node, Reader, depth_first
-from prunelab.structure.attention_override import attending_by
+from prunelab.structure.attention_override import custom_attention
 from prunelab.structure.layers import suppress_failure
 
 ROOM_FOR_PASSES = 8  # A compacted cache has room for so many more.
@@ -150,7 +150,7 @@ class BranchingReader:
         if keep is not None:
             count = len(keep)
             indices = upload(np.resize(keep, max(1, self.shapes.padded(len(keep)))), self.device)
-        with attending_by(self.module, TreeAttention(self.cache, tokens, self.windows_seen)):
+        with custom_attention(self.module, TreeAttention(self.cache, tokens, self.windows_seen)):
             inputs = {"input_ids": tokens.token[None], "position_ids": tokens.position[None]}
             logits = self.module(**inputs, use_cache=False, logits_to_keep=indices).logits
         return logits[0, :count]

@@ -100,10 +100,10 @@ def _compare_distributions(
     records = []
     for (reference, expected), output in zip(stored, outputs, strict=True):
         along = ForcedReply(
-            kl=[float(f"{kl:.5g}") for kl in output.gaps.kl.tolist()],
-            same_top=int(output.gaps.same_top.sum()),
-            variance=float(output.gaps.variance.sum()),
-            unseen=float(output.gaps.unseen.sum()),
+            kl=[float(f"{kl:.5g}") for kl in output.divergence.kl.tolist()],
+            same_top=int(output.divergence.same_top.sum()),
+            variance=float(output.divergence.variance.sum()),
+            unseen=float(output.divergence.unseen.sum()),
         )
         pruned = _free_reply(prompter.decode_whole(output.reply), output.ended)
         departs = None if reference.reply == output.reply else common_length([reference.reply, output.reply])
@@ -129,8 +129,6 @@ def _compare_texts(
         departs = None if is_same else common_length(original.prompter.encode_plain([shorter, longer]))
         records.append(ReplyRecord(dense=expected, pruned=pruned, departs=departs, along=None))
     return records
-
-
 
 
 def _free_reply(text: str, ended: bool) -> FreeReply:

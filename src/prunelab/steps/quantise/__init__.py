@@ -10,8 +10,7 @@ from torch import Tensor
 
 from prunelab.calibration.replay import require_replay
 from prunelab.errors import InputError
-from prunelab.exports.base import PlannedChanges
-from prunelab.exports.writing import export_for
+from prunelab.exports.base import PlannedChanges, export_for
 from prunelab.files import digest
 from prunelab.formats import FORMATS, Format, QuantScheme
 from prunelab.hardware.devices import HOST
@@ -199,6 +198,6 @@ def quantise_candidates(request: CandidateRequest) -> Candidates:
 
 def _configure(spec: QuantiseSpec, recipe: Sequence[StepSpec], effort: Effort) -> StepSpec:
     if effort.is_quick:
-        return effort.reading(spec, effort.sizes.draft, quick=spec.is_coarse or None)
+        return effort.with_calibration(spec, effort.sizes.quick, quick=spec.is_coarse or None)
     gains_from_data = spec.is_coarse or (spec.scheme and spec.scheme.rounds_inputs)
-    return effort.reading(spec, effort.sizes.quantising if gains_from_data else effort.sizes.draft)
+    return effort.with_calibration(spec, effort.sizes.quantising if gains_from_data else effort.sizes.quick)

@@ -7,7 +7,7 @@ from torch import nn
 from prunelab.calibration.sensitivity import RANKING_ROWS, ranking_part
 from prunelab.errors import InputError
 from prunelab.models.base import Model
-from prunelab.models.depth import Depth
+from prunelab.models.depth import BlockRemover
 from prunelab.results.prune import StepResult
 from prunelab.specs.steps import BlocksSpec
 from prunelab.steps.base import Scope
@@ -35,7 +35,7 @@ class BlocksStep(StructuredStep[BlocksSpec]):
             self.require_replay(model, "Use --method last, with --repair none.")
         if not spec.keep:
             self._last(model)
-        elif max(spec.keep) >= len(model.blocks) or not Depth(model).without(self.listed_plan(model).removed):
+        elif max(spec.keep) >= len(model.blocks) or not BlockRemover(model).without(self.listed_plan(model).removed):
             raise InputError(f"{type(model.module).__name__} cannot be built from the blocks {spec.keep}.")
         if spec.unit == "blocks":  # The blocks after a removed one move up, so any tensor may change.
             return Scope(model.block_tensor_names())
@@ -117,7 +117,7 @@ class BlocksStep(StructuredStep[BlocksSpec]):
     def _first_of(self, model: Model, order: list[nn.Module]) -> set[nn.Module]:
         """Return the first candidates that can go together. They may be fewer than the sparsity asks for."""
         count = self._count(model)
-        return removable_blocks(Depth(model), order, count) if self.spec.unit == "blocks" else set(order[:count])
+        return removable_blocks(BlockRemover(model), order, count) if self.spec.unit == "blocks" else set(order[:count])
 
     def _last(self, model: Model) -> set[nn.Module]:
         """Return what method `last` removes, or refuse a sparsity that not even that method can reach."""
@@ -153,7 +153,7 @@ def _names(model: Model, modules: Container[nn.Module]) -> list[str]:
     return [name for name, module in model.module.named_modules() if module in modules]
 
 
-def removable_blocks(depth: Depth, order: Sequence[nn.Module], count: int) -> set[nn.Module]:
+def removable_blocks(depth: BlockRemover, order: Sequence[nn.Module], count: int) -> set[nn.Module]:
     """Return the first `count` blocks in this order that the config can do without, or as many as there are."""
     removed = set(order[:count])
     if not removed or depth.without(removed):

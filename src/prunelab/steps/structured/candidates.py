@@ -7,7 +7,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from prunelab.models.depth import Depth
+from prunelab.models.depth import BlockRemover
 from prunelab.solvers.greedy import Options, greedy_moves
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import BlocksSpec, ChannelsSpec, ExpertsSpec, HeadsSpec
@@ -74,7 +74,7 @@ def head_candidates(request: CandidateRequest) -> Candidates:
 
 def block_candidates(request: CandidateRequest) -> Candidates:
     model, statistics = request.model, request.statistics
-    blocks, depth = list(model.blocks.values()), Depth(model)
+    blocks, depth = list(model.blocks.values()), BlockRemover(model)
     predicted = LayerStatistics(statistics).block_losses if statistics else [0.0] * len(blocks)
     losses = dict(zip(blocks, predicted, strict=True))
     first_blocks = {stack[0] for stack in model.stacks}
@@ -183,7 +183,7 @@ def _listed(spec_for: SpecFor, layers: Sequence[LayerOptions], keeps: Sequence[l
 
 def _configure_cut(spec: StepSpec, recipe: Sequence[StepSpec], effort: Effort) -> StepSpec:
     if not effort.is_quick:
-        return effort.reading(spec, effort.sizes.calibration)
+        return effort.with_calibration(spec, effort.sizes.calibration)
     if any(isinstance(step, BlocksSpec) for step in recipe):  # Only a pass can fold a block into the one before it.
-        return effort.reading(spec, effort.sizes.draft, reselect=False)
-    return effort.reading(spec, effort.sizes.calibration, quick=True)
+        return effort.with_calibration(spec, effort.sizes.quick, reselect=False)
+    return effort.with_calibration(spec, effort.sizes.calibration, quick=True)

@@ -20,7 +20,7 @@ from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.features import Selection, global_widths, kept_count
 from prunelab.hardware.devices import AdaptiveBatch
 from prunelab.models.base import Model
-from prunelab.models.depth import Depth
+from prunelab.models.depth import BlockRemover
 from prunelab.models.placement import whole_model_on
 from prunelab.solvers.least_squares import Regression
 from prunelab.steps.base import StepInputs
@@ -69,7 +69,7 @@ class CutPlan:
     def finish(self, model: Model) -> None:
         """Remove the blocks, and have the model find its heads again if their size has changed."""
         if blocks := self.removed & set(model.blocks.values()):
-            Depth(model).remove(blocks)
+            BlockRemover(model).remove(blocks)
         if self.head_sizes:
             model.forget_structure()
 
