@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo quick test lint
 
 demo: .venv/.runtime
 	$(BIN)/prunelab run shrink-digits
 	$(BIN)/prunelab run plateau-demo
 	$(BIN)/prunelab run illusion-demo
+
+quick: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 # The tests on the second device take the time in which the others wait for their workers.
 test: .venv/.dev

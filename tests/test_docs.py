@@ -26,6 +26,7 @@ QUICK = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "code"), QUICK)
 def test_the_quick_examples_run(language, code):
     line = ["bash", "-ec", code] if language == "sh" else [sys.executable, "-c", code]

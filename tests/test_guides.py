@@ -88,6 +88,7 @@ def in_this_process(monkeypatch):
     monkeypatch.setattr(engine, "start", start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GUIDES)
 @pytest.mark.usefixtures("in_this_process", "brief_search")
 def test_a_guides_commands_run(name, files, monkeypatch):

@@ -10,6 +10,8 @@ import pytest
 
 from tests.processes import command, flags, json_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_help_and_the_screen_load_no_torch():
     script = (

@@ -45,6 +45,7 @@ def test_runs_that_are_no_tables_are_refused(text):
         read_runs("series.toml")
 
 
+@pytest.mark.slow
 def test_a_stopped_series_goes_on_with_the_same_command_and_ends_in_a_summary(study_spec):
     shared = {key: each for key, each in study_spec.items() if key != "baselines"} | {"iterations": 1}
     name = write(shared, {"structure": "heads", "sparsity": 0.5}, {"structure": "tokens"})
@@ -68,6 +69,7 @@ def test_a_stopped_series_goes_on_with_the_same_command_and_ends_in_a_summary(st
             invoke("summary", first.id, *words)
 
 
+@pytest.mark.slow
 def test_probes_of_two_sizes_are_ruled_on_together_with_recovery_in_one_language(probe_spec, tmp_path):
     (small := tiny.language_model()).save(tmp_path / "small")
     rows = [f"{code},Where is {n}?,place {n},The {n} is at place {n}." for n in range(5) for code in ("en", "de")]
@@ -84,6 +86,7 @@ def test_probes_of_two_sizes_are_ruled_on_together_with_recovery_in_one_language
         invoke("summary", runs[1], prunelab.run(spec)["run"])
 
 
+@pytest.mark.slow
 def test_several_sparsities_are_named_runs_with_one_table_and_one_curve(vit):
     small = ["--data", "digits", "--method", "magnitude", "--test-size", 100, "--calibration-size", 16]
     done = command("prune", "--model", vit, *small, "--sparsity", "0.9,50%", "--out", "cut", "--name", "my sweep")

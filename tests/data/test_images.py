@@ -165,6 +165,7 @@ def test_more_images_than_are_unseen_come_from_the_training_split(fitted_on, tmp
     assert all(shades_of(roles.for_calibration(count)) == shades[:count] for count in (3, len(unseen) + 1))
 
 
+@pytest.mark.slow
 def test_cifar(real_data):
     data = load_images(str(real_data / "cifar10"))
     assert (len(data.train), len(data.test), data.classes[0]) == (20000, 5000, "airplane")

@@ -14,6 +14,7 @@ from prunelab.models.kinds.language import LanguageModel
 from tests import tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "group", "shard"), [("W4A16", 32, "30kB"), ("W8A16", None, "1GB")])
 def test_stock_transformers_loads_the_model_that_was_measured(name, group, shard, prune_spec, tmp_path):
     model = tiny.language_model("qwen2", intermediate_size=256)

@@ -50,6 +50,7 @@ def test_a_folder_without_a_model_is_never_written_to(prune_spec, files):
     assert contents("mine") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", ["old", ".", "source"])
 def test_overwrite_replaces_the_model_and_keeps_all_else(prune_spec, monkeypatch, tmp_path, out):
     shutil.copytree(prune_spec["model"], "source")
@@ -79,6 +80,7 @@ def test_a_failed_check_leaves_the_old_model_and_no_draft(prune_spec, monkeypatc
     assert (contents("out"), sorted(path.name for path in Path().iterdir())) == (before, ["out", "runs"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("out", "moves"), [("new", None), ("new", 0), ("source", None), ("source", 0), ("source", 3)])
 def test_resume_mends_a_kill_while_writing_or_publishing(prune_spec, monkeypatch, out, moves):
     """`moves` files have reached --out at the kill; None means that the draft was still being written."""
@@ -226,6 +228,7 @@ def test_an_edited_modelfile_is_replaced_only_with_overwrite(overwrite, tmp_path
     assert Path("a.gguf.Modelfile").exists() != overwrite
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill", [None, "before the move", "after the move"])
 def test_a_missed_budget_replaces_nothing_even_after_a_kill(vit, brief_search, monkeypatch, kill):
     write_all("deployed", EARLIER)
@@ -273,6 +276,7 @@ def test_a_missed_budget_stays_inside_a_taken_mount_point(tmp_path, monkeypatch)
     assert all((volume / name).read_text() == text for name, text in EARLIER.items())
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_an_empty_mount_point_takes_an_export(prune_spec):
     Path("volume").mkdir()

@@ -89,6 +89,7 @@ def test_each_type_reads_back_exactly_and_loses_no_more_than_the_librarys_roundi
     assert ((rounded.values() - weight).norm(dim=1) <= 1.01 * (theirs - weight).norm(dim=1)).all()
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_transformers_logits_and_tokens_in_llama_cpp(family, tmp_path):
@@ -98,6 +99,7 @@ def test_each_family_gives_transformers_logits_and_tokens_in_llama_cpp(family, t
     assert_runs_alike(model, tmp_path / "a.gguf", 0.005)
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "name"), [("llama", "Q4_K"), ("phi3", "Q6_K"), ("gemma3_text", "Q5_0"), ("granitemoe", "Q4_0")]
@@ -112,6 +114,7 @@ def test_llama_cpp_computes_the_quantised_model_that_is_in_memory(family, name, 
     assert_runs_alike(model, tmp_path / "a.gguf", 0.06)  # it rounds the activations too
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "heads", "widths", "architecture"),
@@ -127,6 +130,7 @@ def test_uneven_blocks_and_lost_sublayers(family, heads, widths, architecture, t
     assert_runs_alike(model, tmp_path / "a.gguf", 0.005)
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_a_pruned_model_leaves_as_one_checked_and_timed_file_within_its_size(prune_spec, tmp_path):
     model_of("qwen3", intermediate_size=128).save(tmp_path / "source")
@@ -151,6 +155,7 @@ def test_a_pruned_model_leaves_as_one_checked_and_timed_file_within_its_size(pru
     assert 'FROM "./a, b.gguf"' in (tmp_path / "a, b.gguf.Modelfile").read_text()
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_the_check_finds_a_wrong_file_and_other_tokens(tmp_path):
     # llama.cpp's own pattern for Mistral NeMo splits words at their vowel signs, which the original does not.
@@ -163,6 +168,7 @@ def test_the_check_finds_a_wrong_file_and_other_tokens(tmp_path):
         export.verify(model, file, RuntimeSetup())
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("kind", "added", "named"),
@@ -186,12 +192,14 @@ def test_a_normaliser_that_llama_cpp_lacks_is_refused():
         export.check(model, PlannedChanges())
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_a_tokenizer_that_llama_cpp_follows_has_the_same_tokens(tmp_path):
     write_file(model := model_of("llama"), file := tmp_path / "a.gguf")
     assert export.verify(model, file, RuntimeSetup()).same_tokens
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_llama_cpp_stops_at_every_end_token(tmp_path):
     model = model_of("granite")

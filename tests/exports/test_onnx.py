@@ -19,6 +19,8 @@ from prunelab.steps.quantise import QuantiseStep
 from prunelab.structure.tokens import set_merging
 from tests import kinds, tiny
 
+pytestmark = pytest.mark.slow
+
 
 def in_int8(model, examples):
     step = QuantiseStep(QuantiseSpec(type="int8"), tiny.inputs(examples))

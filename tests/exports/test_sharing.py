@@ -83,6 +83,7 @@ def test_labels_prompts_and_hub_ids_are_not_taken_for_local_paths():
     assert without_local_paths(kept | local) == kept | {"vision": {"tower": "clip"}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"out": "out/m"}, {"out": "out/m.gguf"}, {"out": "out/m", "quantise": "W8A16"}],
@@ -106,11 +107,13 @@ def leaks(folder, *secrets):
     return [(path.name, each) for path in files for each in secrets if str(each).encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_an_onnx_file_holds_no_path_of_the_code_or_the_model(vit, tmp_path, brief_search):
     prunelab.run({"kind": "prune", "model": vit, "data": "digits", "test_size": 8, "device": "cpu"}, out="out/m.onnx")
     assert not leaks("out", Path(vit).parent, tmp_path, sys.prefix, Path(prunelab.__file__).parent)
 
 
+@pytest.mark.slow
 def test_the_hashes_of_seen_prompts_stay_on_the_machine_and_still_keep_them_out_of_a_test(llama, tmp_path, monkeypatch):
     prompts = "".join(json.dumps({"prompt": f"Where is parcel {number}?"}) + "\n" for number in range(6))
     write_files(".", {"parcels.jsonl": prompts})
@@ -158,6 +161,7 @@ def test_two_models_of_one_name_stay_apart_without_their_folders(tmp_path):
     assert Redaction.of_spec(spec)([spec.model, spec.pruned]) == ["best", "folder-2/best"]
 
 
+@pytest.mark.slow
 def test_telemetry_is_off_before_onnxruntime_can_be_imported():
     code = "import os, sys, prunelab; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
     variables = {name: each for name, each in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}

@@ -73,6 +73,7 @@ def vision_language_model(family):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
 @pytest.mark.parametrize("changes", [{}, CHANNELS], ids=["zeros", "channels"])
 def test_a_vision_language_models_decoder_is_pruned_and_all_else_comes_through(prune, family, changes):
@@ -206,6 +207,7 @@ def test_other_kinds_are_refused_as_what_they_are(prune, declared, family, words
         prune()
 
 
+@pytest.mark.slow
 def test_a_model_that_rescales_its_own_weights_is_refused_before_the_work(prune):
     language.store("rwkv", Path("model"))
     edit_config(rescale_every=1)
@@ -214,12 +216,14 @@ def test_a_model_that_rescales_its_own_weights_is_refused_before_the_work(prune)
     assert not events(prunelab.open_run(), "cell_started")
 
 
+@pytest.mark.slow
 def test_blocks_that_share_state_still_get_a_perplexity(prune):
     language.store("gemma3n_text", Path("model"))
     result = prune(structure="channels", method="magnitude", perplexity="builtin", perplexity_windows=1)
     assert (result["pruned"]["perplexity"] > 1, result["export"]["stock"]) == (True, True)
 
 
+@pytest.mark.slow
 def test_what_stays_whole_is_named_with_its_share(prune):
     language.store("deepseek_v3", Path("model"))
     result = prune(structure="channels", method="variance")
@@ -248,6 +252,7 @@ def test_auto_prunes_a_layer_that_no_hook_sees(prune):
     assert any("dt_proj: pruned by magnitude" in note for note in result["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["Siglip", "CLIP"])
 def test_a_two_tower_familys_classifier_is_an_image_model(family):
     text = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -262,6 +267,7 @@ def test_a_two_tower_familys_classifier_is_an_image_model(family):
     assert (type(loaded), len(loaded.vision_model.encoder.layers[0].mlp.fc1.weight)) == (classifier, 24)
 
 
+@pytest.mark.slow
 def test_a_mobilenet_shrinks_and_says_what_stays_whole():
     module = timm.create_model(
         "mobilenetv4_conv_small", num_classes=10, pretrained_cfg_overlay={"input_size": (3, 32, 32)}

@@ -26,6 +26,7 @@ SAMPLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SAMPLE)
 def test_a_whole_export_or_a_clear_refusal(family, tmp_path):
     outcomes = try_family(family, tmp_path / "model", SAMPLE[family])

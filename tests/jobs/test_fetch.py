@@ -137,6 +137,7 @@ async def test_slurm_is_given_a_run_that_needs_no_internet(hub, hub_llama, monke
     assert offline == ["1", None]
 
 
+@pytest.mark.slow
 def test_a_login_node_refuses_only_what_no_node_could_run(hub, prune_spec, monkeypatch):
     spec = prunelab.load_spec(prune_spec, slurm=True)
     assert "no such model" in prepared(spec.model_copy(update={"model": "org/absent"}), {}).refusal

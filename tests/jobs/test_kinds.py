@@ -38,6 +38,7 @@ def calibration_file(folder):
     return path
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_text_classifier_is_scored_by_accuracy(pruned, tmp_path):
     result = pruned("DistilBertForSequenceClassification", calibration=calibration_file(tmp_path), distil_epochs=2)
@@ -57,6 +58,7 @@ def test_a_text_classifier_is_scored_by_accuracy(pruned, tmp_path):
     assert len(result["steps"][1]["development_loss"]) == 3
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_an_embedder_is_scored_by_spearmans_rho_under_its_own_pooling(pruned, tmp_path):
     steps = [
@@ -116,6 +118,7 @@ def test_finetune_opens_a_timm_export_without_heads_and_sublayers(tmp_path):
     assert facts.parameters == small["pruned"]["parameters"]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_siglip_loses_channels_in_both_towers_and_names_classes(pruned, tmp_path):
     for seed, split in enumerate(("train", "test")):
@@ -142,6 +145,7 @@ def test_siglip_loses_channels_in_both_towers_and_names_classes(pruned, tmp_path
     )
 
 
+@pytest.mark.slow
 def test_a_text_to_text_model_is_scored_by_chrf_and_fetched_and_inspected(pruned, tmp_path):
     result = pruned("BartForConditionalGeneration", test_size=4, calibration_size=4, distil_epochs=1, distil_samples=8)
     assert (result["pruned"]["agreement_of"], result["dense"]["agreement"], "chrf" in result["pruned"]) == (

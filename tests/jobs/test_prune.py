@@ -77,6 +77,7 @@ ANSWERS = {
 }
 
 
+@pytest.mark.slow
 def test_each_option_of_auto_does_its_work(prune_spec):
     options = {
         "auto": {},
@@ -101,6 +102,7 @@ def test_each_option_of_auto_does_its_work(prune_spec):
     assert (searched == 0).float().mean() == pytest.approx(results["searched"]["blocks"][3]["sparsity"], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("allocation", ["owl", "search"])
 def test_the_allocation_does_not_depend_on_the_batch_size(prune_spec, allocation):
     spec = prune_spec | ANSWERS | {"allocation": allocation, "calibration_samples": 4}
@@ -177,6 +179,7 @@ def test_auto_takes_a_later_trial_only_if_it_clearly_wins():
     assert (chosen(0.01, 0.2), chosen(0.05, 0.2)) == ("V1a", "reconstruct, uniform widths")
 
 
+@pytest.mark.slow
 def test_auto_finds_a_small_model_within_a_drop_and_says_why(image_spec):
     search = {"population": 4, "iterations": 1, "proxy_size": 200, "calibration_size": 128}
     result = prunelab.run(image_spec, method="auto", sparsity=None, max_drop=0.03, **search)
@@ -195,6 +198,7 @@ def test_auto_finds_a_small_model_within_a_drop_and_says_why(image_spec):
 BRIEF_SEARCH = {"method": "auto", "sparsity": None, "population": 4, "iterations": 1, "calibration_size": 64}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_search")
 def test_max_drop_tests_its_final_model_once_on_the_held_out_images(image_spec, monkeypatch):
     sizes, score = [], ImageTask.score_results
@@ -205,6 +209,7 @@ def test_max_drop_tests_its_final_model_once_on_the_held_out_images(image_spec, 
     assert (set(sizes[:-1]), sizes[-1]) == ({40}, 20)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_search")
 def test_too_few_images_leave_max_drop_undecided_even_in_an_attempt_that_only_publishes(image_spec, monkeypatch):
     with monkeypatch.context() as patch:

@@ -46,6 +46,7 @@ def stages(result):
     return {each["stage"] for each in events(prunelab.open_run(result["path"]), "progress")}
 
 
+@pytest.mark.slow
 def test_a_budget_of_flops_from_the_search_to_the_page_and_to_another_point(digits):
     settings = {"use": [], "flops": "40%", "iterations": 1, "distil_epochs": 1, "out": "small"}
     result = prunelab.run(digits | settings)
@@ -96,6 +97,7 @@ def test_a_budget_of_flops_from_the_search_to_the_page_and_to_another_point(digi
     assert (by_hand["flops"], by_hand["accuracy"]) == (result["pruned"]["flops"], pytest.approx(right, abs=0.03))
 
 
+@pytest.mark.slow
 def test_the_search_never_sees_the_held_out_images_and_says_when_they_are_too_few(vit, digits):
     data = load_images("digits")
     for split, count in (("train", 120), ("test", 24)):
@@ -119,6 +121,7 @@ def test_the_search_never_sees_the_held_out_images_and_says_when_they_are_too_fe
     assert (first["verdict"], first["met"], "cannot rule out a loss" in first["reason"]) == ("undecided", False, True)
 
 
+@pytest.mark.slow
 def test_a_stop_loses_only_the_point_in_hand(digits, monkeypatch):
     built, draft = [], ModelBuilder.quick
 
@@ -140,6 +143,7 @@ def test_a_stop_loses_only_the_point_in_hand(digits, monkeypatch):
     assert [any("of disk" in note for note in notes) for notes in (told, result["notes"])] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_speed_is_measured_and_not_inferred(digits, monkeypatch):
     def speeds(dense, pruned, setting, counted):
         """A runtime in which a fifth of the time is fixed, and merging tokens doubles the rest."""
@@ -153,6 +157,7 @@ def test_a_speed_is_measured_and_not_inferred(digits, monkeypatch):
     assert "tokens" not in [step["step"] for step in result["steps"]]
 
 
+@pytest.mark.slow
 def test_a_budget_that_cannot_be_met_gives_the_nearest_point_and_exit_code_3(digits, monkeypatch):
     result = prunelab.run(digits, size="10kB", out="small")
     assert (result["met"], result["chosen"]) == (False, len(result["frontier"]))
@@ -164,6 +169,7 @@ def test_a_budget_that_cannot_be_met_gives_the_nearest_point_and_exit_code_3(dig
     assert len(prunelab.load_pruned("small").blocks[0].mlp.fc1.weight) == 8
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_prompts_and_a_size_give_a_gguf_file_and_quantising_alone_where_that_is_best(monkeypatch):
     monkeypatch.setattr("prunelab.exports.gguf.GGUFExport.speeds", lambda *given: [])
@@ -181,6 +187,7 @@ def test_prompts_and_a_size_give_a_gguf_file_and_quantising_alone_where_that_is_
     assert {each["example"] for each in result["harmed"]} <= set(kinds.SENTENCES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", ["open answers right", "same next token as the original"])
 def test_a_language_model_is_judged_by_its_open_answers_if_it_knows_them_and_stays_stock(llama, measure, monkeypatch):
     if measure == "open answers right":  # of which a random model knows none
@@ -198,6 +205,7 @@ def test_a_language_model_is_judged_by_its_open_answers_if_it_knows_them_and_sta
     assert (result["measure"], result["pruned"]["kl"] > 0) == (measure, True)
 
 
+@pytest.mark.slow
 def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
     monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 1)
     tiny.language_model("qwen3_moe").save(Path("model"))
@@ -208,6 +216,7 @@ def test_a_mixture_loses_experts_or_their_channels(monkeypatch):
     assert (result["met"], config.num_experts, config.moe_intermediate_size) == (False, 2, 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "labelled", "use", "measure"),
     [

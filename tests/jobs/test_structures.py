@@ -12,6 +12,8 @@ from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.report.jobs.items import read_items
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 def steps(**sparsities):
     return [{"step": name, "sparsity": share} for name, share in sparsities.items()]

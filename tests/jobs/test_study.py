@@ -12,6 +12,7 @@ from tests import tiny
 from tests.processes import events, figures
 
 
+@pytest.mark.slow
 def test_a_study_end_to_end(study_spec):
     extras = {"controls": "random-search,equal-weights", "mechanism": True, "baselines": "random,magnitude,fisher"}
     result = prunelab.run(study_spec, features="V1a,RandomSpline,A5,Noise", **extras)
@@ -30,6 +31,7 @@ def test_a_study_end_to_end(study_spec):
     assert result["verdict"]["claims"][0]["outcome"] == "supported"
 
 
+@pytest.mark.slow
 def test_a_cell_depends_on_its_key_alone_and_later_runs_reuse_it(study_spec, tmp_path):
     whole = prunelab.run(study_spec)
     alone = prunelab.run(study_spec, features="Noise", seed=1, seeds=1, runs_dir=tmp_path / "elsewhere")
@@ -46,6 +48,7 @@ def test_a_users_own_feature_is_classed_by_the_meter(study_spec, monkeypatch, tm
         prunelab.run(study_spec, features="my_shapes:short")
 
 
+@pytest.mark.slow
 def test_repair_lifts_the_plateau(study_spec):
     small = study_spec | {"features": "V1b", "seeds": 1, "sparsity": 0.97, "calibration_size": 128}
     none, mean, refitted = (
@@ -54,6 +57,7 @@ def test_repair_lifts_the_plateau(study_spec):
     assert refitted > max(none, mean)
 
 
+@pytest.mark.slow
 def test_per_block_weights_another_signal_and_an_automatic_grid(study_spec):
     result = prunelab.run(study_spec, features="V1b", seeds=1, weights="per-block", signal="taylor", sparsity="auto")
     cell = result["cells"][0]
@@ -66,6 +70,7 @@ def test_the_automatic_grid_lies_where_the_plateau_falls():
     assert falling_range(lambda s: max(0.1, min(0.9, 1.305 - 2 * s)), 0.9, 0.1, 99) == [0.25, 0.34, 0.42, 0.51]
 
 
+@pytest.mark.slow
 async def test_a_failed_cell_is_recorded_the_others_finish_and_resume_retries_it(study_spec, monkeypatch, tmp_path):
     def failing(problem, label, *args, **options):
         return 1 / 0 if label.startswith("A5") else search_proxy(problem, label, *args, **options)
@@ -80,6 +85,7 @@ async def test_a_failed_cell_is_recorded_the_others_finish_and_resume_retries_it
     assert figures(await prunelab.wait(run)) == figures(prunelab.run(study_spec, runs_dir=tmp_path / "clean"))
 
 
+@pytest.mark.slow
 def test_a_search_that_runs_out_of_memory_goes_on_with_a_smaller_batch(study_spec, monkeypatch):
     real = Race.costs
 
@@ -102,6 +108,7 @@ def on_text(study_spec, llama):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("structure", ["heads", "tokens", "cache", "experts"])
 def test_the_other_selection_problems_end_to_end(structure, study_spec, on_text, tmp_path):
     spec = on_text | {"structure": structure, "sparsity": 0.5}

@@ -16,6 +16,8 @@ from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.models.source import locate
 from tests import kinds, tiny
 
+pytestmark = pytest.mark.slow
+
 REQUESTS = [f"Explain item {number}: {text}." for number, text in enumerate(kinds.SENTENCES[:12])]
 
 

@@ -64,6 +64,7 @@ def forgetting_sevens(monkeypatch):
     return forget_below
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [{"max_drop": "30%"}, {"flops": "80%"}])
 def test_a_model_that_lost_a_class_meets_no_budget(digits, budget, forgetting_sevens):
     forgetting_sevens(10_000)
@@ -72,6 +73,7 @@ def test_a_model_that_lost_a_class_meets_no_budget(digits, budget, forgetting_se
     assert "The recall of a class has collapsed: 7 from" in result["reason"]
 
 
+@pytest.mark.slow
 def test_the_search_passes_over_candidates_that_lost_a_class(digits, forgetting_sevens):
     forgetting_sevens(200)
     result = prunelab.run(digits, max_drop="30%")
@@ -79,12 +81,14 @@ def test_the_search_passes_over_candidates_that_lost_a_class(digits, forgetting_
     assert (result["verdict"], sum(result["steps"][0]["keep"]) >= 200, bool(rejected)) == ("met", True, True)
 
 
+@pytest.mark.slow
 def test_classes_without_examples_are_named_and_nothing_is_promised_for_them(digits):
     result = prunelab.run(digits, data=photos(lambda label: str(label) if label < 8 else None), flops="80%")
     assert (result["measure"], result["untested_classes"]) == ("accuracy", ["8", "9"])
     assert outline(result).warnings[0].startswith("No promise is made for these classes")
 
 
+@pytest.mark.slow
 def test_labels_that_the_original_cannot_predict_give_way_to_agreement(digits):
     data = photos(lambda label: str(9 - label))
     result = prunelab.run(digits, data=data, max_drop="10%")
@@ -103,6 +107,7 @@ def test_a_prune_that_changes_no_answer_still_has_an_interval(vit):
     assert [result["drop"][key] for key in ("mean", "low", "high")] == pytest.approx([0, -unseen, unseen], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_an_export_keeps_the_budget_and_refuses_inputs_that_changed(digits):
     shutil.copytree(digits["model"], "model")
     result = prunelab.run(digits, model="model", data=photos(), size="1kB")
@@ -130,6 +135,7 @@ def test_an_export_keeps_the_budget_and_refuses_inputs_that_changed(digits):
         export("second")
 
 
+@pytest.mark.slow
 def test_a_damaged_list_of_harmed_examples_is_an_error_and_not_a_smaller_count(digits):
     run = prunelab.open_run(prunelab.run(digits, size="1kB")["path"])
     (run.path / "harm.json").write_text('{"noun": "ima')
@@ -139,6 +145,7 @@ def test_a_damaged_list_of_harmed_examples_is_an_error_and_not_a_smaller_count(d
     assert "The images that suffered most\n" in write_report(run, form="md")[0].read_text()
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_multi_label_model_is_judged_by_its_thresholded_labels(tmp_path):
     folder, names = kinds.store("BertForSequenceClassification", tmp_path / "tags"), np.array(["urgent", "billing"])
@@ -172,6 +179,7 @@ def chat(llama, monkeypatch):
     return SHRINK | {"model": llama, "data": "prompts.txt", "window": 48, "distil_epochs": 1, "size": "1kB"}
 
 
+@pytest.mark.slow
 def test_the_vocabulary_is_cut_only_on_request_and_the_card_tells_of_general_text(chat, monkeypatch):
     monkeypatch.setattr("prunelab.evaluate.worst_examples.MAX_LISTED", 2)
     usual, asked = prunelab.run(chat, out="usual"), prunelab.run(chat, use="+vocabulary", out="asked")
@@ -192,6 +200,7 @@ def test_the_vocabulary_is_cut_only_on_request_and_the_card_tells_of_general_tex
     assert len(harm["examples"]) == 2 < harm["total"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("calibration", [None, "builtin"])
 def test_a_language_models_export_is_tested_on_the_same_prompts_or_refused(chat, calibration):
     result = prunelab.run(
@@ -205,6 +214,7 @@ def test_a_language_models_export_is_tested_on_the_same_prompts_or_refused(chat,
         prunelab.run(candidate_spec(run.spec, run.provenance, result["steps"], "other"))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_quantised_model_gets_its_kl_divergence(monkeypatch):
     monkeypatch.setattr("prunelab.tasks.language.SAMPLE_TOKENS", 1024)  # so that each passage is one row
@@ -243,6 +253,7 @@ def test_a_timing_that_disagrees_is_repeated_and_a_busy_machine_is_noticed(
     )
 
 
+@pytest.mark.slow
 def test_a_noisy_timing_stays_out_of_a_prunes_headline(vit, monkeypatch):
     def headline(is_noisy):
         timings = [timing.Timing(17, False), timing.Timing(10, is_noisy)]
@@ -259,6 +270,7 @@ def test_rounds_that_disagree_are_timed_again():
     assert (len(list(rates)), speed.speedup) == (7, pytest.approx((3 * 2**13) ** (1 / 15)))
 
 
+@pytest.mark.slow
 def test_a_repeated_shrink_times_its_candidates_again(digits, monkeypatch):
     monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 2)
     for ratio in (1.5, 2.5):

@@ -106,6 +106,7 @@ def test_dinov2_takes_only_whole_multiples(tmp_path):
     assert (record["needs_load_pruned"], record["widths"], record["stock_widths"]) == (True, [19] * 3, [32] * 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["timm-vit", "dinov2"])
 def test_onnx_agrees_with_torch_at_another_batch_size(family, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")

@@ -72,6 +72,7 @@ def test_pairs_are_compared_by_the_models_own_similarity(tmp_path):
     assert model.similarities(torch.tensor([[1.0, 2.0]]), torch.tensor([[3.0, 4.0]])).tolist() == [11]
 
 
+@pytest.mark.slow
 def test_both_exports_of_a_pruned_embedder_agree_in_their_own_runtimes(tmp_path):
     model, out = with_every_setting(tmp_path / "model"), tmp_path / "out"
     spec = {"kind": "prune", "model": model, "data": kinds.data("pairs", tmp_path / "data"), "device": "cpu"}

@@ -121,6 +121,7 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "offline", "remedy"),
     [("org/gated", "0", "Accept its terms"), ("org/absent", "0", "Check the id"), ("org/any", "1", "Go online")],

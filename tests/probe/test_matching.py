@@ -14,6 +14,7 @@ from prunelab.evaluate.questions.items import answer_type, make_items
 from prunelab.evaluate.questions.matching import contains, exact_match, f1, gold_and_distractor, overlaps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "answer", "language", "expected"),
     [

@@ -92,6 +92,7 @@ def test_greedy_and_beam_outputs_equal_generate(family, shapes):
         assert all(len(mine) == 8 or mine[-1] in stops for mine in beams)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", SHAPES)
 @pytest.mark.parametrize("seed", range(3))
 def test_compacting_the_cache_changes_no_output(shapes, seed, monkeypatch):

@@ -63,6 +63,7 @@ def models(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", RELEASED["keys"])
 def test_json_keys(job, models, tmp_path):
     paths = record.keys_of(jobs.run_job(job, models, tmp_path))

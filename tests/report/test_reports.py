@@ -47,6 +47,7 @@ def test_other_peoples_text_stays_text(probe_spec, monkeypatch, tmp_path):
     assert (len(rows), {row["pruned_output"][:5] for row in rows}) == (8, {"'=1+1"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["study_spec", "prune_spec", "probe_spec"])
 def test_every_format_for_every_job(request, name, monkeypatch):
     run = finished(request.getfixturevalue(name))

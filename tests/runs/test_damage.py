@@ -38,6 +38,7 @@ def stopped_after(spec, kind, count, monkeypatch):
     return prunelab.open_run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "changes", "event", "damage"),
     [
@@ -69,6 +70,7 @@ def test_a_new_run_does_not_trip_over_a_damaged_shared_cell(probe_spec, runs):
     assert figures(third) == figures(first)
 
 
+@pytest.mark.slow
 def test_torn_items_are_made_anew_or_else_counted(probe_spec):
     shutil.copytree(probe_spec["model"], "model")
     run = prunelab.open_run(prunelab.run(probe_spec, model="model", recovery=False)["path"])
@@ -83,6 +85,7 @@ def test_torn_items_are_made_anew_or_else_counted(probe_spec):
     assert (done.returncode, "1 of 10 questions" in done.stderr, run.status) == (0, True, "done")
 
 
+@pytest.mark.slow
 async def test_resume_makes_a_torn_result_anew(study_spec):
     expected = prunelab.run(study_spec, features="V1a", seeds=1)
     (run := prunelab.open_run()).path.joinpath("result.json").write_text('{"dense_acc')

@@ -7,6 +7,7 @@ from prunelab.runs.folder import create_run, find_run, list_runs
 from tests.processes import events, figures, until, worker_pids
 
 
+@pytest.mark.slow
 async def test_start_follow_stop_and_resume(study_spec, tmp_path):
     spec = prunelab.load_spec(study_spec, iterations=30)
     run, state = await prunelab.start(spec), RunState()
@@ -22,6 +23,7 @@ async def test_start_follow_stop_and_resume(study_spec, tmp_path):
     assert not any((run.path / "checkpoints").iterdir())
 
 
+@pytest.mark.slow
 async def test_runs_queue_for_one_worker_which_lingers_with_its_model(study_spec):
     first, second, third = [
         await prunelab.start(prunelab.load_spec(study_spec, seed=10 * n), linger=60) for n in range(3)
@@ -35,6 +37,7 @@ async def test_runs_queue_for_one_worker_which_lingers_with_its_model(study_spec
     assert until(lambda: worker_pids(later)) == [pid]
 
 
+@pytest.mark.slow
 def test_a_damaged_or_newer_run_does_not_break_the_list(prune_spec, runs):
     damaged, newer, whole = (prunelab.open_run(prunelab.run(prune_spec, method="magnitude")["run"]) for _ in range(3))
     (damaged.path / "spec.toml").write_bytes(b"\xff\x00")

@@ -33,6 +33,7 @@ from tests.runs import kills
 LONG = {"iterations": 40, "features": "A5,Noise"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", kills.KINDS)
 def test_sigkill_then_resume_equals_an_uninterrupted_run(kind, vit, tmp_path):
     tiny.language_model(num_hidden_layers=8).save(tmp_path / "llama")
@@ -64,6 +65,7 @@ def started_in_a_shell(spec, runs):
     return shell, run
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_sigterm_stops_and_a_closed_terminal_does_not(study_spec, runs):
     shell, run = started_in_a_shell(study_spec | LONG | {"iterations": 80}, runs)
     os.killpg(shell.pid, signal.SIGINT)
@@ -81,6 +83,7 @@ def test_ctrl_c_stops_sigterm_stops_and_a_closed_terminal_does_not(study_spec, r
     assert (shell.wait(), json_of("attach", "last")["status"]) == (-signal.SIGHUP, "done")
 
 
+@pytest.mark.slow
 async def test_a_torn_event_and_two_resumes_at_once(study_spec):
     run = await prunelab.start(prunelab.load_spec(study_spec | LONG))
     until(lambda: events(run, "search"))
@@ -94,6 +97,7 @@ async def test_a_torn_event_and_two_resumes_at_once(study_spec):
     assert (results[0] == results[1], results[0]["status"], len(events(run, "started"))) == (True, "done", 2)
 
 
+@pytest.mark.slow
 async def test_two_workers_give_the_cells_of_one_also_when_one_dies(study_spec, tmp_path):
     spec = study_spec | LONG | {"seeds": 4}
     run = await prunelab.start(prunelab.load_spec(spec, device="cpu:0,cpu:1"))
@@ -102,12 +106,14 @@ async def test_two_workers_give_the_cells_of_one_also_when_one_dies(study_spec, 
     assert figures(await prunelab.wait(run)) == figures(prunelab.run(spec, runs_dir=tmp_path / "alone"))
 
 
+@pytest.mark.slow
 def test_two_cpu_workers_serve_a_run_from_a_fresh_shell(study_spec, monkeypatch):
     monkeypatch.delenv("KMP_INIT_AT_FORK", raising=False)  # joblib set it in this process, and no user's shell has it
     line = [sys.executable, "-m", "prunelab", *map(str, flags(study_spec | {"device": "cpu:0,cpu:1"})), "--json"]
     assert json.loads(subprocess.run(line, capture_output=True, check=False).stdout)["status"] == "done"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["model", "calibration text"])
 async def test_resuming_with_changed_inputs_is_refused_by_name(prune_spec, role):
     tiny.language_model().save(Path("model"))
@@ -120,6 +126,7 @@ async def test_resuming_with_changed_inputs_is_refused_by_name(prune_spec, role)
     assert (done.returncode, f"The {role} (" in done.stderr, "has changed" in done.stderr) == (2, True, True)
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(study_spec, tmp_path):
     script = (
@@ -142,6 +149,7 @@ def test_a_lack_of_disk_is_met_before_any_work(free, flag, prune_spec, monkeypat
     assert not (prunelab.open_run().path / "cells").exists()
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_a_read_only_folder_is_named(study_spec):
     done = on_a_small_disk("mount -o remount,ro disk; {run}", study_spec)

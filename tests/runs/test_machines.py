@@ -93,6 +93,7 @@ def test_locks_that_fail_are_named(monkeypatch):
     assert (run.status, "cannot lock files" in run.attempt.error) == ("failed", True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*flock")
 def test_without_locks_workers_still_take_turns_and_a_dead_one_keeps_none(monkeypatch):
     class Waited(Exception):
@@ -139,6 +140,7 @@ def test_the_allotment_stays_within_the_affinity(monkeypatch):
     assert allotted_cores() == 1
 
 
+@pytest.mark.slow
 def test_a_worker_is_spawned_apart_and_can_be_seen_at_once(runs, tmp_path):
     Path("sitecustomize.py").write_text("import os\nos.fork = None\n")
     variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
@@ -173,6 +175,7 @@ def machine(monkeypatch, tmp_path):
     gpus._counted_by_torch.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("facts", "first", "every"),
     [
@@ -188,6 +191,7 @@ def test_auto_waits_in_the_queue_of_the_device_that_torch_will_pick(machine, mon
     assert [serve_here(queued(each), monkeypatch) for each in ("auto", "all", "cuda")] == [["auto"], every, ["cuda:0"]]
 
 
+@pytest.mark.slow
 def test_a_torch_that_cannot_count_its_cards_is_not_taken_for_one_without(machine):
     machine({"hip": "7.1"}, [], 0, "raise OSError('no libamdhip64')")
     with pytest.raises(prunelab.InputError, match=r"no libamdhip64.*--device cpu"):

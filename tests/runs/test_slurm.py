@@ -70,6 +70,7 @@ def workers_that_searched(run, attempt):
     return sum('"search"' in path.read_text() for path in run.path.glob(f"events/{attempt}-*"))
 
 
+@pytest.mark.slow
 def test_two_nodes_through_a_stop_and_a_pre_emption_give_the_cells_of_one_worker(
     on_login_node, held, study_spec, tmp_path
 ):
@@ -94,6 +95,7 @@ def test_two_nodes_through_a_stop_and_a_pre_emption_give_the_cells_of_one_worker
     assert {each["host"] for each in events(run, "started")} == {"n1", "n2"}
 
 
+@pytest.mark.slow
 async def test_memory_that_no_node_has(on_login_node, monkeypatch, tmp_path):
     for name in ("sbatch", "squeue", "scancel"):
         (tmp_path / name).write_text(f'#!/bin/sh\nexec {" ".join(on_login_node)} {shutil.which(name)} "$@"\n')

@@ -7,9 +7,13 @@ import sys
 import types
 from pathlib import Path
 
+import pytest
+
 import prunelab
 from prunelab.worker import forget_user_modules
 from tests.processes import command, events, flags, json_of, until, worker_pids
+
+pytestmark = pytest.mark.slow
 
 LONG = {"iterations": 5000, "features": "A5"}
 

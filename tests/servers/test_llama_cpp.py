@@ -38,6 +38,7 @@ def served(request, damaged_file, url, opened):
         yield backend
 
 
+@pytest.mark.slow
 def test_answers_scores_and_ranks_are_those_of_transformers(served):
     assert served.capabilities == {"scores", "ranks", "samples", "distributions"}
     queries, model = plain.queries(), plain.damaged()
@@ -50,6 +51,7 @@ def test_answers_scores_and_ranks_are_those_of_transformers(served):
     assert any("\ufffd" in reply.greedy.text for reply in replies)
 
 
+@pytest.mark.slow
 def test_a_free_reply_ends_only_with_the_turn(served):
     queries = [Query(each.id, "", each.listed or each.prompt) for each in plain.queries()]
     replies = served.answer(queries, plain.prompter(), Decoding(24, free=True))
@@ -58,6 +60,7 @@ def test_a_free_reply_ends_only_with_the_turn(served):
     assert {(each.scores, each.listed) for each in replies} == {(None, None)}
 
 
+@pytest.mark.slow
 def test_following_gives_the_plain_divergence_and_the_models_own_reply(served):
     references = plain.references(BUDGET)
     followed = served.teacher_force(references, BUDGET)
@@ -71,6 +74,7 @@ def test_following_gives_the_plain_divergence_and_the_models_own_reply(served):
     assert {own.ended for own in followed} == {True, False}
 
 
+@pytest.mark.slow
 def test_samples_follow_their_seed_and_the_nucleus(served):
     query = replace(plain.queries()[0], options=(), listed=None)
 
@@ -84,12 +88,14 @@ def test_samples_follow_their_seed_and_the_nucleus(served):
     assert samples(samples=4, top_p=0.3) == drawn[:4] != samples(samples=4, top_p=0.3, seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "budget"), [(2000, 1), (252, 200)])
 def test_what_does_not_fit_is_an_error(served, words, budget):
     with pytest.raises(RunError, match="larger context"):
         served.answer([Query("long", "", " the" * words)], plain.prompter(), Decoding(budget, free=True))
 
 
+@pytest.mark.slow
 def test_its_key_is_checked_although_it_lists_its_models_to_anyone(url, monkeypatch):
     with pytest.raises(InputError, match=r"needs a key.*PRUNELAB_API_KEY"):
         describe(url, ServerSettings())
@@ -97,6 +103,7 @@ def test_its_key_is_checked_although_it_lists_its_models_to_anyone(url, monkeypa
     assert describe(url, ServerSettings()).label == f"damaged.gguf at {url.removeprefix('http://')}"
 
 
+@pytest.mark.slow
 def test_a_listing_that_misses_too_much_is_widened(url, opened, monkeypatch):
     monkeypatch.setenv("PRUNELAB_API_KEY", KEY)
     monkeypatch.setattr(llama_cpp, "MIN_TOP_K", 5)
@@ -110,6 +117,7 @@ def test_a_listing_that_misses_too_much_is_widened(url, opened, monkeypatch):
     plain.check_scores(plain.damaged(), query, reply.scores)
 
 
+@pytest.mark.slow
 def test_questions_on_a_passage_reuse_its_cache(url, opened, monkeypatch):
     monkeypatch.setenv("PRUNELAB_API_KEY", KEY)
     with listening(forwarding(url, "/")) as proxy, opened(proxy.url) as (backend, _):
@@ -120,6 +128,7 @@ def test_questions_on_a_passage_reuse_its_cache(url, opened, monkeypatch):
     assert [slots[tuple(each)] for each in plain.prompter().encode([q.prompt for q in queries])] == [0, 0, 1, 1]
 
 
+@pytest.mark.slow
 def test_through_its_chat_route_alone_it_continues_a_prefilled_reply(url, opened, monkeypatch):
     monkeypatch.setenv("PRUNELAB_API_KEY", KEY)
     # Its chat parser fails on broken characters, which a random model writes.

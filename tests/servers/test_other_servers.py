@@ -11,6 +11,8 @@ from tests import tiny
 from tests.servers import plain
 from tests.servers.stand_ins import MISSING, listening, ollama, vllm
 
+pytestmark = pytest.mark.slow
+
 ALL = {"scores", "ranks", "samples", "distributions"}
 OWN_ROUTES = ("/tokenize", "/detokenize")
 

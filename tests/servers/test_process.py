@@ -24,6 +24,8 @@ from tests.gguf_files import needs_llama_cpp, tiny_gguf, write_gguf
 from tests.processes import until
 from tests.servers import plain
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ServerSettings()
 
 

@@ -16,6 +16,8 @@ from prunelab.specs.probing import ServerSettings, check_url
 from tests.servers import plain
 from tests.servers.stand_ins import KEY, MISSING, listening, ollama
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ServerSettings()
 
 

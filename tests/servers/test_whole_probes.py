@@ -17,6 +17,8 @@ from tests import tiny
 from tests.gguf_files import needs_llama_cpp, tiny_gguf
 from tests.servers.stand_ins import KEY, listening, ollama, users_llama_server, vllm
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def spec(llama):

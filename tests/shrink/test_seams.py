@@ -20,6 +20,7 @@ def strings_in(file):
     return {node.value for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Constant)}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("brief_search")
 def test_shrink_uses_a_toy_step_and_a_toy_format(monkeypatch):
     tiny.language_model(intermediate_size=256).save(Path("model"))
@@ -47,6 +48,7 @@ def test_the_search_names_no_step():
     assert files_that_name(names, [*(SOURCE / "shrink").glob("*.py"), SOURCE / "jobs/compression.py"]) == {}
 
 
+@pytest.mark.slow
 def test_only_the_table_and_the_exports_name_a_format_or_a_type():
     names = {*FORMATS, *(name for entry in FORMATS.values() for name in entry.types)}
     others = set(SOURCE.rglob("*.py")) - {SOURCE / "formats.py", *(SOURCE / "exports").rglob("*.py")}

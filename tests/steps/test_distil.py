@@ -37,6 +37,7 @@ def test_the_loss_is_torchs_divergence_when_every_token_is_kept():
     torch.testing.assert_close(loss, (each * weights).sum() / weights.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 def test_it_nears_the_original_and_keeps_each_zero(family):
     work = student(family)

@@ -93,6 +93,7 @@ def test_a_second_attempt_reads_its_checkpoints(tmp_path):
     torch.testing.assert_close(second.module.state_dict(), first.module.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_config_with_a_size_for_heads_gives_a_stock_export(tmp_path):
     tiny.image_model("vit").save(tmp_path / "vit")
     spec = {"kind": "prune", "model": tmp_path / "vit", "calibration_size": 16, "sparsity": 0.5} | IMAGES
@@ -102,6 +103,7 @@ def test_a_config_with_a_size_for_heads_gives_a_stock_export(tmp_path):
     assert (stock.config.head_dim, stock.num_parameters()) == (4, result["pruned"]["parameters"])
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_an_export_that_also_lost_heads_is_reopened_padded_and_fine_tuned(tmp_path):
     (model := tiny.image_model()).save(tmp_path / "vit")
@@ -118,6 +120,7 @@ def test_an_export_that_also_lost_heads_is_reopened_padded_and_fine_tuned(tmp_pa
     assert (after["head_sizes"], after["heads"]) == (before["head_sizes"], before["heads"])
 
 
+@pytest.mark.slow
 def test_heads_are_still_found_once_tokens_merge(tmp_path):
     tiny.image_model().save(tmp_path / "vit")
     steps = [{"step": "tokens", "sparsity": 0.3}, NARROW]

@@ -16,6 +16,7 @@ def kl_from(original, pruned):
     return float((expected.exp() * (expected - got)).sum(-1).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "sparsity", "counts"), [("channels", 0.8, "widths"), ("heads", 0.5, "heads")])
 def test_a_listed_cut_loses_no_more_than_a_sparsity(vit, step, sparsity, counts):
     spec = {"kind": "prune", "model": vit, "data": "digits", "device": "cpu", "calibration_size": 512, "test_size": 16}

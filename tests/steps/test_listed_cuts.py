@@ -13,6 +13,8 @@ from prunelab.steps.structured.base import channel_groups
 from prunelab.steps.structured.statistics import LayerStatistics
 from tests import tiny
 
+pytestmark = pytest.mark.slow
+
 
 def planned(model, pixels, folder, *tables, checkpoints=None):
     specs = listed_recipes(tables, [], sweeps=False)[0].steps

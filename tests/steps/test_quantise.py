@@ -63,6 +63,7 @@ def plain_gptq(weight, hessian, order, scheme):
     return values.float()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheme", [scheme_of("IQ4_NL"), replace(scheme_of("W4A16"), group=32)], ids=lambda scheme: scheme.name
 )
@@ -112,6 +113,7 @@ def test_the_heads_hessians_show_what_attention_cannot_see(family, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_the_first_tokens_keys_are_kept_better_for_being_stressed(monkeypatch):
     rows = ROWS.index_fill(1, torch.tensor(0), 1)
 
@@ -128,6 +130,7 @@ def test_the_first_tokens_keys_are_kept_better_for_being_stressed(monkeypatch):
     assert stressed < 0.7 * error()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "folds"),
     [("llama", {"attention_bias": True}, 4), ("phi3", {}, 4), ("gemma3_text", {}, 4), ("gpt2", {}, 2),
@@ -164,6 +167,7 @@ def test_the_shortcuts_save_passes_and_change_nothing(monkeypatch):
     assert (torch.equal(short, plain), more - fewer) == (True, 3 * 5)  # stages after attention, and batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"size": 0.35}, {"type": "W4A16"}], ids=str)
 def test_a_stopped_step_redoes_no_block_and_gives_the_same_bits(settings, tmp_path):
     done = []
@@ -196,6 +200,7 @@ def test_spare_bytes_go_to_the_tensor_that_needs_them():
     assert 0 < 100 * found[names[0]] < found[names[1]]
 
 
+@pytest.mark.slow
 def test_a_pattern_of_zeros_outlasts_it_in_a_16_bit_model(prune_spec, tmp_path):
     model_of().copy(torch.bfloat16).save(tmp_path / "source")
     prunelab.run(prune_spec, model=tmp_path / "source", pattern="2:4", quantise="w4a16", out="packed")

@@ -35,6 +35,7 @@ def weights(folder):
     return load_file(f"{folder}/model.safetensors")
 
 
+@pytest.mark.slow
 def test_two_steps_equal_two_flat_runs_one_after_the_other(prune_spec):
     result = prunelab.run(listing(prune_spec, CHANNELS, ZEROS), out="both")
     prunelab.run(prune_spec, structure="channels", method="reconstruct", sparsity=0.25, out="first")
@@ -50,6 +51,7 @@ def test_two_steps_equal_two_flat_runs_one_after_the_other(prune_spec):
     assert "25.0% of the inner channels" in write_report(prunelab.open_run(result["path"]), form="md")[0].read_text()
 
 
+@pytest.mark.slow
 def test_a_step_may_stand_twice_with_checkpoints_of_its_own(prune_spec):
     prunelab.run(listing(prune_spec, ZEROS | {"include": "mlp"}, ZEROS | {"sparsity": 0.25, "skip": "mlp"}), out="out")
     shares = {
@@ -58,6 +60,7 @@ def test_a_step_may_stand_twice_with_checkpoints_of_its_own(prune_spec):
     assert shares == {(True, 0.5), (False, 0.25)}
 
 
+@pytest.mark.slow
 def test_a_probe_sweeps_any_setting_of_any_step(probe_spec):
     spec = listing(
         probe_spec, CHANNELS | {"repair": ["none", "least-squares"]}, {"step": "zeros", "method": "magnitude"}
@@ -75,6 +78,7 @@ def test_a_probe_sweeps_any_setting_of_any_step(probe_spec):
     assert exports[2].spec_for("out").listed_recipes()[0].label == "channels reconstruct 0.25 + magnitude 0.5"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "steps",
     [
@@ -139,6 +143,7 @@ def test_steps_survive_toml_the_shell_and_the_bench(probe_spec):
     assert with_settings({"steps": [{}, {}]}, ["steps.2.sparsity=0.3"]) == {"steps": [{}, {"sparsity": "0.3"}]}
 
 
+@pytest.mark.slow
 def test_a_new_step_is_one_module_and_one_entry(prune_spec, probe_spec, monkeypatch):
     class ClipSpec(StepSpec):
         name = "clip"

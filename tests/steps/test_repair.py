@@ -71,6 +71,7 @@ def error(model, cuts, pixels):
         return float((model.logits(pixels) - dense).norm() / dense.norm())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.IMAGE_FAMILIES)
 def test_repair_and_reconstruction_come_nearer_to_the_dense_model_on_fresh_images(family):
     model = tiny.image_model(family)

@@ -61,6 +61,7 @@ def mixture():
     return tiny.language_model("qwen3_moe")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "make"),
     [

@@ -118,6 +118,7 @@ def test_bfloat16_weights_keep_their_dtype_and_exact_counts():
     assert (zeros * 2, {each.dtype for each in model.module.parameters()}) == (size, {torch.bfloat16})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
 def test_the_refit_lands_nearer_to_the_dense_model_than_sparsegpt(family):
     fresh, many, errors = tiny.tokens(seed=1), tiny.tokens(80, 32), []

@@ -37,6 +37,7 @@ def at_home(folder):
     return folder
 
 
+@pytest.mark.slow
 async def test_finished_runs_give_their_results_events_and_reports(stored):
     finished = [run for run in all_runs(stored / "runs") if run.status == "done"]
     assert sorted(run.spec.kind for run in finished) == ["finetune", "probe", "prune", "prune", "study"]
@@ -59,6 +60,7 @@ async def test_finished_runs_give_their_results_events_and_reports(stored):
         assert run.id in (stored / f"{run.id}.html").read_text()
 
 
+@pytest.mark.slow
 async def test_a_stopped_run_goes_on_from_its_checkpoint(stored):
     (run,) = [run for run in all_runs(stored / "runs") if run.status == "stopped"]
     await prunelab.resume(run)
@@ -67,6 +69,7 @@ async def test_a_stopped_run_goes_on_from_its_checkpoint(stored):
     assert steps == list(range(run.spec.iterations + 1))
 
 
+@pytest.mark.slow
 async def test_prunes_that_were_stopped_midway_redo_no_block_and_a_sweep_goes_on(tmp_path):
     for name in ("vit", "llama"):
         shutil.copytree(Path(__file__).parent / "format-1" / name, tmp_path / name)
@@ -96,6 +99,7 @@ def test_exported_models_give_the_outputs_that_they_gave(stored):
     torch.testing.assert_close(outputs(stored), load_file(stored / "outputs.safetensors"), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_fitted_model_can_be_pruned(stored):
     spec = {"kind": "prune", "method": "taylor", "sparsity": 0.5, "data": "digits", "test_size": 40}
     (fitting,) = [run for run in all_runs(stored / "runs") if run.spec.kind == "finetune"]
@@ -122,6 +126,7 @@ def test_a_merging_export_still_merges_the_same_tokens():
     torch.testing.assert_close(tokens, stored["tokens"], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_frontier_opens_and_exports_a_point(stored):
     shutil.copytree(Path(__file__).parent / "format-1-shrink", stored / "later", symlinks=True)
     shutil.copytree(stored / "vit", stored / "later/vit")

@@ -113,6 +113,7 @@ def test_the_scorers_against_their_definitions():
     np.testing.assert_allclose(list(got.values()), torch.stack(expected).detach(), rtol=1e-3, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_mechanism_against_finite_differences_and_the_whole_hessian():
     model, images = bench("vit", 4)
     model.module.double()

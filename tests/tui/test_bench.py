@@ -19,6 +19,8 @@ from tests.hostile import OTHER_SCRIPTS, hostile_probe
 from tests.processes import events, json_of, until
 from tests.tui.driving import SIZES, using
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("size", SIZES)
 async def test_the_slider_and_the_features(runs, size):

@@ -56,6 +56,7 @@ async def test_the_other_two_choices(runs, llama):
         assert user.app.form.spec() == prunelab.load_spec("plateau-demo")
 
 
+@pytest.mark.slow
 async def test_it_comes_back_as_it_was_left_even_elsewhere_and_offers_a_stopped_run_once(runs, vit, prune_spec):
     Path("mine").symlink_to(vit)
     async with using(runs) as user:
@@ -90,6 +91,7 @@ async def test_options_are_grouped_and_list_what_applies(runs, prune_spec, llama
         await user.sees("it needs --slurm", 5)
 
 
+@pytest.mark.slow
 async def test_a_sweep_runs_each_value_once_and_the_export_is_the_sliders(runs, prune_spec):
     async with using(runs) as user:
         await user.load(prune_spec)

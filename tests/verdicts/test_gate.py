@@ -33,6 +33,7 @@ def test_the_verdict_turns_at_the_ends_of_the_printed_interval():
         assert [judged(fair, **{key: each}).verdict for each in limits] == ["missed", "undecided", "undecided", "met"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", [{"max_dissociation": "25%"}, {"max_open_drop": "25%"}])
 def test_as_many_more_questions_as_it_says_do_settle_it(limits):
     fifths = -(-(100 + judged(result(kept=80, choice_only=20), **limits).more_needed) // 5)
@@ -160,6 +161,7 @@ def test_a_lower_bound_can_fail_a_gate_but_never_pass_one():
 RUNS = 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["max_open_drop", "max_dissociation"])
 def test_a_loss_of_answers_just_over_the_limit_rarely_passes(key):
     """A tenth of the passages lose all four of their answers, which a small sample often misses."""
@@ -173,6 +175,7 @@ def test_a_loss_of_answers_just_over_the_limit_rarely_passes(key):
     assert (outcomes[0] > 0.05 * RUNS, judged(intact, **{key: "15%"}).passed) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["max_kl", "min_same_top"])
 def test_a_divergence_just_over_the_limit_rarely_passes(key):
     """The prompts' KL has a long tail, and one prompt in ten has all the changed tokens."""

@@ -37,6 +37,7 @@ def test_an_interval_has_a_width_stays_in_range_and_is_no_narrower_for_clusters(
     assert alone.high - alone.low > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("examples", "limit", "gained"),
     [(12, 0.01, 0), (40, 0.1, 0), (280, 0.01, 0), (370, 0.01, 0), (360, 0.03, 0.01), (2000, 0.01, 0.03)],

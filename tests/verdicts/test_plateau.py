@@ -69,6 +69,7 @@ def test_a_planted_escape_is_detected():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wobble", [0.0, 0.03])
 def test_a_null_is_called_an_escape_no_more_often_than_the_level_allows(wobble):
     verdicts = [simulate({}, images=300, seed=seed, wobble=wobble, features=["V1b", "V1", "A5"]) for seed in range(120)]
