@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 
-from prunelab.solvers.greedy import Options, allocate, greedy_moves
+from prunelab.solvers.greedy import LayerChoices, allocate, greedy_moves
 
 
 def random_layers(seed):
     rng = np.random.default_rng(seed)
     return [
-        Options(rng.integers(1, 9, size).cumsum().tolist(), rng.normal(size=size).tolist()) for size in (1, 4, 6, 6)
+        LayerChoices(rng.integers(1, 9, size).cumsum().tolist(), rng.normal(size=size).tolist())
+        for size in (1, 4, 6, 6)
     ]
 
 
@@ -36,10 +37,10 @@ def test_jumps_equal_a_search_of_every_move_each_time(seed, budget):
 
 
 def test_an_overshoot_of_half_ends_nearest_to_the_budget():
-    layers = [Options([0, 4, 8, 12], [0, 1, 2, 3])]
+    layers = [LayerChoices([0, 4, 8, 12], [0, 1, 2, 3])]
     assert [allocate(layers, budget, overshoot=0.5) for budget in (1, 5, 7)] == [[0], [1], [2]]
     assert allocate(layers, 7) == [1]
 
 
 def test_layers_take_turns_where_nothing_is_lost():
-    assert list(greedy_moves([Options([0, 1, 2], [0, 0, 0])] * 2)) == [(0, 1), (1, 1), (0, 2), (1, 2)]
+    assert list(greedy_moves([LayerChoices([0, 1, 2], [0, 0, 0])] * 2)) == [(0, 1), (1, 1), (0, 2), (1, 2)]

@@ -9,7 +9,7 @@ from textual.binding import Binding
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import Input, OptionList
 
-Row = TypeVar("Row")
+ListedRow = TypeVar("ListedRow")
 
 
 class List(OptionList):
@@ -21,7 +21,7 @@ class List(OptionList):
     def __init__(self, *, id: str | None = None) -> None:
         super().__init__(id=id, compact=True)
 
-    def highlighted_of(self, rows: Sequence[Row]) -> Row | None:
+    def highlighted_of(self, rows: Sequence[ListedRow]) -> ListedRow | None:
         """Return the highlighted one of `rows`, which the options stand for in their order."""
         index = self.highlighted
         return rows[index] if index is not None and index < len(rows) else None
@@ -94,21 +94,21 @@ class Searchable(Vertical):
         self.relist()
 
 
-class Sortable(Searchable, Generic[Row]):
+class Sortable(Searchable, Generic[ListedRow]):
     BINDINGS = [
         Binding("S", "sort", "Sort", tooltip="Sort by the next column"),
         Binding("D", "reverse", "Sort in the other direction", show=False),
     ]
     ORDERS: ClassVar[Sequence[str]]  # The first is the order that the rows come in.
-    listed: Sequence[Row] = ()
+    listed: Sequence[ListedRow] = ()
     _order = 0
     is_reversed = False
 
     @property
-    def chosen(self) -> Row | None:
+    def chosen(self) -> ListedRow | None:
         return self.query_one(List).highlighted_of(self.listed)
 
-    def sort_rows(self, rows: Iterable[Row], key: Callable[[Row, str], Any]) -> str:
+    def sort_rows(self, rows: Iterable[ListedRow], key: Callable[[ListedRow, str], Any]) -> str:
         """Set `listed` to the rows in the chosen order, whose name `key` takes, and return that order in words."""
         order = self.ORDERS[self._order]
         ordered = sorted(rows, key=lambda row: key(row, order)) if self._order else list(rows)

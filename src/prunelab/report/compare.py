@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from prunelab.errors import InputError, shortened
 from prunelab.files import digest, read_json
 from prunelab.labels import UNKNOWN_LANGUAGE
-from prunelab.report.jobs.items import Row, questions_in, read_rows, torn_note, worst_prompts
+from prunelab.report.jobs.items import ProbeRow, questions_in, read_rows, torn_note, worst_prompts
 from prunelab.report.jobs.probe import FORMAT_NAMES
 from prunelab.report.jobs.prune import METRICS, MetricFormat
 from prunelab.report.outline import Outline, Table
@@ -166,13 +166,13 @@ def _different_options(first: list[ItemRow], second: list[ItemRow]) -> list[str]
     return []
 
 
-def _text_of(item: Row) -> tuple[str, str]:
+def _text_of(item: ProbeRow) -> tuple[str, str]:
     """Return what pairs an item across runs, whose ids may differ. A prompt needs the original's same reply too."""
     return (item.cluster, item.question) if isinstance(item, ItemRow) else ("", digest(item.messages, item.dense.text))
 
 
-def _by_model(items: Sequence[Row]) -> dict[tuple[str, str], dict[Hashable, Row]]:
-    tables: dict[tuple[str, str], dict[Hashable, Row]] = {}
+def _by_model(items: Sequence[ProbeRow]) -> dict[tuple[str, str], dict[Hashable, ProbeRow]]:
+    tables: dict[tuple[str, str], dict[Hashable, ProbeRow]] = {}
     for item in items:
         table = tables.setdefault((item.data_name, item.label), {})
         key = _text_of(item), 0
@@ -183,7 +183,7 @@ def _by_model(items: Sequence[Row]) -> dict[tuple[str, str], dict[Hashable, Row]
 
 
 def _compare_items(
-    first: Sequence[Row], second: Sequence[Row], measure: Callable[[list[Any]], Samples]
+    first: Sequence[ProbeRow], second: Sequence[ProbeRow], measure: Callable[[list[Any]], Samples]
 ) -> Iterator[ComparedFigure]:
     models_a, models_b = _by_model(first), _by_model(second)
     pairs = [(a, b) for a, b in product(models_a, models_b) if a[0] == b[0]]

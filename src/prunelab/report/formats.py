@@ -11,7 +11,7 @@ from typing import Any
 
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import Json, staged, user_path
-from prunelab.report.jobs.items import Row, csv_record, harm_tables, item_tables, read_harm, read_rows, torn_note
+from prunelab.report.jobs.items import ProbeRow, csv_record, harm_tables, item_tables, read_harm, read_rows, torn_note
 from prunelab.report.jobs.shrink import steps_in
 from prunelab.report.outline import Outline, Table
 from prunelab.report.redaction import Redaction, shared_provenance
@@ -139,7 +139,7 @@ def _flattened(table: Json, prefix: str = "") -> Json:
     return flat
 
 
-def _records(model: str, result: JobResult, items: list[Row]) -> list[Json]:
+def _records(model: str, result: JobResult, items: list[ProbeRow]) -> list[Json]:
     match result:
         case ProbeResult():
             return list(map(csv_record, items))

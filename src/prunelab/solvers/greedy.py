@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 
-class Options(NamedTuple):
+class LayerChoices(NamedTuple):
     """What one layer can become. It starts at option 0."""
 
     amounts: Sequence[float]  # of the budget that each option uses, such as bytes added or channels removed
@@ -14,7 +14,7 @@ class Options(NamedTuple):
 
 
 def greedy_moves(
-    layers: Sequence[Options], budget: float = math.inf, *, jumps: bool = False, overshoot: float = 0.0
+    layers: Sequence[LayerChoices], budget: float = math.inf, *, jumps: bool = False, overshoot: float = 0.0
 ) -> Iterator[tuple[int, int]]:
     """Yield (layer, option) for the move that adds the least loss for its amount, until no move fits the budget.
 
@@ -47,7 +47,9 @@ def greedy_moves(
         push_best_move(layer, current)
 
 
-def allocate(layers: Sequence[Options], budget: float, *, jumps: bool = False, overshoot: float = 0.0) -> list[int]:
+def allocate(
+    layers: Sequence[LayerChoices], budget: float, *, jumps: bool = False, overshoot: float = 0.0
+) -> list[int]:
     """Return the option that each layer has after all of `greedy_moves`."""
     chosen = dict(greedy_moves(layers, budget, jumps=jumps, overshoot=overshoot))
     return [chosen.get(layer, 0) for layer in range(len(layers))]

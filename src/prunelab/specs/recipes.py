@@ -18,7 +18,7 @@ from prunelab.specs.values import as_list, validated
 MAX_RECIPES = 10_000
 NAMED_BY_LABEL = ("method", "sparsity")
 SETS_SPARSITY = ("sparsity", "block_sparsity", "max_drop", "keep")
-Options = dict[str, list[Any]]  # by key, the values to try
+SweptValues = dict[str, list[Any]]  # by key, the values to try
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _in_step(number: int) -> Iterator[None]:
         raise SpecError({f"steps.{number}.{key}": text for key, text in error.problems.items()}) from None
 
 
-def _choices(table: Json, *, sweeps: bool) -> tuple[type[StepSpec], Options]:
+def _choices(table: Json, *, sweeps: bool) -> tuple[type[StepSpec], SweptValues]:
     """Return the step's kind, and the values to try for each of its settings."""
     if "step" not in table:
         raise SpecError({"step": f"missing. Write one of {', '.join(STEPS)}."})
@@ -133,12 +133,12 @@ def _choices(table: Json, *, sweeps: bool) -> tuple[type[StepSpec], Options]:
     return kind, options
 
 
-def _takes_sparsity(kind: type[StepSpec], options: Options) -> bool:
+def _takes_sparsity(kind: type[StepSpec], options: SweptValues) -> bool:
     has_pattern = any(":" in str(pattern) for pattern in options.get("pattern", []))
     return issubclass(kind, PruningSpec) and not has_pattern and not any(key in options for key in SETS_SPARSITY)
 
 
-def _variants(kind: type[StepSpec], options: Options) -> list[tuple[StepSpec, str]]:
+def _variants(kind: type[StepSpec], options: SweptValues) -> list[tuple[StepSpec, str]]:
     """Return the step for each combination of its options, with a label that tells it from the others."""
     steps = [validated(kind, dict(zip(options, chosen, strict=True))) for chosen in product(*options.values())]
     refuse_unused_in_all(steps)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from prunelab.errors import RunError
 from prunelab.hardware.devices import upload
 from prunelab.structure.cuts import ABSENT, Changes, installed
-from prunelab.structure.head_tracing import Run, outputs_agree
+from prunelab.structure.head_tracing import TracedPass, outputs_agree
 from prunelab.structure.heads import ALL_HEADS_SIZE, PRUNED_HEADS, HeadGroup
 from prunelab.structure.layers import forward_hooks, is_layer, is_transposed, suppress_failure, weight_of
 
@@ -118,7 +118,7 @@ def _stop(*_: Any) -> None:
 
 
 @torch.no_grad()
-def projections_of(group: HeadGroup, run: Run) -> Projections | None:
+def projections_of(group: HeadGroup, run: TracedPass) -> Projections | None:
     """Return None if heads were cut or share keys, or if a norm, rotation or pooling comes before the attention."""
     if hasattr(group.consumer, PRUNED_HEADS):
         return None
@@ -144,7 +144,7 @@ def projections_of(group: HeadGroup, run: Run) -> Projections | None:
 
 
 @torch.no_grad()
-def narrower_equals_mask(projections: Projections, run: Run) -> bool:
+def narrower_equals_mask(projections: Projections, run: TracedPass) -> bool:
     """Return False where a size is fixed in the code, or where attention is scaled by another rule."""
     size, consumer, outputs = projections.size // 2, projections.group.consumer, []
     is_kept = torch.arange(projections.size) < size
@@ -158,7 +158,7 @@ def narrower_equals_mask(projections: Projections, run: Run) -> bool:
     return False
 
 
-def require_projections(group: HeadGroup, run: Run) -> Projections:
+def require_projections(group: HeadGroup, run: TracedPass) -> Projections:
     """Return the projections of an attention whose heads were made smaller, here or according to a record."""
     if (projections := projections_of(group, run)) is None:
         raise RunError(f"The heads of {group.name} cannot be resized with this version of the model's library.")

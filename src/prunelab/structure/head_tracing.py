@@ -17,10 +17,12 @@ from prunelab.structure.heads import PRUNED_HEADS, HeadGroup, HeadLayout, HeadRo
 from prunelab.structure.layers import Trace, any_index, graph_behind, is_layer, is_transposed, suppress_failure, trace
 
 ATTENDS = re.compile("Softmax|Attention")  # in the names of autograd nodes
-Run = Callable[[], Tensor]
+TracedPass = Callable[[], Tensor]
 
 
-def find_head_groups(model: nn.Module, run: Run, blocks: Sequence[nn.Module]) -> tuple[list[HeadGroup], list[str]]:
+def find_head_groups(
+    model: nn.Module, run: TracedPass, blocks: Sequence[nn.Module]
+) -> tuple[list[HeadGroup], list[str]]:
     """Return the attentions in these blocks that can lose heads, in order, and the names of those that cannot."""
     names = {module: name for name, module in model.named_modules()}
     layouts: dict[object, HeadLayout | None] = {}
@@ -140,7 +142,7 @@ def _kv_groups(rows: Sequence[HeadRows]) -> Tensor:
 
 
 @torch.no_grad()
-def _verified(group: HeadGroup, run: Run) -> HeadLayout | None:
+def _verified(group: HeadGroup, run: TracedPass) -> HeadLayout | None:
     """Return the layout if cutting heads gives what masking them gives. A trace shows no size fixed in the code."""
     mixer, outputs = group.attention.get_submodule(group.layout.mixer), []
     with mixer.register_forward_hook(lambda module, args, output: outputs.append(output)):
@@ -168,7 +170,7 @@ class _RefusingEmptyAttention(TorchFunctionMode):
 
 
 @torch.no_grad()
-def cut_equals_mask(group: HeadGroup, kept: Tensor, run: Run) -> bool:
+def cut_equals_mask(group: HeadGroup, kept: Tensor, run: TracedPass) -> bool:
     mask = torch.zeros(group.width, 1).index_fill_(0, kept, 1).to(group.weight)
     masked, outputs = (group.weight * mask).flatten(1), []
     with group.consumer.register_forward_hook(lambda module, args, output: outputs.append(output.float().clone())):

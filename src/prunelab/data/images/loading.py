@@ -16,7 +16,7 @@ from prunelab.data.contents import READERS, content_fingerprint, image_hashes, i
 from prunelab.data.folders import files_under, readable_files, relative_names
 from prunelab.data.images import listings
 from prunelab.data.images.listings import ENDINGS, NO_CLASS, NO_SPLIT, ImageListing, folder_listing, is_image
-from prunelab.data.images.pixels import UNKNOWN_RANGE, Cell, fault_of, has_unknown_range, open_image, short_name
+from prunelab.data.images.pixels import UNKNOWN_RANGE, ImageCell, fault_of, has_unknown_range, open_image, short_name
 from prunelab.data.notes import NAMED_ROWS, Notes, shown
 from prunelab.data.overlap import copies_notes
 from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES
@@ -65,7 +65,7 @@ class ImageSplit:
     def distinct(self) -> "ImageSplit":
         return self.take(np.sort(np.unique(self.hashes, return_index=True)[1]))
 
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[ImageCell]:
         return self.table[self.rows.tolist()]["image"]
 
     def images(self) -> list[Image.Image]:

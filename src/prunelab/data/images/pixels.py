@@ -18,7 +18,7 @@ UNKNOWN_RANGE = (
     "some images' type sets no value for white, so it is taken as 1, 255 or 65,535, whichever fits the image, "
     "or else as its highest value"
 )
-Cell = dict[str, Any] | None  # an image's bytes or its path, as `datasets` holds them
+ImageCell = dict[str, Any] | None  # an image's bytes or its path, as `datasets` holds them
 # The keys are EXIF orientations. ImageOps.exif_transpose writes the tags back, and fails on any of an unusual type.
 TRANSPOSITIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -31,7 +31,7 @@ TRANSPOSITIONS = {
 }
 
 
-def open_image(cell: Cell, row: int) -> Image.Image:
+def open_image(cell: ImageCell, row: int) -> Image.Image:
     try:
         return _decoded(cell)
     except Exception as error:  # each of Pillow's decoders raises its own kinds
@@ -39,7 +39,7 @@ def open_image(cell: Cell, row: int) -> Image.Image:
         raise InputError(f"Cannot read {name}: {_cause(error)}. Remove or replace it.") from error
 
 
-def fault_of(cell: Cell) -> str | None:
+def fault_of(cell: ImageCell) -> str | None:
     """Return why the image cannot be read, or None if it can."""
     try:
         _decoded(cell, is_trial=True)
@@ -48,7 +48,7 @@ def fault_of(cell: Cell) -> str | None:
     return None
 
 
-def short_name(cell: Cell, row: int) -> str:
+def short_name(cell: ImageCell, row: int) -> str:
     """Return an image's name for a report, which must not show the folders above the data."""
     return "/".join(Path(cell["path"]).parts[-2:]) if cell and cell["path"] else f"row {row}"
 
@@ -59,7 +59,7 @@ def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _decoded(cell: Cell, *, is_trial: bool = False) -> Image.Image:
+def _decoded(cell: ImageCell, *, is_trial: bool = False) -> Image.Image:
     if not cell or not (cell["bytes"] or cell["path"]):
         raise OSError("it is empty")
     with Image.open(io.BytesIO(cell["bytes"]) if cell["bytes"] else cell["path"]) as image:

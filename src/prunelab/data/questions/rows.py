@@ -36,7 +36,7 @@ JSON_CELL = re.compile(r"""\[\s*(["{'].*)?\]|\{\s*["']text.*\}""", re.DOTALL)
 ANSWER_FIELDS = (("text",), ("value", "aliases"), ("answer", "answers", "spans"))
 WITHHELD = "<unk>"  # TriviaQA's test answers on the hub
 LETTERED = re.compile(r"\(?([A-Za-z])(?:\)\s*|[.:]\s+)(\S.*)", re.DOTALL)
-Options = tuple[list[str], list[str]]  # texts, and their own labels if they have any
+AnswerOptions = tuple[list[str], list[str]]  # texts, and their own labels if they have any
 
 
 @dataclass(frozen=True)
@@ -246,7 +246,7 @@ def _answer_fields(value: dict[str, Any], notes: Notes) -> list[Any]:
     return list(value.values())
 
 
-def _listed_options(value: Any, answers: Sequence[str], has_separators: bool, notes: Notes) -> Options:
+def _listed_options(value: Any, answers: Sequence[str], has_separators: bool, notes: Notes) -> AnswerOptions:
     """Return the options in one cell. `has_separators` says whether the column has any but the comma."""
     if isinstance(value, str) and re.fullmatch(r'\[[-\d.,\s]+\]|\{\s*".*\}', value.strip(), re.DOTALL):
         value = parse_cell(value, "the options look like JSON but are not", "Separate them with |.")

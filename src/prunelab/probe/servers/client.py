@@ -20,7 +20,7 @@ from prunelab.specs.probing import KEY_VARIABLE, ServerSettings, check_url
 
 T = TypeVar("T")
 R = TypeVar("R")
-Check = Callable[[], None]
+StopCheck = Callable[[], None]
 
 FIRST_WAIT = 0.5
 MAX_WAIT = 30.0
@@ -64,7 +64,9 @@ class Client:
     `check_stop` is called while the caller waits, and `check_alive` when a request gets no reply. Both may raise.
     """
 
-    def __init__(self, origin: str, key: str, settings: ServerSettings, check_stop: Check, check_alive: Check) -> None:
+    def __init__(
+        self, origin: str, key: str, settings: ServerSettings, check_stop: StopCheck, check_alive: StopCheck
+    ) -> None:
         self.origin, self.settings, self._key = origin, settings, key
         self.check_stop, self._check_alive = check_stop, check_alive
         self._has_answered = False
@@ -225,7 +227,7 @@ class Client:
         return text
 
 
-def client_for(url: str, settings: ServerSettings, check_stop: Check = lambda: None) -> Client:
+def client_for(url: str, settings: ServerSettings, check_stop: StopCheck = lambda: None) -> Client:
     try:
         check_url(url)
     except ValueError as error:

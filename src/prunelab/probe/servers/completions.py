@@ -10,7 +10,7 @@ from prunelab.evaluate.backend import ReferenceReply
 from prunelab.evaluate.kl import TokenDivergence
 from prunelab.files import Json
 from prunelab.probe.servers.client import MALFORMED, MORE_CONTEXT, Client, Endpoint
-from prunelab.probe.servers.dialect import Dialect, Generated, Prompt, Scored, TopLogProbs, checked
+from prunelab.probe.servers.dialect import Dialect, Generated, Scored, ServerPrompt, TopLogProbs, checked
 
 GREEDY = {"temperature": 0, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
 # vLLM takes these from the model's generation_config unless it is told otherwise. A strict server refuses them.
@@ -60,14 +60,14 @@ class Completions(Dialect):
                     self.capabilities |= {"distributions"}
                 break
 
-    def _body(self, prompt: Prompt, options: Json) -> Json:
+    def _body(self, prompt: ServerPrompt, options: Json) -> Json:
         return {"model": self.endpoint.model, "prompt": prompt, "max_tokens": 1} | GREEDY | self.extras | options
 
-    async def _attempt(self, prompt: Prompt, **options: object) -> Json:
+    async def _attempt(self, prompt: ServerPrompt, **options: object) -> Json:
         reply = await self.client.attempt(self.path, self._body(prompt, options))
         return reply if reply.get("choices") else {}
 
-    async def _post(self, prompt: Prompt, options: Json) -> Json:
+    async def _post(self, prompt: ServerPrompt, options: Json) -> Json:
         reply = await self.client.request(self.path, self._body(prompt, options))
         if isinstance(prompt, list) and (read := prompt_tokens(reply)) and read < len(prompt):
             raise RunError(f"{self.client.origin} cut a prompt of {len(prompt)} tokens to {read}. {MORE_CONTEXT}")
@@ -76,7 +76,7 @@ class Completions(Dialect):
     async def count_tokens(self, text: str) -> int | None:
         return prompt_tokens(await self._post(text, {}))
 
-    async def generate(self, prompt: Prompt, budget: int, slot: int, options: Json) -> Generated:
+    async def generate(self, prompt: ServerPrompt, budget: int, slot: int, options: Json) -> Generated:
         reply = await self._post(prompt, {"max_tokens": budget} | options)
         with self.client.first_choice(reply, budget) as (choice, ended):
             tokens = list(map(_token_id, choice["logprobs"]["tokens"])) if "logprobs" in options else None

@@ -15,7 +15,7 @@ from prunelab.evaluate.kl import SampledDistributions, TokenDivergence, sampled_
 from prunelab.files import Json
 from prunelab.probe.servers.client import Client, Endpoint
 
-Prompt = list[int] | str
+ServerPrompt = list[int] | str
 MIN_LOG_PROB = -1e30  # It stands for a probability of zero, as it does in this process.
 
 
@@ -66,7 +66,7 @@ class Dialect(ABC):
         return await self.client.attempt(f"{self.endpoint.root}/{route}", {"model": self.endpoint.model} | body)
 
     @abstractmethod
-    async def generate(self, prompt: Prompt, budget: int, slot: int, options: Json) -> Generated:
+    async def generate(self, prompt: ServerPrompt, budget: int, slot: int, options: Json) -> Generated:
         """Continue the prompt by at most `budget` tokens, greedily unless the options say otherwise."""
 
     @abstractmethod

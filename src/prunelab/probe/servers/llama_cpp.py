@@ -15,7 +15,7 @@ from prunelab.evaluate.backend import ReferenceReply
 from prunelab.evaluate.kl import TokenDivergence
 from prunelab.files import Json
 from prunelab.probe.servers.client import BrokenTemplateError, Client, Endpoint, RefusedError, require_room
-from prunelab.probe.servers.dialect import Dialect, Generated, Prompt, Scored, TopLogProbs, checked
+from prunelab.probe.servers.dialect import Dialect, Generated, Scored, ServerPrompt, TopLogProbs, checked
 
 # The top-k for a KL divergence grows with the original's tail. Most positions need few tokens, and some thousands.
 MIN_TOP_K, TOP_K_PER_TAIL, MAX_TOP_K = 256, 50_000, 16_384
@@ -60,12 +60,12 @@ class LlamaCpp(Dialect):
             server.names_slots, server.slots = True, min(server.slots, slots)
         return server
 
-    def _body(self, prompt: Prompt, budget: int, slot: int, options: Json) -> Json:
+    def _body(self, prompt: ServerPrompt, budget: int, slot: int, options: Json) -> Json:
         body = {"model": self.endpoint.model, "prompt": prompt, "max_tokens": budget, "cache_prompt": True}
         placement = {"id_slot": slot} if self.names_slots else {}
         return body | placement | self.extras | PLAIN | GREEDY | {"n_probs": 0} | options
 
-    async def generate(self, prompt: Prompt, budget: int, slot: int, options: Json) -> Generated:
+    async def generate(self, prompt: ServerPrompt, budget: int, slot: int, options: Json) -> Generated:
         body = self._body(prompt, budget, slot, options)
         if self.is_native:
             body |= {"return_tokens": True, "response_fields": FIELDS}
@@ -92,7 +92,7 @@ class LlamaCpp(Dialect):
                 break
         return Generated(output.text, step.ended, tokens)
 
-    async def _force(self, prompt: Prompt, token: int | str, top_k: int, slot: int) -> Generated:
+    async def _force(self, prompt: ServerPrompt, token: int | str, top_k: int, slot: int) -> Generated:
         return await self.generate(prompt, 1, slot, {"n_probs": top_k, "logit_bias": [[token, FORCING_BIAS]]})
 
     async def ends_turn(self, prompt: list[int], token: int, slot: int) -> bool:

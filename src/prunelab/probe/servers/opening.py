@@ -12,7 +12,7 @@ from prunelab.errors import InputError, RunError
 from prunelab.evaluate.prompts import Prompter
 from prunelab.files import RECORD, Json, digest, digest_files, json_object_in
 from prunelab.probe.servers.backend import ChatBackend, ServerBackend
-from prunelab.probe.servers.client import MORE_CONTEXT, Check, Client, check_key, client_for, locate
+from prunelab.probe.servers.client import MORE_CONTEXT, Client, StopCheck, check_key, client_for, locate
 from prunelab.probe.servers.completions import TOP_KS, Completions
 from prunelab.probe.servers.llama_cpp import LlamaCpp
 from prunelab.probe.servers.process import gguf_parts, launch_notes, llama_server, server_version
@@ -66,7 +66,7 @@ def serving(
     context_tokens: int,
     log: Path | None,
     note: Note,
-    check_stop: Check = lambda: None,
+    check_stop: StopCheck = lambda: None,
 ) -> Iterator[AnyBackend]:
     """Provide a backend with room for `context_tokens`, the longest prompt plus output. `log` is for llama-server.
 

@@ -19,7 +19,7 @@ import torch
 from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError, shortened
 from prunelab.files import scratch_dir, user_path
-from prunelab.probe.servers.client import Check, Client
+from prunelab.probe.servers.client import Client, StopCheck
 from prunelab.specs.probing import KEY_VARIABLE, ServerSettings
 
 HOST = "127.0.0.1"
@@ -99,7 +99,7 @@ def launch_notes(device: torch.device) -> list[str]:
 
 @contextmanager
 def llama_server(
-    model: Path, settings: ServerSettings, device: torch.device, context: int, log: Path | None, check_stop: Check
+    model: Path, settings: ServerSettings, device: torch.device, context: int, log: Path | None, check_stop: StopCheck
 ) -> Iterator[Client]:
     """Start a server with `context` tokens in each of its slots, and provide a client for it."""
     flags = {"--model": model, "--parallel": settings.concurrency, "--ctx-size": settings.concurrency * context}
@@ -142,7 +142,7 @@ class _Server:
                 start_new_session=True,
             )
 
-    def wait_until_ready(self, timeout: float, check_stop: Check) -> bool:
+    def wait_until_ready(self, timeout: float, check_stop: StopCheck) -> bool:
         """Return False if the server ends first. Its alias shows that no other server has taken the port."""
         deadline = time.monotonic() + timeout
         with httpx.Client(headers={"Authorization": f"Bearer {self.key}"}, timeout=1, trust_env=False) as http:

@@ -12,7 +12,7 @@ from prunelab.data.chat import Message
 from prunelab.errors import RunError
 from prunelab.evaluate.prompts import Prompter, common_length, text_difference
 from prunelab.probe.servers.client import BrokenTemplateError
-from prunelab.probe.servers.dialect import Dialect, Prompt
+from prunelab.probe.servers.dialect import Dialect, ServerPrompt
 
 COMPARED_TOKENS = 200  # They come from all over the vocabulary. A cut or foreign one moves nearly all of them.
 # It has what pre-tokenizers disagree on: digits, contractions, runs of spaces, other scripts.
@@ -46,7 +46,7 @@ class ServerVocabulary:
     def has_tokens(self) -> bool:
         return bool(self.is_shared) or self.bos is not None
 
-    async def prompt(self, text: str) -> Prompt:
+    async def prompt(self, text: str) -> ServerPrompt:
         if self.has_tokens:
             return await self.encode(text)
         # The server adds a BOS to text if the tokenizer does.

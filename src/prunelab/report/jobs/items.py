@@ -15,7 +15,7 @@ from prunelab.results.prune import Harm
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import Run
 
-Row = ItemRow | PromptRow
+ProbeRow = ItemRow | PromptRow
 MAX_QUESTIONS, MAX_PROMPTS = 300, 10  # on a page, the latter for each model; the CSV has them all
 PROMPT_CHARACTERS = 600
 RECOVERED_BY = {
@@ -29,15 +29,15 @@ HARM_FILE = "harm.json"
 MAX_HARMED = 24  # rows of a table on a page
 
 
-def write_items(run: Run, rows: Sequence[Row]) -> None:
+def write_items(run: Run, rows: Sequence[ProbeRow]) -> None:
     with staged(run.path / "items.jsonl") as temporary, temporary.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(row.model_dump()) + "\n" for row in rows)
 
 
-def read_rows(run: Run) -> list[Row]:
+def read_rows(run: Run) -> list[ProbeRow]:
     """Return the rows that can be read. `torn_note` reports the others."""
     path = run.path / "items.jsonl"
-    rows: list[Row] = []
+    rows: list[ProbeRow] = []
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(ValueError, AttributeError):
             fields = json.loads(line)
@@ -49,11 +49,11 @@ def read_items(run: Run) -> list[ItemRow]:
     return questions_in(read_rows(run))
 
 
-def questions_in(rows: Sequence[Row]) -> list[ItemRow]:
+def questions_in(rows: Sequence[ProbeRow]) -> list[ItemRow]:
     return [row for row in rows if isinstance(row, ItemRow)]
 
 
-def worst_prompts(rows: Sequence[Row]) -> list[PromptRow]:
+def worst_prompts(rows: Sequence[ProbeRow]) -> list[PromptRow]:
     """Return the prompts by falling KL divergence. Without it, loops and then early departures come first."""
 
     def distance(row: PromptRow) -> tuple[float, bool, float]:
@@ -63,7 +63,7 @@ def worst_prompts(rows: Sequence[Row]) -> list[PromptRow]:
     return sorted((row for row in rows if isinstance(row, PromptRow)), key=distance, reverse=True)
 
 
-def torn_note(run: Run, rows: Sequence[Row]) -> list[str]:
+def torn_note(run: Run, rows: Sequence[ProbeRow]) -> list[str]:
     result = run.typed_result()
     expected = sum(model.items for model in result.results) if isinstance(result, ProbeResult) else 0
     lost = f"{expected - len(rows)} of {expected} questions in items.jsonl of run {run.id} are damaged, and left out."
@@ -80,7 +80,7 @@ def recovered_by(item: ItemRow) -> str:
     return ", ".join(name for key, name in RECOVERED_BY.items() if marks.get(key))
 
 
-def item_tables(rows: Sequence[Row]) -> Iterator[Table]:
+def item_tables(rows: Sequence[ProbeRow]) -> Iterator[Table]:
     """Yield a page's tables of the answers that were lost, and of each model's worst prompts."""
     lost = [item for item in questions_in(rows) if item.dense.open.right and not item.pruned.open.right]
     lost.sort(key=lambda item: item.outcome)
@@ -105,7 +105,7 @@ def outcome_of(item: ItemRow) -> str:
     return ", ".join(filter(None, [OUTCOME_NAMES[item.outcome], item.fate]))
 
 
-def csv_record(item: Row) -> Json:
+def csv_record(item: ProbeRow) -> Json:
     if isinstance(item, PromptRow):
         row = {key: getattr(item, key) for key in ("label", "id", "suite", "source", "outcome", "departs", "prompt")}
         row |= {"dense_output": item.dense.text, "pruned_output": item.pruned.text}

@@ -15,7 +15,7 @@ from prunelab.hardware.kernels import matmul
 from prunelab.models.base import Model
 from prunelab.models.placement import whole_model_on
 from prunelab.quantisation.gptq import plainly_rounded
-from prunelab.solvers.greedy import Options, allocate
+from prunelab.solvers.greedy import LayerChoices, allocate
 from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise.tensors import QuantTargets, divides
 
@@ -86,7 +86,7 @@ def choose_schemes(
 ) -> dict[str, QuantScheme]:
     """Start each tensor at its smallest type, and spend the `spare` bytes on the changes that gain most for a byte."""
     layers = [
-        Options(
+        LayerChoices(
             [int(tensor.weights * scheme.bits / 8) for scheme in tensor.schemes],
             [sensitivity[name] * noise_of(scheme) for scheme in tensor.schemes],
         )

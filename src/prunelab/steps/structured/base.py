@@ -25,7 +25,7 @@ from prunelab.structure.channels import ChannelGroup
 from prunelab.structure.cuts import Group, shift_target
 from prunelab.structure.heads import HeadGroup
 
-Spec = TypeVar("Spec", ChannelsSpec, HeadsSpec, BlocksSpec)
+StructuredSpec = TypeVar("StructuredSpec", ChannelsSpec, HeadsSpec, BlocksSpec)
 
 
 def channel_groups(model: Model) -> list[ChannelGroup]:
@@ -42,7 +42,7 @@ def head_counts(group: HeadGroup) -> list[int]:
     return [shape.heads for shape in nested_shapes(group)]
 
 
-class StructuredStep(Step[Spec]):
+class StructuredStep(Step[StructuredSpec]):
     """A step that only allocates, and leaves selection and refit to the `Pruner`.
 
     Neighbours that list what to `keep` are cut in one pass, which the first of them makes.

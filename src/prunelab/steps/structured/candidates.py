@@ -8,7 +8,7 @@ from functools import cache, partial
 import numpy as np
 
 from prunelab.models.depth import BlockRemover
-from prunelab.solvers.greedy import Options, greedy_moves
+from prunelab.solvers.greedy import LayerChoices, greedy_moves
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import BlocksSpec, ChannelsSpec, ExpertsSpec, HeadsSpec
 from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phase, StepCandidate
@@ -160,7 +160,7 @@ def uneven_candidates(spec_for: SpecFor, layers: Sequence[LayerOptions]) -> Cand
             weight = math.exp(tilt * (index / max(1, len(layers) - 1) - 0.5))
             savings = layer.unit_cost * (counts[0] - counts)
             losses = weight * layer.losses[counts].astype(float)
-            options.append(Options(savings.tolist(), losses.tolist()))
+            options.append(LayerChoices(savings.tolist(), losses.tolist()))
         keep, keeps = [layer.counts[0] for layer in layers], []
         for index, option in greedy_moves(options):
             keep[index] = layers[index].counts[option]

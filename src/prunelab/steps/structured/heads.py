@@ -12,7 +12,7 @@ from prunelab.errors import InputError
 from prunelab.exports.safetensors.shapes import expresses_head_size, head_edits
 from prunelab.models.base import Model
 from prunelab.results.prune import StepResult
-from prunelab.solvers.greedy import Options, allocate
+from prunelab.solvers.greedy import LayerChoices, allocate
 from prunelab.solvers.least_squares import Regression
 from prunelab.solvers.subset import SubsetRegression
 from prunelab.specs.steps import HeadsSpec
@@ -136,7 +136,7 @@ class HeadsStep(StructuredStep[HeadsSpec]):
         layers = []
         for group, (_, costs) in zip(groups, ranked, strict=True):
             removed = [group.width - shape.heads for shape in options[group]]
-            layers.append(Options(removed, list(accumulate(map(float, costs), initial=0.0))))
+            layers.append(LayerChoices(removed, list(accumulate(map(float, costs), initial=0.0))))
         budget = self.sparsity * sum(group.width for group in groups)
         chosen = allocate(layers, budget, overshoot=0.5)
         return [options[group][option] for group, option in zip(groups, chosen, strict=True)]
@@ -200,7 +200,7 @@ class HeadChannelsStep(StructuredStep[HeadsSpec]):
         for attention, gains in zip(attentions, map(Tensor.tolist, ranked), strict=True):
             sizes = allowed_head_sizes(attention)
             removed = [attention.group.width * (attention.size - size) for size in sizes]
-            layers.append(Options(removed, [sum(gains[size:]) for size in sizes]))
+            layers.append(LayerChoices(removed, [sum(gains[size:]) for size in sizes]))
         budget = self.sparsity * sum(attention.group.width * attention.size for attention in attentions)
         chosen = allocate(layers, budget, overshoot=0.5)
         return [allowed_head_sizes(attention)[option] for attention, option in zip(attentions, chosen, strict=True)]
