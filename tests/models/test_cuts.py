@@ -12,7 +12,7 @@ from prunelab.models.kinds.encoders import ImageTextModel
 from prunelab.models.kinds.image import wrap_image_model
 from prunelab.models.source import locate
 from prunelab.structure.cuts import Cut, apply_cuts, install, installed, with_cuts
-from prunelab.structure.tokens import merged, set_merging
+from prunelab.structure.tokens import merged, patch_shares, set_merging
 from tests import kinds, tiny
 
 TOKENS = tiny.tokens(2, 12)
@@ -216,3 +216,4 @@ def test_merging_equal_tokens_changes_nothing(family):
     close(model.logits(pixels), dense)
     close(model.copy().logits(pixels), dense)
     assert lengths[0] == 17 - 6
+    assert list(patch_shares(model.image_blocks, model.traced_pass).values()) == [1, 12 / 16, 10 / 16]

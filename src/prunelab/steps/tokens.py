@@ -19,8 +19,9 @@ from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import BlocksSpec, TokensSpec
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.candidates import SHARES, CandidateRequest, Candidates, Effort, StepCandidate
+from prunelab.structure import tokens
 from prunelab.structure.layers import forward_hooks, suppress_failure
-from prunelab.structure.tokens import merger_of, merging_disabled, set_merging
+from prunelab.structure.tokens import set_merging
 
 TILTS = (0.0, 1.5, 3.0, 6.0, -1.5)  # the last block's rate of merging is e to this power times the first's
 SEARCH_TILT = 2.0  # A budget search takes this one.
@@ -142,17 +143,7 @@ def token_counts(model: Model) -> tuple[int, int]:
 
 
 def patch_shares(model: Model) -> dict[nn.Module, float]:
-    """Return the share of the patches that each block sees. It is empty if the model merges no tokens."""
-    blocks = model.image_blocks
-    if not (merger := merger_of(blocks)):
-        return {}
-    with merging_disabled(lambda: blocks):
-        patches, _ = token_counts(model)
-    return {block: count / patches for block, count in zip(blocks, _patches_seen(patches, merger.counts), strict=True)}
-
-
-def _patches_seen(patches: int, merges: Sequence[int]) -> list[int]:
-    return list(accumulate(merges[:-1], operator.sub, initial=patches))
+    return tokens.patch_shares(model.image_blocks, model.traced_pass)
 
 
 def token_candidates(request: CandidateRequest) -> Candidates:
@@ -163,7 +154,8 @@ def token_candidates(request: CandidateRequest) -> Candidates:
     schedules = {tuple(schedule(patches, len(model.image_blocks), share, SEARCH_TILT)) for share in SHARES}
     for share, merges in sorted((merged_share(merges, patches), merges) for merges in schedules):
         if share:
-            items.append(StepCandidate(TokensSpec(keep=_patches_seen(patches, merges)), share, share**LOSS_POWER))
+            seen = list(accumulate(merges[:-1], operator.sub, initial=patches))
+            items.append(StepCandidate(TokensSpec(keep=seen), share, share**LOSS_POWER))
     blocks = list(model.blocks.values())
     image_blocks = [blocks.index(block) for block in model.image_blocks]
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from prunelab.structure.layers import forward_hooks
+
 
 @dataclass
 class Merger:
@@ -120,6 +122,17 @@ def _tokens_at(hidden: Tensor, places: Tensor) -> Tensor:
 def merger_of(blocks: Sequence[nn.Module]) -> Merger | None:
     forward = blocks[0].__dict__.get("forward") if blocks else None
     return forward.args[0] if isinstance(forward, partial) and forward.func is _merging_forward else None
+
+
+@torch.no_grad()
+def patch_shares(blocks: Sequence[nn.Module], run: Callable[[], object]) -> dict[nn.Module, float]:
+    """Return the share of the patches that each block sees in `run`. It is empty if the blocks merge no tokens."""
+    if not (merger := merger_of(blocks)):
+        return {}
+    seen: list[int] = []
+    with forward_hooks(blocks, lambda _, args: seen.append(args[0].shape[1] - merger.prefix), before=True):
+        run()
+    return {block: count / seen[0] for block, count in zip(blocks, seen, strict=False)}
 
 
 def set_merging(blocks: Sequence[nn.Module], counts: Sequence[int], prefix: int) -> None:
