@@ -91,6 +91,13 @@ def test_a_student_without_a_token_is_taught_its_pieces():
     torch.testing.assert_close(wanted, torch.tensor([[0, 0.9, 0], [0, 0, 1], [0.5, 0, 0.25]]))
 
 
+def test_training_only_what_changed_is_refused_if_nothing_did():
+    model = tiny.image_model()  # as after step tokens, which changes no tensor
+    step = distil.DistilStep(DistilSpec(trains="changed"), tiny.inputs(tiny.pixels(model)))
+    with pytest.raises(InputError, match='Set trains = "blocks"'):
+        step.check(model, set())
+
+
 def test_a_model_too_large_to_train_gets_the_remedy():
     with pytest.raises(InputError, match="--distil-epochs 0"):
         distil.check_room(0, 2**50, CPU)

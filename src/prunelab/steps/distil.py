@@ -50,6 +50,8 @@ class DistilStep(Step[DistilSpec]):
         trained = {name for name in earlier & weights.keys() if weights[name].dim() > 1}
         if self.spec.trains == "blocks":
             trained |= model.block_tensor_names() & weights.keys()
+        if self.spec.trains == "changed" and not trained:
+            raise InputError('The steps before distil change no matrix that it could train. Set trains = "blocks".')
         optimiser = optimiser_bytes(weights[name] for name in trained)
         check_room(parameter_bytes(model.module), optimiser, self.inputs.device)
         return Scope(trained)
