@@ -4,6 +4,7 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -132,8 +133,6 @@ def _write_header(model: Model, path: Path, schemes: Mapping[str, QuantScheme]) 
 def write_file(model: Model, path: Path) -> None:
     """Write the file one tensor at a time."""
     writer, tensors = _write_header(model, path, {name: weight.scheme for name, weight in model.quantised.items()})
-    try:
+    with closing(writer):
         for tensor in tensors:
             writer.write_tensor_data(tensor.data(model.quantised.get(tensor.source)))
-    finally:
-        writer.close()

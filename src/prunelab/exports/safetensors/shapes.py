@@ -16,7 +16,7 @@ from prunelab.solvers.masks import cast_keeping_nonzeros
 from prunelab.structure.cuts import apply_cuts, install, resizing
 from prunelab.structure.head_sizes import FULL_SIZE, require_projections
 from prunelab.structure.heads import KV_NAME
-from prunelab.structure.layers import weight_of
+from prunelab.structure.layers import suppress_failure, weight_of
 
 WIDTH_KEY = re.compile("intermediate|ffn|inner|d_?ff|mlp|feed_forward|laurel_rank|^hidden_dim$")
 HEAD_COUNT_KEY = re.compile(r"^(n|num)_(attention_|query_|key_value_|kv_)?heads?$")
@@ -30,10 +30,9 @@ class StockShape(NamedTuple):
 
 
 def _built(model: Model, edits: Edits) -> nn.Module | None:
-    try:
+    with suppress_failure():  # Each family refuses a value in its own way.
         return model.built(edits)
-    except Exception:  # Each family refuses a value in its own way.
-        return None
+    return None
 
 
 def stock_shape(model: Model, edits: Edits | None = None, needed: Sequence[int] | None = None) -> StockShape:

@@ -87,11 +87,8 @@ def _mapped(config: Json, new_id: Callable[[str, int], int | None], tokens: int)
 
 def stale_files(folder: Path) -> list[str]:
     """Return the names of the files that `write_tokenizer` removes, as it cannot rewrite them."""
-    return [path.relative_to(folder).as_posix() for home in _tokenizer_folders(folder) for path in _stale_in(home)]
-
-
-def _stale_in(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.iterdir()) if path.is_file() and STALE.fullmatch(path.name)]
+    paths = [path for home in _tokenizer_folders(folder) for path in sorted(home.iterdir())]
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file() and STALE.fullmatch(path.name)]
 
 
 def write_tokenizer(tokenizer: Any, draft: Path) -> None:
@@ -99,8 +96,10 @@ def write_tokenizer(tokenizer: Any, draft: Path) -> None:
     if not stale_files(draft) and not any((draft / name).exists() for name in VOCABULARIES):
         tokenizer.save_pretrained(draft)  # The source's tokenizer came from elsewhere.
     description = tokenizer_json(tokenizer)
-    for folder in _tokenizer_folders(draft):
-        source = tokenizer_json(type(tokenizer).from_pretrained(folder))
+    sources = {folder: tokenizer_json(type(tokenizer).from_pretrained(folder)) for folder in _tokenizer_folders(draft)}
+    for name in stale_files(draft):
+        (draft / name).unlink()
+    for folder, source in sources.items():
         _patch(folder, source, description)
         if changed := differences(description, tokenizer_json(type(tokenizer).from_pretrained(folder))):
             raise RunError(
@@ -119,8 +118,6 @@ def _tokenizer_folders(folder: Path) -> list[Path]:
 def _patch(folder: Path, source: Json, cut: Json) -> None:
     ids = {token: index for index, token in all_tokens(cut).items()}
     new_ids = {old: ids[token] for old, token in all_tokens(source).items() if token in ids}
-    for path in _stale_in(folder):
-        path.unlink()
 
     # A class may replace parts of the stored pipeline, but other runtimes read it as it is.
     stored = read_json(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else source

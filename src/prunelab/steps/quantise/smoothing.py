@@ -4,7 +4,6 @@ Whether that keeps the block's function is found by trying it, so it needs no ta
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from prunelab.calibration.replay import Stream
 from prunelab.hardware.devices import upload
 from prunelab.structure.cuts import Changes, installed
-from prunelab.structure.layers import calls_during, is_norm
+from prunelab.structure.layers import calls_during, forward_hooks, is_norm
 from prunelab.structure.matrices import Matrix
 
 TOLERANCE = 0.03  # of a trial, which may be in 16 bits
@@ -112,8 +111,6 @@ def _inputs_and_output(trial: Stream, layers: Sequence[Matrix], scales: Tensor) 
         seen.append(args[0] * scales)
         return seen[-1].to(args[0].dtype)
 
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.owner.register_forward_pre_hook(scaled_back))
+    with forward_hooks([layer.owner for layer in layers], scaled_back, before=True):
         output = trial.output(0).float()
     return [*seen, output]
