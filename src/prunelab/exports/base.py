@@ -29,7 +29,7 @@ from prunelab.specs.jobs import FORMAT
 class PlannedChanges:
     """What the steps will do to a model, known before any work."""
 
-    tensors: set[str] = field(default_factory=set)  # These may change.
+    tensors: set[str] = field(default_factory=set)  # The steps may change these.
     structures: Sequence[str] = ()
     is_stock: bool = True  # whether the library's config can express the result
 
@@ -42,7 +42,7 @@ class ExportRules:
     width_multiple: int  # for pruned MLPs and attentions
     stock_only: str | None = None  # why it refuses shapes that the config cannot express, if it does
     narrow_heads: bool = True  # whether a search may remove the channels inside heads
-    fixed_structures: Mapping[str, str] = field(default_factory=dict)  # These cannot go, each for its reason.
+    fixed_structures: Mapping[str, str] = field(default_factory=dict)  # why each of these cannot be pruned
 
     def require(self, planned: PlannedChanges) -> None:
         if self.stock_only and not planned.is_stock:

@@ -21,7 +21,7 @@ SMALL_TRIANGLE = 256
 class Factor:
     upper: Tensor  # U, with UᵀU = H⁻¹
     dead: Tensor  # inputs that were always zero
-    damping: float  # that made H positive definite
+    damping: float  # the value that it took to make H positive definite
 
 
 def factorise(hessian: Tensor, damping: float, name: str) -> Factor:

@@ -102,9 +102,9 @@ class VocabularyStep(Step[VocabularySpec]):
 
     @torch.no_grad()
     def _predicted_shares(self, model: Model, text: Tensor) -> Tensor:
-        """Return each token's share of what a language model would say, in the recipe's answers or else the text.
+        """Return the mean probability that a language model gives each token, on the recipe's answers or else the text.
 
-        That keeps the openings of names, say, which a text spells otherwise than a reply does.
+        This keeps tokens that the model writes but the text lacks, such as the start of a name that opens a reply.
         """
         inputs = self.inputs
         is_elsewhere = model.device.type != inputs.device.type

@@ -24,7 +24,7 @@ from prunelab.structure.layers import (
 )
 
 MIXES_CHANNELS = re.compile("Softmax|Attention|mm|(?<!Batch)Norm|Mean")  # in the names of autograd nodes
-FUSED_PARTS = "fused_parts"  # an attribute of a layer that has no rows left to tell them by
+FUSED_PARTS = "fused_parts"  # on a layer with no rows left: 2 if it is a fused gate and up layer, or else 1
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ QUERIES, KEYS, VALUES = range(3)
 
 @dataclass(frozen=True, eq=False)
 class Projections:
-    """An attention whose layers make, in runs of rows, nothing but each head's own queries, keys and values."""
+    """An attention's q, k and v layers. Each run of `size` rows makes the queries, keys or values of one head."""
 
     group: HeadGroup
     layers: list[nn.Module]
@@ -119,7 +119,7 @@ def _stop(*_: Any) -> None:
 
 @torch.no_grad()
 def projections_of(group: HeadGroup, run: TracedPass) -> Projections | None:
-    """Return None if heads were cut or share keys, or if a norm, rotation or pooling comes before the attention."""
+    """Return None if heads were cut or share keys, or if a norm, RoPE or pooling comes before the attention."""
     if hasattr(group.consumer, PRUNED_HEADS):
         return None
     numbering, layers = _Numbering(), filter(is_layer, group.modules[:-1])

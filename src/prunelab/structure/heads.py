@@ -45,7 +45,7 @@ class HeadLayout:
     attention: str  # within the block: the module that holds all of it
     mixer: str  # within the attention: the module that calls the projections of queries, keys and values
     output_count: int  # the length of the mixer's tuple of outputs, or 0 for a tensor
-    attributes: dict[str, dict[str, int]]  # the whole numbers of each module that is no layer
+    attributes: dict[str, dict[str, int]]  # by module, except the layers: its integer attributes, such as num_heads
     kept: Tensor
     quirk: Quirk = "plain"
 

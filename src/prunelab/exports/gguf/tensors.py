@@ -26,7 +26,7 @@ class GGUFTensor:
     name: str  # in the file
     source: str  # in the model
     tensor: Tensor
-    rows: Tensor | None = None  # The file takes these rows, counted on through an MoE layer's experts.
+    rows: Tensor | None = None  # The file takes these rows. An MoE layer's are numbered across all its experts.
 
     @property
     def shape(self) -> tuple[int, ...]:

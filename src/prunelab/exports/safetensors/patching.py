@@ -28,7 +28,7 @@ class NotStored(LookupError):
 
 
 class AnyBlockNames(Container[str]):
-    """The stored names under any block's index, for when blocks have moved up."""
+    """The stored names, matched whatever their block's index, since removing a block renumbers the later ones."""
 
     def __init__(self, stored: Iterable[str]) -> None:
         self.like = {any_index(name): name for name in stored}

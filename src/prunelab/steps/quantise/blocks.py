@@ -49,7 +49,7 @@ def quantise_blocks(
 
 
 def _shared_head_size(model: Model) -> int | None:
-    """Return the size of a head, if several heads may share their values."""
+    """Return the size of a head, if the model may use grouped-query attention."""
     config = model.module.config.get_text_config() if model.library == "transformers" else None
     if config is None or not getattr(config, "num_key_value_heads", None):
         return None
@@ -99,7 +99,7 @@ class BlockQuantiser(BlockEditor):
 
     @property
     def _opens_with_attention(self) -> bool:
-        """Whether this is a decoder's block whose first layers make whole heads, and whose next one closes them."""
+        """Whether this is a decoder block that starts with the q, k and v projections, and then the output one."""
         is_decoder = isinstance(self.model, LanguageModel)
         if not is_decoder or len(self.readers) < 2 or self.readers[1][0].owner not in self.closing:
             return False
