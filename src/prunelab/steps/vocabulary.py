@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from prunelab.exports.safetensors.tokenizer import named_ids, renumbered, stale_
 from prunelab.files import Json
 from prunelab.hardware.devices import upload
 from prunelab.models.base import Model, TextModel
-from prunelab.models.configs import Edits, Key, settings_named
+from prunelab.models.configs import Edits, settings_named
 from prunelab.models.tokenizer.mapping import TokenMapping
 from prunelab.models.tokenizer.vocabulary import Vocabulary
 from prunelab.results.prune import StepResult
@@ -29,6 +28,7 @@ from prunelab.steps.candidates import SHARES, CandidateRequest, Candidates, Phas
 from prunelab.structure.cuts import Changes, install, installed
 from prunelab.structure.layers import suppress_failure
 
+ANY_KEY = re.compile("")
 SIZE_KEY = re.compile("^vocab_size(_per_layer_input)?$")
 OTHER_TOWER = re.compile("vision|audio|vq")
 ROUND_TO = 64  # rows of a large vocabulary, for faster kernels
@@ -171,14 +171,6 @@ def _token_axes(model: Model) -> dict[str, int]:
     }
 
 
-def _differences(old: Json, new: Json, under: Key = ()) -> Iterator[tuple[Key, Any]]:
-    for name, value in new.items():
-        if isinstance(value, dict) and name.endswith("config"):
-            yield from _differences(old[name], value, (*under, name))
-        elif value != old[name]:
-            yield (*under, name), value
-
-
 def _changes(model: Model, kept: Tensor) -> tuple[Changes, Edits]:
     new_ids, changes = _new_ids(kept), Changes()
     state = model.module.state_dict(keep_vars=True)
@@ -195,7 +187,9 @@ def _changes(model: Model, kept: Tensor) -> tuple[Changes, Edits]:
     sized = [module for module in model.module.modules() if vars(module).get("vocab_size") == _rows(model)]
     changes += [(module, "vocab_size", len(kept)) for module in sized]
     settings = model.edited_settings()
-    return changes, dict(_differences(settings, renumbered(settings, new_ids))) | _size_edits(model, len(kept))
+    before = dict(settings_named(settings, ANY_KEY))
+    edits = {key: new for key, new in settings_named(renumbered(settings, new_ids), ANY_KEY) if new != before[key]}
+    return changes, edits | _size_edits(model, len(kept))
 
 
 @torch.no_grad()

@@ -107,18 +107,12 @@ def _check_tensors(model: Model, source: Source, tensors: set[str], stored: dict
     # Masks and other old buffers do not count.
     if not (unloaded := sorted(key for key in set(stored) - loaded_names(model, stored) if key.endswith("weight"))):
         return []
-    fate = "They are copied unpruned." if _is_stored(model, model.changed, stored) else "The export leaves them out."
-    return [f"{name} does not load {len(unloaded)} stored weights, such as {unloaded[0]}. {fate}"]
-
-
-def _is_stored(model: Model, tensors: set[str], stored: dict[str, Tensor]) -> bool:
-    """Return whether the checkpoint can be patched. An adapter may bring a head that its base does not store."""
+    note = f"{name} does not load {len(unloaded)} stored weights, such as {unloaded[0]}."
     try:
-        for _ in stored_form(model, tensors, stored):
-            pass
-    except NotStored:
-        return False
-    return True
+        list(stored_form(model, model.changed, stored))
+    except NotStored:  # An adapter may bring a head that its base does not store. The model is then saved anew.
+        return [f"{note} The export leaves them out."]
+    return [f"{note} They are copied unpruned."]
 
 
 def _write_weights(model: Model, draft: Path, dtype: torch.dtype, changed: set[str], casts: bool) -> set[str]:
