@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 from functools import partial
 from itertools import chain
@@ -117,6 +118,35 @@ def test_neighbours_share_calls_of_attention_on_a_cpu_and_finished_ones_leave_no
     assert decoded(reader, *work) == decoded(PlainReader(model.module), *work)
     assert 1 < max(rows) < len(groups)
     assert reader.cache.rows < len(groups)
+
+
+@pytest.mark.parametrize("shapes", [*SHAPES, None])
+def test_a_batch_leaves_nothing_for_the_garbage_collector(shapes):
+    model = tiny.language_model()
+    reader = BranchingReader(model.module, SHAPES[shapes]) if shapes else PlainReader(model.module)
+    asker = asker_for(model, reader, beams=2, samples=2)
+
+    def batch():
+        asker.ask(ITEMS[:1], [None])
+        asker.backend.teacher_force(asker.backend.generate_reference(tiny.tokens(2, 8).tolist(), 3), 3)
+
+    batch()  # The libraries leave some cycles on their first use.
+    gc.collect()
+    gc.disable()
+    try:
+        batch()
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
+
+
+def test_a_long_path_is_freed_with_its_last_node_and_can_be_made_again():
+    root = Node()
+    end = root.extended(range(50_000))
+    assert root.extended(range(50_000)) is end
+    del end
+    assert root.children[0]() is None
+    assert root.extended([0, 1]).tokens() == [0, 1]
 
 
 def test_a_cache_too_large_to_map_counts_as_a_lack_of_memory():

@@ -1,5 +1,6 @@
 """Token sequences as trees, and what a reader of them does."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -10,19 +11,22 @@ from torch import Tensor
 class Node:
     """One token, after those of its ancestors. Whatever begins the same way shares nodes, and so is read once."""
 
-    __slots__ = ("children", "group", "parent", "position", "token")
+    __slots__ = ("__weakref__", "children", "group", "parent", "position", "token")
 
     def __init__(self, parent: "Node | None" = None, token: int = -1, group: int = 0) -> None:
         self.parent, self.token, self.group = parent, token, group
         self.position: int = parent.position + 1 if parent else -1  # Each group has a root, which holds no token.
-        self.children: dict[int, Node] = {}
+        # These are weak, so that a tree has no cycles and is freed without the garbage collector.
+        self.children: dict[int, weakref.ref[Node]] = {}
 
     def extended(self, tokens: Sequence[int]) -> "Node":
         node = self
         for token in tokens:
-            if token not in node.children:
-                node.children[token] = Node(node, token, self.group)
-            node = node.children[token]
+            child = node.children[token]() if token in node.children else None
+            if child is None:
+                child = Node(node, token, self.group)
+                node.children[token] = weakref.ref(child)
+            node = child
         return node
 
     def path(self, after: "Node | None" = None) -> list["Node"]:

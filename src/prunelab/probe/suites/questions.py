@@ -13,7 +13,6 @@ from prunelab.evaluate.questions.grading import grade_choice, grade_reasoning, g
 from prunelab.evaluate.questions.items import DISTRACTORS, Item, make_items
 from prunelab.evaluate.splits import shuffled_passages, was_calibrated_on, without_repeats
 from prunelab.files import digest
-from prunelab.hardware.devices import release_memory
 from prunelab.labels import in_language, set_name
 from prunelab.results.probe import ANSWER_FORMATS, AnswerRecord, ItemRow, ProbeSubject, PromptedAnswer, QuestionFacts
 from prunelab.specs.jobs import ProbeSpec
@@ -247,7 +246,6 @@ def answer_questions(
     runner = QuestionRunner(backend, prompter, decoding, spec.choice_score == "mean", reasoning_budget)
 
     def after_batch(records: list[AnswerRecord]) -> None:
-        release_memory()  # The tree's nodes point at each other.
         counts = tally(records)
         checkpoints.progress.emit({
             "event": "tally", "model": label, "language": questions.name, "items": len(records),

@@ -14,14 +14,12 @@ from prunelab.evaluate.kl import SampledDistributions
 from prunelab.evaluate.prompts import Prompter, PromptSet, common_length
 from prunelab.evaluate.questions.grading import is_looping
 from prunelab.files import digest
-from prunelab.hardware.devices import release_memory
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.results.probe import ForcedReply, FreeReply, ReplyRecord
 
 BATCH_PROMPTS = 128
 MEMORY_REMEDY = "Use shorter prompts, fewer --max-new-tokens or a smaller model."
-# The nodes of a batch's tree point at each other, so only the garbage collector frees them.
-_reply_in_batches = partial(generate_in_batches, remedy=MEMORY_REMEDY, after_batch=lambda _: release_memory())
+_reply_in_batches = partial(generate_in_batches, remedy=MEMORY_REMEDY)
 
 
 @dataclass(frozen=True)
