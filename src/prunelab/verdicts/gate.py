@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from math import ceil
 
-from prunelab.results.base import ClusteredDifference, Rate
+from prunelab.results.base import ClusteredDifference, Rate, negated
 from prunelab.results.probe import DivergedModel, Gate, ProbedModel
 from prunelab.specs.probing import GateSettings
 from prunelab.stats import Interval
 from prunelab.verdicts.illusion import MIN_PAIRED, is_clear, like_guessing, too_few_paired
-from prunelab.verdicts.limits import MIN_EXAMPLES, Finding, combined, decide
+from prunelab.verdicts.limits import MIN_EXAMPLES, Finding, all_of, decide
 
 Probed = ProbedModel | DivergedModel
 
@@ -18,7 +18,7 @@ def gate(results: Sequence[Probed], limits: GateSettings) -> Gate | None:
         return None
     failed = [(result, failures) for result in results if (failures := _failures(result, limits))]
     more = list(filter(None, (_more_needed(result, failures) for result, failures in failed)))
-    verdict = combined(failure.verdict for _, failures in failed for failure in failures)
+    verdict = all_of([failure for _, failures in failed for failure in failures]).verdict
     return Gate(
         verdict=verdict,
         passed=verdict == "met",
@@ -78,7 +78,7 @@ def _of_dissociation(result: ProbedModel, limit: float) -> Iterator[Finding]:
     # A model that fails at multiple choice has no dissociation, which must not count in its favour.
     for side, name in (("dense", "the original"), ("pruned", "it")):
         if not is_clear(result.above_guessing[side]) and result.finding != "collapsed":
-            needed = decide(_subtracted_from(0, _interval(result.above_guessing[side])), 0, result.items).needed
+            needed = decide(_interval(negated(result.above_guessing[side])), 0, result.items).needed
             yield Finding("undecided", like_guessing(name, result), needed)
     interval = Interval(share.rate, share.low, share.high)
     yield from _within(result, "the share right in multiple choice only", interval, limit, examples=result.paired)
@@ -109,7 +109,8 @@ def _within(
     """Hold a figure to an upper limit, or to a lower one. `examples` is given if only some of the items count."""
     examples = examples or result.items
     left_out = result.too_long if isinstance(result, ProbedModel) else result.left_out
-    loss, max_loss = (_subtracted_from(1, figure), 1 - limit) if is_floor else (figure, limit)
+    loss = Interval(1 - figure.mean, 1 - figure.high, 1 - figure.low) if is_floor else figure
+    max_loss = 1 - limit if is_floor else limit
     decision = decide(loss, max_loss, examples, left_out=ceil(left_out * examples / result.items))
     if decision.verdict == "met":
         return
@@ -128,7 +129,3 @@ def _within(
 def _interval(difference: ClusteredDifference) -> Interval:
     assert difference.low is not None and difference.high is not None  # Only stored results lack them.
     return Interval(difference.mean, difference.low, difference.high)
-
-
-def _subtracted_from(whole: float, figure: Interval) -> Interval:
-    return Interval(whole - figure.mean, whole - figure.high, whole - figure.low)

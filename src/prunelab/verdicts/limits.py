@@ -1,7 +1,7 @@
 """The one rule that decides whether a limit holds, and the verdicts on budgets that follow from it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from prunelab.results.base import Verdict
@@ -12,62 +12,50 @@ from prunelab.stats import Interval, projected_reach
 MIN_EXAMPLES = 10  # Fewer can show that a limit is missed, but not that it is met.
 MAX_EXAMPLES = 1_000_000  # Past this, more examples are no remedy.
 NAMED_CLASSES = 5
+BEST_TO_WORST = ("met", "undecided", "missed")
 SUPPORTED, CONTRADICTED, INCONCLUSIVE = "supported", "contradicted", "inconclusive"
 Ruling = tuple[str, str]  # It is one of those or NOT_TESTED, and the figure behind it.
-
-
-@dataclass(frozen=True)
-class Decision:
-    verdict: Verdict
-    # If it is undecided: about how many examples in all would show that the limit is met, if they went like these.
-    # None if no number would, or if the number is not what is wrong.
-    needed: int | None = None
-    mostly_left_out: bool = False
 
 
 @dataclass(frozen=True)
 class Finding:
     verdict: Verdict
     reason: str | None = None  # A limit that is met has none.
-    needed: int | None = None  # So many items in all would settle a gate, if they went like these.
+    # If it is undecided: about how many examples in all would show that the limit is met, if they went like these.
+    # None if no number would, or if the number is not what is wrong.
+    needed: int | None = None
+    mostly_left_out: bool = False
 
 
 MET = Finding("met")
 
 
-def decide(loss: Interval, limit: float, examples: int, *, left_out: int = 0) -> Decision:
+def decide(loss: Interval, limit: float, examples: int, *, left_out: int = 0) -> Finding:
     """Decide whether a loss is at most `limit`: met if its whole interval is, and missed if none of it is.
 
     `examples` counts the distinct held-out examples that the interval is from. `left_out` counts those that could not
     be used, such as prompts that are too long. If they are the majority, the rest says too little about the data.
+    The caller words the reason.
     """
     if loss.low > limit:
-        return Decision("missed")
+        return Finding("missed")
     if left_out > examples:
-        return Decision("undecided", mostly_left_out=True)
+        return Finding("undecided", mostly_left_out=True)
     if loss.high <= limit and examples >= MIN_EXAMPLES:
-        return Decision("met")
+        return MET
     total = max(examples + 1, MIN_EXAMPLES)
     while total <= MAX_EXAMPLES:
         if loss.mean + projected_reach(loss, examples, total) <= limit:
-            return Decision("undecided", needed=total)
+            return Finding("undecided", needed=total)
         total = math.ceil(total * 1.02)
-    return Decision("undecided")
+    return Finding("undecided")
 
 
-def combined(verdicts: Iterable[Verdict]) -> Verdict:
-    """Return the verdict on several limits that must all hold."""
-    verdicts = set(verdicts)
-    if "missed" in verdicts:
-        return "missed"
-    return "undecided" if "undecided" in verdicts else "met"
-
-
-def all_of(findings: Iterable[Finding]) -> Finding:
+def all_of(findings: Sequence[Finding]) -> Finding:
     """Return the finding on several conditions that must all hold."""
-    findings = list(findings)
+    worst = max(findings, key=lambda finding: BEST_TO_WORST.index(finding.verdict), default=MET)
     reasons = [finding.reason for finding in findings if finding.reason]
-    return Finding(combined(finding.verdict for finding in findings), " ".join(reasons) or None)
+    return Finding(worst.verdict, " ".join(reasons) or None)
 
 
 def on_loss(loss: Interval, max_drop: float, examples: int, noun: str, left_out: int = 0) -> Finding:
