@@ -131,13 +131,16 @@ class AnswerTallies(Result):
     tallies: dict[str, dict[str, int | float]]
 
 
-class PrunedTallies(AnswerTallies):
-    method: str
-    sparsity: float | None
+class PruningSettings(Result):
     measured_sparsity: float | None
     blocks: list[BlockError] = []
     steps: list[StepResult] = []
-    mismatches: list[str] = []
+    mismatches: list[str] = []  # how a served model's chat template or tokenizer differs from the original's
+
+
+class PrunedTallies(PruningSettings, AnswerTallies):
+    method: str
+    sparsity: float | None
     notes: list[str] = []
 
 
@@ -308,13 +311,6 @@ class Diagnosis(ProbeSubject):
     not_measured: list[str] = []
     finding: str = ""
     verdict: str = ""
-
-
-class PruningSettings(Result):
-    measured_sparsity: float | None
-    blocks: list[BlockError]
-    steps: list[StepResult] = []
-    mismatches: list[str] = []  # how a served model's chat template or tokenizer differs from the original's
 
 
 class ProbedModel(PruningSettings, QuestionFacts, Diagnosis):
