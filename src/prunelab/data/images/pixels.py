@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from prunelab.errors import InputError
 
@@ -19,16 +19,6 @@ UNKNOWN_RANGE = (
     "or else as its highest value"
 )
 ImageCell = dict[str, Any] | None  # an image's bytes or its path, as `datasets` holds them
-# The keys are EXIF orientations. ImageOps.exif_transpose writes the tags back, and fails on any of an unusual type.
-TRANSPOSITIONS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 def open_image(cell: ImageCell, row: int) -> Image.Image:
@@ -67,20 +57,19 @@ def _decoded(cell: ImageCell, *, is_trial: bool = False) -> Image.Image:
             raise OSError(f"it is over the limit of {MAX_PIXELS:,} pixels")
         if is_trial:
             image.draft(None, (1, 1))  # a JPEG is then read whole, but decoded at an eighth of its size
-        upright = _upright(image)
-        # convert() would clip 16-bit grey to white, and round floats to black.
-        if _has_unknown_range(image):
-            upright = Image.fromarray(_scaled(np.nan_to_num(np.asarray(upright), posinf=0, neginf=0)))
-        elif upright.mode.startswith("I"):
-            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-        return upright.convert("RGB")
+        image.load()
+        # In place, the image is turned before its tags are written back, which fails on any tag of an unusual type.
+        with suppress(Exception):  # a viewer also shows an image with damaged tags
+            ImageOps.exif_transpose(image, in_place=True)
+        return _in_8_bits(image).convert("RGB")
 
 
-def _upright(image: Image.Image) -> Image.Image:
-    image.load()  # Pillow turns a TIFF upright here, and removes its tag
-    with suppress(Exception):  # a viewer also shows an image with damaged tags as it is stored
-        if (orientation := image.getexif().get(ExifTags.Base.Orientation)) in TRANSPOSITIONS:
-            return image.transpose(TRANSPOSITIONS[orientation])
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    # convert() would clip 16-bit grey to white, and round floats to black.
+    if _has_unknown_range(image):
+        return Image.fromarray(_scaled(np.nan_to_num(np.asarray(image), posinf=0, neginf=0)))
+    if image.mode.startswith("I"):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return image
 
 
