@@ -11,7 +11,8 @@ import pytest
 from prunelab.data.notes import Notes
 from prunelab.data.tables.reader import file_records
 from prunelab.data.tables.separated import header_naming
-from tests.data.reading import lines, read, turns
+from prunelab.errors import InputError
+from tests.data.reading import lines, load, read, turns
 
 ROWS = [{"text": 'a, "b"; c', "label": "007"}, {"text": "Größe|\nzwei", "label": "1,5"}]
 
@@ -44,3 +45,12 @@ def test_a_prompt_that_begins_with_a_brace_is_no_json():
         [("user", "{name}, say hi")],
         [("user", "Name a colour")],
     ]
+
+
+@pytest.mark.parametrize("name", ["p.txt", "p.txt.gz"])
+def test_utf_16_without_a_byte_order_mark_is_refused_until_its_encoding_is_named(name):
+    data = "Say hi\nName a colour".encode("utf-16-le")
+    Path(name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    with pytest.raises(InputError, match="is not utf-8 text"):
+        load(name)
+    assert turns(load(name, encoding="utf-16-le")) == [[("user", "Say hi")], [("user", "Name a colour")]]

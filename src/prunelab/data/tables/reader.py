@@ -114,13 +114,16 @@ def read_unpacked(path: Path, limit_mib: int, encoding: str) -> str:
         with gzip.open(path) as file:
             data = file.read((limit_mib << 20) + 1)
         refuse_if_large(path, len(data), limit_mib)
-        return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
     except UnicodeError as error:
         raise not_text(path, encoding) from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error}). Copy or pack it again.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if "\0" in text:  # UTF-16 without a byte-order mark can pass for UTF-8.
+        raise not_text(path, encoding)
+    return text
 
 
 def _lines(text: str) -> Iterator[tuple[str, str]]:
