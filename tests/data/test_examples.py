@@ -7,9 +7,9 @@ import openpyxl
 import pytest
 
 from prunelab import InputError
-from prunelab.data import splits
 from prunelab.data.tables import records
 from prunelab.data.tables.class_labels import HeadLabels
+from prunelab.data.text import example_sources
 from prunelab.data.text.examples import Example, load_examples
 from prunelab.models.kinds.class_mapping import multi_hot
 
@@ -122,7 +122,7 @@ def test_a_hub_set_gives_its_class_names_also_offline_and_as_a_folder(hub, monke
     assert load_examples(str(hub.folder("org/glue")), "label").fingerprint == data.fingerprint
     hub.go_offline()
     assert load_examples("org/glue:sst", "label") == data
-    monkeypatch.setattr(splits, "HUB_ROWS", 2)
+    monkeypatch.setattr(example_sources, "HUB_ROWS", 2)
     assert [each.text for each in load_examples("org/glue:sst", "label").train] == ["a", "c"]
 
 

@@ -103,7 +103,7 @@ def load_audio(
 
     fingerprint = digest if by_name_and_size else content_fingerprint
     identities = [list(map(identity, split)) for split in (train, test)]
-    return SplitData(source, train, test, fingerprint(*identities), notes.sentences())
+    return SplitData(train, test, fingerprint(*identities), notes.sentences())
 
 
 def first_readable(recordings: Sequence[Recording], count: int, note: Callable[[str], None]) -> list[Recording]:

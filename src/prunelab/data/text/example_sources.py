@@ -1,5 +1,6 @@
 """Find a source's labelled texts: its splits, the records of each, and the columns that hold the texts."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
@@ -7,11 +8,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from prunelab.data import hub
-from prunelab.data.notes import BrokenRowError, Notes, shown
+from prunelab.data.folders import is_hidden
+from prunelab.data.notes import NAMED_ROWS, BrokenRowError, Notes, listed, shown
 from prunelab.data.questions.sources import is_file
-from prunelab.data.splits import folder_splits, hub_records
+from prunelab.data.splits import usual_name
 from prunelab.data.tables import records as tables
 from prunelab.data.tables.reader import RECORD_ENDINGS, file_records, line_records, read_unpacked, refuse_bare_encoding
 from prunelab.data.tables.records import Record, Tiers, ending_of, parse_json, plain, text_of, usual_roles
@@ -55,6 +58,8 @@ GOLD_NAMES: dict[Gold, Tiers] = {
 CORPUS, QUERIES = "corpus.jsonl", "queries.jsonl"  # These are the files of a retrieval set in BEIR's layout.
 COLA_ROW = re.compile(r"[\w-]+\t([01])\t[*?]*\t([^\t]+)")  # a source, the label, the source's mark, the sentence
 COLA_BYTES = 1 << 20
+HUB_ROWS = 100_000  # No more of a split are read, since a user cannot cut a hub set down as they can a file.
+SHARD = re.compile(r"-\d+-of-\d+.*")
 SplitReader = Callable[[Notes], list[Record]]
 
 
@@ -65,14 +70,52 @@ def split_readers(source: str, gold: Gold, encoding: str, chosen: Mapping[str, s
     if path.is_dir() and (judged := _beir_splits(path)):
         return {split: partial(_beir_records, file, encoding=encoding) for split, file in judged.items()}
     if path.is_dir():
-        splits = folder_splits(path)
+        splits = _folder_splits(path)
         refuse_bare_encoding(chain(*splits.values()), encoding, path)
         return {split: partial(from_files, files) for split, files in splits.items()}
     if is_file(source) or ending_of(path) in (*RECORD_ENDINGS, ".txt"):
         return {"": partial(from_files, [path])}
     name, _, config = source.partition(":")
     cached = hub.cached_splits(name, ["examples", config], partial(hub.load_splits, name, config or None))
-    return {split: partial(hub_records, table) for split, table in cached.items()}
+    return {split: partial(_hub_records, table) for split, table in cached.items()}
+
+
+def _folder_splits(folder: Path) -> dict[str, list[Path]]:
+    """Return the files of each split, such as `dev.tsv` or the hub's `data/test-00000-of-00002.parquet`."""
+
+    def matching(pattern: str, endings: Sequence[str]) -> dict[str, list[Path]]:
+        splits: dict[str, list[Path]] = {}
+        for file in sorted(folder.glob(pattern)):
+            inside = file.relative_to(folder)
+            is_lock = file.name.startswith("~$")  # Excel's, while the workbook is open
+            if ending_of(file) in endings and file.is_file() and not is_lock and not any(map(is_hidden, inside.parts)):
+                splits.setdefault(SHARD.sub("", inside.as_posix()), []).append(file)
+        return splits
+
+    beside = matching("*", RECORD_ENDINGS)
+    text_files = matching("*", [".txt"])
+    for splits in (beside, text_files, matching("*/*", RECORD_ENDINGS)):
+        if any(map(usual_name, splits)):
+            break
+    else:
+        splits = beside or text_files
+        if len(splits) != 1:
+            held = listed(list(splits), NAMED_ROWS) or "no table"
+            raise InputError(f"{folder} holds {held}. Give one file, or name the splits like train.csv and test.csv.")
+    for split, files in splits.items():
+        if len(files) > 1:
+            tables.refuse_if_large(folder / split, sum(file.stat().st_size for file in files), tables.MAX_FILE_MIB)
+    return splits
+
+
+def _hub_records(table: Any, notes: Notes) -> list[Record]:
+    """Return the records of a hub split, or an evenly spaced sample of a large one."""
+    step = max(1, math.ceil(len(table) / HUB_ROWS))
+    if step > 1:  # The sample is spread out, since a split may be sorted by class.
+        notes.add(f"one row in {step:,} of its {len(table):,} is read")
+    # It is read as Arrow, so that a column of images or sound beside the texts is not decoded.
+    rows = table.with_format("arrow")[::step].to_pylist()
+    return list(map(tables.unnested, tables.labelled_records(rows, hub.declared_classes(table), step)))
 
 
 def _files_records(

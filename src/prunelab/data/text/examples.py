@@ -63,15 +63,15 @@ def load_examples(
 
     notes = Notes(source, name)
     used = chosen_splits(list(readers), lambda split: next(iter(read(split)[0].values())).gold is not None, notes)
-    splits = [({}, notes) if split is None else read(split) for split in used]
+    splits = [({}, Notes(source)) if split is None else read(split) for split in used]
     train, test = _with_settled_labels(splits, head)
     if "gold" in columns and all(first.gold is None for first in train[:1] + test[:1]):
         raise InputError(f"{source} has no {gold}s in a column {columns['gold']!r}. Mend --columns gold=NAME.")
     if train and (train[0].second is None) != (test[0].second is None):
         raise InputError(f"{source}: only one of {used[0]} and {used[1]} holds pairs. Give both the same columns.")
-    sentences = [sentence for split in used if split is not None for sentence in read(split)[1].sentences()]
+    sentences = [sentence for _, split_notes in splits for sentence in split_notes.sentences()]
     fingerprint = digest(*([(row.text, row.second, row.gold) for row in split] for split in (train, test)))
-    return SplitData(source, train, test, fingerprint, notes.sentences() + sentences)
+    return SplitData(train, test, fingerprint, notes.sentences() + sentences)
 
 
 def _examples(
