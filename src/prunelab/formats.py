@@ -4,7 +4,7 @@ It is plain data, so that specs and the front ends can read it without torch. Wh
 `Export.rules`, and the code that writes each format is in `prunelab.exports`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -202,11 +202,9 @@ DEFAULT_FORMAT = "safetensors"  # the source's own
 BESIDE_DEFAULT = "onnx"  # what the flag --onnx adds to an export in the default format
 
 
-class TypeNames:
-    """The names of all quantisation types, read from the table anew each time."""
-
-    def __iter__(self) -> Iterator[str]:
-        return (name for entry in FORMATS.values() for name in entry.types)
+def type_names() -> list[str]:
+    """Return the names of the quantisation types of all formats."""
+    return [name for entry in FORMATS.values() for name in entry.types]
 
 
 def scheme_of(type_name: str | None) -> QuantScheme | None:

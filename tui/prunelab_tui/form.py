@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -22,6 +22,7 @@ from prunelab.specs.load import (
     spec_fields,
     to_command,
     with_absolute_paths,
+    without,
     without_unused_keys,
 )
 from prunelab.specs.probing import Prompts
@@ -190,7 +191,7 @@ class Form:
             sparsities = [self.cursor] if only_cursor else self.sparsities
             values["sparsity"] = "auto" if self.auto and self.kind == "study" else sparsities
         if values.get("pruned"):  # That model is probed as it is.
-            values = _without(values, PRUNING_KEYS)
+            values = without(values, PRUNING_KEYS)
         # A setting that has no effect stays in the form, where the options list it as such, but is not sent.
         return [load_spec(without_unused_keys(run, self.rules)) for run in runs_by_sparsity(values)]
 
@@ -250,17 +251,17 @@ class Form:
         if isinstance(value, str) and key in REPEATED_KEYS and "list" in str(self.field(key).annotation):
             value = [source.strip() for source in value.split(SEPARATOR) if source.strip()] or ""
         if self.kind == "shrink" and key in BUDGETS and value != "":
-            self.values = _without(self.values, BUDGETS)
+            self.values = without(self.values, BUDGETS)
         self.values = _with(self.values, key.split("."), value)
         if key == "model":
             self.model_size = size_of(self.text("model"))
         if self.kind == "prune" and before and (now := self.model_size) and before.takes_data != now.takes_data:
             # The settings of a prune of the other sort of model do not apply.
-            self.values = _without(self.values, PANEL_KEYS["prune"] if now.takes_data else ("data", *DATA_PRUNE_KEYS))
+            self.values = without(self.values, PANEL_KEYS["prune"] if now.takes_data else ("data", *DATA_PRUNE_KEYS))
             if not self.values.get("steps"):
                 self.values["method"] = "reconstruct" if now.takes_data else "wanda"
         elif key == "structure" and self.kind == "study":  # Each structure has scorers of its own.
-            self.values = _without(self.values, ("signal", "baselines"))
+            self.values = without(self.values, ("signal", "baselines"))
         elif key == "structure" and value in METHODS and self.values.get("method") not in METHODS[value]:
             self.values["method"] = next(iter(METHODS[value]))
 
@@ -328,16 +329,12 @@ def _with(table: Json, path: list[str], value: Any) -> Json:
     return {key: inner for key, inner in (table | {path[0]: value}).items() if inner != ""}
 
 
-def _without(values: Json, keys: Container[str]) -> Json:
-    return {key: value for key, value in values.items() if key not in keys}
-
-
 def _names_in(annotations: Iterable[Any]) -> tuple[str, ...]:
     """Return the names that a field accepts, from the `Named` validator somewhere in its annotations."""
     for annotation in annotations:
         reader = getattr(annotation, "func", None)
         if isinstance(reader, Named):
-            return tuple(reader.known)
+            return tuple(reader.known())
         if names := _names_in(get_args(annotation)):
             return names
     return ()

@@ -1,6 +1,5 @@
 """The part of a shrink's spec that says what is wanted."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -14,15 +13,13 @@ MAX_SPEEDUP = 1000
 SEARCHING = Needs("a search, which listed steps take the place of", spec=lambda spec: not spec.steps)
 
 
-class _UsableSteps:
-    """The names that --use takes, looked up anew at each validation."""
-
-    def __iter__(self) -> Iterator[str]:
-        yield from (name for name, step in STEPS.items() if step.candidates)
-        yield from (f"+{name}" for name, step in STEPS.items() if step.opt_in_risk)
+def _usable_steps() -> list[str]:
+    """Return the names that --use takes."""
+    additions = [f"+{name}" for name, step in STEPS.items() if step.opt_in_risk]
+    return [name for name, step in STEPS.items() if step.candidates] + additions
 
 
-StepName = Annotated[str, BeforeValidator(Named("step", _UsableSteps()))]
+StepName = Annotated[str, BeforeValidator(Named("step", _usable_steps))]
 
 
 def parse_speedup(value: Any) -> float:

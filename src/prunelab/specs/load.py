@@ -112,7 +112,7 @@ def read_runs(source: str | Path) -> list[Json]:
     used_by_run = [_keys_in_use(run) for run in runs]
     shared = set(values) & set().union(*used_by_run)
     return [
-        _without(run, shared - used - table.keys()) if used else run
+        without(run, shared - used - table.keys()) if used else run
         for run, table, used in zip(runs, tables, used_by_run, strict=True)
     ]
 
@@ -129,7 +129,7 @@ def single_runs() -> dict[str, str]:
     return summaries
 
 
-def _without(values: Json, keys: Container[str]) -> Json:
+def without(values: Json, keys: Container[str]) -> Json:
     return {key: value for key, value in values.items() if key not in keys}
 
 
@@ -137,7 +137,7 @@ def _with_export_format(values: Json) -> Json:
     """Store a `format` that is a name as `export_format`. As a number, it is the spec's own version."""
     name = values.get("format")
     is_name = isinstance(name, str) and name[:1].isalpha()
-    return _without(values, {"format"}) | {"export_format": name} if is_name else values
+    return without(values, {"format"}) | {"export_format": name} if is_name else values
 
 
 def load_spec(source: str | Path | Mapping[str, Any], /, **overrides: Any) -> Spec:
@@ -163,7 +163,7 @@ def overridden_spec(base: Json, values: Json) -> Spec:
     spec = _checked_spec(values)
     inherited = {key for key in base if values.get(key) == base[key]}
     if values != base and (left_over := unused_with_any_model(spec) & inherited):
-        spec = _checked_spec(_without(values, left_over & _keys_in_use(base)))
+        spec = _checked_spec(without(values, left_over & _keys_in_use(base)))
     refuse_unused_keys(spec)
     if not spec.slurm:  # Even at its default value, such a flag shows that the run was meant for a cluster.
         given = [key for key, value in values.items() if value is not None and key not in inherited]
@@ -183,7 +183,7 @@ def without_unused_keys(values: Json, rules: TaskRules | None = None) -> Json:
     unused = unused_with_any_model(spec)
     with suppress(InputError):  # The run will say why this kind of model cannot take the spec.
         unused.update(unused_keys(spec, rules))
-    return _without(values, unused)
+    return without(values, unused)
 
 
 def _keys_in_use(values: Json) -> set[str]:

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError
-from prunelab.formats import FORMATS, QuantScheme, TypeNames, format_of_type, scheme_of, types_help
+from prunelab.formats import FORMATS, QuantScheme, format_of_type, scheme_of, type_names, types_help
 from prunelab.specs import values
 from prunelab.specs.choices import CHANNEL_METHODS, METHODS, OWN_ANSWERS, UNITS, WEIGHT_METHODS
 from prunelab.specs.needs import Needs, only_for, only_if
@@ -16,8 +16,8 @@ POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
 Widths = Annotated[str, one_of("widths", "uniform", "uneven")]
 # These read the table of formats as they validate, so they also take an entry that was added after the import.
-QuantisedType = Annotated[str, BeforeValidator(values.Named("type", TypeNames()))]
-FormatName = Annotated[str, BeforeValidator(values.Named("format", FORMATS))]
+QuantisedType = Annotated[str, BeforeValidator(values.Named("type", type_names))]
+FormatName = Annotated[str, BeforeValidator(values.Named("format", FORMATS.keys))]
 MIXED = format_of_type(None)  # the format that a size or a number of bits implies
 
 AUTO_SEARCH = Needs("method auto on an image model", step=lambda step: step.method == "auto")

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -128,28 +128,28 @@ def distinct(values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
 
 
-@dataclass(frozen=True, eq=False)  # A union hashes its types, and a table has no hash.
+@dataclass(frozen=True)
 class Named:
     """A validator that reads one of the known names, in any letter case."""
 
     what: str
-    known: Iterable[str]  # This is read at each validation, so it may be a table that gains entries.
+    known: Callable[[], Iterable[str]]  # This is called at each validation, so a table may gain entries later.
 
     def __call__(self, value: Any) -> str:
-        for name in self.known:
+        for name in self.known():
             if name.casefold() == str(value).strip().casefold():
                 return name
-        raise ValueError(unknown_name(self.what, str(value), self.known))
+        raise ValueError(unknown_name(self.what, str(value), self.known()))
 
 
 def one_of(what: str, *known: str) -> BeforeValidator:
-    return BeforeValidator(Named(what, tuple(dict.fromkeys(known))))
+    return BeforeValidator(Named(what, lambda: dict.fromkeys(known)))
 
 
 def parse_feature(value: Any) -> str:
     if re.fullmatch(r"[\w.]+:\w+", str(value)):
         return str(value)
-    return Named("feature", FEATURES)(value)
+    return Named("feature", FEATURES.keys)(value)
 
 
 def parse_grid(value: Any) -> list[float] | str:
