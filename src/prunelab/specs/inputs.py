@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from prunelab.errors import InputError
 from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, TextSettings
 from prunelab.specs.probing import Prompts
@@ -102,7 +101,7 @@ def study_inputs(spec: StudySpec) -> TaskInputs:
 def shrink_inputs(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> TaskInputs:
     """Return a shrink's inputs, or refuse a spec that does not suit this kind of model."""
     require_format(spec.format, rules)
-    ResolvedJob(spec, rules).refuse_inapplicable()
+    ResolvedJob(spec, rules).check_settings()
     source = spec.calibration
     overrides: dict[str, Any] = {"test_size": sizes.test, "search_sizes": sizes, "proxy_size": 0}
     if rules.calibrates_on_text:
@@ -113,8 +112,6 @@ def shrink_inputs(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> TaskInput
             "calibration_questions": spec.data or BUILT_IN,
             "max_default_window": None if source == OWN_ANSWERS else TEXT_WINDOW,
         }
-    elif not spec.data:
-        raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")
     requests = [CalibrationRequest(source, reads_all=True)]
     requests += [CalibrationRequest(source, count) for count in (sizes.quick, sizes.calibration, sizes.distil)]
     return inputs_of(spec, calibration_size=sizes.quick, calibration_requests=requests, **overrides)

@@ -14,7 +14,7 @@ from prunelab.specs.needs import unmet_needs
 from prunelab.specs.probing import SUITES
 from prunelab.specs.recipes import Recipe, check_order, listed_recipes, refuse_unused_in_all, with_float_type
 from prunelab.specs.step_bases import PruningSpec, StepSpec
-from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, UnstructuredSettings, UnstructuredSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, UnstructuredSpec
 from prunelab.specs.tasks import TaskRules
 from prunelab.specs.values import validated
 
@@ -47,16 +47,18 @@ class ResolvedJob:
     def is_language(self) -> bool:
         return self.rules.calibrates_on_text
 
-    def refuse_inapplicable(self) -> None:
-        """Refuse a given setting that belongs to another structure or kind of model."""
+    def check_settings(self) -> None:
+        """Refuse a given setting that belongs to another structure or kind of model, and missing data."""
         given, target = self.spec.model_dump(exclude_defaults=True), self.rules.words
+        model = self.rules.words.capitalize()
         if self.recipes:
             structures = " and ".join(self.recipes[0].structures)
             target = f"the {structures} of {target}" if structures else "a model that is not pruned"
         for key, need in unmet_needs(self.spec, "job", self):
             if need.refusal and key in given:
-                flag, model = key.replace("_", "-"), self.rules.words.capitalize()
-                raise InputError(need.refusal.format(flag=flag, target=target, model=model))
+                raise InputError(need.refusal.format(flag=key.replace("_", "-"), target=target, model=model))
+        if not self.spec.data and not self.is_language:
+            raise InputError(f"{model} needs --data: {self.rules.data} to calibrate and test it on.")
 
 
 def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
@@ -64,9 +66,9 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
     if spec.steps:
         recipes = spec.listed_recipes()
     elif isinstance(spec, ProbeSpec):
-        recipes = [_with_distil(_unstructured(spec, method, sparsity), spec) for method, sparsity in spec.sweep]
+        recipes = [_flagged_recipe(spec, UnstructuredSpec, method, sparsity) for method, sparsity in spec.sweep]
     else:
-        recipes = [_with_distil(_flagged_step(spec, rules), spec) if spec.prunes else Recipe((), "")]
+        recipes = [_flagged_prune(spec, rules) if spec.prunes else Recipe((), "")]
     size = spec.calibration_samples
     if isinstance(spec, PruneSpec):
         recipes = [_with_quantise(recipes[0], spec, rules)]
@@ -146,8 +148,8 @@ def _with_quantise(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:
     return Recipe(tuple(steps), recipe.label or (steps[0].label if steps else "unpruned"))
 
 
-def _flagged_step(spec: PruneSpec, rules: TaskRules) -> StepSpec:
-    """Return the pruning step that --structure, --method and the other flat keys describe."""
+def _flagged_prune(spec: PruneSpec, rules: TaskRules) -> Recipe:
+    """Return the recipe for --structure and --method, or for their defaults with this kind of model."""
     structure = spec.structure or rules.structures[0]
     if spec.max_drop is not None and (structure, rules.name) != ("channels", "image"):
         raise InputError("Here --max-drop takes an image classifier's channels. For all else, use `prunelab shrink`.")
@@ -161,23 +163,18 @@ def _flagged_step(spec: PruneSpec, rules: TaskRules) -> StepSpec:
         others = [other for other in rules.structures if method in METHODS[other] and other != structure]
         hint = f" Or add --structure {others[0]}." if others else ""
         raise InputError(f"For the {structure} of {rules.words}: {unknown_name('method', method, methods)}{hint}")
-    if structure == "weights":
-        return _unstructured(spec, method, spec.target or 0.0)
-    kind = STEPS[structure]
-    settings = spec.model_dump(include=set(kind.model_fields) - {"calibration"}, exclude_none=True)
-    return validated(kind, settings | {"method": method, "sparsity": spec.target})
+    kind = UnstructuredSpec if structure == "weights" else STEPS[structure]
+    return _flagged_recipe(spec, kind, method, spec.target)
 
 
 def _is_pruned_by(rules: TaskRules) -> str:
     return f"{rules.words.capitalize()} is pruned by {either(rules.structures)}."
 
 
-def _unstructured(spec: PruneSpec | ProbeSpec, method: str, sparsity: float) -> StepSpec:
-    settings = spec.model_dump(include=set(UnstructuredSettings.model_fields))
-    return UnstructuredSpec(method=method, sparsity=sparsity, **settings)
-
-
-def _with_distil(step: StepSpec, spec: PruneSpec | ProbeSpec) -> Recipe:
+def _flagged_recipe(spec: PruneSpec | ProbeSpec, kind: type[StepSpec], method: str, sparsity: float | None) -> Recipe:
+    """Return one pruning step with the job's flags as its settings, and then distillation if they ask for it."""
+    settings = spec.model_dump(include=set(kind.model_fields) - {"calibration", "samples"}, exclude_none=True)
+    step = validated(kind, settings | {"method": method, "sparsity": sparsity})
     if not spec.distil_epochs:
         return Recipe((step,), step.label)
     distil = DistilSpec(epochs=spec.distil_epochs, calibration=step.usual_calibration, samples=spec.distil_samples)
@@ -223,8 +220,6 @@ def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
     job = ResolvedJob(spec, rules, [recipe])
     if spec.data and job.is_language and OWN_ANSWERS not in job.calibrations:
         raise InputError("A language model is calibrated on --calibration text, not on --data.")
-    job.refuse_inapplicable()
-    if not spec.data and not rules.calibrates_on_text:
-        raise InputError(f"{rules.words.capitalize()} needs --data: {rules.data} to calibrate and test it on.")
+    job.check_settings()
     if spec.pad and "tokens" in recipe.structures:
         raise InputError("--pad is for stock loading, which no model with merged tokens has. Drop it.")
