@@ -48,7 +48,6 @@ RESUMABLE = ("stopped", "interrupted")
 class Bench(App[None]):
     TITLE = "prunelab"
     CSS_PATH = "bench.tcss"
-    COMMAND_PALETTE_BINDING = "ctrl+p"
     BINDINGS = [
         Binding("r", "start", "Run", tooltip="Run what the bench is set to"),
         Binding("s", "stop", "Stop", tooltip="Stop the run in view"),

@@ -181,8 +181,4 @@ class Page(Dialog[None]):
 
     def __init__(self, title: str, content: RenderableType, *, from_end: bool = False) -> None:
         super().__init__(Scroll(Static(content)), title, "↑↓ scroll · esc closes")
-        self.from_end = from_end
-
-    def on_mount(self) -> None:
-        if self.from_end:
-            self.box.scroll_end(animate=False)
+        self.box.anchor(from_end)

@@ -16,7 +16,7 @@ from prunelab.formats import served_endings
 from prunelab.specs.choices import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, DIGITS_VIT, QUESTION_SETS, TEXT_SETS
 from prunelab.specs.load import presets, read_runs
 from prunelab.specs.sources import DATA_ENDINGS
-from prunelab.specs.values import as_list
+from prunelab.specs.values import names_in
 
 MAX_ENTRIES = 300
 BLOCK = re.compile(r"^(.*?\.\d+\.(?:blocks\.\d+\.)?)")
@@ -127,9 +127,8 @@ def _named(key: str, kind: str) -> dict[str, str]:
         with suppress(InputError):
             for values in read_runs(path):
                 if is_model or (values.get("kind") == "probe") == (kind == "probe"):
-                    value = values.get("model" if is_model else key, [])
-                    for source in [value] if isinstance(value, str) else as_list(value):
-                        offers.setdefault(str(source), f"preset {name}")
+                    for source in names_in(values.get("model" if is_model else key)):
+                        offers.setdefault(source, f"preset {name}")
     return offers
 
 

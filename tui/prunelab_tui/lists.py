@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from rich.text import Text
-from textual import getters
+from textual import getters, on
 from textual.binding import Binding
 from textual.containers import Vertical, VerticalScroll
 from textual.widgets import Input, OptionList
@@ -17,9 +17,6 @@ class List(OptionList):
         Binding("j", "cursor_down", "Down", show=False),
         Binding("k", "cursor_up", "Up", show=False),
     ]
-
-    def __init__(self, *, id: str | None = None) -> None:
-        super().__init__(id=id, compact=True)
 
     def highlighted_of(self, rows: Sequence[ListedRow]) -> ListedRow | None:
         """Return the highlighted one of `rows`, which the options stand for in their order."""
@@ -83,12 +80,10 @@ class Searchable(Vertical):
         self.search.value = ""
         self.action_leave_search()
 
+    @on(Input.Submitted)
     def action_leave_search(self) -> None:
         self.screen.set_focus(self.query_one(List))
         self.search.display = bool(self.search.value)
-
-    def on_input_submitted(self) -> None:
-        self.action_leave_search()
 
     def on_input_changed(self) -> None:
         self.relist()

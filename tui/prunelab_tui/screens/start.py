@@ -80,10 +80,7 @@ class StartTab(Vertical):
     def compose(self) -> ComposeResult:
         yield Label("What would you like to do?")
         rows = [Text.assemble((choice.title, "bold"), "\n", (choice.about, "not bold"), "\n") for choice in CHOICES]
-        yield List().add_options(rows)
-
-    def on_mount(self) -> None:
-        self.query_one(List).highlighted = 0
+        yield List(*rows)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self.post_message(replace(CHOICES[event.option_index]))  # A message can be posted only once.

@@ -18,7 +18,6 @@ Content = RenderableType | Callable[[int, int], RenderableType]  # A function ta
 
 class Lines(Widget):
     ALLOW_SELECT = False
-    help = ""
     _shown: Content | None = None
     _source: object = None
     _strips: Sequence[Strip] = ()
