@@ -22,13 +22,13 @@ from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.evaluate.splits import all_questions
 from prunelab.files import Json, digest
 from prunelab.hardware import timing
-from prunelab.hardware.devices import HOST, dtype_name, is_out_of_memory, pick_dtype, release_memory
+from prunelab.hardware.devices import dtype_name, is_out_of_memory
 from prunelab.models.base import Model
 from prunelab.models.kinds import language
 from prunelab.models.kinds.detection import kind_of
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.loading import finish_loading
-from prunelab.models.placement import fits_on, is_spread, moved_to
+from prunelab.models.placement import fits_on, moved_to
 from prunelab.models.source import Source
 from prunelab.results.prune import GeneralText, Measurement
 from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
@@ -41,9 +41,9 @@ from prunelab.specs.values import n_and_m
 from prunelab.structure.flops import flops, has_sparse_kernels, semi_structured
 from prunelab.structure.layers import any_index, parameter_count
 from prunelab.structure.matrices import find_matrices
-from prunelab.tasks.base import FetchedData, Workspace, latency_figures, matrix_lines, unit_counts
+from prunelab.tasks.base import FetchedData, latency_figures, matrix_lines, unit_counts
 from prunelab.tasks.language_sets import language_evaluation_sets
-from prunelab.tasks.own_answers import AnsweringTask, read_settings
+from prunelab.tasks.own_answers import AnsweringTask, calibration_window, read_settings
 
 SAMPLE_TOKENS = 256  # for general text, and for a step that reads no data but reports each block's error
 COLLAPSE = 20  # A model has collapsed at this many times the original's perplexity.
@@ -64,11 +64,6 @@ def fetch_questions(names: Sequence[str], settings: ReadSettings, role_prefix: s
                 yield FetchedData(role_prefix + noun, name, f"{count:,} {noun}")
 
 
-def _window(config: Any, inputs: TaskInputs) -> int:
-    window = language.window_for(config, inputs.window)
-    return inputs.window or min(window, inputs.max_default_window or window)
-
-
 def _perplexity_text(inputs: TaskInputs) -> TextRequest | None:
     if not inputs.perplexity:
         return None
@@ -77,13 +72,6 @@ def _perplexity_text(inputs: TaskInputs) -> TextRequest | None:
 
 class LanguageTask(AnsweringTask):
     rules = TASK_RULES["language"]
-
-    def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
-        self.config = language.load_config(source) if source else workspace.cache.given.module.config
-        declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
-        super().__init__(workspace, inputs, source, pick_dtype(inputs.dtype, workspace.device, declared))
-        self.identity = [self.fingerprint, dtype_name(self.dtype)]
-        self._announces_loading = True
 
     @staticmethod
     def open(source: Source, *, weights: bool = True) -> LanguageModel:
@@ -116,7 +104,7 @@ class LanguageTask(AnsweringTask):
     @classmethod
     def fetch_data(cls, inputs: TaskInputs, source: Source | None, pinned: str | None) -> Iterator[FetchedData]:
         assert source is not None
-        window = _window(language.load_config(source), inputs)
+        window = calibration_window(language.load_config(source), inputs)
         answers = OWN_ANSWERS in inputs.calibration_sources
         if answers or inputs.search_sizes:  # A search tests on the questions, whatever it calibrates on.
             role_prefix = "calibration " if answers else ""
@@ -137,26 +125,10 @@ class LanguageTask(AnsweringTask):
     def example_kind(cls, spec: ShrinkSpec) -> str:
         return "questions" if load_sources([spec.data or BUILT_IN], read_settings(spec)).questions else "prompts"
 
-    @cached_property
-    def tokenizer(self) -> Any:
-        return language.load_tokenizer(self.source) if self.source else self.workspace.cache.given.tokenizer
-
-    @property
-    def window(self) -> int:
-        return _window(self.config, self.inputs)
-
     @property
     def sample_window(self) -> int:
         """The length of a row of built-in text, which is short enough never to set the run's peak memory."""
         return min(SAMPLE_TOKENS, language.position_limit(self.config))
-
-    def _load(self) -> LanguageModel:
-        if self._announces_loading:
-            self.progress.stage("Loading the model")
-        self._announces_loading = not self.inputs.search_sizes  # A search loads it for each trial, in its own stage.
-        if self.source:
-            return language.load_language_model(self.source, self.dtype, self.device)
-        return self.workspace.cache.given.copy(self.dtype)
 
     def require_token_head(self, what: str) -> None:
         """Do what `Model.require_token_head` does, before any weight is loaded."""
@@ -170,26 +142,6 @@ class LanguageTask(AnsweringTask):
         """The number of parameters that the config implies, so that no weight is loaded."""
         model = self.open(self.source, weights=False) if self.source else self.workspace.cache.given
         return parameter_count(model.module)
-
-    def cached(self) -> LanguageModel:
-        return self.workspace.cache.get("model", (*self.identity, self.device), self._load)
-
-    def original(self) -> LanguageModel:
-        """Return the cached model on the host, where steps take it."""
-        if getattr(self.config, "quantization_config", None):
-            raise InputError(f"{self.inputs.model} is quantised. Prune its full-precision original.")
-        if is_spread(self.cached()):  # Spreading it over devices cannot be undone.
-            self.workspace.cache.forget("model")
-            release_memory()
-        model = self.cached()
-        model.module.to(HOST)
-        model.source = self.source  # The cached model may have come from a copy of these files.
-        return model
-
-    def editable_copy(self) -> LanguageModel:
-        model = self.original()
-        self.workspace.cache.forget("model")
-        return model
 
     def check(self, model: Model) -> None:
         self.workspace.record(dtype=dtype_name(self.dtype))

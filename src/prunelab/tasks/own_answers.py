@@ -1,6 +1,5 @@
-"""Putting questions and prompts to a language model, so that it can be calibrated on its own answers."""
+"""Loading a language model and putting questions and prompts to it, so that its own answers can calibrate it."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -20,12 +19,16 @@ from prunelab.evaluate.prompts import REPLY_BUDGET, Prompter, prompt_set
 from prunelab.evaluate.reference import ReferenceOutputs
 from prunelab.evaluate.splits import prompt_mark
 from prunelab.files import digest
+from prunelab.hardware.devices import HOST, dtype_name, pick_dtype, release_memory
+from prunelab.models.kinds import language
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.models.placement import place_model
+from prunelab.models.placement import is_spread, place_model
+from prunelab.models.source import Source
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.results.prune import OwnAnswers
+from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import ReadingSettings
-from prunelab.tasks.base import Task
+from prunelab.tasks.base import Task, Workspace
 
 BATCH_SIZE = 64
 REPLIES_PER_CELL = 32
@@ -36,22 +39,60 @@ def read_settings(settings: ReadingSettings) -> ReadSettings:
     return ReadSettings(None, settings.encoding, settings.columns, settings.answer_key)
 
 
-class AnsweringTask(Task):
-    """The part of `LanguageTask` that generates. Answers are to questions, and replies are to free prompts."""
+def calibration_window(config: Any, inputs: TaskInputs) -> int:
+    window = language.window_for(config, inputs.window)
+    return inputs.window or min(window, inputs.max_default_window or window)
 
-    tokenizer: Any
-    identity: list[str]  # It names the original model in the identities of cells.
-    tested: HeldOutTexts | None = None  # It recognises the held-out passages and prompts in a calibration text.
-    _held_out_marks: frozenset[str] = frozenset()
-    _held_out_contents: frozenset[tuple[str, ...]] = frozenset()
+
+class AnsweringTask(Task):
+    """The part of `LanguageTask` that loads and generates. Answers are to questions, and replies to free prompts."""
+
+    def __init__(self, workspace: Workspace, inputs: TaskInputs, source: Source | None) -> None:
+        self.config = language.load_config(source) if source else workspace.cache.given.module.config
+        declared = language.declared_dtype(self.config) if source else workspace.cache.given.dtype
+        super().__init__(workspace, inputs, source, pick_dtype(inputs.dtype, workspace.device, declared))
+        self.identity = [self.fingerprint, dtype_name(self.dtype)]  # It names the original in the cells' identities.
+        self._announces_loading = True
+        self.tested: HeldOutTexts | None = None  # It recognises held-out passages and prompts in a calibration text.
+        self._held_out_marks: frozenset[str] = frozenset()
+        self._held_out_contents: frozenset[tuple[str, ...]] = frozenset()
+        self._replies_by_mark: dict[str, Completion] = {}
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return language.load_tokenizer(self.source) if self.source else self.workspace.cache.given.tokenizer
 
     @property
-    @abstractmethod
-    def window(self) -> int: ...
+    def window(self) -> int:
+        return calibration_window(self.config, self.inputs)
 
-    @abstractmethod
+    def _load(self) -> LanguageModel:
+        if self._announces_loading:
+            self.progress.stage("Loading the model")
+        self._announces_loading = not self.inputs.search_sizes  # A search loads it for each trial, in its own stage.
+        if self.source:
+            return language.load_language_model(self.source, self.dtype, self.device)
+        return self.workspace.cache.given.copy(self.dtype)
+
     def cached(self) -> LanguageModel:
-        """Return the original model, wherever it was last placed."""
+        return self.workspace.cache.get("model", (*self.identity, self.device), self._load)
+
+    def original(self) -> LanguageModel:
+        """Return the cached model on the host, where steps take it."""
+        if getattr(self.config, "quantization_config", None):
+            raise InputError(f"{self.inputs.model} is quantised. Prune its full-precision original.")
+        if is_spread(self.cached()):  # Spreading it over devices cannot be undone.
+            self.workspace.cache.forget("model")
+            release_memory()
+        model = self.cached()
+        model.module.to(HOST)
+        model.source = self.source  # The cached model may have come from a copy of these files.
+        return model
+
+    def editable_copy(self) -> LanguageModel:
+        model = self.original()
+        self.workspace.cache.forget("model")
+        return model
 
     @cached_property
     def question_data(self) -> ProbeData:
@@ -62,8 +103,8 @@ class AnsweringTask(Task):
     def prompter(self) -> Prompter:
         return Prompter(self.tokenizer)
 
-    def prompter_for(self, language: str) -> Prompter:
-        return Prompter(self.tokenizer, self.inputs.prompts_for(language))
+    def prompter_for(self, language_code: str) -> Prompter:
+        return Prompter(self.tokenizer, self.inputs.prompts_for(language_code))
 
     @property
     def reply_budget(self) -> int:
@@ -168,10 +209,6 @@ class AnsweringTask(Task):
 
         stored = self.workspace.remembered(f"the original model's {noun}", identity, OwnAnswers, as_result)
         return list(map(Completion, stored.detail, stored.ended or []))
-
-    @cached_property
-    def _replies_by_mark(self) -> dict[str, Completion]:
-        return {}
 
     def original_replies(self, prompts: Sequence[Prompt]) -> list[Completion]:
         """Return the original's replies. Each batch is stored as a cell, so that a stop loses only one."""
