@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 from prunelab.calibration.batches import Calibration
 from prunelab.evaluate.metrics import Score
@@ -25,11 +26,12 @@ class Assessment:
 
 class EvaluationSet(ABC):
     noun: str  # Messages call its examples by this plural.
+    test_split: Any  # These examples are scored.
     usable_share = 1.0  # The rest of the data is too long for the model.
 
     @property
-    @abstractmethod
-    def test_size(self) -> int: ...
+    def test_size(self) -> int:
+        return len(self.test_split)
 
     @property
     def left_out(self) -> int:

@@ -77,7 +77,6 @@ class ComparedTask(Task, EvaluationSet):
     """The task is its own held-out set. Its development set is a copy whose test split is the development split."""
 
     usual_batch: ClassVar[dict[str, int]] = {"cpu": 32, "gpu": 128}
-    test_split: Any
     development_split: Any
     max_drop: float | None = None  # A budget search sets it.
 
@@ -117,10 +116,6 @@ class ComparedTask(Task, EvaluationSet):
 
     def editable_copy(self) -> Any:
         return self.model.copy()
-
-    @property
-    def test_size(self) -> int:
-        return len(self.test_split)
 
     def evaluation_sets(self, max_drop: float | None) -> tuple[EvaluationSet, EvaluationSet]:
         self.max_drop = max_drop

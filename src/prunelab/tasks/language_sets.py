@@ -100,17 +100,13 @@ class PromptEvaluation(EvaluationSet):
     noun = "prompts"
 
     def __init__(self, task: AnsweringTask, prompts: list[Prompt], usable_share: float) -> None:
-        self.task, self.prompts, self.usable_share = task, prompts, usable_share
+        self.task, self.test_split, self.usable_share = task, prompts, usable_share
         self._original_replies = task.original_replies(prompts)
         self._reference = task.reference_outputs(self._conversations(len(prompts)))
 
-    @property
-    def test_size(self) -> int:
-        return len(self.prompts)
-
     def _conversations(self, count: int) -> Calibration:
         task = self.task
-        return reply_conversations(task.prompter, self.prompts[:count], self._original_replies[:count], task.window)
+        return reply_conversations(task.prompter, self.test_split[:count], self._original_replies[:count], task.window)
 
     def test_inputs(self) -> Calibration:
         return self._conversations(KL_PROMPTS)
@@ -123,13 +119,13 @@ class PromptEvaluation(EvaluationSet):
         outcome = self.task.compare(original, pruned, recipe)
         forced = self._reference.teacher_force(pruned)
         score = _same_token_score(forced)
-        before, after = self._original_replies, self.task.replies_by(pruned, self.prompts)
+        before, after = self._original_replies, self.task.replies_by(pruned, self.test_split)
         differs = np.array([old != new for old, new in zip(before, after, strict=True)])
         # A reply that differs has suffered, even where its KL divergence rounds to 0.
         losses = np.where(differs, np.maximum(forced.kl_sums / np.maximum(forced.lengths, 1), 1e-30), 0)
 
         def describe(index: int) -> HarmedExample:
-            request = clipped(self.prompts[index].messages[-1]["content"])
+            request = clipped(self.test_split[index].messages[-1]["content"])
             return HarmedExample(example=request, dense=clipped(before[index].text), pruned=clipped(after[index].text))
 
         def looping(replies: Sequence[Completion]) -> Json:
@@ -154,17 +150,14 @@ class QuestionEvaluation(EvaluationSet):
         for pool in task.question_data.questions:
             members = sorted(chosen.intersection(pool.questions), key=lambda q: (len(q.passage), q.passage, q.id))
             self._items_by_set.append((pool, items_of(members, pool, task.inputs.seed)))
-        self.items = [item for _, items in self._items_by_set for item in items]
-        identity = [task.identity, "open answers", repr(self.items)]
+        self.test_split = [item for _, items in self._items_by_set for item in items]
+        self.questions = [item.question for item in self.test_split]
+        identity = [task.identity, "open answers", repr(self.test_split)]
         self._original_answers = task.remembered_outputs(
             "answers", identity, lambda: self._answers(task.cached(), ORIGINAL_STAGE)
         )
         self._original_correct = self._correct(self._original_answers)
         self._knows_answers = labels_can_show_loss(float(self._original_correct.mean()), max_drop)
-
-    @property
-    def test_size(self) -> int:
-        return len(self.items)
 
     def _answers(self, model: LanguageModel, stage: str | None = None) -> list[Completion]:
         backend = self.task.backend(model)
@@ -183,7 +176,7 @@ class QuestionEvaluation(EvaluationSet):
 
     def _correct(self, answers: Sequence[Completion]) -> np.ndarray:
         correct = []
-        for item, answer in zip(self.items, answers, strict=True):
+        for item, answer in zip(self.test_split, answers, strict=True):
             grade = grade_reasoning if item.question.suite == "reasoning" else grade_short_answer
             correct.append(grade(item, answer).right)
         return np.array(correct)
@@ -194,8 +187,8 @@ class QuestionEvaluation(EvaluationSet):
     def _conversations(self, passages: Passages) -> Calibration:
         firsts = [group[:QUESTIONS_PER_PASSAGE] for group in passages]
         asked = CalibrationQuestions(firsts, lambda _: self.task.prompter, self.task.window)
-        answers = {item.question: answer.text for item, answer in zip(self.items, self._original_answers, strict=True)}
-        return asked.calibration([answers[question] for question in asked.questions])
+        answers = dict(zip(self.questions, self._original_answers, strict=True))
+        return asked.calibration([answers[question].text for question in asked.questions])
 
     @cached_property
     def _reference(self) -> ReferenceOutputs:
@@ -204,7 +197,8 @@ class QuestionEvaluation(EvaluationSet):
         return self.task.reference_outputs(examples)
 
     def _score_on_answers(self, correct: np.ndarray) -> Score:
-        return paired_score(ACCURACY, self._original_correct, correct, [item.question.cluster for item in self.items])
+        clusters = [question.cluster for question in self.questions]
+        return paired_score(ACCURACY, self._original_correct, correct, clusters)
 
     def _score_by_agreement(self, forced: ReplyAgreement) -> Score:
         warning = agreement_warning(ACCURACY, float(self._original_correct.mean()), WRONG_ANSWERS)
@@ -224,7 +218,7 @@ class QuestionEvaluation(EvaluationSet):
         before, after = self._original_correct, self._correct(answers)
 
         def describe(index: int) -> HarmedExample:
-            question = self.items[index].question
+            question = self.questions[index]
             old, new = clipped(self._original_answers[index].text), clipped(answers[index].text)
             return HarmedExample(example=clipped(question.question), gold=question.answers[0], dense=old, pruned=new)
 
