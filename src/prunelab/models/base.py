@@ -38,7 +38,7 @@ CACHED_STRUCTURE = ("blocks", "groups", "_attentions", "moe_layers")  # properti
 class Model(ABC):
     """A torch module, the structure that was found in it, and a record of what the steps have changed."""
 
-    task: ClassVar[str]  # its key in the tables of tasks
+    task: ClassVar[str]  # its key in the tables of tasks, for the kinds that a caller can pass in memory
 
     module: Any
     source: Source | None = field(default=None, kw_only=True)  # None for one that a caller built

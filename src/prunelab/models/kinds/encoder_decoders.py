@@ -21,7 +21,6 @@ MIN_NEW_TOKENS = 32
 
 @dataclass(eq=False)
 class EncoderDecoder(MultiInputModel):
-    task = "text_to_text"
     output = "tokens"
 
     def _example_source(self) -> dict[str, Tensor]:
@@ -55,7 +54,6 @@ class EncoderDecoder(MultiInputModel):
 
 @dataclass(eq=False)
 class SpeechModel(EncoderDecoder):
-    task = "speech"
     processor_class = "AutoFeatureExtractor"
 
     @classmethod

@@ -27,8 +27,6 @@ WITH_WEIGHTS = ("Dense", "LayerNorm")
 
 @dataclass(eq=False)
 class TextClassifier(MultiInputModel):
-    task = "classifier"
-
     @property
     def labels(self) -> list[str]:
         return [name for _, name in sorted(self.module.config.id2label.items())]
@@ -56,7 +54,6 @@ def _without_cache(module: Any) -> dict[str, bool]:
 class Embedder(MultiInputModel):
     """A model that gives the vectors that sentence-transformers' `encode` gives for the same folder."""
 
-    task = "embedder"
     output = "vector"
 
     embedder_settings: EmbedderSettings = field(default_factory=EmbedderSettings, kw_only=True)
@@ -158,7 +155,6 @@ def _mean_pooling() -> nn.Sequential:
 
 @dataclass(eq=False)
 class ImageTextModel(MultiInputModel):
-    task = "image_text"
     output = "vector"
     processor_class = "AutoImageProcessor"
 
