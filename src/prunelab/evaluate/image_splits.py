@@ -125,18 +125,18 @@ def split_images(
             f"{data.name} has {len(pool)} images left that were neither trained on nor held out. "
             "Lower --test-size, or fine-tune with a smaller --train-size."
         )
+    development_set = None
     if development:  # Only these images must be new to the model.
         count = min(development, len(pool) - 1, (len(pool) + len(other)) // 2)
         if not _is_resumed_from_release_0_2(data):
             pool = pool.take(with_rare_classes_last(pool.labels, count))
         development_set = screener.first(pool.take(slice(len(pool) - count, None)), count)
-        rest = screener.screened(pool.take(slice(len(pool) - count)), calibration)
-        first, rest = rest.take(slice(calibration)), rest.take(slice(calibration, None))
-        return ImageSplits(held_out, first, rest, 0, other, screener, development_set)
-    if len(pool) < wanted:
+        pool = screener.screened(pool.take(slice(len(pool) - count)), calibration)
+        proxy = 0
+    elif len(pool) < wanted:
         proxy = min(proxy, len(pool) // 2)
         calibration = min(calibration, len(pool) - proxy)
         uses = f"{calibration} calibrate and {proxy} guide the search" if proxy else "they all calibrate"
         note(f"Only {len(pool)} images were neither trained on nor held out for the test: {uses}.")
     first, rest = pool.take(slice(calibration)), pool.take(slice(calibration, None))
-    return ImageSplits(held_out, first, rest, proxy, other, screener)
+    return ImageSplits(held_out, first, rest, proxy, other, screener, development_set)

@@ -5,34 +5,27 @@ No two parts share any content. Stored runs and exports rely on the split that e
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Hashable, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
+from prunelab.data.audio.loading import Recording
 from prunelab.data.overlap import copies_notes, distinct, is_marked
 from prunelab.data.questions.probe import ProbeData
 from prunelab.data.questions.prompts import Prompt
 from prunelab.data.questions.reading import Question
 from prunelab.data.strata import with_rare_classes_first, with_rare_classes_last
+from prunelab.data.text.examples import Example
 from prunelab.errors import InputError
 from prunelab.files import digest, seed_from
 
 MAX_HELD_OUT_SHARE = 0.6  # This is a share of the passages or prompts that do not calibrate.
 QUESTIONS_PER_PASSAGE = 6  # A calibration row has at most this many.
 
-
-class LabelledExample(Protocol):
-    @property
-    def content(self) -> Hashable: ...
-
-    @property
-    def labels(self) -> Sequence[str]: ...
-
-
 T = TypeVar("T")
-E = TypeVar("E", bound=LabelledExample)
+E = TypeVar("E", bound=Example | Recording)
 Asked = TypeVar("Asked", Prompt, Question)
 Passages = list[list[Question]]  # Each inner list holds the questions on one passage.
 
@@ -91,7 +84,7 @@ def split_examples(
     return DataSplit(unseen[:count], spare[:start], spare[start:], notes)
 
 
-def _strata(examples: Sequence[LabelledExample]) -> np.ndarray:
+def _strata(examples: Sequence[E]) -> np.ndarray:
     """Return the label by which each example is sampled: the rarest of its own, or "" if it has none."""
     counts = Counter(label for example in examples for label in example.labels)
     return np.array([min(example.labels, key=counts.__getitem__, default="") for example in examples], str)

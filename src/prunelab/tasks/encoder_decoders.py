@@ -178,7 +178,7 @@ class SpeechTask(EncoderDecoderTask):
         spare = self.split_examples(train, test)
         self.test_split = first_readable(self.test_split, self.test_size, self.note)
         self.development_split = first_readable(self.development_split, len(self.development_split), self.note)
-        self.spare = self.unseen(spare, self.test_split, lambda clip: clip.content)
+        self.spare = self.unseen(spare, self.test_split)
 
     def view(self, index: int) -> ExampleView:
         return ExampleView(Path(self.test_split[index].path).name, self.test_split[index].transcript)

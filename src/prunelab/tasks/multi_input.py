@@ -2,9 +2,8 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from torch import Tensor
 
@@ -25,7 +24,6 @@ from prunelab.structure.layers import any_index, is_layer, parameter_bytes, para
 from prunelab.tasks.base import FetchedData, matrix_lines
 from prunelab.tasks.compared import ComparedTask
 
-T = TypeVar("T")
 Features = dict[str, Tensor]  # one example, as a model takes it
 
 
@@ -88,10 +86,10 @@ class MultiInputTask(ComparedTask):
         self.development_split = splits.development
         return splits.spare
 
-    def unseen(self, spare: Sequence[T], tested: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
+    def unseen(self, spare: Sequence[E], tested: Sequence[E]) -> list[E]:
         """Return the spare examples that repeat none that a model is tested on."""
-        seen = set(map(key, tested))
-        unseen = [example for example in spare if key(example) not in seen]
+        seen = {example.content for example in tested}
+        unseen = [example for example in spare if example.content not in seen]
         if repeats := len(spare) - len(unseen):
             self.note(f"Calibration leaves out {repeats:,} of the {self.noun}, since the model is also tested on them.")
         if not unseen and (spare or self.inputs.calibrates_on_data):

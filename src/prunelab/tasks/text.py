@@ -74,7 +74,7 @@ class TextTask(MultiInputTask):
         spare = self.as_read(self.calibration_texts(name) if name else self.spare)
         tested = self.as_read([*self.test_split, *self.development_split])
         # None may be left if no step reads data, but such a step still takes one example.
-        return self.unseen(spare, tested, lambda example: example.content) or tested[:1]
+        return self.unseen(spare, tested) or tested[:1]
 
     def read_calibration(self, name: str | None, count: int) -> tuple[list[Features], Tensor | None]:
         examples = self.calibration_examples(name)[:count]
