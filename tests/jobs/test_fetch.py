@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -189,3 +190,29 @@ def test_remote_code_is_fetched_for_a_backbone_whose_family_has_no_classifier():
     transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained("model")
     spec = {"kind": "prune", "model": "model", "data": str(kinds.data("images", Path("data"))), "sparsity": 0.5}
     assert "40 images" in fetch(spec | {"trust_remote_code": True})
+
+
+def test_remote_code_in_another_repository_is_fetched_for_an_embedder(hub, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", list(sys.path))
+    model = Path(shutil.copytree(llama, "model"))
+    parts = {
+        "config.json": ("modeling_own", "LlamaModel", {"AutoModel": "org/code--modeling_own.Own"}),
+        "tokenizer_config.json": (
+            "tokens_own",
+            "PreTrainedTokenizerFast",
+            {"AutoTokenizer": [None, "org/code--tokens_own.Own"]},
+        ),
+    }
+    for file, (module, base, auto_map) in parts.items():
+        code = f"from transformers import {base}\n\nclass Own({base}):\n    pass\n"
+        (hub.folder("org/code", "models") / f"{module}.py").write_text(code)
+        (model / file).write_text(json.dumps(json.loads((model / file).read_text()) | {"auto_map": auto_map}))
+    modules = [("Transformer", ""), ("Pooling", "pooling")]
+    listed = [{"type": f"sentence_transformers.models.{name}", "path": path} for name, path in modules]
+    (model / "modules.json").write_text(json.dumps(listed))
+    (model / "pooling").mkdir()
+    (model / "pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 32}))
+    data = str(kinds.data("pairs", Path("data")))
+    fetch({"kind": "prune", "model": "model", "data": data, "sparsity": 0.5, "trust_remote_code": True})
+    assert {"modeling_own.py", "tokens_own.py"} <= set(hub.downloads)

@@ -13,6 +13,7 @@ from prunelab.files import Json
 from prunelab.hardware.timing import Timing
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
+from prunelab.models.loading import load_tokenizer
 from prunelab.models.source import Source
 from prunelab.models.stored import weights_dtype
 from prunelab.progress import Progress
@@ -89,7 +90,8 @@ class Task(ABC):
     @classmethod
     def fetch_code(cls, source: Source) -> None:
         """Cache the model's remote code, which may lie in another repository."""
-        return
+        cls.open(source, weights=False)
+        load_tokenizer(source)
 
     @classmethod
     def example_kind(cls, spec: ShrinkSpec) -> str:
