@@ -106,6 +106,14 @@ def test_doctors_check_has_a_line_for_each_job_and_ends_with_the_bug_report(monk
     assert (verdict, "torch" in versions) == ("prunelab doctor --check on the CPU: 1 of 1 passed", True)
 
 
+def test_doctors_check_says_that_a_run_was_interrupted(tmp_path, monkeypatch):
+    from prunelab import selfcheck
+
+    monkeypatch.setattr("prunelab.api.run", lambda *_, **__: {"status": "interrupted"})
+    check = next(each for each in selfcheck.CHECKS if each.name == "zeros by Wanda")
+    assert selfcheck.run_check(check, selfcheck.Models(tmp_path), None).error.startswith("The run was interrupted.")
+
+
 def test_the_shell_completes_presets():
     asking = {"_PRUNELAB_COMPLETE": "complete_bash", "COMP_WORDS": "prunelab run plateau-d", "COMP_CWORD": "2"}
     assert command(env=os.environ | asking).stdout.split() == ["plateau-demo"]

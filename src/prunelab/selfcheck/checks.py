@@ -160,7 +160,7 @@ def _figures(check: Check, models: Models, device: str) -> Sequence[Any]:
 
     result = asyncio.run(in_the_background()) if check.detached else api.run(spec, runs_dir=runs)
     if result["status"] != "done":
-        raise RunError(result["error"] or f"The run was {result['status']}.")
+        raise RunError(result.get("error") or f"The run was {result['status']}.")
     return check.figures(result)
 
 
