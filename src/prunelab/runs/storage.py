@@ -12,7 +12,6 @@ from prunelab.runs.destination import Destination, destination_for
 from prunelab.runs.folder import ACTIVE, DAMAGE, Run, all_runs
 
 USES = "uses.txt"  # in a run's folder: the cached cells and fine-tuned models that it has read or written
-CELLS, MODELS, TEMPORARY = "cached cells", "fine-tuned models", "temporary files"
 
 
 def _models_dir() -> Path:
@@ -86,11 +85,6 @@ def remove_run(run: Run) -> int:
 
 def clean(root: Path, *, dry_run: bool = False) -> dict[str, int]:
     """Delete the cached cells, fine-tuned models and temporary files that no run needs. Return the bytes of each."""
-    free = _size if dry_run else _delete
-    return {kind: sum(map(free, paths)) for kind, paths in _unneeded(root).items()}
-
-
-def _unneeded(root: Path) -> dict[str, list[Path]]:
     # These are listed before the runs are asked, so that nothing that a run adds meanwhile is among them.
     cells, models = _entries(root / "cells"), _entries(_models_dir())
     statuses = {run: _status(run) for run in _runs_sharing_the_cache(root)}
@@ -103,10 +97,11 @@ def _unneeded(root: Path) -> dict[str, list[Path]]:
         temporary += (root / "cells").glob(".*.partial")
         # These are hashes and Arrow copies of local data. The other files are hub data, which offline runs need.
         temporary += [path for name in ("hashes-*.npy", "tables-*") for path in (cache_dir() / "data").glob(name)]
+    free = _size if dry_run else _delete
     return {
-        CELLS: [path for path in cells if path.name not in needed_cells],
-        MODELS: [path for path in models if path.name not in needed_models],
-        TEMPORARY: temporary,
+        "cached cells": sum(free(path) for path in cells if path.name not in needed_cells),
+        "fine-tuned models": sum(free(path) for path in models if path.name not in needed_models),
+        "temporary files": sum(map(free, temporary)),
     }
 
 
