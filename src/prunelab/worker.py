@@ -44,6 +44,7 @@ def execute(attempt: Attempt, name: str, device: str, cache: "WorkerCache | None
         with suppress(Stopped), scratch_in(attempt.path / "scratch" / name):
             write_json(attempt.run.result_path, run_job(Context(attempt, name, device, cache)).model_dump())
             attempt.run.kept_result.unlink(missing_ok=True)
+            shutil.rmtree(attempt.run.path / "checkpoints", ignore_errors=True)  # A search keeps some until now.
     except Exception as error:
         attempt.record_failure(explain(error, attempt), bad_input=isinstance(error, InputError))
         with suppress(OSError), attempt.run.log_path.open("a", encoding="utf-8") as log:

@@ -20,7 +20,7 @@ async def test_start_follow_stop_and_resume(study_spec, tmp_path):
     await prunelab.resume(run)
     assert figures(await prunelab.wait(run)) == figures(prunelab.run(spec, runs_dir=tmp_path / "clean"))
     assert {"versions", "device", "dtype", "seed", "inputs"} <= set(run.provenance)
-    assert not any((run.path / "checkpoints").iterdir())
+    assert not (run.path / "checkpoints").exists()
 
 
 @pytest.mark.slow

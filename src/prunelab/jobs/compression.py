@@ -1,6 +1,5 @@
 """What `prune` and `shrink` share: opening the task, setting up a budget search, and testing the final model."""
 
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ from prunelab.formats import DEFAULT_FORMAT
 from prunelab.hardware.devices import dtype_name
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
-from prunelab.jobs.finetune import base_source, fitted_source
+from prunelab.jobs.finetune import fitted_source
 from prunelab.jobs.recipes import read_calibration
 from prunelab.recipe import PrunedModel, check_recipe
 from prunelab.report.jobs.items import write_harm
@@ -35,13 +34,13 @@ from prunelab.steps.structured.statistics import LayerStatistics, statistics_byt
 from prunelab.tasks.base import Task
 from prunelab.tasks.table import task_class, task_inputs
 
-CANDIDATES_FOLDER = "checkpoints/points"
+CANDIDATES_FOLDER = "checkpoints/points"  # These outlive their cells, since the chosen one is built again from them.
 MAX_SHARED_BYTES = 2 << 30  # Larger layer statistics are not kept for later runs.
 MAX_WRITTEN_BYTES = 100_000_000  # In a smaller model a file's header shows, so each candidate is written.
 
 
 def open_task(context: Context, spec: PruneSpec | ShrinkSpec) -> Task:
-    base, given = base_source(context), context.cache.given
+    base, given = context.model_source(), context.cache.given
     kind = task_class(spec, base, given.task if given else None)
     inputs = task_inputs(spec, kind, on_gpu=context.device.type != "cpu")
     return kind(context, inputs, fitted_source(context, base, spec))
@@ -187,11 +186,6 @@ class BudgetSearch:
         if cells.find(cell) and not statistics.is_complete:
             cells.forget(cell)
         cells.complete([cell])
-
-
-def discard_candidates(context: Context) -> None:
-    """Delete the candidates' checkpoints. They outlive their cells, since the chosen one is built again from them."""
-    shutil.rmtree(context.run.path / CANDIDATES_FOLDER, ignore_errors=True)
 
 
 def assess_final_model(

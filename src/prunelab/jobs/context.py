@@ -23,6 +23,7 @@ from prunelab.runs.events import append_event
 from prunelab.runs.folder import Attempt
 from prunelab.runs.gpus import visible_gpus
 from prunelab.seen_data import lacks_seen_data
+from prunelab.specs.choices import DIGITS_MODEL
 from prunelab.tasks.cache import WorkerCache
 
 PACKAGES = ("prunelab", "torch", "transformers", "timm", "datasets", "numpy", "scipy")
@@ -125,8 +126,8 @@ class Context:
         return source
 
     def model_source(self) -> Source | None:
-        """Locate the job's model, or return None for a caller's model in memory."""
-        return None if self.cache.given else self.locate(self.spec.model)
+        """Locate the job's model, unless it is in memory or is the digits model, which is trained on the spot."""
+        return None if self.cache.given or self.spec.model == DIGITS_MODEL else self.locate(self.spec.model)
 
     def remembered(self, label: str, identity: Any, kind: type[R], compute: Callable[[], R]) -> R:
         return self.cells.complete([Cell(label, identity, kind, lambda _: compute())])[0]

@@ -15,12 +15,13 @@ from prunelab.hardware.timing import ROUNDS
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
+from prunelab.recipe import PrunedModel
 from prunelab.report.card import loading_advice, pruning_summary, write_card
 from prunelab.results.base import Result, optional
 from prunelab.results.jobs import FinetuneResult
 from prunelab.results.prune import ExportResult, PruneCell
 from prunelab.results.shrink import ShrinkResult
-from prunelab.runs.destination import Destination, destination_for
+from prunelab.runs.destination import destination_for
 from prunelab.specs.jobs import FinetuneSpec, PruneSpec, ShrinkSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.resolve import format_of
@@ -37,24 +38,19 @@ class Published(Result):
     notes: tuple[str, ...] = ()
 
 
-def destination_of(context: Context, spec: Exporting) -> Destination:
-    destination = destination_for(spec, context.run.id)
-    assert destination is not None
-    return destination
-
-
 def drafting(context: Context, spec: Exporting) -> AbstractContextManager[Path | None]:
-    return destination_of(context, spec).drafting() if spec.out else nullcontext()
+    destination = destination_for(spec, context.run.id)
+    return destination.drafting() if destination else nullcontext()
 
 
-def exported(context: Context, spec: Exporting, identity: str, kind: type[R], prepare: Callable[[], Cell[R]]) -> R:
-    """Return the result of the cell that `prepare` makes, whose `identity` is known beforehand. Publish its draft."""
-    if not spec.out:
-        return context.cells.complete([prepare()])[0]
-    destination, cells = destination_of(context, spec), context.cells
+def exported(context: Context, spec: Exporting, kind: type[R], prepare: Callable[[], Cell[R]]) -> R:
+    """Return the result of the cell that `prepare` makes, whose identity is the job's name. Publish its draft."""
+    destination, cells = destination_for(spec, context.run.id), context.cells
+    if destination is None:
+        return cells.complete([prepare()])[0]
 
     # It is looked for before the model is opened, since publishing may have begun to replace that very model.
-    stored = Cell(identity, identity, kind, lambda checkpoints: prepare().compute(checkpoints), reusable=False)
+    stored = Cell(spec.kind, spec.kind, kind, lambda checkpoints: prepare().compute(checkpoints), reusable=False)
     result = cells.find(stored)
 
     def publish(_: Checkpoints) -> Published:
@@ -117,22 +113,25 @@ def write(
     spec: PruneSpec | ShrinkSpec,
     task: Task,
     recipe: Recipe,
-    model: Model,
+    pruned: PrunedModel,
     draft: Path,
-    record: Json,
+    method: str,
     rounds: int = ROUNDS,
 ) -> ExportResult:
-    """Write the export, check it, and time it in so many `rounds`. `record` says what was done to the model."""
+    """Write the export, check it, and time it in so many `rounds`. `method` goes into its record."""
     context.progress.stage("Exporting")
     # What the original model's own record says of seen data stays true of the pruned one.
     seen = [passage for step in recipe.steps if step.calibration for passage in task.calibration_for(step).passages]
-    record = record | {
+    record = {
+        "structure": "+".join(recipe.structures),
+        "method": method,
+        "sparsity": pruned.sparsity,
         "run": context.run.id,
         "versions": package_versions(),
         "training": task.record.get("training", {}),
         "calibration_passages": list(dict.fromkeys(task.record.get("calibration_passages", []) + seen)),
     }
-    formats = _formats(spec, recipe)
+    model, formats = pruned.model, _formats(spec, recipe)
     file_name = Path(spec.out or "").name if spec.file_format else None
     setup = RuntimeSetup(context.device, context.progress, task.timed_batches, rounds)
     model.module.to(HOST)
@@ -151,12 +150,13 @@ def write(
 
 
 def write_pruned(
-    context: Context, spec: PruneSpec, task: Task, recipe: Recipe, model: Model, result: PruneCell, quality: str
+    context: Context, spec: PruneSpec, task: Task, recipe: Recipe, pruned: PrunedModel, result: PruneCell, quality: str
 ) -> PruneCell:
-    """Return the result with its export."""
-    with destination_of(context, spec).drafting() as draft:
-        record = result.model_dump(include={"structure", "sparsity", "method"})
-        written = write(context, spec, task, recipe, model, draft, record)
+    """Return the result with its export, if the spec asks for one."""
+    with drafting(context, spec) as draft:
+        if draft is None:
+            return result
+        written = write(context, spec, task, recipe, pruned, draft, result.method)
         notes = written.check.notes if written.check else []
         update: Json = {"out": spec.out, "export": written, "notes": result.notes + notes}
         if written.format != DEFAULT_FORMAT:

@@ -39,11 +39,11 @@ DIGITS_TRAINING = Training(train_size=900, epochs=30, learning_rate=3e-3, head_l
 
 
 def run(context: Context, spec: FinetuneSpec) -> FinetuneResult:
-    return exporting.exported(context, spec, "finetune", FinetuneResult, partial(_fitting_cell, context, spec))
+    return exporting.exported(context, spec, FinetuneResult, partial(_fitting_cell, context, spec))
 
 
 def _fitting_cell(context: Context, spec: FinetuneSpec) -> Cell[FinetuneResult]:
-    source = base_source(context)
+    source = context.model_source()
     data = image_data(context, spec.data, spec, whole=True)
     context.pin("data", spec.data, data.fingerprint)
     note = context.progress.note
@@ -53,7 +53,7 @@ def _fitting_cell(context: Context, spec: FinetuneSpec) -> Cell[FinetuneResult]:
     def compute(checkpoints: Checkpoints) -> FinetuneResult:
         model, training = _fit(context, source, data, spec, spec.seed, checkpoints)
         accuracy = _accuracy(model, held_out, spec.batch_size, context.progress)
-        with exporting.destination_of(context, spec).drafting() as draft:
+        with Destination(Path(spec.out), context.run.id).drafting() as draft:
             _save(model, source, draft, {"training": training, "run": context.run.id})
             summary = f"Fine-tuned to an accuracy of {accuracy.rate:.3f} on {len(held_out)} held-out images."
             write_card(draft, spec, summary, f"It opens with {model.library}.")
@@ -67,11 +67,6 @@ def _fitting_cell(context: Context, spec: FinetuneSpec) -> Cell[FinetuneResult]:
         )
 
     return Cell("fine-tune", "finetune", FinetuneResult, compute, reusable=False)
-
-
-def base_source(context: Context) -> Source | None:
-    """Return the spec's source. A model in memory has none, nor has the digits model, which is trained on the spot."""
-    return None if context.spec.model == DIGITS_MODEL else context.model_source()
 
 
 def fitted_source(context: Context, base: Source | None, spec: StudySpec | PruneSpec | ShrinkSpec) -> Source | None:

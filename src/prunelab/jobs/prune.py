@@ -8,7 +8,7 @@ from prunelab.evaluate.sets import Assessment
 from prunelab.files import Json, digest
 from prunelab.jobs import exporting
 from prunelab.jobs.cells import Cell
-from prunelab.jobs.compression import BudgetSearch, assess_final_model, discard_candidates, open_task
+from prunelab.jobs.compression import BudgetSearch, assess_final_model, open_task
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.recipe import PrunedModel, run_recipe
@@ -28,9 +28,7 @@ from prunelab.verdicts.limits import on_classes
 
 
 def run(context: Context, spec: PruneSpec) -> PruneCell:
-    result = exporting.exported(context, spec, "prune", PruneCell, partial(_pruning_cell, context, spec))
-    discard_candidates(context)
-    return result
+    return exporting.exported(context, spec, PruneCell, partial(_pruning_cell, context, spec))
 
 
 def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
@@ -46,9 +44,8 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
 
     method = recipe.method
     search = choice = shared = searched_checkpoints = None
-    if recipe.searches:
-        step = recipe.steps[0]
-        assert isinstance(step, ChannelsSpec)
+    step = next(iter(recipe.steps), None)
+    if isinstance(step, ChannelsSpec) and step.method == "auto":
         if step.max_drop is None:
             chosen, choice = _choose_method(context, task, step)
         else:
@@ -75,9 +72,7 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
             result = with_verdict(result, search.spec.max_drop, search.held_out, score)
         elif score and (collapse := on_classes(score.collapsed).reason):
             result = result.model_copy(update={"warnings": [*result.warnings, collapse]})
-        if not spec.out:
-            return result
-        return exporting.write_pruned(context, spec, task, recipe, build().model, result, assessment.summary)
+        return exporting.write_pruned(context, spec, task, recipe, build(), result, assessment.summary)
 
     return Cell(method, "prune", PruneCell, compute, reusable=False)
 

@@ -8,7 +8,7 @@ from prunelab.formats import FORMATS
 from prunelab.hardware.timing import ROUNDS
 from prunelab.jobs import exporting
 from prunelab.jobs.cells import Cell
-from prunelab.jobs.compression import BudgetSearch, assess_final_model, discard_candidates, open_task
+from prunelab.jobs.compression import BudgetSearch, assess_final_model, open_task
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import require_disk
 from prunelab.recipe import PrunedModel, check_recipe
@@ -31,9 +31,7 @@ IN_RESULT = 8  # of the classes and examples that suffered
 
 
 def run(context: Context, spec: ShrinkSpec) -> ShrinkResult:
-    result = exporting.exported(context, spec, "shrink", ShrinkResult, partial(_final_cell, context, spec))
-    discard_candidates(context)
-    return result
+    return exporting.exported(context, spec, ShrinkResult, partial(_final_cell, context, spec))
 
 
 def _final_cell(context: Context, spec: ShrinkSpec) -> Cell[ShrinkResult]:
@@ -130,8 +128,7 @@ def _time_and_write(
         if not draft:
             return costs, speeds, None
     recipe = search.builder.recipe(chosen.steps)
-    record = {"structure": "+".join(recipe.structures), "sparsity": pruned.sparsity, "method": "shrink"}
-    export = exporting.write(search.context, spec, search.task, recipe, pruned.model, draft, record, rounds)
+    export = exporting.write(search.context, spec, search.task, recipe, pruned, draft, "shrink", rounds)
     if not export.stock:
         export = export.model_copy(update={"loading": OWN_SHAPES.format(pruned.model.library)})
     if timing and not speeds:

@@ -8,7 +8,7 @@ from prunelab.features import kappa_of, reference_indicators
 from prunelab.files import digest
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
-from prunelab.jobs.finetune import base_source, fitted_source
+from prunelab.jobs.finetune import fitted_source
 from prunelab.labels import removed
 from prunelab.results.study import (
     FeatureCell,
@@ -74,7 +74,7 @@ def run(context: Context, spec: StudySpec) -> StudyResult:
 
 
 def _task_for(context: Context, spec: StudySpec) -> StudyTask:
-    source, given = base_source(context), context.cache.given
+    source, given = context.model_source(), context.cache.given
     reads_text = task_class(spec, source, given.task if given else None).rules.calibrates_on_text
     spec.check_model(reads_text=reads_text)
     if reads_text:
