@@ -29,8 +29,8 @@ from prunelab.specs.shrinking import ShrinkSettings
 from prunelab.specs.step_bases import StepSpec
 from prunelab.stats import Interval, projected_reach
 from prunelab.steps.candidates import Candidates, Effort
-from prunelab.steps.tokens import patch_shares
 from prunelab.structure.cuts import Group
+from prunelab.structure.tokens import patch_shares
 from prunelab.tasks.base import Task
 
 CANDIDATE_ROUNDS = 2  # A candidate is timed in this many rounds.
@@ -76,7 +76,7 @@ class CostMeter:
         removed = {name for step in pruned.steps for name in step.removed or ()}
         left: dict[str, BlockShares | None] = dict.fromkeys(original.blocks)
         kept = [(name, block) for name, block in original.blocks.items() if name not in removed]
-        tokens = patch_shares(model)
+        tokens = patch_shares(model.image_blocks, model.traced_pass)
         for (old_name, old), (name, block) in zip(kept, model.blocks.items(), strict=False):
             channels = _share(_weights_in(block, model.resizable), _weights_in(old, original.resizable))
             attention = _share(_weights_in(block, model.heads), _weights_in(old, original.heads))

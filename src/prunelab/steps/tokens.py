@@ -19,7 +19,6 @@ from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import BlocksSpec, TokensSpec
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.candidates import SHARES, CandidateRequest, Candidates, Effort, StepCandidate
-from prunelab.structure import tokens
 from prunelab.structure.layers import forward_hooks, suppress_failure
 from prunelab.structure.tokens import set_merging
 
@@ -140,10 +139,6 @@ def token_counts(model: Model) -> tuple[int, int]:
     if not attends or not grids or len(shape) != 3 or not 2 <= grids[-1] <= shape[1]:
         raise _refusal(model)
     return grids[-1], shape[1] - grids[-1]
-
-
-def patch_shares(model: Model) -> dict[nn.Module, float]:
-    return tokens.patch_shares(model.image_blocks, model.traced_pass)
 
 
 def token_candidates(request: CandidateRequest) -> Candidates:
