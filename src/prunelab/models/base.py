@@ -24,14 +24,15 @@ from prunelab.quantisation.weights import QuantisedWeight
 from prunelab.structure.channels import ChannelGroup, find_channel_groups
 from prunelab.structure.cuts import Group
 from prunelab.structure.experts import MoELayer, find_moe_layers
-from prunelab.structure.head_sizes import FULL_SIZE
+from prunelab.structure.head_sizes import FULL_SIZE, Projections, find_narrowable
 from prunelab.structure.head_tracing import find_head_groups
 from prunelab.structure.heads import PRUNED_HEADS, HeadGroup
 from prunelab.structure.layers import calls_during
 from prunelab.structure.tokens import merging_disabled
 
 Output = Literal["tokens", "classes", "vector"]  # logits at each position, logits, or an embedding or score
-CACHED_STRUCTURE = ("blocks", "groups", "_attentions", "moe_layers")  # properties that removing a block makes stale
+# Removing a block makes these properties stale.
+CACHED_STRUCTURE = ("blocks", "groups", "_attentions", "_narrowable", "moe_layers")
 
 
 @dataclass(eq=False)
@@ -146,6 +147,16 @@ class Model(ABC):
     def narrow_heads(self) -> list[HeadGroup]:
         """The attentions whose heads are smaller than the config makes them."""
         return self._heads_marked(FULL_SIZE)
+
+    @cached_property
+    def _narrowable(self) -> list[Projections]:
+        with merging_disabled(lambda: self.image_blocks):
+            return find_narrowable(self.heads, self.traced_pass)
+
+    @property
+    def narrowable(self) -> list[Projections]:
+        """The attentions whose heads can be made smaller. One that has lost heads since they were found cannot."""
+        return [attention for attention in self._narrowable if not hasattr(attention.group.consumer, PRUNED_HEADS)]
 
     def _heads_marked(self, attribute: str) -> list[HeadGroup]:
         if not any(hasattr(module, attribute) for module in self.module.modules()):  # finding heads is slow

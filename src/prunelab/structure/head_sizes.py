@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from prunelab.hardware.devices import upload
 from prunelab.structure.cuts import ABSENT, Changes, installed
 from prunelab.structure.head_tracing import TracedPass, outputs_agree
 from prunelab.structure.heads import ALL_HEADS_SIZE, PRUNED_HEADS, HeadGroup
-from prunelab.structure.layers import forward_hooks, is_layer, is_transposed, suppress_failure, weight_of
+from prunelab.structure.layers import any_index, forward_hooks, is_layer, is_transposed, suppress_failure, weight_of
 
 FULL_SIZE = "full_head_size"  # the attribute of an output projection that holds the config's size, while it has less
 ONE_HEADS_SIZE = re.compile("head.*(dim|size)|(dim|size).*head")
@@ -156,6 +156,16 @@ def narrower_equals_mask(projections: Projections, run: TracedPass) -> bool:
             run()
             return len(outputs) == 2 and outputs_agree(outputs[:1], outputs[1:], weight_of(consumer).dtype)
     return False
+
+
+def find_narrowable(groups: Sequence[HeadGroup], run: TracedPass) -> list[Projections]:
+    """Return the attentions whose heads can be made smaller. One of each name is tried."""
+    works: dict[str, bool] = {}
+    attentions = [projections for group in groups if (projections := projections_of(group, run))]
+    for projections in attentions:
+        if (kind := any_index(projections.group.name)) not in works:
+            works[kind] = narrower_equals_mask(projections, run)
+    return [projections for projections in attentions if works[any_index(projections.group.name)]]
 
 
 def require_projections(group: HeadGroup, run: TracedPass) -> Projections:

@@ -14,7 +14,7 @@ from prunelab.specs.steps import BlocksSpec, ChannelsSpec, ExpertsSpec, HeadsSpe
 from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phase, StepCandidate
 from prunelab.steps.structured.base import channel_groups, head_counts, head_groups, loads_as_stock
 from prunelab.steps.structured.blocks import removable_blocks
-from prunelab.steps.structured.head_channels import allowed_head_sizes, narrowable
+from prunelab.steps.structured.head_channels import allowed_head_sizes
 from prunelab.steps.structured.refit import AnyGroup
 from prunelab.steps.structured.statistics import LayerStatistics, rows_read
 from prunelab.structure.channels import ChannelGroup
@@ -60,7 +60,7 @@ def channel_candidates(request: CandidateRequest) -> Candidates:
 def head_candidates(request: CandidateRequest) -> Candidates:
     groups, multiple = head_groups(request.model), request.rules.width_multiple
     # Narrower heads lose less than fewer ones, where the model allows them.
-    if request.rules.narrow_heads and len(attentions := narrowable(request.model)) >= len(groups):
+    if request.rules.narrow_heads and len(attentions := request.model.narrowable) >= len(groups):
         sizes = {attention.group: allowed_head_sizes(attention) for attention in attentions}
         narrower = _by_layer(request, partial(HeadsSpec, unit="channels"), sizes, losses_key="size_losses")
         if narrower.items:

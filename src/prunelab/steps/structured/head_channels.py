@@ -16,8 +16,8 @@ from prunelab.solvers.least_squares import Regression
 from prunelab.solvers.low_rank import score_bases, value_bases, value_gains
 from prunelab.structure.channels import ChannelGroup
 from prunelab.structure.cuts import Group, install
-from prunelab.structure.head_sizes import KEYS, QUERIES, Projections, narrower_equals_mask, projections_of
-from prunelab.structure.layers import any_index, forward_hooks, weight_of
+from prunelab.structure.head_sizes import KEYS, QUERIES, Projections
+from prunelab.structure.layers import forward_hooks, weight_of
 
 Directions = dict[str, Tensor]
 MULTIPLE = 8  # of a head's size, which the GPU's attention kernels want; less for heads smaller than 32
@@ -31,16 +31,6 @@ def allowed_head_sizes(projections: Projections) -> list[int]:
     """Return the sizes that an attention's heads may have, the largest first."""
     multiple = MULTIPLE if projections.size >= 4 * MULTIPLE else max(2, projections.size // 4)
     return [projections.size, *range(multiple, projections.size, multiple)[::-1]]
-
-
-def narrowable(model: Model) -> list[Projections]:
-    """Return the attentions whose heads can be made smaller. One of each name is tried."""
-    works: dict[str, bool] = {}
-    attentions = [projections for group in model.heads if (projections := projections_of(group, model.traced_pass))]
-    for projections in attentions:
-        if (kind := any_index(projections.group.name)) not in works:
-            works[kind] = narrower_equals_mask(projections, model.traced_pass)
-    return [projections for projections in attentions if works[any_index(projections.group.name)]]
 
 
 def as_channels(group: Group) -> ChannelGroup:

@@ -18,7 +18,7 @@ from prunelab.solvers.subset import SubsetRegression
 from prunelab.specs.steps import HeadsSpec
 from prunelab.steps.base import Scope, Step, StepInputs
 from prunelab.steps.structured.base import StructuredStep, head_counts, head_groups
-from prunelab.steps.structured.head_channels import allowed_head_sizes, direction_gains, narrowable, tied_heads_notes
+from prunelab.steps.structured.head_channels import allowed_head_sizes, direction_gains, tied_heads_notes
 from prunelab.steps.structured.pruner import CutPlan, Pruner
 from prunelab.steps.structured.scorers import random_scores
 from prunelab.steps.structured.selection import HeadShape, backward_elimination, nested_shapes, shape_of, subset_of
@@ -154,7 +154,7 @@ class HeadsStep(StructuredStep[HeadsSpec]):
 class HeadChannelsStep(StructuredStep[HeadsSpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         model.require_own_weights("channels")
-        if not (attentions := narrowable(model)):
+        if not (attentions := model.narrowable):
             raise InputError(
                 f"The heads of {type(model.module).__name__} cannot lose channels: that takes plain attention with all "
                 "its heads, and with no rotary positions, shared keys or norm of its queries. Drop --unit channels."
@@ -169,20 +169,20 @@ class HeadChannelsStep(StructuredStep[HeadsSpec]):
         return Scope(tensors, notes, self.is_stock(model))
 
     def is_stock(self, model: Model) -> bool:
-        sizes = self.spec.keep or list(map(self._uniform_size, narrowable(model)))
+        sizes = self.spec.keep or list(map(self._uniform_size, model.narrowable))
         if self.spec.widths == "uneven" or len(sizes) != len(model.heads):
             return False
         return len(set(sizes)) == 1 and expresses_head_size(model, sizes[0])
 
     def listed_plan(self, model: Model) -> CutPlan:
-        attentions = narrowable(model)
+        attentions = model.narrowable
         return CutPlan(head_sizes=dict(zip(attentions, self._listed_sizes(attentions), strict=True)))
 
     def _listed_sizes(self, attentions: list[Projections]) -> list[int]:
         return self.listed_counts([range(1, attention.size + 1) for attention in attentions], "channels in each head")
 
     def allocate(self, pruner: Pruner) -> CutPlan:
-        attentions = narrowable(pruner.model)
+        attentions = pruner.model.narrowable
         sizes = self.inputs.checkpoints.remembered("sizes", list[int], lambda: self._sizes(pruner, attentions))
         return CutPlan(head_sizes=dict(zip(attentions, sizes, strict=True)))
 

@@ -20,7 +20,7 @@ from prunelab.models.base import Model
 from prunelab.models.inputs import tensors_of
 from prunelab.solvers.least_squares import Regression
 from prunelab.steps.base import StepInputs
-from prunelab.steps.structured.head_channels import direction_gains, directions_of, narrow, narrowable, score_moments
+from prunelab.steps.structured.head_channels import direction_gains, directions_of, narrow, score_moments
 from prunelab.steps.structured.pruner import CutPlan
 from prunelab.steps.structured.refit import BlockRefit, block_regressions, groups_in, least_squares
 from prunelab.steps.structured.selection import backward_elimination, nested_shapes, removal_costs, shape_of, subset_of
@@ -86,7 +86,7 @@ class LayerStatistics:
         self.files.save_tensors("blocks", {"losses": torch.tensor(list(losses.values()))})
 
     def _rank_units(self, data: CalibrationPass, groups: Sequence[Group], sensitivity: Sensitivity) -> None:
-        weights, attentions = self._token_weights(data, groups), narrowable(data.model)
+        weights, attentions = self._token_weights(data, groups), data.model.narrowable
         for block in each_block(data, "Ranking the units"):
             inside = groups_in(block.module, groups)
             with ExitStack() as hooks:
