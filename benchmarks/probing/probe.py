@@ -20,7 +20,7 @@ from prunelab.data.questions.probe import load_sources
 from prunelab.evaluate.backend import Decoding
 from prunelab.evaluate.prompts import Prompter, stop_tokens
 from prunelab.evaluate.questions.items import make_items
-from prunelab.hardware.devices import pick_device, release_memory
+from prunelab.hardware.devices import pick_device
 from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.kinds.language import load_language_model
 from prunelab.models.source import locate
@@ -112,7 +112,6 @@ def growth():
         many, start, before = make_items(questions, count, 0), time.perf_counter(), reader.tokens_read
         for first in range(0, count, args.limit):
             open_and_choice(many[first : first + args.limit])
-            release_memory()
         peak, tokens = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, reader.tokens_read - before
         print(f"{count} questions: {time.perf_counter() - start:.1f} s, {tokens} tokens, peak {peak:.0f} MiB")
 
