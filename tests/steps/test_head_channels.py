@@ -14,7 +14,7 @@ from prunelab.solvers.low_rank import score_bases, value_bases, value_gains
 from prunelab.specs.steps import HeadsSpec
 from prunelab.steps.base import StepInputs
 from prunelab.steps.structured.heads import HeadChannelsStep
-from prunelab.structure.cuts import install
+from prunelab.structure.cuts import Cut, apply_cuts, install
 from prunelab.structure.head_sizes import projections_of
 from tests import tiny
 
@@ -79,6 +79,13 @@ def test_heads_of_low_rank_are_found_and_lose_nothing():
     result = applied(model, tiny.pixels(model, 64), sparsity=0.25)
     assert ([group.layout.size for group in model.heads], result.sparsity) == ([8, 2, 8], 0.25)
     assert (model.logits(fresh) - dense).norm() < 0.01 * dense.norm()
+
+
+def test_an_attention_that_has_lost_a_head_can_no_longer_be_narrowed():
+    model = tiny.image_model()
+    assert [attention.group for attention in model.narrowable] == model.heads
+    apply_cuts(model.heads[:1], [Cut(torch.arange(1))])
+    assert [attention.group for attention in model.narrowable] == model.heads[1:]
 
 
 def test_a_small_even_share_still_removes_something():

@@ -45,6 +45,21 @@ def test_a_quick_cut_is_the_weighted_least_squares_fit_of_its_layer(tmp_path):
 
 
 @torch.no_grad()
+def test_quick_cuts_reuse_the_directions_of_a_head_size(tmp_path, monkeypatch):
+    pixels = tiny.pixels(tiny.image_model(), 32)
+
+    def outputs(keep, folder):
+        model = tiny.image_model()
+        planned(model, pixels, tmp_path / folder, {"step": "heads", "unit": "channels", "keep": keep, "quick": True})
+        return model.logits(pixels)
+
+    expected = outputs([4, 6, 4], "fresh")
+    assert not torch.equal(outputs([4, 4, 4], "shared"), outputs([6, 6, 6], "shared"))
+    monkeypatch.setattr("prunelab.steps.structured.statistics.directions_of", None)
+    assert torch.equal(outputs([4, 6, 4], "shared"), expected)
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("family", ["timm-vit", "resnet"])
 def test_one_pass_beats_quick_cuts_and_comes_back_from_its_checkpoints(family, tmp_path, monkeypatch):
     dense = tiny.image_model(family)

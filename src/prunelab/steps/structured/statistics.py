@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from prunelab.models.base import Model
 from prunelab.models.inputs import tensors_of
 from prunelab.solvers.least_squares import Regression
 from prunelab.steps.base import StepInputs
-from prunelab.steps.structured.head_channels import direction_gains, directions_of, narrow, score_moments
+from prunelab.steps.structured.head_channels import Directions, direction_gains, directions_of, narrow, score_moments
 from prunelab.steps.structured.pruner import CutPlan
 from prunelab.steps.structured.refit import BlockRefit, block_regressions, groups_in, least_squares
 from prunelab.steps.structured.selection import backward_elimination, nested_shapes, removal_costs, shape_of, subset_of
@@ -119,6 +120,11 @@ class LayerStatistics:
             gram, cross, x_mean, y_mean = (upload(saved[name], device).double() for name in MOMENTS)
             return Regression(gram, cross, x_mean, y_mean, group.weight)
 
+        def best_directions(group: Group, size: int) -> Directions:
+            saved = self.load(group.name)
+            scores = [upload(saved[name], device) for name in ("queries", "keys")]
+            return directions_of(regression(group, saved), saved["metric"], scores, size)
+
         def cut_group(group: Group, _: Stream | None = None) -> None:
             # A refit must see a squeeze-excitation whole, so it leaves that cut to `select`.
             if plan.kept_count(group) < group.width and (quick or not group.has_gate):
@@ -127,9 +133,10 @@ class LayerStatistics:
                 # Before a refit the weights stay the original ones, since the saved moments hold its validation rows.
                 apply_cuts([group], [least_squares(regression(group, saved), kept) if quick else Cut(kept)])
             elif attention := plan.to_narrow.get(group.consumer):
-                saved, size = self.load(group.name), plan.head_sizes[attention]
-                scores = [upload(saved[name], device) for name in ("queries", "keys")]
-                narrow(attention, size, directions_of(regression(group, saved), saved["metric"], scores, size))
+                size = plan.head_sizes[attention]
+                # They are saved, since many of a search's candidates give this layer the same size.
+                name = f"{group.name}.directions-{size}"
+                narrow(attention, size, self.files.remembered_tensors(name, partial(best_directions, group, size)))
 
         def select(group: Group, _: Regression) -> Tensor:
             return best_units(group, self.load(group.name)) if group.has_gate else torch.arange(group.width)
