@@ -47,6 +47,21 @@ def calibration_of(model, count=128):
     return CalibrationPass(model, list(model.blocks.values()), tiny.pixels(model, count).split(32), model.device)
 
 
+@pytest.mark.parametrize("family", ["timm-vit", "resnet"])
+def test_blocks_are_computed_again_only_to_save_memory_and_give_the_same_sensitivity(family, monkeypatch):
+    model, calls = tiny.image_model(family), []
+    layers = {group.consumer: group.consumer for group in model.groups}
+    model.groups[-1].modules[0].register_forward_hook(lambda _, args, output: calls.append(len(output)))
+    kept = measure_sensitivity(calibration_of(model, 32), layers)
+    assert calls.count(32) == 1
+    monkeypatch.setattr("prunelab.calibration.sensitivity.MAX_KEPT_BYTES", 1000)
+    recomputed = measure_sensitivity(calibration_of(model, 32), layers)
+    assert calls.count(32) == 3
+    for layer in layers:
+        assert torch.equal(kept.metric(layer), recomputed.metric(layer))
+        assert torch.equal(*kept.token_weights[layer], *recomputed.token_weights[layer])
+
+
 def test_least_squares_equals_lstsq():
     model, seen = tiny.image_model(), []
     calibration, kept = calibration_of(model), torch.arange(0, 64, 3)

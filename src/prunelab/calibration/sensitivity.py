@@ -9,12 +9,13 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from prunelab.calibration.activations import stream_rows
 from prunelab.calibration.gradients import row_parts
 from prunelab.calibration.moments import RowWeights
 from prunelab.calibration.replay import CalibrationPass, StopForward, Stream
-from prunelab.hardware.devices import storage_for, upload
+from prunelab.hardware.devices import free_bytes, storage_for, upload
 from prunelab.hardware.kernels import matmul
 from prunelab.models.inputs import Input
 from prunelab.models.placement import OffloadedTensor, whole_model_on
@@ -24,6 +25,7 @@ UNIFORM_SHARE = 0.1  # of the weight, spread over all tokens and directions alik
 RANKING_ROWS = 16_000
 SAMPLE_ROWS = 8  # tokens for each channel of a language model's stream
 SAMPLE_IMAGES = 512  # of a calibration with more than twice as many
+MAX_KEPT_BYTES = 1 << 30  # of activations, for one backward pass
 OTHER, FIRST, LAST, ANSWER = TOKEN_KINDS = range(4)
 Layers = Mapping[nn.Module, nn.Module]  # for each module, the layer that says how its output is laid out as rows
 HESSIAN_TOKENS = 4096  # rounded up to whole batches
@@ -116,14 +118,14 @@ def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
 
     def watch_gradient(module: nn.Module, args: Any, output: Any) -> Any:
         first = (output if isinstance(output, Tensor) else output[0]) + anchor
-        if module not in shapes:  # A block is computed again in the backward pass.
+        if module not in shapes:  # A block may be computed again in the backward pass.
             shapes[module] = first.shape
             if first.requires_grad:  # Some models run their first rounds without gradients.
                 first.register_hook(partial(add, module))
         return first.clone() if isinstance(output, Tensor) else (first.clone(), *output[1:])
 
     with (
-        whole_model_on(data.model, data.device, recompute=True),
+        whole_model_on(data.model, data.device, recompute=not _can_keep_activations(data)),
         torch.enable_grad(),
         forward_hooks(layers, watch_gradient),
     ):
@@ -146,6 +148,23 @@ def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
         mean = torch.cat(parts).mean().clamp(min=1e-30)
         weights[module] = [UNIFORM_SHARE + (1 - UNIFORM_SHARE) * part / mean for part in parts]
     return Sensitivity(weights, products)
+
+
+def _can_keep_activations(data: CalibrationPass) -> bool:
+    """Return whether a batch of images is so small that its blocks need not be computed again in the backward pass."""
+    batch, model = data.batches[0], data.model
+    if not _is_images(batch):
+        return False
+    sizes: dict[int, int] = {}  # of what autograd keeps for one image, by address
+
+    def keep(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad:  # The weights do not.
+            sizes[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    with torch.enable_grad(), saved_tensors_hooks(keep, lambda tensor: tensor):
+        model.logits(batch[:1].detach().requires_grad_().clone())  # The model may write into its input.
+    return len(batch) * sum(sizes.values()) < min(MAX_KEPT_BYTES, free_bytes(data.device) // 4)
 
 
 def _random_direction(outputs: Tensor, generator: torch.Generator, *, is_vector: bool) -> Tensor:
