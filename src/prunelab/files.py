@@ -1,12 +1,15 @@
 """Users' paths and text files, atomic writes, and fingerprints."""
 
+import gzip
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -161,19 +164,32 @@ def not_text(path: Path, encoding: str) -> InputError:
     )
 
 
+def refuse_if_large(path: Path, size: int, limit_mib: int) -> None:
+    if size > limit_mib << 20:
+        raise InputError(f"{path}, once unpacked, is larger than the limit of {limit_mib} MiB. Give a smaller file.")
+
+
 def read_text(path: Path, limit_mib: int, encoding: str = "utf-8") -> str:
-    """Read a user's text file, without its byte-order mark and with plain line ends."""
+    """Read a user's text file, which may be gzipped, without its byte-order mark and with plain line ends."""
     encoding = encoding_of(path, encoding)
     try:
         if path.stat().st_size > limit_mib << 20:
             raise InputError(f"{path} is larger than the limit of {limit_mib} MiB. Give a smaller file.")
-        text = path.read_text(encoding=encoding).removeprefix("\ufeff")
+        if path.suffix.casefold() == ".gz":
+            with gzip.open(path) as file:
+                data = file.read((limit_mib << 20) + 1)
+            refuse_if_large(path, len(data), limit_mib)
+        else:
+            data = path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
     except UnicodeError as error:
         raise not_text(path, encoding) from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file ({error}). Copy or pack it again.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is not {encoding} text. Save it as UTF-8.")
+    if "\0" in text:  # UTF-16 without a byte-order mark can pass for UTF-8.
+        raise not_text(path, encoding)
     return text
 
 

@@ -1,20 +1,17 @@
 """Read any table as records, whether it is separated text, a workbook, JSON or parquet."""
 
 import codecs
-import gzip
-import io
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from prunelab.data.notes import BrokenRowError, Notes, shown
 from prunelab.data.tables import records, separated
-from prunelab.data.tables.records import Record, Tiers, columns_of, ending_of, parse_json, plain, refuse_if_large
+from prunelab.data.tables.records import Record, Tiers, columns_of, ending_of, parse_json, plain
 from prunelab.errors import InputError
-from prunelab.files import encoding_of, not_text, read_text
+from prunelab.files import encoding_of, read_text, refuse_if_large
 
 MAX_TABLE_MIB = 512  # GLUE's largest file, the training split of MNLI, takes about 400
 PARQUET_BATCH = 256
@@ -47,7 +44,7 @@ def file_records(
     if ending in WORKBOOK_ENDINGS:
         tables = separated.sheet_tables(path, notes)
     else:
-        text = read_unpacked(path, limit_mib, encoding)
+        text = read_text(path, limit_mib, encoding)
         if not from_json and ending != ".json":  # In .json, a record may take many lines.
             records.refuse_if_many(path, text.count("\n") - 1)
         if ending in JSON_ENDINGS or JSON_START.match(text):
@@ -62,7 +59,7 @@ def file_records(
 
 def line_records(path: Path, encoding: str, column: str) -> list[Record]:
     """Return each line that is not blank as a record of one column."""
-    text = read_unpacked(path, records.MAX_FILE_MIB, encoding)
+    text = read_text(path, records.MAX_FILE_MIB, encoding)
     records.refuse_if_many(path, text.count("\n") - 1)
     return [Record(location, [(column, line)]) for location, line in _lines(text)]
 
@@ -103,27 +100,6 @@ def refuse_bare_encoding(files: Iterable[Path], encoding: str, root: Path) -> No
 def refuse_other_workbooks(path: Path) -> None:
     if (ending := ending_of(path)) in (".xls", ".ods", ".numbers"):
         raise InputError(f"{path}: {ending} files are not read. Save it as .xlsx or as CSV.")
-
-
-def read_unpacked(path: Path, limit_mib: int, encoding: str) -> str:
-    """Return the text of a file, which may be gzipped."""
-    if path.suffix.casefold() != ".gz":
-        return read_text(path, limit_mib, encoding)
-    encoding = encoding_of(path, encoding)
-    try:
-        with gzip.open(path) as file:
-            data = file.read((limit_mib << 20) + 1)
-        refuse_if_large(path, len(data), limit_mib)
-        text = io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
-    except UnicodeError as error:
-        raise not_text(path, encoding) from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file ({error}). Copy or pack it again.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    if "\0" in text:  # UTF-16 without a byte-order mark can pass for UTF-8.
-        raise not_text(path, encoding)
-    return text
 
 
 def _lines(text: str) -> Iterator[tuple[str, str]]:

@@ -92,11 +92,6 @@ def ending_of(path: Path) -> str:
     return Path(path.name.casefold().removesuffix(".gz")).suffix
 
 
-def refuse_if_large(path: Path, size: int, limit_mib: int) -> None:
-    if size > limit_mib << 20:
-        raise InputError(f"{path}, once unpacked, is larger than the limit of {limit_mib} MiB. Give a smaller file.")
-
-
 def refuse_if_many(source: Path | str, rows: int) -> None:
     if rows > MAX_ROWS:
         raise InputError(f"{source} has more rows than the limit of {MAX_ROWS:,}. Give a file with a sample of them.")

@@ -15,8 +15,9 @@ from string import ascii_uppercase
 from typing import Any
 
 from prunelab.data.notes import BrokenRowError, Notes
-from prunelab.data.tables.records import MAX_FILE_MIB, Record, plain, refuse_if_large
+from prunelab.data.tables.records import MAX_FILE_MIB, Record, plain
 from prunelab.errors import InputError
+from prunelab.files import refuse_if_large
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"

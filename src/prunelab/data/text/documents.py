@@ -12,11 +12,11 @@ from prunelab.data.folders import files_under, note_skipped, readable_files
 from prunelab.data.notes import BrokenRowError, Notes, UnusableRowError
 from prunelab.data.overlap import HeldOutTexts
 from prunelab.data.splits import TEST_NAMES, TRAIN_NAMES, splits_named, usual_name
-from prunelab.data.tables import records as tables
-from prunelab.data.tables.reader import JSON_ENDINGS, TABLE_ENDINGS, WORKBOOK_ENDINGS, file_records, read_unpacked
+from prunelab.data.tables.reader import JSON_ENDINGS, TABLE_ENDINGS, WORKBOOK_ENDINGS, file_records
 from prunelab.data.tables.records import Record, ending_of, first_field, plain_keys, text_of, whole_characters
 from prunelab.data.tables.separated import header_naming
 from prunelab.errors import InputError, shortened
+from prunelab.files import read_text, refuse_if_large
 
 MAX_TEXT_MIB = 1024
 RECORDS = (".parquet", *JSON_ENDINGS)
@@ -46,7 +46,7 @@ def text_files(path: Path, held_out: bool, notes: Notes) -> list[Path]:
         others = [file for name, file in files.items() if usual_name(name) != split]
         note_skipped(others, f"they are not of the {split} split", path, notes)
         readable = [file for name, file in files.items() if usual_name(name) == split]
-    tables.refuse_if_large(path, sum(file.stat().st_size for file in readable), MAX_TEXT_MIB)
+    refuse_if_large(path, sum(file.stat().st_size for file in readable), MAX_TEXT_MIB)
     return readable
 
 
@@ -62,7 +62,7 @@ def file_text(path: Path, tokenizer: Any, encoding: str, notes: Notes, tested: H
     if records is None:
         if ending in TABLE_ENDINGS:
             notes.add("no column is called text, so it is read whole, with its header and its separators")
-        return read_unpacked(path, MAX_TEXT_MIB, encoding)
+        return read_text(path, MAX_TEXT_MIB, encoding)
     inner = Notes(str(path))
     texts = [document(record, tokenizer, inner, tested) for record in records]
     inner.refuse_if_too_few(len(texts) - inner.unusable_rows)

@@ -16,11 +16,11 @@ from prunelab.data.notes import NAMED_ROWS, BrokenRowError, Notes, listed, shown
 from prunelab.data.questions.sources import is_file
 from prunelab.data.splits import usual_name
 from prunelab.data.tables import records as tables
-from prunelab.data.tables.reader import RECORD_ENDINGS, file_records, line_records, read_unpacked, refuse_bare_encoding
+from prunelab.data.tables.reader import RECORD_ENDINGS, file_records, line_records, refuse_bare_encoding
 from prunelab.data.tables.records import Record, Tiers, ending_of, parse_json, plain, text_of, usual_roles
 from prunelab.data.tables.separated import header_naming
 from prunelab.errors import InputError
-from prunelab.files import encoding_of, not_text
+from prunelab.files import encoding_of, not_text, read_text, refuse_if_large
 from prunelab.specs.tasks import Gold
 
 ROLES = ("text", "second", "gold")
@@ -104,7 +104,7 @@ def _folder_splits(folder: Path) -> dict[str, list[Path]]:
             raise InputError(f"{folder} holds {held}. Give one file, or name the splits like train.csv and test.csv.")
     for split, files in splits.items():
         if len(files) > 1:
-            tables.refuse_if_large(folder / split, sum(file.stat().st_size for file in files), tables.MAX_FILE_MIB)
+            refuse_if_large(folder / split, sum(file.stat().st_size for file in files), tables.MAX_FILE_MIB)
     return splits
 
 
@@ -156,7 +156,7 @@ def _cola_records(path: Path, encoding: str) -> list[Record]:
     """Read CoLA, the one set of GLUE whose files have no header. Return nothing for any other file."""
     if ending_of(path) != ".tsv" or not path.is_file() or path.stat().st_size > COLA_BYTES:
         return []
-    lines = read_unpacked(path, tables.MAX_FILE_MIB, encoding).strip().split("\n")
+    lines = read_text(path, tables.MAX_FILE_MIB, encoding).strip().split("\n")
     rows = list(filter(None, map(COLA_ROW.fullmatch, lines)))
     if len(rows) < len(lines):
         return []
