@@ -109,7 +109,8 @@ def _check_tensors(model: Model, source: Source, tensors: set[str], stored: dict
         return []
     note = f"{name} does not load {len(unloaded)} stored weights, such as {unloaded[0]}."
     try:
-        list(stored_form(model, model.changed, stored))
+        for _ in stored_form(model, model.changed, stored):  # Each tensor may be a copy, so none is kept.
+            pass
     except NotStored:  # An adapter may bring a head that its base does not store. The model is then saved anew.
         return [f"{note} The export leaves them out."]
     return [f"{note} They are copied unpruned."]
