@@ -153,7 +153,8 @@ def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
 def _can_keep_activations(data: CalibrationPass) -> bool:
     """Return whether a batch of images is so small that its blocks need not be computed again in the backward pass."""
     batch, model = data.batches[0], data.model
-    if not _is_images(batch):
+    # The blocks of a model that lives on another device are always computed again.
+    if not _is_images(batch) or model.device.type != data.device.type:
         return False
     sizes: dict[int, int] = {}  # of what autograd keeps for one image, by address
 
