@@ -16,6 +16,7 @@ from torch import Tensor
 
 from prunelab.files import Json, staged, write_json
 from prunelab.progress import SILENT, Progress
+from prunelab.ranks import ALONE, Ranks
 
 T = TypeVar("T")
 
@@ -24,12 +25,13 @@ T = TypeVar("T")
 class Checkpoints:
     folder: Path | None = None  # Without one, nothing is saved.
     progress: Progress = SILENT
+    ranks: Ranks = ALONE  # The first alone writes, and tells the others what there is to read.
 
     def within(self, name: str) -> "Checkpoints":
         return replace(self, folder=self.folder and self.folder / name)
 
     def save(self, name: str, value: Any) -> None:
-        if self.folder:
+        if self.folder and self.ranks.is_first:
             write_json(self.folder / f"{name}.json", TypeAdapter(Any).dump_python(value))
 
     def load(self, name: str, kind: type[T]) -> T | None:
@@ -38,11 +40,14 @@ class Checkpoints:
     def remembered(self, name: str, kind: type[T], compute: Callable[[], T]) -> T:
         if (value := self.load(name, kind)) is None:
             value = compute()
+            if self.ranks.count > 1:  # They all go on with the first's, since another card may round otherwise.
+                adapter = TypeAdapter(kind)
+                value = adapter.validate_python(self.ranks.value_from(0, adapter.dump_python(value, mode="json")))
             self.save(name, value)
         return value
 
     def save_tensors(self, name: str, tensors: dict[str, Tensor], report: Json | None = None) -> None:
-        if self.folder:
+        if self.folder and self.ranks.is_first:
             # safetensors refuses tensors that share memory. Copying all would double a large optimiser's state.
             users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
             on_host = {
@@ -61,22 +66,29 @@ class Checkpoints:
     def remembered_tensors(self, name: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         if saved := self.load_tensors(name):
             return saved[0]
-        tensors = compute()
+        tensors = self.ranks.tensors_from(0, compute())
         self.save_tensors(name, tensors)
         return tensors
 
+    def own_file(self, name: str) -> Path | None:
+        """Return the file of tensors that this process has just saved or loaded, unless another rank wrote it."""
+        return self.folder / f"{name}.safetensors" if self.folder and self.ranks.is_first else None
+
     def discard(self, name: str) -> None:
-        if self.folder:
+        if self.folder and self.ranks.is_first:
             (self.folder / f"{name}.safetensors").unlink(missing_ok=True)
 
     def _read(self, name: str, read: Callable[[Path], T]) -> T | None:
-        if not self.folder or not (path := self.folder / name).exists():
+        if not self.folder:
             return None
-        try:
-            return read(path)
-        except (ValueError, SafetensorError):
-            self.progress.note(f"The checkpoint {name} was damaged, so that part is done again.")
-            return None
+        path, value = self.folder / name, None
+        if self.ranks.is_first and path.exists():
+            try:
+                value = read(path)
+            except (ValueError, SafetensorError):
+                self.progress.note(f"The checkpoint {name} was damaged, so that part is done again.")
+        is_sound = self.ranks.value_from(0, value is not None)
+        return read(path) if is_sound and not self.ranks.is_first else value
 
 
 NOT_KEPT = Checkpoints()

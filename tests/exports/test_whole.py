@@ -156,8 +156,12 @@ def test_the_check_compares_with_the_source(prune, monkeypatch):
     """A reload alone cannot miss a tensor that the model never loads."""
     tiny.language_model().save(Path("model"))
     save_file(tensors("model") | {"mtp.weight": torch.ones(2)}, "model/model.safetensors")
-    real = patching._unshared
-    monkeypatch.setattr(patching, "_unshared", lambda own: (each for each in real(own) if each[0] != "mtp.weight"))
+    real = patching.write_safetensors
+
+    def without_it(tensors, *others):
+        real({name: tensor for name, tensor in tensors.items() if name != "mtp.weight"}, *others)
+
+    monkeypatch.setattr(patching, "write_safetensors", without_it)
     with pytest.raises(prunelab.RunError, match=r"lacks the source's mtp\.weight"):
         prune()
     assert not Path("out").exists()

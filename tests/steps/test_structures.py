@@ -1,6 +1,5 @@
 """The steps that remove heads, blocks, experts and tokens: what they choose, and that their repair helps."""
 
-import weakref
 from itertools import combinations
 
 import pytest
@@ -14,7 +13,6 @@ from prunelab.calibration.replay import CalibrationPass
 from prunelab.checkpoints import Checkpoints
 from prunelab.models.depth import BlockRemover
 from prunelab.models.kinds.encoders import Embedder
-from prunelab.models.placement import OffloadedTensor
 from prunelab.models.source import locate
 from prunelab.models.tokenizer.mapping import TokenMapping
 from prunelab.progress import Progress
@@ -216,13 +214,3 @@ def test_images_beyond_the_sample_weigh_as_its_tokens_do_by_place(monkeypatch):
     sampled = torch.cat(sensitivity.measure_sensitivity(data, {layer: layer}).token_weights[layer]).view(18, -1)
     torch.testing.assert_close(sampled[8:16], sampled[:8].mean(0).expand(8, -1))
     assert torch.corrcoef(torch.stack([sampled[:8].flatten(), whole[:8].flatten()]))[0, 1] > 0.999
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.long])
-def test_a_parked_tensor_comes_back_and_is_not_held(dtype):
-    tensor = torch.arange(12).view(3, 4).T.to(dtype).clone()
-    parked, expected, alive = OffloadedTensor(tensor), tensor.clone(), weakref.ref(tensor)
-    del tensor
-    assert alive() is None
-    for _ in range(2):
-        torch.testing.assert_close(parked.load(), expected)

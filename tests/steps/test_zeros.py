@@ -6,6 +6,7 @@ import torch
 
 from prunelab import InputError, RunError
 from prunelab.calibration.replay import Stream, can_replay
+from prunelab.calibration.storage import Storage
 from prunelab.evaluate.perplexity import perplexity
 from prunelab.models import placement
 from prunelab.specs.steps import UnstructuredSpec
@@ -26,7 +27,7 @@ def prune(model, method, pattern=None, tokens=TOKENS, polish_steps=0, **inputs):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_replay_equals_the_full_forward_pass(family):
     model = tiny.language_model(family)
-    stream = Stream(model, list(model.blocks.values()), TOKENS.split(9), CPU, CPU)
+    stream = Stream(model, list(model.blocks.values()), TOKENS.split(9), CPU, Storage(CPU))
     for _ in model.blocks:
         stream.advance()
     torch.testing.assert_close(

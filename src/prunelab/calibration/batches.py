@@ -16,6 +16,7 @@ from prunelab.files import digest
 from prunelab.hardware.devices import upload
 from prunelab.models.inputs import Input, batches_by_shape, stack_examples, tensors_of
 from prunelab.models.tokenizer.mapping import TokenMapping
+from prunelab.ranks import Ranks
 
 ANSWER_WEIGHT = 4.0  # of a position that predicts an answer's token, against any other
 NO_TARGET = -100  # cross_entropy ignores it.
@@ -154,3 +155,11 @@ class Calibration:
         tokens = _padded([tokens[: spelling.limit] for tokens, _ in rows])
         lengths = torch.tensor(list(map(len, masks)))
         return replace(self, inputs=tokens, lengths=lengths, is_answer=_padded(masks))
+
+
+def calibration_of_first(calibration: Calibration | None, ranks: Ranks) -> Calibration:
+    """Return the first rank's calibration of a language model, on every rank."""
+    fields = vars(calibration) if calibration else {}
+    tensors = ranks.tensors_from(0, {name: value for name, value in fields.items() if isinstance(value, Tensor)})
+    sizes = ranks.value_from(0, {name: value for name, value in fields.items() if isinstance(value, int)})
+    return calibration or Calibration(**{name: tensor.cpu() for name, tensor in tensors.items()} | sizes)

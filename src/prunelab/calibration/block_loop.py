@@ -5,10 +5,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
-from itertools import takewhile
+from itertools import chain, takewhile
 from typing import Literal
 
 import torch
@@ -17,10 +17,12 @@ from torch import Tensor, nn
 from prunelab.calibration.replay import CalibrationPass, Stream, can_replay
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import RunError
+from prunelab.hardware.disk_tensors import is_on_disk, loaded
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
 from prunelab.models.placement import WeightStore, whole_model_on
 from prunelab.progress import Progress
+from prunelab.ranks import ALONE, Ranks
 
 
 @dataclass(frozen=True)
@@ -89,14 +91,16 @@ def outputs_by_block(
     with data.streams(1) as (stream,):
         for block in _visit_blocks(data, stage, stream):
             prepare(block)
-        yield from map(stream.model_output, range(len(stream)))
+        with data.weights.head():
+            yield from map(stream.model_output, range(len(stream)))
 
 
 def outputs_of(
     model: Model, batches: Sequence[Input], device: torch.device, progress: Progress, stage: str
 ) -> Iterator[Tensor]:
     """Yield the model's output for each batch. A model that is not on the device goes there by blocks, if it can."""
-    if model.device.type != device.type and can_replay(model):
+    is_whole = model.device.type == device.type and not any(map(is_on_disk, model.module.parameters()))
+    if not is_whole and can_replay(model):
         data = CalibrationPass(model, list(model.blocks.values()), batches, device, progress)
         yield from outputs_by_block(data, stage)
         return
@@ -129,8 +133,11 @@ class BlockEditor(ABC):
     def restore(self, tensors: dict[str, Tensor]) -> None:
         """Apply a saved edit, whose tensors are on the host. The original stream has been advanced."""
 
-    def finish(self) -> None:
-        """Give the block its final form, once it has been edited or restored and the activations have passed it."""
+    def finish(self, saved: Mapping[str, Tensor]) -> None:
+        """Give the block its final form, once it has been edited or restored and the activations have passed it.
+
+        For a streamed model, `saved` has the checkpoint's tensors, unread. Weights may refer to them.
+        """
         return
 
 
@@ -151,25 +158,28 @@ def edit_blocks(
     reads: Literal["edited", "original", "both"],
     recordings: int = 0,
     removed: Container[nn.Module] = (),
+    divides: bool = True,
 ) -> list[BlockReport]:
     """Edit the blocks in order and in place, or restore the edits that were saved.
 
     `checkpoint_name` is formatted with a block's index. `reads` says whose activations the editors calibrate on, and
     `recordings` how many more sets of activations they keep. Blocks in `removed` get no editor, and only the
-    original's activations pass through them.
+    original's activations pass through them. With `divides`, each rank takes a share of the batches, and the editors
+    must sum what they gather over `Stream.ranks`.
     """
-    with data.streams(2 if reads == "both" else 1, recordings) as streams:
+    with data.streams(2 if reads == "both" else 1, recordings, data.ranks if divides else ALONE) as streams:
         # Where the editors read the original alone, one batch is enough to measure the error.
         stream = data.stream(data.batches[:1]) if reads == "original" else streams[-1]
         original = None if reads == "edited" else streams[0]
         return [
-            _edit_or_restore(editor_for(block), checkpoints, checkpoint_name.format(block.index), data.progress)
+            _edit_or_restore(editor_for(block), checkpoints, checkpoint_name.format(block.index), data)
             for block in _visit_blocks(data, stage, stream, original, removed)
         ]
 
 
-def _edit_or_restore(editor: BlockEditor, checkpoints: Checkpoints, name: str, progress: Progress) -> BlockReport:
-    block = editor.block
+def _edit_or_restore(editor: BlockEditor, checkpoints: Checkpoints, name: str, data: CalibrationPass) -> BlockReport:
+    block, ranks = editor.block, data.ranks
+    _require_same_weights(block, ranks)
     if saved := checkpoints.load_tensors(name):
         tensors, report = saved[0], BlockReport(**saved[1])
         block.advance_original()
@@ -178,19 +188,33 @@ def _edit_or_restore(editor: BlockEditor, checkpoints: Checkpoints, name: str, p
     else:
         unedited_output = editor.edit()
         block.advance()
-        report = BlockReport(_relative_error(block, unedited_output), list(dict.fromkeys(editor.notes)))
+        notes = dict.fromkeys(chain(*ranks.all_values(editor.notes)))
+        report = BlockReport(_relative_error(block, unedited_output), list(notes))
         checkpoints.save_tensors(name, editor.tensors(), asdict(report))
         if report.error is not None:
-            progress.block(block.index, report.error)
-    editor.finish()
+            data.progress.block(block.index, report.error)
+    scratch, file = data.model.scratch, checkpoints.own_file(name)
+    editor.finish(scratch.tensors_in(file) if scratch and file else {})
     return report
+
+
+def _require_same_weights(block: CurrentBlock, ranks: Ranks) -> None:
+    """Statistics that were summed over different models would fit none of them."""
+    if ranks.count > 1:
+        weights = (loaded(weight.detach()).contiguous() for weight in block.module.parameters() if weight.dim())
+        total = sum(int(weight.view(torch.int16).sum()) for weight in weights if weight.numel())
+        if len(set(ranks.all_values(total))) > 1:
+            raise RunError(
+                f"The ranks hold different weights for block {block.index}, since their devices computed an earlier "
+                "step differently. Resume on one device, or on cards of one kind."
+            )
 
 
 def _relative_error(block: CurrentBlock, unedited_output: Tensor | None) -> float | None:
     expected = unedited_output if block.original is None else block.original.hidden[0]
     if expected is None:
         return None
-    expected, actual = expected.float(), block.stream.hidden[0].to(expected.device)
+    expected, actual = loaded(expected).float(), loaded(block.stream.hidden[0], expected.device)
     error = float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
     if not math.isfinite(error):
         raise RunError(f"The output of block {block.index} is not finite. Try --dtype bfloat16 or float32.")

@@ -5,21 +5,24 @@ and tests hold them to the measured peaks.
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 from torch import Tensor
 
 from prunelab.calibration.gradients import LOGIT_PARTS
+from prunelab.errors import InputError
 from prunelab.hardware.timing import LATENCY_TOKENS
 from prunelab.structure.layers import find_blocks, parameter_count
-from prunelab.structure.matrices import Coverage, Matrix
+from prunelab.structure.matrices import Coverage, Matrix, find_matrices
 
 REFIT_RECORDINGS = 3  # sets of the original's inputs that it keeps: of attention, of its output layer, and of the MLP
 QUANTISE_RECORDINGS = 8  # those, attention's output, and the MLP's channels, which are up to four times as many
 DISTIL_ROWS = 2  # for each step. It is not the batch size, which differs between devices and would change the result.
 HIDDEN_COPIES = 6  # of a batch's hidden states, while it passes through a block
 FACTOR_COPIES = 4.75  # of a Hessian, while it is factored
+HEADROOM = 1.3  # for fragmentation and kernels' workspaces, which the counts leave out
 POLISH_COPIES = 10.25  # of a matrix in float32, during conjugate gradients
 
 
@@ -90,6 +93,7 @@ def estimate_memory(
         "device, auto": refit,
         "device, quantise": refit + (QUANTISE_RECORDINGS - REFIT_RECORDINGS) * activations,
         "device, reconstruct": max(sensitivity, selection),
+        "device, selection": selection,
         "device, taylor": weights + backward,
         "device, distil": weights + DISTIL_ROWS * backward,
         "device, timing": weights + itemsize * LATENCY_TOKENS["gpu"] * (vocabulary + width),
@@ -97,3 +101,15 @@ def estimate_memory(
         "disk, checkpoints": itemsize * sum(weight.numel() for weight in matrices),
     }
     return {purpose: int(size) for purpose, size in sizes.items()}
+
+
+def working_bytes(module: Any, tokens: int) -> int | None:
+    """Return what any edit of one block takes beside the shell and the activations, for batches of so many tokens."""
+    with suppress(InputError):  # A model whose blocks have no plain matrices is not estimated.
+        itemsize = module.dtype.itemsize
+        sizes = estimate_memory(module, find_matrices(module), itemsize, 1, tokens, 1)
+        blocks = sum(map(parameter_count, find_blocks(module).values()))
+        shell = sizes["weights"] - itemsize * blocks
+        edits = (sizes[name] for name in ("device, SparseGPT", "device, auto", "device, selection"))
+        return int(HEADROOM * (max(edits) - shell))
+    return None

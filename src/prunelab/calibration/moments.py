@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +12,14 @@ from torch import Tensor, nn
 from prunelab.calibration.activations import input_rows, output_rows, watching
 from prunelab.calibration.block_loop import CurrentBlock
 from prunelab.calibration.replay import StopForward, Stream
+from prunelab.calibration.storage import Storage, storage_of
 from prunelab.calibration.targets import RefitTargets, residual_connection
 from prunelab.errors import RunError
 from prunelab.hardware.devices import converted, precise_device, upload
+from prunelab.hardware.disk_tensors import loaded
 from prunelab.hardware.kernels import matmul
 from prunelab.models.inputs import example_count
+from prunelab.ranks import Ranks
 from prunelab.solvers.least_squares import ValidationRows
 from prunelab.structure.matrices import Matrix
 
@@ -40,10 +44,17 @@ class Moments:
     layers: list[Matrix] = field(default_factory=list)
     sums: dict[str, Tensor] = field(default_factory=dict)
     examples: int = 0  # in all, if some are to be kept for validation
+    storage: Storage | None = None  # of XᵀX, if that waits elsewhere than on the inputs' device
+    examples_seen: int = 0
     _validation: list[tuple[Tensor, ...]] = field(default_factory=list)
     _pending: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    _examples_seen: int = 0
     _validation_stride: int = 0
+
+    @property
+    def cost(self) -> float:
+        """The work of solving for its layers, relative to other moments'."""
+        inputs = self.layers[0].weight.shape[1]
+        return inputs**2 * (inputs / 2 + sum(len(layer.weight) for layer in self.layers))
 
     def add(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None, examples: int = 1) -> None:
         root = None if weights is None else upload(weights, x.device).reshape(-1, 1).sqrt()
@@ -96,11 +107,24 @@ class Moments:
             stride_at_limit = min(self.examples * length // (MAX_ROWS_PER_INPUT * width), self.examples // 2)
             self._validation_stride = min(self.examples, max(VALIDATION_EVERY, stride_at_limit))
         stride = self._validation_stride
-        chosen = slice((stride // 2 - self._examples_seen) % stride, None, stride)
+        chosen = slice((stride // 2 - self.examples_seen) % stride, None, stride)
         self._validation.append(
             tuple(part.unflatten(0, (examples, length))[chosen].flatten(0, 1).clone() for part in parts)
         )
-        self._examples_seen += examples
+        self.examples_seen += examples
+
+    def sum_over(self, ranks: Ranks) -> None:
+        """Add the other ranks' sums and validation rows."""
+        if ranks.count == 1:
+            return
+        self._add_pending()
+        for name in sorted(self.sums):
+            ranks.summed(self.sums[name])
+        if self.examples:
+            own = dict(zip(ValidationRows._fields, map(torch.cat, zip(*self._validation, strict=True)), strict=False))
+            device = self.layers[0].weight.device
+            parts = (tuple(rows.to(device) for rows in part.values()) for part in ranks.all_tensors(own))
+            self._validation = list(filter(None, parts))
 
     def project_y(self, weight: Tensor) -> None:
         """Change the sums as if each y had gone through a layer with this weight."""
@@ -118,7 +142,8 @@ class Moments:
         if name not in self.sums and self.kind is MomentKind.REGRESSION:
             self.sums[name] = torch.zeros(shape, dtype=torch.float64, device=precise_device(like.device))
         elif name not in self.sums:
-            self.sums[name] = like.new_zeros(shape)
+            zeros = like.new_zeros(shape)
+            self.sums[name] = self.storage.keep(zeros) if self.storage and name == "gram" else zeros
         return self.sums[name]
 
     def _add(self, name: str, part: Tensor) -> None:
@@ -136,7 +161,7 @@ class Moments:
     def gram(self) -> Tensor:
         """Return the whole of XᵀX. It is the sum itself and no copy, for the caller to keep and change."""
         self._add_pending()
-        gram = self.sums["gram"]
+        gram = loaded(self.sums["gram"], self.layers[0].weight.device) if self.storage else self.sums["gram"]
         self._finite(gram.diagonal())
         return gram.triu_().add_(gram.triu(1).T)
 
@@ -163,11 +188,12 @@ def gather_moments(
     calls: list[Matrix] = []
     latest: tuple[Tensor, Moments] | None = None  # Layers that read the same input in a row share its moments.
     last_needed, examples = None, stream.example_count if kind is MomentKind.REGRESSION else 0
+    storage = _storage_for_experts(stream, layers) if kind is MomentKind.HESSIAN else None
 
     def on_call(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
         nonlocal latest
         if latest is None or x is not latest[0] or output is not None:
-            latest = (x, by_layer.get(layer) or Moments(kind, examples=examples))
+            latest = (x, by_layer.get(layer) or Moments(kind, examples=examples, storage=storage))
             y = None if output is None else _without_bias(layer.owner, output_rows(layer.owner, output))
             _add_batch(latest[1], stream, layer, input_rows(layer.owner, x), y, weights)
         if layer not in by_layer:
@@ -186,16 +212,43 @@ def gather_moments(
             # Which experts run depends on the batch, so only a block of plain layers can be cut short.
             if 0 < len(calls) == len(layers) and not any(layer.is_routed for layer in layers):
                 last_needed = calls[-1]
-            for batch in range(1, batches or len(stream)):
+            for batch in range(1, len(stream.ranks.share(batches)) if batches else len(stream)):
                 stream.run_block(batch)
-    return [moments for layer, moments in by_layer.items() if layer is moments.layers[0]], first_output
+    own = [moments for layer, moments in by_layer.items() if layer is moments.layers[0]]
+    return _summed(own, layers, Moments(kind, storage=storage), stream.ranks), first_output
+
+
+def _storage_for_experts(stream: Stream, layers: Sequence[Matrix]) -> Storage | None:
+    """Return where an MoE block's Hessians wait, if they are too many for the device."""
+    size = sum(4 * layer.weight.shape[1] ** 2 for layer in layers if layer.is_routed)
+    storage = storage_of(size, stream.device, is_streamed=stream.model.is_streamed) if size else None
+    return None if storage == Storage(stream.device) else storage
+
+
+def _summed(own: list[Moments], layers: Sequence[Matrix], empty: Moments, ranks: Ranks) -> list[Moments]:
+    """Sum the moments over the ranks. An expert that no token of this rank has reached gets zeros."""
+    if ranks.count == 1:
+        return own
+    numbers = {layer: number for number, layer in enumerate(layers)}
+    by_readers = {tuple(numbers[layer] for layer in moments.layers): moments for moments in own}
+    summed = []
+    for readers in dict.fromkeys(map(tuple, chain(*ranks.all_values(list(by_readers))))):
+        if (moments := by_readers.get(readers)) is None:
+            moments = replace(empty, layers=[layers[number] for number in readers], sums={})
+            weight = moments.layers[0].weight
+            moments.add(torch.zeros(1, weight.shape[1], device=weight.device))
+        moments.sum_over(ranks)
+        summed.append(moments)
+    return summed
 
 
 def _add_batch(
     moments: Moments, stream: Stream, layer: Matrix, x: Tensor, y: Tensor | None, weights: RowWeights | None
 ) -> None:
     examples = example_count(stream.batches[stream.batch])
-    moments.add(x, y, weights[layer.owner][stream.batch] if weights else None, 1 if len(x) % examples else examples)
+    if moments.examples and stream.ranks.count > 1:  # The same examples are then kept for validation as on one rank.
+        moments.examples_seen = sum(map(example_count, stream.all_batches[: stream.number]))
+    moments.add(x, y, weights[layer.owner][stream.number] if weights else None, 1 if len(x) % examples else examples)
 
 
 @torch.no_grad()
@@ -212,6 +265,7 @@ def gather_refit_moments(
         x = input_rows(layer.owner, seen.arguments[0])
         del seen
         _add_batch(moments, stream, layer, x, y, weights)
+    moments.sum_over(stream.ranks)
     return moments
 
 
@@ -235,7 +289,7 @@ def hessians_towards_original(
     recorded = {first: dict[int, Tensor]() for first, *_ in readers if first.owner not in connections}
 
     def record(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
-        recorded[layer].setdefault(original.batch, x.flatten(0, -2).to(original.storage, copy=True))
+        recorded[layer].setdefault(original.batch, original.storage.keep(x.flatten(0, -2)))
 
     with watching(list(recorded), record):
         targets = RefitTargets(block, connections)
@@ -253,13 +307,14 @@ def _towards_original_inputs(
 
     def add(layer: Matrix, hidden: Tensor, output: Tensor | None) -> None:
         x = input_rows(layer.owner, hidden)
-        _add_batch(moments, stream, layer, x, original_inputs.pop(stream.batch).to(x.device).float() - x, weights)
+        _add_batch(moments, stream, layer, x, loaded(original_inputs.pop(stream.batch), x.device).float() - x, weights)
         raise StopForward
 
     with watching(layers[:1], add):
         for batch in range(len(stream)):
             stream.run_block(batch)
     moments.project_y(torch.cat([layer.weight for layer in layers]).float())
+    moments.sum_over(stream.ranks)
     return moments
 
 

@@ -13,12 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prunelab.calibration.memory import working_bytes
+from prunelab.calibration.storage import Storage, storage_of
 from prunelab.errors import InputError
-from prunelab.hardware.devices import storage_for
+from prunelab.hardware.devices import has_own_memory
+from prunelab.hardware.disk_tensors import loaded
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, example_count, to_device
-from prunelab.models.placement import InMemoryWeights, WeightStore
+from prunelab.models.kinds.language import LanguageModel
+from prunelab.models.placement import WeightStore
 from prunelab.progress import SILENT, Progress
+from prunelab.ranks import ALONE, Ranks
 from prunelab.structure.layers import forward_hooks, is_layer, replaced_forwards, suppress_failure
 
 
@@ -34,11 +39,15 @@ class Stream:
     blocks: Sequence[nn.Module]
     batches: Sequence[Input]
     device: torch.device
-    storage: torch.device  # where the activations wait between passes
+    storage: Storage  # where the activations wait between passes
     reread: Container[int] = ()  # blocks whose outputs the model reads again, as a decoder does its encoder's
     progress: Progress = SILENT
+    ranks: Ranks = ALONE  # among which `all_batches` are dealt
+    all_batches: Sequence[Input] = ()  # by default its own
 
     def __post_init__(self) -> None:
+        self.all_batches = self.all_batches or self.batches
+        self.numbers = self.ranks.share(len(self.all_batches))  # of its own batches among them
         self.hidden: list[Tensor] = []  # each batch after the last finished block
         self.batch = 0  # the one that is passing through, for hooks
         self._layouts: list[tuple[torch.Size, int]] = []  # of each finished block's output: shape, and tuple length
@@ -60,7 +69,12 @@ class Stream:
 
     @property
     def example_count(self) -> int:
-        return sum(map(example_count, self.batches))
+        return sum(map(example_count, self.all_batches))
+
+    @property
+    def number(self) -> int:
+        """The number, among all ranks' batches, of the one that is passing through."""
+        return self.numbers[self.batch]
 
     def run_block(self, batch: int) -> Tensor | None:
         """Run a batch through the current block. Return its output, or None if a hook raised `StopForward` first."""
@@ -87,15 +101,15 @@ class Stream:
         """Pass every batch through the current block, and go on to the next."""
         self._keep_if_reread()
         for batch in range(len(self)):
-            output = self.output(batch).to(self.storage)
+            output = self.output(batch)
             if batch == len(self.hidden):
-                self.hidden.append(output.clone())
-            elif self.hidden[batch].shape == output.shape:
+                self.hidden.append(self.storage.keep(output))
+            elif self.hidden[batch].shape == output.shape and not self.storage.scratch:
                 self.hidden[batch].copy_(output)  # Copying in place keeps the heap from fragmenting.
             else:
-                self.hidden[batch] = output.clone()
+                self.hidden[batch] = self.storage.keep(output)
             if self.reread:  # T5's blocks hand on their position bias.
-                self._extras[batch] = _tensors_on(self._latest_extras or [], self.storage)
+                self._extras[batch] = _tensors_on(self._latest_extras or [], self.storage.device)
         tuple_length = 0 if self._latest_extras is None else 1 + len(self._latest_extras)
         self._layouts.append((self.hidden[0].shape[1:], tuple_length))
         self._latest_extras = None
@@ -107,7 +121,7 @@ class Stream:
 
     def _keep_if_reread(self) -> None:
         if self.position - 1 in self.reread:
-            self._reread_outputs[self.position - 1] = [hidden.clone() for hidden in self.hidden]
+            self._reread_outputs[self.position - 1] = list(map(self.storage.keep, self.hidden))
 
     @torch.no_grad()
     def model_output(self, batch: int) -> Tensor:
@@ -155,32 +169,43 @@ class CalibrationPass:
     device: torch.device
     progress: Progress = SILENT
     emphasis: Sequence[Tensor] = ()  # for each batch, how much the output at each position counts
+    ranks: Ranks = ALONE
 
     @property
     def weights(self) -> WeightStore:
-        return InMemoryWeights(self.model, self.device)
+        return WeightStore(self.model, self.device)
 
     def subset(self, indices: Sequence[int]) -> "CalibrationPass":
         """Return the pass of only these batches."""
         emphasis = [self.emphasis[index] for index in indices if self.emphasis]
         return replace(self, batches=[self.batches[index] for index in indices], emphasis=emphasis)
 
-    def stream(self, batches: Sequence[Input], storage: torch.device | None = None) -> Stream:
-        """Return a stream of these batches at the first block. It runs only while the model's shell is loaded."""
+    def stream(self, batches: Sequence[Input], storage: Storage | None = None, ranks: Ranks = ALONE) -> Stream:
+        """Return a stream of this rank's batches at the first block. It runs only while the model's shell is loaded."""
         reread = _reread_blocks(self.model, self.blocks) or ()
-        return Stream(self.model, self.blocks, batches, self.device, storage or self.device, reread, self.progress)
+        own, storage = [batches[number] for number in ranks.share(len(batches))], storage or Storage(self.device)
+        return Stream(self.model, self.blocks, own, self.device, storage, reread, self.progress, ranks, batches)
 
     @contextmanager
-    def streams(self, count: int, recordings: int = 0) -> Iterator[list[Stream]]:
-        """Load the model's shell, and yield streams whose activations stay on the host if the device lacks room.
+    def streams(self, count: int, recordings: int = 0, ranks: Ranks = ALONE) -> Iterator[list[Stream]]:
+        """Load the model's shell, and yield streams whose activations wait on the host or the disk if they must.
 
-        `recordings` is how many more sets of activations the caller keeps beside them.
+        `recordings` is how many more sets of activations the caller keeps beside them. The batches are dealt among the
+        `ranks`, unless some would get none.
         """
-        reread = _reread_blocks(self.model, self.blocks) or ()
-        copies = count * (1 + len(reread)) + recordings
+        model, ranks = self.model, ranks if len(self.batches) >= ranks.count else ALONE
+        copies = count * (1 + len(_reread_blocks(model, self.blocks) or ())) + recordings
+        size = copies * model.activation_bytes(self.batches) // ranks.count
         with self.weights.shell(self.blocks):
-            storage = storage_for(copies * self.model.activation_bytes(self.batches), self.device)
-            yield [self.stream(self.batches, storage) for _ in range(count)]
+            storage = storage_of(size, self.device, is_streamed=model.is_streamed, working_bytes=self._working_bytes)
+            yield [self.stream(self.batches, storage, ranks) for _ in range(count)]
+
+    @property
+    def _working_bytes(self) -> int | None:
+        """What editing one of a language model's blocks takes on a card, beside the activations."""
+        if not has_own_memory(self.device) or not isinstance(self.model, LanguageModel):
+            return None
+        return working_bytes(self.model.module, max(batch.numel() for batch in self.batches))
 
 
 def can_replay(model: Model, blocks: Sequence[nn.Module] = ()) -> bool:
@@ -202,7 +227,7 @@ def _reread_blocks(model: Model, blocks: Sequence[nn.Module]) -> frozenset[int] 
 def _replay_agrees(model: Model, blocks: Sequence[nn.Module], reread: frozenset[int]) -> bool:
     inputs = model.examples
     expected = model.logits(inputs).float()
-    stream = Stream(model, blocks, [inputs], model.device, model.device, reread)
+    stream = Stream(model, blocks, [inputs], model.device, Storage(model.device), reread)
     with suppress_failure():  # The model's own code may fail in any way on a block that is passed over.
         for _ in blocks:
             stream.advance()
@@ -266,12 +291,12 @@ class SublayerCache:
 
     def _keep(self, layer: nn.Module, args: Any) -> None:
         if not self.is_final:
-            self._inputs[self.stream.batch] = args[0].to(self.stream.storage)
+            self._inputs[self.stream.batch] = self.stream.storage.keep(args[0])
 
     def _forward(self, uncached: Any, *args: Any, **kwargs: Any) -> Any:
         batch, device = self.stream.batch, self.stream.device
         if self.is_final and batch in self._inputs:
-            self._outputs[batch] = self.layer(self._inputs.pop(batch).to(device)).to(self.stream.storage)
+            self._outputs[batch] = self.stream.storage.keep(self.layer(loaded(self._inputs.pop(batch), device)))
         if batch not in self._outputs:
             return uncached(*args, **kwargs)
         output = self._outputs[batch].to(device, copy=True)  # The block may write into it.

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, TypeGuard
 
@@ -15,17 +15,21 @@ from prunelab.calibration.activations import stream_rows
 from prunelab.calibration.gradients import row_parts
 from prunelab.calibration.moments import RowWeights
 from prunelab.calibration.replay import CalibrationPass, StopForward, Stream
-from prunelab.hardware.devices import free_bytes, storage_for, upload
+from prunelab.hardware.devices import HOST, free_bytes, storage_for, upload
+from prunelab.hardware.disk_tensors import loaded
 from prunelab.hardware.kernels import matmul
+from prunelab.hardware.tensor_files import ScratchFile
 from prunelab.models.inputs import Input
-from prunelab.models.placement import OffloadedTensor, whole_model_on
-from prunelab.structure.layers import forward_hooks, replaced_forwards
+from prunelab.models.placement import offloaded, whole_model_on
+from prunelab.structure.layers import forward_hooks, replaced_forwards, weight_of
 
 UNIFORM_SHARE = 0.1  # of the weight, spread over all tokens and directions alike, since gradients are local
 RANKING_ROWS = 16_000
 SAMPLE_ROWS = 8  # tokens for each channel of a language model's stream
 SAMPLE_IMAGES = 512  # of a calibration with more than twice as many
 MAX_KEPT_BYTES = 1 << 30  # of activations, for one backward pass
+MAX_PRODUCT_BYTES = 2 << 30  # for the gradients' Gram matrices of all layers; larger ones are sketched
+SKETCH_SIZE = 256
 OTHER, FIRST, LAST, ANSWER = TOKEN_KINDS = range(4)
 Layers = Mapping[nn.Module, nn.Module]  # for each module, the layer that says how its output is laid out as rows
 HESSIAN_TOKENS = 4096  # rounded up to whole batches
@@ -35,13 +39,37 @@ SINK_SHARE = 0.1  # of a row's total weight, which its first token gets on top o
 @dataclass(frozen=True)
 class Sensitivity:
     token_weights: dict[nn.Module, list[Tensor]]  # by batch; their mean is 1
-    products: dict[nn.Module, OffloadedTensor]  # the Gram matrices of the gradients
+    products: dict[nn.Module, Tensor]  # the Gram matrices of the gradients, or in a large model their sketches
 
     def metric(self, module: nn.Module) -> Tensor:
         """Return R, where an error e in this module's output costs ‖eR‖²."""
-        product = self.products[module].load().cpu().double()
+        product = loaded(self.products[module], HOST).to(torch.float64, copy=True)
+        product = product if len(product) == product.shape[1] else _from_sketch(product)
         product.diagonal().add_(UNIFORM_SHARE * product.diagonal().mean() + 1e-30)
         return torch.linalg.cholesky(product)
+
+
+@cache
+def _sketch_directions(width: int, device: torch.device) -> Tensor:
+    return upload(torch.randn(width, SKETCH_SIZE, generator=torch.Generator().manual_seed(0)), device)
+
+
+def _sketch_of(rows: Tensor) -> Tensor:
+    """Return the rows' Gram matrix times some random directions, and in a last column its diagonal."""
+    sketch = rows.T @ (rows @ _sketch_directions(rows.shape[1], rows.device))
+    return torch.cat([sketch, rows.square().sum(0)[:, None]], 1)
+
+
+def _from_sketch(sketch: Tensor) -> Tensor:
+    """Return the Nyström approximation of a Gram matrix (Tropp et al., 2017), with its true diagonal."""
+    products, diagonal = sketch[:, :-1], sketch[:, -1]
+    core = _sketch_directions(len(sketch), HOST).double().T @ products
+    values, vectors = torch.linalg.eigh((core + core.T) / 2)
+    # The sums were made in float32, so smaller eigenvalues are rounding errors.
+    factor = products @ (vectors * values.where(values > 1e-5 * values[-1].abs(), torch.inf).rsqrt())
+    gram = factor @ factor.T
+    gram.diagonal().copy_(diagonal.maximum(gram.diagonal()))
+    return gram
 
 
 def is_token_rows(batch: Input) -> bool:
@@ -102,19 +130,21 @@ def _measure_some_text(data: CalibrationPass, layers: Layers) -> Sensitivity:
 
 def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
     norms: dict[nn.Module, list[Tensor]] = {module: [] for module in layers}
-    products: dict[nn.Module, OffloadedTensor] = {}
+    products: dict[nn.Module, Tensor] = {}
+    scratch = ScratchFile()
     shapes: dict[nn.Module, torch.Size] = {}  # of the outputs in the current batch
     anchor = torch.zeros((), device=data.device, requires_grad=True)  # added to each output, to give it a gradient
 
     def add(module: nn.Module, gradient: Tensor) -> None:
         rows = stream_rows(layers[module], gradient)
         norms[module].append(rows.norm(dim=1))
-        product = matmul(rows.T.contiguous(), rows)
+        width = rows.shape[1]
+        is_large = 4 * len(layers) * width**2 > MAX_PRODUCT_BYTES and width > 2 * SKETCH_SIZE
+        product = _sketch_of(rows) if is_large else matmul(rows.T.contiguous(), rows)
         if module in products:
-            total = products[module].load()
-            products[module] = OffloadedTensor(total.add_(product.to(total.device)))
+            products[module].add_(product.to(products[module].device))
         else:
-            products[module] = OffloadedTensor(product.to(storage_for(len(layers) * product.nbytes, data.device)))
+            products[module] = offloaded(scratch, product.to(storage_for(len(layers) * product.nbytes, data.device)))
 
     def watch_gradient(module: nn.Module, args: Any, output: Any) -> Any:
         first = (output if isinstance(output, Tensor) else output[0]) + anchor
@@ -241,13 +271,13 @@ def head_hessians(stream: Stream, attention: Any, producers: Sequence[nn.Module]
     """
     outputs: dict[nn.Module, Tensor] = {}
     parts: list[Tensor] = []
-    generator = torch.Generator().manual_seed(0)
 
     def at_producer(producer: nn.Module, args: Any, output: Tensor) -> Tensor:
         outputs[producer] = output.detach().requires_grad_()
         return outputs[producer].clone()  # Attention may write into it.
 
     def at_end(layer: nn.Module, args: Any, output: Tensor) -> None:
+        generator = torch.Generator().manual_seed(stream.number)  # So it does not depend on which rank has the batch.
         noise = upload(torch.randn(output.shape, generator=generator), output.device).to(output.dtype)
         gradients = torch.autograd.grad(output, [outputs.pop(producer) for producer in producers], noise)
         rows = torch.cat([nn.functional.normalize(part.flatten(0, -2).float(), dim=1) for part in gradients], 1)
@@ -260,7 +290,16 @@ def head_hessians(stream: Stream, attention: Any, producers: Sequence[nn.Module]
         forward_hooks(producers, at_producer),
         closing.register_forward_hook(at_end),
     ):
-        batches = math.ceil(HESSIAN_TOKENS / torch.as_tensor(stream.batches[0]).numel())
-        for batch in range(0, len(stream), math.ceil(len(stream) / batches)):
+        total = len(stream.all_batches)
+        count = min(total, math.ceil(HESSIAN_TOKENS / torch.as_tensor(stream.all_batches[0]).numel()))
+        for batch in _spread_over(stream, count):
             stream.run_block(batch)
-    return torch.stack(parts).sum(0)
+    size, device = attention.head_dim, stream.device
+    heads = sum(len(weight_of(producer)) for producer in producers) // size
+    return stream.ranks.summed(torch.stack(parts).sum(0) if parts else torch.zeros(heads, size, size, device=device))
+
+
+def _spread_over(stream: Stream, count: int) -> range:
+    """Return this rank's share of so many batches, evenly spread over its own."""
+    own = len(stream.ranks.share(count))
+    return range(0, len(stream), math.ceil(len(stream) / own)) if own else range(0)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from prunelab.calibration.activations import output_rows, stream_rows
 from prunelab.calibration.block_loop import CurrentBlock
 from prunelab.calibration.replay import StopForward, Stream
+from prunelab.hardware.disk_tensors import loaded
 from prunelab.structure.layers import forward_hooks, is_norm
 
 
@@ -146,7 +147,7 @@ class RefitTargets:
 
     def _record(self, layer: nn.Module, module: nn.Module, args: Any, output: Tensor) -> None:
         kept = output_rows(layer, output) if module is layer else args[0]
-        self._recorded[layer].setdefault(self.original.batch, kept.to(self.original.storage, copy=True))
+        self._recorded[layer].setdefault(self.original.batch, self.original.storage.keep(kept))
 
     def residual(self, layer: nn.Module, batch: int) -> tuple[Observation, Tensor]:
         """Return the layer's observation in the edited stream, and the rows to add to its output. Ask once a batch."""
@@ -154,7 +155,7 @@ class RefitTargets:
         seen = observe(self.stream, batch, layer, connection)
         is_block_output = connection is not None and connection.norm is None
         wanted = self.original.hidden[batch] if is_block_output else self._recorded[layer].pop(batch)
-        wanted = wanted.to(seen.output.device).float()
+        wanted = loaded(wanted, seen.output.device).float()
         if connection is None or seen.stream is None:
             return seen, wanted - seen.output
         gain = connection.gain

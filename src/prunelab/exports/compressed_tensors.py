@@ -8,24 +8,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from prunelab.errors import InputError, RunError
 from prunelab.exports import in_torch
-from prunelab.exports.base import ExportRules, PlannedChanges, RuntimeSetup, require_outputs
+from prunelab.exports.base import ExportRules, PlannedChanges, RuntimeSetup, mismatch, require_outputs
 from prunelab.exports.safetensors import SafetensorsExport, reopened
-from prunelab.exports.safetensors.patching import stored_form, write_index
+from prunelab.exports.safetensors.patching import loads_as, quantised_by_address, stored_form, write_index
 from prunelab.files import RECORD, Json, read_json
 from prunelab.formats import QuantScheme
+from prunelab.hardware.disk_tensors import loaded
+from prunelab.hardware.tensor_files import ScratchFile, write_safetensors
 from prunelab.models.base import Model
 from prunelab.models.source import Source
-from prunelab.models.stored import INDEXES, file_metadata, stored_tensors, weight_files
+from prunelab.models.stored import INDEXES, file_metadata, read_tensors, stored_tensors, weight_files
 from prunelab.quantisation.weights import QuantisedWeight
 from prunelab.results.prune import RuntimeCheck, Speed
 from prunelab.structure.matrices import find_matrices
 
 UNPACKED = "transformers unpacks the weights as it loads them, so it gains no speed. vLLM does, and was not timed."
+TENSOR_BY_TENSOR = (
+    "The model is streamed from disk, and transformers would load the export whole. So each tensor was unpacked "
+    "and compared instead, and it was neither run nor timed."
+)
 STOCK_ONLY = (
     "vLLM builds a model from its config, which cannot express what these steps leave. "
     "Use --widths uniform and whole blocks, or --pad."
@@ -53,26 +58,35 @@ class CompressedTensorsExport(SafetensorsExport):
         _add_to_config(model, path, next(iter(model.quantised.values())).scheme)
 
     def verify(self, model: Model, path: Path, setup: RuntimeSetup) -> RuntimeCheck:
+        if model.is_streamed:
+            _require_same_tensors(model, path)
+            return RuntimeCheck(runtime="compressed-tensors", notes=[TENSOR_BY_TENSOR])
         require_outputs(self.format.name, model, _unpacked(model, path).logits, model.examples)
         return RuntimeCheck(runtime="transformers", notes=[UNPACKED])
 
     def speeds(self, original: Callable[[], Model], model: Model, path: Path, setup: RuntimeSetup) -> list[Speed]:
-        return in_torch.speeds(original(), _unpacked(model, path), setup)
+        return [] if model.is_streamed else in_torch.speeds(original(), _unpacked(model, path), setup)
 
 
-def _pack_shards(model: Model, written: Source) -> None:
-    state = model.module.state_dict()
-    by_address = {state[name].data_ptr(): weight for name, weight in model.quantised.items()}
+def _stored_names(model: Model, written: Source) -> dict[str, QuantisedWeight]:
+    """Return the quantised weights under the names that the checkpoint has for them."""
+    by_address = quantised_by_address(model)
     forms = stored_form(model, set(model.quantised), stored_tensors(written))
     quantised = {name: by_address[tensor.data_ptr()] for name, tensor in forms if tensor.data_ptr() in by_address}
     if len(quantised) < len(by_address):
         raise RunError("This checkpoint stores its layers fused or split, so they cannot be packed one by one.")
+    return quantised
+
+
+def _pack_shards(model: Model, written: Source) -> None:
+    quantised, scratch = _stored_names(model, written), ScratchFile()
     for shard in (shards := weight_files(written)):
         tensors, metadata = dict[str, Tensor](), file_metadata(shard)
-        for name, tensor in load_file(shard).items():
-            tensors |= _packed(name, quantised[name]) if name in quantised else {name: tensor.clone()}
+        for name, tensor in read_tensors(shard).items():
+            packed = _packed(name, quantised[name]) if name in quantised else {}
+            tensors |= {key: scratch.keep(part) for key, part in packed.items()} or {name: tensor}
         shard.unlink()
-        save_file(tensors, shard, metadata=metadata)
+        write_safetensors(tensors, shard, metadata)
     if (index := written.path / INDEXES[0]).exists():
         write_index(index, shards)
 
@@ -81,10 +95,28 @@ def _packed(name: str, weight: QuantisedWeight) -> dict[str, Tensor]:
     from compressed_tensors.compressors import pack_to_int32
 
     return {
-        f"{name}_packed": pack_to_int32(weight.levels, int(weight.scheme.bits)).contiguous(),
+        f"{name}_packed": pack_to_int32(loaded(weight.levels), int(weight.scheme.bits)).contiguous(),
         f"{name}_scale": weight.scales[..., 0].contiguous(),
         f"{name}_shape": torch.tensor(weight.levels.shape),
     }
+
+
+def _require_same_tensors(model: Model, draft: Path) -> None:
+    """Unpack each tensor with the format's own library, and require the model's values."""
+    from compressed_tensors.compressors import unpack_from_int32
+
+    stored = stored_tensors(Source(draft.name, draft, ""))
+    bits = read_json(draft / "config.json")["quantization_config"]["config_groups"]["group_0"]["weights"]["num_bits"]
+    names = {name.removesuffix("_packed") for name in stored}
+    for name, ours in stored_form(model, set(model.module.state_dict()), names):
+        if name in stored:
+            theirs = stored[name]
+        else:
+            packed, scales, shape = (loaded(stored[f"{name}_{part}"]) for part in ("packed", "scale", "shape"))
+            levels = unpack_from_int32(packed, bits, torch.Size(shape.tolist()))
+            theirs = (levels.unflatten(1, (scales.shape[1], -1)) * scales.float()[..., None]).flatten(1)
+        if not loads_as(ours, theirs):
+            raise mismatch("compressed-tensors")
 
 
 def _add_to_config(model: Model, draft: Path, scheme: QuantScheme) -> None:

@@ -10,7 +10,7 @@ from prunelab.hardware.timing import Rates, rate_of, stock_kernels
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input, example_count
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.models.placement import fits_on, moved_to
+from prunelab.models.placement import fits_on, moved_to, why_not_whole
 from prunelab.results.prune import Speed
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 8
@@ -20,7 +20,7 @@ PROMPT_TOKENS, NEW_TOKENS = 128, 8
 def speeds(original: Model, pruned: Model, setup: RuntimeSetup, counted: str = "examples") -> list[Speed]:
     sides = original, pruned
     if isinstance(original, LanguageModel) and not all(fits_on(model.module, setup.device) for model in sides):
-        setup.progress.note(f"The model does not fit {setup.device} whole, so the export was not timed.")
+        setup.progress.note(f"The model {why_not_whole(original, setup.device)}, so the export was not timed.")
         return []
 
     def rates(model: Model) -> Rates:

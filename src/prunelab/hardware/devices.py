@@ -8,12 +8,12 @@ from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prunelab.errors import InputError, RunError
+from prunelab.hardware.host_memory import available_host_bytes
 
 T = TypeVar("T")
 HOST = torch.device("cpu")
@@ -98,7 +98,7 @@ def without_cudnn_attention() -> AbstractContextManager[Any]:
 
 def free_bytes(device: torch.device) -> int:
     if not has_own_memory(device):
-        return psutil.virtual_memory().available
+        return available_host_bytes()
     backend = torch.get_device_module(device)
     return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
 

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 import torch
 
 from prunelab.errors import InputError
-from prunelab.files import code_fingerprint, digest, write_json
+from prunelab.files import Json, code_fingerprint, digest, write_json
 from prunelab.hardware.devices import device_name, pick_device
 from prunelab.jobs.cells import Cell, CellRunner
 from prunelab.models.source import Source, locate
 from prunelab.progress import Progress
+from prunelab.ranks import ALONE, Ranks
 from prunelab.results.base import Result
 from prunelab.results.events import Event
 from prunelab.runs import presence
@@ -128,6 +129,9 @@ class Context:
     def model_source(self) -> Source | None:
         """Locate the job's model, unless it is in memory or is the digits model, which is trained on the spot."""
         return None if self.cache.given or self.spec.model == DIGITS_MODEL else self.locate(self.spec.model)
+
+    def call_ranks(self, request: Json) -> Ranks:
+        return ALONE
 
     def remembered(self, label: str, identity: Any, kind: type[R], compute: Callable[[], R]) -> R:
         return self.cells.complete([Cell(label, identity, kind, lambda _: compute())])[0]

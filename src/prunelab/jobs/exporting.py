@@ -10,7 +10,6 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.exports.base import PlannedChanges, RuntimeSetup, export, export_for
 from prunelab.files import RECORD, Json, read_json
 from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT
-from prunelab.hardware.devices import HOST
 from prunelab.hardware.timing import ROUNDS
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
@@ -134,7 +133,7 @@ def write(
     model, formats = pruned.model, _formats(spec, recipe)
     file_name = Path(spec.out or "").name if spec.file_format else None
     setup = RuntimeSetup(context.device, context.progress, task.timed_batches, rounds)
-    model.module.to(HOST)
+    model.to_host()
     check = export(model, formats, draft, task.export_dtype, record, setup, file_name)
     saved = read_json(draft / RECORD)
     main, last = export_for(formats[0]), export_for(formats[-1])

@@ -4,6 +4,7 @@ import copy
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from itertools import groupby
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from prunelab.errors import InputError
 from prunelab.files import Json, read_json, scratch_dir, write_json
 from prunelab.hardware.kernels import use_fast_linears
+from prunelab.hardware.tensor_files import ScratchFile
 from prunelab.models.configs import Edits, edited_config
 from prunelab.models.inputs import Input
 from prunelab.models.source import Source
@@ -44,11 +46,13 @@ class Model(ABC):
     module: Any
     source: Source | None = field(default=None, kw_only=True)  # None for one that a caller built
     changed: set[str] = field(default_factory=set, kw_only=True)  # tensors that may differ from the source's
+    scratch: ScratchFile | None = field(default=None, kw_only=True)  # holds the changes, if the model is streamed
     adapter_edits: Edits = field(default_factory=dict, kw_only=True)  # for added tokens, and for an untied head
     config_edits: Edits = field(default_factory=dict, init=False)  # for the blocks, experts and tokens that are gone
     spelling: TokenMapping | None = field(default=None, init=False)  # set once its vocabulary is cut
     quantised: dict[str, QuantisedWeight] = field(default_factory=dict, init=False)  # by tensor, on the host
     replays: dict[tuple[nn.Module, ...], frozenset[int] | None] = field(default_factory=dict, init=False)  # by blocks
+    placement: ExitStack = field(default_factory=ExitStack, init=False)  # open while a streamed model is on a card
 
     @property
     def device(self) -> torch.device:
@@ -58,6 +62,11 @@ class Model(ABC):
     @property
     def dtype(self) -> torch.dtype:
         return getattr(self.module, "dtype", None) or next(self.module.parameters()).dtype
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether its matrices stay on disk, and are read when they are used."""
+        return self.scratch is not None
 
     @property
     def library(self) -> str:
@@ -194,6 +203,11 @@ class Model(ABC):
         """Move the model to a device and a dtype, and set it up for inference."""
         use_fast_linears(self.module.to(device, dtype).eval().requires_grad_(False))
         return self
+
+    def to_host(self) -> None:
+        """Take the model off its device. A streamed one's weights are then on disk again."""
+        self.placement.close()
+        self.module.to("cpu")
 
     def copy(self) -> Self:
         return replace(self, module=copy.deepcopy(self.module), changed=set(self.changed))

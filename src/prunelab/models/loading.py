@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from prunelab.errors import InputError
 from prunelab.hardware.devices import dtype_name, is_out_of_memory
+from prunelab.hardware.disk_tensors import PART_BYTES, is_on_disk
 from prunelab.models.adapters import merge_adapter
 from prunelab.models.base import Model
 from prunelab.models.shapes import restore_shape
@@ -71,7 +72,8 @@ def _is_finite(tensor: Tensor) -> bool:
     if tensor.is_meta or not tensor.is_floating_point() or tensor.element_size() == 1 or not tensor.numel():
         return True
     # The extremes show any NaN or infinity, and need no mask of the tensor's size.
-    return bool(torch.stack(torch.aminmax(tensor.detach())).isfinite().all())
+    parts = tensor.detach().split(max(1, PART_BYTES // tensor[0].nbytes)) if is_on_disk(tensor) else [tensor.detach()]
+    return all(torch.stack(torch.aminmax(part)).isfinite().all() for part in parts)
 
 
 @contextmanager
@@ -125,7 +127,7 @@ def from_pretrained(
                 return model_class.from_config(config, dtype=dtype, trust_remote_code=stock.trust_remote_code), [], []
             return model_class._from_config(config, dtype=dtype), [], []
     module, report = model_class.from_pretrained(
-        stock.path,
+        None if "state_dict" in options else stock.path,
         dtype=dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=bool(stock.supplied),  # an adapter's head may have more classes than its base's

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from prunelab.errors import InputError
 from prunelab.files import RECORD, read_json, scratch_dir, write_json
+from prunelab.hardware.disk_tensors import Contents, DiskTensor, is_on_disk
+from prunelab.hardware.tensor_files import ScratchFile, write_safetensors
 from prunelab.models.adapter_files import adapter_shapes
 from prunelab.models.embedder_files import module_folders
 from prunelab.models.source import Source
@@ -33,9 +34,9 @@ def compact(shards: list[Path], padded: Container[str]) -> None:
     A model whose widths its config cannot express is saved padded to the config's, and then compacted. Its tensors so
     keep the library's checkpoint names, which stay readable when the library's module names change.
     """
-    stored, folder = {}, shards[0].parent
+    stored, folder, scratch = dict[str, Tensor](), shards[0].parent, ScratchFile()
     for shard in shards:
-        for name, tensor in load_file(shard).items():
+        for name, tensor in read_tensors(shard).items():
             axes = 3 if tensor.dim() == 3 else min(tensor.dim(), 2)  # stacked experts have three axes to cut
             for axis in range(axes if name in padded else 0):
                 if not tensor.numel():
@@ -44,21 +45,21 @@ def compact(shards: list[Path], padded: Container[str]) -> None:
                 if not kept.all():
                     stored[f"{name}{KEPT}{axis}"] = kept
                     tensor = tensor.index_select(axis, kept.nonzero()[:, 0])
-            stored[name] = tensor.clone()
+            stored[name] = tensor if is_on_disk(tensor) or not tensor.dim() else scratch.keep(tensor)
         shard.unlink()
     (folder / "model.safetensors.index.json").unlink(missing_ok=True)
-    save_file(stored, folder / COMPACT_WEIGHTS)
+    write_safetensors(stored, folder / COMPACT_WEIGHTS)
 
 
 def inflate(compact_file: Path, stock_file: Path) -> None:
     """Write a checkpoint that any loader takes, by padding the compact tensors with their zeros again."""
-    stored = load_file(compact_file)
+    stored, scratch = read_tensors(compact_file), ScratchFile()
     for key in [key for key in stored if KEPT in key]:
         name, _, axis = key.rpartition(KEPT)
         kept, tensor = stored.pop(key), stored[name]
-        zeros = tensor.new_zeros(resized(tensor.shape, int(axis), len(kept)))
-        stored[name] = zeros.index_copy_(int(axis), kept.nonzero()[:, 0], tensor)
-    save_file(stored, stock_file, metadata={"format": "pt"})
+        zeros = torch.zeros(resized(tensor.shape, int(axis), len(kept)), dtype=tensor.dtype)
+        stored[name] = scratch.keep(zeros.index_copy_(int(axis), kept.nonzero()[:, 0], tensor))
+    write_safetensors(stored, stock_file, {"format": "pt"})
 
 
 def weight_files(source: Source) -> list[Path]:
@@ -79,22 +80,30 @@ def weight_files(source: Source) -> list[Path]:
     raise InputError(f"{source.name} has no weights that its library would load.")
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """Memory-map a file's tensors. A pickle file reaches this function only after --allow-pickle."""
+def read_tensors(path: Path, scratch: ScratchFile | None = None) -> dict[str, Tensor]:
+    """Return a file's tensors, which are read when used. A pickle file reaches this function only after --allow-pickle.
+
+    Changes to them go into `scratch`.
+    """
+    scratch = scratch or ScratchFile()
     if path.suffix == ".safetensors":
-        return load_file(path)
+        return scratch.tensors_in(path)
     stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    return stored.get("state_dict", stored)
+
+    def on_disk(tensor: Tensor) -> Tensor:
+        return DiskTensor(Contents(tensor.shape, tensor.dtype, lambda rows: tensor[rows].clone(), scratch))
+
+    return {name: on_disk(part) if part.dim() else part for name, part in stored.get("state_dict", stored).items()}
 
 
-def stored_tensors(source: Source) -> dict[str, Tensor]:
-    return {name: tensor for path in weight_files(source) for name, tensor in read_tensors(path).items()}
+def stored_tensors(source: Source, scratch: ScratchFile | None = None) -> dict[str, Tensor]:
+    return {name: tensor for path in weight_files(source) for name, tensor in read_tensors(path, scratch).items()}
 
 
 def file_metadata(path: Path) -> dict[str, str] | None:
     if path.suffix != ".safetensors":
         return {"format": "pt"}
-    with safe_open(path, "pt") as file:
+    with safe_open(path, "numpy") as file:
         return file.metadata()
 
 

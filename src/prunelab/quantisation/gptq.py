@@ -12,8 +12,10 @@ from torch import Tensor
 
 from prunelab.formats import SUPER_BLOCK, QuantScheme
 from prunelab.hardware.devices import upload
+from prunelab.hardware.disk_tensors import loaded
 from prunelab.hardware.kernels import matmul
 from prunelab.quantisation.weights import QuantisedWeight, as_stored, nearest_levels, stacked_rows
+from prunelab.ranks import ALONE, Ranks
 from prunelab.solvers.sweep import BLOCK, columns_in_turn, factorise
 
 STRIDE = 4
@@ -30,7 +32,8 @@ ROWS_AT_ONCE = {"cpu": 4096, "gpu": 65536}
 class GPTQSolver:
     """The solver for the layers that read one input. It damps `hessian` in place."""
 
-    def __init__(self, hessian: Tensor, name: str) -> None:
+    def __init__(self, hessian: Tensor, name: str, ranks: Ranks = ALONE) -> None:
+        self.ranks = ranks  # They divide the rows.
         self.hessian = hessian
         self.name = name
         self._factors: dict[int | None, tuple[Tensor, Tensor]] = {}
@@ -41,7 +44,7 @@ class GPTQSolver:
     def _factor(self, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
         if scheme.group not in self._factors:
             order = sweep_order(self.hessian, scheme)
-            self._factors[scheme.group] = factorise(self.hessian[order][:, order], 0.0, self.name).upper, order
+            self._factors[scheme.group] = factorise(self.hessian, 0.0, self.name, order).upper, order
         return self._factors[scheme.group]
 
     def smoothing_logs(self, weight: Tensor, scheme: QuantScheme) -> Tensor:
@@ -71,9 +74,15 @@ class GPTQSolver:
         def swept(values: Tensor, rows: Tensor | slice) -> QuantisedWeight:
             return gptq(values, upper, order, scheme, None if kept is None else kept[rows])
 
-        if heads is not None:
-            return rows_in_turns(weight, heads, swept)
-        return stacked_rows([swept(weight[rows], rows) for rows in _row_parts(weight)])
+        if heads is None:
+            return _in_parts(weight, scheme, self.ranks, lambda rows: swept(weight[rows], rows))
+        size = heads.shape[1]
+
+        def whole_heads(rows: slice) -> QuantisedWeight:
+            own = heads[rows.start // size : rows.stop // size]
+            return rows_in_turns(weight[rows], own, lambda values, chosen: swept(values, chosen + rows.start))
+
+        return _in_parts(weight, scheme, self.ranks, whole_heads, size)
 
 
 def rows_in_turns(
@@ -100,16 +109,23 @@ def rows_in_turns(
     return stacked_rows(parts).rows(torch.cat([turn.flatten() for turn in rows.split(span, 1)]).argsort())
 
 
-def _row_parts(weight: Tensor) -> list[slice]:
-    size = ROWS_AT_ONCE["cpu" if weight.is_cpu else "gpu"]
-    return [slice(start, start + size) for start in range(0, len(weight), size)]
+def _in_parts(
+    weight: Tensor, scheme: QuantScheme, ranks: Ranks, rounded: Callable[[slice], QuantisedWeight], head: int = 0
+) -> QuantisedWeight:
+    """Round the rows in parts of equal size, which the ranks divide. Heads of so many rows stay whole."""
+    at_once = len(weight) if head else ROWS_AT_ONCE["cpu" if weight.is_cpu else "gpu"]
+    count, unit = ranks.count * math.ceil(len(weight) / at_once / ranks.count), head or 1
+    size = unit * math.ceil(len(weight) / unit / count)
+    parts = [slice(start, start + size) for start in range(0, len(weight), size)]
+    results = ranks.divided(parts, lambda rows: rounded(rows).tensors)
+    return stacked_rows([QuantisedWeight(scheme, **tensors).to(weight.device) for tensors in results])
 
 
-def plainly_rounded(weight: Tensor, scheme: QuantScheme) -> QuantisedWeight:
+def plainly_rounded(weight: Tensor, scheme: QuantScheme, ranks: Ranks = ALONE) -> QuantisedWeight:
     """Quantise without calibration: each group takes the step under which its own weights change least."""
     inputs = torch.arange(weight.shape[1], device=weight.device)
     identity = torch.eye(len(inputs), device=weight.device)
-    return stacked_rows([gptq(weight[rows], identity, inputs, scheme) for rows in _row_parts(weight)])
+    return _in_parts(weight, scheme, ranks, lambda rows: gptq(weight[rows], identity, inputs, scheme))
 
 
 def sweep_order(hessian: Tensor, scheme: QuantScheme) -> Tensor:
@@ -189,7 +205,7 @@ def gptq(
     weight: Tensor, upper: Tensor, order: Tensor, scheme: QuantScheme, kept: Tensor | None = None
 ) -> QuantisedWeight:
     """Quantise a weight. `upper` is the Hessian's factor in the `sweep_order`, and only `kept` may be non-zero."""
-    w = weight.T.float()
+    w = loaded(weight).T.float()
     scales, span = _super_scales(w, scheme), scheme.group or BLOCK
     whole_row = None if scheme.group else candidate_steps(w, scheme)
     w = w[order].contiguous()

@@ -1,14 +1,16 @@
 """A quantised weight as its file will hold it, and rounding as each runtime does it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Self
+from functools import cache, partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from prunelab.formats import QuantScheme
 from prunelab.hardware.devices import upload
+from prunelab.hardware.disk_tensors import DiskTensor, row_by_row
 from prunelab.hardware.kernels import linear
 
 
@@ -45,6 +47,22 @@ class QuantisedWeight:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def packed(self) -> dict[str, Tensor]:
+        """Return the tensors for a checkpoint, with two levels in a byte if they have 4 bits."""
+        scheme, tensors = self.scheme, self.tensors
+        if scheme.high - scheme.low < 16 and self.levels.shape[1] % 2 == 0:
+            first, second = (tensors.pop("levels") - scheme.low).view(torch.uint8).chunk(2, 1)
+            tensors["nibbles"] = first | second << 4
+        return tensors
+
+    @staticmethod
+    def unpacked(scheme: QuantScheme, tensors: Mapping[str, Tensor]) -> "QuantisedWeight":
+        """Undo `packed`. Tensors that are on disk stay there."""
+        parts, unpack = dict(tensors), partial(_from_nibbles, low=scheme.low)
+        if (nibbles := parts.pop("nibbles", None)) is not None:
+            parts["levels"] = row_by_row(unpack, [nibbles]) if isinstance(nibbles, DiskTensor) else unpack(nibbles)
+        return QuantisedWeight(scheme, **parts)
+
     @property
     def nbytes(self) -> int:
         """The bytes that the weight takes in a file."""
@@ -69,8 +87,14 @@ class QuantisedWeight:
         return replace(self, scales=(self.scales.float() * by_row[:, None, None]).to(self.scales.dtype))
 
 
-def stacked_rows(parts: list[QuantisedWeight]) -> QuantisedWeight:
-    tensors = {name: torch.cat([part.tensors[name] for part in parts]) for name in parts[0].tensors}
+def _from_nibbles(nibbles: Tensor, low: int) -> Tensor:
+    return torch.cat([nibbles & 15, nibbles >> 4], 1).view(torch.int8) + low
+
+
+def stacked_rows(parts: list[QuantisedWeight], join: Callable[[Any], Tensor] = torch.cat) -> QuantisedWeight:
+    if len(parts) == 1:
+        return parts[0]
+    tensors = {name: join([part.tensors[name] for part in parts]) for name in parts[0].tensors}
     return QuantisedWeight(parts[0].scheme, **tensors)
 
 

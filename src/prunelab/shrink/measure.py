@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -62,7 +63,10 @@ class CostMeter:
         if rounds and export.format.timing == "model":
             speeds = in_torch.speeds(task.original(), model, setup, self.noun)
         if export.format.timing != "model" or self.always_writes:
-            with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder, moved_to(model.module, HOST):
+            if model.is_streamed:
+                model.to_host()
+            on_host = nullcontext() if model.is_streamed else moved_to(model.module, HOST)
+            with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder, on_host:
                 path = Path(folder, export.format.file_name)
                 export.write(model, path, task.export_dtype, {})
                 costs = costs.model_copy(update={"bytes": export.weight_bytes(path)})
@@ -146,7 +150,7 @@ class ModelBuilder:
             self._latest = (key, self._run(tables, self.kept.within(key), self.task.progress))
         pruned = self._latest[1]
         if self.task.rules.calibrates_on_text:  # An evaluation may have left it on the device.
-            pruned.model.module.to(HOST)
+            pruned.model.to_host()
         return pruned
 
     def _run(self, tables: Sequence[Json], checkpoints: Checkpoints, progress: Progress) -> PrunedModel:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from prunelab.hardware.devices import converted, upload
 from prunelab.hardware.kernels import matmul
+from prunelab.ranks import ALONE, Ranks, Tensors
 from prunelab.solvers.masks import Pattern, wanda_mask
 
 # These are shares of the inputs' median variance, since a few huge activations dominate the mean.
@@ -33,7 +34,11 @@ def tried_outputs(count: int) -> slice:
 
 
 def best_ridge(
-    gram: Tensor, cross: Tensor, rows: ValidationRows, fit: Callable[[Tensor, Tensor, Tensor], Tensor]
+    gram: Tensor,
+    cross: Tensor,
+    rows: ValidationRows,
+    fit: Callable[[Tensor, Tensor, Tensor], Tensor],
+    ranks: Ranks = ALONE,
 ) -> Tensor:
     """Return the ridge under which a fit without the validation rows predicts them best.
 
@@ -45,10 +50,13 @@ def best_ridge(
     # The rows' products are taken out in the precision in which they were added.
     gram = (x.T @ x).to(gram.dtype).neg_().add_(gram)
     cross = cross[:, tried] - x.T @ y
-    variances, errors = gram.diagonal().clone(), []
-    for ridge in ridges:
+    variances = gram.diagonal().clone()
+
+    def tried_with(ridge: Tensor) -> Tensors:
         gram.diagonal().copy_(variances + ridge)
-        errors.append((x @ fit(gram, cross, ridge).to(x.dtype) - y).square().sum())
+        return {"error": (x @ fit(gram, cross, ridge).to(x.dtype) - y).square().sum()}
+
+    errors = [trial["error"].to(x.device) for trial in ranks.divided(ridges.unbind(), tried_with)]
     # A fit that fails counts as the worst. No value comes to the host, so the device is not waited for.
     return ridges.gather(0, torch.stack(errors).nan_to_num(torch.inf).argmin(0, keepdim=True))[0]
 
@@ -108,12 +116,19 @@ def damp(hessian: Tensor, damping: float = RIDGE) -> Tensor:
     return hessian
 
 
-def fit_change(gram: Tensor, residual: Tensor, validation: ValidationRows | None) -> Tensor:
-    """Return what to add to a weight, as (outputs, inputs). `residual` is Xᵀ times the output's. `gram` is changed."""
+def fit_change(gram: Tensor, residual: Tensor, validation: ValidationRows | None, ranks: Ranks = ALONE) -> Tensor:
+    """Return what to add to a weight, as (outputs, inputs). `residual` is Xᵀ times the output's."""
+    variances = gram.diagonal().clone()  # They are put back, which spares a copy of the whole matrix.
     damp(gram)
     if validation is not None:
-        gram.diagonal().add_(best_ridge(gram, residual, validation, lambda a, b, _: _solved(a, b)))
-    return torch.linalg.solve_ex(gram, residual).result.T
+        gram.diagonal().add_(best_ridge(gram, residual, validation, lambda a, b, _: _solved(a, b), ranks))
+    del validation
+    factors, pivots, _ = torch.linalg.lu_factor_ex(gram)
+    gram.diagonal().copy_(variances)
+    parts = ranks.divided(
+        residual.tensor_split(ranks.count, 1), lambda part: {"change": torch.linalg.lu_solve(factors, pivots, part).T}
+    )
+    return torch.cat([part["change"].to(gram.device) for part in parts])
 
 
 def sparse_ridge(

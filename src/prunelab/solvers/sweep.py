@@ -24,33 +24,43 @@ class Factor:
     damping: float  # the value that it took to make H positive definite
 
 
-def factorise(hessian: Tensor, damping: float, name: str) -> Factor:
-    """Factor the Hessian's inverse, raising the damping tenfold until the Hessian is positive definite."""
-    dead = hessian.diagonal() == 0
-    diagonal = hessian.diagonal().masked_fill(dead, 1)
+def factorise(hessian: Tensor, damping: float, name: str, order: Tensor | None = None) -> Factor:
+    """Factor the inverse of the Hessian, whose inputs are first put in this `order`.
+
+    The damping is raised tenfold until the Hessian is positive definite. At most two more matrices of its size are
+    alive at a time, since for a wide layer they set the run's peak memory.
+    """
+    order = torch.arange(len(hessian), device=hessian.device) if order is None else order
+    dead = hessian.diagonal()[order] == 0
+    diagonal = hessian.diagonal()[order].masked_fill(dead, 1)
     # With its axes reversed, one Cholesky step gives H = RRᵀ for an upper R, and then U = R⁻¹.
-    flipped = hessian.flip(0, 1)
+    backwards = order.flip(0)
     while damping <= MAX_DAMPING:
-        flipped.diagonal().copy_((diagonal + damping * diagonal.mean()).flip(0))
-        lower, failed = torch.linalg.cholesky_ex(flipped)
+        matrix = hessian[backwards[:, None], backwards]
+        matrix.diagonal().copy_((diagonal + damping * diagonal.mean()).flip(0))
+        matrix, failed = torch.linalg.cholesky_ex(matrix)
         if not failed:
-            upper = _inverse_of_upper(lower.flip(0, 1))
-            if upper.sum().isfinite():
-                return Factor(upper, dead, damping)
+            matrix = matrix.flip(0, 1)
+            matrix = matrix.contiguous()
+            _invert_upper(matrix)
+            if matrix.sum().isfinite():
+                return Factor(matrix, dead, damping)
+        del matrix
         damping = max(10 * damping, 1e-4)
     raise RunError(f"The Hessian of {name} cannot be factored at any damping. Try --dtype float32.")
 
 
-def _inverse_of_upper(upper: Tensor) -> Tensor:
-    """Invert an upper triangle by halves, which turns most of the work into matrix products."""
+def _invert_upper(upper: Tensor) -> None:
+    """Invert an upper triangle in place and by halves, which turns most of the work into matrix products."""
     size, half = len(upper), len(upper) // 2
     if size <= SMALL_TRIANGLE:
-        return torch.linalg.solve_triangular(upper, torch.eye(size, dtype=upper.dtype, device=upper.device), upper=True)
-    inverse = upper.new_zeros(size, size)
-    inverse[:half, :half] = first = _inverse_of_upper(upper[:half, :half])
-    inverse[half:, half:] = second = _inverse_of_upper(upper[half:, half:])
-    inverse[:half, half:] = -matmul(matmul(first, upper[:half, half:]), second)
-    return inverse
+        identity = torch.eye(size, dtype=upper.dtype, device=upper.device)
+        upper.copy_(torch.linalg.solve_triangular(upper, identity, upper=True))
+        return
+    first, second = upper[:half, :half], upper[half:, half:]
+    _invert_upper(first)
+    _invert_upper(second)
+    upper[:half, half:] = matmul(matmul(first, upper[:half, half:]), second).neg_()
 
 
 def columns_in_turn(w: Tensor, u: Tensor, errors: Tensor, stride: int) -> Iterator[tuple[int, Tensor, Tensor]]:

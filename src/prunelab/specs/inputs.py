@@ -10,6 +10,7 @@ from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.resolve import ResolvedJob, calibration_size, recipes_of, require_format
 from prunelab.specs.shrinking import TEXT_WINDOW, Sizes, example_sizes
+from prunelab.specs.steps import DistilSpec
 from prunelab.specs.tasks import TaskRules
 
 
@@ -27,6 +28,8 @@ class TaskInputs(TextSettings):
     model: str
     seed: int
     dtype: str
+    stream: str = "never"
+    needs_whole_model: bool = False  # to be trained or timed, so that `auto` streams only a model that cannot be held
     data: str = ""  # A language model reads `calibration_questions` instead.
     batch_size: int | None = None
     test_size: int = 0
@@ -79,6 +82,7 @@ def prune_inputs(spec: PruneSpec, rules: TaskRules) -> TaskInputs:
         calibration_size=calibration_size(spec, rules),
         proxy_size=spec.proxy_size if recipe.searches and not sizes else 0,
         search_sizes=sizes,
+        needs_whole_model=any(isinstance(step, DistilSpec) for step in recipe.steps),
         calibration_requests=_requests([recipe]),
     )
 
@@ -104,6 +108,8 @@ def shrink_inputs(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> TaskInput
     ResolvedJob(spec, rules).check_settings()
     source = spec.calibration
     overrides: dict[str, Any] = {"test_size": sizes.test, "search_sizes": sizes, "proxy_size": 0}
+    asked = [*spec.named_steps, *(table.get("step") for table in spec.steps)]
+    overrides["needs_whole_model"] = bool(spec.speedup) or DistilSpec.name in asked
     if rules.calibrates_on_text:
         source = source or (OWN_ANSWERS if spec.data else TextSettings.model_fields["calibration"].default)
         overrides |= {

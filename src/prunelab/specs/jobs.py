@@ -173,7 +173,12 @@ class RecipeSettings(UnstructuredSettings, TextSettings):
             raise SpecError(dict.fromkeys(given, "with [[steps]], each step has its own settings. Move it into one."))
 
 
-class PruneSpec(RecipeSettings, ChannelsSettings, ImageSettings, Job):
+class StreamSettings(SpecTable):
+    stream: Annotated[str, one_of("choice", "auto", "always", "never"), needs.LANGUAGE_MODEL] = "auto"
+    """Leave a language model's weights on disk, and read a block at a time: always, never, or auto if it is large."""
+
+
+class PruneSpec(StreamSettings, RecipeSettings, ChannelsSettings, ImageSettings, Job):
     kind: Literal["prune"] = "prune"
     method: Annotated[str, one_of("method", *chain(*METHODS.values()))] | None = None
     """How to choose what goes; by default sparsegpt for weights, and reconstruct or the only one for the rest."""
@@ -317,7 +322,7 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
         return self
 
 
-class ShrinkSpec(BudgetSettings, ReadingSettings, Job):
+class ShrinkSpec(StreamSettings, BudgetSettings, ReadingSettings, Job):
     kind: Literal["shrink"] = "shrink"
     data: Name | None = None
     """Your images, texts, recordings, questions or prompts, with or without labels."""

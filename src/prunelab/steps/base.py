@@ -16,6 +16,7 @@ from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
 from prunelab.progress import SILENT, Progress
+from prunelab.ranks import ALONE, Ranks
 from prunelab.results.prune import StepResult
 from prunelab.specs.recipes import table_of
 from prunelab.specs.step_bases import StepSpec
@@ -37,10 +38,13 @@ class StepInputs:
     keeps_zeros: bool = False  # whether it must keep the zeros that a step before it made
     shared: Checkpoints = NOT_KEPT  # for what it learns of the original model, which other recipes may use too
     together: Sequence[StepSpec] = ()  # the recipe's steps that are cut in one pass
+    ranks: Ranks = ALONE  # Each runs the same steps on its own copy of the model.
 
     def pass_over(self, model: Model, batches: Sequence[Input]) -> CalibrationPass:
         """Return a pass of these batches through all of the model's blocks."""
-        return CalibrationPass(model, list(model.blocks.values()), batches, self.device, self.progress)
+        return CalibrationPass(
+            model, list(model.blocks.values()), batches, self.device, self.progress, ranks=self.ranks
+        )
 
     def calibration_pass(
         self, model: Model, batch_size: int | None = None, blocks: Sequence[nn.Module] = ()

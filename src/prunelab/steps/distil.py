@@ -21,7 +21,7 @@ from prunelab.evaluate.teacher import TeacherExample, batched, distillation_loss
 from prunelab.hardware.devices import HOST, free_bytes
 from prunelab.models.base import Model
 from prunelab.models.inputs import example_count
-from prunelab.models.placement import MAX_TRAINING_SHARE, whole_model_on
+from prunelab.models.placement import MAX_TRAINING_SHARE, fits_on, whole_model_on
 from prunelab.models.training import epoch_order, one_cycle, require_finite_loss, restore_training, save_training
 from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import cast_keeping_nonzeros
@@ -44,6 +44,11 @@ class DistilStep(Step[DistilSpec]):
     runs_on_merged_tokens = True
 
     def check(self, model: Model, earlier: set[str]) -> Scope:
+        if model.is_streamed and not fits_on(model.module, self.inputs.device, MAX_TRAINING_SHARE):
+            raise InputError(
+                "Distillation trains the whole model, and this one is streamed from disk. If it fits in memory with "
+                "its optimiser, give --stream never."
+            )
         if model.device.type != self.inputs.device.type:
             require_replay(model)
         weights = {name: weight for name, weight in model.module.named_parameters() if weight.is_floating_point()}

@@ -3,7 +3,7 @@
 Each block is calibrated on the output of the pruned ones before it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -24,8 +24,12 @@ from prunelab.calibration.memory import REFIT_RECORDINGS
 from prunelab.calibration.moments import MomentKind, Moments, gather_moments, hessians_towards_original
 from prunelab.calibration.replay import Stream, require_replay
 from prunelab.errors import InputError
+from prunelab.hardware.devices import HOST
+from prunelab.hardware.disk_tensors import DiskTensor, loaded
 from prunelab.models.base import Model, TextModel
+from prunelab.models.streaming import put_matrices_on_disk
 from prunelab.optimizers import DungBeetles
+from prunelab.ranks import ALONE, Ranks
 from prunelab.results.prune import BlockError, StepResult
 from prunelab.solvers.least_squares import damp, nearest_on_mask, sparse_ridge
 from prunelab.solvers.masks import Pattern, cast_keeping_nonzeros, magnitude_mask, wanda_mask, wanda_scores
@@ -91,7 +95,8 @@ class UnstructuredStep(Step[UnstructuredSpec]):
 
         def pruner_for(block: CurrentBlock) -> BlockPruner:
             matrices, sparsity = coverage.blocks[block.index], sparsities[block.index]
-            return BlockPruner(block, spec, sparsity, n_and_m(spec.pattern), inputs.precision, matrices, token_weights)
+            pattern = n_and_m(spec.pattern)
+            return BlockPruner(block, spec, sparsity, pattern, inputs.precision, matrices, token_weights, inputs.ranks)
 
         reports = edit_blocks(
             inputs.pass_over(model, batches),
@@ -124,6 +129,7 @@ class BlockPruner(BlockEditor):
     precision: torch.dtype
     matrices: list[Matrix]
     token_weights: Sequence[Tensor]  # for each batch; only the refit has them
+    ranks: Ranks = ALONE
 
     def edit(self) -> Tensor | None:
         if self.block.original is not None:
@@ -133,27 +139,46 @@ class BlockPruner(BlockEditor):
             unedited_output = self.block.stream.output(0)
             self._by_magnitude(self.matrices)
             return unedited_output
-        is_wanda = self.spec.solver == "wanda"
-        kind, prune = (MomentKind.NORMS, self._wanda) if is_wanda else (MomentKind.HESSIAN, self._sparsegpt)
+        kind = MomentKind.NORMS if self.spec.solver == "wanda" else MomentKind.HESSIAN
         statistics, unedited_output = gather_moments(self.block.stream, self.matrices, kind)
         self._prune_unreached([moments.layers for moments in statistics])
-        while statistics:  # Each Hessian is freed as it is used.
-            prune(statistics.pop(0))
+        if kind is MomentKind.HESSIAN:
+            self._solve(statistics, self._sparsegpt)
+        else:
+            for moments in statistics:
+                self._wanda(moments)
         return unedited_output
 
+    def _solve(self, statistics: Sequence[Moments], prune: Callable[[Moments], None]) -> None:
+        """Deal whole matrices among the ranks, since a mask is chosen over all of a matrix's rows."""
+
+        def pruned(moments: Moments) -> dict[str, Tensor]:
+            prune(moments)
+            moments.sums.clear()  # Each Hessian is freed as it is used.
+            return {layer.name: layer.weight for layer in moments.layers} if self.ranks.count > 1 else {}
+
+        results = self.ranks.divided(statistics, pruned, lambda moments: moments.cost)
+        for moments, weights in zip(statistics, results, strict=True):
+            for layer in moments.layers if weights else ():
+                layer.weight.copy_(weights[layer.name])
+
     def tensors(self) -> dict[str, Tensor]:
-        return {matrix.name: matrix.weight.to(self.precision) for matrix in self.matrices}
+        return {matrix.name: loaded(matrix.weight).to(HOST, self.precision) for matrix in self.matrices}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         for matrix in self.matrices:
             matrix.weight.copy_(tensors[matrix.name])
+
+    def finish(self, saved: Mapping[str, Tensor]) -> None:
+        on_disk = {matrix: saved.get(matrix.name) for matrix in self.matrices}
+        put_matrices_on_disk({matrix: weight for matrix, weight in on_disk.items() if isinstance(weight, DiskTensor)})
 
     def _refit_block(self, original: Stream) -> None:
         first_batch, _ = gather_moments(original, self.matrices, MomentKind.NORMS, batches=1)
         readers = [moments.layers for moments in first_batch]
         by_layer = {matrix.owner: self.token_weights for matrix in self.matrices}
         for moments in hessians_towards_original(self.block, readers, by_layer):
-            self._refit(moments)
+            self._solve([moments], self._refit)
             del moments  # Otherwise it would stay in memory while the next are gathered.
         for matrix in self.matrices:
             matrix.weight.copy_(cast_keeping_nonzeros(matrix.weight, self.precision))

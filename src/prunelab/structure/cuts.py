@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.hardware.devices import upload
+from prunelab.hardware.disk_tensors import DiskTensor
 from prunelab.structure.layers import is_transposed, weight_of
 
 Changes = list[tuple[nn.Module, str, Any]]  # a module's tensor or other attribute, and its new value
@@ -127,6 +128,8 @@ def install(changes: Changes) -> Changes:
         if value is ABSENT:
             module.__dict__.pop(name, None)
         elif isinstance(old, nn.Parameter) and not isinstance(value, nn.Parameter):
+            if isinstance(old, DiskTensor) and not isinstance(value, DiskTensor):  # A streamed model stays on disk.
+                value = old.contents.overflow.keep(value)
             setattr(module, name, nn.Parameter(value, requires_grad=False))
         else:
             setattr(module, name, value)

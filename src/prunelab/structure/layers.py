@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -75,7 +75,7 @@ def is_norm(module: nn.Module) -> bool:
 
 def weight_of(module: nn.Module) -> Tensor:
     """Return a view of a layer's weight as (outputs, inputs, ...)."""
-    weight = module.get_parameter("weight").detach()
+    weight = cast(Tensor, module.weight).detach()  # While a block is copied to a device, that is no Parameter.
     return weight.T if is_transposed(module) else weight
 
 

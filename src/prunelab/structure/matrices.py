@@ -35,7 +35,12 @@ class Matrix:
         """A writable view as (outputs, inputs)."""
         stored = self.owner.get_parameter(self.attribute).detach()
         stored = stored if self.expert is None else stored[self.expert]
-        return stored.T if is_transposed(self.owner) or getattr(self.owner, "is_transposed", False) else stored
+        return stored.T if self.is_transposed else stored
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the model holds it as (inputs, outputs)."""
+        return is_transposed(self.owner) or getattr(self.owner, "is_transposed", False)
 
 
 @dataclass(frozen=True)

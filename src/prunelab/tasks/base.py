@@ -17,6 +17,7 @@ from prunelab.models.loading import load_tokenizer
 from prunelab.models.source import Source
 from prunelab.models.stored import weights_dtype
 from prunelab.progress import Progress
+from prunelab.ranks import Ranks
 from prunelab.results.base import Result
 from prunelab.results.prune import GeneralText, Measurement
 from prunelab.specs.inputs import TaskInputs
@@ -45,6 +46,9 @@ class Workspace(Protocol):
 
     def pinned(self, role: str) -> str | None:
         """Return the fingerprint that an earlier attempt recorded."""
+
+    def call_ranks(self, request: Json) -> Ranks:
+        """Have the run's other ranks call `recipe.join_recipe` with this request. Without any, return `ALONE`."""
 
     def remembered(self, label: str, identity: Any, kind: type[R], compute: Callable[[], R]) -> R:
         """Return a result that is computed once for this identity, also across runs."""

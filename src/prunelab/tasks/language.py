@@ -28,7 +28,7 @@ from prunelab.models.kinds import language
 from prunelab.models.kinds.detection import kind_of
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.loading import finish_loading
-from prunelab.models.placement import fits_on, moved_to
+from prunelab.models.placement import fits_on, moved_to, why_not_whole
 from prunelab.models.source import Source
 from prunelab.results.prune import GeneralText, Measurement
 from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
@@ -136,12 +136,6 @@ class LanguageTask(AnsweringTask):
             self.workspace.cache.given.require_token_head(what)
         elif kind_of(self.source).has_other_head:
             language.load_skeleton(self.source).require_token_head(what)
-
-    @property
-    def parameters(self) -> int:
-        """The number of parameters that the config implies, so that no weight is loaded."""
-        model = self.open(self.source, weights=False) if self.source else self.workspace.cache.given
-        return parameter_count(model.module)
 
     def check(self, model: Model) -> None:
         self.workspace.record(dtype=dtype_name(self.dtype))
@@ -275,7 +269,7 @@ class LanguageTask(AnsweringTask):
             self.progress.stage(f"Latency, {name}")
             with suppress(torch.OutOfMemoryError), moved_to(model.module, self.device):
                 return self._time(model)
-        self.note(f"The {name} model does not fit {self.device} whole, so it was not timed.")
+        self.note(f"The {name} model {why_not_whole(model, self.device)}, so it was not timed.")
         return None
 
     def _sparse_kernel_latency(self, model: Model, recipe: Recipe) -> float | None:

@@ -18,16 +18,18 @@ from prunelab.evaluate.generation import chat_query, generate_in_batches
 from prunelab.evaluate.prompts import REPLY_BUDGET, Prompter, prompt_set
 from prunelab.evaluate.reference import ReferenceOutputs
 from prunelab.evaluate.splits import prompt_mark
-from prunelab.files import digest
-from prunelab.hardware.devices import HOST, dtype_name, pick_dtype, release_memory
+from prunelab.files import digest, scratch_dir
+from prunelab.hardware.devices import dtype_name, pick_dtype, release_memory
 from prunelab.models.kinds import language
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import is_spread, place_model
 from prunelab.models.source import Source
+from prunelab.models.streaming import should_stream
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.results.prune import OwnAnswers
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import ReadingSettings
+from prunelab.structure.layers import parameter_count
 from prunelab.tasks.base import Task, Workspace
 
 BATCH_SIZE = 64
@@ -66,16 +68,32 @@ class AnsweringTask(Task):
     def window(self) -> int:
         return calibration_window(self.config, self.inputs)
 
+    @property
+    def parameters(self) -> int:
+        """The number of parameters that the config implies, so that no weight is loaded."""
+        model = self.open(self.source, weights=False) if self.source else self.workspace.cache.given
+        return parameter_count(model.module)
+
+    @cached_property
+    def streams(self) -> bool:
+        """Whether the weights stay on disk. A caller's own model is in memory already."""
+        if not self.source or self.inputs.stream == "never":
+            return False
+        streams = should_stream(self.inputs, self.parameters, self.dtype)
+        self.workspace.record(streamed=streams)
+        return streams
+
     def _load(self) -> LanguageModel:
         if self._announces_loading:
             self.progress.stage("Loading the model")
         self._announces_loading = not self.inputs.search_sizes  # A search loads it for each trial, in its own stage.
         if self.source:
-            return language.load_language_model(self.source, self.dtype, self.device)
+            return language.load_language_model(self.source, self.dtype, self.device, streams=self.streams)
         return self.workspace.cache.given.copy(self.dtype)
 
     def cached(self) -> LanguageModel:
-        return self.workspace.cache.get("model", (*self.identity, self.device), self._load)
+        run = self.streams and scratch_dir()  # A streamed model writes into the folder of the run that loaded it.
+        return self.workspace.cache.get("model", (*self.identity, self.device, run), self._load)
 
     def original(self) -> LanguageModel:
         """Return the cached model on the host, where steps take it."""
@@ -85,7 +103,7 @@ class AnsweringTask(Task):
             self.workspace.cache.forget("model")
             release_memory()
         model = self.cached()
-        model.module.to(HOST)
+        model.to_host()
         model.source = self.source  # The cached model may have come from a copy of these files.
         return model
 

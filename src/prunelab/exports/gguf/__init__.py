@@ -19,10 +19,12 @@ from prunelab.exports.gguf import modelfile, runtime
 from prunelab.exports.gguf.architecture import Architecture, family_rules
 from prunelab.exports.gguf.tensors import GGUFTensor, file_tensors
 from prunelab.exports.gguf.tokenizer import add_tokenizer, embedding_rows, end_tokens, pre_tokenizer_of
-from prunelab.files import MODELFILE, Json, scratch_dir
+from prunelab.files import MODELFILE, Json, free_disk, scratch_dir
 from prunelab.formats import QuantScheme
+from prunelab.hardware.devices import free_bytes
 from prunelab.models.base import Model
-from prunelab.models.kinds.language import LanguageModel
+from prunelab.models.kinds.language import LanguageModel, load_language_model
+from prunelab.models.placement import MAX_WEIGHT_SHARE
 from prunelab.probe.servers.process import find_program
 from prunelab.results.prune import RuntimeCheck, Speed
 from prunelab.structure.layers import parameter_count
@@ -68,7 +70,10 @@ class GGUFExport(Export):
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             try:
                 self.require_timing()
-                write_file(original(), original_file := Path(folder, "original.gguf"))
+                # The original is read from its checkpoint, and not loaded beside the model.
+                dense = load_language_model(model.source, model.dtype, streams=True) if model.source else original()
+                _require_room(2 * parameter_count(dense.module), setup.device, path)
+                write_file(dense, original_file := Path(folder, "original.gguf"))
                 before, after = (partial(runtime.rates, file, setup.device) for file in (original_file, path))
                 return setup.compare(before, after, is_warm=True)
             except (InputError, RunError, OSError) as error:  # The original may be too large for the disk or the card.
@@ -80,6 +85,14 @@ class GGUFExport(Export):
             writer, sizes = _write_header(model, path := Path(folder, self.format.file_name), schemes)
             writer.close()
             return path.stat().st_size + sum(sizes.values()) + ALIGNMENT * (1 + len(sizes))
+
+
+def _require_room(size: int, device: torch.device, path: Path) -> None:
+    """Refuse to time an original of so many bytes if it would be read from the disk for every token, or fill that."""
+    rooms = {f"the memory of {device}": MAX_WEIGHT_SHARE * free_bytes(device), "the disk": free_disk(path)}
+    for name, room in rooms.items():
+        if size > room:
+            raise RunError(f"The original takes {size / 1e9:.1f} GB in F16, and {name} has room for {room / 1e9:.1f}.")
 
 
 def _missing_runtime() -> InputError | None:

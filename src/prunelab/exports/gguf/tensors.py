@@ -18,6 +18,7 @@ EXPERT_ROLES = {
     "block_sparse_moe.experts.gate_up_proj": "ffn_up_exps",
     "block_sparse_moe.experts.down_proj": "ffn_down_exps",
 }
+PART_WEIGHTS = 1 << 22
 TAKES_ANY_BIAS = ("llama", "granite")  # The others take only those of queries, keys and values.
 
 
@@ -40,11 +41,17 @@ class GGUFTensor:
         return "F32" if self.tensor.dim() == 1 or "ffn_gate_inp" in self.name else "F16"
 
     def data(self, quantised: QuantisedWeight | None) -> np.ndarray:
-        rows = slice(None) if self.rows is None else self.rows
+        """Return the tensor as the file holds it. It is converted in parts, so that only the result is ever whole."""
+        values = self.tensor.flatten(0, -2) if self.tensor.dim() > 1 else self.tensor[None]
+        if self.rows is not None:
+            values = values if quantised else values[self.rows] if self.tensor.dim() > 1 else values[:, self.rows]
+            quantised = quantised and quantised.rows(self.rows)
+        count, size = len(quantised.levels if quantised else values), max(1, PART_WEIGHTS // values.shape[1])
+        parts = [slice(start, start + size) for start in range(0, count, size)]
         if quantised:
-            return packed(quantised.rows(rows))
-        values = self.tensor.flatten(0, -2) if self.tensor.dim() > 1 else self.tensor
-        return values[rows].to("cpu", torch.float32 if self.float_type == "F32" else torch.float16).contiguous().numpy()
+            return np.concatenate([packed(quantised.rows(part)) for part in parts])
+        dtype = torch.float32 if self.float_type == "F32" else torch.float16
+        return np.concatenate([values[part].to("cpu", dtype).numpy() for part in parts])
 
 
 def file_tensors(architecture: Architecture) -> list[GGUFTensor]:

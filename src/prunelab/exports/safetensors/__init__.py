@@ -1,6 +1,6 @@
 """The source's own format. Its files are copied as they are, and only what a step changed is patched."""
 
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -26,6 +26,7 @@ from prunelab.structure.head_sizes import FULL_SIZE, require_projections
 from prunelab.structure.layers import cast_weights
 
 MAX_FILES_NAMED = 20
+SAVE_ANEW = "To save the model anew from memory, give --stream never."
 
 
 class SafetensorsExport(Export):
@@ -103,6 +104,8 @@ def _check_tensors(model: Model, source: Source, tensors: set[str], stored: dict
             raise InputError(
                 f"Cannot tell where {source.name} keeps {error}, so an export would lose tensors."
             ) from None
+        if model.is_streamed:
+            raise InputError(f"Cannot tell where {source.name} keeps {error}. {SAVE_ANEW}") from None
         return [f"The export's tensors get the names that {model.library} gives them today."]
     # Masks and other old buffers do not count.
     if not (unloaded := sorted(key for key in set(stored) - loaded_names(model, stored) if key.endswith("weight"))):
@@ -119,8 +122,11 @@ def _check_tensors(model: Model, source: Source, tensors: set[str], stored: dict
 def _write_weights(model: Model, draft: Path, dtype: torch.dtype, changed: set[str], casts: bool) -> set[str]:
     """Patch the source's files if possible, or else save anew. Return the stored names that came from memory."""
     if model.source:
-        with plain_checkpoint(model.source) as source, suppress(NotStored):
+        unread = model.scratch.deferring() if model.scratch else nullcontext()
+        with plain_checkpoint(model.source) as source, unread, suppress(NotStored):
             return write_patched(model, source, draft, changed, casts)
+    if model.is_streamed:
+        raise RunError(f"This model's tensors cannot be traced to its checkpoint's. {SAVE_ANEW}")
     # Nothing is lost on the way back, since the weights were rounded to `dtype` before they were measured.
     working = model.dtype
     cast_weights(model.module, dtype)

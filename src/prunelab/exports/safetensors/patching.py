@@ -11,15 +11,17 @@ from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from prunelab.errors import RunError
 from prunelab.exports.side_files import without_local_paths
 from prunelab.files import json_object_in
+from prunelab.hardware.disk_tensors import HOST, PART_BYTES, loaded
+from prunelab.hardware.tensor_files import write_safetensors
 from prunelab.models.base import Model
 from prunelab.models.source import Source
 from prunelab.models.stored import INDEXES, file_metadata, read_tensors, stored_tensors, weight_files
+from prunelab.quantisation.weights import QuantisedWeight
 from prunelab.structure.layers import any_index
 
 
@@ -86,10 +88,16 @@ def _stored_name(model: Model, name: str, stored: Container[str]) -> str:
 
 
 def write_patched(model: Model, source: Source, draft: Path, changed: set[str], casts: bool) -> set[str]:
-    """Write the shards, in which only the `changed` tensors may differ. Return the stored names of those."""
+    """Write the shards, in which only the `changed` tensors may differ. Return the stored names of those.
+
+    A streamed model's quantised tensors are left empty, for the format to put their packed form there.
+    """
     stored, shards = stored_tensors(source), weight_files(source)
     in_any_block = AnyBlockNames(stored)
     ours = dict(stored_form(model, changed, in_any_block if model.config_edits else stored))
+    if model.is_streamed:
+        packed = quantised_by_address(model)
+        ours |= {name: torch.empty(0) for name, tensor in ours.items() if tensor.data_ptr() in packed}
     new = {
         name: _patched(tensor, stored[in_any_block.like[any_index(name)]], casts)
         for name, tensor in ours.items()
@@ -104,7 +112,7 @@ def write_patched(model: Model, source: Source, draft: Path, changed: set[str], 
             tensors |= new
         if tensors:
             files.append(draft / _file_name(shard, number, len(shards)))
-            save_file(dict(_unshared(tensors)), files[-1], metadata=without_local_paths(file_metadata(shard)))
+            write_safetensors(tensors, files[-1], without_local_paths(file_metadata(shard)))
     written = {name: tensor for file in files for name, tensor in read_tensors(file).items()}
     for name in sorted(stored.keys() - gone):
         if name not in written or not (name in ours or torch.equal(_bits(stored[name]), _bits(written[name]))):
@@ -112,6 +120,12 @@ def write_patched(model: Model, source: Source, draft: Path, changed: set[str], 
     if len(shards) > 1:
         write_index(draft / INDEXES[0], files, source.path / INDEXES[0])
     return set(ours)
+
+
+def quantised_by_address(model: Model) -> dict[int, QuantisedWeight]:
+    """Return the quantised weights by their tensor's address, which a stored form that only renames it keeps."""
+    state = model.module.state_dict()
+    return {state[name].data_ptr(): weight for name, weight in model.quantised.items()}
 
 
 def _removed_names(model: Model, source: Source, stored: dict[str, Tensor]) -> set[str]:
@@ -145,7 +159,11 @@ def _file_name(shard: Path, number: int, count: int) -> str:
 
 def loads_as(ours: Tensor, stored: Tensor) -> bool:
     """Return whether `ours` is the stored tensor as loading gives it."""
-    return torch.equal(ours.cpu(), stored.to(ours.dtype))
+    if ours.shape != stored.shape or not ours.dim() or not ours.numel():
+        return ours.shape == stored.shape and torch.equal(ours.cpu(), stored.to(ours.dtype))
+    size = max(1, PART_BYTES // ours[0].nbytes)
+    parts = zip(ours.split(size), stored.split(size), strict=True)
+    return all(torch.equal(loaded(mine, HOST), loaded(theirs).to(ours.dtype)) for mine, theirs in parts)
 
 
 def _patched(ours: Tensor | None, stored: Tensor, casts: bool) -> Tensor:
@@ -153,17 +171,8 @@ def _patched(ours: Tensor | None, stored: Tensor, casts: bool) -> Tensor:
     if ours is None or (not casts and loads_as(ours, stored)):
         return stored
     cast = ours.to(stored.dtype)
-    return ours if casts or not torch.equal(cast.to(ours.dtype), ours) else cast
-
-
-def _unshared(tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """safetensors refuses two names for one piece of memory, as tied weights have."""
-    seen = set()
-    for name, tensor in tensors.items():
-        is_shared = tensor.data_ptr() in seen
-        yield name, tensor.clone(memory_format=torch.contiguous_format) if is_shared else tensor.contiguous()
-        seen.add(tensor.data_ptr())
+    return ours if casts or not loads_as(ours, cast) else cast
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    return tensor.flatten().contiguous().view(torch.uint8)
+    return loaded(tensor).flatten().contiguous().view(torch.uint8)

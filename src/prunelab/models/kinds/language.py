@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from prunelab.errors import InputError
 from prunelab.hardware.devices import HOST, upload
 from prunelab.hardware.kernels import use_fast_linears
+from prunelab.hardware.tensor_files import ScratchFile
 from prunelab.models.base import Output, TextModel
 from prunelab.models.kinds.detection import declared_class, describe, is_encoder_family, task_of
 from prunelab.models.loading import fingerprint_of, finish_loading, from_pretrained, load_tokenizer, opened
 from prunelab.models.source import Source
+from prunelab.models.stored import weights_dtype
+from prunelab.models.streaming import streamed_module
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.structure.layers import cast_weights, find_blocks
 
@@ -87,7 +90,7 @@ class LanguageModel(TextModel):
         return replace(self, module=cast_weights(module, dtype) if dtype else module, changed=set(self.changed))
 
     def reopened(self, source: Source) -> "LanguageModel":
-        return load_language_model(source, self.dtype)
+        return load_language_model(source, self.dtype, streams=self.is_streamed)
 
 
 def load_config(source: Source) -> Any:
@@ -139,15 +142,22 @@ def load_skeleton(source: Source) -> LanguageModel:
     return LanguageModel(module.eval(), None, source=source)
 
 
-def load_language_model(source: Source, dtype: torch.dtype, device: torch.device = HOST) -> LanguageModel:
-    """Load the model on the host. A quantised one cannot be moved, and so loads straight onto `device`."""
+def load_language_model(
+    source: Source, dtype: torch.dtype, device: torch.device = HOST, *, streams: bool = False
+) -> LanguageModel:
+    """Load the model on the host, or leave it on disk. A quantised one cannot move, and so loads onto `device`."""
     config, tokenizer = load_config(source), load_tokenizer(source)
     # `load_config` has refused any quantisation that transformers cannot run.
     placement: dict[str, Any] = {"device_map": device} if getattr(config, "quantization_config", None) else {}
     with opened(source, may_be_quantised=True) as stock:
-        module, missing, _ = from_pretrained(declared_class(source, "AutoModelForCausalLM"), stock, dtype, **placement)
+        model_class = declared_class(source, "AutoModelForCausalLM")
+        scratch = ScratchFile(weights_dtype(stock)) if streams and not placement else None
+        if scratch:
+            module, missing = streamed_module(model_class, stock, dtype, scratch)
+        else:
+            module, missing, _ = from_pretrained(model_class, stock, dtype, **placement)
     if missing:
         raise InputError(f"{source.name} is not a whole language model: it lacks {missing[0]}.")
-    model = finish_loading(LanguageModel(module, tokenizer), source)
+    model = finish_loading(LanguageModel(module, tokenizer, scratch=scratch), source)
     use_fast_linears(model.module)
     return model

@@ -24,6 +24,7 @@ from prunelab.steps.base import Scope, Step
 from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phase, StepCandidate
 from prunelab.steps.quantise import budget
 from prunelab.steps.quantise.blocks import quantise_blocks
+from prunelab.steps.quantise.storing import keep_quantised
 from prunelab.steps.quantise.tensors import (
     QuantTargets,
     divides,
@@ -74,7 +75,9 @@ class QuantiseStep(Step[QuantiseSpec]):
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         if self.spec.is_float:
             return {}
-        disk = sum(matrix.weight.numel() for matrix in targets_of(model, self.format).all)
+        scheme = self.spec.scheme
+        bits = scheme.bits if scheme and scheme.high - scheme.low < 16 else 8.5  # Only 4-bit levels are packed.
+        disk = int(bits / 8 * sum(matrix.weight.numel() for matrix in targets_of(model, self.format).all))
         return self.language_memory(model, "quantise" if self.spec.refits else "SparseGPT", disk)
 
     def prepare(self, original: Model) -> None:
@@ -92,14 +95,12 @@ class QuantiseStep(Step[QuantiseSpec]):
             schemes, head_hessian = self._within_budget(model, targets)
         notes += notes_on(spec, targets, schemes)
         schemes = {name: replace(scheme, is_quick=spec.quick) for name, scheme in schemes.items()}
-        for matrix in targets.all:
-            if self.format.float_type and matrix.tensor_name not in schemes:
+        for name, matrix in {matrix.tensor_name: matrix for matrix in targets.all}.items():
+            if self.format.float_type and name not in schemes:
                 self._to_float16(matrix)
         for matrix in targets.uncalibrated:
             if scheme := schemes.get(matrix.tensor_name):
-                quantised = self._quantise_alone(matrix, scheme, head_hessian if matrix is targets.head else None)
-                matrix.weight.copy_(quantised.values().view(matrix.weight.shape))
-                model.quantised[matrix.tensor_name] = quantised
+                self._quantise_alone(model, matrix, scheme, head_hessian if matrix is targets.head else None)
         blocks = [
             {matrix: schemes[matrix.tensor_name] for matrix in block if matrix.tensor_name in schemes}
             for block in targets.blocks
@@ -154,22 +155,31 @@ class QuantiseStep(Step[QuantiseSpec]):
         sensitivity = {name: float(measured[name]) for name in options}
         return budget.choose_schemes(options, sensitivity, spare), measured[budget.HEAD_HESSIAN]
 
-    def _quantise_alone(self, matrix: Matrix, scheme: QuantScheme, hessian: Tensor | None) -> QuantisedWeight:
-        checkpoints, device = self.inputs.checkpoints, self.inputs.device
-        if saved := checkpoints.load_tensors(matrix.name):
-            return QuantisedWeight(scheme, **saved[0])
-        self.inputs.progress.stage("Quantising what needs no calibration")
-        weight = matrix.weight.flatten(1).to(device)
-        rounded = plainly_rounded if hessian is None else GPTQSolver(hessian.to(device), matrix.name).rounded
-        quantised = rounded(weight, scheme).to(HOST)
-        checkpoints.save_tensors(matrix.name, quantised.tensors)
-        return quantised
+    def _quantise_alone(self, model: Model, matrix: Matrix, scheme: QuantScheme, hessian: Tensor | None) -> None:
+        checkpoints, device, ranks = self.inputs.checkpoints, self.inputs.device, self.inputs.ranks
+
+        def compute() -> dict[str, Tensor]:
+            self.inputs.progress.stage("Quantising what needs no calibration")
+            weight = matrix.weight.flatten(1).to(device)
+            if hessian is None:
+                return plainly_rounded(weight, scheme, ranks).to(HOST).packed()
+            return GPTQSolver(hessian.to(device), matrix.name, ranks).rounded(weight, scheme).to(HOST).packed()
+
+        tensors = checkpoints.remembered_tensors(matrix.name, compute)
+        if model.scratch and (file := checkpoints.own_file(matrix.name)):
+            tensors = model.scratch.tensors_in(file)
+        quantised = QuantisedWeight.unpacked(scheme, tensors).to(HOST)
+        if not model.is_streamed:
+            matrix.weight.copy_(quantised.values().view(matrix.weight.shape))
+        keep_quantised(model, {matrix: quantised}, {})
 
     def _to_float16(self, matrix: Matrix) -> None:
-        if not (half := matrix.weight.half()).isfinite().all():
+        """Round the whole tensor that the matrix is part of."""
+        weight = matrix.owner.get_parameter(matrix.attribute).detach()
+        if not (half := weight.half()).isfinite().all():
             finest = self.format.schemes[0].name
             raise InputError(f"{matrix.name} has weights that float16 cannot hold. Use --quantise {finest}.")
-        matrix.weight.copy_(half)
+        weight.copy_(half)
 
 
 def quantise_candidates(request: CandidateRequest) -> Candidates:

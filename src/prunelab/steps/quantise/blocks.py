@@ -16,10 +16,12 @@ from prunelab.hardware.devices import HOST
 from prunelab.models.base import Model
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
-from prunelab.quantisation.weights import QuantisedWeight, stacked_rows
+from prunelab.quantisation.weights import QuantisedWeight
+from prunelab.ranks import ALONE, Ranks
 from prunelab.solvers.least_squares import fit_change
 from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise.smoothing import find_smoothing_pairs
+from prunelab.steps.quantise.storing import keep_quantised
 from prunelab.structure.cuts import install
 from prunelab.structure.layers import any_index
 from prunelab.structure.matrices import Matrix
@@ -85,13 +87,29 @@ class BlockQuantiser(BlockEditor):
             self._refit(self.token_weights)
             # Which tokens an expert gets differs between the streams, so it has no original output to aim at.
             moments = gather_moments(self.block.stream, self._left, MomentKind.HESSIAN)[0] if self._left else []
-        while moments:  # Each Hessian is freed as it is used.
-            self._quantise(moments.pop(0))
+        experts = [part for part in moments if part.layers[0].is_routed]
+        for part in moments:
+            if not part.layers[0].is_routed:
+                self._quantise(part, self.inputs.ranks)
+        self._quantise_experts(experts)
         for matrix in self._left:
             self._store(matrix, plainly_rounded(matrix.weight, self.schemes[matrix]))
             self.notes.append(
                 f"No calibration token reached some of {any_index(matrix.name)}, so those were rounded without data."
             )
+
+    def _quantise_experts(self, experts: list[Moments]) -> None:
+        """Deal whole experts among the ranks, which so share the factoring too."""
+
+        def alone(moments: Moments) -> dict[str, Tensor]:
+            self._quantise(moments, ALONE)
+            return self._tensors_of(moments.layers) if ranks.count > 1 else {}
+
+        ranks = self.inputs.ranks
+        results = ranks.divided(experts, alone, lambda moments: moments.cost)
+        for moments, tensors in zip(experts, results, strict=True):
+            self._restore([layer for layer in moments.layers if layer not in self.quantised], tensors)
+            moments.sums.clear()
 
     @property
     def _left(self) -> list[Matrix]:
@@ -127,22 +145,24 @@ class BlockQuantiser(BlockEditor):
             if index and first.owner in self.closing:
                 shortcut = SublayerCache(block.stream, first.owner, *self.closing[first.owner])
                 block.until_advanced.enter_context(shortcut.taken())
-            self._quantise(next(hessians))
+            self._quantise(next(hessians), self.inputs.ranks)
             if shortcut:
                 shortcut.is_final = True
         if not self.readers:
             block.advance_original()
 
-    def _quantise(self, moments: Moments) -> None:
-        """Refit, smooth and round the layers that read one input."""
+    def _quantise(self, moments: Moments, ranks: Ranks) -> None:
+        """Refit, smooth and round the layers that read one input. `moments` is left empty, to free its memory."""
         layers, hessian = moments.layers, moments.gram()
         weight = torch.cat([layer.weight for layer in layers]).float()
         kept = weight != 0 if self.inputs.keeps_zeros else None
         if "cross" in moments.sums:
-            weight += fit_change(hessian.clone(), moments.cross(), moments.validation_rows())
-        solver, scales = GPTQSolver(hessian, layers[0].name), None
+            weight += fit_change(hessian, moments.cross(), moments.validation_rows(), ranks)
+        moments.sums.clear()
+        solver, scales = GPTQSolver(hessian, layers[0].name, ranks), None
         if pair := self.pairs.get(layers[0]):
             scales = pair.feasible(solver.smoothing_logs(weight, self.schemes[layers[0]]), self.inputs.precision)
+            scales = ranks.tensors_from(0, {INPUT_SCALES: scales})[INPUT_SCALES].to(weight.device)
         heights = [len(layer.weight) for layer in layers]
         rows_of = dict(zip(layers, torch.arange(len(weight), device=weight.device).split(heights), strict=True))
         for scheme in dict.fromkeys(self.schemes[layer] for layer in layers):
@@ -157,33 +177,47 @@ class BlockQuantiser(BlockEditor):
                 start = end
 
     def _store(self, matrix: Matrix, quantised: QuantisedWeight, scales: Tensor | None = None) -> None:
-        self.quantised[matrix] = quantised
         if scales is not None:
             self.scales[matrix] = scales
         matrix.weight.copy_(quantised.values() if scales is None else quantised.values() / scales)
+        # All of a block's experts may be too many for the device, and none of them is changed again.
+        self.quantised[matrix] = quantised.to(HOST) if matrix.is_routed else quantised
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {f"{matrix.name}/{INPUT_SCALES}": scales for matrix, scales in self.scales.items()}
-        for matrix, quantised in self.quantised.items():
-            tensors |= {f"{matrix.name}/{part}": tensor for part, tensor in quantised.tensors.items()}
+        return self._tensors_of(list(self.quantised))
+
+    def _tensors_of(self, matrices: Sequence[Matrix]) -> dict[str, Tensor]:
+        tensors = {}
+        for matrix in matrices:
+            scales = {INPUT_SCALES: self.scales[matrix]} if matrix in self.scales else {}
+            tensors |= {
+                f"{matrix.name}/{name}": part for name, part in (self.quantised[matrix].packed() | scales).items()
+            }
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        for matrix, scheme in self.schemes.items():
-            prefix, device = f"{matrix.name}/", matrix.weight.device
-            parts = {name.removeprefix(prefix): tensors[name].to(device) for name in tensors if name.startswith(prefix)}
-            scales = parts.pop(INPUT_SCALES, None)
-            self._store(matrix, QuantisedWeight(scheme, **parts), scales)
+        self._restore(list(self.schemes), tensors)
 
-    def finish(self) -> None:
-        """Fold the smoothing scales into their producers. An MoE layer's experts are stored one under the other."""
+    def _restore(self, matrices: Sequence[Matrix], tensors: Mapping[str, Tensor]) -> None:
+        for matrix in matrices:
+            (quantised, scales), device = self._saved(matrix, tensors), matrix.weight.device
+            self._store(matrix, quantised.to(device), None if scales is None else scales.to(device))
+
+    def _saved(self, matrix: Matrix, tensors: Mapping[str, Tensor]) -> tuple[QuantisedWeight, Tensor | None]:
+        prefix = f"{matrix.name}/"
+        parts = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        scales = parts.pop(INPUT_SCALES, None)
+        return QuantisedWeight.unpacked(self.schemes[matrix], parts), scales
+
+    def finish(self, saved: Mapping[str, Tensor]) -> None:
+        """Fold the smoothing scales into their producers."""
         by_owner = {matrix.owner: matrix for matrix in self.schemes}
         for first, pair in self.pairs.items():
             install(pair.changes(self.scales[first]))
             if producer := by_owner.get(pair.producer):
                 self.quantised[producer] = self.quantised[producer].times(1 / pair.by_row(self.scales[first]))
-        by_tensor: dict[str, list[QuantisedWeight]] = {}
         for matrix in self.schemes:
-            matrix.weight.copy_(self.quantised[matrix].values())
-            by_tensor.setdefault(matrix.tensor_name, []).append(self.quantised[matrix].to(HOST))
-        self.model.quantised |= {name: stacked_rows(parts) for name, parts in by_tensor.items()}
+            if not matrix.is_routed and not self.model.is_streamed:
+                matrix.weight.copy_(self.quantised[matrix].values())
+        levels = {matrix: self._saved(matrix, saved)[0].levels for matrix in self.schemes} if saved else {}
+        keep_quantised(self.model, {matrix: self.quantised[matrix] for matrix in self.schemes}, levels)

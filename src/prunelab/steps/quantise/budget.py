@@ -20,6 +20,7 @@ from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise.tensors import QuantTargets, divides
 
 MAX_ROWS = 8  # of the calibration, on which sensitivities are measured
+PART_WEIGHTS = 1 << 26  # A larger tensor, such as the embeddings, is taken in parts.
 HEAD_HESSIAN = "the head's Hessian"
 
 
@@ -34,8 +35,10 @@ def sensitivities(model: Model, names: Sequence[str], inputs: StepInputs) -> dic
     hessian: Any = 0
 
     def add(number: int, gradient: Tensor) -> None:
-        energies = weights[number].detach().float().square().mean(-1, keepdim=True)
-        by_column[names[number]] += (gradient.float().square_() * energies).flatten(0, -2).sum(0)
+        size = max(1, PART_WEIGHTS // gradient[0].numel())
+        for weight, part in zip(weights[number].detach().split(size), gradient.split(size), strict=True):
+            energies = weight.float().square().mean(-1, keepdim=True)
+            by_column[names[number]] += (part.float().square_() * energies).flatten(0, -2).sum(0)
 
     def at_head(module: nn.Module, args: Any) -> None:
         nonlocal hessian

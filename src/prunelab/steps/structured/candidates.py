@@ -16,7 +16,7 @@ from prunelab.steps.structured.base import channel_groups, head_counts, head_gro
 from prunelab.steps.structured.blocks import removable_blocks
 from prunelab.steps.structured.head_channels import allowed_head_sizes
 from prunelab.steps.structured.refit import AnyGroup
-from prunelab.steps.structured.statistics import LayerStatistics, rows_read
+from prunelab.steps.structured.statistics import LayerStatistics, has_room_for_moments, rows_read
 from prunelab.structure.channels import ChannelGroup
 from prunelab.structure.experts import router_groups
 
@@ -60,7 +60,8 @@ def channel_candidates(request: CandidateRequest) -> Candidates:
 def head_candidates(request: CandidateRequest) -> Candidates:
     groups, multiple = head_groups(request.model), request.rules.width_multiple
     # Narrower heads lose less than fewer ones, where the model allows them.
-    if request.rules.narrow_heads and len(attentions := request.model.narrowable) >= len(groups):
+    may_narrow = request.rules.narrow_heads and has_room_for_moments(request.model)
+    if may_narrow and len(attentions := request.model.narrowable) >= len(groups):
         sizes = {attention.group: allowed_head_sizes(attention) for attention in attentions}
         narrower = _by_layer(request, partial(HeadsSpec, unit="channels"), sizes, losses_key="size_losses")
         if narrower.items:
@@ -127,7 +128,7 @@ def _by_layer(
         layers.append(LayerOptions(allowed, cost / allowed[0], losses))
     is_uniform = request.needs_stock_shapes or (settings.limits and settings.limits.widths == "uniform")
     if not layers or not is_uniform:
-        return uneven_candidates(spec_for, layers)
+        return replace(uneven_candidates(spec_for, layers), has_quick_trials=has_room_for_moments(model))
 
     def is_stock(keep: list[int]) -> bool:
         return loads_as_stock(model, spec_for(keep=keep))
@@ -136,7 +137,7 @@ def _by_layer(
     # Each check builds the model, and a config that takes two widths in a row takes any.
     if request.needs_stock_shapes and not (has_free_widths and all(map(is_stock, keeps[:2]))):
         keeps = list(filter(is_stock, keeps))
-    return _listed(spec_for, layers, keeps)
+    return replace(_listed(spec_for, layers, keeps), has_quick_trials=has_room_for_moments(model))
 
 
 def _uniform_counts(layers: Sequence[Sequence[int]]) -> list[list[int]]:

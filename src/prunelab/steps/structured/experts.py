@@ -16,6 +16,7 @@ from prunelab.calibration.replay import Stream, require_replay
 from prunelab.calibration.targets import RefitTargets, observe, residual_connection
 from prunelab.errors import InputError
 from prunelab.hardware.devices import precise_device
+from prunelab.hardware.disk_tensors import loaded
 from prunelab.models.base import Model
 from prunelab.models.configs import Edits, settings_named, shapes_of
 from prunelab.models.inputs import example_count
@@ -75,6 +76,7 @@ def cut_moe_layers(
         checkpoint_name="experts-{:04d}",
         stage="Pruning the experts",
         reads="both" if refits else "edited",
+        divides=False,  # Its editor works on the tokens themselves, and not on sums over them.
     )
 
 
@@ -98,7 +100,7 @@ class _MoEEditor(BlockEditor):
             install(self.change(layer, kept))
             if targets:
                 _refit(layer, stream, targets)
-                self._tensors[f"{index}.weight"] = layer.weight
+                self._tensors[f"{index}.weight"] = loaded(layer.weight)
 
     def tensors(self) -> dict[str, Tensor]:
         return self._tensors

@@ -51,7 +51,7 @@ def score_moments(stream: Stream, projections: Projections, weights: RowWeights 
         if (queries := projections.outputs_in(layer, output, QUERIES)) is not None:
             rows = queries.flatten(0, -3)
             if weights:
-                roots = upload(weights[projections.group.consumer][stream.batch], rows.device).sqrt()
+                roots = upload(weights[projections.group.consumer][stream.number], rows.device).sqrt()
                 rows = rows * roots[:, None, None]
             accumulate(QUERIES, rows)
         if (keys := projections.outputs_in(layer, output, KEYS)) is not None:
@@ -60,6 +60,8 @@ def score_moments(stream: Stream, projections: Projections, weights: RowWeights 
 
     with forward_hooks(projections.layers, record):
         yield moments
+    for total in moments if stream.ranks.count > 1 else ():
+        stream.ranks.summed(total)
 
 
 def direction_gains(group: Group, regression: Regression, metric: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from prunelab.hardware.devices import AdaptiveBatch
 from prunelab.models.base import Model
 from prunelab.models.depth import BlockRemover
 from prunelab.models.placement import whole_model_on
+from prunelab.progress import SILENT
 from prunelab.solvers.least_squares import Regression
 from prunelab.steps.base import StepInputs
 from prunelab.steps.structured import refit, scorers
@@ -177,7 +178,8 @@ def _is_saved(plan: CutPlan, blocks: Sequence[nn.Module], checkpoints: Checkpoin
     """Return whether the whole pass will come back from its checkpoints, which spares measuring the sensitivity."""
     names = [_directions_name(plan, attention) for attention in plan.to_narrow.values()]
     names += [refit.CHECKPOINT.format(index) for index, block in enumerate(blocks) if block not in plan.removed]
-    return all(map(Checkpoints(checkpoints.folder).load_tensors, reversed(names)))  # The pass reports any damage.
+    silent = replace(checkpoints, progress=SILENT)  # The pass reports any damage.
+    return all(map(silent.load_tensors, reversed(names)))
 
 
 def rounded_width(group: Group, count: int, multiple: int) -> int:

@@ -12,6 +12,7 @@ from prunelab.calibration.block_loop import each_block
 from prunelab.calibration.moments import MomentKind, Moments
 from prunelab.calibration.replay import CalibrationPass
 from prunelab.calibration.sensitivity import Sensitivity
+from prunelab.hardware.disk_tensors import loaded
 from prunelab.solvers.least_squares import RIDGE, Regression
 from prunelab.solvers.subset import SubsetRegression
 from prunelab.steps.structured.refit import groups_in
@@ -84,19 +85,19 @@ def removal_costs(
     outputs: dict[nn.Module, ByBatch] = defaultdict(dict)
 
     def record(consumer: nn.Module, args: Any, output: Tensor) -> None:
-        inputs[consumer][stream.batch] = input_rows(consumer, args[0]).to(stream.storage)
+        inputs[consumer][stream.batch] = stream.storage.keep(input_rows(consumer, args[0]))
         if consumer in candidates:
-            outputs[consumer][stream.batch] = output.to(stream.storage, copy=True)
+            outputs[consumer][stream.batch] = stream.storage.keep(output)
 
     for block in each_block(data):
         stream = block.stream
         consumers = [group.consumer for group in groups_in(block.module, groups)]
-        entering = [hidden.clone() for hidden in stream.hidden] if block.module in candidates else []
+        entering = list(map(stream.storage.keep, stream.hidden)) if block.module in candidates else []
         with forward_hooks(consumers, record):
             stream.advance()
         if block.module in candidates:
             pairs = enumerate(zip(entering, stream.hidden, strict=True))
-            added = {batch: after - before for batch, (before, after) in pairs if after.shape == before.shape}
+            added = {batch: stream.storage.keep(new - old) for batch, (old, new) in pairs if new.shape == old.shape}
             yield block.module, _fit_error(block.module, candidates[block.module], earlier_inputs, added, sensitivity)
         for consumer in consumers:
             if consumer in candidates:
@@ -113,11 +114,11 @@ def _fit_error(part: nn.Module, layer: nn.Module, inputs: ByBatch, added: ByBatc
     moments = Moments(MomentKind.REGRESSION, [Matrix("a block", layer)])
     total = torch.zeros((), device=device)
     for batch, output in added.items():
-        y = stream_rows(layer, output.to(device)) @ metric
+        y = stream_rows(layer, loaded(output, device)) @ metric
         weights = sensitivity.token_weights[part][batch]
         total += weights @ y.square().sum(1)
         if batch in inputs and len(inputs[batch]) == len(y):
-            moments.add(inputs[batch].to(device), y, weights)
+            moments.add(loaded(inputs[batch], device), y, weights)
     if not moments.sums:
         return float(total)
     gram, cross = moments.gram(), moments.cross()

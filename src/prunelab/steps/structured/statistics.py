@@ -32,6 +32,9 @@ from prunelab.structure.layers import forward_hooks
 MIN_ROWS, MIN_ROWS_PER_INPUT = 32_000, 8  # that the moments take: in all, and for each input of the widest layer
 SENSITIVITY_ROWS = 10_000
 BLOCK_ROWS = 6_000
+QUICK_STRIDE = 8  # A quick cut without moments reads one batch in so many.
+MAX_MOMENT_BYTES = 2 << 30  # for all layers together
+RANKING_BYTES = 12  # for each unit: its place and its loss
 MOMENTS = ("gram", "cross", "x_mean", "y_mean")
 
 
@@ -88,6 +91,7 @@ class LayerStatistics:
 
     def _rank_units(self, data: CalibrationPass, groups: Sequence[Group], sensitivity: Sensitivity) -> None:
         weights, attentions = self._token_weights(data, groups), data.model.narrowable
+        keeps_moments = has_room_for_moments(data.model)
         for block in each_block(data, "Ranking the units"):
             inside = groups_in(block.module, groups)
             with ExitStack() as hooks:
@@ -98,7 +102,8 @@ class LayerStatistics:
                 }
                 for group, regression in zip(inside, block_regressions(block.stream, inside, weights), strict=True):
                     metric = sensitivity.metric(group.consumer)
-                    tensors = {name: getattr(regression, name).float() for name in MOMENTS}
+                    needed = MOMENTS if keeps_moments or group in scores else ()
+                    tensors = {name: getattr(regression, name).float() for name in needed}
                     tensors["order"], tensors["losses"] = _ranking(group, regression, metric)
                     if group in scores:
                         tensors["queries"], tensors["keys"] = scores[group]
@@ -109,8 +114,11 @@ class LayerStatistics:
     def cut(self, model: Model, plan: CutPlan, inputs: StepInputs, *, quick: bool) -> None:
         """Keep the units that rank best in the original, and refit in one pass.
 
-        With `quick`, each layer is fitted by itself from the saved moments, which reads no data.
+        With `quick`, each layer is fitted by itself from the saved moments, which reads no data. A large model has
+        none, and is refitted on a small part of the calibration instead.
         """
+        reads_part = quick and not has_room_for_moments(model)
+        quick = quick and not reads_part
         groups, device = plan.refitted(model.sublayers), precise_device(inputs.device)
 
         def best_units(group: Group, saved: dict[str, Tensor]) -> Tensor:
@@ -146,15 +154,28 @@ class LayerStatistics:
                 cut_group(group)
         else:
             data = inputs.calibration_pass(model)
+            data = data.subset(range(0, len(data.batches), QUICK_STRIDE)) if reads_part else data
             weights = self._token_weights(data, groups)
             BlockRefit(data, groups, select, weights, inputs.checkpoints, plan.removed, cut_group).run()
         plan.finish(model)
 
 
+def _moment_bytes(groups: Sequence[Group]) -> int:
+    shapes = [group.weight.flatten(1).shape for group in groups]
+    return sum(4 * inputs * (inputs + outputs) for outputs, inputs in shapes)
+
+
+def has_room_for_moments(model: Model) -> bool:
+    """Return whether each layer's moments are saved. Of a large language model, only the rankings are."""
+    return not is_token_rows(model.example) or _moment_bytes(model.sublayers) < MAX_MOMENT_BYTES
+
+
 def statistics_bytes(model: Model) -> int:
     """Return the size of the model's statistics on disk."""
-    shapes = [group.weight.flatten(1).shape for group in model.sublayers]
-    return sum(4 * inputs * (inputs + outputs) for outputs, inputs in shapes)
+    if has_room_for_moments(model):
+        return _moment_bytes(model.sublayers)
+    rankings = sum(RANKING_BYTES * group.width for group in model.sublayers)
+    return rankings + _moment_bytes([attention.group for attention in model.narrowable])
 
 
 def _losses_by_count(gains: Tensor) -> Tensor:
