@@ -1,22 +1,26 @@
 """prunelab beside a plain baseline, on random weights of real size. It needs no network.
 
-python benchmarks/gpu.py [wanda] [sparsegpt] [reconstruct] [gptq] [probe] [search]
+python benchmarks/gpu.py [wanda] [sparsegpt] [reconstruct] [gptq] [streamed] [ranks] [probe] [search]
 
 The decoder has the shape of Qwen3-8B, and the image model that of ViT-Small at 224 px. A side stops after the unit of
 work in which its time runs out, so that each part takes under 8 minutes; speeds are then compared by the unit.
 """
 
 import argparse
+import tempfile
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 from common import baselines
+from common.commands import compare as compare_commands
+from common.large_models import write_random_checkpoint
 
 from prunelab.calibration.batches import Calibration, windows_per_batch
 from prunelab.checkpoints import Checkpoints
@@ -26,13 +30,13 @@ from prunelab.evaluate.backend import Decoding
 from prunelab.evaluate.prompts import Prompter
 from prunelab.evaluate.questions.items import make_items
 from prunelab.features import Fusion, selection_hash
+from prunelab.hardware.determinism import exact_kernels
 from prunelab.hardware.devices import (
     device_name,
     pick_device,
     pick_dtype,
     release_memory,
     synchronize,
-    without_cudnn_attention,
 )
 from prunelab.models.kinds.image import wrap_image_model
 from prunelab.optimizers import DungBeetles
@@ -53,6 +57,7 @@ from prunelab.study.search import GPU_LAUNCH, RACE_BATCH, Race
 from prunelab.tasks.image_evaluator import ChannelEvaluator, LabelledImages
 
 WINDOWS, WINDOW, SPARSITY = 128, 2048, 0.5
+COMMAND_BLOCKS = 3
 ANSWER_TOKENS = 16
 PROXY_IMAGES, POPULATION, ITERATIONS = 512, 30, 20  # as in the preset plateau-paper
 
@@ -101,7 +106,7 @@ def measure(name, unit, work):
     threading.Thread(target=watch, daemon=True).start()
     synchronize(device)
     clock = Clock(time.perf_counter())
-    with suppress(OutOfTime), torch.no_grad(), without_cudnn_attention():
+    with suppress(OutOfTime), torch.no_grad(), exact_kernels(device):
         work(clock)
     synchronize(device)
     seconds = time.perf_counter() - clock.start
@@ -143,6 +148,18 @@ def pruning(step, spec, baseline, *settings):
         )
 
     compare("blocks", ours, lambda: baseline(decoder("cpu").module, windows, device, *settings))
+
+
+def whole_commands(*variants):
+    """Quantises the first blocks of the decoder to a file, under each set of flags."""
+    with tempfile.TemporaryDirectory() as name:
+        text = Path(name, "text.txt")
+        text.write_text(BUILT_IN_TEXT.read_text(encoding="utf-8") * 100, encoding="utf-8")
+        model = Path(name, "model")
+        write_random_checkpoint(model, "qwen3-8b" if args.smaller == 1 else "small", min(args.blocks, COMMAND_BLOCKS))
+        words = ["prune", "--quantise", "Q4_0", "--out", "out.gguf", "--calibration", str(text)]
+        words += ["--calibration-samples", str(WINDOWS // args.smaller), "--window", str(WINDOW // args.smaller)]
+        compare_commands([*words, "--batch-size", str(max(1, 8 // args.smaller))], str(model), *variants)
 
 
 def probe():
@@ -207,6 +224,8 @@ PARTS = {
         pruning, ChannelsStep, ChannelsSpec(sparsity=SPARSITY, widths="uniform"), baselines.reconstruct, SPARSITY
     ),
     "gptq": partial(pruning, QuantiseStep, QuantiseSpec(type="W4A16"), baselines.gptq),
+    "streamed": partial(whole_commands, f"--device {device} --stream never", f"--device {device} --stream always"),
+    "ranks": partial(whole_commands, f"--device {device}", f"--device {'cpu:0,cpu:1' if hardware == 'cpu' else 'all'}"),
     "probe": probe,
     "search": search,
 }

@@ -1,6 +1,7 @@
 """Real commands and real workers."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -93,3 +94,13 @@ def figures(value):
     if isinstance(value, dict):
         return {key: figures(each) for key, each in value.items() if key not in VARYING}
     return [figures(each) for each in value] if isinstance(value, list) else value
+
+
+def with_rank_probes(folder, monkeypatch):
+    """Have the processes that start from now on load rank_probes.py, which keeps its files in the returned folder."""
+    (probes := folder / "probes").mkdir(exist_ok=True)
+    for path in [*probes.glob("*-[0-9]"), *probes.glob("holding")]:
+        path.unlink()
+    shutil.copy(Path(__file__).parent / "runs/rank_probes.py", probes / "sitecustomize.py")
+    monkeypatch.setenv("PYTHONPATH", str(probes), prepend=os.pathsep)
+    return probes

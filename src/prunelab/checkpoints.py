@@ -87,8 +87,10 @@ class Checkpoints:
                 value = read(path)
             except (ValueError, SafetensorError):
                 self.progress.note(f"The checkpoint {name} was damaged, so that part is done again.")
-        is_sound = self.ranks.value_from(0, value is not None)
-        return read(path) if is_sound and not self.ranks.is_first else value
+        if self.ranks.value_from(0, value is not None):
+            value = value if self.ranks.is_first else read(path)
+            self.ranks.all_values(None)  # The first may replace or delete the file once all have read it.
+        return value
 
 
 NOT_KEPT = Checkpoints()

@@ -14,7 +14,7 @@ from prunelab.results.events import Event
 from prunelab.results.machine import Prepared
 from prunelab.runs import folder, presence, slurm
 from prunelab.runs.events import EventReader, append_event
-from prunelab.runs.folder import ACTIVE, Run
+from prunelab.runs.folder import ACTIVE, Attempt, Run
 from prunelab.runs.inbox import queues_for, wake_workers
 from prunelab.runs.login import prepare
 from prunelab.specs.jobs import Spec
@@ -104,20 +104,26 @@ async def resume(run: Run, *, device: str | None = None, linger: float = 0) -> N
         queues, prepared = _queues(spec), prepare(spec, run)
         if run.attempt != latest:
             return  # Another resume won while this one fetched.
-        with writing_to(run.path):
-            if status == "done" and _has_sound_result(run):
-                run.result_path.rename(run.kept_result)
-            run.result_path.unlink(missing_ok=True)
-            try:
-                number = int(latest.path.name) + 1
-                folder.add_attempt(run, number, queues, on_slurm=spec.slurm, device=spec.device)
-            except OSError as error:
-                if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
-                    return  # Another resume won.
-                raise
-            _hand_to_workers(run, linger, prepared)
+        if add_next_attempt(run, latest, queues, on_slurm=spec.slurm, device=spec.device):
+            with writing_to(run.path):
+                _hand_to_workers(run, linger, prepared)
 
     await asyncio.to_thread(queue)
+
+
+def add_next_attempt(run: Run, latest: Attempt, queues: list[str], *, on_slurm: bool, device: str) -> bool:
+    """Add the attempt after `latest` to a run that is not active. Return False if another resume has done so."""
+    with writing_to(run.path):
+        if _has_sound_result(run):
+            run.result_path.rename(run.kept_result)
+        run.result_path.unlink(missing_ok=True)
+        try:
+            folder.add_attempt(run, int(latest.path.name) + 1, queues, on_slurm=on_slurm, device=device)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                return False
+            raise
+    return True
 
 
 def is_damaged(run: Run) -> bool:
@@ -142,7 +148,8 @@ def _hand_to_workers(run: Run, linger: float, prepared: Prepared) -> None:
     attempt = run.attempt
     try:
         if attempt.request["slurm"]:
-            job, notes = slurm.submit(ArrayTask(prepared.caches), attempt.path, run.spec, prepared.memory)
+            as_ranks = prepared.takes_ranks and slurm.rank_count(run.spec) > 1
+            job, notes = slurm.submit(ArrayTask(prepared.caches, as_ranks), attempt.path, run.spec, prepared.memory)
             write_json(attempt.path / "slurm.json", {"job": job, "notes": prepared.notes + notes})
             for note in attempt.slurm_notes:
                 append_event(attempt.events_file("login"), {"event": "note", "text": note})

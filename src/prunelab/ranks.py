@@ -4,7 +4,8 @@ Every rank must call the same methods in the same order. Only tensors and JSON a
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,6 +14,18 @@ from torch import Tensor, distributed
 
 T = TypeVar("T")
 Tensors = dict[str, Tensor]
+
+
+class ExchangeFailed(BaseException):
+    """A collective has failed, mostly since another rank has gone. It is no Exception, so that no trial swallows it."""
+
+
+@contextmanager
+def _exchanging() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ExchangeFailed(error) from error
 
 
 @dataclass(frozen=True)
@@ -37,7 +50,8 @@ class Ranks:
         if self.count > 1:
             is_plain = type(tensor) is Tensor  # One on disk is read, and then written back.
             total = tensor.to(self.device, copy=not is_plain).contiguous()
-            distributed.all_reduce(total)
+            with _exchanging():
+                distributed.all_reduce(total)
             if total is not tensor:
                 tensor.copy_(total)
         return tensor
@@ -66,7 +80,8 @@ class Ranks:
         if source == self.index and tensor is not None:
             buffer.copy_(tensor)
         if buffer.numel():
-            distributed.broadcast(buffer.view(-1).view(torch.uint8), source)  # Every backend takes bytes.
+            with _exchanging():
+                distributed.broadcast(buffer.view(-1).view(torch.uint8), source)  # Every backend takes bytes.
         return buffer
 
     def all_values(self, value: Any) -> list[Any]:

@@ -20,8 +20,10 @@ from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError, without_tokens
 from prunelab.files import scratch_in, write_json
 from prunelab.runs import presence
-from prunelab.runs.folder import Attempt
+from prunelab.runs.folder import Attempt, Stopped
 from prunelab.runs.inbox import Inbox
+from prunelab.runs.launchers import slurm_launch
+from prunelab.runs.seats import Seat
 
 if TYPE_CHECKING:
     from prunelab.tasks.cache import WorkerCache
@@ -30,26 +32,59 @@ IDLE_POLL_SECONDS = 0.05
 TURN_POLL_SECONDS = 0.2
 
 
-def execute(attempt: Attempt, name: str, device: str, cache: "WorkerCache | None" = None) -> "WorkerCache | None":
+def execute(
+    attempt: Attempt, name: str, device: str, cache: "WorkerCache | None" = None, seat: Seat | None = None
+) -> "WorkerCache | None":
     """Do this worker's share of a run, and record how it ended. Return the cache with the loaded model."""
+    team = None
     try:
-        from prunelab.jobs.context import Context, Stopped
+        if seat:
+            seat.take(name, device)
+        from prunelab.jobs.context import Context
         from prunelab.jobs.dispatch import run_job
+        from prunelab.jobs.team import Team, takes_ranks
         from prunelab.tasks.cache import WorkerCache
 
         cache = cache or WorkerCache()
+        if seat:
+            attempt.settle_sharing(lambda: takes_ranks(attempt.run.spec, attempt.run.pinned))
+        if seat and attempt.has_ranks:
+            if seat.index >= seat.count:
+                return cache
+            team = Team(seat)
         for scratch in attempt.run.path.glob("attempts/*/scratch"):
             if scratch.parent != attempt.path:  # A killed worker left it behind.
                 shutil.rmtree(scratch, ignore_errors=True)
         with suppress(Stopped), scratch_in(attempt.path / "scratch" / name):
-            write_json(attempt.run.result_path, run_job(Context(attempt, name, device, cache)).model_dump())
-            attempt.run.kept_result.unlink(missing_ok=True)
-            shutil.rmtree(attempt.run.path / "checkpoints", ignore_errors=True)  # A search keeps some until now.
+            if result := run_job(Context(attempt, name, device, cache, team)):
+                write_json(attempt.run.result_path, result.model_dump())
+                attempt.run.kept_result.unlink(missing_ok=True)
+                shutil.rmtree(attempt.run.path / "checkpoints", ignore_errors=True)  # A search keeps some until now.
     except Exception as error:
-        attempt.record_failure(explain(error, attempt), bad_input=isinstance(error, InputError))
+        if team:
+            team.seat.fail(_explain_rank(error, team.seat), bad_input=isinstance(error, InputError))
+        else:
+            attempt.record_failure(explain(error, attempt), bad_input=isinstance(error, InputError))
         with suppress(OSError), attempt.run.log_path.open("a", encoding="utf-8") as log:
             log.write(without_tokens(traceback.format_exc()))
+    finally:
+        if team:
+            team.close()
+    if team and cache and attempt.failure:  # The next run gets the device as after a failed cell.
+        cache.clear()
     return cache
+
+
+def _explain_rank(error: Exception, seat: Seat) -> str:
+    from prunelab.hardware.devices import is_out_of_memory
+    from prunelab.jobs.cells import OUT_OF_MEMORY
+
+    message = OUT_OF_MEMORY if is_out_of_memory(error) else explain(error, seat.attempt)
+    if isinstance(error, InputError) and seat.index == 0:  # A lone worker would have refused the same.
+        return message
+    resume = f"`prunelab resume {seat.attempt.run.id}`"
+    advice = "" if resume in message else f"\n{resume} goes on from the last checkpoint."
+    return f"Rank {seat.describe(seat.index)} failed. {message}{advice}"
 
 
 def explain(error: Exception, attempt: Attempt) -> str:
@@ -117,19 +152,26 @@ def is_wanted(attempt: Attempt) -> bool:
 
 @dataclass
 class ArrayTask:
-    """What each task of a Slurm array runs: a worker that takes the run's next free cell."""
+    """What each Slurm task runs: a worker that takes the run's next free cell, or one of the job's ranks."""
 
     caches: Sequence[str] = ()  # where the login node put all that the run needs from the hub
+    as_ranks: bool = False  # The tasks are then those of one job, and not of an array.
 
     def __call__(self, path: str, index: int) -> None:
-        name = f"slurm-{index}-{os.environ.get('SLURM_RESTART_COUNT', 0)}@{presence.host()}"
-        attempt = Attempt(Path(path))
-        if is_wanted(attempt):
-            os.environ.setdefault("OMP_NUM_THREADS", str(allotted_cores()))
-            if self.caches and all(Path(cache).exists() for cache in self.caches):
-                os.environ.setdefault("HF_HUB_OFFLINE", "1")  # Behind a firewall, asking the hub may hang.
-            with working_on(attempt, name):
-                execute(attempt, name, "cpu" if attempt.run.spec.device == "cpu" else "auto")
+        attempt, restart = Attempt(Path(path)), int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        if not is_wanted(attempt):
+            return
+        device, seat = "cpu" if attempt.run.spec.device == "cpu" else "auto", None
+        if self.as_ranks:
+            launch = slurm_launch()
+            index, seat = launch.index, Seat(attempt, launch.index, launch.count, restart=restart)
+            device = launch.device(device if attempt.run.spec.slurm_gpus else "cpu")
+        name = f"slurm-{index}-{restart}@{presence.host()}"
+        os.environ.setdefault("OMP_NUM_THREADS", str(allotted_cores()))
+        if self.caches and all(Path(cache).exists() for cache in self.caches):
+            os.environ.setdefault("HF_HUB_OFFLINE", "1")  # Behind a firewall, asking the hub may hang.
+        with working_on(attempt, name):
+            execute(attempt, name, device, seat=seat)
 
     def checkpoint(self, path: str, index: int) -> Any:
         """Requeue the task, on pre-emption or near the time limit. The work so far is already in the run folder."""
@@ -151,6 +193,7 @@ class Worker:
     cache: "WorkerCache | None" = None
     attempt: Attempt | None = None
     terminated: bool = False
+    leave: Callable[[], None] = lambda: None  # `serve` sets it to what must be done before the process ends.
 
     def terminate(self, *_: object) -> None:
         self.terminated = True
@@ -167,20 +210,25 @@ class Worker:
                 self.inbox.start_worker(self.environment, self.linger, variables, folder if folder.is_dir() else None)
             return has_work
 
+        def leave() -> None:
+            handed_over = hand_over()
+            path.unlink(missing_ok=True)
+            if not handed_over:  # Whoever posted a ticket meanwhile saw this worker, and so started no other.
+                hand_over()
+
+        self.leave = leave
         with presence.present(path):
             on_present()
             self._take_turn()
-            handed_over = hand_over()
-        path.unlink(missing_ok=True)
-        if not handed_over:  # Whoever posted a ticket while this worker was leaving saw it, and so started no other.
-            hand_over()
+            leave()
 
     def _waiting(self) -> list[Attempt]:
         """Return the attempts that a live worker will take, and remove the tickets that are taken or unwanted."""
         waiting, queue = [], self.inbox.queue
         for attempt in self.inbox.posted():
             with suppress(OSError, InputError):  # The run may just have been removed.
-                if not is_wanted(attempt) or queue not in attempt.awaited_queues():
+                has_failed = attempt.has_ranks and attempt.failure  # A late worker may still finish shared cells.
+                if not is_wanted(attempt) or has_failed or queue not in attempt.awaited_queues():
                     self.inbox.withdraw(attempt)
                 elif attempt.accepts(self.environment) or attempt.workers_of(queue):
                     waiting.append(attempt)
@@ -217,9 +265,11 @@ class Worker:
     def _take(self, attempt: Attempt) -> None:
         name, self.attempt = self.inbox.queue, attempt
         with self._failing(attempt), working_on(attempt, name):
-            self.cache = execute(attempt, name, self.inbox.device_for(attempt), self.cache)
+            seat = Seat.at_queue(attempt, name, self.leave)
+            self.cache = execute(attempt, name, self.inbox.device_for(attempt), self.cache, seat)
         self.attempt = None
-        self.inbox.withdraw(attempt)
+        if attempt.worker_file(name).exists():  # A rank that has given way to an older run keeps its ticket.
+            self.inbox.withdraw(attempt)
 
     @contextmanager
     def _failing(self, attempt: Attempt) -> Iterator[None]:

@@ -99,7 +99,7 @@ def test_doctors_check_has_a_line_for_each_job_and_ends_with_the_bug_report(monk
     from prunelab import selfcheck
     from prunelab.cli.app import app
 
-    monkeypatch.setattr(selfcheck, "CHECKS", [each for each in selfcheck.CHECKS if each.detached])
+    monkeypatch.setattr(selfcheck, "CHECKS", [each for each in selfcheck.CHECKS if each.detached][:1])
     done = CliRunner().invoke(app, ["doctor", "--check", "--device", "cpu"])
     _, line, _, heading, _, verdict, versions, *_ = done.stdout.splitlines()
     assert (done.exit_code, line, heading) == (0, "ok     a run in the background", "For a bug report, paste this:")

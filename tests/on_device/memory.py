@@ -19,6 +19,7 @@ from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.hardware.timing import LATENCY_TOKENS
 from prunelab.jobs.inspection import inspect_model
 from prunelab.selfcheck.models import QWEN3_8B, narrowed, random_decoder
+from prunelab.solvers import least_squares
 from prunelab.steps.distil import DistilStep
 from prunelab.steps.structured.channels import ChannelsStep
 from prunelab.steps.unstructured import UnstructuredStep
@@ -47,6 +48,7 @@ def scaled_spec(monkeypatch, shape, steps, windows, factor=FACTOR):
     for tokens in (BATCH_TOKENS, LATENCY_TOKENS):
         monkeypatch.setitem(tokens, "gpu", tokens["gpu"] // factor)
     monkeypatch.setattr(language, "SAMPLE_TOKENS", language.SAMPLE_TOKENS // factor)
+    monkeypatch.setattr(least_squares, "PART_VALUES", least_squares.PART_VALUES // factor**2)
     text = {"calibration": "text.txt", "calibration_samples": windows, "window": WINDOW // factor}
     return prunelab.load_spec({"kind": "prune", "model": "model", "steps": steps} | text)
 

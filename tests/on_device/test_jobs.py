@@ -19,6 +19,7 @@ from prunelab.specs.resolve import recipes_of
 from prunelab.specs.steps import STEPS
 from prunelab.specs.tasks import TASK_RULES
 from tests import tiny
+from tests.on_device.device import DEVICE
 
 DEEP = {"num_hidden_layers": 16, "hidden_size": 768, "intermediate_size": 256, "head_dim": 8, "num_attention_heads": 2}
 BY_NAME = {check.name: check for check in CHECKS}
@@ -118,3 +119,48 @@ def test_experts_windows_and_a_cache_that_cannot_branch(family, probe_spec, card
     for mine, other in zip(ours, expected, strict=True):
         assert mine.pruned.choice.sums == pytest.approx(other.pruned.choice.sums, abs=1e-2)
         assert (mine.pruned.open, mine.pruned.recovery) == (other.pruned.open, other.pruned.recovery)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"kind": "prune", "structure": "channels", "sparsity": 0.5, "perplexity": "builtin", "perplexity_windows": 2},
+        {"kind": "shrink", "flops": 0.8, "use": "blocks", "iterations": 0, "test_size": 2, "proxy_size": 2},
+    ],
+    ids=["backward passes", "generation"],
+)
+def test_a_streamed_model_larger_than_the_card(changes, card, tmp_path, monkeypatch, brief_search):
+    monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 1)
+    model = random_decoder(DECODER | DEEP | {"num_hidden_layers": 12}, tiny.tokenizer())
+    model.save(tmp_path / "deep")
+    spec = changes | {"model": tmp_path / "deep", "calibration": "builtin", "calibration_samples": 2, "window": 256}
+    results = []
+    for stream, share in (("always", 0.9), ("never", 100)):
+        card.reset(capacity=int(model.module.num_parameters() * 4 * share))
+        results.append(prunelab.run(spec, stream=stream, out=stream, runs_dir=f"runs-{stream}"))
+        assert card.launches > 0
+    assert "The original model does not fit gpu:0 whole, so it was not timed." in results[0]["notes"]
+    assert results[0]["general"]["kl"] == pytest.approx(results[1]["general"]["kl"], rel=1e-3)
+
+
+def test_experts_that_the_card_has_no_room_for_go_one_by_one(prune_spec, card, tmp_path, monkeypatch):
+    tiny.language_model("granitemoe", num_local_experts=4, num_experts_per_tok=2).save(tmp_path / "moe")
+    spec = prune_spec | {"model": tmp_path / "moe", "device": "auto", "method": None, "sparsity": None}
+    spec |= {"quantise": "Q4_0", "stream": "always"}
+    whole = prunelab.run(spec)
+    monkeypatch.setattr("prunelab.models.placement.MAX_BLOCK_SHARE", 0)
+    monkeypatch.setattr("prunelab.calibration.storage.has_own_memory", lambda device: False)
+    monkeypatch.setattr("prunelab.calibration.storage.HOST_SHARE", 0)
+    uploaded = card.uploaded_bytes
+    assert prunelab.run(spec)["general"]["kl"] == pytest.approx(whole["general"]["kl"], rel=0.05)
+    assert card.uploaded_bytes > 3 * uploaded
+
+
+def test_activations_stay_on_a_card_that_has_room_for_them_beside_the_work(card):
+    model = tiny.language_model()
+    data = tiny.inputs(tiny.tokens(4000), device=DEVICE).calibration_pass(model, 4)
+    size = 10 * model.activation_bytes(data.batches)
+    for room, place in ((1.2 * size, DEVICE), (size, torch.device("cpu"))):
+        card.reset(capacity=int(card.used + room))
+        with data.streams(2, 8) as (stream, _):
+            assert stream.storage.device == place

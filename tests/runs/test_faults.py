@@ -34,7 +34,7 @@ LONG = {"iterations": 40, "features": "A5,Noise"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", kills.KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in kills.KINDS if kind != "ranks"])  # test_ranks.py kills those.
 def test_sigkill_then_resume_equals_an_uninterrupted_run(kind, vit, tmp_path):
     tiny.language_model(num_hidden_layers=8).save(tmp_path / "llama")
     spec = kills.spec_for(kind, vit, str(tmp_path / "llama"))

@@ -33,7 +33,7 @@ def serve_here(run, monkeypatch):
     """The device that each of the run's workers would ask torch for."""
     devices = []
 
-    def execute(attempt, name, device, cache):
+    def execute(attempt, name, device, cache, seat):
         devices.append(device)
 
     monkeypatch.setattr(worker, "execute", execute)

@@ -1,5 +1,6 @@
 """Against a real two-node Slurm, in namespaces of its own."""
 
+import json
 import os
 import re
 import shutil
@@ -113,3 +114,27 @@ async def test_memory_that_no_node_has(on_login_node, monkeypatch, tmp_path):
         await prunelab.start(spec(slurm_memory=100))
     with pytest.raises(prunelab.InputError, match=r"(?s)Slurm refused.*partition.*Check the --slurm-\* options"):
         await prunelab.start(spec(slurm_partition="absent"))
+
+
+@pytest.mark.slow
+def test_two_nodes_are_ranks_through_a_pre_emption_and_under_srun(on_login_node, prune_spec, monkeypatch, tmp_path):
+    probes = processes.with_rank_probes(tmp_path, monkeypatch)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    json_of, words = partial(processes.json_of, prefix=on_login_node), flags(prune_spec | {"batch_size": 1})
+    (probes / "hold-0").touch()
+    run = prunelab.open_run(json_of(*words, "--out", "submitted", *SLURM, "--detach")["path"])
+    until((probes / "holding").exists)
+    job = run.attempt.slurm_job
+    assert "NumTasks=2" in slurm(on_login_node, "scontrol", "show", "job", job)
+    slurm(on_login_node, "scancel", "--signal=USR2", job)
+    until(lambda: "Restarts=1" in slurm(on_login_node, "scontrol", "show", "job", job))
+    (probes / "hold-0").unlink()
+    slurm(on_login_node, "scontrol", "update", f"job={job}", "StartTime=now")
+    assert json_of("attach", run.id)["status"] == "done"
+    assert run.attempt.error is None
+    assert {json.loads(path.read_text())["host"] for path in run.attempt.path.glob("ranks/1/rank-*")} == {"n1", "n2"}
+
+    (probes / "shares-1").unlink()
+    processes.json_of(*words, "--out", "in-place", prefix=[*on_login_node, "srun", "--nodes=2", "--ntasks=2"])
+    assert Path("in-place/model.safetensors").read_bytes() == Path("submitted/model.safetensors").read_bytes()
+    assert ((probes / "shares-1").exists(), len(json_of("runs"))) == (True, 2)

@@ -6,6 +6,7 @@ and tests hold them to the measured peaks.
 
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -21,14 +22,25 @@ REFIT_RECORDINGS = 3  # sets of the original's inputs that it keeps: of attentio
 QUANTISE_RECORDINGS = 8  # those, attention's output, and the MLP's channels, which are up to four times as many
 DISTIL_ROWS = 2  # for each step. It is not the batch size, which differs between devices and would change the result.
 HIDDEN_COPIES = 6  # of a batch's hidden states, while it passes through a block
-FACTOR_COPIES = 4.75  # of a Hessian, while it is factored
+ACTIVATION_SETS = {
+    "Wanda": 1,
+    "SparseGPT": 1,
+    "auto": 2 + REFIT_RECORDINGS,
+    "quantise": 2 + QUANTISE_RECORDINGS,
+    "reconstruct": 2,
+}
+OPTIMISER_BYTES = 13
+MAX_PRODUCT_BYTES = 2 << 30
+SKETCH_SIZE = 256
+FACTOR_COPIES = 2  # of a Hessian beside itself, while it is factored
+ROUNDING_COPIES = 3  # of a matrix in float32, while it is refitted and rounded
 HEADROOM = 1.3  # for fragmentation and kernels' workspaces, which the counts leave out
 POLISH_COPIES = 10.25  # of a matrix in float32, during conjugate gradients
 
 
 def optimiser_bytes(weights: Iterable[Tensor]) -> int:
     """Count a float32 copy, Adam's two moments and the mask for each weight."""
-    return 13 * sum(weight.numel() for weight in weights)
+    return OPTIMISER_BYTES * sum(weight.numel() for weight in weights)
 
 
 def _reader_sizes(block: list[Matrix]) -> list[tuple[int, int]]:
@@ -42,74 +54,142 @@ def _reader_sizes(block: list[Matrix]) -> list[tuple[int, int]]:
     return sizes
 
 
-def estimate_memory(
-    module: Any, coverage: Coverage, itemsize: int, windows: int, window: int, batch_size: int
-) -> dict[str, int]:
-    """Return bytes by purpose. A card with little room keeps the activations on the host, and so needs less."""
-    vocabulary, width = next(module.get_input_embeddings().parameters()).shape
-    blocks = [itemsize * parameter_count(block) for block in find_blocks(module).values()]
-    matrices = [matrix.weight for matrix in coverage.matrices]
-    readers = _reader_sizes(max(coverage.blocks, key=len))
-    widest = max(inputs for inputs, _ in readers)
-    tokens = min(windows, batch_size) * window  # in one batch
-    weights = itemsize * parameter_count(module)
-    activations = itemsize * windows * window * width
-    hidden = itemsize * tokens * width
-    one_stream = weights - sum(blocks) + max(blocks) + activations  # One block is loaded at a time.
-    two_streams = one_stream + activations
+@dataclass(frozen=True)
+class DecoderSizes:
+    """What decides the memory and the time of a step, for a decoder and its calibration."""
 
-    # Gathering statistics holds the widest input as it is, and twice in float32.
-    gathering = HIDDEN_COPIES * hidden + (itemsize + 8) * tokens * widest
-    hessians = [4 * inputs**2 for inputs, _ in readers]
-    solving = max(
-        sum(hessians[index:]) + max(FACTOR_COPIES * hessians[index], POLISH_COPIES * 4 * inputs * outputs)
-        for index, (inputs, outputs) in enumerate(readers)
-    )
-    sparsegpt = one_stream + max(sum(hessians) + gathering, solving + 2 * hidden)
+    itemsize: int
+    windows: int
+    window: int
+    batch_size: int
+    vocabulary: int
+    width: int
+    parameters: int
+    blocks: list[int]  # their parameters
+    matrices: int  # the weights of the blocks' matrices
+    readers: list[tuple[int, int]]  # of the largest block: see `_reader_sizes`
+    expert_readers: int  # how many of those, at the end of the list, are an expert's
+    routed_share: float  # of the tokens, which each expert gets
 
-    recording = REFIT_RECORDINGS * activations + (HIDDEN_COPIES - 1) * hidden + 3 * itemsize * tokens * widest
-    summing = 4 * widest**2 + tokens * (12 * widest + 10 * width)
-    factoring = max((2 + FACTOR_COPIES) * inputs**2 + 3 * inputs * outputs for inputs, outputs in readers)
-    polishing = max(2 * inputs**2 + POLISH_COPIES * inputs * outputs for inputs, outputs in readers)
-    refit = two_streams + max(recording, summing, 4 * max(factoring, polishing) + hidden)
+    @staticmethod
+    def of(
+        module: Any, coverage: Coverage, itemsize: int, windows: int, window: int, batch_size: int
+    ) -> "DecoderSizes":
+        vocabulary, width = next(module.get_input_embeddings().parameters()).shape
+        block = max(coverage.blocks, key=len)
+        experts = [matrix for matrix in block if matrix.expert is not None]
+        chosen = getattr(module.config.get_text_config(), "num_experts_per_tok", None) or 1
+        return DecoderSizes(
+            *(itemsize, windows, window, batch_size, vocabulary, width, parameter_count(module)),
+            blocks=[parameter_count(block) for block in find_blocks(module).values()],
+            matrices=sum(matrix.weight.numel() for matrix in coverage.matrices),
+            readers=_reader_sizes([matrix for matrix in block if matrix.expert is None]) + _reader_sizes(experts),
+            expert_readers=len(experts),
+            routed_share=chosen / len({matrix.expert for matrix in experts}) if experts else 1,
+        )
 
-    # A backward pass holds the whole model. The next figures are for each window that it takes.
-    logits = itemsize * window * vocabulary
-    logit_part = window * vocabulary / LOGIT_PARTS
-    in_block = window * (6 * itemsize * widest + (8 * itemsize + 24) * width)
-    backward = len(blocks) * itemsize * window * width + max(2 * logits + 16 * logit_part, in_block)
+    @property
+    def weights(self) -> int:
+        return self.itemsize * self.parameters
 
-    # The sensitivity keeps each block's input, its MLP's output, the products of that one's gradient, and its token
-    # weights. Selection keeps the moments, their regularised copy and the table that is swept, in float64.
-    for_each_block = 2 * itemsize * window * width + 4 * width**2 + 4 * windows * window
-    sensitivity = weights + len(blocks) * for_each_block + 2 * logits + max(20 * logit_part, in_block)
-    selection = two_streams + 8 * widest * (3 * widest + 4 * width)
+    @property
+    def shell(self) -> int:
+        """The bytes outside the blocks."""
+        return self.weights - self.itemsize * sum(self.blocks)
 
-    sizes = {
-        "weights": weights,
-        "activations": activations,
-        "device, Wanda": one_stream + gathering,
-        "device, SparseGPT": sparsegpt,
-        "device, auto": refit,
-        "device, quantise": refit + (QUANTISE_RECORDINGS - REFIT_RECORDINGS) * activations,
-        "device, reconstruct": max(sensitivity, selection),
-        "device, selection": selection,
-        "device, taylor": weights + backward,
-        "device, distil": weights + DISTIL_ROWS * backward,
-        "device, timing": weights + itemsize * LATENCY_TOKENS["gpu"] * (vocabulary + width),
-        "distil's optimiser": optimiser_bytes(matrices),
-        "disk, checkpoints": itemsize * sum(weight.numel() for weight in matrices),
-    }
-    return {purpose: int(size) for purpose, size in sizes.items()}
+    @property
+    def block(self) -> int:
+        return self.itemsize * max(self.blocks)
+
+    @property
+    def activations(self) -> int:
+        """The bytes of the whole calibration between two blocks."""
+        return self.itemsize * self.windows * self.window * self.width
+
+    @property
+    def widest(self) -> int:
+        return max(inputs for inputs, _ in self.readers)
+
+    @property
+    def dense_readers(self) -> list[tuple[int, int]]:
+        return self.readers[: len(self.readers) - self.expert_readers]
+
+    @property
+    def expert_hessians(self) -> int:
+        return sum(4 * inputs**2 for inputs, _ in self.readers[len(self.dense_readers) :])
+
+    def block_work(self) -> dict[str, float]:
+        """Return what each method needs for one block, beside the weights and what waits between passes."""
+        itemsize, width, widest, readers = self.itemsize, self.width, self.widest, self.readers
+        tokens = min(self.windows, self.batch_size) * self.window  # in one batch
+        hidden = itemsize * tokens * width
+        # Gathering statistics holds the widest input as it is, and twice in float32.
+        gathering = HIDDEN_COPIES * hidden + (itemsize + 8) * tokens * widest
+        hessians = sum(4 * inputs**2 for inputs, _ in self.dense_readers)
+        solving = max(
+            sum(4 * later**2 for later, _ in self.dense_readers[index:])
+            + 4 * max(FACTOR_COPIES * inputs**2, POLISH_COPIES * inputs * outputs)
+            for index, (inputs, outputs) in enumerate(readers[: len(self.dense_readers) + 1])
+        )
+        recording = (HIDDEN_COPIES - 1) * hidden + 3 * itemsize * tokens * widest
+        summing = 4 * widest**2 + tokens * (12 * widest + 10 * width)
+        factoring = max((2 + FACTOR_COPIES) * inputs**2 + 3 * inputs * outputs for inputs, outputs in readers)
+        polishing = max(2 * inputs**2 + POLISH_COPIES * inputs * outputs for inputs, outputs in readers)
+        rounding = max(
+            (1 + FACTOR_COPIES) * inputs**2 + ROUNDING_COPIES * inputs * outputs for inputs, outputs in readers
+        )
+        return {
+            "Wanda": gathering,
+            "SparseGPT": max(hessians + gathering, solving + 2 * hidden),
+            "auto": max(recording, summing, 4 * max(factoring, polishing) + hidden),
+            "quantise": max(recording, summing, 4 * rounding + hidden),
+            # Selection keeps the moments, their regularised copy and the table that is swept, in float64.
+            "reconstruct": 8 * widest * (3 * widest + 4 * width),
+        }
+
+    def backward_work(self) -> dict[str, float]:
+        """Return what each method's backward passes need beside the weights."""
+        itemsize, width, window, blocks = self.itemsize, self.width, self.window, len(self.blocks)
+        # These figures are for each window that a pass takes.
+        logits = itemsize * window * self.vocabulary
+        logit_part = window * self.vocabulary / LOGIT_PARTS
+        in_block = window * (6 * itemsize * self.widest + (8 * itemsize + 24) * width)
+        backward = blocks * itemsize * window * width + max(2 * logits + 16 * logit_part, in_block)
+        # The sensitivity keeps each block's input, its MLP's output, the products of that one's gradient, and its token
+        # weights.
+        products = 4 * width * (SKETCH_SIZE if is_sketched(blocks, width) else width)
+        for_each_block = 2 * itemsize * window * width + products + 4 * self.windows * window
+        return {
+            "reconstruct": blocks * for_each_block + 2 * logits + max(20 * logit_part, in_block),
+            "taylor": backward,
+            "distil": DISTIL_ROWS * backward,
+        }
+
+    def on_device(self) -> dict[str, int]:
+        """Return bytes by purpose. A card with little room keeps the activations on the host, and so needs less."""
+        loaded, work, backward = self.shell + self.block, self.block_work(), self.backward_work()
+        peaks = {name: loaded + ACTIVATION_SETS[name] * self.activations + size for name, size in work.items()}
+        for name in ("SparseGPT", "quantise"):
+            peaks[name] += self.expert_hessians
+        peaks |= {name: max(peaks.get(name, 0), self.weights + size) for name, size in backward.items()}
+        peaks["timing"] = self.weights + self.itemsize * LATENCY_TOKENS["gpu"] * (self.vocabulary + self.width)
+        return {
+            "weights": self.weights,
+            "activations": self.activations,
+            **{f"device, {name}": int(size) for name, size in peaks.items()},
+            "distil's optimiser": OPTIMISER_BYTES * self.matrices,
+            "disk, checkpoints": self.itemsize * self.matrices,
+        }
+
+
+def is_sketched(layers: int, width: int) -> bool:
+    """Return whether so many layers' Gram matrices of gradients are too large to be kept whole."""
+    return 4 * layers * width**2 > MAX_PRODUCT_BYTES and width > 2 * SKETCH_SIZE
 
 
 def working_bytes(module: Any, tokens: int) -> int | None:
     """Return what any edit of one block takes beside the shell and the activations, for batches of so many tokens."""
     with suppress(InputError):  # A model whose blocks have no plain matrices is not estimated.
-        itemsize = module.dtype.itemsize
-        sizes = estimate_memory(module, find_matrices(module), itemsize, 1, tokens, 1)
-        blocks = sum(map(parameter_count, find_blocks(module).values()))
-        shell = sizes["weights"] - itemsize * blocks
-        edits = (sizes[name] for name in ("device, SparseGPT", "device, auto", "device, selection"))
-        return int(HEADROOM * (max(edits) - shell))
+        sizes = DecoderSizes.of(module, find_matrices(module), module.dtype.itemsize, 1, tokens, 1)
+        return int(HEADROOM * (sizes.block + max(sizes.block_work().values())))
     return None

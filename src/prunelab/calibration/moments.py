@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from prunelab.calibration.storage import Storage, storage_of
 from prunelab.calibration.targets import RefitTargets, residual_connection
 from prunelab.errors import RunError
 from prunelab.hardware.devices import converted, precise_device, upload
-from prunelab.hardware.disk_tensors import loaded
+from prunelab.hardware.disk_tensors import is_on_disk, joined, loaded
 from prunelab.hardware.kernels import matmul
 from prunelab.models.inputs import example_count
 from prunelab.ranks import Ranks
@@ -45,8 +46,9 @@ class Moments:
     sums: dict[str, Tensor] = field(default_factory=dict)
     examples: int = 0  # in all, if some are to be kept for validation
     storage: Storage | None = None  # of XᵀX, if that waits elsewhere than on the inputs' device
+    validation_storage: Storage | None = None  # for the validation rows' inputs, which may outweigh XᵀX
     examples_seen: int = 0
-    _validation: list[tuple[Tensor, ...]] = field(default_factory=list)
+    _validation: list[tuple[Any, ...]] = field(default_factory=list)
     _pending: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     _validation_stride: int = 0
 
@@ -100,7 +102,7 @@ class Moments:
         """Keep whole examples, evenly spread, since the tokens of one are too alike to test a fit on each other."""
         count, width = parts[0].shape
         if self.examples == 1:  # Then its last rows must do.
-            self._validation.append(tuple(part[count - count // VALIDATION_EVERY :].clone() for part in parts))
+            self._store_validation(*(part[count - count // VALIDATION_EVERY :] for part in parts))
             return
         length = count // examples
         if not self._validation_stride:
@@ -108,9 +110,7 @@ class Moments:
             self._validation_stride = min(self.examples, max(VALIDATION_EVERY, stride_at_limit))
         stride = self._validation_stride
         chosen = slice((stride // 2 - self.examples_seen) % stride, None, stride)
-        self._validation.append(
-            tuple(part.unflatten(0, (examples, length))[chosen].flatten(0, 1).clone() for part in parts)
-        )
+        self._store_validation(*(part.unflatten(0, (examples, length))[chosen].flatten(0, 1) for part in parts))
         self.examples_seen += examples
 
     def sum_over(self, ranks: Ranks) -> None:
@@ -120,11 +120,17 @@ class Moments:
         self._add_pending()
         for name in sorted(self.sums):
             ranks.summed(self.sums[name])
-        if self.examples:
-            own = dict(zip(ValidationRows._fields, map(torch.cat, zip(*self._validation, strict=True)), strict=False))
-            device = self.layers[0].weight.device
-            parts = (tuple(rows.to(device) for rows in part.values()) for part in ranks.all_tensors(own))
-            self._validation = list(filter(None, parts))
+        own, self._validation, device = self._validation, [], self.layers[0].weight.device
+        for source, count in enumerate(ranks.all_values(len(own))):
+            for number in range(count):
+                rows = map(loaded, own[number]) if source == ranks.index else ()
+                received = ranks.tensors_from(source, dict(zip(ValidationRows._fields, rows, strict=False)))
+                self._store_validation(*(part.to(device) for part in received.values()))
+
+    def _store_validation(self, x: Tensor, y: Tensor, roots: Tensor) -> None:
+        if len(x):
+            kept = self.validation_storage.keep(x) if self.validation_storage else x.clone()
+            self._validation.append((kept, y.clone(), roots.clone()))
 
     def project_y(self, weight: Tensor) -> None:
         """Change the sums as if each y had gone through a layer with this weight."""
@@ -134,9 +140,10 @@ class Moments:
     def validation_rows(self) -> ValidationRows | None:
         """Hand over the validation rows, if there are any."""
         batches, self._validation = self._validation, []
-        if not sum(len(x) for x, _, _ in batches):
+        if not batches:
             return None
-        return ValidationRows(*map(torch.cat, zip(*batches, strict=True)))
+        x, y, roots = zip(*batches, strict=True)
+        return ValidationRows(joined(x) if is_on_disk(x[0]) else torch.cat(x), torch.cat(y), torch.cat(roots))
 
     def _sum(self, name: str, shape: Sequence[int], like: Tensor) -> Tensor:
         if name not in self.sums and self.kind is MomentKind.REGRESSION:
@@ -257,7 +264,8 @@ def gather_refit_moments(
 ) -> Moments:
     """Gather a layer's inputs in the edited stream with its target output; for a Hessian, with that one's residual."""
     stream = targets.stream
-    moments = Moments(kind, [layer], examples=stream.example_count)
+    storage = stream.storage if kind is MomentKind.HESSIAN else None
+    moments = Moments(kind, [layer], examples=stream.example_count, validation_storage=storage)
     for batch in range(len(stream)):
         seen, y = targets.residual(layer.owner, batch)
         if kind is MomentKind.REGRESSION:
@@ -303,7 +311,7 @@ def hessians_towards_original(
 def _towards_original_inputs(
     stream: Stream, layers: list[Matrix], original_inputs: dict[int, Tensor], weights: RowWeights | None
 ) -> Moments:
-    moments = Moments(MomentKind.HESSIAN, layers, examples=stream.example_count)
+    moments = Moments(MomentKind.HESSIAN, layers, examples=stream.example_count, validation_storage=stream.storage)
 
     def add(layer: Matrix, hidden: Tensor, output: Tensor | None) -> None:
         x = input_rows(layer.owner, hidden)

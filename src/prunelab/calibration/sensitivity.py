@@ -13,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from prunelab.calibration.activations import stream_rows
 from prunelab.calibration.gradients import row_parts
+from prunelab.calibration.memory import SKETCH_SIZE, is_sketched
 from prunelab.calibration.moments import RowWeights
 from prunelab.calibration.replay import CalibrationPass, StopForward, Stream
 from prunelab.hardware.devices import HOST, free_bytes, storage_for, upload
@@ -28,8 +29,6 @@ RANKING_ROWS = 16_000
 SAMPLE_ROWS = 8  # tokens for each channel of a language model's stream
 SAMPLE_IMAGES = 512  # of a calibration with more than twice as many
 MAX_KEPT_BYTES = 1 << 30  # of activations, for one backward pass
-MAX_PRODUCT_BYTES = 2 << 30  # for the gradients' Gram matrices of all layers; larger ones are sketched
-SKETCH_SIZE = 256
 OTHER, FIRST, LAST, ANSWER = TOKEN_KINDS = range(4)
 Layers = Mapping[nn.Module, nn.Module]  # for each module, the layer that says how its output is laid out as rows
 HESSIAN_TOKENS = 4096  # rounded up to whole batches
@@ -138,8 +137,7 @@ def _measure(data: CalibrationPass, layers: Layers) -> Sensitivity:
     def add(module: nn.Module, gradient: Tensor) -> None:
         rows = stream_rows(layers[module], gradient)
         norms[module].append(rows.norm(dim=1))
-        width = rows.shape[1]
-        is_large = 4 * len(layers) * width**2 > MAX_PRODUCT_BYTES and width > 2 * SKETCH_SIZE
+        is_large = is_sketched(len(layers), rows.shape[1])
         product = _sketch_of(rows) if is_large else matmul(rows.T.contiguous(), rows)
         if module in products:
             products[module].add_(product.to(products[module].device))

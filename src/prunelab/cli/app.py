@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from prunelab.cli import machine, managing, starting
+from prunelab.cli import launched, machine, managing, starting
 from prunelab.cli.options import RunsDir
 from prunelab.cli.output import BAD_INPUT, say
 from prunelab.errors import InputError
@@ -69,8 +69,9 @@ def bench(
 
 def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # Not every terminal can show a Δ.
-    try:
-        app(prog_name="prunelab")
-    except InputError as error:
-        say(f"Error: {error}", "red")
-        sys.exit(BAD_INPUT)
+    with launched.speaking_once():
+        try:
+            app(prog_name="prunelab")
+        except InputError as error:
+            say(f"Error: {error}", "red")
+            sys.exit(BAD_INPUT)

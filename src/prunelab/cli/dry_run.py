@@ -15,9 +15,10 @@ from prunelab.errors import NotFetchedError
 from prunelab.evaluate.questions.items import items_of
 from prunelab.files import Json, did_you_mean
 from prunelab.labels import UNKNOWN_LANGUAGE
-from prunelab.report.text import plural, printable, truncated
+from prunelab.report.text import binary_size, plural, printable, rough_duration, truncated
+from prunelab.results.machine import Footprint
 from prunelab.runs.destination import destination_for
-from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec, StudySpec, cell_count
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, cell_count
 from prunelab.specs.load import to_toml
 from prunelab.specs.sources import MODEL_KEYS
 from prunelab.specs.values import names_in
@@ -39,19 +40,22 @@ class Preview:
     notes: list[str] = field(default_factory=list)
 
 
-def show_dry_runs(specs: Sequence[Spec], *, as_json: bool) -> None:
-    checked = [_check(spec) for spec in specs]
+def show_dry_runs(specs: Sequence[Spec], root: Path, *, as_json: bool) -> None:
+    checked = [_check(spec, root) for spec in specs]
     if as_json:
         documents = []
-        for spec, model_checked in zip(specs, checked, strict=True):
+        for spec, (model_checked, footprint) in zip(specs, checked, strict=True):
             data = asdict(_preview(spec)) if isinstance(spec, ProbeSpec) else {}
+            data |= {"footprint": footprint.model_dump()} if footprint else {}
             documents.append({"spec": spec.model_dump(), "work": _work(spec), **data, "model_checked": model_checked})
         return show_json(documents if len(specs) > 1 else documents[0])
-    for number, spec in enumerate(specs, 1):
+    for number, (spec, (_, footprint)) in enumerate(zip(specs, checked, strict=True), 1):
         if len(specs) > 1:
             print(f"\n# Run {number} of {len(specs)}")
         show_line(to_toml(spec))
         print("# Work: " + ", ".join(f"{count:,} {WORK_WORDS[name]}" for name, count in _work(spec).items()))
+        for line in _footprint_lines(footprint, spec) if footprint else ():
+            print(f"# {line}")
         if isinstance(spec, ProbeSpec):
             encoding = sys.stdout.encoding or "utf-8"  # It may lack the data's script.
             for line in _preview_lines(_preview(spec)):
@@ -60,21 +64,31 @@ def show_dry_runs(specs: Sequence[Spec], *, as_json: bool) -> None:
                 print(comment.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _check(spec: Spec) -> bool:
-    """Return whether the model's config could be read. A dry run is also made where the hub cannot be reached."""
+def _footprint_lines(footprint: Footprint, spec: Spec) -> Iterator[str]:
+    place = "streamed from disk" if footprint.streamed else "held in memory"
+    on_card = f", and {binary_size(footprint.device_bytes)} on the card" if footprint.device_bytes else ""
+    yield f"Memory: about {binary_size(footprint.host_bytes)} on the host{on_card}, with the model {place}"
+    download = f", and {binary_size(footprint.download_bytes)} to download" if footprint.download_bytes else ""
+    yield f"Disk: about {binary_size(footprint.disk_bytes)}{download}"
+    what = "for each candidate that is built in full" if isinstance(spec, ShrinkSpec) else "for the steps"
+    yield f"Time: about {rough_duration(footprint.seconds)} {what}, on {footprint.device} alone"
+
+
+def _check(spec: Spec, runs: Path) -> tuple[bool, Footprint | None]:
+    """Return whether the model's config could be read, and what the job takes. The hub may be out of reach."""
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from prunelab.jobs.preflight import check_spec
+    from prunelab.jobs.preflight import check_spec, checked_footprint
 
     if destination := destination_for(spec, "dry-run"):
         destination.check_contents()
     try:
-        check_spec(spec, downloads_data=False)
+        rules = check_spec(spec, downloads_data=False)
     except NotFetchedError as error:
         if any(_is_mistyped_folder(name) for key in MODEL_KEYS for name in names_in(getattr(spec, key, None))):
             raise
         say(f"The model was not checked. {error}", "yellow")
-        return False
-    return True
+        return False, None
+    return True, checked_footprint(spec, rules, runs)
 
 
 def _is_mistyped_folder(name: str) -> bool:

@@ -12,13 +12,14 @@ from prunelab.cli.options import AsJson, RunsDir, Settings, SpecSource, flags_fo
 from prunelab.cli.output import FAILED, confirm, say, show_json, show_line, show_tables
 from prunelab.errors import InputError
 from prunelab.report.outline import Table
-from prunelab.report.text import binary_size, parameter_count
-from prunelab.results.machine import CheckResult, Fetched, FetchResult, Machine
+from prunelab.report.text import binary_size, parameter_count, rough_duration
+from prunelab.results.machine import CheckResult, Fetched, FetchResult, Footprint, Machine
 from prunelab.runs.folder import runs_dir
 from prunelab.specs import load
 from prunelab.specs.jobs import PruneSpec
 
 INSPECT_KEYS = ("pattern", "include", "skip", "window", "calibration_samples", "revision", "trust_remote_code")
+INSPECT_KEYS += ("device", "dtype", "stream")
 
 
 def register(app: typer.Typer) -> None:
@@ -56,15 +57,15 @@ def presets(as_json: AsJson = False) -> None:
 
 
 def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: AsJson = False, **flags: Any) -> None:
-    """Show what would be pruned, what not, and the memory needed, without loading weights."""
+    """Show what would be pruned, what not, and the memory, disk and time needed, without loading weights."""
     # Any method will do: the spec is only here to check the flags.
     sparsity = 0.5 if flags["pattern"] in (None, "unstructured") else None
     spec = load.load_spec({"kind": "prune", "model": name, "method": "magnitude"}, **given(flags), sparsity=sparsity)
     assert isinstance(spec, PruneSpec)
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from prunelab.jobs.inspection import inspect_model
+    from prunelab.jobs.inspection import inspect_model, with_footprints
 
-    facts = inspect_model(spec)
+    facts = with_footprints(inspect_model(spec), spec)
     if as_json:
         return show_json(facts.model_dump())
     tables = [
@@ -79,7 +80,18 @@ def inspect(name: Annotated[str, typer.Argument(metavar="MODEL")], *, as_json: A
             f"Each device row is a peak on a GPU, for {spec.calibration_samples} windows of {facts.window:,} tokens. "
             "What does not fit stays on the host."
         )
+    if facts.footprints:
+        tables.append(_footprint_table(facts.footprints))
     show_tables(tables, sentences)
+
+
+def _footprint_table(footprints: dict[str, Footprint]) -> Table:
+    rows = []
+    for flags, needs in footprints.items():
+        on_card = binary_size(needs.device_bytes) if needs.device_bytes else ""
+        host = binary_size(needs.host_bytes) + (", streamed" if needs.streamed else "")
+        rows.append([flags, host, on_card, binary_size(needs.disk_bytes), rough_duration(needs.seconds)])
+    return Table(f"What a prune takes on {needs.device}, estimated", ["with", "host", "card", "disk", "time"], rows)
 
 
 def _sizes(sizes: dict[str, int]) -> list[list[str]]:
@@ -156,5 +168,5 @@ def _with_checks(machine: Machine, name: str, *, as_json: bool) -> Machine:
 def _check_line(check: CheckResult) -> str:
     detail = check.error or ""
     if check.difference is not None:
-        detail = f"{check.difference:.2%} from the CPU's result; {100 * check.allowed:g}% is allowed"
+        detail = f"{check.difference:.2%} from the expected result; {100 * check.allowed:g}% is allowed"
     return f"{'ok' if check.passed else 'FAILED':7}{check.name:43}{detail}".rstrip()

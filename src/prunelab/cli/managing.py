@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from prunelab import engine
+from prunelab.cli import launched
 from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose
 from prunelab.cli.output import FAILED, confirm, say, show_json, show_line, show_outline, show_tables
 from prunelab.cli.watching import announce_fetching, show_queued, watch
@@ -20,6 +21,7 @@ from prunelab.report.runs import run_lines
 from prunelab.report.text import binary_size
 from prunelab.runs import presence, storage
 from prunelab.runs.folder import ACTIVE, Run, find_run, list_runs, runs_dir
+from prunelab.runs.launchers import current_launch
 
 PATIENCE_SECONDS = 5
 RunNames = Annotated[list[str], typer.Argument(metavar="RUN...")]
@@ -108,6 +110,8 @@ def resume(
     run = find_run(name, runs_dir(root))
     if run.status == "done" and engine.is_damaged(run):
         say(f"Note: the result of run {run.id} is damaged, so it is made anew from its saved parts.")
+    if launch := current_launch():
+        launched.resume(launch, run, device, detach=detach, as_json=as_json, verbose=verbose)
     if not device and run.status not in (*ACTIVE, "done"):
         announce_fetching(run.spec)
     asyncio.run(engine.resume(run, device=device))

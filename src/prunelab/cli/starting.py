@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from prunelab import engine
-from prunelab.cli import options
+from prunelab.cli import launched, options
 from prunelab.cli.options import AsJson, Detach, RunName, RunsDir, Verbose, flags_for, with_flags
 from prunelab.cli.output import say
 from prunelab.cli.watching import announce_fetching, show_queued, watch, watch_series
@@ -19,6 +19,7 @@ from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import MAX_NAME, Run, all_runs, checked_name, find_run, runs_dir
+from prunelab.runs.launchers import current_launch
 from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ShrinkSpec, Spec
 from prunelab.specs.load import read_runs, specs_of
 from prunelab.specs.shrinking import candidate_spec
@@ -66,9 +67,13 @@ def _launch(
     if dry_run:
         from prunelab.cli.dry_run import show_dry_runs  # No other command loads the readers of data.
 
-        return show_dry_runs(specs, as_json=as_json)
+        return show_dry_runs(specs, root, as_json=as_json)
     if len(specs) == 1:
         return _start(specs[0], root, name, detach=detach, as_json=as_json, verbose=verbose)
+    if launch := current_launch():
+        raise InputError(
+            f"This spec holds {len(specs)} runs, and {launch.launcher} works on one. Start each by itself."
+        )
     # All are queued at once, so that they go on if the terminal closes.
     runs = [_resumed_or_started(spec, root) for spec in specs]
     for number, queued in enumerate(runs if name else [], 1):
@@ -79,6 +84,8 @@ def _launch(
 
 
 def _start(spec: Spec, root: Path, name: str = "", *, detach: bool, as_json: bool, verbose: bool) -> None:
+    if launch := current_launch():
+        launched.start(launch, spec, root, name, detach=detach, as_json=as_json, verbose=verbose)
     announce_fetching(spec)
     started = asyncio.run(engine.start(spec, runs_dir=root))
     if name:

@@ -107,7 +107,7 @@ def watch(run: Run, *, as_json: bool, verbose: bool, stops: bool = True) -> NoRe
         say(f"`prunelab report {run.id}` writes a page{hint}.", "dim")
         if isinstance(result, ShrinkResult) and (len(result.frontier) > 1 or not result.out):
             say(f"`prunelab export {run.id} --point N --out PATH` saves candidate N.", "dim")
-    raise typer.Exit(_exit_code(run, document["status"]))
+    raise typer.Exit(exit_code(run, document["status"]))
 
 
 def watch_series(runs: Sequence[Run], *, as_json: bool, verbose: bool) -> NoReturn:
@@ -123,7 +123,7 @@ def watch_series(runs: Sequence[Run], *, as_json: bool, verbose: bool) -> NoRetu
         say("The same command goes on with the runs that are not done.")
     elif not as_json:
         _show_results(runs, verbose=verbose)
-    raise typer.Exit(max(_exit_code(run, run.status) for run in runs))
+    raise typer.Exit(max(exit_code(run, run.status) for run in runs))
 
 
 def _show_results(runs: Sequence[Run], *, verbose: bool) -> None:
@@ -148,7 +148,7 @@ def _missed_limit(run: Run) -> str | None:
     return None
 
 
-def _exit_code(run: Run, status: str) -> int:
+def exit_code(run: Run, status: str) -> int:
     if status == "done":
         return GATE_MISSED if _missed_limit(run) else 0
     if status == "failed":

@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -10,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from prunelab.errors import InputError, RunError
 from prunelab.hardware.host_memory import available_host_bytes
@@ -90,12 +88,6 @@ def upload(values: Any, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
-def without_cudnn_attention() -> AbstractContextManager[Any]:
-    """Switch off cuDNN's attention. torch prefers it on Hopper cards, where it stops to plan each new shape."""
-    backends = SDPBackend.__members__
-    return sdpa_kernel([backend for name, backend in backends.items() if name not in ("CUDNN_ATTENTION", "ERROR")])
-
-
 def free_bytes(device: torch.device) -> int:
     if not has_own_memory(device):
         return available_host_bytes()
@@ -135,6 +127,7 @@ class AdaptiveBatch:
     size: int
     note: Callable[[str], None]
     remedy: str  # what the user can do if even a batch of 1 is too large
+    is_fixed: bool = False  # A rank that started again would leave the others waiting.
 
     def run(self, work: Callable[[int], T]) -> T:
         """Return `work(size)`, and try it again with half the size while memory runs out."""
@@ -142,7 +135,7 @@ class AdaptiveBatch:
             try:
                 return work(self.size)
             except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
+                if self.is_fixed or not is_out_of_memory(error):
                     raise
             # This is outside the handler, whose traceback holds the tensors.
             release_memory()

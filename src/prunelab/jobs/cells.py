@@ -23,6 +23,7 @@ from prunelab.runs.migration import adopt_cell
 from prunelab.runs.storage import record_use
 
 WAIT_SECONDS = 0.1
+OUT_OF_MEMORY = "Out of memory. Free the device, or use a smaller --batch-size, --dtype or model."
 R = TypeVar("R", bound=Result, covariant=True)
 
 
@@ -48,6 +49,7 @@ class CellRunner:
     progress: Progress
     software: str  # all else that must agree for another run's cell to be reused
     after_failure: Callable[[], None]
+    outlives_failures: bool = True  # Ranks cannot, since a failure leaves the others waiting for this one.
 
     def complete(self, cells: Sequence[Cell[R]]) -> list[R]:
         """Compute the cells that no other worker has taken, wait for the rest, and return all their results."""
@@ -133,12 +135,12 @@ class CellRunner:
         except (InputError, OSError):
             raise  # Every other cell would meet it too.
         except Exception as error:
-            if "No space left" in str(error):
+            if "No space left" in str(error) or not self.outlives_failures:
                 raise
             traceback.print_exc()
             message = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
             if is_out_of_memory(error):
-                message = "Out of memory. Free the device, or use a smaller --batch-size, --dtype or model."
+                message = OUT_OF_MEMORY
             write_json(failure, {"message": message})
             self.progress.emit({"event": "cell_failed", "key": cell.key, "label": cell.label, "message": message})
         else:

@@ -14,6 +14,7 @@ from prunelab.errors import InputError
 from prunelab.files import Json, code_fingerprint, digest, write_json
 from prunelab.hardware.devices import device_name, pick_device
 from prunelab.jobs.cells import Cell, CellRunner
+from prunelab.jobs.team import Team
 from prunelab.models.source import Source, locate
 from prunelab.progress import Progress
 from prunelab.ranks import ALONE, Ranks
@@ -21,7 +22,7 @@ from prunelab.results.base import Result
 from prunelab.results.events import Event
 from prunelab.runs import presence
 from prunelab.runs.events import append_event
-from prunelab.runs.folder import Attempt
+from prunelab.runs.folder import Attempt, Stopped
 from prunelab.runs.gpus import visible_gpus
 from prunelab.seen_data import lacks_seen_data
 from prunelab.specs.choices import DIGITS_MODEL
@@ -33,28 +34,26 @@ PROGRESS_SECONDS = 0.2
 R = TypeVar("R", bound=Result)
 
 
-class Stopped(BaseException):
-    """The user asked for a stop. It is no Exception, so that nothing takes it for a failure."""
-
-
 @cache
 def package_versions() -> dict[str, str]:
     return {name: version(name) for name in PACKAGES}
 
 
 class RunProgress(Progress):
-    def __init__(self, attempt: Attempt, worker: str) -> None:
+    def __init__(self, attempt: Attempt, worker: str, team: Team | None = None) -> None:
         self.attempt = attempt
+        self.team = team
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self._events_file = attempt.events_file(worker)
         self._reported = ("", 0.0)
 
     def emit(self, event: Event) -> None:
-        append_event(self._events_file, event)
+        if not self.team or self.team.is_first or event["event"] == "note":  # The first rank's stages stand for all.
+            append_event(self._events_file, event)
 
     def check_stop(self) -> None:
-        if self.attempt.stop_requested:
+        if self.attempt.stop_requested or (self.team and self.team.is_over):
             raise Stopped
 
     def stage(self, name: str, done: int = 0, total: int = 0) -> None:
@@ -79,22 +78,26 @@ class RunProgress(Progress):
 
 
 class Context:
-    def __init__(self, attempt: Attempt, worker: str, device: str, cache: WorkerCache) -> None:
-        self.run, self.spec, self.cache = attempt.run, attempt.run.spec, cache
-        self.progress = RunProgress(attempt, worker)
+    def __init__(
+        self, attempt: Attempt, worker: str, device: str, cache: WorkerCache, team: Team | None = None
+    ) -> None:
+        self.run, self.spec, self.cache, self.team = attempt.run, attempt.run.spec, cache, team
+        self.leads = not team or team.is_first  # Of several ranks, the first alone writes the run's files.
+        self.progress = RunProgress(attempt, worker, team)
         self.device = pick_device(device, self.progress.note)
         if device == "auto" and visible_gpus() and not torch.cuda.device_count():
             self.progress.note(f"The run uses the CPU. {UNSEEN_GPU}")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         software = digest(package_versions(), code_fingerprint(), self.device.type)
-        self.cells = CellRunner(attempt, worker, self.progress, software, cache.clear)
+        self.cells = CellRunner(attempt, worker, self.progress, software, cache.clear, outlives_failures=not team)
         self.progress.emit({"event": "started", "device": device_name(self.device), "host": presence.host()})
         machine = {"python": platform.python_version(), "platform": platform.platform()}
         self.record(device=device_name(self.device), versions=package_versions(), seed=self.spec.seed, **machine)
 
     def record(self, **facts: Any) -> None:
-        write_json(self.run.path / "provenance.json", self.run.provenance | facts)
+        if self.leads:
+            write_json(self.run.path / "provenance.json", self.run.provenance | facts)
 
     def pin(self, role: str, name: str, fingerprint: str) -> None:
         """Record an input, and refuse to go on if an earlier attempt saw a different one."""
@@ -131,7 +134,9 @@ class Context:
         return None if self.cache.given or self.spec.model == DIGITS_MODEL else self.locate(self.spec.model)
 
     def call_ranks(self, request: Json) -> Ranks:
-        return ALONE
+        return self.team.call(request) if self.team else ALONE
 
     def remembered(self, label: str, identity: Any, kind: type[R], compute: Callable[[], R]) -> R:
+        if not self.leads:
+            return compute()
         return self.cells.complete([Cell(label, identity, kind, lambda _: compute())])[0]

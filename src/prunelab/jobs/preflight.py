@@ -5,17 +5,24 @@ A run, `--dry-run` and `fetch` all begin here, so they refuse the same things.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+
+import torch
 
 from prunelab.data.questions.probe import load_sources, settings_of
 from prunelab.errors import InputError
+from prunelab.estimates.footprint import footprint_of, require_fit, workload_for
+from prunelab.estimates.workload import Workload
 from prunelab.exports.base import PlannedChanges, export_for
 from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT
+from prunelab.hardware.devices import pick_device
 from prunelab.jobs.context import Context
 from prunelab.models.embedder_files import read_embedder_settings
 from prunelab.models.kinds import language
 from prunelab.models.kinds.detection import kind_of, task_of
 from prunelab.models.loading import require_unquantised_config
 from prunelab.models.source import Source, locate
+from prunelab.results.machine import Footprint
 from prunelab.specs.choices import DIGITS_MODEL, is_served
 from prunelab.specs.inputs import shrink_inputs
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
@@ -38,10 +45,34 @@ def check_run(context: Context) -> None:
     # A run that was stopped while it waited may come from a release that accepted its idle settings.
     if not any(run.path.glob("attempts/*/stop")):
         check_settings(context.spec, rules)
+    if not given:
+        check_fit(context.spec, rules, context.device, run.path.parent)
 
 
-def check_spec(spec: Spec, *, downloads_data: bool = True) -> None:
-    check_settings(spec, check_model(spec), downloads_data=downloads_data)
+def check_spec(spec: Spec, *, downloads_data: bool = True) -> TaskRules:
+    rules = check_model(spec)
+    check_settings(spec, rules, downloads_data=downloads_data)
+    return rules
+
+
+def check_fit(spec: Spec, rules: TaskRules, device: torch.device, runs: Path) -> Workload | None:
+    """Refuse a job that this machine is too small for. Return its workload, if it is of a kind that is estimated."""
+    source = _without_weights(spec, spec.model, spec.revision) if rules.name == "language" else None
+    if work := workload_for(spec, source, device):
+        require_fit(work, runs, getattr(spec, "out", None))
+    return work
+
+
+def checked_footprint(spec: Spec, rules: TaskRules, runs: Path) -> Footprint | None:
+    """Return what a dry run shows. A job for Slurm, or for a card that is not here, runs on another machine."""
+    if spec.slurm or rules.name != "language":
+        return None
+    try:
+        device = pick_device(spec.device.partition(",")[0])
+    except InputError:
+        return None
+    work = check_fit(spec, rules, device, runs)
+    return footprint_of(work) if work else None
 
 
 def check_model(spec: Spec, task_in_memory: str | None = None) -> TaskRules:

@@ -8,6 +8,7 @@ from prunelab.errors import InputError, NotFetchedError, without_tokens
 from prunelab.files import read_json, write_json
 from prunelab.jobs.fetch import fetch
 from prunelab.jobs.inspection import host_memory
+from prunelab.jobs.team import takes_ranks
 from prunelab.results.machine import Prepared
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import validate
@@ -28,7 +29,7 @@ def prepared(spec: Spec, pinned: Mapping[str, str]) -> Prepared:
     except Exception as error:  # A model that cannot be sized from its config may run all the same.
         cause = without_tokens(str(error)).partition("\n")[0].partition(". ")[0]
         notes.append(f"Memory cannot be estimated ({cause}). If the cluster's default is too low, give --slurm-memory.")
-    return Prepared(caches=caches, memory=memory, notes=notes)
+    return Prepared(caches=caches, memory=memory, takes_ranks=takes_ranks(spec, pinned), notes=notes)
 
 
 if __name__ == "__main__":

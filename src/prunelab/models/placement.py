@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from prunelab.hardware.determinism import DeterministicAttention
 from prunelab.hardware.devices import free_bytes, has_own_memory
 from prunelab.hardware.disk_tensors import DiskTensor, is_on_disk, loaded
 from prunelab.hardware.host_memory import trim_heap
@@ -39,16 +40,22 @@ class WeightStore:
     def shell(self, blocks: Sequence[nn.Module]) -> AbstractContextManager[None]:
         """Load everything outside these blocks: the embeddings, the final norm and the head.
 
-        On a CPU, streamed embeddings stay on disk, since a batch needs only a few of their rows.
+        A streamed head stays on disk. On a CPU so do the embeddings, since a batch needs only a few of their rows.
         """
         inside = {module for block in blocks for module in block.modules()}
         outside = [module for module in self.model.module.modules() if module not in inside]
-        return _moved(outside, self.device, unread=outside if self.device.type == "cpu" else ())
+        return _moved(outside, self.device, unread=outside if self.device.type == "cpu" else self._streamed_head)
 
     def head(self) -> AbstractContextManager[None]:
-        """Load a streamed head that `shell` has left on disk."""
+        """Load a head that `shell` has left on disk."""
+        if self.model.is_streamed:
+            trim_heap()
+        return _moved(self._streamed_head, self.device)
+
+    @property
+    def _streamed_head(self) -> list[nn.Module]:
         head = self.model.module.get_output_embeddings() if self.model.is_streamed else None
-        return moved_to(head, self.device) if head else nullcontext()
+        return list(head.modules()) if head else []
 
     @contextmanager
     def block(self, block: nn.Module) -> Iterator[None]:
@@ -138,6 +145,7 @@ def whole_model_on(model: Model, device: torch.device, *, recompute: bool = Fals
     run = partial(_checkpointed, device, ScratchFile())
     with (
         moved_to(model.module, device) if fits else WeightStore(model, device).shell(blocks),
+        DeterministicAttention() if device.type == "cuda" else nullcontext(),
         replaced_forwards((block, partial(run, block, block.forward)) for block in blocks),
     ):
         yield

@@ -5,7 +5,7 @@ candidate step, all at once, and each row keeps the candidate that lost least.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ OWN_DAMPING = 1e-4  # of each input's own variance, which float32 needs for thos
 TURNS = 4  # in which the rows of a head are rounded
 ROW_DAMPING = 0.3  # of each row's own term in the Hessian of its head
 ROWS_AT_ONCE = {"cpu": 4096, "gpu": 65536}
+WEIGHTS_AT_ONCE = {"cpu": 1 << 24, "gpu": 1 << 28}  # The sweep holds several float32 copies of them.
 
 
 class GPTQSolver:
@@ -46,6 +47,12 @@ class GPTQSolver:
             order = sweep_order(self.hessian, scheme)
             self._factors[scheme.group] = factorise(self.hessian, 0.0, self.name, order).upper, order
         return self._factors[scheme.group]
+
+    def factor_for(self, schemes: Sequence[QuantScheme]) -> None:
+        """Factor for all the schemes that will be asked for, and free the Hessian."""
+        for scheme in schemes:
+            self._factor(scheme)
+        del self.hessian
 
     def smoothing_logs(self, weight: Tensor, scheme: QuantScheme) -> Tensor:
         """Return the log of each input channel's smoothing scale. A column that is scaled up is rounded more finely."""
@@ -68,11 +75,10 @@ class GPTQSolver:
     ) -> QuantisedWeight:
         """Quantise `weight` times `scales`, for inputs divided by them. `heads` has a Hessian of each head's rows."""
         upper, order = self._factor(scheme)
-        if scales is not None:
-            weight, upper = weight * scales, upper * scales[order]
+        weight, ordered_scales = (weight, None) if scales is None else (weight * scales, scales[order])
 
         def swept(values: Tensor, rows: Tensor | slice) -> QuantisedWeight:
-            return gptq(values, upper, order, scheme, None if kept is None else kept[rows])
+            return gptq(values, upper, order, scheme, None if kept is None else kept[rows], ordered_scales)
 
         if heads is None:
             return _in_parts(weight, scheme, self.ranks, lambda rows: swept(weight[rows], rows))
@@ -113,7 +119,8 @@ def _in_parts(
     weight: Tensor, scheme: QuantScheme, ranks: Ranks, rounded: Callable[[slice], QuantisedWeight], head: int = 0
 ) -> QuantisedWeight:
     """Round the rows in parts of equal size, which the ranks divide. Heads of so many rows stay whole."""
-    at_once = len(weight) if head else ROWS_AT_ONCE["cpu" if weight.is_cpu else "gpu"]
+    hardware = "cpu" if weight.is_cpu else "gpu"
+    at_once = len(weight) if head else min(ROWS_AT_ONCE[hardware], WEIGHTS_AT_ONCE[hardware] // weight.shape[1])
     count, unit = ranks.count * math.ceil(len(weight) / at_once / ranks.count), head or 1
     size = unit * math.ceil(len(weight) / unit / count)
     parts = [slice(start, start + size) for start in range(0, len(weight), size)]
@@ -202,9 +209,21 @@ def _round_group(
 
 
 def gptq(
-    weight: Tensor, upper: Tensor, order: Tensor, scheme: QuantScheme, kept: Tensor | None = None
+    weight: Tensor,
+    upper: Tensor,
+    order: Tensor,
+    scheme: QuantScheme,
+    kept: Tensor | None = None,
+    input_scales: Tensor | None = None,
 ) -> QuantisedWeight:
-    """Quantise a weight. `upper` is the Hessian's factor in the `sweep_order`, and only `kept` may be non-zero."""
+    """Quantise a weight. `upper` is the Hessian's factor in the `sweep_order`, and only `kept` may be non-zero.
+
+    The factor's columns are multiplied by `input_scales` as they are used, which spares a copy of it.
+    """
+
+    def factor(rows: slice, columns: slice) -> Tensor:
+        return upper[rows, columns] if input_scales is None else upper[rows, columns] * input_scales[columns]
+
     w = loaded(weight).T.float()
     scales, span = _super_scales(w, scheme), scheme.group or BLOCK
     whole_row = None if scheme.group else candidate_steps(w, scheme)
@@ -217,15 +236,15 @@ def gptq(
     for start in range(0, len(w), span):
         part = slice(start, start + span)
         first = start - start % BLOCK
-        w[part].addmm_(upper[first:start, part].T, errors[first:start], alpha=-1)
+        w[part].addmm_(factor(slice(first, start), part).T, errors[first:start], alpha=-1)
         steps = candidate_steps(w[part], scheme) if whole_row is None else whole_row
         options, steps = _stored(steps, None if group_scales is None else group_scales[start // span], scheme)
         best, levels[part], errors[part] = _round_group(
-            w[part], upper[part, part], steps, scheme, None if kept is None else kept[part]
+            w[part], factor(part, part), steps, scheme, None if kept is None else kept[part]
         )
         stored.append(options.gather(0, best[None, :, None].expand(1, *options.shape[1:]))[0])
         if (end := start + span) % BLOCK == 0:
-            w[end:] -= matmul(upper[first:end, end:].T, errors[first:end])
+            w[end:] -= matmul(factor(slice(first, end), slice(end, None)).T, errors[first:end])
     chosen = torch.stack(stored)[order[::span].argsort()] if scheme.group else stored[0][None]
     levels = levels[order.argsort()].T.contiguous()
     chosen = chosen.transpose(0, 1).contiguous()

@@ -96,6 +96,13 @@ def binary_size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
+def rough_duration(seconds: float) -> str:
+    """Return an estimated time, with no more digits than it deserves."""
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
 def megabytes(count: float) -> str:
     """Return a size in the decimal units that --size takes."""
     size, unit = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if count >= pair[0]), (1e3, "kB"))

@@ -47,8 +47,21 @@ class Prepared(Result):
 
     caches: list[str] = []  # empty unless everything was fetched
     memory: int | None = None  # bytes for a worker
+    takes_ranks: bool = False  # whether several workers must start together
     notes: list[str] = []
     refusal: str | None = None  # of a spec that would fail on any node
+
+
+class Footprint(Result):
+    """What a job on a language model is estimated to take, on one device."""
+
+    device: str
+    streamed: bool
+    host_bytes: int
+    device_bytes: int | None  # None on a CPU
+    disk_bytes: int  # for the checkpoints, temporary files and the export
+    download_bytes: int
+    seconds: int
 
 
 class Inspection(Result):
@@ -64,3 +77,4 @@ class Inspection(Result):
     mlp_widths: list[int] | None = optional()
     window: int | None = optional()
     memory: dict[str, int]
+    footprints: dict[str, Footprint] | None = optional()  # by the flags of a `prune`

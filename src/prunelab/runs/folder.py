@@ -5,6 +5,7 @@ import re
 import time
 import tomllib
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -26,6 +27,10 @@ MAX_NAME = 80
 BALLAST_BYTES = 1 << 16  # of a file that reserves room for a failure's message
 PLACING_SECONDS = 60  # for a starter to find or start a worker
 DAMAGE = (OSError, ValueError, KeyError, TypeError)  # what reading a damaged run may raise
+
+
+class Stopped(BaseException):
+    """The user asked for a stop, or another rank has failed. It is no Exception, so nothing takes it for a failure."""
 
 
 def runs_dir(given: str | Path | None = None) -> Path:
@@ -83,6 +88,19 @@ class Attempt:
     @property
     def slurm_notes(self) -> list[str]:
         return json_object_in(self.path / "slurm.json").get("notes", [])
+
+    @property
+    def has_ranks(self) -> bool:
+        """Whether its workers have settled on being ranks of one job, so that none can go on without the others."""
+        with suppress(OSError):
+            return (self.path / "sharing").readlink().name == "ranks"
+        return False
+
+    def settle_sharing(self, as_ranks: Callable[[], bool]) -> None:
+        """Decide how the workers share the job. The first one's answer holds for all."""
+        if not (link := self.path / "sharing").is_symlink():
+            with suppress(FileExistsError):
+                link.symlink_to("ranks" if as_ranks() else "claims")
 
     def request_stop(self) -> None:
         (self.path / "stop").touch()
@@ -197,7 +215,7 @@ class Run:
             return "done"
         if attempt.stop_requested:
             return "stopped"
-        if attempt.failure and len(awaited) in (0, len(attempt.request["queues"])):
+        if attempt.failure and (attempt.has_ranks or len(awaited) in (0, len(attempt.request["queues"]))):
             return "failed"
         if awaited or (attempt.request["slurm"] and slurm.is_waiting(attempt.slurm_job, attempt.request["time"])):
             return "queued"

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,8 @@ FEW_QUESTIONS = {"data": BUILT_IN, "use": "channels", "calibration_samples": 1}
 SAME_RACE = {"batch_size": min(RACE_BATCH.values())}
 SAME_TEXT_RACE = {"racing": True, "batch_size": 1}  # The CPU may judge after every window.
 LANGUAGE_TYPE, IMAGE_TYPE = format_of_type(None).search_types[-1], formats_for("image")[0].types[0]
+QUANTISED = LANGUAGE | {"quantise": LANGUAGE_TYPE}
+STREAMED = {"stream": "always"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Check:
     allowed: float  # the relative difference from the CPU's figures
     figures: Callable[[Json], Sequence[Any]] = figures.export_change
     detached: bool = False
+    twin: Json | None = None  # If given, the job is compared with itself on the same device, under these settings.
+    on_all_devices: bool = False  # Without a GPU, those are two CPU workers.
 
 
 def steps(*names: str, **shared: Any) -> Json:
@@ -93,6 +97,12 @@ CHECKS = (
         "experts, and their channels", LANGUAGE | {"model": "moe"} | steps("experts", "channels", sparsity=0.25), 0.03
     ),
     Check("decoder in 4 bits", PROMPTS | TEXT | steps("quantise", type=LANGUAGE_TYPE), 0.25, figures.kl_from_original),
+    Check("streamed decoder in 4 bits", QUANTISED | STREAMED | PERPLEXITY, 0.05, figures.of_both_models("perplexity")),
+    Check("streamed MoE's zeros", HALF | STREAMED | {"model": "moe", "method": "wanda"}, 0.03),
+    Check("streamed shrink", DECODER | SHRINK | FEW_QUESTIONS | STREAMED, 0.05, figures.flops_left),
+    Check("one seed, one file", MLP | AUTO_DTYPE | {"distil_epochs": 1}, 0, figures.export_digest, twin={}),
+    Check("streamed or not, one file", MLP | AUTO_DTYPE, 0, figures.export_digest, twin=STREAMED),
+    Check("zeros on all devices", HALF | {"batch_size": 1}, 0.03, detached=True, on_all_devices=True),
     Check(f"ViT in {IMAGE_TYPE}", VIT | {"quantise": IMAGE_TYPE}, 0.5, figures.kl_from_original),
     Check("encoder-decoder's heads", TEXTS | {"structure": "heads", "sparsity": 0.5, "distil_epochs": 1}, 0.25),
     Check("probe's scores", PROBE, 0.001, figures.option_scores),
@@ -126,8 +136,7 @@ def run_check(check: Check, models: Models, device: str | None) -> CheckResult:
     start, difference, error = time.time(), None, None
     with redirect_stderr(io.StringIO()) as printed:
         try:
-            expected = _figures(check, models, "cpu")
-            difference = _difference(_figures(check, models, device), expected) if device else None
+            difference = _compared(check, models, device)
         except Exception as failure:  # The later checks may still tell something.
             logs = [path for path in models.folder.glob("runs/*/worker.log") if path.stat().st_mtime >= start]
             traces = [traceback.format_exc(), *(path.read_text(encoding="utf-8") for path in logs), printed.getvalue()]
@@ -141,6 +150,16 @@ def run_check(check: Check, models: Models, device: str | None) -> CheckResult:
         error=error,
         seconds=round(time.time() - start, 1),
     )
+
+
+def _compared(check: Check, models: Models, device: str | None) -> float | None:
+    if check.twin is not None:
+        twin = replace(check, spec=check.spec | check.twin)
+        return _difference(*(_figures(each, models, device or "cpu") for each in (twin, check)))
+    expected = _figures(replace(check, detached=check.detached and not check.on_all_devices), models, "cpu")
+    if check.on_all_devices:
+        device = "all" if device else "cpu:0,cpu:1"
+    return _difference(_figures(check, models, device), expected) if device else None
 
 
 def _location_in(trace: str) -> str:

@@ -1,6 +1,7 @@
 """What a check compares between two devices, each read from a job's result."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from prunelab import api
 from prunelab.data.images.loading import load_images
 from prunelab.data.text.windows import TextRequest
-from prunelab.files import Json
+from prunelab.files import Json, digest_files
 from prunelab.models.kinds.detection import task_of
 from prunelab.models.kinds.image import ImageModel
 from prunelab.models.kinds.multi_input import MultiInputModel
@@ -36,6 +37,10 @@ def _logits(folder: str) -> torch.Tensor:
 def export_change(result: Json) -> list[float]:
     """Return how far the export's outputs are from its source's. Weights would not do: a rounding can change a mask."""
     return [float((_logits(result["out"]) - _logits(result["model"])).norm())]
+
+
+def export_digest(result: Json) -> list[str]:
+    return [digest_files(Path(result["out"]).glob("*.safetensors"))]
 
 
 def of_both_models(metric: str) -> Callable[[Json], list[float]]:

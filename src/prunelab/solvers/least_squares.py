@@ -1,7 +1,7 @@
 """Refitting a layer in closed form, on the inputs or weights that it keeps, with a ridge against overfitting."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from prunelab.hardware.devices import converted, upload
+from prunelab.hardware.disk_tensors import loaded
 from prunelab.hardware.kernels import matmul
 from prunelab.ranks import ALONE, Ranks, Tensors
 from prunelab.solvers.masks import Pattern, wanda_mask
@@ -19,6 +20,7 @@ TRIED_OUTPUTS = 64  # that a ridge is judged on
 RIDGE = 1e-4  # the minimum, as a share of the mean variance
 ROUNDING = 1e-6  # of the squared mean: where the inputs hardly vary, centring leaves errors of this size
 CONJUGATE_GRADIENT_STEPS = 12
+PART_VALUES = 1 << 25  # of the validation rows
 
 
 class ValidationRows(NamedTuple):
@@ -45,18 +47,26 @@ def best_ridge(
     `fit(gram, cross, ridge)` gives a weight of (inputs, `tried_outputs`); the ridge is on that Gram's diagonal already.
     """
     tried = tried_outputs(cross.shape[1])
-    x, y, variances = rows.x, rows.y[:, tried], gram.diagonal()
+    y, variances = rows.y[:, tried], gram.diagonal()
     ridges = variances.sort().values[len(variances) // 2] * upload(RIDGES, variances.device).to(variances.dtype)
-    # The rows' products are taken out in the precision in which they were added.
-    gram = (x.T @ x).to(gram.dtype).neg_().add_(gram)
-    cross = cross[:, tried] - x.T @ y
+
+    def in_parts() -> Iterator[tuple[Tensor, Tensor]]:
+        """The rows may wait on the host or on disk, and come to the device a part at a time."""
+        size = max(1, PART_VALUES // len(gram))
+        return zip((loaded(part, y.device) for part in rows.x.split(size)), y.split(size), strict=True)
+
+    gram, cross = gram.clone(), cross[:, tried].clone()
+    for x, wanted in in_parts():
+        gram -= matmul(x.T, x)  # The rows' products are taken out in the precision in which they were added.
+        cross -= x.T @ wanted
     variances = gram.diagonal().clone()
 
     def tried_with(ridge: Tensor) -> Tensors:
         gram.diagonal().copy_(variances + ridge)
-        return {"error": (x @ fit(gram, cross, ridge).to(x.dtype) - y).square().sum()}
+        weight = fit(gram, cross, ridge).to(y.dtype)
+        return {"error": torch.stack([(x @ weight - wanted).square().sum() for x, wanted in in_parts()]).sum()}
 
-    errors = [trial["error"].to(x.device) for trial in ranks.divided(ridges.unbind(), tried_with)]
+    errors = [trial["error"].to(y.device) for trial in ranks.divided(ridges.unbind(), tried_with)]
     # A fit that fails counts as the worst. No value comes to the host, so the device is not waited for.
     return ridges.gather(0, torch.stack(errors).nan_to_num(torch.inf).argmin(0, keepdim=True))[0]
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from prunelab.calibration.batches import Calibration
-from prunelab.calibration.memory import estimate_memory
+from prunelab.calibration.memory import DecoderSizes
 from prunelab.calibration.replay import CalibrationPass
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.models.base import Model
@@ -76,12 +76,17 @@ class Step(ABC, Generic[AnySpec]):
     def check(self, model: Model, earlier: set[str]) -> Scope:
         """Refuse a model that it cannot handle. `earlier` names the tensors that the steps before it change."""
 
+    @property
+    def estimated_as(self) -> str | None:
+        """The method of `DecoderSizes` that takes as much memory and time, or None if the step takes little."""
+        return None
+
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         """Estimate the bytes that it will need, by purpose, where it can tell. Among them are `device` and `disk`."""
         return {}
 
-    def language_memory(self, model: Model, like: str, disk: int, copies: int = 0) -> dict[str, int]:
-        """Estimate the memory of a step that needs as much as the method `like`, with `copies` more of each row.
+    def language_memory(self, model: Model, disk: int, copies: int = 0) -> dict[str, int]:
+        """Estimate the memory of the step, with `copies` more of each row.
 
         The device's memory is estimated only for a causal language model.
         """
@@ -89,8 +94,8 @@ class Step(ABC, Generic[AnySpec]):
             return {"disk": disk}
         windows, window = calibration.inputs.shape
         shape = (windows * (1 + copies), window, calibration.batch_size)
-        sizes = estimate_memory(model.module, find_matrices(model.module), model.dtype.itemsize, *shape)
-        return sizes | {"device": sizes[f"device, {like}"], "disk": disk}
+        sizes = DecoderSizes.of(model.module, find_matrices(model.module), model.dtype.itemsize, *shape).on_device()
+        return sizes | {"device": sizes[f"device, {self.estimated_as}"], "disk": disk}
 
     def prepare(self, original: Model) -> None:
         """Take what it needs of the original model, before any step has changed that."""

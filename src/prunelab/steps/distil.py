@@ -61,10 +61,14 @@ class DistilStep(Step[DistilSpec]):
         check_room(parameter_bytes(model.module), optimiser, self.inputs.device)
         return Scope(trained)
 
+    @property
+    def estimated_as(self) -> str:
+        return "distil"
+
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         trained = sum(weight.numel() for name, weight in model.module.named_parameters() if name in tensors)
         checkpoints = min(2, self.spec.epochs)  # An epoch's is written before the previous one is deleted.
-        return self.language_memory(model, "distil", checkpoints * CHECKPOINT_BYTES * trained)
+        return self.language_memory(model, checkpoints * CHECKPOINT_BYTES * trained)
 
     def prepare(self, original: Model) -> None:
         inputs, calibration = self.inputs, self.inputs.calibration()

@@ -69,9 +69,13 @@ class UnstructuredStep(Step[UnstructuredSpec]):
         tensors = {matrix.tensor_name for matrix in coverage.matrices}
         return Scope(tensors, [f"Left dense: {line}." for line in coverage.left_dense()])
 
+    @property
+    def estimated_as(self) -> str:
+        return MEMORY_LIKE[self.spec.solver]
+
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         disk = self.inputs.precision.itemsize * sum(matrix.weight.numel() for matrix in self.coverage(model).matrices)
-        return self.language_memory(model, MEMORY_LIKE[self.spec.solver], disk, self._copies)
+        return self.language_memory(model, disk, self._copies)
 
     @property
     def _copies(self) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from prunelab.calibration.batches import Calibration, windows_per_batch
-from prunelab.calibration.memory import estimate_memory
+from prunelab.calibration.memory import DecoderSizes
 from prunelab.data.overlap import phrase_marks
 from prunelab.data.questions.probe import load_sources
 from prunelab.data.questions.sources import ReadSettings
@@ -98,7 +98,7 @@ class LanguageTask(AnsweringTask):
             "left_dense": ["embeddings, head, norms and biases", *coverage.left_dense()],
             "mlp_widths": widths,
             "window": window,
-            "memory": estimate_memory(model.module, coverage, model.dtype.itemsize, *windows),
+            "memory": DecoderSizes.of(model.module, coverage, model.dtype.itemsize, *windows).on_device(),
         }
 
     @classmethod

@@ -72,13 +72,17 @@ class QuantiseStep(Step[QuantiseSpec]):
             notes.append(LOST_ZEROS)
         return Scope(names | model.block_tensor_names(), notes)
 
+    @property
+    def estimated_as(self) -> str | None:
+        return None if self.spec.is_float else "quantise" if self.spec.refits else "SparseGPT"
+
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         if self.spec.is_float:
             return {}
         scheme = self.spec.scheme
         bits = scheme.bits if scheme and scheme.high - scheme.low < 16 else 8.5  # Only 4-bit levels are packed.
         disk = int(bits / 8 * sum(matrix.weight.numel() for matrix in targets_of(model, self.format).all))
-        return self.language_memory(model, "quantise" if self.spec.refits else "SparseGPT", disk)
+        return self.language_memory(model, disk)
 
     def prepare(self, original: Model) -> None:
         self.original_bytes = parameter_count(original.module) * self.inputs.precision.itemsize

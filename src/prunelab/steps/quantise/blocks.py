@@ -13,6 +13,7 @@ from prunelab.calibration.replay import Stream, SublayerCache, closing_layers
 from prunelab.calibration.sensitivity import head_hessians, upweight_attention_sink
 from prunelab.formats import QuantScheme
 from prunelab.hardware.devices import HOST
+from prunelab.hardware.host_memory import trim_heap
 from prunelab.models.base import Model
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
@@ -153,6 +154,8 @@ class BlockQuantiser(BlockEditor):
 
     def _quantise(self, moments: Moments, ranks: Ranks) -> None:
         """Refit, smooth and round the layers that read one input. `moments` is left empty, to free its memory."""
+        if self.model.is_streamed and not moments.layers[0].is_routed:
+            trim_heap()  # The pass before has left the heap full of gaps, and the solver sets the peak.
         layers, hessian = moments.layers, moments.gram()
         weight = torch.cat([layer.weight for layer in layers]).float()
         kept = weight != 0 if self.inputs.keeps_zeros else None
@@ -163,13 +166,17 @@ class BlockQuantiser(BlockEditor):
         if pair := self.pairs.get(layers[0]):
             scales = pair.feasible(solver.smoothing_logs(weight, self.schemes[layers[0]]), self.inputs.precision)
             scales = ranks.tensors_from(0, {INPUT_SCALES: scales})[INPUT_SCALES].to(weight.device)
+        solver.factor_for([self.schemes[layer] for layer in layers])
+        del hessian
         heights = [len(layer.weight) for layer in layers]
         rows_of = dict(zip(layers, torch.arange(len(weight), device=weight.device).split(heights), strict=True))
         for scheme in dict.fromkeys(self.schemes[layer] for layer in layers):
             alike = [layer for layer in layers if self.schemes[layer] == scheme]
             rows = torch.cat([rows_of[layer] for layer in alike])
             heads = torch.cat([self.heads[layer] for layer in alike]) if layers[0] in self.heads else None
-            stacked = solver.rounded(weight[rows], scheme, scales, None if kept is None else kept[rows], heads)
+            stacked = solver.rounded(
+                weight if alike == layers else weight[rows], scheme, scales, None if kept is None else kept[rows], heads
+            )
             start = 0
             for layer in alike:
                 end = start + len(layer.weight)
@@ -179,7 +186,7 @@ class BlockQuantiser(BlockEditor):
     def _store(self, matrix: Matrix, quantised: QuantisedWeight, scales: Tensor | None = None) -> None:
         if scales is not None:
             self.scales[matrix] = scales
-        matrix.weight.copy_(quantised.values() if scales is None else quantised.values() / scales)
+        matrix.weight.copy_(quantised.values() if scales is None else quantised.values().div_(scales))
         # All of a block's experts may be too many for the device, and none of them is changed again.
         self.quantised[matrix] = quantised.to(HOST) if matrix.is_routed else quantised
 

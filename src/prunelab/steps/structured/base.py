@@ -67,6 +67,10 @@ class StructuredStep(Step[StructuredSpec]):
     def pruner(self, model: Model) -> Pruner:
         return Pruner(model, self.inputs, self.refitted(model))
 
+    @property
+    def estimated_as(self) -> str | None:
+        return "reconstruct" if self.spec.reads_data else None
+
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         if not self.spec.reads_data or (self.spec.keep and not self._leads):
             return {}
@@ -78,7 +82,7 @@ class StructuredStep(Step[StructuredSpec]):
     def refit_memory(self, model: Model, groups: Sequence[Group], kept: float = 1.0) -> dict[str, int]:
         """Estimate the memory for refitting these groups, and for saving the share `kept` of their weights."""
         disk = int(4 * kept * sum(group.weight.numel() for group in groups))
-        return self.language_memory(model, "reconstruct", disk) if self.inputs.calibration().is_token_rows else {}
+        return self.language_memory(model, disk) if self.inputs.calibration().is_token_rows else {}
 
     def prepare(self, original: Model) -> None:
         if self.spec.keep:  # By this step's turn, a neighbour may have made its cut.

@@ -97,13 +97,19 @@ class ChannelsStep(StructuredStep[ChannelsSpec]):
             checkpoints = checkpoints.within("with-attention")
         return Pruner(model, replace(self.inputs, checkpoints=checkpoints), groups, blocks_of(groups))
 
+    @property
+    def estimated_as(self) -> str | None:
+        spec = self.spec
+        only_scores = spec.reads_data and not (spec.keep or spec.reconstructs or spec.refits)
+        return "taylor" if only_scores else super().estimated_as
+
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         spec = self.spec
         if spec.keep or not spec.reads_data:
             return super().memory(model, tensors)
         if spec.reconstructs or spec.refits:
             return self.refit_memory(model, model.resizable, 1 - self.sparsity)
-        return self.language_memory(model, "taylor", 0)
+        return self.language_memory(model, 0)
 
     def is_stock(self, model: Model) -> bool:
         spec = self.spec

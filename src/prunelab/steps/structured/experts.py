@@ -202,6 +202,10 @@ class ExpertsStep(Step[ExpertsSpec]):
             )
         return Scope(model.tensor_names([module for layer in layers for module, _, _ in layer.tensors_by_expert()]))
 
+    @property
+    def estimated_as(self) -> str | None:
+        return "reconstruct" if self.spec.reads_data else None
+
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         return {"disk": sum(layer.weight.nbytes for layer in model.moe_layers)} if self.spec.refits else {}
 

@@ -87,7 +87,9 @@ class Pruner:
 
     @cached_property
     def batch(self) -> AdaptiveBatch:
-        return AdaptiveBatch(self.inputs.calibration().gradient_batch_size, self.inputs.progress.note, MEMORY_REMEDY)
+        inputs = self.inputs
+        size = inputs.calibration().gradient_batch_size
+        return AdaptiveBatch(size, inputs.progress.note, MEMORY_REMEDY, is_fixed=inputs.ranks.count > 1)
 
     @property
     def data(self) -> CalibrationPass:

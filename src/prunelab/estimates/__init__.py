@@ -1,0 +1,1 @@
+"""What a job on a language model will take, from its config alone: memory, disk and time."""
