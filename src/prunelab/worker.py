@@ -76,10 +76,9 @@ def execute(
 
 
 def _explain_rank(error: Exception, seat: Seat) -> str:
-    from prunelab.hardware.devices import is_out_of_memory
-    from prunelab.jobs.cells import OUT_OF_MEMORY
+    from prunelab.jobs.cells import memory_message
 
-    message = OUT_OF_MEMORY if is_out_of_memory(error) else explain(error, seat.attempt)
+    message = memory_message(error) or explain(error, seat.attempt)
     if isinstance(error, InputError) and seat.index == 0:  # A lone worker would have refused the same.
         return message
     resume = f"`prunelab resume {seat.attempt.run.id}`"

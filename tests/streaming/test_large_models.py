@@ -27,13 +27,13 @@ QUANTISE = {"kind": "prune", "model": "org/large", "quantise": "Q4_0", "out": "s
 
 @pytest.fixture
 def large(hub, monkeypatch):
-    """The config of an 8B model on the hub, and a machine with 32 GB."""
+    """The config of an 8B model on the hub, and a machine with 24 GB."""
     folder = hub.folder("org/large", "models")
     AutoConfig.for_model("qwen3", dtype="bfloat16", eos_token_id=2, **QWEN3_8B).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     (folder / "model.safetensors").write_bytes(b"These are never downloaded.")
     for module in ("estimates.footprint", "models.streaming"):
-        monkeypatch.setattr(f"prunelab.{module}.total_host_bytes", lambda: 32 * 10**9)
+        monkeypatch.setattr(f"prunelab.{module}.total_host_bytes", lambda: 24 * 10**9)
     monkeypatch.setattr(footprint, "free_disk", lambda path: 10**12)
     monkeypatch.setattr("prunelab.estimates.duration.MEASURED_SIDE", {"cpu": 1024})
     yield hub
@@ -63,7 +63,7 @@ def test_a_dry_run_and_inspect_say_what_a_job_takes(large):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"stream": "never"}, r"at least 3\d\.\d GiB of the host's memory, which has 29\.8 GiB\. Let it stream"),
+        ({"stream": "never"}, r"at least 3\d\.\d GiB of the host's memory, which has 22\.4 GiB\. Let it stream"),
         ({"sparsity": 0.5, "distil_epochs": 1}, "Leave out the distillation"),
     ],
 )

@@ -118,10 +118,26 @@ class DecoderSizes:
     def expert_hessians(self) -> int:
         return sum(4 * inputs**2 for inputs, _ in self.readers[len(self.dense_readers) :])
 
+    @property
+    def batch_tokens(self) -> int:
+        return min(self.windows, self.batch_size) * self.window
+
+    @property
+    def recording(self) -> int:
+        """The bytes that a batch takes while a refit records the original's inputs."""
+        return self.itemsize * self.batch_tokens * ((HIDDEN_COPIES - 1) * self.width + 3 * self.widest)
+
+    @property
+    def gradient_products(self) -> int:
+        """The bytes of the sensitivity's Gram matrices. They wait on the host if a card has little room."""
+        blocks, width = len(self.blocks), self.width
+        return 4 * blocks * width * (SKETCH_SIZE if is_sketched(blocks, width) else width)
+
     def block_work(self) -> dict[str, float]:
         """Return what each method needs for one block, beside the weights and what waits between passes."""
         itemsize, width, widest, readers = self.itemsize, self.width, self.widest, self.readers
-        tokens = min(self.windows, self.batch_size) * self.window  # in one batch
+        tokens, recording = self.batch_tokens, self.recording
+        refitted = max((inputs for inputs, outputs in readers if outputs == width), default=widest)
         hidden = itemsize * tokens * width
         # Gathering statistics holds the widest input as it is, and twice in float32.
         gathering = HIDDEN_COPIES * hidden + (itemsize + 8) * tokens * widest
@@ -131,7 +147,6 @@ class DecoderSizes:
             + 4 * max(FACTOR_COPIES * inputs**2, POLISH_COPIES * inputs * outputs)
             for index, (inputs, outputs) in enumerate(readers[: len(self.dense_readers) + 1])
         )
-        recording = (HIDDEN_COPIES - 1) * hidden + 3 * itemsize * tokens * widest
         summing = 4 * widest**2 + tokens * (12 * widest + 10 * width)
         factoring = max((2 + FACTOR_COPIES) * inputs**2 + 3 * inputs * outputs for inputs, outputs in readers)
         polishing = max(2 * inputs**2 + POLISH_COPIES * inputs * outputs for inputs, outputs in readers)
@@ -144,7 +159,7 @@ class DecoderSizes:
             "auto": max(recording, summing, 4 * max(factoring, polishing) + hidden),
             "quantise": max(recording, summing, 4 * rounding + hidden),
             # Selection keeps the moments, their regularised copy and the table that is swept, in float64.
-            "reconstruct": 8 * widest * (3 * widest + 4 * width),
+            "reconstruct": 8 * refitted * (3 * refitted + 4 * width),
         }
 
     def backward_work(self) -> dict[str, float]:
@@ -155,10 +170,8 @@ class DecoderSizes:
         logit_part = window * self.vocabulary / LOGIT_PARTS
         in_block = window * (6 * itemsize * self.widest + (8 * itemsize + 24) * width)
         backward = blocks * itemsize * window * width + max(2 * logits + 16 * logit_part, in_block)
-        # The sensitivity keeps each block's input, its MLP's output, the products of that one's gradient, and its token
-        # weights.
-        products = 4 * width * (SKETCH_SIZE if is_sketched(blocks, width) else width)
-        for_each_block = 2 * itemsize * window * width + products + 4 * self.windows * window
+        # The sensitivity keeps each block's input, its MLP's output and its token weights.
+        for_each_block = 2 * itemsize * window * width + 4 * self.windows * window
         return {
             "reconstruct": blocks * for_each_block + 2 * logits + max(20 * logit_part, in_block),
             "taylor": backward,
@@ -171,6 +184,9 @@ class DecoderSizes:
         peaks = {name: loaded + ACTIVATION_SETS[name] * self.activations + size for name, size in work.items()}
         for name in ("SparseGPT", "quantise"):
             peaks[name] += self.expert_hessians
+        # A refit has used up its recordings by the time that it solves the widest layer.
+        peaks["auto"] -= min(REFIT_RECORDINGS * self.activations, work["auto"] - self.recording)
+        backward["reconstruct"] += self.gradient_products
         peaks |= {name: max(peaks.get(name, 0), self.weights + size) for name, size in backward.items()}
         peaks["timing"] = self.weights + self.itemsize * LATENCY_TOKENS["gpu"] * (self.vocabulary + self.width)
         return {

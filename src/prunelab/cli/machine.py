@@ -18,8 +18,10 @@ from prunelab.runs.folder import runs_dir
 from prunelab.specs import load
 from prunelab.specs.jobs import PruneSpec
 
-INSPECT_KEYS = ("pattern", "include", "skip", "window", "calibration_samples", "revision", "trust_remote_code")
-INSPECT_KEYS += ("device", "dtype", "stream")
+INSPECT_KEYS = (
+    *("pattern", "include", "skip", "window", "calibration_samples"),
+    *("device", "dtype", "stream", "revision", "trust_remote_code"),
+)
 
 
 def register(app: typer.Typer) -> None:

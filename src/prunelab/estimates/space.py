@@ -13,7 +13,7 @@ LIBRARY_BYTES = 900_000_000  # of a worker that has imported torch and transform
 
 @dataclass(frozen=True)
 class Space:
-    """Bytes. The least is what it takes with a batch of one window, and with all that can wait elsewhere doing so."""
+    """Bytes. The least is what a block's forward work takes for one window, while all else waits elsewhere."""
 
     host: int
     device: int | None  # None where the device is the host
@@ -27,7 +27,8 @@ def space_of(work: Workload, host_room: int, card_room: int | None) -> Space:
     sizes = work.sizes
     held = LIBRARY_BYTES + (0 if work.streams else resident_bytes(sizes.parameters, work.dtype))
     least_held = LIBRARY_BYTES + (0 if work.streams else sizes.weights)
-    working, least = (_working_bytes(work, each, card_room) for each in (sizes, replace(sizes, batch_size=1)))
+    working = max(_working_bytes(work, sizes, card_room))
+    least, _ = _working_bytes(work, replace(sizes, batch_size=1), card_room)
     waiting = max((_waiting_bytes(sizes, method) for method in work.methods), default=0)
     optimiser = OPTIMISER_BYTES * sizes.matrices if "distil" in work.methods else 0
     room_to_wait = HOST_SHARE * host_room
@@ -50,11 +51,15 @@ def space_of(work: Workload, host_room: int, card_room: int | None) -> Space:
 
 def _waiting_bytes(sizes: DecoderSizes, method: str) -> int:
     hessians = sizes.expert_hessians if method in ("SparseGPT", "quantise") else 0
-    return ACTIVATION_SETS.get(method, 0) * sizes.activations + hessians
+    products = sizes.gradient_products if method == "reconstruct" else 0
+    return ACTIVATION_SETS.get(method, 0) * sizes.activations + hessians + products
 
 
-def _working_bytes(work: Workload, sizes: DecoderSizes, card_room: int | None) -> float:
-    """Return the peak on the device, without what waits between passes, and without a resident model on a CPU."""
+def _working_bytes(work: Workload, sizes: DecoderSizes, card_room: int | None) -> tuple[float, float]:
+    """Return the device's peak in the block loop and in backward passes.
+
+    Neither counts what waits between passes, or a resident model on a CPU.
+    """
     head = sizes.itemsize * sizes.vocabulary * sizes.width
     block = sizes.block
     if work.streams and block > (MAX_BLOCK_ON_HOST if card_room is None else MAX_BLOCK_SHARE * card_room):
@@ -68,12 +73,11 @@ def _working_bytes(work: Workload, sizes: DecoderSizes, card_room: int | None) -
     by_block, backward = sizes.block_work(), sizes.backward_work()
     peaks = [max(shell, head) + block + by_block["Wanda"]]  # Measuring loads the head.
     peaks += [shell + block + by_block[method] for method in work.methods if method in by_block]
-    peaks += [shell + head + 2 * block + backward[method] for method in work.methods if method in backward]
-    if (
-        work.quantising and not work.quantising.type
-    ):  # Choosing types takes the gradient of the embeddings and the head.
-        peaks.append(3 * sizes.itemsize * sizes.vocabulary * sizes.width + 2 * block + backward["taylor"])
-    return max(peaks)
+    backward_peaks = [shell + head + 2 * block + backward[method] for method in work.methods if method in backward]
+    # Choosing types takes the gradient of the embeddings and the head.
+    if work.quantising and not work.quantising.type:
+        backward_peaks.append(3 * sizes.itemsize * sizes.vocabulary * sizes.width + 2 * block + backward["taylor"])
+    return max(peaks), max(backward_peaks, default=0)
 
 
 def _checkpoint_bytes(work: Workload) -> int:

@@ -81,7 +81,7 @@ def workload_of(spec: PruneSpec | ShrinkSpec, skeleton: LanguageModel, device: t
         steps += recipe_of(spec.steps, RULES, inputs.calibration, inputs.calibration_samples).steps
     else:
         if set(spec.steps_to_use) & {"channels", "heads", "blocks"}:
-            steps.append(ChannelsSpec(sparsity=0.5))
+            steps.append(ChannelsSpec.model_validate({"sparsity": 0.5}))
         if DistilSpec.name in spec.named_steps:  # Otherwise a search leaves it out where it does not fit.
             steps.append(DistilSpec(epochs=spec.distil_epochs))
         if target.schemes and QuantiseSpec.name in spec.steps_to_use:

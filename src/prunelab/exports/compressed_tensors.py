@@ -83,8 +83,10 @@ def _pack_shards(model: Model, written: Source) -> None:
     for shard in (shards := weight_files(written)):
         tensors, metadata = dict[str, Tensor](), file_metadata(shard)
         for name, tensor in read_tensors(shard).items():
-            packed = _packed(name, quantised[name]) if name in quantised else {}
-            tensors |= {key: scratch.keep(part) for key, part in packed.items()} or {name: tensor}
+            if name in quantised:
+                tensors |= {key: scratch.keep(part) for key, part in _packed(name, quantised[name]).items()}
+            else:
+                tensors[name] = tensor
         shard.unlink()
         write_safetensors(tensors, shard, metadata)
     if (index := written.path / INDEXES[0]).exists():

@@ -15,7 +15,8 @@ from torch.utils import deterministic
 @contextmanager
 def exact_kernels(device: torch.device) -> Iterator[None]:
     """Set torch up for a job, and afterwards as it was, since the process may be a caller's own."""
-    backends, cudnn = torch.backends, torch.backends.cudnn
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
     # cuDNN's attention, which torch prefers on Hopper cards, stops to plan each new shape.
     attention = [kind for name, kind in SDPBackend.__members__.items() if name not in ("CUDNN_ATTENTION", "ERROR")]
     with ExitStack() as undo:
@@ -28,7 +29,7 @@ def exact_kernels(device: torch.device) -> Iterator[None]:
         if device.type == "cuda":  # A CPU's kernels are exact, and deterministic for a given number of threads.
             # TF32, which cuDNN takes by default, keeps 10 of float32's 23 bits. Libraries still read these older flags,
             # which torch refuses once the newer `fp32_precision` has been set to disagree with them.
-            for flags, kernels in ((backends.cuda.matmul, backends.cuda.matmul), (cudnn, cudnn.conv)):
+            for flags, kernels in ((matmul, matmul), (cudnn, cudnn.conv)):
                 undo.callback(setattr, flags, "allow_tf32", kernels.fp32_precision == "tf32")
                 flags.allow_tf32 = False
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -82,7 +82,7 @@ class DiskTensor(Tensor):
     def __init__(self, contents: Contents, layout: Tensor | None = None, device: torch.device = HOST) -> None:
         """Only `__new__` can set a tensor up."""
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"DiskTensor({tuple(self.shape)}, {self.dtype})"
 
     def on(self, device: torch.device) -> "DiskTensor":

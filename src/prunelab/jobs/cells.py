@@ -23,8 +23,13 @@ from prunelab.runs.migration import adopt_cell
 from prunelab.runs.storage import record_use
 
 WAIT_SECONDS = 0.1
-OUT_OF_MEMORY = "Out of memory. Free the device, or use a smaller --batch-size, --dtype or model."
 R = TypeVar("R", bound=Result, covariant=True)
+
+
+def memory_message(error: Exception) -> str | None:
+    """Return what to tell the user, if the error is a lack of memory."""
+    advice = "Out of memory. Free the device, or use a smaller --batch-size, --dtype or model."
+    return advice if is_out_of_memory(error) else None
 
 
 @dataclass(frozen=True)
@@ -139,8 +144,7 @@ class CellRunner:
                 raise
             traceback.print_exc()
             message = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
-            if is_out_of_memory(error):
-                message = OUT_OF_MEMORY
+            message = memory_message(error) or message
             write_json(failure, {"message": message})
             self.progress.emit({"event": "cell_failed", "key": cell.key, "label": cell.label, "message": message})
         else:

@@ -23,6 +23,7 @@ from prunelab.structure.layers import parameter_bytes, replaced_forwards
 
 MAX_WEIGHT_SHARE = 0.8  # share of a GPU's free memory that weights may take
 MAX_TRAINING_SHARE = 0.7  # the same, where a backward pass follows
+MAX_PARTIAL_SHARE = 0.5  # the same, where the other blocks need room as they are read
 MAX_BLOCK_SHARE = 0.25  # the same for one MoE block, past which its experts are read one by one
 MAX_BLOCK_ON_HOST = 1 << 30  # bytes, in place of that share
 
@@ -122,7 +123,8 @@ def _place_streamed(model: Model, device: torch.device) -> None:
     """Load the blocks that the device has room for, until `Model.to_host`. The others are read whenever they run."""
     if model.device.type == device.type:
         return
-    room = MAX_WEIGHT_SHARE * free_bytes(device) if has_own_memory(device) else 0
+    share = MAX_WEIGHT_SHARE if fits_on(model.module, device) else MAX_PARTIAL_SHARE
+    room = share * free_bytes(device) if has_own_memory(device) else 0
     excess, unread = parameter_bytes(model.module) - room, list[nn.Module]()
     for block in model.blocks.values():
         if excess > 0:
@@ -199,8 +201,10 @@ def moved_to(module: nn.Module, device: torch.device) -> AbstractContextManager[
 def _moved(modules: Sequence[nn.Module], device: torch.device, unread: Container[nn.Module] = ()) -> Iterator[None]:
     """Streamed weights are loaded, but for those of the `unread` modules. What is changed goes back to disk."""
     home = next((weight.device for module in modules for weight in module.parameters(recurse=False)), device)
-    places = [(module, name, weight) for module in modules for name, weight in module._parameters.items()]
-    streamed = [(module, name, weight) for module, name, weight in places if isinstance(weight, DiskTensor)]
+    places: list[tuple[nn.Module, str, Any]] = [
+        (module, name, weight) for module in modules for name, weight in module._parameters.items()
+    ]
+    streamed = [place for place in places if isinstance(place[2], DiskTensor)]
     stand_ins: dict[Tensor, nn.Parameter] = {}  # Tied weights get the same one.
     versions: dict[Tensor, int] = {}
     try:

@@ -48,19 +48,19 @@ class Job(SpecTable):
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     slurm: bool = False
-    """Submit the work as a Slurm job array."""
+    """Submit the work to Slurm."""
     slurm_partition: Annotated[Name | None, needs.SLURM] = None
     """Partition to submit to."""
     slurm_gpus: Annotated[int, needs.SLURM] = Field(1, ge=0)
-    """GPUs for each array task."""
+    """GPUs for each array task, or for each node of a job with ranks."""
     slurm_cpus: Annotated[Count, needs.SLURM] = 4
-    """CPU cores for each array task."""
+    """CPU cores for each task."""
     slurm_memory: Annotated[Count | None, needs.SLURM] = None
-    """GiB of memory for each array task; an estimate by default."""
+    """GiB of memory for each task; an estimate by default."""
     slurm_time: Annotated[int, needs.SLURM] = Field(240, ge=1)
     """Minutes before a task saves and requeues."""
     slurm_width: Annotated[int, needs.SLURM] = Field(1, ge=1, le=1000)
-    """Array tasks that share the work."""
+    """Array tasks that share the work, or the nodes of a job with ranks."""
 
 
 class TableSettings(SpecTable):

@@ -194,7 +194,7 @@ class BlockQuantiser(BlockEditor):
         return self._tensors_of(list(self.quantised))
 
     def _tensors_of(self, matrices: Sequence[Matrix]) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for matrix in matrices:
             scales = {INPUT_SCALES: self.scales[matrix]} if matrix in self.scales else {}
             tensors |= {
