@@ -13,6 +13,8 @@ from prunelab.selfcheck.models import trained_tokenizer
 KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
 TIED = {"tie_word_embeddings": True}
 SHAPES = {
+    "llama3-70b": ("llama", (8192, 28672, 64, 8, 128256), {"num_hidden_layers": 80}),
+    "qwen3-32b": ("qwen3", (5120, 25600, 64, 8, 151936), {"head_dim": 128, "num_hidden_layers": 64}),
     "qwen3-8b": ("qwen3", (4096, 12288, 32, 8, 151936), {"head_dim": 128, "num_hidden_layers": 36}),
     "qwen3-4b": ("qwen3", (2560, 9728, 32, 8, 151936), TIED | {"head_dim": 128, "num_hidden_layers": 36}),
     "qwen3-0.6b": ("qwen3", (1024, 3072, 16, 8, 151936), TIED | {"head_dim": 128, "num_hidden_layers": 28}),
@@ -21,23 +23,31 @@ SHAPES = {
         (1024, 512, 16, 8, 49155),
         TIED | {"num_local_experts": 32, "num_experts_per_tok": 8, "num_hidden_layers": 24},
     ),
+    "medium": ("qwen3", (1024, 3072, 16, 8, 4096), TIED | {"head_dim": 64, "num_hidden_layers": 24}),
     "small": ("qwen3", (512, 1536, 8, 4, 4096), TIED | {"head_dim": 64, "num_hidden_layers": 24}),
 }
 
 
-def write_random_checkpoint(folder, shape, blocks=None):
-    """Returns the bytes of its weights."""
+def write_config(folder, shape, blocks=None):
+    """Writes all but the weights, and returns the model on the meta device."""
     family, sizes, others = SHAPES[shape]
     tokenizer = trained_tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8"), 1000)
     settings = dict(zip(KEYS, sizes, strict=True)) | others | ({"num_hidden_layers": blocks} if blocks else {})
     ids = {name: getattr(tokenizer, name) for name in ("pad_token_id", "bos_token_id", "eos_token_id")}
-    config = transformers.AutoConfig.for_model(family, dtype=torch.bfloat16, **settings, **ids)
+    config = transformers.AutoConfig.for_model(
+        family, dtype=torch.bfloat16, max_position_embeddings=8192, **settings, **ids
+    )
     with torch.device("meta"):
         module = transformers.AutoModelForCausalLM.from_config(config)
     config.architectures = [type(module).__name__]
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    shards, files = {}, {}
+    return module
+
+
+def write_random_checkpoint(folder, shape, blocks=None):
+    """Returns the bytes of its weights."""
+    module, shards, files = write_config(folder, shape, blocks), {}, {}
     for name, like in module.named_parameters():
         shards.setdefault(name.split(".")[2] if ".layers." in name else "outside", {})[name] = like
     torch.manual_seed(0)

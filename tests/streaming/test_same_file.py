@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import prunelab
 from prunelab.hardware import disk_tensors
@@ -95,6 +96,33 @@ def test_experts_that_are_read_one_by_one_give_the_same_file(recipe, monkeypatch
 def test_a_shrink_gives_the_same_file(family, out, size, brief_search):
     use = "channels,heads,blocks" if family == "llama" else "channels,experts,quantise"
     assert_same({"model": saved(family), "size": size, "out": out, "use": use} | SEARCH)
+
+
+def with_adapter():
+    from peft import LoraConfig, get_peft_model
+
+    base = AutoModelForCausalLM.from_pretrained(Path(saved("llama")).absolute(), dtype=torch.float32)
+    settings = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    get_peft_model(base, settings).save_pretrained("adapter")
+    return {"model": "adapter"}
+
+
+def with_uneven_widths():
+    prunelab.run({"kind": "prune", "model": saved("llama"), "out": "cut"} | TEXT | RECIPES["uneven channels"][1])
+    assert Path("cut/pruned.safetensors").exists()
+    return {"model": "cut"}
+
+
+def as_pickle():
+    torch.save(AutoModelForCausalLM.from_pretrained(saved("llama")).state_dict(), "model/pytorch_model.bin")
+    for path in Path("model").glob("*.safetensors*"):
+        path.unlink()
+    return {"model": "model", "allow_pickle": True}
+
+
+@pytest.mark.parametrize("source", [with_adapter, with_uneven_widths, as_pickle])
+def test_other_kinds_of_checkpoint_give_the_same_file(source):
+    assert_same({"kind": "prune"} | source() | HALF | TEXT)
 
 
 def test_a_quantised_block_takes_no_disk_beside_its_checkpoint(monkeypatch):
