@@ -129,7 +129,7 @@ async def test_slurm_is_given_a_run_that_needs_no_internet(hub, hub_llama, monke
     hub.go_offline()
     assert prunelab.run(spec)["status"] == "done"
 
-    monkeypatch.setattr(worker, "execute", lambda *_: offline.append(os.environ.pop("HF_HUB_OFFLINE", None)))
+    monkeypatch.setattr(worker, "execute", lambda *_, seat: offline.append(os.environ.pop("HF_HUB_OFFLINE", None)))
     monkeypatch.setattr(os, "dup2", lambda *_: None)
     monkeypatch.setattr(os, "environ", {key: each for key, each in os.environ.items() if key != "HF_HUB_OFFLINE"})
     submitted[1][0](str(run.attempt.path), 0)

@@ -125,15 +125,18 @@ def test_experts_windows_and_a_cache_that_cannot_branch(family, probe_spec, card
     "changes",
     [
         {"kind": "prune", "structure": "channels", "sparsity": 0.5, "perplexity": "builtin", "perplexity_windows": 2},
-        {"kind": "shrink", "flops": 0.8, "use": "blocks", "iterations": 0, "test_size": 2, "proxy_size": 2},
+        {"kind": "shrink", "flops": 0.8, "use": "blocks", "iterations": 0, "test_size": 2, "proxy_size": 2}
+        | {"data": "prompts.txt", "window": 48},
     ],
     ids=["backward passes", "generation"],
 )
 def test_a_streamed_model_larger_than_the_card(changes, card, tmp_path, monkeypatch, brief_search):
     monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 1)
+    monkeypatch.setattr("prunelab.tasks.language.general_texts", lambda: {"prose": ["The river rose in the night."]})
     model = random_decoder(DECODER | DEEP | {"num_hidden_layers": 12}, tiny.tokenizer())
     model.save(tmp_path / "deep")
-    spec = changes | {"model": tmp_path / "deep", "calibration": "builtin", "calibration_samples": 2, "window": 256}
+    (tmp_path / "prompts.txt").write_text("".join(f"Count to {number}.\n" for number in range(40)))
+    spec = {"model": tmp_path / "deep", "calibration": "builtin", "calibration_samples": 2, "window": 256} | changes
     results = []
     for stream, share in (("always", 0.9), ("never", 100)):
         card.reset(capacity=int(model.module.num_parameters() * 4 * share))

@@ -44,6 +44,7 @@ class ReferenceOutputs:
     examples: Calibration
     device: torch.device
     progress: Progress
+    stage: str = STAGE
 
     def distances(self, model: Model) -> np.ndarray:
         """Return each example's KL divergence from the original, or for embeddings its relative squared error."""
@@ -61,13 +62,13 @@ class ReferenceOutputs:
     def _rows(self, model: Model) -> Tensor:
         examples = self.examples.spelled(model.spelling) if model.spelling else self.examples
         indices = [index for batch in examples.batch_indices(examples.batch_size) for index in batch]
-        outputs = outputs_of(model, examples.input_batches(examples.batch_size), self.device, self.progress, STAGE)
+        outputs = outputs_of(model, examples.input_batches(examples.batch_size), self.device, self.progress, self.stage)
         return torch.cat([output.float().cpu() for output in outputs])[torch.tensor(indices).argsort()]
 
     @cached_property
     def predictions(self) -> list[TeacherExample]:
         """The original's next-token predictions, weighted by 1 in a reply and by 0 in a prompt."""
-        predictions = teacher_examples(self.original(), self.examples, 1, self.device, self.progress)
+        predictions = teacher_examples(self.original(), self.examples, 1, self.device, self.progress, self.stage)
         if self.examples.is_answer is not None:
             for index, example in enumerate(predictions):
                 example.targets["weights"] = self.examples.position_weights(index, 2) - 1
@@ -80,7 +81,7 @@ class ReferenceOutputs:
         if model.spelling:
             examples = [retokenised_example(example, model.spelling) for example in examples]
         batches = [map_tensors(example.inputs, lambda row: row[None]) for example in examples]
-        outputs = outputs_of(model, batches, self.device, self.progress, STAGE)
+        outputs = outputs_of(model, batches, self.device, self.progress, self.stage)
         rows = []
         for example, logits in zip(examples, outputs, strict=True):
             targets = example.targets

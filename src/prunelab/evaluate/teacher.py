@@ -59,9 +59,9 @@ def top_k_targets(logits: Tensor) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def teacher_examples(
-    model: Model, calibration: Calibration, size: int, device: torch.device, progress: Progress
+    model: Model, calibration: Calibration, size: int, device: torch.device, progress: Progress, stage: str = STAGE
 ) -> list[TeacherExample]:
-    outputs = outputs_of(model, calibration.input_batches(size), device, progress, STAGE)
+    outputs = outputs_of(model, calibration.input_batches(size), device, progress, stage)
     examples = {}
     with _head_inputs(model) as features:
         for indices, output in zip(calibration.batch_indices(size), outputs, strict=True):

@@ -18,6 +18,7 @@ from prunelab.data.questions.sources import ReadSettings
 from prunelab.data.text.windows import HUB_SETS, TextRequest, calibration_text, counted_text, general_texts
 from prunelab.errors import InputError
 from prunelab.evaluate.perplexity import bits_per_byte, perplexity, unseen_windows
+from prunelab.evaluate.reference import ReferenceOutputs
 from prunelab.evaluate.sets import Assessment, EvaluationSet
 from prunelab.evaluate.splits import all_questions
 from prunelab.files import Json, digest
@@ -206,7 +207,7 @@ class LanguageTask(AnsweringTask):
         rows.sort(key=len)
         # Every token but the first is predicted, and so counts.
         examples = Calibration.of_conversations([(row, torch.arange(len(row)) > 0) for row in rows], ())
-        reference = self.reference_outputs(examples)
+        reference = ReferenceOutputs(self.original, examples, self.device, self.progress, "Reading general text")
         _ = reference.predictions  # They are read at once, since the steps may edit the original in place.
 
         def drift(model: Model) -> GeneralText:
