@@ -21,7 +21,7 @@ from prunelab.hardware.disk_tensors import is_on_disk, joined, loaded
 from prunelab.hardware.kernels import matmul
 from prunelab.models.inputs import example_count
 from prunelab.ranks import Ranks
-from prunelab.solvers.least_squares import ValidationRows
+from prunelab.solvers.least_squares import ValidationRows, tried_outputs
 from prunelab.structure.matrices import Matrix
 
 RowWeights = Mapping[nn.Module, Sequence[Tensor]]  # by layer and batch
@@ -135,7 +135,8 @@ class Moments:
     def project_y(self, weight: Tensor) -> None:
         """Change the sums as if each y had gone through a layer with this weight."""
         self.sums["cross"] = matmul(weight, self.sums["cross"].T.contiguous()).T
-        self._validation = [(x, y @ weight.T, root) for x, y, root in self._validation]
+        tried = weight[tried_outputs(len(weight))]
+        self._validation = [(x, y @ tried.T, root) for x, y, root in self._validation]
 
     def validation_rows(self) -> ValidationRows | None:
         """Hand over the validation rows, if there are any."""

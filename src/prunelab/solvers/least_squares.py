@@ -27,7 +27,7 @@ class ValidationRows(NamedTuple):
     """Whole examples that validate a ridge. The moments include them: xᵀx is their part of the Gram matrix."""
 
     x: Tensor
-    y: Tensor
+    y: Tensor  # all of the outputs, or only the `tried_outputs`
     roots: Tensor | float = 1.0  # of the rows' weights, by which x and y are scaled
 
 
@@ -46,19 +46,21 @@ def best_ridge(
 
     `fit(gram, cross, ridge)` gives a weight of (inputs, `tried_outputs`); the ridge is on that Gram's diagonal already.
     """
-    tried = tried_outputs(cross.shape[1])
-    y, variances = rows.y[:, tried], gram.diagonal()
+    y, variances = rows.y[:, tried_outputs(rows.y.shape[1])], gram.diagonal()
     ridges = variances.sort().values[len(variances) // 2] * upload(RIDGES, variances.device).to(variances.dtype)
 
-    def in_parts() -> Iterator[tuple[Tensor, Tensor]]:
+    def in_parts(among: Ranks = ALONE) -> Iterator[tuple[Tensor, Tensor]]:
         """The rows may wait on the host or on disk, and come to the device a part at a time."""
-        size = max(1, PART_VALUES // len(gram))
-        return zip((loaded(part, y.device) for part in rows.x.split(size)), y.split(size), strict=True)
+        size = max(1, min(PART_VALUES // len(gram), math.ceil(len(y) / among.count)))
+        parts = list(zip(rows.x.split(size), y.split(size), strict=True))
+        return ((loaded(x, y.device), wanted) for x, wanted in parts[among.index :: among.count])
 
-    gram, cross = gram.clone(), cross[:, tried].clone()
-    for x, wanted in in_parts():
+    start = torch.clone if ranks.is_first else torch.zeros_like
+    gram, cross = start(gram), start(cross[:, tried_outputs(cross.shape[1])])
+    for x, wanted in in_parts(ranks):
         gram -= matmul(x.T, x)  # The rows' products are taken out in the precision in which they were added.
         cross -= x.T @ wanted
+    gram, cross = ranks.summed(gram), ranks.summed(cross)
     variances = gram.diagonal().clone()
 
     def tried_with(ridge: Tensor) -> Tensors:
