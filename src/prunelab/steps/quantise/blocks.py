@@ -28,6 +28,7 @@ from prunelab.structure.layers import any_index
 from prunelab.structure.matrices import Matrix
 
 INPUT_SCALES = "input scales"
+MIN_WEIGHTS_TO_TRIM = 1 << 23  # For smaller layers, touching the pages again would cost a tenth of the time.
 
 
 def quantise_blocks(
@@ -154,7 +155,7 @@ class BlockQuantiser(BlockEditor):
 
     def _quantise(self, moments: Moments, ranks: Ranks) -> None:
         """Refit, smooth and round the layers that read one input. `moments` is left empty, to free its memory."""
-        if self.model.is_streamed and not moments.layers[0].is_routed:
+        if self.model.is_streamed and sum(layer.weight.numel() for layer in moments.layers) >= MIN_WEIGHTS_TO_TRIM:
             trim_heap()  # The pass before has left the heap full of gaps, and the solver sets the peak.
         layers, hessian = moments.layers, moments.gram()
         weight = torch.cat([layer.weight for layer in layers]).float()
