@@ -10,6 +10,7 @@ import prunelab
 from prunelab import selfcheck
 from prunelab.cli.app import app
 from prunelab.hardware import kernels
+from prunelab.hardware.timing import LATENCY_TOKENS
 from prunelab.report.jobs.items import read_items
 from prunelab.selfcheck import CHECKS, run_check
 from prunelab.selfcheck.models import DECODER, random_decoder
@@ -133,6 +134,7 @@ def test_experts_windows_and_a_cache_that_cannot_branch(family, probe_spec, card
 def test_a_streamed_model_larger_than_the_card(changes, card, tmp_path, monkeypatch, brief_search):
     monkeypatch.setattr("prunelab.shrink.search.FRONTIER_SIZE", 1)
     monkeypatch.setattr("prunelab.tasks.language.general_texts", lambda: {"prose": ["The river rose in the night."]})
+    monkeypatch.setitem(LATENCY_TOKENS, "gpu", 4)
     model = random_decoder(DECODER | DEEP | {"num_hidden_layers": 12}, tiny.tokenizer())
     model.save(tmp_path / "deep")
     (tmp_path / "prompts.txt").write_text("".join(f"Count to {number}.\n" for number in range(40)))

@@ -170,7 +170,7 @@ def test_the_first_waits_for_a_busy_device_and_gives_way_to_an_older_run(home, p
     older = start(spec_of(home, "Q4_0"), out="older.gguf")
     asyncio.run(prunelab.stop(older))
     ended(older)
-    busy = start(spec_of(home, "sparsegpt") | {"distil_epochs": 10_000, "out": "busy"}, "cpu:1")
+    busy = start(spec_of(home, "sparsegpt") | {"distil_epochs": 1000, "out": "busy"}, "cpu:1")
     stopped, newer = (start(spec_of(home, "Q4_0"), out=f"{name}.gguf") for name in ("stopped", "newer"))
     waiting = f"Waiting for rank 1 (cpu:1 on {presence.host()})"
     until(lambda: waiting in [each["stage"] for each in events(stopped, "progress")])
