@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save, save_file
 
-from prunelab.hardware import disk_tensors
+from prunelab.hardware import disk_tensors, host_memory
 from prunelab.hardware.disk_tensors import DiskTensor, loaded
 from prunelab.hardware.tensor_files import DTYPES, ScratchFile, write_safetensors
 from prunelab.models.kinds.language import load_language_model
@@ -119,3 +119,19 @@ def test_only_the_weights_of_a_block_that_changed_are_written(llama):
     assert isinstance(block.mlp.up_proj.weight, DiskTensor)
     assert int(block.mlp.up_proj.weight.count_nonzero()) == 63 * 32
     assert model.scratch._end == 64 * 32 * 4
+
+
+def test_reading_weights_trims_a_heap_that_keeps_growing_and_no_other(tmp_path, monkeypatch):
+    weight, sizes, trimmed_at = ScratchFile(folder=tmp_path).keep(torch.ones(4, 4)), [0], []
+
+    def trim():
+        trimmed_at.append(sizes[-1])
+        sizes.append(0)
+
+    monkeypatch.setattr(host_memory, "_lowest_since_trim", 0)
+    monkeypatch.setattr(host_memory, "_private_bytes", lambda: sizes[-1] * host_memory.MAX_HEAP_GROWTH // 4)
+    monkeypatch.setattr(host_memory, "trim_heap", trim)
+    for growth in [3, -3] * 5 + [1] * 12:
+        sizes.append(sizes[-1] + growth)
+        assert weight.sum() == 16
+    assert trimmed_at == [5, 5]

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from prunelab.hardware.host_memory import trim_heap_if_grown
+
 aten = torch.ops.aten
 Rows = slice | Tensor  # along the first axis
 PART_BYTES = 16 << 20  # A tensor is read in parts of this size, so that no conversion makes a second copy of it.
@@ -48,6 +50,8 @@ class Contents:
 
     def load(self, rows: slice, device: torch.device) -> Tensor:
         start, stop, _ = rows.indices(self.shape[0])
+        if self.write is None:  # Activations are writable. They are read so often that trimming would slow a pass.
+            trim_heap_if_grown()
         values = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype, device=device)
         for part in self.parts(rows):
             values[part.start - start : part.stop - start] = self.read(part)

@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
+MAX_HEAP_GROWTH = 128 << 20  # bytes. Trimming more often would cost time, since the pages must be touched again.
+_lowest_since_trim = 0
 
 
 def total_host_bytes() -> int:
@@ -25,12 +27,31 @@ def total_host_bytes() -> int:
 
 
 def available_host_bytes() -> int:
-    """Return how much more this process can take. Its mapped files do not count, since the kernel can drop them."""
+    """Return how much more this process can take."""
+    return min(psutil.virtual_memory().available, total_host_bytes() - _private_bytes())
+
+
+def _private_bytes() -> int:
+    """Return this process's memory without its mapped files, which the kernel can drop."""
     own = psutil.Process().memory_info()
-    return min(psutil.virtual_memory().available, total_host_bytes() - own.rss + getattr(own, "shared", 0))
+    return own.rss - getattr(own, "shared", 0)
 
 
 def trim_heap() -> None:
     """Give freed memory back to the system. glibc keeps it otherwise, in gaps that later tensors do not fit."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def trim_heap_if_grown() -> None:
+    """Trim the heap if the process has grown much since this last did.
+
+    In a pass through a whole streamed model, small tensors settle in the gap that each weight leaves. The next weight
+    then needs new memory, until the heap is as large as the model.
+    """
+    global _lowest_since_trim
+    size = _private_bytes()
+    if size > _lowest_since_trim + MAX_HEAP_GROWTH:
+        trim_heap()
+        _lowest_since_trim = _private_bytes()
+    _lowest_since_trim = min(_lowest_since_trim, size)
