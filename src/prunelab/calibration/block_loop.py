@@ -18,6 +18,7 @@ from prunelab.calibration.replay import CalibrationPass, Stream, can_replay
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import RunError
 from prunelab.hardware.disk_tensors import is_on_disk, loaded
+from prunelab.hardware.host_memory import trim_heap_if_grown
 from prunelab.models.base import Model
 from prunelab.models.inputs import Input
 from prunelab.models.placement import WeightStore, whole_model_on
@@ -92,7 +93,10 @@ def outputs_by_block(
         for block in _visit_blocks(data, stage, stream):
             prepare(block)
         with data.weights.head():
-            yield from map(stream.model_output, range(len(stream)))
+            for batch in range(len(stream)):
+                if data.model.is_streamed:  # Beside a large head, the gaps that each batch leaves would set the peak.
+                    trim_heap_if_grown()
+                yield stream.model_output(batch)
 
 
 def outputs_of(
