@@ -31,6 +31,7 @@ PROBE = "--limit 4 --max-new-tokens 3 --no-recovery"
 SMALL = {
     "--slurm": "--dry-run",  # tests/runs/test_slurm.py submits to a real one
     "cuda:0": "--dry-run",
+    "--device all": "--device cpu --calibration builtin --window 32 --calibration-samples 2",  # see test_ranks.py
     "run plateau-demo": "--set seeds=1 --set iterations=1 --set test_size=50 --set features=V1a,A5",
     "run illusion-demo": "--set limit=4 --set recovery=false",
     "finetune": "--image-size 16 --epochs 1",

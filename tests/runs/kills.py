@@ -46,7 +46,7 @@ def spec_for(kind, vit, llama):
 def outcome(run):
     """Everything that a user keeps from a run."""
     out = getattr(run.spec, "out", None)
-    files = [*Path(out).glob("*.safetensors")] if out else run.path.glob("items.jsonl")
+    files = [*Path(out).glob("*.safetensors")] if out else [*run.path.glob("items.jsonl")]
     files += [Path(out)] if out and Path(out).is_file() else []
     return figures(run.document()), [path.read_bytes() for path in files]
 
