@@ -43,7 +43,7 @@ SMALL = {
     "prunelab probe": PROBE,
     "--window 512": "--window 32 --calibration-samples 2",
 }
-NOT_RUN = ("pip", "llama-server")
+NOT_RUN = ("pip", "llama-server", "torchrun")  # tests/runs/test_ranks.py uses torchrun
 MAY_MISS = ("--speedup", "--max-kl", "--point")  # a random model is not held to these
 
 

@@ -16,7 +16,7 @@ from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.exports.safetensors.shapes import pad
 from prunelab.files import Json
 from prunelab.hardware.devices import retry_on_oom
-from prunelab.hardware.disk_tensors import loaded
+from prunelab.hardware.disk_tensors import loaded, parts_of
 from prunelab.models.base import Model
 from prunelab.models.counts import COUNTED, unit_counts
 from prunelab.progress import Progress
@@ -222,9 +222,10 @@ def _round_to_export(model: Model, names: set[str], dtype: torch.dtype) -> None:
     """Round these tensors to the export's dtype, so that what is measured is what is exported."""
     state = model.module.state_dict()
     quantised = {state[name].data_ptr() for name in model.quantised}  # A tied head has two names, but one address.
-    for tensor in [state[name] for name in names & state.keys()]:
+    for tensor in [torch.atleast_1d(state[name]) for name in names & state.keys()]:
         if tensor.data_ptr() not in quantised and tensor.is_floating_point() and tensor.dtype != dtype:
-            values = loaded(tensor)
-            rounded = cast_keeping_nonzeros(values, dtype).to(tensor.dtype)
-            if not torch.equal(rounded, values):  # A streamed tensor would be written to disk for nothing.
-                tensor.copy_(rounded)
+            for rows in parts_of(tensor):
+                values = loaded(tensor[rows])
+                rounded = cast_keeping_nonzeros(values, dtype).to(tensor.dtype)
+                if not torch.equal(rounded, values):  # A streamed tensor would be written to disk for nothing.
+                    tensor[rows].copy_(rounded)

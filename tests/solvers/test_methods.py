@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prunelab.calibration.moments import MomentKind, Moments
-from prunelab.solvers import masks
-from prunelab.solvers.least_squares import nearest_on_mask
+from prunelab.solvers import least_squares, masks
+from prunelab.solvers.least_squares import Regression, ValidationRows, fit_channels, nearest_on_mask
 from prunelab.solvers.sparsegpt import sparsegpt
 from prunelab.solvers.sweep import factorise
 from tests import plain
@@ -41,6 +41,27 @@ def test_the_hessian_from_strips():
     for part in x.split(400):
         sums.add(part)
     torch.testing.assert_close(sums.gram(), x.T @ x, atol=2e-2, rtol=1e-4)
+
+
+def test_a_refit_in_parts_is_the_least_squares_fit(monkeypatch):
+    monkeypatch.setattr(least_squares, "PART_ROWS", 50)
+    monkeypatch.setattr(least_squares, "RIDGE", 0)
+    weight, x = (part.double() for part in problem())
+    y, kept, zero = x @ weight.T, torch.arange(0, 320, 2), x.new_zeros(320)
+    regression = Regression(x.T @ x, x.T @ y, zero, zero[:24], weight)
+    torch.testing.assert_close(fit_channels(regression, kept)[0], torch.linalg.lstsq(x[:, kept], y).solution.T.float())
+    assert torch.equal(regression.gram, x.T @ x)
+
+
+@pytest.mark.parametrize("samples", [200, 400, 2000])
+def test_a_ridge_that_is_chosen_in_float32_gives_the_same_fit(samples, monkeypatch):
+    weight, x = problem(samples=samples)
+    y, kept, zero = x @ weight.T, torch.arange(0, 320, 2), torch.zeros(320).double()
+    moments = (x.double().T @ part.double() for part in (x, y))
+    regression = Regression(*moments, zero, zero[:24], weight, ValidationRows(x[::4], y[::4]))
+    precise, _ = fit_channels(regression, kept)
+    monkeypatch.setattr(least_squares, "MAX_FLOAT64_RIDGE", 0)
+    torch.testing.assert_close(fit_channels(regression, kept)[0], precise)
 
 
 @pytest.mark.parametrize("pattern", [None, (2, 4), (4, 8), (1, 4), (3, 5)])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import prunelab
+from prunelab.calibration.gradients import VocabularyGradients
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, SpecError
 from prunelab.evaluate.kl import output_distance
@@ -198,6 +199,25 @@ def test_spare_bytes_go_to_the_tensor_that_needs_them():
     names = [f"model.layers.{block}.mlp.down_proj.weight" for block in range(2)]
     found = budget.sensitivities(model, names, tiny.inputs(ROWS))
     assert 0 < 100 * found[names[0]] < found[names[1]]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("scale", [1, 3])
+def test_the_vocabularys_gradients_in_parts_equal_autograds(tied, scale):
+    module = tiny.language_model(tie_word_embeddings=tied).module
+    embeddings, head = module.get_input_embeddings(), module.get_output_embeddings()
+    embeddings.padding_idx = None
+    embeddings.register_forward_hook(lambda _, __, output: scale * output)
+    weights = [embeddings.weight.requires_grad_(), head.weight.requires_grad_()]
+    wanted = torch.autograd.grad(module(ROWS, labels=ROWS).loss, weights)
+    module.requires_grad_(False)
+
+    gradients = VocabularyGradients(module)
+    with gradients.recording():
+        module(ROWS, labels=ROWS).loss.backward()
+        for weight, whole in zip(weights, wanted, strict=True):
+            parts = [gradients.rows_of(weight, slice(start, start + 23)) for start in range(0, len(weight), 23)]
+            torch.testing.assert_close(torch.cat(parts), whole)
 
 
 @pytest.mark.slow

@@ -48,6 +48,7 @@ RECIPES = {
 def small_parts(monkeypatch):
     """Tiny tensors are read in parts too, and tiny activations go to disk."""
     monkeypatch.setattr(disk_tensors, "PART_BYTES", 4096)
+    monkeypatch.setattr(disk_tensors, "PART_WEIGHTS", 4096)
     monkeypatch.setattr("prunelab.calibration.storage.MAX_BESIDE_STREAMED", 0)
     monkeypatch.setenv("PRUNELAB_LLAMA_CPP", "")
 

@@ -7,7 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
+
+from prunelab.hardware.kernels import matmul
 
 # Softmax holds several float32 copies of its input, and a window's logits are as large as a block's weights.
 LOGIT_PARTS = 16
@@ -59,3 +62,54 @@ def each_gradient(weights: Sequence[Tensor], use: Callable[[int, Tensor], None])
             stack.callback(weight.requires_grad_, False)
             stack.enter_context(weight.register_post_accumulate_grad_hook(partial(hand_over, index)))
         yield
+
+
+class VocabularyGradients:
+    """The gradients of a language model's embeddings and head, a few rows at a time.
+
+    Autograd would hold each whole, and they are the model's largest tensors. This keeps what they are made of.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self._embeddings, self._head = module.get_input_embeddings(), module.get_output_embeddings()
+        self._recorded: dict[str, Tensor] = {}
+
+    def covers(self, weight: Tensor) -> bool:
+        return weight is self._embeddings.weight or weight is self._head.weight
+
+    @property
+    def head_inputs(self) -> Tensor:
+        return self._recorded["head inputs"]
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record one forward and backward pass, until the context ends."""
+        with self._embeddings.register_forward_hook(self._embedded), self._head.register_forward_hook(self._at_head):
+            try:
+                yield
+            finally:
+                self._recorded.clear()
+
+    def _embedded(self, embeddings: nn.Embedding, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        # Some models, such as Gemma, scale the rows inside this module.
+        scale = output.float().norm() / functional.embedding(args[0], embeddings.weight).float().norm()
+        self._recorded["tokens"], leaf = args[0].flatten(), output.detach().requires_grad_()
+        leaf.register_hook(lambda gradient: self._recorded.update(embedded=scale * gradient.flatten(0, -2)))
+        return leaf.clone()  # The model may write into it.
+
+    def _at_head(self, head: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        self._recorded["head inputs"] = args[0].detach().flatten(0, -2)
+        output.register_hook(lambda gradient: self._recorded.update(logits=gradient.flatten(0, -2)))
+
+    def rows_of(self, weight: Tensor, rows: slice) -> Tensor:
+        """Return these rows of the weight's gradient. Tied embeddings get the sum of their two uses."""
+        start, stop, _ = rows.indices(len(weight))
+        gradient = torch.zeros(stop - start, weight.shape[1], device=self.head_inputs.device)
+        if weight is self._head.weight:
+            gradient += matmul(self._recorded["logits"][:, rows].T, self.head_inputs)
+        if weight is self._embeddings.weight:
+            places = self._recorded["tokens"] - start
+            is_inside = (places >= 0) & (places < len(gradient))
+            embedded = self._recorded["embedded"].float() * is_inside[:, None]
+            gradient.index_add_(0, places * is_inside, embedded)
+        return gradient

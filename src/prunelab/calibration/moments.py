@@ -29,6 +29,7 @@ VALIDATION_EVERY = 5  # One example in so many validates the ridge, or fewer whe
 MAX_ROWS_PER_INPUT = 2  # validation rows for each of a layer's inputs
 MIN_ROWS_ON_CPU = 1024  # With fewer at once, adding to a float64 sum costs about as much as the product.
 GRAM_STRIPS = 4
+MAX_STRIP_ROWS = 1024
 
 
 class MomentKind(Enum):
@@ -87,7 +88,7 @@ class Moments:
         width = x.shape[1]
         gram = self._sum("gram", (width, width), x)
         columns = x.T.contiguous()
-        strip = max(128, math.ceil(width / GRAM_STRIPS))
+        strip = _strip_rows(width)
         for start in range(0, width, strip):
             part = matmul(columns[start : start + strip], columns[start:].T)
             gram[start : start + strip, start:].add_(converted(part, gram))
@@ -171,11 +172,20 @@ class Moments:
         self._add_pending()
         gram = loaded(self.sums["gram"], self.layers[0].weight.device) if self.storage else self.sums["gram"]
         self._finite(gram.diagonal())
-        return gram.triu_().add_(gram.triu(1).T)
+        strip = _strip_rows(len(gram))
+        for start in range(0, len(gram), strip):  # Mirroring it all at once would take a second copy.
+            rows, later = slice(start, start + strip), slice(start + strip, None)
+            gram[later, rows] = gram[rows, later].T
+            gram[rows, rows].triu_().add_(gram[rows, rows].triu(1).T)
+        return gram
 
     def cross(self) -> Tensor:
         self._add_pending()
         return self._finite(self.sums["cross"])
+
+
+def _strip_rows(width: int) -> int:
+    return min(MAX_STRIP_ROWS, max(128, math.ceil(width / GRAM_STRIPS)))
 
 
 @torch.no_grad()

@@ -51,7 +51,7 @@ def space_of(work: Workload, host_room: int, card_room: int | None) -> Space:
 
 def _waiting_bytes(sizes: DecoderSizes, method: str) -> int:
     hessians = sizes.expert_hessians if method in ("SparseGPT", "quantise") else 0
-    products = sizes.gradient_products if method == "reconstruct" else 0
+    products = sizes.gradient_products + sizes.regression if method == "reconstruct" else 0
     return ACTIVATION_SETS.get(method, 0) * sizes.activations + hessians + products
 
 
@@ -73,10 +73,10 @@ def _working_bytes(work: Workload, sizes: DecoderSizes, card_room: int | None) -
     by_block, backward = sizes.block_work(), sizes.backward_work()
     peaks = [max(shell, head) + block + by_block["Wanda"]]  # Measuring loads the head.
     peaks += [shell + block + by_block[method] for method in work.methods if method in by_block]
-    backward_peaks = [shell + head + 2 * block + backward[method] for method in work.methods if method in backward]
-    # Choosing types takes the gradient of the embeddings and the head.
-    if work.quantising and not work.quantising.type:
-        backward_peaks.append(3 * sizes.itemsize * sizes.vocabulary * sizes.width + 2 * block + backward["taylor"])
+    methods = [method for method in work.methods if method in backward]
+    if work.quantising and not work.quantising.type:  # Choosing types takes gradients too.
+        methods.append("taylor")
+    backward_peaks = [shell + max(head, 2 * block) + backward[method] for method in methods]
     return max(peaks), max(backward_peaks, default=0)
 
 

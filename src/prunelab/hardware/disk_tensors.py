@@ -18,6 +18,7 @@ from prunelab.hardware.host_memory import trim_heap_if_grown
 aten = torch.ops.aten
 Rows = slice | Tensor  # along the first axis
 PART_BYTES = 16 << 20  # A tensor is read in parts of this size, so that no conversion makes a second copy of it.
+PART_WEIGHTS = 1 << 25  # Work on a larger tensor, such as the embeddings, takes so many at a time.
 HOST = torch.device("cpu")
 
 
@@ -175,6 +176,12 @@ def loaded(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """Return the tensor in memory, by default on its own device. No gradient flows back to a `DiskTensor`."""
     device = device or tensor.device
     return tensor._read(device)[2] if isinstance(tensor, DiskTensor) else tensor.to(device)
+
+
+def parts_of(weight: Tensor) -> list[slice]:
+    """Divide the rows, so that work on a part reads and copies little of a large tensor."""
+    size = max(1, PART_WEIGHTS // max(1, weight.shape[1:].numel()))
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
 
 
 def row_by_row(function: Callable[..., Tensor], operands: Sequence[DiskTensor]) -> DiskTensor:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from prunelab.hardware.devices import converted, upload
 from prunelab.hardware.disk_tensors import loaded
@@ -21,6 +22,8 @@ RIDGE = 1e-4  # the minimum, as a share of the mean variance
 ROUNDING = 1e-6  # of the squared mean: where the inputs hardly vary, centring leaves errors of this size
 CONJUGATE_GRADIENT_STEPS = 12
 PART_VALUES = 1 << 25  # of the validation rows
+PART_ROWS = 512  # of a square matrix, so that no step makes a second copy of it
+MAX_FLOAT64_RIDGE = 6000  # inputs. A wider layer's ridge is chosen in float32, in half the memory, as a quantiser's is.
 
 
 class ValidationRows(NamedTuple):
@@ -75,7 +78,10 @@ def best_ridge(
 
 @dataclass(frozen=True)
 class Regression:
-    """The moments of a layer's inputs x and target outputs y. They are centred if a constant can be added to y."""
+    """The moments of a layer's inputs x and target outputs y. They are centred if a constant can be added to y.
+
+    `gram` and `cross` may wait on the host or on disk. The work is done where the means are.
+    """
 
     gram: Tensor  # E[x xᵀ]
     cross: Tensor  # E[x yᵀ]
@@ -89,29 +95,61 @@ class Regression:
         """The number of inputs for each channel: a convolution's kernel size, or else 1."""
         return self.weight[0, 0].numel()
 
-    def regularised(self, inputs: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def regularised(self, inputs: Tensor | None = None, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
         """Return the Gram and cross moments of these inputs, with a ridge that pulls towards the original weight."""
-        ridge = RIDGE * self.gram.diagonal().mean().clamp(min=1e-30)
-        rows = slice(None) if inputs is None else inputs
+        count = len(self.x_mean if inputs is None else inputs)
+        gram, cross = (self.x_mean.new_empty(count, size, dtype=dtype) for size in (count, len(self.y_mean)))
+        self.write_regularised(gram, cross, inputs)
+        return gram, cross
+
+    def write_regularised(self, gram: Tensor, cross: Tensor, inputs: Tensor | None = None) -> None:
+        """Write what `regularised` returns into these tensors."""
+        ridge = RIDGE * converted(self.gram.diagonal().mean(), self.x_mean).clamp(min=1e-30)
         ridge = ridge.maximum(ROUNDING * self.x_mean.square().mean())
-        gram = self.gram.clone() if inputs is None else self.gram[inputs[:, None], inputs]
+        inputs = torch.arange(len(gram), device=gram.device) if inputs is None else inputs
+        parts = (tensor.split(PART_ROWS) for tensor in (inputs, gram, cross))
+        for rows, gram_part, cross_part in zip(*parts, strict=True):
+            gram_part.copy_(self._rows(self.gram, rows).index_select(1, inputs))
+            cross_part.copy_(self._rows(self.cross, rows) + ridge * self.original_rows(rows))
         gram.diagonal().add_(ridge)
-        return gram, self.cross[rows] + ridge * converted(self.weight.flatten(1).T, gram)[rows]
+
+    def original_rows(self, inputs: Tensor) -> Tensor:
+        """Return the original weight of these inputs, as (inputs, outputs)."""
+        weight = self.weight.flatten(1)
+        return converted(weight.index_select(1, inputs.to(weight.device)).T, self.x_mean)
+
+    def _rows(self, matrix: Tensor, rows: Tensor) -> Tensor:
+        # Unlike indexing, a lookup reads only these rows of a matrix that is on disk.
+        return converted(functional.embedding(rows.to(matrix.device), matrix), self.x_mean)
+
+
+def solve_in_place(gram: Tensor, cross: Tensor) -> Tensor:
+    """Return gram⁻¹ cross, and leave the symmetric `gram` overwritten by its factors. Its ridge rules out a failure."""
+    factors = gram.T  # LAPACK works on columns, so this layout needs no copy.
+    pivots, failed = gram.new_empty(len(gram), dtype=torch.int32), gram.new_empty((), dtype=torch.int32)
+    torch.linalg.lu_factor_ex(factors, out=(factors, pivots, failed))
+    return torch.linalg.lu_solve(factors, pivots, cross)
+
+
+def _validated_ridge(regression: Regression, inputs: Tensor, validation: ValidationRows) -> Tensor:
+    gram, cross = regression.regularised(inputs, torch.float32 if len(inputs) > MAX_FLOAT64_RIDGE else None)
+    tried = tried_outputs(cross.shape[1])
+    cross, original = cross[:, tried].clone(), converted(regression.weight.flatten(1)[tried].T, gram)[inputs]
+    rows = ValidationRows(validation.x[:, inputs], validation.y)
+    return best_ridge(gram, cross, rows, lambda a, b, ridge: _solved(a, b + ridge * original))
 
 
 def fit_channels(regression: Regression, kept: Tensor) -> tuple[Tensor, Tensor]:
     """Return the weight over the `kept` channels, and the constant to add to the output."""
-    kernel_size = regression.kernel_size
-    inputs = upload((kept[:, None] * kernel_size + torch.arange(kernel_size)).flatten(), regression.gram.device)
+    kernel_size, validation = regression.kernel_size, regression.validation_rows
+    inputs = upload((kept[:, None] * kernel_size + torch.arange(kernel_size)).flatten(), regression.x_mean.device)
+    ridge = None if validation is None else _validated_ridge(regression, inputs, validation)
     gram, cross = regression.regularised(inputs)
-    if (validation := regression.validation_rows) is not None:
-        original = converted(regression.weight.flatten(1).T, gram)[inputs]
-        tried = tried_outputs(cross.shape[1])
-        rows = ValidationRows(validation.x[:, inputs], validation.y)
-        ridge = best_ridge(gram, cross, rows, lambda a, b, ridge: _solved(a, b + ridge * original[:, tried]))
+    if ridge is not None:
         gram.diagonal().add_(ridge)
-        cross += ridge * original
-    weight = torch.linalg.solve_ex(gram, cross).result.T  # The ridge rules out a failure.
+        cross += regression.original_rows(inputs).mul_(ridge)
+    weight = solve_in_place(gram, cross).T
+    del gram, cross
     shift = regression.y_mean - weight @ regression.x_mean[inputs]
     return weight.float().reshape(len(weight), len(kept), *regression.weight.shape[2:]), shift.float()
 

@@ -14,6 +14,7 @@ from prunelab.exports.base import PlannedChanges, export_for
 from prunelab.files import digest
 from prunelab.formats import FORMATS, Format, QuantScheme
 from prunelab.hardware.devices import HOST
+from prunelab.hardware.disk_tensors import parts_of
 from prunelab.models.base import Model
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
 from prunelab.quantisation.weights import Int8Linear, QuantisedWeight
@@ -180,10 +181,11 @@ class QuantiseStep(Step[QuantiseSpec]):
     def _to_float16(self, matrix: Matrix) -> None:
         """Round the whole tensor that the matrix is part of."""
         weight = matrix.owner.get_parameter(matrix.attribute).detach()
-        if not (half := weight.half()).isfinite().all():
-            finest = self.format.schemes[0].name
-            raise InputError(f"{matrix.name} has weights that float16 cannot hold. Use --quantise {finest}.")
-        weight.copy_(half)
+        for rows in parts_of(weight):
+            if not (half := weight[rows].half()).isfinite().all():
+                finest = self.format.schemes[0].name
+                raise InputError(f"{matrix.name} has weights that float16 cannot hold. Use --quantise {finest}.")
+            weight[rows].copy_(half)
 
 
 def quantise_candidates(request: CandidateRequest) -> Candidates:

@@ -1,16 +1,17 @@
 """A type for each tensor, so that a budget of bytes is spent where rounding would cost most."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from prunelab.calibration.gradients import each_gradient
+from prunelab.calibration.gradients import VocabularyGradients, each_gradient
 from prunelab.formats import SUPER_BLOCK, Format, QuantScheme
+from prunelab.hardware.disk_tensors import parts_of
 from prunelab.hardware.kernels import matmul
 from prunelab.models.base import Model
 from prunelab.models.placement import whole_model_on
@@ -20,7 +21,6 @@ from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise.tensors import QuantTargets, divides
 
 MAX_ROWS = 8  # of the calibration, on which sensitivities are measured
-PART_WEIGHTS = 1 << 26  # A larger tensor, such as the embeddings, is taken in parts.
 HEAD_HESSIAN = "the head's Hessian"
 
 
@@ -34,23 +34,30 @@ def sensitivities(model: Model, names: Sequence[str], inputs: StepInputs) -> dic
     by_column: dict[str, Any] = dict.fromkeys(names, 0)
     hessian: Any = 0
 
-    def add(number: int, gradient: Tensor) -> None:
-        size = max(1, PART_WEIGHTS // gradient[0].numel())
-        for weight, part in zip(weights[number].detach().split(size), gradient.split(size), strict=True):
-            energies = weight.float().square().mean(-1, keepdim=True)
-            by_column[names[number]] += (part.float().square_() * energies).flatten(0, -2).sum(0)
-
-    def at_head(module: nn.Module, args: Any) -> None:
-        nonlocal hessian
-        x = args[0].detach().flatten(0, -2).float()
-        hessian += matmul(x.T, x)
+    def add(name: str, gradient_of: Callable[[slice], Tensor]) -> None:
+        weight = weights[name].detach()
+        for rows in parts_of(weight):
+            energies = weight[rows].float().square().mean(-1, keepdim=True)
+            by_column[name] += (gradient_of(rows).float().square_() * energies).flatten(0, -2).sum(0)
 
     with whole_model_on(model, inputs.device, recompute=True):
-        weights = [model.module.get_parameter(name) for name in names]
-        with each_gradient(weights, add), model.module.get_output_embeddings().register_forward_pre_hook(at_head):
+        vocabulary = VocabularyGradients(model.module)
+        weights = {name: model.module.get_parameter(name) for name in names}
+        outside = {name: weight for name, weight in weights.items() if vocabulary.covers(weight)}
+        inside = [name for name in names if name not in outside]
+
+        def add_whole(number: int, gradient: Tensor) -> None:
+            add(inside[number], gradient.__getitem__)
+
+        with each_gradient([weights[name] for name in inside], add_whole):
             for number, batch in enumerate(batches):
                 inputs.progress.stage("Choosing a type for each tensor", number, len(batches))
-                batch.loss(model.logits(batch.inputs)).backward()
+                with vocabulary.recording():
+                    batch.loss(model.logits(batch.inputs)).backward()
+                    for name, weight in outside.items():
+                        add(name, partial(vocabulary.rows_of, weight))
+                    x = vocabulary.head_inputs.float()
+                    hessian += matmul(x.T, x)
     return {name: _typical_sum(torch.as_tensor(sums)) for name, sums in by_column.items()} | {HEAD_HESSIAN: hessian}
 
 

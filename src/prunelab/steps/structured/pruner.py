@@ -169,7 +169,8 @@ class Pruner:
         batches = len(ranking_part(data, self.sensitivity).batches)
         with score_moments(stream, attention, weights) as scores:
             (moments,), _ = gather_moments(stream, layers, MomentKind.REGRESSION, weights=weights, batches=batches)
-        return directions_of(refit.regression_of(group, moments), self.sensitivity.metric(group.consumer), scores, size)
+        regression = refit.regression_of(group, moments, stream)
+        return directions_of(regression, self.sensitivity.metric(group.consumer), scores, size)
 
 
 def _directions_name(plan: CutPlan, attention: Projections) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from prunelab.calibration.block_loop import BlockEditor, each_block, edit_blocks
 from prunelab.calibration.moments import MomentKind, Moments, RowWeights, gather_moments, gather_refit_moments
 from prunelab.calibration.replay import CalibrationPass, Stream
+from prunelab.calibration.storage import Storage, storage_of
 from prunelab.calibration.targets import Connections, RefitTargets, inherit_final_norm, residual_connection
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.hardware.devices import upload
@@ -37,7 +38,7 @@ def consumer_of(group: Group) -> Matrix:
     return Matrix(group.name, group.consumer)
 
 
-def regression_of(group: Group, moments: Moments) -> Regression:
+def regression_of(group: Group, moments: Moments, stream: Stream) -> Regression:
     """Turn the sums into a regression, in place to save memory. `moments` is left empty."""
     total, validation = moments.sums["weight"], moments.validation_rows()
     sums = (moments.gram(), moments.cross(), moments.sums["x"], moments.sums["y"])
@@ -52,6 +53,10 @@ def regression_of(group: Group, moments: Moments) -> Regression:
         validation = ValidationRows(x.mul_(scale), y.mul_(scale))
     gram.addr_(x_mean, x_mean, alpha=-1)
     cross.addr_(x_mean, y_mean, alpha=-1)
+    # Selecting and fitting work on a copy, so the moments wait elsewhere if there is little room beside that.
+    storage = storage_of(gram.nbytes + cross.nbytes, gram.device, is_streamed=stream.model.is_streamed)
+    if storage != Storage(gram.device):
+        gram, cross = storage.keep(gram), storage.keep(cross)
     return Regression(gram, cross, x_mean, y_mean, group.weight, validation)
 
 
@@ -60,7 +65,7 @@ def block_regressions(stream: Stream, groups: Sequence[Group], weights: RowWeigh
     by_layer = {consumer_of(group): group for group in groups}
     moments, _ = gather_moments(stream, list(by_layer), MomentKind.REGRESSION, weights=weights, advance=True)
     while moments:
-        yield regression_of(by_layer[moments[0].layers[0]], moments.pop(0))
+        yield regression_of(by_layer[moments[0].layers[0]], moments.pop(0), stream)
 
 
 def original_regressions(
@@ -172,10 +177,10 @@ class _RefitEditor(BlockEditor):
 
     def _fit(self, group: Group, targets: RefitTargets) -> Cut:
         moments = gather_refit_moments(targets, consumer_of(group), MomentKind.REGRESSION, self.refit.weights)
-        regression = regression_of(group, moments)
+        regression = regression_of(group, moments, self.block.stream)
         cut = least_squares(regression, self.refit.select(group, regression))
         if not isinstance(group, ChannelGroup) or group.squeeze is None:
             return cut
         # The squeeze-excitation's gates must stay about as they were, so that the consumer's fit holds.
         (moments,), _ = gather_moments(self.block.stream, [consumer_of(group.squeezing)], MomentKind.REGRESSION)
-        return replace(cut, gate=least_squares(regression_of(group.squeezing, moments), cut.kept))
+        return replace(cut, gate=least_squares(regression_of(group.squeezing, moments, self.block.stream), cut.kept))

@@ -13,7 +13,7 @@ from prunelab.calibration.moments import MomentKind, Moments
 from prunelab.calibration.replay import CalibrationPass
 from prunelab.calibration.sensitivity import Sensitivity
 from prunelab.hardware.disk_tensors import loaded
-from prunelab.solvers.least_squares import RIDGE, Regression
+from prunelab.solvers.least_squares import PART_ROWS, RIDGE, Regression, solve_in_place
 from prunelab.solvers.subset import SubsetRegression
 from prunelab.steps.structured.refit import groups_in
 from prunelab.structure.heads import HeadGroup
@@ -46,8 +46,13 @@ def nested_shapes(group: HeadGroup, unit: str | None = None) -> list[HeadShape]:
 
 
 def subset_of(regression: Regression, metric: Tensor) -> SubsetRegression:
-    gram, cross = regression.regularised()
-    return SubsetRegression(torch.cat([gram, cross @ metric.to(cross)], 1), regression.kernel_size)
+    inputs, outputs = regression.cross.shape
+    table = regression.x_mean.new_empty(inputs, inputs + outputs)
+    regression.write_regularised(table[:, :inputs], table[:, inputs:])
+    metric = metric.to(table)
+    for rows in table[:, inputs:].split(PART_ROWS):
+        rows.copy_(rows @ metric)
+    return SubsetRegression(table, regression.kernel_size)
 
 
 def best_channels(regression: Regression, metric: Tensor, count: int) -> Tensor:
@@ -123,4 +128,4 @@ def _fit_error(part: nn.Module, layer: nn.Module, inputs: ByBatch, added: ByBatc
         return float(total)
     gram, cross = moments.gram(), moments.cross()
     gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-30)
-    return float(total) - float((cross * torch.linalg.solve_ex(gram, cross).result).sum())
+    return float(total) - float(solve_in_place(gram, cross).mul_(cross).sum())
