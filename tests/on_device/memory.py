@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import prunelab
+from prunelab.calibration import memory
 from prunelab.calibration.batches import BATCH_TOKENS
 from prunelab.data.text.windows import BUILT_IN_TEXT
 from prunelab.hardware.timing import LATENCY_TOKENS
@@ -21,6 +22,7 @@ from prunelab.jobs.inspection import inspect_model
 from prunelab.selfcheck.models import QWEN3_8B, narrowed, random_decoder
 from prunelab.solvers import least_squares
 from prunelab.steps.distil import DistilStep
+from prunelab.steps.structured import selection
 from prunelab.steps.structured.channels import ChannelsStep
 from prunelab.steps.unstructured import UnstructuredStep
 from prunelab.tasks import language
@@ -49,6 +51,10 @@ def scaled_spec(monkeypatch, shape, steps, windows, factor=FACTOR):
         monkeypatch.setitem(tokens, "gpu", tokens["gpu"] // factor)
     monkeypatch.setattr(language, "SAMPLE_TOKENS", language.SAMPLE_TOKENS // factor)
     monkeypatch.setattr(least_squares, "PART_VALUES", least_squares.PART_VALUES // factor**2)
+    for module in (least_squares, selection):
+        monkeypatch.setattr(module, "PART_ROWS", module.PART_ROWS // factor)
+    for module in (least_squares, memory):
+        monkeypatch.setattr(module, "MAX_FLOAT64_RIDGE", module.MAX_FLOAT64_RIDGE // factor)
     text = {"calibration": "text.txt", "calibration_samples": windows, "window": WINDOW // factor}
     return prunelab.load_spec({"kind": "prune", "model": "model", "steps": steps} | text)
 
