@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
+from prunelab.hardware.host_memory import trim_heap
+
 SHORTLIST = 3  # times the channels to be moved
 STEPS = 48  # in which a whole layer's width would be added
 SWAP_ROUNDS = 6
+MIN_BYTES_TO_TRIM = 256 << 20  # of a table. The copies of its rows leave gaps in the heap, which add up to half of it.
 
 
 class SubsetRegression:
@@ -27,6 +30,8 @@ class SubsetRegression:
 
     def sweep(self, channels: Tensor, *, adding: bool) -> None:
         """Move channels that are all absent in, or all present out."""
+        if self.table.is_cpu and self.table.nbytes >= MIN_BYTES_TO_TRIM:
+            trim_heap()
         columns, size = self._columns(channels), len(self.table)
         sign = 1 if adding else -1
         rows = self.table[columns]
