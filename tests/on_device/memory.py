@@ -54,7 +54,7 @@ def scaled_spec(monkeypatch, shape, steps, windows, factor=FACTOR):
     for module in (least_squares, selection):
         monkeypatch.setattr(module, "PART_ROWS", module.PART_ROWS // factor)
     for module in (least_squares, memory):
-        monkeypatch.setattr(module, "MAX_FLOAT64_RIDGE", module.MAX_FLOAT64_RIDGE // factor)
+        monkeypatch.setattr(module, "MAX_INPUTS_FOR_FLOAT64", module.MAX_INPUTS_FOR_FLOAT64 // factor)
     text = {"calibration": "text.txt", "calibration_samples": windows, "window": WINDOW // factor}
     return prunelab.load_spec({"kind": "prune", "model": "model", "steps": steps} | text)
 

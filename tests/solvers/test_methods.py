@@ -60,7 +60,7 @@ def test_a_ridge_that_is_chosen_in_float32_gives_the_same_fit(samples, monkeypat
     moments = (x.double().T @ part.double() for part in (x, y))
     regression = Regression(*moments, zero, zero[:24], weight, ValidationRows(x[::4], y[::4]))
     precise, _ = fit_channels(regression, kept)
-    monkeypatch.setattr(least_squares, "MAX_FLOAT64_RIDGE", 0)
+    monkeypatch.setattr(least_squares, "MAX_INPUTS_FOR_FLOAT64", 0)
     torch.testing.assert_close(fit_channels(regression, kept)[0], precise)
 
 

@@ -67,7 +67,8 @@ def each_gradient(weights: Sequence[Tensor], use: Callable[[int, Tensor], None])
 class VocabularyGradients:
     """The gradients of a language model's embeddings and head, a few rows at a time.
 
-    Autograd would hold each whole, and they are the model's largest tensors. This keeps what they are made of.
+    Autograd would hold each whole, and they are the model's largest tensors. This records the activations
+    and their gradients instead, and multiplies them for the rows that are asked for.
     """
 
     def __init__(self, module: Any) -> None:

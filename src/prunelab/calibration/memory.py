@@ -15,7 +15,7 @@ from torch import Tensor
 from prunelab.calibration.gradients import LOGIT_PARTS
 from prunelab.errors import InputError
 from prunelab.hardware.timing import LATENCY_TOKENS
-from prunelab.solvers.least_squares import MAX_FLOAT64_RIDGE
+from prunelab.solvers.least_squares import MAX_INPUTS_FOR_FLOAT64
 from prunelab.structure.layers import find_blocks, parameter_count
 from prunelab.structure.matrices import Coverage, Matrix, find_matrices
 
@@ -120,14 +120,14 @@ class DecoderSizes:
         return sum(4 * inputs**2 for inputs, _ in self.readers[len(self.dense_readers) :])
 
     @property
-    def refitted(self) -> int:
+    def refitted_inputs(self) -> int:
         """The inputs of the widest layer that a cut refits."""
         return max((inputs for inputs, outputs in self.readers if outputs == self.width), default=self.widest)
 
     @property
-    def regression(self) -> int:
+    def refit_moment_bytes(self) -> int:
         """The bytes of that layer's moments, in float64. They wait elsewhere if the device has little room."""
-        return 8 * self.refitted * (self.refitted + self.width)
+        return 8 * self.refitted_inputs * (self.refitted_inputs + self.width)
 
     @property
     def batch_tokens(self) -> int:
@@ -147,7 +147,7 @@ class DecoderSizes:
     def block_work(self) -> dict[str, float]:
         """Return what each method needs for one block, beside the weights and what waits between passes."""
         itemsize, width, widest, readers = self.itemsize, self.width, self.widest, self.readers
-        tokens, recording, refitted = self.batch_tokens, self.recording, self.refitted
+        tokens, recording, refitted = self.batch_tokens, self.recording, self.refitted_inputs
         hidden = itemsize * tokens * width
         # Gathering statistics holds the widest input as it is, and twice in float32.
         gathering = HIDDEN_COPIES * hidden + (itemsize + 8) * tokens * widest
@@ -164,7 +164,7 @@ class DecoderSizes:
             (1 + FACTOR_COPIES) * inputs**2 + ROUNDING_COPIES * inputs * outputs for inputs, outputs in readers
         )
         # A fit works on copies of the moments. Those that choose a wide layer's ridge are in float32.
-        square_bytes, cross_bytes = (12, 8) if refitted > MAX_FLOAT64_RIDGE else (16, 24)
+        square_bytes, cross_bytes = (12, 8) if refitted > MAX_INPUTS_FOR_FLOAT64 else (16, 24)
         return {
             "Wanda": gathering,
             "SparseGPT": max(hessians + gathering, solving + 2 * hidden),
@@ -195,7 +195,7 @@ class DecoderSizes:
         peaks = {name: loaded + ACTIVATION_SETS[name] * self.activations + size for name, size in work.items()}
         for name in ("SparseGPT", "quantise"):
             peaks[name] += self.expert_hessians
-        peaks["reconstruct"] += self.regression
+        peaks["reconstruct"] += self.refit_moment_bytes
         # A refit has used up its recordings by the time that it solves the widest layer.
         peaks["auto"] -= min(REFIT_RECORDINGS * self.activations, work["auto"] - self.recording)
         backward["reconstruct"] += self.gradient_products

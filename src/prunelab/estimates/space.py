@@ -51,7 +51,7 @@ def space_of(work: Workload, host_room: int, card_room: int | None) -> Space:
 
 def _waiting_bytes(sizes: DecoderSizes, method: str) -> int:
     hessians = sizes.expert_hessians if method in ("SparseGPT", "quantise") else 0
-    products = sizes.gradient_products + sizes.regression if method == "reconstruct" else 0
+    products = sizes.gradient_products + sizes.refit_moment_bytes if method == "reconstruct" else 0
     return ACTIVATION_SETS.get(method, 0) * sizes.activations + hessians + products
 
 

@@ -46,8 +46,7 @@ class Contents:
 
     def parts(self, rows: slice) -> list[slice]:
         start, stop, _ = rows.indices(self.shape[0])
-        size = max(1, PART_BYTES // max(1, self.row_size * self.dtype.itemsize))
-        return [slice(first, min(stop, first + size)) for first in range(start, stop, size)]
+        return _row_slices(start, stop, self.row_size * self.dtype.itemsize, PART_BYTES)
 
     def load(self, rows: slice, device: torch.device) -> Tensor:
         start, stop, _ = rows.indices(self.shape[0])
@@ -180,8 +179,12 @@ def loaded(tensor: Tensor, device: torch.device | None = None) -> Tensor:
 
 def parts_of(weight: Tensor) -> list[slice]:
     """Divide the rows, so that work on a part reads and copies little of a large tensor."""
-    size = max(1, PART_WEIGHTS // max(1, weight.shape[1:].numel()))
-    return [slice(start, start + size) for start in range(0, len(weight), size)]
+    return _row_slices(0, len(weight), weight.shape[1:].numel(), PART_WEIGHTS)
+
+
+def _row_slices(start: int, stop: int, row_size: int, part_size: int) -> list[slice]:
+    rows = max(1, part_size // max(1, row_size))
+    return [slice(first, min(stop, first + rows)) for first in range(start, stop, rows)]
 
 
 def row_by_row(function: Callable[..., Tensor], operands: Sequence[DiskTensor]) -> DiskTensor:

@@ -23,7 +23,7 @@ ROUNDING = 1e-6  # of the squared mean: where the inputs hardly vary, centring l
 CONJUGATE_GRADIENT_STEPS = 12
 PART_VALUES = 1 << 25  # of the validation rows
 PART_ROWS = 512  # of a square matrix, so that no step makes a second copy of it
-MAX_FLOAT64_RIDGE = 6000  # inputs. A wider layer's ridge is chosen in float32, in half the memory, as a quantiser's is.
+MAX_INPUTS_FOR_FLOAT64 = 6000  # A wider layer's ridge is chosen in float32, which takes half the memory.
 
 
 class ValidationRows(NamedTuple):
@@ -132,7 +132,7 @@ def solve_in_place(gram: Tensor, cross: Tensor) -> Tensor:
 
 
 def _validated_ridge(regression: Regression, inputs: Tensor, validation: ValidationRows) -> Tensor:
-    gram, cross = regression.regularised(inputs, torch.float32 if len(inputs) > MAX_FLOAT64_RIDGE else None)
+    gram, cross = regression.regularised(inputs, torch.float32 if len(inputs) > MAX_INPUTS_FOR_FLOAT64 else None)
     tried = tried_outputs(cross.shape[1])
     cross, original = cross[:, tried].clone(), converted(regression.weight.flatten(1)[tried].T, gram)[inputs]
     rows = ValidationRows(validation.x[:, inputs], validation.y)

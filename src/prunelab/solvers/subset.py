@@ -8,7 +8,8 @@ from prunelab.hardware.host_memory import trim_heap
 SHORTLIST = 3  # times the channels to be moved
 STEPS = 48  # in which a whole layer's width would be added
 SWAP_ROUNDS = 6
-MIN_BYTES_TO_TRIM = 256 << 20  # of a table. The copies of its rows leave gaps in the heap, which add up to half of it.
+# Sweeping a table this large trims the heap, since the copies of its rows leave gaps of up to half its size.
+MIN_BYTES_TO_TRIM = 256 << 20
 
 
 class SubsetRegression:
