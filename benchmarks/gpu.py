@@ -46,7 +46,8 @@ from prunelab.progress import Progress
 from prunelab.runs.gpus import gpu_loads
 from prunelab.selfcheck.models import QWEN3_8B, narrowed, random_decoder, trained_tokenizer
 from prunelab.specs.probing import Prompts
-from prunelab.specs.steps import ChannelsSpec, QuantiseSpec, UnstructuredSpec
+from prunelab.specs.quantising import QuantiseSpec
+from prunelab.specs.steps import ChannelsSpec, UnstructuredSpec
 from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise import QuantiseStep
 from prunelab.steps.structured.channels import ChannelsStep

@@ -24,6 +24,7 @@ from prunelab.errors import InputError
 
 Json = dict[str, Any]
 RECORD = "prunelab.json"  # in an export: what prunelab did to the model
+PROJECTOR = "mmproj.gguf"  # llama.cpp's file for the towers that read images or sound
 MODELFILE = "Modelfile"  # Ollama's, beside a GGUF file
 _SCRATCH: ContextVar[Path | None] = ContextVar("scratch", default=None)
 
@@ -109,7 +110,7 @@ def inherit_permissions(weights: Path) -> None:
 
 def is_model_card(path: Path) -> bool:
     """Return whether this is a model card that prunelab wrote."""
-    return "README" in path.name and path.is_file() and b"tags:\n- prunelab\n---" in path.read_bytes()[:1000]
+    return "README" in path.name and path.is_file() and b"tags:\n- prunelab\n---" in path.read_bytes()[:10_000]
 
 
 def write_json(path: Path, value: Any, *, allow_nan: bool = False) -> None:

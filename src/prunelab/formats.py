@@ -4,16 +4,29 @@ It is plain data, so that specs and the front ends can read it without torch. Wh
 `Export.rules`, and the code that writes each format is in `prunelab.exports`.
 """
 
-from collections.abc import Iterable
+import math
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from prunelab.files import MODELFILE, Json
+from prunelab.files import MODELFILE, PROJECTOR, Json
 
 SUPER_BLOCK = 256  # weights that share one scale in GGUF's K types
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+FP4_LEVELS = (-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12)  # twice the values of a 4-bit float
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """Neighbouring weights take their magnitudes from one code of a fixed list, and each has a sign of its own."""
+
+    length: int  # of a code
+    factor_unit: float  # A step is this times an odd factor, times the super-block's scale.
+    has_even_signs: bool = False  # whether each eight weights must have an even number of minus signs
+    loader: str = "prunelab.exports.gguf.packing:codes_of"  # "module:function" that gives a type's codes
 
 
 @dataclass(frozen=True)
@@ -27,7 +40,9 @@ class QuantScheme:
     bits: float  # a weight; with signed steps, as in GGUF, this includes its share of the steps
     levels: tuple[int, ...] = ()  # if not all the integers from `low` to `high`
     factors: tuple[int, int] | None = None  # K types: a step is an integer in this range times its super-block's scale
+    codebook: Codebook | None = None
     has_minimum: bool = False
+    has_power_of_two_steps: bool = False
     has_signed_steps: bool = True
     scale_dtype: str | None = "float16"  # None for the dtype of the export
     smaller_groups: tuple[int, ...] = ()  # that the runtime also takes, where the rows do not suit `group`
@@ -43,7 +58,7 @@ class QuantScheme:
 
     @property
     def holds_zero(self) -> bool:
-        return not self.levels and not self.has_minimum
+        return 0 in (self.levels or [0]) and not self.has_minimum and not self.codebook
 
     @property
     def file_bits(self) -> float:
@@ -67,11 +82,17 @@ class Format:
     ending: str = ""  # if it is a single file; otherwise it is a folder of safetensors files
     signature: bytes = b""  # the first bytes of such a file
     data_ending: str = ""  # added to the file's name for a second file of weights, if it may have one
+    takes_template: bool = False  # whether an unquantised file of the model can give the layout
+    splits: bool = False  # whether a large one is written in numbered parts
     side_files: tuple[str, ...] = ()  # of its own, beside the file
     is_served: bool = False  # whether `probe` can start a server for such a file
 
     schemes: tuple[QuantScheme, ...] = ()
     float_type: str | None = None  # the type that stands for "not quantised", if the format names one
+    bfloat_type: str | None = None  # the same in bfloat16
+    # The runtime's own names for mixtures of types. Each stands for a size here, even if a scheme has that name too.
+    presets: tuple[str, ...] = ()
+    codebook_presets: tuple[str, ...] = ()  # those that may use codebooks, which a CPU is slower to decode
     needs_quantising: bool = False
     search_types: tuple[str, ...] = ()  # those that a search tries and that messages suggest, finest first
     head_types: tuple[str, ...] = ()  # for a language model's head under a coarse type; the first that suits it
@@ -82,8 +103,13 @@ class Format:
 
     @property
     def types(self) -> list[str]:
-        names = [scheme.name for scheme in self.schemes]
-        return [self.float_type, *names] if self.float_type else names
+        names = (self.float_type, self.bfloat_type, *(scheme.name for scheme in self.schemes), *self.presets)
+        return list(dict.fromkeys(filter(None, names)))
+
+    @property
+    def mixed_schemes(self) -> list[QuantScheme]:
+        """Those that a size is divided among. A step that is a power of two loses too much to be worth its bytes."""
+        return [scheme for scheme in self.schemes if not scheme.has_power_of_two_steps]
 
     @property
     def file_name(self) -> str:
@@ -102,7 +128,7 @@ class Format:
 
     def row_multiple(self, type_name: str | None) -> int:
         """Return the least that a row's length must be a multiple of under this type, or under mixed types for None."""
-        if type_name is None:
+        if type_name is None or type_name in self.presets:
             return min(scheme.multiple for scheme in self.schemes)
         if not (scheme := scheme_of(type_name)):
             return 1
@@ -115,23 +141,40 @@ class Format:
         multiple = self.row_multiple(type_name)
         return f"{what} needs rows of a multiple of {multiple} weights, and those of {owner} have {width}.{remedy}"
 
-    def weight_files(self, file_name: str) -> set[str]:
-        """Return the names of the files that may hold the weights of a single-file export with this name."""
-        return {file_name, file_name + self.data_ending}
+    def holds_weights(self, file_name: str, name: str) -> bool:
+        """Return whether a file called `name` would hold weights of the single-file export `file_name`."""
+        part = re.escape(Path(file_name).stem) + r"-\d{5}-of-\d{5}" + re.escape(self.ending)
+        return name in (file_name, file_name + self.data_ending) or bool(self.splits and re.fullmatch(part, name))
 
-    def candidates(self, *, for_speed: bool) -> list[tuple[Json, float]]:
+    def weight_files(self, path: Path) -> list[Path]:
+        """Return the files that hold the weights of the single-file export at `path`. The first is the one to open."""
+        return sorted(file for file in path.parent.iterdir() if self.holds_weights(path.name, file.name))
+
+    def file_names(self, file_name: str, types: Sequence[str]) -> list[str]:
+        """Return the name of each type's file. Those of several types have the type in them."""
+        path = Path(file_name)
+        return [f"{path.stem}-{name}{path.suffix}" for name in types] if len(types) > 1 else [file_name]
+
+    def candidates(self, *, for_speed: bool, fewest_bits: float = 0) -> list[tuple[Json, float]]:
         """Return the settings of `quantise` that a search tries, finest first, each with the bits of a weight."""
         schemes = {scheme.name: scheme for scheme in self.schemes}
         whole = [({"type": name}, schemes[name].file_bits) for name in self.search_types or schemes]
         # Speed follows a type's kernel rather than its bits, so only whole types can be timed and ranked.
         if for_speed or not self.mixes_types:
             return whole
-        fewest, most = (round(10 * bits) for bits in self.bits_range)
+        fewest, most = math.ceil(10 * max(fewest_bits, self.bits_range[0])), round(10 * self.bits_range[1])
         mixed = [tenths / 10 for tenths in reversed(range(fewest, most))]
         return whole[:1] + [({"bits": bits}, bits) for bits in mixed]
 
 
 _positive_steps = partial(QuantScheme, has_signed_steps=False)
+_with_minimum = partial(QuantScheme, has_minimum=True)
+_with_codes = partial(QuantScheme, factors=(1, 31), fallback="IQ4_NL")
+SCALAR_PRESETS = (
+    *("Q5_1", "Q5_K_M", "Q5_K", "Q5_K_S", "Q4_1", "Q4_K_M", "Q4_K_S"),
+    *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_S", "Q2_K", "Q2_K_S"),
+)
+CODEBOOK_PRESETS = ("IQ4_XS", "IQ3_M", "IQ3_S", "IQ3_XS", "IQ3_XXS", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS")
 FORMATS = {
     entry.name: entry
     for entry in (
@@ -146,17 +189,36 @@ FORMATS = {
             modules=("gguf",),
             ending=".gguf",
             signature=b"GGUF",
-            side_files=(MODELFILE,),
+            takes_template=True,
+            splits=True,
+            side_files=(MODELFILE, PROJECTOR),
             is_served=True,
             schemes=(
                 QuantScheme("Q8_0", -127, 127, 32, 8.5),
                 QuantScheme("Q6_K", -32, 31, 16, 6.5625, factors=(-128, 127), fallback="Q8_0"),
+                _with_minimum("Q5_1", 0, 31, 32, 6),
+                _with_minimum("Q5_K", 0, 31, 32, 5.5, factors=(0, 63), fallback="Q5_0"),
                 QuantScheme("Q5_0", -16, 15, 32, 5.5),
-                QuantScheme("Q4_K", 0, 15, 32, 4.5, factors=(0, 63), has_minimum=True, fallback="IQ4_NL"),
+                _with_minimum("Q4_1", 0, 15, 32, 5),
+                _with_minimum("Q4_K", 0, 15, 32, 4.5, factors=(0, 63), fallback="IQ4_NL"),
                 QuantScheme("IQ4_NL", -127, 113, 32, 4.5, levels=IQ4_LEVELS),
                 QuantScheme("Q4_0", -8, 7, 32, 4.5),
+                QuantScheme("IQ4_XS", -127, 113, 32, 4.25, levels=IQ4_LEVELS, factors=(-32, 31), fallback="IQ4_NL"),
+                QuantScheme(
+                    "MXFP4", -12, 12, 32, 4.25, levels=FP4_LEVELS, has_power_of_two_steps=True, scale_dtype="bfloat16"
+                ),
+                QuantScheme("Q3_K", -4, 3, 16, 3.4375, factors=(-32, 31), fallback="IQ4_NL"),
+                _with_codes("IQ3_S", -15, 15, 32, 3.4375, codebook=Codebook(4, 1)),
+                _with_codes("IQ3_XXS", -62, 62, 32, 3.0625, codebook=Codebook(4, 1 / 4, has_even_signs=True)),
+                _with_minimum("Q2_K", 0, 3, 16, 2.625, factors=(0, 15), fallback="IQ4_NL"),
+                _with_codes("IQ2_S", -43, 43, 16, 2.5625, codebook=Codebook(8, 1 / 8)),
+                _with_codes("IQ2_XS", -43, 43, 16, 2.3125, codebook=Codebook(8, 1 / 8, has_even_signs=True)),
+                _with_codes("IQ2_XXS", -43, 43, 32, 2.0625, codebook=Codebook(8, 1 / 8, has_even_signs=True)),
             ),
             float_type="F16",
+            bfloat_type="BF16",
+            presets=(*SCALAR_PRESETS, *CODEBOOK_PRESETS),
+            codebook_presets=CODEBOOK_PRESETS,
             search_types=("Q8_0", "Q4_0"),
             head_types=("Q6_K", "Q8_0"),  # Rounding costs more there, so llama-quantize does the same.
             mixes_types=True,

@@ -23,6 +23,7 @@ from prunelab.progress import Progress
 from prunelab.ranks import ALONE, Ranks
 from prunelab.results.prune import StepResult
 from prunelab.solvers.masks import cast_keeping_nonzeros
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import STEPS
@@ -93,6 +94,8 @@ class RecipeRun:
                 keeps_zeros=any(other.structure == "weights" for other in earlier),
                 shared=replace(self.shared, ranks=self.ranks) if self.shared else checkpoints.within("dense"),
                 together=[other for other in specs if other.is_joint],
+                all_types=self.recipe.all_types,
+                is_written=self.task.inputs.is_written,
                 ranks=self.ranks,
             )
             steps.append(step_for(spec, inputs))
@@ -123,6 +126,7 @@ class RecipeRun:
         folders = [checkpoints and checkpoints.folder for checkpoints in (self.checkpoints, self.shared)]
         return {
             "steps": [[spec.name, spec.model_dump(mode="json", exclude_unset=True)] for spec in self.recipe.steps],
+            "all_types": [spec.model_dump(mode="json", exclude_unset=True) for spec in self.recipe.all_types],
             "seed": self.seed,
             "pads": self.pads,
             "folders": [folder and str(folder) for folder in folders],
@@ -208,7 +212,8 @@ def run_recipe(
 
 def join_recipe(request: Json, task: Task, ranks: Ranks) -> None:
     """Do this rank's share of the recipe that the first rank runs."""
-    recipe = Recipe(tuple(STEPS[name].model_validate(settings) for name, settings in request["steps"]), "")
+    steps = tuple(STEPS[name].model_validate(settings) for name, settings in request["steps"])
+    recipe = Recipe(steps, "", tuple(map(QuantiseSpec.model_validate, request["all_types"])))
     checkpoints, shared = (folder and Checkpoints(Path(folder)) for folder in request["folders"])
     progress, seed = task.workspace.progress.quietly(), request["seed"]
     run = RecipeRun(

@@ -16,7 +16,7 @@ from prunelab.models.kinds.language import LanguageModel
 from prunelab.quantisation.gptq import plainly_rounded
 from prunelab.report.runs import outline_of
 from prunelab.results.prune import PruneResult
-from prunelab.specs.steps import QuantiseSpec
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.steps.quantise import QuantiseStep
 from prunelab.structure.cuts import Cut, apply_cuts
 from tests import tiny

@@ -14,7 +14,7 @@ from prunelab.exports.onnx import opened, write_file
 from prunelab.models.kinds.encoders import Embedder, TextClassifier
 from prunelab.models.source import locate
 from prunelab.quantisation.weights import dynamically_rounded
-from prunelab.specs.steps import QuantiseSpec
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.steps.quantise import QuantiseStep
 from prunelab.structure.tokens import set_merging
 from tests import kinds, tiny

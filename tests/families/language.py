@@ -83,23 +83,23 @@ def families():
     return sorted(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
-def _class_of(family):
+def class_of(family):
     """A family that also reads images or sound is stored with its towers, as its publishers store it."""
     config = transformers.CONFIG_MAPPING[family]
     whole = auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(family) if "text_config" in config.sub_configs else None
     return getattr(transformers, whole or auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family])
 
 
-def _shrunk(config, own):
+def _shrunk(config, own, sizes):
     """Lists with an entry for each layer keep one of each kind."""
     depth, settings = getattr(config, "num_hidden_layers", None), {}
     for field in dataclasses.fields(config):
         key, value = field.name, vars(config).get(field.name)
         if isinstance(value, transformers.PreTrainedConfig):
             inner = {name.partition(".")[2]: each for name, each in own.items() if name.startswith(f"{key}.")}
-            settings[key] = _shrunk(value, inner)
-        elif key in SIZE_OF and (type(value) is int or (value is None and key in NEVER_NONE)):
-            settings[key] = SIZE_OF[key] if value != 0 else 0
+            settings[key] = _shrunk(value, inner, sizes)
+        elif key in sizes and (type(value) is int or (value is None and key in NEVER_NONE)):
+            settings[key] = sizes[key] if value != 0 else 0
         elif (
             type(value) is int
             and value > 64
@@ -108,7 +108,7 @@ def _shrunk(config, own):
             settings[key] = 32
         elif isinstance(value, list | tuple) and len(value) == depth:
             kinds = [each for place, each in enumerate(value) if each not in value[:place]]
-            settings[key] = [SIZE_OF[key]] * LAYERS if key in SIZE_OF else (kinds * LAYERS)[:LAYERS]
+            settings[key] = [sizes[key]] * LAYERS if key in sizes else (kinds * LAYERS)[:LAYERS]
         elif key in ("pad_token_id", "bos_token_id", "eos_token_id"):
             settings[key] = ("pad_token_id", "bos_token_id", "eos_token_id").index(key)
         elif key.endswith(("token_id", "token_index")) and type(value) is int:
@@ -120,12 +120,12 @@ def _shrunk(config, own):
     return type(config)(**settings | {key: each for key, each in own.items() if "." not in key})
 
 
-def store(family, folder):
-    own, model_class = OWN_SETTINGS.get(family, {}), _class_of(family)
+def built(family, sizes=None, settings=None):
+    own, model_class = OWN_SETTINGS.get(family, {}) | (settings or {}), class_of(family)
     usual = (
         model_class.config_class(text_config=ASSISTANT) if family == "gemma4_assistant" else model_class.config_class()
     )
-    config = _shrunk(usual, own)
+    config = _shrunk(usual, own, SIZE_OF | (sizes or {}))
     with torch.device("meta"):
         assert model_class(config).num_parameters() < MOST_PARAMETERS, "not tiny"
     torch.manual_seed(0)
@@ -133,5 +133,9 @@ def store(family, folder):
     if family not in NOT_TEXT_ALONE:
         with torch.no_grad():
             assert module(input_ids=tiny.tokens(2, 32), use_cache=False).logits.isfinite().all()
-    module.save_pretrained(folder)
+    return module
+
+
+def store(family, folder):
+    built(family).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)

@@ -14,8 +14,8 @@ from prunelab.formats import scheme_of
 from prunelab.progress import Progress
 from prunelab.quantisation import gptq
 from prunelab.quantisation.weights import as_stored
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.specs.resolve import recipes_of
-from prunelab.specs.steps import QuantiseSpec
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import parse_size
 from prunelab.steps.quantise import QuantiseStep, blocks, budget

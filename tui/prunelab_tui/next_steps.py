@@ -56,7 +56,9 @@ def model_exports(spec: Spec, candidate: Candidate | None = None, run: Run | Non
         case PruneSpec():
             parts = [spec.structure, spec.method, spec.target, spec.quantise, *(step["step"] for step in spec.steps)]
             label = " ".join(str(part) for part in parts if part is not None)
-            implied = format_of_type(spec.quantise).name if spec.quantise or spec.size else DEFAULT_FORMAT
+            implied = (
+                format_of_type(next(iter(spec.types), None)).name if spec.quantise or spec.size else DEFAULT_FORMAT
+            )
             return [ModelExport(label, _with_out(spec.model_dump()), spec.export_format or spec.file_format or implied)]
         case StudySpec() if spec.structure == "channels" and spec.sparsity != "auto":
             shared = _settings(spec, Job, jobs.TableSettings, jobs.ImageSettings, SearchSettings)
@@ -121,7 +123,7 @@ def _probe_values(spec: Spec, result: JobResult) -> Json | None:
         return probe | {"pruned": out}
     if not isinstance(spec, PruneSpec):
         return None  # A shrink's model must be exported first.
-    (recipe,) = recipes_of(spec, TASK_RULES["language"])
+    recipe, *_ = recipes_of(spec, TASK_RULES["language"])
     return probe | _settings(spec, jobs.TextSettings) | {"steps": recipe.tables()}
 
 

@@ -1,7 +1,7 @@
 """Losses and gradients of a large model, without holding all of either at once."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from prunelab.hardware.kernels import matmul
+from prunelab.structure.layers import forward_hooks
 
 # Softmax holds several float32 copies of its input, and a window's logits are as large as a block's weights.
 LOGIT_PARTS = 16
@@ -71,12 +72,16 @@ class VocabularyGradients:
     and their gradients instead, and multiplies them for the rows that are asked for.
     """
 
-    def __init__(self, module: Any) -> None:
-        self._embeddings, self._head = module.get_input_embeddings(), module.get_output_embeddings()
+    def __init__(self, module: Any, weights: Collection[Tensor]) -> None:
+        """Watch the head, the token embedding, and any other table that is among the `weights`."""
+        self._head, embedding, wanted = module.get_output_embeddings(), module.get_input_embeddings(), set(weights)
+        tables = (layer for layer in module.modules() if isinstance(layer, nn.Embedding))
+        self._tables = [table for table in tables if table is embedding or table.weight in wanted]
         self._recorded: dict[str, Tensor] = {}
+        self._lookups: list[tuple[Tensor, Tensor, Tensor]] = []  # a table, its tokens, and the gradients of their rows
 
     def covers(self, weight: Tensor) -> bool:
-        return weight is self._embeddings.weight or weight is self._head.weight
+        return any(weight is layer.weight for layer in (self._head, *self._tables))
 
     @property
     def head_inputs(self) -> Tensor:
@@ -85,17 +90,20 @@ class VocabularyGradients:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Record one forward and backward pass, until the context ends."""
-        with self._embeddings.register_forward_hook(self._embedded), self._head.register_forward_hook(self._at_head):
+        with forward_hooks(self._tables, self._embedded), self._head.register_forward_hook(self._at_head):
             try:
                 yield
             finally:
                 self._recorded.clear()
+                self._lookups.clear()
 
-    def _embedded(self, embeddings: nn.Embedding, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def _embedded(self, table: nn.Embedding, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         # Some models, such as Gemma, scale the rows inside this module.
-        scale = output.float().norm() / functional.embedding(args[0], embeddings.weight).float().norm()
-        self._recorded["tokens"], leaf = args[0].flatten(), output.detach().requires_grad_()
-        leaf.register_hook(lambda gradient: self._recorded.update(embedded=scale * gradient.flatten(0, -2)))
+        scale = output.float().norm() / functional.embedding(args[0], table.weight).float().norm()
+        tokens, leaf = args[0].flatten(), output.detach().requires_grad_()
+        leaf.register_hook(
+            lambda gradient: self._lookups.append((table.weight, tokens, scale * gradient.flatten(0, -2)))
+        )
         return leaf.clone()  # The model may write into it.
 
     def _at_head(self, head: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
@@ -107,10 +115,11 @@ class VocabularyGradients:
         start, stop, _ = rows.indices(len(weight))
         gradient = torch.zeros(stop - start, weight.shape[1], device=self.head_inputs.device)
         if weight is self._head.weight:
-            gradient += matmul(self._recorded["logits"][:, rows].T, self.head_inputs)
-        if weight is self._embeddings.weight:
-            places = self._recorded["tokens"] - start
-            is_inside = (places >= 0) & (places < len(gradient))
-            embedded = self._recorded["embedded"].float() * is_inside[:, None]
-            gradient.index_add_(0, places * is_inside, embedded)
+            logits = self._recorded["logits"]
+            gradient += matmul(logits[:, rows].T, self.head_inputs.to(logits.dtype))
+        for table, tokens, embedded in self._lookups:
+            if table is weight:
+                places = tokens - start
+                is_inside = (places >= 0) & (places < len(gradient))
+                gradient.index_add_(0, places * is_inside, embedded.float() * is_inside[:, None])
         return gradient

@@ -66,6 +66,7 @@ class Moments:
         if self.kind is MomentKind.NORMS:
             return self._add("squares", x.square().sum(0))
         if y is None:
+            self._add("rows", x.new_full((1,), len(x)))
             return self._add_products(x, None)
         root = torch.ones_like(x[:, :1]) if root is None else root
         if self.examples:
@@ -197,10 +198,12 @@ def gather_moments(
     weights: RowWeights | None = None,
     batches: int | None = None,
     advance: bool = False,
+    gated: bool = False,
 ) -> tuple[list[Moments], Tensor]:
     """Gather in one pass the moments of all the layers that are reached, in the order that the block runs them.
 
-    Also return the block's output for the first batch. With `advance`, the same pass advances the stream.
+    Also return the block's output for the first batch. With `advance`, the same pass advances the stream. With
+    `gated`, an expert's tokens count by their routing weights.
     """
     by_layer: dict[Matrix, Moments] = {}
     calls: list[Matrix] = []
@@ -221,7 +224,7 @@ def gather_moments(
         if layer is last_needed:
             raise StopForward
 
-    with watching(layers, on_call, outputs=kind is MomentKind.REGRESSION):
+    with watching(layers, on_call, outputs=kind is MomentKind.REGRESSION, gated=gated):
         if advance:
             stream.advance()
             first_output = stream.hidden[0]
@@ -266,7 +269,9 @@ def _add_batch(
     examples = example_count(stream.batches[stream.batch])
     if moments.examples and stream.ranks.count > 1:  # The same examples are then kept for validation as on one rank.
         moments.examples_seen = sum(map(example_count, stream.all_batches[: stream.number]))
-    moments.add(x, y, weights[layer.owner][stream.number] if weights else None, 1 if len(x) % examples else examples)
+    # A layer may also read other rows than the tokens, such as a few learnt ones.
+    own = weights[layer.owner][stream.number] if weights and layer.owner in weights else None
+    moments.add(x, y, own if own is not None and own.numel() == len(x) else None, 1 if len(x) % examples else examples)
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ The model's own forward pass runs each time, with the finished blocks replaced b
 short after the current block. So every block gets its own mask and rotary angles, whatever the model's family.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +25,8 @@ from prunelab.models.placement import WeightStore
 from prunelab.progress import SILENT, Progress
 from prunelab.ranks import ALONE, Ranks
 from prunelab.structure.layers import forward_hooks, is_layer, replaced_forwards, suppress_failure
+
+SHARED_KV = "shared_kv_states"  # the argument in which Gemma's early blocks leave keys and values for later ones
 
 
 class StopForward(Exception):
@@ -54,6 +56,8 @@ class Stream:
         self._reread_outputs: dict[int, list[Tensor]] = {}
         self._extras: dict[int, list[Any]] = {}  # by batch, the rest of the last block's tuple; only with `reread`
         self._latest_extras: list[Any] | None = None  # the same for the latest pass, if that gave a tuple
+        self._shared_kv: dict[int, dict[Any, tuple[Tensor, ...]]] = {}  # by batch
+        self._latest_shared_kv: Mapping[Any, Sequence[Tensor]] = {}
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -80,12 +84,13 @@ class Stream:
         """Run a batch through the current block. Return its output, or None if a hook raised `StopForward` first."""
         outputs = []
 
-        def capture(module: nn.Module, args: Any, output: Any) -> None:
+        def capture(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+            self._latest_shared_kv = kwargs.get(SHARED_KV) or {}
             self._latest_extras = list(output[1:]) if isinstance(output, tuple | list) else None
             outputs.append(output if self._latest_extras is None else output[0])
             raise StopForward
 
-        with self.block.register_forward_hook(capture):
+        with self.block.register_forward_hook(capture, with_kwargs=True):
             try:
                 self.model_output(batch)
             except StopForward:
@@ -108,11 +113,13 @@ class Stream:
                 self.hidden[batch].copy_(output)  # Copying in place keeps the heap from fragmenting.
             else:
                 self.hidden[batch] = self.storage.keep(output)
+            for kind, states in self._latest_shared_kv.items() if shares_keys_and_values(self.model) else ():
+                self._shared_kv.setdefault(batch, {})[kind] = tuple(map(self.storage.keep, states))
             if self.reread:  # T5's blocks hand on their position bias.
                 self._extras[batch] = _tensors_on(self._latest_extras or [], self.storage.device)
         tuple_length = 0 if self._latest_extras is None else 1 + len(self._latest_extras)
         self._layouts.append((self.hidden[0].shape[1:], tuple_length))
-        self._latest_extras = None
+        self._latest_extras, self._latest_shared_kv = None, {}
 
     def skip(self) -> None:
         """Pass over the current block, as if it were not there."""
@@ -140,6 +147,8 @@ class Stream:
         shape, tuple_length = self._layouts[index]
         if index == self.position - 1:
             output = self.hidden[batch].to(self.device, copy=True)  # The next block may write into its input.
+            for kind, states in self._shared_kv.get(batch, {}).items():
+                kwargs[SHARED_KV][kind] = tuple(loaded(state, self.device) for state in states)
             if tuple_length and self.reread:
                 return (output, *_tensors_on(self._extras[batch], self.device))
         elif index in self._reread_outputs:
@@ -237,9 +246,19 @@ def _replay_agrees(model: Model, blocks: Sequence[nn.Module], reread: frozenset[
     return False
 
 
-def require_replay(model: Model, blocks: Sequence[nn.Module] = (), remedy: str = "") -> None:
-    """Refuse a model that cannot run one block at a time, before it is pruned wrongly."""
-    if not can_replay(model, blocks):
+def shares_keys_and_values(model: Model) -> bool:
+    config = model.module.config.get_text_config() if isinstance(model, LanguageModel) else None
+    return bool(getattr(config, "num_kv_shared_layers", 0))
+
+
+def require_replay(
+    model: Model, blocks: Sequence[nn.Module] = (), remedy: str = "", *, allows_shared_kv: bool = False
+) -> None:
+    """Refuse a model that cannot run one block at a time, before it is pruned wrongly.
+
+    A step may allow for shared keys and values if it changes no shape, and so none that a later block relies on.
+    """
+    if not can_replay(model, blocks) or (shares_keys_and_values(model) and not allows_shared_kv):
         raise InputError(
             f"The blocks of {type(model.module).__name__} share state, such as keys and values, so they cannot be "
             f"calibrated one at a time. {remedy}".strip()
@@ -286,7 +305,10 @@ class SublayerCache:
     @contextmanager
     def taken(self) -> Iterator[None]:
         forward = partial(self._forward, self.sublayer.forward)
-        with self.layer.register_forward_pre_hook(self._keep), replaced_forwards([(self.sublayer, forward)]):
+        with (
+            self.layer.register_forward_pre_hook(self._keep, prepend=True),
+            replaced_forwards([(self.sublayer, forward)]),
+        ):
             yield
 
     def _keep(self, layer: nn.Module, args: Any) -> None:

@@ -13,10 +13,11 @@ from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.streaming import should_stream
 from prunelab.specs.inputs import TaskInputs, prune_inputs, shrink_inputs
 from prunelab.specs.jobs import PruneSpec, ShrinkSpec
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.specs.resolve import format_of, recipe_of, recipes_of
 from prunelab.specs.shrinking import sizes_for
 from prunelab.specs.step_bases import StepSpec
-from prunelab.specs.steps import ChannelsSpec, DistilSpec, QuantiseSpec
+from prunelab.specs.steps import ChannelsSpec, DistilSpec
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.steps.base import Step, StepInputs, step_for
 from prunelab.structure.matrices import find_matrices
@@ -72,7 +73,7 @@ class Workload:
 def workload_of(spec: PruneSpec | ShrinkSpec, skeleton: LanguageModel, device: torch.device) -> Workload:
     dtype = pick_dtype(spec.dtype, device, skeleton.dtype)
     if isinstance(spec, PruneSpec):
-        (recipe,) = recipes_of(spec, RULES)
+        recipe, *_ = recipes_of(spec, RULES)
         target = FORMATS[format_of(spec, recipe)] if spec.out else None
         return Workload(skeleton, prune_inputs(spec, RULES), list(recipe.steps), target, device, dtype)
     inputs = shrink_inputs(spec, RULES, sizes_for(spec, "questions", on_gpu=device.type != "cpu"))

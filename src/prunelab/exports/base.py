@@ -53,6 +53,15 @@ class ExportRules:
 
 
 @dataclass(frozen=True)
+class TensorLimits:
+    """What the file of one model allows a step to do to its tensors, by their names."""
+
+    fixed: Sequence[str] = ()  # The file does not take these from the model, so they must stay as they are.
+    input_orders: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of layers whose columns the file permutes
+    takes_tables: bool = False  # whether it can quantise further embedding tables, such as one for each block
+
+
+@dataclass(frozen=True)
 class RuntimeSetup:
     """How an export is opened and timed."""
 
@@ -101,11 +110,15 @@ class Export(ABC):
         """Refuse to go on if a program that `speeds` needs is missing."""
         return
 
-    def check(self, model: Model, planned: PlannedChanges) -> list[str]:
+    def check(self, model: Model, planned: PlannedChanges, progress: Progress = SILENT) -> list[str]:
         """Refuse, before any work, a model that cannot be written once the steps are done. Return notes."""
         self.require_setup(dtype_name(model.dtype))
         self.rules_for(model).require(planned)
         return []
+
+    def limits(self, model: Model, progress: Progress = SILENT) -> TensorLimits:
+        """Return the limits for a model that is about to be quantised."""
+        return TensorLimits()
 
     @abstractmethod
     def write(self, model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
@@ -122,11 +135,14 @@ class Export(ABC):
     def weight_bytes(self, path: Path) -> int:
         if not self.format.ending:
             return sum(file.stat().st_size for file in path.glob("*.safetensors"))
-        files = map(path.with_name, self.format.weight_files(path.name))
-        return sum(file.stat().st_size for file in files if file.exists())
+        return sum(file.stat().st_size for file in self.format.weight_files(path))
 
     def max_bytes(self, model: Model, schemes: Mapping[str, QuantScheme]) -> int:
         """Return a bound on the file's size with these tensors quantised. A format that mixes types must have it."""
+        raise NotImplementedError
+
+    def spare_bytes(self, model: Model, schemes: Mapping[str, QuantScheme], preset: str) -> int:
+        """Return how much smaller the file is with these schemes than the runtime's own quantiser makes the preset."""
         raise NotImplementedError
 
 

@@ -22,6 +22,7 @@ from prunelab.hardware.tensor_files import ScratchFile, write_safetensors
 from prunelab.models.base import Model
 from prunelab.models.source import Source
 from prunelab.models.stored import INDEXES, file_metadata, read_tensors, stored_tensors, weight_files
+from prunelab.progress import SILENT, Progress
 from prunelab.quantisation.weights import QuantisedWeight
 from prunelab.results.prune import RuntimeCheck, Speed
 from prunelab.structure.matrices import find_matrices
@@ -41,7 +42,7 @@ class CompressedTensorsExport(SafetensorsExport):
     def rules(self, config: Any) -> ExportRules:
         return replace(super().rules(config), stock_only=STOCK_ONLY, narrow_heads=False)
 
-    def check(self, model: Model, planned: PlannedChanges) -> list[str]:
+    def check(self, model: Model, planned: PlannedChanges, progress: Progress = SILENT) -> list[str]:
         for matrix in find_matrices(model.module).matrices:
             if not isinstance(matrix.owner, nn.Linear):
                 raise InputError(

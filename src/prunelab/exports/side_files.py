@@ -8,13 +8,16 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any
 
+from huggingface_hub import metadata_load
+from yaml import YAMLError
+
 from prunelab.files import RECORD, Json, is_model_card, json_object_in
 from prunelab.model_files import BASE_CARD, is_licence, is_standard_file, model_side_files
-from prunelab.models.source import Source
+from prunelab.models.source import Source, fetch_side_files
 from prunelab.models.stored import plain_checkpoint, weight_files
 
 # The libraries have parsed these as the model's, wherever a link leads.
@@ -24,6 +27,7 @@ ORIGIN_KEY = re.compile(r"(.*_)?(name_or_path|file|dir)")
 PATH_KEY = re.compile(r"(.*_)?(path|folder|directory|root)")
 # A label, a token or a prompt may look like a path.
 TEXT_KEY = re.compile(r"id2label|label2id|label_.*|prompts|chat_template|.*tokens?(_decoder)?")
+INHERITED_KEYS = ("license", "license_name", "license_link", "language")
 PATH_IN_TEXT = re.compile(r"(?:(?<=[\s\[(\"'`=])|(?<=huggingface\.co/))/[\w.@+-]+(?:/[\w.@+-]+)+")
 
 
@@ -57,6 +61,26 @@ def _is_publishers_card(readme: Path) -> bool:
     """Return whether it opens with a card's metadata, such as its licence. Any other README may be private notes."""
     start = readme.read_bytes()[:1000]
     return start.startswith((b"---\n", b"---\r\n")) and not is_model_card(readme)
+
+
+def fetch_licence(source: Source | None) -> list[str]:
+    """Download the side files that only an export needs. Return a note if that fails."""
+    is_whole = source is None or fetch_side_files(source)
+    return [] if is_whole else ["The hub cannot be reached, so the export may lack its licence."]
+
+
+def card_metadata(source: Source) -> Json:
+    """Return the licence and the languages that the source's card declares. An adapter's own card comes first."""
+    found: Json = {}
+    for folder in filter(None, (source.path, source.adapter)):
+        with suppress(OSError, ValueError, YAMLError):  # A README need not be a card.
+            declared = metadata_load(folder / "README.md") or {}
+            found |= {key: declared[key] for key in INHERITED_KEYS if _is_text(declared.get(key))}
+    return found
+
+
+def _is_text(value: Any) -> bool:
+    return all(isinstance(part, str) for part in (value if isinstance(value, list) else [value]))
 
 
 def left_behind(source: Source) -> list[str]:

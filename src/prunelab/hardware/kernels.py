@@ -5,6 +5,7 @@ PRUNELAB_ONEDNN=0 or 1 overrules that choice.
 """
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ ON_AMD = hasattr(torch.cpu, "get_capabilities") and "AMD" in torch.cpu.get_capab
 HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 USE_ONEDNN = HAS_ONEDNN and os.environ.get("PRUNELAB_ONEDNN", "1" if ON_AMD and HAS_AVX512 else "0") == "1"
+HAS_BFLOAT16 = HAS_ONEDNN and torch.cpu._is_avx512_bf16_supported()
 # Below this many multiplications, oneDNN's set-up for a new shape costs more than it saves.
 MIN_MULTIPLICATIONS = 1 << 22
 
@@ -65,6 +67,11 @@ class _Differentiable(torch.autograd.Function):
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return linear(a, b.T)
+
+
+def fast_products(device: torch.device) -> AbstractContextManager[Any]:
+    """Multiply in bfloat16 on a CPU that has instructions for it. This is for passes that need only a few digits."""
+    return torch.autocast("cpu", torch.bfloat16) if device.type == "cpu" and HAS_BFLOAT16 else nullcontext()
 
 
 class FastLinear(nn.Linear):

@@ -106,7 +106,7 @@ class BudgetSearch:
 
     def _usable_offers(self) -> dict[str, Candidates]:
         """Return the offers of the steps that fit the model and the format, in the order of a recipe."""
-        for note in self._export.check(self.task.original(), PlannedChanges()):
+        for note in self._export.check(self.task.original(), PlannedChanges(), self.context.progress):
             self.task.note(note)
         offers = {}
         for name in self.spec.steps_to_use:

@@ -1,5 +1,6 @@
 """Exporting a job's model: it is written to a draft and checked there, and published once the result is saved."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Literal, TypeVar
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.exports.base import PlannedChanges, RuntimeSetup, export, export_for
+from prunelab.exports.side_files import card_metadata
 from prunelab.files import RECORD, Json, read_json
 from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT
 from prunelab.hardware.timing import ROUNDS
@@ -15,7 +17,7 @@ from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context, package_versions
 from prunelab.models.base import Model
 from prunelab.recipe import PrunedModel
-from prunelab.report.card import loading_advice, pruning_summary, write_card
+from prunelab.report.card import loading_advice
 from prunelab.results.base import Result, optional
 from prunelab.results.jobs import FinetuneResult
 from prunelab.results.prune import ExportResult, PruneCell
@@ -100,7 +102,8 @@ def check_formats(context: Context, spec: PruneSpec | ShrinkSpec, recipe: Recipe
     is_stock = scope.is_stock or (isinstance(spec, PruneSpec) and spec.pad)
     formats = _formats(spec, recipe)
     for name in formats:
-        for note in export_for(name).check(model, PlannedChanges(scope.tensors, recipe.structures, is_stock)):
+        planned = PlannedChanges(scope.tensors, recipe.structures, is_stock)
+        for note in export_for(name).check(model, planned, context.progress):
             context.progress.note(note)
     if DEFAULT_FORMAT in formats:
         how = "stock" if is_stock else "prunelab.load_pruned, and is unlikely to with stock"
@@ -131,35 +134,48 @@ def write(
         "calibration_passages": list(dict.fromkeys(task.record.get("calibration_passages", []) + seen)),
     }
     model, formats = pruned.model, _formats(spec, recipe)
-    file_name = Path(spec.out or "").name if spec.file_format else None
+    main, last = export_for(formats[0]), export_for(formats[-1])
+    usual_name = Path(spec.out or "").name if spec.file_format else last.format.file_name
+    names = last.format.file_names(usual_name, [str(each.type) for each in recipe.all_types])
+    number = recipe.all_types.index(recipe.quantising) if recipe.quantising in recipe.all_types else 0
+    if recipe.all_types:
+        record["files"] = names
+    file_name = names[number] if main.format.ending else None
     setup = RuntimeSetup(context.device, context.progress, task.timed_batches, rounds)
     model.to_host()
     check = export(model, formats, draft, task.export_dtype, record, setup, file_name)
     saved = read_json(draft / RECORD)
-    main, last = export_for(formats[0]), export_for(formats[-1])
+    path = draft / (file_name or main.format.file_name)
+    opened = main.format.weight_files(path)[0].name if file_name else None
+    if opened not in (None, names[0]):  # A probe looks for the record beside the file that it is given.
+        shutil.copyfile(draft / RECORD, draft / f"{opened}.{RECORD}")
+    # Timing takes as long as a further type does, so it is done for the first alone.
+    speeds = [] if number else last.speeds(task.original, model, draft / names[0], setup)
     return ExportResult(
-        bytes=main.weight_bytes(draft / (file_name or main.format.file_name)),
+        file=opened,
+        bytes=main.weight_bytes(path),
         stock=not saved.get("needs_load_pruned"),
         loading=loading_advice(formats[0], model.library, saved),
         format=formats[0],
         checked=check.runtime is not None,
         check=check,
-        speeds=last.speeds(task.original, model, draft / (file_name or last.format.file_name), setup) or None,
+        speeds=speeds or None,
     )
 
 
-def write_pruned(
-    context: Context, spec: PruneSpec, task: Task, recipe: Recipe, pruned: PrunedModel, result: PruneCell, quality: str
+def with_export(
+    context: Context, spec: PruneSpec, task: Task, recipe: Recipe, pruned: PrunedModel, result: PruneCell, draft: Path
 ) -> PruneCell:
-    """Return the result with its export, if the spec asks for one."""
-    with drafting(context, spec) as draft:
-        if draft is None:
-            return result
-        written = write(context, spec, task, recipe, pruned, draft, result.method)
-        notes = written.check.notes if written.check else []
-        update: Json = {"out": spec.out, "export": written, "notes": result.notes + notes}
-        if written.format != DEFAULT_FORMAT:
-            update["pruned"] = result.pruned.model_copy(update={"bytes": written.bytes})
-        result = result.model_copy(update=update)
-        write_card(draft, spec, pruning_summary(result, quality), written.loading)
-    return result
+    """Write the model into the draft, and return the result with that export."""
+    written = write(context, spec, task, recipe, pruned, draft, result.method)
+    notes = written.check.notes if written.check else []
+    out = str(Path(spec.out or "").with_name(written.file)) if spec.file_format and written.file else spec.out
+    update: Json = {"out": out, "export": written, "notes": result.notes + notes}
+    if written.format != DEFAULT_FORMAT:
+        update["pruned"] = result.pruned.model_copy(update={"bytes": written.bytes})
+    return result.model_copy(update=update)
+
+
+def inherited_metadata(task: Task) -> Json:
+    """Return what an export's card takes over from its source's."""
+    return card_metadata(task.source) if task.source else {}

@@ -24,7 +24,7 @@ from prunelab.models.loading import require_unquantised_config
 from prunelab.models.source import Source, locate
 from prunelab.results.machine import Footprint
 from prunelab.specs.choices import DIGITS_MODEL, is_served
-from prunelab.specs.inputs import shrink_inputs
+from prunelab.specs.inputs import inputs_of, shrink_inputs
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
 from prunelab.specs.probing import SUITES
 from prunelab.specs.recipes import Recipe
@@ -94,7 +94,7 @@ def check_model(spec: Spec, task_in_memory: str | None = None) -> TaskRules:
         case ProbeSpec():
             _check_probe(spec, source, rules)
         case PruneSpec():
-            (recipe,) = recipes_of(spec, rules)
+            recipe, *_ = recipes_of(spec, rules)
             _check_recipes(spec, source, rules, [recipe], format_of(spec, recipe) if spec.out else None)
         case ShrinkSpec():
             # This refuses missing data, and the keys of another kind of model.
@@ -152,6 +152,7 @@ def _check_recipes(
     if format_name and format_name != DEFAULT_FORMAT:
         # Without its source, the model is checked for what its shapes tell, and no weight file is looked for.
         skeleton = replace(language.load_skeleton(source), tokenizer=language.load_tokenizer(source), source=None)
+        skeleton.template = inputs_of(spec).template
         export_for(format_name).check(skeleton, PlannedChanges(structures=structures))
     for step in filter(None, (recipe.quantising for recipe in recipes)):
         export = export_for(step.format)

@@ -1,7 +1,10 @@
 """`prune`: one pruned model, measured beside the original, and exported on request."""
 
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.evaluate.sets import Assessment
@@ -12,7 +15,8 @@ from prunelab.jobs.compression import BudgetSearch, assess_final_model, open_tas
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import check_scope, read_calibration
 from prunelab.recipe import PrunedModel, run_recipe
-from prunelab.results.prune import AutoChoice, Measurement, PruneCell, TrialCell
+from prunelab.report.card import card_facts, pruning_summary, write_card
+from prunelab.results.prune import AutoChoice, Measurement, PruneCell, TrialCell, TypeResult
 from prunelab.shrink.verdict import choice_of, with_verdict
 from prunelab.specs.jobs import PruneSpec
 from prunelab.specs.recipes import Recipe, table_of
@@ -33,14 +37,16 @@ def run(context: Context, spec: PruneSpec) -> PruneCell:
 
 def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     task = open_task(context, spec)
-    (recipe,) = recipes_of(spec, task.rules)
-    scope, left_whole = check_scope(context, task, recipe)
-    exporting.check_formats(context, spec, recipe, task.original(), scope)
+    recipe, *others = recipes_of(spec, task.rules)
+    for each in (*others, recipe):
+        scope, left_whole = check_scope(context, task, each)
+        exporting.check_formats(context, spec, each, task.original(), scope)
     # How many channels will stay is not always known yet, so the disk is checked for the export's smallest size.
     kept = sum(part.parameters for part in left_whole)
     if recipe.structures == ["weights"]:
         kept = parameter_count(task.original().module)
-    read_calibration(context, task, recipe, kept * task.export_dtype.itemsize if spec.out else 0)
+    for each in (*others, recipe):
+        read_calibration(context, task, each, kept * task.export_dtype.itemsize if spec.out else 0)
 
     method = recipe.method
     search = choice = shared = searched_checkpoints = None
@@ -61,20 +67,49 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     measuring = Cell("original", "dense", Measurement, lambda _: task.measure_original(recipe), reusable=False)
     (original,) = context.cells.complete([measuring])
 
-    def compute(checkpoints: Checkpoints) -> PruneCell:
-        checkpoints = searched_checkpoints or checkpoints
+    def one_model(recipe: Recipe, checkpoints: Checkpoints, draft: Callable[[], Path | None]) -> tuple[PruneCell, str]:
+        """Return the result, and a sentence on the model's quality."""
         build = cache(lambda: run_recipe(recipe, task, spec.seed, checkpoints, pads=spec.pad, shared=shared))
         assessment, general = assess_final_model(context, task, search, original, recipe, build)
-        fields = {"method": method, "auto": choice, "left_whole": left_whole, "general": general}
+        fields = {
+            "method": method if recipe.pruning else recipe.method,
+            "auto": choice,
+            "left_whole": left_whole,
+            "general": general,
+        }
         result = _result(recipe, build(), assessment, fields)
         score = assessment.score
         if score and search:
             result = with_verdict(result, search.spec.max_drop, search.held_out, score)
         elif score and (collapse := on_classes(score.collapsed).reason):
             result = result.model_copy(update={"warnings": [*result.warnings, collapse]})
-        return exporting.write_pruned(context, spec, task, recipe, build(), result, assessment.summary)
+        if folder := draft():
+            result = exporting.with_export(context, spec, task, recipe, build(), result, folder)
+        return result, assessment.summary
+
+    def compute(checkpoints: Checkpoints) -> PruneCell:
+        with ExitStack() as stack:
+            draft = cache(lambda: stack.enter_context(exporting.drafting(context, spec)))
+            made = [one_model(each, searched_checkpoints or checkpoints, draft) for each in (recipe, *others)]
+            result, quality = made[0]
+            result = _joined(spec.types, [each for each, _ in made]) if others else result
+            if (folder := draft()) and result.export:
+                facts = card_facts(result, exporting.inherited_metadata(task))
+                write_card(folder, spec, pruning_summary(result, quality), result.export.loading, facts=facts)
+        return result
 
     return Cell(method, "prune", PruneCell, compute, reusable=False)
+
+
+def _joined(types: Sequence[str], results: Sequence[PruneCell]) -> PruneCell:
+    """Return the first type's result, with the figures of all the types, and with all their notes and warnings."""
+    by_type, warnings = [], []
+    for name, each in zip(types, results, strict=True):
+        figures: Json = {"bytes": each.pruned.bytes, "perplexity": each.pruned.perplexity, "general": each.general}
+        by_type.append(TypeResult(type=name, step=each.steps[-1], export=each.export, **figures))
+        warnings += [f"{name}: {warning}" for warning in each.warnings]
+    notes = list(dict.fromkeys(note for each in results for note in each.notes))
+    return results[0].model_copy(update={"by_type": by_type, "warnings": warnings, "notes": notes})
 
 
 def _choose_method(context: Context, task: Task, step: ChannelsSpec) -> tuple[StepSpec, AutoChoice]:

@@ -12,7 +12,7 @@ from prunelab.jobs.compression import BudgetSearch, assess_final_model, open_tas
 from prunelab.jobs.context import Context
 from prunelab.jobs.recipes import require_disk
 from prunelab.recipe import PrunedModel, check_recipe
-from prunelab.report.card import write_card
+from prunelab.report.card import card_facts, write_card
 from prunelab.report.jobs.shrink import card_summary
 from prunelab.results.prune import ExportResult, Speed
 from prunelab.results.shrink import Candidate, Costs, ShrinkResult, largest_first
@@ -112,7 +112,8 @@ def _test_and_export(spec: ShrinkSpec, search: BudgetSearch, outcome: SearchOutc
             notes=[note for step in pruned.steps for note in step.notes] + export_notes,
         )
         if draft and export:
-            write_card(draft, spec, card_summary(result), export.loading, chosen.steps)
+            facts = card_facts(result, exporting.inherited_metadata(search.task))
+            write_card(draft, spec, card_summary(result), export.loading, chosen.steps, facts)
     return result
 
 

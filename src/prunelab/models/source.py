@@ -19,7 +19,7 @@ from prunelab.specs.jobs import FORMAT
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 OTHER_COPIES = ["*/*", "consolidated*", "training_args.bin"]
 # No model needs these to load, but its export must have them.
-SIDE_FILES = ["LICEN[CS]E*", "NOTICE*", "*_POLICY*", "*.py", "*.spm", "additional_chat_templates/*"]
+SIDE_FILES = ["LICEN[CS]E*", "NOTICE*", "*_POLICY*", "README.md", "*.py", "*.spm", "additional_chat_templates/*"]
 # These are hashed beside the files that an export takes along. Others are not, since a log may grow during a run.
 WEIGHTS = ("*.safetensors", "*.bin", "*.pth", "*.index.json", ADAPTER_CONFIG, "hf_quant_config.json", RECORD)
 RELEASE_0_2_ENDINGS = (".json", ".safetensors", ".bin", ".jinja", ".model")

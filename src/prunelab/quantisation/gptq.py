@@ -14,11 +14,14 @@ from prunelab.formats import SUPER_BLOCK, QuantScheme
 from prunelab.hardware.devices import upload
 from prunelab.hardware.disk_tensors import loaded
 from prunelab.hardware.kernels import matmul
+from prunelab.quantisation import codebooks
 from prunelab.quantisation.weights import QuantisedWeight, as_stored, nearest_levels, stacked_rows
 from prunelab.ranks import ALONE, Ranks
 from prunelab.solvers.sweep import BLOCK, columns_in_turn, factorise
 
 STRIDE = 4
+# So many neighbours keep their order. Sorting them would gain little, and this way all types share one factor.
+SHORT_SPAN = 32
 CANDIDATES = 16  # candidate steps, for each sign
 REACH = (0.85, 1.3)  # of a group's largest weight, as a share of the last level at 4 bits
 QUICK_REACHES = (0.96, 1.06)
@@ -37,16 +40,19 @@ class GPTQSolver:
         self.ranks = ranks  # They divide the rows.
         self.hessian = hessian
         self.name = name
-        self._factors: dict[int | None, tuple[Tensor, Tensor]] = {}
+        self.inputs = len(hessian)
+        self._factors: dict[int, tuple[Tensor, Tensor]] = {}
         variances = hessian.diagonal()
         typical = variances.sort().values[len(variances) // 2].maximum(1e-6 * variances.mean()).clamp(min=1e-20)
         variances.mul_(1 + OWN_DAMPING).add_(DAMPING * typical)
 
     def _factor(self, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
-        if scheme.group not in self._factors:
-            order = sweep_order(self.hessian, scheme)
-            self._factors[scheme.group] = factorise(self.hessian, 0.0, self.name, order).upper, order
-        return self._factors[scheme.group]
+        group = scheme.group or self.inputs
+        span = SHORT_SPAN if SHORT_SPAN % group == 0 and self.inputs % SHORT_SPAN == 0 else group
+        if span not in self._factors:
+            order = sweep_order(self.hessian, span)
+            self._factors[span] = factorise(self.hessian, 0.0, self.name, order).upper, order
+        return self._factors[span]
 
     def factor_for(self, schemes: Sequence[QuantScheme]) -> None:
         """Factor for all the schemes that will be asked for, and free the Hessian."""
@@ -135,27 +141,33 @@ def plainly_rounded(weight: Tensor, scheme: QuantScheme, ranks: Ranks = ALONE) -
     return _in_parts(weight, scheme, ranks, lambda rows: gptq(weight[rows], identity, inputs, scheme))
 
 
-def sweep_order(hessian: Tensor, scheme: QuantScheme) -> Tensor:
-    """Put the inputs that vary most first, since the rest can make up for them. A group stays together."""
-    variances = hessian.diagonal().view(-1, scheme.group or len(hessian))
+def sweep_order(hessian: Tensor, span: int) -> Tensor:
+    """Put the inputs that vary most first, since the rest can make up for them. Each `span` of them stays together."""
+    variances = hessian.diagonal().view(-1, span)
     inside = variances.argsort(dim=1, descending=True, stable=True)
+    if span <= SHORT_SPAN:
+        inside = inside.sort().values
     groups = variances.clamp(min=1e-30).log().mean(1).argsort(descending=True, stable=True)
-    return (inside[groups] + groups[:, None] * variances.shape[1]).flatten()
+    return (inside[groups] + groups[:, None] * span).flatten()
 
 
 def candidate_steps(w: Tensor, scheme: QuantScheme) -> Tensor:
     """Return the steps to try, as (candidates, ..., rows, 1 or 2), for groups of (..., weights, rows)."""
     lowest, highest = w.amin(-2), w.amax(-2)
+    # A reach says where the largest weight lands. Past the last level it is clipped, which costs more with more bits.
+    coarseness = 16 / (len(scheme.levels) or scheme.high - scheme.low + 1)
+    if scheme.has_power_of_two_steps:
+        fitting = (highest.maximum(-lowest) / scheme.high).log2().ceil().exp2()
+        return torch.stack([fitting, fitting / 2])[..., None]
     if scheme.has_minimum:
         reaches = torch.linspace(0.9, 1.0, 2) if scheme.is_quick else torch.linspace(0.8, 1.05, 6)
+        reaches = 1 + (reaches - 1) * coarseness**0.5
         shares = upload(torch.cartesian_prod(reaches, reaches), w.device).view(-1, 2, *[1] * highest.dim())
         minimum = (shares[:, 0] * -lowest).clamp(min=0)
         top = shares[:, 1] * highest
         return torch.stack([(top + minimum).clamp(min=0) / scheme.high, minimum], -1)
     if scheme.bits >= 8:
         return (highest.maximum(-lowest) / scheme.high)[None, ..., None]
-    # A reach says where the largest weight lands. Past the last level it is clipped, which costs more with more bits.
-    coarseness = 16 / (len(scheme.levels) or scheme.high - scheme.low + 1)
     reaches = torch.tensor(QUICK_REACHES) if scheme.is_quick else torch.linspace(*REACH, CANDIDATES)
     shares = upload(1 + (reaches - 1) * coarseness**0.5, w.device).view(-1, *[1] * highest.dim())
     if not scheme.has_signed_steps:
@@ -168,6 +180,8 @@ def _super_scales(w: Tensor, scheme: QuantScheme) -> Tensor | None:
     """Return a K type's scales, as (super-blocks, rows, 1 or 2), with which the widest group of each just fits."""
     if not scheme.factors:
         return None
+    if scheme.codebook:
+        return as_stored(codebooks.super_scales(w, scheme), scheme).float()
     lowest, highest = w.unflatten(0, (-1, scheme.group)).aminmax(dim=1)
     minimum = (-lowest).clamp(min=0)
     if scheme.has_minimum:
@@ -188,24 +202,27 @@ def _stored(steps: Tensor, scales: Tensor | None, scheme: QuantScheme) -> tuple[
 
 
 def _round_group(
-    w: Tensor, u: Tensor, steps: Tensor, scheme: QuantScheme, kept: Tensor | None
+    w: Tensor, u: Tensor, options: Tensor, steps: Tensor, scheme: QuantScheme, kept: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each row's best candidate, its levels, and its errors over U's diagonal."""
+    """Return each row's best option, its levels, and its errors over U's diagonal. The options give the `steps`."""
     # A step that is too small to store is zero. Then any level will do, and the weights must still count as lost.
     step = steps[..., 0].masked_fill(steps[..., 0] == 0, 2.0**-30)
     diagonal = u.diagonal()
-    x = w[:, None] + steps[..., 1] if scheme.has_minimum else w[:, None]
-    x = (x * step.reciprocal()).contiguous()
-    errors = torch.empty_like(x)
+    x = w[:, None].contiguous() * step.reciprocal()
+    if scheme.has_minimum:
+        x += steps[..., 1] / step
+    errors, losses = torch.empty_like(x), torch.zeros_like(step).flatten()
+    costs = diagonal.square().reciprocal()
     for number, column, error in columns_in_turn(x.flatten(1), u / diagonal[:, None], errors.flatten(1), STRIDE):
         levels = nearest_levels(column, scheme)
         if kept is not None:
             levels.view(x.shape[1:]).mul_(kept[number])
         torch.sub(column, levels, out=error)
-    losses = (diagonal.square().reciprocal() @ errors.flatten(1).square()).view(step.shape) * step.square()
-    best = losses.min(0, keepdim=True).indices
+        losses.addcmul_(torch.mul(error, costs[number], out=levels), error)
+    best = (losses.view_as(step) * step.square()).min(0, keepdim=True).indices
+    option = options.gather(0, best[..., None].expand(1, *options.shape[1:]))[0]
     levels, errors = (tried.gather(1, best.expand(len(w), 1, -1))[:, 0] for tried in (x, errors))
-    return best[0], nearest_levels(levels, scheme), errors * step.gather(0, best) / diagonal[:, None]
+    return option, nearest_levels(levels, scheme), errors * step.gather(0, best) / diagonal[:, None]
 
 
 def gptq(
@@ -237,12 +254,15 @@ def gptq(
         part = slice(start, start + span)
         first = start - start % BLOCK
         w[part].addmm_(factor(slice(first, start), part).T, errors[first:start], alpha=-1)
-        steps = candidate_steps(w[part], scheme) if whole_row is None else whole_row
-        options, steps = _stored(steps, None if group_scales is None else group_scales[start // span], scheme)
-        best, levels[part], errors[part] = _round_group(
-            w[part], factor(part, part), steps, scheme, None if kept is None else kept[part]
-        )
-        stored.append(options.gather(0, best[None, :, None].expand(1, *options.shape[1:]))[0])
+        own_scales = None if group_scales is None else group_scales[start // span]
+        if scheme.codebook and own_scales is not None:
+            rounded = codebooks.round_group(w[part], factor(part, part), own_scales, scheme)
+        else:
+            steps = candidate_steps(w[part], scheme) if whole_row is None else whole_row
+            own_kept = None if kept is None else kept[part]
+            rounded = _round_group(w[part], factor(part, part), *_stored(steps, own_scales, scheme), scheme, own_kept)
+        option, levels[part], errors[part] = rounded
+        stored.append(option)
         if (end := start + span) % BLOCK == 0:
             w[end:] -= matmul(factor(slice(first, end), slice(end, None)).T, errors[first:end])
     chosen = torch.stack(stored)[order[::span].argsort()] if scheme.group else stored[0][None]

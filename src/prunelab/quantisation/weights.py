@@ -31,6 +31,8 @@ def _levels_by_halves(levels: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def as_stored(scales: Tensor, scheme: QuantScheme) -> Tensor:
+    if scheme.has_power_of_two_steps:
+        scales = scales.clamp(min=2.0**-100).log2().round().exp2()
     return scales.to(getattr(torch, scheme.scale_dtype or "float16"))
 
 
@@ -73,6 +75,8 @@ class QuantisedWeight:
         steps = self.scales.float()
         if self.factors is not None:
             steps = steps.repeat_interleave(self.factors.shape[1] // steps.shape[1], 1) * self.factors
+        if self.scheme.codebook:
+            steps = steps * self.scheme.codebook.factor_unit
         values = self.levels.unflatten(1, (steps.shape[1], -1)) * steps[..., :1]
         return (values - steps[..., 1:] if self.scheme.has_minimum else values).flatten(1)
 

@@ -2,16 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import tomli_w
+import yaml
 
 from prunelab.files import Json
-from prunelab.formats import FORMATS
-from prunelab.report.jobs.prune import general_sentence, runtime_sentences, unmet_budget
+from prunelab.formats import DEFAULT_FORMAT, FORMATS
+from prunelab.report.formats import markdown_table
+from prunelab.report.jobs.prune import general_sentence, runtime_sentences, types_table, unmet_budget
+from prunelab.report.outline import Table
 from prunelab.report.redaction import Redaction
 from prunelab.report.text import as_markdown, parameter_count, printable
 from prunelab.results.prune import PruneResult
+from prunelab.results.shrink import ShrinkResult
 from prunelab.specs.jobs import Spec
 from prunelab.specs.load import spec_fields
 
@@ -48,10 +53,33 @@ def loading_advice(format_name: str, library: str, record: Json) -> str:
     )
 
 
-def write_card(folder: Path, spec: Spec, summary: str, loading: str, steps: Sequence[Json] = ()) -> None:
+@dataclass(frozen=True)
+class CardFacts:
+    """What a card says beside its summary."""
+
+    metadata: Json = field(default_factory=dict)  # for the hub
+    files: Table | None = None
+
+
+def card_facts(result: PruneResult | ShrinkResult, inherited: Json) -> CardFacts:
+    """Return the facts of an export. `inherited` is the licence and the languages of its source."""
+    entry = FORMATS[(result.export and result.export.format) or DEFAULT_FORMAT]
+    # The hub lists a model among its base's quantised forms by this key.
+    own = {"base_model_relation": "quantized"} if entry.always_quantises else {}
+    own |= {"pipeline_tag": "text-generation"} if entry.tasks == ("language",) else {}
+    return CardFacts(inherited | own, types_table(result) if isinstance(result, PruneResult) else None)
+
+
+def write_card(
+    folder: Path, spec: Spec, summary: str, loading: str, steps: Sequence[Json] = (), facts: CardFacts | None = None
+) -> None:
     """Write README.md. `steps` are those that a search chose."""
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", spec.model)
-    header = "---\n" + (f"base_model: {spec.model}\n" if on_hub else "") + "tags:\n- prunelab\n---\n"
+    facts = facts or CardFacts()
+    metadata = ({"base_model": spec.model} if on_hub else {}) | facts.metadata | {"tags": ["prunelab"]}
+    if not on_hub:
+        metadata.pop("base_model_relation", None)
+    header = f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---\n"
     fields = spec_fields(spec, complete=False) | ({"steps": list(steps)} if steps else {})
     fields.pop("fingerprints", None)  # They would let anyone confirm a guess at the data.
     without_paths = Redaction.of_spec(spec)
@@ -62,6 +90,7 @@ def write_card(folder: Path, spec: Spec, summary: str, loading: str, steps: Sequ
         header,
         title,
         as_markdown(without_paths(summary)),
+        *([markdown_table(facts.files)] if facts.files else []),
         "## Loading",
         loading,
         "## Recipe",

@@ -147,6 +147,7 @@ class Speed(Result):
 
 
 class ExportResult(Result):
+    file: str | None = optional()  # the name of the file to open, unless the format is a folder
     bytes: int
     stock: bool
     loading: str
@@ -154,6 +155,17 @@ class ExportResult(Result):
     checked: bool | None = optional()
     check: RuntimeCheck | None = optional()
     speeds: list[Speed] | None = optional()
+
+
+class TypeResult(Result):
+    """One of several types that a run has made."""
+
+    type: str
+    bytes: int
+    general: GeneralText | None = optional()
+    perplexity: float | None = optional()
+    step: StepResult
+    export: ExportResult | None = optional()
 
 
 class PruneResult(Result):
@@ -177,6 +189,7 @@ class PruneResult(Result):
     left_whole: list[WholePart] = []
     out: str | None = optional()
     export: ExportResult | None = optional()
+    by_type: list[TypeResult] | None = optional()  # if there are several; all else is of the first
     warnings: list[str] = []
     notes: list[str] = []
 

@@ -10,7 +10,16 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from prunelab.errors import InputError
-from prunelab.files import MODELFILE, RECORD, inherit_permissions, is_model_card, json_object_in, read_json, write_json
+from prunelab.files import (
+    MODELFILE,
+    RECORD,
+    inherit_permissions,
+    is_model_card,
+    json_object_in,
+    read_json,
+    strings_in,
+    write_json,
+)
 from prunelab.formats import BESIDE_DEFAULT, FORMATS, Format, single_files
 from prunelab.model_files import is_standard_file, matches, model_side_files
 from prunelab.specs.jobs import Spec
@@ -206,7 +215,7 @@ class Destination:
         new.replace(target)
 
     def _holds_weights(self, name: str) -> bool:
-        endings = (ending for entry in single_files().values() for ending in entry.weight_files(entry.ending))
+        endings = (entry.ending + data for entry in single_files().values() for data in ("", entry.data_ending))
         return name.endswith((".safetensors", ".safetensors.index.json", *endings))
 
     def _plan(self, draft: Path, names: list[str]) -> Moves:
@@ -231,13 +240,20 @@ class Destination:
         out = self.out
         patterns: tuple[str, ...] = (*WEIGHTS, RECORD)
         # A single file is the earlier model's only if prunelab wrote it.
-        earlier_format = BESIDE_DEFAULT if _has_second_format(out) else str(json_object_in(self.record).get("export"))
-        if entry := FORMATS.get(earlier_format):
-            patterns += (*entry.weight_files(entry.file_name), *entry.side_files)
-        names = {path.name for path in out.iterdir() if matches(path.name, patterns)}
+        record, present, names = json_object_in(self.record), [path.name for path in out.iterdir()], set[str]()
+        if entry := FORMATS.get(BESIDE_DEFAULT if _has_second_format(out) else str(record.get("export"))):
+            patterns += entry.side_files
+            files = strings_in(record.get("files", entry.file_name))
+            names = {name for file in files for name in present if _is_part_of(entry, file, name)}
+        names |= {name for name in present if matches(name, patterns)}
         names |= {name for name in (CARD, OTHER_CARD) if is_model_card(out / name)}
         linked = tuple(f"{path.name}/" for path in out.iterdir() if path.is_symlink())
         return names | {name for name in model_side_files(out) if not name.startswith(linked)}
+
+
+def _is_part_of(entry: Format, file_name: str, name: str) -> bool:
+    """Return whether `name` holds weights of this file, or is the record that lies beside those."""
+    return entry.holds_weights(file_name, name.removesuffix(f".{RECORD}"))
 
 
 def _has_second_format(out: Path) -> bool:
@@ -248,6 +264,8 @@ def _has_second_format(out: Path) -> bool:
 @dataclass(frozen=True)
 class SingleFile(Destination):
     """An export that is one file. What goes with it lies beside it, under names that begin with its own."""
+
+    others: tuple[str, ...] = ()  # the names of the files of further types
 
     @property
     def _format(self) -> Format:
@@ -265,7 +283,7 @@ class SingleFile(Destination):
         return self.out.with_name(f"{self.out.name}.{name}")
 
     def _holds_weights(self, name: str) -> bool:
-        return name.startswith(self.out.name)
+        return any(_is_part_of(self._format, file, name) for file in (self.out.name, *self.others))
 
     def _earlier_files(self) -> set[str]:
         """Return the names of the file and of the side files that an export to it would replace or leave stale."""
@@ -276,8 +294,8 @@ class SingleFile(Destination):
         for path in self._folder.iterdir():
             side = path.name.removeprefix(prefix) if path.name.startswith(prefix) else ""
             if (
-                path.name in self._format.weight_files(self.out.name)
-                or side in (RECORD, MODELFILE, OTHER_CARD)
+                self._holds_weights(path.name)
+                or side in (RECORD, OTHER_CARD, *self._format.side_files)
                 or side.startswith(TEMPLATES)
                 or is_standard_file(side)
                 or (side == CARD and is_model_card(path))
@@ -297,13 +315,14 @@ class SingleFile(Destination):
             return
         if not self.overwrite:
             raise InputError(f"{out.with_name(taken[0])} already exists. Choose another --out, or add --overwrite.")
-        if out.is_dir() or (out.exists() and not _starts_with(out, self._format.signature)):
-            raise InputError(f"{out} is not a model, so --overwrite will not replace it. Choose another --out.")
+        for file in map(out.with_name, (out.name, *self.others)):
+            if file.is_dir() or (file.exists() and not _starts_with(file, self._format.signature)):
+                raise InputError(f"{file} is not a model, so --overwrite will not replace it. Choose another --out.")
 
     def _plan(self, draft: Path, names: list[str]) -> Moves:
         earlier, moves = self._earlier_files(), Moves()
         for name in names:
-            target = name if name.startswith(self.out.name) else self._beside(name.replace("/", ".")).name
+            target = name if self._holds_weights(name) else self._beside(name.replace("/", ".")).name
             is_users = target not in earlier and os.path.lexists(self._folder / target)
             if name == MODELFILE and self._may_write_modelfile(draft / name):
                 moves.targets[name] = MODELFILE
@@ -340,5 +359,8 @@ def destination_for(spec: Spec, run: str) -> Destination | None:
     """Return where a run of this spec exports to, if anywhere."""
     if not (out := getattr(spec, "out", None)):
         return None
-    kind = SingleFile if getattr(spec, "file_format", None) else Destination
-    return kind(Path(out), run, getattr(spec, "overwrite", False))
+    overwrite = getattr(spec, "overwrite", False)
+    if not (name := getattr(spec, "file_format", None)):
+        return Destination(Path(out), run, overwrite)
+    first, *others = FORMATS[name].file_names(Path(out).name, getattr(spec, "types", []))
+    return SingleFile(Path(out).with_name(first), run, overwrite, tuple(others))

@@ -1,10 +1,12 @@
 """What a task is opened with. Each job builds this record from its own spec, so no task knows which job it serves."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
+from prunelab.formats import FORMATS
+from prunelab.specs.choices import BROAD_TEXT, BUILT_IN, OWN_ANSWERS, PRUNING_TEXT
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, TextSettings
 from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
@@ -29,6 +31,8 @@ class TaskInputs(TextSettings):
     seed: int
     dtype: str
     stream: str = "never"
+    template: Path | None = None
+    is_written: bool = True  # If not, quantising need not know the layout of the model's file.
     needs_whole_model: bool = False  # to be trained or timed, so that `auto` streams only a model that cannot be held
     data: str = ""  # A language model reads `calibration_questions` instead.
     batch_size: int | None = None
@@ -72,7 +76,7 @@ def inputs_of(spec: Spec, **overrides: Any) -> TaskInputs:
 
 
 def prune_inputs(spec: PruneSpec, rules: TaskRules) -> TaskInputs:
-    (recipe,) = recipes_of(spec, rules)
+    recipe, *_ = recipes = recipes_of(spec, rules)
     sizes = None
     if recipe.max_drop is not None:
         sizes = example_sizes(spec.test_size, spec.proxy_size, recipe.steps[0].samples or spec.calibration_size)
@@ -83,7 +87,8 @@ def prune_inputs(spec: PruneSpec, rules: TaskRules) -> TaskInputs:
         proxy_size=spec.proxy_size if recipe.searches and not sizes else 0,
         search_sizes=sizes,
         needs_whole_model=any(isinstance(step, DistilSpec) for step in recipe.steps),
-        calibration_requests=_requests([recipe]),
+        calibration_requests=_requests(recipes),
+        is_written=bool(spec.out),
     )
 
 
@@ -95,6 +100,7 @@ def probe_inputs(spec: ProbeSpec, rules: TaskRules) -> TaskInputs:
         calibration_questions=spec.calibration_questions or spec.data,
         calibration_requests=_requests(recipes_of(spec, rules)),
         calibrates_on_prompts=False,
+        is_written=False,
     )
 
 
@@ -111,7 +117,8 @@ def shrink_inputs(spec: ShrinkSpec, rules: TaskRules, sizes: Sizes) -> TaskInput
     asked = [*spec.named_steps, *(table.get("step") for table in spec.steps)]
     overrides["needs_whole_model"] = bool(spec.speedup) or DistilSpec.name in asked
     if rules.calibrates_on_text:
-        source = source or (OWN_ANSWERS if spec.data else TextSettings.model_fields["calibration"].default)
+        usual = BROAD_TEXT if FORMATS[spec.format].schemes else PRUNING_TEXT
+        source = source or (OWN_ANSWERS if spec.data else usual)
         overrides |= {
             "calibration": source,
             "calibration_samples": sizes.calibration,

@@ -10,11 +10,12 @@ from prunelab.errors import SpecError
 from prunelab.formats import DEFAULT_FORMAT, FORMATS, either, single_file_format, single_files, types_help
 from prunelab.specs import needs, probing, values
 from prunelab.specs.budgets import SEARCHING, BudgetSettings
-from prunelab.specs.choices import METHODS, PAPER_GRID, UNITS, WEIGHT_METHODS, is_served
+from prunelab.specs.choices import METHODS, PAPER_GRID, UNITS, USUAL_TEXT, WEIGHT_METHODS, is_served
 from prunelab.specs.needs import Harmless, only_for
 from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings
+from prunelab.specs.quantising import FormatName, QuantisedTypes
 from prunelab.specs.recipes import Recipe, listed_recipes
-from prunelab.specs.steps import ChannelsSettings, FormatName, QuantisedType, UnstructuredSettings
+from prunelab.specs.steps import ChannelsSettings, UnstructuredSettings
 from prunelab.specs.studies import MIN_WINDOWS, SELECTION_PROBLEMS, StudySettings
 from prunelab.specs.values import Count, Distinct, Listed, Name, Size, Sources, Sparsity, SpecTable, Window, one_of
 
@@ -140,8 +141,8 @@ class ReadingSettings(TableSettings):
 class TextSettings(ReadingSettings):
     calibration: Annotated[
         Name, needs.TEXT_MODEL, needs.CALIBRATED_ON_IT, needs.HARMLESS_UNCALIBRATED, needs.HARMLESS_REPLACED
-    ] = "c4"
-    """c4, wikitext2, builtin, a text or JSON Lines file, a hub id, or answers (the original model's own)."""
+    ] = USUAL_TEXT
+    """broad, c4, wikitext2, builtin, a file, a hub id, or answers (the model's own). auto: broad to quantise, or c4."""
     calibration_samples: Annotated[Count, needs.CALIBRATED, needs.LANGUAGE_MODEL, needs.HARMLESS_UNCALIBRATED] = 128
     """Calibration windows, or passages of questions."""
     calibration_order: Annotated[Order, needs.CALIBRATED_ON_TEXT, needs.LANGUAGE_MODEL, needs.HARMLESS_UNCALIBRATED] = (
@@ -173,12 +174,14 @@ class RecipeSettings(UnstructuredSettings, TextSettings):
             raise SpecError(dict.fromkeys(given, "with [[steps]], each step has its own settings. Move it into one."))
 
 
-class StreamSettings(SpecTable):
+class CheckpointSettings(SpecTable):
     stream: Annotated[str, one_of("choice", "auto", "always", "never"), needs.LANGUAGE_MODEL] = "auto"
     """Leave a language model's weights on disk, and read a block at a time: always, never, or auto if it is large."""
+    template: Annotated[Name | None, needs.TAKES_TEMPLATE] = None
+    """An unquantised GGUF file of the model, whose metadata and layout the export keeps."""
 
 
-class PruneSpec(StreamSettings, RecipeSettings, ChannelsSettings, ImageSettings, Job):
+class PruneSpec(CheckpointSettings, RecipeSettings, ChannelsSettings, ImageSettings, Job):
     kind: Literal["prune"] = "prune"
     method: Annotated[str, one_of("method", *chain(*METHODS.values()))] | None = None
     """How to choose what goes; by default sparsegpt for weights, and reconstruct or the only one for the rest."""
@@ -192,7 +195,7 @@ class PruneSpec(StreamSettings, RecipeSettings, ChannelsSettings, ImageSettings,
     export_format: FormatName | None = Field(
         None, description=f"{either(FORMATS)}; by default as --out or --quantise implies."
     )
-    quantise: QuantisedType | None = Field(None, description=types_help())
+    quantise: QuantisedTypes | None = Field(None, description=f"{types_help()} Several, with commas, make a file each.")
     size: Annotated[Size | None, needs.MIXED_TYPES] = None
     """In place of --quantise: the most that the file may take, such as 80MB or 35%. Each tensor gets its own type."""
     overwrite: Annotated[bool, needs.OUT, Harmless()] = False
@@ -218,6 +221,10 @@ class PruneSpec(StreamSettings, RecipeSettings, ChannelsSettings, ImageSettings,
 
     def listed_recipes(self) -> list[Recipe]:
         return listed_recipes(self.steps, self.sparsities, sweeps=False)
+
+    @property
+    def types(self) -> list[str]:
+        return values.as_list(self.quantise or "")
 
     @property
     def target(self) -> float | None:
@@ -322,7 +329,7 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
         return self
 
 
-class ShrinkSpec(StreamSettings, BudgetSettings, ReadingSettings, Job):
+class ShrinkSpec(CheckpointSettings, BudgetSettings, ReadingSettings, Job):
     kind: Literal["shrink"] = "shrink"
     data: Name | None = None
     """Your images, texts, recordings, questions or prompts, with or without labels."""
@@ -331,7 +338,7 @@ class ShrinkSpec(StreamSettings, BudgetSettings, ReadingSettings, Job):
     overwrite: Annotated[bool, needs.OUT, Harmless()] = False
     """Replace the model in --out."""
     calibration: Annotated[Name | None, needs.ONLY_TEXT] = None
-    """Text to calibrate on, in place of part of --data: a file, a hub id, c4, wikitext2 or builtin."""
+    """Text to calibrate on, in place of part of --data: a file, a hub id, broad, c4, wikitext2 or builtin."""
     calibration_samples: Annotated[Count | None, needs.LANGUAGE_MODEL] = None
     """For a language model: 64 passages or windows, or 128 prompts; on a GPU four times as many."""
     calibration_size: Annotated[Count | None, needs.OTHER_MODEL_TO_SHRINK] = None

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from prunelab.errors import SpecError
-from prunelab.formats import BESIDE_DEFAULT, FORMATS, formats_for
-from prunelab.specs.choices import DIGITS_MODEL, IN_MEMORY, OWN_ANSWERS
+from prunelab.formats import BESIDE_DEFAULT, FORMATS, format_of_type, formats_for
+from prunelab.specs.choices import BROAD_TEXT, DIGITS_MODEL, IN_MEMORY, OWN_ANSWERS, PRUNING_TEXT, USUAL_TEXT
 from prunelab.specs.tasks import IN_BLOCKS
 
 Condition = Callable[[Any], object]
@@ -81,6 +81,18 @@ def _may_read_table(job: Any) -> bool:
     return job.rules.data != "images" or reads_texts or _may_be_table(job.spec)
 
 
+def _reads_its_calibration(job: Any) -> bool:
+    name = job.spec.calibration
+    return not job.calibrations.isdisjoint((BROAD_TEXT, PRUNING_TEXT) if name == USUAL_TEXT else (name,))
+
+
+def _takes_template(spec: Any) -> bool:
+    name = spec.export_format or spec.file_format
+    if spec.kind == "prune" and (spec.quantise or spec.size or spec.steps):
+        name = name or format_of_type(next(iter(spec.types), None)).name
+    return bool(name) and FORMATS[name].takes_template
+
+
 def _is_from_hub(spec: Any) -> bool:
     return spec.model not in (DIGITS_MODEL, IN_MEMORY) and not Path(spec.model).is_absolute()
 
@@ -88,6 +100,7 @@ def _is_from_hub(spec: Any) -> bool:
 # The needs of the fields in jobs.py follow. First come those that the spec alone decides.
 SLURM = Needs("--slurm", spec=lambda spec: spec.slurm)
 OUT = Needs("--out", spec=lambda spec: spec.out)
+TAKES_TEMPLATE = Needs("a GGUF export", spec=_takes_template)
 PERPLEXITY = Needs("--perplexity", spec=lambda spec: spec.perplexity)
 HUB_MODEL = Needs("a model from the hub", spec=_is_from_hub)
 OWN_FILE = Needs("a table or other file of your own as --data", spec=_may_be_table, kinds=("finetune", "study"))
@@ -117,7 +130,7 @@ CALIBRATED_PROBE = replace(CALIBRATED, kinds=("probe",))
 CALIBRATED_ON_TEXT = Needs("a method that calibrates on text", job=lambda job: job.calibrations - {OWN_ANSWERS})
 CALIBRATED_ON_IT = Needs(
     CALIBRATED_ON_TEXT.what,
-    job=lambda job: not job.is_language or job.spec.calibration in job.calibrations,
+    job=lambda job: not job.is_language or _reads_its_calibration(job),
 )
 CALIBRATED_ON_ANSWERS = Needs(
     "method auto or --calibration answers",
@@ -135,5 +148,7 @@ NO_OTHER_QUESTIONS = Needs(
 )
 # One command line can then compare magnitude, which calibrates on nothing, with Wanda.
 HARMLESS_UNCALIBRATED = Harmless(lambda job: not any(step.reads_data for step in job.steps))
-# The job's calibration is then only a default, which the user chose to replace.
-HARMLESS_REPLACED = Harmless(lambda job: any("calibration" in table for table in job.spec.steps))
+# The job's calibration is then only a default, which the user chose to replace. Saved specs name the usual text.
+HARMLESS_REPLACED = Harmless(
+    lambda job: job.spec.calibration == PRUNING_TEXT or any("calibration" in table for table in job.spec.steps)
+)

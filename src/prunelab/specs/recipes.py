@@ -11,8 +11,9 @@ from prunelab.errors import SpecError, unknown_name
 from prunelab.files import Json
 from prunelab.formats import Format
 from prunelab.specs.needs import refuse_unused, unused_in_step
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.specs.step_bases import PruningSpec, StepSpec
-from prunelab.specs.steps import STEPS, ChannelsSpec, QuantiseSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec
 from prunelab.specs.values import as_list, validated
 
 MAX_RECIPES = 10_000
@@ -25,6 +26,7 @@ SweptValues = dict[str, list[Any]]  # by key, the values to try
 class Recipe:
     steps: tuple[StepSpec, ...]
     label: str
+    all_types: tuple[QuantiseSpec, ...] = ()  # if the run makes several files: its own last step, and the other files'
 
     @property
     def pruning(self) -> list[PruningSpec]:

@@ -8,13 +8,14 @@ from pathlib import Path
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.files import Json
 from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT, FORMATS, either, formats_for
-from prunelab.specs.choices import METHODS, OWN_ANSWERS
+from prunelab.specs.choices import BROAD_TEXT, METHODS, OWN_ANSWERS, PRUNING_TEXT, USUAL_TEXT
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec
 from prunelab.specs.needs import unmet_needs
 from prunelab.specs.probing import SUITES
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.specs.recipes import Recipe, check_order, listed_recipes, refuse_unused_in_all, with_float_type
 from prunelab.specs.step_bases import PruningSpec, StepSpec
-from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, QuantiseSpec, UnstructuredSpec
+from prunelab.specs.steps import STEPS, ChannelsSpec, DistilSpec, UnstructuredSpec
 from prunelab.specs.tasks import TaskRules
 from prunelab.specs.values import validated
 
@@ -62,23 +63,24 @@ class ResolvedJob:
 
 
 def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
-    """Return a prune's one recipe, or a probe's recipe for each cell."""
-    if spec.steps:
-        recipes = spec.listed_recipes()
-    elif isinstance(spec, ProbeSpec):
-        recipes = [_flagged_recipe(spec, UnstructuredSpec, method, sparsity) for method, sparsity in spec.sweep]
+    """Return a probe's recipe for each cell, or a prune's for each type. It has one unless it names several types."""
+    if isinstance(spec, ProbeSpec):
+        swept = (_flagged_recipe(spec, UnstructuredSpec, method, sparsity) for method, sparsity in spec.sweep)
+        recipes, size = spec.listed_recipes() if spec.steps else list(swept), spec.calibration_samples
     else:
-        recipes = [_flagged_prune(spec, rules) if spec.prunes else Recipe((), "")]
-    size = spec.calibration_samples
-    if isinstance(spec, PruneSpec):
-        recipes = [_with_quantise(recipes[0], spec, rules)]
-        size = size if rules.calibrates_on_text else calibration_size(spec, rules)
+        flagged = _flagged_prune(spec, rules) if spec.prunes and not spec.steps else Recipe((), "")
+        pruning = spec.listed_recipes()[0] if spec.steps else flagged
+        types: Sequence[str | None] = [*spec.types] or [None]
+        recipes = [_with_quantise(pruning, spec, name, rules) for name in types]
+        size = spec.calibration_samples if rules.calibrates_on_text else calibration_size(spec, rules)
     recipes = [_with_defaults(recipe, rules, spec.calibration, size) for recipe in recipes]
     if spec.steps:
         _refuse_unused(recipes)
-    if isinstance(spec, PruneSpec):
-        _check_keys(spec, recipes[0], rules)
-    return recipes
+    if isinstance(spec, ProbeSpec):
+        return recipes
+    _check_keys(spec, recipes, rules)
+    all_types = tuple(filter(None, (recipe.quantising for recipe in recipes))) if len(recipes) > 1 else ()
+    return [replace(recipe, all_types=all_types) for recipe in recipes]
 
 
 def recipe_of(tables: Sequence[Json], rules: TaskRules, calibration: str, size: int) -> Recipe:
@@ -130,13 +132,18 @@ def require_format(name: str, rules: TaskRules) -> None:
         raise InputError(f"{rules.words.capitalize()} cannot go into {name}. Use {' or '.join(choices)}.")
 
 
-def _with_quantise(recipe: Recipe, spec: PruneSpec, rules: TaskRules) -> Recipe:
+def _flagged_quantise(spec: PruneSpec, type_name: str | None) -> QuantiseSpec:
+    step = QuantiseSpec(type=type_name, size=spec.size)
+    if step.is_coarse and not spec.refit:
+        step = step.model_copy(update={"refit": False})
+    return step.model_copy(update={"skip": spec.skip}) if spec.skip and not step.is_float else step
+
+
+def _with_quantise(recipe: Recipe, spec: PruneSpec, type_name: str | None, rules: TaskRules) -> Recipe:
     """Add the `quantise` step that the flags ask for, or else the one to the format's float type if it has one."""
     steps = list(recipe.steps)
     if spec.quantise or spec.size:
-        step = QuantiseSpec(type=spec.quantise, size=spec.size)
-        if step.is_coarse and not spec.refit:
-            step = step.model_copy(update={"refit": False})
+        step = _flagged_quantise(spec, type_name)
         check_order(step, steps)
         steps.append(step)
     recipe = replace(recipe, steps=tuple(steps))
@@ -208,18 +215,20 @@ def _defaults(step: StepSpec, recipe: Recipe, rules: TaskRules, calibration: str
     if rules.calibrates_on_text:
         if step.reads_data:
             defaults["calibration"] = step.calibration or step.usual_calibration or calibration
+            if defaults["calibration"] == USUAL_TEXT:
+                defaults["calibration"] = BROAD_TEXT if recipe.quantising else PRUNING_TEXT
     elif rules.reads_tables:
-        if step.reads_data and calibration != PruneSpec.model_fields["calibration"].default:
+        if step.reads_data and calibration not in (USUAL_TEXT, PRUNING_TEXT):
             defaults["calibration"] = step.calibration or calibration
     elif step.calibration:
         raise SpecError({"calibration": f"{rules.words} is calibrated on its data. Drop it from step {step.name}."})
     return defaults
 
 
-def _check_keys(spec: PruneSpec, recipe: Recipe, rules: TaskRules) -> None:
-    job = ResolvedJob(spec, rules, [recipe])
+def _check_keys(spec: PruneSpec, recipes: Sequence[Recipe], rules: TaskRules) -> None:
+    job = ResolvedJob(spec, rules, recipes)
     if spec.data and job.is_language and OWN_ANSWERS not in job.calibrations:
         raise InputError("A language model is calibrated on --calibration text, not on --data.")
     job.check_settings()
-    if spec.pad and "tokens" in recipe.structures:
+    if spec.pad and "tokens" in job.structures:
         raise InputError("--pad is for stock loading, which no model with merged tokens has. Drop it.")

@@ -13,7 +13,7 @@ from prunelab.specs.values import names_in
 
 MODEL_KEYS = ("model", "pruned")
 DATA_KEYS = ("data", "calibration", "calibration_questions", "perplexity")
-SOURCE_KEYS = (*MODEL_KEYS, *DATA_KEYS)
+SOURCE_KEYS = (*MODEL_KEYS, *DATA_KEYS, "template")
 DATA_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".md", ".xlsx", ".gz")
 BINARY_ENDINGS = (".parquet", ".xlsx", ".xlsm")
 FREE_TEXT_KEYS = {"prompts", "columns"}  # A prompt may have several lines, and so may the heading of a column.

@@ -5,29 +5,25 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from prunelab.errors import SpecError
-from prunelab.formats import FORMATS, QuantScheme, format_of_type, scheme_of, type_names, types_help
 from prunelab.specs import values
 from prunelab.specs.choices import CHANNEL_METHODS, METHODS, OWN_ANSWERS, UNITS, WEIGHT_METHODS
 from prunelab.specs.needs import Needs, only_for, only_if
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.specs.step_bases import KeepSpec, PruningSpec, StepSpec
-from prunelab.specs.values import Count, Limit, Listed, Name, Share, Size, Sparsity, SpecTable, n_and_m, one_of
+from prunelab.specs.values import Count, Limit, Listed, Name, Share, Sparsity, SpecTable, n_and_m, one_of
 
 POLISH_STEPS = 6
 Repair = Annotated[str, one_of("repair", "none", "mean", "least-squares")]
 Widths = Annotated[str, one_of("widths", "uniform", "uneven")]
-# These read the table of formats as they validate, so they also take an entry that was added after the import.
-QuantisedType = Annotated[str, BeforeValidator(values.Named("type", type_names))]
-FormatName = Annotated[str, BeforeValidator(values.Named("format", FORMATS.keys))]
-MIXED = format_of_type(None)  # the format that a size or a number of bits implies
 
 AUTO_SEARCH = Needs("method auto on an image model", step=lambda step: step.method == "auto")
 UNEVEN = Needs("uneven widths", step=lambda step: step.widths != "uniform")
 NO_KEEP = Needs("a sparsity in place of keep", step=lambda step: not getattr(step, "keep", None))
 WEIGHTS = only_for("weights")
+WEIGHTS_OR_QUANTISED = only_if(lambda job: "weights" in job.structures or job.recipes[0].quantising)
 HESSIAN = Needs("method sparsegpt or auto", step=lambda step: step.method in ("sparsegpt", "auto"))
 SPARSEGPT = Needs("method sparsegpt, or auto without its refit", step=lambda step: step.solver == "sparsegpt")
 AUTO_REFIT = Needs("method auto on a language model", step=lambda step: step.method == "auto")
-LOW_BITS = Needs("a type of under 8 bits", step=lambda step: step.is_coarse)
 
 
 def _refuse_after_zeros(step: StepSpec, earlier: list[StepSpec]) -> None:
@@ -216,8 +212,8 @@ class UnstructuredSettings(SpecTable):
     """One sparsity for each block."""
     include: Annotated[list[Name], Listed, WEIGHTS] = Field([])
     """Prune only layers that match these patterns, such as *mlp*."""
-    skip: Annotated[list[Name], Listed, WEIGHTS] = Field([])
-    """Leave layers that match these patterns dense."""
+    skip: Annotated[list[Name], Listed, WEIGHTS_OR_QUANTISED] = Field([])
+    """Leave layers that match these patterns dense, and unquantised."""
     damping: Annotated[float, HESSIAN] = Field(0.01, ge=0, le=1)
     """SparseGPT's damping, as a share of the Hessian's mean diagonal."""
     polish_steps: Annotated[int, SPARSEGPT] = Field(POLISH_STEPS, ge=0, le=1000)
@@ -300,78 +296,6 @@ class DistilSpec(StepSpec):
         if not earlier:
             problem = "distil wins back what earlier steps lost. Put a step such as channels before it."
             raise SpecError({"step": problem})
-
-
-class QuantiseSpec(StepSpec):
-    name = "quantise"
-    implementation = "prunelab.steps.quantise:QuantiseStep"
-    candidates = "prunelab.steps.quantise:quantise_candidates"
-
-    type: QuantisedType | None = Field(default=None, description=f"In the runtime's own name: {types_help()}")
-    size: Size | None = None
-    """In place of a type: the most that the file may take, such as 80MB or 35%. Each tensor gets its own type."""
-    bits: float | None = Field(default=None, ge=MIXED.bits_range[0], le=MIXED.bits_range[1])
-    """In place of a size: the mean bits of a weight."""
-    quick: Annotated[bool, LOW_BITS] = Field(default=False, exclude_if=lambda value: not value)
-    """Try few scales, and refit nothing: for a first look."""
-    refit: Annotated[bool | None, LOW_BITS] = None
-    """Let each layer make up for what the earlier ones lost, in twice the time. On by default for most types."""
-
-    @property
-    def format(self) -> str:
-        return format_of_type(self.type).name
-
-    @property
-    def scheme(self) -> QuantScheme | None:
-        """The scheme of its type. It is None for a float type, and where each tensor gets a type of its own."""
-        return scheme_of(self.type)
-
-    @property
-    def is_float(self) -> bool:
-        """Whether its type is the one that stands for "not quantised"."""
-        return self.type is not None and self.scheme is None
-
-    @property
-    def is_coarse(self) -> bool:
-        """Whether weights may get under 8 bits."""
-        return self.scheme.bits < 8 if self.scheme else not self.is_float
-
-    @property
-    def refits(self) -> bool:
-        by_default = not self.quick and (self.scheme is None or self.scheme.refits)
-        return self.is_coarse and (by_default if self.refit is None else self.refit)
-
-    @property
-    def width_multiple(self) -> int:
-        """What its type, or its runtime's fast kernels, want an MLP's width to be a multiple of."""
-        if self.is_float:
-            return 1
-        return max(FORMATS[self.format].width_multiple, self.scheme.multiple if self.scheme else 1)
-
-    @property
-    def label(self) -> str:
-        if self.bits:
-            return f"quantise {self.bits:g} bits"
-        if self.size:
-            return f"quantise {self.size / 1e6:g}MB" if self.size > 1 else f"quantise {self.size:.0%}"
-        return f"quantise {self.type}"
-
-    @property
-    def reads_data(self) -> bool:
-        return not self.is_float
-
-    def check_order(self, earlier: list[StepSpec]) -> None:
-        if self.scheme and not self.scheme.holds_zero and any(step.structure == "weights" for step in earlier):
-            usual = FORMATS[self.format].search_types
-            remedy = f" Use {usual[-1]}." if usual else ""
-            raise SpecError({"type": f"{self.type} has no level for zero, so it would undo the zeros.{remedy}"})
-
-    @model_validator(mode="after")
-    def _complete(self) -> Self:
-        if sum(value is not None for value in (self.type, self.size, self.bits)) != 1:
-            example = MIXED.search_types[-1]
-            raise SpecError({"type": f"give a type such as {example}, or a size such as 80MB, but not both."})
-        return self
 
 
 STEPS: dict[str, type[StepSpec]] = {

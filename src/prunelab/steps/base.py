@@ -18,6 +18,7 @@ from prunelab.models.inputs import Input
 from prunelab.progress import SILENT, Progress
 from prunelab.ranks import ALONE, Ranks
 from prunelab.results.prune import StepResult
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.specs.recipes import table_of
 from prunelab.specs.step_bases import StepSpec
 from prunelab.structure.matrices import find_matrices
@@ -38,6 +39,8 @@ class StepInputs:
     keeps_zeros: bool = False  # whether it must keep the zeros that a step before it made
     shared: Checkpoints = NOT_KEPT  # for what it learns of the original model, which other recipes may use too
     together: Sequence[StepSpec] = ()  # the recipe's steps that are cut in one pass
+    all_types: Sequence[QuantiseSpec] = ()  # of a run that makes several files, whose recipes share `checkpoints`
+    is_written: bool = False  # whether the model will go into a file
     ranks: Ranks = ALONE  # Each runs the same steps on its own copy of the model.
 
     def pass_over(self, model: Model, batches: Sequence[Input]) -> CalibrationPass:

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor, nn
 
 from prunelab.errors import InputError
 from prunelab.structure.layers import any_index, find_blocks, is_layer, is_norm, is_transposed
 
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+INPUT_ORDER = "input_order"
 ROUTER = "an expert router"
 
 
@@ -64,8 +66,27 @@ class Coverage:
         return size - sum(int(weight.count_nonzero()) for weight in weights), size
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
+def reorder_inputs(matrix: Matrix, order: Sequence[int]) -> None:
+    """Put a layer's columns in this order, and its inputs likewise, so that its function stays."""
+    places = torch.tensor(order)
+    matrix.weight.copy_(matrix.weight[:, places])
+    matrix.owner.register_buffer(INPUT_ORDER, places.to(matrix.weight.device), persistent=False)
+    matrix.owner.register_forward_pre_hook(lambda layer, args: args[0][..., layer.get_buffer(INPUT_ORDER)])
+
+
+def has_reordered_inputs(layer: nn.Module) -> bool:
+    return hasattr(layer, INPUT_ORDER)
+
+
+def name_matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) or fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
+
+
+def require_matches(patterns: Sequence[str], names: Sequence[str]) -> None:
+    for pattern in patterns:
+        if not any(name_matches(name, [pattern]) for name in names):
+            known = ", ".join(dict.fromkeys(map(any_index, names)))
+            raise InputError(f"The pattern {pattern!r} matches no layer. The layers are {known}.")
 
 
 def find_matrices(
@@ -92,7 +113,7 @@ def find_matrices(
                 reason = ROUTER
             elif not matrices or not parameter.is_floating_point():
                 reason = f"a {parameter.dim()}-D tensor of {type(owner).__name__}, which is no plain linear layer"
-            elif _matches(name, skip) or (include and not _matches(name, include)):
+            elif name_matches(name, skip) or (include and not name_matches(name, include)):
                 reason = "left out by --include or --skip"
             elif group and matrices[0].weight.shape[1] % group:
                 reason = f"its {matrices[0].weight.shape[1]} inputs do not divide into groups of {group}"
@@ -100,10 +121,7 @@ def find_matrices(
                 coverage.blocks[-1] += matrices
                 continue
             coverage.left[name] = (parameter, reason)
-    for pattern in (*include, *skip):
-        if not any(_matches(name, [pattern]) for name in names):
-            known = ", ".join(dict.fromkeys(map(any_index, names)))
-            raise InputError(f"The pattern {pattern!r} matches no layer. The layers are {known}.")
+    require_matches([*include, *skip], names)
     if not coverage.matrices:
         raise InputError(f"No layer would be pruned. {'; '.join(coverage.left_dense()[:3])}.")
     return coverage

@@ -15,7 +15,7 @@ from prunelab.calibration.memory import DecoderSizes
 from prunelab.data.overlap import phrase_marks
 from prunelab.data.questions.probe import load_sources
 from prunelab.data.questions.sources import ReadSettings
-from prunelab.data.text.windows import HUB_SETS, TextRequest, calibration_text, counted_text, general_texts
+from prunelab.data.text.windows import TextRequest, calibration_text, counted_text, general_texts
 from prunelab.errors import InputError
 from prunelab.evaluate.perplexity import bits_per_byte, perplexity, unseen_windows
 from prunelab.evaluate.reference import ReferenceOutputs
@@ -32,7 +32,7 @@ from prunelab.models.loading import finish_loading
 from prunelab.models.placement import fits_on, moved_to, why_not_whole
 from prunelab.models.source import Source
 from prunelab.results.prune import GeneralText, Measurement
-from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
+from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS, TEXT_SETS
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import RecipeSettings, ShrinkSpec
 from prunelab.specs.recipes import Recipe
@@ -178,7 +178,7 @@ class LanguageTask(AnsweringTask):
             sample = TextRequest("sample", BUILT_IN, 1).windows(self.tokenizer, self.sample_window)
             return Calibration(torch.from_numpy(sample))
         windows = self._windows(calibration_text(self.inputs, name, samples))
-        if name in (BUILT_IN, *HUB_SETS):
+        if name in (BUILT_IN, *TEXT_SETS):
             return Calibration(windows)
         # By these marks, a later test of the export recognises the user's own text.
         marks = phrase_marks(self.tokenizer.decode(windows.flatten(), skip_special_tokens=True))

@@ -55,6 +55,7 @@ class AnsweringTask(Task):
         super().__init__(workspace, inputs, source, pick_dtype(inputs.dtype, workspace.device, declared))
         self.identity = [self.fingerprint, dtype_name(self.dtype)]  # It names the original in the cells' identities.
         self._announces_loading = True
+        self._may_have_old_layout = True  # A cached model may refer to an earlier run's temporary files.
         self.tested: HeldOutTexts | None = None  # It recognises held-out passages and prompts in a calibration text.
         self._held_out_marks: frozenset[str] = frozenset()
         self._held_out_contents: frozenset[tuple[str, ...]] = frozenset()
@@ -105,6 +106,9 @@ class AnsweringTask(Task):
         model = self.cached()
         model.to_host()
         model.source = self.source  # The cached model may have come from a copy of these files.
+        model.template = self.inputs.template
+        if self._may_have_old_layout:
+            model.layout, self._may_have_old_layout = None, False
         return model
 
     def editable_copy(self) -> LanguageModel:

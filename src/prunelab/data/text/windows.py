@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from prunelab.data.text.documents import ALSO_TESTED, USED_KEYS, document, file_
 from prunelab.errors import InputError
 from prunelab.files import Json, read_json
 from prunelab.progress import SILENT, Progress
-from prunelab.specs.choices import BUILT_IN
+from prunelab.specs.choices import BROAD_TEXT, BUILT_IN
 from prunelab.specs.inputs import TaskInputs
 from prunelab.specs.jobs import StudySpec
 
@@ -34,6 +34,13 @@ HUB_SETS = {
     "c4": ("allenai/c4", "en", "train", "validation"),
     "wikitext2": ("Salesforce/wikitext", "wikitext-2-raw-v1", "train", "test"),
 }
+# The parts of the broad text: the hub id, the config and the share of the windows.
+BROAD_PARTS = (
+    ("allenai/c4", "en", 6),
+    ("codeparrot/codeparrot-clean-valid", None, 3),
+    ("HuggingFaceTB/smol-smoltalk", None, 3),
+    *(("allenai/c4", language, 1) for language in ("zh", "es", "ru", "ar")),
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class TextRequest:
     encoding: str = "utf-8"
     seed: int | None = None
     held_out: bool = False
+    config: str | None = None  # of a hub set
 
     def windows(
         self, tokenizer: Any, window: int, progress: Progress = SILENT, tested: HeldOutTexts | None = None
@@ -54,6 +62,8 @@ class TextRequest:
 
         Records and lines that hold one of the `tested` texts are left out.
         """
+        if self.source == BROAD_TEXT:
+            return self._broad_windows(tokenizer, window, progress, tested)
         path = BUILT_IN_TEXT if self.source == BUILT_IN else Path(self.source)
         is_file = path.is_absolute() or (path.exists() and self.source not in HUB_SETS)
         count, notes = self.count, Notes(self.source)
@@ -63,7 +73,7 @@ class TextRequest:
         if is_file:
             tokens = _tokens(self._file_pieces(path, tokenizer, notes, tested), tokenizer, wanted)
         else:
-            name, config, train, test = HUB_SETS.get(self.source, (self.source, None, "train", "test"))
+            name, config, train, test = HUB_SETS.get(self.source, (self.source, self.config, "train", "test"))
             splits = [test, "validation"] if self.held_out else [train]
             piece_chars = min(PIECE_CHARS, (count or PIECE_CHARS) * window * 4)
             with closing(streamed_rows(name, config, splits, USED_KEYS)) as rows:
@@ -75,6 +85,27 @@ class TextRequest:
         if self.seed is None:
             return windows[:count]
         return windows[np.sort(np.random.default_rng(self.seed).permutation(len(windows))[:count])]
+
+    def _broad_windows(
+        self, tokenizer: Any, window: int, progress: Progress, tested: HeldOutTexts | None
+    ) -> np.ndarray:
+        """Return windows of prose, code, chat and other languages, so mixed that any run of them has some of each."""
+        if self.held_out:
+            raise InputError(
+                f"The text {BROAD_TEXT} is for calibration, and has no held-out part. Use c4 or wikitext2."
+            )
+        count = self.count or STREAMED_WINDOWS
+        shares = np.array([share for *_, share in BROAD_PARTS])
+        # Each part's windows are spread evenly over a line, and the first on that line are taken.
+        places = (np.arange(count)[:, None] + 0.5) / shares
+        order = places.argsort(axis=None, kind="stable")[:count]
+        rows, turns = [], []
+        for part, (name, config, _) in enumerate(BROAD_PARTS):
+            if len(own := np.flatnonzero(order % len(shares) == part)):
+                request = replace(self, source=name, config=config, count=len(own))
+                rows.append(request.windows(tokenizer, window, progress, tested))
+                turns.append(own[: len(rows[-1])])
+        return np.concatenate(rows)[np.concatenate(turns).argsort()]
 
     def _file_pieces(self, path: Path, tokenizer: Any, notes: Notes, tested: HeldOutTexts | None) -> Iterator[str]:
         """Yield the text of a file or folder in pieces, which the seed shuffles, without the tested lines."""

@@ -29,17 +29,16 @@ ROPE_TYPES = ("default", "dynamic", "linear", "yarn")  # Within the model's own 
 OWN_ROPE_TYPE = {"llama": "llama3", "phi3": "longrope"}  # by family
 STAND_IN_WIDTH = 32  # of zeros, for a lost MLP: llama.cpp would drop that block's attention with it
 GEMMA_27B_BLOCKS = 62
-OTHER_FORMAT = "Use --quantise W4A16 for vLLM, or export safetensors and convert that with llama.cpp's own script."
 
 
-def _refusal(family: str, what: str, remedy: str = OTHER_FORMAT) -> str:
+def _refusal(family: str, what: str, remedy: str) -> str:
     return f"In GGUF a {family} model cannot {what}. {remedy}"
 
 
 def family_rules(rules: ExportRules, config: Any) -> ExportRules:
     """Add the shapes that llama.cpp's architecture for this text config cannot express."""
-    family, fixed = ARCHITECTURES.get(config.model_type), {}
-    if family is None or family in LIKE_LLAMA:  # `Architecture` refuses the families that it does not know.
+    family, fixed = ARCHITECTURES[config.model_type], {}
+    if family in LIKE_LLAMA:
         return rules
     if family == "phi3":
         fixed["heads"] = _refusal(family, "have fewer heads", "Remove channels or blocks instead.")
@@ -58,8 +57,8 @@ class Architecture:
         self.config = model.module.config.get_text_config()
         if self.config.model_type not in ARCHITECTURES:
             raise InputError(
-                f"prunelab writes GGUF for Llama, Mistral, Qwen2, Qwen3, Phi-3, Gemma-3 and Granite, and this model is "
-                f"{self.config.model_type}. {OTHER_FORMAT}"
+                "By itself, prunelab writes GGUF for Llama, Mistral, Qwen2, Qwen3, Phi-3, Gemma-3 and Granite, and "
+                f"this model is {self.config.model_type}."
             )
         self.family = ARCHITECTURES[self.config.model_type]
         self.blocks: list[Any] = list(model.blocks.values())
@@ -96,7 +95,7 @@ class Architecture:
         return self.family
 
     def _refuse(self, what: str) -> NoReturn:
-        raise InputError(_refusal(self.family, what))
+        raise InputError(f"In prunelab's own GGUF writer, a {self.family} model cannot {what}.")
 
     def check(self) -> list[str]:
         """Refuse the settings that llama.cpp's architecture lacks, and return notes."""

@@ -19,7 +19,14 @@ from prunelab.hardware.timing import Rates
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.probe.servers.client import Client, locate
 from prunelab.probe.servers.llama_cpp import LlamaCpp
-from prunelab.probe.servers.process import device_flags, environment_for, find_program, launch_notes, llama_server
+from prunelab.probe.servers.process import (
+    device_flags,
+    environment_for,
+    find_program,
+    gguf_parts,
+    launch_notes,
+    llama_server,
+)
 from prunelab.results.prune import RuntimeCheck
 from prunelab.specs.probing import ServerSettings
 
@@ -115,9 +122,16 @@ def _tokenised_differently(model: LanguageModel, client: Client, server: LlamaCp
 def rates(file: Path, device: torch.device) -> Rates:
     """Time a file with llama-bench, which warms up first."""
     with tempfile.TemporaryDirectory(dir=scratch_dir()) as folder:
-        link = Path(folder, "model.gguf")
-        link.symlink_to(file.absolute())  # llama-bench would split a path at each comma.
-        flags = {"--model": link.name, "--n-prompt": PROMPT_TOKENS, "--n-gen": NEW_TOKENS, "--repetitions": 1}
+        parts = gguf_parts(str(file))
+        links = [Path(folder, part.name.replace(",", "")) for part in parts]  # llama-bench splits a path at each comma.
+        for link, part in zip(links, parts, strict=True):
+            link.symlink_to(part)
+        flags = {
+            "--model": f"./{links[0].name}",
+            "--n-prompt": PROMPT_TOKENS,
+            "--n-gen": NEW_TOKENS,
+            "--repetitions": 1,
+        }
         flags |= {"--output": "json"} | device_flags(device)
         line = [find_program("llama-bench"), *(str(word) for flag in flags.items() for word in flag)]
         done = subprocess.run(line, cwd=folder, env=environment_for(device), capture_output=True, check=False)

@@ -19,6 +19,10 @@ MARKS_SPACES = (
 # The keys under which llama.cpp takes a token as the end of a reply. It has no list of such tokens. The last three
 # are meant for filling in the middle of a text, and are used only by a model with more than three end tokens.
 END_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
+ENDS_OF_TEXT = ("<|end_of_text|>", "<|endoftext|>")
+CONTROL_TEXT = (
+    r"<[|｜].+[|｜]>"  # Such tokens are left out of a reply, even if the tokenizer does not call them special.
+)
 UNMERGED = -1e9  # the score of a token that no merge makes
 ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -86,8 +90,8 @@ def pre_tokenizer_of(tokenizer: Any) -> str | None:
             if name := PRE_TOKENIZERS.get((patterns, bool(model["ignore_merges"]))):
                 return name
     raise InputError(
-        "GGUF cannot hold this tokenizer: it splits text in another way than those of GPT-2, Llama, Mistral, Qwen, "
-        "Phi, Gemma and Granite. Use --quantise W4A16, whose folder keeps the tokenizer as it is."
+        "prunelab's own GGUF writer cannot hold this tokenizer: it splits text in another way than those of GPT-2, "
+        "Llama, Mistral, Qwen, Phi, Gemma and Granite."
     )
 
 
@@ -96,7 +100,8 @@ def adds(tokenizer: Any, token: int | None, position: int) -> bool:
     return token is not None and tokenizer("a")["input_ids"][position] == token
 
 
-def add_tokenizer(writer: Any, model: LanguageModel) -> None:
+def add_tokenizer(writer: Any, model: LanguageModel, name: str) -> None:
+    """Add the tokenizer, and the model's name, which llama.cpp's tokenizer also goes by."""
     tokenizer, size = model.tokenizer, embedding_rows(model)
     description, splitting = tokenizer_json(tokenizer), pre_tokenizer_of(tokenizer)
     known, merges = all_tokens(description), description["model"]["merges"]
@@ -113,7 +118,13 @@ def add_tokenizer(writer: Any, model: LanguageModel) -> None:
         writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith(SPACE))
         strips = any(added["rstrip"] for added in description["added_tokens"])
         if strips and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens):
-            writer.add_name("phi3")  # Only by this name does llama.cpp drop the space after a special token.
+            name += " (phi3)"  # Only by this name does llama.cpp drop the space after a special token.
+    writer.add_name(name)
+    if any(stage["type"] == "NFC" for stage in _stages(description["normalizer"])):
+        writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
+    for stage in _stages(description["pre_tokenizer"]):
+        if stage["type"] == "Metaspace":
+            writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", stage["prepend_scheme"])
     _add_special_tokens(writer, model, size)
     if template := tokenizer.chat_template:
         if isinstance(template, dict):
@@ -128,7 +139,7 @@ def _kinds(description: Json, size: int, *, is_byte_level: bool) -> list[int]:
         for token, text in merged.items()
     }
     for added in description["added_tokens"]:
-        if added["special"]:
+        if added["special"] or re.fullmatch(CONTROL_TEXT, added["content"]):
             is_unknown = added["content"] == description["model"]["unk_token"] and not is_byte_level
             kinds[added["id"]] = UNKNOWN if is_unknown else CONTROL
         elif SPACE not in added["content"] or added["id"] not in merged:  # Gemma's runs of spaces come from merges.
@@ -141,6 +152,8 @@ def end_tokens(model: LanguageModel) -> list[int]:
     stops = getattr(model.module.generation_config, "eos_token_id", None)
     named = [model.tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])]
     ends = [token for token in dict.fromkeys(named) if token is not None and token < embedding_rows(model)]
+    # The second key is for the end of a turn, and the end of a whole text is not that.
+    ends[1:] = sorted(ends[1:], key=lambda token: model.tokenizer.convert_ids_to_tokens(token) in ENDS_OF_TEXT)
     if len(ends) > len(END_KEYS):
         raise InputError(
             f"The model has {len(ends)} end tokens, and a GGUF file can name {len(END_KEYS)}, so llama.cpp would write "
@@ -158,7 +171,8 @@ def _add_special_tokens(writer: Any, model: LanguageModel, size: int) -> None:
     for key, token in zip(END_KEYS, ends, strict=False):
         writer.add_uint32(key, token)
     # Left out, it would be llama.cpp's default, which is an ordinary token.
-    start = next(iter(ends), None) if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    starts = (tokenizer.bos_token_id, getattr(model.module.config.get_text_config(), "bos_token_id", None), *ends)
+    start = next((token for token in starts if token is not None and 0 <= token < size), None)
     others = {
         writer.add_bos_token_id: start,
         writer.add_unk_token_id: tokenizer.unk_token_id,

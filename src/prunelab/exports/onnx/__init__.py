@@ -23,6 +23,7 @@ from prunelab.models.inputs import Input, map_tensors, to_device
 from prunelab.models.kinds.encoders import Embedder
 from prunelab.models.kinds.multi_input import EXAMPLE_TEXT, MultiInputModel
 from prunelab.models.placement import moved_to
+from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import RuntimeCheck, Speed
 
 MAX_INT8_ERROR = 0.3  # of the outputs' size: a rounding that falls otherwise in one layer spreads to the later ones
@@ -31,7 +32,7 @@ _ORIGINAL_FILES = WeakKeyDictionary[Model, tempfile.TemporaryDirectory[str]]()  
 
 
 class OnnxExport(Export):
-    def check(self, model: Model, planned: PlannedChanges) -> list[str]:
+    def check(self, model: Model, planned: PlannedChanges, progress: Progress = SILENT) -> list[str]:
         notes = super().check(model, planned)
         if not isinstance(model, MultiInputModel):
             _original_file(model)

@@ -11,14 +11,15 @@ from prunelab.exports.base import Export, PlannedChanges, RuntimeSetup, require_
 from prunelab.exports.safetensors.patching import NotStored, loaded_names, loads_as, stored_form, write_patched
 from prunelab.exports.safetensors.shapes import head_edits, stock_shape
 from prunelab.exports.safetensors.tokenizer import renumbered, write_tokenizer
-from prunelab.exports.side_files import copy_side_files, left_behind, rewrite_json
+from prunelab.exports.side_files import copy_side_files, fetch_licence, left_behind, rewrite_json
 from prunelab.files import RECORD, Json, write_json
 from prunelab.hardware.devices import dtype_name
 from prunelab.models.base import Model, TextModel
 from prunelab.models.configs import Edits, edited_config
 from prunelab.models.shapes import shape_of
-from prunelab.models.source import Source, fetch_side_files
+from prunelab.models.source import Source
 from prunelab.models.stored import compact, plain_checkpoint, stored_tensors, weight_files, weights_dtype
+from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import RuntimeCheck
 from prunelab.specs.jobs import FORMAT
 from prunelab.structure.cuts import Group, installed, resizing, with_cuts
@@ -30,12 +31,11 @@ SAVE_ANEW = "To save the model anew from memory, give --stream never."
 
 
 class SafetensorsExport(Export):
-    def check(self, model: Model, planned: PlannedChanges) -> list[str]:
+    def check(self, model: Model, planned: PlannedChanges, progress: Progress = SILENT) -> list[str]:
         notes = super().check(model, planned)
         if not (source := model.source):
             return notes
-        if not fetch_side_files(source):
-            notes.append("The hub cannot be reached, so the export may lack its licence file.")
+        notes += fetch_licence(source)
         if left := left_behind(source):
             more = f", and {len(left) - MAX_FILES_NAMED} more" if len(left) > MAX_FILES_NAMED else ""
             notes.append(f"Not copied into the export: {', '.join(left[:MAX_FILES_NAMED])}{more}.")

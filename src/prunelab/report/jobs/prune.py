@@ -45,6 +45,8 @@ METRICS = QUALITIES | {
 
 
 def prune_outline(result: PruneResult) -> Outline:
+    if table := types_table(result):
+        return _outline_of_types(result, table)
     loss = _loss(result)
     brief = _gain(result, briefly=True)
     chosen = [result.auto.reason] if result.auto else []
@@ -61,6 +63,43 @@ def prune_outline(result: PruneResult) -> Outline:
         warnings=unmet_budget(result),
         sentences=[*sentences, *where_saved(result)],
         details=[prose_table("What was done", done), *_layer_tables(result)],
+    )
+
+
+def types_table(result: PruneResult) -> Table | None:
+    """Return a row for each of a run's several types, if it has several."""
+    if not result.by_type:
+        return None
+    columns: dict[str, list[object]] = {
+        "type": [each.type for each in result.by_type],
+        "file": [each.export and each.export.file for each in result.by_type],
+        "size": [megabytes(each.bytes) for each in result.by_type],
+        "KL divergence": [each.general and f"{each.general.kl:.3g}" for each in result.by_type],
+        "same next token": [each.general and percent(each.general.same_top) for each in result.by_type],
+        "perplexity": [each.perplexity and f"{each.perplexity:.2f}" for each in result.by_type],
+    }
+    shown = {name: list(map(str, cells)) for name, cells in columns.items() if all(cells)}
+    rows = [list(row) for row in zip(*shown.values(), strict=True)]
+    return Table("Each type beside the original, on general text", list(shown), rows)
+
+
+def _outline_of_types(result: PruneResult, table: Table) -> Outline:
+    by_type = result.by_type or []
+    sizes = sorted(each.bytes for each in by_type)
+    brief = f"{len(by_type)} types, from {megabytes(sizes[0])} to {megabytes(sizes[-1])}"
+    done = [step.summary for step in result.steps[:-1]] + [f"{each.type}: {each.step.summary}" for each in by_type]
+    done += [f"{by_type[0].type}: {sentence}" for sentence in runtime_sentences(result.export)]
+    names = by_type[0].step.types or {}
+    types = [[name, *((each.step.types or {}).get(name, MISSING) for each in by_type)] for name in names]
+    return Outline(
+        f"{brief}, where the original has {megabytes(result.dense.bytes)}.",
+        table,
+        brief=brief,
+        sentences=where_saved(result),
+        details=[
+            prose_table("What was done", done),
+            Table("Each tensor's type", ["tensor", *(each.type for each in by_type)], types),
+        ],
     )
 
 
@@ -138,7 +177,13 @@ def _loss(result: PruneResult) -> str:
 
 
 def where_saved(result: PruneResult | ShrinkResult) -> list[str]:
-    return [f"Saved in {result.out}. {result.export.loading}"] if result.export else []
+    has_others = (
+        isinstance(result, PruneResult)
+        and result.by_type
+        and str(result.out).endswith(str(result.export and result.export.file))
+    )
+    where = f"{result.out}, with the others beside it" if has_others else result.out
+    return [f"Saved in {where}. {result.export.loading}"] if result.export else []
 
 
 def runtime_sentences(export: ExportResult | None) -> list[str]:

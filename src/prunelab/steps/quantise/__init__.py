@@ -1,17 +1,16 @@
 """Step `quantise`: round the weights to a runtime's own types, so that what is measured is what is saved."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 
 import torch
 from torch import Tensor
 
 from prunelab.calibration.replay import require_replay
+from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
-from prunelab.exports.base import PlannedChanges, export_for
-from prunelab.files import digest
+from prunelab.exports.base import PlannedChanges, TensorLimits, export_for
 from prunelab.formats import FORMATS, Format, QuantScheme
 from prunelab.hardware.devices import HOST
 from prunelab.hardware.disk_tensors import parts_of
@@ -19,26 +18,25 @@ from prunelab.models.base import Model
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
 from prunelab.quantisation.weights import Int8Linear, QuantisedWeight
 from prunelab.results.prune import StepResult
-from prunelab.specs.step_bases import StepSpec
-from prunelab.specs.steps import QuantiseSpec
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.steps.base import Scope, Step
-from prunelab.steps.candidates import CandidateRequest, Candidates, Effort, Phase, StepCandidate
-from prunelab.steps.quantise import budget
-from prunelab.steps.quantise.blocks import quantise_blocks
+from prunelab.steps.quantise.blocks import BlockSettings, quantise_blocks
+from prunelab.steps.quantise.budget import TypeChooser
 from prunelab.steps.quantise.storing import keep_quantised
 from prunelab.steps.quantise.tensors import (
     QuantTargets,
     divides,
     fixed_rows,
+    mean_bits,
     notes_on,
     row_multiple,
-    schemes_of_type,
     summary_of,
     targets_of,
 )
+from prunelab.steps.quantise.tuning import TUNED_BELOW_BITS, ScaleTuning
 from prunelab.structure.cuts import apply_cuts, resizing
 from prunelab.structure.layers import any_index, parameter_count
-from prunelab.structure.matrices import Matrix
+from prunelab.structure.matrices import Matrix, reorder_inputs
 
 LOST_ZEROS = "The zeros of this export will not stay. To keep them, prune and quantise its original in one run."
 
@@ -51,25 +49,27 @@ class QuantiseStep(Step[QuantiseSpec]):
         return FORMATS[self.spec.format]
 
     def check(self, model: Model, earlier: set[str]) -> Scope:
-        spec = self.spec
-        keeps_zeros = self.inputs.keeps_zeros
-        targets = targets_of(model, self.format)
-        names = {matrix.tensor_name for matrix in targets.all}
+        spec, self.follows_changes = self.spec, bool(earlier)
+        targets = targets_of(model, self.format, spec.skip)
+        names = {matrix.tensor_name for matrix in (*targets.all, *targets.skipped)}
         if spec.is_float:
             return Scope(names)
-        require_replay(model)
+        require_replay(model, allows_shared_kv=True)
         model.require_own_weights("precision")
         multiple = row_multiple(spec, model, targets)
-        for matrix in fixed_rows(model, targets):
+        # Where the format has a float type, a layer with short rows can take that.
+        for matrix in targets.uncalibrated if self.format.float_type else fixed_rows(model, targets):
             if not divides(multiple, matrix):
                 raise InputError(self.format.odd_rows(spec.type, any_index(matrix.name), matrix.weight.shape[1]))
-        if spec.size:
-            export_for(spec.format).check(model, PlannedChanges())
+        if (spec.size or spec.preset) and self.inputs.ranks.is_first:
+            export = export_for(spec.format)
+            export.check(model, PlannedChanges(), self.inputs.progress)
             if not earlier:  # Otherwise what will be left is not known yet.
                 self.prepare(model)
-                self._spare_bytes(model, budget.options_for(targets, self.format, keeps_zeros))
+                limited = targets_of(model, self.format, spec.skip, export.limits(model))
+                TypeChooser(model, limited, self.inputs, self.original_bytes).spare_bytes(spec)
         notes = list(targets.notes)
-        if model.source and "weights" in model.source.record.get("structure", "") and not keeps_zeros:
+        if model.source and "weights" in model.source.record.get("structure", "") and not self.inputs.keeps_zeros:
             notes.append(LOST_ZEROS)
         return Scope(names | model.block_tensor_names(), notes)
 
@@ -80,8 +80,9 @@ class QuantiseStep(Step[QuantiseSpec]):
     def memory(self, model: Model, tensors: set[str]) -> dict[str, int]:
         if self.spec.is_float:
             return {}
-        scheme = self.spec.scheme
-        bits = scheme.bits if scheme and scheme.high - scheme.low < 16 else 8.5  # Only 4-bit levels are packed.
+        schemes = [spec.scheme for spec in self.inputs.all_types or [self.spec] if not spec.is_float]
+        # Only levels of up to 4 bits are packed.
+        bits = sum(max(4, scheme.bits) if scheme and scheme.high - scheme.low < 16 else 8.5 for scheme in schemes)
         disk = int(bits / 8 * sum(matrix.weight.numel() for matrix in targets_of(model, self.format).all))
         return self.language_memory(model, disk)
 
@@ -92,83 +93,109 @@ class QuantiseStep(Step[QuantiseSpec]):
     def apply(self, model: Model, tensors: set[str]) -> StepResult:
         spec = self.spec
         notes = self._widen(model)
-        targets = targets_of(model, self.format)
-        head_hessian = None
-        if spec.type:
-            schemes = schemes_of_type(spec, model, targets, self.inputs.precision)
-        else:
-            schemes, head_hessian = self._within_budget(model, targets)
+        if notes or self.follows_changes:
+            model.layout = None
+        limits = self._limits(model)
+        targets = targets_of(model, self.format, spec.skip, limits)
+        for matrix in targets.all:
+            if order := limits.input_orders.get(matrix.tensor_name):
+                reorder_inputs(matrix, order)
+        chooser = TypeChooser(model, targets, self.inputs, self.original_bytes)
+        schemes = chooser.schemes(spec)
         notes += notes_on(spec, targets, schemes)
-        schemes = {name: replace(scheme, is_quick=spec.quick) for name, scheme in schemes.items()}
-        for name, matrix in {matrix.tensor_name: matrix for matrix in targets.all}.items():
+        model.float_type, model.file_type = spec.type if spec.is_float else None, spec.preset
+        for name, matrix in {matrix.tensor_name: matrix for matrix in (*targets.all, *targets.skipped)}.items():
             if self.format.float_type and name not in schemes:
-                self._to_float16(matrix)
+                self._to_16_bits(matrix)
+        tuning = self._tuning(model, targets, schemes)
         for matrix in targets.uncalibrated:
             if scheme := schemes.get(matrix.tensor_name):
-                self._quantise_alone(model, matrix, scheme, head_hessian if matrix is targets.head else None)
-        blocks = [
-            {matrix: schemes[matrix.tensor_name] for matrix in block if matrix.tensor_name in schemes}
-            for block in targets.blocks
-        ]
-        if any(blocks):
-            notes += quantise_blocks(model, blocks, self.inputs, refits=spec.refits)
-        for block in blocks:
-            for matrix, scheme in block.items():
-                if scheme.rounds_inputs:
-                    matrix.owner.__class__ = Int8Linear
-        types = dict.fromkeys((matrix.tensor_name for matrix in targets.all), self.format.float_type or "float")
+                hessian = chooser.head_hessian if matrix is targets.head and spec.mixes_types else None
+                self._quantise_alone(model, matrix, scheme, hessian)
+        others = [chooser.schemes(other) for other in self.inputs.all_types if self._shares_calibration(other)]
+        notes += self._quantise_blocks(model, targets, [schemes, *others], limits)
+        types = dict.fromkeys((matrix.tensor_name for matrix in (*targets.all, *targets.skipped)), self._float_name)
         types |= {name: scheme.name for name, scheme in schemes.items()}
-        return self.result(summary_of(types, targets, schemes), types=types, notes=notes)
+        summary = summary_of(types, targets, schemes)
+        return self.result(f"{summary} {tuning.apply()}" if tuning else summary, types=types, notes=notes)
+
+    @property
+    def _float_name(self) -> str:
+        return (self.spec.type if self.spec.is_float else self.format.float_type) or "float"
+
+    def _shares_calibration(self, other: QuantiseSpec) -> bool:
+        """A refit needs the activations that its own rounded layers give, so it can share none."""
+        return not (self.spec.refits or other.refits) and other.is_coarse == self.spec.is_coarse
+
+    @property
+    def _own_checkpoints(self) -> Checkpoints:
+        checkpoints = self.inputs.checkpoints
+        return checkpoints.within(str(self.spec.type)) if self.inputs.all_types else checkpoints
+
+    def _limits(self, model: Model) -> TensorLimits:
+        """Only the first rank asks, since that may convert the whole model."""
+        ranks, limits = self.inputs.ranks, TensorLimits()
+        if ranks.is_first and (self.inputs.is_written or self.spec.size or self.spec.preset):
+            limits = export_for(self.spec.format).limits(model, self.inputs.progress)
+        return TensorLimits(**ranks.value_from(0, asdict(limits)))
 
     def _widen(self, model: Model) -> list[str]:
         """Add channels of zeros until the type can hold each row, and return a note on any."""
-        if self.spec.is_float:
+        if self.spec.is_float or model.template:
             return []
         multiple = row_multiple(self.spec, model, targets_of(model, self.format))
         widths = [math.ceil(group.width / multiple) * multiple for group in model.resizable]
         if not (added := sum(widths) - sum(group.width for group in model.resizable)):
             return []
         apply_cuts(model.resizable, resizing(model.resizable, widths))
+        model.changed |= model.tensor_names([module for group in model.resizable for module in group.modules])
         return [f"Added {added:,} channels of zeros, so that each width is a multiple of {multiple}."]
 
-    def _spare_bytes(self, model: Model, options: dict[str, budget.TensorOptions]) -> int:
-        """Return the bytes that the budget leaves once each tensor has its smallest type."""
-        if bits := self.spec.bits:
-            spare = [int(tensor.weights * (bits - tensor.schemes[0].bits) / 8) for tensor in options.values()]
-            return max(0, sum(spare))
-        size = self.spec.size or 0
-        smallest = {name: tensor.schemes[0] for name, tensor in options.items()}
-        limit = int(size if size > 1 else size * self.original_bytes)
-        needed = export_for(self.spec.format).max_bytes(model, smallest)
-        if needed > limit:
-            raise InputError(
-                f"The smallest {self.spec.format.upper()} file of this model has {math.ceil(needed / 1e4) / 100:.2f} "
-                f"MB, which is more than --size {limit / 1e6:.2f} MB. Raise that, or prune more, as with --structure "
-                "channels."
-            )
-        return limit - needed
+    def _tuning(self, model: Model, targets: QuantTargets, schemes: Mapping[str, QuantScheme]) -> ScaleTuning | None:
+        """Prepare the tuning of the scales, if there is to be one. It reads the model before that is rounded."""
+        spec = self.spec
+        matrices = [matrix for block in targets.blocks for matrix in block if matrix.tensor_name in schemes]
+        if not spec.may_tune or not matrices or spec.tune is False:
+            return None
+        if not spec.tune and (spec.quick or mean_bits(matrices, schemes) >= TUNED_BELOW_BITS):
+            return None
+        return ScaleTuning(model, matrices, self.inputs, self._own_checkpoints)
 
-    def _within_budget(self, model: Model, targets: QuantTargets) -> tuple[dict[str, QuantScheme], Tensor]:
-        """Return a scheme for each tensor, and the Hessian of the head."""
-        options = budget.options_for(targets, self.format, self.inputs.keeps_zeros)
-        spare = self._spare_bytes(model, options)
-        measure = partial(budget.sensitivities, model, list(options), self.inputs)
-        if self.spec.quick:  # Any model with these tensors will do.
-            measured = self.inputs.shared.remembered_tensors(f"rounding-{digest(list(options))}", measure)
-        else:
-            measured = self.inputs.checkpoints.remembered_tensors("survey", measure)
-        sensitivity = {name: float(measured[name]) for name in options}
-        return budget.choose_schemes(options, sensitivity, spare), measured[budget.HEAD_HESSIAN]
+    def _quantise_blocks(
+        self, model: Model, targets: QuantTargets, files: Sequence[Mapping[str, QuantScheme]], limits: TensorLimits
+    ) -> list[str]:
+        """`files` has this step's own schemes, and then those of all the files that share its calibration."""
+        spec, (own, *_) = self.spec, files
+        blocks = [
+            {each: own[each.tensor_name] for each in block if each.tensor_name in own} for block in targets.blocks
+        ]
+        if not any(blocks):
+            return []
+        shared = {name: list(dict.fromkeys(schemes[name] for schemes in files[1:] or files)) for name in own}
+        weighs_attention = spec.refits or (spec.may_tune and not spec.quick)
+        settings = BlockSettings(spec.refits, weighs_attention, shared, set(limits.fixed))
+        checkpoints = self._own_checkpoints
+        if files[1:]:
+            checkpoints = self.inputs.checkpoints.within("coarse" if spec.is_coarse else "fine")
+        notes = quantise_blocks(model, blocks, replace(self.inputs, checkpoints=checkpoints), settings)
+        for block in blocks:
+            for matrix, scheme in block.items():
+                if scheme.rounds_inputs:
+                    matrix.owner.__class__ = Int8Linear
+        return notes
 
     def _quantise_alone(self, model: Model, matrix: Matrix, scheme: QuantScheme, hessian: Tensor | None) -> None:
         checkpoints, device, ranks = self.inputs.checkpoints, self.inputs.device, self.inputs.ranks
+        if self.inputs.all_types:  # Files that round it alike do so only once.
+            checkpoints = checkpoints.within(f"{scheme.name}-{'plain' if hessian is None else 'calibrated'}")
 
         def compute() -> dict[str, Tensor]:
-            self.inputs.progress.stage("Quantising what needs no calibration")
+            self.inputs.progress.stage("Quantising the layers outside the blocks")
             weight = matrix.weight.flatten(1).to(device)
             if hessian is None:
                 return plainly_rounded(weight, scheme, ranks).to(HOST).packed()
-            return GPTQSolver(hessian.to(device), matrix.name, ranks).rounded(weight, scheme).to(HOST).packed()
+            solver = GPTQSolver(hessian.to(device, copy=True), matrix.name, ranks)
+            return solver.rounded(weight, scheme).to(HOST).packed()
 
         tensors = checkpoints.remembered_tensors(matrix.name, compute)
         if model.scratch and (file := checkpoints.own_file(matrix.name)):
@@ -178,42 +205,12 @@ class QuantiseStep(Step[QuantiseSpec]):
             matrix.weight.copy_(quantised.values().view(matrix.weight.shape))
         keep_quantised(model, {matrix: quantised}, {})
 
-    def _to_float16(self, matrix: Matrix) -> None:
+    def _to_16_bits(self, matrix: Matrix) -> None:
         """Round the whole tensor that the matrix is part of."""
         weight = matrix.owner.get_parameter(matrix.attribute).detach()
+        dtype = torch.bfloat16 if self.spec.type and self.spec.type == self.format.bfloat_type else torch.float16
         for rows in parts_of(weight):
-            if not (half := weight[rows].half()).isfinite().all():
-                finest = self.format.schemes[0].name
-                raise InputError(f"{matrix.name} has weights that float16 cannot hold. Use --quantise {finest}.")
-            weight[rows].copy_(half)
-
-
-def quantise_candidates(request: CandidateRequest) -> Candidates:
-    settings, target = request.settings, FORMATS[request.settings.format]
-    if not target.schemes:
-        raise InputError(f"{target.name} holds no quantised weights. Give another --format.")
-    items: list[StepCandidate] = []
-    for options, bits in target.candidates(for_speed=bool(settings.speedup)):
-        spec = QuantiseSpec(**options)
-        # The finest type is always offered, so that the step's own check can say why it does not fit.
-        if not items or not spec.type or spec.type in request.rules.types:
-            items.append(StepCandidate(spec, 16 - bits, 4.0**-bits))
-    return Candidates(
-        items,
-        Phase.QUANTISATION,
-        _configure,
-        # Quantising saves no FLOPs, so a search for fewer would never choose it.
-        is_required=target.always_quantises or bool(settings.flops and QuantiseSpec.name in settings.use),
-        scales_the_rest=True,
-        is_recoverable=False,
-        # Where one type is no faster, the other may be. Among mixed types, the second trial has about 5.6 bits.
-        trial_depths=(1.0, 0.0 if len(items) == 2 else 0.9),
-        fill_size=lambda spec, max_bytes: QuantiseSpec(size=max_bytes) if spec.bits else spec,
-    )
-
-
-def _configure(spec: QuantiseSpec, recipe: Sequence[StepSpec], effort: Effort) -> StepSpec:
-    if effort.is_quick:
-        return effort.with_calibration(spec, effort.sizes.quick, quick=spec.is_coarse or None)
-    gains_from_data = spec.is_coarse or (spec.scheme and spec.scheme.rounds_inputs)
-    return effort.with_calibration(spec, effort.sizes.quantising if gains_from_data else effort.sizes.quick)
+            if not (rounded := weight[rows].to(dtype)).isfinite().all():
+                remedy = self.format.bfloat_type or self.format.schemes[0].name
+                raise InputError(f"{matrix.name} has weights that float16 cannot hold. Use --quantise {remedy}.")
+            weight[rows].copy_(rounded)

@@ -1,14 +1,15 @@
 """Quantising a model's blocks in order, each layer towards what the model gave before any was rounded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from prunelab.calibration.block_loop import BlockEditor, edit_blocks, notes_of
+from prunelab.calibration.expert_priors import expert_priors
 from prunelab.calibration.memory import QUANTISE_RECORDINGS
-from prunelab.calibration.moments import MomentKind, Moments, gather_moments, hessians_towards_original
+from prunelab.calibration.moments import MomentKind, Moments, RowWeights, gather_moments, hessians_towards_original
 from prunelab.calibration.replay import Stream, SublayerCache, closing_layers
 from prunelab.calibration.sensitivity import head_hessians, upweight_attention_sink
 from prunelab.formats import QuantScheme
@@ -27,24 +28,38 @@ from prunelab.structure.cuts import install
 from prunelab.structure.layers import any_index
 from prunelab.structure.matrices import Matrix
 
+CHECKPOINT = "block-{}"
 INPUT_SCALES = "input scales"
 MIN_WEIGHTS_TO_TRIM = 1 << 23  # For smaller layers, touching the pages again would cost a tenth of the time.
 
 
+@dataclass(frozen=True)
+class BlockSettings:
+    refits: bool
+    weighs_attention: bool  # whether queries, keys and values are rounded by what attention makes of them
+    all_schemes: Mapping[str, Sequence[QuantScheme]]  # by tensor: those of all the files that share the calibration
+    fixed: Container[str] = ()  # the tensors that must not change, and so can take no smoothing scales
+
+
 def quantise_blocks(
-    model: Model, schemes: Sequence[Mapping[Matrix, QuantScheme]], inputs: StepInputs, *, refits: bool
+    model: Model, schemes: Sequence[Mapping[Matrix, QuantScheme]], inputs: StepInputs, settings: BlockSettings
 ) -> list[str]:
     """Quantise each block's matrices to their `schemes`, in place and into `model.quantised`. Return notes."""
-    calibration = inputs.calibration()
+    calibration, refits = inputs.calibration(), settings.refits
     size = calibration.batch_size
-    batches, weights = calibration.weighted_batches(size) if refits else (calibration.input_batches(size), None)
+    batches, weights = calibration.input_batches(size), None
+    if settings.weighs_attention:
+        batches, weights = calibration.weighted_batches(size)
+    names = map(CHECKPOINT.format, range(len(schemes)))
+    if inputs.all_types and all(map(inputs.checkpoints.load_tensors, names)):
+        batches = [model.examples]  # An earlier file's pass has rounded all of this one's layers too.
     data = inputs.pass_over(model, batches)
     trial = data.stream([model.examples])
     reports = edit_blocks(
         data,
-        lambda block: BlockQuantiser(block, model, schemes[block.index], inputs, trial, weights),
+        lambda block: BlockQuantiser(block, model, schemes[block.index], inputs, settings, trial, weights),
         inputs.checkpoints,
-        checkpoint_name="block-{}",
+        checkpoint_name=CHECKPOINT,
         stage="Quantising",
         reads="both" if refits else "original",
         recordings=QUANTISE_RECORDINGS if refits else 0,
@@ -52,12 +67,13 @@ def quantise_blocks(
     return notes_of(reports)
 
 
-def _shared_head_size(model: Model) -> int | None:
+def _shared_head_size(model: Model, block: nn.Module) -> int | None:
     """Return the size of a head, if the model may use grouped-query attention."""
     config = model.module.config.get_text_config() if model.library == "transformers" else None
-    if config is None or not getattr(config, "num_key_value_heads", None):
+    if config is None or "num_key_value_heads" not in config.to_dict():
         return None
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    # The config may have another size for each block.
+    return next((size for module in block.modules() if (size := getattr(module, "head_dim", None))), None)
 
 
 @dataclass
@@ -67,9 +83,11 @@ class BlockQuantiser(BlockEditor):
     model: Model
     schemes: Mapping[Matrix, QuantScheme]
     inputs: StepInputs
+    settings: BlockSettings
     trial: Stream  # of a small batch, for finding the block's structure
-    token_weights: Sequence[Tensor] | None  # for the refit, if there is one
+    token_weights: Sequence[Tensor] | None  # for each batch, if attention is weighed
     quantised: dict[Matrix, QuantisedWeight] = field(default_factory=dict)
+    for_other_files: dict[tuple[Matrix, QuantScheme], QuantisedWeight] = field(default_factory=dict)
     scales: dict[Matrix, Tensor] = field(default_factory=dict)  # These smooth each layer's inputs.
     heads: dict[Matrix, Tensor] = field(default_factory=dict)  # Each head has a Hessian of its rows.
 
@@ -77,25 +95,42 @@ class BlockQuantiser(BlockEditor):
         unrouted = [matrix for matrix in self.schemes if not matrix.is_routed]
         # Each entry lists the layers that read one input.
         self.readers = [moments.layers for moments in gather_moments(self.trial, unrouted, MomentKind.NORMS)[0]]
-        self.pairs = find_smoothing_pairs(self.trial, self.readers, _shared_head_size(self.model))
+        pairs = find_smoothing_pairs(self.trial, self.readers, _shared_head_size(self.model, self.block.module))
+        self.pairs = {first: pair for first, pair in pairs.items() if self._can_take_scales(pair.producer)}
         self.closing = closing_layers(self.trial)
         self.trial.advance()
 
+    def _can_take_scales(self, producer: nn.Module) -> bool:
+        owned = [matrix for matrix in self.schemes if matrix.owner is producer]
+        if any(scheme.has_power_of_two_steps for matrix in owned for scheme in self._all_schemes(matrix)):
+            return False
+        return not any(name in self.settings.fixed for name in self.model.tensor_names([producer]))
+
+    def _all_schemes(self, matrix: Matrix) -> Sequence[QuantScheme]:
+        return self.settings.all_schemes[matrix.tensor_name]
+
     def edit(self) -> None:
-        if self.token_weights is None:
-            assert self.block.original is not None
-            moments, _ = gather_moments(self.block.original, list(self.schemes), MomentKind.HESSIAN, advance=True)
-        else:
-            self._refit(self.token_weights)
+        original = self.block.original
+        assert original is not None
+        if self.settings.refits:
+            self._refit(self._weigh_tokens(self.block.stream))
             # Which tokens an expert gets differs between the streams, so it has no original output to aim at.
-            moments = gather_moments(self.block.stream, self._left, MomentKind.HESSIAN)[0] if self._left else []
+            moments = (
+                gather_moments(self.block.stream, self._left, MomentKind.HESSIAN, gated=True)[0] if self._left else []
+            )
+        else:
+            weights = self._weigh_tokens(original)
+            moments, _ = gather_moments(
+                original, list(self.schemes), MomentKind.HESSIAN, weights=weights, advance=True, gated=True
+            )
         experts = [part for part in moments if part.layers[0].is_routed]
         for part in moments:
             if not part.layers[0].is_routed:
                 self._quantise(part, self.inputs.ranks)
         self._quantise_experts(experts)
         for matrix in self._left:
-            self._store(matrix, plainly_rounded(matrix.weight, self.schemes[matrix]))
+            for quantised in [plainly_rounded(matrix.weight, scheme) for scheme in self._all_schemes(matrix)]:
+                self._store(matrix, quantised)
             self.notes.append(
                 f"No calibration token reached some of {any_index(matrix.name)}, so those were rounded without data."
             )
@@ -104,13 +139,16 @@ class BlockQuantiser(BlockEditor):
         """Deal whole experts among the ranks, which so share the factoring too."""
 
         def alone(moments: Moments) -> dict[str, Tensor]:
-            self._quantise(moments, ALONE)
+            self._quantise(moments, ALONE, priors[any_index(moments.layers[0].name)])
             return self._tensors_of(moments.layers) if ranks.count > 1 else {}
 
         ranks = self.inputs.ranks
+        priors = expert_priors(experts)
         results = ranks.divided(experts, alone, lambda moments: moments.cost)
         for moments, tensors in zip(experts, results, strict=True):
-            self._restore([layer for layer in moments.layers if layer not in self.quantised], tensors)
+            for layer in [layer for layer in moments.layers if layer not in self.quantised]:
+                for scheme in self._all_schemes(layer):
+                    self._restore(layer, scheme, tensors)
             moments.sums.clear()
 
     @property
@@ -129,17 +167,23 @@ class BlockQuantiser(BlockEditor):
             matrix.owner in sublayer.modules() and len(matrix.weight) % size == 0 for matrix in self.readers[0]
         )
 
-    def _refit(self, token_weights: Sequence[Tensor]) -> None:
-        """Fit each layer to the original's output and quantise it, one after the other."""
-        block = self.block
-        by_layer = {matrix.owner: token_weights for matrix in self.schemes}
+    def _weigh_tokens(self, stream: Stream) -> RowWeights:
+        """Return the tokens' weights for each layer that all of them reach, and find the Hessians of the heads."""
+        if (token_weights := self.token_weights) is None:
+            return {}
+        by_layer = {matrix.owner: token_weights for matrix in self.schemes if not matrix.is_routed}
         if self._opens_with_attention:
             producers = [matrix.owner for matrix in self.readers[0]]
             closing = self.readers[1][0].owner
             by_layer |= dict.fromkeys(producers, tuple(map(upweight_attention_sink, token_weights)))
-            heads = head_hessians(block.stream, self.closing[closing][0], producers, closing)
+            heads = head_hessians(stream, self.closing[closing][0], producers, closing)
             counts = [len(matrix.weight) // heads.shape[1] for matrix in self.readers[0]]
             self.heads = dict(zip(self.readers[0], heads.split(counts), strict=True))
+        return by_layer
+
+    def _refit(self, by_layer: RowWeights) -> None:
+        """Fit each layer to the original's output and quantise it, one after the other."""
+        block = self.block
         hessians = hessians_towards_original(block, self.readers, by_layer)
         for index, (first, *_) in enumerate(self.readers):
             shortcut = None
@@ -153,11 +197,13 @@ class BlockQuantiser(BlockEditor):
         if not self.readers:
             block.advance_original()
 
-    def _quantise(self, moments: Moments, ranks: Ranks) -> None:
+    def _quantise(self, moments: Moments, ranks: Ranks, prior: Tensor | None = None) -> None:
         """Refit, smooth and round the layers that read one input. `moments` is left empty, to free its memory."""
         if self.model.is_streamed and sum(layer.weight.numel() for layer in moments.layers) >= MIN_WEIGHTS_TO_TRIM:
             trim_heap()  # The pass before has left the heap full of gaps, and the solver sets the peak.
         layers, hessian = moments.layers, moments.gram()
+        if prior is not None:
+            hessian += prior
         weight = torch.cat([layer.weight for layer in layers]).float()
         kept = weight != 0 if self.inputs.keeps_zeros else None
         if "cross" in moments.sums:
@@ -167,12 +213,13 @@ class BlockQuantiser(BlockEditor):
         if pair := self.pairs.get(layers[0]):
             scales = pair.feasible(solver.smoothing_logs(weight, self.schemes[layers[0]]), self.inputs.precision)
             scales = ranks.tensors_from(0, {INPUT_SCALES: scales})[INPUT_SCALES].to(weight.device)
-        solver.factor_for([self.schemes[layer] for layer in layers])
+        schemes = list(dict.fromkeys(scheme for layer in layers for scheme in self._all_schemes(layer)))
+        solver.factor_for(schemes)
         del hessian
         heights = [len(layer.weight) for layer in layers]
         rows_of = dict(zip(layers, torch.arange(len(weight), device=weight.device).split(heights), strict=True))
-        for scheme in dict.fromkeys(self.schemes[layer] for layer in layers):
-            alike = [layer for layer in layers if self.schemes[layer] == scheme]
+        for scheme in schemes:
+            alike = [layer for layer in layers if scheme in self._all_schemes(layer)]
             rows = torch.cat([rows_of[layer] for layer in alike])
             heads = torch.cat([self.heads[layer] for layer in alike]) if layers[0] in self.heads else None
             stacked = solver.rounded(
@@ -185,6 +232,9 @@ class BlockQuantiser(BlockEditor):
                 start = end
 
     def _store(self, matrix: Matrix, quantised: QuantisedWeight, scales: Tensor | None = None) -> None:
+        if quantised.scheme != self.schemes[matrix]:
+            self.for_other_files[matrix, quantised.scheme] = quantised.to(HOST)
+            return
         if scales is not None:
             self.scales[matrix] = scales
         matrix.weight.copy_(quantised.values() if scales is None else quantised.values().div_(scales))
@@ -194,28 +244,35 @@ class BlockQuantiser(BlockEditor):
     def tensors(self) -> dict[str, Tensor]:
         return self._tensors_of(list(self.quantised))
 
+    def _prefix(self, matrix: Matrix, scheme: QuantScheme) -> str:
+        return f"{matrix.name}/" if len(self._all_schemes(matrix)) == 1 else f"{matrix.name}/{scheme.name}/"
+
     def _tensors_of(self, matrices: Sequence[Matrix]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for matrix in matrices:
             scales = {INPUT_SCALES: self.scales[matrix]} if matrix in self.scales else {}
-            tensors |= {
-                f"{matrix.name}/{name}": part for name, part in (self.quantised[matrix].packed() | scales).items()
-            }
+            for scheme in self._all_schemes(matrix):
+                weight = self.for_other_files.get((matrix, scheme), self.quantised[matrix])
+                tensors |= {
+                    self._prefix(matrix, scheme) + name: part for name, part in (weight.packed() | scales).items()
+                }
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        self._restore(list(self.schemes), tensors)
+        for matrix, scheme in self.schemes.items():
+            self._restore(matrix, scheme, tensors)
 
-    def _restore(self, matrices: Sequence[Matrix], tensors: Mapping[str, Tensor]) -> None:
-        for matrix in matrices:
-            (quantised, scales), device = self._saved(matrix, tensors), matrix.weight.device
-            self._store(matrix, quantised.to(device), None if scales is None else scales.to(device))
+    def _restore(self, matrix: Matrix, scheme: QuantScheme, tensors: Mapping[str, Tensor]) -> None:
+        (quantised, scales), device = self._saved(matrix, scheme, tensors), matrix.weight.device
+        self._store(matrix, quantised.to(device), None if scales is None else scales.to(device))
 
-    def _saved(self, matrix: Matrix, tensors: Mapping[str, Tensor]) -> tuple[QuantisedWeight, Tensor | None]:
-        prefix = f"{matrix.name}/"
+    def _saved(
+        self, matrix: Matrix, scheme: QuantScheme, tensors: Mapping[str, Tensor]
+    ) -> tuple[QuantisedWeight, Tensor | None]:
+        prefix = self._prefix(matrix, scheme)
         parts = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
         scales = parts.pop(INPUT_SCALES, None)
-        return QuantisedWeight.unpacked(self.schemes[matrix], parts), scales
+        return QuantisedWeight.unpacked(scheme, parts), scales
 
     def finish(self, saved: Mapping[str, Tensor]) -> None:
         """Fold the smoothing scales into their producers."""
@@ -227,5 +284,5 @@ class BlockQuantiser(BlockEditor):
         for matrix in self.schemes:
             if not matrix.is_routed and not self.model.is_streamed:
                 matrix.weight.copy_(self.quantised[matrix].values())
-        levels = {matrix: self._saved(matrix, saved)[0].levels for matrix in self.schemes} if saved else {}
+        levels = {each: self._saved(each, self.schemes[each], saved)[0].levels for each in self.schemes if saved}
         keep_quantised(self.model, {matrix: self.quantised[matrix] for matrix in self.schemes}, levels)

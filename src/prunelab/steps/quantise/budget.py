@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,15 +10,19 @@ import torch
 from torch import Tensor
 
 from prunelab.calibration.gradients import VocabularyGradients, each_gradient
-from prunelab.formats import SUPER_BLOCK, Format, QuantScheme
+from prunelab.errors import InputError
+from prunelab.exports.base import export_for
+from prunelab.files import digest
+from prunelab.formats import FORMATS, SUPER_BLOCK, Format, QuantScheme, scheme_of
 from prunelab.hardware.disk_tensors import parts_of
-from prunelab.hardware.kernels import matmul
+from prunelab.hardware.kernels import fast_products, matmul
 from prunelab.models.base import Model
 from prunelab.models.placement import whole_model_on
 from prunelab.quantisation.gptq import plainly_rounded
 from prunelab.solvers.greedy import LayerChoices, allocate
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.steps.base import StepInputs
-from prunelab.steps.quantise.tensors import QuantTargets, divides
+from prunelab.steps.quantise.tensors import QuantTargets, divides, mean_bits, schemes_of_type
 
 MAX_ROWS = 8  # of the calibration, on which sensitivities are measured
 HEAD_HESSIAN = "the head's Hessian"
@@ -41,8 +45,8 @@ def sensitivities(model: Model, names: Sequence[str], inputs: StepInputs) -> dic
             by_column[name] += (gradient_of(rows).float().square_() * energies).flatten(0, -2).sum(0)
 
     with whole_model_on(model, inputs.device, recompute=True):
-        vocabulary = VocabularyGradients(model.module)
         weights = {name: model.module.get_parameter(name) for name in names}
+        vocabulary = VocabularyGradients(model.module, weights.values())
         outside = {name: weight for name, weight in weights.items() if vocabulary.covers(weight)}
         inside = [name for name in names if name not in outside]
 
@@ -53,7 +57,10 @@ def sensitivities(model: Model, names: Sequence[str], inputs: StepInputs) -> dic
             for number, batch in enumerate(batches):
                 inputs.progress.stage("Choosing a type for each tensor", number, len(batches))
                 with vocabulary.recording():
-                    batch.loss(model.logits(batch.inputs)).backward()
+                    with fast_products(inputs.device):
+                        logits = model.logits(batch.inputs)
+                    batch.loss(logits).backward()
+                    del logits
                     for name, weight in outside.items():
                         add(name, partial(vocabulary.rows_of, weight))
                     x = vocabulary.head_inputs.float()
@@ -80,15 +87,24 @@ class TensorOptions:
     schemes: Sequence[QuantScheme]  # that its rows allow, smallest first
 
 
-def options_for(targets: QuantTargets, format: Format, keeps_zeros: bool) -> dict[str, TensorOptions]:
+def options_for(targets: QuantTargets, schemes: Sequence[QuantScheme], keeps_zeros: bool) -> dict[str, TensorOptions]:
     options = {}
-    schemes = sorted(format.schemes, key=lambda scheme: (scheme.bits, noise_of(scheme)))
+    schemes = sorted(schemes, key=lambda scheme: (scheme.bits, noise_of(scheme)))
     with_zero = [scheme for scheme in schemes if scheme.holds_zero]
     for matrix in targets.all:
         allowed = with_zero if keeps_zeros and matrix not in targets.uncalibrated else schemes
         if suited := [scheme for scheme in allowed if divides(scheme.multiple, matrix)]:
             options[matrix.tensor_name] = TensorOptions(matrix.owner.get_parameter(matrix.attribute).numel(), suited)
     return options
+
+
+def fewest_bits(targets: QuantTargets, format: Format) -> float:
+    """Return the mean bits of a weight if each tensor has the smallest type that its rows allow."""
+    smallest = {}
+    for matrix in targets.all:
+        if suited := [scheme for scheme in format.mixed_schemes if divides(scheme.multiple, matrix)]:
+            smallest[matrix] = min(suited, key=lambda scheme: scheme.bits)
+    return mean_bits(list(smallest), {each.tensor_name: scheme for each, scheme in smallest.items()}) if smallest else 0
 
 
 def choose_schemes(
@@ -104,3 +120,83 @@ def choose_schemes(
     ]
     chosen = allocate(layers, spare, jumps=True)
     return {name: options[name].schemes[index] for name, index in zip(options, chosen, strict=True)}
+
+
+def _megabytes(size: int) -> str:
+    """Round up, so that the figure in a message is enough."""
+    return f"{math.ceil(size / 1e4) / 100:.2f}"
+
+
+@dataclass
+class TypeChooser:
+    """Gives each tensor its scheme. The sensitivities are measured once, so ask before any weight is rounded."""
+
+    model: Model
+    targets: QuantTargets
+    inputs: StepInputs
+    original_bytes: int  # that a size may be a share of
+    _measured: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def head_hessian(self) -> Tensor:
+        return self._measured[HEAD_HESSIAN]
+
+    def schemes(self, spec: QuantiseSpec) -> dict[str, QuantScheme]:
+        """Return each tensor's scheme, by its name. One whose rows suit no scheme is left out."""
+        if spec.mixes_types:
+            options, ranks = self._options(spec), self.inputs.ranks
+            spare = ranks.value_from(0, self.spare_bytes(spec) if ranks.is_first else None)
+            schemes = choose_schemes(options, self._sensitivities(list(options), spec.quick), spare)
+        else:
+            schemes = schemes_of_type(spec, self.model, self.targets, self.inputs.precision)
+        return {name: replace(scheme, is_quick=spec.quick) for name, scheme in schemes.items()}
+
+    def _options(self, spec: QuantiseSpec) -> dict[str, TensorOptions]:
+        format = FORMATS[spec.format]
+        may_use_codebooks = not spec.preset or spec.preset in format.codebook_presets
+        schemes = [scheme for scheme in format.mixed_schemes if may_use_codebooks or not scheme.codebook]
+        options = options_for(self.targets, schemes, self.inputs.keeps_zeros)
+        embedding = self.model.module.get_input_embeddings()
+        for matrix in self.targets.uncalibrated:
+            if matrix.owner is embedding and (scheme := scheme_of(spec.embedding_type)):
+                if not divides(scheme.multiple, matrix):
+                    raise InputError(
+                        f"{scheme.name} needs rows of a multiple of {scheme.multiple} weights, and the embedding's "
+                        f"have {matrix.weight.shape[1]}. Give another embedding_type."
+                    )
+                options[matrix.tensor_name] = replace(options[matrix.tensor_name], schemes=[scheme])
+        return options
+
+    def spare_bytes(self, spec: QuantiseSpec) -> int:
+        """Return the bytes that the budget leaves once each tensor has its smallest type."""
+        options, export = self._options(spec), export_for(spec.format)
+        if spec.bits:
+            spare = [int(tensor.weights * (spec.bits - tensor.schemes[0].bits) / 8) for tensor in options.values()]
+            return max(0, sum(spare))
+        smallest = {name: tensor.schemes[0] for name, tensor in options.items()}
+        if spec.preset:
+            if (left := export.spare_bytes(self.model, smallest, spec.preset)) < 0:
+                cause = "--skip and " if spec.skip else ""
+                raise InputError(
+                    f"With {cause}the types that its tensors can take, this model is {_megabytes(-left)} MB too "
+                    f"large for {spec.preset}. Choose a larger preset."
+                )
+            return left
+        size = spec.size or 0
+        limit, needed = int(size if size > 1 else size * self.original_bytes), export.max_bytes(self.model, smallest)
+        if needed > limit:
+            raise InputError(
+                f"The smallest {spec.format.upper()} file of this model has {_megabytes(needed)} "
+                f"MB, which is more than --size {limit / 1e6:.2f} MB. Raise that, or prune more, as with --structure "
+                "channels."
+            )
+        return limit - needed
+
+    def _sensitivities(self, names: list[str], is_quick: bool) -> dict[str, float]:
+        if not self._measured:
+            measure = partial(sensitivities, self.model, names, self.inputs)
+            if is_quick:  # Any model with these tensors will do.
+                self._measured = self.inputs.shared.remembered_tensors(f"rounding-{digest(names)}", measure)
+            else:
+                self._measured = self.inputs.checkpoints.remembered_tensors("survey", measure)
+        return {name: float(self._measured[name]) for name in names}

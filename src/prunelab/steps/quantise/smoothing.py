@@ -97,11 +97,17 @@ def _keeps_function(trial: Stream, pair: SmoothingPair, layers: Sequence[Matrix]
     expected = _inputs_and_output(trial, layers, torch.ones_like(scales))
     with installed(pair.changes(scales)):
         got = _inputs_and_output(trial, layers, scales)
+    if [part.shape for part in got] != [part.shape for part in expected]:  # The tokens went to other experts.
+        return False
     errors = []
     for after, before in zip(got, expected, strict=True):
         by_token = (after - before).norm(dim=-1) / before.norm(dim=-1).clamp(min=1e-30)
         errors.append(by_token.mean())
     return bool(torch.stack(errors).max() < TOLERANCE)
+
+
+def _holds_matrix(module: nn.Module) -> bool:
+    return any(weight.dim() > 1 for weight in module.parameters(recurse=False))
 
 
 def _inputs_and_output(trial: Stream, layers: Sequence[Matrix], scales: Tensor) -> list[Tensor]:
@@ -111,6 +117,13 @@ def _inputs_and_output(trial: Stream, layers: Sequence[Matrix], scales: Tensor) 
         seen.append(args[0] * scales)
         return seen[-1].to(args[0].dtype)
 
-    with forward_hooks([layer.owner for layer in layers], scaled_back, before=True):
+    def watch(module: nn.Module, args: Any) -> None:
+        if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+            seen.append(args[0].float())
+
+    # A router or a layer that is not quantised may read the same input, and hardly show in the block's output.
+    readers = [layer.owner for layer in layers]
+    others = [module for module in trial.block.modules() if module not in readers and _holds_matrix(module)]
+    with forward_hooks(readers, scaled_back, before=True), forward_hooks(others, watch, before=True):
         output = trial.output(0).float()
     return [*seen, output]

@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from prunelab.errors import InputError
+from prunelab.exports.base import TensorLimits
 from prunelab.formats import FORMATS, Format, QuantScheme, scheme_of
 from prunelab.hardware.devices import dtype_name
 from prunelab.hardware.kernels import FastLinear
 from prunelab.models.base import Model, TextModel
-from prunelab.specs.steps import QuantiseSpec
+from prunelab.specs.quantising import QuantiseSpec
 from prunelab.structure.layers import any_index, calls_during
-from prunelab.structure.matrices import ROUTER, Matrix, find_matrices
+from prunelab.structure.matrices import ROUTER, Matrix, find_matrices, name_matches, require_matches
 
 PLAIN_LAYERS = (nn.Linear, FastLinear, nn.Conv2d, nn.Embedding)  # A subclass may do more than apply its weight.
 CONVOLUTIONS = "Convolutions are stored in 8 bits but computed in float: they become smaller, and no faster."
@@ -28,13 +29,35 @@ class QuantTargets:
     uncalibrated: list[Matrix] = field(default_factory=list)  # rounded each by itself
     head: Matrix | None = None  # of a language model; among the uncalibrated, and the embedding too if they are tied
     notes: list[str] = field(default_factory=list)
+    skipped: list[Matrix] = field(default_factory=list)  # left in floats, as the user asked
 
     @property
     def all(self) -> list[Matrix]:
         return [*self.uncalibrated, *(matrix for block in self.blocks for matrix in block)]
 
 
-def targets_of(model: Model, format: Format) -> QuantTargets:
+def targets_of(
+    model: Model, format: Format, skip: Sequence[str] = (), limits: TensorLimits | None = None
+) -> QuantTargets:
+    """Return the tensors that the format quantises, but for those that match `skip` or that this file keeps fixed."""
+    limits = limits or TensorLimits()
+    targets = _all_targets(model, format, limits.takes_tables)
+    names = {matrix: [matrix.name.partition("[")[0]] for matrix in targets.all}
+    if targets.head:  # A tied head is skipped under its own name too.
+        head = model.module.get_output_embeddings()
+        names[targets.head] += [name for name, module in model.module.named_modules() if module is head]
+    require_matches(skip, [name for each in names.values() for name in each])
+    fixed = set(limits.fixed)
+    free = [matrix for matrix in targets.all if matrix.tensor_name not in fixed]
+    skipped = [matrix for matrix in free if any(name_matches(name, skip) for name in names[matrix])]
+    chosen = set(free) - set(skipped)
+    *blocks, uncalibrated = (
+        [each for each in part if each in chosen] for part in (*targets.blocks, targets.uncalibrated)
+    )
+    return replace(targets, blocks=blocks, uncalibrated=uncalibrated, skipped=skipped)
+
+
+def _all_targets(model: Model, format: Format, takes_tables: bool) -> QuantTargets:
     names = {module: name for name, module in model.module.named_modules()}
     if format.quantises == "called layers":
         return _called_layers(model, names, format)
@@ -46,6 +69,9 @@ def targets_of(model: Model, format: Format) -> QuantTargets:
     model.require_token_head(format.name.upper())
     embedding, head = model.module.get_input_embeddings(), model.module.get_output_embeddings()
     layers = [embedding] if head.weight is embedding.weight else [embedding, head]
+    if takes_tables:
+        tables = [layer for layer in names if isinstance(layer, nn.Embedding) and layer is not embedding]
+        layers = tables + layers
     outside = [Matrix(names[layer], layer) for layer in layers]
     return QuantTargets(blocks, outside, outside[-1], notes)
 
@@ -120,7 +146,7 @@ def notes_on(spec: QuantiseSpec, targets: QuantTargets, schemes: Mapping[str, Qu
     """Return notes on the tensors that could not have the type that was asked for."""
     notes = []
     if not spec.is_float and (left := [matrix for matrix in targets.all if matrix.tensor_name not in schemes]):
-        notes.append(f"These were not quantised, since no type fits the length of their pruned rows: {_listed(left)}.")
+        notes.append(f"These were not quantised, since no type fits the length of their rows: {_listed(left)}.")
     if spec.scheme and (fallback := scheme_of(spec.scheme.fallback)):
         short = [matrix for matrix in targets.all if schemes.get(matrix.tensor_name) == fallback]
         if short:
@@ -129,13 +155,18 @@ def notes_on(spec: QuantiseSpec, targets: QuantTargets, schemes: Mapping[str, Qu
     return notes
 
 
+def mean_bits(matrices: Sequence[Matrix], schemes: Mapping[str, QuantScheme]) -> float:
+    sizes = {matrix: matrix.weight.numel() for matrix in matrices}
+    return sum(size * schemes[matrix.tensor_name].bits for matrix, size in sizes.items()) / sum(sizes.values())
+
+
 def _listed(matrices: Sequence[Matrix]) -> str:
     return ", ".join(dict.fromkeys(any_index(matrix.name).rpartition(".")[2] for matrix in matrices))
 
 
 def summary_of(types: Mapping[str, str], targets: QuantTargets, schemes: Mapping[str, QuantScheme]) -> str:
     weights = Counter[str]()
-    for matrix in targets.all:
+    for matrix in (*targets.all, *targets.skipped):
         weights[types[matrix.tensor_name]] += matrix.weight.numel()
     *shares, last = [f"{name} ({count / weights.total():.0%})" for name, count in weights.most_common()]
     listed = f"{', '.join(shares)} and {last}" if shares else next(iter(weights))
