@@ -83,6 +83,12 @@ class Calibration:
         columns = {name: getattr(self, name) for name in ("inputs", "labels", "lengths", "is_answer")}
         return replace(self, **{name: column[indices] for name, column in columns.items() if column is not None})
 
+    def sample(self, count: int, max_tokens: int) -> "Calibration":
+        """Return at most so many rows of tokens, drawn at random. Windows of text are cut to `max_tokens`."""
+        chosen = torch.randperm(len(self.inputs), generator=torch.Generator().manual_seed(0))[:count]
+        data = self.selected(chosen)
+        return replace(data, inputs=data.inputs[:, :max_tokens]) if self.lengths is None else data
+
     def halves(self) -> list["Calibration"]:
         """Split it into the even and the odd examples. A single example is in both."""
         return [self.selected(slice(start, None, 2)) for start in (0, min(1, len(self.inputs) - 1))]

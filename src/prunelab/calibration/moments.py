@@ -82,6 +82,7 @@ class Moments:
         if sum(len(rows) for rows, _ in self._pending) >= MIN_ROWS_ON_CPU:
             self._add_pending()
 
+    @torch.autocast("cpu", enabled=False)  # The sums need all their digits, whatever the pass computes in.
     def _add_products(self, x: Tensor, y: Tensor | None) -> None:
         """Add XᵀY, and only the strips of XᵀX on and above the diagonal, since that is symmetric."""
         if y is not None:

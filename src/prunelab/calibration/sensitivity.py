@@ -280,7 +280,8 @@ def head_hessians(stream: Stream, attention: Any, producers: Sequence[nn.Module]
         gradients = torch.autograd.grad(output, [outputs.pop(producer) for producer in producers], noise)
         rows = torch.cat([nn.functional.normalize(part.flatten(0, -2).float(), dim=1) for part in gradients], 1)
         by_head = rows.unflatten(1, (-1, attention.head_dim)).transpose(0, 1)
-        parts.append(by_head.mT @ by_head)
+        with torch.autocast("cpu", enabled=False):
+            parts.append(by_head.mT @ by_head)
         raise StopForward
 
     with (

@@ -41,6 +41,7 @@ class ExportRules:
     types: list[str]  # The model's hidden size allows these.
     width_multiple: int  # for pruned MLPs and attentions
     stock_only: str | None = None  # why it refuses shapes that the config cannot express, if it does
+    pads: bool = True  # whether channels of zeros may be added, so that a row suits its type
     narrow_heads: bool = True  # whether a search may remove the channels inside heads
     fixed_structures: Mapping[str, str] = field(default_factory=dict)  # why each of these cannot be pruned
 
@@ -58,6 +59,7 @@ class TensorLimits:
 
     fixed: Sequence[str] = ()  # The file does not take these from the model, so they must stay as they are.
     input_orders: Mapping[str, Sequence[int]] = field(default_factory=dict)  # of layers whose columns the file permutes
+    fused: Sequence[Sequence[str]] = ()  # Each of these sets is one tensor in the file, and so has one type.
     takes_tables: bool = False  # whether it can quantise further embedding tables, such as one for each block
 
 

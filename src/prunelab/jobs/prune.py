@@ -40,7 +40,7 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     recipe, *others = recipes_of(spec, task.rules)
     for each in (*others, recipe):
         scope, left_whole = check_scope(context, task, each)
-        exporting.check_formats(context, spec, each, task.original(), scope)
+    exporting.check_formats(context, spec, recipe, task.original(), scope)
     # How many channels will stay is not always known yet, so the disk is checked for the export's smallest size.
     kept = sum(part.parameters for part in left_whole)
     if recipe.structures == ["weights"]:

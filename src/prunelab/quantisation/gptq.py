@@ -27,6 +27,8 @@ REACH = (0.85, 1.3)  # of a group's largest weight, as a share of the last level
 QUICK_REACHES = (0.96, 1.06)
 DAMPING = 0.3  # of the median variance of the inputs: a few huge activations own the mean
 OWN_DAMPING = 1e-4  # of each input's own variance, which float32 needs for those few
+# Of the median variance. To keep the attention sink's huge inputs exact, the sweep would spoil all other tokens.
+MAX_VARIANCE = 1e6
 TURNS = 4  # in which the rows of a head are rounded
 ROW_DAMPING = 0.3  # of each row's own term in the Hessian of its head
 ROWS_AT_ONCE = {"cpu": 4096, "gpu": 65536}
@@ -44,6 +46,8 @@ class GPTQSolver:
         self._factors: dict[int, tuple[Tensor, Tensor]] = {}
         variances = hessian.diagonal()
         typical = variances.sort().values[len(variances) // 2].maximum(1e-6 * variances.mean()).clamp(min=1e-20)
+        shrinkage = (MAX_VARIANCE * typical / variances).clamp(max=1).sqrt()
+        hessian.mul_(shrinkage).mul_(shrinkage[:, None])
         variances.mul_(1 + OWN_DAMPING).add_(DAMPING * typical)
 
     def _factor(self, scheme: QuantScheme) -> tuple[Tensor, Tensor]:

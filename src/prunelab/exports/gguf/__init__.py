@@ -14,13 +14,13 @@ from prunelab.errors import InputError, RunError
 from prunelab.exports.base import Export, ExportRules, PlannedChanges, RuntimeSetup, TensorLimits
 from prunelab.exports.gguf import layout, modelfile, runtime, writing
 from prunelab.exports.gguf.architecture import ARCHITECTURES, Architecture, family_rules
+from prunelab.exports.gguf.own_tensors import own_tensors
 from prunelab.exports.gguf.presets import preset_bytes
-from prunelab.exports.gguf.tensors import ModelTensor
 from prunelab.exports.gguf.tokenizer import embedding_rows, end_tokens
 from prunelab.exports.side_files import fetch_licence
 from prunelab.files import MODELFILE, PROJECTOR, Json, free_disk, scratch_dir
 from prunelab.formats import QuantScheme
-from prunelab.hardware.devices import free_bytes
+from prunelab.hardware.devices import HOST, free_bytes
 from prunelab.models.base import Model
 from prunelab.models.kinds.language import LanguageModel, load_language_model
 from prunelab.models.placement import MAX_WEIGHT_SHARE
@@ -35,7 +35,7 @@ TOWER_CONFIGS = ("vision_config", "audio_config")
 
 
 def _converter_rules(rules: ExportRules) -> ExportRules:
-    return replace(rules, stock_only=layout.ONLY_STOCK, fixed_structures={"vocabulary": KNOWN_TOKENIZERS})
+    return replace(rules, stock_only=layout.ONLY_STOCK, pads=False, fixed_structures={"vocabulary": KNOWN_TOKENIZERS})
 
 
 class GGUFExport(Export):
@@ -60,6 +60,11 @@ class GGUFExport(Export):
             notes += Architecture(model).check()
         if model.device.type != "meta":  # A model without weights cannot be converted.
             template = layout.template_of(model, progress)
+            # A file that is larger than the memory would be read from the disk for every prediction.
+            fits = 4 * parameter_count(model.module) < free_bytes(HOST)
+            if template and fits and not _missing_runtime():
+                progress.stage("Checking the unquantised file in llama.cpp")
+                runtime.check_template(model, template.file.path, RuntimeSetup(progress=progress))
             notes += (template.notes() if template else []) + _notes_on_left_out(model, progress)
         if problem := _missing_runtime():
             notes.append(f"The file will not be checked or timed. {problem}")
@@ -70,7 +75,7 @@ class GGUFExport(Export):
         if not (template := layout.template_of(model, progress)):
             return TensorLimits()
         fixed = [name for name, _ in model.module.named_parameters() if name not in template.sources]
-        return TensorLimits(fixed, template.input_orders, takes_tables=True)
+        return TensorLimits(fixed, template.input_orders, template.fused, takes_tables=True)
 
     def write(self, model: Model, path: Path, dtype: torch.dtype, record: Json) -> None:
         assert isinstance(model, LanguageModel)
@@ -162,7 +167,7 @@ def _notes_on_left_out(model: LanguageModel, progress: Progress) -> list[str]:
     if isinstance(projector, Path):
         notes.append(f"For images or sound, give llama.cpp the file that ends in {PROJECTOR}, with --mmproj.")
     elif not layout.template_of(model):
-        held = {tensor.source for tensor in layout.tensors_of(model) if isinstance(tensor, ModelTensor)}
+        held = {name for tensor in own_tensors(Architecture(model)) for name in tensor.sources}
         in_blocks = tuple(f"{name}." for name in model.blocks)
         sizes = {name: parameter.numel() for name, parameter in model.module.named_parameters()}
         if left := [name for name in sizes if name not in held and not name.startswith(in_blocks)]:

@@ -52,7 +52,9 @@ def convert(folder: Path, file: Path, dtype: torch.dtype, progress: Progress, *f
             process.kill()
             process.wait()
         log.seek(0)
-        last = log.read().strip().rpartition("\n")[2].replace(f"{folder}/", "")
+        *earlier, last = [line.strip() for line in log if line.strip(" ^~\n")] or ["it gave no reason"]
+    if last.isidentifier() and earlier:  # A bare AssertionError says less than the line that raised it.
+        last = earlier[-1]
     if process.returncode:
         draft.unlink(missing_ok=True)
         raise InputError(

@@ -9,12 +9,15 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
+import torch
+
 from prunelab.errors import InputError
 from prunelab.exports.base import export_for
 from prunelab.exports.gguf.architecture import Architecture
 from prunelab.exports.gguf.converter import HOW_TO_GET, convert, find_converter
 from prunelab.exports.gguf.own_tensors import own_tensors
-from prunelab.exports.gguf.template import Template, TemplateFile
+from prunelab.exports.gguf.stored import TemplateFile
+from prunelab.exports.gguf.template import Template
 from prunelab.exports.gguf.tensors import FileTensor
 from prunelab.exports.gguf.tokenizer import pre_tokenizer_of
 from prunelab.exports.side_files import copy_side_files, remove_local_paths, rewrite_json
@@ -24,10 +27,12 @@ from prunelab.model_files import BASE_CARD
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.source import Source
 from prunelab.models.stored import weight_files, weights_dtype
+from prunelab.probe.servers.process import gguf_parts
 from prunelab.progress import SILENT, Progress
 from prunelab.structure.layers import parameter_count
 
 TEMPLATE = "unquantised.gguf"
+OWN_WRITER = object()  # stands for the layout of a model that needs no template
 ONLY_STOCK = (
     "llama.cpp's converter takes only shapes that the model's config can express. Use --widths uniform and whole "
     "blocks, or --pad."
@@ -52,14 +57,16 @@ def needs_template(model: LanguageModel) -> bool:
 
 def template_of(model: LanguageModel, progress: Progress = SILENT) -> Template | None:
     """Return the model's template, or None for the own writer. The first call must come before it is quantised."""
-    if model.layout is None and needs_template(model):
-        if model.template:
+    if model.layout is None:
+        if not needs_template(model):
+            model.layout = OWN_WRITER
+        elif model.template:
             model.layout = _matched(
                 model.template, model, "Give --template the converter's output for this very model."
             )
         else:
             model.layout = _converted(model, progress)
-    return model.layout
+    return None if model.layout is OWN_WRITER else model.layout
 
 
 def tensors_of(model: LanguageModel) -> list[FileTensor]:
@@ -68,15 +75,20 @@ def tensors_of(model: LanguageModel) -> list[FileTensor]:
 
 
 def _matched(path: Path, model: LanguageModel, remedy: str) -> Template:
-    file = _read(path, path.stat().st_mtime_ns)
+    file = _read(path)
     try:
         return Template.of(file, model)
     except InputError as error:
         raise InputError(f"{error} {remedy}") from error
 
 
+def _read(path: Path) -> TemplateFile:
+    first = gguf_parts(str(path))[0]
+    return _read_once(first, first.stat().st_mtime_ns)
+
+
 @lru_cache(maxsize=1)
-def _read(path: Path, _modified: int) -> TemplateFile:
+def _read_once(path: Path, _modified: int) -> TemplateFile:
     """Reading a tokenizer's metadata takes seconds, and a search loads its model many times."""
     return TemplateFile.read(path)
 
@@ -98,7 +110,7 @@ def _converted(model: LanguageModel, progress: Progress) -> Template:
         if not (folder / TEMPLATE).exists():
             _require_disk(parameter_count(model.module) * dtype.itemsize * (1 if source else 2))
             with _checkpoint_for_converter(model, source) as checkpoint:
-                convert(checkpoint, folder / TEMPLATE, dtype, progress)
+                _convert_text_model(checkpoint, folder / TEMPLATE, dtype, progress)
         remedy = "The converter changes the others, so prunelab cannot put its own in their place. Use llama-quantize."
         template = _matched(folder / TEMPLATE, model, remedy)
     except BaseException:
@@ -107,6 +119,22 @@ def _converted(model: LanguageModel, progress: Progress) -> Template:
     if not source:
         weakref.finalize(template, shutil.rmtree, folder, ignore_errors=True)
     return template
+
+
+def _convert_text_model(checkpoint: Path, file: Path, dtype: torch.dtype, progress: Progress) -> None:
+    """transformers drops the blocks for multi-token prediction, so a fine-tune lacks them although its family has them.
+
+    The converter then fails, or writes a file that promises them, unless it is told to leave them out.
+    """
+    try:
+        convert(checkpoint, file, dtype, progress)
+        if _read(file).lacks_draft_blocks:
+            raise InputError("This checkpoint lacks the blocks for multi-token prediction that its config.json names.")
+    except InputError as error:
+        try:
+            convert(checkpoint, file, dtype, progress, "--no-mtp")
+        except InputError:
+            raise error from None
 
 
 def _require_disk(size: int) -> None:

@@ -20,7 +20,7 @@ TAKES_ANY_BIAS = ("llama", "granite")  # The others take only those of queries, 
 
 
 def _entry(name: str, source: str, tensor: Tensor) -> ModelTensor:
-    return ModelTensor(name, tuple(tensor.shape), source, tensor)
+    return ModelTensor(name, tuple(tensor.shape), {source: tensor})
 
 
 def own_tensors(architecture: Architecture) -> list[ModelTensor]:
@@ -77,4 +77,4 @@ def _as_gemma(entry: ModelTensor, architecture: Architecture) -> ModelTensor:
     if not entry.name.endswith("norm.weight"):
         return entry
     gain = architecture.query_gain if "attn_q_norm" in entry.name else 1
-    return replace(entry, tensor=(1 + entry.tensor.float()) * gain)
+    return replace(entry, sources={name: (1 + weight.float()) * gain for name, weight in entry.sources.items()})

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from prunelab.data.text.windows import BUILT_IN_TEXT
-from prunelab.errors import RunError
+from prunelab.errors import InputError, RunError
 from prunelab.evaluate.kl import top_k_kl
 from prunelab.exports.base import RuntimeSetup, mismatch
 from prunelab.exports.gguf.tokenizer import embedding_rows, end_tokens
@@ -30,7 +30,7 @@ from prunelab.probe.servers.process import (
 from prunelab.results.prune import RuntimeCheck
 from prunelab.specs.probing import ServerSettings
 
-COMPARED_TOKENS, EVERY = 48, 4
+COMPARED_TOKENS, EVERY, TEMPLATE_EVERY = 48, 4, 8
 LISTED = 1024  # tokens of each prediction; all others count as one
 MAX_KL = 0.1  # llama.cpp rounds its activations, which costs about a fiftieth of this.
 ONE_SLOT = ServerSettings.model_validate({"concurrency": 1})
@@ -60,21 +60,44 @@ def serving(file: Path, setup: RuntimeSetup) -> Iterator[tuple[Client, LlamaCpp]
         yield client, server
 
 
-def compare_with_model(model: LanguageModel, file: Path, setup: RuntimeSetup) -> RuntimeCheck:
+def _compared_tokens(model: LanguageModel) -> list[int]:
     window = getattr(model.module.config.get_text_config(), "sliding_window", None) or COMPARED_TOKENS
     tokens = model.tokenizer(BUILT_IN_TEXT.read_text(encoding="utf-8")[:2000], verbose=False)["input_ids"]
-    tokens = tokens[: min(COMPARED_TOKENS, window, model.position_limit)]
-    lengths = range(len(tokens), 0, -EVERY)[::-1]
-    with serving(file, setup) as (client, server):
-        listings = [client.wait(server.top_log_probs(tokens[:length], LISTED, 0)) for length in lengths]
-        differing = _tokenised_differently(model, client, server)
-        ignored = [end for end in end_tokens(model) if not client.wait(server.ends_turn(tokens[:EVERY], end, 0))]
+    return tokens[: min(COMPARED_TOKENS, window, model.position_limit)]
+
+
+@torch.no_grad()
+def _divergence(model: LanguageModel, client: Client, server: LlamaCpp, every: int) -> float:
+    """Return the mean KL divergence between the server and the model, at one place in `every`."""
+    tokens = _compared_tokens(model)
+    lengths = range(len(tokens), 0, -every)[::-1]
     expected = model.logits(torch.tensor([tokens]))[0].double().log_softmax(-1)
     total = 0.0
-    for listing, length in zip(listings, lengths, strict=True):
+    for length in lengths:
+        listing = client.wait(server.top_log_probs(tokens[:length], LISTED, 0))
         theirs = torch.as_tensor(listing.log_probs).double().exp()
         total += float(top_k_kl(theirs, expected[length - 1, torch.as_tensor(listing.tokens)]))
-    kl = total / len(lengths)
+    return total / len(lengths)
+
+
+def check_template(model: LanguageModel, file: Path, setup: RuntimeSetup) -> None:
+    """Refuse a model whose unquantised file is wrong already, before hours go into quantising it."""
+    remedy = "Update llama.cpp and its converter, or use --quantise W4A16 for vLLM."
+    try:
+        with serving(file, setup) as (client, server):
+            kl = _divergence(model, client, server, TEMPLATE_EVERY)
+    except (InputError, RunError) as error:
+        raise InputError(f"llama.cpp cannot run this model even unquantised. {error} {remedy}") from error
+    if not kl <= MAX_KL:
+        raise InputError(f"Even unquantised, this model gives other outputs in llama.cpp (a KL of {kl:.2f}). {remedy}")
+
+
+def compare_with_model(model: LanguageModel, file: Path, setup: RuntimeSetup) -> RuntimeCheck:
+    start = _compared_tokens(model)[:EVERY]
+    with serving(file, setup) as (client, server):
+        kl = _divergence(model, client, server, EVERY)
+        differing = _tokenised_differently(model, client, server)
+        ignored = [end for end in end_tokens(model) if not client.wait(server.ends_turn(start, end, 0))]
     if not kl <= MAX_KL:
         raise mismatch("GGUF")
     if ignored:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from prunelab.exports.gguf.packing import packed
-from prunelab.quantisation.weights import QuantisedWeight
+from prunelab.quantisation.weights import QuantisedWeight, stacked_rows
 
 PART_WEIGHTS = 1 << 22
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -70,21 +70,21 @@ class FileTensor(ABC):
 
 @dataclass(frozen=True, eq=False)
 class ModelTensor(FileTensor):
-    source: str  # in the model
-    tensor: Tensor
+    sources: Mapping[str, Tensor]  # by their names in the model. Several lie one under the other, and have one type.
     rows: Tensor | None = None  # The file takes these rows. An MoE layer's are numbered across all its experts.
     float_type: str = "F32"  # llama.cpp wants vectors and routers so.
 
     def type_name(self, types: Mapping[str, str]) -> str:
-        return types.get(self.source, self.float_type)
+        return types.get(next(iter(self.sources)), self.float_type)
 
     def data(self, type_name: str, quantised: Mapping[str, QuantisedWeight]) -> np.ndarray:
         parts = row_parts(self.shape)
-        if weight := quantised.get(self.source):
-            weight = weight if self.rows is None else weight.rows(self.rows)
+        if weights := [quantised[name] for name in self.sources if name in quantised]:
+            weight = stacked_rows(weights) if self.rows is None else stacked_rows(weights).rows(self.rows)
             return np.concatenate([packed(weight.rows(part)) for part in parts])
-        values = as_rows(self.tensor)
+        first, *others = map(as_rows, self.sources.values())
+        values = torch.cat([first, *others]) if others else first
         if self.rows is not None:
-            values = values[self.rows] if self.tensor.dim() > 1 else values[:, self.rows]
+            values = values[self.rows] if len(self.shape) > 1 else values[:, self.rows]
         converted = (values[part].to("cpu", FLOAT_TYPES[type_name]).contiguous() for part in parts)
         return np.concatenate([part.view(torch.uint8).numpy() for part in converted])

@@ -106,6 +106,7 @@ def add_tokenizer(writer: Any, model: LanguageModel, name: str) -> None:
     description, splitting = tokenizer_json(tokenizer), pre_tokenizer_of(tokenizer)
     known, merges = all_tokens(description), description["model"]["merges"]
     tokens = [known.get(token, f"[PAD{token}]") for token in range(size)]
+    name = re.sub(r"(?i)(phi)-?3", r"\1 3", name)  # With that in the name, llama.cpp would look for Phi-3's tokens.
     writer.add_tokenizer_model("gpt2" if splitting else "llama")
     writer.add_tokenizer_pre(splitting or "default")
     writer.add_token_list(tokens)

@@ -10,9 +10,9 @@ from torch import Tensor
 from prunelab.calibration.replay import require_replay
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError
-from prunelab.exports.base import PlannedChanges, TensorLimits, export_for
+from prunelab.exports.base import TensorLimits, export_for
 from prunelab.formats import FORMATS, Format, QuantScheme
-from prunelab.hardware.devices import HOST
+from prunelab.hardware.devices import HOST, dtype_name
 from prunelab.hardware.disk_tensors import parts_of
 from prunelab.models.base import Model
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
@@ -50,7 +50,7 @@ class QuantiseStep(Step[QuantiseSpec]):
 
     def check(self, model: Model, earlier: set[str]) -> Scope:
         spec, self.follows_changes = self.spec, bool(earlier)
-        targets = targets_of(model, self.format, spec.skip)
+        targets = targets_of(model, self.format, spec.skip, self._own_limits(model))
         names = {matrix.tensor_name for matrix in (*targets.all, *targets.skipped)}
         if spec.is_float:
             return Scope(names)
@@ -61,13 +61,10 @@ class QuantiseStep(Step[QuantiseSpec]):
         for matrix in targets.uncalibrated if self.format.float_type else fixed_rows(model, targets):
             if not divides(multiple, matrix):
                 raise InputError(self.format.odd_rows(spec.type, any_index(matrix.name), matrix.weight.shape[1]))
-        if (spec.size or spec.preset) and self.inputs.ranks.is_first:
-            export = export_for(spec.format)
-            export.check(model, PlannedChanges(), self.inputs.progress)
-            if not earlier:  # Otherwise what will be left is not known yet.
-                self.prepare(model)
-                limited = targets_of(model, self.format, spec.skip, export.limits(model))
-                TypeChooser(model, limited, self.inputs, self.original_bytes).spare_bytes(spec)
+        # After other steps, what will be left is not known yet.
+        if (spec.size or spec.preset) and self.inputs.ranks.is_first and not earlier:
+            self.prepare(model)
+            TypeChooser(model, targets, self.inputs, self.original_bytes).spare_bytes(spec)
         notes = list(targets.notes)
         if model.source and "weights" in model.source.record.get("structure", "") and not self.inputs.keeps_zeros:
             notes.append(LOST_ZEROS)
@@ -95,7 +92,7 @@ class QuantiseStep(Step[QuantiseSpec]):
         notes = self._widen(model)
         if notes or self.follows_changes:
             model.layout = None
-        limits = self._limits(model)
+        limits = TensorLimits(**self.inputs.ranks.value_from(0, asdict(self._own_limits(model))))
         targets = targets_of(model, self.format, spec.skip, limits)
         for matrix in targets.all:
             if order := limits.input_orders.get(matrix.tensor_name):
@@ -132,16 +129,17 @@ class QuantiseStep(Step[QuantiseSpec]):
         checkpoints = self.inputs.checkpoints
         return checkpoints.within(str(self.spec.type)) if self.inputs.all_types else checkpoints
 
-    def _limits(self, model: Model) -> TensorLimits:
-        """Only the first rank asks, since that may convert the whole model."""
-        ranks, limits = self.inputs.ranks, TensorLimits()
-        if ranks.is_first and (self.inputs.is_written or self.spec.size or self.spec.preset):
-            limits = export_for(self.spec.format).limits(model, self.inputs.progress)
-        return TensorLimits(**ranks.value_from(0, asdict(limits)))
+    def _own_limits(self, model: Model) -> TensorLimits:
+        """Only the first rank learns them, since that may convert the whole model."""
+        if not self.inputs.ranks.is_first or not (self.inputs.is_written or self.spec.size or self.spec.preset):
+            return TensorLimits()
+        export = export_for(self.spec.format)
+        export.require_setup(dtype_name(model.dtype))
+        return export.limits(model, self.inputs.progress)
 
     def _widen(self, model: Model) -> list[str]:
         """Add channels of zeros until the type can hold each row, and return a note on any."""
-        if self.spec.is_float or model.template:
+        if self.spec.is_float or model.template or not export_for(self.spec.format).rules_for(model).pads:
             return []
         multiple = row_multiple(self.spec, model, targets_of(model, self.format))
         widths = [math.ceil(group.width / multiple) * multiple for group in model.resizable]

@@ -15,6 +15,7 @@ from prunelab.calibration.sensitivity import head_hessians, upweight_attention_s
 from prunelab.formats import QuantScheme
 from prunelab.hardware.devices import HOST
 from prunelab.hardware.host_memory import trim_heap
+from prunelab.hardware.kernels import fast_products
 from prunelab.models.base import Model
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
@@ -119,10 +120,11 @@ class BlockQuantiser(BlockEditor):
                 gather_moments(self.block.stream, self._left, MomentKind.HESSIAN, gated=True)[0] if self._left else []
             )
         else:
-            weights = self._weigh_tokens(original)
-            moments, _ = gather_moments(
-                original, list(self.schemes), MomentKind.HESSIAN, weights=weights, advance=True, gated=True
-            )
+            with fast_products(self.inputs.device):
+                weights = self._weigh_tokens(original)
+                moments, _ = gather_moments(
+                    original, list(self.schemes), MomentKind.HESSIAN, weights=weights, advance=True, gated=True
+                )
         experts = [part for part in moments if part.layers[0].is_routed]
         for part in moments:
             if not part.layers[0].is_routed:

@@ -1,77 +1,26 @@
 """A type for each tensor, so that a budget of bytes is spent where rounding would cost most."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from prunelab.calibration.gradients import VocabularyGradients, each_gradient
 from prunelab.errors import InputError
 from prunelab.exports.base import export_for
 from prunelab.files import digest
 from prunelab.formats import FORMATS, SUPER_BLOCK, Format, QuantScheme, scheme_of
-from prunelab.hardware.disk_tensors import parts_of
-from prunelab.hardware.kernels import fast_products, matmul
 from prunelab.models.base import Model
-from prunelab.models.placement import whole_model_on
 from prunelab.quantisation.gptq import plainly_rounded
 from prunelab.solvers.greedy import LayerChoices, allocate
 from prunelab.specs.quantising import QuantiseSpec
 from prunelab.steps.base import StepInputs
+from prunelab.steps.quantise.survey import HEAD_HESSIAN, MASSIVE, massive_inputs, sensitivities
 from prunelab.steps.quantise.tensors import QuantTargets, divides, mean_bits, schemes_of_type
 
-MAX_ROWS = 8  # of the calibration, on which sensitivities are measured
-HEAD_HESSIAN = "the head's Hessian"
-
-
-def sensitivities(model: Model, names: Sequence[str], inputs: StepInputs) -> dict[str, Tensor]:
-    """Return how much the loss would grow if each tensor had noise as large as its rows, by the Fisher diagonal.
-
-    Also return the Hessian of the head, which is rounded before any block is.
-    """
-    batches = inputs.calibration().batches(1)
-    batches = batches[:: math.ceil(len(batches) / MAX_ROWS)]
-    by_column: dict[str, Any] = dict.fromkeys(names, 0)
-    hessian: Any = 0
-
-    def add(name: str, gradient_of: Callable[[slice], Tensor]) -> None:
-        weight = weights[name].detach()
-        for rows in parts_of(weight):
-            energies = weight[rows].float().square().mean(-1, keepdim=True)
-            by_column[name] += (gradient_of(rows).float().square_() * energies).flatten(0, -2).sum(0)
-
-    with whole_model_on(model, inputs.device, recompute=True):
-        weights = {name: model.module.get_parameter(name) for name in names}
-        vocabulary = VocabularyGradients(model.module, weights.values())
-        outside = {name: weight for name, weight in weights.items() if vocabulary.covers(weight)}
-        inside = [name for name in names if name not in outside]
-
-        def add_whole(number: int, gradient: Tensor) -> None:
-            add(inside[number], gradient.__getitem__)
-
-        with each_gradient([weights[name] for name in inside], add_whole):
-            for number, batch in enumerate(batches):
-                inputs.progress.stage("Choosing a type for each tensor", number, len(batches))
-                with vocabulary.recording():
-                    with fast_products(inputs.device):
-                        logits = model.logits(batch.inputs)
-                    batch.loss(logits).backward()
-                    del logits
-                    for name, weight in outside.items():
-                        add(name, partial(vocabulary.rows_of, weight))
-                    x = vocabulary.head_inputs.float()
-                    hessian += matmul(x.T, x)
-    return {name: _typical_sum(torch.as_tensor(sums)) for name, sums in by_column.items()} | {HEAD_HESSIAN: hessian}
-
-
-def _typical_sum(by_column: Tensor) -> Tensor:
-    """Sum by the geometric mean, since smoothing and GPTQ take care of the few inputs that dominate the plain sum."""
-    live = by_column.cpu().float()[by_column.cpu() > 0]
-    return len(live) * live.log().mean().exp().nan_to_num(0)
+MASSIVE_PENALTY = 100  # as measured on the layer of Granite 4 that makes its massive activations
 
 
 @cache
@@ -108,18 +57,24 @@ def fewest_bits(targets: QuantTargets, format: Format) -> float:
 
 
 def choose_schemes(
-    options: Mapping[str, TensorOptions], sensitivity: Mapping[str, float], spare: int
+    options: Mapping[str, TensorOptions],
+    losses: Mapping[str, Sequence[float]],
+    spare: int,
+    fused: Sequence[Sequence[str]] = (),
 ) -> dict[str, QuantScheme]:
-    """Start each tensor at its smallest type, and spend the `spare` bytes on the changes that gain most for a byte."""
-    layers = [
-        LayerChoices(
-            [int(tensor.weights * scheme.bits / 8) for scheme in tensor.schemes],
-            [sensitivity[name] * noise_of(scheme) for scheme in tensor.schemes],
-        )
-        for name, tensor in options.items()
-    ]
+    """Start each tensor at its smallest type, and spend the `spare` bytes on the changes that gain most for a byte.
+
+    The tensors in each of the `fused` sets change together.
+    """
+    partners = {name: tuple(names) for names in fused for name in names}
+    sets = list(dict.fromkeys(partners.get(name, (name,)) for name in options))
+    layers = []
+    for names in sets:
+        weights = sum(options[name].weights for name in names)
+        sizes = [int(weights * scheme.bits / 8) for scheme in options[names[0]].schemes]
+        layers.append(LayerChoices(sizes, [sum(each) for each in zip(*(losses[name] for name in names), strict=True)]))
     chosen = allocate(layers, spare, jumps=True)
-    return {name: options[name].schemes[index] for name, index in zip(options, chosen, strict=True)}
+    return {name: options[name].schemes[index] for names, index in zip(sets, chosen, strict=True) for name in names}
 
 
 def _megabytes(size: int) -> str:
@@ -146,7 +101,7 @@ class TypeChooser:
         if spec.mixes_types:
             options, ranks = self._options(spec), self.inputs.ranks
             spare = ranks.value_from(0, self.spare_bytes(spec) if ranks.is_first else None)
-            schemes = choose_schemes(options, self._sensitivities(list(options), spec.quick), spare)
+            schemes = choose_schemes(options, self._losses(options, spec.quick), spare, self.targets.fused)
         else:
             schemes = schemes_of_type(spec, self.model, self.targets, self.inputs.precision)
         return {name: replace(scheme, is_quick=spec.quick) for name, scheme in schemes.items()}
@@ -176,10 +131,9 @@ class TypeChooser:
         smallest = {name: tensor.schemes[0] for name, tensor in options.items()}
         if spec.preset:
             if (left := export.spare_bytes(self.model, smallest, spec.preset)) < 0:
-                cause = "--skip and " if spec.skip else ""
                 raise InputError(
-                    f"With {cause}the types that its tensors can take, this model is {_megabytes(-left)} MB too "
-                    f"large for {spec.preset}. Choose a larger preset."
+                    f"The smallest file of this model is {_megabytes(-left)} MB too large for {spec.preset}, since "
+                    "layers that are skipped, sparse or cannot be calibrated take more bits. Choose a larger preset."
                 )
             return left
         size = spec.size or 0
@@ -192,11 +146,22 @@ class TypeChooser:
             )
         return limit - needed
 
-    def _sensitivities(self, names: list[str], is_quick: bool) -> dict[str, float]:
+    def _losses(self, options: Mapping[str, TensorOptions], is_quick: bool) -> dict[str, list[float]]:
+        """Return what each of a tensor's schemes would add to the loss."""
+        names = list(options)
         if not self._measured:
-            measure = partial(sensitivities, self.model, names, self.inputs)
+
+            def measure() -> dict[str, Tensor]:
+                found = sensitivities(self.model, names, self.inputs)
+                return found | massive_inputs(self.model, self.targets.blocks, self.inputs)
+
             if is_quick:  # Any model with these tensors will do.
                 self._measured = self.inputs.shared.remembered_tensors(f"rounding-{digest(names)}", measure)
             else:
                 self._measured = self.inputs.checkpoints.remembered_tensors("survey", measure)
-        return {name: float(self._measured[name]) for name in names}
+        return {name: [self._loss(name, scheme) for scheme in options[name].schemes] for name in names}
+
+    def _loss(self, name: str, scheme: QuantScheme) -> float:
+        # Beside one huge weight, a type with few levels and none for zero cannot hold the small ones.
+        cannot_hold = self._measured.get(MASSIVE.format(name)) and scheme.bits < 4 and not scheme.holds_zero
+        return float(self._measured[name]) * noise_of(scheme) * (MASSIVE_PENALTY if cannot_hold else 1)

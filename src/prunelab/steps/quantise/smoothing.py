@@ -60,7 +60,7 @@ def find_smoothing_pairs(
     trial: Stream, readers: Sequence[list[Matrix]], head_size: int | None
 ) -> dict[Matrix, SmoothingPair]:
     """Return a pair for the first of each set of layers that read one input. `trial` is a small batch at the block."""
-    norms = [norm for norm in trial.block.modules() if is_norm(norm) and getattr(norm, "weight", None) is not None]
+    norms = [norm for norm in trial.block.modules() if is_norm(norm) and norm._parameters.get("weight") is not None]
     pairs = {}
     for earlier, layers in zip([[], *readers], readers, strict=False):
         called = calls_during(lambda: trial.output(0), [*norms, layers[0].owner])

@@ -30,6 +30,7 @@ class QuantTargets:
     head: Matrix | None = None  # of a language model; among the uncalibrated, and the embedding too if they are tied
     notes: list[str] = field(default_factory=list)
     skipped: list[Matrix] = field(default_factory=list)  # left in floats, as the user asked
+    fused: Sequence[Sequence[str]] = ()  # sets of tensors that must have one type
 
     @property
     def all(self) -> list[Matrix]:
@@ -48,13 +49,16 @@ def targets_of(
         names[targets.head] += [name for name, module in model.module.named_modules() if module is head]
     require_matches(skip, [name for each in names.values() for name in each])
     fixed = set(limits.fixed)
+    left = {matrix.tensor_name for matrix in targets.all if any(name_matches(name, skip) for name in names[matrix])}
+    known = {matrix.tensor_name for matrix in targets.all}
+    left |= {name for parts in limits.fused if not (known - left).issuperset(parts) for name in parts}
     free = [matrix for matrix in targets.all if matrix.tensor_name not in fixed]
-    skipped = [matrix for matrix in free if any(name_matches(name, skip) for name in names[matrix])]
+    skipped = [matrix for matrix in free if matrix.tensor_name in left]
     chosen = set(free) - set(skipped)
     *blocks, uncalibrated = (
         [each for each in part if each in chosen] for part in (*targets.blocks, targets.uncalibrated)
     )
-    return replace(targets, blocks=blocks, uncalibrated=uncalibrated, skipped=skipped)
+    return replace(targets, blocks=blocks, uncalibrated=uncalibrated, skipped=skipped, fused=limits.fused)
 
 
 def _all_targets(model: Model, format: Format, takes_tables: bool) -> QuantTargets:

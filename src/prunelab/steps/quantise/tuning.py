@@ -5,7 +5,6 @@ do at the output. They are kept only if they bring held-back windows nearer to t
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +28,7 @@ TUNED_EVERY = 4  # One calibration window in so many is read,
 MAX_TOKENS = 512  # up to this length,
 MAX_WINDOWS = 40
 HELD_BACK_EVERY = 5  # and of those, one in so many judges the result.
-PEAK_RATE = 4e-3
+PEAK_RATE = 8e-3
 LOSSES = "losses"
 STAGE = "Tuning the scales"
 
@@ -50,12 +49,10 @@ class ScaleTuning:
     def _predictions(self) -> dict[str, Tensor]:
         """Return some rows of the calibration, with the unrounded model's likeliest tokens."""
         inputs, data = self.inputs, self.inputs.calibration()
-        count = min(len(data.inputs), MAX_WINDOWS, max(2, len(data.inputs) // TUNED_EVERY))
-        data = data.selected(torch.randperm(len(data.inputs), generator=torch.Generator().manual_seed(0))[:count])
-        data = replace(data, inputs=data.inputs[:, :MAX_TOKENS]) if data.lengths is None else data
+        data = data.sample(min(MAX_WINDOWS, max(2, len(data.inputs) // TUNED_EVERY)), MAX_TOKENS)
         with fast_products(inputs.device):
             examples = teacher_examples(self.model, data, 1, inputs.device, inputs.progress)
-        (batch,) = batched(examples, count)
+        (batch,) = batched(examples, len(examples))
         return {"tokens": batch.inputs, **batch.targets}
 
     def apply(self) -> str:
