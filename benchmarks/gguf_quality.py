@@ -3,7 +3,7 @@
 python benchmarks/gguf_quality.py --data DATA --work DIR [--model ibm-granite/granite-4.0-350m] [--types IQ2_M,Q4_K_M]
 
 Both sides read the same file of calibration text, and start from the converter's unquantised file. PRUNELAB_LLAMA_CPP
-must hold the converter and programs that were compiled for this CPU. Tune nothing on the test texts: use
+must be build/bin of a checkout that was compiled for this CPU. Tune nothing on the test texts: use
 `--texts development`.
 """
 
@@ -14,11 +14,15 @@ import subprocess
 import sys
 import time
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 from common import broad_text
 from common.resumable import remembered, run, stage_seconds
+from gguf import GGUFReader
 
+from prunelab.exports.gguf.converter import find_converter
+from prunelab.formats import FORMATS
 from prunelab.models.kinds.language import load_tokenizer
 from prunelab.models.source import locate
 
@@ -30,11 +34,11 @@ parser.add_argument("--work", type=Path, required=True, help="for the files and 
 parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
 parser.add_argument("--types", default="IQ2_M,IQ3_XXS,IQ4_XS,Q4_K_M")
 parser.add_argument("--windows", type=int, default=64, help=f"of {WINDOW} tokens, to calibrate on")
-parser.add_argument("--judged-windows", type=int, default=8, help="of each text")
+parser.add_argument("--judged-windows", type=int, default=8, help="of each text; 0 only takes the times")
 parser.add_argument("--texts", choices=("test", "development"), default="test")
 parser.add_argument("--sides", default="peer,prunelab")
-parser.add_argument("--together", action="store_true", help="make all of prunelab's types in one run")
-parser.add_argument("--same-embedding", action="store_true", help="also give the peer our type for the embedding")
+parser.add_argument("--alone", default="", help="types that prunelab also makes in a run of their own, for the time")
+parser.add_argument("--same-embedding", action="store_true", help="also give ours the peer's type for the embedding")
 parser.add_argument("--also", type=Path, nargs="*", default=[], help="other GGUF files of the model to judge")
 args = parser.parse_args()
 
@@ -83,20 +87,22 @@ def judged(file):
     return remembered(work, name, lambda: {kind: kl_on(file, kind, each) for kind, each in texts.items()})
 
 
-def show(name, file, seconds, peer_file=None):
+def show(name, file, peer_file=None):
+    if not args.judged_windows:
+        return
     kls = judged(file)
     shown = ", ".join(f"{kind} {kl:.4f} ± {error:.4f}" for kind, (kl, error) in kls.items())
-    print(f"{name}: {file.stat().st_size / 1e6:.2f} MB in {seconds:.0f} s; KL on {shown}", flush=True)
+    print(f"{name}: {file.stat().st_size / 1e6:.2f} MB; KL on {shown}", flush=True)
     if peer_file:
         ratios = ", ".join(f"{kind} {kls[kind][0] / kl:.2f}×" for kind, (kl, _) in judged(peer_file).items())
         print(f"    {file.stat().st_size / peer_file.stat().st_size:.4f}× the peer's bytes; {ratios}", flush=True)
 
 
-def peer(kind, *flags):
+def peer(kind):
     reading = ["--file", text, "--chunks", args.windows, "--no-ppl", "--parse-special", *SHAPE]
     seconds = made(matrix, lambda path: llama("imatrix", "--model", dense, "--output", path, *reading))
-    file = work / f"{'-'.join(['peer', kind, *flags[1:]])}.gguf"
-    seconds += made(file, lambda path: llama("quantize", "--imatrix", matrix, *flags, dense, path, kind, threads))
+    file = work / f"peer-{kind}.gguf"
+    seconds += made(file, lambda path: llama("quantize", "--imatrix", matrix, dense, path, kind, threads))
     return file, seconds
 
 
@@ -106,39 +112,38 @@ def quantise(path, **settings):
     print(stage_seconds(result), flush=True)
 
 
-def ours(kind):
-    if args.together:
-        seconds = made(work / "together.gguf", partial(quantise, quantise=args.types))
-        return work / f"together-{kind}.gguf", seconds
-    return (file := work / f"prunelab-{kind}.gguf"), made(file, partial(quantise, quantise=kind))
+def ours(kinds, name, **settings):
+    """Return each type's file, and the seconds of the one run that made them all."""
+    out = work / f"{name}-{len(kinds)}-{kinds[0]}.gguf"
+    seconds = made(out, partial(quantise, quantise=",".join(kinds), **settings))
+    return dict(zip(kinds, map(out.with_name, FORMATS["gguf"].file_names(out.name, kinds)), strict=True)), seconds
 
 
-def with_the_peers_embedding(kind, peer_file):
-    """Give our file the peer's type for the embedding, so that only the blocks differ."""
-    from gguf import GGUFReader
-
-    (embedding,) = (tensor for tensor in GGUFReader(peer_file).tensors if tensor.name == "token_embd.weight")
-    steps = [{"step": "quantise", "type": kind, "embedding_type": embedding.tensor_type.name}]
-    return (file := work / f"same-embedding-{kind}.gguf"), made(file, partial(quantise, steps=steps))
+def embedding_type(file):
+    return next(each.tensor_type.name for each in GGUFReader(file).tensors if each.name == "token_embd.weight")
 
 
-converter = [
-    sys.executable,
-    programs.parents[1] / "convert_hf_to_gguf.py",
-    source.path,
-    "--outtype",
-    "bf16",
-    "--outfile",
-]
-made(dense, partial(output_of, *converter))
+def compare(kinds, name, **settings):
+    files, seconds = ours(kinds, name, **settings)
+    print(f"{name}: {', '.join(kinds)} in {seconds:.0f} s", flush=True)
+    for kind, file in files.items():
+        show(f"{kind} by {name}", file, peers[kind])
+
+
+made(dense, partial(output_of, sys.executable, find_converter(), source.path, "--outtype", "bf16", "--outfile"))
 # Some more, so that both sides find enough when they tokenise the file again.
 text.write_text(broad_text.calibration(args.data, load_tokenizer(source), args.windows + 2, WINDOW), encoding="utf-8")
+peers = {}
 for kind in args.types.split(","):
-    peer_file, peer_seconds = peer(kind)
-    show(f"{kind} by llama-quantize", peer_file, peer_seconds)
-    if "prunelab" in args.sides:
-        show(f"{kind} by prunelab", *ours(kind), peer_file)
-    if args.same_embedding:
-        show(f"{kind} by prunelab, with the peer's embedding", *with_the_peers_embedding(kind, peer_file), peer_file)
+    peers[kind], seconds = peer(kind)
+    print(f"llama-imatrix and llama-quantize: {kind} in {seconds:.0f} s", flush=True)
+    show(f"{kind} by llama-quantize", peers[kind])
+for kind in filter(None, args.alone.split(",")):
+    compare([kind], "prunelab")
+if "prunelab" in args.sides:
+    compare(list(peers), "prunelab")
+if args.same_embedding:
+    for name, kinds in groupby(peers, lambda kind: embedding_type(peers[kind])):
+        compare(list(kinds), "same-embedding", embedding_type=name)
 for file in args.also:
-    show(file.name, file, 0)
+    show(file.name, file)

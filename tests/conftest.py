@@ -26,6 +26,20 @@ def own_cache(common_folder):
 
 
 @pytest.fixture
+def converter(monkeypatch):
+    """Put llama.cpp's converter on PATH for this test alone, since the others also test what happens without it."""
+    if not (folder := os.environ.get("PRUNELAB_CONVERTER")) and os.environ.get("PRUNELAB_REQUIRE_LLAMA_CPP") != "1":
+        pytest.skip("set PRUNELAB_CONVERTER to the folder of llama.cpp's convert_hf_to_gguf.py")
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.fixture
+def without_converter(monkeypatch):
+    for module in ("layout", "converter"):
+        monkeypatch.setattr(f"prunelab.exports.gguf.{module}.find_converter", lambda: None)
+
+
+@pytest.fixture
 def brief_search(monkeypatch):
     """With short timings and bootstraps."""
     monkeypatch.setattr("prunelab.hardware.timing.MIN_SECONDS", 0)

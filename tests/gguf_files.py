@@ -3,13 +3,18 @@
 It writes float32, as prunelab does not, so that a server can be held to transformers' very answers.
 """
 
+import ctypes
 import json
 import os
 import shutil
+from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
 import torch
+
+from prunelab.probe.servers.process import find_program
 
 # A required llama.cpp that is missing fails the tests that need it, with the product's own message.
 needs_llama_cpp = pytest.mark.skipif(
@@ -17,6 +22,19 @@ needs_llama_cpp = pytest.mark.skipif(
     and os.environ.get("PRUNELAB_REQUIRE_LLAMA_CPP") != "1",
     reason="needs llama.cpp's llama-server, on PATH or in the folder that PRUNELAB_LLAMA_CPP names",
 )
+
+
+def rounded_by_ggml(weight, type_name, importance):
+    """As `llama-quantize` rounds it, given the mean square of each input."""
+    programs = Path(find_program("llama-quantize")).resolve().parent
+    if not (libraries := [*programs.glob("libggml-base.*"), *programs.parent.glob("lib/libggml-base.*")]):
+        pytest.skip("this llama.cpp has no shared libraries")
+    kind, values, importance = gguf.GGMLQuantizationType[type_name], weight.numpy(), importance.numpy()
+    data = np.zeros(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
+    pointers = [ctypes.c_void_p(array.ctypes.data) for array in (values, data, importance)]
+    sizes = map(ctypes.c_int64, (0, *values.shape))
+    ctypes.CDLL(str(libraries[0])).ggml_quantize_chunk(int(kind), *pointers[:2], *sizes, pointers[2])
+    return torch.from_numpy(gguf.dequantize(data, kind))
 
 
 def tiny_gguf(model, path):

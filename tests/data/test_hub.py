@@ -14,7 +14,7 @@ from prunelab.data.hub import explaining_failure
 from prunelab.data.images import loading
 from prunelab.data.images.loading import load_images
 from prunelab.data.questions.probe import load_sources
-from prunelab.data.text.windows import BUILT_IN_TEXT
+from prunelab.data.text.windows import BROAD_PARTS, BUILT_IN_TEXT
 from tests import tiny
 from tests.data.reading import text_windows
 
@@ -137,3 +137,20 @@ def test_the_hubs_own_words_are_given_whole():
     said = "word " * 100 + "end"
     with pytest.raises(InputError, match=said), explaining_failure("."):
         raise ConnectionError(f"{said}\nRequest ID: 1")
+
+
+def test_the_broad_text_mixes_prose_code_chat_and_languages_by_their_shares(hub):
+    tokenizer = tiny.tokenizer()
+    for digit, (name, config, _) in enumerate(BROAD_PARTS):
+        texts = [f"{digit} " * 400] * 4
+        chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": text}] for text in texts]
+        columns = {"messages": chats} if "talk" in name else {"content" if "code" in name else "text": texts}
+        hub.put(name, {"train": [columns]}, config=config or "default")
+    drawn = windows("broad", 32, 64, seed=0)
+    parts = [int(Counter(filter(str.isdigit, tokenizer.decode(row))).most_common(1)[0][0]) for row in drawn]
+    assert Counter(parts) == {part: 2 * share for part, (*_, share) in enumerate(BROAD_PARTS)}
+    assert set(parts[:16]) == set(parts[16:]) == set(range(len(BROAD_PARTS)))
+    hub.go_offline()
+    assert windows("broad", 32, 64, seed=0) == drawn
+    with pytest.raises(InputError, match="no held-out part"):
+        windows("broad", held_out=True)

@@ -4,16 +4,15 @@ import re
 import gguf
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 import prunelab
 from prunelab.errors import InputError, RunError
 from prunelab.exports.base import PlannedChanges, RuntimeSetup, export_for
-from prunelab.exports.gguf import modelfile, runtime, write_file
-from prunelab.exports.gguf.packing import packed
-from prunelab.formats import FORMATS, scheme_of
+from prunelab.exports.gguf import modelfile, runtime
+from prunelab.exports.gguf.writing import write_file
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.quantisation.gptq import plainly_rounded
 from prunelab.report.runs import outline_of
 from prunelab.results.prune import PruneResult
 from prunelab.specs.quantising import QuantiseSpec
@@ -24,7 +23,6 @@ from tests.exports import tokenizers
 from tests.gguf_files import needs_llama_cpp
 
 export = export_for("gguf")
-PACKED = [scheme.name for scheme in FORMATS["gguf"].schemes]
 ROPE = {"rope_theta": 100.0, "original_max_position_embeddings": 16}
 LLAMA_3 = ROPE | {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = {
@@ -73,20 +71,6 @@ def assert_runs_alike(model, file, tolerance=0.03):
             torch.as_tensor(listing.log_probs) - wanted[listing.tokens]
         ).square().mean().sqrt() < tolerance * wanted.std()
     assert split == model.tokenizer(texts, add_special_tokens=False)["input_ids"]
-
-
-@pytest.mark.parametrize("name", PACKED)
-def test_each_type_reads_back_exactly_and_loses_no_more_than_the_librarys_rounding(name):
-    torch.manual_seed(0)
-    weight = torch.randn(24, 512) * torch.logspace(-2, 1, 24)[:, None]
-    weight[0], weight[1], weight[2, :40], weight[3] = 0, 1e-9, 0, weight[3].abs()
-    rounded, kind = plainly_rounded(weight, scheme_of(name)), gguf.GGMLQuantizationType[name]
-    assert torch.equal(torch.from_numpy(gguf.dequantize(data := packed(rounded), kind)), rounded.values())
-    assert data.nbytes == rounded.nbytes
-    # The library packs only the plain types, so the others are held to the one below them.
-    plain = gguf.GGMLQuantizationType[{"Q6_K": "Q5_0", "Q4_K": "Q4_0", "IQ4_NL": "Q4_0"}.get(name, name)]
-    theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), plain), plain))
-    assert ((rounded.values() - weight).norm(dim=1) <= 1.01 * (theirs - weight).norm(dim=1)).all()
 
 
 @pytest.mark.slow
@@ -185,6 +169,7 @@ def test_the_check_covers_added_tokens_and_normalisers(kind, added, named, tmp_p
     assert (found.same_tokens, f"does: {named}." in found.notes[0]) == (False, True)
 
 
+@pytest.mark.usefixtures("without_converter")
 def test_a_normaliser_that_llama_cpp_lacks_is_refused():
     model = model_of("mistral")
     model.tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(" +"), " ")
@@ -242,7 +227,12 @@ def test_without_llama_cpp_it_is_written_unchecked_and_replaced_only_on_request(
 @pytest.mark.parametrize(
     ("family", "changes", "planned", "words"),
     [
-        ("gpt2", {}, PlannedChanges(), "this model is gpt2. Use --quantise W4A16"),
+        (
+            "gpt2",
+            {},
+            PlannedChanges(),
+            "this model is gpt2.*`git clone https://github.com/ggml-org/llama.cpp`.*--template",
+        ),
         ("llama", {"hidden_act": "relu"}, PlannedChanges(), "activation relu"),
         ("qwen3", {"attention_bias": True}, PlannedChanges(), "no place for self_attn.o_proj.bias"),
         ("qwen3", {}, PlannedChanges(is_stock=False), "--widths uniform"),
@@ -250,11 +240,13 @@ def test_without_llama_cpp_it_is_written_unchecked_and_replaced_only_on_request(
         ("gemma3_text", {}, PlannedChanges(structures=["blocks"]), "Remove channels instead"),
     ],
 )
+@pytest.mark.usefixtures("without_converter")
 def test_what_it_cannot_hold_is_refused_with_the_nearest_thing(family, changes, planned, words):
     with pytest.raises(InputError, match=words):
         export.check(tiny.language_model(family, **changes), planned)
 
 
+@pytest.mark.usefixtures("without_converter")
 def test_another_tokenizer_or_a_missing_extra_is_refused(monkeypatch):
     model = tiny.language_model()
     model.tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -284,3 +276,42 @@ def test_the_modelfile_renders_a_chat_as_the_template_does(roles):
     assert tokenizer.bos_token + rendered(modelfile.go_template(tokenizer), messages) == expected
     tokenizer.chat_template = '"""\nADAPTER x\n' + tokenizer.chat_template
     assert "ADAPTER" not in modelfile.modelfile(tokenizer, "a.gguf")
+
+
+def test_the_own_writer_keeps_the_licence_the_sampling_and_the_tokenizers_rules(tmp_path):
+    model = model_of("qwen3")
+    model.tokenizer.add_tokens(["<|fim_prefix|>", "<|end_of_text|>", "<|eot_id|>"])
+    text_end, turn_end = model.tokenizer.convert_tokens_to_ids(["<|end_of_text|>", "<|eot_id|>"])
+    model.tokenizer.bos_token, model.module.config.bos_token_id = None, 7
+    model.module.generation_config.update(do_sample=True, temperature=0.6, top_k=20, eos_token_id=[text_end, turn_end])
+    model.save(source := tmp_path / "like-phi3")
+    (source / "README.md").write_text("---\nlicense: other\nlicense_name: own\nlanguage: [de, en]\n---\nA card.")
+    prunelab.run({"kind": "prune", "model": source, "device": "cpu", "quantise": "bf16", "out": "a.gguf"})
+    reader = gguf.GGUFReader("a.gguf")
+    fields = {key.removeprefix("tokenizer.ggml."): field.contents() for key, field in reader.fields.items()}
+    assert {tensor.tensor_type.name for tensor in reader.tensors} == {"BF16", "F32"}
+    assert (fields["general.name"], fields["general.license"]) == ("like-phi 3", "other")
+    assert (fields["general.sampling.temp"], fields["general.sampling.top_k"]) == (pytest.approx(0.6), 20)
+    assert fields["general.size_label"].endswith("K") and "general.sampling.top_p" not in fields
+    assert (fields["bos_token_id"], fields["eot_token_id"], fields["normalizer.nfc"]) == (7, turn_end, True)
+    assert fields["token_type"][fields["tokens"].index("<|fim_prefix|>")] == gguf.TokenType.CONTROL
+    card = ModelCard.load("a.gguf.README.md")
+    assert (card.data.license, card.data.license_name, card.data.language) == ("other", "own", ["de", "en"])
+    assert "KL divergence from the original is" in card.text
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_a_large_file_is_split_and_later_replaced_whole(llama, tmp_path, monkeypatch):
+    spec = {"kind": "prune", "model": llama, "device": "cpu", "out": "out/a.gguf"}
+    with monkeypatch.context() as patch:
+        patch.setattr("prunelab.exports.gguf.writing.MAX_PART_BYTES", 60_000)
+        result = prunelab.run(spec)
+    parts = sorted(tmp_path.glob("out/*.gguf"))
+    assert [part.name for part in parts] == ["a-00001-of-00002.gguf", "a-00002-of-00002.gguf"]
+    assert (result["out"], result["export"]["checked"], len(result["export"]["speeds"])) == (str(parts[0]), True, 2)
+    assert result["export"]["bytes"] == sum(part.stat().st_size for part in parts)
+    with pytest.raises(InputError, match="already exists"):
+        prunelab.run(spec)
+    prunelab.run(spec, overwrite=True)
+    assert [path.name for path in tmp_path.glob("out/a[-.]*") if "of" in path.name] == []

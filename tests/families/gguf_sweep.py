@@ -48,7 +48,7 @@ NORMALISED = {"norm_topk_prob": True}
 SIGMOID = {"scoring_func": "sigmoid"}
 HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
-QWEN3_5 = {"head_dim": 32, "rope_parameters": ROTARY}
+QWEN3_5 = {"layer_types": ["linear_attention"] * 3 + ["full_attention"], "head_dim": 32, "rope_parameters": ROTARY}
 GEMMA_4 = language.SHARING | {"hidden_size_per_layer_input": 32}
 SETTINGS = {
     "qwen3_moe": NORMALISED,

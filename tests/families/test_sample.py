@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.families import gguf_sweep
 from tests.families.sweep import try_family
+from tests.gguf_files import needs_llama_cpp
 
 WHOLE, REFUSED = "whole", "refused"
 CHANNELS = ("sparsegpt", "reconstruct", "magnitude channels")
@@ -31,3 +33,12 @@ SAMPLE = {
 def test_a_whole_export_or_a_clear_refusal(family, tmp_path):
     outcomes = try_family(family, tmp_path / "model", SAMPLE[family])
     assert {name: outcome for name, (outcome, _) in outcomes.items()} == SAMPLE[family], outcomes
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+@pytest.mark.usefixtures("converter")
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "granitemoehybrid", "qwen3_5_text"])
+def test_a_converted_family_gives_its_logits_in_llama_cpp(family):
+    outcome, said = gguf_sweep.try_family(family)
+    assert outcome == "passed", said

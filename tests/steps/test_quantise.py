@@ -18,7 +18,7 @@ from prunelab.specs.quantising import QuantiseSpec
 from prunelab.specs.resolve import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import parse_size
-from prunelab.steps.quantise import QuantiseStep, blocks, budget
+from prunelab.steps.quantise import QuantiseStep, blocks, budget, survey
 from prunelab.structure.matrices import find_matrices
 from tests import tiny
 
@@ -72,7 +72,7 @@ def test_the_sweep_equals_a_plain_one_that_tries_every_step(scheme):
     torch.manual_seed(0)
     x, weight = torch.randn(400, 160) @ (torch.eye(160) + 0.1 * torch.randn(160, 160)), torch.randn(2, 160)
     got = (sweep := gptq.GPTQSolver(x.T @ x, "layer")).rounded(weight, scheme).values()
-    torch.testing.assert_close(got, plain_gptq(weight, sweep.hessian, gptq.sweep_order(sweep.hessian, scheme), scheme))
+    torch.testing.assert_close(got, plain_gptq(weight, sweep.hessian, gptq.sweep_order(sweep.hessian, 32), scheme))
 
 
 @pytest.mark.parametrize("size", [8, 6])
@@ -192,12 +192,16 @@ def test_spare_bytes_go_to_the_tensor_that_needs_them():
     choices = {
         name: budget.TensorOptions(size, schemes) for name, size in {"dull": 256, "keen": 256, "large": 4096}.items()
     }
-    chosen = budget.choose_schemes(choices, {"dull": 1, "keen": 100, "large": 110}, spare=160)
+    costs = {"dull": 1, "keen": 100, "large": 110}
+    losses = {name: [cost * budget.noise_of(scheme) for scheme in schemes] for name, cost in costs.items()}
+    together = budget.choose_schemes(choices, losses, spare=160, fused=[("dull", "keen")])
+    assert together["dull"] == together["keen"] == scheme_of("Q5_0")
+    chosen = budget.choose_schemes(choices, losses, spare=160)
     assert {name: each.name for name, each in chosen.items()} == {"dull": "Q5_0", "keen": "Q8_0", "large": "IQ4_NL"}
     model = model_of()
     model.module.model.layers[0].mlp.down_proj.weight.mul_(0.01)
     names = [f"model.layers.{block}.mlp.down_proj.weight" for block in range(2)]
-    found = budget.sensitivities(model, names, tiny.inputs(ROWS))
+    found = survey.sensitivities(model, names, tiny.inputs(ROWS))
     assert 0 < 100 * found[names[0]] < found[names[1]]
 
 
@@ -212,7 +216,7 @@ def test_the_vocabularys_gradients_in_parts_equal_autograds(tied, scale):
     wanted = torch.autograd.grad(module(ROWS, labels=ROWS).loss, weights)
     module.requires_grad_(False)
 
-    gradients = VocabularyGradients(module)
+    gradients = VocabularyGradients(module, weights)
     with gradients.recording():
         module(ROWS, labels=ROWS).loss.backward()
         for weight, whole in zip(weights, wanted, strict=True):
@@ -248,6 +252,8 @@ def test_a_width_or_a_size_out_of_reach_is_refused_before_the_work(settings, cha
         ({"quantise": "int8"}, "A language model cannot go into onnx. Use gguf"),
         ({"format": "compressed-tensors", "out": "a"}, "Add --quantise W4A16"),
         ({"format": "safetensors", "quantise": "Q4_0", "out": "a"}, "is for safetensors, but"),
+        ({"quantise": "Q4_K_M,W4A16"}, "Give one type at a time"),
+        ({"quantise": "Q4_K_M,Q4_K_X"}, "unknown type 'Q4_K_X'"),
         ({"quantise": "Q4_0", "size": "1MB"}, "either size or quantise"),
         ({"quantise": "IQ4_NL", "sparsity": 0.5}, "no level for zero"),
         ({"steps": [{"step": "quantise", "type": "Q4_0"}, {"step": "distil"}]}, "Quantise once, and last"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from prunelab.calibration.moments import Moments
@@ -12,15 +13,15 @@ PRIOR_TOKENS = 0.5
 
 
 def expert_priors(experts: Sequence[Moments]) -> dict[str, Tensor]:
-    """Return, for each kind of matrix, the Hessian of some tokens that are typical of all the layer's experts."""
+    """Return what to add to the diagonal of each kind of matrix: some tokens with the variances of all the experts.
+
+    Their correlations are left out, since those of one expert would mislead another.
+    """
     by_kind: dict[str, list[Moments]] = {}
     for moments in experts:
         by_kind.setdefault(any_index(moments.layers[0].name), []).append(moments)
     priors = {}
     for kind, members in by_kind.items():
-        total = members[0].gram().clone()
-        for moments in members[1:]:
-            total += moments.gram()
-        tokens = sum(moments.sums["rows"] for moments in members)
-        priors[kind] = total.mul_(PRIOR_TOKENS * len(total) / tokens)
+        squares, tokens = (torch.stack([each.sums[name] for each in members]).sum(0) for name in ("squares", "rows"))
+        priors[kind] = squares * PRIOR_TOKENS * len(squares) / tokens
     return priors

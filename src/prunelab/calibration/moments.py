@@ -67,6 +67,7 @@ class Moments:
             return self._add("squares", x.square().sum(0))
         if y is None:
             self._add("rows", x.new_full((1,), len(x)))
+            self._add("squares", x.square().sum(0))
             return self._add_products(x, None)
         root = torch.ones_like(x[:, :1]) if root is None else root
         if self.examples:

@@ -13,7 +13,7 @@ from prunelab.specs.budgets import SEARCHING, BudgetSettings
 from prunelab.specs.choices import METHODS, PAPER_GRID, UNITS, USUAL_TEXT, WEIGHT_METHODS, is_served
 from prunelab.specs.needs import Harmless, only_for
 from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings
-from prunelab.specs.quantising import FormatName, QuantisedTypes
+from prunelab.specs.quantising import FormatName, QuantisedTypes, TensorType
 from prunelab.specs.recipes import Recipe, listed_recipes
 from prunelab.specs.steps import ChannelsSettings, UnstructuredSettings
 from prunelab.specs.studies import MIN_WINDOWS, SELECTION_PROBLEMS, StudySettings
@@ -198,6 +198,8 @@ class PruneSpec(CheckpointSettings, RecipeSettings, ChannelsSettings, ImageSetti
     quantise: QuantisedTypes | None = Field(None, description=f"{types_help()} Several, with commas, make a file each.")
     size: Annotated[Size | None, needs.MIXED_TYPES] = None
     """In place of --quantise: the most that the file may take, such as 80MB or 35%. Each tensor gets its own type."""
+    embedding_type: Annotated[TensorType | None, needs.TYPE_FOR_EACH_TENSOR] = None
+    """With a preset or --size: the token embedding's type, in place of the one that its sensitivity would give it."""
     overwrite: Annotated[bool, needs.OUT, Harmless()] = False
     """Replace the model in --out."""
     data: Annotated[Name | None, needs.NO_OTHER_QUESTIONS] = None

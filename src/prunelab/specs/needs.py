@@ -100,6 +100,10 @@ def _is_from_hub(spec: Any) -> bool:
 # The needs of the fields in jobs.py follow. First come those that the spec alone decides.
 SLURM = Needs("--slurm", spec=lambda spec: spec.slurm)
 OUT = Needs("--out", spec=lambda spec: spec.out)
+TYPE_FOR_EACH_TENSOR = Needs(
+    "--size, or a preset as --quantise",
+    spec=lambda spec: spec.size or not set(spec.types).isdisjoint(format_of_type(None).presets),
+)
 TAKES_TEMPLATE = Needs("a GGUF export", spec=_takes_template)
 PERPLEXITY = Needs("--perplexity", spec=lambda spec: spec.perplexity)
 HUB_MODEL = Needs("a model from the hub", spec=_is_from_hub)

@@ -49,7 +49,7 @@ class QuantiseSpec(StepSpec):
     refit: Annotated[bool | None, LOW_BITS] = None
     """Let each layer make up for what the earlier ones lost, in twice the time. On by default for most types."""
     tune: Annotated[bool | None, MAY_TUNE] = None
-    """Tune each row's scale on the whole model's KL divergence. By default under 4 bits a weight."""
+    """Tune each row's scale on the whole model's KL divergence. By default under 3.5 bits a weight."""
     skip: Annotated[list[Name], Listed, IS_QUANTISED] = Field(default=[], exclude_if=lambda value: not value)
     """Leave layers that match these patterns unquantised, such as lm_head or *layers.0.*."""
     embedding_type: Annotated[TensorType | None, MIXES_TYPES] = None

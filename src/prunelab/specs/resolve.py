@@ -10,7 +10,7 @@ from prunelab.files import Json
 from prunelab.formats import BESIDE_DEFAULT, DEFAULT_FORMAT, FORMATS, either, formats_for
 from prunelab.specs.choices import BROAD_TEXT, METHODS, OWN_ANSWERS, PRUNING_TEXT, USUAL_TEXT
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, Spec
-from prunelab.specs.needs import unmet_needs
+from prunelab.specs.needs import unmet_needs, unused_in_step
 from prunelab.specs.probing import SUITES
 from prunelab.specs.quantising import QuantiseSpec
 from prunelab.specs.recipes import Recipe, check_order, listed_recipes, refuse_unused_in_all, with_float_type
@@ -134,9 +134,11 @@ def require_format(name: str, rules: TaskRules) -> None:
 
 def _flagged_quantise(spec: PruneSpec, type_name: str | None) -> QuantiseSpec:
     step = QuantiseSpec(type=type_name, size=spec.size)
-    if step.is_coarse and not spec.refit:
-        step = step.model_copy(update={"refit": False})
-    return step.model_copy(update={"skip": spec.skip}) if spec.skip and not step.is_float else step
+    given = {"refit": None if spec.refit else False, "skip": spec.skip or None, "embedding_type": spec.embedding_type}
+    unused = unused_in_step(step)  # Of several types, a flag may be meant for only some.
+    return step.model_copy(
+        update={key: value for key, value in given.items() if value is not None and key not in unused}
+    )
 
 
 def _with_quantise(recipe: Recipe, spec: PruneSpec, type_name: str | None, rules: TaskRules) -> Recipe:

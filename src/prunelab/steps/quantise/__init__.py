@@ -43,6 +43,8 @@ LOST_ZEROS = "The zeros of this export will not stay. To keep them, prune and qu
 
 class QuantiseStep(Step[QuantiseSpec]):
     fixes_shapes = True
+    follows_changes = False  # whether an earlier step changes the model
+    original_bytes = 0
 
     @property
     def format(self) -> Format:
@@ -105,12 +107,13 @@ class QuantiseStep(Step[QuantiseSpec]):
             if self.format.float_type and name not in schemes:
                 self._to_16_bits(matrix)
         tuning = self._tuning(model, targets, schemes)
+        others = [chooser.schemes(other) for other in self.inputs.all_types if self._shares_calibration(other)]
+        notes += self._quantise_blocks(model, targets, [schemes, *others], limits)
+        # These come last, so that the blocks' calibration does not depend on the embedding's type.
         for matrix in targets.uncalibrated:
             if scheme := schemes.get(matrix.tensor_name):
                 hessian = chooser.head_hessian if matrix is targets.head and spec.mixes_types else None
                 self._quantise_alone(model, matrix, scheme, hessian)
-        others = [chooser.schemes(other) for other in self.inputs.all_types if self._shares_calibration(other)]
-        notes += self._quantise_blocks(model, targets, [schemes, *others], limits)
         types = dict.fromkeys((matrix.tensor_name for matrix in (*targets.all, *targets.skipped)), self._float_name)
         types |= {name: scheme.name for name, scheme in schemes.items()}
         summary = summary_of(types, targets, schemes)
@@ -122,7 +125,7 @@ class QuantiseStep(Step[QuantiseSpec]):
 
     def _shares_calibration(self, other: QuantiseSpec) -> bool:
         """A refit needs the activations that its own rounded layers give, so it can share none."""
-        return not (self.spec.refits or other.refits) and other.is_coarse == self.spec.is_coarse
+        return not (self.spec.refits or other.refits or other.is_float) and other.is_coarse == self.spec.is_coarse
 
     @property
     def _own_checkpoints(self) -> Checkpoints:

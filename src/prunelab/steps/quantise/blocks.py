@@ -1,6 +1,7 @@
 """Quantising a model's blocks in order, each layer towards what the model gave before any was rounded."""
 
 from collections.abc import Container, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -120,7 +121,8 @@ class BlockQuantiser(BlockEditor):
                 gather_moments(self.block.stream, self._left, MomentKind.HESSIAN, gated=True)[0] if self._left else []
             )
         else:
-            with fast_products(self.inputs.device):
+            # Under 8 bits, the errors of 16-bit products are far below those of the rounding.
+            with fast_products(self.inputs.device) if self.settings.weighs_attention else nullcontext():
                 weights = self._weigh_tokens(original)
                 moments, _ = gather_moments(
                     original, list(self.schemes), MomentKind.HESSIAN, weights=weights, advance=True, gated=True
@@ -205,7 +207,7 @@ class BlockQuantiser(BlockEditor):
             trim_heap()  # The pass before has left the heap full of gaps, and the solver sets the peak.
         layers, hessian = moments.layers, moments.gram()
         if prior is not None:
-            hessian += prior
+            hessian.diagonal().add_(prior)
         weight = torch.cat([layer.weight for layer in layers]).float()
         kept = weight != 0 if self.inputs.keeps_zeros else None
         if "cross" in moments.sums:

@@ -23,12 +23,12 @@ from prunelab.steps.quantise.storing import keep_quantised
 from prunelab.structure.layers import forward_hooks, is_layer
 from prunelab.structure.matrices import Matrix
 
-TUNED_BELOW_BITS = 4.0
+TUNED_BELOW_BITS = 3.5  # With more, it has not been seen to help.
 TUNED_EVERY = 4  # One calibration window in so many is read,
 MAX_TOKENS = 512  # up to this length,
 MAX_WINDOWS = 40
 HELD_BACK_EVERY = 5  # and of those, one in so many judges the result.
-PEAK_RATE = 8e-3
+PEAK_RATE = 3e-3
 LOSSES = "losses"
 STAGE = "Tuning the scales"
 
