@@ -41,9 +41,10 @@ SMALL = {
     "prunelab study": STUDY,
     "--method wanda,sparsegpt": f"{PROBE} --calibration-samples 2 --window 32",
     "prunelab probe": PROBE,
+    "--out files": "--calibration builtin --window 32 --calibration-samples 2",
     "--window 512": "--window 32 --calibration-samples 2",
 }
-NOT_RUN = ("pip", "llama-server", "torchrun")  # tests/runs/test_ranks.py uses torchrun
+NOT_RUN = ("pip", "hf", "llama-server", "torchrun")  # tests/runs/test_ranks.py uses torchrun
 MAY_MISS = ("--speedup", "--max-kl", "--point")  # a random model is not held to these
 
 

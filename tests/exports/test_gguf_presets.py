@@ -149,11 +149,11 @@ def test_skipped_layers_stay_as_they_are_and_take_no_scales_from_their_neighbour
 
 @pytest.mark.slow
 def test_tuned_scales_are_kept_only_if_they_help(monkeypatch):
-    """On a random model no gain carries over to other tokens, unless the rounding has made all rows too small."""
+    """Rounding has made all rows too small here, which gains can undo."""
     store = blocks.BlockQuantiser._store
 
     def too_small(editor, matrix, rounded, scales=None):
-        store(editor, matrix, rounded.times(torch.full([len(rounded.levels)], 0.95)), scales)
+        store(editor, matrix, rounded.times(torch.full([len(rounded.levels)], 0.85)), scales)
 
     monkeypatch.setattr(blocks.BlockQuantiser, "_store", too_small)
     monkeypatch.setattr(tuning, "PEAK_RATE", 0.02)

@@ -6,11 +6,14 @@ import pytest
 import torch
 
 import prunelab
+from prunelab.calibration.block_loop import each_block
 from prunelab.calibration.gradients import VocabularyGradients
+from prunelab.calibration.moments import MomentKind, gather_moments
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, SpecError
 from prunelab.evaluate.kl import output_distance
 from prunelab.formats import scheme_of
+from prunelab.models.kinds.language import LanguageModel
 from prunelab.progress import Progress
 from prunelab.quantisation import gptq
 from prunelab.quantisation.weights import as_stored
@@ -19,8 +22,9 @@ from prunelab.specs.resolve import recipes_of
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import parse_size
 from prunelab.steps.quantise import QuantiseStep, blocks, budget, survey
-from prunelab.structure.matrices import find_matrices
+from prunelab.structure.matrices import Matrix, find_matrices
 from tests import tiny
+from tests.families import language
 
 ROWS = tiny.tokens(24, 32)
 
@@ -268,3 +272,27 @@ def test_flags_that_contradict_each_other_are_named(flags, words):
 def test_sizes_as_people_type_them():
     typed = ["80MB", " 80 mb", "0.08G", "80000000", 80_000_000, "1.5 KiB", "70%", 0.7, "100 %"]
     assert list(map(parse_size, typed)) == [80_000_000] * 5 + [1536, 0.7, 0.7, 1.0]
+
+
+@pytest.mark.slow
+def test_blocks_that_share_keys_and_values_are_calibrated_on_the_models_own_activations():
+    model = LanguageModel(language.built("gemma3n_text").requires_grad_(False), tiny.tokenizer())
+    last, seen = list(model.blocks.values())[-1].self_attn.o_proj, []
+    with last.register_forward_pre_hook(lambda _, args: seen.append(args[0].flatten(0, 1))):
+        model.logits(ROWS)
+    for block in each_block(tiny.inputs(ROWS).pass_over(model, ROWS.split(5))):
+        if last in block.module.modules():
+            (moments,), _ = gather_moments(block.stream, [Matrix("last", last)], MomentKind.HESSIAN)
+    torch.testing.assert_close(moments.gram(), seen[0].T @ seen[0], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_an_experts_tokens_count_by_their_routing_weights(family):
+    model, given = LanguageModel(language.built(family).requires_grad_(False), tiny.tokenizer()), []
+    block = next(each_block(tiny.inputs(ROWS).pass_over(model, [ROWS])))
+    matrix = next(each for each in find_matrices(model.module).blocks[0] if each.expert == 1)
+    with matrix.owner.register_forward_pre_hook(lambda _, args: given.extend(args)):
+        (moments,), _ = gather_moments(block.stream, [matrix], MomentKind.HESSIAN, gated=True)
+    x, chosen, weights = given
+    weighted = x * (weights * (chosen == 1)).sum(1, keepdim=True)
+    torch.testing.assert_close(moments.gram(), weighted.T @ weighted, atol=1e-3, rtol=1e-3)

@@ -12,7 +12,7 @@ from prunelab.errors import InputError, SpecError
 from prunelab.files import Json, working_folder, write_json
 from prunelab.specs.budgets import BUDGETS
 from prunelab.specs.choices import DIGITS_DATA, DIGITS_MODEL, METHODS
-from prunelab.specs.jobs import KINDS, TABLE_KEYS, ReadingSettings, RecipeSettings, Spec, Training
+from prunelab.specs.jobs import KINDS, TABLE_KEYS, Spec
 from prunelab.specs.load import (
     REPEATED_KEYS,
     as_text,
@@ -26,6 +26,7 @@ from prunelab.specs.load import (
     without_unused_keys,
 )
 from prunelab.specs.probing import Prompts
+from prunelab.specs.settings import ReadingSettings, RecipeSettings, Training
 from prunelab.specs.studies import SELECTION_PROBLEMS
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 from prunelab.specs.values import Named, as_list

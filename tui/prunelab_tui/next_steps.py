@@ -18,11 +18,12 @@ from prunelab.results.jobs import FinetuneResult, JobResult
 from prunelab.results.prune import PruneResult
 from prunelab.results.shrink import Candidate, ShrinkResult
 from prunelab.runs.folder import Run
-from prunelab.specs import jobs
+from prunelab.specs import settings
 from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
-from prunelab.specs.jobs import Job, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
 from prunelab.specs.load import derived_spec
 from prunelab.specs.resolve import recipes_of
+from prunelab.specs.settings import Job
 from prunelab.specs.shrinking import candidate_spec
 from prunelab.specs.steps import SearchSettings
 from prunelab.specs.tasks import TASK_RULES
@@ -61,7 +62,7 @@ def model_exports(spec: Spec, candidate: Candidate | None = None, run: Run | Non
             )
             return [ModelExport(label, _with_out(spec.model_dump()), spec.export_format or spec.file_format or implied)]
         case StudySpec() if spec.structure == "channels" and spec.sparsity != "auto":
-            shared = _settings(spec, Job, jobs.TableSettings, jobs.ImageSettings, SearchSettings)
+            shared = _settings(spec, Job, settings.TableSettings, settings.ImageSettings, SearchSettings)
             shared |= {"kind": "prune", "data": spec.data, "method": "auto"}
             return [ModelExport(f"channels auto {s:g}", _with_out(shared | {"sparsity": s})) for s in spec.sparsity]
         case ProbeSpec() if not spec.pruned:
@@ -83,7 +84,7 @@ def _probe_exports(spec: ProbeSpec) -> list[ModelExport]:
         as_typed = [{"steps": recipe.tables()} for recipe in spec.listed_recipes()]
     else:
         as_typed = [{"method": method, "sparsity": sparsity} for method, sparsity in spec.sweep]
-    shared = _settings(spec, Job, jobs.RecipeSettings) | {"kind": "prune"}
+    shared = _settings(spec, Job, settings.RecipeSettings) | {"kind": "prune"}
     exports = []
     for recipe, values in zip(recipes_of(spec, TASK_RULES["language"]), as_typed, strict=True):
         if any(step.calibration == OWN_ANSWERS for step in recipe.steps):
@@ -94,7 +95,7 @@ def _probe_exports(spec: ProbeSpec) -> list[ModelExport]:
 
 
 def next_steps(spec: Spec, result: JobResult) -> dict[str, NextStep]:
-    shared_keys = {"model", "data", "finetune", "device", *jobs.TableSettings.model_fields}
+    shared_keys = {"model", "data", "finetune", "device", *settings.TableSettings.model_fields}
     shared = spec.model_dump(include=shared_keys, exclude_none=True)
     if isinstance(result, FinetuneResult):
         shared["model"] = result.out
@@ -124,7 +125,7 @@ def _probe_values(spec: Spec, result: JobResult) -> Json | None:
     if not isinstance(spec, PruneSpec):
         return None  # A shrink's model must be exported first.
     recipe, *_ = recipes_of(spec, TASK_RULES["language"])
-    return probe | _settings(spec, jobs.TextSettings) | {"steps": recipe.tables()}
+    return probe | _settings(spec, settings.TextSettings) | {"steps": recipe.tables()}
 
 
 async def ask_export(app: App[Any], models: list[ModelExport], whose: str, finished: Run | None) -> Spec | None:

@@ -11,8 +11,9 @@ import typer
 from prunelab.errors import InputError
 from prunelab.runs.folder import all_runs, runs_dir
 from prunelab.specs.budgets import BUDGETS
-from prunelab.specs.jobs import Job, SpecTable
 from prunelab.specs.load import REPEATED_KEYS, as_text, flag_of, presets
+from prunelab.specs.settings import Job
+from prunelab.specs.values import SpecTable
 
 MAIN_KEYS = ("model", "data", "method", "sparsity", "quantise", *BUDGETS, "use", "out", "pruned", "features")
 NEGATED_KEYS = ("racing",)  # switches that are off by default, and have a --no- form all the same

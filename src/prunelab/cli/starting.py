@@ -20,8 +20,9 @@ from prunelab.files import Json
 from prunelab.results.shrink import ShrinkResult
 from prunelab.runs.folder import MAX_NAME, Run, all_runs, checked_name, find_run, runs_dir
 from prunelab.runs.launchers import current_launch
-from prunelab.specs.jobs import KINDS, TABLE_KEYS, Job, ShrinkSpec, Spec
+from prunelab.specs.jobs import KINDS, TABLE_KEYS, ShrinkSpec, Spec
 from prunelab.specs.load import read_runs, specs_of
+from prunelab.specs.settings import Job
 from prunelab.specs.shrinking import candidate_spec
 
 JOB_HELP = {

@@ -4,9 +4,11 @@ from dataclasses import dataclass, replace
 
 from prunelab.calibration.memory import ACTIVATION_SETS, HEADROOM, OPTIMISER_BYTES, DecoderSizes
 from prunelab.calibration.storage import HOST_SHARE, MAX_BESIDE_STREAMED
-from prunelab.estimates.workload import Workload
+from prunelab.estimates.workload import Workload, typical_scheme
+from prunelab.exports.base import export_for
 from prunelab.models.placement import MAX_BLOCK_ON_HOST, MAX_BLOCK_SHARE, MAX_TRAINING_SHARE, MAX_WEIGHT_SHARE
 from prunelab.models.streaming import resident_bytes
+from prunelab.specs.quantising import QuantiseSpec
 
 LIBRARY_BYTES = 900_000_000  # of a worker that has imported torch and transformers, and has run a small model
 
@@ -74,7 +76,7 @@ def _working_bytes(work: Workload, sizes: DecoderSizes, card_room: int | None) -
     peaks = [max(shell, head) + block + by_block["Wanda"]]  # Measuring loads the head.
     peaks += [shell + block + by_block[method] for method in work.methods if method in by_block]
     methods = [method for method in work.methods if method in backward]
-    if work.quantising and not work.quantising.type:  # Choosing types takes gradients too.
+    if work.quantising and work.quantising.mixes_types:  # Choosing types takes gradients too.
         methods.append("taylor")
     backward_peaks = [shell + max(head, 2 * block) + backward[method] for method in methods]
     return max(peaks), max(backward_peaks, default=0)
@@ -82,6 +84,8 @@ def _working_bytes(work: Workload, sizes: DecoderSizes, card_room: int | None) -
 
 def _checkpoint_bytes(work: Workload) -> int:
     model, total = work.skeleton, 0
+    if work.format and not work.inputs.template and export_for(work.format.name).rules_for(model).is_converted:
+        total += work.sizes.parameters * model.dtype.itemsize
     for step in work.steps:
         if step.spec.structure in (None, "weights"):
             total += step.memory(model, model.block_tensor_names()).get("disk", 0)
@@ -96,6 +100,11 @@ def _export_bytes(work: Workload) -> int:
         return 0
     sizes, bits = work.sizes, 8 * work.skeleton.dtype.itemsize
     outside = sizes.parameters - sizes.matrices
-    if not (scheme := work.scheme):
-        return sizes.parameters * (16 if target.float_type else bits) // 8
-    return int(sizes.matrices * scheme.file_bits + outside * (bits if target.quantises == "blocks" else 8)) // 8
+
+    def file_bytes(spec: QuantiseSpec | None) -> int:
+        if spec is None or spec.is_float:
+            return sizes.parameters * (16 if target.float_type else bits) // 8
+        outside_bits = bits if target.quantises == "blocks" else 8
+        return int(sizes.matrices * typical_scheme(spec).file_bits + outside * outside_bits) // 8
+
+    return sum(map(file_bytes, work.all_types)) or file_bytes(work.quantising)

@@ -1,5 +1,6 @@
 """A job on a language model, reduced to the sizes and the methods that decide what it takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -35,6 +36,7 @@ class Workload:
     format: Format | None  # of the export, if there is one
     device: torch.device
     dtype: torch.dtype  # that the work is done in
+    all_types: Sequence[QuantiseSpec] = ()  # if it makes several files
 
     @cached_property
     def sizes(self) -> DecoderSizes:
@@ -50,7 +52,7 @@ class Workload:
 
     @cached_property
     def steps(self) -> list[Step[StepSpec]]:
-        inputs = StepInputs(lambda: Calibration([]), HOST, self.skeleton.dtype)
+        inputs = StepInputs(lambda: Calibration([]), HOST, self.skeleton.dtype, all_types=self.all_types)
         return [step_for(spec, inputs) for spec in self.specs]
 
     @property
@@ -64,10 +66,14 @@ class Workload:
 
     @property
     def scheme(self) -> QuantScheme | None:
-        """The scheme of most weights. Among mixed types, that is taken to be the format's coarsest."""
-        if not (spec := self.quantising):
-            return None
-        return spec.scheme or min(FORMATS[spec.format].schemes, key=lambda scheme: scheme.bits)
+        """The scheme of most weights."""
+        return typical_scheme(self.quantising) if self.quantising else None
+
+
+def typical_scheme(spec: QuantiseSpec) -> QuantScheme:
+    """Return the step's scheme, or for mixed types one of about their bits. A preset's name has its whole bits."""
+    bits = spec.bits or (int(next(filter(str.isdigit, spec.preset))) + 0.5 if spec.preset else SEARCHED_BITS)
+    return spec.scheme or min(reversed(FORMATS[spec.format].mixed_schemes), key=lambda scheme: abs(scheme.bits - bits))
 
 
 def workload_of(spec: PruneSpec | ShrinkSpec, skeleton: LanguageModel, device: torch.device) -> Workload:
@@ -75,7 +81,9 @@ def workload_of(spec: PruneSpec | ShrinkSpec, skeleton: LanguageModel, device: t
     if isinstance(spec, PruneSpec):
         recipe, *_ = recipes_of(spec, RULES)
         target = FORMATS[format_of(spec, recipe)] if spec.out else None
-        return Workload(skeleton, prune_inputs(spec, RULES), list(recipe.steps), target, device, dtype)
+        return Workload(
+            skeleton, prune_inputs(spec, RULES), list(recipe.steps), target, device, dtype, recipe.all_types
+        )
     inputs = shrink_inputs(spec, RULES, sizes_for(spec, "questions", on_gpu=device.type != "cpu"))
     target, steps = FORMATS[spec.format], list[StepSpec]()
     if spec.steps:

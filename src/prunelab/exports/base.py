@@ -41,7 +41,7 @@ class ExportRules:
     types: list[str]  # The model's hidden size allows these.
     width_multiple: int  # for pruned MLPs and attentions
     stock_only: str | None = None  # why it refuses shapes that the config cannot express, if it does
-    pads: bool = True  # whether channels of zeros may be added, so that a row suits its type
+    is_converted: bool = False  # whether another program lays the model out first, in an unquantised file
     narrow_heads: bool = True  # whether a search may remove the channels inside heads
     fixed_structures: Mapping[str, str] = field(default_factory=dict)  # why each of these cannot be pruned
 

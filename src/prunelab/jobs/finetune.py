@@ -29,7 +29,8 @@ from prunelab.results.jobs import FinetuneResult
 from prunelab.runs.destination import Destination
 from prunelab.runs.storage import record_use
 from prunelab.specs.choices import DIGITS_DATA, DIGITS_MODEL
-from prunelab.specs.jobs import FinetuneSpec, PruneSpec, ShrinkSpec, StudySpec, Training
+from prunelab.specs.jobs import FinetuneSpec, PruneSpec, ShrinkSpec, StudySpec
+from prunelab.specs.settings import Training
 from prunelab.stats import rate
 from prunelab.tasks.image import image_data
 from prunelab.tasks.image_evaluator import score_logits

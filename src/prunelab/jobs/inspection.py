@@ -18,8 +18,9 @@ from prunelab.models.kinds.image import new_digits_vit
 from prunelab.models.source import locate
 from prunelab.results.machine import Inspection
 from prunelab.specs.choices import DIGITS_MODEL
-from prunelab.specs.jobs import ProbeSpec, PruneSpec, RecipeSettings, ShrinkSpec, Spec
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec
 from prunelab.specs.resolve import recipes_of
+from prunelab.specs.settings import RecipeSettings
 from prunelab.specs.shrinking import TEXT_WINDOW, sizes_for
 from prunelab.specs.steps import DistilSpec
 from prunelab.specs.tasks import TASK_RULES

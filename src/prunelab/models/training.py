@@ -17,7 +17,7 @@ from prunelab.cores import allotted_cores
 from prunelab.errors import InputError, RunError
 from prunelab.files import seed_from
 from prunelab.models.kinds.image import ImageModel
-from prunelab.specs.jobs import Training
+from prunelab.specs.settings import Training
 
 CHECKPOINT_STEPS = 100
 WEIGHT_DECAY = 0.05

@@ -7,10 +7,11 @@ from pydantic import Field
 
 from prunelab.formats import FORMATS
 from prunelab.specs.choices import BROAD_TEXT, BUILT_IN, OWN_ANSWERS, PRUNING_TEXT
-from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec, TextSettings
+from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
 from prunelab.specs.probing import Prompts
 from prunelab.specs.recipes import Recipe
 from prunelab.specs.resolve import ResolvedJob, calibration_size, recipes_of, require_format
+from prunelab.specs.settings import TextSettings
 from prunelab.specs.shrinking import TEXT_WINDOW, Sizes, example_sizes
 from prunelab.specs.steps import DistilSpec
 from prunelab.specs.tasks import TaskRules

@@ -16,9 +16,10 @@ import tomli_w
 from prunelab.errors import InputError, SpecError, unknown_name
 from prunelab.files import Json, did_you_mean, is_utf8, read_text, user_path, working_folder
 from prunelab.specs.choices import RESERVED_NAMES
-from prunelab.specs.jobs import FORMAT, KINDS, TABLE_KEYS, Spec, Training, cell_count
+from prunelab.specs.jobs import FORMAT, KINDS, TABLE_KEYS, Spec, cell_count
 from prunelab.specs.needs import refuse_unused
 from prunelab.specs.probing import Prompts
+from prunelab.specs.settings import Training
 from prunelab.specs.sources import SOURCE_KEYS, check_names, file_ending, refuse_shared_encoding
 from prunelab.specs.tasks import TaskRules
 from prunelab.specs.unused import refuse_unused_keys, unused_keys, unused_with_any_model

@@ -4,10 +4,11 @@ from collections.abc import Container
 from contextlib import suppress
 
 from prunelab.errors import InputError
-from prunelab.specs.jobs import ProbeSpec, PruneSpec, RecipeSettings, ShrinkSpec, Spec
+from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec
 from prunelab.specs.needs import Harmless, refuse_unused, unmet_needs, unused_in_step
 from prunelab.specs.probing import SHORT_ANSWERS, SUITES, WITH_ANSWERS
 from prunelab.specs.resolve import ResolvedJob, recipes_of
+from prunelab.specs.settings import RecipeSettings
 from prunelab.specs.steps import ChannelsSettings, UnstructuredSettings
 from prunelab.specs.tasks import TASK_RULES, TaskRules
 

@@ -21,8 +21,9 @@ from prunelab.ranks import Ranks
 from prunelab.results.base import Result
 from prunelab.results.prune import GeneralText, Measurement
 from prunelab.specs.inputs import TaskInputs
-from prunelab.specs.jobs import RecipeSettings, ShrinkSpec
+from prunelab.specs.jobs import ShrinkSpec
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.settings import RecipeSettings
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.tasks import TaskRules
 from prunelab.tasks.cache import WorkerCache

@@ -27,8 +27,8 @@ from prunelab.models.source import Source
 from prunelab.results.prune import Measurement
 from prunelab.specs.choices import DIGITS_DATA
 from prunelab.specs.inputs import TaskInputs
-from prunelab.specs.jobs import RecipeSettings, TableSettings
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.settings import RecipeSettings, TableSettings
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.structure.flops import flops
 from prunelab.structure.layers import any_index, is_layer, parameter_bytes, parameter_count

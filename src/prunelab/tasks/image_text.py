@@ -16,7 +16,7 @@ from prunelab.models.inputs import Input
 from prunelab.models.kinds.encoders import ImageTextModel
 from prunelab.models.source import Source
 from prunelab.specs.inputs import TaskInputs
-from prunelab.specs.jobs import IMAGE_ROLES
+from prunelab.specs.settings import IMAGE_ROLES
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.tasks.base import FetchedData
 from prunelab.tasks.compared import RANKING_EXAMPLES, TIMED_EXAMPLES, ModelResults

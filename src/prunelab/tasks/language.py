@@ -34,8 +34,9 @@ from prunelab.models.source import Source
 from prunelab.results.prune import GeneralText, Measurement
 from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS, TEXT_SETS
 from prunelab.specs.inputs import TaskInputs
-from prunelab.specs.jobs import RecipeSettings, ShrinkSpec
+from prunelab.specs.jobs import ShrinkSpec
 from prunelab.specs.recipes import Recipe
+from prunelab.specs.settings import RecipeSettings
 from prunelab.specs.steps import UnstructuredSpec
 from prunelab.specs.tasks import TASK_RULES
 from prunelab.specs.values import n_and_m

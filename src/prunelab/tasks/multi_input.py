@@ -18,7 +18,7 @@ from prunelab.files import Json
 from prunelab.models.base import Model
 from prunelab.models.source import Source
 from prunelab.specs.inputs import TaskInputs
-from prunelab.specs.jobs import RecipeSettings
+from prunelab.specs.settings import RecipeSettings
 from prunelab.specs.tasks import Gold
 from prunelab.structure.layers import any_index, is_layer, parameter_bytes, parameter_count, weight_of
 from prunelab.tasks.base import FetchedData, matrix_lines

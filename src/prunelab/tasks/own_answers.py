@@ -28,7 +28,7 @@ from prunelab.models.streaming import should_stream
 from prunelab.probe.backends.in_process import InProcess
 from prunelab.results.prune import OwnAnswers
 from prunelab.specs.inputs import TaskInputs
-from prunelab.specs.jobs import ReadingSettings
+from prunelab.specs.settings import ReadingSettings
 from prunelab.structure.layers import parameter_count
 from prunelab.tasks.base import Task, Workspace
 

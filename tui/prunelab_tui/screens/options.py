@@ -9,8 +9,8 @@ from textual.widgets import Label
 from prunelab.errors import InputError
 from prunelab.report.terminal import plain
 from prunelab.report.terms import with_terms
-from prunelab.specs.jobs import Job
 from prunelab.specs.probing import AskingSettings, GateSettings, ServerSettings
+from prunelab.specs.settings import Job
 from prunelab.specs.unused import needs_of
 from prunelab_tui.dialogs import Dialog
 from prunelab_tui.form import Form

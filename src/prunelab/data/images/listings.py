@@ -14,7 +14,7 @@ from prunelab.data.tables.class_labels import NEVER_CLASSES, label_of, usual_spe
 from prunelab.data.tables.reader import RECORD_ENDINGS, listed_files, refuse_bare_encoding
 from prunelab.data.tables.records import cells_in, columns_of, ending_of, refuse_unknown_roles, texts_by_role
 from prunelab.errors import InputError
-from prunelab.specs.jobs import IMAGE_ROLES
+from prunelab.specs.settings import IMAGE_ROLES
 
 ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".jfif")
 NO_SPLIT, NO_CLASS = "all", ""

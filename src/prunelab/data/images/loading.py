@@ -26,7 +26,7 @@ from prunelab.data.tables.records import ending_of
 from prunelab.errors import InputError
 from prunelab.files import digest
 from prunelab.specs.choices import DIGITS_DATA
-from prunelab.specs.jobs import IMAGE_ROLES
+from prunelab.specs.settings import IMAGE_ROLES
 
 SAMPLED_BYTES = 2 << 30  # This much of a split's parquet shards holds some 15,000 ImageNet images.
 HELD_OUT_SHARE = 0.2

@@ -35,7 +35,9 @@ TOWER_CONFIGS = ("vision_config", "audio_config")
 
 
 def _converter_rules(rules: ExportRules) -> ExportRules:
-    return replace(rules, stock_only=layout.ONLY_STOCK, pads=False, fixed_structures={"vocabulary": KNOWN_TOKENIZERS})
+    return replace(
+        rules, stock_only=layout.ONLY_STOCK, is_converted=True, fixed_structures={"vocabulary": KNOWN_TOKENIZERS}
+    )
 
 
 class GGUFExport(Export):

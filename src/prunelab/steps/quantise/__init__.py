@@ -142,7 +142,7 @@ class QuantiseStep(Step[QuantiseSpec]):
 
     def _widen(self, model: Model) -> list[str]:
         """Add channels of zeros until the type can hold each row, and return a note on any."""
-        if self.spec.is_float or model.template or not export_for(self.spec.format).rules_for(model).pads:
+        if self.spec.is_float or model.template or export_for(self.spec.format).rules_for(model).is_converted:
             return []
         multiple = row_multiple(self.spec, model, targets_of(model, self.format))
         widths = [math.ceil(group.width / multiple) * multiple for group in model.resizable]
