@@ -99,7 +99,7 @@ def test_resume_mends_a_kill_while_writing_or_publishing(prune_spec, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(Destination, "discard", lambda _: None)  # a killed process cleans nothing up
         if moves is None:
-            patch.setattr("prunelab.jobs.exporting.write_card", die)
+            patch.setattr("prunelab.jobs.prune.write_card", die)
         else:
             patch.setattr(Path, "rename", die)
             patch.setattr(Path, "replace", replace)

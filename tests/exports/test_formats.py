@@ -30,7 +30,8 @@ def test_a_format_with_a_type_of_its_own_is_one_file_and_one_entry(prune_spec, m
     ("name", "family", "hidden", "types", "stock_only", "fixed"),
     [
         ("gguf", "llama", 64, FORMATS["gguf"].types, False, []),
-        ("gguf", "qwen3", 40, ["F16"], True, []),
+        ("gguf", "qwen3", 40, ["F16", "BF16"], True, []),
+        ("gguf", "olmo2", 64, FORMATS["gguf"].types, True, ["vocabulary"]),
         ("gguf", "phi3", 64, FORMATS["gguf"].types, True, ["heads"]),
         ("gguf", "gemma3_text", 64, FORMATS["gguf"].types, True, ["blocks"]),
         ("compressed-tensors", "llama", 96, ["W8A16", "W4A16"], True, []),
@@ -53,6 +54,8 @@ def test_an_export_refuses_what_its_rules_rule_out():
 def test_a_search_is_offered_whole_types_for_a_speed_and_mixed_ones_for_a_size():
     gguf = FORMATS["gguf"]
     assert gguf.candidates(for_speed=True) == [({"type": "Q8_0"}, 8.5), ({"type": "Q4_0"}, 4.5)]
-    assert [bits for _, bits in gguf.candidates(for_speed=False)] == [tenths / 10 for tenths in range(85, 44, -1)]
+    for fewest, last in ((0, 21), (4.5, 45)):
+        offered = gguf.candidates(for_speed=False, fewest_bits=fewest)
+        assert [bits for _, bits in offered] == [tenths / 10 for tenths in range(85, last - 1, -1)]
     assert [bits for _, bits in FORMATS["compressed-tensors"].candidates(for_speed=False)] == [8, 4.125]
     assert FORMATS["safetensors"].candidates(for_speed=False) == []

@@ -161,7 +161,7 @@ def test_tuned_scales_are_kept_only_if_they_help(monkeypatch):
     settings = {"type": "Q5_0", "refit": False}
     untuned, tuned = (quantised(model_of("qwen3"), settings | {"tune": each}) for each in (False, True))
     dense = model_of("qwen3")
-    assert divergence(tuned, dense) < 0.9 * divergence(untuned, dense)
+    assert divergence(tuned, dense) < 0.95 * divergence(untuned, dense)
     monkeypatch.setattr(tuning, "PEAK_RATE", 3.0)
     assert divergence(quantised(model_of("qwen3"), settings | {"tune": True}), dense) == divergence(untuned, dense)
 

@@ -20,6 +20,7 @@ from prunelab.specs.resolve import recipes_of
 from prunelab.specs.steps import STEPS
 from prunelab.specs.tasks import TASK_RULES
 from tests import tiny
+from tests.exports.test_gguf_presets import wide_model
 from tests.on_device.device import DEVICE
 
 DEEP = {"num_hidden_layers": 16, "hidden_size": 768, "intermediate_size": 256, "head_dim": 8, "num_attention_heads": 2}
@@ -169,3 +170,13 @@ def test_activations_stay_on_a_card_that_has_room_for_them_beside_the_work(card)
         card.reset(capacity=int(card.used + room))
         with data.streams(2, 8) as (stream, _):
             assert stream.storage.device == place
+
+
+@pytest.mark.parametrize("family", ["qwen3", "granitemoe"])
+def test_a_low_bit_preset_is_as_good_as_the_cpus(family, tmp_path):
+    wide_model(family, num_hidden_layers=1).save(tmp_path / "model")
+    spec = {"kind": "prune", "model": tmp_path / "model", "quantise": "IQ2_M", "dtype": "float32"}
+    spec |= {"calibration": "builtin", "calibration_samples": 12, "window": 32}
+    ours, theirs = (prunelab.run(spec, device=device) for device in ("auto", "cpu"))
+    assert "Tuning" in ours["steps"][0]["summary"]
+    assert ours["general"]["kl"] == pytest.approx(theirs["general"]["kl"], rel=0.3)

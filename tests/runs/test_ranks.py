@@ -266,3 +266,12 @@ def test_inherited_variables_make_no_launch(monkeypatch):
     assert current_launch() is None
     monkeypatch.setenv("SLURM_TASK_PID", str(os.getpid()))
     assert current_launch().launcher == "srun"
+
+
+@slow
+def test_two_ranks_make_several_presets_of_an_moe(home, probes):
+    spec = spec_of(home, "MoE in Q4_0") | {"quantise": "Q3_K_M,Q5_K_M"}
+    together, alone = ended(start(spec)), prunelab.run(spec, out="alone.gguf", device="cpu", runs_dir="runs-alone")
+    for ours, theirs in zip(together["by_type"], alone["by_type"], strict=True):
+        assert ours["step"]["types"] == theirs["step"]["types"]
+        assert ours["general"]["kl"] == pytest.approx(theirs["general"]["kl"], rel=0.5)

@@ -53,7 +53,7 @@ def test_only_the_table_and_the_exports_name_a_format_or_a_type():
     names = {*FORMATS, *(name for entry in FORMATS.values() for name in entry.types)}
     others = set(SOURCE.rglob("*.py")) - {SOURCE / "formats.py", *(SOURCE / "exports").rglob("*.py")}
     assert files_that_name(names, others) == {
-        "hardware/tensor_files.py": {"F16"},  # safetensors' name for a dtype
+        "hardware/tensor_files.py": {"F16", "BF16"},  # safetensors' names for dtypes
         "jobs/preflight.py": {"onnx"},  # the flag --onnx
         "models/source.py": {"safetensors"},  # the files of a model that is read
         "probe/servers/opening.py": {"gguf"},  # likewise

@@ -10,6 +10,7 @@ import prunelab
 from prunelab.hardware import disk_tensors
 from prunelab.hardware.tensor_files import ScratchFile
 from tests import tiny
+from tests.exports.test_gguf_presets import wide_model
 from tests.processes import figures
 
 TEXT = {"calibration": "builtin", "calibration_samples": 6, "window": 48, "batch_size": 2}
@@ -158,3 +159,12 @@ def test_only_a_model_that_is_large_for_the_host_is_streamed(memory, distils, st
     monkeypatch.setattr("prunelab.models.streaming.total_host_bytes", lambda: memory)
     spec = {"kind": "prune", "model": saved("llama"), "distil_epochs": distils, "device": "cpu"} | HALF | TEXT
     assert prunelab.open_run(prunelab.run(spec)["path"]).provenance["streamed"] is streams
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "template"), [("qwen3", "dense.gguf"), ("granitemoe", None)])
+def test_a_tuned_low_bit_preset_too(family, template):
+    wide_model(family).copy(torch.bfloat16).save(Path("model"))
+    spec = {"kind": "prune", "model": "model", "out": "out.gguf"}
+    prunelab.run(spec, quantise="BF16", out="dense.gguf", device="cpu")
+    assert_same(spec | TEXT | {"quantise": "IQ2_M", "calibration_samples": 12, "template": template})

@@ -50,7 +50,7 @@ async def test_the_other_two_choices(runs, llama):
             llama,
             ["builtin"],
             [],
-            "c4",
+            "auto",
         )
         await user.send(f"hj{ENTER}plat{ENTER}")
         assert user.app.form.spec() == prunelab.load_spec("plateau-demo")

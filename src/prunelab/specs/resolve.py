@@ -71,7 +71,7 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
         flagged = _flagged_prune(spec, rules) if spec.prunes and not spec.steps else Recipe((), "")
         pruning = spec.listed_recipes()[0] if spec.steps else flagged
         types: Sequence[str | None] = [*spec.types] or [None]
-        recipes = [_with_quantise(pruning, spec, name, rules) for name in types]
+        recipes = _knowing_each_other([_with_quantise(pruning, spec, name, rules) for name in types])
         size = spec.calibration_samples if rules.calibrates_on_text else calibration_size(spec, rules)
     recipes = [_with_defaults(recipe, rules, spec.calibration, size) for recipe in recipes]
     if spec.steps:
@@ -79,6 +79,10 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
     if isinstance(spec, ProbeSpec):
         return recipes
     _check_keys(spec, recipes, rules)
+    return _knowing_each_other(recipes)
+
+
+def _knowing_each_other(recipes: list[Recipe]) -> list[Recipe]:
     all_types = tuple(filter(None, (recipe.quantising for recipe in recipes))) if len(recipes) > 1 else ()
     return [replace(recipe, all_types=all_types) for recipe in recipes]
 
@@ -198,6 +202,8 @@ def _with_defaults(recipe: Recipe, rules: TaskRules, calibration: str, size: int
 def _defaults(step: StepSpec, recipe: Recipe, rules: TaskRules, calibration: str, size: int) -> Json:
     """Return the settings that a step gets from its job and kind of model, or refuse a step that does not suit."""
     defaults: Json = {}
+    # Several types share the steps before them, which must suit them all.
+    types = recipe.all_types or tuple(filter(None, [recipe.quantising]))
     if isinstance(step, PruningSpec) and step.structure not in rules.structures:
         raise InputError(f"Step {step.name} does not take {rules.words}. {_is_pruned_by(rules)}")
     if isinstance(step, ChannelsSpec) and not step.keep:
@@ -205,8 +211,8 @@ def _defaults(step: StepSpec, recipe: Recipe, rules: TaskRules, calibration: str
             raise InputError(f"Method auto of step channels compares accuracy on images, and this is {rules.words}.")
         widths = rules.reconstructed_widths if step.reconstructs else "uniform"
         defaults |= {"widths": step.widths or widths, "repair": step.chosen_repair}
-        if recipe.quantising and step.round_to == 1:
-            defaults["round_to"] = recipe.quantising.width_multiple
+        if types and step.round_to == 1:
+            defaults["round_to"] = max(each.width_multiple for each in types)
     if isinstance(step, QuantiseSpec):
         require_format(step.format, rules)
     if isinstance(step, DistilSpec):
@@ -218,7 +224,7 @@ def _defaults(step: StepSpec, recipe: Recipe, rules: TaskRules, calibration: str
         if step.reads_data:
             defaults["calibration"] = step.calibration or step.usual_calibration or calibration
             if defaults["calibration"] == USUAL_TEXT:
-                defaults["calibration"] = BROAD_TEXT if recipe.quantising else PRUNING_TEXT
+                defaults["calibration"] = BROAD_TEXT if any(each.reads_data for each in types) else PRUNING_TEXT
     elif rules.reads_tables:
         if step.reads_data and calibration not in (USUAL_TEXT, PRUNING_TEXT):
             defaults["calibration"] = step.calibration or calibration

@@ -199,9 +199,8 @@ class LanguageTask(AnsweringTask):
         self.require_token_head("shrink")
         return language_evaluation_sets(self, max_drop)
 
-    def general_text_drift(self) -> Callable[[Model], GeneralText | None]:
-        if self.original().output != "tokens":
-            return super().general_text_drift()
+    @cached_property
+    def _general_reference(self) -> ReferenceOutputs:
         texts = [text for passages in general_texts().values() for text in passages]
         encoded = self.tokenizer(texts, verbose=False)["input_ids"]
         rows = [row for tokens in encoded for row in torch.tensor(tokens).split(self.sample_window) if len(row) > 1]
@@ -210,6 +209,12 @@ class LanguageTask(AnsweringTask):
         examples = Calibration.of_conversations([(row, torch.arange(len(row)) > 0) for row in rows], ())
         reference = ReferenceOutputs(self.original, examples, self.device, self.progress, "Reading general text")
         _ = reference.predictions  # They are read at once, since the steps may edit the original in place.
+        return reference
+
+    def general_text_drift(self) -> Callable[[Model], GeneralText | None]:
+        if self.original().output != "tokens":
+            return super().general_text_drift()
+        reference = self._general_reference
 
         def drift(model: Model) -> GeneralText:
             replies = reference.teacher_force(model)

@@ -27,6 +27,7 @@ from prunelab.models.placement import MAX_WEIGHT_SHARE
 from prunelab.probe.servers.process import find_program
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import RuntimeCheck, Speed
+from prunelab.specs.choices import METHODS
 from prunelab.structure.layers import parameter_count
 
 KNOWN_TOKENIZERS = "llama.cpp's converter knows a tokenizer by its tokens, so this model must keep its vocabulary."
@@ -45,6 +46,12 @@ class GGUFExport(Export):
         rules, text = replace(super().rules(config), narrow_heads=False), config.get_text_config()
         return family_rules(rules, text) if text.model_type in ARCHITECTURES else _converter_rules(rules)
 
+    def rules_for(self, model: Model) -> ExportRules:
+        rules = super().rules_for(model)
+        if not model.template:
+            return rules
+        return replace(rules, stock_only=TEMPLATE_IS_WHOLE, fixed_structures=dict.fromkeys(METHODS, TEMPLATE_IS_WHOLE))
+
     def require_timing(self) -> None:
         find_program("llama-bench")
 
@@ -54,8 +61,6 @@ class GGUFExport(Export):
         model.require_token_head("GGUF")
         end_tokens(model)
         notes += fetch_licence(model.source)
-        if model.template and planned.structures:
-            raise InputError(TEMPLATE_IS_WHOLE)
         if layout.needs_template(model):
             _converter_rules(self.rules_for(model)).require(planned)
         else:

@@ -168,11 +168,15 @@ def _listed(matrices: Sequence[Matrix]) -> str:
     return ", ".join(dict.fromkeys(any_index(matrix.name).rpartition(".")[2] for matrix in matrices))
 
 
+def _share(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.005 else "under 1%"
+
+
 def summary_of(types: Mapping[str, str], targets: QuantTargets, schemes: Mapping[str, QuantScheme]) -> str:
     weights = Counter[str]()
     for matrix in (*targets.all, *targets.skipped):
         weights[types[matrix.tensor_name]] += matrix.weight.numel()
-    *shares, last = [f"{name} ({count / weights.total():.0%})" for name, count in weights.most_common()]
+    *shares, last = [f"{name} ({_share(count / weights.total())})" for name, count in weights.most_common()]
     listed = f"{', '.join(shares)} and {last}" if shares else next(iter(weights))
     groups = {f", in groups of {scheme.group}" for scheme in schemes.values() if scheme.smaller_groups}
     return f"The weights are rounded to {listed}{''.join(groups)}."

@@ -1,0 +1,29 @@
+"""AutoRound's GGUF file of a model, in the way that its makers recommend for GGUF, for `gguf_quality.py --also`.
+
+python benchmarks/gguf_autoround.py --calibration DIR/MODEL/64-windows/calibration.txt --out FOLDER
+
+It needs `pip install auto-round`.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from auto_round import AutoRound
+from transformers import AutoTokenizer
+
+WINDOW = 512
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--calibration", type=Path, required=True, help="the text that gguf_quality.py has drawn")
+parser.add_argument("--out", required=True)
+parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
+parser.add_argument("--type", default="Q4_K_M")
+parser.add_argument("--windows", type=int, default=64)
+args = parser.parse_args()
+
+tokens = AutoTokenizer.from_pretrained(args.model).encode(args.calibration.read_text(encoding="utf-8"))
+rows = list(torch.tensor(tokens[: args.windows * WINDOW]).view(-1, 1, WINDOW))
+settings = {"iters": 0, "nsamples": len(rows), "seqlen": WINDOW, "batch_size": 1, "enable_torch_compile": False}
+peer = AutoRound(args.model, scheme=f"GGUF:{args.type}", dataset=rows, device_map="cpu", **settings)
+peer.quantize_and_save(args.out, format=f"gguf:{args.type.lower()}")
