@@ -175,7 +175,8 @@ def test_activations_stay_on_a_card_that_has_room_for_them_beside_the_work(card)
 @pytest.mark.parametrize("family", ["qwen3", "granitemoe"])
 def test_a_low_bit_preset_is_as_good_as_the_cpus(family, tmp_path):
     wide_model(family, num_hidden_layers=1).save(tmp_path / "model")
-    spec = {"kind": "prune", "model": tmp_path / "model", "quantise": "IQ2_M", "dtype": "float32"}
+    spec = {"kind": "prune", "model": tmp_path / "model", "dtype": "float32"}
+    spec["steps"] = [{"step": "quantise", "type": "IQ2_M", "tune": True}]
     spec |= {"calibration": "builtin", "calibration_samples": 12, "window": 32}
     ours, theirs = (prunelab.run(spec, device=device) for device in ("auto", "cpu"))
     assert "Tuning" in ours["steps"][0]["summary"]

@@ -16,6 +16,7 @@ from prunelab.specs.settings import Job
 from prunelab.specs.values import SpecTable
 
 MAIN_KEYS = ("model", "data", "method", "sparsity", "quantise", *BUDGETS, "use", "out", "pruned", "features")
+OTHER_SPELLINGS = {"quantise": ["--quantize"]}
 NEGATED_KEYS = ("racing",)  # switches that are off by default, and have a --no- form all the same
 
 
@@ -67,8 +68,9 @@ def _flag(table: type[SpecTable], key: str) -> Any:
         return Annotated[bool | None, option(f"--{flag}/--no-{flag}" if is_negatable else f"--{flag}")]
     if not field.is_required() and (default := as_text(field.default)):
         option = partial(option, help=f"{field.description} Default: {default}.")
+    names = [f"--{flag}", *OTHER_SPELLINGS.get(key, [])]
     is_repeated = key in REPEATED_KEYS and "list" in str(field.annotation)
-    return Annotated[(list[str] if is_repeated else str) | None, option(f"--{flag}", metavar="X")]
+    return Annotated[(list[str] if is_repeated else str) | None, option(*names, metavar="X")]
 
 
 def _panel(key: str) -> str | None:

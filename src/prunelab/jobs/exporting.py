@@ -147,7 +147,8 @@ def write(
     saved = read_json(draft / RECORD)
     path = draft / (file_name or main.format.file_name)
     opened = main.format.weight_files(path)[0].name if file_name else None
-    if opened not in (None, names[0]):  # A probe looks for the record beside the file that it is given.
+    # A probe looks for the record beside the file that it is given. A single file gets it as it is published.
+    if opened not in (None, names[0] if spec.file_format else usual_name):
         shutil.copyfile(draft / RECORD, draft / f"{opened}.{RECORD}")
     # Timing takes as long as a further type does, so it is done for the first alone.
     speeds = [] if number else last.speeds(task.original, model, draft / names[0], setup)

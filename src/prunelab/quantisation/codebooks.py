@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from prunelab.formats import SUPER_BLOCK, Codebook, QuantScheme
-from prunelab.hardware.devices import upload
+from prunelab.hardware.devices import HOST, upload
 
 SIGN_RUN = 8  # weights whose signs are stored together
 REACHES = (0.75, 1.3)  # of the candidate steps, as a share of the typical one
 CANDIDATES, QUICK_CANDIDATES = 8, 3
 HEADROOM = 1.3  # of a super-block's scale, since the sweep makes the later weights larger
 TABLE_BINS = {4: 24, 8: 5}  # for each weight, by the length of a code
-SEARCHED_AT_ONCE = {"cpu": 1 << 18, "gpu": 1 << 28}  # distances; on a CPU they stay in its cache
+SEARCHED_AT_ONCE = {"cpu": 1 << 18, "gpu": 1 << 25}  # distances; on a CPU they stay in its cache
 CODES_IN_A_SET = 16
 
 
@@ -48,12 +48,12 @@ def _nearest_codes(magnitudes: Tensor, costs: Tensor, codes: Tensor) -> Tensor:
 @cache
 def _table(scheme: QuantScheme, device: torch.device) -> tuple[Tensor, float]:
     """Return the number of the nearest code for each cell of a grid of magnitudes, and the width of a cell."""
-    codes = _codes(scheme, device)
+    codes = _codes(scheme, HOST)
     length = codes.shape[1]
     width = scheme.high * 1.1 / TABLE_BINS[length]
-    middles = (torch.arange(TABLE_BINS[length], device=device) + 0.5) * width
+    middles = (torch.arange(TABLE_BINS[length]) + 0.5) * width
     cells = torch.cartesian_prod(*[middles] * length).T.contiguous()
-    return _nearest_codes(cells, torch.ones(length, device=device), codes).int(), width
+    return upload(_nearest_codes(cells, torch.ones(length), codes).int(), device), width
 
 
 def _typical_steps(w: Tensor, scheme: QuantScheme) -> Tensor:

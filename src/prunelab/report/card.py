@@ -30,6 +30,8 @@ def pruning_summary(result: PruneResult, quality: str) -> str:
     if result.structure and all(step.step != "quantise" for step in result.steps):
         sentences.append(f"{sum(part.share for part in result.left_whole):.0%} of the parameters were left whole.")
     sentences += [quality, general_sentence(result.general), *runtime_sentences(result.export), *result.notes]
+    if result.by_type:
+        sentences.insert(0, f"This paragraph is about {result.by_type[0].type}, and the table has all the types.")
     warnings = [f"Warning: {warning}" for warning in [*unmet_budget(result), *result.warnings]]
     return " ".join(filter(None, [*warnings, *sentences]))
 

@@ -15,7 +15,7 @@ from prunelab.data.overlap import HeldOutTexts
 from prunelab.data.tables.reader import refuse_bare_encoding
 from prunelab.data.tables.records import Record
 from prunelab.data.text.documents import ALSO_TESTED, USED_KEYS, document, file_text, text_files
-from prunelab.errors import InputError
+from prunelab.errors import FETCH_FIRST, InputError, NotFetchedError
 from prunelab.files import Json, read_json
 from prunelab.progress import SILENT, Progress
 from prunelab.specs.choices import BROAD_TEXT, BUILT_IN
@@ -103,7 +103,13 @@ class TextRequest:
         for part, (name, config, _) in enumerate(BROAD_PARTS):
             if len(own := np.flatnonzero(order % len(shares) == part)):
                 request = replace(self, source=name, config=config, count=len(own))
-                rows.append(request.windows(tokenizer, window, progress, tested))
+                try:
+                    rows.append(request.windows(tokenizer, window, progress, tested))
+                except NotFetchedError as error:
+                    raise NotFetchedError(
+                        f"The calibration text {BROAD_TEXT} comes from the hub, which did not give {name}. Give "
+                        f"--calibration a text of your own. No internet here? {FETCH_FIRST}."
+                    ) from error
                 turns.append(own[: len(rows[-1])])
         return np.concatenate(rows)[np.concatenate(turns).argsort()]
 
