@@ -15,6 +15,8 @@ from prunelab.exports.base import PlannedChanges, export_for
 from prunelab.exports.gguf import converter as converting
 from prunelab.exports.gguf.layout import template_of
 from prunelab.exports.gguf.writing import write_file
+from prunelab.models.kinds.language import load_language_model
+from prunelab.models.source import locate
 from tests import tiny
 from tests.exports.test_gguf import model_of
 from tests.families import gguf_sweep
@@ -53,7 +55,7 @@ def made_up_layout(weights, seed):
             "ffn_even": own["up_proj"][::2],
             "ffn_odd": own["up_proj"][1::2],
             "ffn_gate": own["gate_proj"].view(2, 32, 32),
-            "ffn_down": own["down_proj"] * (1 + block),
+            "ffn_down": own["down_proj"].T if block else own["down_proj"],
             "attn_norm": own["input_layernorm"] + 1,
             "ffn_norm": own["post_attention_layernorm"].square(),
         }
@@ -102,11 +104,15 @@ def test_a_template_that_cannot_serve_is_refused_before_the_work(llama, tmp_path
     monkeypatch.setenv("PRUNELAB_LLAMA_CPP", str(tmp_path))
     write_file(tiny.language_model(seed=5), Path("other.gguf"))
     write_file(quantised(tiny.language_model(), {"type": "Q8_0"}), Path("quantised.gguf"))
+    base = load_language_model(locate(str(llama)), torch.float32)
+    base.module.model.layers[1].self_attn.v_proj.weight.mul_(1.01)
+    write_file(base, Path("base.gguf"))
     Path("short.gguf").write_bytes(Path("other.gguf").read_bytes()[:-5000])
     Path("page.gguf").write_text("<html>")
     spec = {"kind": "prune", "model": llama, "device": "cpu", "out": "a.gguf"}
     for changes, words in [
         ({"template": "other.gguf"}, "Only 0% of the weights in other.gguf are this model's"),
+        ({"template": "base.gguf"}, r"blk.1.attn_v.weight in base.gguf is not this model's"),
         ({"template": "quantised.gguf"}, "holds Q8_0 tensors"),
         ({"template": "short.gguf"}, "damaged or cut short"),
         ({"template": "page.gguf"}, "is not a GGUF file"),

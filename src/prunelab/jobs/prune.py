@@ -72,7 +72,7 @@ def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
         build = cache(lambda: run_recipe(recipe, task, spec.seed, checkpoints, pads=spec.pad, shared=shared))
         assessment, general = assess_final_model(context, task, search, original, recipe, build)
         fields = {
-            "method": method if recipe.pruning else recipe.method,
+            "method": method,
             "auto": choice,
             "left_whole": left_whole,
             "general": general,

@@ -21,7 +21,7 @@ DEFAULT_GROUP = "Method"
 NO_EFFECT = "No effect as the bench is set"
 # A group takes the keys that begin with one of its entries.
 GROUPS = {
-    "Export": ("out", "export_format", "quantise", "onnx", "pad", "stock", "overwrite"),
+    "Export": ("out", "export_format", "quantise", "embedding_type", "template", "onnx", "pad", "stock", "overwrite"),
     DEFAULT_GROUP: (),
     "Data": (
         *("calibration", "window", "test_size", "proxy_size", "perplexity", "limit", "suite", "language"),

@@ -61,9 +61,7 @@ def template_of(model: LanguageModel, progress: Progress = SILENT) -> Template |
         if not needs_template(model):
             model.layout = OWN_WRITER
         elif model.template:
-            model.layout = _matched(
-                model.template, model, "Give --template the converter's output for this very model."
-            )
+            model.layout = _users_template(model.template, model)
         else:
             model.layout = _converted(model, progress)
     return None if model.layout is OWN_WRITER else model.layout
@@ -72,6 +70,15 @@ def template_of(model: LanguageModel, progress: Progress = SILENT) -> Template |
 def tensors_of(model: LanguageModel) -> list[FileTensor]:
     template = template_of(model)
     return list(template.tensors(model) if template else own_tensors(Architecture(model)))
+
+
+def _users_template(path: Path, model: LanguageModel) -> Template:
+    """What is not found in the model is taken from the file, so the file of a related model must not pass."""
+    remedy = "Give --template the converter's output for this very model."
+    template = _matched(path, model, remedy)
+    if differing := template.differing(model):
+        raise InputError(f"{differing[0]} in {path.name} is not this model's, as if it were its base model's. {remedy}")
+    return template
 
 
 def _matched(path: Path, model: LanguageModel, remedy: str) -> Template:

@@ -66,6 +66,13 @@ class Template:
             match.sources[0]: match.columns.tolist() for match in self.matches.values() if match.columns is not None
         }
 
+    def differing(self, model: Model) -> list[str]:
+        """Return the matrices that were not found, although the model has one of their shape left in their block."""
+        finder, sources = Finder(model), self.sources
+        left = {(finder.blocks[name], tuple(shape)) for name, shape in finder.shapes.items() if name not in sources}
+        missing = (each for each in self.file.tensors if each.name not in self.matches and _is_roundable(each))
+        return [tensor.name for tensor in missing if (tensor.block, tensor.shape) in left]
+
     def notes(self) -> list[str]:
         left = [each for each in self.file.tensors if each.name not in self.matches and _is_roundable(each)]
         names = ", ".join(dict.fromkeys(any_index(tensor.name) for tensor in left if not self.is_draft(tensor)))

@@ -156,6 +156,8 @@ class QuantiseStep(Step[QuantiseSpec]):
         """Prepare the tuning of the scales, if there is to be one. It reads the model before that is rounded."""
         spec = self.spec
         matrices = [matrix for block in targets.blocks for matrix in block if matrix.tensor_name in schemes]
+        # An expert is a slice of a tensor, and has no output of its own to scale.
+        matrices = [matrix for matrix in matrices if matrix.expert is None]
         if not spec.may_tune or not matrices or spec.tune is False:
             return None
         if not spec.tune and (spec.quick or mean_bits(matrices, schemes) >= TUNED_BELOW_BITS):

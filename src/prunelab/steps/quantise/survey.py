@@ -29,7 +29,7 @@ MASSIVE_RATIO = 50  # of the largest norm among a layer's inputs to the median. 
 def sensitivities(model: Model, names: Sequence[str], inputs: StepInputs) -> dict[str, Tensor]:
     """Return how much the loss would grow if each tensor had noise as large as its rows, by the Fisher diagonal.
 
-    Also return the Hessian of the head, which is rounded before any block is.
+    Also return the Hessian of the head, whose inputs this pass gives for nothing.
     """
     data = inputs.calibration()
     count = min(MAX_PIECES, max(MIN_PIECES, int(MEASURED_SHARE * data.inputs.numel() / PIECE_TOKENS)))
@@ -77,7 +77,7 @@ def _typical_sum(by_column: Tensor) -> Tensor:
 def massive_inputs(model: Model, blocks: Sequence[Sequence[Matrix]], inputs: StepInputs) -> dict[str, Tensor]:
     """Find the tensors that turn a huge input of the attention sink into the model's massive activations.
 
-    A few of their weights must be nearly exact (Yu et al., 2024), which the gradients do not show.
+    A few of their weights must be nearly exact, which the gradients do not show.
     """
     norms: dict[str, list[Tensor]] = {}
 

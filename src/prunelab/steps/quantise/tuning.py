@@ -20,7 +20,7 @@ from prunelab.models.placement import whole_model_on
 from prunelab.models.training import one_cycle
 from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise.storing import keep_quantised
-from prunelab.structure.layers import forward_hooks, is_layer
+from prunelab.structure.layers import forward_hooks
 from prunelab.structure.matrices import Matrix
 
 TUNED_BELOW_BITS = 3.5  # With more, it has not been seen to help.
@@ -37,9 +37,7 @@ class ScaleTuning:
     """Make it before the model is rounded, and `apply` it afterwards."""
 
     def __init__(self, model: Model, matrices: Sequence[Matrix], inputs: StepInputs, checkpoints: Checkpoints) -> None:
-        self.model, self.inputs, self.checkpoints = model, inputs, checkpoints
-        # An expert is a slice of a tensor, and has no output of its own to scale.
-        self.matrices = [matrix for matrix in matrices if matrix.expert is None and is_layer(matrix.owner)]
+        self.model, self.matrices, self.inputs, self.checkpoints = model, matrices, inputs, checkpoints
         saved = inputs.checkpoints.remembered_tensors("predictions", self._predictions)
         self.examples = [
             TeacherExample(tokens[None], {name: saved[name][row][None] for name in saved if name != "tokens"})
