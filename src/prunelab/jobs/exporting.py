@@ -164,14 +164,20 @@ def write(
     )
 
 
+def path_to_open(spec: PruneSpec | ShrinkSpec, export: ExportResult | None) -> str | None:
+    """Return --out, or the first file if a single file has become several."""
+    if spec.out and spec.file_format and export and export.file:
+        return str(Path(spec.out).with_name(export.file))
+    return spec.out
+
+
 def with_export(
     context: Context, spec: PruneSpec, task: Task, recipe: Recipe, pruned: PrunedModel, result: PruneCell, draft: Path
 ) -> PruneCell:
     """Write the model into the draft, and return the result with that export."""
     written = write(context, spec, task, recipe, pruned, draft, result.method)
     notes = written.check.notes if written.check else []
-    out = str(Path(spec.out or "").with_name(written.file)) if spec.file_format and written.file else spec.out
-    update: Json = {"out": out, "export": written, "notes": result.notes + notes}
+    update: Json = {"out": path_to_open(spec, written), "export": written, "notes": result.notes + notes}
     if written.format != DEFAULT_FORMAT:
         update["pruned"] = result.pruned.model_copy(update={"bytes": written.bytes})
     return result.model_copy(update=update)

@@ -107,7 +107,7 @@ def _test_and_export(spec: ShrinkSpec, search: BudgetSearch, outcome: SearchOutc
             classes=harm.classes[:IN_RESULT],
             harmed=harm.examples[:IN_RESULT],
             warnings=score.warnings + untested_warnings(score.untested, search.held_out.noun),
-            out=spec.out,
+            out=exporting.path_to_open(spec, export),
             export=export,
             notes=[note for step in pruned.steps for note in step.notes] + export_notes,
         )
