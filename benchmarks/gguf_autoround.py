@@ -1,6 +1,7 @@
 """AutoRound's GGUF file of a model, in the way that its makers recommend for GGUF, for `gguf_quality.py --also`.
 
 python benchmarks/gguf_autoround.py --calibration DIR/MODEL/64-windows/calibration.txt --out FOLDER
+    --template DIR/MODEL/BF16.gguf
 
 It needs `pip install auto-round`.
 """
@@ -8,15 +9,19 @@ It needs `pip install auto-round`.
 import argparse
 from pathlib import Path
 
+import gguf
 import torch
 from auto_round import AutoRound
 from transformers import AutoTokenizer
+
+from prunelab.exports.gguf.stored import TemplateFile
 
 WINDOW = 512
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--calibration", type=Path, required=True, help="the text that gguf_quality.py has drawn")
-parser.add_argument("--out", required=True)
+parser.add_argument("--out", type=Path, required=True)
+parser.add_argument("--template", type=Path, required=True, help="the converter's file, for its metadata")
 parser.add_argument("--model", default="ibm-granite/granite-4.0-350m")
 parser.add_argument("--type", default="Q4_K_M")
 parser.add_argument("--windows", type=int, default=64)
@@ -26,4 +31,16 @@ tokens = AutoTokenizer.from_pretrained(args.model).encode(args.calibration.read_
 rows = list(torch.tensor(tokens[: args.windows * WINDOW]).view(-1, 1, WINDOW))
 settings = {"iters": 0, "nsamples": len(rows), "seqlen": WINDOW, "batch_size": 1, "enable_torch_compile": False}
 peer = AutoRound(args.model, scheme=f"GGUF:{args.type}", dataset=rows, device_map="cpu", **settings)
-peer.quantize_and_save(args.out, format=f"gguf:{args.type.lower()}")
+peer.quantize_and_save(str(args.out), format=f"gguf:{args.type.lower()}")
+
+# AutoRound 0.16 declares Granite 4's attention layers as Mamba, so its tensors get the converter's metadata.
+template = TemplateFile.read(args.template)
+writer = gguf.GGUFWriter(args.out / f"autoround-{args.type}.gguf", template.architecture)
+for key, value in template.metadata.items():
+    writer.add_key_value(key, *value)
+for tensor in gguf.GGUFReader(next(args.out.glob("*/*.gguf"))).tensors:
+    writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+writer.write_header_to_file()
+writer.write_kv_data_to_file()
+writer.write_tensors_to_file()
+writer.close()

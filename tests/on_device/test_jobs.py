@@ -11,6 +11,7 @@ from prunelab import selfcheck
 from prunelab.cli.app import app
 from prunelab.hardware import kernels
 from prunelab.hardware.timing import LATENCY_TOKENS
+from prunelab.quantisation import codebooks
 from prunelab.report.jobs.items import read_items
 from prunelab.selfcheck import CHECKS, run_check
 from prunelab.selfcheck.models import DECODER, random_decoder
@@ -173,7 +174,9 @@ def test_activations_stay_on_a_card_that_has_room_for_them_beside_the_work(card)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "granitemoe"])
-def test_a_low_bit_preset_is_as_good_as_the_cpus(family, tmp_path):
+def test_a_low_bit_preset_is_as_good_as_the_cpus(family, tmp_path, request):
+    for kept in (codebooks._codes, codebooks._table):  # Later tests count every byte on the card.
+        request.addfinalizer(kept.cache_clear)
     wide_model(family, num_hidden_layers=1).save(tmp_path / "model")
     spec = {"kind": "prune", "model": tmp_path / "model", "dtype": "float32"}
     spec["steps"] = [{"step": "quantise", "type": "IQ2_M", "tune": True}]

@@ -296,3 +296,14 @@ def test_an_experts_tokens_count_by_their_routing_weights(family):
     x, chosen, weights = given
     weighted = x * (weights * (chosen == 1)).sum(1, keepdim=True)
     torch.testing.assert_close(moments.gram(), weighted.T @ weighted, atol=1e-3, rtol=1e-3)
+
+
+def test_rows_that_only_feed_the_norm_of_the_queries_stay_near_the_original():
+    """In OLMo 2 some rows have a gain near zero. They seem free to change, but they set the size of all the others."""
+    model = model_of("olmo2")
+    attention = model.module.model.layers[0].self_attn
+    attention.q_proj.weight[::2] *= 30
+    attention.q_norm.weight[::2] = 0
+    before = attention.q_proj.weight.clone()
+    quantised(model, {"type": "Q4_0", "refit": False})
+    assert ((attention.q_proj.weight - before).norm(dim=1) < 0.2 * before.norm(dim=1)).all()

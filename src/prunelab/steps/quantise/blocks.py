@@ -27,7 +27,7 @@ from prunelab.steps.base import StepInputs
 from prunelab.steps.quantise.smoothing import find_smoothing_pairs
 from prunelab.steps.quantise.storing import keep_quantised
 from prunelab.structure.cuts import install
-from prunelab.structure.layers import any_index
+from prunelab.structure.layers import any_index, is_norm
 from prunelab.structure.matrices import Matrix
 
 CHECKPOINT = "block-{}"
@@ -180,7 +180,11 @@ class BlockQuantiser(BlockEditor):
             producers = [matrix.owner for matrix in self.readers[0]]
             closing = self.readers[1][0].owner
             by_layer |= dict.fromkeys(producers, tuple(map(upweight_attention_sink, token_weights)))
-            heads = head_hessians(stream, self.closing[closing][0], producers, closing)
+            attention, _ = self.closing[closing]
+            # A norm on the queries and keys hides from the gradients what large changes to some rows would cost.
+            if any(map(is_norm, attention.modules())):
+                return by_layer
+            heads = head_hessians(stream, attention, producers, closing)
             counts = [len(matrix.weight) // heads.shape[1] for matrix in self.readers[0]]
             self.heads = dict(zip(self.readers[0], heads.split(counts), strict=True))
         return by_layer
