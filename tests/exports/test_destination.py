@@ -88,7 +88,7 @@ def test_resume_mends_a_kill_while_writing_or_publishing(prune_spec, monkeypatch
     spec = prune_spec | {"model": "source", "overwrite": True}
     expected, real, moved = prunelab.run(spec, out="clean"), Path.replace, []
 
-    def die(*_):
+    def die(*_, **__):
         raise Killed
 
     def replace(path, target):

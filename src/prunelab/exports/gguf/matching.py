@@ -22,6 +22,7 @@ from prunelab.hardware.disk_tensors import loaded
 from prunelab.models.base import Model
 from prunelab.structure.layers import is_transposed
 
+HASHED_AT_ONCE = 1 << 18  # weights, whose copies then stay in the CPU's cache
 NORM_OFFSETS = (0.0, 1.0)  # Some norms multiply by 1 + weight, and llama.cpp's by the weight.
 
 
@@ -73,7 +74,7 @@ def _multipliers(length: int) -> Tensor:
 def _hashes(rows: Tensor, dtypes: Sequence[torch.dtype], *, any_order: bool = False) -> Tensor:
     """Return a 64-bit hash of each row, once it has been cast to these dtypes in turn."""
     hashes = []
-    for part in row_parts(rows.shape):
+    for part in row_parts(rows.shape, HASHED_AT_ONCE):
         values = loaded(rows[part], HOST)
         for dtype in dtypes:
             values = values.to(dtype)

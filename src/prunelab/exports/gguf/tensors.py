@@ -36,9 +36,9 @@ def bytes_of(shape: Sequence[int], type_name: str) -> int:
     return math.prod(shape) // weights * size
 
 
-def row_parts(shape: Sequence[int]) -> list[slice]:
+def row_parts(shape: Sequence[int], weights: int = PART_WEIGHTS) -> list[slice]:
     """Divide a tensor's rows. It is converted in such parts, so that only the result is ever whole."""
-    size = max(1, PART_WEIGHTS // shape[-1])
+    size = max(1, weights // shape[-1])
     return [slice(start, start + size) for start in range(0, math.prod(shape[:-1]), size)]
 
 
