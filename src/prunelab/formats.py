@@ -30,6 +30,18 @@ class Codebook:
 
 
 @dataclass(frozen=True)
+class SmallFloat:
+    """A floating-point type of 8 bits or fewer."""
+
+    mantissa_bits: int
+    smallest_normal: float
+    largest: float
+
+
+E4M3, E2M1 = SmallFloat(3, 2.0**-6, 448), SmallFloat(1, 1, 6)
+
+
+@dataclass(frozen=True)
 class QuantScheme:
     """A quantisation type. A weight is its group's step times a level, less the group's minimum if it has one."""
 
@@ -41,13 +53,15 @@ class QuantScheme:
     levels: tuple[int, ...] = ()  # if not all the integers from `low` to `high`
     factors: tuple[int, int] | None = None  # K types: a step is an integer in this range times its super-block's scale
     codebook: Codebook | None = None
+    has_fp8_levels: bool = False  # whether a level is an E4M3 float
+    has_fp8_steps: bool = False  # whether a step is an E4M3 float times one scale for the whole matrix
     has_minimum: bool = False
     has_power_of_two_steps: bool = False
     has_signed_steps: bool = True
     scale_dtype: str | None = "float16"  # None for the dtype of the export
     smaller_groups: tuple[int, ...] = ()  # that the runtime also takes, where the rows do not suit `group`
     fallback: str | None = None  # the type for a tensor whose rows do not suit this one
-    rounds_inputs: bool = False  # whether the runtime also rounds each layer's inputs, to 8 bits
+    input_type: Literal["int8", "fp8", "fp4"] | None = None  # what the runtime rounds each layer's inputs to
     refits: bool = True  # whether the least-squares refit is on by default, under 8 bits
     is_quick: bool = False  # whether rounding tries only a few steps for each group
 
@@ -61,9 +75,16 @@ class QuantScheme:
         return 0 in (self.levels or [0]) and not self.has_minimum and not self.codebook
 
     @property
+    def can_rescale_rows(self) -> bool:
+        """Whether a row can still be multiplied by any factor once it is rounded."""
+        return not (self.has_power_of_two_steps or self.has_fp8_steps)
+
+    @property
     def file_bits(self) -> float:
-        """The bits of a weight in a file, with its share of its group's 16-bit step."""
-        return self.bits + 16 / self.group if self.group and not self.has_signed_steps else self.bits
+        """The bits of a weight in a file, with its share of its group's step."""
+        if self.has_signed_steps or not self.group:
+            return self.bits
+        return self.bits + (8 if self.has_fp8_steps else 16) / self.group
 
 
 @dataclass(frozen=True)
@@ -98,6 +119,7 @@ class Format:
     head_types: tuple[str, ...] = ()  # for a language model's head under a coarse type; the first that suits it
     mixes_types: bool = False  # whether each tensor may have a type of its own, to fill a size
     width_multiple: int = 1  # of the widths that its types or its runtime's fast kernels want
+    never_quantised: tuple[str, ...] = ()  # patterns of the layers that its runtime needs in floats
     # What is quantised: the blocks' matrices, also the embedding and the head, or each layer that a forward pass calls.
     quantises: Literal["blocks", "blocks and embeddings", "called layers"] = "blocks"
 
@@ -170,6 +192,7 @@ class Format:
 _positive_steps = partial(QuantScheme, has_signed_steps=False)
 _with_minimum = partial(QuantScheme, has_minimum=True)
 _with_codes = partial(QuantScheme, factors=(1, 31), fallback="IQ4_NL")
+_nvfp4 = partial(_positive_steps, levels=FP4_LEVELS, has_fp8_steps=True, scale_dtype="float32", refits=False)
 SCALAR_PRESETS = (
     *("Q5_1", "Q5_K_M", "Q5_K", "Q5_K_S", "Q4_1", "Q4_K_M", "Q4_K_S"),
     *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_S", "Q2_K", "Q2_K_S"),
@@ -229,7 +252,6 @@ FORMATS = {
             "compressed-tensors",
             "prunelab.exports.compressed_tensors:CompressedTensorsExport",
             "vLLM",
-            "It opens with `vllm serve FOLDER`, and with transformers and compressed-tensors.",
             tasks=("language",),
             extra="vllm",
             modules=("compressed_tensors",),
@@ -237,10 +259,15 @@ FORMATS = {
             schemes=(
                 _positive_steps("W8A16", -127, 127, None, 8, scale_dtype=None),
                 _positive_steps("W4A16", -8, 7, 128, 4, scale_dtype=None, smaller_groups=(64, 32), refits=False),
+                _positive_steps("FP8", -448, 448, None, 8, has_fp8_levels=True, scale_dtype=None, input_type="fp8"),
+                _nvfp4("NVFP4", -12, 12, 16, 4, input_type="fp4"),
+                _nvfp4("NVFP4A16", -12, 12, 16, 4),
             ),
             needs_quantising=True,
             search_types=("W8A16", "W4A16"),
             width_multiple=128,
+            # The gates of linear attention and the indexer of sparse attention are too narrow for the kernels.
+            never_quantised=("in_proj_a", "in_proj_b", "in_proj_ba", "indexer"),
         ),
         Format(
             "onnx",
@@ -255,7 +282,7 @@ FORMATS = {
             signature=b"\x08",  # ONNX opens with the number of its version.
             data_ending=".data",  # past 2 GB
             # Without VNNI, onnxruntime adds two products in 16 bits. Wider levels would overflow there.
-            schemes=(_positive_steps("int8", -64, 64, None, 8, scale_dtype="float32", rounds_inputs=True),),
+            schemes=(_positive_steps("int8", -64, 64, None, 8, scale_dtype="float32", input_type="int8"),),
             quantises="called layers",
         ),
     )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prunelab.hardware import kernels, timing
-from prunelab.quantisation.weights import Int8Linear
+from prunelab.quantisation.inputs import Int8Linear
 from prunelab.structure.flops import flops
 
 

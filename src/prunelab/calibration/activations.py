@@ -6,45 +6,15 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from prunelab.structure.experts import eager_experts
+from prunelab.structure.expert_inputs import ExpertInputs
 from prunelab.structure.layers import channel_axis, forward_hooks, replaced_forwards
 from prunelab.structure.matrices import Matrix
 
 MAX_POSITIONS = 256  # of an image, for a convolution's statistics
-PRODUCTS = (functional.linear, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 OnCall = Callable[[Matrix, Tensor, Tensor | None], None]
-
-
-class _ExpertWatcher(TorchFunctionMode):
-    """Experts are slices of one tensor and not modules, so their inputs can be seen only at the product itself."""
-
-    def __init__(self, experts: Sequence[Matrix], on_call: OnCall, gated: bool) -> None:
-        super().__init__()
-        self.gated = gated
-        self.routing: tuple[Tensor, ...] = ()  # each token's chosen experts, and their weights
-        self.by_address, self.on_call = {matrix.weight.data_ptr(): matrix for matrix in experts}, on_call
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in PRODUCTS and len(args) > 1 and (matrix := self.by_address.get(args[1].data_ptr())):
-            self.on_call(matrix, args[0] * self._gates(matrix, len(args[0])) if self.routing else args[0], None)
-        return func(*args, **(kwargs or {}))
-
-    def _gates(self, matrix: Matrix, count: int) -> Tensor:
-        """Return the weights of an expert's tokens, in transformers' order: first choices first."""
-        chosen, weights = (part.T.flatten() for part in self.routing)
-        return weights[chosen.ne(matrix.expert or 0).argsort(stable=True)[:count], None]
-
-    def forward(self, owner: Any, *args: Any, **kwargs: Any) -> Any:
-        routing = (*args, *kwargs.values())[1:3]
-        is_usual = len(routing) == 2 and all(part.dim() == 2 and part.shape == routing[0].shape for part in routing)
-        self.routing = routing if self.gated and is_usual else ()
-        with eager_experts(owner), self:
-            return type(owner).forward(owner, *args, **kwargs)
 
 
 @contextmanager
@@ -61,7 +31,7 @@ def watching(
 
     by_module = {matrix.owner: matrix for matrix in matrices if matrix.expert is None}
     experts = [matrix for matrix in matrices if matrix.expert is not None]
-    watcher = _ExpertWatcher(experts, on_call, gated)
+    watcher = ExpertInputs(experts, lambda matrix, x: on_call(matrix, x, None), gated)
     owners = dict.fromkeys(matrix.owner for matrix in experts)
     with (
         replaced_forwards((owner, partial(watcher.forward, owner)) for owner in owners),

@@ -122,7 +122,7 @@ class Probe:
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
             model = task.cached()
             share = task.record.get("sparsity")
-            if share is None and not getattr(model.module, "is_quantized", False):
+            if share is None and not getattr(task.config, "quantization_config", None):
                 left, size = unit_counts(model, "weights")
                 share = (size - left) / size
             answers = self._ask_pruned(self._in_process(model), model.tokenizer, label, checkpoints)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from prunelab.checkpoints import Checkpoints
 from prunelab.evaluate.sets import Assessment
+from prunelab.exports.base import export_for
 from prunelab.files import Json, digest
 from prunelab.jobs import exporting
 from prunelab.jobs.cells import Cell
@@ -20,7 +21,7 @@ from prunelab.results.prune import AutoChoice, Measurement, PruneCell, TrialCell
 from prunelab.shrink.verdict import choice_of, with_verdict
 from prunelab.specs.jobs import PruneSpec
 from prunelab.specs.recipes import Recipe, table_of
-from prunelab.specs.resolve import recipes_of
+from prunelab.specs.resolve import format_of, recipes_of
 from prunelab.specs.shrinking import ShrinkSettings
 from prunelab.specs.step_bases import StepSpec
 from prunelab.specs.steps import ChannelsSpec
@@ -37,7 +38,9 @@ def run(context: Context, spec: PruneSpec) -> PruneCell:
 
 def _pruning_cell(context: Context, spec: PruneSpec) -> Cell[PruneCell]:
     task = open_task(context, spec)
-    recipe, *others = recipes_of(spec, task.rules)
+    target = export_for(format_of(spec, recipes_of(spec, task.rules)[0]))
+    multiple = target.rules_for(task.original()).width_multiple if target.format.needs_quantising else 1
+    recipe, *others = recipes_of(spec, task.rules, multiple)
     for each in (*others, recipe):
         scope, left_whole = check_scope(context, task, each)
     exporting.check_formats(context, spec, recipe, task.original(), scope)

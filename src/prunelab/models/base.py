@@ -51,6 +51,7 @@ class Model(ABC):
     config_edits: Edits = field(default_factory=dict, init=False)  # for the blocks, experts and tokens that are gone
     spelling: TokenMapping | None = field(default=None, init=False)  # set once its vocabulary is cut
     quantised: dict[str, QuantisedWeight] = field(default_factory=dict, init=False)  # by tensor, on the host
+    input_scales: dict[str, float] = field(default_factory=dict, init=False)  # by tensor, if inputs are rounded to FP4
     float_type: str | None = field(default=None, init=False)  # of the file's other matrices, if not the format's usual
     file_type: str | None = field(default=None, init=False)  # the preset that it was quantised to
     template: Path | None = field(default=None, init=False)  # the user's own unquantised file of it, for an export

@@ -139,6 +139,19 @@ def from_pretrained(
     return module, sorted(unloaded - stock.supplied), sorted(report["unexpected_keys"])
 
 
+def module_from_tensors(
+    model_class: Any, stock: Source, dtype: torch.dtype, tensors: dict[str, Tensor], config: Any = None
+) -> tuple[Any, list[str]]:
+    """Load a transformers module as if its checkpoint held these tensors. Also return the names that they lack."""
+    skeleton, _, _ = from_pretrained(model_class, stock, dtype, weights=False)
+    config = config or skeleton.config
+    module, missing, _ = from_pretrained(type(skeleton), stock, dtype, config=config, state_dict=tensors)
+    module.name_or_path = module.config.name_or_path = str(stock.path)
+    if module.can_generate() and (stock.path / "generation_config.json").exists():
+        module.generation_config = type(module.generation_config).from_pretrained(stock.path)
+    return module, missing
+
+
 def load_encoder(model_class: Any, stock: Source, *, weights: bool) -> tuple[Any, bool]:
     """Return the module in float32, and whether its pooler was stored. A pooler that was not holds zeros."""
     module, missing, _ = from_pretrained(model_class, stock, weights=weights)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from prunelab.hardware.disk_tensors import DiskTensor, Overflow, cast, joined, loaded
 from prunelab.hardware.host_memory import available_host_bytes, total_host_bytes
 from prunelab.hardware.tensor_files import ScratchFile
-from prunelab.models.loading import from_pretrained
+from prunelab.models.loading import module_from_tensors
 from prunelab.models.source import Source
 from prunelab.models.stored import stored_tensors
 from prunelab.specs.inputs import TaskInputs
@@ -37,13 +37,9 @@ def streamed_module(model_class: Any, stock: Source, dtype: torch.dtype, scratch
     transformers renames, casts and fuses the stored tensors as it always does. That is recorded, and done to the rows
     that are read.
     """
-    skeleton, _, _ = from_pretrained(model_class, stock, dtype, weights=False)
     stored = stored_tensors(stock, scratch)
     with scratch.deferring():
-        module, missing, _ = from_pretrained(type(skeleton), stock, dtype, config=skeleton.config, state_dict=stored)
-    module.name_or_path = module.config.name_or_path = str(stock.path)
-    if module.can_generate() and (stock.path / "generation_config.json").exists():
-        module.generation_config = type(module.generation_config).from_pretrained(stock.path)
+        module, missing = module_from_tensors(model_class, stock, dtype, stored)
     for part in module.modules():
         part._buffers.update({name: loaded(buffer) for name, buffer in part.named_buffers(recurse=False)})
     put_away(list(module.modules()), scratch)

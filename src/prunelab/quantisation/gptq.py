@@ -10,12 +10,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from prunelab.formats import SUPER_BLOCK, QuantScheme
+from prunelab.formats import E4M3, SUPER_BLOCK, QuantScheme
 from prunelab.hardware.devices import upload
 from prunelab.hardware.disk_tensors import loaded
 from prunelab.hardware.kernels import matmul
 from prunelab.quantisation import codebooks
-from prunelab.quantisation.weights import QuantisedWeight, as_stored, nearest_levels, stacked_rows
+from prunelab.quantisation.weights import (
+    QuantisedWeight,
+    as_int8,
+    as_stored,
+    nearest_float,
+    nearest_levels,
+    stacked_rows,
+)
 from prunelab.ranks import ALONE, Ranks
 from prunelab.solvers.sweep import BLOCK, columns_in_turn, factorise
 
@@ -24,6 +31,8 @@ STRIDE = 4
 SHORT_SPAN = 32
 CANDIDATES = 16  # candidate steps, for each sign
 REACH = (0.85, 1.3)  # of a group's largest weight, as a share of the last level at 4 bits
+# Between FP4's last two levels lies a third of its range, so the largest weight may do as well on the lower one.
+FP4_REACH, FP4_CANDIDATES = (0.58, 1.17), 10
 QUICK_REACHES = (0.96, 1.06)
 DAMPING = 0.3  # of the median variance of the inputs: a few huge activations own the mean
 OWN_DAMPING = 1e-4  # of each input's own variance, which float32 needs for those few
@@ -68,7 +77,7 @@ class GPTQSolver:
         """Return the log of each input channel's smoothing scale. A column that is scaled up is rounded more finely."""
         sizes = weight.square().mean(0)
         sizes = sizes.maximum(1e-4 * sizes.mean()).clamp(min=1e-30).log()
-        if scheme.rounds_inputs:  # Weights and inputs then share the range, as in SmoothQuant.
+        if scheme.input_type == "int8":  # Weights and inputs then share the range, as in SmoothQuant.
             return (self.hessian.diagonal().log() - sizes) / 4
         upper, order = self._factor(scheme)
         # What an error costs is the variance that later inputs leave unexplained. Even steps would give it the power
@@ -86,9 +95,10 @@ class GPTQSolver:
         """Quantise `weight` times `scales`, for inputs divided by them. `heads` has a Hessian of each head's rows."""
         upper, order = self._factor(scheme)
         weight, ordered_scales = (weight, None) if scales is None else (weight * scales, scales[order])
+        whole = _matrix_scale(weight, scheme)
 
         def swept(values: Tensor, rows: Tensor | slice) -> QuantisedWeight:
-            return gptq(values, upper, order, scheme, None if kept is None else kept[rows], ordered_scales)
+            return gptq(values, upper, order, scheme, None if kept is None else kept[rows], ordered_scales, whole)
 
         if heads is None:
             return _in_parts(weight, scheme, self.ranks, lambda rows: swept(weight[rows], rows))
@@ -142,7 +152,19 @@ def plainly_rounded(weight: Tensor, scheme: QuantScheme, ranks: Ranks = ALONE) -
     """Quantise without calibration: each group takes the step under which its own weights change least."""
     inputs = torch.arange(weight.shape[1], device=weight.device)
     identity = torch.eye(len(inputs), device=weight.device)
-    return _in_parts(weight, scheme, ranks, lambda rows: gptq(weight[rows], identity, inputs, scheme))
+    whole = _matrix_scale(weight, scheme)
+    return _in_parts(weight, scheme, ranks, lambda rows: gptq(weight[rows], identity, inputs, scheme, scale=whole))
+
+
+def _matrix_scale(weight: Tensor, scheme: QuantScheme) -> Tensor | None:
+    """Return the scale that all the rows share, if the scheme has one.
+
+    It is a power of two, so that the weights are exact in bfloat16 and under any order of the multiplications.
+    """
+    if not scheme.has_fp8_steps:
+        return None
+    largest_step = loaded(weight).abs().amax().float().clamp(min=1e-12) / (scheme.high * FP4_REACH[0])
+    return (largest_step / E4M3.largest).log2().ceil().exp2()
 
 
 def sweep_order(hessian: Tensor, span: int) -> Tensor:
@@ -172,8 +194,11 @@ def candidate_steps(w: Tensor, scheme: QuantScheme) -> Tensor:
         return torch.stack([(top + minimum).clamp(min=0) / scheme.high, minimum], -1)
     if scheme.bits >= 8:
         return (highest.maximum(-lowest) / scheme.high)[None, ..., None]
-    reaches = torch.tensor(QUICK_REACHES) if scheme.is_quick else torch.linspace(*REACH, CANDIDATES)
+    tried = (*FP4_REACH, FP4_CANDIDATES) if scheme.has_fp8_steps else (*REACH, CANDIDATES)
+    reaches = torch.tensor(QUICK_REACHES) if scheme.is_quick else torch.linspace(*tried)
     shares = upload(1 + (reaches - 1) * coarseness**0.5, w.device).view(-1, *[1] * highest.dim())
+    if scheme.has_fp8_steps:
+        return (highest.maximum(-lowest) / (scheme.high * shares))[..., None]
     if not scheme.has_signed_steps:
         return ((highest / (scheme.high + 0.5)).maximum(lowest / (scheme.low - 0.5)) / shares)[..., None]
     peak = torch.where(highest > -lowest, highest, lowest)
@@ -198,6 +223,9 @@ def _super_scales(w: Tensor, scheme: QuantScheme) -> Tensor | None:
 
 def _stored(steps: Tensor, scales: Tensor | None, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
     """Return what the file would hold for these steps, and the steps that this gives."""
+    if scales is not None and scheme.has_fp8_steps:
+        factors = nearest_float(steps / scales, E4M3)
+        return factors, factors * scales
     if scales is None or scheme.factors is None:
         steps = as_stored(steps, scheme).float()
         return steps, steps
@@ -236,10 +264,12 @@ def gptq(
     scheme: QuantScheme,
     kept: Tensor | None = None,
     input_scales: Tensor | None = None,
+    scale: Tensor | None = None,
 ) -> QuantisedWeight:
     """Quantise a weight. `upper` is the Hessian's factor in the `sweep_order`, and only `kept` may be non-zero.
 
-    The factor's columns are multiplied by `input_scales` as they are used, which spares a copy of it.
+    The factor's columns are multiplied by `input_scales` as they are used, which spares a copy of it. `scale` is that
+    of the whole matrix, of which `weight` may be a part.
     """
 
     def factor(rows: slice, columns: slice) -> Tensor:
@@ -247,13 +277,15 @@ def gptq(
 
     w = loaded(weight).T.float()
     scales, span = _super_scales(w, scheme), scheme.group or BLOCK
+    if scale is not None:
+        scales = scale.expand(1, w.shape[1], 1)
     whole_row = None if scheme.group else candidate_steps(w, scheme)
     w = w[order].contiguous()
     kept = None if kept is None else kept.T[order]
     levels = torch.empty_like(w, dtype=torch.int8)
     errors = torch.empty_like(w)
     stored = []
-    group_scales = None if scales is None else scales[order[::span] // SUPER_BLOCK]
+    group_scales = None if scales is None else scales[order[::span] // (len(w) // len(scales))]
     for start in range(0, len(w), span):
         part = slice(start, start + span)
         first = start - start % BLOCK
@@ -265,7 +297,8 @@ def gptq(
             steps = candidate_steps(w[part], scheme) if whole_row is None else whole_row
             own_kept = None if kept is None else kept[part]
             rounded = _round_group(w[part], factor(part, part), *_stored(steps, own_scales, scheme), scheme, own_kept)
-        option, levels[part], errors[part] = rounded
+        option, own_levels, errors[part] = rounded
+        levels[part] = as_int8(own_levels, scheme.has_fp8_levels)
         stored.append(option)
         if (end := start + span) % BLOCK == 0:
             w[end:] -= matmul(factor(slice(first, end), slice(end, None)).T, errors[first:end])
@@ -275,4 +308,4 @@ def gptq(
     if scales is None:
         return QuantisedWeight(scheme, levels, as_stored(chosen, scheme))
     scales = as_stored(scales.transpose(0, 1).contiguous(), scheme)
-    return QuantisedWeight(scheme, levels, scales, chosen.to(torch.int8))
+    return QuantisedWeight(scheme, levels, scales, as_int8(chosen, scheme.has_fp8_steps))

@@ -1,4 +1,4 @@
-"""A quantised weight as its file will hold it, and rounding as each runtime does it."""
+"""A quantised weight as its file will hold it, and the levels that it may take."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -6,16 +6,36 @@ from functools import cache, partial
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from prunelab.formats import QuantScheme
+from prunelab.formats import E4M3, QuantScheme, SmallFloat
 from prunelab.hardware.devices import upload
 from prunelab.hardware.disk_tensors import DiskTensor, row_by_row
-from prunelab.hardware.kernels import linear
+
+FLOAT32_EXPONENT = 0x7F800000  # the mask of its bits
+
+
+def nearest_float(x: Tensor, kind: SmallFloat) -> Tensor:
+    """Round float32 values as a cast to this type does, but in float32, which every device has and is fast at."""
+    x = x.clamp(-kind.largest, kind.largest)
+    powers = (x.detach().view(torch.int32) & FLOAT32_EXPONENT).view(torch.float32)
+    spacing = powers.clamp_(min=kind.smallest_normal).mul_(2.0**-kind.mantissa_bits)
+    return x.div_(spacing).round_().mul_(spacing)
+
+
+def as_int8(values: Tensor, is_fp8: bool) -> Tensor:
+    """Return whole numbers as they are, and E4M3 floats as their bits."""
+    return values.to(torch.float8_e4m3fn).view(torch.int8) if is_fp8 else values.to(torch.int8)
+
+
+def _from_int8(stored: Tensor, is_fp8: bool) -> Tensor:
+    return stored.view(torch.float8_e4m3fn).float() if is_fp8 else stored
 
 
 def nearest_levels(x: Tensor, scheme: QuantScheme) -> Tensor:
     """Return the nearest level for each value, which is given in units of its step."""
+    if scheme.has_fp8_levels:
+        return nearest_float(x, E4M3)
     if not scheme.levels:
         return x.round().clamp_(scheme.low, scheme.high)
     halves = (x - scheme.low).mul_(2).clamp_(0, 2 * (scheme.high - scheme.low)).int()
@@ -41,7 +61,7 @@ class QuantisedWeight:
     """A matrix as its file will hold it. The last axis of `scales` and `factors` has the step, and any minimum."""
 
     scheme: QuantScheme
-    levels: Tensor  # int8, (rows, columns)
+    levels: Tensor  # int8, (rows, columns); E4M3 floats are held as their bits, here and in `factors`
     scales: Tensor  # (rows, groups or super-blocks, 1 or 2), in the scheme's dtype
     factors: Tensor | None = None  # int8, (rows, groups, 1 or 2)
 
@@ -69,15 +89,17 @@ class QuantisedWeight:
     def nbytes(self) -> int:
         """The bytes that the weight takes in a file."""
         size = int(self.scheme.bits * self.levels.numel()) // 8
-        return size if self.scheme.has_signed_steps else size + self.scales.nbytes
+        steps = self.scales if self.factors is None else self.factors
+        return size if self.scheme.has_signed_steps else size + steps.nbytes
 
     def values(self) -> Tensor:
         steps = self.scales.float()
         if self.factors is not None:
-            steps = steps.repeat_interleave(self.factors.shape[1] // steps.shape[1], 1) * self.factors
+            steps = steps.repeat_interleave(self.factors.shape[1] // steps.shape[1], 1)
+            steps = steps * _from_int8(self.factors, self.scheme.has_fp8_steps)
         if self.scheme.codebook:
             steps = steps * self.scheme.codebook.factor_unit
-        values = self.levels.unflatten(1, (steps.shape[1], -1)) * steps[..., :1]
+        values = _from_int8(self.levels, self.scheme.has_fp8_levels).unflatten(1, (steps.shape[1], -1)) * steps[..., :1]
         return (values - steps[..., 1:] if self.scheme.has_minimum else values).flatten(1)
 
     def rows(self, chosen: Tensor | slice) -> "QuantisedWeight":
@@ -100,19 +122,3 @@ def stacked_rows(parts: list[QuantisedWeight], join: Callable[[Any], Tensor] = t
         return parts[0]
     tensors = {name: join([part.tensors[name] for part in parts]) for name in parts[0].tensors}
     return QuantisedWeight(parts[0].scheme, **tensors)
-
-
-def dynamically_rounded(x: Tensor) -> Tensor:
-    """Round as ONNX's DynamicQuantizeLinear does: to 256 levels over the tensor's range, with one at zero."""
-    low = x.min().float().clamp(max=0)
-    high = x.max().float().clamp(min=0)
-    step = ((high - low) / 255).clamp(min=1e-30)
-    zero = (-low / step).round()
-    return (x / step).round_().clamp_(-zero, 255 - zero).mul_(step)
-
-
-class Int8Linear(nn.Linear):
-    """A layer of a runtime that rounds each batch of inputs to 8 bits."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(dynamically_rounded(input), self.weight, self.bias)

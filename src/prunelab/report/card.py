@@ -38,7 +38,7 @@ def pruning_summary(result: PruneResult, quality: str) -> str:
 
 def loading_advice(format_name: str, library: str, record: Json) -> str:
     """Return how to open an export, going by its format and its own record."""
-    if advice := FORMATS[format_name].loading:
+    if advice := record.get("loading") or FORMATS[format_name].loading:
         return advice
     if not record["needs_load_pruned"]:
         return f"It opens with stock {library}, and with `prunelab.load_pruned(path)`."

@@ -62,8 +62,11 @@ class ResolvedJob:
             raise InputError(f"{model} needs --data: {self.rules.data} to calibrate and test it on.")
 
 
-def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
-    """Return a probe's recipe for each cell, or a prune's for each type. It has one unless it names several types."""
+def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules, width_multiple: int = 1) -> list[Recipe]:
+    """Return a probe's recipe for each cell, or a prune's for each type. It has one unless it names several types.
+
+    `width_multiple` is what the format wants of this model's widths, if it is to be quantised.
+    """
     if isinstance(spec, ProbeSpec):
         swept = (_flagged_recipe(spec, UnstructuredSpec, method, sparsity) for method, sparsity in spec.sweep)
         recipes, size = spec.listed_recipes() if spec.steps else list(swept), spec.calibration_samples
@@ -73,7 +76,7 @@ def recipes_of(spec: PruneSpec | ProbeSpec, rules: TaskRules) -> list[Recipe]:
         types: Sequence[str | None] = [*spec.types] or [None]
         recipes = _knowing_each_other([_with_quantise(pruning, spec, name, rules) for name in types])
         size = spec.calibration_samples if rules.calibrates_on_text else calibration_size(spec, rules)
-    recipes = [_with_defaults(recipe, rules, spec.calibration, size) for recipe in recipes]
+    recipes = [_with_defaults(recipe, rules, spec.calibration, size, width_multiple) for recipe in recipes]
     if spec.steps:
         _refuse_unused(recipes)
     if isinstance(spec, ProbeSpec):
@@ -194,12 +197,14 @@ def _flagged_recipe(spec: PruneSpec | ProbeSpec, kind: type[StepSpec], method: s
     return Recipe((step, distil), step.label)
 
 
-def _with_defaults(recipe: Recipe, rules: TaskRules, calibration: str, size: int) -> Recipe:
-    steps = (step.model_copy(update=_defaults(step, recipe, rules, calibration, size)) for step in recipe.steps)
+def _with_defaults(recipe: Recipe, rules: TaskRules, calibration: str, size: int, multiple: int = 1) -> Recipe:
+    steps = (
+        step.model_copy(update=_defaults(step, recipe, rules, calibration, size, multiple)) for step in recipe.steps
+    )
     return replace(recipe, steps=tuple(steps))
 
 
-def _defaults(step: StepSpec, recipe: Recipe, rules: TaskRules, calibration: str, size: int) -> Json:
+def _defaults(step: StepSpec, recipe: Recipe, rules: TaskRules, calibration: str, size: int, multiple: int) -> Json:
     """Return the settings that a step gets from its job and kind of model, or refuse a step that does not suit."""
     defaults: Json = {}
     # Several types share the steps before them, which must suit them all.
@@ -212,7 +217,7 @@ def _defaults(step: StepSpec, recipe: Recipe, rules: TaskRules, calibration: str
         widths = rules.reconstructed_widths if step.reconstructs else "uniform"
         defaults |= {"widths": step.widths or widths, "repair": step.chosen_repair}
         if types and step.round_to == 1:
-            defaults["round_to"] = max(each.width_multiple for each in types)
+            defaults["round_to"] = max(multiple, *(each.width_multiple for each in types))
     if isinstance(step, QuantiseSpec):
         require_format(step.format, rules)
     if isinstance(step, DistilSpec):

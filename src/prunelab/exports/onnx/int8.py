@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from prunelab.models.base import Model
-from prunelab.quantisation.weights import Int8Linear
+from prunelab.quantisation.inputs import Int8Linear
 from prunelab.structure.layers import replaced_forwards
 
 

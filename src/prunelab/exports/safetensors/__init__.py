@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prunelab.errors import InputError, RunError
 from prunelab.exports.base import Export, PlannedChanges, RuntimeSetup, require_outputs
-from prunelab.exports.safetensors.patching import NotStored, loaded_names, loads_as, stored_form, write_patched
+from prunelab.exports.safetensors.patching import loads_as, write_patched
 from prunelab.exports.safetensors.shapes import head_edits, stock_shape
 from prunelab.exports.safetensors.tokenizer import renumbered, write_tokenizer
 from prunelab.exports.side_files import copy_side_files, fetch_licence, left_behind, rewrite_json
@@ -19,6 +19,7 @@ from prunelab.models.configs import Edits, edited_config
 from prunelab.models.shapes import shape_of
 from prunelab.models.source import Source
 from prunelab.models.stored import compact, plain_checkpoint, stored_tensors, weight_files, weights_dtype
+from prunelab.models.stored_names import NotStored, loaded_names, stored_form
 from prunelab.progress import SILENT, Progress
 from prunelab.results.prune import RuntimeCheck
 from prunelab.specs.jobs import FORMAT

@@ -6,12 +6,10 @@ The checkpoint may store them under other names, fused or split.
 import json
 import re
 import shutil
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from prunelab.errors import RunError
 from prunelab.exports.side_files import without_local_paths
@@ -21,83 +19,20 @@ from prunelab.hardware.tensor_files import write_safetensors
 from prunelab.models.base import Model
 from prunelab.models.source import Source
 from prunelab.models.stored import INDEXES, file_metadata, read_tensors, stored_tensors, weight_files
-from prunelab.quantisation.weights import QuantisedWeight
+from prunelab.models.stored_names import AnyBlockNames, loaded_names, stored_form, stored_names
 from prunelab.structure.layers import any_index
-
-
-class NotStored(LookupError):
-    """The checkpoint has this tensor in a form that cannot be traced."""
-
-
-class AnyBlockNames(Container[str]):
-    """The stored names, matched whatever their block's index, since removing a block renumbers the later ones."""
-
-    def __init__(self, stored: Iterable[str]) -> None:
-        self.like = {any_index(name): name for name in stored}
-
-    def __contains__(self, name: object) -> bool:
-        return any_index(str(name)) in self.like
-
-
-def stored_form(model: Model, names: set[str], stored: Container[str]) -> Iterator[tuple[str, Tensor]]:
-    """Yield these tensors as they are stored, a module at a time, with the neighbours that they may be fused with."""
-    state = model.module.state_dict(keep_vars=True)
-    chosen = {id(state[name]) for name in names if name in state}
-    uses = Counter(map(id, state.values()))
-    by_module: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in state.items():
-        by_module.setdefault(name.rsplit(".", 2)[0], {})[name] = tensor
-    for members in by_module.values():
-        if not any(id(tensor) in chosen for tensor in members.values()):
-            continue
-        for name in [name for name, tensor in members.items() if uses[id(tensor)] > 1]:
-            # Of tied tensors a checkpoint may hold any one.
-            yield from _matched(model, {name: members.pop(name).detach()}, stored) or []
-        if (matched := _matched(model, {name: tensor.detach() for name, tensor in members.items()}, stored)) is None:
-            raise NotStored(next(iter(members)))
-        yield from matched
-
-
-def loaded_names(model: Model, stored: Container[str], module: nn.Module | None = None) -> set[str]:
-    """Return the names of the stored tensors that the model is loaded from, or another `module` of its class."""
-    state = {name: tensor.to("meta") for name, tensor in (module or model.module).state_dict().items()}
-    return {_stored_name(model, name, stored) for form in _forms(model, state) for name in form} - {""}
-
-
-def _matched(model: Model, tensors: dict[str, Tensor], stored: Container[str]) -> list[tuple[str, Tensor]] | None:
-    for form in _forms(model, tensors):
-        named = [(_stored_name(model, name, stored), tensor) for name, tensor in form.items()]
-        if all(name for name, _ in named):
-            return named
-    return None
-
-
-def _forms(model: Model, tensors: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-    """Return the tensors as the library would save them, and as they are."""
-    if model.library != "transformers":
-        return [tensors]
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return [revert_weight_conversion(model.module, dict(tensors)), tensors]
-
-
-def _stored_name(model: Model, name: str, stored: Container[str]) -> str:
-    # The checkpoint of a bare body lacks the prefix that its tensors have under a head, and the other way round.
-    prefix = f"{getattr(model.module, 'base_model_prefix', '')}."
-    return next((key for key in (name, name.removeprefix(prefix), prefix + name) if key in stored), "")
 
 
 def write_patched(model: Model, source: Source, draft: Path, changed: set[str], casts: bool) -> set[str]:
     """Write the shards, in which only the `changed` tensors may differ. Return the stored names of those.
 
-    A streamed model's quantised tensors are left empty, for the format to put their packed form there.
+    Quantised tensors are left empty, for the format to put their packed form there.
     """
     stored, shards = stored_tensors(source), weight_files(source)
     in_any_block = AnyBlockNames(stored)
     ours = dict(stored_form(model, changed, in_any_block if model.config_edits else stored))
-    if model.is_streamed:
-        packed = quantised_by_address(model)
-        ours |= {name: torch.empty(0) for name, tensor in ours.items() if tensor.data_ptr() in packed}
+    for tensor_name in model.quantised:
+        ours |= dict.fromkeys(stored_names(model, tensor_name, ours), torch.empty(0))
     new = {
         name: _patched(tensor, stored[in_any_block.like[any_index(name)]], casts)
         for name, tensor in ours.items()
@@ -120,12 +55,6 @@ def write_patched(model: Model, source: Source, draft: Path, changed: set[str], 
     if len(shards) > 1:
         write_index(draft / INDEXES[0], files, source.path / INDEXES[0])
     return set(ours)
-
-
-def quantised_by_address(model: Model) -> dict[int, QuantisedWeight]:
-    """Return the quantised weights by their tensor's address, which a stored form that only renames it keeps."""
-    state = model.module.state_dict()
-    return {state[name].data_ptr(): weight for name, weight in model.quantised.items()}
 
 
 def _removed_names(model: Model, source: Source, stored: dict[str, Tensor]) -> set[str]:

@@ -15,7 +15,15 @@ from prunelab.hardware.kernels import use_fast_linears
 from prunelab.hardware.tensor_files import ScratchFile
 from prunelab.models.base import Output, TextModel
 from prunelab.models.kinds.detection import declared_class, describe, is_encoder_family, task_of
-from prunelab.models.loading import fingerprint_of, finish_loading, from_pretrained, load_tokenizer, opened
+from prunelab.models.loading import (
+    fingerprint_of,
+    finish_loading,
+    from_pretrained,
+    load_tokenizer,
+    module_from_tensors,
+    opened,
+)
+from prunelab.models.packed import PackedCheckpoint, needs_unpacking
 from prunelab.models.source import Source
 from prunelab.models.stored import weights_dtype
 from prunelab.models.streaming import streamed_module
@@ -147,12 +155,16 @@ def load_language_model(
 ) -> LanguageModel:
     """Load the model on the host, or leave it on disk. A quantised one cannot move, and so loads onto `device`."""
     config, tokenizer = load_config(source), load_tokenizer(source)
+    packed = PackedCheckpoint(source) if needs_unpacking(source) else None
     # `load_config` has refused any quantisation that transformers cannot run.
     placement: dict[str, Any] = {"device_map": device} if getattr(config, "quantization_config", None) else {}
     with opened(source, may_be_quantised=True) as stock:
         model_class = declared_class(source, "AutoModelForCausalLM")
         scratch = ScratchFile(weights_dtype(stock)) if streams and not placement else None
-        if scratch:
+        if packed:
+            del config.quantization_config
+            module, missing = module_from_tensors(model_class, stock, dtype, packed.state_dict(dtype), config)
+        elif scratch:
             module, missing = streamed_module(model_class, stock, dtype, scratch)
         else:
             module, missing, _ = from_pretrained(model_class, stock, dtype, **placement)
@@ -160,4 +172,6 @@ def load_language_model(
         raise InputError(f"{source.name} is not a whole language model: it lacks {missing[0]}.")
     model = finish_loading(LanguageModel(module, tokenizer, scratch=scratch), source)
     use_fast_linears(model.module)
+    if packed:
+        packed.round_inputs_of(model)
     return model

@@ -15,13 +15,15 @@ from prunelab.formats import FORMATS, Format, QuantScheme
 from prunelab.hardware.devices import HOST, dtype_name
 from prunelab.hardware.disk_tensors import parts_of
 from prunelab.models.base import Model
+from prunelab.models.rounded_inputs import round_inputs
 from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
-from prunelab.quantisation.weights import Int8Linear, QuantisedWeight
+from prunelab.quantisation.weights import QuantisedWeight
 from prunelab.results.prune import StepResult
 from prunelab.specs.quantising import QuantiseSpec
 from prunelab.steps.base import Scope, Step
 from prunelab.steps.quantise.blocks import BlockSettings, quantise_blocks
 from prunelab.steps.quantise.budget import TypeChooser
+from prunelab.steps.quantise.input_ranges import global_input_scales
 from prunelab.steps.quantise.storing import keep_quantised
 from prunelab.steps.quantise.tensors import (
     QuantTargets,
@@ -175,16 +177,15 @@ class QuantiseStep(Step[QuantiseSpec]):
         if not any(blocks):
             return []
         shared = {name: list(dict.fromkeys(schemes[name] for schemes in files[1:] or files)) for name in own}
-        weighs_attention = spec.refits or (spec.may_tune and not spec.quick)
+        weighs_attention = spec.refits or (spec.is_coarse and not spec.quick)
         settings = BlockSettings(spec.refits, weighs_attention, shared, set(limits.fixed))
         checkpoints = self._own_checkpoints
         if files[1:]:
             checkpoints = self.inputs.checkpoints.within("coarse" if spec.is_coarse else "fine")
         notes = quantise_blocks(model, blocks, replace(self.inputs, checkpoints=checkpoints), settings)
-        for block in blocks:
-            for matrix, scheme in block.items():
-                if scheme.rounds_inputs:
-                    matrix.owner.__class__ = Int8Linear
+        if spec.scheme and spec.scheme.input_type == "fp4":
+            model.input_scales = global_input_scales(model, [list(block) for block in blocks], self.inputs)
+        round_inputs(model, {matrix: scheme.input_type for block in blocks for matrix, scheme in block.items()})
         return notes
 
     def _quantise_alone(self, model: Model, matrix: Matrix, scheme: QuantScheme, hessian: Tensor | None) -> None:

@@ -97,14 +97,18 @@ class BlockQuantiser(BlockEditor):
         unrouted = [matrix for matrix in self.schemes if not matrix.is_routed]
         # Each entry lists the layers that read one input.
         self.readers = [moments.layers for moments in gather_moments(self.trial, unrouted, MomentKind.NORMS)[0]]
-        pairs = find_smoothing_pairs(self.trial, self.readers, _shared_head_size(self.model, self.block.module))
+        # A float's error is a share of its size, whatever its scale.
+        smoothed = [] if any(scheme.has_fp8_levels for scheme in self.schemes.values()) else self.readers
+        pairs = find_smoothing_pairs(self.trial, smoothed, _shared_head_size(self.model, self.block.module))
         self.pairs = {first: pair for first, pair in pairs.items() if self._can_take_scales(pair.producer)}
         self.closing = closing_layers(self.trial)
         self.trial.advance()
 
     def _can_take_scales(self, producer: nn.Module) -> bool:
         owned = [matrix for matrix in self.schemes if matrix.owner is producer]
-        if any(scheme.has_power_of_two_steps for matrix in owned for scheme in self._all_schemes(matrix)):
+        schemes = [scheme for matrix in owned for scheme in self._all_schemes(matrix)]
+        # A refit rounds the producer before it knows the scales.
+        if any(scheme.has_power_of_two_steps or (scheme.has_fp8_steps and self.settings.refits) for scheme in schemes):
             return False
         return not any(name in self.settings.fixed for name in self.model.tensor_names([producer]))
 
@@ -128,7 +132,7 @@ class BlockQuantiser(BlockEditor):
                     original, list(self.schemes), MomentKind.HESSIAN, weights=weights, advance=True, gated=True
                 )
         experts = [part for part in moments if part.layers[0].is_routed]
-        for part in moments:
+        for part in reversed(moments):  # A producer may have to take its reader's scales before it is rounded.
             if not part.layers[0].is_routed:
                 self._quantise(part, self.inputs.ranks)
         self._quantise_experts(experts)
@@ -217,6 +221,7 @@ class BlockQuantiser(BlockEditor):
         if "cross" in moments.sums:
             weight += fit_change(hessian, moments.cross(), moments.validation_rows(), ranks)
         moments.sums.clear()
+        self._scale_rows_early(layers, weight)
         solver, scales = GPTQSolver(hessian, layers[0].name, ranks), None
         if pair := self.pairs.get(layers[0]):
             scales = pair.feasible(solver.smoothing_logs(weight, self.schemes[layers[0]]), self.inputs.precision)
@@ -238,6 +243,17 @@ class BlockQuantiser(BlockEditor):
                 end = start + len(layer.weight)
                 self._store(layer, stacked.rows(slice(start, end)), scales)
                 start = end
+
+    def _scale_rows_early(self, layers: Sequence[Matrix], weight: Tensor) -> None:
+        """Divide the stacked `weight` by its readers' smoothing scales, where the scheme cannot take those later."""
+        readers = {pair.producer: first for first, pair in self.pairs.items()}
+        for layer, rows in zip(layers, weight.split([len(layer.weight) for layer in layers]), strict=True):
+            if (first := readers.get(layer.owner)) and not self.schemes[layer].can_rescale_rows:
+                by_row = self.pairs[first].by_row(self.scales[first])
+                rows /= by_row[:, None]
+                if layer in self.heads:
+                    by_head = by_row.view(len(self.heads[layer]), -1)
+                    self.heads[layer] = self.heads[layer] * by_head[:, None] * by_head[:, :, None]
 
     def _store(self, matrix: Matrix, quantised: QuantisedWeight, scales: Tensor | None = None) -> None:
         if quantised.scheme != self.schemes[matrix]:
@@ -287,7 +303,7 @@ class BlockQuantiser(BlockEditor):
         by_owner = {matrix.owner: matrix for matrix in self.schemes}
         for first, pair in self.pairs.items():
             install(pair.changes(self.scales[first]))
-            if producer := by_owner.get(pair.producer):
+            if (producer := by_owner.get(pair.producer)) and self.schemes[producer].can_rescale_rows:
                 self.quantised[producer] = self.quantised[producer].times(1 / pair.by_row(self.scales[first]))
         for matrix in self.schemes:
             if not matrix.is_routed and not self.model.is_streamed:

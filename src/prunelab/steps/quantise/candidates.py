@@ -42,5 +42,5 @@ def quantise_candidates(request: CandidateRequest) -> Candidates:
 def _configure(spec: QuantiseSpec, recipe: Sequence[StepSpec], effort: Effort) -> StepSpec:
     if effort.is_quick:
         return effort.with_calibration(spec, effort.sizes.quick, quick=spec.is_coarse or None)
-    gains_from_data = spec.is_coarse or (spec.scheme and spec.scheme.rounds_inputs)
+    gains_from_data = spec.is_coarse or (spec.scheme and spec.scheme.input_type)
     return effort.with_calibration(spec, effort.sizes.quantising if gains_from_data else effort.sizes.quick)

@@ -29,7 +29,7 @@ class QuantTargets:
     uncalibrated: list[Matrix] = field(default_factory=list)  # rounded each by itself
     head: Matrix | None = None  # of a language model; among the uncalibrated, and the embedding too if they are tied
     notes: list[str] = field(default_factory=list)
-    skipped: list[Matrix] = field(default_factory=list)  # left in floats, as the user asked
+    skipped: list[Matrix] = field(default_factory=list)  # left in floats, as the user asked or the runtime needs
     fused: Sequence[Sequence[str]] = ()  # sets of tensors that must have one type
 
     @property
@@ -49,7 +49,8 @@ def targets_of(
         names[targets.head] += [name for name, module in model.module.named_modules() if module is head]
     require_matches(skip, [name for each in names.values() for name in each])
     fixed = set(limits.fixed)
-    left = {matrix.tensor_name for matrix in targets.all if any(name_matches(name, skip) for name in names[matrix])}
+    patterns = [*skip, *format.never_quantised]
+    left = {each.tensor_name for each in targets.all if any(name_matches(name, patterns) for name in names[each])}
     known = {matrix.tensor_name for matrix in targets.all}
     left |= {name for parts in limits.fused if not (known - left).issuperset(parts) for name in parts}
     free = [matrix for matrix in targets.all if matrix.tensor_name not in fixed]

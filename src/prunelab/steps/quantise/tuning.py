@@ -56,9 +56,7 @@ class ScaleTuning:
     def apply(self) -> str:
         """Tune the gains, put them into the scales if they help, and return a sentence on that."""
         quantised = self.model.quantised
-        self.matrices = [
-            each for each in self.matrices if not quantised[each.tensor_name].scheme.has_power_of_two_steps
-        ]
+        self.matrices = [each for each in self.matrices if quantised[each.tensor_name].scheme.can_rescale_rows]
         if len(self.examples) < 2 or not self.matrices:
             return "Its scales could not be tuned."
         found = self.checkpoints.remembered_tensors("gains", self._tuned if self.inputs.ranks.is_first else dict)
