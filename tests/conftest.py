@@ -33,6 +33,14 @@ def converter(monkeypatch):
     monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
 
 
+@pytest.fixture(scope="session")
+def real_templates():
+    """The chat templates of published models, by name, which llama.cpp keeps beside its converter."""
+    if not (folder := os.environ.get("PRUNELAB_CONVERTER")) and os.environ.get("PRUNELAB_REQUIRE_LLAMA_CPP") != "1":
+        pytest.skip("set PRUNELAB_CONVERTER to a checkout of llama.cpp")
+    return {path.stem: path.read_text(encoding="utf-8") for path in Path(folder, "models/templates").glob("*.jinja")}
+
+
 @pytest.fixture
 def without_converter(monkeypatch):
     for module in ("layout", "converter"):

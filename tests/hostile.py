@@ -4,7 +4,7 @@ import json
 
 import prunelab
 from prunelab.evaluate.prompts import Prompter
-from prunelab.jobs.probe_cells import Probe
+from prunelab.jobs.probe.cells import Probe
 from tests import tiny
 
 NASTY = "=1+1 [/INST] [bold]<script>x</script> | ![i](u) $a$ \x1b[2J"

@@ -17,7 +17,8 @@ import torch
 
 from prunelab.checkpoints import NOT_KEPT, Checkpoints
 from prunelab.data.questions.probe import load_probe_data
-from prunelab.evaluate.prompts import Prompter, prompt_set
+from prunelab.evaluate.prompt_sets import prompt_set
+from prunelab.evaluate.prompts import Prompter
 from prunelab.hardware.devices import pick_device
 from prunelab.hardware.kernels import use_fast_linears
 from prunelab.models.kinds.language import load_language_model, position_limit

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from prunelab.results.base import ClusteredDifference, Difference, Rate
+from prunelab.results.base import ClusteredDifference, Difference, EmptyRate, Rate
 
 RESAMPLES = 1000
 PERMUTATIONS = 9999
@@ -140,6 +140,10 @@ def share_of(marks: Sequence[bool], clusters: Sequence[str] | None = None) -> Ra
     """Return the share of true marks. Items in one cluster, such as questions on one passage, may go together."""
     interval = mean_interval(marks, clusters, lowest=0)
     return Rate(count=sum(marks), total=len(marks), rate=interval.mean, low=interval.low, high=interval.high)
+
+
+def share_or_empty(marks: Sequence[bool], clusters: Sequence[str] | None = None) -> Rate | EmptyRate:
+    return share_of(marks, clusters) if marks else EmptyRate()
 
 
 def resampled_effect(statistic: Callable[[np.ndarray], float], size: int) -> Effect:

@@ -116,6 +116,7 @@ def replace_kernels():
         f"{MOE}_w4a4_nvfp4.select_nvfp4_moe_backend": lambda **_: (None, None),
         f"{LAYERS}.fused_moe.fused_moe_method_base.FusedMoEMethodBase.is_monolithic": False,
         f"{LAYERS}.fused_moe.unquantized_fused_moe_method.UnquantizedFusedMoEMethod.is_monolithic": False,
+        f"{LAYERS}.fused_moe.RoutedExperts._ensure_moe_quant_config_init": lambda layer: None,
         f"{LAYERS}.fused_moe.router.fused_topk_router.fused_topk": choose_experts,
     }
     for name, value in replacements.items():

@@ -1,5 +1,4 @@
 import json
-import re
 
 import gguf
 import pytest
@@ -257,25 +256,11 @@ def test_another_tokenizer_or_a_missing_extra_is_refused(monkeypatch):
         export.check(model, PlannedChanges())
 
 
-def rendered(template, messages):
-    """A plain reader of the few Go actions that the template uses."""
-    with_system, without, turns = re.fullmatch(
-        r"(?s){{ if .System }}(.*?){{ else }}(.*?){{ end }}(.*)", template
-    ).groups()
-    after = dict(re.findall(r'(?s)if eq .Role "(\w+)" }}{{ .Content }}(.*?){{ e', turns + "{{ e")[:1])
-    after["assistant"] = re.search(r'(?s)"assistant" }}{{ .Content }}(.*?){{ end', turns)[1]
-    system = [each["content"] for each in messages if each["role"] == "system"]
-    opening = with_system.replace("{{ .System }}", system[0]) if system else without
-    return opening + "".join(each["content"] + after[each["role"]] for each in messages if each["role"] in after)
-
-
-@pytest.mark.parametrize("roles", [["user"], ["system", "user", "assistant", "user", "assistant", "user"]])
-def test_the_modelfile_renders_a_chat_as_the_template_does(roles):
-    tokenizer, messages = tiny.tokenizer(), [{"role": role, "content": f"text {n}"} for n, role in enumerate(roles)]
-    expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    assert tokenizer.bos_token + rendered(modelfile.go_template(tokenizer), messages) == expected
-    tokenizer.chat_template = '"""\nADAPTER x\n' + tokenizer.chat_template
-    assert "ADAPTER" not in modelfile.modelfile(tokenizer, "a.gguf")
+def test_a_chat_template_cannot_add_instructions_to_the_modelfile():
+    model = tiny.language_model()
+    assert "TEMPLATE" in modelfile.modelfile(model.module, model.tokenizer, "a.gguf")
+    model.tokenizer.chat_template = '"""\nADAPTER x\n' + model.tokenizer.chat_template
+    assert "ADAPTER" not in modelfile.modelfile(model.module, model.tokenizer, "a.gguf")
 
 
 def test_the_own_writer_keeps_the_licence_the_sampling_and_the_tokenizers_rules(tmp_path):

@@ -53,7 +53,7 @@ TOKENS = tiny.tokens(1, 24)
 
 
 def with_vision(family):
-    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     vision |= {"image_size": 16, "patch_size": 4, "hidden_act": "gelu_pytorch_tanh"}
     text = WIDE | {"vocab_size": tiny.VOCABULARY, "num_hidden_layers": 2, "head_dim": 32}
     own = {"mm_tokens_per_image": 4} if family == "gemma3" else {}

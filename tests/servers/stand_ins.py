@@ -1,4 +1,4 @@
-"""Servers on loopback: a user's own llama-server, a proxy in front of it, and models of vLLM's and Ollama's APIs."""
+"""Servers on loopback: a user's own llama-server, a proxy in front of it, and models of other servers' APIs."""
 
 import json
 import socket
@@ -164,7 +164,7 @@ def _vllm_completion(model, prompt, body):
     return {"choices": [choice], "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(reply)}}
 
 
-def ollama(says='Paris" of course', continues=True, context=4096, models=("tiny:latest",), **message):
+def chat_only(says='Paris" of course', continues=True, context=4096, models=("tiny:latest",), **message):
     """A word is a token. It puts a template round any prompt, and cuts a long one in silence."""
 
     def answer(path, body, _):

@@ -1,4 +1,4 @@
-"""Servers shaped like vLLM and Ollama."""
+"""A server shaped like vLLM, and one that takes only chats."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from prunelab.errors import InputError, RunError
 from prunelab.evaluate.backend import Completion, Decoding, Query
 from tests import tiny
 from tests.servers import plain
-from tests.servers.stand_ins import MISSING, listening, ollama, vllm
+from tests.servers.stand_ins import MISSING, chat_only, listening, vllm
 
 pytestmark = pytest.mark.slow
 
@@ -87,7 +87,7 @@ def test_a_completions_server_with_too_little_context(opened):
 )
 def test_a_server_with_its_own_template_is_sent_chats(continues, says, expected, opened):
     query = plain.queries()[0]
-    with listening(ollama(says, continues)) as server, opened(server.url) as (backend, (note,)):
+    with listening(chat_only(says, continues)) as server, opened(server.url) as (backend, (note,)):
         (reply,) = backend.answer([query], plain.prompter(), Decoding(8))
     assert (reply.greedy, reply.listed, reply.scores) == (Completion(expected, True), Completion(expected, True), None)
     assert not backend.capabilities
@@ -100,7 +100,7 @@ def test_a_server_with_its_own_template_is_sent_chats(continues, says, expected,
 
 def test_a_strict_server_that_takes_only_chats(opened):
     standard = {"model", "messages", "max_tokens", "temperature", "top_p", "frequency_penalty", "presence_penalty"}
-    inner = ollama('Say "a"\nor b', reasoning="Hmm")
+    inner = chat_only('Say "a"\nor b', reasoning="Hmm")
 
     def strict(path, body, headers):
         if path == "/v1/completions":
@@ -116,7 +116,7 @@ def test_a_strict_server_that_takes_only_chats(opened):
 
 
 def test_a_server_that_cuts_long_prompts_in_silence_is_refused(opened):
-    with listening(ollama(context=100)) as server:
+    with listening(chat_only(context=100)) as server:
         with opened(server.url, 100):
             pass
         with pytest.raises(InputError, match=r"only 100.*OLLAMA_CONTEXT_LENGTH"), opened(server.url, 110):

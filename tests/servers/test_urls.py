@@ -14,7 +14,7 @@ from prunelab.probe.servers import client
 from prunelab.probe.servers.opening import describe
 from prunelab.specs.probing import ServerSettings, check_url
 from tests.servers import plain
-from tests.servers.stand_ins import KEY, MISSING, listening, ollama
+from tests.servers.stand_ins import KEY, MISSING, chat_only, listening
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,7 @@ class Stopped(BaseException):
 
 @pytest.fixture
 def server():
-    with listening(ollama()) as server:
+    with listening(chat_only()) as server:
         yield server
 
 
@@ -62,7 +62,7 @@ def test_every_spelling_of_an_address_is_one_model(server):
 
 
 def test_one_of_several_models_must_be_named(server, opened):
-    server.answer = ollama(models=["org/small", "large"])
+    server.answer = chat_only(models=["org/small", "large"])
     with pytest.raises(InputError, match=r"several models: org/small, large.*URL#org/small"):
         describe(server.url, SETTINGS)
     with pytest.raises(InputError, match="Did you mean 'large'"):
@@ -91,7 +91,7 @@ def test_an_absent_server_is_not_waited_for():
 
 
 def test_no_redirect_is_followed_and_no_proxy_sees_loopback(server, monkeypatch):
-    with listening(ollama()) as elsewhere:
+    with listening(chat_only()) as elsewhere:
         for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):
             monkeypatch.setenv(name, elsewhere.url)
         for name in ("no_proxy", "NO_PROXY"):
@@ -106,7 +106,7 @@ def test_no_redirect_is_followed_and_no_proxy_sees_loopback(server, monkeypatch)
 def test_the_key_is_sent_and_never_shown(server, status, opened, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "the other one")
     monkeypatch.setenv("PRUNELAB_API_KEY", f"{KEY}\n")
-    server.answer = ollama(f"It is {KEY}")
+    server.answer = chat_only(f"It is {KEY}")
     with opened(server.url, retries=0) as (backend, _):
         assert ask(backend)[0].greedy.text == "It is [key]"
         failing(server, (status, {"error": {"message": f"{'x' * 280} {KEY}"}}))

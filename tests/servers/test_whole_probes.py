@@ -15,7 +15,7 @@ from prunelab.seen_data import without_seen_data
 from prunelab_tui.screens.items import items_of
 from tests import tiny
 from tests.gguf_files import needs_llama_cpp, tiny_gguf
-from tests.servers.stand_ins import KEY, listening, ollama, users_llama_server, vllm
+from tests.servers.stand_ins import KEY, chat_only, listening, users_llama_server, vllm
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +85,7 @@ def test_the_key_of_a_real_server_reaches_no_file(spec, runs, monkeypatch):
 
 
 def test_what_other_servers_cannot_measure_is_named_and_left_empty(spec):
-    with listening(ollama()) as chat, listening(vllm(tiny.language_model(seed=1), context=1000)) as short_lists:
+    with listening(chat_only()) as chat, listening(vllm(tiny.language_model(seed=1), context=1000)) as short_lists:
         result = prunelab.run(
             spec, pruned=[chat.url, short_lists.url], max_dissociation="100%", max_kl=100, recovery=False
         )

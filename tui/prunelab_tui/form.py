@@ -61,7 +61,7 @@ LANGUAGE_KEYS = ("method", "pattern", "calibration", "calibration_samples", "win
 PANEL_KEYS = {
     "finetune": ("out", "image_size", "train_size", "epochs", "learning_rate"),
     "prune": (*LANGUAGE_KEYS, "structure", "allocation", "perplexity", "distil_epochs", "quantise", "out"),
-    "probe": ("pruned", *LANGUAGE_KEYS, "language", "limit", "recovery"),
+    "probe": ("pruned", *LANGUAGE_KEYS, "language", "limit", "recovery", "thinking", "context"),
     "study": (),
     "shrink": ("export_format", "out", "use", "stock"),
 }

@@ -13,7 +13,15 @@ from pathlib import Path
 from prunelab.errors import InputError
 from prunelab.files import Json
 from prunelab.formats import served_endings
-from prunelab.specs.choices import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, DIGITS_VIT, QUESTION_SETS, TEXT_SETS
+from prunelab.specs.choices import (
+    BUILT_IN,
+    DIGITS_DATA,
+    DIGITS_MODEL,
+    DIGITS_VIT,
+    GENERAL_PROMPTS,
+    QUESTION_SETS,
+    TEXT_SETS,
+)
 from prunelab.specs.load import presets, read_runs
 from prunelab.specs.sources import DATA_ENDINGS
 from prunelab.specs.values import names_in
@@ -119,7 +127,8 @@ def _named(key: str, kind: str) -> dict[str, str]:
         offers = {BUILT_IN: "model-written, small"} | dict.fromkeys(TEXT_SETS, "hub")
     elif kind == "probe" or key == "calibration_questions":
         on_hub = [f"{name}:{code}" for name, codes in QUESTION_SETS.items() for code in codes]
-        offers = {BUILT_IN: "model-written, small"} | dict.fromkeys(on_hub, "hub; join languages with commas")
+        offers = {GENERAL_PROMPTS: "model-written, 200 prompts of six kinds"} if key == "data" else {}
+        offers |= {BUILT_IN: "model-written, small"} | dict.fromkeys(on_hub, "hub; join languages with commas")
     else:
         texts = TEXT_SETS if kind == "study" else ()
         offers = {DIGITS_DATA: "built in"} | dict.fromkeys(texts, "hub; text for a language model")

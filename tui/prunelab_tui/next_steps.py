@@ -19,7 +19,7 @@ from prunelab.results.prune import PruneResult
 from prunelab.results.shrink import Candidate, ShrinkResult
 from prunelab.runs.folder import Run
 from prunelab.specs import settings
-from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS
+from prunelab.specs.choices import BUILT_IN, OWN_ANSWERS, is_served
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec, StudySpec
 from prunelab.specs.load import derived_spec
 from prunelab.specs.resolve import recipes_of
@@ -104,7 +104,7 @@ def next_steps(spec: Spec, result: JobResult) -> dict[str, NextStep]:
         steps["shrink this"] = NextStep("meet a budget", shared | {"kind": "shrink", "max_drop": 0.02})
         by_hand = {"kind": "prune", "method": "reconstruct", "sparsity": 0.5}
         steps["prune this"] = NextStep("choose the method and share yourself", shared | by_hand)
-    if isinstance(spec, ProbeSpec):
+    if isinstance(spec, ProbeSpec) and not is_served(spec.model):
         shrink = {"kind": "shrink", "data": spec.data[0], "size": 0.7}
         steps["shrink this"] = NextStep("meet a budget, judged on this data", shared | shrink)
     if probe := _probe_values(spec, result):

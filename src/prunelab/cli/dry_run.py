@@ -114,17 +114,21 @@ def _preview(spec: ProbeSpec) -> Preview:
     for name in data.not_cached:
         preview.notes.append(f"{name}: not shown, since it is not cached and a dry run downloads nothing.")
     preview.notes += data.notes
-    for name in source_names(spec.data):
+    every_prompt = {"prompts": data.prompts, "tools": data.tool_prompts}
+    for name in dict.fromkeys([*source_names(spec.data), *(row.source for row in (*data.prompts, *data.tool_prompts))]):
         for group in data.questions:
             if questions := [question for question in group.questions if question.source == name]:
                 facts: Json = {"source": name, "suite": group.suite, "language": group.language}
                 preview.counts.append(facts | {"count": len(questions)})
                 asked = zip(questions, items_of(questions[:SHOWN_ITEMS], group, spec.seed), strict=False)
                 preview.items += [facts | _question_fields(question, item.options) for question, item in asked]
-        if prompts := [prompt for prompt in data.prompts if prompt.source == name]:
-            facts = {"source": name, "suite": "prompts", "language": None}
-            preview.counts.append(facts | {"count": len(prompts)})
-            preview.items += [facts | {"id": row.id, "messages": list(row.messages)} for row in prompts[:SHOWN_ITEMS]]
+        for suite, rows in every_prompt.items():
+            if prompts := [prompt for prompt in rows if prompt.source == name]:
+                facts = {"source": name, "suite": suite, "language": None}
+                preview.counts.append(facts | {"count": len(prompts)})
+                preview.items += [
+                    facts | {"id": row.id, "messages": list(row.messages)} for row in prompts[:SHOWN_ITEMS]
+                ]
     return preview
 
 
@@ -144,7 +148,7 @@ def _question_fields(question: Question, offered: tuple[str, ...]) -> Json:
 
 def _preview_lines(preview: Preview) -> Iterator[str]:
     for group in preview.counts:
-        count = plural(group["count"], "prompt" if group["suite"] == "prompts" else "question")
+        count = plural(group["count"], "prompt" if group["suite"] in ("prompts", "tools") else "question")
         language = "not stated" if group["language"] == UNKNOWN_LANGUAGE else group["language"]
         yield ""
         yield f"{group['source']}: {count}, suite {group['suite']}" + (f", language {language}" if language else "")

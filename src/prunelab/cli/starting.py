@@ -30,7 +30,7 @@ JOB_HELP = {
     "finetune": "Fit a pretrained image model to your classes.",
     "study": "Test whether any way of choosing what to remove beats magnitude (the selection plateau).",
     "prune": "Prune a model, measure it, and export it.",
-    "probe": "Tell what a compressed language model has lost, on your questions or prompts.",
+    "probe": "Tell what a compressed language model has lost, on general prompts or on your own data.",
 }
 
 

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from prunelab.data.notes import BrokenRowError, UnusableRowError
 from prunelab.data.tables.records import first_field, parse_cell, plain, plain_keys, text_of
@@ -20,28 +20,33 @@ INPUT_KEYS = ("input", "context")
 OUTPUT_KEYS = ("output", "response", "completion")
 TEXT_PARTS = ("text", "input_text", "output_text")
 TOOL_PARTS = ("tool_use", "tool_result")
-TOOLS_LEFT_OUT = "tool calls and their results are left out of the conversation, and its text is kept"
+TOOLS_LEFT_OUT = "tool calls and their results are left out of the conversation as a prompt, and its text is kept"
 
 
 class Message(TypedDict):
     role: str
     content: str
+    # These two are in OpenAI's layout, and only in the conversations that test tool calls.
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    tool_call_id: NotRequired[str]
 
 
-def messages_of(value: Any, note: Callable[[str], None]) -> list[Message]:
-    """Return the turns of text, from `role` and `content` or ShareGPT's `from` and `value`. A cell holds them as JSON.
-
-    Tool calls and their results are left out, since each template and server spells them its own way.
-    """
+def turns_of(value: Any) -> list[dict[str, Any]]:
+    """Return the turns of a conversation, with plain keys. A cell holds them as JSON."""
     if isinstance(value, str):
         value = parse_cell(value or "[]", "the messages are not JSON", "Give a list, with double quotes.")
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):  # the hub's layout
         value = [dict(zip(value, turn, strict=True)) for turn in zip(*value.values(), strict=False)]
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         raise _no_message_error()
+    return list(map(plain_keys, value))
+
+
+def messages_of(value: Any, note: Callable[[str], None]) -> list[Message]:
+    """Return the turns of text, from `role` and `content` or ShareGPT's `from` and `value`. Tool calls are left out."""
     messages, follows_tool = list[Message](), False
-    for turn in value:
-        message, has_tool = _message(plain_keys(turn))
+    for turn in turns_of(value):
+        message, has_tool = text_message(turn)
         if has_tool:
             note(TOOLS_LEFT_OUT)
         if message and follows_tool and messages and messages[-1]["role"] == message["role"]:
@@ -86,7 +91,7 @@ def _no_message_error() -> BrokenRowError:
     return BrokenRowError('each message needs a "role" and a "content"', 'ShareGPT\'s "from" and "value" do too.')
 
 
-def _message(fields: Mapping[str, Any]) -> tuple[Message | None, bool]:
+def text_message(fields: Mapping[str, Any]) -> tuple[Message | None, bool]:
     """Return the message's text if it has any besides a tool's, and whether it holds a tool call or result."""
     role = plain(text_of(fields.get("role") or fields.get("from")))
     if role in TOOL_ROLES:

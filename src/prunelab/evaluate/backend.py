@@ -7,11 +7,15 @@ from typing import Literal, Protocol
 from prunelab.data.chat import Message
 from prunelab.evaluate.kl import SampledDistributions, TokenDivergence
 from prunelab.evaluate.prompts import Prompter
+from prunelab.files import Json
 from prunelab.results.probe import GoldRanks
 
 # Every backend gives greedy text. With "scores" it also gives the log-probability of a continuation, with "ranks" the
-# rank of a token, and with "distributions" the likeliest tokens along a reply, in the original's vocabulary.
-Capability = Literal["scores", "ranks", "beams", "samples", "distributions"]
+# rank of a token, and with "distributions" the likeliest tokens along a reply, in the original's vocabulary. With
+# "references" it gives enough of those for other models to be measured against it.
+Capability = Literal["scores", "ranks", "beams", "samples", "distributions", "references"]
+# In a reply's text, this stands before each tool call that a server has parsed by itself.
+PARSED_CALL = "<parsed_tool_call>"
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Query:
     # These are both prompts for a server that applies its own template. A last assistant's turn is a prefilled reply.
     messages: Sequence[Message] = ()
     listed_messages: Sequence[Message] = ()
+    tools: Sequence[Json] = ()
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class ReferenceReply:
     prompt: list[int]
     reply: list[int]
     distributions: SampledDistributions
+    ended: bool = False  # It stopped by itself, within the budget.
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,9 @@ class Backend(Protocol):
 
     def answer(self, queries: Sequence[Query], prompter: Prompter, decoding: Decoding) -> list[Reply]:
         """Score and generate in one call, so that a passage is read once for both."""
+
+    def generate_reference(self, prompts: Sequence[list[int]], budget: int) -> list[ReferenceReply]:
+        """Reply greedily, and keep a sample of the distribution before each token."""
 
     def teacher_force(self, references: Sequence[ReferenceReply], budget: int) -> list[TeacherForced]:
         """Read each reference, then go on alone from where it first departs, to `budget` tokens in all."""

@@ -10,6 +10,7 @@ from prunelab.data.chat import Message
 from prunelab.data.questions.reading import Question
 from prunelab.evaluate.backend import Query
 from prunelab.evaluate.prompts import Prompter
+from prunelab.files import Json
 from prunelab.hardware.devices import retry_on_oom
 from prunelab.progress import Progress
 
@@ -53,6 +54,6 @@ def short_answer_query(prompter: Prompter, question: Question) -> Query:
     return Query(question.id, question.passage, prompter.text(question))
 
 
-def chat_query(prompter: Prompter, name: str, messages: Sequence[Message]) -> Query:
+def chat_query(prompter: Prompter, name: str, messages: Sequence[Message], tools: Sequence[Json] = ()) -> Query:
     # Each is its own passage: long outputs that shared a row of the KV cache would all be read for every token.
-    return Query(name, name, prompter.rendered(messages), messages=messages)
+    return Query(name, name, prompter.rendered(messages, tools), messages=messages, tools=tools)

@@ -75,6 +75,14 @@ def sample_distributions(logits: Tensor, offsets: Tensor) -> SampledDistribution
     )
 
 
+def sample_listed(tokens: Tensor, log_probs: Tensor, offset: float) -> SampledDistributions:
+    """Sample one position of a model that lists only its likeliest `tokens`. The listed tail stands for all of it."""
+    sample = sample_distributions(log_probs[None], torch.tensor([offset]))
+    own = log_probs[sample.tokens.long()].clamp(min=MIN_LOG_PROB)
+    tail = (1 - own[:, :-TAIL_SAMPLES].exp().sum(1)).clamp(min=1e-7)
+    return SampledDistributions(tokens[sample.tokens.long()].int(), own.float(), tail.float())
+
+
 def sampled_kl(original: SampledDistributions, logits: Tensor) -> TokenDivergence:
     """Estimate the divergence of a model that gives its logits for the whole vocabulary."""
     log_probs = logits.float().log_softmax(1)

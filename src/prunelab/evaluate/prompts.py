@@ -1,8 +1,7 @@
 """The text and tokens that put a question to one model."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import cycle
 from typing import Any
@@ -11,22 +10,18 @@ import jinja2
 import numpy as np
 
 from prunelab.data.chat import Message
-from prunelab.data.questions.prompts import Prompt
 from prunelab.data.questions.reading import Question
-from prunelab.evaluate.splits import shuffled_prompts, without_repeats
-from prunelab.files import digest
+from prunelab.files import Json
 from prunelab.specs.probing import Prompts
 
 MAX_PROMPT_TOKENS = 16_384
-REPLY_BUDGET, REASONING_BUDGET = 128, 512  # These are the default numbers of new tokens.
+REPLY_BUDGET, TOOL_BUDGET, REASONING_BUDGET, THINKING_BUDGET = 128, 256, 512, 4096  # the default numbers of new tokens
 BUDGET_PERCENTILE = 95
 BUDGET_SLACK = 4
 MAX_BUDGET = 256
 ENDS_OF_ANSWER = '"\n'
 SHOWN_CHARACTERS, SHOWN_BEFORE = 100, 20  # A note quotes this much of two prompts, around where they part.
 STAND_IN = "PrunelabStandIn"  # It replaces a turn's text, to find where a template puts that.
-BATCH_TOKENS_PER_PROMPT = 512  # Long prompts make smaller batches, so that the KV cache stays the same size.
-MAX_NAMED = 3  # A note names this many of the prompts that are left out.
 
 
 def common_length(sequences: Sequence[Sequence[Any]]) -> int:
@@ -43,11 +38,43 @@ def _alternating(turns: Sequence[str]) -> list[Message]:
     return [{"role": role, "content": turn} for role, turn in zip(cycle(["user", "assistant"]), turns)]
 
 
+def thinking_options(thinking: bool) -> Json:
+    """Return the variables that switch a chat template's thinking. Those that read `thinking` are off by default."""
+    return {"enable_thinking": True, "thinking": True} if thinking else {"enable_thinking": False}
+
+
+def thinking_budget(models: Sequence[tuple["Prompter", int]]) -> int:
+    return min(THINKING_BUDGET, *(context // 2 for _, context in models))
+
+
+def room_for_prompt(context: int, budget: int) -> int:
+    """Return the most tokens that a prompt may have, with a model of this context length."""
+    return min(context, max(MAX_PROMPT_TOKENS, 2 * budget)) - budget
+
+
+@dataclass
 class Prompter:
     """Builds prompts in one model's chat template and tokens, and decodes its outputs."""
 
-    def __init__(self, tokenizer: Any, wording: Prompts | None = None) -> None:
-        self.tokenizer, self.wording = tokenizer, wording or Prompts()
+    tokenizer: Any
+    wording: Prompts = field(default_factory=Prompts)
+    thinking: bool = False  # in free replies; a short answer never has any
+    for_tools: bool = False
+
+    @property
+    def keeps_special_tokens(self) -> bool:
+        """Whether replies keep them. Many families mark their thinking and their tool calls with such tokens."""
+        return self.thinking or self.for_tools
+
+    @property
+    def takes_only_chats(self) -> bool:
+        """Whether the tokenizer stands for a server that shows no chat template, so that no prompt can be built."""
+        return getattr(self.tokenizer, "takes_only_chats", False)
+
+    @property
+    def has_estimated_tokens(self) -> bool:
+        """Whether the tokenizer stands for a server that shows no tokens."""
+        return getattr(self.tokenizer, "is_estimate", False)
 
     def text(self, question: Question, candidates: Sequence[str] = (), example: Question | None = None) -> str:
         """Return the prompt, up to where the answer begins."""
@@ -68,12 +95,15 @@ class Prompter:
         parts = [self.wording.reasoning, passage, self.wording.question.format(question=question.question)]
         return _alternating(["\n\n".join(filter(None, parts))])
 
-    def rendered(self, messages: Sequence[Message]) -> str:
+    def rendered(self, messages: Sequence[Message], tools: Sequence[Json] = ()) -> str:
         """Return the prompt for a free reply."""
-        return self._opened(messages) + self.opening.rstrip(" ")
+        if self.thinking and self.tokenizer.chat_template:
+            return self._templated(messages, tools, thinking=True)
+        # The opening may be a channel for final answers, in which no tool can be called.
+        return self._opened(messages, tools) + ("" if tools else self.opening.rstrip(" "))
 
-    def tokens_of(self, messages: Sequence[Message]) -> list[int]:
-        return self.encode([self.rendered(messages)])[0]
+    def tokens_of(self, messages: Sequence[Message], tools: Sequence[Json] = ()) -> list[int]:
+        return self.encode([self.rendered(messages, tools)])[0]
 
     @property
     def closing(self) -> str:
@@ -101,18 +131,16 @@ class Prompter:
         """Return a conversation's text up to one of its turns. Some templates rewrite a turn once another follows."""
         return self.conversation([*turns[:index], STAND_IN, *turns[index + 1 :]]).partition(STAND_IN)[0]
 
-    def _opened(self, messages: Sequence[Message]) -> str:
+    def _opened(self, messages: Sequence[Message], tools: Sequence[Json] = ()) -> str:
         if not self.tokenizer.chat_template:
             return "".join(turn["content"] + ("\n" if turn["role"] == "user" else "\n\n") for turn in messages)
-        text = self._templated(messages)
+        text = self._templated(messages, tools)
         # Some templates open a thinking block whatever they are told.
         return text + "\n</think>\n\n" if text.rstrip().endswith("<think>") else text
 
-    def _templated(self, messages: Sequence[Message]) -> str:
-        needs_reply = messages[-1]["role"] != "assistant"
-        return self.tokenizer.apply_chat_template(
-            list(messages), tokenize=False, add_generation_prompt=needs_reply, enable_thinking=False
-        )
+    def _templated(self, messages: Sequence[Message], tools: Sequence[Json] = (), thinking: bool = False) -> str:
+        options = {"add_generation_prompt": messages[-1]["role"] != "assistant"} | thinking_options(thinking)
+        return self.tokenizer.apply_chat_template(list(messages), tools=list(tools) or None, tokenize=False, **options)
 
     @cached_property
     def opening(self) -> str:
@@ -151,7 +179,10 @@ class Prompter:
         return text[: end_of_answer(text)].strip()
 
     def decode_whole(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(tokens, skip_special_tokens=True)
+        if not self.keeps_special_tokens:
+            return self.tokenizer.decode(tokens, skip_special_tokens=True)
+        has_end_token = not self.tokenizer.decode(tokens[-1:], skip_special_tokens=True)
+        return self.tokenizer.decode(tokens[:-1] if has_end_token else tokens)
 
     def lengths(self, texts: Sequence[str]) -> list[int]:
         return list(map(len, self.encode_plain(texts)))
@@ -192,64 +223,3 @@ def prompt_difference(original: Prompter, other: Prompter, messages: Sequence[Me
     if tokens != expected:
         return f"the same text is other tokens to it ({len(tokens)}, against the original's {len(expected)})"
     return None
-
-
-@dataclass(frozen=True)
-class PromptSet:
-    """Prompts, shortest first, with their lengths in the original's tokens."""
-
-    prompts: list[Prompt]
-    lengths: list[int]
-    budget: int
-    left_out: int = 0  # This many are too long, or are refused by the chat template.
-
-    @property
-    def fingerprint(self) -> str:
-        return digest([(prompt.id, prompt.messages) for prompt in self.prompts], self.budget)
-
-    @property
-    def longest(self) -> int:
-        return self.lengths[-1] + self.budget
-
-    def subset(self, indices: Sequence[int]) -> "PromptSet":
-        return replace(self, prompts=[self.prompts[i] for i in indices], lengths=[self.lengths[i] for i in indices])
-
-    def batch_end(self, start: int, size: int) -> int:
-        for end in range(start + 1, len(self.prompts)):
-            tokens = (end - start + 1) * (self.lengths[end] + self.budget)
-            if end - start == size or tokens > size * BATCH_TOKENS_PER_PROMPT:
-                return end
-        return len(self.prompts)
-
-
-def prompt_set(
-    prompts: Sequence[Prompt],
-    models: Sequence[tuple[Prompter, int]],
-    budget: int | None,
-    limit: int | None,
-    seed: int,
-    note: Callable[[str], None],
-) -> PromptSet | None:
-    """Sample the prompts that fit all `models`, if any. Each is a prompter and a context length, the original first."""
-    budget = budget or REPLY_BUDGET
-    rooms = [min(context, MAX_PROMPT_TOKENS) - budget for _, context in models]
-    kept = []
-    left_out = defaultdict(list)
-    for prompt in shuffled_prompts(without_repeats(prompts, "prompts", note), seed)[:limit]:
-        try:
-            lengths = [len(prompter.tokens_of(prompt.messages)) for prompter, _ in models]
-        except jinja2.TemplateError as error:
-            left_out[f"the chat template refuses them ({error})"].append(prompt.id)
-            continue
-        if all(length <= room for length, room in zip(lengths, rooms, strict=True)):
-            kept.append((lengths[0], prompt))
-        else:
-            left_out[f"they leave the model no room for {budget} new tokens"].append(prompt.id)
-    for reason, names in left_out.items():
-        shown = [*names[:MAX_NAMED], "…"] if len(names) > MAX_NAMED else names
-        note(f"{len(names)} prompts are left out, since {reason}: {', '.join(shown)}.")
-    if not kept:
-        return None
-    kept.sort(key=lambda pair: pair[0])
-    unusable = sum(map(len, left_out.values()))
-    return PromptSet([prompt for _, prompt in kept], [length for length, _ in kept], budget, unusable)

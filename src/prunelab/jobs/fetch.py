@@ -11,7 +11,7 @@ from prunelab.jobs.preflight import check_spec
 from prunelab.models.source import Source, fetch_side_files, locate
 from prunelab.report.text import binary_size
 from prunelab.results.machine import Fetched, FetchResult
-from prunelab.specs.choices import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, is_served, is_url
+from prunelab.specs.choices import BUILT_IN, DIGITS_DATA, DIGITS_MODEL, GENERAL_PROMPTS, is_served, is_url
 from prunelab.specs.inputs import finetunes, inputs_of, study_inputs
 from prunelab.specs.jobs import FinetuneSpec, ProbeSpec, Spec, StudySpec
 from prunelab.tasks.base import FetchedData
@@ -39,7 +39,7 @@ def fetch(spec: Spec, pinned: Mapping[str, str], on_each: Callable[[Fetched], No
 
 
 def _everything(spec: Spec, pinned: Mapping[str, str], note: Callable[[str], None]) -> Iterator[Fetched]:
-    models = {} if spec.model == DIGITS_MODEL else {"model": spec.model}
+    models = {} if spec.model == DIGITS_MODEL or is_served(spec.model) else {"model": spec.model}
     for number, name in enumerate(spec.pruned_models if isinstance(spec, ProbeSpec) else []):
         if is_url(name):
             note(f"{name} is a server, which the run must be able to reach.")
@@ -58,7 +58,7 @@ def _everything(spec: Spec, pinned: Mapping[str, str], note: Callable[[str], Non
     if source and (finetunes(spec) or getattr(spec, "out", None)) and not fetch_side_files(source):
         note("The hub cannot be reached, so the export may lack its licence file.")
     for role, name, summary in _data(spec, task_class(spec, source), source, pinned.get("data")):
-        is_local = Path(name).exists() or name in (BUILT_IN, DIGITS_DATA)
+        is_local = Path(name).exists() or name in (BUILT_IN, GENERAL_PROMPTS, DIGITS_DATA)
         yield Fetched(role=role, name=name, summary=summary, cache=None if is_local else str(data_cache()))
 
 
@@ -84,7 +84,7 @@ def _data(spec: Spec, kind: TaskClass, source: Source | None, pinned: str | None
             yield fetch_text(study_text(spec), source, spec.tokens_read + 1)
         else:
             yield from kind.fetch_data(study_inputs(spec), source, pinned)
-    elif not isinstance(spec, FinetuneSpec):
+    elif not isinstance(spec, FinetuneSpec) and not is_served(spec.model):
         # The node that runs the job may have either kind of device, and a shrink reads more on a GPU.
         on_cpu, on_gpu = (task_inputs(spec, kind, on_gpu=on_gpu) for on_gpu in (False, True))
         yield from kind.fetch_data(on_cpu, source, pinned)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from prunelab.models.kinds.detection import task_of
 from prunelab.models.kinds.image import new_digits_vit
 from prunelab.models.source import locate
 from prunelab.results.machine import Inspection
-from prunelab.specs.choices import DIGITS_MODEL
+from prunelab.specs.choices import DIGITS_MODEL, is_served
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec
 from prunelab.specs.resolve import recipes_of
 from prunelab.specs.settings import RecipeSettings
@@ -81,6 +82,11 @@ def host_memory(spec: Spec) -> int:
         work = workload_for(spec, source, torch.device("meta" if on_gpu else "cpu"))
         if work and not work.inputs.needs_whole_model and spec.stream != "never":
             return _streamed_host_memory(work, on_gpu=bool(on_gpu))
+    if isinstance(spec, ProbeSpec) and is_served(spec.model):  # Its files are mapped, and one model runs at a time.
+        sizes_on_disk = [
+            Path(name).stat().st_size for name in (spec.model, *spec.pruned_models) if Path(name).is_file()
+        ]
+        return WORKING_BYTES + 2 * max(sizes_on_disk, default=0)
     if isinstance(spec, ShrinkSpec):
         sizes = sizes_for(spec, "examples")
         settings = RecipeSettings.model_validate({"window": spec.window or TEXT_WINDOW})

@@ -57,6 +57,8 @@ def check_spec(spec: Spec, *, downloads_data: bool = True) -> TaskRules:
 
 def check_fit(spec: Spec, rules: TaskRules, device: torch.device, runs: Path) -> Workload | None:
     """Refuse a job that this machine is too small for. Return its workload, if it is of a kind that is estimated."""
+    if is_served(spec.model):
+        return None
     source = _without_weights(spec, spec.model, spec.revision) if rules.name == "language" else None
     if work := workload_for(spec, source, device):
         require_fit(work, runs, getattr(spec, "out", None))
@@ -77,7 +79,8 @@ def checked_footprint(spec: Spec, rules: TaskRules, runs: Path) -> Footprint | N
 
 def check_model(spec: Spec, task_in_memory: str | None = None) -> TaskRules:
     """Refuse a model that the job cannot take or export as asked. Return the rules of its kind."""
-    has_files = not task_in_memory and spec.model != DIGITS_MODEL
+    is_remote = isinstance(spec, ProbeSpec) and is_served(spec.model)
+    has_files = not task_in_memory and spec.model != DIGITS_MODEL and not is_remote
     source = _without_weights(spec, spec.model, spec.revision) if has_files else None
     rules = task_class(spec, source, task_in_memory).rules
     if source and rules.name == "embedder" and source.embedder_folder:
@@ -112,7 +115,7 @@ def check_settings(spec: Spec, rules: TaskRules, *, downloads_data: bool = True)
     if isinstance(spec, ProbeSpec) and spec.model_dump(include=set(QUESTION_KEYS), exclude_defaults=True):
         data = load_sources(spec.data, replace(settings_of(spec), download=downloads_data))
         if not data.not_cached:  # A dry run downloads no data, and says that it has not seen such a source.
-            suites = {questions.suite for questions in data.questions}
+            suites = {questions.suite for questions in data.questions} | ({"context"} if spec.context else set())
     refuse_unused_keys(spec, rules, suites)
 
 

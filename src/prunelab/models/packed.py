@@ -25,7 +25,10 @@ PROJECTIONS = {"gate_proj": "gate_proj", "up_proj": "up_proj", "down_proj": "dow
 PROJECTIONS |= {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 PARTS = ("weight", "weight_packed", "weight_scale", "weight_shape", "weight_global_scale", "input_global_scale")
 # By their type, bits, strategy, and whether their steps are found as the model runs.
-INPUT_TYPES = {("float", 8, "token", True): "fp8", ("float", 4, "tensor_group", "local"): "fp4"}
+INPUT_TYPES: dict[tuple[Any, ...], str] = {
+    ("float", 8, "token", True): "fp8",
+    ("float", 4, "tensor_group", "local"): "fp4",
+}
 OTHER_FEATURES = ("kv_cache_scheme", "sparsity_config", "transform_config")
 
 

@@ -27,7 +27,8 @@ def round_inputs(model: Model, input_types: Mapping[Matrix, str | None]) -> None
             by_owner.setdefault(matrix.owner, {})[matrix] = rounding
     for owner, roundings in by_owner.items():
         if isinstance(owner, nn.Linear):
-            owner.register_forward_pre_hook(partial(_rounded_input, *roundings.values()))
+            (rounding,) = roundings.values()
+            owner.register_forward_pre_hook(partial(_rounded_input, rounding))
         else:
             owner.forward = partial(_run_experts, owner, roundings)
 

@@ -217,6 +217,10 @@ def _reply_samples(rows: list[PromptRow]) -> Samples:
         "same reply": ([row.departs is None for row in rows], prompts),
         "loops": ([row.pruned.loops for row in rows], prompts),
     }
+    if known := [row for row in rows if row.answers]:
+        samples["right"] = [bool(row.pruned.right) for row in known], list(range(len(known)))
+    if calling := [row for row in rows if row.dense.calls]:
+        samples["same tool call"] = [row.outcome == "same call" for row in calling], list(range(len(calling)))
     if forced := [row.along for row in rows if row.along]:
         owners = [index for index, reply in enumerate(forced) for _ in reply.kl]
         samples["same top token"] = [reply.same_top / len(reply.kl) for reply in forced for _ in reply.kl], owners

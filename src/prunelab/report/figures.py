@@ -210,7 +210,9 @@ def _replies(results: list[DivergedModel]) -> Figure:
             low, high = result.divergence.intervals.get(key, (value, value))
             axes.barh(row, value, 0.6, color=BLUE, xerr=np.abs([[value - low], [high - value]]))
         axes.set(title=title, xlim=(0, None if key == "kl" else 1), ylim=(len(results) - 0.4, -0.6), yticks=[])
-    panels[0].set_yticks(range(len(results)), [escaped(result.label) for result in results])
+    panels[0].set_yticks(
+        range(len(results)), [escaped(result.title if result.tool_calls else result.label) for result in results]
+    )
     return figure
 
 

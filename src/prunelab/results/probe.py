@@ -1,10 +1,11 @@
 """What `probe` returns, from one answer up to the gate."""
 
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language, set_name
 from prunelab.results.base import ClusteredDifference, EmptyRate, Rate, Result, Verdict, optional
+from prunelab.results.chat import PairedShare, ThinkingFigures, ToolCall, ToolCallFigures, call_outcome
 from prunelab.results.prune import BlockError, StepResult
 
 ANSWER_FORMATS = ("open", "prompted", "choice")
@@ -14,6 +15,11 @@ class FreeReply(Result):
     text: str
     ended: bool  # whether it ended by itself, within the budget of tokens
     loops: bool
+    right: bool | None = optional()  # if the prompt has a known answer
+    calls: list[ToolCall] | None = optional()  # if it offers tools
+    # With thinking: the tokens of the reasoning, and what follows it. A reply that marks none is all reasoning.
+    reasoning_tokens: int | None = optional()
+    answer: str | None = optional()
 
 
 class ForcedReply(Result):
@@ -37,8 +43,12 @@ class ReplyRecord(Result):
 
     @property
     def outcome(self) -> str:
+        if self.dense.calls is not None:
+            return call_outcome(self.dense.calls, self.pruned.calls or [])
         if self.departs is None:
             return "same"
+        if self.dense.right and not self.pruned.right:
+            return "now wrong"
         return "loops" if self.pruned.loops else "departs"
 
     @property
@@ -76,6 +86,12 @@ class OpenAnswer(Result):
     # In reasoning: what was taken from the text, and whether it is the gold number in another form, as 18.00 is 18.
     answer: str | None = optional()
     written_otherwise: bool | None = optional()  # Only release 0.2 stored this, for 18.00 that it took as not 18.
+    reasoning_tokens: int | None = optional()  # with thinking, as is the next
+    loops: bool | None = optional()
+
+    @property
+    def ended(self) -> bool:
+        return not self.cut
 
 
 class PromptedAnswer(Result):
@@ -186,7 +202,9 @@ class PromptRow(ReplyRecord, ProbeSubject):
 
     id: str
     source: str
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
+    answers: list[str] | None = optional()
+    tools: list[str] | None = optional()  # the names of those that were offered
 
     @property
     def prompt(self) -> str:
@@ -316,6 +334,8 @@ class Diagnosis(ProbeSubject):
 class ProbedModel(PruningSettings, QuestionFacts, Diagnosis):
     """A pruned model's result on questions."""
 
+    thinking: ThinkingFigures | None = optional()
+
 
 class DivergedModel(PruningSettings, ProbeSubject):
     """A pruned model's result on prompts without answers."""
@@ -327,6 +347,10 @@ class DivergedModel(PruningSettings, ProbeSubject):
     by_source: dict[str, Divergence]
     not_measured: list[str]
     verdict: str
+    right: PairedShare | None = optional()  # of the prompts that have a known answer
+    right_by_source: dict[str, PairedShare] | None = optional()
+    tool_calls: ToolCallFigures | None = optional()
+    thinking: ThinkingFigures | None = optional()
 
 
 class Gate(Result):

@@ -99,12 +99,13 @@ DIGITS_VIT = {"img_size": 8, "patch_size": 2, "embed_dim": 64, "depth": 4, "num_
 DIGITS_DATA = "digits"
 IN_MEMORY = "in-memory"  # stands for a caller's model
 BUILT_IN = "builtin"
+GENERAL_PROMPTS = "general"
 OWN_ANSWERS = "answers"
 USUAL_TEXT = "auto"  # stands for the text that suits each step
 BROAD_TEXT, PRUNING_TEXT = "broad", "c4"
 TEXT_SETS = (BROAD_TEXT, PRUNING_TEXT, "wikitext2")
 # These are never taken for paths.
-RESERVED_NAMES = (BUILT_IN, OWN_ANSWERS, DIGITS_DATA, DIGITS_MODEL, USUAL_TEXT, *TEXT_SETS)
+RESERVED_NAMES = (BUILT_IN, GENERAL_PROMPTS, OWN_ANSWERS, DIGITS_DATA, DIGITS_MODEL, USUAL_TEXT, *TEXT_SETS)
 
 KAPPA_THRESHOLDS = (0.65, 0.75)
 PAPER_GRID = (0.5, 0.6, 0.7, 0.8)

@@ -10,7 +10,7 @@ from prunelab.errors import SpecError
 from prunelab.formats import DEFAULT_FORMAT, FORMATS, either, single_file_format, single_files, types_help
 from prunelab.specs import needs, probing, values
 from prunelab.specs.budgets import SEARCHING, BudgetSettings
-from prunelab.specs.choices import METHODS, PAPER_GRID, UNITS, WEIGHT_METHODS, is_served
+from prunelab.specs.choices import GENERAL_PROMPTS, METHODS, PAPER_GRID, UNITS, WEIGHT_METHODS, is_served, is_url
 from prunelab.specs.needs import Harmless, only_for
 from prunelab.specs.probing import AskingSettings, GateSettings, Prompts, ServerSettings
 from prunelab.specs.quantising import FormatName, QuantisedTypes, TensorType
@@ -162,10 +162,14 @@ class PruneSpec(CheckpointSettings, RecipeSettings, ChannelsSettings, ImageSetti
 
 class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Job):
     kind: Literal["probe"] = "probe"
-    data: Sources = Field(min_length=1)
-    """Questions or prompts: a file, a hub id, xquad:en,de, tydiqa:sw or builtin. Repeatable."""
-    suite: Annotated[str, one_of("suite", "auto", "answers", "reasoning", "prompts")] = "auto"
-    """How the data is used: short answers, reasoning, or prompts without answers. auto follows the file."""
+    data: Sources = Field([GENERAL_PROMPTS], min_length=1)
+    """Questions, prompts or chat logs: a file, a hub id, xquad:en,de, tydiqa:sw, builtin or general. Repeatable."""
+    suite: Annotated[str, one_of("suite", "auto", "answers", "reasoning", "prompts", "tools", "context")] = "auto"
+    """What is asked: short answers, reasoning, prompts, tool calls, or only --context. auto follows the file."""
+    thinking: bool = False
+    """Let the models think before they reply, and report how long that takes and how often it never ends."""
+    context: int | None = Field(None, ge=512, le=1_048_576)
+    """Also plant facts in prompts of this many tokens, and ask for them."""
     pruned: probing.PrunedModels = None
     """A compressed model, in place of --method: a folder, a hub id, a GGUF file or a server's URL. Repeatable."""
     method: Annotated[list[Annotated[str, one_of("method", *WEIGHT_METHODS)]], Listed, Distinct] = Field([])
@@ -208,8 +212,15 @@ class ProbeSpec(GateSettings, ServerSettings, AskingSettings, RecipeSettings, Jo
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if is_served(self.model):
-            raise SpecError({"model": "give the original as a folder or hub id, and the file or server as pruned."})
+        if is_url(self.model):
+            try:
+                probing.check_url(self.model)
+            except ValueError as error:
+                raise SpecError({"model": str(error)}) from None
+        if is_served(self.model) and not self.pruned:
+            raise SpecError({"model": "a GGUF file or a server cannot be pruned. Give --pruned to compare with it."})
+        if self.suite == "context" and (not self.context or self.thinking or self.data != [GENERAL_PROMPTS]):
+            raise SpecError({"suite": "context needs --context, such as 8192, and takes no --data or --thinking."})
         if self.pruned and (self.method or self.sparsity or self.steps):
             raise SpecError({"pruned": "give either a pruned model, or a method and sparsity, or steps."})
         if self.steps:

@@ -11,12 +11,13 @@ from prunelab.specs.needs import Harmless, Needs
 from prunelab.specs.values import Count, Limit, Name, Share, SpecTable, distinct, names_in, one_of
 
 KEY_VARIABLE = "PRUNELAB_API_KEY"  # No other key is sent, since any URL may be given.
-SUITES = ("answers", "reasoning")  # those whose questions have gold answers
+SUITES = ("answers", "reasoning", "context")  # those whose questions have gold answers
 
 WITH_ANSWERS = Needs("questions with answers", job=lambda job: any(suite in job.suites for suite in SUITES))
 SHORT_ANSWERS = Needs("questions with short answers", job=lambda job: "answers" in job.suites)
 RECOVERY = Needs("--recovery", spec=lambda spec: spec.recovery)
-SERVED = Needs("a GGUF file or URL as --pruned", spec=lambda spec: any(map(is_served, spec.pruned_models)))
+SERVED = Needs("a GGUF file or a URL", spec=lambda spec: any(map(is_served, [spec.model, *spec.pruned_models])))
+THINKING = Needs("--thinking", spec=lambda spec: spec.thinking)
 
 
 class Prompts(SpecTable):
@@ -60,8 +61,8 @@ class AskingSettings(SpecTable):
     """Nucleus samples in recovery."""
     top_p: Annotated[float, RECOVERY, SHORT_ANSWERS] = Field(0.95, gt=0, le=1)
     """Mass of the nucleus."""
-    max_new_tokens: int | None = Field(None, ge=1, le=4096)
-    """Output budget; by default 512 for reasoning, 128 for prompts, and as the gold answers need for short ones."""
+    max_new_tokens: int | None = Field(None, ge=1, le=32_768)
+    """Output budget; by default 512 for reasoning, 128 for prompts, 256 with tools and 4,096 with --thinking."""
     choice_score: Annotated[str, one_of("score", "mean", "sum"), WITH_ANSWERS] = "mean"
     """An option's log-likelihood: mean per token, or sum."""
 
@@ -86,6 +87,14 @@ class GateSettings(SpecTable):
     """Prompts: exit with 3 unless the mean KL divergence is shown to be at most this."""
     min_same_top: Share | None = None
     """Prompts: exit with 3 unless the same top token is shown to come at least this often."""
+    min_same_call: Share | None = None
+    """Tools: exit with 3 unless the original's calls, with equal arguments, are shown to come at least this often."""
+    max_unended: Annotated[Limit | None, THINKING] = None
+    """Thinking: exit with 3 unless the rise in replies that loop or never end is shown to be at most this."""
+
+    @property
+    def has_gate(self) -> bool:
+        return any(getattr(self, key) is not None for key in GateSettings.model_fields)
 
     @property
     def gates_questions(self) -> bool:

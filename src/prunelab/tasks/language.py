@@ -60,7 +60,7 @@ def fetch_text(text: TextRequest, source: Source, window: int) -> FetchedData:
 def fetch_questions(names: Sequence[str], settings: ReadSettings, role_prefix: str = "") -> Iterator[FetchedData]:
     for name in names:
         data = load_sources([name], settings)
-        counts = {"questions": len(all_questions(data)), "prompts": len(data.prompts)}
+        counts = {"questions": len(all_questions(data)), "prompts": len(data.prompts or data.tool_prompts)}
         for noun, count in counts.items():
             if count:
                 yield FetchedData(role_prefix + noun, name, f"{count:,} {noun}")

@@ -15,7 +15,8 @@ from prunelab.evaluate import splits
 from prunelab.evaluate.backend import Completion, Decoding, Query
 from prunelab.evaluate.conversations import CalibrationQuestions, reply_conversations
 from prunelab.evaluate.generation import chat_query, generate_in_batches
-from prunelab.evaluate.prompts import REPLY_BUDGET, Prompter, prompt_set
+from prunelab.evaluate.prompt_sets import prompt_set
+from prunelab.evaluate.prompts import REPLY_BUDGET, Prompter
 from prunelab.evaluate.reference import ReferenceOutputs
 from prunelab.evaluate.splits import prompt_mark
 from prunelab.files import digest, scratch_dir

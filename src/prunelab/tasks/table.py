@@ -2,6 +2,7 @@
 
 from prunelab.models.kinds.detection import task_of
 from prunelab.models.source import Source
+from prunelab.specs.choices import is_served
 from prunelab.specs.inputs import TaskInputs, finetunes, probe_inputs, prune_inputs, shrink_inputs
 from prunelab.specs.jobs import ProbeSpec, PruneSpec, ShrinkSpec, Spec
 from prunelab.specs.shrinking import sizes_for
@@ -27,9 +28,9 @@ TASKS = {task.rules.name: task for task in KINDS}
 
 
 def task_class(spec: Spec, source: Source | None, task_in_memory: str | None = None) -> TaskClass:
-    """Return the task that a spec's model has. Without a source, that is the caller's model or the digits model."""
+    """Return the task that a spec's model has. Without a source, it is in memory, served, or the digits model."""
     if source is None:
-        return TASKS[task_in_memory or "image"]
+        return TASKS[task_in_memory or ("language" if is_served(spec.model) else "image")]
     has_data = isinstance(spec, PruneSpec | ShrinkSpec) and bool(spec.data)
     return TASKS[task_of(source, any_head=finetunes(spec), has_data=has_data)]
 

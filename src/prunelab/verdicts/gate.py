@@ -1,9 +1,11 @@
 """A probe's gate: each limit is met, missed or undecided by the rule in `limits.py`, on the printed intervals."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from math import ceil
 
 from prunelab.results.base import ClusteredDifference, Rate, negated
+from prunelab.results.chat import ToolCallFigures
 from prunelab.results.probe import DivergedModel, Gate, ProbedModel
 from prunelab.specs.probing import GateSettings
 from prunelab.stats import Interval
@@ -14,7 +16,7 @@ Probed = ProbedModel | DivergedModel
 
 
 def gate(results: Sequence[Probed], limits: GateSettings) -> Gate | None:
-    if not limits.gates_questions and not limits.gates_prompts:
+    if not limits.has_gate:
         return None
     failed = [(result, failures) for result in results if (failures := _failures(result, limits))]
     more = list(filter(None, (_more_needed(result, failures) for result, failures in failed)))
@@ -28,14 +30,20 @@ def gate(results: Sequence[Probed], limits: GateSettings) -> Gate | None:
 
 
 def _failures(result: Probed, limits: GateSettings) -> list[Finding]:
-    if isinstance(result, ProbedModel) and limits.gates_questions:
-        on_figures = _of_questions(result, limits)
-    elif isinstance(result, DivergedModel) and limits.gates_prompts:
-        on_figures = _of_prompts(result, limits)
-    else:
-        return []
-    mismatches = [Finding("missed", mismatch) for mismatch in result.mismatches]
-    return list(dict.fromkeys([*mismatches, *on_figures]))
+    checks = []
+    if isinstance(result, ProbedModel):
+        checks += [_of_questions(result, limits)] if limits.gates_questions else []
+    elif result.tool_calls:
+        checks += (
+            [] if limits.min_same_call is None else [_of_tool_calls(result, result.tool_calls, limits.min_same_call)]
+        )
+    elif limits.gates_prompts or (result.right and limits.max_open_drop is not None):
+        checks.append(_of_prompts(result, limits))
+    if result.thinking and limits.max_unended is not None:
+        rise = _interval(negated(result.thinking.unended.drop))
+        checks.append(_within(result, "the rise in replies that never end", rise, limits.max_unended))
+    mismatches = [Finding("missed", mismatch) for mismatch in result.mismatches if checks]
+    return list(dict.fromkeys(chain(mismatches, *checks)))
 
 
 def _more_needed(result: Probed, failures: Sequence[Finding]) -> int | None:
@@ -86,6 +94,11 @@ def _of_dissociation(result: ProbedModel, limit: float) -> Iterator[Finding]:
 
 def _of_prompts(result: DivergedModel, limits: GateSettings) -> Iterator[Finding]:
     figures = result.divergence
+    if result.right and limits.max_open_drop is not None:
+        drop = result.right.drop
+        yield from _within(
+            result, "the loss in right answers", _interval(drop), limits.max_open_drop, examples=drop.total
+        )
     if limits.max_kl is not None:
         if figures.kl is not None:
             kl = Interval(figures.kl, *figures.intervals["kl"])
@@ -101,6 +114,14 @@ def _of_prompts(result: DivergedModel, limits: GateSettings) -> Iterator[Finding
         else:
             same = Interval(figures.same_top, *figures.intervals["same_top"])
             yield from _within(result, name, same, limits.min_same_top, is_floor=True)
+
+
+def _of_tool_calls(result: DivergedModel, figures: ToolCallFigures, limit: float) -> Iterator[Finding]:
+    if not isinstance(share := figures.same_call, Rate):
+        yield Finding("undecided", "the original calls no tool on these prompts")
+        return
+    same = Interval(share.rate, share.low, share.high)
+    yield from _within(result, "the share of same tool calls", same, limit, examples=share.total, is_floor=True)
 
 
 def _within(

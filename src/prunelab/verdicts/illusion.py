@@ -26,7 +26,7 @@ from prunelab.results.probe import (
 )
 from prunelab.results.study import NOT_TESTED, Claim
 from prunelab.results.summary import ProbeSummary
-from prunelab.stats import clustered_difference, mean_interval, share_of
+from prunelab.stats import clustered_difference, mean_interval, share_of, share_or_empty
 from prunelab.verdicts.limits import CONTRADICTED, INCONCLUSIVE, SUPPORTED, Ruling, claims_of, outcome_of
 
 RECOVERIES = ("oracle", "any_beam", "any_sample", "top_beam", "majority", "example", "oracle_distractor")
@@ -42,7 +42,7 @@ MARGIN = 0.01
 def classify(original: AnswerRecord, pruned: AnswerRecord, demotion_rank: int) -> tuple[str, str | None]:
     """Return a question's outcome, and the fate of a known answer that the pruned model no longer generates."""
     generated, chosen = pruned.open.right, pruned.is_right("choice")
-    if not (original.open.right and original.is_right("choice")):
+    if not (original.open.right and original.is_right("choice") is not False):  # A server may score no options.
         return "unpaired" if original.open.right else "dense_missed", None
     without_choice = "said" if generated else "unsaid"
     outcome = without_choice if chosen is None else OUTCOME_OF[generated, chosen]
@@ -106,11 +106,7 @@ def diagnose(rows: Sequence[ItemRow]) -> Diagnosis:
 
 
 def _outcome_rate(rows: Sequence[ItemRow], outcome: str) -> Rate | EmptyRate:
-    return _share_or_empty([row.outcome == outcome for row in rows], [row.cluster for row in rows])
-
-
-def _share_or_empty(marks: Sequence[bool], clusters: Sequence[str]) -> Rate | EmptyRate:
-    return share_of(marks, clusters) if marks else EmptyRate()
+    return share_or_empty([row.outcome == outcome for row in rows], [row.cluster for row in rows])
 
 
 def _blind(records: Sequence[AnswerRecord]) -> float | None:
@@ -218,7 +214,7 @@ def _recovery(rows: Sequence[ItemRow], choice_only: Sequence[ItemRow]) -> Recove
         return [getattr(row, side).recovery.right[name] for row in tried], [row.cluster for row in tried]
 
     def rates(among: Sequence[ItemRow], side: str) -> dict[str, Rate | EmptyRate]:
-        return {name: _share_or_empty(*marks(among, side, name)) for name in RECOVERIES}
+        return {name: share_or_empty(*marks(among, side, name)) for name in RECOVERIES}
 
     before, clusters = marks(rows, "dense", "oracle")
     after, _ = marks(rows, "pruned", "oracle")

@@ -20,6 +20,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 
 from prunelab.errors import InputError
+from prunelab.files import Json
 from prunelab.labels import in_language
 from prunelab.report.jobs import items
 from prunelab.report.jobs.probe import OUTCOME_NAMES
@@ -220,8 +221,20 @@ def _replies(item: PromptRow) -> RenderableType:
     facts = ["the same reply" if item.departs is None else f"departs after {item.departs} tokens"]
     if along := item.along:
         facts += [f"KL {along.mean_kl:.3g}", f"same next token {along.same_top} of {len(along.kl)}"]
-    turns = [_labelled(turn["role"], turn["content"]) for turn in item.messages]
+    if item.tools:
+        facts.insert(0, item.outcome)
+    if item.dense.reasoning_tokens is not None:
+        facts.append(f"tokens of reasoning {item.dense.reasoning_tokens} → {item.pruned.reasoning_tokens}")
+    known = {"answer": item.answers, "tools": item.tools}
+    turns = [_labelled(turn["role"], turn["content"] or _called(turn)) for turn in item.messages]
+    turns += [_labelled(name, " | ".join(values)) for name, values in known.items() if values]
     return Group(plain(", ".join(facts)), both, Text(), *turns)
+
+
+def _called(turn: Json) -> str:
+    return ", ".join(
+        f"{call['function']['name']}({call['function']['arguments']})" for call in turn.get("tool_calls", [])
+    )
 
 
 def _question(item: ItemRow) -> Text:
@@ -242,7 +255,9 @@ def _question(item: ItemRow) -> Text:
         _labelled("now", marked_answer(pruned.open)),
         _labelled("outcome", f"{item.label}, {items.outcome_of(item)}"),
     ]
-    if pruned.gold:
+    if original.open.reasoning_tokens is not None:
+        lines.append(_labelled("thinking", f"{original.open.reasoning_tokens} → {pruned.open.reasoning_tokens} tokens"))
+    if original.gold and pruned.gold:
         first = f"first token {change('first_rank', 'd')} (probability {change('first_probability', '.2f')})"
         lines.append(_labelled("ranks", f"{first}, worst {change('worst_rank', 'd')}"))
     if pruned.recovery and not pruned.open.right:

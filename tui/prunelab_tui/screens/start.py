@@ -59,9 +59,9 @@ CHOICES = (
         "See what a pruned or quantised language model gets wrong that the original got right.",
         "probe",
         (
-            ("model", "Which is the original model? A folder or a hub id."),
+            ("model", "Which is the original model? A folder, a hub id, a GGUF file or a URL."),
             ("pruned", "Which is the compressed one? A folder, a GGUF file or a URL. With none, it is pruned here."),
-            ("data", "Which questions or prompts? builtin has 60 easy ones."),
+            ("data", "Which questions or prompts? general has 200 prompts, and builtin 60 easy questions."),
         ),
     ),
     StartChoice(

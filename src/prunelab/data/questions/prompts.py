@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from prunelab.data import chat
 from prunelab.data.chat import Message
@@ -12,7 +13,9 @@ from prunelab.data.questions.rows import Layout, fields_of, passage_and_question
 from prunelab.data.questions.sources import SourcePart
 from prunelab.data.tables import records as tables
 from prunelab.data.tables.records import MAX_TEXT_CHARS, Record, cells_in, columns_of, plain, text_of
+from prunelab.data.tool_logs import TOOL_KEYS, conversation_of, places_to_ask, tools_of
 from prunelab.errors import InputError
+from prunelab.files import Json, digest
 
 IMAGE_KEYS = ("image", "images")
 REPLY_DROPPED = "what follows the user's last turn is dropped, since the models write the reply"
@@ -23,11 +26,14 @@ class Prompt:
     id: str
     messages: tuple[Message, ...]  # the last is the one to reply to
     source: str  # a short name of its file or data set
+    answers: tuple[str, ...] = ()  # A right reply holds one of these. Only the built-in prompts have any.
+    tools: tuple[Json, ...] = ()  # that the model may call, in OpenAI's layout
 
     @property
     def content(self) -> tuple[str, ...]:
         """What makes two prompts the same, whatever their case and spacing."""
-        return tuple(normalised(message["content"]) for message in self.messages)
+        texts = tuple(normalised(message["content"]) for message in self.messages)
+        return (*texts, digest(self.tools, [turn.get("tool_calls") for turn in self.messages])) if self.tools else texts
 
     @property
     def requests(self) -> list[str]:
@@ -37,7 +43,7 @@ class Prompt:
 
 def holds_prompts(part: SourcePart, layout: Layout, suite: str) -> bool:
     if suite != "auto":
-        return suite == "prompts"
+        return suite in ("prompts", "tools")
     if layout.has("question") and layout.has("answer"):
         return layout.has("prompt")
     if _prompt_columns(part, layout):
@@ -58,6 +64,7 @@ def _prompt_columns(part: SourcePart, layout: Layout) -> list[str]:
 
 
 def read_prompts(part: SourcePart, layout: Layout, suite: str, notes: Notes) -> list[Prompt]:
+    """Return each record's prompt of text alone. One that lists tools also gives a prompt for each of its calls."""
     tables.refuse_if_many(notes.source, len(part.records))
     columns = columns_of(part.records)
     candidates = _prompt_columns(part, layout)
@@ -87,11 +94,37 @@ def read_prompts(part: SourcePart, layout: Layout, suite: str, notes: Notes) -> 
             name = text_of(next(cells_in([record], id_columns), ""))
             if end < len(messages):
                 notes.add(REPLY_DROPPED, record.location)
-            prompts.append(Prompt(name or str(number), tuple(messages[:end]), notes.name))
-    notes.refuse_if_too_few(len(prompts))
+            prompts.append(prompt := Prompt(name or str(number), tuple(messages[:end]), notes.name))
+            if candidates and suite != "prompts":
+                try:
+                    prompts += _with_tools(prompt, record, candidates, used)
+                except UnusableRowError as error:
+                    notes.add(f"its tool calls are not tested, since {error.cause}", record.location)
+    notes.refuse_if_too_few(sum(not prompt.tools for prompt in prompts))
     if candidates:
         notes.unused(columns, used)
     return prompts
+
+
+def _with_tools(prompt: Prompt, record: Record, candidates: Sequence[str], used: set[str]) -> list[Prompt]:
+    """Return the conversation up to each place where the log calls a tool, if the record lists its tools."""
+    values = dict(record.checked())
+    tool_columns = [column for column in values if plain(column) in TOOL_KEYS and values[column]]
+    used.update(column for column in values if plain(column) in TOOL_KEYS)
+    if not tool_columns or not (tools := tuple(tools_of(values[tool_columns[0]]))):
+        return []
+    column, messages = next(filter(values.get, candidates)), list(prompt.messages)
+    if _holds_messages(column, values[column]):
+        messages = chat.with_system(conversation_of(values[column]), tables.plain_keys(values))
+    places = places_to_ask(messages)
+    return [
+        Prompt(f"{prompt.id}.{number}" if places[1:] else prompt.id, tuple(messages[:end]), prompt.source, tools=tools)
+        for number, end in enumerate(places, 1)
+    ]
+
+
+def _holds_messages(column: str, value: Any) -> bool:
+    return plain(column) in chat.CHAT_KEYS or (isinstance(value, list) and bool(value) and isinstance(value[0], dict))
 
 
 def _conversation(record: Record, candidates: Sequence[str], used: set[str], notes: Notes) -> list[Message]:
@@ -107,7 +140,7 @@ def _conversation(record: Record, candidates: Sequence[str], used: set[str], not
     read: list[tuple[str, ...]] = [chat.SYSTEM_KEYS]
     if name == "turns" and isinstance(value, str) and value.startswith("["):
         value = tables.parse_cell(value, "the turns look like a list but are not JSON")
-    if name in chat.CHAT_KEYS or (isinstance(value, list) and value and isinstance(value[0], dict)):
+    if _holds_messages(column, value):
         messages = chat.messages_of(value, lambda text: notes.add(text, record.location))
     elif isinstance(value, list):
         if len(value) > 1:  # MT-Bench's later turns follow replies that the file does not hold

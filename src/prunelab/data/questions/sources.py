@@ -16,7 +16,7 @@ from prunelab.data.tables.records import MAX_FILE_MIB, Record, columns_of, endin
 from prunelab.data.tables.separated import header_where, without_header
 from prunelab.errors import InputError, unknown_name
 from prunelab.files import read_text
-from prunelab.specs.choices import BUILT_IN, LANGUAGES, QUESTION_SETS
+from prunelab.specs.choices import BUILT_IN, GENERAL_PROMPTS, LANGUAGES, QUESTION_SETS
 
 BUILT_IN_QUESTIONS = Path(__file__).parents[1] / "builtin" / "questions.json"
 CODES = {name: code for code, name in LANGUAGES.items()} | {code: code for code in LANGUAGES}
@@ -49,7 +49,7 @@ def language_code(language: str) -> str:
 
 
 def is_file(source: str) -> bool:
-    return source != BUILT_IN and (Path(source).is_absolute() or Path(source).is_file())
+    return source not in (BUILT_IN, GENERAL_PROMPTS) and (Path(source).is_absolute() or Path(source).is_file())
 
 
 def source_names(sources: Sequence[str]) -> list[str]:

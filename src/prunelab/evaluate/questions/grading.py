@@ -1,17 +1,24 @@
 """Grade a model's output: a short answer, a choice among options, several tries, reasoning or a free reply."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 
 import regex
 
+from prunelab.data.questions.prompts import Prompt
 from prunelab.evaluate.backend import Completion, OptionScores
+from prunelab.evaluate.prompts import Prompter
 from prunelab.evaluate.questions import matching
 from prunelab.evaluate.questions.items import Item
 from prunelab.evaluate.questions.matching import in_digits
-from prunelab.results.probe import MultipleChoiceAnswer, OpenAnswer, Recovery
+from prunelab.evaluate.questions.thinking import split_thinking
+from prunelab.evaluate.questions.tool_calls import calls_in
+from prunelab.files import Json
+from prunelab.results.probe import FreeReply, MultipleChoiceAnswer, OpenAnswer, Recovery
 
 TIE = 1e-5  # Scores closer than float32's noise are a tie, and a tie is not a win.
 LOOP_REPEATS, LOOP_CHARACTERS = 3, 40
@@ -91,6 +98,47 @@ def grade_reasoning(item: Item, output: Completion) -> OpenAnswer:
         cut=not output.ended,
         says_distractor=gives(item.distractors),
     )
+
+
+def grade_after_thinking(item: Item, prompt: str, output: Completion, count: Callable[[str], int]) -> OpenAnswer:
+    """Grade the final answer alone, since reasoning tries many. `count` gives the tokens of a text."""
+    reasoning, final = split_thinking(prompt, output.text)
+    grade = grade_reasoning if item.question.suite == "reasoning" else grade_short_answer
+    graded = grade(item, Completion(final, output.ended))
+    return graded.model_copy(
+        update={
+            "text": output.text,
+            "answer": final if graded.answer is None else graded.answer,
+            "reasoning_tokens": count(output.text if reasoning is None else reasoning),
+            "loops": not output.ended and is_looping(output.text),
+        }
+    )
+
+
+def grade_reply(reply: FreeReply, prompt: Prompt, prompter: Prompter) -> FreeReply:
+    """Add what the prompt and the mode allow: the reasoning's length, whether it is right, and its tool calls."""
+    update: Json = {}
+    final = reply.text
+    if prompter.keeps_special_tokens:
+        reasoning, final = split_thinking(prompter.rendered(prompt.messages, prompt.tools), reply.text)
+        if prompter.thinking:
+            (tokens,) = prompter.lengths([reply.text if reasoning is None else reasoning])
+            update = {"reasoning_tokens": tokens, "answer": None if reasoning is None else final}
+    if prompt.answers:
+        update["right"] = any(_gives(final, answer) for answer in prompt.answers)
+    if prompt.tools:
+        update["calls"] = calls_in(final, prompt.tools)
+    return reply.model_copy(update=update)
+
+
+def _gives(text: str, answer: str) -> bool:
+    """A gold answer in JSON must equal the reply's first JSON value. Any other must occur in the reply."""
+    if not answer.startswith(("{", "[")):
+        return matching.contains(text, answer)
+    with suppress(ValueError, RecursionError):
+        start = min(text.index(bracket) for bracket in "{[" if bracket in text)
+        return bool(json.JSONDecoder().raw_decode(text, start)[0] == json.loads(answer))
+    return False
 
 
 def _value(answer: str) -> Decimal | str:

@@ -42,7 +42,9 @@ def packed_matrices(model: Model, stored: Container[str]) -> list[PackedMatrix]:
         except NotStored:
             raise RunError(FUSED_OR_SPLIT.format(name)) from None
         shape = model.module.get_parameter(name).shape
-        matrices += _experts(name, shape, keys) if len(shape) == 3 else [PackedMatrix(*keys, *keys, name, slice(None))]
+        matrices += (
+            _experts(name, shape, keys) if len(shape) == 3 else [PackedMatrix(keys[0], keys[0], name, slice(None))]
+        )
     return matrices
 
 

@@ -88,7 +88,7 @@ class GGUFExport(Export):
         assert isinstance(model, LanguageModel)
         writing.write_file(model, path)
         if not path.with_name(MODELFILE).exists():  # Of several files, the first has it.
-            text = modelfile.modelfile(model.tokenizer, self.format.weight_files(path)[0].name)
+            text = modelfile.modelfile(model.module, model.tokenizer, self.format.weight_files(path)[0].name)
             path.with_name(MODELFILE).write_text(text, encoding="utf-8")
         if isinstance(projector := _projector(model), Path):
             shutil.copyfile(projector, path.with_name(PROJECTOR))

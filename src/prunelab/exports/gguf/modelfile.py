@@ -1,22 +1,26 @@
-"""Ollama's Modelfile. Ollama has its own language for chat templates, so ours is read off rendered conversations."""
+"""Ollama's Modelfile: the file, its chat template and its sampling."""
 
 import re
 from typing import Any
 
-from jinja2 import TemplateError
+from prunelab.exports.gguf.go_template import go_template
 
-from prunelab.exports.gguf.tokenizer import adds
+# These families write tool calls in a syntax that Ollama's templates cannot read back, so it has code for each. That is
+# used if the chat template has the family's mark.
+BUILT_IN_RENDERERS = {"qwen3_5": ("qwen3.5", "<parameter="), "gemma4": ("gemma4", "<|tool_call>")}
 
-SLOT = "PRUNELABSLOT"
 
-
-def modelfile(tokenizer: Any, file_name: str) -> str:
+def modelfile(model: Any, tokenizer: Any, file_name: str) -> str:
+    """`model` is the transformers module."""
     lines = ["# Written by prunelab. Use it with: ollama create NAME -f FILE", from_line(file_name)]
-    if template := go_template(tokenizer):
+    own = (entry for family, entry in BUILT_IN_RENDERERS.items() if model.config.model_type.startswith(family))
+    if renderer := next((name for name, mark in own if mark in str(tokenizer.chat_template)), None):
+        lines += [f"RENDERER {renderer}", f"PARSER {renderer}"]
+    elif template := go_template(tokenizer):
         lines.append(f'TEMPLATE """{template}"""')
     elif tokenizer.chat_template:
         lines.append("# The chat template is in the GGUF file, where Ollama looks for one that it knows.")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *_parameters(getattr(model, "generation_config", None))]) + "\n"
 
 
 def from_line(file_name: str) -> str:
@@ -26,33 +30,9 @@ def from_line(file_name: str) -> str:
     return f'FROM "./{file_name}"' if re.search(r"\s", file_name) else f"FROM ./{file_name}"
 
 
-def go_template(tokenizer: Any) -> str | None:
-    """Return the template for a conversation without tools, or None if its turns do not all look alike."""
-    if not (turns := _around(tokenizer, "user", "assistant", "user")) or turns[1] != turns[3]:
-        return None
-    opening, after_user, after_reply, _ = turns
-    if (with_system := _around(tokenizer, "system", "user")) is None:  # Its text then opens the first turn.
-        with_system = [opening, "\n\n"]
-    if any(mark in part for part in (*turns, *with_system) for mark in ('"""', "{{", "}}")):
-        return None  # The model's text would be read as Ollama's commands.
-    return (
-        f"{{{{ if .System }}}}{with_system[0]}{{{{ .System }}}}{with_system[1]}{{{{ else }}}}{opening}{{{{ end }}}}"
-        f'{{{{ range .Messages }}}}{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}{after_user}'
-        f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{after_reply}{{{{ end }}}}{{{{ end }}}}'
-    )
-
-
-def _around(tokenizer: Any, *roles: str) -> list[str] | None:
-    """Return what the template puts before, between and after these messages."""
-    if not tokenizer.chat_template:
-        return None
-    try:
-        text = tokenizer.apply_chat_template(
-            [{"role": role, "content": SLOT} for role in roles], tokenize=False, add_generation_prompt=True
-        )
-    except TemplateError:
-        return None
-    if adds(tokenizer, tokenizer.bos_token_id, 0):  # Ollama then adds it too.
-        text = text.removeprefix(tokenizer.bos_token)
-    parts = text.split(SLOT)
-    return parts if len(parts) == len(roles) + 1 else None
+def _parameters(generation: Any) -> list[str]:
+    """Return the model's own sampling. Ollama would otherwise penalise repeats, which changes even greedy replies."""
+    values = {"repeat_penalty": getattr(generation, "repetition_penalty", None) or 1}
+    if getattr(generation, "do_sample", False):
+        values |= {key: getattr(generation, key, None) for key in ("temperature", "top_k", "top_p", "min_p")}
+    return [f"PARAMETER {key} {value}" for key, value in values.items() if isinstance(value, int | float)]

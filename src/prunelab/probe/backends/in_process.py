@@ -113,7 +113,7 @@ class InProcess:
         whole = SampledDistributions.joined(parts).rows(torch.cat(positions).argsort())
         require_finite(whole.tail.isfinite())
         by_reply = map(SampledDistributions, *(column.to(HOST).split(lengths) for column in whole))
-        return list(map(ReferenceReply, prompts, replies, by_reply))
+        return list(map(ReferenceReply, prompts, replies, by_reply, (reply[-1] in self.ends for reply in replies)))
 
     def teacher_force(self, references: Sequence[ReferenceReply], budget: int) -> list[TeacherForced]:
         replies = [reference.reply for reference in references]

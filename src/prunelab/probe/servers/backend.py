@@ -1,5 +1,6 @@
 """The two backends for a server: one that sends it the original's own prompts, and one that can only send chats."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ import torch
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
 from prunelab.evaluate.backend import (
+    PARSED_CALL,
     Capability,
     Completion,
     Decoding,
@@ -26,8 +28,10 @@ from prunelab.files import Json, seed_from
 from prunelab.probe.backends.scoring import gold_ranks, scoring_start
 from prunelab.probe.servers.client import Client, Endpoint
 from prunelab.probe.servers.completions import GREEDY, NO_DEFAULTS, prompt_tokens
+from prunelab.probe.servers.dialect import chat_body
 from prunelab.probe.servers.vocabulary import ServerVocabulary
 
+MAX_REREAD_CHARACTERS = 6000  # To read a longer passage in several slots would cost more than idle ones do.
 SEEDS = 2**31  # Every server takes a seed below this. llama.cpp reads 2**32 - 1 as "random".
 # Each server has its own names for these. A strict one refuses them, and is then asked with fewer.
 NO_PENALTY = NO_DEFAULTS | {"repeat_penalty": 1, "dry_multiplier": 0, "xtc_probability": 0, "mirostat": 0}
@@ -46,7 +50,7 @@ class ServerBackend:
         self.vocabulary, self.dialect, self.mismatches = vocabulary, vocabulary.dialect, mismatches
         self.client, self.capabilities = self.dialect.client, self.dialect.capabilities
         if not vocabulary.is_shared:
-            self.capabilities -= {"distributions"}
+            self.capabilities -= {"distributions", "references"}
         if not vocabulary.has_tokens:
             self.capabilities -= {"scores", "ranks"}
 
@@ -59,10 +63,14 @@ class ServerBackend:
 
     async def _answer(self, query: Query, prompter: Prompter, decoding: Decoding, slot: int) -> Reply:
         async def generate(prompt: list[int] | str, options: Json) -> Completion:
-            stops = {} if decoding.free else {"stop": list(ENDS_OF_ANSWER)}
-            output = await self.dialect.generate(prompt, decoding.budget, slot, stops | options)
-            has_our_tokens = output.tokens is not None and self.vocabulary.is_shared
-            text = prompter.decode_whole(output.tokens or []) if has_our_tokens else output.text
+            own = {} if decoding.free else {"stop": list(ENDS_OF_ANSWER)}
+            own |= self.dialect.with_special_tokens if prompter.keeps_special_tokens else {}
+            output = await self.dialect.generate(prompt, decoding.budget, slot, own | options)
+            text = output.text
+            if output.tokens is not None and self.vocabulary.is_shared:
+                text = prompter.decode_whole(output.tokens)
+            elif output.tokens and prompter.keeps_special_tokens:
+                text = await self.dialect.detokenize(output.tokens[: -1 if output.ended else None]) or text
             return Completion(text, output.ended) if decoding.free else short_answer(text, output.ended)
 
         prompt = await self.vocabulary.prompt(query.prompt)
@@ -91,6 +99,15 @@ class ServerBackend:
         first_token = await self.vocabulary.decode(gold[start])
         return OptionScores(sums, lengths, gold_ranks(first_token, ranks, [token.log_prob for token in answer]))
 
+    def generate_reference(self, prompts: Sequence[list[int]], budget: int) -> list[ReferenceReply]:
+        async def generate_one(prompt: list[int], slot: int) -> ReferenceReply:
+            output = await self.dialect.greedy_tokens(prompt, budget, slot)
+            reply = output.tokens or []
+            rows = [await self.dialect.distribution_after(prompt + reply[:index], slot) for index in range(len(reply))]
+            return ReferenceReply(prompt, reply, SampledDistributions.joined(rows), output.ended)
+
+        return self.client.map(generate_one, prompts, self.dialect.slots)
+
     def teacher_force(self, references: Sequence[ReferenceReply], budget: int) -> list[TeacherForced]:
         async def force_one(reference: ReferenceReply, slot: int) -> TeacherForced:
             on_host = SampledDistributions(*(column.cpu() for column in reference.distributions))
@@ -109,6 +126,11 @@ class ServerBackend:
         return self.client.map(force_one, references, self.dialect.slots)
 
 
+def _call_as_text(call: Json) -> str:
+    """Write a call that the server has parsed, so that it is read like one in any other reply."""
+    return PARSED_CALL + json.dumps({key: call["function"][key] for key in ("name", "arguments")}, ensure_ascii=False)
+
+
 def short_answer(text: str, ended: bool, ends: str = ENDS_OF_ANSWER) -> Completion:
     end = end_of_answer(text, ends)
     return Completion(text[:end].strip(), ended or end is not None)
@@ -120,6 +142,7 @@ def _groups(queries: Sequence[Query], slots: int) -> list[list[Query]]:
     for passage, neighbours in groupby(queries, key=lambda query: query.passage):
         members = list(neighbours)
         size = math.ceil(len(queries) / slots) if passage else 1
+        size = len(members) if len(passage) > MAX_REREAD_CHARACTERS else size
         groups += [members[start : start + size] for start in range(0, len(members), size)]
     return groups
 
@@ -172,13 +195,15 @@ class ChatBackend:
 
     def answer(self, queries: Sequence[Query], prompter: Prompter, decoding: Decoding) -> list[Reply]:
         async def answer_one(query: Query, slot: int) -> Reply:
-            greedy = await self._generate(query.messages, prompter, decoding)
+            greedy = await self._generate(query.messages, prompter, decoding, query.tools)
             listed = await self._generate(query.listed_messages, prompter, decoding) if query.listed else None
             return Reply(greedy, listed)
 
         return self.client.map(answer_one, queries, self.client.settings.concurrency)
 
-    async def _generate(self, messages: Sequence[Message], prompter: Prompter, decoding: Decoding) -> Completion:
+    async def _generate(
+        self, messages: Sequence[Message], prompter: Prompter, decoding: Decoding, tools: Sequence[Json] = ()
+    ) -> Completion:
         if not messages:
             raise RunError(f"{self.client.origin} takes only chats, and this prompt is not one. Use another server.")
         prefill = messages[-1]["content"] if messages[-1]["role"] == "assistant" else ""
@@ -188,17 +213,29 @@ class ChatBackend:
             options |= self.prefill_options or {}
         elif messages[-1]["role"] == "assistant":  # The model needs room to write the prefill itself.
             options = {"messages": list(messages[:-1]), "max_tokens": decoding.budget + prompter.lengths([prefill])[0]}
-        reply = await self.client.request(self.path, self.common | options)
+        body = self.common | options
+        if tools or prompter.thinking:
+            chat = chat_body(messages, tools, prompter.thinking)
+            body |= {key: value for key, value in chat.items() if key == "tools" or key in body}
+        if prompter.thinking:
+            body.pop("reasoning_effort", None)
+        reply = await self.client.request(self.path, body)
         with self.client.first_choice(reply, options["max_tokens"]) as (choice, ended):
-            text = choice["message"]["content"] or ""
-            has_thought = any(choice["message"].get(field) for field in ("reasoning", "reasoning_content"))
-        if has_thought:
+            message = choice["message"]
+            text = (message["content"] or "") + "".join(map(_call_as_text, message.get("tool_calls") or []))
+            thought = message.get("reasoning") or message.get("reasoning_content")
+        if thought and prompter.thinking:
+            text = f"<think>{thought}</think>{text}" if text or ended else f"<think>{thought}"
+        elif thought:
             self.note("The served model thinks before it answers, which uses up its tokens. Turn that off there.")
         if prefill and text.lstrip().startswith(prefill):
             text = text.lstrip().removeprefix(prefill)
         elif prefill and not is_continued and not decoding.free:  # No quote is open, so a quote does not end it.
             return short_answer(text.lstrip(), ended, "\n")
         return Completion(text, ended) if decoding.free else short_answer(text, ended)
+
+    def generate_reference(self, prompts: Sequence[list[int]], budget: int) -> list[ReferenceReply]:
+        raise NotImplementedError("A chat server gives no distributions.")
 
     def teacher_force(self, references: Sequence[ReferenceReply], budget: int) -> list[TeacherForced]:
         raise NotImplementedError("A chat server gives no distributions.")

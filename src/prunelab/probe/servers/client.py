@@ -51,6 +51,7 @@ class Endpoint(NamedTuple):
     api: str  # This is the path of the OpenAI routes, such as /v1.
     model: str
     context: int | None = None  # It is in tokens, and None if the server does not say.
+    trained_context: int | None = None  # The model could be served with this much.
 
     @property
     def root(self) -> str:
@@ -255,8 +256,9 @@ async def locate(client: Client, url: str) -> Endpoint:
         if listed is None or isinstance(listed, list):  # Ollama's empty list is null.
             models = {str(entry["id"]): entry for entry in listed or [] if isinstance(entry, dict) and "id" in entry}
             name = _choose_model(list(models), unquote(parts.fragment), client.origin)
-            context = models[name].get("max_model_len") or (models[name].get("meta") or {}).get("n_ctx")
-            return Endpoint(api, name, context if isinstance(context, int) else None)
+            meta = models[name].get("meta") or {}
+            lengths = (models[name].get("max_model_len") or meta.get("n_ctx"), meta.get("n_ctx_train"))
+            return Endpoint(api, name, *(length if isinstance(length, int) else None for length in lengths))
     problem = f"{client.origin}{paths[0]}/models lists no models, so this is not an OpenAI-compatible API."
     raise InputError(f"{problem} Give the URL that ends in /v1.")
 

@@ -6,11 +6,18 @@ from typing import ClassVar, Self
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
-from prunelab.evaluate.backend import ReferenceReply
-from prunelab.evaluate.kl import TokenDivergence
 from prunelab.files import Json
 from prunelab.probe.servers.client import MALFORMED, MORE_CONTEXT, Client, Endpoint
-from prunelab.probe.servers.dialect import Dialect, Generated, Scored, ServerPrompt, TopLogProbs, checked
+from prunelab.probe.servers.dialect import (
+    MIN_TOP_K,
+    Dialect,
+    Generated,
+    Scored,
+    ServerPrompt,
+    TopLogProbs,
+    chat_body,
+    checked,
+)
 
 GREEDY = {"temperature": 0, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0}
 # vLLM takes these from the model's generation_config unless it is told otherwise. A strict server refuses them.
@@ -27,7 +34,7 @@ class Completions(Dialect):
     capabilities = frozenset({"samples"})
     sampling: ClassVar[Json] = {"temperature": 1}
     takes_ids = False
-    top_k = 0  # It lists this many of the likeliest tokens at most.
+    top_k = 0
 
     @classmethod
     async def detect(cls, client: Client, endpoint: Endpoint) -> Self | None:
@@ -39,6 +46,7 @@ class Completions(Dialect):
         read = prompt_tokens(reply)
         if not reply or (read and read > MAX_LETTER_TOKENS):
             return None
+        server.with_special_tokens = {"skip_special_tokens": False} if server.extras else {}
         if by_ids := await server._attempt(TRIAL):
             server.takes_ids = prompt_tokens(by_ids) in (None, len(TRIAL))
         if server.takes_ids:
@@ -53,11 +61,12 @@ class Completions(Dialect):
             _echoed(await self._attempt(TRIAL, **ECHOED), TRIAL, 1)
             self.capabilities |= {"scores"}
         for top_k in TOP_KS:
-            if reply := await self._attempt(TRIAL, echo=True, logprobs=top_k, **AS_IDS):
+            if reply := await self._attempt(TRIAL, logprobs=top_k, **AS_IDS):
                 with suppress(*MALFORMED):
-                    # A server may list fewer tokens without saying so.
-                    self.top_k = min(top_k, *(len(top.tokens) for top in _top_log_probs(reply, TRIAL, 1)))
+                    self.top_k = min(top_k, len(_first_top(reply).tokens))  # It may list fewer without saying so.
                     self.capabilities |= {"distributions"}
+                    if self.top_k >= MIN_TOP_K:
+                        self.capabilities |= {"references"}
                 break
 
     def _body(self, prompt: ServerPrompt, options: Json) -> Json:
@@ -96,13 +105,10 @@ class Completions(Dialect):
         with self.client.parsing():
             return [parse(await self._post(tokens, request), tokens, len(prompt)) for tokens in sequences]
 
-    async def divergences(self, reference: ReferenceReply, slot: int) -> list[TokenDivergence]:
-        tokens = reference.prompt + reference.reply
-        rows = reference.distributions.rows
-        reply = await self._post(tokens, {"echo": True, "logprobs": self.top_k} | AS_IDS)
+    async def top_log_probs(self, prompt: list[int], top_k: int, slot: int) -> TopLogProbs:
+        reply = await self._post(prompt, {"logprobs": top_k} | AS_IDS)
         with self.client.parsing():
-            tops = _top_log_probs(reply, tokens, len(reference.prompt))
-        return [top.divergence_from(rows(slice(index, index + 1))) for index, top in enumerate(tops)]
+            return _first_top(reply)
 
     async def tokenize(self, text: str, add_special: bool) -> list[int] | None:
         body = {"prompt": text, "add_special_tokens": add_special}
@@ -117,8 +123,10 @@ class Completions(Dialect):
         with self.client.parsing():
             return (echoed["choices"][0]["text"] or None) if echoed else None
 
-    async def apply_template(self, messages: list[Message]) -> str | None:
-        body = {"messages": messages, "add_generation_prompt": True, "chat_template_kwargs": {"enable_thinking": False}}
+    async def apply_template(
+        self, messages: list[Message], tools: Sequence[Json] = (), thinking: bool = False
+    ) -> str | None:
+        body = chat_body(messages, tools, thinking) | {"add_generation_prompt": messages[-1]["role"] != "assistant"}
         tokens = (await self.try_own_route("tokenize", body)).get("tokens")
         return await self.detokenize(tokens) if tokens else None
 
@@ -140,17 +148,13 @@ def _ranked(reply: Json, tokens: list[int], start: int) -> list[Scored]:
     return [Scored(checked(entry["logprob"]), entry["rank"]) for entry in entries]
 
 
-def _echoed_field(reply: Json, field: str, tokens: list[int], start: int) -> list:
-    values = reply["choices"][0]["logprobs"][field]
-    if len(values) not in (len(tokens), len(tokens) + 1):  # The one new token may be there too.
-        raise ValueError(field)
-    return values[start : len(tokens)]
-
-
 def _echoed(reply: Json, tokens: list[int], start: int) -> list[Scored]:
-    return [Scored(checked(value)) for value in _echoed_field(reply, "token_logprobs", tokens, start)]
+    values = reply["choices"][0]["logprobs"]["token_logprobs"]
+    if len(values) not in (len(tokens), len(tokens) + 1):  # The one new token may be there too.
+        raise ValueError(values)
+    return [Scored(checked(value)) for value in values[start : len(tokens)]]
 
 
-def _top_log_probs(reply: Json, tokens: list[int], start: int) -> list[TopLogProbs]:
-    positions = _echoed_field(reply, "top_logprobs", tokens, start)
-    return [TopLogProbs.of([(_token_id(name), value) for name, value in top.items()]) for top in positions]
+def _first_top(reply: Json) -> TopLogProbs:
+    top = reply["choices"][0]["logprobs"]["top_logprobs"][0]
+    return TopLogProbs.of([(_token_id(name), value) for name, value in top.items()])

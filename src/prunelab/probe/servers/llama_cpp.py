@@ -11,15 +11,10 @@ from typing import ClassVar, Self
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
-from prunelab.evaluate.backend import ReferenceReply
-from prunelab.evaluate.kl import TokenDivergence
 from prunelab.files import Json
 from prunelab.probe.servers.client import BrokenTemplateError, Client, Endpoint, RefusedError, require_room
-from prunelab.probe.servers.dialect import Dialect, Generated, Scored, ServerPrompt, TopLogProbs, checked
+from prunelab.probe.servers.dialect import Dialect, Generated, Scored, ServerPrompt, TopLogProbs, chat_body, checked
 
-# The top-k for a KL divergence grows with the original's tail. Most positions need few tokens, and some thousands.
-MIN_TOP_K, TOP_K_PER_TAIL, MAX_TOP_K = 256, 50_000, 16_384
-MAX_UNSEEN = 0.02  # A top-k that misses more of the original's probability is asked for again at its largest.
 SEARCH_TOP_KS = (256, 8192, 1 << 20)  # One token is looked for in these. The last holds any whole vocabulary.
 FORCING_BIAS = 1e4
 LETTER = "a"  # It is a whole character in every vocabulary, and is forced where the written token does not matter.
@@ -32,7 +27,7 @@ FIELDS = ["content", "tokens", "stop_type", "tokens_predicted", "completion_prob
 
 
 class LlamaCpp(Dialect):
-    capabilities = frozenset({"scores", "ranks", "samples", "distributions"})
+    capabilities = frozenset({"scores", "ranks", "samples", "distributions", "references"})
     sampling: ClassVar[Json] = {"samplers": ["top_p"]}
     is_native = False  # Its own routes can be reached.
     names_slots = False
@@ -103,18 +98,6 @@ class LlamaCpp(Dialect):
         with self.client.parsing():
             return _top_of(output.probabilities[0])
 
-    async def divergences(self, reference: ReferenceReply, slot: int) -> list[TokenDivergence]:
-        divergences = []
-        for index in range(len(reference.reply)):
-            original = reference.distributions.rows(slice(index, index + 1))
-            for top_k in sorted({min(MAX_TOP_K, MIN_TOP_K + int(TOP_K_PER_TAIL * original.tail.item())), MAX_TOP_K}):
-                top = await self.top_log_probs(reference.prompt + reference.reply[:index], top_k, slot)
-                divergence = top.divergence_from(original)
-                if divergence.unseen.item() <= MAX_UNSEEN:
-                    break
-            divergences.append(divergence)
-        return divergences
-
     async def score(self, prompt: list[int], options: Sequence[list[int]], gold: int, slot: int) -> list[list[Scored]]:
         seen: dict[tuple[int, ...], TopLogProbs] = {}  # Options that begin alike share requests.
 
@@ -156,8 +139,10 @@ class LlamaCpp(Dialect):
                 self._pieces = {entry["id"]: entry["token"] for entry in output.probabilities[0]["top_logprobs"]}
         return "".join(self._pieces.get(token, "\ufffd") for token in tokens)
 
-    async def apply_template(self, messages: list[Message]) -> str | None:
-        body = {"model": self.endpoint.model, "messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
+    async def apply_template(
+        self, messages: list[Message], tools: Sequence[Json] = (), thinking: bool = False
+    ) -> str | None:
+        body = {"model": self.endpoint.model} | chat_body(messages, tools, thinking)
         try:
             return (await self.client.request(f"{self.endpoint.root}/apply-template", body, 0)).get("prompt")
         except RefusedError as error:

@@ -1,7 +1,7 @@
 """From the name of a GGUF file or a URL to a backend. Small trial requests find what its server can do."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -11,11 +11,15 @@ import torch
 from prunelab.errors import InputError, RunError
 from prunelab.evaluate.prompts import Prompter
 from prunelab.files import RECORD, Json, digest, digest_files, json_object_in
+from prunelab.hardware.devices import HOST
 from prunelab.probe.servers.backend import ChatBackend, ServerBackend
-from prunelab.probe.servers.client import MORE_CONTEXT, Client, StopCheck, check_key, client_for, locate
+from prunelab.probe.servers.client import MORE_CONTEXT, Client, Endpoint, StopCheck, check_key, client_for, locate
 from prunelab.probe.servers.completions import TOP_KS, Completions
+from prunelab.probe.servers.dialect import Dialect
 from prunelab.probe.servers.llama_cpp import LlamaCpp
+from prunelab.probe.servers.ollama import CONTEXT_HINT, Ollama
 from prunelab.probe.servers.process import gguf_parts, launch_notes, llama_server, server_version
+from prunelab.probe.servers.tokenizer import ServerTokenizer
 from prunelab.probe.servers.vocabulary import ServerVocabulary
 from prunelab.seen_data import with_seen_data
 from prunelab.specs.choices import is_url
@@ -24,6 +28,9 @@ from prunelab.specs.probing import ServerSettings
 SPARE_TOKENS = 8  # llama.cpp stops just short of the end of a slot.
 OTHER_VOCABULARY_FACTOR = 3  # Another vocabulary may need this many times the tokens for the same text.
 LIST_TIMEOUT = 30.0
+TOKENIZER_CONTEXT = 256
+ONLY_MAPPED = {"LLAMA_ARG_REPACK": "0"}  # Repacking would copy the weights into memory.
+UNKNOWN_CONTEXT = 1 << 21  # A server that does not tell its context is tried with the longest prompt instead.
 AnyBackend = ServerBackend | ChatBackend
 Note = Callable[[str], None]
 
@@ -88,12 +95,40 @@ def serving(
                 return
 
 
+@contextmanager
+def served_tokenizer(
+    name: str, settings: ServerSettings, check_stop: StopCheck
+) -> Iterator[tuple[ServerTokenizer, int]]:
+    """Provide a served model's tokenizer, and the most tokens that it can read.
+
+    A file's tokenizer is needed while other models run. So it has a server of its own, which stays off the device
+    and only maps the weights.
+    """
+    if is_url(name):
+        opening: AbstractContextManager[Client] = client_for(name, settings, check_stop)
+    else:
+        alone = settings.model_copy(update={"concurrency": 1})
+        opening = llama_server(gguf_parts(name)[0], alone, HOST, TOKENIZER_CONTEXT, None, check_stop, ONLY_MAPPED)
+    with opening as client:
+        endpoint = client.wait(locate(client, name if is_url(name) else client.origin))
+        tokenizer = ServerTokenizer(client.wait(_dialect_of(client, endpoint)))
+        yield tokenizer, (endpoint.context if is_url(name) else endpoint.trained_context) or UNKNOWN_CONTEXT
+
+
+async def _dialect_of(client: Client, endpoint: Endpoint) -> Dialect | None:
+    for kind in (Ollama, LlamaCpp, Completions):
+        if dialect := await kind.detect(client, endpoint):
+            return dialect
+    return None
+
+
 async def _discover(client: Client, url: str, prompter: Prompter, context_tokens: int, note: Note) -> AnyBackend:
     """Return the backend that suits a server, and note what the user should know of it."""
     endpoint = await locate(client, url)
     if endpoint.context and endpoint.context < context_tokens:
         raise _too_long(context_tokens, endpoint.context)
-    dialect = await LlamaCpp.detect(client, endpoint) or await Completions.detect(client, endpoint)
+    # A reference that shows no chat template can be asked only in chats, so the others are asked alike.
+    dialect = None if prompter.takes_only_chats else await _dialect_of(client, endpoint)
     if dialect is None:
         chat = await ChatBackend.detect(client, endpoint, prompter, note)
         if not endpoint.context:
@@ -101,7 +136,10 @@ async def _discover(client: Client, url: str, prompter: Prompter, context_tokens
         return chat
     vocabulary = await ServerVocabulary.of(dialect, prompter)
     backend = ServerBackend(vocabulary, [mismatch async for mismatch in vocabulary.mismatches()])
-    if not vocabulary.is_shared:
+    if isinstance(dialect, Ollama):
+        note("Ollama gets the exact prompts as text. It scores no options, and its distributions are not compared.")
+        await _check_truncation(dialect, context_tokens, note)
+    elif not vocabulary.is_shared:
         what = "does not show its" if vocabulary.is_shared is None else "has another"
         lost = "distributions cannot be compared" + ("" if vocabulary.has_tokens else ", and options cannot be scored")
         note(f"The served model {what} vocabulary. It gets the same text, in its own tokens, so {lost}.")
@@ -116,14 +154,14 @@ async def _discover(client: Client, url: str, prompter: Prompter, context_tokens
     return backend
 
 
-async def _check_truncation(server: Completions | ChatBackend, context_tokens: int, note: Note) -> None:
-    """Refuse a server that silently cuts long prompts, as Ollama does. Each " a" is a token, so its count shows it."""
+async def _check_truncation(server: Completions | Ollama | ChatBackend, context_tokens: int, note: Note) -> None:
+    """Refuse a server that silently cuts long prompts. Each " a" is a token, so its count shows it."""
     if (shortest := await server.count_tokens("a")) is None:
         note("The server does not count a prompt's tokens, so prunelab cannot tell whether it cuts long ones.")
     elif (extra_tokens := context_tokens - shortest - 1) > 0:
         read = await server.count_tokens("a" + " a" * extra_tokens)
         if read is not None and read < shortest + extra_tokens:
-            raise _too_long(context_tokens, read, " For Ollama, set OLLAMA_CONTEXT_LENGTH.")
+            raise _too_long(context_tokens, read, f" {CONTEXT_HINT}")
 
 
 def _too_long(needed: int, room: int, hint: str = "") -> InputError:

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -99,7 +99,13 @@ def launch_notes(device: torch.device) -> list[str]:
 
 @contextmanager
 def llama_server(
-    model: Path, settings: ServerSettings, device: torch.device, context: int, log: Path | None, check_stop: StopCheck
+    model: Path,
+    settings: ServerSettings,
+    device: torch.device,
+    context: int,
+    log: Path | None,
+    check_stop: StopCheck,
+    variables: Mapping[str, str] | None = None,
 ) -> Iterator[Client]:
     """Start a server with `context` tokens in each of its slots, and provide a client for it."""
     flags = {"--model": model, "--parallel": settings.concurrency, "--ctx-size": settings.concurrency * context}
@@ -108,7 +114,9 @@ def llama_server(
         output = log or Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch_dir()))) / "llama-server.log"
         output.parent.mkdir(parents=True, exist_ok=True)
         for tries_left in reversed(range(STARTS_TO_TRY)):
-            server = _Server([find_program("llama-server"), *arguments], environment_for(device), output)
+            server = _Server(
+                [find_program("llama-server"), *arguments], {**environment_for(device), **(variables or {})}, output
+            )
             stack.callback(server.end)
             if server.wait_until_ready(settings.timeout, check_stop):
                 break

@@ -6,18 +6,14 @@ from dataclasses import dataclass
 from typing import Self
 
 import jinja2
-import numpy as np
 
 from prunelab.data.chat import Message
 from prunelab.errors import RunError
 from prunelab.evaluate.prompts import Prompter, common_length, text_difference
 from prunelab.probe.servers.client import BrokenTemplateError
 from prunelab.probe.servers.dialect import Dialect, ServerPrompt
+from prunelab.probe.servers.tokenizer import CHAT, SAMPLE, sampled_tokens
 
-COMPARED_TOKENS = 200  # They come from all over the vocabulary. A cut or foreign one moves nearly all of them.
-# It has what pre-tokenizers disagree on: digits, contractions, runs of spaces, other scripts.
-SAMPLE = 'In 2024, it\'s 1234567 km...  She SAID: "naïve café"?\n\n    x += f(y);\nПривет, 世界。'
-CHAT: list[Message] = [{"role": "user", "content": "Hello?"}]
 # A template may be right for one question, and yet lose a system prompt or the earlier turns.
 CHATS: list[list[Message]] = [
     CHAT,
@@ -114,12 +110,10 @@ class ServerVocabulary:
 
 async def _is_shared(dialect: Dialect, original: Prompter) -> bool | None:
     tokenizer = original.tokenizer
-    added = set(tokenizer.added_tokens_decoder)
-    spread = np.unique(np.linspace(0, len(tokenizer) - 1, COMPARED_TOKENS).astype(int)).tolist()
-    # Runtimes spell broken characters and control codes in their own ways.
-    pieces = {token: tokenizer.decode([token]) for token in spread if token not in added}
-    plain = [token for token, piece in pieces.items() if piece.isprintable() and "\ufffd" not in piece]
-    special = sorted(added & set(original.encode([_templated(original, CHAT) or ""])[0]))
+    if original.has_estimated_tokens:
+        return None
+    plain = sampled_tokens(tokenizer)
+    special = sorted(set(tokenizer.added_tokens_decoder) & set(original.encode([_templated(original, CHAT) or ""])[0]))
     if (served := await dialect.detokenize(special + plain)) is None:
         return None
     expected = (tokenizer.decode(special + plain, skip_special_tokens=skip) for skip in (False, True))

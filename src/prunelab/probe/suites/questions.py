@@ -8,17 +8,33 @@ from prunelab.checkpoints import Checkpoints
 from prunelab.data.questions.reading import Question, QuestionSet
 from prunelab.evaluate.backend import Backend, Decoding, OptionScores, Query, Reply
 from prunelab.evaluate.generation import chat_query, generate_in_batches, short_answer_query
-from prunelab.evaluate.prompts import MAX_PROMPT_TOKENS, REASONING_BUDGET, Prompter
-from prunelab.evaluate.questions.grading import grade_choice, grade_reasoning, grade_recovery, grade_short_answer
+from prunelab.evaluate.prompts import REASONING_BUDGET, Prompter, room_for_prompt, thinking_budget
+from prunelab.evaluate.questions.grading import (
+    grade_after_thinking,
+    grade_choice,
+    grade_reasoning,
+    grade_recovery,
+    grade_short_answer,
+)
 from prunelab.evaluate.questions.items import DISTRACTORS, Item, make_items
 from prunelab.evaluate.splits import shuffled_passages, was_calibrated_on, without_repeats
 from prunelab.files import digest
 from prunelab.labels import in_language, set_name
-from prunelab.results.probe import ANSWER_FORMATS, AnswerRecord, ItemRow, ProbeSubject, PromptedAnswer, QuestionFacts
+from prunelab.results.probe import (
+    ANSWER_FORMATS,
+    AnswerRecord,
+    ItemRow,
+    OpenAnswer,
+    ProbeSubject,
+    PromptedAnswer,
+    QuestionFacts,
+)
 from prunelab.specs.jobs import ProbeSpec
 
 BATCH_QUESTIONS = {"cpu": 48, "gpu": 128}
 BATCH_TOKENS_PER_QUESTION = 256  # Long passages make smaller batches, so that the KV cache stays the same size.
+USUAL_SHARE_OF_THINKING = 4  # A batch is sized for reasoning that takes one part in so many of its budget.
+STORED_CHARACTERS = 1200  # of a long-context prompt, which its seed makes again
 
 
 @dataclass(frozen=True)
@@ -64,12 +80,17 @@ def item_set(
 ) -> ItemSet | None:
     """Sample the questions that fit all `models`, if any. Each is a prompter and context length, the original first."""
     original = models[0][0]
-    is_reasoning = questions.suite == "reasoning"
+    is_long = questions.suite == "context"
+    if is_long:  # These ask for a few digits, and more tries would each read the whole passage again.
+        spec = spec.model_copy(update={"recovery": False, "thinking": False, "max_new_tokens": None})
+    is_reasoning = questions.suite == "reasoning" or spec.thinking
 
     def report(text: str) -> None:
         note(in_language(set_name(questions.language, questions.suite), text, ": "))
 
     def budget(prompter: Prompter) -> int:
+        if spec.thinking:
+            return spec.max_new_tokens or thinking_budget(models)
         return spec.max_new_tokens or (REASONING_BUDGET if is_reasoning else prompter.budget(pool))
 
     unique = without_repeats(questions.questions, "questions", report)
@@ -85,11 +106,13 @@ def item_set(
     too_long, longest = set(), 0
     lengths: dict[int, int] = {}
     for prompter, context in models:
-        room = min(context, MAX_PROMPT_TOKENS) - budget(prompter)
+        room = context - budget(prompter) if is_long else room_for_prompt(context, budget(prompter))
         for index, item in enumerate(items):
             texts = [prompter.text(item.question, example=examples[index]), prompter.text(item.question, item.options)]
             if is_reasoning:
-                texts.append(prompter.rendered(prompter.reasoning_messages(item.question)))
+                texts.append(
+                    replace(prompter, thinking=spec.thinking).rendered(prompter.reasoning_messages(item.question))
+                )
             one_shot, *required = prompter.lengths(texts)
             length = max(required)
             lengths.setdefault(index, length)  # The original's tokens count.
@@ -109,7 +132,8 @@ def item_set(
     )
     order = [index for index in range(len(items)) if index not in too_long]
     order.sort(key=lambda index: (len(items[index].question.passage), items[index].question.passage))
-    chosen = [items[i] for i in order], [lengths[i] for i in order], [examples[i] for i in order]
+    reasoning = facts.token_budget // USUAL_SHARE_OF_THINKING if spec.thinking else 0
+    chosen = [items[i] for i in order], [lengths[i] + reasoning for i in order], [examples[i] for i in order]
     longest += max(facts.token_budget, original.budget(pool)) + 1  # An option or an output follows, and a BOS leads.
     return ItemSet(questions.language, *chosen, facts, pool, questions.suite, longest, spec) if order else None
 
@@ -133,7 +157,7 @@ def item_row(
         **dict(subject),
         id=question.id,
         source=question.source,
-        passage=question.passage,
+        passage=_around_answer(question) if question.suite == "context" else question.passage,
         question=question.question,
         answers=list(question.answers),
         options=list(item.options),
@@ -147,6 +171,11 @@ def item_row(
     )
 
 
+def _around_answer(question: Question) -> str:
+    start = max(0, question.passage.index(question.answers[0]) - STORED_CHARACTERS // 2)
+    return f"… {question.passage[start : start + STORED_CHARACTERS]} …"
+
+
 @dataclass(frozen=True)
 class QuestionRunner:
     backend: Backend
@@ -154,17 +183,24 @@ class QuestionRunner:
     decoding: Decoding  # If it has beams, recovery of each answer is tried too.
     per_token: bool = True
     reasoning_budget: int | None = None  # If it is given, the open answer comes after free reasoning.
+    thinking: bool = False  # whether that reasoning is in the chat template's thinking mode
 
     def ask(self, items: Sequence[Item], examples: Sequence[Question | None] = ()) -> list[AnswerRecord]:
         """Return a record for each item. Items on one passage should be neighbours."""
         if self.reasoning_budget is None:
             return self._ask_directly(items, examples)
-        prompter = self.prompter
+        prompter = replace(self.prompter, thinking=self.thinking)
         queries = [chat_query(prompter, item.question.id, prompter.reasoning_messages(item.question)) for item in items]
-        replies = self._answer(queries, Decoding(self.reasoning_budget, free=True))
+        replies = self.backend.answer(queries, prompter, Decoding(self.reasoning_budget, free=True))
+
+        def graded(item: Item, query: Query, reply: Reply) -> OpenAnswer:
+            if not self.thinking:
+                return grade_reasoning(item, reply.greedy)
+            return grade_after_thinking(item, query.prompt, reply.greedy, lambda text: prompter.lengths([text])[0])
+
         # The formats that offer options ask for the answer at once.
         return [
-            record.model_copy(update={"prompt": query.prompt, "open": grade_reasoning(item, reply.greedy)})
+            record.model_copy(update={"prompt": query.prompt, "open": graded(item, query, reply)})
             for item, query, reply, record in zip(items, queries, replies, self._ask_directly(items, ()), strict=True)
         ]
 
@@ -180,11 +216,12 @@ class QuestionRunner:
             assert reply.listed and query.listed
             listed = grade_short_answer(item, reply.listed)
             picks_gold = listed.right and not listed.says_distractor
+            stored = slice(-STORED_CHARACTERS if item.question.suite == "context" else 0, None)
             record = AnswerRecord(
                 id=item.question.id,
-                prompt=query.prompt,
+                prompt=query.prompt[stored],
                 open=grade_short_answer(item, reply.greedy),
-                prompted=PromptedAnswer(text=listed.text, right=picks_gold, prompt=query.listed),
+                prompted=PromptedAnswer(text=listed.text, right=picks_gold, prompt=query.listed[stored]),
                 choice=grade_choice(item, reply.scores, self.per_token) if reply.scores else None,
                 blind=grade_choice(item, blind, self.per_token) if blind else None,
                 gold=reply.scores.gold if reply.scores else None,
@@ -235,7 +272,7 @@ def answer_questions(
     """Put a whole set to one model. For a served model, the `tokenizer` that builds the prompts is the original's."""
     spec = questions.spec
     prompter = Prompter(tokenizer, spec.prompts_for(questions.language))
-    if questions.suite == "reasoning":
+    if questions.suite == "reasoning" or spec.thinking:
         decoding = Decoding(prompter.budget(questions.pool))
         reasoning_budget = questions.facts.token_budget
     else:
@@ -243,7 +280,7 @@ def answer_questions(
         budget = spec.max_new_tokens or prompter.budget(questions.pool)
         decoding = Decoding(budget, spec.seed, beams, samples, spec.top_p)
         reasoning_budget = None
-    runner = QuestionRunner(backend, prompter, decoding, spec.choice_score == "mean", reasoning_budget)
+    runner = QuestionRunner(backend, prompter, decoding, spec.choice_score == "mean", reasoning_budget, spec.thinking)
 
     def after_batch(records: list[AnswerRecord]) -> None:
         counts = tally(records)

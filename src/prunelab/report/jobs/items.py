@@ -10,6 +10,7 @@ from prunelab.files import Json, read_json, staged, write_json
 from prunelab.report.jobs.probe import OUTCOME_NAMES
 from prunelab.report.outline import Table
 from prunelab.report.text import number, truncated
+from prunelab.results.base import Result
 from prunelab.results.probe import ANSWER_FORMATS, ItemRow, ProbeResult, PromptRow
 from prunelab.results.prune import Harm
 from prunelab.results.shrink import ShrinkResult
@@ -25,6 +26,7 @@ RECOVERED_BY = {
     "any_sample": "a sample",
     "example": "the example",
 }
+AGREEING_OUTCOMES = ("same call", "no call in either")
 HARM_FILE = "harm.json"
 MAX_HARMED = 24  # rows of a table on a page
 
@@ -41,7 +43,7 @@ def read_rows(run: Run) -> list[ProbeRow]:
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with suppress(ValueError, AttributeError):
             fields = json.loads(line)
-            rows.append((PromptRow if fields.get("suite") == "prompts" else ItemRow).model_validate(fields))
+            rows.append((PromptRow if fields.get("suite") in ("prompts", "tools") else ItemRow).model_validate(fields))
     return rows
 
 
@@ -90,7 +92,14 @@ def item_tables(rows: Sequence[ProbeRow]) -> Iterator[Table]:
     ]
     title = f"Answers that it no longer generates ({len(cells)} of {len(lost)})"
     yield Table(title, ["", "question", "right answer", "its answer", "outcome", "recovered by"], cells)
-    changed = [row for row in worst_prompts(rows) if row.departs is not None or row.mean_kl]
+    with_tools = [row for row in worst_prompts(rows) if row.tools and row.outcome not in AGREEING_OUTCOMES]
+    cells = [
+        [row.label, truncated(row.prompt, PROMPT_CHARACTERS), row.dense.text, row.pruned.text, row.outcome]
+        for row in with_tools[:MAX_QUESTIONS]
+    ]
+    title = f"Tool calls that differ ({len(cells)} of {len(with_tools)})"
+    yield Table(title, ["", "prompt", "the original replies", "it now replies", "outcome"], cells, has_prose=True)
+    changed = [row for row in worst_prompts(rows) if not row.tools and (row.departs is not None or row.mean_kl)]
     for label in sorted({row.label for row in changed}):
         worst = [row for row in changed if row.label == label][:MAX_PROMPTS]
         cells = [
@@ -109,14 +118,23 @@ def csv_record(item: ProbeRow) -> Json:
     if isinstance(item, PromptRow):
         row = {key: getattr(item, key) for key in ("label", "id", "suite", "source", "outcome", "departs", "prompt")}
         row |= {"dense_output": item.dense.text, "pruned_output": item.pruned.text}
-        return row | {"kl": item.mean_kl, "same_top": item.along and item.along.same_top / len(item.along.kl)}
+        row |= {"kl": item.mean_kl, "same_top": item.along and item.along.same_top / len(item.along.kl)}
+        return row | _where_measured(item.dense, item.pruned, "right", "reasoning_tokens")
     row = {key: getattr(item, key) for key in ("language", "label", "id", "question", "outcome", "fate")}
     row |= {"answers": " | ".join(item.answers), "options": " | ".join(item.options)}
     for model, record in (("dense", item.dense), ("pruned", item.pruned)):
         row |= {f"{model}_output": record.open.text, f"{model}_first_rank": record.gold and record.gold.first_rank}
         row |= {f"{model}_{name}": record.is_right(name) for name in ANSWER_FORMATS}
     row |= {"recovered_by": recovered_by(item), "passage": item.passage}
-    return row | {"suite": item.suite, "source": item.source}
+    row |= {"suite": item.suite, "source": item.source}
+    return row | _where_measured(item.dense.open, item.pruned.open, "reasoning_tokens")
+
+
+def _where_measured(dense: Result, pruned: Result, *keys: str) -> Json:
+    values = {
+        f"{side}_{key}": getattr(reply, key) for key in keys for side, reply in (("dense", dense), ("pruned", pruned))
+    }
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def write_harm(run: Run, harm: Harm) -> None:

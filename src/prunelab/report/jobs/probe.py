@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language, removed
 from prunelab.report import text
+from prunelab.report.jobs.chat import BOTH_MODELS, before_and_after, right_row, thinking_table, tool_call_table
 from prunelab.report.outline import CURVE_FORMATS, Curve, Outline, Table, prose_table
 from prunelab.report.text import MISSING, bare_percent, number, percent, rate_with_total, signed_change
 from prunelab.results.base import in_points
+from prunelab.results.chat import PairedShare
 from prunelab.results.probe import DivergedModel, Divergence, ProbedModel, ProbeResult
 
 ModelResult = ProbedModel | DivergedModel
-BOTH_MODELS = ["", "original", "now"]
 FORMAT_NAMES = {"open": "open generation", "prompted": "generation with options", "choice": "multiple choice"}
 OUTCOME_NAMES = {
     "kept": "right in both formats",
@@ -39,6 +40,7 @@ def probe_outline(result: ProbeResult) -> Outline:
     tables = []
     for model in models:
         tables += _question_tables(model) if isinstance(model, ProbedModel) else _prompt_tables(model)
+        tables += [thinking_table(model.title, model.thinking)] if model.thinking else []
     warnings, sentences = [], []
     if gate and gate.passed:
         sentences.append("The gate is passed.")
@@ -46,11 +48,20 @@ def probe_outline(result: ProbeResult) -> Outline:
         warnings.append(f"The gate is {gate.verdict or 'missed'}. {'. '.join(gate.failures)}.")
     if len(models) == 1:
         only = models[0]
-        sentences.insert(0, only.verdict)
+        sentences[:0] = [only.verdict, only.thinking.sentence] if only.thinking else [only.verdict]
         return Outline(_headline(only), tables[0], _brief(only), warnings, sentences, details=tables[1:])
-    ranked = result.on_questions or result.on_prompts
+    # Long context and tool calls come beside the main data, and get sentences of their own.
+    main = [model for model in models if model.suite not in ("context", "tools")] or models
+    ranked: Sequence[ModelResult] = [model for model in main if isinstance(model, ProbedModel)] or main
     curve = _accuracy_curve(result.on_questions)
     best, worst = min(ranked, key=_harm), max(ranked, key=_harm)
+    others = [
+        group
+        for suite in ("tools", "context")
+        if (group := [each for each in models if each.suite == suite and each not in main])
+    ]
+    sentences[:0] = [_headline(max(group, key=_harm), names_data=True) for group in others]
+    sentences[:0] = [worst.thinking.sentence] if worst.thinking else []
     if best is not worst:
         sentences.insert(0, f"That is the worst. {_headline(best, names_data=_has_several_sets(ranked))}")
     return Outline(
@@ -71,6 +82,8 @@ def _has_several_sets(results: Sequence[ModelResult]) -> bool:
 def _harm(result: ModelResult) -> float:
     if isinstance(result, ProbedModel):
         return result.drops["open"].mean
+    if result.tool_calls:
+        return 1 - (result.tool_calls.same_call.rate or 0)
     divergence = result.divergence
     return 1 - (divergence.same_reply if divergence.same_top is None else divergence.same_top)
 
@@ -83,13 +96,23 @@ def _headline(result: ModelResult, *, names_data: bool = False) -> str:
         right = f"generates the right answer to {result.pruned.open:.1%} of {result.items:,} questions{data}"
         loss = text.loss_in_words(result.drops["open"])
         return f"{model} {right}, and the original to {result.dense.open:.1%}: {loss}."
+    if calls := result.tool_calls:
+        if not calls.same_call.total:
+            return result.verdict
+        return f"{model} makes {calls.same_call.count} of the original's {calls.same_call.total} tool calls exactly."
     what = "replies" if result.divergence.same_top is None else "next tokens"
-    return f"{model} differs from the original in {_harm(result):.1%} of its {what}, on {result.items:,} prompts."
+    differs = f"{model} differs from the original in {_harm(result):.1%} of its {what}, on {result.items:,} prompts."
+    if not (known := result.right):
+        return differs
+    shares = f"{known.pruned.rate:.1%} of the {known.dense.total} with a known answer"
+    return f"{differs} It gets {shares}, and the original {known.dense.rate:.1%}: {text.loss_in_words(known.drop)}."
 
 
 def _brief(result: ModelResult) -> str:
     if isinstance(result, ProbedModel):
         return text.without_interval(text.loss_in_words(result.drops["open"]))
+    if calls := result.tool_calls:
+        return f"{_harm(result):.1%} of tool calls differ" if calls.same_call.total else "no tool call to compare"
     return f"{_harm(result):.1%} of {'replies' if result.divergence.same_top is None else 'tokens'} differ"
 
 
@@ -105,9 +128,19 @@ def _accuracy_curve(results: Sequence[ProbedModel]) -> Curve:
 
 
 def _summary(results: Sequence[ModelResult]) -> Table:
-    rows = [[result.data_label, result.label, *_main_figures(result)] for result in results]
+    is_one_model = len({result.label for result in results}) == 1
+    rows = []
+    for result in results:
+        rows.append([result.data_label, result.label, *_main_figures(result)])
+        if is_one_model and isinstance(result, DivergedModel) and (right := result.right_by_source):
+            rows += [
+                [f"  {name.rpartition(': ')[2]}", "", *_reply_figures(figures, right.get(name))]
+                for name, figures in result.by_source.items()
+            ]
     if not _has_several_sets(results):
         rows = [row[1:] for row in rows]
+    elif is_one_model and any(result.suite in ("context", "tools") for result in results):
+        rows = [[name, *figures] for name, _, *figures in rows]
     return Table("Each model beside the original", [""] * len(rows[0]), rows)
 
 
@@ -118,11 +151,17 @@ def _main_figures(result: ModelResult) -> list[str]:
             before, now = getattr(result.dense, form), getattr(result.pruned, form)
             cells.append("" if now is None else f"{name} {before:.0%} → {now:.0%}")
         return [*cells, result.finding]
-    same_top = result.divergence.same_top
-    same_reply = f"same reply {result.divergence.same_reply:.0%}"
-    if same_top is None:
-        return ["", same_reply, ""]
-    return [f"same token {same_top:.0%}", same_reply, f"KL {_kl(result.divergence)}"]
+    if calls := result.tool_calls:
+        shares = {"same tool": calls.same_tool, "valid": calls.valid, "same call": calls.same_call}
+        return [f"{name} {percent(share.rate, 0)}" for name, share in shares.items()]
+    return _reply_figures(result.divergence, result.right)
+
+
+def _reply_figures(divergence: Divergence, right: PairedShare | None) -> list[str]:
+    replies = before_and_after("right", right) or f"same reply {divergence.same_reply:.0%}"
+    if divergence.same_top is None:
+        return ["", replies, ""]
+    return [f"same token {divergence.same_top:.0%}", replies, f"KL {_kl(divergence)}"]
 
 
 def _kl(divergence: Divergence) -> str:
@@ -150,8 +189,11 @@ def _prompt_tables(result: DivergedModel) -> list[Table]:
         ["stuck in a loop", percent(divergence.dense_looping, 0), estimate("looping", ".0%")],
         [unended, percent(divergence.dense_unended, 0), estimate("unended", ".0%")],
     ]
+    rows += [right_row(result.right)] if result.right else []
+    right = result.right_by_source or {}
     files = [
         [name, str(file.prompts), _kl(file), percent(file.same_top), percent(file.same_reply, 0)]
+        + ([before_and_after("", right.get(name)).strip()] if right else [])
         for name, file in result.by_source.items()
     ]
     precision = [
@@ -160,14 +202,17 @@ def _prompt_tables(result: DivergedModel) -> list[Table]:
         ["the original's probability that the server did not list", percent(divergence.unseen, 2)],
     ]
     return [
+        *([tool_call_table(result.title, result.tool_calls)] if result.tool_calls else []),
         Table(f"{result.title}: beside the original", BOTH_MODELS, rows),
-        _by_file(result, ["prompts", "KL", "same next token", "same reply"], files),
+        _by_file(result, ["prompts", "KL", "same next token", "same reply", *(["right"] if right else [])], files),
         Table(f"{result.title}: precision", ["", ""], precision),
     ]
 
 
 def _by_file(result: ModelResult, columns: list[str], rows: list[list[str]]) -> Table:
-    return Table(f"{result.title}: by file", ["file", *columns], rows if len(rows) > 1 else [])
+    has_areas = isinstance(result, DivergedModel) and result.right_by_source
+    part = "depth" if result.suite == "context" else "area" if has_areas else "file"
+    return Table(f"{result.title}: by {part}", [part, *columns], rows if len(rows) > 1 else [])
 
 
 def _question_tables(result: ProbedModel) -> list[Table]:

@@ -1,6 +1,7 @@
 """A probe's cells: the original on each part of the data, and each pruned model on all of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +12,13 @@ from prunelab.evaluate.prompts import Prompter, prompt_difference
 from prunelab.hardware.devices import dtype_name
 from prunelab.jobs.cells import Cell
 from prunelab.jobs.context import Context
+from prunelab.jobs.probe.models import Reference
 from prunelab.labels import UNKNOWN_LANGUAGE, in_language
 from prunelab.models.counts import unit_counts
 from prunelab.models.kinds.language import LanguageModel
 from prunelab.models.placement import place_model
 from prunelab.probe.backends.in_process import InProcess
-from prunelab.probe.servers.opening import Served, serving
+from prunelab.probe.servers.opening import AnyBackend, Served, serving
 from prunelab.probe.suites.questions import BATCH_QUESTIONS, ItemSet, answer_questions, tally
 from prunelab.probe.suites.replies import BATCH_PROMPTS, OriginalReplies, compare_replies
 from prunelab.recipe import run_recipe
@@ -33,12 +35,12 @@ REPLY_EFFORT = 2  # A free reply takes this many times the work of a question in
 class Probe:
     context: Context
     spec: ProbeSpec
-    original: LanguageTask
+    reference: Reference
     sets: list[ItemSet]
-    replies: OriginalReplies | None
+    replies: list[OriginalReplies]  # for the prompts, and for those with tools
 
-    def _prompter(self, task: LanguageTask) -> Prompter:
-        return Prompter(task.tokenizer, self.spec.prompts_for(self.sets[0].language if self.sets else UNKNOWN_LANGUAGE))
+    def _prompter(self, tokenizer: Any) -> Prompter:
+        return Prompter(tokenizer, self.spec.prompts_for(self.sets[0].language if self.sets else UNKNOWN_LANGUAGE))
 
     def _in_process(self, model: LanguageModel) -> InProcess:
         place_model(model, self.context.device)
@@ -66,41 +68,68 @@ class Probe:
     def _ask_pruned(self, backend: Backend, tokenizer: Any, label: str, checkpoints: Checkpoints) -> dict[str, Any]:
         """Put all the questions and prompts to a model, and return the fields that every pruned model's cell has."""
         fields = self._ask(self.sets, backend, tokenizer, label, checkpoints)
-        if self.replies:
-            size = self._batch_size(backend, BATCH_PROMPTS)
-            fields["per_example"] = compare_replies(self.replies, backend, tokenizer, label, size, checkpoints)
+        size = self._batch_size(backend, BATCH_PROMPTS)
+        fields["per_example"] = [
+            record
+            for each in self.replies
+            for record in compare_replies(each, backend, tokenizer, label, size, checkpoints)
+        ]
         return fields | {"role": "pruned"}
+
+    @contextmanager
+    def _serving(self, label: str, name: str, served: Served, note: Callable[[str], None]) -> Iterator[AnyBackend]:
+        context = self.context
+        context.cache.clear()  # The server needs the device's memory.
+        context.progress.stage(f"Opening {label}")
+        longest = max([items.longest for items in self.sets] + [each.prompts.longest for each in self.replies])
+        prompter = self._prompter(self.reference.tokenizer)
+        log = context.run.path / f"llama-server-{served.fingerprint}.log"
+        with serving(
+            name, self.spec, prompter, context.device, longest, log, note, context.progress.check_stop
+        ) as backend:
+            yield backend
+
+    def _original_backend(self) -> AbstractContextManager[Backend]:
+        if isinstance(model := self.reference.model, Served):
+            return self._serving(model.label, self.spec.model, model, self.context.progress.note)
+        return nullcontext(self._in_process(model.cached()))
 
     def original_cell(self, items: ItemSet) -> Cell[OriginalAnswersCell]:
         def compute(checkpoints: Checkpoints) -> OriginalAnswersCell:
-            model = self.original.cached()
-            answers = self._ask([items], self._in_process(model), model.tokenizer, "dense", checkpoints)
+            with self._original_backend() as backend:
+                answers = self._ask([items], backend, self.reference.tokenizer, "dense", checkpoints)
             return OriginalAnswersCell(role="dense", **answers)
 
-        identity = [self.original.identity, _identity(items)]
+        identity = [self.reference.identity, _identity(items)]
         return Cell(in_language(items.name, "dense"), identity, OriginalAnswersCell, compute, len(items.items))
 
     def complete_original_replies(self) -> None:
         """Generate the original's replies. The pruned models' cells read them, so this must come first."""
-        if (replies := self.replies) is None:
+        if not self.replies:
             return
 
         def compute(_: Checkpoints) -> OriginalRepliesCell:
-            if replies.missing():
-                backend = self._in_process(self.original.cached())
-                replies.write(backend, self._batch_size(backend, BATCH_PROMPTS))
-            return OriginalRepliesCell(prompts=len(replies.prompts.prompts))
+            if incomplete := [replies for replies in self.replies if replies.missing()]:
+                with self._original_backend() as backend:
+                    for replies in incomplete:
+                        replies.write(backend, self._batch_size(backend, BATCH_PROMPTS))
+            return OriginalRepliesCell(prompts=self._prompt_count)
 
         cells = self.context.cells
-        identity = [self.original.identity, replies.prompts.fingerprint]
-        cell = Cell("prompts, dense", identity, OriginalRepliesCell, compute, reusable=False)
-        if cells.find(cell) and replies.missing():
+        cell = Cell("prompts, dense", self._replies_identity, OriginalRepliesCell, compute, reusable=False)
+        if cells.find(cell) and any(replies.missing() for replies in self.replies):
             cells.forget(cell)
         cells.complete([cell])
 
-    def pruned_cell(self, recipe: Recipe) -> Cell[PrunedAnswersCell]:
-        task = self.original
+    @property
+    def _prompt_count(self) -> int:
+        return sum(len(replies.prompts.prompts) for replies in self.replies)
 
+    @property
+    def _replies_identity(self) -> list[object]:
+        return [self.reference.identity, *(each.prompts.fingerprint for each in self.replies), *_mode(self.spec)]
+
+    def pruned_cell(self, task: LanguageTask, recipe: Recipe) -> Cell[PrunedAnswersCell]:
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
             pruned = run_recipe(recipe, task, self.spec.seed, checkpoints)
             assert isinstance(pruned.model, LanguageModel)
@@ -129,8 +158,8 @@ class Probe:
             method = task.record.get("method", "given")
             return PrunedAnswersCell(method=method, sparsity=share, measured_sparsity=share, **answers)
 
-        original, other = self._prompter(self.original), self._prompter(task)
-        for messages in self._conversations():
+        original, other = self._prompter(self.reference.tokenizer), self._prompter(task.tokenizer)
+        for messages in [] if original.has_estimated_tokens else self._conversations():
             if how := prompt_difference(original, other, messages):
                 self.context.progress.note(f"{label} does not get the same prompt as the original: {how}.")
                 break
@@ -138,36 +167,28 @@ class Probe:
 
     def _conversations(self) -> list[Sequence[Message]]:
         """Return one conversation of each kind that the models will get."""
-        asked = [self._prompter(self.original).messages(items.items[0].question)[:1] for items in self.sets]
-        prompts = self.replies.prompts.prompts if self.replies else []
+        asked = [self._prompter(self.reference.tokenizer).messages(items.items[0].question)[:1] for items in self.sets]
+        prompts = [prompt for replies in self.replies for prompt in replies.prompts.prompts if not prompt.tools]
         by_roles = {tuple(turn["role"] for turn in prompt.messages): prompt.messages for prompt in prompts}
         return [*asked, *by_roles.values()]
 
     def served_cell(self, label: str, name: str, served: Served) -> Cell[PrunedAnswersCell]:
-        context, progress = self.context, self.context.progress
-
         def compute(checkpoints: Checkpoints) -> PrunedAnswersCell:
             notes: list[str] = []
 
             def note(text: str) -> None:  # The cell keeps its notes, for the runs that reuse it.
                 if text not in notes:
                     notes.append(text)
-                    progress.note(text)
+                    self.context.progress.note(text)
 
-            context.cache.clear()  # The server needs the device's memory.
-            progress.stage(f"Opening {label}")
-            lengths = [items.longest for items in self.sets]
-            longest = max([*lengths, self.replies.prompts.longest if self.replies else 0])
-            prompter = self._prompter(self.original)
-            log = context.run.path / f"llama-server-{served.fingerprint}.log"
-            with serving(name, self.spec, prompter, context.device, longest, log, note, progress.check_stop) as backend:
+            with self._serving(label, name, served, note) as backend:
                 for mismatch in backend.mismatches:
                     note(f"{label}: {mismatch}. In everyday use it may answer otherwise than is measured here.")
-                answers = self._ask_pruned(backend, prompter.tokenizer, label, checkpoints)
+                answers = self._ask_pruned(backend, self.reference.tokenizer, label, checkpoints)
                 answers.update(mismatches=backend.mismatches, notes=notes)
             return PrunedAnswersCell(method=served.method, sparsity=None, measured_sparsity=None, **answers)
 
-        identity = [served.fingerprint, served.runtime, self.original.identity]  # It is sent the original's prompts.
+        identity = [served.fingerprint, served.runtime, self.reference.identity]  # It is sent the original's prompts.
         return replace(self._cell(label, identity, compute), reusable=served.reusable)
 
     def _cell(
@@ -176,12 +197,17 @@ class Probe:
         whole: list[object] = [label, identity, list(map(_identity, self.sets))]
         effort = sum(len(items.items) for items in self.sets)
         if self.replies:
-            whole.append([self.original.identity, self.replies.prompts.fingerprint])
-            effort += REPLY_EFFORT * len(self.replies.prompts.prompts)
+            whole.append(self._replies_identity)
+            effort += REPLY_EFFORT * self._prompt_count
         return Cell(label, whole, PrunedAnswersCell, compute, effort)
 
 
 def _identity(items: ItemSet) -> list[object]:
     settings = items.spec.model_dump(include={"seed", *AskingSettings.model_fields})
     wording = items.spec.prompts_for(items.language).model_dump()
-    return [items.fingerprint, items.suite, items.facts.token_budget, wording, settings]
+    return [items.fingerprint, items.suite, items.facts.token_budget, wording, settings, *_mode(items.spec)]
+
+
+def _mode(spec: ProbeSpec) -> list[str]:
+    """Return nothing without thinking, so that the cells of stored runs keep their keys."""
+    return ["thinking"] if spec.thinking else []
