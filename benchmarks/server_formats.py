@@ -5,15 +5,15 @@ pip install --no-deps --target PEER llmcompressor==0.15.0 compressed-tensors==0.
 python benchmarks/server_formats.py --data DATA --work DIR --peer-path PEER --type NVFP4 --recipes gptq,gptq+imatrix
 
 Both sides get the same windows, and each computes in its own default dtype. A side's time runs from loading the model
-to the saved folder; ours includes checking that folder. The judge is transformers with compressed-tensors, in float32,
-which rounds the activations as the config says. Tune nothing on the test texts: use `--texts development`.
+to the saved folder; ours includes checking that folder. Both folders are unpacked by compressed-tensors and run in
+float32, with their activations rounded as in vLLM. Tune nothing on the test texts: use `--texts development`.
 """
 
 import argparse
 import os
 import subprocess
 import sys
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +21,11 @@ import torch
 import transformers
 from common import broad_text
 from common.resumable import remembered, run, seconds_by_stage, stage_seconds
+from safetensors.torch import load_file, save_file
 
 from prunelab.data.text.windows import TextRequest
+from prunelab.models.kinds.language import load_language_model
+from prunelab.models.source import locate
 from prunelab.stats import paired_ratio
 
 WINDOW = 512
@@ -62,27 +65,23 @@ def by_prunelab(folder):
     return stages.total() - stages["Timing the export"]
 
 
-def opened(folder):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for layer in model.modules():  # compressed-tensors would unpack NVFP4 to bfloat16, which adds an error of its own.
-        if isinstance(layer, torch.nn.Linear) and hasattr(layer, "weight_global_scale"):
-            layer.register_forward_pre_hook(lambda layer, _: layer.float() and None)
-    return model
-
-
-original = cache(partial(opened, args.model))
-
-
 @torch.no_grad()
-def divergences(folder):
-    """Return the mean KL divergence on the second half of each window, for each kind of text."""
-    model, found = opened(folder), {}
+def log_probs(name):
+    """Yield each judged window's kind of text, and the model's predictions in its second half."""
+    module = load_language_model(locate(str(name)), torch.float32).module
     for kind, judged in broad_text.judged_texts(args.data, args.texts).items():
-        tokens = torch.tensor(tokenizer.encode(judged[:100_000])[: args.judged_windows * WINDOW]).view(-1, 1, WINDOW)
-        found[kind] = []
-        for row in tokens:
-            want, got = (each(row, logits_to_keep=WINDOW // 2).logits[0].log_softmax(1) for each in (original(), model))
-            found[kind].append(float((want.exp() * (want - got)).sum(1).mean()))
+        for row in torch.tensor(tokenizer.encode(judged[:100_000])[: args.judged_windows * WINDOW]).view(-1, 1, WINDOW):
+            yield kind, module(row, logits_to_keep=WINDOW // 2).logits[0].log_softmax(1)
+
+
+def divergences(folder):
+    """Return each window's mean KL divergence, by its kind of text."""
+    if not (stored := work.parent / f"{args.texts}-{args.judged_windows}.safetensors").exists():
+        save_file({str(number): rows for number, (_, rows) in enumerate(log_probs(args.model))}, stored)
+    original, found = load_file(stored), {}
+    for number, (kind, got) in enumerate(log_probs(folder)):
+        want = original[str(number)]
+        found.setdefault(kind, []).append(float((want.exp() * (want - got)).sum(1).mean()))
     return found
 
 

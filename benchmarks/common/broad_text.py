@@ -13,9 +13,13 @@ SHARES = {"prose": 3, "code": 2, "languages": 2, "chat": 1}
 MODULES = {"calibration": "[a-p]*.py", "development": "s[m-t]*.py", "test": "t[a-r]*.py"}
 
 
+def articles(data, language):
+    return json.loads((data / f"xquad/xquad.{language}.json").read_text(encoding="utf-8"))["data"]
+
+
 def passages(data, language, use):
-    articles = json.loads((data / f"xquad/xquad.{language}.json").read_text(encoding="utf-8"))["data"]
-    return [paragraph["context"] for article in articles[ARTICLES[use]] for paragraph in article["paragraphs"]]
+    chosen = articles(data, language)[ARTICLES[use]]
+    return [paragraph["context"] for article in chosen for paragraph in article["paragraphs"]]
 
 
 def code(use):

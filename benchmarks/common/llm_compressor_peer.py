@@ -20,6 +20,7 @@ name, kind, recipe, windows, out = sys.argv[1:]
 rows, parts, start = np.load(windows), recipe.split("+"), time.perf_counter()
 with load_quantizable_moe():
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
+tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
 scheme = preset_name_to_scheme("FP8_DYNAMIC" if kind == "FP8" else kind, ["Linear"])
 if "imatrix" in parts:
@@ -34,7 +35,7 @@ if "awq" in parts:
 
 oneshot(
     model=model,
-    processor=transformers.AutoTokenizer.from_pretrained(name),
+    processor=tokenizer,
     dataset=Dataset.from_dict({"input_ids": rows.tolist(), "attention_mask": np.ones_like(rows).tolist()}),
     recipe=modifiers,
     max_seq_length=rows.shape[1],
@@ -43,4 +44,5 @@ oneshot(
     pipeline="datafree" if parts == ["nearest"] else "sequential",
 )
 model.save_pretrained(out, save_compressed=True)
+tokenizer.save_pretrained(out)
 print(time.perf_counter() - start)

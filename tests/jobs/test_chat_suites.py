@@ -93,7 +93,8 @@ def test_each_way_to_break_a_tool_call_is_told_apart(spec):
     same, broken = ({key: rate["count"] for key, rate in each["tool_calls"].items()} for each in result["results"])
     assert same == {"same_tool": 12, "dense_valid": 12, "valid": 12, "same_call": 12, "needless": 0}
     assert broken == {"same_tool": 9, "dense_valid": 12, "valid": 8, "same_call": 3, "needless": 0}
-    outcomes = {row.prompt: row.outcome for row in read_rows(run := prunelab.open_run()) if row.label == "bad"}
+    run = prunelab.open_run()
+    outcomes = {row.prompt: row.outcome for row in read_rows(run) if row.label == "bad"}
     # Without its opening tag, a server would pass the fifth on as text.
     assert [outcomes[word] for word in WORDS[:5]] == [
         "another tool",

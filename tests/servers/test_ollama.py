@@ -51,7 +51,7 @@ class Ollama:
         subprocess.run(["ollama", "create", name, "-f", file], env=self.environment, check=True, capture_output=True)
 
     def with_template(self, name, template, model=None):
-        """Create a tiny model with this chat template, and return its tokenizer and what Ollama finds that it can do."""
+        """Create a tiny model with this chat template, and return its tokenizer and its capabilities."""
         model = model or tiny.language_model()
         tiny_gguf(tiny.language_model(), Path("a.gguf"))
         Path("Modelfile").write_text(modelfile(model.module, tokenizer := tiny.tokenizer(template), "a.gguf"))
@@ -128,6 +128,16 @@ def test_a_family_that_ollama_has_code_for_keeps_its_tools_and_thinking(ollama, 
 
 
 @pytest.fixture
+def llama():
+    """It writes only whole characters and no special token. Ollama drops the text around a broken character."""
+    model = tiny.language_model(tie_word_embeddings=False)
+    pieces = model.tokenizer.batch_decode([[token] for token in range(tiny.VOCABULARY)], skip_special_tokens=True)
+    model.module.lm_head.weight[[not (piece and piece.isascii() and piece.isprintable()) for piece in pieces]] = 0
+    model.save(Path("llama"))
+    return "llama"
+
+
+@pytest.fixture
 def served(ollama, llama):
     prunelab.run({"kind": "prune", "model": llama, "device": "cpu", "out": "f16.gguf"})
     ollama.create("f16")
@@ -144,9 +154,9 @@ def test_an_unchanged_f16_model_shows_no_loss(served, ollama, llama):
     results = prunelab.run(spec, pruned=[served, f"{ollama.url}#other"], recovery=False, device="cpu")["results"]
     assert [each["mismatches"] for each in results] == [[]] * 4
     # A random model has near ties, which float16 may break the other way.
-    assert [each["divergence"]["same_reply"] >= 0.75 for each in results[2:]] == [True, True]
+    assert [each["divergence"]["same_reply"] >= 0.9 for each in results[2:]] == [True, True]
     items = read_items(prunelab.open_run())
-    assert sum(item.dense.open.text == item.pruned.open.text for item in items) >= 0.75 * len(items)
+    assert sum(item.dense.open.text == item.pruned.open.text for item in items) >= 0.9 * len(items)
 
 
 def test_ollama_can_be_the_reference(served):

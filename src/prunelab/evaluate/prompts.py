@@ -152,7 +152,8 @@ class Prompter:
             written, stand_in, _ = self._templated(_alternating(["?", STAND_IN])).partition(STAND_IN)
         except jinja2.TemplateError:  # This template takes questions only.
             return ""
-        return written.removeprefix(prompt) if stand_in and written.startswith(prompt) else ""
+        opening = written.removeprefix(prompt) if stand_in and written.startswith(prompt) else ""
+        return "" if opening.rstrip().endswith("<think>") else opening  # llama.cpp may add that to a begun reply.
 
     @cached_property
     def _start(self) -> list[int]:
