@@ -292,7 +292,7 @@ def test_an_experts_tokens_count_by_their_routing_weights(family):
     block = next(each_block(tiny.inputs(ROWS).pass_over(model, [ROWS])))
     matrix = next(each for each in find_matrices(model.module).blocks[0] if each.expert == 1)
     with matrix.owner.register_forward_pre_hook(lambda _, args: given.extend(args)):
-        (moments,), _ = gather_moments(block.stream, [matrix], MomentKind.HESSIAN, gated=True)
+        (moments,), _ = gather_moments(block.stream, [matrix], MomentKind.HESSIAN, for_rounding=True)
     x, chosen, weights = given
     weighted = x * (weights * (chosen == 1)).sum(1, keepdim=True)
     torch.testing.assert_close(moments.gram(), weighted.T @ weighted, atol=1e-3, rtol=1e-3)

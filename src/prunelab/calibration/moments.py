@@ -29,6 +29,7 @@ VALIDATION_EVERY = 5  # One example in so many validates the ridge, or fewer whe
 MAX_ROWS_PER_INPUT = 2  # validation rows for each of a layer's inputs
 MIN_ROWS_ON_CPU = 1024  # With fewer at once, adding to a float64 sum costs about as much as the product.
 GRAM_STRIPS = 4
+MAX_TOKEN_ENERGY = 300  # a token's squared norm, as a multiple of the median in its example
 MAX_STRIP_ROWS = 1024
 
 
@@ -48,6 +49,7 @@ class Moments:
     examples: int = 0  # in all, if some are to be kept for validation
     storage: Storage | None = None  # of XᵀX, if that waits elsewhere than on the inputs' device
     validation_storage: Storage | None = None  # for the validation rows' inputs, which may outweigh XᵀX
+    caps_tokens: bool = False  # whether a token with huge inputs counts for at most MAX_TOKEN_ENERGY others
     examples_seen: int = 0
     _validation: list[tuple[Any, ...]] = field(default_factory=list)
     _pending: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -61,12 +63,15 @@ class Moments:
 
     def add(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None, examples: int = 1) -> None:
         root = None if weights is None else upload(weights, x.device).reshape(-1, 1).sqrt()
+        if self.caps_tokens:
+            root = _outlier_roots(x, examples) if root is None else root * _outlier_roots(x, examples)
         if root is not None:
             x, y = x * root, None if y is None else y * root
         if self.kind is MomentKind.NORMS:
             return self._add("squares", x.square().sum(0))
-        if y is None:
+        if self.kind is MomentKind.HESSIAN:
             self._add("rows", x.new_full((1,), len(x)))
+        if y is None:
             self._add("squares", x.square().sum(0))
             return self._add_products(x, None)
         root = torch.ones_like(x[:, :1]) if root is None else root
@@ -136,6 +141,7 @@ class Moments:
             kept = self.validation_storage.keep(x) if self.validation_storage else x.clone()
             self._validation.append((kept, y.clone(), roots.clone()))
 
+    @torch.autocast("cpu", enabled=False)
     def project_y(self, weight: Tensor) -> None:
         """Change the sums as if each y had gone through a layer with this weight."""
         self.sums["cross"] = matmul(weight, self.sums["cross"].T.contiguous()).T
@@ -187,6 +193,17 @@ class Moments:
         return self._finite(self.sums["cross"])
 
 
+def _outlier_roots(x: Tensor, examples: int) -> Tensor:
+    """Return the square root of each row's weight, which is 1 for all but a few.
+
+    The layer that makes massive activations gets a million times the usual energy at an attention sink. The next norm
+    divides that away, so rounding should not spend on those tokens what all the others need.
+    """
+    norms = torch.linalg.vector_norm(x, dim=1).view(examples, -1)
+    limits = MAX_TOKEN_ENERGY**0.5 * norms.sort(1).values[:, norms.shape[1] // 2, None]
+    return torch.where((norms > limits) & (limits > 0), limits / norms, 1).view(-1, 1)
+
+
 def _strip_rows(width: int) -> int:
     return min(MAX_STRIP_ROWS, max(128, math.ceil(width / GRAM_STRIPS)))
 
@@ -200,12 +217,12 @@ def gather_moments(
     weights: RowWeights | None = None,
     batches: int | None = None,
     advance: bool = False,
-    gated: bool = False,
+    for_rounding: bool = False,
 ) -> tuple[list[Moments], Tensor]:
     """Gather in one pass the moments of all the layers that are reached, in the order that the block runs them.
 
     Also return the block's output for the first batch. With `advance`, the same pass advances the stream. With
-    `gated`, an expert's tokens count by their routing weights.
+    `for_rounding`, an expert's tokens count by their routing weights, and tokens with huge inputs are capped.
     """
     by_layer: dict[Matrix, Moments] = {}
     calls: list[Matrix] = []
@@ -216,7 +233,10 @@ def gather_moments(
     def on_call(layer: Matrix, x: Tensor, output: Tensor | None) -> None:
         nonlocal latest
         if latest is None or x is not latest[0] or output is not None:
-            latest = (x, by_layer.get(layer) or Moments(kind, examples=examples, storage=storage))
+            latest = (
+                x,
+                by_layer.get(layer) or Moments(kind, examples=examples, storage=storage, caps_tokens=for_rounding),
+            )
             y = None if output is None else _without_bias(layer.owner, output_rows(layer.owner, output))
             _add_batch(latest[1], stream, layer, input_rows(layer.owner, x), y, weights)
         if layer not in by_layer:
@@ -226,7 +246,7 @@ def gather_moments(
         if layer is last_needed:
             raise StopForward
 
-    with watching(layers, on_call, outputs=kind is MomentKind.REGRESSION, gated=gated):
+    with watching(layers, on_call, outputs=kind is MomentKind.REGRESSION, gated=for_rounding):
         if advance:
             stream.advance()
             first_output = stream.hidden[0]
@@ -278,12 +298,12 @@ def _add_batch(
 
 @torch.no_grad()
 def gather_refit_moments(
-    targets: RefitTargets, layer: Matrix, kind: MomentKind, weights: RowWeights | None = None
+    targets: RefitTargets, layer: Matrix, kind: MomentKind, weights: RowWeights | None = None, caps_tokens: bool = False
 ) -> Moments:
     """Gather a layer's inputs in the edited stream with its target output; for a Hessian, with that one's residual."""
     stream = targets.stream
     storage = stream.storage if kind is MomentKind.HESSIAN else None
-    moments = Moments(kind, [layer], examples=stream.example_count, validation_storage=storage)
+    moments = Moments(kind, [layer], examples=stream.example_count, validation_storage=storage, caps_tokens=caps_tokens)
     for batch in range(len(stream)):
         seen, y = targets.residual(layer.owner, batch)
         if kind is MomentKind.REGRESSION:
@@ -297,7 +317,7 @@ def gather_refit_moments(
 
 @torch.no_grad()
 def hessians_towards_original(
-    block: CurrentBlock, readers: Sequence[list[Matrix]], weights: RowWeights | None = None
+    block: CurrentBlock, readers: Sequence[list[Matrix]], weights: RowWeights | None = None, caps_tokens: bool = False
 ) -> Iterator[Moments]:
     """Yield the moments of each set of `readers` of one input, with their outputs' residual from the original's.
 
@@ -321,15 +341,25 @@ def hessians_towards_original(
         targets = RefitTargets(block, connections)
     for layers in readers:
         if layers[0] in recorded:
-            yield _towards_original_inputs(stream, layers, recorded.pop(layers[0]), weights)
+            yield _towards_original_inputs(stream, layers, recorded.pop(layers[0]), weights, caps_tokens)
         else:
-            yield gather_refit_moments(targets, layers[0], MomentKind.HESSIAN, weights)
+            yield gather_refit_moments(targets, layers[0], MomentKind.HESSIAN, weights, caps_tokens)
 
 
 def _towards_original_inputs(
-    stream: Stream, layers: list[Matrix], original_inputs: dict[int, Tensor], weights: RowWeights | None
+    stream: Stream,
+    layers: list[Matrix],
+    original_inputs: dict[int, Tensor],
+    weights: RowWeights | None,
+    caps_tokens: bool,
 ) -> Moments:
-    moments = Moments(MomentKind.HESSIAN, layers, examples=stream.example_count, validation_storage=stream.storage)
+    moments = Moments(
+        MomentKind.HESSIAN,
+        layers,
+        examples=stream.example_count,
+        validation_storage=stream.storage,
+        caps_tokens=caps_tokens,
+    )
 
     def add(layer: Matrix, hidden: Tensor, output: Tensor | None) -> None:
         x = input_rows(layer.owner, hidden)

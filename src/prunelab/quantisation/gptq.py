@@ -34,7 +34,9 @@ REACH = (0.85, 1.3)  # of a group's largest weight, as a share of the last level
 # Between FP4's last two levels lies a third of its range, so the largest weight may do as well on the lower one.
 FP4_REACH, FP4_CANDIDATES = (0.58, 1.17), 10
 QUICK_REACHES = (0.96, 1.06)
-DAMPING = 0.3  # of the median variance of the inputs: a few huge activations own the mean
+# Of the median variance of the inputs, since a few huge activations own the mean. It makes up for a small sample, so it
+# falls with more than FEW_TOKENS for each input.
+DAMPING, MIN_DAMPING, FEW_TOKENS = 0.3, 0.05, 8
 OWN_DAMPING = 1e-4  # of each input's own variance, which float32 needs for those few
 # Of the median variance. To keep the attention sink's huge inputs exact, the sweep would spoil all other tokens.
 MAX_VARIANCE = 1e6
@@ -45,9 +47,9 @@ WEIGHTS_AT_ONCE = {"cpu": 1 << 24, "gpu": 1 << 28}  # The sweep holds several fl
 
 
 class GPTQSolver:
-    """The solver for the layers that read one input. It damps `hessian` in place."""
+    """The solver for the layers that read one input. It damps `hessian`, a sum over so many `tokens`, in place."""
 
-    def __init__(self, hessian: Tensor, name: str, ranks: Ranks = ALONE) -> None:
+    def __init__(self, hessian: Tensor, name: str, ranks: Ranks = ALONE, tokens: Tensor | None = None) -> None:
         self.ranks = ranks  # They divide the rows.
         self.hessian = hessian
         self.name = name
@@ -57,7 +59,8 @@ class GPTQSolver:
         typical = variances.sort().values[len(variances) // 2].maximum(1e-6 * variances.mean()).clamp(min=1e-20)
         shrinkage = (MAX_VARIANCE * typical / variances).clamp(max=1).sqrt()
         hessian.mul_(shrinkage).mul_(shrinkage[:, None])
-        variances.mul_(1 + OWN_DAMPING).add_(DAMPING * typical)
+        share = DAMPING if tokens is None else (DAMPING * FEW_TOKENS * self.inputs / tokens).clamp(MIN_DAMPING, DAMPING)
+        variances.mul_(1 + OWN_DAMPING).add_(share * typical)
 
     def _factor(self, scheme: QuantScheme) -> tuple[Tensor, Tensor]:
         group = scheme.group or self.inputs
@@ -148,6 +151,7 @@ def _in_parts(
     return stacked_rows([QuantisedWeight(scheme, **tensors).to(weight.device) for tensors in results])
 
 
+@torch.autocast("cpu", enabled=False)
 def plainly_rounded(weight: Tensor, scheme: QuantScheme, ranks: Ranks = ALONE) -> QuantisedWeight:
     """Quantise without calibration: each group takes the step under which its own weights change least."""
     inputs = torch.arange(weight.shape[1], device=weight.device)

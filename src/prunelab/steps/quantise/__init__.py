@@ -177,7 +177,8 @@ class QuantiseStep(Step[QuantiseSpec]):
         if not any(blocks):
             return []
         shared = {name: list(dict.fromkeys(schemes[name] for schemes in files[1:] or files)) for name in own}
-        weighs_attention = spec.refits or (spec.is_coarse and not spec.quick)
+        loses_much = spec.is_coarse or bool(spec.scheme and spec.scheme.has_fp8_levels)
+        weighs_attention = spec.refits or (loses_much and not spec.quick)
         settings = BlockSettings(spec.refits, weighs_attention, shared, set(limits.fixed))
         checkpoints = self._own_checkpoints
         if files[1:]:

@@ -1,8 +1,8 @@
 """Quantising a model's blocks in order, each layer towards what the model gave before any was rounded."""
 
 from collections.abc import Container, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -103,6 +103,8 @@ class BlockQuantiser(BlockEditor):
         self.pairs = {first: pair for first, pair in pairs.items() if self._can_take_scales(pair.producer)}
         self.closing = closing_layers(self.trial)
         self.trial.advance()
+        if self.settings.weighs_attention:  # The errors of 16-bit products are then far below those of the rounding.
+            self.block.until_advanced.enter_context(fast_products(self.inputs.device))
 
     def _can_take_scales(self, producer: nn.Module) -> bool:
         owned = [matrix for matrix in self.schemes if matrix.owner is producer]
@@ -118,19 +120,13 @@ class BlockQuantiser(BlockEditor):
     def edit(self) -> None:
         original = self.block.original
         assert original is not None
+        gather = partial(gather_moments, kind=MomentKind.HESSIAN, for_rounding=True)
         if self.settings.refits:
             self._refit(self._weigh_tokens(self.block.stream))
             # Which tokens an expert gets differs between the streams, so it has no original output to aim at.
-            moments = (
-                gather_moments(self.block.stream, self._left, MomentKind.HESSIAN, gated=True)[0] if self._left else []
-            )
+            moments = gather(self.block.stream, self._left)[0] if self._left else []
         else:
-            # Under 8 bits, the errors of 16-bit products are far below those of the rounding.
-            with fast_products(self.inputs.device) if self.settings.weighs_attention else nullcontext():
-                weights = self._weigh_tokens(original)
-                moments, _ = gather_moments(
-                    original, list(self.schemes), MomentKind.HESSIAN, weights=weights, advance=True, gated=True
-                )
+            moments, _ = gather(original, list(self.schemes), weights=self._weigh_tokens(original), advance=True)
         experts = [part for part in moments if part.layers[0].is_routed]
         for part in reversed(moments):  # A producer may have to take its reader's scales before it is rounded.
             if not part.layers[0].is_routed:
@@ -196,7 +192,7 @@ class BlockQuantiser(BlockEditor):
     def _refit(self, by_layer: RowWeights) -> None:
         """Fit each layer to the original's output and quantise it, one after the other."""
         block = self.block
-        hessians = hessians_towards_original(block, self.readers, by_layer)
+        hessians = hessians_towards_original(block, self.readers, by_layer, caps_tokens=True)
         for index, (first, *_) in enumerate(self.readers):
             shortcut = None
             # The original's stream passes through the same modules just before the first layer's turn.
@@ -209,6 +205,7 @@ class BlockQuantiser(BlockEditor):
         if not self.readers:
             block.advance_original()
 
+    @torch.autocast("cpu", enabled=False)
     def _quantise(self, moments: Moments, ranks: Ranks, prior: Tensor | None = None) -> None:
         """Refit, smooth and round the layers that read one input. `moments` is left empty, to free its memory."""
         if self.model.is_streamed and sum(layer.weight.numel() for layer in moments.layers) >= MIN_WEIGHTS_TO_TRIM:
@@ -220,9 +217,10 @@ class BlockQuantiser(BlockEditor):
         kept = weight != 0 if self.inputs.keeps_zeros else None
         if "cross" in moments.sums:
             weight += fit_change(hessian, moments.cross(), moments.validation_rows(), ranks)
+        tokens = moments.sums["rows"] if prior is None else None
         moments.sums.clear()
         self._scale_rows_early(layers, weight)
-        solver, scales = GPTQSolver(hessian, layers[0].name, ranks), None
+        solver, scales = GPTQSolver(hessian, layers[0].name, ranks, tokens), None
         if pair := self.pairs.get(layers[0]):
             scales = pair.feasible(solver.smoothing_logs(weight, self.schemes[layers[0]]), self.inputs.precision)
             scales = ranks.tensors_from(0, {INPUT_SCALES: scales})[INPUT_SCALES].to(weight.device)
