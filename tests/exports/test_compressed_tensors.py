@@ -97,8 +97,7 @@ def test_a_damaged_expert_fails_the_check_even_if_no_token_reaches_it(prune_spec
         "_packed",
         lambda weight, scale: real(replace(weight, levels=-weight.levels) if next(calls) == 9 else weight, scale),
     )
-    monkeypatch.setattr("prunelab.exports.compressed_tensors.require_outputs", lambda *_: None)
-    with pytest.raises(prunelab.RunError, match="does not give the pruned model's outputs"):
+    with pytest.raises(prunelab.RunError, match="does not load back as it was"):
         prunelab.run(prune_spec, model="source", quantise="NVFP4A16", out="packed")
 
 

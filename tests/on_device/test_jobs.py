@@ -173,6 +173,15 @@ def test_activations_stay_on_a_card_that_has_room_for_them_beside_the_work(card)
             assert stream.storage.device == place
 
 
+@pytest.mark.parametrize(("family", "name"), [("llama", "FP8"), ("granitemoe", "NVFP4")])
+def test_small_floats_are_as_good_as_the_cpus(family, name, tmp_path):
+    tiny.language_model(family, num_hidden_layers=1).save(tmp_path / "model")
+    spec = {"kind": "prune", "model": tmp_path / "model", "dtype": "float32", "quantise": name}
+    spec |= {"calibration": "builtin", "calibration_samples": 12, "window": 32}
+    ours, theirs = (prunelab.run(spec, device=device, out=device) for device in ("auto", "cpu"))
+    assert ours["general"]["kl"] == pytest.approx(theirs["general"]["kl"], rel=0.3)
+
+
 @pytest.mark.parametrize("family", ["qwen3", "granitemoe"])
 def test_a_low_bit_preset_is_as_good_as_the_cpus(family, tmp_path, request):
     for kept in (codebooks._codes, codebooks._table):  # Later tests count every byte on the card.

@@ -86,7 +86,12 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join))
 def test_whatever_a_broken_model_writes_equals_itself(text):
     calls = calls_in(text, [TOOL])
-    assert call_outcome(calls, calls) == ("same call" if calls else "no call in either")
+    assert call_outcome(calls, calls, is_same_text=True) == ("same call" if calls else "no call in either")
+
+
+def test_two_calls_that_cannot_be_read_are_not_taken_for_equal():
+    cut = calls_in('{"name": "get_weather", "arguments": {"city": "Os', [TOOL])
+    assert call_outcome(cut, cut, is_same_text=False) == "invalid arguments"
 
 
 @pytest.mark.parametrize(

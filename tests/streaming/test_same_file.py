@@ -32,6 +32,7 @@ RECIPES = {
     "MoE in Q4_0": ("granitemoe", {"quantise": "Q4_0", "out": "out.gguf"}),
     "MoE in mixed types": ("granitemoe", {"size": 0.6, "out": "out.gguf"}),
     "W4A16": ("llama", {"quantise": "W4A16"}),
+    "MoE in NVFP4": ("granitemoe", {"quantise": "NVFP4", "perplexity": "builtin", "perplexity_windows": 2}),
     "sparsegpt": ("gpt2", HALF),
     "sparsegpt of an MoE": ("qwen3_moe", HALF),
     "wanda, spread by OWL": ("opt", HALF | {"method": "wanda", "allocation": "owl"}),
@@ -87,7 +88,15 @@ def test_a_recipe_gives_the_same_file(name):
     assert_same({"kind": "prune", "model": saved(family)} | text | recipe)
 
 
-@pytest.mark.parametrize("recipe", [{"quantise": "Q4_0", "out": "out.gguf"}, HALF, steps("experts", "channels")])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"quantise": "Q4_0", "out": "out.gguf"},
+        {"quantise": "FP8", "perplexity": "builtin", "perplexity_windows": 2},
+        HALF,
+        steps("experts", "channels"),
+    ],
+)
 def test_experts_that_are_read_one_by_one_give_the_same_file(recipe, monkeypatch):
     monkeypatch.setattr("prunelab.models.placement.MAX_BLOCK_ON_HOST", 0)
     assert_same({"kind": "prune", "model": saved("granitemoe")} | TEXT | recipe)

@@ -11,13 +11,15 @@ class ToolCall(Result):
     valid: bool  # whether it names a tool that was offered, with arguments that follow its schema
 
 
-def call_outcome(expected: list[ToolCall], made: list[ToolCall]) -> str:
+def call_outcome(expected: list[ToolCall], made: list[ToolCall], *, is_same_text: bool) -> str:
     """Compare a reply's calls with the original's. Calls in one reply may come in any order."""
     if not expected:
         return "needless call" if made else "no call in either"
     if sorted(call.name for call in made) != sorted(call.name for call in expected):
         return "another tool" if made else "no call"
-    if all(made.count(call) == expected.count(call) for call in expected):
+    # Arguments that cannot be read, as in a reply that was cut, are equal only if the texts are.
+    is_comparable = is_same_text or all(call.arguments is not None for call in expected)
+    if is_comparable and all(made.count(call) == expected.count(call) for call in expected):
         return "same call"
     return "other arguments" if all(call.valid for call in made) else "invalid arguments"
 

@@ -44,7 +44,7 @@ class ReplyRecord(Result):
     @property
     def outcome(self) -> str:
         if self.dense.calls is not None:
-            return call_outcome(self.dense.calls, self.pruned.calls or [])
+            return call_outcome(self.dense.calls, self.pruned.calls or [], is_same_text=self.departs is None)
         if self.departs is None:
             return "same"
         if self.dense.right and not self.pruned.right:

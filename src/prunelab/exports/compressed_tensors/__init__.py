@@ -79,10 +79,10 @@ class CompressedTensorsExport(SafetensorsExport):
         if model.is_streamed:
             require_same_tensors(model, written)
             return RuntimeCheck(runtime="compressed-tensors", notes=[TENSOR_BY_TENSOR])
-        require_outputs(self.format.name, model, _unpacked(model, path).logits, model.examples)
         if not needs_unpacking(written):
+            require_outputs(self.format.name, model, _unpacked(model, path).logits, model.examples)
             return RuntimeCheck(runtime="transformers", notes=[UNPACKED])
-        require_same_tensors(model, written)  # A few tokens do not reach every expert.
+        super().verify(model, path, setup)  # That compares every tensor, since a few tokens do not reach every expert.
         return RuntimeCheck(runtime="compressed-tensors", notes=[NOT_IN_VLLM])
 
     def speeds(self, original: Callable[[], Model], model: Model, path: Path, setup: RuntimeSetup) -> list[Speed]:

@@ -80,10 +80,8 @@ def pack_shards(model: Model, written: Source) -> None:
                 tensors[name] = tensor
             for matrix in by_stored_name.get(name, []):
                 weight = model.quantised[matrix.tensor_name].rows(matrix.rows)
-                parts, prefix = (
-                    _packed(weight, model.input_scales.get(matrix.tensor_name)),
-                    matrix.name[: -len("weight")],
-                )
+                parts = _packed(weight, model.input_scales.get(matrix.tensor_name))
+                prefix = matrix.name.removesuffix("weight")
                 tensors |= {prefix + part: scratch.keep(value.contiguous()) for part, value in parts.items()}
         shard.unlink()
         write_safetensors(tensors, shard, metadata)

@@ -82,7 +82,8 @@ class SafetensorsExport(Export):
     def verify(self, model: Model, path: Path, setup: RuntimeSetup) -> RuntimeCheck:
         loaded = reopened(model, path)
         ours, theirs = model.module.state_dict(), loaded.module.state_dict()
-        if not all(name in theirs and loads_as(tensor, theirs[name]) for name, tensor in ours.items()):
+        has_same_tensors = all(name in theirs and loads_as(tensor, theirs[name]) for name, tensor in ours.items())
+        if not has_same_tensors or loaded.input_scales != model.input_scales:
             raise RunError("The saved model does not load back as it was, so it was not kept. Please report this.")
         require_outputs(self.format.name, model, loaded.logits, model.examples)
         return RuntimeCheck(runtime=model.library)
