@@ -13,6 +13,7 @@ import argparse
 import os
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +42,7 @@ parser.add_argument("--sides", default="peer,prunelab")
 parser.add_argument("--windows", type=int, default=64, help=f"of {WINDOW} tokens, to calibrate on")
 parser.add_argument("--judged-windows", type=int, default=8, help="of each text; 0 only takes the times")
 parser.add_argument("--texts", choices=("test", "development"), default="test")
+parser.add_argument("--clock", choices=("perf_counter", "process_time"), default="perf_counter", help="of `time`")
 args = parser.parse_args()
 
 work = args.work.resolve() / Path(args.model).name / f"{args.windows}-windows"
@@ -52,17 +54,18 @@ text.write_text(broad_text.calibration(args.data, tokenizer, args.windows + 2, W
 def by_peer(recipe, folder):
     np.save(work / "windows.npy", TextRequest("text", str(text), args.windows).windows(tokenizer, WINDOW))
     script = Path(__file__).parent / "common" / "llm_compressor_peer.py"
-    line = [sys.executable, script, args.model, args.type, recipe, work / "windows.npy", folder]
+    line = [sys.executable, script, args.model, args.type, recipe, work / "windows.npy", folder, args.clock]
     environment = os.environ | {"PYTHONPATH": args.peer_path}
     return float(subprocess.run(line, env=environment, stdout=subprocess.PIPE, check=True).stdout.split()[-1])
 
 
 def by_prunelab(folder):
     reading = {"calibration": str(text), "calibration_order": "first", "calibration_samples": args.windows}
+    start = getattr(time, args.clock)()
     result = run(work, kind="prune", model=args.model, quantise=args.type, out=str(folder), window=WINDOW, **reading)
     print(stage_seconds(result), flush=True)
     stages = seconds_by_stage(result)
-    return stages.total() - stages["Timing the export"]
+    return (getattr(time, args.clock)() - start) * (1 - stages["Timing the export"] / stages.total())
 
 
 @torch.no_grad()

@@ -37,10 +37,10 @@ questions.write_text(json.dumps({"data": broad_text.articles(args.data, "en")[24
 rows = (args.data / "gsm8k/test-300.jsonl").read_text(encoding="utf-8").splitlines()
 problems.write_text("\n".join(row for row in rows if json.loads(row)["question"][:60] not in mixture), encoding="utf-8")
 SUITES = {
-    "answers": {"data": str(questions), "language": "en", "limit": 150, "recovery": False},
-    "reasoning": {"data": str(problems), "limit": 80, "max_new_tokens": 256, "recovery": False},
+    "answers": {"data": str(questions), "language": "en", "limit": 120, "recovery": False},
+    "reasoning": {"data": str(problems), "limit": 50, "max_new_tokens": 256, "recovery": False},
     "tools": {"suite": "tools", "max_new_tokens": 96},
-    "context": {"suite": "context", "context": 4096, "limit": 40},
+    "context": {"suite": "context", "context": 4096, "limit": 30},
 }
 
 
@@ -67,5 +67,6 @@ models = list(map(made, args.models.split(",")))
 for suite in filter(SUITES.get, args.suites.split(",")):
     for model in models:
         serving = {"concurrency": 8} if model.endswith(".gguf") and suite != "context" else {}
-        (result,) = run(work, kind="probe", model=args.model, pruned=model, **SUITES[suite], **serving)["results"]
+        spec = {"kind": "probe", "model": args.model, "pruned": model, "dtype": "bfloat16"} | SUITES[suite] | serving
+        (result,) = run(work, **spec)["results"]
         print(f"{suite}, {result['label']}, {result['items']} items: {figures(result)}", flush=True)

@@ -1,6 +1,6 @@
 """One of llm-compressor's recipes, in a process of its own, since it pins other versions than prunelab's.
 
-python llm_compressor_peer.py MODEL TYPE RECIPE WINDOWS.npy OUT prints the seconds from loading the model to the folder.
+python llm_compressor_peer.py MODEL TYPE RECIPE WINDOWS.npy OUT CLOCK prints the seconds from loading to the folder.
 """
 
 import sys
@@ -16,8 +16,8 @@ from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQMapping, AWQModifier
 
-name, kind, recipe, windows, out = sys.argv[1:]
-rows, parts, start = np.load(windows), recipe.split("+"), time.perf_counter()
+name, kind, recipe, windows, out, clock = sys.argv[1:]
+rows, parts, start = np.load(windows), recipe.split("+"), getattr(time, clock)()
 with load_quantizable_moe():
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -45,4 +45,4 @@ oneshot(
 )
 model.save_pretrained(out, save_compressed=True)
 tokenizer.save_pretrained(out)
-print(time.perf_counter() - start)
+print(getattr(time, clock)() - start)

@@ -192,7 +192,7 @@ class Format:
 _positive_steps = partial(QuantScheme, has_signed_steps=False)
 _with_minimum = partial(QuantScheme, has_minimum=True)
 _with_codes = partial(QuantScheme, factors=(1, 31), fallback="IQ4_NL")
-_nvfp4 = partial(_positive_steps, levels=FP4_LEVELS, has_fp8_steps=True, scale_dtype="float32", refits=False)
+_nvfp4 = partial(_positive_steps, levels=FP4_LEVELS, has_fp8_steps=True, scale_dtype="float32")
 SCALAR_PRESETS = (
     *("Q5_1", "Q5_K_M", "Q5_K", "Q5_K_S", "Q4_1", "Q4_K_M", "Q4_K_S"),
     *("Q3_K_L", "Q3_K_M", "Q3_K", "Q3_K_S", "Q2_K", "Q2_K_S"),
@@ -260,7 +260,8 @@ FORMATS = {
                 _positive_steps("W8A16", -127, 127, None, 8, scale_dtype=None),
                 _positive_steps("W4A16", -8, 7, 128, 4, scale_dtype=None, smaller_groups=(64, 32), refits=False),
                 _positive_steps("FP8", -448, 448, None, 8, has_fp8_levels=True, scale_dtype=None, input_type="fp8"),
-                _nvfp4("NVFP4", -12, 12, 16, 4, input_type="fp4"),
+                # Most of its loss is in the activations, so a refit is not worth twice the time.
+                _nvfp4("NVFP4", -12, 12, 16, 4, input_type="fp4", refits=False),
                 _nvfp4("NVFP4A16", -12, 12, 16, 4),
             ),
             needs_quantising=True,

@@ -32,7 +32,7 @@ SHORT_SPAN = 32
 CANDIDATES = 16  # candidate steps, for each sign
 REACH = (0.85, 1.3)  # of a group's largest weight, as a share of the last level at 4 bits
 # Between FP4's last two levels lies a third of its range, so the largest weight may do as well on the lower one.
-FP4_REACH, FP4_CANDIDATES = (0.58, 1.17), 10
+FP4_REACH = (0.58, 1.17)
 QUICK_REACHES = (0.96, 1.06)
 # Of the median variance of the inputs, since a few huge activations own the mean. It makes up for a small sample, so it
 # falls with more than FEW_TOKENS for each input.
@@ -78,14 +78,11 @@ class GPTQSolver:
 
     def smoothing_logs(self, weight: Tensor, scheme: QuantScheme) -> Tensor:
         """Return the log of each input channel's smoothing scale. A column that is scaled up is rounded more finely."""
-        sizes = weight.square().mean(0)
-        sizes = sizes.maximum(1e-4 * sizes.mean()).clamp(min=1e-30).log()
         if scheme.input_type == "int8":  # Weights and inputs then share the range, as in SmoothQuant.
-            return (self.hessian.diagonal().log() - sizes) / 4
+            return (self.hessian.diagonal().log() - _log_column_sizes(weight)) / 4
         upper, order = self._factor(scheme)
-        # What an error costs is the variance that later inputs leave unexplained. Even steps would give it the power
-        # 1/4. A sixth does better, since a group's step follows its largest weight.
-        return (-2 * upper.diagonal().log())[order.argsort()] / 6 - sizes / 4
+        # What an error costs is the variance that later inputs leave unexplained.
+        return smoothing_logs(weight, (-2 * upper.diagonal().log())[order.argsort()])
 
     def rounded(
         self,
@@ -112,6 +109,17 @@ class GPTQSolver:
             return rows_in_turns(weight[rows], own, lambda values, chosen: swept(values, chosen + rows.start))
 
         return _in_parts(weight, scheme, self.ranks, whole_heads, size)
+
+
+def smoothing_logs(weight: Tensor, log_costs: Tensor) -> Tensor:
+    """Return the log of each input's smoothing scale, from that of the cost of an error in its column."""
+    # Even steps would call for the power 1/4. A sixth does better, since a group's step follows its largest weight.
+    return log_costs / 6 - _log_column_sizes(weight) / 4
+
+
+def _log_column_sizes(weight: Tensor) -> Tensor:
+    sizes = weight.square().mean(0)
+    return sizes.maximum(1e-4 * sizes.mean()).clamp(min=1e-30).log()
 
 
 def rows_in_turns(
@@ -198,8 +206,8 @@ def candidate_steps(w: Tensor, scheme: QuantScheme) -> Tensor:
         return torch.stack([(top + minimum).clamp(min=0) / scheme.high, minimum], -1)
     if scheme.bits >= 8:
         return (highest.maximum(-lowest) / scheme.high)[None, ..., None]
-    tried = (*FP4_REACH, FP4_CANDIDATES) if scheme.has_fp8_steps else (*REACH, CANDIDATES)
-    reaches = torch.tensor(QUICK_REACHES) if scheme.is_quick else torch.linspace(*tried)
+    tried = FP4_REACH if scheme.has_fp8_steps else REACH
+    reaches = torch.tensor(QUICK_REACHES) if scheme.is_quick else torch.linspace(*tried, CANDIDATES)
     shares = upload(1 + (reaches - 1) * coarseness**0.5, w.device).view(-1, *[1] * highest.dim())
     if scheme.has_fp8_steps:
         return (highest.maximum(-lowest) / (scheme.high * shares))[..., None]

@@ -1,5 +1,6 @@
 """Quantising a model's blocks in order, each layer towards what the model gave before any was rounded."""
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +20,7 @@ from prunelab.hardware.host_memory import trim_heap
 from prunelab.hardware.kernels import fast_products
 from prunelab.models.base import Model
 from prunelab.models.kinds.language import LanguageModel
-from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded
+from prunelab.quantisation.gptq import GPTQSolver, plainly_rounded, smoothing_logs
 from prunelab.quantisation.weights import QuantisedWeight
 from prunelab.ranks import ALONE, Ranks
 from prunelab.solvers.least_squares import fit_change
@@ -32,6 +33,7 @@ from prunelab.structure.matrices import Matrix
 
 CHECKPOINT = "block-{}"
 INPUT_SCALES = "input scales"
+EARLY_SCALES_SHARE = 1 / 8  # of the calibration
 MIN_WEIGHTS_TO_TRIM = 1 << 23  # For smaller layers, touching the pages again would cost a tenth of the time.
 
 
@@ -108,9 +110,7 @@ class BlockQuantiser(BlockEditor):
 
     def _can_take_scales(self, producer: nn.Module) -> bool:
         owned = [matrix for matrix in self.schemes if matrix.owner is producer]
-        schemes = [scheme for matrix in owned for scheme in self._all_schemes(matrix)]
-        # A refit rounds the producer before it knows the scales.
-        if any(scheme.has_power_of_two_steps or (scheme.has_fp8_steps and self.settings.refits) for scheme in schemes):
+        if any(scheme.has_power_of_two_steps for matrix in owned for scheme in self._all_schemes(matrix)):
             return False
         return not any(name in self.settings.fixed for name in self.model.tensor_names([producer]))
 
@@ -120,6 +120,7 @@ class BlockQuantiser(BlockEditor):
     def edit(self) -> None:
         original = self.block.original
         assert original is not None
+        self._choose_early_scales(original)
         gather = partial(gather_moments, kind=MomentKind.HESSIAN, for_rounding=True)
         if self.settings.refits:
             self._refit(self._weigh_tokens(self.block.stream))
@@ -128,7 +129,7 @@ class BlockQuantiser(BlockEditor):
         else:
             moments, _ = gather(original, list(self.schemes), weights=self._weigh_tokens(original), advance=True)
         experts = [part for part in moments if part.layers[0].is_routed]
-        for part in reversed(moments):  # A producer may have to take its reader's scales before it is rounded.
+        for part in moments:
             if not part.layers[0].is_routed:
                 self._quantise(part, self.inputs.ranks)
         self._quantise_experts(experts)
@@ -138,6 +139,22 @@ class BlockQuantiser(BlockEditor):
             self.notes.append(
                 f"No calibration token reached some of {any_index(matrix.name)}, so those were rounded without data."
             )
+
+    def _choose_early_scales(self, stream: Stream) -> None:
+        """Choose the smoothing scales that a producer must take before it is rounded, from its reader's input norms."""
+        rigid = {matrix.owner for matrix, scheme in self.schemes.items() if not scheme.can_rescale_rows}
+        readers = [
+            layers for layers in self.readers if layers[0] in self.pairs and self.pairs[layers[0]].producer in rigid
+        ]
+        if not readers:
+            return
+        batches = math.ceil(len(stream.all_batches) * EARLY_SCALES_SHARE)
+        firsts = [layers[0] for layers in readers]
+        found, _ = gather_moments(stream, firsts, MomentKind.NORMS, batches=batches, for_rounding=True)
+        for layers, moments in zip(readers, found, strict=True):
+            norms, weight = moments.norms(), torch.cat([layer.weight for layer in layers]).float()
+            logs = smoothing_logs(weight, 2 * (norms + 0.1 * norms.mean() + 1e-15).log())
+            self.scales[layers[0]] = self.pairs[layers[0]].feasible(logs, self.inputs.precision)
 
     def _quantise_experts(self, experts: list[Moments]) -> None:
         """Deal whole experts among the ranks, which so share the factoring too."""
@@ -220,8 +237,8 @@ class BlockQuantiser(BlockEditor):
         tokens = moments.sums["rows"] if prior is None else None
         moments.sums.clear()
         self._scale_rows_early(layers, weight)
-        solver, scales = GPTQSolver(hessian, layers[0].name, ranks, tokens), None
-        if pair := self.pairs.get(layers[0]):
+        solver, scales = GPTQSolver(hessian, layers[0].name, ranks, tokens), self.scales.get(layers[0])
+        if scales is None and (pair := self.pairs.get(layers[0])):
             scales = pair.feasible(solver.smoothing_logs(weight, self.schemes[layers[0]]), self.inputs.precision)
             scales = ranks.tensors_from(0, {INPUT_SCALES: scales})[INPUT_SCALES].to(weight.device)
         schemes = list(dict.fromkeys(scheme for layer in layers for scheme in self._all_schemes(layer)))
@@ -242,12 +259,17 @@ class BlockQuantiser(BlockEditor):
                 self._store(layer, stacked.rows(slice(start, end)), scales)
                 start = end
 
+    def _early_row_scales(self, matrix: Matrix) -> Tensor | None:
+        """Return the smoothing scales of the layer that reads this one, if its scheme cannot take them once rounded."""
+        first = next((first for first, pair in self.pairs.items() if pair.producer is matrix.owner), None)
+        if first is None or self.schemes[matrix].can_rescale_rows:
+            return None
+        return self.pairs[first].by_row(self.scales[first])
+
     def _scale_rows_early(self, layers: Sequence[Matrix], weight: Tensor) -> None:
-        """Divide the stacked `weight` by its readers' smoothing scales, where the scheme cannot take those later."""
-        readers = {pair.producer: first for first, pair in self.pairs.items()}
+        """Divide the rows of the stacked `weight` by such scales, and change their heads' Hessians to match."""
         for layer, rows in zip(layers, weight.split([len(layer.weight) for layer in layers]), strict=True):
-            if (first := readers.get(layer.owner)) and not self.schemes[layer].can_rescale_rows:
-                by_row = self.pairs[first].by_row(self.scales[first])
+            if (by_row := self._early_row_scales(layer)) is not None:
                 rows /= by_row[:, None]
                 if layer in self.heads:
                     by_head = by_row.view(len(self.heads[layer]), -1)
@@ -259,7 +281,9 @@ class BlockQuantiser(BlockEditor):
             return
         if scales is not None:
             self.scales[matrix] = scales
-        matrix.weight.copy_(quantised.values() if scales is None else quantised.values().div_(scales))
+        values = quantised.values() if scales is None else quantised.values().div_(scales)
+        row_scales = self._early_row_scales(matrix)
+        matrix.weight.copy_(values if row_scales is None else values.mul_(row_scales[:, None]))
         # All of a block's experts may be too many for the device, and none of them is changed again.
         self.quantised[matrix] = quantised.to(HOST) if matrix.is_routed else quantised
 
@@ -281,6 +305,10 @@ class BlockQuantiser(BlockEditor):
         return tensors
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
+        for first in self.pairs:  # A producer may need these.
+            self.scales[first] = tensors[self._prefix(first, self.schemes[first]) + INPUT_SCALES].to(
+                first.weight.device
+            )
         for matrix, scheme in self.schemes.items():
             self._restore(matrix, scheme, tensors)
 
