@@ -61,7 +61,7 @@ class QuantScheme:
     scale_dtype: str | None = "float16"  # None for the dtype of the export
     smaller_groups: tuple[int, ...] = ()  # that the runtime also takes, where the rows do not suit `group`
     fallback: str | None = None  # the type for a tensor whose rows do not suit this one
-    input_type: Literal["int8", "fp8", "fp4"] | None = None  # what the runtime rounds each layer's inputs to
+    input_type: Literal["uint8", "fp8", "fp4"] | None = None  # what the runtime rounds each layer's inputs to
     refits: bool = True  # whether the least-squares refit is on by default, under 8 bits
     is_quick: bool = False  # whether rounding tries only a few steps for each group
 
@@ -283,7 +283,7 @@ FORMATS = {
             signature=b"\x08",  # ONNX opens with the number of its version.
             data_ending=".data",  # past 2 GB
             # Without VNNI, onnxruntime adds two products in 16 bits. Wider levels would overflow there.
-            schemes=(_positive_steps("int8", -64, 64, None, 8, scale_dtype="float32", input_type="int8"),),
+            schemes=(_positive_steps("int8", -64, 64, None, 8, scale_dtype="float32", input_type="uint8"),),
             quantises="called layers",
         ),
     )

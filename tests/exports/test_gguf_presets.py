@@ -153,7 +153,7 @@ def test_tuned_scales_are_kept_only_if_they_help(monkeypatch):
     store = blocks.BlockQuantiser._store
 
     def too_small(editor, matrix, rounded, scales=None):
-        store(editor, matrix, rounded.times(torch.full([len(rounded.levels)], 0.85)), scales)
+        store(editor, matrix, rounded.times(torch.full([len(rounded.levels)], 0.8)), scales)
 
     monkeypatch.setattr(blocks.BlockQuantiser, "_store", too_small)
     monkeypatch.setattr(tuning, "PEAK_RATE", 0.02)

@@ -13,7 +13,7 @@ from prunelab.exports.base import PlannedChanges, RuntimeSetup, export_for
 from prunelab.exports.onnx import opened, write_file
 from prunelab.models.kinds.encoders import Embedder, TextClassifier
 from prunelab.models.source import locate
-from prunelab.quantisation.weights import dynamically_rounded
+from prunelab.quantisation.inputs import dynamically_rounded
 from prunelab.specs.quantising import QuantiseSpec
 from prunelab.steps.quantise import QuantiseStep
 from prunelab.structure.tokens import set_merging

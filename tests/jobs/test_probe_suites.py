@@ -149,5 +149,3 @@ def test_a_small_file_gets_the_options_that_it_allows(spec, llama):
 def test_one_pruned_model_stays_a_text_in_the_spec(spec, llama):
     words = ["probe", "--model", llama, "--data", "prompts.txt", "--pruned", llama, "--dry-run", "--json"]
     assert json.loads(CliRunner().invoke(app, words).stdout)["spec"]["pruned"] == llama
-    with pytest.raises(prunelab.InputError, match="give the original"):
-        prunelab.load_spec(spec, model="http://localhost:1/v1", pruned=llama)

@@ -10,7 +10,7 @@ import torch
 
 from prunelab.errors import InputError, RunError
 from prunelab.evaluate.backend import Decoding, Query
-from prunelab.probe.servers import llama_cpp
+from prunelab.probe.servers import dialect, llama_cpp
 from prunelab.probe.servers.opening import describe
 from prunelab.specs.probing import ServerSettings
 from tests.gguf_files import needs_llama_cpp
@@ -40,7 +40,7 @@ def served(request, damaged_file, url, opened):
 
 @pytest.mark.slow
 def test_answers_scores_and_ranks_are_those_of_transformers(served):
-    assert served.capabilities == {"scores", "ranks", "samples", "distributions"}
+    assert served.capabilities == {"scores", "ranks", "samples", "distributions", "references"}
     queries, model = plain.queries(), plain.damaged()
     replies = served.answer(queries, plain.prompter(), Decoding(5))
     for query, reply in zip(queries, replies, strict=True):
@@ -106,8 +106,8 @@ def test_its_key_is_checked_although_it_lists_its_models_to_anyone(url, monkeypa
 @pytest.mark.slow
 def test_a_listing_that_misses_too_much_is_widened(url, opened, monkeypatch):
     monkeypatch.setenv("PRUNELAB_API_KEY", KEY)
-    monkeypatch.setattr(llama_cpp, "MIN_TOP_K", 5)
-    monkeypatch.setattr(llama_cpp, "TOP_K_PER_TAIL", 0)
+    monkeypatch.setattr(dialect, "MIN_TOP_K", 5)
+    monkeypatch.setattr(dialect, "TOP_K_PER_TAIL", 0)
     monkeypatch.setattr(llama_cpp, "SEARCH_TOP_KS", (2, 8, 1000))
     query = replace(plain.queries()[2], listed=None)
     with opened(url) as (backend, _):

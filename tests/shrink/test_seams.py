@@ -56,5 +56,6 @@ def test_only_the_table_and_the_exports_name_a_format_or_a_type():
         "hardware/tensor_files.py": {"F16", "BF16"},  # safetensors' names for dtypes
         "jobs/preflight.py": {"onnx"},  # the flag --onnx
         "models/source.py": {"safetensors"},  # the files of a model that is read
+        "models/packed.py": {"compressed-tensors"},  # likewise
         "probe/servers/opening.py": {"gguf"},  # likewise
     }

@@ -254,7 +254,7 @@ def test_a_width_or_a_size_out_of_reach_is_refused_before_the_work(settings, cha
     [
         ({"quantise": "Q4_0", "out": "a.onnx"}, "types of onnx are int8"),
         ({"quantise": "int8"}, "A language model cannot go into onnx. Use gguf"),
-        ({"format": "compressed-tensors", "out": "a"}, "Add --quantise W4A16"),
+        ({"format": "compressed-tensors", "out": "a"}, "Add --quantise .*W4A16"),
         ({"format": "safetensors", "quantise": "Q4_0", "out": "a"}, "is for safetensors, but"),
         ({"quantise": "Q4_K_M,W4A16"}, "Give one type at a time"),
         ({"quantise": "Q4_K_M,Q4_K_X"}, "unknown type 'Q4_K_X'"),

@@ -18,7 +18,7 @@ def round_inputs(model: Model, input_types: Mapping[Matrix, str | None]) -> None
     """Round the inputs of these matrices to these types from now on. FP4 needs `model.input_scales`."""
     by_owner: dict[nn.Module, dict[Matrix, Rounding]] = {}
     for matrix, input_type in input_types.items():
-        if input_type == "int8":  # ONNX's export knows such a layer by its class.
+        if input_type == "uint8":  # ONNX's export knows such a layer by its class.
             matrix.owner.__class__ = Int8Linear
         elif input_type:
             rounding: Rounding = rounded_to_fp8

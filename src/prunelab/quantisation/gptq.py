@@ -78,7 +78,7 @@ class GPTQSolver:
 
     def smoothing_logs(self, weight: Tensor, scheme: QuantScheme) -> Tensor:
         """Return the log of each input channel's smoothing scale. A column that is scaled up is rounded more finely."""
-        if scheme.input_type == "int8":  # Weights and inputs then share the range, as in SmoothQuant.
+        if scheme.input_type == "uint8":  # Weights and inputs then share the range, as in SmoothQuant.
             return (self.hessian.diagonal().log() - _log_column_sizes(weight)) / 4
         upper, order = self._factor(scheme)
         # What an error costs is the variance that later inputs leave unexplained.
