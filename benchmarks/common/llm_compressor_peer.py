@@ -41,7 +41,7 @@ oneshot(
     max_seq_length=rows.shape[1],
     num_calibration_samples=len(rows),
     moe_calibrate_all_experts="routed" not in parts,
-    pipeline="datafree" if parts == ["nearest"] else "sequential",
+    pipeline="datafree" if parts == ["nearest"] and kind != "NVFP4" else "sequential",  # NVFP4 needs input ranges.
 )
 model.save_pretrained(out, save_compressed=True)
 tokenizer.save_pretrained(out)

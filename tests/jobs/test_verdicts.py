@@ -230,6 +230,18 @@ def test_a_quantised_model_gets_its_kl_divergence(monkeypatch):
     assert result["general"]["kl"] == pytest.approx(float(torch.cat(divergences).mean()), rel=0.03)
     assert "KL divergence" in outline(result).headline
     assert "KL divergence" in Path("small/README.md").read_text()
+    assert not result["warnings"]
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_language_model_that_collapses_gets_a_warning_without_any_data():
+    model = tiny.language_model(tie_word_embeddings=False)
+    model.module.lm_head.weight *= 30  # A confident model loses much with each token that it gets wrong.
+    model.save(Path("model"))
+    result = prunelab.run({"kind": "prune", "model": "model", "method": "magnitude", "sparsity": 0.95, "device": "cpu"})
+    assert result["general"]["kl"] > 3
+    assert ["collapsed on general text" in warning for warning in result["warnings"]] == [True]
 
 
 @pytest.mark.parametrize(

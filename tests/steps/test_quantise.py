@@ -8,7 +8,7 @@ import torch
 import prunelab
 from prunelab.calibration.block_loop import each_block
 from prunelab.calibration.gradients import VocabularyGradients
-from prunelab.calibration.moments import MomentKind, gather_moments
+from prunelab.calibration.moments import MomentKind, Moments, gather_moments
 from prunelab.checkpoints import Checkpoints
 from prunelab.errors import InputError, SpecError
 from prunelab.evaluate.kl import output_distance
@@ -296,6 +296,21 @@ def test_an_experts_tokens_count_by_their_routing_weights(family):
     x, chosen, weights = given
     weighted = x * (weights * (chosen == 1)).sum(1, keepdim=True)
     torch.testing.assert_close(moments.gram(), weighted.T @ weighted, atol=1e-3, rtol=1e-3)
+
+
+def test_a_refit_does_not_chase_the_residual_of_an_attention_sink():
+    """An expert that makes massive activations is not refitted, so the next block's attention sees all of its error."""
+    torch.manual_seed(0)
+    x, change = torch.randn(16, 64, 32), 0.1 * torch.randn(8, 32)
+    y = x @ change.T
+    y[:, 0] += 1e4
+
+    def error(caps_tokens):
+        moments = Moments(MomentKind.HESSIAN, caps_tokens=caps_tokens)
+        moments.add(x.flatten(0, 1), y.flatten(0, 1), examples=len(x))
+        return (torch.linalg.solve(moments.gram(), moments.cross()).T - change).norm() / change.norm()
+
+    assert error(True) < 0.01 < 100 < error(False)
 
 
 def test_rows_that_only_feed_the_norm_of_the_queries_stay_near_the_original():

@@ -49,7 +49,9 @@ class Moments:
     examples: int = 0  # in all, if some are to be kept for validation
     storage: Storage | None = None  # of XᵀX, if that waits elsewhere than on the inputs' device
     validation_storage: Storage | None = None  # for the validation rows' inputs, which may outweigh XᵀX
-    caps_tokens: bool = False  # whether a token with huge inputs counts for at most MAX_TOKEN_ENERGY others
+    caps_tokens: bool = (
+        False  # whether a token with huge inputs or residuals counts for at most MAX_TOKEN_ENERGY others
+    )
     examples_seen: int = 0
     _validation: list[tuple[Any, ...]] = field(default_factory=list)
     _pending: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -64,7 +66,9 @@ class Moments:
     def add(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None, examples: int = 1) -> None:
         root = None if weights is None else upload(weights, x.device).reshape(-1, 1).sqrt()
         if self.caps_tokens:
-            root = _outlier_roots(x, examples) if root is None else root * _outlier_roots(x, examples)
+            caps = _outlier_roots(x, examples)
+            caps = caps if y is None else caps.minimum(_outlier_roots(y, examples))
+            root = caps if root is None else root * caps
         if root is not None:
             x, y = x * root, None if y is None else y * root
         if self.kind is MomentKind.NORMS:
@@ -197,7 +201,8 @@ def _outlier_roots(x: Tensor, examples: int) -> Tensor:
     """Return the square root of each row's weight, which is 1 for all but a few.
 
     The layer that makes massive activations gets a million times the usual energy at an attention sink. The next norm
-    divides that away, so rounding should not spend on those tokens what all the others need.
+    divides that away, so rounding should not spend on those tokens what all the others need. Nor should the refit of a
+    later layer, whose residual is huge there: it would grow its weights severalfold to supply that.
     """
     norms = torch.linalg.vector_norm(x, dim=1).view(examples, -1)
     limits = MAX_TOKEN_ENERGY**0.5 * norms.sort(1).values[:, norms.shape[1] // 2, None]

@@ -1,5 +1,6 @@
 """Language models: calibrated on text, chat or their own answers, and scored by perplexity."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -218,6 +219,8 @@ class LanguageTask(AnsweringTask):
 
         def drift(model: Model) -> GeneralText:
             replies = reference.teacher_force(model)
+            if replies.kl > math.log(COLLAPSE):  # The perplexity has then grown about that many times.
+                self.progress.warn(f"The model has collapsed on general text: its KL divergence is {replies.kl:.1f}.")
             return GeneralText(kl=replies.kl, same_top=replies.same_top)
 
         return drift
