@@ -40,7 +40,7 @@ SUITES = {
     "answers": {"data": str(questions), "language": "en", "limit": 120, "recovery": False},
     "reasoning": {"data": str(problems), "limit": 50, "max_new_tokens": 256, "recovery": False},
     "tools": {"suite": "tools", "max_new_tokens": 96},
-    "context": {"suite": "context", "context": 4096, "limit": 30},
+    "context": {"suite": "context", "context": 4096},
 }
 
 

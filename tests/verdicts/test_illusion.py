@@ -52,9 +52,15 @@ def test_an_erased_model_does_not_pass_for_a_demoted_one():
     assert result(kept=60, choice_only=10, lost=30).finding == "degraded"
 
 
-@pytest.mark.parametrize("counts", [{"kept": 5, "choice_only": 5}, {"kept": 25, "missed": 75}, {"missed": 9}])
+@pytest.mark.parametrize("counts", [{"kept": 8, "choice_only": 2}, {"kept": 25, "missed": 75}, {"missed": 9}])
 def test_little_evidence_is_inconclusive(counts):
     assert result(**counts).finding == "inconclusive"
+
+
+def test_a_clear_loss_of_open_answers_is_named_though_the_original_only_guesses_among_options():
+    got = result(lost=10, missed=30, others=[(record(True, False), record(False, False))] * 10)
+    assert (got.dense.open, got.pruned.open, got.finding) == (0.4, 0, "worse in generation")
+    assert got.verdict.startswith("It is worse in open generation. Multiple choice is inconclusive: the original gets")
 
 
 def test_the_verdicts_counts_add_up_and_flips_count_all():
@@ -114,7 +120,7 @@ def test_answers_that_are_picked_without_the_passage_too_are_no_illusion():
 
 def test_an_original_that_needs_no_passage_shows_nothing_about_picking():
     got = result(others=[(record(True, True, blind=True), record(False, True, blind=True))] * 60)
-    assert got.finding == "inconclusive"
+    assert got.finding == "worse in generation"
     assert "the original is not clearly better in multiple choice than without the passage" in got.verdict
 
 

@@ -53,6 +53,7 @@ def test_the_papers_own_figures_support_its_claims():
     [
         ({"finding": "degraded"}, "cssss"),
         ({"finding": "no clear loss"}, "issss"),
+        ({"finding": "worse in generation"}, "issss"),
         ({"delta_pr": within(-0.01, 0.1)}, "sisss"),
         ({"delta_pr": within(-0.1, -0.01)}, "scsss"),
         ({"first_ranks": {"choice_only": 11, "dense_missed": 17}}, "sscss"),

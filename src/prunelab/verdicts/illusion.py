@@ -247,13 +247,20 @@ def _verdict(result: Diagnosis, guessed: float) -> tuple[str, str]:
     open_falls = is_clear(result.drops["open"])
     choice_falls = is_clear(result.drops.get("choice"))
     no_loss = ("no clear loss", "No loss is clear at this number of questions.")
+
+    def without_choice(reason: str) -> tuple[str, str]:
+        # A clear loss in open generation stands, however little multiple choice can tell.
+        if open_falls:
+            return "worse in generation", f"It is worse in open generation. Multiple choice is inconclusive: {reason}."
+        return "inconclusive", f"The result is inconclusive: {reason}."
+
     if paired < MIN_PAIRED:
-        return "inconclusive", f"The result is inconclusive: {too_few_paired(paired)}."
+        return without_choice(too_few_paired(paired))
     if result.choice_only is None or result.lost is None:
         unknown = "It is worse in open generation. Whether it still gets those answers in multiple choice is not known."
         return ("degraded", unknown) if open_falls else no_loss
     if not is_clear(leads["dense"]):
-        return "inconclusive", f"Multiple choice is inconclusive: {like_guessing('the original', result)}."
+        return without_choice(like_guessing("the original", result))
     if choice_falls and not is_clear(leads["pruned"]):
         return "collapsed", f"It has collapsed: {like_guessing('it', result)}."
     if not open_falls:
