@@ -49,9 +49,7 @@ class Moments:
     examples: int = 0  # in all, if some are to be kept for validation
     storage: Storage | None = None  # of XᵀX, if that waits elsewhere than on the inputs' device
     validation_storage: Storage | None = None  # for the validation rows' inputs, which may outweigh XᵀX
-    caps_tokens: bool = (
-        False  # whether a token with huge inputs or residuals counts for at most MAX_TOKEN_ENERGY others
-    )
+    caps_tokens: bool = False  # whether a token with huge inputs or residuals counts as at most MAX_TOKEN_ENERGY others
     examples_seen: int = 0
     _validation: list[tuple[Any, ...]] = field(default_factory=list)
     _pending: list[tuple[Tensor, Tensor]] = field(default_factory=list)
