@@ -52,9 +52,13 @@ def test_an_erased_model_does_not_pass_for_a_demoted_one():
     assert result(kept=60, choice_only=10, lost=30).finding == "degraded"
 
 
-@pytest.mark.parametrize("counts", [{"kept": 8, "choice_only": 2}, {"kept": 25, "missed": 75}, {"missed": 9}])
+@pytest.mark.parametrize("counts", [{"kept": 5, "choice_only": 5}, {"kept": 25, "missed": 75}, {"missed": 9}])
 def test_little_evidence_is_inconclusive(counts):
     assert result(**counts).finding == "inconclusive"
+
+
+def test_a_clear_loss_of_open_answers_is_named_though_few_questions_are_paired():
+    assert result(kept=2, choice_only=8).finding == "worse in generation"
 
 
 def test_a_clear_loss_of_open_answers_is_named_though_the_original_only_guesses_among_options():
